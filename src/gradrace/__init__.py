@@ -1,0 +1,1 @@
+"""Race gradient descent optimizers over many learning rates at once."""

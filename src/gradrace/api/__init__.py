@@ -1,0 +1,1 @@
+"""Resolves options once for every front, races, and picks the winner."""

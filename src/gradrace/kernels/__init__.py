@@ -1,0 +1,1 @@
+"""Recorded arithmetic into machine code."""

@@ -1,0 +1,1 @@
+"""Entrants, learning-rate grids and the one driver."""

@@ -1,0 +1,21 @@
+"""The error that bad input raises, and help with wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_CHOICES_SHOWN = 20
+
+
+class InputError(ValueError):
+    """Input that gradrace cannot use. The message names the cause and the cure."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped name, or else lists them."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
+    if nearest:
+        return f"Did you mean {by_folded[nearest[0]]}?"
+    shown = list(by_folded.values())[:_MOST_CHOICES_SHOWN]
+    more = ", ..." if len(by_folded) > len(shown) else "."
+    return f"Choose from: {', '.join(shown)}{more}"

@@ -1,0 +1,1 @@
+"""A user's file into features and a target."""

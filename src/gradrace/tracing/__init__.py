@@ -1,0 +1,1 @@
+"""Arithmetic recorded once, to be run, differentiated or compiled."""

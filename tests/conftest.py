@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kernel_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRADRACE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("GRADRACE_TEST_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("the real data files are absent: set GRADRACE_TEST_DATA to their folder")
+    return folder
