@@ -1,0 +1,115 @@
+"""Cells into numbers, with either decimal mark and with thousands separators."""
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.results.errors import InputError
+from gradrace.tables.cells import Grid
+from gradrace.tables.wording import quoted
+
+MISSING_WORDS = ("?", "-", "na", "n/a", "#n/a", "nan", "null", "inf", "-inf", "infinity")
+
+# Not Unicode's own normal form, which would turn 10² into 102.
+_PLAIN_CHARACTERS = dict(
+    zip("０１２３４５６７８９．＋－−\u00a0\u202f\u2009’", "0123456789.+--   '", strict=True)
+)
+
+
+def _pattern(decimal: str, thousands: str) -> str:
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands} '][0-9]{{3}})+"
+    digits = rf"(?:(?:{grouped}|[0-9]+)(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)"
+    return rf"^[+-]?{digits}(?:[eE][+-]?[0-9]+)?$"
+
+
+_THOUSANDS = {".": ",", ",": "."}
+_PATTERNS = {decimal: _pattern(decimal, thousands) for decimal, thousands in _THOUSANDS.items()}
+
+
+def _plain(cells: pl.Series) -> pl.Series:
+    return cells.str.replace_many(_PLAIN_CHARACTERS)
+
+
+def look_numeric(cells: pl.Series) -> NDArray[np.bool_]:
+    """Which cells are numbers under either decimal mark."""
+    return _plain(cells).str.contains("|".join(_PATTERNS.values())).to_numpy()
+
+
+def _cast(cells: pl.Series) -> NDArray[np.float64]:
+    return cells.cast(pl.Float64, strict=False).to_numpy(writable=True)
+
+
+class NumberReader:
+    """Reads a file's numbers, all with one decimal mark: the first rows that show one decide."""
+
+    def __init__(self, decimal: str | None, delimiter: str, notes: list[str]) -> None:
+        self.decimal = decimal
+        self._delimiter = delimiter
+        self._notes = notes
+        self._thousands_noted = False
+
+    def read(self, grid: Grid, positions: list[int]) -> NDArray[np.float64]:
+        """These columns as a matrix, with NaN for whatever is not a finite number."""
+        cells = grid.columns(positions)
+        self.decimal = self.decimal or self._find_decimal(Grid(cells, grid.lines, len(positions)))
+        if self.decimal == ",":
+            values = _cast(cells.str.replace(",", ".", literal=True))
+            values[cells.str.contains(".", literal=True).to_numpy()] = np.nan
+        else:
+            values = _cast(cells)
+        unread = np.flatnonzero(np.isnan(values))
+        if len(unread):
+            values[unread] = self._read_respelled(cells.gather(unread))
+        values[np.isinf(values)] = np.nan
+        return values.reshape(len(grid.lines), len(positions))
+
+    def _read_respelled(self, cells: pl.Series) -> NDArray[np.float64]:
+        decimal = self.decimal or "."
+        plain = _plain(cells)
+        valid = plain.str.contains(_PATTERNS[decimal])
+        ungrouped = plain.str.replace_all(f"[{_THOUSANDS[decimal]} ']", "")
+        values = _cast(ungrouped.str.replace(",", ".", literal=True))
+        values[~valid.to_numpy()] = np.nan
+        grouped = (valid & (ungrouped != plain)).arg_true()
+        if len(grouped) and not self._thousands_noted:
+            self._thousands_noted = True
+            example = f"{quoted(cells[grouped[0]])} is {values[grouped[0]]:.15g}"
+            self._notes.append(f"Read thousands separators: {example}.")
+        return values
+
+    def _find_decimal(self, grid: Grid) -> str | None:
+        cells = grid.cells
+        marked = cells.str.contains("[.,．]").arg_true().to_numpy()
+        plain = _plain(cells.gather(marked))
+        with_point = plain.str.contains(_PATTERNS["."])
+        with_comma = plain.str.contains(_PATTERNS[","])
+        points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
+        if commas > points:
+            self._notes.append("Read commas as decimal marks.")
+            return ","
+        if points:
+            return "."
+        either = marked[(with_point & with_comma).to_numpy()]
+        if not len(either):
+            return None
+        doubtful = self._first_doubtful(grid, either)
+        if doubtful is None:
+            return "."
+        raise InputError(
+            f"Line {grid.lines[doubtful // grid.width]}: {quoted(cells[doubtful])} could have a "
+            "decimal mark or a thousands separator. Say which the decimal mark is: "
+            "--decimal . or --decimal ,"
+        )
+
+    def _first_doubtful(self, grid: Grid, either: NDArray[np.int64]) -> int | None:
+        """Of cells like 1.234 and 1,234, the first that is not plainly a decimal point."""
+        cells = grid.cells
+        has_comma = cells.gather(either).str.contains(",", literal=True).to_numpy()
+        if has_comma.any():
+            return int(either[has_comma][0])
+        if self._delimiter == ",":
+            return None
+        # Thousands points come with semicolons, or beside smaller numbers that have no point.
+        whole = grid.columns_with(cells.str.contains("^[+-]?[0-9]{1,3}$"))
+        doubtful = either if self._delimiter == ";" else either[whole[either % grid.width]]
+        return int(doubtful[0]) if len(doubtful) else None

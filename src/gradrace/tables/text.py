@@ -1,0 +1,147 @@
+"""A file's bytes as blocks of whole lines."""
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import charset_normalizer
+
+from gradrace.results.errors import InputError
+
+BLOCK_CHARACTERS = 2_000_000
+MOST_LINE_CHARACTERS = 4_000_000
+MOST_CHARACTERS = 50_000_000_000
+_ENCODING_SAMPLE_BYTES = 1_000_000
+
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "an Excel workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"PAR1\x15": "a Parquet file",
+    b"\x93NUMPY": "a NumPy array file",
+    b"%PDF-": "a PDF document",
+    b"\xfd7zXZ": "an xz archive",
+    b"BZh91AY": "a bzip2 archive",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    text: str
+    """Whole lines, each ending in a line feed."""
+    first_line: int
+
+
+class TextReader:
+    """Hands out a text in order, counting its lines."""
+
+    def __init__(self, stream: io.TextIOBase, file: io.BufferedReader) -> None:
+        self._stream = stream
+        self._file = file
+        self._next_line = 1
+        self._characters = 0
+
+    def share_read(self) -> float:
+        return self._file.tell() / os.fstat(self._file.fileno()).st_size
+
+    def skip_to(self, line: int) -> None:
+        while self._next_line < line and self._rest_of_line(""):
+            self._next_line += 1
+
+    def read_block(self, extra_lines: int = 0) -> Block | None:
+        text = self._stream.read(BLOCK_CHARACTERS)
+        for _ in range(1 + extra_lines):
+            text += self._rest_of_line(text)
+        if text.count('"') % 2:
+            text += self._rest_of_quoted_cell()
+        if not text:
+            return None
+        self._characters += len(text)
+        if self._characters > MOST_CHARACTERS:
+            raise InputError(f"The file holds more than {MOST_CHARACTERS:,} characters, the limit.")
+        block = Block(text if text.endswith("\n") else text + "\n", self._next_line)
+        self._next_line += block.text.count("\n")
+        return block
+
+    def _rest_of_line(self, before: str) -> str:
+        room = MOST_LINE_CHARACTERS - (len(before) - before.rfind("\n") - 1)
+        rest = self._stream.readline(room + 1)
+        if len(rest) > room and not rest.endswith("\n"):
+            line = self._next_line + before.count("\n")
+            raise InputError(
+                f"Line {line} is longer than the limit of {MOST_LINE_CHARACTERS:,} characters. "
+                "A table has one row on each line."
+            )
+        return rest
+
+    def _rest_of_quoted_cell(self) -> str:
+        # Bounded, because an odd quotation mark may be an inch sign that nothing closes.
+        lines: list[str] = []
+        length = 0
+        while length < MOST_LINE_CHARACTERS and (line := self._rest_of_line("")):
+            lines.append(line)
+            length += len(line)
+            if line.count('"') % 2:
+                break
+        return "".join(lines)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[TextReader]:
+    """Open plain or gzipped text. Failures while it is read become InputError too."""
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a data file inside it.")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+        with path.open("rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            sample = source.read(_ENCODING_SAMPLE_BYTES)
+            source.seek(0)
+            for signature, kind in _OTHER_FORMATS.items():
+                if sample.startswith(signature):
+                    raise InputError(f"{path} is {kind}, not delimited text. Save it as CSV.")
+            encoding = encoding or _guess_encoding(path, sample, notes)
+            with _decoded(source, encoding) as stream:
+                yield TextReader(stream, file)
+    except FileNotFoundError:
+        raise InputError(f"No such file: {path}") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
+    except UnicodeError:
+        raise InputError(
+            f"{path} is not {encoding} text throughout. Name its encoding with --encoding, "
+            "such as cp1252 or gbk."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _guess_encoding(path: Path, sample: bytes, notes: list[str]) -> str:
+    line_end = max(sample.rfind(b"\n"), sample.rfind(b"\r"))
+    if len(sample) == _ENCODING_SAMPLE_BYTES and line_end > 0:
+        # An even cut at a line end splits no character, in UTF-16 either.
+        sample = sample[: line_end + line_end % 2]
+    match = charset_normalizer.from_bytes(sample).best()
+    if match is None:
+        raise InputError(
+            f"{path} does not look like text. Save it as CSV, or name its --encoding if it is text."
+        )
+    if match.encoding in ("ascii", "utf_8"):
+        return "utf-8"
+    encoding = match.encoding.replace("_", "-")
+    notes.append(f"Guessed the encoding {encoding}; if names look wrong, set --encoding.")
+    return encoding
+
+
+def _decoded(source: gzip.GzipFile | io.BufferedReader, encoding: str) -> io.TextIOWrapper:
+    try:
+        return io.TextIOWrapper(source, encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f"--encoding {encoding!r} is not a known encoding. Try utf-8, cp1252 or gbk."
+        ) from None
