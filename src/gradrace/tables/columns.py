@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError, suggest
-from gradrace.tables.layout import Layout, name_key
+from gradrace.tables.layout import Layout
+from gradrace.tables.names import name_key, tidy_name
 from gradrace.tables.wording import listed, quoted
 
 _INDEX_NAMES = ("", "Unnamed: 0")
@@ -49,7 +50,7 @@ def choose_columns(
 ) -> Columns:
     """`filled` tells which columns hold anything."""
     header = layout.header or [""] * layout.width
-    names = [_printable(name) or str(at + 1) for at, name in enumerate(header)]
+    names = [tidy_name(name) or str(at + 1) for at, name in enumerate(header)]
     if filled.sum() < 2:
         raise InputError(
             "The file has only one column with values, and a target needs features beside it. "
@@ -80,10 +81,6 @@ def choose_columns(
     return columns
 
 
-def _printable(name: str) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in name).split())
-
-
 def _refuse_duplicates(columns: Columns) -> None:
     first_use: dict[str, int] = {}
     used = [columns.target, *columns.features]
@@ -107,7 +104,7 @@ class _Finder:
             self._by_key.setdefault(name_key(name), []).append(at)
 
     def position(self, column: str | int, option: str) -> int:
-        typed = _printable(str(column))
+        typed = tidy_name(str(column))
         loose = self._by_key.get(name_key(typed), []) if isinstance(column, str) else []
         matches = [at for at in loose if self._names[at] == typed] or loose
         if len(matches) == 1:

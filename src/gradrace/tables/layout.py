@@ -9,6 +9,7 @@ import polars as pl
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Records
+from gradrace.tables.names import name_key
 from gradrace.tables.numbers import MISSING_WORDS, look_numeric
 from gradrace.tables.options import SPACES
 from gradrace.tables.wording import counted, quoted
@@ -40,11 +41,6 @@ class _Row:
     @property
     def used_length(self) -> int:
         return max((at + 1 for at, cell in enumerate(self.cells) if cell), default=0)
-
-
-def name_key(name: str) -> str:
-    """Names with one key differ only in letter case, spaces and underscores."""
-    return "".join(name.replace("_", " ").casefold().split())
 
 
 def find_layout(
@@ -112,8 +108,10 @@ class _Sample:
         """A title, a comment, units or a rule: text with no number in a table of numbers."""
         if row.cells[0].startswith("#") and 0 in self._numeric and 0 in row.words:
             return row.cells[0] == "#" or not row.numbers
+        if row.numbers or any(self._recurs(row, at) for at in row.words - self._numeric):
+            return False
         is_rule = not "".join(row.cells).strip("-=:")
-        return not row.numbers and (is_rule or bool(row.words & self._numeric) or row.filled == 1)
+        return is_rule or bool(row.words & self._numeric) or len(row.cells) == 1
 
     def find_header(self, target_name: str | None) -> _Row | None:
         data_at = next((at for at, row in enumerate(self.rows) if self._is_data(row)), None)
@@ -145,11 +143,11 @@ class _Sample:
             return False
         key = name_key(target_name)
         places = [at for at in row.words if name_key(row.cells[at]) == key]
-        # A class name comes again further down; a column's name does not.
-        return bool(places) and (
-            places[0] in self._numeric
-            or sum(row.cells[places[0]] in other.cells for other in self.rows) == 1
-        )
+        return bool(places) and (places[0] in self._numeric or not self._recurs(row, places[0]))
+
+    def _recurs(self, row: _Row, at: int) -> bool:
+        """A class name comes again in its column; a title or a column's name does not."""
+        return sum(other.cells[at : at + 1] == [row.cells[at]] for other in self.rows) > 1
 
 
 def _read_row(records: Records, index: int, delimiter: str) -> _Row:

@@ -8,10 +8,12 @@ from gradrace.tables.delimiter import find_delimiter
 from gradrace.tables.layout import find_layout
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.text import Block, TextReader
+from gradrace.tables.wording import quoted
 
 MOST_CELLS = 2_000_000_000
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
+_TOTALS_LABEL = r"(?i)^((grand )?totals?|sum|summe|gesamt|average|mean|合计|总计):?$"
 
 
 class DelimitedTable:
@@ -47,9 +49,22 @@ class DelimitedTable:
                     f"A quoted cell runs over several lines from line {records.spanning_line}."
                 )
             if len(grid.lines):
+                last = grid
                 yield grid
+        _refuse_totals(last)
 
     def _records(self) -> Iterator[Records]:
         yield self._head
         while block := self._reader.read_block():
             yield split_records(block, self.delimiter)
+
+
+def _refuse_totals(last: Grid) -> None:
+    """A final row of totals would pass for data when its label is in a dropped column."""
+    final_row = last.cells.tail(last.width)
+    for at in final_row.str.contains(_TOTALS_LABEL).arg_true():
+        if (last.columns([at]) == final_row[at]).sum() == 1:
+            raise InputError(
+                f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
+                "is not data. Remove that line."
+            )

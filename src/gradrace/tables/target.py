@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.features import BadCell
+from gradrace.tables.names import class_key, tidy_name
 from gradrace.tables.numbers import MISSING_WORDS, look_numeric
 from gradrace.tables.wording import listed, quoted
 
@@ -65,17 +66,17 @@ class ClassTarget:
 
     def finish(self, notes: list[str]) -> NDArray[Any]:
         codes = np.concatenate(self._codes)
-        spellings = list(self._code_of)
+        spellings = [tidy_name(name) for name in self._code_of]
         counts = np.bincount(codes)
         if self._first_word and _are_spoilt_numbers(spellings, counts):
             raise _bad_target(self._first_word, self._name)
 
         usual: dict[str, str] = {}
         for code in np.argsort(-counts, kind="stable"):
-            usual.setdefault(spellings[code].casefold(), spellings[code])
-        names = [usual[spelling.casefold()] for spelling in spellings]
+            usual.setdefault(class_key(spellings[code]), spellings[code])
+        names = [usual[class_key(spelling)] for spelling in spellings]
         if merged := sorted(set(spellings) - set(names)):
-            notes.append(f"Joined classes that differ only in letter case: {listed(merged)}.")
+            notes.append(f"Joined classes that differ only in case or form: {listed(merged)}.")
         if missing := [name for key, name in usual.items() if key in MISSING_WORDS]:
             notes.append(f"Kept as a class, though it may mark a missing value: {listed(missing)}.")
         return np.array(names)[codes]

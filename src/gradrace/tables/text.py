@@ -93,6 +93,7 @@ class TextReader:
 @contextmanager
 def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[TextReader]:
     """Open plain or gzipped text. Failures while it is read become InputError too."""
+    guess = None
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a data file inside it.")
@@ -105,9 +106,17 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
             for signature, kind in _OTHER_FORMATS.items():
                 if sample.startswith(signature):
                     raise InputError(f"{path} is {kind}, not delimited text. Save it as CSV.")
-            encoding = encoding or _guess_encoding(path, sample, notes)
+            if encoding is None:
+                encoding = _guess_encoding(path, sample)
+                if encoding != "utf-8":
+                    guess = f"Guessed the encoding {encoding}; if names look wrong, set --encoding."
+                    notes.append(guess)
             with _decoded(source, encoding) as stream:
                 yield TextReader(stream, file)
+    except InputError as error:
+        if guess is None:
+            raise
+        raise InputError(f"{error}\n{guess}") from None
     except FileNotFoundError:
         raise InputError(f"No such file: {path}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
@@ -121,7 +130,7 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def _guess_encoding(path: Path, sample: bytes, notes: list[str]) -> str:
+def _guess_encoding(path: Path, sample: bytes) -> str:
     line_end = max(sample.rfind(b"\n"), sample.rfind(b"\r"))
     if len(sample) == _ENCODING_SAMPLE_BYTES and line_end > 0:
         # An even cut at a line end splits no character, in UTF-16 either.
@@ -131,11 +140,7 @@ def _guess_encoding(path: Path, sample: bytes, notes: list[str]) -> str:
         raise InputError(
             f"{path} does not look like text. Save it as CSV, or name its --encoding if it is text."
         )
-    if match.encoding in ("ascii", "utf_8"):
-        return "utf-8"
-    encoding = match.encoding.replace("_", "-")
-    notes.append(f"Guessed the encoding {encoding}; if names look wrong, set --encoding.")
-    return encoding
+    return "utf-8" if match.encoding == "ascii" else match.encoding.replace("_", "-")
 
 
 def _decoded(source: gzip.GzipFile | io.BufferedReader, encoding: str) -> io.TextIOWrapper:
