@@ -1,1 +1,56 @@
 """Race gradient descent optimizers over many learning rates at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradrace import ops as ops
+    from gradrace.api.race import race as race
+    from gradrace.api.result import Race as Race
+    from gradrace.api.run import Run as Run
+    from gradrace.results.errors import InputError as InputError
+    from gradrace.rules.adaptive import Adadelta as Adadelta
+    from gradrace.rules.adaptive import Adagrad as Adagrad
+    from gradrace.rules.adaptive import Adam as Adam
+    from gradrace.rules.adaptive import Adamax as Adamax
+    from gradrace.rules.adaptive import AdamW as AdamW
+    from gradrace.rules.adaptive import AMSGrad as AMSGrad
+    from gradrace.rules.adaptive import NAdam as NAdam
+    from gradrace.rules.adaptive import RAdam as RAdam
+    from gradrace.rules.adaptive import RMSprop as RMSprop
+    from gradrace.rules.catalog import optimizer as optimizer
+    from gradrace.rules.classic import GD as GD
+    from gradrace.rules.classic import MBGD as MBGD
+    from gradrace.rules.classic import SGD as SGD
+    from gradrace.rules.classic import Lion as Lion
+    from gradrace.rules.classic import Momentum as Momentum
+    from gradrace.rules.classic import Nesterov as Nesterov
+    from gradrace.rules.rule import Rule as Rule
+
+# Names load on first use, so that `gradrace --help` does not wait for NumPy.
+_NAMES = {
+    "api.race": "race",
+    "api.result": "Race",
+    "api.run": "Run",
+    "results.errors": "InputError",
+    "rules.adaptive": "Adadelta Adagrad Adam Adamax AdamW AMSGrad NAdam RAdam RMSprop",
+    "rules.catalog": "optimizer",
+    "rules.classic": "GD MBGD SGD Lion Momentum Nesterov",
+    "rules.rule": "Rule",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = ["ops", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("gradrace.ops")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("gradrace")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradrace' has no attribute {name!r}")
+    return getattr(import_module(f"gradrace.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,3 @@
+from gradrace.cli.main import main
+
+main()

@@ -1,0 +1,108 @@
+"""`gradrace.race`."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from gradrace.api.options import DataOptions, FileOptions, FormulaOptions
+from gradrace.api.progress import progress_line
+from gradrace.api.result import Race
+from gradrace.api.sources import resolve
+from gradrace.problems.problem import Problem
+from gradrace.racing.budget import Budget
+from gradrace.racing.contest import contest
+from gradrace.racing.entrants import Entrant, OptimizerSpec, Shared, entrants_for
+from gradrace.racing.ranking import MEASURES, Judge
+from gradrace.results.errors import InputError, suggest
+from gradrace.rules.settings import to_whole_number
+
+MOST_STEPS = 10**12
+MOST_EPOCHS = 10**9
+MOST_SEEDS = 1000
+
+
+def race(
+    problem: str | os.PathLike[str] | tuple[ArrayLike, ArrayLike],
+    *,
+    optimizer: OptimizerSpec | Iterable[OptimizerSpec] | None = None,
+    lr: ArrayLike | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | str | None = None,
+    schedule: str | None = None,
+    rank_by: str | None = None,
+    seed: int = 0,
+    seeds: int = 1,
+    start: str | float | Sequence[float] | Mapping[str, float] | None = None,
+    noise: float | None = None,
+    target: str | int | None = None,
+    drop: str | int | Sequence[str | int] | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: int | str | None = None,
+    task: str | None = None,
+    loss: str | None = None,
+    l2: float | None = None,
+    validation: float | str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | None = None,
+    scale: bool = True,
+) -> Race:
+    """Races optimizers over many learning rates on a formula, a built-in name, a file or (X, y).
+
+    The keywords are the command's options. Bad input raises `InputError`, a `ValueError`.
+
+    >>> race("(x - 3)^2", start=0, optimizer="gd", lr=[0.1, 0.5, 2]).winner
+    <Run gd lr=0.5 steps=10000 loss=0>
+    """
+    first_seed = to_whole_number("--seed", seed, 0, 2**62)
+    seed_count = to_whole_number("--seeds", seeds, 1, MOST_SEEDS)
+    notes: list[str] = []
+    resolved = resolve(
+        problem,
+        FormulaOptions(start, noise or None),
+        FileOptions(target, drop, encoding, delimiter, decimal, header),
+        DataOptions(task, loss, l2, None if scale else False, validation or None),
+        first_seed,
+        notes,
+    )
+    judge = Judge(resolved, _budget(resolved, steps, epochs), _measure(resolved, rank_by))
+    entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
+    notes += _notes_on(resolved, entrants, seed_count)
+    with progress_line() as progress:
+        finishes = contest(judge, entrants, range(first_seed, first_seed + seed_count), progress)
+    return Race(judge, finishes, notes)
+
+
+def _budget(problem: Problem, steps: Any, epochs: Any) -> Budget:
+    if steps is not None and epochs is not None:
+        raise InputError("give --steps or --epochs, not both.")
+    if steps is not None:
+        return Budget(to_whole_number("--steps", steps, 1, MOST_STEPS), "steps")
+    if epochs is None:
+        return Budget.default(problem)
+    if not problem.rows:
+        raise InputError("a formula has no rows, and so no epochs. Use --steps.")
+    return Budget(to_whole_number("--epochs", epochs, 1, MOST_EPOCHS), "epochs")
+
+
+def _measure(problem: Problem, rank_by: str | None) -> str:
+    measure, summary = str(rank_by or "loss").lower().replace("_", "-"), problem.summary()
+    if measure not in MEASURES:
+        raise InputError(f"cannot rank by {rank_by!r}. {suggest(measure, MEASURES)}")
+    if measure == "validation-loss" and not summary.get("validation_rows"):
+        raise InputError("ranking by validation-loss needs data and --validation, such as 0.2.")
+    if measure == "accuracy" and not summary.get("classes"):
+        raise InputError("ranking by accuracy needs a target that holds classes.")
+    return measure
+
+
+def _notes_on(problem: Problem, entrants: Sequence[Entrant], seeds: int) -> list[str]:
+    notes = []
+    alike = [e.rule.name for e in entrants if e.rule.name in ("sgd", "mbgd") and not e.batch_size]
+    if alike and not problem.rows:
+        notes.append(f"A formula has no rows, so without --noise {alike[0]} is the same as gd.")
+    if seeds > 1 and not any(entrant.batch_size for entrant in entrants):
+        notes.append("Nothing here is random, so --seeds repeats nothing.")
+    return notes

@@ -1,0 +1,84 @@
+"""One run of a race, as users read it."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from gradrace.problems.problem import Array, Problem
+from gradrace.racing.finishes import Finish, losses_at
+
+
+class Run:
+    """One optimizer at one learning rate and seed. Everything is in the user's units."""
+
+    def __init__(self, problem: Problem, finish: Finish) -> None:
+        self._problem, self._finish = problem, finish
+        self.optimizer: str = finish.entrant.rule.name
+        self.label: str = finish.entrant.label
+        self.lr: float = finish.rate
+        self.seed: int = finish.runs.recipe.sampling.seed
+        self.steps: int = finish.taken
+        self.loss: float = finish.loss
+        self.validation_loss: float | None = finish.validation_loss
+        self.accuracy: float | None = finish.accuracy
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from the optimizer's defaults."""
+        return self._finish.entrant.rule.description()
+
+    @property
+    def batch_size(self) -> int | None:
+        """Rows in each step; None for a formula."""
+        rows = self._problem.rows
+        return (self._finish.entrant.batch_size or rows) if rows else None
+
+    @property
+    def epochs(self) -> float | None:
+        per_epoch = self._problem.steps_per_epoch(self._finish.entrant.batch_size)
+        return self.steps / per_epoch if self._problem.rows else None
+
+    @property
+    def verdict(self) -> str:
+        return "diverged" if self._finish.diverged else "undecided"
+
+    @property
+    def reason(self) -> str:
+        if not self._finish.diverged:
+            return f"It ended at a loss of {self.loss:.6g}, which was not checked to be a minimum."
+        if math.isfinite(self.loss):
+            return f"The loss rose from {self._problem.start_loss:.6g} to {self.loss:.3g}."
+        return f"It overflowed or left the domain after {self.steps:,} steps."
+
+    @cached_property
+    def params(self) -> Array:
+        """A formula's variables, or coefficients and then the intercept, a row for each class."""
+        params: Array = self._problem.in_user_units(self._finish.position[:, None])[0]
+        return params
+
+    @property
+    def history_steps(self) -> Array:
+        """The steps that `path` and `losses` belong to: each at first, then ever fewer."""
+        return self._finish.marks.copy()
+
+    @cached_property
+    def path(self) -> Array | None:
+        """`params` at each of `history_steps`; None where a race was too large to keep them."""
+        path = self._finish.path
+        return None if path is None else self._problem.in_user_units(path)
+
+    @cached_property
+    def losses(self) -> Array:
+        """The whole objective at each of `history_steps`."""
+        return losses_at(self._problem, [(self._finish, range(len(self._finish.marks)))])[0]
+
+    def to_dict(self, with_params: bool = True) -> dict[str, Any]:
+        names = (
+            *("optimizer", "label", "lr", "settings", "batch_size", "seed", "steps", "epochs"),
+            *("loss", "validation_loss", "accuracy", "verdict", "reason"),
+        )
+        params = {"params": self.params.tolist()} if with_params else {}
+        return {name: getattr(self, name) for name in names} | params
+
+    def __repr__(self) -> str:
+        return f"<Run {self.label} lr={self.lr:g} steps={self.steps} loss={self.loss:.6g}>"

@@ -1,0 +1,53 @@
+"""`gradrace list`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+
+def list_command(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Show the optimizers, schedules and built-in problems."""
+    from gradrace.api.layout import WIDTH, wrapped
+
+    sections = _sections()
+    if as_json:
+        print(json.dumps(sections))
+        return
+    for title, entries in sections.items():
+        print(title.capitalize())
+        indent = " " * (max(map(len, entries)) + 4)
+        for name, entry in entries.items():
+            settings = [f"{key}={_typed(v)}" for key, v in entry.get("settings", {}).items()]
+            about = wrapped(entry["about"], "", WIDTH - len(indent))
+            details = wrapped(" ".join(settings), "", WIDTH - len(indent)) if settings else []
+            print(f"  {name:{len(indent) - 2}}" + f"\n{indent}".join([*about, *details]))
+        print()
+    print("Every optimizer also takes lr, weight_decay, decoupled, clip, schedule, warmup,")
+    print("batch_size and label, as in --optimizer adam:beta1=0.8:clip=1")
+
+
+def _typed(value: object) -> str:
+    from gradrace.api.layout import number
+
+    return number(value, 4) if isinstance(value, float) else str(value).lower()
+
+
+def _sections() -> dict[str, dict[str, dict[str, Any]]]:
+    from gradrace.problems.catalog import FORMULAS, TABLES
+    from gradrace.rules.catalog import RULES
+    from gradrace.rules.rule import Rule
+    from gradrace.rules.schedules import SCHEDULES, Schedule
+
+    def entry(kind: Any, base: Any) -> dict[str, Any]:
+        own = {k: v for k, v in kind.defaults().items() if (k, v) not in base.defaults().items()}
+        return {"about": (kind.__doc__ or "").partition("\n")[0].rstrip("."), "settings": own}
+
+    return {
+        "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
+        "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
+        "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},
+        "tables": {name: {"about": t.about, "task": t.task} for name, t in TABLES.items()},
+    }

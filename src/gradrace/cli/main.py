@@ -1,0 +1,83 @@
+"""The `gradrace` program: its commands, and how it ends."""
+
+import io
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+import gradrace
+from gradrace.cli.listing import list_command
+from gradrace.cli.race import race_command
+from gradrace.results.errors import InputError
+
+BAD_INPUT, INTERRUPTED = 2, 130
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("race")(race_command)
+app.command("list")(list_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(gradrace.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    """Race gradient descent optimizers over many learning rates at once.
+
+    \b
+      gradrace race "(1-x)^2 + 100(y-x^2)^2" --start -1.2,1
+      gradrace race housing.csv --target price
+    """
+
+
+def _protect_formulas(args: list[str], program: Any) -> list[str]:
+    """A leading space keeps `-cos(x)` from being read as the options -c, -o and -s."""
+    options = [option for command in program.commands.values() for option in command.params]
+    takes_value = {
+        name: not getattr(option, "is_flag", False) for option in options for name in option.opts
+    }
+    return [
+        f" {arg}"
+        if arg.startswith("-")
+        and not arg.startswith("--")
+        and arg not in ("-", "-h", *takes_value)
+        and not takes_value.get(before)
+        else arg
+        for before, arg in zip(["", *args], args, strict=False)
+    ]
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    program = typer.main.get_command(app)
+    try:
+        program(_protect_formulas(sys.argv[1:], program), prog_name="gradrace")
+    except (InputError, MemoryError) as error:
+        from gradrace.api.layout import printable
+
+        cause = (
+            error if isinstance(error, InputError) else "out of memory. Race fewer runs or rows."
+        )
+        print(printable(f"error: {cause}"), file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except SystemExit as ending:
+        if ending.code == INTERRUPTED:
+            # A normal exit would wait for a thread that is still compiling.
+            os._exit(INTERRUPTED)
+        raise

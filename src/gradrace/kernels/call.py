@@ -1,0 +1,100 @@
+"""Binds a kernel to its arguments, compiling it the first time that their types are seen."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numpy.typing import NDArray
+
+from gradrace.kernels import cache, machine
+from gradrace.kernels.builder import INT, KERNEL_TYPE, Builder, Num, Pointer, Term
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+_addresses: dict[Hashable, int] = {}
+_compiling = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with its arguments. Python or another kernel can call it with one integer."""
+
+    address: int
+    record: NDArray[np.int64]
+    arguments: Mapping[str, Any]  # Keeps alive the arrays that the record points to.
+
+    def __call__(self, index: int = 0) -> None:
+        """Runs without the interpreter lock."""
+        _ENTRY(self.address)(self.record.ctypes.data, index)
+
+
+Callee = Callable[[Term], None]
+
+
+def bind(kernel: Callable[..., None], *static: Hashable, **arguments: Any) -> Call:
+    """Prepares `kernel(k, index, *static, **arguments)`.
+
+    Static values are compiled in. The others are read at run time, and reach the kernel as a
+    `Pointer` for an array, a `Num` for a number, a `Callee` for a `Call`, or a dict of these.
+    """
+    record: list[int] = []
+    types = _flatten(arguments, record)
+    key = (kernel, static, types, machine.vector_bytes())
+    with _compiling:
+        if key not in _addresses:
+            name = cache.name_for(f"{kernel.__module__}.{kernel.__qualname__} {key[1:]!r}")
+            code = cache.fetch(
+                name, lambda: machine.compile_module(_source(name, kernel, static, types))
+            )
+            _addresses[key] = machine.load(code, name)
+    return Call(_addresses[key], np.array(record, np.int64), arguments)
+
+
+def _flatten(value: Any, record: list[int]) -> Any:
+    """Appends the value's words to the record and gives its type."""
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        return tuple((name, _flatten(item, record)) for name, item in value.items())
+    if isinstance(value, np.ndarray):
+        record.append(value.ctypes.data)
+        return value.dtype.name
+    if isinstance(value, Call):
+        record += [value.address, value.record.ctypes.data]
+        return "call"
+    if isinstance(value, float):
+        record += struct.unpack("q", struct.pack("d", value))
+        return "real"
+    record.append(int(value))
+    return "integer"
+
+
+def _source(name: str, kernel: Callable[..., None], static: tuple[Any, ...], types: Any) -> str:
+    module = ir.Module()
+    k = Builder(ir.Function(module, KERNEL_TYPE, name))
+    record, index = k.function.args
+    words = Pointer(k, record, INT)
+    arguments = _unpack(k, types, (words[place] for place in range(2**31)))
+    kernel(k, Num(k, index, INT), *static, **arguments)
+    k.ir.ret_void()
+    return str(module)
+
+
+def _unpack(k: Builder, kind: Any, words: Iterator[Num]) -> Any:
+    if kind is None:
+        return None
+    if isinstance(kind, tuple):
+        return {name: _unpack(k, item, words) for name, item in kind}
+    if kind == "integer":
+        return next(words)
+    if kind == "real":
+        return next(words).view(np.float64)
+    if kind == "call":
+        function = k.ir.inttoptr(next(words).ir, KERNEL_TYPE.as_pointer())
+        record = Pointer.at(next(words), INT)
+        return lambda index: k.ir.call(function, [record.ir, k.integer(index).ir])
+    return Pointer.at(next(words), kind)

@@ -1,0 +1,54 @@
+"""The one training loop. It knows neither the problem nor the rule."""
+
+from gradrace.kernels.builder import INT, Builder, Num, Pointer, Variable, select
+from gradrace.kernels.call import Callee
+from gradrace.kernels.maths import is_finite
+
+
+def drive(
+    k: Builder,
+    until: Num,
+    lanes: int,
+    *,
+    gradient: Callee,
+    update: Callee,
+    report: Callee,
+    grads: Pointer,
+    positions: Pointer,
+    size: Num,
+    packs: Num,
+    step: Pointer,
+    taken: Pointer,
+    marks: Pointer,
+    path: Pointer,
+    path_width: Num,
+    stop: Pointer,
+) -> None:
+    """Steps from `step[0]` up to `until`, or until every run has broken.
+
+    A problem signals that a run has broken by a last gradient entry that is not finite. `taken`
+    counts each run's steps before that. At each of the `marks`, which end in one that is never
+    reached, the positions go to `path`, an array of (marks, size, path_width).
+    """
+    mark = Variable(k.integer(0))
+    for t in k.range(step[0] + 1, until + 1):
+        gradient(t)
+        k.return_if(stop.is_set())
+        alive = Variable(k.constant(0, INT, lanes))
+        for pack in k.range(0, packs):
+            last = grads.load(((pack + 1) * size - 1) * lanes, lanes)
+            before = taken.load(pack * lanes, lanes)
+            sound = is_finite(last) & (before == t - 1)
+            taken[pack * lanes] = select(sound, t, before)
+            alive.value += sound.astype(INT)
+        k.return_if(alive.value.sum() == 0)
+        update(t)
+        step[0] = t
+        with k.when((marks[mark.value] == t) | (t == until)):
+            report(t)
+        with k.when(marks[mark.value] == t):
+            for pack in k.range(0, packs):
+                for index in k.range(0, size):
+                    position = positions.load((pack * size + index) * lanes, lanes)
+                    path[(mark.value * size + index) * path_width + pack * lanes] = position
+            mark.value += 1

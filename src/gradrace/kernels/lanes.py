@@ -1,0 +1,66 @@
+"""How runs lie side by side in memory.
+
+Python holds an array of (..., parameters, runs). A kernel holds (packs, parameters, lanes), where
+a pack is as many runs as fill two vector registers, or one run alone.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.kernels import machine
+
+_ALIGNMENT = 64
+_MOST_RUNS_ALONE = 2
+
+
+def full_lanes(dtype: Any) -> int:
+    return 2 * machine.vector_bytes() // np.dtype(dtype).itemsize
+
+
+def lanes_for(runs: int, dtype: Any) -> int:
+    """Depends on the number of runs alone, so that threads cannot change a result."""
+    return 1 if runs <= _MOST_RUNS_ALONE else full_lanes(dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    """Aligned to a cache line, and followed by zeros that a last whole vector may overhang."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT + 2 * machine.vector_bytes(), np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The runs from `first` up to `stop`, in packs."""
+
+    first: int
+    stop: int
+    lanes: int
+
+    @property
+    def packs(self) -> int:
+        return -(-(self.stop - self.first) // self.lanes)
+
+    def pack(self, array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
+        """Spare lanes repeat the last run."""
+        runs = np.minimum(np.arange(self.packs * self.lanes) + self.first, self.stop - 1)
+        spread = array[..., runs].reshape(*array.shape[:-1], self.packs, self.lanes)
+        by_pack = spread.swapaxes(-3, -2)
+        packed = zeros(by_pack.shape, dtype or array.dtype)
+        packed[...] = by_pack
+        return packed
+
+    def unpack(self, packed: NDArray[Any], into: NDArray[Any]) -> None:
+        by_run = packed.swapaxes(-3, -2).reshape(*into.shape[:-1], self.packs * self.lanes)
+        into[..., self.first : self.stop] = by_run[..., : self.stop - self.first]
+
+
+def packings(runs: int, lanes: int, most_packs: int) -> list[Packing]:
+    """Runs alone stay apart: their vectors overhang, and would read a neighbour's overflow."""
+    span = 1 if lanes == 1 else lanes * max(most_packs, 1)
+    return [Packing(first, min(first + span, runs), lanes) for first in range(0, runs, span)]

@@ -1,0 +1,192 @@
+"""Kernels for linear models on dense rows.
+
+A pack's parameters are (outputs, columns + 1, lanes), and its scores (outputs, BLOCK_ROWS, lanes).
+A loss is a program of `score` and `target`, or None for softmax, which couples the outputs.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gradrace.kernels import maths
+from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.lanes import full_lanes
+from gradrace.kernels.products import backward, forward
+from gradrace.kernels.rows import BLOCK_ROWS, Rows
+from gradrace.tracing.program import Program
+
+# A float32 sum moves into float64 after this many rows.
+_ROWS_IN_FLOAT32 = 64 * BLOCK_ROWS
+
+
+def _blocks(
+    rows: Rows, first: Num, end: Num, epoch: Num, seed: Num
+) -> Iterator[tuple[Num, Num, Pointer]]:
+    """Gathers each block in turn, and gives its position, its length and the rows after it."""
+    for position in rows.k.range(first, end, BLOCK_ROWS):
+        count = maths.minimum(end - position, BLOCK_ROWS)
+        order = rows.locate(position, epoch, seed)
+        rows.gather(order, count)
+        yield position, count, order + BLOCK_ROWS
+
+
+def _score(
+    rows: Rows,
+    count: Num,
+    coming: Pointer,
+    params: Pointer,
+    scores: Pointer,
+    units: Num,
+    lanes: int,
+) -> None:
+    for unit in rows.k.range(0, units):
+
+        def finish(row: Num, score: Num, unit: Num = unit) -> None:
+            scores[(unit * BLOCK_ROWS + row) * lanes] = score
+            # Spread between the sums, the wait for memory hides behind arithmetic.
+            with rows.k.when(unit == 0):
+                rows.prefetch(coming[row])
+
+        forward(rows, count, params + unit * (rows.columns + 1) * lanes, lanes, finish)
+
+
+def _row_loss(
+    loss: Program | None, scores: Pointer, target: Num, outputs: Num, lanes: int
+) -> dict[str, Num]:
+    """One row's `value` and `correct`. Its scores are replaced by the loss's slopes in them."""
+    k, score = scores.k, scores.load(0, lanes)
+    if loss is not None:
+        results = maths.emit(loss, {"score": score, "target": target}, score)
+        scores[0] = results["slope"]
+        return results
+    stride, label = BLOCK_ROWS * lanes, k.integer(target)
+    top, guess = Variable(score), Variable(score.like(0))
+    for output in k.range(1, outputs):
+        other = scores.load(output * stride, lanes)
+        guess.value = select(other > top.value, output.astype(score.dtype), guess.value)
+        top.value = select(other > top.value, other, top.value)
+    margin = top.value - scores.load(label * stride, lanes)
+    # Summed apart, the other classes keep their digits when the right one is near certain.
+    others = Variable(score.like(0))
+    for output in k.range(0, outputs):
+        scores[output * stride] = odds = maths.exp(scores.load(output * stride, lanes) - top.value)
+        others.value += select(output == label, 0, odds)
+    own = scores.load(label * stride, lanes)
+    scores[label * stride] = -others.value
+    share = 1 / (own + others.value)
+    for output in k.range(0, outputs):
+        scores[output * stride] = scores.load(output * stride, lanes) * share
+    value = margin + maths.log1p(own - 1 + others.value)
+    return {"value": value, "correct": select(guess.value == target, score.like(1), 0)}
+
+
+def batch_gradient(
+    k: Builder,
+    t: Num,
+    loss: Program | None,
+    lanes: int,
+    *,
+    table: Mapping[str, Any],
+    params: Pointer,
+    grads: Pointer,
+    scores: Pointer,
+    long_sums: Pointer | None,
+    outputs: Num,
+    packs: Num,
+    batch_size: Num,
+    seed: Num,
+    l2: Num,
+    stop: Pointer,
+) -> None:
+    """The mean gradient over the batch of step `t`. An epoch's last batch may be short."""
+    rows, units = Rows(k, **table), packs * outputs
+    unit_size = (rows.columns + 1) * lanes
+    batches = (rows.count + batch_size - 1) // batch_size
+    epoch = select(batches > 1, (t - 1) // batches + 1, 0)
+    first = (t - 1) % batches * batch_size
+    end = maths.minimum(first + batch_size, rows.count)
+    share = 1 / (end - first).astype(grads.dtype)
+
+    for position, count, coming in _blocks(rows, first, end, epoch, seed):
+        k.return_if(stop.is_set())
+        _score(rows, count, coming, params, scores, units, lanes)
+        for pack in k.range(0, packs):
+            for row in k.range(0, count):
+                own = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
+                _row_loss(loss, own, rows.block_targets[row], outputs, lanes)
+                for at in k.range(0, outputs * BLOCK_ROWS * lanes, BLOCK_ROWS * lanes):
+                    own[at] = own.load(at, lanes) * share
+        summed = (position - first) % _ROWS_IN_FLOAT32 if long_sums else position - first
+        for unit in k.range(0, units):
+            slopes = scores + unit * BLOCK_ROWS * lanes
+            backward(rows, count, slopes, grads + unit * unit_size, lanes, summed == 0)
+        if long_sums:
+            with k.when((summed + count == _ROWS_IN_FLOAT32) | (position + count == end)):
+                for at in k.range(0, units * unit_size, lanes):
+                    earlier = select(position - summed == first, 0, long_sums.load(at, lanes))
+                    long_sums[at] = total = earlier + grads.load(at, lanes).astype(np.float64)
+                    grads[at] = total.astype(grads.dtype)
+
+    with k.when(l2 > 0):
+        for unit in k.range(0, units * unit_size, unit_size):
+            for at in k.range(unit, unit + rows.columns * lanes, lanes):
+                penalty = params.load(at, lanes) * l2.astype(grads.dtype)
+                grads[at] = grads.load(at, lanes) + penalty
+
+
+def needs_long_sums(dtype: Any, batch_size: int) -> bool:
+    return bool(dtype == np.float32) and batch_size > _ROWS_IN_FLOAT32
+
+
+def loss_sums(
+    k: Builder,
+    first: Num,
+    loss: Program | None,
+    lanes: int,
+    *,
+    table: Mapping[str, Any],
+    params: Pointer,
+    scores: Pointer,
+    sums: Pointer,
+    outputs: Num,
+    packs: Num,
+    length: Num,
+    stop: Pointer,
+) -> None:
+    """Adds up the loss and the right guesses of `length` rows, into (packs, 2, lanes)."""
+    rows, zero = Rows(k, **table), k.integer(0)
+    end = maths.minimum(first + length, rows.count)
+    for _, count, coming in _blocks(rows, first, end, zero, zero):
+        k.return_if(stop.is_set())
+        _score(rows, count, coming, params, scores, packs * outputs, lanes)
+        for pack in k.range(0, packs):
+            totals = {
+                name: Variable(k.constant(0, sums.dtype, lanes)) for name in ("value", "correct")
+            }
+            for row in k.range(0, count):
+                own = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
+                results = _row_loss(loss, own, rows.block_targets[row], outputs, lanes)
+                for name, total in totals.items():
+                    total.value += results[name]
+            for place, total in enumerate(totals.values()):
+                at = (pack * 2 + place) * lanes
+                sums[at] = sums.load(at, lanes) + total.value
+
+
+def column_sums(
+    k: Builder, first: Num, *, table: Mapping[str, Any], sums: Pointer, length: Num, stop: Pointer
+) -> None:
+    """Adds up each column and its squares over `length` rows, into (2, block_stride)."""
+    rows, zero, width = Rows(k, **table), k.integer(0), full_lanes(sums.dtype)
+    end = maths.minimum(first + length, rows.count)
+    for _, count, _ in _blocks(rows, first, end, zero, zero):
+        k.return_if(stop.is_set())
+        for column in k.range(0, rows.columns, width):
+            places = (column, column + rows.block_stride)
+            plain, squares = (Variable(sums.load(place, width)) for place in places)
+            for row in k.range(0, count):
+                values = rows.block.load(row * rows.block_stride + column, width)
+                plain.value += values
+                squares.value = maths.multiply_add(values, values, squares.value)
+            sums[places[0]], sums[places[1]] = plain.value, squares.value

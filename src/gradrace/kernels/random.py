@@ -1,0 +1,68 @@
+"""Shuffles and noise as pure functions of a seed and a position, so any step can be resumed."""
+
+import math
+
+import numpy as np
+
+from gradrace.kernels import maths
+from gradrace.kernels.builder import INT, Builder, Num, Variable, select
+
+_BITS = np.dtype(np.uint64)
+_GOLDEN = 0x9E3779B97F4A7C15
+_ROUNDS = 3
+
+
+def _scramble(x: Num) -> Num:
+    """The SplitMix64 finaliser (Steele, Lea and Flood 2014)."""
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+def key(seed: Num, *counters: Num | int) -> Num:
+    """64 random bits for this seed and these counters."""
+    bits = _scramble(seed.astype(_BITS) + _GOLDEN)
+    for counter in counters:
+        bits = _scramble(bits + (seed.k.integer(counter).astype(_BITS) + 1) * _GOLDEN)
+    return bits
+
+
+def normal(bits: Num) -> Num:
+    """A standard normal number, by the Box-Muller transform."""
+    high, low = ((half.astype(np.float64) + 0.5) / 2**32 for half in (bits >> 32, bits & 2**32 - 1))
+    return maths.sqrt(maths.log(high) * -2) * maths.library("cos", low * math.tau)
+
+
+class Shuffle:
+    """A random permutation that takes no memory: a Feistel network on a near-square grid."""
+
+    def __init__(self, k: Builder, count: Num, bits: Num) -> None:
+        self.k, self.count = k, count.astype(_BITS)
+        self.keys = [key(bits, place) for place in range(2 * _ROUNDS)]
+        shift = Variable(self.count.like(1))
+        with k.repeat_while(lambda: (self.count >> (shift.value * 2)) > 1):
+            shift.value += 1
+        self.shift = shift.value
+        self.last_column = (self.count.like(1) << self.shift) - 1
+        self.rows = (self.count + self.last_column) >> self.shift
+
+    def __getitem__(self, position: Num) -> Num:
+        # The grid is a little larger than the count: walk on until back inside.
+        cell = Variable(self._permute(position.astype(_BITS)))
+        with self.k.repeat_while(lambda: cell.value >= self.count):
+            cell.value = self._permute(cell.value)
+        return cell.value.astype(INT)
+
+    def _permute(self, cell: Num) -> Num:
+        row, column = cell >> self.shift, cell & self.last_column
+        for column_key, row_key in zip(self.keys[::2], self.keys[1::2], strict=True):
+            column = (column + _mix(row, column_key)) & self.last_column
+            row = row + ((_mix(column, row_key) * self.rows) >> 32)
+            row = select(row >= self.rows, row - self.rows, row)
+        return (row << self.shift) | column
+
+
+def _mix(value: Num, bits: Num) -> Num:
+    """32 well-mixed bits, at half the cost of a full scramble."""
+    x = (value + bits) * _GOLDEN
+    return ((x ^ (x >> 32)) * _GOLDEN) >> 32

@@ -1,0 +1,89 @@
+"""Gathers a user's rows into a small block, scaling them on the way instead of in a copy."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradrace.kernels import maths, random
+from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.lanes import full_lanes
+
+BLOCK_ROWS = 48
+WINDOW_ROWS = 2048
+# The window also holds the block after its last, which is fetched ahead.
+ORDER_LENGTH = WINDOW_ROWS + BLOCK_ROWS
+
+_CACHE_LINE = 64
+_MOST_BYTES_PREFETCHED = 1024
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A table inside a kernel. Each row of `block` ends in a 1 for the intercept, then zeros."""
+
+    k: Builder
+    features: Pointer
+    row_stride: Num
+    column_stride: Num
+    columns: Num
+    count: Num
+    subset: Pointer | None
+    centres: Pointer
+    factors: Pointer
+    targets: Pointer
+    target_centre: Num
+    target_factor: Num
+    block: Pointer
+    block_stride: Num
+    block_targets: Pointer
+    order: Pointer
+    # The epoch and the first position that `order` was worked out for.
+    window: Pointer
+
+    def locate(self, first: Num, epoch: Num, seed: Num) -> Pointer:
+        """Row numbers from position `first` on. Epoch 0 is the table's own order."""
+        k, start = self.k, self.window[1]
+        outside = (first < start) | (first + BLOCK_ROWS > start + WINDOW_ROWS)
+        with k.when((self.window[0] != epoch) | outside):
+            self.window[0], self.window[1] = epoch, first
+            shuffle = random.Shuffle(k, self.count, random.key(seed, epoch))
+            for place in k.range(0, maths.minimum(self.count - first, ORDER_LENGTH)):
+                row = Variable(first + place)
+                with k.when(epoch > 0):
+                    row.value = shuffle[row.value]
+                self.order[place] = k.integer(self.subset[row.value] if self.subset else row.value)
+        return self.order + (first - self.window[1])
+
+    def gather(self, order: Pointer, count: Num) -> None:
+        k, width = self.k, full_lanes(self.centres.dtype) // 2
+        in_vectors = (self.column_stride == 1) & (self.columns >= width)
+        with k.when(in_vectors):
+            for place in k.range(0, count):
+                for column in k.range(0, self.columns - width, width):
+                    self._copy(order[place], place, column, width)
+                self._copy(order[place], place, self.columns - width, width)
+        with k.when(~in_vectors):
+            for column in k.range(0, self.columns):
+                for place in k.range(0, count):
+                    self._copy(order[place], place, column, 1)
+        for place in k.range(0, count):
+            target = self.targets[order[place]].astype(np.float64)
+            scaled = (target - self.target_centre) * self.target_factor
+            self.block_targets[place] = scaled.astype(self.block.dtype)
+
+    def prefetch(self, row: Num) -> None:
+        size = self.features.dtype.itemsize
+        reach = maths.minimum(self.columns, _MOST_BYTES_PREFETCHED // size)
+        reach = select(self.column_stride == 1, reach, 1)
+        start = self.features + row * self.row_stride
+        for column in self.k.range(0, reach, _CACHE_LINE // size):
+            (start + column).prefetch()
+        (start + (reach - 1)).prefetch()
+        (self.targets + row).prefetch()
+
+    def _copy(self, row: Num, place: Num, column: Num, width: int) -> None:
+        offset = column if width > 1 else column * self.column_stride
+        raw = (self.features + row * self.row_stride).load(offset, width)
+        centred = raw.astype(self.centres.dtype) - self.centres.load(column, width)
+        scaled = centred * self.factors.load(column, width)
+        (self.block + place * self.block_stride)[column] = scaled.astype(self.block.dtype)

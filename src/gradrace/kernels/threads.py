@@ -1,0 +1,53 @@
+"""Runs kernels on all cores, and stops them at Ctrl-C."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.results.errors import InputError
+
+T = TypeVar("T")
+# Kernels read this flag often and return once it is set.
+StopFlag = NDArray[np.int64]
+
+_POLL_SECONDS = 0.1
+
+
+@cache
+def _cores() -> int:
+    from joblib import cpu_count
+
+    return int(cpu_count())
+
+
+def thread_count() -> int:
+    asked = os.environ.get("GRADRACE_THREADS", "").strip()
+    if asked and not (asked.isdecimal() and int(asked) > 0):
+        raise InputError(f"GRADRACE_THREADS must be a whole number above 0, not {asked!r}.")
+    return int(asked) if asked else _cores()
+
+
+def run_all(
+    tasks: Sequence[Callable[[StopFlag], T]], on_wait: Callable[[], None] | None = None
+) -> list[T]:
+    """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once."""
+    stop = np.zeros(1, np.int64)
+    pool = ThreadPoolExecutor(thread_count())
+    try:
+        futures = [pool.submit(task, stop) for task in tasks]
+        pending = set(futures)
+        while pending:
+            done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if on_wait:
+                on_wait()
+        return [future.result() for future in futures]
+    finally:
+        stop[0] = 1
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,89 @@
+"""Checks a user's arrays and brings them into a form that the kernels read, copying little."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrace.problems.problem import Array
+from gradrace.results.errors import InputError
+
+# Shuffled rows are slow to gather from a column-major array, so a small one is copied.
+_LARGEST_COPY_BYTES = 2**27
+_CELLS_AT_ONCE = 2**22
+# Squares of values, summed over many rows, must stay finite.
+LARGEST_VALUE = 1e140
+
+
+def _array(name: str, values: Any) -> Array:
+    if hasattr(values, "tocsr"):
+        raise InputError(f"{name} is a sparse matrix. Pass a dense array: {name}.toarray().")
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked values. Fill them in or drop their rows.")
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"the rows of {name} differ in length.") from None
+
+
+def _numeric(name: str, array: Array) -> Array:
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    if array.dtype.kind in "iu" or (array.dtype.kind == "f" and array.itemsize in (4, 8)):
+        return np.require(array, array.dtype.newbyteorder("="), "A")
+    if array.dtype.kind in "fO":
+        try:
+            return array.astype(np.float32 if array.itemsize == 2 else np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} must hold numbers only: {error}.") from None
+    raise InputError(f"{name} must hold real numbers, not {array.dtype.name}.")
+
+
+def as_features(values: Any) -> Array:
+    features = _numeric("X", _array("X", values))
+    if features.ndim == 1:
+        features = features[:, None]
+    if features.ndim != 2 or not features.size:
+        raise InputError(f"X must be a table with rows and columns; its shape is {features.shape}.")
+    if features.strides[1] != features.itemsize and features.nbytes <= _LARGEST_COPY_BYTES:
+        return np.ascontiguousarray(features)
+    return features
+
+
+def as_targets(values: Any, rows: int) -> Array:
+    """Numbers, or text where the target holds class names."""
+    targets = _array("y", values)
+    if targets.ndim == 2 and targets.shape[1] == 1:
+        targets = targets[:, 0]
+    if targets.shape != (rows,):
+        raise InputError(f"y needs one value for each of X's {rows:,} rows, not {targets.shape}.")
+    if targets.dtype.kind in "OT" and any(isinstance(value, str) for value in targets):
+        for row, value in enumerate(targets):
+            if not isinstance(value, str):
+                raise InputError(
+                    f"y[{row}] is {value!r} among class names. Drop or label that row."
+                )
+        return np.array(targets.tolist())
+    if targets.dtype.kind in "US":
+        return targets.astype(str)
+    targets = np.ascontiguousarray(_numeric("y", targets))
+    check_finite("y", targets[:, None])
+    return targets
+
+
+def check_finite(name: str, table: Array, columns: Sequence[str] = ()) -> None:
+    """Names the first value that training cannot use."""
+    step = _CELLS_AT_ONCE // table.shape[1] + 1
+    for first in range(0, len(table), step):
+        unusable = ~(np.abs(table[first : first + step].astype(np.float64)) <= LARGEST_VALUE)
+        if unusable.any():
+            row, column = np.argwhere(unusable)[0] + (first, 0)
+            value = table[row, column]
+            place = f"row {row}" + (f", column {columns[column]}" if columns else "")
+            cure = (
+                f"Keep values below {LARGEST_VALUE:g}."
+                if np.isfinite(value)
+                else "Fill it in or drop the row."
+            )
+            shown = "NaN" if np.isnan(value) else f"{value:g}"
+            raise InputError(f"{name} has {shown} at {place} (rows count from 0). {cure}")

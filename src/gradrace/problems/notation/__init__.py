@@ -1,0 +1,1 @@
+"""Typed mathematics into recorded arithmetic. Nothing is evaluated as code."""

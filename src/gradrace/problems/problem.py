@@ -1,0 +1,88 @@
+"""What a race needs from a problem."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.kernels.call import Call
+from gradrace.kernels.threads import StopFlag
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How gradients are drawn. Without a batch size they are exact."""
+
+    batch_size: int | None = None
+    seed: int = 0
+
+
+class Scale(NamedTuple):
+    """A typical gradient entry, and how far a parameter can safely move against it."""
+
+    gradient: float
+    distance: float
+
+
+class Scores(NamedTuple):
+    loss: Array
+    accuracy: Array | None = None
+
+
+class Problem(ABC):
+    """Points are arrays of (parameters, runs), in the units that training uses."""
+
+    dtype: np.dtype[Any]
+    start: Array
+    start_loss: float
+    # A loss above this has blown up.
+    ceiling: float
+    # A rate works if it leaves no more than this share of its optimizer's best descent undone.
+    working_share: float
+    # 0 for a problem without data.
+    rows: int = 0
+
+    @abstractmethod
+    def bind_gradient(
+        self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
+    ) -> Call:
+        """A kernel that fills `grads` for a given step. Both are (packs, parameters, lanes)."""
+
+    @abstractmethod
+    def evaluate(self, points: Array) -> Array:
+        """The whole objective at each point, in float64 and in the user's units."""
+
+    def scores(self, points: Array) -> Scores:
+        """The objective, and the accuracy where there are classes."""
+        return Scores(self.evaluate(points))
+
+    def held_out_scores(self, points: Array) -> Scores | None:
+        """Without the penalty, on the rows held out, if any are."""
+        return None
+
+    @abstractmethod
+    def is_stochastic(self, batch_size: int | None) -> bool:
+        """Whether the seed makes a difference at this batch size."""
+
+    @abstractmethod
+    def scale(self, batch_size: int | None) -> Scale:
+        """Where to place a grid of learning rates."""
+
+    @abstractmethod
+    def tolerance(self, loss: float) -> float:
+        """How far above `loss` another may lie and count as the same."""
+
+    def in_user_units(self, points: Array) -> Array:
+        """One row for each point."""
+        return np.array(points.T, np.float64)
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """JSON values that describe the problem."""
+
+    def steps_per_epoch(self, batch_size: int | None) -> int:
+        return -(-self.rows // batch_size) if self.rows and batch_size else 1

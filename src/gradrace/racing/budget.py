@@ -1,0 +1,52 @@
+"""How long runs go on, and after which steps their history is recorded."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gradrace.problems.problem import Array, Problem
+
+MOST_MARKS = 400
+_FEWEST_MARKS = 32
+_PATH_BYTES = 48 * 2**20
+_FORMULA_STEPS = 10_000
+# Rows times parameters, and the epochs that a table up to that size gets by default.
+_EPOCHS_BY_SIZE = ((1e4, 1000), (1e7, 100), (np.inf, 10))
+
+
+@dataclass(frozen=True)
+class Budget:
+    amount: int
+    unit: Literal["steps", "epochs"]
+
+    @classmethod
+    def default(cls, problem: Problem) -> "Budget":
+        if not problem.rows:
+            return cls(_FORMULA_STEPS, "steps")
+        size = problem.rows * len(problem.start)
+        return cls(next(epochs for most, epochs in _EPOCHS_BY_SIZE if size <= most), "epochs")
+
+    def steps_per_unit(self, problem: Problem, batch_size: int | None) -> int:
+        return problem.steps_per_epoch(batch_size) if self.unit == "epochs" else 1
+
+
+def thinned(end: int, most: int) -> Array:
+    """At most `most` whole numbers from 0 to `end`: all at first, then ever further apart."""
+    if end < most:
+        return np.arange(end + 1)
+    dense = most // 4
+    sparse = np.geomspace(dense, end, most - dense).round().astype(np.int64)
+    return np.unique(np.concatenate([np.arange(dense), sparse[:-1], [end]]))
+
+
+def plan_history(problem: Problem, runs: int) -> tuple[int, bool]:
+    """How many marks each run gets, and whether they can hold its path."""
+    affordable = _PATH_BYTES // (runs * problem.start.nbytes)
+    return min(max(affordable, _FEWEST_MARKS), MOST_MARKS), affordable >= _FEWEST_MARKS
+
+
+def marks(amount: int, steps_per_unit: int, most: int, within_units: bool) -> Array:
+    """Whole units are the same for every entrant. Marks within them show the first steps."""
+    whole = thinned(amount, most // 2 if within_units else most) * steps_per_unit
+    return np.union1d(whole, thinned(amount * steps_per_unit, most // 2)) if within_units else whole

@@ -1,0 +1,87 @@
+"""How each run ended, and how its loss went on the way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gradrace.problems.problem import Array, Problem
+from gradrace.racing.entrants import Entrant
+from gradrace.racing.runs import Runs
+
+_BYTES_AT_ONCE = 2**25
+
+
+@dataclass(eq=False)
+class Finish:
+    entrant: Entrant
+    runs: Runs
+    index: int
+    loss: float
+    validation_loss: float | None
+    # On the held-out rows if there are any, else on the training rows.
+    accuracy: float | None
+    diverged: bool
+    # Losses by mark, worked out when first needed: all of them cost more than the training.
+    known_losses: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def rate(self) -> float:
+        return float(self.runs.rates[self.index])
+
+    @property
+    def taken(self) -> int:
+        return int(self.runs.taken[self.index])
+
+    @property
+    def position(self) -> Array:
+        return self.runs.positions[:, self.index]
+
+    @property
+    def marks(self) -> Array:
+        marks = self.runs.recipe.marks
+        return marks[: np.searchsorted(marks, self.taken, side="right")]
+
+    @property
+    def path(self) -> Array | None:
+        """(parameters, marks), where the recipe keeps it."""
+        keeps_path = self.runs.recipe.keeps_path
+        return self.runs.history[: len(self.marks), :, self.index].T if keeps_path else None
+
+
+def finish(problem: Problem, groups: Sequence[tuple[Entrant, Runs]]) -> list[Finish]:
+    """Scores all runs in one pass over the data."""
+    points = np.concatenate([runs.positions for _, runs in groups], axis=1)
+    scores, held_out = problem.scores(points), problem.held_out_scores(points)
+    sound = np.isfinite(points).all(axis=0)
+    losses = np.where(sound, scores.loss, np.nan).tolist()
+    validation_losses = held_out and np.where(sound, held_out.loss, np.nan).tolist()
+    accuracy = (held_out or scores).accuracy
+    accuracies = None if accuracy is None else np.where(sound, accuracy, np.nan).tolist()
+    members = [(entrant, runs, index) for entrant, runs in groups for index in range(len(runs))]
+    return [
+        Finish(
+            *member,
+            loss=losses[place],
+            validation_loss=validation_losses[place] if validation_losses else None,
+            accuracy=accuracies[place] if accuracies else None,
+            diverged=not -math.inf < losses[place] <= problem.ceiling,
+        )
+        for place, member in enumerate(members)
+    ]
+
+
+def losses_at(problem: Problem, wanted: Sequence[tuple[Finish, Sequence[int]]]) -> list[Array]:
+    """Each run's losses at the marks with these indices. The points share passes over the data."""
+    for run, places in wanted:
+        if not run.runs.recipe.keeps_path:
+            run.known_losses |= {place: run.runs.history[place, run.index] for place in places}
+    missing = [(run, at) for run, places in wanted for at in places if at not in run.known_losses]
+    at_once = _BYTES_AT_ONCE // (8 * len(problem.start)) + 1
+    for first in range(0, len(missing), at_once):
+        batch = missing[first : first + at_once]
+        points = np.array([run.runs.history[at, :, run.index] for run, at in batch]).T
+        for (run, at), loss in zip(batch, problem.evaluate(points).tolist(), strict=True):
+            run.known_losses[at] = loss
+    return [np.array([run.known_losses[at] for at in places]) for run, places in wanted]

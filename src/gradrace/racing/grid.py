@@ -1,0 +1,72 @@
+"""Grids of learning rates, placed from the problem's scale and the rule's own behaviour."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradrace.problems.problem import Scale
+from gradrace.rules.step import Step
+
+FIRST_RATES = 16
+MORE_RATES = 8
+MOST_EXTENSIONS = 3
+
+_ROUND = (1, 2, 5)
+_PROBE_STEPS = 30
+# The highest rate steps this many times further than the problem's safe distance.
+_OVERSHOOT = 30.0
+_RUNGS = range(-290 * len(_ROUND), 290 * len(_ROUND))
+
+
+def _rate(rung: int) -> float:
+    decade, place = divmod(min(max(rung, _RUNGS[0]), _RUNGS[-1]), len(_ROUND))
+    return float(f"{_ROUND[place]}e{decade}")
+
+
+def _rung(rate: float) -> int:
+    return round(len(_ROUND) * math.log10(min(max(rate, 1e-280), 1e280)))
+
+
+def _stride(step: Step, gradient: float) -> float:
+    """A typical step at rate 1 under a steady gradient. It needs no knowledge of the rule."""
+    inputs = {
+        **step.constants(np.float64, _PROBE_STEPS),
+        **{f"state.{name}": start for name, start in {**step.state, **step.carry}.items()},
+        **{"param": 0.0, "grad": gradient, "grad_scale": 1.0, "lr": 1.0},
+    }
+    if clip := step.settings.get("rule.clip"):
+        inputs["grad"] = min(gradient, clip)
+    strides = []
+    for t in range(1, _PROBE_STEPS + 1):
+        inputs |= step.update.run_numpy({**inputs, "param": 0.0, "t": t}, np.zeros(()))
+        strides.append(abs(float(inputs["param"])))
+    moved = [stride for stride in strides if 0 < stride < math.inf]
+    return math.exp(np.log(moved).mean()) if moved else 1.0
+
+
+def first_grid(step: Step, scale: Scale) -> list[float]:
+    top = _rung(_OVERSHOOT * scale.distance / _stride(step, scale.gradient))
+    return [_rate(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
+
+
+def at_edge(rates: Sequence[float], best: float | None) -> bool:
+    return best is None or best in (min(rates), max(rates))
+
+
+def more_rates(rates: Sequence[float], best: float | None) -> list[float]:
+    """Beyond the edge where the best rate lies, and below all if none survived.
+
+    An entrant whose best lies inside gets as many rates, between the best and its neighbours.
+    """
+    if best is None or best == min(rates):
+        return [_rate(_rung(min(rates)) - further) for further in range(1, MORE_RATES + 1)]
+    if best == max(rates):
+        return [_rate(_rung(best) + further) for further in range(1, MORE_RATES + 1)]
+    neighbours = max(rate for rate in rates if rate < best), min(r for r in rates if r > best)
+    between = [np.geomspace(best, other, MORE_RATES // 2 + 2)[1:-1] for other in neighbours]
+    for digits in range(2, 17):
+        rounded = {float(f"{rate:.{digits}g}") for rate in np.concatenate(between)} - set(rates)
+        if len(rounded) == MORE_RATES:
+            break
+    return sorted(rounded)

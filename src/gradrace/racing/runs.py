@@ -1,0 +1,89 @@
+"""Runs as a value: arrays and plain numbers that can be stored, split and joined."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from gradrace.problems.problem import Array, Problem, Sampling
+from gradrace.rules.rule import Rule
+from gradrace.rules.step import Step, trace_step
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What runs share when they differ only in their rate."""
+
+    rule: Rule
+    sampling: Sampling
+    budget: int
+    # The steps after which history is recorded, from 0 to the budget.
+    marks: Array
+    # Where the path would not fit in memory, history holds the losses instead.
+    keeps_path: bool = True
+
+    @cached_property
+    def step(self) -> Step:
+        return trace_step(self.rule)
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """The last axis of every array is the run. A run that has broken holds NaN from then on."""
+
+    recipe: Recipe
+    step: int
+    rates: Array
+    # Fewer than `step` where a run overflowed or left the domain.
+    taken: Array
+    params: Array
+    # The parameters as they are reported, which a rule may set apart from `params`.
+    positions: Array
+    state: Mapping[str, Array]
+    carry: Mapping[str, Array]
+    # For each mark so far: the positions, or the loss where the recipe keeps no path.
+    history: Array
+
+    @classmethod
+    def begin(cls, problem: Problem, recipe: Recipe, rates: Sequence[float]) -> Runs:
+        count = len(rates)
+        params = np.repeat(problem.start[:, None], count, axis=1)
+        return cls(
+            recipe,
+            step=0,
+            rates=np.array(rates, np.float64),
+            taken=np.zeros(count, np.int64),
+            params=params,
+            positions=params,
+            state={name: np.full_like(params, start) for name, start in recipe.step.state.items()},
+            carry={name: np.full(count, float(start)) for name, start in recipe.step.carry.items()},
+            history=params[None] if recipe.keeps_path else np.full((1, count), problem.start_loss),
+        )
+
+    def __len__(self) -> int:
+        return len(self.rates)
+
+    def select(self, indices: Array | Sequence[int]) -> Runs:
+        return _combine([self], lambda arrays: arrays[0][..., indices])
+
+    def join(self, other: Runs) -> Runs:
+        if other.recipe is not self.recipe or other.step != self.step:
+            raise ValueError("only runs of one recipe, at one step, can be joined")
+        return _combine([self, other], lambda arrays: np.concatenate(arrays, axis=-1))
+
+
+def _combine(parts: Sequence[Runs], merge: Callable[[list[Array]], Array]) -> Runs:
+    first = parts[0]
+    return replace(
+        first,
+        rates=merge([part.rates for part in parts]),
+        taken=merge([part.taken for part in parts]),
+        params=merge([part.params for part in parts]),
+        positions=merge([part.positions for part in parts]),
+        state={name: merge([part.state[name] for part in parts]) for name in first.state},
+        carry={name: merge([part.carry[name] for part in parts]) for name in first.carry},
+        history=merge([part.history for part in parts]),
+    )

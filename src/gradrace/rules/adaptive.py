@@ -1,0 +1,175 @@
+"""Rules that give each parameter a step size of its own."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from gradrace.rules.classic import average
+from gradrace.rules.rule import Rule
+from gradrace.rules.settings import Decay, NonNegative, Share
+from gradrace.rules.step import State
+from gradrace.tracing.functions import maximum, sqrt, where
+from gradrace.tracing.value import Value
+
+
+class _DividesByRoot(Rule):
+    eps: NonNegative = 1e-8
+    eps_root: NonNegative = 0.0
+
+    def root(self, squares: Value) -> Value:
+        return sqrt(squares + self.eps_root if self.eps_root else squares) + self.eps
+
+
+class Adagrad(_DividesByRoot):
+    """Divides by the root of all squared gradients so far.
+
+    Duchi, Hazan and Singer 2011.
+    """
+
+    lr_decay: NonNegative = 0.0
+    initial_accumulator: NonNegative = 0.0
+    _default_lr = 1e-2
+
+    def initial(self) -> Mapping[str, float]:
+        return {"s": self.initial_accumulator}
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        state.s = state.s + grad**2
+        return param - lr / (1 + (t - 1) * self.lr_decay) * grad / self.root(state.s)
+
+
+class RMSprop(_DividesByRoot):
+    """Divides by the root of recent squared gradients.
+
+    Tieleman and Hinton 2012; the centred form is from Graves 2013.
+    """
+
+    rho: Share = 0.9
+    momentum: NonNegative = 0.0
+    centered: bool = False
+    _default_lr = 1e-2
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        state.s = spread = average(state.s, grad**2, self.rho)
+        if self.centered:
+            state.m = average(state.m, grad, self.rho)
+            # Under a steady gradient, rounding can take the difference below 0.
+            spread = maximum(state.s - state.m**2, 0)
+        direction = grad / self.root(spread)
+        if self.momentum:
+            state.v = direction = self.momentum * state.v + direction
+        return param - lr * direction
+
+
+class Adadelta(Rule):
+    """RMSprop, scaled by the size of its own recent steps.
+
+    Zeiler 2012.
+    """
+
+    rho: Share = 0.9
+    eps: NonNegative = 1e-6
+    _default_lr = 1.0
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        state.s = average(state.s, grad**2, self.rho)
+        delta = grad * sqrt((state.u + self.eps) / (state.s + self.eps))
+        state.u = average(state.u, delta**2, self.rho)
+        return param - lr * delta
+
+
+class _Moments(Rule):
+    beta1: Decay = 0.9
+    beta2: Decay = 0.999
+
+    def mean(self, grad: Value, state: State, t: Value) -> Value:
+        """The gradient's moving average, corrected for its start at 0."""
+        state.m = average(state.m, grad, self.beta1)
+        return state.m / (1 - self.beta1**t)
+
+    def mean_square(self, grad: Value, state: State) -> Value:
+        state.v = average(state.v, grad**2, self.beta2)
+        return state.v
+
+
+class Adam(_Moments, _DividesByRoot):
+    """Momentum and RMSprop together, corrected for the start.
+
+    Kingma and Ba 2015.
+    """
+
+    amsgrad: bool = False
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        mean, squares = self.mean(grad, state, t), self.mean_square(grad, state)
+        if self.amsgrad:
+            state.v_max = squares = maximum(state.v_max, squares)
+        return param - lr * mean / self.root(squares / (1 - self.beta2**t))
+
+
+class AdamW(Adam):
+    """Adam with weight decay kept apart from the gradient.
+
+    Loshchilov and Hutter 2019.
+    """
+
+    weight_decay = 0.01
+    decoupled = True
+
+
+class AMSGrad(Adam):
+    """Adam whose divisor never shrinks.
+
+    Reddi, Kale and Kumar 2018.
+    """
+
+    amsgrad = True
+
+
+class Adamax(_Moments):
+    """Adam that divides by the largest recent gradient.
+
+    Kingma and Ba 2015.
+    """
+
+    eps: NonNegative = 1e-8
+    _default_lr = 2e-3
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        mean = self.mean(grad, state, t)
+        state.u = maximum(self.beta2 * state.u, abs(grad) + self.eps)
+        return param - lr * mean / state.u
+
+
+class NAdam(_Moments, _DividesByRoot):
+    """Adam with Nesterov's look-ahead.
+
+    Dozat 2016.
+    """
+
+    psi: NonNegative = 0.004
+    carry: ClassVar = {"mu_product": 1.0}
+    _default_lr = 2e-3
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        mu, mu_next = (self.beta1 * (1 - 0.5 * 0.96 ** (at * self.psi)) for at in (t, t + 1))
+        state.mu_product = product = state.mu_product * mu
+        state.m = average(state.m, grad, self.beta1)
+        ahead = mu_next / (1 - product * mu_next) * state.m + (1 - mu) / (1 - product) * grad
+        return param - lr * ahead / self.root(self.mean_square(grad, state) / (1 - self.beta2**t))
+
+
+class RAdam(_Moments, _DividesByRoot):
+    """Adam that waits until its variance can be trusted.
+
+    Liu et al. 2020.
+    """
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        mean, squares = self.mean(grad, state, t), self.mean_square(grad, state)
+        correction = 1 - self.beta2**t
+        limit = 2 / (1 - self.beta2) - 1
+        length = limit - 2 * t * self.beta2**t / correction
+        trust = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        return param - lr * mean * where(
+            length > 5, sqrt(trust * correction) / self.root(squares), 1
+        )

@@ -1,0 +1,45 @@
+"""The built-in rules by name."""
+
+from typing import Any
+
+from gradrace.results.errors import InputError, suggest
+from gradrace.rules.adaptive import (
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    AMSGrad,
+    NAdam,
+    RAdam,
+    RMSprop,
+)
+from gradrace.rules.classic import GD, MBGD, SGD, Lion, Momentum, Nesterov
+from gradrace.rules.rule import Rule
+from gradrace.rules.spec import parse_spec
+
+DEFAULT_RULES: tuple[type[Rule], ...] = (
+    *(GD, SGD, MBGD, Momentum, Nesterov),
+    *(Adagrad, RMSprop, Adadelta, Adam, Adamax, NAdam),
+)
+RULES: dict[str, type[Rule]] = {
+    rule.name: rule for rule in (*DEFAULT_RULES, AdamW, AMSGrad, RAdam, Lion)
+}
+
+
+def find_rule(name: str) -> type[Rule]:
+    if name.lower() not in RULES:
+        raise InputError(f"unknown optimizer {name!r}. {suggest(name, RULES)}")
+    return RULES[name.lower()]
+
+
+def optimizer(name: str, /, **settings: Any) -> Rule:
+    """A built-in optimizer for your own NumPy loop.
+
+    >>> adam = optimizer("adam", lr=0.1)
+    >>> params, state = adam.step([1.0], [5.0], adam.init([1.0]))
+    >>> params.round(6)
+    array([0.9])
+    """
+    rule, given = parse_spec(name)
+    return find_rule(rule)(**{**given, **settings})

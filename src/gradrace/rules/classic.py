@@ -1,0 +1,80 @@
+"""Gradient descent, plain and with momentum."""
+
+from typing import ClassVar
+
+from gradrace.rules.rule import Rule
+from gradrace.rules.settings import NonNegative, Share
+from gradrace.rules.step import State
+from gradrace.tracing.functions import sign, where
+from gradrace.tracing.value import Operand, Value
+
+
+def average(old: Value, new: Value, decay: float) -> Value:
+    """An exponential moving average, one step on."""
+    return decay * old + (1 - decay) * new
+
+
+class GD(Rule):
+    """Steps down the gradient of all rows."""
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        return param - lr * grad
+
+
+class SGD(GD):
+    """Steps down the gradient of one row."""
+
+
+class MBGD(GD):
+    """Steps down the gradient of a mini-batch."""
+
+
+class Momentum(Rule):
+    """Builds up speed along steady gradients.
+
+    Polyak 1964.
+    """
+
+    gamma: NonNegative = 0.9
+    dampening: Share = 0.0
+
+    def velocity(self, grad: Value, state: State, t: Value) -> Value:
+        # As in torch.optim, the first gradient is not dampened.
+        state.v = self.gamma * state.v + where(t == 1, 1, 1 - self.dampening) * grad
+        return state.v
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        return param - lr * self.velocity(grad, state, t)
+
+
+class Nesterov(Momentum):
+    """Momentum that takes its gradient one step ahead.
+
+    Nesterov 1983. The parameter tracked is the look-ahead point; `form="textbook"` reports the
+    point that it looks ahead from.
+    """
+
+    form: str = "lookahead"
+    choices: ClassVar = {"form": ("lookahead", "textbook")}
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        return param - lr * (grad + self.gamma * self.velocity(grad, state, t))
+
+    def position(self, param: Value, state: State, lr: Value) -> Operand:
+        return param + lr * self.gamma * state.v if self.form == "textbook" else param
+
+
+class Lion(Rule):
+    """Moves by the sign of its momentum.
+
+    Chen et al. 2023.
+    """
+
+    beta1: Share = 0.9
+    beta2: Share = 0.99
+    _default_lr = 1e-4
+
+    def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        direction = sign(average(state.m, grad, self.beta1))
+        state.m = average(state.m, grad, self.beta2)
+        return param - lr * direction

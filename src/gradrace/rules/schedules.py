@@ -1,0 +1,92 @@
+"""Schedules: the factor that multiplies the learning rate at each step."""
+
+import math
+from typing import ClassVar
+
+from gradrace.results.errors import InputError, suggest
+from gradrace.rules.settings import Configurable, NonNegative, Share
+from gradrace.tracing.functions import cos, floor, maximum, minimum, sqrt
+from gradrace.tracing.value import Operand, Value, apply
+
+
+def _in_steps(length: float, budget: Value) -> Operand:
+    """A length below 1 is a share of the budget."""
+    return apply("ceil", length * budget) if length < 1 else length
+
+
+class Schedule(Configurable):
+    """Rises in a line over `warmup` steps, then decays over the rest of the budget."""
+
+    warmup: NonNegative = 0.0
+
+    def factor(self, t: Value, budget: Value) -> Operand:
+        if not self.warmup:
+            return self.decay(t - 1, budget)
+        warmup = _in_steps(self.warmup, budget)
+        elapsed, length = maximum(t - 1 - warmup, 0), maximum(budget - warmup, 1)
+        return minimum(t / warmup, 1) * self.decay(elapsed, length)
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        raise NotImplementedError
+
+
+class Constant(Schedule):
+    """The rate as it is."""
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        return 1.0
+
+
+class InverseSqrt(Schedule):
+    """Falls as 1/sqrt(t)."""
+
+    name: ClassVar[str] = "inverse-sqrt"
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        return 1 / sqrt(elapsed + 1)
+
+
+class Step(Schedule):
+    """Drops tenfold after each third of the budget."""
+
+    drop: Share = 0.1
+    every: NonNegative = 1 / 3
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        return self.drop ** floor(elapsed / maximum(_in_steps(self.every, length), 1))
+
+
+class Exponential(Schedule):
+    """Falls by the same ratio each step, to a thousandth."""
+
+    final: Share = 1e-3
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        return self.final ** minimum(elapsed / length, 1)
+
+
+class Linear(Schedule):
+    """Falls in a line to 0."""
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        return 1 - minimum(elapsed / length, 1)
+
+
+class Cosine(Schedule):
+    """Falls along half a cosine wave to 0."""
+
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        return (1 + cos(math.pi * minimum(elapsed / length, 1))) / 2
+
+
+SCHEDULES: dict[str, type[Schedule]] = {
+    schedule.name: schedule
+    for schedule in (Constant, InverseSqrt, Step, Exponential, Linear, Cosine)
+}
+
+
+def find_schedule(name: str) -> type[Schedule]:
+    key = name.strip().lower().replace("_", "-")
+    if key not in SCHEDULES:
+        raise InputError(f"unknown schedule {name!r}. {suggest(key, SCHEDULES)}")
+    return SCHEDULES[key]

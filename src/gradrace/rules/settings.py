@@ -1,0 +1,121 @@
+"""Settings declared as class attributes, checked when given and traced when used."""
+
+import copy
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
+
+from gradrace.results.errors import InputError, suggest
+from gradrace.tracing.value import variable
+
+Setting: TypeAlias = bool | float | str
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = -math.inf
+    high: float = math.inf
+    high_allowed: bool = True
+
+    def check(self, name: str, value: float) -> None:
+        if value < self.low:
+            raise InputError(f"{name} must be at least {self.low:g}, not {value:g}.")
+        if value > self.high or (value == self.high and not self.high_allowed):
+            bound = "at most" if self.high_allowed else "below"
+            raise InputError(f"{name} must be {bound} {self.high:g}, not {value:g}.")
+
+
+NonNegative = Annotated[float, Range(0.0)]
+Share = Annotated[float, Range(0.0, 1.0)]
+Decay = Annotated[float, Range(0.0, 1.0, high_allowed=False)]
+
+
+def to_number(name: str, value: object) -> float:
+    """A finite number from a number or from its text."""
+    try:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise ValueError
+        number = float(value)
+    except (ValueError, OverflowError):
+        raise InputError(f"{name} must be a number, not {value!r}.") from None
+    if not math.isfinite(number):
+        raise InputError(f"{name} must be a finite number, not {value}.")
+    return number
+
+
+def to_whole_number(name: str, value: object, low: int = 1, high: int = 10**12) -> int:
+    number = to_number(name, value)
+    whole = int(value) if isinstance(value, numbers.Integral) else int(number)
+    if not number.is_integer() or not low <= whole <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value}.")
+    return whole
+
+
+class Configurable:
+    """Every public class attribute that is a number, a truth value or a word is a setting."""
+
+    name: ClassVar[str]
+    choices: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
+    def __init__(self, **settings: object) -> None:
+        defaults = self.defaults()
+        for key, value in settings.items():
+            if key not in defaults:
+                raise InputError(f"{self.name} has no setting {key!r}. {suggest(key, defaults)}")
+            setattr(self, key, self._checked(key, value, defaults[key]))
+
+    @classmethod
+    def defaults(cls) -> dict[str, Setting]:
+        """The settings with their defaults, the class's own before those it inherits."""
+        keys = (key for base in cls.__mro__ for key in vars(base))
+        values = {key: getattr(cls, key) for key in keys if key[0] != "_" and key != "name"}
+        return {key: v for key, v in values.items() if isinstance(v, numbers.Real | str)}
+
+    def settings(self) -> dict[str, Setting]:
+        return {key: getattr(self, key) for key in self.defaults()}
+
+    def changed_settings(self) -> dict[str, Setting]:
+        defaults = self.defaults()
+        return {key: value for key, value in self.settings().items() if value != defaults[key]}
+
+    def numeric_settings(self, prefix: str) -> dict[str, float]:
+        """The settings that compiled code reads at run time, by their input names."""
+        return {
+            f"{prefix}.{key}": float(value)
+            for key, value in self.settings().items()
+            if not isinstance(value, bool | str)
+        }
+
+    def traced(self, prefix: str) -> Self:
+        """A copy whose numeric settings record what is done to them."""
+        twin = copy.copy(self)
+        for name, value in self.numeric_settings(prefix).items():
+            setattr(twin, name.removeprefix(f"{prefix}."), variable(name, known=value))
+        return twin
+
+    def _checked(self, key: str, value: Any, default: Setting) -> Setting:
+        title = f"{self.name}'s {key}"
+        if isinstance(default, bool):
+            if str(value).lower() not in _TRUTH:
+                raise InputError(f"{title} must be true or false, not {value!r}.")
+            return _TRUTH[str(value).lower()]
+        if isinstance(default, str):
+            if key in self.choices and value not in self.choices[key]:
+                raise InputError(
+                    f"{title} must be {' or '.join(self.choices[key])}, not {value!r}."
+                )
+            return str(value)
+        number = to_number(title, value)
+        for base in type(self).__mro__:
+            annotation = getattr(base, "__annotations__", {}).get(key)
+            for limit in getattr(annotation, "__metadata__", ()):
+                if isinstance(limit, Range):
+                    limit.check(title, number)
+        return number

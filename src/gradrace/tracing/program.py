@@ -1,0 +1,134 @@
+"""A recorded calculation as a flat list of operations that any back end can run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gradrace.tracing.numpy_ops import NUMPY_OPS
+from gradrace.tracing.value import CONDITIONS, Operand, Value, as_number, variable
+
+T = TypeVar("T")
+
+
+class Instruction(NamedTuple):
+    op: str
+    args: tuple[int, ...]
+    # An input's name, or a constant in hexadecimal, which keeps -0.0 and NaN comparable.
+    text: str
+
+
+def in_order(outputs: Iterable[Value]) -> list[Value]:
+    """Every value that the outputs depend on, arguments first, without recursion."""
+    ordered: dict[int, Value] = {}
+    pending = list(outputs)[::-1]
+    while pending:
+        missing = [arg for arg in pending[-1].args if id(arg) not in ordered]
+        if missing:
+            pending.extend(reversed(missing))
+        else:
+            value = pending.pop()
+            ordered.setdefault(id(value), value)
+    return list(ordered.values())
+
+
+@dataclass(frozen=True)
+class Program:
+    """Equal programs do the same arithmetic, so a program is its own cache key."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def record(cls, outputs: Mapping[str, Operand]) -> Program:
+        """The operations behind the named values, each distinct one listed once."""
+        results = {name: as_number(value) for name, value in outputs.items()}
+        places: dict[Instruction, int] = {}
+        place_of: dict[int, int] = {}
+        for value in in_order(results.values()):
+            text = float(value).hex() if value.op == "constant" else value.name
+            instruction = Instruction(value.op, tuple(place_of[id(a)] for a in value.args), text)
+            place_of[id(value)] = places.setdefault(instruction, len(places))
+        return cls(tuple(places), tuple((name, place_of[id(v)]) for name, v in results.items()))
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(text for op, _, text in self.instructions if op == "input")
+
+    def run(
+        self,
+        inputs: Mapping[str, T],
+        operate: Callable[..., T],
+        constant: Callable[[float], T],
+    ) -> dict[str, T]:
+        """Runs on any kind of value, given `operate(op, *args)` and a maker of constants."""
+        values: dict[int, T] = {}
+        for place, (op, args, text) in enumerate(self.instructions):
+            if op == "input":
+                values[place] = inputs[text]
+            elif op == "constant":
+                values[place] = constant(float.fromhex(text))
+            else:
+                values[place] = operate(op, *(values[arg] for arg in args))
+            for spent in self._spent_after.get(place, ()):
+                del values[spent]
+        return {name: values[place] for name, place in self.outputs}
+
+    def run_numpy(self, inputs: Mapping[str, Any], dtype: Any = np.float64) -> dict[str, Any]:
+        """Runs on arrays. Overflow gives infinity or NaN without a warning, as in a kernel."""
+        with np.errstate(all="ignore"):
+            arrays = {name: np.asarray(inputs[name], dtype) for name in self.inputs}
+            return self.run(arrays, lambda op, *args: NUMPY_OPS[op](*args), np.dtype(dtype).type)
+
+    @cached_property
+    def _spent_after(self) -> dict[int, list[int]]:
+        """Values by their last use, so that large temporary arrays are freed early."""
+        last_use = {arg: at for at, step in enumerate(self.instructions) for arg in step.args}
+        kept = {place for _, place in self.outputs}
+        spent: dict[int, list[int]] = {}
+        for place, at in last_use.items():
+            if place not in kept:
+                spent.setdefault(at, []).append(place)
+        return spent
+
+
+def split(
+    outputs: Mapping[str, Operand], varying: Collection[str], scalar_outputs: Mapping[str, Operand]
+) -> tuple[Program, Program]:
+    """Separates what is the same for every parameter from what is not.
+
+    The first program holds all arithmetic that depends on none of the `varying` inputs. It
+    gives `scalar_outputs` and the coefficients, which are the second program's other inputs.
+    """
+    results = {name: as_number(value) for name, value in outputs.items()}
+    coefficients: dict[str, Value] = {}
+    rewritten: dict[int, Value] = {}
+    handed_over: dict[int, Value] = {}
+
+    def hand_over(value: Value) -> Value:
+        name = f"coefficient{len(coefficients)}"
+        coefficients[name] = value
+        return variable(name) != 0.0 if value.op in CONDITIONS else variable(name)
+
+    def argument(value: Value) -> Value:
+        if id(value) in rewritten or value.op == "constant":
+            return rewritten.get(id(value), value)
+        if id(value) not in handed_over:
+            handed_over[id(value)] = hand_over(value)
+        return handed_over[id(value)]
+
+    for value in in_order(results.values()):
+        if value.op == "input" and value.name in varying:
+            rewritten[id(value)] = value
+        elif any(id(arg) in rewritten for arg in value.args):
+            if value.op == "divide" and id(value.args[1]) not in rewritten:
+                # One division a step instead of one for each parameter.
+                rewritten[id(value)] = argument(value.args[0]) * hand_over(1.0 / value.args[1])
+            else:
+                rewritten[id(value)] = Value(value.op, tuple(map(argument, value.args)))
+    element = Program.record({name: argument(value) for name, value in results.items()})
+    return Program.record({**coefficients, **scalar_outputs}), element

@@ -1,0 +1,198 @@
+"""A stand-in for a number that records the arithmetic done to it."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gradrace.results.errors import InputError
+from gradrace.tracing.numpy_ops import NUMPY_OPS
+
+Operand: TypeAlias = "Value | float"
+
+CONDITIONS = frozenset({"less", "less_equal", "equal", "not_equal", "and", "or", "not"})
+_LARGEST_UNROLLED_POWER = 16
+_UFUNC_ALIASES = {
+    "absolute": "abs",
+    "fabs": "abs",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+}
+_UFUNCS_AS_OPERATORS: dict[str, Any] = {
+    "power": operator.pow,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "square": lambda value: value * value,
+}
+
+
+class Value:
+    """One node of a recorded calculation.
+
+    `known` holds the number of a value that depends on settings alone. Python may branch on
+    such a value, while the compiled code still reads it at run time.
+    """
+
+    __slots__ = ("args", "known", "name", "op")
+
+    def __init__(
+        self, op: str, args: tuple[Value, ...] = (), name: str = "", known: float | None = None
+    ) -> None:
+        self.op, self.args, self.name, self.known = op, args, name, known
+
+    def __add__(self, other: Operand) -> Value:
+        return apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return apply("subtract", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return apply("subtract", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return apply("multiply", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return apply("multiply", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return apply("divide", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return apply("divide", other, self)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self - apply("floor", self / other) * other
+
+    def __pow__(self, other: Operand) -> Value:
+        return _power(self, lift(other))
+
+    def __rpow__(self, other: Operand) -> Value:
+        return _power(lift(other), self)
+
+    def __neg__(self) -> Value:
+        return apply("negative", self)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return apply("less_equal", other, self)
+
+    def __eq__(self, other: Operand) -> Value:  # type: ignore[override]
+        return apply("equal", self, other)
+
+    def __ne__(self, other: Operand) -> Value:  # type: ignore[override]
+        return apply("not_equal", self, other)
+
+    def __and__(self, other: Operand) -> Value:
+        return apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return apply("or", self, other)
+
+    def __invert__(self) -> Value:
+        return apply("not", self)
+
+    def __float__(self) -> float:
+        if self.known is None:
+            raise InputError(
+                "a value that changes from step to step cannot be used in `if`, `max`, `min` or "
+                "the math module. Use where, maximum, minimum or sqrt from gradrace.ops."
+            )
+        return float(self.known)
+
+    def __bool__(self) -> bool:
+        return bool(float(self))
+
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __array__(self, *_: object, **__: object) -> Any:
+        raise InputError(
+            "a rule sees one parameter at a time, so array functions do not apply. "
+            "Use operators and the functions in gradrace.ops."
+        )
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
+        """Lets `np.sqrt(value)` and `np.float64(2) * value` record too."""
+        name = _UFUNC_ALIASES.get(ufunc.__name__, ufunc.__name__)
+        if method == "__call__" and not options:
+            if name in _UFUNCS_AS_OPERATORS:
+                return _UFUNCS_AS_OPERATORS[name](*map(lift, args))
+            if name in NUMPY_OPS:
+                return apply(name, *args)
+        return self.__array__()
+
+
+def variable(name: str, known: float | None = None) -> Value:
+    """An input of the calculation."""
+    return Value("input", name=name, known=known)
+
+
+def lift(operand: Operand) -> Value:
+    """The operand itself, or a number as a constant."""
+    if isinstance(operand, Value):
+        return operand
+    if not isinstance(operand, numbers.Real | np.bool_):
+        raise InputError(f"expected a number, not {type(operand).__name__}.")
+    return Value("constant", known=float(operand))
+
+
+def as_number(operand: Operand) -> Value:
+    """A condition as 1 or 0; anything else unchanged."""
+    value = lift(operand)
+    return apply("where", value, 1.0, 0.0) if value.op in CONDITIONS else value
+
+
+def _as_condition(operand: Operand) -> Value:
+    value = lift(operand)
+    return value if value.op in CONDITIONS else value != 0.0
+
+
+def apply(op: str, *operands: Operand) -> Value:
+    """Records one operation. Arithmetic on constants alone is done on the spot."""
+    conditions = {"where": 1, "and": 2, "or": 2, "not": 1}.get(op, 0)
+    args = (*map(_as_condition, operands[:conditions]), *map(as_number, operands[conditions:]))
+    if any(arg.known is None for arg in args):
+        return Value(op, args)
+    with np.errstate(all="ignore"):
+        known = float(NUMPY_OPS[op](*(np.float64(arg.known) for arg in args)))
+    if op not in CONDITIONS and all(arg.op == "constant" for arg in args):
+        return lift(known)
+    return Value(op, args, known=known)
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    """Small fixed powers become products, which vectorise and are exact where `pow` is."""
+    if exponent.op != "constant" or base.op == "constant":
+        return apply("power", base, exponent)
+    power = float(exponent)
+    if power == 0.5:
+        return apply("sqrt", base)
+    if not power.is_integer() or not 0 < abs(power) <= _LARGEST_UNROLLED_POWER:
+        return apply("power", base, exponent)
+    if power < 0:
+        return 1.0 / base ** (-power)
+    if power == 1:
+        return base
+    half = base ** (power // 2)
+    return half * half * base if power % 2 else half * half
