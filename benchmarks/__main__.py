@@ -9,4 +9,6 @@ NAMES = ("dense", "commands")
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:
         sys.exit(f"unknown benchmark {name}. Choose from: {', '.join(NAMES)}")
-    subprocess.run([sys.executable, "-c", f"from benchmarks.{name} import main; main()"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"from benchmarks.{name} import main; main()"], check=True
+    )

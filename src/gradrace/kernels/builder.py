@@ -265,7 +265,10 @@ class Builder:
         module = self.function.module
         if name not in module.globals:
             kind = ir.FunctionType(returns or ir.VoidType(), [arg.type for arg in args])
-            ir.Function(module, kind, name)
+            function = ir.Function(module, kind, name)
+            if not name.startswith("llvm."):
+                # Nothing reads errno, so a call whose result is unused may be dropped.
+                function.attributes.add("readnone")
         return self.ir.call(module.globals[name], args)
 
     def when(self, condition: Num) -> AbstractContextManager[Any]:

@@ -18,7 +18,7 @@ _MOST_RUNS_ALONE = 2
 
 
 def full_lanes(dtype: Any) -> int:
-    return 2 * machine.vector_bytes() // np.dtype(dtype).itemsize
+    return 2 * machine.vector_bytes() // int(np.dtype(dtype).itemsize)
 
 
 def lanes_for(runs: int, dtype: Any) -> int:
@@ -31,7 +31,7 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT + 2 * machine.vector_bytes(), np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, start)
 
 
 @dataclass(frozen=True)

@@ -41,14 +41,8 @@ def _score(
     lanes: int,
 ) -> None:
     for unit in rows.k.range(0, units):
-
-        def finish(row: Num, score: Num, unit: Num = unit) -> None:
-            scores[(unit * BLOCK_ROWS + row) * lanes] = score
-            # Spread between the sums, the wait for memory hides behind arithmetic.
-            with rows.k.when(unit == 0):
-                rows.prefetch(coming[row])
-
-        forward(rows, count, params + unit * (rows.columns + 1) * lanes, lanes, finish)
+        weights = params + unit * (rows.columns + 1) * lanes
+        forward(rows, count, weights, scores + unit * BLOCK_ROWS * lanes, lanes, coming)
 
 
 def _row_loss(

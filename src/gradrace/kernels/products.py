@@ -1,70 +1,85 @@
-"""The two matrix products of a linear layer, for a pack of runs or for one run alone."""
+"""The two matrix products of a linear layer, for a pack of runs or for one run alone.
 
-from collections.abc import Callable
+A pack fills a vector with its runs. A run alone fills it with neighbouring columns instead.
+"""
+
+from collections.abc import Callable, Iterable
 
 from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
 from gradrace.kernels.lanes import full_lanes
-from gradrace.kernels.maths import multiply_add
+from gradrace.kernels.maths import minimum, multiply_add
 from gradrace.kernels.rows import Rows
 
 # Six sums of two registers each, with their operands, fill AVX2's sixteen registers.
 _TILES = (6, 2, 1)
+_MOST_UNROLLED = 16
 
 
 def _sum_products(
     k: Builder,
     count: Num,
-    depth: Num,
+    terms: Callable[[list[Num]], Iterable[Num]],
     zero: Num,
     factors: Callable[[Num, Num], tuple[Num, Num]],
     finish: Callable[[Num, Num], None],
 ) -> None:
-    """For each m below `count`, finishes the sum over i below `depth` of factors(m, i)."""
+    """For each m below `count`, finishes the sum of factors(m, i) over the i that `terms` gives."""
     for first, height in k.chunks(count, *_TILES):
-        sums = [Variable(zero) for _ in range(height)]
-        for i in k.range(0, depth):
-            for offset, total in enumerate(sums):
-                total.value = multiply_add(*factors(first + offset, i), total.value)
-        for offset, total in enumerate(sums):
-            finish(first + offset, total.value)
+        tile = [first + offset for offset in range(height)]
+        sums = [Variable(zero) for _ in tile]
+        for i in terms(tile):
+            for m, total in zip(tile, sums, strict=True):
+                total.value = multiply_add(*factors(m, i), total.value)
+        for m, total in zip(tile, sums, strict=True):
+            finish(m, total.value)
 
 
 def forward(
-    rows: Rows, count: Num, weights: Pointer, lanes: int, finish: Callable[[Num, Num], None]
+    rows: Rows, count: Num, weights: Pointer, scores: Pointer, lanes: int, coming: Pointer
 ) -> None:
-    """Hands `finish` each row of the block with its score."""
-    k, block, stride, width = rows.k, rows.block, rows.block_stride, full_lanes(weights.dtype)
+    """Scores the block, and meanwhile fetches the `coming` rows into the cache."""
+    k, width = rows.k, full_lanes(weights.dtype)
+    span = 1 if lanes > 1 else width
+    stretch = max(min(rows.line, _MOST_UNROLLED), span)
 
-    def factors(row: Num, i: Num) -> tuple[Num, Num]:
-        values = block + row * stride
-        return values[i] if lanes > 1 else values.load(i * width, width), weights.load(
-            i * width, width
-        )
+    def columns(tile: list[Num]) -> Iterable[Num]:
+        # A burst of prefetches is partly dropped, so each stretch of columns asks for its own.
+        ahead = [rows.source(coming[row]) for row in tile]
+        whole = rows.columns // stretch * stretch if len(tile) == _TILES[0] or lanes == 1 else 0
+        for start in k.range(0, whole, stretch):
+            for source in ahead:
+                for line in range(0, stretch, rows.line):
+                    (source + (start + line) * rows.column_stride).prefetch()
+            yield from (start + offset for offset in range(0, stretch, span))
+        for row, source in zip(tile, ahead, strict=True):
+            for column in k.range(whole, rows.columns + rows.line - 1, rows.line):
+                (source + minimum(column, rows.columns - 1) * rows.column_stride).prefetch()
+            (rows.targets + coming[row]).prefetch()
+        yield from k.range(whole, rows.columns + 1, span)
 
-    _sum_products(
-        k,
-        count,
-        rows.columns + 1 if lanes > 1 else rows.columns // width + 1,
-        k.constant(0, block.dtype, width),
-        factors,
-        lambda row, total: finish(row, total if lanes > 1 else total.sum()),
-    )
+    def factors(row: Num, column: Num) -> tuple[Num, Num]:
+        values = (rows.block + row * rows.block_stride).load(column, span)
+        return values, weights.load(column * lanes, width)
+
+    def finish(row: Num, total: Num) -> None:
+        scores[row * lanes] = total if lanes > 1 else total.sum()
+
+    _sum_products(k, count, columns, k.constant(0, weights.dtype, width), factors, finish)
 
 
 def backward(
     rows: Rows, count: Num, slopes: Pointer, grads: Pointer, lanes: int, fresh: Num
 ) -> None:
     """Adds each row times its slope to `grads`, which counts as zero where `fresh` holds."""
-    k, block, stride, width = rows.k, rows.block, rows.block_stride, full_lanes(grads.dtype)
+    k, width = rows.k, full_lanes(grads.dtype)
+    span = 1 if lanes > 1 else width
 
     def factors(m: Num, row: Num) -> tuple[Num, Num]:
-        values = block + row * stride
-        return values[m] if lanes > 1 else values.load(m * width, width), slopes.load(
-            row * lanes, lanes
-        )
+        values = (rows.block + row * rows.block_stride).load(m * span, span)
+        return values, slopes.load(row * lanes, lanes)
 
     def finish(m: Num, total: Num) -> None:
         grads[m * width] = total + select(fresh, 0, grads.load(m * width, width))
 
-    outputs = rows.columns + 1 if lanes > 1 else rows.columns // width + 1
-    _sum_products(k, outputs, count, k.constant(0, block.dtype, width), factors, finish)
+    zero = k.constant(0, grads.dtype, width)
+    _sum_products(k, rows.columns // span + 1, lambda _: k.range(0, count), zero, factors, finish)

@@ -10,6 +10,8 @@ from gradrace.kernels.builder import INT, Builder, Num, Variable, select
 _BITS = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15
 _ROUNDS = 3
+# On a grid below 8 by 8, some orders come up more often than others.
+_SMALLEST_SHIFT = 3
 
 
 def _scramble(x: Num) -> Num:
@@ -39,15 +41,16 @@ class Shuffle:
     def __init__(self, k: Builder, count: Num, bits: Num) -> None:
         self.k, self.count = k, count.astype(_BITS)
         self.keys = [key(bits, place) for place in range(2 * _ROUNDS)]
-        shift = Variable(self.count.like(1))
+        shift = Variable(self.count.like(_SMALLEST_SHIFT))
         with k.repeat_while(lambda: (self.count >> (shift.value * 2)) > 1):
             shift.value += 1
         self.shift = shift.value
         self.last_column = (self.count.like(1) << self.shift) - 1
-        self.rows = (self.count + self.last_column) >> self.shift
+        rows = (self.count + self.last_column) >> self.shift
+        self.rows = maths.maximum(rows, 2**_SMALLEST_SHIFT)
 
     def __getitem__(self, position: Num) -> Num:
-        # The grid is a little larger than the count: walk on until back inside.
+        # The grid is larger than the count: walk on until back inside.
         cell = Variable(self._permute(position.astype(_BITS)))
         with self.k.repeat_while(lambda: cell.value >= self.count):
             cell.value = self._permute(cell.value)

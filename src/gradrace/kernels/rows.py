@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.kernels import maths, random
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Pointer, Variable
 from gradrace.kernels.lanes import full_lanes
 
 BLOCK_ROWS = 48
@@ -14,7 +14,6 @@ WINDOW_ROWS = 2048
 ORDER_LENGTH = WINDOW_ROWS + BLOCK_ROWS
 
 _CACHE_LINE = 64
-_MOST_BYTES_PREFETCHED = 1024
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,10 @@ class Rows:
         in_vectors = (self.column_stride == 1) & (self.columns >= width)
         with k.when(in_vectors):
             for place in k.range(0, count):
+                row = order[place]
                 for column in k.range(0, self.columns - width, width):
-                    self._copy(order[place], place, column, width)
-                self._copy(order[place], place, self.columns - width, width)
+                    self._copy(row, place, column, width)
+                self._copy(row, place, self.columns - width, width)
         with k.when(~in_vectors):
             for column in k.range(0, self.columns):
                 for place in k.range(0, count):
@@ -71,19 +71,17 @@ class Rows:
             scaled = (target - self.target_centre) * self.target_factor
             self.block_targets[place] = scaled.astype(self.block.dtype)
 
-    def prefetch(self, row: Num) -> None:
-        size = self.features.dtype.itemsize
-        reach = maths.minimum(self.columns, _MOST_BYTES_PREFETCHED // size)
-        reach = select(self.column_stride == 1, reach, 1)
-        start = self.features + row * self.row_stride
-        for column in self.k.range(0, reach, _CACHE_LINE // size):
-            (start + column).prefetch()
-        (start + (reach - 1)).prefetch()
-        (self.targets + row).prefetch()
+    @property
+    def line(self) -> int:
+        """Columns in a cache line."""
+        return _CACHE_LINE // int(self.features.dtype.itemsize)
+
+    def source(self, row: Num) -> Pointer:
+        return self.features + row * self.row_stride
 
     def _copy(self, row: Num, place: Num, column: Num, width: int) -> None:
         offset = column if width > 1 else column * self.column_stride
-        raw = (self.features + row * self.row_stride).load(offset, width)
+        raw = self.source(row).load(offset, width)
         centred = raw.astype(self.centres.dtype) - self.centres.load(column, width)
         scaled = centred * self.factors.load(column, width)
         (self.block + place * self.block_stride)[column] = scaled.astype(self.block.dtype)

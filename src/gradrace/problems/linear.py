@@ -77,7 +77,7 @@ class LinearProblem(Problem):
         return Scores(loss, accuracy)
 
     def held_out_scores(self, points: Array) -> Scores | None:
-        return self.held_out and self._mean_scores(self.held_out, points)
+        return self._mean_scores(self.held_out, points) if self.held_out else None
 
     def is_stochastic(self, batch_size: int | None) -> bool:
         return self.steps_per_epoch(batch_size) > 1

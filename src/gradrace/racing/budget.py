@@ -12,7 +12,7 @@ _FEWEST_MARKS = 32
 _PATH_BYTES = 48 * 2**20
 _FORMULA_STEPS = 10_000
 # Rows times parameters, and the epochs that a table up to that size gets by default.
-_EPOCHS_BY_SIZE = ((1e4, 1000), (1e7, 100), (np.inf, 10))
+_EPOCHS_BY_SIZE = ((1e4, 1000), (1.5e6, 100), (1e7, 20), (np.inf, 5))
 
 
 @dataclass(frozen=True)

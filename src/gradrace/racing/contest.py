@@ -29,7 +29,7 @@ def contest(
     """The runs by entrant, then by seed, then by rate: as given, or rising in a grid."""
     problem = judge.problem
     recipes = _recipes(judge, entrants, seeds)
-    new = {
+    new: dict[Entrant, Sequence[float]] = {
         entrant: entrant.rates
         or grid.first_grid(recipes[entrant][0].step, problem.scale(entrant.batch_size))
         for entrant in entrants
@@ -59,7 +59,7 @@ def _extension(judge: Judge, runs: Sequence[Finish]) -> dict[Entrant, Sequence[f
     tried = {
         standing.entrant: (
             [run.rate for run in gridded if run.entrant is standing.entrant],
-            standing.best and standing.best.typical.rate,
+            standing.best.typical.rate if standing.best else None,
         )
         for standing in judge.standings(gridded)
     }

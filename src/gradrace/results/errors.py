@@ -13,9 +13,11 @@ class InputError(ValueError):
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped name, or else lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, cutoff=0.7)
     if nearest:
-        return f"Did you mean {by_folded[nearest[0]]}?"
+        # Swapped letters keep the length: adma is adam, not adamax.
+        best = min(nearest, key=lambda choice: abs(len(choice) - len(name)))
+        return f"Did you mean {by_folded[best]}?"
     shown = list(by_folded.values())[:_MOST_CHOICES_SHOWN]
     more = ", ..." if len(by_folded) > len(shown) else "."
     return f"Choose from: {', '.join(shown)}{more}"

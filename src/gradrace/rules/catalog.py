@@ -22,9 +22,8 @@ DEFAULT_RULES: tuple[type[Rule], ...] = (
     *(GD, SGD, MBGD, Momentum, Nesterov),
     *(Adagrad, RMSprop, Adadelta, Adam, Adamax, NAdam),
 )
-RULES: dict[str, type[Rule]] = {
-    rule.name: rule for rule in (*DEFAULT_RULES, AdamW, AMSGrad, RAdam, Lion)
-}
+_OTHER_RULES: tuple[type[Rule], ...] = (AdamW, AMSGrad, RAdam, Lion)
+RULES = {rule.name: rule for rule in DEFAULT_RULES + _OTHER_RULES}
 
 
 def find_rule(name: str) -> type[Rule]:

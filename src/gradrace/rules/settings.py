@@ -75,8 +75,9 @@ class Configurable:
     def defaults(cls) -> dict[str, Setting]:
         """The settings with their defaults, the class's own before those it inherits."""
         keys = (key for base in cls.__mro__ for key in vars(base))
-        values = {key: getattr(cls, key) for key in keys if key[0] != "_" and key != "name"}
-        return {key: v for key, v in values.items() if isinstance(v, numbers.Real | str)}
+        public = [key for key in keys if key[0] != "_" and key != "name"]
+        plain = [key for key in public if isinstance(getattr(cls, key), numbers.Real | str)]
+        return {key: getattr(cls, key) for key in plain}
 
     def settings(self) -> dict[str, Setting]:
         return {key: getattr(self, key) for key in self.defaults()}

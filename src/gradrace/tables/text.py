@@ -17,6 +17,9 @@ BLOCK_CHARACTERS = 2_000_000
 MOST_LINE_CHARACTERS = 4_000_000
 MOST_CHARACTERS = 50_000_000_000
 _ENCODING_SAMPLE_BYTES = 1_000_000
+# A table of numbers has few letters to judge by. Offered every encoding, the library takes short
+# Chinese headers for Korean.
+_LIKELY_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an Excel workbook or a zip archive",
@@ -135,7 +138,7 @@ def _guess_encoding(path: Path, sample: bytes) -> str:
     if len(sample) == _ENCODING_SAMPLE_BYTES and line_end > 0:
         # An even cut at a line end splits no character, in UTF-16 either.
         sample = sample[: line_end + line_end % 2]
-    match = charset_normalizer.from_bytes(sample).best()
+    match = charset_normalizer.from_bytes(sample, cp_isolation=_LIKELY_ENCODINGS).best()
     if match is None:
         raise InputError(
             f"{path} does not look like text. Save it as CSV, or name its --encoding if it is text."
