@@ -131,8 +131,11 @@ SYMPY = {
 X, Y = sympy.symbols("x y", real=True)
 
 
+@pytest.mark.parametrize("as_long_formula", [False, True])
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_each_function_and_its_compiled_slope_against_sympy(name):
+def test_each_function_and_its_compiled_slope_against_sympy(monkeypatch, name, as_long_formula):
+    if as_long_formula:
+        monkeypatch.setattr("gradrace.problems.formula._MOST_COMPILED_INSTRUCTIONS", 0)
     function = SYMPY.get(name) or getattr(sympy, name.replace("arc", "a"))
     two = FUNCTIONS[name].fewest == 2
     expression = (function(X, Y) if two else function(X)) * Y

@@ -97,6 +97,14 @@ def test_without_a_header_no_row_is_lost(read, content):
     assert (data.columns, data.target_name) == (("1", "2"), "3")
 
 
+@pytest.mark.parametrize(
+    "names", [("面积", "价格", "好"), ("密度", "含糖率", "好瓜"), ("年龄", "b", "y")]
+)
+def test_a_tiny_gbk_file(read, names):
+    data = read((",".join(names) + "\n" + BODY).encode("gbk"))
+    assert (*data.columns, data.target_name) == names
+
+
 def test_positions_count_from_one(read):
     data = read(BODY, 1, ["2"])
     assert numbers(data) == [[row[2], row[0]] for row in NUMBERS]

@@ -298,6 +298,17 @@ class Builder:
             yield index
             counter.value = index + step
 
+    def switch(self, choice: Num, count: int) -> Iterator[int]:
+        """The Python body runs for each case below `count`; the kernel runs the chosen one."""
+        after = self.function.append_basic_block()
+        jump = self.ir.switch(choice.ir, after)
+        for case in range(count):
+            self.ir.position_at_end(self.function.append_basic_block())
+            jump.add_case(choice.ir.type(case), self.ir.block)
+            yield case
+            self.ir.branch(after)
+        self.ir.position_at_end(after)
+
     def chunks(self, count: Num, *widths: int) -> Iterator[tuple[Num, int]]:
         """Covers `count` items with the widest chunks that fit: (start, width) for each loop."""
         start = self.integer(0)

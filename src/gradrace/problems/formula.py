@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.formula import formula_gradient
+from gradrace.kernels.tape import Tape
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems.notation.parser import Formula
 from gradrace.problems.problem import Array, Problem, Sampling, Scale
@@ -19,6 +20,7 @@ from gradrace.tracing.value import Value, lift, variable
 
 _BLOW_UP = 1e3
 _SAME_LOSS = 1e-9
+_MOST_COMPILED_INSTRUCTIONS = 1000
 
 
 class FormulaProblem(Problem):
@@ -39,6 +41,8 @@ class FormulaProblem(Problem):
         slopes[-1] = slopes[-1] + 0.0 * value
         self._value = Program.record({"value": value})
         self._slopes = Program.record({str(place): slope for place, slope in enumerate(slopes)})
+        long = len(self._slopes.instructions) > _MOST_COMPILED_INSTRUCTIONS
+        self._tape = Tape.of(self._slopes, len(inputs)) if long else None
         self.start_loss = float(self.evaluate(self.start[:, None])[0])
         self.start_gradient = self.gradient(self.start[:, None])[:, 0]
         self._check_start()
@@ -51,14 +55,16 @@ class FormulaProblem(Problem):
         packs, size, lanes = params.shape
         return bind(
             formula_gradient,
-            self._slopes,
+            self._tape.operations if self._tape else self._slopes,
             lanes,
+            tape=self._tape.arguments(lanes) if self._tape else {},
             params=params,
             grads=grads,
             size=size,
             packs=packs,
             noise=float(self.noise if sampling.batch_size else 0),
             seed=sampling.seed,
+            stop=stop,
         )
 
     def evaluate(self, points: Array) -> Array:

@@ -14,6 +14,8 @@ from gradrace.tracing.numpy_ops import NUMPY_OPS
 Operand: TypeAlias = "Value | float"
 
 CONDITIONS = frozenset({"less", "less_equal", "equal", "not_equal", "and", "or", "not"})
+# How many of an operation's first arguments are conditions.
+CONDITION_ARGUMENTS = {"where": 1, "and": 2, "or": 2, "not": 1}
 _LARGEST_UNROLLED_POWER = 16
 _UFUNC_ALIASES = {
     "absolute": "abs",
@@ -170,7 +172,7 @@ def _as_condition(operand: Operand) -> Value:
 
 def apply(op: str, *operands: Operand) -> Value:
     """Records one operation. Arithmetic on constants alone is done on the spot."""
-    conditions = {"where": 1, "and": 2, "or": 2, "not": 1}.get(op, 0)
+    conditions = CONDITION_ARGUMENTS.get(op, 0)
     args = (*map(_as_condition, operands[:conditions]), *map(as_number, operands[conditions:]))
     if any(arg.known is None for arg in args):
         return Value(op, args)
