@@ -10,8 +10,8 @@ from gradrace.kernels.lanes import full_lanes
 
 BLOCK_ROWS = 48
 WINDOW_ROWS = 2048
-# The window also holds the block after its last, which is fetched ahead.
-ORDER_LENGTH = WINDOW_ROWS + BLOCK_ROWS
+# The window also holds the two blocks after its last, which are fetched ahead.
+ORDER_LENGTH = WINDOW_ROWS + 2 * BLOCK_ROWS
 
 _CACHE_LINE = 64
 
@@ -59,6 +59,8 @@ class Rows:
         with k.when(in_vectors):
             for place in k.range(0, count):
                 row = order[place]
+                # Asking early for one line of a row gets its page looked up in time.
+                self.source(order[place + 2 * BLOCK_ROWS]).prefetch()
                 for column in k.range(0, self.columns - width, width):
                     self._copy(row, place, column, width)
                 self._copy(row, place, self.columns - width, width)

@@ -15,8 +15,8 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, cutoff=0.7)
     if nearest:
-        # Swapped letters keep the length: adma is adam, not adamax.
-        best = min(nearest, key=lambda choice: abs(len(choice) - len(name)))
+        # Swapped letters come first: adma is adam, not adamax.
+        best = min(nearest, key=lambda choice: sorted(choice) != sorted(name.casefold()))
         return f"Did you mean {by_folded[best]}?"
     shown = list(by_folded.values())[:_MOST_CHOICES_SHOWN]
     more = ", ..." if len(by_folded) > len(shown) else "."

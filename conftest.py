@@ -18,7 +18,7 @@ def kernel_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def data_dir():
-    default = Path(__file__).parents[2] / "shared" / "data"
+    default = Path(__file__).parents[1] / "shared" / "data"
     folder = Path(os.environ.get("GRADRACE_TEST_DATA", default))
     if not folder.is_dir():
         pytest.skip("the real data files are absent: set GRADRACE_TEST_DATA to their folder")
