@@ -23,6 +23,6 @@ bench: .venv/.dev .venv/.bench
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: .venv/.base
+.venv/.dev .venv/.bench .venv/.ci: .venv/.%: .venv/.base
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

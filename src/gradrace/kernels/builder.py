@@ -217,6 +217,15 @@ class Pointer:
         value = self.k.ir.load_atomic(self.ir, "monotonic", size, typ=kind)
         return Num(self.k, value, self.dtype) != 0
 
+    def take_ticket(self) -> Num:
+        """Adds one to a counter that threads share, and gives its value before."""
+        pointer = self.k.ir.inttoptr(
+            self.k.ir.ptrtoint(self.ir, llvm_type(INT)), llvm_type(INT).as_pointer()
+        )
+        return Num(
+            self.k, self.k.ir.atomic_rmw("add", pointer, llvm_type(INT)(1), "monotonic"), INT
+        )
+
     def prefetch(self) -> None:
         for_reading, into_second_level, as_data = _INDEX(0), _INDEX(2), _INDEX(1)
         self.k.call("llvm.prefetch.p0", None, self.ir, for_reading, into_second_level, as_data)

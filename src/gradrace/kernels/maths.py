@@ -123,7 +123,7 @@ def _chain(outer: Num, inner: Num) -> Num:
     return select(product == product, product, 0)
 
 
-_C_NAMES = {
+C_NAMES = {
     "power": "pow",
     **{
         name: name for name in ("cbrt", "expm1", "erf", "sin", "cos", "tan", "sinh", "cosh", "tanh")
@@ -131,7 +131,7 @@ _C_NAMES = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 OPERATIONS: dict[str, Callable[..., Num]] = {
-    **{name: partial(library, c_name) for name, c_name in _C_NAMES.items()},
+    **{name: partial(library, c_name) for name, c_name in C_NAMES.items()},
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

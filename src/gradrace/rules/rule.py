@@ -61,6 +61,11 @@ class Rule(Configurable):
         self.schedule: Schedule = kind(**given)
         super().__init__(**settings)
 
+    @property
+    def step_lr(self) -> float:
+        """The learning rate outside a race."""
+        return self._default_lr if self.lr is None else self.lr
+
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         """One parameter's new value at step `t`, counted from 1.
 
@@ -137,7 +142,7 @@ class Rule(Configurable):
             **step.constants(params.dtype, state.budget or 1),
             **{f"state.{name}": value for name, value in state.values.items()},
             "param": params,
-            "lr": self._default_lr if self.lr is None else self.lr,
+            "lr": self.step_lr,
             "t": t,
         }
 

@@ -66,23 +66,26 @@ class Step:
         return {**self.settings, "budget": float(budget), "tiny": float(np.finfo(dtype).tiny)}
 
 
-def trace_step(rule: Rule, per_run: Collection[str] = PER_RUN) -> Step:
-    """`per_run` names the inputs that differ between runs that share one clock."""
+def trace_step(rule: Rule, per_run: Collection[str] = PER_RUN, scaled: bool = False) -> Step:
+    """`per_run` names the inputs that differ between runs that share one clock.
+
+    The gradient is multiplied by the input `grad_scale` where the rule clips or `scaled` is set.
+    """
     if "schedule" not in vars(rule):
         raise InputError(f"the rule {rule.name} must call super().__init__().")
     try:
-        return _trace(rule, per_run)
+        return _trace(rule, per_run, scaled)
     except (InputError, TypeError, AttributeError) as error:
         raise InputError(f"the rule {rule.name} cannot be compiled: {error}") from error
 
 
-def _trace(original: Rule, per_run: Collection[str]) -> Step:
+def _trace(original: Rule, per_run: Collection[str], scaled: bool) -> Step:
     rule, state = original.traced("rule"), State()
     param, grad, t = variable("param"), variable("grad"), variable("t")
     lr = variable("lr") * rule.schedule.traced("schedule").factor(t, variable("budget"))
     position = rule.position(param, State(), lr)
 
-    if rule.clip:
+    if scaled or rule.clip:
         grad = grad * variable("grad_scale")
     if rule.weight_decay and rule.decoupled:
         param = param * (1 - lr * rule.weight_decay)

@@ -1,0 +1,34 @@
+"""Drop-in replacements for `torch.optim`, each step fused into one pass over memory."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ImportError('gradrace.torch needs PyTorch. In your clone, run: pip install ".[torch]"')
+
+from gradrace.torch.dropins import (
+    SGD,
+    Adadelta,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Lion,
+    NAdam,
+    RAdam,
+    RMSprop,
+)
+from gradrace.torch.own_rule import RuleOptimizer
+
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "RuleOptimizer",
+]

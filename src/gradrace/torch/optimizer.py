@@ -1,0 +1,183 @@
+"""The step that every optimizer here shares."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradrace.rules.rule import Rule
+from gradrace.torch.eager import run_as_tensor_operations
+from gradrace.torch.plan import Plan, back_end_for
+from gradrace.torch.state import (
+    HALVES,
+    MASTER_KEY,
+    counter,
+    filled_like,
+    fills_its_memory,
+    laid_out_like,
+    state_dtype,
+)
+
+Group: TypeAlias = dict[str, Any]
+RuleChoice: TypeAlias = tuple[type[Rule], dict[str, Any]]
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class FusedOptimizer(torch.optim.Optimizer):
+    """A subclass says which rule a parameter group asks for, and what its state is called."""
+
+    # The state dict's keys, where they differ from the rule's own names.
+    state_keys: ClassVar[Mapping[str, str]] = {}
+    takes_sparse_gradients: ClassVar[bool] = True
+    # Without a count, a parameter's first step is the one that finds no state.
+    counts_steps: ClassVar[bool] = True
+
+    def rule_for(self, group: Group) -> RuleChoice:
+        raise NotImplementedError
+
+    def rests_without_gradient(self, group: Group) -> bool:
+        """Whether a gradient of 0 changes nothing, so that a sparse step may skip its place."""
+        return False
+
+    def gradient_scale(self) -> float:
+        """With `fused=True`, GradScaler leaves the unscaling to the optimizer."""
+        scale = getattr(self, "grad_scale", None)
+        return 1.0 if scale is None else 1 / float(scale)
+
+    def add_param_group(self, param_group: Group) -> None:
+        _refuse_unsupported({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        if not getattr(self, "found_inf", False):
+            self._step_groups()
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch casts state to the parameter's type; this puts the saved precision back."""
+        seen: list[dict[str, Any]] = []
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, final: seen.append(final)),
+            self.register_load_state_dict_post_hook(lambda _: self._restore(seen[0]), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+            if group.get("capturable"):
+                group["capturable"] = False
+            counters = {"step", *self.rule_for(group)[0].carry}
+            for param, index in zip(group["params"], saved_group["params"], strict=True):
+                for key, value in saved["state"].get(index, {}).items():
+                    if key in counters:
+                        self.state[param][key] = counter(value)
+                    elif isinstance(value, Tensor):
+                        dtype = state_dtype(param.dtype)
+                        self.state[param][key] = value.to(param.device, dtype, copy=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.no_grad()
+    def _step_groups(self) -> None:
+        if _in_cuda_graph():
+            raise RuntimeError("a gradrace step cannot be captured in a CUDA graph.")
+        scale = self.gradient_scale()
+        for group in self.param_groups:
+            _refuse_unsupported(group)
+            signed = -scale if group.get("maximize") else scale
+            plan = Plan.of(*self.rule_for(group), float(group["lr"]), signed)
+            for params in _without_repeats(group["params"]):
+                self._step_params(group, plan, params)
+
+    def _step_params(self, group: Group, plan: Plan, params: list[Tensor]) -> None:
+        starts = {self.state_keys.get(name, name): start for name, start in plan.step.state.items()}
+        counted = {"step": 0.0, **plan.step.carry} if self.counts_steps else {}
+        stateless: dict[str, Any] = {}
+        alike: dict[tuple[Any, ...], list[list[Tensor]]] = defaultdict(list)
+        counters: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
+        moved, scattered = [], []
+
+        for param in params:
+            if (grad := param.grad) is None:
+                continue
+            dtype = param.dtype
+            state = self.state[param] if starts or counted or dtype in HALVES else stateless
+            if counted:
+                for key in counted.keys() - state.keys():
+                    state[key] = counter(counted[key])
+                counts = tuple([float(state[key]) for key in counted])
+            else:
+                counts = (float(any(state.get(key) is not None for key in starts)),)
+            row = [param, grad]
+            if state is not stateless:
+                row += _state_tensors(param, state, starts)
+            if grad.is_sparse and self._keeps_sparse(group):
+                places = tuple((grad := grad.coalesce()).indices())
+                whole = [param, *row[2:]]
+                parts = [tensor[places].contiguous() for tensor in whole]
+                scattered.append((places, whole, parts))
+                row = [parts[0], grad.values().contiguous(), *parts[1:]]
+            else:
+                row[1] = laid_out_like(param, grad, dtype, "the gradient")
+            if dtype.is_complex:
+                row = [torch.view_as_real(tensor.resolve_conj()) for tensor in row]
+            fusable = type(param) in _PLAIN and fills_its_memory(row[0]) and not grad.is_neg()
+            kind = (fusable and type(grad) in _PLAIN, param.device, row[0].dtype, counts)
+            alike[kind].append(row)
+            counters[kind].append(state)
+            moved.append(param)
+
+        for kind, rows in alike.items():
+            fusable, device, dtype, counts = kind
+            back_end = back_end_for(device, dtype) if fusable else run_as_tensor_operations
+            carry = plan.run(back_end, rows, counts)
+            for key, value in zip(counted, (counts[0] + 1, *carry), strict=False):
+                for state in counters[kind]:
+                    state[key].fill_(value)
+        for places, whole, parts in scattered:
+            for tensor, part in zip(whole, parts, strict=True):
+                tensor[places] = part
+        torch.autograd.graph.increment_version(moved)
+
+    def _keeps_sparse(self, group: Group) -> bool:
+        if not self.takes_sparse_gradients:
+            raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
+        return self.rests_without_gradient(group)
+
+
+def _state_tensors(param: Tensor, state: dict[str, Any], starts: dict[str, float]) -> list[Tensor]:
+    """Checked at every step, because a kernel trusts them and users may replace them."""
+    dtype, tensors = state_dtype(param.dtype), []
+    for key in chain(starts, [MASTER_KEY] if param.dtype in HALVES else ()):
+        if (tensor := state.get(key)) is None:
+            tensor = param.float() if key == MASTER_KEY else filled_like(param, starts[key])
+        state[key] = tensor = laid_out_like(param, tensor, dtype, key)
+        tensors.append(tensor)
+    return tensors
+
+
+def _without_repeats(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """A parameter that is listed twice takes two steps, as in torch, but never both at once."""
+    while len(set(map(id, params))) < len(params):
+        firsts = {id(param): place for place, param in reversed(list(enumerate(params)))}
+        yield [params[place] for place in firsts.values()]
+        params = [param for place, param in enumerate(params) if firsts[id(param)] != place]
+    yield params
+
+
+def _refuse_unsupported(group: Group) -> None:
+    for key in ("differentiable", "capturable"):
+        if group.get(key):
+            raise ValueError(f"{key}=True is not supported. Use torch.optim for that.")
+
+
+def _in_cuda_graph() -> bool:
+    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return bool(started) and torch.cuda.is_current_stream_capturing()
