@@ -55,12 +55,16 @@ def lead(times, peers, goal):
     print(f"  {ratio:.2f} times ({against(ratio, goal)})")
 
 
+def copy_bandwidth(device):
+    source = torch.randn(2**26, device=device)
+    copy = torch.empty_like(source)
+    seconds, _ = compare({"copy": stepper(lambda: copy.copy_(source), 10, device)})
+    return 20 * source.nbytes / seconds["copy"]
+
+
 def on_the_gpu():
     os.environ["GRADRACE_TRITON"] = "1"
-    source = torch.randn(2**27, device="cuda")
-    copy = torch.empty_like(source)
-    seconds, _ = compare({"copy": stepper(lambda: copy.copy_(source), 20, "cuda")})
-    bandwidth = 40 * source.nbytes / seconds["copy"]
+    bandwidth = copy_bandwidth("cuda")
     print(
         f"{torch.cuda.get_device_name()}, GPT-2 small, ms; a copy moves {bandwidth / 1e9:.0f} GB/s"
     )
@@ -74,8 +78,10 @@ def on_the_gpu():
 
 def main():
     print(f"25M float32 parameters in 50 tensors, {torch.get_num_threads()} threads, ms a step")
+    print(f"  a copy moves {copy_bandwidth('cpu') / 1e9:.0f} GB/s")
     for title in OPTIMIZERS:
-        times, _ = milliseconds(title, [(500, 1000)] * 50, 4)
+        times, moved = milliseconds(title, [(500, 1000)] * 50, 4)
+        print(f"  {moved / times['gradrace'] / 1e6:.0f} GB/s", end="")
         lead(times, *((["fused"], 1) if "fused" in times else (["default", "foreach"], 2.5)))
     print("500 tensors of 16 parameters, ms a step")
     for title in OPTIMIZERS:

@@ -16,7 +16,7 @@ EACH = [*((name, {}) for name in NAMES), ("SGD", {"momentum": 0.9}), ("Adam", {"
 
 
 def use(monkeypatch, back_end):
-    monkeypatch.setattr("gradrace.torch.optimizer.back_end_for", lambda *_: back_end)
+    monkeypatch.setattr("gradrace.torch.group_step.back_end_for", lambda *_: back_end)
 
 
 @pytest.fixture(
@@ -173,3 +173,11 @@ def test_a_step_does_not_wait_for_the_gpu(monkeypatch, triton):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(train(nadam, 0)[0], before)
+
+
+def test_float32_gradients_of_a_half_precision_parameter_keep_their_digits():
+    param = torch.ones(1, dtype=torch.float16, requires_grad=True)
+    param.grad_dtype = torch.float32
+    param.grad = torch.tensor([1e-9])
+    gradrace.torch.SGD([param], lr=5e8).step()
+    assert param.item() == 0.5

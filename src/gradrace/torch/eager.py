@@ -28,7 +28,7 @@ def _operate(op: str, *args: Tensor) -> Any:
 
 
 def run_as_tensor_operations(job: Job) -> None:
-    like = job.rows[0][0]
+    like = job.columns[0][0]
     dtype = state_dtype(like.dtype)
 
     @cache
@@ -40,13 +40,12 @@ def run_as_tensor_operations(job: Job) -> None:
         name: number(value if abs(value) <= largest else value * float("inf"))
         for name, value in job.coefficients.items()
     }
-    for row in job.rows:
+    for row in zip(*job.columns, strict=True):
         tensors = dict(zip(job.names, row, strict=True))
-        inputs = {**scalars, **tensors}
+        inputs = {**scalars, **tensors, "grad": tensors["grad"].to(dtype)}
         if MASTER in tensors:
             param, master = tensors["param"], tensors[MASTER]
             inputs["param"] = torch.where(master.to(param.dtype) == param, master, param)
-            inputs["grad"] = tensors["grad"].to(dtype)
         results = job.element.run(inputs, _operate, number)
         if MASTER in tensors:
             results[MASTER] = results["param"]

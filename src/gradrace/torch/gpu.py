@@ -37,7 +37,7 @@ def _owners(blocks: tuple[int, ...], device: torch.device, stream: object) -> to
 
 
 def run_in_triton(job: Job) -> None:
-    param, table = job.rows[0][0], np.array(job.table(), np.int64)
+    param, table = job.columns[0][0], np.array(job.table(), np.int64)
     blocks = -(-table[0] // BLOCK)
     if not blocks.any():
         return

@@ -1,30 +1,19 @@
 """The step that every optimizer here shares."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradrace.rules.rule import Rule
-from gradrace.torch.eager import run_as_tensor_operations
-from gradrace.torch.plan import Plan, back_end_for
-from gradrace.torch.state import (
-    HALVES,
-    MASTER_KEY,
-    counter,
-    filled_like,
-    fills_its_memory,
-    laid_out_like,
-    state_dtype,
-)
+from gradrace.torch.group_step import GroupStep
+from gradrace.torch.plan import Plan
+from gradrace.torch.state import counter, state_dtype
 
 Group: TypeAlias = dict[str, Any]
 RuleChoice: TypeAlias = tuple[type[Rule], dict[str, Any]]
-
-_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -93,74 +82,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             _refuse_unsupported(group)
             signed = -scale if group.get("maximize") else scale
             plan = Plan.of(*self.rule_for(group), float(group["lr"]), signed)
-            for params in _without_repeats(group["params"]):
-                self._step_params(group, plan, params)
+            starts = {self.state_keys.get(k, k): start for k, start in plan.step.state.items()}
+            counted = {"step": 0.0, **plan.step.carry} if self.counts_steps else {}
+            step = GroupStep(plan, self.state, starts, counted, partial(self._skips_zeros, group))
+            for params in _without_repeats([p for p in group["params"] if p.grad is not None]):
+                step.take(params)
 
-    def _step_params(self, group: Group, plan: Plan, params: list[Tensor]) -> None:
-        starts = {self.state_keys.get(name, name): start for name, start in plan.step.state.items()}
-        counted = {"step": 0.0, **plan.step.carry} if self.counts_steps else {}
-        stateless: dict[str, Any] = {}
-        alike: dict[tuple[Any, ...], list[list[Tensor]]] = defaultdict(list)
-        counters: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
-        moved, scattered = [], []
-
-        for param in params:
-            if (grad := param.grad) is None:
-                continue
-            dtype = param.dtype
-            state = self.state[param] if starts or counted or dtype in HALVES else stateless
-            if counted:
-                for key in counted.keys() - state.keys():
-                    state[key] = counter(counted[key])
-                counts = tuple([float(state[key]) for key in counted])
-            else:
-                counts = (float(any(state.get(key) is not None for key in starts)),)
-            row = [param, grad]
-            if state is not stateless:
-                row += _state_tensors(param, state, starts)
-            if grad.is_sparse and self._keeps_sparse(group):
-                places = tuple((grad := grad.coalesce()).indices())
-                whole = [param, *row[2:]]
-                parts = [tensor[places].contiguous() for tensor in whole]
-                scattered.append((places, whole, parts))
-                row = [parts[0], grad.values().contiguous(), *parts[1:]]
-            else:
-                row[1] = laid_out_like(param, grad, dtype, "the gradient")
-            if dtype.is_complex:
-                row = [torch.view_as_real(tensor.resolve_conj()) for tensor in row]
-            fusable = type(param) in _PLAIN and fills_its_memory(row[0]) and not grad.is_neg()
-            kind = (fusable and type(grad) in _PLAIN, param.device, row[0].dtype, counts)
-            alike[kind].append(row)
-            counters[kind].append(state)
-            moved.append(param)
-
-        for kind, rows in alike.items():
-            fusable, device, dtype, counts = kind
-            back_end = back_end_for(device, dtype) if fusable else run_as_tensor_operations
-            carry = plan.run(back_end, rows, counts)
-            for key, value in zip(counted, (counts[0] + 1, *carry), strict=False):
-                for state in counters[kind]:
-                    state[key].fill_(value)
-        for places, whole, parts in scattered:
-            for tensor, part in zip(whole, parts, strict=True):
-                tensor[places] = part
-        torch.autograd.graph.increment_version(moved)
-
-    def _keeps_sparse(self, group: Group) -> bool:
+    def _skips_zeros(self, group: Group) -> bool:
         if not self.takes_sparse_gradients:
             raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
         return self.rests_without_gradient(group)
-
-
-def _state_tensors(param: Tensor, state: dict[str, Any], starts: dict[str, float]) -> list[Tensor]:
-    """Checked at every step, because a kernel trusts them and users may replace them."""
-    dtype, tensors = state_dtype(param.dtype), []
-    for key in chain(starts, [MASTER_KEY] if param.dtype in HALVES else ()):
-        if (tensor := state.get(key)) is None:
-            tensor = param.float() if key == MASTER_KEY else filled_like(param, starts[key])
-        state[key] = tensor = laid_out_like(param, tensor, dtype, key)
-        tensors.append(tensor)
-    return tensors
 
 
 def _without_repeats(params: list[Tensor]) -> Iterator[list[Tensor]]:

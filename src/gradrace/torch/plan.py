@@ -50,7 +50,7 @@ class Plan:
         exact = {**settings, **numbers}
         key = (kind, *{**exact, **{k: v != 0 for k, v in numbers.items()}}.items())
         if (step := _built_in_steps.get(key)) is None:
-            step = _traced(kind, tuple(exact.items()))
+            step = _traced((kind, *exact.items()))
             # Built-in rules branch only on whether a setting is 0, so a scheduler that changes one
             # needs no new trace, unless the setting says where state starts.
             if kind in _BUILT_IN and not any(step.state.values()):
@@ -59,10 +59,10 @@ class Plan:
         return cls(step, {**step.settings, **given, "lr": lr, "grad_scale": scale})
 
     def run(
-        self, back_end: BackEnd, rows: list[list[Tensor]], counters: tuple[float, ...]
+        self, back_end: BackEnd, columns: list[list[Tensor]], counters: tuple[float, ...]
     ) -> list[float]:
         """`counters` holds the steps taken so far and then the carry. Gives the new carry."""
-        dtype, (taken, *carry) = rows[0][0].dtype, counters
+        dtype, (taken, *carry) = columns[0][0].dtype, counters
         carried = [f"state.{name}" for name in self.step.carry]
         inputs = {**self.inputs, "t": taken + 1, "tiny": torch.finfo(state_dtype(dtype)).tiny}
         clock = self.step.update.clock.run_numpy(inputs | dict(zip(carried, carry, strict=True)))
@@ -70,10 +70,11 @@ class Plan:
         carry = [coefficients.pop(name) for name in carried]
         names = ("param", "grad", *(f"state.{name}" for name in self.step.state))
         master = (MASTER,) if dtype in HALVES else ()
-        back_end(Job(self.step.update.element, coefficients, names + master, rows))
+        back_end(Job(self.step.update.element, coefficients, names + master, columns))
         return carry
 
 
 @lru_cache(maxsize=256)
-def _traced(kind: Any, settings: tuple[tuple[str, Any], ...]) -> Step:
+def _traced(key: tuple[Any, ...]) -> Step:
+    kind, *settings = key
     return trace_step(kind(**dict(settings)), per_run=(), scaled=True)

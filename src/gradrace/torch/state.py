@@ -21,27 +21,3 @@ def counter(value: Any) -> Tensor:
 def filled_like(param: Tensor, start: float) -> Tensor:
     value = complex(start, start) if param.is_complex() else start
     return torch.full_like(param, value, dtype=state_dtype(param.dtype))
-
-
-def laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """The tensor, or a copy whose elements lie in memory as the parameter's do."""
-    if tensor.shape != param.shape:
-        raise RuntimeError(
-            f"{name} has shape {tuple(tensor.shape)}, but its parameter has {tuple(param.shape)}."
-        )
-    if (
-        tensor.dtype is dtype
-        and tensor.layout is torch.strided
-        and tensor.device == param.device
-        and (tensor.stride() == param.stride() or not fills_its_memory(param))
-    ):
-        return tensor
-    return torch.empty_like(param, dtype=dtype).copy_(tensor.to_dense())
-
-
-def fills_its_memory(tensor: Tensor) -> bool:
-    """Whether it has neither gaps nor overlaps, in whatever order its dimensions are stored."""
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
