@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradrace import ops as ops
+    from gradrace.api.minimize import minimize as minimize
+    from gradrace.api.minimize import scipy_method as scipy_method
     from gradrace.api.race import race as race
     from gradrace.api.result import Race as Race
     from gradrace.api.run import Run as Run
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `gradrace --help` does not wait for NumPy.
 _NAMES = {
+    "api.minimize": "minimize scipy_method",
     "api.race": "race",
     "api.result": "Race",
     "api.run": "Run",

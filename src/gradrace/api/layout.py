@@ -1,5 +1,6 @@
 """Plain text for an 80-column terminal, in which a Chinese character is two columns wide."""
 
+import re
 from collections.abc import Collection, Sequence
 
 from rich.cells import cell_len, chop_cells
@@ -14,9 +15,9 @@ def printable(text: str) -> str:
 
 
 def wrapped(text: str, indent: str = "  ", width: int = WIDTH) -> list[str]:
-    """Breaks at spaces, and never at a no-break space."""
+    """Breaks at spaces, but not within `x = 1`."""
     lines, line = [], ""
-    for word in text.split(" "):
+    for word in re.split(r"(?<! =) (?!= )", text):
         for piece in chop_cells(word, width - len(indent)):
             if line and cell_len(f"{line} {piece}") > width:
                 lines.append(line)
@@ -26,8 +27,10 @@ def wrapped(text: str, indent: str = "  ", width: int = WIDTH) -> list[str]:
     return [printable(each) for each in (*lines, line)]
 
 
-def columns(rows: Sequence[Sequence[str]], right: Collection[int], flexible: int) -> list[str]:
-    """Aligned rows. Where the `flexible` column is too wide, its text gets a line of its own."""
+def columns(
+    rows: Sequence[Sequence[str]], right: Collection[int], flexible: int
+) -> list[list[str]]:
+    """The lines of each row. Text too wide for the `flexible` column gets a line of its own."""
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     room = WIDTH - (sum(widths) - widths[flexible]) - len(_GAP) * (len(widths) - 1)
     fitting = [width for row in rows if (width := cell_len(row[flexible])) <= room]
@@ -37,23 +40,13 @@ def columns(rows: Sequence[Sequence[str]], right: Collection[int], flexible: int
         padding = " " * (widths[place] - cell_len(text))
         return padding + text if place in right else text + padding
 
-    lines = []
-    for row in rows:
-        cells = [padded(place, text) for place, text in enumerate(row)]
+    def lines(row: Sequence[str]) -> list[str]:
+        cells, above = [padded(place, text) for place, text in enumerate(row)], []
         if cell_len(row[flexible]) > room:
             lead = "".join(cell + _GAP for cell in cells[:flexible])
             first, *rest = chop_cells(row[flexible], WIDTH - len(lead))
-            lines += [lead + first, *(" " * len(lead) + more for more in rest)]
+            above = [lead + first, *(" " * len(lead) + more for more in rest)]
             cells[: flexible + 1] = [" " * width for width in widths[: flexible + 1]]
-        lines.append(_GAP.join(cells).rstrip())
-    return [printable(line) for line in lines]
+        return [printable(line) for line in (*above, _GAP.join(cells).rstrip())]
 
-
-def number(value: float, digits: int = 6) -> str:
-    """1e-5 rather than 1e-05."""
-    mantissa, _, exponent = f"{value:.{digits}g}".partition("e")
-    return f"{mantissa}e{int(exponent)}" if exponent else mantissa
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count != 1 else f"1 {noun.removesuffix('s')}"
+    return list(map(lines, rows))

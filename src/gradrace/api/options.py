@@ -29,6 +29,12 @@ class FormulaOptions(Options):
 
 
 @dataclass(frozen=True)
+class FunctionOptions(Options):
+    jac: Any = None
+    args: Any = None
+
+
+@dataclass(frozen=True)
 class FileOptions(Options):
     target: str | int | None = None
     drop: str | int | Sequence[str | int] | None = None

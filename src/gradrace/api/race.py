@@ -1,18 +1,20 @@
 """`gradrace.race`."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gradrace.api.options import DataOptions, FileOptions, FormulaOptions
+from gradrace.api.heat import Heat
+from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
 from gradrace.api.progress import progress_line
+from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.api.sources import resolve
 from gradrace.problems.problem import Problem
+from gradrace.problems.python_function import Jacobian
 from gradrace.racing.budget import Budget
-from gradrace.racing.contest import contest
 from gradrace.racing.entrants import Entrant, OptimizerSpec, Shared, entrants_for
 from gradrace.racing.ranking import MEASURES, Judge
 from gradrace.results.errors import InputError, suggest
@@ -24,7 +26,7 @@ MOST_SEEDS = 1000
 
 
 def race(
-    problem: str | os.PathLike[str] | tuple[ArrayLike, ArrayLike],
+    problem: str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | Callable[..., Any],
     *,
     optimizer: OptimizerSpec | Iterable[OptimizerSpec] | None = None,
     lr: ArrayLike | None = None,
@@ -37,6 +39,8 @@ def race(
     seeds: int = 1,
     start: str | float | Sequence[float] | Mapping[str, float] | None = None,
     noise: float | None = None,
+    jac: Jacobian = None,
+    args: Any = (),
     target: str | int | None = None,
     drop: str | int | Sequence[str | int] | None = None,
     encoding: str | None = None,
@@ -49,19 +53,25 @@ def race(
     validation: float | str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | None = None,
     scale: bool = True,
 ) -> Race:
-    """Races optimizers over many learning rates on a formula, a built-in name, a file or (X, y).
+    """Races optimizers over many learning rates.
 
-    The keywords are the command's options. Bad input raises `InputError`, a `ValueError`.
+    The problem is a formula, a built-in name, a file, (X, y), or a function of an array, which
+    takes `jac` and `args` as in SciPy. The other keywords are the command's options. Bad input
+    raises `InputError`, a `ValueError`.
 
     >>> race("(x - 3)^2", start=0, optimizer="gd", lr=[0.1, 0.5, 2]).winner
     <Run gd lr=0.5 steps=10000 loss=0>
     """
+    options = {key: value for key, value in locals().items() if key != "problem"}
+    if isinstance(optimizer, Iterator):
+        optimizer = options["optimizer"] = list(optimizer)
     first_seed = to_whole_number("--seed", seed, 0, 2**62)
-    seed_count = to_whole_number("--seeds", seeds, 1, MOST_SEEDS)
+    seed_range = range(first_seed, first_seed + to_whole_number("--seeds", seeds, 1, MOST_SEEDS))
     notes: list[str] = []
     resolved = resolve(
         problem,
         FormulaOptions(start, noise or None),
+        FunctionOptions(jac, args if not isinstance(args, tuple) or args else None),
         FileOptions(target, drop, encoding, delimiter, decimal, header),
         DataOptions(task, loss, l2, None if scale else False, validation or None),
         first_seed,
@@ -69,10 +79,10 @@ def race(
     )
     judge = Judge(resolved, _budget(resolved, steps, epochs), _measure(resolved, rank_by))
     entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
-    notes += _notes_on(resolved, entrants, seed_count)
+    notes += _notes_on(resolved, entrants, len(seed_range))
     with progress_line() as progress:
-        finishes = contest(judge, entrants, range(first_seed, first_seed + seed_count), progress)
-    return Race(judge, finishes, notes)
+        heat = Heat.hold(judge, entrants, seed_range, progress, keep_budget=steps is not None)
+    return Race(Request(problem, options), heat, notes)
 
 
 def _budget(problem: Problem, steps: Any, epochs: Any) -> Budget:

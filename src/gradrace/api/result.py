@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from gradrace.api.advice import Advice, advise
+from gradrace.api.heat import Heat
+from gradrace.api.request import Request
 from gradrace.api.run import Run
-from gradrace.racing.finishes import Finish
-from gradrace.racing.ranking import Judge
+from gradrace.diagnosis.basins import basins
+from gradrace.racing.ranking import Standing
 
 _MOST_PARAMS_LISTED = 200
+_MOST_GROUPS = 4
 
 
 @dataclass(frozen=True)
@@ -27,65 +31,111 @@ class Place:
     tied: bool
 
 
-class Race:
-    """Every run of a race, their ranking and the winner. `print` shows the table."""
+@dataclass(frozen=True)
+class Group:
+    """The optimizers that reached one local minimum, ranked among themselves."""
 
-    def __init__(self, judge: Judge, finishes: Sequence[Finish], notes: Sequence[str]) -> None:
-        self._judge = judge
-        self._runs = {finish: Run(judge.problem, finish) for finish in finishes}
+    at: list[float]
+    value: float
+    # Small steps from the start lead here.
+    home: bool
+    holds_winner: bool
+    ranking: list[Place]
+
+
+class Race:
+    """Every run of a race, their ranking and the winner. `print` shows the table.
+
+    Verdicts, the optimum and advice are worked out when first read.
+    """
+
+    def __init__(self, request: Request, heat: Heat, notes: Sequence[str]) -> None:
+        self._request, self._heat = request, heat
+        self._runs = {finish: Run(heat.diagnosis, finish) for finish in heat.runs}
         self.runs: list[Run] = list(self._runs.values())
-        self.problem: dict[str, Any] = judge.problem.summary()
-        self.budget: dict[str, int] = {judge.budget.unit: judge.budget.amount}
-        self.rank_by: str = judge.measure
+        self.budget: dict[str, int] = {heat.judge.budget.unit: heat.judge.budget.amount}
+        self.rank_by: str = heat.judge.measure
         self.notes: list[str] = list(notes)
+        # How many runs blew up or overflowed, which is known without a verdict.
+        self.failures: int = sum(finish.diverged for finish in heat.runs)
+
+    @cached_property
+    def problem(self) -> dict[str, Any]:
+        return self._heat.judge.problem.summary() | self._heat.diagnosis.facts(self._heat.shown)
 
     @cached_property
     def ranking(self) -> list[Place]:
-        return [
-            Place(
-                standing.entrant.label,
-                self._runs[standing.best.typical] if standing.best else None,
-                standing.working_rates,
-                standing.work,
-                standing.tied,
-            )
-            for standing in self._judge.standings(list(self._runs))
-        ]
+        return list(map(self._place, self._heat.standings))
 
     @property
     def winner(self) -> Run | None:
-        """The best run, or None when all diverged."""
-        return self.ranking[0].run
+        """The best run, or None when all diverged or the function is unbounded."""
+        return self._runs[self._heat.winner] if self._heat.winner else None
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """Where runs ended in different local minima: the start's own, then from the lowest."""
+        heat, found = self._heat, basins(self._heat.diagnosis)
+        if len(found) < 2:
+            return []
+        kept = [b for at, b in enumerate(found) if at < _MOST_GROUPS or heat.winner in b.runs]
+        groups = []
+        for basin in kept:
+            standings = heat.judge.standings(heat.runs, barred=set(heat.runs) - basin.runs)
+            if ranking := [self._place(standing) for standing in standings if standing.best]:
+                at, value = basin.minimum.at.tolist(), basin.minimum.value
+                groups.append(Group(at, value, basin.home, heat.winner in basin.runs, ranking))
+        return groups if len(groups) > 1 else []
+
+    @cached_property
+    def advice(self) -> Advice | None:
+        """Where even the best run failed, a change that was tried and did better."""
+        return advise(self._request, self._heat)
+
+    @property
+    def command(self) -> str:
+        """The command, or the Python call, that runs this race again."""
+        return self._request.command
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Numbers that are not finite are None."""
-        with_params = len(self._judge.problem.start) <= _MOST_PARAMS_LISTED
-        ranking = [
-            {
-                "label": place.label,
-                "lr": place.run and place.run.lr,
-                "loss": place.run and place.run.loss,
-                "working_rates": place.working_rates,
-                "work": place.work,
-                "tied": place.tied,
-            }
-            for place in self.ranking
-        ]
+        with_params = len(self._heat.judge.problem.start) <= _MOST_PARAMS_LISTED
         document = {
             "problem": self.problem,
             "budget": self.budget,
             "rank_by": self.rank_by,
             "notes": self.notes,
-            "ranking": ranking,
+            "ranking": _lines(self.ranking),
+            "groups": [vars(group) | {"ranking": _lines(group.ranking)} for group in self.groups],
             "runs": [run.to_dict(with_params) for run in self.runs],
             "winner": self.winner and self.winner.to_dict(),
+            "advice": self.advice and vars(self.advice),
         }
         return {key: _strict(value) for key, value in document.items()}
+
+    def _place(self, standing: Standing) -> Place:
+        run = self._runs[standing.best.typical] if standing.best else None
+        label = standing.entrant.label
+        return Place(label, run, standing.working_rates, standing.work, standing.tied)
 
     def __repr__(self) -> str:
         from gradrace.api.text import describe
 
         return describe(self)
+
+
+def _lines(ranking: list[Place]) -> list[dict[str, Any]]:
+    return [
+        {
+            "label": place.label,
+            "lr": place.run and place.run.lr,
+            "loss": place.run and place.run.loss,
+            "working_rates": place.working_rates,
+            "work": place.work,
+            "tied": place.tied,
+        }
+        for place in ranking
+    ]
 
 
 def _strict(value: Any) -> Any:

@@ -1,18 +1,18 @@
 """One run of a race, as users read it."""
 
-import math
 from functools import cached_property
 from typing import Any
 
-from gradrace.problems.problem import Array, Problem
+from gradrace.diagnosis.verdict import Diagnosis
+from gradrace.problems.problem import Array
 from gradrace.racing.finishes import Finish, losses_at
 
 
 class Run:
     """One optimizer at one learning rate and seed. Everything is in the user's units."""
 
-    def __init__(self, problem: Problem, finish: Finish) -> None:
-        self._problem, self._finish = problem, finish
+    def __init__(self, diagnosis: Diagnosis, finish: Finish) -> None:
+        self._diagnosis, self._problem, self._finish = diagnosis, diagnosis.problem, finish
         self.optimizer: str = finish.entrant.rule.name
         self.label: str = finish.entrant.label
         self.lr: float = finish.rate
@@ -40,15 +40,17 @@ class Run:
 
     @property
     def verdict(self) -> str:
-        return "diverged" if self._finish.diverged else "undecided"
+        """minimum, saddle, unbounded, diverged, oscillating, slow or undecided."""
+        return self._diagnosis.verdict(self._finish).name
 
     @property
     def reason(self) -> str:
-        if not self._finish.diverged:
-            return f"It ended at a loss of {self.loss:.6g}, which was not checked to be a minimum."
-        if math.isfinite(self.loss):
-            return f"The loss rose from {self._problem.start_loss:.6g} to {self.loss:.3g}."
-        return f"It overflowed or left the domain after {self.steps:,} steps."
+        return self._diagnosis.verdict(self._finish).reason
+
+    @property
+    def gap(self) -> float | None:
+        """How far the loss lies above the optimum, or above the local minimum that it is near."""
+        return self._diagnosis.verdict(self._finish).gap
 
     @cached_property
     def params(self) -> Array:
@@ -75,7 +77,7 @@ class Run:
     def to_dict(self, with_params: bool = True) -> dict[str, Any]:
         names = (
             *("optimizer", "label", "lr", "settings", "batch_size", "seed", "steps", "epochs"),
-            *("loss", "validation_loss", "accuracy", "verdict", "reason"),
+            *("loss", "validation_loss", "accuracy", "verdict", "reason", "gap"),
         )
         params = {"params": self.params.tolist()} if with_params else {}
         return {name: getattr(self, name) for name in names} | params

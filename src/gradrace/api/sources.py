@@ -9,7 +9,8 @@ from typing import Any
 
 from gradrace.api.data import data_problem, read_examples
 from gradrace.api.formulas import formula_problem
-from gradrace.api.options import DataOptions, FileOptions, FormulaOptions
+from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
+from gradrace.api.python_functions import python_function
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.problems.problem import Problem
 from gradrace.problems.supervised import Examples
@@ -26,18 +27,24 @@ _VARIABLES_ONLY = re.compile(r"([^\W\d]|[xyz]+|([xyz]_?\d+)+)")
 def resolve(
     source: Any,
     formula: FormulaOptions,
+    function: FunctionOptions,
     file: FileOptions,
     data: DataOptions,
     seed: int,
     notes: list[str],
 ) -> Problem:
+    if callable(source):
+        for options in (replace(formula, start=None), file, data):
+            options.refuse_for("a Python function")
+        return python_function(source, formula.start, function.jac, function.args)
+    function.refuse_for("anything but a Python function")
     if isinstance(source, tuple | list) and len(source) == 2:
         formula.refuse_for("arrays")
         file.refuse_for("arrays")
         return data_problem(Examples.from_arrays(*source), file, data, seed, notes)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
-            "the problem must be a formula, a built-in name, a path or a pair (X, y), "
+            "the problem must be a formula, a built-in name, a path, a function or a pair (X, y), "
             f"not {type(source).__name__}."
         )
     text = os.fspath(source).strip()

@@ -30,7 +30,7 @@ def list_command(
 
 
 def _typed(value: object) -> str:
-    from gradrace.api.layout import number
+    from gradrace.results.wording import number
 
     return number(value, 4) if isinstance(value, float) else str(value).lower()
 
@@ -40,6 +40,7 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
     from gradrace.rules.catalog import RULES
     from gradrace.rules.rule import Rule
     from gradrace.rules.schedules import SCHEDULES, Schedule
+    from gradrace.rules.yardsticks import YARDSTICKS
 
     def entry(kind: Any, base: Any) -> dict[str, Any]:
         own = {k: v for k, v in kind.defaults().items() if (k, v) not in base.defaults().items()}
@@ -47,6 +48,7 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
 
     return {
         "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
+        "yardsticks": {name: entry(rule, Rule) for name, rule in YARDSTICKS.items()},
         "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
         "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},
         "tables": {name: {"about": t.about, "task": t.task} for name, t in TABLES.items()},

@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,11 @@ class Call:
 
     def __call__(self, index: int = 0) -> None:
         """Runs without the interpreter lock."""
-        _ENTRY(self.address)(self.record.ctypes.data, index)
+        self._entry(index)
+
+    @cached_property
+    def _entry(self) -> Callable[[int], None]:
+        return partial(_ENTRY(self.address), self.record.ctypes.data)
 
 
 Callee = Callable[[Term], None]

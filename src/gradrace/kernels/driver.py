@@ -10,7 +10,7 @@ def drive(
     until: Num,
     lanes: int,
     *,
-    gradient: Callee,
+    gradient: Callee | None,
     update: Callee,
     report: Callee,
     grads: Pointer,
@@ -28,11 +28,12 @@ def drive(
 
     A problem signals that a run has broken by a last gradient entry that is not finite. `taken`
     counts each run's steps before that. At each of the `marks`, which end in one that is never
-    reached, the positions go to `path`, an array of (marks, size, path_width).
+    reached, the positions go to `path`, an array of (marks, size, path_width), and `step[1]`
+    counts them. Without `gradient`, the caller has filled `grads` for a single step.
     """
-    mark = Variable(k.integer(0))
     for t in k.range(step[0] + 1, until + 1):
-        gradient(t)
+        if gradient:
+            gradient(t)
         k.return_if(stop.is_set())
         alive = Variable(k.constant(0, INT, lanes))
         for pack in k.range(0, packs):
@@ -44,11 +45,11 @@ def drive(
         k.return_if(alive.value.sum() == 0)
         update(t)
         step[0] = t
-        with k.when((marks[mark.value] == t) | (t == until)):
+        with k.when((marks[step[1]] == t) | (t == until)):
             report(t)
-        with k.when(marks[mark.value] == t):
+        with k.when(marks[step[1]] == t):
             for pack in k.range(0, packs):
                 for index in k.range(0, size):
                     position = positions.load((pack * size + index) * lanes, lanes)
-                    path[(mark.value * size + index) * path_width + pack * lanes] = position
-            mark.value += 1
+                    path[(step[1] * size + index) * path_width + pack * lanes] = position
+            step[1] += 1

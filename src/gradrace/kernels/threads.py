@@ -51,3 +51,15 @@ def run_all(
     finally:
         stop[0] = 1
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def run_in_turn(
+    tasks: Sequence[Callable[[StopFlag], T]], on_wait: Callable[[], None] | None = None
+) -> list[T]:
+    """On the calling thread, for tasks that call a user's code."""
+    results = []
+    for task in tasks:
+        results.append(task(np.zeros(1, np.int64)))
+        if on_wait:
+            on_wait()
+    return results

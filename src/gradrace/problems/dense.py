@@ -109,12 +109,27 @@ class DenseRows:
     def sample(self, most: int) -> tuple[Array, Array]:
         """Evenly spaced rows and their targets, scaled, with a last column of ones."""
         picked = np.linspace(0, self.count - 1, min(most, self.count)).astype(np.int64)
+        return self.scaled(picked)
+
+    def scaled(self, picked: Array | slice) -> tuple[Array, Array]:
+        """Some of the rows in use and their targets, in float64, with a last column of ones."""
         rows, scaling = picked if self.subset is None else self.subset[picked], self.scaling
-        scaled = (self.features[rows].astype(np.float64) - scaling.centres) * scaling.factors
-        targets = (
-            self.targets[rows].astype(np.float64) - scaling.target_centre
-        ) * scaling.target_factor
-        return np.column_stack([scaled, np.ones(len(rows))]), targets
+        raw = self.features[rows]
+        scaled = np.ones((len(raw), self.columns + 1))
+        np.subtract(raw, scaling.centres, out=scaled[:, :-1])
+        scaled *= np.append(scaling.factors, 1.0)
+        targets = self.targets[rows].astype(np.float64) - scaling.target_centre
+        return scaled, targets * scaling.target_factor
+
+    def standardised(self, moments: tuple[Array, Array], with_target: bool) -> DenseRows:
+        dtype = np.float32 if self.features.dtype == np.float32 else np.float64
+        scaling = Scaling(*_standardising(*moments, dtype))
+        if with_target:
+            targets = self.used_targets()
+            centre, spread = targets.mean(dtype=np.float64), targets.std(dtype=np.float64)
+            factor = 1 / float(spread or 1)
+            scaling = replace(scaling, target_centre=float(centre), target_factor=factor)
+        return replace(self, scaling=scaling)
 
     def fingerprint(self) -> int:
         """Changes when the user edits the arrays wholesale, as by scaling them in place."""
@@ -122,7 +137,7 @@ class DenseRows:
         return zlib.crc32(self.features[::every].tobytes() + self.targets[::every].tobytes())
 
 
-def standardising(means: Array, spreads: Array, dtype: Any) -> tuple[Array, Array]:
+def _standardising(means: Array, spreads: Array, dtype: Any) -> tuple[Array, Array]:
     """Centres and factors, rounded to the training precision so that every path uses the same."""
     varies = spreads > np.maximum(_ROUNDING * np.abs(means), np.finfo(dtype).tiny)
     factors = np.divide(1, spreads, out=np.zeros_like(spreads), where=varies)

@@ -1,6 +1,5 @@
 """A typed formula as a problem."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,43 +10,41 @@ from gradrace.kernels.call import Call, bind
 from gradrace.kernels.formula import formula_gradient
 from gradrace.kernels.tape import Tape
 from gradrace.kernels.threads import StopFlag
+from gradrace.problems.function import Function
 from gradrace.problems.notation.parser import Formula
-from gradrace.problems.problem import Array, Problem, Sampling, Scale
-from gradrace.results.errors import InputError
+from gradrace.problems.problem import Array, Sampling
 from gradrace.tracing.derivatives import gradient
+from gradrace.tracing.intervals import Enclosure, Interval, enclose
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Value, lift, variable
 
-_BLOW_UP = 1e3
-_SAME_LOSS = 1e-9
 _MOST_COMPILED_INSTRUCTIONS = 1000
 
 
-class FormulaProblem(Problem):
-    working_share = 1e-3
+class FormulaProblem(Function):
+    """Its programs name their inputs and outputs by position, so that formulas share kernels."""
 
     def __init__(self, formula: Formula, start: Sequence[float], noise: float = 0.0) -> None:
         self.formula, self.noise = formula, noise
-        self.dtype, self.start = np.dtype(np.float64), np.array(start, np.float64)
-        # Named by position, formulas that differ only in their letters share a kernel.
-        inputs = [variable(str(place)) for place in range(len(self.start))]
-        value = Program.record({"value": formula.value}).run(
-            dict(zip(formula.variables, inputs, strict=True)),
+        self._inputs = [variable(str(place)) for place in range(len(start))]
+        self.value = Program.record({"value": formula.value}).run(
+            dict(zip(formula.variables, self._inputs, strict=True)),
             lambda op, *args: Value(op, args),
             lift,
         )["value"]
-        slopes = gradient(value, inputs)
+        self._slopes = gradient(self.value, self._inputs)
+        self.value_program = _record([self.value])
         # log(x) has a finite slope outside its domain, so the value must signal the break.
-        slopes[-1] = slopes[-1] + 0.0 * value
-        self._value = Program.record({"value": value})
-        self._slopes = Program.record({str(place): slope for place, slope in enumerate(slopes)})
-        long = len(self._slopes.instructions) > _MOST_COMPILED_INSTRUCTIONS
-        self._tape = Tape.of(self._slopes, len(inputs)) if long else None
-        self.start_loss = float(self.evaluate(self.start[:, None])[0])
-        self.start_gradient = self.gradient(self.start[:, None])[:, 0]
-        self._check_start()
-        self._reach = max(float(np.abs(self.start).max()), 1.0)
-        self.ceiling = self.start_loss + _BLOW_UP * self._relief()
+        self.slope_program = _record([*self._slopes[:-1], self._slopes[-1] + 0.0 * self.value])
+        long = len(self.slope_program.instructions) > _MOST_COMPILED_INSTRUCTIONS
+        self._tape = Tape.of(self.slope_program, len(start)) if long else None
+        super().__init__(list(formula.variables), start)
+
+    @cached_property
+    def curvature_program(self) -> Program:
+        """The Hessian times a vector, whose entries are the inputs v0, v1, ..."""
+        terms = (variable(f"v{place}") * slope for place, slope in enumerate(self._slopes))
+        return _record(gradient(sum(terms, lift(0.0)), self._inputs))
 
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
@@ -55,7 +52,7 @@ class FormulaProblem(Problem):
         packs, size, lanes = params.shape
         return bind(
             formula_gradient,
-            self._tape.operations if self._tape else self._slopes,
+            self._tape.operations if self._tape else self.slope_program,
             lanes,
             tape=self._tape.arguments(lanes) if self._tape else {},
             params=params,
@@ -68,67 +65,66 @@ class FormulaProblem(Problem):
         )
 
     def evaluate(self, points: Array) -> Array:
-        return np.array(_run(self._value, points)[0])
+        return np.array(_run(self.value_program, _named(points), points.shape[1:])[0])
 
     def gradient(self, points: Array) -> Array:
-        return _run(self._slopes, points)
+        return _run(self.slope_program, _named(points), points.shape[1:])
 
-    def is_stochastic(self, batch_size: int | None) -> bool:
-        return bool(self.noise and batch_size)
+    def hessians(self, points: Array) -> Array:
+        inputs = _named(points) | _named(np.eye(len(points))[..., None], "v")
+        return _run(self.curvature_program, inputs, points.shape).transpose(2, 0, 1)
 
-    def scale(self, batch_size: int | None) -> Scale:
-        steepest = float(np.abs(self.start_gradient).max())
-        if self.is_stochastic(batch_size) and self.noise > steepest:
-            return Scale(self.noise, self._reach)
-        return Scale(steepest or 1.0, self._line_minimum)
+    def slope_bounds(self, points: Array) -> Interval:
+        return bounds(self.slope_program, Interval.around(points))
 
-    def tolerance(self, loss: float) -> float:
-        # Tied to the descent, it survives rescaling; capped, it survives a very high start.
-        descent = max(self.start_loss - loss, 0.0)
-        return _SAME_LOSS * min(descent, max(abs(loss), 1.0)) + 4 * math.ulp(loss)
+    def curvature_bounds(self, points: Array, radii: Array) -> Interval:
+        box = Interval.around(points, radii)
+        units = _named_bounds(Interval.around(np.eye(len(points))[..., None]), "v")
+        results = enclose(self.curvature_program, _named_bounds(box) | units).results
+        smooth = self.enclosure(box).smooth
+        ends = _stacked_bounds(results, points.shape)
+        return Interval(*(np.where(smooth, end, np.nan).transpose(2, 0, 1) for end in ends))
+
+    def enclosure(self, box: Interval) -> Enclosure:
+        """Of the value. Where that is not known, the function counts as not continuous."""
+        results, continuous, smooth = enclose(self.value_program, _named_bounds(box))
+        known = ~np.isnan(results["0"].low) & ~np.isnan(results["0"].high)
+        return Enclosure(results, continuous & known, smooth & known)
 
     def summary(self) -> dict[str, Any]:
         return {
             "kind": "formula",
             "formula": self.formula.text,
-            "variables": list(self.formula.variables),
+            "variables": self.variables,
             "start": self.start.tolist(),
             "noise": self.noise,
         }
 
-    @cached_property
-    def _line_minimum(self) -> float:
-        """How far downhill from the start the formula first stops falling."""
-        steepest = np.abs(self.start_gradient).max()
-        if not steepest:
-            return self._reach
-        downhill = -self.start_gradient[:, None] / steepest
-        distances = self._reach * 2.0 ** np.arange(-40, 40)
-        slopes = self.gradient(self.start[:, None] + downhill * distances)
-        with np.errstate(all="ignore"):
-            along = (slopes * downhill).sum(axis=0)
-        stopped = ~(along < 0) & (along != -np.inf)
-        return float(distances[stopped.argmax()]) if stopped.any() else self._reach
 
-    def _relief(self) -> float:
-        """How much the formula varies around its start."""
-        directions = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.start), 8))
-        around = self.evaluate(self.start[:, None] + self._reach * directions)
-        with np.errstate(all="ignore"):
-            changes = np.abs(around - self.start_loss)
-        return float(max(abs(self.start_loss), changes[np.isfinite(changes)].max(initial=0.0)))
-
-    def _check_start(self) -> None:
-        if math.isfinite(self.start_loss) and np.isfinite(self.start_gradient).all():
-            return
-        shown = [f"{n}={v:g}" for n, v in zip(self.formula.variables, self.start, strict=True)][:8]
-        what = "has no finite gradient" if math.isfinite(self.start_loss) else "has no finite value"
-        raise InputError(
-            f"the formula {what} at the start ({', '.join(shown)}). "
-            "Give a --start inside its domain."
-        )
+def bounds(program: Program, box: Interval) -> Interval:
+    """The program's outputs over each box."""
+    return _stacked_bounds(enclose(program, _named_bounds(box)).results, box.low.shape[1:])
 
 
-def _run(program: Program, points: Array) -> Array:
-    results = program.run_numpy({name: points[int(name)] for name in program.inputs})
-    return np.stack([np.broadcast_to(result, points.shape[1:]) for result in results.values()])
+def _record(values: Sequence[Value]) -> Program:
+    return Program.record(_named(values))
+
+
+def _named(rows: Any, prefix: str = "") -> dict[str, Any]:
+    return {f"{prefix}{place}": row for place, row in enumerate(rows)}
+
+
+def _named_bounds(box: Interval, prefix: str = "") -> dict[str, Interval]:
+    return _named(map(Interval, *box), prefix)
+
+
+def _stacked(results: Any, shape: tuple[int, ...]) -> Array:
+    return np.stack([np.broadcast_to(result, shape) for result in results])
+
+
+def _stacked_bounds(results: dict[str, Interval], shape: tuple[int, ...]) -> Interval:
+    return Interval(*(_stacked(ends, shape) for ends in zip(*results.values(), strict=True)))
+
+
+def _run(program: Program, inputs: dict[str, Any], shape: tuple[int, ...]) -> Array:
+    return _stacked(program.run_numpy(inputs).values(), shape)

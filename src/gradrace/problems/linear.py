@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from gradrace.kernels.rows import BLOCK_ROWS
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.dense import DenseRows
 from gradrace.problems.losses import Loss
+from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array, Problem, Sampling, Scale, Scores
 from gradrace.results.errors import InputError
 
@@ -37,7 +39,8 @@ class LinearProblem(Problem):
         classes: Sequence[Any] | None,
         labels: dict[str, Any],
     ) -> None:
-        self.training, self.held_out, self.loss, self.l2 = training, held_out, loss, l2
+        self.training, self.loss, self.l2 = training, loss, l2
+        self.held_out = held_out and replace(held_out, scaling=training.scaling)
         self.classes, self.labels = classes, labels
         self.outputs = len(classes) if classes and loss.row is None else 1
         single = training.features.dtype == np.float32
@@ -67,6 +70,33 @@ class LinearProblem(Problem):
 
     def evaluate(self, points: Array) -> Array:
         return self.scores(points).loss
+
+    def value_and_gradient(self, point: Array) -> tuple[float, Array]:
+        value, gradient = self.objective.at(point.reshape(self.outputs, -1))
+        return value, gradient.ravel()
+
+    def hessians(self, points: Array) -> Array:
+        return np.array([self.objective.hessian(p.reshape(self.outputs, -1)) for p in points.T])
+
+    @cached_property
+    def objective(self) -> Objective:
+        self._check_unchanged()
+        penalties = np.append(np.full(self.training.columns, self.l2), 0.0)
+        return Objective(self.training, self.loss, self.outputs, penalties)
+
+    @cached_property
+    def standard_objective(self) -> Objective:
+        """The same objective on standardised columns, where it can be solved accurately."""
+        if self.labels["scaled"]:
+            return self.objective
+        rows = self.training.standardised(self.training.moments(), with_target=False)
+        penalties = self.objective.penalties * np.append(rows.scaling.factors, 0.0) ** 2
+        return Objective(rows, self.loss, self.outputs, penalties)
+
+    def with_scaling(self) -> "LinearProblem":
+        rows = self.training.standardised(self.training.moments(), with_target=not self.classes)
+        labels = {**self.labels, "scaled": True}
+        return LinearProblem(rows, self.held_out, self.loss, self.l2, self.classes, labels)
 
     def scores(self, points: Array) -> Scores:
         loss, accuracy = self._mean_scores(self.training, points)
@@ -128,9 +158,12 @@ class LinearProblem(Problem):
             "packs": packs,
         }
 
-    def _mean_scores(self, rows: DenseRows, points: Array) -> Scores:
+    def _check_unchanged(self) -> None:
         if self.training.fingerprint() != self._fingerprint:
             raise InputError("the arrays were changed after the race. Race on a copy to keep them.")
+
+    def _mean_scores(self, rows: DenseRows, points: Array) -> Scores:
+        self._check_unchanged()
         # Always in full lanes, so that a point's loss does not depend on its company.
         width = lanes.full_lanes(np.float64)
         groups = lanes.packings(

@@ -3,10 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from gradrace.tracing.functions import exp, log1p, maximum, where
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Operand, Value, variable
+
+
+class Row(NamedTuple):
+    """One row's loss, its first two derivatives in the score, and whether its class is right."""
+
+    value: Operand
+    slope: Operand
+    bend: Operand
+    correct: Operand = 0
 
 
 @dataclass(frozen=True)
@@ -15,26 +25,27 @@ class Loss:
     task: str
     # The second derivative in the score, at its largest.
     curvature: float
-    # The value, slope and right guess of one row. Softmax has a kernel of its own.
-    row: Callable[[Value, Value], tuple[Operand, Operand, Operand]] | None
+    # Softmax couples the outputs, and so has code of its own.
+    row: Callable[[Value, Value], Row] | None
 
     @cached_property
     def program(self) -> Program | None:
         if self.row is None:
             return None
-        results = self.row(variable("score"), variable("target"))
-        return Program.record(dict(zip(("value", "slope", "correct"), results, strict=True)))
+        return Program.record(self.row(variable("score"), variable("target"))._asdict())
 
 
-def _squared(score: Value, target: Value) -> tuple[Operand, Operand, Operand]:
-    return (score - target) ** 2, 2 * (score - target), 0
+def _squared(score: Value, target: Value) -> Row:
+    return Row((score - target) ** 2, 2 * (score - target), 2)
 
 
-def _logistic(score: Value, target: Value) -> tuple[Operand, Operand, Operand]:
+def _logistic(score: Value, target: Value) -> Row:
     away = 1 - 2 * target
     error, odds = score * away, exp(-abs(score))
     slope = away * where(error > 0, 1, odds) / (1 + odds)
-    return maximum(error, 0) + log1p(odds), slope, (score > 0) == target
+    return Row(
+        maximum(error, 0) + log1p(odds), slope, odds / (1 + odds) ** 2, (score > 0) == target
+    )
 
 
 LOSSES = {

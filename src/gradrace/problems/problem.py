@@ -1,6 +1,7 @@
 """What a race needs from a problem."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +34,14 @@ class Scores(NamedTuple):
     accuracy: Array | None = None
 
 
+class PythonStep(NamedTuple):
+    """For a problem whose gradient is Python code: what to do before and after each update."""
+
+    fill_gradient: Callable[[], None]
+    # Takes the positions.
+    after_update: Callable[[Array], None]
+
+
 class Problem(ABC):
     """Points are arrays of (parameters, runs), in the units that training uses."""
 
@@ -45,16 +54,30 @@ class Problem(ABC):
     working_share: float
     # 0 for a problem without data.
     rows: int = 0
+    # Its runs take turns on the caller's thread.
+    in_python: bool = False
 
     @abstractmethod
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
-    ) -> Call:
+    ) -> Call | PythonStep:
         """A kernel that fills `grads` for a given step. Both are (packs, parameters, lanes)."""
 
     @abstractmethod
     def evaluate(self, points: Array) -> Array:
         """The whole objective at each point, in float64 and in the user's units."""
+
+    @abstractmethod
+    def value_and_gradient(self, point: Array) -> tuple[float, Array]:
+        """Of the whole objective, in float64 and in the units of training."""
+
+    @abstractmethod
+    def hessians(self, points: Array) -> Array:
+        """(points, parameters, parameters), in the units of training."""
+
+    def confine(self, points: Array) -> Array:
+        """The nearest points that are allowed."""
+        return points
 
     def scores(self, points: Array) -> Scores:
         """The objective, and the accuracy where there are classes."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradrace.problems.arrays import LARGEST_VALUE, as_features, as_targets, check_finite
-from gradrace.problems.dense import DenseRows, Scaling, standardising
+from gradrace.problems.dense import DenseRows, Scaling
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.problem import Array
@@ -45,20 +45,11 @@ def linear_problem(examples: Examples, options: ModelOptions) -> LinearProblem:
     classes = _classes(examples, options)
     loss = _loss(options.loss, classes)
     training, held_out = _divide(examples, classes, options)
-    means, spreads = _checked_moments(training, examples.columns)
+    moments = _checked_moments(training, examples.columns)
     if held_out:
         _checked_moments(held_out, examples.columns)
     if options.scale:
-        dtype = np.float32 if examples.features.dtype == np.float32 else np.float64
-        scaling = Scaling(*standardising(means, spreads, dtype))
-        if not classes:
-            targets = training.used_targets()
-            centre, spread = targets.mean(dtype=np.float64), targets.std(dtype=np.float64)
-            scaling = replace(
-                scaling, target_centre=float(centre), target_factor=1 / float(spread or 1)
-            )
-        training = replace(training, scaling=scaling)
-        held_out = held_out and replace(held_out, scaling=scaling)
+        training = training.standardised(moments, with_target=not classes)
     l2 = options.l2 if options.l2 is not None else _CLASSIFICATION_L2 if classes else 0.0
     labels = {
         "columns": list(examples.columns),

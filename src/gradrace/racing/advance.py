@@ -9,10 +9,12 @@ import numpy as np
 from gradrace.kernels import lanes
 from gradrace.kernels.call import bind
 from gradrace.kernels.driver import drive
-from gradrace.kernels.threads import StopFlag, run_all, thread_count
+from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
 from gradrace.kernels.update import report, update
-from gradrace.problems.problem import Array, Problem
+from gradrace.problems.problem import Array, Problem, PythonStep
 from gradrace.racing.runs import Runs
+from gradrace.racing.yardsticks import advance_yardstick
+from gradrace.rules.yardsticks import Yardstick
 
 # Runs that share a pass over the data should keep their parameters in the processor's cache.
 _BYTES_IN_CACHE = 2**16
@@ -31,12 +33,17 @@ def advance(
     goals = until or [runs.recipe.budget for runs in groups]
     current = list(groups)
     while moving := [place for place, runs in enumerate(current) if runs.step < goals[place]]:
+        if measuring := [p for p in moving if isinstance(current[p].recipe.rule, Yardstick)]:
+            for place in measuring:
+                current[place] = advance_yardstick(problem, current[place], goals[place])
+            continue
         share = -(-thread_count() // len(moving))
         legs = [_Leg(problem, current[place], goals[place], share) for place in moving]
         # Those with the most steps go first, so that no core is left with a long tail.
         by_length = sorted(legs, key=lambda leg: leg.before.step - leg.until)
         tasks = [partial(leg.run, index) for leg in by_length for index in range(len(leg.packings))]
-        run_all(tasks, progress and partial(_show, progress, legs))
+        run = run_in_turn if problem.in_python else run_all
+        run(tasks, progress and partial(_show, progress, legs))
         for place, leg in zip(moving, legs, strict=True):
             current[place] = leg.result()
     return current
@@ -56,12 +63,13 @@ class _Leg:
         self.marks = ahead if recipe.keeps_path else ahead[:0]
 
         size, count = before.params.shape
-        self.lanes = lanes.lanes_for(count, problem.dtype)
+        self.lanes = 1 if problem.in_python else lanes.lanes_for(count, problem.dtype)
         packs = -(-count // self.lanes)
         most = _BYTES_IN_CACHE // (size * self.lanes * problem.dtype.itemsize)
         self.packings = lanes.packings(count, self.lanes, min(most, -(-packs // threads)))
         # Each task's step has a cache line to itself.
-        self.steps = np.full((len(self.packings), 16), before.step, np.int64)
+        self.steps = np.zeros((len(self.packings), 16), np.int64)
+        self.steps[:, 0] = before.step
         self.path = np.empty((len(self.marks), size, packs * self.lanes), problem.dtype)
         self.after = before.select(np.arange(count))
 
@@ -84,10 +92,11 @@ class _Leg:
             "rates": rates,
             **shape,
         }
-        bind(
+        gradient = self.problem.bind_gradient(params, grads, recipe.sampling, stop)
+        drive_until = bind(
             drive,
             self.lanes,
-            gradient=self.problem.bind_gradient(params, grads, recipe.sampling, stop),
+            gradient=None if isinstance(gradient, PythonStep) else gradient,
             update=bind(update, step.update, self.lanes, **inputs),
             report=bind(report, step.position, self.lanes, **inputs, positions=positions),
             grads=grads,
@@ -99,8 +108,18 @@ class _Leg:
             path=self.path[..., packing.first :],
             path_width=self.path.shape[-1],
             stop=stop,
-        )(self.until)
-        self.steps[index] = self.until
+        )
+        if isinstance(gradient, PythonStep):
+            with np.errstate(all="ignore"):
+                for t in range(before.step + 1, self.until + 1):
+                    gradient.fill_gradient()
+                    drive_until(t)
+                    if self.steps[index, 0] < t:
+                        break
+                    gradient.after_update(positions)
+        else:
+            drive_until(self.until)
+        self.steps[index, 0] = self.until
         packing.unpack(params, after.params)
         packing.unpack(positions, after.positions)
         packing.unpack(taken, after.taken[None])
@@ -115,7 +134,7 @@ class _Leg:
         broken = after.taken < self.until
         for array in (after.params, after.positions, *after.state.values(), *after.carry.values()):
             array[..., broken] = np.nan
-        recorded = self.path[..., : len(after)]
+        recorded = self.problem.confine(self.path[..., : len(after)])
         for run in np.flatnonzero(broken):
             recorded[self.marks > after.taken[run], :, run] = np.nan
         if not recipe.keeps_path:

@@ -11,6 +11,7 @@ MOST_MARKS = 400
 _FEWEST_MARKS = 32
 _PATH_BYTES = 48 * 2**20
 _FORMULA_STEPS = 10_000
+_PYTHON_STEPS = 1000
 # Rows times parameters, and the epochs that a table up to that size gets by default.
 _EPOCHS_BY_SIZE = ((1e4, 1000), (1.5e6, 100), (1e7, 20), (np.inf, 5))
 
@@ -23,7 +24,7 @@ class Budget:
     @classmethod
     def default(cls, problem: Problem) -> "Budget":
         if not problem.rows:
-            return cls(_FORMULA_STEPS, "steps")
+            return cls(_PYTHON_STEPS if problem.in_python else _FORMULA_STEPS, "steps")
         size = problem.rows * len(problem.start)
         return cls(next(epochs for most, epochs in _EPOCHS_BY_SIZE if size <= most), "epochs")
 

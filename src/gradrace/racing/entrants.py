@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from gradrace.problems.problem import Problem
+from gradrace.racing.yardsticks import MOST_NEWTON_PARAMETERS
 from gradrace.results.errors import InputError
 from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_rule
 from gradrace.rules.classic import GD, MBGD, SGD
 from gradrace.rules.rule import Rule, checked_rate
 from gradrace.rules.settings import to_whole_number
 from gradrace.rules.spec import parse_spec
+from gradrace.rules.yardsticks import YARDSTICKS, Newton
 
 OptimizerSpec: TypeAlias = str | Rule | type[Rule]
 
@@ -80,9 +82,11 @@ def _entrant(problem: Problem, spec: Any, shared: Shared) -> Entrant:
     keys: dict[str, Any] = {}
     if isinstance(spec, str):
         name, keys = parse_spec(spec)
-        spec = find_rule(name)
+        spec = find_rule(name, RULES | YARDSTICKS)
     shown = dict(keys)
     label, lr, batch_size = (keys.pop(key, None) for key in ("label", "lr", "batch_size"))
+    if spec in YARDSTICKS.values():
+        return _yardstick(problem, spec(**keys), shown, shared.lr)
     if isinstance(spec, type) and issubclass(spec, Rule):
         if shared.schedule is not None:
             keys.setdefault("schedule", shared.schedule)
@@ -90,18 +94,31 @@ def _entrant(problem: Problem, spec: Any, shared: Shared) -> Entrant:
     elif isinstance(spec, Rule):
         rule, shown = copy.copy(spec), spec.description()
         if shared.schedule is not None and "schedule" not in shown:
-            rule.schedule = Rule(
-                schedule=shared.schedule, **rule.schedule.changed_settings()
-            ).schedule
+            rule = rule.with_schedule(shared.schedule)
     else:
         raise InputError(f"an optimizer is a name or a gradrace.Rule, not {spec!r}.")
     lr = next((given for given in (lr, rule.lr, shared.lr) if given is not None), None)
     return Entrant(
-        label or ":".join([rule.name, *(f"{key}={value}" for key, value in shown.items())]),
+        label or spec_text(rule, shown),
         rule,
         _batch_size(problem, rule, batch_size, shared.batch_size),
         None if lr is None else _rates(lr),
     )
+
+
+def spec_text(rule: Rule, keys: dict[str, Any]) -> str:
+    return ":".join([rule.name, *(f"{key}={value}" for key, value in keys.items())])
+
+
+def _yardstick(problem: Problem, rule: Rule, keys: dict[str, Any], shared_lr: Any) -> Entrant:
+    has_rate = isinstance(rule, Newton)
+    for key in sorted(keys.keys() - ({"label", "lr"} if has_rate else {"label"})):
+        raise InputError(f"{rule.name} has no setting {key!r}.")
+    if has_rate and len(problem.start) > MOST_NEWTON_PARAMETERS:
+        raise InputError(f"newton takes at most {MOST_NEWTON_PARAMETERS:,} parameters. Use lbfgs.")
+    lr = keys.get("lr", shared_lr) if has_rate else None
+    label = keys.get("label") or spec_text(rule, keys)
+    return Entrant(label, rule, None, _rates(1 if lr is None else lr))
 
 
 def _rates(given: Any) -> tuple[float, ...]:

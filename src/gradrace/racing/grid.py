@@ -16,6 +16,7 @@ _ROUND = (1, 2, 5)
 _PROBE_STEPS = 30
 # The highest rate steps this many times further than the problem's safe distance.
 _OVERSHOOT = 30.0
+_MODERATE = 0.03
 _RUNGS = range(-290 * len(_ROUND), 290 * len(_ROUND))
 
 
@@ -48,6 +49,11 @@ def _stride(step: Step, gradient: float) -> float:
 def first_grid(step: Step, scale: Scale) -> list[float]:
     top = _rung(_OVERSHOOT * scale.distance / _stride(step, scale.gradient))
     return [_rate(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
+
+
+def moderate_rate(step: Step, scale: Scale) -> float:
+    """Steps that are short beside the problem's own scale, for a rate that is not tuned."""
+    return _rate(_rung(_MODERATE * scale.distance / _stride(step, scale.gradient)))
 
 
 def at_edge(rates: Sequence[float], best: float | None) -> bool:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -59,9 +59,9 @@ class Judge:
     budget: Budget
     measure: str
 
-    def standings(self, runs: Sequence[Finish]) -> list[Standing]:
+    def standings(self, runs: Sequence[Finish], barred: Container[Finish] = ()) -> list[Standing]:
         """Best first. Equal losses are told apart by work, and the rest by their score."""
-        trials = self._trials(runs)
+        trials = self._trials(runs, barred)
         lowest = {entrant: min(trial.score for trial in own) for entrant, own in trials.items()}
         goals = self._goals(lowest)
         reached = {
@@ -82,12 +82,20 @@ class Judge:
         ranked[1:] = [replace(other, tied=_overlap(ranked[0], other)) for other in ranked[1:]]
         return ranked + [Standing(e, None, None, None) for e in trials if e not in goals]
 
-    def _trials(self, runs: Sequence[Finish]) -> dict[Entrant, list[Trial]]:
+    def unranked(self, runs: Sequence[Finish]) -> list[Standing]:
+        """Each entrant at its middle rate, for a function on which a lower loss means nothing."""
+        middles = {e: _middle_first(own)[0] for e, own in self._trials(runs, ()).items()}
+        return [Standing(entrant, trial, None, None) for entrant, trial in middles.items()]
+
+    def _trials(
+        self, runs: Sequence[Finish], barred: Container[Finish]
+    ) -> dict[Entrant, list[Trial]]:
         """Each entrant's trials by rising rate."""
 
         def score(run: Finish) -> float:
             value = MEASURES[self.measure](run)
-            return math.inf if run.diverged or value is None or math.isnan(value) else value
+            failed = run.diverged or run in barred
+            return math.inf if failed or value is None or math.isnan(value) else value
 
         seeds: dict[Entrant, dict[float, list[Finish]]] = defaultdict(lambda: defaultdict(list))
         for run in sorted(runs, key=score):

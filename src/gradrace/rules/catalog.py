@@ -1,5 +1,6 @@
 """The built-in rules by name."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gradrace.results.errors import InputError, suggest
@@ -26,10 +27,10 @@ _OTHER_RULES: tuple[type[Rule], ...] = (AdamW, AMSGrad, RAdam, Lion)
 RULES = {rule.name: rule for rule in DEFAULT_RULES + _OTHER_RULES}
 
 
-def find_rule(name: str) -> type[Rule]:
-    if name.lower() not in RULES:
-        raise InputError(f"unknown optimizer {name!r}. {suggest(name, RULES)}")
-    return RULES[name.lower()]
+def find_rule(name: str, among: Mapping[str, type[Rule]] = RULES) -> type[Rule]:
+    if name.lower() not in among:
+        raise InputError(f"unknown optimizer {name!r}. {suggest(name, among)}")
+    return among[name.lower()]
 
 
 def optimizer(name: str, /, **settings: Any) -> Rule:

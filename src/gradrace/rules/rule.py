@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -115,6 +116,12 @@ class Rule(Configurable):
         inputs = self._inputs(array, state, max(state.t, 1))
         reported: FloatArray = self._step().position.run_numpy(inputs, array)["param"]
         return reported
+
+    def with_schedule(self, schedule: str) -> Self:
+        """A copy on another schedule, with the same warm-up."""
+        twin = copy.copy(self)
+        twin.schedule = Rule(schedule=schedule, **self.schedule.changed_settings()).schedule
+        return twin
 
     def __repr__(self) -> str:
         given: dict[str, object] = {} if self.lr is None else {"lr": self.lr}

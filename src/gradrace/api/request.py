@@ -1,0 +1,98 @@
+"""What the user asked for, and the command or the call that asks for it again."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradrace.problems.catalog import TABLES
+from gradrace.results.wording import number
+
+_DEFAULTS = {"seed": 0, "seeds": 1, "scale": True, "args": ()}
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Any
+    options: Mapping[str, Any]
+
+    def changed(self, **options: Any) -> Request:
+        return Request(self.source, {**self.options, **options})
+
+    @property
+    def can_scale(self) -> bool:
+        """Whether leaving out --no-scale would scale the data."""
+        built_in = isinstance(self.source, str) and TABLES.get(self.source.strip().lower())
+        return not self.options["scale"] and (not built_in or built_in.scalable)
+
+    @property
+    def command(self) -> str:
+        """For a shell, or in Python where the race holds something that a shell cannot name."""
+        given = {
+            key: _plain(value)
+            for key, value in self.options.items()
+            if value is not None and not (key in _DEFAULTS and _same(value, _DEFAULTS[key]))
+        }
+        source = _plain(self.source)
+        if isinstance(source, str) and all(map(_can_be_typed, given.items())):
+            words = [word for key, value in given.items() for word in _flag(key, value)]
+            return shlex.join(["gradrace", "race", source.strip(), *words])
+        shown = [f"{key}={_literal(key, value)}" for key, value in given.items()]
+        return f"gradrace.race({', '.join([_literal('problem', source), *shown])})"
+
+
+def _same(value: Any, default: Any) -> bool:
+    return bool(len(value) == 0 if isinstance(value, tuple) else str(value) == str(default))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return list(value) if isinstance(value, range) else value
+
+
+def _can_be_typed(option: tuple[str, Any]) -> bool:
+    value = option[1]
+    values = value.values() if isinstance(value, Mapping) else _items(value)
+    return all(isinstance(_plain(each), str | int | float) for each in values)
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _word(value: Any) -> str:
+    if not isinstance(value := _plain(value), float):
+        return str(value)
+    return next(text for n in (6, 15, 17) if float(text := number(value, n)) == value)
+
+
+def _flag(key: str, value: Any) -> list[str]:
+    if key == "scale":
+        return [] if value else ["--no-scale"]
+    flag = f"--{key.replace('_', '-')}"
+    if key == "optimizer":
+        return [word for spec in _items(value) for word in (flag, spec)]
+    if isinstance(value, Mapping):
+        return [flag, ",".join(f"{name}={_word(each)}" for name, each in value.items())]
+    return [flag, ",".join(map(_word, _items(value)))]
+
+
+def _literal(key: str, value: Any) -> str:
+    if key == "args":
+        return "args"
+    if key in ("problem", "validation") and isinstance(value, tuple | list):
+        return "(X, y)" if key == "problem" else "(X_validation, y_validation)"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_literal('', _plain(each)) for each in value)}]"
+    if callable(value):
+        name = getattr(value, "__name__", "")
+        return name if name.isidentifier() else "jac" if key == "jac" else "fun"
+    return repr(value)

@@ -1,0 +1,167 @@
+"""A race in words."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from gradrace.results.wording import MOST_LISTED, counted, listed, number
+
+if TYPE_CHECKING:
+    from gradrace.api.advice import Advice
+    from gradrace.api.result import Race
+    from gradrace.api.run import Run
+
+_LONGEST_FORMULA_SHOWN = 600
+_MOST_POINTS_SHOWN = 4
+_POOR_CONDITION = 1e3
+_PLURALS = {"minimum": "minima", "maximum": "maxima", "saddle": "saddles"}
+
+
+def opening(race: Race) -> list[str]:
+    about = _data if race.problem["kind"] == "data" else _function
+    return [*about(race.problem), _effort(race), *race.notes]
+
+
+def findings(race: Race) -> list[str]:
+    """What is true of the problem, whichever optimizer runs on it."""
+    problem = race.problem
+    if problem["kind"] == "data":
+        return _optimum(problem)
+    if problem["kind"] != "formula":
+        return []
+    convex = {True: "f is convex. ", False: "f is not convex. ", None: ""}[problem["convex"]]
+    return [convex + _critical_points(problem["critical_points"])]
+
+
+def conclusion(race: Race) -> list[str]:
+    if race.problem.get("unbounded"):
+        lines = ["No winner: f falls without limit, so a lower loss is only a faster fall."]
+        runs = [place.run for place in race.ranking if place.run]
+        resting = [run for run in runs if run.verdict in ("minimum", "saddle")]
+        return lines + [f"{run.label} stopped on the way. {run.reason}" for run in resting[:1]]
+    if not (winner := race.winner):
+        gentlest = min(race.runs, key=lambda run: run.lr)
+        return [f"Every run diverged, even {_named(gentlest)}. {gentlest.reason}"]
+    return [
+        _ranking_rule(race),
+        f"Winner: {_named(winner)}, loss {number(winner.loss, 7)}.",
+        f"Verdict: {winner.verdict}. {winner.reason}",
+        *_luck(race),
+        *_parameters(race.problem, winner),
+    ]
+
+
+def advice(given: Advice) -> str:
+    outcome = "the minimum" if given.verdict == "minimum" else "closer, though not the minimum"
+    changes = " and ".join(given.changes)
+    return f"Advice: {changes}. This was tried, and reached {number(given.loss, 7)}, {outcome}:"
+
+
+def _named(run: Run) -> str:
+    return run.label if run.optimizer == "lbfgs" else f"{run.label} at lr {number(run.lr)}"
+
+
+def _function(problem: dict[str, Any]) -> list[str]:
+    names = problem["variables"]
+    start = f"Start: {listed(names, problem['start'])}"
+    if problem["kind"] == "function":
+        return [f"The Python function {problem['name']}; gradient: {problem['gradient']}.", start]
+    text = problem["formula"]
+    if len(text) > _LONGEST_FORMULA_SHOWN:
+        text = f"{text[:_LONGEST_FORMULA_SHOWN]} ..."
+    lines = [f"f({listed(names)}) = {text}", start]
+    if problem["noise"]:
+        lines.append(f"Gradients carry noise of size {number(problem['noise'])}; gd's is exact.")
+    return lines
+
+
+def _data(problem: dict[str, Any]) -> list[str]:
+    classes, held_out = problem["classes"], problem["validation_rows"]
+    task = f"Classification ({len(classes)} classes)" if classes else "Regression"
+    size = f"{counted(problem['rows'], 'rows')}, {counted(problem['features'], 'features')}"
+    penalty = f", l2 = {number(problem['l2'])}" if problem["l2"] else ""
+    return [
+        f"{task} of {problem['target']}: {size}, {problem['loss']} loss{penalty}."
+        + (f" {held_out:,} more rows are held out." if held_out else ""),
+        "Rates act on scaled data (--no-scale turns that off); results are in your units."
+        if problem["scaled"]
+        else "The data is not scaled.",
+    ]
+
+
+def _effort(race: Race) -> str:
+    ((unit, amount),) = race.budget.items()
+    rates = set(Counter(label for label, _ in {(run.label, run.lr) for run in race.runs}).values())
+    each = f" at {counted(rates.pop(), 'rates')}" if len(rates) == 1 else ""
+    seeds = len({run.seed for run in race.runs})
+    fixed = ("gd", "sgd", "newton", "lbfgs")
+    batches = {run.batch_size for run in race.runs if run.optimizer not in fixed} - {None}
+    diverged = f"; {race.failures:,} of {counted(len(race.runs), 'runs')} diverged"
+    return (
+        f"{counted(len(race.ranking), 'optimizers')}{each}, {counted(amount, unit)} a run"
+        + (f", batches of {batches.pop():,}" if len(batches) == 1 else "")
+        + (f", {seeds} seeds" if seeds > 1 else "")
+        + ("; rates are not tuned." if race.problem.get("unbounded") else f"{diverged}.")
+    )
+
+
+def _optimum(problem: dict[str, Any]) -> list[str]:
+    optimum, condition = problem["optimum"], problem["condition"]
+    known = (
+        "" if optimum is None else f"The optimum, solved for directly, is {number(optimum, 7)}. "
+    )
+    blame = (
+        f": steepest along {listed(problem['steep_columns'])}; "
+        f"flattest along {listed(problem['flat_columns'])}"
+    )
+    return [
+        f"{known}gd is stable below a rate of {number(problem['stable_lr'], 5)}. The condition "
+        f"number is {number(condition, 3)}{blame if condition > _POOR_CONDITION else ''}."
+    ]
+
+
+def _critical_points(points: list[dict[str, Any]]) -> str:
+    if not points:
+        return "No critical point was found in the region visited."
+    if len(points) > _MOST_POINTS_SHOWN or len(points[0]["at"]) > _MOST_POINTS_SHOWN:
+        counts = Counter(point["kind"] for point in points)
+        shown = [f"{n} {_PLURALS.get(kind, kind) if n > 1 else kind}" for kind, n in counts.items()]
+        return f"Critical points found in the region visited: {', '.join(shown)}."
+    shown = [
+        f"{point['kind']} f = {number(point['value'])} at ({', '.join(map(number, point['at']))})"
+        for point in points
+    ]
+    return f"Critical points in the region visited: {'; '.join(shown)}."
+
+
+def _ranking_rule(race: Race) -> str:
+    (unit,) = race.budget
+    if race.rank_by == "loss":
+        rule = f"Ranked by loss, and equal losses by the {unit} they took."
+    else:
+        rows = "held-out" if race.problem["validation_rows"] else "training"
+        rule = f"Ranked by {race.rank_by.removeprefix('validation-')} on the {rows} rows."
+    if len({run.seed for run in race.runs}) > 1:
+        rule += " Each line is the median seed; = marks a tie with the winner, within the noise."
+    return rule
+
+
+def _luck(race: Race) -> list[str]:
+    home = next((group for group in race.groups if group.home), None)
+    if not home or home.holds_winner or not (best := home.ranking[0].run):
+        return []
+    return [
+        "It left the minimum below the start, which says more about its rate than about the "
+        f"optimizer. Of the runs that stayed, {_named(best)} did best."
+    ]
+
+
+def _parameters(problem: dict[str, Any], run: Run) -> list[str]:
+    if problem["kind"] != "data":
+        place = listed(problem["variables"], run.params)
+        return [] if place in run.reason else [f"It ends at {place}."]
+    if run.params.ndim > 1 or len(run.params) > MOST_LISTED:
+        return []
+    positive = f" for class {problem['classes'][1]}" if problem["classes"] else ""
+    return [f"Coefficients{positive}: {listed([*problem['columns'], 'intercept'], run.params)}."]

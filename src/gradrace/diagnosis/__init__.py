@@ -1,0 +1,1 @@
+"""Whether each run reached the minimum, and why not."""

@@ -1,0 +1,174 @@
+"""Verdicts on a formula or a Python function."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gradrace.diagnosis.convexity import is_convex
+from gradrace.diagnosis.critical import critical_points, visited_points
+from gradrace.diagnosis.motion import bouncing
+from gradrace.diagnosis.proofs import Kind
+from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Sighting, Survey
+from gradrace.diagnosis.verdict import Diagnosis, Minimum, Verdict
+from gradrace.problems.formula import FormulaProblem
+from gradrace.problems.function import Function
+from gradrace.problems.problem import Array
+from gradrace.racing.finishes import Finish, losses_at
+from gradrace.results.wording import listed, number
+
+_MOST_SUSPECTS = 8
+_MOST_VARIABLES_NAMED = 4
+_RESTING_PLACES = {
+    Kind.SADDLE: "a saddle",
+    Kind.MAXIMUM: "a maximum",
+    Kind.SHELF: "a flat point",
+}
+
+
+class FunctionDiagnosis(Diagnosis):
+    def __init__(self, function: Function, runs: Sequence[Finish], near: float = NEAR) -> None:
+        super().__init__(function, runs)
+        self.function, self.survey = function, Survey(function, near)
+        self.batch = self.survey.batch
+
+    @np.errstate(all="ignore")
+    def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
+        verdicts = {run: self._of_broken(run) for run in runs if run.diverged}
+        sound = [run for run in runs if not run.diverged]
+        if (size := len(self.function.start)) > MOST_VARIABLES:
+            reason = f"Checks stop at {MOST_VARIABLES} variables, and this has {size:,}."
+            verdicts |= {run: self._falling(run) or Verdict("undecided", reason) for run in sound}
+        elif sound:
+            sightings = self.survey.sight(np.column_stack([run.position for run in sound]))
+            seen = dict(zip(sound, sightings, strict=True))
+            verdicts |= {run: v for run in sound if (v := self._of_settled(run, seen[run]))}
+            moving = [run for run in sound if run not in verdicts]
+            bounces = self._bouncing(moving, [seen[run] for run in moving])
+            for run, own in zip(moving, bounces, strict=True):
+                verdicts[run] = self._of_moving(run, seen[run], own)
+        return [verdicts[run] for run in runs]
+
+    @cached_property
+    def unbounded(self) -> bool:
+        """Some run falls without limit, or the best finds no minimum and the function does."""
+        ends = {run: run.loss for run in self.runs if not run.diverged}
+        best = sorted(ends, key=ends.__getitem__)[:1]
+        broken = [run for run in self.runs if not math.isfinite(run.loss)]
+        depths = dict(zip(broken, self._last_losses(broken), strict=True))
+        suspects = sorted(broken, key=depths.__getitem__)[:_MOST_SUSPECTS]
+        verdicts = self.verdicts(best + suspects)
+        if any(verdict.name == "unbounded" for verdict in verdicts):
+            return True
+        with np.errstate(all="ignore"):
+            return not any(v.minimum for v in verdicts) and self.survey.falls_somewhere()
+
+    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
+        if not isinstance(self.function, FormulaProblem):
+            return {"unbounded": self.unbounded}
+        with np.errstate(all="ignore"):
+            visited = visited_points(self.function, shown)
+            minima = [verdict.minimum for verdict in self.verdicts(shown) if verdict.minimum]
+            return {
+                "unbounded": self.unbounded,
+                "convex": is_convex(self.function, self.survey.quadratic, visited),
+                "critical_points": critical_points(self.survey, visited, minima),
+            }
+
+    def _last_losses(self, runs: Sequence[Finish]) -> list[float]:
+        """The last loss that was a number, of those recorded before each run broke."""
+        wanted = [(run, range(len(run.marks))[-3:]) for run in runs]
+        curves = (curve[~np.isnan(curve)] for curve in losses_at(self.function, wanted))
+        return [float(curve[-1]) if len(curve) else math.inf for curve in curves]
+
+    def _of_broken(self, run: Finish) -> Verdict:
+        overflowed = not math.isfinite(run.loss)
+        fell = overflowed and self._last_losses([run])[0] < self.function.start_loss
+        return (fell and self._falling(run)) or Verdict("diverged", self.blow_up(run))
+
+    def _falling(self, run: Finish) -> Verdict | None:
+        function = self.function
+        path = run.path if run.path is not None else np.column_stack([function.start, run.position])
+        # Near overflow there is no room left to look ahead.
+        usable = path[:, np.abs(path).max(axis=0) <= 1e8 * function.reach]
+        losses = function.evaluate(usable[:, -8:])
+        for back in range(1, len(losses) + 1):
+            if abs(loss := losses[-back]) < 1e100 * (abs(function.start_loss) or 1):
+                point, before = usable[:, -back], usable[:, max(usable.shape[1] - back - 4, 0)]
+                if self.survey.falls_from(point, point - before):
+                    reached = number(run.loss if math.isfinite(run.loss) else loss, 4)
+                    reason = f"It fell to {reached}, and the function goes on down without limit."
+                    return Verdict("unbounded", reason)
+                break
+        return None
+
+    def _of_settled(self, run: Finish, seen: Sighting) -> Verdict | None:
+        if seen.arrived:
+            within = number(seen.distance, 2) if seen.distance > 1e-50 else "rounding"
+            reason = f"It is within {within} of {self._minimum_text(seen)}."
+            return Verdict("minimum", reason, seen.gap, _minimum(seen))
+        if seen.resting in _RESTING_PLACES:
+            return Verdict(
+                "saddle",
+                f"It rests on {_RESTING_PLACES[seen.resting]}{self._place(run.position)}, where "
+                f"f = {number(run.loss)}. Some direction still leads down.",
+            )
+        return self._falling(run) if seen.kind == Kind.UNKNOWN else None
+
+    def _bouncing(self, runs: Sequence[Finish], seen: Sequence[Sighting]) -> list[bool]:
+        def gaps(points: Array, owners: Array) -> Array:
+            goals = np.column_stack([seen[owner].goal for owner in owners])
+            return self.survey.gaps(points, goals, np.array([seen[o].value for o in owners]))
+
+        return bouncing(runs, [sighting.value for sighting in seen], gaps)
+
+    def _of_moving(self, run: Finish, seen: Sighting, bounces: bool) -> Verdict:
+        minimum, distance = _minimum(seen), number(seen.distance, 2)
+        if minimum and bounces:
+            reason = f"It bounces around {self._minimum_text(seen)}, and ended {distance} away."
+            return Verdict("oscillating", reason, seen.gap, minimum)
+        if minimum:
+            reason = f"The budget ended {distance} short of {self._minimum_text(seen)}."
+            return Verdict("slow", reason, seen.gap, minimum)
+        loss, lower = number(run.loss), number(seen.value)
+        if bounces and seen.gap > 0:
+            return Verdict("oscillating", f"It bounces: it ended at {loss}, with {lower} nearby.")
+        if seen.kind in _RESTING_PLACES:
+            place = _RESTING_PLACES[seen.kind] + self._place(seen.goal)
+            reason = f"It is still {distance} from {place}, which is no minimum."
+            return Verdict("undecided" if seen.kind == Kind.SHELF else "slow", reason)
+        if seen.gap > 0 and seen.cut_short:
+            return Verdict("slow", f"It ended at {loss}, and the way down goes on to {lower}.")
+        return Verdict("undecided", self._doubt(run, seen))
+
+    def _doubt(self, run: Finish, seen: Sighting) -> str:
+        loss, slope = number(run.loss), np.abs(self.function.gradient(run.position[:, None])).max()
+        if seen.kind == Kind.DEGENERATE:
+            return f"The Hessian is singular where f = {number(seen.value)}, so it proves nothing."
+        if slope == 0:
+            return (
+                f"The gradient is 0 at f = {loss}, but that shows no minimum here: the ground is "
+                "flat or kinked, or its slope is lost in rounding."
+            )
+        return (
+            f"It ended at {loss} with a slope of {number(slope, 2)}, and no minimum could be "
+            "confirmed further down."
+        )
+
+    def _minimum_text(self, seen: Sighting) -> str:
+        if seen.kind == Kind.FLOOR:
+            return f"a valley floor of minima, where f = {number(seen.value)}"
+        return f"the local minimum f = {number(seen.value)}{self._place(seen.goal)}"
+
+    def _place(self, point: Array) -> str:
+        if len(point) > _MOST_VARIABLES_NAMED:
+            return ""
+        return f" at {listed(self.function.variables, self.survey.tidy(point))}"
+
+
+def _minimum(seen: Sighting) -> Minimum | None:
+    if seen.kind not in (Kind.MINIMUM, Kind.FLOOR):
+        return None
+    return Minimum(seen.goal, seen.value, seen.isolated)

@@ -1,0 +1,103 @@
+"""Verdicts on a linear model, against its optimum."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gradrace.diagnosis.conditioning import Conditioning, conditioning
+from gradrace.diagnosis.motion import bouncing
+from gradrace.diagnosis.optimum import Optimum, find_optimum
+from gradrace.diagnosis.verdict import Diagnosis, Verdict
+from gradrace.problems.linear import LinearProblem
+from gradrace.racing.finishes import Finish
+from gradrace.results.wording import number
+from gradrace.rules.classic import GD
+
+WITHIN = 1e-3
+_POOR_CONDITION = 1e3
+
+
+class LinearDiagnosis(Diagnosis):
+    def __init__(self, model: LinearProblem, runs: Sequence[Finish]) -> None:
+        super().__init__(model, runs)
+        self.model = model
+        self.batch = int(np.clip(2e9 / (model.rows * len(model.start)), 1, 256))
+
+    @cached_property
+    def optimum(self) -> Optimum:
+        return find_optimum(self.model)
+
+    @cached_property
+    def conditioning(self) -> Conditioning:
+        return conditioning(self.model)
+
+    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
+        return {
+            "optimum": self._shown_optimum if self.optimum.checked else None,
+            "separable": self.optimum.separable,
+            "stable_lr": self.conditioning.stable_lr,
+            "condition": self.conditioning.condition,
+            "steep_columns": self.conditioning.steep,
+            "flat_columns": self.conditioning.flat,
+        }
+
+    def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
+        verdicts = {run: verdict for run in runs if (verdict := self._by_loss(run))}
+        short, best = [run for run in runs if run not in verdicts], self.optimum.loss
+        bounces = bouncing(short, [best] * len(short), lambda x, _: self.model.evaluate(x) - best)
+        verdicts |= {run: self._of_short(run, own) for run, own in zip(short, bounces, strict=True)}
+        return [verdicts[run] for run in runs]
+
+    def _by_loss(self, run: Finish) -> Verdict | None:
+        if run.diverged:
+            return Verdict("diverged", self.blow_up(run) + self._instability(run))
+        optimum, loss = self.optimum, number(run.loss, 7)
+        if optimum.separable:
+            return Verdict(
+                "undecided",
+                f"The classes separate perfectly, so the loss of {loss} can always fall further: "
+                "there is no optimum. Add a penalty, such as --l2 1e-4.",
+            )
+        gap, best = max(run.loss - optimum.loss, 0.0), number(self._shown_optimum, 7)
+        if gap > WITHIN * max(optimum.loss, 1e-6 * self.model.baseline) + self._rounding:
+            return None
+        if not optimum.checked:
+            reason = f"Its loss {loss} is near the lowest found, {best}, which is not confirmed."
+            return Verdict("undecided", reason)
+        return Verdict(
+            "minimum", f"Its loss is within {number(gap, 2)} of the optimum, {best}.", gap
+        )
+
+    @cached_property
+    def _rounding(self) -> float:
+        """A constant target has a baseline of 0, which float64 itself cannot reach."""
+        return 1e-28 * self.model.start_loss
+
+    @property
+    def _shown_optimum(self) -> float:
+        return self.optimum.loss if self.optimum.loss > 1e-20 * self.model.baseline else 0.0
+
+    def _of_short(self, run: Finish, bounces: bool) -> Verdict:
+        best, gap = self._shown_optimum, run.loss - self.optimum.loss
+        digits = int(np.clip(2 + np.log10(run.loss / gap), 3, 7).round())
+        known = "that is" if self.optimum.checked else "that is at most"
+        reason = f"{number(run.loss, digits)} is not the optimum; {known} {number(best, digits)}."
+        if bounces:
+            reason += " It bounces around it: a smaller or decaying rate would get further."
+        elif (shape := self.conditioning).condition > _POOR_CONDITION:
+            reason += (
+                f" The loss curves {number(shape.condition, 2)} times more sharply along "
+                f"{' and '.join(shape.steep)} than along {' and '.join(shape.flat)}, so steps that "
+                "are safe for the first barely move the second."
+            )
+        else:
+            reason += " It was still on its way when the budget ended."
+        return Verdict("oscillating" if bounces else "slow", reason, gap)
+
+    def _instability(self, run: Finish) -> str:
+        stable = self.conditioning.stable_lr
+        if type(run.entrant.rule) is not GD or run.rate < stable:
+            return ""
+        return f" gd is stable only below a rate of {number(stable, 5)}."

@@ -1,0 +1,163 @@
+"""A linear model's optimum, by Newton's method on whitened columns."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.objective import Objective
+from gradrace.problems.problem import Array
+
+MOST_MATRIX_SIZE = 2000
+_MOST_HESSIAN_WORK = 1e11
+_MOST_STEPS = 200
+_MOST_PRODUCTS = 20_000
+_MOST_PRODUCT_WORK = 1e12
+# Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
+_FINAL, _CHECKED = 1e-14, 1e-8
+
+
+@dataclass(frozen=True)
+class Optimum:
+    # In the user's units. Unless it is `checked`, this is only the lowest loss found.
+    loss: float
+    checked: bool
+    # Without a penalty, classes that can be told apart perfectly have no optimum.
+    separable: bool
+    # On standardised columns.
+    weights: Array
+    steps: int
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Directions in which rows and penalty together have a curvature of 1, and do not interact."""
+
+    # None where the matrix would be large, so that the columns themselves must serve.
+    directions: Array | None
+    # The penalty's part of that 1.
+    penalties: Array
+
+    @classmethod
+    def of(cls, objective: Objective) -> "Basis":
+        penalties = objective.penalties
+        if len(penalties) > MOST_MATRIX_SIZE:
+            return cls(None, penalties)
+        stacked = np.vstack([objective.root, np.diag(np.sqrt(penalties))[penalties > 0]])
+        # A huge penalty on one column must not hide the others.
+        scales = (1 + penalties) ** -0.5
+        _, sizes, axes = np.linalg.svd(stacked * scales, full_matrices=False)
+        kept = (
+            sizes > np.linalg.norm(axes * scales * _rounding(objective), axis=1) + 1e-14 * sizes[0]
+        )
+        directions = (axes[kept] * scales).T / sizes[kept]
+        if not penalties.any():
+            return cls(directions, np.zeros(kept.sum()))
+        shares, turn = np.linalg.eigh(directions.T * penalties @ directions)
+        return cls(directions @ turn, np.clip(shares, 0, 1))
+
+    def into(self, gradient: Array) -> Array:
+        return gradient if self.directions is None else gradient @ self.directions
+
+    def out_of(self, move: Array) -> Array:
+        return move if self.directions is None else move @ self.directions.T
+
+
+def _rounding(objective: Objective) -> Array:
+    """Each standardised column's rounding error. A direction no larger holds no information."""
+    scaling, dtype = objective.rows.scaling, objective.rows.features.dtype
+    eps = float(np.finfo(dtype if dtype == np.float32 else np.float64).eps)
+    return np.append(eps * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
+
+
+def find_optimum(problem: LinearProblem) -> Optimum:
+    objective = problem.standard_objective
+    unit, basis = objective.rows.scaling.target_factor**2, Basis.of(objective)
+    solver = _Solver(objective, basis)
+    weights = np.zeros((objective.outputs, len(objective.penalties)))
+    value, gradient = objective.at(weights)
+    left, separable = math.inf, False
+    for steps in range(_MOST_STEPS):  # noqa: B007
+        scale = max(value, 1e-6 * problem.baseline * unit, 1e-300)
+        # Below this, every single row has its own class as the likeliest.
+        if separable := bool(problem.classes and not problem.l2 and value < 0.5 / problem.rows):
+            break
+        move, solved = solver.move(weights, gradient, rough=left > 1e-3 * scale)
+        if objective.loss.program is None:
+            move -= move.mean(axis=0)
+        fall = -float((gradient * move).sum())
+        left = fall / 2 if solved else max(fall / 2, 2 * _CHECKED * scale)
+        if left <= _FINAL * scale:
+            weights = weights + move
+            break
+        for length in 0.5 ** np.arange(40 if left > _CHECKED * scale else 1):
+            trial, slopes = objective.at(weights + length * move)
+            if trial < value - 1e-4 * length * fall:
+                weights, value, gradient = weights + length * move, trial, slopes
+                break
+        else:
+            break
+    return Optimum(
+        value / unit, not separable and left <= _CHECKED * scale, separable, weights, steps
+    )
+
+
+class _Solver:
+    """Newton steps: from the Hessian where that is cheap, and else by conjugate gradients."""
+
+    def __init__(self, objective: Objective, basis: Basis) -> None:
+        self.objective, self.basis = objective, basis
+        size, rows = objective.outputs * len(basis.penalties), objective.rows.count
+        small = size <= MOST_MATRIX_SIZE and rows * size**2 <= _MOST_HESSIAN_WORK
+        self.dense = basis.directions is not None and small
+        self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / (rows * size) + 100))
+
+    def move(self, weights: Array, gradient: Array, rough: bool) -> tuple[Array, bool]:
+        """The step, and whether it was solved well enough to say what is left to gain."""
+        objective, basis = self.objective, self.basis
+        downhill = -basis.into(gradient)
+        if objective.loss.name == "squared" and basis.directions is not None:
+            return basis.out_of(downhill / (2 - basis.penalties)), True
+        if self.dense:
+            hessian = objective.hessian(weights, basis.directions)
+            hessian += np.diag(1e-12 * hessian.diagonal() + 1e-18)
+            move = np.linalg.solve(hessian, downhill.ravel()).reshape(downhill.shape)
+            return basis.out_of(move), True
+        product, bend = objective.hessian_product(weights)
+        share = 1.0 if basis.directions is None else 1 - basis.penalties
+        move, solved = self._conjugate_gradients(
+            lambda move: basis.into(product(basis.out_of(move))),
+            downhill,
+            bend * share + basis.penalties + 1e-18,
+            # Without a penalty, a small residual may hide a long way along a flat direction.
+            0.1 if rough else 1e-3 if objective.penalties.any() else 1e-7,
+        )
+        return basis.out_of(move), solved and not rough
+
+    def _conjugate_gradients(
+        self, product: Callable[[Array], Array], goal: Array, diagonal: Array, accuracy: float
+    ) -> tuple[Array, bool]:
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        def operator(function: Callable[[Array], Array]) -> LinearOperator:
+            return LinearOperator(
+                (goal.size,) * 2, lambda x: function(x.reshape(goal.shape)).ravel(), dtype=float
+            )
+
+        def count(_: Array) -> None:
+            self.products_left -= 1
+
+        if self.products_left <= 0:
+            return np.zeros_like(goal), False
+        move, failed = cg(
+            operator(product),
+            goal.ravel(),
+            rtol=accuracy,
+            atol=1e-14,
+            maxiter=self.products_left,
+            M=operator(lambda x: x / diagonal),
+            callback=count,
+        )
+        return move.reshape(goal.shape), not failed

@@ -1,0 +1,162 @@
+"""What kind of point lies at a given place. Each test may fail to decide, and none guesses."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from gradrace.diagnosis.quadratic import Quadratic
+from gradrace.diagnosis.search import newton_steps, spectra
+from gradrace.problems.formula import FormulaProblem, bounds
+from gradrace.problems.function import Function
+from gradrace.problems.problem import Array
+from gradrace.tracing.intervals import Interval
+from gradrace.tracing.program import Program
+from gradrace.tracing.value import Value
+
+_EPS = float(np.finfo(np.float64).eps)
+# The tests that need no Hessian use a box of this share of the tolerance.
+_SMALL_BOX = 0.01
+_MOST_WALLS = 50
+_WIDENINGS = 3
+
+
+class Kind(IntEnum):
+    UNKNOWN = 0
+    MINIMUM = 1
+    # A minimum on the flat floor of a valley.
+    FLOOR = 2
+    MAXIMUM = 3
+    SADDLE = 4
+    # The Hessian is singular. From a shelf some direction leads down; of the rest nothing is known.
+    SHELF = 5
+    DEGENERATE = 6
+
+
+def classify(
+    function: Function, points: Array, near: Array, quadratic: Quadratic | None
+) -> tuple[Array, Array]:
+    """The kind of point that lies within `near` of each, and the box that is sure to hold it."""
+    kinds, radii = _by_hessian(function, points, near / 2)
+    if not isinstance(function, FormulaProblem):
+        return kinds, radii
+    small = np.maximum(_SMALL_BOX * near, 8 * _EPS * np.abs(points))
+    radii = np.where(kinds == Kind.UNKNOWN, small, radii)
+    for kind, test in (
+        (Kind.MINIMUM, _walled_in),
+        (Kind.FLOOR, lambda f, x, r: on_floor(f, x, r, quadratic)),
+        (Kind.DEGENERATE, _stationary),
+    ):
+        own = np.flatnonzero((kinds == Kind.UNKNOWN) & np.isfinite(points).all(axis=0))
+        if len(own):
+            kinds[own[test(function, points[:, own], small[:, own])]] = kind
+    if len(own := np.flatnonzero(kinds == Kind.DEGENERATE)):
+        kinds[own[_leads_down(function, points[:, own], near[:, own])]] = Kind.SHELF
+    return kinds, radii
+
+
+def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array, Array]:
+    """Krawczyk's test (1969), which asks that the Hessian hardly changes across the Newton step.
+
+    Then the box holds exactly one critical point, and the Hessian's signs say of what kind.
+    """
+    size, count = points.shape
+    kinds, radii = np.zeros(count, int), np.zeros_like(points)
+    if not len(own := np.flatnonzero(np.isfinite(points).all(axis=0))):
+        return kinds, radii
+    scales, values, vectors = spectra(function.hessians(points[:, own]))
+    regular = np.abs(values).min(axis=1) > 100 * size * _EPS * np.abs(values).max(axis=1)
+    axes = vectors * scales[:, :, None]
+    inverses = axes / values[:, None, :] @ axes.transpose(0, 2, 1)
+    steps = _times(np.abs(inverses), function.slope_bounds(points[:, own]).magnitude)
+    radii[:, own] = 2 * steps + 4 * _EPS * np.abs(points[:, own]) + 1e-100
+    signs = np.select(
+        [values[:, 0] > 0, values[:, -1] < 0], [Kind.MINIMUM, Kind.MAXIMUM], Kind.SADDLE
+    )
+    for _ in range(_WIDENINGS):
+        open_ = regular & (kinds[own] == Kind.UNKNOWN) & (radii <= limits)[:, own].all(axis=0)
+        if not open_.any():
+            break
+        tried, inverse = own[open_], inverses[open_]
+        hessian = function.curvature_bounds(points[:, tried], radii[:, tried])
+        doubt = hessian.radius + size * _EPS * hessian.magnitude
+        change = np.abs(np.eye(size) - inverse @ hessian.middle) + np.abs(inverse) @ doubt
+        reach = steps[:, open_] + _times(change, radii[:, tried])
+        proved = (reach <= 0.75 * radii[:, tried]).all(axis=0)
+        kinds[tried[proved]] = signs[open_][proved]
+        radii[:, tried[~proved]] = np.maximum(radii[:, tried], 4 * reach)[:, ~proved]
+    return kinds, radii
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    products: Array = np.einsum("pij,jp->ip", matrices, vectors)
+    return products
+
+
+def _is_continuous(formula: FormulaProblem, points: Array, radii: Array) -> Array:
+    results, continuous, _ = formula.enclosure(Interval.around(points, radii))
+    return np.broadcast_to(continuous & np.isfinite(results["0"].magnitude), points.shape[1:])
+
+
+def _walled_in(formula: FormulaProblem, points: Array, radii: Array) -> Array:
+    """If the function rises outwards all over each face of a box, a minimum lies inside."""
+    size, walled = len(points), _is_continuous(formula, points, radii)
+    if size > _MOST_WALLS:
+        return np.zeros_like(walled)
+    across = np.eye(size)[:, :, None] * radii[:, None, :]
+    for side in (-1, 1):
+        faces = Interval.around(points[:, None, :] + side * across, radii[:, None, :] - across)
+        outward = [side * end.diagonal() for end in bounds(formula.slope_program, faces)]
+        walled = walled & (np.minimum(*outward) > 0).all(axis=1)
+    return walled
+
+
+def on_floor(
+    formula: FormulaProblem, points: Array, radii: Array, quadratic: Quadratic | None
+) -> Array:
+    """Whether each box reaches the lowest value of a convex quadratic, or of a square."""
+    if quadratic and quadratic.bounded:
+        return np.asarray((quadratic.distances(formula.slope_bounds(points)) <= radii).all(axis=0))
+    if (inner := _squared_part(formula.value)) is None or len(points) > _MOST_WALLS:
+        return np.zeros(points.shape[1], bool)
+    axes = np.hstack([np.eye(len(points)), -np.eye(len(points))])[:, :, None]
+    probes = Interval.around(points[:, None, :] + axes * radii[:, None, :])
+    low, high = bounds(Program.record({"0": inner}), probes)
+    crosses: Array = (low[0] > 0).any(axis=0) & (high[0] < 0).any(axis=0)
+    return crosses & _is_continuous(formula, points, radii)
+
+
+def _squared_part(value: Value) -> Value | None:
+    """The h of a formula a·h² + b, with a > 0 and any even power or |h| in place of the square."""
+    while value.op in ("add", "subtract", "multiply", "divide"):
+        first, second = value.args
+        if first.op == "constant" and value.op in ("add", "multiply"):
+            first, second = second, first
+        if second.op != "constant" or (value.op in ("multiply", "divide") and float(second) <= 0):
+            break
+        value = first
+    inner = None
+    while value.op == "abs" or (value.op == "multiply" and value.args[0] is value.args[1]):
+        inner = value = value.args[0]
+    return inner
+
+
+def _stationary(formula: FormulaProblem, points: Array, radii: Array) -> Array:
+    """Newton's method rests here, and not because the slope has underflowed."""
+    box, slopes = Interval.around(points, radii), formula.gradient(points)
+    low, high = bounds(formula.slope_program, box)
+    steps = newton_steps(formula, points, slopes, downhill=False)
+    rests = (np.abs(steps) <= radii) & (low <= 0) & (high >= 0) & (high > low)
+    stationary: Array = rests.all(axis=0) & formula.enclosure(box).smooth
+    return stationary
+
+
+def _leads_down(formula: FormulaProblem, points: Array, near: Array) -> Array:
+    """Along some axis of the Hessian the function falls, and ever more steeply."""
+    axes = np.linalg.eigh(np.nan_to_num(formula.hessians(points)))[1].transpose(1, 2, 0)
+    ways = np.concatenate([axes, -axes], axis=1)
+    rises = []
+    for distance in (1, 4, 16):
+        slopes = formula.slope_bounds(points[:, None, :] + distance * near.max(axis=0) * ways)
+        rises.append(np.maximum(slopes.low * ways, slopes.high * ways).sum(axis=0))
+    falls = (rises[0] < 0) & (rises[1] < 2 * rises[0]) & (rises[2] < 2 * rises[1])
+    return np.asarray(falls.any(axis=0))

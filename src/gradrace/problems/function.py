@@ -1,0 +1,87 @@
+"""A function of a few variables: what formulas and Python callables share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradrace.problems.problem import Array, Problem, Scale
+from gradrace.results.errors import InputError
+from gradrace.results.wording import listed
+from gradrace.tracing.intervals import Interval
+
+_BLOW_UP = 1e3
+_SAME_LOSS = 1e-9
+
+
+class Function(Problem):
+    working_share = 1e-3
+    noise = 0.0
+
+    def __init__(self, variables: Sequence[str], start: Sequence[float]) -> None:
+        self.variables, self.dtype = list(variables), np.dtype(np.float64)
+        self.start = np.array(start, np.float64)
+        self.start_loss, self.start_gradient = self.value_and_gradient(self.start)
+        if not (math.isfinite(self.start_loss) and np.isfinite(self.start_gradient).all()):
+            what = "gradient" if math.isfinite(self.start_loss) else "value"
+            raise InputError(
+                f"the function has no finite {what} at the start ({listed(variables, start)}). "
+                "Give a --start inside its domain."
+            )
+        self.reach = max(float(np.abs(self.start).max()), 1.0)
+        self.ceiling = self.start_loss + _BLOW_UP * self._relief()
+
+    @abstractmethod
+    def gradient(self, points: Array) -> Array: ...
+
+    @abstractmethod
+    def slope_bounds(self, points: Array) -> Interval:
+        """The gradient, with room for every error in working it out."""
+
+    @abstractmethod
+    def curvature_bounds(self, points: Array, radii: Array) -> Interval:
+        """The Hessian over a box around each point. NaN where the function is not smooth."""
+
+    def value_and_gradient(self, point: Array) -> tuple[float, Array]:
+        return float(self.evaluate(point[:, None])[0]), self.gradient(point[:, None])[:, 0]
+
+    def is_stochastic(self, batch_size: int | None) -> bool:
+        return bool(self.noise and batch_size)
+
+    def scale(self, batch_size: int | None) -> Scale:
+        steepest = float(np.abs(self.start_gradient).max())
+        if self.is_stochastic(batch_size) and self.noise > steepest:
+            return Scale(self.noise, self.reach)
+        return Scale(steepest or 1.0, self._line_minimum)
+
+    def tolerance(self, loss: float) -> float:
+        # Tied to the descent, it survives rescaling; capped, it survives a very high start.
+        descent = max(self.start_loss - loss, 0.0)
+        return _SAME_LOSS * min(descent, max(abs(loss), 1.0)) + 4 * math.ulp(loss)
+
+    @cached_property
+    def _line_minimum(self) -> float:
+        """How far downhill from the start the function first stops falling."""
+        steepest = np.abs(self.start_gradient).max()
+        if not steepest:
+            return self.reach
+        downhill = -self.start_gradient[:, None] / steepest
+        distances = self.reach * 2.0 ** np.arange(-40, 40)
+        # In stretches, so that a user's function is not called far beyond where it turns.
+        for stretch in np.split(distances, 80 if self.in_python else 1):
+            slopes = self.gradient(self.confine(self.start[:, None] + downhill * stretch))
+            with np.errstate(all="ignore"):
+                along = (slopes * downhill).sum(axis=0)
+            if (stopped := ~(along < 0) & (along != -np.inf)).any():
+                return float(stretch[stopped.argmax()])
+        return self.reach
+
+    def _relief(self) -> float:
+        """How much the function varies around its start."""
+        directions = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.start), 8))
+        around = self.evaluate(self.confine(self.start[:, None] + self.reach * directions))
+        with np.errstate(all="ignore"):
+            changes = np.abs(around - self.start_loss)
+        return float(max(abs(self.start_loss), changes[np.isfinite(changes)].max(initial=0.0)))

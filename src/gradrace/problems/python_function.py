@@ -1,0 +1,199 @@
+"""A user's Python function as a problem."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrace.kernels.threads import StopFlag
+from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivatives, step_sizes
+from gradrace.problems.function import Function
+from gradrace.problems.problem import Array, PythonStep, Sampling
+from gradrace.results.errors import InputError
+from gradrace.tracing.intervals import Interval
+
+Jacobian = Callable[..., Any] | bool | None
+
+_EPS = float(np.finfo(np.float64).eps)
+# A second step size, whose result differs from the first by more than the error of either.
+_LONGER = 2.7
+
+
+class PythonFunction(Function):
+    """The function is called on one thread, with a fresh array, and only inside the bounds.
+
+    Gradients and Hessians leave out the variables that a bound holds back.
+    """
+
+    in_python = True
+
+    def __init__(
+        self,
+        fun: Callable[..., Any],
+        start: Sequence[float],
+        jac: Jacobian = None,
+        args: tuple[Any, ...] = (),
+        box: Interval | None = None,
+    ) -> None:
+        self._fun, self._jac, self._args, self._bounded = fun, jac, args, box is not None
+        self._box = box or Interval([-math.inf] * len(start), [math.inf] * len(start))
+        self.calls = self.gradient_calls = 0
+        # Called with the position after each step.
+        self.on_step: Callable[[Array], None] | None = None
+        # At the start an exception is the user's to see; later it marks the edge of the domain.
+        self._domain_errors: tuple[type[Exception], ...] = ()
+        inside = self.confine(np.array(start, np.float64)[:, None])[:, 0]
+        self._value(inside)
+        if jac:
+            self.slope(inside)
+        self._domain_errors = (ArithmeticError, ValueError)
+        super().__init__([f"x[{place}]" for place in range(len(start))], inside.tolist())
+
+    def bind_gradient(
+        self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
+    ) -> PythonStep:
+        point, slope = params[0, :, 0], grads[0, :, 0]
+
+        def fill_gradient() -> None:
+            slope[:] = self.slope(point)
+            if not math.isfinite(slope.sum()):
+                slope[-1] = np.nan
+
+        def after_update(positions: Array) -> None:
+            if self._bounded:
+                params[0], positions[0] = self.confine(params[0]), self.confine(positions[0])
+            if self.on_step:
+                self.on_step(positions[0, :, 0].copy())
+
+        return PythonStep(fill_gradient, after_update)
+
+    def confine(self, points: Array) -> Array:
+        if not self._bounded:
+            return points
+        confined: Array = np.clip(points, *(np.array(end)[:, None] for end in self._box))
+        return confined
+
+    @np.errstate(all="ignore")
+    def evaluate(self, points: Array) -> Array:
+        allowed = np.isfinite(points).all(axis=0) & (self.confine(points) == points).all(axis=0)
+        pairs = zip(points.T, allowed, strict=True)
+        return np.array([self._value(point) if ok else math.nan for point, ok in pairs])
+
+    @np.errstate(all="ignore")
+    def gradient(self, points: Array) -> Array:
+        slopes = np.reshape([self.slope(point) for point in points.T], points.shape[::-1]).T
+        return np.where(self._held(points, slopes), 0.0, slopes)
+
+    @np.errstate(all="ignore")
+    def hessians(self, points: Array) -> Array:
+        size = len(points)
+        found = [self._freed(point, self._curvature(point)) for point in points.T]
+        return np.reshape(found, (-1, size, size))
+
+    @np.errstate(all="ignore")
+    def slope_bounds(self, points: Array) -> Interval:
+        slopes, errors = np.array([self._slope_and_error(x) for x in points.T]).transpose(1, 2, 0)
+        held = self._held(points, np.where(np.abs(slopes) > errors, slopes, 0.0))
+        return Interval.around(np.where(held, 0.0, slopes), np.where(held, 0.0, errors))
+
+    @np.errstate(all="ignore")
+    def curvature_bounds(self, points: Array, radii: Array) -> Interval:
+        pairs = [self._curvature_and_error(*pair) for pair in zip(points.T, radii.T, strict=True)]
+        return Interval.around(*np.array(pairs).swapaxes(0, 1))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "kind": "function",
+            "name": getattr(self._fun, "__name__", type(self._fun).__name__),
+            "variables": self.variables,
+            "start": self.start.tolist(),
+            "gradient": "given" if self._jac else "finite differences",
+        }
+
+    def _call(self, function: Callable[..., Any], point: Array) -> Any:
+        """None outside the domain."""
+        try:
+            result = function(point.copy(), *self._args)
+        except self._domain_errors:
+            return None
+        if result is None:
+            raise InputError("the function returned None. It must return its value.")
+        if self._jac is True and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise InputError("with jac=True the function must return (value, gradient).")
+        return result
+
+    def _value(self, point: Array) -> float:
+        self.calls += 1
+        if (result := self._call(self._fun, point)) is None:
+            return math.nan
+        value = result[0] if self._jac is True else result
+        return float(value if isinstance(value, float) else _real("function", value, 1)[0])
+
+    def slope(self, point: Array) -> Array:
+        self.gradient_calls += 1
+        if not math.isfinite(point.sum()):
+            return np.full_like(point, np.nan)
+        if not self._jac:
+            return derivatives(self._value, point, SLOPE_STEP, self._box)
+        self.calls += self._jac is True
+        result = self._call(self._jac if callable(self._jac) else self._fun, point)
+        if result is None:
+            return np.full_like(point, np.nan)
+        return _real("gradient", result[1] if self._jac is True else result, len(point))
+
+    def _held(self, points: Array, slopes: Array) -> Array:
+        low, high = (np.array(end)[:, None] for end in self._box)
+        held: Array = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
+        return held | (low == high)
+
+    def _curvature(self, point: Array, longer: float = 1.0) -> Array:
+        rows = derivatives(self.slope, point, longer * CURVATURE_STEP, self._box)
+        return np.asarray(rows + rows.T) / 2
+
+    def _freed(self, point: Array, hessian: Array, diagonal: float = 1.0) -> Array:
+        if not self._bounded:
+            return hessian
+        held = self._held(point[:, None], self.slope(point)[:, None])[:, 0]
+        return np.asarray(np.where(held | held[:, None], np.diag(diagonal * held), hessian))
+
+    def _rounding(self, point: Array) -> Array:
+        """What rounding alone does to a finite difference, however well two of them agree."""
+        return 2 * _EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP)
+
+    def _slope_and_error(self, point: Array) -> tuple[Array, Array]:
+        short, long = (
+            derivatives(self._value, point, step * SLOPE_STEP, self._box) for step in (1, _LONGER)
+        )
+        error = np.abs(long - short) + self._rounding(point)
+        if not self._jac:
+            return short, error
+        # A given gradient is trusted only as far as the values bear it out.
+        slope = self.slope(point)
+        return slope, np.maximum(np.abs(slope - short) - 4 * error, 0)
+
+    def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
+        """Sampled with another step size, and across the box where the function is flattest."""
+        hessian = self._curvature(point)
+        freed = self._freed(point, hessian)
+        if not np.isfinite(freed).all():
+            return freed, freed
+        sizes, directions = np.linalg.eigh(freed * np.outer(radius, radius) / radius.max() ** 2)
+        flattest = directions[:, np.abs(sizes).argmin()]
+        across = radius * np.where(flattest < 0, -1, 1)
+        ends = self.confine(np.column_stack([point + across, point - across]))
+        others = [self._curvature(point, _LONGER), *map(self._curvature, ends.T)]
+        error = np.abs(np.array(others) - hessian).max(axis=0)
+        if not self._jac:
+            error += np.outer(self._rounding(point), 1 / step_sizes(point, CURVATURE_STEP))
+        return freed, self._freed(point, error, 0.0)
+
+
+def _real(what: str, result: Any, size: int) -> Array:
+    array = np.asarray(result)
+    if array.dtype.kind not in "biufc" or array.size != size:
+        wanted = "one number" if size == 1 else f"{size} numbers"
+        raise InputError(f"the {what} must return {wanted}, not {array.dtype} of {array.shape}.")
+    if array.dtype.kind == "c":
+        array = np.where(array.imag == 0, array.real, np.nan)
+    return array.astype(np.float64).ravel()

@@ -1,0 +1,22 @@
+"""Numbers and lists as they appear in sentences."""
+
+from collections.abc import Iterable, Sequence
+
+MOST_LISTED = 16
+
+
+def number(value: float, digits: int = 6) -> str:
+    """1e-5 rather than 1e-05."""
+    mantissa, _, exponent = f"{value + 0.0:.{digits}g}".partition("e")
+    return f"{mantissa}e{int(exponent)}" if exponent else mantissa
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count != 1 else f"1 {noun.removesuffix('s')}"
+
+
+def listed(names: Sequence[str], values: Iterable[float] | None = None) -> str:
+    items = names
+    if values is not None:
+        items = [f"{name} = {number(value)}" for name, value in zip(names, values, strict=True)]
+    return ", ".join(items[:MOST_LISTED]) + (", ..." if items[MOST_LISTED:] else "")
