@@ -1,6 +1,7 @@
 """Whole commands, with a warm kernel cache and with none, and peak memory."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,13 @@ RACES = {
     "Rosenbrock": ["race", "(1-x)^2 + 100(y-x^2)^2", "--start", "-1.2,1"],
     "wine": ["race", str(DATA / "winequality-red.csv"), "--target", "quality"],
 }
+VERDICTS = """
+import sys, time, gradrace
+race = gradrace.race(sys.argv[1], **{sys.argv[2][2:]: sys.argv[3]})
+began = time.perf_counter()
+str(race), race.to_dict()
+print(time.perf_counter() - began)
+"""
 PEAK = """
 import resource
 from benchmarks import dense
@@ -33,6 +41,16 @@ def cold(args):
         gradrace(args, cache)
 
 
+def verdicts():
+    """All that the text and --json add to the ranking, in a process of its own."""
+    for name, args in RACES.items():
+        if name == "Rosenbrock" or DATA.is_dir():
+            script = [sys.executable, "-c", VERDICTS, *args[1:]]
+            runs = [subprocess.run(script, check=True, capture_output=True) for _ in range(3)]
+            seconds = statistics.median(float(run.stdout) for run in runs)
+            print(f"  {name + ', verdicts':18} {seconds:5.2f} s ({against(seconds, 0.5, False)})")
+
+
 def main():
     print("Whole commands")
     with tempfile.TemporaryDirectory() as cache:
@@ -46,6 +64,7 @@ def main():
         seconds, _ = compare({name: work for name, (work, _) in commands.items()}, repeats=3)
     for name, (_, goal) in commands.items():
         print(f"  {name:18} {seconds[name]:5.2f} s ({against(seconds[name], goal, False)})")
+    verdicts()
     output = subprocess.run([sys.executable, "-c", PEAK], check=True, capture_output=True).stdout
     data, peak = (int(size) / 1e6 for size in output.split())
     limit = round(1.25 * data + 400)

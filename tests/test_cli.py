@@ -38,7 +38,7 @@ def test_the_formula_race_as_a_process():
     result = command("race", "(1-x)^2 + 100(y-x^2)^2", "--start", "-1.2,1")
     assert (result.returncode, result.stderr) == (0, "")
     assert "f(x, y) = (1 - x)^2 + 100*(y - x^2)^2" in result.stdout
-    assert "x = 1, y = 1" in result.stdout
+    assert "at x = 1, y = 1" in " ".join(result.stdout.split())
 
 
 def test_the_wine_race(run, data_dir):

@@ -22,6 +22,7 @@ from gradrace.racing.runs import Recipe, Runs
 
 _PILOT_STEPS = 200
 _STRETCH = 50
+_TRIAL = 250
 # A stretch whose ends are this near, beside the way travelled, went back and forth.
 _BACK_AND_FORTH = 0.1
 # A verdict costs many calls, so it waits until a stretch moves less than this many tolerances.
@@ -72,6 +73,8 @@ class Descent:
                 next_check = runs.step + runs.step // 8
             if self.adapts and self._bounces():
                 runs = replace(runs, rates=runs.rates / 2)
+            elif self.adapts and runs.step % _TRIAL == 0:
+                runs = replace(runs, rates=self._better_rate(runs))
         return self._end(runs, self._verdict(runs), stopped)
 
     def _pilot(self, entrants: Sequence[Entrant]) -> tuple[Entrant, float]:
@@ -107,6 +110,15 @@ class Descent:
         early, late = (half.sum() for half in np.array_split(lengths, 2))
         net = np.linalg.norm(path[-1] - path[0])
         return bool(net < _BACK_AND_FORTH * (early + late) and late > early / 2)
+
+    def _better_rate(self, runs: Runs) -> Array:
+        """Half, the same or twice the rate, by a look ahead that the callback does not see."""
+        on_step, self.function.on_step = self.function.on_step, None
+        trial = replace(runs.select([0, 0, 0]), rates=runs.rates * [1, 0.5, 2])
+        (trial,) = advance(self.function, [trial], [min(runs.step + _TRIAL, self.steps)])
+        self.function.on_step = on_step
+        losses = np.nan_to_num(self.function.evaluate(trial.positions), nan=np.inf)
+        return trial.rates[[losses.argmin()]]
 
     def _verdict(self, runs: Runs) -> Verdict:
         (run,) = finish(self.function, [(self.entrant, runs)])

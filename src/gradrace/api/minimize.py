@@ -48,7 +48,7 @@ def minimize(
 ) -> OptimizeResult:
     """Minimises a function of an array, with SciPy's conventions. `success` means checked.
 
-    Without `lr`, a short race picks the rate, which is then halved whenever the run bounces.
+    Without `lr`, a short race picks the rate, which is then adjusted on the way.
 
     >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0.0])
     >>> result.success, result.verdict, result.x.round(4)

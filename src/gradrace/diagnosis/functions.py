@@ -88,21 +88,23 @@ class FunctionDiagnosis(Diagnosis):
         fell = overflowed and self._last_losses([run])[0] < self.function.start_loss
         return (fell and self._falling(run)) or Verdict("diverged", self.blow_up(run))
 
-    def _falling(self, run: Finish) -> Verdict | None:
+    def _falling(self, run: Finish, goal: Array | None = None) -> Verdict | None:
+        """`goal` is a point further down, from which the way on may be plainer."""
         function = self.function
         path = run.path if run.path is not None else np.column_stack([function.start, run.position])
         # Near overflow there is no room left to look ahead.
-        usable = path[:, np.abs(path).max(axis=0) <= 1e8 * function.reach]
-        losses = function.evaluate(usable[:, -8:])
-        for back in range(1, len(losses) + 1):
-            if abs(loss := losses[-back]) < 1e100 * (abs(function.start_loss) or 1):
-                point, before = usable[:, -back], usable[:, max(usable.shape[1] - back - 4, 0)]
-                if self.survey.falls_from(point, point - before):
-                    reached = number(run.loss if math.isfinite(run.loss) else loss, 4)
-                    reason = f"It fell to {reached}, and the function goes on down without limit."
-                    return Verdict("unbounded", reason)
-                break
-        return None
+        path = path[:, np.abs(path).max(axis=0) <= 1e8 * function.reach][:, -8:]
+        losses = function.evaluate(path)
+        usable = np.flatnonzero(np.abs(losses) < 1e100 * (abs(function.start_loss) or 1))
+        if not len(usable):
+            return None
+        point, before = path[:, usable[-1]], path[:, usable[-4:][0]]
+        # A run that broke at a pole has left the domain.
+        falls = self.survey.falls_from(point, point - before, into_poles=not run.diverged)
+        if not (falls or (goal is not None and self.survey.falls_from(goal, goal - point))):
+            return None
+        reached = number(run.loss if math.isfinite(run.loss) else losses[usable[-1]], 4)
+        return Verdict("unbounded", f"It fell to {reached}, and f goes on down without limit.")
 
     def _of_settled(self, run: Finish, seen: Sighting) -> Verdict | None:
         if seen.arrived:
@@ -115,7 +117,7 @@ class FunctionDiagnosis(Diagnosis):
                 f"It rests on {_RESTING_PLACES[seen.resting]}{self._place(run.position)}, where "
                 f"f = {number(run.loss)}. Some direction still leads down.",
             )
-        return self._falling(run) if seen.kind == Kind.UNKNOWN else None
+        return self._falling(run, seen.goal) if seen.kind == Kind.UNKNOWN else None
 
     def _bouncing(self, runs: Sequence[Finish], seen: Sequence[Sighting]) -> list[bool]:
         def gaps(points: Array, owners: Array) -> Array:

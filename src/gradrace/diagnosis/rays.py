@@ -10,11 +10,12 @@ _NEAR = 2.0 ** np.arange(-10, 20, 0.5)
 _FAR = 2.0 ** np.arange(20, 1000, 16)
 _SHRINKING = 2.0 ** -np.append(np.arange(0, 8, 0.5), np.arange(8, 500, 16))
 _MOST_AXES = 8
+_LAST_FALLS = 6
 # A fall that ends in NaN must have grown by this factor, or it may be the edge of the domain.
 _VAST = 1e20
 
 
-def falls_from(function: Function, point: Array, heading: Array) -> bool:
+def falls_from(function: Function, point: Array, heading: Array, into_poles: bool) -> bool:
     """Without ever rising, along the run's heading or a direction near its way down."""
     downhill = -function.gradient(point[:, None])[:, 0]
     ways = [way / np.abs(way).max() for way in (heading, downhill) if np.abs(way).max() > 0]
@@ -25,9 +26,10 @@ def falls_from(function: Function, point: Array, heading: Array) -> bool:
     scale = max(function.reach, float(np.abs(point).max()))
     distances = np.concatenate([[0], scale * _NEAR, scale * _FAR])
     rays = [point[:, None] + np.outer(way, distances) for way in np.unique([*ways, *axes], axis=0)]
-    # A pole, as of log(x), usually lies where variables are 0.
-    shrunk = [axis != 0 for axis in axes if axis @ point < 0] + [np.ones(len(point), bool)]
-    rays += [point[:, None] * np.where(own[:, None], _SHRINKING, 1) for own in shrunk]
+    if into_poles:
+        # A pole, as of log(x), usually lies where variables are 0.
+        shrunk = [axis != 0 for axis in axes if axis @ point < 0] + [np.ones(len(point), bool)]
+        rays += [point[:, None] * np.where(own[:, None], _SHRINKING, 1) for own in shrunk]
     return any(_falls_for_ever(function.evaluate(ray)) for ray in rays)
 
 
@@ -35,20 +37,20 @@ def falls_somewhere(function: Function) -> bool:
     """Far from the start, in any of some dozens of directions."""
     size, rng = len(function.start), np.random.default_rng(0)
     ways = np.vstack([np.eye(min(size, _MOST_AXES), size), rng.normal(size=(12, size))])
-    rays = (
-        function.start[:, None] + np.outer(way, function.reach * _FAR) for way in (*ways, *-ways)
-    )
-    return any(_falls_for_ever(function.evaluate(ray)) for ray in rays)
+    distances = function.reach * np.append(_NEAR[20:], _FAR)
+    rays = (function.start[:, None] + np.outer(way, distances) for way in (*ways, *-ways))
+    return any(_falls_for_ever(function.evaluate(ray), _LAST_FALLS) for ray in rays)
 
 
-def _falls_for_ever(values: Array) -> bool:
+def _falls_for_ever(values: Array, last: int = 0) -> bool:
+    """Never rising or, given `last`, not in that many final steps."""
     finite = np.isfinite(values)
     count = len(values) if finite.all() else int(finite.argmin())
     falls = -np.diff(values[:count])
-    if len(falls) < 2 or (falls < -8 * _EPS * np.abs(values[1:count])).any():
+    if len(falls) < 2 or (falls < -8 * _EPS * np.abs(values[1:count]))[-last:].any():
         return False
     # Towards a limit the falls die away. For a logarithm they stay the same.
-    if not falls[-1] >= 0.99 * falls[-2] > 8 * _EPS * abs(values[count - 1]):
+    if not falls[-1] >= 0.99 * falls[-2] > 8 * _EPS * abs(values[count - 2]):
         return False
     if count == len(values) or values[count] == -np.inf:
         return True

@@ -69,10 +69,10 @@ class Survey:
         """For display: 0 in place of what is only the search's last error."""
         return np.where(np.abs(point) < 1e-4 * self.tolerances(point[:, None])[:, 0], 0.0, point)
 
-    def falls_from(self, point: Array, heading: Array) -> bool:
+    def falls_from(self, point: Array, heading: Array, into_poles: bool = True) -> bool:
         if self.quadratic and self.quadratic.convex:
             return not self.quadratic.bounded
-        return rays.falls_from(self.function, point, heading)
+        return rays.falls_from(self.function, point, heading, into_poles)
 
     def falls_somewhere(self) -> bool:
         return not self.quadratic.bounded if self.quadratic else rays.falls_somewhere(self.function)

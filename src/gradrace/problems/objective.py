@@ -89,7 +89,7 @@ class Objective:
             return root
         triangle: Array = np.zeros((0, len(gram)))
         for x, _ in self._blocks(2 * len(gram)):
-            triangle = np.linalg.qr(np.vstack([triangle, x]), mode="r")
+            triangle = np.asarray(np.linalg.qr(np.vstack([triangle, x]), mode="r"))
         return triangle / math.sqrt(self.rows.count)
 
     def _blocks(self, fewest_rows: int = _FEWEST_BLOCK_ROWS) -> Iterable[tuple[Array, Array]]:

@@ -145,11 +145,13 @@ class PythonFunction(Function):
     def _held(self, points: Array, slopes: Array) -> Array:
         low, high = (np.array(end)[:, None] for end in self._box)
         held: Array = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
-        return held | (low == high)
+        held |= low == high
+        return held
 
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
         rows = derivatives(self.slope, point, longer * CURVATURE_STEP, self._box)
-        return np.asarray(rows + rows.T) / 2
+        symmetric: Array = (rows + rows.T) / 2
+        return symmetric
 
     def _freed(self, point: Array, hessian: Array, diagonal: float = 1.0) -> Array:
         if not self._bounded:
@@ -159,7 +161,7 @@ class PythonFunction(Function):
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
-        return 2 * _EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP)
+        return np.asarray(2 * _EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP))
 
     def _slope_and_error(self, point: Array) -> tuple[Array, Array]:
         short, long = (

@@ -1,0 +1,175 @@
+import math
+import threading
+
+import numpy as np
+import pytest
+import scipy.optimize
+from scipy.optimize import Bounds, rosen, rosen_der
+
+import gradrace
+
+
+def bowl(x, centre=3.0):
+    return (x[0] - centre) ** 2 + 5 * (x[1] + 1) ** 2
+
+
+def bowl_slope(x, centre=3.0):
+    return [2 * (x[0] - centre), 10 * (x[1] + 1)]
+
+
+def through_scipy(fun, x0, **given):
+    options = {key: given.pop(key) for key in ("optimizer", "lr", "maxiter") if key in given}
+    return scipy.optimize.minimize(fun, x0, method=gradrace.scipy_method, options=options, **given)
+
+
+@pytest.fixture(params=[gradrace.minimize, through_scipy])
+def minimize(request):
+    return request.param
+
+
+@pytest.mark.parametrize("jac", [None, rosen_der])
+def test_rosenbrock(jac):
+    result = gradrace.minimize(rosen, [-1.2, 1], jac=jac)
+    assert (result.success, result.status, result.verdict) == (True, 0, "minimum")
+    assert result.x == pytest.approx([1, 1], abs=1e-5)
+    assert result.fun == rosen(result.x)
+
+
+@pytest.mark.parametrize("name", ["gd", "nesterov", "adagrad", "rmsprop", "adadelta", "lion"])
+def test_each_kind_of_rule_arrives_without_a_rate(name):
+    result = gradrace.minimize(bowl, [0, 0], jac=bowl_slope, optimizer=name)
+    assert result.success
+    assert result.x == pytest.approx([3, -1], abs=3e-5)
+
+
+@pytest.mark.parametrize("args", [(7,), 7])
+def test_args_and_jac_true(minimize, args):
+    result = minimize(lambda x, c: (bowl(x, c), bowl_slope(x, c)), [0, 0], args=args, jac=True)
+    assert isinstance(result, scipy.optimize.OptimizeResult)
+    assert result.x == pytest.approx([7, -1], abs=1e-4)
+
+
+def test_maxiter_and_the_callback(minimize):
+    seen = []
+    result = minimize(
+        bowl, [0, 0], jac=bowl_slope, optimizer="gd", lr=0.01, maxiter=70, callback=seen.append
+    )
+    assert (result.success, result.verdict, result.nit) == (False, "slow", 70)
+    assert [x[0] for x in seen] == pytest.approx(3 - 3 * 0.98 ** np.arange(1, 71))
+
+
+def test_a_callback_can_stop_it(minimize):
+    seen = []
+
+    def callback(intermediate_result):
+        seen.append(intermediate_result)
+        if len(seen) == 57:
+            raise StopIteration
+
+    result = minimize(bowl, [0, 0], callback=callback)
+    assert (result.success, result.status, result.nit) == (False, 99, 57)
+    assert (result.fun, list(result.x)) == (seen[-1].fun, list(seen[-1].x))
+
+
+def test_tol(minimize):
+    rough, fine = (
+        minimize(bowl, [0, 0], jac=bowl_slope, optimizer="gd", lr=0.005, tol=tol)
+        for tol in (1e-2, 1e-10)
+    )
+    assert rough.success and fine.success
+    assert abs(fine.x[0] - 3) < 3e-10 < 1e-5 < abs(rough.x[0] - 3) < 3e-2
+
+
+@pytest.mark.parametrize("bounds", [[(0, 2), (None, None)], Bounds([0, -np.inf], [2, np.inf])])
+def test_bounds_are_never_crossed(minimize, bounds):
+    def guarded(x):
+        assert 0 <= x[0] <= 2
+        return bowl(x) + x[0] * x[1]
+
+    result = minimize(guarded, [-5, 0], bounds=bounds)
+    assert result.success
+    assert result.x == pytest.approx([2, -1.2], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fun", "x0", "bounds", "expected"),
+    [
+        (lambda x: x[0], [1], [(0, None)], [0]),
+        (lambda x: -(x[0] ** 2), [0.5], [(-1, 2)], [2]),
+        (bowl, [0, 0], [(1, 1), (-9, 9)], [1, -1]),
+        (bowl, [0, 0], [(0, 3), (-9, 9)], [3, -1]),
+        (lambda x: x[0] - math.log(x[0]), [5], None, [1]),
+    ],
+)
+def test_edges(fun, x0, bounds, expected):
+    result = gradrace.minimize(fun, x0, bounds=bounds)
+    assert result.success
+    assert result.x == pytest.approx(expected, abs=3e-5)
+
+
+@pytest.mark.parametrize(
+    ("fun", "jac", "x0", "verdicts"),
+    [
+        (lambda x: x[0] ** 2 - x[1] ** 2 + x[1] ** 4, None, [1, 0], {"saddle"}),
+        (lambda x: np.exp(-x[0]), None, [0], {"undecided"}),
+        (lambda x: np.exp(-x[0]), lambda x: -np.exp(-x), [0], {"undecided"}),
+        (lambda x: x[0] ** 3, lambda x: 3 * x**2, [1e-9], {"undecided", "unbounded"}),
+        (lambda x: x[0] ** 2 + x[1] ** 3, None, [1, 0], {"undecided", "unbounded"}),
+        (lambda x: x[0] ** 2 - x[1] ** 4, None, [1, 0], {"undecided"}),
+        (lambda x: (x[0] - 3) ** 2 + 1e12, None, [0], {"undecided"}),
+        (lambda x: float(np.float32(x[0] - 3) ** 2 + np.float32(1e4)), None, [0], {"undecided"}),
+        (lambda x: x[0], None, [0], {"unbounded"}),
+        (lambda x: (x[0] - 3) ** 2, lambda x: 2 * (x - 2), [0], {"undecided", "oscillating"}),
+    ],
+)
+def test_no_false_success(fun, jac, x0, verdicts):
+    result = gradrace.minimize(fun, x0, jac=jac, maxiter=1000)
+    assert not result.success
+    assert result.verdict in verdicts
+
+
+def test_a_rate_that_is_too_large():
+    result = gradrace.minimize(bowl, [0, 0], jac=bowl_slope, optimizer="gd", lr=10)
+    assert (result.success, result.verdict) == (False, "diverged")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"constraints": {"type": "eq", "fun": sum}}, "constraints"),
+        ({"bounds": [(1, 0), (0, 1)]}, "low"),
+        ({"bounds": [(0, 1)] * 3}, "each of the 2"),
+        ({"jac": lambda x: [1, 2, 3]}, "2 numbers"),
+        ({"jac": True}, "value, gradient"),
+        ({"options": {"maxitr": 3}}, "Did you mean maxiter"),
+        ({"x0": [0, np.nan]}, "finite"),
+        ({"fun": lambda x: x}, "one number"),
+        ({"fun": lambda x: None}, "None"),
+    ],
+)
+def test_bad_input(given, message):
+    with pytest.raises(gradrace.InputError, match=message):
+        gradrace.minimize(**{"fun": bowl, "x0": [0, 0], **given})
+
+
+def test_the_users_own_error_reaches_them():
+    with pytest.raises(ZeroDivisionError):
+        gradrace.minimize(lambda x: 1 / 0, [0])
+
+
+def test_a_function_races_as_its_formula_does_on_the_callers_thread():
+    threads = set()
+
+    def spoiling(x):
+        threads.add(threading.get_ident())
+        value, x[:] = bowl(x), np.nan
+        return value
+
+    options = {"start": [0, 0], "optimizer": ["adam", "gd"], "lr": [0.01, 0.1, 50], "steps": 300}
+    typed, given = (gradrace.race(f, **options) for f in ("(x - 3)^2 + 5(y + 1)^2", spoiling))
+    assert threads == {threading.get_ident()}
+    assert given.winner.params == pytest.approx(typed.winner.params, abs=1e-6)
+    for ours, theirs in zip(given.runs[:5], typed.runs, strict=False):
+        assert ours.verdict == theirs.verdict
+        assert ours.path == pytest.approx(theirs.path, abs=1e-4)
+    assert "spoiling" in str(given)
