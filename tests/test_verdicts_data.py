@@ -104,7 +104,7 @@ def test_a_constant_target():
 
 
 def test_nothing_is_solved_until_a_verdict_is_read(monkeypatch):
-    monkeypatch.setattr("gradrace.diagnosis.linear.find_optimum", lambda _: 1 / 0)
+    monkeypatch.setattr("gradrace.diagnosis.linear.find_optimum", lambda *_: 1 / 0)
     winner = gradrace.race(regression_data(), epochs=2).winner
     with pytest.raises(ZeroDivisionError):
         _ = winner.verdict

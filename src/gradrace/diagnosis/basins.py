@@ -8,7 +8,7 @@ from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.verdict import Diagnosis, Minimum
 from gradrace.racing.finishes import Finish
 
-_MOST_BATCHES = 16
+_MOST_BATCHES, _SMALLEST_BATCH = 16, 100
 # A run that has not arrived belongs to a minimum once this share of the way down is left.
 _LEFT = 0.1
 
@@ -25,7 +25,7 @@ class Basin:
 def basins(diagnosis: Diagnosis) -> list[Basin]:
     """The start's own first, and then the lowest. Empty where judging every run would be slow."""
     runs = diagnosis.runs
-    if not isinstance(diagnosis, FunctionDiagnosis) or diagnosis.batch == 1:
+    if not isinstance(diagnosis, FunctionDiagnosis) or diagnosis.batch < _SMALLEST_BATCH:
         return []
     if len(runs) > _MOST_BATCHES * diagnosis.batch or diagnosis.unbounded:
         return []

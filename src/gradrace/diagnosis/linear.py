@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from gradrace.rules.classic import GD
 
 WITHIN = 1e-3
 _POOR_CONDITION = 1e3
+# Advice races on the same problem again.
+_optima: WeakKeyDictionary[LinearProblem, Optimum] = WeakKeyDictionary()
 
 
 class LinearDiagnosis(Diagnosis):
@@ -27,7 +30,12 @@ class LinearDiagnosis(Diagnosis):
 
     @cached_property
     def optimum(self) -> Optimum:
-        return find_optimum(self.model)
+        if self.model not in _optima:
+            sound = [run for run in self.runs if run.loss < self.model.start_loss]
+            scaled = self.model.labels["scaled"] and self.model.l2
+            best = min(sound, key=lambda run: run.loss).position if sound and scaled else None
+            _optima[self.model] = find_optimum(self.model, best)
+        return _optima[self.model]
 
     @cached_property
     def conditioning(self) -> Conditioning:

@@ -72,11 +72,15 @@ def _rounding(objective: Objective) -> Array:
     return np.append(eps * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
 
 
-def find_optimum(problem: LinearProblem) -> Optimum:
+def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
+    """A `start`, on standardised columns, saves steps and does not change the answer."""
     objective = problem.standard_objective
     unit, basis = objective.rows.scaling.target_factor**2, Basis.of(objective)
     solver = _Solver(objective, basis)
     weights = np.zeros((objective.outputs, len(objective.penalties)))
+    if start is not None:
+        weights = start.reshape(weights.shape).astype(np.float64)
+        weights -= weights.mean(axis=0) if objective.loss.program is None else 0
     value, gradient = objective.at(weights)
     left, separable = math.inf, False
     for steps in range(_MOST_STEPS):  # noqa: B007

@@ -1,5 +1,7 @@
 """Whether a function falls without limit, seen by following it to the end of the number range."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from gradrace.problems.function import Function
@@ -30,7 +32,7 @@ def falls_from(function: Function, point: Array, heading: Array, into_poles: boo
         # A pole, as of log(x), usually lies where variables are 0.
         shrunk = [axis != 0 for axis in axes if axis @ point < 0] + [np.ones(len(point), bool)]
         rays += [point[:, None] * np.where(own[:, None], _SHRINKING, 1) for own in shrunk]
-    return any(_falls_for_ever(function.evaluate(ray)) for ray in rays)
+    return any(map(_falls_for_ever, _values_along(function, rays)))
 
 
 def falls_somewhere(function: Function) -> bool:
@@ -38,8 +40,26 @@ def falls_somewhere(function: Function) -> bool:
     size, rng = len(function.start), np.random.default_rng(0)
     ways = np.vstack([np.eye(min(size, _MOST_AXES), size), rng.normal(size=(12, size))])
     distances = function.reach * np.append(_NEAR[20:], _FAR)
-    rays = (function.start[:, None] + np.outer(way, distances) for way in (*ways, *-ways))
-    return any(_falls_for_ever(function.evaluate(ray), _LAST_FALLS) for ray in rays)
+    rays = [function.start[:, None] + np.outer(way, distances) for way in (*ways, *-ways)]
+    return any(_falls_for_ever(values, _LAST_FALLS) for values in _values_along(function, rays))
+
+
+def _values_along(function: Function, rays: list[Array]) -> Iterable[Array]:
+    if not function.in_python:
+        ends = np.cumsum([ray.shape[1] for ray in rays])
+        return np.split(function.evaluate(np.hstack(rays)), ends[:-1])
+    return (_until_hopeless(function, ray) for ray in rays)
+
+
+def _until_hopeless(function: Function, ray: Array) -> Array:
+    """A user's function is not called ever further out once it has clearly turned upwards."""
+    values: list[float] = []
+    for point in ray.T:
+        values.append(float(function.evaluate(point[:, None])[0]))
+        rising = len(values) > _LAST_FALLS and (np.diff(values[-_LAST_FALLS:]) > 0).all()
+        if not np.isfinite(values[-1]) or (rising and values[-1] > values[0]):
+            break
+    return np.array(values)
 
 
 def _falls_for_ever(values: Array, last: int = 0) -> bool:

@@ -48,7 +48,7 @@ class Survey:
         if isinstance(function, FormulaProblem):
             length = len(function.slope_program.instructions)
             self.batch = int(np.clip(2e6 / (length * size), 1, 256))
-            self.steps = int(np.clip(5e8 / (length * (1000 + size) + size**3 / 10), 4, _MOST_STEPS))
+            self.steps = int(np.clip(5e7 / (length * 1000 + size**3 / 2), 5, _MOST_STEPS))
         else:
             self.batch, self.steps = 1, int(np.clip(1e5 / size**2, 4, _MOST_STEPS))
 
@@ -88,8 +88,10 @@ class Survey:
     def sight(self, points: Array) -> list[Sighting]:
         function, near = self.function, self.tolerances(points)
         goals, ended = descend(function, points, self.near, self.steps)
-        kinds, radii = self.classify(goals)
-        values, apart = function.evaluate(goals), np.abs(goals - points) + radii
+        cut_short = ~ended & (self.steps < _MOST_STEPS)
+        # In many variables a proof is costly, and hopeless where the search has not ended.
+        kinds, radii = self.classify(np.where(cut_short & (self.batch < 32), np.nan, goals))
+        values, apart = function.evaluate(goals), np.abs(goals - points) + np.nan_to_num(radii)
         if isinstance(function, FormulaProblem) and (floors := kinds == Kind.FLOOR).any():
             # The search may drift along a flat floor.
             floors &= on_floor(function, points, near, self.quadratic)
@@ -112,7 +114,7 @@ class Survey:
                 float(gaps[at]),
                 bool(arrived[at]),
                 Kind(resting[at]),
-                not ended[at] and self.steps < _MOST_STEPS,
+                bool(cut_short[at]),
             )
             for at in range(points.shape[1])
         ]
