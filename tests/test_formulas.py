@@ -46,6 +46,24 @@ def value_of(text, **point):
         ("价格^2 + 数量", "价格^2 + 数量"),
         ("log10(x)+log(x,2)", "log10(x) + log(x, 2)"),
         ("[x-1]^2", "(x - 1)^2"),
+        ("x² − 2×y·z ÷ π", "x^2 - 2*y*z/π"),
+        ("x₁²x₂¹⁰ + e⁻ˣ", "x1^2*x2^10 + e^(-x)"),
+        ("½x² + 1½y + √2x + √(x+1)", "(1/2)*x^2 + (1 + 1/2)*y + sqrt(2)*x + sqrt(x + 1)"),
+        ("（ｘ－１）……２＋０。５＊【ｙ】＾２", "(x - 1)^2 + 0.5*(y)^2"),
+        ("𝑥² + sin²(𝑦)", "x^2 + (sin(y)^2)"),
+        ("2|x||y - 1| + ||x| - (|y|)|", "2*abs(x)*abs(y - 1) + abs(abs(x) - (abs(y)))"),
+        ("f(x,y) = x^{2} + xy.", "x^2 + x*y"),
+        ("z = x^2", "x^2"),
+        ("J(lr, a) = a(lr - 1)^2", "a*(lr - 1)^2"),
+        (r"$\frac{x+1}{2}y + \frac12x + \frac1x$", "((x + 1)/2)*y + (1/2)*x + (1/x)"),
+        (r"\frac{x}{y}^2 - 1/\frac{x}{y}", "(x/y)^2 - 1/(x/y)"),
+        (r"\sin x\cos 2\pi y + \sin^{2} x^2", "sin(x)*cos(2*pi*y) + (sin(x^2)^2)"),
+        (r"\sin 2(x+1) + \sin x (y+1) + \ln|x|", "sin(2*(x + 1)) + sin(x)*(y + 1) + ln(abs(x))"),
+        (r"\left(\theta_{0}\cdot x_1\right)^2\,\mathrm{e}^{-x_1}", "(theta0*x1)^2*e^(-x1)"),
+        (
+            r"\sqrt{x}\sqrt[3]{y} + \log_{10} x + \max\{x, y\}",
+            "sqrt(x)*cbrt(y) + log10(x) + max(x, y)",
+        ),
     ],
 )
 def test_how_a_formula_is_understood(typed, understood):
@@ -60,6 +78,22 @@ def test_precedence(text, expected):
     assert value_of(text, x=3) == expected
 
 
+def test_a_heading_sets_the_order_of_the_start():
+    run = gradrace.race("f(y, x, z) = y² + 10x", start="２，−3，0", lr=1, steps=1).runs[0]
+    assert run.losses[0] == 4 - 30
+
+
+@pytest.mark.parametrize("text", ["x²", "x₁²", "πx²", r"\sin x", "|x|", "ｘ＾２"])
+def test_a_short_pasted_formula_is_no_file_name(text):
+    assert gradrace.race(text, optimizer="gd", lr=0.1, steps=1).problem["kind"] == "formula"
+
+
+@pytest.mark.parametrize("piece", [r"\frac", r"\sqrt ", r"\sin ", "|", "√", "sin^", "sin("])
+def test_deep_pasted_nesting_is_refused(piece):
+    with pytest.raises(gradrace.InputError):
+        parse(piece * 5000 + "x")
+
+
 def test_variables_sort_naturally():
     assert list(parse("x10 + x_2 + y + x1 + a").variables) == ["a", "x1", "x2", "x10", "y"]
 
@@ -71,7 +105,16 @@ def test_variables_sort_naturally():
         ("(x + 1", "never closed", "(x + 1"),
         ("x + 1)", "never opened", ")"),
         ("x 2", "expected an operator", "2"),
-        ("x + $", "cannot be part", "$"),
+        ("x + @", "cannot be part", "@"),
+        ("x²⁰ + ½ + * y", "expected a number", "* y"),
+        (r"\frac{1}{x} + \sum x", "LaTeX command", r"\sum x"),
+        (r"\sqrt[4]{x}", "as a power", r"\sqrt[4]{x}"),
+        (r"\sin^{-1} x", "after the argument", "{-1} x"),
+        ("|2|x| - 1|", "two ways", "|2|x| - 1|"),
+        ("1 + |x", "bar is never closed", "|x"),
+        ("f(x) = a x^2", "a is not listed", "a x^2"),
+        ("y = x + y", "both sides", "y"),
+        ("x^2 = 4", "not an equation", "= 4"),
         ("1 + sine(x)", "unknown function sine. Did you mean sin", "sine(x)"),
         ("1 + f(x)", "unknown function f", "f(x)"),
         ("1 + sinc(x)", "unknown function sinc", "sinc(x)"),
@@ -202,7 +245,12 @@ def test_random_formulas_against_sympy(pair):
 
 
 @settings(max_examples=600)
-@given(st.lists(st.sampled_from([*"xye2.+-*/^(),_ é²", "sin", "max", "1e9", "pi"]), max_size=12))
+@given(
+    st.lists(
+        st.sampled_from([*"xye2.+-*/^(),_ é²|{}=√", "\\frac", "\\sin ", "sin", "max", "1e9", "pi"]),
+        max_size=12,
+    )
+)
 def test_any_text_is_refused_or_reads_back_the_same(pieces):
     try:
         formula = parse("".join(pieces))

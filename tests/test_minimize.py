@@ -128,6 +128,33 @@ def test_no_false_success(fun, jac, x0, verdicts):
     assert result.verdict in verdicts
 
 
+@pytest.mark.parametrize(
+    ("fun", "x0", "bounds"),
+    [
+        (lambda x: x[0] ** 6 - x[0] ** 4, [0], [(0, None)]),
+        (lambda x: -((x[0] - 1) ** 4), [1], [(0, 1)]),
+        (lambda x: 0.1 * sum(x) - np.sqrt(x[0] * x[1]), [0, 0], [(0, 10)] * 2),
+        (lambda x: 0.1 * sum(x) - min(x), [0, 0], [(0, 1)] * 2),
+        (lambda x: sum(abs(x)) - 3 * min(abs(x)), [0, 0], None),
+    ],
+)
+def test_a_corner_with_a_way_down_is_no_minimum(fun, x0, bounds):
+    assert not gradrace.minimize(fun, x0, bounds=bounds, lr=1e-9, maxiter=5).success
+
+
+def test_a_way_down_outside_the_bounds_makes_no_saddle():
+    assert gradrace.minimize(np.prod, [0, 0], bounds=[(0, 1)] * 2).verdict != "saddle"
+
+
+def test_a_large_constant():
+    assert gradrace.minimize(lambda x: bowl(x) + 1e5, [0, 0]).success
+    assert not gradrace.minimize(lambda x: (x[0] - 3) ** 2 + 1e12, [0], jac=lambda x: x - 2).success
+
+
+def test_a_wrong_gradient_is_named():
+    assert "jac" in gradrace.minimize(lambda x: (x[0] - 3) ** 2, [2], jac=lambda x: x - 2).message
+
+
 def test_a_rate_that_is_too_large():
     result = gradrace.minimize(bowl, [0, 0], jac=bowl_slope, optimizer="gd", lr=10)
     assert (result.success, result.verdict) == (False, "diverged")

@@ -99,6 +99,12 @@ def test_every_verdict_agrees_with_the_definition():
     )
 
 
+def test_the_last_bits_of_float32_columns_count():
+    start = np.random.default_rng(0).uniform(1.7e9, 1.73e9, 200).astype(np.float32)
+    end = start + np.arange(200, dtype=np.float32) * 4
+    assert facts(np.column_stack([start, end]), end - start)["optimum"] < 1e-6
+
+
 def test_a_constant_target():
     assert gradrace.race((regression_data()[0], np.full(200, 0.1))).winner.verdict == "minimum"
 

@@ -32,6 +32,8 @@ def only(formula, start, lr, steps=10_000, optimizer="gd"):
         ("1 - exp(-x^2)", 40),
         ("-1/x^2", 1),
         ("log(x^2)", 1),
+        ("log(1 + exp(x)) - x", 400),
+        ("log(cosh(x)) - x", 500),
         ("1/(1 + x^2)", 1),
     ],
 )
@@ -89,6 +91,19 @@ def test_known_cases(formula, start, lr, steps, verdict):
     run = only(formula, start, lr, steps)
     assert run.verdict == verdict
     assert any(character.isdigit() for character in run.reason)
+
+
+def test_a_run_that_climbed_is_not_unbounded():
+    assert only("-1/x^2", 1, 0.02).verdict != "unbounded"
+    assert only("log(x)", 1, 1, 100, "newton").verdict != "unbounded"
+
+
+def test_underflow_is_no_counter_example_to_convexity():
+    assert gradrace.race("log(exp(-x^2)) + 2x^2").problem["convex"] is not False
+
+
+def test_a_negative_base_is_outside_the_domain():
+    assert gradrace.race("x^x").winner.params == pytest.approx([1 / np.e], abs=1e-5)
 
 
 def test_noise_leaves_a_floor():

@@ -21,9 +21,8 @@ from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
 from gradrace.rules.yardsticks import YARDSTICKS, Yardstick
 
-# Rows × parameters × epochs, or instructions × steps, of one run. A trial takes seconds at most.
-_MOST_WORK = 1e9
-_MOST_STEPS, _MOST_PYTHON_STEPS = 3e7, 2e4
+# Of one run, so that a trial of many rates takes seconds at most.
+_MOST_EFFORT = 1.5e9
 _LONGER = 10
 _RETUNE = "change the rate"
 # A cure that does not reach the minimum must leave no more than this share of the gap.
@@ -114,13 +113,7 @@ def _cures(now: _Attempt) -> Iterator[_Attempt]:
 def _is_affordable(attempt: _Attempt) -> bool:
     problem, budget, batch = attempt.judge.problem, attempt.judge.budget, attempt.entrant.batch_size
     steps = budget.amount * budget.steps_per_unit(problem, batch)
-    if isinstance(problem, FormulaProblem):
-        return steps * len(problem.slope_program.instructions) <= _MOST_WORK / 10
-    if problem.in_python:
-        return steps * len(problem.start) <= _MOST_PYTHON_STEPS
-    return (
-        steps <= _MOST_STEPS and steps * (batch or problem.rows) * len(problem.start) <= _MOST_WORK
-    )
+    return steps * problem.effort(batch) <= _MOST_EFFORT
 
 
 def _tried(cure: _Attempt, seed: int) -> _Attempt | None:

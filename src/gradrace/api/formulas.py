@@ -1,5 +1,6 @@
 """A formula and its options into a problem."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def formula_problem(text: str, options: FormulaOptions, notes: list[str]) -> For
 
 def _start(given: Any, names: Sequence[str]) -> list[float]:
     if isinstance(given, str):
-        parts = given.strip("()[] ").replace("，", ",").split(",")
+        parts = unicodedata.normalize("NFKC", given).replace("−", "-").strip("()[] ").split(",")
         if any("=" in part for part in parts):
             return _by_name([part.partition("=")[::2] for part in parts], names)
         given = parts

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from gradrace.api.heat import Heat
 from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
 from gradrace.api.progress import progress_line
+from gradrace.api.reports import Reports
 from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.api.sources import resolve
@@ -52,6 +53,12 @@ def race(
     l2: float | None = None,
     validation: float | str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | None = None,
     scale: bool = True,
+    report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    view: str | None = None,
+    xlim: str | Sequence[float] | None = None,
+    ylim: str | Sequence[float] | None = None,
+    axes: str | Sequence[str] | None = None,
+    title: str | None = None,
 ) -> Race:
     """Races optimizers over many learning rates.
 
@@ -63,6 +70,7 @@ def race(
     <Run gd lr=0.5 steps=10000 loss=0>
     """
     options = {key: value for key, value in locals().items() if key != "problem"}
+    reports = Reports.of(options, [problem, validation])
     if isinstance(optimizer, Iterator):
         optimizer = options["optimizer"] = list(optimizer)
     first_seed = to_whole_number("--seed", seed, 0, 2**62)
@@ -79,10 +87,14 @@ def race(
     )
     judge = Judge(resolved, _budget(resolved, steps, epochs), _measure(resolved, rank_by))
     entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
+    reports.check_axes(resolved)
     notes += _notes_on(resolved, entrants, len(seed_range))
     with progress_line() as progress:
         heat = Heat.hold(judge, entrants, seed_range, progress, keep_budget=steps is not None)
-    return Race(Request(problem, options), heat, notes)
+    result = Race(Request(problem, options), heat, notes)
+    for file in reports.files:
+        result.save(file, **vars(reports.look))
+    return result
 
 
 def _budget(problem: Problem, steps: Any, epochs: Any) -> Budget:

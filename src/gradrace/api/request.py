@@ -25,6 +25,11 @@ class Request:
         return Request(self.source, {**self.options, **options})
 
     @property
+    def inputs(self) -> list[Any]:
+        """Whatever may name a file that was read."""
+        return [self.source, self.options.get("validation")]
+
+    @property
     def can_scale(self) -> bool:
         """Whether leaving out --no-scale would scale the data."""
         built_in = isinstance(self.source, str) and TABLES.get(self.source.strip().lower())

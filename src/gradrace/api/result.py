@@ -1,10 +1,14 @@
 """The result of a race."""
 
+from __future__ import annotations
+
+import html
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gradrace.api.advice import Advice, advise
 from gradrace.api.heat import Heat
@@ -12,6 +16,12 @@ from gradrace.api.request import Request
 from gradrace.api.run import Run
 from gradrace.diagnosis.basins import basins
 from gradrace.racing.ranking import Standing
+from gradrace.report.options import Look
+
+if TYPE_CHECKING:
+    import polars
+
+    from gradrace.report.subject import Subject
 
 _MOST_PARAMS_LISTED = 200
 _MOST_GROUPS = 4
@@ -112,6 +122,64 @@ class Race:
             "advice": self.advice and vars(self.advice),
         }
         return {key: _strict(value) for key, value in document.items()}
+
+    def to_frame(self, history: bool = False) -> polars.DataFrame:
+        """A Polars frame with a row for each run or, with `history`, for each recorded step."""
+        from gradrace.api.frames import history_frame, runs_frame
+        from gradrace.report.plane import parameter_names
+
+        names = parameter_names(self._heat.judge.problem)
+        return (history_frame if history else runs_frame)(self.runs, names)
+
+    def save(
+        self,
+        file: str | os.PathLike[str],
+        view: str | None = None,
+        *,
+        xlim: Any = None,
+        ylim: Any = None,
+        axes: Any = None,
+        title: str | None = None,
+    ) -> None:
+        """Writes a report. The name's ending chooses .html, .png, .svg, .pdf or .gif."""
+        from gradrace.api import pictures
+
+        look = Look.of(view, xlim, ylim, axes, title)
+        pictures.save(self, self._subject, look, look.check_file(file, self._request.inputs))
+
+    def plot(
+        self,
+        view: str = "paths",
+        ax: Any = None,
+        *,
+        xlim: Any = None,
+        ylim: Any = None,
+        axes: Any = None,
+        title: str | None = None,
+    ) -> Any:
+        """Draws paths, surface, loss, rates or step on Matplotlib axes, and returns them."""
+        from gradrace.report.output import plot
+        from gradrace.report.views import charts_for
+
+        look = Look.of(view, xlim, ylim, axes, title)
+        chart = charts_for(self._subject, look)[-1 if look.view == "step" else 0]
+        return plot(chart if title is None else replace(chart, title=str(title)), ax)
+
+    def _repr_html_(self) -> str:
+        """In a frame of its own, the page's script and styles cannot touch the notebook's."""
+        from gradrace.api import pictures
+
+        page = html.escape(pictures.html(self, self._subject, Look()))
+        return (
+            '<iframe sandbox="allow-scripts allow-downloads" title="gradrace report" '
+            f'style="width: 100%; height: 860px; border: 0" srcdoc="{page}"></iframe>'
+        )
+
+    @cached_property
+    def _subject(self) -> Subject:
+        from gradrace.report.subject import Subject
+
+        return Subject(self._heat.judge, self._heat.diagnosis, self._heat.shown, self.problem)
 
     def _place(self, standing: Standing) -> Place:
         run = self._runs[standing.best.typical] if standing.best else None

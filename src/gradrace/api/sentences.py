@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,20 @@ if TYPE_CHECKING:
 _LONGEST_FORMULA_SHOWN = 600
 _MOST_POINTS_SHOWN = 4
 _POOR_CONDITION = 1e3
+_RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _PLURALS = {"minimum": "minima", "maximum": "maxima", "saddle": "saddles"}
+
+
+def headline(race: Race) -> str:
+    problem = race.problem
+    if problem["kind"] == "data":
+        task = "Classification" if problem["classes"] else "Regression"
+        return f"{task} of {problem['target']}, {counted(problem['rows'], 'rows')}"
+    if problem["kind"] == "function":
+        return str(problem["name"])
+    text = re.sub(r"\^(\d+)(?![\d.e])", lambda m: m[1].translate(_RAISED), problem["formula"][:200])
+    text = re.sub(r"(?<=\d)\*(?=[^\W\de]|\()", "", text).replace("*", "·").replace(" - ", " − ")
+    return f"f({listed(problem['variables'])}) = {text}{' …' * (len(problem['formula']) > 200)}"
 
 
 def opening(race: Race) -> list[str]:
@@ -44,7 +58,6 @@ def conclusion(race: Race) -> list[str]:
         gentlest = min(race.runs, key=lambda run: run.lr)
         return [f"Every run diverged, even {_named(gentlest)}. {gentlest.reason}"]
     return [
-        _ranking_rule(race),
         f"Winner: {_named(winner)}, loss {number(winner.loss, 7)}.",
         f"Verdict: {winner.verdict}. {winner.reason}",
         *_luck(race),
@@ -135,7 +148,9 @@ def _critical_points(points: list[dict[str, Any]]) -> str:
     return f"Critical points in the region visited: {'; '.join(shown)}."
 
 
-def _ranking_rule(race: Race) -> str:
+def ranking_rule(race: Race) -> list[str]:
+    if not race.winner:
+        return []
     (unit,) = race.budget
     if race.rank_by == "loss":
         rule = f"Ranked by loss, and equal losses by the {unit} they took."
@@ -144,7 +159,7 @@ def _ranking_rule(race: Race) -> str:
         rule = f"Ranked by {race.rank_by.removeprefix('validation-')} on the {rows} rows."
     if len({run.seed for run in race.runs}) > 1:
         rule += " Each line is the median seed; = marks a tie with the winner, within the noise."
-    return rule
+    return [rule]
 
 
 def _luck(race: Race) -> list[str]:

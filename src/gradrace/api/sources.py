@@ -21,6 +21,7 @@ _FILE_ENDING = re.compile(
 )
 _WORDS_ONLY = re.compile(r"[^\W\d][\w./\\-]*")
 _LONG_WORD = re.compile(r"(?![xyz]+\b)[^\W\d_]{3}|[^\x00-\x7fα-ω]")
+_PASTED = re.compile("[⁰¹²³⁴-⁹₀-₉¼½¾πｘ-ｚ𝑎-𝑧]")
 _VARIABLES_ONLY = re.compile(r"([^\W\d]|[xyz]+|([xyz]_?\d+)+)")
 
 
@@ -84,6 +85,8 @@ def _is_file_name(text: str, file_options_given: bool) -> bool:
         return file_options_given
     if _exists(text) or _FILE_ENDING.search(text):
         return True
+    if _PASTED.search(text):
+        return file_options_given
     if _WORDS_ONLY.fullmatch(text):
         return file_options_given or text.isalnum() or bool(_LONG_WORD.search(text))
     return file_options_given and not set(text) & set("^*+")

@@ -18,7 +18,7 @@ def describe(race: Race) -> str:
         _paragraphs(sentences.opening(race)),
         _table(race),
         _paragraphs(sentences.findings(race)),
-        _paragraphs(sentences.conclusion(race)),
+        _paragraphs([*sentences.ranking_rule(race), *sentences.conclusion(race)]),
     ]
     if race.advice:
         # A command stays on one line, so that it can be copied.

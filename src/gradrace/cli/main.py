@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from typing import Annotated, Any
 
 import typer
@@ -65,6 +66,7 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"
     program = typer.main.get_command(app)
     try:
         program(_protect_formulas(sys.argv[1:], program), prog_name="gradrace")

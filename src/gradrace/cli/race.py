@@ -57,6 +57,14 @@ def race_command(
     ] = None,
     validation: Annotated[Text, option("FRACTION|FILE", "Rows to hold out. Default: 0.")] = None,
     no_scale: Annotated[bool, option("", "Train on the data as it is.", "--no-scale")] = False,
+    report: Annotated[
+        list[str] | None, option("FILE", "Repeatable: .html, .png, .svg, .pdf or .gif.")
+    ] = None,
+    view: Annotated[Text, option("NAME", "paths, surface, loss, rates or step.")] = None,
+    xlim: Annotated[Text, option("LOW,HIGH", "The picture's horizontal range.")] = None,
+    ylim: Annotated[Text, option("LOW,HIGH", "The picture's vertical range.")] = None,
+    axes: Annotated[Text, option("A,B", "The two parameters that a map shows.")] = None,
+    title: Annotated[Text, option("TEXT", "The picture's title.")] = None,
     as_json: Annotated[bool, option("", "Print one JSON document.", "--json")] = False,
 ) -> None:
     """Race optimizers and learning rates on a formula or a table."""

@@ -27,7 +27,8 @@ class Conditioning:
 def conditioning(problem: LinearProblem) -> Conditioning:
     wide = problem.training.columns >= MOST_MATRIX_SIZE
     curvatures, axes = _by_products(problem) if wide else _by_matrix(problem)
-    names = [*problem.labels["columns"], "the intercept"]
+    names = [f"column {name}" if name.isdigit() else name for name in problem.labels["columns"]]
+    names.append("the intercept")
     return Conditioning(
         float(2 / curvatures[0]),
         float(curvatures[0] / curvatures[-1]),

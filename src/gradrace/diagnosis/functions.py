@@ -16,6 +16,7 @@ from gradrace.diagnosis.verdict import Diagnosis, Minimum, Verdict
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array
+from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.finishes import Finish, losses_at
 from gradrace.results.wording import listed, number
 
@@ -96,7 +97,7 @@ class FunctionDiagnosis(Diagnosis):
         path = path[:, np.abs(path).max(axis=0) <= 1e8 * function.reach][:, -8:]
         losses = function.evaluate(path)
         usable = np.flatnonzero(np.abs(losses) < 1e100 * (abs(function.start_loss) or 1))
-        if not len(usable):
+        if not len(usable) or run.loss > function.start_loss:
             return None
         point, before = path[:, usable[-1]], path[:, usable[-4:][0]]
         # A run that broke at a pole has left the domain.
@@ -136,7 +137,9 @@ class FunctionDiagnosis(Diagnosis):
             return Verdict("slow", reason, seen.gap, minimum)
         loss, lower = number(run.loss), number(seen.value)
         if bounces and seen.gap > 0:
-            return Verdict("oscillating", f"It bounces: it ended at {loss}, with {lower} nearby.")
+            return Verdict(
+                "oscillating", f"It bounces, and ended {number(seen.gap, 2)} above ground nearby."
+            )
         if seen.kind in _RESTING_PLACES:
             place = _RESTING_PLACES[seen.kind] + self._place(seen.goal)
             reason = f"It is still {distance} from {place}, which is no minimum."
@@ -147,6 +150,10 @@ class FunctionDiagnosis(Diagnosis):
 
     def _doubt(self, run: Finish, seen: Sighting) -> str:
         loss, slope = number(run.loss), np.abs(self.function.gradient(run.position[:, None])).max()
+        if isinstance(self.function, PythonFunction) and (
+            off := self.function.jac_error(run.position)
+        ):
+            return f"jac differs by {number(off, 2)} from the slope that the values show. Check it."
         if seen.kind == Kind.DEGENERATE:
             return f"The Hessian is singular where f = {number(seen.value)}, so it proves nothing."
         if slope == 0:

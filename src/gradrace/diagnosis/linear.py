@@ -12,6 +12,7 @@ from gradrace.diagnosis.motion import bouncing
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
 from gradrace.problems.linear import LinearProblem
+from gradrace.problems.problem import Array
 from gradrace.racing.finishes import Finish
 from gradrace.results.wording import number
 from gradrace.rules.classic import GD
@@ -51,6 +52,9 @@ class LinearDiagnosis(Diagnosis):
             "flat_columns": self.conditioning.flat,
         }
 
+    def optimum_at(self) -> Array | None:
+        return self.model.from_standard(self.optimum.weights) if self.optimum.checked else None
+
     def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
         verdicts = {run: verdict for run in runs if (verdict := self._by_loss(run))}
         short, best = [run for run in runs if run not in verdicts], self.optimum.loss
@@ -69,9 +73,10 @@ class LinearDiagnosis(Diagnosis):
                 "there is no optimum. Add a penalty, such as --l2 1e-4.",
             )
         gap, best = max(run.loss - optimum.loss, 0.0), number(self._shown_optimum, 7)
-        if gap > WITHIN * max(optimum.loss, 1e-6 * self.model.baseline) + self._rounding:
+        allowed = WITHIN * max(optimum.loss, 1e-6 * self.model.baseline) + self._rounding
+        if gap > allowed:
             return None
-        if not optimum.checked:
+        if not optimum.checked or run.loss < optimum.loss - allowed:
             reason = f"Its loss {loss} is near the lowest found, {best}, which is not confirmed."
             return Verdict("undecided", reason)
         return Verdict(
@@ -94,14 +99,19 @@ class LinearDiagnosis(Diagnosis):
         reason = f"{number(run.loss, digits)} is not the optimum; {known} {number(best, digits)}."
         if bounces:
             reason += " It bounces around it: a smaller or decaying rate would get further."
-        elif (shape := self.conditioning).condition > _POOR_CONDITION:
+        elif (shape := self.conditioning).condition <= _POOR_CONDITION:
+            reason += " It was still on its way when the budget ended."
+        elif set(shape.flat) <= set(shape.steep) and len(shape.flat) > 1:
+            reason += (
+                f" {' and '.join(shape.flat)} nearly repeat each other (condition number "
+                f"{number(shape.condition, 2)}), so telling them apart takes very many steps."
+            )
+        else:
             reason += (
                 f" The loss curves {number(shape.condition, 2)} times more sharply along "
                 f"{' and '.join(shape.steep)} than along {' and '.join(shape.flat)}, so steps that "
                 "are safe for the first barely move the second."
             )
-        else:
-            reason += " It was still on its way when the budget ended."
         return Verdict("oscillating" if bounces else "slow", reason, gap)
 
     def _instability(self, run: Finish) -> str:

@@ -67,8 +67,7 @@ class Basis:
 
 def _rounding(objective: Objective) -> Array:
     """Each standardised column's rounding error. A direction no larger holds no information."""
-    scaling, dtype = objective.rows.scaling, objective.rows.features.dtype
-    eps = float(np.finfo(dtype if dtype == np.float32 else np.float64).eps)
+    scaling, eps = objective.rows.scaling, float(np.finfo(np.float64).eps)
     return np.append(eps * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
 
 

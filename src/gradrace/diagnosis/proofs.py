@@ -38,6 +38,9 @@ def classify(
     """The kind of point that lies within `near` of each, and the box that is sure to hold it."""
     kinds, radii = _by_hessian(function, points, near / 2)
     if not isinstance(function, FormulaProblem):
+        for at in np.flatnonzero(kinds):
+            if _has_lower_neighbour(function, points[:, at]) == (kinds[at] == Kind.MINIMUM):
+                kinds[at] = Kind.UNKNOWN
         return kinds, radii
     small = np.maximum(_SMALL_BOX * near, 8 * _EPS * np.abs(points))
     radii = np.where(kinds == Kind.UNKNOWN, small, radii)
@@ -85,6 +88,24 @@ def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array
         kinds[tried[proved]] = signs[open_][proved]
         radii[:, tried[~proved]] = np.maximum(radii[:, tried], 4 * reach)[:, ~proved]
     return kinds, radii
+
+
+def _has_lower_neighbour(function: Function, point: Array) -> bool:
+    """Differences along the axes miss a way down from a kink or a corner, so values must agree."""
+    rng, size = np.random.default_rng(0), len(point)
+    hessian = np.nan_to_num(function.hessians(point[:, None])[0])
+    steepest = np.linalg.eigh(hessian)[1][:, :1]
+    ways = np.hstack([steepest, np.ones((size, 1)), rng.choice([-1, 1], (size, 8))])
+    ways = np.hstack([ways, rng.normal(size=(size, 8))]) * np.maximum(np.abs(point), 1)[:, None]
+    value = function.evaluate(point[:, None])[0]
+    rounding = 16 * _EPS * abs(value)
+    # Further out, as long as a large constant hides the changes.
+    for distance in (1e-4, 1e-3, 1e-2, 1e-1):
+        probes = function.confine(point[:, None] + distance * np.hstack([ways, -ways]))
+        changes = function.evaluate(probes) - value
+        if (changes < -rounding).any() or (changes > 100 * rounding).any():
+            break
+    return bool((changes < -rounding).any())
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
@@ -145,7 +166,7 @@ def _stationary(formula: FormulaProblem, points: Array, radii: Array) -> Array:
     box, slopes = Interval.around(points, radii), formula.gradient(points)
     low, high = bounds(formula.slope_program, box)
     steps = newton_steps(formula, points, slopes, downhill=False)
-    rests = (np.abs(steps) <= radii) & (low <= 0) & (high >= 0) & (high > low)
+    rests = (np.abs(steps) <= radii) & (low <= 0) & (high >= 0) & (high - low > 1e-280)
     stationary: Array = rests.all(axis=0) & formula.enclosure(box).smooth
     return stationary
 

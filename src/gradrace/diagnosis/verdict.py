@@ -63,6 +63,10 @@ class Diagnosis(ABC):
     def unbounded(self) -> bool:
         return False
 
+    def optimum_at(self) -> Array | None:
+        """The parameters of a convex model's optimum, in the units of training."""
+        return None
+
     def blow_up(self, run: Finish) -> str:
         if math.isfinite(run.loss):
             start = number(self.problem.start_loss)

@@ -91,6 +91,9 @@ class FormulaProblem(Function):
         known = ~np.isnan(results["0"].low) & ~np.isnan(results["0"].high)
         return Enclosure(results, continuous & known, smooth & known)
 
+    def effort(self, batch_size: int | None) -> float:
+        return 3.0 * len(self.slope_program.instructions)
+
     def summary(self) -> dict[str, Any]:
         return {
             "kind": "formula",

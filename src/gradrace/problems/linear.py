@@ -93,6 +93,14 @@ class LinearProblem(Problem):
         penalties = self.objective.penalties * np.append(rows.scaling.factors, 0.0) ** 2
         return Objective(rows, self.loss, self.outputs, penalties)
 
+    def from_standard(self, weights: Array) -> Array:
+        """The weights of `standard_objective` as a point of this problem."""
+        if self.labels["scaled"]:
+            return weights.ravel()
+        scaling = self.standard_objective.rows.scaling
+        raw = weights[:, :-1] * scaling.factors
+        return np.column_stack([raw, weights[:, -1] - raw @ scaling.centres]).ravel()
+
     def with_scaling(self) -> "LinearProblem":
         rows = self.training.standardised(self.training.moments(), with_target=not self.classes)
         labels = {**self.labels, "scaled": True}

@@ -99,6 +99,10 @@ class Problem(ABC):
     def tolerance(self, loss: float) -> float:
         """How far above `loss` another may lie and count as the same."""
 
+    def effort(self, batch_size: int | None) -> float:
+        """The rough cost of one run's step or loss, counted in multiplications."""
+        return len(self.start) * (batch_size or self.rows) + 20.0
+
     def in_user_units(self, points: Array) -> Array:
         """One row for each point."""
         return np.array(points.T, np.float64)

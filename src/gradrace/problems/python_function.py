@@ -18,6 +18,7 @@ Jacobian = Callable[..., Any] | bool | None
 _EPS = float(np.finfo(np.float64).eps)
 # A second step size, whose result differs from the first by more than the error of either.
 _LONGER = 2.7
+_WIDE = 30
 
 
 class PythonFunction(Function):
@@ -88,7 +89,9 @@ class PythonFunction(Function):
     @np.errstate(all="ignore")
     def hessians(self, points: Array) -> Array:
         size = len(points)
-        found = [self._freed(point, self._curvature(point)) for point in points.T]
+        found = [
+            self._freed(self._held_at(point), self._curvature(point)) for point in points.T
+        ]
         return np.reshape(found, (-1, size, size))
 
     @np.errstate(all="ignore")
@@ -101,6 +104,9 @@ class PythonFunction(Function):
     def curvature_bounds(self, points: Array, radii: Array) -> Interval:
         pairs = [self._curvature_and_error(*pair) for pair in zip(points.T, radii.T, strict=True)]
         return Interval.around(*np.array(pairs).swapaxes(0, 1))
+
+    def effort(self, batch_size: int | None) -> float:
+        return 1e5 * (2 if self._jac else 1 + len(self.start))
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -153,31 +159,50 @@ class PythonFunction(Function):
         symmetric: Array = (rows + rows.T) / 2
         return symmetric
 
-    def _freed(self, point: Array, hessian: Array, diagonal: float = 1.0) -> Array:
-        if not self._bounded:
-            return hessian
-        held = self._held(point[:, None], self.slope(point)[:, None])[:, 0]
+    def _freed(self, held: Array, hessian: Array, diagonal: float = 1.0) -> Array:
         return np.asarray(np.where(held | held[:, None], np.diag(diagonal * held), hessian))
+
+    def _held_at(self, point: Array) -> Array:
+        if not self._bounded:
+            return np.zeros(len(point), bool)
+        slope, error = self._slope_and_error(point)
+        return self._held(point[:, None], (slope * (np.abs(slope) > error))[:, None])[:, 0]
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
         return np.asarray(2 * _EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP))
 
+    def _differences(self, point: Array) -> tuple[Array, Array]:
+        """The gradient and its error. Where rounding is the larger part, wider steps do better."""
+        found = []
+        for width in (1, _WIDE):
+            short, long = (
+                derivatives(self._value, point, width * step * SLOPE_STEP, self._box)
+                for step in (1, _LONGER)
+            )
+            found.append((short, np.abs(long - short) + self._rounding(point) / width))
+        (slope, error), (wide, wide_error) = found
+        better = (wide_error < error) & (np.abs(wide - slope) <= error)
+        return np.where(better, wide, slope), np.where(better, wide_error, error)
+
     def _slope_and_error(self, point: Array) -> tuple[Array, Array]:
-        short, long = (
-            derivatives(self._value, point, step * SLOPE_STEP, self._box) for step in (1, _LONGER)
-        )
-        error = np.abs(long - short) + self._rounding(point)
+        estimate, error = self._differences(point)
         if not self._jac:
-            return short, error
+            return estimate, error
         # A given gradient is trusted only as far as the values bear it out.
         slope = self.slope(point)
-        return slope, np.maximum(np.abs(slope - short) - 4 * error, 0)
+        return slope, np.maximum(np.abs(slope - estimate) - 4 * error, 0)
+
+    @np.errstate(all="ignore")
+    def jac_error(self, point: Array) -> float:
+        """How far a given gradient is from what the values show, where that is far."""
+        slope, error = self._slope_and_error(point)
+        return float(error.max()) if self._jac and error.max() > 0.01 * np.abs(slope).max() else 0.0
 
     def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
         """Sampled with another step size, and across the box where the function is flattest."""
-        hessian = self._curvature(point)
-        freed = self._freed(point, hessian)
+        hessian, held = self._curvature(point), self._held_at(point)
+        freed = self._freed(held, hessian)
         if not np.isfinite(freed).all():
             return freed, freed
         sizes, directions = np.linalg.eigh(freed * np.outer(radius, radius) / radius.max() ** 2)
@@ -188,7 +213,7 @@ class PythonFunction(Function):
         error = np.abs(np.array(others) - hessian).max(axis=0)
         if not self._jac:
             error += np.outer(self._rounding(point), 1 / step_sizes(point, CURVATURE_STEP))
-        return freed, self._freed(point, error, 0.0)
+        return freed, self._freed(held, error, 0.0)
 
 
 def _real(what: str, result: Any, size: int) -> Array:

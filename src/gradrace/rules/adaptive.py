@@ -25,6 +25,7 @@ class Adagrad(_DividesByRoot):
     Duchi, Hazan and Singer 2011.
     """
 
+    _symbols = "s += g²;  θ −= ηg / (√s + ε)"
     lr_decay: NonNegative = 0.0
     initial_accumulator: NonNegative = 0.0
     _default_lr = 1e-2
@@ -43,6 +44,7 @@ class RMSprop(_DividesByRoot):
     Tieleman and Hinton 2012; the centred form is from Graves 2013.
     """
 
+    _symbols = "s = ρs + (1−ρ)g²;  θ −= ηg / (√s + ε)"
     rho: Share = 0.9
     momentum: NonNegative = 0.0
     centered: bool = False
@@ -66,6 +68,7 @@ class Adadelta(Rule):
     Zeiler 2012.
     """
 
+    _symbols = "s = ρs + (1−ρ)g²;  d = g√(u+ε) / √(s+ε);  u = ρu + (1−ρ)d²;  θ −= ηd"
     rho: Share = 0.9
     eps: NonNegative = 1e-6
     _default_lr = 1.0
@@ -97,6 +100,7 @@ class Adam(_Moments, _DividesByRoot):
     Kingma and Ba 2015.
     """
 
+    _symbols = "m = β₁m + (1−β₁)g;  v = β₂v + (1−β₂)g²;  θ −= η m/(1−β₁ᵗ) / (√(v/(1−β₂ᵗ)) + ε)"
     amsgrad: bool = False
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
@@ -112,6 +116,7 @@ class AdamW(Adam):
     Loshchilov and Hutter 2019.
     """
 
+    _symbols = "θ −= ηλθ;  then as Adam"
     weight_decay = 0.01
     decoupled = True
 
@@ -122,6 +127,7 @@ class AMSGrad(Adam):
     Reddi, Kale and Kumar 2018.
     """
 
+    _symbols = "as Adam, with the largest v so far in place of v"
     amsgrad = True
 
 
@@ -131,6 +137,7 @@ class Adamax(_Moments):
     Kingma and Ba 2015.
     """
 
+    _symbols = "m = β₁m + (1−β₁)g;  u = max(β₂u, |g| + ε);  θ −= η m/(1−β₁ᵗ) / u"
     eps: NonNegative = 1e-8
     _default_lr = 2e-3
 
@@ -146,6 +153,9 @@ class NAdam(_Moments, _DividesByRoot):
     Dozat 2016.
     """
 
+    _symbols = (
+        "as Adam, with μₜ₊₁m/(1−μ₁…μₜ₊₁) + (1−μₜ)g/(1−μ₁…μₜ) above;  μₜ = β₁(1 − ½·0.96^(tψ))"
+    )
     psi: NonNegative = 0.004
     carry: ClassVar = {"mu_product": 1.0}
     _default_lr = 2e-3
@@ -163,6 +173,8 @@ class RAdam(_Moments, _DividesByRoot):
 
     Liu et al. 2020.
     """
+
+    _symbols = "as Adam, times a factor for the variance of v;  θ −= η m/(1−β₁ᵗ) at first"
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         mean, squares = self.mean(grad, state, t), self.mean_square(grad, state)

@@ -17,6 +17,8 @@ def average(old: Value, new: Value, decay: float) -> Value:
 class GD(Rule):
     """Steps down the gradient of all rows."""
 
+    _symbols = "θ −= ηg, with g from all rows"
+
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         return param - lr * grad
 
@@ -24,9 +26,13 @@ class GD(Rule):
 class SGD(GD):
     """Steps down the gradient of one row."""
 
+    _symbols = "θ −= ηg, with g from one row, or noisy"
+
 
 class MBGD(GD):
     """Steps down the gradient of a mini-batch."""
+
+    _symbols = "θ −= ηg, with g from a mini-batch"
 
 
 class Momentum(Rule):
@@ -35,6 +41,7 @@ class Momentum(Rule):
     Polyak 1964.
     """
 
+    _symbols = "v = γv + g;  θ −= ηv"
     gamma: NonNegative = 0.9
     dampening: Share = 0.0
 
@@ -54,6 +61,7 @@ class Nesterov(Momentum):
     point that it looks ahead from.
     """
 
+    _symbols = "v = γv + g;  θ −= η(g + γv)"
     form: str = "lookahead"
     choices: ClassVar = {"form": ("lookahead", "textbook")}
 
@@ -70,6 +78,7 @@ class Lion(Rule):
     Chen et al. 2023.
     """
 
+    _symbols = "θ −= η sign(β₁m + (1−β₁)g);  m = β₂m + (1−β₂)g"
     beta1: Share = 0.9
     beta2: Share = 0.99
     _default_lr = 1e-4

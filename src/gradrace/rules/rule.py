@@ -117,6 +117,11 @@ class Rule(Configurable):
         reported: FloatArray = self._step().position.run_numpy(inputs, array)["param"]
         return reported
 
+    def in_symbols(self) -> str:
+        """The step as a line of mathematics, or else the first line of the class's description."""
+        own = vars(type(self))
+        return str(own.get("_symbols") or (own.get("__doc__") or "Your own rule.").split("\n")[0])
+
     def with_schedule(self, schedule: str) -> Self:
         """A copy on another schedule, with the same warm-up."""
         twin = copy.copy(self)

@@ -21,6 +21,8 @@ class Yardstick(Rule):
 class Newton(Yardstick):
     """Steps to where the Hessian says the gradient is 0, be it a saddle."""
 
+    _symbols = "θ −= ηH⁻¹g, with H the Hessian"
+
 
 class LBFGS(Yardstick):
     """SciPy's L-BFGS, which finds its own step sizes."""

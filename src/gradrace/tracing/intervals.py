@@ -16,6 +16,8 @@ from gradrace.tracing.numpy_ops import NUMPY_OPS
 from gradrace.tracing.program import Program
 
 _EPS = float(np.finfo(np.float64).eps)
+_TINY, _HUGE = 1e-300, 1e308
+_MAY_UNDERFLOW = {"multiply", "chain", "divide", "power", "exp"}
 _KINKS, _JUMPS = ("abs", "maximum", "minimum"), ("sign", "floor", "ceil")
 
 
@@ -150,7 +152,21 @@ def operate(op: str, *args: Interval) -> Interval:
     if op in _EXACT:
         return Interval(low, high)
     error = (2 if op in _WELL_ROUNDED else 8) * _EPS
-    return Interval(low * (1 - np.copysign(error, low)), high * (1 + np.copysign(error, high)))
+    low, high = low * (1 - np.copysign(error, low)), high * (1 + np.copysign(error, high))
+    # Overflow gives infinity for a number that is only large.
+    result = Interval(np.minimum(low, _HUGE), np.maximum(high, -_HUGE))
+    return _with_underflow(result, op, args) if op in _MAY_UNDERFLOW else result
+
+
+def _with_underflow(result: Interval, op: str, args: tuple[Interval, ...]) -> Interval:
+    """A later step may magnify what was lost, so a result near 0 is not taken for 0."""
+    if not (lost := result.magnitude < _TINY).any():
+        return result
+    for factor in () if op == "exp" else args:
+        lost = lost & (factor.magnitude > 0)
+    never_negative = op == "exp" or (op == "multiply" and args[0] is args[1])
+    low = np.where(lost, 0.0 if never_negative else -_TINY, result.low)
+    return Interval(low, np.where(lost, _TINY, result.high))
 
 
 def exactly(number: float) -> Interval:

@@ -1,27 +1,25 @@
 """Cuts a formula into tokens, and runs of letters such as `2pixy` into their factors."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
-from rich.cells import cell_len
-
+from gradrace.problems.notation.spelling import APPLIED, FRACTION, Source
 from gradrace.problems.notation.vocabulary import CONSTANTS, FUNCTIONS, GREEK
-from gradrace.results.errors import InputError, suggest
+from gradrace.results.errors import suggest
 
-_LETTER = r"[^\W\d_²³¹⁰⁴-⁹¼½¾]"
+_LETTER = r"[^\W\d_]"
 _TOKEN = re.compile(
     rf"""(?P<space>\s+)
     |(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
     |(?P<word>{_LETTER}(?:{_LETTER}|[0-9_])*)
-    |(?P<sign>\*\*|[-+*/^(),\[\]])""",
+    |(?P<sign>\*\*|[-+*/^(),\[\]{{}}|{APPLIED}{FRACTION}])""",
     re.VERBOSE,
 )
 _PIECE = re.compile(rf"(?:{'|'.join(sorted(GREEK))}|pi|[A-Za-zα-ω])(?:_?[0-9]+)?")
-_BRACKET_NEXT = re.compile(r"\s*[(\[]")
+_BRACKET_NEXT = re.compile(rf"\s*[(\[{{{APPLIED}]")
 _POWER_NEXT = re.compile(r"\s*(\^|\*\*)")
-_SIGNS = {"**": "^", "[": "(", "]": ")"}
-_CONTEXT = 30
+_SIGNS = {"**": "^", "[": "(", "]": ")", "{": "(", "}": ")"}
 
 Kind = Literal["number", "variable", "constant", "function", "sign", "end"]
 
@@ -32,24 +30,17 @@ class Token(NamedTuple):
     at: int
 
 
-def error_at(formula: str, at: int, message: str) -> InputError:
-    """An error that shows the formula around one place, with a mark under it."""
-    before = ("..." if at > _CONTEXT else "") + formula[max(at - _CONTEXT, 0) : at]
-    after = formula[at : at + _CONTEXT] + ("..." if len(formula) > at + _CONTEXT else "")
-    before, after = ("".join(c if c.isprintable() else " " for c in s) for s in (before, after))
-    return InputError(f"{message}\n  {before}{after}\n  {' ' * cell_len(before)}^")
-
-
-def tokenize(formula: str) -> list[Token]:
-    matches: list[re.Match[str]] = []
-    at = 0
+def tokenize(source: Source, at: int, declared: Collection[str]) -> list[Token]:
+    """From the place `at` on. The `declared` names are variables, whatever they look like."""
+    formula, matches = source.text, list[re.Match[str]]()
     while at < len(formula):
         match = _TOKEN.match(formula, at)
         if not match:
-            raise error_at(formula, at, f"{formula[at]!r} cannot be part of a formula.")
+            hint = " Give a function to minimise, not an equation." * (formula[at] == "=")
+            raise source.error(at, f"{formula[at]!r} cannot be part of a formula.{hint}")
         matches.append(match)
         at = match.end()
-    words = _Words(formula, [match for match in matches if match.lastgroup == "word"])
+    words = _Words(source, [match for match in matches if match.lastgroup == "word"], declared)
     tokens: list[Token] = []
     for match in matches:
         if match.lastgroup == "word":
@@ -75,10 +66,12 @@ def _pieces(word: str) -> list[str]:
 class _Words:
     """Reads each word by what the rest of the formula shows to be a variable."""
 
-    def __init__(self, formula: str, words: list[re.Match[str]]) -> None:
-        self.formula = formula
-        self.alone = {
-            canonical(word[0]) for word in words if not _BRACKET_NEXT.match(formula, word.end())
+    def __init__(
+        self, source: Source, words: list[re.Match[str]], declared: Collection[str]
+    ) -> None:
+        self.source, self.formula, self.declared = source, source.text, declared
+        self.alone = {*declared} | {
+            canonical(word[0]) for word in words if not _BRACKET_NEXT.match(source.text, word.end())
         }
 
     def read(self, match: re.Match[str]) -> Iterator[Token]:
@@ -86,6 +79,7 @@ class _Words:
         factors, function = self._divide(match)
         for factor in factors:
             constant = factor in CONSTANTS or factor.lower() == "pi"
+            constant = constant and factor not in self.declared
             name = factor.lower() if constant else canonical(factor)
             yield Token("constant" if constant else "variable", name, at)
             at += len(factor)
@@ -95,6 +89,8 @@ class _Words:
     def _divide(self, match: re.Match[str]) -> tuple[list[str], str]:
         """The word's factors, and the function that it ends in."""
         word = match[0]
+        if canonical(word) in self.declared:
+            return [word], ""
         bracket = bool(_BRACKET_NEXT.match(self.formula, match.end()))
         applied = bracket or bool(_POWER_NEXT.match(self.formula, match.end()))
         for name in sorted(FUNCTIONS, key=len, reverse=True):
@@ -106,13 +102,13 @@ class _Words:
                 return _pieces(head), name
             if not bracket and self._all_known(head) and self._all_known(tail.lstrip("0123456789")):
                 message = f"{name} needs brackets around its argument, as in {name}({tail or 'x'})."
-                raise error_at(self.formula, match.start() + len(head), message)
+                raise self.source.error(match.start() + len(head), message)
         pieces = _pieces(word)
         unknown = sum(not self._known(piece) for piece in pieces)
         if bracket and (unknown or not pieces) and canonical(word) not in self.alone:
             nearest = suggest(word, FUNCTIONS) if len(word) > 1 else ""
             hint = nearest if nearest.endswith("?") else f"For a product, write {word}*(...)."
-            raise error_at(self.formula, match.start(), f"unknown function {word}. {hint}")
+            raise self.source.error(match.start(), f"unknown function {word}. {hint}")
         # `mx` and `axy` are products; `weight` is one name.
         product = pieces and (len(pieces) <= 2 or unknown <= 1) and word.lower() != "pi"
         return pieces if product else [word], ""

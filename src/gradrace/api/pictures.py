@@ -1,0 +1,47 @@
+"""A race handed to the report layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradrace.api import sentences
+from gradrace.api.table import table
+from gradrace.report.chart import Chart
+from gradrace.report.options import Look
+from gradrace.report.output import save_figure
+from gradrace.report.subject import Subject
+from gradrace.report.views import charts_for
+from gradrace.results.files import replacing
+
+if TYPE_CHECKING:
+    from gradrace.api.result import Race
+
+
+def save(race: Race, subject: Subject, look: Look, path: Path) -> None:
+    if path.suffix.lower() == ".html":
+        text = html(race, subject, look)
+        with replacing(path) as draft:
+            draft.write_text(text, "utf-8", "replace")
+    else:
+        (unit,) = race.budget
+        save_figure(charts_for(subject, look), title(race, look), unit, path)
+
+
+def title(race: Race, look: Look) -> str:
+    return sentences.headline(race) if look.title is None else look.title
+
+
+def html(race: Race, subject: Subject, look: Look, more: Sequence[Chart] = ()) -> str:
+    from gradrace.report.page import Story, page
+
+    story = Story(
+        title(race, look),
+        sentences.conclusion(race),
+        (sentences.advice(race.advice), race.advice.command) if race.advice else None,
+        [*sentences.opening(race), *sentences.findings(race), *sentences.ranking_rule(race)],
+        *table(race),
+        race.command,
+    )
+    return page(subject, look, story, more)

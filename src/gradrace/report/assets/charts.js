@@ -1,0 +1,129 @@
+// Turns a chart, as report/chart.py describes it, into Plotly's traces and layout.
+const DATA = JSON.parse(document.getElementById("data").textContent);
+const INK = "#1b1f24";
+const MARKERS = { triangle: "triangle-up", cross: "x" };
+const COLOURS = DATA.colours.map((colour, at, all) => [at / (all.length - 1), colour]);
+
+// Plotly reads tags in labels, so a user's text is escaped.
+const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+const everyOther = (list) => list.filter((_, at) => at % 2 === 0);
+const ticks = (labels) =>
+  labels ? { tickvals: Object.keys(labels).map(Number), ticktext: Object.values(labels).map(asText) } : {};
+
+function marker(style, size) {
+  const hollow = style.colour === "#ffffff";
+  const line = { color: hollow ? INK : "#fff", width: hollow ? 1.3 : size > 6 ? 1 : 0 };
+  return { symbol: MARKERS[style.marker] ?? style.marker, color: style.colour, size, line };
+}
+
+function groundTrace(chart, small) {
+  const ground = DATA.grounds[chart.ground];
+  const thin = (small || chart.as_surface) && ground.x.length > 100 ? everyOther : (list) => list;
+  const shared = {
+    x: thin(ground.x), y: thin(ground.y), z: thin(ground.heights).map(thin),
+    colorscale: COLOURS, hoverinfo: "skip", showscale: !small && !chart.as_surface,
+  };
+  const size = 1 / DATA.contours;
+  if (chart.as_surface) {
+    const z = { show: true, start: size, end: 1, size, color: "#7a828c", highlight: false };
+    const lighting = { ambient: 0.8, diffuse: 0.35, specular: 0 };
+    return { ...shared, type: "surface", opacity: 0.92, lighting, contours: { z } };
+  }
+  return {
+    ...shared, type: "contour", autocontour: false,
+    contours: { start: size, end: 1 - size / 2, size },
+    line: { color: "#8b949e", width: 0.5 },
+    colorbar: { ...ticks(ground.ticks), title: { text: "loss" }, thickness: 12, outlinewidth: 0 },
+  };
+}
+
+// The trail and the head of a line at a time.
+function lineTraces(chart, line, time, opacity) {
+  const count = line.times ? Math.max(line.times.findLastIndex((t) => t <= time) + 1, 1) : line.x.length;
+  const part = (from) => ({
+    x: line.sweeps ? line.x : line.x.slice(from, count),
+    y: line.sweeps ? line.y[count - 1] : line.y.slice(from, count),
+    ...(chart.as_surface && { z: line.heights.slice(from, count).map((z) => (z === null ? z : z + 0.012)) }),
+  });
+  const solid = chart.as_surface;
+  const style = solid && ["star", "triangle"].includes(line.style.marker) ? { ...line.style, marker: "diamond" } : line.style;
+  const shared = {
+    type: solid ? "scatter3d" : "scatter", name: asText(line.label), opacity, showlegend: false,
+    hoverinfo: line.label && !solid ? "name+x+y" : "skip", hoverlabel: { namelength: -1 },
+  };
+  const mode = line.width ? (line.dots && !solid ? "lines+markers" : "lines") : "markers";
+  const stroke = { color: style.colour, dash: style.dash, width: line.width * (solid ? 2.6 : 1.25) };
+  const traces = [{ ...shared, ...part(0), mode, line: stroke, marker: marker(style, 5) }];
+  if (line.times && !line.sweeps) {
+    traces.push({ ...shared, ...part(count - 1), mode: "markers", marker: marker(style, solid ? 4 : 11) });
+  }
+  if (line.band) {
+    traces.unshift({
+      ...shared, x: [...line.x, ...[...line.x].reverse()], y: [...line.band[0], ...[...line.band[1]].reverse()],
+      mode: "none", fill: "toself", fillcolor: `${style.colour}26`, hoverinfo: "skip",
+    });
+  }
+  return traces;
+}
+
+function pointTrace(points) {
+  const named = points.label && !points.note && points.style.colour === "#ffffff";
+  return {
+    x: points.x, y: points.y, name: asText(points.label), showlegend: Boolean(named),
+    mode: points.note ? "markers+text" : "markers", text: points.note, textposition: "top right",
+    marker: marker(points.style, points.size * 1.25), hoverinfo: "name+x+y",
+  };
+}
+
+function axis(given, plain) {
+  return {
+    title: { text: asText(given.title) }, type: given.log ? "log" : "linear", ...ticks(given.ticks),
+    range: given.log ? given.limits.map(Math.log10) : [...given.limits],
+    showgrid: plain, gridcolor: "#e9ecef", zeroline: false, exponentformat: "power", automargin: true,
+  };
+}
+
+function layout(chart, titled) {
+  const shared = {
+    font: { family: "system-ui, sans-serif", size: 13, color: INK }, uirevision: "kept",
+    title: { text: titled ? asText(chart.title) : "", font: { size: 15 } }, hovermode: "closest",
+  };
+  if (chart.as_surface) {
+    const zaxis = { title: { text: "loss" }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
+    const scene = {
+      xaxis: axis(chart.x, true), yaxis: axis(chart.y, true), zaxis,
+      aspectratio: { x: 1.25, y: 1.25, z: 0.7 },
+      camera: { eye: { x: 0.6, y: -1.45, z: 1.15 }, center: { x: 0, y: 0, z: -0.25 } },
+    };
+    return { ...shared, scene, margin: { l: 0, r: 0, t: 0, b: 0 } };
+  }
+  const annotations = chart.arrows.map((arrow) => ({
+    x: arrow.head[0], y: arrow.head[1], ax: arrow.tail[0], ay: arrow.tail[1], axref: "x", ayref: "y",
+    text: "", arrowcolor: arrow.colour, arrowwidth: 2.6, arrowhead: 2,
+  }));
+  const plain = chart.ground === null;
+  return {
+    ...shared, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
+    legend: { x: 0.01, y: 0.99, bgcolor: "#ffffffc0", itemclick: false, itemdoubleclick: false },
+    margin: { l: 60, r: 20, t: titled ? 42 : 12, b: 48 },
+  };
+}
+
+const groundTraces = new WeakMap();
+
+// `opacityOf` gives an entrant's opacity from its label, and 0 hides it.
+function drawChart(element, chart, { time, opacityOf, small, titled }) {
+  if (chart.ground !== null && !groundTraces.has(chart)) groundTraces.set(chart, groundTrace(chart, small));
+  const arrows = chart.arrows.map((arrow) => ({
+    x: [null], y: [null], name: arrow.label, mode: "lines", line: { color: arrow.colour, width: 3 },
+  }));
+  const traces = [
+    ...(chart.ground === null ? [] : [groundTraces.get(chart)]),
+    ...chart.lines.flatMap((line) => lineTraces(chart, line, time, opacityOf(line.label))),
+    ...chart.points.map(pointTrace),
+    ...arrows,
+  ].map((trace) => (trace.opacity === 0 ? { ...trace, visible: false } : trace));
+  const buttons = [["toImage", ...(chart.as_surface ? ["resetCameraLastSave3d"] : ["zoom2d", "pan2d", "resetScale2d"])]];
+  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, scrollZoom: false };
+  return Plotly.react(element, traces, layout(chart, titled), config);
+}

@@ -1,0 +1,133 @@
+"""Charts of the loss against time and against the rate, and of the steps that were taken."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradrace.problems.problem import Array
+from gradrace.racing.finishes import Finish
+from gradrace.report.chart import Axis, Chart, Line, Points, Style
+from gradrace.report.plane import parameter_names
+from gradrace.report.subject import Subject
+from gradrace.results.wording import number
+
+_MOST_DECADES = 12
+_MOST_RATES = 200
+_MOST_PARAMETERS = 4
+
+
+@dataclass(frozen=True)
+class _LossScale:
+    axis: Axis
+    floor: float
+
+    @classmethod
+    def of(cls, subject: Subject, losses: Array) -> "_LossScale":
+        """Above a known floor, a logarithm shows the last digits. A blow-up leaves the chart."""
+        start, floor = subject.problem.start_loss, subject.floor
+        losses = np.append(losses[np.abs(losses) < 1e300], start)
+        least = float(losses.min())
+        if floor is not None and start > floor and least > floor - 1e-9 * (start - floor):
+            title = f"loss above the minimum, {number(floor)}" if floor else "loss"
+        elif least > 0 and start > 100 * least:
+            title, floor = "loss", 0.0
+        else:
+            low = float(np.quantile(losses, 0.02)) if subject.facts.get("unbounded") else least
+            span = start - low or abs(start) or 1.0
+            return cls(Axis("loss", (low - 0.05 * span, start + 0.25 * span)), 0.0)
+        top = start - floor
+        bottom = max(least - floor, top / 10**_MOST_DECADES, 1e-14 * abs(floor))
+        return cls(Axis(title, (min(bottom, top / 5) / 2, top * 6), log=True), floor)
+
+    def place(self, losses: Array) -> Array:
+        """What lies below the chart rests on its edge; what lies far above is pulled in."""
+        low, high = self.axis.limits
+        if self.axis.log:
+            return np.asarray((losses - self.floor).clip(low * 1.4, high * 1e3))
+        return np.asarray(losses.clip(low - 9 * (high - low), high + 9 * (high - low)))
+
+
+def loss_chart(subject: Subject, runs: Sequence[Finish]) -> Chart:
+    curves, budget = subject.losses(runs), subject.judge.budget
+    scale = _LossScale.of(subject, np.concatenate([losses for _, losses in curves]))
+    log = budget.amount >= 50 and scale.axis.log
+    first = min((times[1] for times, _ in curves if len(times) > 1), default=1.0)
+    left = 0.7 * max(first, 0.03) if log else 0.0
+    chart = Chart("Loss", Axis(budget.unit, (left, budget.amount * 1.03), log), scale.axis)
+    for place, (run, (times, losses)) in reversed(list(enumerate(zip(runs, curves, strict=True)))):
+        # A logarithmic axis has no 0, so what came before its edge is drawn there.
+        kept = np.append(times[1:] > left, True)
+        label, width = run.entrant.label, 2.4 if place == 0 else 1.5
+        x, y = np.maximum(times[kept], left), scale.place(losses[kept])
+        chart.lines.append(Line(x, y, subject.styles[label], label, times[kept], width))
+    return chart
+
+
+def rate_chart(subject: Subject) -> Chart:
+    """The median over seeds, in a band from the best seed to the worst."""
+    ends: dict[str, dict[float, list[float]]] = {run.entrant.label: {} for run in subject.shown}
+    for run in subject.diagnosis.runs:
+        if run.entrant.label in ends and run.entrant.rule.name != "lbfgs":
+            loss = np.inf if run.diverged else run.loss
+            ends[run.entrant.label].setdefault(run.rate, []).append(loss)
+    every = [rate for own in ends.values() for rate in own] or [1.0]
+    scale = _LossScale.of(subject, np.array([run.loss for run in subject.diagnosis.runs]))
+    across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
+    chart = Chart("Final loss against learning rate", across, scale.axis)
+    low, high = scale.axis.limits
+    ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
+    for label, own in reversed([item for item in ends.items() if item[1]]):
+        rates, style = np.array(sorted(own)[:: len(own) // _MOST_RATES + 1]), subject.styles[label]
+        seeds = [sorted(own[rate]) for rate in rates]
+        best, middle, worst = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds]).T
+        drawn = [np.minimum(scale.place(each), ceiling) for each in (best, middle, worst)]
+        failed = middle == np.inf
+        # One diverged rate beside the sound ones shows where they end.
+        edge = failed & ~(np.append(True, failed[:-1]) & np.append(failed[1:], True))
+        y = np.where(failed & ~edge, np.nan, drawn[1])
+        band = (drawn[0], drawn[2]) if (best != worst).any() else None
+        chart.lines.append(Line(rates, y, style, label, dots=True, band=band))
+        if (crosses := edge if edge.any() else failed).any():
+            cross = Style(style.colour, marker="cross")
+            chart.points.append(Points(rates[crosses], drawn[1][crosses], cross, "diverged"))
+    return chart
+
+
+def step_charts(subject: Subject) -> list[Chart]:
+    """For a few parameters, how far each moved in each of the first steps, in training's units."""
+    moves = {}
+    for run in subject.traced:
+        count = int((run.marks == np.arange(len(run.marks))).sum())
+        if count > 1 and run.path is not None:
+            moves[run.entrant.label] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
+    if not moves:
+        return []
+    typical = np.median([np.median(own, axis=1) for own in moves.values()], axis=0)
+    order = np.argsort(-typical)[: max(np.count_nonzero(typical), 1)]
+    spread = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_PARAMETERS)).astype(int)]
+    places = range(len(typical)) if len(typical) <= _MOST_PARAMETERS else spread
+    sizes = np.concatenate([own[places].ravel() for own in moves.values()])
+    sizes = sizes[(sizes > 0) & (sizes < 1e300)]
+    top = 5 * float(np.quantile(sizes, 0.99)) if sizes.size else 1.0
+    bottom = max(float(np.quantile(sizes, 0.03)) / 3 if sizes.size else 0, top / 1e7)
+    across = Axis("step", (0.5, max(own.shape[1] for own in moves.values()) + 0.5))
+    names = parameter_names(subject.problem)
+    return [
+        Chart(
+            names[place] if names else f"parameter {place + 1}",
+            across,
+            Axis("distance moved", (bottom, top), log=True),
+            [
+                Line(
+                    np.arange(1, own.shape[1] + 1),
+                    own[place].clip(bottom / 10, top * 10),
+                    subject.styles[label],
+                    label,
+                    dots=own.shape[1] < 12,
+                )
+                for label, own in reversed(moves.items())
+            ],
+        )
+        for place in places
+    ]

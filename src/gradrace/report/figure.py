@@ -1,0 +1,184 @@
+"""Draws charts with Matplotlib, without pyplot and without touching its settings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import patheffects
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from gradrace.report.chart import Chart, Field, Line, Style
+from gradrace.report.fonts import families_for
+from gradrace.report.ground import height_at
+from gradrace.report.style import CONTOURS, GREY, GROUND, INK
+
+# Shows a line as far as a time.
+Player = Callable[[float], list[Any]]
+
+_DASHES = {"solid": "-", "dash": (0, (4, 1.8)), "dot": (0, (1.2, 1.3)), "dashdot": "-."}
+_MARKERS = {
+    "circle": "o",
+    "square": "s",
+    "diamond": "D",
+    "triangle": "^",
+    "star": "*",
+    "cross": "X",
+}
+_COLOURS = LinearSegmentedColormap.from_list("ground", GROUND)
+_PANEL = (5.4, 4.7)
+_LONGEST_LABEL = 40
+
+
+def as_text(text: str, **style: Any) -> dict[str, Any]:
+    """Keywords under which a user's words are neither mathematics nor missing letters."""
+    return {"parse_math": False, "usetex": False, "fontfamily": families_for(text), **style}
+
+
+def _short(text: str, most: int = _LONGEST_LABEL) -> str:
+    shown = "".join(c if c.isprintable() else " " for c in text)
+    return shown if len(shown) <= most else f"{shown[: most - 1]}…"
+
+
+def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player]]:
+    width = _PANEL[0] * max(len(charts), 1.35) * (0.85 if len(charts) > 2 else 1)
+    figure = Figure((width, _PANEL[1] + 0.9), layout="constrained")
+    FigureCanvasAgg(figure)
+    players = []
+    for place, chart in enumerate(charts, 1):
+        ax = figure.add_subplot(
+            1, len(charts), place, projection="3d" if chart.as_surface else None
+        )
+        players += draw(chart, ax)
+    add_legend(charts, figure, loc="outside lower center", ncols=int(width / 1.5))
+    figure.suptitle(_short(title, int(width * 10)), **as_text(title, fontsize=13))
+    return figure, players
+
+
+def add_legend(charts: Sequence[Chart], holder: Any, **options: Any) -> None:
+    entries: dict[str, Line2D] = {}
+    for chart in charts:
+        for line in reversed(chart.lines):
+            entries.setdefault(
+                line.label, Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, 5))
+            )
+        for arrow in chart.arrows:
+            entries.setdefault(arrow.label, Line2D([], [], color=arrow.colour, linewidth=2.2))
+    for points in (points for chart in charts for points in chart.points if not points.note):
+        style = Style("#ffffff", marker=points.style.marker)
+        entries.setdefault(points.label, Line2D([], [], linestyle="", **_dot(style, 9, INK)))
+    entries.pop("", None)
+    if entries:
+        longest = min(max(map(len, entries)), _LONGEST_LABEL)
+        options["ncols"] = max(int(options.get("ncols", 1) * min(11 / longest, 1)), 1)
+        # Labels are set afterwards, because Matplotlib drops one that begins with an underscore.
+        legend = holder.legend(entries.values(), ["x"] * len(entries), handlelength=2.8, **options)
+        legend.set_frame_on(not isinstance(holder, Figure))
+        for text, label in zip(legend.get_texts(), entries, strict=True):
+            text.set(text=_short(label), **as_text(label))
+
+
+def draw(chart: Chart, ax: Any) -> list[Player]:
+    ax.set_title(_short(chart.title, 70), **as_text(chart.title, fontsize=11))
+    for name, axis in (("x", chart.x), ("y", chart.y)):
+        getattr(ax, f"set_{name}label")(_short(axis.title), **as_text(axis.title))
+        if axis.log:
+            ax.set(**{f"{name}scale": "log"})
+        if axis.ticks:
+            labels = [_short(label, 16) for label in axis.ticks.values()]
+            getattr(ax, f"set_{name}ticks")(list(axis.ticks), labels, **as_text("".join(labels)))
+        ax.set(**{f"{name}lim": axis.limits})
+    if chart.as_surface and chart.ground:
+        _draw_surface(chart, chart.ground, ax)
+        return []
+    if chart.ground:
+        _draw_ground(chart.ground, ax)
+    else:
+        ax.grid(color="#e6e9ed", linewidth=0.7)
+        ax.set_axisbelow(True)
+        ax.spines[["top", "right"]].set_visible(False)
+    players = [player for line in chart.lines if (player := _draw_line(line, ax))]
+    for points in chart.points:
+        edge = INK if points.style.colour == "#ffffff" else "white"
+        ax.plot(points.x, points.y, linestyle="", zorder=5, **_dot(points.style, points.size, edge))
+        if points.note:
+            halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
+            at = points.x[0], points.y[0]
+            ax.annotate(
+                points.note, at, (7, 7), textcoords="offset points", path_effects=halo, zorder=7
+            )
+    for arrow in chart.arrows:
+        shape = {"arrowstyle": "-|>", "color": arrow.colour, "lw": 2.2, "shrinkA": 0, "shrinkB": 0}
+        ax.annotate("", arrow.head, arrow.tail, arrowprops={**shape, "mutation_scale": 16})
+    return players
+
+
+def _stroke(style: Style, width: float) -> dict[str, Any]:
+    return {
+        "color": style.colour,
+        "linestyle": _DASHES[style.dash] if width else "",
+        "linewidth": width,
+    }
+
+
+def _dot(style: Style, size: float, edge: str = "white") -> dict[str, Any]:
+    return {
+        "marker": _MARKERS[style.marker],
+        "markersize": size,
+        "markerfacecolor": style.colour,
+        "markeredgecolor": edge,
+        "markeredgewidth": 1.0 if edge == INK else 0.4 if size > 4 else 0,
+    }
+
+
+def _draw_ground(ground: Field, ax: Any) -> None:
+    levels, grid = np.linspace(0, 1, CONTOURS + 1), (ground.x, ground.y, ground.heights)
+    filled = ax.contourf(*grid, np.concatenate([[-1e-9], levels[1:]]), cmap=_COLOURS)
+    if np.nanmax(ground.heights, initial=0) > levels[1]:
+        ax.contour(*grid, levels[1:-1], colors=GREY, linewidths=0.45, alpha=0.7)
+    bar = ax.figure.colorbar(filled, ax=ax, fraction=0.035, pad=0.015, aspect=30)
+    bar.set_ticks(list(ground.ticks), labels=list(ground.ticks.values()), fontsize=8)
+    bar.outline.set_visible(False)
+
+
+def _draw_line(line: Line, ax: Any) -> Player | None:
+    if line.band:
+        ax.fill_between(line.x, *line.band, color=line.style.colour, alpha=0.15, linewidth=0)
+    dots = _dot(line.style, 3.6) if line.dots else {}
+    y = line.y[-1] if line.sweeps else line.y
+    (trail,) = ax.plot(line.x, y, alpha=0.9, **_stroke(line.style, line.width), **dots)
+    if (times := line.times) is None:
+        return None
+    (head,) = ax.plot(line.x[-1:], y[-1:], zorder=4, **_dot(line.style, 0 if line.sweeps else 7))
+
+    def play(time: float) -> list[Any]:
+        count = max(int(np.searchsorted(times, time, side="right")), 1)
+        if line.sweeps:
+            trail.set_ydata(line.y[count - 1])
+        else:
+            trail.set_data(line.x[:count], line.y[:count])
+            head.set_data(line.x[count - 1 : count], line.y[count - 1 : count])
+        return [trail, head]
+
+    return play
+
+
+def _draw_surface(chart: Chart, ground: Field, ax: Any) -> None:
+    ax.computed_zorder = False
+    x, y = np.meshgrid(ground.x, ground.y)
+    mesh = {"rcount": 60, "ccount": 60, "edgecolor": "#8795a466", "linewidth": 0.25}
+    ax.plot_surface(x, y, ground.heights, cmap=_COLOURS, alpha=0.9, **mesh)
+    for line in chart.lines:
+        ax.plot(line.x, line.y, line.heights, zorder=3, **_stroke(line.style, line.width))
+    for points in chart.points:
+        z = height_at(ground, np.array([points.x, points.y]))
+        ax.plot(
+            points.x, points.y, z, linestyle="", zorder=4, **_dot(points.style, points.size, INK)
+        )
+    ax.set_zticks(list(ground.ticks), list(ground.ticks.values()))
+    ax.set(zlabel="loss", zlim=(0, 1))
+    ax.view_init(elev=42, azim=-62)
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.get_major_locator().set_params(nbins=5)

@@ -1,0 +1,98 @@
+"""The loss over a window of the plane, and the choice of that window."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradrace.problems.problem import Array, Problem
+from gradrace.report.chart import Field
+from gradrace.report.options import Limits
+from gradrace.report.plane import Plane
+from gradrace.results.wording import number
+
+FINE = 181
+_COARSEST = 9
+_MOST_EFFORT = 6e9
+_CELLS_AT_ONCE = 2**22
+_MARGIN = 0.13
+# Paths may stretch the window by this share of its core, and no further.
+_STRETCH = 0.55
+_MIDDLE_HEIGHT = 0.62
+
+
+def window(core: Array, paths: Sequence[Array], square: bool) -> list[Limits]:
+    """For each coordinate, limits that hold the core and as much of the paths as is near it."""
+    low, high = core.min(axis=1), core.max(axis=1)
+    spans = high - low
+    fallback = np.maximum(np.abs(high), 1.0) if spans.max() <= 1e-9 * np.abs(core).max() else 0
+    spans = np.maximum(np.maximum(spans, spans.max() * (1 if square else 1e-3)), fallback)
+    points = np.column_stack([core, *paths])
+    room = _STRETCH * spans
+    near = (points >= (low - room)[:, None]) & (points <= (high + room)[:, None])
+    points = points[:, near.all(axis=0)]
+    low, high = points.min(axis=1), points.max(axis=1)
+    middles, sizes = (low + high) / 2, np.maximum(high - low, fallback)
+    sizes = np.maximum(sizes, 0.75 * sizes.max() if square else 0.3 * spans) * (0.5 + _MARGIN)
+    return [(float(m - size), float(m + size)) for m, size in zip(middles, sizes, strict=True)]
+
+
+def field(problem: Problem, plane: Plane, limits: Sequence[Limits], fine: int = FINE) -> Field:
+    effort = _MOST_EFFORT * (fine / FINE) ** 2
+    count = int(
+        np.clip((effort / problem.effort(None) * _cheaper(problem)) ** 0.5, _COARSEST, fine)
+    )
+    x, y = (np.linspace(*own, count) for own in limits)
+    grid = np.array([each.ravel() for each in np.meshgrid(x, y)])
+    parts = np.array_split(grid, grid.shape[1] * len(plane.origin) // _CELLS_AT_ONCE + 1, axis=1)
+    losses = np.concatenate([problem.evaluate(plane.points(part)) for part in parts])
+    losses = losses.reshape(count, count)
+    if count < fine / 3 and np.isfinite(losses).all():
+        from scipy.interpolate import RectBivariateSpline
+
+        spline = RectBivariateSpline(y, x, losses)
+        x, y = (np.linspace(*own, fine) for own in limits)
+        losses = spline(y, x).clip(min=losses.min() - np.ptp(losses) / count**2)
+    return Field(x, y, *heights(losses))
+
+
+def _cheaper(problem: Problem) -> float:
+    """A Python function's value costs less than its gradient does."""
+    return len(problem.start) if problem.in_python else 1
+
+
+def usable_range(losses: Array) -> Limits:
+    """Without the spikes of poles."""
+    finite = losses[np.abs(losses) < 1e300]
+    if not finite.size:
+        return 0.0, 1.0
+    least, low, middle, high, most = np.quantile(finite, [0, 0.01, 0.5, 0.99, 1])
+    spread = high - low or most - least
+    bottom, top = max(least, low - 3 * spread), min(most, high + 3 * spread)
+    return float(bottom), float(top if top > bottom else bottom + max(abs(middle), 1.0))
+
+
+def heights(losses: Array) -> tuple[Array, dict[float, str]]:
+    """Even in the loss or, where most of the ground is low, in the logarithm of its rise."""
+    bottom, top = usable_range(losses)
+    shares = ((losses - bottom) / (top - bottom)).clip(0, 1)
+    middle = float(np.median(shares[np.isfinite(shares)])) if np.isfinite(shares).any() else 1.0
+    bends = np.append(1e-3, np.geomspace(1, 1e12, 97))
+    reached = np.log1p(bends * middle) / np.log1p(bends)
+    bend = bends[np.argmax(reached >= _MIDDLE_HEIGHT) if middle < 0.35 else 0]
+    marks = np.linspace(0, 1, 5)
+    values = bottom + np.expm1(marks * np.log1p(bend)) / bend * (top - bottom)
+    digits = int(np.clip(np.log10(np.abs(values).max() / (top - bottom)) + 3, 3, 12))
+    labels = [number(value, digits) for value in values]
+    return np.log1p(bend * shares) / np.log1p(bend), dict(zip(marks.tolist(), labels, strict=True))
+
+
+def height_at(ground: Field, coordinates: Array) -> Array:
+    """NaN outside the field."""
+    x, y = (
+        np.interp(own, grid, np.arange(len(grid)), left=np.nan, right=np.nan)
+        for own, grid in zip(coordinates, (ground.x, ground.y), strict=True)
+    )
+    column, row = (np.nan_to_num(at).astype(int).clip(0, len(ground.x) - 2) for at in (x, y))
+    across, up, z = x - column, y - row, ground.heights
+    below, above = ((1 - across) * z[r, column] + across * z[r, column + 1] for r in (row, row + 1))
+    return np.asarray((1 - up) * below + up * above)

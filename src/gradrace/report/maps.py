@@ -1,0 +1,191 @@
+"""The paths of runs: on a contour map or, for one variable, on the curve."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.problem import Array
+from gradrace.racing.finishes import Finish
+from gradrace.report import ground
+from gradrace.report.chart import Axis, Chart, Field, Line, Points, Style
+from gradrace.report.options import Limits, Look
+from gradrace.report.plane import parameter_names, plane_for
+from gradrace.report.style import GREY, INK
+from gradrace.report.subject import Subject
+
+_LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "degenerate": "diamond"}
+_MOST_LANDMARKS = 30
+_MOST_JOINED = 3
+_MOST_DOTTED = 60
+_LANE = 0.055
+_MOST_ROWS_DRAWN = 1000
+
+
+class Atlas:
+    """The plane, window and ground that all maps of one race share."""
+
+    def __init__(self, subject: Subject, look: Look) -> None:
+        self.subject, self.look, self.problem = subject, look, subject.problem
+        self.one_variable = len(self.problem.start) == 1
+        self.plane = (
+            None if self.one_variable else plane_for(self.problem, subject.traced, look.axes)
+        )
+
+    def coordinates(self, points: Array) -> Array:
+        return self.plane.coordinates(points) if self.plane else points
+
+    @cached_property
+    def limits(self) -> list[Limits]:
+        subject, start = self.subject, self.coordinates(self.problem.start[:, None])
+        sound = [run for run in subject.traced if not run.diverged]
+        goals = [v.minimum.at for v in subject.diagnosis.verdicts(subject.shown) if v.minimum]
+        places = [*goals, *(run.position for run in sound)]
+        ends = self.coordinates(np.column_stack([self.problem.start, *places]))[:, 1:]
+        if ends.size:
+            # A run that went much further than most must not shrink the others to a dot.
+            away = np.linalg.norm(ends - start, axis=0)
+            reach = np.median(away) * (1.2 if subject.facts.get("unbounded") else 3)
+            ends = ends[:, (away <= reach) | (np.arange(len(away)) < min(len(goals), 1))]
+        core = np.column_stack([start, ends])
+        if (landmarks := self._landmarks()[0]).size:
+            nearest = np.linalg.norm(landmarks - start, axis=0).argsort()
+            core = np.column_stack([core, landmarks[:, nearest[: 1 if len(nearest) > 3 else 3]]])
+        paths = [self.coordinates(run.path) for run in sound if run.path is not None]
+        alike = not self.problem.rows or bool(self.plane and "projection" in self.plane.caveat)
+        found = ground.window(core, paths, square=alike)
+        given = (self.look.xlim, self.look.ylim)
+        return [asked or own for asked, own in zip(given, found, strict=False)]
+
+    @cached_property
+    def field(self) -> Field | None:
+        return ground.field(self.problem, self.plane, self.limits) if self.plane else None
+
+    def blank(self, title: str, limits: Sequence[Limits] | None = None) -> Chart:
+        """The ground alone, in the shared window or in another."""
+        if self.plane:
+            own = ground.field(self.problem, self.plane, limits, 71) if limits else self.field
+            first, second = map(Axis, self.plane.names, limits or self.limits)
+            return Chart(title, first, second, ground=own)
+        across = (limits or self.limits)[0]
+        x = np.linspace(*across, 600)
+        losses = self.problem.evaluate(x[None])
+        low, high = ground.usable_range(losses)
+        if not limits and low < self.problem.start_loss < high:
+            # Steep walls beyond the start would flatten the wells.
+            typical = np.quantile(losses[np.isfinite(losses)], 0.75)
+            high = min(high, low + 1.25 * (max(self.problem.start_loss, typical) - low))
+        up = (not limits and self.look.ylim) or (
+            low - 0.08 * (high - low),
+            high + 0.05 * (high - low),
+        )
+        curve = Line(x, _tamed(losses[None], [up])[0], Style(GREY), width=2.2)
+        return Chart(title, Axis(parameter_names(self.problem)[0], across), Axis("f", up), [curve])
+
+    def chart(self, title: str, runs: Sequence[Finish]) -> Chart:
+        chart = self.blank(title)
+        self.mark(chart)
+        crowded = self.one_variable and len(runs) > _MOST_JOINED
+        # The best run is drawn last, and so on top.
+        for place, run in reversed(list(enumerate(runs))):
+            width = 0 if crowded else 2.4 if place == 0 else 1.5
+            chart.lines.append(self.line(chart, run, width, sparse=len(runs) <= _MOST_JOINED))
+        if crowded:
+            self._add_lanes(chart, runs)
+        return chart
+
+    def line(self, chart: Chart, run: Finish, width: float, sparse: bool) -> Line:
+        assert run.path is not None
+        places, limits = self.coordinates(run.path), [chart.x.limits, chart.y.limits]
+        if self.one_variable:
+            places = np.vstack([places, self.problem.evaluate(places)])
+        tame = _tamed(places, limits)
+        # What a run does after it has gone for good would only streak the map.
+        gone = np.flatnonzero((tame != places).any(axis=0))
+        count = gone[0] + 1 if run.diverged and len(gone) else places.shape[1]
+        x, y = tame[:, :count]
+        return Line(
+            x,
+            y,
+            self.subject.styles.get(run.entrant.label, Style(INK)),
+            run.entrant.label,
+            self.subject.times(run)[:count],
+            width,
+            dots=self.one_variable or (sparse and count <= _MOST_DOTTED),
+            heights=ground.height_at(chart.ground, tame[:, :count]) if chart.ground else None,
+        )
+
+    def mark(self, chart: Chart) -> None:
+        start = self.coordinates(self.problem.start[:, None])
+        up = start[1] if self.plane else np.array([self.problem.start_loss])
+        places, points = self._landmarks()
+        heights = places[1] if self.plane else np.array([point["value"] for point in points])
+        inside = (places[0] >= chart.x.limits[0]) & (places[0] <= chart.x.limits[1])
+        inside &= (heights >= chart.y.limits[0]) & (heights <= chart.y.limits[1])
+        for kind, marker in _LANDMARKS.items():
+            own = inside & np.array([point["kind"] == kind for point in points], bool)
+            if own.any() and (kind == "minimum" or inside.sum() <= _MOST_LANDMARKS):
+                size = 13 if kind == "minimum" and own.sum() <= 6 else 8
+                style = Style("#ffffff", marker=marker)
+                chart.points.append(Points(places[0][own], heights[own], style, kind, size))
+        chart.points.append(Points(start[0], up, Style("#ffffff"), "start", note="start"))
+
+    def fitted_lines(self, runs: Sequence[Finish]) -> Chart | None:
+        """For one feature: each run's line, moving over the data."""
+        problem = self.problem
+        if not isinstance(problem, LinearProblem) or len(problem.start) != 2 or problem.classes:
+            return None
+        rows = problem.training
+        picked = np.linspace(0, rows.count - 1, min(rows.count, _MOST_ROWS_DRAWN)).astype(int)
+        picked = picked if rows.subset is None else rows.subset[picked]
+        data = np.array([rows.features[picked, 0], rows.targets[picked]], np.float64)
+        across, up = ground.window(data, [], square=False)
+        chart = Chart(
+            "The line over the data",
+            Axis(problem.labels["columns"][0], across),
+            Axis(problem.labels["target"], up),
+            points=[Points(data[0], data[1], Style(GREY), size=7 if len(picked) < 100 else 3)],
+        )
+        for run in reversed(runs):
+            slope, intercept = problem.in_user_units(np.asarray(run.path)).T
+            ends = np.nan_to_num(np.outer(slope, across) + intercept[:, None]).clip(-1e30, 1e30)
+            style, times = self.subject.styles[run.entrant.label], self.subject.times(run)
+            chart.lines.append(
+                Line(np.array(across), ends, style, run.entrant.label, times, sweeps=True)
+            )
+        return chart
+
+    def _landmarks(self) -> tuple[Array, list[dict[str, float | str]]]:
+        """Where critical points lie. Off the plane they would mislead, so those are left out."""
+        facts, size = self.subject.facts, len(self.problem.start)
+        points = facts.get("critical_points", []) if size <= 2 else []
+        places = self.coordinates(np.reshape([point["at"] for point in points], (-1, size)).T)
+        if (optimum := self.subject.diagnosis.optimum_at()) is not None:
+            return self.coordinates(optimum[:, None]), [{"kind": "minimum", "value": 0.0}]
+        return places, points
+
+    def _add_lanes(self, chart: Chart, runs: Sequence[Finish]) -> None:
+        """Many runs on one curve hide each other, so each also gets a lane below it."""
+        low, high = chart.y.limits
+        levels = low - _LANE * (high - low) * np.arange(1, len(runs) + 2)
+        ticks = {float(level): run.entrant.label for level, run in zip(levels, runs, strict=False)}
+        for level, run in zip(levels, runs, strict=False):
+            on_curve = self.line(chart, run, 1.2, True)
+            y = np.full(len(on_curve.x), level)
+            chart.lines.append(
+                Line(on_curve.x, y, on_curve.style, on_curve.label, on_curve.times, 1.0, dots=True)
+            )
+        step = 10 ** np.floor(np.log10((high - low) / 2.5))
+        step *= next(factor for factor in (1, 2, 5, 10) if (high - low) / (step * factor) <= 6)
+        values = np.arange(np.ceil(low / step), high / step) * step
+        ticks |= {float(value): f"{value + 0.0:.12g}" for value in values}
+        chart.y = Axis("f", (float(levels[-1]), high), ticks=ticks)
+
+
+def _tamed(points: Array, limits: Sequence[Limits]) -> Array:
+    """Points far outside the window are pulled in along their direction, to keep numbers small."""
+    low, high = np.array(limits).T[:, :, None]
+    offsets = (points - (low + high) / 2) / (high - low)
+    far = np.abs(offsets).max(axis=0) / 4
+    return np.where(far <= 1, points, (low + high) / 2 + offsets / far * (high - low))

@@ -1,0 +1,118 @@
+"""The two directions of the parameters that a map shows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradrace.problems.function import Function
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.notation.tokens import canonical
+from gradrace.problems.problem import Array, Problem
+from gradrace.racing.finishes import Finish
+from gradrace.results.errors import InputError, suggest
+
+_MOST_NAMED = 2001
+_SAMPLES_OF_A_PATH = 24
+
+
+@dataclass(frozen=True)
+class Plane:
+    """Passes through `origin`, whose coordinates are `centre`."""
+
+    names: tuple[str, str]
+    origin: Array
+    centre: Array
+    # (parameters, 2) and (2, parameters).
+    directions: Array
+    readings: Array
+    # How it was chosen, where it leaves something out.
+    caveat: str = ""
+
+    def coordinates(self, points: Array) -> Array:
+        moves = points.astype(np.float64) - self.origin[:, None]
+        return np.asarray(self.readings @ moves + self.centre[:, None])
+
+    def points(self, coordinates: Array) -> Array:
+        moves = self.directions @ (coordinates - self.centre[:, None])
+        return np.asarray(self.origin[:, None] + moves)
+
+
+def parameter_names(problem: Problem) -> list[str]:
+    """Empty where the parameters are too many, or have no names that a user could give."""
+    if isinstance(problem, Function):
+        return problem.variables
+    if isinstance(problem, LinearProblem) and problem.outputs == 1:
+        return (
+            [*problem.labels["columns"], "intercept"] if len(problem.start) <= _MOST_NAMED else []
+        )
+    return []
+
+
+def axis_places(problem: Problem, axes: tuple[str, str]) -> list[int]:
+    names = parameter_names(problem)
+    if len(names) < 2:
+        raise InputError("--axes needs a problem with two or more named parameters.")
+    wanted = [name if name in names else canonical(name) for name in axes]
+    for name in wanted:
+        if name not in names:
+            raise InputError(f"--axes names {name!r}, which is unknown. {suggest(name, names)}")
+    return [names.index(name) for name in wanted]
+
+
+def plane_for(problem: Problem, runs: Sequence[Finish], axes: tuple[str, str] | None) -> Plane:
+    sound = [run for run in runs if not run.diverged]
+    origin = (sound[0].position if sound else problem.start).astype(np.float64)
+    if axes or len(parameter_names(problem)) == 2:
+        places = axis_places(problem, axes) if axes else [0, 1]
+        if plane := _named(problem, origin, places):
+            return plane
+        if axes:
+            raise InputError("--axes names a constant column, whose coefficient never moves.")
+    return _principal(problem, origin, sound or runs)
+
+
+def _named(problem: Problem, origin: Array, places: list[int]) -> Plane | None:
+    size, names = len(origin), parameter_names(problem)
+    users = problem.in_user_units(np.column_stack([np.zeros(size), np.eye(size)]))
+    matrix = (users[1:] - users[0]).T
+    if not matrix.diagonal()[places].all():
+        return None
+    moving = np.diag(matrix.diagonal() == 0) + matrix
+    titles = [names[place] for place in places]
+    if problem.rows:
+        titles = [
+            t if p == size - 1 else f"slope of {t}" for t, p in zip(titles, places, strict=True)
+        ]
+    return Plane(
+        (titles[0], titles[1]),
+        origin,
+        problem.in_user_units(origin[:, None])[0, places],
+        np.linalg.solve(moving, np.eye(size)[:, places]),
+        matrix[places],
+        "a slice, with the other parameters where the best run ended" if size > 2 else "",
+    )
+
+
+def _principal(problem: Problem, origin: Array, runs: Sequence[Finish]) -> Plane:
+    """Through the best run's end, along the directions in which the paths spread most."""
+    samples = [_evenly(run.path - origin[:, None]) for run in runs if run.path is not None]
+    moves = np.column_stack([problem.start - origin, *samples, np.eye(len(origin), 2) * 1e-100])
+    _, _, axes = np.linalg.svd(moves.T, full_matrices=False)
+    directions = axes[:2].T
+    # The start lies to the left, whatever sign the decomposition chose.
+    directions = directions * np.where(directions.T @ moves[:, 0] > 0, -1, 1)
+    names = ("first main direction", "second main direction")
+    caveat = "a projection on the paths' two main directions"
+    return Plane(names, origin, np.zeros(2), directions, directions.T, caveat)
+
+
+def _evenly(path: Array) -> Array:
+    """By distance travelled, and shrunk if it strays, so that each path has an equal say."""
+    path = path[:, np.abs(path).max(axis=0) < 1e100]
+    way = np.append(0, np.linalg.norm(np.diff(path), axis=0).cumsum())
+    picked = path[
+        :, np.searchsorted(way, np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)).clip(0, len(way) - 1)
+    ]
+    sizes, limit = np.linalg.norm(picked, axis=0), 1.5 * np.linalg.norm(path[:, 0])
+    return np.asarray(picked * np.where(sizes > limit > 0, limit / sizes, 1))

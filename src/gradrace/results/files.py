@@ -1,0 +1,45 @@
+"""Writing a file so that a failure loses nothing."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradrace.results.errors import InputError
+
+
+def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
+    """Called before the work, so that none is done in vain."""
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder.")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
+    for given in inputs:
+        if isinstance(given, str | os.PathLike) and path.exists():
+            source = os.path.expanduser(given)  # noqa: PTH111
+            if os.path.exists(source) and path.samefile(source):  # noqa: PTH110
+                raise InputError(
+                    f"{path} is an input, and would be overwritten. Name another file."
+                )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which takes the file's place only once it is whole."""
+    check_output(path)
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    target = path.resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}.") from None
+    finally:
+        draft.unlink(missing_ok=True)
