@@ -79,9 +79,8 @@ class LinearDiagnosis(Diagnosis):
         if not optimum.checked or run.loss < optimum.loss - allowed:
             reason = f"Its loss {loss} is near the lowest found, {best}, which is not confirmed."
             return Verdict("undecided", reason)
-        return Verdict(
-            "minimum", f"Its loss is within {number(gap, 2)} of the optimum, {best}.", gap
-        )
+        within = number(gap, 2) if gap > 1e-14 * self.model.baseline else "rounding"
+        return Verdict("minimum", f"Its loss is within {within} of the optimum, {best}.", gap)
 
     @cached_property
     def _rounding(self) -> float:

@@ -105,7 +105,8 @@ def _has_lower_neighbour(function: Function, point: Array) -> bool:
         changes = function.evaluate(probes) - value
         if (changes < -rounding).any() or (changes > 100 * rounding).any():
             break
-    return bool((changes < -rounding).any())
+    # The point itself is a rounding error away from the true one.
+    return bool((changes < -rounding - 1e-7 * np.nanmax(np.abs(changes), initial=0)).any())
 
 
 def _times(matrices: Array, vectors: Array) -> Array:

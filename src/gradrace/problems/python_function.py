@@ -89,9 +89,7 @@ class PythonFunction(Function):
     @np.errstate(all="ignore")
     def hessians(self, points: Array) -> Array:
         size = len(points)
-        found = [
-            self._freed(self._held_at(point), self._curvature(point)) for point in points.T
-        ]
+        found = [self._freed(self._held_at(point), self._curvature(point)) for point in points.T]
         return np.reshape(found, (-1, size, size))
 
     @np.errstate(all="ignore")
@@ -163,7 +161,7 @@ class PythonFunction(Function):
         return np.asarray(np.where(held | held[:, None], np.diag(diagonal * held), hessian))
 
     def _held_at(self, point: Array) -> Array:
-        if not self._bounded:
+        if not (self._bounded and np.isfinite(point).all()):
             return np.zeros(len(point), bool)
         slope, error = self._slope_and_error(point)
         return self._held(point[:, None], (slope * (np.abs(slope) > error))[:, None])[:, 0]

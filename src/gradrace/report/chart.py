@@ -79,3 +79,5 @@ class Chart:
     arrows: list[Arrow] = field(default_factory=list)
     ground: Field | None = None
     as_surface: bool = False
+    # One of a row of thumbnails, without labels on its axes.
+    small: bool = False

@@ -13,6 +13,7 @@ from gradrace.report.subject import Subject
 from gradrace.results.wording import number
 
 _MOST_DECADES = 12
+_WINDOW, _RECENT = 15, 6
 _MOST_RATES = 200
 _MOST_PARAMETERS = 4
 
@@ -23,21 +24,24 @@ class _LossScale:
     floor: float
 
     @classmethod
-    def of(cls, subject: Subject, losses: Array) -> "_LossScale":
+    def of(cls, subject: Subject, losses: Array, ends: Sequence[float]) -> "_LossScale":
         """Above a known floor, a logarithm shows the last digits. A blow-up leaves the chart."""
         start, floor = subject.problem.start_loss, subject.floor
         losses = np.append(losses[np.abs(losses) < 1e300], start)
         least = float(losses.min())
+        typical = float(np.median([end for end in ends if abs(end) < 1e300] or [least]))
         if floor is not None and start > floor and least > floor - 1e-9 * (start - floor):
             title = f"loss above the minimum, {number(floor)}" if floor else "loss"
         elif least > 0 and start > 100 * least:
             title, floor = "loss", 0.0
         else:
-            low = float(np.quantile(losses, 0.02)) if subject.facts.get("unbounded") else least
-            span = start - low or abs(start) or 1.0
+            falls = subject.facts.get("unbounded") and typical < start
+            low = max(least, start - 2 * (start - typical)) if falls else least
+            span = max(start - low, 1e-12 * abs(start)) or 1.0
             return cls(Axis("loss", (low - 0.05 * span, start + 0.25 * span)), 0.0)
         top = start - floor
         bottom = max(least - floor, top / 10**_MOST_DECADES, 1e-14 * abs(floor))
+        bottom = max(bottom, min(typical - floor, top) / 1e5)
         return cls(Axis(title, (min(bottom, top / 5) / 2, top * 6), log=True), floor)
 
     def place(self, losses: Array) -> Array:
@@ -50,18 +54,37 @@ class _LossScale:
 
 def loss_chart(subject: Subject, runs: Sequence[Finish]) -> Chart:
     curves, budget = subject.losses(runs), subject.judge.budget
-    scale = _LossScale.of(subject, np.concatenate([losses for _, losses in curves]))
+    scale = _LossScale.of(
+        subject, np.concatenate([losses for _, losses in curves]), [run.loss for run in runs]
+    )
     log = budget.amount >= 50 and scale.axis.log
     first = min((times[1] for times, _ in curves if len(times) > 1), default=1.0)
     left = 0.7 * max(first, 0.03) if log else 0.0
     chart = Chart("Loss", Axis(budget.unit, (left, budget.amount * 1.03), log), scale.axis)
-    for place, (run, (times, losses)) in reversed(list(enumerate(zip(runs, curves, strict=True)))):
+    for run, (times, losses) in zip(runs, curves, strict=True):
         # A logarithmic axis has no 0, so what came before its edge is drawn there.
         kept = np.append(times[1:] > left, True)
-        label, width = run.entrant.label, 2.4 if place == 0 else 1.5
-        x, y = np.maximum(times[kept], left), scale.place(losses[kept])
-        chart.lines.append(Line(x, y, subject.styles[label], label, times[kept], width))
+        times, losses = times[kept], losses[kept]
+        if len(times) > 1 and times[0] == 0 and 0.7 * times[1] > left > 0:
+            times, losses = np.insert(times, 1, 0.7 * times[1]), np.insert(losses, 1, losses[0])
+        if (calmed := _calmed(losses)) is not losses:
+            chart.title = "Loss, with jitter smoothed by a running median"
+        label, width = run.entrant.label, 2.4 if run is runs[0] else 1.5
+        x, y = np.maximum(times, left), scale.place(calmed)
+        chart.lines.append(Line(x, y, subject.styles[label], label, times, width))
     return chart
+
+
+def _calmed(losses: Array) -> Array:
+    """The first steps and the last loss stay as they are."""
+    turns = np.count_nonzero(np.diff(np.diff(losses) > 0))
+    if len(losses) < 4 * _WINDOW or turns < len(losses) / 8:
+        return losses
+    # Pairs first, since a median would keep a strict alternation.
+    padded = np.pad(losses, (_WINDOW // 2 + 1, _WINDOW // 2), "reflect")
+    padded = (padded[1:] + padded[:-1]) / 2
+    medians = np.median(np.lib.stride_tricks.sliding_window_view(padded, _WINDOW), axis=1)
+    return np.concatenate([losses[: _WINDOW // 2], medians[_WINDOW // 2 : -1], losses[-1:]])
 
 
 def rate_chart(subject: Subject) -> Chart:
@@ -72,12 +95,16 @@ def rate_chart(subject: Subject) -> Chart:
             loss = np.inf if run.diverged else run.loss
             ends[run.entrant.label].setdefault(run.rate, []).append(loss)
     every = [rate for own in ends.values() for rate in own] or [1.0]
-    scale = _LossScale.of(subject, np.array([run.loss for run in subject.diagnosis.runs]))
+    scale = _LossScale.of(
+        subject,
+        np.array([run.loss for run in subject.diagnosis.runs]),
+        [run.loss for run in subject.shown],
+    )
     across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
     chart = Chart("Final loss against learning rate", across, scale.axis)
     low, high = scale.axis.limits
     ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
-    for label, own in reversed([item for item in ends.items() if item[1]]):
+    for label, own in (item for item in ends.items() if item[1]):
         rates, style = np.array(sorted(own)[:: len(own) // _MOST_RATES + 1]), subject.styles[label]
         seeds = [sorted(own[rate]) for rate in rates]
         best, middle, worst = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds]).T
@@ -103,6 +130,10 @@ def step_charts(subject: Subject) -> list[Chart]:
             moves[run.entrant.label] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
     if not moves:
         return []
+    common = max(own.shape[1] for own in moves.values()) // 2 if subject.problem.rows else None
+    moves = {
+        label: _recent_mean(own[:, : common and max(common, 12)]) for label, own in moves.items()
+    }
     typical = np.median([np.median(own, axis=1) for own in moves.values()], axis=0)
     order = np.argsort(-typical)[: max(np.count_nonzero(typical), 1)]
     spread = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_PARAMETERS)).astype(int)]
@@ -126,8 +157,15 @@ def step_charts(subject: Subject) -> list[Chart]:
                     label,
                     dots=own.shape[1] < 12,
                 )
-                for label, own in reversed(moves.items())
+                for label, own in moves.items()
             ],
         )
         for place in places
     ]
+
+
+def _recent_mean(moves: Array) -> Array:
+    """A parameter that turns round barely moves for a step, which would show as a deep spike."""
+    window, count = np.ones(_RECENT), moves.shape[1]
+    sums = np.array([np.convolve(own, window)[:count] for own in moves])
+    return np.asarray(sums / np.minimum(np.arange(1, count + 1), _RECENT))

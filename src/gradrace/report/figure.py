@@ -30,6 +30,7 @@ _MARKERS = {
 _COLOURS = LinearSegmentedColormap.from_list("ground", GROUND)
 _PANEL = (5.4, 4.7)
 _LONGEST_LABEL = 40
+_MOST_IN_A_ROW = 11
 
 
 def as_text(text: str, **style: Any) -> dict[str, Any]:
@@ -43,16 +44,23 @@ def _short(text: str, most: int = _LONGEST_LABEL) -> str:
 
 
 def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player]]:
-    width = _PANEL[0] * max(len(charts), 1.35) * (0.85 if len(charts) > 2 else 1)
-    figure = Figure((width, _PANEL[1] + 0.9), layout="constrained")
+    large, small = ([chart for chart in charts if chart.small == own] for own in (False, True))
+    width = _PANEL[0] * max(len(large), 1.35) * (0.85 if len(large) > 2 else 1)
+    rows = -(-len(small) // _MOST_IN_A_ROW)
+    across = -(-len(small) // rows) if small else 1
+    heights = [_PANEL[1], *[min(width / across, 1.6) + 0.3] * rows]
+    figure = Figure((width, sum(heights) + 0.9), layout="constrained")
     FigureCanvasAgg(figure)
+    strips: Any = (
+        figure.subfigures(2, height_ratios=[heights[0], sum(heights[1:])]) if small else [figure]
+    )
     players = []
-    for place, chart in enumerate(charts, 1):
-        ax = figure.add_subplot(
-            1, len(charts), place, projection="3d" if chart.as_surface else None
-        )
-        players += draw(chart, ax)
-    add_legend(charts, figure, loc="outside lower center", ncols=int(width / 1.5))
+    for place, chart in enumerate(large, 1):
+        kind = "3d" if chart.as_surface else None
+        players += draw(chart, strips[0].add_subplot(1, len(large), place, projection=kind))
+    for place, chart in enumerate(small, 1):
+        players += draw(chart, strips[-1].add_subplot(rows, across, place))
+    add_legend(large, figure, loc="outside lower center", ncols=int(width / 1.5))
     figure.suptitle(_short(title, int(width * 10)), **as_text(title, fontsize=13))
     return figure, players
 
@@ -60,7 +68,7 @@ def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player
 def add_legend(charts: Sequence[Chart], holder: Any, **options: Any) -> None:
     entries: dict[str, Line2D] = {}
     for chart in charts:
-        for line in reversed(chart.lines):
+        for line in chart.lines:
             entries.setdefault(
                 line.label, Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, 5))
             )
@@ -81,8 +89,13 @@ def add_legend(charts: Sequence[Chart], holder: Any, **options: Any) -> None:
 
 
 def draw(chart: Chart, ax: Any) -> list[Player]:
-    ax.set_title(_short(chart.title, 70), **as_text(chart.title, fontsize=11))
+    lines = [_short(part, 12) for part in chart.title.rsplit(", ", 1)]
+    title = "\n".join(lines) if chart.small else _short(chart.title, 70)
+    ax.set_title(title, **as_text(title, fontsize=9 if chart.small else 11))
     for name, axis in (("x", chart.x), ("y", chart.y)):
+        if chart.small:
+            ax.set(**{f"{name}lim": axis.limits, f"{name}ticks": []})
+            continue
         getattr(ax, f"set_{name}label")(_short(axis.title), **as_text(axis.title))
         if axis.log:
             ax.set(**{f"{name}scale": "log"})
@@ -94,20 +107,36 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
         _draw_surface(chart, chart.ground, ax)
         return []
     if chart.ground:
-        _draw_ground(chart.ground, ax)
+        _draw_ground(chart.ground, ax, chart.small)
     else:
         ax.grid(color="#e6e9ed", linewidth=0.7)
         ax.set_axisbelow(True)
         ax.spines[["top", "right"]].set_visible(False)
-    players = [player for line in chart.lines if (player := _draw_line(line, ax))]
+    players = [
+        player
+        for line in chart.lines
+        if (player := _draw_line(line, ax, 0.7 if chart.small else 1))
+    ]
     for points in chart.points:
         edge = INK if points.style.colour == "#ffffff" else "white"
-        ax.plot(points.x, points.y, linestyle="", zorder=5, **_dot(points.style, points.size, edge))
-        if points.note:
+        ax.plot(
+            points.x,
+            points.y,
+            linestyle="",
+            zorder=5,
+            **_dot(points.style, points.size * (0.65 if chart.small else 1), edge),
+        )
+        if points.note and not chart.small:
             halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
             at = points.x[0], points.y[0]
             ax.annotate(
-                points.note, at, (7, 7), textcoords="offset points", path_effects=halo, zorder=7
+                points.note,
+                at,
+                (0, 9),
+                ha="center",
+                textcoords="offset points",
+                path_effects=halo,
+                zorder=7,
             )
     for arrow in chart.arrows:
         shape = {"arrowstyle": "-|>", "color": arrow.colour, "lw": 2.2, "shrinkA": 0, "shrinkB": 0}
@@ -133,9 +162,12 @@ def _dot(style: Style, size: float, edge: str = "white") -> dict[str, Any]:
     }
 
 
-def _draw_ground(ground: Field, ax: Any) -> None:
+def _draw_ground(ground: Field, ax: Any, small: bool) -> None:
     levels, grid = np.linspace(0, 1, CONTOURS + 1), (ground.x, ground.y, ground.heights)
     filled = ax.contourf(*grid, np.concatenate([[-1e-9], levels[1:]]), cmap=_COLOURS)
+    if small:
+        ax.spines[:].set_color("#c9ced4")
+        return
     if np.nanmax(ground.heights, initial=0) > levels[1]:
         ax.contour(*grid, levels[1:-1], colors=GREY, linewidths=0.45, alpha=0.7)
     bar = ax.figure.colorbar(filled, ax=ax, fraction=0.035, pad=0.015, aspect=30)
@@ -143,15 +175,17 @@ def _draw_ground(ground: Field, ax: Any) -> None:
     bar.outline.set_visible(False)
 
 
-def _draw_line(line: Line, ax: Any) -> Player | None:
+def _draw_line(line: Line, ax: Any, scale: float) -> Player | None:
     if line.band:
         ax.fill_between(line.x, *line.band, color=line.style.colour, alpha=0.15, linewidth=0)
-    dots = _dot(line.style, 3.6) if line.dots else {}
+    dots = _dot(line.style, 3.6 * scale) if line.dots else {}
     y = line.y[-1] if line.sweeps else line.y
-    (trail,) = ax.plot(line.x, y, alpha=0.9, **_stroke(line.style, line.width), **dots)
+    (trail,) = ax.plot(line.x, y, alpha=0.9, **_stroke(line.style, line.width * scale), **dots)
     if (times := line.times) is None:
         return None
-    (head,) = ax.plot(line.x[-1:], y[-1:], zorder=4, **_dot(line.style, 0 if line.sweeps else 7))
+    (head,) = ax.plot(
+        line.x[-1:], y[-1:], zorder=4, **_dot(line.style, 0 if line.sweeps else 7 * scale)
+    )
 
     def play(time: float) -> list[Any]:
         count = max(int(np.searchsorted(times, time, side="right")), 1)

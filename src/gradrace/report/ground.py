@@ -15,19 +15,17 @@ _COARSEST = 9
 _MOST_EFFORT = 6e9
 _CELLS_AT_ONCE = 2**22
 _MARGIN = 0.13
-# Paths may stretch the window by this share of its core, and no further.
-_STRETCH = 0.55
 _MIDDLE_HEIGHT = 0.62
 
 
-def window(core: Array, paths: Sequence[Array], square: bool) -> list[Limits]:
-    """For each coordinate, limits that hold the core and as much of the paths as is near it."""
+def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) -> list[Limits]:
+    """Limits that hold the core, and the paths within `stretch` times its size."""
     low, high = core.min(axis=1), core.max(axis=1)
     spans = high - low
     fallback = np.maximum(np.abs(high), 1.0) if spans.max() <= 1e-9 * np.abs(core).max() else 0
     spans = np.maximum(np.maximum(spans, spans.max() * (1 if square else 1e-3)), fallback)
     points = np.column_stack([core, *paths])
-    room = _STRETCH * spans
+    room = stretch * spans
     near = (points >= (low - room)[:, None]) & (points <= (high + room)[:, None])
     points = points[:, near.all(axis=0)]
     low, high = points.min(axis=1), points.max(axis=1)
@@ -68,7 +66,9 @@ def usable_range(losses: Array) -> Limits:
     least, low, middle, high, most = np.quantile(finite, [0, 0.01, 0.5, 0.99, 1])
     spread = high - low or most - least
     bottom, top = max(least, low - 3 * spread), min(most, high + 3 * spread)
-    return float(bottom), float(top if top > bottom else bottom + max(abs(middle), 1.0))
+    return float(bottom), float(
+        top if top - bottom > 1e-13 * abs(middle) + 1e-280 else bottom + max(abs(middle), 1.0)
+    )
 
 
 def heights(losses: Array) -> tuple[Array, dict[float, str]]:
@@ -79,11 +79,16 @@ def heights(losses: Array) -> tuple[Array, dict[float, str]]:
     bends = np.append(1e-3, np.geomspace(1, 1e12, 97))
     reached = np.log1p(bends * middle) / np.log1p(bends)
     bend = bends[np.argmax(reached >= _MIDDLE_HEIGHT) if middle < 0.35 else 0]
-    marks = np.linspace(0, 1, 5)
+    marks = np.linspace(0.1, 0.9, 5)
     values = bottom + np.expm1(marks * np.log1p(bend)) / bend * (top - bottom)
-    digits = int(np.clip(np.log10(np.abs(values).max() / (top - bottom)) + 3, 3, 12))
-    labels = [number(value, digits) for value in values]
-    return np.log1p(bend * shares) / np.log1p(bend), dict(zip(marks.tolist(), labels, strict=True))
+    # Round values, each at its own height.
+    units = 10 ** np.floor(np.log10(np.gradient(values) / 3))
+    values = np.round(values / units) * units
+    places = np.log1p(bend * ((values - bottom) / (top - bottom)).clip(0, 1)) / np.log1p(bend)
+    ticks = {
+        float(p): number(v, 12 if abs(v) < 1e6 else 4) for p, v in zip(places, values, strict=True)
+    }
+    return np.log1p(bend * shares) / np.log1p(bend), ticks
 
 
 def height_at(ground: Field, coordinates: Array) -> Array:

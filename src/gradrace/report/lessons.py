@@ -16,8 +16,10 @@ from gradrace.rules.classic import Momentum, Nesterov
 from gradrace.rules.step import trace_step
 from gradrace.rules.yardsticks import Yardstick
 
-_TOO_SMALL = 50
-_STEPS_SEARCHED = 12
+# A rate that is too small gets this share of the way.
+_PART_OF_THE_WAY = 0.45
+_STEPS_SEARCHED = 40
+_GOOD_SIZE = 0.15
 
 
 def four_rates(atlas: Atlas) -> list[Chart]:
@@ -43,23 +45,30 @@ def four_rates(atlas: Atlas) -> list[Chart]:
         last = max(run.rate for run in sound if run.rate < wild.rate)
         between = subject.more(chosen, np.geomspace(last, wild.rate, 34)[1:-1].tolist())
         sound += [run for run in between if not run.diverged]
-    limit = good.rate * 16 if unbounded else wild.rate if wild else good.rate * 100
+    limit = wild.rate / (4 if unbounded else 1) if wild else good.rate * 100
     larger = [run for run in sound if good.rate < run.rate < limit]
-    worse = [run for run in larger if run.loss > good.loss] or larger
-    smaller = [run for run in sound if run.rate < good.rate]
+    worse = [run for run in larger if run.loss > good.loss and not unbounded] or larger
+    smaller = sorted((run for run in sound if run.rate < good.rate), key=lambda run: run.rate)
+
+    def way(run: Finish) -> float:
+        return float(np.linalg.norm(run.position - subject.problem.start))
+
+    short = _PART_OF_THE_WAY * min(way(good), *(way(run) for run in smaller[-1:]), np.inf)
     picks = {
-        "Too small": min(
-            smaller, key=lambda r: abs(np.log(r.rate * _TOO_SMALL / good.rate)), default=None
-        ),
+        "Too small": min(smaller, key=lambda run: abs(way(run) - short), default=None),
         "Moderate" if unbounded else "Good": good,
         "Too large": max(worse, key=lambda run: run.rate, default=None),
         "Diverging": wild,
     }
-    return [
-        atlas.chart(f"{name}: {run.entrant.label} at {number(run.rate, 3)}", traced)
-        for name, run in picks.items()
-        if run and (traced := subject.with_paths([run]))
-    ]
+    charts = []
+    for name, run in picks.items():
+        if run and (traced := subject.with_paths([run])):
+            chart = atlas.chart(f"{name}: {run.entrant.label} at {number(run.rate, 3)}", traced)
+            if run.rate > good.rate and not unbounded:
+                # A long zigzag in a full line would be a blot.
+                chart.lines[-1] = replace(chart.lines[-1], width=0.6)
+            charts.append(chart)
+    return charts
 
 
 def _fastest(atlas: Atlas, runs: list[Finish]) -> Finish:
@@ -71,32 +80,37 @@ def _fastest(atlas: Atlas, runs: list[Finish]) -> Finish:
 def one_step(atlas: Atlas) -> list[Chart]:
     """Momentum and Nesterov on exact gradients, each at an early step where its arrows part."""
     subject, charts = atlas.subject, []
-    raced = {
-        run.entrant.rule.name: run.rate for run in subject.ranked if not run.entrant.batch_size
-    }
-    gentle = 10 * moderate_rate(trace_step(Momentum()), subject.problem.scale(None))
+    gentle = moderate_rate(trace_step(Momentum()), subject.problem.scale(None))
+    rates = tuple(float(f"{gentle * 2.0**power:.2g}") for power in range(-1, 9))
     for rule in (Momentum(), Nesterov(form="textbook")):
-        for rate in (min(gentle, raced.get(rule.name, gentle)), gentle / 100):
-            run = subject.brief(Entrant(rule.name, rule, None, (rate,)), _STEPS_SEARCHED)
-            if not run.diverged and run.path is not None:
-                if chart := _step_chart(atlas, atlas.coordinates(run.path), rule, rate):
-                    charts.append(chart)
-                break
+        runs = subject.brief(Entrant(rule.name, rule, None, rates), _STEPS_SEARCHED)
+        paths = {
+            r.rate: atlas.coordinates(r.path) for r in runs if r.path is not None and not r.diverged
+        }
+        clarity = {rate: _clarity(atlas, path, rule.gamma) for rate, path in paths.items()}
+        rate = max(clarity, key=lambda rate: clarity[rate].max(), default=0.0)
+        if rate and clarity[rate].max() > 0:
+            charts.append(_step_chart(atlas, paths[rate], rule, rate, int(clarity[rate].argmax())))
     return charts
 
 
-def _step_chart(atlas: Atlas, path: Array, rule: Momentum, rate: float) -> Chart | None:
+def _clarity(atlas: Atlas, path: Array, gamma: float) -> Array:
+    """For each step after the first: is its triangle of arrows open, fair-sized and on the map?"""
+    low, high = np.array(atlas.limits).T[:, :, None]
+    steps = np.diff(path) / (high - low)
+    carried, taken = gamma * steps[:, :-1], steps[:, 1:]
+    sides = np.linalg.norm([carried, taken - carried, taken], axis=1)
+    longest = sides.max(axis=0)
+    shape = sides.min(axis=0) + (300 * (sides.sum(axis=0) - 2 * longest) if atlas.plane else 0)
+    on_map = np.logical_and.accumulate(((path >= low) & (path <= high)).all(axis=0))[2:]
+    size = np.minimum(longest / _GOOD_SIZE, _GOOD_SIZE / longest) ** 0.25
+    return np.asarray(np.nan_to_num(shape / longest * size * np.where(on_map, 1, 1e-3)))
+
+
+def _step_chart(atlas: Atlas, path: Array, rule: Momentum, rate: float, at: int) -> Chart:
     steps, spans = np.diff(path), np.ptp(atlas.limits, axis=1)[:, None]
     carried = rule.gamma * steps[:, :-1]
     pushed = steps[:, 1:] - carried
-    lengths = np.array(
-        [np.linalg.norm(part / spans, axis=0) for part in (carried, pushed, steps[:, 1:])]
-    )
-    if not lengths.min(axis=0).any():
-        return None
-    # The triangle whose shortest side is longest, and which is least flat, is easiest to read.
-    flatness = lengths.sum(axis=0) - 2 * lengths.max(axis=0) if atlas.plane else 0
-    at = int(np.nanargmax((lengths.min(axis=0) + 3 * flatness) / lengths.max(axis=0)))
     before, here, after = path[:, at : at + 3].T
     ahead, nesterov = here + carried[:, at], isinstance(rule, Nesterov)
     corners = np.column_stack([before, here, ahead, after, here + pushed[:, at]])

@@ -1,6 +1,7 @@
 """The paths of runs: on a contour map or, for one variable, on the curve."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -14,11 +15,13 @@ from gradrace.report.options import Limits, Look
 from gradrace.report.plane import parameter_names, plane_for
 from gradrace.report.style import GREY, INK
 from gradrace.report.subject import Subject
+from gradrace.results.wording import number
 
 _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "degenerate": "diamond"}
 _MOST_LANDMARKS = 30
 _MOST_JOINED = 3
 _MOST_DOTTED = 60
+_GHOSTS = (1, 0.7, 0.45, 0.25, 0.1)
 _LANE = 0.055
 _MOST_ROWS_DRAWN = 1000
 
@@ -43,18 +46,30 @@ class Atlas:
         goals = [v.minimum.at for v in subject.diagnosis.verdicts(subject.shown) if v.minimum]
         places = [*goals, *(run.position for run in sound)]
         ends = self.coordinates(np.column_stack([self.problem.start, *places]))[:, 1:]
+        unbounded = subject.facts.get("unbounded")
+        landmarks = self._landmarks()[0]
+        nearest = np.linalg.norm(landmarks - start, axis=0).argsort()
+        landmarks = landmarks[:, nearest[: 1 if len(nearest) > 3 else 3]]
         if ends.size:
             # A run that went much further than most must not shrink the others to a dot.
             away = np.linalg.norm(ends - start, axis=0)
-            reach = np.median(away) * (1.2 if subject.facts.get("unbounded") else 3)
-            ends = ends[:, (away <= reach) | (np.arange(len(away)) < min(len(goals), 1))]
-        core = np.column_stack([start, ends])
-        if (landmarks := self._landmarks()[0]).size:
-            nearest = np.linalg.norm(landmarks - start, axis=0).argsort()
-            core = np.column_stack([core, landmarks[:, nearest[: 1 if len(nearest) > 3 else 3]]])
+            ends = ends[:, (away <= 3 * np.median(away)) | (np.arange(len(away)) < bool(goals))]
+        if unbounded and ends.size:
+            # The way out matters more than how far the runs got.
+            reach = np.linalg.norm(landmarks - start, axis=0).max(initial=0) * 2.2 or np.median(
+                away
+            )
+            ends = start + (ends - start) * np.fmin(reach / np.linalg.norm(ends - start, axis=0), 1)
+        core = np.column_stack([start, ends, landmarks])
         paths = [self.coordinates(run.path) for run in sound if run.path is not None]
+        if unbounded:
+            core, paths = np.column_stack([core, 2 * landmarks - start]), []
+        elif paths:
+            lows, highs = ([end(path, axis=1) for path in paths] for end in (np.min, np.max))
+            typical = np.quantile(lows, 0.4, axis=0), np.quantile(highs, 0.6, axis=0)
+            core = np.column_stack([core, *typical])
         alike = not self.problem.rows or bool(self.plane and "projection" in self.plane.caveat)
-        found = ground.window(core, paths, square=alike)
+        found = ground.window(core, paths, alike, stretch=0.4 if self.plane else 0.05)
         given = (self.look.xlim, self.look.ylim)
         return [asked or own for asked, own in zip(given, found, strict=False)]
 
@@ -74,8 +89,8 @@ class Atlas:
         low, high = ground.usable_range(losses)
         if not limits and low < self.problem.start_loss < high:
             # Steep walls beyond the start would flatten the wells.
-            typical = np.quantile(losses[np.isfinite(losses)], 0.75)
-            high = min(high, low + 1.25 * (max(self.problem.start_loss, typical) - low))
+            typical = np.quantile(losses[np.isfinite(losses)], 0.6)
+            high = min(high, low + 1.5 * (max(self.problem.start_loss, typical) - low))
         up = (not limits and self.look.ylim) or (
             low - 0.08 * (high - low),
             high + 0.05 * (high - low),
@@ -87,9 +102,11 @@ class Atlas:
         chart = self.blank(title)
         self.mark(chart)
         crowded = self.one_variable and len(runs) > _MOST_JOINED
-        # The best run is drawn last, and so on top.
-        for place, run in reversed(list(enumerate(runs))):
-            width = 0 if crowded else 2.4 if place == 0 else 1.5
+        # Where paths coincide, the thinner ones on top leave those below in sight.
+        for run, width in zip(
+            runs, np.linspace(2.4, 1.0, len(runs)) if runs[1:] else [1.6], strict=False
+        ):
+            width = 0.0 if crowded else float(width)
             chart.lines.append(self.line(chart, run, width, sparse=len(runs) <= _MOST_JOINED))
         if crowded:
             self._add_lanes(chart, runs)
@@ -140,21 +157,37 @@ class Atlas:
         picked = np.linspace(0, rows.count - 1, min(rows.count, _MOST_ROWS_DRAWN)).astype(int)
         picked = picked if rows.subset is None else rows.subset[picked]
         data = np.array([rows.features[picked, 0], rows.targets[picked]], np.float64)
-        across, up = ground.window(data, [], square=False)
+        across, up = ground.window(data, [], square=False, stretch=0)
         chart = Chart(
             "The line over the data",
             Axis(problem.labels["columns"][0], across),
             Axis(problem.labels["target"], up),
             points=[Points(data[0], data[1], Style(GREY), size=7 if len(picked) < 100 else 3)],
         )
-        for run in reversed(runs):
+        for run in runs:
             slope, intercept = problem.in_user_units(np.asarray(run.path)).T
             ends = np.nan_to_num(np.outer(slope, across) + intercept[:, None]).clip(-1e30, 1e30)
             style, times = self.subject.styles[run.entrant.label], self.subject.times(run)
             chart.lines.append(
                 Line(np.array(across), ends, style, run.entrant.label, times, sweeps=True)
             )
+        if chart.lines:
+            best = next((line for line in chart.lines if line.label == "gd"), chart.lines[0])
+            errors = np.abs(best.y - best.y[-1]).max(axis=1)
+            earlier = np.unique([np.argmax(errors <= errors[0] * share) for share in _GHOSTS])
+            chart.lines[:0] = [
+                Line(best.x, best.y[at], Style("#c9ced4"), width=1) for at in earlier
+            ]
         return chart
+
+    def each_alone(self, runs: Sequence[Finish]) -> list[Chart]:
+        """Small maps, for when there are too many paths to tell apart on one."""
+        if self.one_variable or len(runs) <= _MOST_JOINED + 1:
+            return []
+        return [
+            replace(self.chart(f"{run.entrant.label}, {number(run.rate, 2)}", [run]), small=True)
+            for run in runs
+        ]
 
     def _landmarks(self) -> tuple[Array, list[dict[str, float | str]]]:
         """Where critical points lie. Off the plane they would mislead, so those are left out."""

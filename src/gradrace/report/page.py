@@ -39,7 +39,9 @@ class Story:
 @np.errstate(all="ignore")
 def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ()) -> str:
     """`more` is shown straight after the conclusion."""
-    groups: dict[str, list[Chart]] = {"more": list(more), "rates": [curves.rate_chart(subject)]}
+    groups: dict[str, list[Chart]] = {"more": list(more), "rates": []}
+    if len({(run.entrant, run.rate) for run in subject.diagnosis.runs}) > len(subject.styles):
+        groups["rates"].append(curves.rate_chart(subject))
     modes = [{"loss": [curves.loss_chart(subject, subject.shown)]}]
     atlas, one_rate = Atlas(subject, look) if subject.traced else None, None
     if atlas:
@@ -49,6 +51,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
             one_rate = number(rate)
             modes.append({"loss": [curves.loss_chart(subject, together)], **_maps(atlas, together)})
         groups |= {
+            "alone": atlas.each_alone(subject.traced),
             "four": lessons.four_rates(atlas),
             "sizes": curves.step_charts(subject),
             "step": lessons.one_step(atlas),
@@ -102,12 +105,24 @@ def _plain(value: Any, grounds: dict[Field, int]) -> Any:
     if dataclasses.is_dataclass(value):
         return _plain(vars(value), grounds)
     if isinstance(value, dict):
-        return {key: _plain(item, grounds) for key, item in value.items()}
+        return {
+            key: _plain(_shortened(item) if key in ("x", "y", "heights") else item, grounds)
+            for key, item in value.items()
+        }
     if isinstance(value, np.ndarray | list | tuple):
         return [_plain(item, grounds) for item in value]
     if isinstance(value, float | np.number):
-        return float(f"{value:.10g}") if np.isfinite(value) else None
+        return float(f"{value:.15g}") if np.isfinite(value) else None
     return bool(value) if isinstance(value, np.bool_) else value
+
+
+def _shortened(value: Any) -> Any:
+    """Coordinates keep six digits of their spread, which is more than any zoom shows."""
+    if not isinstance(value, np.ndarray) or not (finite := value[np.isfinite(value)]).size:
+        return value
+    offset = np.abs(finite).max() / (np.ptp(finite) or np.abs(finite).max() or 1)
+    digits = int(6 + np.log10(max(offset, 1)))
+    return np.reshape([float(f"{each:.{digits}g}") for each in value.ravel()], value.shape)
 
 
 def _ground(ground: Field) -> dict[str, Any]:

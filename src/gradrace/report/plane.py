@@ -115,4 +115,4 @@ def _evenly(path: Array) -> Array:
         :, np.searchsorted(way, np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)).clip(0, len(way) - 1)
     ]
     sizes, limit = np.linalg.norm(picked, axis=0), 1.5 * np.linalg.norm(path[:, 0])
-    return np.asarray(picked * np.where(sizes > limit > 0, limit / sizes, 1))
+    return np.asarray(picked * np.where((sizes > limit) & (limit > 0), limit / sizes, 1))

@@ -77,8 +77,10 @@ class Subject:
             return []
         return self._again(like.entrant, rates, like)
 
-    def brief(self, entrant: Entrant, steps: int) -> Finish:
-        return contest(replace(self.judge, budget=Budget(steps, "steps")), [entrant], [0])[0]
+    def brief(self, entrant: Entrant, steps: int) -> list[Finish]:
+        if steps * self.problem.effort(None) * len(entrant.rates or ()) > 6 * SPARE_EFFORT:
+            return []
+        return contest(replace(self.judge, budget=Budget(steps, "steps")), [entrant], [0])
 
     def at_one_rate(self) -> tuple[float, list[Finish]]:
         """The rate that is nearest to most entrants' best without diverging, and their runs."""
@@ -90,7 +92,8 @@ class Subject:
         for run in self.diagnosis.runs:
             if seeds.get(run.entrant) == run.runs.recipe.sampling.seed:
                 by_rate.setdefault(run.rate, {})[run.entrant] = run
-        middle = float(np.median(np.log([run.rate for run in tunable])))
+        share = 0.25 if self.facts.get("unbounded") else 0.5
+        middle = float(np.quantile(np.log([run.rate for run in tunable]), share))
 
         def misfit(rate: float) -> float:
             sound = sum(not run.diverged for run in by_rate[rate].values())

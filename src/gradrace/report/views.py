@@ -39,7 +39,10 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
             raise InputError("one variable has a curve, not a surface. Use the paths view.")
         return [replace(paths, as_surface=True)]
     fitted = [lines] if (lines := atlas.fitted_lines(subject.traced)) else []
-    return [paths, *fitted, *([] if look.view else [curves.loss_chart(subject, subject.shown)])]
+    if look.view:
+        return [paths, *fitted]
+    loss = curves.loss_chart(subject, subject.shown)
+    return [paths, *fitted, loss, *atlas.each_alone(subject.traced)]
 
 
 def frame_times(charts: list[Chart], most: int) -> list[float]:

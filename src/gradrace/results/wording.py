@@ -6,8 +6,10 @@ MOST_LISTED = 16
 
 
 def number(value: float, digits: int = 6) -> str:
-    """1e-5 rather than 1e-05."""
-    mantissa, _, exponent = f"{value + 0.0:.{digits}g}".partition("e")
+    """1e-5 rather than 1e-05, and 200 rather than 2e+02."""
+    mantissa, _, exponent = (text := f"{value + 0.0:.{digits}g}").partition("e")
+    if exponent and 0 < int(exponent) < 6:
+        return f"{float(text):.0f}"
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 

@@ -70,7 +70,7 @@ function pointTrace(points) {
   const named = points.label && !points.note && points.style.colour === "#ffffff";
   return {
     x: points.x, y: points.y, name: asText(points.label), showlegend: Boolean(named),
-    mode: points.note ? "markers+text" : "markers", text: points.note, textposition: "top right",
+    mode: points.note ? "markers+text" : "markers", text: points.note, textposition: "top center",
     marker: marker(points.style, points.size * 1.25), hoverinfo: "name+x+y",
   };
 }
@@ -79,6 +79,7 @@ function axis(given, plain) {
   return {
     title: { text: asText(given.title) }, type: given.log ? "log" : "linear", ...ticks(given.ticks),
     range: given.log ? given.limits.map(Math.log10) : [...given.limits],
+    ...(given.log && given.limits[1] / given.limits[0] < 1e8 && given.limits[1] / given.limits[0] > 30 && { dtick: 1 }),
     showgrid: plain, gridcolor: "#e9ecef", zeroline: false, exponentformat: "power", automargin: true,
   };
 }
@@ -86,7 +87,7 @@ function axis(given, plain) {
 function layout(chart, titled) {
   const shared = {
     font: { family: "system-ui, sans-serif", size: 13, color: INK }, uirevision: "kept",
-    title: { text: titled ? asText(chart.title) : "", font: { size: 15 } }, hovermode: "closest",
+    title: { text: titled ? asText(chart.title) : "", font: { size: 15 }, y: 0.97 }, hovermode: "closest",
   };
   if (chart.as_surface) {
     const zaxis = { title: { text: "loss" }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
@@ -102,10 +103,14 @@ function layout(chart, titled) {
     text: "", arrowcolor: arrow.colour, arrowwidth: 2.6, arrowhead: 2,
   }));
   const plain = chart.ground === null;
+  if (chart.small) {
+    const [xaxis, yaxis] = [chart.x, chart.y].map((given) => ({ range: [...given.limits], visible: false }));
+    return { ...shared, xaxis, yaxis, showlegend: false, margin: { l: 4, r: 4, t: 32, b: 4 } };
+  }
   return {
     ...shared, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
-    legend: { x: 0.01, y: 0.99, bgcolor: "#ffffffc0", itemclick: false, itemdoubleclick: false },
-    margin: { l: 60, r: 20, t: titled ? 42 : 12, b: 48 },
+    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
+    margin: { l: 60, r: 20, t: titled ? 62 : 28, b: 48 },
   };
 }
 
@@ -120,10 +125,10 @@ function drawChart(element, chart, { time, opacityOf, small, titled }) {
   const traces = [
     ...(chart.ground === null ? [] : [groundTraces.get(chart)]),
     ...chart.lines.flatMap((line) => lineTraces(chart, line, time, opacityOf(line.label))),
-    ...chart.points.map(pointTrace),
+    ...chart.points.map((points) => pointTrace(chart.small ? { ...points, note: "", size: points.size * 0.7 } : points)),
     ...arrows,
   ].map((trace) => (trace.opacity === 0 ? { ...trace, visible: false } : trace));
   const buttons = [["toImage", ...(chart.as_surface ? ["resetCameraLastSave3d"] : ["zoom2d", "pan2d", "resetScale2d"])]];
-  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, scrollZoom: false };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small };
   return Plotly.react(element, traces, layout(chart, titled), config);
 }

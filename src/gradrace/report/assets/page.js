@@ -22,7 +22,7 @@ function draw(panel) {
   panel.stale = false;
   return drawChart(panel.element, chart, {
     time: plays(panel) ? DATA.times[state.frame] : Infinity,
-    opacityOf: ["four", "step", "more"].includes(panel.name) ? () => 1 : opacityOf,
+    opacityOf: ["alone", "four", "step", "more"].includes(panel.name) ? () => 1 : opacityOf,
     small: !plays(panel),
     titled: !panel.alone || !(plays(panel) || panel.name === "rates"),
   });
