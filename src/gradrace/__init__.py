@@ -5,11 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradrace import ops as ops
+    from gradrace.api.fit import fit as fit
     from gradrace.api.minimize import minimize as minimize
     from gradrace.api.minimize import scipy_method as scipy_method
+    from gradrace.api.model import Model as Model
+    from gradrace.api.model import load as load
     from gradrace.api.race import race as race
     from gradrace.api.result import Race as Race
     from gradrace.api.run import Run as Run
+    from gradrace.results.errors import FitError as FitError
     from gradrace.results.errors import InputError as InputError
     from gradrace.rules.adaptive import Adadelta as Adadelta
     from gradrace.rules.adaptive import Adagrad as Adagrad
@@ -32,10 +36,12 @@ if TYPE_CHECKING:
 # Names load on first use, so that `gradrace --help` does not wait for NumPy.
 _NAMES = {
     "api.minimize": "minimize scipy_method",
+    "api.fit": "fit",
+    "api.model": "Model load",
     "api.race": "race",
     "api.result": "Race",
     "api.run": "Run",
-    "results.errors": "InputError",
+    "results.errors": "FitError InputError",
     "rules.adaptive": "Adadelta Adagrad Adam Adamax AdamW AMSGrad NAdam RAdam RMSprop",
     "rules.catalog": "optimizer",
     "rules.classic": "GD MBGD SGD Lion Momentum Nesterov",

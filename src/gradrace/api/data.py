@@ -1,59 +1,211 @@
-"""Data and its options into a problem."""
+"""Data and its options into problems: one on all rows, and one with some held out."""
+
+from __future__ import annotations
 
 import os
-from pathlib import Path
-from typing import Any
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from gradrace.api.options import DataOptions, FileOptions
-from gradrace.problems.arrays import as_targets
+from gradrace.api.weights import checked_weights, with_class_weights
+from gradrace.diagnosis.optimum import find_optimum
+from gradrace.models.linear import LinearModel
+from gradrace.problems.arrays import as_features, as_targets
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.supervised import Examples, ModelOptions, linear_problem
+from gradrace.problems.losses import LOSSES
+from gradrace.problems.problem import Array
+from gradrace.problems.supervised import Examples, Task, hold_out, linear_problem, task_for
+from gradrace.results.errors import InputError
 from gradrace.rules.settings import Range, to_number
 
+if TYPE_CHECKING:
+    from gradrace.tables.dataset import Dataset
+    from gradrace.tables.schema import Schema
 
-def read_examples(path: Path, options: FileOptions, notes: list[str]) -> Examples:
-    from gradrace.tables.dataset import read_dataset
-    from gradrace.tables.options import ReadOptions
-
-    drop: Any = () if options.drop is None else options.drop
-    dataset = read_dataset(
-        path.expanduser(),
-        options.target,
-        drop.split(",") if isinstance(drop, str) else [drop] if isinstance(drop, int) else drop,
-        ReadOptions(options.encoding, options.delimiter, options.decimal, options.header),
-    )
-    notes.extend(dataset.notes)
-    targets = as_targets(dataset.target, len(dataset.features))
-    return Examples(dataset.features, targets, dataset.columns, dataset.target_name)
+# Huber's usual 1.345 standard deviations, in median absolute deviations.
+_HUBER_DEVIATIONS = 1.345 * 1.4826
 
 
-def data_problem(
-    examples: Examples, file: FileOptions, options: DataOptions, seed: int, notes: list[str]
-) -> LinearProblem:
-    l2 = None if options.l2 is None else to_number("--l2", options.l2)
-    Range(0).check("--l2", l2 or 0.0)
-    task, loss = (name and str(name).lower() for name in (options.task, options.loss))
-    validation = _validation(options.validation, file, notes)
-    scale = options.scale is None
-    return linear_problem(examples, ModelOptions(task, loss, l2, scale, validation, seed))
+def array_examples(x: Any, y: Any, weight: Any = None) -> Examples:
+    features = as_features(x)
+    names = tuple(map(str, getattr(x, "columns", range(features.shape[1]))))
+    targets = as_targets(y, len(features))
+    if weight is None:
+        return Examples(features, targets, names)
+    weights = checked_weights(weight, len(features))
+    used = slice(None) if weights.all() else weights > 0
+    return Examples(features[used], targets[used], names, weights=weights[used])
 
 
-def _validation(given: Any, file: FileOptions, notes: list[str]) -> float | Examples:
-    if isinstance(given, tuple | list) and len(given) == 2:
-        return Examples.from_arrays(*given)
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_number(given)):
-        own_notes: list[str] = []
-        examples = read_examples(Path(given), file, own_notes)
-        notes.extend(f"In the validation file: {note}" for note in own_notes if note not in notes)
-        return examples
-    share = to_number("--validation", given or 0.0)
-    Range(0, 1, high_allowed=False).check("--validation", share)
-    return share
+@dataclass(frozen=True)
+class Data:
+    """Either `arrays` or `dataset` is set. A dataset's features depend on the training rows."""
+
+    arrays: Examples | None
+    dataset: Dataset | None
+    file: FileOptions
+    options: DataOptions
+    seed: int
+    notes: list[str]
+
+    @classmethod
+    def read(
+        cls, source: Any, file: FileOptions, options: DataOptions, seed: int, notes: list[str]
+    ) -> Data:
+        from gradrace.api.reading import read_options, roles
+        from gradrace.tables.dataset import read_dataset
+
+        if not isinstance(options.weight, str | int | None):
+            raise InputError("for a table, weight names a column.")
+        classes = str(options.task).lower() == "classification" or options.loss in (
+            "logistic",
+            "softmax",
+        )
+        dataset = read_dataset(
+            source, roles(file, options.weight, classes), read_options(file), notes
+        )
+        return cls(None, dataset, file, options, seed, notes)
+
+    @cached_property
+    def _answers(self) -> Examples:
+        """The target and the weights, as they were given."""
+        if self.arrays:
+            return self.arrays
+        assert self.dataset
+        targets = as_targets(self.dataset.target, len(self.dataset.target))
+        return Examples(np.zeros(0), targets, (), self.dataset.schema.target, self.dataset.weights)
+
+    @cached_property
+    def task(self) -> Task:
+        given, answers = self.options, self._answers
+        l2, l1 = (
+            None if x is None else to_number(n, x)
+            for n, x in (("--l2", given.l2), ("--l1", given.l1))
+        )
+        for name, penalty in (("--l2", l2), ("--l1", l1)):
+            Range(0, 1e30).check(name, penalty or 0.0)
+        task, loss = (name and str(name).lower() for name in (given.task, given.loss))
+        if given.log_target:
+            if task == "classification" or (loss or "").startswith(
+                ("poisson", "logistic", "softmax")
+            ):
+                raise InputError("--log-target is for regression with the squared or huber loss.")
+            task = "regression"
+        scale = given.scale is None or bool(given.scale)
+        return task_for(answers.targets, answers.target_name, task, loss, l2, l1 or 0.0, scale)
+
+    @property
+    def rows(self) -> int:
+        return len(self._answers.targets)
+
+    def examples(self, training: Array | None = None) -> tuple[Examples, Schema | None]:
+        """All rows, encoded by what the `training` rows show."""
+        examples, schema = self._answers, None
+        if self.dataset:
+            features, schema = self.dataset.encoded(training)
+            examples = replace(
+                examples, features=as_features(features), columns=tuple(schema.features)
+            )
+        return self.as_trained(examples), schema
+
+    def problem(self, examples: Examples, held: Array | Examples | None = None) -> LinearProblem:
+        task = self.task
+        if task.loss.name == "huber" and not task.loss.delta:
+            plain = linear_problem(examples, replace(task, loss=LOSSES["squared"], l1=0.0), held)
+            task = replace(task, loss=replace(task.loss, delta=_usual_delta(plain)))
+        return linear_problem(examples, task, held)
+
+    def divided(self, default_share: float = 0.0) -> tuple[LinearProblem, Examples, Schema | None]:
+        """The problem with the rows that the user asked to hold out, and the examples behind it."""
+        given = self.options.validation
+        if (
+            isinstance(given, tuple | list | os.PathLike)
+            or hasattr(given, "columns")
+            or _is_name(given)
+        ):
+            examples, schema = self.examples()
+            other = self.as_trained(self._validation_examples(given, examples, schema))
+            return self.problem(examples, other), examples, schema
+        share = default_share if given is None else to_number("--validation", given)
+        Range(0, 1, high_allowed=False).check("--validation", share)
+        held = (
+            hold_out(self._answers.targets, self.task.classes, share, self.seed) if share else None
+        )
+        if held is not None and not held.any():
+            if given is not None:
+                raise InputError(f"--validation {share:g} holds out none of the {self.rows} rows.")
+            held = None
+        examples, schema = self.examples(None if held is None else ~held)
+        return self.problem(examples, held), examples, schema
+
+    def as_trained(self, examples: Examples) -> Examples:
+        """With class weights in the row weights, and the target's logarithm if that is asked."""
+        targets, weights = examples.targets, examples.weights
+        if self.options.class_weight is not None:
+            classes = self.task.classes
+            weights = with_class_weights(self.options.class_weight, targets, classes, weights)
+        if self.options.log_target:
+            if targets.dtype.kind == "U" or not targets.min() > 0:
+                raise InputError(
+                    f"--log-target needs a target above 0, unlike {examples.target_name}. "
+                    "For counts, use --loss poisson."
+                )
+            targets = np.log(targets, dtype=np.float64)
+        return replace(examples, targets=targets, weights=weights)
+
+    def _validation_examples(
+        self, given: Any, training: Examples, schema: Schema | None
+    ) -> Examples:
+        if isinstance(given, tuple | list):
+            if len(given) != 2:
+                raise InputError("validation takes a fraction, a file or a pair (X, y).")
+            return _in_order_of(training, array_examples(*given))
+        if not schema:
+            raise InputError("for arrays, validation takes a fraction or a pair (X, y).")
+        from gradrace.api.reading import read_options
+
+        own: list[str] = []
+        rows = schema.read(
+            given, read_options(self.file), own, classes=training.targets.dtype.kind == "U"
+        )
+        features, targets = (
+            schema.encode(rows, own),
+            as_targets(rows.target, len(rows.fields[0].values)),
+        )
+        if targets.dtype.kind == "U" and self.task.classes:
+            targets = schema.spelled_like(targets, self.task.classes)
+        self.notes.extend(
+            f"In the validation file: {note}" for note in own if note not in self.notes
+        )
+        return replace(training, features=features, targets=targets, weights=rows.weights)
 
 
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
+def _usual_delta(plain: LinearProblem) -> float:
+    """From the spread of the least-squares residuals, so that it does not depend on the units."""
+    rows, model = plain.training, LinearModel.of(plain, find_optimum(plain).weights, standard=True)
+    errors = model.scores(rows.features)[:, 0] - rows.targets
+    errors, weights = errors if rows.subset is None else errors[rows.subset], rows.used_weights()
+
+    def median(values: Array) -> float:
+        return float(np.quantile(values, 0.5 - 1e-9, weights=weights, method="inverted_cdf"))
+
+    spread = _HUBER_DEVIATIONS * median(np.abs(errors - median(errors)))
+    return float(f"{max(spread, 1e-3 * plain.baseline**0.5) or 1:.3g}")
+
+
+def _in_order_of(training: Examples, other: Examples) -> Examples:
+    if other.columns == training.columns:
+        return other
+    if differing := set(other.columns) ^ set(training.columns):
+        listed = ", ".join(sorted(differing)[:10])
+        raise InputError(f"the validation and training columns differ in: {listed}.")
+    order = [other.columns.index(name) for name in training.columns]
+    return replace(other, features=np.ascontiguousarray(other.features[:, order]))
+
+
+def _is_name(given: Any) -> bool:
+    return isinstance(given, str) and not re.fullmatch(r"\s*[-+]?[\d.]+([eE][-+]?\d+)?\s*", given)

@@ -1,16 +1,28 @@
 """The options that say what to race on, as every front passes them."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Self
 
 from gradrace.results.errors import InputError
+
+Columns = str | int | Sequence[str | int]
+
+_DEFAULTS = {"scale": True, "log_target": False, "noise": 0, "args": ()}
 
 
 @dataclass(frozen=True)
 class Options:
     """Each is None, or else what the user gave, not yet checked."""
+
+    @classmethod
+    def picked(cls, options: Mapping[str, Any]) -> Self:
+        """This group's share of a call's keywords. A switch at its default counts as not given."""
+        given = {field.name: options.get(field.name) for field in fields(cls)}
+        for name, default in _DEFAULTS.items():
+            if type(given.get(name)) in (bool, int, float, tuple) and given[name] == default:
+                given[name] = None
+        return cls(**given)
 
     def refuse_for(self, what: str) -> None:
         """An option that would do nothing is an error, never ignored."""
@@ -37,11 +49,15 @@ class FunctionOptions(Options):
 @dataclass(frozen=True)
 class FileOptions(Options):
     target: str | int | None = None
-    drop: str | int | Sequence[str | int] | None = None
+    drop: Columns | None = None
+    categorical: Columns | None = None
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None
     header: int | str | None = None
+    sheet: int | str | None = None
+    missing: str | float | Sequence[str | float] | None = None
+    date_order: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,5 +65,10 @@ class DataOptions(Options):
     task: str | None = None
     loss: str | None = None
     l2: float | None = None
+    l1: float | None = None
+    # A column, or for arrays a weight for each row.
+    weight: Any = None
+    class_weight: str | Mapping[Any, float] | None = None
+    log_target: bool | None = None
     scale: bool | None = None
-    validation: float | str | os.PathLike[str] | tuple[Any, Any] | None = None
+    validation: Any = None

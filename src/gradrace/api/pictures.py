@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradrace.api import sentences
 from gradrace.api.table import table
-from gradrace.report.chart import Chart
 from gradrace.report.options import Look
 from gradrace.report.output import save_figure
 from gradrace.report.subject import Subject
@@ -17,6 +15,7 @@ from gradrace.results.files import replacing
 
 if TYPE_CHECKING:
     from gradrace.api.result import Race
+    from gradrace.report.page import Story
 
 
 def save(race: Race, subject: Subject, look: Look, path: Path) -> None:
@@ -33,15 +32,20 @@ def title(race: Race, look: Look) -> str:
     return sentences.headline(race) if look.title is None else look.title
 
 
-def html(race: Race, subject: Subject, look: Look, more: Sequence[Chart] = ()) -> str:
-    from gradrace.report.page import Story, page
+def html(race: Race, subject: Subject, look: Look) -> str:
+    from gradrace.report.page import page
 
-    story = Story(
+    return page(subject, look, story(race, look))
+
+
+def story(race: Race, look: Look, advise: bool = True) -> Story:
+    from gradrace.report.page import Story
+
+    return Story(
         title(race, look),
         sentences.conclusion(race),
-        (sentences.advice(race.advice), race.advice.command) if race.advice else None,
+        (sentences.advice(race.advice), race.advice.command) if advise and race.advice else None,
         [*sentences.opening(race), *sentences.findings(race), *sentences.ranking_rule(race)],
         *table(race),
         race.command,
     )
-    return page(subject, look, story, more)

@@ -1,13 +1,14 @@
 """`gradrace.race`."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from gradrace.api.data import Data
 from gradrace.api.heat import Heat
-from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
+from gradrace.api.options import Columns
 from gradrace.api.progress import progress_line
 from gradrace.api.reports import Reports
 from gradrace.api.request import Request
@@ -27,7 +28,7 @@ MOST_SEEDS = 1000
 
 
 def race(
-    problem: str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | Callable[..., Any],
+    problem: Any,
     *,
     optimizer: OptimizerSpec | Iterable[OptimizerSpec] | None = None,
     lr: ArrayLike | None = None,
@@ -43,14 +44,22 @@ def race(
     jac: Jacobian = None,
     args: Any = (),
     target: str | int | None = None,
-    drop: str | int | Sequence[str | int] | None = None,
+    drop: Columns | None = None,
+    categorical: Columns | None = None,
+    weight: str | int | ArrayLike | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
     header: int | str | None = None,
+    sheet: int | str | None = None,
+    missing: str | float | Sequence[str | float] | None = None,
+    date_order: str | None = None,
     task: str | None = None,
     loss: str | None = None,
     l2: float | None = None,
+    l1: float | None = None,
+    class_weight: str | Mapping[Any, float] | None = None,
+    log_target: bool = False,
     validation: float | str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | None = None,
     scale: bool = True,
     report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
@@ -62,9 +71,9 @@ def race(
 ) -> Race:
     """Races optimizers over many learning rates.
 
-    The problem is a formula, a built-in name, a file, (X, y), or a function of an array, which
-    takes `jac` and `args` as in SciPy. The other keywords are the command's options. Bad input
-    raises `InputError`, a `ValueError`.
+    The problem is a formula, a built-in name, a file, a data frame, (X, y), or a function of an
+    array, which takes `jac` and `args` as in SciPy. The other keywords are the command's options.
+    Bad input raises `InputError`, a `ValueError`.
 
     >>> race("(x - 3)^2", start=0, optimizer="gd", lr=[0.1, 0.5, 2]).winner
     <Run gd lr=0.5 steps=10000 loss=0>
@@ -76,16 +85,9 @@ def race(
     first_seed = to_whole_number("--seed", seed, 0, 2**62)
     seed_range = range(first_seed, first_seed + to_whole_number("--seeds", seeds, 1, MOST_SEEDS))
     notes: list[str] = []
-    resolved = resolve(
-        problem,
-        FormulaOptions(start, noise or None),
-        FunctionOptions(jac, args if not isinstance(args, tuple) or args else None),
-        FileOptions(target, drop, encoding, delimiter, decimal, header),
-        DataOptions(task, loss, l2, None if scale else False, validation or None),
-        first_seed,
-        notes,
-    )
-    judge = Judge(resolved, _budget(resolved, steps, epochs), _measure(resolved, rank_by))
+    found = resolve(problem, options, first_seed, notes)
+    resolved = found.divided()[0] if isinstance(found, Data) else found
+    judge = Judge(resolved, budget_for(resolved, steps, epochs), _measure(resolved, rank_by))
     entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
     reports.check_axes(resolved)
     notes += _notes_on(resolved, entrants, len(seed_range))
@@ -97,7 +99,7 @@ def race(
     return result
 
 
-def _budget(problem: Problem, steps: Any, epochs: Any) -> Budget:
+def budget_for(problem: Problem, steps: Any, epochs: Any) -> Budget:
     if steps is not None and epochs is not None:
         raise InputError("give --steps or --epochs, not both.")
     if steps is not None:

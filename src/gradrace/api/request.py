@@ -13,16 +13,17 @@ import numpy as np
 from gradrace.problems.catalog import TABLES
 from gradrace.results.wording import number
 
-_DEFAULTS = {"seed": 0, "seeds": 1, "scale": True, "args": ()}
+_DEFAULTS = {"seed": 0, "seeds": 1, "scale": True, "log_target": False, "args": ()}
 
 
 @dataclass(frozen=True)
 class Request:
     source: Any
     options: Mapping[str, Any]
+    verb: str = "race"
 
     def changed(self, **options: Any) -> Request:
-        return Request(self.source, {**self.options, **options})
+        return Request(self.source, {**self.options, **options}, self.verb)
 
     @property
     def inputs(self) -> list[Any]:
@@ -46,9 +47,9 @@ class Request:
         source = _plain(self.source)
         if isinstance(source, str) and all(map(_can_be_typed, given.items())):
             words = [word for key, value in given.items() for word in _flag(key, value)]
-            return shlex.join(["gradrace", "race", source.strip(), *words])
+            return shlex.join(["gradrace", self.verb, source.strip(), *words])
         shown = [f"{key}={_literal(key, value)}" for key, value in given.items()]
-        return f"gradrace.race({', '.join([_literal('problem', source), *shown])})"
+        return f"gradrace.{self.verb}({', '.join([_literal('problem', source), *shown])})"
 
 
 def _same(value: Any, default: Any) -> bool:
@@ -83,16 +84,20 @@ def _flag(key: str, value: Any) -> list[str]:
     if key == "scale":
         return [] if value else ["--no-scale"]
     flag = f"--{key.replace('_', '-')}"
-    if key == "optimizer":
-        return [word for spec in _items(value) for word in (flag, spec)]
+    if value is True:
+        return [flag]
+    if key in ("optimizer", "missing"):
+        return [word for each in _items(value) for word in (flag, _word(each))]
     if isinstance(value, Mapping):
         return [flag, ",".join(f"{name}={_word(each)}" for name, each in value.items())]
     return [flag, ",".join(map(_word, _items(value)))]
 
 
 def _literal(key: str, value: Any) -> str:
-    if key == "args":
-        return "args"
+    if key == "args" or (key == "weight" and isinstance(value, list)):
+        return key
+    if hasattr(value, "columns"):
+        return "frame" if key == "problem" else key
     if key in ("problem", "validation") and isinstance(value, tuple | list):
         return "(X, y)" if key == "problem" else "(X_validation, y_validation)"
     if isinstance(value, list | tuple):

@@ -121,7 +121,7 @@ class Race:
             "winner": self.winner and self.winner.to_dict(),
             "advice": self.advice and vars(self.advice),
         }
-        return {key: _strict(value) for key, value in document.items()}
+        return {key: strict(value) for key, value in document.items()}
 
     def to_frame(self, history: bool = False) -> polars.DataFrame:
         """A Polars frame with a row for each run or, with `history`, for each recorded step."""
@@ -206,9 +206,10 @@ def _lines(ranking: list[Place]) -> list[dict[str, Any]]:
     ]
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
+    """JSON values, with None for a number that is not finite."""
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
+        return [strict(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

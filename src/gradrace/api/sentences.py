@@ -89,13 +89,19 @@ def _function(problem: dict[str, Any]) -> list[str]:
     return lines
 
 
+def objective(problem: dict[str, Any]) -> str:
+    settings = [
+        f", {key} = {number(problem[key])}" for key in ("delta", "l2", "l1") if problem.get(key)
+    ]
+    return f"{problem['loss']} loss{''.join(settings)}"
+
+
 def _data(problem: dict[str, Any]) -> list[str]:
     classes, held_out = problem["classes"], problem["validation_rows"]
     task = f"Classification ({len(classes)} classes)" if classes else "Regression"
     size = f"{counted(problem['rows'], 'rows')}, {counted(problem['features'], 'features')}"
-    penalty = f", l2 = {number(problem['l2'])}" if problem["l2"] else ""
     return [
-        f"{task} of {problem['target']}: {size}, {problem['loss']} loss{penalty}."
+        f"{task} of {problem['target']}: {size}, {objective(problem)}."
         + (f" {held_out:,} more rows are held out." if held_out else ""),
         "Rates act on scaled data (--no-scale turns that off); results are in your units."
         if problem["scaled"]

@@ -3,17 +3,17 @@
 import difflib
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gradrace.api.data import data_problem, read_examples
+from gradrace.api.data import Data, array_examples
 from gradrace.api.formulas import formula_problem
 from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
 from gradrace.api.python_functions import python_function
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.problems.problem import Problem
-from gradrace.problems.supervised import Examples
 from gradrace.results.errors import InputError
 
 _FILE_ENDING = re.compile(
@@ -25,53 +25,71 @@ _PASTED = re.compile("[⁰¹²³⁴-⁹₀-₉¼½¾πｘ-ｚ𝑎-𝑧]")
 _VARIABLES_ONLY = re.compile(r"([^\W\d]|[xyz]+|([xyz]_?\d+)+)")
 
 
-def resolve(
-    source: Any,
-    formula: FormulaOptions,
-    function: FunctionOptions,
-    file: FileOptions,
-    data: DataOptions,
-    seed: int,
-    notes: list[str],
-) -> Problem:
+def resolve(source: Any, options: Mapping[str, Any], seed: int, notes: list[str]) -> Problem | Data:
+    formula, function = FormulaOptions.picked(options), FunctionOptions.picked(options)
+    file, data = FileOptions.picked(options), DataOptions.picked(options)
+    if (
+        not data.validation
+        and isinstance(data.validation, int | float)
+        and not _is_data(source, file)
+    ):
+        data = replace(data, validation=None)
     if callable(source):
-        for options in (replace(formula, start=None), file, data):
-            options.refuse_for("a Python function")
+        for group in (replace(formula, start=None), file, data):
+            group.refuse_for("a Python function")
         return python_function(source, formula.start, function.jac, function.args)
     function.refuse_for("anything but a Python function")
-    if isinstance(source, tuple | list) and len(source) == 2:
-        formula.refuse_for("arrays")
-        file.refuse_for("arrays")
-        return data_problem(Examples.from_arrays(*source), file, data, seed, notes)
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(
-            "the problem must be a formula, a built-in name, a path, a function or a pair (X, y), "
-            f"not {type(source).__name__}."
-        )
-    text = os.fspath(source).strip()
-    name = text.lower().replace("_", "-") if isinstance(source, str) else ""
-    # A file may share a built-in's name; naming one of its columns shows which is meant.
-    if name in TABLES and not (file.given() and _exists(text)):
-        formula.refuse_for(name)
-        file.refuse_for(name)
-        table = TABLES[name]
-        features, targets, columns = table.load()
-        examples = replace(Examples.from_arrays(features, targets), columns=tuple(columns))
-        task = data.task or (None if data.loss else table.task)
-        data = replace(data, task=task, scale=data.scale if table.scalable else False)
-        return data_problem(examples, file, data, seed, notes)
-    if name in FORMULAS and not file.given():
-        built_in = FORMULAS[name]
-        text = built_in.formula
-        formula = replace(formula, start=built_in.start) if formula.start is None else formula
-    elif not isinstance(source, str) or _is_file_name(text, bool(file.given())):
-        if not _exists(source):
-            raise _no_such_file(text)
-        formula.refuse_for("a data file")
-        return data_problem(read_examples(Path(source), file, notes), file, data, seed, notes)
+    if _is_data(source, file):
+        formula.refuse_for("data")
+        return _data(source, file, data, seed, notes)
     file.refuse_for("a formula")
     data.refuse_for("a formula")
-    return formula_problem(text, formula, notes)
+    if built_in := FORMULAS.get(_built_in_name(source)):
+        formula = replace(formula, start=built_in.start) if formula.start is None else formula
+    return formula_problem(built_in.formula if built_in else source.strip(), formula, notes)
+
+
+def _built_in_name(source: Any) -> str:
+    return source.strip().lower().replace("_", "-") if isinstance(source, str) else ""
+
+
+def _is_data(source: Any, file: FileOptions) -> bool:
+    if not isinstance(source, str):
+        return not callable(source)
+    if _built_in_name(source) in FORMULAS and not file.given():
+        return False
+    return _built_in_name(source) in (*TABLES, "-") or _is_file_name(
+        source.strip(), bool(file.given())
+    )
+
+
+def _data(source: Any, file: FileOptions, data: DataOptions, seed: int, notes: list[str]) -> Data:
+    if isinstance(source, tuple | list) and len(source) == 2:
+        file.refuse_for("arrays")
+        return Data(
+            array_examples(source[0], source[1], data.weight), None, file, data, seed, notes
+        )
+    if hasattr(source, "columns"):
+        return Data.read(source, file, data, seed, notes)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            "the problem must be a formula, a built-in name, a path, a data frame, a function or "
+            f"a pair (X, y), not {type(source).__name__}."
+        )
+    # A file may share a built-in's name; naming one of its columns shows which is meant.
+    if (table := TABLES.get(name := _built_in_name(source))) and not (
+        file.given() and _exists(source)
+    ):
+        file.refuse_for(name)
+        features, targets, columns = table.load()
+        examples = replace(array_examples(features, targets, data.weight), columns=tuple(columns))
+        task = data.task or (None if data.loss else table.task)
+        data = replace(data, task=task, scale=data.scale if table.scalable else False)
+        return Data(examples, None, file, data, seed, notes)
+    path = source if _exists(source) else os.fspath(source).strip()
+    if path != "-" and not _exists(path):
+        raise _no_such_file(os.fspath(path))
+    return Data.read(path, file, data, seed, notes)
 
 
 def _exists(path: str | os.PathLike[str]) -> bool:

@@ -10,10 +10,11 @@ import typer
 
 import gradrace
 from gradrace.cli.listing import list_command
+from gradrace.cli.models import fit_command, predict_command
 from gradrace.cli.race import race_command
-from gradrace.results.errors import InputError
+from gradrace.results.errors import FitError, InputError
 
-BAD_INPUT, INTERRUPTED = 2, 130
+BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +24,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("race")(race_command)
+app.command("fit")(fit_command)
+app.command("predict")(predict_command)
 app.command("list")(list_command)
 
 
@@ -43,6 +46,8 @@ def _program(
     \b
       gradrace race "(1-x)^2 + 100(y-x^2)^2" --start -1.2,1
       gradrace race housing.csv --target price
+      gradrace fit housing.csv --target price -o housing.model
+      gradrace predict housing.model new.csv -o predictions.csv
     """
 
 
@@ -70,14 +75,14 @@ def main() -> None:
     program = typer.main.get_command(app)
     try:
         program(_protect_formulas(sys.argv[1:], program), prog_name="gradrace")
-    except (InputError, MemoryError) as error:
+    except (InputError, FitError, MemoryError) as error:
         from gradrace.api.layout import printable
 
         cause = (
-            error if isinstance(error, InputError) else "out of memory. Race fewer runs or rows."
+            "out of memory. Use fewer runs or rows." if isinstance(error, MemoryError) else error
         )
         print(printable(f"error: {cause}"), file=sys.stderr)
-        sys.exit(BAD_INPUT)
+        sys.exit(NO_MODEL if isinstance(error, FitError) else BAD_INPUT)
     except SystemExit as ending:
         if ending.code == INTERRUPTED:
             # A normal exit would wait for a thread that is still compiling.

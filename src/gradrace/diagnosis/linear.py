@@ -33,7 +33,7 @@ class LinearDiagnosis(Diagnosis):
     def optimum(self) -> Optimum:
         if self.model not in _optima:
             sound = [run for run in self.runs if run.loss < self.model.start_loss]
-            scaled = self.model.labels["scaled"] and self.model.l2
+            scaled = self.model.labels["scaled"]
             best = min(sound, key=lambda run: run.loss).position if sound and scaled else None
             _optima[self.model] = find_optimum(self.model, best)
         return _optima[self.model]

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.problems.linear import LinearProblem
+from gradrace.diagnosis.lasso import lasso_move
+from gradrace.problems.linear import LinearProblem, units_of
 from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array
 
 MOST_MATRIX_SIZE = 2000
 _MOST_HESSIAN_WORK = 1e11
-_MOST_STEPS = 200
+_MOST_STEPS, _PATIENCE = 300, 60
 _MOST_PRODUCTS = 20_000
 _MOST_PRODUCT_WORK = 1e12
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
-_FINAL, _CHECKED = 1e-14, 1e-8
+_FINAL, _CHECKED = 1e-13, 1e-8
 
 
 @dataclass(frozen=True)
@@ -74,59 +75,80 @@ def _rounding(objective: Objective) -> Array:
 def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
     """A `start`, on standardised columns, saves steps and does not change the answer."""
     objective = problem.standard_objective
-    unit, basis = objective.rows.scaling.target_factor**2, Basis.of(objective)
-    solver = _Solver(objective, basis)
+    unit, solver = 1 / units_of(objective.rows, objective.loss).loss, _Solver(objective)
     weights = np.zeros((objective.outputs, len(objective.penalties)))
-    if start is not None:
-        weights = start.reshape(weights.shape).astype(np.float64)
-        weights -= weights.mean(axis=0) if objective.loss.program is None else 0
+    # Without L2 there may be ties, and only the way from 0 leads to the smallest of them.
+    if start is not None and problem.l2 and not problem.l1:
+        weights = _level(objective, start.reshape(weights.shape).astype(np.float64))
     value, gradient = objective.at(weights)
-    left, separable = math.inf, False
-    for steps in range(_MOST_STEPS):  # noqa: B007
+    left, separable, penalised = math.inf, False, bool(problem.l2 or problem.l1)
+    lightest = 1.0 if (counts := objective.rows.used_weights()) is None else counts.min()
+    for steps in range(1, _MOST_STEPS + 1):
         scale = max(value, 1e-6 * problem.baseline * unit, 1e-300)
         # Below this, every single row has its own class as the likeliest.
-        if separable := bool(problem.classes and not problem.l2 and value < 0.5 / problem.rows):
+        if separable := bool(
+            problem.classes and not penalised and value < lightest / 2 / problem.rows
+        ):
             break
-        move, solved = solver.move(weights, gradient, rough=left > 1e-3 * scale)
-        if objective.loss.program is None:
-            move -= move.mean(axis=0)
-        fall = -float((gradient * move).sum())
+        move, solved = solver.move(weights, gradient, left / scale)
+        move = _level(objective, move)
+        shrinking = objective.thresholds * (np.abs(weights) - np.abs(weights + move))
+        fall = float((shrinking - gradient * move).sum())
         left = fall / 2 if solved else max(fall / 2, 2 * _CHECKED * scale)
-        if left <= _FINAL * scale:
-            weights = weights + move
-            break
-        for length in 0.5 ** np.arange(40 if left > _CHECKED * scale else 1):
+        for length in 0.5 ** np.arange(60 if left > _CHECKED * scale else 1):
             trial, slopes = objective.at(weights + length * move)
-            if trial < value - 1e-4 * length * fall:
+            # At the very end, the step still gains digits that the value cannot show.
+            allowed = (
+                value - 1e-4 * length * fall if left > _CHECKED * scale else value + _FINAL * scale
+            )
+            if trial < allowed:
                 weights, value, gradient = weights + length * move, trial, slopes
                 break
         else:
+            break
+        if left <= _FINAL * scale or (left <= _CHECKED * scale and steps > _PATIENCE):
             break
     return Optimum(
         value / unit, not separable and left <= _CHECKED * scale, separable, weights, steps
     )
 
 
+def _level(objective: Objective, weights: Array) -> Array:
+    """Softmax is blind to a shift of all classes. Of those that tie, this one sums to 0."""
+    if objective.loss.program is not None:
+        return weights
+    return np.asarray(weights - weights.mean(axis=0) * (objective.thresholds == 0))
+
+
 class _Solver:
     """Newton steps: from the Hessian where that is cheap, and else by conjugate gradients."""
 
-    def __init__(self, objective: Objective, basis: Basis) -> None:
-        self.objective, self.basis = objective, basis
+    def __init__(self, objective: Objective) -> None:
+        sparse = objective.thresholds.any()
+        basis = Basis(None, objective.penalties) if sparse else Basis.of(objective)
+        self.objective, self.basis, self._hessian = objective, basis, np.zeros(0)
         size, rows = objective.outputs * len(basis.penalties), objective.rows.count
         small = size <= MOST_MATRIX_SIZE and rows * size**2 <= _MOST_HESSIAN_WORK
         self.dense = basis.directions is not None and small
         self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / (rows * size) + 100))
 
-    def move(self, weights: Array, gradient: Array, rough: bool) -> tuple[Array, bool]:
-        """The step, and whether it was solved well enough to say what is left to gain."""
-        objective, basis = self.objective, self.basis
+    def move(self, weights: Array, gradient: Array, left: float) -> tuple[Array, bool]:
+        """The step, and whether it was solved well enough to say what is left to gain.
+
+        `left` is that share of the value, as the last step saw it.
+        """
+        objective, basis, rough = self.objective, self.basis, left > 1e-3
+        if objective.thresholds.any():
+            return lasso_move(objective, weights, gradient)
         downhill = -basis.into(gradient)
         if objective.loss.name == "squared" and basis.directions is not None:
             return basis.out_of(downhill / (2 - basis.penalties)), True
         if self.dense:
-            hessian = objective.hessian(weights, basis.directions)
-            hessian += np.diag(1e-12 * hessian.diagonal() + 1e-18)
-            move = np.linalg.solve(hessian, downhill.ravel()).reshape(downhill.shape)
+            # So near the end, a smooth loss with a penalty has all but its final Hessian.
+            if left > 1e-7 or not objective.penalties.any() or objective.loss.name == "huber":
+                self._hessian = objective.hessian(weights, basis.directions)
+                self._hessian += np.diag(1e-12 * self._hessian.diagonal() + 1e-18)
+            move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
             return basis.out_of(move), True
         product, bend = objective.hessian_product(weights)
         share = 1.0 if basis.directions is None else 1 - basis.penalties

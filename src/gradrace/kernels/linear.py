@@ -46,12 +46,12 @@ def _score(
 
 
 def _row_loss(
-    loss: Program | None, scores: Pointer, target: Num, outputs: Num, lanes: int
+    loss: Program | None, scores: Pointer, rows: Rows, row: Num, outputs: Num, lanes: int
 ) -> dict[str, Num]:
     """One row's `value` and `correct`. Its scores are replaced by the loss's slopes in them."""
-    k, score = scores.k, scores.load(0, lanes)
+    k, score, target = scores.k, scores.load(0, lanes), rows.block_targets[row]
     if loss is not None:
-        results = maths.emit(loss, {"score": score, "target": target}, score)
+        results = maths.emit(loss, {"score": score, "target": target, "delta": rows.delta}, score)
         scores[0] = results["slope"]
         return results
     stride, label = BLOCK_ROWS * lanes, k.integer(target)
@@ -90,15 +90,17 @@ def batch_gradient(
     packs: Num,
     batch_size: Num,
     seed: Num,
+    skipped: Num,
     l2: Num,
+    l1: Num,
     stop: Pointer,
 ) -> None:
     """The mean gradient over the batch of step `t`. An epoch's last batch may be short."""
     rows, units = Rows(k, **table), packs * outputs
     unit_size = (rows.columns + 1) * lanes
     batches = (rows.count + batch_size - 1) // batch_size
-    epoch = select(batches > 1, (t - 1) // batches + 1, 0)
-    first = (t - 1) % batches * batch_size
+    epoch = select(batches > 1, (t - skipped - 1) // batches + 1, 0)
+    first = (t - skipped - 1) % batches * batch_size
     end = maths.minimum(first + batch_size, rows.count)
     share = 1 / (end - first).astype(grads.dtype)
 
@@ -108,9 +110,9 @@ def batch_gradient(
         for pack in k.range(0, packs):
             for row in k.range(0, count):
                 own = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
-                _row_loss(loss, own, rows.block_targets[row], outputs, lanes)
+                _row_loss(loss, own, rows, row, outputs, lanes)
                 for at in k.range(0, outputs * BLOCK_ROWS * lanes, BLOCK_ROWS * lanes):
-                    own[at] = own.load(at, lanes) * share
+                    own[at] = own.load(at, lanes) * rows.weighted(share, row)
         summed = (position - first) % _ROWS_IN_FLOAT32 if long_sums else position - first
         for unit in k.range(0, units):
             slopes = scores + unit * BLOCK_ROWS * lanes
@@ -122,11 +124,14 @@ def batch_gradient(
                     long_sums[at] = total = earlier + grads.load(at, lanes).astype(np.float64)
                     grads[at] = total.astype(grads.dtype)
 
-    with k.when(l2 > 0):
+    with k.when((l2 > 0) | (l1 > 0)):
         for unit in k.range(0, units * unit_size, unit_size):
             for at in k.range(unit, unit + rows.columns * lanes, lanes):
-                penalty = params.load(at, lanes) * l2.astype(grads.dtype)
-                grads[at] = grads.load(at, lanes) + penalty
+                weight, pull = params.load(at, lanes), l1.astype(grads.dtype).spread(lanes)
+                slope = grads.load(at, lanes) + weight * l2.astype(grads.dtype)
+                # At 0, the L1 penalty cancels as much of the slope as it can.
+                resting = maths.maximum(maths.minimum(-slope, pull), -pull)
+                grads[at] = slope + select(weight > 0, pull, select(weight < 0, -pull, resting))
 
 
 def needs_long_sums(dtype: Any, batch_size: int) -> bool:
@@ -160,9 +165,9 @@ def loss_sums(
             }
             for row in k.range(0, count):
                 own = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
-                results = _row_loss(loss, own, rows.block_targets[row], outputs, lanes)
+                results = _row_loss(loss, own, rows, row, outputs, lanes)
                 for name, total in totals.items():
-                    total.value += results[name]
+                    total.value += rows.weighted(results[name], row)
             for place, total in enumerate(totals.values()):
                 at = (pack * 2 + place) * lanes
                 sums[at] = sums.load(at, lanes) + total.value
@@ -181,6 +186,6 @@ def column_sums(
             plain, squares = (Variable(sums.load(place, width)) for place in places)
             for row in k.range(0, count):
                 values = rows.block.load(row * rows.block_stride + column, width)
-                plain.value += values
-                squares.value = maths.multiply_add(values, values, squares.value)
+                plain.value += (weighted := rows.weighted(values, row))
+                squares.value = maths.multiply_add(weighted, values, squares.value)
             sums[places[0]], sums[places[1]] = plain.value, squares.value

@@ -32,9 +32,14 @@ class Rows:
     targets: Pointer
     target_centre: Num
     target_factor: Num
+    weights: Pointer | None
+    weight_factor: Num
+    # The loss's own setting, such as Huber's threshold.
+    delta: Num
     block: Pointer
     block_stride: Num
     block_targets: Pointer
+    block_weights: Pointer
     order: Pointer
     # The epoch and the first position that `order` was worked out for.
     window: Pointer
@@ -72,6 +77,12 @@ class Rows:
             target = self.targets[order[place]].astype(np.float64)
             scaled = (target - self.target_centre) * self.target_factor
             self.block_targets[place] = scaled.astype(self.block.dtype)
+            if self.weights:
+                weight = self.weights[order[place]] * self.weight_factor
+                self.block_weights[place] = weight.astype(self.block.dtype)
+
+    def weighted(self, value: Num, place: Num) -> Num:
+        return value * self.block_weights[place] if self.weights else value
 
     @property
     def line(self) -> int:

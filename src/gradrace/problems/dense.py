@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,8 @@ class DenseRows:
     scaling: Scaling
     # The rows in use, where some are held out.
     subset: Array | None = None
+    # Above 0, in float64.
+    weights: Array | None = None
 
     @property
     def count(self) -> int:
@@ -56,7 +58,25 @@ class DenseRows:
     def used_targets(self) -> Array:
         return self.targets if self.subset is None else self.targets[self.subset]
 
-    def table(self, dtype: Any) -> dict[str, Any]:
+    def used_weights(self, picked: Array | slice = slice(None)) -> Array | None:
+        """Their mean over the rows in use is 1."""
+        if self.weights is None:
+            return None
+        rows = picked if self.subset is None else self.subset[picked]
+        return np.asarray(self.weights[rows] * self._weight_factor)
+
+    @cached_property
+    def _weight_factor(self) -> float:
+        if self.weights is None:
+            return 1.0
+        return 1 / float(self.weights[slice(None) if self.subset is None else self.subset].mean())
+
+    def target_moments(self) -> tuple[float, float]:
+        targets, weights = self.used_targets().astype(np.float64), self.used_weights()
+        mean = targets[0] + np.average(targets - targets[0], weights=weights)
+        return float(mean), float(np.average((targets - mean) ** 2, weights=weights) ** 0.5)
+
+    def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
         """The fields of a kernel's `Rows`, with working space for one thread."""
         width = lanes.full_lanes(dtype)
         stride = (self.columns // width + 1) * width
@@ -77,9 +97,13 @@ class DenseRows:
             "targets": self.targets,
             "target_centre": self.scaling.target_centre,
             "target_factor": self.scaling.target_factor,
+            "weights": self.weights,
+            "weight_factor": self._weight_factor,
+            "delta": delta * self.scaling.target_factor,
             "block": block,
             "block_stride": stride,
             "block_targets": np.zeros(BLOCK_ROWS, dtype),
+            "block_weights": np.zeros(BLOCK_ROWS, dtype),
             "order": np.zeros(ORDER_LENGTH, np.int64),
             "window": np.full(2, -1, np.int64),
         }
@@ -121,14 +145,17 @@ class DenseRows:
         targets = self.targets[rows].astype(np.float64) - scaling.target_centre
         return scaled, targets * scaling.target_factor
 
-    def standardised(self, moments: tuple[Array, Array], with_target: bool) -> DenseRows:
+    def standardised(
+        self, moments: tuple[Array, Array], loss: str, target: tuple[float, float] | None = None
+    ) -> DenseRows:
+        """The target is scaled as far as its loss allows. `target` is its mean and spread."""
         dtype = np.float32 if self.features.dtype == np.float32 else np.float64
-        scaling = Scaling(*_standardising(*moments, dtype))
-        if with_target:
-            targets = self.used_targets()
-            centre, spread = targets.mean(dtype=np.float64), targets.std(dtype=np.float64)
-            factor = 1 / float(spread or 1)
-            scaling = replace(scaling, target_centre=float(centre), target_factor=factor)
+        centre, size = 0.0, 1.0
+        if loss in ("squared", "huber"):
+            centre, size = target or self.target_moments()
+        elif loss == "poisson":
+            size = (target or self.target_moments())[0]
+        scaling = Scaling(*_standardising(*moments, dtype), centre, 1 / (size or 1.0))
         return replace(self, scaling=scaling)
 
     def fingerprint(self) -> int:

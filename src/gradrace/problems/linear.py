@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,28 @@ _SAMPLE_CELLS = 2**21
 _BYTES_IN_CACHE = 2**18
 
 
+class Units(NamedTuple):
+    """From training's units to the user's: for scores and for losses."""
+
+    score: float
+    offset: float
+    loss: float
+
+
+def units_of(rows: DenseRows, loss: Loss) -> Units:
+    size = 1 / rows.scaling.target_factor
+    if loss.name == "poisson":
+        return Units(1.0, math.log(size), size)
+    return Units(size, rows.scaling.target_centre, size**2)
+
+
+def centred(rows: DenseRows, loss: Loss, weights: Array) -> tuple[Array, Array, Array]:
+    """Centres, slopes and offsets in the user's units, of weights that end in the intercept."""
+    units = units_of(rows, loss)
+    slopes = weights[..., :-1] * rows.scaling.factors * units.score
+    return rows.scaling.centres, slopes, weights[..., -1] * units.score + units.offset
+
+
 class LinearProblem(Problem):
     """Parameters are one row of weights and then an intercept for each output."""
 
@@ -36,10 +58,12 @@ class LinearProblem(Problem):
         held_out: DenseRows | None,
         loss: Loss,
         l2: float,
+        l1: float,
         classes: Sequence[Any] | None,
         labels: dict[str, Any],
     ) -> None:
-        self.training, self.loss, self.l2 = training, loss, l2
+        self.training, self.loss, self.l2, self.l1 = training, loss, l2, l1
+        self.units = units_of(training, loss)
         self.held_out = held_out and replace(held_out, scaling=training.scaling)
         self.classes, self.labels = classes, labels
         self.outputs = len(classes) if classes and loss.row is None else 1
@@ -64,7 +88,9 @@ class LinearProblem(Problem):
             long_sums=np.zeros(grads.shape) if long_sums else None,
             batch_size=batch_size,
             seed=sampling.seed,
-            l2=float(self.l2),
+            skipped=sampling.skipped,
+            l2=self.l2 * self.units.score**2 / self.units.loss,
+            l1=self.l1 * self.units.score / self.units.loss,
             stop=stop,
         )
 
@@ -75,43 +101,60 @@ class LinearProblem(Problem):
         value, gradient = self.objective.at(point.reshape(self.outputs, -1))
         return value, gradient.ravel()
 
+    def stops_at_zero(self) -> Array | None:
+        flags = np.append(np.ones(self.training.columns), 0).astype(self.dtype)
+        return np.tile(flags, self.outputs) if self.l1 else None
+
     def hessians(self, points: Array) -> Array:
         return np.array([self.objective.hessian(p.reshape(self.outputs, -1)) for p in points.T])
 
     @cached_property
     def objective(self) -> Objective:
         self._check_unchanged()
-        penalties = np.append(np.full(self.training.columns, self.l2), 0.0)
-        return Objective(self.training, self.loss, self.outputs, penalties)
+        return self._objective_on(self.training, np.ones(self.training.columns))
 
     @cached_property
     def standard_objective(self) -> Objective:
         """The same objective on standardised columns, where it can be solved accurately."""
         if self.labels["scaled"]:
             return self.objective
-        rows = self.training.standardised(self.training.moments(), with_target=False)
-        penalties = self.objective.penalties * np.append(rows.scaling.factors, 0.0) ** 2
-        return Objective(rows, self.loss, self.outputs, penalties)
+        self._check_unchanged()
+        rows = self.training.standardised(self.training.moments(), self.loss.name)
+        return self._objective_on(rows, rows.scaling.factors)
+
+    def _objective_on(self, rows: DenseRows, factors: Array) -> Objective:
+        """`factors` turn a weight on these rows into the one that is penalised."""
+        units = units_of(rows, self.loss)
+        sizes = np.append(factors, 0.0) * units.score
+        penalties = self.l2 * sizes**2 / units.loss, self.l1 * sizes / units.loss
+        return Objective(rows, self.loss, self.outputs, *penalties)
 
     def from_standard(self, weights: Array) -> Array:
         """The weights of `standard_objective` as a point of this problem."""
         if self.labels["scaled"]:
             return weights.ravel()
-        scaling = self.standard_objective.rows.scaling
-        raw = weights[:, :-1] * scaling.factors
-        return np.column_stack([raw, weights[:, -1] - raw @ scaling.centres]).ravel()
+        return self.from_centred(*centred(self.standard_objective.rows, self.loss, weights))
+
+    def from_centred(self, centres: Array, slopes: Array, offsets: Array) -> Array:
+        """The point whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
+        scaling, units = self.training.scaling, self.units
+        offsets = offsets + slopes @ (scaling.centres - centres) - units.offset
+        weights = np.divide(
+            slopes, scaling.factors, np.zeros_like(slopes), where=scaling.factors > 0
+        )
+        return np.asarray(np.column_stack([weights, offsets]).ravel() / units.score)
 
     def with_scaling(self) -> "LinearProblem":
-        rows = self.training.standardised(self.training.moments(), with_target=not self.classes)
+        rows = self.training.standardised(self.training.moments(), self.loss.name)
         labels = {**self.labels, "scaled": True}
-        return LinearProblem(rows, self.held_out, self.loss, self.l2, self.classes, labels)
+        return LinearProblem(rows, self.held_out, self.loss, self.l2, self.l1, self.classes, labels)
 
     def scores(self, points: Array) -> Scores:
         loss, accuracy = self._mean_scores(self.training, points)
-        if self.l2:
-            weights = self._by_output(points)[:, :-1] / self.training.scaling.target_factor
+        if self.l2 or self.l1:
             with np.errstate(all="ignore"):
-                loss += self.l2 / 2 * (weights**2).sum(axis=(0, 1))
+                sizes = np.abs(self._by_output(points)[:, :-1]) * self.units.score
+                loss += (sizes * (self.l2 / 2 * sizes + self.l1)).sum(axis=(0, 1))
         return Scores(loss, accuracy)
 
     def held_out_scores(self, points: Array) -> Scores | None:
@@ -132,11 +175,10 @@ class LinearProblem(Problem):
         return _SAME_LOSS * max(loss, 1e-6 * self.baseline)
 
     def in_user_units(self, points: Array) -> Array:
-        scaling, scaled = self.training.scaling, self._by_output(points).transpose(2, 0, 1)
         with np.errstate(all="ignore"):
-            weights = scaled[..., :-1] * scaling.factors / scaling.target_factor
-            intercepts = scaled[..., -1] / scaling.target_factor + scaling.target_centre
-            intercepts -= (weights * scaling.centres).sum(axis=-1)
+            scaled = self._by_output(points).transpose(2, 0, 1)
+            centres, weights, offsets = centred(self.training, self.loss, scaled)
+            intercepts = offsets - (weights * centres).sum(axis=-1)
         params = np.concatenate([weights, intercepts[..., None]], axis=-1)
         return params if self.outputs > 1 else params[:, 0]
 
@@ -149,6 +191,8 @@ class LinearProblem(Problem):
             "task": self.loss.task,
             "loss": self.loss.name,
             "l2": self.l2,
+            "l1": self.l1,
+            **({"delta": self.loss.delta} if self.loss.delta else {}),
             "classes": self.classes and list(self.classes),
             **self.labels,
         }
@@ -159,7 +203,7 @@ class LinearProblem(Problem):
     def _kernel_arguments(self, rows: DenseRows, params: Array) -> dict[str, Any]:
         packs, _, width = params.shape
         return {
-            "table": rows.table(params.dtype),
+            "table": rows.table(params.dtype, self.loss.delta),
             "params": params,
             "scores": lanes.zeros((packs, self.outputs, BLOCK_ROWS, width), params.dtype),
             "outputs": self.outputs,
@@ -191,18 +235,27 @@ class LinearProblem(Problem):
         with np.errstate(all="ignore"):
             for group in groups:
                 group.unpack(np.sum([next(parts) for _ in chunks], axis=0), totals)
-            loss = totals[0] / rows.count / rows.scaling.target_factor**2
+            loss = totals[0] / rows.count * self.units.loss
         return Scores(loss, totals[1] / rows.count if self.classes else None)
 
     def _constant_losses(self) -> tuple[float, float]:
         """The loss at the start, and that of the best constant model."""
-        targets = self.training.used_targets()
+        rows, scaling = self.training, self.training.scaling
+        targets, weights = rows.used_targets(), rows.used_weights()
         if self.classes:
-            shares = np.bincount(targets) / self.rows
+            shares = np.bincount(targets, weights) / self.rows
             return math.log(len(self.classes)), -sum(p * math.log(p) for p in shares if p)
-        variance = float(targets.var(dtype=np.float64))
-        offset = float(targets.mean(dtype=np.float64)) - self.training.scaling.target_centre
-        return variance + offset**2, variance
+        scaled = (targets.astype(np.float64) - scaling.target_centre) * scaling.target_factor
+        mean = float(np.average(scaled, weights=weights))
+        inputs = {"target": scaled, "delta": self.loss.delta * scaling.target_factor}
+
+        def loss_at(score: float) -> float:
+            assert self.loss.program
+            values = self.loss.program.run_numpy({**inputs, "score": score})["value"]
+            return float(np.average(values, weights=weights)) * self.units.loss
+
+        best = math.log(max(mean, 1e-300)) if self.loss.name == "poisson" else mean
+        return loss_at(0.0), loss_at(best)
 
     @cached_property
     def _shape(self) -> tuple[float, float, float]:
@@ -213,7 +266,7 @@ class LinearProblem(Problem):
             direction = (rows @ (direction / np.abs(direction).max())) @ rows / len(rows)
         sharpest = self.loss.curvature * float(np.abs(direction).max())
         trace = self.loss.curvature * float((rows**2).sum()) / len(rows)
-        if self.classes:
+        if self.classes or self.loss.name == "poisson":
             # A unit of score is the natural distance, however weak the first gradient is.
             slope = 4 * math.sqrt(sharpest * self.loss.curvature)
         else:

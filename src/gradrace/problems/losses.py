@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gradrace.tracing.functions import exp, log1p, maximum, where
+from gradrace.tracing.functions import exp, log, log1p, maximum, minimum, where
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Operand, Value, variable
 
@@ -23,10 +23,12 @@ class Row(NamedTuple):
 class Loss:
     name: str
     task: str
-    # The second derivative in the score, at its largest.
+    # The second derivative in the score at the start, where for most it is largest.
     curvature: float
     # Softmax couples the outputs, and so has code of its own.
     row: Callable[[Value, Value], Row] | None
+    # Huber's threshold, in the target's units.
+    delta: float = 0.0
 
     @cached_property
     def program(self) -> Program | None:
@@ -37,6 +39,20 @@ class Loss:
 
 def _squared(score: Value, target: Value) -> Row:
     return Row((score - target) ** 2, 2 * (score - target), 2)
+
+
+def _huber(score: Value, target: Value) -> Row:
+    error, delta = score - target, variable("delta")
+    inner = maximum(minimum(error, delta), -delta)
+    # A trace of curvature beyond the threshold keeps Newton's step finite.
+    bend = where(abs(error) <= delta, 2, 1e-8 * delta / abs(error))
+    return Row(inner * (2 * error - inner), 2 * inner, bend)
+
+
+def _poisson(score: Value, target: Value) -> Row:
+    """Half the deviance, which is the negative log-likelihood above its lowest value."""
+    mean, surprise = exp(score), target * (log(where(target > 0, target, 1)) - score)
+    return Row(mean - target + surprise, mean - target, mean)
 
 
 def _logistic(score: Value, target: Value) -> Row:
@@ -52,6 +68,8 @@ LOSSES = {
     loss.name: loss
     for loss in (
         Loss("squared", "regression", 2.0, _squared),
+        Loss("huber", "regression", 2.0, _huber),
+        Loss("poisson", "regression", 1.0, _poisson),
         Loss("logistic", "classification", 0.25, _logistic),
         Loss("softmax", "classification", 0.5, None),
     )

@@ -20,6 +20,8 @@ class Sampling:
 
     batch_size: int | None = None
     seed: int = 0
+    # Steps that were taken on other data, before this data's first epoch.
+    skipped: int = 0
 
 
 class Scale(NamedTuple):
@@ -74,6 +76,10 @@ class Problem(ABC):
     @abstractmethod
     def hessians(self, points: Array) -> Array:
         """(points, parameters, parameters), in the units of training."""
+
+    def stops_at_zero(self) -> Array | None:
+        """Under an L1 penalty, 1 for each parameter that a step may take to 0 but not across."""
+        return None
 
     def confine(self, points: Array) -> Array:
         """The nearest points that are allowed."""

@@ -1,16 +1,19 @@
 """Turns features and a target into a linear problem: task, loss, held-out rows and scaling."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gradrace.problems.arrays import LARGEST_VALUE, as_features, as_targets, check_finite
+from gradrace.problems.arrays import LARGEST_VALUE, check_finite
 from gradrace.problems.dense import DenseRows, Scaling
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError, suggest
+from gradrace.rules.settings import to_number
+from gradrace.rules.spec import parse_spec
 
 MOST_CLASSES = 1000
 TASKS = ("regression", "classification")
@@ -23,60 +26,93 @@ class Examples:
     targets: Array
     columns: tuple[str, ...]
     target_name: str = "y"
-
-    @classmethod
-    def from_arrays(cls, x: Any, y: Any) -> "Examples":
-        features = as_features(x)
-        names = getattr(x, "columns", range(features.shape[1]))
-        return cls(features, as_targets(y, len(features)), tuple(map(str, names)))
+    weights: Array | None = None
 
 
 @dataclass(frozen=True)
-class ModelOptions:
-    task: str | None = None
-    loss: str | None = None
-    l2: float | None = None
-    scale: bool = True
-    validation: float | Examples = 0.0
-    seed: int = 0
+class Task:
+    """What is to be learnt."""
+
+    loss: Loss
+    # The labels in order, or None for regression.
+    classes: list[Any] | None
+    l2: float
+    l1: float
+    scale: bool
 
 
-def linear_problem(examples: Examples, options: ModelOptions) -> LinearProblem:
-    classes = _classes(examples, options)
-    loss = _loss(options.loss, classes)
-    training, held_out = _divide(examples, classes, options)
-    moments = _checked_moments(training, examples.columns)
+def task_for(
+    targets: Array,
+    name: str,
+    task: str | None,
+    loss: str | None,
+    l2: float | None,
+    l1: float,
+    scale: bool,
+) -> Task:
+    loss_name, settings = parse_spec(loss or "")
+    if task is not None and task not in TASKS:
+        raise InputError(f"unknown task {task!r}. {suggest(str(task), TASKS)}")
+    if loss_name:
+        if loss_name not in LOSSES:
+            raise InputError(f"unknown loss {loss_name!r}. {suggest(loss_name, LOSSES)}")
+        if task not in (None, LOSSES[loss_name].task):
+            raise InputError(f"the {loss_name} loss is not for {task}.")
+        task = LOSSES[loss_name].task
+    classes = _classes(targets, name, task)
+    if loss_name == "logistic" and classes and len(classes) > 2:
+        raise InputError(f"the logistic loss is for two classes, not {len(classes)}. Use softmax.")
+    chosen = LOSSES[
+        loss_name or ("squared" if not classes else "softmax" if classes[2:] else "logistic")
+    ]
+    if settings:
+        if (
+            chosen.name != "huber"
+            or list(settings) != ["delta"]
+            or to_number("delta", settings["delta"]) <= 0
+        ):
+            raise InputError("the only setting of a loss is a delta above 0, as in huber:delta=2.")
+        chosen = replace(chosen, delta=to_number("delta", settings["delta"]))
+    if chosen.name == "poisson" and not targets.min() >= 0 < targets.max():
+        raise InputError(f"the poisson loss needs a target from 0 up, not all 0, unlike {name}.")
+    return Task(
+        chosen, classes, l2 if l2 is not None else _CLASSIFICATION_L2 if classes else 0.0, l1, scale
+    )
+
+
+def linear_problem(
+    examples: Examples, task: Task, held: Array | Examples | None = None
+) -> LinearProblem:
+    """`held` flags the rows that are held out, or is a table of further rows."""
+    training, held_out = dense_rows(examples, task.classes), None
+    if isinstance(held, Examples):
+        held_out = dense_rows(held, task.classes)
+    elif held is not None:
+        held_out = replace(training, subset=np.flatnonzero(held))
+        training = replace(training, subset=np.flatnonzero(~held))
+    moments = checked_moments(training, examples.columns)
     if held_out:
-        _checked_moments(held_out, examples.columns)
-    if options.scale:
-        training = training.standardised(moments, with_target=not classes)
-    l2 = options.l2 if options.l2 is not None else _CLASSIFICATION_L2 if classes else 0.0
+        checked_moments(held_out, examples.columns)
+    if task.loss.name == "poisson" and not training.used_targets().any():
+        raise InputError("the poisson loss needs a training row whose target is above 0.")
+    if task.scale:
+        training = training.standardised(moments, task.loss.name)
     labels = {
         "columns": list(examples.columns),
         "target": examples.target_name,
-        "scaled": options.scale,
+        "scaled": task.scale,
     }
-    return LinearProblem(training, held_out, loss, l2, classes, labels)
+    return LinearProblem(training, held_out, task.loss, task.l2, task.l1, task.classes, labels)
 
 
-def _checked_moments(rows: DenseRows, columns: tuple[str, ...]) -> tuple[Array, Array]:
+def checked_moments(rows: DenseRows, columns: tuple[str, ...]) -> tuple[Array, Array]:
     means, spreads = rows.moments()
     if not (np.abs(means) + spreads <= LARGEST_VALUE).all():
         check_finite("X", rows.features, columns)
     return means, spreads
 
 
-def _classes(examples: Examples, options: ModelOptions) -> list[Any] | None:
-    """The class labels in order, or None for regression."""
-    targets, name, task = examples.targets, examples.target_name, options.task
-    if task is not None and task not in TASKS:
-        raise InputError(f"unknown task {task!r}. {suggest(str(task), TASKS)}")
-    if options.loss is not None:
-        if options.loss not in LOSSES:
-            raise InputError(f"unknown loss {options.loss!r}. {suggest(str(options.loss), LOSSES)}")
-        if task not in (None, LOSSES[options.loss].task):
-            raise InputError(f"the {options.loss} loss is not for {task}.")
-        task = LOSSES[options.loss].task
+def _classes(targets: Array, name: str, task: str | None) -> list[Any] | None:
     if targets.dtype.kind == "U":
         if task == "regression":
             raise InputError(f"regression needs numbers, but the target {name} holds text.")
@@ -98,50 +134,33 @@ def _two_valued(targets: Array) -> bool:
     return bool(low != high and ((targets == low) | (targets == high)).all())
 
 
-def _loss(name: str | None, classes: list[Any] | None) -> Loss:
-    if name == "logistic" and classes and len(classes) > 2:
-        raise InputError(f"the logistic loss is for two classes, not {len(classes)}. Use softmax.")
-    return LOSSES[name or ("squared" if not classes else "softmax" if classes[2:] else "logistic")]
+def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
+    labels, places = np.unique(targets, return_inverse=True)
+    codes = {label: code for code, label in enumerate(classes)}
+    for label in labels.tolist():
+        if label not in codes:
+            raise InputError(f"the validation rows have a class that training lacks: {label}.")
+    return np.array([codes[label] for label in labels.tolist()], np.int32)[places]
 
 
-def _rows(examples: Examples, classes: list[Any] | None) -> DenseRows:
-    targets = examples.targets
-    if classes:
-        labels, places = np.unique(targets, return_inverse=True)
-        codes = {label: code for code, label in enumerate(classes)}
-        for label in labels.tolist():
-            if label not in codes:
-                raise InputError(f"the validation rows have a class that training lacks: {label}.")
-        targets = np.array([codes[label] for label in labels.tolist()], np.int32)[places]
-    elif targets.dtype.kind == "U":
+def dense_rows(examples: Examples, classes: Sequence[Any] | None) -> DenseRows:
+    if not classes and examples.targets.dtype.kind == "U":
         raise InputError("the validation target holds text, but the training target numbers.")
-    return DenseRows(examples.features, targets, Scaling.none(examples.features.shape[1]))
+    targets = (
+        class_codes(examples.targets, classes)
+        if classes
+        else np.ascontiguousarray(examples.targets)
+    )
+    weights = None if examples.weights is None else np.ascontiguousarray(examples.weights)
+    return DenseRows(examples.features, targets, Scaling.none(len(examples.columns)), None, weights)
 
 
-def _divide(
-    examples: Examples, classes: list[Any] | None, options: ModelOptions
-) -> tuple[DenseRows, DenseRows | None]:
-    rows, validation = _rows(examples, classes), options.validation
-    if isinstance(validation, Examples):
-        return rows, _rows(_in_order_of(examples, validation), classes)
-    if not validation:
-        return rows, None
-    strata = rows.targets if classes else np.zeros(rows.count, np.int32)
-    shuffled = np.random.default_rng(options.seed).permutation(rows.count)
-    held = np.zeros(rows.count, bool)
+def hold_out(targets: Array, classes: Sequence[Any] | None, share: float, seed: int) -> Array:
+    """Flags that share of the rows, and of each class, but never all of one."""
+    strata = class_codes(targets, classes) if classes else np.zeros(len(targets), np.int32)
+    shuffled = np.random.default_rng(seed).permutation(len(targets))
+    held = np.zeros(len(targets), bool)
     for stratum in range(strata.max() + 1):
         members = shuffled[strata[shuffled] == stratum]
-        held[members[: min(round(validation * len(members)), len(members) - 1)]] = True
-    if not held.any():
-        raise InputError(f"--validation {validation:g} holds out none of the {rows.count} rows.")
-    return replace(rows, subset=np.flatnonzero(~held)), replace(rows, subset=np.flatnonzero(held))
-
-
-def _in_order_of(training: Examples, other: Examples) -> Examples:
-    if other.columns == training.columns:
-        return other
-    if differing := set(other.columns) ^ set(training.columns):
-        listed = ", ".join(sorted(differing)[:10])
-        raise InputError(f"the validation and training columns differ in: {listed}.")
-    order = [other.columns.index(name) for name in training.columns]
-    return replace(other, features=np.ascontiguousarray(other.features[:, order]))
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    return held

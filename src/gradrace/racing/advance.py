@@ -85,10 +85,13 @@ class _Leg:
         shape = {"size": params.shape[1], "packs": packing.packs}
         with np.errstate(over="ignore"):
             rates = packing.pack(before.rates[None], params.dtype)
+        arrays = {"param": params, "grad": grads, **_named(state)}
+        if (stops := self.problem.stops_at_zero()) is not None:
+            arrays["stops"] = packing.pack(np.broadcast_to(stops[:, None], before.params.shape))
         inputs = {
             "scalars": {name: np.array([value]) for name, value in constants.items()}
             | _named(carry),
-            "arrays": {"param": params, "grad": grads, **_named(state)},
+            "arrays": arrays,
             "rates": rates,
             **shape,
         }

@@ -28,11 +28,9 @@ def contest(
 ) -> list[Finish]:
     """The runs by entrant, then by seed, then by rate: as given, or rising in a grid."""
     problem = judge.problem
-    recipes = _recipes(judge, entrants, seeds)
+    recipes = recipes_for(judge, entrants, seeds)
     new: dict[Entrant, Sequence[float]] = {
-        entrant: entrant.rates
-        or grid.first_grid(recipes[entrant][0].step, problem.scale(entrant.batch_size))
-        for entrant in entrants
+        entrant: first_rates(problem, entrant, recipes[entrant][0]) for entrant in entrants
     }
     runs: list[Finish] = []
     for extension in range(grid.MOST_EXTENSIONS + 1):
@@ -53,6 +51,10 @@ def contest(
     )
 
 
+def first_rates(problem: Problem, entrant: Entrant, recipe: Recipe) -> Sequence[float]:
+    return entrant.rates or grid.first_grid(recipe.step, problem.scale(entrant.batch_size))
+
+
 def _extension(judge: Judge, runs: Sequence[Finish]) -> dict[Entrant, Sequence[float]]:
     """If any best rate lies at an edge, more rates for every grid, so that all have as many."""
     gridded = [run for run in runs if run.entrant.rates is None]
@@ -68,7 +70,7 @@ def _extension(judge: Judge, runs: Sequence[Finish]) -> dict[Entrant, Sequence[f
     return {entrant: grid.more_rates(*found) for entrant, found in tried.items()}
 
 
-def _recipes(
+def recipes_for(
     judge: Judge, entrants: Sequence[Entrant], seeds: Sequence[int]
 ) -> dict[Entrant, list[Recipe]]:
     problem, budget = judge.problem, judge.budget
@@ -87,6 +89,7 @@ def _recipes(
                 budget.amount * unit,
                 recorded,
                 keeps_path,
+                problem.stops_at_zero() is not None,
             )
             for seed in own_seeds[entrant]
         ]

@@ -114,6 +114,8 @@ def _yardstick(problem: Problem, rule: Rule, keys: dict[str, Any], shared_lr: An
     has_rate = isinstance(rule, Newton)
     for key in sorted(keys.keys() - ({"label", "lr"} if has_rate else {"label"})):
         raise InputError(f"{rule.name} has no setting {key!r}.")
+    if problem.stops_at_zero() is not None:
+        raise InputError(f"{rule.name} needs a smooth loss, and cannot take --l1.")
     if has_rate and len(problem.start) > MOST_NEWTON_PARAMETERS:
         raise InputError(f"newton takes at most {MOST_NEWTON_PARAMETERS:,} parameters. Use lbfgs.")
     lr = keys.get("lr", shared_lr) if has_rate else None

@@ -34,7 +34,7 @@ def _stride(step: Step, gradient: float) -> float:
     inputs = {
         **step.constants(np.float64, _PROBE_STEPS),
         **{f"state.{name}": start for name, start in {**step.state, **step.carry}.items()},
-        **{"param": 0.0, "grad": gradient, "grad_scale": 1.0, "lr": 1.0},
+        **{"param": 0.0, "grad": gradient, "grad_scale": 1.0, "lr": 1.0, "stops": 0.0},
     }
     if clip := step.settings.get("rule.clip"):
         inputs["grad"] = min(gradient, clip)

@@ -24,10 +24,11 @@ class Recipe:
     marks: Array
     # Where the path would not fit in memory, history holds the losses instead.
     keeps_path: bool = True
+    stops_at_zero: bool = False
 
     @cached_property
     def step(self) -> Step:
-        return trace_step(self.rule)
+        return trace_step(self.rule, stops=self.stops_at_zero)
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,6 +78,8 @@ class Chart:
     points: list[Points] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
     ground: Field | None = None
+    # A grid of whole numbers, each shown in its cell.
+    counts: Array | None = None
     as_surface: bool = False
     # One of a row of thumbnails, without labels on its axes.
     small: bool = False

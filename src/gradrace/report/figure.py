@@ -108,6 +108,8 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
         return []
     if chart.ground:
         _draw_ground(chart.ground, ax, chart.small)
+    elif chart.counts is not None:
+        _draw_counts(chart.counts, ax)
     else:
         ax.grid(color="#e6e9ed", linewidth=0.7)
         ax.set_axisbelow(True)
@@ -173,6 +175,14 @@ def _draw_ground(ground: Field, ax: Any, small: bool) -> None:
     bar = ax.figure.colorbar(filled, ax=ax, fraction=0.035, pad=0.015, aspect=30)
     bar.set_ticks(list(ground.ticks), labels=list(ground.ticks.values()), fontsize=8)
     bar.outline.set_visible(False)
+
+
+def _draw_counts(counts: Any, ax: Any) -> None:
+    ax.imshow(counts, cmap="Blues", vmin=0, vmax=1.6 * counts.max(), aspect="auto")
+    ax.tick_params("x", labelrotation=45 if len(counts) > 5 else 0)
+    for (row, column), count in np.ndenumerate(counts):
+        if count or len(counts) <= 5:
+            ax.text(column, row, count, ha="center", va="center", size=min(11, 130 / len(counts)))
 
 
 def _draw_line(line: Line, ax: Any, scale: float) -> Player | None:

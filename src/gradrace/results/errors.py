@@ -10,6 +10,10 @@ class InputError(ValueError):
     """Input that gradrace cannot use. The message names the cause and the cure."""
 
 
+class FitError(RuntimeError):
+    """A fit that produced no usable model."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped name, or else lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -17,7 +17,7 @@ def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
         raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
     for given in inputs:
         if isinstance(given, str | os.PathLike) and path.exists():
-            source = os.path.expanduser(given)  # noqa: PTH111
+            source = "/dev/stdin" if given == "-" else os.path.expanduser(given)  # noqa: PTH111
             if os.path.exists(source) and path.samefile(source):  # noqa: PTH110
                 raise InputError(
                     f"{path} is an input, and would be overwritten. Name another file."

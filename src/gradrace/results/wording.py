@@ -14,6 +14,7 @@ def number(value: float, digits: int = 6) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """The noun is given in the plural."""
     return f"{count:,} {noun}" if count != 1 else f"1 {noun.removesuffix('s')}"
 
 

@@ -66,20 +66,23 @@ class Step:
         return {**self.settings, "budget": float(budget), "tiny": float(np.finfo(dtype).tiny)}
 
 
-def trace_step(rule: Rule, per_run: Collection[str] = PER_RUN, scaled: bool = False) -> Step:
+def trace_step(
+    rule: Rule, per_run: Collection[str] = PER_RUN, scaled: bool = False, stops: bool = False
+) -> Step:
     """`per_run` names the inputs that differ between runs that share one clock.
 
     The gradient is multiplied by the input `grad_scale` where the rule clips or `scaled` is set.
+    With `stops`, a parameter whose input `stops` is not 0 halts at 0 rather than change its sign.
     """
     if "schedule" not in vars(rule):
         raise InputError(f"the rule {rule.name} must call super().__init__().")
     try:
-        return _trace(rule, per_run, scaled)
+        return _trace(rule, per_run, scaled, stops)
     except (InputError, TypeError, AttributeError) as error:
         raise InputError(f"the rule {rule.name} cannot be compiled: {error}") from error
 
 
-def _trace(original: Rule, per_run: Collection[str], scaled: bool) -> Step:
+def _trace(original: Rule, per_run: Collection[str], scaled: bool, stops: bool) -> Step:
     rule, state = original.traced("rule"), State()
     param, grad, t = variable("param"), variable("grad"), variable("t")
     lr = variable("lr") * rule.schedule.traced("schedule").factor(t, variable("budget"))
@@ -94,12 +97,14 @@ def _trace(original: Rule, per_run: Collection[str], scaled: bool) -> Step:
     moved = rule.update(param, grad, state, lr, t)
     if not isinstance(moved, Value):
         raise InputError("update must return the parameter's new value.")
+    if stops:
+        moved = where((variable("param") * moved < 0) & variable("stops"), 0.0, moved)
 
     written = vars(state)
     kept = [name for name in written if name not in rule.carry]
     outputs = {f"state.{name}": _flushed(written[name]) for name in kept}
     carried = {f"state.{name}": getattr(state, name) for name in rule.carry}
-    varying = {"param", "grad", *per_run, *outputs}
+    varying = {"param", "grad", "stops", *per_run, *outputs}
     update = Staged(*split({"param": moved, **outputs}, varying, carried))
     reported = Staged(*split({"param": position}, varying, {}))
     for name in (*update.clock.inputs, *reported.clock.inputs):

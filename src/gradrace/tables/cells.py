@@ -12,9 +12,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
+from gradrace.results.wording import counted
 from gradrace.tables.options import SPACES
 from gradrace.tables.text import Block
-from gradrace.tables.wording import counted
 
 Indices = NDArray[np.int64]
 
@@ -37,9 +37,6 @@ class Grid:
     def columns_with(self, cell_flags: pl.Series) -> NDArray[np.bool_]:
         """Which columns have a flagged cell."""
         return np.asarray(cell_flags.to_numpy().reshape(len(self.lines), -1).any(axis=0))
-
-    def filled_columns(self) -> NDArray[np.bool_]:
-        return self.columns_with(self.cells != "")
 
 
 @dataclass(frozen=True)
@@ -68,8 +65,8 @@ class Records:
             index = int(ragged.argmax())
             found = int(max(self.used_lengths[index], min(self.lengths[index], width)))
             raise InputError(
-                f"Line {self.lines[index]} has {counted(found, 'cell')}, but the table has "
-                f"{counted(width, 'column')}. Mend or remove that line, or set --delimiter or "
+                f"Line {self.lines[index]} has {counted(found, 'cells')}, but the table has "
+                f"{counted(width, 'columns')}. Mend or remove that line, or set --delimiter or "
                 "--header if the table was misread."
             )
         cells = self.cells
@@ -87,8 +84,14 @@ def split_records(block: Block, delimiter: str) -> Records:
         cells = rows.explode().str.strip_chars()
         lengths = rows.list.len().to_numpy().astype(np.int64)
         line_counts = np.ones_like(lengths)
+    return records_of(cells, lengths, line_counts, block.first_line)
+
+
+def records_of(
+    cells: pl.Series, lengths: Indices, line_counts: Indices, first_line: int
+) -> Records:
     starts = np.cumsum(lengths) - lengths
-    lines = block.first_line + np.cumsum(line_counts) - line_counts
+    lines = first_line + np.cumsum(line_counts) - line_counts
     filled_ends = (cells != "").to_numpy() * np.arange(1, len(cells) + 1)
     used_lengths = np.maximum.reduceat(filled_ends, starts) - starts
     kept = used_lengths > 0

@@ -1,79 +1,167 @@
-"""A data file as a matrix of features and a target."""
+"""A table as training data: typed columns, a target and row weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
-from gradrace.tables.columns import choose_columns
-from gradrace.tables.features import FeatureMatrix
-from gradrace.tables.numbers import NumberReader
-from gradrace.tables.options import ReadOptions
-from gradrace.tables.table import DelimitedTable
-from gradrace.tables.target import start_target
-from gradrace.tables.text import open_text
+from gradrace.tables.columns import Columns
+from gradrace.tables.encoding import ColumnEncoding, Floats, encode
+from gradrace.tables.kinds import Field, as_categories, find_kind, is_identifier
+from gradrace.tables.notes import notes_on_features
+from gradrace.tables.opening import open_table
+from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.raw import RawColumn, read_columns
+from gradrace.tables.schema import Schema
+from gradrace.tables.target import read_target, row_weights, target_values, usable_rows
+from gradrace.tables.wording import listed, quoted
+
+Column = str | int
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Columns by name, or by position from 1."""
+
+    target: Column | None = None
+    drop: Sequence[Column] = ()
+    weight: Column | None = None
+    categorical: Sequence[Column] = ()
+    # The target holds classes, even if some of them look like numbers.
+    classes: bool = False
 
 
 @dataclass(frozen=True)
 class Dataset:
-    features: NDArray[np.float64]
-    """(rows, columns), C-contiguous and finite."""
+    fields: list[Field]
+    # float64, or class names.
     target: NDArray[Any]
-    """float64, or class names."""
-    columns: tuple[str, ...]
-    """The features' names, or their positions in a file without a header."""
-    target_name: str
-    notes: tuple[str, ...]
-    """What was guessed or skipped."""
+    weights: Floats | None
+    # Without encodings, which depend on the training rows.
+    schema: Schema
+    # The features themselves, where they need no encoding.
+    plain: Floats | None
+
+    def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Floats, Schema]:
+        """The features of all rows, by encodings learnt from the given ones."""
+        chosen = slice(None) if rows is None else rows
+        learnt = [ColumnEncoding.learn(field, chosen, self.weights) for field in self.fields]
+        features = encode(learnt, self.fields, []) if self.plain is None else self.plain
+        return features, self.schema.with_columns(learnt)
 
 
-def read_dataset(
-    path: Path,
-    target: str | int | None = None,
-    drop: Sequence[str | int] = (),
-    options: ReadOptions = ReadOptions(),  # noqa: B008 (frozen)
-) -> Dataset:
-    """Read a delimited file. Columns go by name or by position from 1.
+def read_dataset(source: Any, roles: Roles, options: ReadOptions, notes: list[str]) -> Dataset:
+    """The target is the last column unless named. `notes` hears what is guessed or dropped."""
+    hints = Hints(target=roles.target if isinstance(roles.target, str) else None)
+    with open_table(source, options, hints, notes) as table:
+        columns = Columns(table)
+        dropped = {columns.position(column, "--drop") for column in roles.drop}
+        target, weight = (
+            None if given is None else columns.position(given, option)
+            for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
+        )
+        forced = {columns.position(column, "--categorical") for column in roles.categorical}
+        if target in dropped:
+            raise InputError(
+                f"--drop leaves out the target, {quoted(str(roles.target))}. Take it off."
+            )
+        if weight is not None and weight == target:
+            raise InputError("--weight and --target name the same column.")
+        apart = [at for at in (target, weight) if at is not None]
+        used = [at for at in range(table.width) if at not in dropped and at not in apart]
+        if not used or len(used) + (target is not None) < 2:
+            raise _no_features(table.width)
+        raw = read_columns(table, columns.names, used + apart, options.missing)
+        by_position = dict(zip(used + apart, raw.columns, strict=True))
 
-    The target is the last column unless named. A file that cannot be used raises InputError.
-    """
-    notes: list[str] = []
-    try:
-        with open_text(path, options.encoding, notes) as reader:
-            target_name = target if isinstance(target, str) else None
-            table = DelimitedTable(reader, options, target_name, notes)
-            numbers = NumberReader(options.decimal_mark(), table.delimiter, notes)
-            return _collect(table, numbers, target, drop, notes)
-    except MemoryError:
-        raise InputError(f"{path} does not fit in memory. Use a sample of its rows.") from None
-
-
-def _collect(
-    table: DelimitedTable,
-    numbers: NumberReader,
-    target: str | int | None,
-    drop: Sequence[str | int],
-    notes: list[str],
-) -> Dataset:
-    grids = table.grids()
-    first = next(grids)
-    columns = choose_columns(table.layout, first.filled_columns(), target, drop, notes)
-    target_name = columns.names[columns.target]
-    features = FeatureMatrix(columns)
-    targets = start_target(target_name, first.columns([columns.target]))
-    for grid in chain([first], grids):
-        values = numbers.read(grid, [*columns.features, columns.target])
-        features.add(grid, values[:, :-1])
-        targets.add(grid, grid.columns([columns.target]), values[:, -1])
-    return Dataset(
-        features=features.finish(),
-        target=targets.finish(notes),
-        columns=tuple(columns.named(columns.features)),
-        target_name=target_name,
-        notes=tuple(notes),
+        empty = [at for at in used if _is_empty(by_position[at])]
+        if named := [columns.names[at] for at in empty if table.header and table.header[at]]:
+            notes.append(f"Left out as empty: {listed(named)}.")
+        kept = sorted(set(used) - set(empty))
+        if (
+            table.header
+            and not table.header[0]
+            and kept[:1] == [0]
+            and _counts_rows(by_position[0])
+        ):
+            notes.append("Left out the first column, a row index without a name.")
+            del kept[0]
+        if target is None and kept:
+            target = kept.pop()
+            notes.append(f"Took the last column, {quoted(columns.names[target])}, as the target.")
+        if target is None or not kept:
+            raise _no_features(len(by_position) - len(empty) + len(dropped))
+        _refuse_duplicates(columns, [target, *kept])
+        answers = read_target(by_position[target], roles.classes or target in forced, notes)
+        weights = (
+            None if weight is None else row_weights(by_position[weight], ~np.isnan(answers.values))
+        )
+        fields = [
+            as_categories(by_position[at])
+            if at in forced
+            else find_kind(by_position[at], options.date_order)
+            for at in kept
+        ]
+    usable = usable_rows(answers, weights, notes)
+    if not usable.all():
+        fields = [field.select(usable) for field in fields]
+    fields = _without_identifiers(fields, {columns.names[at] for at in forced}, notes)
+    notes += notes_on_features(fields)
+    plain = raw.matrix[:, : len(fields)]
+    as_read = usable.all() and all(
+        f.values is c.numbers for f, c in zip(fields, raw.columns, strict=False)
     )
+    schema = Schema(
+        target=answers.name,
+        weight=None if weight is None else columns.names[weight],
+        width=None if table.header else table.width,
+        missing=list(options.missing),
+        decimal=table.numbers.decimal,
+    )
+    return Dataset(
+        fields,
+        target_values(answers.select(usable)),
+        None if weights is None else weights[usable],
+        schema,
+        plain if as_read and not np.isnan(plain).any() else None,
+    )
+
+
+def _is_empty(column: RawColumn) -> bool:
+    return not len(column.words) and bool(
+        np.isnan(column.numbers[0]) and np.isnan(column.numbers).all()
+    )
+
+
+def _counts_rows(column: RawColumn) -> bool:
+    return not len(column.words) and not (column.numbers % 1).any()
+
+
+def _no_features(columns: int) -> InputError:
+    if columns < 2:
+        return InputError(
+            "The file has only one column with values, and a target needs features beside it. "
+            "If there are more, set --delimiter."
+        )
+    return InputError("No column is left as a feature. Leave out fewer with --drop.")
+
+
+def _refuse_duplicates(columns: Columns, used: list[int]) -> None:
+    first_use: dict[str, int] = {}
+    if repeats := [at for at in used if first_use.setdefault(columns.names[at], at) != at]:
+        names = list(dict.fromkeys(columns.names[at] for at in repeats))
+        raise InputError(
+            f"Several columns share a name: {listed(names)}. Rename them, or leave the repeats "
+            f"out with --drop {','.join(str(at + 1) for at in repeats[:100])}"
+        )
+
+
+def _without_identifiers(fields: list[Field], forced: set[str], notes: list[str]) -> list[Field]:
+    kept = [field for field in fields if field.name in forced or not is_identifier(field)]
+    names = {field.name for field in kept}
+    if kept and (left_out := [field.name for field in fields if field.name not in names]):
+        notes.append(f"Left out as identifiers: {listed(left_out)}. --categorical keeps one.")
+    return kept or fields

@@ -1,5 +1,6 @@
 """Where a table lies in a file: titles, the header, and the first row of data."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -8,11 +9,12 @@ import numpy as np
 import polars as pl
 
 from gradrace.results.errors import InputError
+from gradrace.results.wording import counted
 from gradrace.tables.cells import Records
 from gradrace.tables.names import name_key
 from gradrace.tables.numbers import MISSING_WORDS, look_numeric
 from gradrace.tables.options import SPACES
-from gradrace.tables.wording import counted, quoted
+from gradrace.tables.wording import quoted
 
 MOST_COLUMNS = 100_000
 _SAMPLE_ROWS = 100
@@ -48,15 +50,17 @@ def find_layout(
     delimiter: str,
     header_line: int | Literal["none"] | None,
     target_name: str | None,
+    expected: Collection[str],
     notes: list[str],
 ) -> Layout:
+    """`expected` holds the keys of column names that the file is known to have."""
     if isinstance(header_line, int) and header_line not in records.lines[:1]:
         raise InputError(f"--header {header_line} names a line that is empty or past the end.")
     if not len(records):
         raise InputError("The file is empty.")
     sample = _Sample(records, delimiter)
     if header_line is None:
-        header = sample.find_header(target_name)
+        header = sample.naming_most(expected) or sample.find_header(target_name)
     else:
         header = None if header_line == "none" else sample.rows[0]
 
@@ -64,6 +68,9 @@ def find_layout(
     if not below:
         raise InputError("The file has a header but no rows of data.")
     first = next((row for row in below if not sample.is_caption(row)), below[0])
+    if header and expected and not _is_units(below[0]):
+        # Passing over a row would shift every prediction after it.
+        first = below[0]
     skipped = [row for row in sample.rows if row.line < first.line and row is not header]
     if skipped:
         notes.append(_skipped_note(skipped))
@@ -77,10 +84,14 @@ def find_layout(
     return Layout(header.cells[:width], width, first.line)
 
 
+def _is_units(row: _Row) -> bool:
+    return row.filled > 1 and not row.numbers
+
+
 def _skipped_note(skipped: list[_Row]) -> str:
     first = skipped[0]
     text = quoted(" ".join(filter(None, first.cells)))
-    more = f" and {counted(len(skipped) - 1, 'more line')}" if len(skipped) > 1 else ""
+    more = f" and {counted(len(skipped) - 1, 'more lines')}" if len(skipped) > 1 else ""
     return f"Skipped line {first.line} ({text}){more} above the data."
 
 
@@ -112,6 +123,13 @@ class _Sample:
             return False
         is_rule = not "".join(row.cells).strip("-=:")
         return is_rule or bool(row.words & self._numeric) or len(row.cells) == 1
+
+    def naming_most(self, keys: Collection[str]) -> _Row | None:
+        def matches(row: _Row) -> int:
+            return sum(name_key(cell) in keys for cell in row.cells)
+
+        best = max(self.rows, key=matches) if keys else None
+        return best if best and matches(best) else None
 
     def find_header(self, target_name: str | None) -> _Row | None:
         data_at = next((at for at, row in enumerate(self.rows) if self._is_data(row)), None)

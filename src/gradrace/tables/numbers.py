@@ -8,7 +8,7 @@ from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.wording import quoted
 
-MISSING_WORDS = ("?", "-", "na", "n/a", "#n/a", "nan", "null", "inf", "-inf", "infinity")
+MISSING_WORDS = ("?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "infinity")
 
 # Not Unicode's own normal form, which would turn 10² into 102.
 _PLAIN_CHARACTERS = dict(
@@ -42,16 +42,18 @@ def _cast(cells: pl.Series) -> NDArray[np.float64]:
 class NumberReader:
     """Reads a file's numbers, all with one decimal mark: the first rows that show one decide."""
 
-    def __init__(self, decimal: str | None, delimiter: str, notes: list[str]) -> None:
-        self.decimal = decimal
+    def __init__(
+        self, decimal: str | None, delimiter: str, notes: list[str], likely: str | None = None
+    ) -> None:
+        self.decimal, self._likely = decimal, likely
         self._delimiter = delimiter
         self._notes = notes
         self._thousands_noted = False
 
-    def read(self, grid: Grid, positions: list[int]) -> NDArray[np.float64]:
-        """These columns as a matrix, with NaN for whatever is not a finite number."""
-        cells = grid.columns(positions)
-        self.decimal = self.decimal or self._find_decimal(Grid(cells, grid.lines, len(positions)))
+    def read(self, grid: Grid) -> NDArray[np.float64]:
+        """A matrix, with NaN for whatever is not a finite number."""
+        cells = grid.cells
+        self.decimal = self.decimal or self._find_decimal(grid)
         if self.decimal == ",":
             values = _cast(cells.str.replace(",", ".", literal=True))
             values[cells.str.contains(".", literal=True).to_numpy()] = np.nan
@@ -61,7 +63,7 @@ class NumberReader:
         if len(unread):
             values[unread] = self._read_respelled(cells.gather(unread))
         values[np.isinf(values)] = np.nan
-        return values.reshape(len(grid.lines), len(positions))
+        return values.reshape(len(grid.lines), grid.width)
 
     def _read_respelled(self, cells: pl.Series) -> NDArray[np.float64]:
         decimal = self.decimal or "."
@@ -93,8 +95,8 @@ class NumberReader:
         if not len(either):
             return None
         doubtful = self._first_doubtful(grid, either)
-        if doubtful is None:
-            return "."
+        if doubtful is None or self._likely:
+            return "." if doubtful is None else self._likely
         raise InputError(
             f"Line {grid.lines[doubtful // grid.width]}: {quoted(cells[doubtful])} could have a "
             "decimal mark or a thousands separator. Say which the decimal mark is: "

@@ -27,6 +27,13 @@ class ReadOptions:
     delimiter: str | None = None
     decimal: str | None = None
     header: int | str | None = None
+    sheet: int | str | None = None
+    missing: tuple[str, ...] = ()
+    date_order: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.date_order not in (None, "dmy", "mdy", "ymd"):
+            raise InputError(f"--date-order takes dmy, mdy or ymd, and not {self.date_order!r}.")
 
     def delimiter_character(self) -> str | None:
         if self.delimiter is None:
@@ -53,3 +60,16 @@ class ReadOptions:
         if not (typed.isdecimal() and len(typed) < 12 and int(typed) >= 1):
             raise InputError(f"--header takes a line number from 1, or none, not {self.header!r}.")
         return int(typed)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What is known of a file beforehand: from the command, or from a model."""
+
+    target: str | None = None
+    # The keys of its columns' names.
+    names: frozenset[str] = frozenset()
+    # For numbers that could be read either way.
+    decimal: str | None = None
+    # Each row gets an answer, so none may be passed over as a caption or a total.
+    every_row: bool = False

@@ -22,9 +22,6 @@ _ENCODING_SAMPLE_BYTES = 1_000_000
 _LIKELY_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "an Excel workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1\x15": "a Parquet file",
     b"\x93NUMPY": "a NumPy array file",
     b"%PDF-": "a PDF document",
     b"\xfd7zXZ": "an xz archive",
@@ -98,10 +95,6 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
     """Open plain or gzipped text. Failures while it is read become InputError too."""
     guess = None
     try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a data file inside it.")
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file. Save the data to a file first.")
         with path.open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             sample = source.read(_ENCODING_SAMPLE_BYTES)
@@ -120,8 +113,6 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
         if guess is None:
             raise
         raise InputError(f"{error}\n{guess}") from None
-    except FileNotFoundError:
-        raise InputError(f"No such file: {path}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
     except UnicodeError:
@@ -129,8 +120,6 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
             f"{path} is not {encoding} text throughout. Name its encoding with --encoding, "
             "such as cp1252 or gbk."
         ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
 def _guess_encoding(path: Path, sample: bytes) -> str:

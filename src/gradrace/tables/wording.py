@@ -13,7 +13,3 @@ def quoted(text: str) -> str:
 def listed(texts: Sequence[str]) -> str:
     shown = ", ".join(quoted(text) for text in texts[:_MOST_ITEMS])
     return shown if len(texts) <= _MOST_ITEMS else f"{shown} and {len(texts) - _MOST_ITEMS} more"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -66,6 +66,11 @@ function lineTraces(chart, line, time, opacity) {
   return traces;
 }
 
+function countsTrace(z) {
+  const colorscale = [[0, "#f7fbff"], [1, "#5ba3d0"]];
+  return { type: "heatmap", z, zmin: 0, colorscale, showscale: false, texttemplate: "%{z}", hoverinfo: "skip" };
+}
+
 function pointTrace(points) {
   const named = points.label && !points.note && points.style.colour === "#ffffff";
   return {
@@ -102,7 +107,7 @@ function layout(chart, titled) {
     x: arrow.head[0], y: arrow.head[1], ax: arrow.tail[0], ay: arrow.tail[1], axref: "x", ayref: "y",
     text: "", arrowcolor: arrow.colour, arrowwidth: 2.6, arrowhead: 2,
   }));
-  const plain = chart.ground === null;
+  const plain = chart.ground === null && !chart.counts;
   if (chart.small) {
     const [xaxis, yaxis] = [chart.x, chart.y].map((given) => ({ range: [...given.limits], visible: false }));
     return { ...shared, xaxis, yaxis, showlegend: false, margin: { l: 4, r: 4, t: 32, b: 4 } };
@@ -124,6 +129,7 @@ function drawChart(element, chart, { time, opacityOf, small, titled }) {
   }));
   const traces = [
     ...(chart.ground === null ? [] : [groundTraces.get(chart)]),
+    ...(chart.counts ? [countsTrace(chart.counts)] : []),
     ...chart.lines.flatMap((line) => lineTraces(chart, line, time, opacityOf(line.label))),
     ...chart.points.map((points) => pointTrace(chart.small ? { ...points, note: "", size: points.size * 0.7 } : points)),
     ...arrows,

@@ -1,0 +1,127 @@
+"""A trained model as users hold it, and `gradrace.load`."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from gradrace.api.options import Columns, FileOptions
+from gradrace.api.reading import column_list, read_options
+from gradrace.models.file import load_model, save_model
+from gradrace.models.linear import LinearModel
+from gradrace.problems.arrays import as_features, check_finite
+from gradrace.problems.problem import Array
+from gradrace.results.errors import InputError, suggest
+from gradrace.tables.schema import Schema
+
+_READING = [f.name for f in fields(FileOptions) if f.name not in ("target", "drop", "categorical")]
+
+
+class Model:
+    """`print` shows the fit. Keys of `to_dict()`, such as `loss`, are attributes too."""
+
+    def __init__(self, numbers: LinearModel, schema: Schema, summary: dict[str, Any]) -> None:
+        self._numbers, self._schema, self._summary = numbers, schema, summary
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._summary:
+            raise AttributeError(f"a Model has no attribute {name!r}")
+        return self._summary[name]
+
+    @property
+    def coef(self) -> dict[Any, Any]:
+        """By feature, in the user's units. Softmax has one such mapping for each class."""
+        rows = [
+            dict(zip(self._schema.features, row, strict=True))
+            for row in self._numbers.slopes.tolist()
+        ]
+        return dict(self._by_output(rows))
+
+    @property
+    def intercept(self) -> Any:
+        return self._by_output(self._numbers.intercepts.tolist())
+
+    def predict(self, data: Any, **options: Any) -> Array:
+        """A value or a class for each row of a file, a data frame or an array.
+
+        The options are those that settle how a file is read, such as `encoding`.
+        """
+        return self._numbers.predict(self._read(data, options)[0])
+
+    def predict_proba(self, data: Any, **options: Any) -> Array:
+        """A column for each of `classes`."""
+        if not self._numbers.classes:
+            raise InputError("a regression model has no probabilities. Use predict.")
+        return np.exp(self._numbers.log_probabilities(self._read(data, options)[0]))
+
+    def predict_frame(self, data: Any, keep: Columns | None = None, **options: Any) -> pl.DataFrame:
+        """What `gradrace predict` writes: the kept columns, `prediction` and each `p_<class>`."""
+        (features, kept), numbers = self._read(data, options, column_list(keep)), self._numbers
+        results = {"prediction": numbers.predict(features)}
+        if numbers.classes:
+            shares = np.exp(numbers.log_probabilities(features)).T
+            results |= {
+                f"p_{label}": own for label, own in zip(numbers.classes, shares, strict=True)
+            }
+        for name in kept.keys() & results.keys():
+            raise InputError(f"--keep {name} would clash with a column of the output. Rename it.")
+        return pl.DataFrame({**kept, **results})
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        save_model(Path(file).expanduser(), self._numbers, self._schema, self._summary)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        one = len(self._numbers.offsets) == 1
+        names = ("coef", "intercept") if one else ("class_coef", "class_intercept")
+        return {**self._summary, **dict(zip(names, (self.coef, self.intercept), strict=True))}
+
+    def __repr__(self) -> str:
+        from gradrace.api.fit_summary import describe
+
+        one = len(self._numbers.offsets) == 1
+        return describe(self._summary, self.coef if one else None, self.intercept)
+
+    def _by_output(self, values: list[Any]) -> Any:
+        return (
+            dict(zip(self._numbers.classes or (), values, strict=True)) if values[1:] else values[0]
+        )
+
+    def _read(
+        self, data: Any, options: dict[str, Any], keep: Sequence[str | int] = ()
+    ) -> tuple[Array, dict[str, pl.Series]]:
+        for key in options.keys() - _READING:
+            raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
+        if not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
+            FileOptions(**options).refuse_for("an array")
+            return self._checked_array(data), {}
+        notes: list[str] = []
+        rows = self._schema.read(data, read_options(FileOptions(**options)), [], keep)
+        features = self._schema.encode(rows, notes)
+        check_finite("the data", features, self._schema.features)
+        for note in notes:
+            warnings.warn(note, stacklevel=3)
+        return features, rows.kept
+
+    def _checked_array(self, data: Any) -> Array:
+        columns = self._schema.columns
+        if any(column.kind != "number" for column in columns):
+            raise InputError("this model has categories or dates. Give a file or a data frame.")
+        if (features := as_features(data)).shape[1] != len(columns):
+            raise InputError(
+                f"the model has {len(columns)} features, but X has {features.shape[1]}."
+            )
+        check_finite("X", features, self._schema.features)
+        return features
+
+
+def load(file: str | os.PathLike[str]) -> Model:
+    """A model that `save` or `gradrace fit -o` wrote. Loading runs no code."""
+    return Model(*load_model(Path(file).expanduser()))

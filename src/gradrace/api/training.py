@@ -1,0 +1,136 @@
+"""From problems to a trained linear model: by a race and a direct finish, or by one optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gradrace.api.heat import Heat
+from gradrace.api.race import budget_for
+from gradrace.diagnosis.optimum import Optimum, find_optimum
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.models.linear import LinearModel
+from gradrace.problems.linear import LinearProblem
+from gradrace.racing.budget import Budget
+from gradrace.racing.contest import Progress, contest
+from gradrace.racing.entrants import Entrant, Shared, entrants_for
+from gradrace.racing.finishes import Finish
+from gradrace.racing.halving import halve
+from gradrace.racing.ranking import Judge
+from gradrace.results.errors import FitError
+from gradrace.results.wording import number
+
+_MOST_EPOCHS = 30
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: LinearModel
+    loss: float
+    verdict: Verdict
+    # The race's winner, and the Newton steps that finished its work, if any did.
+    run: Finish
+    newton_steps: int | None
+    # Trained without the held-out rows, and its mean loss on them.
+    trial_model: LinearModel | None
+    validation_loss: float | None
+    heat: Heat | None = None
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """`divided` may hold rows out; `whole` never does, or is the same problem."""
+
+    whole: LinearProblem
+    divided: LinearProblem
+    options: Mapping[str, Any]
+    seed: int
+    progress: Progress | None = None
+
+    def train(self) -> Trained:
+        return self._finished() if self.options["optimizer"] is None else self._by_named()
+
+    def full_race(self) -> tuple[Judge, list[Entrant]]:
+        return self._judge(self.whole), self._entrants(self.whole, None)
+
+    def _judge(self, problem: LinearProblem) -> Judge:
+        return Judge(
+            problem, budget_for(problem, self.options["steps"], self.options["epochs"]), "loss"
+        )
+
+    def _entrants(self, problem: LinearProblem, schedule: str | None) -> list[Entrant]:
+        given = self.options
+        shared = Shared(given["lr"], given["batch_size"], given["schedule"] or schedule)
+        return entrants_for(problem, given["optimizer"], shared)
+
+    def _model(self, problem: LinearProblem, point: Any, standard: bool) -> LinearModel:
+        return LinearModel.of(problem, point, standard, bool(self.options.get("log_target")))
+
+    def _finished(self) -> Trained:
+        whole, divided, judge = self.whole, self.divided, self._judge(self.divided)
+        if self.options["steps"] is None and self.options["epochs"] is None:
+            judge = replace(judge, budget=Budget(min(judge.budget.amount, _MOST_EPOCHS), "epochs"))
+        if not (run := halve(judge, self._entrants(divided, None), self.seed, self.progress)):
+            raise FitError(
+                "every run diverged, so there is no model. Leave out --lr to have one found."
+            )
+        helpful = divided.labels["scaled"] and run.loss < divided.start_loss
+        first = best = find_optimum(divided, run.position if helpful else None)
+        if whole is not divided:
+            alike = whole.labels["columns"] == divided.labels["columns"]
+            best = find_optimum(whole, first.weights if alike else None)
+        trial = self._model(divided, first.weights, standard=True) if divided.held_out else None
+        held = divided.held_out_scores(divided.from_standard(first.weights)[:, None])
+        model = self._model(whole, best.weights, standard=True)
+        loss = max(best.loss, 0.0)
+        return Trained(
+            model, loss, _verdict(best), run, best.steps, trial, held and float(held.loss[0])
+        )
+
+    def _by_named(self) -> Trained:
+        # Where the rate is ours to choose, so is a decay that takes the run below its noise.
+        judge, entrants = self.full_race()
+        if not any(
+            entrant.rates or entrant.rule.schedule.name != "constant" for entrant in entrants
+        ):
+            entrants = self._entrants(self.whole, "cosine")
+        heat = Heat.hold(judge, entrants, [self.seed], self.progress)
+        if not (run := heat.winner) or run.loss > 1.5 * self.whole.start_loss:
+            run = run or min(heat.runs, key=lambda run: run.rate)
+            raise FitError(
+                f"{run.entrant.label} diverged at lr {number(run.rate)}, so there is no model. "
+                f"{heat.diagnosis.blow_up(run)} Try a smaller --lr, or leave it out."
+            )
+        trial = run
+        if self.divided is not self.whole:
+            entrant = replace(run.entrant, rates=(run.rate,))
+            (trial,) = contest(self._judge(self.divided), [entrant], [self.seed], self.progress)
+        usable = self.divided.held_out and not trial.diverged
+        return Trained(
+            self._model(self.whole, run.position, standard=False),
+            run.loss,
+            heat.diagnosis.verdict(run),
+            run,
+            None,
+            self._model(self.divided, trial.position, standard=False) if usable else None,
+            trial.validation_loss if usable else None,
+            heat,
+        )
+
+
+def _verdict(optimum: Optimum) -> Verdict:
+    loss = number(max(optimum.loss, 0.0), 7)
+    if optimum.checked:
+        return Verdict(
+            "minimum", f"Newton's method finds nothing to gain below its loss of {loss}."
+        )
+    if optimum.separable:
+        return Verdict(
+            "undecided",
+            f"The classes separate perfectly, so its loss of {loss} can always fall further. "
+            "Add a penalty, such as --l2 1e-4.",
+        )
+    return Verdict(
+        "undecided", f"The solver stopped at a loss of {loss}, not confirmed as the optimum."
+    )

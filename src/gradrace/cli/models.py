@@ -1,0 +1,105 @@
+"""`gradrace fit` and `gradrace predict`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import gradrace
+from gradrace.cli import options as o
+from gradrace.cli.options import Text, Texts, option
+from gradrace.results.errors import InputError
+from gradrace.results.files import check_output, replacing
+
+
+def fit_command(
+    context: typer.Context,
+    data: Annotated[str, typer.Argument(help="A data file, - for standard input, or a built-in.")],
+    output: Annotated[Text, option("FILE", "Where to save the model.", "--output", "-o")] = None,
+    target: o.Target = None,
+    drop: o.Drop = None,
+    categorical: o.Categorical = None,
+    weight: o.Weight = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    decimal: o.Decimal = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+    date_order: o.DateOrder = None,
+    task: o.Task = None,
+    loss: o.Loss = None,
+    l2: o.L2 = None,
+    l1: o.L1 = None,
+    class_weight: o.ClassWeight = None,
+    log_target: o.LogTarget = False,
+    no_scale: o.NoScale = False,
+    validation: Annotated[Text, option("FRACTION|FILE", "Rows to score on. Default: 0.2.")] = None,
+    optimizer: Annotated[
+        Texts, option("NAME[:key=value...]", "Train by this optimizer alone.")
+    ] = None,
+    lr: o.Lr = None,
+    steps: o.Steps = None,
+    epochs: o.Epochs = None,
+    batch_size: o.BatchSize = None,
+    schedule: o.Schedule = None,
+    seed: o.Seed = 0,
+    report: Annotated[Texts, option("FILE", "Repeatable: .html, .png, .svg or .pdf.")] = None,
+    title: o.Title = None,
+    as_json: o.Json = False,
+) -> None:
+    """Fit a linear model to a table, with no scaling, tuning or clean-up."""
+    path = _output(output, data, validation)
+    if path and path.resolve() in [Path(file).expanduser().resolve() for file in report or ()]:
+        raise InputError(f"-o and --report both name {path}.")
+    model = gradrace.fit(**o.keywords(context))
+    if path:
+        model.save(path)
+    if as_json:
+        print(json.dumps(model.to_dict(), allow_nan=False))
+    else:
+        from gradrace.api.layout import printable
+
+        print(
+            model, printable(f"Saved as {path}" if path else "Add -o FILE to save it."), sep="\n\n"
+        )
+
+
+def predict_command(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A model file from `gradrace fit`.")],
+    data: Annotated[str, typer.Argument(help="A data file, or - for standard input.")],
+    output: Annotated[
+        Text, option("FILE", "The CSV file to write. Default: standard output.", "--output", "-o")
+    ] = None,
+    keep: Annotated[Texts, option("A,B", "Input columns to copy to the output.")] = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    decimal: o.Decimal = None,
+    header: o.Header = None,
+    sheet: o.Sheet = None,
+    missing: o.Missing = None,
+    date_order: o.DateOrder = None,
+) -> None:
+    """Predict for each row of a table."""
+    from gradrace.tables.writing import csv_text
+
+    path, options = _output(output, model, data), o.keywords(context)
+    if path and path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz"):
+        raise InputError(f"predict writes CSV, so the name should not end in {path.suffix}.")
+    text = csv_text(gradrace.load(options.pop("model")).predict_frame(**options))
+    if not path:
+        sys.stdout.buffer.write(text.encode())
+        return
+    with replacing(path) as draft:
+        # Excel needs the mark to take a file for UTF-8.
+        draft.write_bytes(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+
+
+def _output(name: str | None, *inputs: str | None) -> Path | None:
+    if name is None:
+        return None
+    check_output(path := Path(name).expanduser(), inputs)
+    return path

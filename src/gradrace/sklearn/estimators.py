@@ -1,0 +1,233 @@
+"""`GDRegressor` and `GDClassifier`."""
+
+import warnings
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from gradrace.api.data import Data, array_examples
+from gradrace.api.online import Online, Tally
+from gradrace.api.options import DataOptions, FileOptions
+from gradrace.api.training import Trainer
+from gradrace.api.weights import checked_weights
+from gradrace.models.linear import LinearModel
+from gradrace.problems.problem import Array
+from gradrace.problems.supervised import Examples
+from gradrace.racing.entrants import Shared
+from gradrace.racing.finishes import losses_at
+from gradrace.results.errors import InputError
+from gradrace.rules.settings import to_whole_number
+
+_FLOATS = (np.float64, np.float32)
+_CURVE_POINTS = 30
+
+
+class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
+    _task: str
+
+    def _labelled(self, y: Array) -> Array:
+        """The target as the race takes it."""
+        return y
+
+    def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
+        options = DataOptions.picked({**self.get_params(), "task": self._task, **overrides})
+        examples = array_examples(x, self._labelled(y), sample_weight)
+        seed = to_whole_number("seed", self.seed, 0, 2**61)
+        return Data(examples, None, FileOptions(), options, seed, [])
+
+    def _fit(self, data: Data) -> Self:
+        divided, examples, _ = data.divided()
+        whole = divided if divided.rows == data.rows else data.problem(examples)
+        trained = Trainer(whole, divided, self.get_params(), data.seed).train()
+        run = trained.run
+        places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int)).tolist()
+        curve = losses_at(divided if trained.heat is None else whole, [(run, places)])[0].tolist()
+        self.loss_curve_ = curve if trained.heat else [*curve, trained.loss]
+        self.optimizer_, self.lr_ = run.entrant.rule.name, run.rate
+        self.validation_loss_ = trained.validation_loss
+        self._online = Online(trained.model, Tally.of(whole.training, examples.columns))
+        self._task_learnt = replace(data.task, loss=whole.loss)
+        if trained.verdict.name != "minimum":
+            warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
+        return self._adopt(
+            trained.model, trained.loss, trained.verdict.name, trained.verdict.reason
+        )
+
+    def _step(self, examples: Examples, data: Data) -> Self:
+        """One epoch on a batch. `data` settles the task, at the first call."""
+        if not hasattr(self, "_online"):
+            self._task_learnt = replace(data.task, loss=data.problem(data.examples()[0]).loss)
+        steps = None if self.steps is None else to_whole_number("steps", self.steps)
+        self._online = online = getattr(self, "_online", Online()).after(
+            examples,
+            self._task_learnt,
+            self.optimizer,
+            Shared(self.lr, self.batch_size, self.schedule),
+            steps,
+            data.seed,
+            getattr(self, "log_target", False),
+        )
+        assert online.model and online.runs
+        self.optimizer_, self.lr_ = online.runs.recipe.rule.name, float(online.runs.rates[0])
+        vars(self).setdefault("loss_curve_", []).append(online.loss)
+        reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
+        return self._adopt(online.model, online.loss, "undecided", reason)
+
+    def _adopt(self, model: LinearModel, loss: float, verdict: str, reason: str) -> Self:
+        self._model, self.loss_, self.verdict_, self.reason_ = model, loss, verdict, reason
+        self.coef_ = model.slopes if model.classes else model.slopes[0]
+        self.intercept_ = model.intercepts if model.classes else float(model.intercepts[0])
+        return self
+
+    def _features(self, x: Any) -> Array:
+        check_is_fitted(self, "coef_")
+        return np.asarray(validate_data(self, x, reset=False, dtype=_FLOATS))
+
+
+class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
+    """Linear regression that needs no scaling or tuning, with the keywords of `gradrace.fit`.
+
+    >>> GDRegressor().fit([[1], [2], [3]], [5, 7, 9]).coef_.round(9)
+    array([2.])
+    """
+
+    _task = "regression"
+
+    def __init__(
+        self,
+        *,
+        loss: str = "squared",
+        l2: float = 0.0,
+        l1: float = 0.0,
+        log_target: bool = False,
+        scale: bool = True,
+        validation: float = 0.0,
+        optimizer: Any = None,
+        lr: Any = None,
+        steps: int | None = None,
+        epochs: int | None = None,
+        batch_size: int | str | None = None,
+        schedule: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
+        self.scale, self.validation, self.seed = scale, validation, seed
+        self.optimizer, self.lr, self.schedule = optimizer, lr, schedule
+        self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        x, y = validate_data(self, X, y, dtype=_FLOATS, y_numeric=True)
+        return self._fit(self._data(x, y, sample_weight))
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One epoch on these rows, going on from the model so far."""
+        first = not hasattr(self, "_online")
+        x, y = validate_data(self, X, y, reset=first, dtype=_FLOATS, y_numeric=True)
+        data = self._data(x, y, sample_weight)
+        return self._step(data.as_trained(array_examples(x, y, sample_weight)), data)
+
+    def predict(self, X: Any) -> Array:
+        features = self._features(X)
+        return self._model.predict(features)
+
+
+class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
+    """Logistic or softmax classification that needs no scaling or tuning.
+
+    >>> GDClassifier().fit([[0], [1], [5], [6]], list("aabb")).predict([[2], [4]]).tolist()
+    ['a', 'b']
+    """
+
+    _task = "classification"
+
+    def __init__(
+        self,
+        *,
+        loss: str | None = None,
+        l2: float = 1e-4,
+        l1: float = 0.0,
+        class_weight: Any = None,
+        scale: bool = True,
+        validation: float = 0.0,
+        optimizer: Any = None,
+        lr: Any = None,
+        steps: int | None = None,
+        epochs: int | None = None,
+        batch_size: int | str | None = None,
+        schedule: str | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
+        self.scale, self.validation, self.seed = scale, validation, seed
+        self.optimizer, self.lr, self.schedule = optimizer, lr, schedule
+        self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        x, y = validate_data(self, X, y, dtype=_FLOATS)
+        check_classification_targets(y)
+        counted = (
+            slice(None) if sample_weight is None else checked_weights(sample_weight, len(y)) > 0
+        )
+        self.classes_ = np.unique(y[counted])
+        return self._fit(self._data(x, y, sample_weight, class_weight=self._class_weights()))
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One epoch on these rows. The first call needs `classes`, all that will ever come."""
+        first = not hasattr(self, "_online")
+        x, y = validate_data(self, X, y, reset=first, dtype=_FLOATS)
+        check_classification_targets(y)
+        if first and classes is None:
+            raise InputError("classes must be passed on the first call to partial_fit.")
+        if first:
+            self.classes_ = np.unique(classes)
+        named = self.classes_ if classes is None else np.unique(classes)
+        if not (np.array_equal(named, self.classes_) and np.isin(y, self.classes_).all()):
+            raise InputError("y and classes must keep to the classes of the first call.")
+        if isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            raise InputError(
+                "class_weight 'balanced' needs all rows. Give a weight for each class."
+            )
+        # A batch may lack some classes, so the task comes from a row of each.
+        every = np.zeros((len(self.classes_), 1)), self.classes_, None
+        data = self._data(*every, class_weight=self._class_weights())
+        return self._step(
+            data.as_trained(array_examples(x, self._labelled(y), sample_weight)), data
+        )
+
+    def decision_function(self, X: Any) -> Array:
+        features = self._features(X)
+        scores = self._model.scores(features)
+        if len(self.classes_) > 2:
+            return scores
+        return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
+
+    def predict_log_proba(self, X: Any) -> Array:
+        features = self._features(X)
+        return self._model.log_probabilities(features)
+
+    def predict_proba(self, X: Any) -> Array:
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> Array:
+        codes = self.predict_log_proba(X).argmax(axis=1)
+        return np.asarray(self.classes_[codes])
+
+    def _labelled(self, y: Array) -> Array:
+        return np.asarray(np.searchsorted(self.classes_, y))
+
+    def _class_weights(self) -> Any:
+        """By each class's place in `classes_`."""
+        if not isinstance(self.class_weight, dict):
+            return self.class_weight
+        places = {label: place for place, label in enumerate(self.classes_.tolist())}
+        if (
+            not places.keys() <= self.class_weight.keys()
+            and self.class_weight.keys() - places.keys()
+        ):
+            raise InputError(f"class_weight names a class that is not among {list(places)}.")
+        return {places[label]: w for label, w in self.class_weight.items() if label in places}

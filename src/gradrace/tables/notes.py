@@ -1,0 +1,41 @@
+"""Sentences that tell the user what was done to each column."""
+
+import numpy as np
+
+from gradrace.tables.kinds import Field
+from gradrace.tables.wording import listed, quoted
+
+_MOST_COUNTS = 12
+
+
+def notes_on_features(fields: list[Field]) -> list[str]:
+    categories = [field for field in fields if field.kind == "category"]
+    dates = [field.name for field in fields if field.kind == "date"]
+    return [
+        *_blanks(
+            "Filled blanks with the column's mean", [f for f in fields if f.kind != "category"]
+        ),
+        *_naming("Encoded as categories", [field.name for field in categories]),
+        *_blanks("Took blanks as a category of their own", categories),
+        *_naming("Turned dates and times into a trend and cycles", dates),
+        *notes_on_spelling(fields),
+    ]
+
+
+def notes_on_spelling(fields: list[Field]) -> list[str]:
+    with_units = [field.name for field in fields if field.kind == "number" and field.form]
+    return [
+        *_naming("Read as numbers without their unit, and 5% as 0.05", with_units),
+        *_naming("Joined to another spelling", [name for field in fields for name in field.joined]),
+    ]
+
+
+def _naming(act: str, names: list[str]) -> list[str]:
+    return [f"{act}: {listed(names)}."] if names else []
+
+
+def _blanks(act: str, fields: list[Field]) -> list[str]:
+    blanks = {field.name: int(np.isnan(field.values).sum()) for field in fields}
+    counts = [f"{count:,} in {quoted(name)}" for name, count in blanks.items() if count]
+    more = f" and more in {len(counts) - _MOST_COUNTS} columns" if counts[_MOST_COUNTS:] else ""
+    return [f"{act}: {', '.join(counts[:_MOST_COUNTS])}{more}."] if counts else []

@@ -1,0 +1,113 @@
+"""Whole columns as they were read, before each is given a kind."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.results.errors import InputError
+from gradrace.tables.cells import Indices
+from gradrace.tables.numbers import NumberReader
+from gradrace.tables.table import Table
+from gradrace.tables.wording import quoted
+
+# These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
+BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
+BLANK_IN_NUMBERS = ("-", "--", "—", "–", ".", "none")
+_MOST_WORDS_OFFERED = 5
+_NO_WORDS, _NO_ROWS = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class RawColumn:
+    """Each cell is a number, a word or blank."""
+
+    name: str
+    numbers: NDArray[np.float64]
+    words: pl.Series
+    word_rows: Indices
+    lines: Indices
+    unit: str
+    reader: NumberReader
+
+    def without(self, blanks: Sequence[str]) -> RawColumn:
+        if not len(self.words):
+            return self
+        kept = ~self.words.str.to_lowercase().is_in(list(blanks))
+        return replace(
+            self, words=self.words.filter(kept), word_rows=self.word_rows[kept.to_numpy()]
+        )
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.lines[row]}, column {quoted(self.name)}"
+
+    def stray(
+        self, wanted: str, which: NDArray[np.bool_] | None = None, cure: str = ""
+    ) -> InputError:
+        """The error for words, or for some of them, in a column of numbers or dates."""
+        words, rows = self.words, self.word_rows
+        if which is not None:
+            words, rows = words.filter(which), rows[which]
+        distinct = words.unique(maintain_order=True).head(_MOST_WORDS_OFFERED).to_list()
+        option = " ".join(f"--missing {shlex.quote(word[:100])}" for word in distinct)
+        marks = words[0].strip("+-0123456789")
+        if marks in (".", ",") and marks != words[0]:
+            cure += f" If {marks!r} is the file's decimal mark, set --decimal {marks}"
+        return InputError(
+            f"{self.place(int(rows[0]))}: {quoted(words[0])} is not {wanted}. Mend the cell or, "
+            f"if it means that there is no value, add {option}"
+            + (f"\n{cure.strip()}" if cure else "")
+        )
+
+
+@dataclass(frozen=True)
+class RawTable:
+    columns: list[RawColumn]
+    # The columns' numbers side by side; theirs are views of it.
+    matrix: NDArray[np.float64]
+    verbatim: list[pl.Series]
+
+
+def read_columns(
+    table: Table,
+    names: Sequence[str],
+    positions: list[int],
+    missing: Sequence[str],
+    verbatim: Sequence[int] = (),
+) -> RawTable:
+    # A bytearray grows in place, where joining blocks at the end would need twice the memory.
+    values, lines, words, places, typed = bytearray(), [], [], [], []
+    blanks = [*BLANK_WORDS, *(word.strip().lower() for word in missing)]
+    codes = pl.Series(missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
+    for part in table.parts(positions, list(verbatim)):
+        kept = ~part.words.str.to_lowercase().is_in(blanks)
+        words.append(part.words.filter(kept))
+        places.append(part.word_places[kept.to_numpy()] + len(values) // 8)
+        for code in codes.drop_nulls():
+            part.numbers[part.numbers == code] = np.nan
+        values += part.numbers.tobytes()
+        lines.append(part.lines)
+        typed.append(part.verbatim)
+    matrix, all_lines = np.frombuffer(values).reshape(-1, len(positions)), np.concatenate(lines)
+    rows, owners = np.divmod(np.concatenate(places), len(positions))
+    order = np.argsort(owners, kind="stable")
+    ends = np.searchsorted(owners[order], np.arange(len(positions) + 1)).tolist()
+    by_column, rows = pl.concat(words).gather(order), rows[order]
+    columns = [
+        RawColumn(
+            names[at],
+            matrix[:, place],
+            by_column.slice(first, end - first) if end > first else _NO_WORDS,
+            rows[first:end] if end > first else _NO_ROWS,
+            all_lines,
+            table.unit,
+            table.numbers,
+        )
+        for place, (at, first, end) in enumerate(zip(positions, ends, ends[1:], strict=False))
+    ]
+    return RawTable(columns, matrix, [pl.concat(own) for own in zip(*typed, strict=True)])

@@ -1,0 +1,129 @@
+"""What a model remembers of its training table, and new rows read in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.results.errors import InputError, suggest
+from gradrace.results.wording import counted
+from gradrace.tables.columns import Columns
+from gradrace.tables.encoding import ColumnEncoding, Floats, encode
+from gradrace.tables.kinds import Field, as_categories, as_dates, as_numbers
+from gradrace.tables.names import class_key, name_key
+from gradrace.tables.opening import open_table
+from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.raw import RawColumn, read_columns
+from gradrace.tables.table import Table
+from gradrace.tables.target import read_target, row_weights, target_values, usable_rows
+from gradrace.tables.wording import listed, quoted
+
+
+@dataclass(frozen=True)
+class NewRows:
+    fields: list[Field]
+    kept: dict[str, pl.Series]
+    target: NDArray[Any] | None = None
+    weights: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    target: str
+    columns: list[ColumnEncoding] = field(default_factory=list)
+    weight: str | None = None
+    # Set where training had no header, so that columns go by position.
+    width: int | None = None
+    missing: list[str] = field(default_factory=list)
+    decimal: str | None = None
+
+    @property
+    def features(self) -> list[str]:
+        return [name for column in self.columns for name in column.features]
+
+    def with_columns(self, columns: list[ColumnEncoding]) -> Schema:
+        return replace(self, columns=columns)
+
+    def encode(self, rows: NewRows, notes: list[str]) -> Floats:
+        numeric = (own for own in rows.fields if own.kind != "category")
+        if blanks := sum(int(np.isnan(own.values).sum()) for own in numeric):
+            notes.append(f"Filled {counted(blanks, 'blanks')} with the mean from training.")
+        return encode(self.columns, rows.fields, notes)
+
+    @staticmethod
+    def spelled_like(labels: NDArray[Any], classes: Sequence[str]) -> NDArray[Any]:
+        """Another file's class names, in training's spelling."""
+        usual = {class_key(name): name for name in classes}
+        distinct, places = np.unique(labels, return_inverse=True)
+        return np.array([usual.get(class_key(name), name) for name in distinct.tolist()])[places]
+
+    def read(
+        self,
+        source: Any,
+        options: ReadOptions,
+        notes: list[str],
+        keep: Sequence[str | int] = (),
+        classes: bool | None = None,
+    ) -> NewRows:
+        """Given `classes`, the target and weights are read too, and rows without them dropped."""
+        names = [column.name for column in self.columns]
+        keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
+        hints = Hints(names=keys, decimal=self.decimal, every_row=classes is None)
+        with open_table(source, options, hints, notes) as table:
+            columns = Columns(table)
+            extra = [] if classes is None else [self.target, *filter(None, [self.weight])]
+            positions = self._positions(table, columns, names + extra)
+            copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
+            missing = [*self.missing, *options.missing]
+            raw = read_columns(table, columns.names, positions, missing, copied)
+            pairs = zip(self.columns, raw.columns, strict=False)
+            fields = [_as_in_training(own, column, options) for own, column in pairs]
+            if classes is None:
+                kept = zip((columns.names[at] for at in copied), raw.verbatim, strict=True)
+                return NewRows(fields, dict(kept))
+            target = read_target(raw.columns[len(names)], classes, notes)
+            weights = (
+                row_weights(raw.columns[-1], ~np.isnan(target.values)) if self.weight else None
+            )
+        usable = usable_rows(target, weights, notes)
+        fields, weights = (
+            [own.select(usable) for own in fields],
+            None if weights is None else weights[usable],
+        )
+        return NewRows(fields, {}, target_values(target.select(usable)), weights)
+
+    def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:
+        if self.width:
+            if table.width == self.width:
+                return [int(name) - 1 for name in names]
+            if table.width == self.width - 1 and self.target not in names:
+                return [int(name) - 1 - (int(name) > int(self.target)) for name in names]
+            raise InputError(
+                f"The training file had no header, so columns go by position: this one needs "
+                f"{self.width} columns, or {self.width - 1} without the target, not {table.width}."
+            )
+        found = {name: columns.named(name) if table.header else [] for name in names}
+        if absent := [name for name, places in found.items() if not places]:
+            others = [name for name in columns.names if name not in names]
+            hint = suggest(absent[0], others) if table.header and others else ""
+            cure = (
+                hint
+                if hint.endswith("?")
+                else "The file needs a header with the names from training."
+            )
+            raise InputError(f"Missing column{'s' * bool(absent[1:])}: {listed(absent)}. {cure}")
+        for name, places in found.items():
+            if places[1:]:
+                raise InputError(f"Several columns are named {quoted(name)}. Keep one.")
+        return [places[0] for places in found.values()]
+
+
+def _as_in_training(known: ColumnEncoding, column: RawColumn, options: ReadOptions) -> Field:
+    if known.kind == "date":
+        return as_dates(column, options.date_order, known.form)
+    return as_categories(column) if known.kind == "category" else as_numbers(column, known.form)

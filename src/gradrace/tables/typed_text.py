@@ -1,0 +1,100 @@
+"""Tables whose cells are text, among titles and empty rows: delimited files and worksheets."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+import numpy as np
+
+from gradrace.results.errors import InputError
+from gradrace.tables import table
+from gradrace.tables.cells import Grid, Records, split_records
+from gradrace.tables.delimiter import find_delimiter
+from gradrace.tables.layout import find_layout
+from gradrace.tables.numbers import NumberReader
+from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.table import Part, Table
+from gradrace.tables.text import Block, TextReader
+from gradrace.tables.wording import quoted
+
+# However wide the rows, the first block shows a header and some data.
+_HEAD_EXTRA_LINES = 4
+_TOTALS_LABEL = r"(?i)^((grand )?totals?|sum|summe|gesamt|average|mean|合计|总计):?$"
+
+
+def delimited_table(
+    reader: TextReader, options: ReadOptions, hints: Hints, notes: list[str]
+) -> Table:
+    if isinstance(header_line := options.header_line(), int):
+        reader.skip_to(header_line)
+    head = reader.read_block(_HEAD_EXTRA_LINES) or Block("\n", 1)
+    delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
+    blocks = chain([head], iter(reader.read_block, None))
+    records = (split_records(block, delimiter) for block in blocks)
+    return TextTable(records, reader.share_read, delimiter, options, hints, notes)
+
+
+class TextTable(Table):
+    def __init__(
+        self,
+        records: Iterator[Records],
+        share_read: Callable[[], float],
+        delimiter: str,
+        options: ReadOptions,
+        hints: Hints,
+        notes: list[str],
+    ) -> None:
+        head = next(records)
+        layout = find_layout(
+            head, delimiter, options.header_line(), hints.target, hints.names, notes
+        )
+        self.header, self.width, self._first_line = (
+            layout.header,
+            layout.width,
+            layout.first_data_line,
+        )
+        self.numbers = NumberReader(options.decimal_mark(), delimiter, notes, hints.decimal)
+        self._records, self._share_read, self._notes = chain([head], records), share_read, notes
+        self._predicting = hints.every_row
+
+    def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
+        for grid in self._grids():
+            cells = grid.columns(positions)
+            numbers = self.numbers.read(Grid(cells, grid.lines, len(positions)))
+            places = np.flatnonzero(np.isnan(numbers))
+            words = cells.gather(places)
+            filled = words != ""
+            typed = [grid.columns([at]) for at in verbatim]
+            yield Part(grid.lines, numbers, words.filter(filled), places[filled.to_numpy()], typed)
+
+    def _grids(self) -> Iterator[Grid]:
+        cells, spanning_noted = 0, False
+        for records in self._records:
+            grid = records.grid(self.width, self._first_line)
+            cells += len(grid.cells)
+            if cells > table.MOST_CELLS * self._share_read():
+                raise InputError(
+                    f"Going by its start, the file has more than {table.MOST_CELLS:,} cells, the "
+                    "limit. Use a sample of its rows."
+                )
+            # Two stray quotation marks would swallow the rows between them.
+            if records.spanning_line and not spanning_noted:
+                spanning_noted = True
+                self._notes.append(
+                    f"A quoted cell runs over several lines from line {records.spanning_line}."
+                )
+            if len(grid.lines):
+                last = grid
+                yield grid
+        if not self._predicting:
+            _refuse_totals(last)
+
+
+def _refuse_totals(last: Grid) -> None:
+    """A final row of totals would pass for data when its label is in a column of names."""
+    final_row = last.cells.tail(last.width)
+    for at in final_row.str.contains(_TOTALS_LABEL).arg_true():
+        if (last.columns([at]) == final_row[at]).sum() == 1:
+            raise InputError(
+                f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
+                "is not data. Remove that line."
+            )
