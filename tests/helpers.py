@@ -1,15 +1,20 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 
+from gradrace.tables.dataset import Roles, read_dataset
+from gradrace.tables.options import ReadOptions
 
-def command(*args, **environment):
+
+def command(*args, stdin=None, **environment):
     return subprocess.run(
         [sys.executable, "-m", "gradrace", *map(str, args)],
         capture_output=True,
         text=True,
+        input=stdin,
         env={**os.environ, **environment},
         timeout=120,
     )
@@ -31,3 +36,18 @@ def numpy_loop(rule, gradient, start, steps):
     for _ in range(steps):
         params, state = rule.step(params, gradient(params), state)
     return rule.reported(params, state)
+
+
+def read_table(path, target=None, drop=(), categorical=(), **options):
+    notes = []
+    dataset = read_dataset(
+        path, Roles(target, drop, None, categorical), ReadOptions(**options), notes
+    )
+    features, schema = dataset.encoded()
+    return SimpleNamespace(
+        features=features,
+        target=dataset.target,
+        columns=tuple(schema.features),
+        target_name=schema.target,
+        notes=tuple(notes),
+    )

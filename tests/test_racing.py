@@ -5,11 +5,11 @@ import pytest
 from helpers import regression_data, with_ones
 
 import gradrace
+from gradrace.api.sources import resolve
 from gradrace.problems.catalog import FORMULAS
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.notation.parser import parse
 from gradrace.problems.problem import Sampling
-from gradrace.problems.supervised import Examples, ModelOptions, linear_problem
 from gradrace.racing.advance import advance
 from gradrace.racing.budget import thinned
 from gradrace.racing.runs import Recipe, Runs
@@ -20,10 +20,8 @@ def problems():
     x, y = regression_data(5000, 5, np.float32)
     return {
         "formula": FormulaProblem(parse(FORMULAS["rosenbrock"].formula), [-1.2, 1], noise=0.1),
-        "squared": linear_problem(Examples.from_arrays(x, y), ModelOptions()),
-        "softmax": linear_problem(
-            Examples.from_arrays(x, x[:, :3].argmax(1)), ModelOptions(loss="softmax")
-        ),
+        "squared": resolve((x, y), {}, 0, []).divided()[0],
+        "softmax": resolve((x, x[:, :3].argmax(1)), {"loss": "softmax"}, 0, []).divided()[0],
     }
 
 

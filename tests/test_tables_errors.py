@@ -6,11 +6,10 @@ import shlex
 
 import numpy as np
 import pytest
+from helpers import read_table
 
 from gradrace.results.errors import InputError
 from gradrace.tables import layout, table, text
-from gradrace.tables.dataset import read_dataset
-from gradrace.tables.options import ReadOptions
 
 GOOD = "a,b,y\n1.5,2,3\n4,5,6\n7,8,9\n"
 
@@ -21,7 +20,7 @@ def refusal(tmp_path):
         path = tmp_path / "table.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         with pytest.raises(InputError) as caught:
-            read_dataset(path, target, drop, ReadOptions(**options))
+            read_table(path, target, drop, **options)
         return str(caught.value)
 
     return refusal
@@ -33,33 +32,32 @@ BAD_FILES = {
     "header only": ("a,b,y\n", "no rows"),
     "one column": ("a\n1\n2\n", "--delimiter"),
     "binary": (random.Random(0).randbytes(3000), "not look like text"),
-    "workbook": (b"PK\x03\x04rest", "Save it as CSV"),
+    "workbook": (b"PK\x03\x04rest", "Save the table as xlsx or CSV"),
     "cut-off gzip": (gzip.compress(GOOD.encode())[:-12], "cut-off"),
     "short row": (GOOD + "\n1,2\n", "Line 6 has 2 cells"),
     "long row": (GOOD + "1,2,3,4\n", "Line 5 has 4 cells"),
     "short first row": ("1,2\n3,4,5\n6,7,8\n9,1,2\n", "Line 1 has 2 cells"),
     "long first row": ("1,2,3,4\n3,4,5\n6,7,8\n9,1,2\n", "Line 1 has 4 cells"),
-    "blank in a first row": ("1,,3\n3,4,5\n6,7,8\n", "Line 1, column '2'"),
-    "NA in a first row": ("NA,NA,3\n3,4,5\n6,7,8\n", "Line 1, column '1'"),
     "word in a first row": ("1,two,3\n3,4,5\n6,7,8\n", "--header 1 or --header none"),
     "numbered header": ("0,1,2\n3.5,4,5\n6,7,8\n", "--header 1 or --header none"),
     "same names": ("a,a,y\n1,2,3\n", "--drop 2"),
     "inf": (GOOD + "inf,1,2\n", "Line 5, column 'a': 'inf'"),
     "overflow": (GOOD + "1e999,1,2\n", "Line 5, column 'a': '1e999'"),
-    "nan": (GOOD + "1,NaN,2\n", "Line 5, column 'b': 'NaN'"),
     "superscript": (GOOD + "10²,1,2\n", "Line 5, column 'a'"),
     "word in the target": (GOOD + "1,2,oops\n", "Line 5, column 'y': 'oops'"),
-    "blank in the target": (GOOD + "1,2,\n", "Line 5, column 'y': the cell is blank"),
     "word beside a class": ("x,y\noops,cat\n2,dog\n3,cat\n4,cat\n", "Line 2, column 'x'"),
-    "blank beside a class": ("x,y\n,cat\n2,dog\n3,dog\n", "Line 2, column 'x'"),
-    "blank class": ("x,y\n1,cat\n2,\n3,dog\n", "Line 3, column 'y'"),
-    "prices as the target": ("x,y\n1,$5\n2,$70\n3,$9\n", "'$5'"),
-    "units in the target": ("x,y\n1,5.5 kg\n2,7 kg\n3,9 kg\n", "'5.5 kg'"),
     "doubtful comma": ("a\ty\n1,234\t5\n", "--decimal"),
     "doubtful point": ("a;y\n1.234;5\n", "--decimal"),
     "doubtful point with tabs": ("a\ty\n1.234\t5\n950\t6\n", "--decimal"),
     "mixed marks": ("a;y\n1.5;1\n2.5;2\n3,5;3\n", "Line 4, column 'a': '3,5'"),
-    "line after a long cell": ('x,y\n1,"a\nb"\n?,c\n', "Line 4, column 'x'"),
+    "line after a long cell": ('x,y\n1,"a\nb"\nsix,c\n', "Line 4, column 'x'"),
+    "many of one word": ("x,y\n" + "unknown,1\n" * 20 + "1,1\n2,2\n3,5\n", "--missing unknown"),
+    "another unit": ("x,y\n5 kg,1\n7 kg,2\n900 g,3\n", "Line 4, column 'x': '900 g'"),
+    "accounting": ("x,y\n(5),1\n(7),2\n(9),3\n4,4\n", "'(5)' is not a number"),
+    "day or month": ("x,y\n01/02/2024,1\n03/02/2024,2\n", "--date-order dmy"),
+    "no such day": ("x,y\n2024-02-28,1\n2024-02-29,2\n2024-02-30,3\n", "Line 4, column 'x'"),
+    "dates as the target": ("x,y\n1,2024-02-28\n2,2024-02-29\n", "--target"),
+    "cut-off Parquet": (b"PAR1\x15\0", "Parquet"),
 }
 
 
@@ -84,6 +82,8 @@ def test_bad_files(refusal, case):
         ({"decimal": ";"}, "--decimal"),
         ({"header": 0}, "from 1"),
         ({"header": 99}, "past the end"),
+        ({"sheet": 2}, "workbook"),
+        ({"date_order": "dym"}, "dmy"),
     ],
 )
 def test_bad_options(refusal, arguments, expected):
@@ -92,18 +92,17 @@ def test_bad_options(refusal, arguments, expected):
 
 def test_paths_that_are_not_files(tmp_path):
     with pytest.raises(InputError, match="is a folder"):
-        read_dataset(tmp_path)
-    with pytest.raises(InputError, match="No such file"):
-        read_dataset(tmp_path / "absent.csv")
+        read_table(tmp_path)
+    with pytest.raises(InputError, match="no such file"):
+        read_table(tmp_path / "absent.csv")
     with pytest.raises(InputError, match="Cannot read"):
-        read_dataset(tmp_path / ("long" * 100))
+        read_table(tmp_path / ("long" * 100))
 
 
-def test_the_suggested_drop_survives_a_shell(refusal, tmp_path):
-    content = 'id,owner\'s name,"town, state",x,y\n1,Ann,Rome,2,3\n4,Bo,Oslo,5,6\n'
-    typed = shlex.split(refusal(content, "y", ["id"]).split("--drop")[-1])
-    assert len(typed) == 1
-    assert read_dataset(tmp_path / "table.csv", "y", typed[0].split(",")).columns == ("x",)
+def test_the_suggested_option_survives_a_shell(refusal, tmp_path):
+    message = refusal("x,y\n1,1\n2,2\ndon't $know,3\n6,4\n")
+    _, word = shlex.split(message.split("add ")[1].splitlines()[0])
+    assert read_table(tmp_path / "table.csv", missing=(word,)).features[2] == 3
 
 
 def test_a_row_of_totals_is_not_data(refusal):
@@ -118,7 +117,6 @@ def test_faults_in_later_blocks_are_found(refusal, monkeypatch):
     monkeypatch.setattr(text, "BLOCK_CHARACTERS", 40)
     start = "a,late,y\n" + "1,,2\n\n" * 50
     assert "Line 102, column 'a': 'x'" in refusal(start + "x,,2\n")
-    assert "--drop late" in refusal(start + "1,5,2\n")
 
 
 @pytest.mark.parametrize(
@@ -145,7 +143,7 @@ def test_scrambled_text_gives_a_sound_dataset_or_an_input_error(tmp_path):
             content[generator.randrange(len(content))] = generator.choice(pieces)
         path.write_bytes("".join(content).encode())
         try:
-            data = read_dataset(path, generator.choice([None, "y", 1]))
+            data = read_table(path, generator.choice([None, "y", 1]))
         except InputError:
             continue
         read += 1

@@ -6,12 +6,11 @@ import io
 
 import numpy as np
 import pytest
+from helpers import read_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradrace.tables import text
-from gradrace.tables.dataset import read_dataset
-from gradrace.tables.options import ReadOptions
 
 HEADER = "area,price,y\n"
 BODY = "12.5,1250000,-3\n80.25,980,4.5\n7,43500.5,6\n0.125,17,8\n"
@@ -25,7 +24,7 @@ def read(tmp_path):
     def read(content, target=None, drop=(), **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_dataset(path, target, drop, ReadOptions(**options))
+        return read_table(path, target, drop, **options)
 
     return read
 
@@ -171,5 +170,5 @@ def test_what_the_csv_module_writes_comes_back_exactly(tmp_path_factory, rows, d
     path.write_bytes(written.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text, "BLOCK_CHARACTERS", block)
-        data = read_dataset(path, "y", ["remark"], ReadOptions(decimal="."))
+        data = read_table(path, "y", ["remark"], decimal=".")
     assert numbers(data) == [[x, y] for _, x, y in rows]

@@ -66,7 +66,7 @@ def _warnings(trainer: Trainer, trained: Trained, own: Mapping[str, float]) -> l
         predicted = outcomes(model, rows, log_target=False)[1]
         if count := int((predicted < -1e-9 * problem.baseline**0.5).sum()):
             found.append(
-                f"The target is never negative, but the prediction is for {counted(count, 'rows')}. "
+                f"The target is never negative, but {counted(count, 'predictions')} came out so. "
                 f"{'--log-target' if least > 0 else '--loss poisson'} keeps predictions above 0."
             )
     return found

@@ -74,7 +74,8 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         )
         assert online.model and online.runs
         self.optimizer_, self.lr_ = online.runs.recipe.rule.name, float(online.runs.rates[0])
-        vars(self).setdefault("loss_curve_", []).append(online.loss)
+        self.loss_curve_ = getattr(self, "loss_curve_", [])
+        self.loss_curve_.append(online.loss)
         reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
         return self._adopt(online.model, online.loss, "undecided", reason)
 

@@ -46,8 +46,8 @@ class ColumnEncoding:
         if column.kind == "category":
             if len(column.levels) > MOST_LEVELS:
                 raise InputError(
-                    f"Column {quoted(column.name)} has {len(column.levels):,} categories; the limit "
-                    f"is {MOST_LEVELS:,}. Leave it out with --drop."
+                    f"Column {quoted(column.name)} has {len(column.levels):,} categories; "
+                    f"the limit is {MOST_LEVELS:,}. Leave it out with --drop."
                 )
             totals = np.bincount(np.where(filled, values, len(column.levels)).astype(int), weights)
             names, seen = [*column.levels, BLANK_LEVEL], np.flatnonzero(totals)
@@ -104,6 +104,7 @@ def encode(
     return features
 
 
+@np.errstate(all="ignore")
 def _mean(values: Floats, weights: Floats | None) -> float:
     """From the first value, so that a constant column gets exactly its constant."""
     return (

@@ -1,0 +1,165 @@
+"""`predict`, the model file, and both commands as a user runs them."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import command
+
+import gradrace
+
+# price = 2 size + 10 in Oslo + 1 a day
+ROWS = zip(range(12), ["Oslo", "北京", "北京"] * 4, [0, 5, 2, 9] * 3, strict=True)
+TRAINING = "id;size;town;zip;day;price\n" + "".join(
+    f"{n};{n},5;{town};{n % 2 + 1};{13 + day}/01/1970;{2 * n + 1 + 10 * (town == 'Oslo') + day}\n"
+    for n, town, day in ROWS
+)
+FIXTURE = Path(__file__).parent / "models" / "version1.model"
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="new.csv"):
+        (tmp_path / name).write_text(text, "utf-8")
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def model(write):
+    return gradrace.fit(write(TRAINING, "train.csv"), target="price", categorical="zip")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "size,town,zip,day\n3,Oslo,1,1970-01-14\n",
+        "DAY\textra\tZip\t Town \tsize\n14 Jan 1970\tx\t1.0\toslo\t3\n",
+        "New homes\n\nprice;size;town;zip;day\n;3,0;OSLO;1;14/01/1970\n",
+    ],
+)
+def test_one_row_by_name(model, write, text):
+    assert model.predict(write(text)) == pytest.approx([17])
+
+
+def test_doubtful_cells_are_read_as_in_training(model, write):
+    assert model.predict(write("size;town;zip;day\n1,250;北京;2;01/02/1970\n")) == pytest.approx(
+        [21.5]
+    )
+
+
+def test_blanks_and_unseen_categories_are_counted(model, write):
+    with pytest.warns(UserWarning) as said:
+        predicted = model.predict(
+            write("size,town,zip,day\n,Rome,1,1970-01-13\n0,Rome,1,1970-01-13\n")
+        )
+    assert predicted == pytest.approx([12 + 10 / 3, 10 / 3])
+    assert "1 blank" in str(said[0].message)
+    assert "unseen categories in 2 rows" in str(said[1].message)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sizes,town,zip,day\n3,Oslo,1,1970-01-14\n", "Missing column: 'size'. Did you mean sizes"),
+        ("size,town,zip,day\nbig,Oslo,1,1970-01-14\n", "Line 2, column 'size': 'big'"),
+        ("size,town,zip,day\nbig,Oslo,,\n3,Oslo,1,1970-01-14\n", "Line 2, column 'size': 'big'"),
+        ("3,Oslo,1,1970-01-14\n", "Missing columns"),
+    ],
+)
+def test_what_cannot_be_predicted(model, write, text, message):
+    with pytest.raises(gradrace.InputError, match=message):
+        model.predict(write(text))
+
+
+def test_one_column_and_no_header(write):
+    named = gradrace.fit(write("floor area,y\n1,2\n2,4\n4,8\n"))
+    assert named.predict(write("floor area\n5\n")) == pytest.approx([10])
+    by_place = gradrace.fit(write("2,1,a\n4,2,a\n9,4,b\n11,5,b\n"), target=1)
+    for text in ("3,b\n", "0,3,b\n", "?,3,b\n"):
+        assert by_place.predict(write(text)) == pytest.approx([7])
+
+
+def test_a_validation_file_is_read_like_training(write):
+    other = write("day,zip,town,size,price\n1970-01-13,1,OSLO,1,15\n1970-01-13,1,oslo,1,\n")
+    model = gradrace.fit(write(TRAINING, "train.csv"), target="price", validation=other)
+    assert model.validation_loss == pytest.approx(9)
+
+
+def test_saving_changes_no_bit(model, write, tmp_path):
+    model.save(tmp_path / "a.model")
+    loaded, rows = gradrace.load(tmp_path / "a.model"), write(TRAINING)
+    assert loaded.predict(rows).tobytes() == model.predict(rows).tobytes()
+    assert (loaded.to_dict(), str(loaded)) == (model.to_dict(), str(model))
+
+
+def test_a_version_1_file_opens(write):
+    model = gradrace.load(FIXTURE)
+    assert model.predict(write("size;town;zip;day\n1,250;Oslo;2;01/02/1970\n")) == pytest.approx(
+        [31.5]
+    )
+    assert (model.rows, model.verdict, model.coef["size"]) == (12, "minimum", pytest.approx(2))
+    assert "Regression of price" in str(model)
+
+
+def test_other_files_are_refused(tmp_path):
+    whole, arrays = FIXTURE.read_bytes(), {"w": np.zeros(2)}
+    for content, message in [
+        (b"", "cut off"),
+        (whole[:-3], "cut off"),
+        (whole[:100], "cut off"),
+        (whole[:-1] + bytes([whole[-1] ^ 1]), "damaged"),
+        (b"cos\nsystem\n(S'true'\ntR.", "not a gradrace model"),
+        (safetensors.numpy.save(arrays), "not a gradrace model"),
+        (whole.replace(b'"format_version":"1"', b'"format_version":"2"'), "newer"),
+    ]:
+        (tmp_path / "a.model").write_bytes(content)
+        with pytest.raises(gradrace.InputError, match=message):
+            gradrace.load(tmp_path / "a.model")
+
+
+def test_the_commands(tmp_path):
+    table = "note,x,y\n" + "".join(f"=cmd(),{x},{'=1+1' if x < 6 else '是'}\n" for x in range(12))
+    saved, reports = tmp_path / "a.model", [tmp_path / "fit.html", tmp_path / "fit.png"]
+    fitted = command(
+        "fit", "-", "-o", saved, "--json", *(f"--report={r}" for r in reports), stdin=table
+    )
+    assert (fitted.returncode, fitted.stderr) == (0, "")
+    assert json.loads(fitted.stdout)["coef"]["x"] > 0
+    assert "Confusion matrix" in reports[0].read_text("utf-8")
+    assert reports[1].stat().st_size > 10_000
+
+    predicted = command("predict", saved, "-", "--keep", "note,x", stdin="x,note\n-2,@a\n11,-b\n")
+    first, second = csv.DictReader(io.StringIO(predicted.stdout))
+    assert list(first) == ["note", "x", "prediction", "p_=1+1", "p_是"]
+    assert [*first.values()][:3] + [*second.values()][:3] == [
+        "'@a",
+        "-2",
+        "'=1+1",
+        "'-b",
+        "11",
+        "是",
+    ]
+    assert float(second["p_是"]) > 0.99
+    assert "unseen categories in 2 rows" in predicted.stderr
+
+
+def test_no_output_overwrites_an_input_and_divergence_writes_nothing(write, tmp_path):
+    table = write("x,y\n1,2\n2,5\n3,6\n")
+    (tmp_path / "link.csv").symlink_to(table)
+    for args in (
+        ("fit", table, "-o", tmp_path / "link.csv"),
+        ("predict", FIXTURE, table, "-o", table),
+        ("predict", tmp_path / "link.csv", "-", "-o", table),
+    ):
+        result = command(*args)
+        assert (result.returncode, "is an input" in result.stderr) == (2, True)
+    result = command("fit", table, "--optimizer", "gd", "--lr", 9, "-o", tmp_path / "a.model")
+    assert (result.returncode, "diverged" in result.stderr) == (3, True)
+    assert not (tmp_path / "a.model").exists()
+    assert table.read_text() == "x,y\n1,2\n2,5\n3,6\n"
