@@ -58,9 +58,8 @@ def logistic(x, labels):
         best = getattr(peer, "best_estimator_", peer)
         loss = log_loss(labels, best.predict_proba(StandardScaler().fit_transform(x)))
         goal = f" ({against(seconds / ours, 10)})" if best is not peer else ""
-        print(
-            f", objective {loss + L2 / 2 * (best.coef_**2).sum():.8f}; ratio {seconds / ours:.2f}{goal}"
-        )
+        loss += L2 / 2 * (best.coef_**2).sum()
+        print(f", objective {loss:.8f}; ratio {seconds / ours:.2f}{goal}")
 
 
 def squared(x, y):

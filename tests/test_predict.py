@@ -163,3 +163,38 @@ def test_no_output_overwrites_an_input_and_divergence_writes_nothing(write, tmp_
     assert (result.returncode, "diverged" in result.stderr) == (3, True)
     assert not (tmp_path / "a.model").exists()
     assert table.read_text() == "x,y\n1,2\n2,5\n3,6\n"
+
+
+def test_predict_passes_over_no_row_but_the_units_from_training(write):
+    model = gradrace.fit(table := write("a,b,y\nm,kg,s\n1,2,3\n2,1,3\n4,4,8\n0,1,1\n", "train.csv"))
+    assert model.predict(table) == pytest.approx([3, 3, 8, 1])
+    with pytest.warns(UserWarning, match="2 blanks"):
+        assert len(model.predict(write("a,b\n-,-\n1,2\n"))) == 2
+    with pytest.raises(gradrace.InputError, match="Line 2"):
+        model.predict(write("id,a,b\nx1,unknown,unknown\nx2,1,2\nx3,3,4\n"))
+
+
+def test_words_alone_without_a_header(write):
+    model = gradrace.fit(write("red,s,yes\nblue,m,no\nred,m,yes\nblue,s,no\n" * 2))
+    assert (model.rows, model.predict(write("blue,s\nred,m\n")).tolist()) == (8, ["no", "yes"])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "towns"), [("gbk", ["上海", "北京"]), ("cp1252", ["Köln", "Nîmes"])]
+)
+def test_a_tiny_file_in_the_encoding_of_training(tmp_path, encoding, towns):
+    (path := tmp_path / "table.csv").write_text(
+        "town,y\n" + "{},1\n{},5\n".format(*towns) * 9, encoding
+    )
+    model = gradrace.fit(path, encoding=encoding, task="regression")
+    path.write_text(f"town\n{towns[0]}\n", encoding)
+    assert model.predict(path) == pytest.approx([1])
+
+
+def test_what_reads_otherwise_than_in_training(model, write):
+    with pytest.raises(gradrace.InputError, match="--date-order"):
+        model.predict(write("size,town,zip,day\n1,Oslo,1,01/02/1970\n1,Oslo,1,01/25/1970\n"))
+    shares = gradrace.fit(write("a;y\n10,5%;21\n20%;40\n40%;80\n"))
+    assert shares.predict(write("a\n12,5%\n30%\n")) == pytest.approx([25, 60])
+    with pytest.raises(gradrace.InputError, match="no % sign"):
+        shares.predict(write("a\n10\n"))

@@ -102,7 +102,7 @@ def test_the_order_of_a_date_can_be_given(column):
         ("name", ["Ann", "Bo", "Cy", "Di"], False),
         ("shop_id", [1, 2, 1, 2], True),
         ("year", [2001, 2002, 2003, 2004], True),
-        ("paid", [5, 20, 31, 44], True),
+        ("paid", [1, 2, 3, 4], True),
     ],
 )
 def test_identifiers(column, name, cells, kept):
@@ -172,3 +172,14 @@ def test_a_sheet_can_be_named(tmp_path):
     for sheet, message in ((1, "empty"), ("dat", "Did you mean data")):
         with pytest.raises(ValueError, match=message):
             read_table(tmp_path / "book.xlsx", sheet=sheet)
+
+
+def test_numbered_names_are_categories(column):
+    assert list(column(["1班", "2班", "3班"] * 2)[0]) == ["x=1班", "x=2班", "x=3班"]
+
+
+def test_a_frames_own_types():
+    zips, waits = pd.Categorical(["02134", "10001"] * 2), pd.to_timedelta([1, 2, 3, 9], "s")
+    table = read_table(pd.DataFrame({0: zips, 1: waits, 2: [1.5, 2, 3, 4], 3: 1}), 2)
+    assert (table.columns, table.target_name) == (("0=2134", "0=10001", "1", "3"), "2")
+    assert table.features[:, 2].tolist() == [1, 2, 3, 9]

@@ -68,6 +68,8 @@ class Data:
         dataset = read_dataset(
             source, roles(file, options.weight, classes), read_options(file), notes
         )
+        if dataset.declares_classes and not (options.task or options.loss):
+            options = replace(options, task="classification")
         return cls(None, dataset, file, options, seed, notes)
 
     @cached_property

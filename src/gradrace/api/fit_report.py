@@ -23,7 +23,7 @@ def save_reports(
     model: Model, trainer: Trainer, trained: Trained, request: Request, reports: Reports
 ) -> None:
     summary, chart = model.to_dict(), _chart(trainer, trained)
-    title = reports.look.title or fit_summary.opening(summary).removesuffix(".")
+    title = reports.look.title or f"{summary['task'].capitalize()} of {summary['target']}"
     for path in reports.files:
         if path.suffix.lower() != ".html":
             save_figure([chart], title, "epochs", path)

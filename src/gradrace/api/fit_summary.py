@@ -13,6 +13,7 @@ from gradrace.models.scoring import outcomes, score
 from gradrace.results.wording import counted, number
 
 _PERFECT_R2 = 0.9999
+_NEARLY = 0.97
 _MOST_COEFFICIENTS = 40
 
 
@@ -43,18 +44,22 @@ def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str,
         "verdict": trained.verdict.name,
         "reason": trained.verdict.reason,
         "score": scores,
-        "notes": [*notes, *_warnings(trainer, trained, own)],
+        "notes": [*notes, *_warnings(trainer, trained, own, scores)],
     }
     checked: dict[str, Any] = strict(summary)
     return checked
 
 
-def _warnings(trainer: Trainer, trained: Trained, own: Mapping[str, float]) -> list[str]:
+def _warnings(
+    trainer: Trainer, trained: Trained, own: Mapping[str, float], held: Mapping[str, Any]
+) -> list[str]:
     problem, model, found = trainer.whole, trained.model, []
     names, rows = problem.labels["columns"], problem.training
     if own.get("r2", 0) > _PERFECT_R2 or own.get("accuracy") == 1:
         if problem.rows <= np.count_nonzero(model.slopes.any(axis=0)) + 1:
             cause = "There are so few rows for the features that any target would fit."
+        elif held.get("r2", held.get("accuracy")) < _NEARLY:
+            cause = "Held-out rows do worse, so it has learnt noise; a larger --l2 may help."
         else:
             factors = problem.standard_objective.rows.scaling.factors
             sizes = np.abs(model.slopes).max(axis=0) / np.where(factors > 0, factors, np.inf)

@@ -106,7 +106,9 @@ def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
                 break
         else:
             break
-        if left <= _FINAL * scale or (left <= _CHECKED * scale and steps > _PATIENCE):
+        if left <= _FINAL * scale or (
+            left <= _CHECKED * scale and (steps > _PATIENCE or solver.costly)
+        ):
             break
     return Optimum(
         value / unit, not separable and left <= _CHECKED * scale, separable, weights, steps
@@ -130,6 +132,8 @@ class _Solver:
         size, rows = objective.outputs * len(basis.penalties), objective.rows.count
         small = size <= MOST_MATRIX_SIZE and rows * size**2 <= _MOST_HESSIAN_WORK
         self.dense = basis.directions is not None and small
+        # Set once it takes conjugate gradients, for which the last digits are not worth a step.
+        self.costly = False
         self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / (rows * size) + 100))
 
     def move(self, weights: Array, gradient: Array, left: float) -> tuple[Array, bool]:
@@ -150,6 +154,7 @@ class _Solver:
                 self._hessian += np.diag(1e-12 * self._hessian.diagonal() + 1e-18)
             move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
             return basis.out_of(move), True
+        self.costly = True
         product, bend = objective.hessian_product(weights)
         share = 1.0 if basis.directions is None else 1 - basis.penalties
         move, solved = self._conjugate_gradients(

@@ -23,7 +23,7 @@ class Columns:
 
     def position(self, column: str | int, option: str) -> int:
         typed = tidy_name(str(column))
-        matches = self.named(typed) if isinstance(column, str) else []
+        matches = self.named(typed)
         if len(matches) == 1:
             return matches[0]
         if matches:

@@ -44,6 +44,8 @@ class Dataset:
     schema: Schema
     # The features themselves, where they need no encoding.
     plain: Floats | None
+    # The target was named in --categorical, or has such a type.
+    declares_classes: bool
 
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Floats, Schema]:
         """The features of all rows, by encodings learnt from the given ones."""
@@ -64,6 +66,7 @@ def read_dataset(source: Any, roles: Roles, options: ReadOptions, notes: list[st
             for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
         )
         forced = {columns.position(column, "--categorical") for column in roles.categorical}
+        forced.update(table.categorical)
         if target in dropped:
             raise InputError(
                 f"--drop leaves out the target, {quoted(str(roles.target))}. Take it off."
@@ -105,6 +108,7 @@ def read_dataset(source: Any, roles: Roles, options: ReadOptions, notes: list[st
             else find_kind(by_position[at], options.date_order)
             for at in kept
         ]
+    _refuse_sum(by_position[target], [field for field in fields if field.kind == "number"])
     usable = usable_rows(answers, weights, notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
@@ -120,6 +124,8 @@ def read_dataset(source: Any, roles: Roles, options: ReadOptions, notes: list[st
         width=None if table.header else table.width,
         missing=list(options.missing),
         decimal=table.numbers.decimal,
+        encoding=table.encoding,
+        captions=list(table.captions),
     )
     return Dataset(
         fields,
@@ -127,6 +133,7 @@ def read_dataset(source: Any, roles: Roles, options: ReadOptions, notes: list[st
         None if weights is None else weights[usable],
         schema,
         plain if as_read and not np.isnan(plain).any() else None,
+        target in forced,
     )
 
 
@@ -147,6 +154,22 @@ def _no_features(columns: int) -> InputError:
             "If there are more, set --delimiter."
         )
     return InputError("No column is left as a feature. Leave out fewer with --drop.")
+
+
+def _refuse_sum(target: RawColumn, numbers: list[Field]) -> None:
+    """A last row without a label, in which each number is blank or the sum of those above."""
+
+    def is_sum(values: Floats) -> bool:
+        return bool(np.isclose(values[-1], np.nansum(values[:-1]), rtol=1e-6, atol=0))
+
+    with np.errstate(all="ignore"):
+        if np.count_nonzero(np.nan_to_num(target.numbers[-100:])) < 5 or not is_sum(target.numbers):
+            return
+        if all(np.isnan(field.values[-1]) or is_sum(field.values) for field in numbers):
+            raise InputError(
+                f"{target.unit} {target.lines[-1]} sums up the rows above it and is not data. "
+                "Remove that line."
+            )
 
 
 def _refuse_duplicates(columns: Columns, used: list[int]) -> None:

@@ -34,6 +34,7 @@ _DATE = re.compile(
     r"(?:[-/., 月]+(\d+)日?\.?|月)?"
 )
 _SAMPLE = 200
+_LONGEST_SHORT_YEARS = 85 * 365
 
 
 class Dates(NamedTuple):
@@ -57,6 +58,12 @@ def read_dates(column: RawColumn, asked: str | None, likely: str | None = None) 
     order = _order(column, days, readings, asked, likely)
     numbers = {day: own.get("", own.get(order or "", np.nan)) for day, own in readings.items()}
     whole = days.replace_strict(numbers | {"": 0.0}, return_dtype=pl.Float64).to_numpy()
+    short_years = days.str.contains(r"^\D*\d{1,2}\D+(\d{1,2}\D+)?\d\d$").all()
+    if short_years and np.fmax.reduce(whole) - np.fmin.reduce(whole) > _LONGEST_SHORT_YEARS:
+        raise InputError(
+            f"Column {quoted(column.name)} has two-digit years on both sides of 69, so their "
+            "centuries are in doubt. Write the years in full."
+        )
     timed = np.where(clocks < 0, np.where((days == "").to_numpy(), np.nan, 0.0), clocks)
     return Dates(whole * DAY + timed, order)
 
@@ -132,12 +139,15 @@ def _order(
     best = [order for order, count in fits.items() if count == max(fits.values())]
     if likely in best:
         return likely
+    if likely:
+        # Against the order in training, dates that read either way are in doubt again.
+        best.append(likely)
     # Dots go with the day first. A two-digit year comes first only where nothing else fits.
-    if "dmy" in best and all("." in day for day in doubtful):
+    if not likely and "dmy" in best and all("." in day for day in doubtful):
         return "dmy"
     best = [order for order in best if order != "ymd"] or best
     for day, own in doubtful.items():
-        if len(best) > 1 and own.get("dmy") != own.get("mdy"):
+        if len({own[order] for order in best if order in own}) > 1:
             at = int((days == day).arg_true()[0])
             raise InputError(
                 f"{column.place(int(column.word_rows[at]))}: {quoted(column.words[at])} could have "

@@ -11,7 +11,7 @@ from gradrace.tables.options import SPACES
 from gradrace.tables.text import Block
 
 # In a tie the earlier wins: commas and spaces also occur inside cells.
-_CANDIDATES = ("\t", ";", "|", ",", SPACES)
+_CANDIDATES = ("\t", ";", "|", ",", SPACES, "，")
 _SAMPLE_LINES = 100
 
 
@@ -20,8 +20,8 @@ def find_delimiter(head: Block, expected: Collection[str] = ()) -> str:
     lines = head.text.lstrip("\n").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     sample = Block("\n".join(lines) + "\n", 1)
     if expected:
-        found = {mark: _names_found(sample, mark, expected) for mark in (",", *_CANDIDATES)}
-        if len(set(found.values())) > 1:
+        found = {mark: _names_found(sample, mark, expected) for mark in _CANDIDATES}
+        if any(found.values()):
             return max(found, key=found.__getitem__)
     scores = {mark: _score(sample, mark) for mark in _CANDIDATES if mark in sample.text}
     return max((mark for mark in scores if scores[mark]), key=scores.__getitem__, default=",")

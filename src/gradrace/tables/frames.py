@@ -42,6 +42,8 @@ def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
     columns = []
     for column in frame.iter_columns():
         blank = column.is_null().to_numpy()
+        if column.dtype == narwhals.Duration:
+            column = column.dt.total_microseconds() / 1e6
         if column.dtype.is_numeric():
             values = np.full(len(blank), np.nan)
             values[~blank] = column.drop_nulls().to_numpy()
@@ -49,7 +51,10 @@ def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
         else:
             cells = zip(column.to_list(), blank, strict=True)
             texts = ["" if gap else str(cell) for cell, gap in cells]
-            columns.append(pl.Series(str(column.name), texts, pl.String))
+            declared = column.dtype in (narwhals.Categorical, narwhals.Enum)
+            columns.append(
+                pl.Series(str(column.name), texts, pl.Categorical if declared else pl.String)
+            )
     return FrameTable(pl.DataFrame(columns), options, notes)
 
 
@@ -62,6 +67,8 @@ class FrameTable(Table):
         if frame.is_empty():
             raise InputError("The table has no rows of data.")
         self._frame, self.header, self.width = frame, frame.columns, frame.width
+        kinds = enumerate(frame.dtypes)
+        self.categorical = [at for at, kind in kinds if kind in (pl.Categorical, pl.Enum)]
         self.numbers = NumberReader(options.decimal_mark(), ",", notes)
 
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:

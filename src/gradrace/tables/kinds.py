@@ -24,6 +24,9 @@ _WITH_SIGN = (
     r"(?P<after>[^\d\s+.,)-][^\d]{0,9})?$"
 )
 _SPOILT = r"^[-+(<>~]?[$€£¥]? ?-?\d+[.,]\d+[^\d]{0,8}$|^\([$€£¥]?[\d.,]+\)$|^[$€£¥]"
+_UNITS = (
+    "% kg g mg lb lbs km m cm mm m2 m² l ml h min s ms 元 万 万元 岁 米 公里 公斤 克 平米 平方米 ㎡"
+)
 _MOST_STRAY_WORDS = 10
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key)$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
@@ -69,6 +72,13 @@ def find_kind(column: RawColumn, date_order: str | None, cure: str | None = None
 
 def as_numbers(column: RawColumn, unit: str | None = None) -> Field:
     column, values = column.without(BLANK_IN_NUMBERS), column.numbers
+    # A workbook or a frame holds 5% as the number 0.05.
+    largest_bare = 0 if len(column.words) else 1 if column.unit == "Line" else np.inf
+    if unit == "%" and (bare := np.abs(values) > largest_bare).any():
+        row = int(bare.argmax())
+        raise InputError(
+            f"{column.place(row)} holds percentages, but {values[row]:g} has no % sign."
+        )
     if len(column.words):
         units, digits = _units_and_digits(column.words)
         unread = (units != unit).to_numpy() if unit else np.ones(len(units), bool)
@@ -134,7 +144,9 @@ def is_identifier(field: Field) -> bool:
     distinct = len(np.unique(values))
     if field.kind == "category":
         return distinct == len(values) > 2 or distinct > max(len(values) / 2, 20)
-    counts_rows = len(values) > 2 and np.ptp(values) == len(values) - 1
+    counts_rows = (
+        len(field.name) > len("rapid") and len(values) > 2 and (np.diff(values) == 1).all()
+    )
     return distinct == len(values) and not (values % 1).any() and bool(named or counts_rows)
 
 
@@ -160,10 +172,15 @@ def _common_unit(column: RawColumn, numbers: int) -> str | None:
     """The currency, per cent sign or unit that most cells carry."""
     if len(column.words) <= numbers:
         return None
-    units = _units_and_digits(column.words.head(2000))[0]
-    unit = units.mode().sort()[0]
-    mixed = unit == "%" and np.nan_to_num(column.numbers).any()
-    return unit if unit and 2 * (units == unit).sum() > len(units) and not mixed else None
+    sample = column.words.head(2000)
+    units = _units_and_digits(sample)[0]
+    if 5 * (units != "").sum() < 4 * len(units):
+        return None
+    unit, distinct = units.filter(units != "").mode().sort()[0], sample.n_unique()
+    # A few whole numbers with a suffix, such as 1A or 2班, are the names of categories.
+    measured = unit in _UNITS.split() or unit[0] in "$€£¥￥" or sample.str.contains(r"\d\.\d").any()
+    many = distinct > 2 * _MOST_STRAY_WORDS and units.n_unique() <= 2
+    return unit if measured or many else None
 
 
 def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:

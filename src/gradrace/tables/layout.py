@@ -13,7 +13,7 @@ from gradrace.results.wording import counted
 from gradrace.tables.cells import Records
 from gradrace.tables.names import name_key
 from gradrace.tables.numbers import MISSING_WORDS, look_numeric
-from gradrace.tables.options import SPACES
+from gradrace.tables.options import SPACES, Hints
 from gradrace.tables.wording import quoted
 
 MOST_COLUMNS = 100_000
@@ -26,6 +26,8 @@ class Layout:
     header: list[str] | None
     width: int
     first_data_line: int
+    # The cells of rows that were passed over though they stood where data could.
+    captions: list[str]
 
 
 @dataclass(frozen=True)
@@ -49,28 +51,33 @@ def find_layout(
     records: Records,
     delimiter: str,
     header_line: int | Literal["none"] | None,
-    target_name: str | None,
-    expected: Collection[str],
+    hints: Hints,
     notes: list[str],
 ) -> Layout:
-    """`expected` holds the keys of column names that the file is known to have."""
     if isinstance(header_line, int) and header_line not in records.lines[:1]:
         raise InputError(f"--header {header_line} names a line that is empty or past the end.")
     if not len(records):
         raise InputError("The file is empty.")
     sample = _Sample(records, delimiter)
+    if header_line is None and hints.headerless and hints.captions is not None:
+        header_line = "none"
     if header_line is None:
-        header = sample.naming_most(expected) or sample.find_header(target_name)
+        header = sample.naming_most(hints.names) or sample.find_header(hints.target)
     else:
         header = None if header_line == "none" else sample.rows[0]
 
     below = [row for row in sample.rows if header is None or row.line > header.line]
     if not below:
         raise InputError("The file has a header but no rows of data.")
-    first = next((row for row in below if not sample.is_caption(row)), below[0])
-    if header and expected and not _is_units(below[0]):
-        # Passing over a row would shift every prediction after it.
-        first = below[0]
+
+    def passed_over(row: _Row) -> bool:
+        if hints.captions is None:
+            return sample.is_caption(row)
+        # Passing over a row of data would shift every prediction after it.
+        return set(filter(None, row.cells)) <= hints.captions
+
+    first = next((row for row in below if not passed_over(row)), below[0])
+    captions = [cell for row in below if row.line < first.line for cell in row.cells if cell]
     skipped = [row for row in sample.rows if row.line < first.line and row is not header]
     if skipped:
         notes.append(_skipped_note(skipped))
@@ -79,13 +86,9 @@ def find_layout(
     if header is None:
         if header_line is None:
             notes.append("Found no header, so columns are numbered from 1.")
-        return Layout(None, min(used_length, sample.length), first.line)
+        return Layout(None, min(used_length, sample.length), first.line, captions)
     width = min(len(header.cells), max(header.used_length, used_length))
-    return Layout(header.cells[:width], width, first.line)
-
-
-def _is_units(row: _Row) -> bool:
-    return row.filled > 1 and not row.numbers
+    return Layout(header.cells[:width], width, first.line, captions)
 
 
 def _skipped_note(skipped: list[_Row]) -> str:
@@ -141,7 +144,9 @@ class _Sample:
         wide = [row for row in above if 2 * row.filled > self._filled]
         fitting = [row for row in wide if len(row.cells) >= self._used_length] or wide
         if not self._numeric:
-            return max(self.rows, key=lambda row: row.filled)
+            fullest = max(self.rows, key=lambda row: row.filled)
+            is_data = all(self._recurs(fullest, at) for at in fullest.words)
+            return None if is_data else fullest
         if not fitting:
             first = self.rows[data_at or 0]
             if _counts_up(first) and len(first.numbers) >= 3:

@@ -43,7 +43,9 @@ def open_table(
             elif start == _PARQUET:
                 yield parquet_table(path, options, notes)
             else:
-                reader = stack.enter_context(open_text(path, options.encoding, notes))
+                reader = stack.enter_context(
+                    open_text(path, options.encoding, hints.encoding, notes)
+                )
                 yield delimited_table(reader, options, hints, notes)
     except FileNotFoundError:
         raise InputError(f"no such file: {source}") from None

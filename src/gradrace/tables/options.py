@@ -71,5 +71,7 @@ class Hints:
     names: frozenset[str] = frozenset()
     # For numbers that could be read either way.
     decimal: str | None = None
-    # Each row gets an answer, so none may be passed over as a caption or a total.
-    every_row: bool = False
+    encoding: str | None = None
+    # Set where each row gets an answer: only rows made of these cells may be passed over.
+    captions: frozenset[str] | None = None
+    headerless: bool = False

@@ -41,6 +41,8 @@ class Schema:
     width: int | None = None
     missing: list[str] = field(default_factory=list)
     decimal: str | None = None
+    encoding: str | None = None
+    captions: list[str] = field(default_factory=list)
 
     @property
     def features(self) -> list[str]:
@@ -73,7 +75,10 @@ class Schema:
         """Given `classes`, the target and weights are read too, and rows without them dropped."""
         names = [column.name for column in self.columns]
         keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
-        hints = Hints(names=keys, decimal=self.decimal, every_row=classes is None)
+        captions = frozenset(self.captions) if classes is None else None
+        hints = Hints(
+            None, keys, self.decimal, self.encoding, captions, headerless=bool(self.width)
+        )
         with open_table(source, options, hints, notes) as table:
             columns = Columns(table)
             extra = [] if classes is None else [self.target, *filter(None, [self.weight])]

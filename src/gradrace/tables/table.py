@@ -1,7 +1,7 @@
 """What every kind of file is turned into: column names, and blocks of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,6 +34,10 @@ class Table(ABC):
     numbers: NumberReader
     # What a message calls the number of a row.
     unit = "Line"
+    encoding: str | None = None
+    captions: Sequence[str] = ()
+    # The positions of columns whose own type says that they hold categories.
+    categorical: Collection[int] = ()
 
     @abstractmethod
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:

@@ -17,9 +17,6 @@ BLOCK_CHARACTERS = 2_000_000
 MOST_LINE_CHARACTERS = 4_000_000
 MOST_CHARACTERS = 50_000_000_000
 _ENCODING_SAMPLE_BYTES = 1_000_000
-# A table of numbers has few letters to judge by. Offered every encoding, the library takes short
-# Chinese headers for Korean.
-_LIKELY_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "gb18030", "cp1252"]
 
 _OTHER_FORMATS = {
     b"\x93NUMPY": "a NumPy array file",
@@ -39,8 +36,8 @@ class Block:
 class TextReader:
     """Hands out a text in order, counting its lines."""
 
-    def __init__(self, stream: io.TextIOBase, file: io.BufferedReader) -> None:
-        self._stream = stream
+    def __init__(self, stream: io.TextIOWrapper, file: io.BufferedReader) -> None:
+        self._stream, self.encoding = stream, stream.encoding
         self._file = file
         self._next_line = 1
         self._characters = 0
@@ -91,7 +88,9 @@ class TextReader:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[TextReader]:
+def open_text(
+    path: Path, encoding: str | None, likely: str | None, notes: list[str]
+) -> Iterator[TextReader]:
     """Open plain or gzipped text. Failures while it is read become InputError too."""
     guess = None
     try:
@@ -103,7 +102,7 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
                 if sample.startswith(signature):
                     raise InputError(f"{path} is {kind}, not delimited text. Save it as CSV.")
             if encoding is None:
-                encoding = _guess_encoding(path, sample)
+                encoding = _guess_encoding(path, sample, likely)
                 if encoding != "utf-8":
                     guess = f"Guessed the encoding {encoding}; if names look wrong, set --encoding."
                     notes.append(guess)
@@ -122,12 +121,16 @@ def open_text(path: Path, encoding: str | None, notes: list[str]) -> Iterator[Te
         ) from None
 
 
-def _guess_encoding(path: Path, sample: bytes) -> str:
+def _guess_encoding(path: Path, sample: bytes, likely: str | None) -> str:
     line_end = max(sample.rfind(b"\n"), sample.rfind(b"\r"))
     if len(sample) == _ENCODING_SAMPLE_BYTES and line_end > 0:
         # An even cut at a line end splits no character, in UTF-16 either.
         sample = sample[: line_end + line_end % 2]
-    match = charset_normalizer.from_bytes(sample, cp_isolation=_LIKELY_ENCODINGS).best()
+    others = [likely] if likely and not likely.lower().startswith("utf") else ["gb18030", "cp1252"]
+    candidates = ["utf_8", "utf_16", *(["utf_16_le", "utf_16_be"] if b"\0" in sample else others)]
+    # A table of numbers has few letters to judge by. Offered every encoding, the library takes
+    # short Chinese headers for Korean.
+    match = charset_normalizer.from_bytes(sample, cp_isolation=["ascii", *candidates]).best()
     if match is None:
         raise InputError(
             f"{path} does not look like text. Save it as CSV, or name its --encoding if it is text."

@@ -18,7 +18,10 @@ from gradrace.tables.wording import quoted
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
-_TOTALS_LABEL = r"(?i)^((grand )?totals?|sum|summe|gesamt|average|mean|合计|总计):?$"
+_TOTALS_LABEL = (
+    r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
+    r"|[合总小共] ?计|总和|汇总|平均[值数]?|均值)[:：]?$"
+)
 
 
 def delimited_table(
@@ -30,7 +33,9 @@ def delimited_table(
     delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
     blocks = chain([head], iter(reader.read_block, None))
     records = (split_records(block, delimiter) for block in blocks)
-    return TextTable(records, reader.share_read, delimiter, options, hints, notes)
+    found = TextTable(records, reader.share_read, delimiter, options, hints, notes)
+    found.encoding = reader.encoding
+    return found
 
 
 class TextTable(Table):
@@ -44,17 +49,16 @@ class TextTable(Table):
         notes: list[str],
     ) -> None:
         head = next(records)
-        layout = find_layout(
-            head, delimiter, options.header_line(), hints.target, hints.names, notes
-        )
+        layout = find_layout(head, delimiter, options.header_line(), hints, notes)
         self.header, self.width, self._first_line = (
             layout.header,
             layout.width,
             layout.first_data_line,
         )
+        self.captions = layout.captions
         self.numbers = NumberReader(options.decimal_mark(), delimiter, notes, hints.decimal)
         self._records, self._share_read, self._notes = chain([head], records), share_read, notes
-        self._predicting = hints.every_row
+        self._predicting = hints.captions is not None
 
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
         for grid in self._grids():
