@@ -21,7 +21,7 @@ from gradrace.racing.ranking import Judge
 from gradrace.results.errors import FitError
 from gradrace.results.wording import number
 
-_MOST_EPOCHS = 30
+_MOST_EPOCHS, _MOST_ROWS_SEEN = 30, 10**6
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class Trainer:
     def _finished(self) -> Trained:
         whole, divided, judge = self.whole, self.divided, self._judge(self.divided)
         if self.options["steps"] is None and self.options["epochs"] is None:
-            judge = replace(judge, budget=Budget(min(judge.budget.amount, _MOST_EPOCHS), "epochs"))
+            epochs = min(judge.budget.amount, _MOST_EPOCHS, _MOST_ROWS_SEEN // divided.rows + 1)
+            judge = replace(judge, budget=Budget(epochs, "epochs"))
         if not (run := halve(judge, self._entrants(divided, None), self.seed, self.progress)):
             raise FitError(
                 "every run diverged, so there is no model. Leave out --lr to have one found."

@@ -139,8 +139,9 @@ class DenseRows:
         """Some of the rows in use and their targets, in float64, with a last column of ones."""
         rows, scaling = picked if self.subset is None else self.subset[picked], self.scaling
         raw = self.features[rows]
-        scaled = np.ones((len(raw), self.columns + 1))
-        np.subtract(raw, scaling.centres, out=scaled[:, :-1])
+        scaled = np.empty((len(raw), self.columns + 1))
+        scaled[:, :-1], scaled[:, -1] = raw, 1.0
+        scaled -= np.append(scaling.centres, 0.0)
         scaled *= np.append(scaling.factors, 1.0)
         targets = self.targets[rows].astype(np.float64) - scaling.target_centre
         return scaled, targets * scaling.target_factor
