@@ -1,5 +1,6 @@
 """Tables whose cells are text, among titles and empty rows: delimited files and worksheets."""
 
+import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 
@@ -18,6 +19,7 @@ from gradrace.tables.wording import quoted
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
+_LIBSVM = re.compile(r"(?:[-+.\d]++(?: ++\d++:[-+.\deE]++)++ *+\n){2}")
 _TOTALS_LABEL = (
     r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
     r"|[合总小共] ?计|总和|汇总|平均[值数]?|均值)[:：]?$"
@@ -30,6 +32,11 @@ def delimited_table(
     if isinstance(header_line := options.header_line(), int):
         reader.skip_to(header_line)
     head = reader.read_block(_HEAD_EXTRA_LINES) or Block("\n", 1)
+    if options.delimiter is None and _LIBSVM.match(head.text):
+        raise InputError(
+            "The file is in LIBSVM form, which is not read. Save it as CSV or, if it is a table "
+            "after all, set --delimiter."
+        )
     delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
     blocks = chain([head], iter(reader.read_block, None))
     records = (split_records(block, delimiter) for block in blocks)
