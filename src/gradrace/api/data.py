@@ -14,6 +14,7 @@ from gradrace.api.options import DataOptions, FileOptions
 from gradrace.api.weights import checked_weights, with_class_weights
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.models.linear import LinearModel
+from gradrace.models.scoring import outcomes
 from gradrace.problems.arrays import as_features, as_targets
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
@@ -121,8 +122,8 @@ class Data:
             task = replace(task, loss=replace(task.loss, delta=_usual_delta(plain)))
         return linear_problem(examples, task, held)
 
-    def divided(self, default_share: float = 0.0) -> tuple[LinearProblem, Examples, Schema | None]:
-        """The problem with the rows that the user asked to hold out, and the examples behind it."""
+    def divided(self, default_share: float = 0.0) -> tuple[LinearProblem, Schema | None]:
+        """The problem with the rows that the user asked to hold out."""
         given = self.options.validation
         if (
             isinstance(given, tuple | list | os.PathLike)
@@ -131,7 +132,7 @@ class Data:
         ):
             examples, schema = self.examples()
             other = self.as_trained(self._validation_examples(given, examples, schema))
-            return self.problem(examples, other), examples, schema
+            return self.problem(examples, other), schema
         share = default_share if given is None else to_number("--validation", given)
         Range(0, 1, high_allowed=False).check("--validation", share)
         held = (
@@ -142,7 +143,17 @@ class Data:
                 raise InputError(f"--validation {share:g} holds out none of the {self.rows} rows.")
             held = None
         examples, schema = self.examples(None if held is None else ~held)
-        return self.problem(examples, held), examples, schema
+        return self.problem(examples, held), schema
+
+    def divided_and_whole(
+        self, default_share: float = 0.0
+    ) -> tuple[LinearProblem, LinearProblem, Schema | None]:
+        """Also the problem on all rows, with its schema. With none held out, the two are one."""
+        divided, schema = self.divided(default_share)
+        if divided.rows == self.rows:
+            return divided, divided, schema
+        examples, schema = self.examples()
+        return divided, self.problem(examples), schema
 
     def as_trained(self, examples: Examples) -> Examples:
         """With class weights in the row weights, and the target's logarithm if that is asked."""
@@ -189,8 +200,8 @@ class Data:
 def _usual_delta(plain: LinearProblem) -> float:
     """From the spread of the least-squares residuals, so that it does not depend on the units."""
     rows, model = plain.training, LinearModel.of(plain, find_optimum(plain).weights, standard=True)
-    errors = model.scores(rows.features)[:, 0] - rows.targets
-    errors, weights = errors if rows.subset is None else errors[rows.subset], rows.used_weights()
+    truth, predicted = outcomes(model, rows, log_target=False)
+    errors, weights = predicted - truth, rows.used_weights()
 
     def median(values: Array) -> float:
         return float(np.quantile(values, 0.5 - 1e-9, weights=weights, method="inverted_cdf"))

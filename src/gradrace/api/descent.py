@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.diagnosis.functions import FunctionDiagnosis
+from gradrace.diagnosis.search import tolerances
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.problems.problem import Array, Sampling
 from gradrace.problems.python_function import PythonFunction
@@ -98,9 +99,9 @@ class Descent:
             report(point.copy())
 
     def _is_calm(self) -> bool:
-        survey = FunctionDiagnosis(self.function, [], self.near).survey
         late = np.array(self._recent)[len(self._recent) // 2 :]
-        return bool((np.ptp(late, axis=0) <= _CALM * survey.tolerances(late[-1:].T)[:, 0]).all())
+        near = tolerances(self.function, late[-1:].T, self.near)[:, 0]
+        return bool((np.ptp(late, axis=0) <= _CALM * near).all())
 
     @np.errstate(all="ignore")
     def _bounces(self) -> bool:

@@ -73,19 +73,16 @@ def fit(
             raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
     if not isinstance(found := resolve(data, options, checked_seed, notes), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
-    divided, examples, schema = found.divided(_HELD_OUT * (found.rows >= _FEWEST_ROWS_TO_HOLD_OUT))
-    whole = divided
-    if divided.rows < found.rows:
-        examples, schema = found.examples()
-        whole = found.problem(examples)
+    share = _HELD_OUT * (found.rows >= _FEWEST_ROWS_TO_HOLD_OUT)
+    divided, whole, schema = found.divided_and_whole(share)
     with progress_line() as progress:
         trainer = Trainer(whole, divided, options, checked_seed, progress)
         trained = trainer.train()
     if not schema:
         means = whole.standard_objective.rows.scaling.centres.tolist()
-        pairs = zip(examples.columns, means, strict=True)
+        pairs = zip(whole.labels["columns"], means, strict=True)
         schema = Schema(
-            examples.target_name, [ColumnEncoding(n, "number", fills=[m]) for n, m in pairs]
+            whole.labels["target"], [ColumnEncoding(n, "number", fills=[m]) for n, m in pairs]
         )
     model = Model(trained.model, schema, summarise(trainer, trained, notes))
     if reports.files:

@@ -12,10 +12,9 @@ from gradrace.api.training import Trained, Trainer
 from gradrace.models.scoring import outcomes
 from gradrace.report.chart import Chart
 from gradrace.report.model_charts import confusion, predicted_against_actual
-from gradrace.report.output import save_figure
+from gradrace.report.output import save_figure, save_page
 from gradrace.report.page import page
 from gradrace.report.subject import Subject
-from gradrace.results.files import replacing
 from gradrace.results.wording import counted, listed
 
 
@@ -49,9 +48,7 @@ def save_reports(
             command=replace(request, verb="fit").command,
         )
         subject = Subject(heat.judge, heat.diagnosis, heat.shown, race.problem)
-        text = page(subject, reports.look, story, [chart])
-        with replacing(path) as draft:
-            draft.write_text(text, "utf-8", "replace")
+        save_page(page(subject, reports.look, story, [chart]), path)
 
 
 def _chart(trainer: Trainer, trained: Trained) -> Chart:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 from gradrace.api import sentences
 from gradrace.api.table import table
 from gradrace.report.options import Look
-from gradrace.report.output import save_figure
+from gradrace.report.output import save_figure, save_page
 from gradrace.report.subject import Subject
 from gradrace.report.views import charts_for
-from gradrace.results.files import replacing
 
 if TYPE_CHECKING:
     from gradrace.api.result import Race
@@ -20,9 +19,7 @@ if TYPE_CHECKING:
 
 def save(race: Race, subject: Subject, look: Look, path: Path) -> None:
     if path.suffix.lower() == ".html":
-        text = html(race, subject, look)
-        with replacing(path) as draft:
-            draft.write_text(text, "utf-8", "replace")
+        save_page(html(race, subject, look), path)
     else:
         (unit,) = race.budget
         save_figure(charts_for(subject, look), title(race, look), unit, path)

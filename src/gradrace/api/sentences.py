@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+from gradrace.diagnosis.conditioning import POOR_CONDITION
 from gradrace.results.wording import MOST_LISTED, counted, listed, number
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 _LONGEST_FORMULA_SHOWN = 600
 _MOST_POINTS_SHOWN = 4
-_POOR_CONDITION = 1e3
 _RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _PLURALS = {"minimum": "minima", "maximum": "maxima", "saddle": "saddles"}
 
@@ -136,7 +136,7 @@ def _optimum(problem: dict[str, Any]) -> list[str]:
     )
     return [
         f"{known}gd is stable below a rate of {number(problem['stable_lr'], 5)}. The condition "
-        f"number is {number(condition, 3)}{blame if condition > _POOR_CONDITION else ''}."
+        f"number is {number(condition, 3)}{blame if condition > POOR_CONDITION else ''}."
     ]
 
 

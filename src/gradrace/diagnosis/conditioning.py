@@ -8,6 +8,7 @@ from gradrace.diagnosis.optimum import MOST_MATRIX_SIZE
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Array
 
+POOR_CONDITION = 1e3
 _LANCZOS_STEPS = 60
 _MOST_BLAMED = 4
 

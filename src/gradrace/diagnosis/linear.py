@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from gradrace.diagnosis.conditioning import Conditioning, conditioning
+from gradrace.diagnosis.conditioning import POOR_CONDITION, Conditioning, conditioning
 from gradrace.diagnosis.motion import bouncing
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
@@ -18,7 +18,6 @@ from gradrace.results.wording import number
 from gradrace.rules.classic import GD
 
 WITHIN = 1e-3
-_POOR_CONDITION = 1e3
 # Advice races on the same problem again.
 _optima: WeakKeyDictionary[LinearProblem, Optimum] = WeakKeyDictionary()
 
@@ -98,7 +97,7 @@ class LinearDiagnosis(Diagnosis):
         reason = f"{number(run.loss, digits)} is not the optimum; {known} {number(best, digits)}."
         if bounces:
             reason += " It bounces around it: a smaller or decaying rate would get further."
-        elif (shape := self.conditioning).condition <= _POOR_CONDITION:
+        elif (shape := self.conditioning).condition <= POOR_CONDITION:
             reason += " It was still on its way when the budget ended."
         elif set(shape.flat) <= set(shape.steep) and len(shape.flat) > 1:
             reason += (

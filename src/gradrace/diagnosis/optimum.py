@@ -10,6 +10,7 @@ from gradrace.diagnosis.lasso import lasso_move
 from gradrace.problems.linear import LinearProblem, units_of
 from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array
+from gradrace.tracing.intervals import EPS
 
 MOST_MATRIX_SIZE = 2000
 _MOST_HESSIAN_WORK = 1e11
@@ -68,8 +69,8 @@ class Basis:
 
 def _rounding(objective: Objective) -> Array:
     """Each standardised column's rounding error. A direction no larger holds no information."""
-    scaling, eps = objective.rows.scaling, float(np.finfo(np.float64).eps)
-    return np.append(eps * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
+    scaling = objective.rows.scaling
+    return np.append(EPS * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
 
 
 def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:

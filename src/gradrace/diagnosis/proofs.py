@@ -9,11 +9,10 @@ from gradrace.diagnosis.search import newton_steps, spectra
 from gradrace.problems.formula import FormulaProblem, bounds
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array
-from gradrace.tracing.intervals import Interval
+from gradrace.tracing.intervals import EPS, Interval
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Value
 
-_EPS = float(np.finfo(np.float64).eps)
 # The tests that need no Hessian use a box of this share of the tolerance.
 _SMALL_BOX = 0.01
 _MOST_WALLS = 50
@@ -42,7 +41,7 @@ def classify(
             if _has_lower_neighbour(function, points[:, at]) == (kinds[at] == Kind.MINIMUM):
                 kinds[at] = Kind.UNKNOWN
         return kinds, radii
-    small = np.maximum(_SMALL_BOX * near, 8 * _EPS * np.abs(points))
+    small = np.maximum(_SMALL_BOX * near, 8 * EPS * np.abs(points))
     radii = np.where(kinds == Kind.UNKNOWN, small, radii)
     for kind, test in (
         (Kind.MINIMUM, _walled_in),
@@ -67,11 +66,11 @@ def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array
     if not len(own := np.flatnonzero(np.isfinite(points).all(axis=0))):
         return kinds, radii
     scales, values, vectors = spectra(function.hessians(points[:, own]))
-    regular = np.abs(values).min(axis=1) > 100 * size * _EPS * np.abs(values).max(axis=1)
+    regular = np.abs(values).min(axis=1) > 100 * size * EPS * np.abs(values).max(axis=1)
     axes = vectors * scales[:, :, None]
     inverses = axes / values[:, None, :] @ axes.transpose(0, 2, 1)
     steps = _times(np.abs(inverses), function.slope_bounds(points[:, own]).magnitude)
-    radii[:, own] = 2 * steps + 4 * _EPS * np.abs(points[:, own]) + 1e-100
+    radii[:, own] = 2 * steps + 4 * EPS * np.abs(points[:, own]) + 1e-100
     signs = np.select(
         [values[:, 0] > 0, values[:, -1] < 0], [Kind.MINIMUM, Kind.MAXIMUM], Kind.SADDLE
     )
@@ -81,7 +80,7 @@ def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array
             break
         tried, inverse = own[open_], inverses[open_]
         hessian = function.curvature_bounds(points[:, tried], radii[:, tried])
-        doubt = hessian.radius + size * _EPS * hessian.magnitude
+        doubt = hessian.radius + size * EPS * hessian.magnitude
         change = np.abs(np.eye(size) - inverse @ hessian.middle) + np.abs(inverse) @ doubt
         reach = steps[:, open_] + _times(change, radii[:, tried])
         proved = (reach <= 0.75 * radii[:, tried]).all(axis=0)
@@ -98,7 +97,7 @@ def _has_lower_neighbour(function: Function, point: Array) -> bool:
     ways = np.hstack([steepest, np.ones((size, 1)), rng.choice([-1, 1], (size, 8))])
     ways = np.hstack([ways, rng.normal(size=(size, 8))]) * np.maximum(np.abs(point), 1)[:, None]
     value = function.evaluate(point[:, None])[0]
-    rounding = 16 * _EPS * abs(value)
+    rounding = 16 * EPS * abs(value)
     # Further out, as long as a large constant hides the changes.
     for distance in (1e-4, 1e-3, 1e-2, 1e-1):
         probes = function.confine(point[:, None] + distance * np.hstack([ways, -ways]))

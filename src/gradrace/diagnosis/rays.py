@@ -6,8 +6,8 @@ import numpy as np
 
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array
+from gradrace.tracing.intervals import EPS
 
-_EPS = float(np.finfo(np.float64).eps)
 _NEAR = 2.0 ** np.arange(-10, 20, 0.5)
 _FAR = 2.0 ** np.arange(20, 1000, 16)
 _SHRINKING = 2.0 ** -np.append(np.arange(0, 8, 0.5), np.arange(8, 500, 16))
@@ -67,10 +67,10 @@ def _falls_for_ever(values: Array, last: int = 0) -> bool:
     finite = np.isfinite(values)
     count = len(values) if finite.all() else int(finite.argmin())
     falls = -np.diff(values[:count])
-    if len(falls) < 2 or (falls < -8 * _EPS * np.abs(values[1:count]))[-last:].any():
+    if len(falls) < 2 or (falls < -8 * EPS * np.abs(values[1:count]))[-last:].any():
         return False
     # Towards a limit the falls die away. For a logarithm they stay the same.
-    if not falls[-1] >= 0.99 * falls[-2] > 8 * _EPS * abs(values[count - 2]):
+    if not falls[-1] >= 0.99 * falls[-2] > 8 * EPS * abs(values[count - 2]):
         return False
     if count == len(values) or values[count] == -np.inf:
         return True

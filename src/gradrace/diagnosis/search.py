@@ -4,8 +4,8 @@ import numpy as np
 
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array
+from gradrace.tracing.intervals import EPS
 
-_EPS = float(np.finfo(np.float64).eps)
 _FLATTEST = 1e-13
 _FIRST_RADIUS = 0.05
 _RUNAWAY = 1e15
@@ -20,7 +20,7 @@ def tolerances(function: Function, points: Array, share: float) -> Array:
     """
     way = np.abs(points - function.start[:, None]).max(axis=0)
     size = np.minimum(np.maximum(np.abs(points), 1.0), way)
-    near: Array = np.maximum(share * size, min(share, 1e-9)) + 64 * _EPS * np.abs(points)
+    near: Array = np.maximum(share * size, min(share, 1e-9)) + 64 * EPS * np.abs(points)
     return near
 
 
@@ -65,7 +65,7 @@ def descend(function: Function, starts: Array, share: float, most: int) -> tuple
         step = trials - points[:, own]
         new_values, new_slopes = function.evaluate(trials), function.gradient(trials)
         # Where a large constant hides the fall in rounding, the slopes still show it.
-        rounding = 8 * _EPS * np.maximum(np.abs(values[own]), abs(function.start_loss))
+        rounding = 8 * EPS * np.maximum(np.abs(values[own]), abs(function.start_loss))
         slopes_fall = ((slopes[:, own] + new_slopes) * step).sum(axis=0) < 0
         lower = new_values < values[own] + np.where(slopes_fall, rounding + 1e-300, -rounding)
         lower &= np.isfinite(new_values + new_slopes.sum(axis=0))
@@ -94,5 +94,5 @@ def settle(function: Function, starts: Array, limits: Array, share: float, most:
 
 
 def _is_long(function: Function, points: Array, steps: Array, share: float) -> Array:
-    negligible = _FINAL_STEP * tolerances(function, points, share) + 4 * _EPS * np.abs(points)
+    negligible = _FINAL_STEP * tolerances(function, points, share) + 4 * EPS * np.abs(points)
     return np.asarray((np.abs(steps) > negligible).any(axis=0))

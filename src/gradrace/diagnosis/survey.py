@@ -12,11 +12,11 @@ from gradrace.diagnosis.search import descend, settle, tolerances
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array
+from gradrace.tracing.intervals import EPS
 
 NEAR = 1e-5
 MOST_VARIABLES = 500
 _MOST_STEPS = 150
-_EPS = float(np.finfo(np.float64).eps)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Survey:
     def gaps(self, points: Array, goals: Array, values: Array) -> Array:
         """How far each point lies above its goal. Slopes show it where a constant hides it."""
         gaps = self.function.evaluate(points) - values
-        if (lost := np.abs(gaps) <= 1e3 * _EPS * np.abs(values)).any():
+        if (lost := np.abs(gaps) <= 1e3 * EPS * np.abs(values)).any():
             slopes = self.function.gradient(points[:, lost])
             gaps[lost] = (slopes * (points - goals)[:, lost]).sum(axis=0) / 2
         return gaps

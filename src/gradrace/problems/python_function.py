@@ -11,11 +11,10 @@ from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivative
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array, PythonStep, Sampling
 from gradrace.results.errors import InputError
-from gradrace.tracing.intervals import Interval
+from gradrace.tracing.intervals import EPS, Interval
 
 Jacobian = Callable[..., Any] | bool | None
 
-_EPS = float(np.finfo(np.float64).eps)
 # A second step size, whose result differs from the first by more than the error of either.
 _LONGER = 2.7
 _WIDE = 30
@@ -168,7 +167,7 @@ class PythonFunction(Function):
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
-        return np.asarray(2 * _EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP))
+        return np.asarray(2 * EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP))
 
     def _differences(self, point: Array) -> tuple[Array, Array]:
         """The gradient and its error. Where rounding is the larger part, wider steps do better."""

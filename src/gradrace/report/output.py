@@ -13,6 +13,11 @@ _NO_DATES = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "svg.hashsalt": "gradrace"}
 
 
+def save_page(text: str, path: Path) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, "utf-8", "replace")
+
+
 def save_figure(charts: list[Chart], title: str, unit: str, path: Path) -> None:
     from matplotlib import rc_context
 

@@ -41,8 +41,7 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         return Data(examples, None, FileOptions(), options, seed, [])
 
     def _fit(self, data: Data) -> Self:
-        divided, examples, _ = data.divided()
-        whole = divided if divided.rows == data.rows else data.problem(examples)
+        divided, whole, _ = data.divided_and_whole()
         trained = Trainer(whole, divided, self.get_params(), data.seed).train()
         run = trained.run
         places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int)).tolist()
@@ -50,7 +49,7 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         self.loss_curve_ = curve if trained.heat else [*curve, trained.loss]
         self.optimizer_, self.lr_ = run.entrant.rule.name, run.rate
         self.validation_loss_ = trained.validation_loss
-        self._online = Online(trained.model, Tally.of(whole.training, examples.columns))
+        self._online = Online(trained.model, Tally.of(whole.training, whole.labels["columns"]))
         self._task_learnt = replace(data.task, loss=whole.loss)
         if trained.verdict.name != "minimum":
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)

@@ -14,12 +14,12 @@ from gradrace.results.wording import counted
 from gradrace.tables.dates import DAY
 from gradrace.tables.kinds import Field, Kind
 from gradrace.tables.names import class_key
+from gradrace.tables.table import MOST_CELLS
 from gradrace.tables.wording import listed, quoted
 
 Floats = NDArray[np.float64]
 
 MOST_LEVELS = 5000
-MOST_CELLS = 2_000_000_000
 BLANK_LEVEL = "(blank)"
 _YEAR = 365.2425 * DAY
 _FEWEST_DAYS_FOR_CYCLES = 30

@@ -15,7 +15,7 @@ import numpy as np
 from gradrace.tracing.numpy_ops import NUMPY_OPS
 from gradrace.tracing.program import Program
 
-_EPS = float(np.finfo(np.float64).eps)
+EPS = float(np.finfo(np.float64).eps)
 _TINY, _HUGE = 1e-300, 1e308
 _MAY_UNDERFLOW = {"multiply", "chain", "divide", "power", "exp"}
 _KINKS, _JUMPS = ("abs", "maximum", "minimum"), ("sign", "floor", "ceil")
@@ -87,7 +87,7 @@ def _power(base: Interval, exponent: Interval) -> Interval:
 
 def _passes(x: Interval, offset: float, period: float) -> Any:
     """Whether x may hold offset plus a multiple of the period."""
-    slack = 8 * _EPS * (x.magnitude + 1)
+    slack = 8 * EPS * (x.magnitude + 1)
     return np.floor((x.high + slack - offset) / period) >= (x.low - slack - offset) / period
 
 
@@ -151,7 +151,7 @@ def operate(op: str, *args: Interval) -> Interval:
     low, high = _OPERATIONS[op](*args) if op in _OPERATIONS else _monotone(op, *args)
     if op in _EXACT:
         return Interval(low, high)
-    error = (2 if op in _WELL_ROUNDED else 8) * _EPS
+    error = (2 if op in _WELL_ROUNDED else 8) * EPS
     low, high = low * (1 - np.copysign(error, low)), high * (1 + np.copysign(error, high))
     # Overflow gives infinity for a number that is only large.
     result = Interval(np.minimum(low, _HUGE), np.maximum(high, -_HUGE))
