@@ -132,7 +132,7 @@ def test_odd_races_get_sound_pictures(name, tmp_path):
         try:
             ax = race.plot(view, new_axes(view))
         except gradrace.InputError:
-            assert view in ("surface", "step")
+            assert view in ("surface", "step", "frequency")
         else:
             ax.figure.draw_without_rendering()
 

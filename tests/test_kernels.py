@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import command
+from helpers import command, regression_data
 
 import gradrace
 from gradrace.kernels import lanes, machine, maths
@@ -39,7 +39,7 @@ def test_vector_functions_against_numpy(name, dtype):
 
 
 def test_new_rates_settings_budgets_and_data_compile_nothing(monkeypatch):
-    gradrace.race("line", optimizer="adam", lr=[1, 2, 3], epochs=2)
+    assert gradrace.race(regression_data(), optimizer="adam", lr=[1, 2, 3], epochs=2).winner
     monkeypatch.setattr(machine, "load", lambda *_: pytest.fail("a kernel was compiled"))
     race = gradrace.race(
         "diabetes", optimizer="adam:beta1=0.5", lr=np.geomspace(1e-3, 1, 30), seed=4

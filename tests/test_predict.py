@@ -116,7 +116,7 @@ def test_other_files_are_refused(tmp_path):
         (whole[:-1] + bytes([whole[-1] ^ 1]), "damaged"),
         (b"cos\nsystem\n(S'true'\ntR.", "not a gradrace model"),
         (safetensors.numpy.save(arrays), "not a gradrace model"),
-        (whole.replace(b'"format_version":"1"', b'"format_version":"2"'), "newer"),
+        (whole.replace(b'"format_version":"1"', b'"format_version":"9"'), "newer"),
     ]:
         (tmp_path / "a.model").write_bytes(content)
         with pytest.raises(gradrace.InputError, match=message):

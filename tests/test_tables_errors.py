@@ -58,7 +58,6 @@ BAD_FILES = {
     "a sum without a label": ("x,y\n1,1\n2,3\n3,4\n4,7\n,15\n", "Line 6 sums up"),
     "a mean in Chinese": ("n,x,y\na,1,1\nb,3,3\n平均值,2,2\n", "Line 4"),
     "two centuries": ("x,y\n25/01/68,1\n25/01/69,2\n", "years in full"),
-    "LIBSVM": ("+1 1:0.5 3:1\n-1 2:1 3:1\n+1 1:0.5 3:1\n", "LIBSVM"),
     "accounting": ("x,y\n(5),1\n(7),2\n(9),3\n4,4\n", "'(5)' is not a number"),
     "day or month": ("x,y\n01/02/2024,1\n03/02/2024,2\n", "--date-order dmy"),
     "no such day": ("x,y\n2024-02-28,1\n2024-02-29,2\n2024-02-30,3\n", "Line 4, column 'x'"),

@@ -37,8 +37,7 @@ def test_boston(data_dir):
 @pytest.mark.parametrize("scaled", [False, True])
 def test_stable_rate_and_condition_against_eigenvalues(monkeypatch, scaled, wide):
     if wide:
-        for module in ("optimum", "conditioning"):
-            monkeypatch.setattr(f"gradrace.diagnosis.{module}.MOST_MATRIX_SIZE", 1)
+        monkeypatch.setattr("gradrace.diagnosis.optimum.MOST_MATRIX_SIZE", 1)
     x, y = regression_data()
     x = x * [1, 2, 30, 1, 1, 0.1, 1] + 1
     design = with_ones(scale(x) if scaled else x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,14 +14,17 @@ import numpy as np
 from gradrace.api.options import DataOptions, FileOptions
 from gradrace.api.weights import checked_weights, with_class_weights
 from gradrace.diagnosis.optimum import find_optimum
-from gradrace.models.linear import LinearModel
+from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import outcomes
-from gradrace.problems.arrays import as_features, as_targets
+from gradrace.problems.arrays import as_features, as_targets, is_sparse
+from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.problem import Array
-from gradrace.problems.supervised import Examples, Task, hold_out, linear_problem, task_for
+from gradrace.problems.rows import Rows
+from gradrace.problems.supervised import Examples, divided_rows, hold_out, problem_for, task_for
 from gradrace.results.errors import InputError
+from gradrace.results.numbered import Numbered
 from gradrace.rules.settings import Range, to_number
 
 if TYPE_CHECKING:
@@ -29,17 +33,39 @@ if TYPE_CHECKING:
 
 # Huber's usual 1.345 standard deviations, in median absolute deviations.
 _HUBER_DEVIATIONS = 1.345 * 1.4826
+# There are more terms than rows, so without a penalty any target would fit.
+_TEXT_L2 = 1e-3
 
 
-def array_examples(x: Any, y: Any, weight: Any = None) -> Examples:
+def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = None) -> Examples:
+    """A sparse matrix keeps only the columns that it uses, or those of `like`."""
     features = as_features(x)
-    names = tuple(map(str, getattr(x, "columns", range(features.shape[1]))))
-    targets = as_targets(y, len(features))
+    count, width = features.shape
+    names: Sequence[str] = like or (Numbered.of(features) if is_sparse(features) else ())
+    if isinstance(names, Numbered):
+        if width != names.width:
+            raise InputError(f"training had {names.width:,} features, but this X has {width:,}.")
+        features = names.narrowed(features)
+    else:
+        names = tuple(map(str, getattr(x, "columns", range(width))))
+    targets = as_targets(y, count)
     if weight is None:
         return Examples(features, targets, names)
-    weights = checked_weights(weight, len(features))
-    used = slice(None) if weights.all() else weights > 0
-    return Examples(features[used], targets[used], names, weights=weights[used])
+    weights = checked_weights(weight, count)
+    if weights.all():
+        return Examples(features, targets, names, weights=weights)
+    return Examples(
+        features[weights > 0], targets[weights > 0], names, weights=weights[weights > 0]
+    )
+
+
+def built(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
+    """With a threshold for Huber's loss, where the user gave none."""
+    if task.loss.name == "huber" and not task.loss.delta:
+        plain = replace(task, loss=LOSSES["squared"], l1=0.0, hidden=(), log_target=False)
+        delta = _usual_delta(LinearProblem(training, None, plain, names))
+        task = replace(task, loss=replace(task.loss, delta=delta))
+    return problem_for(training, held_out, task, names)
 
 
 @dataclass(frozen=True)
@@ -62,10 +88,8 @@ class Data:
 
         if not isinstance(options.weight, str | int | None):
             raise InputError("for a table, weight names a column.")
-        classes = str(options.task).lower() == "classification" or options.loss in (
-            "logistic",
-            "softmax",
-        )
+        loss = LOSSES.get(str(options.loss).lower())
+        classes = "classification" in (str(options.task).lower(), loss and loss.task)
         dataset = read_dataset(
             source, roles(file, options.weight, classes), read_options(file), notes
         )
@@ -99,7 +123,10 @@ class Data:
                 raise InputError("--log-target is for regression with the squared or huber loss.")
             task = "regression"
         scale = given.scale is None or bool(given.scale)
-        return task_for(answers.targets, answers.target_name, task, loss, l2, l1 or 0.0, scale)
+        found = task_for(answers.targets, answers.target_name, task, loss, l2, l1 or 0.0, scale)
+        if self.file.text and l2 is None and not found.classes:
+            found = replace(found, l2=_TEXT_L2)
+        return replace(found, log_target=bool(given.log_target))
 
     @property
     def rows(self) -> int:
@@ -111,18 +138,17 @@ class Data:
         if self.dataset:
             features, schema = self.dataset.encoded(training)
             examples = replace(
-                examples, features=as_features(features), columns=tuple(schema.features)
+                examples,
+                features=as_features(features),
+                columns=schema.features,
+                counts_words=schema.counts_words,
             )
         return self.as_trained(examples), schema
 
-    def problem(self, examples: Examples, held: Array | Examples | None = None) -> LinearProblem:
-        task = self.task
-        if task.loss.name == "huber" and not task.loss.delta:
-            plain = linear_problem(examples, replace(task, loss=LOSSES["squared"], l1=0.0), held)
-            task = replace(task, loss=replace(task.loss, delta=_usual_delta(plain)))
-        return linear_problem(examples, task, held)
+    def problem(self, examples: Examples, held: Array | Examples | None = None) -> DataProblem:
+        return built(*divided_rows(examples, self.task.classes, held), self.task, examples.names)
 
-    def divided(self, default_share: float = 0.0) -> tuple[LinearProblem, Schema | None]:
+    def divided(self, default_share: float = 0.0) -> tuple[DataProblem, Schema | None]:
         """The problem with the rows that the user asked to hold out."""
         given = self.options.validation
         if (
@@ -147,7 +173,7 @@ class Data:
 
     def divided_and_whole(
         self, default_share: float = 0.0
-    ) -> tuple[LinearProblem, LinearProblem, Schema | None]:
+    ) -> tuple[DataProblem, DataProblem, Schema | None]:
         """Also the problem on all rows, with its schema. With none held out, the two are one."""
         divided, schema = self.divided(default_share)
         if divided.rows == self.rows:
@@ -176,6 +202,8 @@ class Data:
         if isinstance(given, tuple | list):
             if len(given) != 2:
                 raise InputError("validation takes a fraction, a file or a pair (X, y).")
+            if isinstance(training.columns, Numbered):
+                return array_examples(given[0], given[1], like=training.columns)
             return _in_order_of(training, array_examples(*given))
         if not schema:
             raise InputError("for arrays, validation takes a fraction or a pair (X, y).")
@@ -185,10 +213,8 @@ class Data:
         rows = schema.read(
             given, read_options(self.file), own, classes=training.targets.dtype.kind == "U"
         )
-        features, targets = (
-            schema.encode(rows, own),
-            as_targets(rows.target, len(rows.fields[0].values)),
-        )
+        features = as_features(schema.encode(rows, own))
+        targets = as_targets(rows.target, features.shape[0])
         if targets.dtype.kind == "U" and self.task.classes:
             targets = schema.spelled_like(targets, self.task.classes)
         self.notes.extend(
@@ -199,9 +225,12 @@ class Data:
 
 def _usual_delta(plain: LinearProblem) -> float:
     """From the spread of the least-squares residuals, so that it does not depend on the units."""
-    rows, model = plain.training, LinearModel.of(plain, find_optimum(plain).weights, standard=True)
+    rows, model = (
+        plain.training.first,
+        Predictor.of(plain, find_optimum(plain).weights, standard=True),
+    )
     truth, predicted = outcomes(model, rows, log_target=False)
-    errors, weights = predicted - truth, rows.used_weights()
+    errors, weights = predicted - truth, np.broadcast_to(rows.used_weights(), truth.shape)
 
     def median(values: Array) -> float:
         return float(np.quantile(values, 0.5 - 1e-9, weights=weights, method="inverted_cdf"))
@@ -211,7 +240,7 @@ def _usual_delta(plain: LinearProblem) -> float:
 
 
 def _in_order_of(training: Examples, other: Examples) -> Examples:
-    if other.columns == training.columns:
+    if list(other.columns) == list(training.columns):
         return other
     if differing := set(other.columns) ^ set(training.columns):
         listed = ", ".join(sorted(differing)[:10])

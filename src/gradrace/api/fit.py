@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from gradrace.api.data import Data
 from gradrace.api.fit_summary import summarise
-from gradrace.api.model import Model
+from gradrace.api.model import Model, array_schema
 from gradrace.api.options import Columns
 from gradrace.api.progress import progress_line
 from gradrace.api.reports import Reports
@@ -18,8 +18,6 @@ from gradrace.api.training import Trainer
 from gradrace.racing.entrants import OptimizerSpec
 from gradrace.results.errors import InputError
 from gradrace.rules.settings import to_whole_number
-from gradrace.tables.encoding import ColumnEncoding
-from gradrace.tables.schema import Schema
 
 _HELD_OUT = 0.2
 _FEWEST_ROWS_TO_HOLD_OUT = 10
@@ -31,6 +29,7 @@ def fit(
     target: str | int | None = None,
     drop: Columns | None = None,
     categorical: Columns | None = None,
+    text: Columns | None = None,
     weight: str | int | ArrayLike | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -78,13 +77,7 @@ def fit(
     with progress_line() as progress:
         trainer = Trainer(whole, divided, options, checked_seed, progress)
         trained = trainer.train()
-    if not schema:
-        means = whole.standard_objective.rows.scaling.centres.tolist()
-        pairs = zip(whole.labels["columns"], means, strict=True)
-        schema = Schema(
-            whole.labels["target"], [ColumnEncoding(n, "number", fills=[m]) for n, m in pairs]
-        )
-    model = Model(trained.model, schema, summarise(trainer, trained, notes))
+    model = Model(trained.model, schema or array_schema(whole), summarise(trainer, trained, notes))
     if reports.files:
         from gradrace.api.fit_report import save_reports
 

@@ -55,8 +55,8 @@ def _chart(trainer: Trainer, trained: Trained) -> Chart:
     model, rows, kind = trained.model, trainer.whole.training, "training rows"
     if trained.trial_model and trainer.divided.held_out:
         model, rows, kind = trained.trial_model, trainer.divided.held_out, "held-out rows"
-    truth, predicted = outcomes(model, rows, bool(trainer.options["log_target"]))
+    truth, predicted = outcomes(model, rows.first, trainer.whole.task.log_target)
     if model.classes:
         return confusion(truth, predicted.argmax(axis=1), model.classes, counted(len(truth), kind))
-    target = trainer.whole.labels["target"]
+    target = trainer.whole.names.target
     return predicted_against_actual(truth, predicted, target, counted(len(truth), kind))

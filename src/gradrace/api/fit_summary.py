@@ -1,6 +1,7 @@
 """What is said about a fit: as JSON values, and in words."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from gradrace.api.layout import columns, wrapped
 from gradrace.api.result import strict
 from gradrace.api.sentences import objective
 from gradrace.api.training import Trained, Trainer
+from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import outcomes, score
+from gradrace.problems.rows import Chunk
 from gradrace.results.wording import counted, number
 
 _PERFECT_R2 = 0.9999
@@ -18,7 +21,7 @@ _MOST_COEFFICIENTS = 40
 
 
 def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str, Any]:
-    whole, divided, log_target = trainer.whole, trainer.divided, bool(trainer.options["log_target"])
+    whole, divided, log_target = trainer.whole, trainer.divided, trainer.whole.task.log_target
     own = score(trained.model, whole.training, whole.training, log_target)
     scores = {"on": "training", "rows": whole.rows, **own}
     if trained.trial_model and divided.held_out:
@@ -46,6 +49,14 @@ def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str,
         "score": scores,
         "notes": [*notes, *_warnings(trainer, trained, own, scores)],
     }
+    if (
+        whole.sparse_rows
+        and not trained.model.layers
+        and whole.training.columns > _MOST_COEFFICIENTS
+    ):
+        sizes = np.abs(trained.model.slopes).max(axis=0) * whole.training.moments.spreads
+        places = np.argsort(-sizes, kind="stable")[: _MOST_COEFFICIENTS // 2]
+        summary["weightiest"] = [whole.names.columns[place] for place in places if sizes[place]]
     checked: dict[str, Any] = strict(summary)
     return checked
 
@@ -54,27 +65,34 @@ def _warnings(
     trainer: Trainer, trained: Trained, own: Mapping[str, float], held: Mapping[str, Any]
 ) -> list[str]:
     problem, model, found = trainer.whole, trained.model, []
-    names, rows = problem.labels["columns"], problem.training
+    names, rows = problem.names.columns, problem.training
     if own.get("r2", 0) > _PERFECT_R2 or own.get("accuracy") == 1:
         if problem.rows <= np.count_nonzero(model.slopes.any(axis=0)) + 1:
             cause = "There are so few rows for the features that any target would fit."
         elif held.get("r2", held.get("accuracy")) < _NEARLY:
             cause = "Held-out rows do worse, so it has learnt noise; a larger --l2 may help."
         else:
-            factors = problem.standard_objective.rows.scaling.factors
-            sizes = np.abs(model.slopes).max(axis=0) / np.where(factors > 0, factors, np.inf)
+            sizes = np.abs(model.slopes).max(axis=0) * rows.moments.spreads
             cause = (
                 f"Check that no column gives the target away; {names[sizes.argmax()]} counts most."
             )
         found.append(f"The fit is suspiciously perfect. {cause}")
-    if not (model.classes or model.exponential) and (least := rows.used_targets().min()) >= 0:
-        predicted = outcomes(model, rows, log_target=False)[1]
-        if count := int((predicted < -1e-9 * problem.baseline**0.5).sum()):
+    if not (model.classes or model.exponential) and (least := min(rows.map(_least))) >= 0:
+        (count,) = rows.total(partial(_below, -1e-9 * problem.baseline**0.5, model))
+        if count:
             found.append(
                 f"The target is never negative, but {counted(count, 'predictions')} came out so. "
                 f"{'--log-target' if least > 0 else '--loss poisson'} keeps predictions above 0."
             )
     return found
+
+
+def _least(rows: Chunk) -> float:
+    return float(rows.used_targets().min())
+
+
+def _below(level: float, model: Predictor, rows: Chunk) -> list[int]:
+    return [int((outcomes(model, rows, log_target=False)[1] < level).sum())]
 
 
 def opening(summary: Mapping[str, Any]) -> str:
@@ -135,8 +153,11 @@ def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, inter
             else "coefficient"
         )
         shown = [item for item in coef.items() if item[1] or len(coef) <= _MOST_COEFFICIENTS]
+        if weighty := summary.get("weightiest"):
+            shown = [(name, coef[name]) for name in weighty]
         rows = [[name, number(value)] for name, value in shown[:_MOST_COEFFICIENTS]]
         table = columns([["feature", unit[:40]], *rows, ["(intercept)", number(intercept)]], {1}, 0)
-        more = [f"--json lists all {len(coef):,}."] if len(rows) < len(coef) else []
+        which = "These count most. " if weighty else ""
+        more = [f"{which}--json lists all {len(coef):,}."] if len(rows) < len(coef) else []
         parts.append([*(line for row in table for line in row), *more])
     return "\n\n".join("\n".join(lines) for lines in parts)

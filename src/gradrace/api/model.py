@@ -15,19 +15,32 @@ import polars as pl
 from gradrace.api.options import Columns, FileOptions
 from gradrace.api.reading import column_list, read_options
 from gradrace.models.file import load_model, save_model
-from gradrace.models.linear import LinearModel
+from gradrace.models.predictor import Predictor
 from gradrace.problems.arrays import as_features, check_finite
+from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError, suggest
+from gradrace.results.numbered import Numbered
+from gradrace.tables.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.schema import Schema
 
-_READING = [f.name for f in fields(FileOptions) if f.name not in ("target", "drop", "categorical")]
+_READING = [
+    f.name for f in fields(FileOptions) if f.name not in ("target", "drop", "categorical", "text")
+]
+
+
+def array_schema(problem: DataProblem) -> Schema:
+    names = problem.names
+    if isinstance(names.columns, Numbered):
+        return Schema(names.target, numbered=names.columns)
+    pairs = zip(names.columns, problem.training.moments.means.tolist(), strict=True)
+    return Schema(names.target, [ColumnEncoding(name, "number", fills=[m]) for name, m in pairs])
 
 
 class Model:
     """`print` shows the fit. Keys of `to_dict()`, such as `loss`, are attributes too."""
 
-    def __init__(self, numbers: LinearModel, schema: Schema, summary: dict[str, Any]) -> None:
+    def __init__(self, numbers: Predictor, schema: Schema, summary: dict[str, Any]) -> None:
         self._numbers, self._schema, self._summary = numbers, schema, summary
 
     def __getattr__(self, name: str) -> Any:
@@ -53,17 +66,19 @@ class Model:
 
         The options are those that settle how a file is read, such as `encoding`.
         """
-        return self._numbers.predict(self._read(data, options)[0])
+        numbers, features, _ = self._read(data, options)
+        return numbers.predict(features)
 
     def predict_proba(self, data: Any, **options: Any) -> Array:
         """A column for each of `classes`."""
         if not self._numbers.classes:
             raise InputError("a regression model has no probabilities. Use predict.")
-        return np.exp(self._numbers.log_probabilities(self._read(data, options)[0]))
+        numbers, features, _ = self._read(data, options)
+        return np.exp(numbers.log_probabilities(features))
 
     def predict_frame(self, data: Any, keep: Columns | None = None, **options: Any) -> pl.DataFrame:
         """What `gradrace predict` writes: the kept columns, `prediction` and each `p_<class>`."""
-        (features, kept), numbers = self._read(data, options, column_list(keep)), self._numbers
+        numbers, features, kept = self._read(data, options, column_list(keep))
         results = {"prediction": numbers.predict(features)}
         if numbers.classes:
             shares = np.exp(numbers.log_probabilities(features)).T
@@ -96,28 +111,36 @@ class Model:
 
     def _read(
         self, data: Any, options: dict[str, Any], keep: Sequence[str | int] = ()
-    ) -> tuple[Array, dict[str, pl.Series]]:
+    ) -> tuple[Predictor, Any, dict[str, pl.Series]]:
         for key in options.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
         if not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
             FileOptions(**options).refuse_for("an array")
-            return self._checked_array(data), {}
+            return self._numbers, self._checked_array(data), {}
         notes: list[str] = []
         rows = self._schema.read(data, read_options(FileOptions(**options)), [], keep)
         features = self._schema.encode(rows, notes)
         check_finite("the data", features, self._schema.features)
+        numbers = self._numbers
+        if unseen := unseen_levels(self._schema.columns, features):
+            from scipy.sparse import csr_array, hstack
+
+            features = hstack([features, csr_array(unseen[0])], format="csr")
+            numbers = numbers.with_sums(unseen[1])
         for note in notes:
             warnings.warn(note, stacklevel=3)
-        return features, rows.kept
+        return numbers, features, rows.kept
 
-    def _checked_array(self, data: Any) -> Array:
+    def _checked_array(self, data: Any) -> Any:
         columns = self._schema.columns
         if any(column.kind != "number" for column in columns):
-            raise InputError("this model has categories or dates. Give a file or a data frame.")
-        if (features := as_features(data)).shape[1] != len(columns):
             raise InputError(
-                f"the model has {len(columns)} features, but X has {features.shape[1]}."
+                "this model has categories, dates or text. Give a file or a data frame."
             )
+        features, numbered = as_features(data), self._schema.numbered
+        if features.shape[1] != (width := numbered.width if numbered else len(columns)):
+            raise InputError(f"the model has {width} features, but X has {features.shape[1]}.")
+        features = numbered.narrowed(features) if numbered else features
         check_finite("X", features, self._schema.features)
         return features
 

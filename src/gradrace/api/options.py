@@ -51,6 +51,7 @@ class FileOptions(Options):
     target: str | int | None = None
     drop: Columns | None = None
     categorical: Columns | None = None
+    text: Columns | None = None
     encoding: str | None = None
     delimiter: str | None = None
     decimal: str | None = None

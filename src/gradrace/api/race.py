@@ -20,7 +20,9 @@ from gradrace.racing.budget import Budget
 from gradrace.racing.entrants import Entrant, OptimizerSpec, Shared, entrants_for
 from gradrace.racing.ranking import MEASURES, Judge
 from gradrace.results.errors import InputError, suggest
+from gradrace.results.wording import listed
 from gradrace.rules.settings import to_whole_number
+from gradrace.rules.yardsticks import YARDSTICKS
 
 MOST_STEPS = 10**12
 MOST_EPOCHS = 10**9
@@ -46,6 +48,7 @@ def race(
     target: str | int | None = None,
     drop: Columns | None = None,
     categorical: Columns | None = None,
+    text: Columns | None = None,
     weight: str | int | ArrayLike | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
@@ -127,6 +130,14 @@ def _notes_on(problem: Problem, entrants: Sequence[Entrant], seeds: int) -> list
     alike = [e.rule.name for e in entrants if e.rule.name in ("sgd", "mbgd") and not e.batch_size]
     if alike and not problem.rows:
         notes.append(f"A formula has no rows, so without --noise {alike[0]} is the same as gd.")
+    replayed = [
+        e.label for e in entrants if e.rule.name not in YARDSTICKS and not e.rule.closed_form()
+    ]
+    if replayed and problem.touches(1):
+        notes.append(
+            f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
+            f"costs as much as on dense rows of {len(problem.start):,} weights."
+        )
     if seeds > 1 and not any(entrant.batch_size for entrant in entrants):
         notes.append("Nothing here is random, so --seeds repeats nothing.")
     return notes

@@ -29,6 +29,5 @@ def read_options(file: FileOptions) -> ReadOptions:
 
 
 def roles(file: FileOptions, weight: str | int | None, classes: bool) -> Roles:
-    return Roles(
-        file.target, column_list(file.drop), weight, column_list(file.categorical), classes
-    )
+    drop, categorical, text = map(column_list, (file.drop, file.categorical, file.text))
+    return Roles(file.target, drop, weight, categorical, classes, text)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gradrace.report.subject import Subject
 
 _MOST_PARAMS_LISTED = 200
+_MOST_WINNER_PARAMS = 100_000
 _MOST_GROUPS = 4
 
 
@@ -109,7 +110,8 @@ class Race:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Numbers that are not finite are None."""
-        with_params = len(self._heat.judge.problem.start) <= _MOST_PARAMS_LISTED
+        size = max(len(self._heat.judge.problem.start), self.problem.get("features", 0))
+        with_params = size <= _MOST_PARAMS_LISTED
         document = {
             "problem": self.problem,
             "budget": self.budget,
@@ -118,7 +120,7 @@ class Race:
             "ranking": _lines(self.ranking),
             "groups": [vars(group) | {"ranking": _lines(group.ranking)} for group in self.groups],
             "runs": [run.to_dict(with_params) for run in self.runs],
-            "winner": self.winner and self.winner.to_dict(),
+            "winner": self.winner and self.winner.to_dict(size <= _MOST_WINNER_PARAMS),
             "advice": self.advice and vars(self.advice),
         }
         return {key: strict(value) for key, value in document.items()}
@@ -157,7 +159,7 @@ class Race:
         axes: Any = None,
         title: str | None = None,
     ) -> Any:
-        """Draws paths, surface, loss, rates or step on Matplotlib axes, and returns them."""
+        """Draws a view, such as paths, loss or rates, on Matplotlib axes, and returns them."""
         from gradrace.report.output import plot
         from gradrace.report.views import charts_for
 

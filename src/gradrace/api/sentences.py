@@ -99,7 +99,8 @@ def objective(problem: dict[str, Any]) -> str:
 def _data(problem: dict[str, Any]) -> list[str]:
     classes, held_out = problem["classes"], problem["validation_rows"]
     task = f"Classification ({len(classes)} classes)" if classes else "Regression"
-    size = f"{counted(problem['rows'], 'rows')}, {counted(problem['features'], 'features')}"
+    features = counted(problem["features"], "sparse features" if problem["sparse"] else "features")
+    size = f"{counted(problem['rows'], 'rows')}, {features}"
     return [
         f"{task} of {problem['target']}: {size}, {objective(problem)}."
         + (f" {held_out:,} more rows are held out." if held_out else ""),
@@ -182,7 +183,7 @@ def _parameters(problem: dict[str, Any], run: Run) -> list[str]:
     if problem["kind"] != "data":
         place = listed(problem["variables"], run.params)
         return [] if place in run.reason else [f"It ends at {place}."]
-    if run.params.ndim > 1 or len(run.params) > MOST_LISTED:
+    if problem["features"] >= MOST_LISTED or problem.get("hidden") or run.params.ndim > 1:
         return []
     positive = f" for class {problem['classes'][1]}" if problem["classes"] else ""
     return [f"Coefficients{positive}: {listed([*problem['columns'], 'intercept'], run.params)}."]

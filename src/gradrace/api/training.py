@@ -8,9 +8,11 @@ from typing import Any
 
 from gradrace.api.heat import Heat
 from gradrace.api.race import budget_for
+from gradrace.diagnosis.linear import head_start
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.verdict import Verdict
-from gradrace.models.linear import LinearModel
+from gradrace.models.predictor import Predictor
+from gradrace.problems.data import DataProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.racing.budget import Budget
 from gradrace.racing.contest import Progress, contest
@@ -26,14 +28,14 @@ _MOST_EPOCHS, _MOST_ROWS_SEEN = 30, 10**6
 
 @dataclass(frozen=True)
 class Trained:
-    model: LinearModel
+    model: Predictor
     loss: float
     verdict: Verdict
     # The race's winner, and the Newton steps that finished its work, if any did.
     run: Finish
     newton_steps: int | None
     # Trained without the held-out rows, and its mean loss on them.
-    trial_model: LinearModel | None
+    trial_model: Predictor | None
     validation_loss: float | None
     heat: Heat | None = None
 
@@ -42,8 +44,8 @@ class Trained:
 class Trainer:
     """`divided` may hold rows out; `whole` never does, or is the same problem."""
 
-    whole: LinearProblem
-    divided: LinearProblem
+    whole: DataProblem
+    divided: DataProblem
     options: Mapping[str, Any]
     seed: int
     progress: Progress | None = None
@@ -54,21 +56,19 @@ class Trainer:
     def full_race(self) -> tuple[Judge, list[Entrant]]:
         return self._judge(self.whole), self._entrants(self.whole, None)
 
-    def _judge(self, problem: LinearProblem) -> Judge:
+    def _judge(self, problem: DataProblem) -> Judge:
         return Judge(
             problem, budget_for(problem, self.options["steps"], self.options["epochs"]), "loss"
         )
 
-    def _entrants(self, problem: LinearProblem, schedule: str | None) -> list[Entrant]:
+    def _entrants(self, problem: DataProblem, schedule: str | None) -> list[Entrant]:
         given = self.options
         shared = Shared(given["lr"], given["batch_size"], given["schedule"] or schedule)
         return entrants_for(problem, given["optimizer"], shared)
 
-    def _model(self, problem: LinearProblem, point: Any, standard: bool) -> LinearModel:
-        return LinearModel.of(problem, point, standard, bool(self.options.get("log_target")))
-
     def _finished(self) -> Trained:
         whole, divided, judge = self.whole, self.divided, self._judge(self.divided)
+        assert isinstance(whole, LinearProblem) and isinstance(divided, LinearProblem)
         if self.options["steps"] is None and self.options["epochs"] is None:
             epochs = min(judge.budget.amount, _MOST_EPOCHS, _MOST_ROWS_SEEN // divided.rows + 1)
             judge = replace(judge, budget=Budget(epochs, "epochs"))
@@ -76,14 +76,13 @@ class Trainer:
             raise FitError(
                 "every run diverged, so there is no model. Leave out --lr to have one found."
             )
-        helpful = divided.labels["scaled"] and run.loss < divided.start_loss
-        first = best = find_optimum(divided, run.position if helpful else None)
+        first = best = find_optimum(divided, head_start(divided, run))
         if whole is not divided:
-            alike = whole.labels["columns"] == divided.labels["columns"]
+            alike = whole.names.columns == divided.names.columns
             best = find_optimum(whole, first.weights if alike else None)
-        trial = self._model(divided, first.weights, standard=True) if divided.held_out else None
+        trial = Predictor.of(divided, first.weights, standard=True) if divided.held_out else None
         held = divided.held_out_scores(divided.from_standard(first.weights)[:, None])
-        model = self._model(whole, best.weights, standard=True)
+        model = Predictor.of(whole, best.weights, standard=True)
         loss = max(best.loss, 0.0)
         return Trained(
             model, loss, _verdict(best), run, best.steps, trial, held and float(held.loss[0])
@@ -109,12 +108,12 @@ class Trainer:
             (trial,) = contest(self._judge(self.divided), [entrant], [self.seed], self.progress)
         usable = self.divided.held_out and not trial.diverged
         return Trained(
-            self._model(self.whole, run.position, standard=False),
+            Predictor.of(self.whole, run.position),
             run.loss,
             heat.diagnosis.verdict(run),
             run,
             None,
-            self._model(self.divided, trial.position, standard=False) if usable else None,
+            Predictor.of(self.divided, trial.position) if usable else None,
             trial.validation_loss if usable else None,
             heat,
         )

@@ -21,6 +21,7 @@ def fit_command(
     target: o.Target = None,
     drop: o.Drop = None,
     categorical: o.Categorical = None,
+    text: o.TextColumns = None,
     weight: o.Weight = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,

@@ -23,6 +23,7 @@ Seed = Annotated[int, option("N", "For shuffles, noise and held-out rows. Defaul
 Target = Annotated[Text, option("COLUMN", "A name, or a position. Default: the last.")]
 Drop = Annotated[Texts, option("A,B", "Columns to leave out.")]
 Categorical = Annotated[Texts, option("A,B", "Columns to read as categories.")]
+TextColumns = Annotated[Texts, option("A,B", "Columns of free text, to read as words.")]
 Weight = Annotated[Text, option("COLUMN", "How much each row counts.")]
 Encoding = Annotated[Text, option("NAME", "The file's encoding, such as gbk.")]
 Delimiter = Annotated[Text, option("CHARACTER", "Between columns; also tab or space.")]
@@ -49,7 +50,7 @@ def keywords(context: typer.Context) -> dict[str, Any]:
     given = dict(context.params)
     for key, value in given.items():
         if isinstance(value, list | tuple):
-            joined = key in ("lr", "drop", "categorical", "keep")
+            joined = key in ("lr", "drop", "categorical", "text", "keep")
             given[key] = (",".join(value) if joined else list(value)) or None
     if "no_scale" in given:
         given["scale"] = not given.pop("no_scale")

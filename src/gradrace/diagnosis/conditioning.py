@@ -1,15 +1,16 @@
 """How a table's columns shape the bowl that gradient descent must cross."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.diagnosis.optimum import MOST_MATRIX_SIZE
+from gradrace.diagnosis.optimum import is_wide
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Array
 
 POOR_CONDITION = 1e3
-_LANCZOS_STEPS = 60
+_LANCZOS_STEPS, _LANCZOS_CELLS = 60, 2**23
 _MOST_BLAMED = 4
 
 
@@ -26,10 +27,8 @@ class Conditioning:
 
 
 def conditioning(problem: LinearProblem) -> Conditioning:
-    wide = problem.training.columns >= MOST_MATRIX_SIZE
-    curvatures, axes = _by_products(problem) if wide else _by_matrix(problem)
-    names = [f"column {name}" if name.isdigit() else name for name in problem.labels["columns"]]
-    names.append("the intercept")
+    curvatures, axes = _by_products(problem) if is_wide(problem.training) else _by_matrix(problem)
+    names = problem.names.columns
     return Conditioning(
         float(2 / curvatures[0]),
         float(curvatures[0] / curvatures[-1]),
@@ -46,8 +45,9 @@ def _by_matrix(problem: LinearProblem) -> tuple[Array, Array]:
     rank = int((sizes > 1e-12 * sizes[0]).sum())
     if standard is not problem.objective:
         spreads = np.divide(1, scaling.factors, where=scaling.factors > 0, out=0 * scaling.factors)
-        raw = root[:, :-1] * spreads + np.outer(root[:, -1], scaling.centres)
-        root = np.column_stack([raw, root[:, -1]])
+        own = problem.training.scaling
+        raw = root[:, :-1] * spreads + np.outer(root[:, -1], scaling.centres - own.centres)
+        root = np.column_stack([raw * own.factors, root[:, -1]])
     bend = 1 / problem.outputs if problem.loss.program is None else problem.loss.curvature
     _, sizes, axes = np.linalg.svd(root, full_matrices=False)
     sizes, axes = sizes[:rank], axes[:rank]
@@ -63,10 +63,10 @@ def _by_matrix(problem: LinearProblem) -> tuple[Array, Array]:
 def _by_products(problem: LinearProblem) -> tuple[Array, Array]:
     """The same within a Krylov space, which finds the steepest direction well."""
     shape = problem.outputs, problem.training.columns + 1
-    product, _ = problem.objective.hessian_product(np.zeros(shape))
+    product = problem.objective.hessian_product(np.zeros(shape))
     basis: list[Array] = []
     images = [product(np.random.default_rng(0).normal(size=shape)).ravel()]
-    for _ in range(_LANCZOS_STEPS):
+    for _ in range(int(np.clip(_LANCZOS_CELLS // len(problem.start), 8, _LANCZOS_STEPS))):
         fresh = images[-1]
         for earlier in basis * 2:
             fresh = fresh - earlier * (earlier @ fresh)
@@ -80,7 +80,9 @@ def _by_products(problem: LinearProblem) -> tuple[Array, Array]:
     return values[kept][::-1], np.linalg.norm(axes, axis=1)[::-1]
 
 
-def _main_columns(axis: Array, names: list[str]) -> list[str]:
+def _main_columns(axis: Array, names: Sequence[str]) -> list[str]:
     shares = axis**2
     largest = np.argsort(-shares)[:_MOST_BLAMED]
-    return [names[place] for place in largest if shares[place] >= shares.max() / 4]
+    main = [place for place in largest if shares[place] >= shares.max() / 4]
+    found = [names[place] if place < len(names) else "the intercept" for place in main]
+    return [f"column {name}" if name.isdigit() else name for name in found]

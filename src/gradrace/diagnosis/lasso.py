@@ -1,5 +1,7 @@
 """Newton's step under an L1 penalty, by an active-set method that gives exact zeros."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gradrace.problems.objective import Objective
@@ -9,6 +11,10 @@ MOST_ACTIVE = 3000
 _FEWEST_CANDIDATES = 200
 # A trace of L2, which shares a weight evenly between columns that tie.
 _TIE = 1e-11
+_MOST_ROUNDS, _FIRST_DAMPING = 200, 0.01
+
+# Takes a product, its goal, its diagonal and an accuracy.
+LinearSolver = Callable[[Callable[[Array], Array], Array, Array, float], tuple[Array, bool]]
 
 
 def lasso_move(objective: Objective, weights: Array, gradient: Array) -> tuple[Array, bool]:
@@ -25,6 +31,43 @@ def lasso_move(objective: Objective, weights: Array, gradient: Array) -> tuple[A
     goal, move = _solve(hessian, linear, thresholds[among], weights[among]), np.zeros(weights.shape)
     move[among] = goal - weights[among]
     return move, not (excess[~among] > 0).any()
+
+
+def wide_lasso_move(
+    objective: Objective, weights: Array, gradient: Array, accuracy: float, solve: LinearSolver
+) -> tuple[Array, bool]:
+    """The same without a matrix: conjugate gradients among the weights that are free to move.
+
+    Also says whether the slope that is left has fallen to the share `accuracy`.
+    """
+    product, thresholds = objective.hessian_product(weights), objective.thresholds
+    bends = objective.diagonal(weights)
+    diagonal = bends + bends[:, -1].mean() / 100 + objective.penalties + 1e-18
+    point, slopes, goal, damping = weights, gradient, None, _FIRST_DAMPING
+    for _ in range(_MOST_ROUNDS):
+        at_zero = np.sign(slopes) * np.maximum(np.abs(slopes) - thresholds, 0)
+        steepest = np.where(point != 0, slopes + thresholds * np.sign(point), at_zero)
+        left = float((steepest**2 / diagonal).sum())
+        if left <= (goal := goal or max(accuracy**2 * left, 1e-28)):
+            return point - weights, True
+        signs = np.where(point != 0, np.sign(point), -np.sign(steepest))
+        free = (signs != 0) | (thresholds == 0)
+
+        def damped(move: Array, free: Array = free, damping: float = damping) -> Array:
+            return np.asarray(free * product(move) + damping * diagonal * move)
+
+        direction = solve(damped, -steepest, diagonal, 0.2)[0]
+        for length in 0.5 ** np.arange(40):
+            trial = point + length * direction
+            trial[(trial * signs < 0) & (thresholds > 0)] = 0
+            bent, growth = product(trial - point), np.abs(trial) - np.abs(point)
+            if ((slopes + bent / 2) * (trial - point) + thresholds * growth).sum() < 0:
+                break
+        else:
+            break
+        # Where many weights would cross 0, shorter steps along the slope get further.
+        point, slopes, damping = trial, slopes + bent, damping * (0.3 if length == 1 else 3)
+    return point - weights, False
 
 
 def _solve(hessian: Array, linear: Array, thresholds: Array, start: Array) -> Array:

@@ -22,19 +22,24 @@ WITHIN = 1e-3
 _optima: WeakKeyDictionary[LinearProblem, Optimum] = WeakKeyDictionary()
 
 
+def head_start(problem: LinearProblem, run: Finish) -> Array | None:
+    helpful = problem.task.scale and run.loss < problem.start_loss
+    return problem.to_standard(run.position) if helpful else None
+
+
 class LinearDiagnosis(Diagnosis):
     def __init__(self, model: LinearProblem, runs: Sequence[Finish]) -> None:
         super().__init__(model, runs)
         self.model = model
-        self.batch = int(np.clip(2e9 / (model.rows * len(model.start)), 1, 256))
+        self.batch = int(np.clip(2e9 / model.effort(None), 1, 256))
 
     @cached_property
     def optimum(self) -> Optimum:
         if self.model not in _optima:
             sound = [run for run in self.runs if run.loss < self.model.start_loss]
-            scaled = self.model.labels["scaled"]
-            best = min(sound, key=lambda run: run.loss).position if sound and scaled else None
-            _optima[self.model] = find_optimum(self.model, best)
+            best = min(sound, key=lambda run: run.loss, default=None)
+            start = head_start(self.model, best) if best else None
+            _optima[self.model] = find_optimum(self.model, start)
         return _optima[self.model]
 
     @cached_property

@@ -6,19 +6,27 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.diagnosis.lasso import lasso_move
-from gradrace.problems.linear import LinearProblem, units_of
+from gradrace.diagnosis.lasso import lasso_move, wide_lasso_move
+from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk, Rows
 from gradrace.tracing.intervals import EPS
 
 MOST_MATRIX_SIZE = 2000
 _MOST_HESSIAN_WORK = 1e11
+_MOST_SPARSE_MATRIX_WORK = 1e10
 _MOST_STEPS, _PATIENCE = 300, 60
 _MOST_PRODUCTS = 20_000
 _MOST_PRODUCT_WORK = 1e12
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
 _FINAL, _CHECKED = 1e-13, 1e-8
+
+
+def is_wide(rows: Rows) -> bool:
+    """Whether a matrix of columns by columns would cost much more than passes over the rows do."""
+    costly = rows.first.is_sparse and rows.count * rows.columns**2 > _MOST_SPARSE_MATRIX_WORK
+    return rows.columns >= MOST_MATRIX_SIZE or costly
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Basis:
     @classmethod
     def of(cls, objective: Objective) -> "Basis":
         penalties = objective.penalties
-        if len(penalties) > MOST_MATRIX_SIZE:
+        if is_wide(objective.rows):
             return cls(None, penalties)
         stacked = np.vstack([objective.root, np.diag(np.sqrt(penalties))[penalties > 0]])
         # A huge penalty on one column must not hide the others.
@@ -76,14 +84,15 @@ def _rounding(objective: Objective) -> Array:
 def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
     """A `start`, on standardised columns, saves steps and does not change the answer."""
     objective = problem.standard_objective
-    unit, solver = 1 / units_of(objective.rows, objective.loss).loss, _Solver(objective)
+    unit = 1 / objective.rows.scaling.units(objective.loss).loss
+    solver = _Solver(objective, problem.effort(None))
     weights = np.zeros((objective.outputs, len(objective.penalties)))
     # Without L2 there may be ties, and only the way from 0 leads to the smallest of them.
     if start is not None and problem.l2 and not problem.l1:
         weights = _level(objective, start.reshape(weights.shape).astype(np.float64))
     value, gradient = objective.at(weights)
     left, separable, penalised = math.inf, False, bool(problem.l2 or problem.l1)
-    lightest = 1.0 if (counts := objective.rows.used_weights()) is None else counts.min()
+    lightest = min(objective.rows.map(_lightest)) if problem.classes and not penalised else 1.0
     for steps in range(1, _MOST_STEPS + 1):
         scale = max(value, 1e-6 * problem.baseline * unit, 1e-300)
         # Below this, every single row has its own class as the likeliest.
@@ -116,6 +125,10 @@ def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
     )
 
 
+def _lightest(rows: Chunk) -> float:
+    return float(rows.used_weights().min())
+
+
 def _level(objective: Objective, weights: Array) -> Array:
     """Softmax is blind to a shift of all classes. Of those that tie, this one sums to 0."""
     if objective.loss.program is not None:
@@ -126,16 +139,16 @@ def _level(objective: Objective, weights: Array) -> Array:
 class _Solver:
     """Newton steps: from the Hessian where that is cheap, and else by conjugate gradients."""
 
-    def __init__(self, objective: Objective) -> None:
-        sparse = objective.thresholds.any()
-        basis = Basis(None, objective.penalties) if sparse else Basis.of(objective)
+    def __init__(self, objective: Objective, effort: float) -> None:
+        lasso = objective.thresholds.any()
+        basis = Basis(None, objective.penalties) if lasso else Basis.of(objective)
         self.objective, self.basis, self._hessian = objective, basis, np.zeros(0)
         size, rows = objective.outputs * len(basis.penalties), objective.rows.count
         small = size <= MOST_MATRIX_SIZE and rows * size**2 <= _MOST_HESSIAN_WORK
         self.dense = basis.directions is not None and small
         # Set once it takes conjugate gradients, for which the last digits are not worth a step.
         self.costly = False
-        self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / (rows * size) + 100))
+        self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / effort + 100))
 
     def move(self, weights: Array, gradient: Array, left: float) -> tuple[Array, bool]:
         """The step, and whether it was solved well enough to say what is left to gain.
@@ -143,25 +156,38 @@ class _Solver:
         `left` is that share of the value, as the last step saw it.
         """
         objective, basis, rough = self.objective, self.basis, left > 1e-3
+        if (
+            objective.thresholds.any()
+            and objective.rows.first.is_sparse
+            and is_wide(objective.rows)
+        ):
+            self.costly = True
+            accuracy = 0.1 if rough else 0.01
+            move, solved = wide_lasso_move(
+                objective, weights, gradient, accuracy, self._conjugate_gradients
+            )
+            return move, solved and not rough
         if objective.thresholds.any():
             return lasso_move(objective, weights, gradient)
         downhill = -basis.into(gradient)
-        if objective.loss.name == "squared" and basis.directions is not None:
+        if objective.loss.bends == "constant" and basis.directions is not None:
             return basis.out_of(downhill / (2 - basis.penalties)), True
         if self.dense:
             # So near the end, a smooth loss with a penalty has all but its final Hessian.
-            if left > 1e-7 or not objective.penalties.any() or objective.loss.name == "huber":
+            if left > 1e-7 or not objective.penalties.any() or objective.loss.bends == "stepped":
                 self._hessian = objective.hessian(weights, basis.directions)
                 self._hessian += np.diag(1e-12 * self._hessian.diagonal() + 1e-18)
             move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
             return basis.out_of(move), True
         self.costly = True
-        product, bend = objective.hessian_product(weights)
-        share = 1.0 if basis.directions is None else 1 - basis.penalties
+        product, bends = objective.hessian_product(weights), objective.diagonal(weights)
+        typical = bends[:, -1].mean()
+        # A rare column's own curvature may be all but 0, and would then misjudge the step.
+        own = bends + typical / 100 if basis.directions is None else typical * (1 - basis.penalties)
         move, solved = self._conjugate_gradients(
             lambda move: basis.into(product(basis.out_of(move))),
             downhill,
-            bend * share + basis.penalties + 1e-18,
+            own + basis.penalties + 1e-18,
             # Without a penalty, a small residual may hide a long way along a flat direction.
             0.1 if rough else 1e-3 if objective.penalties.any() else 1e-7,
         )

@@ -6,7 +6,7 @@ Python code that uses a `Builder` runs once, at compile time. Operators on a `Nu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
@@ -85,6 +85,16 @@ class Num:
 
     def lane(self, index: int) -> Num:
         return Num(self.k, self.k.ir.extract_element(self.ir, _INDEX(index)), self.dtype)
+
+    def any(self) -> Num:
+        """Of a condition's lanes."""
+        bits = ir.IntType(self.lanes)
+        return Num(
+            self.k, self.k.ir.icmp_unsigned("!=", self.k.ir.bitcast(self.ir, bits), bits(0)), BOOL
+        )
+
+    def each(self) -> list[Num]:
+        return [self.lane(index) for index in range(self.lanes)] if self.lanes > 1 else [self]
 
     def _cast(self, cast: str, target: np.dtype[Any]) -> Num:
         value = getattr(self.k.ir, cast)(self.ir, llvm_type(target, self.lanes))
@@ -204,6 +214,19 @@ class Pointer:
     def __getitem__(self, offset: Term) -> Num:
         return self.load(offset, 1)
 
+    def gather(self, offsets: Sequence[Num]) -> Num:
+        """A lane for each offset. The processor's own gathers are no faster."""
+        if len(offsets) == 1:
+            return self[offsets[0]]
+        vector = llvm_type(self.dtype, len(offsets))(ir.Undefined)
+        for lane, offset in enumerate(offsets):
+            vector = self.k.ir.insert_element(vector, self[offset].ir, _INDEX(lane))
+        return Num(self.k, vector, self.dtype, len(offsets))
+
+    def scatter(self, offsets: Sequence[Num], value: Num) -> None:
+        for offset, own in zip(offsets, value.each(), strict=True):
+            self[offset] = own
+
     def __setitem__(self, offset: Term, value: Term) -> None:
         """Stores all the lanes of `value`."""
         number = value if isinstance(value, Num) else self.k.constant(value, self.dtype)
@@ -226,9 +249,10 @@ class Pointer:
             self.k, self.k.ir.atomic_rmw("add", pointer, llvm_type(INT)(1), "monotonic"), INT
         )
 
-    def prefetch(self) -> None:
-        for_reading, into_second_level, as_data = _INDEX(0), _INDEX(2), _INDEX(1)
-        self.k.call("llvm.prefetch.p0", None, self.ir, for_reading, into_second_level, as_data)
+    def prefetch(self, level: int = 2) -> None:
+        """Into the first or the second level of the cache."""
+        for_reading, locality, as_data = _INDEX(0), _INDEX(4 - level), _INDEX(1)
+        self.k.call("llvm.prefetch.p0", None, self.ir, for_reading, locality, as_data)
 
 
 class Variable:

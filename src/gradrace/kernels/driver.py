@@ -13,7 +13,8 @@ def drive(
     gradient: Callee | None,
     update: Callee,
     report: Callee,
-    grads: Pointer,
+    signals: Pointer,
+    signal_stride: Num,
     positions: Pointer,
     size: Num,
     packs: Num,
@@ -26,10 +27,10 @@ def drive(
 ) -> None:
     """Steps from `step[0]` up to `until`, or until every run has broken.
 
-    A problem signals that a run has broken by a last gradient entry that is not finite. `taken`
+    A run has broken when its entry in `signals`, a part of its gradient, is not finite. `taken`
     counts each run's steps before that. At each of the `marks`, which end in one that is never
     reached, the positions go to `path`, an array of (marks, size, path_width), and `step[1]`
-    counts them. Without `gradient`, the caller has filled `grads` for a single step.
+    counts them. Without `gradient`, the caller has worked it out for a single step.
     """
     for t in k.range(step[0] + 1, until + 1):
         if gradient:
@@ -37,7 +38,7 @@ def drive(
         k.return_if(stop.is_set())
         alive = Variable(k.constant(0, INT, lanes))
         for pack in k.range(0, packs):
-            last = grads.load(((pack + 1) * size - 1) * lanes, lanes)
+            last = signals.load(pack * signal_stride, lanes)
             before = taken.load(pack * lanes, lanes)
             sound = is_finite(last) & (before == t - 1)
             taken[pack * lanes] = select(sound, t, before)

@@ -26,6 +26,11 @@ def lanes_for(runs: int, dtype: Any) -> int:
     return 1 if runs <= _MOST_RUNS_ALONE else full_lanes(dtype)
 
 
+def snug_lanes(runs: int, dtype: Any) -> int:
+    """For kernels that wait on memory, where a spare lane costs as much as a used one."""
+    return min(1 << (runs - 1).bit_length(), full_lanes(dtype) // 2)
+
+
 def zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     """Aligned to a cache line, and followed by zeros that a last whole vector may overhang."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
@@ -47,17 +52,26 @@ class Packing:
         return -(-(self.stop - self.first) // self.lanes)
 
     def pack(self, array: NDArray[Any], dtype: Any = None) -> NDArray[Any]:
-        """Spare lanes repeat the last run."""
-        runs = np.minimum(np.arange(self.packs * self.lanes) + self.first, self.stop - 1)
-        spread = array[..., runs].reshape(*array.shape[:-1], self.packs, self.lanes)
-        by_pack = spread.swapaxes(-3, -2)
-        packed = zeros(by_pack.shape, dtype or array.dtype)
-        packed[...] = by_pack
+        packed = zeros(
+            (*array.shape[:-2], self.packs, array.shape[-2], self.lanes), dtype or array.dtype
+        )
+        self.fill(packed, array)
         return packed
 
+    def fill(self, packed: NDArray[Any], array: NDArray[Any]) -> None:
+        """Spare lanes repeat the last run."""
+        for pack, runs in enumerate(self._runs()):
+            count = runs.stop - runs.start
+            packed[..., pack, :, :count] = array[..., runs]
+            packed[..., pack, :, count:] = array[..., runs.stop - 1 : runs.stop]
+
     def unpack(self, packed: NDArray[Any], into: NDArray[Any]) -> None:
-        by_run = packed.swapaxes(-3, -2).reshape(*into.shape[:-1], self.packs * self.lanes)
-        into[..., self.first : self.stop] = by_run[..., : self.stop - self.first]
+        for pack, runs in enumerate(self._runs()):
+            into[..., runs] = packed[..., pack, :, : runs.stop - runs.start]
+
+    def _runs(self) -> list[slice]:
+        firsts = range(self.first, self.stop, self.lanes)
+        return [slice(first, min(first + self.lanes, self.stop)) for first in firsts]
 
 
 def packings(runs: int, lanes: int, most_packs: int) -> list[Packing]:

@@ -1,10 +1,9 @@
 """Kernels for linear models on dense rows.
 
 A pack's parameters are (outputs, columns + 1, lanes), and its scores (outputs, BLOCK_ROWS, lanes).
-A loss is a program of `score` and `target`, or None for softmax, which couples the outputs.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,23 +11,14 @@ import numpy as np
 from gradrace.kernels import maths
 from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
 from gradrace.kernels.lanes import full_lanes
+from gradrace.kernels.losses import penalised, row_loss
+from gradrace.kernels.order import BLOCK_ROWS
 from gradrace.kernels.products import backward, forward
-from gradrace.kernels.rows import BLOCK_ROWS, Rows
+from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 
 # A float32 sum moves into float64 after this many rows.
 _ROWS_IN_FLOAT32 = 64 * BLOCK_ROWS
-
-
-def _blocks(
-    rows: Rows, first: Num, end: Num, epoch: Num, seed: Num
-) -> Iterator[tuple[Num, Num, Pointer]]:
-    """Gathers each block in turn, and gives its position, its length and the rows after it."""
-    for position in rows.k.range(first, end, BLOCK_ROWS):
-        count = maths.minimum(end - position, BLOCK_ROWS)
-        order = rows.locate(position, epoch, seed)
-        rows.gather(order, count)
-        yield position, count, order + BLOCK_ROWS
 
 
 def _score(
@@ -48,31 +38,8 @@ def _score(
 def _row_loss(
     loss: Program | None, scores: Pointer, rows: Rows, row: Num, outputs: Num, lanes: int
 ) -> dict[str, Num]:
-    """One row's `value` and `correct`. Its scores are replaced by the loss's slopes in them."""
-    k, score, target = scores.k, scores.load(0, lanes), rows.block_targets[row]
-    if loss is not None:
-        results = maths.emit(loss, {"score": score, "target": target, "delta": rows.delta}, score)
-        scores[0] = results["slope"]
-        return results
-    stride, label = BLOCK_ROWS * lanes, k.integer(target)
-    top, guess = Variable(score), Variable(score.like(0))
-    for output in k.range(1, outputs):
-        other = scores.load(output * stride, lanes)
-        guess.value = select(other > top.value, output.astype(score.dtype), guess.value)
-        top.value = select(other > top.value, other, top.value)
-    margin = top.value - scores.load(label * stride, lanes)
-    # Summed apart, the other classes keep their digits when the right one is near certain.
-    others = Variable(score.like(0))
-    for output in k.range(0, outputs):
-        scores[output * stride] = odds = maths.exp(scores.load(output * stride, lanes) - top.value)
-        others.value += select(output == label, 0, odds)
-    own = scores.load(label * stride, lanes)
-    scores[label * stride] = -others.value
-    share = 1 / (own + others.value)
-    for output in k.range(0, outputs):
-        scores[output * stride] = scores.load(output * stride, lanes) * share
-    value = margin + maths.log1p(own - 1 + others.value)
-    return {"value": value, "correct": select(guess.value == target, score.like(1), 0)}
+    target = rows.block_targets[row]
+    return row_loss(loss, scores, BLOCK_ROWS * lanes, outputs, lanes, target, rows.delta)
 
 
 def batch_gradient(
@@ -95,16 +62,13 @@ def batch_gradient(
     l1: Num,
     stop: Pointer,
 ) -> None:
-    """The mean gradient over the batch of step `t`. An epoch's last batch may be short."""
+    """The mean gradient over the batch of step `t`."""
     rows, units = Rows(k, **table), packs * outputs
     unit_size = (rows.columns + 1) * lanes
-    batches = (rows.count + batch_size - 1) // batch_size
-    epoch = select(batches > 1, (t - skipped - 1) // batches + 1, 0)
-    first = (t - skipped - 1) % batches * batch_size
-    end = maths.minimum(first + batch_size, rows.count)
+    epoch, first, end = rows.batch(t, batch_size, skipped)
     share = 1 / (end - first).astype(grads.dtype)
 
-    for position, count, coming in _blocks(rows, first, end, epoch, seed):
+    for position, count, coming in rows.blocks(first, end, epoch, seed):
         k.return_if(stop.is_set())
         _score(rows, count, coming, params, scores, units, lanes)
         for pack in k.range(0, packs):
@@ -127,11 +91,7 @@ def batch_gradient(
     with k.when((l2 > 0) | (l1 > 0)):
         for unit in k.range(0, units * unit_size, unit_size):
             for at in k.range(unit, unit + rows.columns * lanes, lanes):
-                weight, pull = params.load(at, lanes), l1.astype(grads.dtype).spread(lanes)
-                slope = grads.load(at, lanes) + weight * l2.astype(grads.dtype)
-                # At 0, the L1 penalty cancels as much of the slope as it can.
-                resting = maths.maximum(maths.minimum(-slope, pull), -pull)
-                grads[at] = slope + select(weight > 0, pull, select(weight < 0, -pull, resting))
+                grads[at] = penalised(grads.load(at, lanes), params.load(at, lanes), l2, l1)
 
 
 def needs_long_sums(dtype: Any, batch_size: int) -> bool:
@@ -156,7 +116,7 @@ def loss_sums(
     """Adds up the loss and the right guesses of `length` rows, into (packs, 2, lanes)."""
     rows, zero = Rows(k, **table), k.integer(0)
     end = maths.minimum(first + length, rows.count)
-    for _, count, coming in _blocks(rows, first, end, zero, zero):
+    for _, count, coming in rows.blocks(first, end, zero, zero):
         k.return_if(stop.is_set())
         _score(rows, count, coming, params, scores, packs * outputs, lanes)
         for pack in k.range(0, packs):
@@ -179,7 +139,7 @@ def column_sums(
     """Adds up each column and its squares over `length` rows, into (2, block_stride)."""
     rows, zero, width = Rows(k, **table), k.integer(0), full_lanes(sums.dtype)
     end = maths.minimum(first + length, rows.count)
-    for _, count, _ in _blocks(rows, first, end, zero, zero):
+    for _, count, _ in rows.blocks(first, end, zero, zero):
         k.return_if(stop.is_set())
         for column in k.range(0, rows.columns, width):
             places = (column, column + rows.block_stride)

@@ -79,8 +79,6 @@ def _polynomial(x: Num, coefficients: list[float]) -> Num:
 
 def exp(x: Num) -> Num:
     """In vector instructions: 2ⁿ times a Taylor series of the remainder."""
-    if x.lanes == 1:
-        return library("exp", x)
     info, size = np.finfo(x.dtype), x.dtype.itemsize
     whole, reach = np.dtype(f"i{size}"), (info.maxexp + info.nmant + 2) * math.log(2)
     x = select(x > reach, reach, select(x < -reach, -reach, x))
@@ -97,8 +95,6 @@ def exp(x: Num) -> Num:
 
 def log(x: Num) -> Num:
     """In vector instructions: n ln 2 plus the artanh series of a mantissa near 1."""
-    if x.lanes == 1:
-        return library("log", x)
     info, size = np.finfo(x.dtype), x.dtype.itemsize
     whole, denormal = np.dtype(f"i{size}"), x < float(info.tiny)
     bits = select(denormal, x * 2.0**info.nmant, x).view(whole)

@@ -1,16 +1,20 @@
 """Kernels that apply a rule's traced step to packs of runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from gradrace.kernels import maths
 from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.call import Callee
 from gradrace.kernels.lanes import full_lanes
 from gradrace.rules.step import Staged
 
+# The list of touched parameters, and their gradients, need room for this many more.
+LISTED_AT_ONCE = 8
 
-def _tick(staged: Staged, t: Num, scalars: Mapping[str, Pointer]) -> dict[str, Num]:
+
+def tick(staged: Staged, t: Num, scalars: Mapping[str, Pointer]) -> dict[str, Num]:
     """The clock's results for step `t`, in float64."""
     now = t.astype(np.float64)
     inputs = {name: pointer[0] for name, pointer in scalars.items()}
@@ -38,15 +42,23 @@ def update(
     t: Num,
     staged: Staged,
     lanes: int,
+    stride: int,
     *,
     scalars: Mapping[str, Pointer],
     arrays: Mapping[str, Pointer],
     rates: Pointer,
     size: Num,
     packs: Num,
+    touched: Pointer | None,
 ) -> None:
-    """Takes step `t`. `arrays` and `scalars` hold the program's inputs by name, and its results."""
-    clock = _tick(staged, t, scalars)
+    """Takes step `t`. `arrays` and `scalars` hold the program's inputs by name, and its results.
+
+    With `touched`, a count and a list, only those parameters of one pack move. They lie `stride`
+    apart, and their gradients are in the order of the list.
+    """
+    clock = tick(staged, t, scalars)
+    if touched:
+        size = k.integer(touched[0])
     for name in clock.keys() & scalars.keys():
         scalars[name][0] = clock[name]
     dtype = rates.dtype
@@ -56,13 +68,54 @@ def update(
         if "grad_scale" in staged.element.inputs:
             limit = scalars["rule.clip"][0]
             shared["grad_scale"] = _clip_factor(k, own["grad"], size, lanes, limit)
+        if touched:
+            _apply_listed(staged, own, shared, touched + 1, size, lanes, stride)
+            continue
         # A run alone fills the vector with its parameters instead.
         widths = (lanes,) if lanes > 1 else (full_lanes(dtype), full_lanes(dtype) // 4, 1)
         for at, width in k.chunks(size * lanes, *widths):
-            loaded = {name: array.load(at, width) for name, array in own.items()}
-            results = maths.emit(staged.element, {**shared, **loaded}, loaded["param"])
-            for name, result in results.items():
-                own[name][at] = result
+            _apply(staged, {name: array + at for name, array in own.items()}, shared, width)
+
+
+def _apply(
+    staged: Staged, places: Mapping[str, Pointer], shared: Mapping[str, Num], width: int
+) -> None:
+    loaded = {name: place.load(0, width) for name, place in places.items()}
+    for name, result in maths.emit(staged.element, {**shared, **loaded}, loaded["param"]).items():
+        places[name][0] = result
+
+
+def listed_in_vectors(listed: Pointer, count: Num, width: int) -> Iterator[list[Num]]:
+    """A run alone fills a vector with parameters. The last is repeated to fill the last vector."""
+    listed[count] = listed[count - 1].spread(width)
+    for place in count.k.range(0, count, width):
+        yield [count.k.integer(listed[place + lane]) for lane in range(width)]
+
+
+def _apply_listed(
+    staged: Staged,
+    arrays: Mapping[str, Pointer],
+    shared: Mapping[str, Num],
+    listed: Pointer,
+    count: Num,
+    lanes: int,
+    stride: int,
+) -> None:
+    k, grads = count.k, arrays["grad"]
+    if lanes > 1:
+        for one in k.range(0, count):
+            places = {name: own + k.integer(listed[one]) * stride for name, own in arrays.items()}
+            _apply(staged, places | {"grad": grads + one * lanes}, shared, lanes)
+        return
+    grads[count] = grads[count - 1].spread(LISTED_AT_ONCE)
+    place = Variable(k.integer(0))
+    for indices in listed_in_vectors(listed, count, LISTED_AT_ONCE):
+        at = [index * stride for index in indices]
+        loaded = {name: own.gather(at) for name, own in arrays.items() if name != "grad"}
+        loaded["grad"] = grads.load(place.value, LISTED_AT_ONCE)
+        place.value += LISTED_AT_ONCE
+        for name, new in maths.emit(staged.element, {**shared, **loaded}, loaded["grad"]).items():
+            arrays[name].scatter(at, new)
 
 
 def report(
@@ -70,6 +123,7 @@ def report(
     t: Num,
     staged: Staged,
     lanes: int,
+    stride: int,
     *,
     scalars: Mapping[str, Pointer],
     arrays: Mapping[str, Pointer],
@@ -77,12 +131,15 @@ def report(
     size: Num,
     packs: Num,
     positions: Pointer,
+    settle: Callee | None,
 ) -> None:
-    """Writes the point to report after step `t`."""
-    clock = _tick(staged, t, scalars)
+    """Writes the point to report after step `t`, once `settle` has brought all up to date."""
+    if settle:
+        settle(t)
+    clock = tick(staged, t, scalars)
     for pack in k.range(0, packs):
         shared = {**clock, "lr": rates.load(pack * lanes, lanes)}
-        for at in k.range(pack * size * lanes, (pack + 1) * size * lanes, lanes):
-            loaded = {name: array.load(at, lanes) for name, array in arrays.items()}
+        for at in k.range(pack * size, (pack + 1) * size):
+            loaded = {name: array.load(at * stride, lanes) for name, array in arrays.items()}
             results = maths.emit(staged.element, {**shared, **loaded}, loaded["param"])
-            positions[at] = results["param"]
+            positions[at * lanes] = results["param"]

@@ -1,92 +1,70 @@
-"""The model file: safetensors, with JSON in its metadata. Loading one runs no code."""
+"""The model file. Version 1 held linear models on tables alone, and is a part of version 2."""
 
-import hashlib
-import json
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
-from gradrace.models.linear import LinearModel
+from gradrace.models.predictor import Predictor
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError
-from gradrace.results.files import replacing
+from gradrace.results.numbered import MOST_COLUMNS, Numbered
+from gradrace.results.stored import Format
 from gradrace.tables.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
-FORMAT, VERSION = "gradrace model", 1
 _ARRAYS = ("centres", "slopes", "offsets")
+MODEL = Format("model", 2, "what `gradrace fit ... -o FILE` writes", first=_ARRAYS)
 
-Contents = tuple[LinearModel, Schema, dict[str, Any]]
+Contents = tuple[Predictor, Schema, dict[str, Any]]
 
 
-def save_model(path: Path, model: LinearModel, schema: Schema, summary: dict[str, Any]) -> None:
-    arrays = {name: np.ascontiguousarray(getattr(model, name), np.float64) for name in _ARRAYS}
+def save_model(path: Path, model: Predictor, schema: Schema, summary: dict[str, Any]) -> None:
+    arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
+    arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
+    stored = _plain(schema) | {"columns": list(map(_plain, schema.columns))}
+    if numbered := schema.numbered:
+        stored["numbered"] = {"width": int(numbered.width), "base": numbered.base}
+        arrays |= {} if numbered.places is None else {"places": numbered.places}
     description = {
-        "kind": "linear",
+        "kind": "network" if model.layers else "linear",
         "classes": model.classes,
         "exponential": model.exponential,
-        "schema": asdict(schema),
+        "schema": stored,
         "summary": summary,
     }
-    text = json.dumps(description, allow_nan=False)
-    metadata = {
-        "format": FORMAT,
-        "format_version": str(VERSION),
-        "model": text,
-        "sha256": _checksum(text, arrays),
-    }
-    with replacing(path) as draft:
-        draft.write_bytes(safetensors.numpy.save(arrays, metadata))
+    MODEL.write(path, description, arrays)
 
 
 def load_model(path: Path) -> Contents:
     if not path.is_file():
         raise InputError(f"no such model file: {path}")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            _check_format(path, metadata := file.metadata() or {})
-            arrays = {name: file.get_tensor(name) for name in _ARRAYS}
-        if metadata["sha256"] != _checksum(metadata["model"], arrays):
-            raise ValueError
-        return _contents(json.loads(metadata["model"]), arrays)
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
-    except (safetensors.SafetensorError, ValueError, TypeError, LookupError, RecursionError):
-        raise InputError(
-            f"{path} is not a gradrace model, or is cut off or damaged. A model is what "
-            "`gradrace fit ... -o FILE` writes."
-        ) from None
+    return MODEL.read(path, _contents)
 
 
-def _check_format(path: Path, metadata: dict[str, str]) -> None:
-    if metadata.get("format") != FORMAT:
-        raise InputError(f"{path} is a safetensors file, but not a gradrace model.")
-    if (version := int(metadata["format_version"])) > VERSION:
-        raise InputError(
-            f"{path} comes from a newer gradrace: its format is version {version}, and this one "
-            f"reads up to {VERSION}. Upgrade gradrace."
-        )
-
-
-def _checksum(text: str, arrays: dict[str, Array]) -> str:
-    return hashlib.sha256(
-        text.encode() + b"".join(arrays[n].tobytes() for n in _ARRAYS)
-    ).hexdigest()
+def _plain(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
 def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
     stored, classes = description["schema"], description["classes"]
-    schema = Schema(**stored | {"columns": [ColumnEncoding(**own) for own in stored["columns"]]})
-    outputs, features = arrays["slopes"].shape
-    sizes = {features, len(schema.features), sum(len(own.fills) for own in schema.columns)}
-    fitting = arrays["centres"].shape == (features,) and arrays["offsets"].shape == (outputs,)
-    if len(sizes) > 1 or not fitting or (classes and len(classes) != max(outputs, 2)):
+    stored["columns"] = [ColumnEncoding(**own) for own in stored["columns"]]
+    if numbered := stored.get("numbered"):
+        stored["numbered"] = Numbered(**numbered, places=arrays.pop("places", None))
+    schema, first = Schema(**stored), [arrays.pop(name) for name in _ARRAYS]
+    layers = tuple(arrays[f"layer{at}"] for at in range(len(arrays)))
+    model = Predictor(first[0], first[1], first[2], classes, description["exponential"], layers)
+    outputs, features = model.slopes.shape
+    sound = [
+        features == len(schema.features),
+        model.centres.shape == (features,) and model.offsets.shape == (outputs,),
+        all(own.width == len(own.buckets or own.fills) for own in schema.columns),
+        not numbered or numbered["width"] <= MOST_COLUMNS,
+    ]
+    for layer in layers:
+        inputs, following = layer.shape
+        sound, outputs = [*sound, inputs == outputs + 1], following
+    if not all(sound) or (classes and len(classes) != max(outputs, 2)):
         raise ValueError
-    model = LinearModel(**arrays, classes=classes, exponential=description["exponential"])
     return model, schema, dict(description["summary"])

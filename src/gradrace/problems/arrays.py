@@ -5,18 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.kernels.call import bind
+from gradrace.kernels.sparse import survey
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError
+from gradrace.results.numbered import MOST_COLUMNS
 
 # Shuffled rows are slow to gather from a column-major array, so a small one is copied.
 _LARGEST_COPY_BYTES = 2**27
-_CELLS_AT_ONCE = 2**22
+_CELLS_AT_ONCE = 2**17
 # Squares of values, summed over many rows, must stay finite.
 LARGEST_VALUE = 1e140
 
 
+def is_sparse(values: Any) -> bool:
+    return hasattr(values, "tocsr")
+
+
 def _array(name: str, values: Any) -> Array:
-    if hasattr(values, "tocsr"):
+    if is_sparse(values):
         raise InputError(f"{name} is a sparse matrix. Pass a dense array: {name}.toarray().")
     if np.ma.is_masked(values):
         raise InputError(f"{name} has masked values. Fill them in or drop their rows.")
@@ -39,7 +46,10 @@ def _numeric(name: str, array: Array) -> Array:
     raise InputError(f"{name} must hold real numbers, not {array.dtype.name}.")
 
 
-def as_features(values: Any) -> Array:
+def as_features(values: Any) -> Any:
+    """A NumPy array, or a CSR array in which no column is named twice."""
+    if is_sparse(values):
+        return _as_csr(values)
     features = _numeric("X", _array("X", values))
     if features.ndim == 1:
         features = features[:, None]
@@ -48,6 +58,51 @@ def as_features(values: Any) -> Array:
     if features.strides[1] != features.itemsize and features.nbytes <= _LARGEST_COPY_BYTES:
         return np.ascontiguousarray(features)
     return features
+
+
+def _as_csr(given: Any) -> Any:
+    from scipy.sparse import csr_array
+
+    if given.ndim != 2 or not min(given.shape):
+        raise InputError(f"X must be a table with rows and columns; its shape is {given.shape}.")
+    if given.shape[1] > MOST_COLUMNS:
+        raise InputError(f"X has {given.shape[1]:,} columns; the limit is {MOST_COLUMNS:,}.")
+    if given.dtype.kind not in "biuf":
+        raise InputError(f"X must hold real numbers, not {given.dtype.name}.")
+    # Kernels and SciPy alike trust the indices. A wrapper of our own leaves the user's as it is.
+    try:
+        if given.format in ("csc", "bsr"):
+            given = type(given)((given.data, given.indices, given.indptr), shape=given.shape)
+            given.check_format()
+        given = given.tocsr()
+        dtype = np.float32 if given.dtype == np.float32 else np.float64
+        parts = np.asarray(given.data, dtype), given.indices, given.indptr
+        matrix = csr_array(tuple(map(np.ascontiguousarray, parts)), shape=given.shape)
+        ordered = _is_in_order(matrix)
+    except ValueError as error:
+        raise InputError(f"X is not a valid sparse matrix: {error}.") from None
+    if not ordered:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def _is_in_order(matrix: Any) -> bool:
+    """One pass, where SciPy's checks take three."""
+    if (np.diff(matrix.indptr) < 0).any():
+        raise ValueError("its rows overlap")
+    (rows, columns), faults = matrix.shape, np.zeros(2, np.int64)
+    bind(
+        survey,
+        starts=matrix.indptr,
+        indices=matrix.indices,
+        end=rows,
+        columns=columns,
+        faults=faults,
+    )()
+    if faults[0]:
+        raise ValueError("an index lies outside its columns")
+    return not faults[1]
 
 
 def as_targets(values: Any, rows: int) -> Array:
@@ -71,14 +126,18 @@ def as_targets(values: Any, rows: int) -> Array:
     return targets
 
 
-def check_finite(name: str, table: Array, columns: Sequence[str] = ()) -> None:
+def check_finite(name: str, table: Any, columns: Sequence[str] = ()) -> None:
     """Names the first value that training cannot use."""
-    step = _CELLS_AT_ONCE // table.shape[1] + 1
-    for first in range(0, len(table), step):
-        unusable = ~(np.abs(table[first : first + step].astype(np.float64)) <= LARGEST_VALUE)
-        if unusable.any():
+    cells = table.data[:, None] if is_sparse(table) else table
+    step = _CELLS_AT_ONCE // cells.shape[1] + 1
+    for first in range(0, len(cells), step):
+        part = cells[first : first + step]
+        if not max(-float(part.min()), float(part.max())) <= LARGEST_VALUE:
+            unusable = ~(np.abs(part.astype(np.float64)) <= LARGEST_VALUE)
             row, column = np.argwhere(unusable)[0] + (first, 0)
-            value = table[row, column]
+            value = cells[row, column]
+            if is_sparse(table):
+                row, column = np.searchsorted(table.indptr, row, "right") - 1, table.indices[row]
             place = f"row {row}" + (f", column {columns[column]}" if columns else "")
             cure = (
                 f"Keep values below {LARGEST_VALUE:g}."

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gradrace.tracing.functions import exp, log, log1p, maximum, minimum, where
 from gradrace.tracing.program import Program
@@ -22,13 +22,20 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Loss:
     name: str
-    task: str
     # The second derivative in the score at the start, where for most it is largest.
     curvature: float
     # Softmax couples the outputs, and so has code of its own.
     row: Callable[[Value, Value], Row] | None
+    # How a score stands for the target: as its value, its logarithm, or the odds of a class.
+    link: Literal["value", "log", "odds"]
+    # Whether the second derivative is constant, continuous or neither.
+    bends: Literal["constant", "smooth", "stepped"] = "smooth"
     # Huber's threshold, in the target's units.
     delta: float = 0.0
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.link == "odds" else "regression"
 
     @cached_property
     def program(self) -> Program | None:
@@ -67,10 +74,10 @@ def _logistic(score: Value, target: Value) -> Row:
 LOSSES = {
     loss.name: loss
     for loss in (
-        Loss("squared", "regression", 2.0, _squared),
-        Loss("huber", "regression", 2.0, _huber),
-        Loss("poisson", "regression", 1.0, _poisson),
-        Loss("logistic", "classification", 0.25, _logistic),
-        Loss("softmax", "classification", 0.5, None),
+        Loss("squared", 2.0, _squared, "value", "constant"),
+        Loss("huber", 2.0, _huber, "value", "stepped"),
+        Loss("poisson", 1.0, _poisson, "log"),
+        Loss("logistic", 0.25, _logistic, "odds"),
+        Loss("softmax", 0.5, None, "odds"),
     )
 }

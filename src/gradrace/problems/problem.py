@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.kernels.call import Call
+from gradrace.kernels.lanes import lanes_for
 from gradrace.kernels.threads import StopFlag
 
 Array = NDArray[Any]
@@ -44,6 +45,28 @@ class PythonStep(NamedTuple):
     after_update: Callable[[Array], None]
 
 
+class Touches(NamedTuple):
+    """How many parameters one step on sparse data reads."""
+
+    most: int
+    usual: float
+
+
+class Listed(NamedTuple):
+    """One pack of runs, as a step on sparse data finds it."""
+
+    # Each parameter's lanes lie `stride` after the one before.
+    params: Array
+    stride: int
+    # The step fills in a count and the parameters it reads, and their gradients in that order.
+    touched: Array
+    grads: Array
+    # To be called with the step before, once they are listed.
+    catch_up: Call | None
+    # How far a unit of gradient moves a parameter in the end, for each lane.
+    gains: Array
+
+
 class Problem(ABC):
     """Points are arrays of (parameters, runs), in the units that training uses."""
 
@@ -64,6 +87,17 @@ class Problem(ABC):
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call | PythonStep:
         """A kernel that fills `grads` for a given step. Both are (packs, parameters, lanes)."""
+
+    def lanes(self, runs: int) -> int:
+        """How many of so many runs lie side by side."""
+        return 1 if self.in_python else lanes_for(runs, self.dtype)
+
+    def touches(self, batch_size: int | None) -> Touches | None:
+        """None where every step reads every parameter. Otherwise `bind_listed` is used."""
+        return None
+
+    def bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
+        raise NotImplementedError
 
     @abstractmethod
     def evaluate(self, points: Array) -> Array:

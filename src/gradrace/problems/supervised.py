@@ -1,4 +1,4 @@
-"""Turns features and a target into a linear problem: task, loss, held-out rows and scaling."""
+"""Turns features and a target into a problem: task, loss, held-out rows and scaling."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.problems.arrays import LARGEST_VALUE, check_finite
-from gradrace.problems.dense import DenseRows, Scaling
+from gradrace.problems.arrays import check_finite, is_sparse
+from gradrace.problems.data import DataProblem, Names, Task
+from gradrace.problems.dense import DenseRows
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import LOSSES, Loss
+from gradrace.problems.losses import LOSSES
 from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk, Rows
+from gradrace.problems.scaling import Scaling
+from gradrace.problems.sparse import SparseRows
 from gradrace.results.errors import InputError, suggest
 from gradrace.rules.settings import to_number
 from gradrace.rules.spec import parse_spec
@@ -22,23 +26,17 @@ _CLASSIFICATION_L2 = 1e-4
 
 @dataclass(frozen=True)
 class Examples:
-    features: Array
+    # A NumPy or a CSR array.
+    features: Any
     targets: Array
-    columns: tuple[str, ...]
+    columns: Sequence[str]
     target_name: str = "y"
     weights: Array | None = None
+    counts_words: Array | None = None
 
-
-@dataclass(frozen=True)
-class Task:
-    """What is to be learnt."""
-
-    loss: Loss
-    # The labels in order, or None for regression.
-    classes: list[Any] | None
-    l2: float
-    l1: float
-    scale: bool
+    @property
+    def names(self) -> Names:
+        return Names(self.columns, self.target_name)
 
 
 def task_for(
@@ -73,43 +71,32 @@ def task_for(
         ):
             raise InputError("the only setting of a loss is a delta above 0, as in huber:delta=2.")
         chosen = replace(chosen, delta=to_number("delta", settings["delta"]))
-    if chosen.name == "poisson" and not targets.min() >= 0 < targets.max():
-        raise InputError(f"the poisson loss needs a target from 0 up, not all 0, unlike {name}.")
+    if chosen.link == "log" and not targets.min() >= 0 < targets.max():
+        raise InputError(
+            f"the {chosen.name} loss needs a target from 0 up, not all 0, unlike {name}."
+        )
     return Task(
         chosen, classes, l2 if l2 is not None else _CLASSIFICATION_L2 if classes else 0.0, l1, scale
     )
 
 
-def linear_problem(
-    examples: Examples, task: Task, held: Array | Examples | None = None
-) -> LinearProblem:
+def divided_rows(
+    examples: Examples, classes: Sequence[Any] | None, held: Array | Examples | None = None
+) -> tuple[Chunk, Chunk | None]:
     """`held` flags the rows that are held out, or is a table of further rows."""
-    training, held_out = dense_rows(examples, task.classes), None
-    if isinstance(held, Examples):
-        held_out = dense_rows(held, task.classes)
-    elif held is not None:
-        held_out = replace(training, subset=np.flatnonzero(held))
-        training = replace(training, subset=np.flatnonzero(~held))
-    moments = checked_moments(training, examples.columns)
-    if held_out:
-        checked_moments(held_out, examples.columns)
-    if task.loss.name == "poisson" and not training.used_targets().any():
-        raise InputError("the poisson loss needs a training row whose target is above 0.")
-    if task.scale:
-        training = training.standardised(moments, task.loss.name)
-    labels = {
-        "columns": list(examples.columns),
-        "target": examples.target_name,
-        "scaled": task.scale,
-    }
-    return LinearProblem(training, held_out, task.loss, task.l2, task.l1, task.classes, labels)
+    training = rows_of(examples, classes)
+    if held is None or isinstance(held, Examples):
+        return training, rows_of(held, classes) if held else None
+    return (
+        replace(training, subset=np.flatnonzero(~held)),
+        replace(training, subset=np.flatnonzero(held)),
+    )
 
 
-def checked_moments(rows: DenseRows, columns: tuple[str, ...]) -> tuple[Array, Array]:
-    means, spreads = rows.moments()
-    if not (np.abs(means) + spreads <= LARGEST_VALUE).all():
-        check_finite("X", rows.features, columns)
-    return means, spreads
+def problem_for(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
+    if task.loss.link == "log" and not training.target_moments.means > 0:
+        raise InputError(f"the {task.loss.name} loss needs a training row whose target is above 0.")
+    return LinearProblem(training, held_out, task, names)
 
 
 def _classes(targets: Array, name: str, task: str | None) -> list[Any] | None:
@@ -143,7 +130,8 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
     return np.array([codes[label] for label in labels.tolist()], np.int32)[places]
 
 
-def dense_rows(examples: Examples, classes: Sequence[Any] | None) -> DenseRows:
+def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
+    check_finite("X", examples.features, examples.columns)
     if not classes and examples.targets.dtype.kind == "U":
         raise InputError("the validation target holds text, but the training target numbers.")
     targets = (
@@ -152,7 +140,9 @@ def dense_rows(examples: Examples, classes: Sequence[Any] | None) -> DenseRows:
         else np.ascontiguousarray(examples.targets)
     )
     weights = None if examples.weights is None else np.ascontiguousarray(examples.weights)
-    return DenseRows(examples.features, targets, Scaling.none(len(examples.columns)), None, weights)
+    kind = SparseRows if is_sparse(examples.features) else DenseRows
+    scaling = Scaling.none(len(examples.columns))
+    return kind(examples.features, targets, scaling, None, weights, examples.counts_words)
 
 
 def hold_out(targets: Array, classes: Sequence[Any] | None, share: float, seed: int) -> Array:

@@ -10,8 +10,8 @@ from gradrace.kernels import lanes
 from gradrace.kernels.call import bind
 from gradrace.kernels.driver import drive
 from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
-from gradrace.kernels.update import report, update
-from gradrace.problems.problem import Array, Problem, PythonStep
+from gradrace.problems.problem import Problem, PythonStep
+from gradrace.racing.packs import Packs, SparsePack
 from gradrace.racing.runs import Runs
 from gradrace.racing.yardsticks import advance_yardstick
 from gradrace.rules.yardsticks import Yardstick
@@ -63,73 +63,55 @@ class _Leg:
         self.marks = ahead if recipe.keeps_path else ahead[:0]
 
         size, count = before.params.shape
-        self.lanes = 1 if problem.in_python else lanes.lanes_for(count, problem.dtype)
+        sparse = problem.touches(recipe.sampling.batch_size)
+        self.kind = SparsePack if sparse else Packs
+        self.lanes = problem.lanes(count)
+        if sparse:
+            # A sparse run does the same arithmetic in any company, so idle threads can share them.
+            self.lanes = lanes.snug_lanes(-(-count // threads), problem.dtype)
         packs = -(-count // self.lanes)
-        most = _BYTES_IN_CACHE // (size * self.lanes * problem.dtype.itemsize)
+        most = 1 if sparse else _BYTES_IN_CACHE // (size * self.lanes * problem.dtype.itemsize)
         self.packings = lanes.packings(count, self.lanes, min(most, -(-packs // threads)))
         # Each task's step has a cache line to itself.
         self.steps = np.zeros((len(self.packings), 16), np.int64)
         self.steps[:, 0] = before.step
         self.path = np.empty((len(self.marks), size, packs * self.lanes), problem.dtype)
-        self.after = before.select(np.arange(count))
+        self.after = before.blank(by_run=self.lanes == 1)
 
     def run(self, index: int, stop: StopFlag) -> None:
-        before, after, packing = self.before, self.after, self.packings[index]
-        recipe, step = before.recipe, before.recipe.step
-        params, positions = packing.pack(before.params), packing.pack(before.positions)
-        grads, taken = lanes.zeros(params.shape, params.dtype), packing.pack(before.taken[None])
-        state = {name: packing.pack(array) for name, array in before.state.items()}
-        # A broken run's carry is NaN, and the others' are all the same.
-        carry = {name: np.fmax.reduce(array, keepdims=True) for name, array in before.carry.items()}
-        constants = step.constants(params.dtype, recipe.budget)
-        shape = {"size": params.shape[1], "packs": packing.packs}
-        with np.errstate(over="ignore"):
-            rates = packing.pack(before.rates[None], params.dtype)
-        arrays = {"param": params, "grad": grads, **_named(state)}
-        if (stops := self.problem.stops_at_zero()) is not None:
-            arrays["stops"] = packing.pack(np.broadcast_to(stops[:, None], before.params.shape))
-        inputs = {
-            "scalars": {name: np.array([value]) for name, value in constants.items()}
-            | _named(carry),
-            "arrays": arrays,
-            "rates": rates,
-            **shape,
-        }
-        gradient = self.problem.bind_gradient(params, grads, recipe.sampling, stop)
+        before, packing = self.before, self.packings[index]
+        packs = self.kind(self.problem, before, packing, before.recipe.sampling, self.until, stop)
+        gradient = packs.gradient
         drive_until = bind(
             drive,
             self.lanes,
             gradient=None if isinstance(gradient, PythonStep) else gradient,
-            update=bind(update, step.update, self.lanes, **inputs),
-            report=bind(report, step.position, self.lanes, **inputs, positions=positions),
-            grads=grads,
-            positions=positions,
-            **shape,
+            update=packs.update,
+            report=packs.report,
+            signals=packs.signals,
+            signal_stride=packs.signals.strides[0] // packs.signals.itemsize,
+            positions=packs.positions,
+            **packs.shape,
             step=self.steps[index],
-            taken=taken,
+            taken=packs.taken,
             marks=np.append(self.marks, -1),
             path=self.path[..., packing.first :],
             path_width=self.path.shape[-1],
             stop=stop,
         )
         if isinstance(gradient, PythonStep):
+            packing.fill(packs.positions, before.positions)
             with np.errstate(all="ignore"):
                 for t in range(before.step + 1, self.until + 1):
                     gradient.fill_gradient()
                     drive_until(t)
                     if self.steps[index, 0] < t:
                         break
-                    gradient.after_update(positions)
+                    gradient.after_update(packs.positions)
         else:
             drive_until(self.until)
         self.steps[index, 0] = self.until
-        packing.unpack(params, after.params)
-        packing.unpack(positions, after.positions)
-        packing.unpack(taken, after.taken[None])
-        for name, array in state.items():
-            packing.unpack(array, after.state[name])
-        for name, value in carry.items():
-            after.carry[name][packing.first : packing.stop] = value
+        packs.unpack(self.after)
 
     def result(self) -> Runs:
         after, recipe = self.after, self.before.recipe
@@ -141,12 +123,8 @@ class _Leg:
         for run in np.flatnonzero(broken):
             recorded[self.marks > after.taken[run], :, run] = np.nan
         if not recipe.keeps_path:
-            at_mark = self.until in recipe.marks
-            recorded = (
-                self.problem.evaluate(after.positions)[None] if at_mark else after.history[:0]
-            )
+            # The loss at the very end is left for `finish`, which works it out anyway.
+            recorded = np.full((int(self.until in recipe.marks), len(after)), np.nan)
+            if len(recorded) and self.until < recipe.budget:
+                recorded[0] = self.problem.evaluate(after.positions)
         return replace(after, step=self.until, history=np.concatenate([after.history, recorded]))
-
-
-def _named(state: dict[str, Array]) -> dict[str, Array]:
-    return {f"state.{name}": array for name, array in state.items()}

@@ -10,6 +10,7 @@ from gradrace.problems.problem import Array, Problem
 MOST_MARKS = 400
 _FEWEST_MARKS = 32
 _PATH_BYTES = 48 * 2**20
+_WIDEST_PATH = 2**15
 _FORMULA_STEPS = 10_000
 _PYTHON_STEPS = 1000
 # Rows times parameters, and the epochs that a table up to that size gets by default.
@@ -25,7 +26,7 @@ class Budget:
     def default(cls, problem: Problem) -> "Budget":
         if not problem.rows:
             return cls(_PYTHON_STEPS if problem.in_python else _FORMULA_STEPS, "steps")
-        size = problem.rows * len(problem.start)
+        size = problem.effort(None) - 20
         return cls(next(epochs for most, epochs in _EPOCHS_BY_SIZE if size <= most), "epochs")
 
     def steps_per_unit(self, problem: Problem, batch_size: int | None) -> int:
@@ -41,9 +42,13 @@ def thinned(end: int, most: int) -> Array:
     return np.unique(np.concatenate([np.arange(dense), sparse[:-1], [end]]))
 
 
+def can_keep_paths(problem: Problem) -> bool:
+    return len(problem.start) <= _WIDEST_PATH
+
+
 def plan_history(problem: Problem, runs: int) -> tuple[int, bool]:
     """How many marks each run gets, and whether they can hold its path."""
-    affordable = _PATH_BYTES // (runs * problem.start.nbytes)
+    affordable = _PATH_BYTES // (runs * problem.start.nbytes) * can_keep_paths(problem)
     return min(max(affordable, _FEWEST_MARKS), MOST_MARKS), affordable >= _FEWEST_MARKS
 
 

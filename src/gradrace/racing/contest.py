@@ -1,6 +1,7 @@
 """A whole race: every entrant at every rate and seed, with grids that grow where needed."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from gradrace.problems.problem import Problem, Sampling
@@ -11,10 +12,10 @@ from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish, finish
 from gradrace.racing.ranking import Judge
 from gradrace.racing.runs import Recipe, Runs
+from gradrace.racing.waves import Entry, shed, waves
 from gradrace.results.errors import InputError
 
 MOST_RUNS = 200_000
-MOST_PARAMETERS = 2 * 10**8
 
 # Takes the round, from 0, and the share of it that is done.
 Progress = Callable[[int, float], None]
@@ -34,10 +35,11 @@ def contest(
     }
     runs: list[Finish] = []
     for extension in range(grid.MOST_EXTENSIONS + 1):
-        planned = [(entrant, recipe) for entrant in new for recipe in recipes[entrant]]
-        begun = [Runs.begin(problem, recipe, new[entrant]) for entrant, recipe in planned]
-        ended = advance(problem, begun, progress=progress and partial(progress, extension))
-        runs += finish(problem, [(e, group) for (e, _), group in zip(planned, ended, strict=True)])
+        entries = [(entrant, own, new[entrant]) for entrant in new for own in recipes[entrant]]
+        for ended in run_waves(judge, entries, 1, progress and partial(progress, extension)):
+            runs += ended
+            del ended
+            shed(problem, runs, judge.venue.memory)
         if extension == grid.MOST_EXTENSIONS or not (new := _extension(judge, runs)):
             break
     places = {entrant: place for place, entrant in enumerate(entrants)}
@@ -49,6 +51,34 @@ def contest(
             run.index if run.entrant.rates else run.rate,
         ),
     )
+
+
+def run_waves(
+    judge: Judge, entries: Sequence[Entry], share: float, progress: Callable[[float], None] | None
+) -> Iterator[list[Finish]]:
+    """Each wave's runs after that share of their budget."""
+    total, done = sum(len(rates) for _, _, rates in entries), 0
+    for wave in waves(judge.problem, entries, judge.venue.memory):
+        count = sum(len(runs) for _, runs in wave)
+
+        def show(part: float, done: int = done, count: int = count) -> None:
+            assert progress
+            progress((done * share + part * count) / total)
+
+        yield run_on(judge, wave, share, progress and show)
+        done += count
+
+
+def run_on(
+    judge: Judge,
+    field: Sequence[tuple[Entrant, Runs]],
+    share: float,
+    progress: Callable[[float], None] | None,
+) -> list[Finish]:
+    entrants, groups = zip(*field, strict=True)
+    goals = [math.ceil(share * runs.recipe.budget) for runs in groups]
+    moved = advance(judge.problem, groups, goals, progress)
+    return finish(judge.problem, list(zip(entrants, moved, strict=True)))
 
 
 def first_rates(problem: Problem, entrant: Entrant, recipe: Recipe) -> Sequence[float]:
@@ -76,7 +106,11 @@ def recipes_for(
     problem, budget = judge.problem, judge.budget
     own_seeds = {entrant: seeds if entrant.batch_size else seeds[:1] for entrant in entrants}
     count = sum(len(e.rates or range(grid.FIRST_RATES)) * len(own_seeds[e]) for e in entrants)
-    _check_size(problem, count)
+    if count > MOST_RUNS:
+        raise InputError(
+            f"this race has {count:,} runs; the limit is {MOST_RUNS:,}. "
+            "Name fewer optimizers, rates or seeds."
+        )
     most, keeps_path = plan_history(problem, count)
     recipes = {}
     for entrant in entrants:
@@ -94,14 +128,3 @@ def recipes_for(
             for seed in own_seeds[entrant]
         ]
     return recipes
-
-
-def _check_size(problem: Problem, runs: int) -> None:
-    cure = "Name fewer optimizers, rates or seeds."
-    if runs > MOST_RUNS:
-        raise InputError(f"this race has {runs:,} runs; the limit is {MOST_RUNS:,}. {cure}")
-    if runs * len(problem.start) > MOST_PARAMETERS:
-        raise InputError(
-            f"{runs:,} runs of {len(problem.start):,} parameters pass the limit of "
-            f"{MOST_PARAMETERS:,} parameters in a race. {cure}"
-        )

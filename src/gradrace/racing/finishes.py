@@ -1,7 +1,7 @@
 """How each run ended, and how its loss went on the way."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +25,8 @@ class Finish:
     diverged: bool
     # Losses by mark, worked out when first needed: all of them cost more than the training.
     known_losses: dict[int, float] = field(default_factory=dict)
+    # Gives the position where `runs` holds none, to save memory.
+    recall: Callable[[], Array] | None = None
 
     @property
     def rate(self) -> float:
@@ -36,7 +38,7 @@ class Finish:
 
     @property
     def position(self) -> Array:
-        return self.runs.positions[:, self.index]
+        return self.recall() if self.recall else self.runs.positions[:, self.index]
 
     @property
     def marks(self) -> Array:
@@ -52,14 +54,20 @@ class Finish:
 
 def finish(problem: Problem, groups: Sequence[tuple[Entrant, Runs]]) -> list[Finish]:
     """Scores all runs in one pass over the data."""
-    points = np.concatenate([runs.positions for _, runs in groups], axis=1)
+    each = [runs.positions for _, runs in groups]
+    points = np.concatenate(each, axis=1) if each[1:] else each[0]
     scores, held_out = problem.scores(points), problem.held_out_scores(points)
-    sound = np.isfinite(points).all(axis=0)
+    # Zero times anything but a finite number is NaN.
+    with np.errstate(invalid="ignore"):
+        sound = np.einsum("p,pr->r", np.zeros(len(points), points.dtype), points) == 0
     losses = np.where(sound, scores.loss, np.nan).tolist()
     validation_losses = held_out and np.where(sound, held_out.loss, np.nan).tolist()
     accuracy = (held_out or scores).accuracy
     accuracies = None if accuracy is None else np.where(sound, accuracy, np.nan).tolist()
     members = [(entrant, runs, index) for entrant, runs in groups for index in range(len(runs))]
+    for (_, runs, index), loss in zip(members, losses, strict=True):
+        if not runs.recipe.keeps_path and runs.step == runs.recipe.budget:
+            runs.history[-1, index] = loss
     return [
         Finish(
             *member,

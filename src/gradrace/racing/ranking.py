@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from gradrace.problems.problem import Problem
 from gradrace.racing.budget import Budget
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish, losses_at
+from gradrace.racing.venue import Venue
 
 # Lower is better in each.
 MEASURES: dict[str, Callable[[Finish], float | None]] = {
@@ -58,6 +59,7 @@ class Judge:
     problem: Problem
     budget: Budget
     measure: str
+    venue: Venue = field(default_factory=Venue)
 
     def standings(self, runs: Sequence[Finish], barred: Container[Finish] = ()) -> list[Standing]:
         """Best first. Equal losses are told apart by work, and the rest by their score."""
@@ -137,7 +139,7 @@ class Judge:
     def _checks(self, run: Finish) -> list[int]:
         """The marks at whole units of the budget, thinned where each costs a long pass."""
         places = np.flatnonzero(run.marks % self._steps_per_unit(run) == 0)
-        cells = self.problem.rows * len(self.problem.start)
+        cells = self.problem.rows and self.problem.effort(None)
         most = max(_FEWEST_CHECKS, int(_CHEAP_CELLS / max(cells, 1)))
         if self.budget.unit == "epochs":
             most = max(most, self.budget.amount // 2)

@@ -30,6 +30,10 @@ class Recipe:
     def step(self) -> Step:
         return trace_step(self.rule, stops=self.stops_at_zero)
 
+    @property
+    def reports_elsewhere(self) -> bool:
+        return len(self.step.position.element.instructions) > 1
+
 
 @dataclass(frozen=True, eq=False)
 class Runs:
@@ -51,7 +55,7 @@ class Runs:
     @classmethod
     def begin(cls, problem: Problem, recipe: Recipe, rates: Sequence[float]) -> Runs:
         count = len(rates)
-        params = np.repeat(problem.start[:, None], count, axis=1)
+        params = np.broadcast_to(problem.start[:, None], (len(problem.start), count))
         return cls(
             recipe,
             step=0,
@@ -59,13 +63,37 @@ class Runs:
             taken=np.zeros(count, np.int64),
             params=params,
             positions=params,
-            state={name: np.full_like(params, start) for name, start in recipe.step.state.items()},
+            state={
+                name: np.broadcast_to(params.dtype.type(start), params.shape)
+                for name, start in recipe.step.state.items()
+            },
             carry={name: np.full(count, float(start)) for name, start in recipe.step.carry.items()},
             history=params[None] if recipe.keeps_path else np.full((1, count), problem.start_loss),
         )
 
     def __len__(self) -> int:
         return len(self.rates)
+
+    def blank(self, by_run: bool) -> Runs:
+        """Room for the same runs at a later step. `by_run` keeps each run's numbers together."""
+
+        def room() -> Array:
+            return np.empty(self.params.shape, self.params.dtype, "F" if by_run else "C")
+
+        params = room()
+        return replace(
+            self,
+            taken=self.taken.copy(),
+            params=params,
+            positions=room() if self.recipe.reports_elsewhere else params,
+            state={name: room() for name in self.state},
+            carry={name: array.copy() for name, array in self.carry.items()},
+        )
+
+    def without_parameters(self) -> Runs:
+        """All that ranking needs."""
+        nothing = np.zeros((0, len(self)), self.params.dtype)
+        return replace(self, params=nothing, positions=nothing, state={})
 
     def select(self, indices: Array | Sequence[int]) -> Runs:
         return _combine([self], lambda arrays: arrays[0][..., indices])

@@ -153,15 +153,14 @@ class Atlas:
         problem = self.problem
         if not isinstance(problem, LinearProblem) or len(problem.start) != 2 or problem.classes:
             return None
-        rows = problem.training
-        picked = np.linspace(0, rows.count - 1, min(rows.count, _MOST_ROWS_DRAWN)).astype(int)
-        picked = picked if rows.subset is None else rows.subset[picked]
-        data = np.array([rows.features[picked, 0], rows.targets[picked]], np.float64)
+        rows = problem.training.first
+        picked = rows.spread_out(_MOST_ROWS_DRAWN)
+        data = np.array([rows.raw(rows.used(picked))[:, 0], rows.targets[rows.used(picked)]], float)
         across, up = ground.window(data, [], square=False, stretch=0)
         chart = Chart(
             "The line over the data",
-            Axis(problem.labels["columns"][0], across),
-            Axis(problem.labels["target"], up),
+            Axis(problem.names.columns[0], across),
+            Axis(problem.names.target, up),
             points=[Points(data[0], data[1], Style(GREY), size=7 if len(picked) < 100 else 3)],
         )
         for run in runs:

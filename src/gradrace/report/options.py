@@ -10,7 +10,7 @@ from gradrace.results.errors import InputError, suggest
 from gradrace.results.files import check_output
 from gradrace.rules.settings import to_number
 
-VIEWS = ("paths", "surface", "loss", "rates", "step")
+VIEWS = ("paths", "surface", "loss", "rates", "step", "frequency")
 ENDINGS = (".html", ".png", ".svg", ".pdf", ".gif")
 
 Limits = tuple[float, float]

@@ -12,6 +12,7 @@ import numpy as np
 
 from gradrace.report import curves, lessons
 from gradrace.report.chart import Chart, Field, Line
+from gradrace.report.frequency import frequency_chart
 from gradrace.report.ground import height_at
 from gradrace.report.maps import Atlas
 from gradrace.report.options import Look
@@ -42,6 +43,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     groups: dict[str, list[Chart]] = {"more": list(more), "rates": []}
     if len({(run.entrant, run.rate) for run in subject.diagnosis.runs}) > len(subject.styles):
         groups["rates"].append(curves.rate_chart(subject))
+    groups["frequency"] = [chart] if (chart := frequency_chart(subject)) else []
     modes = [{"loss": [curves.loss_chart(subject, subject.shown)]}]
     atlas, one_rate = Atlas(subject, look) if subject.traced else None, None
     if atlas:

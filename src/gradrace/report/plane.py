@@ -11,6 +11,7 @@ from gradrace.problems.notation.tokens import canonical
 from gradrace.problems.problem import Array, Problem
 from gradrace.racing.finishes import Finish
 from gradrace.results.errors import InputError, suggest
+from gradrace.results.numbered import Numbered
 
 _MOST_NAMED = 2001
 _SAMPLES_OF_A_PATH = 24
@@ -43,9 +44,9 @@ def parameter_names(problem: Problem) -> list[str]:
     if isinstance(problem, Function):
         return problem.variables
     if isinstance(problem, LinearProblem) and problem.outputs == 1:
-        return (
-            [*problem.labels["columns"], "intercept"] if len(problem.start) <= _MOST_NAMED else []
-        )
+        columns = problem.names.columns
+        whole = not isinstance(columns, Numbered) or columns.places is None
+        return [*columns, "intercept"] if whole and len(problem.start) <= _MOST_NAMED else []
     return []
 
 

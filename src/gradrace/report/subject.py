@@ -10,7 +10,7 @@ import numpy as np
 
 from gradrace.diagnosis.verdict import Diagnosis
 from gradrace.problems.problem import Array, Problem
-from gradrace.racing.budget import Budget
+from gradrace.racing.budget import Budget, can_keep_paths
 from gradrace.racing.contest import contest
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish, losses_at
@@ -64,6 +64,8 @@ class Subject:
         return min(minima) if minima and not self.facts.get("unbounded") else None
 
     def with_paths(self, runs: Sequence[Finish]) -> list[Finish]:
+        if not can_keep_paths(self.problem):
+            return []
         again = [
             run if run.path is not None else self._again(run.entrant, [run.rate], run)[0]
             for run in runs

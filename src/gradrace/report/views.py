@@ -6,6 +6,7 @@ import numpy as np
 
 from gradrace.report import curves, lessons
 from gradrace.report.chart import Chart
+from gradrace.report.frequency import frequency_chart
 from gradrace.report.maps import Atlas
 from gradrace.report.options import Look
 from gradrace.report.subject import Subject
@@ -18,9 +19,17 @@ def paths_title(atlas: Atlas) -> str:
 
 @np.errstate(all="ignore")
 def charts_for(subject: Subject, look: Look) -> list[Chart]:
-    if look.view in ("loss", "rates") or not (subject.traced or look.view):
-        by_rate = look.view == "rates"
-        chart = curves.rate_chart(subject) if by_rate else curves.loss_chart(subject, subject.shown)
+    by_frequency = frequency_chart(subject) if look.view in (None, "frequency") else None
+    if look.view == "frequency" and not by_frequency:
+        raise InputError("the frequency view needs a linear model on sparse data, and a sound run.")
+    if by_frequency and not look.view:
+        return [*charts_for(subject, replace(look, view="loss")), by_frequency]
+    if look.view in ("loss", "rates", "frequency") or not (subject.traced or look.view):
+        chart = by_frequency or (
+            curves.rate_chart(subject)
+            if look.view == "rates"
+            else curves.loss_chart(subject, subject.shown)
+        )
         for name, limits in (("x", look.xlim), ("y", look.ylim)):
             if limits:
                 axis = getattr(chart, name)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from gradrace.rules.classic import average
+from gradrace.rules.idle import Idle
 from gradrace.rules.rule import Rule
 from gradrace.rules.settings import Decay, NonNegative, Share
 from gradrace.rules.step import State
@@ -37,6 +38,9 @@ class Adagrad(_DividesByRoot):
         state.s = state.s + grad**2
         return param - lr / (1 + (t - 1) * self.lr_decay) * grad / self.root(state.s)
 
+    def _idle(self) -> Idle:
+        return Idle()
+
 
 class RMSprop(_DividesByRoot):
     """Divides by the root of recent squared gradients.
@@ -61,6 +65,9 @@ class RMSprop(_DividesByRoot):
             state.v = direction = self.momentum * state.v + direction
         return param - lr * direction
 
+    def _idle(self) -> Idle:
+        return Idle({"s": self.rho, "m": self.rho, "v": self.momentum}, self.momentum)
+
 
 class Adadelta(Rule):
     """RMSprop, scaled by the size of its own recent steps.
@@ -79,6 +86,9 @@ class Adadelta(Rule):
         state.u = average(state.u, delta**2, self.rho)
         return param - lr * delta
 
+    def _idle(self) -> Idle:
+        return Idle({"s": self.rho, "u": self.rho})
+
 
 class _Moments(Rule):
     beta1: Decay = 0.9
@@ -92,6 +102,9 @@ class _Moments(Rule):
     def mean_square(self, grad: Value, state: State) -> Value:
         state.v = average(state.v, grad**2, self.beta2)
         return state.v
+
+    def _idle(self) -> Idle | None:
+        return Idle({"m": self.beta1, "v": self.beta2}, self.beta1, self.beta2**0.5)
 
 
 class Adam(_Moments, _DividesByRoot):
@@ -108,6 +121,10 @@ class Adam(_Moments, _DividesByRoot):
         if self.amsgrad:
             state.v_max = squares = maximum(state.v_max, squares)
         return param - lr * mean / self.root(squares / (1 - self.beta2**t))
+
+    def _idle(self) -> Idle:
+        divisor = 1.0 if self.amsgrad else self.beta2**0.5
+        return Idle({"m": self.beta1, "v": self.beta2}, self.beta1, divisor)
 
 
 class AdamW(Adam):
@@ -145,6 +162,9 @@ class Adamax(_Moments):
         mean = self.mean(grad, state, t)
         state.u = maximum(self.beta2 * state.u, abs(grad) + self.eps)
         return param - lr * mean / state.u
+
+    def _idle(self) -> Idle:
+        return Idle({"m": self.beta1, "u": self.beta2}, self.beta1, self.beta2)
 
 
 class NAdam(_Moments, _DividesByRoot):
@@ -185,3 +205,7 @@ class RAdam(_Moments, _DividesByRoot):
         return param - lr * mean * where(
             length > 5, sqrt(trust * correction) / self.root(squares), 1
         )
+
+    def _idle(self) -> Idle | None:
+        # With a shorter memory, it may go on without its divisor for long.
+        return super()._idle() if self.beta2 >= 0.8 else None

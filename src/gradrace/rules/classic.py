@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from gradrace.rules.idle import Idle
 from gradrace.rules.rule import Rule
 from gradrace.rules.settings import NonNegative, Share
 from gradrace.rules.step import State
@@ -21,6 +22,9 @@ class GD(Rule):
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         return param - lr * grad
+
+    def _idle(self) -> Idle:
+        return Idle()
 
 
 class SGD(GD):
@@ -52,6 +56,9 @@ class Momentum(Rule):
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         return param - lr * self.velocity(grad, state, t)
+
+    def _idle(self) -> Idle:
+        return Idle({"v": self.gamma}, self.gamma)
 
 
 class Nesterov(Momentum):
@@ -87,3 +94,6 @@ class Lion(Rule):
         direction = sign(average(state.m, grad, self.beta1))
         state.m = average(state.m, grad, self.beta2)
         return param - lr * direction
+
+    def _idle(self) -> Idle:
+        return Idle({"m": self.beta2}, 1.0, lasts_while="m")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gradrace.results.errors import InputError
+from gradrace.rules.idle import Idle
 from gradrace.rules.schedules import Schedule, find_schedule
 from gradrace.rules.settings import Configurable, NonNegative, to_number, to_whole_number
 from gradrace.rules.spec import parse_spec
@@ -18,6 +19,7 @@ from gradrace.rules.step import State, Step, trace_step
 from gradrace.tracing.value import Operand, Value
 
 FloatArray = NDArray[np.floating[Any]]
+_HOME = __name__.split(".")[0]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,20 @@ class Rule(Configurable):
     def position(self, param: Value, state: State, lr: Value) -> Operand:
         """The point to report, for a rule that takes its gradient somewhere else."""
         return param
+
+    def _idle(self) -> Idle | None:
+        return None
+
+    def closed_form(self) -> Idle | None:
+        """How to take many idle steps at once. None where they must be replayed one by one."""
+        # A user's subclass may have changed the arithmetic that its parent describes.
+        own = [vars(base) for base in type(self).__mro__ if base.__module__.split(".")[0] != _HOME]
+        if any(callable(value) for names in own[:-1] for value in names.values()):
+            return None
+        if not (idle := self._idle()) or max([idle.ratio, *idle.decays.values()]) > 1:
+            return None
+        feeds_state = not self.decoupled and self._step().state
+        return None if self.weight_decay and (feeds_state or idle.ratio == 1) else idle
 
     def init(self, params: ArrayLike, steps: int | None = None) -> OptimizerState:
         """The state before the first step. A decaying schedule needs the budget, `steps`."""

@@ -1,7 +1,6 @@
 """`GDRegressor` and `GDClassifier`."""
 
 import warnings
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,19 +10,21 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gradrace.api.data import Data, array_examples
-from gradrace.api.online import Online, Tally
+from gradrace.api.online import Online
 from gradrace.api.options import DataOptions, FileOptions
 from gradrace.api.training import Trainer
 from gradrace.api.weights import checked_weights
-from gradrace.models.linear import LinearModel
+from gradrace.models.predictor import Predictor
+from gradrace.problems.arrays import as_features
 from gradrace.problems.problem import Array
 from gradrace.problems.supervised import Examples
 from gradrace.racing.entrants import Shared
 from gradrace.racing.finishes import losses_at
 from gradrace.results.errors import InputError
+from gradrace.results.numbered import Numbered
 from gradrace.rules.settings import to_whole_number
 
-_FLOATS = (np.float64, np.float32)
+_INPUT = {"dtype": (np.float64, np.float32), "accept_sparse": ("csr", "csc", "coo")}
 _CURVE_POINTS = 30
 
 
@@ -49,18 +50,17 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         self.loss_curve_ = curve if trained.heat else [*curve, trained.loss]
         self.optimizer_, self.lr_ = run.entrant.rule.name, run.rate
         self.validation_loss_ = trained.validation_loss
-        self._online = Online(trained.model, Tally.of(whole.training, whole.labels["columns"]))
-        self._task_learnt = replace(data.task, loss=whole.loss)
+        self._online = online = Online.of(trained.model, whole)
+        assert online.model
+        self._task_learnt = whole.task
         if trained.verdict.name != "minimum":
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
-        return self._adopt(
-            trained.model, trained.loss, trained.verdict.name, trained.verdict.reason
-        )
+        return self._adopt(online.model, trained.loss, trained.verdict.name, trained.verdict.reason)
 
     def _step(self, examples: Examples, data: Data) -> Self:
         """One epoch on a batch. `data` settles the task, at the first call."""
         if not hasattr(self, "_online"):
-            self._task_learnt = replace(data.task, loss=data.problem(data.examples()[0]).loss)
+            self._task_learnt = data.problem(data.examples()[0]).task
         steps = None if self.steps is None else to_whole_number("steps", self.steps)
         self._online = online = getattr(self, "_online", Online()).after(
             examples,
@@ -69,7 +69,6 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
             Shared(self.lr, self.batch_size, self.schedule),
             steps,
             data.seed,
-            getattr(self, "log_target", False),
         )
         assert online.model and online.runs
         self.optimizer_, self.lr_ = online.runs.recipe.rule.name, float(online.runs.rates[0])
@@ -78,15 +77,23 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
         return self._adopt(online.model, online.loss, "undecided", reason)
 
-    def _adopt(self, model: LinearModel, loss: float, verdict: str, reason: str) -> Self:
+    def _adopt(self, model: Predictor, loss: float, verdict: str, reason: str) -> Self:
         self._model, self.loss_, self.verdict_, self.reason_ = model, loss, verdict, reason
         self.coef_ = model.slopes if model.classes else model.slopes[0]
         self.intercept_ = model.intercepts if model.classes else float(model.intercepts[0])
         return self
 
-    def _features(self, x: Any) -> Array:
+    def _features(self, x: Any) -> Any:
         check_is_fitted(self, "coef_")
-        return np.asarray(validate_data(self, x, reset=False, dtype=_FLOATS))
+        return as_features(validate_data(self, x, reset=False, **_INPUT))
+
+    def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
+        return array_examples(x, self._labelled(y), sample_weight, Numbered(x.shape[1]))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
 
 class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
@@ -121,15 +128,15 @@ class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
         self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        x, y = validate_data(self, X, y, dtype=_FLOATS, y_numeric=True)
+        x, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
         return self._fit(self._data(x, y, sample_weight))
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on these rows, going on from the model so far."""
         first = not hasattr(self, "_online")
-        x, y = validate_data(self, X, y, reset=first, dtype=_FLOATS, y_numeric=True)
+        x, y = validate_data(self, X, y, reset=first, y_numeric=True, **_INPUT)
         data = self._data(x, y, sample_weight)
-        return self._step(data.as_trained(array_examples(x, y, sample_weight)), data)
+        return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
 
     def predict(self, X: Any) -> Array:
         features = self._features(X)
@@ -168,7 +175,7 @@ class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
         self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        x, y = validate_data(self, X, y, dtype=_FLOATS)
+        x, y = validate_data(self, X, y, **_INPUT)
         check_classification_targets(y)
         counted = (
             slice(None) if sample_weight is None else checked_weights(sample_weight, len(y)) > 0
@@ -179,7 +186,7 @@ class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One epoch on these rows. The first call needs `classes`, all that will ever come."""
         first = not hasattr(self, "_online")
-        x, y = validate_data(self, X, y, reset=first, dtype=_FLOATS)
+        x, y = validate_data(self, X, y, reset=first, **_INPUT)
         check_classification_targets(y)
         if first and classes is None:
             raise InputError("classes must be passed on the first call to partial_fit.")
@@ -195,9 +202,7 @@ class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
         # A batch may lack some classes, so the task comes from a row of each.
         every = np.zeros((len(self.classes_), 1)), self.classes_, None
         data = self._data(*every, class_weight=self._class_weights())
-        return self._step(
-            data.as_trained(array_examples(x, self._labelled(y), sample_weight)), data
-        )
+        return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
 
     def decision_function(self, X: Any) -> Array:
         features = self._features(X)

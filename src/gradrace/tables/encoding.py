@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
+from gradrace.results.numbered import Numbered
 from gradrace.results.wording import counted
 from gradrace.tables.dates import DAY
 from gradrace.tables.kinds import Field, Kind
 from gradrace.tables.names import class_key
 from gradrace.tables.table import MOST_CELLS
+from gradrace.tables.terms import BUCKETS
 from gradrace.tables.wording import listed, quoted
 
 Floats = NDArray[np.float64]
 
-MOST_LEVELS = 5000
+MOST_LEVELS = 2_000_000
+_MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
 BLANK_LEVEL = "(blank)"
 _YEAR = 365.2425 * DAY
 _FEWEST_DAYS_FOR_CYCLES = 30
@@ -31,10 +36,11 @@ class ColumnEncoding:
     name: str
     kind: Kind
     form: str | None = None
-    # A category's levels, or a date's parts.
+    # A category's levels, a date's parts, or a name for each of a text's `buckets`.
     parts: list[str] = field(default_factory=list)
     # Each feature's mean in training, which stands in for a blank or an unseen level.
     fills: list[float] = field(default_factory=list)
+    buckets: list[int] = field(default_factory=list)
 
     @classmethod
     def learn(
@@ -43,6 +49,12 @@ class ColumnEncoding:
         values, weights = column.values[rows], None if weights is None else weights[rows]
         filled = ~np.isnan(values)
         empty = cls(column.name, column.kind, column.form)
+        if bag := column.bag:
+            used = np.bincount(bag.presence[values.astype(int)].indices, minlength=BUCKETS)
+            if not (buckets := np.flatnonzero(used).tolist()):
+                raise InputError(f"Column {quoted(column.name)} has no words. Take it off --text.")
+            names = [bag.names.get(bucket) or f"#{bucket}" for bucket in buckets]
+            return replace(empty, parts=names, buckets=buckets)
         if column.kind == "category":
             if len(column.levels) > MOST_LEVELS:
                 raise InputError(
@@ -62,6 +74,10 @@ class ColumnEncoding:
         return replace(empty, parts=parts, fills=[_mean(own, weights) for own in features])
 
     @property
+    def width(self) -> int:
+        return len(self.parts) or 1
+
+    @property
     def features(self) -> list[str]:
         sign = "=" if self.kind == "category" else ":"
         return [f"{self.name}{sign}{part}" for part in self.parts] or [self.name]
@@ -71,29 +87,67 @@ class ColumnEncoding:
         values = column.values
         unknown = np.isnan(values)
         if self.kind == "category":
-            known = {class_key(level): at for at, level in enumerate(self.parts)}
-            levels = [*column.levels, BLANK_LEVEL]
-            codes = np.where(unknown, len(column.levels), values).astype(int)
-            places = np.array([known.get(class_key(level), -1) for level in levels])[codes]
-            out[np.arange(len(places)), places] = 1
-            if (unknown := places < 0).any():
-                unseen = [levels[code] for code in np.unique(codes[unknown])]
-                notes.append(
-                    f"Column {quoted(self.name)} has unseen categories in "
-                    f"{counted(int(unknown.sum()), 'rows')}, taken as average: {listed(unseen)}."
-                )
+            places = self._places(column, notes)
+            out[np.arange(len(places)), places], unknown = 1, places < 0
         else:
             for at, part in enumerate(self.parts or [""]):
                 out[:, at] = _date_part(values, part) if part else values
         out[unknown] = self.fills
 
+    def entries(self, column: Field, notes: list[str]) -> Any:
+        """As a CSR array, in which an unseen level has none. A number is stored even if it is 0."""
+        from scipy.sparse import csr_array
 
-def encode(
-    encodings: Sequence[ColumnEncoding], columns: Sequence[Field], notes: list[str]
-) -> Floats:
-    ends, rows = np.cumsum([0, *(len(own.fills) for own in encodings)]), len(columns[0].values)
+        shape = rows, width = len(column.values), self.width
+        if column.bag:
+            return Numbered(BUCKETS, np.array(self.buckets)).narrowed(
+                column.bag.presence[column.values.astype(int)]
+            )
+        if self.kind == "category":
+            known = (places := self._places(column, notes)) >= 0
+            starts = np.append(0, known.cumsum())
+            return csr_array((np.ones(starts[-1]), places[known], starts), shape=shape)
+        self.write(column, cells := np.zeros(shape), notes)
+        places, starts = np.tile(np.arange(width), rows), np.arange(rows + 1) * width
+        return csr_array((cells.ravel(), places, starts), shape=shape)
+
+    @cached_property
+    def _known(self) -> dict[str, int]:
+        return {class_key(level): at for at, level in enumerate(self.parts)}
+
+    def _places(self, column: Field, notes: list[str]) -> NDArray[Any]:
+        """Each row's place among the levels of training, or -1."""
+        levels = [*column.levels, BLANK_LEVEL]
+        codes = np.nan_to_num(column.values, nan=len(column.levels)).astype(int)
+        places = np.array([self._known.get(class_key(level), -1) for level in levels])[codes]
+        if (unknown := places < 0).any():
+            unseen = [levels[code] for code in np.unique(codes[unknown])]
+            notes.append(
+                f"Column {quoted(self.name)} has unseen categories in "
+                f"{counted(int(unknown.sum()), 'rows')}, taken as average: {listed(unseen)}."
+            )
+        return np.asarray(places)
+
+
+def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
+    """With text, or where most of the features of a wide table would be 0."""
+    width = sum(own.width for own in encodings)
+    stored = sum(1 if own.kind == "category" else own.width for own in encodings)
+    return any(own.kind == "text" for own in encodings) or (
+        width > _MOST_DENSE_FEATURES and width > _SPARSE_RATIO * stored
+    )
+
+
+def encode(encodings: Sequence[ColumnEncoding], columns: Sequence[Field], notes: list[str]) -> Any:
+    """An array, or a CSR array."""
+    if goes_sparse(encodings):
+        from scipy.sparse import hstack
+
+        parts = [own.entries(column, notes) for own, column in zip(encodings, columns, strict=True)]
+        return hstack(parts, format="csr", dtype=np.float64)
+    ends, rows = np.cumsum([0, *(own.width for own in encodings)]), len(columns[0].values)
     if rows * int(ends[-1]) > MOST_CELLS:
-        widest = max(encodings, key=lambda own: len(own.fills))
+        widest = max(encodings, key=lambda own: own.width)
         raise InputError(
             f"Encoded, the table passes the limit of {MOST_CELLS:,} values. Leave out "
             f"{quoted(widest.name)} with --drop, or use fewer rows."
@@ -102,6 +156,20 @@ def encode(
     for own, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
         own.write(column, features[:, first:end], notes)
     return features
+
+
+def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[Any, Any] | None:
+    """Sparse features lack the averages that stand for unseen levels. These are their factors."""
+    if isinstance(features, np.ndarray) or not any(own.kind == "category" for own in encodings):
+        return None
+    from scipy.sparse import block_diag, csr_array
+
+    blocks = (
+        csr_array([own.fills]) if own.kind == "category" else csr_array((0, own.width))
+        for own in encodings
+    )
+    averages = csr_array(block_diag(list(blocks)))
+    return 1 - (features @ (averages != 0).T).toarray(), averages
 
 
 @np.errstate(all="ignore")

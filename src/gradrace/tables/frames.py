@@ -72,7 +72,7 @@ class FrameTable(Table):
         self.numbers = NumberReader(options.decimal_mark(), ",", notes)
 
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
-        step = _BLOCK_CELLS // len(positions) + 1
+        step = _BLOCK_CELLS // len([*positions, *verbatim]) + 1
         for first in range(0, self._frame.height, step):
             columns = self._frame.slice(first, step).get_columns()
             lines = np.arange(len(columns[0])) + first + 1
@@ -90,6 +90,9 @@ class FrameTable(Table):
                 words.append(_text(column.gather(rows)))
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]
+            if not positions:
+                yield Part.of_text(lines, typed)
+                continue
             yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
 
 

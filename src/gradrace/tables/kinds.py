@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,9 +15,10 @@ from gradrace.tables.cells import Grid
 from gradrace.tables.dates import compact_dates, mostly_dates, read_dates
 from gradrace.tables.names import class_key, tidy_name
 from gradrace.tables.numbers import look_numeric
-from gradrace.tables.raw import BLANK_IN_NUMBERS, RawColumn
+from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
+from gradrace.tables.terms import Bag
 
-Kind = Literal["number", "date", "category"]
+Kind = Literal["number", "date", "category", "text"]
 
 _DIGITS = r"\d(?:[\d.,' ]*\d)?"
 _WITH_SIGN = (
@@ -36,7 +38,10 @@ _IDENTIFIER = re.compile(
 
 @dataclass(frozen=True)
 class Field:
-    """A column with its kind. Values are numbers, seconds or places in `levels`; NaN is blank."""
+    """A column with its kind. Values are numbers, seconds or places in `levels` or `bag`.
+
+    NaN is blank.
+    """
 
     name: str
     kind: Kind
@@ -46,6 +51,7 @@ class Field:
     form: str | None = None
     # Spellings that were joined to another level.
     joined: tuple[str, ...] = ()
+    bag: Bag | None = None
 
     def select(self, rows: NDArray[np.bool_]) -> "Field":
         return replace(self, values=self.values[rows])
@@ -133,10 +139,16 @@ def as_categories(column: RawColumn) -> Field:
     return Field(column.name, "category", values, tuple(usual[key] for key in order), joined=joined)
 
 
+def as_text(name: str, cells: pl.Series, missing: Sequence[str]) -> Field:
+    blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *(w.strip().lower() for w in missing)])
+    texts = pl.select(pl.when(blank).then(pl.lit("")).otherwise(cells)).to_series()
+    return Field(name, "text", np.arange(len(cells), dtype=np.float64), bag=Bag(texts))
+
+
 def is_identifier(field: Field) -> bool:
     """Text that seldom repeats, or distinct whole numbers under a name such as id."""
     named = bool(_IDENTIFIER.search(field.name))
-    if field.kind == "date" or not (
+    if field.kind in ("date", "text") or not (
         named or field.kind == "category" or field.name[-2:].lower() == "id"
     ):
         return False

@@ -13,11 +13,13 @@ def notes_on_features(fields: list[Field]) -> list[str]:
     dates = [field.name for field in fields if field.kind == "date"]
     return [
         *_blanks(
-            "Filled blanks with the column's mean", [f for f in fields if f.kind != "category"]
+            "Filled blanks with the column's mean",
+            [f for f in fields if f.kind in ("number", "date")],
         ),
         *_naming("Encoded as categories", [field.name for field in categories]),
         *_blanks("Took blanks as a category of their own", categories),
         *_naming("Turned dates and times into a trend and cycles", dates),
+        *_naming("Hashed as words and pairs of words", [f.name for f in fields if f.bag]),
         *notes_on_spelling(fields),
     ]
 

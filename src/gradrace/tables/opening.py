@@ -11,6 +11,7 @@ from typing import Any
 
 from gradrace.results.errors import InputError
 from gradrace.tables.frames import frame_table, parquet_table
+from gradrace.tables.libsvm import Libsvm
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.table import Table
 from gradrace.tables.text import open_text
@@ -24,7 +25,7 @@ _PARQUET = b"PAR1\x15"
 @contextmanager
 def open_table(
     source: Any, options: ReadOptions, hints: Hints, notes: list[str]
-) -> Iterator[Table]:
+) -> Iterator[Table | Libsvm]:
     """The source is a path, `-` for standard input, or a data frame."""
     if not isinstance(source, str | os.PathLike):
         yield frame_table(source, options, notes)

@@ -80,6 +80,9 @@ def read_columns(
     missing: Sequence[str],
     verbatim: Sequence[int] = (),
 ) -> RawTable:
+    if not positions:
+        typed = [part.verbatim for part in table.parts([], list(verbatim))]
+        return RawTable([], np.zeros((0, 0)), [pl.concat(own) for own in zip(*typed, strict=True)])
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, lines, words, places, typed = bytearray(), [], [], [], []
     blanks = [*BLANK_WORDS, *(word.strip().lower() for word in missing)]

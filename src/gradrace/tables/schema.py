@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError, suggest
+from gradrace.results.numbered import Numbered
 from gradrace.results.wording import counted
 from gradrace.tables.columns import Columns
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, as_categories, as_dates, as_numbers
+from gradrace.tables.kinds import Field, as_categories, as_dates, as_numbers, as_text
+from gradrace.tables.libsvm import TARGET, Libsvm, Lines
 from gradrace.tables.names import class_key, name_key
 from gradrace.tables.opening import open_table
 from gradrace.tables.options import Hints, ReadOptions
@@ -30,6 +33,9 @@ class NewRows:
     kept: dict[str, pl.Series]
     target: NDArray[Any] | None = None
     weights: Floats | None = None
+    # A LIBSVM file's features, which need no encoding.
+    matrix: Any = None
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -43,15 +49,25 @@ class Schema:
     decimal: str | None = None
     encoding: str | None = None
     captions: list[str] = field(default_factory=list)
+    # In place of `columns`, where training had a sparse matrix or a LIBSVM file.
+    numbered: Numbered | None = None
+
+    @cached_property
+    def features(self) -> Sequence[str]:
+        return self.numbered or [name for column in self.columns for name in column.features]
 
     @property
-    def features(self) -> list[str]:
-        return [name for column in self.columns for name in column.features]
+    def counts_words(self) -> NDArray[np.bool_] | None:
+        texts = [own.kind == "text" for own in self.columns]
+        return np.repeat(texts, [own.width for own in self.columns]) if any(texts) else None
 
     def with_columns(self, columns: list[ColumnEncoding]) -> Schema:
         return replace(self, columns=columns)
 
-    def encode(self, rows: NewRows, notes: list[str]) -> Floats:
+    def encode(self, rows: NewRows, notes: list[str]) -> Any:
+        if rows.matrix is not None:
+            notes += rows.notes
+            return rows.matrix
         numeric = (own for own in rows.fields if own.kind != "category")
         if blanks := sum(int(np.isnan(own.values).sum()) for own in numeric):
             notes.append(f"Filled {counted(blanks, 'blanks')} with the mean from training.")
@@ -80,18 +96,27 @@ class Schema:
             None, keys, self.decimal, self.encoding, captions, headerless=bool(self.width)
         )
         with open_table(source, options, hints, notes) as table:
+            if isinstance(table, Libsvm) or self.numbered:
+                return self._read_libsvm(table, keep, classes is not None)
             columns = Columns(table)
             extra = [] if classes is None else [self.target, *filter(None, [self.weight])]
             positions = self._positions(table, columns, names + extra)
             copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
             missing = [*self.missing, *options.missing]
-            raw = read_columns(table, columns.names, positions, missing, copied)
-            pairs = zip(self.columns, raw.columns, strict=False)
-            fields = [_as_in_training(own, column, options) for own, column in pairs]
+            texts = [at for at, own in zip(positions, self.columns, strict=False) if own.buckets]
+            plain = [at for at in positions if at not in texts]
+            raw = read_columns(table, columns.names, plain, missing, copied + texts)
+            cells, typed = iter(raw.columns), iter(raw.verbatim[len(copied) :])
+            fields = [
+                as_text(own.name, next(typed), missing)
+                if own.buckets
+                else _as_in_training(own, next(cells), options)
+                for own in self.columns
+            ]
             if classes is None:
-                kept = zip((columns.names[at] for at in copied), raw.verbatim, strict=True)
+                kept = zip((columns.names[at] for at in copied), raw.verbatim, strict=False)
                 return NewRows(fields, dict(kept))
-            target = read_target(raw.columns[len(names)], classes, notes)
+            target = read_target(next(cells), classes, notes)
             weights = (
                 row_weights(raw.columns[-1], ~np.isnan(target.values)) if self.weight else None
             )
@@ -101,6 +126,23 @@ class Schema:
             None if weights is None else weights[usable],
         )
         return NewRows(fields, {}, target_values(target.select(usable)), weights)
+
+    def _read_libsvm(self, file: Table | Libsvm, keep: Sequence[Any], labelled: bool) -> NewRows:
+        if not isinstance(file, Libsvm):
+            raise InputError("Training had sparse rows, so give a LIBSVM file or a sparse matrix.")
+        if not self.numbered:
+            raise InputError("The file is in LIBSVM form, but training had a table with columns.")
+        if any(str(name).strip().lower() not in (TARGET, "1") for name in keep):
+            raise InputError(f"Of a LIBSVM file, --keep can copy only {TARGET}.")
+        lines, notes = Lines.joined(file.parts()), list[str]()
+        labels = pl.Series(lines.labels, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
+        return NewRows(
+            [],
+            {TARGET: labels.fill_null("")} if keep else {},
+            lines.checked_labels() if labelled else None,
+            matrix=lines.matrix(self.numbered, notes),
+            notes=notes,
+        )
 
     def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:
         if self.width:

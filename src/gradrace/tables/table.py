@@ -27,6 +27,12 @@ class Part:
     # Further columns as they were typed.
     verbatim: list[pl.Series]
 
+    @classmethod
+    def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> "Part":
+        return cls(
+            lines, np.zeros((len(lines), 0)), pl.Series(dtype=pl.String), lines[:0], verbatim
+        )
+
 
 class Table(ABC):
     header: list[str] | None

@@ -1,6 +1,5 @@
 """Tables whose cells are text, among titles and empty rows: delimited files and worksheets."""
 
-import re
 from collections.abc import Callable, Iterator
 from itertools import chain
 
@@ -11,6 +10,7 @@ from gradrace.tables import table
 from gradrace.tables.cells import Grid, Records, split_records
 from gradrace.tables.delimiter import find_delimiter
 from gradrace.tables.layout import find_layout
+from gradrace.tables.libsvm import Libsvm, looks_like_libsvm
 from gradrace.tables.numbers import NumberReader
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.table import Part, Table
@@ -19,7 +19,6 @@ from gradrace.tables.wording import quoted
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
-_LIBSVM = re.compile(r"(?:[-+.\d]++(?: ++\d++:[-+.\deE]++)++ *+\n){2}")
 _TOTALS_LABEL = (
     r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
     r"|[合总小共] ?计|总和|汇总|平均[值数]?|均值)[:：]?$"
@@ -28,17 +27,14 @@ _TOTALS_LABEL = (
 
 def delimited_table(
     reader: TextReader, options: ReadOptions, hints: Hints, notes: list[str]
-) -> Table:
+) -> Table | Libsvm:
     if isinstance(header_line := options.header_line(), int):
         reader.skip_to(header_line)
     head = reader.read_block(_HEAD_EXTRA_LINES) or Block("\n", 1)
-    if options.delimiter is None and _LIBSVM.match(head.text):
-        raise InputError(
-            "The file is in LIBSVM form, which is not read. Save it as CSV or, if it is a table "
-            "after all, set --delimiter."
-        )
-    delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
     blocks = chain([head], iter(reader.read_block, None))
+    if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
+        return Libsvm(blocks)
+    delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
     records = (split_records(block, delimiter) for block in blocks)
     found = TextTable(records, reader.share_read, delimiter, options, hints, notes)
     found.encoding = reader.encoding
@@ -69,12 +65,15 @@ class TextTable(Table):
 
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
         for grid in self._grids():
+            typed = [grid.columns([at]) for at in verbatim]
+            if not positions:
+                yield Part.of_text(grid.lines, typed)
+                continue
             cells = grid.columns(positions)
             numbers = self.numbers.read(Grid(cells, grid.lines, len(positions)))
             places = np.flatnonzero(np.isnan(numbers))
             words = cells.gather(places)
             filled = words != ""
-            typed = [grid.columns([at]) for at in verbatim]
             yield Part(grid.lines, numbers, words.filter(filled), places[filled.to_numpy()], typed)
 
     def _grids(self) -> Iterator[Grid]:

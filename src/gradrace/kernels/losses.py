@@ -1,0 +1,51 @@
+"""One row's loss in a kernel, and the slope of a penalty."""
+
+from gradrace.kernels import maths
+from gradrace.kernels.builder import Num, Pointer, Variable, select
+from gradrace.tracing.program import Program
+
+
+def row_loss(
+    loss: Program | None,
+    scores: Pointer,
+    stride: int,
+    outputs: Num,
+    lanes: int,
+    target: Num,
+    delta: Num,
+) -> dict[str, Num]:
+    """One row's `value` and `correct`. Its scores are replaced by the loss's slopes in them.
+
+    A loss is a program of `score` and `target`, or None for softmax, which couples the outputs.
+    """
+    k, score = scores.k, scores.load(0, lanes)
+    if loss is not None:
+        results = maths.emit(loss, {"score": score, "target": target, "delta": delta}, score)
+        scores[0] = results["slope"]
+        return results
+    label = k.integer(target)
+    top, guess = Variable(score), Variable(score.like(0))
+    for output in k.range(1, outputs):
+        other = scores.load(output * stride, lanes)
+        guess.value = select(other > top.value, output.astype(score.dtype), guess.value)
+        top.value = select(other > top.value, other, top.value)
+    margin = top.value - scores.load(label * stride, lanes)
+    # Summed apart, the other classes keep their digits when the right one is near certain.
+    others = Variable(score.like(0))
+    for output in k.range(0, outputs):
+        scores[output * stride] = odds = maths.exp(scores.load(output * stride, lanes) - top.value)
+        others.value += select(output == label, 0, odds)
+    own = scores.load(label * stride, lanes)
+    scores[label * stride] = -others.value
+    share = 1 / (own + others.value)
+    for output in k.range(0, outputs):
+        scores[output * stride] = scores.load(output * stride, lanes) * share
+    value = margin + maths.log1p(own - 1 + others.value)
+    return {"value": value, "correct": select(guess.value == target, score.like(1), 0)}
+
+
+def penalised(slope: Num, weight: Num, l2: Num, l1: Num) -> Num:
+    slope, pull = slope + weight * l2.astype(weight.dtype), weight.like(l1.astype(weight.dtype))
+    # At 0, the L1 penalty cancels as much of the slope as it can.
+    resting = maths.maximum(maths.minimum(-slope, pull), -pull)
+    return slope + select(weight > 0, pull, select(weight < 0, -pull, resting))

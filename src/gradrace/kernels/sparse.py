@@ -1,0 +1,283 @@
+"""Kernels for linear models on sparse rows. A step touches only the columns in its rows.
+
+A pack's parameters are numbered as on dense rows, but lie `stride` apart, beside their state.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradrace.kernels import maths
+from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable, select
+from gradrace.kernels.call import Callee
+from gradrace.kernels.losses import penalised, row_loss
+from gradrace.kernels.order import CACHE_LINE, Order
+from gradrace.tracing.program import Program
+
+# How many rows ahead a row's place is fetched, then its entries, and then their weights.
+_PLACE_AHEAD, _ENTRIES_AHEAD, _WEIGHTS_AHEAD = 8, 4, 1
+_VECTOR = 8
+# Separate sums do not wait for each other.
+_SUMS = 4
+
+
+@dataclass(frozen=True)
+class Entries(Order):
+    """Compressed sparse rows, in which no column is named twice."""
+
+    starts: Pointer
+    indices: Pointer
+    values: Pointer
+    columns: Num
+
+    def of(self, row: Num) -> Iterator[Num]:
+        return self.k.range(self.starts[row], self.k.integer(self.starts[row + 1]))
+
+    def column(self, entry: Num) -> Num:
+        return self.k.integer(self.indices[entry])
+
+    def length(self, row: Num) -> Num:
+        return self.k.integer(self.starts[row + 1] - self.starts[row])
+
+    def in_vectors(self, row: Num) -> Iterator[tuple[Num, int]]:
+        """Entries and widths that cover the row, some of them twice."""
+        k, length, start = self.k, self.length(row), self.k.integer(self.starts[row])
+        for at in k.range(0, select(length >= _VECTOR, length, 0), _VECTOR):
+            yield start + maths.minimum(at, length - _VECTOR), _VECTOR
+        for at in k.range(0, select(length >= _VECTOR, 0, length)):
+            yield start + at, 1
+
+    def score(
+        self,
+        row: Num,
+        params: Pointer,
+        stride: int,
+        lanes: int,
+        value: Callable[[Num], Num],
+        dtype: Any,
+    ) -> Num:
+        start = self.k.integer(self.starts[row])
+        sums = [Variable(self.k.constant(0, dtype, lanes)) for _ in range(_SUMS)]
+        for at, width in self.k.chunks(self.length(row), _SUMS, 1):
+            for offset, total in enumerate(sums[:width]):
+                weight = params.load(self.column(start + at + offset) * stride, lanes).astype(dtype)
+                total.value = maths.multiply_add(value(start + at + offset), weight, total.value)
+        intercept = params.load(self.columns * stride, lanes).astype(dtype)
+        return sum((total.value for total in sums), intercept)
+
+    def fetch_weights(self, row: Num, params: Pointer, stride: int) -> None:
+        for entry, width in self.in_vectors(row):
+            for offset in range(width):
+                _prefetch(params + self.column(entry + offset) * stride, stride)
+
+    def fetch_ahead(self, order: Pointer) -> None:
+        far, near = order[_PLACE_AHEAD], order[_ENTRIES_AHEAD]
+        for array in (self.starts, self.targets, *filter(None, [self.weights])):
+            (array + far).prefetch()
+        for array in (self.indices, self.values):
+            line = CACHE_LINE // array.dtype.itemsize
+            end = self.k.integer(self.starts[near + 1]) + (line - 1)
+            for entry in self.k.range(self.starts[near], end, line):
+                (array + entry).prefetch()
+
+
+def _prefetch(record: Pointer, length: int) -> None:
+    for at in range(0, length, CACHE_LINE // record.dtype.itemsize):
+        (record + at).prefetch(level=1)
+
+
+def batch_gradient(
+    k: Builder,
+    t: Num,
+    loss: Program | None,
+    lanes: int,
+    stride: int,
+    *,
+    table: Mapping[str, Any],
+    scaling: Pointer | None,
+    penalties: Pointer | None,
+    params: Pointer,
+    grads: Pointer,
+    touched: Pointer,
+    catch_up: Callee | None,
+    gains: Pointer,
+    slots: Pointer | None,
+    sums: Pointer | None,
+    scores: Pointer,
+    outputs: Num,
+    batch_size: Num,
+    seed: Num,
+    skipped: Num,
+    stop: Pointer,
+) -> None:
+    """Lists in `touched`, after their number, the parameters that step `t` reads.
+
+    Their gradients go to `grads` in the same order, an intercept first. Without `slots` the batch
+    is one row. Otherwise `slots` is 0 for each column, and `sums` is where gradients add up.
+    """
+    rows, dtype, listed = Entries(k, **table), params.dtype, touched + 1
+    size = rows.columns + 1
+    epoch, first, end = rows.batch(t, batch_size, skipped)
+    share = 1 / (end - first).astype(dtype)
+
+    def value(entry: Num) -> Num:
+        raw = rows.values[entry].astype(dtype)
+        if scaling is None:
+            return raw
+        return (raw - scaling[rows.column(entry) * 2]) * scaling[rows.column(entry) * 2 + 1]
+
+    count = Variable(k.integer(1))
+    listed[0] = rows.columns.astype(listed.dtype)
+    for position in k.range(first, end):
+        rows.fetch_ahead(order := rows.locate(position, epoch, seed))
+        if slots is None:
+            start = k.integer(rows.starts[order[0]])
+            for entry, width in rows.in_vectors(order[0]):
+                listed[entry - start + 1] = rows.indices.load(entry, width).astype(listed.dtype)
+            count.value += rows.length(order[0])
+            continue
+        for entry in rows.of(order[0]):
+            column = rows.column(entry)
+            listed[count.value] = column.astype(listed.dtype)
+            new = (slot := slots[column]) == 0
+            slots[column] = select(new, count.value.astype(slots.dtype), slot)
+            _prefetch(params + column * stride, stride)
+            count.value += new.astype(np.int64)
+    used = count.value
+    for output in k.range(1, outputs):
+        for at in k.range(0, used):
+            listed[output * used + at] = listed[at] + (output * size).astype(listed.dtype)
+    touched[0] = (used * outputs).astype(touched.dtype)
+    if catch_up:
+        catch_up(t - 1)
+    if sums:
+        for at in k.range(0, used * outputs * lanes, lanes):
+            sums[at] = k.constant(0, sums.dtype, lanes)
+
+    for position in k.range(first, end):
+        k.return_if(stop.is_set())
+        row = (order := rows.locate(position, epoch, seed))[0]
+        if slots:
+            rows.fetch_ahead(order)
+        for output in k.range(0, outputs):
+            own = params + output * size * stride
+            scores[output * lanes] = rows.score(row, own, stride, lanes, value, dtype)
+            if slots is None:
+                rows.fetch_weights(order[_WEIGHTS_AHEAD], own, stride)
+        row_loss(loss, scores, lanes, outputs, lanes, rows.target(row, dtype), rows.delta)
+        before = k.integer(rows.starts[row]) - 1
+        for output in k.range(0, outputs):
+            slope = scores.load(output * lanes, lanes) * (share * rows.weight(row, dtype))
+            _add(grads, sums, output * used * lanes, slope)
+            if slots is None and scaling is None and lanes == 1:
+                for entry, width in rows.in_vectors(row):
+                    values = rows.values.load(entry, width).astype(dtype)
+                    grads[output * used + entry - before] = slope * values
+                continue
+            for entry in rows.of(row):
+                place = k.integer(slots[rows.column(entry)]) if slots else entry - before
+                _add(grads, sums, (output * used + place) * lanes, slope * value(entry))
+
+    if slots and sums:
+        for at in k.range(1, used):
+            slots[listed[at]] = 0
+        for at in k.range(0, used * outputs * lanes, lanes):
+            grads[at] = sums.load(at, lanes).astype(dtype)
+    if penalties:
+        for output in k.range(0, outputs):
+            for at in k.range(1, used):
+                column, place = k.integer(listed[at]), (output * used + at) * lanes
+                l2, l1, saved_up = (penalties[column * 3 + part] for part in range(3))
+                weight = params.load((output * size + column) * stride, lanes)
+                # A rare column pays for its idle steps at once. The divisor keeps that stable,
+                # and, being the same at every step, does not move the optimum.
+                slope = penalised(grads.load(place, lanes), weight, l2, l1)
+                grads[place] = slope / (1 + gains.load(0, lanes) * saved_up)
+
+
+def _add(grads: Pointer, sums: Pointer | None, at: Term, term: Num) -> None:
+    if sums:
+        sums[at] = sums.load(at, term.lanes) + term.astype(sums.dtype)
+    else:
+        grads[at] = term
+
+
+def loss_sums(
+    k: Builder,
+    first: Num,
+    loss: Program | None,
+    lanes: int,
+    *,
+    table: Mapping[str, Any],
+    params: Pointer,
+    scores: Pointer,
+    sums: Pointer,
+    outputs: Num,
+    length: Num,
+    stop: Pointer,
+) -> None:
+    """Adds up the loss and the right guesses of `length` unscaled rows, into (2, lanes)."""
+    rows, dtype = Entries(k, **table), sums.dtype
+    for position in k.range(first, maths.minimum(first + length, rows.count)):
+        k.return_if(stop.is_set())
+        row, coming = rows.used(position), rows.used(maths.minimum(position + 1, rows.count - 1))
+        for output in k.range(0, outputs):
+            own = params + output * (rows.columns + 1) * lanes
+            if lanes > 1:
+                rows.fetch_weights(coming, own, lanes)
+            scores[output * lanes] = rows.score(
+                row, own, lanes, lanes, lambda entry: rows.values[entry].astype(dtype), dtype
+            )
+        results = row_loss(loss, scores, lanes, outputs, lanes, rows.target(row, dtype), rows.delta)
+        for at, name in ((0, "value"), (lanes, "correct")):
+            sums[at] = sums.load(at, lanes) + results[name] * rows.weight(row, dtype)
+
+
+def column_sums(k: Builder, _: Num, *, table: Mapping[str, Any], sums: Pointer) -> None:
+    """`sums` is (columns, 5): an origin, then the entries' number, weight, sum and squares."""
+    rows = Entries(k, **table)
+    for position in k.range(0, rows.count):
+        row = rows.used(position)
+        weight = rows.weight(row, sums.dtype)
+        for entry in rows.of(row):
+            own = sums + rows.column(entry) * 5
+            away = rows.values[entry].astype(sums.dtype) - own[0]
+            terms = weight.like(1), weight, weight * away, weight * away * away
+            for at, term in enumerate(terms, 1):
+                own[at] += term
+
+
+def survey(
+    k: Builder,
+    _: Num,
+    *,
+    starts: Pointer,
+    indices: Pointer,
+    end: Num,
+    columns: Num,
+    faults: Pointer,
+) -> None:
+    """Counts the indices that are out of range, and those that do not rise within their row."""
+    high = k.integer(starts[end])
+    counts = {
+        width: [Variable(k.constant(0, indices.dtype, width)) for _ in "ab"] for width in (16, 1)
+    }
+
+    def check(own: Num) -> Num:
+        outside = (own < 0) | (own >= columns.astype(own.dtype))
+        counts[own.lanes][0].value += outside.astype(own.dtype)
+        return own
+
+    k.return_if(high == 0)
+    check(indices[0])
+    for at, width in k.chunks(high - 1, *counts):
+        falls = check(indices.load(at + 1, width)) <= indices.load(at, width)
+        counts[width][1].value += falls.astype(indices.dtype)
+    for row in k.range(1, end):
+        start = k.integer(starts[row])
+        with k.when((start > 0) & (start < k.integer(starts[row + 1]))):
+            counts[1][1].value -= (indices[start] <= indices[start - 1]).astype(indices.dtype)
+    for place in range(2):
+        faults[place] = k.integer(counts[16][place].value.sum() + counts[1][place].value)

@@ -1,0 +1,90 @@
+"""A trained model: the numbers alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gradrace.problems.arrays import is_sparse
+from gradrace.problems.data import DataProblem
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.problem import Array
+from gradrace.results.numbered import Numbered
+
+_CELLS_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Scores are (x - centres) @ slopes.T + offsets, so a column near 1e9 keeps its digits."""
+
+    centres: Array
+    slopes: Array
+    offsets: Array
+    classes: Sequence[Any] | None
+    # The prediction is the exponential of the score.
+    exponential: bool
+    # In a network those scores pass through these, each (inputs + 1, outputs) and after a ReLU.
+    layers: tuple[Array, ...] = ()
+
+    @classmethod
+    def of(cls, problem: DataProblem, point: Array, standard: bool = False) -> Predictor:
+        """With `standard`, the point belongs to a linear problem's standard objective."""
+        rows, point = problem.training, point.astype(np.float64)
+        exponential = problem.task.log_target or problem.loss.link == "log"
+        assert isinstance(problem, LinearProblem)
+        scaling = (problem.standard_objective.rows if standard else rows).scaling
+        centres, slopes, offsets = scaling.centred(problem.loss, point.reshape(problem.outputs, -1))
+        return cls(centres, np.ascontiguousarray(slopes), offsets, problem.classes, exponential)
+
+    @property
+    def intercepts(self) -> Array:
+        return np.asarray(self.offsets - self.slopes @ self.centres)
+
+    def widened(self, columns: Numbered) -> Predictor:
+        centres, slopes = columns.widened(self.centres), columns.widened(self.slopes)
+        return replace(self, centres=centres, slopes=slopes)
+
+    def with_sums(self, combinations: Any) -> Predictor:
+        """With one more feature for each row of a sparse matrix, which stands for that row."""
+        slopes = np.hstack([self.slopes, (combinations @ self.slopes.T).T])
+        centres = np.pad(self.centres, (0, combinations.shape[0]))
+        return replace(self, centres=centres, slopes=slopes)
+
+    def scores(self, features: Any) -> Array:
+        """(rows, outputs)."""
+        sparse, count = is_sparse(features), features.shape[0]
+        widest = max(
+            1 if sparse else len(self.centres),
+            *(len(own.T) for own in (self.slopes.T, *self.layers)),
+        )
+        slopes = np.ascontiguousarray(self.slopes.T) if sparse else self.slopes.T
+        offsets, parts = self.intercepts if sparse else self.offsets, []
+        for first in range(0, count, step := _CELLS_AT_ONCE // widest + 1):
+            rows = features if count <= step else features[first : first + step]
+            part = (
+                rows if sparse else np.subtract(rows, self.centres, order="C")
+            ) @ slopes + offsets
+            for layer in self.layers:
+                part = np.maximum(part, 0) @ layer[:-1] + layer[-1]
+            parts.append(part)
+        return np.concatenate(parts)
+
+    def predict(self, features: Any) -> Array:
+        if self.classes:
+            return np.asarray(
+                np.array(self.classes)[self.log_probabilities(features).argmax(axis=1)]
+            )
+        scores = self.scores(features)[:, 0]
+        with np.errstate(over="ignore"):
+            return np.exp(scores) if self.exponential else scores
+
+    def log_probabilities(self, features: Any) -> Array:
+        scores = self.scores(features)
+        if scores.shape[1] == 1:
+            return np.asarray(-np.logaddexp(0, np.hstack([scores, -scores])))
+        scores -= scores.max(axis=1, keepdims=True)
+        return np.asarray(scores - np.log(np.exp(scores).sum(axis=1, keepdims=True)))

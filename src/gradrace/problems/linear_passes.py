@@ -1,0 +1,150 @@
+"""Hands a linear model's kernels their rows and their working space."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradrace.kernels import lanes, linear, sparse
+from gradrace.kernels.call import Call, bind
+from gradrace.kernels.order import BLOCK_ROWS
+from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.problems.losses import Loss
+from gradrace.problems.problem import Array, Listed, Sampling
+from gradrace.problems.rows import Chunk
+from gradrace.problems.sparse import SparseRows
+
+_BYTES_IN_CACHE = 2**18
+
+
+class Pass(NamedTuple):
+    """The penalties are in the units of training."""
+
+    loss: Loss
+    outputs: int
+    l2: float
+    l1: float
+
+
+def batches(rows: Chunk, sampling: Sampling) -> dict[str, int]:
+    size = min(sampling.batch_size or rows.count, rows.count)
+    return {"batch_size": size, "seed": sampling.seed, "skipped": sampling.skipped}
+
+
+def _dense_arguments(rows: Chunk, model: Pass, params: Array) -> dict[str, Any]:
+    packs, _, width = params.shape
+    return {
+        "table": rows.table(params.dtype, model.loss.delta),
+        "params": params,
+        "scores": lanes.zeros((packs, model.outputs, BLOCK_ROWS, width), params.dtype),
+        "outputs": model.outputs,
+        "packs": packs,
+    }
+
+
+def dense_gradient(
+    rows: Chunk, model: Pass, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
+) -> Call:
+    drawn = batches(rows, sampling)
+    long_sums = linear.needs_long_sums(params.dtype, drawn["batch_size"])
+    return bind(
+        linear.batch_gradient,
+        model.loss.program,
+        params.shape[-1],
+        **_dense_arguments(rows, model, params),
+        grads=grads,
+        long_sums=np.zeros(grads.shape) if long_sums else None,
+        **drawn,
+        l2=model.l2,
+        l1=model.l1,
+        stop=stop,
+    )
+
+
+def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
+    # Always in full lanes, so that a point's loss does not depend on its company.
+    width = lanes.full_lanes(np.float64)
+    groups = lanes.packings(points.shape[1], width, _BYTES_IN_CACHE // (8 * len(points) * width))
+    totals, stretches = np.zeros((2, points.shape[1])), rows.stretches()
+
+    def add_up(group: lanes.Packing, first: int, length: int, stop: StopFlag) -> Array:
+        sums = lanes.zeros((group.packs, 2, width), np.float64)
+        shared = _dense_arguments(rows, model, group.pack(points, np.float64))
+        program = model.loss.program
+        bind(linear.loss_sums, program, width, **shared, sums=sums, length=length, stop=stop)(first)
+        return sums
+
+    parts = iter(run_all([partial(add_up, group, *own) for group in groups for own in stretches]))
+    with np.errstate(all="ignore"):
+        for group in groups:
+            group.unpack(np.sum([next(parts) for _ in stretches], axis=0), totals)
+    return totals
+
+
+def sparse_gradient(
+    rows: SparseRows,
+    model: Pass,
+    listed: Listed,
+    penalties: Array | None,
+    sampling: Sampling,
+    stop: StopFlag,
+) -> Call:
+    drawn, scaling = batches(rows, sampling), rows.scaling
+    dtype, width, several = listed.grads.dtype, listed.grads.shape[-1], drawn["batch_size"] > 1
+    summed = np.float64 if linear.needs_long_sums(dtype, drawn["batch_size"]) else dtype
+    return bind(
+        sparse.batch_gradient,
+        model.loss.program,
+        width,
+        listed.stride,
+        table=rows.entries(model.loss.delta),
+        scaling=None
+        if scaling.plain
+        else np.column_stack([scaling.centres, scaling.factors]).astype(dtype),
+        penalties=penalties,
+        params=listed.params,
+        grads=listed.grads,
+        touched=listed.touched,
+        catch_up=listed.catch_up,
+        gains=listed.gains,
+        slots=np.zeros(rows.columns, np.int32) if several else None,
+        sums=lanes.zeros(listed.grads.shape, summed) if several else None,
+        scores=lanes.zeros((model.outputs, width), dtype),
+        outputs=model.outputs,
+        **drawn,
+        stop=stop,
+    )
+
+
+def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
+    count, scaling = points.shape[1], rows.scaling
+    width, totals = lanes.snug_lanes(count, points.dtype), np.zeros((2, count))
+
+    def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
+        sums, scores = (lanes.zeros((1, n, width), np.float64) for n in (2, model.outputs))
+        bind(
+            sparse.loss_sums,
+            model.loss.program,
+            width,
+            table=rows.entries(model.loss.delta),
+            params=params,
+            scores=scores,
+            sums=sums,
+            outputs=model.outputs,
+            length=length,
+            stop=stop,
+        )(first)
+        return sums
+
+    for group in lanes.packings(count, width, 1):
+        params = group.pack(points, None if scaling.plain else np.float64)
+        with np.errstate(all="ignore"):
+            if not scaling.plain:
+                # Scaling the weights spares a look-up for each entry.
+                weights = params.reshape(model.outputs, -1, width)
+                weights[:, :-1] *= scaling.factors[:, None]
+                for column in np.flatnonzero(scaling.centres):
+                    weights[:, -1] -= scaling.centres[column] * weights[:, column]
+            parts = run_all([partial(add_up, params, *own) for own in rows.stretches()])
+            group.unpack(np.sum(parts, axis=0), totals)
+    return totals

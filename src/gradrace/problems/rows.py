@@ -1,0 +1,257 @@
+"""Training data as a sequence of chunks, of which an array in memory is the simplest case."""
+
+from __future__ import annotations
+
+import copy
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from gradrace.kernels.order import ORDER_LENGTH
+from gradrace.problems.losses import Loss
+from gradrace.problems.problem import Array
+from gradrace.problems.scaling import Moments, Scaling
+
+T = TypeVar("T")
+# Scaled rows with a last column of ones, their targets, and a column of their weights.
+Block = tuple[Any, Array, Array]
+
+FEWEST_BLOCK_ROWS = 256
+_BLOCK_CELLS = 2**18
+_MOST_CELLS_KEPT = 2**23
+_FEWEST_STRETCH_ROWS = 2**14
+_MOST_STRETCHES = 64
+_CELLS_IN_FINGERPRINT = 2**16
+
+
+class Rows(ABC):
+    """Whatever looks at every row goes through `map`, so it works on any number of them."""
+
+    scaling: Scaling
+    # Flags the columns that count words, which are used as they are.
+    counts_words: Array | None
+
+    @abstractmethod
+    def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
+        """The result for each chunk, in order. The work may be sent to another process."""
+
+    @property
+    @abstractmethod
+    def first(self) -> Chunk:
+        """Some rows that are typical of all."""
+
+    @property
+    @abstractmethod
+    def sizes(self) -> Sequence[int]:
+        """The rows in each chunk."""
+
+    @property
+    def count(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def columns(self) -> int:
+        return len(self.scaling.factors)
+
+    def total(self, work: Callable[[Chunk], Iterable[Any]]) -> list[Any]:
+        """Each of the work's results, summed over the chunks."""
+        with np.errstate(all="ignore"):
+            return list(reduce(lambda a, b: list(map(np.add, a, b)), self.map(work)))
+
+    @cached_property
+    def moments(self) -> Moments:
+        return reduce(Moments.joined, self.map(lambda rows: rows.own_moments))
+
+    @cached_property
+    def target_moments(self) -> Moments:
+        return reduce(Moments.joined, self.map(Chunk.own_target_moments))
+
+    def with_scaling(self, scaling: Scaling) -> Self:
+        twin = copy.copy(self)
+        twin.scaling = scaling
+        return twin
+
+    def standardised(self, loss: Loss, sizes: Array | None = None) -> Self:
+        """Centred and of unit spread. The target is scaled as far as its loss allows."""
+        sizes = self.moments.spreads if sizes is None else sizes
+        scaling = Scaling.of(self.moments.means, sizes, self.target_moments, loss, self.first.dtype)
+        return self.with_scaling(scaling)
+
+    @np.errstate(all="ignore")
+    def for_training(self, loss: Loss) -> Self:
+        """Standardised, but a sparse column keeps its zeros, and its other values get the size 1.
+
+        Penalties still act as on standardised columns, so storage does not move the optimum.
+        """
+        standard, moments = self.standardised(loss), self.moments
+        if not self.first.is_sparse:
+            return standard
+        scaling, whole = standard.scaling, moments.stored == moments.count
+        squares = (moments.variances + moments.means**2) * moments.count / moments.stored
+        sizes = np.where(whole, moments.spreads, np.sqrt(squares)) * (scaling.factors > 0)
+        own = Scaling.of(
+            moments.means * whole, np.nan_to_num(sizes), self.target_moments, loss, self.first.dtype
+        )
+        penalised = np.where(scaling.factors > 0, own.factors / scaling.factors, 1.0)
+        if self.counts_words is not None:
+            penalised[self.counts_words] = 1.0
+        return self.with_scaling(replace(own, penalised=penalised))
+
+
+@dataclass(eq=False)
+class Chunk(Rows):
+    """Rows in memory: the user's own arrays, and how to scale them."""
+
+    features: Any
+    targets: Array
+    scaling: Scaling
+    # The rows in use, where some are held out.
+    subset: Array | None = None
+    # Above 0, in float64.
+    weights: Array | None = None
+    counts_words: Array | None = None
+    # Their mean over all the data, where this is only a part of it.
+    mean_weight: float | None = None
+    # A small table's scaled blocks.
+    _kept: dict[Any, list[Block]] = field(default_factory=dict, init=False, repr=False)
+    is_sparse = False
+
+    def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
+        yield work(self)
+
+    @property
+    def first(self) -> Chunk:
+        return self
+
+    @property
+    def sizes(self) -> Sequence[int]:
+        return [len(self.targets if self.subset is None else self.subset)]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The precision of training."""
+        return np.dtype(np.float32 if self.features.dtype == np.float32 else np.float64)
+
+    @property
+    @abstractmethod
+    def own_moments(self) -> Moments: ...
+
+    @property
+    @abstractmethod
+    def values(self) -> Array:
+        """Every number that is stored for the features."""
+
+    @abstractmethod
+    def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
+        """The fields of a kernel's `Rows`, with working space for one thread."""
+
+    @abstractmethod
+    def raw(self, rows: Array | slice) -> Array:
+        """A few rows of the features, as an array."""
+
+    def with_scaling(self, scaling: Scaling) -> Self:
+        twin = super().with_scaling(scaling)
+        twin._kept = {}
+        return twin
+
+    def used(self, picked: Array | slice = slice(None)) -> Array | slice:
+        """Places among the rows in use, as rows of the arrays."""
+        return picked if self.subset is None else self.subset[picked]
+
+    def used_targets(self) -> Array:
+        return self.targets[self.used()]
+
+    def used_weights(self, picked: Array | slice = slice(None)) -> Array:
+        """Their mean over all the data is 1. Without weights, a single 1."""
+        if self.weights is None:
+            return np.ones(1)
+        return np.asarray(self.weights[self.used(picked)] * self.weight_factor)
+
+    def weighted_sum(self, values: Array) -> float:
+        return float((values * self.used_weights()).sum())
+
+    @cached_property
+    def weight_factor(self) -> float:
+        if self.weights is None:
+            return 1.0
+        return 1 / (self.mean_weight or float(self.weights[self.used()].mean()))
+
+    @cached_property
+    def weight(self) -> float:
+        """Of all its rows, as the user gave it."""
+        return float(self.count if self.weights is None else self.weights[self.used()].sum())
+
+    def own_target_moments(self) -> Moments:
+        targets, weights = self.used_targets().astype(np.float64), self.used_weights()
+        weights = np.broadcast_to(weights, targets.shape)
+        mean = targets[0] + np.average(targets - targets[0], weights=weights)
+        variance = np.average((targets - mean) ** 2, weights=weights)
+        return Moments(self.count, self.weight, mean, variance, np.array(self.count))
+
+    def order(self, delta: float) -> dict[str, Any]:
+        """The fields of a kernel's `Order`."""
+        return {
+            "count": self.count,
+            "subset": self.subset,
+            "targets": self.targets,
+            "target_centre": self.scaling.target_centre,
+            "target_factor": self.scaling.target_factor,
+            "weights": self.weights,
+            "weight_factor": self.weight_factor,
+            "delta": delta * self.scaling.target_factor,
+            "order": np.zeros(ORDER_LENGTH, np.int64),
+            "window": np.full(2, -1, np.int64),
+        }
+
+    def stretches(self) -> list[tuple[int, int]]:
+        """First row and length. They depend on the rows alone, so sums over them repeat exactly."""
+        length = max(_FEWEST_STRETCH_ROWS, -(-self.count // _MOST_STRETCHES))
+        return [(first, length) for first in range(0, self.count, length)]
+
+    def spread_out(self, most: int) -> Array:
+        """Places of evenly spaced rows."""
+        return np.linspace(0, self.count - 1, min(most, self.count)).astype(np.int64)
+
+    def block(self, picked: Array | slice) -> Block:
+        """In float64."""
+        raw, scaling = self.raw(self.used(picked)), self.scaling
+        scaled = np.empty((len(raw), self.columns + 1))
+        np.subtract(raw, scaling.centres, out=scaled[:, :-1])
+        scaled[:, -1] = 1.0
+        scaled *= np.append(scaling.factors, 1.0)
+        return scaled, self.scaled_targets(picked), self.used_weights(picked)[:, None]
+
+    def scaled_targets(self, picked: Array | slice = slice(None)) -> Array:
+        targets = self.targets[self.used(picked)].astype(np.float64) - self.scaling.target_centre
+        return np.asarray(targets * self.scaling.target_factor)
+
+    def blocks(self, fewest_rows: int = FEWEST_BLOCK_ROWS) -> Iterable[Block]:
+        """All rows, a few hundred or thousand at a time."""
+        step = max(_BLOCK_CELLS // (self.columns + 1), fewest_rows)
+        blocks = (self.block(slice(first, first + step)) for first in range(0, self.count, step))
+        if self.is_sparse or self.mean_weight or self.count * (self.columns + 1) > _MOST_CELLS_KEPT:
+            return blocks
+        if step not in self._kept:
+            self._kept[step] = list(blocks)
+        return self._kept[step]
+
+    def operators(self) -> Iterable[Block]:
+        """Like `blocks`, but the rows need only multiply."""
+        return self.blocks()
+
+    def sample(self, most: int) -> tuple[Any, Array, float]:
+        """Evenly spaced rows that multiply, their targets, and a row's mean squared length."""
+        rows, targets, _ = self.block(self.spread_out(min(most, 2**21 // self.columns + 1)))
+        return rows, targets, float((rows**2).sum()) / len(rows)
+
+    def fingerprint(self) -> int:
+        """Changes when the user edits the arrays wholesale, as by scaling them in place."""
+        values, targets = (
+            own[:: own.size // _CELLS_IN_FINGERPRINT + 1] for own in (self.values, self.targets)
+        )
+        return zlib.crc32(values.tobytes() + targets.tobytes())

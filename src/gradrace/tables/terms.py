@@ -1,0 +1,110 @@
+"""Text as a bag of hashed terms: words, and pairs of words that follow each other.
+
+In scripts without spaces, such as Chinese, each character is a word. Models depend on every detail.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+BUCKETS = 2**18
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_LETTERS = rf"[\w&&[^{_UNSPACED}]]+"
+_WORD = rf"[{_UNSPACED}]|{_LETTERS}(?:'{_LETTERS})?"
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+_CHARACTERS_AT_ONCE = 2**23
+# A rarer term is never spelled out in a model: it could be someone's name or number.
+_FEWEST_ROWS_TO_NAME = 5
+_FEWEST_WORDS_IN_PROSE = 5
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """Each occurrence's row and bucket, and its first and second word. A single word has none."""
+
+    rows: NDArray[Any]
+    buckets: NDArray[Any]
+    firsts: NDArray[Any]
+    seconds: NDArray[Any]
+    words: list[str]
+
+    @classmethod
+    def of(cls, texts: pl.Series) -> _Terms:
+        plain = texts.str.normalize("NFKC").str.to_lowercase().str.replace_all("’", "'")
+        found = plain.str.extract_all(_WORD)
+        rows = np.repeat(np.arange(len(texts)), found.list.len().to_numpy())
+        flat = found.explode(empty_as_null=False)
+        words = flat.unique(maintain_order=True)
+        codes = flat.cast(pl.Enum(words)).to_physical().to_numpy().astype(np.int64)
+        hashes = np.array([zlib.crc32(word.encode()) for word in words.to_list()], np.uint64)[codes]
+        pairs = np.flatnonzero(rows[1:] == rows[:-1])
+        keys = np.append(hashes, (hashes[pairs] + np.uint64(1)) * _MIX + hashes[pairs + 1])
+        keys = (keys ^ (keys >> np.uint64(32))) * _MIX
+        return cls(
+            np.append(rows, rows[pairs]),
+            (keys >> np.uint64(65 - BUCKETS.bit_length())).astype(np.int64),
+            np.append(codes, codes[pairs]),
+            np.append(np.full(len(codes), -1), codes[pairs + 1]),
+            words.to_list(),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Bag:
+    texts: pl.Series
+
+    @cached_property
+    def presence(self) -> Any:
+        """(texts, BUCKETS): 1 where a text has a term of that bucket."""
+        from scipy.sparse import csr_array, vstack
+
+        parts = []
+        for texts in self._slices():
+            terms = _Terms.of(texts)
+            rows, buckets = np.divmod(_distinct(terms.rows * BUCKETS + terms.buckets), BUCKETS)
+            starts = np.searchsorted(rows, np.arange(len(texts) + 1)).astype(np.int32)
+            entries = np.ones(len(rows), np.int8), buckets.astype(np.int32), starts
+            parts.append(csr_array(entries, shape=(len(texts), BUCKETS)))
+        return vstack(parts, format="csr")
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """By bucket, from a sample: a common term that makes up most of it."""
+        every = int(self.texts.str.len_chars().sum()) // _CHARACTERS_AT_ONCE + 1
+        terms = _Terms.of(texts := self.texts.gather_every(every))
+        keys = terms.firsts * (len(terms.words) + 1) + terms.seconds + 1
+        _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        rows = np.bincount(_distinct(kinds * len(texts) + terms.rows) // len(texts))
+        buckets = terms.buckets[examples]
+        named = (rows >= _FEWEST_ROWS_TO_NAME) & (2 * rows > np.bincount(buckets, rows)[buckets])
+        spelled = {}
+        for at in examples[named].tolist():
+            words = [terms.words[own] for own in (terms.firsts[at], terms.seconds[at]) if own >= 0]
+            unspaced = all(len(word) == 1 and word >= "\u0e00" for word in words)
+            spelled[int(terms.buckets[at])] = ("" if unspaced else " ").join(words)
+        return spelled
+
+    def _slices(self) -> list[pl.Series]:
+        shares = self.texts.str.len_chars().to_numpy().cumsum() // _CHARACTERS_AT_ONCE
+        ends = [0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(self.texts)]
+        return [self.texts[first:end] for first, end in pairwise(ends)]
+
+
+def is_prose(cells: Sequence[str]) -> bool:
+    """Whether the cells have several words each."""
+    sample = pl.Series(cells[:: len(cells) // 200 + 1], dtype=pl.String)
+    return sample.str.count_matches(_WORD).sum() > _FEWEST_WORDS_IN_PROSE * len(sample)
+
+
+def _distinct(keys: NDArray[Any]) -> NDArray[Any]:
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) > 0]
