@@ -235,3 +235,19 @@ def test_the_frequency_view_shows_what_adagrad_does():
     assert lines["adagrad"][0] > 20 * lines["adagrad"][-1]
     with pytest.raises(gradrace.InputError, match="needs a linear model on sparse data"):
         gradrace.race("line").plot("frequency")
+
+
+def test_a_race_too_large_for_its_memory_gives_the_same_runs(monkeypatch):
+    x, y = zipf(rows=300, columns=2000)
+    options = {"optimizer": ["adam", "adagrad"], "epochs": 2}
+    roomy = gradrace.race((x, y), **options)
+    monkeypatch.setattr("gradrace.racing.waves._TRIFLE", 0)
+    monkeypatch.setattr("gradrace.results.memory.machine_memory", lambda: 3 * 10**6)
+    tight = gradrace.race((x, y), **options)
+    assert [run.loss for run in tight.runs] == [run.loss for run in roomy.runs]
+    assert all(
+        np.array_equal(a.params, b.params) for a, b in zip(tight.runs, roomy.runs, strict=True)
+    )
+    monkeypatch.setattr("gradrace.results.memory.machine_memory", lambda: 10**5)
+    with pytest.raises(gradrace.InputError, match=r"one run of 2,001 parameters needs 192 KB"):
+        gradrace.race((x, y), **options)

@@ -44,8 +44,13 @@ class Numbered(Sequence[str]):
             return features
         if isinstance(features, np.ndarray):
             return features[:, self.places]
-        found = np.searchsorted(self.places, features.indices).clip(max=len(self) - 1)
-        kept = self.places[found] == features.indices
+        if self.width <= features.nnz:
+            known = np.full(self.width, -1, np.int32)
+            known[self.places] = np.arange(len(self))
+            kept = (found := known[features.indices]) >= 0
+        else:
+            found = np.searchsorted(self.places, features.indices).clip(max=len(self) - 1)
+            kept = self.places[found] == features.indices
         starts = np.append(0, kept.cumsum())[features.indptr].astype(features.indptr.dtype)
         parts = features.data[kept], found[kept].astype(starts.dtype), starts
         return type(features)(parts, shape=(features.shape[0], len(self)))

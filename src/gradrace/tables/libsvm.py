@@ -20,11 +20,12 @@ from gradrace.tables.wording import quoted
 TARGET = "label"
 _PAIR = re.compile(r"(?:-?\d+|qid):[^\s:;|]*")
 _LINES_SHOWN = 50
+_MARK = "\ufeff"
 
 
 def looks_like_libsvm(text: str) -> bool:
     """Most words after the first on a line are pairs, and no line of names stands above them."""
-    lines = (line.partition("#")[0].split() for line in text[:200_000].split("\n"))
+    lines = (line.partition("#")[0].split() for line in text[:200_000].removeprefix(_MARK).split("\n"))
     if not (rows := [words for words in lines if words][:_LINES_SHOWN]):
         return False
     if not re.match(r"[-+.\d]", rows[0][0]) and not any(map(_PAIR.fullmatch, rows[0])):
@@ -98,7 +99,7 @@ class Libsvm:
 
 
 def _parsed(block: Block) -> Lines:
-    texts = pl.Series([block.text]).str.split("\n").explode()
+    texts = pl.Series([block.text.removeprefix(_MARK)]).str.split("\n").explode()
     words = texts.str.replace(r"#.*", "").str.replace(r"\sqid:\S*", "").str.extract_all(r"\S+")
     counts = words.list.len().to_numpy().astype(np.int64)
     numbers = np.flatnonzero(counts) + block.first_line
