@@ -52,8 +52,8 @@ __all__ = ["ops", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return import_module("gradrace.ops")
+    if name in ("ops", "sklearn", "torch"):
+        return import_module(f"gradrace.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("gradrace")
     if name not in _HOMES:

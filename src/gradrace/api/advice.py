@@ -52,7 +52,7 @@ class _Attempt:
 
 def advise(request: Request, heat: Heat) -> Advice | None:
     run = heat.winner or min(heat.runs, key=lambda run: run.rate)
-    if heat.diagnosis.unbounded or heat.judge.measure != "loss":
+    if heat.diagnosis.unbounded or heat.judge.problem.is_network or heat.judge.measure != "loss":
         return None
     entrant = replace(run.entrant, rates=run.entrant.rates and (run.rate,))
     first = best = _judged(_Attempt(request, heat.judge, entrant, (), 0, "", 0), heat, run)

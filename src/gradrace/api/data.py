@@ -22,7 +22,14 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Rows
-from gradrace.problems.supervised import Examples, divided_rows, hold_out, problem_for, task_for
+from gradrace.problems.supervised import (
+    Examples,
+    divided_rows,
+    hidden_sizes,
+    hold_out,
+    problem_for,
+    task_for,
+)
 from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
 from gradrace.rules.settings import Range, to_number
@@ -35,6 +42,7 @@ if TYPE_CHECKING:
 _HUBER_DEVIATIONS = 1.345 * 1.4826
 # There are more terms than rows, so without a penalty any target would fit.
 _TEXT_L2 = 1e-3
+_HELD_OUT, _FEWEST_ROWS_TO_HOLD_OUT = 0.2, 10
 
 
 def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = None) -> Examples:
@@ -61,6 +69,8 @@ def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = N
 
 def built(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
     """With a threshold for Huber's loss, where the user gave none."""
+    if task.loss.link == "log" and not training.target_moments.means > 0:
+        raise InputError(f"the {task.loss.name} loss needs a training row whose target is above 0.")
     if task.loss.name == "huber" and not task.loss.delta:
         plain = replace(task, loss=LOSSES["squared"], l1=0.0, hidden=(), log_target=False)
         delta = _usual_delta(LinearProblem(training, None, plain, names))
@@ -126,7 +136,10 @@ class Data:
         found = task_for(answers.targets, answers.target_name, task, loss, l2, l1 or 0.0, scale)
         if self.file.text and l2 is None and not found.classes:
             found = replace(found, l2=_TEXT_L2)
-        return replace(found, log_target=bool(given.log_target))
+        hidden, single = hidden_sizes(given.hidden), self.arrays is None
+        return replace(
+            found, log_target=bool(given.log_target), hidden=hidden, single_precision=single
+        )
 
     @property
     def rows(self) -> int:
@@ -148,8 +161,11 @@ class Data:
     def problem(self, examples: Examples, held: Array | Examples | None = None) -> DataProblem:
         return built(*divided_rows(examples, self.task.classes, held), self.task, examples.names)
 
-    def divided(self, default_share: float = 0.0) -> tuple[DataProblem, Schema | None]:
-        """The problem with the rows that the user asked to hold out."""
+    def divided(self, scores: bool = False) -> tuple[DataProblem, Schema | None]:
+        """The problem with the rows that the user asked to hold out.
+
+        Unasked, some are held out where a model `scores` itself, and for a network.
+        """
         given = self.options.validation
         if (
             isinstance(given, tuple | list | os.PathLike)
@@ -159,7 +175,10 @@ class Data:
             examples, schema = self.examples()
             other = self.as_trained(self._validation_examples(given, examples, schema))
             return self.problem(examples, other), schema
-        share = default_share if given is None else to_number("--validation", given)
+        usual = (
+            _HELD_OUT * (self.rows >= _FEWEST_ROWS_TO_HOLD_OUT) * (scores or bool(self.task.hidden))
+        )
+        share = usual if given is None else to_number("--validation", given)
         Range(0, 1, high_allowed=False).check("--validation", share)
         held = (
             hold_out(self._answers.targets, self.task.classes, share, self.seed) if share else None
@@ -172,11 +191,11 @@ class Data:
         return self.problem(examples, held), schema
 
     def divided_and_whole(
-        self, default_share: float = 0.0
+        self, scores: bool = False
     ) -> tuple[DataProblem, DataProblem, Schema | None]:
-        """Also the problem on all rows, with its schema. With none held out, the two are one."""
-        divided, schema = self.divided(default_share)
-        if divided.rows == self.rows:
+        """Also the problem on all rows, with its schema. A network stays with its training rows."""
+        divided, schema = self.divided(scores)
+        if divided.rows == self.rows or divided.is_network:
             return divided, divided, schema
         examples, schema = self.examples()
         return divided, self.problem(examples), schema

@@ -19,9 +19,6 @@ from gradrace.racing.entrants import OptimizerSpec
 from gradrace.results.errors import InputError
 from gradrace.rules.settings import to_whole_number
 
-_HELD_OUT = 0.2
-_FEWEST_ROWS_TO_HOLD_OUT = 10
-
 
 def fit(
     data: Any,
@@ -42,6 +39,7 @@ def fit(
     loss: str | None = None,
     l2: float | None = None,
     l1: float | None = None,
+    hidden: int | str | Sequence[int] | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
     log_target: bool = False,
     validation: Any = None,
@@ -53,10 +51,11 @@ def fit(
     batch_size: int | str | None = None,
     schedule: str | None = None,
     seed: int = 0,
+    rank_by: str | None = None,
     report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     title: str | None = None,
 ) -> Model:
-    """Fits a linear model to a file, a data frame, a built-in table or (X, y).
+    """Fits a model to a file, a data frame, a built-in table or (X, y).
 
     The keywords are the command's options. Bad input raises `InputError`, and a fit that diverges
     `FitError`.
@@ -72,12 +71,13 @@ def fit(
             raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
     if not isinstance(found := resolve(data, options, checked_seed, notes), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
-    share = _HELD_OUT * (found.rows >= _FEWEST_ROWS_TO_HOLD_OUT)
-    divided, whole, schema = found.divided_and_whole(share)
+    divided, whole, schema = found.divided_and_whole(scores=True)
     with progress_line() as progress:
         trainer = Trainer(whole, divided, options, checked_seed, progress)
         trained = trainer.train()
-    model = Model(trained.model, schema or array_schema(whole), summarise(trainer, trained, notes))
+    model = Model(
+        trained.model, schema or array_schema(whole), summarise(whole, divided, trained, notes)
+    )
     if reports.files:
         from gradrace.api.fit_report import save_reports
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from gradrace.api.layout import columns, wrapped
 from gradrace.api.result import strict
-from gradrace.api.sentences import objective
-from gradrace.api.training import Trained, Trainer
+from gradrace.api.sentences import network, objective
+from gradrace.api.training import Trained
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import outcomes, score
+from gradrace.problems.data import DataProblem
 from gradrace.problems.rows import Chunk
 from gradrace.results.wording import counted, number
 
@@ -20,8 +21,10 @@ _NEARLY = 0.97
 _MOST_COEFFICIENTS = 40
 
 
-def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str, Any]:
-    whole, divided, log_target = trainer.whole, trainer.divided, trainer.whole.task.log_target
+def summarise(
+    whole: DataProblem, divided: DataProblem, trained: Trained, notes: list[str]
+) -> dict[str, Any]:
+    log_target = whole.task.log_target
     own = score(trained.model, whole.training, whole.training, log_target)
     scores = {"on": "training", "rows": whole.rows, **own}
     if trained.trial_model and divided.held_out:
@@ -29,7 +32,9 @@ def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str,
         scores = {"on": "held-out", "rows": divided.held_out.count, **held}
     described, run = whole.summary(), trained.run
     summary = {
-        "rows": whole.rows,
+        "rows": whole.rows_read,
+        "training_rows": whole.rows,
+        **({"hidden": list(whole.task.hidden)} if whole.is_network else {}),
         "features": described["features"],
         "task": described["task"],
         "target": described["target"],
@@ -40,14 +45,14 @@ def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str,
         "log_target": log_target,
         "optimizer": run.entrant.rule.name,
         "lr": run.rate,
-        "steps": run.taken,
+        "steps": run.card.readings[run.card.kept].step if run.card else run.taken,
         "newton_steps": trained.newton_steps,
         "loss": trained.loss,
         "validation_loss": trained.validation_loss,
         "verdict": trained.verdict.name,
         "reason": trained.verdict.reason,
         "score": scores,
-        "notes": [*notes, *_warnings(trainer, trained, own, scores)],
+        "notes": [*notes, *_warnings(whole, trained, own, scores)],
     }
     if (
         whole.sparse_rows
@@ -62,11 +67,13 @@ def summarise(trainer: Trainer, trained: Trained, notes: list[str]) -> dict[str,
 
 
 def _warnings(
-    trainer: Trainer, trained: Trained, own: Mapping[str, float], held: Mapping[str, Any]
+    problem: DataProblem, trained: Trained, own: Mapping[str, float], held: Mapping[str, Any]
 ) -> list[str]:
-    problem, model, found = trainer.whole, trained.model, []
+    model, found = trained.model, []
     names, rows = problem.names.columns, problem.training
-    if own.get("r2", 0) > _PERFECT_R2 or own.get("accuracy") == 1:
+    # A network can learn any rows by heart, so only its held-out score can be too good.
+    judged = held if problem.is_network else own
+    if judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1:
         if problem.rows <= np.count_nonzero(model.slopes.any(axis=0)) + 1:
             cause = "There are so few rows for the features that any target would fit."
         elif held.get("r2", held.get("accuracy")) < _NEARLY:
@@ -100,14 +107,18 @@ def opening(summary: Mapping[str, Any]) -> str:
     task = f"Classification ({len(classes)} classes)" if classes else "Regression"
     size = f"{counted(summary['rows'], 'rows')}, {counted(summary['features'], 'features')}"
     of = f"log({target})" if summary["log_target"] else target
-    return f"{task} of {of}: {size}, {objective(summary['objective'])}."
+    return f"{task} of {of}: {size}, {objective(summary['objective'])}.{network(summary)}"
 
 
 def work(summary: Mapping[str, Any]) -> list[str]:
     run = f"{summary['optimizer']} at lr {number(summary['lr'])}"
     steps = counted(summary["steps"], "steps")
     if summary["newton_steps"] is None:
-        how = f"Trained on all rows by {run} alone, in {steps}."
+        trained = summary.get("training_rows", summary["rows"])
+        rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
+        how = f"Trained on {rows} by {run} alone, in {steps}."
+        if summary.get("hidden") and summary["score"]["on"] == "held-out":
+            how += " Held-out rows that chose its rate or its stop flatter it a little."
     else:
         newton = counted(summary["newton_steps"], "steps")
         how = (

@@ -14,7 +14,7 @@ _MOST_PARAMETER_COLUMNS = 200
 def runs_frame(runs: Sequence[Run], names: Sequence[str]) -> pl.DataFrame:
     rows = [run.to_dict(with_params=False) | {"settings": json.dumps(run.settings)} for run in runs]
     frame = pl.DataFrame(rows, infer_schema_length=None).cast({pl.Null: pl.Float64})
-    return _with_parameters(frame, names, [run.params[None] for run in runs])
+    return _with_parameters(frame, names, [run.params[None] for run in runs if names])
 
 
 def history_frame(runs: Sequence[Run], names: Sequence[str]) -> pl.DataFrame:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.linear import LinearDiagnosis
+from gradrace.diagnosis.networks import NetworkDiagnosis
 from gradrace.diagnosis.verdict import Diagnosis
 from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
@@ -54,6 +55,8 @@ class Heat:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         problem = self.judge.problem
+        if problem.is_network:
+            return NetworkDiagnosis(problem, self.runs)
         if isinstance(problem, Function):
             return FunctionDiagnosis(problem, self.runs)
         assert isinstance(problem, LinearProblem)

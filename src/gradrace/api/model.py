@@ -51,6 +51,8 @@ class Model:
     @property
     def coef(self) -> dict[Any, Any]:
         """By feature, in the user's units. Softmax has one such mapping for each class."""
+        if self._numbers.layers:
+            raise AttributeError("a network has no coefficients")
         rows = [
             dict(zip(self._schema.features, row, strict=True))
             for row in self._numbers.slopes.tolist()
@@ -59,6 +61,8 @@ class Model:
 
     @property
     def intercept(self) -> Any:
+        if self._numbers.layers:
+            raise AttributeError("a network has no intercept")
         return self._by_output(self._numbers.intercepts.tolist())
 
     def predict(self, data: Any, **options: Any) -> Array:
@@ -94,6 +98,8 @@ class Model:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
+        if self._numbers.layers:
+            return dict(self._summary)
         one = len(self._numbers.offsets) == 1
         names = ("coef", "intercept") if one else ("class_coef", "class_intercept")
         return {**self._summary, **dict(zip(names, (self.coef, self.intercept), strict=True))}
@@ -101,8 +107,11 @@ class Model:
     def __repr__(self) -> str:
         from gradrace.api.fit_summary import describe
 
-        one = len(self._numbers.offsets) == 1
-        return describe(self._summary, self.coef if one else None, self.intercept)
+        if "score" not in self._summary:
+            return "<Model in training>"
+        if self._numbers.layers or len(self._numbers.offsets) > 1:
+            return describe(self._summary, None, None)
+        return describe(self._summary, self.coef, self.intercept)
 
     def _by_output(self, values: list[Any]) -> Any:
         return (

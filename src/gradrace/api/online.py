@@ -8,10 +8,10 @@ import numpy as np
 
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem, Task
-from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Sampling
+from gradrace.problems.problem import Array, Sampling
+from gradrace.problems.rows import wider
 from gradrace.problems.scaling import Moments
-from gradrace.problems.supervised import Examples, rows_of
+from gradrace.problems.supervised import Examples, problem_for, rows_of
 from gradrace.racing.advance import advance
 from gradrace.racing.entrants import OptimizerSpec, Shared, entrants_for
 from gradrace.racing.runs import Recipe, Runs
@@ -20,7 +20,8 @@ from gradrace.results.numbered import Numbered
 from gradrace.rules.yardsticks import Yardstick
 
 # Its steps shrink by themselves, so it needs neither a budget nor much of a rate.
-_DEFAULT, _DEFAULT_RATE = "adagrad", 0.3
+_DEFAULT = "adagrad", 0.3
+_FOR_NETWORKS = "adam", 1e-3
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,19 @@ class Online:
     moments: tuple[Moments, Moments] | None = None
     runs: Runs | None = None
     loss: float = np.nan
+    # Only a network's scaling needs them.
+    extremes: Array | None = None
 
     @classmethod
     def of(cls, model: Predictor, problem: DataProblem) -> Online:
         """To go on from a fit, on all columns: later rows may use those that it did not."""
         moments, columns = problem.training.moments, problem.names.columns
+        extremes = problem.training.extremes if problem.is_network else None
         if isinstance(columns, Numbered):
+            extremes = None if extremes is None else columns.widened(extremes)
             wide = map(columns.widened, (moments.means, moments.variances, moments.stored))
             model, moments = model.widened(columns), Moments(moments.count, moments.weight, *wide)
-        return cls(model, (moments, problem.training.target_moments))
+        return cls(model, (moments, problem.training.target_moments), extremes=extremes)
 
     def after(
         self,
@@ -55,12 +60,15 @@ class Online:
         if self.moments:
             rows.moments = self.moments[0].joined(rows.moments)
             rows.target_moments = self.moments[1].joined(rows.target_moments)
+        if self.extremes is not None:
+            rows.extremes = wider(self.extremes, rows.extremes)
         moments = rows.moments, rows.target_moments
-        problem = LinearProblem(rows, None, task, examples.names)
-        entrant, *others = entrants_for(problem, optimizer or _DEFAULT, shared)
+        problem = problem_for(rows, None, task, examples.names)
+        usual, usual_rate = _FOR_NETWORKS if task.hidden else _DEFAULT
+        entrant, *others = entrants_for(problem, optimizer or usual, shared)
         if others or (entrant.rates or ())[1:] or isinstance(entrant.rule, Yardstick):
             raise InputError("partial_fit takes one element-wise optimizer and one rate.")
-        (rate,) = entrant.rates or (entrant.rule.step_lr if optimizer else _DEFAULT_RATE,)
+        (rate,) = entrant.rates or (entrant.rule.step_lr if optimizer else usual_rate,)
 
         taken = self.runs.step if self.runs else 0
         sampling = Sampling(entrant.batch_size, seed + taken, skipped=taken)
@@ -78,12 +86,11 @@ class Online:
                 carry=old.carry if old.carry.keys() == runs.carry.keys() else runs.carry,
             )
         if model := self.model:
-            point = problem.training.scaling.weights(
-                task.loss, model.centres, model.slopes, model.offsets
-            ).ravel()
+            point = model.point(problem)
             runs = replace(runs, params=point.astype(problem.dtype)[:, None])
         runs = replace(runs, step=taken, taken=runs.taken + taken)
         (runs,) = advance(problem, [runs], [taken + problem.steps_per_epoch(entrant.batch_size)])
         if not np.isfinite(loss := float(problem.evaluate(runs.params)[0])):
             raise FitError(f"{entrant.label} diverged at lr {rate:g}. Use a smaller lr.")
-        return Online(Predictor.of(problem, runs.params[:, 0]), moments, runs, loss)
+        extremes = rows.extremes if task.hidden else None
+        return Online(Predictor.of(problem, runs.params[:, 0]), moments, runs, loss, extremes)

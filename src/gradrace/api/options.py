@@ -67,6 +67,7 @@ class DataOptions(Options):
     loss: str | None = None
     l2: float | None = None
     l1: float | None = None
+    hidden: Any = None
     # A column, or for arrays a weight for each row.
     weight: Any = None
     class_weight: str | Mapping[Any, float] | None = None

@@ -1,32 +1,30 @@
 """`gradrace.race`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from gradrace.api.data import Data
 from gradrace.api.heat import Heat
+from gradrace.api.networks import network_heat
 from gradrace.api.options import Columns
 from gradrace.api.progress import progress_line
 from gradrace.api.reports import Reports
 from gradrace.api.request import Request
 from gradrace.api.result import Race
+from gradrace.api.run_models import RunModels
 from gradrace.api.sources import resolve
+from gradrace.api.terms import budget_for, measure_for, seeds_for
+from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
 from gradrace.problems.python_function import Jacobian
-from gradrace.racing.budget import Budget
 from gradrace.racing.entrants import Entrant, OptimizerSpec, Shared, entrants_for
-from gradrace.racing.ranking import MEASURES, Judge
-from gradrace.results.errors import InputError, suggest
+from gradrace.racing.ranking import Judge
 from gradrace.results.wording import listed
-from gradrace.rules.settings import to_whole_number
 from gradrace.rules.yardsticks import YARDSTICKS
-
-MOST_STEPS = 10**12
-MOST_EPOCHS = 10**9
-MOST_SEEDS = 1000
 
 
 def race(
@@ -38,7 +36,7 @@ def race(
     epochs: int | None = None,
     batch_size: int | str | None = None,
     schedule: str | None = None,
-    rank_by: str | None = None,
+    rank_by: str | Callable[[Any], float] | None = None,
     seed: int = 0,
     seeds: int = 1,
     start: str | float | Sequence[float] | Mapping[str, float] | None = None,
@@ -61,6 +59,7 @@ def race(
     loss: str | None = None,
     l2: float | None = None,
     l1: float | None = None,
+    hidden: int | str | Sequence[int] | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
     log_target: bool = False,
     validation: float | str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | None = None,
@@ -85,44 +84,25 @@ def race(
     reports = Reports.of(options, [problem, validation])
     if isinstance(optimizer, Iterator):
         optimizer = options["optimizer"] = list(optimizer)
-    first_seed = to_whole_number("--seed", seed, 0, 2**62)
-    seed_range = range(first_seed, first_seed + to_whole_number("--seeds", seeds, 1, MOST_SEEDS))
-    notes: list[str] = []
-    found = resolve(problem, options, first_seed, notes)
-    resolved = found.divided()[0] if isinstance(found, Data) else found
-    judge = Judge(resolved, budget_for(resolved, steps, epochs), _measure(resolved, rank_by))
+    seed_range, notes = seeds_for(seed, seeds), list[str]()
+    found = resolve(problem, options, seed_range[0], notes)
+    resolved, schema = found.divided() if isinstance(found, Data) else (found, None)
+    judge = Judge(resolved, budget_for(resolved, steps, epochs), measure_for(resolved, rank_by))
     entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
     reports.check_axes(resolved)
     notes += _notes_on(resolved, entrants, len(seed_range))
+    models = RunModels(resolved, schema, notes) if isinstance(resolved, DataProblem) else None
     with progress_line() as progress:
-        heat = Heat.hold(judge, entrants, seed_range, progress, keep_budget=steps is not None)
-    result = Race(Request(problem, options), heat, notes)
+        if models and resolved.is_network:
+            score = partial(models.score, rank_by) if callable(rank_by) else None
+            has_budget = steps is not None or epochs is not None
+            heat = network_heat(judge, entrants, seed_range, has_budget, progress, score)
+        else:
+            heat = Heat.hold(judge, entrants, seed_range, progress, keep_budget=steps is not None)
+    result = Race(Request(problem, options), heat, notes, models)
     for file in reports.files:
         result.save(file, **vars(reports.look))
     return result
-
-
-def budget_for(problem: Problem, steps: Any, epochs: Any) -> Budget:
-    if steps is not None and epochs is not None:
-        raise InputError("give --steps or --epochs, not both.")
-    if steps is not None:
-        return Budget(to_whole_number("--steps", steps, 1, MOST_STEPS), "steps")
-    if epochs is None:
-        return Budget.default(problem)
-    if not problem.rows:
-        raise InputError("a formula has no rows, and so no epochs. Use --steps.")
-    return Budget(to_whole_number("--epochs", epochs, 1, MOST_EPOCHS), "epochs")
-
-
-def _measure(problem: Problem, rank_by: str | None) -> str:
-    measure, summary = str(rank_by or "loss").lower().replace("_", "-"), problem.summary()
-    if measure not in MEASURES:
-        raise InputError(f"cannot rank by {rank_by!r}. {suggest(measure, MEASURES)}")
-    if measure == "validation-loss" and not summary.get("validation_rows"):
-        raise InputError("ranking by validation-loss needs data and --validation, such as 0.2.")
-    if measure == "accuracy" and not summary.get("classes"):
-        raise InputError("ranking by accuracy needs a target that holds classes.")
-    return measure
 
 
 def _notes_on(problem: Problem, entrants: Sequence[Entrant], seeds: int) -> list[str]:
@@ -138,6 +118,6 @@ def _notes_on(problem: Problem, entrants: Sequence[Entrant], seeds: int) -> list
             f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
             f"costs as much as on dense rows of {len(problem.start):,} weights."
         )
-    if seeds > 1 and not any(entrant.batch_size for entrant in entrants):
+    if seeds > 1 and not (problem.is_network or any(entrant.batch_size for entrant in entrants)):
         notes.append("Nothing here is random, so --seeds repeats nothing.")
     return notes

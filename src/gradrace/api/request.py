@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gradrace.problems.catalog import TABLES
 from gradrace.results.wording import number
 
 _DEFAULTS = {"seed": 0, "seeds": 1, "scale": True, "log_target": False, "args": ()}
+_TORCH_ARGUMENTS = "make_model, loss_fn, train_loader, validation_loader"
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Request:
             words = [word for key, value in given.items() for word in _flag(key, value)]
             return shlex.join(["gradrace", self.verb, source.strip(), *words])
         shown = [f"{key}={_literal(key, value)}" for key, value in given.items()]
-        return f"gradrace.{self.verb}({', '.join([_literal('problem', source), *shown])})"
+        first = _TORCH_ARGUMENTS if self.verb == "torch.race" else _literal("problem", source)
+        return f"gradrace.{self.verb}({', '.join([first, *shown])})"
 
 
 def _same(value: Any, default: Any) -> bool:
@@ -102,6 +105,11 @@ def _literal(key: str, value: Any) -> str:
         return "(X, y)" if key == "problem" else "(X_validation, y_validation)"
     if isinstance(value, list | tuple):
         return f"[{', '.join(_literal('', _plain(each)) for each in value)}]"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{name!r}: {_literal(key, own)}' for name, own in value.items())}}}"
+    if isinstance(value, partial):
+        given = "".join(f", {name}={own!r}" for name, own in value.keywords.items())
+        return f"partial({_literal(key, value.func)}{given})"
     if callable(value):
         name = getattr(value, "__name__", "")
         return name if name.isidentifier() else "jac" if key == "jac" else "fun"

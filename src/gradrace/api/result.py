@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from gradrace.api.advice import Advice, advise
 from gradrace.api.heat import Heat
 from gradrace.api.request import Request
-from gradrace.api.run import Run
+from gradrace.api.run import Models, Run
 from gradrace.diagnosis.basins import basins
 from gradrace.racing.ranking import Standing
 from gradrace.report.options import Look
@@ -60,15 +60,23 @@ class Race:
     Verdicts, the optimum and advice are worked out when first read.
     """
 
-    def __init__(self, request: Request, heat: Heat, notes: Sequence[str]) -> None:
+    def __init__(
+        self, request: Request, heat: Heat, notes: Sequence[str], models: Models | None = None
+    ) -> None:
         self._request, self._heat = request, heat
-        self._runs = {finish: Run(heat.diagnosis, finish) for finish in heat.runs}
+        self._runs = {finish: Run(heat.diagnosis, finish, models) for finish in heat.runs}
         self.runs: list[Run] = list(self._runs.values())
         self.budget: dict[str, int] = {heat.judge.budget.unit: heat.judge.budget.amount}
         self.rank_by: str = heat.judge.measure
         self.notes: list[str] = list(notes)
         # How many runs blew up or overflowed, which is known without a verdict.
         self.failures: int = sum(finish.diverged for finish in heat.runs)
+        # By optimizer, the first error that one of its runs raised.
+        self.failed: dict[str, Exception] = {
+            run.entrant.label: run.card.error
+            for run in heat.runs[::-1]
+            if run.card and run.card.error
+        }
 
     @cached_property
     def problem(self) -> dict[str, Any]:
@@ -110,7 +118,12 @@ class Race:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Numbers that are not finite are None."""
-        size = max(len(self._heat.judge.problem.start), self.problem.get("features", 0))
+        problem = self._heat.judge.problem
+        size = (
+            math.inf
+            if problem.is_network
+            else max(len(problem.start), self.problem.get("features", 0))
+        )
         with_params = size <= _MOST_PARAMS_LISTED
         document = {
             "problem": self.problem,

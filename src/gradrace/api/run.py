@@ -1,17 +1,23 @@
 """One run of a race, as users read it."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from gradrace.diagnosis.verdict import Diagnosis
+import numpy as np
+
+from gradrace.diagnosis.verdict import Diagnosis, Verdict
 from gradrace.problems.problem import Array
 from gradrace.racing.finishes import Finish, losses_at
+
+Models = Callable[[Finish, Verdict], Any]
 
 
 class Run:
     """One optimizer at one learning rate and seed. Everything is in the user's units."""
 
-    def __init__(self, diagnosis: Diagnosis, finish: Finish) -> None:
+    def __init__(self, diagnosis: Diagnosis, finish: Finish, models: Models | None) -> None:
+        self._models = models
         self._diagnosis, self._problem, self._finish = diagnosis, diagnosis.problem, finish
         self.optimizer: str = finish.entrant.rule.name
         self.label: str = finish.entrant.label
@@ -21,6 +27,9 @@ class Run:
         self.loss: float = finish.loss
         self.validation_loss: float | None = finish.validation_loss
         self.accuracy: float | None = finish.accuracy
+        kept = finish.card.readings[finish.card.kept] if finish.card and finish.card.sound else None
+        # By the function given as `rank_by`.
+        self.score: float | None = kept.score if kept else None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -31,7 +40,8 @@ class Run:
     def batch_size(self) -> int | None:
         """Rows in each step; None for a formula."""
         rows = self._problem.rows
-        return (self._finish.entrant.batch_size or rows) if rows else None
+        size = self._finish.entrant.batch_size or rows
+        return (self._problem.fixed_batch or size) if rows else None
 
     @property
     def epochs(self) -> float | None:
@@ -53,8 +63,33 @@ class Run:
         return self._diagnosis.verdict(self._finish).gap
 
     @cached_property
+    def model(self) -> Any:
+        """What it learnt from data. None if it diverged, or if a network lost to another rate."""
+        finish = self._finish
+        if not self._models or finish.diverged or (finish.card and finish.card.model is None):
+            return None
+        return self._models(finish, self._diagnosis.verdict(finish))
+
+    @property
+    def code(self) -> str:
+        """The line of Python that builds its optimizer."""
+        return self._problem.code(self._finish.entrant.rule, self.lr)
+
+    @property
+    def validation_losses(self) -> Array | None:
+        """For a network, at each of `history_steps` but the first."""
+        if not (card := self._finish.card) or self.validation_loss is None:
+            return None
+        return np.array([reading.validation_loss for reading in card.readings])
+
+    @cached_property
     def params(self) -> Array:
-        """A formula's variables, or coefficients and then the intercept, a row for each class."""
+        """A formula's variables, or coefficients and then the intercept, a row for each class.
+
+        For a built-in network that kept its model, each layer's (inputs + 1, units) in turn.
+        """
+        if (card := self._finish.card) and not isinstance(card.model, np.ndarray):
+            return np.zeros(0)
         params: Array = self._problem.in_user_units(self._finish.position[:, None])[0]
         return params
 
@@ -79,7 +114,9 @@ class Run:
             *("optimizer", "label", "lr", "settings", "batch_size", "seed", "steps", "epochs"),
             *("loss", "validation_loss", "accuracy", "verdict", "reason", "gap"),
         )
-        params = {"params": self.params.tolist()} if with_params else {}
+        params: dict[str, Any] = {"params": self.params.tolist()} if with_params else {}
+        if card := self._finish.card:
+            params |= {"score": self.score, "ended": card.fate or "finished", "code": self.code}
         return {name: getattr(self, name) for name in names} | params
 
     def __repr__(self) -> str:

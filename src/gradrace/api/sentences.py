@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradrace.diagnosis.conditioning import POOR_CONDITION
@@ -25,7 +26,7 @@ def headline(race: Race) -> str:
     if problem["kind"] == "data":
         task = "Classification" if problem["classes"] else "Regression"
         return f"{task} of {problem['target']}, {counted(problem['rows'], 'rows')}"
-    if problem["kind"] == "function":
+    if problem["kind"] in ("function", "torch"):
         return str(problem["name"])
     text = re.sub(r"\^(\d+)(?![\d.e])", lambda m: m[1].translate(_RAISED), problem["formula"][:200])
     text = re.sub(r"(?<=\d)\*(?=[^\W\de]|\()", "", text).replace("*", "·").replace(" - ", " − ")
@@ -33,14 +34,17 @@ def headline(race: Race) -> str:
 
 
 def opening(race: Race) -> list[str]:
-    about = _data if race.problem["kind"] == "data" else _function
-    return [*about(race.problem), _effort(race), *race.notes]
+    about = {"data": _data, "torch": _torch}.get(race.problem["kind"], _function)
+    errors = [
+        f"{label} failed with {type(e).__name__}: {e}"[:400] for label, e in race.failed.items()
+    ]
+    return [*about(race.problem), _effort(race), *race.notes, *errors]
 
 
 def findings(race: Race) -> list[str]:
     """What is true of the problem, whichever optimizer runs on it."""
     problem = race.problem
-    if problem["kind"] == "data":
+    if problem["kind"] == "data" and not problem.get("network"):
         return _optimum(problem)
     if problem["kind"] != "formula":
         return []
@@ -58,7 +62,7 @@ def conclusion(race: Race) -> list[str]:
         gentlest = min(race.runs, key=lambda run: run.lr)
         return [f"Every run diverged, even {_named(gentlest)}. {gentlest.reason}"]
     return [
-        f"Winner: {_named(winner)}, loss {number(winner.loss, 7)}.",
+        f"Winner: {_named(winner)}, {_showing(race, winner)}.",
         f"Verdict: {winner.verdict}. {winner.reason}",
         *_luck(race),
         *_parameters(race.problem, winner),
@@ -69,6 +73,29 @@ def advice(given: Advice) -> str:
     outcome = "the minimum" if given.verdict == "minimum" else "closer, though not the minimum"
     changes = " and ".join(given.changes)
     return f"Advice: {changes}. This was tried, and reached {number(given.loss, 7)}, {outcome}:"
+
+
+def _showing(race: Race, run: Run) -> str:
+    if not race.problem.get("network") or race.rank_by == "loss":
+        return f"loss {number(run.loss, 7)}"
+    value = getattr(run, race.rank_by.replace("-", "_"))
+    return f"{race.rank_by.replace('-', ' ')} {number(value, 4)}"
+
+
+def network(problem: Mapping[str, Any]) -> str:
+    sizes = [str(size) for size in problem.get("hidden", ())]
+    return f" A network with {' + '.join(sizes)} hidden ReLU units." if sizes else ""
+
+
+def _torch(problem: dict[str, Any]) -> list[str]:
+    size, held_out = counted(problem["parameters"], "parameters"), problem["validation_rows"]
+    turns = problem["turns"] and f"Runs took turns, since {problem['turns']}."
+    return [
+        f"{problem['name']}: {size} on {problem['device']}, {counted(problem['rows'], 'rows')}."
+        + (f" {held_out:,} more are held out." if held_out else ""),
+        turns or "Runs trained side by side.",
+        "Each loss is the mean over the training batches since the check before.",
+    ]
 
 
 def _named(run: Run) -> str:
@@ -103,6 +130,7 @@ def _data(problem: dict[str, Any]) -> list[str]:
     size = f"{counted(problem['rows'], 'rows')}, {features}"
     return [
         f"{task} of {problem['target']}: {size}, {objective(problem)}."
+        + network(problem)
         + (f" {held_out:,} more rows are held out." if held_out else ""),
         "Rates act on scaled data (--no-scale turns that off); results are in your units."
         if problem["scaled"]
@@ -118,6 +146,9 @@ def _effort(race: Race) -> str:
     fixed = ("gd", "sgd", "newton", "lbfgs")
     batches = {run.batch_size for run in race.runs if run.optimizer not in fixed} - {None}
     diverged = f"; {race.failures:,} of {counted(len(race.runs), 'runs')} diverged"
+    diverged += " or failed" if race.failed else ""
+    if dropped := race.problem.get("dropped"):
+        diverged += f", and {dropped:,} fell behind and stopped early"
     return (
         f"{counted(len(race.ranking), 'optimizers')}{each}, {counted(amount, unit)} a run"
         + (f", batches of {batches.pop():,}" if len(batches) == 1 else "")
@@ -160,12 +191,17 @@ def ranking_rule(race: Race) -> list[str]:
         return []
     (unit,) = race.budget
     if race.rank_by == "loss":
-        rule = f"Ranked by loss, and equal losses by the {unit} they took."
+        equal = "" if race.problem.get("network") else f", and equal losses by the {unit} they took"
+        rule = f"Ranked by loss{equal}."
+    elif race.rank_by == "score":
+        rule = "Ranked by the score of your function, highest first."
     else:
         rows = "held-out" if race.problem["validation_rows"] else "training"
         rule = f"Ranked by {race.rank_by.removeprefix('validation-')} on the {rows} rows."
     if len({run.seed for run in race.runs}) > 1:
         rule += " Each line is the median seed; = marks a tie with the winner, within the noise."
+    elif race.problem.get("network") and any(place.tied for place in race.ranking):
+        rule += " = marks a tie with the winner: the gap is as small as the noise of one seed."
     return [rule]
 
 
@@ -180,6 +216,8 @@ def _luck(race: Race) -> list[str]:
 
 
 def _parameters(problem: dict[str, Any], run: Run) -> list[str]:
+    if problem["kind"] == "torch":
+        return [f"Its optimizer: {run.code}"]
     if problem["kind"] != "data":
         place = listed(problem["variables"], run.params)
         return [] if place in run.reason else [f"It ends at {place}."]

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
     from gradrace.api.run import Run
 
 WORDY_COLUMNS = ("optimizer", "rates that work", "verdict")
-_MEASURE_HEADINGS = {"loss": "loss", "validation-loss": "val. loss", "accuracy": "accuracy"}
+_MEASURE_HEADINGS = {
+    "loss": "loss",
+    "validation-loss": "val. loss",
+    "accuracy": "accuracy",
+    "score": "score",
+}
 
 Section = tuple[str, list[list[str]]]
 
@@ -30,7 +35,7 @@ def table(race: Race) -> tuple[list[str], list[Section]]:
     heading = ["#", "optimizer", "best lr", "rates that work"]
     heading += [*(_MEASURE_HEADINGS[m] for m in measures), *race.budget, "verdict"]
     return heading, [
-        (title, [_row(rank, place, measures) for rank, place in enumerate(places, 1)])
+        (title, [_row(race, rank, place, measures) for rank, place in enumerate(places, 1)])
         for title, places in _sections(race)
     ]
 
@@ -63,16 +68,18 @@ def _loss(run: Run) -> str:
     return number(run.loss) if run.loss == run.loss else "overflow"
 
 
-def _row(rank: int, place: Place, measures: list[str]) -> list[str]:
+def _row(race: Race, rank: int, place: Place, measures: list[str]) -> list[str]:
     if not (run := place.run):
-        return ["-", place.label, "-", "none", *("-" for _ in measures), "-", "diverged"]
+        ending = "failed" if place.label in race.failed else "diverged"
+        return ["-", place.label, "-", "none", *("-" for _ in measures), "-", ending]
+    digits = 4 if race.problem.get("network") else 6
     rates = " to ".join(dict.fromkeys(number(rate, 2) for rate in place.working_rates or ()))
     return [
         "=" if place.tied else str(rank),
         place.label,
         _rate(run),
         "-" if run.optimizer == "lbfgs" else rates or "none",
-        *(number(getattr(run, measure.replace("-", "_"))) for measure in measures),
+        *(number(getattr(run, measure.replace("-", "_")), digits) for measure in measures),
         f"{place.work:,}",
         run.verdict,
     ]

@@ -1,13 +1,14 @@
-"""From problems to a trained linear model: by a race and a direct finish, or by one optimizer."""
+"""From problems to a trained model: by a race, and for a linear one a direct finish."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from gradrace.api.heat import Heat
-from gradrace.api.race import budget_for
+from gradrace.api.networks import network_heat
+from gradrace.api.terms import budget_for, measure_for
 from gradrace.diagnosis.linear import head_start
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.verdict import Verdict
@@ -20,10 +21,11 @@ from gradrace.racing.entrants import Entrant, Shared, entrants_for
 from gradrace.racing.finishes import Finish
 from gradrace.racing.halving import halve
 from gradrace.racing.ranking import Judge
-from gradrace.results.errors import FitError
+from gradrace.results.errors import FitError, InputError
 from gradrace.results.wording import number
 
 _MOST_EPOCHS, _MOST_ROWS_SEEN = 30, 10**6
+_FOR_NETWORKS = ("adam", "nesterov", "rmsprop")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Trained:
     validation_loss: float | None
     heat: Heat | None = None
 
+    @classmethod
+    def by(cls, problem: DataProblem, run: Finish, verdict: Verdict) -> Trained:
+        model = Predictor.of(problem, run.position)
+        trial = model if problem.held_out else None
+        return cls(model, run.loss, verdict, run, None, trial, run.validation_loss)
+
 
 @dataclass(frozen=True)
 class Trainer:
@@ -51,6 +59,10 @@ class Trainer:
     progress: Progress | None = None
 
     def train(self) -> Trained:
+        if self.whole.is_network:
+            return self._network()
+        if self.options.get("rank_by"):
+            raise InputError("a linear fit ends at its optimum, so --rank-by needs --hidden.")
         return self._finished() if self.options["optimizer"] is None else self._by_named()
 
     def full_race(self) -> tuple[Judge, list[Entrant]]:
@@ -61,10 +73,12 @@ class Trainer:
             problem, budget_for(problem, self.options["steps"], self.options["epochs"]), "loss"
         )
 
-    def _entrants(self, problem: DataProblem, schedule: str | None) -> list[Entrant]:
+    def _entrants(
+        self, problem: DataProblem, schedule: str | None, usual: Sequence[str] | None = None
+    ) -> list[Entrant]:
         given = self.options
         shared = Shared(given["lr"], given["batch_size"], given["schedule"] or schedule)
-        return entrants_for(problem, given["optimizer"], shared)
+        return entrants_for(problem, given["optimizer"] or usual, shared)
 
     def _finished(self) -> Trained:
         whole, divided, judge = self.whole, self.divided, self._judge(self.divided)
@@ -88,21 +102,33 @@ class Trainer:
             model, loss, _verdict(best), run, best.steps, trial, held and float(held.loss[0])
         )
 
-    def _by_named(self) -> Trained:
-        # Where the rate is ours to choose, so is a decay that takes the run below its noise.
-        judge, entrants = self.full_race()
-        if not any(
-            entrant.rates or entrant.rule.schedule.name != "constant" for entrant in entrants
-        ):
-            entrants = self._entrants(self.whole, "cosine")
-        heat = Heat.hold(judge, entrants, [self.seed], self.progress)
+    def _decaying(self, usual: Sequence[str] | None = None) -> list[Entrant]:
+        """Where the rate is ours to choose, so is a decay that takes the run below its noise."""
+        entrants = self._entrants(self.whole, None, usual)
+        chosen = any(own.rates or own.rule.schedule.name != "constant" for own in entrants)
+        return entrants if chosen else self._entrants(self.whole, "cosine", usual)
+
+    def _winner(self, heat: Heat) -> Finish:
         if not (run := heat.winner) or run.loss > 1.5 * self.whole.start_loss:
             run = run or min(heat.runs, key=lambda run: run.rate)
             raise FitError(
                 f"{run.entrant.label} diverged at lr {number(run.rate)}, so there is no model. "
                 f"{heat.diagnosis.blow_up(run)} Try a smaller --lr, or leave it out."
             )
-        trial = run
+        return run
+
+    def _network(self) -> Trained:
+        problem, given = self.whole, self.options
+        judge = replace(self._judge(problem), measure=measure_for(problem, given.get("rank_by")))
+        has_budget = given["steps"] is not None or given["epochs"] is not None
+        entrants = self._decaying(_FOR_NETWORKS)
+        heat = network_heat(judge, entrants, [self.seed], has_budget, self.progress)
+        run = self._winner(heat)
+        return replace(Trained.by(problem, run, heat.diagnosis.verdict(run)), heat=heat)
+
+    def _by_named(self) -> Trained:
+        heat = Heat.hold(self._judge(self.whole), self._decaying(), [self.seed], self.progress)
+        trial = run = self._winner(heat)
         if self.divided is not self.whole:
             entrant = replace(run.entrant, rates=(run.rate,))
             (trial,) = contest(self._judge(self.divided), [entrant], [self.seed], self.progress)

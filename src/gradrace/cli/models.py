@@ -34,6 +34,7 @@ def fit_command(
     loss: o.Loss = None,
     l2: o.L2 = None,
     l1: o.L1 = None,
+    hidden: o.Hidden = None,
     class_weight: o.ClassWeight = None,
     log_target: o.LogTarget = False,
     no_scale: o.NoScale = False,
@@ -47,11 +48,12 @@ def fit_command(
     batch_size: o.BatchSize = None,
     schedule: o.Schedule = None,
     seed: o.Seed = 0,
+    rank_by: o.RankBy = None,
     report: Annotated[Texts, option("FILE", "Repeatable: .html, .png, .svg or .pdf.")] = None,
     title: o.Title = None,
     as_json: o.Json = False,
 ) -> None:
-    """Fit a linear model to a table, with no scaling, tuning or clean-up."""
+    """Fit a model to a table, with no scaling, tuning or clean-up."""
     path = _output(output, data, validation)
     if path and path.resolve() in [Path(file).expanduser().resolve() for file in report or ()]:
         raise InputError(f"-o and --report both name {path}.")

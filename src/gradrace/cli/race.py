@@ -28,9 +28,7 @@ def race_command(
     schedule: o.Schedule = None,
     seed: o.Seed = 0,
     seeds: Annotated[int, option("N", "Repeat each stochastic run and rank by the median.")] = 1,
-    rank_by: Annotated[
-        Text, option("MEASURE", "loss (default), validation-loss or accuracy.")
-    ] = None,
+    rank_by: o.RankBy = None,
     start: Annotated[Text, option("A,B|x=A,y=B", "Where a formula starts.")] = None,
     noise: Annotated[float | None, option("SIGMA", "Noise on a formula's gradient.")] = None,
     target: o.Target = None,
@@ -49,10 +47,13 @@ def race_command(
     loss: o.Loss = None,
     l2: o.L2 = None,
     l1: o.L1 = None,
+    hidden: o.Hidden = None,
     class_weight: o.ClassWeight = None,
     log_target: o.LogTarget = False,
     no_scale: o.NoScale = False,
-    validation: Annotated[Text, option("FRACTION|FILE", "Rows to hold out. Default: 0.")] = None,
+    validation: Annotated[
+        Text, option("FRACTION|FILE", "Rows to hold out. Default: 0, or 0.2 for a network.")
+    ] = None,
     report: Annotated[Texts, option("FILE", "Repeatable: .html, .png, .svg, .pdf or .gif.")] = None,
     view: Annotated[Text, option("NAME", "paths, surface, loss, rates, step or frequency.")] = None,
     xlim: Annotated[Text, option("LOW,HIGH", "The picture's horizontal range.")] = None,

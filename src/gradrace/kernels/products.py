@@ -15,7 +15,7 @@ _TILES = (6, 2, 1)
 _MOST_UNROLLED = 16
 
 
-def _sum_products(
+def sum_products(
     k: Builder,
     count: Num,
     terms: Callable[[list[Num]], Iterable[Num]],
@@ -64,7 +64,7 @@ def forward(
     def finish(row: Num, total: Num) -> None:
         scores[row * lanes] = total if lanes > 1 else total.sum()
 
-    _sum_products(k, count, columns, k.constant(0, weights.dtype, width), factors, finish)
+    sum_products(k, count, columns, k.constant(0, weights.dtype, width), factors, finish)
 
 
 def backward(
@@ -82,4 +82,4 @@ def backward(
         grads[m * width] = total + select(fresh, 0, grads.load(m * width, width))
 
     zero = k.constant(0, grads.dtype, width)
-    _sum_products(k, rows.columns // span + 1, lambda _: k.range(0, count), zero, factors, finish)
+    sum_products(k, rows.columns // span + 1, lambda _: k.range(0, count), zero, factors, finish)

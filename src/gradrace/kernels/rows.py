@@ -63,10 +63,12 @@ class Rows(Order):
         for place in k.range(0, count):
             row, cells = order[place], self.block + place * self.block_stride
             for column, span in k.chunks(self.columns, width, 1):
-                cells[column] = -self.centres.load(column, span) * self.factors.load(column, span)
+                zero = -self.centres.load(column, span) * self.factors.load(column, span)
+                cells[column] = zero.astype(cells.dtype)
             for entry in k.range(self.starts[row], k.integer(self.starts[row + 1])):
-                column, value = self.indices[entry], self.features[entry].astype(cells.dtype)
-                cells[column] = (value - self.centres[column]) * self.factors[column]
+                column, value = self.indices[entry], self.features[entry].astype(self.centres.dtype)
+                scaled = (value - self.centres[column]) * self.factors[column]
+                cells[column] = scaled.astype(cells.dtype)
 
     def weighted(self, value: Num, place: Num) -> Num:
         return value * self.block_weights[place] if self.weights else value

@@ -11,6 +11,7 @@ import numpy as np
 from gradrace.problems.arrays import is_sparse
 from gradrace.problems.data import DataProblem
 from gradrace.problems.linear import LinearProblem
+from gradrace.problems.network import NetworkProblem
 from gradrace.problems.problem import Array
 from gradrace.results.numbered import Numbered
 
@@ -35,10 +36,27 @@ class Predictor:
         """With `standard`, the point belongs to a linear problem's standard objective."""
         rows, point = problem.training, point.astype(np.float64)
         exponential = problem.task.log_target or problem.loss.link == "log"
+        if isinstance(problem, NetworkProblem):
+            (first, *layers), scaling = problem.layers(point), rows.scaling
+            layers[-1] = layers[-1] * problem.units.score
+            layers[-1][-1] += problem.units.offset
+            slopes = np.ascontiguousarray(first[:-1].T * scaling.factors)
+            return cls(scaling.centres, slopes, first[-1], problem.classes, exponential, (*layers,))
         assert isinstance(problem, LinearProblem)
         scaling = (problem.standard_objective.rows if standard else rows).scaling
         centres, slopes, offsets = scaling.centred(problem.loss, point.reshape(problem.outputs, -1))
         return cls(centres, np.ascontiguousarray(slopes), offsets, problem.classes, exponential)
+
+    def point(self, problem: DataProblem) -> Array:
+        """The same model in the parameters of a problem, whose scaling may differ."""
+        scaling, numbers = problem.training.scaling, (self.centres, self.slopes, self.offsets)
+        if not self.layers:
+            return scaling.weights(problem.loss, *numbers).ravel()
+        hidden = replace(scaling, target_centre=0.0, target_factor=1.0)
+        *middle, last = (layer.copy() for layer in self.layers)
+        last[-1] -= problem.units.offset
+        layers = hidden.weights(problem.loss, *numbers).T, *middle, last / problem.units.score
+        return np.concatenate([layer.ravel() for layer in layers])
 
     @property
     def intercepts(self) -> Array:

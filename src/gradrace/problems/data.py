@@ -35,6 +35,8 @@ class Task:
     log_target: bool = False
     # The sizes of a network's hidden layers.
     hidden: tuple[int, ...] = ()
+    # A network may train in float32, since the numbers came from a table and not from an array.
+    single_precision: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,11 @@ class DataProblem(Problem):
             "target": self.names.target,
             "scaled": self.task.scale,
         }
+
+    @property
+    def rows_read(self) -> int:
+        """With those held out, unless they came from elsewhere."""
+        return self.rows + (self.held_out.count if self.held_out and self.held_out.set_aside else 0)
 
     @cached_property
     def sparse_rows(self) -> bool:

@@ -21,11 +21,13 @@ def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
     stride = (rows.columns // width + 1) * width
     block = lanes.zeros((min(BLOCK_ROWS, rows.count), stride), dtype)
     block[:, rows.columns] = 1
+    # A value near 1e9 is centred before it is rounded to float32.
+    exact = np.promote_types(dtype, rows.dtype)
     return {
         **rows.order(delta),
         "columns": rows.columns,
-        "centres": np.ascontiguousarray(rows.scaling.centres, dtype),
-        "factors": np.ascontiguousarray(rows.scaling.factors, dtype),
+        "centres": np.ascontiguousarray(rows.scaling.centres, exact),
+        "factors": np.ascontiguousarray(rows.scaling.factors, exact),
         "block": block,
         "block_stride": stride,
         "block_targets": np.zeros(BLOCK_ROWS, dtype),

@@ -1,5 +1,6 @@
 """What a race needs from a problem."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 from gradrace.kernels.call import Call
 from gradrace.kernels.lanes import lanes_for
 from gradrace.kernels.threads import StopFlag
+from gradrace.results.errors import InputError
+from gradrace.rules.catalog import RULES
+from gradrace.rules.rule import Rule
 
 Array = NDArray[Any]
 
@@ -81,12 +85,19 @@ class Problem(ABC):
     rows: int = 0
     # Its runs take turns on the caller's thread.
     in_python: bool = False
+    # A network has no optimum to check against, so its runs are followed on held-out rows.
+    is_network: bool = False
+    # Set where the user's loader decides it.
+    fixed_batch: int | None = None
 
-    @abstractmethod
+    def start_for(self, seed: int) -> Array:
+        return self.start
+
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call | PythonStep:
         """A kernel that fills `grads` for a given step. Both are (packs, parameters, lanes)."""
+        raise self._lacks("gradient for the kernels")
 
     def lanes(self, runs: int) -> int:
         """How many of so many runs lie side by side."""
@@ -97,19 +108,19 @@ class Problem(ABC):
         return None
 
     def bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
-        raise NotImplementedError
+        raise self._lacks("sparse gradient")
 
-    @abstractmethod
     def evaluate(self, points: Array) -> Array:
         """The whole objective at each point, in float64 and in the user's units."""
+        raise self._lacks("objective apart from its runs")
 
-    @abstractmethod
     def value_and_gradient(self, point: Array) -> tuple[float, Array]:
         """Of the whole objective, in float64 and in the units of training."""
+        raise self._lacks("exact gradient, which newton and lbfgs need")
 
-    @abstractmethod
     def hessians(self, points: Array) -> Array:
         """(points, parameters, parameters), in the units of training."""
+        raise self._lacks("Hessian")
 
     def stops_at_zero(self) -> Array | None:
         """Under an L1 penalty, 1 for each parameter that a step may take to 0 but not across."""
@@ -131,9 +142,9 @@ class Problem(ABC):
     def is_stochastic(self, batch_size: int | None) -> bool:
         """Whether the seed makes a difference at this batch size."""
 
-    @abstractmethod
     def scale(self, batch_size: int | None) -> Scale:
         """Where to place a grid of learning rates."""
+        raise self._lacks("scale")
 
     @abstractmethod
     def tolerance(self, loss: float) -> float:
@@ -151,5 +162,14 @@ class Problem(ABC):
     def summary(self) -> dict[str, Any]:
         """JSON values that describe the problem."""
 
+    def code(self, rule: Rule, rate: float) -> str:
+        """The Python that builds this optimizer."""
+        twin = copy.copy(rule)
+        twin.lr = rate
+        return f"gradrace.{twin!r}" if type(rule) in RULES.values() else repr(twin)
+
     def steps_per_epoch(self, batch_size: int | None) -> int:
         return -(-self.rows // batch_size) if self.rows and batch_size else 1
+
+    def _lacks(self, what: str) -> InputError:
+        return InputError(f"this kind of problem has no {what}.")

@@ -29,12 +29,21 @@ _MOST_STRETCHES = 64
 _CELLS_IN_FINGERPRINT = 2**16
 
 
+def wider(extremes: Array, more: Array) -> Array:
+    return np.array([np.minimum(extremes[0], more[0]), np.maximum(extremes[1], more[1])])
+
+
 class Rows(ABC):
     """Whatever looks at every row goes through `map`, so it works on any number of them."""
 
     scaling: Scaling
     # Flags the columns that count words, which are used as they are.
     counts_words: Array | None
+
+    @property
+    @abstractmethod
+    def set_aside(self) -> bool:
+        """Whether these are only some of their table's rows."""
 
     @abstractmethod
     def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
@@ -70,6 +79,11 @@ class Rows(ABC):
     @cached_property
     def target_moments(self) -> Moments:
         return reduce(Moments.joined, self.map(Chunk.own_target_moments))
+
+    @cached_property
+    def extremes(self) -> Array:
+        """Each column's lowest and highest value."""
+        return reduce(wider, self.map(Chunk.own_extremes))
 
     def with_scaling(self, scaling: Scaling) -> Self:
         twin = copy.copy(self)
@@ -133,6 +147,10 @@ class Chunk(Rows):
         return [len(self.targets if self.subset is None else self.subset)]
 
     @property
+    def set_aside(self) -> bool:
+        return self.subset is not None
+
+    @property
     def dtype(self) -> np.dtype[Any]:
         """The precision of training."""
         return np.dtype(np.float32 if self.features.dtype == np.float32 else np.float64)
@@ -193,6 +211,11 @@ class Chunk(Rows):
         variance = np.average((targets - mean) ** 2, weights=weights)
         return Moments(self.count, self.weight, mean, variance, np.array(self.count))
 
+    def own_extremes(self) -> Array:
+        features = self.features if self.subset is None else self.features[self.subset]
+        ends = features.min(axis=0), features.max(axis=0)
+        return np.array([own.toarray() if self.is_sparse else own for own in ends], np.float64)
+
     def order(self, delta: float) -> dict[str, Any]:
         """The fields of a kernel's `Order`."""
         return {
@@ -208,9 +231,9 @@ class Chunk(Rows):
             "window": np.full(2, -1, np.int64),
         }
 
-    def stretches(self) -> list[tuple[int, int]]:
+    def stretches(self, fewest_rows: int = _FEWEST_STRETCH_ROWS) -> list[tuple[int, int]]:
         """First row and length. They depend on the rows alone, so sums over them repeat exactly."""
-        length = max(_FEWEST_STRETCH_ROWS, -(-self.count // _MOST_STRETCHES))
+        length = max(fewest_rows, -(-self.count // _MOST_STRETCHES))
         return [(first, length) for first in range(0, self.count, length)]
 
     def spread_out(self, most: int) -> Array:

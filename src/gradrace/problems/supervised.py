@@ -1,6 +1,6 @@
 """Turns features and a target into a problem: task, loss, held-out rows and scaling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,17 @@ from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.dense import DenseRows
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
+from gradrace.problems.network import NetworkProblem
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Chunk, Rows
 from gradrace.problems.scaling import Scaling
 from gradrace.problems.sparse import SparseRows
 from gradrace.results.errors import InputError, suggest
-from gradrace.rules.settings import to_number
+from gradrace.rules.settings import to_number, to_whole_number
 from gradrace.rules.spec import parse_spec
 
 MOST_CLASSES = 1000
+MOST_LAYERS = 20
 TASKS = ("regression", "classification")
 _CLASSIFICATION_L2 = 1e-4
 
@@ -80,6 +82,15 @@ def task_for(
     )
 
 
+def hidden_sizes(given: Any) -> tuple[int, ...]:
+    if isinstance(given, str):
+        given = given.replace("，", ",").strip("()[], ").split(",")
+    listed = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
+    if len(listed) > MOST_LAYERS:
+        raise InputError(f"--hidden names {len(listed)} layers; the limit is {MOST_LAYERS}.")
+    return tuple(to_whole_number("a size in --hidden", size, 1, 10**6) for size in listed)
+
+
 def divided_rows(
     examples: Examples, classes: Sequence[Any] | None, held: Array | Examples | None = None
 ) -> tuple[Chunk, Chunk | None]:
@@ -94,9 +105,7 @@ def divided_rows(
 
 
 def problem_for(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
-    if task.loss.link == "log" and not training.target_moments.means > 0:
-        raise InputError(f"the {task.loss.name} loss needs a training row whose target is above 0.")
-    return LinearProblem(training, held_out, task, names)
+    return (NetworkProblem if task.hidden else LinearProblem)(training, held_out, task, names)
 
 
 def _classes(targets: Array, name: str, task: str | None) -> list[Any] | None:

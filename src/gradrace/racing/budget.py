@@ -15,6 +15,7 @@ _FORMULA_STEPS = 10_000
 _PYTHON_STEPS = 1000
 # Rows times parameters, and the epochs that a table up to that size gets by default.
 _EPOCHS_BY_SIZE = ((1e4, 1000), (1.5e6, 100), (1e7, 20), (np.inf, 5))
+_NETWORK_EPOCHS = ((3e6, 200), (1e8, 60), (2e9, 20), (np.inf, 5))
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Budget:
         if not problem.rows:
             return cls(_PYTHON_STEPS if problem.in_python else _FORMULA_STEPS, "steps")
         size = problem.effort(None) - 20
-        return cls(next(epochs for most, epochs in _EPOCHS_BY_SIZE if size <= most), "epochs")
+        by_size = _NETWORK_EPOCHS if problem.is_network else _EPOCHS_BY_SIZE
+        return cls(next(epochs for most, epochs in by_size if size <= most), "epochs")
 
     def steps_per_unit(self, problem: Problem, batch_size: int | None) -> int:
         return problem.steps_per_epoch(batch_size) if self.unit == "epochs" else 1
@@ -43,7 +45,7 @@ def thinned(end: int, most: int) -> Array:
 
 
 def can_keep_paths(problem: Problem) -> bool:
-    return len(problem.start) <= _WIDEST_PATH
+    return len(problem.start) <= _WIDEST_PATH and not problem.is_network
 
 
 def plan_history(problem: Problem, runs: int) -> tuple[int, bool]:

@@ -106,11 +106,7 @@ def recipes_for(
     problem, budget = judge.problem, judge.budget
     own_seeds = {entrant: seeds if entrant.batch_size else seeds[:1] for entrant in entrants}
     count = sum(len(e.rates or range(grid.FIRST_RATES)) * len(own_seeds[e]) for e in entrants)
-    if count > MOST_RUNS:
-        raise InputError(
-            f"this race has {count:,} runs; the limit is {MOST_RUNS:,}. "
-            "Name fewer optimizers, rates or seeds."
-        )
+    check_run_count(count)
     most, keeps_path = plan_history(problem, count)
     recipes = {}
     for entrant in entrants:
@@ -128,3 +124,11 @@ def recipes_for(
             for seed in own_seeds[entrant]
         ]
     return recipes
+
+
+def check_run_count(count: int) -> None:
+    if count > MOST_RUNS:
+        raise InputError(
+            f"this race has {count:,} runs; the limit is {MOST_RUNS:,}. "
+            "Name fewer optimizers, rates or seeds."
+        )

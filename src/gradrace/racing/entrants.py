@@ -114,6 +114,8 @@ def _yardstick(problem: Problem, rule: Rule, keys: dict[str, Any], shared_lr: An
     has_rate = isinstance(rule, Newton)
     for key in sorted(keys.keys() - ({"label", "lr"} if has_rate else {"label"})):
         raise InputError(f"{rule.name} has no setting {key!r}.")
+    if problem.is_network:
+        raise InputError(f"{rule.name} is not for networks. Name an optimizer such as adam.")
     if problem.stops_at_zero() is not None:
         raise InputError(f"{rule.name} needs a smooth loss, and cannot take --l1.")
     if has_rate and len(problem.start) > MOST_NEWTON_PARAMETERS:

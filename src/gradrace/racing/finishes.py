@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gradrace.problems.problem import Array, Problem
+from gradrace.racing.cards import Card
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.runs import Runs
 
@@ -27,6 +28,8 @@ class Finish:
     known_losses: dict[int, float] = field(default_factory=dict)
     # Gives the position where `runs` holds none, to save memory.
     recall: Callable[[], Array] | None = None
+    # For a network. Its `model` stands in for the position.
+    card: Card | None = None
 
     @property
     def rate(self) -> float:
@@ -38,6 +41,8 @@ class Finish:
 
     @property
     def position(self) -> Array:
+        if self.card:
+            return np.asarray(self.card.model)
         return self.recall() if self.recall else self.runs.positions[:, self.index]
 
     @property

@@ -95,9 +95,7 @@ class Judge:
         """Each entrant's trials by rising rate."""
 
         def score(run: Finish) -> float:
-            value = MEASURES[self.measure](run)
-            failed = run.diverged or run in barred
-            return math.inf if failed or value is None or math.isnan(value) else value
+            return math.inf if run in barred else self._score(run)
 
         seeds: dict[Entrant, dict[float, list[Finish]]] = defaultdict(lambda: defaultdict(list))
         for run in sorted(runs, key=score):
@@ -109,6 +107,10 @@ class Judge:
             ]
             for entrant in dict.fromkeys(run.entrant for run in runs)
         }
+
+    def _score(self, run: Finish) -> float:
+        value = MEASURES[self.measure](run)
+        return math.inf if run.diverged or value is None or math.isnan(value) else value
 
     def _goals(self, lowest: dict[Entrant, float]) -> dict[Entrant, float]:
         """The score that each entrant is timed to. Those with the same lowest loss share one."""
@@ -155,6 +157,10 @@ class Judge:
             return None
         level = best.typical.loss + self.problem.working_share * descent
         works = [trial.score < math.inf and trial.typical.loss <= level for trial in own]
+        return self._unbroken(own, works, best)
+
+    @staticmethod
+    def _unbroken(own: list[Trial], works: list[bool], best: Trial) -> tuple[float, float]:
         low = high = own.index(best)
         while low > 0 and works[low - 1]:
             low -= 1

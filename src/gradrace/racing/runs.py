@@ -54,8 +54,8 @@ class Runs:
 
     @classmethod
     def begin(cls, problem: Problem, recipe: Recipe, rates: Sequence[float]) -> Runs:
-        count = len(rates)
-        params = np.broadcast_to(problem.start[:, None], (len(problem.start), count))
+        count, start = len(rates), problem.start_for(recipe.sampling.seed)
+        params = np.broadcast_to(start[:, None], (len(start), count))
         return cls(
             recipe,
             step=0,
@@ -64,10 +64,10 @@ class Runs:
             params=params,
             positions=params,
             state={
-                name: np.broadcast_to(params.dtype.type(start), params.shape)
-                for name, start in recipe.step.state.items()
+                name: np.broadcast_to(params.dtype.type(value), params.shape)
+                for name, value in recipe.step.state.items()
             },
-            carry={name: np.full(count, float(start)) for name, start in recipe.step.carry.items()},
+            carry={name: np.full(count, float(value)) for name, value in recipe.step.carry.items()},
             history=params[None] if recipe.keeps_path else np.full((1, count), problem.start_loss),
         )
 

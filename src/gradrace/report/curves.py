@@ -75,6 +75,28 @@ def loss_chart(subject: Subject, runs: Sequence[Finish]) -> Chart:
     return chart
 
 
+def held_out_charts(subject: Subject) -> list[Chart]:
+    """For networks: the held-out loss at each check, and then the measure that ranks them."""
+    budget, charts = subject.judge.budget, []
+    for measure in dict.fromkeys(["validation-loss", subject.judge.measure]):
+        name, lines = measure.replace("-", "_"), []
+        for run in (run for run in subject.shown if name != "loss"):
+            readings = run.card.readings if run.card and run.card.sound else []
+            if np.isfinite(y := np.array([getattr(own, name) for own in readings], float)).any():
+                label, x = run.entrant.label, subject.times(run)[1:]
+                lines.append(Line(x, y, subject.styles[label], label, dots=len(x) < 12))
+        if lines:
+            # The first checks and the worst optimizers must not flatten the rest.
+            every, rises = np.concatenate([line.y for line in lines]), name != "validation_loss"
+            low, high = np.nanquantile(every[np.isfinite(every)], [0.12, 1] if rises else [0, 0.88])
+            margin, title = 0.08 * (high - low) or 0.1 * abs(high) or 1, measure.replace("-", " ")
+            up = Axis(title, (float(low - margin), float(high + margin)))
+            charts.append(
+                Chart(title.capitalize(), Axis(budget.unit, (0, budget.amount * 1.03)), up, lines)
+            )
+    return charts
+
+
 def _calmed(losses: Array) -> Array:
     """The first steps and the last loss stay as they are."""
     turns = np.count_nonzero(np.diff(np.diff(losses) > 0))
@@ -101,7 +123,8 @@ def rate_chart(subject: Subject) -> Chart:
         [run.loss for run in subject.shown],
     )
     across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
-    chart = Chart("Final loss against learning rate", across, scale.axis)
+    early = ", where poor rates stop early" if subject.facts.get("dropped") else ""
+    chart = Chart(f"Final loss against learning rate{early}", across, scale.axis)
     low, high = scale.axis.limits
     ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
     for label, own in (item for item in ends.items() if item[1]):

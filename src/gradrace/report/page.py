@@ -44,6 +44,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     if len({(run.entrant, run.rate) for run in subject.diagnosis.runs}) > len(subject.styles):
         groups["rates"].append(curves.rate_chart(subject))
     groups["frequency"] = [chart] if (chart := frequency_chart(subject)) else []
+    groups["held"] = curves.held_out_charts(subject)
     modes = [{"loss": [curves.loss_chart(subject, subject.shown)]}]
     atlas, one_rate = Atlas(subject, look) if subject.traced else None, None
     if atlas:

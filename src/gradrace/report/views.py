@@ -22,6 +22,11 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
     by_frequency = frequency_chart(subject) if look.view in (None, "frequency") else None
     if look.view == "frequency" and not by_frequency:
         raise InputError("the frequency view needs a linear model on sparse data, and a sound run.")
+    if subject.problem.is_network and not look.view:
+        return [
+            *charts_for(subject, replace(look, view="loss")),
+            *curves.held_out_charts(subject)[-1:],
+        ]
     if by_frequency and not look.view:
         return [*charts_for(subject, replace(look, view="loss")), by_frequency]
     if look.view in ("loss", "rates", "frequency") or not (subject.traced or look.view):
@@ -36,7 +41,7 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
                 setattr(chart, name, replace(axis, limits=limits, log=axis.log and limits[0] > 0))
         return [chart]
     if not subject.traced:
-        raise InputError("this model is too large to keep its paths. Use the loss or rates view.")
+        raise InputError("no paths are kept for a model this large. Use the loss or rates view.")
     atlas = Atlas(subject, look)
     if look.view == "step":
         if not (charts := lessons.one_step(atlas)):

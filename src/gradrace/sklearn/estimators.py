@@ -28,7 +28,7 @@ _INPUT = {"dtype": (np.float64, np.float32), "accept_sparse": ("csr", "csc", "co
 _CURVE_POINTS = 30
 
 
-class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
+class _Estimator(BaseEstimator):  # type: ignore[misc]
     _task: str
 
     def _labelled(self, y: Array) -> Array:
@@ -53,7 +53,7 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         self._online = online = Online.of(trained.model, whole)
         assert online.model
         self._task_learnt = whole.task
-        if trained.verdict.name != "minimum":
+        if trained.verdict.name not in ("minimum", whole.is_network and "undecided"):
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
         return self._adopt(online.model, trained.loss, trained.verdict.name, trained.verdict.reason)
 
@@ -79,12 +79,18 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _adopt(self, model: Predictor, loss: float, verdict: str, reason: str) -> Self:
         self._model, self.loss_, self.verdict_, self.reason_ = model, loss, verdict, reason
+        if model.layers:
+            for name in ("coef_", "intercept_"):
+                self.__dict__.pop(name, None)
+            self.coefs_ = [model.slopes.T, *(layer[:-1] for layer in model.layers)]
+            self.intercepts_ = [model.intercepts, *(layer[-1] for layer in model.layers)]
+            return self
         self.coef_ = model.slopes if model.classes else model.slopes[0]
         self.intercept_ = model.intercepts if model.classes else float(model.intercepts[0])
         return self
 
     def _features(self, x: Any) -> Any:
-        check_is_fitted(self, "coef_")
+        check_is_fitted(self, "loss_")
         return as_features(validate_data(self, x, reset=False, **_INPUT))
 
     def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
@@ -96,8 +102,8 @@ class _LinearEstimator(BaseEstimator):  # type: ignore[misc]
         return tags
 
 
-class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
-    """Linear regression that needs no scaling or tuning, with the keywords of `gradrace.fit`.
+class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """Regression that needs no scaling or tuning, with the keywords of `gradrace.fit`.
 
     >>> GDRegressor().fit([[1], [2], [3]], [5, 7, 9]).coef_.round(9)
     array([2.])
@@ -111,9 +117,10 @@ class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
         loss: str = "squared",
         l2: float = 0.0,
         l1: float = 0.0,
+        hidden: Any = None,
         log_target: bool = False,
         scale: bool = True,
-        validation: float = 0.0,
+        validation: float | None = None,
         optimizer: Any = None,
         lr: Any = None,
         steps: int | None = None,
@@ -123,7 +130,7 @@ class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
         seed: int = 0,
     ) -> None:
         self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
-        self.scale, self.validation, self.seed = scale, validation, seed
+        self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule = optimizer, lr, schedule
         self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
 
@@ -143,7 +150,7 @@ class GDRegressor(RegressorMixin, _LinearEstimator):  # type: ignore[misc]
         return self._model.predict(features)
 
 
-class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
+class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     """Logistic or softmax classification that needs no scaling or tuning.
 
     >>> GDClassifier().fit([[0], [1], [5], [6]], list("aabb")).predict([[2], [4]]).tolist()
@@ -158,9 +165,10 @@ class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
         loss: str | None = None,
         l2: float = 1e-4,
         l1: float = 0.0,
+        hidden: Any = None,
         class_weight: Any = None,
         scale: bool = True,
-        validation: float = 0.0,
+        validation: float | None = None,
         optimizer: Any = None,
         lr: Any = None,
         steps: int | None = None,
@@ -170,7 +178,7 @@ class GDClassifier(ClassifierMixin, _LinearEstimator):  # type: ignore[misc]
         seed: int = 0,
     ) -> None:
         self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
-        self.scale, self.validation, self.seed = scale, validation, seed
+        self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule = optimizer, lr, schedule
         self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
 

@@ -25,7 +25,9 @@ _MARK = "\ufeff"
 
 def looks_like_libsvm(text: str) -> bool:
     """Most words after the first on a line are pairs, and no line of names stands above them."""
-    lines = (line.partition("#")[0].split() for line in text[:200_000].removeprefix(_MARK).split("\n"))
+    lines = (
+        line.partition("#")[0].split() for line in text[:200_000].removeprefix(_MARK).split("\n")
+    )
     if not (rows := [words for words in lines if words][:_LINES_SHOWN]):
         return False
     if not re.match(r"[-+.\d]", rows[0][0]) and not any(map(_PAIR.fullmatch, rows[0])):

@@ -18,6 +18,7 @@ from gradrace.torch.dropins import (
     RMSprop,
 )
 from gradrace.torch.own_rule import RuleOptimizer
+from gradrace.torch.race import race
 
 __all__ = [
     "SGD",
@@ -31,4 +32,5 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "RuleOptimizer",
+    "race",
 ]

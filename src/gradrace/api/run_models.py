@@ -1,0 +1,42 @@
+"""A run on data as a model that predicts. The table reader loads only if one is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.models.predictor import Predictor
+from gradrace.problems.data import DataProblem
+from gradrace.problems.problem import Array
+from gradrace.racing.finishes import Finish
+
+if TYPE_CHECKING:
+    from gradrace.api.model import Model
+    from gradrace.tables.schema import Schema
+
+
+@dataclass(frozen=True)
+class RunModels:
+    problem: DataProblem
+    schema: Schema | None
+    notes: list[str]
+
+    def __call__(self, run: Finish, verdict: Verdict) -> Model:
+        from gradrace.api.fit_summary import summarise
+        from gradrace.api.training import Trained
+
+        trained = Trained.by(self.problem, run, verdict)
+        return self._model(
+            trained.model, summarise(self.problem, self.problem, trained, self.notes)
+        )
+
+    def score(self, measure: Callable[[Any], float], point: Array) -> float:
+        summary = {"classes": self.problem.classes}
+        return float(measure(self._model(Predictor.of(self.problem, point), summary)))
+
+    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
+        from gradrace.api.model import Model, array_schema
+
+        return Model(numbers, self.schema or array_schema(self.problem), summary)

@@ -1,0 +1,69 @@
+"""Verdicts on networks. No optimum is known, so they rest on the curves alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrace.diagnosis.verdict import Diagnosis, Verdict
+from gradrace.racing.cards import Card
+from gradrace.racing.finishes import Finish
+from gradrace.results.wording import number
+
+_LATE_CHECKS = 6
+# Shares of a loss: a change that counts, and a rise on held-out rows that shows overfitting.
+_NOTABLE, _OVERFIT = 0.02, 0.05
+
+
+class NetworkDiagnosis(Diagnosis):
+    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
+        dropped = sum(run.card.fate == "dropped" for run in self.runs if run.card)
+        return {"optimum": None, "network": True, "dropped": dropped}
+
+    def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
+        return [self._verdict(run, run.card) for run in runs if run.card]
+
+    def _verdict(self, run: Finish, card: Card) -> Verdict:
+        if card.fate == "failed":
+            return Verdict("undecided", f"It failed with {type(card.error).__name__}: {card.error}")
+        if card.fate == "diverged":
+            return Verdict("diverged", self.blow_up(run))
+        name, reason = self._course(card)
+        ending = {
+            "dropped": f" It fell behind other rates and was dropped after {self._time(card, -1)}.",
+            "stopped": f" It stopped early, after {self._time(card, -1)}.",
+        }.get(card.fate or "", "")
+        if overfitting := self._overfitting(card):
+            # More training would lower its loss, but would not help.
+            name, reason = ("undecided", "") if name == "slow" else (name, reason)
+        return Verdict(name, f"{reason} {overfitting}".strip() + ending)
+
+    def _course(self, card: Card) -> tuple[str, str]:
+        late = np.array([reading.loss for reading in card.readings[-_LATE_CHECKS:]])
+        changes, last = np.diff(late), number(late[-1], 4)
+        notable = _NOTABLE * abs(late[-1]) + 1e-3 * abs(self.problem.start_loss)
+        rises, fall = changes[changes > 0].sum(), late[0] - late[-1]
+        if rises > max(notable, fall / 2):
+            return "oscillating", (
+                f"Its training loss bounces between {number(late.min(), 3)} and "
+                f"{number(late.max(), 3)}: a smaller or decaying rate would get further."
+            )
+        if fall > notable and changes[-1] < 0:
+            return "slow", f"Its training loss, {last}, was still falling at the end."
+        return "undecided", f"Its training loss ended at {last}; a network has no known optimum."
+
+    def _overfitting(self, card: Card) -> str:
+        held = np.array([reading.by("validation-loss") for reading in card.readings])
+        best, last = card.readings[at := int(held.argmin())], card.readings[-1]
+        if not np.isfinite(held).all() or last.loss >= best.loss:
+            return ""
+        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]):
+            return ""
+        return (
+            f"It overfits: after {self._time(card, at)} the held-out loss rose from "
+            f"{number(held[at], 3)} to {number(held[-1], 3)}, while the training loss fell."
+        )
+
+    def _time(self, card: Card, check: int) -> str:
+        epochs = card.readings[check].step / self.problem.steps_per_epoch(card.entrant.batch_size)
+        return f"{number(epochs, 3)} epoch{'s' * (epochs != 1)}"

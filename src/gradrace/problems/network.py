@@ -1,0 +1,171 @@
+"""A multilayer network with ReLU units."""
+
+import math
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from gradrace.kernels import lanes, network
+from gradrace.kernels.call import Call, bind
+from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.problems.data import DataProblem, Names, Task
+from gradrace.problems.linear_passes import batches
+from gradrace.problems.problem import Array, Sampling, Scale
+from gradrace.problems.rows import Chunk, Rows
+from gradrace.results.errors import InputError
+
+MOST_PARAMETERS = 10**8
+# A pack of larger networks would not stay in the processor's cache, so those run one by one.
+_MOST_SIDE_BY_SIDE = 1500
+_FEWEST_SIDE_BY_SIDE = 8
+# A scaled column may lie this far from its mean, or else is scaled down further.
+_FARTHEST = 4.0
+_STRETCH_ROWS = 2**10
+
+
+class NetworkProblem(DataProblem):
+    """Parameters are each layer's (inputs + 1, units) in turn. The last layer starts at 0."""
+
+    working_share = 0.1
+    is_network = True
+
+    def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
+        super().__init__(training, held_out, task, names)
+        self.dtype = np.dtype(np.float32) if task.single_precision else self.dtype
+        self.widths = (*task.hidden, self.outputs)
+        self.shapes = [(a + 1, b) for a, b in pairwise((training.columns, *self.widths))]
+        if (size := sum(map(math.prod, self.shapes))) > MOST_PARAMETERS:
+            raise InputError(
+                f"this network has {size:,} parameters; the limit is {MOST_PARAMETERS:,}. "
+                "Use a smaller --hidden, or fewer features."
+            )
+        self._starts: dict[int, Array] = {}
+        self.start = self.start_for(0)
+
+    def start_for(self, seed: int) -> Array:
+        """Glorot's uniform weights."""
+        if seed not in self._starts:
+            rng, layers = np.random.default_rng(seed), [np.zeros(own) for own in self.shapes]
+            for layer in layers[:-1]:
+                layer[:] = rng.uniform(-1, 1, layer.shape) * math.sqrt(6 / sum(layer.shape))
+            self._starts[seed] = np.concatenate([own.ravel() for own in layers], dtype=self.dtype)
+        return self._starts[seed]
+
+    def layers(self, points: Array) -> list[Array]:
+        """Each as (inputs + 1, units), and then any further axes of the points."""
+        parts = np.split(points, np.cumsum(list(map(math.prod, self.shapes)))[:-1])
+        pairs = zip(parts, self.shapes, strict=True)
+        return [part.reshape(*shape, *points.shape[1:]) for part, shape in pairs]
+
+    def lanes(self, runs: int) -> int:
+        together = len(self.start) <= _MOST_SIDE_BY_SIDE and runs >= _FEWEST_SIDE_BY_SIDE
+        return lanes.full_lanes(self.dtype) // 2 if together else 1
+
+    def bind_gradient(
+        self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
+    ) -> Call:
+        rows = self.training.first
+        return bind(
+            network.batch_gradient,
+            *self._static(params),
+            **self._arguments(rows, params),
+            grads=grads,
+            **batches(rows, sampling),
+            l2=float(self.l2),
+            l1=float(self.l1),
+            stop=stop,
+        )
+
+    def stops_at_zero(self) -> Array | None:
+        if not self.l1:
+            return None
+        flags = np.ones_like(self.start)
+        for layer in self.layers(flags):
+            layer[-1] = 0
+        return flags
+
+    def scale(self, batch_size: int | None) -> Scale:
+        batch = min(batch_size or self.rows, self.rows, 64)
+        return Scale(0.1 * (32 / batch) ** 0.5 * self._input_size, 0.005 / self._input_size)
+
+    def effort(self, batch_size: int | None) -> float:
+        return len(self.start) * ((batch_size or self.rows) + 10.0)
+
+    def in_user_units(self, points: Array) -> Array:
+        """The scaling goes into the first layer and the last."""
+        points, scaling = points.astype(np.float64), self.training.scaling
+        first, *_, last = self.layers(points := np.ascontiguousarray(points))
+        with np.errstate(all="ignore"):
+            first[:-1] *= scaling.factors[:, None, None]
+            first[-1] -= np.tensordot(scaling.centres, first[:-1], 1)
+            last *= self.units.score
+            last[-1] += self.units.offset
+        return points.T
+
+    def _scaled(self, rows: Rows) -> Rows:
+        """A column that is nearly always the same, such as a corner pixel, must not tower."""
+        moments = rows.moments
+        reach = np.maximum(rows.extremes[1] - moments.means, moments.means - rows.extremes[0])
+        sizes = np.maximum(moments.spreads, reach / _FARTHEST) * (moments.spreads > 0)
+        scaled = rows.standardised(self.loss, sizes)
+        if rows.counts_words is None:
+            return scaled
+        scaling = scaled.scaling
+        return rows.with_scaling(
+            replace(scaling, factors=np.where(rows.counts_words, 1, scaling.factors))
+        )
+
+    @cached_property
+    def _input_size(self) -> float:
+        """How much larger than a scaled column the inputs are."""
+        if self.task.scale:
+            return 1.0
+        moments = self.training.moments
+        return float(np.sqrt((moments.variances + moments.means**2).mean())) or 1.0
+
+    def _penalty(self, points: Array) -> Array:
+        total = np.zeros(points.shape[1])
+        for layer in self.layers(points):
+            total += np.einsum("iur,iur->r", layer[:-1], layer[:-1], dtype=float) * self.l2 / 2
+            total += self.l1 and np.abs(layer[:-1]).sum(axis=(0, 1), dtype=float) * self.l1
+        return np.asarray(total * self.units.loss)
+
+    def _sums(self, points: Array, rows: Chunk) -> Array:
+        totals, stretches = np.zeros((2, points.shape[1])), rows.stretches(_STRETCH_ROWS)
+        groups = lanes.packings(points.shape[1], self.lanes(points.shape[1]), 1)
+
+        def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
+            sums = lanes.zeros((1, 2, params.shape[-1]), np.float64)
+            shared = self._arguments(rows, params)
+            bind(
+                network.loss_sums,
+                *self._static(params),
+                **shared,
+                sums=sums,
+                length=length,
+                stop=stop,
+            )(first)
+            return sums
+
+        packed = [group.pack(points, self.dtype) for group in groups]
+        parts = iter(run_all([partial(add_up, own, *part) for own in packed for part in stretches]))
+        with np.errstate(all="ignore"):
+            for group in groups:
+                group.unpack(np.sum([next(parts) for _ in stretches], axis=0), totals)
+        return totals
+
+    def _static(self, params: Array) -> tuple[Any, ...]:
+        return self.loss.program, self.widths, params.shape[-1]
+
+    def _arguments(self, rows: Chunk, params: Array) -> dict[str, Any]:
+        packs, size, width = params.shape
+        return {
+            "table": rows.table(self.dtype, self.loss.delta),
+            "params": params,
+            "space": lanes.zeros((network.working_space(self.widths), width), self.dtype),
+            "size": size,
+            "packs": packs,
+        }

@@ -1,0 +1,54 @@
+"""What is noted of a network's run, each time that it is checked."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from gradrace.racing.entrants import Entrant
+
+
+class Reading(NamedTuple):
+    step: int
+    loss: float
+    validation_loss: float | None = None
+    accuracy: float | None = None
+    # By the user's own measure, in which higher is better.
+    score: float | None = None
+
+    def by(self, measure: str) -> float:
+        """Lower is better."""
+        value = getattr(self, measure.replace("-", "_"))
+        if value is None or not math.isfinite(value):
+            return math.inf
+        return float(-value if measure in ("accuracy", "score") else value)
+
+    def order(self, measure: str) -> tuple[float, float]:
+        """Accuracies are often equal, and then the loss decides."""
+        return self.by(measure), self.by(
+            "loss" if self.validation_loss is None else "validation-loss"
+        )
+
+
+@dataclass(eq=False)
+class Card:
+    entrant: Entrant
+    rate: float
+    seed: int
+    readings: list[Reading] = field(default_factory=list)
+    # The reading whose model is handed back.
+    kept: int = 0
+    # None while it runs, and if it used its whole budget.
+    fate: Literal["dropped", "stopped", "diverged", "failed"] | None = None
+    error: Exception | None = None
+    model: Any = None
+
+    @property
+    def sound(self) -> bool:
+        return self.fate not in ("diverged", "failed")
+
+    def best(self, measure: str, checks: int | None = None) -> tuple[float, float]:
+        """Its best showing in the first so many checks."""
+        orders = [reading.order(measure) for reading in self.readings[:checks]]
+        return min(orders) if orders and self.sound else (math.inf, math.inf)

@@ -1,0 +1,94 @@
+"""Built-in networks on their way through a knockout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from gradrace.problems.problem import Array, Sampling
+from gradrace.racing.advance import advance
+from gradrace.racing.cards import Card, Reading
+from gradrace.racing.entrants import Entrant
+from gradrace.racing.knockout import Track
+from gradrace.racing.ranking import Judge
+from gradrace.racing.runs import Recipe, Runs
+from gradrace.racing.waves import room_for
+
+_MOST_CHECKS = 200
+# Without held-out rows a check only draws the loss curve, and is rarer where it costs this much.
+_COSTLY, _FEWEST_CHECKS = 1e8, 2
+
+
+class NetworkTrack(Track):
+    def __init__(
+        self,
+        judge: Judge,
+        entrants: Sequence[Entrant],
+        seeds: Sequence[int],
+        score: Callable[[Array], float] | None,
+        decides: bool,
+    ) -> None:
+        """`decides` says whether anything hangs on the checks before the last."""
+        self.problem, self._judge, self._score = judge.problem, judge, score
+        problem, budget = judge.problem, judge.budget
+        self.checks = min(budget.amount, _MOST_CHECKS)
+        if budget.unit == "steps":
+            epochs = budget.amount // problem.steps_per_epoch(entrants[0].batch_size)
+            self.checks = min(self.checks, max(epochs, 10))
+        if not decides and problem.effort(None) > _COSTLY:
+            self.checks = min(self.checks, max(self.checks // 4, _FEWEST_CHECKS))
+        self.recipes = {
+            (entrant, seed): Recipe(
+                entrant.rule,
+                Sampling(entrant.batch_size, seed),
+                budget.amount * budget.steps_per_unit(problem, entrant.batch_size),
+                np.zeros(1, np.int64),
+                False,
+                problem.stops_at_zero() is not None,
+            )
+            for entrant in entrants
+            for seed in seeds
+        }
+        self._groups: list[tuple[list[Card], Runs]] = []
+
+    def room(self) -> int:
+        memory = self._judge.venue.memory
+        return min(room_for(self.problem, recipe, memory) for recipe in self.recipes.values())
+
+    def begin(self, cards: Sequence[Card]) -> None:
+        members: dict[Recipe, list[Card]] = {}
+        for card in cards:
+            members.setdefault(self.recipes[card.entrant, card.seed], []).append(card)
+        self._groups = [
+            (own, Runs.begin(self.problem, recipe, [card.rate for card in own]))
+            for recipe, own in members.items()
+        ]
+
+    def train(self, cards: Sequence[Card], check: int) -> Mapping[Card, Reading]:
+        problem, left = self.problem, []
+        for own, runs in self._groups:
+            if places := [place for place, card in enumerate(own) if not card.fate]:
+                kept = runs if len(places) == len(own) else runs.select(places)
+                left.append(([own[place] for place in places], kept))
+        members, groups = zip(*left, strict=True)
+        goals = [runs.recipe.budget * check // self.checks for runs in groups]
+        self._groups = list(zip(members, advance(problem, groups, goals), strict=True))
+        points = np.concatenate([runs.positions.T for _, runs in self._groups]).T
+        trained, held = problem.scores(points), problem.held_out_scores(points)
+        steps = np.concatenate([runs.taken for _, runs in self._groups]).tolist()
+        accuracy, sound = (held or trained).accuracy, np.isfinite(trained.loss)
+        return {
+            card: Reading(
+                steps[at],
+                float(trained.loss[at]),
+                float(held.loss[at]) if held else None,
+                None if accuracy is None else float(accuracy[at]) if sound[at] else np.nan,
+                self._score(points[:, at]) if self._score and sound[at] else None,
+            )
+            for at, card in enumerate(card for own in members for card in own)
+        }
+
+    def model(self, card: Card) -> Array:
+        own, runs = next(group for group in self._groups if card in group[0])
+        return runs.positions[:, own.index(card)].copy()
