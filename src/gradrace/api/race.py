@@ -110,10 +110,10 @@ def _notes_on(problem: Problem, entrants: Sequence[Entrant], seeds: int) -> list
     alike = [e.rule.name for e in entrants if e.rule.name in ("sgd", "mbgd") and not e.batch_size]
     if alike and not problem.rows:
         notes.append(f"A formula has no rows, so without --noise {alike[0]} is the same as gd.")
-    replayed = [
-        e.label for e in entrants if e.rule.name not in YARDSTICKS and not e.rule.closed_form()
-    ]
-    if replayed and problem.touches(1):
+    rules = {
+        e.label: e.rule for e in entrants if e.rule.name not in YARDSTICKS and problem.touches(1)
+    }
+    if replayed := [label for label, rule in rules.items() if not rule.closed_form()]:
         notes.append(
             f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
             f"costs as much as on dense rows of {len(problem.start):,} weights."

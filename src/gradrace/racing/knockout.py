@@ -17,7 +17,7 @@ from gradrace.racing.contest import Progress
 from gradrace.racing.entrants import Entrant
 
 # After this share of the budget, an optimizer keeps this share of its rates, and at most so many.
-_RUNGS = ((1 / 10, 1 / 2, 5), (1 / 4, 1 / 4, 3), (1 / 2, 0, 1))
+_RUNGS = ((1 / 10, 3 / 8, 5), (1 / 5, 1 / 4, 3), (2 / 5, 0, 1))
 # A run stops once it has not done better for this share of the checks, and at least so many.
 _PATIENCE, _FEWEST_CHECKS_WAITED = 1 / 4, 10
 
@@ -122,7 +122,7 @@ class Knockout:
     def _drop(self, wave: list[Trial], check: int) -> None:
         checks = self.track.checks
         for share, kept, most in _RUNGS:
-            if check != math.ceil(share * checks) or check == checks:
+            if check != math.ceil(share * checks - 1e-9) or check == checks:
                 continue
             for entrant in {trial[0].entrant for trial in wave} - self.exact:
                 count = min(max(math.ceil(kept * self._quota[entrant]), 1), most)

@@ -85,7 +85,7 @@ def reader_for(
             return Batch(*parts)
 
         try:
-            batch = read(sample)
+            batch = read(sample).cloned()
             with torch.no_grad():
                 model(*batch.args, **batch.kwargs)
         except Exception as error:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from gradrace.problems.problem import Problem
 from gradrace.results.errors import InputError
@@ -47,8 +48,10 @@ class Course(Problem):
         self.read = reader_for(model.eval(), sample, split or usual_split, self.device)
         self.sample, self.name = self.read(sample), type(model).__name__
         with torch.no_grad():
-            output = model(*self.sample.args, **self.sample.kwargs)
-            self.start_loss = float(self.loss(output, self.sample))
+            batch = self.sample.cloned()
+            output = model(*batch.args, **batch.kwargs)
+            self.start_loss = float(self.loss(output, batch))
+            self._spoils_batches = self._spoils(model, batch)
         if not math.isfinite(self.start_loss):
             raise InputError("the loss on the first batch is not finite. Check the data for NaN.")
         self.ceiling = self.start_loss + _BLOW_UP * max(abs(self.start_loss), 1)
@@ -64,8 +67,13 @@ class Course(Problem):
         """A model of its own, with any lazy layers filled in."""
         model = self._made(seed)
         with seeded(seed, self.generators), torch.no_grad():
-            model.eval()(*self.sample.args, **self.sample.kwargs)
+            batch = self.sample.cloned()
+            model.eval()(*batch.args, **batch.kwargs)
         return model.train()
+
+    def private(self, batch: Batch) -> Batch:
+        """A model may change its inputs in place, which the next run must not see."""
+        return batch.cloned() if self._spoils_batches else batch
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         loss = self.loss_fn(output, batch.target)
@@ -107,6 +115,10 @@ class Course(Problem):
             raise InputError("the model has no parameters to train.")
         # The copy protects any layers that the user's function does not make afresh.
         return copy.deepcopy(model).to(self._device)
+
+    def _spoils(self, model: nn.Module, batch: Batch) -> bool:
+        model.train()(*batch.args, **batch.kwargs)
+        return any(own._version for own in tree_leaves(batch) if isinstance(own, Tensor))
 
     def _counted(self, loader: Any) -> tuple[int, int]:
         """Its batches and its rows."""

@@ -17,6 +17,7 @@ from gradrace.racing.entrants import Entrant, Shared, entrants_for
 from gradrace.results.errors import InputError
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
+from gradrace.torch.bound import BoundOptimizer, can_bind
 from gradrace.torch.own_rule import RuleOptimizer
 
 USUAL = ("sgd", "momentum", "adagrad", "rmsprop", "adam", "adamw")
@@ -130,7 +131,9 @@ def optimizers_for(rule: Rule, model: nn.Module, rate: float) -> list[Any]:
     params = [own for own in model.parameters() if own.requires_grad]
     if isinstance(rule, Foreign):
         return rule.build(params, rate)
-    return [RuleOptimizer(params, _at_rate(rule, rate))]
+    return [
+        (BoundOptimizer if can_bind(rule, params) else RuleOptimizer)(params, _at_rate(rule, rate))
+    ]
 
 
 def needs_closure(optimizer: Any) -> bool:

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ class Member:
     card: Card
     model: nn.Module
     optimizers: list[Any]
+
+    @cached_property
+    def takes_closure(self) -> bool:
+        return needs_closure(self.optimizers[0])
 
     def set_mode(self, training: bool) -> None:
         """Schedule-free optimizers have modes too."""
@@ -65,9 +70,10 @@ class Squad:
         rows = 0
         while self.step < until and self.members:
             batch = next(self._batches)
-            self.step, rows, loading = self.step + 1, rows + batch.rows, torch.get_rng_state()
+            size, loading = batch.rows, torch.get_rng_state()
+            self.step, rows = self.step + 1, rows + size
             for member, loss in self._step(batch).items():
-                sums[member] += loss * batch.rows
+                sums[member] += loss * size
             torch.set_rng_state(loading)
             if any(member.card.error for member in self.members):
                 self._regroup()
@@ -75,14 +81,18 @@ class Squad:
         with seeded(self.seed, self.course.generators), torch.no_grad():
             held, readings = self._held_out(), {}
         for member in self.members:
-            with _failing_alone(member.card), seeded(self.seed, self.course.generators):
-                own = float(score(member.model)) if score else None
+            with _failing_alone(member.card):
+                own = self._scored(member, score) if score else None
                 loss, (validation, accuracy) = (
                     float(sums[member]) / rows,
                     held.get(member, (None, None)),
                 )
                 readings[member.card] = Reading(self.step, loss, validation, accuracy, own)
         return {card: reading for card, reading in readings.items() if not card.error}
+
+    def _scored(self, member: Member, score: Callable[[nn.Module], float]) -> float:
+        with seeded(self.seed, self.course.generators):
+            return float(score(member.model))
 
     def _endless(self) -> Iterator[Batch]:
         # Persistent workers belong to one iterator, and each seed needs its own.
@@ -98,7 +108,7 @@ class Squad:
 
     def _regroup(self) -> None:
         self.members = [own for own in self.members if not (own.card.fate or own.card.error)]
-        self._together = [own for own in self.members if not needs_closure(own.optimizers[0])]
+        self._together = [own for own in self.members if not own.takes_closure]
         if self.course.turns or len(self._together) < 2:
             self._together, self._stack = [], None
         elif not self._stack or self._stack.models != [own.model for own in self._together]:
@@ -114,8 +124,9 @@ class Squad:
         if stack := self._stack:
             try:
                 self._reseed()
-                together = stack.each(batch, True, lambda output: course.loss(output, batch))
-                stack.hand_out(stack.gradients(together))
+                own = course.private(batch)
+                together = stack.each(own, True, lambda output: course.loss(output, own))
+                stack.backward(together)
                 losses = dict(zip(self._together, together.tolist(), strict=True))
             except Exception:
                 # One run may be at fault, or memory may be short. In turns, that is found out.
@@ -135,15 +146,14 @@ class Squad:
         def closure() -> Tensor:
             self._reseed()
             member.model.zero_grad()
-            # A model may change its inputs in place, which the next run must not see.
-            own = batch.cloned()
+            own = self.course.private(batch)
             loss = self.course.loss(member.model(*own.args, **own.kwargs), own)
             loss.backward()  # type: ignore[no-untyped-call]
             seen.append(loss.detach().float())
             return loss
 
         first, *others = member.optimizers
-        if needs_closure(first):
+        if member.takes_closure:
             first.step(closure)
         else:
             closure()
@@ -159,12 +169,12 @@ class Squad:
             member.set_mode(False)
         sums = {member: torch.zeros(3, dtype=torch.float64) for member in self.members}
         for batch in map(course.read, () if course.validation is None else course.validation):
-            rows += batch.rows
+            rows += (size := batch.rows)
             for member in self.members:
                 with _failing_alone(member.card):
-                    own = batch.cloned()
+                    own = course.private(batch)
                     output = member.model(*own.args, **own.kwargs)
-                    sums[member][0] += float(course.loss(output, own)) * batch.rows
+                    sums[member][0] += float(course.loss(output, own)) * size
                     if (right := right_guesses(output, own.target, course.loss_fn)) is not None:
                         sums[member][1:] += right.cpu()
         totals = {member: own.tolist() for member, own in sums.items() if rows}

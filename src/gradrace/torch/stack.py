@@ -27,6 +27,7 @@ class Stack:
         own = [dict(model.named_parameters()) | dict(model.named_buffers()) for model in models]
         self._members = {name: [tensors[name] for tensors in own] for name in own[0]}
         self.tensors: dict[str, Tensor] = {}
+        self._grads: dict[str, Sequence[Tensor]] = {}
         for name, members in self._members.items():
             stacked = torch.stack([member.detach() for member in members])
             for member, part in zip(members, stacked, strict=True):
@@ -43,22 +44,21 @@ class Stack:
             self._template.train(training)
         return vmap(one, randomness="same")(self.tensors)
 
-    def gradients(self, losses: Tensor) -> dict[str, Tensor]:
+    def backward(self, losses: Tensor) -> None:
+        """Gives each model its gradients, which keep their place in memory from step to step."""
         trained = {name: own for name, own in self.tensors.items() if own.requires_grad}
         grads = torch.autograd.grad(losses.sum(), list(trained.values()), allow_unused=True)
-        pairs = zip(trained, grads, strict=True)
-        return {name: own.contiguous() for name, own in pairs if own is not None}
-
-    def hand_out(self, grads: dict[str, Tensor]) -> None:
-        for name, members in self._members.items():
-            parts = grads[name].unbind() if name in grads else [None] * len(members)
-            for member, part in zip(members, parts, strict=True):
-                member.grad = part
+        for name, grad in zip(trained, grads, strict=True):
+            if name not in self._grads:
+                self._grads[name] = torch.empty_like(trained[name]).unbind()
+            for place, member in enumerate(self._members[name]):
+                kept = self._grads[name][place]
+                member.grad = None if grad is None else kept.copy_(grad[place])
 
 
 def obstacle(course: Course, model: nn.Module) -> str | None:
     """Why copies of this model should take turns. A trial pass must match the plain one."""
-    device, batch = course.device, course.sample
+    device, batch = course.device, course.sample.cloned()
     if len(course.start) > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
         return "the model is large"
     if device.type == "cpu" and any(
@@ -70,10 +70,9 @@ def obstacle(course: Course, model: nn.Module) -> str | None:
     course.loss(plain(*batch.args, **batch.kwargs), batch).backward()  # type: ignore[no-untyped-call]
     drew = any(not own.get_state().equal(was) for own, was in zip(generators, states, strict=True))
     try:
+        batch = course.sample.cloned()
         stack = Stack([copy.deepcopy(model) for _ in range(2)])
-        stack.hand_out(
-            stack.gradients(stack.each(batch, True, lambda out: course.loss(out, batch)))
-        )
+        stack.backward(stack.each(batch, True, lambda out: course.loss(out, batch)))
     except Exception:
         return "the model cannot run under torch.vmap"
     ours, theirs, start = (_results(own) for own in (stack.models[1], plain, model))
