@@ -4,9 +4,11 @@ import sys
 from types import SimpleNamespace
 
 import numpy as np
+import polars as pl
 
-from gradrace.tables.dataset import Roles, read_dataset
+from gradrace.tables.dataset import read_dataset
 from gradrace.tables.options import ReadOptions
+from gradrace.tables.selection import Roles
 
 
 def command(*args, stdin=None, **environment):
@@ -51,3 +53,23 @@ def read_table(path, target=None, drop=(), categorical=(), **options):
         target_name=schema.target,
         notes=tuple(notes),
     )
+
+
+def messy_table(rows=8000):
+    """Sorted by its target, with blanks, dates, and a town that comes only at the very end."""
+    rng = np.random.default_rng(0)
+    size, town, day = rng.normal(50, 9, rows), rng.integers(0, 4, rows), rng.integers(0, 700, rows)
+    price = np.exp(size / 50 + town / 4 + rng.normal(0, 0.2, rows))
+    town[np.argsort(price)[-3:]] = 4
+    return pl.DataFrame(
+        {
+            "id": [f"row{number}" for number in range(rows)],
+            "size": pl.Series(np.where(rng.random(rows) < 0.01, np.nan, size), nan_to_null=True),
+            "town": np.array(["north", "south", "北京", "", "rare"])[town],
+            "day": (np.datetime64("2020-01-01") + day).astype(str),
+            "code": rng.integers(8, 12, rows),
+            "weight": rng.integers(0, 3, rows),
+            "kind": np.where(size + rng.normal(0, 6, rows) > 56, "dear", "cheap"),
+            "price": price,
+        }
+    ).sort("price")

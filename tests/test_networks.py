@@ -149,7 +149,7 @@ def test_estimators():
     classifier.set_params(optimizer="sgd", lr=1e-12).partial_fit(x * 3 + 5, y)
     assert classifier.predict_proba(x) == pytest.approx(before, abs=1e-6)
     regressor, wave = GDRegressor(hidden=32, optimizer="adam", lr=0.01), 100 + np.sin(3 * x[:, 0])
-    for _ in range(60):
+    for _ in range(150):
         regressor.partial_fit(x, wave)
     assert regressor.score(x, wave) > 0.95
 

@@ -96,7 +96,7 @@ def test_bad_options(refusal, arguments, expected):
 
 
 def test_paths_that_are_not_files(tmp_path):
-    with pytest.raises(InputError, match="is a folder"):
+    with pytest.raises(InputError, match="names no file"):
         read_table(tmp_path)
     with pytest.raises(InputError, match="no such file"):
         read_table(tmp_path / "absent.csv")

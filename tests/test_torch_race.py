@@ -163,7 +163,7 @@ def test_losers_are_dropped_and_the_winner_is_its_best_check(tmp_path):
 
 def test_a_function_ranks():
     def small(model):
-        return -float(model[0].weight.norm())
+        return -float(model[0].weight.detach().norm())
 
     found = race(
         network,

@@ -112,6 +112,8 @@ def _cures(now: _Attempt) -> Iterator[_Attempt]:
 
 def _is_affordable(attempt: _Attempt) -> bool:
     problem, budget, batch = attempt.judge.problem, attempt.judge.budget, attempt.entrant.batch_size
+    if problem.in_chunks:
+        return False
     steps = budget.amount * budget.steps_per_unit(problem, batch)
     return steps * problem.effort(batch) <= _MOST_EFFORT
 

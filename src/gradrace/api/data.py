@@ -67,6 +67,21 @@ def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = N
     )
 
 
+def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
+    """With class weights in the row weights, and the target's logarithm if that is asked."""
+    targets, weights = examples.targets, examples.weights
+    if class_weight is not None:
+        weights = with_class_weights(class_weight, targets, task.classes, weights)
+    if task.log_target:
+        if targets.dtype.kind == "U" or not targets.min() > 0:
+            raise InputError(
+                f"--log-target needs a target above 0, unlike {examples.target_name}. "
+                "For counts, use --loss poisson."
+            )
+        targets = np.log(targets, dtype=np.float64)
+    return replace(examples, targets=targets, weights=weights)
+
+
 def built(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
     """With a threshold for Huber's loss, where the user gave none."""
     if task.loss.link == "log" and not training.target_moments.means > 0:
@@ -89,26 +104,8 @@ class Data:
     seed: int
     notes: list[str]
 
-    @classmethod
-    def read(
-        cls, source: Any, file: FileOptions, options: DataOptions, seed: int, notes: list[str]
-    ) -> Data:
-        from gradrace.api.reading import read_options, roles
-        from gradrace.tables.dataset import read_dataset
-
-        if not isinstance(options.weight, str | int | None):
-            raise InputError("for a table, weight names a column.")
-        loss = LOSSES.get(str(options.loss).lower())
-        classes = "classification" in (str(options.task).lower(), loss and loss.task)
-        dataset = read_dataset(
-            source, roles(file, options.weight, classes), read_options(file), notes
-        )
-        if dataset.declares_classes and not (options.task or options.loss):
-            options = replace(options, task="classification")
-        return cls(None, dataset, file, options, seed, notes)
-
     @cached_property
-    def _answers(self) -> Examples:
+    def answers(self) -> Examples:
         """The target and the weights, as they were given."""
         if self.arrays:
             return self.arrays
@@ -118,7 +115,7 @@ class Data:
 
     @cached_property
     def task(self) -> Task:
-        given, answers = self.options, self._answers
+        given, answers = self.options, self.answers
         l2, l1 = (
             None if x is None else to_number(n, x)
             for n, x in (("--l2", given.l2), ("--l1", given.l1))
@@ -143,11 +140,11 @@ class Data:
 
     @property
     def rows(self) -> int:
-        return len(self._answers.targets)
+        return len(self.answers.targets)
 
     def examples(self, training: Array | None = None) -> tuple[Examples, Schema | None]:
         """All rows, encoded by what the `training` rows show."""
-        examples, schema = self._answers, None
+        examples, schema = self.answers, None
         if self.dataset:
             features, schema = self.dataset.encoded(training)
             examples = replace(
@@ -166,29 +163,36 @@ class Data:
 
         Unasked, some are held out where a model `scores` itself, and for a network.
         """
+        if (share := self.share(scores)) is None:
+            examples, schema = self.examples()
+            return self.problem(examples, self.validation_examples(examples, schema)), schema
+        held = (
+            hold_out(self.answers.targets, self.task.classes, share, self.seed) if share else None
+        )
+        if held is not None and not held.any():
+            if self.options.validation is not None:
+                raise InputError(f"--validation {share:g} holds out none of the {self.rows} rows.")
+            held = None
+        examples, schema = self.examples(None if held is None else ~held)
+        return self.problem(examples, held), schema
+
+    def share(self, scores: bool) -> float | None:
+        """Of the rows to hold out. None where the user gave others."""
         given = self.options.validation
         if (
             isinstance(given, tuple | list | os.PathLike)
             or hasattr(given, "columns")
             or _is_name(given)
         ):
-            examples, schema = self.examples()
-            other = self.as_trained(self._validation_examples(given, examples, schema))
-            return self.problem(examples, other), schema
-        usual = (
-            _HELD_OUT * (self.rows >= _FEWEST_ROWS_TO_HOLD_OUT) * (scores or bool(self.task.hidden))
+            return None
+        if given is None:
+            return _HELD_OUT * (
+                self.rows >= _FEWEST_ROWS_TO_HOLD_OUT and (scores or bool(self.task.hidden))
+            )
+        Range(0, 1, high_allowed=False).check(
+            "--validation", share := to_number("--validation", given)
         )
-        share = usual if given is None else to_number("--validation", given)
-        Range(0, 1, high_allowed=False).check("--validation", share)
-        held = (
-            hold_out(self._answers.targets, self.task.classes, share, self.seed) if share else None
-        )
-        if held is not None and not held.any():
-            if given is not None:
-                raise InputError(f"--validation {share:g} holds out none of the {self.rows} rows.")
-            held = None
-        examples, schema = self.examples(None if held is None else ~held)
-        return self.problem(examples, held), schema
+        return share
 
     def divided_and_whole(
         self, scores: bool = False
@@ -201,19 +205,10 @@ class Data:
         return divided, self.problem(examples), schema
 
     def as_trained(self, examples: Examples) -> Examples:
-        """With class weights in the row weights, and the target's logarithm if that is asked."""
-        targets, weights = examples.targets, examples.weights
-        if self.options.class_weight is not None:
-            classes = self.task.classes
-            weights = with_class_weights(self.options.class_weight, targets, classes, weights)
-        if self.options.log_target:
-            if targets.dtype.kind == "U" or not targets.min() > 0:
-                raise InputError(
-                    f"--log-target needs a target above 0, unlike {examples.target_name}. "
-                    "For counts, use --loss poisson."
-                )
-            targets = np.log(targets, dtype=np.float64)
-        return replace(examples, targets=targets, weights=weights)
+        return for_training(examples, self.task, self.options.class_weight)
+
+    def validation_examples(self, training: Examples, schema: Schema | None) -> Examples:
+        return self.as_trained(self._validation_examples(self.options.validation, training, schema))
 
     def _validation_examples(
         self, given: Any, training: Examples, schema: Schema | None
@@ -229,7 +224,7 @@ class Data:
         from gradrace.api.reading import read_options
 
         own: list[str] = []
-        rows = schema.read(
+        (rows,) = schema.read(
             given, read_options(self.file), own, classes=training.targets.dtype.kind == "U"
         )
         features = as_features(schema.encode(rows, own))

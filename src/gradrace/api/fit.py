@@ -13,6 +13,7 @@ from gradrace.api.options import Columns
 from gradrace.api.progress import progress_line
 from gradrace.api.reports import Reports
 from gradrace.api.request import Request
+from gradrace.api.site import Site
 from gradrace.api.sources import resolve
 from gradrace.api.training import Trainer
 from gradrace.racing.entrants import OptimizerSpec
@@ -52,6 +53,9 @@ def fit(
     schedule: str | None = None,
     seed: int = 0,
     rank_by: str | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
     report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     title: str | None = None,
 ) -> Model:
@@ -69,17 +73,17 @@ def fit(
     for file in reports.files:
         if file.suffix.lower() == ".gif":
             raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
-    if not isinstance(found := resolve(data, options, checked_seed, notes), Data):
+    site = Site(options, data, reports.files)
+    if not isinstance(found := resolve(data, options, checked_seed, notes, site), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
     divided, whole, schema = found.divided_and_whole(scores=True)
-    with progress_line() as progress:
-        trainer = Trainer(whole, divided, options, checked_seed, progress)
+    with site.venue("fit", divided) as venue, progress_line() as progress:
+        trainer = Trainer(whole, divided, options, checked_seed, progress, venue)
         trained = trainer.train()
-    model = Model(
-        trained.model, schema or array_schema(whole), summarise(whole, divided, trained, notes)
-    )
+    request, summary = Request(data, options), summarise(whole, divided, trained, notes)
+    model = Model(trained.model, schema or array_schema(whole), summary, request.inputs)
     if reports.files:
         from gradrace.api.fit_report import save_reports
 
-        save_reports(model, trainer, trained, Request(data, options), reports)
+        save_reports(model, trainer, trained, request, reports)
     return model

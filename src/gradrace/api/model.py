@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from gradrace.problems.arrays import as_features, check_finite
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError, suggest
+from gradrace.results.files import check_output
+from gradrace.results.memory import memory_budget
 from gradrace.results.numbered import Numbered
 from gradrace.tables.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.schema import Schema
@@ -40,7 +43,18 @@ def array_schema(problem: DataProblem) -> Schema:
 class Model:
     """`print` shows the fit. Keys of `to_dict()`, such as `loss`, are attributes too."""
 
-    def __init__(self, numbers: Predictor, schema: Schema, summary: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        numbers: Predictor,
+        schema: Schema,
+        summary: dict[str, Any],
+        inputs: Sequence[object] = (),
+    ) -> None:
+        self._inputs = [
+            Path(own).expanduser().absolute()
+            for own in inputs
+            if isinstance(own, str | os.PathLike)
+        ]
         self._numbers, self._schema, self._summary = numbers, schema, summary
 
     def __getattr__(self, name: str) -> Any:
@@ -68,33 +82,39 @@ class Model:
     def predict(self, data: Any, **options: Any) -> Array:
         """A value or a class for each row of a file, a data frame or an array.
 
-        The options are those that settle how a file is read, such as `encoding`.
+        The options are those that settle how a file is read, such as `encoding`, and `memory`.
         """
-        numbers, features, _ = self._read(data, options)
-        return numbers.predict(features)
+        return np.concatenate([own.predict(rows) for own, rows, _ in self._read(data, options)])
 
     def predict_proba(self, data: Any, **options: Any) -> Array:
         """A column for each of `classes`."""
         if not self._numbers.classes:
             raise InputError("a regression model has no probabilities. Use predict.")
-        numbers, features, _ = self._read(data, options)
-        return np.exp(numbers.log_probabilities(features))
+        parts = [own.log_probabilities(rows) for own, rows, _ in self._read(data, options)]
+        return np.asarray(np.exp(np.concatenate(parts)))
 
     def predict_frame(self, data: Any, keep: Columns | None = None, **options: Any) -> pl.DataFrame:
         """What `gradrace predict` writes: the kept columns, `prediction` and each `p_<class>`."""
-        numbers, features, kept = self._read(data, options, column_list(keep))
-        results = {"prediction": numbers.predict(features)}
-        if numbers.classes:
-            shares = np.exp(numbers.log_probabilities(features)).T
-            results |= {
-                f"p_{label}": own for label, own in zip(numbers.classes, shares, strict=True)
-            }
-        for name in kept.keys() & results.keys():
-            raise InputError(f"--keep {name} would clash with a column of the output. Rename it.")
-        return pl.DataFrame({**kept, **results})
+        return pl.concat(self.predict_frames(data, keep, **options))
+
+    def predict_frames(
+        self, data: Any, keep: Columns | None = None, **options: Any
+    ) -> Iterator[pl.DataFrame]:
+        """The same in pieces, where the data does not fit in memory."""
+        for numbers, features, kept in self._read(data, options, column_list(keep)):
+            results = {"prediction": numbers.predict(features)}
+            if classes := numbers.classes:
+                shares = np.exp(numbers.log_probabilities(features)).T
+                results |= {f"p_{label}": own for label, own in zip(classes, shares, strict=True)}
+            for name in kept.keys() & results.keys():
+                raise InputError(
+                    f"--keep {name} would clash with a column of the output. Rename it."
+                )
+            yield pl.DataFrame({**kept, **results})
 
     def save(self, file: str | os.PathLike[str]) -> None:
-        save_model(Path(file).expanduser(), self._numbers, self._schema, self._summary)
+        check_output(path := Path(file).expanduser(), self._inputs)
+        save_model(path, self._numbers, self._schema, self._summary)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -120,25 +140,29 @@ class Model:
 
     def _read(
         self, data: Any, options: dict[str, Any], keep: Sequence[str | int] = ()
-    ) -> tuple[Predictor, Any, dict[str, pl.Series]]:
+    ) -> Iterator[tuple[Predictor, Any, dict[str, pl.Series]]]:
+        schema, memory = self._schema, memory_budget(options.pop("memory", None))
         for key in options.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
         if not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
             FileOptions(**options).refuse_for("an array")
-            return self._numbers, self._checked_array(data), {}
-        notes: list[str] = []
-        rows = self._schema.read(data, read_options(FileOptions(**options)), [], keep)
-        features = self._schema.encode(rows, notes)
-        check_finite("the data", features, self._schema.features)
-        numbers = self._numbers
-        if unseen := unseen_levels(self._schema.columns, features):
-            from scipy.sparse import csr_array, hstack
+            yield self._numbers, self._checked_array(data), {}
+            return
+        # The first note of each sort, and how many pieces there were.
+        told, pieces = dict[str, str](), 0
+        for rows in schema.read(data, read_options(FileOptions(**options)), [], keep, None, memory):
+            notes, numbers, pieces = list[str](), self._numbers, pieces + 1
+            check_finite("the data", features := schema.encode(rows, notes), schema.features)
+            told = {re.split(r" \d", note)[0]: note for note in notes} | told
+            if unseen := unseen_levels(schema.columns, features):
+                from scipy.sparse import csr_array, hstack
 
-            features = hstack([features, csr_array(unseen[0])], format="csr")
-            numbers = numbers.with_sums(unseen[1])
-        for note in notes:
-            warnings.warn(note, stacklevel=3)
-        return numbers, features, rows.kept
+                features = hstack([features, csr_array(unseen[0])], format="csr")
+                numbers = numbers.with_sums(unseen[1])
+            yield numbers, features, rows.kept
+        for note in told.values():
+            more = f" That is in one of {pieces:,} pieces of the data." if pieces > 1 else ""
+            warnings.warn(note + more, stacklevel=4)
 
     def _checked_array(self, data: Any) -> Any:
         columns = self._schema.columns

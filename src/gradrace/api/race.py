@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from gradrace.api.reports import Reports
 from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.api.run_models import RunModels
+from gradrace.api.site import Site
 from gradrace.api.sources import resolve
 from gradrace.api.terms import budget_for, measure_for, seeds_for
 from gradrace.problems.data import DataProblem
@@ -64,6 +66,9 @@ def race(
     log_target: bool = False,
     validation: float | str | os.PathLike[str] | tuple[ArrayLike, ArrayLike] | None = None,
     scale: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
+    memory: int | str | None = None,
+    scheduler: Any = None,
     report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     view: str | None = None,
     xlim: str | Sequence[float] | None = None,
@@ -85,14 +90,16 @@ def race(
     if isinstance(optimizer, Iterator):
         optimizer = options["optimizer"] = list(optimizer)
     seed_range, notes = seeds_for(seed, seeds), list[str]()
-    found = resolve(problem, options, seed_range[0], notes)
+    site = Site(options, problem, reports.files)
+    found = resolve(problem, options, seed_range[0], notes, site)
     resolved, schema = found.divided() if isinstance(found, Data) else (found, None)
     judge = Judge(resolved, budget_for(resolved, steps, epochs), measure_for(resolved, rank_by))
     entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
     reports.check_axes(resolved)
     notes += _notes_on(resolved, entrants, len(seed_range))
     models = RunModels(resolved, schema, notes) if isinstance(resolved, DataProblem) else None
-    with progress_line() as progress:
+    with site.venue("race", resolved) as venue, progress_line() as progress:
+        judge = replace(judge, venue=venue)
         if models and resolved.is_network:
             score = partial(models.score, rank_by) if callable(rank_by) else None
             has_budget = steps is not None or epochs is not None

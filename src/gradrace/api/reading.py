@@ -1,11 +1,19 @@
 """A file's options, as users give them, into the reader's own terms."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
-from gradrace.api.options import Columns, FileOptions
-from gradrace.tables.dataset import Roles
+from gradrace.api.options import Columns, DataOptions, FileOptions
+from gradrace.api.site import Site
+from gradrace.problems.losses import LOSSES
+from gradrace.results.errors import InputError
+from gradrace.tables.dataset import Dataset, read_dataset
+from gradrace.tables.frames import frame_table, is_partitioned
 from gradrace.tables.options import ReadOptions
+from gradrace.tables.pieces import fits
+from gradrace.tables.selection import Roles, Selection
+from gradrace.tables.stream import Stream, table_stream
 
 
 def column_list(given: Columns | None) -> list[str | int]:
@@ -28,6 +36,25 @@ def read_options(file: FileOptions) -> ReadOptions:
     )
 
 
-def roles(file: FileOptions, weight: str | int | None, classes: bool) -> Roles:
+def read_table(
+    source: Any, file: FileOptions, data: DataOptions, notes: list[str], site: Site
+) -> Dataset | Stream:
+    if not isinstance(data.weight, str | int | None):
+        raise InputError("for a table, weight names a column.")
+    loss = LOSSES.get(str(data.loss).lower())
+    classes = "classification" in (str(data.task).lower(), loss and loss.task)
     drop, categorical, text = map(column_list, (file.drop, file.categorical, file.text))
-    return Roles(file.target, drop, weight, categorical, classes, text)
+    roles, options = (
+        Roles(file.target, drop, data.weight, categorical, classes, text),
+        read_options(file),
+    )
+    if not (site.cluster and is_partitioned(source)):
+        return read_dataset(source, roles, options, notes, site.memory)
+    from gradrace.cluster.partitions import FramePieces
+
+    with site.cluster.client.as_current():
+        lengths = list(source.map_partitions(len).compute())
+        if fits(8 * sum(lengths) * (len(source.columns) + 1), site.memory):
+            return read_dataset(source, roles, options, notes, sys.maxsize)
+        selection = Selection(frame_table(source, options, notes), roles, options)
+        return table_stream(selection, FramePieces(site.cluster, source, lengths, selection), notes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -25,12 +26,13 @@ class Request:
     verb: str = "race"
 
     def changed(self, **options: Any) -> Request:
-        return Request(self.source, {**self.options, **options}, self.verb)
+        """Another job, which must not take this one's checkpoint."""
+        return Request(self.source, {**self.options, **options, "checkpoint": None}, self.verb)
 
     @property
     def inputs(self) -> list[Any]:
         """Whatever may name a file that was read."""
-        return [self.source, self.options.get("validation")]
+        return [self.source, self.options.get("validation"), self.options.get("checkpoint")]
 
     @property
     def can_scale(self) -> bool:
@@ -41,18 +43,36 @@ class Request:
     @property
     def command(self) -> str:
         """For a shell, or in Python where the race holds something that a shell cannot name."""
-        given = {
-            key: _plain(value)
-            for key, value in self.options.items()
-            if value is not None and not (key in _DEFAULTS and _same(value, _DEFAULTS[key]))
-        }
-        source = _plain(self.source)
+        given, source = _given(self.options), _plain(self.source)
         if isinstance(source, str) and all(map(_can_be_typed, given.items())):
             words = [word for key, value in given.items() for word in _flag(key, value)]
             return shlex.join(["gradrace", self.verb, source.strip(), *words])
         shown = [f"{key}={_literal(key, value)}" for key, value in given.items()]
         first = _TORCH_ARGUMENTS if self.verb == "torch.race" else _literal("problem", source)
         return f"gradrace.{self.verb}({', '.join([first, *shown])})"
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _plain(value)
+        for key, value in options.items()
+        if value is not None and not (key in _DEFAULTS and _same(value, _DEFAULTS[key]))
+    }
+
+
+def described(options: Mapping[str, Any]) -> dict[str, str]:
+    """Each option that was given, by its flag, as short text that tells its values apart."""
+    texts = {}
+    for key, value in _given(options).items():
+        typed = _can_be_typed((key, value)) and key != "weight"
+        flag, *words = (
+            _flag(key, value) if typed else [f"--{key.replace('_', '-')}", _literal(key, value)]
+        )
+        text = " ".join(word for word in words if word != flag) or "on"
+        texts[flag] = (
+            text if len(text) <= 200 else f"{text[:60]}... ({zlib.crc32(text.encode()):x})"
+        )
+    return texts
 
 
 def _same(value: Any, default: Any) -> bool:
@@ -69,6 +89,8 @@ def _plain(value: Any) -> Any:
 
 def _can_be_typed(option: tuple[str, Any]) -> bool:
     value = option[1]
+    if hasattr(value, "columns"):
+        return False
     values = value.values() if isinstance(value, Mapping) else _items(value)
     return all(isinstance(_plain(each), str | int | float) for each in values)
 
@@ -99,6 +121,8 @@ def _flag(key: str, value: Any) -> list[str]:
 def _literal(key: str, value: Any) -> str:
     if key == "args" or (key == "weight" and isinstance(value, list)):
         return key
+    if key == "scheduler" and not isinstance(value, str):
+        return "client"
     if hasattr(value, "columns"):
         return "frame" if key == "problem" else key
     if key in ("problem", "validation") and isinstance(value, tuple | list):

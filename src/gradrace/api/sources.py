@@ -1,6 +1,7 @@
 """Tells a formula from a file, a built-in name and arrays, and makes a problem of each."""
 
 import difflib
+import glob
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from gradrace.api.data import Data, array_examples
 from gradrace.api.formulas import formula_problem
 from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
 from gradrace.api.python_functions import python_function
+from gradrace.api.site import Site
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.problems.problem import Problem
 from gradrace.results.errors import InputError
@@ -25,7 +27,9 @@ _PASTED = re.compile("[⁰¹²³⁴-⁹₀-₉¼½¾πｘ-ｚ𝑎-𝑧]")
 _VARIABLES_ONLY = re.compile(r"([^\W\d]|[xyz]+|([xyz]_?\d+)+)")
 
 
-def resolve(source: Any, options: Mapping[str, Any], seed: int, notes: list[str]) -> Problem | Data:
+def resolve(
+    source: Any, options: Mapping[str, Any], seed: int, notes: list[str], site: Site
+) -> Problem | Data:
     formula, function = FormulaOptions.picked(options), FunctionOptions.picked(options)
     file, data = FileOptions.picked(options), DataOptions.picked(options)
     if (
@@ -41,7 +45,7 @@ def resolve(source: Any, options: Mapping[str, Any], seed: int, notes: list[str]
     function.refuse_for("anything but a Python function")
     if _is_data(source, file):
         formula.refuse_for("data")
-        return _data(source, file, data, seed, notes)
+        return _data(source, file, data, seed, notes, site)
     file.refuse_for("a formula")
     data.refuse_for("a formula")
     if built_in := FORMULAS.get(_built_in_name(source)):
@@ -63,14 +67,16 @@ def _is_data(source: Any, file: FileOptions) -> bool:
     )
 
 
-def _data(source: Any, file: FileOptions, data: DataOptions, seed: int, notes: list[str]) -> Data:
+def _data(
+    source: Any, file: FileOptions, data: DataOptions, seed: int, notes: list[str], site: Site
+) -> Data:
     if isinstance(source, tuple | list) and len(source) == 2:
         file.refuse_for("arrays")
         return Data(
             array_examples(source[0], source[1], data.weight), None, file, data, seed, notes
         )
     if hasattr(source, "columns"):
-        return Data.read(source, file, data, seed, notes)
+        return _read(source, file, data, seed, notes, site)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             "the problem must be a formula, a built-in name, a path, a data frame, a function or "
@@ -87,9 +93,24 @@ def _data(source: Any, file: FileOptions, data: DataOptions, seed: int, notes: l
         data = replace(data, task=task, scale=data.scale if table.scalable else False)
         return Data(examples, None, file, data, seed, notes)
     path = source if _exists(source) else os.fspath(source).strip()
-    if path != "-" and not _exists(path):
+    if path != "-" and not (_exists(path) or _matches(os.fspath(path))):
         raise _no_such_file(os.fspath(path))
-    return Data.read(path, file, data, seed, notes)
+    return _read(path, file, data, seed, notes, site)
+
+
+def _read(
+    source: Any, file: FileOptions, data: DataOptions, seed: int, notes: list[str], site: Site
+) -> Data:
+    from gradrace.api.reading import read_table
+    from gradrace.api.streamed import StreamedData
+    from gradrace.tables.stream import Stream
+
+    table = read_table(source, file, data, notes, site)
+    if table.declares_classes and not (data.task or data.loss):
+        data = replace(data, task="classification")
+    if isinstance(table, Stream):
+        return StreamedData(None, None, file, data, seed, notes, table, site)
+    return Data(None, table, file, data, seed, notes)
 
 
 def _exists(path: str | os.PathLike[str]) -> bool:
@@ -97,11 +118,17 @@ def _exists(path: str | os.PathLike[str]) -> bool:
     return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111
 
 
+def _matches(text: str) -> bool:
+    """Whether it is a glob that finds something. A product such as x*y is none."""
+    likely = set(text) & set("*?[") and ("/" in text or _FILE_ENDING.search(text))
+    return bool(likely and next(glob.iglob(os.path.expanduser(text), recursive=True), None))  # noqa: PTH111, PTH207
+
+
 def _is_file_name(text: str, file_options_given: bool) -> bool:
     """Whether the text names a file, even one that is missing."""
     if _VARIABLES_ONLY.fullmatch(text):
         return file_options_given
-    if _exists(text) or _FILE_ENDING.search(text):
+    if _exists(text) or _FILE_ENDING.search(text) or _matches(text):
         return True
     if _PASTED.search(text):
         return file_options_given

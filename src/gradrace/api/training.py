@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gradrace.api.heat import Heat
@@ -21,6 +21,7 @@ from gradrace.racing.entrants import Entrant, Shared, entrants_for
 from gradrace.racing.finishes import Finish
 from gradrace.racing.halving import halve
 from gradrace.racing.ranking import Judge
+from gradrace.racing.venue import Venue
 from gradrace.results.errors import FitError, InputError
 from gradrace.results.wording import number
 
@@ -57,6 +58,7 @@ class Trainer:
     options: Mapping[str, Any]
     seed: int
     progress: Progress | None = None
+    venue: Venue = field(default_factory=Venue)
 
     def train(self) -> Trained:
         if self.whole.is_network:
@@ -70,7 +72,10 @@ class Trainer:
 
     def _judge(self, problem: DataProblem) -> Judge:
         return Judge(
-            problem, budget_for(problem, self.options["steps"], self.options["epochs"]), "loss"
+            problem,
+            budget_for(problem, self.options["steps"], self.options["epochs"]),
+            "loss",
+            self.venue,
         )
 
     def _entrants(
@@ -90,10 +95,10 @@ class Trainer:
             raise FitError(
                 "every run diverged, so there is no model. Leave out --lr to have one found."
             )
-        first = best = find_optimum(divided, head_start(divided, run))
+        first = best = find_optimum(divided, head_start(divided, run), self.venue.page())
         if whole is not divided:
             alike = whole.names.columns == divided.names.columns
-            best = find_optimum(whole, first.weights if alike else None)
+            best = find_optimum(whole, first.weights if alike else None, self.venue.page())
         trial = Predictor.of(divided, first.weights, standard=True) if divided.held_out else None
         held = divided.held_out_scores(divided.from_standard(first.weights)[:, None])
         model = Predictor.of(whole, best.weights, standard=True)

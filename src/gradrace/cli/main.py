@@ -78,13 +78,14 @@ def main() -> None:
     except (InputError, FitError, MemoryError) as error:
         from gradrace.api.layout import printable
 
-        cause = (
-            "out of memory. Use fewer runs or rows." if isinstance(error, MemoryError) else error
-        )
+        cause = "out of memory. Give a lower --memory." if isinstance(error, MemoryError) else error
         print(printable(f"error: {cause}"), file=sys.stderr)
         sys.exit(NO_MODEL if isinstance(error, FitError) else BAD_INPUT)
     except SystemExit as ending:
         if ending.code == INTERRUPTED:
+            from gradrace.results.spill import remove_all
+
+            remove_all()
             # A normal exit would wait for a thread that is still compiling.
             os._exit(INTERRUPTED)
         raise

@@ -1,7 +1,10 @@
 """`gradrace fit` and `gradrace predict`."""
 
+import codecs
 import json
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -49,14 +52,18 @@ def fit_command(
     schedule: o.Schedule = None,
     seed: o.Seed = 0,
     rank_by: o.RankBy = None,
+    checkpoint: o.Checkpoint = None,
+    memory: o.Memory = None,
+    scheduler: o.Scheduler = None,
     report: Annotated[Texts, option("FILE", "Repeatable: .html, .png, .svg or .pdf.")] = None,
     title: o.Title = None,
     as_json: o.Json = False,
 ) -> None:
     """Fit a model to a table, with no scaling, tuning or clean-up."""
     path = _output(output, data, validation)
-    if path and path.resolve() in [Path(file).expanduser().resolve() for file in report or ()]:
-        raise InputError(f"-o and --report both name {path}.")
+    for flag, names in (("--report", report or ()), ("--checkpoint", filter(None, [checkpoint]))):
+        if path and path.resolve() in [Path(name).expanduser().resolve() for name in names]:
+            raise InputError(f"-o and {flag} both name {path}.")
     model = gradrace.fit(**o.keywords(context))
     if path:
         model.save(path)
@@ -85,20 +92,29 @@ def predict_command(
     sheet: o.Sheet = None,
     missing: o.Missing = None,
     date_order: o.DateOrder = None,
+    memory: o.Memory = None,
 ) -> None:
     """Predict for each row of a table."""
+    from gradrace.results.spill import explained
     from gradrace.tables.writing import csv_text
 
     path, options = _output(output, model, data), o.keywords(context)
     if path and path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz"):
         raise InputError(f"predict writes CSV, so the name should not end in {path.suffix}.")
-    text = csv_text(gradrace.load(options.pop("model")).predict_frame(**options))
-    if not path:
-        sys.stdout.buffer.write(text.encode())
-        return
-    with replacing(path) as draft:
-        # Excel needs the mark to take a file for UTF-8.
-        draft.write_bytes(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+    frames, plain = gradrace.load(options.pop("model")).predict_frames(**options), True
+    # Nothing is written until every row has its answer.
+    with explained(), tempfile.TemporaryFile() as rows:
+        for number, frame in enumerate(frames):
+            rows.write((text := csv_text(frame, header=not number)).encode())
+            plain &= text.isascii()
+        rows.seek(0)
+        if not path:
+            shutil.copyfileobj(rows, sys.stdout.buffer)
+            return
+        with replacing(path) as draft, draft.open("wb") as file:
+            # Excel needs the mark to take a file for UTF-8.
+            file.write(b"" if plain else codecs.BOM_UTF8)
+            shutil.copyfileobj(rows, file)
 
 
 def _output(name: str | None, *inputs: str | None) -> Path | None:

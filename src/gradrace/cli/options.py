@@ -43,6 +43,10 @@ ClassWeight = Annotated[Text, option("balanced|A=X,B=Y", "How much each class co
 LogTarget = Annotated[bool, option("", "Model the target's logarithm.", "--log-target")]
 NoScale = Annotated[bool, option("", "Train on the data as it is.", "--no-scale")]
 
+Checkpoint = Annotated[Text, option("FILE", "Save as it goes; the same command then goes on.")]
+Memory = Annotated[Text, option("1GB", "Larger data is streamed. Default: half of the memory.")]
+Scheduler = Annotated[Text, option("ADDRESS", "Run on this Dask cluster.")]
+
 Title = Annotated[Text, option("TEXT", "The picture's title.")]
 Json = Annotated[bool, option("", "Print one JSON document.", "--json")]
 

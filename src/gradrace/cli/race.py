@@ -54,6 +54,9 @@ def race_command(
     validation: Annotated[
         Text, option("FRACTION|FILE", "Rows to hold out. Default: 0, or 0.2 for a network.")
     ] = None,
+    checkpoint: o.Checkpoint = None,
+    memory: o.Memory = None,
+    scheduler: o.Scheduler = None,
     report: Annotated[Texts, option("FILE", "Repeatable: .html, .png, .svg, .pdf or .gif.")] = None,
     view: Annotated[Text, option("NAME", "paths, surface, loss, rates, step or frequency.")] = None,
     xlim: Annotated[Text, option("LOW,HIGH", "The picture's horizontal range.")] = None,

@@ -42,8 +42,9 @@ class NetworkDiagnosis(Diagnosis):
         late = np.array([reading.loss for reading in card.readings[-_LATE_CHECKS:]])
         changes, last = np.diff(late), number(late[-1], 4)
         notable = _NOTABLE * abs(late[-1]) + 1e-3 * abs(self.problem.start_loss)
-        rises, fall = changes[changes > 0].sum(), late[0] - late[-1]
-        if rises > max(notable, fall / 2):
+        half = max(len(late) // 2, 1)
+        rises, fall = changes[changes > 0].sum(), np.median(late[:half]) - np.median(late[-half:])
+        if rises > max(notable, fall):
             return "oscillating", (
                 f"Its training loss bounces between {number(late.min(), 3)} and "
                 f"{number(late.max(), 3)}: a smaller or decaying rate would get further."

@@ -1,7 +1,7 @@
 """A linear model's optimum, by Newton's method on whitened columns."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Chunk, Rows
+from gradrace.racing.journal import Page
 from gradrace.tracing.intervals import EPS
 
 MOST_MATRIX_SIZE = 2000
@@ -81,7 +82,9 @@ def _rounding(objective: Objective) -> Array:
     return np.append(EPS * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
 
 
-def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
+def find_optimum(
+    problem: LinearProblem, start: Array | None = None, page: Page | None = None
+) -> Optimum:
     """A `start`, on standardised columns, saves steps and does not change the answer."""
     objective = problem.standard_objective
     unit = 1 / objective.rows.scaling.units(objective.loss).loss
@@ -90,10 +93,22 @@ def find_optimum(problem: LinearProblem, start: Array | None = None) -> Optimum:
     # Without L2 there may be ties, and only the way from 0 leads to the smallest of them.
     if start is not None and problem.l2 and not problem.l1:
         weights = _level(objective, start.reshape(weights.shape).astype(np.float64))
+    left, separable, penalised, first = math.inf, False, bool(problem.l2 or problem.l1), 1
+    if page and (earlier := page.earlier):
+        weights, left, first = earlier["weights"], float(earlier["left"]), int(earlier["step"])
+        solver.restore(earlier)
     value, gradient = objective.at(weights)
-    left, separable, penalised = math.inf, False, bool(problem.l2 or problem.l1)
     lightest = min(objective.rows.map(_lightest)) if problem.classes and not penalised else 1.0
-    for steps in range(1, _MOST_STEPS + 1):
+    for steps in range(first, _MOST_STEPS + 1):
+        if page:
+            page.write(
+                {
+                    "weights": weights,
+                    "left": np.array(left),
+                    "step": np.array(steps),
+                    **solver.stored(),
+                }
+            )
         scale = max(value, 1e-6 * problem.baseline * unit, 1e-300)
         # Below this, every single row has its own class as the likeliest.
         if separable := bool(
@@ -150,6 +165,13 @@ class _Solver:
         self.costly = False
         self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / effort + 100))
 
+    def stored(self) -> dict[str, Array]:
+        return {"hessian": self._hessian, "counts": np.array([self.costly, self.products_left])}
+
+    def restore(self, stored: Mapping[str, Array]) -> None:
+        self._hessian, (costly, self.products_left) = stored["hessian"], stored["counts"].tolist()
+        self.costly = bool(costly)
+
     def move(self, weights: Array, gradient: Array, left: float) -> tuple[Array, bool]:
         """The step, and whether it was solved well enough to say what is left to gain.
 
@@ -175,8 +197,8 @@ class _Solver:
         if self.dense:
             # So near the end, a smooth loss with a penalty has all but its final Hessian.
             if left > 1e-7 or not objective.penalties.any() or objective.loss.bends == "stepped":
-                self._hessian = objective.hessian(weights, basis.directions)
-                self._hessian += np.diag(1e-12 * self._hessian.diagonal() + 1e-18)
+                exact = objective.hessian(weights, basis.directions)
+                self._hessian = exact + np.diag(1e-12 * exact.diagonal() + 1e-18)
             move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
             return basis.out_of(move), True
         self.costly = True

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gradrace.kernels import machine
 
 _ALIGNMENT = 64
-_MOST_RUNS_ALONE = 2
+FEWEST_IN_A_PACK = 3
 
 
 def full_lanes(dtype: Any) -> int:
@@ -23,7 +23,7 @@ def full_lanes(dtype: Any) -> int:
 
 def lanes_for(runs: int, dtype: Any) -> int:
     """Depends on the number of runs alone, so that threads cannot change a result."""
-    return 1 if runs <= _MOST_RUNS_ALONE else full_lanes(dtype)
+    return 1 if runs < FEWEST_IN_A_PACK else full_lanes(dtype)
 
 
 def snug_lanes(runs: int, dtype: Any) -> int:

@@ -1,7 +1,7 @@
 """One row's loss in a kernel, and the slope of a penalty."""
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
 from gradrace.tracing.program import Program
 
 
@@ -49,3 +49,20 @@ def penalised(slope: Num, weight: Num, l2: Num, l1: Num) -> Num:
     # At 0, the L1 penalty cancels as much of the slope as it can.
     resting = maths.maximum(maths.minimum(-slope, pull), -pull)
     return slope + select(weight > 0, pull, select(weight < 0, -pull, resting))
+
+
+def add_penalties(
+    k: Builder,
+    _: Num,
+    *,
+    grads: Pointer,
+    params: Pointer,
+    l2: Pointer,
+    l1: Pointer,
+    size: Num,
+    runs: Num,
+) -> None:
+    """To gradients of (size, runs)."""
+    for index in k.range(0, size):
+        for at in k.range(index * runs, (index + 1) * runs):
+            grads[at] = penalised(grads[at], params[at], l2[index], l1[index])

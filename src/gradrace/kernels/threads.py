@@ -1,8 +1,10 @@
 """Runs kernels on all cores, and stops them at Ctrl-C."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
@@ -16,6 +18,7 @@ T = TypeVar("T")
 StopFlag = NDArray[np.int64]
 
 _POLL_SECONDS = 0.1
+_alone = ContextVar("alone", default=False)
 
 
 @cache
@@ -25,7 +28,19 @@ def _cores() -> int:
     return int(cpu_count())
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For a task whose thread was dealt out by someone else, such as a Dask worker."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def thread_count() -> int:
+    if _alone.get():
+        return 1
     asked = os.environ.get("GRADRACE_THREADS", "").strip()
     if asked and not (asked.isdecimal() and int(asked) > 0):
         raise InputError(f"GRADRACE_THREADS must be a whole number above 0, not {asked!r}.")

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
+from gradrace.kernels import lanes
+from gradrace.kernels.call import Call, bind
+from gradrace.kernels.losses import add_penalties
+from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.problems.chunked import ChunkedRows
 from gradrace.problems.losses import Loss
-from gradrace.problems.problem import Array, Problem, Scores
+from gradrace.problems.problem import Array, Problem, Sampling, Scores
 from gradrace.problems.rows import Chunk, Rows
 from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
 
+_CELLS_AT_ONCE = 2**21
 _BLOW_UP = 100.0
 _SAME_LOSS = 1e-4
 _MOST_NUMBERS_LISTED = 10_000
@@ -76,6 +83,7 @@ class DataProblem(Problem):
         self.units = self.training.scaling.units(self.loss)
         self.outputs = len(self.classes) if self.classes and self.loss.row is None else 1
         self.dtype, self.rows = training.first.dtype, training.count
+        self.sparse_rows = training.first.is_sparse
         self._fingerprint = training.first.fingerprint()
         self.start_loss, self.baseline = self._losses_of_constants()
         self.ceiling = _BLOW_UP * self.start_loss
@@ -87,9 +95,6 @@ class DataProblem(Problem):
     def _sums(self, points: Array, rows: Chunk) -> Array:
         """The loss and the right guesses at each point, summed over the rows, as (2, points)."""
 
-    @abstractmethod
-    def _penalty(self, points: Array) -> Array: ...
-
     def evaluate(self, points: Array) -> Array:
         return self.scores(points).loss
 
@@ -100,6 +105,67 @@ class DataProblem(Problem):
 
     def held_out_scores(self, points: Array) -> Scores | None:
         return self._mean_scores(self.held_out, points) if self.held_out else None
+
+    def on(self, chunk: Chunk) -> Self:
+        """The same problem, but stepping through these rows alone."""
+        twin = copy.copy(self)
+        if self.sparse_rows and (self.l2 or self.l1):
+            chunk.moments = self.training.moments
+        twin.training, twin.held_out, twin.rows = chunk, None, chunk.count
+        return twin
+
+    def steps_per_epoch(self, batch_size: int | None) -> int:
+        if not batch_size:
+            return 1
+        steps = [-(-size // batch_size) for size in self.training.sizes]
+        return max(steps) if self.in_parallel else sum(steps)
+
+    @property
+    def in_chunks(self) -> bool:
+        return isinstance(self.training, ChunkedRows)
+
+    @property
+    def in_parallel(self) -> bool:
+        return isinstance(self.training, ChunkedRows) and self.training.parallel
+
+    def gradients(self, points: Array) -> Array:
+        """Over all rows, in the units of training, and summed in the order of the chunks."""
+        bare = copy.copy(self)
+        bare.l2 = bare.l1 = 0.0
+        (sums,) = self.training.total(lambda rows: [bare.on(rows).gradient_sums(points)])
+        grads, params = (
+            np.ascontiguousarray(own, np.float64) for own in (sums / self.rows, points)
+        )
+        l2, l1 = (np.ascontiguousarray(own, np.float64) for own in self.penalties())
+        bind(
+            add_penalties,
+            grads=grads,
+            params=params,
+            l2=l2,
+            l1=l1,
+            size=len(l2),
+            runs=grads.shape[1],
+        )()
+        return grads
+
+    def gradient_sums(self, points: Array) -> Array:
+        sums, count = np.zeros(points.shape), points.shape[1]
+
+        def add_up(group: lanes.Packing, stop: StopFlag) -> None:
+            params = group.pack(points)
+            call = self.bind_gradient(
+                params, grads := lanes.zeros(params.shape, params.dtype), Sampling(), stop
+            )
+            assert isinstance(call, Call)
+            call(1)
+            group.unpack(grads, sums)
+
+        run_all([partial(add_up, own) for own in lanes.packings(count, self.lanes(count), 1)])
+        return sums * self.rows
+
+    @abstractmethod
+    def penalties(self) -> tuple[Array, Array]:
+        """L2 and L1 on each parameter, in the units of training."""
 
     def is_stochastic(self, batch_size: int | None) -> bool:
         return bool(batch_size and batch_size < self.rows)
@@ -134,13 +200,17 @@ class DataProblem(Problem):
         """With those held out, unless they came from elsewhere."""
         return self.rows + (self.held_out.count if self.held_out and self.held_out.set_aside else 0)
 
-    @cached_property
-    def sparse_rows(self) -> bool:
-        return self.training.first.is_sparse
-
     def check_unchanged(self) -> None:
         if self.training.first.fingerprint() != self._fingerprint:
             raise InputError("the arrays were changed after the race. Race on a copy to keep them.")
+
+    def _penalty(self, points: Array) -> Array:
+        """Summed run by run, so that neither company nor layout changes a bit."""
+        (l2, l1), step = self.penalties(), _CELLS_AT_ONCE // len(points) + 1
+        parts = (points[:, first : first + step].T for first in range(0, points.shape[1], step))
+        sizes = (np.abs(own, dtype=np.float64, order="C") for own in parts)
+        totals = np.concatenate([(own * (l2 / 2 * own + l1)).sum(axis=1) for own in sizes])
+        return np.asarray(totals * self.units.loss)
 
     def _mean_scores(self, rows: Rows, points: Array) -> Scores:
         self.check_unchanged()

@@ -55,6 +55,19 @@ class LinearProblem(DataProblem):
         value, gradient = self.objective.at(point.reshape(self.outputs, -1))
         return value, gradient.ravel()
 
+    def gradient_sums(self, points: Array) -> Array:
+        if not self.sparse_rows:
+            return super().gradient_sums(points)
+        objective = self._objective_on(self.training, self._penalised)
+        each = [
+            objective.at(own.reshape(self.outputs, -1).astype(np.float64))[1] for own in points.T
+        ]
+        return np.asarray(np.reshape(each, (len(each), -1)).T * self.rows)
+
+    def penalties(self) -> tuple[Array, Array]:
+        own = self._objective_on(self.training, self._penalised)
+        return np.tile(own.penalties, self.outputs), np.tile(own.thresholds, self.outputs)
+
     def stops_at_zero(self) -> Array | None:
         if not self.l1:
             return None
@@ -143,13 +156,6 @@ class LinearProblem(DataProblem):
         if isinstance(rows, SparseRows):
             return passes.sparse_sums(rows, self._pass, points)
         return passes.dense_sums(rows, self._pass, points)
-
-    def _penalty(self, points: Array) -> Array:
-        sizes, weights = self._penalised * self.units.score, self._by_output(points)[:, :-1]
-        squares = np.einsum("j,ojr,ojr->r", sizes**2, weights, weights) * (self.l2 / 2)
-        return np.asarray(
-            squares + (self.l1 and self.l1 * np.einsum("j,ojr->r", sizes, np.abs(weights)))
-        )
 
     def _sparse_penalties(self, batch_size: int | None) -> Array:
         """A column pays only in the steps that touch it, and so the more the rarer it is.

@@ -80,8 +80,13 @@ class NetworkProblem(DataProblem):
         )
 
     def stops_at_zero(self) -> Array | None:
-        if not self.l1:
-            return None
+        return self._weights() if self.l1 else None
+
+    def penalties(self) -> tuple[Array, Array]:
+        return self.l2 * self._weights().astype(float), self.l1 * self._weights().astype(float)
+
+    def _weights(self) -> Array:
+        """1 for a weight, and 0 for a bias."""
         flags = np.ones_like(self.start)
         for layer in self.layers(flags):
             layer[-1] = 0
@@ -125,13 +130,6 @@ class NetworkProblem(DataProblem):
             return 1.0
         moments = self.training.moments
         return float(np.sqrt((moments.variances + moments.means**2).mean())) or 1.0
-
-    def _penalty(self, points: Array) -> Array:
-        total = np.zeros(points.shape[1])
-        for layer in self.layers(points):
-            total += np.einsum("iur,iur->r", layer[:-1], layer[:-1], dtype=float) * self.l2 / 2
-            total += self.l1 and np.abs(layer[:-1]).sum(axis=(0, 1), dtype=float) * self.l1
-        return np.asarray(total * self.units.loss)
 
     def _sums(self, points: Array, rows: Chunk) -> Array:
         totals, stretches = np.zeros((2, points.shape[1])), rows.stretches(_STRETCH_ROWS)

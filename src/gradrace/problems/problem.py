@@ -138,17 +138,17 @@ class Problem(ABC):
         """Without the penalty, on the rows held out, if any are."""
         return None
 
-    @abstractmethod
     def is_stochastic(self, batch_size: int | None) -> bool:
         """Whether the seed makes a difference at this batch size."""
+        return True
 
     def scale(self, batch_size: int | None) -> Scale:
         """Where to place a grid of learning rates."""
         raise self._lacks("scale")
 
-    @abstractmethod
     def tolerance(self, loss: float) -> float:
         """How far above `loss` another may lie and count as the same."""
+        return 0.0
 
     def effort(self, batch_size: int | None) -> float:
         """The rough cost of one run's step or loss, counted in multiplications."""
@@ -170,6 +170,16 @@ class Problem(ABC):
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
         return -(-self.rows // batch_size) if self.rows and batch_size else 1
+
+    @property
+    def in_chunks(self) -> bool:
+        """Whether its rows lie on disk or on other machines."""
+        return False
+
+    @property
+    def in_parallel(self) -> bool:
+        """Whether each chunk of rows trains a model of its own, to be averaged."""
+        return False
 
     def _lacks(self, what: str) -> InputError:
         return InputError(f"this kind of problem has no {what}.")

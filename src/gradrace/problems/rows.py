@@ -172,10 +172,9 @@ class Chunk(Rows):
     def raw(self, rows: Array | slice) -> Array:
         """A few rows of the features, as an array."""
 
-    def with_scaling(self, scaling: Scaling) -> Self:
-        twin = super().with_scaling(scaling)
-        twin._kept = {}
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy may be scaled otherwise, so it starts without blocks."""
+        return {**vars(self), "_kept": {}}
 
     def used(self, picked: Array | slice = slice(None)) -> Array | slice:
         """Places among the rows in use, as rows of the arrays."""

@@ -45,7 +45,7 @@ def thinned(end: int, most: int) -> Array:
 
 
 def can_keep_paths(problem: Problem) -> bool:
-    return len(problem.start) <= _WIDEST_PATH and not problem.is_network
+    return len(problem.start) <= _WIDEST_PATH and not (problem.is_network or problem.in_parallel)
 
 
 def plan_history(problem: Problem, runs: int) -> tuple[int, bool]:

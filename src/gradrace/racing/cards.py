@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
+from gradrace.problems.problem import Array
 from gradrace.racing.entrants import Entrant
+
+Fate = Literal["dropped", "stopped", "diverged", "failed"]
+# Checkpoints hold a place in this.
+_FATES: tuple[Fate | None, ...] = (None, "dropped", "stopped", "diverged", "failed")
 
 
 class Reading(NamedTuple):
@@ -40,13 +48,30 @@ class Card:
     # The reading whose model is handed back.
     kept: int = 0
     # None while it runs, and if it used its whole budget.
-    fate: Literal["dropped", "stopped", "diverged", "failed"] | None = None
+    fate: Fate | None = None
     error: Exception | None = None
     model: Any = None
 
     @property
     def sound(self) -> bool:
         return self.fate not in ("diverged", "failed")
+
+    def stored(self) -> dict[str, Array]:
+        """Of a built-in network."""
+        return {
+            "readings": np.array(
+                [[np.nan if v is None else v for v in own] for own in self.readings]
+            ),
+            "present": np.array([own is not None for own in self.readings[0]]),
+            "marks": np.array([self.kept, _FATES.index(self.fate)]),
+            **({} if self.model is None else {"model": self.model}),
+        }
+
+    def restore(self, stored: Mapping[str, Array]) -> None:
+        rows = np.where(stored["present"], stored["readings"], np.array(None)).tolist()
+        self.readings = [Reading(int(step), *others) for step, *others in rows]
+        self.kept, fate = stored["marks"].tolist()
+        self.fate, self.model = _FATES[fate], stored.get("model")
 
     def best(self, measure: str, checks: int | None = None) -> tuple[float, float]:
         """Its best showing in the first so many checks."""

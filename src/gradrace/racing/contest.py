@@ -10,6 +10,7 @@ from gradrace.racing.advance import advance
 from gradrace.racing.budget import marks, plan_history
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish, finish
+from gradrace.racing.journal import within
 from gradrace.racing.ranking import Judge
 from gradrace.racing.runs import Recipe, Runs
 from gradrace.racing.waves import Entry, shed, waves
@@ -77,7 +78,18 @@ def run_on(
 ) -> list[Finish]:
     entrants, groups = zip(*field, strict=True)
     goals = [math.ceil(share * runs.recipe.budget) for runs in groups]
-    moved = advance(judge.problem, groups, goals, progress)
+    venue, page = judge.venue, judge.venue.page()
+    if page and (earlier := page.earlier):
+        groups = tuple(runs.restored(within(earlier, f"{at}/")) for at, runs in enumerate(groups))
+
+    def save(current: Sequence[Runs]) -> None:
+        assert page
+        each = (
+            runs.stored(f"{at}/", runs.step < runs.recipe.budget) for at, runs in enumerate(current)
+        )
+        page.write({name: own for stored in each for name, own in stored.items()})
+
+    moved = advance(judge.problem, groups, goals, progress, venue.spread, save if page else None)
     return finish(judge.problem, list(zip(entrants, moved, strict=True)))
 
 

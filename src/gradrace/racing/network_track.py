@@ -10,6 +10,7 @@ from gradrace.problems.problem import Array, Sampling
 from gradrace.racing.advance import advance
 from gradrace.racing.cards import Card, Reading
 from gradrace.racing.entrants import Entrant
+from gradrace.racing.journal import within
 from gradrace.racing.knockout import Track
 from gradrace.racing.ranking import Judge
 from gradrace.racing.runs import Recipe, Runs
@@ -65,15 +66,44 @@ class NetworkTrack(Track):
             for recipe, own in members.items()
         ]
 
-    def train(self, cards: Sequence[Card], check: int) -> Mapping[Card, Reading]:
-        problem, left = self.problem, []
+    def resume(self, cards: Sequence[Card]) -> int:
+        self._page = self._judge.venue.page()
+        if not (self._page and (earlier := self._page.earlier)):
+            return super().resume(cards)
+        for at, card in enumerate(cards):
+            card.restore(within(earlier, f"card{at}/"))
+        self.begin([card for card in cards if not card.fate and earlier["check"] < self.checks])
+        self._groups = [
+            (own, runs.restored(within(earlier, f"runs{cards.index(own[0])}/")))
+            for own, runs in self._groups
+        ]
+        return int(earlier["check"])
+
+    def save(self, cards: Sequence[Card], check: int) -> None:
+        if not self._page:
+            return
+        entry = {"check": np.array(check)}
+        for at, card in enumerate(cards):
+            entry |= {f"card{at}/{name}": own for name, own in card.stored().items()}
+        for own, runs in self._left() if check < self.checks else ():
+            entry |= runs.stored(f"runs{cards.index(own[0])}/")
+        self._page.write(entry)
+
+    def _left(self) -> list[tuple[list[Card], Runs]]:
+        left = []
         for own, runs in self._groups:
             if places := [place for place, card in enumerate(own) if not card.fate]:
                 kept = runs if len(places) == len(own) else runs.select(places)
                 left.append(([own[place] for place in places], kept))
-        members, groups = zip(*left, strict=True)
+        return left
+
+    def train(self, cards: Sequence[Card], check: int) -> Mapping[Card, Reading]:
+        problem, spread = self.problem, self._judge.venue.spread
+        members, groups = zip(*self._left(), strict=True)
         goals = [runs.recipe.budget * check // self.checks for runs in groups]
-        self._groups = list(zip(members, advance(problem, groups, goals), strict=True))
+        self._groups = list(
+            zip(members, advance(problem, groups, goals, spread=spread), strict=True)
+        )
         points = np.concatenate([runs.positions.T for _, runs in self._groups]).T
         trained, held = problem.scores(points), problem.held_out_scores(points)
         steps = np.concatenate([runs.taken for _, runs in self._groups]).tolist()

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from gradrace.problems.problem import Array, Problem, Sampling
+from gradrace.results.errors import InputError
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import Step, trace_step
 
@@ -94,6 +95,34 @@ class Runs:
         """All that ranking needs."""
         nothing = np.zeros((0, len(self)), self.params.dtype)
         return replace(self, params=nothing, positions=nothing, state={})
+
+    def stored(self, prefix: str, to_go_on: bool = True) -> dict[str, Array]:
+        """All but the recipe. Runs that will not go on need no state."""
+        arrays = {"step": np.array(self.step), "rates": self.rates, "taken": self.taken}
+        arrays |= {"positions": self.positions, "history": self.history}
+        if to_go_on and self.step:
+            arrays |= {"params": self.params} if self.recipe.reports_elsewhere else {}
+            arrays |= {f"state.{name}": own for name, own in self.state.items()}
+            arrays |= {f"carry.{name}": own for name, own in self.carry.items()}
+        return {prefix + name: own for name, own in arrays.items()}
+
+    def restored(self, stored: Mapping[str, Array]) -> Runs:
+        """These runs, as far as an earlier process got with them."""
+        if (
+            not np.array_equal(stored["rates"], self.rates)
+            or stored["positions"].shape != self.params.shape
+        ):
+            raise InputError("the checkpoint holds other runs than this job has. Name a new file.")
+        return replace(
+            self,
+            step=int(stored["step"]),
+            taken=stored["taken"],
+            params=stored.get("params", stored["positions"]),
+            positions=stored["positions"],
+            state={name: stored.get(f"state.{name}", own) for name, own in self.state.items()},
+            carry={name: stored.get(f"carry.{name}", own) for name, own in self.carry.items()},
+            history=stored["history"],
+        )
 
     def select(self, indices: Array | Sequence[int]) -> Runs:
         return _combine([self], lambda arrays: arrays[0][..., indices])

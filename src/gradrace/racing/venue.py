@@ -1,10 +1,24 @@
-"""Where a race is held: the memory that it may use."""
+"""Where a race is held: the memory that it may use, its checkpoint, and other machines."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from gradrace.problems.problem import Problem
+from gradrace.racing.journal import Journal, Page
+from gradrace.racing.legs import Watch
+from gradrace.racing.runs import Runs
 from gradrace.results.memory import memory_budget
+
+# Does what `run_legs` does, on other machines.
+Spread = Callable[[Problem, Sequence[Runs], Sequence[int], Watch | None], list[Runs]]
 
 
 @dataclass(eq=False)
 class Venue:
     memory: int = field(default_factory=lambda: memory_budget(None))
+    journal: Journal | None = None
+    spread: Spread | None = None
+
+    def page(self) -> Page | None:
+        """For the next piece of work that is worth saving."""
+        return self.journal.next_page() if self.journal else None

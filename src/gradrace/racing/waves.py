@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
+from gradrace.kernels.lanes import FEWEST_IN_A_PACK
 from gradrace.problems.problem import Array, Problem
 from gradrace.racing.advance import advance
 from gradrace.racing.entrants import Entrant
@@ -18,7 +19,6 @@ _KEPT_BYTES = 2**28
 _TRIFLE = 2**25
 # Before a leg, in the kernel, and after it.
 _COPIES = 3
-_MOST_ALIKE = 3
 
 Entry = tuple[Entrant, Recipe, Sequence[float]]
 
@@ -78,5 +78,5 @@ def shed(problem: Problem, runs: Sequence[Finish], memory: int) -> None:
 
 def _again(problem: Problem, recipe: Recipe, rate: float, company: int) -> Array:
     """A run alone rounds differently from one in a pack, so it gets as much company as it had."""
-    begun = Runs.begin(problem, recipe, [rate] * min(company, _MOST_ALIKE))
+    begun = Runs.begin(problem, recipe, [rate] * min(company, FEWEST_IN_A_PACK))
     return advance(problem, [begun])[0].positions[:, 0].copy()

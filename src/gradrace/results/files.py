@@ -1,5 +1,6 @@
 """Writing a file so that a failure loses nothing."""
 
+import glob
 import os
 import uuid
 from collections.abc import Iterable, Iterator
@@ -18,10 +19,16 @@ def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
     for given in inputs:
         if isinstance(given, str | os.PathLike) and path.exists():
             source = "/dev/stdin" if given == "-" else os.path.expanduser(given)  # noqa: PTH111
-            if os.path.exists(source) and path.samefile(source):  # noqa: PTH110
+            if any(path.samefile(own) for own in _files(source)):
                 raise InputError(
                     f"{path} is an input, and would be overwritten. Name another file."
                 )
+
+
+def _files(source: str) -> list[str]:
+    """Those that a name, a folder or a glob stands for."""
+    found = [source, *glob.glob(source, recursive=True), *glob.glob(f"{glob.escape(source)}/*")]  # noqa: PTH207
+    return list(filter(os.path.exists, found))
 
 
 @contextmanager
@@ -32,7 +39,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield path
         return
     target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    draft = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.part")
     try:
         draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
         yield draft

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from gradrace.api.data import Data, array_examples
 from gradrace.api.online import Online
 from gradrace.api.options import DataOptions, FileOptions
+from gradrace.api.site import Site
 from gradrace.api.training import Trainer
 from gradrace.api.weights import checked_weights
 from gradrace.models.predictor import Predictor
@@ -43,7 +44,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fit(self, data: Data) -> Self:
         divided, whole, _ = data.divided_and_whole()
-        trained = Trainer(whole, divided, self.get_params(), data.seed).train()
+        with Site({"scheduler": self.scheduler}, None).venue("fit", divided) as venue:
+            trained = Trainer(whole, divided, self.get_params(), data.seed, None, venue).train()
         run = trained.run
         places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int)).tolist()
         curve = losses_at(divided if trained.heat is None else whole, [(run, places)])[0].tolist()
@@ -128,10 +130,11 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         batch_size: int | str | None = None,
         schedule: str | None = None,
         seed: int = 0,
+        scheduler: Any = None,
     ) -> None:
         self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
-        self.optimizer, self.lr, self.schedule = optimizer, lr, schedule
+        self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
         self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -176,10 +179,11 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         batch_size: int | str | None = None,
         schedule: str | None = None,
         seed: int = 0,
+        scheduler: Any = None,
     ) -> None:
         self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
-        self.optimizer, self.lr, self.schedule = optimizer, lr, schedule
+        self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
         self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

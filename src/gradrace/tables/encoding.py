@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
 from gradrace.results.wording import counted
 from gradrace.tables.dates import DAY
 from gradrace.tables.kinds import Field, Kind
 from gradrace.tables.names import class_key
-from gradrace.tables.table import MOST_CELLS
 from gradrace.tables.terms import BUCKETS
 from gradrace.tables.wording import listed, quoted
 
 Floats = NDArray[np.float64]
 
-MOST_LEVELS = 2_000_000
 _MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
 BLANK_LEVEL = "(blank)"
 _YEAR = 365.2425 * DAY
-_FEWEST_DAYS_FOR_CYCLES = 30
-_PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
+PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
 
 
 @dataclass(frozen=True)
@@ -41,37 +37,6 @@ class ColumnEncoding:
     # Each feature's mean in training, which stands in for a blank or an unseen level.
     fills: list[float] = field(default_factory=list)
     buckets: list[int] = field(default_factory=list)
-
-    @classmethod
-    def learn(
-        cls, column: Field, rows: NDArray[np.bool_] | slice, weights: Floats | None
-    ) -> ColumnEncoding:
-        values, weights = column.values[rows], None if weights is None else weights[rows]
-        filled = ~np.isnan(values)
-        empty = cls(column.name, column.kind, column.form)
-        if bag := column.bag:
-            used = np.bincount(bag.presence[values.astype(int)].indices, minlength=BUCKETS)
-            if not (buckets := np.flatnonzero(used).tolist()):
-                raise InputError(f"Column {quoted(column.name)} has no words. Take it off --text.")
-            names = [bag.names.get(bucket) or f"#{bucket}" for bucket in buckets]
-            return replace(empty, parts=names, buckets=buckets)
-        if column.kind == "category":
-            if len(column.levels) > MOST_LEVELS:
-                raise InputError(
-                    f"Column {quoted(column.name)} has {len(column.levels):,} categories; "
-                    f"the limit is {MOST_LEVELS:,}. Leave it out with --drop."
-                )
-            totals = np.bincount(np.where(filled, values, len(column.levels)).astype(int), weights)
-            names, seen = [*column.levels, BLANK_LEVEL], np.flatnonzero(totals)
-            return replace(
-                empty,
-                parts=[names[at] for at in seen],
-                fills=(totals[seen] / totals.sum()).tolist(),
-            )
-        values, weights = values[filled], None if weights is None else weights[filled]
-        parts = _useful_parts(values) if column.kind == "date" else []
-        features = [_date_part(values, part) for part in parts] or [values]
-        return replace(empty, parts=parts, fills=[_mean(own, weights) for own in features])
 
     @property
     def width(self) -> int:
@@ -91,7 +56,7 @@ class ColumnEncoding:
             out[np.arange(len(places)), places], unknown = 1, places < 0
         else:
             for at, part in enumerate(self.parts or [""]):
-                out[:, at] = _date_part(values, part) if part else values
+                out[:, at] = date_part(values, part) if part else values
         out[unknown] = self.fills
 
     def entries(self, column: Field, notes: list[str]) -> Any:
@@ -138,7 +103,12 @@ def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
     )
 
 
-def encode(encodings: Sequence[ColumnEncoding], columns: Sequence[Field], notes: list[str]) -> Any:
+def encode(
+    encodings: Sequence[ColumnEncoding],
+    columns: Sequence[Field],
+    notes: list[str],
+    by_column: bool = False,
+) -> Any:
     """An array, or a CSR array."""
     if goes_sparse(encodings):
         from scipy.sparse import hstack
@@ -146,13 +116,7 @@ def encode(encodings: Sequence[ColumnEncoding], columns: Sequence[Field], notes:
         parts = [own.entries(column, notes) for own, column in zip(encodings, columns, strict=True)]
         return hstack(parts, format="csr", dtype=np.float64)
     ends, rows = np.cumsum([0, *(own.width for own in encodings)]), len(columns[0].values)
-    if rows * int(ends[-1]) > MOST_CELLS:
-        widest = max(encodings, key=lambda own: own.width)
-        raise InputError(
-            f"Encoded, the table passes the limit of {MOST_CELLS:,} values. Leave out "
-            f"{quoted(widest.name)} with --drop, or use fewer rows."
-        )
-    features = np.zeros((rows, ends[-1]))
+    features = np.zeros((rows, ends[-1]), order="F" if by_column else "C")
     for own, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
         own.write(column, features[:, first:end], notes)
     return features
@@ -172,32 +136,10 @@ def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[A
     return 1 - (features @ (averages != 0).T).toarray(), averages
 
 
-@np.errstate(all="ignore")
-def _mean(values: Floats, weights: Floats | None) -> float:
-    """From the first value, so that a constant column gets exactly its constant."""
-    return (
-        float(values[0] + np.average(values - values[0], weights=weights)) if len(values) else 0.0
-    )
-
-
-def _useful_parts(seconds: Floats) -> list[str]:
-    """The trend, and each cycle that enough rows go round."""
-    if not len(seconds):
-        return ["days"]
-    span, has_clock = np.ptp(seconds), np.ptp(seconds % DAY) > 0
-    cycles = ["day"] if has_clock else []
-    if len(np.unique(seconds // DAY)) >= _FEWEST_DAYS_FOR_CYCLES:
-        cycles += [name for name in ("week", "year") if span >= 0.9 * _PERIODS[name]]
-    waves = [f"{cycle} {wave}" for cycle in cycles for wave in ("sin", "cos")]
-    return waves if has_clock and span < DAY else ["days", *waves]
-
-
-def _date_part(seconds: Floats, part: str) -> Floats:
+def date_part(seconds: Floats, part: str) -> Floats:
     if part == "days":
         return seconds / DAY
     cycle, wave = part.split()
     # Weeks go by whole days, and the remainder comes first so that equal days give equal values.
-    phase = (
-        (seconds // DAY * DAY if cycle == "week" else seconds) % _PERIODS[cycle] / _PERIODS[cycle]
-    )
+    phase = (seconds // DAY * DAY if cycle == "week" else seconds) % PERIODS[cycle] / PERIODS[cycle]
     return np.asarray({"sin": np.sin, "cos": np.cos}[wave](math.tau * phase))

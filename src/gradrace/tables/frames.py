@@ -1,6 +1,7 @@
 """Tables whose columns have types: Parquet files, and users' data frames."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,64 @@ from gradrace.tables.options import ReadOptions
 from gradrace.tables.table import MOST_CELLS, Part, Table
 from gradrace.tables.wording import quoted
 
-_BLOCK_CELLS = 2**24
+_BLOCK_CELLS = 2**22
+# A file's columns are decoded a few at a time, since a row group may be larger than the memory.
+_COLUMNS_AT_ONCE = 16
+
+# Takes the positions of the columns that are needed, and how many rows a block should have.
+Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
 
 
 def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
+    frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+    with _whole(path):
+        rows, schema = frame.select(pl.len()).collect().item(), frame.collect_schema()
+    if rows * len(schema) > MOST_CELLS:
+        raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
+
+    def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
+        groups = [
+            positions[at : at + _COLUMNS_AT_ONCE]
+            for at in range(0, len(positions), _COLUMNS_AT_ONCE)
+        ]
+        for first in range(0, rows, step):
+            with _whole(path):
+                parts = [frame.select(pl.nth(own)).slice(first, step).collect() for own in groups]
+            yield pl.DataFrame([column for part in parts for column in part])
+
+    return FrameTable(schema, rows > 0, blocks, options, notes)
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[None]:
     try:
-        frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
-        if frame.select(pl.len()).collect().item() * len(frame.collect_schema()) > MOST_CELLS:
-            raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
-        return FrameTable(frame.collect(), options, notes)
+        yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
         raise InputError(
             f"{path.name} is a cut-off or damaged Parquet file. Get a new copy."
         ) from None
 
 
+def is_partitioned(given: Any) -> bool:
+    """As a Dask data frame is."""
+    return hasattr(type(given), "npartitions")
+
+
 def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
+    partitions = given.to_delayed() if is_partitioned(given) else None
+    first = _as_polars(given._meta if partitions else given)
+
+    def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
+        for frame in (_as_polars(own.compute()) for own in partitions) if partitions else [first]:
+            yield from frame[:, positions].iter_slices(step)
+
+    return FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
+
+
+def _as_polars(given: Any) -> pl.DataFrame:
     """Column by column, since converting a whole pandas frame would need PyArrow."""
     if isinstance(given, pl.DataFrame):
-        return FrameTable(given, options, notes)
+        return given
     import narwhals
 
     try:
@@ -55,27 +95,35 @@ def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
             columns.append(
                 pl.Series(str(column.name), texts, pl.Categorical if declared else pl.String)
             )
-    return FrameTable(pl.DataFrame(columns), options, notes)
+    return pl.DataFrame(columns)
 
 
 class FrameTable(Table):
     unit = "Row"
 
-    def __init__(self, frame: pl.DataFrame, options: ReadOptions, notes: list[str]) -> None:
+    def __init__(
+        self,
+        schema: pl.Schema,
+        has_rows: bool,
+        blocks: Blocks,
+        options: ReadOptions,
+        notes: list[str],
+    ) -> None:
         if options.encoding or options.delimiter or options.header is not None:
             raise InputError("--encoding, --delimiter and --header apply to text files only.")
-        if frame.is_empty():
+        if not (has_rows and schema):
             raise InputError("The table has no rows of data.")
-        self._frame, self.header, self.width = frame, frame.columns, frame.width
-        kinds = enumerate(frame.dtypes)
+        self._blocks, self.header, self.width = blocks, schema.names(), len(schema)
+        kinds = enumerate(schema.dtypes())
         self.categorical = [at for at, kind in kinds if kind in (pl.Categorical, pl.Enum)]
         self.numbers = NumberReader(options.decimal_mark(), ",", notes)
 
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
-        step = _BLOCK_CELLS // len([*positions, *verbatim]) + 1
-        for first in range(0, self._frame.height, step):
-            columns = self._frame.slice(first, step).get_columns()
-            lines = np.arange(len(columns[0])) + first + 1
+        needed, done = list(dict.fromkeys([*positions, *verbatim])), 0
+        # A cell of text may be long.
+        for block in self._blocks(needed, _BLOCK_CELLS // (len(needed) + 100 * len(verbatim)) + 1):
+            columns = dict(zip(needed, block.get_columns(), strict=True))
+            lines, done = np.arange(block.height) + done + 1, done + block.height
             numbers, words, places = np.empty((len(positions), len(lines))), [], []
             for place, column in enumerate(columns[at] for at in positions):
                 if column.dtype.is_numeric():

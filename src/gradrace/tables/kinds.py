@@ -17,6 +17,7 @@ from gradrace.tables.names import class_key, tidy_name
 from gradrace.tables.numbers import look_numeric
 from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
 from gradrace.tables.terms import Bag
+from gradrace.tables.wording import quoted
 
 Kind = Literal["number", "date", "category", "text"]
 
@@ -79,7 +80,7 @@ def find_kind(column: RawColumn, date_order: str | None, cure: str | None = None
 def as_numbers(column: RawColumn, unit: str | None = None) -> Field:
     column, values = column.without(BLANK_IN_NUMBERS), column.numbers
     # A workbook or a frame holds 5% as the number 0.05.
-    largest_bare = 0 if len(column.words) else 1 if column.unit == "Line" else np.inf
+    largest_bare = 0 if len(column.words) else 1 if column.origin.unit == "Line" else np.inf
     if unit == "%" and (bare := np.abs(values) > largest_bare).any():
         row = int(bare.argmax())
         raise InputError(
@@ -89,7 +90,7 @@ def as_numbers(column: RawColumn, unit: str | None = None) -> Field:
         units, digits = _units_and_digits(column.words)
         unread = (units != unit).to_numpy() if unit else np.ones(len(units), bool)
         if not unread.any():
-            read = column.reader.read(Grid(digits, column.lines[column.word_rows], 1))[:, 0]
+            read = column.origin.numbers.read(Grid(digits, column.lines[column.word_rows], 1))[:, 0]
             unread, values = np.isnan(read), values.copy()
             values[column.word_rows] = read / 100 if unit == "%" else read
         if unread.any():
@@ -139,6 +140,12 @@ def as_categories(column: RawColumn) -> Field:
     return Field(column.name, "category", values, tuple(usual[key] for key in order), joined=joined)
 
 
+def as_known(column: RawColumn, kind: Kind, form: str | None, date_order: str | None) -> Field:
+    if kind == "date":
+        return as_dates(column, date_order, form)
+    return as_categories(column) if kind == "category" else as_numbers(column, form)
+
+
 def as_text(name: str, cells: pl.Series, missing: Sequence[str]) -> Field:
     blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *(w.strip().lower() for w in missing)])
     texts = pl.select(pl.when(blank).then(pl.lit("")).otherwise(cells)).to_series()
@@ -155,11 +162,15 @@ def is_identifier(field: Field) -> bool:
     values = field.values[~np.isnan(field.values)]
     distinct = len(np.unique(values))
     if field.kind == "category":
-        return distinct == len(values) > 2 or distinct > max(len(values) / 2, 20)
+        return seldom_repeats(distinct, len(values))
     counts_rows = (
         len(field.name) > len("rapid") and len(values) > 2 and (np.diff(values) == 1).all()
     )
     return distinct == len(values) and not (values % 1).any() and bool(named or counts_rows)
+
+
+def seldom_repeats(distinct: int, values: int) -> bool:
+    return distinct == values > 2 or distinct > max(values / 2, 20)
 
 
 def _spelled(number: float) -> str:
@@ -203,3 +214,11 @@ def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:
         # Codes, such as ticket numbers, of which some happen to be all digits.
         return False
     return len(numbers) >= len(words) or len(np.unique(numbers)) > 2 * distinct
+
+
+def refuse_other_order(field: Field, order: str | None) -> None:
+    if field.kind == "date" and order and field.form not in (None, order):
+        raise InputError(
+            f"Column {quoted(field.name)} has dates in the order {order} in one part, and "
+            f"{field.form} in another. Mend them, or set --date-order."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +49,19 @@ class Lines:
     values: NDArray[np.float64]
 
     @classmethod
-    def joined(cls, parts: Iterable[Lines]) -> Lines:
+    def joined(cls, parts: Sequence[Lines]) -> Lines:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    @property
+    def weight(self) -> int:
+        return 24 * (len(self.values) + len(self.labels))
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return list(vars(self).values())
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Lines:
+        return cls(*arrays)
 
     def checked_labels(self) -> NDArray[np.float64]:
         if (absent := np.isnan(self.labels)).any():
@@ -92,15 +103,14 @@ def columns_for(lowest: int, highest: int, used: NDArray[Any] | None) -> Numbere
     return Numbered(max(int(highest) + 1 - base, 1), None if used is None else used - base, base)
 
 
+@dataclass(frozen=True)
 class Libsvm:
-    def __init__(self, blocks: Iterator[Block]) -> None:
-        self._blocks = blocks
+    """An open file, which can be read once."""
 
-    def parts(self) -> Iterator[Lines]:
-        return map(_parsed, self._blocks)
+    parts: Iterator[Lines]
 
 
-def _parsed(block: Block) -> Lines:
+def parsed(block: Block) -> Lines:
     texts = pl.Series([block.text.removeprefix(_MARK)]).str.split("\n").explode()
     words = texts.str.replace(r"#.*", "").str.replace(r"\sqid:\S*", "").str.extract_all(r"\S+")
     counts = words.list.len().to_numpy().astype(np.int64)

@@ -5,14 +5,17 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gradrace.results.errors import InputError
 from gradrace.tables.frames import frame_table, parquet_table
 from gradrace.tables.libsvm import Libsvm
+from gradrace.tables.names import name_key
 from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.several import files_of, joined, naming
 from gradrace.tables.table import Table
 from gradrace.tables.text import open_text
 from gradrace.tables.typed_text import delimited_table
@@ -26,13 +29,36 @@ _PARQUET = b"PAR1\x15"
 def open_table(
     source: Any, options: ReadOptions, hints: Hints, notes: list[str]
 ) -> Iterator[Table | Libsvm]:
-    """The source is a path, `-` for standard input, or a data frame."""
+    """The source is a file, a folder, a glob, `-` for standard input, or a data frame."""
     if not isinstance(source, str | os.PathLike):
         yield frame_table(source, options, notes)
         return
+    first, *others = files = files_of(source)
+    with ExitStack() as stack:
+        with naming(first) if others else nullcontext():
+            table = stack.enter_context(_open_file(first, options, hints, notes))
+        if others and isinstance(table, Table):
+            names = frozenset(map(name_key, table.header or ()))
+            hints = replace(
+                hints, names=names or hints.names, encoding=table.encoding, headerless=not names
+            )
+
+        def open_other(path: Path) -> AbstractContextManager[Table | Libsvm]:
+            decimal = table.numbers.decimal if isinstance(table, Table) else None
+            return _open_file(path, options, replace(hints, decimal=decimal or hints.decimal), [])
+
+        if others:
+            notes.append(f"Read {len(files):,} files as one table.")
+        yield joined(table, files, open_other) if others else table
+
+
+@contextmanager
+def _open_file(
+    source: Path, options: ReadOptions, hints: Hints, notes: list[str]
+) -> Iterator[Table | Libsvm]:
     try:
         with ExitStack() as stack:
-            path = _seekable(Path(source).expanduser(), stack)
+            path = _seekable(source, stack)
             with path.open("rb") as file:
                 start = file.read(len(_PARQUET))
             if start.startswith(_WORKBOOKS):
@@ -53,14 +79,12 @@ def open_table(
     except OSError as error:
         raise InputError(f"Cannot read {source}: {error.strerror or error}.") from None
     except MemoryError:
-        raise InputError(f"{source} does not fit in memory. Use a sample of its rows.") from None
+        raise InputError(f"{source} does not fit in memory. Give a lower --memory.") from None
 
 
 def _seekable(path: Path, stack: ExitStack) -> Path:
     """A pipe can be read only once, so it is kept in a private file while it is in use."""
     if str(path) != STANDARD_INPUT and not path.is_fifo():
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Name a data file inside it.")
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file. Save the data to a file first.")
         return path

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Indices
-from gradrace.tables.numbers import NumberReader
-from gradrace.tables.table import Table
+from gradrace.tables.table import Origin, Part
 from gradrace.tables.wording import quoted
 
 # These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
@@ -32,8 +31,7 @@ class RawColumn:
     words: pl.Series
     word_rows: Indices
     lines: Indices
-    unit: str
-    reader: NumberReader
+    origin: Origin
 
     def without(self, blanks: Sequence[str]) -> RawColumn:
         if not len(self.words):
@@ -44,7 +42,7 @@ class RawColumn:
         )
 
     def place(self, row: int) -> str:
-        return f"{self.unit} {self.lines[row]}, column {quoted(self.name)}"
+        return f"{self.origin.place(int(self.lines[row]))}, column {quoted(self.name)}"
 
     def stray(
         self, wanted: str, which: NDArray[np.bool_] | None = None, cure: str = ""
@@ -74,29 +72,33 @@ class RawTable:
 
 
 def read_columns(
-    table: Table,
+    parts: Iterable[Part],
+    origin: Origin,
     names: Sequence[str],
     positions: list[int],
     missing: Sequence[str],
-    verbatim: Sequence[int] = (),
 ) -> RawTable:
     if not positions:
-        typed = [part.verbatim for part in table.parts([], list(verbatim))]
+        typed = [part.verbatim for part in parts]
         return RawTable([], np.zeros((0, 0)), [pl.concat(own) for own in zip(*typed, strict=True)])
+    alone = isinstance(parts, list) and len(parts) == 1
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, lines, words, places, typed = bytearray(), [], [], [], []
     blanks = [*BLANK_WORDS, *(word.strip().lower() for word in missing)]
     codes = pl.Series(missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
-    for part in table.parts(positions, list(verbatim)):
+    for part in parts:
         kept = ~part.words.str.to_lowercase().is_in(blanks)
         words.append(part.words.filter(kept))
         places.append(part.word_places[kept.to_numpy()] + len(values) // 8)
+        numbers = part.numbers
         for code in codes.drop_nulls():
-            part.numbers[part.numbers == code] = np.nan
-        values += part.numbers.tobytes()
+            numbers = np.where(numbers == code, np.nan, numbers)
+        if not alone:
+            values += numbers.tobytes()
         lines.append(part.lines)
         typed.append(part.verbatim)
-    matrix, all_lines = np.frombuffer(values).reshape(-1, len(positions)), np.concatenate(lines)
+    matrix = numbers if alone else np.frombuffer(values).reshape(-1, len(positions))
+    all_lines = np.concatenate(lines)
     rows, owners = np.divmod(np.concatenate(places), len(positions))
     order = np.argsort(owners, kind="stable")
     ends = np.searchsorted(owners[order], np.arange(len(positions) + 1)).tolist()
@@ -108,8 +110,7 @@ def read_columns(
             by_column.slice(first, end - first) if end > first else _NO_WORDS,
             rows[first:end] if end > first else _NO_ROWS,
             all_lines,
-            table.unit,
-            table.numbers,
+            origin,
         )
         for place, (at, first, end) in enumerate(zip(positions, ends, ends[1:], strict=False))
     ]

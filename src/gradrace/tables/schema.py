@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,11 +17,12 @@ from gradrace.results.numbered import Numbered
 from gradrace.results.wording import counted
 from gradrace.tables.columns import Columns
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, as_categories, as_dates, as_numbers, as_text
+from gradrace.tables.kinds import Field, as_known, as_text, refuse_other_order
 from gradrace.tables.libsvm import TARGET, Libsvm, Lines
 from gradrace.tables.names import class_key, name_key
 from gradrace.tables.opening import open_table
 from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.pieces import grouped
 from gradrace.tables.raw import RawColumn, read_columns
 from gradrace.tables.table import Table
 from gradrace.tables.target import read_target, row_weights, target_values, usable_rows
@@ -87,8 +89,12 @@ class Schema:
         notes: list[str],
         keep: Sequence[str | int] = (),
         classes: bool | None = None,
-    ) -> NewRows:
-        """Given `classes`, the target and weights are read too, and rows without them dropped."""
+        memory: int = sys.maxsize,
+    ) -> Iterator[NewRows]:
+        """All at once if they fit in `memory`, and else piece by piece.
+
+        Given `classes`, the target and weights are read too, and rows without them dropped.
+        """
         names = [column.name for column in self.columns]
         keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
         captions = frozenset(self.captions) if classes is None else None
@@ -97,52 +103,54 @@ class Schema:
         )
         with open_table(source, options, hints, notes) as table:
             if isinstance(table, Libsvm) or self.numbered:
-                return self._read_libsvm(table, keep, classes is not None)
+                yield from self._read_libsvm(table, keep, classes is not None, memory)
+                return
             columns = Columns(table)
             extra = [] if classes is None else [self.target, *filter(None, [self.weight])]
             positions = self._positions(table, columns, names + extra)
             copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
-            missing = [*self.missing, *options.missing]
+            missing, orders = [*self.missing, *options.missing], dict[str, str | None]()
             texts = [at for at, own in zip(positions, self.columns, strict=False) if own.buckets]
             plain = [at for at in positions if at not in texts]
-            raw = read_columns(table, columns.names, plain, missing, copied + texts)
-            cells, typed = iter(raw.columns), iter(raw.verbatim[len(copied) :])
-            fields = [
-                as_text(own.name, next(typed), missing)
-                if own.buckets
-                else _as_in_training(own, next(cells), options)
-                for own in self.columns
-            ]
-            if classes is None:
-                kept = zip((columns.names[at] for at in copied), raw.verbatim, strict=False)
-                return NewRows(fields, dict(kept))
-            target = read_target(next(cells), classes, notes)
-            weights = (
-                row_weights(raw.columns[-1], ~np.isnan(target.values)) if self.weight else None
-            )
-        usable = usable_rows(target, weights, notes)
-        fields, weights = (
-            [own.select(usable) for own in fields],
-            None if weights is None else weights[usable],
-        )
-        return NewRows(fields, {}, target_values(target.select(usable)), weights)
+            for parts in grouped(table.parts(plain, copied + texts), memory):
+                raw = read_columns(parts, table.origin, columns.names, plain, missing)
+                cells, typed = iter(raw.columns), iter(raw.verbatim[len(copied) :])
+                fields = [
+                    as_text(own.name, next(typed), missing)
+                    if own.buckets
+                    else as_known(next(cells), own.kind, own.form, options.date_order)
+                    for own in self.columns
+                ]
+                for own in fields:
+                    refuse_other_order(own, orders.setdefault(own.name, own.form))
+                kept = dict(zip((columns.names[at] for at in copied), raw.verbatim, strict=False))
+                yield (
+                    NewRows(fields, kept)
+                    if classes is None
+                    else _answered(fields, list(cells), classes, notes)
+                )
 
-    def _read_libsvm(self, file: Table | Libsvm, keep: Sequence[Any], labelled: bool) -> NewRows:
+    def _read_libsvm(
+        self, file: Table | Libsvm, keep: Sequence[Any], labelled: bool, memory: int
+    ) -> Iterator[NewRows]:
         if not isinstance(file, Libsvm):
             raise InputError("Training had sparse rows, so give a LIBSVM file or a sparse matrix.")
         if not self.numbered:
             raise InputError("The file is in LIBSVM form, but training had a table with columns.")
         if any(str(name).strip().lower() not in (TARGET, "1") for name in keep):
             raise InputError(f"Of a LIBSVM file, --keep can copy only {TARGET}.")
-        lines, notes = Lines.joined(file.parts()), list[str]()
-        labels = pl.Series(lines.labels, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
-        return NewRows(
-            [],
-            {TARGET: labels.fill_null("")} if keep else {},
-            lines.checked_labels() if labelled else None,
-            matrix=lines.matrix(self.numbered, notes),
-            notes=notes,
-        )
+        for parts in grouped(file.parts, memory):
+            lines, notes = Lines.joined(list(parts)), list[str]()
+            labels = (
+                pl.Series(lines.labels, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
+            )
+            yield NewRows(
+                [],
+                {TARGET: labels.fill_null("")} if keep else {},
+                lines.checked_labels() if labelled else None,
+                matrix=lines.matrix(self.numbered, notes),
+                notes=notes,
+            )
 
     def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:
         if self.width:
@@ -170,7 +178,15 @@ class Schema:
         return [places[0] for places in found.values()]
 
 
-def _as_in_training(known: ColumnEncoding, column: RawColumn, options: ReadOptions) -> Field:
-    if known.kind == "date":
-        return as_dates(column, options.date_order, known.form)
-    return as_categories(column) if known.kind == "category" else as_numbers(column, known.form)
+def _answered(
+    fields: list[Field], extra: list[RawColumn], classes: bool, notes: list[str]
+) -> NewRows:
+    """`extra` is the target and perhaps the weights."""
+    target = read_target(extra[0], classes, notes)
+    weights = row_weights(extra[1], ~np.isnan(target.values)) if extra[1:] else None
+    usable = usable_rows(target, weights, notes)
+    fields, weights = (
+        [own.select(usable) for own in fields],
+        None if weights is None else weights[usable],
+    )
+    return NewRows(fields, {}, target_values(target.select(usable)), weights)

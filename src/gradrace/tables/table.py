@@ -1,8 +1,11 @@
 """What every kind of file is turned into: column names, and blocks of rows."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,7 +14,11 @@ from numpy.typing import NDArray
 from gradrace.tables.cells import Indices
 from gradrace.tables.numbers import NumberReader
 
-MOST_CELLS = 2_000_000_000
+MOST_CELLS = 10**12
+# Where a table spans several files, a line's number also says which.
+LINES_IN_A_FILE = 2**40
+# About how many features a cell with a word may become, and what a character of text costs.
+_FEATURES_OF_A_WORD, _BYTES_OF_A_CHARACTER = 10, 6
 
 
 @dataclass(frozen=True)
@@ -28,22 +35,87 @@ class Part:
     verbatim: list[pl.Series]
 
     @classmethod
-    def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> "Part":
+    def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> Part:
         return cls(
             lines, np.zeros((len(lines), 0)), pl.Series(dtype=pl.String), lines[:0], verbatim
         )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Part]) -> Part:
+        if len(parts) == 1:
+            return parts[0]
+        before = np.cumsum([0, *(part.numbers.size for part in parts)])
+        return cls(
+            np.concatenate([part.lines for part in parts]),
+            np.concatenate([part.numbers for part in parts]),
+            pl.concat([part.words for part in parts]),
+            np.concatenate(
+                [part.word_places + at for part, at in zip(parts, before, strict=False)]
+            ),
+            [pl.concat(own) for own in zip(*(part.verbatim for part in parts), strict=True)],
+        )
+
+    @property
+    def weight(self) -> int:
+        """Roughly its bytes once it is encoded."""
+        characters = sum(int(own.estimated_size()) for own in self.verbatim)
+        cells = self.numbers.size + len(self.lines) + _FEATURES_OF_A_WORD * len(self.words)
+        return 8 * cells + _BYTES_OF_A_CHARACTER * characters
+
+    def rows(self, picked: Indices) -> Part:
+        width, places = max(self.numbers.shape[1], 1), np.full(len(self.lines), -1)
+        places[picked] = np.arange(len(picked))
+        rows, columns = np.divmod(self.word_places, width)
+        kept = places[rows] >= 0
+        words, word_places = self.words.filter(kept), (places[rows] * width + columns)[kept]
+        typed = [own.gather(picked) for own in self.verbatim]
+        return Part(self.lines[picked], self.numbers[picked], words, word_places, typed)
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """What `from_arrays` takes."""
+        texts = (own.to_frame().write_ipc(None).getvalue() for own in (self.words, *self.verbatim))
+        return [
+            self.lines,
+            self.numbers.T,
+            self.word_places,
+            *(np.frombuffer(t, np.uint8) for t in texts),
+        ]
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Part:
+        lines, by_column, word_places, *texts = arrays
+        words, *verbatim = (pl.read_ipc(own.tobytes()).to_series() for own in texts)
+        return cls(lines, by_column.T, words, word_places, verbatim)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What it takes to read a table's cells further, and to say where one is."""
+
+    numbers: NumberReader
+    # What a message calls the number of a row.
+    unit: str
+    files: Sequence[str]
+
+    def place(self, line: int) -> str:
+        file, own = divmod(line, LINES_IN_A_FILE)
+        return f"{self.unit} {own}" + (f" of {self.files[file]}" if self.files else "")
 
 
 class Table(ABC):
     header: list[str] | None
     width: int
     numbers: NumberReader
-    # What a message calls the number of a row.
     unit = "Line"
+    files: Sequence[str] = ()
     encoding: str | None = None
     captions: Sequence[str] = ()
     # The positions of columns whose own type says that they hold categories.
     categorical: Collection[int] = ()
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.numbers, self.unit, self.files)
 
     @abstractmethod
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:

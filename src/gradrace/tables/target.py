@@ -1,5 +1,7 @@
 """The target and the row weights, and which rows they leave usable."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -43,16 +45,63 @@ def row_weights(column: RawColumn, needed: NDArray[np.bool_]) -> Floats:
     return weights
 
 
-def usable_rows(target: Field, weights: Floats | None, notes: list[str]) -> NDArray[np.bool_]:
-    usable = ~np.isnan(target.values)
-    if not usable.any():
+def is_usable(target: Field, weights: Floats | None) -> tuple[NDArray[np.bool_], NDArray[Any]]:
+    """Also counts the rows: those usable, those without a target, and those that weigh nothing."""
+    answered = ~np.isnan(target.values)
+    usable = answered if weights is None else answered & (weights != 0)
+    return usable, np.array([usable.sum(), (~answered).sum(), (answered & ~usable).sum()])
+
+
+def note_dropped(target: str, counts: NDArray[Any], notes: list[str]) -> None:
+    usable, unanswered, idle = counts.tolist()
+    if not usable + idle:
         raise InputError(
-            f"The target, {quoted(target.name)}, has no values. Choose another with --target."
+            f"The target, {quoted(target)}, has no values. Choose another with --target."
         )
-    if not usable.all():
-        notes.append(f"Dropped {counted(int((~usable).sum()), 'rows')} without a target.")
-    if weights is not None and (idle := usable & (weights == 0)).any():
-        notes.append(f"Dropped {counted(int(idle.sum()), 'rows')} with a weight of 0.")
-        if not (usable := usable & ~idle).any():
-            raise InputError("Every weight is 0.")
+    if not usable:
+        raise InputError("Every weight is 0.")
+    for count, cause in ((unanswered, "without a target"), (idle, "with a weight of 0")):
+        notes += [f"Dropped {counted(count, 'rows')} {cause}."] if count else []
+
+
+def usable_rows(target: Field, weights: Floats | None, notes: list[str]) -> NDArray[np.bool_]:
+    usable, counts = is_usable(target, weights)
+    note_dropped(target.name, counts, notes)
     return usable
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Finds a last row without a label, in which each number is blank or the sum of those above."""
+
+    # Of the target, and then of each column of numbers.
+    above: Floats
+    last: Floats
+    # The target's values that are not 0, among the last hundred.
+    recent: int
+    place: str
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, target: RawColumn, fields: Sequence[Field]) -> "Sums":
+        columns = [target.numbers, *(own.values for own in fields if own.kind == "number")]
+        above, last = np.array([(np.nansum(own[:-1]), own[-1]) for own in columns]).T
+        recent = np.count_nonzero(np.nan_to_num(target.numbers[-100:]))
+        return cls(above, last, int(recent), target.origin.place(int(target.lines[-1])))
+
+    @np.errstate(all="ignore")
+    def joined(self, later: "Sums") -> "Sums":
+        above = self.above + np.nan_to_num(self.last) + later.above
+        return Sums(above, later.last, self.recent + later.recent, later.place)
+
+    @property
+    @np.errstate(all="ignore")
+    def ends_in_total(self) -> bool:
+        summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
+        return bool(self.recent >= 5 and summed[0] and (summed | np.isnan(self.last)).all())
+
+    def refuse_total(self) -> None:
+        if self.ends_in_total:
+            raise InputError(
+                f"{self.place} sums up the rows above it and is not data. Remove that line."
+            )

@@ -10,7 +10,7 @@ from gradrace.tables import table
 from gradrace.tables.cells import Grid, Records, split_records
 from gradrace.tables.delimiter import find_delimiter
 from gradrace.tables.layout import find_layout
-from gradrace.tables.libsvm import Libsvm, looks_like_libsvm
+from gradrace.tables.libsvm import Libsvm, looks_like_libsvm, parsed
 from gradrace.tables.numbers import NumberReader
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.table import Part, Table
@@ -33,7 +33,7 @@ def delimited_table(
     head = reader.read_block(_HEAD_EXTRA_LINES) or Block("\n", 1)
     blocks = chain([head], iter(reader.read_block, None))
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
-        return Libsvm(blocks)
+        return Libsvm(map(parsed, blocks))
     delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
     records = (split_records(block, delimiter) for block in blocks)
     found = TextTable(records, reader.share_read, delimiter, options, hints, notes)

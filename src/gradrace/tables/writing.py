@@ -8,10 +8,10 @@ from gradrace.tables.numbers import look_numeric
 _FORMULA = r"^\s*(?:[=@＝＠]|[-+＋－]\s*\S)|^[\t\r]"
 
 
-def csv_text(frame: pl.DataFrame) -> str:
+def csv_text(frame: pl.DataFrame, header: bool = True) -> str:
     columns = [_inert(own) if own.dtype == pl.String else own for own in frame.get_columns()]
     names = _inert(pl.Series(frame.columns))
-    return pl.DataFrame(dict(zip(names, columns, strict=True))).write_csv()
+    return pl.DataFrame(dict(zip(names, columns, strict=True))).write_csv(include_header=header)
 
 
 def _inert(cells: pl.Series) -> pl.Series:

@@ -84,12 +84,6 @@ class Course(Problem):
     def steps_per_epoch(self, batch_size: int | None) -> int:
         return self.batches
 
-    def is_stochastic(self, batch_size: int | None) -> bool:
-        return True
-
-    def tolerance(self, loss: float) -> float:
-        return 0.0
-
     def code(self, rule: Rule, rate: float) -> str:
         return code_for(rule, rate)
 

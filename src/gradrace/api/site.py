@@ -1,0 +1,123 @@
+"""The memory, checkpoint and cluster that a job was given."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradrace.api.request import described
+from gradrace.problems.data import DataProblem
+from gradrace.problems.problem import Problem
+from gradrace.problems.rows import Chunk
+from gradrace.racing.journal import Journal
+from gradrace.racing.venue import Venue
+from gradrace.results.errors import InputError
+from gradrace.results.files import check_output
+from gradrace.results.memory import machine_memory, memory_budget
+
+if TYPE_CHECKING:
+    from gradrace.cluster.connection import Cluster
+
+_LARGEST_CHUNK, _SMALLEST_CHUNK, _CHUNKS_IN_BUDGET = 2**26, 2**16, 16
+_ROWS_HASHED_AT_ONCE = 2**14
+# They change where a job runs, or stand for data, which is compared by its contents.
+_NO_SETTINGS = ("checkpoint", "scheduler", "memory", "jac", "args")
+
+
+class Site:
+    def __init__(
+        self, options: Mapping[str, Any], source: Any, reports: Sequence[Path] = ()
+    ) -> None:
+        self._options, given = options, options.get("checkpoint")
+        self.memory, self.cluster = memory_budget(options.get("memory")), _cluster(options, source)
+        if self.cluster and options.get("memory") is None:
+            self.memory = min(self.cluster.memory, machine_memory()) // 2
+        self._checkpoint = None if given is None else Path(given).expanduser()
+        if self._checkpoint:
+            check_output(self._checkpoint, [source, options.get("validation")])
+            folder = isinstance(source, str | os.PathLike) and Path(source).expanduser().resolve()
+            if self._checkpoint.resolve().parent == folder:
+                raise InputError(f"{given} would be read as data next time. Put it elsewhere.")
+            if self._checkpoint.resolve() in map(Path.resolve, reports):
+                raise InputError(f"--checkpoint and --report both name {given}.")
+
+    @property
+    def chunk_bytes(self) -> int:
+        """Without --memory it is the same on any likely machine, so that results are too."""
+        given = self._options.get("memory")
+        budget = (
+            _LARGEST_CHUNK * _CHUNKS_IN_BUDGET if self.cluster and given is None else self.memory
+        )
+        return min(max(budget // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+
+    @contextmanager
+    def venue(self, verb: str, problem: Problem) -> Iterator[Venue]:
+        """Afterwards the venue is this process alone, for whatever a result works out later."""
+        venue = Venue(self.memory)
+        if self.cluster:
+            from gradrace.cluster.spreading import Spreader
+
+            venue.spread = Spreader(self.cluster)
+        if self._checkpoint:
+            venue.journal = Journal(self._checkpoint, self._settings(verb, problem))
+        try:
+            yield venue
+        finally:
+            journal, venue.journal, venue.spread = venue.journal, None, None
+            if journal:
+                journal.close()
+
+    def _settings(self, verb: str, problem: Problem) -> dict[str, str]:
+        given = {key: own for key, own in self._options.items() if key not in _NO_SETTINGS}
+        settings = {"the command": verb, **described(given)}
+        summary = problem.summary()
+        if not isinstance(problem, DataProblem):
+            name = summary.get("formula") or summary["name"]
+            return settings | {
+                "the function": f"{name[:200]} (checksum {_digest(summary, problem.start_loss)})"
+            }
+        sides = [problem.training, *filter(None, [problem.held_out])]
+        digest = _digest([list(rows.map(_rows_digest)) for rows in sides], summary["columns"])
+        size = f"{problem.rows_read:,} rows of {summary['features']:,} features"
+        chunks = len(problem.training.sizes)
+        return settings | {
+            "the number of chunks, which --memory sets,": str(chunks),
+            "averaging over workers": "on" if problem.in_parallel else "off",
+            "the data": f"{size} with checksum {digest}",
+        }
+
+
+def _cluster(options: Mapping[str, Any], source: Any) -> Cluster | None:
+    """A Dask data frame brings the current client with it, if there is one."""
+    scheduler = options.get("scheduler")
+    if scheduler is None and hasattr(type(source), "npartitions"):
+        from dask.base import get_scheduler
+
+        scheduler = getattr(get_scheduler(), "__self__", None)
+    if scheduler is None:
+        return None
+    from gradrace.cluster.connection import Cluster
+
+    return Cluster(scheduler)
+
+
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:12]
+
+
+def _rows_digest(rows: Chunk) -> str:
+    digest, matrix = hashlib.sha256(), rows.features
+    parts = (matrix.data, matrix.indices, matrix.indptr) if rows.is_sparse else (matrix,)
+    for array in (
+        own for own in (*parts, rows.targets, rows.weights, rows.subset) if own is not None
+    ):
+        for first in range(0, len(array), _ROWS_HASHED_AT_ONCE):
+            digest.update(np.ascontiguousarray(array[first : first + _ROWS_HASHED_AT_ONCE]).data)
+    return digest.hexdigest()

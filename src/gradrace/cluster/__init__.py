@@ -1,0 +1,1 @@
+"""Races on Dask distributed. Scheduling, retries and transport are all Dask's."""

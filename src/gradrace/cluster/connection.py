@@ -1,0 +1,104 @@
+"""A connection to a Dask scheduler, and pure tasks on it."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from gradrace.kernels.threads import one_thread
+from gradrace.results.errors import InputError
+from gradrace.results.memory import machine_memory
+
+_SECONDS_TO_CONNECT, _SECONDS_FOR_A_WORKER = 6, 8
+
+
+class Cluster:
+    def __init__(self, scheduler: Any) -> None:
+        """Takes an address or a client. A client of the user's is left open."""
+        if find_spec("distributed") is None:
+            raise InputError('--scheduler needs Dask. In your clone, run: pip install ".[dask]"')
+        from distributed import Client
+
+        if isinstance(scheduler, Client):
+            self.client: Any = scheduler
+        elif (
+            isinstance(address := getattr(scheduler, "scheduler_address", scheduler), str)
+            and address.strip()
+        ):
+            self.client = _connected(address.strip())
+            weakref.finalize(self, self.client.close)
+        else:
+            raise InputError(f"scheduler takes an address or a Dask client, not {scheduler!r}.")
+        if self.client.status != "running":
+            raise InputError("the Dask client is closed.")
+        try:
+            self.client.wait_for_workers(1, _SECONDS_FOR_A_WORKER)
+        except TimeoutError:
+            address = self.client.scheduler.address
+            raise InputError(
+                f"the scheduler has no workers. Start one: dask worker {address}"
+            ) from None
+        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        self.threads = sum(own["nthreads"] for own in workers)
+        self.memory: int = min(own["memory_limit"] or machine_memory() for own in workers)
+
+    def submit(self, work: Callable[..., Any], *args: Any) -> Any:
+        """A future that Dask can work out again if its worker dies, unlike scattered data."""
+        with warnings.catch_warnings(), _explained():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self.client.submit(_Task(work), *args, pure=False)
+
+    def results(self, futures: Sequence[Any]) -> Iterator[Any]:
+        """In order, whichever finishes first. Each is let go once it is in."""
+        waiting = list(reversed(futures))
+        del futures
+        while waiting:
+            with _explained():
+                result = waiting.pop().result()
+            yield result
+
+
+class _Task:
+    """Also hides the work's contents, which Dask would search for keys."""
+
+    __name__ = "gradrace"
+
+    def __init__(self, work: Callable[..., Any]) -> None:
+        self._work = work
+
+    def __call__(self, *args: Any) -> Any:
+        with one_thread():
+            return self._work(*args)
+
+
+def _connected(address: str) -> Any:
+    from distributed import Client
+
+    try:
+        return Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    except (OSError, ValueError, TimeoutError, EOFError):
+        raise InputError(
+            f"no Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
+            "the address that it prints, such as tcp://10.0.0.5:8786."
+        ) from None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
+
+    try:
+        yield
+    except KilledWorker:
+        raise InputError(
+            "workers died again and again on one task. Give them more memory."
+        ) from None
+    except (CancelledError, ClosedClientError, CommClosedError):
+        raise InputError("the connection to the Dask scheduler was lost.") from None

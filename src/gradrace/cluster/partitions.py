@@ -1,0 +1,114 @@
+"""For data that does not fit on a worker: its partitions stay on the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradrace.cluster.connection import Cluster
+from gradrace.problems.arrays import is_sparse
+from gradrace.problems.chunked import Arrays, Share, Store
+from gradrace.results.errors import InputError
+from gradrace.results.spill import Spill, read_places
+from gradrace.tables.frames import frame_table
+from gradrace.tables.pieces import Pieces
+from gradrace.tables.selection import Selection
+from gradrace.tables.table import Part
+
+T = TypeVar("T")
+
+# A partition draws on this many pieces, spread evenly over the table.
+_MOST_MIXED = 16
+
+
+class ClusterStore(Store):
+    """A handle is the future of a partition."""
+
+    parallel = True
+
+    def __init__(self, cluster: Cluster, spill: Spill | None = None) -> None:
+        # The file must last for as long as a partition may have to be read again.
+        self._cluster, self._spill = cluster, spill
+
+    def map(self, work: Callable[[int, Arrays], T], handles: Sequence[Any]) -> Iterator[T]:
+        return _mapped(self._cluster, work, handles)
+
+    def handle(self, share: Share) -> Any:
+        assert self._spill
+        return self._cluster.submit(partial(_read, self._spill.path, share))
+
+
+class FramePieces(Pieces):
+    """The partitions of a Dask data frame."""
+
+    def __init__(
+        self, cluster: Cluster, frame: Any, lengths: Sequence[int], selection: Selection
+    ) -> None:
+        self._cluster, before = cluster, np.cumsum([0, *lengths]).tolist()
+        partitions = cluster.client.compute(frame.to_delayed())
+        self._pieces = [
+            cluster.submit(partial(_piece, selection, before[at]), own)
+            for at, own in enumerate(partitions)
+            if lengths[at]
+        ]
+
+    def map(self, work: Callable[[int, Any], T]) -> Iterator[T]:
+        return _mapped(self._cluster, work, self._pieces)
+
+    def dealt(self, divide: Callable[[int, Part], Sequence[Arrays]], sides: int) -> list[list[Any]]:
+        """For each side of the division, partitions that mix the shuffled pieces."""
+        submit = self._cluster.submit
+        divided = [submit(partial(divide, at), piece) for at, piece in enumerate(self._pieces)]
+        stride = -(-len(divided) // _MOST_MIXED)
+        groups = [divided[first::stride] for first in range(stride)]
+        return [
+            [
+                submit(
+                    _joined, *(submit(partial(_slice, side, at, len(group)), own) for own in group)
+                )
+                for group in groups
+                for at in range(len(group))
+            ]
+            for side in range(sides)
+        ]
+
+
+def _mapped(cluster: Cluster, work: Callable[[int, Any], T], futures: Sequence[Any]) -> Iterator[T]:
+    return cluster.results(
+        [cluster.submit(partial(work, at), own) for at, own in enumerate(futures)]
+    )
+
+
+def _read(path: Path, share: Share) -> Arrays:
+    if not path.exists():
+        raise InputError(
+            f"a worker cannot see {path.parent}, where the rows wait. Set TMPDIR to a folder that "
+            "all machines share, or give a Dask data frame."
+        )
+    with path.open("rb") as file:
+        return share.read(partial(read_places, file.fileno()))
+
+
+def _piece(selection: Selection, before: int, frame: Any) -> Part:
+    part = Part.joined(list(selection.parts(frame_table(frame, selection.options, []))))
+    return replace(part, lines=part.lines + before)
+
+
+def _slice(side: int, number: int, count: int, divided: Sequence[Arrays]) -> Arrays:
+    return divided[side].rows(np.arange(number, len(divided[side].targets), count))
+
+
+def _joined(*parts: Arrays) -> Arrays:
+    from scipy.sparse import vstack
+
+    features, targets, weights = zip(*parts, strict=True)
+    return Arrays(
+        vstack(features, format="csr") if is_sparse(features[0]) else np.concatenate(features),
+        np.concatenate(targets),
+        None if weights[0] is None else np.concatenate(weights),
+    )

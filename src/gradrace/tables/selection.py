@@ -1,0 +1,195 @@
+"""Which of a table's columns is the target, which are features, and of what kind they are."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradrace.results.errors import InputError
+from gradrace.tables.columns import Columns
+from gradrace.tables.encoding import Floats
+from gradrace.tables.kinds import Field, as_categories, as_text, find_kind
+from gradrace.tables.libsvm import TARGET
+from gradrace.tables.options import ReadOptions
+from gradrace.tables.raw import RawColumn, RawTable, read_columns
+from gradrace.tables.schema import Schema
+from gradrace.tables.table import Part, Table
+from gradrace.tables.target import read_target, row_weights
+from gradrace.tables.terms import is_prose
+from gradrace.tables.wording import listed, quoted
+
+Column = str | int
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Columns by name, or by position from 1."""
+
+    target: Column | None = None
+    drop: Sequence[Column] = ()
+    weight: Column | None = None
+    categorical: Sequence[Column] = ()
+    # The target holds classes, even if some of them look like numbers.
+    classes: bool = False
+    text: Sequence[Column] = ()
+
+
+@dataclass(frozen=True)
+class Typed:
+    """Rows with a kind for each column."""
+
+    fields: list[Field]
+    answers: Field
+    weights: Floats | None
+    raw: RawTable
+    target: RawColumn
+    # The target was named in --categorical, or has such a type.
+    declares_classes: bool
+
+
+class Selection:
+    """What the header and the options settle."""
+
+    def __init__(self, table: Table, roles: Roles, options: ReadOptions) -> None:
+        self.roles, self.options, self.origin = roles, options, table.origin
+        self.header, self._columns = table.header, (columns := Columns(table))
+        self._facts = table.width, table.encoding, list(table.captions)
+        self._dropped = {columns.position(column, "--drop") for column in roles.drop}
+        self._target, self._weight = (
+            None if given is None else columns.position(given, option)
+            for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
+        )
+        self._forced = {columns.position(column, "--categorical") for column in roles.categorical}
+        self._forced.update(table.categorical)
+        self.texts = sorted({columns.position(own, "--text") for own in roles.text} - self._dropped)
+        apart = [at for at in (self._target, self._weight) if at is not None]
+        if set(apart) & set(self.texts):
+            raise InputError("--text names the column of the target or of the weights.")
+        if self._target in self._dropped:
+            raise InputError(
+                f"--drop leaves out the target, {quoted(str(roles.target))}. Take it off."
+            )
+        if len(set(apart)) < len(apart):
+            raise InputError("--weight and --target name the same column.")
+        used = [at for at in range(table.width) if at not in self._dropped and at not in apart]
+        if not used or len(used) + (self._target is not None) < 2:
+            raise _no_features(table.width)
+        self._used = [at for at in used if at not in self.texts]
+        self.positions = self._used + apart
+
+    def parts(self, table: Table) -> Iterator[Part]:
+        return table.parts(self.positions, self.texts)
+
+    def raw(self, parts: Iterable[Part]) -> RawTable:
+        names, missing = self._columns.names, self.options.missing
+        return read_columns(parts, self.origin, names, self.positions, missing)
+
+    def texts_of(self, raw: RawTable) -> list[Field]:
+        pairs = zip(self.texts, raw.verbatim, strict=True)
+        return [as_text(self._columns.names[at], own, self.options.missing) for at, own in pairs]
+
+    def typed(self, parts: Iterable[Part], notes: list[str]) -> Typed:
+        """The target is the last column unless named."""
+        raw, names, target = self.raw(parts), self._columns.names, self._target
+        by_position = dict(zip(self.positions, raw.columns, strict=True))
+        empty = [at for at in self._used if _is_empty(by_position[at])]
+        if named := [names[at] for at in empty if self.header and self.header[at]]:
+            notes.append(f"Left out as empty: {listed(named)}.")
+        kept = sorted(set(self._used) - set(empty))
+        if self.header and not self.header[0] and kept[:1] == [0] and _counts_rows(by_position[0]):
+            notes.append("Left out the first column, a row index without a name.")
+            del kept[0]
+        if target is None and kept:
+            target = kept.pop()
+            notes.append(f"Took the last column, {quoted(names[target])}, as the target.")
+        if target is None or not (kept or self.texts):
+            raise _no_features(len(by_position) - len(empty) + len(self._dropped))
+        _refuse_duplicates(self._columns, [target, *kept, *self.texts])
+        declared = target in self._forced
+        answers = read_target(by_position[target], self.roles.classes or declared, notes)
+        fields = [
+            as_categories(by_position[at])
+            if at in self._forced
+            else find_kind(by_position[at], self.options.date_order)
+            for at in kept
+        ]
+        weights = self.weights(raw, answers)
+        return Typed(
+            fields + self.texts_of(raw), answers, weights, raw, by_position[target], declared
+        )
+
+    def weights(self, raw: RawTable, answers: Field) -> Floats | None:
+        if self._weight is None:
+            return None
+        return row_weights(raw.columns[-1], ~np.isnan(answers.values))
+
+    def schema(self, target: str) -> Schema:
+        width, encoding, captions = self._facts
+        return Schema(
+            target=target,
+            weight=None if self._weight is None else self._columns.names[self._weight],
+            width=None if self.header else width,
+            missing=list(self.options.missing),
+            decimal=self.origin.numbers.decimal,
+            encoding=encoding,
+            captions=captions,
+        )
+
+    def is_forced(self, field: Field) -> bool:
+        return any(self._columns.names[at] == field.name for at in self._forced)
+
+    def without_identifiers(
+        self, fields: list[Field], is_identifier: Callable[[Field], bool], notes: list[str]
+    ) -> list[Field]:
+        flags = [is_identifier(field) and not self.is_forced(field) for field in fields]
+        left_out = [field for field, flag in zip(fields, flags, strict=True) if flag]
+        prose = [field.name for field in left_out if is_prose(field.levels)]
+        if all(flags) and prose:
+            raise InputError(
+                f"Column {quoted(prose[0])} holds free text. Add --text {shlex.quote(prose[0])}"
+            )
+        if all(flags) or not left_out:
+            return fields
+        cure = "--text reads one as words" if prose else "--categorical keeps one"
+        notes.append(f"Left out as identifiers: {listed([own.name for own in left_out])}. {cure}.")
+        return [field for field, flag in zip(fields, flags, strict=True) if not flag]
+
+
+def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
+    given = {**vars(roles), **vars(options), "classes": None, "encoding": None}
+    if str(roles.target).lower() in (TARGET, "1"):
+        del given["target"]
+    for name in (name for name, value in given.items() if value):
+        raise InputError(f"--{name.replace('_', '-')} does not apply to a LIBSVM file.")
+
+
+def _is_empty(column: RawColumn) -> bool:
+    return not len(column.words) and bool(
+        np.isnan(column.numbers[0]) and np.isnan(column.numbers).all()
+    )
+
+
+def _counts_rows(column: RawColumn) -> bool:
+    return not len(column.words) and not (column.numbers % 1).any()
+
+
+def _no_features(columns: int) -> InputError:
+    if columns < 2:
+        return InputError(
+            "The file has only one column with values, and a target needs features beside it. "
+            "If there are more, set --delimiter."
+        )
+    return InputError("No column is left as a feature. Leave out fewer with --drop.")
+
+
+def _refuse_duplicates(columns: Columns, used: list[int]) -> None:
+    first_use: dict[str, int] = {}
+    if repeats := [at for at in used if first_use.setdefault(columns.names[at], at) != at]:
+        names = list(dict.fromkeys(columns.names[at] for at in repeats))
+        raise InputError(
+            f"Several columns share a name: {listed(names)}. Rename them, or leave the repeats "
+            f"out with --drop {','.join(str(at + 1) for at in repeats[:100])}"
+        )

@@ -1,0 +1,100 @@
+"""A folder or a glob of files, read as one table."""
+
+import glob
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from gradrace.results.errors import InputError
+from gradrace.tables.columns import Columns
+from gradrace.tables.libsvm import Libsvm, Lines
+from gradrace.tables.table import LINES_IN_A_FILE, Part, Table
+from gradrace.tables.wording import listed
+
+Opener = Callable[[Path], AbstractContextManager[Table | Libsvm]]
+
+
+def files_of(source: str | os.PathLike[str]) -> list[Path]:
+    """In order of name. Hidden files, and marks such as _SUCCESS, are passed over."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        found = list(path.iterdir())
+    elif not path.exists() and set(str(path)) & set("*?["):
+        found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    else:
+        return [path]
+    found = sorted(own for own in found if not own.name.startswith((".", "_")))
+    if path.is_dir() and (inner := next((own for own in found if own.is_dir()), None)):
+        raise InputError(
+            f"{path} holds the folder {inner.name}. "
+            f"Name the files with a glob, such as '{path}/**/*.csv'."
+        )
+    if not (files := [own for own in found if own.is_file() and own.stat().st_size]):
+        raise InputError(f"{source} names no file with anything in it.")
+    return files
+
+
+@contextmanager
+def naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In {file}: {error}") from None
+
+
+def joined(first: Table | Libsvm, files: Sequence[Path], open_file: Opener) -> Table | Libsvm:
+    def each() -> Iterator[tuple[int, Table | Libsvm]]:
+        for at, file in enumerate(files):
+            with naming(file), open_file(file) if at else nullcontext(first) as table:
+                if isinstance(table, Libsvm) != isinstance(first, Libsvm):
+                    raise InputError(f"It is not of the same kind as {files[0]}.")
+                yield at, table
+
+    def lines() -> Iterator[Lines]:
+        for at, table in each():
+            assert isinstance(table, Libsvm)
+            with naming(files[at]):
+                yield from table.parts
+
+    return Libsvm(lines()) if isinstance(first, Libsvm) else _Joined(first, files, each)
+
+
+class _Joined(Table):
+    def __init__(
+        self,
+        first: Table,
+        files: Sequence[Path],
+        each: Callable[[], Iterator[tuple[int, Table | Libsvm]]],
+    ) -> None:
+        for name in ("header", "width", "numbers", "unit", "encoding", "captions", "categorical"):
+            setattr(self, name, getattr(first, name))
+        self.files, self._each, self._names = list(map(str, files)), each, Columns(first).names
+
+    def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
+        for at, table in self._each():
+            assert isinstance(table, Table)
+            with naming(Path(self.files[at])):
+                own = self._places(table, positions), self._places(table, verbatim)
+                for part in table.parts(*own):
+                    yield replace(part, lines=part.lines + at * LINES_IN_A_FILE)
+
+    def _places(self, table: Table, positions: list[int]) -> list[int]:
+        """Columns go by name, so their order may differ from file to file."""
+        columns = Columns(table)
+        if columns.names == self._names:
+            return positions
+        if not (self.header and table.header):
+            raise InputError(
+                f"Its columns differ from those of {self.files[0]}. Either each file has a header, "
+                "or none has and all are equally wide."
+            )
+        found = [columns.named(self._names[at]) for at in positions]
+        if absent := [
+            self._names[at] for at, own in zip(positions, found, strict=True) if len(own) != 1
+        ]:
+            raise InputError(
+                f"It needs one column each for {listed(absent)}, as in {self.files[0]}."
+            )
+        return [own[0] for own in found]

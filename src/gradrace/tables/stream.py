@@ -1,0 +1,190 @@
+"""Training data too large for memory. Kinds come from a sample, and encodings from every row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.results.numbered import Numbered
+from gradrace.tables.encoding import ColumnEncoding, Floats, encode
+from gradrace.tables.kinds import Field, as_known, is_identifier, refuse_other_order, seldom_repeats
+from gradrace.tables.libsvm import TARGET, Lines, columns_for
+from gradrace.tables.notes import notes_on_features
+from gradrace.tables.pieces import Pieces
+from gradrace.tables.schema import Schema
+from gradrace.tables.selection import Selection
+from gradrace.tables.table import Part
+from gradrace.tables.tally import Levels, Tally
+from gradrace.tables.target import Sums, is_usable, note_dropped, target_values
+
+_SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, (1000, 50_000)
+# More than a target may have classes.
+_MOST_ANSWERS = 2000
+# A category that repeats less than this in the sample has millions of levels.
+_ALL_DISTINCT = 0.99
+
+
+class Encoded(NamedTuple):
+    features: Any
+    targets: NDArray[Any]
+    weights: Floats | None
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The target's distinct values, with the weight of each. Of very many, the outermost."""
+
+    values: NDArray[Any]
+    totals: Floats
+
+    @classmethod
+    def of(cls, targets: NDArray[Any], weights: Floats | None) -> Answers:
+        values, places = np.unique(targets, return_inverse=True)
+        totals = np.bincount(places, weights, len(values)).astype(np.float64)
+        kept = np.r_[:_MOST_ANSWERS, -1] if len(values) > _MOST_ANSWERS + 1 else slice(None)
+        return cls(values[kept], totals[kept])
+
+    def joined(self, other: Answers) -> Answers:
+        return Answers.of(
+            np.append(self.values, other.values), np.append(self.totals, other.totals)
+        )
+
+
+@dataclass(frozen=True)
+class Stream:
+    pieces: Pieces
+    schema: Schema
+    rows: int
+    answers: Answers
+    encode: Callable[[Any], Encoded]
+    declares_classes: bool = False
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Reads any piece by the kinds that the sample showed."""
+
+    selection: Selection
+    columns: Sequence[ColumnEncoding]
+    target: ColumnEncoding
+
+    def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None, Any]:
+        raw, order = self.selection.raw([piece]), self.selection.options.date_order
+        cells = {column.name: column for column in raw.columns}
+        texts = {own.name: own for own in self.selection.texts_of(raw)}
+        fields = [
+            texts.get(own.name) or as_known(cells[own.name], own.kind, own.form, order)
+            for own in self.columns
+        ]
+        for own, known in zip(fields, self.columns, strict=True):
+            refuse_other_order(own, known.form)
+        answers = as_known(cells[self.target.name], self.target.kind, self.target.form, None)
+        return fields, answers, self.selection.weights(raw, answers), cells[self.target.name]
+
+    def tally(self, _: int, piece: Part) -> _Tallies:
+        fields, answers, weights, target = self.read(piece)
+        usable, counts = is_usable(answers, weights)
+        rows = slice(None) if usable.all() else usable
+        tallies = [Tally.of(own, rows, weights) for own in (*fields, answers)]
+        numbers = Answers.of(answers.values[rows], None if weights is None else weights[rows])
+        return _Tallies(tallies, numbers, counts, Sums.of(target, fields))
+
+    def encode(self, piece: Part) -> Encoded:
+        fields, answers, weights, _ = self.read(piece)
+        if not (usable := is_usable(answers, weights)[0]).all():
+            fields, answers = [own.select(usable) for own in fields], answers.select(usable)
+        targets = target_values(answers)
+        if self.target.parts and len(targets):
+            targets = Schema.spelled_like(targets, self.target.parts)
+        features = encode(self.columns, fields, [], by_column=True)
+        return Encoded(features, targets, None if weights is None else weights[usable])
+
+
+class _Tallies(NamedTuple):
+    # The target's is the last.
+    columns: list[Tally]
+    answers: Answers
+    counts: NDArray[Any]
+    sums: Sums
+
+    def joined(self, later: _Tallies) -> _Tallies:
+        for own, more in zip(self.columns, later.columns, strict=True):
+            own.add(more)
+        answers, sums = self.answers.joined(later.answers), self.sums.joined(later.sums)
+        return _Tallies(self.columns, answers, self.counts + later.counts, sums)
+
+
+def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stream:
+    size = int(
+        np.clip(
+            _SAMPLE_CELLS // (len(selection.positions) + 100 * len(selection.texts)), *_SAMPLE_ROWS
+        )
+    )
+    typed = selection.typed([_sample(pieces.map(partial(_drawn, size)), size)], notes)
+
+    def surely_identifier(field: Field) -> bool:
+        repeats = 0 < len(field.levels) < _ALL_DISTINCT * np.count_nonzero(field.values >= 0)
+        return not repeats and is_identifier(field)
+
+    fields = selection.without_identifiers(typed.fields, surely_identifier, notes)
+    kinds = [ColumnEncoding(own.name, own.kind, own.form) for own in (*fields, typed.answers)]
+    reader = _Reader(selection, kinds[:-1], kinds[-1])
+    (*columns, target), answers, counts, sums = reduce(_Tallies.joined, pieces.map(reader.tally))
+    sums.refuse_total()
+    note_dropped(typed.answers.name, counts, notes)
+    tallies, rows = {own.column.name: own for own in columns}, int(counts[0])
+
+    def has_too_many_levels(field: Field) -> bool:
+        own = tallies[field.name]
+        return isinstance(own, Levels) and seldom_repeats(len(own.totals), rows - own.blanks)
+
+    fields = selection.without_identifiers(fields, has_too_many_levels, notes)
+    notes += notes_on_features(fields, [tallies[own.name].blanks for own in fields])
+    encodings, labels = [tallies[own.name].encoding() for own in fields], target.encoding()
+    if labels.kind == "category":
+        answers = Answers(np.array(labels.parts), np.array(labels.fills))
+    schema = selection.schema(labels.name).with_columns(encodings)
+    reader = replace(reader, columns=encodings, target=labels)
+    return Stream(pieces, schema, rows, answers, reader.encode, typed.declares_classes)
+
+
+def _drawn(size: int, number: int, piece: Part) -> tuple[Part, Floats]:
+    return _luckiest(piece, np.random.default_rng(number).random(len(piece.lines)), size)
+
+
+def _luckiest(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
+    """The rows with the lowest lots, and for each column the first with a number or a word."""
+    rows, columns = np.divmod(part.word_places, max(part.numbers.shape[1], 1))
+    with_word = rows[np.unique(columns, return_index=True)[1]]
+    lowest = np.argpartition(lots, min(size, len(lots)) - 1)[:size]
+    picked = reduce(np.union1d, [lowest, with_word, np.isnan(part.numbers).argmin(axis=0)])
+    return part.rows(picked), lots[picked]
+
+
+def _sample(drawn: Iterable[tuple[Part, Floats]], size: int) -> Part:
+    def joined(a: tuple[Part, Floats], b: tuple[Part, Floats]) -> tuple[Part, Floats]:
+        return _luckiest(Part.joined([a[0], b[0]]), np.append(a[1], b[1]), size)
+
+    return reduce(joined, drawn)[0]
+
+
+def libsvm_stream(pieces: Pieces) -> Stream:
+    used, rows, answers = np.zeros(0, np.int32), 0, Answers(np.zeros(0), np.zeros(0))
+    for indices, labels in pieces.map(
+        lambda _, own: (np.unique(own.indices), own.checked_labels())
+    ):
+        used, rows = np.union1d(used, indices), rows + len(labels)
+        answers = answers.joined(Answers.of(labels, None))
+    columns = columns_for(used[0], used[-1], used if 2 * len(used) < used[-1] else None)
+    return Stream(
+        pieces, Schema(TARGET, numbered=columns), rows, answers, partial(_of_lines, columns)
+    )
+
+
+def _of_lines(columns: Numbered, lines: Lines) -> Encoded:
+    return Encoded(lines.matrix(columns, []), lines.labels, None)

@@ -1,0 +1,163 @@
+"""What a column's encoding is learnt from. Tallies of pieces join into that of the whole."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.results.errors import InputError
+from gradrace.tables.dates import DAY
+from gradrace.tables.encoding import BLANK_LEVEL, PERIODS, ColumnEncoding, Floats, date_part
+from gradrace.tables.kinds import Field
+from gradrace.tables.names import class_key
+from gradrace.tables.terms import BUCKETS
+from gradrace.tables.wording import quoted
+
+MOST_LEVELS = 2_000_000
+_FEWEST_DAYS_FOR_CYCLES = 30
+_DATE_PARTS = [
+    "days",
+    *(f"{cycle} {wave}" for cycle in ("day", "week", "year") for wave in ("sin", "cos")),
+]
+
+
+@dataclass
+class Tally(ABC):
+    # Without its parts and fills.
+    column: ColumnEncoding
+    blanks: int
+
+    @staticmethod
+    def of(column: Field, rows: NDArray[np.bool_] | slice, weights: Floats | None) -> Tally:
+        values, weights = column.values[rows], None if weights is None else weights[rows]
+        blank = np.isnan(values)
+        shared = ColumnEncoding(column.name, column.kind, column.form), int(blank.sum())
+        if bag := column.bag:
+            used = np.bincount(bag.presence[values.astype(int)].indices, minlength=BUCKETS) > 0
+            return _Words(*shared, used, bag.names)
+        if column.kind == "category":
+            codes = np.where(blank, len(column.levels), values).astype(int)
+            totals = np.bincount(codes, weights).tolist()
+            pairs = zip((*column.levels, BLANK_LEVEL), totals, strict=False)
+            return Levels(*shared, {name: total for name, total in pairs if total})
+        if blank.any():
+            values, weights = values[~blank], None if weights is None else weights[~blank]
+        weight = float(len(values) if weights is None else weights.sum())
+        if column.kind == "number":
+            return _Means(*shared, weight, np.array([_mean(values, weights)]))
+        means = np.array([_mean(date_part(values, part), weights) for part in _DATE_PARTS])
+        ends = np.array(
+            [[own.min(initial=np.inf), -own.max(initial=-np.inf)] for own in (values, values % DAY)]
+        )
+        return _Dates(
+            *shared, weight, means, ends, np.unique(values // DAY)[:_FEWEST_DAYS_FOR_CYCLES]
+        )
+
+    def add(self, later: Self) -> None:
+        self.blanks += later.blanks
+
+    @abstractmethod
+    def encoding(self) -> ColumnEncoding: ...
+
+
+@dataclass
+class _Means(Tally):
+    weight: float
+    means: Floats
+
+    @np.errstate(all="ignore")
+    def add(self, later: Self) -> None:
+        super().add(later)
+        if later.weight:
+            self.weight += later.weight
+            self.means = self.means + (later.means - self.means) * (later.weight / self.weight)
+
+    def encoding(self) -> ColumnEncoding:
+        return replace(self.column, fills=self.means.tolist())
+
+
+@dataclass
+class _Dates(_Means):
+    # The lowest value and minus the highest: of the moments, and of their times of day.
+    ends: Floats
+    days: Floats
+
+    def add(self, later: Self) -> None:
+        super().add(later)
+        self.ends = np.minimum(self.ends, later.ends)
+        self.days = np.union1d(self.days, later.days)[:_FEWEST_DAYS_FOR_CYCLES]
+
+    def encoding(self) -> ColumnEncoding:
+        """The trend, and each cycle that enough rows go round."""
+        span, clock = -self.ends.sum(axis=1)
+        cycles = ["day"] if clock > 0 else []
+        if len(self.days) >= _FEWEST_DAYS_FOR_CYCLES:
+            cycles += [name for name in ("week", "year") if span >= 0.9 * PERIODS[name]]
+        waves = [part for part in _DATE_PARTS if part.split()[0] in cycles]
+        parts = waves if clock > 0 and span < DAY else ["days", *waves]
+        return replace(
+            self.column,
+            parts=parts,
+            fills=[float(self.means[_DATE_PARTS.index(own)]) for own in parts],
+        )
+
+
+@dataclass
+class Levels(Tally):
+    # Each level's weight, by its first spelling.
+    totals: dict[str, float]
+    _spellings: dict[str, str] = field(default_factory=dict)
+
+    def add(self, later: Self) -> None:
+        super().add(later)
+        self._spellings = self._spellings or {class_key(name): name for name in self.totals}
+        for given, total in later.totals.items():
+            name = self._spellings.setdefault(class_key(given), given)
+            self.totals[name] = self.totals.get(name, 0) + total
+        self._check()
+
+    def encoding(self) -> ColumnEncoding:
+        self._check()
+        names = sorted(self.totals, key=_level_order) if self._spellings else list(self.totals)
+        totals = np.array([self.totals[name] for name in names])
+        return replace(self.column, parts=names, fills=(totals / totals.sum()).tolist())
+
+    def _check(self) -> None:
+        if len(self.totals) > MOST_LEVELS:
+            raise InputError(
+                f"Column {quoted(self.column.name)} has more than {MOST_LEVELS:,} categories, "
+                "the limit. Leave it out with --drop, or hash it with --text."
+            )
+
+
+@dataclass
+class _Words(Tally):
+    used: NDArray[np.bool_]
+    names: dict[int, str]
+
+    def add(self, later: Self) -> None:
+        self.used, self.names = self.used | later.used, later.names | self.names
+
+    def encoding(self) -> ColumnEncoding:
+        if not (buckets := np.flatnonzero(self.used).tolist()):
+            raise InputError(f"Column {quoted(self.column.name)} has no words. Take it off --text.")
+        names = [self.names.get(bucket) or f"#{bucket}" for bucket in buckets]
+        return replace(self.column, parts=names, buckets=buckets)
+
+
+def _level_order(name: str) -> tuple[Any, ...]:
+    """As in a table that is read whole: numbers, then words, then the blank."""
+    is_number = name.removeprefix("-").replace(".", "", 1).isdecimal() and name.isascii()
+    return name == BLANK_LEVEL, not is_number, float(name) if is_number else 0, class_key(name)
+
+
+@np.errstate(all="ignore")
+def _mean(values: Floats, weights: Floats | None) -> float:
+    """From the first value, so that a constant column gets exactly its constant."""
+    return (
+        float(values[0] + np.average(values - values[0], weights=weights)) if len(values) else 0.0
+    )

@@ -1,0 +1,145 @@
+"""A real Dask cluster on loopback, with workers in processes of their own."""
+
+import json
+import os
+import signal
+import socket
+import time
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from helpers import command, messy_table, regression_data
+from scipy import sparse
+
+import gradrace
+from gradrace.cluster.connection import Cluster
+from gradrace.sklearn import GDRegressor
+
+pytestmark = pytest.mark.xdist_group("cluster")
+X, Y = regression_data(rows=500)
+LARGE = {"target": "kind", "drop": "price", "memory": "1MB"}
+
+
+def started(workers):
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    return LocalCluster(n_workers=workers, silence_logs="CRITICAL", **options)
+
+
+@pytest.fixture(scope="module")
+def client():
+    with started(2) as cluster, Client(cluster, set_as_default=False) as connected:
+        yield connected
+
+
+@pytest.fixture
+def killing(client, monkeypatch):
+    """Call it with the number of tasks after which a worker is to die."""
+    submit, killed = Cluster.submit, []
+
+    def after(tasks):
+        counter = iter(range(10**9))
+        client.wait_for_workers(2, 60)
+        victim = next(iter(client.run(os.getpid).values()))
+
+        def counting(self, *arguments):
+            if next(counter) == tasks:
+                os.kill(victim, signal.SIGKILL)
+                killed.append(victim)
+            return submit(self, *arguments)
+
+        monkeypatch.setattr(Cluster, "submit", counting)
+
+    yield after
+    assert killed
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    messy_table().write_csv(path := tmp_path_factory.mktemp("data") / "a.csv")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("rosenbrock", {"optimizer": ["adam", "newton"], "noise": 0.1, "steps": 500}),
+        ((X, Y > 2), {"optimizer": "adam", "lr": np.geomspace(1e-3, 1, 34), "epochs": 5}),
+        ((sparse.csr_array(X * (X > 1)), Y), {"optimizer": "nadam", "epochs": 3}),
+        ((X, Y), {"optimizer": "adam", "hidden": 4, "epochs": 4}),
+    ],
+)
+def test_spread_runs_equal_local_ones(client, source, options):
+    before = len(client.get_task_stream())
+    found, expected = (
+        gradrace.race(source, scheduler=own, **options).to_dict() for own in (client, None)
+    )
+    assert (found["runs"], found["ranking"]) == (expected["runs"], expected["ranking"])
+    assert len(client.get_task_stream()) > before + 1
+
+
+def test_estimators_take_an_address(client):
+    fitted = GDRegressor(scheduler=client.scheduler.address).fit(X, Y)
+    assert np.array_equal(fitted.coef_, GDRegressor().fit(X, Y).coef_)
+
+
+def test_a_death_among_spread_runs(client, killing):
+    killing(5)
+    assert (
+        gradrace.fit((X, Y > 2), scheduler=client).to_dict() == gradrace.fit((X, Y > 2)).to_dict()
+    )
+
+
+def test_neither_a_death_nor_the_number_of_workers_changes_averaged_runs(client, killing, table):
+    options = {"optimizer": ["adam", "gd"], "lr": [0.01, 0.03, 0.1], "epochs": 6, **LARGE}
+    with started(1) as alone:
+        expected = gradrace.race(table, scheduler=alone, **options).to_dict()
+    killing(150)
+    assert gradrace.race(table, scheduler=client, **options).to_dict()["runs"] == expected["runs"]
+    assert any("stay on the workers" in note for note in expected["notes"])
+    assert expected["winner"]["loss"] < 1.1 * expected["problem"]["optimum"]
+
+
+def test_the_command_ends_at_the_optimum_and_cleans_up(client, table, tmp_path):
+    options = "--target kind --drop price --memory 2MB --epochs 2 --json".split()  # noqa: SIM905
+    done = command(
+        "fit", table, *options, "--scheduler", client.scheduler.address, TMPDIR=str(tmp_path)
+    )
+    fitted = json.loads(done.stdout)
+    assert fitted["loss"] == pytest.approx(
+        gradrace.fit(table, **LARGE | {"memory": None}).loss, rel=1e-9
+    )
+    assert (fitted["verdict"], done.stderr, list(tmp_path.iterdir())) == ("minimum", "", [])
+
+
+def test_dask_frames(client, killing, table):
+    whole = pd.read_csv(table)
+    frame, expected = (
+        dd.from_pandas(whole, npartitions=4),
+        gradrace.fit(whole, **LARGE | {"memory": None}),
+    )
+    for scheduler in (None, client):
+        small = gradrace.fit(frame, scheduler=scheduler, **LARGE | {"memory": None})
+        assert small.to_dict() == expected.to_dict()
+    killing(90)
+    large = gradrace.fit(frame, scheduler=client, epochs=2, **LARGE)
+    assert any("stay on the workers" in note for note in large.notes)
+    assert large.loss == pytest.approx(expected.loss, rel=1e-9) and list(large.coef) == list(
+        expected.coef
+    )
+
+
+def test_an_unreachable_scheduler():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        began = time.monotonic()
+        done = command("race", "line", "--scheduler", f"tcp://127.0.0.1:{unused.getsockname()[1]}")
+    assert done.returncode == 2 and done.stderr.startswith("error: no Dask scheduler answers")
+    assert time.monotonic() - began < 15
+
+
+def test_without_the_option_nothing_opens_a_port(monkeypatch, table):
+    monkeypatch.setattr(socket, "socket", lambda *_, **__: pytest.fail("a socket was opened"))
+    assert gradrace.fit(dd.read_csv(table), epochs=1, **LARGE).verdict == "minimum"
