@@ -4,6 +4,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+IN_PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
+if IN_PARALLEL:
+    # Each test process has a core, so BLAS threads would only spin on the others'.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_WAIT_POLICY="PASSIVE")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -11,8 +16,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def kernel_cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache."""
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GRADRACE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("GRADRACE_CACHE_DIR", str((own.parent if IN_PARALLEL else own) / "kernels"))
         yield
 
 

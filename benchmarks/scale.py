@@ -6,13 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 import gradrace
-from benchmarks.timing import against, compare
+from benchmarks.timing import against
 
 FILES, ROWS, COLUMNS = 10, 520_000, 100
 WRITE = "import sys; from benchmarks.scale import write; write(sys.argv[1])"
@@ -73,31 +74,47 @@ def streaming():
 
 
 def workers():
-    from distributed import LocalCluster
+    import dask.dataframe as dd
+    from distributed import Client, LocalCluster
 
-    x, y = table(0, 200_000)
-    x, frame = np.ascontiguousarray(x), pl.DataFrame(x).with_columns(y=y)
+    x, y = table(0, 50_000)
+    x, rates = np.ascontiguousarray(x), np.geomspace(1e-4, 1, 128)
     jobs = {
-        "runs spread, the default race at 30 epochs": ((x[:50_000], y[:50_000]), {"epochs": 30}),
-        "models averaged, 64 Adam rates, 20 epochs": (
-            frame,
-            {"memory": "320MB", "optimizer": "adam", "lr": np.geomspace(1e-4, 1, 64), "epochs": 20},
+        "runs spread: the default race on 50,000 rows": ((x, y), {}, 80),
+        "models averaged: 128 Adam rates on a Dask frame of 640,000 rows": (
+            dd.from_map(partition, range(8)),
+            {"memory": "1GB", "optimizer": "adam", "lr": rates},
+            20,
         ),
     }
     options = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, **options) as one, LocalCluster(n_workers=2, **options) as two:
-        for title, (data, given) in jobs.items():
-
-            def race(cluster, data=data, given=given):
-                return min(run.loss for run in gradrace.race(data, scheduler=cluster, **given).runs)
-
-            seconds, losses = compare({1: lambda: race(one), 2: lambda: race(two)}, repeats=3)
-            ratio = seconds[1] / seconds[2]
+    with ExitStack() as stack:
+        clusters = (
+            stack.enter_context(LocalCluster(n_workers=count, **options)) for count in (1, 2)
+        )
+        one, two = (stack.enter_context(Client(own, set_as_default=False)) for own in clusters)
+        for title, (data, given, epochs) in jobs.items():
+            seconds, losses = {}, {}
+            for cluster in (one, two):
+                for budget in (1, epochs):
+                    began = time.perf_counter()
+                    race = gradrace.race(data, scheduler=cluster, epochs=budget, **given)
+                    seconds[cluster] = time.perf_counter() - began
+                losses[cluster] = [run.loss for run in race.runs]
+            ratio, same = seconds[one] / seconds[two], np.array_equal(*losses.values(), True)
             print(
-                f"Dask, {title}: one worker {seconds[1]:.1f} s, two {seconds[2]:.1f} s, "
-                f"{'the same' if losses[1] == losses[2] else 'ANOTHER'} loss: "
+                f"Dask, {title}, {epochs} epochs\n"
+                f"  one worker {seconds[one]:.1f} s, two {seconds[two]:.1f} s, "
+                f"{'the same' if same else 'OTHER'} losses: "
                 f"{ratio:.2f} times ({against(ratio, 1.5)})"
             )
+
+
+def partition(number):
+    import pandas as pd
+
+    x, y = table(number, 80_000)
+    return pd.DataFrame(x).rename(columns="x{}".format).assign(y=y)
 
 
 def main():

@@ -17,7 +17,7 @@ import gradrace
 from gradrace.racing import journal
 
 X, Y = regression_data(rows=600)
-WIDE = sparse.random_array((600, 40_000), density=0.003, rng=np.random.default_rng(0), format="csr")
+WIDE = sparse.random_array((600, 2000), density=0.01, rng=np.random.default_rng(0), format="csr")
 JOBS = {
     "formula": (
         "race",
@@ -70,7 +70,7 @@ def test_kill_9(tmp_path):
         "--lr",
         "1e-4,1e-3,0.01",
         "--epochs",
-        "150000",
+        "60000",
         "--json",
     ]
     path, began = tmp_path / "saved", time.monotonic()

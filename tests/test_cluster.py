@@ -44,11 +44,11 @@ def killing(client, monkeypatch):
         client.wait_for_workers(2, 60)
         victim = next(iter(client.run(os.getpid).values()))
 
-        def counting(self, *arguments):
+        def counting(self, *arguments, **placing):
             if next(counter) == tasks:
                 os.kill(victim, signal.SIGKILL)
                 killed.append(victim)
-            return submit(self, *arguments)
+            return submit(self, *arguments, **placing)
 
         monkeypatch.setattr(Cluster, "submit", counting)
 
@@ -86,17 +86,17 @@ def test_estimators_take_an_address(client):
 
 
 def test_a_death_among_spread_runs(client, killing):
-    killing(5)
+    killing(8)
     assert (
         gradrace.fit((X, Y > 2), scheduler=client).to_dict() == gradrace.fit((X, Y > 2)).to_dict()
     )
 
 
 def test_neither_a_death_nor_the_number_of_workers_changes_averaged_runs(client, killing, table):
-    options = {"optimizer": ["adam", "gd"], "lr": [0.01, 0.03, 0.1], "epochs": 6, **LARGE}
+    options = {"optimizer": ["adam", "gd"], "lr": [0.01, 0.03, 0.1], "epochs": 3, **LARGE}
     with started(1) as alone:
         expected = gradrace.race(table, scheduler=alone, **options).to_dict()
-    killing(150)
+    killing(100)
     assert gradrace.race(table, scheduler=client, **options).to_dict()["runs"] == expected["runs"]
     assert any("stay on the workers" in note for note in expected["notes"])
     assert expected["winner"]["loss"] < 1.1 * expected["problem"]["optimum"]

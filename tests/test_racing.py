@@ -5,6 +5,7 @@ import pytest
 from helpers import regression_data, with_ones
 
 import gradrace
+from gradrace.api.site import Site
 from gradrace.api.sources import resolve
 from gradrace.problems.catalog import FORMULAS
 from gradrace.problems.formula import FormulaProblem
@@ -20,8 +21,10 @@ def problems():
     x, y = regression_data(5000, 5, np.float32)
     return {
         "formula": FormulaProblem(parse(FORMULAS["rosenbrock"].formula), [-1.2, 1], noise=0.1),
-        "squared": resolve((x, y), {}, 0, []).divided()[0],
-        "softmax": resolve((x, x[:, :3].argmax(1)), {"loss": "softmax"}, 0, []).divided()[0],
+        "squared": resolve((x, y), {}, 0, [], Site({}, None)).divided()[0],
+        "softmax": resolve(
+            (x, x[:, :3].argmax(1)), {"loss": "softmax"}, 0, [], Site({}, None)
+        ).divided()[0],
     }
 
 

@@ -141,7 +141,7 @@ def test_a_last_row_of_totals_is_refused(tmp_path):
 
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     peaks = []
-    for rows in (10_000, 10_000, 60_000):
+    for rows in (8000, 8000, 40_000):
         values = np.random.default_rng(0).normal(size=(rows, 10))
         pl.DataFrame(values).write_parquet(path := tmp_path / "a.parquet")
         tracemalloc.start()

@@ -86,4 +86,5 @@ def fit(
         from gradrace.api.fit_report import save_reports
 
         save_reports(model, trainer, trained, request, reports)
+    site.leave()
     return model

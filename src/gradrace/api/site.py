@@ -71,8 +71,15 @@ class Site:
             yield venue
         finally:
             journal, venue.journal, venue.spread = venue.journal, None, None
+            if not problem.in_parallel:
+                self.leave()
             if journal:
                 journal.close()
+
+    def leave(self) -> None:
+        """A race whose rows stay on the workers does not: it needs them for its verdicts."""
+        if self.cluster:
+            self.cluster.close()
 
     def _settings(self, verb: str, problem: Problem) -> dict[str, str]:
         given = {key: own for key, own in self._options.items() if key not in _NO_SETTINGS}

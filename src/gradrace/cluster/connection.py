@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -24,6 +25,7 @@ class Cluster:
             raise InputError('--scheduler needs Dask. In your clone, run: pip install ".[dask]"')
         from distributed import Client
 
+        self.close: Callable[[], object] = lambda: None
         if isinstance(scheduler, Client):
             self.client: Any = scheduler
         elif (
@@ -31,7 +33,7 @@ class Cluster:
             and address.strip()
         ):
             self.client = _connected(address.strip())
-            weakref.finalize(self, self.client.close)
+            self.close = weakref.finalize(self, self.client.close)
         else:
             raise InputError(f"scheduler takes an address or a Dask client, not {scheduler!r}.")
         if self.client.status != "running":
@@ -43,15 +45,24 @@ class Cluster:
             raise InputError(
                 f"the scheduler has no workers. Start one: dask worker {address}"
             ) from None
-        workers = self.client.scheduler_info(n_workers=-1)["workers"].values()
+        self._workers = self.client.scheduler_info(n_workers=-1)["workers"]
+        workers = self._workers.values()
         self.threads = sum(own["nthreads"] for own in workers)
         self.memory: int = min(own["memory_limit"] or machine_memory() for own in workers)
 
-    def submit(self, work: Callable[..., Any], *args: Any) -> Any:
+    def submit(self, work: Callable[..., Any], *args: Any, **placing: Any) -> Any:
         """A future that Dask can work out again if its worker dies, unlike scattered data."""
         with warnings.catch_warnings(), _explained():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self.client.submit(_Task(work), *args, pure=False)
+            return self.client.submit(_Task(work), *args, pure=False, **placing)
+
+    def everywhere(self, value: Any) -> list[Any]:
+        """A copy for each worker. With only one, every task that needs it would queue there."""
+        first = self.submit(partial(_itself, value))
+        return [
+            self.submit(_itself, first, workers=[own], allow_other_workers=True)
+            for own in self._workers
+        ]
 
     def results(self, futures: Sequence[Any]) -> Iterator[Any]:
         """In order, whichever finishes first. Each is let go once it is in."""
@@ -74,6 +85,10 @@ class _Task:
     def __call__(self, *args: Any) -> Any:
         with one_thread():
             return self._work(*args)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _connected(address: str) -> Any:

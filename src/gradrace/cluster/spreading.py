@@ -27,21 +27,28 @@ class Spreader:
     ) -> list[Runs]:
         cluster = self._cluster
         if problem not in self._sent:
-            self._sent[problem] = cluster.submit(partial(_itself, problem))
-        futures = [
-            [
-                cluster.submit(partial(_leg, runs.select(own), stop), self._sent[problem])
-                for own in _shares(problem, len(runs), -(-cluster.threads // len(groups)))
-            ]
-            for runs, stop in zip(groups, stops, strict=True)
-        ]
+            self._sent[problem] = cluster.everywhere(problem)
+        # The longest tasks go first, each to the copy with the least work, so that none waits long.
+        loads, futures = dict.fromkeys(self._sent[problem], 0.0), dict[Runs, list[Any]]()
+        by_cost = [(_cost(problem, *own), *own) for own in zip(groups, stops, strict=True)]
+        for cost, runs, stop in sorted(by_cost, key=lambda own: -own[0]):
+            for own in _shares(problem, len(runs), cluster.threads):
+                loads[copy := min(loads, key=loads.__getitem__)] += cost * len(own)
+                future = cluster.submit(partial(_leg, runs.select(own), stop), copy, priority=cost)
+                futures.setdefault(runs, []).append(future)
         moved = list(groups)
-        for place, (runs, own) in enumerate(zip(groups, futures, strict=True)):
-            parts = (replace(part, recipe=runs.recipe) for part in cluster.results(own))
+        for place, runs in enumerate(groups):
+            parts = (replace(own, recipe=runs.recipe) for own in cluster.results(futures.pop(runs)))
             moved[place] = reduce(Runs.join, parts)
             if watch:
                 watch([runs.step for runs in moved])
         return moved
+
+
+def _cost(problem: Problem, runs: Runs, stop: int) -> float:
+    """Of one run. An update costs about as much as a few more rows would."""
+    effort = problem.effort(runs.recipe.sampling.batch_size) + 4 * problem.effort(1)
+    return (stop - runs.step) * effort
 
 
 def _shares(problem: Problem, runs: int, threads: int) -> list[Any]:
@@ -49,10 +56,6 @@ def _shares(problem: Problem, runs: int, threads: int) -> list[Any]:
     lanes = problem.lanes(runs)
     most = runs if lanes == 1 else min(-(-runs // lanes), runs // FEWEST_IN_A_PACK)
     return np.array_split(np.arange(runs), min(threads, most))
-
-
-def _itself(problem: Problem) -> Problem:
-    return problem
 
 
 def _leg(runs: Runs, stop: int, problem: Problem) -> Runs:

@@ -152,7 +152,7 @@ def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
     total = np.zeros(weights.shape)
     for (x, _, counts), bend in zip(rows.operators(), _bends(loss, weights, rows), strict=True):
         own = ((bend if loss.program else bend * (1 - bend)) * counts).T
-        total += x.squares(own) if rows.is_sparse else own @ x**2
+        total += own @ x**2 if isinstance(x, np.ndarray) else x.squares(own)
     return [total]
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from gradrace.kernels.order import ORDER_LENGTH
 from gradrace.problems.losses import Loss
 from gradrace.problems.problem import Array
+from gradrace.problems.scaled import FAR, Scaled
 from gradrace.problems.scaling import Moments, Scaling
 
 T = TypeVar("T")
@@ -243,8 +244,8 @@ class Chunk(Rows):
         """In float64."""
         raw, scaling = self.raw(self.used(picked)), self.scaling
         scaled = np.empty((len(raw), self.columns + 1))
-        np.subtract(raw, scaling.centres, out=scaled[:, :-1])
-        scaled[:, -1] = 1.0
+        scaled[:, :-1], scaled[:, -1] = raw, 1.0
+        scaled -= np.append(scaling.centres, 0.0)
         scaled *= np.append(scaling.factors, 1.0)
         return scaled, self.scaled_targets(picked), self.used_weights(picked)[:, None]
 
@@ -256,7 +257,7 @@ class Chunk(Rows):
         """All rows, a few hundred or thousand at a time."""
         step = max(_BLOCK_CELLS // (self.columns + 1), fewest_rows)
         blocks = (self.block(slice(first, first + step)) for first in range(0, self.count, step))
-        if self.is_sparse or self.mean_weight or self.count * (self.columns + 1) > _MOST_CELLS_KEPT:
+        if not self._keeps_blocks:
             return blocks
         if step not in self._kept:
             self._kept[step] = list(blocks)
@@ -264,7 +265,19 @@ class Chunk(Rows):
 
     def operators(self) -> Iterable[Block]:
         """Like `blocks`, but the rows need only multiply."""
-        return self.blocks()
+        centres, factors = self.scaling.centres, self.scaling.factors
+        if self._keeps_blocks or (np.abs(centres * factors) > FAR).any():
+            yield from self.blocks()
+            return
+        for first in range(0, self.count, step := _BLOCK_CELLS // self.columns + 1):
+            raw = self.raw(self.used(picked := slice(first, first + step)))
+            rows = Scaled(raw.astype(np.float64, copy=False), centres, factors)
+            yield rows, self.scaled_targets(picked), self.used_weights(picked)[:, None]
+
+    @property
+    def _keeps_blocks(self) -> bool:
+        small = self.count * (self.columns + 1) <= _MOST_CELLS_KEPT
+        return small and not (self.is_sparse or self.mean_weight)
 
     def sample(self, most: int) -> tuple[Any, Array, float]:
         """Evenly spaced rows that multiply, their targets, and a row's mean squared length."""

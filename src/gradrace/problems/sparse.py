@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,36 +13,8 @@ from gradrace.kernels.sparse import column_sums
 from gradrace.problems.dense import block_fields
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Block, Chunk
+from gradrace.problems.scaled import FAR, Scaled
 from gradrace.problems.scaling import Moments
-
-# A column this many spreads from 0 would lose digits if it were centred only after multiplying.
-_FAR = 100
-
-
-@dataclass(frozen=True)
-class Scaled:
-    """Stands for (matrix - centres) * factors, with a last column of ones."""
-
-    matrix: Any
-    centres: Array
-    factors: Array
-    __array_ufunc__ = None
-
-    def __matmul__(self, weights: Array) -> Array:
-        slopes = weights[:-1] * self.factors[:, None]
-        return np.asarray(self.matrix @ slopes + (weights[-1] - self.centres @ slopes))
-
-    def __rmatmul__(self, slopes: Array) -> Array:
-        total = slopes.sum(axis=1, keepdims=True)
-        columns = (self.matrix.T @ slopes.T).T - total * self.centres
-        return np.hstack([columns * self.factors, total])
-
-    def squares(self, weights: Array) -> Array:
-        """As `weights @ self`, with each entry squared."""
-        total, plain = weights.sum(axis=1, keepdims=True), (self.matrix.T @ weights.T).T
-        squared = (self.matrix.power(2).T @ weights.T).T
-        columns = squared - self.centres * (2 * plain - total * self.centres)
-        return np.hstack([columns.clip(0) * self.factors**2, total])
 
 
 class SparseRows(Chunk):
@@ -98,7 +69,7 @@ class SparseRows(Chunk):
         rows, centres, factors = self.used(picked), self.scaling.centres, self.scaling.factors
         matrix = self.features if isinstance(rows, slice) else self.features[rows]
         matrix = matrix.astype(np.float64, copy=False)
-        if (far := np.abs(centres * factors) > _FAR).any():
+        if (far := np.abs(centres * factors) > FAR).any():
             shifts = centres * (far & (self.own_moments.stored == self.count))
             parts = matrix.data - shifts[matrix.indices], matrix.indices, matrix.indptr
             matrix, centres = type(matrix)(parts, shape=matrix.shape), centres - shifts

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.memory import memory_budget
 from gradrace.results.numbered import Numbered
-from gradrace.tables.encoding import Floats, encode
+from gradrace.tables.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.kinds import Field, is_identifier
 from gradrace.tables.libsvm import TARGET, Libsvm, Lines, columns_for
 from gradrace.tables.notes import notes_on_features
@@ -22,6 +22,8 @@ from gradrace.tables.stream import Stream, libsvm_stream, table_stream
 from gradrace.tables.table import Part
 from gradrace.tables.tally import Tally
 from gradrace.tables.target import Sums, target_values, usable_rows
+
+_CELLS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,26 @@ class Dataset:
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Any, Schema]:
         """The features of all rows, by encodings learnt from the given ones."""
         chosen = slice(None) if rows is None else rows
-        learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
-        features = encode(learnt, self.fields, []) if self.plain is None else self.plain
-        return features, self.schema.with_columns(learnt)
+        if self.plain is None:
+            learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
+            return encode(learnt, self.fields, []), self.schema.with_columns(learnt)
+        means = self._means(rows) if self.fields else []
+        pairs = zip(self.fields, means, strict=True)
+        learnt = [ColumnEncoding(own.name, "number", own.form, fills=[mean]) for own, mean in pairs]
+        return self.plain, self.schema.with_columns(learnt)
+
+    @np.errstate(all="ignore")
+    def _means(self, rows: NDArray[np.bool_] | None) -> list[float]:
+        """In one pass over the rows, where a column at a time would take one each."""
+        weights = np.ones(len(self.plain)) if self.weights is None else self.weights
+        weights, step = (
+            weights if rows is None else weights * rows,
+            _CELLS_AT_ONCE // len(self.fields) + 1,
+        )
+        origin = self.plain[weights.argmax()]
+        parts = (slice(first, first + step) for first in range(0, len(weights), step))
+        total = sum(weights[own] @ (self.plain[own] - origin) for own in parts)
+        return list(map(float, origin + total / weights.sum()))
 
 
 def read_dataset(

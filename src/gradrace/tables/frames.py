@@ -18,6 +18,7 @@ from gradrace.tables.wording import quoted
 _BLOCK_CELLS = 2**22
 # A file's columns are decoded a few at a time, since a row group may be larger than the memory.
 _COLUMNS_AT_ONCE = 16
+_NO_WORDS = pl.Series(dtype=pl.String)
 
 # Takes the positions of the columns that are needed, and how many rows a block should have.
 Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
@@ -135,7 +136,7 @@ class FrameTable(Table):
                     rows = np.flatnonzero(
                         np.isnan(numbers[place]) & (_text(column) != "").to_numpy()
                     )
-                words.append(_text(column.gather(rows)))
+                words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]
             if not positions:

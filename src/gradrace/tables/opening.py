@@ -33,7 +33,8 @@ def open_table(
     if not isinstance(source, str | os.PathLike):
         yield frame_table(source, options, notes)
         return
-    first, *others = files = files_of(source)
+    with _explained(source):
+        first, *others = files = files_of(source)
     with ExitStack() as stack:
         with naming(first) if others else nullcontext():
             table = stack.enter_context(_open_file(first, options, hints, notes))
@@ -56,24 +57,27 @@ def open_table(
 def _open_file(
     source: Path, options: ReadOptions, hints: Hints, notes: list[str]
 ) -> Iterator[Table | Libsvm]:
-    try:
-        with ExitStack() as stack:
-            path = _seekable(source, stack)
-            with path.open("rb") as file:
-                start = file.read(len(_PARQUET))
-            if start.startswith(_WORKBOOKS):
-                from gradrace.tables.workbook import sheet_table
+    with _explained(source), ExitStack() as stack:
+        path = _seekable(source, stack)
+        with path.open("rb") as file:
+            start = file.read(len(_PARQUET))
+        if start.startswith(_WORKBOOKS):
+            from gradrace.tables.workbook import sheet_table
 
-                yield sheet_table(path, options, hints, notes)
-            elif options.sheet is not None:
-                raise InputError("--sheet applies to a workbook only.")
-            elif start == _PARQUET:
-                yield parquet_table(path, options, notes)
-            else:
-                reader = stack.enter_context(
-                    open_text(path, options.encoding, hints.encoding, notes)
-                )
-                yield delimited_table(reader, options, hints, notes)
+            yield sheet_table(path, options, hints, notes)
+        elif options.sheet is not None:
+            raise InputError("--sheet applies to a workbook only.")
+        elif start == _PARQUET:
+            yield parquet_table(path, options, notes)
+        else:
+            reader = stack.enter_context(open_text(path, options.encoding, hints.encoding, notes))
+            yield delimited_table(reader, options, hints, notes)
+
+
+@contextmanager
+def _explained(source: object) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError:
         raise InputError(f"no such file: {source}") from None
     except OSError as error:
