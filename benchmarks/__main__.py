@@ -3,7 +3,17 @@
 import subprocess
 import sys
 
-NAMES = ("dense", "sparse", "networks", "commands", "reports", "fitting", "scale", "pytorch")
+NAMES = (
+    "dense",
+    "steps",
+    "sparse",
+    "networks",
+    "commands",
+    "reports",
+    "fitting",
+    "scale",
+    "pytorch",
+)
 
 # Each in a process of its own, so that one library's threads and memory do not touch the next.
 for name in sys.argv[1:] or NAMES:

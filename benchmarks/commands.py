@@ -61,6 +61,8 @@ def main():
                 continue
             commands[f"{name}, warm"] = (lambda args=args: gradrace(args, cache), 3)
             commands[f"{name}, cold"] = (lambda args=args: cold(args), 15)
+        fresh = (f"(1-x)^2 + {weight}(y-x^2)^2 + x^4/{weight}" for weight in range(50, 99))
+        commands["a new formula, warm"] = (lambda: gradrace(["race", next(fresh)], cache), 2)
         seconds, _ = compare({name: work for name, (work, _) in commands.items()}, repeats=3)
     for name, (_, goal) in commands.items():
         print(f"  {name:18} {seconds[name]:5.2f} s ({against(seconds[name], goal, False)})")

@@ -1,4 +1,4 @@
-"""64 Adam rates on a dense table, beside Optax and scikit-learn."""
+"""64 Adam rates on a dense table, beside Optax and a large matrix product."""
 
 import numpy as np
 
@@ -7,19 +7,25 @@ from benchmarks.timing import against, compare
 
 ROWS, COLUMNS, EPOCHS = 2**20, 100, 5
 RATES = np.geomspace(1e-5, 1e-1, 64)
-GOALS = {256: 1.5, 32: 3}
+GOALS = {256: 3, 32: 5}
+VARIANTS = {
+    "logistic": {"classes": True},
+    "10 features": {"columns": 10},
+    "1,000 features, 2^17 rows": {"rows": 2**17, "columns": 1000},
+    "float64": {"dtype": np.float64},
+}
 
 
-def table():
+def table(rows=ROWS, columns=COLUMNS, dtype=np.float32, classes=False):
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((ROWS, COLUMNS), np.float32)
-    return x, x @ rng.standard_normal(COLUMNS, np.float32) + rng.standard_normal(ROWS, np.float32)
+    x = rng.standard_normal((rows, columns), dtype)
+    y = x @ rng.standard_normal(columns, dtype) + rng.standard_normal(rows, dtype)
+    return x, (y > 0).astype(np.int32) if classes else y
 
 
 def race(x, y, batch):
-    return gradrace.race(
-        (x, y), optimizer="adam", lr=RATES, batch_size=batch, epochs=EPOCHS, scale=False
-    )
+    options = {"batch_size": batch, "epochs": EPOCHS, "scale": False, "l2": 0}
+    return gradrace.race((x, y), optimizer="adam", lr=RATES, **options)
 
 
 def optax_sweep(x, y, batch):
@@ -28,11 +34,14 @@ def optax_sweep(x, y, batch):
     import jax.numpy as jnp
     import optax
 
+    jax.config.update("jax_enable_x64", x.dtype == np.float64)
+    error = optax.sigmoid_binary_cross_entropy if y.dtype.kind == "i" else optax.squared_error
+
     def loss(params, rows, targets):
-        return jnp.mean((rows @ params[0] + params[1] - targets) ** 2)
+        return jnp.mean(error(rows @ params[0] + params[1], targets))
 
     def train(rate, x, y, batches):
-        adam, params = optax.adam(rate), (jnp.zeros(COLUMNS), jnp.zeros(()))
+        adam, params = optax.adam(rate), (jnp.zeros(x.shape[1]), jnp.zeros(()))
 
         def step(carry, picked):
             params, state = carry
@@ -43,44 +52,43 @@ def optax_sweep(x, y, batch):
         return loss(params, x, y)
 
     sweep = jax.jit(jax.vmap(train, in_axes=(0, None, None, None)))
-    x, y, rates = jnp.asarray(x), jnp.asarray(y), jnp.asarray(RATES, jnp.float32)
+    arrays = [jnp.asarray(own, x.dtype) for own in (RATES, x, y)]
 
     def run():
         rng = np.random.default_rng(0)
-        order = np.concatenate([rng.permutation(ROWS).astype(np.int32) for _ in range(EPOCHS)])
-        return np.asarray(sweep(rates, x, y, order.reshape(-1, batch)))
+        order = np.concatenate([rng.permutation(len(x)).astype(np.int32) for _ in range(EPOCHS)])
+        return np.asarray(sweep(*arrays, order.reshape(-1, batch)))
 
     return run
 
 
-def sgd_regressor(x, y):
-    from sklearn.linear_model import SGDRegressor
-
-    model = SGDRegressor(penalty=None, max_iter=EPOCHS, tol=None, random_state=0).fit(x, y)
-    return [np.mean((model.predict(x) - y) ** 2, dtype=np.float64)]
+def measure(title, x, y, batch, goal, repeats):
+    contenders = {
+        "gradrace": lambda: [run.loss for run in race(x, y, batch).runs],
+        "Optax": optax_sweep(x, y, batch),
+    }
+    seconds, losses = compare(contenders, repeats)
+    ratio = seconds["Optax"] / seconds["gradrace"]
+    each = (
+        f"{name} {taken:.2f} s, loss {min(losses[name]):.5f}" for name, taken in seconds.items()
+    )
+    print(
+        f"  {title}, batch {batch}: {'; '.join(each)}: {ratio:.2f} times ({against(ratio, goal)})"
+    )
+    return seconds["gradrace"]
 
 
 def main():
     x, y = table()
     print(f"{len(RATES)} Adam rates, {ROWS:,} x {COLUMNS} float32, {EPOCHS} epochs, final losses")
-    for batch, goal in GOALS.items():
-        seconds, losses = compare(
-            {
-                "gradrace": lambda batch=batch: [run.loss for run in race(x, y, batch).runs],
-                "gradrace, with the winner": lambda batch=batch: [race(x, y, batch).winner.loss],
-                "Optax": optax_sweep(x, y, batch),
-            },
-            repeats=3,
-        )
-        for name, taken in seconds.items():
-            print(
-                f"  batch {batch:3}  {name:26} {taken:6.2f} s, {taken / len(RATES):.3f} s a run, "
-                f"loss {min(losses[name]):.5f}"
-            )
-        ratio = seconds["Optax"] / seconds["gradrace"]
-        print(f"  batch {batch:3}  {ratio:.2f} times as fast as Optax ({against(ratio, goal)})")
-    seconds, losses = compare({"SGD": lambda: sgd_regressor(x, y)}, repeats=1)
+    taken = {batch: measure("squared", x, y, batch, goal, 3) for batch, goal in GOALS.items()}
+    square = np.ascontiguousarray(x[: 4096 * 41].reshape(-1)[: 4096**2].reshape(4096, 4096))
+    peak = 2 * 4096**3 / compare({"sgemm": lambda: square @ square}, 3)[0]["sgemm"]
+    # Two products in each step, and one for the final losses.
+    ours = 2 * x.size * len(RATES) * (2 * EPOCHS + 1) / taken[256]
     print(
-        f"  SGDRegressor, whose batch is one row: {seconds['SGD']:.2f} s for one run, "
-        f"loss {losses['SGD'][0]:.5f}"
+        f"  {ours / 1e9:.0f} GFLOP/s at batch 256, and a large sgemm {peak / 1e9:.0f}: "
+        f"{ours / peak:.2f} of it ({against(ours / peak, 0.5)})"
     )
+    for title, shape in VARIANTS.items():
+        measure(title, *table(**shape), 256, 1, 1)

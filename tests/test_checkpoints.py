@@ -16,6 +16,7 @@ from scipy import sparse
 import gradrace
 from gradrace.racing import journal
 
+FIXTURE = Path(__file__).parent / "models" / "version1.checkpoint"
 X, Y = regression_data(rows=600)
 WIDE = sparse.random_array((600, 2000), density=0.01, rng=np.random.default_rng(0), format="csr")
 JOBS = {
@@ -142,3 +143,18 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
         gradrace.race((X, Y), checkpoint=path, **options).to_dict()
         == gradrace.race((X, Y), **options).to_dict()
     )
+
+
+def test_a_checkpoint_among_the_data_is_refused_at_once(tmp_path):
+    messy_table(50).write_csv(tmp_path / "a.csv")
+    for source in (tmp_path, f"{tmp_path}/*"):
+        with pytest.raises(gradrace.InputError, match="would be read as data"):
+            gradrace.race(source, checkpoint=tmp_path / "saved")
+
+
+def test_a_version_1_checkpoint_goes_on(tmp_path):
+    options = {"optimizer": "nadam", "lr": [1e-4, 1e-3, 1e-2], "steps": 900}
+    (path := tmp_path / "saved").write_bytes(FIXTURE.read_bytes())
+    assert 0 < journal.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) < 900
+    found, expected = (gradrace.race("line", checkpoint=own, **options) for own in (path, None))
+    assert [run.loss for run in found.runs] == pytest.approx([run.loss for run in expected.runs])

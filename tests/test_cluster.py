@@ -104,6 +104,7 @@ def test_neither_a_death_nor_the_number_of_workers_changes_averaged_runs(client,
 
 def test_the_command_ends_at_the_optimum_and_cleans_up(client, table, tmp_path):
     options = "--target kind --drop price --memory 2MB --epochs 2 --json".split()  # noqa: SIM905
+    (tmp_path / "gradrace-orphan.rows").write_text("of a job that was killed")
     done = command(
         "fit", table, *options, "--scheduler", client.scheduler.address, TMPDIR=str(tmp_path)
     )
@@ -131,9 +132,12 @@ def test_dask_frames(client, killing, table):
     )
 
 
-def test_an_unreachable_scheduler():
+@pytest.mark.parametrize("silent", [False, True])
+def test_an_unreachable_scheduler(silent):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
+        if silent:
+            unused.listen()
         began = time.monotonic()
         done = command("race", "line", "--scheduler", f"tcp://127.0.0.1:{unused.getsockname()[1]}")
     assert done.returncode == 2 and done.stderr.startswith("error: no Dask scheduler answers")

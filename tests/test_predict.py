@@ -198,3 +198,14 @@ def test_what_reads_otherwise_than_in_training(model, write):
     assert shares.predict(write("a\n12,5%\n30%\n")) == pytest.approx([25, 60])
     with pytest.raises(gradrace.InputError, match="no % sign"):
         shares.predict(write("a\n10\n"))
+
+
+def test_version_2_files_open(write):
+    """They predict what they did when they were saved, so the hashing of text may never change."""
+    network = gradrace.load(FIXTURE.with_name("version2-network.model"))
+    rows = write("size,review\n3,not good\n5,味道很好\n")
+    assert network.predict_proba(rows)[:, 1] == pytest.approx(
+        [0.006927142682, 0.997891880593], rel=1e-9
+    )
+    sparse = gradrace.load(FIXTURE.with_name("version2-sparse.model"))
+    assert sparse.predict(write("0 1:2 900000:1\n")) == pytest.approx([2 * 2 + 5 + 1])

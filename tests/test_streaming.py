@@ -184,3 +184,10 @@ def test_the_commands_and_ctrl_c_leave_no_files(tmp_path):
         process.send_signal(signal.SIGINT)
         assert process.wait(20) == 130
     assert not list(scratch.iterdir())
+
+
+def test_predict_counts_the_blanks_of_all_pieces():
+    table = messy_table()
+    model = gradrace.fit(table[:200], target="price", validation=table[200:300], drop="town")
+    with pytest.warns(UserWarning, match=f"^Filled {table['size'].null_count()} blanks with"):
+        model.predict(table, memory="200KB")

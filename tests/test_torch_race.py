@@ -194,6 +194,7 @@ def test_failures_do_not_end_the_race():
         optimizer=[Fragile, "momentum:lr=1e308:gamma=9", "adam"],
     )
     assert found.winner.optimizer == "adam" and found.winner.validation_loss < 0.4
+    assert found.runs[8].verdict == "diverged" and list(found.failed) == ["fragile"]
     assert "fragile failed with RuntimeError: no luck" in str(found)
     assert [place.run for place in found.ranking[1:]] == [None, None] and found.to_dict()
     with pytest.raises(RuntimeError, match="no luck"):
@@ -247,3 +248,26 @@ def test_bad_input():
     ]:
         with pytest.raises(gradrace.InputError, match=message):
             race(*arguments, epochs=1)
+
+
+def test_checks_within_an_epoch_see_the_same_rows():
+    rates = [1e-7, 0.003, 0.01, 0.03]
+    found = race(network, LOSS, shuffled(), epochs=2, optimizer="sgd", lr=rates)
+    assert found.winner.lr == 0.03 and found.runs[0].verdict == "undecided"
+    assert found.winner.loss == pytest.approx(LOSS(found.winner.model(X[:240]), Y[:240]).item())
+    assert (np.diff(found.winner.losses) < 0).all()
+    with pytest.raises(gradrace.InputError, match="rank_by function gave nan"):
+        race(network, LOSS, TRAIN, epochs=1, optimizer="sgd", rank_by=lambda _: np.nan)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_derived_and_lazy_weights():
+    def make():
+        return nn.Sequential(nn.LazyLinear(4), nn.utils.weight_norm(nn.Linear(4, 2))).double()
+
+    found = race(make, LOSS, TRAIN, HELD, epochs=3, optimizer="adam", lr=[0.03, 0.1])
+    assert (
+        found.winner.accuracy
+        == (found.winner.model(X[240:]).argmax(1) == Y[240:]).double().mean()
+        > 0.8
+    )

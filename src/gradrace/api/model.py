@@ -24,12 +24,14 @@ from gradrace.results.errors import InputError, suggest
 from gradrace.results.files import check_output
 from gradrace.results.memory import memory_budget
 from gradrace.results.numbered import Numbered
+from gradrace.results.wording import counted
 from gradrace.tables.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.schema import Schema
 
 _READING = [
     f.name for f in fields(FileOptions) if f.name not in ("target", "drop", "categorical", "text")
 ]
+_COUNT = r"(\d[\d,]*) (blank|row|value)s?\b"
 
 
 def array_schema(problem: DataProblem) -> Schema:
@@ -148,21 +150,23 @@ class Model:
             FileOptions(**options).refuse_for("an array")
             yield self._numbers, self._checked_array(data), {}
             return
-        # The first note of each sort, and how many pieces there were.
-        told, pieces = dict[str, str](), 0
+        told: dict[tuple[str, str], tuple[int, str]] = {}
         for rows in schema.read(data, read_options(FileOptions(**options)), [], keep, None, memory):
-            notes, numbers, pieces = list[str](), self._numbers, pieces + 1
+            notes, numbers = list[str](), self._numbers
             check_finite("the data", features := schema.encode(rows, notes), schema.features)
-            told = {re.split(r" \d", note)[0]: note for note in notes} | told
+            for note in notes:
+                # Each piece counts its own blanks and strangers, and the counts are added up.
+                start, count, noun, end = re.split(_COUNT, note, maxsplit=1)
+                before = told.get((start, noun), (0, end))
+                told[start, noun] = before[0] + int(count.replace(",", "")), before[1]
             if unseen := unseen_levels(schema.columns, features):
                 from scipy.sparse import csr_array, hstack
 
                 features = hstack([features, csr_array(unseen[0])], format="csr")
                 numbers = numbers.with_sums(unseen[1])
             yield numbers, features, rows.kept
-        for note in told.values():
-            more = f" That is in one of {pieces:,} pieces of the data." if pieces > 1 else ""
-            warnings.warn(note + more, stacklevel=4)
+        for (start, noun), (count, end) in told.items():
+            warnings.warn(f"{start}{counted(count, noun + 's')}{end}", stacklevel=4)
 
     def _checked_array(self, data: Any) -> Any:
         columns = self._schema.columns

@@ -10,6 +10,7 @@ from gradrace.diagnosis.verdict import Verdict
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Array
+from gradrace.racing.cards import checked_score
 from gradrace.racing.finishes import Finish
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class RunModels:
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
         summary = {"classes": self.problem.classes}
-        return float(measure(self._model(Predictor.of(self.problem, point), summary)))
+        return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
 
     def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
         from gradrace.api.model import Model, array_schema

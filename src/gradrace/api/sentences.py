@@ -94,7 +94,7 @@ def _torch(problem: dict[str, Any]) -> list[str]:
         f"{problem['name']}: {size} on {problem['device']}, {counted(problem['rows'], 'rows')}."
         + (f" {held_out:,} more are held out." if held_out else ""),
         turns or "Runs trained side by side.",
-        "Each loss is the mean over the training batches since the check before.",
+        f"The training loss is always taken on the same {problem['loss_rows']:,} rows.",
     ]
 
 

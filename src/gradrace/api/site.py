@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ from gradrace.problems.rows import Chunk
 from gradrace.racing.journal import Journal
 from gradrace.racing.venue import Venue
 from gradrace.results.errors import InputError
-from gradrace.results.files import check_output
+from gradrace.results.files import check_output, would_be_read
 from gradrace.results.memory import machine_memory, memory_budget
 
 if TYPE_CHECKING:
@@ -42,8 +41,7 @@ class Site:
         self._checkpoint = None if given is None else Path(given).expanduser()
         if self._checkpoint:
             check_output(self._checkpoint, [source, options.get("validation")])
-            folder = isinstance(source, str | os.PathLike) and Path(source).expanduser().resolve()
-            if self._checkpoint.resolve().parent == folder:
+            if would_be_read(self._checkpoint, [source, options.get("validation")]):
                 raise InputError(f"{given} would be read as data next time. Put it elsewhere.")
             if self._checkpoint.resolve() in map(Path.resolve, reports):
                 raise InputError(f"--checkpoint and --report both name {given}.")

@@ -32,11 +32,7 @@ def resolve(
 ) -> Problem | Data:
     formula, function = FormulaOptions.picked(options), FunctionOptions.picked(options)
     file, data = FileOptions.picked(options), DataOptions.picked(options)
-    if (
-        not data.validation
-        and isinstance(data.validation, int | float)
-        and not _is_data(source, file)
-    ):
+    if isinstance(share := data.validation, int | float) and not (share or _is_data(source, file)):
         data = replace(data, validation=None)
     if callable(source):
         for group in (replace(formula, start=None), file, data):

@@ -1,6 +1,7 @@
 """The `gradrace` program: its commands, and how it ends."""
 
 import io
+import logging
 import os
 import sys
 import warnings
@@ -72,6 +73,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"
+    # What libraries log, such as Dask's lost connections, reaches the user as one error instead.
+    logging.disable(logging.ERROR)
     program = typer.main.get_command(app)
     try:
         program(_protect_formulas(sys.argv[1:], program), prog_name="gradrace")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
@@ -70,8 +71,18 @@ class Cluster:
         del futures
         while waiting:
             with _explained():
-                result = waiting.pop().result()
+                result = self._awaited(waiting.pop())
             yield result
+
+    def _awaited(self, future: Any) -> Any:
+        while True:
+            try:
+                return future.result(_SECONDS_FOR_A_WORKER)
+            except TimeoutError:
+                if future.done():
+                    return future.result()
+                if not self.client.nthreads():
+                    warnings.warn("The cluster has no workers left. Waiting for one.", stacklevel=1)
 
 
 class _Task:
@@ -94,9 +105,19 @@ def _itself(value: Any) -> Any:
 def _connected(address: str) -> Any:
     from distributed import Client
 
+    outcome = Future[Any]()
+
+    def connect() -> None:
+        try:
+            outcome.set_result(Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    # Dask's own timeout does not cover a port that accepts and then says nothing.
+    threading.Thread(target=connect, daemon=True).start()
     try:
-        return Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
-    except (OSError, ValueError, TimeoutError, EOFError):
+        return outcome.result(_SECONDS_TO_CONNECT + 1)
+    except (OSError, ValueError, EOFError):
         raise InputError(
             f"no Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
             "the address that it prints, such as tcp://10.0.0.5:8786."

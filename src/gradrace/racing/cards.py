@@ -11,6 +11,7 @@ import numpy as np
 
 from gradrace.problems.problem import Array
 from gradrace.racing.entrants import Entrant
+from gradrace.results.errors import InputError
 
 Fate = Literal["dropped", "stopped", "diverged", "failed"]
 # Checkpoints hold a place in this.
@@ -77,3 +78,9 @@ class Card:
         """Its best showing in the first so many checks."""
         orders = [reading.order(measure) for reading in self.readings[:checks]]
         return min(orders) if orders and self.sound else (math.inf, math.inf)
+
+
+def checked_score(value: Any) -> float:
+    if not math.isfinite(score := float(value)):
+        raise InputError(f"the rank_by function gave {score}, and not a finite number.")
+    return score

@@ -88,6 +88,8 @@ def _refuse_differences(path: Path, stored: dict[str, str], settings: dict[str, 
         if stored.get(name) != settings.get(name)
     ]
     if changes:
+        # Other settings may change the data's checksum too, so that comes last and only alone.
+        changes = [own for own in changes if not own.startswith("the data")] or changes
         raise InputError(
             f"the checkpoint {path} belongs to another job: {'; '.join(changes[:3])}. "
             "Go back to that, or name a new file."

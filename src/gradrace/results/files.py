@@ -25,6 +25,15 @@ def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
                 )
 
 
+def would_be_read(path: Path, inputs: Iterable[object]) -> bool:
+    """Whether a file that is yet to be written would lie in a folder or a glob among the inputs."""
+    named = [
+        Path(own).expanduser().resolve() for own in inputs if isinstance(own, str | os.PathLike)
+    ]
+    own = path.resolve()
+    return any(own.parent == given or own.match(str(given)) for given in named)
+
+
 def _files(source: str) -> list[str]:
     """Those that a name, a folder or a glob stands for."""
     found = [source, *glob.glob(source, recursive=True), *glob.glob(f"{glob.escape(source)}/*")]  # noqa: PTH207

@@ -1,10 +1,11 @@
 """Arrays put aside on disk while a job needs them."""
 
+import fcntl
 import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,10 +34,13 @@ class Spill:
 
     def __init__(self, shared: bool = False) -> None:
         with explained():
-            self._descriptor, name = tempfile.mkstemp(prefix="gradrace-")
+            self._descriptor, name = tempfile.mkstemp(prefix="gradrace-", suffix=".rows")
         self.path, self._size = Path(name), 0
         if not shared:
             self.path.unlink()
+        else:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            _remove_orphans(self.path.parent)
         self.close = weakref.finalize(self, _remove, self._descriptor, self.path)
         _open.add(self)
 
@@ -72,6 +76,15 @@ def remove_all() -> None:
     """For an exit that skips Python's own clean-up."""
     for spill in list(_open):
         spill.close()
+
+
+def _remove_orphans(folder: Path) -> None:
+    """Those that no process has locked belonged to one that was killed."""
+    for path in folder.glob("gradrace-*.rows"):
+        with suppress(OSError), path.open("rb+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if path.stat().st_size:
+                path.unlink()
 
 
 def _remove(descriptor: int, path: Path) -> None:

@@ -98,7 +98,7 @@ def reader_for(
     ) from errors[0]
 
 
-def right_guesses(output: Any, target: Any, loss_fn: Any) -> Tensor | None:
+def right_guesses(output: Any, target: Any, loss_fn: Any) -> tuple[int, int] | None:
     """How many labels are right, and how many there are. None where these are not classes."""
     output = output.get("logits") if isinstance(output, Mapping) else output
     output = output[0] if isinstance(output, tuple | list) else output
@@ -124,4 +124,4 @@ def right_guesses(output: Any, target: Any, loss_fn: Any) -> Tensor | None:
             return None
         counted = target != getattr(loss_fn, "ignore_index", -100)
         right = output.argmax(fitting[0]) == target
-    return torch.stack([(right & counted).sum(), counted.sum()])
+    return int((right & counted).sum()), int(counted.sum())

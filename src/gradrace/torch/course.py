@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -16,10 +15,13 @@ from gradrace.problems.problem import Problem
 from gradrace.results.errors import InputError
 from gradrace.rules.rule import Rule
 from gradrace.torch.batches import Batch, reader_for, right_guesses, usual_split
+from gradrace.torch.copies import copied
 from gradrace.torch.makers import code_for
 from gradrace.torch.randomness import generators_of, seeded
 
 _BLOW_UP = 100.0
+# With held-out rows, and where the training loss must rank the runs.
+_PROBE_ROWS = 256, 4096
 
 
 class Course(Problem):
@@ -42,7 +44,8 @@ class Course(Problem):
         self.loss_fn, self.training, self.validation = loss_fn, training, validation
         self.generators = generators_of(training, validation)
         model = self._made(0)
-        if (sample := next(iter(training), None)) is None:
+        batches = iter(training)
+        if (sample := next(batches, None)) is None:
             raise InputError("train_loader has no batches.")
         self.device = next(model.parameters()).device
         self.read = reader_for(model.eval(), sample, split or usual_split, self.device)
@@ -50,10 +53,17 @@ class Course(Problem):
         with torch.no_grad():
             batch = self.sample.cloned()
             output = model(*batch.args, **batch.kwargs)
-            self.start_loss = float(self.loss(output, batch))
+            # The training loss is always taken on these, so that checks can be compared.
+            self.probe, wanted = [self.sample], _PROBE_ROWS[validation is None] - self.sample.rows
+            while wanted > 0 and (more := next(batches, None)) is not None:
+                self.probe.append(self.read(more))
+                wanted -= self.probe[-1].rows
+            own = [each.cloned() for each in self.probe]
+            losses = [float(self.loss(model(*each.args, **each.kwargs), each)) for each in own]
+            self.start_loss = float(np.average(losses, weights=[each.rows for each in own]))
             self._spoils_batches = self._spoils(model, batch)
         if not math.isfinite(self.start_loss):
-            raise InputError("the loss on the first batch is not finite. Check the data for NaN.")
+            raise InputError("the loss on the first batches is not finite. Check the data for NaN.")
         self.ceiling = self.start_loss + _BLOW_UP * max(abs(self.start_loss), 1)
         self.has_classes = right_guesses(output, self.sample.target, loss_fn) is not None
         self.start = np.broadcast_to(np.float32(0), sum(own.numel() for own in model.parameters()))
@@ -96,6 +106,7 @@ class Course(Problem):
             "rows": self.rows,
             "validation_rows": self.held_out_rows,
             "classes": self.has_classes,
+            "loss_rows": sum(batch.rows for batch in self.probe),
             "turns": self.turns,
         }
 
@@ -108,7 +119,7 @@ class Course(Problem):
         if not any(own.requires_grad for own in model.parameters()):
             raise InputError("the model has no parameters to train.")
         # The copy protects any layers that the user's function does not make afresh.
-        return copy.deepcopy(model).to(self._device)
+        return copied(model).to(self._device)
 
     def _spoils(self, model: nn.Module, batch: Batch) -> bool:
         model.train()(*batch.args, **batch.kwargs)

@@ -1,6 +1,5 @@
 """`gradrace.torch.race`."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from gradrace.racing.knockout import Knockout, Track
 from gradrace.racing.network_ranking import NetworkJudge
 from gradrace.results.errors import InputError
 from gradrace.results.memory import memory_budget
+from gradrace.torch.copies import copied
 from gradrace.torch.course import Course
 from gradrace.torch.makers import first_rates, torch_entrants
 from gradrace.torch.randomness import generators_of, seeded
@@ -107,14 +107,8 @@ class _TorchTrack(Track):
         return readings
 
     def model(self, card: Card) -> nn.Module:
-        """On the CPU. A plain deep copy of a slice of a stack would take the whole stack."""
         (model,) = (own.model for own in self._squads[card.seed].members if own.card is card)
-        copies: dict[int, Any] = {}
-        for own in (*model.parameters(), *model.buffers()):
-            tensor = own.detach().to("cpu", copy=True)
-            is_parameter = isinstance(own, nn.Parameter)
-            copies[id(own)] = nn.Parameter(tensor, own.requires_grad) if is_parameter else tensor
-        return copy.deepcopy(model, copies)
+        return copied(model, "cpu")
 
 
 def _room(course: Course, model: nn.Module, memory: Any) -> int:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gradrace.racing.cards import Card, Reading
+from gradrace.racing.cards import Card, Reading, checked_score
 from gradrace.results.errors import InputError
 from gradrace.torch.batches import Batch, right_guesses
+from gradrace.torch.copies import copied
 from gradrace.torch.course import Course
 from gradrace.torch.makers import needs_closure, optimizers_for
 from gradrace.torch.randomness import RandomState, generators_on, seeded
 from gradrace.torch.stack import Stack
+
+_BLOWN_UP = 1e15
 
 
 @dataclass(eq=False)
@@ -56,7 +61,7 @@ class Squad:
             self._random = RandomState.now(course.generators)
             for card in cards:
                 with _failing_alone(card):
-                    model = copy.deepcopy(start)
+                    model = copied(start)
                     optimizers = optimizers_for(card.entrant.rule, model, card.rate)
                     self.members.append(Member(card, model, optimizers))
         self._batches = self._endless()
@@ -64,35 +69,40 @@ class Squad:
     def train(self, until: int, score: Callable[[nn.Module], float] | None) -> dict[Card, Reading]:
         self._regroup()
         self._random.restore()
+        running = list(self.members)
         for member in self.members:
             member.set_mode(True)
-        sums: dict[Member, Any] = dict.fromkeys(self.members, 0.0)
-        rows = 0
         while self.step < until and self.members:
             batch = next(self._batches)
-            size, loading = batch.rows, torch.get_rng_state()
-            self.step, rows = self.step + 1, rows + size
-            for member, loss in self._step(batch).items():
-                sums[member] += loss * size
+            self.step, loading = self.step + 1, torch.get_rng_state()
+            self._step(batch)
             torch.set_rng_state(loading)
             if any(member.card.error for member in self.members):
                 self._regroup()
         self._random = RandomState.now(self.course.generators)
-        with seeded(self.seed, self.course.generators), torch.no_grad():
-            held, readings = self._held_out(), {}
+        course, readings = self.course, {}
+        with seeded(self.seed, course.generators), torch.no_grad():
+            trained = self._measured(course.probe)
+            held = (
+                {}
+                if course.validation is None
+                else self._measured(map(course.read, course.validation))
+            )
         for member in self.members:
             with _failing_alone(member.card):
-                own = self._scored(member, score) if score else None
-                loss, (validation, accuracy) = (
-                    float(sums[member]) / rows,
-                    held.get(member, (None, None)),
-                )
+                loss, (validation, accuracy) = trained[member][0], held.get(member, (None, None))
+                own = self._scored(member, score) if score and math.isfinite(loss) else None
                 readings[member.card] = Reading(self.step, loss, validation, accuracy, own)
+        for member in running:
+            # A loss may raise an error for weights that have blown up.
+            sizes = (own.detach().abs().sum() for own in member.model.parameters())
+            if member.card.error and not all(size < _BLOWN_UP for size in sizes):
+                member.card.error, readings[member.card] = None, Reading(self.step, math.nan)
         return {card: reading for card, reading in readings.items() if not card.error}
 
     def _scored(self, member: Member, score: Callable[[nn.Module], float]) -> float:
         with seeded(self.seed, self.course.generators):
-            return float(score(member.model))
+            return checked_score(score(member.model))
 
     def _endless(self) -> Iterator[Batch]:
         # Persistent workers belong to one iterator, and each seed needs its own.
@@ -119,37 +129,32 @@ class Squad:
         for generator in generators_on(self.course.device):
             generator.manual_seed((self.seed * 1_000_003 + self.step) % 2**63)
 
-    def _step(self, batch: Batch) -> dict[Member, Any]:
-        course, losses = self.course, {}
+    def _step(self, batch: Batch) -> None:
+        course = self.course
         if stack := self._stack:
             try:
                 self._reseed()
                 own = course.private(batch)
                 together = stack.each(own, True, lambda output: course.loss(output, own))
                 stack.backward(together)
-                losses = dict(zip(self._together, together.tolist(), strict=True))
             except Exception:
                 # One run may be at fault, or memory may be short. In turns, that is found out.
                 self._together, self._stack = [], None
         for member in self.members:
             with _failing_alone(member.card):
-                if member in losses:
+                if member in self._together:
                     for optimizer in member.optimizers:
                         optimizer.step()
                 else:
-                    losses[member] = self._step_alone(member, batch)
-        return losses
+                    self._step_alone(member, batch)
 
-    def _step_alone(self, member: Member, batch: Batch) -> Tensor:
-        seen = []
-
+    def _step_alone(self, member: Member, batch: Batch) -> None:
         def closure() -> Tensor:
             self._reseed()
             member.model.zero_grad()
             own = self.course.private(batch)
             loss = self.course.loss(member.model(*own.args, **own.kwargs), own)
             loss.backward()  # type: ignore[no-untyped-call]
-            seen.append(loss.detach().float())
             return loss
 
         first, *others = member.optimizers
@@ -160,24 +165,23 @@ class Squad:
             others.insert(0, first)
         for optimizer in others:
             optimizer.step()
-        return seen[0]
 
-    def _held_out(self) -> dict[Member, tuple[float, float | None]]:
+    def _measured(self, batches: Iterable[Batch]) -> dict[Member, tuple[float, float | None]]:
         """Each run's mean loss and its accuracy."""
         course, rows = self.course, 0
         for member in self.members:
             member.set_mode(False)
-        sums = {member: torch.zeros(3, dtype=torch.float64) for member in self.members}
-        for batch in map(course.read, () if course.validation is None else course.validation):
+        sums = {member: np.zeros(3) for member in self.members}
+        for batch in batches:
             rows += (size := batch.rows)
             for member in self.members:
                 with _failing_alone(member.card):
                     own = course.private(batch)
                     output = member.model(*own.args, **own.kwargs)
                     sums[member][0] += float(course.loss(output, own)) * size
-                    if (right := right_guesses(output, own.target, course.loss_fn)) is not None:
-                        sums[member][1:] += right.cpu()
-        totals = {member: own.tolist() for member, own in sums.items() if rows}
+                    if batches is not course.probe and course.has_classes:
+                        sums[member][1:] += right_guesses(output, own.target, course.loss_fn) or 0
+        totals = {member: own.tolist() for member, own in sums.items()}
         return {
             member: (loss / rows, right / labels if labels else None)
             for member, (loss, right, labels) in totals.items()

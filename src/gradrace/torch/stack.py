@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from gradrace.torch.batches import Batch
+from gradrace.torch.copies import copied
 from gradrace.torch.course import Course
 from gradrace.torch.randomness import generators_on
 
@@ -23,7 +23,7 @@ class Stack:
     """Each model's tensors become slices of the stack's, so its own optimizer steps them."""
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
-        self.models, self._template = models, copy.deepcopy(models[0])
+        self.models, self._template = models, copied(models[0])
         own = [dict(model.named_parameters()) | dict(model.named_buffers()) for model in models]
         self._members = {name: [tensors[name] for tensors in own] for name in own[0]}
         self.tensors: dict[str, Tensor] = {}
@@ -65,13 +65,13 @@ def obstacle(course: Course, model: nn.Module) -> str | None:
         isinstance(own, nn.modules.conv._ConvNd) for own in model.modules()
     ):
         return "convolutions are faster that way on a CPU"
-    plain, generators = copy.deepcopy(model), generators_on(device)
+    plain, generators = copied(model), generators_on(device)
     states = [generator.get_state() for generator in generators]
     course.loss(plain(*batch.args, **batch.kwargs), batch).backward()  # type: ignore[no-untyped-call]
     drew = any(not own.get_state().equal(was) for own, was in zip(generators, states, strict=True))
     try:
         batch = course.sample.cloned()
-        stack = Stack([copy.deepcopy(model) for _ in range(2)])
+        stack = Stack([copied(model) for _ in range(2)])
         stack.backward(stack.each(batch, True, lambda out: course.loss(out, batch)))
     except Exception:
         return "the model cannot run under torch.vmap"
