@@ -90,7 +90,7 @@ def at_rest():
             each = ", ".join(f"{name} {own * 1e3:.0f} ms" for name, own in seconds.items())
             print(
                 f"  {title}, {rule}: {each}: "
-                f"at worst {ratio:.2f} times ({against(ratio, 1, False)})"
+                f"at worst {ratio:.2f} times ({against(round(ratio, 2), 1, False)})"
             )
 
 

@@ -19,17 +19,35 @@ class Run:
     def __init__(self, diagnosis: Diagnosis, finish: Finish, models: Models | None) -> None:
         self._models = models
         self._diagnosis, self._problem, self._finish = diagnosis, diagnosis.problem, finish
-        self.optimizer: str = finish.entrant.rule.name
-        self.label: str = finish.entrant.label
-        self.lr: float = finish.rate
-        self.seed: int = finish.runs.recipe.sampling.seed
-        self.steps: int = finish.taken
         self.loss: float = finish.loss
         self.validation_loss: float | None = finish.validation_loss
         self.accuracy: float | None = finish.accuracy
-        kept = finish.card.readings[finish.card.kept] if finish.card and finish.card.sound else None
-        # By the function given as `rank_by`.
-        self.score: float | None = kept.score if kept else None
+
+    @property
+    def optimizer(self) -> str:
+        return self._finish.entrant.rule.name
+
+    @property
+    def label(self) -> str:
+        return self._finish.entrant.label
+
+    @property
+    def lr(self) -> float:
+        return self._finish.rate
+
+    @property
+    def seed(self) -> int:
+        return self._finish.runs.recipe.sampling.seed
+
+    @property
+    def steps(self) -> int:
+        return self._finish.taken
+
+    @property
+    def score(self) -> float | None:
+        """By the function given as `rank_by`."""
+        card = self._finish.card
+        return card.readings[card.kept].score if card and card.sound else None
 
     @property
     def settings(self) -> dict[str, Any]:

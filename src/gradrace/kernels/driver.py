@@ -4,6 +4,8 @@ from gradrace.kernels.builder import INT, Builder, Num, Pointer, Variable, selec
 from gradrace.kernels.call import Callee
 from gradrace.kernels.maths import is_finite
 
+_FLUSH_TO_ZERO = 0x8000
+
 
 def drive(
     k: Builder,
@@ -54,3 +56,12 @@ def drive(
                     position = positions.load((pack * size + index) * lanes, lanes)
                     path[(step[1] * size + index) * path_width + pack * lanes] = position
             step[1] += 1
+
+
+def without_denormals(k: Builder, until: Num, *, work: Callee, settings: Pointer) -> None:
+    """A run that falls to 0 would linger among the denormal numbers, which x86 is slow at."""
+    k.call("llvm.x86.sse.stmxcsr", None, settings.ir)
+    settings[1] = settings[0] | _FLUSH_TO_ZERO
+    k.call("llvm.x86.sse.ldmxcsr", None, (settings + 1).ir)
+    work(until)
+    k.call("llvm.x86.sse.ldmxcsr", None, settings.ir)

@@ -19,6 +19,10 @@ def vector_bytes() -> int:
     return 64 if features.get("avx512f") else 32 if features.get("avx") else 16
 
 
+def is_x86() -> bool:
+    return "sse2" in _features()
+
+
 def converts_float16() -> bool:
     """Only x86 processors list this feature, and only the oldest of them lack it."""
     return bool(_features().get("f16c", True))

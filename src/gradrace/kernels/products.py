@@ -38,7 +38,7 @@ def forward(
     rows: Rows, count: Num, weights: Pointer, scores: Pointer, lanes: int, coming: Pointer
 ) -> None:
     """Scores the block, and meanwhile fetches the `coming` rows into the cache."""
-    k, width = rows.k, full_lanes(weights.dtype)
+    k, width = rows.k, lanes if lanes > 1 else full_lanes(weights.dtype)
     span = 1 if lanes > 1 else width
     stretch = max(min(rows.line, _MOST_UNROLLED), span)
 

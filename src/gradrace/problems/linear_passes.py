@@ -15,6 +15,8 @@ from gradrace.problems.rows import Chunk
 from gradrace.problems.sparse import SparseRows
 
 _BYTES_IN_CACHE = 2**18
+# From here on, a narrower kernel is worth compiling.
+_MANY_ROWS = 2**16
 
 
 class Pass(NamedTuple):
@@ -62,8 +64,9 @@ def dense_gradient(
 
 
 def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
-    # Always in full lanes, so that a point's loss does not depend on its company.
+    # Never in one lane, so that a point's loss does not depend on its company.
     width = lanes.full_lanes(np.float64)
+    width //= 2 if 2 * points.shape[1] <= width and rows.count > _MANY_ROWS else 1
     groups = lanes.packings(points.shape[1], width, _BYTES_IN_CACHE // (8 * len(points) * width))
     totals, stretches = np.zeros((2, points.shape[1])), rows.stretches()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.problems.arrays import check_finite, is_sparse
+from gradrace.problems.arrays import LARGEST_VALUE, check_finite, is_sparse
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.dense import DenseRows
 from gradrace.problems.linear import LinearProblem
@@ -140,7 +140,6 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
 
 
 def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
-    check_finite("X", examples.features, examples.columns)
     if not classes and examples.targets.dtype.kind == "U":
         raise InputError("the validation target holds text, but the training target numbers.")
     targets = (
@@ -151,7 +150,14 @@ def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
     weights = None if examples.weights is None else np.ascontiguousarray(examples.weights)
     kind = SparseRows if is_sparse(examples.features) else DenseRows
     scaling = Scaling.none(len(examples.columns))
-    return kind(examples.features, targets, scaling, None, weights, examples.counts_words)
+    rows = kind(examples.features, targets, scaling, None, weights, examples.counts_words)
+    # The moments of dense rows take one pass on all threads, and show any value that is unusable.
+    if (
+        rows.is_sparse
+        or not (np.abs(rows.moments.means) + rows.moments.spreads <= LARGEST_VALUE).all()
+    ):
+        check_finite("X", examples.features, examples.columns)
+    return rows
 
 
 def hold_out(targets: Array, classes: Sequence[Any] | None, share: float, seed: int) -> Array:

@@ -39,17 +39,18 @@ def contest(
         entries = [(entrant, own, new[entrant]) for entrant in new for own in recipes[entrant]]
         for ended in run_waves(judge, entries, 1, progress and partial(progress, extension)):
             runs += ended
-            del ended
             shed(problem, runs, judge.venue.memory)
         if extension == grid.MOST_EXTENSIONS or not (new := _extension(judge, runs)):
             break
+    if all(entrant.rates for entrant in entrants):
+        return runs
     places = {entrant: place for place, entrant in enumerate(entrants)}
     return sorted(
         runs,
         key=lambda run: (
             places[run.entrant],
             run.runs.recipe.sampling.seed,
-            run.index if run.entrant.rates else run.rate,
+            0 if run.entrant.rates else run.rate,
         ),
     )
 

@@ -1,6 +1,7 @@
 """The optimizers that enter a race, from the ways in which users name them."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -129,7 +130,10 @@ def _rates(given: Any) -> tuple[float, ...]:
     if isinstance(given, str):
         given = given.split(",")
     listed = given.tolist() if hasattr(given, "tolist") else given
-    rates = tuple(map(checked_rate, listed if isinstance(listed, Iterable) else [listed]))
+    rates = tuple(
+        own if type(own) is float and 0 < own < math.inf else checked_rate(own)
+        for own in (listed if isinstance(listed, Iterable) else [listed])
+    )
     if not rates:
         raise InputError("the list of learning rates is empty.")
     return rates

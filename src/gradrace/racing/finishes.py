@@ -70,18 +70,15 @@ def finish(problem: Problem, groups: Sequence[tuple[Entrant, Runs]]) -> list[Fin
     accuracy = (held_out or scores).accuracy
     accuracies = None if accuracy is None else np.where(sound, accuracy, np.nan).tolist()
     members = [(entrant, runs, index) for entrant, runs in groups for index in range(len(runs))]
-    for (_, runs, index), loss in zip(members, losses, strict=True):
+    ends = np.cumsum([len(runs) for _, runs in groups])
+    for (_, runs), end in zip(groups, ends, strict=True):
         if not runs.recipe.keeps_path and runs.step == runs.recipe.budget:
-            runs.history[-1, index] = loss
+            runs.history[-1] = losses[end - len(runs) : end]
+    nothing, ceiling = [None] * len(members), problem.ceiling
+    columns = members, losses, validation_losses or nothing, accuracies or nothing
     return [
-        Finish(
-            *member,
-            loss=losses[place],
-            validation_loss=validation_losses[place] if validation_losses else None,
-            accuracy=accuracies[place] if accuracies else None,
-            diverged=not -math.inf < losses[place] <= problem.ceiling,
-        )
-        for place, member in enumerate(members)
+        Finish(*member, loss, validation_loss, accuracy, not -math.inf < loss <= ceiling)
+        for member, loss, validation_loss, accuracy in zip(*columns, strict=True)
     ]
 
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from gradrace.kernels import lanes
+from gradrace.kernels import lanes, machine
 from gradrace.kernels.call import bind
-from gradrace.kernels.driver import drive
+from gradrace.kernels.driver import drive, without_denormals
 from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
 from gradrace.problems.problem import Problem, PythonStep, Sampling
 from gradrace.racing.packs import Packs, SparsePack
@@ -93,6 +93,8 @@ class _Leg:
                     if self.steps[index, 0] < t:
                         break
                     gradient.after_update(packs.positions)
+        elif not self.problem.rows and machine.is_x86():
+            bind(without_denormals, work=drive_until, settings=np.zeros(2, np.int32))(self.until)
         else:
             drive_until(self.until)
         self.steps[index, 0] = self.until
