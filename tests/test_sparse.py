@@ -251,3 +251,15 @@ def test_a_race_too_large_for_its_memory_gives_the_same_runs(monkeypatch):
     monkeypatch.setattr("gradrace.results.memory.machine_memory", lambda: 10**5)
     with pytest.raises(gradrace.InputError, match=r"one run of 2,001 parameters needs 192 KB"):
         gradrace.race((x, y), **options)
+
+
+def test_validation_rows_may_be_stored_either_way():
+    x, y = zipf(rows=90, columns=2500)
+    forms = (x[:60], x[:60].toarray()), (x[60:], x[60:].toarray())
+    options = {"optimizer": "adagrad", "lr": 0.1, "epochs": 2, "scale": False}
+    losses = [
+        gradrace.race((own, y[:60]), validation=(held, y[60:]), **options).winner.validation_loss
+        for own in forms[0]
+        for held in forms[1]
+    ]
+    assert losses == pytest.approx([losses[0]] * 4)

@@ -218,7 +218,8 @@ class Data:
                 raise InputError("validation takes a fraction, a file or a pair (X, y).")
             if isinstance(training.columns, Numbered):
                 return array_examples(given[0], given[1], like=training.columns)
-            return _in_order_of(training, array_examples(*given))
+            like = Numbered(len(training.columns)) if is_sparse(given[0]) else None
+            return _in_order_of(training, array_examples(given[0], given[1], like=like))
         if not schema:
             raise InputError("for arrays, validation takes a fraction or a pair (X, y).")
         from gradrace.api.reading import read_options

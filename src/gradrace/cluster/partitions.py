@@ -91,7 +91,7 @@ def _read(path: Path, share: Share) -> Arrays:
             "all machines share, or give a Dask data frame."
         )
     with path.open("rb") as file:
-        return share.read(partial(read_places, file.fileno()))
+        return share.read(partial(read_places, file))
 
 
 def _piece(selection: Selection, before: int, frame: Any) -> Part:

@@ -132,8 +132,11 @@ def check_finite(name: str, table: Any, columns: Sequence[str] = ()) -> None:
     step = _CELLS_AT_ONCE // cells.shape[1] + 1
     for first in range(0, len(cells), step):
         part = cells[first : first + step]
-        if not max(-float(part.min()), float(part.max())) <= LARGEST_VALUE:
-            unusable = ~(np.abs(part.astype(np.float64)) <= LARGEST_VALUE)
+        # The sum of squares clears a sound part in one pass.
+        with np.errstate(all="ignore"):
+            if part.dtype.kind != "f" or float(np.einsum("ij,ij", part, part)) <= LARGEST_VALUE**2:
+                continue
+        if (unusable := ~(np.abs(part.astype(np.float64)) <= LARGEST_VALUE)).any():
             row, column = np.argwhere(unusable)[0] + (first, 0)
             value = cells[row, column]
             if is_sparse(table):

@@ -1,9 +1,10 @@
 """How much memory a job may use."""
 
-import os
 import re
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from gradrace.results.errors import InputError
 
@@ -14,7 +15,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?)b?")
 
 def machine_memory(root: Path = Path("/")) -> int:
     """The machine's memory or, if that is lower, its container's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [int(psutil.virtual_memory().total)]
     groups, listing = root / "sys/fs/cgroup", root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         own = Path(line.split(":", 2)[2].lstrip("/"))

@@ -1,14 +1,15 @@
 """Arrays put aside on disk while a job needs them."""
 
-import fcntl
+import math
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,7 @@ class Place:
     shape: tuple[int, ...]
 
     def rows(self, first: int, stop: int) -> "Place":
-        row = int(np.prod(self.shape[1:])) * np.dtype(self.dtype).itemsize
+        row = math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
         return Place(self.offset + first * row, self.dtype, (stop - first, *self.shape[1:]))
 
 
@@ -33,41 +34,39 @@ class Spill:
     """Unless it is `shared`, the file has no name, and so can never be left behind."""
 
     def __init__(self, shared: bool = False) -> None:
+        make: Any = tempfile.NamedTemporaryFile if shared else tempfile.TemporaryFile
         with explained():
-            self._descriptor, name = tempfile.mkstemp(prefix="gradrace-", suffix=".rows")
-        self.path, self._size = Path(name), 0
-        if not shared:
-            self.path.unlink()
-        else:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
-            _remove_orphans(self.path.parent)
-        self.close = weakref.finalize(self, _remove, self._descriptor, self.path)
+            self._file: IO[bytes] = make(buffering=0, prefix="gradrace-", suffix=".rows")
+        self.close, self._busy = weakref.finalize(self, self._file.close), threading.Lock()
         _open.add(self)
+        if shared:
+            self.path = Path(self._file.name)
+            _lock(self._file)
+            _remove_orphans(self.path.parent)
 
     def put(self, array: NDArray[Any]) -> Place:
-        place = Place(self._size, array.dtype.str, array.shape)
         left = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        with explained():
+        with self._busy, explained():
+            place = Place(self._file.seek(0, os.SEEK_END), array.dtype.str, array.shape)
             while left:
-                written = os.pwrite(self._descriptor, left, self._size)
-                left, self._size = left[written:], self._size + written
+                left = left[self._file.write(left) :]
         return place
 
     def get(self, *places: Place) -> NDArray[Any]:
-        return read_places(self._descriptor, *places)
+        with self._busy:
+            return read_places(self._file, *places)
 
 
-def read_places(descriptor: int, *places: Place) -> NDArray[Any]:
+def read_places(file: Any, *places: Place) -> NDArray[Any]:
     """The arrays at these places, one below the other."""
     first = places[0]
     joined = np.empty((sum(own.shape[0] for own in places), *first.shape[1:]), first.dtype)
     room = joined.reshape(-1).view(np.uint8).data
     for place in places:
-        done, size = 0, int(np.prod(place.shape)) * joined.itemsize
-        while done < size:
-            if not (count := os.preadv(descriptor, [room[done:size]], place.offset + done)):
-                raise InputError("a temporary file was cut short while it was in use.")
-            done += count
+        size = math.prod(place.shape) * joined.itemsize
+        file.seek(place.offset)
+        if file.readinto(room[:size]) < size:
+            raise InputError("a temporary file was cut short while it was in use.")
         room = room[size:]
     return joined
 
@@ -82,14 +81,15 @@ def _remove_orphans(folder: Path) -> None:
     """Those that no process has locked belonged to one that was killed."""
     for path in folder.glob("gradrace-*.rows"):
         with suppress(OSError), path.open("rb+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file)
             if path.stat().st_size:
                 path.unlink()
 
 
-def _remove(descriptor: int, path: Path) -> None:
-    os.close(descriptor)
-    path.unlink(missing_ok=True)
+def _lock(file: IO[bytes]) -> None:
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 @contextmanager
