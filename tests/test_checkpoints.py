@@ -37,6 +37,15 @@ JOBS = {
 }
 
 
+# The command, saving so often that even a fast machine is caught half way.
+EAGER = """
+from gradrace.cli.main import main
+from gradrace.racing import journal
+journal._SECONDS_APART = 0
+main()
+"""
+
+
 class Killed(BaseException):
     pass
 
@@ -71,14 +80,14 @@ def test_kill_9(tmp_path):
         "--lr",
         "1e-4,1e-3,0.01",
         "--epochs",
-        "60000",
+        "30000",
         "--json",
     ]
     path, began = tmp_path / "saved", time.monotonic()
     expected = command(*arguments).stdout
     deadline, versions = time.monotonic() + 20 * (time.monotonic() - began), set()
     with subprocess.Popen(
-        [sys.executable, "-m", "gradrace", *arguments, "--checkpoint", path]
+        [sys.executable, "-c", EAGER, *arguments, "--checkpoint", path]
     ) as process:
         while len(versions) < 2 and time.monotonic() < deadline:
             versions |= {path.stat().st_size} if path.exists() else set()

@@ -46,7 +46,7 @@ def frequency_chart(subject: Subject) -> Chart | None:
     return Chart(
         "Step size against feature frequency",
         Axis("share of rows that have the feature", (across[0] / 1.5, across[-1] * 1.5), log=True),
-        Axis("how far one row moves the weight", (low / 2, high * 2), log=True),
+        Axis("move from one row", (low / 2, high * 2), log=True),
         lines,
     )
 

@@ -76,6 +76,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
         has={name for each in (groups, modes[0]) for name, charts in each.items() if charts},
         caveat=atlas and atlas.plane and atlas.plane.caveat,
         one_rate=one_rate,
+        dropped=subject.facts.get("dropped"),
         tuned=not subject.facts.get("unbounded"),
         entrants=[(run.entrant, subject.styles[run.entrant.label]) for run in subject.shown],
         # With no < left in it, the data cannot end its script element.
