@@ -134,7 +134,9 @@ def test_storage_does_not_move_the_optimum(penalty, scale):
     x, y = zipf(rows=600, columns=120)
     year = 1e6 + np.arange(600.0)[:, None] % 7
     x = sparse.hstack([x, sparse.csr_array(year)], format="csr")
-    lazy, dense = (gradrace.fit((own, y > 0), scale=scale, **penalty) for own in (x, x.toarray()))
+    lazy, dense = (
+        gradrace.fit((own, y > 0), scale=scale, epochs=1, **penalty) for own in (x, x.toarray())
+    )
     assert lazy.verdict == "minimum" and lazy.loss == pytest.approx(dense.loss, rel=1e-9)
     assert lazy.predict_proba(x) == pytest.approx(dense.predict_proba(x.toarray()), abs=1e-5)
     assert dense.predict_proba(x) == pytest.approx(lazy.predict_proba(x.toarray()), abs=1e-5)
@@ -144,7 +146,7 @@ def test_storage_does_not_move_the_optimum(penalty, scale):
 def test_wide_models_reach_the_optimum_of_scikit_learn(l1):
     x, y = zipf(rows=3000, columns=5000, each=12)
     strength, y = 3e-4, y > 0
-    ours = GDClassifier(l2=strength * (1 - l1), l1=strength * l1, scale=False).fit(x, y)
+    ours = GDClassifier(l2=strength * (1 - l1), l1=strength * l1, scale=False, epochs=1).fit(x, y)
     solver = {"solver": "liblinear", "intercept_scaling": 100} if l1 else {"solver": "newton-cg"}
     x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
     peer = LogisticRegression(C=1 / strength / 3000, l1_ratio=l1, tol=1e-7, max_iter=300, **solver)
@@ -192,9 +194,9 @@ def test_a_matrix_without_entries_gets_the_mean():
 def test_empty_columns_cost_nothing(tmp_path):
     x, y = zipf(rows=300, columns=50)
     wide = sparse.csr_array((x.data, x.indices * 2_000_000, x.indptr), shape=(300, 10**8))
-    expected = gradrace.fit((x, y), l2=0.01)
+    expected = gradrace.fit((x, y), l2=0.01, epochs=1)
     tracemalloc.start()
-    gradrace.fit((wide, y), l2=0.01).save(tmp_path / "wide.model")
+    gradrace.fit((wide, y), l2=0.01, epochs=1).save(tmp_path / "wide.model")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     model = gradrace.load(tmp_path / "wide.model")
@@ -205,7 +207,7 @@ def test_empty_columns_cost_nothing(tmp_path):
 
 def test_estimators_report_all_columns_and_go_on_from_a_fit():
     x, y = zipf(rows=400, columns=6000)
-    ours = GDRegressor(l2=0.01, scale=False).fit(x, y)
+    ours = GDRegressor(l2=0.01, scale=False, epochs=1).fit(x, y)
     assert ours.coef_ == pytest.approx(
         Ridge(2, solver="cholesky").fit(x.toarray(), y).coef_, abs=1e-4
     )

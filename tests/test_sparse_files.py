@@ -132,7 +132,7 @@ def test_many_levels_go_sparse_with_the_same_model(monkeypatch):
     models = []
     for expected in (True, False):
         assert gradrace.race(frame, optimizer="gd", lr=0.1, steps=1).problem["sparse"] == expected
-        model = gradrace.fit(frame, l2=0.05)
+        model = gradrace.fit(frame, l2=0.05, epochs=1)
         with pytest.warns(UserWarning):
             models.append((model.loss, *model.predict(new)))
         monkeypatch.setattr(encoding, "_MOST_DENSE_FEATURES", 10**6)
