@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,7 +17,6 @@ from gradrace.racing.entrants import Entrant, spec_text
 from gradrace.racing.finishes import Finish
 from gradrace.racing.ranking import Judge
 from gradrace.rules.catalog import RULES
-from gradrace.rules.rule import Rule
 from gradrace.rules.yardsticks import YARDSTICKS, Yardstick
 
 # Of one run, so that a trial of many rates takes seconds at most.
@@ -127,7 +125,7 @@ def _tried(cure: _Attempt, seed: int) -> _Attempt | None:
     named = type(rule) in (RULES | YARDSTICKS).values()
     batched = cure.judge.problem.rows and rule.name not in ("gd", "sgd", *YARDSTICKS)
     request = cure.request.changed(
-        optimizer=spec_text(rule, rule.description()) if named else _without_rate(rule),
+        optimizer=spec_text(rule, rule.description()) if named else rule.with_rate(None),
         lr=None if rule.name == "lbfgs" else tuned.rate,
         schedule=None,
         seed=seed,
@@ -141,9 +139,3 @@ def _judged(attempt: _Attempt, heat: Heat, run: Finish) -> _Attempt:
     verdict = heat.diagnosis.verdict(run)
     gap = math.inf if verdict.gap is None else verdict.gap
     return replace(attempt, loss=run.loss, verdict=verdict.name, gap=gap)
-
-
-def _without_rate(rule: Rule) -> Rule:
-    twin = copy.copy(rule)
-    twin.lr = None
-    return twin

@@ -1,6 +1,5 @@
 """What a race needs from a problem."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -164,8 +163,7 @@ class Problem(ABC):
 
     def code(self, rule: Rule, rate: float) -> str:
         """The Python that builds this optimizer."""
-        twin = copy.copy(rule)
-        twin.lr = rate
+        twin = rule.with_rate(rate)
         return f"gradrace.{twin!r}" if type(rule) in RULES.values() else repr(twin)
 
     def steps_per_epoch(self, batch_size: int | None) -> int:

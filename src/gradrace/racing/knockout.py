@@ -160,4 +160,5 @@ class Knockout:
 
 
 def _middle_first(rates: Sequence[float]) -> list[float]:
-    return sorted(rates, key=lambda rate: abs(math.log(rate) - np.log(rates).mean()))
+    middle = np.log(rates).mean()
+    return sorted(rates, key=lambda rate: abs(math.log(rate) - middle))

@@ -138,6 +138,12 @@ class Rule(Configurable):
         own = vars(type(self))
         return str(own.get("_symbols") or (own.get("__doc__") or "Your own rule.").split("\n")[0])
 
+    def with_rate(self, lr: float | None) -> Self:
+        """A copy at another rate, or at none."""
+        twin = copy.copy(self)
+        twin.lr = lr
+        return twin
+
     def with_schedule(self, schedule: str) -> Self:
         """A copy on another schedule, with the same warm-up."""
         twin = copy.copy(self)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -132,7 +131,7 @@ def optimizers_for(rule: Rule, model: nn.Module, rate: float) -> list[Any]:
     if isinstance(rule, Foreign):
         return rule.build(params, rate)
     return [
-        (BoundOptimizer if can_bind(rule, params) else RuleOptimizer)(params, _at_rate(rule, rate))
+        (BoundOptimizer if can_bind(rule, params) else RuleOptimizer)(params, rule.with_rate(rate))
     ]
 
 
@@ -155,11 +154,5 @@ def code_for(rule: Rule, rate: float) -> str:
     if built_in and rule.name in _IN_TORCH and not rule.description():
         name, more = _IN_TORCH[rule.name]
         return f"torch.optim.{name}(model.parameters(), lr={rate!r}{more})"
-    made = f"{'gradrace.' * built_in}{_at_rate(rule, rate)!r}"
+    made = f"{'gradrace.' * built_in}{rule.with_rate(rate)!r}"
     return f"gradrace.torch.RuleOptimizer(model.parameters(), {made})"
-
-
-def _at_rate(rule: Rule, rate: float) -> Rule:
-    twin = copy.copy(rule)
-    twin.lr = rate
-    return twin
