@@ -290,6 +290,10 @@ class Builder:
             value = float(kind.type(number)) if kind.kind == "f" else int(number)
         return Num(self, llvm_type(kind)(value), kind).spread(lanes)
 
+    def ramp(self, lanes: int) -> Num:
+        """0, 1, 2 and so on."""
+        return Num(self, llvm_type(INT, lanes)(list(range(lanes))), INT, lanes)
+
     def integer(self, term: Term) -> Num:
         return term.astype(INT) if isinstance(term, Num) else self.constant(term, INT)
 

@@ -52,8 +52,8 @@ class Shuffle:
     def __getitem__(self, position: Num) -> Num:
         # The grid is larger than the count: walk on until back inside.
         cell = Variable(self._permute(position.astype(_BITS)))
-        with self.k.repeat_while(lambda: cell.value >= self.count):
-            cell.value = self._permute(cell.value)
+        with self.k.repeat_while(lambda: (cell.value >= self.count).any()):
+            cell.value = select(cell.value >= self.count, self._permute(cell.value), cell.value)
         return cell.value.astype(INT)
 
     def _permute(self, cell: Num) -> Num:

@@ -34,6 +34,7 @@ class Rows(Order):
         for position in self.k.range(first, end, BLOCK_ROWS):
             count = maths.minimum(end - position, BLOCK_ROWS)
             order = self.locate(position, epoch, seed)
+            self._look_up_pages(order, position, count)
             (self._scatter if self.starts else self._gather)(order, count)
             for place in self.k.range(0, count):
                 self.block_targets[place] = self.target(order[place], self.block.dtype)
@@ -41,14 +42,19 @@ class Rows(Order):
                     self.block_weights[place] = self.weight(order[place], self.block.dtype)
             yield position, count, order + BLOCK_ROWS
 
+    def _look_up_pages(self, order: Pointer, position: Num, count: Num) -> None:
+        """A block's pages are asked for early, and in one burst, so that the look-ups overlap."""
+        next_block = BLOCK_ROWS - 1 - (position + BLOCK_ROWS - 1) % BLOCK_ROWS
+        with self.k.when(next_block < count):
+            for place in self.k.range(2 * BLOCK_ROWS, 3 * BLOCK_ROWS):
+                self.source(order[next_block + place]).prefetch()
+
     def _gather(self, order: Pointer, count: Num) -> None:
         k, width = self.k, full_lanes(self.centres.dtype) // 2
         in_vectors = (self.column_stride == 1) & (self.columns >= width)
         with k.when(in_vectors):
             for place in k.range(0, count):
                 row = order[place]
-                # Asking early for one line of a row gets its page looked up in time.
-                self.source(order[place + 2 * BLOCK_ROWS]).prefetch()
                 for column in k.range(0, self.columns - width, width):
                     self._copy(row, place, column, width)
                 self._copy(row, place, self.columns - width, width)

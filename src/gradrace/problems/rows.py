@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gradrace.kernels.order import ORDER_LENGTH
+from gradrace.kernels.call import bind
+from gradrace.kernels.order import ORDER_LENGTH, fill_order
 from gradrace.problems.losses import Loss
 from gradrace.problems.problem import Array
 from gradrace.problems.scaled import FAR, Scaled
@@ -218,17 +219,21 @@ class Chunk(Rows):
 
     def order(self, delta: float) -> dict[str, Any]:
         """The fields of a kernel's `Order`."""
-        return {
+        shuffled = {
             "count": self.count,
             "subset": self.subset,
+            "order": np.zeros(ORDER_LENGTH, np.int64),
+            "window": np.full(2, -1, np.int64),
+        }
+        return {
+            **shuffled,
+            "fill_order": bind(fill_order, **shuffled),
             "targets": self.targets,
             "target_centre": self.scaling.target_centre,
             "target_factor": self.scaling.target_factor,
             "weights": self.weights,
             "weight_factor": self.weight_factor,
             "delta": delta * self.scaling.target_factor,
-            "order": np.zeros(ORDER_LENGTH, np.int64),
-            "window": np.full(2, -1, np.int64),
         }
 
     def stretches(self, fewest_rows: int = _FEWEST_STRETCH_ROWS) -> list[tuple[int, int]]:
