@@ -16,7 +16,7 @@ from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
 import gradrace
-from gradrace.results.memory import machine_memory, memory_budget
+from gradrace.results.memory import container_limits, memory_budget
 from gradrace.tables import frames, text
 
 SMALL = "1MB"
@@ -156,9 +156,9 @@ def test_a_containers_limit_counts(tmp_path):
     (tmp_path / "proc/self").mkdir(parents=True)
     (tmp_path / "proc/self/cgroup").write_text("0::/jobs/mine\n")
     (group / "memory.max").write_text("max\n")
-    assert machine_memory(tmp_path) > 10**8
+    assert container_limits(tmp_path) == []
     (group.parent / "memory.max").write_text("5000000\n")
-    assert machine_memory(tmp_path) == 5_000_000
+    assert min(container_limits(tmp_path)) == 5_000_000
     assert [memory_budget(own) for own in ("1GB", "1.5 gib", "200m", 10**6)] == [
         1e9,
         3 * 2**29,

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from gradrace.api.advice import Advice, advise
@@ -15,6 +16,7 @@ from gradrace.api.heat import Heat
 from gradrace.api.request import Request
 from gradrace.api.run import Models, Run
 from gradrace.diagnosis.basins import basins
+from gradrace.racing.finishes import Finish
 from gradrace.racing.ranking import Standing
 from gradrace.report.options import Look
 
@@ -64,19 +66,21 @@ class Race:
         self, request: Request, heat: Heat, notes: Sequence[str], models: Models | None = None
     ) -> None:
         self._request, self._heat = request, heat
-        self._runs = {finish: Run(heat.diagnosis, finish, models) for finish in heat.runs}
-        self.runs: list[Run] = list(self._runs.values())
+        self.runs: list[Run] = list(map(Run, heat.runs, repeat(heat.diagnosis), repeat(models)))
         self.budget: dict[str, int] = {heat.judge.budget.unit: heat.judge.budget.amount}
         self.rank_by: str = heat.judge.measure
         self.notes: list[str] = list(notes)
-        # How many runs blew up or overflowed, which is known without a verdict.
-        self.failures: int = sum(finish.diverged for finish in heat.runs)
-        # By optimizer, the first error that one of its runs raised.
-        self.failed: dict[str, Exception] = {
-            run.entrant.label: run.card.error
-            for run in heat.runs[::-1]
-            if run.card and run.card.error
-        }
+
+    @property
+    def failures(self) -> int:
+        """How many runs blew up or overflowed, which is known without a verdict."""
+        return sum(finish.diverged for finish in self._heat.runs)
+
+    @property
+    def failed(self) -> dict[str, Exception]:
+        """By optimizer, the first error that one of its runs raised."""
+        runs = reversed(self._heat.runs)
+        return {run.entrant.label: run.card.error for run in runs if run.card and run.card.error}
 
     @cached_property
     def problem(self) -> dict[str, Any]:
@@ -195,6 +199,10 @@ class Race:
         from gradrace.report.subject import Subject
 
         return Subject(self._heat.judge, self._heat.diagnosis, self._heat.shown, self.problem)
+
+    @cached_property
+    def _runs(self) -> dict[Finish, Run]:
+        return dict(zip(self._heat.runs, self.runs, strict=True))
 
     def _place(self, standing: Standing) -> Place:
         run = self._runs[standing.best.typical] if standing.best else None

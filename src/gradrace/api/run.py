@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
-from gradrace.problems.problem import Array
+from gradrace.problems.problem import Array, Problem
 from gradrace.racing.finishes import Finish, losses_at
 
 Models = Callable[[Finish, Verdict], Any]
@@ -16,12 +16,24 @@ Models = Callable[[Finish, Verdict], Any]
 class Run:
     """One optimizer at one learning rate and seed. Everything is in the user's units."""
 
-    def __init__(self, diagnosis: Diagnosis, finish: Finish, models: Models | None) -> None:
-        self._models = models
-        self._diagnosis, self._problem, self._finish = diagnosis, diagnosis.problem, finish
-        self.loss: float = finish.loss
-        self.validation_loss: float | None = finish.validation_loss
-        self.accuracy: float | None = finish.accuracy
+    def __init__(self, finish: Finish, diagnosis: Diagnosis, models: Models | None) -> None:
+        self._diagnosis, self._finish, self._models = diagnosis, finish, models
+
+    @property
+    def _problem(self) -> Problem:
+        return self._diagnosis.problem
+
+    @property
+    def loss(self) -> float:
+        return self._finish.loss
+
+    @property
+    def validation_loss(self) -> float | None:
+        return self._finish.validation_loss
+
+    @property
+    def accuracy(self) -> float | None:
+        return self._finish.accuracy
 
     @property
     def optimizer(self) -> str:

@@ -36,8 +36,11 @@ class Diagnosis(ABC):
 
     def __init__(self, problem: Problem, runs: Sequence[Finish]) -> None:
         self.problem, self.runs = problem, list(runs)
-        self._places = {run: place for place, run in enumerate(runs)}
         self._verdicts: dict[Finish, Verdict] = {}
+
+    @cached_property
+    def _places(self) -> dict[Finish, int]:
+        return {run: place for place, run in enumerate(self.runs)}
 
     def verdict(self, run: Finish) -> Verdict:
         if run not in self._verdicts:

@@ -60,18 +60,24 @@ class Packing:
 
     def fill(self, packed: NDArray[Any], array: NDArray[Any]) -> None:
         """Spare lanes repeat the last run."""
-        for pack, runs in enumerate(self._runs()):
-            count = runs.stop - runs.start
-            packed[..., pack, :, :count] = array[..., runs]
-            packed[..., pack, :, count:] = array[..., runs.stop - 1 : runs.stop]
+        whole, rest = self._parts(array)
+        packed[..., : whole.shape[-3], :, :] = whole
+        if count := rest.shape[-1]:
+            packed[..., -1, :, :count], packed[..., -1, :, count:] = rest, rest[..., -1:]
 
     def unpack(self, packed: NDArray[Any], into: NDArray[Any]) -> None:
-        for pack, runs in enumerate(self._runs()):
-            into[..., runs] = packed[..., pack, :, : runs.stop - runs.start]
+        whole, rest = self._parts(into)
+        whole[:], rest[:] = (
+            packed[..., : whole.shape[-3], :, :],
+            packed[..., -1, :, : rest.shape[-1]],
+        )
 
-    def _runs(self) -> list[slice]:
-        firsts = range(self.first, self.stop, self.lanes)
-        return [slice(first, min(first + self.lanes, self.stop)) for first in firsts]
+    def _parts(self, array: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Views of the runs that fill whole packs, in a kernel's shape, and of those left over."""
+        packs = (self.stop - self.first) // self.lanes
+        end = self.first + packs * self.lanes
+        whole = array[..., self.first : end].reshape(*array.shape[:-1], packs, self.lanes)
+        return whole.swapaxes(-2, -3), array[..., end : self.stop]
 
 
 def packings(runs: int, lanes: int, most_packs: int) -> list[Packing]:

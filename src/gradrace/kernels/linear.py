@@ -139,12 +139,14 @@ def column_sums(
     """Adds up each column and its squares over `length` rows, into (2, block_stride)."""
     rows, zero, width = Rows(k, **table), k.integer(0), full_lanes(sums.dtype)
     end = maths.minimum(first + length, rows.count)
-    for _, count, _ in rows.blocks(first, end, zero, zero):
+    for _, count, coming in rows.blocks(first, end, zero, zero):
         k.return_if(stop.is_set())
         for column in k.range(0, rows.columns, width):
             places = (column, column + rows.block_stride)
             plain, squares = (Variable(sums.load(place, width)) for place in places)
             for row in k.range(0, count):
+                for line in range(0, width, rows.line):
+                    (rows.source(coming[row]) + (column + line) * rows.column_stride).prefetch()
                 values = rows.block.load(row * rows.block_stride + column, width)
                 plain.value += (weighted := rows.weighted(values, row))
                 squares.value = maths.multiply_add(weighted, values, squares.value)

@@ -1,11 +1,12 @@
 """Runs kernels on all cores, and stops them at Ctrl-C."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ T = TypeVar("T")
 StopFlag = NDArray[np.int64]
 
 _POLL_SECONDS = 0.1
+_POOLS_KEPT = 8
 _alone = ContextVar("alone", default=False)
 
 
@@ -47,14 +49,20 @@ def thread_count() -> int:
     return int(asked) if asked else _cores()
 
 
+@lru_cache(maxsize=_POOLS_KEPT)
+def _pool(threads: int, process: int, caller: int) -> ThreadPoolExecutor:
+    """Starting threads takes longer than a small race. A fork or another caller gets its own."""
+    return ThreadPoolExecutor(threads, "gradrace")
+
+
 def run_all(
     tasks: Sequence[Callable[[StopFlag], T]], on_wait: Callable[[], None] | None = None
 ) -> list[T]:
     """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once."""
     stop = np.zeros(1, np.int64)
-    pool = ThreadPoolExecutor(thread_count())
+    pool, futures = _pool(thread_count(), os.getpid(), threading.get_ident()), list[Future[T]]()
     try:
-        futures = [pool.submit(task, stop) for task in tasks]
+        futures += (pool.submit(task, stop) for task in tasks)
         pending = set(futures)
         while pending:
             done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
@@ -65,7 +73,8 @@ def run_all(
         return [future.result() for future in futures]
     finally:
         stop[0] = 1
-        pool.shutdown(wait=False, cancel_futures=True)
+        for future in futures:
+            future.cancel()
 
 
 def run_in_turn(

@@ -72,17 +72,25 @@ def update(
             _apply_listed(staged, own, shared, touched + 1, size, lanes, stride)
             continue
         # A run alone fills the vector with its parameters instead.
-        widths = (lanes,) if lanes > 1 else (full_lanes(dtype), full_lanes(dtype) // 4, 1)
-        for at, width in k.chunks(size * lanes, *widths):
+        width = lanes if lanes > 1 else full_lanes(dtype) // 2
+        for at in k.range(0, size * lanes - (width - 1), width):
             _apply(staged, {name: array + at for name, array in own.items()}, shared, width)
+        if lanes == 1:
+            with k.when((rest := size % width) > 0):
+                last = {name: array + (size - rest) for name, array in own.items()}
+                _apply(staged, last, shared, width, used=k.ramp(width) < rest)
 
 
 def _apply(
-    staged: Staged, places: Mapping[str, Pointer], shared: Mapping[str, Num], width: int
+    staged: Staged,
+    places: Mapping[str, Pointer],
+    shared: Mapping[str, Num],
+    width: int,
+    used: Num | None = None,
 ) -> None:
     loaded = {name: place.load(0, width) for name, place in places.items()}
     for name, result in maths.emit(staged.element, {**shared, **loaded}, loaded["param"]).items():
-        places[name][0] = result
+        places[name][0] = result if used is None else select(used, result, loaded[name])
 
 
 def listed_in_vectors(listed: Pointer, count: Num, width: int) -> Iterator[list[Num]]:

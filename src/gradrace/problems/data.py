@@ -24,6 +24,7 @@ from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
 
 _CELLS_AT_ONCE = 2**21
+_ROWS_IN_CACHE = 2**14
 _BLOW_UP = 100.0
 _SAME_LOSS = 1e-4
 _MOST_NUMBERS_LISTED = 10_000
@@ -62,13 +63,15 @@ def _class_weights(classes: int, rows: Chunk) -> list[Array]:
     return [np.bincount(rows.used_targets(), weights, classes)]
 
 
-def _constant_losses(loss: Loss, scores: Sequence[float], rows: Chunk) -> list[float]:
+def _constant_losses(loss: Loss, scores: Sequence[float], rows: Chunk) -> Array:
     assert loss.program
-    inputs = {"target": rows.scaled_targets(), "delta": loss.delta * rows.scaling.target_factor}
-    return [
-        rows.weighted_sum(loss.program.run_numpy({**inputs, "score": score})["value"])
-        for score in scores
-    ]
+    inputs = {"score": np.array(scores)[:, None], "delta": loss.delta * rows.scaling.target_factor}
+    sums = np.zeros(len(scores))
+    for first in range(0, rows.count, _ROWS_IN_CACHE):
+        picked = slice(first, first + _ROWS_IN_CACHE)
+        values = loss.program.run_numpy({**inputs, "target": rows.scaled_targets(picked)})["value"]
+        sums += (values * rows.used_weights(picked)).sum(axis=1)
+    return sums
 
 
 class DataProblem(Problem):

@@ -8,7 +8,7 @@ import numpy as np
 from gradrace.kernels import lanes
 from gradrace.kernels.call import bind
 from gradrace.kernels.linear import column_sums
-from gradrace.kernels.order import BLOCK_ROWS
+from gradrace.kernels.order import BLOCK_ROWS, CACHE_LINE
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Chunk
@@ -18,7 +18,9 @@ from gradrace.problems.scaling import Moments, Scaling
 def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
     """Those fields of a kernel's `Rows` that do not depend on how the features are stored."""
     width = lanes.full_lanes(dtype)
-    stride = (rows.columns // width + 1) * width
+    # Rows an odd number of lines apart do not crowd into the same sets of the cache.
+    line = CACHE_LINE // np.dtype(dtype).itemsize
+    stride = (-(-(rows.columns // width + 1) * width // line) | 1) * line
     block = lanes.zeros((min(BLOCK_ROWS, rows.count), stride), dtype)
     block[:, rows.columns] = 1
     # A value near 1e9 is centred before it is rounded to float32.

@@ -192,7 +192,7 @@ class Chunk(Rows):
         return np.asarray(self.weights[self.used(picked)] * self.weight_factor)
 
     def weighted_sum(self, values: Array) -> float:
-        return float((values * self.used_weights()).sum())
+        return float((values if self.weights is None else values * self.used_weights()).sum())
 
     @cached_property
     def weight_factor(self) -> float:
@@ -206,10 +206,11 @@ class Chunk(Rows):
         return float(self.count if self.weights is None else self.weights[self.used()].sum())
 
     def own_target_moments(self) -> Moments:
-        targets, weights = self.used_targets().astype(np.float64), self.used_weights()
-        weights = np.broadcast_to(weights, targets.shape)
-        mean = targets[0] + np.average(targets - targets[0], weights=weights)
-        variance = np.average((targets - mean) ** 2, weights=weights)
+        away, total = self.used_targets().astype(np.float64), self.weight * self.weight_factor
+        away -= (origin := away[0])
+        away -= (shift := self.weighted_sum(away) / total)
+        mean = np.asarray(origin + shift)
+        variance = np.asarray(self.weighted_sum(np.square(away, out=away)) / total)
         return Moments(self.count, self.weight, mean, variance, np.array(self.count))
 
     def own_extremes(self) -> Array:

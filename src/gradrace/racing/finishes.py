@@ -1,8 +1,8 @@
 """How each run ended, and how its loss went on the way."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gradrace.racing.runs import Runs
 _BYTES_AT_ONCE = 2**25
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Finish:
     entrant: Entrant
     runs: Runs
@@ -25,7 +25,7 @@ class Finish:
     accuracy: float | None
     diverged: bool
     # Losses by mark, worked out when first needed: all of them cost more than the training.
-    known_losses: dict[int, float] = field(default_factory=dict)
+    known_losses: dict[int, float] | None = None
     # Gives the position where `runs` holds none, to save memory.
     recall: Callable[[], Array] | None = None
     # For a network. Its `model` stands in for the position.
@@ -65,33 +65,35 @@ def finish(problem: Problem, groups: Sequence[tuple[Entrant, Runs]]) -> list[Fin
     # Zero times anything but a finite number is NaN.
     with np.errstate(invalid="ignore"):
         sound = np.einsum("p,pr->r", np.zeros(len(points), points.dtype), points) == 0
-    losses = np.where(sound, scores.loss, np.nan).tolist()
-    validation_losses = held_out and np.where(sound, held_out.loss, np.nan).tolist()
-    accuracy = (held_out or scores).accuracy
-    accuracies = None if accuracy is None else np.where(sound, accuracy, np.nan).tolist()
-    members = [(entrant, runs, index) for entrant, runs in groups for index in range(len(runs))]
-    ends = np.cumsum([len(runs) for _, runs in groups])
-    for (_, runs), end in zip(groups, ends, strict=True):
+    losses = np.where(sound, scores.loss, np.nan)
+    diverged = ~((-np.inf < losses) & (losses <= problem.ceiling))
+    validation_losses, accuracies = (
+        [None] * len(losses) if own is None else np.where(sound, own, np.nan).tolist()
+        for own in (held_out and held_out.loss, (held_out or scores).accuracy)
+    )
+    columns = losses.tolist(), validation_losses, accuracies, diverged.tolist()
+    finishes: list[Finish] = []
+    for entrant, runs in groups:
+        own = slice(len(finishes), len(finishes) + len(runs))
         if not runs.recipe.keeps_path and runs.step == runs.recipe.budget:
-            runs.history[-1] = losses[end - len(runs) : end]
-    nothing, ceiling = [None] * len(members), problem.ceiling
-    columns = members, losses, validation_losses or nothing, accuracies or nothing
-    return [
-        Finish(*member, loss, validation_loss, accuracy, not -math.inf < loss <= ceiling)
-        for member, loss, validation_loss, accuracy in zip(*columns, strict=True)
-    ]
+            runs.history[-1] = losses[own]
+        results = (column[own] for column in columns)
+        finishes += map(partial(Finish, entrant, runs), range(len(runs)), *results)
+    return finishes
 
 
 def losses_at(problem: Problem, wanted: Sequence[tuple[Finish, Sequence[int]]]) -> list[Array]:
     """Each run's losses at the marks with these indices. The points share passes over the data."""
+    known: dict[Finish, dict[int, float]] = {}
     for run, places in wanted:
+        known[run] = run.known_losses = run.known_losses or known.get(run, {})
         if not run.runs.recipe.keeps_path:
-            run.known_losses |= {place: run.runs.history[place, run.index] for place in places}
-    missing = [(run, at) for run, places in wanted for at in places if at not in run.known_losses]
+            known[run] |= {place: run.runs.history[place, run.index] for place in places}
+    missing = [(run, at) for run, places in wanted for at in places if at not in known[run]]
     at_once = _BYTES_AT_ONCE // (8 * len(problem.start)) + 1
     for first in range(0, len(missing), at_once):
         batch = missing[first : first + at_once]
         points = np.array([run.runs.history[at, :, run.index] for run, at in batch]).T
         for (run, at), loss in zip(batch, problem.evaluate(points).tolist(), strict=True):
-            run.known_losses[at] = loss
-    return [np.array([run.known_losses[at] for at in places]) for run, places in wanted]
+            known[run][at] = loss
+    return [np.array([known[run][at] for at in places]) for run, places in wanted]

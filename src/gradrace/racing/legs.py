@@ -60,7 +60,13 @@ class _Leg:
         # Each task's step has a cache line to itself.
         self.steps = np.zeros((len(self.packings), 16), np.int64)
         self.steps[:, 0] = before.step
-        self.path = np.empty((len(self.marks), size, packs * self.lanes), problem.dtype)
+        # The kernels write the path straight behind the history so far.
+        earlier = before.history if len(self.marks) else np.zeros((0, size, count))
+        self.history = np.empty(
+            (len(earlier) + len(self.marks), size, packs * self.lanes), problem.dtype
+        )
+        self.history[: len(earlier), :, :count] = earlier
+        self.path = self.history[len(earlier) :]
         self.after = before.blank(by_run=self.lanes == 1)
 
     def run(self, index: int, stop: StopFlag) -> None:
@@ -106,8 +112,10 @@ class _Leg:
         broken = after.taken < self.until
         for array in (after.params, after.positions, *after.state.values(), *after.carry.values()):
             array[..., broken] = np.nan
-        recorded = self.problem.confine(self.path[..., : len(after)])
+        recorded = self.path[..., : len(after)]
+        recorded[:] = self.problem.confine(recorded)
         for run in np.flatnonzero(broken):
             recorded[self.marks > after.taken[run], :, run] = np.nan
-        history = np.concatenate([after.history, recorded]) if len(recorded) else after.history
+        whole = self.history[..., : len(after)]
+        history = np.ascontiguousarray(whole) if len(recorded) else after.history
         return replace(after, step=self.until, history=history)

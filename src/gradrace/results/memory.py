@@ -1,6 +1,7 @@
 """How much memory a job may use."""
 
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,14 @@ _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?)b?")
 
 
-def machine_memory(root: Path = Path("/")) -> int:
+@cache
+def machine_memory() -> int:
     """The machine's memory or, if that is lower, its container's limit."""
-    limits = [int(psutil.virtual_memory().total)]
+    return min([int(psutil.virtual_memory().total), *container_limits(Path("/"))])
+
+
+def container_limits(root: Path) -> list[int]:
+    limits = []
     groups, listing = root / "sys/fs/cgroup", root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         own = Path(line.split(":", 2)[2].lstrip("/"))
@@ -26,7 +32,7 @@ def machine_memory(root: Path = Path("/")) -> int:
             ):
                 if file.is_file() and (text := file.read_text().strip()).isdecimal():
                     limits.append(int(text))
-    return min(limits)
+    return limits
 
 
 def memory_budget(given: Any) -> int:
