@@ -1,3 +1,5 @@
+import ctypes
+import mmap
 import os
 import signal
 import subprocess
@@ -117,3 +119,19 @@ def test_long_work_shows_progress_on_a_terminal_and_stops_at_ctrl_c(problem):
         finally:
             process.kill()
             os.close(screen)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("size", [1, 5, 37])
+def test_a_step_touches_nothing_past_a_tensors_end(size):
+    torch = pytest.importorskip("torch")
+    from gradrace.torch.bound import BoundOptimizer
+
+    page = mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, 2 * page), np.float32)
+    protect, second_page = ctypes.CDLL(None).mprotect, ctypes.c_void_p(memory.ctypes.data + page)
+    assert protect(second_page, ctypes.c_size_t(page), 0) == 0
+    param = torch.from_numpy(memory[page // 4 - size : page // 4])
+    param.grad = torch.ones(size)
+    BoundOptimizer([param], gradrace.Momentum(lr=0.25)).step()
+    assert param.tolist() == [-0.25] * size

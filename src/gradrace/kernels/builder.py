@@ -181,6 +181,11 @@ class Num:
         raise TypeError("a kernel's value is not known at compile time: use k.when or select")
 
 
+def suffix(x: Num) -> str:
+    """How the name of an intrinsic spells a floating-point type."""
+    return f"{f'v{x.lanes}' if x.lanes > 1 else ''}f{8 * x.dtype.itemsize}"
+
+
 def align(*terms: Term) -> list[Num]:
     """The terms with one type and the widest lanes among them."""
     widest = max((term for term in terms if isinstance(term, Num)), key=lambda term: term.lanes)
@@ -213,6 +218,17 @@ class Pointer:
 
     def __getitem__(self, offset: Term) -> Num:
         return self.load(offset, 1)
+
+    def load_where(self, used: Num) -> Num:
+        """Touches no memory for the other lanes, which come out as 0."""
+        zeros = self.k.constant(0, self.dtype, used.lanes)
+        name = f"llvm.masked.load.{suffix(zeros)}.p0"
+        value = self.k.call(name, zeros.ir.type, self.ir, _INDEX(1), used.ir, zeros.ir)
+        return Num(self.k, value, self.dtype, used.lanes)
+
+    def store_where(self, used: Num, value: Num) -> None:
+        name = f"llvm.masked.store.{suffix(value)}.p0"
+        self.k.call(name, None, value.ir, self.ir, _INDEX(1), used.ir)
 
     def gather(self, offsets: Sequence[Num]) -> Num:
         """A lane for each offset. The processor's own gathers are no faster."""

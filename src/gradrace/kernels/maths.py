@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from llvmlite import ir
 
-from gradrace.kernels.builder import Builder, Num, Term, align, llvm_type, select
+from gradrace.kernels.builder import Builder, Num, Term, align, llvm_type, select, suffix
 from gradrace.tracing.program import Program
 
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
@@ -19,8 +19,7 @@ _LN2_LOW = {4: math.log(2) - 0.693359375, 8: float.fromhex("0x1.a39ef35793c76p-3
 def _intrinsic(name: str, *terms: Term) -> Num:
     args = align(*terms)
     x = args[0]
-    suffix = f"{f'v{x.lanes}' if x.lanes > 1 else ''}f{8 * x.dtype.itemsize}"
-    value = x.k.call(f"llvm.{name}.{suffix}", x.ir.type, *(arg.ir for arg in args))
+    value = x.k.call(f"llvm.{name}.{suffix(x)}", x.ir.type, *(arg.ir for arg in args))
     return Num(x.k, value, x.dtype, x.lanes)
 
 

@@ -56,6 +56,7 @@ class Rows(Order):
             for place in k.range(0, count):
                 row = order[place]
                 for column in k.range(0, self.columns - width, width):
+                    (self.source(order[place + 2]) + column).prefetch(level=1)
                     self._copy(row, place, column, width)
                 self._copy(row, place, self.columns - width, width)
         with k.when(~in_vectors):

@@ -78,19 +78,24 @@ def update(
         if lanes == 1:
             with k.when((rest := size % width) > 0):
                 last = {name: array + (size - rest) for name, array in own.items()}
-                _apply(staged, last, shared, width, used=k.ramp(width) < rest)
+                _apply_where(staged, last, shared, k.ramp(width) < rest)
 
 
 def _apply(
-    staged: Staged,
-    places: Mapping[str, Pointer],
-    shared: Mapping[str, Num],
-    width: int,
-    used: Num | None = None,
+    staged: Staged, places: Mapping[str, Pointer], shared: Mapping[str, Num], width: int
 ) -> None:
     loaded = {name: place.load(0, width) for name, place in places.items()}
     for name, result in maths.emit(staged.element, {**shared, **loaded}, loaded["param"]).items():
-        places[name][0] = result if used is None else select(used, result, loaded[name])
+        places[name][0] = result
+
+
+def _apply_where(
+    staged: Staged, places: Mapping[str, Pointer], shared: Mapping[str, Num], used: Num
+) -> None:
+    """The arrays may be PyTorch's own, and end where the parameters do."""
+    loaded = {name: place.load_where(used) for name, place in places.items()}
+    for name, result in maths.emit(staged.element, {**shared, **loaded}, loaded["param"]).items():
+        places[name].store_where(used, result)
 
 
 def listed_in_vectors(listed: Pointer, count: Num, width: int) -> Iterator[list[Num]]:
