@@ -7,6 +7,7 @@ demo: .venv/.base
 	$(BIN)/gradrace race "(1-x)^2 + 100(y-x^2)^2" --start -1.2,1
 
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
 lint: .venv/.dev

@@ -167,3 +167,17 @@ def test_a_version_1_checkpoint_goes_on(tmp_path):
     assert 0 < journal.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) < 900
     found, expected = (gradrace.race("line", checkpoint=own, **options) for own in (path, None))
     assert [run.loss for run in found.runs] == pytest.approx([run.loss for run in expected.runs])
+
+
+def test_an_edited_rule_of_the_same_name_is_another_job(tmp_path):
+    def mine(shape):
+        def update(self, param, grad, state, lr, t):
+            return param - lr * shape(grad)
+
+        return type("Mine", (gradrace.Rule,), {"update": update})
+
+    options = {"lr": 0.01, "steps": 9, "checkpoint": tmp_path / "saved"}
+    first, again = (gradrace.race("booth", optimizer=mine(abs), **options) for _ in range(2))
+    assert first.runs[0].loss == again.runs[0].loss
+    with pytest.raises(gradrace.InputError, match="checksum of your rule's code"):
+        gradrace.race("booth", optimizer=mine(gradrace.ops.sign), **options)

@@ -191,3 +191,12 @@ def test_predict_counts_the_blanks_of_all_pieces():
     model = gradrace.fit(table[:200], target="price", validation=table[200:300], drop="town")
     with pytest.warns(UserWarning, match=f"^Filled {table['size'].null_count()} blanks with"):
         model.predict(table, memory="200KB")
+
+
+def test_predict_lists_the_unseen_categories_of_all_pieces(tmp_path):
+    name = "2 rows"
+    known = pl.DataFrame({name: ["a", "b"] * 20, "y": [1.5, 2.5, 1.0, 2.0] * 10})
+    new = pl.DataFrame({name: ["first", *["a"] * 50_000, "last"], "note": "x"})
+    new.write_csv(path := tmp_path / "new.csv")
+    with pytest.warns(UserWarning, match="'2 rows' has unseen .* in 2 rows, .*'first', 'last'"):
+        gradrace.fit(known).predict(path, memory="200KB")

@@ -42,13 +42,14 @@ _NAMES = {
     "api.result": "Race",
     "api.run": "Run",
     "results.errors": "FitError InputError",
-    "rules.adaptive": "Adadelta Adagrad Adam Adamax AdamW AMSGrad NAdam RAdam RMSprop",
     "rules.catalog": "optimizer",
-    "rules.classic": "GD MBGD SGD Lion Momentum Nesterov",
     "rules.rule": "Rule",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-__all__ = ["ops", *_HOMES]
+
+
+def _rules() -> dict[str, Any]:
+    return {kind.__name__: kind for kind in import_module("gradrace.rules.catalog").RULES.values()}
 
 
 def __getattr__(name: str) -> Any:
@@ -56,10 +57,14 @@ def __getattr__(name: str) -> Any:
         return import_module(f"gradrace.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("gradrace")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'gradrace' has no attribute {name!r}")
-    return getattr(import_module(f"gradrace.{_HOMES[name]}"), name)
+    if name == "__all__":
+        return __dir__()
+    if name in _HOMES:
+        return getattr(import_module(f"gradrace.{_HOMES[name]}"), name)
+    if name[:1].isupper() and name in _rules():
+        return _rules()[name]
+    raise AttributeError(f"module 'gradrace' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted(["ops", *_HOMES, *_rules()])

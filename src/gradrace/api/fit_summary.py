@@ -13,6 +13,7 @@ from gradrace.api.training import Trained
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import outcomes, score
 from gradrace.problems.data import DataProblem
+from gradrace.problems.losses import LOSSES
 from gradrace.problems.rows import Chunk
 from gradrace.results.wording import counted, number
 
@@ -155,7 +156,7 @@ def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, inter
     ]
     if coef is not None:
         classes = summary["classes"]
-        logarithm = summary["log_target"] or summary["objective"]["loss"] == "poisson"
+        logarithm = summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log"
         unit = (
             f"log-odds of {classes[1]}"
             if classes

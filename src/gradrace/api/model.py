@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -24,14 +23,13 @@ from gradrace.results.errors import InputError, suggest
 from gradrace.results.files import check_output
 from gradrace.results.memory import memory_budget
 from gradrace.results.numbered import Numbered
-from gradrace.results.wording import counted
 from gradrace.tables.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.schema import Schema
+from gradrace.tables.surprises import Surprises
 
 _READING = [
     f.name for f in fields(FileOptions) if f.name not in ("target", "drop", "categorical", "text")
 ]
-_COUNT = r"(\d[\d,]*) (blank|row|value)s?\b"
 
 
 def array_schema(problem: DataProblem) -> Schema:
@@ -150,23 +148,18 @@ class Model:
             FileOptions(**options).refuse_for("an array")
             yield self._numbers, self._checked_array(data), {}
             return
-        told: dict[tuple[str, str], tuple[int, str]] = {}
+        surprises = Surprises()
         for rows in schema.read(data, read_options(FileOptions(**options)), [], keep, None, memory):
-            notes, numbers = list[str](), self._numbers
-            check_finite("the data", features := schema.encode(rows, notes), schema.features)
-            for note in notes:
-                # Each piece counts its own blanks and strangers, and the counts are added up.
-                start, count, noun, end = re.split(_COUNT, note, maxsplit=1)
-                before = told.get((start, noun), (0, end))
-                told[start, noun] = before[0] + int(count.replace(",", "")), before[1]
+            numbers, features = self._numbers, schema.encode(rows, surprises)
+            check_finite("the data", features, schema.features)
             if unseen := unseen_levels(schema.columns, features):
                 from scipy.sparse import csr_array, hstack
 
                 features = hstack([features, csr_array(unseen[0])], format="csr")
                 numbers = numbers.with_sums(unseen[1])
             yield numbers, features, rows.kept
-        for (start, noun), (count, end) in told.items():
-            warnings.warn(f"{start}{counted(count, noun + 's')}{end}", stacklevel=4)
+        for note in surprises.notes():
+            warnings.warn(note, stacklevel=4)
 
     def _checked_array(self, data: Any) -> Any:
         columns = self._schema.columns

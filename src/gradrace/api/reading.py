@@ -8,9 +8,10 @@ from gradrace.api.options import Columns, DataOptions, FileOptions
 from gradrace.api.site import Site
 from gradrace.problems.losses import LOSSES
 from gradrace.results.errors import InputError
+from gradrace.rules.spec import parse_spec
 from gradrace.tables.dataset import Dataset, read_dataset
-from gradrace.tables.frames import frame_table, is_partitioned
-from gradrace.tables.options import ReadOptions
+from gradrace.tables.frames import frame_table
+from gradrace.tables.options import ReadOptions, is_partitioned
 from gradrace.tables.pieces import fits
 from gradrace.tables.selection import Roles, Selection
 from gradrace.tables.stream import Stream, table_stream
@@ -41,7 +42,7 @@ def read_table(
 ) -> Dataset | Stream:
     if not isinstance(data.weight, str | int | None):
         raise InputError("for a table, weight names a column.")
-    loss = LOSSES.get(str(data.loss).lower())
+    loss = LOSSES.get(parse_spec(str(data.loss).lower())[0])
     classes = "classification" in (str(data.task).lower(), loss and loss.task)
     drop, categorical, text = map(column_list, (file.drop, file.categorical, file.text))
     roles, options = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,11 +15,16 @@ from gradrace.api.request import described
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
 from gradrace.problems.rows import Chunk
-from gradrace.racing.journal import Journal
+from gradrace.racing.journal import ARITHMETIC, Journal
 from gradrace.racing.venue import Venue
 from gradrace.results.errors import InputError
 from gradrace.results.files import check_output, would_be_read
 from gradrace.results.memory import machine_memory, memory_budget
+from gradrace.rules.catalog import RULES
+from gradrace.rules.rule import Rule
+from gradrace.rules.step import trace_step
+from gradrace.rules.yardsticks import YARDSTICKS
+from gradrace.tables.options import is_partitioned
 
 if TYPE_CHECKING:
     from gradrace.cluster.connection import Cluster
@@ -81,7 +86,7 @@ class Site:
 
     def _settings(self, verb: str, problem: Problem) -> dict[str, str]:
         given = {key: own for key, own in self._options.items() if key not in _NO_SETTINGS}
-        settings = {"the command": verb, **described(given)}
+        settings = {"the command": verb, **described(given), **_own_rules(given.get("optimizer"))}
         summary = problem.summary()
         if not isinstance(problem, DataProblem):
             name = summary.get("formula") or summary["name"]
@@ -102,7 +107,7 @@ class Site:
 def _cluster(options: Mapping[str, Any], source: Any) -> Cluster | None:
     """A Dask data frame brings the current client with it, if there is one."""
     scheduler = options.get("scheduler")
-    if scheduler is None and hasattr(type(source), "npartitions"):
+    if scheduler is None and is_partitioned(source):
         from dask.base import get_scheduler
 
         scheduler = getattr(get_scheduler(), "__self__", None)
@@ -111,6 +116,14 @@ def _cluster(options: Mapping[str, Any], source: Any) -> Cluster | None:
     from gradrace.cluster.connection import Cluster
 
     return Cluster(scheduler)
+
+
+def _own_rules(given: Any) -> dict[str, str]:
+    """A user's rule may have been edited since, and kept its name."""
+    listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    rules = [own() if isinstance(own, type) and issubclass(own, Rule) else own for own in listed]
+    own = [r for r in rules if isinstance(r, Rule) and type(r) not in (RULES | YARDSTICKS).values()]
+    return {ARITHMETIC: _digest(list(map(trace_step, own)))} if own else {}
 
 
 def _digest(*values: Any) -> str:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gradrace.api.data import Data, array_examples
+from gradrace.api.data import Data
+from gradrace.api.examples import array_examples
 from gradrace.api.formulas import formula_problem
 from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
 from gradrace.api.python_functions import python_function

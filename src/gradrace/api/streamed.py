@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.api.data import Data, built, for_training
+from gradrace.api.building import built
+from gradrace.api.data import Data
+from gradrace.api.examples import for_training
 from gradrace.api.site import Site
 from gradrace.problems.arrays import as_features
-from gradrace.problems.chunked import Arrays, ChunkedRows, DiskStore, Segment, Store, shares_of
+from gradrace.problems.chunked import Arrays, ChunkedRows, Store
 from gradrace.problems.data import DataProblem, Names, Task
+from gradrace.problems.disk import DiskStore, Segment, shares_of
 from gradrace.problems.rows import Rows
 from gradrace.problems.supervised import Examples, hold_out, rows_of
 from gradrace.results.errors import InputError

@@ -9,7 +9,7 @@ import typer
 def list_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Show the optimizers, schedules and built-in problems."""
+    """Show the optimizers, schedules, losses and built-in problems."""
     from gradrace.api.layout import WIDTH, wrapped
 
     sections = _sections()
@@ -37,6 +37,7 @@ def _typed(value: object) -> str:
 
 def _sections() -> dict[str, dict[str, dict[str, Any]]]:
     from gradrace.problems.catalog import FORMULAS, TABLES
+    from gradrace.problems.losses import LOSSES
     from gradrace.rules.catalog import RULES
     from gradrace.rules.rule import Rule
     from gradrace.rules.schedules import SCHEDULES, Schedule
@@ -50,6 +51,7 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
         "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
         "yardsticks": {name: entry(rule, Rule) for name, rule in YARDSTICKS.items()},
         "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
+        "losses": {name: {"about": own.about, "task": own.task} for name, own in LOSSES.items()},
         "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},
         "tables": {name: {"about": t.about, "task": t.task} for name, t in TABLES.items()},
     }

@@ -1,5 +1,7 @@
 """The `gradrace` program: its commands, and how it ends."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -16,6 +18,7 @@ from gradrace.cli.race import race_command
 from gradrace.results.errors import FitError, InputError
 
 BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(
     add_completion=False,
@@ -70,6 +73,10 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
 
 
 def main() -> None:
+    # Imports make very many objects that all stay. Searching them for cycles, and again at the
+    # exit, would take a fifth of a short command's time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"

@@ -34,7 +34,7 @@ Missing = Annotated[Texts, option("WORD", "Repeatable: a word or number that mea
 DateOrder = Annotated[Text, option("dmy|mdy|ymd", "How to read dates such as 01/02/2024.")]
 
 Task = Annotated[Text, option("TASK", "regression or classification.")]
-Loss = Annotated[Text, option("NAME", "squared, huber[:delta=X], poisson, logistic or softmax.")]
+Loss = Annotated[Text, option("NAME", "From `gradrace list`, such as huber or huber:delta=2.")]
 L2 = Annotated[Number, option("X", "L2 penalty. Default: 1e-4 for classes, else 0.")]
 L1 = Annotated[Number, option("X", "L1 penalty, which sets weights to exactly 0.")]
 Hidden = Annotated[Text, option("64,32", "A network with these layers. Default: linear.")]

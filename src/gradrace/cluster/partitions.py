@@ -12,7 +12,8 @@ import numpy as np
 
 from gradrace.cluster.connection import Cluster
 from gradrace.problems.arrays import is_sparse
-from gradrace.problems.chunked import Arrays, Share, Store
+from gradrace.problems.chunked import Arrays, Store
+from gradrace.problems.disk import Share
 from gradrace.results.errors import InputError
 from gradrace.results.spill import Spill, read_places
 from gradrace.tables.frames import frame_table

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.diagnosis.optimum import is_wide
+from gradrace.diagnosis.newton import is_wide
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Array
 

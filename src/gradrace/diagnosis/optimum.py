@@ -1,33 +1,20 @@
 """A linear model's optimum, by Newton's method on whitened columns."""
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.diagnosis.lasso import lasso_move, wide_lasso_move
+from gradrace.diagnosis.newton import Solver
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, Rows
+from gradrace.problems.rows import Chunk
 from gradrace.racing.journal import Page
-from gradrace.tracing.intervals import EPS
 
-MOST_MATRIX_SIZE = 2000
-_MOST_HESSIAN_WORK = 1e11
-_MOST_SPARSE_MATRIX_WORK = 1e10
 _MOST_STEPS, _PATIENCE = 300, 60
-_MOST_PRODUCTS = 20_000
-_MOST_PRODUCT_WORK = 1e12
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
 _FINAL, _CHECKED = 1e-13, 1e-8
-
-
-def is_wide(rows: Rows) -> bool:
-    """Whether a matrix of columns by columns would cost much more than passes over the rows do."""
-    costly = rows.first.is_sparse and rows.count * rows.columns**2 > _MOST_SPARSE_MATRIX_WORK
-    return rows.columns >= MOST_MATRIX_SIZE or costly
 
 
 @dataclass(frozen=True)
@@ -42,53 +29,13 @@ class Optimum:
     steps: int
 
 
-@dataclass(frozen=True)
-class Basis:
-    """Directions in which rows and penalty together have a curvature of 1, and do not interact."""
-
-    # None where the matrix would be large, so that the columns themselves must serve.
-    directions: Array | None
-    # The penalty's part of that 1.
-    penalties: Array
-
-    @classmethod
-    def of(cls, objective: Objective) -> "Basis":
-        penalties = objective.penalties
-        if is_wide(objective.rows):
-            return cls(None, penalties)
-        stacked = np.vstack([objective.root, np.diag(np.sqrt(penalties))[penalties > 0]])
-        # A huge penalty on one column must not hide the others.
-        scales = (1 + penalties) ** -0.5
-        _, sizes, axes = np.linalg.svd(stacked * scales, full_matrices=False)
-        kept = (
-            sizes > np.linalg.norm(axes * scales * _rounding(objective), axis=1) + 1e-14 * sizes[0]
-        )
-        directions = (axes[kept] * scales).T / sizes[kept]
-        if not penalties.any():
-            return cls(directions, np.zeros(kept.sum()))
-        shares, turn = np.linalg.eigh(directions.T * penalties @ directions)
-        return cls(directions @ turn, np.clip(shares, 0, 1))
-
-    def into(self, gradient: Array) -> Array:
-        return gradient if self.directions is None else gradient @ self.directions
-
-    def out_of(self, move: Array) -> Array:
-        return move if self.directions is None else move @ self.directions.T
-
-
-def _rounding(objective: Objective) -> Array:
-    """Each standardised column's rounding error. A direction no larger holds no information."""
-    scaling = objective.rows.scaling
-    return np.append(EPS * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
-
-
 def find_optimum(
     problem: LinearProblem, start: Array | None = None, page: Page | None = None
 ) -> Optimum:
     """A `start`, on standardised columns, saves steps and does not change the answer."""
     objective = problem.standard_objective
     unit = 1 / objective.rows.scaling.units(objective.loss).loss
-    solver = _Solver(objective, problem.effort(None))
+    solver = Solver(objective, problem.effort(None))
     weights = np.zeros((objective.outputs, len(objective.penalties)))
     # Without L2 there may be ties, and only the way from 0 leads to the smallest of them.
     if start is not None and problem.l2 and not problem.l1:
@@ -149,94 +96,3 @@ def _level(objective: Objective, weights: Array) -> Array:
     if objective.loss.program is not None:
         return weights
     return np.asarray(weights - weights.mean(axis=0) * (objective.thresholds == 0))
-
-
-class _Solver:
-    """Newton steps: from the Hessian where that is cheap, and else by conjugate gradients."""
-
-    def __init__(self, objective: Objective, effort: float) -> None:
-        lasso = objective.thresholds.any()
-        basis = Basis(None, objective.penalties) if lasso else Basis.of(objective)
-        self.objective, self.basis, self._hessian = objective, basis, np.zeros(0)
-        size, rows = objective.outputs * len(basis.penalties), objective.rows.count
-        small = size <= MOST_MATRIX_SIZE and rows * size**2 <= _MOST_HESSIAN_WORK
-        self.dense = basis.directions is not None and small
-        # Set once it takes conjugate gradients, for which the last digits are not worth a step.
-        self.costly = False
-        self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / effort + 100))
-
-    def stored(self) -> dict[str, Array]:
-        return {"hessian": self._hessian, "counts": np.array([self.costly, self.products_left])}
-
-    def restore(self, stored: Mapping[str, Array]) -> None:
-        self._hessian, (costly, self.products_left) = stored["hessian"], stored["counts"].tolist()
-        self.costly = bool(costly)
-
-    def move(self, weights: Array, gradient: Array, left: float) -> tuple[Array, bool]:
-        """The step, and whether it was solved well enough to say what is left to gain.
-
-        `left` is that share of the value, as the last step saw it.
-        """
-        objective, basis, rough = self.objective, self.basis, left > 1e-3
-        if (
-            objective.thresholds.any()
-            and objective.rows.first.is_sparse
-            and is_wide(objective.rows)
-        ):
-            self.costly = True
-            accuracy = 0.1 if rough else 0.01
-            move, solved = wide_lasso_move(
-                objective, weights, gradient, accuracy, self._conjugate_gradients
-            )
-            return move, solved and not rough
-        if objective.thresholds.any():
-            return lasso_move(objective, weights, gradient)
-        downhill = -basis.into(gradient)
-        if objective.loss.bends == "constant" and basis.directions is not None:
-            return basis.out_of(downhill / (2 - basis.penalties)), True
-        if self.dense:
-            # So near the end, a smooth loss with a penalty has all but its final Hessian.
-            if left > 1e-7 or not objective.penalties.any() or objective.loss.bends == "stepped":
-                exact = objective.hessian(weights, basis.directions)
-                self._hessian = exact + np.diag(1e-12 * exact.diagonal() + 1e-18)
-            move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
-            return basis.out_of(move), True
-        self.costly = True
-        product, bends = objective.hessian_product(weights), objective.diagonal(weights)
-        typical = bends[:, -1].mean()
-        # A rare column's own curvature may be all but 0, and would then misjudge the step.
-        own = bends + typical / 100 if basis.directions is None else typical * (1 - basis.penalties)
-        move, solved = self._conjugate_gradients(
-            lambda move: basis.into(product(basis.out_of(move))),
-            downhill,
-            own + basis.penalties + 1e-18,
-            # Without a penalty, a small residual may hide a long way along a flat direction.
-            0.1 if rough else 1e-3 if objective.penalties.any() else 1e-7,
-        )
-        return basis.out_of(move), solved and not rough
-
-    def _conjugate_gradients(
-        self, product: Callable[[Array], Array], goal: Array, diagonal: Array, accuracy: float
-    ) -> tuple[Array, bool]:
-        from scipy.sparse.linalg import LinearOperator, cg
-
-        def operator(function: Callable[[Array], Array]) -> LinearOperator:
-            return LinearOperator(
-                (goal.size,) * 2, lambda x: function(x.reshape(goal.shape)).ravel(), dtype=float
-            )
-
-        def count(_: Array) -> None:
-            self.products_left -= 1
-
-        if self.products_left <= 0:
-            return np.zeros_like(goal), False
-        move, failed = cg(
-            operator(product),
-            goal.ravel(),
-            rtol=accuracy,
-            atol=1e-14,
-            maxiter=self.products_left,
-            M=operator(lambda x: x / diagonal),
-            callback=count,
-        )
-        return move.reshape(goal.shape), not failed

@@ -67,7 +67,7 @@ def _flatten(value: Any, record: list[int]) -> Any:
         return tuple((name, _flatten(item, record)) for name, item in value.items())
     if isinstance(value, np.ndarray):
         record.append(value.ctypes.data)
-        return value.dtype.name
+        return value.dtype.str
     if isinstance(value, Call):
         record += [value.address, value.record.ctypes.data]
         return "call"

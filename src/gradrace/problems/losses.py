@@ -22,6 +22,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Loss:
     name: str
+    about: str
     # The second derivative in the score at the start, where for most it is largest.
     curvature: float
     # Softmax couples the outputs, and so has code of its own.
@@ -36,6 +37,10 @@ class Loss:
     @property
     def task(self) -> str:
         return "classification" if self.link == "odds" else "regression"
+
+    @property
+    def takes_delta(self) -> bool:
+        return bool(self.program and "delta" in self.program.inputs)
 
     @cached_property
     def program(self) -> Program | None:
@@ -74,10 +79,17 @@ def _logistic(score: Value, target: Value) -> Row:
 LOSSES = {
     loss.name: loss
     for loss in (
-        Loss("squared", 2.0, _squared, "value", "constant"),
-        Loss("huber", 2.0, _huber, "value", "stepped"),
-        Loss("poisson", 1.0, _poisson, "log"),
-        Loss("logistic", 0.25, _logistic, "odds"),
-        Loss("softmax", 0.5, None, "odds"),
+        Loss("squared", "The squared error", 2.0, _squared, "value", "constant"),
+        Loss(
+            "huber",
+            "Squared up to delta, and then a line, so outliers count less",
+            2.0,
+            _huber,
+            "value",
+            "stepped",
+        ),
+        Loss("poisson", "For counts; predictions stay above 0", 1.0, _poisson, "log"),
+        Loss("logistic", "For two classes", 0.25, _logistic, "odds"),
+        Loss("softmax", "For any number of classes", 0.5, None, "odds"),
     )
 }

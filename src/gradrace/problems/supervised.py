@@ -60,14 +60,16 @@ def task_for(
             raise InputError(f"the {loss_name} loss is not for {task}.")
         task = LOSSES[loss_name].task
     classes = _classes(targets, name, task)
-    if loss_name == "logistic" and classes and len(classes) > 2:
-        raise InputError(f"the logistic loss is for two classes, not {len(classes)}. Use softmax.")
     chosen = LOSSES[
         loss_name or ("squared" if not classes else "softmax" if classes[2:] else "logistic")
     ]
+    if chosen.row and classes and len(classes) > 2:
+        raise InputError(
+            f"the {chosen.name} loss is for two classes, not {len(classes)}. Use softmax."
+        )
     if settings:
         if (
-            chosen.name != "huber"
+            not chosen.takes_delta
             or list(settings) != ["delta"]
             or to_number("delta", settings["delta"]) <= 0
         ):

@@ -11,8 +11,8 @@ from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
 from gradrace.racing.chunk_legs import run_chunk_legs
 from gradrace.racing.legs import Watch, run_legs
-from gradrace.racing.packs import period
 from gradrace.racing.runs import Runs
+from gradrace.racing.sparse_packs import period
 from gradrace.racing.venue import Spread
 from gradrace.racing.yardsticks import advance_yardstick
 from gradrace.rules.yardsticks import Yardstick

@@ -14,6 +14,8 @@ from gradrace.results.errors import InputError
 from gradrace.results.stored import Format
 
 CHECKPOINT = Format("checkpoint", 1, "what --checkpoint writes; name a new file to start afresh")
+# The earliest checkpoints lack this setting, and open without it.
+ARITHMETIC = "the checksum of your rule's code"
 # Saves are this far apart, and further where they would take more than this share of the time.
 _SECONDS_APART, _SHARE_OF_TIME = 1.0, 0.1
 
@@ -85,7 +87,7 @@ def _refuse_differences(path: Path, stored: dict[str, str], settings: dict[str, 
     changes = [
         f"{name} was {stored.get(name, 'not given')}, and is now {settings.get(name, 'not given')}"
         for name in dict.fromkeys([*settings, *stored])
-        if stored.get(name) != settings.get(name)
+        if stored.get(name) != settings.get(name) and (name in stored or name != ARITHMETIC)
     ]
     if changes:
         # Other settings may change the data's checksum too, so that comes last and only alone.

@@ -11,8 +11,9 @@ from gradrace.kernels.call import bind
 from gradrace.kernels.driver import drive, without_denormals
 from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
 from gradrace.problems.problem import Problem, PythonStep, Sampling
-from gradrace.racing.packs import Packs, SparsePack
+from gradrace.racing.packs import Packs
 from gradrace.racing.runs import Runs
+from gradrace.racing.sparse_packs import SparsePack
 
 # Runs that share a pass over the data should keep their parameters in the processor's cache.
 _BYTES_IN_CACHE = 2**16

@@ -10,6 +10,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from gradrace.problems.problem import Problem
+from gradrace.racing.finishes import Finish
 from gradrace.report import curves, lessons
 from gradrace.report.chart import Chart, Field, Line
 from gradrace.report.frequency import frequency_chart
@@ -19,7 +21,7 @@ from gradrace.report.options import Look
 from gradrace.report.style import CONTOURS, GROUND
 from gradrace.report.subject import Subject
 from gradrace.report.views import frame_times, paths_title
-from gradrace.results.wording import number
+from gradrace.results.wording import counted, number
 
 _FRAMES = 160
 
@@ -79,6 +81,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
         dropped=subject.facts.get("dropped"),
         tuned=not subject.facts.get("unbounded"),
         entrants=[(run.entrant, subject.styles[run.entrant.label]) for run in subject.shown],
+        gradients={run.entrant.label: _gradient(subject.problem, run) for run in subject.shown},
         # With no < left in it, the data cannot end its script element.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c"),
         css=(assets / "page.css").read_text("utf-8"),
@@ -90,7 +93,14 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     return text
 
 
-def _maps(atlas: Atlas, runs: Sequence[Any]) -> dict[str, list[Chart]]:
+def _gradient(problem: Problem, run: Finish) -> str:
+    batch = problem.fixed_batch or run.entrant.batch_size
+    if not problem.rows:
+        return "g is noisy" if batch else ""
+    return f"g from {counted(batch, 'rows') if batch else 'all rows'}"
+
+
+def _maps(atlas: Atlas, runs: Sequence[Finish]) -> dict[str, list[Chart]]:
     paths, fitted = atlas.chart(paths_title(atlas), runs), atlas.fitted_lines(runs)
     charts = {"paths": [paths, fitted] if fitted else [paths]}
     if ground := paths.ground:

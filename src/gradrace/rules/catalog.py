@@ -4,27 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from gradrace.results.errors import InputError, suggest
-from gradrace.rules.adaptive import (
-    Adadelta,
-    Adagrad,
-    Adam,
-    Adamax,
-    AdamW,
-    AMSGrad,
-    NAdam,
-    RAdam,
-    RMSprop,
-)
-from gradrace.rules.classic import GD, MBGD, SGD, Lion, Momentum, Nesterov
+from gradrace.rules import adaptive, classic
 from gradrace.rules.rule import Rule
 from gradrace.rules.spec import parse_spec
 
-DEFAULT_RULES: tuple[type[Rule], ...] = (
-    *(GD, SGD, MBGD, Momentum, Nesterov),
-    *(Adagrad, RMSprop, Adadelta, Adam, Adamax, NAdam),
-)
-_OTHER_RULES: tuple[type[Rule], ...] = (AdamW, AMSGrad, RAdam, Lion)
-RULES = {rule.name: rule for rule in DEFAULT_RULES + _OTHER_RULES}
+_USUAL = "gd sgd mbgd momentum nesterov adagrad rmsprop adadelta adam adamax nadam"
+# Each public class in these modules is a rule, so a new one needs no mention elsewhere.
+_FOUND = {
+    kind.name: kind
+    for module in (adaptive, classic)
+    for title, kind in vars(module).items()
+    if isinstance(kind, type) and issubclass(kind, Rule) and kind is not Rule and title[0] != "_"
+}
+DEFAULT_RULES = tuple(_FOUND[name] for name in _USUAL.split())
+RULES: dict[str, type[Rule]] = {kind.name: kind for kind in DEFAULT_RULES} | _FOUND
 
 
 def find_rule(name: str, among: Mapping[str, type[Rule]] = RULES) -> type[Rule]:

@@ -18,7 +18,7 @@ def average(old: Value, new: Value, decay: float) -> Value:
 class GD(Rule):
     """Steps down the gradient of all rows."""
 
-    _symbols = "θ −= ηg, with g from all rows"
+    _symbols = "θ −= ηg"
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         return param - lr * grad
@@ -30,13 +30,13 @@ class GD(Rule):
 class SGD(GD):
     """Steps down the gradient of one row."""
 
-    _symbols = "θ −= ηg, with g from one row, or noisy"
+    _symbols = GD._symbols
 
 
 class MBGD(GD):
     """Steps down the gradient of a mini-batch."""
 
-    _symbols = "θ −= ηg, with g from a mini-batch"
+    _symbols = GD._symbols
 
 
 class Momentum(Rule):

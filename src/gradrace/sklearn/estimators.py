@@ -9,7 +9,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gradrace.api.data import Data, array_examples
+from gradrace.api.data import Data
+from gradrace.api.examples import array_examples
 from gradrace.api.online import Online
 from gradrace.api.options import DataOptions, FileOptions
 from gradrace.api.site import Site

@@ -44,7 +44,7 @@ class Dataset:
         chosen = slice(None) if rows is None else rows
         if self.plain is None:
             learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
-            return encode(learnt, self.fields, []), self.schema.with_columns(learnt)
+            return encode(learnt, self.fields), self.schema.with_columns(learnt)
         means = self._means(rows) if self.fields else []
         pairs = zip(self.fields, means, strict=True)
         learnt = [ColumnEncoding(own.name, "number", own.form, fills=[mean]) for own, mean in pairs]
@@ -111,7 +111,7 @@ def _of_lines(parts: list[Lines]) -> Dataset:
     lines = Lines.joined(parts)
     parts.clear()
     columns = columns_for(lines.indices.min(), lines.indices.max(), None)
-    matrix = lines.matrix(columns, [])
+    matrix = lines.matrix(columns)
     columns = Numbered.of(matrix, columns.base)
     schema = Schema(TARGET, numbered=columns)
     return Dataset([], lines.checked_labels(), None, schema, columns.narrowed(matrix), False)

@@ -12,12 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.numbered import Numbered
-from gradrace.results.wording import counted
 from gradrace.tables.dates import DAY
 from gradrace.tables.kinds import Field, Kind
 from gradrace.tables.names import class_key
+from gradrace.tables.surprises import Surprises
 from gradrace.tables.terms import BUCKETS
-from gradrace.tables.wording import listed, quoted
 
 Floats = NDArray[np.float64]
 
@@ -47,19 +46,18 @@ class ColumnEncoding:
         sign = "=" if self.kind == "category" else ":"
         return [f"{self.name}{sign}{part}" for part in self.parts] or [self.name]
 
-    def write(self, column: Field, out: Floats, notes: list[str]) -> None:
-        """`notes` hears of levels that training did not have."""
+    def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
         values = column.values
         unknown = np.isnan(values)
         if self.kind == "category":
-            places = self._places(column, notes)
+            places = self._places(column, surprises)
             out[np.arange(len(places)), places], unknown = 1, places < 0
         else:
             for at, part in enumerate(self.parts or [""]):
                 out[:, at] = date_part(values, part) if part else values
         out[unknown] = self.fills
 
-    def entries(self, column: Field, notes: list[str]) -> Any:
+    def entries(self, column: Field, surprises: Surprises) -> Any:
         """As a CSR array, in which an unseen level has none. A number is stored even if it is 0."""
         from scipy.sparse import csr_array
 
@@ -69,10 +67,10 @@ class ColumnEncoding:
                 column.bag.presence[column.values.astype(int)]
             )
         if self.kind == "category":
-            known = (places := self._places(column, notes)) >= 0
+            known = (places := self._places(column, surprises)) >= 0
             starts = np.append(0, known.cumsum())
             return csr_array((np.ones(starts[-1]), places[known], starts), shape=shape)
-        self.write(column, cells := np.zeros(shape), notes)
+        self.write(column, cells := np.zeros(shape), surprises)
         places, starts = np.tile(np.arange(width), rows), np.arange(rows + 1) * width
         return csr_array((cells.ravel(), places, starts), shape=shape)
 
@@ -80,17 +78,14 @@ class ColumnEncoding:
     def _known(self) -> dict[str, int]:
         return {class_key(level): at for at, level in enumerate(self.parts)}
 
-    def _places(self, column: Field, notes: list[str]) -> NDArray[Any]:
+    def _places(self, column: Field, surprises: Surprises) -> NDArray[Any]:
         """Each row's place among the levels of training, or -1."""
         levels = [*column.levels, BLANK_LEVEL]
         codes = np.nan_to_num(column.values, nan=len(column.levels)).astype(int)
         places = np.array([self._known.get(class_key(level), -1) for level in levels])[codes]
         if (unknown := places < 0).any():
             unseen = [levels[code] for code in np.unique(codes[unknown])]
-            notes.append(
-                f"Column {quoted(self.name)} has unseen categories in "
-                f"{counted(int(unknown.sum()), 'rows')}, taken as average: {listed(unseen)}."
-            )
+            surprises.unseen(self.name, int(unknown.sum()), unseen)
         return np.asarray(places)
 
 
@@ -106,19 +101,22 @@ def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
 def encode(
     encodings: Sequence[ColumnEncoding],
     columns: Sequence[Field],
-    notes: list[str],
+    surprises: Surprises | None = None,
     by_column: bool = False,
 ) -> Any:
     """An array, or a CSR array."""
+    surprises = surprises or Surprises()
     if goes_sparse(encodings):
         from scipy.sparse import hstack
 
-        parts = [own.entries(column, notes) for own, column in zip(encodings, columns, strict=True)]
+        parts = [
+            own.entries(column, surprises) for own, column in zip(encodings, columns, strict=True)
+        ]
         return hstack(parts, format="csr", dtype=np.float64)
     ends, rows = np.cumsum([0, *(own.width for own in encodings)]), len(columns[0].values)
     features = np.zeros((rows, ends[-1]), order="F" if by_column else "C")
     for own, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
-        own.write(column, features[:, first:end], notes)
+        own.write(column, features[:, first:end], surprises)
     return features
 
 

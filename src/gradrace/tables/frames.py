@@ -11,7 +11,7 @@ import polars as pl
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.numbers import NumberReader
-from gradrace.tables.options import ReadOptions
+from gradrace.tables.options import ReadOptions, is_partitioned
 from gradrace.tables.table import MOST_CELLS, Part, Table
 from gradrace.tables.wording import quoted
 
@@ -52,11 +52,6 @@ def _whole(path: Path) -> Iterator[None]:
         raise InputError(
             f"{path.name} is a cut-off or damaged Parquet file. Get a new copy."
         ) from None
-
-
-def is_partitioned(given: Any) -> bool:
-    """As a Dask data frame is."""
-    return hasattr(type(given), "npartitions")
 
 
 def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.results.numbered import MOST_COLUMNS, Numbered
-from gradrace.results.wording import counted
+from gradrace.tables.surprises import Surprises
 from gradrace.tables.text import Block
 from gradrace.tables.wording import quoted
 
@@ -68,7 +68,7 @@ class Lines:
             raise InputError(f"Line {self.numbers[absent.argmax()]} has no label before its pairs.")
         return self.labels
 
-    def matrix(self, columns: Numbered, notes: list[str]) -> Any:
+    def matrix(self, columns: Numbered, surprises: Surprises | None = None) -> Any:
         """With the columns that a model uses. Features that training did not have count as 0."""
         from scipy.sparse import csr_array
 
@@ -77,8 +77,8 @@ class Lines:
             (places >= 0) & (places < columns.width),
             np.append(0, self.lengths.cumsum()),
         )
-        if unknown := int((~known).sum()):
-            notes.append(f"Left out {counted(unknown, 'values')} at indices that training lacked.")
+        if (unknown := int((~known).sum())) and surprises:
+            surprises.strays += unknown
         starts = np.append(0, known.cumsum())[starts] if unknown else starts
         starts = starts.astype(np.int32 if len(places) < 2**31 else np.int64)
         parts = (self.values[known], places[known]) if unknown else (self.values, places)

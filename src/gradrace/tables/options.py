@@ -1,7 +1,7 @@
 """What a user may settle about a file that leaves it ambiguous."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gradrace.results.errors import InputError
 
@@ -75,3 +75,8 @@ class Hints:
     # Set where each row gets an answer: only rows made of these cells may be passed over.
     captions: frozenset[str] | None = None
     headerless: bool = False
+
+
+def is_partitioned(given: Any) -> bool:
+    """As a Dask data frame is."""
+    return hasattr(type(given), "npartitions")

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError, suggest
 from gradrace.results.numbered import Numbered
-from gradrace.results.wording import counted
 from gradrace.tables.columns import Columns
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.kinds import Field, as_known, as_text, refuse_other_order
@@ -24,6 +23,7 @@ from gradrace.tables.opening import open_table
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.pieces import grouped
 from gradrace.tables.raw import RawColumn, read_columns
+from gradrace.tables.surprises import Surprises
 from gradrace.tables.table import Table
 from gradrace.tables.target import read_target, row_weights, target_values, usable_rows
 from gradrace.tables.wording import listed, quoted
@@ -35,9 +35,8 @@ class NewRows:
     kept: dict[str, pl.Series]
     target: NDArray[Any] | None = None
     weights: Floats | None = None
-    # A LIBSVM file's features, which need no encoding.
-    matrix: Any = None
-    notes: Sequence[str] = ()
+    # Of a LIBSVM file, in place of `fields`.
+    lines: Lines | None = None
 
 
 @dataclass(frozen=True)
@@ -66,14 +65,12 @@ class Schema:
     def with_columns(self, columns: list[ColumnEncoding]) -> Schema:
         return replace(self, columns=columns)
 
-    def encode(self, rows: NewRows, notes: list[str]) -> Any:
-        if rows.matrix is not None:
-            notes += rows.notes
-            return rows.matrix
+    def encode(self, rows: NewRows, surprises: Surprises) -> Any:
+        if rows.lines and self.numbered:
+            return rows.lines.matrix(self.numbered, surprises)
         numeric = (own for own in rows.fields if own.kind != "category")
-        if blanks := sum(int(np.isnan(own.values).sum()) for own in numeric):
-            notes.append(f"Filled {counted(blanks, 'blanks')} with the mean from training.")
-        return encode(self.columns, rows.fields, notes)
+        surprises.blanks += sum(int(np.isnan(own.values).sum()) for own in numeric)
+        return encode(self.columns, rows.fields, surprises)
 
     @staticmethod
     def spelled_like(labels: NDArray[Any], classes: Sequence[str]) -> NDArray[Any]:
@@ -140,7 +137,7 @@ class Schema:
         if any(str(name).strip().lower() not in (TARGET, "1") for name in keep):
             raise InputError(f"Of a LIBSVM file, --keep can copy only {TARGET}.")
         for parts in grouped(file.parts, memory):
-            lines, notes = Lines.joined(list(parts)), list[str]()
+            lines = Lines.joined(list(parts))
             labels = (
                 pl.Series(lines.labels, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
             )
@@ -148,8 +145,7 @@ class Schema:
                 [],
                 {TARGET: labels.fill_null("")} if keep else {},
                 lines.checked_labels() if labelled else None,
-                matrix=lines.matrix(self.numbered, notes),
-                notes=notes,
+                lines=lines,
             )
 
     def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:

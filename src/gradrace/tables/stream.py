@@ -101,7 +101,7 @@ class _Reader:
         targets = target_values(answers)
         if self.target.parts and len(targets):
             targets = Schema.spelled_like(targets, self.target.parts)
-        features = encode(self.columns, fields, [], by_column=True)
+        features = encode(self.columns, fields, by_column=True)
         return Encoded(features, targets, None if weights is None else weights[usable])
 
 
@@ -187,4 +187,4 @@ def libsvm_stream(pieces: Pieces) -> Stream:
 
 
 def _of_lines(columns: Numbered, lines: Lines) -> Encoded:
-    return Encoded(lines.matrix(columns, []), lines.labels, None)
+    return Encoded(lines.matrix(columns), lines.labels, None)

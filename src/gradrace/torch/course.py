@@ -72,6 +72,7 @@ class Course(Problem):
         self.held_out_rows = 0 if validation is None else self._counted(validation)[1]
         # Why runs cannot train side by side, if they cannot.
         self.turns: str | None = None
+        self.took_turns_at_times = False
 
     def model(self, seed: int) -> nn.Module:
         """A model of its own, with any lazy layers filled in."""
@@ -107,7 +108,8 @@ class Course(Problem):
             "validation_rows": self.held_out_rows,
             "classes": self.has_classes,
             "loss_rows": sum(batch.rows for batch in self.probe),
-            "turns": self.turns,
+            "turns": self.turns
+            or ("a shared pass failed at times" if self.took_turns_at_times else None),
         }
 
     def _made(self, seed: int) -> nn.Module:

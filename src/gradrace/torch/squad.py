@@ -139,7 +139,7 @@ class Squad:
                 stack.backward(together)
             except Exception:
                 # One run may be at fault, or memory may be short. In turns, that is found out.
-                self._together, self._stack = [], None
+                self._together, self._stack, course.took_turns_at_times = [], None, True
         for member in self.members:
             with _failing_alone(member.card):
                 if member in self._together:

@@ -66,16 +66,14 @@ class Program:
         constant: Callable[[float], T],
     ) -> dict[str, T]:
         """Runs on any kind of value, given `operate(op, *args)` and a maker of constants."""
-        values: dict[int, T] = {}
-        for place, (op, args, text) in enumerate(self.instructions):
-            if op == "input":
-                values[place] = inputs[text]
-            elif op == "constant":
-                values[place] = constant(float.fromhex(text))
+        values: list[Any] = []
+        for (op, args, text), spent in zip(self.instructions, self._spent_after, strict=True):
+            if args:
+                values.append(operate(op, *map(values.__getitem__, args)))
             else:
-                values[place] = operate(op, *(values[arg] for arg in args))
-            for spent in self._spent_after.get(place, ()):
-                del values[spent]
+                values.append(inputs[text] if op == "input" else constant(float.fromhex(text)))
+            for place in spent:
+                values[place] = None
         return {name: values[place] for name, place in self.outputs}
 
     def run_numpy(self, inputs: Mapping[str, Any], dtype: Any = np.float64) -> dict[str, Any]:
@@ -85,14 +83,14 @@ class Program:
             return self.run(arrays, lambda op, *args: NUMPY_OPS[op](*args), np.dtype(dtype).type)
 
     @cached_property
-    def _spent_after(self) -> dict[int, list[int]]:
+    def _spent_after(self) -> list[list[int]]:
         """Values by their last use, so that large temporary arrays are freed early."""
         last_use = {arg: at for at, step in enumerate(self.instructions) for arg in step.args}
         kept = {place for _, place in self.outputs}
-        spent: dict[int, list[int]] = {}
+        spent: list[list[int]] = [[] for _ in self.instructions]
         for place, at in last_use.items():
             if place not in kept:
-                spent.setdefault(at, []).append(place)
+                spent[at].append(place)
         return spent
 
 

@@ -1,0 +1,38 @@
+"""What new rows hold that training did not, counted over all the pieces of a file."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gradrace.results.wording import counted
+from gradrace.tables.wording import listed, quoted
+
+# Of each column, so that a file of strangers takes no memory.
+_MOST_LEVELS_KEPT = 1000
+
+
+@dataclass
+class Surprises:
+    blanks: int = 0
+    # Values of a LIBSVM file, at indices that training lacked.
+    strays: int = 0
+    _rows: Counter[str] = field(default_factory=Counter)
+    _levels: dict[str, dict[str, None]] = field(default_factory=dict)
+
+    def unseen(self, column: str, rows: int, levels: Iterable[str]) -> None:
+        self._rows[column] += rows
+        if len(known := self._levels.setdefault(column, {})) < _MOST_LEVELS_KEPT:
+            known |= dict.fromkeys(levels)
+
+    def notes(self) -> list[str]:
+        filled = f"Filled {counted(self.blanks, 'blanks')} with the mean from training."
+        left = f"Left out {counted(self.strays, 'values')} at indices that training lacked."
+        return [
+            *[filled] * bool(self.blanks),
+            *[left] * bool(self.strays),
+            *(
+                f"Column {quoted(name)} has unseen categories in {counted(rows, 'rows')}, "
+                f"taken as average: {listed([*self._levels[name]])}."
+                for name, rows in self._rows.items()
+            ),
+        ]
