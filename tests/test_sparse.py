@@ -265,3 +265,12 @@ def test_validation_rows_may_be_stored_either_way():
         for held in forms[1]
     ]
     assert losses == pytest.approx([losses[0]] * 4)
+
+
+@pytest.mark.parametrize(("effect", "l2"), [(5, 0), (0, 0), (0, 1e-3)])
+def test_a_wide_optimum_that_one_step_reaches_is_confirmed(effect, l2):
+    levels = np.repeat(np.arange(3000), 2)
+    x = sparse.csr_array((np.ones(6000), levels, np.arange(6001)))
+    y = np.tile([1.0, 3.0], 3000) + effect * (-1) ** levels
+    model = gradrace.fit((x, y), l2=l2, validation=0, task="regression", epochs=1)
+    assert (model.verdict, model.loss) == ("minimum", pytest.approx(1))

@@ -21,6 +21,7 @@ from gradrace.racing.finishes import Finish, losses_at
 from gradrace.results.wording import listed, number
 
 _MOST_SUSPECTS = 8
+_FEWEST_AT_ONCE = 4
 _MOST_VARIABLES_NAMED = 4
 _RESTING_PLACES = {
     Kind.SADDLE: "a saddle",
@@ -33,7 +34,8 @@ class FunctionDiagnosis(Diagnosis):
     def __init__(self, function: Function, runs: Sequence[Finish], near: float = NEAR) -> None:
         super().__init__(function, runs)
         self.function, self.survey = function, Survey(function, near)
-        self.batch = self.survey.batch
+        # A long formula's time goes into Python's calls, which a few points share at no cost.
+        self.batch = max(self.survey.batch, 1 if function.in_python else _FEWEST_AT_ONCE)
 
     @np.errstate(all="ignore")
     def judge(self, runs: Sequence[Finish]) -> list[Verdict]:

@@ -66,7 +66,7 @@ def find_optimum(
         move = _level(objective, move)
         shrinking = objective.thresholds * (np.abs(weights) - np.abs(weights + move))
         fall = float((shrinking - gradient * move).sum())
-        left = fall / 2 if solved else max(fall / 2, 2 * _CHECKED * scale)
+        before, left = left, fall / 2 if solved else max(fall / 2, 2 * _CHECKED * scale)
         for length in 0.5 ** np.arange(60 if left > _CHECKED * scale else 1):
             trial, slopes = objective.at(weights + length * move)
             # At the very end, the step still gains digits that the value cannot show.
@@ -77,7 +77,9 @@ def find_optimum(
                 weights, value, gradient = weights + length * move, trial, slopes
                 break
         else:
-            break
+            # A rough step gains nothing at the optimum, which only a fine one can confirm.
+            if solved or left >= before:
+                break
         if left <= _FINAL * scale or (
             left <= _CHECKED * scale and (steps > _PATIENCE or solver.costly)
         ):

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,8 @@ StopFlag = NDArray[np.int64]
 _POLL_SECONDS = 0.1
 _POOLS_KEPT = 8
 _alone = ContextVar("alone", default=False)
+_limits: list[Any] = []
+_limiting = threading.Lock()
 
 
 @cache
@@ -38,6 +40,27 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         _alone.reset(token)
+
+
+@cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
+@contextmanager
+def blas_on_one_thread() -> Iterator[None]:
+    """The limit holds for the whole process, so the last caller to leave lifts it."""
+    with _limiting:
+        _limits.append(_limits[0] if _limits else _libraries().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _limiting:
+            limit = _limits.pop()
+            if not _limits:
+                limit.restore_original_limits()
 
 
 def thread_count() -> int:

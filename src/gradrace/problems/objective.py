@@ -4,19 +4,21 @@ It shares no kernel with the race, so it can check one. Weights are (outputs, co
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
+from gradrace.problems.block_sums import sum_blocks
 from gradrace.problems.losses import Loss
 from gradrace.problems.problem import Array
-from gradrace.problems.rows import FEWEST_BLOCK_ROWS, Chunk, Rows
+from gradrace.problems.rows import Block, Chunk, Rows
 
 # Beyond this condition number, the Gram matrix has lost the smallest directions.
 _GRAM_CONDITION = 1e8
+_LARGE_MATRIX = 400
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,7 @@ class Objective:
 
     def hessian_product(self, weights: Array) -> Callable[[Array], Array]:
         """The Hessian as a function of a move."""
-        in_memory = isinstance(self.rows, Chunk)
-        bends = list(_bends(self.loss, weights, self.rows.first)) if in_memory else None
+        bends: dict[int, Array] | None = {} if isinstance(self.rows, Chunk) else None
 
         def product(move: Array) -> Array:
             (total,) = self.rows.total(partial(_product, self.loss, weights, bends, move))
@@ -102,18 +103,17 @@ def _terms(loss: Loss, rows: Chunk, scores: Array, targets: Array) -> tuple[Arra
     return np.log(total) - shifted[own][:, None], slopes, odds / total
 
 
-def _bends(loss: Loss, weights: Array, rows: Chunk) -> Iterator[Array]:
-    return (_terms(loss, rows, x @ weights.T, y)[2] for x, y, _ in rows.operators())
+def _bend(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
+    return _terms(loss, rows, block[0] @ weights.T, block[1])[2]
 
 
-@np.errstate(all="ignore")
 def _sums(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
-    value, gradient = 0.0, np.zeros(weights.shape)
-    for x, y, counts in rows.operators():
-        values, slopes, _ = _terms(loss, rows, x @ weights.T, y)
-        value += float((values * counts).sum())
-        gradient += (slopes * counts).T @ x
-    return [value, gradient]
+    def of(block: Block, _: int) -> list[Any]:
+        x, y, counts = block
+        values, slopes = _terms(loss, rows, x @ weights.T, y)[:2]
+        return [(values * counts).sum(), (slopes * counts).T @ x]
+
+    return sum_blocks(of, rows.operators())
 
 
 def _hessian(
@@ -122,46 +122,58 @@ def _hessian(
     width = weights.shape[1] if basis is None else basis.shape[1]
     outputs, columns = np.nonzero(np.ones((len(weights), width)) if among is None else among)
     ends = np.searchsorted(outputs, np.arange(len(weights) + 1))
-    total = np.zeros((len(columns),) * 2)
-    for x, y, counts in rows.blocks():
-        bends, z = _terms(loss, rows, x @ weights.T, y)[2], x if basis is None else x @ basis
+
+    def of(block: Block, number: int) -> list[Array]:
+        (x, _, counts), bends = block, _bend(loss, weights, rows, block)
+        total, z = np.zeros((len(columns),) * 2), x if basis is None else x @ basis
         for output, own in enumerate(map(slice, ends, ends[1:])):
             part = z if among is None else z[:, columns[own]]
             part = part * np.sqrt(bends[:, [output]] * counts)
-            total[own, own] += part.T @ part
+            total[own, own] = part.T @ part
         if loss.program is None:
             shared = bends[:, outputs] * z[:, columns] * np.sqrt(counts)
             total -= shared.T @ shared
-    return [total]
+        return [total]
+
+    return sum_blocks(of, rows.blocks(), large=len(columns) > _LARGE_MATRIX)
 
 
 def _product(
-    loss: Loss, weights: Array, bends: Iterable[Array] | None, move: Array, rows: Chunk
+    loss: Loss, weights: Array, known: dict[int, Array] | None, move: Array, rows: Chunk
 ) -> list[Array]:
-    total = np.zeros(move.shape)
-    bends = bends or _bends(loss, weights, rows)
-    for (x, _, counts), bend in zip(rows.operators(), bends, strict=True):
+    """`known` keeps each block's curvature for the next product."""
+    bends = {} if known is None else known
+
+    def of(block: Block, number: int) -> list[Array]:
+        if number not in bends:
+            bends[number] = _bend(loss, weights, rows, block)
+        (x, _, counts), bend = block, bends[number]
         change = bend * (x @ move.T)
         if loss.program is None:
             change -= bend * change.sum(axis=1, keepdims=True)
-        total += (change * counts).T @ x
-    return [total]
+        return [(change * counts).T @ x]
+
+    return sum_blocks(of, rows.operators())
 
 
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
-    total = np.zeros(weights.shape)
-    for (x, _, counts), bend in zip(rows.operators(), _bends(loss, weights, rows), strict=True):
+    def of(block: Block, number: int) -> list[Array]:
+        (x, _, counts), bend = block, _bend(loss, weights, rows, block)
         own = ((bend if loss.program else bend * (1 - bend)) * counts).T
-        total += own @ x**2 if isinstance(x, np.ndarray) else x.squares(own)
-    return [total]
+        return [own @ x**2 if isinstance(x, np.ndarray) else x.squares(own)]
+
+    return sum_blocks(of, rows.operators())
 
 
-def _weighted(rows: Chunk, fewest_rows: int = FEWEST_BLOCK_ROWS) -> Iterator[Array]:
-    return (x if rows.weights is None else x * np.sqrt(w) for x, _, w in rows.blocks(fewest_rows))
+def _weighted(rows: Chunk, block: Block) -> Array:
+    return np.asarray(block[0] if rows.weights is None else block[0] * np.sqrt(block[2]))
 
 
 def _gram(rows: Chunk) -> list[Array]:
-    return [sum((x.T @ x for x in _weighted(rows)), np.zeros(()))]
+    def of(block: Block, _: int) -> list[Array]:
+        return [(x := _weighted(rows, block)).T @ x]
+
+    return sum_blocks(of, rows.blocks(), large=rows.columns > _LARGE_MATRIX)
 
 
 def _stacked(triangle: Array, more: Array) -> Array:
@@ -170,4 +182,5 @@ def _stacked(triangle: Array, more: Array) -> Array:
 
 def _triangle(rows: Chunk) -> Array:
     size = rows.columns + 1
-    return reduce(_stacked, _weighted(rows, 2 * size), np.zeros((0, size)))
+    blocks = (_weighted(rows, make()) for make in rows.blocks(2 * size))
+    return reduce(_stacked, blocks, np.zeros((0, size)))

@@ -7,7 +7,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -22,8 +22,9 @@ from gradrace.problems.scaling import Moments, Scaling
 T = TypeVar("T")
 # Scaled rows with a last column of ones, their targets, and a column of their weights.
 Block = tuple[Any, Array, Array]
+Maker = Callable[[], Block]
 
-FEWEST_BLOCK_ROWS = 256
+_FEWEST_BLOCK_ROWS = 256
 _BLOCK_CELLS = 2**18
 _MOST_CELLS_KEPT = 2**23
 _FEWEST_STRETCH_ROWS = 2**14
@@ -33,6 +34,11 @@ _CELLS_IN_FINGERPRINT = 2**16
 
 def wider(extremes: Array, more: Array) -> Array:
     return np.array([np.minimum(extremes[0], more[0]), np.maximum(extremes[1], more[1])])
+
+
+def added(results: Iterable[Iterable[Any]]) -> list[Any]:
+    with np.errstate(all="ignore"):
+        return list(reduce(lambda a, b: list(map(np.add, a, b)), results))
 
 
 class Rows(ABC):
@@ -71,8 +77,7 @@ class Rows(ABC):
 
     def total(self, work: Callable[[Chunk], Iterable[Any]]) -> list[Any]:
         """Each of the work's results, summed over the chunks."""
-        with np.errstate(all="ignore"):
-            return list(reduce(lambda a, b: list(map(np.add, a, b)), self.map(work)))
+        return added(self.map(work))
 
     @cached_property
     def moments(self) -> Moments:
@@ -134,7 +139,7 @@ class Chunk(Rows):
     # Their mean over all the data, where this is only a part of it.
     mean_weight: float | None = None
     # A small table's scaled blocks.
-    _kept: dict[Any, list[Block]] = field(default_factory=dict, init=False, repr=False)
+    _kept: dict[Any, Block] = field(default_factory=dict, init=False, repr=False)
     is_sparse = False
 
     def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
@@ -259,26 +264,31 @@ class Chunk(Rows):
         targets = self.targets[self.used(picked)].astype(np.float64) - self.scaling.target_centre
         return np.asarray(targets * self.scaling.target_factor)
 
-    def blocks(self, fewest_rows: int = FEWEST_BLOCK_ROWS) -> Iterable[Block]:
+    def blocks(self, fewest_rows: int = _FEWEST_BLOCK_ROWS) -> list[Maker]:
         """All rows, a few hundred or thousand at a time."""
         step = max(_BLOCK_CELLS // (self.columns + 1), fewest_rows)
-        blocks = (self.block(slice(first, first + step)) for first in range(0, self.count, step))
-        if not self._keeps_blocks:
-            return blocks
-        if step not in self._kept:
-            self._kept[step] = list(blocks)
-        return self._kept[step]
+        return self._makers(self.block, step, self._keeps_blocks)
 
-    def operators(self) -> Iterable[Block]:
+    def operators(self) -> list[Maker]:
         """Like `blocks`, but the rows need only multiply."""
-        centres, factors = self.scaling.centres, self.scaling.factors
-        if self._keeps_blocks or (np.abs(centres * factors) > FAR).any():
-            yield from self.blocks()
-            return
-        for first in range(0, self.count, step := _BLOCK_CELLS // self.columns + 1):
-            raw = self.raw(self.used(picked := slice(first, first + step)))
-            rows = Scaled(raw.astype(np.float64, copy=False), centres, factors)
-            yield rows, self.scaled_targets(picked), self.used_weights(picked)[:, None]
+        if self._keeps_blocks or (np.abs(self.scaling.centres * self.scaling.factors) > FAR).any():
+            return self.blocks()
+        return self._makers(self._operator, _BLOCK_CELLS // self.columns + 1, False)
+
+    def _operator(self, picked: Array | slice) -> Block:
+        raw = self.raw(self.used(picked)).astype(np.float64, copy=False)
+        rows = Scaled(raw, self.scaling.centres, self.scaling.factors)
+        return rows, self.scaled_targets(picked), self.used_weights(picked)[:, None]
+
+    def _makers(self, make: Callable[[slice], Block], step: int, keep: bool) -> list[Maker]:
+        def made(first: int) -> Block:
+            if not keep:
+                return make(slice(first, first + step))
+            if (key := (make.__name__, first, step)) not in self._kept:
+                self._kept[key] = make(slice(first, first + step))
+            return self._kept[key]
+
+        return [partial(made, first) for first in range(0, self.count, step)]
 
     @property
     def _keeps_blocks(self) -> bool:

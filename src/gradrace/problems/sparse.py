@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,7 @@ from gradrace.kernels.call import bind
 from gradrace.kernels.sparse import column_sums
 from gradrace.problems.dense import block_fields
 from gradrace.problems.problem import Array
-from gradrace.problems.rows import Block, Chunk
+from gradrace.problems.rows import Block, Chunk, Maker
 from gradrace.problems.scaled import FAR, Scaled
 from gradrace.problems.scaling import Moments
 
@@ -56,10 +55,8 @@ class SparseRows(Chunk):
             plain, squares = plain - absent * origin, squares + absent * origin**2
         return Moments.from_sums(self.count, self.weight, origin, plain, squares, stored)
 
-    def operators(self) -> Iterable[Block]:
-        if not self._kept:
-            self._kept["whole"] = [self._operator(slice(None))]
-        return self._kept["whole"]
+    def operators(self) -> list[Maker]:
+        return self._makers(self._operator, self.count, True)
 
     def sample(self, most: int) -> tuple[Any, Array, float]:
         rows, targets, _ = self._operator(self.spread_out(most))
