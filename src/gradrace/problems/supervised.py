@@ -116,7 +116,8 @@ def _classes(targets: Array, name: str, task: str | None) -> list[Any] | None:
             raise InputError(f"regression needs numbers, but the target {name} holds text.")
     elif task == "regression" or (task is None and not _two_valued(targets)):
         return None
-    classes = np.unique(targets).tolist()
+    two = targets.dtype.kind != "U" and _two_valued(targets)
+    classes = np.unique([targets.min(), targets.max()] if two else targets).tolist()
     if len(classes) < 2:
         raise InputError(f"the target {name} has one class only, so there is nothing to learn.")
     if len(classes) > MOST_CLASSES:
@@ -133,6 +134,10 @@ def _two_valued(targets: Array) -> bool:
 
 
 def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
+    if len(classes) == 2 and targets.dtype.kind != "U" and not isinstance(classes[0], str):
+        second = targets == np.array(classes[1])
+        if (second | (targets == np.array(classes[0]))).all():
+            return second.astype(np.int32)
     labels, places = np.unique(targets, return_inverse=True)
     codes = {label: code for code, label in enumerate(classes)}
     for label in labels.tolist():
