@@ -242,4 +242,4 @@ def test_without_torch():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert float(result.stdout) < 1e-6
-    assert 'pip install ".[torch]"' in result.stderr
+    assert 'pip install "gradrace[torch]"' in result.stderr

@@ -23,7 +23,7 @@ class Cluster:
     def __init__(self, scheduler: Any) -> None:
         """Takes an address or a client. A client of the user's is left open."""
         if find_spec("distributed") is None:
-            raise InputError('--scheduler needs Dask. In your clone, run: pip install ".[dask]"')
+            raise InputError('--scheduler needs Dask. Run: pip install "gradrace[dask]"')
         from distributed import Client
 
         self.close: Callable[[], object] = lambda: None

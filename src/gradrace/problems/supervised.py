@@ -137,7 +137,7 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
     if len(classes) == 2 and targets.dtype.kind != "U" and not isinstance(classes[0], str):
         second = targets == np.array(classes[1])
         if (second | (targets == np.array(classes[0]))).all():
-            return second.astype(np.int32)
+            return np.asarray(second, np.int32)
     labels, places = np.unique(targets, return_inverse=True)
     codes = {label: code for code, label in enumerate(classes)}
     for label in labels.tolist():

@@ -12,13 +12,15 @@ from gradrace.results.errors import InputError
 from gradrace.results.wording import counted
 from gradrace.tables.cells import Records
 from gradrace.tables.names import name_key
-from gradrace.tables.numbers import MISSING_WORDS, look_numeric
+from gradrace.tables.numbers import look_numeric
 from gradrace.tables.options import SPACES, Hints
+from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS
 from gradrace.tables.wording import quoted
 
 MOST_COLUMNS = 100_000
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 30_000
+_NO_NAMES = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ def _read_row(records: Records, index: int, delimiter: str) -> _Row:
     words = {
         at
         for at, cell in enumerate(cells)
-        if at not in numbers and cell and cell.lower() not in MISSING_WORDS
+        if at not in numbers and cell and cell.lower() not in _NO_NAMES
     }
     return _Row(int(records.lines[index]), cells, numbers, words)
 

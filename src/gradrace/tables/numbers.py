@@ -8,8 +8,6 @@ from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.wording import quoted
 
-MISSING_WORDS = ("?", "-", "na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "infinity")
-
 # Not Unicode's own normal form, which would turn 10² into 102.
 _PLAIN_CHARACTERS = dict(
     zip("０１２３４５６７８９．＋－−\u00a0\u202f\u2009’", "0123456789.+--   '", strict=True)

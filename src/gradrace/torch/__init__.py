@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 if find_spec("torch") is None:
-    raise ImportError('gradrace.torch needs PyTorch. In your clone, run: pip install ".[torch]"')
+    raise ImportError('gradrace.torch needs PyTorch. Run: pip install "gradrace[torch]"')
 
 from gradrace.torch.dropins import (
     SGD,
