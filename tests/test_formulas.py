@@ -164,6 +164,7 @@ SYMPY = {
     "log1p": lambda a: sympy.log(1 + a),
     "log2": lambda a: sympy.log(a, 2),
     "log10": lambda a: sympy.log(a, 10),
+    "lg": lambda a: sympy.log(a, 10),
     "pow": sympy.Pow,
     "max": sympy.Max,
     "min": sympy.Min,

@@ -135,3 +135,20 @@ def test_a_step_touches_nothing_past_a_tensors_end(size):
     param.grad = torch.ones(size)
     BoundOptimizer([param], gradrace.Momentum(lr=0.25)).step()
     assert param.tolist() == [-0.25] * size
+
+
+@pytest.mark.parametrize(("daemon", "steps", "printed"), [(False, 9, "9\n"), (True, 10**11, "")])
+def test_a_race_in_a_thread_when_the_main_one_returns(daemon, steps, printed):
+    code = f"""
+import threading, time, gradrace
+def race(steps):
+    return gradrace.race("booth", optimizer="adam", lr=0.1, steps=steps).runs[0].steps
+def later():
+    {daemon} or threading.main_thread().join()
+    print(race({steps}))
+race(1)
+threading.Thread(target=later, daemon={daemon}).start()
+time.sleep(0.2)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, printed, "")

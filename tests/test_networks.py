@@ -170,3 +170,17 @@ def test_a_network_beats_the_line_on_california(data_dir):
     data = data_dir / "california_housing.csv"
     network, line = (gradrace.fit(data, target="median_house_value", hidden=h) for h in (32, None))
     assert network.validation_loss < 0.75 * line.validation_loss
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_a_wild_run_does_not_win_by_luck_on_a_few_held_out_rows(seed):
+    from sklearn.datasets import load_wine
+
+    options = {"task": "classification", "hidden": [64, 32], "optimizer": "adam", "seed": seed}
+    assert gradrace.fit(load_wine(return_X_y=True), **options).loss < 0.1
+
+
+def test_a_tiny_rate_is_slow():
+    x = np.linspace(-1, 1, 200)[:, None]
+    found = gradrace.race((x, x[:, 0]), hidden=4, optimizer="mbgd", lr=1e-5, epochs=10)
+    assert found.runs[0].verdict == "slow"

@@ -209,3 +209,29 @@ def test_version_2_files_open(write):
     )
     sparse = gradrace.load(FIXTURE.with_name("version2-sparse.model"))
     assert sparse.predict(write("0 1:2 900000:1\n")) == pytest.approx([2 * 2 + 5 + 1])
+
+
+@pytest.mark.parametrize(
+    ("row", "plain", "doubtful"),
+    [
+        ("{}.500;{},5\n", "km;z\n20.500;a\n", ["km\n20.500\n", "km\tz\n20.500\ta\n"]),
+        ("{}500.25;{}.5\n", 'km,z\n"20,500.25",a\n', ["km;z\n20,500;a\n"]),
+    ],
+)
+def test_a_decimal_mark_that_may_not_be_trainings_is_asked_for(write, row, plain, doubtful):
+    fitted = gradrace.fit(write("km;y\n" + "".join(row.format(at, at) for at in range(10, 19))))
+    assert fitted.predict(write(plain)) == pytest.approx([20.5])
+    for text in doubtful:
+        with pytest.raises(gradrace.InputError, match="--decimal"):
+            fitted.predict(write(text))
+
+
+def test_empty_rows_between_the_others_are_counted(model, write):
+    row = "1,北京,1,1970-01-13\n"
+    with pytest.warns(UserWarning, match="Passed over 2 empty rows"):
+        assert len(model.predict(write(f"\nsize,town,zip,day\n{row},,,\n\n{row}\n\n"))) == 2
+
+
+def test_a_percentage_where_training_had_none(model, write):
+    with pytest.raises(gradrace.InputError, match=r"Write 15% as 0\.15"):
+        model.predict(write("size,town,zip,day\n15%,北京,1,1970-01-13\n"))

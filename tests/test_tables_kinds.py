@@ -183,3 +183,36 @@ def test_a_frames_own_types():
     table = read_table(pd.DataFrame({0: zips, 1: waits, 2: [1.5, 2, 3, 4], 3: 1}), 2)
     assert (table.columns, table.target_name) == (("0=2134", "0=10001", "1", "3"), "2")
     assert table.features[:, 2].tolist() == [1, 2, 3, 9]
+
+
+def test_cells_merged_down_a_column_hold_for_each_row(tmp_path):
+    book = xlsxwriter.Workbook(path := tmp_path / "a.xlsx")
+    _, sheet = book.add_worksheet("empty"), book.add_worksheet("数据 & 表")
+    sheet.merge_range(0, 27, 1, 29, "Title")
+    sheet.write_row(2, 27, ["地区", "x", "y"])
+    for at in range(6):
+        sheet.write_row(3 + at, 28, [at * at, at + 0.5])
+    sheet.merge_range(3, 27, 6, 27, "东")
+    sheet.merge_range(7, 27, 8, 27, "西")
+    book.close()
+    table = read_table(path, "y")
+    assert table.columns == ("地区=东", "地区=西", "x")
+    assert table.features[:, 0].tolist() == [1, 1, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "first"), [("手机号", 13800000000), ("身份证号", 110101199003070011)]
+)
+def test_numbers_that_name_a_person_are_identifiers(column, name, first):
+    features, notes = column([first + 3 * at for at in range(9)], name)
+    assert not features and "identifiers" in notes
+
+
+@pytest.mark.parametrize("label", ["小计", "East Total"])
+def test_a_subtotal_among_the_rows(tmp_path, label):
+    rows = "town,x,y\nEast,1,2.5\nEast,4,3\n{},5,{}\nWest,2,7\nWest,3,1\nEast,3,1\n".format
+    (path := tmp_path / "a.csv").write_text(rows(label, 5.5), "utf-8")
+    with pytest.raises(ValueError, match=r"Line 4 .* sums up"):
+        read_table(path, "y")
+    path.write_text(rows(label, 6), "utf-8")
+    assert len(read_table(path, "y").target) == 6

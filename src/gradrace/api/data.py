@@ -80,8 +80,16 @@ class Data:
             found = replace(found, l2=_TEXT_L2)
         hidden, single = hidden_sizes(given.hidden), self.arrays is None
         return replace(
-            found, log_target=bool(given.log_target), hidden=hidden, single_precision=single
+            found,
+            log_target=bool(given.log_target),
+            hidden=hidden,
+            single_precision=single,
+            boolean=self.boolean,
         )
+
+    @property
+    def boolean(self) -> bool:
+        return bool(self.dataset and self.dataset.boolean)
 
     @property
     def rows(self) -> int:

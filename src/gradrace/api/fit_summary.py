@@ -172,4 +172,6 @@ def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, inter
         which = "These count most. " if weighty else ""
         more = [f"{which}--json lists all {len(coef):,}."] if len(rows) < len(coef) else []
         parts.append([*(line for row in table for line in row), *more])
+    elif not summary.get("hidden"):
+        parts.append(["--json lists each class's coefficients."])
     return "\n\n".join("\n".join(lines) for lines in parts)

@@ -148,8 +148,8 @@ class Model:
             FileOptions(**options).refuse_for("an array")
             yield self._numbers, self._checked_array(data), {}
             return
-        surprises = Surprises()
-        for rows in schema.read(data, read_options(FileOptions(**options)), [], keep, None, memory):
+        surprises, reading = Surprises(), read_options(FileOptions(**options))
+        for rows in schema.read(data, reading, [], keep, None, memory, surprises):
             numbers, features = self._numbers, schema.encode(rows, surprises)
             check_finite("the data", features, schema.features)
             if unseen := unseen_levels(schema.columns, features):

@@ -43,7 +43,8 @@ def read_table(
     if not isinstance(data.weight, str | int | None):
         raise InputError("for a table, weight names a column.")
     loss = LOSSES.get(parse_spec(str(data.loss).lower())[0])
-    classes = "classification" in (str(data.task).lower(), loss and loss.task)
+    tasks = str(data.task).lower(), loss and loss.task, data.log_target and "regression"
+    classes = True if "classification" in tasks else False if "regression" in tasks else None
     drop, categorical, text = map(column_list, (file.drop, file.categorical, file.text))
     roles, options = (
         Roles(file.target, drop, data.weight, categorical, classes, text),

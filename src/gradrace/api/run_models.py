@@ -34,7 +34,7 @@ class RunModels:
         )
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
-        summary = {"classes": self.problem.classes}
+        summary = {"classes": self.problem.labels}
         return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
 
     def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:

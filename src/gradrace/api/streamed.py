@@ -41,6 +41,10 @@ class StreamedData(Data):
         return Examples(np.zeros(0), own.values, schema.features, schema.target, own.totals)
 
     @property
+    def boolean(self) -> bool:
+        return self.stream.boolean
+
+    @property
     def rows(self) -> int:
         return self.stream.rows
 

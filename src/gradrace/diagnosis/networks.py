@@ -13,6 +13,8 @@ from gradrace.results.wording import number
 _LATE_CHECKS = 6
 # Shares of a loss: a change that counts, and a rise on held-out rows that shows overfitting.
 _NOTABLE, _OVERFIT = 0.02, 0.05
+# Of the whole descent: a fall that counts if it was never interrupted.
+_STEADY = 0.01
 
 
 class NetworkDiagnosis(Diagnosis):
@@ -38,10 +40,14 @@ class NetworkDiagnosis(Diagnosis):
             name, reason = ("undecided", "") if name == "slow" else (name, reason)
         return Verdict(name, f"{reason} {overfitting}".strip() + ending)
 
+    @property
+    def _trifle(self) -> float:
+        return 1e-3 * abs(self.problem.start_loss)
+
     def _course(self, card: Card) -> tuple[str, str]:
         late = np.array([reading.loss for reading in card.readings[-_LATE_CHECKS:]])
         changes, last = np.diff(late), number(late[-1], 4)
-        notable = _NOTABLE * abs(late[-1]) + 1e-3 * abs(self.problem.start_loss)
+        notable = _NOTABLE * abs(late[-1]) + self._trifle
         half = max(len(late) // 2, 1)
         rises, fall = changes[changes > 0].sum(), np.median(late[:half]) - np.median(late[-half:])
         if rises > max(notable, fall):
@@ -49,8 +55,10 @@ class NetworkDiagnosis(Diagnosis):
                 f"Its training loss bounces between {number(late.min(), 3)} and "
                 f"{number(late.max(), 3)}: a smaller or decaying rate would get further."
             )
-        if fall > notable and changes[-1] < 0:
-            return "slow", f"Its training loss, {last}, was still falling at the end."
+        descent = self.problem.start_loss - late[-1]
+        steady = len(changes) > 1 and not rises and fall > _STEADY * abs(descent)
+        if (fall > notable or steady) and changes[-1] < 0:
+            return "slow", f"At its last check its training loss, {last}, was still falling."
         return "undecided", f"Its training loss ended at {last}; a network has no known optimum."
 
     def _overfitting(self, card: Card) -> str:
@@ -58,7 +66,7 @@ class NetworkDiagnosis(Diagnosis):
         best, last = card.readings[at := int(held.argmin())], card.readings[-1]
         if not np.isfinite(held).all() or last.loss >= best.loss:
             return ""
-        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]):
+        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]) + self._trifle:
             return ""
         return (
             f"It overfits: after {self._time(card, at)} the held-out loss rose from "

@@ -3,15 +3,16 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gradrace.kernels.workers import Workers
 from gradrace.results.errors import InputError
 
 T = TypeVar("T")
@@ -73,9 +74,9 @@ def thread_count() -> int:
 
 
 @lru_cache(maxsize=_POOLS_KEPT)
-def _pool(threads: int, process: int, caller: int) -> ThreadPoolExecutor:
+def _workers(threads: int, process: int, caller: int) -> Workers:
     """Starting threads takes longer than a small race. A fork or another caller gets its own."""
-    return ThreadPoolExecutor(threads, "gradrace")
+    return Workers(threads)
 
 
 def run_all(
@@ -83,12 +84,18 @@ def run_all(
 ) -> list[T]:
     """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once."""
     stop = np.zeros(1, np.int64)
-    pool, futures = _pool(thread_count(), os.getpid(), threading.get_ident()), list[Future[T]]()
+    workers, futures = (
+        _workers(thread_count(), os.getpid(), threading.get_ident()),
+        list[Future[T]](),
+    )
     try:
-        futures += (pool.submit(task, stop) for task in tasks)
+        futures += (workers.submit(partial(task, stop), partial(stop.fill, 1)) for task in tasks)
         pending = set(futures)
         while pending:
             done, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+            if stop[0]:
+                # The process is ending, and has cut the tasks short.
+                raise SystemExit
             for future in done:
                 future.result()
             if on_wait:

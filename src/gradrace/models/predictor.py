@@ -41,11 +41,11 @@ class Predictor:
             layers[-1] = layers[-1] * problem.units.score
             layers[-1][-1] += problem.units.offset
             slopes = np.ascontiguousarray(first[:-1].T * scaling.factors)
-            return cls(scaling.centres, slopes, first[-1], problem.classes, exponential, (*layers,))
+            return cls(scaling.centres, slopes, first[-1], problem.labels, exponential, (*layers,))
         assert isinstance(problem, LinearProblem)
         scaling = (problem.standard_objective.rows if standard else rows).scaling
         centres, slopes, offsets = scaling.centred(problem.loss, point.reshape(problem.outputs, -1))
-        return cls(centres, np.ascontiguousarray(slopes), offsets, problem.classes, exponential)
+        return cls(centres, np.ascontiguousarray(slopes), offsets, problem.labels, exponential)
 
     def point(self, problem: DataProblem) -> Array:
         """The same model in the parameters of a problem, whose scaling may differ."""
@@ -93,9 +93,11 @@ class Predictor:
 
     def predict(self, features: Any) -> Array:
         if self.classes:
-            return np.asarray(
-                np.array(self.classes)[self.log_probabilities(features).argmax(axis=1)]
-            )
+            labels = np.array(self.classes)
+            # NumPy would round whole numbers from 2**63 up.
+            if labels.tolist() != list(self.classes):
+                labels = np.array(self.classes, object)
+            return np.asarray(labels[self.log_probabilities(features).argmax(axis=1)])
         scores = self.scores(features)[:, 0]
         with np.errstate(over="ignore"):
             return np.exp(scores) if self.exponential else scores

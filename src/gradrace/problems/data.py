@@ -45,6 +45,8 @@ class Task:
     hidden: tuple[int, ...] = ()
     # A network may train in float32, since the numbers came from a table and not from an array.
     single_precision: bool = False
+    # The classes are the words for false and true, of a column whose type is Boolean.
+    boolean: bool = False
 
 
 @dataclass(frozen=True)
@@ -192,11 +194,18 @@ class DataProblem(Problem):
             "l1": self.l1,
             **({"delta": self.loss.delta} if self.loss.delta else {}),
             **({"hidden": list(self.task.hidden)} if self.task.hidden else {}),
-            "classes": self.classes and list(self.classes),
+            "classes": self.labels,
             "columns": list(columns) if listed else None,
             "target": self.names.target,
             "scaled": self.task.scale,
         }
+
+    @property
+    def labels(self) -> list[Any] | None:
+        """The classes as the user gets them back."""
+        if self.classes and self.task.boolean:
+            return [name.lower() == "true" for name in self.classes]
+        return self.classes and list(self.classes)
 
     @property
     def rows_read(self) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from gradrace.kernels.workers import Workers
 from gradrace.problems.arrays import is_sparse
 from gradrace.problems.chunked import Arrays, Store
 from gradrace.problems.problem import Array
@@ -113,7 +115,7 @@ class DiskStore(Store):
     """Reads the next chunk while one is in use."""
 
     def __init__(self, spill: Spill) -> None:
-        self._spill, self._reader = spill, ThreadPoolExecutor(1)
+        self._spill, self._reader = spill, Workers(1)
         self._ready: dict[Share, Future[Arrays]] = {}
 
     def map(self, work: Callable[[int, Arrays], T], handles: Sequence[Share]) -> Iterator[T]:
@@ -124,5 +126,5 @@ class DiskStore(Store):
         self._ready = {own: self._ready[own] for own in (handle, coming) if own in self._ready}
         for share in (handle, coming):
             if share not in self._ready:
-                self._ready[share] = self._reader.submit(share.read, self._spill.get)
+                self._ready[share] = self._reader.submit(partial(share.read, self._spill.get))
         return self._ready[handle].result()

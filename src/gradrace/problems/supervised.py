@@ -142,7 +142,10 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
     codes = {label: code for code, label in enumerate(classes)}
     for label in labels.tolist():
         if label not in codes:
-            raise InputError(f"the validation rows have a class that training lacks: {label}.")
+            known = ", ".join(map(repr, classes[:5])) + ", ..." * bool(classes[5:])
+            raise InputError(
+                f"the validation rows have a class that training lacks: {label!r}. It has {known}."
+            )
     return np.array([codes[label] for label in labels.tolist()], np.int32)[places]
 
 

@@ -18,6 +18,15 @@ Fate = Literal["dropped", "stopped", "diverged", "failed"]
 _FATES: tuple[Fate | None, ...] = (None, "dropped", "stopped", "diverged", "failed")
 
 
+class Order(NamedTuple):
+    """Lower is better."""
+
+    astray: float
+    measure: float
+    # Accuracies are often equal, and then the loss decides.
+    loss: float
+
+
 class Reading(NamedTuple):
     step: int
     loss: float
@@ -33,18 +42,14 @@ class Reading(NamedTuple):
             return math.inf
         return float(-value if measure in ("accuracy", "score") else value)
 
-    def order(self, measure: str) -> tuple[float, float]:
-        """Accuracies are often equal, and then the loss decides."""
-        return self.by(measure), self.by(
-            "loss" if self.validation_loss is None else "validation-loss"
-        )
-
 
 @dataclass(eq=False)
 class Card:
     entrant: Entrant
     rate: float
     seed: int
+    # A check with a higher training loss owes any good showing to luck, and comes after all others.
+    worst_loss: float
     readings: list[Reading] = field(default_factory=list)
     # The reading whose model is handed back.
     kept: int = 0
@@ -74,10 +79,16 @@ class Card:
         self.kept, fate = stored["marks"].tolist()
         self.fate, self.model = _FATES[fate], stored.get("model")
 
-    def best(self, measure: str, checks: int | None = None) -> tuple[float, float]:
+    def order(self, reading: Reading, measure: str) -> Order:
+        # On a few held-out rows, a run that is far too sure of itself may have a loss of 0.
+        loss = reading.by("loss")
+        held = loss if reading.validation_loss is None else reading.by("validation-loss")
+        return Order(loss > self.worst_loss, reading.by(measure), max(loss, held))
+
+    def best(self, measure: str, checks: int | None = None) -> Order:
         """Its best showing in the first so many checks."""
-        orders = [reading.order(measure) for reading in self.readings[:checks]]
-        return min(orders) if orders and self.sound else (math.inf, math.inf)
+        orders = [self.order(reading, measure) for reading in self.readings[:checks]]
+        return min(orders) if orders and self.sound else Order(True, math.inf, math.inf)
 
 
 def checked_score(value: Any) -> float:

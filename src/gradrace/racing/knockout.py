@@ -30,6 +30,8 @@ class Track(ABC):
     problem: Problem
     # How often each run is checked, at even steps through its budget.
     checks: int
+    # A training loss above this is clearly worse than no training.
+    worst_loss: float
 
     @abstractmethod
     def room(self) -> int:
@@ -50,7 +52,7 @@ class Track(ABC):
     def save(self, cards: Sequence[Card], check: int) -> None:  # noqa: B027
         """Called after each check of the cards that `resume` was given."""
 
-    def resume(self, cards: Sequence[Card]) -> int:
+    def resume(self, cards: Sequence[Card], extension: int) -> int:
         """Fills in the cards as far as an earlier process got, and gives that check."""
         self.begin(cards)
         return 0
@@ -81,7 +83,7 @@ class Knockout:
     def _waves(self, rates: Mapping[Entrant, Sequence[float]]) -> Iterator[list[Trial]]:
         """Middle rates go first: they set the bar that later waves must clear."""
         trials = [
-            [Card(entrant, rate, seed) for seed in self.seeds]
+            [Card(entrant, rate, seed, self.track.worst_loss) for seed in self.seeds]
             for entrant, own in rates.items()
             for rate in _middle_first(own)
         ]
@@ -91,7 +93,7 @@ class Knockout:
     def _run(self, wave: list[Trial], extension: int) -> None:
         track, cards = self.track, [card for trial in wave for card in trial]
         self.trials += wave
-        for check in range(track.resume(cards) + 1, track.checks + 1):
+        for check in range(track.resume(cards, extension) + 1, track.checks + 1):
             if not (running := [card for card in cards if not card.fate]):
                 break
             readings = track.train(running, check)
@@ -114,7 +116,9 @@ class Knockout:
         last, waited = len(card.readings) - 1, len(card.readings) - 1 - card.kept
         if not -math.inf < reading.loss <= self.track.problem.ceiling:
             card.fate, card.kept = "diverged", last
-        elif card.entrant in self.exact or reading.order(self.measure) <= card.best(self.measure):
+        elif card.entrant in self.exact or card.order(reading, self.measure) <= card.best(
+            self.measure
+        ):
             card.kept = last
         elif waited >= max(_PATIENCE * self.track.checks, _FEWEST_CHECKS_WAITED):
             card.fate = "stopped" if last + 1 < self.track.checks else None
@@ -136,8 +140,8 @@ class Knockout:
         def order(trial: Trial) -> tuple[float, ...]:
             out = any(c.fate == "dropped" and len(c.readings) < (checks or math.inf) for c in trial)
             orders = zip(*(card.best(self.measure, checks) for card in trial), strict=True)
-            first, second = map(statistics.median, orders)
-            return first == math.inf, out, first, second
+            astray, first, second = map(statistics.median, orders)
+            return first == math.inf, astray, out, first, second
 
         return sorted((trial for trial in self.trials if trial[0].entrant is entrant), key=order)
 

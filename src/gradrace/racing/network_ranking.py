@@ -54,8 +54,10 @@ class NetworkJudge(Judge):
 
     def _order(self, trial: Trial) -> tuple[float, ...]:
         card = _card(trial)
-        second = card.readings[card.kept].order(self.measure)[1] if card.sound else math.inf
-        return trial.score == math.inf, card.fate == "dropped", trial.score, second
+        own = (
+            card.order(card.readings[card.kept], self.measure) if card.sound else card.best("loss")
+        )
+        return trial.score == math.inf, own.astray, card.fate == "dropped", trial.score, own.loss
 
     def _ties(self, leader: Trial, other: Trial) -> bool:
         """With one seed, the noise is taken from the checks, and from the rows' number."""
@@ -74,7 +76,7 @@ class NetworkJudge(Judge):
         """The rates around the best whose loss fell almost as far, in the checks that both had."""
 
         def descent(trial: Trial, other: Trial) -> float:
-            lowest = _card(trial).best("loss", len(_card(other).readings))[0]
+            lowest = _card(trial).best("loss", len(_card(other).readings)).measure
             return self.problem.start_loss - lowest
 
         share = 1 - self.problem.working_share

@@ -33,7 +33,7 @@ class NetworkTrack(Track):
         """`decides` says whether anything hangs on the checks before the last."""
         self.problem, self._judge, self._score = judge.problem, judge, score
         problem, budget = judge.problem, judge.budget
-        self.checks = min(budget.amount, _MOST_CHECKS)
+        self.checks, self.worst_loss = min(budget.amount, _MOST_CHECKS), problem.start_loss
         if budget.unit == "steps":
             epochs = budget.amount // problem.steps_per_epoch(entrants[0].batch_size)
             self.checks = min(self.checks, max(epochs, 10))
@@ -66,10 +66,12 @@ class NetworkTrack(Track):
             for recipe, own in members.items()
         ]
 
-    def resume(self, cards: Sequence[Card]) -> int:
+    def resume(self, cards: Sequence[Card], extension: int) -> int:
         self._page = self._judge.venue.page()
-        if not (self._page and (earlier := self._page.earlier)):
-            return super().resume(cards)
+        earlier, rates = self._page.earlier if self._page else None, [card.rate for card in cards]
+        # Another release may have ranked the runs otherwise, and grown a grid by other rates.
+        if not earlier or (extension and not np.array_equal(earlier.get("rates", ()), rates)):
+            return super().resume(cards, extension)
         for at, card in enumerate(cards):
             card.restore(within(earlier, f"card{at}/"))
         self.begin([card for card in cards if not card.fate and earlier["check"] < self.checks])
@@ -82,7 +84,7 @@ class NetworkTrack(Track):
     def save(self, cards: Sequence[Card], check: int) -> None:
         if not self._page:
             return
-        entry = {"check": np.array(check)}
+        entry = {"check": np.array(check), "rates": np.array([card.rate for card in cards])}
         for at, card in enumerate(cards):
             entry |= {f"card{at}/{name}": own for name, own in card.stored().items()}
         for own, runs in self._left() if check < self.checks else ():

@@ -51,6 +51,7 @@ class Records:
     lines: Indices
     spanning_line: int | None
     """Where the first row that runs over several lines begins."""
+    empty_lines: Indices
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -103,6 +104,7 @@ def records_of(
         used_lengths[kept],
         lines[kept],
         int(spanning[0]) if len(spanning) else None,
+        lines[~kept],
     )
 
 

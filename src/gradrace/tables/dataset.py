@@ -21,7 +21,8 @@ from gradrace.tables.selection import Roles, Selection, refuse_for_libsvm
 from gradrace.tables.stream import Stream, libsvm_stream, table_stream
 from gradrace.tables.table import Part
 from gradrace.tables.tally import Tally
-from gradrace.tables.target import Sums, target_values, usable_rows
+from gradrace.tables.target import target_values, usable_rows
+from gradrace.tables.totals import Sums, refuse_subtotals
 
 _CELLS_AT_ONCE = 2**17
 
@@ -38,6 +39,7 @@ class Dataset:
     plain: Any
     # The target was named in --categorical, or has such a type.
     declares_classes: bool
+    boolean: bool = False
 
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Any, Schema]:
         """The features of all rows, by encodings learnt from the given ones."""
@@ -87,6 +89,7 @@ def read_dataset(
 def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> Dataset:
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights
+    refuse_subtotals(typed.target, fields)
     if (sums := Sums.of(typed.target, [])).ends_in_total:
         sums = Sums.of(typed.target, fields)
     sums.refuse_total()
@@ -104,6 +107,7 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
         selection.schema(typed.answers.name),
         plain if as_read and not np.isnan(plain).any() else None,
         typed.declares_classes,
+        typed.boolean,
     )
 
 

@@ -78,11 +78,17 @@ class ColumnEncoding:
     def _known(self) -> dict[str, int]:
         return {class_key(level): at for at, level in enumerate(self.parts)}
 
+    def _place(self, level: str) -> int:
+        """Training may have had a long code only as a rounded number, as a workbook holds it."""
+        if (key := class_key(level)) not in self._known and level.isdecimal() and level[15:]:
+            key = repr(float(level)).removesuffix(".0")
+        return self._known.get(key, -1)
+
     def _places(self, column: Field, surprises: Surprises) -> NDArray[Any]:
         """Each row's place among the levels of training, or -1."""
         levels = [*column.levels, BLANK_LEVEL]
         codes = np.nan_to_num(column.values, nan=len(column.levels)).astype(int)
-        places = np.array([self._known.get(class_key(level), -1) for level in levels])[codes]
+        places = np.array(list(map(self._place, levels)))[codes]
         if (unknown := places < 0).any():
             unseen = [levels[code] for code in np.unique(codes[unknown])]
             surprises.unseen(self.name, int(unknown.sum()), unseen)

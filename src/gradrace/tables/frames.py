@@ -10,7 +10,7 @@ import polars as pl
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
-from gradrace.tables.numbers import NumberReader
+from gradrace.tables.numbers import NumberReader, wordy
 from gradrace.tables.options import ReadOptions, is_partitioned
 from gradrace.tables.table import MOST_CELLS, Part, Table
 from gradrace.tables.wording import quoted
@@ -56,13 +56,29 @@ def _whole(path: Path) -> Iterator[None]:
 
 def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
     partitions = given.to_delayed() if is_partitioned(given) else None
-    first = _as_polars(given._meta if partitions else given)
+    first = _as_polars(like := given._meta if partitions else given)
 
     def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
         for frame in (_as_polars(own.compute()) for own in partitions) if partitions else [first]:
             yield from frame[:, positions].iter_slices(step)
 
-    return FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
+    table = FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
+    if first is not like:
+        types = _cell_types(like)
+        table.textual = [at for at, own in enumerate(types) if own is str]
+        table.boolean = [at for at, own in enumerate(types) if own is bool]
+    return table
+
+
+def _cell_types(given: Any) -> list[type]:
+    """Of another library's frame, whose cells `_as_polars` turns into text."""
+    import narwhals
+
+    known = {narwhals.String: str, narwhals.Boolean: bool}
+    return [
+        known.get(type(own.dtype)) or type(next(iter(own.head(100).drop_nulls().to_list()), None))
+        for own in narwhals.from_native(given, eager_only=True).iter_columns()
+    ]
 
 
 def _as_polars(given: Any) -> pl.DataFrame:
@@ -110,7 +126,9 @@ class FrameTable(Table):
         if not (has_rows and schema):
             raise InputError("The table has no rows of data.")
         self._blocks, self.header, self.width = blocks, schema.names(), len(schema)
-        kinds = enumerate(schema.dtypes())
+        kinds = list(enumerate(schema.dtypes()))
+        self.textual = [at for at, kind in kinds if kind in (pl.String, pl.Categorical, pl.Enum)]
+        self.boolean = [at for at, kind in kinds if kind == pl.Boolean]
         self.categorical = [at for at, kind in kinds if kind in (pl.Categorical, pl.Enum)]
         self.numbers = NumberReader(options.decimal_mark(), ",", notes)
 
@@ -128,9 +146,7 @@ class FrameTable(Table):
                     numbers[place, rows] = np.nan
                 else:
                     numbers[place] = self.numbers.read(Grid(_text(column), lines, 1))[:, 0]
-                    rows = np.flatnonzero(
-                        np.isnan(numbers[place]) & (_text(column) != "").to_numpy()
-                    )
+                    rows = np.flatnonzero(wordy(_text(column), numbers[place]))
                 words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]

@@ -14,7 +14,7 @@ from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.dates import compact_dates, mostly_dates, read_dates
 from gradrace.tables.names import class_key, tidy_name
-from gradrace.tables.numbers import look_numeric
+from gradrace.tables.numbers import EXACT_BELOW, look_numeric
 from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
 from gradrace.tables.terms import Bag
 from gradrace.tables.wording import quoted
@@ -32,8 +32,8 @@ _UNITS = (
 )
 _MOST_STRAY_WORDS = 10
 _IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|key)$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
-    r"|^unnamed: \d+$)|[a-z]I[dD]$|(序号|编号|学号|工号)$"
+    r"(?i:(^|[\W_])(id|uuid|key|phone)$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
+    r"|^unnamed: \d+$)|[a-z]I[dD]$|([序编学工单证卡账]号|号码|手机号?|电话)$"
 )
 
 
@@ -93,6 +93,11 @@ def as_numbers(column: RawColumn, unit: str | None = None) -> Field:
             read = column.origin.numbers.read(Grid(digits, column.lines[column.word_rows], 1))[:, 0]
             unread, values = np.isnan(read), values.copy()
             values[column.word_rows] = read / 100 if unit == "%" else read
+        if unread.any() and not unit and (units == "%").all():
+            raise InputError(
+                f"{column.place(int(column.word_rows[0]))} is a percentage, where plain numbers "
+                "are expected. Write 15% as 0.15, or as 15 if training did."
+            )
         if unread.any():
             raise column.stray("a number", unread)
     return Field(column.name, "number", values, form=unit)
@@ -117,6 +122,7 @@ def as_dates(column: RawColumn, asked: str | None, likely: str | None = None) ->
 
 def as_categories(column: RawColumn) -> Field:
     """Spellings that differ in case or form are one level, and so are 1 and 1.0."""
+    column = column.with_codes(only_long=True)
     numeric = ~np.isnan(column.numbers)
     distinct, codes = np.unique(column.numbers[numeric], return_inverse=True)
     words = column.words.unique(maintain_order=True)
@@ -163,6 +169,9 @@ def is_identifier(field: Field) -> bool:
     distinct = len(np.unique(values))
     if field.kind == "category":
         return seldom_repeats(distinct, len(values))
+    if named and len(values) and values.min() >= EXACT_BELOW:
+        # Neighbours may have been rounded to the same.
+        return True
     counts_rows = (
         len(field.name) > len("rapid") and len(values) > 2 and (np.diff(values) == 1).all()
     )

@@ -15,8 +15,9 @@ def name_key(name: str) -> str:
 
 
 def class_key(name: str) -> str:
-    """Classes with one key differ only in letter case or a final full stop."""
-    return _folded(name).removesuffix(".")
+    """Classes with one key differ only in letter case, leading zeros or a final full stop."""
+    key = _folded(name).removesuffix(".")
+    return key.lstrip("0") or "0" if key.isdecimal() else key
 
 
 def _folded(name: str) -> str:

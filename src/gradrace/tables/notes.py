@@ -25,9 +25,10 @@ def notes_on_features(fields: list[Field], blanks: list[int]) -> list[str]:
 
 
 def notes_on_spelling(fields: list[Field]) -> list[str]:
-    with_units = [field.name for field in fields if field.kind == "number" and field.form]
+    units = {field.name: field.form for field in fields if field.kind == "number" and field.form}
+    shares = ", and 5% as 0.05" * ("%" in units.values())
     return [
-        *_naming("Read as numbers without their unit, and 5% as 0.05", with_units),
+        *_naming(f"Read as numbers without their unit{shares}", list(units)),
         *_naming("Joined to another spelling", [name for field in fields for name in field.joined]),
     ]
 

@@ -8,6 +8,9 @@ from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.wording import quoted
 
+# From here on, different whole numbers may be rounded to the same.
+EXACT_BELOW = 2.0**53
+
 # Not Unicode's own normal form, which would turn 10² into 102.
 _PLAIN_CHARACTERS = dict(
     zip("０１２３４５６７８９．＋－−\u00a0\u202f\u2009’", "0123456789.+--   '", strict=True)
@@ -31,6 +34,18 @@ def _plain(cells: pl.Series) -> pl.Series:
 def look_numeric(cells: pl.Series) -> NDArray[np.bool_]:
     """Which cells are numbers under either decimal mark."""
     return _plain(cells).str.contains("|".join(_PATTERNS.values())).to_numpy()
+
+
+def wordy(cells: pl.Series, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Which cells a number does not stand for whole: words, and codes such as 007."""
+    lengths = cells.str.len_bytes().to_numpy()
+    flags = np.isnan(numbers) & (lengths > 0)
+    if not (whole := (lengths > 1) & (numbers == np.floor(numbers))).any():
+        return np.asarray(flags)
+    likely = whole & ((numbers >= EXACT_BELOW) | cells.str.starts_with("0").to_numpy())
+    places = np.flatnonzero(likely)
+    flags[places] |= cells.gather(places).str.contains(r"^[0-9]{2,}$").to_numpy()
+    return np.asarray(flags)
 
 
 def _cast(cells: pl.Series) -> NDArray[np.float64]:
@@ -93,8 +108,17 @@ class NumberReader:
         if not len(either):
             return None
         doubtful = self._first_doubtful(grid, either)
-        if doubtful is None or self._likely:
-            return "." if doubtful is None else self._likely
+        # Another file's mark counts only where this one's delimiter does not speak against it.
+        if self._likely == "," and doubtful is None:
+            doubtful = int(either[0])
+        elif doubtful is None:
+            return "."
+        elif self._likely and (self._likely, self._delimiter, "," in cells[doubtful]) != (
+            ".",
+            ";",
+            True,
+        ):
+            return self._likely
         raise InputError(
             f"Line {grid.lines[doubtful // grid.width]}: {quoted(cells[doubtful])} could have a "
             "decimal mark or a thousands separator. Say which the decimal mark is: "

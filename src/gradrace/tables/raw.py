@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Indices
+from gradrace.tables.numbers import EXACT_BELOW
 from gradrace.tables.table import Origin, Part
 from gradrace.tables.wording import quoted
 
@@ -19,7 +20,7 @@ from gradrace.tables.wording import quoted
 BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 BLANK_IN_NUMBERS = ("-", "--", "—", "–", ".", "none")
 _MOST_WORDS_OFFERED = 5
-_NO_WORDS, _NO_ROWS = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
+_NONE = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,21 @@ class RawColumn:
     word_rows: Indices
     lines: Indices
     origin: Origin
+    # Numbers as they were typed, where they may be codes: 007, or one too long for a float.
+    codes: pl.Series
+    code_rows: Indices
+
+    def with_codes(self, only_long: bool = False) -> RawColumn:
+        """Its codes as words."""
+        sizes = self.numbers[self.code_rows]
+        if not (kept := sizes >= (EXACT_BELOW if only_long else 0)).any():
+            return self
+        numbers, rows = self.numbers.copy(), self.code_rows[kept]
+        numbers[rows] = np.nan
+        words = pl.concat([self.words, self.codes.filter(kept)])
+        return replace(
+            self, numbers=numbers, words=words, word_rows=np.append(self.word_rows, rows)
+        )
 
     def without(self, blanks: Sequence[str]) -> RawColumn:
         if not len(self.words):
@@ -83,16 +99,19 @@ def read_columns(
         return RawTable([], np.zeros((0, 0)), [pl.concat(own) for own in zip(*typed, strict=True)])
     alone = isinstance(parts, list) and len(parts) == 1
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
-    values, lines, words, places, typed = bytearray(), [], [], [], []
+    values, lines, words, places, coded, typed = bytearray(), [], [], [], [], []
     blanks = [*BLANK_WORDS, *(word.strip().lower() for word in missing)]
-    codes = pl.Series(missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
+    marks = pl.Series(missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
     for part in parts:
         kept = ~part.words.str.to_lowercase().is_in(blanks)
         words.append(part.words.filter(kept))
         places.append(part.word_places[kept.to_numpy()] + len(values) // 8)
         numbers = part.numbers
-        for code in codes.drop_nulls():
-            numbers = np.where(numbers == code, np.nan, numbers)
+        coded.append(
+            ~np.isnan(numbers[np.divmod(part.word_places[kept.to_numpy()], len(positions))])
+        )
+        for mark in marks.drop_nulls():
+            numbers = np.where(numbers == mark, np.nan, numbers)
         if not alone:
             values += numbers.tobytes()
         lines.append(part.lines)
@@ -100,18 +119,20 @@ def read_columns(
     matrix = numbers if alone else np.frombuffer(values).reshape(-1, len(positions))
     all_lines = np.concatenate(lines)
     rows, owners = np.divmod(np.concatenate(places), len(positions))
+    # Each column's words, and then its codes.
+    owners = 2 * owners + np.concatenate(coded)
     order = np.argsort(owners, kind="stable")
-    ends = np.searchsorted(owners[order], np.arange(len(positions) + 1)).tolist()
+    ends = np.searchsorted(owners[order], np.arange(2 * len(positions) + 1)).tolist()
     by_column, rows = pl.concat(words).gather(order), rows[order]
+
+    def cells(owner: int) -> tuple[pl.Series, Indices]:
+        first, end = ends[owner : owner + 2]
+        return (by_column.slice(first, end - first), rows[first:end]) if end > first else _NONE
+
     columns = [
         RawColumn(
-            names[at],
-            matrix[:, place],
-            by_column.slice(first, end - first) if end > first else _NO_WORDS,
-            rows[first:end] if end > first else _NO_ROWS,
-            all_lines,
-            origin,
+            names[at], matrix[:, place], *cells(2 * place), all_lines, origin, *cells(2 * place + 1)
         )
-        for place, (at, first, end) in enumerate(zip(positions, ends, ends[1:], strict=False))
+        for place, at in enumerate(positions)
     ]
     return RawTable(columns, matrix, [pl.concat(own) for own in zip(*typed, strict=True)])

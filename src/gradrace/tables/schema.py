@@ -87,6 +87,7 @@ class Schema:
         keep: Sequence[str | int] = (),
         classes: bool | None = None,
         memory: int = sys.maxsize,
+        surprises: Surprises | None = None,
     ) -> Iterator[NewRows]:
         """All at once if they fit in `memory`, and else piece by piece.
 
@@ -126,6 +127,8 @@ class Schema:
                     if classes is None
                     else _answered(fields, list(cells), classes, notes)
                 )
+            if surprises:
+                surprises.empty_rows += table.empty_rows
 
     def _read_libsvm(
         self, file: Table | Libsvm, keep: Sequence[Any], labelled: bool, memory: int
@@ -178,7 +181,7 @@ def _answered(
     fields: list[Field], extra: list[RawColumn], classes: bool, notes: list[str]
 ) -> NewRows:
     """`extra` is the target and perhaps the weights."""
-    target = read_target(extra[0], classes, notes)
+    target = read_target(extra[0], classes, notes, textual=classes)
     weights = row_weights(extra[1], ~np.isnan(target.values)) if extra[1:] else None
     usable = usable_rows(target, weights, notes)
     fields, weights = (

@@ -32,8 +32,8 @@ class Roles:
     drop: Sequence[Column] = ()
     weight: Column | None = None
     categorical: Sequence[Column] = ()
-    # The target holds classes, even if some of them look like numbers.
-    classes: bool = False
+    # Whether the target holds classes, even if they look like numbers. None if that was not said.
+    classes: bool | None = None
     text: Sequence[Column] = ()
 
 
@@ -48,6 +48,7 @@ class Typed:
     target: RawColumn
     # The target was named in --categorical, or has such a type.
     declares_classes: bool
+    boolean: bool
 
 
 class Selection:
@@ -57,6 +58,7 @@ class Selection:
         self.roles, self.options, self.origin = roles, options, table.origin
         self.header, self._columns = table.header, (columns := Columns(table))
         self._facts = table.width, table.encoding, list(table.captions)
+        self._textual, self._boolean = table.textual, table.boolean
         self._dropped = {columns.position(column, "--drop") for column in roles.drop}
         self._target, self._weight = (
             None if given is None else columns.position(given, option)
@@ -109,7 +111,8 @@ class Selection:
             raise _no_features(len(by_position) - len(empty) + len(self._dropped))
         _refuse_duplicates(self._columns, [target, *kept, *self.texts])
         declared = target in self._forced
-        answers = read_target(by_position[target], self.roles.classes or declared, notes)
+        classes, textual = declared or self.roles.classes, target in self._textual
+        answers = read_target(by_position[target], classes, notes, textual)
         fields = [
             as_categories(by_position[at])
             if at in self._forced
@@ -118,7 +121,13 @@ class Selection:
         ]
         weights = self.weights(raw, answers)
         return Typed(
-            fields + self.texts_of(raw), answers, weights, raw, by_position[target], declared
+            fields + self.texts_of(raw),
+            answers,
+            weights,
+            raw,
+            by_position[target],
+            declared,
+            target in self._boolean,
         )
 
     def weights(self, raw: RawTable, answers: Field) -> Floats | None:

@@ -68,7 +68,9 @@ class _Joined(Table):
         files: Sequence[Path],
         each: Callable[[], Iterator[tuple[int, Table | Libsvm]]],
     ) -> None:
-        for name in ("header", "width", "numbers", "unit", "encoding", "captions", "categorical"):
+        for name in ("header", "width", "numbers", "unit", "encoding", "captions"):
+            setattr(self, name, getattr(first, name))
+        for name in ("categorical", "textual", "boolean"):
             setattr(self, name, getattr(first, name))
         self.files, self._each, self._names = list(map(str, files)), each, Columns(first).names
 
@@ -79,6 +81,7 @@ class _Joined(Table):
                 own = self._places(table, positions), self._places(table, verbatim)
                 for part in table.parts(*own):
                     yield replace(part, lines=part.lines + at * LINES_IN_A_FILE)
+                self.empty_rows += table.empty_rows
 
     def _places(self, table: Table, positions: list[int]) -> list[int]:
         """Columns go by name, so their order may differ from file to file."""

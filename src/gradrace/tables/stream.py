@@ -20,7 +20,8 @@ from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Selection
 from gradrace.tables.table import Part
 from gradrace.tables.tally import Levels, Tally
-from gradrace.tables.target import Sums, is_usable, note_dropped, target_values
+from gradrace.tables.target import is_usable, note_dropped, target_values
+from gradrace.tables.totals import Sums, refuse_subtotals
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, (1000, 50_000)
 # More than a target may have classes.
@@ -63,6 +64,7 @@ class Stream:
     answers: Answers
     encode: Callable[[Any], Encoded]
     declares_classes: bool = False
+    boolean: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,15 @@ class _Reader:
         ]
         for own, known in zip(fields, self.columns, strict=True):
             refuse_other_order(own, known.form)
-        answers = as_known(cells[self.target.name], self.target.kind, self.target.form, None)
-        return fields, answers, self.selection.weights(raw, answers), cells[self.target.name]
+        target = cells[self.target.name]
+        as_typed = target.with_codes() if self.target.kind == "category" else target
+        answers = as_known(as_typed, self.target.kind, self.target.form, None)
+        return fields, answers, self.selection.weights(raw, answers), target
 
-    def tally(self, _: int, piece: Part) -> _Tallies:
+    def tally(self, number: int, piece: Part) -> _Tallies:
         fields, answers, weights, target = self.read(piece)
+        if not number:
+            refuse_subtotals(target, fields)
         usable, counts = is_usable(answers, weights)
         rows = slice(None) if usable.all() else usable
         tallies = [Tally.of(own, rows, weights) for own in (*fields, answers)]
@@ -150,7 +156,9 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
         answers = Answers(np.array(labels.parts), np.array(labels.fills))
     schema = selection.schema(labels.name).with_columns(encodings)
     reader = replace(reader, columns=encodings, target=labels)
-    return Stream(pieces, schema, rows, answers, reader.encode, typed.declares_classes)
+    return Stream(
+        pieces, schema, rows, answers, reader.encode, typed.declares_classes, typed.boolean
+    )
 
 
 def _drawn(size: int, number: int, piece: Part) -> tuple[Part, Floats]:

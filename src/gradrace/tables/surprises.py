@@ -16,6 +16,7 @@ class Surprises:
     blanks: int = 0
     # Values of a LIBSVM file, at indices that training lacked.
     strays: int = 0
+    empty_rows: int = 0
     _rows: Counter[str] = field(default_factory=Counter)
     _levels: dict[str, dict[str, None]] = field(default_factory=dict)
 
@@ -27,7 +28,12 @@ class Surprises:
     def notes(self) -> list[str]:
         filled = f"Filled {counted(self.blanks, 'blanks')} with the mean from training."
         left = f"Left out {counted(self.strays, 'values')} at indices that training lacked."
+        passed = (
+            f"Passed over {counted(self.empty_rows, 'empty rows')}, so the predictions do not line "
+            "up with the file. --keep copies a column to match them by."
+        )
         return [
+            *[passed] * bool(self.empty_rows),
             *[filled] * bool(self.blanks),
             *[left] * bool(self.strays),
             *(

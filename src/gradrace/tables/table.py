@@ -29,6 +29,7 @@ class Part:
     # NaN wherever a cell is not a finite number.
     numbers: NDArray[np.float64]
     # The cells that are neither numbers nor blank, with their places in `numbers`, flattened.
+    # Codes such as 007 are here too, as well as among the numbers.
     words: pl.Series
     word_places: Indices
     # Further columns as they were typed.
@@ -112,6 +113,11 @@ class Table(ABC):
     captions: Sequence[str] = ()
     # The positions of columns whose own type says that they hold categories.
     categorical: Collection[int] = ()
+    # Those whose type is text, and Boolean.
+    textual: Collection[int] = ()
+    boolean: Collection[int] = ()
+    # Between the rows of data that have been read.
+    empty_rows = 0
 
     @property
     def origin(self) -> Origin:

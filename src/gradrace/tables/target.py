@@ -1,7 +1,5 @@
 """The target and the row weights, and which rows they leave usable."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,16 +11,29 @@ from gradrace.tables.encoding import Floats
 from gradrace.tables.kinds import Field, as_categories, as_numbers, find_kind
 from gradrace.tables.notes import notes_on_spelling
 from gradrace.tables.raw import RawColumn
-from gradrace.tables.wording import quoted
+from gradrace.tables.wording import listed, quoted
 
 MOST_CLASS_NAME_CHARACTERS = 200
 
 
-def read_target(column: RawColumn, classes: bool, notes: list[str]) -> Field:
+def read_target(
+    column: RawColumn, classes: bool | None, notes: list[str], textual: bool = False
+) -> Field:
+    """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
+    spelled = textual or len(column.codes)
     if not len(column.words):
-        return as_numbers(column)
+        if classes is False or not spelled or not (classes or _two_valued(column)):
+            return as_numbers(column)
+        classes = True
     cure = "If the target holds classes, add --task classification"
     field = as_categories(column) if classes else find_kind(column, None, cure)
+    if field.kind == "category" and len(column.codes):
+        field = as_categories(column.with_codes())
+    if len(field.levels) == 1 and field.joined:
+        raise InputError(
+            f"The classes {listed([*field.levels, *field.joined])} of {quoted(column.name)} count "
+            "as spellings of one. Give them names that differ in more than letter case."
+        )
     if field.kind == "date" or max(map(len, field.levels), default=0) > MOST_CLASS_NAME_CHARACTERS:
         raise InputError(
             f"Column {quoted(column.name)} holds dates or long text, and not numbers or class "
@@ -30,6 +41,10 @@ def read_target(column: RawColumn, classes: bool, notes: list[str]) -> Field:
         )
     notes += notes_on_spelling([field])
     return field
+
+
+def _two_valued(column: RawColumn) -> bool:
+    return len(np.unique(column.numbers[~np.isnan(column.numbers)])) == 2
 
 
 def target_values(field: Field) -> NDArray[Any]:
@@ -68,40 +83,3 @@ def usable_rows(target: Field, weights: Floats | None, notes: list[str]) -> NDAr
     usable, counts = is_usable(target, weights)
     note_dropped(target.name, counts, notes)
     return usable
-
-
-@dataclass(frozen=True)
-class Sums:
-    """Finds a last row without a label, in which each number is blank or the sum of those above."""
-
-    # Of the target, and then of each column of numbers.
-    above: Floats
-    last: Floats
-    # The target's values that are not 0, among the last hundred.
-    recent: int
-    place: str
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, target: RawColumn, fields: Sequence[Field]) -> "Sums":
-        columns = [target.numbers, *(own.values for own in fields if own.kind == "number")]
-        above, last = np.array([(np.nansum(own[:-1]), own[-1]) for own in columns]).T
-        recent = np.count_nonzero(np.nan_to_num(target.numbers[-100:]))
-        return cls(above, last, int(recent), target.origin.place(int(target.lines[-1])))
-
-    @np.errstate(all="ignore")
-    def joined(self, later: "Sums") -> "Sums":
-        above = self.above + np.nan_to_num(self.last) + later.above
-        return Sums(above, later.last, self.recent + later.recent, later.place)
-
-    @property
-    @np.errstate(all="ignore")
-    def ends_in_total(self) -> bool:
-        summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
-        return bool(self.recent >= 5 and summed[0] and (summed | np.isnan(self.last)).all())
-
-    def refuse_total(self) -> None:
-        if self.ends_in_total:
-            raise InputError(
-                f"{self.place} sums up the rows above it and is not data. Remove that line."
-            )

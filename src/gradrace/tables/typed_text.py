@@ -11,18 +11,14 @@ from gradrace.tables.cells import Grid, Records, split_records
 from gradrace.tables.delimiter import find_delimiter
 from gradrace.tables.layout import find_layout
 from gradrace.tables.libsvm import Libsvm, looks_like_libsvm, parsed
-from gradrace.tables.numbers import NumberReader
+from gradrace.tables.numbers import NumberReader, wordy
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.table import Part, Table
 from gradrace.tables.text import Block, TextReader
-from gradrace.tables.wording import quoted
+from gradrace.tables.totals import refuse_labelled_total
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
-_TOTALS_LABEL = (
-    r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
-    r"|[合总小共] ?计|总和|汇总|平均[值数]?|均值)[:：]?$"
-)
 
 
 def delimited_table(
@@ -71,16 +67,15 @@ class TextTable(Table):
                 continue
             cells = grid.columns(positions)
             numbers = self.numbers.read(Grid(cells, grid.lines, len(positions)))
-            places = np.flatnonzero(np.isnan(numbers))
-            words = cells.gather(places)
-            filled = words != ""
-            yield Part(grid.lines, numbers, words.filter(filled), places[filled.to_numpy()], typed)
+            places = np.flatnonzero(wordy(cells, numbers.ravel()))
+            yield Part(grid.lines, numbers, cells.gather(places), places, typed)
 
     def _grids(self) -> Iterator[Grid]:
-        cells, spanning_noted = 0, False
+        cells, spanning_noted, empty = 0, False, []
         for records in self._records:
             grid = records.grid(self.width, self._first_line)
             cells += len(grid.cells)
+            empty.append(records.empty_lines)
             if cells > table.MOST_CELLS * self._share_read():
                 raise InputError(
                     f"Going by its start, the file has more than {table.MOST_CELLS:,} cells, the "
@@ -95,16 +90,7 @@ class TextTable(Table):
             if len(grid.lines):
                 last = grid
                 yield grid
+        lines = np.concatenate(empty)
+        self.empty_rows = int(((lines > self._first_line) & (lines < last.lines[-1])).sum())
         if not self._predicting:
-            _refuse_totals(last)
-
-
-def _refuse_totals(last: Grid) -> None:
-    """A final row of totals would pass for data when its label is in a column of names."""
-    final_row = last.cells.tail(last.width)
-    for at in final_row.str.contains(_TOTALS_LABEL).arg_true():
-        if (last.columns([at]) == final_row[at]).sum() == 1:
-            raise InputError(
-                f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
-                "is not data. Remove that line."
-            )
+            refuse_labelled_total(last)

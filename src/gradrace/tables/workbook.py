@@ -1,6 +1,7 @@
 """A sheet of an xlsx or xls workbook."""
 
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import fastexcel
@@ -8,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from gradrace.results.errors import InputError, suggest
-from gradrace.tables.cells import records_of
+from gradrace.tables.cells import Indices, records_of
+from gradrace.tables.merged import Span, merged_spans
 from gradrace.tables.names import name_key
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.table import Table
@@ -25,7 +27,8 @@ def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]
         _check_size(path)
         # From bytes, the kind of workbook is told by its content and not by its name.
         book = fastexcel.read_excel(path.read_bytes())
-        name, frame, numbers = _chosen_sheet(book, options.sheet)
+        sheet, numbers = _chosen_sheet(book, options.sheet)
+        name, frame, spans = sheet.name, sheet.to_polars(), list(merged_spans(path, sheet.name))
     except (fastexcel.FastExcelError, zipfile.BadZipFile):
         raise InputError(
             f"{path.name} is a damaged or locked workbook, or another kind of archive. "
@@ -40,13 +43,28 @@ def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]
     if options.decimal == ",":
         exact = exact.str.replace(".", ",", literal=True).zip_with(shown.is_not_null(), exact)
     by_row = np.arange(len(exact)).reshape(-1, rows).T
+    if _fill_down(by_row, spans, sheet.selected_columns[0].absolute_index):
+        notes.append("Gave the value of a merged cell to each of its rows.")
     first = line if isinstance(line := options.header_line(), int) else 1
     cells = exact.fill_null("").str.strip_chars().gather(by_row[first - 1 :].ravel())
     ones = np.ones(len(by_row[first - 1 :]), np.int64)
     records = records_of(cells, ones * by_row.shape[1], ones, first)
+    # A workbook's own numbers have points, whatever another file had.
+    hints = replace(hints, decimal=None) if hints.decimal == "," else hints
     table = TextTable(iter([records]), lambda: 1.0, ",", options, hints, notes)
     table.unit = "Row"
     return table
+
+
+def _fill_down(by_row: Indices, spans: list[Span], first_column: int) -> bool:
+    """Points the cells below a merged one at it, and says whether there were any."""
+    rows, columns = by_row.shape
+    inside = [
+        own for own in spans if own.first < rows - 1 and 0 <= own.column - first_column < columns
+    ]
+    for column, first, stop in inside:
+        by_row[first:stop, column - first_column] = by_row[first, column - first_column]
+    return bool(inside)
 
 
 def _check_size(path: Path) -> None:
@@ -61,8 +79,8 @@ def _check_size(path: Path) -> None:
 
 def _chosen_sheet(
     book: fastexcel.ExcelReader, asked: int | str | None
-) -> tuple[str, pl.DataFrame, pl.Series]:
-    """Its name, its cells as text, and the same column after column as numbers."""
+) -> tuple[fastexcel.ExcelSheet, pl.Series]:
+    """Its cells as text, and the same column after column as numbers."""
     names = book.sheet_names
     if asked is not None:
         by_name = [name for name in names if name_key(name) == name_key(str(asked))]
@@ -78,5 +96,5 @@ def _chosen_sheet(
             if not sheet.height:
                 break
             numbers = book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float")
-            return name, sheet.to_polars(), pl.concat(numbers.to_polars().get_columns())
+            return sheet, pl.concat(numbers.to_polars().get_columns())
     raise InputError("The sheet is empty, or has no rows of data.")

@@ -85,6 +85,8 @@ class _TorchTrack(Track):
         self._score, self._steps = score, epochs * course.batches
         per_epoch = -(-_FEWEST_CHECKS // epochs)
         self.checks = min(epochs * per_epoch, _MOST_CHECKS, self._steps)
+        # The start's loss is that of one seed, and a model may come trained already.
+        self.worst_loss = course.start_loss + max(abs(course.start_loss), 1)
         self._squads: dict[int, Squad] = {}
         model = course.model(0)
         course.turns = obstacle(course, model)

@@ -42,7 +42,7 @@ FUNCTIONS: dict[str, Function] = {
     "ln": Function(log),
     "log": Function(_log, 1, 2),
     "log2": Function(partial(_log, base=2)),
-    "log10": Function(partial(_log, base=10)),
+    **{name: Function(partial(_log, base=10)) for name in ("log10", "lg")},
     "pow": Function(lambda base, exponent: base**exponent, 2, 2),
     "max": Function(lambda *values: reduce(maximum, values), 2, math.inf),
     "min": Function(lambda *values: reduce(minimum, values), 2, math.inf),
