@@ -17,7 +17,8 @@ def labelled(labels):
 
 @pytest.mark.parametrize("library", [pd, pl])
 @pytest.mark.parametrize(
-    "labels", [[False, True], ["01", "02"], ["1", "2"], ["false", "true"], [1, 2]]
+    "labels",
+    [[False, True], ["01", "02"], ["1.0", "2.50"], ["+1", "-1"], ["false", "true"], [1, 2]],
 )
 def test_of_a_frame(library, labels, tmp_path):
     frame = library.DataFrame({"x": X, "y": (given := labelled(labels))})
@@ -68,3 +69,21 @@ def test_whole_numbers_past_the_signed_range():
 def test_classes_that_differ_only_in_case_are_named():
     with pytest.raises(gradrace.InputError, match="count as spellings of one"):
         gradrace.fit(pl.DataFrame({"x": X, "y": labelled(["AA", "Aa", "aa"])}))
+
+
+def test_a_mixed_column_that_starts_with_booleans():
+    frame = pd.DataFrame({"x": X, "y": [True] * 4 + [False] * 4 + ["maybe"] * 4})
+    assert gradrace.fit(frame, epochs=1).classes == ["False", "True", "maybe"]
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_long_codes_are_the_same_in_a_file_and_in_a_frame(library, tmp_path):
+    frame = pl.DataFrame({"code": 2**60 + np.arange(12) % 3, "y": X % 3 + 0.5})
+    frame.write_csv(path := tmp_path / "a.csv")
+    model = gradrace.fit(path, categorical="code", epochs=1)
+    assert model.predict(library.read_csv(path)) == pytest.approx(X % 3 + 0.5)
+
+
+def test_padded_labels_beside_a_dash_and_class_weights(tmp_path):
+    (path := tmp_path / "a.csv").write_text("x,y\n0,01\n1,01\n2,-\n7,02\n8,02\n")
+    assert gradrace.fit(path, class_weight={1: 2}, epochs=1).classes == ["01", "02"]

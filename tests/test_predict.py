@@ -228,8 +228,8 @@ def test_a_decimal_mark_that_may_not_be_trainings_is_asked_for(write, row, plain
 
 def test_empty_rows_between_the_others_are_counted(model, write):
     row = "1,北京,1,1970-01-13\n"
-    with pytest.warns(UserWarning, match="Passed over 2 empty rows"):
-        assert len(model.predict(write(f"\nsize,town,zip,day\n{row},,,\n\n{row}\n\n"))) == 2
+    with pytest.warns(UserWarning, match="Passed over 3 empty rows"):
+        assert len(model.predict(write(f"\nsize,town,zip,day\n,,,\n{row},,,\n\n{row}\n\n"))) == 2
 
 
 def test_a_percentage_where_training_had_none(model, write):

@@ -204,7 +204,7 @@ def test_cells_merged_down_a_column_hold_for_each_row(tmp_path):
     ("name", "first"), [("手机号", 13800000000), ("身份证号", 110101199003070011)]
 )
 def test_numbers_that_name_a_person_are_identifiers(column, name, first):
-    features, notes = column([first + 3 * at for at in range(9)], name)
+    features, notes = column([first + 3000 * at for at in range(9)], name)
     assert not features and "identifiers" in notes
 
 
@@ -216,3 +216,35 @@ def test_a_subtotal_among_the_rows(tmp_path, label):
         read_table(path, "y")
     path.write_text(rows(label, 6), "utf-8")
     assert len(read_table(path, "y").target) == 6
+
+
+def test_a_spreadsheets_day_counts_are_dates_under_such_a_name(column):
+    dates = ["2024-03-05 06:00", "2024-03-06 00:00", "2025-01-01 12:00"]
+    counts = [45356.25, 45357, 45658.5]
+    assert column(counts, "Order date")[0] == column(dates, "Order date")[0]
+    for name in ("update", "sales to date"):
+        assert column(counts, name)[0] == {name: counts}
+
+
+def test_merged_headers_and_records_two_rows_high_add_no_rows(tmp_path):
+    book = xlsxwriter.Workbook(path := tmp_path / "a.xlsx")
+    sheet = book.add_worksheet()
+    for row, cells in enumerate(
+        [["town", "x", "y"], *(["ab"[at % 2], at, at / 4] for at in range(6))]
+    ):
+        for at, cell in enumerate(cells):
+            sheet.merge_range(2 * row, at, 2 * row + 1, at, cell)
+    sheet.merge_range(0, 4, 8, 4, "a remark")
+    book.close()
+    table = read_table(path, "y")
+    assert (table.columns, len(table.target)) == (("town=a", "town=b", "x"), 6)
+
+
+def test_a_category_named_total_is_data(tmp_path):
+    frame = pl.DataFrame({"cover": ["basic", "part", "total"] * 5, "y": [1, 2, 3, 5, 4] * 3})
+    assert len(read_table(frame, "y").target) == 15
+
+
+@pytest.mark.parametrize("name", ["minutes_on_phone", "销量_手机"])
+def test_quantities_with_a_like_name_stay(column, name):
+    assert list(column([5, 9, 70, 31], name)[0]) == [name]

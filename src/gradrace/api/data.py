@@ -178,9 +178,11 @@ class Data:
         from gradrace.api.reading import read_options
 
         own: list[str] = []
-        (rows,) = schema.read(
-            given, read_options(self.file), own, classes=training.targets.dtype.kind == "U"
-        )
+        reading, classes = read_options(self.file), training.targets.dtype.kind == "U"
+        try:
+            (rows,) = schema.read(given, reading, own, classes=classes)
+        except InputError as error:
+            raise InputError(f"In the validation file: {error}") from None
         features = as_features(schema.encode(rows, surprises := Surprises()))
         own += surprises.notes()
         targets = as_targets(rows.target, features.shape[0])

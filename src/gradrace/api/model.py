@@ -105,7 +105,8 @@ class Model:
             results = {"prediction": numbers.predict(features)}
             if classes := numbers.classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
-                results |= {f"p_{label}": own for label, own in zip(classes, shares, strict=True)}
+                names = (str(own).lower() if isinstance(own, bool) else own for own in classes)
+                results |= {f"p_{name}": own for name, own in zip(names, shares, strict=True)}
             for name in kept.keys() & results.keys():
                 raise InputError(
                     f"--keep {name} would clash with a column of the output. Rename it."

@@ -9,6 +9,7 @@ from gradrace.problems.problem import Array
 from gradrace.problems.supervised import class_codes
 from gradrace.results.errors import InputError, suggest
 from gradrace.rules.settings import to_number
+from gradrace.tables.names import class_key
 
 
 def checked_weights(given: Any, rows: int) -> Array:
@@ -40,11 +41,12 @@ def with_class_weights(
     if not isinstance(given, Mapping) or "" in given:
         raise InputError("--class-weight takes balanced, or pairs such as yes=3,no=1.")
     factors = np.ones(len(classes))
-    names = [str(label).casefold() for label in classes]
+    names = [class_key(str(label)) for label in classes]
     for label, factor in given.items():
-        name = str(classes[classes.index(label)] if label in classes else label).strip().casefold()
+        name = class_key(str(classes[classes.index(label)] if label in classes else label).strip())
         if name not in names:
-            raise InputError(f"--class-weight: there is no class {label}. {suggest(name, names)}")
+            hint = suggest(str(label), map(str, classes))
+            raise InputError(f"--class-weight: there is no class {label}. {hint}")
         factors[names.index(name)] = to_number("a class weight", factor)
     if factors.min() <= 0:
         raise InputError("a class weight must be above 0.")

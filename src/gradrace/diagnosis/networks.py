@@ -66,7 +66,7 @@ class NetworkDiagnosis(Diagnosis):
         best, last = card.readings[at := int(held.argmin())], card.readings[-1]
         if not np.isfinite(held).all() or last.loss >= best.loss:
             return ""
-        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]) + self._trifle:
+        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]) + 10 * self._trifle:
             return ""
         return (
             f"It overfits: after {self._time(card, at)} the held-out loss rose from "

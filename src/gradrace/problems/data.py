@@ -26,6 +26,7 @@ from gradrace.results.numbered import Numbered
 _CELLS_AT_ONCE = 2**21
 _ROWS_IN_CACHE = 2**14
 _BLOW_UP = 100.0
+_TRUTHS = ["false", "true"]
 _SAME_LOSS = 1e-4
 _MOST_NUMBERS_LISTED = 10_000
 
@@ -45,7 +46,7 @@ class Task:
     hidden: tuple[int, ...] = ()
     # A network may train in float32, since the numbers came from a table and not from an array.
     single_precision: bool = False
-    # The classes are the words for false and true, of a column whose type is Boolean.
+    # The target came from a Boolean column, as the words for false and true.
     boolean: bool = False
 
 
@@ -203,8 +204,8 @@ class DataProblem(Problem):
     @property
     def labels(self) -> list[Any] | None:
         """The classes as the user gets them back."""
-        if self.classes and self.task.boolean:
-            return [name.lower() == "true" for name in self.classes]
+        if self.task.boolean and [str(own).lower() for own in self.classes or ()] == _TRUTHS:
+            return [False, True]
         return self.classes and list(self.classes)
 
     @property

@@ -60,7 +60,9 @@ def loss_chart(subject: Subject, runs: Sequence[Finish]) -> Chart:
     log = budget.amount >= 50 and scale.axis.log
     first = min((times[1] for times, _ in curves if len(times) > 1), default=1.0)
     left = 0.7 * max(first, 0.03) if log else 0.0
-    chart = Chart("Loss", Axis(budget.unit, (left, budget.amount * 1.03), log), scale.axis)
+    chart = Chart(
+        "Loss", Axis(budget.unit, (left, budget.amount * (1.2 if log else 1.03)), log), scale.axis
+    )
     for run, (times, losses) in zip(runs, curves, strict=True):
         # A logarithmic axis has no 0, so what came before its edge is drawn there.
         kept = np.append(times[1:] > left, True)
@@ -79,20 +81,27 @@ def held_out_charts(subject: Subject) -> list[Chart]:
     """For networks: the held-out loss at each check, and then the measure that ranks them."""
     budget, charts = subject.judge.budget, []
     for measure in dict.fromkeys(["validation-loss", subject.judge.measure]):
-        name, lines = measure.replace("-", "_"), []
+        name, lines, smoothed = measure.replace("-", "_"), [], ""
         for run in (run for run in subject.shown if name != "loss"):
             readings = run.card.readings if run.card and run.card.sound else []
             if np.isfinite(y := np.array([getattr(own, name) for own in readings], float)).any():
                 label, x = run.entrant.label, subject.times(run)[1:]
-                lines.append(Line(x, y, subject.styles[label], label, dots=len(x) < 12))
+                smoothed = smoothed if (calmed := _calmed(y)) is y else ", smoothed"
+                lines.append(Line(x, calmed, subject.styles[label], label, dots=len(x) < 12))
         if lines:
             # The first checks and the worst optimizers must not flatten the rest.
             every, rises = np.concatenate([line.y for line in lines]), name != "validation_loss"
             low, high = np.nanquantile(every[np.isfinite(every)], [0.12, 1] if rises else [0, 0.88])
             margin, title = 0.08 * (high - low) or 0.1 * abs(high) or 1, measure.replace("-", " ")
-            up = Axis(title, (float(low - margin), float(high + margin)))
+            above = min(margin, 0.005) if name == "accuracy" else margin
+            up = Axis(title, (float(low - margin), float(high + above)))
             charts.append(
-                Chart(title.capitalize(), Axis(budget.unit, (0, budget.amount * 1.03)), up, lines)
+                Chart(
+                    title.capitalize() + smoothed,
+                    Axis(budget.unit, (0, budget.amount * 1.03)),
+                    up,
+                    lines,
+                )
             )
     return charts
 

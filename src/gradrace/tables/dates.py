@@ -34,6 +34,7 @@ _DATE = re.compile(
     r"(?:[-/., 月]+(\d+)日?\.?|月)?"
 )
 _SAMPLE = 200
+_SERIAL_OF_1970 = 25_569
 _LONGEST_SHORT_YEARS = 85 * 365
 
 
@@ -73,6 +74,12 @@ def compact_dates(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
     sound = np.where((numbers > 1900e4) & (numbers < 2100e4) & (numbers % 1 == 0), numbers, 0)
     days = pl.Series(sound).cast(pl.Int64).cast(pl.String).str.to_date("%Y%m%d", strict=False)
     return np.asarray(days.cast(pl.Float64).to_numpy() * DAY)
+
+
+def serial_dates(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A spreadsheet's count of days, from 1954 to 2119, as dates. NaN for any other number."""
+    likely = (numbers >= 20_000) & (numbers < 80_000)
+    return np.where(likely, np.round((numbers - _SERIAL_OF_1970) * DAY), np.nan)
 
 
 def _split(words: pl.Series) -> tuple[pl.Series, NDArray[np.float64]]:

@@ -81,7 +81,7 @@ class ColumnEncoding:
     def _place(self, level: str) -> int:
         """Training may have had a long code only as a rounded number, as a workbook holds it."""
         if (key := class_key(level)) not in self._known and level.isdecimal() and level[15:]:
-            key = repr(float(level)).removesuffix(".0")
+            key = class_key(repr(float(level)))
         return self._known.get(key, -1)
 
     def _places(self, column: Field, surprises: Surprises) -> NDArray[Any]:

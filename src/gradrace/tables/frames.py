@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
-from gradrace.tables.numbers import NumberReader, wordy
+from gradrace.tables.numbers import EXACT_BELOW, NumberReader, wordy
 from gradrace.tables.options import ReadOptions, is_partitioned
 from gradrace.tables.table import MOST_CELLS, Part, Table
 from gradrace.tables.wording import quoted
@@ -18,6 +19,7 @@ from gradrace.tables.wording import quoted
 _BLOCK_CELLS = 2**22
 # A file's columns are decoded a few at a time, since a row group may be larger than the memory.
 _COLUMNS_AT_ONCE = 16
+_MOST_LABELS = 1000
 _NO_WORDS = pl.Series(dtype=pl.String)
 
 # Takes the positions of the columns that are needed, and how many rows a block should have.
@@ -66,7 +68,7 @@ def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
     if first is not like:
         types = _cell_types(like)
         table.textual = [at for at, own in enumerate(types) if own is str]
-        table.boolean = [at for at, own in enumerate(types) if own is bool]
+        table.boolean = [at for at, own in enumerate(types) if own in (bool, np.bool_, object)]
     return table
 
 
@@ -76,7 +78,8 @@ def _cell_types(given: Any) -> list[type]:
 
     known = {narwhals.String: str, narwhals.Boolean: bool}
     return [
-        known.get(type(own.dtype)) or type(next(iter(own.head(100).drop_nulls().to_list()), None))
+        known.get(type(own.dtype))
+        or type(next(iter(own.head(100).drop_nulls().to_list()), object()))
         for own in narwhals.from_native(given, eager_only=True).iter_columns()
     ]
 
@@ -100,6 +103,11 @@ def _as_polars(given: Any) -> pl.DataFrame:
             values = np.full(len(blank), np.nan)
             values[~blank] = column.drop_nulls().to_numpy()
             columns.append(pl.Series(str(column.name), values))
+            if column.dtype.is_integer() and (values >= EXACT_BELOW).any():
+                whole = [
+                    None if gap else own for own, gap in zip(column.to_list(), blank, strict=True)
+                ]
+                columns[-1] = pl.Series(str(column.name), whole, pl.Int128)
         else:
             cells = zip(column.to_list(), blank, strict=True)
             texts = ["" if gap else str(cell) for cell, gap in cells]
@@ -133,7 +141,7 @@ class FrameTable(Table):
         self.numbers = NumberReader(options.decimal_mark(), ",", notes)
 
     def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
-        needed, done = list(dict.fromkeys([*positions, *verbatim])), 0
+        needed, done, textual = list(dict.fromkeys([*positions, *verbatim])), 0, set(self.textual)
         # A cell of text may be long.
         for block in self._blocks(needed, _BLOCK_CELLS // (len(needed) + 100 * len(verbatim)) + 1):
             columns = dict(zip(needed, block.get_columns(), strict=True))
@@ -144,9 +152,12 @@ class FrameTable(Table):
                     numbers[place] = column.cast(pl.Float64).to_numpy()
                     rows = np.flatnonzero(np.isinf(numbers[place]))
                     numbers[place, rows] = np.nan
+                    if column.dtype.is_integer():
+                        rows = np.flatnonzero(numbers[place] >= EXACT_BELOW)
                 else:
                     numbers[place] = self.numbers.read(Grid(_text(column), lines, 1))[:, 0]
-                    rows = np.flatnonzero(wordy(_text(column), numbers[place]))
+                    find = _as_typed if positions[place] in textual else wordy
+                    rows = np.flatnonzero(find(_text(column), numbers[place]))
                 words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]
@@ -154,6 +165,12 @@ class FrameTable(Table):
                 yield Part.of_text(lines, typed)
                 continue
             yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
+
+
+def _as_typed(cells: pl.Series, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Text with few values may be labels, so its numbers are kept as codes too."""
+    few = len(np.unique(numbers[: 10 * _MOST_LABELS])) <= _MOST_LABELS
+    return (cells != "").to_numpy() if few else wordy(cells, numbers)
 
 
 def _text(column: pl.Series) -> pl.Series:

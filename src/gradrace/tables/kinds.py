@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
-from gradrace.tables.dates import compact_dates, mostly_dates, read_dates
+from gradrace.tables.dates import compact_dates, mostly_dates, read_dates, serial_dates
 from gradrace.tables.names import class_key, tidy_name
 from gradrace.tables.numbers import EXACT_BELOW, look_numeric
 from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
@@ -31,9 +31,10 @@ _UNITS = (
     "% kg g mg lb lbs km m cm mm m2 m² l ml h min s ms 元 万 万元 岁 米 公里 公斤 克 平米 平方米 ㎡"
 )
 _MOST_STRAY_WORDS = 10
+_NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
 _IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|key|phone)$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
-    r"|^unnamed: \d+$)|[a-z]I[dD]$|([序编学工单证卡账]号|号码|手机号?|电话)$"
+    r"(?i:(^|[\W_])(id|uuid|key)$|^(phone|mobile).?(no|number)?$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
+    r"|^unnamed: \d+$)|[a-z]I[dD]$|([序编学工单证卡账机]号|号码)$|^(联系)?(手机|电话)$"
 )
 
 
@@ -66,7 +67,8 @@ def find_kind(column: RawColumn, date_order: str | None, cure: str | None = None
     if not len(plain.words):
         if len(column.words) and np.isnan(column.numbers).all():
             return as_categories(column)
-        return as_dates(plain, None) if _are_compact_dates(column) else as_numbers(plain)
+        dated = _are_compact_dates(column) or _are_serial_dates(column)
+        return as_dates(plain, None) if dated else as_numbers(plain)
     numbers = column.numbers[~np.isnan(column.numbers)]
     if len(plain.words) > len(numbers) and mostly_dates(plain):
         return as_dates(plain, date_order)
@@ -106,6 +108,7 @@ def as_numbers(column: RawColumn, unit: str | None = None) -> Field:
 def as_dates(column: RawColumn, asked: str | None, likely: str | None = None) -> Field:
     column, numeric = column.without(BLANK_IN_NUMBERS), ~np.isnan(column.numbers)
     values = compact_dates(column.numbers) if numeric.any() else column.numbers.copy()
+    values = np.fmin(values, serial_dates(column.numbers))
     if (wrong := numeric & np.isnan(values)).any():
         row = int(wrong.argmax())
         raise InputError(
@@ -171,7 +174,7 @@ def is_identifier(field: Field) -> bool:
         return seldom_repeats(distinct, len(values))
     if named and len(values) and values.min() >= EXACT_BELOW:
         # Neighbours may have been rounded to the same.
-        return True
+        return seldom_repeats(distinct, len(values))
     counts_rows = (
         len(field.name) > len("rapid") and len(values) > 2 and (np.diff(values) == 1).all()
     )
@@ -192,6 +195,14 @@ def _are_compact_dates(column: RawColumn) -> bool:
         return False
     filled = column.numbers[~np.isnan(column.numbers)]
     return len(filled) > 2 and not np.isnan(compact_dates(filled)).any()
+
+
+def _are_serial_dates(column: RawColumn) -> bool:
+    """Only its name tells them from other numbers."""
+    if not _NAMES_A_DATE.search(column.name):
+        return False
+    filled = column.numbers[~np.isnan(column.numbers)]
+    return len(filled) > 2 and not np.isnan(serial_dates(filled)).any()
 
 
 def _units_and_digits(words: pl.Series) -> tuple[pl.Series, pl.Series]:

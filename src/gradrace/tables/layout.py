@@ -30,6 +30,8 @@ class Layout:
     first_data_line: int
     # The cells of rows that were passed over though they stood where data could.
     captions: list[str]
+    # The last line above the data that is not empty.
+    last_line_above: int
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,14 @@ def find_layout(
     if skipped:
         notes.append(_skipped_note(skipped))
 
+    above = max((row.line for row in sample.rows if row.line < first.line), default=first.line)
     used_length = max(row.used_length for row in below if row.line >= first.line)
     if header is None:
         if header_line is None:
             notes.append("Found no header, so columns are numbered from 1.")
-        return Layout(None, min(used_length, sample.length), first.line, captions)
+        return Layout(None, min(used_length, sample.length), first.line, captions, above)
     width = min(len(header.cells), max(header.used_length, used_length))
-    return Layout(header.cells[:width], width, first.line, captions)
+    return Layout(header.cells[:width], width, first.line, captions, above)
 
 
 def _skipped_note(skipped: list[_Row]) -> str:

@@ -1,6 +1,11 @@
 """When two spellings of a column's or a class's name mean the same."""
 
+import re
 import unicodedata
+
+_NUMBER = re.compile(
+    r"(?:\+|(?P<minus>-))?(?:0(?=[0-9]))*+(?P<whole>[0-9]++)(?:\.(?P<part>[0-9]++))?"
+)
 
 
 def tidy_name(name: str) -> str:
@@ -15,9 +20,11 @@ def name_key(name: str) -> str:
 
 
 def class_key(name: str) -> str:
-    """Classes with one key differ only in letter case, leading zeros or a final full stop."""
+    """Classes with one key differ only in letter case or a final full stop, or are one number."""
     key = _folded(name).removesuffix(".")
-    return key.lstrip("0") or "0" if key.isdecimal() else key
+    if not (number := _NUMBER.fullmatch(key)):
+        return key
+    return f"{number['minus'] or ''}{number['whole']}.{(number['part'] or '').rstrip('0')}"
 
 
 def _folded(name: str) -> str:

@@ -40,7 +40,7 @@ class RawColumn:
     def with_codes(self, only_long: bool = False) -> RawColumn:
         """Its codes as words."""
         sizes = self.numbers[self.code_rows]
-        if not (kept := sizes >= (EXACT_BELOW if only_long else 0)).any():
+        if not (kept := sizes >= (EXACT_BELOW if only_long else -np.inf)).any():
             return self
         numbers, rows = self.numbers.copy(), self.code_rows[kept]
         numbers[rows] = np.nan

@@ -10,7 +10,7 @@ from gradrace.results.wording import counted
 from gradrace.tables.encoding import Floats
 from gradrace.tables.kinds import Field, as_categories, as_numbers, find_kind
 from gradrace.tables.notes import notes_on_spelling
-from gradrace.tables.raw import RawColumn
+from gradrace.tables.raw import BLANK_IN_NUMBERS, RawColumn
 from gradrace.tables.wording import listed, quoted
 
 MOST_CLASS_NAME_CHARACTERS = 200
@@ -21,6 +21,12 @@ def read_target(
 ) -> Field:
     """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
     spelled = textual or len(column.codes)
+    if (
+        not classes
+        and not len((plain := column.without(BLANK_IN_NUMBERS)).words)
+        and len(column.codes)
+    ):
+        column = plain
     if not len(column.words):
         if classes is False or not spelled or not (classes or _two_valued(column)):
             return as_numbers(column)
@@ -32,7 +38,7 @@ def read_target(
     if len(field.levels) == 1 and field.joined:
         raise InputError(
             f"The classes {listed([*field.levels, *field.joined])} of {quoted(column.name)} count "
-            "as spellings of one. Give them names that differ in more than letter case."
+            "as spellings of one. Give them names that differ in more than case or zeros."
         )
     if field.kind == "date" or max(map(len, field.levels), default=0) > MOST_CLASS_NAME_CHARACTERS:
         raise InputError(
@@ -44,7 +50,8 @@ def read_target(
 
 
 def _two_valued(column: RawColumn) -> bool:
-    return len(np.unique(column.numbers[~np.isnan(column.numbers)])) == 2
+    few = len(np.unique(column.numbers[~np.isnan(column.numbers)])) <= 2
+    return few and len(as_categories(column).levels) == 2
 
 
 def target_values(field: Field) -> NDArray[Any]:

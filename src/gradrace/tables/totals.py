@@ -32,20 +32,23 @@ def refuse_labelled_total(last: Grid) -> None:
             )
 
 
+@np.errstate(all="ignore")
 def refuse_subtotals(target: RawColumn, fields: Sequence[Field]) -> None:
-    """The first row with such a label, if its target is the sum of all those above it."""
+    """Rows with such labels, if each target is the sum of its group above, or of all groups."""
     for field in fields:
         codes = [at for at, level in enumerate(field.levels) if _SUBTOTAL.search(level[-12:])]
-        if codes and (row := int(np.isin(field.values, codes).argmax())) > 1:
-            above, own = np.nansum(target.numbers[:row]), target.numbers[row]
-            label = quoted(field.levels[int(field.values[row])])
-            if np.count_nonzero(np.nan_to_num(target.numbers[:row])) > 1 and np.isclose(
-                own, above, atol=0
-            ):
-                raise InputError(
-                    f"{target.origin.place(int(target.lines[row]))} ({label}) sums up the rows "
-                    "above it and is not data. Remove that line, and any like it."
-                )
+        if not codes or not len(rows := np.flatnonzero(np.isin(field.values, codes))):
+            continue
+        plain = np.nan_to_num(target.numbers)
+        own, plain[rows] = plain[rows], 0
+        running = plain.cumsum()[rows]
+        sums = np.isclose(own, [np.diff(running, prepend=0), running], atol=0).any(axis=0)
+        if sums.all() and np.count_nonzero(plain[: rows[-1]]) > 1 and own.any():
+            place = target.origin.place(int(target.lines[rows[0]]))
+            raise InputError(
+                f"{place} ({quoted(field.levels[int(field.values[rows[0]])])}) sums up the rows "
+                "above it and is not data. Remove that line, and any like it."
+            )
 
 
 @dataclass(frozen=True)

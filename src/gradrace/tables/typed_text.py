@@ -54,7 +54,7 @@ class TextTable(Table):
             layout.width,
             layout.first_data_line,
         )
-        self.captions = layout.captions
+        self.captions, self._above = layout.captions, layout.last_line_above
         self.numbers = NumberReader(options.decimal_mark(), delimiter, notes, hints.decimal)
         self._records, self._share_read, self._notes = chain([head], records), share_read, notes
         self._predicting = hints.captions is not None
@@ -91,6 +91,6 @@ class TextTable(Table):
                 last = grid
                 yield grid
         lines = np.concatenate(empty)
-        self.empty_rows = int(((lines > self._first_line) & (lines < last.lines[-1])).sum())
+        self.empty_rows = int(((lines > self._above) & (lines < last.lines[-1])).sum())
         if not self._predicting:
             refuse_labelled_total(last)

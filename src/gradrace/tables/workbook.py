@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 
 from gradrace.results.errors import InputError, suggest
-from gradrace.tables.cells import Indices, records_of
+from gradrace.tables.cells import Indices, Records, records_of
+from gradrace.tables.layout import find_layout
 from gradrace.tables.merged import Span, merged_spans
 from gradrace.tables.names import name_key
 from gradrace.tables.options import Hints, ReadOptions
@@ -43,12 +44,20 @@ def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]
     if options.decimal == ",":
         exact = exact.str.replace(".", ",", literal=True).zip_with(shown.is_not_null(), exact)
     by_row = np.arange(len(exact)).reshape(-1, rows).T
-    if _fill_down(by_row, spans, sheet.selected_columns[0].absolute_index):
-        notes.append("Gave the value of a merged cell to each of its rows.")
-    first = line if isinstance(line := options.header_line(), int) else 1
-    cells = exact.fill_null("").str.strip_chars().gather(by_row[first - 1 :].ravel())
-    ones = np.ones(len(by_row[first - 1 :]), np.int64)
-    records = records_of(cells, ones * by_row.shape[1], ones, first)
+    exact, first = exact.fill_null("").str.strip_chars(), options.header_line()
+    first = first if isinstance(first, int) else 1
+
+    def as_records() -> Records:
+        ones = np.ones(len(by_row[first - 1 :]), np.int64)
+        cells = exact.gather(by_row[first - 1 :].ravel())
+        return records_of(cells, ones * by_row.shape[1], ones, first)
+
+    records, left = as_records(), sheet.selected_columns[0].absolute_index
+    if spans:
+        top = find_layout(records, ",", options.header_line(), hints, []).first_data_line
+        if _fill_down(by_row, spans, records.lines[records.lines >= top] - 1, left):
+            records = as_records()
+            notes.append("Gave the value of a merged cell to each of its rows.")
     # A workbook's own numbers have points, whatever another file had.
     hints = replace(hints, decimal=None) if hints.decimal == "," else hints
     table = TextTable(iter([records]), lambda: 1.0, ",", options, hints, notes)
@@ -56,15 +65,14 @@ def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]
     return table
 
 
-def _fill_down(by_row: Indices, spans: list[Span], first_column: int) -> bool:
-    """Points the cells below a merged one at it, and says whether there were any."""
-    rows, columns = by_row.shape
-    inside = [
-        own for own in spans if own.first < rows - 1 and 0 <= own.column - first_column < columns
-    ]
-    for column, first, stop in inside:
-        by_row[first:stop, column - first_column] = by_row[first, column - first_column]
-    return bool(inside)
+def _fill_down(by_row: Indices, spans: list[Span], data_rows: Indices, left: int) -> bool:
+    """Points the rows of data that a merged cell covers at it, and says whether there were any."""
+    filled = False
+    for column, first, stop in spans:
+        below = data_rows[slice(*np.searchsorted(data_rows, [first + 1, stop]))]
+        if first >= data_rows[0] and len(below) and 0 <= column - left < by_row.shape[1]:
+            by_row[below, column - left], filled = by_row[first, column - left], True
+    return filled
 
 
 def _check_size(path: Path) -> None:
