@@ -67,10 +67,8 @@ class Packing:
 
     def unpack(self, packed: NDArray[Any], into: NDArray[Any]) -> None:
         whole, rest = self._parts(into)
-        whole[:], rest[:] = (
-            packed[..., : whole.shape[-3], :, :],
-            packed[..., -1, :, : rest.shape[-1]],
-        )
+        whole[:] = packed[..., : whole.shape[-3], :, :]
+        rest[:] = packed[..., -1, :, : rest.shape[-1]]
 
     def _parts(self, array: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
         """Views of the runs that fill whole packs, in a kernel's shape, and of those left over."""

@@ -84,10 +84,8 @@ def run_all(
 ) -> list[T]:
     """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once."""
     stop = np.zeros(1, np.int64)
-    workers, futures = (
-        _workers(thread_count(), os.getpid(), threading.get_ident()),
-        list[Future[T]](),
-    )
+    workers = _workers(thread_count(), os.getpid(), threading.get_ident())
+    futures: list[Future[T]] = []
     try:
         futures += (workers.submit(partial(task, stop), partial(stop.fill, 1)) for task in tasks)
         pending = set(futures)

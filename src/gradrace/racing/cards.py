@@ -90,6 +90,9 @@ class Card:
         orders = [self.order(reading, measure) for reading in self.readings[:checks]]
         return min(orders) if orders and self.sound else Order(True, math.inf, math.inf)
 
+    def is_at_its_best(self, measure: str) -> bool:
+        return self.order(self.readings[-1], measure) <= self.best(measure)
+
 
 def checked_score(value: Any) -> float:
     if not math.isfinite(score := float(value)):

@@ -24,12 +24,18 @@ class Finish:
     # On the held-out rows if there are any, else on the training rows.
     accuracy: float | None
     diverged: bool
-    # Losses by mark, worked out when first needed: all of them cost more than the training.
-    known_losses: dict[int, float] | None = None
+    _known_losses: dict[int, float] | None = None
     # Gives the position where `runs` holds none, to save memory.
     recall: Callable[[], Array] | None = None
     # For a network. Its `model` stands in for the position.
     card: Card | None = None
+
+    @property
+    def known_losses(self) -> dict[int, float]:
+        """By mark, worked out when first needed: all of them cost more than the training."""
+        if self._known_losses is None:
+            self._known_losses = {}
+        return self._known_losses
 
     @property
     def rate(self) -> float:
@@ -84,16 +90,14 @@ def finish(problem: Problem, groups: Sequence[tuple[Entrant, Runs]]) -> list[Fin
 
 def losses_at(problem: Problem, wanted: Sequence[tuple[Finish, Sequence[int]]]) -> list[Array]:
     """Each run's losses at the marks with these indices. The points share passes over the data."""
-    known: dict[Finish, dict[int, float]] = {}
     for run, places in wanted:
-        known[run] = run.known_losses = run.known_losses or known.get(run, {})
         if not run.runs.recipe.keeps_path:
-            known[run] |= {place: run.runs.history[place, run.index] for place in places}
-    missing = [(run, at) for run, places in wanted for at in places if at not in known[run]]
+            run.known_losses.update({at: run.runs.history[at, run.index] for at in places})
+    missing = [(run, at) for run, places in wanted for at in places if at not in run.known_losses]
     at_once = _BYTES_AT_ONCE // (8 * len(problem.start)) + 1
     for first in range(0, len(missing), at_once):
         batch = missing[first : first + at_once]
         points = np.array([run.runs.history[at, :, run.index] for run, at in batch]).T
         for (run, at), loss in zip(batch, problem.evaluate(points).tolist(), strict=True):
-            known[run][at] = loss
-    return [np.array([known[run][at] for at in places]) for run, places in wanted]
+            run.known_losses[at] = loss
+    return [np.array([run.known_losses[at] for at in places]) for run, places in wanted]

@@ -116,9 +116,7 @@ class Knockout:
         last, waited = len(card.readings) - 1, len(card.readings) - 1 - card.kept
         if not -math.inf < reading.loss <= self.track.problem.ceiling:
             card.fate, card.kept = "diverged", last
-        elif card.entrant in self.exact or card.order(reading, self.measure) <= card.best(
-            self.measure
-        ):
+        elif card.entrant in self.exact or card.is_at_its_best(self.measure):
             card.kept = last
         elif waited >= max(_PATIENCE * self.track.checks, _FEWEST_CHECKS_WAITED):
             card.fate = "stopped" if last + 1 < self.track.checks else None

@@ -108,22 +108,21 @@ class NumberReader:
         if not len(either):
             return None
         doubtful = self._first_doubtful(grid, either)
-        # Another file's mark counts only where this one's delimiter does not speak against it.
-        if self._likely == "," and doubtful is None:
-            doubtful = int(either[0])
-        elif doubtful is None:
+        if doubtful is None and self._likely != ",":
             return "."
-        elif self._likely and (self._likely, self._delimiter, "," in cells[doubtful]) != (
-            ".",
-            ";",
-            True,
-        ):
+        # Another file's mark counts only where this one's delimiter does not speak against it.
+        if doubtful is None:
+            doubtful = int(either[0])
+        elif self._likely == "," or (self._likely and not self._leans_to_comma(cells[doubtful])):
             return self._likely
         raise InputError(
             f"Line {grid.lines[doubtful // grid.width]}: {quoted(cells[doubtful])} could have a "
             "decimal mark or a thousands separator. Say which the decimal mark is: "
             "--decimal . or --decimal ,"
         )
+
+    def _leans_to_comma(self, cell: str) -> bool:
+        return self._delimiter == ";" and "," in cell
 
     def _first_doubtful(self, grid: Grid, either: NDArray[np.int64]) -> int | None:
         """Of cells like 1.234 and 1,234, the first that is not plainly a decimal point."""

@@ -21,11 +21,8 @@ def read_target(
 ) -> Field:
     """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
     spelled = textual or len(column.codes)
-    if (
-        not classes
-        and not len((plain := column.without(BLANK_IN_NUMBERS)).words)
-        and len(column.codes)
-    ):
+    plain = column.without(BLANK_IN_NUMBERS)
+    if len(column.codes) and not (classes or len(plain.words)):
         column = plain
     if not len(column.words):
         if classes is False or not spelled or not (classes or _two_valued(column)):
