@@ -181,3 +181,19 @@ def test_an_edited_rule_of_the_same_name_is_another_job(tmp_path):
     assert first.runs[0].loss == again.runs[0].loss
     with pytest.raises(gradrace.InputError, match="checksum of your rule's code"):
         gradrace.race("booth", optimizer=mine(gradrace.ops.sign), **options)
+
+
+def test_checkpoints_from_before_rules_and_rates_were_noted_go_on(tmp_path):
+    class Mine(gradrace.Momentum):
+        pass
+
+    options = {"hidden": 3, "optimizer": Mine, "epochs": 3, "scale": False}
+    data, path = (X / 1000, Y - 2), tmp_path / "saved"
+    expected = gradrace.race(data, checkpoint=path, **options).to_dict()
+    description, arrays = journal.CHECKPOINT.read(path, lambda *contents: contents)
+    del description["settings"][journal.ARITHMETIC]
+    older = {name: own for name, own in arrays.items() if name.split("/")[1:] != ["rates"]}
+    # A grid that had grown is raced again, since nothing shows by which rates it grew.
+    older["2/card0/readings"] = older["2/card0/readings"] * 0
+    journal.CHECKPOINT.write(path, description, older)
+    assert gradrace.race(data, checkpoint=path, **options).to_dict() == expected

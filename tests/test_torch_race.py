@@ -1,5 +1,6 @@
 """`gradrace.torch.race`, against a loop written by hand."""
 
+import itertools
 import random
 from functools import partial
 
@@ -271,3 +272,16 @@ def test_derived_and_lazy_weights():
         == (found.winner.model(X[240:]).argmax(1) == Y[240:]).double().mean()
         > 0.8
     )
+
+
+def test_a_shared_pass_that_fails_on_the_way_is_reported():
+    x, calls = torch.linspace(-1, 1, 16)[:, None], itertools.count()
+
+    def loss(output, target):
+        # From its first steps on it reads a number, which no shared pass allows.
+        error = ((output - target) ** 2).mean()
+        return error * (error.item() >= 0) if next(calls) > 12 else error
+
+    options = {"optimizer": "sgd", "lr": [0.01, 0.1], "epochs": 9, "halving": False}
+    found = gradrace.torch.race(lambda: nn.Linear(1, 1), loss, [(x, x)] * 2, **options)
+    assert "shared pass failed" in found.problem["turns"] and not found.failed
