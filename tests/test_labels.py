@@ -87,3 +87,17 @@ def test_long_codes_are_the_same_in_a_file_and_in_a_frame(library, tmp_path):
 def test_padded_labels_beside_a_dash_and_class_weights(tmp_path):
     (path := tmp_path / "a.csv").write_text("x,y\n0,01\n1,01\n2,-\n7,02\n8,02\n")
     assert gradrace.fit(path, class_weight={1: 2}, epochs=1).classes == ["01", "02"]
+
+
+@pytest.mark.parametrize("labels", [["3.1", "3.10"], ["01", "1"], ["A", "a"]])
+@pytest.mark.parametrize("heavy", [0, 1])
+def test_a_weight_goes_to_its_own_class_among_like_ones(labels, heavy):
+    data = X % 2, labelled(labels)
+    for given in ({labels[heavy]: 9}, f"{labels[heavy]}=9"):
+        model = gradrace.fit(data, class_weight=given, validation=0, epochs=1)
+        assert model.predict_proba(X[:1])[0, heavy] == pytest.approx(0.9)
+
+
+def test_a_weight_that_fits_two_classes_is_refused():
+    with pytest.raises(gradrace.InputError, match="001 could mean '01', '1'"):
+        gradrace.fit((X, labelled(["01", "1"])), class_weight="001=9")

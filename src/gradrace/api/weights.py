@@ -10,6 +10,7 @@ from gradrace.problems.supervised import class_codes
 from gradrace.results.errors import InputError, suggest
 from gradrace.rules.settings import to_number
 from gradrace.tables.names import class_key
+from gradrace.tables.wording import listed
 
 
 def checked_weights(given: Any, rows: int) -> Array:
@@ -41,13 +42,23 @@ def with_class_weights(
     if not isinstance(given, Mapping) or "" in given:
         raise InputError("--class-weight takes balanced, or pairs such as yes=3,no=1.")
     factors = np.ones(len(classes))
-    names = [class_key(str(label)) for label in classes]
     for label, factor in given.items():
-        name = class_key(str(classes[classes.index(label)] if label in classes else label).strip())
-        if name not in names:
-            hint = suggest(str(label), map(str, classes))
-            raise InputError(f"--class-weight: there is no class {label}. {hint}")
-        factors[names.index(name)] = to_number("a class weight", factor)
+        factors[_class_number(label, classes)] = to_number("a class weight", factor)
     if factors.min() <= 0:
         raise InputError("a class weight must be above 0.")
     return np.asarray(weights * factors[codes])
+
+
+def _class_number(label: Any, classes: Sequence[Any]) -> int:
+    """The exact label comes first, since an array may hold both 3.1 and 3.10 as classes."""
+    name, names = str(label).strip(), list(map(str, classes))
+    if label in classes:
+        return classes.index(label)
+    if name in names:
+        return names.index(name)
+    alike = [own for own in names if class_key(own) == class_key(name)]
+    if not alike:
+        raise InputError(f"--class-weight: there is no class {label}. {suggest(str(label), names)}")
+    if len(alike) > 1:
+        raise InputError(f"--class-weight: {label} could mean {listed(alike)}. Spell it exactly.")
+    return names.index(alike[0])
