@@ -14,9 +14,7 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Rows
-from gradrace.problems.supervised import (
-    problem_for,
-)
+from gradrace.problems.supervised import problem_for
 from gradrace.results.errors import InputError
 
 # Huber's usual 1.345 standard deviations, in median absolute deviations.

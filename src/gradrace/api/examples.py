@@ -11,9 +11,7 @@ import numpy as np
 from gradrace.api.weights import checked_weights, with_class_weights
 from gradrace.problems.arrays import as_features, as_targets, is_sparse
 from gradrace.problems.data import Task
-from gradrace.problems.supervised import (
-    Examples,
-)
+from gradrace.problems.supervised import Examples
 from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
 

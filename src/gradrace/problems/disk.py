@@ -57,10 +57,6 @@ class Share:
     number: int
     count: int
 
-    @property
-    def size(self) -> int:
-        return sum(stop - first for _, first, stop in self._ranges())
-
     def _ranges(self) -> Iterator[tuple[Segment, int, int]]:
         before = 0
         for segment in self.segments:

@@ -111,12 +111,14 @@ def problem_for(training: Rows, held_out: Rows | None, task: Task, names: Names)
 
 
 def _classes(targets: Array, name: str, task: str | None) -> list[Any] | None:
-    if targets.dtype.kind == "U":
-        if task == "regression":
+    text = targets.dtype.kind == "U"
+    if task == "regression":
+        if text:
             raise InputError(f"regression needs numbers, but the target {name} holds text.")
-    elif task == "regression" or (task is None and not _two_valued(targets)):
         return None
-    two = targets.dtype.kind != "U" and _two_valued(targets)
+    two = not text and _two_valued(targets)
+    if task is None and not (text or two):
+        return None
     classes = np.unique([targets.min(), targets.max()] if two else targets).tolist()
     if len(classes) < 2:
         raise InputError(f"the target {name} has one class only, so there is nothing to learn.")

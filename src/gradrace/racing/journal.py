@@ -28,13 +28,13 @@ class Journal:
         self._path, self._settings = path, settings
         self._entries: dict[int, Entry] = {}
         self._pages, self._due, self._changed = 0, 0.0, False
-        self.resumed = path.exists()
-        if self.resumed:
+        resumed = path.exists()
+        if resumed:
             stored, self._entries = CHECKPOINT.read(path, _contents)
             _refuse_differences(path, stored, settings)
         for draft in path.resolve().parent.glob(f".{glob.escape(path.resolve().name[:40])}.*.part"):
             draft.unlink(missing_ok=True)
-        if not self.resumed:
+        if not resumed:
             self._save()
 
     def next_page(self) -> Page:

@@ -105,11 +105,9 @@ def read_columns(
     for part in parts:
         kept = ~part.words.str.to_lowercase().is_in(blanks)
         words.append(part.words.filter(kept))
-        places.append(part.word_places[kept.to_numpy()] + len(values) // 8)
-        numbers = part.numbers
-        coded.append(
-            ~np.isnan(numbers[np.divmod(part.word_places[kept.to_numpy()], len(positions))])
-        )
+        numbers, word_places = part.numbers, part.word_places[kept.to_numpy()]
+        places.append(word_places + len(values) // 8)
+        coded.append(~np.isnan(numbers[np.divmod(word_places, len(positions))]))
         for mark in marks.drop_nulls():
             numbers = np.where(numbers == mark, np.nan, numbers)
         if not alone:

@@ -68,9 +68,8 @@ class _Joined(Table):
         files: Sequence[Path],
         each: Callable[[], Iterator[tuple[int, Table | Libsvm]]],
     ) -> None:
-        for name in ("header", "width", "numbers", "unit", "encoding", "captions"):
-            setattr(self, name, getattr(first, name))
-        for name in ("categorical", "textual", "boolean"):
+        layout = "header", "width", "numbers", "unit", "encoding", "captions"
+        for name in (*layout, "categorical", "textual", "boolean"):
             setattr(self, name, getattr(first, name))
         self.files, self._each, self._names = list(map(str, files)), each, Columns(first).names
 
