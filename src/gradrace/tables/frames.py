@@ -1,6 +1,6 @@
 """Tables whose columns have types: Parquet files, and users' data frames."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
 from gradrace.tables.numbers import EXACT_BELOW, NumberReader, wordy
 from gradrace.tables.options import ReadOptions, is_partitioned
-from gradrace.tables.table import MOST_CELLS, Part, Table
+from gradrace.tables.table import MOST_CELLS, ColumnType, Part, Table
 from gradrace.tables.wording import quoted
 
 _BLOCK_CELLS = 2**22
@@ -67,8 +67,10 @@ def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
     table = FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
     if first is not like:
         types = _cell_types(like)
-        table.textual = [at for at, own in enumerate(types) if own is str]
-        table.boolean = [at for at, own in enumerate(types) if own in (bool, np.bool_, object)]
+        table.types = {
+            at: ColumnType(own is str, table.types[at].categorical, own in (bool, np.bool_, object))
+            for at, own in enumerate(types)
+        }
     return table
 
 
@@ -134,14 +136,20 @@ class FrameTable(Table):
         if not (has_rows and schema):
             raise InputError("The table has no rows of data.")
         self._blocks, self.header, self.width = blocks, schema.names(), len(schema)
-        kinds = list(enumerate(schema.dtypes()))
-        self.textual = [at for at, kind in kinds if kind in (pl.String, pl.Categorical, pl.Enum)]
-        self.boolean = [at for at, kind in kinds if kind == pl.Boolean]
-        self.categorical = [at for at, kind in kinds if kind in (pl.Categorical, pl.Enum)]
+        self.types = {
+            at: ColumnType(
+                kind in (pl.String, pl.Categorical, pl.Enum),
+                kind in (pl.Categorical, pl.Enum),
+                kind == pl.Boolean,
+            )
+            for at, kind in enumerate(schema.dtypes())
+        }
         self.numbers = NumberReader(options.decimal_mark(), ",", notes)
 
-    def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
-        needed, done, textual = list(dict.fromkeys([*positions, *verbatim])), 0, set(self.textual)
+    def parts(
+        self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
+    ) -> Iterator[Part]:
+        needed, done = list(dict.fromkeys([*positions, *verbatim])), 0
         # A cell of text may be long.
         for block in self._blocks(needed, _BLOCK_CELLS // (len(needed) + 100 * len(verbatim)) + 1):
             columns = dict(zip(needed, block.get_columns(), strict=True))
@@ -156,7 +164,7 @@ class FrameTable(Table):
                         rows = np.flatnonzero(numbers[place] >= EXACT_BELOW)
                 else:
                     numbers[place] = self.numbers.read(Grid(_text(column), lines, 1))[:, 0]
-                    find = _as_typed if positions[place] in textual else wordy
+                    find = _as_typed if self.types[positions[place]].text else wordy
                     rows = np.flatnonzero(find(_text(column), numbers[place]))
                 words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
                 places.append(rows * len(positions) + place)

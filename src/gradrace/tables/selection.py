@@ -58,14 +58,13 @@ class Selection:
         self.roles, self.options, self.origin = roles, options, table.origin
         self.header, self._columns = table.header, (columns := Columns(table))
         self._facts = table.width, table.encoding, list(table.captions)
-        self._textual, self._boolean = table.textual, table.boolean
         self._dropped = {columns.position(column, "--drop") for column in roles.drop}
         self._target, self._weight = (
             None if given is None else columns.position(given, option)
             for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
         )
         self._forced = {columns.position(column, "--categorical") for column in roles.categorical}
-        self._forced.update(table.categorical)
+        self._forced.update(at for at, own in table.types.items() if own.categorical)
         self.texts = sorted({columns.position(own, "--text") for own in roles.text} - self._dropped)
         apart = [at for at in (self._target, self._weight) if at is not None]
         if set(apart) & set(self.texts):
@@ -111,7 +110,7 @@ class Selection:
             raise _no_features(len(by_position) - len(empty) + len(self._dropped))
         _refuse_duplicates(self._columns, [target, *kept, *self.texts])
         declared = target in self._forced
-        classes, textual = declared or self.roles.classes, target in self._textual
+        classes, textual = declared or self.roles.classes, self.origin.type_of(target).text
         answers = read_target(by_position[target], classes, notes, textual)
         fields = [
             as_categories(by_position[at])
@@ -127,7 +126,7 @@ class Selection:
             raw,
             by_position[target],
             declared,
-            target in self._boolean,
+            self.origin.type_of(target).boolean,
         )
 
     def weights(self, raw: RawTable, answers: Field) -> Floats | None:

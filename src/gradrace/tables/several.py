@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -68,16 +68,17 @@ class _Joined(Table):
         files: Sequence[Path],
         each: Callable[[], Iterator[tuple[int, Table | Libsvm]]],
     ) -> None:
-        layout = "header", "width", "numbers", "unit", "encoding", "captions"
-        for name in (*layout, "categorical", "textual", "boolean"):
+        for name in ("header", "width", "numbers", "unit", "encoding", "types"):
             setattr(self, name, getattr(first, name))
         self.files, self._each, self._names = list(map(str, files)), each, Columns(first).names
 
-    def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
+    def parts(
+        self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
+    ) -> Iterator[Part]:
         for at, table in self._each():
             assert isinstance(table, Table)
             with naming(Path(self.files[at])):
-                own = self._places(table, positions), self._places(table, verbatim)
+                own = (self._places(table, list(each)) for each in (positions, verbatim, labels))
                 for part in table.parts(*own):
                     yield replace(part, lines=part.lines + at * LINES_IN_A_FILE)
                 self.empty_rows += table.empty_rows

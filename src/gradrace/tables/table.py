@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +90,21 @@ class Part:
 
 
 @dataclass(frozen=True)
+class ColumnType:
+    """What a typed source says of a column. A delimited file says nothing."""
+
+    text: bool = False
+    categorical: bool = False
+    boolean: bool = False
+    # Its numbers are seconds.
+    duration: bool = False
+    # A saved data frame's index.
+    index: bool = False
+    # Its instants come as text with an offset.
+    zone: str | None = None
+
+
+@dataclass(frozen=True)
 class Origin:
     """What it takes to read a table's cells further, and to say where one is."""
 
@@ -97,6 +112,10 @@ class Origin:
     # What a message calls the number of a row.
     unit: str
     files: Sequence[str]
+    types: Mapping[int, ColumnType]
+
+    def type_of(self, position: int) -> ColumnType:
+        return self.types.get(position) or ColumnType()
 
     def place(self, line: int) -> str:
         file, own = divmod(line, LINES_IN_A_FILE)
@@ -111,18 +130,20 @@ class Table(ABC):
     files: Sequence[str] = ()
     encoding: str | None = None
     captions: Sequence[str] = ()
-    # The positions of columns whose own type says that they hold categories.
-    categorical: Collection[int] = ()
-    # Those whose type is text, and Boolean.
-    textual: Collection[int] = ()
-    boolean: Collection[int] = ()
+    # By position.
+    types: Mapping[int, ColumnType] = {}
     # Between the rows of data that have been read.
     empty_rows = 0
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.numbers, self.unit, self.files)
+        return Origin(self.numbers, self.unit, self.files, self.types)
 
     @abstractmethod
-    def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
-        """There is at least one. Can be read once."""
+    def parts(
+        self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
+    ) -> Iterator[Part]:
+        """There is at least one. Can be read once.
+
+        At the positions among `labels`, a number such as 3.10 keeps its spelling too.
+        """

@@ -1,6 +1,6 @@
 """Tables whose cells are text, among titles and empty rows: delimited files and worksheets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 
 import numpy as np
@@ -59,7 +59,9 @@ class TextTable(Table):
         self._records, self._share_read, self._notes = chain([head], records), share_read, notes
         self._predicting = hints.captions is not None
 
-    def parts(self, positions: list[int], verbatim: list[int]) -> Iterator[Part]:
+    def parts(
+        self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
+    ) -> Iterator[Part]:
         for grid in self._grids():
             typed = [grid.columns([at]) for at in verbatim]
             if not positions:
