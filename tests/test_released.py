@@ -1,0 +1,103 @@
+"""What released versions wrote still opens. Each folder's expected.json comes from its version."""
+
+import io
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import safetensors.numpy
+from polars.testing import assert_frame_equal
+from typer.testing import CliRunner
+
+from gradrace.cli.main import app
+from gradrace.racing import advance
+
+FOLDERS = sorted((Path(__file__).parent / "released").iterdir())
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text("utf-8"))
+
+
+def each(kind):
+    cases = [
+        pytest.param(folder, case, id=f"{folder.name}-{case[kind]}")
+        for folder in FOLDERS
+        for case in expected(folder)[f"{kind}s"]
+    ]
+    return pytest.mark.parametrize(("folder", "case"), cases)
+
+
+def run(*args):
+    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.mark.filterwarnings("ignore:Filled 1 blank")
+@each("model")
+def test_models_predict_the_same(folder, case):
+    found = run("predict", folder / case["model"], folder / case["input"])
+    assert_frame_equal(
+        pl.read_csv(io.StringIO(found)),
+        pl.read_csv(folder / case["predictions"]),
+        rel_tol=1e-11,
+        abs_tol=0,
+    )
+
+
+@each("checkpoint")
+def test_checkpoints_go_on_from_where_they_were(folder, case, tmp_path, monkeypatch):
+    for name in (case["checkpoint"], case["command"].split()[1]):
+        shutil.copyfile(folder / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    saved = safetensors.numpy.load_file(case["checkpoint"])
+    reached = {
+        (int(step), weights.tobytes())
+        for name, step in saved.items()
+        if name.endswith("/step")
+        for weights in saved[name.removesuffix("step") + "positions"].T
+    }
+    legs = []
+
+    def watched(train):
+        def leg(problem, groups, *others):
+            if not legs:
+                legs.extend((runs.step, w.tobytes()) for runs in groups for w in runs.positions.T)
+            return train(problem, groups, *others)
+
+        return leg
+
+    for name in ("run_legs", "run_chunk_legs"):
+        monkeypatch.setattr(advance, name, watched(getattr(advance, name)))
+    found = json.loads(run(*case["command"].split(), "--checkpoint", case["checkpoint"], "--json"))
+    # The first training of all starts from the saved steps and weights.
+    assert legs and set(legs) <= reached
+    loss = min(own["loss"] for own in found.get("runs", [found]) if own["loss"] is not None)
+    if case["same_result"]:
+        assert loss == pytest.approx(case["best_loss"], rel=1e-9)
+    else:
+        assert loss < 2 * case["best_loss"]
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_pickled_estimators_predict_and_go_on(folder):
+    rows = np.loadtxt(folder / "rows.csv", delimiter=",", skiprows=1)
+    x, y = rows[:, :-1], rows[:, -1]
+    estimators = pickle.loads((folder / "estimators.pickle").read_bytes())
+    for name, predictions in expected(folder)["estimators"].items():
+        model = estimators[name]
+        assert model.predict(x[:5]).tolist() == pytest.approx(predictions, rel=1e-11)
+        target = y > 0 if hasattr(model, "classes_") else y
+        before, curve = model.score(x, target), len(model.loss_curve_)
+        # A fresh model would know next to nothing after ten rows at this rate.
+        model.set_params(lr=1e-4).partial_fit(x[:10], target[:10])
+        assert before > 0.5 and model.score(x, target) == pytest.approx(before, abs=0.01)
+        # It still learns, even the opposite of what it knew.
+        opposite = ~target if target.dtype == bool else -target
+        model.set_params(lr=0.1, optimizer="adam").partial_fit(x, opposite)
+        assert model.score(x, opposite) > 0.4 and len(model.loss_curve_) == curve + 2
