@@ -1,14 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-extras lint bench
 
 demo: .venv/.base
 	$(BIN)/gradrace race "(1-x)^2 + 100(y-x^2)^2" --start -1.2,1
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup
+	$(PYTEST)
+
+# What `make test` skips without Chromium, Triton or a Chinese font.
+test-extras: .venv/.dev .venv/.ci
+	$(PYTEST) tests/test_page.py tests/test_figures.py tests/test_torch_back_ends.py \
+		-k "test_page or chinese or triton"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

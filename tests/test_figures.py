@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import warnings
@@ -187,6 +188,21 @@ def test_chinese_names_are_drawn_or_the_font_is_named_once(tmp_path, monkeypatch
         pytest.skip("no Chinese font is installed")
     with warnings.catch_warnings(action="error"):
         race.plot("paths", new_axes()).figure.savefig(tmp_path / "race.pdf")
+
+
+def test_the_command_draws_chinese_classes_or_names_the_font(tmp_path):
+    table = "x,y\n" + "".join(f"{x},{'否是'[x > 5]}\n" for x in range(12))
+    done = command("fit", "-", "--report", tmp_path / "fit.png", stdin=table)
+    assert done.returncode == 0 and (tmp_path / "fit.png").stat().st_size > 10_000
+    if any(has_letters(path, "否是") for path in fonts.font_manager.findSystemFonts()):
+        assert done.stderr == ""
+    else:
+        assert done.stderr.startswith("note: No installed font") and done.stderr.count("\n") == 1
+
+
+def has_letters(path, letters):
+    with contextlib.suppress(OSError, RuntimeError):
+        return set(map(ord, letters)) <= fonts.FT2Font(path).get_charmap().keys()
 
 
 @pytest.mark.parametrize(
