@@ -3,12 +3,15 @@
 import errno
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import command, messy_table, regression_data
 from scipy import sparse
@@ -122,7 +125,7 @@ def test_another_job_is_refused_by_name(tmp_path):
     for content, message in [
         (saved[:-9], "cut off"),
         (b"my notes", "not a gradrace checkpoint"),
-        (saved.replace(b'"format_version":"1"', b'"format_version":"7"'), "newer"),
+        (saved.replace(b'"format_version":"2"', b'"format_version":"7"'), "newer"),
     ]:
         path.write_bytes(content)
         with pytest.raises(gradrace.InputError, match=message):
@@ -135,7 +138,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
     path, write, writes = tmp_path / "saved", Path.write_bytes, itertools.count()
 
     def filling(self, content):
-        if self.parent == tmp_path and next(writes) >= 3:
+        if b"gradrace checkpoint" in content and next(writes) >= 3:
             write(self, content[:50])
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(self, content)
@@ -197,3 +200,108 @@ def test_checkpoints_from_before_rules_and_rates_were_noted_go_on(tmp_path):
     older["2/card0/readings"] = older["2/card0/readings"] * 0
     journal.CHECKPOINT.write(path, description, older)
     assert gradrace.race(data, checkpoint=path, **options).to_dict() == expected
+
+
+FUNCTION = {"start": [0.0], "optimizer": "gd", "lr": [0.01, 0.1], "steps": 200}
+
+
+def shifted(x, centre):
+    return (x[0] - np.sum(centre)) ** 2
+
+
+def closure(centre):
+    return lambda x: shifted(x, centre)
+
+
+def walled(wall):
+    """The same for any wall, as far as x = 2."""
+    return lambda x: (x[0] - 3) ** 2 + wall * max(x[0] - 2, 0) ** 2
+
+
+def long(sign):
+    """They differ only where a repr leaves out the values."""
+    return np.eye(1, 10_000, 5000)[0] * 3 * sign
+
+
+class Shifted:
+    def __init__(self, centre):
+        self.centre = centre
+
+    def __call__(self, x):
+        return shifted(x, self.centre)
+
+
+# For either sign, the function has the same name and the same value at the start.
+FUNCTION_JOBS = {
+    "args": lambda sign: (shifted, {"args": (3 * sign,)}),
+    "large args": lambda sign: (shifted, {"args": (long(sign),)}),
+    "object in args": lambda sign: (lambda x, own: own(x), {"args": (Shifted(3 * sign),)}),
+    "args not yet used": lambda sign: (
+        lambda x, _: shifted(x, 3),
+        {"args": ({"a": [pd.DataFrame({"b": long(sign), "c": "d"})], "e": WIDE},)},
+    ),
+    "jac": lambda sign: (closure(3), {"jac": lambda x: 2 * (x - 3 * sign)}),
+    "jac=True": lambda sign: (lambda x: (shifted(x, 3), 2 * (x - 3 * sign)), {"jac": True}),
+    "closure": lambda sign: (closure(long(sign)), {}),
+    "partial": lambda sign: (partial(shifted, centre=long(sign)), {}),
+    "object": lambda sign: (Shifted(3 * sign), {}),
+    "far from the start": lambda sign: (walled(2 + sign), {}),
+}
+
+
+@pytest.mark.parametrize("job", FUNCTION_JOBS.values(), ids=FUNCTION_JOBS)
+def test_functions_are_told_apart(tmp_path, job):
+    def race(sign):
+        function, options = job(sign)
+        return gradrace.race(function, checkpoint=tmp_path / "saved", **FUNCTION, **options)
+
+    expected, saved = race(1).to_dict(), (tmp_path / "saved").read_bytes()
+    with pytest.raises(gradrace.InputError, match="another job"):
+        race(-1)
+    assert (tmp_path / "saved").read_bytes() == saved
+    assert race(1).to_dict() == expected
+
+
+def test_a_function_that_counts_its_calls_goes_on(tmp_path):
+    calls, limit = [], np.inf
+
+    def counting(x):
+        calls.append(x)
+        if len(calls) > limit:
+            raise Killed
+        return shifted(x, 3)
+
+    options = FUNCTION | {"steps": 2000}
+    expected, whole = gradrace.race(counting, **options).winner.params, len(calls)
+    limit = 1.6 * whole
+    with pytest.raises(Killed):
+        gradrace.race(counting, checkpoint=tmp_path / "saved", **options)
+    before, limit = len(calls), np.inf
+    assert (
+        gradrace.race(counting, checkpoint=tmp_path / "saved", **options).winner.params == expected
+    )
+    assert len(calls) - before < 0.8 * whole
+
+
+def test_a_version_1_checkpoint_of_a_function_serves_only_its_own_job(tmp_path):
+    path = shutil.copy(FIXTURE.with_name("version1-function.checkpoint"), tmp_path)
+    with pytest.raises(gradrace.InputError, match="another job"):
+        gradrace.race(shifted, args=(-3,), checkpoint=path, **FUNCTION)
+    assert 0 < journal.CHECKPOINT.read(Path(path), lambda _, arrays: arrays["1/0/step"]) < 200
+    found = gradrace.race(shifted, args=(3,), checkpoint=path, **FUNCTION)
+    assert [run.loss for run in found.runs] == pytest.approx([9 * 0.98**400, 0])
+
+
+def test_ranking_functions_are_told_apart(tmp_path):
+    def race(sign):
+        def score(model, unused):
+            return sign * float(model.predict(X[:1])[0])
+
+        options = {"hidden": 2, "optimizer": "adam", "lr": 0.01, "epochs": 2}
+        by = partial(score, unused=object())
+        return gradrace.race((X, Y), rank_by=by, checkpoint=tmp_path / "saved", **options)
+
+    first, again = race(1), race(1)
+    assert first.winner.loss == again.winner.loss
+    with pytest.raises(gradrace.InputError, match="rank_by function"):
+        race(-1)

@@ -1,4 +1,5 @@
 import math
+import re
 import threading
 
 import numpy as np
@@ -200,3 +201,70 @@ def test_a_function_races_as_its_formula_does_on_the_callers_thread():
         assert ours.verdict == theirs.verdict
         assert ours.path == pytest.approx(theirs.path, abs=1e-4)
     assert "spoiling" in str(given)
+
+
+def logarithm(x):
+    return x[0] - math.log(x[0])
+
+
+def guarded(x):
+    if x[0] <= 0:
+        raise ValueError("x must be positive")
+    return logarithm(x)
+
+
+def factorised(x):
+    return x[0] - 2 * np.log(np.linalg.cholesky([[x[0]]])[0, 0])
+
+
+@pytest.mark.parametrize(
+    ("fun", "text", "below"),
+    [
+        (logarithm, "domain|positive", 1),
+        (guarded, "must be positive", 2),
+        (factorised, "LinAlg", 1),
+    ],
+)
+def test_a_domain_error_is_survived_and_shown(fun, text, below):
+    place = f"line {fun.__code__.co_firstlineno + below} of {re.escape(__file__)}"
+    race = gradrace.race(fun, start=[5], optimizer="gd", lr=[0.5, 50], steps=200)
+    assert [run.verdict for run in race.runs] == ["minimum", "diverged"]
+    ended, arrived = gradrace.minimize(fun, [5], lr=50), gradrace.minimize(fun, [5])
+    assert arrived.success and arrived.x == pytest.approx([1], abs=3e-5)
+    for said in (race.runs[1].reason, " ".join(race.notes), ended.message, arrived.message):
+        assert len(re.findall(f"(?:{text}).*{place}", said)) == 1
+
+
+@pytest.mark.parametrize(
+    "bug", [lambda: np.ones(2) + np.ones(3), lambda: int("one"), lambda: [].index(1)]
+)
+def test_a_bug_away_from_the_start_is_raised(bug):
+    def fun(x):
+        return bowl(x) if x[0] < 2 else bug()
+
+    def jac(x):
+        return bowl_slope(x) if x[0] < 2 else bug()
+
+    for given in ({"fun": fun}, {"fun": bowl, "jac": jac}):
+        with pytest.raises(ValueError) as raised:
+            gradrace.minimize(x0=[0, 0], **given)
+        assert raised.traceback[-1].name == "<lambda>"
+
+
+def test_an_error_that_does_not_depend_on_the_point_is_raised():
+    calls = []
+
+    def tiring(x):
+        calls.append(x)
+        if len(calls) > 100:
+            raise ValueError("the log is full")
+        return bowl(x)
+
+    with pytest.raises(ValueError, match="the log is full"):
+        gradrace.race(tiring, start=[0, 0])
+
+
+def test_scipy_method_ignores_what_it_does_not_know():
+    options = {"gtol": 1e-3, "return_all": False, "maxiter": 7, "lr": 0.01}
+    found = scipy.optimize.minimize(bowl, [0, 0], method=gradrace.scipy_method, options=options)
+    assert found.nit == 7

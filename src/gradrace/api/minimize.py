@@ -78,6 +78,7 @@ def minimize(
         verdict = replace(verdict, reason=f"The callback stopped it. {verdict.reason}")
     with np.errstate(all="ignore"):
         value, slope = function.evaluate(end.point[:, None])[0], function.slope(end.point)
+    unsaid = [own for own in function.failures if own not in verdict.reason]
     result = OptimizeResult(
         x=end.point,
         fun=float(value),
@@ -87,7 +88,7 @@ def minimize(
         njev=function.gradient_calls,
         success=verdict.name == "minimum" and not end.stopped,
         status=_STOPPED if end.stopped else _STATUS.index(verdict.name),
-        message=verdict.reason,
+        message=" ".join([verdict.reason, *unsaid]),
         verdict=verdict.name,
         optimizer=end.label,
         lr=end.rate,
@@ -108,9 +109,8 @@ def scipy_method(
     fun: Callable[..., Any], x0: ArrayLike, args: Any = (), **options: Any
 ) -> OptimizeResult:
     """For `scipy.optimize.minimize(..., method=scipy_method, options={"optimizer": "adam"})`."""
-    for unused in ("hess", "hessp"):
-        options.pop(unused, None)
-    return minimize(fun, x0, args, **_checked(options))
+    # SciPy may pass any keyword that it gains later, and asks methods to ignore those.
+    return minimize(fun, x0, args, **{key: own for key, own in options.items() if key in _KEYWORDS})
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from gradrace.api.sources import resolve
 from gradrace.api.terms import budget_for, measure_for, seeds_for
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
-from gradrace.problems.python_function import Jacobian
+from gradrace.problems.python_function import Jacobian, PythonFunction
 from gradrace.racing.entrants import Entrant, OptimizerSpec, Shared, entrants_for
 from gradrace.racing.ranking import Judge
 from gradrace.results.wording import listed
@@ -106,6 +106,8 @@ def race(
             heat = network_heat(judge, entrants, seed_range, has_budget, progress, score)
         else:
             heat = Heat.hold(judge, entrants, seed_range, progress, keep_budget=steps is not None)
+    if isinstance(resolved, PythonFunction):
+        notes += resolved.failures
     result = Race(Request(problem, options), heat, notes, models)
     for file in reports.files:
         result.save(file, **vars(reports.look))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradrace.api.fingerprints import digest, fingerprint
 from gradrace.api.request import described
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
+from gradrace.problems.python_function import PythonFunction
 from gradrace.problems.rows import Chunk
-from gradrace.racing.journal import ARITHMETIC, Journal
+from gradrace.racing.journal import ARGUMENTS, ARITHMETIC, RANKING, Journal
 from gradrace.racing.venue import Venue
 from gradrace.results.errors import InputError
 from gradrace.results.files import check_output, would_be_read
@@ -31,7 +33,9 @@ if TYPE_CHECKING:
 
 _LARGEST_CHUNK, _SMALLEST_CHUNK, _CHUNKS_IN_BUDGET = 2**26, 2**16, 16
 _ROWS_HASHED_AT_ONCE = 2**14
-# They change where a job runs, or stand for data, which is compared by its contents.
+# In an object's repr, it differs from process to process.
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
+# They change where a job runs, or are compared by their contents or their behaviour.
 _NO_SETTINGS = ("checkpoint", "scheduler", "memory", "jac", "args")
 
 
@@ -69,7 +73,8 @@ class Site:
 
             venue.spread = Spreader(self.cluster)
         if self._checkpoint:
-            venue.journal = Journal(self._checkpoint, self._settings(verb, problem))
+            witness = problem.watched() if isinstance(problem, PythonFunction) else None
+            venue.journal = Journal(self._checkpoint, self._settings(verb, problem), witness)
         try:
             yield venue
         finally:
@@ -86,21 +91,26 @@ class Site:
 
     def _settings(self, verb: str, problem: Problem) -> dict[str, str]:
         given = {key: own for key, own in self._options.items() if key not in _NO_SETTINGS}
-        settings = {"the command": verb, **described(given), **_own_rules(given.get("optimizer"))}
+        texts = {flag: _ADDRESS.sub("", text) for flag, text in described(given).items()}
+        settings = {"the command": verb, **texts, **_own_rules(given.get("optimizer"))}
+        if callable(rank_by := given.get("rank_by")):
+            settings[RANKING] = fingerprint(rank_by)
+        if isinstance(problem, PythonFunction):
+            settings[ARGUMENTS] = fingerprint(problem.arguments)
         summary = problem.summary()
         if not isinstance(problem, DataProblem):
             name = summary.get("formula") or summary["name"]
             return settings | {
-                "the function": f"{name[:200]} (checksum {_digest(summary, problem.start_loss)})"
+                "the function": f"{name[:200]} (checksum {digest(summary, problem.start_loss)})"
             }
         sides = [problem.training, *filter(None, [problem.held_out])]
-        digest = _digest([list(rows.map(_rows_digest)) for rows in sides], summary["columns"])
+        checksum = digest([list(rows.map(_rows_digest)) for rows in sides], summary["columns"])
         size = f"{problem.rows_read:,} rows of {summary['features']:,} features"
         chunks = len(problem.training.sizes)
         return settings | {
             "the number of chunks, which --memory sets,": str(chunks),
             "averaging over workers": "on" if problem.in_parallel else "off",
-            "the data": f"{size} with checksum {digest}",
+            "the data": f"{size} with checksum {checksum}",
         }
 
 
@@ -123,19 +133,15 @@ def _own_rules(given: Any) -> dict[str, str]:
     listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     rules = [own() if isinstance(own, type) and issubclass(own, Rule) else own for own in listed]
     own = [r for r in rules if isinstance(r, Rule) and type(r) not in (RULES | YARDSTICKS).values()]
-    return {ARITHMETIC: _digest(list(map(trace_step, own)))} if own else {}
-
-
-def _digest(*values: Any) -> str:
-    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:12]
+    return {ARITHMETIC: digest(list(map(trace_step, own)))} if own else {}
 
 
 def _rows_digest(rows: Chunk) -> str:
-    digest, matrix = hashlib.sha256(), rows.features
+    content, matrix = hashlib.sha256(), rows.features
     parts = (matrix.data, matrix.indices, matrix.indptr) if rows.is_sparse else (matrix,)
     for array in (
         own for own in (*parts, rows.targets, rows.weights, rows.subset) if own is not None
     ):
         for first in range(0, len(array), _ROWS_HASHED_AT_ONCE):
-            digest.update(np.ascontiguousarray(array[first : first + _ROWS_HASHED_AT_ONCE]).data)
-    return digest.hexdigest()
+            content.update(np.ascontiguousarray(array[first : first + _ROWS_HASHED_AT_ONCE]).data)
+    return content.hexdigest()

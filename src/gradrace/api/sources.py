@@ -18,10 +18,8 @@ from gradrace.api.site import Site
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.problems.problem import Problem
 from gradrace.results.errors import InputError
+from gradrace.results.files import FILE_ENDING, is_glob
 
-_FILE_ENDING = re.compile(
-    r"[^.]\.[A-Za-z][A-Za-z0-9]+$|[^\d.]\.[A-Za-z]$|^(\.{0,2}|~)/|^[A-Za-z]:\\"
-)
 _WORDS_ONLY = re.compile(r"[^\W\d][\w./\\-]*")
 _LONG_WORD = re.compile(r"(?![xyz]+\b)[^\W\d_]{3}|[^\x00-\x7fα-ω]")
 _PASTED = re.compile("[⁰¹²³⁴-⁹₀-₉¼½¾πｘ-ｚ𝑎-𝑧]")
@@ -116,16 +114,16 @@ def _exists(path: str | os.PathLike[str]) -> bool:
 
 
 def _matches(text: str) -> bool:
-    """Whether it is a glob that finds something. A product such as x*y is none."""
-    likely = set(text) & set("*?[") and ("/" in text or _FILE_ENDING.search(text))
-    return bool(likely and next(glob.iglob(os.path.expanduser(text), recursive=True), None))  # noqa: PTH111, PTH207
+    """Whether it is a glob that finds something."""
+    likely = ("/" in text or FILE_ENDING.search(text)) and is_glob(text)
+    return bool(likely) and any(glob.iglob(os.path.expanduser(text), recursive=True))  # noqa: PTH111, PTH207
 
 
 def _is_file_name(text: str, file_options_given: bool) -> bool:
     """Whether the text names a file, even one that is missing."""
     if _VARIABLES_ONLY.fullmatch(text):
         return file_options_given
-    if _exists(text) or _FILE_ENDING.search(text) or _matches(text):
+    if _exists(text) or FILE_ENDING.search(text) or _matches(text):
         return True
     if _PASTED.search(text):
         return file_options_given

@@ -35,13 +35,14 @@ class ClusterStore(Store):
     def __init__(self, cluster: Cluster, spill: Spill | None = None) -> None:
         # The file must last for as long as a partition may have to be read again.
         self._cluster, self._spill = cluster, spill
+        self._path = spill.published() if spill else None
 
     def map(self, work: Callable[[int, Arrays], T], handles: Sequence[Any]) -> Iterator[T]:
         return _mapped(self._cluster, work, handles)
 
     def handle(self, share: Share) -> Any:
-        assert self._spill
-        return self._cluster.submit(partial(_read, self._spill.path, share))
+        assert self._path
+        return self._cluster.submit(partial(_read, self._path, share))
 
 
 class FramePieces(Pieces):
@@ -86,13 +87,19 @@ def _mapped(cluster: Cluster, work: Callable[[int, Any], T], futures: Sequence[A
 
 
 def _read(path: Path, share: Share) -> Arrays:
-    if not path.exists():
+    try:
+        with path.open("rb") as file:
+            return share.read(partial(read_places, file))
+    except FileNotFoundError:
         raise InputError(
             f"a worker cannot see {path.parent}, where the rows wait. Set TMPDIR to a folder that "
             "all machines share, or give a Dask data frame."
-        )
-    with path.open("rb") as file:
-        return share.read(partial(read_places, file))
+        ) from None
+    except PermissionError:
+        raise InputError(
+            f"a worker may not read {path}, where the rows wait. Run the workers under an account "
+            "in that file's group, or give a Dask data frame."
+        ) from None
 
 
 def _piece(selection: Selection, before: int, frame: Any) -> Part:

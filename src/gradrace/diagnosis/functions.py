@@ -80,6 +80,12 @@ class FunctionDiagnosis(Diagnosis):
                 "critical_points": critical_points(self.survey, visited, minima),
             }
 
+    def blow_up(self, run: Finish) -> str:
+        said = super().blow_up(run)
+        if isinstance(self.function, PythonFunction) and not math.isfinite(run.loss):
+            return " ".join([said, *self.function.failures])
+        return said
+
     def _last_losses(self, runs: Sequence[Finish]) -> list[float]:
         """The last loss that was a number, of those recorded before each run broke."""
         wanted = [(run, range(len(run.marks))[-3:]) for run in runs]

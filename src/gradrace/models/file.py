@@ -1,4 +1,4 @@
-"""The model file. Version 1 held linear models on tables alone, and is a part of version 2."""
+"""The model file."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -15,7 +15,28 @@ from gradrace.tables.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
 _ARRAYS = ("centres", "slopes", "offsets")
-MODEL = Format("model", 2, "what `gradrace fit ... -o FILE` writes", first=_ARRAYS)
+
+
+def _from_1(description: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Version 1 held linear models on tables alone."""
+    description["schema"].setdefault("numbered", None)
+
+
+def _from_2(description: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Version 2 kept lines from around the header, and had no checksum over its arrays' types."""
+    description["schema"].pop("captions", None)
+    for name, array in arrays.items():
+        if array.dtype not in ((np.int32, np.int64) if name == "places" else (np.float64,)):
+            raise ValueError
+
+
+MODEL = Format(
+    "model",
+    "what `gradrace fit ... -o FILE` writes",
+    (_from_1, _from_2),
+    last_in_header=2,
+    first=_ARRAYS,
+)
 
 Contents = tuple[Predictor, Schema, dict[str, Any]]
 
@@ -24,6 +45,7 @@ def save_model(path: Path, model: Predictor, schema: Schema, summary: dict[str, 
     arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
     arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
     stored = _plain(schema) | {"columns": list(map(_plain, schema.columns))}
+    stored.pop("captions", None)
     if numbered := schema.numbered:
         stored["numbered"] = {"width": int(numbered.width), "base": numbered.base}
         arrays |= {} if numbered.places is None else {"places": numbered.places}
@@ -50,8 +72,10 @@ def _plain(record: Any) -> dict[str, Any]:
 def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
     stored, classes = description["schema"], description["classes"]
     stored["columns"] = [ColumnEncoding(**own) for own in stored["columns"]]
-    if numbered := stored.get("numbered"):
-        stored["numbered"] = Numbered(**numbered, places=arrays.pop("places", None))
+    if numbered := stored["numbered"]:
+        if (places := arrays.pop("places", None)) is not None and places.ndim != 1:
+            raise ValueError
+        stored["numbered"] = Numbered(**numbered, places=places)
     schema, first = Schema(**stored), [arrays.pop(name) for name in _ARRAYS]
     layers = tuple(arrays[f"layer{at}"] for at in range(len(arrays)))
     model = Predictor(first[0], first[1], first[2], classes, description["exponential"], layers)
@@ -65,6 +89,6 @@ def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents
     for layer in layers:
         inputs, following = layer.shape
         sound, outputs = [*sound, inputs == outputs + 1], following
-    if not all(sound) or (classes and len(classes) != max(outputs, 2)):
+    if not all(sound) or (len(classes) != max(outputs, 2) if classes else outputs != 1):
         raise ValueError
     return model, schema, dict(description["summary"])

@@ -1,15 +1,18 @@
 """A user's Python function as a problem."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivatives, step_sizes
+from gradrace.problems.failures import is_domain_error, place_of
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Array, PythonStep, Sampling
+from gradrace.problems.samples import Samples
 from gradrace.results.errors import InputError
 from gradrace.tracing.intervals import EPS, Interval
 
@@ -18,6 +21,7 @@ Jacobian = Callable[..., Any] | bool | None
 # A second step size, whose result differs from the first by more than the error of either.
 _LONGER = 2.7
 _WIDE = 30
+_MOST_FAILURES_SHOWN = 3
 
 
 class PythonFunction(Function):
@@ -41,9 +45,12 @@ class PythonFunction(Function):
         self.calls = self.gradient_calls = 0
         # Called with the position after each step.
         self.on_step: Callable[[Array], None] | None = None
-        # At the start an exception is the user's to see; later it marks the edge of the domain.
+        # For a checkpoint, by the argument that gave them.
+        self._samples: dict[str, Samples] = {}
+        # At the start an exception is the user's to see; later it may mark the edge of the domain.
         self._domain_errors: tuple[type[Exception], ...] = ()
-        inside = self.confine(np.array(start, np.float64)[:, None])[:, 0]
+        self._failures: dict[str, str] = {}
+        self._inside = inside = self.confine(np.array(start, np.float64)[:, None])[:, 0]
         self._value(inside)
         if jac:
             self.slope(inside)
@@ -114,11 +121,44 @@ class PythonFunction(Function):
             "gradient": "given" if self._jac else "finite differences",
         }
 
+    @property
+    def failures(self) -> list[str]:
+        """A sentence for each place where it raised an exception."""
+        return list(self._failures.values())[:_MOST_FAILURES_SHOWN]
+
+    @property
+    def arguments(self) -> list[Any]:
+        """What is passed beside the point."""
+        bound = [own for own in (self._fun, self._jac) if isinstance(own, partial)]
+        return [self._args, *((own.args, own.keywords) for own in bound)]
+
+    def watched(self) -> Self:
+        """From now on it keeps samples of its calls."""
+        self._samples = {name: Samples(len(self.start)) for name in ("function", "jac")}
+        return self
+
+    def testimony(self) -> dict[str, Array]:
+        each = self._samples.items()
+        return {f"{name}/{key}": own for name, kept in each for key, own in kept.stored().items()}
+
+    def changes_since(self, testimony: Mapping[str, Array]) -> list[str]:
+        asked: dict[str, Callable[[Array], Any]] = {"function": self._value, "jac": self.slope}
+        return [
+            f"the {name} gave other results than it does now"
+            for name, kept in self._samples.items()
+            if not kept.go_on_from(
+                {k: testimony[f"{name}/{k}"] for k in kept.stored()}, asked[name]
+            )
+        ]
+
     def _call(self, function: Callable[..., Any], point: Array) -> Any:
         """None outside the domain."""
         try:
             result = function(point.copy(), *self._args)
-        except self._domain_errors:
+        except self._domain_errors as error:
+            if not is_domain_error(error):
+                raise
+            self._note_failure(function, error)
             return None
         if result is None:
             raise InputError("the function returned None. It must return its value.")
@@ -126,12 +166,26 @@ class PythonFunction(Function):
             raise InputError("with jac=True the function must return (value, gradient).")
         return result
 
+    def _note_failure(self, function: Callable[..., Any], error: Exception) -> None:
+        if (place := place_of(error)) in self._failures:
+            return
+        # A domain stays where it is. If the start fails now too, the cause is not the point.
+        self.calls += function is self._fun
+        self.gradient_calls += function is self._jac
+        function(self._inside.copy(), *self._args)
+        self._failures[place] = (
+            f"The function raised {error!r} {place}, which counts as leaving its domain."
+        )
+
     def _value(self, point: Array) -> float:
         self.calls += 1
-        if (result := self._call(self._fun, point)) is None:
-            return math.nan
-        value = result[0] if self._jac is True else result
-        return float(value if isinstance(value, float) else _real("function", value, 1)[0])
+        value = math.nan
+        if (result := self._call(self._fun, point)) is not None:
+            value = result[0] if self._jac is True else result
+            value = float(value if isinstance(value, float) else _real("function", value, 1)[0])
+        if self._samples:
+            self._samples["function"].note(point, value)
+        return value
 
     def slope(self, point: Array) -> Array:
         self.gradient_calls += 1
@@ -142,8 +196,12 @@ class PythonFunction(Function):
         self.calls += self._jac is True
         result = self._call(self._jac if callable(self._jac) else self._fun, point)
         if result is None:
-            return np.full_like(point, np.nan)
-        return _real("gradient", result[1] if self._jac is True else result, len(point))
+            slope = np.full_like(point, np.nan)
+        else:
+            slope = _real("gradient", result[1] if self._jac is True else result, len(point))
+        if self._samples:
+            self._samples["jac"].note(point, slope)
+        return slope
 
     def _held(self, points: Array, slopes: Array) -> Array:
         low, high = (np.array(end)[:, None] for end in self._box)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
+
 from gradrace.problems.problem import Problem, Sampling
 from gradrace.racing import grid
 from gradrace.racing.advance import advance
@@ -17,6 +19,7 @@ from gradrace.racing.waves import Entry, shed, waves
 from gradrace.results.errors import InputError
 
 MOST_RUNS = 200_000
+_MARKS_RETAKEN = 3
 
 # Takes the round, from 0, and the share of it that is done.
 Progress = Callable[[int, float], None]
@@ -81,7 +84,10 @@ def run_on(
     goals = [math.ceil(share * runs.recipe.budget) for runs in groups]
     venue, page = judge.venue, judge.venue.page()
     if page and (earlier := page.earlier):
-        groups = tuple(runs.restored(within(earlier, f"{at}/")) for at, runs in enumerate(groups))
+        saved = tuple(runs.restored(within(earlier, f"{at}/")) for at, runs in enumerate(groups))
+        if page.journal.in_doubt and not all(map(partial(_leads_to, judge.problem), groups, saved)):
+            page.journal.refuse(["the function, its args or its jac now lead elsewhere"])
+        groups = saved
 
     def save(current: Sequence[Runs]) -> None:
         assert page
@@ -92,6 +98,14 @@ def run_on(
 
     moved = advance(judge.problem, groups, goals, progress, venue.spread, save if page else None)
     return finish(judge.problem, list(zip(entrants, moved, strict=True)))
+
+
+def _leads_to(problem: Problem, fresh: Runs, saved: Runs) -> bool:
+    """Whether the first steps are those that were saved."""
+    if not (mark := min(len(saved.history) - 1, _MARKS_RETAKEN)):
+        return True
+    (again,) = advance(problem, [fresh], [int(fresh.recipe.marks[mark])])
+    return np.allclose(again.history, saved.history[: mark + 1], 1e-12, 0, equal_nan=True)
 
 
 def first_rates(problem: Problem, entrant: Entrant, recipe: Recipe) -> Sequence[float]:

@@ -2,40 +2,117 @@
 
 from __future__ import annotations
 
-import glob
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError
+from gradrace.results.files import remove_drafts
 from gradrace.results.stored import Format
 
-CHECKPOINT = Format("checkpoint", 1, "what --checkpoint writes; name a new file to start afresh")
-# The earliest checkpoints lack this setting, and open without it.
+# Earlier checkpoints lack these settings, and open without them.
 ARITHMETIC = "the checksum of your rule's code"
+ARGUMENTS = "the checksum of args"
+RANKING = "the checksum of your rank_by function"
+# Tasks' pages count from 1.
+_WITNESS_PAGE = 0
 # Saves are this far apart, and further where they would take more than this share of the time.
 _SECONDS_APART, _SHARE_OF_TIME = 1.0, 0.1
 
 Entry = Mapping[str, Array]
+# An array's type and shape.
+_Layout = tuple[str, tuple[int, ...]]
+
+
+def _from_1(description: Any, arrays: dict[str, Array]) -> None:
+    """Its checksum left out the arrays' types and shapes, so they must be what it always wrote."""
+    for name, array in arrays.items():
+        if (array.dtype.name, array.shape) not in _layouts_in_1(name, arrays):
+            raise ValueError
+
+
+def _layouts_in_1(name: str, arrays: dict[str, Array]) -> list[_Layout]:
+    folder, _, kind = name.rpartition("/")
+    kind, own = kind.partition(".")[0], arrays[name]
+    length = len(own) if own.ndim else 0
+    match kind:
+        case "step" | "check":
+            return [("int64", ())]
+        case "marks" | "counts":
+            return [("int64", (2,))]
+        case "left":
+            return [("float64", ())]
+        case "present":
+            return [("bool", (5,))]
+        case "readings":
+            return [("float64", (length, 5))]
+        case "rates":
+            return [("float64", (length,))]
+        case "weights":
+            return [("float64", (length, own.shape[-1]))]
+        case "hessian":
+            return [("float64", (length, length)), ("float64", (0,))]
+        case "model":
+            return [("float32", (length,)), ("float64", (length,))]
+    runs, positions = len(arrays[f"{folder}/rates"]), arrays[f"{folder}/positions"]
+    weights = positions.dtype.name, (len(positions), runs)
+    layouts: dict[str, list[_Layout]] = {
+        "taken": [("int64", (runs,))],
+        "carry": [("float64", (runs,))],
+        "positions": [("float32", weights[1]), ("float64", weights[1])],
+        "params": [weights],
+        "state": [weights],
+        "history": [(weights[0], (length, *weights[1])), ("float64", (length, runs))],
+    }
+    return layouts[kind]
+
+
+CHECKPOINT = Format(
+    "checkpoint",
+    "what --checkpoint writes; name a new file to start afresh",
+    (_from_1,),
+    last_in_header=1,
+)
+
+
+class Witness(Protocol):
+    """A part of the job that is known only by how it behaves."""
+
+    def testimony(self) -> Entry: ...
+
+    def changes_since(self, testimony: Entry) -> list[str]: ...
 
 
 class Journal:
-    def __init__(self, path: Path, settings: dict[str, str]) -> None:
+    def __init__(
+        self, path: Path, settings: dict[str, str], witness: Witness | None = None
+    ) -> None:
         """`settings` is everything that the result depends on, as it would be shown to the user."""
-        self._path, self._settings = path, settings
+        self._path, self._settings, self._witness = path, settings, witness
         self._entries: dict[int, Entry] = {}
         self._pages, self._due, self._changed = 0, 0.0, False
-        resumed = path.exists()
-        if resumed:
-            stored, self._entries = CHECKPOINT.read(path, _contents)
-            _refuse_differences(path, stored, settings)
-        for draft in path.resolve().parent.glob(f".{glob.escape(path.resolve().name[:40])}.*.part"):
-            draft.unlink(missing_ok=True)
-        if not resumed:
+        # Version 1 heard no witness, so only taking its first steps again can confirm the job.
+        self.in_doubt = False
+        if not path.exists():
             self._save()
+            return
+        stored, self._entries = CHECKPOINT.read(path, _contents)
+        self.refuse(_differences(stored, settings))
+        if witness and (testimony := self._entries.get(_WITNESS_PAGE)):
+            self.refuse(witness.changes_since(testimony))
+        elif witness:
+            self.in_doubt = True
+        remove_drafts(path.resolve())
+
+    def refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise InputError(
+                f"the checkpoint {self._path} belongs to another job: {'; '.join(changes[:3])}. "
+                "Go back to that, or name a new file."
+            )
 
     def next_page(self) -> Page:
         self._pages += 1
@@ -52,6 +129,8 @@ class Journal:
 
     def _save(self) -> None:
         began, self._changed = time.monotonic(), False
+        if self._witness:
+            self._entries[_WITNESS_PAGE] = self._witness.testimony()
         pages = self._entries.items()
         arrays = {f"{page}/{name}": own for page, entry in pages for name, own in entry.items()}
         CHECKPOINT.write(self._path, {"settings": self._settings}, arrays)
@@ -60,14 +139,14 @@ class Journal:
 
 @dataclass(frozen=True)
 class Page:
-    _journal: Journal
+    journal: Journal
     _number: int
     # What an earlier process wrote here.
     earlier: Entry | None
 
     def write(self, entry: Entry) -> None:
         """The arrays must not change afterwards."""
-        self._journal.write(self._number, entry)
+        self.journal.write(self._number, entry)
 
 
 def within(entry: Entry, prefix: str) -> dict[str, Array]:
@@ -83,16 +162,12 @@ def _contents(
     return dict(description["settings"]), {page: within(arrays, f"{page}/") for page in pages}
 
 
-def _refuse_differences(path: Path, stored: dict[str, str], settings: dict[str, str]) -> None:
+def _differences(stored: dict[str, str], settings: dict[str, str]) -> list[str]:
     changes = [
         f"{name} was {stored.get(name, 'not given')}, and is now {settings.get(name, 'not given')}"
         for name in dict.fromkeys([*settings, *stored])
-        if stored.get(name) != settings.get(name) and (name in stored or name != ARITHMETIC)
+        if stored.get(name) != settings.get(name)
+        and (name in stored or name not in (ARITHMETIC, ARGUMENTS, RANKING))
     ]
-    if changes:
-        # Other settings may change the data's checksum too, so that comes last and only alone.
-        changes = [own for own in changes if not own.startswith("the data")] or changes
-        raise InputError(
-            f"the checkpoint {path} belongs to another job: {'; '.join(changes[:3])}. "
-            "Go back to that, or name a new file."
-        )
+    # Other settings may change the data's checksum too, so that comes last and only alone.
+    return [own for own in changes if not own.startswith("the data")] or changes

@@ -111,6 +111,7 @@ class Runs:
         if (
             not np.array_equal(stored["rates"], self.rates)
             or stored["positions"].shape != self.params.shape
+            or stored["history"].shape[1:] != self.history.shape[1:]
         ):
             raise InputError("the checkpoint holds other runs than this job has. Name a new file.")
         return replace(

@@ -1,13 +1,34 @@
-"""Writing a file so that a failure loses nothing."""
+"""Writing a file so that a failure loses nothing, and no input is harmed."""
 
+import fnmatch
 import glob
 import os
-import uuid
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from gradrace.results.errors import InputError
+from gradrace.results.leftovers import owned_name, remove_leftovers
+
+FILE_ENDING = re.compile(
+    r"[^.]\.[A-Za-z][A-Za-z0-9]+$|[^\d.]\.[A-Za-z]$|^(\.{0,2}|~)/|^[A-Za-z]:\\"
+)
+# In a formula, a star stands between two operands.
+_NO_OPERATOR = re.compile(r"\?|(^|[/\\=_-])\*|\*($|/|\.[A-Za-z])")
+_FOLDER = re.compile(r"([^*?[/\\]{3,})[/\\]")
+# Python's glob recurses once for each folder in the pattern.
+_DEEPEST_GLOB = 100
+_OPEN_FILES = Path("/proc/self/fd")
+
+
+def is_glob(text: str) -> bool:
+    """Whether to search by it. A formula such as x*y/z**2 has the same signs, and is none."""
+    if not set(text) & set("*?[") or text.count("/") + text.count("\\") > _DEEPEST_GLOB:
+        return False
+    if FILE_ENDING.search(text) or _NO_OPERATOR.search(text):
+        return True
+    return bool((folder := _FOLDER.match(text)) and os.path.isdir(folder[1]))  # noqa: PTH112
 
 
 def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
@@ -16,46 +37,115 @@ def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
         raise InputError(f"cannot write {path}: it is a folder.")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
-    for given in inputs:
-        if isinstance(given, str | os.PathLike) and path.exists():
-            source = "/dev/stdin" if given == "-" else os.path.expanduser(given)  # noqa: PTH111
-            if any(path.samefile(own) for own in _files(source)):
-                raise InputError(
-                    f"{path} is an input, and would be overwritten. Name another file."
-                )
+    for name in _names(inputs) if path.exists() else ():
+        if _matches(name, path) or any(_same(path, own) for own in _files(name)):
+            raise InputError(f"{path} is an input, and would be overwritten. Name another file.")
 
 
 def would_be_read(path: Path, inputs: Iterable[object]) -> bool:
     """Whether a file that is yet to be written would lie in a folder or a glob among the inputs."""
-    named = [
-        Path(own).expanduser().resolve() for own in inputs if isinstance(own, str | os.PathLike)
-    ]
-    own = path.resolve()
-    return any(own.parent == given or own.match(str(given)) for given in named)
+    # A link is read where it lies, and written where it leads.
+    places = {path.absolute().parent.resolve() / path.name, path.resolve()}
+    return any(_takes_in(name, own) for name in _names(inputs) for own in places)
 
 
-def _files(source: str) -> list[str]:
-    """Those that a name, a folder or a glob stands for."""
-    found = [source, *glob.glob(source, recursive=True), *glob.glob(f"{glob.escape(source)}/*")]  # noqa: PTH207
-    return list(filter(os.path.exists, found))
+def _names(inputs: Iterable[object]) -> Iterator[str]:
+    for given in inputs:
+        if isinstance(given, str | os.PathLike):
+            name = os.fspath(given)
+            name = name if os.path.exists(name) else name.strip()  # noqa: PTH110
+            yield "/dev/stdin" if given == "-" else os.path.expanduser(name)  # noqa: PTH111
+
+
+def _found(name: str) -> list[str]:
+    """What a name or a glob stands for."""
+    if os.path.exists(name):  # noqa: PTH110
+        return [name]
+    return glob.glob(name, recursive=True) if is_glob(name) else []  # noqa: PTH207
+
+
+def _files(name: str) -> Iterator[str | Path]:
+    for found in _found(name):
+        yield found
+        for folder, inner, files in os.walk(found, followlinks=True):
+            inner[:] = filter(_is_read, inner)
+            yield from (Path(folder, own) for own in files)
+
+
+def _takes_in(name: str, path: Path) -> bool:
+    around = []
+    for folder in path.parents:
+        around.append(folder)
+        if not _is_read(folder.name):
+            break
+    return _matches(name, path) or any(
+        _same(folder, found) for found in filter(os.path.isdir, _found(name)) for folder in around
+    )
+
+
+def _matches(name: str, path: Path) -> bool:
+    """Whether the name, as a glob, would find the file."""
+    folders, last = os.path.split(name)
+    if not fnmatch.fnmatch(path.name, last):
+        return False
+    parents = glob.glob(folders, recursive=True) if is_glob(name) else [folders]  # noqa: PTH207
+    # `**` may stand for no folder at all, which glob leaves out at the start.
+    here = ["."] if set(Path(folders).parts) <= {"**"} else []
+    return any(_same(path.parent, own) for own in parents + here)
+
+
+def _is_read(folder: str) -> bool:
+    return not folder.startswith((".", "_"))
+
+
+def _same(path: Path, other: str | Path) -> bool:
+    with suppress(OSError):
+        return path.samefile(other)
+    return False
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which takes the file's place only once it is whole."""
+    """A draft to open and write, which takes the file's place only once it is whole."""
     check_output(path)
     if path.exists() and not path.is_file():
         yield path
         return
     target = path.resolve()
-    draft = target.with_name(f".{target.name[:40]}.{uuid.uuid4().hex}.part")
+    remove_drafts(target)
+    named = target.with_name(f".{owned_name()}.part")
     try:
-        draft.touch(target.stat().st_mode & 0o777 if target.exists() else 0o666)
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
+        with _draft(named, target.stat().st_mode & 0o777 if target.exists() else 0o666) as draft:
+            yield draft
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+        named.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}.") from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            named.unlink()
+
+
+def remove_drafts(target: Path) -> None:
+    """Those that killed processes left in this file's folder."""
+    remove_leftovers(target.parent, ".gradrace-*-*-*.part")
+    # As version 0.3.0 named them.
+    remove_leftovers(target.parent, f".{glob.escape(target.name[:40])}.{'[0-9a-f]' * 32}.part")
+
+
+@contextmanager
+def _draft(named: Path, mode: int) -> Iterator[Path]:
+    """Where the system allows, it gets its name only at the end, so a kill leaves nothing."""
+    with ExitStack() as stack:
+        try:
+            stack.callback(os.close, files := os.open(_OPEN_FILES, os.O_RDONLY))
+            stack.callback(os.close, file := os.open(named.parent, os.O_TMPFILE | os.O_RDWR, mode))
+        except (OSError, AttributeError):
+            file = None
+        if file is None:
+            named.touch(mode)
+            yield named
+        else:
+            yield _OPEN_FILES / str(file)
+            os.link(str(file), named, src_dir_fd=files)

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
+from gradrace.results.leftovers import owned_name, remove_leftovers
 
 _open: "weakref.WeakSet[Spill]" = weakref.WeakSet()
 
@@ -34,15 +36,24 @@ class Spill:
     """Unless it is `shared`, the file has no name, and so can never be left behind."""
 
     def __init__(self, shared: bool = False) -> None:
-        make: Any = tempfile.NamedTemporaryFile if shared else tempfile.TemporaryFile
+        self.path: Path | None = None
         with explained():
-            self._file: IO[bytes] = make(buffering=0, prefix="gradrace-", suffix=".rows")
-        self.close, self._busy = weakref.finalize(self, self._file.close), threading.Lock()
+            if shared:
+                self.path = Path(tempfile.gettempdir(), f"{owned_name()}.rows")
+                remove_leftovers(self.path.parent, "gradrace-*.rows")
+                self._file: IO[bytes] = _for_the_group(self.path)
+            else:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.close = weakref.finalize(self, _discard, self._file, self.path, os.getpid())
+        self._busy = threading.Lock()
         _open.add(self)
-        if shared:
-            self.path = Path(self._file.name)
-            _lock(self._file)
-            _remove_orphans(self.path.parent)
+
+    def published(self) -> Path:
+        """The shared file, with all of it on the disk, where another machine will look."""
+        assert self.path
+        with self._busy, explained():
+            os.fsync(self._file.fileno())
+        return self.path
 
     def put(self, array: NDArray[Any]) -> Place:
         left = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -77,19 +88,21 @@ def remove_all() -> None:
         spill.close()
 
 
-def _remove_orphans(folder: Path) -> None:
-    """Those that no process has locked belonged to one that was killed."""
-    for path in folder.glob("gradrace-*.rows"):
-        with suppress(OSError), path.open("rb+") as file:
-            _lock(file)
-            if path.stat().st_size:
-                path.unlink()
+def _for_the_group(path: Path) -> IO[bytes]:
+    """Workers may run under another account, so the user's umask does not apply."""
+    file = open(path, "xb+", 0, opener=partial(os.open, mode=0o600))  # noqa: SIM115
+    # Some file systems have no permissions to set.
+    with suppress(OSError):
+        path.chmod(0o640)
+    return file
 
 
-def _lock(file: IO[bytes]) -> None:
-    import fcntl
-
-    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _discard(file: IO[bytes], path: Path | None, owner: int) -> None:
+    file.close()
+    # A fork leaves the file to its parent, and Windows refuses while a worker is reading.
+    if path and owner == os.getpid():
+        with suppress(OSError):
+            path.unlink()
 
 
 @contextmanager
