@@ -2,8 +2,11 @@
 
 import json
 import os
+import pickle
 import signal
 import socket
+import sys
+import tempfile
 import time
 
 import dask.dataframe as dd
@@ -13,13 +16,16 @@ import pytest
 from distributed import Client, LocalCluster
 from helpers import command, messy_table, regression_data
 from scipy import sparse
+from sklearn.base import clone
 
 import gradrace
 from gradrace.cluster.connection import Cluster
+from gradrace.kernels.threads import thread_count
 from gradrace.sklearn import GDRegressor
 
 pytestmark = pytest.mark.xdist_group("cluster")
 X, Y = regression_data(rows=500)
+THREADS = thread_count()
 LARGE = {"target": "kind", "drop": "price", "memory": "1MB"}
 
 
@@ -80,9 +86,57 @@ def test_spread_runs_equal_local_ones(client, source, options):
     assert len(client.get_task_stream()) > before + 1
 
 
+def test_a_local_cluster_leaves_this_process_its_threads(client):
+    assert os.environ["OMP_NUM_THREADS"] == "1"
+    assert thread_count() == THREADS
+
+
 def test_estimators_take_an_address(client):
     fitted = GDRegressor(scheduler=client.scheduler.address).fit(X, Y)
     assert np.array_equal(fitted.coef_, GDRegressor().fit(X, Y).coef_)
+
+
+def test_an_estimator_with_a_client_is_cloned_and_pickled(client):
+    copy = clone(GDRegressor(scheduler=client, l2=0.5))
+    assert copy.scheduler is client
+    stored = pickle.loads(pickle.dumps(copy.fit(X, Y)))
+    assert copy.scheduler is client and stored.scheduler == client.scheduler.address
+    assert np.array_equal(stored.coef_, GDRegressor(l2=0.5).fit(X, Y).coef_)
+
+
+@pytest.mark.parametrize("memory", [None, "1MB"])
+def test_a_shuffled_frame_is_computed_once(client, table, tmp_path, memory):
+    whole, log = pd.read_csv(table), tmp_path / "loads"
+
+    def load(number):
+        with log.open("a") as file:
+            file.write(".")
+        return whole[number::12]
+
+    frame = dd.from_map(load, range(12), meta=whole[:0]).shuffle("id", shuffle_method="tasks")
+    options = {"optimizer": "gd", "lr": 0.1, "epochs": 1, **LARGE, "memory": memory}
+    race = gradrace.race(frame, scheduler=client, **options)
+    assert any("stay on the workers" in note for note in race.notes) == bool(memory)
+    assert len(log.read_text()) == 12
+
+
+def test_the_shared_file_is_ready_for_other_accounts_and_machines(
+    client, table, tmp_path, monkeypatch
+):
+    synced, seen, submit = [], [], Cluster.submit
+
+    def looking(self, *arguments, **placing):
+        for own in (path.stat() for path in tmp_path.glob("*.rows")):
+            seen.append((own.st_mode & 0o777, (own.st_ino, own.st_size) in synced))
+        return submit(self, *arguments, **placing)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(os, "fsync", lambda f: synced.append((os.stat(f)[1], os.stat(f).st_size)))  # noqa: PTH116
+    monkeypatch.setattr(Cluster, "submit", looking)
+    # As on Windows.
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    gradrace.race(table, scheduler=client, optimizer="gd", lr=0.1, epochs=1, **LARGE)
+    assert set(seen) == {(0o640, True)}
 
 
 def test_a_death_among_spread_runs(client, killing):

@@ -5,6 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from helpers import regression_data
+from joblib import Parallel, cpu_count, delayed, parallel_config
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV
@@ -12,6 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import check_estimator
 
+from gradrace.kernels.threads import thread_count
 from gradrace.sklearn import GDClassifier, GDRegressor
 
 
@@ -64,3 +66,29 @@ def test_partial_fit_on_batches_that_lack_a_class():
     for rows in np.array_split(np.random.default_rng(0).permutation(1500) % 150, 60):
         model.partial_fit(x[rows], names[rows])
     assert model.score(x, names) > 0.93
+
+
+@pytest.mark.parametrize("kind", [GDRegressor, GDClassifier])
+def test_a_batch_without_weight_changes_nothing(kind):
+    x, y = regression_data()
+    y, first = (y > 2, {"classes": [False, True]}) if kind is GDClassifier else (y, {})
+    expected, model = kind().partial_fit(x, y, **first).partial_fit(x, y), kind()
+    for given in (first, {}):
+        model.partial_fit(x[:9] * 50, y[:9], sample_weight=np.zeros(9), **given).partial_fit(x, y)
+    assert np.array_equal(model.coef_, expected.coef_)
+    assert model.loss_curve_ == expected.loss_curve_
+    with pytest.raises(ValueError, match="each of the 9 rows"):
+        model.partial_fit(x[:9], y[:9], sample_weight=np.zeros(8))
+
+
+def test_joblibs_thread_limit_holds(monkeypatch):
+    for name in ("GRADRACE_THREADS", "MALLOC_TRIM_THRESHOLD_"):
+        monkeypatch.delenv(name, raising=False)
+    with parallel_config("loky", inner_max_num_threads=1):
+        assert Parallel(2)(delayed(thread_count)() for _ in range(2)) == [1, 1]
+    for limit, expected in [("1,4", 1), *((own, cpu_count()) for own in ("9999", "0", "", "x"))]:
+        monkeypatch.setenv("OMP_NUM_THREADS", limit)
+        assert thread_count() == expected
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GRADRACE_THREADS", "3")
+    assert thread_count() == 3

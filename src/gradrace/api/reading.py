@@ -55,6 +55,8 @@ def read_table(
     from gradrace.cluster.partitions import FramePieces
 
     with site.cluster.client.as_current():
+        # Otherwise each partition that is asked for would repeat any shuffle behind it.
+        source = site.cluster.client.persist(source)
         lengths = list(source.map_partitions(len).compute())
         if fits(8 * sum(lengths) * (len(source.columns) + 1), site.memory):
             return read_dataset(source, roles, options, notes, sys.maxsize)

@@ -13,7 +13,7 @@ from gradrace.tables.names import class_key
 from gradrace.tables.wording import listed
 
 
-def checked_weights(given: Any, rows: int) -> Array:
+def checked_weights(given: Any, rows: int, may_be_zero: bool = False) -> Array:
     try:
         weights = np.array(given, np.float64)
     except (TypeError, ValueError):
@@ -22,7 +22,7 @@ def checked_weights(given: Any, rows: int) -> Array:
         raise InputError(f"for arrays, weight needs one number for each of the {rows:,} rows.")
     if not (np.isfinite(weights).all() and weights.min() >= 0):
         raise InputError("each weight must be a finite number from 0 up.")
-    if not weights.any():
+    if not (may_be_zero or weights.any()):
         raise InputError("every weight is zero.")
     return weights
 

@@ -29,10 +29,7 @@ class Cluster:
         self.close: Callable[[], object] = lambda: None
         if isinstance(scheduler, Client):
             self.client: Any = scheduler
-        elif (
-            isinstance(address := getattr(scheduler, "scheduler_address", scheduler), str)
-            and address.strip()
-        ):
+        elif isinstance(address := address_of(scheduler), str) and address.strip():
             self.client = _connected(address.strip())
             self.close = weakref.finalize(self, self.client.close)
         else:
@@ -83,6 +80,15 @@ class Cluster:
                     return future.result()
                 if not self.client.nthreads():
                     warnings.warn("The cluster has no workers left. Waiting for one.", stacklevel=1)
+
+
+def address_of(scheduler: Any) -> Any:
+    """Of a cluster or a client. A closed client has none, and anything else is left as it is."""
+    if hasattr(scheduler, "scheduler_address"):
+        return scheduler.scheduler_address
+    if hasattr(scheduler, "scheduler"):
+        return getattr(scheduler.scheduler, "address", None)
+    return scheduler
 
 
 class _Task:

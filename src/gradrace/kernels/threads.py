@@ -1,6 +1,7 @@
 """Runs kernels on all cores, and stops them at Ctrl-C."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -70,7 +71,23 @@ def thread_count() -> int:
     asked = os.environ.get("GRADRACE_THREADS", "").strip()
     if asked and not (asked.isdecimal() and int(asked) > 0):
         raise InputError(f"GRADRACE_THREADS must be a whole number above 0, not {asked!r}.")
-    return int(asked) if asked else _cores()
+    return int(asked) if asked else _share_of_cores()
+
+
+@cache
+def _first_environment() -> dict[str, str]:
+    import psutil
+
+    return dict(psutil.Process().environ())
+
+
+def _share_of_cores() -> int:
+    """joblib, like other schedulers, tells each worker its share through OpenMP's variable."""
+    # A local Dask cluster sets both variables here too, though it means them for its workers.
+    by_dask = "MALLOC_TRIM_THRESHOLD_" in os.environ and "distributed.nanny" in sys.modules
+    environment = _first_environment() if by_dask else os.environ
+    share = environment.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(share) or _cores(), _cores()) if share.isdecimal() else _cores()
 
 
 @lru_cache(maxsize=_POOLS_KEPT)

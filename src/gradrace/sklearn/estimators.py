@@ -1,5 +1,6 @@
 """`GDRegressor` and `GDClassifier`."""
 
+import copy
 import warnings
 from typing import Any, Self
 
@@ -16,6 +17,7 @@ from gradrace.api.options import DataOptions, FileOptions
 from gradrace.api.site import Site
 from gradrace.api.training import Trainer
 from gradrace.api.weights import checked_weights
+from gradrace.cluster.connection import address_of
 from gradrace.models.predictor import Predictor
 from gradrace.problems.arrays import as_features
 from gradrace.problems.problem import Array
@@ -62,7 +64,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _step(self, examples: Examples, data: Data) -> Self:
         """One epoch on a batch. `data` settles the task, at the first call."""
-        if not hasattr(self, "_online"):
+        if not hasattr(self, "loss_"):
             self._task_learnt = data.problem(data.examples()[0]).task
         steps = None if self.steps is None else to_whole_number("steps", self.steps)
         self._online = online = getattr(self, "_online", Online()).after(
@@ -79,6 +81,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.loss_curve_.append(online.loss)
         reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
         return self._adopt(online.model, online.loss, "undecided", reason)
+
+    def _passes_over(self, sample_weight: Any, rows: int) -> bool:
+        """A batch without weight teaches nothing, though it counts as a call."""
+        if sample_weight is None or checked_weights(sample_weight, rows, may_be_zero=True).any():
+            return False
+        self._online = getattr(self, "_online", Online())
+        return True
 
     def _adopt(self, model: Predictor, loss: float, verdict: str, reason: str) -> Self:
         self._model, self.loss_, self.verdict_, self.reason_ = model, loss, verdict, reason
@@ -98,6 +107,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
         return array_examples(x, self._labelled(y), sample_weight, Numbered(x.shape[1]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A Dask client cannot be copied, so its scheduler's address stands in."""
+        state = dict(super().__getstate__())
+        return state | {"scheduler": address_of(self.scheduler)}
+
+    def __sklearn_clone__(self) -> Any:
+        """Clones share the client itself, with its credentials."""
+        clone = BaseEstimator.__sklearn_clone__(copy.copy(self))
+        clone.scheduler = self.scheduler
+        return clone
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -146,6 +166,8 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         """One epoch on these rows, going on from the model so far."""
         first = not hasattr(self, "_online")
         x, y = validate_data(self, X, y, reset=first, y_numeric=True, **_INPUT)
+        if self._passes_over(sample_weight, len(y)):
+            return self
         data = self._data(x, y, sample_weight)
         return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
 
@@ -212,6 +234,8 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             raise InputError(
                 "class_weight 'balanced' needs all rows. Give a weight for each class."
             )
+        if self._passes_over(sample_weight, len(y)):
+            return self
         # A batch may lack some classes, so the task comes from a row of each.
         every = np.zeros((len(self.classes_), 1)), self.classes_, None
         data = self._data(*every, class_weight=self._class_weights())
