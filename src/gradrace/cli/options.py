@@ -29,7 +29,7 @@ Encoding = Annotated[Text, option("NAME", "The file's encoding, such as gbk.")]
 Delimiter = Annotated[Text, option("CHARACTER", "Between columns; also tab or space.")]
 Decimal = Annotated[Text, option("MARK", "The decimal mark: . or ,")]
 Header = Annotated[Text, option("N|none", "The line that holds the column names.")]
-Sheet = Annotated[Text, option("NAME|N", "A workbook's sheet. Default: the first with data.")]
+Sheet = Annotated[Text, option("NAME|N", "A workbook's sheet. Default: the first with the table.")]
 Missing = Annotated[Texts, option("WORD", "Repeatable: a word or number that means no value.")]
 DateOrder = Annotated[Text, option("dmy|mdy|ymd", "How to read dates such as 01/02/2024.")]
 

@@ -11,17 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from gradrace.results.errors import InputError
+from gradrace.tables.archive import is_archive, unzipped
 from gradrace.tables.frames import frame_table, parquet_table
+from gradrace.tables.json_records import is_json, json_table
 from gradrace.tables.libsvm import Libsvm
 from gradrace.tables.names import name_key
 from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.partitions import keys_of, with_keys
 from gradrace.tables.several import files_of, joined, naming
 from gradrace.tables.table import Table
 from gradrace.tables.text import open_text
 from gradrace.tables.typed_text import delimited_table
+from gradrace.tables.wording import listed
 
 STANDARD_INPUT = "-"
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_XLS = b"\xd0\xcf\x11\xe0"
 _PARQUET = b"PAR1\x15"
 
 
@@ -34,23 +39,33 @@ def open_table(
         yield frame_table(source, options, notes)
         return
     with _explained(source):
-        first, *others = files = files_of(source)
+        root, files = files_of(source)
+    keys, several = keys_of(root, files), len(files) > 1
+
+    @contextmanager
+    def open_file(at: int, hints: Hints, notes: list[str]) -> Iterator[Table | Libsvm]:
+        with _open_file(files[at], options, hints, notes) as own:
+            yield with_keys(own, keys[at]) if keys.width and isinstance(own, Table) else own
+
     with ExitStack() as stack:
-        with naming(first) if others else nullcontext():
-            table = stack.enter_context(_open_file(first, options, hints, notes))
-        if others and isinstance(table, Table):
+        with naming(files[0]) if several else nullcontext():
+            table = stack.enter_context(open_file(0, hints, notes))
+        if several and isinstance(table, Table):
             names = frozenset(map(name_key, table.header or ()))
             hints = replace(
                 hints, names=names or hints.names, encoding=table.encoding, headerless=not names
             )
 
-        def open_other(path: Path) -> AbstractContextManager[Table | Libsvm]:
+        def open_other(at: int) -> AbstractContextManager[Table | Libsvm]:
             decimal = table.numbers.decimal if isinstance(table, Table) else None
-            return _open_file(path, options, replace(hints, decimal=decimal or hints.decimal), [])
+            return open_file(at, replace(hints, decimal=decimal or hints.decimal), [])
 
-        if others:
+        if several:
             notes.append(f"Read {len(files):,} files as one table.")
-        yield joined(table, files, open_other) if others else table
+        if keys.width:
+            used = "Took as columns" if isinstance(table, Table) else "Passed over"
+            notes.append(f"{used} the keys in the folders' names: {listed(keys.columns)}.")
+        yield joined(table, files, open_other) if several else table
 
 
 @contextmanager
@@ -59,19 +74,28 @@ def _open_file(
 ) -> Iterator[Table | Libsvm]:
     with _explained(source), ExitStack() as stack:
         path = _seekable(source, stack)
-        with path.open("rb") as file:
-            start = file.read(len(_PARQUET))
-        if start.startswith(_WORKBOOKS):
+        if _starts_with(path, _ZIP) and is_archive(path):
+            path = stack.enter_context(unzipped(path))
+            if _starts_with(path, _ZIP) and is_archive(path):
+                raise InputError(f"{source} holds another archive. Unzip it first.")
+        if _starts_with(path, (*_ZIP, _XLS)):
             from gradrace.tables.workbook import sheet_table
 
             yield sheet_table(path, options, hints, notes)
         elif options.sheet is not None:
             raise InputError("--sheet applies to a workbook only.")
-        elif start == _PARQUET:
+        elif _starts_with(path, _PARQUET):
             yield parquet_table(path, options, notes)
+        elif options.delimiter is None and is_json(path):
+            yield json_table(path, options, notes)
         else:
             reader = stack.enter_context(open_text(path, options.encoding, hints.encoding, notes))
             yield delimited_table(reader, options, hints, notes)
+
+
+def _starts_with(path: Path, signatures: bytes | tuple[bytes, ...]) -> bool:
+    with path.open("rb") as file:
+        return file.peek().startswith(signatures)
 
 
 @contextmanager
@@ -92,6 +116,8 @@ def _seekable(path: Path, stack: ExitStack) -> Path:
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file. Save the data to a file first.")
         return path
+    if str(path) == STANDARD_INPUT and sys.stdin is None:
+        raise InputError("Cannot read standard input: it is closed.")
     copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "standard input")
     pipe = sys.stdin.buffer if str(path) == STANDARD_INPUT else stack.enter_context(path.open("rb"))
     with copy.open("wb") as file:

@@ -10,30 +10,50 @@ from pathlib import Path
 from gradrace.results.errors import InputError
 from gradrace.tables.columns import Columns
 from gradrace.tables.libsvm import Libsvm, Lines
+from gradrace.tables.partitions import is_partition
 from gradrace.tables.table import LINES_IN_A_FILE, Part, Table
 from gradrace.tables.wording import listed
 
-Opener = Callable[[Path], AbstractContextManager[Table | Libsvm]]
+# Takes a file's place among the files.
+Opener = Callable[[int], AbstractContextManager[Table | Libsvm]]
 
 
-def files_of(source: str | os.PathLike[str]) -> list[Path]:
-    """In order of name. Hidden files, and marks such as _SUCCESS, are passed over."""
-    path = Path(source).expanduser()
+def files_of(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
+    """The folder that was named or that holds a glob's wildcards, and the files, sorted."""
+    root = path = Path(source).expanduser()
     if path.is_dir():
-        found = list(path.iterdir())
-    elif not path.exists() and set(str(path)) & set("*?["):
+        found = list(_below(path, path))
+    elif not path.exists() and _is_glob(path):
+        root = next(own for own in path.parents if not _is_glob(own))
         found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     else:
-        return [path]
-    found = sorted(own for own in found if not own.name.startswith((".", "_")))
-    if path.is_dir() and (inner := next((own for own in found if own.is_dir()), None)):
-        raise InputError(
-            f"{path} holds the folder {inner.name}. "
-            f"Name the files with a glob, such as '{path}/**/*.csv'."
-        )
+        return path.parent, [path]
+    found = sorted(own for own in found if not any(map(_is_hidden, own.relative_to(root).parts)))
     if not (files := [own for own in found if own.is_file() and own.stat().st_size]):
         raise InputError(f"{source} names no file with anything in it.")
-    return files
+    return root, files
+
+
+def _is_glob(path: Path) -> bool:
+    return not set(str(path)).isdisjoint("*?[")
+
+
+def _is_hidden(name: str) -> bool:
+    """As are marks and drafts, such as _SUCCESS and _temporary."""
+    return name.startswith((".", "_")) and name != ".."
+
+
+def _below(folder: Path, root: Path) -> Iterator[Path]:
+    for own in sorted(folder.iterdir()):
+        if not own.is_dir() or _is_hidden(own.name):
+            yield own
+        elif is_partition(own.name):
+            yield from _below(own, root)
+        else:
+            raise InputError(
+                f"{folder} holds the folder {own.name}. "
+                f"Name the files with a glob, such as '{root}/**/*.csv'."
+            )
 
 
 @contextmanager
@@ -47,7 +67,7 @@ def naming(file: Path) -> Iterator[None]:
 def joined(first: Table | Libsvm, files: Sequence[Path], open_file: Opener) -> Table | Libsvm:
     def each() -> Iterator[tuple[int, Table | Libsvm]]:
         for at, file in enumerate(files):
-            with naming(file), open_file(file) if at else nullcontext(first) as table:
+            with naming(file), open_file(at) if at else nullcontext(first) as table:
                 if isinstance(table, Libsvm) != isinstance(first, Libsvm):
                     raise InputError(f"It is not of the same kind as {files[0]}.")
                 yield at, table
