@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import io
 import logging
 import os
 import sys
@@ -15,6 +14,7 @@ import gradrace
 from gradrace.cli.listing import list_command
 from gradrace.cli.models import fit_command, predict_command
 from gradrace.cli.race import race_command
+from gradrace.cli.streams import watched_streams
 from gradrace.results.errors import FitError, InputError
 
 BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
@@ -72,13 +72,12 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
     ]
 
 
+@watched_streams()
 def main() -> None:
     # Imports make very many objects that all stay. Searching them for cycles, and again at the
     # exit, would take a fifth of a short command's time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"
     # What libraries log, such as Dask's lost connections, reaches the user as one error instead.
     logging.disable(logging.ERROR)

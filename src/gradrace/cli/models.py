@@ -14,7 +14,7 @@ import gradrace
 from gradrace.cli import options as o
 from gradrace.cli.options import Text, Texts, option
 from gradrace.results.errors import InputError
-from gradrace.results.files import check_output, replacing
+from gradrace.results.files import check_output, replacing, would_be_read
 
 
 def fit_command(
@@ -82,7 +82,13 @@ def predict_command(
     model: Annotated[str, typer.Argument(help="A model file from `gradrace fit`.")],
     data: Annotated[str, typer.Argument(help="A data file, or - for standard input.")],
     output: Annotated[
-        Text, option("FILE", "The CSV file to write. Default: standard output.", "--output", "-o")
+        Text,
+        option(
+            "FILE",
+            ".csv, .xlsx, .parquet or .jsonl. Default: CSV on standard output.",
+            "--output",
+            "-o",
+        ),
     ] = None,
     keep: Annotated[Texts, option("A,B", "Input columns to copy to the output.")] = None,
     encoding: o.Encoding = None,
@@ -96,24 +102,20 @@ def predict_command(
 ) -> None:
     """Predict for each row of a table."""
     from gradrace.results.spill import explained
-    from gradrace.tables.writing import csv_text
+    from gradrace.tables.writing import ending_of, write_frames
 
     path, options = _output(output, model, data), o.keywords(context)
-    if path and path.suffix.lower() in (".xlsx", ".xls", ".parquet", ".gz"):
-        raise InputError(f"predict writes CSV, so the name should not end in {path.suffix}.")
-    frames, plain = gradrace.load(options.pop("model")).predict_frames(**options), True
+    ending = ending_of(path)
+    frames = gradrace.load(options.pop("model")).predict_frames(**options)
     # Nothing is written until every row has its answer.
     with explained(), tempfile.TemporaryFile() as rows:
-        for number, frame in enumerate(frames):
-            rows.write((text := csv_text(frame, header=not number)).encode())
-            plain &= text.isascii()
+        needs_mark = write_frames(frames, rows, ending)
         rows.seek(0)
         if not path:
             shutil.copyfileobj(rows, sys.stdout.buffer)
             return
         with replacing(path) as draft, draft.open("wb") as file:
-            # Excel needs the mark to take a file for UTF-8.
-            file.write(b"" if plain else codecs.BOM_UTF8)
+            file.write(codecs.BOM_UTF8 if needs_mark else b"")
             shutil.copyfileobj(rows, file)
 
 
@@ -121,4 +123,6 @@ def _output(name: str | None, *inputs: str | None) -> Path | None:
     if name is None:
         return None
     check_output(path := Path(name).expanduser(), inputs)
+    if would_be_read(path, inputs):
+        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
     return path
