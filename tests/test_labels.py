@@ -68,7 +68,7 @@ def test_whole_numbers_past_the_signed_range():
 
 def test_classes_that_differ_only_in_case_are_named():
     with pytest.raises(gradrace.InputError, match="count as spellings of one"):
-        gradrace.fit(pl.DataFrame({"x": X, "y": labelled(["AA", "Aa", "aa"])}))
+        gradrace.fit(pl.DataFrame({"x": X, "y": ["AA"] * 11 + ["aa"]}))
 
 
 def test_a_mixed_column_that_starts_with_booleans():

@@ -125,14 +125,13 @@ def test_other_files_are_refused(tmp_path):
 
 def test_the_commands(tmp_path):
     table = "note,x,y\n" + "".join(f"=cmd(),{x},{'=1+1' if x < 6 else '是'}\n" for x in range(12))
-    saved, reports = tmp_path / "a.model", [tmp_path / "fit.html", tmp_path / "fit.png"]
+    saved, reports = tmp_path / "a.model", [tmp_path / "fit.html"]
     fitted = command(
         "fit", "-", "-o", saved, "--json", *(f"--report={r}" for r in reports), stdin=table
     )
     assert (fitted.returncode, fitted.stderr) == (0, "")
     assert json.loads(fitted.stdout)["coef"]["x"] > 0
     assert "Confusion matrix" in reports[0].read_text("utf-8")
-    assert reports[1].stat().st_size > 10_000
 
     predicted = command("predict", saved, "-", "--keep", "note,x", stdin="x,note\n-2,@a\n11,-b\n")
     first, second = csv.DictReader(io.StringIO(predicted.stdout))

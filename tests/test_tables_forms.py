@@ -72,9 +72,9 @@ NOTED_FORMS = {
     "utf-16": (CLEAN.encode("utf-16"), "utf-16"),
     "decimal commas": (EUROPEAN, "commas as decimal"),
     "decimal commas and spaces": (EUROPEAN.replace(";", " "), "commas as decimal"),
-    "thousands points": (EUROPEAN.replace("43500", "43.500"), "is 43500.5"),
-    "thousands spaces": (EUROPEAN.replace("1250000", "1\u00a0250 000"), "is 1250000"),
-    "thousands commas": (CLEAN.replace("1250000", '"1,250,000"'), "is 1250000"),
+    "thousands points": (EUROPEAN.replace("43500", "43.500"), "1.234 is 1234"),
+    "thousands spaces": (EUROPEAN.replace("1250000", "1\u00a0250 000"), "thousands separators"),
+    "thousands commas": (CLEAN.replace("1250000", '"1,250,000"'), "1,234 is 1234"),
     "saved index": ("".join(map("{},{}\n".format, ["", 0, 1, 2, 3], CLEAN.split())), "row index"),
     "named empty column": ("spare," + CLEAN.replace("\n", "\n,"), "'spare'"),
 }

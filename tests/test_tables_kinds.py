@@ -181,7 +181,7 @@ def test_numbered_names_are_categories(column):
 def test_a_frames_own_types():
     zips, waits = pd.Categorical(["02134", "10001"] * 2), pd.to_timedelta([1, 2, 3, 9], "s")
     table = read_table(pd.DataFrame({0: zips, 1: waits, 2: [1.5, 2, 3, 4], 3: 1}), 2)
-    assert (table.columns, table.target_name) == (("0=2134", "0=10001", "1", "3"), "2")
+    assert (table.columns, table.target_name) == (("0=02134", "0=10001", "1", "3"), "2")
     assert table.features[:, 2].tolist() == [1, 2, 3, 9]
 
 

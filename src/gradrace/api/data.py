@@ -176,6 +176,8 @@ class Data:
         if not schema:
             raise InputError("for arrays, validation takes a fraction or a pair (X, y).")
         from gradrace.api.reading import read_options
+        from gradrace.tables.known import spelled_like
+        from gradrace.tables.levels import KnownLevels
 
         own: list[str] = []
         reading, classes = read_options(self.file), training.targets.dtype.kind == "U"
@@ -187,7 +189,7 @@ class Data:
         own += surprises.notes()
         targets = as_targets(rows.target, features.shape[0])
         if targets.dtype.kind == "U" and self.task.classes:
-            targets = schema.spelled_like(targets, self.task.classes)
+            targets = spelled_like(targets, KnownLevels(self.task.classes))
         self.notes.extend(
             f"In the validation file: {note}" for note in own if note not in self.notes
         )

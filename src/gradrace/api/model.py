@@ -149,8 +149,8 @@ class Model:
             FileOptions(**options).refuse_for("an array")
             yield self._numbers, self._checked_array(data), {}
             return
-        surprises, reading = Surprises(), read_options(FileOptions(**options))
-        for rows in schema.read(data, reading, [], keep, None, memory, surprises):
+        surprises, reading, notes = Surprises(), read_options(FileOptions(**options)), list[str]()
+        for rows in schema.read(data, reading, notes, keep, None, memory, surprises):
             numbers, features = self._numbers, schema.encode(rows, surprises)
             check_finite("the data", features, schema.features)
             if unseen := unseen_levels(schema.columns, features):
@@ -159,7 +159,7 @@ class Model:
                 features = hstack([features, csr_array(unseen[0])], format="csr")
                 numbers = numbers.with_sums(unseen[1])
             yield numbers, features, rows.kept
-        for note in surprises.notes():
+        for note in (*surprises.notes(), *notes):
             warnings.warn(note, stacklevel=4)
 
     def _checked_array(self, data: Any) -> Any:

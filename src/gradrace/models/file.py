@@ -45,7 +45,6 @@ def save_model(path: Path, model: Predictor, schema: Schema, summary: dict[str, 
     arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
     arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
     stored = _plain(schema) | {"columns": list(map(_plain, schema.columns))}
-    stored.pop("captions", None)
     if numbered := schema.numbered:
         stored["numbered"] = {"width": int(numbered.width), "base": numbered.base}
         arrays |= {} if numbered.places is None else {"places": numbered.places}

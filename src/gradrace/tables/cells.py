@@ -5,7 +5,7 @@ table's width. `polars.read_csv` would not do: it has no separator for runs of s
 rows without a word, and loses line numbers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -19,6 +19,10 @@ from gradrace.tables.text import Block
 Indices = NDArray[np.int64]
 
 _QUOTED = r'"(?:[^"]|"")*"'
+_NUMBER = r"^[-+$(]?\d[\d.,:/-]*[%)]?$"
+# No text holds it, since byte-order marks are taken out first.
+_MASK = "\ufeff"
+_SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,22 @@ class Records:
     def row(self, index: int) -> list[str]:
         return self.cells.slice(int(self.starts[index]), int(self.lengths[index])).to_list()
 
-    def grid(self, width: int, first_line: int) -> Grid:
-        kept = self.lines >= first_line
-        ragged = kept & ((self.lengths < width) | (self.used_lengths > width))
-        if ragged.any():
+    def select(self, rows: NDArray[np.bool_]) -> "Records":
+        names = "starts", "lengths", "used_lengths", "lines"
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+    def equal_to(self, cells: list[str]) -> NDArray[np.bool_]:
+        """Which rows are these cells, and blank after them."""
+        rows = np.flatnonzero(self.used_lengths == len(cells))
+        for at in reversed(range(len(cells))):
+            if not len(
+                rows := rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
+            ):
+                break
+        return np.bincount(rows, minlength=len(self)) > 0
+
+    def grid(self, width: int) -> Grid:
+        if (ragged := (self.lengths < width) | (self.used_lengths > width)).any():
             index = int(ragged.argmax())
             found = int(max(self.used_lengths[index], min(self.lengths[index], width)))
             raise InputError(
@@ -70,22 +86,67 @@ class Records:
                 f"{counted(width, 'columns')}. Mend or remove that line, or set --delimiter or "
                 "--header if the table was misread."
             )
-        cells = self.cells
-        if len(cells) != kept.sum() * width:
-            cells = cells.gather((self.starts[kept, None] + np.arange(width)).ravel())
-        return Grid(cells, self.lines[kept], width)
+        size, first = len(self) * width, int(self.starts[0])
+        if self.starts[-1] + width == first + size:
+            return Grid(self.cells.slice(first, size), self.lines, width)
+        places = (self.starts[:, None] + np.arange(width)).ravel()
+        return Grid(self.cells.gather(places), self.lines, width)
 
 
 def split_records(block: Block, delimiter: str) -> Records:
     text = block.text.replace("\ufeff", "")
-    if delimiter == SPACES or '"' in text:
-        cells, lengths, line_counts = _split_by_pattern(text, delimiter)
-    else:
+    if text.isspace():
+        none = np.zeros(0, np.int64)
+        empty = block.first_line + np.arange(text.count("\n"))
+        return Records(pl.Series(dtype=pl.String), none, none, none, none, None, empty)
+    if delimiter != SPACES and '"' not in text:
         rows = pl.Series([text[:-1]]).str.split("\n")[0].str.split(delimiter)
-        cells = rows.explode().str.strip_chars()
         lengths = rows.list.len().to_numpy().astype(np.int64)
-        line_counts = np.ones_like(lengths)
+        cells = rows.explode().str.strip_chars()
+        return records_of(cells, lengths, np.ones_like(lengths), block.first_line)
+    cells, lengths, line_counts = _split_by_pattern(text, delimiter)
+    masked = False
+    while line_counts.max() > 1 and (
+        stray := _stray_quotes(text, delimiter, cells, lengths, line_counts)
+    ):
+        lines = text.split("\n")
+        for at in stray:
+            lines[at] = lines[at].replace('"', _MASK)
+        text, masked = "\n".join(lines), True
+        cells, lengths, line_counts = _split_by_pattern(text, delimiter)
+    cells = cells.str.replace_all(_MASK, '"', literal=True) if masked else cells
     return records_of(cells, lengths, line_counts, block.first_line)
+
+
+def _stray_quotes(
+    text: str, delimiter: str, cells: pl.Series, lengths: Indices, line_counts: Indices
+) -> list[int]:
+    """The lines whose quotation mark is plain text: those that it would swallow are whole rows."""
+    if not (whole := (line_counts == 1) & (lengths > 1)).any():
+        return []
+    width, firsts = int(np.bincount(lengths[whole]).argmax()), np.cumsum(line_counts) - line_counts
+    lines = pl.Series([text[:-1]]).str.split("\n")[0]
+    rows = lines.str.extract_all(r"\S+") if delimiter == SPACES else lines.str.split(delimiter)
+    fitting = (rows.list.len() == width).to_numpy()
+    suspects = np.logical_and.reduceat(fitting | (lines == "").to_numpy(), firsts) & (
+        line_counts > 1
+    )
+    starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
+    stray = []
+    for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
+        own = rows.slice(first, count).filter(fitting[first : first + count])
+        columns = range(min(width, _SAMPLE_ROWS))
+        if any(_are_alike(cells.gather(starts + at), own.list.get(at)) for at in columns):
+            stray.append(first)
+    return stray
+
+
+def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
+    """Whether the cells would be at home in a column of numbers or of labels."""
+    own = cells.str.strip_chars()
+    if 2 * column.str.contains(_NUMBER).sum() > len(column) - 2:
+        return bool(own.str.contains(f"{_NUMBER}|^$").all() and (own != "").sum() > 1)
+    return bool(own.is_in(column.filter(column != "").implode()).all())
 
 
 def records_of(

@@ -1,7 +1,7 @@
 """A table as training data: typed columns, a target and row weights."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,7 @@ from gradrace.tables.selection import Roles, Selection, refuse_for_libsvm
 from gradrace.tables.stream import Stream, libsvm_stream, table_stream
 from gradrace.tables.table import Part
 from gradrace.tables.tally import Tally
-from gradrace.tables.target import target_values, usable_rows
-from gradrace.tables.totals import Sums, refuse_subtotals
+from gradrace.tables.target import sums_of, target_values, usable_rows
 
 _CELLS_AT_ONCE = 2**17
 
@@ -49,7 +48,7 @@ class Dataset:
             return encode(learnt, self.fields), self.schema.with_columns(learnt)
         means = self._means(rows) if self.fields else []
         pairs = zip(self.fields, means, strict=True)
-        learnt = [ColumnEncoding(own.name, "number", own.form, fills=[mean]) for own, mean in pairs]
+        learnt = [replace(ColumnEncoding.like(own), fills=[mean]) for own, mean in pairs]
         return self.plain, self.schema.with_columns(learnt)
 
     @np.errstate(all="ignore")
@@ -70,7 +69,7 @@ def read_dataset(
     source: Any, roles: Roles, options: ReadOptions, notes: list[str], memory: int | None = None
 ) -> Dataset | Stream:
     """A stream if it would not fit in `memory`. `notes` hears what is guessed or dropped."""
-    hints = Hints(target=roles.target if isinstance(roles.target, str) else None)
+    hints = Hints(None if roles.target is None else str(roles.target), missing=options.missing)
     memory = memory or memory_budget(None)
     with open_table(source, options, hints, notes) as table:
         if isinstance(table, Libsvm):
@@ -89,10 +88,8 @@ def read_dataset(
 def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> Dataset:
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights
-    refuse_subtotals(typed.target, fields)
-    if (sums := Sums.of(typed.target, [])).ends_in_total:
-        sums = Sums.of(typed.target, fields)
-    sums.refuse_total()
+    if sums_of([typed.answers], typed.end).ends_in_total():
+        sums_of([typed.answers, *fields], typed.end).refuse_total()
     usable = usable_rows(typed.answers, weights, notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]

@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.numbered import Numbered
-from gradrace.tables.dates import DAY
+from gradrace.tables.dates import DAY, Calendar
 from gradrace.tables.kinds import Field, Kind
-from gradrace.tables.names import class_key
+from gradrace.tables.levels import BLANK_LEVEL, KnownLevels
 from gradrace.tables.surprises import Surprises
 from gradrace.tables.terms import BUCKETS
 
 Floats = NDArray[np.float64]
 
 _MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
-BLANK_LEVEL = "(blank)"
 _YEAR = 365.2425 * DAY
 PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
 
@@ -30,12 +29,26 @@ PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
 class ColumnEncoding:
     name: str
     kind: Kind
+    # A number's currency, unit or form of duration, or the order of a date's parts.
     form: str | None = None
     # A category's levels, a date's parts, or a name for each of a text's `buckets`.
     parts: list[str] = field(default_factory=list)
     # Each feature's mean in training, which stands in for a blank or an unseen level.
     fills: list[float] = field(default_factory=list)
     buckets: list[int] = field(default_factory=list)
+    # The rest of a date's calendar.
+    zone: str | int | None = None
+    first_year: int = Calendar().first_year
+
+    @classmethod
+    def like(cls, column: Field) -> ColumnEncoding:
+        """Without its parts and fills."""
+        order, zone, first_year = column.calendar
+        return cls(column.name, column.kind, column.form or order, zone=zone, first_year=first_year)
+
+    @property
+    def calendar(self) -> Calendar:
+        return Calendar(self.form, self.zone, self.first_year)
 
     @property
     def width(self) -> int:
@@ -75,20 +88,14 @@ class ColumnEncoding:
         return csr_array((cells.ravel(), places, starts), shape=shape)
 
     @cached_property
-    def _known(self) -> dict[str, int]:
-        return {class_key(level): at for at, level in enumerate(self.parts)}
-
-    def _place(self, level: str) -> int:
-        """Training may have had a long code only as a rounded number, as a workbook holds it."""
-        if (key := class_key(level)) not in self._known and level.isdecimal() and level[15:]:
-            key = class_key(repr(float(level)))
-        return self._known.get(key, -1)
+    def levels(self) -> KnownLevels:
+        return KnownLevels(self.parts, self.fills)
 
     def _places(self, column: Field, surprises: Surprises) -> NDArray[Any]:
         """Each row's place among the levels of training, or -1."""
         levels = [*column.levels, BLANK_LEVEL]
         codes = np.nan_to_num(column.values, nan=len(column.levels)).astype(int)
-        places = np.array(list(map(self._place, levels)))[codes]
+        places = np.array(list(map(self.levels.place, levels)))[codes]
         if (unknown := places < 0).any():
             unseen = [levels[code] for code in np.unique(codes[unknown])]
             surprises.unseen(self.name, int(unknown.sum()), unseen)
@@ -143,6 +150,9 @@ def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[A
 def date_part(seconds: Floats, part: str) -> Floats:
     if part == "days":
         return seconds / DAY
+    if part == "hours":
+        # Training had times without a day, which may be durations. A day given later is dropped.
+        return np.where(np.abs(seconds) < _YEAR, seconds, seconds % DAY) / 3600
     cycle, wave = part.split()
     # Weeks go by whole days, and the remainder comes first so that equal days give equal values.
     phase = (seconds // DAY * DAY if cycle == "week" else seconds) % PERIODS[cycle] / PERIODS[cycle]

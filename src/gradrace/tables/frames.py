@@ -1,7 +1,11 @@
 """Tables whose columns have types: Parquet files, and users' data frames."""
 
+import json
+import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +14,20 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
+from gradrace.results.spill import Place, Spill
 from gradrace.tables.cells import Grid
 from gradrace.tables.numbers import EXACT_BELOW, NumberReader, wordy
 from gradrace.tables.options import ReadOptions, is_partitioned
 from gradrace.tables.table import MOST_CELLS, ColumnType, Part, Table
+from gradrace.tables.totals import refuse_subtotals
 from gradrace.tables.wording import quoted
 
 _BLOCK_CELLS = 2**22
 # A file's columns are decoded a few at a time, since a row group may be larger than the memory.
 _COLUMNS_AT_ONCE = 16
 _MOST_LABELS = 1000
+_OFFSET = re.compile(r"([-+])(\d\d):(\d\d)")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _NO_WORDS = pl.Series(dtype=pl.String)
 
 # Takes the positions of the columns that are needed, and how many rows a block should have.
@@ -30,6 +38,7 @@ def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
     frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
     with _whole(path):
         rows, schema = frame.select(pl.len()).collect().item(), frame.collect_schema()
+        indexes = _saved_indexes(pl.read_parquet_metadata(path.absolute()))
     if rows * len(schema) > MOST_CELLS:
         raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
 
@@ -41,13 +50,38 @@ def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
         for first in range(0, rows, step):
             with _whole(path):
                 parts = [frame.select(pl.nth(own)).slice(first, step).collect() for own in groups]
-            yield pl.DataFrame([column for part in parts for column in part])
+                columns = [_with_offset(column) for part in parts for column in part]
+            yield pl.DataFrame(columns)
 
-    return FrameTable(schema, rows > 0, blocks, options, notes)
+    table = FrameTable(schema, rows > 0, blocks, options, notes)
+    table.types = {
+        at: replace(own, index=name in indexes or bool(_UNNAMED_INDEX.fullmatch(name)))
+        for (at, own), name in zip(table.types.items(), schema, strict=True)
+    }
+    return table
+
+
+def _saved_indexes(metadata: dict[str, str]) -> list[Any]:
+    """As pandas and Dask record them."""
+    try:
+        return list(json.loads(metadata["pandas"])["index_columns"])
+    except (LookupError, TypeError, ValueError):
+        return []
+
+
+def _with_offset(column: pl.Series) -> pl.Series:
+    """Polars has no zone for an offset such as +05:30, so such instants are written out here."""
+    if not (offset := _OFFSET.fullmatch(getattr(column.dtype, "time_zone", None) or "")):
+        return column
+    sign, hours, minutes = offset.groups()
+    utc = column.dt.epoch("us").cast(pl.Datetime("us"))
+    return utc.dt.offset_by(f"{sign.strip('+')}{hours}h{minutes}m").cast(pl.String) + offset[0]
 
 
 @contextmanager
 def _whole(path: Path) -> Iterator[None]:
+    # Without this, Polars panics at a zone that is an offset.
+    os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
     try:
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
@@ -57,33 +91,61 @@ def _whole(path: Path) -> Iterator[None]:
 
 
 def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
-    partitions = given.to_delayed() if is_partitioned(given) else None
+    partitions = is_partitioned(given)
     first = _as_polars(like := given._meta if partitions else given)
 
     def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
-        for frame in (_as_polars(own.compute()) for own in partitions) if partitions else [first]:
+        for frame in _computed(given) if partitions else [first]:
             yield from frame[:, positions].iter_slices(step)
 
     table = FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
     if first is not like:
-        types = _cell_types(like)
-        table.types = {
-            at: ColumnType(own is str, table.types[at].categorical, own in (bool, np.bool_, object))
-            for at, own in enumerate(types)
-        }
+        table.types = dict(enumerate(_foreign_types(like)))
     return table
 
 
-def _cell_types(given: Any) -> list[type]:
+def _computed(frame: Any) -> Iterator[pl.DataFrame]:
+    """A Dask frame's partitions. Work that they share, such as a shuffle, is done once."""
+    import dask
+
+    on_cluster = hasattr(dask.base.get_scheduler(), "__self__")
+    parts = (frame.persist() if on_cluster else frame).to_delayed()
+    first, last = (set(own.dask.cull({own.key})) for own in (parts[0], parts[-1]))
+    if on_cluster or not first & last:
+        yield from (_as_polars(own.compute()) for own in parts)
+        return
+    spill = Spill()
+
+    def put(part: Any) -> Place:
+        return spill.put(np.frombuffer(_as_polars(part).write_ipc(None).getvalue(), np.uint8))
+
+    for place in dask.compute(*map(dask.delayed(put, pure=False), parts), scheduler="threads"):
+        yield pl.read_ipc(spill.get(place).tobytes())
+
+
+def _foreign_types(given: Any) -> Iterator[ColumnType]:
     """Of another library's frame, whose cells `_as_polars` turns into text."""
     import narwhals
 
     known = {narwhals.String: str, narwhals.Boolean: bool}
-    return [
-        known.get(type(own.dtype))
-        or type(next(iter(own.head(100).drop_nulls().to_list()), object()))
-        for own in narwhals.from_native(given, eager_only=True).iter_columns()
-    ]
+    for column in narwhals.from_native(given, eager_only=True).iter_columns():
+        dtype = column.dtype
+        cell = known.get(type(dtype)) or type(
+            next(iter(column.head(100).drop_nulls().to_list()), object())
+        )
+        yield ColumnType(
+            text=cell is str,
+            categorical=dtype in (narwhals.Categorical, narwhals.Enum),
+            boolean=cell in (bool, np.bool_, object),
+            duration=dtype == narwhals.Duration,
+            zone=_named_zone(dtype),
+        )
+
+
+def _named_zone(dtype: Any) -> str | None:
+    """A fixed offset shows in the cells themselves."""
+    zone = getattr(dtype, "time_zone", None)
+    return zone if zone and re.fullmatch(r"[A-Z]\w+(/[\w+-]+)+", zone) else None
 
 
 def _as_polars(given: Any) -> pl.DataFrame:
@@ -141,6 +203,8 @@ class FrameTable(Table):
                 kind in (pl.String, pl.Categorical, pl.Enum),
                 kind in (pl.Categorical, pl.Enum),
                 kind == pl.Boolean,
+                kind == pl.Duration,
+                zone=_named_zone(kind),
             )
             for at, kind in enumerate(schema.dtypes())
         }
@@ -156,6 +220,8 @@ class FrameTable(Table):
             lines, done = np.arange(block.height) + done + 1, done + block.height
             numbers, words, places = np.empty((len(positions), len(lines))), [], []
             for place, column in enumerate(columns[at] for at in positions):
+                if column.dtype == pl.Duration:
+                    column = column.dt.total_microseconds() / 1e6
                 if column.dtype.is_numeric():
                     numbers[place] = column.cast(pl.Float64).to_numpy()
                     rows = np.flatnonzero(np.isinf(numbers[place]))
@@ -163,22 +229,32 @@ class FrameTable(Table):
                     if column.dtype.is_integer():
                         rows = np.flatnonzero(numbers[place] >= EXACT_BELOW)
                 else:
-                    numbers[place] = self.numbers.read(Grid(_text(column), lines, 1))[:, 0]
-                    find = _as_typed if self.types[positions[place]].text else wordy
-                    rows = np.flatnonzero(find(_text(column), numbers[place]))
+                    column = cells = _text(column)
+                    numbers[place] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
+                    keeps_all = self.types[positions[place]].text and (
+                        positions[place] in labels or _has_few_values(numbers[place])
+                    )
+                    filled = (cells != "").to_numpy()
+                    rows = np.flatnonzero(filled if keeps_all else wordy(cells, numbers[place]))
                 words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]
             if not positions:
                 yield Part.of_text(lines, typed)
                 continue
+            if lines[0] == 1:
+                names = (
+                    own.cast(pl.String).fill_null("")
+                    for at, own in columns.items()
+                    if self.types[at].text
+                )
+                refuse_subtotals(names, numbers.T, lines, self.unit)
             yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
 
 
-def _as_typed(cells: pl.Series, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Text with few values may be labels, so its numbers are kept as codes too."""
-    few = len(np.unique(numbers[: 10 * _MOST_LABELS])) <= _MOST_LABELS
-    return (cells != "").to_numpy() if few else wordy(cells, numbers)
+def _has_few_values(numbers: NDArray[np.float64]) -> bool:
+    """Such text may be labels, so its numbers are kept as codes too."""
+    return len(np.unique(numbers[: 10 * _MOST_LABELS])) <= _MOST_LABELS
 
 
 def _text(column: pl.Series) -> pl.Series:

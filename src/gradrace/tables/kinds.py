@@ -1,9 +1,8 @@
 """Whether a column holds numbers, dates or categories, and its cells read as that kind."""
 
 import re
-import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -11,31 +10,28 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
-from gradrace.tables.cells import Grid
-from gradrace.tables.dates import compact_dates, mostly_dates, read_dates, serial_dates
+from gradrace.tables import durations
+from gradrace.tables.amounts import read_amounts, shared_unit
+from gradrace.tables.cures import StrayWords
+from gradrace.tables.dates import Calendar, compact_dates, mostly_dates, read_dates, serial_dates
+from gradrace.tables.levels import usual_spellings
 from gradrace.tables.names import class_key, tidy_name
 from gradrace.tables.numbers import EXACT_BELOW, look_numeric
-from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
+from gradrace.tables.raw import BLANK_WORDS, RawColumn
 from gradrace.tables.terms import Bag
-from gradrace.tables.wording import quoted
 
 Kind = Literal["number", "date", "category", "text"]
 
-_DIGITS = r"\d(?:[\d.,' ]*\d)?"
-_WITH_SIGN = (
-    rf"^(?P<minus>[-+]?)(?P<before>[$€£¥￥]?) ?(?P<digits>-?{_DIGITS}) ?"
-    r"(?P<after>[^\d\s+.,)-][^\d]{0,9})?$"
-)
-_SPOILT = r"^[-+(<>~]?[$€£¥]? ?-?\d+[.,]\d+[^\d]{0,8}$|^\([$€£¥]?[\d.,]+\)$|^[$€£¥]"
-_UNITS = (
-    "% kg g mg lb lbs km m cm mm m2 m² l ml h min s ms 元 万 万元 岁 米 公里 公斤 克 平米 平方米 ㎡"
-)
-_MOST_STRAY_WORDS = 10
+_SPOILT = r"^[-+(<>~]?[$€£¥]? ?-?\d+[.,]\d+[^\d]{0,8}$|^\([$€£¥]?[\d.,]+\)$|^[$€£¥]|^\d[\d.]*[万亿]"
+_MOST_STRAY_WORDS, _MOST_VERSIONS, _ROWS_OF_A_LEVEL = 10, 20, 3
 _NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
 _IDENTIFIER = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key)$|^(phone|mobile).?(no|number)?$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
     r"|^unnamed: \d+$)|[a-z]I[dD]$|([序编学工单证卡账机]号|号码)$|^(联系)?(手机|电话)$"
 )
+# North America stands among such codes, and sodium among such symbols.
+_LOOK_ALIKES = {"NA": r"^[A-Z]{2,5}$", "Na": r"^[A-Z][a-z]?$"}
+_ANSWERS = ["YES", "NO", "TRUE", "FALSE", "No"]
 
 
 @dataclass(frozen=True)
@@ -49,83 +45,82 @@ class Field:
     kind: Kind
     values: NDArray[np.float64]
     levels: tuple[str, ...] = ()
-    # What it takes to read the same column again: a currency or unit, or the order of a date.
+    # A number's currency, unit or form of duration.
     form: str | None = None
+    calendar: Calendar = field(default_factory=Calendar)
     # Spellings that were joined to another level.
     joined: tuple[str, ...] = ()
+    # Some cells were such as 1.2万 or (40).
+    multiplied: bool = False
     bag: Bag | None = None
 
     def select(self, rows: NDArray[np.bool_]) -> "Field":
         return replace(self, values=self.values[rows])
 
 
-def find_kind(column: RawColumn, date_order: str | None, cure: str | None = None) -> Field:
+def find_kind(column: RawColumn, date_order: str | None) -> Field:
     """A few words among numbers are an error, and never make the column one of categories."""
-    if cure is None:
-        cure = f"If the column holds categories, add --categorical {shlex.quote(column.name)}"
-    plain = column.without(BLANK_IN_NUMBERS)
+    plain = column.among_numbers()
     if not len(plain.words):
         if len(column.words) and np.isnan(column.numbers).all():
             return as_categories(column)
-        dated = _are_compact_dates(column) or _are_serial_dates(column)
-        return as_dates(plain, None) if dated else as_numbers(plain)
+        if _are_compact_dates(column) or _are_serial_dates(column):
+            return as_dates(plain, None)
+        if are_codes(column):
+            return as_categories(column)
+        return as_numbers(plain, durations.SECONDS if column.type.duration else None)
     numbers = column.numbers[~np.isnan(column.numbers)]
+    if form := durations.duration_form(plain):
+        return as_numbers(plain, form)
     if len(plain.words) > len(numbers) and mostly_dates(plain):
         return as_dates(plain, date_order)
-    if unit := _common_unit(plain, len(numbers)):
-        return as_numbers(plain, unit)
-    if _are_spoilt_numbers(plain.words, numbers):
-        raise plain.stray("a number", cure=cure)
+    if (unit := shared_unit(plain)) is not None:
+        try:
+            return as_numbers(plain, unit, known=False)
+        except StrayWords:
+            if not _are_names(plain):
+                raise
+    elif not _are_names(plain) and _are_spoilt_numbers(plain.words, numbers):
+        raise plain.stray("a number")
     return as_categories(column)
 
 
-def as_numbers(column: RawColumn, unit: str | None = None) -> Field:
-    column, values = column.without(BLANK_IN_NUMBERS), column.numbers
-    # A workbook or a frame holds 5% as the number 0.05.
-    largest_bare = 0 if len(column.words) else 1 if column.origin.unit == "Line" else np.inf
-    if unit == "%" and (bare := np.abs(values) > largest_bare).any():
-        row = int(bare.argmax())
-        raise InputError(
-            f"{column.place(row)} holds percentages, but {values[row]:g} has no % sign."
-        )
-    if len(column.words):
-        units, digits = _units_and_digits(column.words)
-        unread = (units != unit).to_numpy() if unit else np.ones(len(units), bool)
-        if not unread.any():
-            read = column.origin.numbers.read(Grid(digits, column.lines[column.word_rows], 1))[:, 0]
-            unread, values = np.isnan(read), values.copy()
-            values[column.word_rows] = read / 100 if unit == "%" else read
-        if unread.any() and not unit and (units == "%").all():
-            raise InputError(
-                f"{column.place(int(column.word_rows[0]))} is a percentage, where plain numbers "
-                "are expected. Write 15% as 0.15, or as 15 if training did."
-            )
-        if unread.any():
-            raise column.stray("a number", unread)
-    return Field(column.name, "number", values, form=unit)
+def as_numbers(column: RawColumn, form: str | None = None, known: bool = True) -> Field:
+    column = column.among_numbers()
+    if form in durations.FORMS:
+        values = durations.read_durations(column, str(form))
+    elif len(column.words) or form == "%":
+        values, form = read_amounts(column, form or "", known)
+    else:
+        return Field(column.name, "number", column.numbers, form=form)
+    marked = not known and (
+        not form or column.words[:1000].str.contains("[万亿kKM(][^a-z]*$").any()
+    )
+    return Field(column.name, "number", values, form=form or None, multiplied=bool(marked))
 
 
-def as_dates(column: RawColumn, asked: str | None, likely: str | None = None) -> Field:
-    column, numeric = column.without(BLANK_IN_NUMBERS), ~np.isnan(column.numbers)
+def as_dates(column: RawColumn, asked: str | None, known: Calendar | None = None) -> Field:
+    column, numeric = column.among_numbers(), ~np.isnan(column.numbers)
     values = compact_dates(column.numbers) if numeric.any() else column.numbers.copy()
     values = np.fmin(values, serial_dates(column.numbers))
     if (wrong := numeric & np.isnan(values)).any():
-        row = int(wrong.argmax())
-        raise InputError(
-            f"{column.place(row)}: {column.numbers[row]:.15g} is not a date. Mend the cell or, if "
-            f"it means that there is no value, add --missing {column.numbers[row]:.15g}"
-        )
-    order = asked or likely
+        typed = f"{column.numbers[row := int(wrong.argmax())]:.15g}"
+        # A 0 that means no date would mean no value in every other column too.
+        cure = f" or, if it means no date, add --missing {typed}" * (set(typed) == {"9"})
+        raise InputError(f"{column.place(row)}: {typed} is not a date. Mend the cell{cure or '.'}")
+    calendar = known or Calendar(asked)
     if len(column.words):
-        values[column.word_rows], order = read_dates(column, asked, likely)
+        values[column.word_rows], calendar = read_dates(column, asked, known)
         if (unread := np.isnan(values[column.word_rows])).any():
             raise column.stray("a date", unread)
-    return Field(column.name, "date", values, form=order)
+    return Field(
+        column.name, "date", values, calendar=calendar if known else calendar.about(values)
+    )
 
 
-def as_categories(column: RawColumn) -> Field:
-    """Spellings that differ in case or form are one level, and so are 1 and 1.0."""
-    column = column.with_codes(only_long=True)
+def as_categories(column: RawColumn, known: Container[str] | None = None) -> Field:
+    """Against `known` levels, each spelling stays apart: they decide which it joins."""
+    column = _without_blanks(column, known).with_codes()
     numeric = ~np.isnan(column.numbers)
     distinct, codes = np.unique(column.numbers[numeric], return_inverse=True)
     words = column.words.unique(maintain_order=True)
@@ -135,30 +130,41 @@ def as_categories(column: RawColumn) -> Field:
     if len(words):
         places = np.arange(len(distinct), len(spellings))
         cells[column.word_rows] = column.words.replace_strict(words, places).to_numpy()
-    counts, keys = (
-        np.bincount(cells + 1, minlength=len(spellings) + 1)[1:],
-        [*map(class_key, spellings)],
-    )
-    usual: dict[str, str] = {}
-    for at in np.argsort(-counts, kind="stable").tolist():
-        usual.setdefault(keys[at], spellings[at])
-    order = [*keys[: len(distinct)], *sorted(usual.keys() - set(keys[: len(distinct)]))]
-    place = {key: at for at, key in enumerate(order)}
-    values = np.array([*(place[key] for key in keys), np.nan])[cells]
-    joined = tuple(sorted(set(spellings) - set(usual.values())))
-    return Field(column.name, "category", values, tuple(usual[key] for key in order), joined=joined)
-
-
-def as_known(column: RawColumn, kind: Kind, form: str | None, date_order: str | None) -> Field:
-    if kind == "date":
-        return as_dates(column, date_order, form)
-    return as_categories(column) if kind == "category" else as_numbers(column, form)
+    counts = dict.fromkeys(spellings, 0)
+    for spelling, count in zip(spellings, np.bincount(cells + 1)[1:].tolist(), strict=True):
+        counts[spelling] += count
+    usual = usual_spellings(counts) if known is None else {own: own for own in counts}
+    place = {level: at for at, level in enumerate(dict.fromkeys(usual.values()))}
+    values = np.array([*(place[usual[own]] for own in spellings), np.nan])[cells]
+    joined = tuple(sorted(usual.keys() - place.keys()))
+    return Field(column.name, "category", values, tuple(place), joined=joined)
 
 
 def as_text(name: str, cells: pl.Series, missing: Sequence[str]) -> Field:
     blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *(w.strip().lower() for w in missing)])
     texts = pl.select(pl.when(blank).then(pl.lit("")).otherwise(cells)).to_series()
     return Field(name, "text", np.arange(len(cells), dtype=np.float64), bag=Bag(texts))
+
+
+def are_codes(column: RawColumn) -> bool:
+    """Whether numbers that repeat are written as no quantity is: as text, as 007, or as 3.10."""
+    if not len(column.codes):
+        return False
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    distinct = np.unique(numbers)
+    if _ROWS_OF_A_LEVEL * len(distinct) > len(numbers):
+        return False
+    few, whole = len(distinct) <= _MOST_VERSIONS, not (distinct % 1).any()
+    # A column that is text only for a stray word was not meant so, nor is a table of text alone.
+    as_text = column.type.text and len(column.codes) == len(numbers) and not len(column.words)
+    if as_text and column.origin.has_numbers and (few or whole):
+        return bool(column.codes.str.contains(r"^[0-9]+(\.[0-9]+)?$").all())
+    if whole:
+        return bool(column.codes.str.contains("^0[0-9]{2}").any())
+    # Had two sources rounded differently, 3.9 would have a twin as well.
+    keys = [class_key(own) for own in as_categories(column).levels] if few else []
+    twins = [keys.count(key) > 1 for key in keys if re.search(r"\.[1-9]$", key)]
+    return any(twins) and (not all(twins) or len(twins) == 2)
 
 
 def is_identifier(field: Field) -> bool:
@@ -185,6 +191,24 @@ def seldom_repeats(distinct: int, values: int) -> bool:
     return distinct == values > 2 or distinct > max(values / 2, 20)
 
 
+def _without_blanks(column: RawColumn, known: Container[str] | None) -> RawColumn:
+    """A word such as NA is a level where training, the column's type or its company says so."""
+    words = column.words.unique()
+    blank = words.str.to_lowercase().is_in(BLANK_WORDS)
+    others = words.filter(~blank)
+
+    def is_level(word: str) -> bool:
+        if known is not None:
+            return word in known
+        if not len(others) or not word.isalpha():
+            return False
+        alike = word in _LOOK_ALIKES and others.str.contains(_LOOK_ALIKES[word]).all()
+        return column.type.text or (alike and not others.is_in(_ANSWERS).any())
+
+    blanks = [word for word in words.filter(blank) if not is_level(word)]
+    return column.without(column.words.is_in(blanks)) if blanks else column
+
+
 def _spelled(number: float) -> str:
     return str(int(number)) if number.is_integer() and abs(number) < 1e16 else repr(number)
 
@@ -205,25 +229,12 @@ def _are_serial_dates(column: RawColumn) -> bool:
     return len(filled) > 2 and not np.isnan(serial_dates(filled)).any()
 
 
-def _units_and_digits(words: pl.Series) -> tuple[pl.Series, pl.Series]:
-    parts = words.str.extract_groups(_WITH_SIGN).struct
-    units = (parts.field("before") + parts.field("after").fill_null("")).fill_null("")
-    return units.str.to_lowercase(), (parts.field("minus") + parts.field("digits")).fill_null("")
-
-
-def _common_unit(column: RawColumn, numbers: int) -> str | None:
-    """The currency, per cent sign or unit that most cells carry."""
-    if len(column.words) <= numbers:
-        return None
-    sample = column.words.head(2000)
-    units = _units_and_digits(sample)[0]
-    if 5 * (units != "").sum() < 4 * len(units):
-        return None
-    unit, distinct = units.filter(units != "").mode().sort()[0], sample.n_unique()
-    # A few whole numbers with a suffix, such as 1A or 2班, are the names of categories.
-    measured = unit in _UNITS.split() or unit[0] in "$€£¥￥" or sample.str.contains(r"\d\.\d").any()
-    many = distinct > 2 * _MOST_STRAY_WORDS and units.n_unique() <= 2
-    return unit if measured or many else None
+def _are_names(column: RawColumn) -> bool:
+    """A few that recur, and each end in letters, such as the engines 1.5L and 1.5T."""
+    few = column.words.n_unique() <= min(_MOST_STRAY_WORDS, len(column.words) // 2)
+    return bool(
+        few and np.isnan(column.numbers).all() and column.words.str.contains(r"^\d.*\p{L}$").all()
+    )
 
 
 def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:
@@ -234,11 +245,3 @@ def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:
         # Codes, such as ticket numbers, of which some happen to be all digits.
         return False
     return len(numbers) >= len(words) or len(np.unique(numbers)) > 2 * distinct
-
-
-def refuse_other_order(field: Field, order: str | None) -> None:
-    if field.kind == "date" and order and field.form not in (None, order):
-        raise InputError(
-            f"Column {quoted(field.name)} has dates in the order {order} in one part, and "
-            f"{field.form} in another. Mend them, or set --date-order."
-        )

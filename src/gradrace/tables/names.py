@@ -10,22 +10,24 @@ _NUMBER = re.compile(
 
 def tidy_name(name: str) -> str:
     """The name on one line, without control characters that a terminal would obey."""
+    if name.isprintable():
+        return " ".join(name.split())
     visible = (" " if unicodedata.category(c) == "Cc" else c for c in name)
     return " ".join("".join(visible).split())
 
 
 def name_key(name: str) -> str:
     """Columns with one key differ only in letter case, spaces and underscores."""
-    return "".join(_folded(name).replace("_", " ").split())
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def class_key(name: str) -> str:
     """Classes with one key differ only in letter case or a final full stop, or are one number."""
-    key = _folded(name).removesuffix(".")
+    key = plain_form(name).casefold()
     if not (number := _NUMBER.fullmatch(key)):
         return key
     return f"{number['minus'] or ''}{number['whole']}.{(number['part'] or '').rstrip('0')}"
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold()
+def plain_form(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).removesuffix(".")

@@ -1,6 +1,8 @@
 """Sentences that tell the user what was done to each column."""
 
+from gradrace.tables.durations import FORMS, LONG, MIXED, SHORT
 from gradrace.tables.kinds import Field
+from gradrace.tables.raw import BLANK_WORDS
 from gradrace.tables.wording import listed, quoted
 
 _MOST_COUNTS = 12
@@ -25,11 +27,31 @@ def notes_on_features(fields: list[Field], blanks: list[int]) -> list[str]:
 
 
 def notes_on_spelling(fields: list[Field]) -> list[str]:
-    units = {field.name: field.form for field in fields if field.kind == "number" and field.form}
-    shares = ", and 5% as 0.05" * ("%" in units.values())
+    forms = {field.name: field.form for field in fields if field.kind == "number" and field.form}
+    units = [name for name, form in forms.items() if form not in FORMS]
+    shares = ", and 5% as 0.05" * ("%" in forms.values())
     return [
-        *_naming(f"Read as numbers without their unit{shares}", list(units)),
+        *_naming(f"Read as numbers without their unit{shares}", units),
+        *_naming(
+            "Read forms such as 5k, 1.2万 and (40) as 5000, 12000 and -40",
+            [f.name for f in fields if f.multiplied],
+        ),
+        *_naming(
+            "Read as durations in seconds", [n for n, own in forms.items() if own in (LONG, MIXED)]
+        ),
+        *_naming(
+            "Read as durations, with 1:30 as 90", [n for n, own in forms.items() if own == SHORT]
+        ),
         *_naming("Joined to another spelling", [name for field in fields for name in field.joined]),
+        *_naming(
+            "Took as a value, and not as a blank",
+            [
+                level
+                for own in fields
+                for level in own.levels[:1000]
+                if level.lower() in BLANK_WORDS
+            ],
+        ),
     ]
 
 

@@ -10,6 +10,7 @@ from gradrace.tables.wording import quoted
 
 # From here on, different whole numbers may be rounded to the same.
 EXACT_BELOW = 2.0**53
+_SAMPLE_CELLS = 20_000
 
 # Not Unicode's own normal form, which would turn 10² into 102.
 _PLAIN_CHARACTERS = dict(
@@ -36,16 +37,31 @@ def look_numeric(cells: pl.Series) -> NDArray[np.bool_]:
     return _plain(cells).str.contains("|".join(_PATTERNS.values())).to_numpy()
 
 
-def wordy(cells: pl.Series, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Which cells a number does not stand for whole: words, and codes such as 007."""
+def wordy(
+    cells: pl.Series, numbers: NDArray[np.float64], labels: NDArray[np.bool_] | None = None
+) -> NDArray[np.bool_]:
+    """Which cells a number does not stand for whole: words, 007, and among `labels` 3.10."""
     lengths = cells.str.len_bytes().to_numpy()
     flags = np.isnan(numbers) & (lengths > 0)
+    if labels is not None:
+        flags |= labels & (numbers != np.floor(numbers)) & cells.str.ends_with("0").to_numpy()
     if not (whole := (lengths > 1) & (numbers == np.floor(numbers))).any():
         return np.asarray(flags)
     likely = whole & ((numbers >= EXACT_BELOW) | cells.str.starts_with("0").to_numpy())
     places = np.flatnonzero(likely)
     flags[places] |= cells.gather(places).str.contains(r"^[0-9]{2,}$").to_numpy()
     return np.asarray(flags)
+
+
+def spelled_twice(grid: Grid, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """Which columns have a fraction in two spellings, as 3.1 and 3.10, going by a sample."""
+    step = max(numbers.size // _SAMPLE_CELLS, 1)
+    places = np.arange(numbers.size).reshape(numbers.shape)[::step].ravel()
+    places = places[(values := numbers.ravel()[places]) > np.floor(values)]
+    padded = grid.cells.gather(places).str.ends_with("0").to_numpy()
+    keys = places % grid.width + 1j * numbers.ravel()[places]
+    twins = keys[padded][np.isin(keys[padded], keys[~padded])] if padded.any() else keys[:0]
+    return np.isin(np.arange(grid.width), twins.real)
 
 
 def _cast(cells: pl.Series) -> NDArray[np.float64]:
@@ -88,8 +104,7 @@ class NumberReader:
         grouped = (valid & (ungrouped != plain)).arg_true()
         if len(grouped) and not self._thousands_noted:
             self._thousands_noted = True
-            example = f"{quoted(cells[grouped[0]])} is {values[grouped[0]]:.15g}"
-            self._notes.append(f"Read thousands separators: {example}.")
+            self._notes.append(f"Read thousands separators: 1{_THOUSANDS[decimal]}234 is 1234.")
         return values
 
     def _find_decimal(self, grid: Grid) -> str | None:

@@ -1,5 +1,6 @@
 """What a user may settle about a file that leaves it ambiguous."""
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -72,9 +73,11 @@ class Hints:
     # For numbers that could be read either way.
     decimal: str | None = None
     encoding: str | None = None
-    # Set where each row gets an answer: only rows made of these cells may be passed over.
-    captions: frozenset[str] | None = None
     headerless: bool = False
+    # The user's own words for "no value".
+    missing: Sequence[str] = ()
+    # Training's categories.
+    levels: Container[str] = ()
 
 
 def is_partitioned(given: Any) -> bool:

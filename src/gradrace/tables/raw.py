@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,16 +9,32 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from gradrace.results.errors import InputError
 from gradrace.tables.cells import Indices
-from gradrace.tables.numbers import EXACT_BELOW
-from gradrace.tables.table import Origin, Part
+from gradrace.tables.cures import StrayWords
+from gradrace.tables.numbers import look_numeric
+from gradrace.tables.table import ColumnType, Origin, Part
 from gradrace.tables.wording import quoted
 
 # These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
 BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
-BLANK_IN_NUMBERS = ("-", "--", "—", "–", ".", "none")
-_MOST_WORDS_OFFERED = 5
+BLANK_IN_NUMBERS = (
+    *("-", "--", "—", "——", "–", "－", "/", ".", "..", "none", "\\n"),
+    *(
+        "未知",
+        "不详",
+        "不明",
+        "缺失",
+        "缺失值",
+        "缺测",
+        "空",
+        "空值",
+        "未填",
+        "未填写",
+        "未提供",
+        "待定",
+    ),
+    *(start + end for start in ("无", "暂无") for end in ("", "数据", "信息", "资料", "记录")),
+)
 _NONE = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
 
 
@@ -33,50 +48,61 @@ class RawColumn:
     word_rows: Indices
     lines: Indices
     origin: Origin
-    # Numbers as they were typed, where they may be codes: 007, or one too long for a float.
+    type: ColumnType
+    # Numbers as they were typed, where they may be codes: 007, 3.10, or one too long for a float.
     codes: pl.Series
     code_rows: Indices
 
-    def with_codes(self, only_long: bool = False) -> RawColumn:
+    def with_codes(self) -> RawColumn:
         """Its codes as words."""
-        sizes = self.numbers[self.code_rows]
-        if not (kept := sizes >= (EXACT_BELOW if only_long else -np.inf)).any():
+        if not len(self.codes):
             return self
+        codes = self.codes.str.replace(self.origin.numbers.decimal or ".", ".", literal=True)
+        plain = codes.str.contains(r"^[-+]?[0-9]+(\.[0-9]+)?$").to_numpy()
+        kept = plain & ~np.isnan(self.numbers[self.code_rows])
         numbers, rows = self.numbers.copy(), self.code_rows[kept]
         numbers[rows] = np.nan
-        words = pl.concat([self.words, self.codes.filter(kept)])
+        words = pl.concat([self.words, codes.filter(kept)])
         return replace(
             self, numbers=numbers, words=words, word_rows=np.append(self.word_rows, rows)
         )
 
-    def without(self, blanks: Sequence[str]) -> RawColumn:
+    def without(self, blank: pl.Series) -> RawColumn:
+        return replace(
+            self, words=self.words.filter(~blank), word_rows=self.word_rows[~blank.to_numpy()]
+        )
+
+    def among_numbers(self) -> RawColumn:
+        """Without the words that mean "no value" in a column of numbers or dates."""
         if not len(self.words):
             return self
-        kept = ~self.words.str.to_lowercase().is_in(list(blanks))
-        return replace(
-            self, words=self.words.filter(kept), word_rows=self.word_rows[kept.to_numpy()]
-        )
+        return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
+
+    def without_blanks(self) -> RawColumn:
+        return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS))
+
+    @property
+    def is_empty(self) -> bool:
+        no_numbers = np.isnan(self.numbers[0]) and np.isnan(self.numbers).all()
+        return bool(no_numbers and self.words.unique().str.to_lowercase().is_in(BLANK_WORDS).all())
 
     def place(self, row: int) -> str:
         return f"{self.origin.place(int(self.lines[row]))}, column {quoted(self.name)}"
 
-    def stray(
-        self, wanted: str, which: NDArray[np.bool_] | None = None, cure: str = ""
-    ) -> InputError:
+    def stray(self, wanted: str, which: NDArray[np.bool_] | None = None) -> StrayWords:
         """The error for words, or for some of them, in a column of numbers or dates."""
         words, rows = self.words, self.word_rows
         if which is not None:
             words, rows = words.filter(which), rows[which]
-        distinct = words.unique(maintain_order=True).head(_MOST_WORDS_OFFERED).to_list()
-        option = " ".join(f"--missing {shlex.quote(word[:100])}" for word in distinct)
-        marks = words[0].strip("+-0123456789")
-        if marks in (".", ",") and marks != words[0]:
-            cure += f" If {marks!r} is the file's decimal mark, set --decimal {marks}"
-        return InputError(
-            f"{self.place(int(rows[0]))}: {quoted(words[0])} is not {wanted}. Mend the cell or, "
-            f"if it means that there is no value, add {option}"
-            + (f"\n{cure.strip()}" if cure else "")
-        )
+        cause = f"{self.place(int(rows[0]))}: {quoted(words[0])} is not {wanted}"
+        if not np.isnan(self.numbers).all():
+            other = self.numbers[np.isnan(self.numbers).argmin()]
+            cause += f" like {other:.15g}" * (wanted == "a number")
+        elif which is not None and not which.all():
+            cause += f" like {quoted(self.words[int(which.argmin())])}"
+        if look_numeric(words.head(1))[0] and (mark := self.origin.numbers.decimal):
+            cause += f", where the file is read with the decimal mark {mark!r}"
+        return StrayWords.of(f"{cause}.", words)
 
 
 @dataclass(frozen=True)
@@ -100,10 +126,10 @@ def read_columns(
     alone = isinstance(parts, list) and len(parts) == 1
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, lines, words, places, coded, typed = bytearray(), [], [], [], [], []
-    blanks = [*BLANK_WORDS, *(word.strip().lower() for word in missing)]
+    blanks = [word.strip().lower() for word in missing]
     marks = pl.Series(missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
     for part in parts:
-        kept = ~part.words.str.to_lowercase().is_in(blanks)
+        kept = ~(part.words.str.to_lowercase() if blanks else part.words).is_in(blanks)
         words.append(part.words.filter(kept))
         numbers, word_places = part.numbers, part.word_places[kept.to_numpy()]
         places.append(word_places + len(values) // 8)
@@ -129,7 +155,13 @@ def read_columns(
 
     columns = [
         RawColumn(
-            names[at], matrix[:, place], *cells(2 * place), all_lines, origin, *cells(2 * place + 1)
+            names[at],
+            matrix[:, place],
+            *cells(2 * place),
+            all_lines,
+            origin,
+            origin.type_of(at),
+            *cells(2 * place + 1),
         )
         for place, at in enumerate(positions)
     ]

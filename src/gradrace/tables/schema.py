@@ -16,16 +16,17 @@ from gradrace.results.errors import InputError, suggest
 from gradrace.results.numbered import Numbered
 from gradrace.tables.columns import Columns
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, as_known, as_text, refuse_other_order
+from gradrace.tables.kinds import Field, as_categories, as_text
+from gradrace.tables.known import read_known, refuse_other_order
 from gradrace.tables.libsvm import TARGET, Libsvm, Lines
-from gradrace.tables.names import class_key, name_key
+from gradrace.tables.names import name_key
 from gradrace.tables.opening import open_table
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.pieces import grouped
 from gradrace.tables.raw import RawColumn, read_columns
 from gradrace.tables.surprises import Surprises
 from gradrace.tables.table import Table
-from gradrace.tables.target import read_target, row_weights, target_values, usable_rows
+from gradrace.tables.target import read_target, row_weights, sums_of, target_values, usable_rows
 from gradrace.tables.wording import listed, quoted
 
 
@@ -49,7 +50,6 @@ class Schema:
     missing: list[str] = field(default_factory=list)
     decimal: str | None = None
     encoding: str | None = None
-    captions: list[str] = field(default_factory=list)
     # In place of `columns`, where training had a sparse matrix or a LIBSVM file.
     numbered: Numbered | None = None
 
@@ -72,12 +72,11 @@ class Schema:
         surprises.blanks += sum(int(np.isnan(own.values).sum()) for own in numeric)
         return encode(self.columns, rows.fields, surprises)
 
-    @staticmethod
-    def spelled_like(labels: NDArray[Any], classes: Sequence[str]) -> NDArray[Any]:
-        """Another file's class names, in training's spelling."""
-        usual = {class_key(name): name for name in classes}
-        distinct, places = np.unique(labels, return_inverse=True)
-        return np.array([usual.get(class_key(name), name) for name in distinct.tolist()])[places]
+    def __contains__(self, level: object) -> bool:
+        """Whether some column has this category."""
+        return any(
+            own.levels.place(str(level)) >= 0 for own in self.columns if own.kind == "category"
+        )
 
     def read(
         self,
@@ -95,10 +94,8 @@ class Schema:
         """
         names = [column.name for column in self.columns]
         keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
-        captions = frozenset(self.captions) if classes is None else None
-        hints = Hints(
-            None, keys, self.decimal, self.encoding, captions, headerless=bool(self.width)
-        )
+        missing = [*self.missing, *options.missing]
+        hints = Hints(None, keys, self.decimal, self.encoding, bool(self.width), missing, self)
         with open_table(source, options, hints, notes) as table:
             if isinstance(table, Libsvm) or self.numbered:
                 yield from self._read_libsvm(table, keep, classes is not None, memory)
@@ -107,26 +104,35 @@ class Schema:
             extra = [] if classes is None else [self.target, *filter(None, [self.weight])]
             positions = self._positions(table, columns, names + extra)
             copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
-            missing, orders = [*self.missing, *options.missing], dict[str, str | None]()
-            texts = [at for at, own in zip(positions, self.columns, strict=False) if own.buckets]
-            plain = [at for at in positions if at not in texts]
-            for parts in grouped(table.parts(plain, copied + texts), memory):
+            used = dict(zip(names, positions, strict=False))
+            texts = {own.name: used[own.name] for own in self.columns if own.buckets}
+            plain = [at for at in positions if at not in texts.values()]
+            labels = [used[own.name] for own in self.columns if own.kind == "category"]
+            labels += positions[len(names) :][: bool(classes)]
+            orders, sums = dict[str, str | None](), None
+            for parts in grouped(table.parts(plain, [*copied, *texts.values()], labels), memory):
                 raw = read_columns(parts, table.origin, columns.names, plain, missing)
-                cells, typed = iter(raw.columns), iter(raw.verbatim[len(copied) :])
-                fields = [
-                    as_text(own.name, next(typed), missing)
-                    if own.buckets
-                    else as_known(next(cells), own.kind, own.form, options.date_order)
-                    for own in self.columns
-                ]
-                for own in fields:
-                    refuse_other_order(own, orders.setdefault(own.name, own.form))
+                cells: dict[str, RawColumn | Field] = dict(
+                    zip((own for own in names if own not in texts), raw.columns, strict=False)
+                )
+                for name, typed in zip(texts, raw.verbatim[len(copied) :], strict=True):
+                    cells[name] = as_text(name, typed, missing)
+                fields = read_known(self.columns, cells, options.date_order)
+                for own, known in zip(fields, self.columns, strict=True):
+                    refuse_other_order(own, orders.setdefault(own.name, own.calendar.order))
+                    if own.form and own.form != known.form and surprises:
+                        surprises.units[own.name] = own.form
+                if plain:
+                    last = sums_of(fields, table.origin.place(int(raw.columns[0].lines[-1])))
+                    sums = sums.joined(last) if sums else last
                 kept = dict(zip((columns.names[at] for at in copied), raw.verbatim, strict=False))
                 yield (
                     NewRows(fields, kept)
                     if classes is None
-                    else _answered(fields, list(cells), classes, notes)
+                    else _answered(fields, raw.columns[len(cells) - len(texts) :], classes, notes)
                 )
+            if sums:
+                sums.refuse_total(has_target=False)
             if surprises:
                 surprises.empty_rows += table.empty_rows
 
@@ -181,7 +187,7 @@ def _answered(
     fields: list[Field], extra: list[RawColumn], classes: bool, notes: list[str]
 ) -> NewRows:
     """`extra` is the target and perhaps the weights."""
-    target = read_target(extra[0], classes, notes, textual=classes)
+    target = as_categories(extra[0]) if classes else read_target(extra[0], False, notes)
     weights = row_weights(extra[1], ~np.isnan(target.values)) if extra[1:] else None
     usable = usable_rows(target, weights, notes)
     fields, weights = (

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gradrace.results.errors import InputError
 from gradrace.tables.columns import Columns
+from gradrace.tables.cures import StrayWords, read_all
 from gradrace.tables.encoding import Floats
 from gradrace.tables.kinds import Field, as_categories, as_text, find_kind
 from gradrace.tables.libsvm import TARGET
@@ -45,7 +48,8 @@ class Typed:
     answers: Field
     weights: Floats | None
     raw: RawTable
-    target: RawColumn
+    # Where the last row is.
+    end: str
     # The target was named in --categorical, or has such a type.
     declares_classes: bool
     boolean: bool
@@ -57,14 +61,14 @@ class Selection:
     def __init__(self, table: Table, roles: Roles, options: ReadOptions) -> None:
         self.roles, self.options, self.origin = roles, options, table.origin
         self.header, self._columns = table.header, (columns := Columns(table))
-        self._facts = table.width, table.encoding, list(table.captions)
+        self._facts = table.width, table.encoding
         self._dropped = {columns.position(column, "--drop") for column in roles.drop}
         self._target, self._weight = (
             None if given is None else columns.position(given, option)
             for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
         )
-        self._forced = {columns.position(column, "--categorical") for column in roles.categorical}
-        self._forced.update(at for at, own in table.types.items() if own.categorical)
+        asked = {columns.position(column, "--categorical") for column in roles.categorical}
+        self._forced = asked | {at for at, own in table.types.items() if own.categorical}
         self.texts = sorted({columns.position(own, "--text") for own in roles.text} - self._dropped)
         apart = [at for at in (self._target, self._weight) if at is not None]
         if set(apart) & set(self.texts):
@@ -75,6 +79,9 @@ class Selection:
             )
         if len(set(apart)) < len(apart):
             raise InputError("--weight and --target name the same column.")
+        named = {*apart, *self.texts, *self._dropped, *asked}
+        self._indexes = [at for at, own in table.types.items() if own.index and at not in named]
+        self._dropped.update(self._indexes)
         used = [at for at in range(table.width) if at not in self._dropped and at not in apart]
         if not used or len(used) + (self._target is not None) < 2:
             raise _no_features(table.width)
@@ -82,7 +89,10 @@ class Selection:
         self.positions = self._used + apart
 
     def parts(self, table: Table) -> Iterator[Part]:
-        return table.parts(self.positions, self.texts)
+        target = self._used[-1:] if self._target is None else [self._target]
+        return table.parts(
+            self.positions, self.texts, {*self._forced, *target * bool(self.roles.classes)}
+        )
 
     def raw(self, parts: Iterable[Part]) -> RawTable:
         names, missing = self._columns.names, self.options.missing
@@ -96,7 +106,11 @@ class Selection:
         """The target is the last column unless named."""
         raw, names, target = self.raw(parts), self._columns.names, self._target
         by_position = dict(zip(self.positions, raw.columns, strict=True))
-        empty = [at for at in self._used if _is_empty(by_position[at])]
+        empty = [at for at in self._used if by_position[at].is_empty]
+        if self._indexes:
+            notes.append(
+                f"Left out the saved index: {listed([names[at] for at in self._indexes])}."
+            )
         if named := [names[at] for at in empty if self.header and self.header[at]]:
             notes.append(f"Left out as empty: {listed(named)}.")
         kept = sorted(set(self._used) - set(empty))
@@ -110,24 +124,53 @@ class Selection:
             raise _no_features(len(by_position) - len(empty) + len(self._dropped))
         _refuse_duplicates(self._columns, [target, *kept, *self.texts])
         declared = target in self._forced
-        classes, textual = declared or self.roles.classes, self.origin.type_of(target).text
-        answers = read_target(by_position[target], classes, notes, textual)
-        fields = [
-            as_categories(by_position[at])
+        reads = {
+            at: partial(as_categories, by_position[at])
             if at in self._forced
-            else find_kind(by_position[at], self.options.date_order)
+            else partial(find_kind, by_position[at], self.options.date_order)
             for at in kept
-        ]
+        }
+        reads[target] = partial(
+            read_target, by_position[target], declared or self.roles.classes, notes
+        )
+        *fields, answers = read_all(
+            partial(self._with_cure, read, by_position[at], at, at == target)
+            for at, read in reads.items()
+        )
         weights = self.weights(raw, answers)
         return Typed(
             fields + self.texts_of(raw),
             answers,
             weights,
             raw,
-            by_position[target],
+            self.origin.place(int(by_position[target].lines[-1])),
             declared,
             self.origin.type_of(target).boolean,
         )
+
+    def _with_cure(
+        self, read: Callable[[], Field], column: RawColumn, at: int, is_target: bool
+    ) -> Field:
+        """Categories are offered only where they would repeat."""
+        try:
+            return read()
+        except StrayWords as error:
+            own = as_categories(column)
+            few = 2 * len(own.levels) <= np.count_nonzero(own.values >= 0)
+            # An option's names are split at commas.
+            plain = not re.search("[,，]", column.name) and self._columns.named(column.name) == [at]
+            name = shlex.quote(column.name) if plain else str(at + 1)
+            if is_target and few and self.roles.classes is None:
+                raise error.or_else(
+                    "If the target holds classes", "--task classification"
+                ) from None
+            if is_target or (error.option and not few):
+                raise
+            if few:
+                raise error.or_else(
+                    "If the column holds categories", f"--categorical {name}"
+                ) from None
+            raise error.or_else("To do without the column", f"--drop {name}") from None
 
     def weights(self, raw: RawTable, answers: Field) -> Floats | None:
         if self._weight is None:
@@ -135,7 +178,7 @@ class Selection:
         return row_weights(raw.columns[-1], ~np.isnan(answers.values))
 
     def schema(self, target: str) -> Schema:
-        width, encoding, captions = self._facts
+        width, encoding = self._facts
         return Schema(
             target=target,
             weight=None if self._weight is None else self._columns.names[self._weight],
@@ -143,7 +186,6 @@ class Selection:
             missing=list(self.options.missing),
             decimal=self.origin.numbers.decimal,
             encoding=encoding,
-            captions=captions,
         )
 
     def is_forced(self, field: Field) -> bool:
@@ -172,12 +214,6 @@ def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
         del given["target"]
     for name in (name for name, value in given.items() if value):
         raise InputError(f"--{name.replace('_', '-')} does not apply to a LIBSVM file.")
-
-
-def _is_empty(column: RawColumn) -> bool:
-    return not len(column.words) and bool(
-        np.isnan(column.numbers[0]) and np.isnan(column.numbers).all()
-    )
 
 
 def _counts_rows(column: RawColumn) -> bool:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from gradrace.results.numbered import Numbered
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, as_known, is_identifier, refuse_other_order, seldom_repeats
+from gradrace.tables.kinds import Field, is_identifier, seldom_repeats
+from gradrace.tables.known import read_known, refuse_other_order, spelled_like
 from gradrace.tables.libsvm import TARGET, Lines, columns_for
 from gradrace.tables.notes import notes_on_features
 from gradrace.tables.pieces import Pieces
@@ -20,8 +21,8 @@ from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Selection
 from gradrace.tables.table import Part
 from gradrace.tables.tally import Levels, Tally
-from gradrace.tables.target import is_usable, note_dropped, target_values
-from gradrace.tables.totals import Sums, refuse_subtotals
+from gradrace.tables.target import is_usable, note_dropped, sums_of, target_values
+from gradrace.tables.totals import Sums
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, (1000, 50_000)
 # More than a target may have classes.
@@ -75,38 +76,31 @@ class _Reader:
     columns: Sequence[ColumnEncoding]
     target: ColumnEncoding
 
-    def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None, Any]:
-        raw, order = self.selection.raw([piece]), self.selection.options.date_order
-        cells = {column.name: column for column in raw.columns}
-        texts = {own.name: own for own in self.selection.texts_of(raw)}
-        fields = [
-            texts.get(own.name) or as_known(cells[own.name], own.kind, own.form, order)
-            for own in self.columns
-        ]
+    def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None]:
+        raw, columns = self.selection.raw([piece]), [*self.columns, self.target]
+        cells: dict[str, Any] = {own.name: own for own in raw.columns}
+        cells |= {own.name: own for own in self.selection.texts_of(raw)}
+        *fields, answers = read_known(columns, cells, self.selection.options.date_order)
         for own, known in zip(fields, self.columns, strict=True):
             refuse_other_order(own, known.form)
-        target = cells[self.target.name]
-        as_typed = target.with_codes() if self.target.kind == "category" else target
-        answers = as_known(as_typed, self.target.kind, self.target.form, None)
-        return fields, answers, self.selection.weights(raw, answers), target
+        return fields, answers, self.selection.weights(raw, answers)
 
     def tally(self, number: int, piece: Part) -> _Tallies:
-        fields, answers, weights, target = self.read(piece)
-        if not number:
-            refuse_subtotals(target, fields)
+        fields, answers, weights = self.read(piece)
         usable, counts = is_usable(answers, weights)
         rows = slice(None) if usable.all() else usable
         tallies = [Tally.of(own, rows, weights) for own in (*fields, answers)]
         numbers = Answers.of(answers.values[rows], None if weights is None else weights[rows])
-        return _Tallies(tallies, numbers, counts, Sums.of(target, fields))
+        end = self.selection.origin.place(int(piece.lines[-1]))
+        return _Tallies(tallies, numbers, counts, sums_of([answers, *fields], end))
 
     def encode(self, piece: Part) -> Encoded:
-        fields, answers, weights, _ = self.read(piece)
+        fields, answers, weights = self.read(piece)
         if not (usable := is_usable(answers, weights)[0]).all():
             fields, answers = [own.select(usable) for own in fields], answers.select(usable)
         targets = target_values(answers)
         if self.target.parts and len(targets):
-            targets = Schema.spelled_like(targets, self.target.parts)
+            targets = spelled_like(targets, self.target.levels)
         features = encode(self.columns, fields, by_column=True)
         return Encoded(features, targets, None if weights is None else weights[usable])
 
@@ -138,10 +132,19 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
         return not repeats and is_identifier(field)
 
     fields = selection.without_identifiers(typed.fields, surely_identifier, notes)
-    kinds = [ColumnEncoding(own.name, own.kind, own.form) for own in (*fields, typed.answers)]
+    kinds = [
+        replace(ColumnEncoding.like(own), parts=list(own.levels))
+        for own in (*fields, typed.answers)
+    ]
     reader = _Reader(selection, kinds[:-1], kinds[-1])
     (*columns, target), answers, counts, sums = reduce(_Tallies.joined, pieces.map(reader.tally))
     sums.refuse_total()
+    joined = {
+        own.column.name: own.join_spellings()
+        for own in (*columns, target)
+        if isinstance(own, Levels)
+    }
+    fields = [replace(own, joined=joined.get(own.name, ())) for own in fields]
     note_dropped(typed.answers.name, counts, notes)
     tallies, rows = {own.column.name: own for own in columns}, int(counts[0])
 

@@ -17,6 +17,8 @@ class Surprises:
     # Values of a LIBSVM file, at indices that training lacked.
     strays: int = 0
     empty_rows: int = 0
+    # By column, where training had none.
+    units: dict[str, str] = field(default_factory=dict)
     _rows: Counter[str] = field(default_factory=Counter)
     _levels: dict[str, dict[str, None]] = field(default_factory=dict)
 
@@ -36,6 +38,10 @@ class Surprises:
             *[passed] * bool(self.empty_rows),
             *[filled] * bool(self.blanks),
             *[left] * bool(self.strays),
+            *(
+                f"Passed over the unit {quoted(unit)} in {quoted(name)}; training had none."
+                for name, unit in self.units.items()
+            ),
             *(
                 f"Column {quoted(name)} has unseen categories in {counted(rows, 'rows')}, "
                 f"taken as average: {listed([*self._levels[name]])}."

@@ -114,6 +114,11 @@ class Origin:
     files: Sequence[str]
     types: Mapping[int, ColumnType]
 
+    @property
+    def has_numbers(self) -> bool:
+        """Whether the source gives some column another type than text."""
+        return not all(own.text for own in self.types.values())
+
     def type_of(self, position: int) -> ColumnType:
         return self.types.get(position) or ColumnType()
 
@@ -129,7 +134,6 @@ class Table(ABC):
     unit = "Line"
     files: Sequence[str] = ()
     encoding: str | None = None
-    captions: Sequence[str] = ()
     # By position.
     types: Mapping[int, ColumnType] = {}
     # Between the rows of data that have been read.

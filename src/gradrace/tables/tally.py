@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables.dates import DAY
-from gradrace.tables.encoding import BLANK_LEVEL, PERIODS, ColumnEncoding, Floats, date_part
+from gradrace.tables.encoding import PERIODS, ColumnEncoding, Floats, date_part
 from gradrace.tables.kinds import Field
-from gradrace.tables.names import class_key
+from gradrace.tables.levels import BLANK_LEVEL, usual_spellings
 from gradrace.tables.terms import BUCKETS
 from gradrace.tables.wording import quoted
 
@@ -21,6 +22,7 @@ MOST_LEVELS = 2_000_000
 _FEWEST_DAYS_FOR_CYCLES = 30
 _DATE_PARTS = [
     "days",
+    "hours",
     *(f"{cycle} {wave}" for cycle in ("day", "week", "year") for wave in ("sin", "cos")),
 ]
 
@@ -35,15 +37,18 @@ class Tally(ABC):
     def of(column: Field, rows: NDArray[np.bool_] | slice, weights: Floats | None) -> Tally:
         values, weights = column.values[rows], None if weights is None else weights[rows]
         blank = np.isnan(values)
-        shared = ColumnEncoding(column.name, column.kind, column.form), int(blank.sum())
+        shared = ColumnEncoding.like(column), int(blank.sum())
         if bag := column.bag:
             used = np.bincount(bag.presence[values.astype(int)].indices, minlength=BUCKETS) > 0
             return _Words(*shared, used, bag.names)
         if column.kind == "category":
             codes = np.where(blank, len(column.levels), values).astype(int)
-            totals = np.bincount(codes, weights).tolist()
-            pairs = zip((*column.levels, BLANK_LEVEL), totals, strict=False)
-            return Levels(*shared, {name: total for name, total in pairs if total})
+            names = (*column.levels, BLANK_LEVEL)
+            pairs = (
+                zip(names, np.bincount(codes, own).tolist(), strict=False)
+                for own in (weights, None)
+            )
+            return Levels(*shared, *(Counter({name: n for name, n in own if n}) for own in pairs))
         if blank.any():
             values, weights = values[~blank], None if weights is None else weights[~blank]
         weight = float(len(values) if weights is None else weights.sum())
@@ -98,7 +103,12 @@ class _Dates(_Means):
         if len(self.days) >= _FEWEST_DAYS_FOR_CYCLES:
             cycles += [name for name in ("week", "year") if span >= 0.9 * PERIODS[name]]
         waves = [part for part in _DATE_PARTS if part.split()[0] in cycles]
-        parts = waves if clock > 0 and span < DAY else ["days", *waves]
+        undated = self.ends[0, 0] >= 0 and -self.ends[0, 1] <= DAY
+        parts = (
+            ["hours"] * bool(undated) + waves
+            if clock > 0 and (undated or span < DAY)
+            else ["days", *waves]
+        )
         return replace(
             self.column,
             parts=parts,
@@ -108,23 +118,28 @@ class _Dates(_Means):
 
 @dataclass
 class Levels(Tally):
-    # Each level's weight, by its first spelling.
-    totals: dict[str, float]
-    _spellings: dict[str, str] = field(default_factory=dict)
+    # Each spelling's weight, and its rows.
+    totals: Counter[str]
+    counts: Counter[str]
 
     def add(self, later: Self) -> None:
         super().add(later)
-        self._spellings = self._spellings or {class_key(name): name for name in self.totals}
-        for given, total in later.totals.items():
-            name = self._spellings.setdefault(class_key(given), given)
-            self.totals[name] = self.totals.get(name, 0) + total
+        self.totals.update(later.totals)
+        self.counts.update(later.counts)
         self._check()
+
+    def join_spellings(self) -> tuple[str, ...]:
+        """As in a column that is read whole. Gives those that were joined to another."""
+        usual, totals = usual_spellings(self.counts), Counter[str]()
+        for spelling, level in usual.items():
+            totals[level] += self.totals[spelling]
+        self.totals = totals
+        return tuple(sorted(usual.keys() - totals.keys()))
 
     def encoding(self) -> ColumnEncoding:
         self._check()
-        names = sorted(self.totals, key=_level_order) if self._spellings else list(self.totals)
-        totals = np.array([self.totals[name] for name in names])
-        return replace(self.column, parts=names, fills=(totals / totals.sum()).tolist())
+        totals = np.array(list(self.totals.values()))
+        return replace(self.column, parts=list(self.totals), fills=(totals / totals.sum()).tolist())
 
     def _check(self) -> None:
         if len(self.totals) > MOST_LEVELS:
@@ -147,12 +162,6 @@ class _Words(Tally):
             raise InputError(f"Column {quoted(self.column.name)} has no words. Take it off --text.")
         names = [self.names.get(bucket) or f"#{bucket}" for bucket in buckets]
         return replace(self.column, parts=names, buckets=buckets)
-
-
-def _level_order(name: str) -> tuple[Any, ...]:
-    """As in a table that is read whole: numbers, then words, then the blank."""
-    is_number = name.removeprefix("-").replace(".", "", 1).isdecimal() and name.isascii()
-    return name == BLANK_LEVEL, not is_number, float(name) if is_number else 0, class_key(name)
 
 
 @np.errstate(all="ignore")

@@ -1,5 +1,6 @@
 """The target and the row weights, and which rows they leave usable."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,31 +8,28 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.results.wording import counted
+from gradrace.tables.durations import SECONDS
 from gradrace.tables.encoding import Floats
-from gradrace.tables.kinds import Field, as_categories, as_numbers, find_kind
+from gradrace.tables.kinds import Field, are_codes, as_categories, as_numbers, find_kind
 from gradrace.tables.notes import notes_on_spelling
-from gradrace.tables.raw import BLANK_IN_NUMBERS, RawColumn
+from gradrace.tables.raw import RawColumn
+from gradrace.tables.totals import Sums
 from gradrace.tables.wording import listed, quoted
 
 MOST_CLASS_NAME_CHARACTERS = 200
 
 
-def read_target(
-    column: RawColumn, classes: bool | None, notes: list[str], textual: bool = False
-) -> Field:
+def read_target(column: RawColumn, classes: bool | None, notes: list[str]) -> Field:
     """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
-    spelled = textual or len(column.codes)
-    plain = column.without(BLANK_IN_NUMBERS)
-    if len(column.codes) and not (classes or len(plain.words)):
-        column = plain
-    if not len(column.words):
-        if classes is False or not spelled or not (classes or _two_valued(column)):
-            return as_numbers(column)
-        classes = True
-    cure = "If the target holds classes, add --task classification"
-    field = as_categories(column) if classes else find_kind(column, None, cure)
-    if field.kind == "category" and len(column.codes):
-        field = as_categories(column.with_codes())
+    spelled = column.type.text or len(column.codes)
+    if not len(column.among_numbers().words) and not np.isnan(column.numbers).all():
+        # With classes, a sign such as - may be one of them.
+        column = column.without_blanks() if classes else column.among_numbers()
+    if classes is None and not len(column.words) and spelled:
+        classes = _two_valued(column) or are_codes(column)
+    if not len(column.words) and not (classes and spelled):
+        return as_numbers(column, SECONDS if column.type.duration else None)
+    field = as_categories(column) if classes else find_kind(column, None)
     if len(field.levels) == 1 and field.joined:
         raise InputError(
             f"The classes {listed([*field.levels, *field.joined])} of {quoted(column.name)} count "
@@ -53,6 +51,12 @@ def _two_valued(column: RawColumn) -> bool:
 
 def target_values(field: Field) -> NDArray[Any]:
     return np.array(field.levels)[field.values.astype(int)] if field.levels else field.values
+
+
+def sums_of(fields: Sequence[Field], end: str) -> Sums:
+    """A column that holds no numbers counts as blank."""
+    blank = np.full(1, np.nan)
+    return Sums.of([own.values if own.kind == "number" else blank for own in fields], end)
 
 
 def row_weights(column: RawColumn, needed: NDArray[np.bool_]) -> Floats:

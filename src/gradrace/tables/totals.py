@@ -1,31 +1,32 @@
 """Rows of totals, which would pass for data."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
+from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
-from gradrace.tables.cells import Grid
-from gradrace.tables.encoding import Floats
-from gradrace.tables.kinds import Field
-from gradrace.tables.raw import RawColumn
+from gradrace.tables.cells import Grid, Indices
 from gradrace.tables.wording import quoted
 
 _TOTALS_LABEL = (
     r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
-    r"|[合总小共] ?计|总和|汇总|平均[值数]?|均值)[:：]?$"
+    r"|[合总小共] *计|总和|汇总|平均[值数]?|均值)[:：]?$"
 )
 # A spreadsheet puts the group's name first, as in East Total.
-_SUBTOTAL = re.compile(r"(?i)(\b(sub-?)?totals?|[合总小共] ?计|汇总)[:：]?$")
+_SUBTOTAL = r"(?i)(\b(sub-?)?totals?|[合总小共] *计|汇总)[:：]?$"
 
 
-def refuse_labelled_total(last: Grid) -> None:
-    """A final row of totals would pass for data when its label is in a column of names."""
+def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
+    """A final row of totals would pass for data when its label is in a column of names.
+
+    `levels` are those of training, among which a word such as average is a category.
+    """
     final_row = last.cells.tail(last.width)
     for at in final_row.str.contains(_TOTALS_LABEL).arg_true():
-        if (last.columns([at]) == final_row[at]).sum() == 1:
+        if (last.columns([at]) == final_row[at]).sum() == 1 and final_row[at] not in levels:
             raise InputError(
                 f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
                 "is not data. Remove that line."
@@ -33,56 +34,63 @@ def refuse_labelled_total(last: Grid) -> None:
 
 
 @np.errstate(all="ignore")
-def refuse_subtotals(target: RawColumn, fields: Sequence[Field]) -> None:
-    """Rows with such labels, if each target is the sum of its group above, or of all groups."""
-    for field in fields:
-        codes = [at for at, level in enumerate(field.levels) if _SUBTOTAL.search(level[-12:])]
-        if not codes or not len(rows := np.flatnonzero(np.isin(field.values, codes))):
+def refuse_subtotals(
+    labels: Iterable[pl.Series], numbers: NDArray[np.float64], lines: Indices, unit: str
+) -> None:
+    """Rows with such labels that hold the sums of their groups above, or of all groups.
+
+    That must be so in most columns of `numbers`, or in the last, which is the target's.
+    """
+    for cells in labels:
+        if not len(rows := cells.str.contains(_SUBTOTAL).arg_true().to_numpy()):
             continue
-        plain = np.nan_to_num(target.numbers)
+        plain = np.nan_to_num(numbers)
         own, plain[rows] = plain[rows], 0
-        running = plain.cumsum()[rows]
-        sums = np.isclose(own, [np.diff(running, prepend=0), running], atol=0).any(axis=0)
-        if sums.all() and np.count_nonzero(plain[: rows[-1]]) > 1 and own.any():
-            place = target.origin.place(int(target.lines[rows[0]]))
+        running = plain.cumsum(axis=0)[rows]
+        sums = np.isclose(own, [np.diff(running, axis=0, prepend=0), running], atol=0).any(axis=0)
+        telling = own.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
+        summed = sums.all(axis=0) & telling
+        if summed[-1:].any() or 2 * summed.sum() > telling.sum():
             raise InputError(
-                f"{place} ({quoted(field.levels[int(field.values[rows[0]])])}) sums up the rows "
+                f"{unit} {lines[rows[0]]} ({quoted(cells[int(rows[0])])}) sums up the rows "
                 "above it and is not data. Remove that line, and any like it."
             )
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Finds a last row without a label, in which each number is blank or the sum of those above."""
+    """Finds a last row without a label, whose numbers are the sums of those above, or blank."""
 
-    # Of the target, and then of each column of numbers.
-    above: Floats
-    last: Floats
-    # The target's values that are not 0, among the last hundred.
-    recent: int
+    # Of each column of numbers.
+    above: NDArray[np.float64]
+    last: NDArray[np.float64]
+    # Its values that are not 0, among the last hundred.
+    recent: NDArray[np.int64]
     place: str
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, target: RawColumn, fields: Sequence[Field]) -> "Sums":
-        columns = [target.numbers, *(own.values for own in fields if own.kind == "number")]
-        above, last = np.array([(np.nansum(own[:-1]), own[-1]) for own in columns]).T
-        recent = np.count_nonzero(np.nan_to_num(target.numbers[-100:]))
-        return cls(above, last, int(recent), target.origin.place(int(target.lines[-1])))
+    def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
+        last = np.array([own[-1] for own in columns])
+        recent = np.array([np.count_nonzero(np.abs(own[-100:]) > 0) for own in columns])
+        return cls(np.array([np.nansum(own[:-1]) for own in columns]), last, recent, place)
 
     @np.errstate(all="ignore")
     def joined(self, later: "Sums") -> "Sums":
         above = self.above + np.nan_to_num(self.last) + later.above
         return Sums(above, later.last, self.recent + later.recent, later.place)
 
-    @property
     @np.errstate(all="ignore")
-    def ends_in_total(self) -> bool:
+    def ends_in_total(self, has_target: bool = True) -> bool:
+        """The target comes first. Without it, one column alone may sum up by chance."""
         summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
-        return bool(self.recent >= 5 and summed[0] and (summed | np.isnan(self.last)).all())
+        telling = summed & (self.recent >= 5)
+        blank = (np.isnan(self.last) & (self.recent > 0)).any()
+        enough = telling[0] if has_target else telling.sum() > 1 or (telling.any() and blank)
+        return bool(enough and (summed | np.isnan(self.last)).all())
 
-    def refuse_total(self) -> None:
-        if self.ends_in_total:
+    def refuse_total(self, has_target: bool = True) -> None:
+        if self.ends_in_total(has_target):
             raise InputError(
                 f"{self.place} sums up the rows above it and is not data. Remove that line."
             )

@@ -1,24 +1,28 @@
 """Tables whose cells are text, among titles and empty rows: delimited files and worksheets."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
 from gradrace.results.errors import InputError
 from gradrace.tables import table
+from gradrace.tables.body import Body
 from gradrace.tables.cells import Grid, Records, split_records
 from gradrace.tables.delimiter import find_delimiter
 from gradrace.tables.layout import find_layout
 from gradrace.tables.libsvm import Libsvm, looks_like_libsvm, parsed
-from gradrace.tables.numbers import NumberReader, wordy
+from gradrace.tables.numbers import NumberReader, spelled_twice, wordy
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.table import Part, Table
 from gradrace.tables.text import Block, TextReader
-from gradrace.tables.totals import refuse_labelled_total
+from gradrace.tables.totals import refuse_labelled_total, refuse_subtotals
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
+# The label of a subtotal stands in one of the first columns of words.
+_MOST_LABEL_COLUMNS = 5
 
 
 def delimited_table(
@@ -26,7 +30,8 @@ def delimited_table(
 ) -> Table | Libsvm:
     if isinstance(header_line := options.header_line(), int):
         reader.skip_to(header_line)
-    head = reader.read_block(_HEAD_EXTRA_LINES) or Block("\n", 1)
+    heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
+    head = next((own for own in heads if header_line or not own.text.isspace()), Block("\n", 1))
     blocks = chain([head], iter(reader.read_block, None))
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
         return Libsvm(map(parsed, blocks))
@@ -49,50 +54,41 @@ class TextTable(Table):
     ) -> None:
         head = next(records)
         layout = find_layout(head, delimiter, options.header_line(), hints, notes)
-        self.header, self.width, self._first_line = (
-            layout.header,
-            layout.width,
-            layout.first_data_line,
-        )
-        self.captions, self._above = layout.captions, layout.last_line_above
+        self.header, self.width, self._body = layout.header, layout.width, Body(layout, notes)
         self.numbers = NumberReader(options.decimal_mark(), delimiter, notes, hints.decimal)
-        self._records, self._share_read, self._notes = chain([head], records), share_read, notes
-        self._predicting = hints.captions is not None
+        self._records, self._share_read = chain([head], records), share_read
+        self._worded = sorted(set(range(self.width)) - set(layout.numeric))[:_MOST_LABEL_COLUMNS]
+        self._levels = hints.levels
 
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
-        for grid in self._grids():
+        spelled = np.isin(positions, list(labels))
+        for number, grid in enumerate(self._grids()):
             typed = [grid.columns([at]) for at in verbatim]
             if not positions:
                 yield Part.of_text(grid.lines, typed)
                 continue
-            cells = grid.columns(positions)
-            numbers = self.numbers.read(Grid(cells, grid.lines, len(positions)))
-            places = np.flatnonzero(wordy(cells, numbers.ravel()))
+            used = Grid(cells := grid.columns(positions), grid.lines, len(positions))
+            numbers = self.numbers.read(used)
+            if not number:
+                spelled |= spelled_twice(used, numbers)
+                names = (grid.columns([at]) for at in self._worded)
+                refuse_subtotals(names, numbers, grid.lines, self.unit)
+            flags = np.tile(spelled, len(numbers)) if spelled.any() else None
+            places = np.flatnonzero(wordy(cells, numbers.ravel(), flags))
             yield Part(grid.lines, numbers, cells.gather(places), places, typed)
 
     def _grids(self) -> Iterator[Grid]:
-        cells, spanning_noted, empty = 0, False, []
-        for records in self._records:
-            grid = records.grid(self.width, self._first_line)
-            cells += len(grid.cells)
-            empty.append(records.empty_lines)
-            if cells > table.MOST_CELLS * self._share_read():
+        cells = 0
+        for grid in self._body.grids(self._records):
+            if (cells := cells + len(grid.cells)) > table.MOST_CELLS * self._share_read():
                 raise InputError(
                     f"Going by its start, the file has more than {table.MOST_CELLS:,} cells, the "
                     "limit. Use a sample of its rows."
                 )
-            # Two stray quotation marks would swallow the rows between them.
-            if records.spanning_line and not spanning_noted:
-                spanning_noted = True
-                self._notes.append(
-                    f"A quoted cell runs over several lines from line {records.spanning_line}."
-                )
-            if len(grid.lines):
-                last = grid
-                yield grid
-        lines = np.concatenate(empty)
-        self.empty_rows = int(((lines > self._above) & (lines < last.lines[-1])).sum())
-        if not self._predicting:
-            refuse_labelled_total(last)
+            yield grid
+        if not cells:
+            raise InputError("The file has a header but no rows of data.")
+        self.empty_rows = self._body.empty_rows
+        refuse_labelled_total(grid, self._levels)
