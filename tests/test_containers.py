@@ -122,6 +122,7 @@ REFUSED = {
     "two tables": (zipped({"a.csv": CSV, "b.csv": CSV}), "'a.csv', 'b.csv'"),
     "empty zip": (zipped({}), "no file"),
     "zip in a zip": (zipped({"a.zip": FORMS["zip"]}), "another archive"),
+    "zip of a document": (zipped({"a.pdf": "%PDF-1.4"}), "^the file in data is a PDF"),
     "cut-off zip": (FORMS["zip"][:-30], "damaged"),
     "altered zip": (FORMS["zip of lines"][:50] + b"??" + FORMS["zip of lines"][52:], "damaged"),
 }

@@ -138,3 +138,11 @@ def test_other_streams_that_are_full_or_closed():
         assert shell(line) == (2, "", "")
     assert shell("predict model new.csv -o out.csv >&- 2>&-")[0] == 0
     assert len(pl.read_csv("out.csv")) == 6
+
+
+@devices
+@pytest.mark.parametrize("ending", [".parquet", ".jsonl"])
+def test_a_full_disk_is_named(ending):
+    with Path("/dev/full").open("wb", buffering=0) as file, pytest.raises(OSError) as failure:
+        writing.write_frames([pl.DataFrame({"prediction": [1.0]})], file, ending)
+    assert "No space left" in failure.value.strerror

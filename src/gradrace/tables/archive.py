@@ -46,7 +46,10 @@ def unzipped(path: Path) -> Iterator[Path]:
                 )
             with archive.open(members[0]) as member, copy.open("wb") as file:
                 shutil.copyfileobj(member, file)
-        yield copy
+        try:
+            yield copy
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), copy.name)) from None
 
 
 def _is_hidden(member: zipfile.ZipInfo) -> bool:

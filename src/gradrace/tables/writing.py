@@ -67,7 +67,12 @@ def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
             pieces.append(Path(folder, str(len(pieces))))
             pieces[-1].write_bytes(frame.write_ipc(None).getbuffer())
         kept = frame.columns[: frame.columns.index("prediction")]
-        _TYPED[ending](with_numbers(pl.scan_ipc(pieces, glob=False), kept), file)
+        rows = with_numbers(pl.scan_ipc(pieces, glob=False), kept)
+        try:
+            _TYPED[ending](rows, file)
+        except (OSError, pl.exceptions.ComputeError) as error:
+            # Polars reports a full disk in words alone.
+            raise OSError(None, getattr(error, "strerror", None) or str(error)) from None
 
 
 def _within_a_sheet(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
