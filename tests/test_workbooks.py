@@ -12,6 +12,7 @@ from helpers import read_table
 import gradrace
 from gradrace.tables.opening import open_table
 from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.table import ColumnType
 
 TABLE = [["x", "y"], *([at, 2 * at + 1] for at in range(30))]
 
@@ -155,7 +156,7 @@ def test_columns_keep_their_types(tmp_path):
 def test_times_are_not_dates(tmp_path, date_1904, style, days, expected):
     rows = [["time", "y"], *([own, at] for at, own in enumerate(days))]
     path = workbook(tmp_path / "a.xlsx", rows, formats={0: style}, date_1904=date_1904)
-    assert opened(path, 0) == ({}, expected)
+    assert opened(path, 0) == ({0: ColumnType(), 1: ColumnType()}, expected)
 
 
 def test_an_early_date_among_dates_is_one(tmp_path):

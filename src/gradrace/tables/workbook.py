@@ -182,7 +182,8 @@ def _types(sheet: _Sheet, data: Indices, numeric: Flags, instants: Flags) -> dic
     head = data[:_ROWS_FOR_CODES]
     if (found(r"^-?0[0-9]|^\+|\.[0-9]*0$|[0-9][eE]", head) & numeric[head]).any():
         numeric = sheet.true_numbers
-    types, texts = {}, np.asarray(~(numeric | instants)[data].any(axis=0))
+    types = dict.fromkeys(range(data.shape[1]), ColumnType())
+    texts = np.asarray(~(numeric | instants)[data].any(axis=0))
     for at in np.flatnonzero(texts | found(_TRUTH, head).any(axis=0)).tolist():
         if (filled := found(r"\S", own := data[:, at])).any():
             truths = found(_TRUTH, own) & numeric[own]
