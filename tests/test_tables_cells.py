@@ -224,6 +224,12 @@ LAYOUTS = {
     "printed pages": ["Sales", HEADER, ",kg,m,$", *ROWS[:4], "Sales", HEADER, ",kg,m,$", *ROWS[4:]],
     "units": [HEADER, ",-,-,$", *ROWS],
     "names in two languages": [HEADER, "名称,长度,宽度,价格", *ROWS],
+    "sqlcmd": [HEADER, "----,-,-,-", *ROWS, "", "(8 rows affected)"],
+    "mysql": [
+        line if "+" in line else f"| {line.replace(',', ' | ')} |"
+        for line in ["+--+--+", HEADER, "+--+--+", *ROWS, "+--+--+", "8 rows in set (0.00 sec)"]
+    ],
+    "scaled units": [HEADER, ",1000 t,1/s,万元", *ROWS],
     "row names": ["a,b,y", *ROWS],
     "stray quotes": [HEADER, ROWS[0], '"' + ROWS[1], *ROWS[2:6], 'r6"' + ROWS[6][2:], ROWS[7]],
 }
@@ -245,6 +251,9 @@ def test_fit_and_predict_see_the_same_rows(write, monkeypatch, layout, block):
         ([HEADER, *ROWS, "Total,28,14,138"], "Line 10 .* sums up"),
         ([HEADER, *ROWS, "Total,28,14,138", "Source: us"], "Line 10 .* sums up"),
         ([HEADER, *ROWS, ",28,14,138"], "Line 10 sums up"),
+        ([HEADER, "总  计,28,14,138", *ROWS], "Line 2 .* sums up the rows below"),
+        ([HEADER, "全国,29,2,141", *ROWS], "Line 2 .* sums up the rows below"),
+        ([HEADER, *ROWS, "r7"], "Line 10 has 1 cell"),
         ([HEADER, *ROWS[:4], "小计,6,7,53", *ROWS[4:]], "Line 6 .* sums up"),
         ([HEADER, *ROWS[:4], "", "South,,,", HEADER, *ROWS[4:]], "second table begins at line 7"),
         ([HEADER, *ROWS[:4], "town,p,q,r", *ROWS[4:]], "second table begins at line 6"),
@@ -321,3 +330,36 @@ def test_a_shuffled_dask_frame_is_loaded_once():
     )
     found = read_table(frame)
     assert len(loads) == 13 and sorted(found.target) == list(range(0, 216, 2))
+
+
+@pytest.mark.parametrize("header", ["title,views,likes\n", ""])
+@pytest.mark.parametrize("top", ["1.2万,3万", "12.0k,30.0k"])
+def test_the_largest_amounts_at_the_top_are_no_captions(write, header, top):
+    found = read_table(write(f"{header}t,{top}\n" + "".join(f"t{n},{n},{n}\n" for n in range(9))))
+    assert (len(found.target), found.features[0, 0], found.target[0]) == (10, 12e3, 3e4)
+
+
+def test_a_first_row_of_values_is_never_skipped(write):
+    assert read_table(write("\n".join([HEADER, "r,1k,2k,3k", *ROWS]))).target[0] == 3000
+    with pytest.raises(gradrace.InputError, match="Line 2, column 'a'"):
+        read_table(write("\n".join([HEADER, "r,<1,<2,<3", *ROWS])))
+
+
+def test_a_word_like_total_after_a_name_is_data(write):
+    model = gradrace.fit(write("\n".join([HEADER, *ROWS])))
+    assert model.predict(write("name,a,b,mood\np,1,1,Good\nq,2,1,Average\n")) == pytest.approx(
+        [10, 12]
+    )
+
+
+@pytest.mark.parametrize("other", ["small, dark", "far\nand loud"])
+def test_a_list_in_a_review_is_no_rows(write, other):
+    reviews = ["好\n1,位置好\n2,干净", other, "不错", "差"] * 3
+    frame = pd.DataFrame({"label": [1, 0] * 6, "review": reviews})
+    model = gradrace.fit(path := write(frame.to_csv(index=False)), target="label", text="review")
+    assert model.rows == 12 and quietly(model.predict, path).tolist() == [1, 0] * 6
+
+
+def test_a_quotation_mark_taken_for_text_is_noted(write):
+    notes = gradrace.fit(write("\n".join(LAYOUTS["stray quotes"]))).notes
+    assert "Took as plain text a quotation mark in line 3." in notes

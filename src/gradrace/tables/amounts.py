@@ -32,6 +32,10 @@ _AMOUNT = (
     rf"(?:(?P<short>{'|'.join(_SHORT | _WORDS)}) ?(?P<money>{_CURRENCY}|元)?"
     rf"|(?P<long>{'|'.join(_CHINESE)})?(?P<after>m[23]|[^\d\s+.,)-][^\d]{{0,9}})?)$"
 )
+_NO_NAME = (
+    rf"^[-+(]?{_CURRENCY} ?-?\d[\d.,]*\w?\)?$|^\(\d+\.\d+\)$"
+    rf"|^-?\d[\d.,]* ?({'|'.join(_CHINESE)})元?$|^-?\d+\.\d+ ?[kKwMB]$"
+)
 # Models of formats 1 and 2 took a multiplier for a part of the unit.
 _HOLDS_A_MULTIPLIER = re.compile(r"[万亿萬億]|^[$€£¥￥]?([kmwb千]|[mb]n|thousand|[mb]illion)元?$")
 _SAMPLE, _MOST_NAMES = 2000, 20
@@ -69,7 +73,7 @@ class _Amounts(NamedTuple):
 
 def look_like_amounts(cells: pl.Series) -> NDArray[np.bool_]:
     """Those that could not be the name of a column, as 5km or 2020年 could."""
-    return cells.str.contains(rf"^[-+(]?{_CURRENCY} ?-?\d[\d.,]*\w?\)?$|^\(\d+\.\d+\)$").to_numpy()
+    return cells.str.contains(_NO_NAME).to_numpy()
 
 
 def _is_money(unit: str) -> bool:

@@ -29,13 +29,10 @@ class Body:
         self._repeats: list[int] = []
 
     def grids(self, blocks: Iterator[Records]) -> Iterator[Grid]:
-        layout, waiting, empty, spanning_noted = self._layout, list[Records](), 0, False
+        layout, waiting, empty = self._layout, list[Records](), 0
         for block in blocks:
-            if block.spanning_line and not spanning_noted:
-                spanning_noted = True
-                self._notes.append(
-                    f"A quoted cell runs over several lines from line {block.spanning_line}."
-                )
+            self._note_once("A quoted cell runs over several lines from line", block.spanning_line)
+            self._note_once("Took as plain text a quotation mark in line", block.stray_line)
             records = self._without_repeats(block.select(block.lines >= layout.first_data_line))
             gaps = block.empty_lines[block.empty_lines > layout.last_line_above]
             is_data = np.arange(len(records)) < self._first_remark(records)
@@ -55,9 +52,16 @@ class Body:
             lines = counted(sum(map(len, waiting)), "lines")
             self._notes.append(f"Skipped {lines} below the data, from line {waiting[0].lines[0]}.")
 
+    def _note_once(self, start: str, line: int | None) -> None:
+        if line and not any(note.startswith(start) for note in self._notes):
+            self._notes.append(f"{start} {line}.")
+
     def _first_remark(self, records: Records) -> int:
         """Where the notes at the end begin, if the block ends in any."""
         layout, first = self._layout, len(records)
+        whole_rows_start = records.cells.gather(
+            records.starts[records.lengths >= layout.width][-_MOST_REMARKS:]
+        )
         for at in reversed(range(max(first - _MOST_REMARKS, 0), first)):
             used, ragged = records.used_lengths[at], records.lengths[at] != layout.width
             if records.lines[at] == layout.first_data_line or not (
@@ -67,7 +71,9 @@ class Body:
             start = records.cells.slice(int(records.starts[at]), 1)
             marked, alone = start.str.contains(_REMARK)[0], used == 1 and not look_numeric(start)[0]
             if ragged:
-                is_remark = marked or (alone and records.lengths[at] < layout.width)
+                short = alone and records.lengths[at] < layout.width
+                # A label that begins other rows too is what is left of one that was cut off.
+                is_remark = marked or (short and start[0] not in whole_rows_start)
             elif 0 in layout.numeric:
                 is_remark = marked or (
                     alone and layout.filled > 2 and start.str.contains(r"^\p{L}")[0]
@@ -109,7 +115,7 @@ class Body:
             cells = pl.Series(records.row(at)[: records.used_lengths[at]])
             alike = not self._layout.no_values.isdisjoint(cells.str.to_lowercase())
             named = not alike and cells.n_unique() == len(cells) and _are_names(cells).all()
-            if named and (apart[at] or len(numeric) > 1):
+            if named and lines[at] > self._layout.first_data_line and (apart[at] or numeric[1:]):
                 titled = at and records.used_lengths[at - 1] == 1
                 raise _second_table(int(lines[at - bool(titled)]))
 

@@ -22,7 +22,7 @@ _QUOTED = r'"(?:[^"]|"")*"'
 _NUMBER = r"^[-+$(]?\d[\d.,:/-]*[%)]?$"
 # No text holds it, since byte-order marks are taken out first.
 _MASK = "\ufeff"
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS, _MOST_ITEMS = 200, 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ class Records:
     spanning_line: int | None
     """Where the first row that runs over several lines begins."""
     empty_lines: Indices
+    stray_line: int | None = None
+    """Where the first quotation mark stands that was taken for plain text, to keep rows apart."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -105,32 +107,37 @@ def split_records(block: Block, delimiter: str) -> Records:
         cells = rows.explode().str.strip_chars()
         return records_of(cells, lengths, np.ones_like(lengths), block.first_line)
     cells, lengths, line_counts = _split_by_pattern(text, delimiter)
-    masked = False
+    masked: list[int] = []
     while line_counts.max() > 1 and (
         stray := _stray_quotes(text, delimiter, cells, lengths, line_counts)
     ):
         lines = text.split("\n")
         for at in stray:
             lines[at] = lines[at].replace('"', _MASK)
-        text, masked = "\n".join(lines), True
+        text, masked = "\n".join(lines), masked + stray
         cells, lengths, line_counts = _split_by_pattern(text, delimiter)
     cells = cells.str.replace_all(_MASK, '"', literal=True) if masked else cells
-    return records_of(cells, lengths, line_counts, block.first_line)
+    records = records_of(cells, lengths, line_counts, block.first_line)
+    return replace(records, stray_line=block.first_line + min(masked)) if masked else records
 
 
 def _stray_quotes(
     text: str, delimiter: str, cells: pl.Series, lengths: Indices, line_counts: Indices
 ) -> list[int]:
-    """The lines whose quotation mark is plain text: those that it would swallow are whole rows."""
+    """The lines whose quotation mark is plain text: those that it would swallow are whole rows.
+
+    A short list in a review may look so too. It is one where other cells are quoted for a reason.
+    """
     if not (whole := (line_counts == 1) & (lengths > 1)).any():
         return []
     width, firsts = int(np.bincount(lengths[whole]).argmax()), np.cumsum(line_counts) - line_counts
     lines = pl.Series([text[:-1]]).str.split("\n")[0]
     rows = lines.str.extract_all(r"\S+") if delimiter == SPACES else lines.str.split(delimiter)
     fitting = (rows.list.len() == width).to_numpy()
-    suspects = np.logical_and.reduceat(fitting | (lines == "").to_numpy(), firsts) & (
-        line_counts > 1
-    )
+    # Their lines would be no rows without the quotation marks.
+    needed = ~np.logical_and.reduceat(fitting | (lines == "").to_numpy(), firsts)
+    quoting = (needed & (lengths == width)).any()
+    suspects = ~needed & (line_counts > (_MOST_ITEMS if quoting else 1))
     starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
     stray = []
     for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):

@@ -26,6 +26,8 @@ _NO_NAMES = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity
 # Not blanks until the user says so, but no names either.
 _UNSAID = frozenset({"unknown", "missing", "pending", "tbd", "n.a.", "nd", "nil", "error"})
 _UNIT = re.compile(r"[\[(（].*[])）]|.*[/°²³%‰$€£¥µ].*|[万亿]?[元人个次件吨年月天]|[A-Z]{3}")
+# Such as 12k, <0.5 or 7 kg, but not the units 1000 t and 1/s.
+_VALUE = re.compile(r"(?!1,?000|'?000|1/)[-+(<>]?\d[\d.,]*\D{0,4}")
 _YEARS = range(1800, 2101)
 _FEWEST_WORDS_IN_PROSE = 4
 
@@ -151,22 +153,20 @@ class _Sample:
         """
         if row.cells[0].startswith("#") and 0 in self.numeric and 0 in row.words:
             return row.cells[0] == "#" or not row.numbers
+        if not "".join(row.cells).strip("-=:+"):
+            # Single dashes are blanks.
+            return self.length > 1 and max(map(len, row.cells)) > 1
         if row.numbers or any(self._recurs(row, at) for at in row.words - self.numeric):
             return False
-        words = [row.cells[at] for at in row.words & self.numeric]
-        if not "".join(row.cells).strip("-=:"):
-            return self.length > 1 and min(map(len, filter(None, row.cells))) > 1
+        words = self._words_among_numbers(row)
         if row.used_length == 1 and row.words:
             return len(row.cells) < self.length or bool(words and self.filled > 1)
-        if not words or not _UNSAID.isdisjoint(map(str.lower, words)):
+        if any(own.lower() in _UNSAID or _VALUE.fullmatch(own) for own in words):
             return False
-        return self._holds_units(row) or len(set(words)) == len(words) > 1
+        return _are_units(words) or len(set(words)) == len(words) > 1
 
-    def _holds_units(self, row: _Row) -> bool:
-        words = [row.cells[at] for at in row.words & self.numeric]
-        return 2 * sum(own.lower() in UNITS or bool(_UNIT.fullmatch(own)) for own in words) > len(
-            words
-        )
+    def _words_among_numbers(self, row: _Row) -> list[str]:
+        return [row.cells[at] for at in row.words & self.numeric]
 
     def tiers(self, header: _Row, keys: Collection[str]) -> tuple[list[_Row], list[str]]:
         """The rows that name the columns, and the names. Two may, where neither does alone."""
@@ -180,7 +180,8 @@ class _Sample:
             if is_whole(upper) or is_whole(lower) or lower.line > upper.line + 1:
                 continue
             grouped = upper.used_length > 1 and not self._is_data(upper)
-            if not (grouped and lower.words & self.numeric) or self._holds_units(lower):
+            words = self._words_among_numbers(lower)
+            if not (grouped and words) or _are_units(words):
                 continue
             groups: Iterable[str] = accumulate(upper.cells, lambda last, cell: cell or last)
             names = [
@@ -309,6 +310,10 @@ def _read_rows(
         }
         rows.append(_Row(int(records.lines[index]), cells, numbers, words))
     return rows
+
+
+def _are_units(words: list[str]) -> bool:
+    return 2 * sum(own.lower() in UNITS or bool(_UNIT.fullmatch(own)) for own in words) > len(words)
 
 
 def _counts_up(row: _Row) -> bool:

@@ -17,6 +17,8 @@ _TOTALS_LABEL = (
 )
 # A spreadsheet puts the group's name first, as in East Total.
 _SUBTOTAL = r"(?i)(\b(sub-?)?totals?|[合总小共] *计|汇总)[:：]?$"
+_THE_WHOLE = rf"{_SUBTOTAL}|^(全[国省市区县]|world|all)$"
+_FEWEST_SUMMED = 5
 
 
 def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
@@ -25,8 +27,14 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
     `levels` are those of training, among which a word such as average is a category.
     """
     final_row = last.cells.tail(last.width)
-    for at in final_row.str.contains(_TOTALS_LABEL).arg_true():
-        if (last.columns([at]) == final_row[at]).sum() == 1 and final_row[at] not in levels:
+    # After another word it is a remark or a grade, and no label.
+    for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
+        label = final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
+        if (
+            label
+            and (last.columns([at]) == final_row[at]).sum() == 1
+            and final_row[at] not in levels
+        ):
             raise InputError(
                 f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
                 "is not data. Remove that line."
@@ -42,6 +50,7 @@ def refuse_subtotals(
     That must be so in most columns of `numbers`, or in the last, which is the target's.
     """
     for cells in labels:
+        _refuse_leading_total(cells, numbers, f"{unit} {lines[0]}")
         if not len(rows := cells.str.contains(_SUBTOTAL).arg_true().to_numpy()):
             continue
         plain = np.nan_to_num(numbers)
@@ -55,6 +64,18 @@ def refuse_subtotals(
                 f"{unit} {lines[rows[0]]} ({quoted(cells[int(rows[0])])}) sums up the rows "
                 "above it and is not data. Remove that line, and any like it."
             )
+
+
+def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place: str) -> None:
+    """A yearbook puts the nation above its provinces, which add up to it only roughly."""
+    if not labels.head(1).str.contains(_THE_WHOLE).any() or (labels == labels[0]).sum() > 1:
+        return
+    summed = np.isclose(numbers[0], np.nansum(numbers[1:], axis=0), rtol=0.05, atol=0)
+    if (summed & (np.count_nonzero(numbers[1:] > 0, axis=0) >= _FEWEST_SUMMED)).any():
+        raise InputError(
+            f"{place} ({quoted(labels[0])}) sums up the rows below it and is not data. "
+            "Remove that line."
+        )
 
 
 @dataclass(frozen=True)
@@ -84,7 +105,7 @@ class Sums:
     def ends_in_total(self, has_target: bool = True) -> bool:
         """The target comes first. Without it, one column alone may sum up by chance."""
         summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
-        telling = summed & (self.recent >= 5)
+        telling = summed & (self.recent >= _FEWEST_SUMMED)
         blank = (np.isnan(self.last) & (self.recent > 0)).any()
         enough = telling[0] if has_target else telling.sum() > 1 or (telling.any() and blank)
         return bool(enough and (summed | np.isnan(self.last)).all())
