@@ -104,6 +104,13 @@ def test_a_first_cell_may_hold_json(tmp_path, cell):
     assert read_table(written(tmp_path / "data", text), 3, [1]).target[-1] == 4
 
 
+def test_nan_from_python_is_a_blank(tmp_path):
+    records = [{"x": x, "t": t, "y": 1.5} for x in (1, np.nan, 5) for t in (":NaN,", 'a":NaN}')]
+    table = read_table(written(tmp_path / "data", "\n".join(map(json.dumps, records))))
+    assert table.columns == ("x", "t=:NaN,", 't=a":NaN}')
+    assert table.features[:, 0].tolist() == [1, 1, 3, 3, 5, 5]
+
+
 REFUSED = {
     **{
         orient: (pd.DataFrame(RECORDS).to_json(orient=orient), "no list of records")
@@ -116,7 +123,7 @@ REFUSED = {
     "cut-off lines": (LINES[:-5], "cut off"),
     "cut-off array": (ARRAY[:-5], "cut off"),
     "commas": (LINES.replace("\n", ",\n"), "not JSON throughout"),
-    "NaN": (LINES.replace(":0,", ":NaN,"), "NaN for null"),
+    "Infinity": (LINES.replace(":0,", ":Infinity,"), "has Infinity"),
     "gbk": (LINES.replace('"a"', '"面积"').encode("gbk"), "--encoding"),
     "no records": ("[]", "no rows"),
     "two tables": (zipped({"a.csv": CSV, "b.csv": CSV}), "'a.csv', 'b.csv'"),

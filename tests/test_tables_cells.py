@@ -49,6 +49,10 @@ AMOUNTS = {
     "$(1,200.50)|($3)|$7.25": [-1200.5, -3, 7.25],
     "36.00-|5.5|1,200.5-": [-36, 5.5, -1200.5],
     "(2.5%)|10%": [-0.025, 0.1],
+    "8千/月|1.2万/月|2万/月": [8000, 12e3, 2e4],
+    "`1.50|`-2.25|`3.00": [1.5, -2.25, 3],
+    '=""1.5""|=""7""|=""2""': [1.5, 7, 2],
+    "3|(跳过)|5|…|[NULL]": [3, 4, 5, 4, 4],
     "1.5m|2.25m|3m": [1.5, 2.25, 3],
     "5千克|7.5千克": [5, 7.5],
     "25岁|31岁|30|44岁": [25, 31, 30, 44],
@@ -80,6 +84,7 @@ def test_what_stands_around_a_number_counts(table, cells):
         "$5|€7|$9|$11",
         "1.2|<0.5|3.4|5.6",
         "1|two|3|4",
+        "|".join(f"{'△' * (n % 2)}{n}.5" for n in range(30)),
         "1|十二|3|4",
         "1|inf|3|4",
         "1h 30m|45m|90|2h|3h",
@@ -363,3 +368,61 @@ def test_a_list_in_a_review_is_no_rows(write, other):
 def test_a_quotation_mark_taken_for_text_is_noted(write):
     notes = gradrace.fit(write("\n".join(LAYOUTS["stray quotes"]))).notes
     assert "Took as plain text a quotation mark in line 3." in notes
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        "10.0.0.1|10.0.0.2",
+        "1.0.0|1.2.1",
+        "1,2,3|1,3,4",
+        "$|$$",
+        "$0-$10k|$10k-$20k",
+        "(1)|(2)",
+        "'000001|'600519",
+        "08:00-09:00|14:00-15:00",
+    ],
+)
+def test_digits_and_marks_that_are_no_amounts_are_categories(table, levels):
+    names = levels.split("|")
+    assert read_table(table(names * 3)).columns == tuple(f"x={own}" for own in names)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        "192.168.0.{}".format,
+        "138 0013 80{:02}".format,
+        "30.{0},120.{0}".format,
+        lambda n: f"110101199001{n:02}001" + "X123456789"[n % 10],
+    ],
+)
+def test_addresses_and_card_numbers_are_identifiers(write, spell):
+    rows = "".join(f'"{spell(n)}",{n % 7},{n}.5\n' for n in range(30))
+    assert read_table(write(f"who,x,y\n{rows}")).columns == ("x",)
+
+
+def test_a_bare_number_where_training_had_a_multiplier_throughout_is_noted(table, tmp_path):
+    gradrace.fit(table(["1万元", "2万元", "3.5万元"], y=[1, 2, 3.5])).save(tmp_path / "model")
+    model = gradrace.load(tmp_path / "model")
+    with pytest.warns(UserWarning, match="Took 5 as 5, and not as 5万"):
+        assert model.predict(table(["300"], file="new.csv")) == pytest.approx([0.03])
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert model.predict(table(["3万", "300元"], file="new.csv")) == pytest.approx([3, 0.03])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "2024年3月{}日 15时04分",
+        "2024年3月{}日15时04分00秒",
+        "2024年3月{}日15:04",
+        "2024/3/{} 下午 3:04:00",
+        "2024/3/{} 星期二 15:04",
+        "2024年3月{}日(周二) 下午3:04",
+        "{:02}MAR2024:15:04:00",
+    ],
+)
+def test_times_as_chinese_windows_and_sas_write_them(table, form):
+    found = read_table(table([form.format(day) for day in (5, 12, 19)]))
+    assert found.features[:, 0] == pytest.approx(np.array([0, 7, 14]) + 19787 + 904 / 1440, 1e-10)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables.cells import Grid
+from gradrace.tables.numbers import look_numeric
 from gradrace.tables.raw import RawColumn
 from gradrace.tables.wording import quoted
 
@@ -26,10 +27,12 @@ _MEASURES = (
 UNITS = frozenset(_MEASURES.split())
 _PLAIN = {"（": "(", "）": ")", "％": "%", "−": "-", "\u00a0": " ", "\u202f": " "}
 _NEGATIVE = rf"^{_CURRENCY}? ?\([^-]+\)%?$|^[^-]+\d ?-$"
-# A short multiplier stands alone or before a currency, so that km and 千克 stay units.
+# These keep a spreadsheet from taking a cell for a number.
+_GUARD = r"""^['`]|^="|"$"""
+# A short multiplier stands alone, or before a currency or a slash, so that km and 千克 stay units.
 _AMOUNT = (
     rf"^(?P<minus>[-+]?) ?(?P<before>{_CURRENCY}?) ?(?P<digits>-?\.?\d(?:[\d.,' ]*\d)?) ?"
-    rf"(?:(?P<short>{'|'.join(_SHORT | _WORDS)}) ?(?P<money>{_CURRENCY}|元)?"
+    rf"(?:(?P<short>{'|'.join(_SHORT | _WORDS)}) ?(?P<money>(?:{_CURRENCY}|元)?(?:/\D+)?)"
     rf"|(?P<long>{'|'.join(_CHINESE)})?(?P<after>m[23]|[^\d\s+.,)-][^\d]{{0,9}})?)$"
 )
 _NO_NAME = (
@@ -38,6 +41,8 @@ _NO_NAME = (
 )
 # Models of formats 1 and 2 took a multiplier for a part of the unit.
 _HOLDS_A_MULTIPLIER = re.compile(r"[万亿萬億]|^[$€£¥￥]?([kmwb千]|[mb]n|thousand|[mb]illion)元?$")
+TIMES = "×"
+"""In a column's form, between its unit and a multiplier that every cell had."""
 _SAMPLE, _MOST_NAMES = 2000, 20
 
 
@@ -52,6 +57,8 @@ class _Amounts(NamedTuple):
     @classmethod
     def of(cls, words: pl.Series) -> "_Amounts":
         words = words.str.replace_many(_PLAIN)
+        if (guarded := _are_guarded(words)).any():
+            words = words.str.replace_all(_GUARD, "").zip_with(guarded, words)
         if (negative := words.str.contains(_NEGATIVE)).any():
             words = words.str.replace_all(r"[()]| ?-$", "").zip_with(negative, words)
         parts = words.str.extract_groups(_AMOUNT).struct.unnest().fill_null("")
@@ -76,6 +83,10 @@ def look_like_amounts(cells: pl.Series) -> NDArray[np.bool_]:
     return cells.str.contains(_NO_NAME).to_numpy()
 
 
+def _are_guarded(words: pl.Series) -> pl.Series:
+    return words.str.contains("^['`=]")
+
+
 def _is_money(unit: str) -> bool:
     return unit[-1:] in set("$€£¥₹₩")
 
@@ -84,11 +95,16 @@ def shared_unit(column: RawColumn) -> str | None:
     """None unless the column's words are amounts. Theirs may be no unit at all."""
     sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
     found, bare = _Amounts.of(sample), not np.isnan(column.numbers).all()
-    if 5 * (found.digits != "").sum() < 4 * len(sample):
+    # Versions, addresses and telephone numbers have digits and marks too.
+    if 5 * look_numeric(found.digits).sum() < 4 * len(sample):
+        return None
+    fractions = sample.str.contains(r"\d[.,]\d").any()
+    if _are_guarded(sample).any() and not fractions:
+        # Whole numbers are guarded because they are codes.
         return None
     unit, times = found.usual_unit, set(found.multipliers.unique()) - {""}
     # A few whole numbers with a suffix, such as 1A, 2班 or 3B, are the names of categories.
-    measured = sample.str.contains(r"\d[.,]\d").any() or sample.n_unique() > _MOST_NAMES
+    measured = fractions or sample.n_unique() > _MOST_NAMES
     if not unit:
         return "" if measured or bare or times - {"B"} else None
     if unit in UNITS or _is_money(unit) or times & _CHINESE.keys():
@@ -97,8 +113,14 @@ def shared_unit(column: RawColumn) -> str | None:
     return unit if measured and alike and not bare else None
 
 
-def read_amounts(column: RawColumn, unit: str, known: bool) -> tuple[NDArray[np.float64], str]:
-    """The values, and the unit that was passed over. A `known` unit is that of training."""
+def read_amounts(
+    column: RawColumn, form: str, known: bool
+) -> tuple[NDArray[np.float64], str, bool]:
+    """The values, the column's form, and whether some had a multiplier or an accountant's minus.
+
+    A `known` form is that of training.
+    """
+    unit, _, shared = form.partition(TIMES)
     values, found = column.numbers.copy(), _Amounts.of(column.words)
     bare = np.flatnonzero(np.nan_to_num(values))
     wanted = _SIGNS.get(unit, unit)
@@ -106,25 +128,32 @@ def read_amounts(column: RawColumn, unit: str, known: bool) -> tuple[NDArray[np.
         own = found.usual_unit
         whole = own in UNITS - {"%", "m"} and not len(bare)
         wanted = own if whole or _is_money(own) else ""
-    times, as_stored = found.multipliers, np.zeros(len(found.units), bool)
-    unread = ((found.units != "") & (found.units != wanted)).to_numpy()
+    times, has_unit = found.multipliers, (found.units != "").to_numpy()
+    factors = times.replace_strict(_MULTIPLIERS, return_dtype=pl.Float64).to_numpy()
+    unread = has_unit & (found.units != wanted).to_numpy()
     if known and _HOLDS_A_MULTIPLIER.search(unit):
-        as_stored = (
-            column.words.str.to_lowercase().str.replace_all(r"[-+\d.,' ]", "") == unit
-        ).to_numpy()
-        unread = ~as_stored
-    factors = np.where(as_stored, 1.0, times.replace_strict(_MULTIPLIERS, return_dtype=pl.Float64))
+        stored = column.words.str.to_lowercase().str.replace_all(r"[-+\d.,' ]", "") == unit
+        unread, factors = ~stored.to_numpy(), np.ones_like(factors)
     read = column.origin.numbers.read(Grid(found.digits, column.lines[column.word_rows], 1))[:, 0]
-    read, has_unit = np.where(found.negative, -read, read), (found.units != "").to_numpy()
     if (unread := unread | np.isnan(read)).any():
         raise _stray(column, unread, found, wanted)
-    values[column.word_rows] = read * factors / np.where(has_unit & (wanted == "%"), 100, 1)
+    read = np.where(found.negative, -read, read) * factors
+    values[column.word_rows] = read / np.where(has_unit & (wanted == "%"), 100, 1)
     without = np.append(bare, column.word_rows[~has_unit])
     if wanted == "%":
         _refuse_bare_shares(column, values, without)
     elif wanted and not (known or _is_money(wanted)):
         _refuse_two_scales(column, values, without, column.word_rows[has_unit], wanted)
-    return values, unit if known and unit else wanted
+    if shared and len(bare):
+        column.origin.numbers.note(
+            f"Column {quoted(column.name)} has numbers without the {shared} of other rows in "
+            f"training. Took 5 as 5, and not as 5{shared}."
+        )
+    if known:
+        return values, form if unit or not wanted else wanted, False
+    alike = not len(bare) and times.n_unique() == 1 and times[0]
+    marked = (times != "").any() or found.negative.any()
+    return values, f"{wanted}{TIMES}{alike}" if alike else wanted, bool(marked)
 
 
 def _stray(column: RawColumn, unread: NDArray[np.bool_], found: _Amounts, unit: str) -> InputError:

@@ -27,6 +27,18 @@ _CLOCK = (
     r" ?(?P<half>[ap]m)? ?(?P<zone>(?:z|utc|gmt)?(?:(?P<east>[+-]\d\d?):?(?P<more>\d\d)?)?)$"
 )
 _DOTTED_CLOCK = r"^(\d{1,2})\.(\d\d)\.(00)$"
+# As Chinese Windows, Excel and SAS write them.
+_RESPELLED = {
+    r" ?\(?(星期|周)[一二三四五六日天]\)?": " ",
+    r"(\d)[时点](\d\d)分(\d\d)秒$": "$1:$2:$3",
+    r"(\d)[时点](\d\d)分$": "$1:$2",
+    r"上午 ?([\d:]+)$": " $1 am",
+    r"下午 ?([\d:]+)$": " $1 pm",
+    r"日(\d)": "日 $1",
+    r"^(\d\d)([A-Z]{3})(\d{4}):?": "$1 $2 $3 ",
+}
+# 8:00-9:00 is a slot in a timetable, and no time with an offset.
+_SLOT = r"^(.* )?\d\d?:\d\d ?- ?\d\d?:\d\d$"
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 _DATE = re.compile(
     r"(\d+|[a-z]+)(?:st|nd|rd|th)?[-/., 年]+(\d+|[a-z]+)(?:st|nd|rd|th)?"
@@ -59,7 +71,11 @@ class Calendar(NamedTuple):
 
 
 def mostly_dates(column: RawColumn) -> bool:
-    days, clocks, _ = _split(column.words.gather_every(len(column.words) // _SAMPLE + 1))
+    sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
+    days, clocks, offsets = _split(sample)
+    # A zone has two offsets at most, for summer and winter.
+    if sample.str.contains(_SLOT).all() and ((days == "").all() or len(np.unique(offsets)) > 2):
+        return False
     readable = sum(
         bool(_readings(day)) if day else clock >= 0 for day, clock in zip(days, clocks, strict=True)
     )
@@ -142,6 +158,9 @@ def _split(words: pl.Series) -> tuple[pl.Series, NDArray[np.float64], NDArray[np
     The time is -1 where none is given, and NaN if it is wrong.
     """
     words = words.str.normalize("NFKC").str.replace(_DOTTED_CLOCK, "$1:$2:$3")
+    if words.str.contains("|".join(_RESPELLED)).any():
+        for old, new in _RESPELLED.items():
+            words = words.str.replace(old, new).str.strip_chars()
     parts = words.str.extract_groups(_CLOCK).struct
     hour, minute, second, east, more = (
         parts.field(name).cast(pl.Float64, strict=False).to_numpy()

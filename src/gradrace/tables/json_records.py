@@ -19,6 +19,8 @@ _GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _OPENING = re.compile(r'[\[\s]*\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*\[\s*[-\d"]')
 _NEXT_RECORD = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _NESTED = re.compile(rb'[^\\]"\s*:\s*[\[{]')
+# Python's json module writes a blank so. The mark before it ends a key, and begins no text.
+_NAN = re.compile(rb'(?<=[^\\\s:,\[{]":) ?NaN(?=\s*[,}])')
 _CURE = (
     'A table is a record such as {"x": 1, "y": 2} on each line, or an array of them. '
     'In pandas, save it with to_json(orient="records").'
@@ -46,6 +48,7 @@ def json_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
     if options.header is not None:
         raise InputError("--header does not apply to JSON, whose keys name the columns.")
     data = _as_utf8(path, options.encoding)
+    data = _NAN.sub(b"null", data) if b"NaN" in data else data
     lines = data.startswith(b"{") and _NEXT_RECORD.search(data)
     if (
         not lines
@@ -68,7 +71,7 @@ def json_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
     ) as error:
         cause = str(error).partition("\n")[0][:100]
         raise InputError(
-            f"{path.name} is cut off, has NaN for null, mixes kinds of value under one key, or is "
+            f"{path.name} is cut off, has Infinity, mixes kinds of value under one key, or is "
             f"not JSON throughout ({cause}). {_CURE}"
         ) from None
     # The library shuffles the keys. The first record's last stays last, as the default target.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.errors import InputError
 from gradrace.tables import durations
-from gradrace.tables.amounts import read_amounts, shared_unit
+from gradrace.tables.amounts import TIMES, read_amounts, shared_unit
 from gradrace.tables.cures import StrayWords
 from gradrace.tables.dates import Calendar, compact_dates, mostly_dates, read_dates, serial_dates
 from gradrace.tables.levels import usual_spellings
@@ -22,7 +22,10 @@ from gradrace.tables.terms import Bag
 
 Kind = Literal["number", "date", "category", "text"]
 
-_SPOILT = r"^[-+(<>~]?[$€£¥]? ?-?\d+[.,]\d+[^\d]{0,8}$|^\([$€£¥]?[\d.,]+\)$|^[$€£¥]|^\d[\d.]*[万亿]"
+_SPOILT = (
+    r"^([-+(<>~≈△▲↑↓]?[$€£¥]? ?-?\d+[.,]\d+|[$€£¥] ?-?\d[\d.,]*|\d[\d.]*[万亿]\d?)\D{0,8}$"
+    r"|^\([$€£¥]?[\d.,]+\)$"
+)
 _MOST_STRAY_WORDS, _MOST_VERSIONS, _ROWS_OF_A_LEVEL = 10, 20, 3
 _NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
 _IDENTIFIER = re.compile(
@@ -80,7 +83,7 @@ def find_kind(column: RawColumn, date_order: str | None) -> Field:
         except StrayWords:
             if not _are_names(plain):
                 raise
-    elif not _are_names(plain) and _are_spoilt_numbers(plain.words, numbers):
+    elif not (_are_names(plain) or _are_keys(plain)) and _are_spoilt_numbers(plain.words, numbers):
         raise plain.stray("a number")
     return as_categories(column)
 
@@ -88,15 +91,11 @@ def find_kind(column: RawColumn, date_order: str | None) -> Field:
 def as_numbers(column: RawColumn, form: str | None = None, known: bool = True) -> Field:
     column = column.among_numbers()
     if form in durations.FORMS:
-        values = durations.read_durations(column, str(form))
-    elif len(column.words) or form == "%":
-        values, form = read_amounts(column, form or "", known)
-    else:
+        return Field(column.name, "number", durations.read_durations(column, str(form)), form=form)
+    if not (len(column.words) or form == "%" or TIMES in (form or "")):
         return Field(column.name, "number", column.numbers, form=form)
-    marked = not known and (
-        not form or column.words[:1000].str.contains("[万亿kKM(][^a-z]*$").any()
-    )
-    return Field(column.name, "number", values, form=form or None, multiplied=bool(marked))
+    values, form, multiplied = read_amounts(column, form or "", known)
+    return Field(column.name, "number", values, form=form or None, multiplied=multiplied)
 
 
 def as_dates(column: RawColumn, asked: str | None, known: Calendar | None = None) -> Field:
@@ -230,11 +229,19 @@ def _are_serial_dates(column: RawColumn) -> bool:
 
 
 def _are_names(column: RawColumn) -> bool:
-    """A few that recur, and each end in letters, such as the engines 1.5L and 1.5T."""
-    few = column.words.n_unique() <= min(_MOST_STRAY_WORDS, len(column.words) // 2)
-    return bool(
-        few and np.isnan(column.numbers).all() and column.words.str.contains(r"^\d.*\p{L}$").all()
-    )
+    """A few that recur, with digits but no numbers, such as the engines 1.5L and 1.5T, or (1)."""
+    words = column.words.unique()
+    few = len(words) <= min(_MOST_STRAY_WORDS, len(column.words) // 2)
+    if not (few and np.isnan(column.numbers).all()):
+        return False
+    return bool(words.str.contains(r"\d").all() and not look_numeric(words).any())
+
+
+def _are_keys(column: RawColumn) -> bool:
+    """Long ones or so named, of which some have a letter: an identity card's may end in X."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    named = _IDENTIFIER.search(column.name) or (numbers >= EXACT_BELOW).all()
+    return bool(named and column.words.str.contains(r"^[A-Za-z\d-]*\d{3}[A-Za-z\d-]*$").all())
 
 
 def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:

@@ -1,5 +1,6 @@
 """Sentences that tell the user what was done to each column."""
 
+from gradrace.tables.amounts import TIMES
 from gradrace.tables.durations import FORMS, LONG, MIXED, SHORT
 from gradrace.tables.kinds import Field
 from gradrace.tables.raw import BLANK_WORDS
@@ -28,7 +29,7 @@ def notes_on_features(fields: list[Field], blanks: list[int]) -> list[str]:
 
 def notes_on_spelling(fields: list[Field]) -> list[str]:
     forms = {field.name: field.form for field in fields if field.kind == "number" and field.form}
-    units = [name for name, form in forms.items() if form not in FORMS]
+    units = [name for name, form in forms.items() if form not in FORMS and form[0] != TIMES]
     shares = ", and 5% as 0.05" * ("%" in forms.values())
     return [
         *_naming(f"Read as numbers without their unit{shares}", units),

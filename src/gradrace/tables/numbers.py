@@ -77,7 +77,10 @@ class NumberReader:
         self.decimal, self._likely = decimal, likely
         self._delimiter = delimiter
         self._notes = notes
-        self._thousands_noted = False
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
 
     def read(self, grid: Grid) -> NDArray[np.float64]:
         """A matrix, with NaN for whatever is not a finite number."""
@@ -101,10 +104,8 @@ class NumberReader:
         ungrouped = plain.str.replace_all(f"[{_THOUSANDS[decimal]} ']", "")
         values = _cast(ungrouped.str.replace(",", ".", literal=True))
         values[~valid.to_numpy()] = np.nan
-        grouped = (valid & (ungrouped != plain)).arg_true()
-        if len(grouped) and not self._thousands_noted:
-            self._thousands_noted = True
-            self._notes.append(f"Read thousands separators: 1{_THOUSANDS[decimal]}234 is 1234.")
+        if (valid & (ungrouped != plain)).any():
+            self.note(f"Read thousands separators: 1{_THOUSANDS[decimal]}234 is 1234.")
         return values
 
     def _find_decimal(self, grid: Grid) -> str | None:

@@ -19,6 +19,7 @@ from gradrace.tables.wording import quoted
 BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 BLANK_IN_NUMBERS = (
     *("-", "--", "—", "——", "–", "－", "/", ".", "..", "none", "\\n"),
+    *("---", "...", "…", "(null)", "[null]", "(空)", "(跳过)"),
     *(
         "未知",
         "不详",
