@@ -12,6 +12,8 @@ import pytest
 from helpers import command, read_table
 
 import gradrace
+from gradrace.tables.opening import open_table
+from gradrace.tables.options import Hints, ReadOptions
 
 
 @pytest.fixture
@@ -426,3 +428,27 @@ def test_a_bare_number_where_training_had_a_multiplier_throughout_is_noted(table
 def test_times_as_chinese_windows_and_sas_write_them(table, form):
     found = read_table(table([form.format(day) for day in (5, 12, 19)]))
     assert found.features[:, 0] == pytest.approx(np.array([0, 7, 14]) + 19787 + 904 / 1440, 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("text", "width"),
+    [
+        ("hello there", 1),
+        ("hello, there", 1),
+        ("win 500\nsee you soon\nok, at 5", 1),
+        ("好吃，下次再来\n太慢了，差评", 1),
+        ("ok\thello, there", 2),
+        ("1,hello there", 2),
+        ('ok,"hello, there"\njunk,win\nok,bye', 2),
+        ("好吃,下次再来", None),
+    ],
+)
+def test_new_messages_may_come_without_their_labels(write, text, width):
+    opened = open_table(write(text), ReadOptions(), Hints(headerless=True, lone_text=True), [])
+    if width is None:
+        with pytest.raises(gradrace.InputError, match="--delimiter tab"), opened:
+            pass
+        return
+    with opened as found:
+        rows = sum(len(part.lines) for part in found.parts([], [0]))
+        assert (found.width, rows) == (width, text.count("\n") + 1)

@@ -78,6 +78,8 @@ class Hints:
     missing: Sequence[str] = ()
     # Training's categories.
     levels: Container[str] = ()
+    # Training had no header, and only a label and a text. So each line may be a text alone.
+    lone_text: bool = False
 
 
 def is_partitioned(given: Any) -> bool:

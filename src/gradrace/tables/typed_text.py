@@ -35,7 +35,7 @@ def delimited_table(
     blocks = chain([head], iter(reader.read_block, None))
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
         return Libsvm(map(parsed, blocks))
-    delimiter = options.delimiter_character() or find_delimiter(head, hints.names)
+    delimiter = options.delimiter_character() or find_delimiter(head, hints)
     records = (split_records(block, delimiter) for block in blocks)
     found = TextTable(records, reader.share_read, delimiter, options, hints, notes)
     found.encoding = reader.encoding
