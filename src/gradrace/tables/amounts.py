@@ -33,7 +33,7 @@ _GUARD = r"""^['`]|^="|"$"""
 _AMOUNT = (
     rf"^(?P<minus>[-+]?) ?(?P<before>{_CURRENCY}?) ?(?P<digits>-?\.?\d(?:[\d.,' ]*\d)?) ?"
     rf"(?:(?P<short>{'|'.join(_SHORT | _WORDS)}) ?(?P<money>(?:{_CURRENCY}|元)?(?:/\D+)?)"
-    rf"|(?P<long>{'|'.join(_CHINESE)})?(?P<after>m[23]|[^\d\s+.,)-][^\d]{{0,9}})?)$"
+    rf"|(?P<long>{'|'.join(_CHINESE)})? ?(?P<after>m[23]|[^\d\s+.,)-][^\d]{{0,9}})?)$"
 )
 _NO_NAME = (
     rf"^[-+(]?{_CURRENCY} ?-?\d[\d.,]*\w?\)?$|^\(\d+\.\d+\)$"

@@ -70,8 +70,10 @@ def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place
     """A yearbook puts the nation above its provinces, which add up to it only roughly."""
     if not labels.head(1).str.contains(_THE_WHOLE).any() or (labels == labels[0]).sum() > 1:
         return
-    summed = np.isclose(numbers[0], np.nansum(numbers[1:], axis=0), rtol=0.05, atol=0)
-    if (summed & (np.count_nonzero(numbers[1:] > 0, axis=0) >= _FEWEST_SUMMED)).any():
+    parts = numbers[1:]
+    # Numbers of both signs may add up to another by chance.
+    telling = ((parts > 0).sum(axis=0) >= _FEWEST_SUMMED) & ~(parts < 0).any(axis=0)
+    if (telling & np.isclose(numbers[0], np.nansum(parts, axis=0), rtol=0.05, atol=0)).any():
         raise InputError(
             f"{place} ({quoted(labels[0])}) sums up the rows below it and is not data. "
             "Remove that line."
