@@ -11,6 +11,7 @@ NAMES = (
     "commands",
     "reports",
     "fitting",
+    "penalties",
     "scale",
     "pytorch",
 )

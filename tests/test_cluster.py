@@ -141,9 +141,10 @@ def test_the_shared_file_is_ready_for_other_accounts_and_machines(
 
 def test_a_death_among_spread_runs(client, killing):
     killing(8)
-    assert (
-        gradrace.fit((X, Y > 2), scheduler=client).to_dict() == gradrace.fit((X, Y > 2)).to_dict()
+    spread, local = (
+        gradrace.fit((X, Y > 2), optimizer="adam", scheduler=own) for own in (client, None)
     )
+    assert spread.to_dict() == local.to_dict()
 
 
 def test_neither_a_death_nor_the_number_of_workers_changes_averaged_runs(client, killing, table):

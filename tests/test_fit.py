@@ -10,7 +10,7 @@ from sklearn.metrics import mean_poisson_deviance
 from sklearn.preprocessing import scale
 
 import gradrace
-from gradrace.problems.supervised import hold_out
+from gradrace.fitting.splits import hold_out
 
 X, Y = regression_data(120, 5)
 RAW = X * [1, 100, 0.01, 5, 1] + [0, 300, 1, -20, 0]
@@ -71,7 +71,7 @@ def test_the_least_squares_solution_of_least_norm(x):
     y, spread = Y[: len(x)], np.where(np.ptp(x, axis=0) > 0, x.std(axis=0), np.inf)
     scaled = (x - x.mean(axis=0)) / spread
     expected = np.linalg.lstsq(scaled, y - y.mean(), rcond=1e-12)[0]
-    model = gradrace.fit((x, y))
+    model = gradrace.fit((x, y), l2=0)
     assert np.atleast_1d(slopes(model)) == pytest.approx(expected / spread, rel=1e-6, abs=1e-10)
     assert model.predict(x) == pytest.approx(scaled @ expected + y.mean(), abs=1e-6)
     assert model.verdict == "minimum"
@@ -119,9 +119,9 @@ def test_gd_alone_finds_the_lasso_with_exact_zeros():
     assert list(slopes(named) == 0) == list(slopes(default) == 0) != [False] * 5
 
 
-def test_softmax_is_level_and_independent_of_the_race():
+def test_softmax_is_level_and_independent_of_the_split():
     first, other = (
-        gradrace.fit(IRIS, task="classification", **options)
+        gradrace.fit(IRIS, task="classification", l2=1e-4, **options)
         for options in ({}, {"seed": 5, "validation": 0.5, "lr": 1e-4})
     )
     peer = linear_model.LogisticRegression(C=1e4 / 150, solver="newton-cholesky", tol=1e-12)
@@ -216,7 +216,10 @@ def test_log_target_and_the_notes_that_lead_to_it():
 
 
 def test_the_held_out_score_learns_nothing_from_held_out_rows(tmp_path):
-    held, x = hold_out(Y, None, 0.2, 0), np.where(np.arange(120) % 3, X[:, 0], np.nan)
+    held, x = (
+        hold_out(None, np.zeros(120, int), 0.2, 0),
+        np.where(np.arange(120) % 3, X[:, 0], np.nan),
+    )
     x[held] += 50
     towns = np.where(held, "new", np.where(X[:, 1] > 0, "a", "b"))
     lines = [f"{a},{town},{y}" for a, town, y in zip(x, towns, Y, strict=True)]
@@ -226,7 +229,7 @@ def test_the_held_out_score_learns_nothing_from_held_out_rows(tmp_path):
         np.column_stack([filled, np.where(held, np.mean(towns[~held] == "a"), towns == "a")])
     )
     errors = design[held] @ np.linalg.lstsq(design[~held], Y[~held])[0] - Y[held]
-    model = gradrace.fit(path)
+    model = gradrace.fit(path, l2=0, validation=0.2)
     assert model.validation_loss == pytest.approx(np.mean(errors**2))
     assert model.score["rmse"] == pytest.approx(np.mean(errors**2) ** 0.5)
     assert model.score["baseline_rmse"] == pytest.approx(

@@ -76,7 +76,8 @@ def test_checkpoints_go_on_from_where_they_were(folder, case, tmp_path, monkeypa
         monkeypatch.setattr(advance, name, watched(getattr(advance, name)))
     found = json.loads(run(*case["command"].split(), "--checkpoint", case["checkpoint"], "--json"))
     # The first training of all starts from the saved steps and weights.
-    assert legs and set(legs) <= reached
+    # A default fit no longer races at all.
+    assert bool(legs) != case["command"].startswith("fit") and set(legs) <= reached
     loss = min(own["loss"] for own in found.get("runs", [found]) if own["loss"] is not None)
     if case["same_result"]:
         assert loss == pytest.approx(case["best_loss"], rel=1e-9)

@@ -96,7 +96,7 @@ def test_terms_are_words_and_their_pairs():
     texts = ["Not good. NOT good at all", "ｇｏｏｄ, it’s good", "", "服务很好wifi快", "好"]
     plain = ["not good not good at all", "good it's good", "", "服 务 很 好 wifi 快", "好"]
     counter = CountVectorizer(ngram_range=(1, 2), binary=True, token_pattern=r"\S+")
-    ours, theirs = Bag(pl.Series(texts)).presence.astype(int), counter.fit_transform(plain)
+    ours, theirs = Bag(pl.Series(texts)).counts.astype(int), counter.fit_transform(plain)
     assert np.array_equal((ours @ ours.T).toarray(), (theirs @ theirs.T).toarray())
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from gradrace.diagnosis.optimum import find_optimum
+from gradrace.fitting.robust import huber_delta
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import outcomes
+from gradrace.models.scoring import scores_of
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
@@ -17,32 +19,34 @@ from gradrace.problems.rows import Rows
 from gradrace.problems.supervised import problem_for
 from gradrace.results.errors import InputError
 
-# Huber's usual 1.345 standard deviations, in median absolute deviations.
-_HUBER_DEVIATIONS = 1.345 * 1.4826
 
-
-def built(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
-    """With a threshold for a loss such as Huber's, where the user gave none."""
+def built(
+    training: Rows,
+    held_out: Rows | None,
+    task: Task,
+    names: Names,
+    delta: Literal["new", "old"] | None = "new",
+) -> DataProblem:
+    """With a threshold for a loss such as Huber's, unless it is left until a penalty is chosen."""
     if task.loss.link == "log" and not training.target_moments.means > 0:
         raise InputError(f"the {task.loss.name} loss needs a training row whose target is above 0.")
-    if task.loss.takes_delta and not task.loss.delta:
+    if task.loss.takes_delta and not task.loss.delta and delta:
         plain = replace(task, loss=LOSSES["squared"], l1=0.0, hidden=(), log_target=False)
-        delta = _usual_delta(LinearProblem(training, None, plain, names))
-        task = replace(task, loss=replace(task.loss, delta=delta))
+        line = LinearProblem(training, None, plain, names)
+        objective = replace(line.standard_objective, loss=task.loss)
+        found = huber_delta(line, objective) if delta == "new" else _old_delta(line)
+        task = replace(task, loss=replace(task.loss, delta=found))
     return problem_for(training, held_out, task, names)
 
 
-def _usual_delta(plain: LinearProblem) -> float:
-    """From the spread of the least-squares residuals, so that it does not depend on the units."""
-    rows, model = (
-        plain.training.first,
-        Predictor.of(plain, find_optimum(plain).weights, standard=True),
-    )
-    truth, predicted = outcomes(model, rows, log_target=False)
-    errors, weights = predicted - truth, np.broadcast_to(rows.used_weights(), truth.shape)
+def _old_delta(line: LinearProblem) -> float:
+    """What a checkpoint of 0.3.0 began with: from the spread of the least-squares residuals."""
+    rows, model = line.training.first, Predictor.of(line, find_optimum(line).weights, standard=True)
+    errors = scores_of(model, rows)[:, 0] - rows.used_targets()
+    weights = np.broadcast_to(rows.used_weights(), errors.shape)
 
     def median(values: Array) -> float:
         return float(np.quantile(values, 0.5 - 1e-9, weights=weights, method="inverted_cdf"))
 
-    spread = _HUBER_DEVIATIONS * median(np.abs(errors - median(errors)))
-    return float(f"{max(spread, 1e-3 * plain.baseline**0.5) or 1:.3g}")
+    spread = 1.345 * 1.4826 * median(np.abs(errors - median(errors)))
+    return float(f"{max(spread, 1e-3 * line.baseline**0.5) or 1:.3g}")

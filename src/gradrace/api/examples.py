@@ -11,6 +11,7 @@ import numpy as np
 from gradrace.api.weights import checked_weights, with_class_weights
 from gradrace.problems.arrays import as_features, as_targets, is_sparse
 from gradrace.problems.data import Task
+from gradrace.problems.problem import Array
 from gradrace.problems.supervised import Examples
 from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
@@ -36,6 +37,21 @@ def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = N
     return Examples(
         features[weights > 0], targets[weights > 0], names, weights=weights[weights > 0]
     )
+
+
+def array_keys(group: Any, time: Any, weight: Any, rows: int) -> Array | None:
+    """Each row's group or time as a number, without the rows that weigh nothing."""
+    if (given := time if group is None else group) is None:
+        return None
+    name, values = "time" if group is None else "group", np.asarray(given)
+    kept = slice(None) if weight is None else np.asarray(weight, float) > 0
+    if values.shape != (rows if weight is None else len(weight),):
+        raise InputError(f"for arrays, {name} needs one value for each row.")
+    if group is not None and values.dtype.kind == "O":
+        values = values.astype(str)
+    if group is None and (values.dtype.kind not in "iufMm" or np.isnan(values).any()):
+        raise InputError("for arrays, time needs a number or a datetime64 for each row.")
+    return np.unique(values[kept], return_inverse=True)[1].astype(np.float64)
 
 
 def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:

@@ -7,9 +7,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from gradrace.api.data import Data
-from gradrace.api.fit_summary import summarise
-from gradrace.api.model import Model, array_schema
+from gradrace.api.findings import Findings
+from gradrace.api.fit_summary import penalty_summary, summarise
+from gradrace.api.model import Model, schema_of
 from gradrace.api.options import Columns
+from gradrace.api.penalty_options import parsed_penalty, penalty_options
 from gradrace.api.progress import progress_line
 from gradrace.api.reports import Reports
 from gradrace.api.request import Request
@@ -19,6 +21,8 @@ from gradrace.api.training import Trainer
 from gradrace.racing.entrants import OptimizerSpec
 from gradrace.results.errors import InputError
 from gradrace.rules.settings import to_whole_number
+
+_STEPPING = ("lr", "steps", "epochs", "batch_size", "schedule")
 
 
 def fit(
@@ -38,12 +42,16 @@ def fit(
     date_order: str | None = None,
     task: str | None = None,
     loss: str | None = None,
-    l2: float | None = None,
-    l1: float | None = None,
+    l2: float | str | Sequence[float] | None = None,
+    l1: float | str | Sequence[float] | None = None,
+    fit_intercept: bool = True,
     hidden: int | str | Sequence[int] | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
     log_target: bool = False,
     validation: Any = None,
+    cv: int | None = None,
+    group: str | int | ArrayLike | None = None,
+    time: str | int | ArrayLike | None = None,
     scale: bool = True,
     optimizer: OptimizerSpec | Iterable[OptimizerSpec] | None = None,
     lr: ArrayLike | None = None,
@@ -73,18 +81,33 @@ def fit(
     for file in reports.files:
         if file.suffix.lower() == ".gif":
             raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
-    site = Site(options, data, reports.files)
-    if not isinstance(found := resolve(data, options, checked_seed, notes, site), Data):
+    options |= {name: parsed_penalty(f"--{name}", options[name]) for name in ("l2", "l1")}
+    site, settled = Site(options, data, reports.files), penalty_options(options) | {"scores": True}
+    if not isinstance(found := resolve(data, options | settled, checked_seed, notes, site), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
-    divided, whole, schema = found.divided_and_whole(scores=True)
-    with site.venue("fit", divided) as venue, progress_line() as progress:
-        trainer = Trainer(whole, divided, options, checked_seed, progress, venue)
-        trained = trainer.train()
-    request, summary = Request(data, options), summarise(whole, divided, trained, notes)
-    model = Model(trained.model, schema or array_schema(whole), summary, request.inputs)
+    with site.venue("fit", found.divided.problem) as venue, progress_line() as progress:
+        trainer = Trainer(found, options, progress, venue)
+        trainer.check_options()
+        with trainer.on_threads():
+            findings = Findings.of(trained := trainer.train(), trainer)
+    whole, wanted = trained.problem, found.options.wanted
+    if wanted and not trained.choice:
+        notes.append(f"There are too few rows or groups to choose --{wanted.name} by.")
+    if (
+        trained.solved
+        and not reports.files
+        and any(options[name] is not None for name in _STEPPING)
+    ):
+        notes.append("A linear model is solved, so rates and budgets matter only with --optimizer.")
+    summary = summarise(findings, [*notes, *findings.warnings(found.place)], found.splitting.by)
+    if wanted and trained.choice:
+        columns = whole.names.columns, found.whole.columns
+        summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
+    request = Request(data, options)
+    model = Model(findings.model, schema_of(whole, found.whole.schema), summary, request.inputs)
     if reports.files:
         from gradrace.api.fit_report import save_reports
 
-        save_reports(model, trainer, trained, request, reports)
+        save_reports(model, trainer, findings, request, reports)
     site.leave()
     return model

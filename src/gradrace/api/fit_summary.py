@@ -1,106 +1,107 @@
 """What is said about a fit: as JSON values, and in words."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradrace.api.findings import Findings, baseline
 from gradrace.api.layout import columns, wrapped
 from gradrace.api.result import strict
 from gradrace.api.sentences import network, objective
-from gradrace.api.training import Trained
-from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import outcomes, score
-from gradrace.problems.data import DataProblem
+from gradrace.fitting.penalties import Choice, Wanted
 from gradrace.problems.losses import LOSSES
-from gradrace.problems.rows import Chunk
 from gradrace.results.wording import counted, number
+from gradrace.tables.encoding import ColumnEncoding
 
-_PERFECT_R2 = 0.9999
-_NEARLY = 0.97
 _MOST_COEFFICIENTS = 40
+_MEASURES = {
+    "accuracy": "accuracy",
+    "log_loss": "log loss",
+    "auc": "AUC",
+    "quantile_loss": "quantile loss",
+    "median_error": "median error",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
 
 
-def summarise(
-    whole: DataProblem, divided: DataProblem, trained: Trained, notes: list[str]
-) -> dict[str, Any]:
-    log_target = whole.task.log_target
-    own = score(trained.model, whole.training, whole.training, log_target)
-    scores = {"on": "training", "rows": whole.rows, **own}
-    if trained.trial_model and divided.held_out:
-        held = score(trained.trial_model, divided.training, divided.held_out, log_target)
-        scores = {"on": "held-out", "rows": divided.held_out.count, **held}
-    described, run = whole.summary(), trained.run
+def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> dict[str, Any]:
+    trained, held = findings.trained, findings.held_out
+    whole, run, model = trained.problem, trained.run, trained.model
+    score: dict[str, Any] = {"on": "held-out" if held else "training", "rows": findings.shown.rows}
+    if held:
+        score |= {"split": split, "folds": len(trained.trials)}
+    score |= findings.shown.score
+    if latest := findings.latest:
+        score["latest"] = {"rows": latest.rows, **latest.score}
+    described, newton_steps = whole.summary(), trained.solved and trained.solved.optimum.steps
+    steps = run and (run.card.readings[run.card.kept].step if run.card else run.taken)
+    settings = ("loss", "delta", "q", "l2", "l1")
     summary = {
         "rows": whole.rows_read,
         "training_rows": whole.rows,
         **({"hidden": list(whole.task.hidden)} if whole.is_network else {}),
-        "features": described["features"],
-        "task": described["task"],
-        "target": described["target"],
-        "classes": described["classes"],
-        "objective": {
-            key: described[key] for key in ("loss", "delta", "l2", "l1") if key in described
-        },
-        "log_target": log_target,
-        "optimizer": run.entrant.rule.name,
-        "lr": run.rate,
-        "steps": run.card.readings[run.card.kept].step if run.card else run.taken,
-        "newton_steps": trained.newton_steps,
+        **{key: described[key] for key in ("features", "task", "target", "classes")},
+        "objective": {key: described[key] for key in settings if key in described},
+        "penalty": None,
+        "fit_intercept": whole.task.intercept,
+        "log_target": whole.task.log_target,
+        "optimizer": run.entrant.rule.name if run else "newton",
+        "lr": run.rate if run else None,
+        "steps": steps if run else newton_steps,
+        "newton_steps": newton_steps,
         "loss": trained.loss,
-        "validation_loss": trained.validation_loss,
+        "validation_loss": held and held.loss,
         "verdict": trained.verdict.name,
         "reason": trained.verdict.reason,
-        "score": scores,
-        "notes": [*notes, *_warnings(whole, trained, own, scores)],
+        "score": score,
+        **_errors(findings),
+        "notes": list(notes),
     }
-    if (
-        whole.sparse_rows
-        and not trained.model.layers
-        and whole.training.columns > _MOST_COEFFICIENTS
-    ):
-        sizes = np.abs(trained.model.slopes).max(axis=0) * whole.training.moments.spreads
+    if whole.sparse_rows and not model.layers and whole.training.columns > _MOST_COEFFICIENTS:
+        sizes = np.abs(model.slopes).max(axis=0) * whole.training.moments.spreads
         places = np.argsort(-sizes, kind="stable")[: _MOST_COEFFICIENTS // 2]
         summary["weightiest"] = [whole.names.columns[place] for place in places if sizes[place]]
     checked: dict[str, Any] = strict(summary)
     return checked
 
 
-def _warnings(
-    problem: DataProblem, trained: Trained, own: Mapping[str, float], held: Mapping[str, Any]
-) -> list[str]:
-    model, found = trained.model, []
-    names, rows = problem.names.columns, problem.training
-    # A network can learn any rows by heart, so only its held-out score can be too good.
-    judged = held if problem.is_network else own
-    if judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1:
-        if problem.rows <= np.count_nonzero(model.slopes.any(axis=0)) + 1:
-            cause = "There are so few rows for the features that any target would fit."
-        elif held.get("r2", held.get("accuracy")) < _NEARLY:
-            cause = "Held-out rows do worse, so it has learnt noise; a larger --l2 may help."
-        else:
-            sizes = np.abs(model.slopes).max(axis=0) * rows.moments.spreads
-            cause = (
-                f"Check that no column gives the target away; {names[sizes.argmax()]} counts most."
-            )
-        found.append(f"The fit is suspiciously perfect. {cause}")
-    if not (model.classes or model.exponential) and (least := min(rows.map(_least))) >= 0:
-        (count,) = rows.total(partial(_below, -1e-9 * problem.baseline**0.5, model))
-        if count:
-            found.append(
-                f"The target is never negative, but {counted(count, 'predictions')} came out so. "
-                f"{'--log-target' if least > 0 else '--loss poisson'} keeps predictions above 0."
-            )
-    return found
+def _errors(findings: Findings) -> dict[str, Any]:
+    """Laid out as the coefficients are."""
+    if not findings.errors:
+        return {"errors": None, "intercept_error": None}
+    problem, values = findings.trained.problem, findings.errors.values
+    slopes = [dict(zip(problem.names.columns, own, strict=False)) for own in values.tolist()]
+    parts = {"errors": slopes, "intercept_error": values[:, -1].tolist()}
+    labels = problem.labels or ()
+    return {
+        key: dict(zip(labels, own, strict=True)) if own[1:] else own[0]
+        for key, own in parts.items()
+    }
 
 
-def _least(rows: Chunk) -> float:
-    return float(rows.used_targets().min())
-
-
-def _below(level: float, model: Predictor, rows: Chunk) -> list[int]:
-    return [int((outcomes(model, rows, log_target=False)[1] < level).sum())]
+def penalty_summary(
+    choice: Choice, wanted: Wanted, names: Sequence[str], encodings: Sequence[ColumnEncoding]
+) -> dict[str, Any]:
+    strengths, by_column = choice.strengths, None
+    if len(np.unique(strengths)) > 1:
+        firsts = np.cumsum([0, *(own.width for own in encodings)])[:-1]
+        own = {column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)}
+        by_column = own or dict(zip(names[:10_000], strengths, strict=False))
+    summary: dict[str, Any] = strict(
+        {
+            "name": wanted.name,
+            "strength": choice.strength,
+            "by_column": by_column and {name: float(own) for name, own in by_column.items()},
+            "folds": choice.folds,
+            "tried": choice.tried.tolist(),
+            "losses": choice.losses.tolist(),
+            "loss": choice.best,
+            "unpenalised_loss": choice.unpenalised,
+        }
+    )
+    return summary
 
 
 def opening(summary: Mapping[str, Any]) -> str:
@@ -108,70 +109,121 @@ def opening(summary: Mapping[str, Any]) -> str:
     task = f"Classification ({len(classes)} classes)" if classes else "Regression"
     size = f"{counted(summary['rows'], 'rows')}, {counted(summary['features'], 'features')}"
     of = f"log({target})" if summary["log_target"] else target
-    return f"{task} of {of}: {size}, {objective(summary['objective'])}.{network(summary)}"
+    origin = "" if summary.get("fit_intercept", True) else ", no intercept"
+    return f"{task} of {of}: {size}, {objective(summary['objective'])}{origin}.{network(summary)}"
+
+
+def _penalty(chosen: Mapping[str, Any]) -> str:
+    name, best, none = chosen["name"], chosen["loss"], chosen["unpenalised_loss"]
+    if not chosen["strength"]:
+        if not none or none < 1e-9 * max(chosen["losses"], default=0):
+            return "No penalty, since the fit is exact."
+        gain = f"the best gains {max(1 - best / none, 0):.1%}"
+        return f"No penalty, since none is clearly better in cross-validation: {gain}."
+    which = f"{name} = {number(chosen['strength'])}"
+    if chosen["by_column"]:
+        own = chosen["by_column"].values()
+        which = f"an {name} penalty for each column, from {number(min(own))} to {number(max(own))}"
+    losses = dict(zip(chosen["tried"], chosen["losses"], strict=True))
+    weakest = min(losses)
+    other, against = (
+        (none, "without one") if none else (losses[weakest], f"at {number(weakest, 2)}")
+    )
+    if not other or best >= other:
+        why = " Without one, some weights would grow for ever." if none else ""
+        return f"Cross-validation chose {which}.{why}"
+    return (
+        f"Cross-validation chose {which}. That lowers its held-out loss by {1 - best / other:.1%}, "
+        f"to {number(best, 4)} from {number(other, 4)} {against}."
+    )
 
 
 def work(summary: Mapping[str, Any]) -> list[str]:
-    run = f"{summary['optimizer']} at lr {number(summary['lr'])}"
-    steps = counted(summary["steps"], "steps")
+    steps = counted(summary["newton_steps"] or summary["steps"], "steps")
     if summary["newton_steps"] is None:
+        run = f"{summary['optimizer']} at lr {number(summary['lr'])}"
         trained = summary.get("training_rows", summary["rows"])
         rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
         how = f"Trained on {rows} by {run} alone, in {steps}."
         if summary.get("hidden") and summary["score"]["on"] == "held-out":
             how += " Held-out rows that chose its rate or its stop flatter it a little."
     else:
-        newton = counted(summary["newton_steps"], "steps")
-        how = (
-            f"{run} won a short race and took {steps}. The model itself comes from {newton} of "
-            "Newton's method on all rows."
-        )
-    return [how, f"Verdict: {summary['verdict']}. {summary['reason']}"]
+        how = f"Solved on all rows by Newton's method, in {steps}."
+    chosen = [_penalty(summary["penalty"])] if summary.get("penalty") else []
+    return [*chosen, how, f"Verdict: {summary['verdict']}. {summary['reason']}"]
 
 
 def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
-    scores, classes = summary["score"], summary["classes"]
-    measures = (
-        {"accuracy": "accuracy", "log_loss": "log loss"}
-        if classes
-        else {"rmse": "RMSE", "r2": "R²"}
-    )
+    score, q = summary["score"], summary["objective"].get("q")
+    measures = ["quantile_loss"] if q else [key for key in _MEASURES if key in score]
 
-    def cells(prefix: str) -> list[str]:
-        values = (scores[prefix + key] for key in measures)
-        return ["-" if value is None else number(value, 4) for value in values]
+    def cells(own: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
+        values = (own.get(key.format(measure)) for measure in measures)
+        return ["-" if value is None else number(value, digits) for value in values]
 
+    kind = "latest" if score.get("split") == "time" else score["on"]
+    scope = f"On {counted(score['rows'], kind + ' rows')}"
+    scope += f", in {score['folds']} folds" if score.get("folds", 1) > 1 else ""
+    scope += " by group" * (score.get("split") == "groups")
+    rows = [[scope, *map(_MEASURES.__getitem__, measures)], ["this model", *cells(score, "{}")]]
+    if score.get("folds", 1) > 1:
+        rows.append(["  its spread over the folds", *cells(score, "{}_spread", 2)])
+    rows.append([baseline(q, summary["classes"]), *cells(score, "baseline_{}")])
+    if latest := score.get("latest"):
+        rows.append([f"this model on the latest {latest['rows']:,} rows", *cells(latest, "{}")])
+    return rows
+
+
+def rare_class(summary: Mapping[str, Any]) -> list[str]:
+    if "rare_class" not in (score := summary["score"]):
+        return []
+    name, precision = score["rare_class"], score["precision"]
+    if precision is None:
+        return [
+            f"The rare class {name} is never predicted: its recall is 0, and it has no precision."
+        ]
     return [
-        [f"On {counted(scores['rows'], scores['on'] + ' rows')}", *measures.values()],
-        ["this model", *cells("")],
-        ["always the commonest class" if classes else "always the mean", *cells("baseline_")],
+        f"For the rare class {name}, precision is {number(precision, 3)} and recall "
+        f"{number(score['recall'], 3)}."
     ]
 
 
 def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, intercept: Any) -> str:
+    scores = columns(score_rows(summary), {1, 2, 3}, 0)
     parts = [
         [line for text in (opening(summary), *summary["notes"]) for line in wrapped(text)],
         [line for text in work(summary) for line in wrapped(text)],
-        [line for row in columns(score_rows(summary), {1, 2}, 0) for line in row],
+        [line for row in (*scores, *map(wrapped, rare_class(summary))) for line in row],
     ]
     if coef is not None:
-        classes = summary["classes"]
-        logarithm = summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log"
-        unit = (
-            f"log-odds of {classes[1]}"
-            if classes
-            else "log of prediction"
-            if logarithm
-            else "coefficient"
-        )
-        shown = [item for item in coef.items() if item[1] or len(coef) <= _MOST_COEFFICIENTS]
-        if weighty := summary.get("weightiest"):
-            shown = [(name, coef[name]) for name in weighty]
-        rows = [[name, number(value)] for name, value in shown[:_MOST_COEFFICIENTS]]
-        table = columns([["feature", unit[:40]], *rows, ["(intercept)", number(intercept)]], {1}, 0)
-        which = "These count most. " if weighty else ""
-        more = [f"{which}--json lists all {len(coef):,}."] if len(rows) < len(coef) else []
-        parts.append([*(line for row in table for line in row), *more])
+        parts.append(_coefficients(summary, coef, intercept))
     elif not summary.get("hidden"):
         parts.append(["--json lists each class's coefficients."])
     return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _coefficients(
+    summary: Mapping[str, Any], coef: Mapping[str, float], intercept: float
+) -> list[str]:
+    unit, errors = "coefficient", summary.get("errors")
+    if classes := summary["classes"]:
+        unit = f"log-odds of {classes[1]}"
+    elif summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log":
+        unit = "log of prediction"
+    names = summary.get("weightiest") or [
+        name for name, value in coef.items() if value or len(coef) <= _MOST_COEFFICIENTS
+    ]
+    shown = [(name, coef[name], errors and errors[name]) for name in names[:_MOST_COEFFICIENTS]]
+    last = [("(intercept)", intercept, summary.get("intercept_error"))]
+    rows = [
+        [name, number(value), "-" if error is None else number(error, 3)]
+        for name, value, error in shown + last * summary.get("fit_intercept", True)
+    ]
+    rows = [row[: 3 if errors else 2] for row in (["feature", unit[:40], "std. error"], *rows)]
+    which = "These count most. " if summary.get("weightiest") else ""
+    more = [f"{which}--json lists all {len(coef):,}."] if len(shown) < len(coef) else []
+    if summary["objective"]["l1"]:
+        more.insert(
+            0, f"{sum(map(bool, coef.values())):,} of {len(coef):,} features have a weight."
+        )
+    return [*(line for row in columns(rows, {1, 2}, 0) for line in row), *more]

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,17 @@ import polars as pl
 from gradrace.api.options import Columns, FileOptions
 from gradrace.api.reading import column_list, read_options
 from gradrace.models.file import load_model, save_model
+from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
 from gradrace.problems.arrays import as_features, check_finite
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk, wider
 from gradrace.results.errors import InputError, suggest
 from gradrace.results.files import check_output
 from gradrace.results.memory import memory_budget
 from gradrace.results.numbered import Numbered
+from gradrace.rules.settings import to_number
 from gradrace.tables.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.schema import Schema
 from gradrace.tables.surprises import Surprises
@@ -32,12 +36,23 @@ _READING = [
 ]
 
 
-def array_schema(problem: DataProblem) -> Schema:
+def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
+    """Arrays get one too, and each column of numbers or dates its limits."""
     names = problem.names
     if isinstance(names.columns, Numbered):
-        return Schema(names.target, numbered=names.columns)
+        return schema or Schema(names.target, numbered=names.columns)
     pairs = zip(names.columns, problem.training.moments.means.tolist(), strict=True)
-    return Schema(names.target, [ColumnEncoding(name, "number", fills=[m]) for name, m in pairs])
+    schema = schema or Schema(
+        names.target, [ColumnEncoding(name, "number", fills=[m]) for name, m in pairs]
+    )
+    places = schema.measured
+    if not places:
+        return schema
+    return schema.with_limits(
+        reduce(
+            wider, problem.training.map(partial(Chunk.own_extremes, among=list(places.values())))
+        )
+    )
 
 
 class Model:
@@ -93,20 +108,28 @@ class Model:
         parts = [own.log_probabilities(rows) for own, rows, _ in self._read(data, options)]
         return np.asarray(np.exp(np.concatenate(parts)))
 
-    def predict_frame(self, data: Any, keep: Columns | None = None, **options: Any) -> pl.DataFrame:
-        """What `gradrace predict` writes: the kept columns, `prediction` and each `p_<class>`."""
-        return pl.concat(self.predict_frames(data, keep, **options))
+    def predict_frame(
+        self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
+    ) -> pl.DataFrame:
+        """What `gradrace predict` writes: the kept columns, `prediction` and each `p_<class>`.
+
+        With an `interval` such as 0.9, that share of the targets lies between `low` and `high`.
+        """
+        return pl.concat(self.predict_frames(data, keep, interval, **options))
 
     def predict_frames(
-        self, data: Any, keep: Columns | None = None, **options: Any
+        self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> Iterator[pl.DataFrame]:
         """The same in pieces, where the data does not fit in memory."""
+        share = None if interval is None else self._checked_share(interval)
         for numbers, features, kept in self._read(data, options, column_list(keep)):
             results = {"prediction": numbers.predict(features)}
             if classes := numbers.classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
                 names = (str(own).lower() if isinstance(own, bool) else own for own in classes)
                 results |= {f"p_{name}": own for name, own in zip(names, shares, strict=True)}
+            if share:
+                results["low"], results["high"] = numbers.interval(features, share)
             for name in kept.keys() & results.keys():
                 raise InputError(
                     f"--keep {name} would clash with a column of the output. Rename it."
@@ -134,6 +157,18 @@ class Model:
             return describe(self._summary, None, None)
         return describe(self._summary, self.coef, self.intercept)
 
+    def _checked_share(self, interval: Any) -> float:
+        if not 0 < (share := to_number("--interval", interval)) <= WIDEST:
+            raise InputError(f"--interval takes a share above 0 and up to {WIDEST}, such as 0.9.")
+        if self._numbers.classes:
+            raise InputError("--interval is for regression. Classes have their probabilities.")
+        if not self._numbers.intervals:
+            raise InputError(
+                "this model has no record of its errors on unseen rows. Fit it again, with enough "
+                "rows to hold some out."
+            )
+        return share
+
     def _by_output(self, values: list[Any]) -> Any:
         return (
             dict(zip(self._numbers.classes or (), values, strict=True)) if values[1:] else values[0]
@@ -145,20 +180,23 @@ class Model:
         schema, memory = self._schema, memory_budget(options.pop("memory", None))
         for key in options.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
-        if not (isinstance(data, str | os.PathLike) or hasattr(data, "columns")):
-            FileOptions(**options).refuse_for("an array")
-            yield self._numbers, self._checked_array(data), {}
-            return
-        surprises, reading, notes = Surprises(), read_options(FileOptions(**options)), list[str]()
-        for rows in schema.read(data, reading, notes, keep, None, memory, surprises):
-            numbers, features = self._numbers, schema.encode(rows, surprises)
-            check_finite("the data", features, schema.features)
-            if unseen := unseen_levels(schema.columns, features):
-                from scipy.sparse import csr_array, hstack
+        surprises, notes = Surprises(), list[str]()
+        if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
+            reading = read_options(FileOptions(**options))
+            for rows in schema.read(data, reading, notes, keep, None, memory, surprises):
+                numbers, features = self._numbers, schema.encode(rows, surprises)
+                check_finite("the data", features, schema.features)
+                schema.count_far(features, surprises)
+                if unseen := unseen_levels(schema.columns, features):
+                    from scipy.sparse import csr_array, hstack
 
-                features = hstack([features, csr_array(unseen[0])], format="csr")
-                numbers = numbers.with_sums(unseen[1])
-            yield numbers, features, rows.kept
+                    features = hstack([features, csr_array(unseen[0])], format="csr")
+                    numbers = numbers.with_sums(unseen[1])
+                yield numbers, features, rows.kept
+        else:
+            FileOptions(**options).refuse_for("an array")
+            schema.count_far(features := self._checked_array(data), surprises)
+            yield self._numbers, features, {}
         for note in (*surprises.notes(), *notes):
             warnings.warn(note, stacklevel=4)
 

@@ -1,14 +1,24 @@
 """The options that say what to race on, as every front passes them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from gradrace.results.errors import InputError
 
+if TYPE_CHECKING:
+    from gradrace.fitting.penalties import Wanted
+
 Columns = str | int | Sequence[str | int]
 
-_DEFAULTS = {"scale": True, "log_target": False, "noise": 0, "args": ()}
+_DEFAULTS = {"scale": True, "log_target": False, "noise": 0, "args": (), "fit_intercept": True}
+SWITCHED_OFF = {"scale": "--no-scale", "fit_intercept": "--no-intercept"}
+
+
+def flag_of(keyword: str) -> str:
+    return SWITCHED_OFF.get(keyword) or f"--{keyword.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
@@ -27,11 +37,11 @@ class Options:
     def refuse_for(self, what: str) -> None:
         """An option that would do nothing is an error, never ignored."""
         for name in self.given():
-            flag = "no-scale" if name == "scale" else name.replace("_", "-")
-            raise InputError(f"--{flag} does not apply to {what}.")
+            raise InputError(f"{flag_of(name)} does not apply to {what}.")
 
     def given(self) -> list[str]:
-        return [f.name for f in fields(self) if getattr(self, f.name) is not None]
+        names = (own.name for own in fields(self) if own.name not in ("wanted", "scores"))
+        return [name for name in names if getattr(self, name) is not None]
 
 
 @dataclass(frozen=True)
@@ -74,3 +84,11 @@ class DataOptions(Options):
     log_target: bool | None = None
     scale: bool | None = None
     validation: Any = None
+    # A fit's alone. The first two name a column, or for arrays have a value for each row.
+    group: Any = None
+    time: Any = None
+    cv: Any = None
+    fit_intercept: bool | None = None
+    # No user gives these: the penalty that is to be chosen, and whether the model is to be scored.
+    wanted: Wanted | None = None
+    scores: bool | None = None

@@ -92,7 +92,7 @@ def race(
     seed_range, notes = seeds_for(seed, seeds), list[str]()
     site = Site(options, problem, reports.files)
     found = resolve(problem, options, seed_range[0], notes, site)
-    resolved, schema = found.divided() if isinstance(found, Data) else (found, None)
+    resolved, schema = found.divided if isinstance(found, Data) else (found, None)
     judge = Judge(resolved, budget_for(resolved, steps, epochs), measure_for(resolved, rank_by))
     entrants = entrants_for(resolved, optimizer, Shared(lr, batch_size, schedule))
     reports.check_axes(resolved)

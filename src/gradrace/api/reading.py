@@ -40,14 +40,27 @@ def read_options(file: FileOptions) -> ReadOptions:
 def read_table(
     source: Any, file: FileOptions, data: DataOptions, notes: list[str], site: Site
 ) -> Dataset | Stream:
-    if not isinstance(data.weight, str | int | None):
-        raise InputError("for a table, weight names a column.")
+    for name in ("weight", "group", "time"):
+        if not isinstance(getattr(data, name), str | int | None):
+            raise InputError(f"for a table, {name} names a column.")
+    wanted = data.wanted
+    weighs_terms = bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform))
     loss = LOSSES.get(parse_spec(str(data.loss).lower())[0])
     tasks = str(data.task).lower(), loss and loss.task, data.log_target and "regression"
     classes = True if "classification" in tasks else False if "regression" in tasks else None
     drop, categorical, text = map(column_list, (file.drop, file.categorical, file.text))
     roles, options = (
-        Roles(file.target, drop, data.weight, categorical, classes, text),
+        Roles(
+            file.target,
+            drop,
+            data.weight,
+            categorical,
+            classes,
+            text,
+            data.group,
+            data.time,
+            weighs_terms,
+        ),
         read_options(file),
     )
     if not (site.cluster and is_partitioned(source)):

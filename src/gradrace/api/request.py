@@ -12,10 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.api.options import SWITCHED_OFF, flag_of
 from gradrace.problems.catalog import TABLES
 from gradrace.results.wording import number
 
-_DEFAULTS = {"seed": 0, "seeds": 1, "scale": True, "log_target": False, "args": ()}
+_DEFAULTS = {
+    "seed": 0,
+    "seeds": 1,
+    "scale": True,
+    "log_target": False,
+    "args": (),
+    "fit_intercept": True,
+}
+# For arrays, these have a value for each row.
+_BY_ROW = ("weight", "group", "time")
 _TORCH_ARGUMENTS = "make_model, loss_fn, train_loader, validation_loader"
 
 
@@ -64,7 +74,7 @@ def described(options: Mapping[str, Any]) -> dict[str, str]:
     """Each option that was given, by its flag, as short text that tells its values apart."""
     texts = {}
     for key, value in _given(options).items():
-        typed = _can_be_typed((key, value)) and key != "weight"
+        typed = _can_be_typed((key, value)) and key not in _BY_ROW
         flag, *words = (
             _flag(key, value) if typed else [f"--{key.replace('_', '-')}", _literal(key, value)]
         )
@@ -106,9 +116,9 @@ def _word(value: Any) -> str:
 
 
 def _flag(key: str, value: Any) -> list[str]:
-    if key == "scale":
-        return [] if value else ["--no-scale"]
-    flag = f"--{key.replace('_', '-')}"
+    flag = flag_of(key)
+    if key in SWITCHED_OFF:
+        return [] if value else [flag]
     if value is True:
         return [flag]
     if key in ("optimizer", "missing"):
@@ -119,7 +129,7 @@ def _flag(key: str, value: Any) -> list[str]:
 
 
 def _literal(key: str, value: Any) -> str:
-    if key == "args" or (key == "weight" and isinstance(value, list)):
+    if key == "args" or (key in _BY_ROW and not isinstance(value, str | int)):
         return key
     if key == "scheduler" and not isinstance(value, str):
         return "client"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from gradrace.diagnosis.verdict import Verdict
@@ -25,19 +26,24 @@ class RunModels:
     notes: list[str]
 
     def __call__(self, run: Finish, verdict: Verdict) -> Model:
+        from gradrace.api.findings import Findings
         from gradrace.api.fit_summary import summarise
         from gradrace.api.training import Trained
 
-        trained = Trained.by(self.problem, run, verdict)
-        return self._model(
-            trained.model, summarise(self.problem, self.problem, trained, self.notes)
-        )
+        findings = Findings.of(Trained.by(self.problem, run, verdict))
+        return self._model(findings.model, summarise(findings, [*self.notes, *findings.warnings()]))
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
         summary = {"classes": self.problem.labels}
         return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
 
-    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
-        from gradrace.api.model import Model, array_schema
+    @cached_property
+    def _schema(self) -> Schema:
+        from gradrace.api.model import schema_of
 
-        return Model(numbers, self.schema or array_schema(self.problem), summary)
+        return schema_of(self.problem, self.schema)
+
+    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
+        from gradrace.api.model import Model
+
+        return Model(numbers, self._schema, summary)

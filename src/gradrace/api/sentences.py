@@ -118,7 +118,9 @@ def _function(problem: dict[str, Any]) -> list[str]:
 
 def objective(problem: dict[str, Any]) -> str:
     settings = [
-        f", {key} = {number(problem[key])}" for key in ("delta", "l2", "l1") if problem.get(key)
+        f", {key} = {number(problem[key])}"
+        for key in ("delta", "q", "l2", "l1")
+        if problem.get(key)
     ]
     return f"{problem['loss']} loss{''.join(settings)}"
 

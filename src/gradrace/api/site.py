@@ -17,7 +17,14 @@ from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
 from gradrace.problems.python_function import PythonFunction
 from gradrace.problems.rows import Chunk
-from gradrace.racing.journal import ARGUMENTS, ARITHMETIC, RANKING, Journal
+from gradrace.racing.journal import (
+    ARGUMENTS,
+    ARITHMETIC,
+    OLD_DEFAULTS,
+    RANKING,
+    Journal,
+    has_old_defaults,
+)
 from gradrace.racing.venue import Venue
 from gradrace.results.errors import InputError
 from gradrace.results.files import check_output, would_be_read
@@ -54,6 +61,7 @@ class Site:
                 raise InputError(f"{given} would be read as data next time. Put it elsewhere.")
             if self._checkpoint.resolve() in map(Path.resolve, reports):
                 raise InputError(f"--checkpoint and --report both name {given}.")
+        self.old_defaults = bool(self._checkpoint and has_old_defaults(self._checkpoint))
 
     @property
     def chunk_bytes(self) -> int:
@@ -93,6 +101,8 @@ class Site:
         given = {key: own for key, own in self._options.items() if key not in _NO_SETTINGS}
         texts = {flag: _ADDRESS.sub("", text) for flag, text in described(given).items()}
         settings = {"the command": verb, **texts, **_own_rules(given.get("optimizer"))}
+        if self.old_defaults:
+            settings[OLD_DEFAULTS] = "on"
         if callable(rank_by := given.get("rank_by")):
             settings[RANKING] = fingerprint(rank_by)
         if isinstance(problem, PythonFunction):

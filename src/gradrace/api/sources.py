@@ -68,7 +68,13 @@ def _data(
     if isinstance(source, tuple | list) and len(source) == 2:
         file.refuse_for("arrays")
         return Data(
-            array_examples(source[0], source[1], data.weight), None, file, data, seed, notes
+            array_examples(source[0], source[1], data.weight),
+            None,
+            file,
+            data,
+            seed,
+            notes,
+            old_defaults=site.old_defaults,
         )
     if hasattr(source, "columns"):
         return _read(source, file, data, seed, notes, site)
@@ -86,7 +92,7 @@ def _data(
         examples = replace(array_examples(features, targets, data.weight), columns=tuple(columns))
         task = data.task or (None if data.loss else table.task)
         data = replace(data, task=task, scale=data.scale if table.scalable else False)
-        return Data(examples, None, file, data, seed, notes)
+        return Data(examples, None, file, data, seed, notes, old_defaults=site.old_defaults)
     path = source if _exists(source) else os.fspath(source).strip()
     if path != "-" and not (_exists(path) or _matches(os.fspath(path))):
         raise _no_such_file(os.fspath(path))
@@ -104,8 +110,10 @@ def _read(
     if table.declares_classes and not (data.task or data.loss):
         data = replace(data, task="classification")
     if isinstance(table, Stream):
-        return StreamedData(None, None, file, data, seed, notes, table, site)
-    return Data(None, table, file, data, seed, notes)
+        return StreamedData(
+            None, None, file, data, seed, notes, table, site, old_defaults=site.old_defaults
+        )
+    return Data(None, table, file, data, seed, notes, old_defaults=site.old_defaults)
 
 
 def _exists(path: str | os.PathLike[str]) -> bool:

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from gradrace.api.building import built
-from gradrace.api.data import Data
+from gradrace.api.data import Data, Prepared
 from gradrace.api.examples import for_training
 from gradrace.api.site import Site
+from gradrace.api.splitting import Splitting
+from gradrace.fitting.splits import even_share, hold_out, later_than
 from gradrace.problems.arrays import as_features
 from gradrace.problems.chunked import Arrays, ChunkedRows, Store
-from gradrace.problems.data import DataProblem, Names, Task
+from gradrace.problems.data import Names, Task
 from gradrace.problems.disk import DiskStore, Segment, shares_of
-from gradrace.problems.rows import Rows
-from gradrace.problems.supervised import Examples, hold_out, rows_of
-from gradrace.results.errors import InputError
+from gradrace.problems.problem import Array
+from gradrace.problems.rows import Picker
+from gradrace.problems.supervised import Examples, rows_of
 from gradrace.results.spill import Spill
 from gradrace.results.wording import counted
 from gradrace.tables.pieces import SpilledPieces
-from gradrace.tables.schema import Schema
 from gradrace.tables.stream import Encoded, Stream
 
 
@@ -41,26 +41,66 @@ class StreamedData(Data):
         return Examples(np.zeros(0), own.values, schema.features, schema.target, own.totals)
 
     @property
-    def boolean(self) -> bool:
-        return self.stream.boolean
+    def table(self) -> Stream:
+        return self.stream
 
     @property
     def rows(self) -> int:
         return self.stream.rows
 
-    def divided(self, scores: bool = False) -> tuple[DataProblem, Schema | None]:
-        return self._problems(scores, with_whole=False)[0], self.stream.schema
+    @property
+    def is_natural(self) -> bool:
+        return False
 
-    def divided_and_whole(
-        self, scores: bool = False
-    ) -> tuple[DataProblem, DataProblem, Schema | None]:
-        return *self._problems(scores, with_whole=True), self.stream.schema
+    @cached_property
+    def divided(self) -> Prepared:
+        (training, held_out, whole), schema = self._sides, self.stream.schema
+        if (share := self.splitting.share) is None:
+            other = rows_of(self.validation_examples(self.answers, schema), self.task.classes)
+            return Prepared(self.problem(whole, other, self._names), schema)
+        if self.old_defaults:
+            return Prepared(self.problem(training, held_out, self._names), schema)
+        if share:
+            by, classes = self.splitting.by, len(self.task.classes or ())
+            if by == "time":
+                sides = later_than(self.splitting.latest(self.stream.times))
+            else:
+                sides = even_share(
+                    whole, share, classes * (by == "rows"), self.seed, by == "groups"
+                )
+            if found := self._prepared(*sides):
+                return found
+        self.refuse_empty_split()
+        return self._all_rows
 
-    def _problems(self, scores: bool, with_whole: bool) -> tuple[DataProblem, DataProblem]:
-        schema, task, share = self.stream.schema, self.task, self.share(scores)
-        names = Names(schema.features, schema.target)
-        divide = partial(
-            _divided, self.stream.encode, task, self._class_weight(), names, share or 0, self.seed
+    @cached_property
+    def _all_rows(self) -> Prepared:
+        return Prepared(self.problem(self._sides[2], None, self._names), self.stream.schema)
+
+    def _prepared(self, trains: Picker, is_held: Picker) -> Prepared | None:
+        rows = self._sides[2]
+        problem = self._problem_of(rows.where(trains), rows.where(is_held), self._names)
+        return Prepared(problem, self.stream.schema) if problem else None
+
+    @property
+    def _names(self) -> Names:
+        return Names(self.stream.schema.features, self.stream.schema.target)
+
+    @cached_property
+    def _sides(self) -> tuple[ChunkedRows, ChunkedRows | None, ChunkedRows]:
+        """The training rows, those held out, and all. Only 0.3.0 divided them as it dealt them."""
+        stream, task, options = self.stream, self.task, self.options
+        divide = _Divider(
+            stream.encode,
+            task,
+            self._class_weight(),
+            self._names,
+            self.splitting,
+            self.seed,
+            stream.times,
+            self.rows,
+            bool(options.scores or self.splitting.share),
+            self.old_defaults,
         )
         store, sides = self._dealt(divide)
         # Each chunk's rows and weight.
@@ -75,30 +115,19 @@ class StreamedData(Data):
                 [handles[at] for at in np.flatnonzero(sizes)],
                 weights.sum() / sizes.sum(),
             )
-            counts = sizes[sizes > 0].astype(int).tolist()
+            counts, schema = sizes[sizes > 0].astype(int).tolist(), stream.schema
             return ChunkedRows(
-                store, handles, counts, len(names.columns), float(mean), schema.counts_words
+                store, handles, counts, len(schema.features), float(mean), schema.counts_words
             )
 
-        training, held_out = rows_in(0), rows_in(1)
-        assert training
-        if share and not held_out and self.options.validation is not None:
-            raise InputError(f"--validation {share:g} holds out none of the {self.rows} rows.")
-        other: Rows | None = held_out
-        if share is None:
-            other = rows_of(self.validation_examples(self.answers, schema), task.classes)
         where = "stay on the workers" if store.parallel else "are streamed from disk"
         self.notes.append(
             f"The rows do not fit in memory, so they {where}, in "
             f"{counted(sum(map(len, sides)), 'shuffled chunks')}."
         )
-        divided = built(training, other, task, names)
-        if not (with_whole and held_out) or divided.is_network:
-            return divided, divided
-        whole = rows_in(0, 1)
-        assert whole
-        whole.moments = training.moments.joined(held_out.moments)
-        return divided, built(whole, None, task, names)
+        training = rows_in(0)
+        assert training
+        return training, rows_in(1), rows_in(0, 1) or training
 
     def _class_weight(self) -> Any:
         """No single piece can tell what is balanced."""
@@ -128,27 +157,40 @@ class StreamedData(Data):
         return store, [list(map(store.handle, own)) for own in shares]
 
 
-def _divided(
-    encode: Callable[[Any], Encoded],
-    task: Task,
-    class_weight: Any,
-    names: Names,
-    share: float,
-    seed: int,
-    number: int,
-    piece: Any,
-) -> list[Arrays]:
-    """A piece's training rows and its held-out rows, each shuffled."""
-    features, targets, weights = encode(piece)
-    if not len(targets):
-        codes = np.zeros(0, np.int32 if task.classes else np.float64)
-        return [Arrays(features, codes, weights if class_weight is None else np.zeros(0))] * 2
-    examples = Examples(as_features(features), targets, names.columns, names.target, weights)
-    rows = rows_of(for_training(examples, task, class_weight), task.classes)
-    rng = np.random.default_rng([seed, number])
-    held = hold_out(targets, task.classes, share, int(rng.integers(2**62)))
-    arrays = Arrays(rows.features, rows.targets, rows.weights)
-    return [arrays.rows(rng.permutation(np.flatnonzero(own))) for own in (~held, held)]
+@dataclass(frozen=True)
+class _Divider:
+    encode: Callable[[Any], Encoded]
+    task: Task
+    class_weight: Any
+    names: Names
+    splitting: Splitting
+    seed: int
+    times: Array
+    rows: int
+    has_tags: bool
+    old_defaults: bool
+
+    def __call__(self, number: int, piece: Any) -> list[Arrays]:
+        """A piece's training rows and its held-out rows, each shuffled."""
+        features, targets, weights, lines, keys = self.encode(piece)
+        task, names, tags = self.task, self.names, np.zeros((0, 2)) if self.has_tags else None
+        if not len(targets):
+            codes = np.zeros(0, np.int32 if task.classes else np.float64)
+            return [
+                Arrays(features, codes, weights if self.class_weight is None else np.zeros(0), tags)
+            ] * 2
+        examples = Examples(as_features(features), targets, names.columns, names.target, weights)
+        rows = rows_of(for_training(examples, task, self.class_weight), task.classes)
+        rng, share = np.random.default_rng([self.seed, number]), self.splitting.share or 0
+        seed, held = int(rng.integers(2**62)), np.zeros(len(targets), bool)
+        if self.has_tags:
+            tags, _ = self.splitting.tags(
+                rows, lines, keys, self.times, self.rows, bool(task.classes)
+            )
+        if self.old_defaults:
+            held = hold_out(None, rows.targets if task.classes else held.astype(int), share, seed)
+        arrays = Arrays(rows.features, rows.targets, rows.weights, tags)
+        return [arrays.rows(rng.permutation(np.flatnonzero(own))) for own in (~held, held)]
 
 
 def _totals(_: int, arrays: Arrays) -> tuple[int, float]:

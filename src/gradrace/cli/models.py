@@ -35,13 +35,23 @@ def fit_command(
     date_order: o.DateOrder = None,
     task: o.Task = None,
     loss: o.Loss = None,
-    l2: o.L2 = None,
-    l1: o.L1 = None,
+    l2: Annotated[
+        Text, option("auto|X[,Y...]", "L2 penalty. Default: chosen by cross-validation.")
+    ] = None,
+    l1: Annotated[Text, option("auto|X[,Y...]", "L1 penalty, which leaves columns out.")] = None,
+    no_intercept: Annotated[
+        bool, option("", "Fit without an intercept.", "--no-intercept")
+    ] = False,
     hidden: o.Hidden = None,
     class_weight: o.ClassWeight = None,
     log_target: o.LogTarget = False,
     no_scale: o.NoScale = False,
-    validation: Annotated[Text, option("FRACTION|FILE", "Rows to score on. Default: 0.2.")] = None,
+    validation: Annotated[
+        Text, option("FRACTION|FILE", "Rows to score on. Default: 0.2, or folds.")
+    ] = None,
+    cv: Annotated[Text, option("N", "Score by cross-validation in N folds.")] = None,
+    group: Annotated[Text, option("COLUMN", "Rows that must be held out together.")] = None,
+    time: Annotated[Text, option("COLUMN", "Hold out the latest rows.")] = None,
     optimizer: Annotated[
         Texts, option("NAME[:key=value...]", "Train by this optimizer alone.")
     ] = None,
@@ -91,6 +101,7 @@ def predict_command(
         ),
     ] = None,
     keep: Annotated[Texts, option("A,B", "Input columns to copy to the output.")] = None,
+    interval: Annotated[Text, option("0.9", "Add low and high, to cover this share.")] = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     decimal: o.Decimal = None,

@@ -34,7 +34,7 @@ Missing = Annotated[Texts, option("WORD", "Repeatable: a word or number that mea
 DateOrder = Annotated[Text, option("dmy|mdy|ymd", "How to read dates such as 01/02/2024.")]
 
 Task = Annotated[Text, option("TASK", "regression or classification.")]
-Loss = Annotated[Text, option("NAME", "From `gradrace list`, such as huber or huber:delta=2.")]
+Loss = Annotated[Text, option("NAME", "From `gradrace list`, such as huber or quantile:q=0.9.")]
 L2 = Annotated[Number, option("X", "L2 penalty. Default: 1e-4 for classes, else 0.")]
 L1 = Annotated[Number, option("X", "L1 penalty, which sets weights to exactly 0.")]
 Hidden = Annotated[Text, option("64,32", "A network with these layers. Default: linear.")]
@@ -58,6 +58,7 @@ def keywords(context: typer.Context) -> dict[str, Any]:
         if isinstance(value, list | tuple):
             joined = key in ("lr", "drop", "categorical", "text", "keep")
             given[key] = (",".join(value) if joined else list(value)) or None
-    if "no_scale" in given:
-        given["scale"] = not given.pop("no_scale")
+    for switch, keyword in (("no_scale", "scale"), ("no_intercept", "fit_intercept")):
+        if switch in given:
+            given[keyword] = not given.pop(switch)
     return {key: value for key, value in given.items() if key not in ("as_json", "output")}

@@ -114,9 +114,9 @@ def _slice(side: int, number: int, count: int, divided: Sequence[Arrays]) -> Arr
 def _joined(*parts: Arrays) -> Arrays:
     from scipy.sparse import vstack
 
-    features, targets, weights = zip(*parts, strict=True)
+    features, targets, *others = zip(*parts, strict=True)
     return Arrays(
         vstack(features, format="csr") if is_sparse(features[0]) else np.concatenate(features),
         np.concatenate(targets),
-        None if weights[0] is None else np.concatenate(weights),
+        *(None if own[0] is None else np.concatenate(own) for own in others),
     )

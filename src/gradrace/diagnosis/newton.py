@@ -11,7 +11,7 @@ from gradrace.problems.problem import Array
 from gradrace.problems.rows import Rows
 from gradrace.tracing.intervals import EPS
 
-MOST_MATRIX_SIZE = 2000
+MOST_MATRIX_SIZE, _SMALL_MATRIX = 2000, 500
 _MOST_HESSIAN_WORK = 1e11
 _MOST_SPARSE_MATRIX_WORK = 1e10
 _MOST_PRODUCTS = 20_000
@@ -36,7 +36,10 @@ class Basis:
     @classmethod
     def of(cls, objective: Objective) -> "Basis":
         penalties = objective.penalties
-        if is_wide(objective.rows):
+        rows = objective.rows
+        # A penalty keeps conjugate gradients quick, and there are no more steps than rows.
+        few_rows = penalties[:-1].all() and rows.columns > max(rows.count, _SMALL_MATRIX)
+        if is_wide(rows) or few_rows:
             return cls(None, penalties)
         stacked = np.vstack([objective.root, np.diag(np.sqrt(penalties))[penalties > 0]])
         # A huge penalty on one column must not hide the others.
@@ -53,6 +56,12 @@ class Basis:
 
     def into(self, gradient: Array) -> Array:
         return gradient if self.directions is None else gradient @ self.directions
+
+    def within(self, weights: Array) -> Array | None:
+        """Without a penalty, the smallest weights that give the same scores."""
+        if (axes := self.directions) is None:
+            return None
+        return np.asarray(weights @ axes / (axes**2).sum(axis=0) @ axes.T)
 
     def out_of(self, move: Array) -> Array:
         return move if self.directions is None else move @ self.directions.T

@@ -1,7 +1,7 @@
 """A linear model's optimum, by Newton's method on whitened columns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from gradrace.racing.journal import Page
 _MOST_STEPS, _PATIENCE = 300, 60
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
 _FINAL, _CHECKED = 1e-13, 1e-8
+# A kink is rounded less and less, by this factor each time.
+_SHARPENING = 10
 
 
 @dataclass(frozen=True)
@@ -30,17 +32,61 @@ class Optimum:
 
 
 def find_optimum(
-    problem: LinearProblem, start: Array | None = None, page: Page | None = None
+    problem: LinearProblem,
+    start: Array | None = None,
+    page: Page | None = None,
+    objective: Objective | None = None,
+    roughly: float = 0.0,
 ) -> Optimum:
-    """A `start`, on standardised columns, saves steps and does not change the answer."""
-    objective = problem.standard_objective
-    unit = 1 / objective.rows.scaling.units(objective.loss).loss
+    """Of the problem's standard objective, or of another like it.
+
+    A `start`, on standardised columns, saves steps and does not change the answer. A search that
+    needs the value only to the share `roughly` may end at any of the models that tie.
+    """
+    objective = objective or problem.standard_objective
     solver = Solver(objective, problem.effort(None))
     weights = np.zeros((objective.outputs, len(objective.penalties)))
-    # Without L2 there may be ties, and only the way from 0 leads to the smallest of them.
-    if start is not None and problem.l2 and not problem.l1:
-        weights = _level(objective, start.reshape(weights.shape).astype(np.float64))
-    left, separable, penalised, first = math.inf, False, bool(problem.l2 or problem.l1), 1
+    if start is not None:
+        given = _level(objective, start.reshape(weights.shape).astype(np.float64))
+        # Without L2 there may be ties, and the way from 0 leads to the smallest of them.
+        if roughly or (objective.penalties.any() and not objective.thresholds.any()):
+            weights = given
+        elif (
+            not objective.thresholds.any() and (smallest := solver.basis.within(given)) is not None
+        ):
+            weights = smallest
+    if objective.loss.q and not objective.loss.delta:
+        return _along_barriers(problem, solver, weights, roughly or _CHECKED)
+    return _descend(problem, solver, weights, page, roughly or _FINAL)
+
+
+def _along_barriers(
+    problem: LinearProblem, solver: Solver, weights: Array, accuracy: float
+) -> Optimum:
+    """An interior-point method. With the kink rounded by δ, the optimum is within δ of the true."""
+    exact, steps = solver.objective, 0
+    units = exact.rows.scaling.units(exact.loss)
+    value, before = exact.at(weights)[0] * units.loss, None
+    delta = max(value, 1e-300)
+    while True:
+        solver.objective = replace(exact, loss=replace(exact.loss, delta=delta))
+        scale = max(value, 1e-6 * problem.baseline, 1e-300)
+        found = _descend(problem, solver, weights, None, delta / scale / exact.rows.count / 100)
+        value, steps = exact.at(found.weights)[0] * units.loss, steps + found.steps
+        if delta <= accuracy * scale / _SHARPENING:
+            return replace(found, loss=value, steps=steps)
+        # Near its end the path is straight.
+        ahead = 0 if before is None else (found.weights - before) / _SHARPENING
+        weights, before, delta = found.weights + ahead, found.weights, delta / _SHARPENING
+
+
+def _descend(
+    problem: LinearProblem, solver: Solver, weights: Array, page: Page | None, final: float
+) -> Optimum:
+    objective = solver.objective
+    unit = 1 / objective.rows.scaling.units(objective.loss).loss
+    penalised = bool(objective.penalties.any() or objective.thresholds.any())
+    left, separable, first = math.inf, False, 1
     if page and (earlier := page.earlier):
         weights, left, first = earlier["weights"], float(earlier["left"]), int(earlier["step"])
         solver.restore(earlier)
@@ -59,7 +105,7 @@ def find_optimum(
         scale = max(value, 1e-6 * problem.baseline * unit, 1e-300)
         # Below this, every single row has its own class as the likeliest.
         if separable := bool(
-            problem.classes and not penalised and value < lightest / 2 / problem.rows
+            problem.classes and not penalised and value < lightest / 2 / objective.rows.count
         ):
             break
         move, solved = solver.move(weights, gradient, left / scale)
@@ -80,7 +126,7 @@ def find_optimum(
             # A rough step gains nothing at the optimum, which only a fine one can confirm.
             if solved or left >= before:
                 break
-        if left <= _FINAL * scale or (
+        if left <= max(final, _FINAL) * scale or (
             left <= _CHECKED * scale and (steps > _PATIENCE or solver.costly)
         ):
             break

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
 from gradrace.problems.problem import Array
 from gradrace.results.errors import InputError
@@ -55,6 +56,9 @@ def save_model(path: Path, model: Predictor, schema: Schema, summary: dict[str, 
         "schema": stored,
         "summary": summary,
     }
+    if intervals := model.intervals:
+        parts = _plain(intervals).items()
+        arrays |= {f"intervals.{name}": np.asarray(own) for name, own in parts if own is not None}
     MODEL.write(path, description, arrays)
 
 
@@ -76,8 +80,21 @@ def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents
             raise ValueError
         stored["numbered"] = Numbered(**numbered, places=places)
     schema, first = Schema(**stored), [arrays.pop(name) for name in _ARRAYS]
+    parts: dict[str, Any] = {
+        name.removeprefix("intervals."): own if (own := arrays.pop(name)).ndim else float(own)
+        for name in list(arrays)
+        if name.startswith("intervals.")
+    }
     layers = tuple(arrays[f"layer{at}"] for at in range(len(arrays)))
-    model = Predictor(first[0], first[1], first[2], classes, description["exponential"], layers)
+    model = Predictor(
+        first[0],
+        first[1],
+        first[2],
+        classes,
+        description["exponential"],
+        layers,
+        Intervals(**parts) if parts else None,
+    )
     outputs, features = model.slopes.shape
     sound = [
         features == len(schema.features),

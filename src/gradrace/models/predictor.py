@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.models.intervals import Intervals
 from gradrace.problems.arrays import is_sparse
 from gradrace.problems.data import DataProblem
 from gradrace.problems.linear import LinearProblem
@@ -30,6 +31,7 @@ class Predictor:
     exponential: bool
     # In a network those scores pass through these, each (inputs + 1, outputs) and after a ReLU.
     layers: tuple[Array, ...] = ()
+    intervals: Intervals | None = None
 
     @classmethod
     def of(cls, problem: DataProblem, point: Array, standard: bool = False) -> Predictor:
@@ -64,6 +66,10 @@ class Predictor:
 
     def widened(self, columns: Numbered) -> Predictor:
         centres, slopes = columns.widened(self.centres), columns.widened(self.slopes)
+        return replace(self, centres=centres, slopes=slopes)
+
+    def narrowed(self, columns: Numbered) -> Predictor:
+        centres, slopes = columns.narrowed(self.centres[None])[0], columns.narrowed(self.slopes)
         return replace(self, centres=centres, slopes=slopes)
 
     def with_sums(self, combinations: Any) -> Predictor:
@@ -103,8 +109,16 @@ class Predictor:
             return np.exp(scores) if self.exponential else scores
 
     def log_probabilities(self, features: Any) -> Array:
-        scores = self.scores(features)
-        if scores.shape[1] == 1:
-            return np.asarray(-np.logaddexp(0, np.hstack([scores, -scores])))
-        scores -= scores.max(axis=1, keepdims=True)
-        return np.asarray(scores - np.log(np.exp(scores).sum(axis=1, keepdims=True)))
+        return log_probabilities(self.scores(features))
+
+    def interval(self, features: Any, share: float) -> list[Array]:
+        assert self.intervals
+        centred = None if self.intervals.leverage is None else features - self.centres
+        return self.intervals.around(self.predict(features), centred, share)
+
+
+def log_probabilities(scores: Array) -> Array:
+    if scores.shape[1] == 1:
+        return np.asarray(-np.logaddexp(0, np.hstack([scores, -scores])))
+    scores = scores - scores.max(axis=1, keepdims=True)
+    return np.asarray(scores - np.log(np.exp(scores).sum(axis=1, keepdims=True)))

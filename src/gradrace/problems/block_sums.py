@@ -11,11 +11,11 @@ from gradrace.kernels.threads import StopFlag, blas_on_one_thread, run_all
 from gradrace.problems.rows import Block, Maker, added
 
 _PARTS = 8
-# With fewer blocks, or a larger result, BLAS makes better use of the cores.
-_FEWEST_BLOCKS = 40
+# Fewer are not worth a thread. For a large result, BLAS makes better use of the cores.
+_FEWEST_BLOCKS = 4
 
-# Takes a block and its number.
-Work = Callable[[Block, int], Sequence[Any]]
+# Takes a block, and its rows' places among those in use.
+Work = Callable[[Block, slice], Sequence[Any]]
 
 
 def sum_blocks(work: Work, makers: Sequence[Maker], large: bool = False) -> list[Any]:
@@ -23,10 +23,10 @@ def sum_blocks(work: Work, makers: Sequence[Maker], large: bool = False) -> list
 
     def part(numbers: Iterable[int], stop: StopFlag) -> list[Any]:
         going = takewhile(lambda _: not stop[0], numbers)
-        return added(work(makers[number](), number) for number in going)
+        return added(work(makers[number].make(), makers[number].picked) for number in going)
 
     if large or len(makers) < _FEWEST_BLOCKS:
         return part(range(len(makers)), np.zeros(1, np.int64))
-    shares = np.array_split(np.arange(len(makers)), _PARTS)
+    shares = np.array_split(np.arange(len(makers)), min(_PARTS, len(makers)))
     with blas_on_one_thread():
         return added(run_all([partial(part, own.tolist()) for own in shares]))

@@ -12,7 +12,7 @@ import numpy as np
 from gradrace.problems.arrays import is_sparse
 from gradrace.problems.dense import DenseRows
 from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, Rows
+from gradrace.problems.rows import Chunk, Picker, Rows
 from gradrace.problems.scaling import Scaling
 from gradrace.problems.sparse import SparseRows
 
@@ -26,6 +26,7 @@ class Arrays(NamedTuple):
     # Numbers, or the codes of classes.
     targets: Array
     weights: Array | None
+    tags: Array | None = None
 
     def rows(self, picked: Array | slice) -> Arrays:
         return Arrays(*(None if own is None else own[picked] for own in self))  # type: ignore[arg-type]
@@ -55,11 +56,13 @@ class ChunkedRows(Rows):
         columns: int,
         mean_weight: float,
         counts_words: Array | None,
+        picker: Picker | None = None,
     ) -> None:
         self.store, self.handles, self._sizes = store, handles, sizes
         self.scaling, self.counts_words = Scaling.none(columns), counts_words
         self.mean_weight, self.parallel = mean_weight, store.parallel
-        self._typical = next(store.map(_typical, handles[:1]))
+        self._picker = picker
+        self._typical = next(store.map(partial(_typical, self._maker), handles[:1]))
 
     @property
     def sizes(self) -> Sequence[int]:
@@ -71,10 +74,27 @@ class ChunkedRows(Rows):
 
     @property
     def first(self) -> Chunk:
-        return self._maker(self._typical)
+        return self._unpicked(self._typical)
 
     def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
         return self.map_numbered(lambda _, chunk: work(chunk))
+
+    def where(self, picker: Picker) -> ChunkedRows | None:
+        def size(rows: Chunk) -> tuple[int, float]:
+            return (own.count, own.weight) if (own := rows.where(picker)) else (0, 0.0)
+
+        sizes, weights = np.array(list(self.map(size))).T
+        if not sizes.any():
+            return None
+        return ChunkedRows(
+            self.store,
+            [self.handles[at] for at in np.flatnonzero(sizes).tolist()],
+            sizes[sizes > 0].astype(int).tolist(),
+            self.columns,
+            float(weights.sum() / sizes.sum()),
+            self.counts_words,
+            partial(_both, self._picker, picker),
+        ).with_scaling(self.scaling)
 
     def map_numbered(self, work: Callable[[int, Chunk], T]) -> Iterator[T]:
         make = self._maker
@@ -85,8 +105,12 @@ class ChunkedRows(Rows):
         return self._maker(self.store.load(self.handles[number], coming))
 
     @property
+    def _unpicked(self) -> Callable[[Arrays], Chunk]:
+        return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, None)
+
+    @property
     def _maker(self) -> Callable[[Arrays], Chunk]:
-        return partial(_chunk, self.scaling, self.counts_words, self.mean_weight)
+        return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, self._picker)
 
     def __getstate__(self) -> dict[str, Any]:
         """Work that travels to a chunk takes along what is known of the rows, but no rows."""
@@ -103,16 +127,28 @@ class ChunkedRows(Rows):
         return twin
 
 
-def _typical(_: int, arrays: Arrays) -> Arrays:
-    count = len(arrays.targets)
-    most = min(_TYPICAL_ROWS, _TYPICAL_CELLS * count // max(arrays.features.size, 1) + 1)
-    return arrays.rows(np.linspace(0, count - 1, min(most, count)).astype(np.int64))
+def _typical(make: Callable[[Arrays], Chunk], _: int, arrays: Arrays) -> Arrays:
+    rows = make(arrays)
+    most = _TYPICAL_CELLS * len(arrays.targets) // max(arrays.features.size, 1) + 1
+    return arrays.rows(rows.used(rows.spread_out(min(_TYPICAL_ROWS, most))))
+
+
+def _both(first: Picker | None, second: Picker, rows: Chunk) -> Array:
+    if not first:
+        return second(rows)
+    flags = first(rows).copy()
+    flags[flags] = second(rows.where(first) or rows)
+    return flags
 
 
 def _chunk(
-    scaling: Scaling, counts_words: Array | None, mean_weight: float, arrays: Arrays
+    scaling: Scaling,
+    counts_words: Array | None,
+    mean_weight: float,
+    picker: Picker | None,
+    arrays: Arrays,
 ) -> Chunk:
     kind = SparseRows if is_sparse(arrays.features) else DenseRows
-    return kind(
-        arrays.features, arrays.targets, scaling, None, arrays.weights, counts_words, mean_weight
-    )
+    features, targets, weights, tags = arrays
+    rows = kind(features, targets, scaling, None, weights, counts_words, mean_weight, tags)
+    return (picker and rows.where(picker)) or rows

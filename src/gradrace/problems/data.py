@@ -6,7 +6,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -48,6 +48,7 @@ class Task:
     single_precision: bool = False
     # The target came from a Boolean column, as the words for false and true.
     boolean: bool = False
+    intercept: bool = True
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,15 @@ def _constant_losses(loss: Loss, scores: Sequence[float], rows: Chunk) -> Array:
 
 class DataProblem(Problem):
     working_share = 1e-2
+    # Whether it starts from an earlier model.
+    goes_on = False
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
         """The rows come unscaled."""
         self.task, self.names = task, names
         self.loss, self.classes, self.l2, self.l1 = task.loss, task.classes, task.l2, task.l1
+        if not task.intercept:
+            training = training.with_scaling(replace(training.scaling, ones=0.0))
         self.training = self._scaled(training) if task.scale else training
         self.held_out = held_out and held_out.with_scaling(self.training.scaling)
         self.units = self.training.scaling.units(self.loss)
@@ -111,6 +116,17 @@ class DataProblem(Problem):
 
     def held_out_scores(self, points: Array) -> Scores | None:
         return self._mean_scores(self.held_out, points) if self.held_out else None
+
+    def with_task(self, task: Task) -> DataProblem:
+        """On the same rows."""
+        return (
+            self
+            if task == self.task
+            else type(self)(self.training, self.held_out, task, self.names)
+        )
+
+    def start_at(self, point: Array) -> None:
+        self.start, self.goes_on = point.astype(self.dtype), True
 
     def on(self, chunk: Chunk) -> Self:
         """The same problem, but stepping through these rows alone."""
@@ -194,6 +210,7 @@ class DataProblem(Problem):
             "l2": self.l2,
             "l1": self.l1,
             **({"delta": self.loss.delta} if self.loss.delta else {}),
+            **({"q": self.loss.q} if self.loss.q else {}),
             **({"hidden": list(self.task.hidden)} if self.task.hidden else {}),
             "classes": self.labels,
             "columns": list(columns) if listed else None,

@@ -22,7 +22,7 @@ def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
     line = CACHE_LINE // np.dtype(dtype).itemsize
     stride = (-(-(rows.columns // width + 1) * width // line) | 1) * line
     block = lanes.zeros((min(BLOCK_ROWS, rows.count), stride), dtype)
-    block[:, rows.columns] = 1
+    block[:, rows.columns] = rows.scaling.ones
     # A value near 1e9 is centred before it is rounded to float32.
     exact = np.promote_types(dtype, rows.dtype)
     return {

@@ -26,6 +26,7 @@ class Segment:
     features: tuple[Place, ...]
     targets: Place
     weights: Place | None
+    tags: Place | None
     columns: int
 
     @classmethod
@@ -36,8 +37,10 @@ class Segment:
             if is_sparse(own)
             else (own,)
         )
-        weights = None if arrays.weights is None else spill.put(arrays.weights)
-        return cls(tuple(map(spill.put, parts)), spill.put(arrays.targets), weights, own.shape[1])
+        weights, tags = (None if each is None else spill.put(each) for each in arrays[2:])
+        return cls(
+            tuple(map(spill.put, parts)), spill.put(arrays.targets), weights, tags, own.shape[1]
+        )
 
     @property
     def count(self) -> int:
@@ -76,8 +79,9 @@ class Share:
 
         targets, head = column(lambda own: own.targets), self.segments[0]
         weights = column(lambda own: own.weights) if head.weights else None
+        tags = column(lambda own: own.tags) if head.tags else None
         if len(head.features) == 1:
-            return Arrays(column(lambda own: own.features[0]), targets, weights)
+            return Arrays(column(lambda own: own.features[0]), targets, weights, tags)
         from scipy.sparse import csr_array
 
         starts = [get(own.features[0].rows(first, stop + 1)) for own, first, stop in ranges]
@@ -92,7 +96,10 @@ class Share:
         )
         joined = np.concatenate([[0], *map(np.diff, starts)]).cumsum().astype(np.int32)
         return Arrays(
-            csr_array((values, indices, joined), (len(targets), head.columns)), targets, weights
+            csr_array((values, indices, joined), (len(targets), head.columns)),
+            targets,
+            weights,
+            tags,
         )
 
 

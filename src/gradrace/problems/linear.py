@@ -14,6 +14,7 @@ from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Array, Listed, Sampling, Scale, Touches
 from gradrace.problems.rows import Chunk, Rows
 from gradrace.problems.sparse import SparseRows
+from gradrace.results.errors import InputError
 from gradrace.results.numbered import Numbered
 
 _SAMPLE_ROWS = 2048
@@ -48,6 +49,8 @@ class LinearProblem(DataProblem):
     def bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
         rows = self.training.first
         assert isinstance(rows, SparseRows)
+        if not self.task.intercept:
+            raise InputError("on sparse rows, an optimizer always trains an intercept too.")
         penalties = self._sparse_penalties(sampling.batch_size) if self.l2 or self.l1 else None
         return passes.sparse_gradient(rows, self._pass, listed, penalties, sampling, stop)
 
@@ -89,10 +92,18 @@ class LinearProblem(DataProblem):
         if self.is_standard:
             return self.objective
         self.check_unchanged()
+        return self._objective_on(*self._standard)
+
+    def standard_objective_with(self, l2: float, l1: float) -> Objective:
+        """Under other penalties."""
+        return self._objective_on(*self._standard, (l2, l1))
+
+    @cached_property
+    def _standard(self) -> tuple[Rows, Array]:
+        if self.is_standard:
+            return self.training, self._penalised
         rows, own = self.training.standardised(self.loss), self.training.scaling.factors
-        return self._objective_on(
-            rows, rows.scaling.factors / np.where(own, own, 1) * self._penalised
-        )
+        return rows, rows.scaling.factors / np.where(own, own, 1) * self._penalised
 
     def from_standard(self, weights: Array) -> Array:
         """The weights of `standard_objective` as a point of this problem."""
@@ -173,11 +184,14 @@ class LinearProblem(DataProblem):
         l2, l1 = own.l2 * self._penalised**2, own.l1 * self._penalised
         return np.column_stack([l2 / chance, l1 / chance, l2 / chance - l2]).astype(self.dtype)
 
-    def _objective_on(self, rows: Rows, factors: Array) -> Objective:
+    def _objective_on(
+        self, rows: Rows, factors: Array, other: tuple[float, float] | None = None
+    ) -> Objective:
         """`factors` turn a weight on these rows into the one that is penalised."""
         units = rows.scaling.units(self.loss)
         sizes = np.append(factors, 0.0) * units.score
-        penalties = self.l2 * sizes**2 / units.loss, self.l1 * sizes / units.loss
+        l2, l1 = other or (self.l2, self.l1)
+        penalties = l2 * sizes**2 / units.loss, l1 * sizes / units.loss
         return Objective(rows, self.loss, self.outputs, *penalties)
 
     def _by_output(self, points: Array) -> Array:

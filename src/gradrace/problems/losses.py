@@ -1,11 +1,11 @@
 """The losses of linear models, each as a function of one row's score and target."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
-from gradrace.tracing.functions import exp, log, log1p, maximum, minimum, where
+from gradrace.tracing.functions import exp, log, log1p, maximum, minimum, sqrt, where
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Operand, Value, variable
 
@@ -31,8 +31,10 @@ class Loss:
     link: Literal["value", "log", "odds"]
     # Whether the second derivative is constant, continuous or neither.
     bends: Literal["constant", "smooth", "stepped"] = "smooth"
-    # Huber's threshold, in the target's units.
+    # Huber's threshold, or how far a kink is rounded off, in the target's units.
     delta: float = 0.0
+    # Of the quantile loss alone.
+    q: float = 0.0
 
     @property
     def task(self) -> str:
@@ -40,7 +42,10 @@ class Loss:
 
     @property
     def takes_delta(self) -> bool:
-        return bool(self.program and "delta" in self.program.inputs)
+        return bool(self.program and "delta" in self.program.inputs and not self.q)
+
+    def of_quantile(self, q: float) -> "Loss":
+        return replace(self, row=partial(_quantile, q), q=q)
 
     @cached_property
     def program(self) -> Program | None:
@@ -59,6 +64,15 @@ def _huber(score: Value, target: Value) -> Row:
     # A trace of curvature beyond the threshold keeps Newton's step finite.
     bend = where(abs(error) <= delta, 2, 1e-8 * delta / abs(error))
     return Row(inner * (2 * error - inner), 2 * inner, bend)
+
+
+def _quantile(q: float, score: Value, target: Value) -> Row:
+    """With a delta above 0, the kink is rounded as an interior-point method's barrier does."""
+    error, delta = score - target, maximum(variable("delta"), 1e-30)
+    size = sqrt(delta**2 + error**2)
+    rounded = size - delta - delta * log((delta + size) / (2 * delta))
+    slope = 0.5 - q + error / (2 * (delta + size))
+    return Row((0.5 - q) * error + rounded / 2, slope, delta / (2 * size * (delta + size)))
 
 
 def _poisson(score: Value, target: Value) -> Row:
@@ -88,6 +102,9 @@ LOSSES = {
             "value",
             "stepped",
         ),
+        Loss(
+            "quantile", "Predicts the quantile q; by default the median", 1.0, None, "value"
+        ).of_quantile(0.5),
         Loss("poisson", "For counts; predictions stay above 0", 1.0, _poisson, "log"),
         Loss("logistic", "For two classes", 0.25, _logistic, "odds"),
         Loss("softmax", "For any number of classes", 0.5, None, "odds"),

@@ -47,6 +47,8 @@ class NetworkProblem(DataProblem):
 
     def start_for(self, seed: int) -> Array:
         """Glorot's uniform weights."""
+        if self.goes_on:
+            return self.start
         if seed not in self._starts:
             rng, layers = np.random.default_rng(seed), [np.zeros(own) for own in self.shapes]
             for layer in layers[:-1]:

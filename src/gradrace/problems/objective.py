@@ -18,7 +18,9 @@ from gradrace.problems.rows import Block, Chunk, Rows
 
 # Beyond this condition number, the Gram matrix has lost the smallest directions.
 _GRAM_CONDITION = 1e8
-_LARGE_MATRIX = 400
+# The mean square of scores that are nothing but rounding.
+_EMPTY = 1e-22
+LARGE_MATRIX = 400
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Objective:
     penalties: Array
     # The L1 penalty, likewise.
     thresholds: Array
+    # The mean of xᵀx, where that is known already.
+    gram: Array | None = None
 
     @np.errstate(all="ignore")
     def at(self, weights: Array) -> tuple[float, Array]:
@@ -78,39 +82,47 @@ class Objective:
     @cached_property
     def _root(self) -> tuple[Array, bool]:
         """With whether the columns are well conditioned."""
-        gram = self.rows.total(_gram)[0] / self.rows.count
+        gram = self.rows.total(_gram)[0] / self.rows.count if self.gram is None else self.gram
         used = np.diag(gram) > 0
         sizes, directions = np.linalg.eigh(gram[np.ix_(used, used)])
-        if sizes[0] * _GRAM_CONDITION > sizes[-1]:
-            root = np.zeros((len(sizes), len(gram)))
-            root[:, used] = (directions * np.sqrt(sizes)).T
-            return root, True
+        axes, clear = np.zeros((len(gram), len(sizes))), sizes * _GRAM_CONDITION > sizes[-1]
+        axes[used] = directions
+        # A category's indicators add up to the intercept, so some directions are simply empty.
+        if (
+            clear.all()
+            or self.rows.total(partial(_squares_along, axes[:, ~clear]))[0]
+            < _EMPTY * self.rows.count
+        ):
+            return (axes[:, clear] * np.sqrt(sizes[clear])).T, True
         return reduce(_stacked, self.rows.map(_triangle)) / math.sqrt(self.rows.count), False
 
 
-def _terms(loss: Loss, rows: Chunk, scores: Array, targets: Array) -> tuple[Array, Array, Array]:
+def row_terms(
+    loss: Loss, scores: Array, targets: Array, target_factor: float = 1.0
+) -> tuple[Array, Array, Array]:
     """Each row's value, slopes and curvature. For softmax the last is the probabilities."""
     if program := loss.program:
-        delta = loss.delta * rows.scaling.target_factor
+        delta = loss.delta * target_factor
         terms = program.run_numpy({"score": scores, "target": targets[:, None], "delta": delta})
         return terms["value"], terms["slope"], np.broadcast_to(terms["bend"], scores.shape)
     own = np.arange(len(scores)), targets.astype(np.int64)
     shifted = scores - scores.max(axis=1, keepdims=True)
     odds = np.exp(shifted)
     total = odds.sum(axis=1, keepdims=True)
-    slopes = odds / total
+    odds /= total
+    slopes = odds.copy("K")
     slopes[own] -= 1
-    return np.log(total) - shifted[own][:, None], slopes, odds / total
+    return np.log(total) - shifted[own][:, None], slopes, odds
 
 
 def _bend(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
-    return _terms(loss, rows, block[0] @ weights.T, block[1])[2]
+    return row_terms(loss, block[0] @ weights.T, block[1], rows.scaling.target_factor)[2]
 
 
 def _sums(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
-    def of(block: Block, _: int) -> list[Any]:
+    def of(block: Block, _: slice) -> list[Any]:
         x, y, counts = block
-        values, slopes = _terms(loss, rows, x @ weights.T, y)[:2]
+        values, slopes = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[:2]
         return [(values * counts).sum(), (slopes * counts).T @ x]
 
     return sum_blocks(of, rows.operators())
@@ -119,23 +131,48 @@ def _sums(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
 def _hessian(
     loss: Loss, weights: Array, basis: Array | None, among: Array | None, rows: Chunk
 ) -> list[Array]:
-    width = weights.shape[1] if basis is None else basis.shape[1]
-    outputs, columns = np.nonzero(np.ones((len(weights), width)) if among is None else among)
-    ends = np.searchsorted(outputs, np.arange(len(weights) + 1))
+    def of(block: Block, _: slice) -> list[Array]:
+        x, counts, bends = block[0], block[2], _bend(loss, weights, rows, block)
+        return [_bent(loss, x if basis is None else x @ basis, bends, counts, among)]
 
-    def of(block: Block, number: int) -> list[Array]:
-        (x, _, counts), bends = block, _bend(loss, weights, rows, block)
-        total, z = np.zeros((len(columns),) * 2), x if basis is None else x @ basis
-        for output, own in enumerate(map(slice, ends, ends[1:])):
-            part = z if among is None else z[:, columns[own]]
-            part = part * np.sqrt(bends[:, [output]] * counts)
-            total[own, own] = part.T @ part
-        if loss.program is None:
-            shared = bends[:, outputs] * z[:, columns] * np.sqrt(counts)
-            total -= shared.T @ shared
-        return [total]
+    size = weights.size if among is None else among.sum()
+    return sum_blocks(of, rows.blocks(), large=size > LARGE_MATRIX)
 
-    return sum_blocks(of, rows.blocks(), large=len(columns) > _LARGE_MATRIX)
+
+def _bent(loss: Loss, x: Array, bends: Array, counts: Array, among: Array | None = None) -> Array:
+    """A block's part of the Hessian."""
+    if among is None and loss.program:
+        return np.asarray((z := x * np.sqrt(bends * counts)).T @ z)
+    flags = np.ones((bends.shape[1], x.shape[1])) if among is None else among
+    outputs, columns = np.nonzero(flags)
+    ends = np.searchsorted(outputs, np.arange(len(flags) + 1))
+    total = np.zeros((len(columns),) * 2)
+    for output, own in enumerate(map(slice, ends, ends[1:])):
+        part = (x if among is None else x[:, columns[own]]) * np.sqrt(bends[:, [output]] * counts)
+        total[own, own] = part.T @ part
+    if loss.program is None:
+        weighted = bends * np.sqrt(counts)
+        if among is None:
+            shared = (weighted[:, :, None] * x[:, None]).reshape(len(x), -1)
+        else:
+            shared = weighted[:, outputs] * x[:, columns]
+        total -= shared.T @ shared
+    return total
+
+
+def expansion(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
+    """In one pass: the sums of the loss, its gradient, its Hessian and its squared slopes."""
+
+    @np.errstate(all="ignore")
+    def of(block: Block, _: slice) -> list[Any]:
+        x, y, counts = block
+        values, slopes, bends = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)
+        plain = loss.bends == "constant" and rows.weights is None
+        hessian = x.T @ x * bends[0, 0] if plain else _bent(loss, x, bends, counts)
+        pulls = slopes * counts
+        return [(values * counts).sum(), (pulls.T @ x).ravel(), hessian, (pulls * slopes).sum()]
+
+    return sum_blocks(of, rows.blocks(), large=weights.size > LARGE_MATRIX)
 
 
 def _product(
@@ -144,10 +181,10 @@ def _product(
     """`known` keeps each block's curvature for the next product."""
     bends = {} if known is None else known
 
-    def of(block: Block, number: int) -> list[Array]:
-        if number not in bends:
-            bends[number] = _bend(loss, weights, rows, block)
-        (x, _, counts), bend = block, bends[number]
+    def of(block: Block, picked: slice) -> list[Array]:
+        if picked.start not in bends:
+            bends[picked.start] = _bend(loss, weights, rows, block)
+        (x, _, counts), bend = block, bends[picked.start]
         change = bend * (x @ move.T)
         if loss.program is None:
             change -= bend * change.sum(axis=1, keepdims=True)
@@ -157,12 +194,19 @@ def _product(
 
 
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
-    def of(block: Block, number: int) -> list[Array]:
-        (x, _, counts), bend = block, _bend(loss, weights, rows, block)
+    def of(block: Block, _: slice) -> list[Array]:
+        x, counts, bend = block[0], block[2], _bend(loss, weights, rows, block)
         own = ((bend if loss.program else bend * (1 - bend)) * counts).T
-        return [own @ x**2 if isinstance(x, np.ndarray) else x.squares(own)]
+        return [weighted_squares(own, x)]
 
     return sum_blocks(of, rows.operators())
+
+
+def weighted_squares(weights: Array, x: Any) -> Array:
+    """Of each column. The last is the sum of the weights, even in a model without an intercept."""
+    if not isinstance(x, np.ndarray):
+        return np.asarray(x.squares(weights))
+    return np.column_stack([weights @ x[:, :-1] ** 2, weights.sum(axis=1)])
 
 
 def _weighted(rows: Chunk, block: Block) -> Array:
@@ -170,10 +214,17 @@ def _weighted(rows: Chunk, block: Block) -> Array:
 
 
 def _gram(rows: Chunk) -> list[Array]:
-    def of(block: Block, _: int) -> list[Array]:
+    def of(block: Block, _: slice) -> list[Array]:
         return [(x := _weighted(rows, block)).T @ x]
 
-    return sum_blocks(of, rows.blocks(), large=rows.columns > _LARGE_MATRIX)
+    return sum_blocks(of, rows.blocks(), large=rows.columns > LARGE_MATRIX)
+
+
+def _squares_along(axes: Array, rows: Chunk) -> list[Any]:
+    def of(block: Block, _: slice) -> list[Any]:
+        return [((block[0] @ axes) ** 2 * block[2]).sum()]
+
+    return sum_blocks(of, rows.operators())
 
 
 def _stacked(triangle: Array, more: Array) -> Array:
@@ -182,5 +233,5 @@ def _stacked(triangle: Array, more: Array) -> Array:
 
 def _triangle(rows: Chunk) -> Array:
     size = rows.columns + 1
-    blocks = (_weighted(rows, make()) for make in rows.blocks(2 * size))
+    blocks = (_weighted(rows, own.make()) for own in rows.blocks(2 * size))
     return reduce(_stacked, blocks, np.zeros((0, size)))

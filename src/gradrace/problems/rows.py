@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -22,14 +22,21 @@ from gradrace.problems.scaling import Moments, Scaling
 T = TypeVar("T")
 # Scaled rows with a last column of ones, their targets, and a column of their weights.
 Block = tuple[Any, Array, Array]
-Maker = Callable[[], Block]
+# Flags some of a chunk's rows in use. It may be sent to another process.
+Picker = Callable[["Chunk"], Array]
 
 _FEWEST_BLOCK_ROWS = 256
-_BLOCK_CELLS = 2**18
+_BLOCK_CELLS = 2**17
 _MOST_CELLS_KEPT = 2**23
 _FEWEST_STRETCH_ROWS = 2**14
 _MOST_STRETCHES = 64
 _CELLS_IN_FINGERPRINT = 2**16
+
+
+class Maker(NamedTuple):
+    # Its rows' places among those in use.
+    picked: slice
+    make: Callable[[], Block]
 
 
 def wider(extremes: Array, more: Array) -> Array:
@@ -67,6 +74,10 @@ class Rows(ABC):
     def sizes(self) -> Sequence[int]:
         """The rows in each chunk."""
 
+    @abstractmethod
+    def where(self, picker: Picker) -> Rows | None:
+        """Some of these rows, scaled alike. None if that leaves none."""
+
     @property
     def count(self) -> int:
         return sum(self.sizes)
@@ -98,9 +109,14 @@ class Rows(ABC):
         return twin
 
     def standardised(self, loss: Loss, sizes: Array | None = None) -> Self:
-        """Centred and of unit spread. The target is scaled as far as its loss allows."""
-        sizes = self.moments.spreads if sizes is None else sizes
-        scaling = Scaling.of(self.moments.means, sizes, self.target_moments, loss, self.first.dtype)
+        """Centred and of unit spread. The target is scaled as far as its loss allows.
+
+        Without an intercept nothing is centred, and the spread is measured from 0.
+        """
+        means, ones = self.moments.means, self.scaling.ones
+        if sizes is None:
+            sizes = self.moments.spreads if ones else np.hypot(means, self.moments.spreads)
+        scaling = Scaling.of(means * ones, sizes, self.target_moments, loss, self.first.dtype, ones)
         return self.with_scaling(scaling)
 
     @np.errstate(all="ignore")
@@ -112,11 +128,19 @@ class Rows(ABC):
         standard, moments = self.standardised(loss), self.moments
         if not self.first.is_sparse:
             return standard
-        scaling, whole = standard.scaling, moments.stored == moments.count
+        scaling, whole = (
+            standard.scaling,
+            (moments.stored == moments.count) & bool(self.scaling.ones),
+        )
         squares = (moments.variances + moments.means**2) * moments.count / moments.stored
         sizes = np.where(whole, moments.spreads, np.sqrt(squares)) * (scaling.factors > 0)
         own = Scaling.of(
-            moments.means * whole, np.nan_to_num(sizes), self.target_moments, loss, self.first.dtype
+            moments.means * whole,
+            np.nan_to_num(sizes),
+            self.target_moments,
+            loss,
+            self.first.dtype,
+            scaling.ones,
         )
         penalised = np.where(scaling.factors > 0, own.factors / scaling.factors, 1.0)
         if self.counts_words is not None:
@@ -138,6 +162,8 @@ class Chunk(Rows):
     counts_words: Array | None = None
     # Their mean over all the data, where this is only a part of it.
     mean_weight: float | None = None
+    # For a fit, each row's lot and its line: see `fitting/splits.py`.
+    tags: Array | None = None
     # A small table's scaled blocks.
     _kept: dict[Any, Block] = field(default_factory=dict, init=False, repr=False)
     is_sparse = False
@@ -156,6 +182,10 @@ class Chunk(Rows):
     @property
     def set_aside(self) -> bool:
         return self.subset is not None
+
+    def where(self, picker: Picker) -> Chunk | None:
+        places = np.flatnonzero(picker(self))
+        return replace(self, subset=np.asarray(self.used(places))) if len(places) else None
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -190,6 +220,18 @@ class Chunk(Rows):
     def used_targets(self) -> Array:
         return self.targets[self.used()]
 
+    @property
+    def lots(self) -> Array:
+        return self._tag(0)
+
+    @property
+    def lines(self) -> Array:
+        return self._tag(1).astype(np.int64)
+
+    def _tag(self, column: int) -> Array:
+        assert self.tags is not None
+        return self.tags[self.used(), column]
+
     def used_weights(self, picked: Array | slice = slice(None)) -> Array:
         """Their mean over all the data is 1. Without weights, a single 1."""
         if self.weights is None:
@@ -218,10 +260,20 @@ class Chunk(Rows):
         variance = np.asarray(self.weighted_sum(np.square(away, out=away)) / total)
         return Moments(self.count, self.weight, mean, variance, np.array(self.count))
 
-    def own_extremes(self) -> Array:
+    def own_extremes(self, among: Sequence[int] | None = None) -> Array:
         features = self.features if self.subset is None else self.features[self.subset]
-        ends = features.min(axis=0), features.max(axis=0)
-        return np.array([own.toarray() if self.is_sparse else own for own in ends], np.float64)
+        if among is not None and len(among) < self.columns:
+            features = features[:, among]
+        if self.is_sparse:
+            return np.array([features.min(axis=0).toarray(), features.max(axis=0).toarray()], float)
+        # NumPy reduces down short rows slowly, so each block is turned first.
+        step = _BLOCK_CELLS // features.shape[1] // 4 + 16
+        turned = (
+            np.ascontiguousarray(features[at : at + step].T) for at in range(0, len(features), step)
+        )
+        return reduce(
+            wider, (np.array([own.min(axis=1), own.max(axis=1)], float) for own in turned)
+        )
 
     def order(self, delta: float) -> dict[str, Any]:
         """The fields of a kernel's `Order`."""
@@ -255,7 +307,7 @@ class Chunk(Rows):
         """In float64."""
         raw, scaling = self.raw(self.used(picked)), self.scaling
         scaled = np.empty((len(raw), self.columns + 1))
-        scaled[:, :-1], scaled[:, -1] = raw, 1.0
+        scaled[:, :-1], scaled[:, -1] = raw, scaling.ones
         scaled -= np.append(scaling.centres, 0.0)
         scaled *= np.append(scaling.factors, 1.0)
         return scaled, self.scaled_targets(picked), self.used_weights(picked)[:, None]
@@ -277,7 +329,7 @@ class Chunk(Rows):
 
     def _operator(self, picked: Array | slice) -> Block:
         raw = self.raw(self.used(picked)).astype(np.float64, copy=False)
-        rows = Scaled(raw, self.scaling.centres, self.scaling.factors)
+        rows = Scaled(raw, self.scaling.centres, self.scaling.factors, self.scaling.ones)
         return rows, self.scaled_targets(picked), self.used_weights(picked)[:, None]
 
     def _makers(self, make: Callable[[slice], Block], step: int, keep: bool) -> list[Maker]:
@@ -288,7 +340,8 @@ class Chunk(Rows):
                 self._kept[key] = make(slice(first, first + step))
             return self._kept[key]
 
-        return [partial(made, first) for first in range(0, self.count, step)]
+        firsts = range(0, self.count, step)
+        return [Maker(slice(first, first + step), partial(made, first)) for first in firsts]
 
     @property
     def _keeps_blocks(self) -> bool:

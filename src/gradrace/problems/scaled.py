@@ -13,21 +13,22 @@ FAR = 100
 
 @dataclass(frozen=True)
 class Scaled:
-    """Stands for (matrix - centres) * factors, with a last column of ones."""
+    """Stands for (matrix - centres) * factors, with a last column of `ones`."""
 
     matrix: Any
     centres: Array
     factors: Array
+    ones: float = 1.0
     __array_ufunc__ = None
 
     def __matmul__(self, weights: Array) -> Array:
         slopes = weights[:-1] * self.factors[:, None]
-        return np.asarray(self.matrix @ slopes + (weights[-1] - self.centres @ slopes))
+        return np.asarray(self.matrix @ slopes + (weights[-1] * self.ones - self.centres @ slopes))
 
     def __rmatmul__(self, slopes: Array) -> Array:
         total = slopes.sum(axis=1, keepdims=True)
         columns = (self.matrix.T @ slopes.T).T - total * self.centres
-        return np.hstack([columns * self.factors, total])
+        return np.hstack([columns * self.factors, total * self.ones])
 
     def squares(self, weights: Array) -> Array:
         """As `weights @ self`, with each entry squared."""

@@ -68,32 +68,38 @@ class Scaling:
     penalised: Array | None = None
     # Whether it leaves every value as it is.
     plain: bool = False
+    # What the intercept is multiplied by: 0 in a model that has none.
+    ones: float = 1.0
 
     @classmethod
     def none(cls, columns: int) -> Scaling:
         return cls(np.broadcast_to(0.0, columns), np.broadcast_to(1.0, columns), plain=True)
 
     @classmethod
-    def of(cls, centres: Array, sizes: Array, target: Moments, loss: Loss, dtype: Any) -> Scaling:
+    def of(
+        cls, centres: Array, sizes: Array, target: Moments, loss: Loss, dtype: Any, ones: float
+    ) -> Scaling:
         """Rounded to the training precision, so that every path uses the same numbers."""
         varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
         factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
         mean, spread = float(target.means), float(target.spreads)
-        centre, size = {"value": (mean, spread), "log": (0.0, mean), "odds": (0.0, 1.0)}[loss.link]
+        # Only an intercept can make up for a shift of the scores.
+        value, log = ((mean, spread), mean) if ones else ((0.0, math.hypot(mean, spread)), 1.0)
+        centre, size = {"value": value, "log": (0.0, log), "odds": (0.0, 1.0)}[loss.link]
         centres, factors = (own.astype(dtype).astype(np.float64) for own in (centres, factors))
-        return cls(centres, factors, centre, 1 / (size or 1.0))
+        return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
 
     def units(self, loss: Loss) -> Units:
         size = 1 / self.target_factor
         if loss.link == "log":
             return Units(1.0, math.log(size), size)
-        return Units(size, self.target_centre, size**2)
+        return Units(size, self.target_centre, size if loss.q else size**2)
 
     def centred(self, loss: Loss, weights: Array) -> tuple[Array, Array, Array]:
         """Centres, slopes and offsets in the user's units, of weights that end in the intercept."""
         units = self.units(loss)
         slopes = weights[..., :-1] * self.factors * units.score
-        return self.centres, slopes, weights[..., -1] * units.score + units.offset
+        return self.centres, slopes, weights[..., -1] * units.score * self.ones + units.offset
 
     def weights(self, loss: Loss, centres: Array, slopes: Array, offsets: Array) -> Array:
         """Those whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""

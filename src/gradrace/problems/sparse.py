@@ -71,7 +71,11 @@ class SparseRows(Chunk):
             parts = matrix.data - shifts[matrix.indices], matrix.indices, matrix.indptr
             matrix, centres = type(matrix)(parts, shape=matrix.shape), centres - shifts
         weights = self.used_weights(picked)[:, None]
-        return Scaled(matrix, centres, factors), self.scaled_targets(picked), weights
+        return (
+            Scaled(matrix, centres, factors, self.scaling.ones),
+            self.scaled_targets(picked),
+            weights,
+        )
 
     def _arrays(self, name: str) -> dict[str, Array]:
         matrix = self.features

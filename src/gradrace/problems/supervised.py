@@ -35,6 +35,7 @@ class Examples:
     target_name: str = "y"
     weights: Array | None = None
     counts_words: Array | None = None
+    tags: Array | None = None
 
     @property
     def names(self) -> Names:
@@ -68,13 +69,14 @@ def task_for(
             f"the {chosen.name} loss is for two classes, not {len(classes)}. Use softmax."
         )
     if settings:
-        if (
-            not chosen.takes_delta
-            or list(settings) != ["delta"]
-            or to_number("delta", settings["delta"]) <= 0
-        ):
-            raise InputError("the only setting of a loss is a delta above 0, as in huber:delta=2.")
-        chosen = replace(chosen, delta=to_number("delta", settings["delta"]))
+        key, limit = ("q", 1.0) if chosen.q else ("delta", np.inf)
+        value = to_number(key, settings.get(key, 0))
+        if not (chosen.takes_delta or chosen.q) or len(settings) > 1 or not 0 < value < limit:
+            raise InputError(
+                "the settings of losses are a delta above 0, as in huber:delta=2, and a q between "
+                "0 and 1, as in quantile:q=0.9."
+            )
+        chosen = chosen.of_quantile(value) if chosen.q else replace(chosen, delta=value)
     if chosen.link == "log" and not targets.min() >= 0 < targets.max():
         raise InputError(
             f"the {chosen.name} loss needs a target from 0 up, not all 0, unlike {name}."
@@ -91,19 +93,6 @@ def hidden_sizes(given: Any) -> tuple[int, ...]:
     if len(listed) > MOST_LAYERS:
         raise InputError(f"--hidden names {len(listed)} layers; the limit is {MOST_LAYERS}.")
     return tuple(to_whole_number("a size in --hidden", size, 1, 10**6) for size in listed)
-
-
-def divided_rows(
-    examples: Examples, classes: Sequence[Any] | None, held: Array | Examples | None = None
-) -> tuple[Chunk, Chunk | None]:
-    """`held` flags the rows that are held out, or is a table of further rows."""
-    training = rows_of(examples, classes)
-    if held is None or isinstance(held, Examples):
-        return training, rows_of(held, classes) if held else None
-    return (
-        replace(training, subset=np.flatnonzero(~held)),
-        replace(training, subset=np.flatnonzero(held)),
-    )
 
 
 def problem_for(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
@@ -162,7 +151,16 @@ def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
     weights = None if examples.weights is None else np.ascontiguousarray(examples.weights)
     kind = SparseRows if is_sparse(examples.features) else DenseRows
     scaling = Scaling.none(len(examples.columns))
-    rows = kind(examples.features, targets, scaling, None, weights, examples.counts_words)
+    rows = kind(
+        examples.features,
+        targets,
+        scaling,
+        None,
+        weights,
+        examples.counts_words,
+        None,
+        examples.tags,
+    )
     # The moments of dense rows take one pass on all threads, and show any value that is unusable.
     if (
         rows.is_sparse
@@ -170,14 +168,3 @@ def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
     ):
         check_finite("X", examples.features, examples.columns)
     return rows
-
-
-def hold_out(targets: Array, classes: Sequence[Any] | None, share: float, seed: int) -> Array:
-    """Flags that share of the rows, and of each class, but never all of one."""
-    strata = class_codes(targets, classes) if classes else np.zeros(len(targets), np.int32)
-    shuffled = np.random.default_rng(seed).permutation(len(targets))
-    held = np.zeros(len(targets), bool)
-    for stratum in range(strata.max() + 1):
-        members = shuffled[strata[shuffled] == stratum]
-        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
-    return held

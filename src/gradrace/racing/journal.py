@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +18,10 @@ from gradrace.results.stored import Format
 ARITHMETIC = "the checksum of your rule's code"
 ARGUMENTS = "the checksum of args"
 RANKING = "the checksum of your rank_by function"
+# A job that version 1 began keeps its split, its classes and its Huber's delta.
+OLD_DEFAULTS = "the defaults of 0.3.0"
 # Tasks' pages count from 1.
-_WITNESS_PAGE = 0
+_WITNESS_PAGE = "0"
 # Saves are this far apart, and further where they would take more than this share of the time.
 _SECONDS_APART, _SHARE_OF_TIME = 1.0, 0.1
 
@@ -32,6 +35,7 @@ def _from_1(description: Any, arrays: dict[str, Array]) -> None:
     for name, array in arrays.items():
         if (array.dtype.name, array.shape) not in _layouts_in_1(name, arrays):
             raise ValueError
+    description["settings"][OLD_DEFAULTS] = "on"
 
 
 def _layouts_in_1(name: str, arrays: dict[str, Array]) -> list[_Layout]:
@@ -92,8 +96,8 @@ class Journal:
     ) -> None:
         """`settings` is everything that the result depends on, as it would be shown to the user."""
         self._path, self._settings, self._witness = path, settings, witness
-        self._entries: dict[int, Entry] = {}
-        self._pages, self._due, self._changed = 0, 0.0, False
+        self._entries: dict[str, Entry] = {}
+        self._pages, self._due, self._changed = Counter[str](), 0.0, False
         # Version 1 heard no witness, so only taking its first steps again can confirm the job.
         self.in_doubt = False
         if not path.exists():
@@ -114,11 +118,12 @@ class Journal:
                 "Go back to that, or name a new file."
             )
 
-    def next_page(self) -> Page:
-        self._pages += 1
-        return Page(self, self._pages, self._entries.get(self._pages))
+    def next_page(self, series: str = "") -> Page:
+        """Each series counts its own pages."""
+        self._pages[series] += 1
+        return Page(self, key := f"{series}{self._pages[series]}", self._entries.get(key))
 
-    def write(self, page: int, entry: Entry) -> None:
+    def write(self, page: str, entry: Entry) -> None:
         self._entries[page], self._changed = entry, True
         if time.monotonic() >= self._due:
             self._save()
@@ -140,13 +145,17 @@ class Journal:
 @dataclass(frozen=True)
 class Page:
     journal: Journal
-    _number: int
+    _key: str
     # What an earlier process wrote here.
     earlier: Entry | None
 
     def write(self, entry: Entry) -> None:
         """The arrays must not change afterwards."""
-        self.journal.write(self._number, entry)
+        self.journal.write(self._key, entry)
+
+
+def has_old_defaults(path: Path) -> bool:
+    return path.exists() and CHECKPOINT.read(path, lambda own, _: OLD_DEFAULTS in own["settings"])
 
 
 def within(entry: Entry, prefix: str) -> dict[str, Array]:
@@ -157,8 +166,8 @@ def within(entry: Entry, prefix: str) -> dict[str, Array]:
 
 def _contents(
     description: Any, arrays: dict[str, Array]
-) -> tuple[dict[str, str], dict[int, Entry]]:
-    pages = {int(name.partition("/")[0]) for name in arrays}
+) -> tuple[dict[str, str], dict[str, Entry]]:
+    pages = {name.partition("/")[0] for name in arrays}
     return dict(description["settings"]), {page: within(arrays, f"{page}/") for page in pages}
 
 

@@ -19,6 +19,6 @@ class Venue:
     journal: Journal | None = None
     spread: Spread | None = None
 
-    def page(self) -> Page | None:
+    def page(self, series: str = "") -> Page | None:
         """For the next piece of work that is worth saving."""
-        return self.journal.next_page() if self.journal else None
+        return self.journal.next_page(series) if self.journal else None

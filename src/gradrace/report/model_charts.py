@@ -1,6 +1,6 @@
-"""Predictions against the truth."""
+"""A fit's predictions against the truth, and its loss against the penalty."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from gradrace.problems.problem import Array
 from gradrace.report.chart import Axis, Chart, Line, Points, Style
 from gradrace.report.ground import window
 from gradrace.report.style import BLUE, GREY
+from gradrace.results.wording import number
 
 _MOST_POINTS = 3000
 _MOST_CLASSES = 25
@@ -40,3 +41,32 @@ def confusion(truth: Array, predicted: Array, classes: Sequence[Any], rows: str)
         Axis("actual", (end, -0.5), ticks=ticks),
         counts=counts[np.ix_(shown, shown)],
     )
+
+
+def penalty_chart(penalty: Mapping[str, Any]) -> Chart:
+    """From a fit's summary of its choice."""
+    x, y = (np.array(penalty[key], float) for key in ("tried", "losses"))
+    none, best = penalty["unpenalised_loss"], penalty["loss"]
+    left, right = x.min() / 2, x.max() * 2
+    low, high = np.nanmin([*y, none or best]), np.nanmax(y)
+    # A far worse loss without a penalty would flatten the curve, so then it is only named.
+    far = none is not None and none > high + 2 * (high - low) and none > 1.05 * high
+    high = high if far else max(high, none or high)
+    margin = 0.1 * (high - low) or 0.1 * high or 1.0
+    name = penalty["name"] + ", with each column's in proportion" * bool(penalty["by_column"])
+    chart = Chart(
+        "Cross-validated loss against the penalty"
+        + (f" (with none, {number(none, 3)})" if far else ""),
+        Axis(name, (left, right), log=True),
+        Axis("held-out loss", (low - margin, high + margin)),
+        [Line(x, y, Style(BLUE), dots=True)],
+    )
+    if none is not None and not far:
+        label = "no penalty" + ", which was chosen" * (not penalty["strength"])
+        chart.lines.append(Line(np.array([left, right]), np.full(2, none), Style(GREY, "dash")))
+        chart.points.append(Points(x[:1], np.array([none]), Style(GREY), size=0.1, note=label))
+    if strength := penalty["strength"]:
+        chart.points.append(
+            Points(np.array([strength]), np.array([best]), Style(BLUE), note="chosen")
+        )
+    return chart

@@ -37,6 +37,8 @@ class Story:
     heading: Sequence[str]
     sections: Sequence[tuple[str, Sequence[Sequence[str]]]]
     command: str
+    # In a fit's page, what is said of its race.
+    race_background: Sequence[str] = ()
 
 
 @np.errstate(all="ignore")

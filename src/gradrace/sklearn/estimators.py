@@ -1,24 +1,28 @@
 """`GDRegressor` and `GDClassifier`."""
 
 import copy
+import numbers
 import warnings
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
 from gradrace.api.data import Data
 from gradrace.api.examples import array_examples
 from gradrace.api.online import Online
 from gradrace.api.options import DataOptions, FileOptions
+from gradrace.api.penalty_options import penalty_options
 from gradrace.api.site import Site
 from gradrace.api.training import Trainer
 from gradrace.api.weights import checked_weights
 from gradrace.cluster.connection import address_of
 from gradrace.models.predictor import Predictor
+from gradrace.models.scoring import assess
 from gradrace.problems.arrays import as_features
 from gradrace.problems.problem import Array
 from gradrace.problems.supervised import Examples
@@ -34,27 +38,68 @@ _CURVE_POINTS = 30
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     _task: str
+    lr_: float | None
 
     def _labelled(self, y: Array) -> Array:
         """The target as the race takes it."""
         return y
 
     def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
-        options = DataOptions.picked({**self.get_params(), "task": self._task, **overrides})
+        given = self.get_params()
+        settled = penalty_options(given, l2_is_default=True) | {"task": self._task} | overrides
         examples = array_examples(x, self._labelled(y), sample_weight)
-        seed = to_whole_number("seed", self.seed, 0, 2**61)
-        return Data(examples, None, FileOptions(), options, seed, [])
+        return Data(
+            examples, None, FileOptions(), DataOptions.picked(given | settled), self._seed(), []
+        )
+
+    def _seed(self) -> int:
+        if self.random_state is None:
+            return to_whole_number("seed", self.seed, 0, 2**61)
+        if isinstance(self.random_state, numbers.Integral):
+            return to_whole_number("random_state", self.random_state, 0, 2**61)
+        return int(check_random_state(self.random_state).randint(2**31))
+
+    def _earlier(self, data: Data) -> Predictor | None:
+        """The model so far, if `warm_start` asks for it."""
+        if not (self.warm_start and hasattr(self, "_model")):
+            return None
+        before, task, columns = self._task_learnt, data.task, data.answers.columns
+        width = columns.width if isinstance(columns, Numbered) else len(columns)
+        alike = (before.classes, before.hidden, before.loss.name) == (
+            task.classes,
+            task.hidden,
+            task.loss.name,
+        )
+        if not alike or width != len(self._model.centres):
+            raise InputError(
+                "warm_start needs the features, classes, loss and layers of the last fit."
+            )
+        return self._model.narrowed(columns) if isinstance(columns, Numbered) else self._model
 
     def _fit(self, data: Data) -> Self:
-        divided, whole, _ = data.divided_and_whole()
-        with Site({"scheduler": self.scheduler}, None).venue("fit", divided) as venue:
-            trained = Trainer(whole, divided, self.get_params(), data.seed, None, venue).train()
-        run = trained.run
-        places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int)).tolist()
-        curve = losses_at(divided if trained.heat is None else whole, [(run, places)])[0].tolist()
-        self.loss_curve_ = curve if trained.heat else [*curve, trained.loss]
-        self.optimizer_, self.lr_ = run.entrant.rule.name, run.rate
-        self.validation_loss_ = trained.validation_loss
+        earlier = self._earlier(data)
+        with Site({"scheduler": self.scheduler}, None).venue("fit", data.divided.problem) as venue:
+            trainer = Trainer(data, self.get_params(), None, venue, earlier)
+            trainer.check_options()
+            with trainer.on_threads():
+                trained = trainer.train()
+        whole = trained.problem
+        if run := trained.run:
+            places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int))
+            self.loss_curve_ = losses_at(whole, [(run, places.tolist())])[0].tolist()
+            self.optimizer_, self.lr_ = run.entrant.rule.name, run.rate
+            self.n_iter_ = max(
+                -(-int(run.taken) // whole.steps_per_epoch(run.entrant.batch_size)), 1
+            )
+        elif trained.solved:
+            self.loss_curve_, self.optimizer_, self.lr_ = (
+                [whole.start_loss, trained.loss],
+                "newton",
+                None,
+            )
+            self.n_iter_ = trained.solved.optimum.steps
+        self.l2_, self.l1_ = whole.l2, whole.l1
+        self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
         self._online = online = Online.of(trained.model, whole)
         assert online.model
         self._task_learnt = whole.task
@@ -65,7 +110,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _step(self, examples: Examples, data: Data) -> Self:
         """One epoch on a batch. `data` settles the task, at the first call."""
         if not hasattr(self, "loss_"):
-            self._task_learnt = data.problem(data.examples()[0]).task
+            self._task_learnt = replace(
+                data, options=replace(data.options, wanted=None, validation=0)
+            ).whole.problem.task
         steps = None if self.steps is None else to_whole_number("steps", self.steps)
         self._online = online = getattr(self, "_online", Online()).after(
             examples,
@@ -79,6 +126,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.optimizer_, self.lr_ = online.runs.recipe.rule.name, float(online.runs.rates[0])
         self.loss_curve_ = getattr(self, "loss_curve_", [])
         self.loss_curve_.append(online.loss)
+        self.n_iter_, self.l2_, self.l1_ = 1, self._task_learnt.l2, self._task_learnt.l1
         reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
         return self._adopt(online.model, online.loss, "undecided", reason)
 
@@ -113,6 +161,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         state = dict(super().__getstate__())
         return state | {"scheduler": address_of(self.scheduler)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An estimator of 0.3.0 lacks some parameters."""
+        super().__setstate__(
+            {"fit_intercept": True, "random_state": None, "warm_start": False} | state
+        )
+
     def __sklearn_clone__(self) -> Any:
         """Clones share the client itself, with its credentials."""
         clone = BaseEstimator.__sklearn_clone__(copy.copy(self))
@@ -138,8 +192,9 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         self,
         *,
         loss: str = "squared",
-        l2: float = 0.0,
-        l1: float = 0.0,
+        l2: Any = "auto",
+        l1: Any = 0.0,
+        fit_intercept: bool = True,
         hidden: Any = None,
         log_target: bool = False,
         scale: bool = True,
@@ -151,8 +206,15 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         batch_size: int | str | None = None,
         schedule: str | None = None,
         seed: int = 0,
+        random_state: Any = None,
+        warm_start: bool = False,
         scheduler: Any = None,
     ) -> None:
+        self.fit_intercept, self.random_state, self.warm_start = (
+            fit_intercept,
+            random_state,
+            warm_start,
+        )
         self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
@@ -189,8 +251,9 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self,
         *,
         loss: str | None = None,
-        l2: float = 1e-4,
-        l1: float = 0.0,
+        l2: Any = "auto",
+        l1: Any = 0.0,
+        fit_intercept: bool = True,
         hidden: Any = None,
         class_weight: Any = None,
         scale: bool = True,
@@ -202,8 +265,15 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         batch_size: int | str | None = None,
         schedule: str | None = None,
         seed: int = 0,
+        random_state: Any = None,
+        warm_start: bool = False,
         scheduler: Any = None,
     ) -> None:
+        self.fit_intercept, self.random_state, self.warm_start = (
+            fit_intercept,
+            random_state,
+            warm_start,
+        )
         self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler

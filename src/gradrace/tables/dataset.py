@@ -1,6 +1,6 @@
 """A table as training data: typed columns, a target and row weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gradrace.results.memory import memory_budget
 from gradrace.results.numbered import Numbered
+from gradrace.tables.cells import Indices
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.kinds import Field, is_identifier
 from gradrace.tables.libsvm import TARGET, Libsvm, Lines, columns_for
@@ -38,7 +39,13 @@ class Dataset:
     plain: Any
     # The target was named in --categorical, or has such a type.
     declares_classes: bool
+    lines: Indices
+    # Says where the row of a line is.
+    place: Callable[[int], str] = "Line {}".format
     boolean: bool = False
+    # Each row's group or time, and the direction in which the rows run through time.
+    keys: Floats | None = None
+    order: int = 0
 
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Any, Schema]:
         """The features of all rows, by encodings learnt from the given ones."""
@@ -88,8 +95,9 @@ def read_dataset(
 def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> Dataset:
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights
-    if sums_of([typed.answers], typed.end).ends_in_total():
-        sums_of([typed.answers, *fields], typed.end).refuse_total()
+    end = selection.origin.place(int(typed.lines[-1]))
+    if sums_of([typed.answers], end).ends_in_total():
+        sums_of([typed.answers, *fields], end).refuse_total()
     usable = usable_rows(typed.answers, weights, notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
@@ -104,7 +112,11 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
         selection.schema(typed.answers.name),
         plain if as_read and not np.isnan(plain).any() else None,
         typed.declares_classes,
+        typed.lines[usable],
+        selection.origin.place,
         typed.boolean,
+        typed.by.values[usable] if typed.by else None,
+        typed.order,
     )
 
 
@@ -115,4 +127,6 @@ def _of_lines(parts: list[Lines]) -> Dataset:
     matrix = lines.matrix(columns)
     columns = Numbered.of(matrix, columns.base)
     schema = Schema(TARGET, numbered=columns)
-    return Dataset([], lines.checked_labels(), None, schema, columns.narrowed(matrix), False)
+    return Dataset(
+        [], lines.checked_labels(), None, schema, columns.narrowed(matrix), False, lines.numbers
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,7 @@ from gradrace.tables.dates import DAY, Calendar
 from gradrace.tables.kinds import Field, Kind
 from gradrace.tables.levels import BLANK_LEVEL, KnownLevels
 from gradrace.tables.surprises import Surprises
-from gradrace.tables.terms import BUCKETS
+from gradrace.tables.terms import tf_idf
 
 Floats = NDArray[np.float64]
 
@@ -34,11 +34,14 @@ class ColumnEncoding:
     # A category's levels, a date's parts, or a name for each of a text's `buckets`.
     parts: list[str] = field(default_factory=list)
     # Each feature's mean in training, which stands in for a blank or an unseen level.
+    # For weighted text, each term's inverse document frequency.
     fills: list[float] = field(default_factory=list)
     buckets: list[int] = field(default_factory=list)
     # The rest of a date's calendar.
     zone: str | int | None = None
     first_year: int = Calendar().first_year
+    # Beyond these, a number or a date's days lie far outside those of training.
+    limits: list[float] = field(default_factory=list)
 
     @classmethod
     def like(cls, column: Field) -> ColumnEncoding:
@@ -75,10 +78,13 @@ class ColumnEncoding:
         from scipy.sparse import csr_array
 
         shape = rows, width = len(column.values), self.width
-        if column.bag:
-            return Numbered(BUCKETS, np.array(self.buckets)).narrowed(
-                column.bag.presence[column.values.astype(int)]
+        if bag := column.bag:
+            bag = (
+                bag if bag.weighted == bool(self.fills) else replace(bag, weighted=not bag.weighted)
             )
+            counts = bag.counts if rows == len(bag.texts) else bag.counts[column.values.astype(int)]
+            counts = Numbered(bag.buckets, np.array(self.buckets)).narrowed(counts)
+            return tf_idf(counts, np.array(self.fills)) if self.fills else counts
         if self.kind == "category":
             known = (places := self._places(column, surprises)) >= 0
             starts = np.append(0, known.cumsum())

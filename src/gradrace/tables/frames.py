@@ -130,9 +130,9 @@ def _foreign_types(given: Any) -> Iterator[ColumnType]:
     known = {narwhals.String: str, narwhals.Boolean: bool}
     for column in narwhals.from_native(given, eager_only=True).iter_columns():
         dtype = column.dtype
-        cell = known.get(type(dtype)) or type(
-            next(iter(column.head(100).drop_nulls().to_list()), object())
-        )
+        cell = known.get(type(dtype), float)
+        if dtype in (narwhals.Object, narwhals.Categorical, narwhals.Enum, narwhals.Unknown):
+            cell = type(next(iter(column.head(100).drop_nulls().to_list()), object()))
         yield ColumnType(
             text=cell is str,
             categorical=dtype in (narwhals.Categorical, narwhals.Enum),
@@ -160,6 +160,13 @@ def _as_polars(given: Any) -> pl.DataFrame:
         raise InputError(f"cannot read this {type(given).__name__} as a table: {error}") from None
     columns = []
     for column in frame.iter_columns():
+        stored = getattr(column.to_native(), "dtype", None)
+        if isinstance(stored, np.dtype) and stored.kind in "fiu" and stored.itemsize > 2:
+            columns.append(pl.Series(str(column.name), column.to_numpy()))
+            continue
+        if column.dtype == narwhals.String and getattr(stored, "storage", None) == "pyarrow":
+            columns.append(pl.Series(str(column.name), column.to_arrow()))
+            continue
         blank = column.is_null().to_numpy()
         if column.dtype == narwhals.Duration:
             column = column.dt.total_microseconds() / 1e6
@@ -228,15 +235,19 @@ class FrameTable(Table):
                     numbers[place, rows] = np.nan
                     if column.dtype.is_integer():
                         rows = np.flatnonzero(numbers[place] >= EXACT_BELOW)
+                    words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
                 else:
-                    column = cells = _text(column)
-                    numbers[place] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
-                    keeps_all = self.types[positions[place]].text and (
-                        positions[place] in labels or _has_few_values(numbers[place])
-                    )
-                    filled = (cells != "").to_numpy()
-                    rows = np.flatnonzero(filled if keeps_all else wordy(cells, numbers[place]))
-                words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
+                    at, cells = positions[place], _text(column)
+                    numbers[place], filled = np.nan, (cells != "").to_numpy()
+                    if cells.unique().str.contains(r"^[\PLeE]*\d[\PLeE]*$").any():
+                        numbers[place] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
+                        if not (
+                            self.types[at].text
+                            and (at in labels or _has_few_values(numbers[place]))
+                        ):
+                            filled = wordy(cells, numbers[place])
+                    rows = np.flatnonzero(filled)
+                    words.append(cells.filter(filled))
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]
             if not positions:

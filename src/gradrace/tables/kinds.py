@@ -63,6 +63,8 @@ class Field:
 
 def find_kind(column: RawColumn, date_order: str | None) -> Field:
     """A few words among numbers are an error, and never make the column one of categories."""
+    if column.is_mostly_words:
+        return as_categories(column)
     plain = column.among_numbers()
     if not len(plain.words):
         if len(column.words) and np.isnan(column.numbers).all():

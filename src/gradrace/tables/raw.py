@@ -83,6 +83,18 @@ class RawColumn:
         return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS))
 
     @property
+    def is_mostly_words(self) -> bool:
+        """Whether it has no number, and most of its cells no digit."""
+        if not (len(self.words) and np.isnan(self.numbers[0]) and np.isnan(self.numbers).all()):
+            return False
+        sample = self.words.gather_every(len(self.words) // 500 + 1)
+        sample = sample.filter(~sample.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
+        return (
+            2 * sample.str.contains(r"\d").sum() < len(sample)
+            and 2 * sample.unique().str.contains(r"\d").sum() < sample.n_unique()
+        )
+
+    @property
     def is_empty(self) -> bool:
         no_numbers = np.isnan(self.numbers[0]) and np.isnan(self.numbers).all()
         return bool(no_numbers and self.words.unique().str.to_lowercase().is_in(BLANK_WORDS).all())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -65,6 +66,42 @@ class Schema:
     def with_columns(self, columns: list[ColumnEncoding]) -> Schema:
         return replace(self, columns=columns)
 
+    @cached_property
+    def measured(self) -> dict[int, int]:
+        """The columns of numbers or dates, each with the place of its feature that can run far."""
+        firsts = np.cumsum([0, *(own.width for own in self.columns)]).tolist()
+        return {
+            at: firsts[at]
+            for at, own in enumerate(self.columns)
+            if own.kind == "number" or (own.kind == "date" and own.parts[0] == "days")
+        }
+
+    def with_limits(self, extremes: Floats) -> Schema:
+        """Half the range beyond each end. Rounded, they give away no row's value."""
+        columns = list(self.columns)
+        for at, (low, high) in zip(self.measured, extremes.T.tolist(), strict=True):
+            reach = (high - low) / 2 or abs(low) / 2 or 1.0
+            step = 10.0 ** math.floor(math.log10(reach) - 1)
+            limits = [
+                math.floor((low - reach) / step) * step,
+                math.ceil((high + reach) / step) * step,
+            ]
+            columns[at] = replace(columns[at], limits=limits)
+        return self.with_columns(columns)
+
+    def count_far(self, features: Any, surprises: Surprises) -> None:
+        known = {at: place for at, place in self.measured.items() if self.columns[at].limits}
+        if not known:
+            return
+        values = features if len(known) == features.shape[1] else features[:, list(known.values())]
+        values = values if isinstance(values, np.ndarray) else values.toarray()
+        low, high = np.array([self.columns[at].limits for at in known]).T
+        if (far := (values < low) | (values > high)).any():
+            names = (
+                self.columns[at].name for at, own in zip(known, far.any(axis=0), strict=True) if own
+            )
+            surprises.far(int(far.any(axis=1).sum()), names)
+
     def encode(self, rows: NewRows, surprises: Surprises) -> Any:
         if rows.lines and self.numbered:
             return rows.lines.matrix(self.numbered, surprises)
@@ -96,6 +133,7 @@ class Schema:
         keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
         missing = [*self.missing, *options.missing]
         hints = Hints(None, keys, self.decimal, self.encoding, bool(self.width), missing, self)
+        hints = replace(hints, lone_text=self.width == 2 and self.columns[0].kind == "text")
         with open_table(source, options, hints, notes) as table:
             if isinstance(table, Libsvm) or self.numbered:
                 yield from self._read_libsvm(table, keep, classes is not None, memory)

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import re
 import shlex
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from gradrace.results.errors import InputError
+from gradrace.tables.cells import Indices
 from gradrace.tables.columns import Columns
 from gradrace.tables.cures import StrayWords, read_all
-from gradrace.tables.encoding import Floats
+from gradrace.tables.encoding import ColumnEncoding, Floats
 from gradrace.tables.kinds import Field, as_categories, as_text, find_kind
+from gradrace.tables.known import read_known
 from gradrace.tables.libsvm import TARGET
+from gradrace.tables.names import class_key
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.raw import RawColumn, RawTable, read_columns
 from gradrace.tables.schema import Schema
@@ -25,6 +29,10 @@ from gradrace.tables.terms import is_prose
 from gradrace.tables.wording import listed, quoted
 
 Column = str | int
+
+_NAMES_A_TIME = re.compile(
+    r"(?i)(^|[\W_])(t|time|timestamp|date|day|week|month|quarter|year|period)$|时间|日期|年份|月份|^[年月周]$"
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,11 @@ class Roles:
     # Whether the target holds classes, even if they look like numbers. None if that was not said.
     classes: bool | None = None
     text: Sequence[Column] = ()
+    # What the rows are split by.
+    group: Column | None = None
+    time: Column | None = None
+    # Whether text gets TF-IDF weights.
+    weighs_terms: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,11 +61,25 @@ class Typed:
     answers: Field
     weights: Floats | None
     raw: RawTable
-    # Where the last row is.
-    end: str
+    lines: Indices
+    # The rows' groups or times.
+    by: Field | None
     # The target was named in --categorical, or has such a type.
     declares_classes: bool
     boolean: bool
+
+    @property
+    def order(self) -> int:
+        """1 where the rows run forwards in time, -1 where backwards, and otherwise 0."""
+        for own in self.fields:
+            if own.kind == "date" or (own.kind == "number" and _NAMES_A_TIME.search(own.name)):
+                steps = np.diff(own.values[~np.isnan(own.values)])
+                later, earlier = int((steps > 0).sum()), int((steps < 0).sum())
+                # A month or an hour goes round, and so falls far when it falls.
+                steady = abs(steps.sum()) > 0.3 * np.abs(steps).sum()
+                if steady and max(later, earlier) > max(10 * min(later, earlier), 3):
+                    return 1 if later > earlier else -1
+        return 0
 
 
 class Selection:
@@ -79,6 +106,13 @@ class Selection:
             )
         if len(set(apart)) < len(apart):
             raise InputError("--weight and --target name the same column.")
+        flag, by = ("--time", roles.time) if roles.group is None else ("--group", roles.group)
+        self._by = None if by is None else columns.position(by, flag)
+        if self._by in (*apart, *self.texts):
+            raise InputError(f"{flag} names the column of the target, the weights or a text.")
+        if self._by is not None and roles.group is not None:
+            # New rows come from new groups, so a group's own effect would be of no use.
+            self._dropped.add(self._by)
         named = {*apart, *self.texts, *self._dropped, *asked}
         self._indexes = [at for at, own in table.types.items() if own.index and at not in named]
         self._dropped.update(self._indexes)
@@ -86,7 +120,8 @@ class Selection:
         if not used or len(used) + (self._target is not None) < 2:
             raise _no_features(table.width)
         self._used = [at for at in used if at not in self.texts]
-        self.positions = self._used + apart
+        extra = [] if self._by is None or self._by in self._used else [self._by]
+        self.positions = self._used + extra + apart
 
     def parts(self, table: Table) -> Iterator[Part]:
         target = self._used[-1:] if self._target is None else [self._target]
@@ -100,7 +135,33 @@ class Selection:
 
     def texts_of(self, raw: RawTable) -> list[Field]:
         pairs = zip(self.texts, raw.verbatim, strict=True)
-        return [as_text(self._columns.names[at], own, self.options.missing) for at, own in pairs]
+        fields = (as_text(self._columns.names[at], own, self.options.missing) for at, own in pairs)
+        weighted = self.roles.weighs_terms
+        return [replace(own, bag=own.bag and replace(own.bag, weighted=weighted)) for own in fields]
+
+    def by(self, raw: RawTable, known: ColumnEncoding | None = None) -> Field | None:
+        """Each row's time, or a number for its group that is the same in every piece."""
+        if self._by is None:
+            return None
+        column, order = raw.columns[self.positions.index(self._by)], self.options.date_order
+        if self.roles.group is not None:
+            own = as_categories(column, ())
+            keys = [zlib.crc32(class_key(level).encode()) for level in own.levels]
+            return Field(
+                own.name,
+                "number",
+                np.array([*keys, -1.0])[np.nan_to_num(own.values, nan=-1).astype(int)],
+            )
+        own = (
+            read_known([known], {known.name: column}, order)[0]
+            if known
+            else find_kind(column, order)
+        )
+        if own.kind == "category":
+            raise InputError(f"--time needs dates or numbers, unlike {quoted(own.name)}.")
+        if (blank := np.isnan(own.values)).any():
+            raise InputError(f"{column.place(int(blank.argmax()))} is blank, but --time needs it.")
+        return own
 
     def typed(self, parts: Iterable[Part], notes: list[str]) -> Typed:
         """The target is the last column unless named."""
@@ -117,8 +178,8 @@ class Selection:
         if self.header and not self.header[0] and kept[:1] == [0] and _counts_rows(by_position[0]):
             notes.append("Left out the first column, a row index without a name.")
             del kept[0]
-        if target is None and kept:
-            target = kept.pop()
+        if target is None and (others := [at for at in kept if at != self._by]):
+            kept.remove(target := others[-1])
             notes.append(f"Took the last column, {quoted(names[target])}, as the target.")
         if target is None or not (kept or self.texts):
             raise _no_features(len(by_position) - len(empty) + len(self._dropped))
@@ -143,7 +204,8 @@ class Selection:
             answers,
             weights,
             raw,
-            self.origin.place(int(by_position[target].lines[-1])),
+            by_position[target].lines,
+            self.by(raw),
             declared,
             self.origin.type_of(target).boolean,
         )
@@ -160,7 +222,9 @@ class Selection:
             # An option's names are split at commas.
             plain = not re.search("[,，]", column.name) and self._columns.named(column.name) == [at]
             name = shlex.quote(column.name) if plain else str(at + 1)
-            if is_target and few and self.roles.classes is None:
+            # A measured target with a cell such as <0.05 must not become classes.
+            whole = not np.nan_to_num(column.numbers % 1).any()
+            if is_target and few and whole and self.roles.classes is None:
                 raise error.or_else(
                     "If the target holds classes", "--task classification"
                 ) from None
@@ -209,7 +273,13 @@ class Selection:
 
 
 def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
-    given = {**vars(roles), **vars(options), "classes": None, "encoding": None}
+    given = {
+        **vars(roles),
+        **vars(options),
+        "classes": None,
+        "encoding": None,
+        "weighs_terms": None,
+    }
     if str(roles.target).lower() in (TARGET, "1"):
         del given["target"]
     for name in (name for name, value in given.items() if value):

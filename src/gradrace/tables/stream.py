@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.results.numbered import Numbered
+from gradrace.tables.cells import Indices
 from gradrace.tables.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.kinds import Field, is_identifier, seldom_repeats
 from gradrace.tables.known import read_known, refuse_other_order, spelled_like
@@ -35,6 +36,9 @@ class Encoded(NamedTuple):
     features: Any
     targets: NDArray[Any]
     weights: Floats | None
+    lines: Indices
+    # Each row's group or time.
+    keys: Floats | None
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,13 @@ class Stream:
     rows: int
     answers: Answers
     encode: Callable[[Any], Encoded]
+    # A sorted sample of the rows' times, if they are split by time.
+    times: Floats
+    # As in a `Dataset`.
     declares_classes: bool = False
     boolean: bool = False
+    place: Callable[[int], str] = "Line {}".format
+    order: int = 0
 
 
 @dataclass(frozen=True)
@@ -75,18 +84,24 @@ class _Reader:
     selection: Selection
     columns: Sequence[ColumnEncoding]
     target: ColumnEncoding
+    by: ColumnEncoding | None
 
-    def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None]:
+    def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None, Field | None]:
         raw, columns = self.selection.raw([piece]), [*self.columns, self.target]
         cells: dict[str, Any] = {own.name: own for own in raw.columns}
         cells |= {own.name: own for own in self.selection.texts_of(raw)}
         *fields, answers = read_known(columns, cells, self.selection.options.date_order)
         for own, known in zip(fields, self.columns, strict=True):
             refuse_other_order(own, known.form)
-        return fields, answers, self.selection.weights(raw, answers)
+        return (
+            fields,
+            answers,
+            self.selection.weights(raw, answers),
+            self.selection.by(raw, self.by),
+        )
 
     def tally(self, number: int, piece: Part) -> _Tallies:
-        fields, answers, weights = self.read(piece)
+        fields, answers, weights, _ = self.read(piece)
         usable, counts = is_usable(answers, weights)
         rows = slice(None) if usable.all() else usable
         tallies = [Tally.of(own, rows, weights) for own in (*fields, answers)]
@@ -95,14 +110,20 @@ class _Reader:
         return _Tallies(tallies, numbers, counts, sums_of([answers, *fields], end))
 
     def encode(self, piece: Part) -> Encoded:
-        fields, answers, weights = self.read(piece)
+        fields, answers, weights, by = self.read(piece)
         if not (usable := is_usable(answers, weights)[0]).all():
             fields, answers = [own.select(usable) for own in fields], answers.select(usable)
         targets = target_values(answers)
         if self.target.parts and len(targets):
             targets = spelled_like(targets, self.target.levels)
         features = encode(self.columns, fields, by_column=True)
-        return Encoded(features, targets, None if weights is None else weights[usable])
+        return Encoded(
+            features,
+            targets,
+            None if weights is None else weights[usable],
+            piece.lines[usable],
+            by.values[usable] if by else None,
+        )
 
 
 class _Tallies(NamedTuple):
@@ -136,7 +157,9 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
         replace(ColumnEncoding.like(own), parts=list(own.levels))
         for own in (*fields, typed.answers)
     ]
-    reader = _Reader(selection, kinds[:-1], kinds[-1])
+    reader = _Reader(
+        selection, kinds[:-1], kinds[-1], ColumnEncoding.like(typed.by) if typed.by else None
+    )
     (*columns, target), answers, counts, sums = reduce(_Tallies.joined, pieces.map(reader.tally))
     sums.refuse_total()
     joined = {
@@ -160,7 +183,16 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     schema = selection.schema(labels.name).with_columns(encodings)
     reader = replace(reader, columns=encodings, target=labels)
     return Stream(
-        pieces, schema, rows, answers, reader.encode, typed.declares_classes, typed.boolean
+        pieces,
+        schema,
+        rows,
+        answers,
+        reader.encode,
+        np.sort(typed.by.values if typed.by else []),
+        typed.declares_classes,
+        typed.boolean,
+        selection.origin.place,
+        typed.order,
     )
 
 
@@ -193,9 +225,14 @@ def libsvm_stream(pieces: Pieces) -> Stream:
         answers = answers.joined(Answers.of(labels, None))
     columns = columns_for(used[0], used[-1], used if 2 * len(used) < used[-1] else None)
     return Stream(
-        pieces, Schema(TARGET, numbered=columns), rows, answers, partial(_of_lines, columns)
+        pieces,
+        Schema(TARGET, numbered=columns),
+        rows,
+        answers,
+        partial(_of_lines, columns),
+        np.zeros(0),
     )
 
 
 def _of_lines(columns: Numbered, lines: Lines) -> Encoded:
-    return Encoded(lines.matrix(columns), lines.labels, None)
+    return Encoded(lines.matrix(columns), lines.labels, None, lines.numbers, None)

@@ -19,6 +19,8 @@ class Surprises:
     empty_rows: int = 0
     # By column, where training had none.
     units: dict[str, str] = field(default_factory=dict)
+    _far_rows: int = 0
+    _far_columns: dict[str, None] = field(default_factory=dict)
     _rows: Counter[str] = field(default_factory=Counter)
     _levels: dict[str, dict[str, None]] = field(default_factory=dict)
 
@@ -27,12 +29,20 @@ class Surprises:
         if len(known := self._levels.setdefault(column, {})) < _MOST_LEVELS_KEPT:
             known |= dict.fromkeys(levels)
 
+    def far(self, rows: int, columns: Iterable[str]) -> None:
+        self._far_rows += rows
+        self._far_columns |= dict.fromkeys(columns)
+
     def notes(self) -> list[str]:
         filled = f"Filled {counted(self.blanks, 'blanks')} with the mean from training."
         left = f"Left out {counted(self.strays, 'values')} at indices that training lacked."
         passed = (
             f"Passed over {counted(self.empty_rows, 'empty rows')}, so the predictions do not line "
             "up with the file. --keep copies a column to match them by."
+        )
+        far = (
+            f"Predicted {counted(self._far_rows, 'rows')} far outside the training range, in "
+            f"{listed([*self._far_columns])}. Such predictions may be far off."
         )
         return [
             *[passed] * bool(self.empty_rows),
@@ -47,4 +57,5 @@ class Surprises:
                 f"taken as average: {listed([*self._levels[name]])}."
                 for name, rows in self._rows.items()
             ),
+            *[far] * bool(self._far_rows),
         ]

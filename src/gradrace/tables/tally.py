@@ -15,11 +15,12 @@ from gradrace.tables.dates import DAY
 from gradrace.tables.encoding import PERIODS, ColumnEncoding, Floats, date_part
 from gradrace.tables.kinds import Field
 from gradrace.tables.levels import BLANK_LEVEL, usual_spellings
-from gradrace.tables.terms import BUCKETS
 from gradrace.tables.wording import quoted
 
 MOST_LEVELS = 2_000_000
 _FEWEST_DAYS_FOR_CYCLES = 30
+# Among more terms, those of one row alone are left out.
+_MOST_SINGLE_TERMS = 50_000
 _DATE_PARTS = [
     "days",
     "hours",
@@ -39,8 +40,12 @@ class Tally(ABC):
         blank = np.isnan(values)
         shared = ColumnEncoding.like(column), int(blank.sum())
         if bag := column.bag:
-            used = np.bincount(bag.presence[values.astype(int)].indices, minlength=BUCKETS) > 0
-            return _Words(*shared, used, bag.names)
+            counts = bag.counts[values.astype(int)]
+            each = None if weights is None else np.repeat(weights, np.diff(counts.indptr))
+            totals = np.asarray(np.bincount(counts.indices, each), np.float64)
+            weight = float(len(values) if weights is None else weights.sum())
+            used = np.flatnonzero(totals)
+            return _Words(*shared, used, totals[used], weight, len(values), bag.weighted, bag.names)
         if column.kind == "category":
             codes = np.where(blank, len(column.levels), values).astype(int)
             names = (*column.levels, BLANK_LEVEL)
@@ -151,17 +156,33 @@ class Levels(Tally):
 
 @dataclass
 class _Words(Tally):
-    used: NDArray[np.bool_]
+    # The buckets in use, and the weight of the rows that have each.
+    used: NDArray[np.int64]
+    totals: Floats
+    weight: float
+    rows: int
+    weighted: bool
     names: dict[int, str]
 
     def add(self, later: Self) -> None:
-        self.used, self.names = self.used | later.used, later.names | self.names
+        self.used, places = np.unique(np.append(self.used, later.used), return_inverse=True)
+        self.totals = np.asarray(np.bincount(places, np.append(self.totals, later.totals)), float)
+        self.weight, self.rows = self.weight + later.weight, self.rows + later.rows
+        self.names = later.names | self.names
 
     def encoding(self) -> ColumnEncoding:
-        if not (buckets := np.flatnonzero(self.used).tolist()):
+        if not len(used := self.used):
             raise InputError(f"Column {quoted(self.column.name)} has no words. Take it off --text.")
-        names = [self.names.get(bucket) or f"#{bucket}" for bucket in buckets]
-        return replace(self.column, parts=names, buckets=buckets)
+        totals, rarities = self.totals, []
+        if self.weighted:
+            if (
+                len(used) > _MOST_SINGLE_TERMS
+                and (kept := totals > 1.5 * self.weight / self.rows).any()
+            ):
+                used, totals = used[kept], totals[kept]
+            rarities = (1 + np.log((1 + self.weight) / (1 + totals))).round(4).tolist()
+        names = [self.names.get(bucket) or f"#{bucket}" for bucket in used.tolist()]
+        return replace(self.column, parts=names, buckets=used.tolist(), fills=rarities)
 
 
 @np.errstate(all="ignore")

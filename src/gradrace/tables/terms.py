@@ -16,7 +16,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-BUCKETS = 2**18
+# Weighted terms have more buckets, of which the rarest are left out in a large corpus.
+BUCKETS, WEIGHTED_BUCKETS = 2**18, 2**22
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _LETTERS = rf"[\w&&[^{_UNSPACED}]]+"
 _WORD = rf"[{_UNSPACED}]|{_LETTERS}(?:'{_LETTERS})?"
@@ -38,7 +39,7 @@ class _Terms:
     words: list[str]
 
     @classmethod
-    def of(cls, texts: pl.Series) -> _Terms:
+    def of(cls, texts: pl.Series, buckets: int) -> _Terms:
         plain = texts.str.normalize("NFKC").str.to_lowercase().str.replace_all("’", "'")
         found = plain.str.extract_all(_WORD)
         rows = np.repeat(np.arange(len(texts)), found.list.len().to_numpy())
@@ -51,7 +52,7 @@ class _Terms:
         keys = (keys ^ (keys >> np.uint64(32))) * _MIX
         return cls(
             np.append(rows, rows[pairs]),
-            (keys >> np.uint64(65 - BUCKETS.bit_length())).astype(np.int64),
+            (keys >> np.uint64(65 - buckets.bit_length())).astype(np.int64),
             np.append(codes, codes[pairs]),
             np.append(np.full(len(codes), -1), codes[pairs + 1]),
             words.to_list(),
@@ -61,26 +62,33 @@ class _Terms:
 @dataclass(frozen=True, eq=False)
 class Bag:
     texts: pl.Series
+    # By TF-IDF. Otherwise a term only is or is not there.
+    weighted: bool = False
+
+    @property
+    def buckets(self) -> int:
+        return WEIGHTED_BUCKETS if self.weighted else BUCKETS
 
     @cached_property
-    def presence(self) -> Any:
-        """(texts, BUCKETS): 1 where a text has a term of that bucket."""
+    def counts(self) -> Any:
+        """(texts, buckets): how often a text has a term of that bucket; unweighted, at most 1."""
         from scipy.sparse import csr_array, vstack
 
-        parts = []
+        parts, width = [], self.buckets
         for texts in self._slices():
-            terms = _Terms.of(texts)
-            rows, buckets = np.divmod(_distinct(terms.rows * BUCKETS + terms.buckets), BUCKETS)
+            terms = _Terms.of(texts, width)
+            keys, counts = np.unique(terms.rows * width + terms.buckets, return_counts=True)
+            rows, buckets = np.divmod(keys, width)
             starts = np.searchsorted(rows, np.arange(len(texts) + 1)).astype(np.int32)
-            entries = np.ones(len(rows), np.int8), buckets.astype(np.int32), starts
-            parts.append(csr_array(entries, shape=(len(texts), BUCKETS)))
+            counts = counts.clip(max=127 if self.weighted else 1).astype(np.int8)
+            parts.append(csr_array((counts, buckets.astype(np.int32), starts), (len(texts), width)))
         return vstack(parts, format="csr")
 
     @cached_property
     def names(self) -> dict[int, str]:
         """By bucket, from a sample: a common term that makes up most of it."""
         every = int(self.texts.str.len_chars().sum()) // _CHARACTERS_AT_ONCE + 1
-        terms = _Terms.of(texts := self.texts.gather_every(every))
+        terms = _Terms.of(texts := self.texts.gather_every(every), self.buckets)
         keys = terms.firsts * (len(terms.words) + 1) + terms.seconds + 1
         _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
         rows = np.bincount(_distinct(kinds * len(texts) + terms.rows) // len(texts))
@@ -97,6 +105,14 @@ class Bag:
         shares = self.texts.str.len_chars().to_numpy().cumsum() // _CHARACTERS_AT_ONCE
         ends = [0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(self.texts)]
         return [self.texts[first:end] for first, end in pairwise(ends)]
+
+
+def tf_idf(counts: Any, rarities: NDArray[np.float64]) -> Any:
+    """The logarithm of each count, plus 1, times its term's rarity. Each row has the length 1."""
+    values = (1 + np.log(counts.data, dtype=np.float64)) * rarities[counts.indices]
+    rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
+    values /= np.sqrt(np.bincount(rows, values**2))[rows]
+    return type(counts)((values, counts.indices, counts.indptr), counts.shape)
 
 
 def is_prose(cells: Sequence[str]) -> bool:

@@ -1,0 +1,95 @@
+"""The default fit beside scikit-learn's cross-validated models, on rows that neither has seen."""
+
+import sys
+import time
+import warnings
+
+import numpy as np
+from sklearn.compose import ColumnTransformer
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegressionCV, RidgeCV
+from sklearn.metrics import log_loss, mean_squared_error
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+import gradrace
+from benchmarks.penalty_tasks import KEPT_OUT_OF_TUNING, TUNED_ON
+from benchmarks.timing import against
+
+LARGE, MOST_TEST_ROWS = 10_000, 30_000
+
+
+def peer(frame, classes):
+    x = frame.drop(columns="y")
+    numbers = list(x.select_dtypes("number"))
+    words = [name for name in x if name not in (*numbers, "text")]
+    scaled = make_pipeline(
+        *[SimpleImputer()] * bool(x[numbers].isna().any(axis=None)), StandardScaler()
+    )
+    parts = [
+        ("numbers", scaled, numbers),
+        ("levels", OneHotEncoder(handle_unknown="ignore"), words),
+    ]
+    if "text" in x:
+        parts.append(
+            ("text", TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True), "text")
+        )
+    if classes:
+        model = LogisticRegressionCV(scoring="neg_log_loss", max_iter=1000, n_jobs=-1)
+    else:
+        model = RidgeCV(np.logspace(-4, 5, 19))
+    return make_pipeline(ColumnTransformer(parts), model).fit(x, frame.y)
+
+
+def ours(frame, classes):
+    task = "classification" if classes else "regression"
+    return gradrace.fit(frame, target="y", task=task, text="text" if "text" in frame else None)
+
+
+def measured(task):
+    """Each side's mean test loss and median seconds. A small table is split several times."""
+    frame, results = task.load(), []
+    for seed in range(10 if task.rows < 1000 else 3 if task.rows <= 15_000 else 1):
+        shuffled = frame.sample(frac=1, random_state=seed).reset_index(drop=True)
+        training, test = shuffled[: task.rows], shuffled[task.rows :][:MOST_TEST_ROWS]
+        for fit in (ours, peer):
+            began = time.perf_counter()
+            model = fit(training, task.classes)
+            seconds, x = time.perf_counter() - began, test.drop(columns="y")
+            if task.classes:
+                loss = log_loss(test.y, model.predict_proba(x), labels=np.unique(training.y))
+            else:
+                loss = mean_squared_error(test.y, model.predict(x))
+            results.append((loss, seconds))
+    losses, seconds = np.reshape(results, (-1, 2, 2)).transpose(2, 0, 1)
+    return losses.mean(axis=0), np.median(seconds, axis=0)
+
+
+def main(only=()):
+    warnings.simplefilter("ignore")
+    for task in (TUNED_ON["Boston"], TUNED_ON["Titanic"]):
+        ours(frame := task.load(), task.classes), peer(frame, task.classes)
+    print("The default fit: our test loss over the peer's, and the peer's time over ours")
+    for title, tasks in (("Tuned on", TUNED_ON), ("Kept out of tuning", KEPT_OUT_OF_TUNING)):
+        ratios = []
+        print(title)
+        for name, task in tasks.items():
+            if only and not any(own in name or own == title for own in only):
+                continue
+            (loss, theirs), (seconds, their_seconds) = measured(task)
+            ratios.append(loss / theirs)
+            goal = f" ({against(their_seconds / seconds, 2)})" * (task.rows >= LARGE)
+            print(
+                f"  {name:26} {task.kind:15} {task.rows:7,} rows: loss {ratios[-1]:.3f}; "
+                f"{seconds:6.2f} s against {their_seconds:6.2f} s, "
+                f"{their_seconds / seconds:5.2f}{goal}",
+                flush=True,
+            )
+        if ratios:
+            print(f"  worst {max(ratios):.3f} ({against(max(ratios), 1.03, False)}), ", end="")
+            print(f"mean {np.mean(ratios):.3f} ({against(np.mean(ratios), 1, False)})")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""From rows to a trained linear model: splits, penalties, and how sure its numbers are."""

@@ -1,0 +1,161 @@
+"""How strongly to penalise each column, by the marginal likelihood of the training rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gradrace.fitting.validation import Fits, Ridge
+from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk, Rows
+from gradrace.tables.encoding import ColumnEncoding
+
+_SAMPLE_ROWS = 500
+_MOST_ROUNDS, _MOST_NEWTON_STEPS, _LARGEST_CHANGE = 12, 30, 30.0
+# Strengths, over the curvature of one standardised column.
+_WEAKEST, _STRONGEST = 1e-10, 1e5
+# Up to here the inverse of the Hessian says how well each weight is determined.
+MOST_EXACT_COLUMNS = 300
+
+
+@dataclass(frozen=True)
+class Priors:
+    """What is known of the features beforehand."""
+
+    # The penalty on each standardised weight at a strength of 1, and 0 for the intercept.
+    units: Array
+    # Features of one group are alike: a category's levels, a text's terms, or the numbers.
+    groups: Array
+    numbers: Array
+
+    @classmethod
+    def of(cls, rows: Rows, columns: Sequence[ColumnEncoding]) -> "Priors":
+        """A feature that is mostly 0 is penalised on the scale of its other values.
+
+        Standardised, a rare one would get a weight as free as a common one's from a few rows.
+        """
+        factors, moments = rows.scaling.factors, rows.moments
+        own = [column.kind in ("category", "text") for column in columns]
+        widths = [column.width for column in columns]
+        groups = (
+            np.repeat((np.arange(len(own)) + 2) * own, widths) if own else np.zeros(rows.columns)
+        )
+        numbers = groups == 0
+        filled = _filled_shares(rows, numbers)
+        with np.errstate(all="ignore"):
+            squares = np.where(numbers, (moments.variances + moments.means**2) / filled, 1.0)
+            rare = ~numbers | (filled < 0.5)
+            units = np.where(rare & (factors > 0), factors**2 * squares, 1.0)
+        groups = np.unique(np.where(numbers & rare, 1, groups), return_inverse=True)[1]
+        return cls(np.append(units, 0.0), groups, numbers)
+
+    @property
+    def by_column(self) -> Array:
+        """Groups in which each column of numbers stands alone."""
+        own = np.where(self.numbers, -1 - np.arange(len(self.groups)), self.groups)
+        return np.asarray(np.unique(own, return_inverse=True)[1])
+
+
+def _filled_shares(rows: Rows, among: Array) -> Array:
+    """The share of each column that is not 0. It is counted only where it may be under a half."""
+    moments, shares = rows.moments, np.ones(rows.columns)
+    # By Cauchy and Schwarz it is at least the squared mean over the mean square.
+    places = np.flatnonzero(among & (moments.variances > moments.means**2))
+    if not (first := rows.first).is_sparse:
+        sample = first.raw(first.used(first.spread_out(_SAMPLE_ROWS)))[:, places]
+        places = places[(sample == 0).any(axis=0)]
+    if len(places):
+        shares[places] = rows.total(partial(_filled, places))[0] / rows.count
+    return shares.round(12)
+
+
+def _filled(places: Array, rows: Chunk) -> list[Array]:
+    weights = np.zeros(len(rows.targets))
+    weights[rows.used()] = rows.used_weights()
+    if rows.is_sparse:
+        return [(weights @ (rows.features != 0))[places]]
+    step = 2**18 // rows.columns + 1
+    parts = (slice(first, first + step) for first in range(0, len(weights), step))
+    return [np.sum([weights[own] @ (rows.features[own][:, places] != 0) for own in parts], axis=0)]
+
+
+@dataclass(frozen=True)
+class Penalised:
+    # (lanes, columns + 1).
+    penalties: Array
+    fits: Fits
+
+
+def first_guess(validation: Ridge, priors: Priors) -> Penalised:
+    """As if the features together explained about as much as the noise."""
+    bends = validation.curvature(None).lanes[-1]
+    bends = (bends.diagonal() if bends.ndim > 1 else bends)[:-1]
+    strength = (bends / priors.units[:-1]).sum() / validation.rows or 1.0
+    penalties = np.tile(strength * priors.units, (validation.shape[0], 1))
+    return centred(validation, Penalised(penalties, validation.solve(penalties, None)))
+
+
+def centred(validation: Ridge, own: Penalised) -> Penalised:
+    for _ in range(_MOST_NEWTON_STEPS):
+        if not validation.recentre(own.penalties, own.fits):
+            break
+        own = Penalised(own.penalties, validation.solve(own.penalties, own.fits))
+    return own
+
+
+@np.errstate(over="ignore")
+def by_evidence(
+    validation: Ridge, priors: Priors, groups: Array, start: Penalised, rounds: int = _MOST_ROUNDS
+) -> tuple[Penalised, float]:
+    """MacKay's updates of each group's strength. Also gives the parameters that the data determine.
+
+    Several groups could be fitted to a fold's noise, so then each lane finds its own strengths.
+    """
+    units, count = priors.units[:-1], int(groups.max()) + 1
+    lanes = slice(None) if count > 1 else slice(-1, None)
+    sums = partial(_group_sums, groups, count)
+    rows, free = validation.rows * validation.shares[lanes, None], max(validation.shape[1] - 1, 1)
+    penalties, fits = start.penalties, start.fits
+    for _ in range(rounds):
+        bends, dispersion = validation.curvature(fits)
+        strengths = sums(penalties[lanes, :-1] / units) / sums(np.ones((1, len(units))))
+        determined = sums(_determined(bends[lanes], penalties[lanes], rows))
+        used = determined.sum(axis=1, keepdims=True) + 1
+        if validation.objective.loss.link != "odds":
+            dispersion *= validation.rows / max(validation.rows - used[-1, 0], 1)
+        sizes = sums((fits.weights[lanes, :, :-1] ** 2).sum(axis=1) * units)
+        wanted = dispersion * free * determined / (validation.rows * sizes + 1e-300)
+        usual = bends[-1].diagonal().max() if bends.ndim > 2 else bends[-1].max()
+        changes = np.clip(wanted / strengths, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
+        changes = np.clip(strengths * changes, _WEAKEST * usual, _STRONGEST * usual) / strengths
+        # A group that has faded, or that no penalty touches, may go on changing to no effect.
+        loose = np.minimum(determined, sums(np.ones((1, len(units)))) - determined)
+        if np.abs(np.log(changes) * loose).max() < 0.03 * np.sqrt(loose.max() + 0.1):
+            break
+        penalties = penalties * np.column_stack([changes[:, groups], np.ones(len(changes))])
+        fits = validation.solve(penalties, fits, roughly=True)
+    return Penalised(penalties, validation.solve(penalties, fits)), float(used[-1, 0])
+
+
+def _group_sums(groups: Array, count: int, values: Array) -> Array:
+    return np.array([np.bincount(groups, own, count) for own in values])
+
+
+def _determined(bends: Array, penalties: Array, rows: Array) -> Array:
+    """From 0 to 1: how far each weight comes from the data rather than from the penalty."""
+    if bends.ndim > 2 and bends.shape[1] <= MOST_EXACT_COLUMNS + 1:
+        systems = bends + (penalties + 1e-13)[:, None] * np.eye(bends.shape[1])
+        return np.asarray(1 - penalties * np.linalg.inv(systems).diagonal(0, 1, 2))[:, :-1].clip(0)
+    diagonals, low, high = (
+        bends.diagonal(0, 1, 2) if bends.ndim > 2 else bends,
+        0 * rows,
+        0 * rows + 1,
+    )
+    # The other weights use up a share of the rows, as in a random design. Bisection finds it.
+    for _ in range(8):
+        left = (low + high) / 2
+        shares = left * diagonals[:, :-1] / (left * diagonals[:, :-1] + penalties[:, :-1])
+        too_many = shares.sum(axis=1, keepdims=True) > (1 - left) * rows
+        low, high = np.where(too_many, low, left), np.where(too_many, left, high)
+    return np.asarray(shares)

@@ -1,0 +1,354 @@
+"""Chooses the penalty, on the training rows alone.
+
+The marginal likelihood proposes strengths, and cross-validation decides among the proposals, scales
+the best, and tells whether it clearly beats no penalty at all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from gradrace.diagnosis.newton import Solver, is_wide
+from gradrace.fitting import evidence
+from gradrace.fitting.evidence import Penalised, Priors
+from gradrace.fitting.splits import Folds, Split, independent_rows
+from gradrace.fitting.validation import ByDescent, ByExpansion, ByNewton, Fits, Ridge, Validation
+from gradrace.problems.data import class_weights
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.objective import Objective
+from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk
+from gradrace.tables.encoding import ColumnEncoding
+
+FEWEST_ROWS = 10
+# With this many rows held out, further folds would tell little more.
+_ENOUGH_HELD_OUT = 4000
+# For a loss that is not quadratic to be taken as such: rows, and rows for each weight.
+_FEWEST_TO_EXPAND, _ROWS_FOR_A_WEIGHT = 2000, 5
+_MOST_EXPANDED, _ALL_FOLDS_UP_TO = 600, 50
+_STEP, _MOST_STEPS = 10**0.5, 10
+# Held-out rows overrule the marginal likelihood by this much log-likelihood.
+_CLEAR_NATS = 2.0
+# A penalty is clearly better by the first share of the loss, or by the second if that is sure.
+_CLEAR_GAIN, _SMALL_GAIN, _SURE_NATS = 0.015, 0.003, 8.0
+_EXACT = 1e-12
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which penalty is to be chosen, and among what. Without `values`, freely."""
+
+    name: Literal["l2", "l1"]
+    values: tuple[float, ...] = ()
+    # An optimizer's kernels take one number for all columns.
+    uniform: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    """In the user's units. `strength` means what --l2 or --l1 would, for a column of numbers."""
+
+    strength: float
+    # On each standardised weight, in the units of the standard objective.
+    penalties: Array
+    # The strengths that were tried, and the held-out loss under each.
+    tried: Array
+    losses: Array
+    # The held-out loss without a penalty, or NaN if that was not tried, and with the best one.
+    unpenalised: float
+    best: float
+    folds: int
+    # Near the optimum.
+    weights: Array
+    # Each feature's strength, where they differ.
+    strengths: Array
+    gram: Array
+
+    def stored(self) -> dict[str, Array]:
+        return {name: np.asarray(own) for name, own in vars(self).items()}
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Array]) -> Choice:
+        own: dict[str, Any] = {
+            name: each if each.ndim else each.item() for name, each in stored.items()
+        }
+        return cls(**own)
+
+    def applied(self, objective: Objective, wanted: Wanted) -> Objective:
+        known = replace(objective, gram=self.gram if self.gram.size else None)
+        if wanted.name == "l2":
+            return replace(known, penalties=self.penalties)
+        return replace(known, thresholds=self.penalties)
+
+
+def choose_penalty(
+    problem: LinearProblem,
+    objective: Objective,
+    wanted: Wanted,
+    split: Split,
+    columns: Sequence[ColumnEncoding],
+    near: Array | None = None,
+) -> Choice | None:
+    """For the problem's standard objective, or one like it. None if the rows are too few.
+
+    Weights that are `near` the optimum save steps, where every fit is solved to the end.
+    """
+    rows, classes = objective.rows, len(problem.classes or ())
+    if (count := independent_rows(rows, split)) < FEWEST_ROWS:
+        return None
+    small, size = (
+        rows.columns <= evidence.MOST_EXACT_COLUMNS,
+        objective.outputs * len(objective.penalties),
+    )
+    has_matrix = not is_wide(rows) and (small or count > 2 * rows.columns)
+    shares = class_weights(rows, classes) if classes else np.zeros(1)
+    # A rare class tells less than its rows would otherwise.
+    telling = count * min(4 * (1 - shares.max()), 1)
+    near_quadratic = (
+        count >= _FEWEST_TO_EXPAND
+        and telling > _ROWS_FOR_A_WEIGHT * size
+        and size <= _MOST_EXPANDED
+    )
+    expands = has_matrix and (objective.loss.bends == "constant" or near_quadratic)
+    folds = Folds.of(
+        rows, 10 if expands and small and count < _ENOUGH_HELD_OUT else 5, split, classes
+    )
+    if folds.count < 2 or (classes and len(folds.kept) == classes):
+        return None
+    used = folds.count
+    if split == "rows" and not (expands and size <= _ALL_FOLDS_UP_TO):
+        used = min(math.ceil(used * _ENOUGH_HELD_OUT / telling), used)
+    shared, start = (objective, folds, used, count), _constant(objective, shares)
+    validation: Validation
+    if wanted.name == "l1" or objective.thresholds.any():
+        varies = "penalties" if wanted.name == "l2" else "thresholds"
+        validation = ByNewton(*shared, problem=problem, varies=varies)
+    elif expands and not (wanted.values and objective.loss.bends != "constant"):
+        validation = ByExpansion(
+            *shared, start=start if near is None or objective.loss.bends == "constant" else near
+        )
+    else:
+        validation = ByDescent(*shared, start=start, has_matrix=has_matrix)
+    search = _Search(problem, validation)
+    at_one = problem.standard_objective_with(1.0, 1.0)
+    units = at_one.penalties if wanted.name == "l2" else at_one.thresholds
+    if wanted.values:
+        return search.among(wanted.values, units)
+    if not isinstance(validation, Ridge):
+        return search.lasso(units)
+    if wanted.uniform:
+        alike = np.zeros(rows.columns, np.int64)
+        priors = Priors(np.append(np.where(units[:-1], units[:-1], 1), 0), alike, alike > 0)
+        return search.ridge(validation, priors, priors.units, has_matrix and small)
+    priors, scales = Priors.of(rows, columns), rows.scaling.units(objective.loss)
+    units = priors.units * scales.score**2 / scales.loss
+    return search.ridge(validation, priors, units, has_matrix and small)
+
+
+def _constant(objective: Objective, shares: Array) -> Array:
+    """The weights of the best constant model, as far as scaling has not made them 0."""
+    weights = np.zeros((objective.outputs, len(objective.penalties)))
+    if objective.loss.link == "odds":
+        odds = np.log(shares) - (
+            np.log(shares[0]) if objective.outputs == 1 else np.log(shares).mean()
+        )
+        weights[:, -1] = odds[-objective.outputs :] * objective.rows.scaling.ones
+    return weights
+
+
+class _Search:
+    def __init__(self, problem: LinearProblem, validation: Validation) -> None:
+        self._problem, self._validation = problem, validation
+        self._objective = objective = validation.objective
+        self._loss_unit = objective.rows.scaling.units(objective.loss).loss
+
+    def among(self, values: Sequence[float], units: Array) -> Choice:
+        """In a tie, the weaker."""
+        path, fits = dict[float, Fits](), None
+        for value in sorted(set(values), reverse=True):
+            path[value] = fits = self._validation.solve(value * units, fits)
+        best = min(sorted(path), key=lambda own: path[own].held_out)
+        none = path.pop(0.0, None)
+        return self._choice(best, best * units, path, none, path.get(best) or none)
+
+    def lasso(self, units: Array) -> Choice:
+        """From the penalty that leaves no column, downwards."""
+        objective, path, fits = self._objective, dict[float, Fits](), None
+        slopes = np.abs(objective.at(np.zeros(self._validation.shape[1:]))[1]).max(axis=0)
+        strongest = float((slopes[units > 0] / units[units > 0]).max(initial=0)) or 1.0
+        for value in (_rounded(strongest / 1.5**step) for step in range(24)):
+            path[value] = fits = self._validation.solve(value * units, fits)
+            losses = [own.held_out for own in path.values()]
+            if len(path) > 5 and min(losses[-3:]) >= min(losses[:-3]) * (1 - 1e-4):
+                break
+        # Among penalties that do as well, the strongest leaves out the most.
+        lowest = min(path.values(), key=lambda own: own.held_out)
+        best = max(value for value, own in path.items() if self._nats(own, lowest) <= 1)
+        return self._choice(best, best * units, path, None, path[best])
+
+    def ridge(self, validation: Ridge, priors: Priors, units: Array, is_exact: bool) -> Choice:
+        """`units` is the penalty at a strength of 1. `is_exact` says that the evidence is."""
+        margin, determined = _CLEAR_NATS * is_exact, math.inf
+        best = evidence.first_guess(validation, priors)
+        if is_exact:
+            best, determined = evidence.by_evidence(validation, priors, 0 * priors.groups, best)
+            best = evidence.centred(validation, best)
+        best = shared = self._lowest(path := self._scaled(best, margin), margin)
+        fits_exactly = self._objective.loss.link == "value" and best.fits.losses[-1] < _EXACT
+        fits_exactly &= determined + 1 < validation.rows
+        if (
+            not fits_exactly
+            and (best := self._by_column(validation, priors, best, is_exact)) is not shared
+        ):
+            best = self._lowest(path := self._scaled(best, margin), margin)
+        distinct, places = np.unique(best.penalties[-1, :-1] / units[:-1], return_inverse=True)
+        strengths = np.array(list(map(_rounded, distinct)))[places]
+        typical = float(np.quantile(strengths[priors.groups == 0], 0.5, method="lower"))
+        scale = typical / best.penalties[-1].sum()
+        curve = {
+            scale * own.penalties[-1].sum(): own.fits for own in path.values() if own is not best
+        }
+        curve[typical], none = best.fits, self._unpenalised(validation, priors, best, is_exact)
+        # One that would pass through every row has learnt their noise.
+        if fits_exactly or (
+            none
+            and none.losses[-1] > _EXACT
+            and not self._is_clearly_better(best.fits, none)
+            and self._has_optimum(best.fits, none)
+        ):
+            return self._choice(0.0, 0 * units, curve, none, best.fits)
+        choice = self._choice(typical, np.append(strengths, 0) * units, curve, none, best.fits)
+        return replace(choice, strengths=strengths)
+
+    def _by_column(
+        self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
+    ) -> Penalised:
+        """A strength for each group of features, and then for each column, where that is better."""
+        # No penalty can gain more than the noise that the weights take up.
+        weights = validation.shape[1] * validation.shape[2]
+        if (
+            weights / validation.rows * validation.dispersion(best.fits) / 2
+            < _SMALL_GAIN * best.fits.held_out
+        ):
+            return best
+        count, trials = 1, [(priors.groups, 0.5), (priors.by_column, _CLEAR_NATS)]
+        for groups, margin in trials[: 1 + is_exact]:
+            if groups.max() + 1 > count:
+                count = groups.max() + 1
+                own, _ = evidence.by_evidence(
+                    validation, priors, groups, best, 12 if is_exact else 4
+                )
+                best = own if self._nats(best.fits, own.fits) > margin else best
+        return best
+
+    def _scaled(self, middle: Penalised, margin: float) -> dict[float, Penalised]:
+        """Weaker and stronger, by powers of `_STEP`, until that is worse or no different."""
+        path = {0.0: middle}
+        for direction in (1, -1):
+            last = middle
+            for steps in range(1, _MOST_STEPS + 1):
+                penalties = last.penalties * _STEP**direction
+                own = Penalised(penalties, self._validation.solve(penalties, last.fits))
+                path[direction * steps], change, last = own, self._nats(own.fits, last.fits), own
+                lowest = min((each.fits for each in path.values()), key=lambda each: each.held_out)
+                worse = self._nats(own.fits, lowest) > _CLEAR_NATS and change > 0
+                worse &= own.fits.held_out > (1 + _SMALL_GAIN) * lowest.held_out
+                # The picture should show where a penalty begins to hurt.
+                settled = abs(change) < 0.2 and (direction < 0 or not margin or steps > 5)
+                if worse or (settled and steps > 1):
+                    break
+        return path
+
+    def _lowest(self, path: dict[float, Penalised], margin: float) -> Penalised:
+        """The middle, unless another is better by the margin. A parabola then refines that."""
+        at = min(path, key=lambda own: path[own].fits.held_out)
+        if margin and self._nats(path[0].fits, path[at].fits) <= margin:
+            return path[0]
+        if at - 1 in path and at + 1 in path:
+            low, middle, high = (path[at + own].fits.held_out for own in (-1, 0, 1))
+            if abs(shift := (low - high) / (2 * (low + high - 2 * middle) or math.inf)) > 0.15:
+                penalties = path[at].penalties * _STEP**shift
+                path[at + shift] = Penalised(
+                    penalties, self._validation.solve(penalties, path[at].fits)
+                )
+        return min(path.values(), key=lambda own: own.fits.held_out)
+
+    def _unpenalised(
+        self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
+    ) -> Fits | None:
+        """Not tried where it is hopeless and would take long."""
+        _, outputs, size = validation.shape
+        if (
+            isinstance(validation, ByExpansion)
+            or validation.rows > (2 if is_exact else 20) * outputs * size
+        ):
+            return validation.solve(1e-10 * priors.units, best.fits)
+        return None
+
+    def _is_clearly_better(self, fits: Fits, none: Fits) -> bool:
+        gain = 1 - fits.held_out / (none.held_out or 1e-300)
+        return not gain <= _CLEAR_GAIN or (
+            gain > _SMALL_GAIN and self._nats(none, fits) > _SURE_NATS
+        )
+
+    def _has_optimum(self, fits: Fits, none: Fits) -> bool:
+        """Whether one lies nearby without a penalty.
+
+        Where some rows can be told apart perfectly there is none, and each Newton step moves their
+        scores by about 1.
+        """
+        objective, weights = self._objective, fits.weights[-1]
+        if objective.loss.link == "value":
+            return True
+        move = none.weights[-1] - weights
+        if not isinstance(self._validation, ByExpansion):
+            plain = replace(objective, penalties=0 * objective.penalties)
+            move, _ = Solver(plain, self._problem.effort(None)).move(
+                weights, plain.at(weights)[1], 1
+            )
+        return bool(max(objective.rows.map(partial(_largest_change, move))) < 0.5)
+
+    def _nats(self, worse: Fits, better: Fits) -> float:
+        """The difference in the held-out rows' log-likelihood."""
+        validation, loss = self._validation, self._objective.loss
+        dispersion = 1.0 if loss.link == "odds" else (1 if loss.q else 2) * better.held_out
+        held = validation.rows * validation.held_share
+        return (worse.held_out - better.held_out) * held / (dispersion or 1e-300)
+
+    def _choice(
+        self,
+        strength: float,
+        penalties: Array,
+        curve: Mapping[float, Fits],
+        none: Fits | None,
+        best: Fits | None,
+    ) -> Choice:
+        assert best
+        tried, gram = sorted(curve), self._validation.gram
+        return Choice(
+            strength,
+            penalties,
+            np.array(tried),
+            np.array([curve[own].held_out for own in tried]) * self._loss_unit,
+            none.held_out * self._loss_unit if none else math.nan,
+            best.held_out * self._loss_unit,
+            self._validation.used,
+            (best if strength or not none else none).weights[-1],
+            np.zeros(0),
+            np.zeros(0) if gram is None else gram,
+        )
+
+
+def _rounded(strength: float) -> float:
+    """Two digits are as many as the rows can tell, and do not depend on the order of a sum."""
+    return float(f"{strength:.2g}")
+
+
+def _largest_change(move: Array, rows: Chunk) -> float:
+    return max(float(np.abs(own.make()[0] @ move.T).max()) for own in rows.operators())

@@ -1,0 +1,146 @@
+"""A linear model's default fit: what the loss and the penalty must learn, then the optimum."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gradrace.diagnosis.optimum import Optimum, find_optimum
+from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
+from gradrace.fitting.robust import huber_delta, residual_scale
+from gradrace.fitting.splits import Split, hashed
+from gradrace.models.predictor import Predictor
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.losses import LOSSES, Loss
+from gradrace.problems.objective import Objective
+from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk
+from gradrace.racing.venue import Venue
+from gradrace.results.numbered import Numbered
+from gradrace.tables.encoding import ColumnEncoding
+
+_MOST_CELLS_REPEATED, _MOST_MATCHED = 2**23, 600
+
+
+@dataclass(frozen=True)
+class Solved:
+    problem: LinearProblem
+    # The problem's standard objective, with what was chosen.
+    objective: Objective
+    optimum: Optimum
+    choice: Choice | None
+
+    @property
+    def model(self) -> Predictor:
+        return Predictor.of(self.problem, self.optimum.weights, standard=True)
+
+
+@dataclass(frozen=True)
+class Method:
+    # None where the penalties are given.
+    wanted: Wanted | None
+    split: Split
+    # Whether rows coincide by nature, so that a whole-number weight counts separate rows.
+    natural: bool
+    venue: Venue
+
+    def solve(
+        self, problem: LinearProblem, columns: Sequence[ColumnEncoding], start: Array | None = None
+    ) -> Solved:
+        objective, choice = self.settled(problem, columns)
+        start = choice.weights if start is None and choice else start
+        optimum = find_optimum(problem, start, self.venue.page("solve"), objective)
+        return Solved(problem, objective, optimum, choice)
+
+    def to_score(
+        self, problem: LinearProblem, columns: Sequence[ColumnEncoding], like: Solved
+    ) -> Predictor:
+        """A model that is only scored need not be the optimum to the last digit."""
+        near, names = None, problem.names.columns
+        if len(names) <= _MOST_MATCHED:
+            # A level that only held-out rows have is no feature here.
+            places = {
+                name: at for at, name in enumerate(like.problem.names.columns[: _MOST_MATCHED * 2])
+            }
+            if all(name in places for name in names):
+                kept = Numbered(len(places), np.array([places[name] for name in names]))
+                near = problem.to_standard(like.model.narrowed(kept).point(problem))
+        objective, choice = self.settled(problem, columns, near)
+        weights = choice.weights if choice else None
+        # Cross-validation had another delta, and under L1 no lane on all rows.
+        if (
+            weights is None
+            or objective.thresholds.any()
+            or objective.loss != problem.loss
+            or problem.loss.q
+        ):
+            weights = find_optimum(problem, weights, self.venue.page("solve"), objective).weights
+        return Predictor.of(problem, weights, standard=True)
+
+    def settled(
+        self, problem: LinearProblem, columns: Sequence[ColumnEncoding], near: Array | None = None
+    ) -> tuple[Objective, Choice | None]:
+        """Huber's delta and the penalty each depend on the other, so they take turns."""
+        objective, loss = problem.standard_objective, problem.loss
+        lacks_delta = loss.takes_delta and not loss.delta
+        if self.wanted and (lacks_delta or loss.q):
+            pilot = self._chosen(
+                problem, replace(objective, loss=LOSSES["squared"]), columns, Wanted("l2")
+            )
+            pilot_objective = replace(objective, penalties=pilot.penalties) if pilot else objective
+            if loss.q:
+                # Cross-validation needs a smooth loss, and rounding this little hardly moves it.
+                scale = residual_scale(objective, pilot.weights if pilot else None)
+                loss = replace(loss, delta=0.3 * min(loss.q, 1 - loss.q) * scale)
+            else:
+                loss = _with_delta(problem, pilot_objective, roughly=True)
+        choice = None
+        if self.wanted and (
+            choice := self._chosen(
+                problem, replace(objective, loss=loss), columns, self.wanted, near
+            )
+        ):
+            objective = choice.applied(objective, self.wanted)
+        if lacks_delta:
+            objective = replace(objective, loss=_with_delta(problem, objective))
+        return objective, choice
+
+    def _chosen(
+        self,
+        problem: LinearProblem,
+        objective: Objective,
+        columns: Sequence[ColumnEncoding],
+        wanted: Wanted,
+        near: Array | None = None,
+    ) -> Choice | None:
+        if (page := self.venue.page("penalty")) and page.earlier:
+            return Choice.restored(page.earlier)
+        if self.natural and isinstance(objective.rows, Chunk):
+            objective = replace(objective, rows=_repeated(objective.rows))
+        choice = choose_penalty(problem, objective, wanted, self.split, columns, near)
+        if page and choice:
+            page.write(choice.stored())
+        return choice
+
+
+def _with_delta(problem: LinearProblem, objective: Objective, roughly: bool = False) -> Loss:
+    return replace(objective.loss, delta=huber_delta(problem, objective, roughly))
+
+
+def _repeated(rows: Chunk) -> Chunk:
+    """A table of counts as the rows that it stands for. Holding out whole cells would mislead."""
+    if rows.weights is None or (rows.weights % 1).any():
+        return rows
+    places = np.arange(len(rows.targets))[rows.used()]
+    counts = rows.weights[places]
+    if (share := _MOST_CELLS_REPEATED / (rows.columns + 8) / counts.sum()) < 1:
+        counts = np.ceil(counts * share)
+    places = np.repeat(places, counts.astype(np.int64))
+    weights = (
+        (rows.weights[places] / np.repeat(counts, counts.astype(np.int64))) if share < 1 else None
+    )
+    tags = np.column_stack([hashed(np.arange(len(places))), places])
+    features, targets = rows.features[places], rows.targets[places]
+    return replace(
+        rows, features=features, targets=targets, subset=None, weights=weights, tags=tags
+    )

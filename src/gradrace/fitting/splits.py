@@ -1,0 +1,217 @@
+"""Which rows are held out.
+
+Each row has a lot from 0 to 1, and rows with one lot stay together. It is a hash of the row, so
+that copies share it; or a hash of its group; or the share of the rows that are earlier in time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from gradrace.problems.arrays import is_sparse
+from gradrace.problems.problem import Array
+from gradrace.problems.rows import Chunk, Picker, Rows
+
+Split = Literal["rows", "groups", "time"]
+
+_CELLS_AT_ONCE, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**16, 2000, 200
+# A mean that fills a blank depends on the order of its sum, so a value's last bits do not count.
+_IGNORED_BITS = np.uint64(12)
+# Up to here lots are dealt out to the folds in turn, so that those come out even.
+MOST_DEALT = 2000
+_MOST_COUNTED = 2**16
+
+
+def _mixed(keys: Array) -> Array:
+    """SplitMix64's finisher."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys
+
+
+def _as_lots(keys: Array) -> Array:
+    return np.asarray((_mixed(keys) >> np.uint64(11)) / 2.0**53)
+
+
+def _bits(values: Array) -> Array:
+    """0 for 0, so that a sparse row has the hash of a dense one."""
+    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
+    bits += np.uint64(1) << _IGNORED_BITS - np.uint64(1)
+    bits >>= _IGNORED_BITS
+    # Round numbers differ in their high bits alone, which a product would lose.
+    bits ^= bits >> np.uint64(26)
+    return bits
+
+
+def hashed(values: Array, seed: int = 0) -> Array:
+    """Lots that are equal where the values are."""
+    keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
+    return _as_lots(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
+
+
+def lots_of_rows(rows: Chunk, lines: Array, total: float, classes: bool) -> tuple[Array, bool]:
+    """Also says whether rows coincide by nature, as in a table of a few categories.
+
+    Those are no copies, so each gets a lot of its own. `total` counts the whole table's rows.
+    """
+    features = rows.features
+    factors = _mixed(np.arange(1, rows.columns + 2, dtype=np.uint64)) | np.uint64(1)
+    if is_sparse(features):
+        sums = np.cumsum(_bits(features.data) * factors[features.indices])
+        keys = np.diff(np.append(np.uint64(0), sums)[features.indptr])
+    else:
+        step = _CELLS_AT_ONCE // rows.columns + 1
+        parts = (features[first : first + step] for first in range(0, len(features), step))
+        keys = np.concatenate([np.einsum("ij,j", _bits(own), factors[:-1]) for own in parts])
+    whole = keys + _bits(rows.targets) * factors[-1]
+    picked = rows.spread_out(_SAMPLE_ROWS)
+    mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
+    if natural := mixed or _are_few_kinds(rows, picked, total):
+        return hashed(lines), natural
+    return _as_lots(whole), natural
+
+
+def _are_few_kinds(rows: Chunk, picked: Array, total: float) -> bool:
+    """Whether a row would have a twin by chance, were the columns independent."""
+    weights, twins = np.broadcast_to(rows.used_weights(picked), picked.shape), total
+    busiest = np.argsort(-rows.moments.stored, kind="stable")[:_SAMPLE_COLUMNS]
+    for column in (None, *busiest.tolist()):
+        values: Any = rows.targets[picked] if column is None else rows.features[picked, column]
+        places = np.unique(values.toarray() if is_sparse(values) else values, return_inverse=True)[
+            1
+        ]
+        if (twins := twins * ((np.bincount(places, weights) / weights.sum()) ** 2).sum()) < 0.5:
+            return False
+    return True
+
+
+def hold_out(lots: Array | None, strata: Array, share: float, seed: int) -> Array:
+    """Flags that share of the lots, and of each stratum, but never all of one."""
+    if lots is not None and not np.diff(np.sort(lots)).all():
+        _, firsts, places = np.unique(lots, return_index=True, return_inverse=True)
+        return np.asarray(hold_out(None, strata[firsts], share, seed)[places])
+    shuffled = np.random.default_rng(seed).permutation(len(strata))
+    held = np.zeros(len(strata), bool)
+    for stratum in range(strata.max() + 1):
+        members = shuffled[strata[shuffled] == stratum]
+        held[members[: min(round(share * len(members)), len(members) - 1)]] = True
+    return held
+
+
+def even_share(
+    rows: Rows, share: float, classes: int, seed: int, at_least_one: bool
+) -> tuple[Picker, Picker]:
+    """Like `hold_out`, for rows that are not in memory: the training rows, and those held out."""
+    strata, bins = max(classes, 1), max(_MOST_COUNTED // 4 // max(classes, 1), 256)
+
+    def places(own: Chunk) -> tuple[Array, Array]:
+        stratum = own.used_targets() if classes else np.zeros(own.count, np.int64)
+        return stratum, (hashed(own.lots, seed + 1) * bins).astype(np.int64)
+
+    def counts(own: Chunk) -> list[Array]:
+        return [np.bincount(np.ravel_multi_index(places(own), (strata, bins)), None, strata * bins)]
+
+    below = np.pad(rows.total(counts)[0].reshape(strata, bins).cumsum(axis=1), ((0, 0), (1, 0)))
+    allowed = (below < below[:, -1:]) & (below >= at_least_one)
+    cuts = np.where(allowed, np.abs(below - share * below[:, -1:]), np.inf).argmin(axis=1)
+
+    def is_held(own: Chunk) -> Array:
+        stratum, place = places(own)
+        return np.asarray(place < cuts[stratum])
+
+    return lambda own: ~is_held(own), is_held
+
+
+def later_than(lot: float) -> tuple[Picker, Picker]:
+    return lambda own: own.lots < lot, lambda own: own.lots >= lot
+
+
+def independent_rows(rows: Rows, split: Split) -> float:
+    """How many rows of equal weight would tell as much, by Kish's formula. Copies count once."""
+    limit = min(_MOST_COUNTED / rows.count, 1.0) if split == "rows" else np.inf
+
+    def sums(own: Chunk) -> tuple[Array, Array]:
+        weights = np.broadcast_to(own.used_weights(), own.count)
+        if split != "rows":
+            return weights.sum(keepdims=True), (weights**2).sum(keepdims=True)
+        return (lots := own.lots)[lots < limit], weights[lots < limit]
+
+    first, second = map(np.concatenate, zip(*rows.map(sums), strict=True))
+    if split != "rows":
+        return float(first.sum() ** 2 / second.sum())
+    totals = np.bincount(np.unique(first, return_inverse=True)[1], second)
+    return max(round(float(totals.sum() ** 2 / ((totals**2).sum() or 1) / limit), 6), 1.0)
+
+
+@dataclass(frozen=True)
+class Folds:
+    """Tells each row's fold. That is `count` for a row that is never held out."""
+
+    count: int
+    split: Split
+    seed: int
+    # Where there are few lots: all of them in order, and the fold of each.
+    dealt: tuple[Array, Array] | None
+    last_lot: float
+    # Classes that lie in one fold alone. Without them, it could not be predicted.
+    kept: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, rows: Rows, count: int, split: Split, classes: int, seed: int = 0) -> "Folds":
+        """Fewer than `count` if there are fewer lots. In time, fold 0 is the latest."""
+        few = rows.count <= _MOST_COUNTED or split != "rows"
+        found = (
+            list(rows.map(partial(_first_lots, bool(classes) and split == "rows"))) if few else []
+        )
+        dealt, last = None, max((own[2] for own in found), default=1.0)
+        if few:
+            lots, firsts = np.unique(np.concatenate([own[0] for own in found]), return_index=True)
+            if len(lots) <= MOST_DEALT:
+                strata, count = (
+                    np.concatenate([own[1] for own in found])[firsts],
+                    min(count, len(lots)),
+                )
+                places = np.lexsort((hashed(lots, seed), strata)).argsort()
+                in_time = np.arange(len(lots))[::-1] * count // len(lots)
+                dealt = lots, in_time if split == "time" else places % count
+        folds = cls(count, split, seed, dealt, last)
+        if not classes:
+            return folds
+        (rows_in,) = rows.total(lambda own: [_class_counts(folds(own), own, count, classes)])
+        alone = np.flatnonzero(np.count_nonzero(rows_in, axis=0) < 2)
+        return cls(count, split, seed, dealt, last, tuple(alone.tolist()))
+
+    def __call__(self, rows: Chunk) -> Array:
+        if self.dealt:
+            folds = self.dealt[1][np.searchsorted(self.dealt[0], rows.lots)]
+        else:
+            in_time = self.split == "time"
+            lots = 1 - rows.lots / self.last_lot if in_time else hashed(rows.lots, self.seed)
+            folds = np.minimum(lots * self.count, self.count - 1).astype(np.int64)
+        if self.kept:
+            folds[np.isin(rows.used_targets(), self.kept)] = self.count
+        return folds
+
+    def pickers(self) -> Iterator[tuple[Picker, Picker]]:
+        """The training rows and the held-out rows of each fold. In time, the past alone trains."""
+        in_time = self.split == "time"
+        for fold in range(self.count - in_time):
+            trains = np.greater if in_time else np.not_equal
+            yield partial(self._picks, trains, fold), partial(self._picks, np.equal, fold)
+
+    def _picks(self, compare: Any, fold: int, rows: Chunk) -> Array:
+        return np.asarray(compare(self(rows), fold))
+
+
+def _first_lots(by_class: bool, rows: Chunk) -> tuple[Array, Array, float]:
+    lots, firsts = np.unique(rows.lots, return_index=True)
+    firsts = firsts[: MOST_DEALT + 1]
+    return lots[: MOST_DEALT + 1], rows.used_targets()[firsts] * by_class, float(lots[-1])
+
+
+def _class_counts(folds: Array, rows: Chunk, count: int, classes: int) -> Array:
+    cells = np.bincount(folds * classes + rows.used_targets(), minlength=count * classes)
+    return cells.reshape(count, classes)

@@ -1,0 +1,304 @@
+"""A linear model fitted without each fold, and on all rows, under any penalty.
+
+Each of these fits is a lane, and the one on all rows comes last. Every loss is a sum over rows
+divided by the number of all rows, so one penalty is the same prior in every lane.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradrace.diagnosis.optimum import find_optimum
+from gradrace.fitting.lbfgs import minimise
+from gradrace.problems.block_sums import sum_blocks
+from gradrace.problems.linear import LinearProblem
+from gradrace.problems.losses import Loss
+from gradrace.problems.objective import (
+    LARGE_MATRIX,
+    Objective,
+    expansion,
+    row_terms,
+    weighted_squares,
+)
+from gradrace.problems.problem import Array
+from gradrace.problems.rows import Block, Chunk
+
+# A search ends when it has this little to gain, in nats of the log-likelihood.
+_NATS_LEFT, _ROUGH_NATS = 0.01, 0.1
+# Over very many weights, a share of the loss is enough.
+_SHARE_LEFT = 2e-5
+_NATS_TO_RECENTRE = 0.2
+_TRACE = 1e-13
+
+
+@dataclass(frozen=True)
+class Fits:
+    # (lanes, outputs, columns + 1).
+    weights: Array
+    # Over the held-out rows of all folds.
+    held_out: float
+    # Each lane's, on its own rows and without the penalty.
+    losses: Array
+    gradients: Array | None = None
+
+
+class Curvature(NamedTuple):
+    """Of the loss, and for softmax its mean over the classes."""
+
+    # A matrix for each lane, or else a diagonal.
+    lanes: Array
+    # The variance of a row's slope over its curvature. The loss over this is a log-likelihood.
+    dispersion: float
+
+
+class Validation(ABC):
+    gram: Array | None = None
+
+    def __init__(
+        self, objective: Objective, folds: Callable[[Chunk], Array], used: int, rows: float
+    ) -> None:
+        """The first `used` folds are held out in turn. `rows` counts the independent ones."""
+        self.objective, self.used, self.rows = objective, used, rows
+        self._fold_of: Callable[[Chunk], Array] = partial(_capped, folds, used)
+        if isinstance(objective.rows, Chunk):
+            known = self._fold_of(objective.rows)
+            self._fold_of = lambda _: known
+        (sizes,) = objective.rows.total(partial(_fold_weights, self._fold_of, used))
+        held = sizes[:used] / objective.rows.count
+        self.held_share, self.shares = float(held.sum()), np.append(1 - held, 1)
+        self.shape = used + 1, objective.outputs, len(objective.penalties)
+
+    @abstractmethod
+    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+        """`penalties` has a row for each lane, or one for all. A rough fit is not scored."""
+
+    @abstractmethod
+    def dispersion(self, fits: Fits) -> float: ...
+
+
+class Ridge(Validation):
+    """Under L2, where the curvature says how much the data determine each weight."""
+
+    @abstractmethod
+    def curvature(self, fits: Fits | None) -> Curvature: ...
+
+    def dispersion(self, fits: Fits) -> float:
+        return self.curvature(fits).dispersion
+
+    def recentre(self, penalties: Array, fits: Fits) -> bool:
+        """Brings an approximation nearer to these fits. Says whether they must be solved again."""
+        return False
+
+
+class ByExpansion(Ridge):
+    """One pass gives each fold's loss as a quadratic, and every fit follows from those.
+
+    For least squares that is exact. Another loss is expanded about its optimum on all rows, which
+    no fold's lies far from where the rows far outnumber the weights.
+    """
+
+    def __init__(self, *args: Any, start: Array) -> None:
+        super().__init__(*args)
+        rows, self.is_exact = self.objective.rows, self.objective.loss.bends == "constant"
+        self._split: Callable[[Chunk], Any] = partial(_in_folds, self._fold_of, self.used)
+        if isinstance(rows, Chunk):
+            # Kept, so that their scaled blocks are too.
+            known = self._split(rows)
+            self._split = lambda _: known
+        self._expand(start)
+        self.gram = self._hessians[-1] / 2 if self.is_exact else None
+
+    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+        lanes, outputs, size = self.shape
+        own = np.tile(np.broadcast_to(penalties, (lanes, size)), outputs)
+        systems, diagonal = self._hessians.copy(), np.arange(outputs * size)
+        systems[:, diagonal, diagonal] += own + (_TRACE if outputs == 1 else 1e-9)
+        centre = self._centre.ravel()
+        moves = np.linalg.solve(systems, -(self._gradients + own * centre)[..., None])[..., 0]
+        values, gradients, hessians = self._folds
+        held = _quadratic(values, gradients, hessians, moves[:-1]).sum() / self.held_share
+        losses = _quadratic(self._values, self._gradients, self._hessians, moves)
+        return Fits((centre + moves).reshape(self.shape), float(held), losses)
+
+    def curvature(self, fits: Fits | None) -> Curvature:
+        lanes, outputs, size = self.shape
+        if outputs > 1:
+            blocks = self._hessians.reshape(lanes, outputs, size, outputs, size)
+            return Curvature(np.einsum("loioj->lij", blocks) / (outputs - 1), 1.0)
+        exact = 2 * float(fits.losses[-1]) if fits and self.is_exact else self._dispersion
+        return Curvature(self._hessians, exact)
+
+    def recentre(self, penalties: Array, fits: Fits) -> bool:
+        def penalised(loss: float, weights: Array) -> float:
+            return loss + float((penalties[-1] * weights**2).sum()) / 2
+
+        centre, before = self._centre, penalised(self._values[-1], self._centre)
+        fall = before - penalised(fits.losses[-1], fits.weights[-1])
+        if self.is_exact or not fall * self.rows / self._dispersion > _NATS_TO_RECENTRE:
+            return False
+        for length in 0.25 ** np.arange(20):
+            self._expand(centre + length * (fits.weights[-1] - centre))
+            if penalised(self._values[-1], self._centre) < before:
+                break
+        return True
+
+    def _expand(self, weights: Array) -> None:
+        rows, loss = self.objective.rows, self.objective.loss
+        sums = rows.total(partial(_expansions, self._split, loss, weights))
+        *parts, squares = (own / rows.count for own in sums)
+        self._centre, self._folds = weights, [own[:-1] for own in parts]
+        self._values, self._gradients, self._hessians = (
+            own.sum(axis=0) - np.concatenate([own[:-1], 0 * own[:1]]) for own in parts
+        )
+        bend = self._hessians[-1].diagonal()[-1] or self._hessians[-1].diagonal().mean()
+        self._dispersion = 1.0 if loss.link == "odds" else max(float(squares.sum() / bend), 1e-30)
+
+
+class ByDescent(Ridge):
+    """Any loss and any width. The lanes share each pass over the rows."""
+
+    def __init__(self, *args: Any, start: Array, has_matrix: bool) -> None:
+        super().__init__(*args)
+        self._start, self._has_matrix = start, has_matrix
+        self._known: tuple[Fits | None, Curvature] | None = None
+
+    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+        bends, dispersion = self._known[1] if self._known else self.curvature(start)
+        penalties = np.broadcast_to(penalties, (self.shape[0], self.shape[2]))
+        if self._has_matrix:
+            inverse = np.linalg.inv(bends[-1] + np.diag(penalties[-1] + 1e-9))
+            precondition = partial(_times, inverse)
+        else:
+            # A rare column's own curvature may be all but 0, and would then misjudge the step.
+            precondition = partial(np.multiply, 1 / (bends + penalties + 1e-9)[:, None])
+        start = start or self._at(np.broadcast_to(self._start, self.shape))
+        enough = (_ROUGH_NATS if roughly else _NATS_LEFT) * dispersion / self.rows
+        share = 0.0 if self._has_matrix else _SHARE_LEFT
+        return minimise(self._at, start, penalties[:, None], precondition, enough, share)
+
+    def curvature(self, fits: Fits | None) -> Curvature:
+        if self._known and self._known[0] is fits:
+            return self._known[1]
+        objective, weights = self.objective, fits.weights[-1] if fits else self._start
+        work = partial(_curvature, objective.loss, weights, self._has_matrix)
+        bends, squares, total = objective.rows.total(work)
+        dispersion = 1.0 if objective.loss.link == "odds" else float(squares / total)
+        lanes = np.multiply.outer(self.shares, bends / objective.rows.count)
+        self._known = fits, Curvature(lanes, max(dispersion, 1e-30))
+        return self._known[1]
+
+    def _at(self, weights: Array) -> Fits:
+        rows = self.objective.rows
+        work = partial(_lane_sums, self.objective.loss, self._fold_of, weights)
+        own, held, gradients = (each / rows.count for each in rows.total(work))
+        return Fits(weights, float(held) / self.held_share, own, np.ascontiguousarray(gradients))
+
+
+class ByNewton(Validation):
+    """With L1, whose exact zeros need the solver itself, one lane after the other."""
+
+    def __init__(self, *args: Any, problem: LinearProblem, varies: str) -> None:
+        """`varies` names the objective's field that is tried out. The other penalty stays."""
+        super().__init__(*args)
+        rows, fold_of = self.objective.rows, self._fold_of
+        self._problem, self._varies = problem, varies
+        self._sides = [
+            [rows.where(partial(_in_fold, fold_of, fold, side)) for side in (False, True)]
+            for fold in range(self.used)
+        ]
+
+    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+        whole = replace(self.objective, **{self._varies: penalties})  # type: ignore[arg-type]
+        plain = replace(whole, penalties=0 * penalties, thresholds=0 * penalties)
+        weights, held_out = np.zeros(self.shape), 0.0
+        for lane, (training, held) in enumerate(self._sides):
+            if training and held:
+                begin = start.weights[lane] if start else None
+                own = replace(whole, rows=training)
+                weights[lane] = find_optimum(self._problem, begin, None, own, 1e-5).weights
+                held_out += replace(plain, rows=held).at(weights[lane])[0] * (1 - self.shares[lane])
+        weights[-1] = weights[:-1].mean(axis=0)
+        return Fits(weights, held_out / self.held_share, np.zeros(0))
+
+    def dispersion(self, fits: Fits) -> float:
+        return 1.0 if self.objective.loss.link == "odds" else 2 * fits.held_out
+
+
+def _times(matrix: Array, vectors: Array) -> Array:
+    return np.asarray(vectors @ matrix)
+
+
+def _capped(folds: Callable[[Chunk], Array], used: int, rows: Chunk) -> Array:
+    return np.minimum(folds(rows), used)
+
+
+def _in_fold(fold_of: Callable[[Chunk], Array], fold: int, inside: bool, rows: Chunk) -> Array:
+    return np.asarray((fold_of(rows) == fold) == inside)
+
+
+def _fold_weights(fold_of: Callable[[Chunk], Array], used: int, rows: Chunk) -> list[Array]:
+    return [np.bincount(fold_of(rows), np.broadcast_to(rows.used_weights(), rows.count), used + 1)]
+
+
+def _in_folds(fold_of: Callable[[Chunk], Array], used: int, rows: Chunk) -> list[Chunk | None]:
+    folds = fold_of(rows)
+    # Their weights stay on the scale of all rows.
+    alike = replace(rows, mean_weight=1 / rows.weight_factor) if rows.weights is not None else rows
+    return [alike.where(partial(_equal, folds, fold)) for fold in range(used + 1)]
+
+
+def _equal(folds: Array, fold: int, _: Chunk) -> Array:
+    return np.asarray(folds == fold)
+
+
+def _expansions(
+    split: Callable[[Chunk], Any], loss: Loss, weights: Array, rows: Chunk
+) -> list[Array]:
+    nothing = 0.0, np.zeros(weights.size), np.zeros((weights.size,) * 2), 0.0
+    each = (expansion(loss, weights, own) if own else nothing for own in split(rows))
+    return list(map(np.array, zip(*each, strict=True)))
+
+
+def _quadratic(values: Array, gradients: Array, hessians: Array, moves: Array) -> Array:
+    bent = (hessians @ moves[..., None])[..., 0]
+    return np.asarray((values + ((gradients + bent / 2) * moves).sum(axis=1)).clip(0))
+
+
+@np.errstate(all="ignore")
+def _lane_sums(
+    loss: Loss, fold_of: Callable[[Chunk], Array], weights: Array, rows: Chunk
+) -> list[Any]:
+    (lanes, outputs, size), folds = weights.shape, fold_of(rows)
+    columns, factor = weights.swapaxes(0, 1).reshape(-1, size).T, rows.scaling.target_factor
+
+    @np.errstate(all="ignore")
+    def of(block: Block, picked: slice) -> list[Any]:
+        x, y, counts = block
+        # With the rows along the last axis, NumPy's loops are long.
+        scores = np.ascontiguousarray((x @ columns).T).reshape(outputs, -1).T
+        values, slopes, _ = row_terms(loss, scores, np.tile(y, lanes), factor)
+        held = np.append(np.arange(lanes - 1), -1)[:, None] == folds[picked]
+        values, trains = values.reshape(lanes, -1), ~held * counts.T
+        slopes = (slopes.T.reshape(outputs, lanes, -1) * trains).reshape(outputs * lanes, -1)
+        gradients = (slopes @ x).reshape(outputs, lanes, size).swapaxes(0, 1)
+        return [np.vecdot(values, trains), np.vecdot(values, held * counts.T).sum(), gradients]
+
+    return sum_blocks(of, rows.operators())
+
+
+def _curvature(loss: Loss, weights: Array, has_matrix: bool, rows: Chunk) -> list[Any]:
+    def of(block: Block, _: slice) -> list[Any]:
+        x, y, counts = block
+        slopes, bends = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[1:]
+        if loss.program is None:
+            bends = (bends * (1 - bends)).sum(axis=1, keepdims=True) / (len(weights) - 1)
+        bends = bends * counts
+        own = (z := x * np.sqrt(bends)).T @ z if has_matrix else weighted_squares(bends.T, x)[0]
+        return [own, (slopes**2 * counts).sum(), bends.sum()]
+
+    makers = rows.blocks() if has_matrix else rows.operators()
+    return sum_blocks(of, makers, has_matrix and rows.columns > LARGE_MATRIX)
