@@ -1,4 +1,4 @@
-"""The default fit beside scikit-learn, and how its time grows with the rows."""
+"""A fit at one penalty beside scikit-learn, and how its time grows with the rows."""
 
 import tempfile
 import time
@@ -37,8 +37,8 @@ def timed(name, work):
 
 
 def logistic(x, labels):
-    gradrace.fit((x[:5000], labels[:5000]))
-    model, ours = timed("gradrace.fit", lambda: gradrace.fit((x, labels)))
+    gradrace.fit((x[:5000], labels[:5000]), l2=L2)
+    model, ours = timed("gradrace.fit", lambda: gradrace.fit((x, labels), l2=L2))
     print(f", objective {model.loss:.8f}")
     sgd = linear_model.SGDClassifier("log_loss", alpha=L2, learning_rate="constant", random_state=0)
     rates = {"eta0": np.geomspace(1e-5, 1e-1, 16)}
@@ -63,8 +63,8 @@ def logistic(x, labels):
 
 
 def squared(x, y):
-    gradrace.fit((x[:5000], y[:5000]))
-    model, ours = timed("gradrace.fit, squared loss", lambda: gradrace.fit((x, y)))
+    gradrace.fit((x[:5000], y[:5000]), l2=0)
+    model, ours = timed("gradrace.fit, squared loss", lambda: gradrace.fit((x, y), l2=0))
     print(f", objective {model.loss:.8f}")
     ridge, seconds = timed("Ridge", lambda: linear_model.Ridge(1e-9).fit(x, y))
     print(f", objective {np.mean((ridge.predict(x) - y) ** 2):.8f}; ratio {seconds / ours:.2f}")

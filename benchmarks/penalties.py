@@ -3,6 +3,7 @@
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 from sklearn.compose import ColumnTransformer
@@ -20,13 +21,11 @@ from benchmarks.timing import against
 LARGE, MOST_TEST_ROWS = 10_000, 30_000
 
 
-def peer(frame, classes):
+def peer(frame, classes, has_blanks=False):
     x = frame.drop(columns="y")
     numbers = list(x.select_dtypes("number"))
     words = [name for name in x if name not in (*numbers, "text")]
-    scaled = make_pipeline(
-        *[SimpleImputer()] * bool(x[numbers].isna().any(axis=None)), StandardScaler()
-    )
+    scaled = make_pipeline(*[SimpleImputer()] * has_blanks, StandardScaler())
     parts = [
         ("numbers", scaled, numbers),
         ("levels", OneHotEncoder(handle_unknown="ignore"), words),
@@ -50,10 +49,11 @@ def ours(frame, classes):
 def measured(task):
     """Each side's mean test loss and median seconds. A small table is split several times."""
     frame, results = task.load(), []
+    has_blanks = bool(frame.select_dtypes("number").isna().any(axis=None))
     for seed in range(10 if task.rows < 1000 else 3 if task.rows <= 15_000 else 1):
         shuffled = frame.sample(frac=1, random_state=seed).reset_index(drop=True)
         training, test = shuffled[: task.rows], shuffled[task.rows :][:MOST_TEST_ROWS]
-        for fit in (ours, peer):
+        for fit in (ours, partial(peer, has_blanks=has_blanks)):
             began = time.perf_counter()
             model = fit(training, task.classes)
             seconds, x = time.perf_counter() - began, test.drop(columns="y")
@@ -69,7 +69,7 @@ def measured(task):
 def main(only=()):
     warnings.simplefilter("ignore")
     for task in (TUNED_ON["Boston"], TUNED_ON["Titanic"]):
-        ours(frame := task.load(), task.classes), peer(frame, task.classes)
+        ours(frame := task.load(), task.classes), peer(frame, task.classes, True)
     print("The default fit: our test loss over the peer's, and the peer's time over ours")
     for title, tasks in (("Tuned on", TUNED_ON), ("Kept out of tuning", KEPT_OUT_OF_TUNING)):
         ratios = []

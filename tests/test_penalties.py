@@ -216,3 +216,13 @@ def test_the_command_says_what_did_the_work_and_draws_the_choice(tmp_path):
     result = command("fit", tmp_path / "a.csv", "--report", page := tmp_path / "a.html")
     assert "Newton" in result.stdout and " won " not in result.stdout
     assert "Cross-validated loss against the penalty" in page.read_text("utf-8")
+
+
+def test_a_new_level_is_like_the_rare_ones():
+    rng = np.random.default_rng(0)
+    makers = np.append(np.repeat(["big"], 300), [f"small{at % 40}" for at in range(60)])
+    y = np.where(makers == "big", 200.0, 10.0) + rng.normal(size=len(makers))
+    model = gradrace.fit(pl.DataFrame({"maker": makers, "y": y}), categorical="maker")
+    with pytest.warns(UserWarning):
+        (new,) = model.predict(pl.DataFrame({"maker": ["unknown"]}))
+    assert abs(new - 10) < 10

@@ -56,7 +56,8 @@ def _conclusion(summary: dict[str, Any]) -> list[str]:
         pairs = (own for own in zip(measures, values, strict=True) if own[1] != "-")
         scores.append(f"{name.strip()}, {', '.join(map(' '.join, pairs))}")
     lines = [
-        f"{scope}: {'; '.join(scores)}.",
+        f"{scope}: {scores[0].removeprefix('this model, ')}.",
+        f"Beside that: {'; '.join(scores[1:])}.",
         *fit_summary.rare_class(summary),
         *fit_summary.work(summary),
     ]

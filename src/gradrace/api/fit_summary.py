@@ -99,6 +99,7 @@ def penalty_summary(
             "losses": choice.losses.tolist(),
             "loss": choice.best,
             "unpenalised_loss": choice.unpenalised,
+            "separates": choice.separates,
         }
     )
     return summary
@@ -129,9 +130,13 @@ def _penalty(chosen: Mapping[str, Any]) -> str:
     other, against = (
         (none, "without one") if none else (losses[weakest], f"at {number(weakest, 2)}")
     )
+    if chosen["separates"]:
+        return (
+            f"Cross-validation chose {which}. That gains little, but some rows can be told apart "
+            "perfectly, so without a penalty their weights would grow for ever."
+        )
     if not other or best >= other:
-        why = " Without one, some weights would grow for ever." if none else ""
-        return f"Cross-validation chose {which}.{why}"
+        return f"Cross-validation chose {which}."
     return (
         f"Cross-validation chose {which}. That lowers its held-out loss by {1 - best / other:.1%}, "
         f"to {number(best, 4)} from {number(other, 4)} {against}."

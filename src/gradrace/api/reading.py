@@ -44,7 +44,9 @@ def read_table(
         if not isinstance(getattr(data, name), str | int | None):
             raise InputError(f"for a table, {name} names a column.")
     wanted = data.wanted
-    weighs_terms = bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform))
+    penalty_is_chosen = bool(
+        wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform)
+    )
     loss = LOSSES.get(parse_spec(str(data.loss).lower())[0])
     tasks = str(data.task).lower(), loss and loss.task, data.log_target and "regression"
     classes = True if "classification" in tasks else False if "regression" in tasks else None
@@ -59,7 +61,7 @@ def read_table(
             text,
             data.group,
             data.time,
-            weighs_terms,
+            penalty_is_chosen,
         ),
         read_options(file),
     )

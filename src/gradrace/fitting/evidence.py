@@ -9,7 +9,7 @@ import numpy as np
 from gradrace.fitting.validation import Fits, Ridge
 from gradrace.problems.problem import Array
 from gradrace.problems.rows import Chunk, Rows
-from gradrace.tables.encoding import ColumnEncoding
+from gradrace.tables.encoding import ColumnEncoding, has_lone_levels
 
 _SAMPLE_ROWS = 500
 _MOST_ROUNDS, _MOST_NEWTON_STEPS, _LARGEST_CHANGE = 12, 30, 30.0
@@ -28,6 +28,7 @@ class Priors:
     # Features of one group are alike: a category's levels, a text's terms, or the numbers.
     groups: Array
     numbers: Array
+    has_lone_levels: bool = False
 
     @classmethod
     def of(cls, rows: Rows, columns: Sequence[ColumnEncoding]) -> "Priors":
@@ -48,7 +49,8 @@ class Priors:
             rare = ~numbers | (filled < 0.5)
             units = np.where(rare & (factors > 0), factors**2 * squares, 1.0)
         groups = np.unique(np.where(numbers & rare, 1, groups), return_inverse=True)[1]
-        return cls(np.append(units, 0.0), groups, numbers)
+        lone = np.count_nonzero(~numbers & (moments.means * moments.count < 1.5))
+        return cls(np.append(units, 0.0), groups, numbers, has_lone_levels(lone, moments.count))
 
     @property
     def by_column(self) -> Array:

@@ -30,11 +30,11 @@ FEWEST_ROWS = 10
 # With this many rows held out, further folds would tell little more.
 _ENOUGH_HELD_OUT = 4000
 # For a loss that is not quadratic to be taken as such: rows, and rows for each weight.
-_FEWEST_TO_EXPAND, _ROWS_FOR_A_WEIGHT = 2000, 5
+_FEWEST_TO_EXPAND, _ROWS_FOR_A_WEIGHT = 2000, 3
 _MOST_EXPANDED, _ALL_FOLDS_UP_TO = 600, 50
 _STEP, _MOST_STEPS = 10**0.5, 10
 # Held-out rows overrule the marginal likelihood by this much log-likelihood.
-_CLEAR_NATS = 2.0
+_CLEAR_NATS, _FAR_BETTER = 2.0, 0.93
 # A penalty is clearly better by the first share of the loss, or by the second if that is sure.
 _CLEAR_GAIN, _SMALL_GAIN, _SURE_NATS = 0.015, 0.003, 8.0
 _EXACT = 1e-12
@@ -69,6 +69,8 @@ class Choice:
     # Each feature's strength, where they differ.
     strengths: Array
     gram: Array
+    # It gains little, but without it some rows would be told apart perfectly.
+    separates: bool = False
 
     def stored(self) -> dict[str, Array]:
         return {name: np.asarray(own) for name, own in vars(self).items()}
@@ -216,15 +218,13 @@ class _Search:
         }
         curve[typical], none = best.fits, self._unpenalised(validation, priors, best, is_exact)
         # One that would pass through every row has learnt their noise.
-        if fits_exactly or (
-            none
-            and none.losses[-1] > _EXACT
-            and not self._is_clearly_better(best.fits, none)
-            and self._has_optimum(best.fits, none)
-        ):
+        as_good = none and none.losses[-1] > _EXACT and not self._is_clearly_better(best.fits, none)
+        # Nor would it say what a new level is worth.
+        as_good = as_good and not priors.has_lone_levels
+        if fits_exactly or (none and as_good and self._has_optimum(best.fits, none)):
             return self._choice(0.0, 0 * units, curve, none, best.fits)
         choice = self._choice(typical, np.append(strengths, 0) * units, curve, none, best.fits)
-        return replace(choice, strengths=strengths)
+        return replace(choice, strengths=strengths, separates=bool(as_good))
 
     def _by_column(
         self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
@@ -267,8 +267,11 @@ class _Search:
 
     def _lowest(self, path: dict[float, Penalised], margin: float) -> Penalised:
         """The middle, unless another is better by the margin. A parabola then refines that."""
-        at = min(path, key=lambda own: path[own].fits.held_out)
-        if margin and self._nats(path[0].fits, path[at].fits) <= margin:
+        at, middle_fits = min(path, key=lambda own: path[own].fits.held_out), path[0].fits
+        # Where classes all but separate, the evidence errs on the strong side, and losses are tiny.
+        far_better = at < 0 and path[at].fits.held_out < _FAR_BETTER * middle_fits.held_out
+        far_better &= self._objective.loss.link == "odds"
+        if margin and not far_better and self._nats(middle_fits, path[at].fits) <= margin:
             return path[0]
         if at - 1 in path and at + 1 in path:
             low, middle, high = (path[at + own].fits.held_out for own in (-1, 0, 1))

@@ -77,12 +77,14 @@ def lots_of_rows(rows: Chunk, lines: Array, total: float, classes: bool) -> tupl
 def _are_few_kinds(rows: Chunk, picked: Array, total: float) -> bool:
     """Whether a row would have a twin by chance, were the columns independent."""
     weights, twins = np.broadcast_to(rows.used_weights(picked), picked.shape), total
-    busiest = np.argsort(-rows.moments.stored, kind="stable")[:_SAMPLE_COLUMNS]
-    for column in (None, *busiest.tolist()):
+    by_use = np.argsort(-rows.moments.stored, kind="stable")
+    # Of the other columns, it counts only whether they are filled.
+    filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
+    twins *= np.prod(filled**2 + (1 - filled) ** 2)
+    for column in (None, *by_use[:_SAMPLE_COLUMNS].tolist()):
         values: Any = rows.targets[picked] if column is None else rows.features[picked, column]
-        places = np.unique(values.toarray() if is_sparse(values) else values, return_inverse=True)[
-            1
-        ]
+        values = values.toarray() if is_sparse(values) else values
+        places = np.unique(values, return_inverse=True)[1]
         if (twins := twins * ((np.bincount(places, weights) / weights.sum()) ** 2).sum()) < 0.5:
             return False
     return True

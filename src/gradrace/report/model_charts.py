@@ -62,11 +62,11 @@ def penalty_chart(penalty: Mapping[str, Any]) -> Chart:
         [Line(x, y, Style(BLUE), dots=True)],
     )
     if none is not None and not far:
-        label = "no penalty" + ", which was chosen" * (not penalty["strength"])
+        label, middle = "no penalty" + ", chosen" * (not penalty["strength"]), (left * right) ** 0.5
         chart.lines.append(Line(np.array([left, right]), np.full(2, none), Style(GREY, "dash")))
-        chart.points.append(Points(x[:1], np.array([none]), Style(GREY), size=0.1, note=label))
+        at = np.array([(left * middle) ** 0.5])
+        chart.points.append(Points(at, np.array([none]), Style(GREY), size=0.1, note=label))
     if strength := penalty["strength"]:
-        chart.points.append(
-            Points(np.array([strength]), np.array([best]), Style(BLUE), note="chosen")
-        )
+        label = "chosen" + ", as good within the noise" * bool(best > np.nanmin(y))
+        chart.points.append(Points(np.array([strength]), np.array([best]), Style(BLUE), note=label))
     return chart

@@ -46,12 +46,15 @@ class Dataset:
     # Each row's group or time, and the direction in which the rows run through time.
     keys: Floats | None = None
     order: int = 0
+    penalty_is_chosen: bool = False
 
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Any, Schema]:
         """The features of all rows, by encodings learnt from the given ones."""
         chosen = slice(None) if rows is None else rows
         if self.plain is None:
             learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
+            if self.penalty_is_chosen:
+                learnt = [own.evened(len(self.target[chosen])) for own in learnt]
             return encode(learnt, self.fields), self.schema.with_columns(learnt)
         means = self._means(rows) if self.fields else []
         pairs = zip(self.fields, means, strict=True)
@@ -117,6 +120,7 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
         typed.boolean,
         typed.by.values[usable] if typed.by else None,
         typed.order,
+        selection.roles.penalty_is_chosen,
     )
 
 

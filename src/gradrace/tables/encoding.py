@@ -21,6 +21,9 @@ from gradrace.tables.terms import tf_idf
 Floats = NDArray[np.float64]
 
 _MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
+_LONE_LEVELS = 0.002
+# In rows. A commoner level's effect is known a little better, and so counts a little more.
+_LEVEL_NOISE = 0.1
 _YEAR = 365.2425 * DAY
 PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
 
@@ -61,6 +64,14 @@ class ColumnEncoding:
     def features(self) -> list[str]:
         sign = "=" if self.kind == "category" else ":"
         return [f"{self.name}{sign}{part}" for part in self.parts] or [self.name]
+
+    def evened(self, rows: float) -> ColumnEncoding:
+        """With many lone levels, a new one gets the levels' average, and not the rows'."""
+        counts = np.array(self.fills) * rows
+        if self.kind != "category" or not has_lone_levels(np.count_nonzero(counts < 1.5), rows):
+            return self
+        weights = counts / (counts + _LEVEL_NOISE)
+        return replace(self, fills=(weights / weights.sum()).tolist())
 
     def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
         values = column.values
@@ -106,6 +117,11 @@ class ColumnEncoding:
             unseen = [levels[code] for code in np.unique(codes[unknown])]
             surprises.unseen(self.name, int(unknown.sum()), unseen)
         return np.asarray(places)
+
+
+def has_lone_levels(lone: Any, rows: float) -> bool:
+    """Whether many levels have one row. About as large a share of new rows has unknown levels."""
+    return bool(lone >= max(_LONE_LEVELS * rows, 2))
 
 
 def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:

@@ -49,8 +49,8 @@ class Roles:
     # What the rows are split by.
     group: Column | None = None
     time: Column | None = None
-    # Whether text gets TF-IDF weights.
-    weighs_terms: bool = False
+    # Then text gets TF-IDF weights, and a new level is taken to be like the rare ones.
+    penalty_is_chosen: bool = False
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Selection:
     def texts_of(self, raw: RawTable) -> list[Field]:
         pairs = zip(self.texts, raw.verbatim, strict=True)
         fields = (as_text(self._columns.names[at], own, self.options.missing) for at, own in pairs)
-        weighted = self.roles.weighs_terms
+        weighted = self.roles.penalty_is_chosen
         return [replace(own, bag=own.bag and replace(own.bag, weighted=weighted)) for own in fields]
 
     def by(self, raw: RawTable, known: ColumnEncoding | None = None) -> Field | None:
@@ -278,7 +278,7 @@ def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
         **vars(options),
         "classes": None,
         "encoding": None,
-        "weighs_terms": None,
+        "penalty_is_chosen": None,
     }
     if str(roles.target).lower() in (TARGET, "1"):
         del given["target"]

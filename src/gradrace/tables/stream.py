@@ -178,6 +178,8 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     fields = selection.without_identifiers(fields, has_too_many_levels, notes)
     notes += notes_on_features(fields, [tallies[own.name].blanks for own in fields])
     encodings, labels = [tallies[own.name].encoding() for own in fields], target.encoding()
+    if selection.roles.penalty_is_chosen:
+        encodings = [own.evened(rows) for own in encodings]
     if labels.kind == "category":
         answers = Answers(np.array(labels.parts), np.array(labels.fills))
     schema = selection.schema(labels.name).with_columns(encodings)
