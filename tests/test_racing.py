@@ -21,10 +21,10 @@ def problems():
     x, y = regression_data(5000, 5, np.float32)
     return {
         "formula": FormulaProblem(parse(FORMULAS["rosenbrock"].formula), [-1.2, 1], noise=0.1),
-        "squared": resolve((x, y), {}, 0, [], Site({}, None)).divided()[0],
+        "squared": resolve((x, y), {}, 0, [], Site({}, None)).divided[0],
         "softmax": resolve(
             (x, x[:, :3].argmax(1)), {"loss": "softmax"}, 0, [], Site({}, None)
-        ).divided()[0],
+        ).divided[0],
     }
 
 
