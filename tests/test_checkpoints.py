@@ -17,7 +17,7 @@ from helpers import command, messy_table, regression_data
 from scipy import sparse
 
 import gradrace
-from gradrace.racing import journal
+from gradrace.engine import checkpoint as saving
 
 FIXTURE = Path(__file__).parent / "models" / "version1.checkpoint"
 X, Y = regression_data(rows=600)
@@ -43,8 +43,8 @@ JOBS = {
 # The command, saving so often that even a fast machine is caught half way.
 EAGER = """
 from gradrace.cli.main import main
-from gradrace.racing import journal
-journal._SECONDS_APART = 0
+from gradrace.engine import checkpoint as saving
+saving._SECONDS_APART = 0
 main()
 """
 
@@ -56,14 +56,14 @@ class Killed(BaseException):
 @pytest.mark.parametrize(("verb", "source", "options"), JOBS.values(), ids=JOBS)
 def test_going_on_after_every_few_saves(tmp_path, monkeypatch, verb, source, options):
     job, path = getattr(gradrace, verb), tmp_path / "saved"
-    expected, write = job(source, **options).to_dict(), journal.Journal.write
+    expected, write = job(source, **options).to_dict(), saving.Journal.write
 
     def dying(self, page, entry):
         write(self, page, entry)
         if next(writes) > 3 + deaths:
             raise Killed
 
-    monkeypatch.setattr(journal.Journal, "write", dying)
+    monkeypatch.setattr(saving.Journal, "write", dying)
     for deaths in range(200):  # noqa: B007
         writes = itertools.count(1)
         try:
@@ -96,7 +96,7 @@ def test_kill_9(tmp_path):
             versions |= {path.stat().st_size} if path.exists() else set()
             time.sleep(0.01)
         process.kill()
-    step = journal.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"])
+    step = saving.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"])
     assert 0 < step < json.loads(expected)["runs"][0]["steps"]
     assert command(*arguments, "--checkpoint", path).stdout == expected
     assert [own.name for own in tmp_path.iterdir()] == ["saved"]
@@ -145,12 +145,12 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "write_bytes", filling)
-        patch.setattr(journal, "_SECONDS_APART", 0)
-        patch.setattr(journal, "_SHARE_OF_TIME", np.inf)
+        patch.setattr(saving, "_SECONDS_APART", 0)
+        patch.setattr(saving, "_SHARE_OF_TIME", np.inf)
         with pytest.raises(gradrace.InputError, match="No space left"):
             gradrace.race((X, Y), checkpoint=path, **options)
     assert list(tmp_path.iterdir()) == [path]
-    assert journal.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) > 0
+    assert saving.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) > 0
     assert (
         gradrace.race((X, Y), checkpoint=path, **options).to_dict()
         == gradrace.race((X, Y), **options).to_dict()
@@ -167,7 +167,7 @@ def test_a_checkpoint_among_the_data_is_refused_at_once(tmp_path):
 def test_a_version_1_checkpoint_goes_on(tmp_path):
     options = {"optimizer": "nadam", "lr": [1e-4, 1e-3, 1e-2], "steps": 900}
     (path := tmp_path / "saved").write_bytes(FIXTURE.read_bytes())
-    assert 0 < journal.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) < 900
+    assert 0 < saving.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) < 900
     found, expected = (gradrace.race("line", checkpoint=own, **options) for own in (path, None))
     assert [run.loss for run in found.runs] == pytest.approx([run.loss for run in expected.runs])
 
@@ -193,12 +193,12 @@ def test_checkpoints_from_before_rules_and_rates_were_noted_go_on(tmp_path):
     options = {"hidden": 3, "optimizer": Mine, "epochs": 3, "scale": False}
     data, path = (X / 1000, Y - 2), tmp_path / "saved"
     expected = gradrace.race(data, checkpoint=path, **options).to_dict()
-    description, arrays = journal.CHECKPOINT.read(path, lambda *contents: contents)
-    del description["settings"][journal.ARITHMETIC]
+    description, arrays = saving.CHECKPOINT.read(path, lambda *contents: contents)
+    del description["settings"][saving.ARITHMETIC]
     older = {name: own for name, own in arrays.items() if name.split("/")[1:] != ["rates"]}
     # A grid that had grown is raced again, since nothing shows by which rates it grew.
     older["2/card0/readings"] = older["2/card0/readings"] * 0
-    journal.CHECKPOINT.write(path, description, older)
+    saving.CHECKPOINT.write(path, description, older)
     assert gradrace.race(data, checkpoint=path, **options).to_dict() == expected
 
 
@@ -287,7 +287,7 @@ def test_a_version_1_checkpoint_of_a_function_serves_only_its_own_job(tmp_path):
     path = shutil.copy(FIXTURE.with_name("version1-function.checkpoint"), tmp_path)
     with pytest.raises(gradrace.InputError, match="another job"):
         gradrace.race(shifted, args=(-3,), checkpoint=path, **FUNCTION)
-    assert 0 < journal.CHECKPOINT.read(Path(path), lambda _, arrays: arrays["1/0/step"]) < 200
+    assert 0 < saving.CHECKPOINT.read(Path(path), lambda _, arrays: arrays["1/0/step"]) < 200
     found = gradrace.race(shifted, args=(3,), checkpoint=path, **FUNCTION)
     assert [run.loss for run in found.runs] == pytest.approx([9 * 0.98**400, 0])
 

@@ -12,7 +12,7 @@ import pytest
 from helpers import read_table
 
 import gradrace
-from gradrace.tables import archive, json_records
+from gradrace.tables.formats import archive, json_records
 
 RECORDS = [{"a": at, "b": at * at % 7, "y": 2 * at + 3 * (at * at % 7) + 5} for at in range(12)]
 FRAME = pl.DataFrame(RECORDS)

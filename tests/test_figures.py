@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import gradrace
-from gradrace.report import fonts
+from gradrace.report import figure as drawing
 from gradrace.report.ground import heights
 from gradrace.report.options import VIEWS, Look
 from gradrace.report.views import charts_for
@@ -176,15 +176,15 @@ def test_users_text_stays_text_in_a_figure(tmp_path):
 
 def test_chinese_names_are_drawn_or_the_font_is_named_once(tmp_path, monkeypatch):
     race = gradrace.race("价格^2 + 数量^2", optimizer="gd", steps=5)
-    monkeypatch.setattr(fonts.font_manager, "findSystemFonts", list)
-    for cached in (fonts._family_with, fonts._say_once):
+    monkeypatch.setattr(drawing.font_manager, "findSystemFonts", list)
+    for cached in (drawing._family_with, drawing._say_once):
         cached.cache_clear()
     with pytest.warns(UserWarning, match="Noto Sans CJK") as said:
         race.save(tmp_path / "race.png")
     assert len(said) == 1
     monkeypatch.undo()
-    fonts._family_with.cache_clear()
-    if len(fonts.families_for("价格")) == 1:
+    drawing._family_with.cache_clear()
+    if len(drawing.families_for("价格")) == 1:
         pytest.skip("no Chinese font is installed")
     with warnings.catch_warnings(action="error"):
         race.plot("paths", new_axes()).figure.savefig(tmp_path / "race.pdf")
@@ -194,7 +194,7 @@ def test_the_command_draws_chinese_classes_or_names_the_font(tmp_path):
     table = "x,y\n" + "".join(f"{x},{'否是'[x > 5]}\n" for x in range(12))
     done = command("fit", "-", "--report", tmp_path / "fit.png", stdin=table)
     assert done.returncode == 0 and (tmp_path / "fit.png").stat().st_size > 10_000
-    if any(has_letters(path, "否是") for path in fonts.font_manager.findSystemFonts()):
+    if any(has_letters(path, "否是") for path in drawing.font_manager.findSystemFonts()):
         assert done.stderr == ""
     else:
         assert done.stderr.startswith("note: No installed font") and done.stderr.count("\n") == 1
@@ -202,7 +202,7 @@ def test_the_command_draws_chinese_classes_or_names_the_font(tmp_path):
 
 def has_letters(path, letters):
     with contextlib.suppress(OSError, RuntimeError):
-        return set(map(ord, letters)) <= fonts.FT2Font(path).get_charmap().keys()
+        return set(map(ord, letters)) <= drawing.FT2Font(path).get_charmap().keys()
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import gradrace
+from gradrace.notation.parser import parse
+from gradrace.notation.vocabulary import FUNCTIONS
 from gradrace.problems.catalog import FORMULAS
 from gradrace.problems.formula import FormulaProblem
-from gradrace.problems.notation.parser import parse
-from gradrace.problems.notation.vocabulary import FUNCTIONS
 from gradrace.tracing.program import Program
 
 

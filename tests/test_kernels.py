@@ -125,7 +125,7 @@ def test_long_work_shows_progress_on_a_terminal_and_stops_at_ctrl_c(problem):
 @pytest.mark.parametrize("size", [1, 5, 37])
 def test_a_step_touches_nothing_past_a_tensors_end(size):
     torch = pytest.importorskip("torch")
-    from gradrace.torch.bound import BoundOptimizer
+    from gradrace.torch.race.bound import BoundOptimizer
 
     page = mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, 2 * page), np.float32)

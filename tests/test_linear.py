@@ -190,7 +190,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_storage_does_not_change_the_result(monkeypatch, layout):
-    monkeypatch.setattr("gradrace.problems.arrays._LARGEST_COPY_BYTES", 0)
+    monkeypatch.setattr("gradrace.base.arrays._LARGEST_COPY_BYTES", 0)
     x, y = regression_data(columns=11)
     x = np.abs(x * 9).round()
     plain, stored = (

@@ -13,7 +13,7 @@ import pytest
 
 import gradrace
 from gradrace.cli.main import main
-from gradrace.tables import writing
+from gradrace.tables.formats import writing
 
 TEXTS = ["=1+1", "{=A1}", "https://example.com", "<r><t>a</t></r>", "-北京", None]
 NEW = {

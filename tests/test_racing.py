@@ -7,13 +7,13 @@ from helpers import regression_data, with_ones
 import gradrace
 from gradrace.api.site import Site
 from gradrace.api.sources import resolve
+from gradrace.engine.advance import advance
+from gradrace.engine.runs import Recipe, Runs
+from gradrace.notation.parser import parse
 from gradrace.problems.catalog import FORMULAS
 from gradrace.problems.formula import FormulaProblem
-from gradrace.problems.notation.parser import parse
 from gradrace.problems.problem import Sampling
-from gradrace.racing.advance import advance
 from gradrace.racing.budget import thinned
-from gradrace.racing.runs import Recipe, Runs
 from gradrace.rules.catalog import RULES
 
 

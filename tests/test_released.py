@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from polars.testing import assert_frame_equal
 from typer.testing import CliRunner
 
 from gradrace.cli.main import app
-from gradrace.racing import advance
+from gradrace.engine import advance
+from gradrace.sklearn import GDRegressor
 
 FOLDERS = sorted((Path(__file__).parent / "released").iterdir())
 
@@ -62,22 +64,24 @@ def test_checkpoints_go_on_from_where_they_were(folder, case, tmp_path, monkeypa
         if name.endswith("/step")
         for weights in saved[name.removesuffix("step") + "positions"].T
     }
-    legs = []
+    segments = []
 
     def watched(train):
-        def leg(problem, groups, *others):
-            if not legs:
-                legs.extend((runs.step, w.tobytes()) for runs in groups for w in runs.positions.T)
+        def segment(problem, groups, *others):
+            if not segments:
+                segments.extend(
+                    (runs.step, w.tobytes()) for runs in groups for w in runs.positions.T
+                )
             return train(problem, groups, *others)
 
-        return leg
+        return segment
 
-    for name in ("run_legs", "run_chunk_legs"):
+    for name in ("run_segments", "run_in_chunks"):
         monkeypatch.setattr(advance, name, watched(getattr(advance, name)))
     found = json.loads(run(*case["command"].split(), "--checkpoint", case["checkpoint"], "--json"))
     # The first training of all starts from the saved steps and weights.
     # A default fit no longer races at all.
-    assert bool(legs) != case["command"].startswith("fit") and set(legs) <= reached
+    assert bool(segments) != case["command"].startswith("fit") and set(segments) <= reached
     loss = min(own["loss"] for own in found.get("runs", [found]) if own["loss"] is not None)
     if case["same_result"]:
         assert loss == pytest.approx(case["best_loss"], rel=1e-9)
@@ -102,3 +106,12 @@ def test_pickled_estimators_predict_and_go_on(folder):
         opposite = ~target if target.dtype == bool else -target
         model.set_params(lr=0.1, optimizer="adam").partial_fit(x, opposite)
         assert model.score(x, opposite) > 0.4 and len(model.loss_curve_) == curve + 2
+
+
+def test_a_new_pickle_names_no_inner_class():
+    x = np.random.default_rng(0).normal(size=(50, 2))
+    model = GDRegressor(loss="quantile:q=0.8").fit(x, x[:, 0]).partial_fit(x, x[:, 0])
+    stored = pickle.dumps(model)
+    assert set(re.findall(rb"gradrace[.a-z_]*", stored)) == {b"gradrace.sklearn.estimators"}
+    twin = pickle.loads(stored).partial_fit(x, x[:, 1])
+    assert twin.predict(x).tolist() == model.partial_fit(x, x[:, 1]).predict(x).tolist()

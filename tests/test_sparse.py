@@ -244,13 +244,13 @@ def test_a_race_too_large_for_its_memory_gives_the_same_runs(monkeypatch):
     options = {"optimizer": ["adam", "adagrad"], "epochs": 2}
     roomy = gradrace.race((x, y), **options)
     monkeypatch.setattr("gradrace.racing.waves._TRIFLE", 0)
-    monkeypatch.setattr("gradrace.results.memory.machine_memory", lambda: 3 * 10**6)
+    monkeypatch.setattr("gradrace.base.memory.machine_memory", lambda: 3 * 10**6)
     tight = gradrace.race((x, y), **options)
     assert [run.loss for run in tight.runs] == [run.loss for run in roomy.runs]
     assert all(
         np.array_equal(a.params, b.params) for a, b in zip(tight.runs, roomy.runs, strict=True)
     )
-    monkeypatch.setattr("gradrace.results.memory.machine_memory", lambda: 10**5)
+    monkeypatch.setattr("gradrace.base.memory.machine_memory", lambda: 10**5)
     with pytest.raises(gradrace.InputError, match=r"one run of 2,001 parameters needs 192 KB"):
         gradrace.race((x, y), **options)
 

@@ -11,8 +11,8 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 from sklearn.feature_extraction.text import CountVectorizer
 
 import gradrace
-from gradrace.tables import encoding
-from gradrace.tables.terms import Bag
+from gradrace.tables.columns import encoding
+from gradrace.tables.columns.terms import Bag
 
 CLEAN = "+1 1:0.5 3:2\n-1 2:1\n+1 1:1.5 4:-1e-1\n-1\n"
 FORMS = {

@@ -15,12 +15,12 @@ import pytest
 import safetensors.numpy
 
 import gradrace
+from gradrace.base.files import check_output, replacing, would_be_read
+from gradrace.base.spill import Spill
+from gradrace.engine.checkpoint import CHECKPOINT
 from gradrace.models.file import MODEL, load_model, save_model
 from gradrace.models.predictor import Predictor
-from gradrace.racing.journal import CHECKPOINT
-from gradrace.results.files import check_output, replacing, would_be_read
-from gradrace.results.spill import Spill
-from gradrace.tables.encoding import ColumnEncoding
+from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
 HERE = Path(__file__).parent
@@ -96,8 +96,8 @@ def test_an_old_model_is_saved_again_in_the_present_format(tmp_path, old):
 WRITER = """
 import os, sys
 from pathlib import Path
-from gradrace.results.files import replacing
-from gradrace.results.spill import Spill
+from gradrace.base.files import replacing
+from gradrace.base.spill import Spill
 if sys.argv[2] == "named" and hasattr(os, "O_TMPFILE"):
     del os.O_TMPFILE
 shared = Spill(shared=True)

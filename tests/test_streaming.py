@@ -16,8 +16,8 @@ from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 
 import gradrace
-from gradrace.results.memory import container_limits, memory_budget
-from gradrace.tables import frames, text
+from gradrace.base.memory import container_limits, memory_budget
+from gradrace.tables.formats import frames, text
 
 SMALL = "1MB"
 

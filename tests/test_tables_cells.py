@@ -12,7 +12,7 @@ import pytest
 from helpers import command, read_table
 
 import gradrace
-from gradrace.tables.opening import open_table
+from gradrace.tables.formats.opening import open_table
 from gradrace.tables.options import Hints, ReadOptions
 
 
@@ -246,7 +246,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("block", [60, 10**6])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_fit_and_predict_see_the_same_rows(write, monkeypatch, layout, block):
-    monkeypatch.setattr("gradrace.tables.text.BLOCK_CHARACTERS", block)
+    monkeypatch.setattr("gradrace.tables.formats.text.BLOCK_CHARACTERS", block)
     model = gradrace.fit(path := write("\n".join(LAYOUTS[layout])))
     assert (model.rows, model.coef) == (8, pytest.approx({"a": 2, "b": 3}))
     clean = gradrace.fit(write("\n".join([HEADER, *ROWS]), "clean.csv"))

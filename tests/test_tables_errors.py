@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from helpers import read_table
 
-from gradrace.results.errors import InputError
-from gradrace.tables import layout, table, text
+from gradrace.base.errors import InputError
+from gradrace.tables.formats import layout, table, text
 
 GOOD = "a,b,y\n1.5,2,3\n4,5,6\n7,8,9\n"
 

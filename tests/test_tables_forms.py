@@ -10,8 +10,8 @@ from helpers import read_table
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradrace.tables import text
-from gradrace.tables.raw import BLANK_IN_NUMBERS, BLANK_WORDS
+from gradrace.tables.formats import text
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
 
 HEADER = "area,price,y\n"
 BODY = "12.5,1250000,-3\n80.25,980,4.5\n7,43500.5,6\n0.125,17,8\n"

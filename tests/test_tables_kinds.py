@@ -111,7 +111,7 @@ def test_identifiers(column, name, cells, kept):
 
 
 def test_a_column_that_fills_late(column, monkeypatch):
-    monkeypatch.setattr("gradrace.tables.text.BLOCK_CHARACTERS", 40)
+    monkeypatch.setattr("gradrace.tables.formats.text.BLOCK_CHARACTERS", 40)
     assert list(column([""] * 60 + ["a", "b"] * 5)[0]) == ["x=a", "x=b", "x=(blank)"]
 
 

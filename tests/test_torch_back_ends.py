@@ -8,15 +8,16 @@ from torch_helpers import NAMES, Yogi, assert_close, both, cases, needs_gpu, par
 import gradrace
 import gradrace.torch
 from gradrace.kernels.maths import C_NAMES
-from gradrace.torch import RuleOptimizer, cpu, gpu
-from gradrace.torch.eager import run_as_tensor_operations
+from gradrace.torch import RuleOptimizer
+from gradrace.torch.optim import back_ends
+from gradrace.torch.optim.back_ends import run_as_tensor_operations
 
 HALVES = [torch.float16, torch.bfloat16]
 EACH = [*((name, {}) for name in NAMES), ("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True})]
 
 
 def use(monkeypatch, back_end):
-    monkeypatch.setattr("gradrace.torch.group_step.back_end_for", lambda *_: back_end)
+    monkeypatch.setattr("gradrace.torch.optim.group_step.back_end_for", lambda *_: back_end)
 
 
 @pytest.fixture(
@@ -34,9 +35,9 @@ def device(request, monkeypatch):
     if request.param == "triton interpreter":
         pytest.importorskip("triton")
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-        use(monkeypatch, gpu.run_in_triton)
+        use(monkeypatch, back_ends.run_in_triton)
     monkeypatch.setenv("GRADRACE_TRITON", "1" if request.param == "cuda triton" else "0")
-    gpu.kernel_for.cache_clear()
+    back_ends.kernel_for.cache_clear()
     # The interpreter computes in NumPy, in masked places too.
     with np.errstate(all="ignore"):
         yield "cuda" if "cuda" in request.param else "cpu"
@@ -110,7 +111,7 @@ def test_lion_does_not_hide_nan(device):
 @pytest.mark.parametrize("openmp", [True, False])
 def test_threads_change_no_bit(monkeypatch, openmp):
     if not openmp:
-        monkeypatch.setattr(cpu, "_torch_openmp", lambda: None)
+        monkeypatch.setattr(back_ends, "_torch_openmp", lambda: None)
     results = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
@@ -147,11 +148,11 @@ def test_every_function_as_tensor_operations(monkeypatch):
 def test_the_triton_kernel_compiles_for_a_gpu_with_vector_loads(rule, dtype, monkeypatch, tmp_path):
     triton = pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    gpu.kernel_for.cache_clear()
+    back_ends.kernel_for.cache_clear()
     use(monkeypatch, (jobs := []).append)
     train(RuleOptimizer(parameters(dtype), rule), 1)
     source = triton.compiler.ASTSource(
-        gpu.kernel_for(*jobs[0].kernel_key),
+        back_ends.kernel_for(*jobs[0].kernel_key),
         {"words": "*i64", "owners": "*i32", "ALIGNED": "constexpr"},
         {"ALIGNED": True},
     )

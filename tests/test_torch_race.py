@@ -1,4 +1,4 @@
-"""`gradrace.torch.race`, against a loop written by hand."""
+"""`gradrace.torch.race.race`, against a loop written by hand."""
 
 import itertools
 import random
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradrace
 from gradrace.rules.catalog import RULES
-from gradrace.torch import race
+from gradrace.torch.race import race
 
 X, Y = (torch.tensor(own) for own in make_moons(320, noise=0.2, random_state=0))
 TRAIN = [(X[at : at + 40], Y[at : at + 40]) for at in range(0, 240, 40)]
@@ -141,7 +141,7 @@ def test_turns_and_dropout_change_nothing_and_the_random_state_is_kept(own_gener
     together = race(make, LOSS, loader, HELD, **options)
     assert state() == before
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gradrace.results.memory.machine_memory", lambda: 2)
+        patch.setattr("gradrace.base.memory.machine_memory", lambda: 2)
         apart = race(make, LOSS, loader, HELD, **options)
     assert "side by side" in str(together) and "do not fit in memory" in str(apart)
     for ours, theirs in zip(together.runs, apart.runs, strict=True):
@@ -283,5 +283,5 @@ def test_a_shared_pass_that_fails_on_the_way_is_reported():
         return error * (error.item() >= 0) if next(calls) > 12 else error
 
     options = {"optimizer": "sgd", "lr": [0.01, 0.1], "epochs": 9, "halving": False}
-    found = gradrace.torch.race(lambda: nn.Linear(1, 1), loss, [(x, x)] * 2, **options)
+    found = gradrace.torch.race.race(lambda: nn.Linear(1, 1), loss, [(x, x)] * 2, **options)
     assert "shared pass failed" in found.problem["turns"] and not found.failed

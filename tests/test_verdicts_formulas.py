@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gradrace
+from gradrace.notation.parser import parse
+from gradrace.notation.vocabulary import FUNCTIONS
 from gradrace.problems.formula import FormulaProblem
-from gradrace.problems.notation.parser import parse
-from gradrace.problems.notation.vocabulary import FUNCTIONS
 from gradrace.tracing.intervals import Interval
 
 DISGUISES = ["{}", "1e-12*({})", "1e12*({})", "{} + 1e12"]

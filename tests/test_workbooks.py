@@ -10,9 +10,9 @@ import xlwt
 from helpers import read_table
 
 import gradrace
-from gradrace.tables.opening import open_table
+from gradrace.tables.formats.opening import open_table
+from gradrace.tables.formats.table import ColumnType
 from gradrace.tables.options import Hints, ReadOptions
-from gradrace.tables.table import ColumnType
 
 TABLE = [["x", "y"], *([at, 2 * at + 1] for at in range(30))]
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from gradrace.api.race import race as race
     from gradrace.api.result import Race as Race
     from gradrace.api.run import Run as Run
-    from gradrace.results.errors import FitError as FitError
-    from gradrace.results.errors import InputError as InputError
+    from gradrace.base.errors import FitError as FitError
+    from gradrace.base.errors import InputError as InputError
     from gradrace.rules.adaptive import Adadelta as Adadelta
     from gradrace.rules.adaptive import Adagrad as Adagrad
     from gradrace.rules.adaptive import Adam as Adam
@@ -41,7 +41,7 @@ _NAMES = {
     "api.race": "race",
     "api.result": "Race",
     "api.run": "Run",
-    "results.errors": "FitError InputError",
+    "base.errors": "FitError InputError",
     "rules.catalog": "optimizer",
     "rules.rule": "Rule",
 }

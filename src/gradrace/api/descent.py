@@ -7,19 +7,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.search import tolerances
 from gradrace.diagnosis.verdict import Verdict
-from gradrace.problems.problem import Array, Sampling
+from gradrace.engine.advance import advance
+from gradrace.engine.runs import Recipe, Runs
+from gradrace.problems.problem import Sampling
 from gradrace.problems.python_function import PythonFunction
-from gradrace.racing.advance import advance
 from gradrace.racing.budget import MOST_MARKS, Budget, thinned
 from gradrace.racing.contest import contest
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import finish
 from gradrace.racing.grid import moderate_rate
 from gradrace.racing.ranking import Judge
-from gradrace.racing.runs import Recipe, Runs
 
 _PILOT_STEPS = 200
 _STRETCH = 50

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.problems.arrays import is_sparse
+from gradrace.base.arrays import is_sparse
 
 _DEEPEST = 30
 

@@ -6,9 +6,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gradrace.api.data import Data
-from gradrace.api.findings import Findings
-from gradrace.api.fit_summary import penalty_summary, summarise
 from gradrace.api.model import Model, schema_of
 from gradrace.api.options import Columns
 from gradrace.api.penalty_options import parsed_penalty, penalty_options
@@ -17,10 +14,13 @@ from gradrace.api.reports import Reports
 from gradrace.api.request import Request
 from gradrace.api.site import Site
 from gradrace.api.sources import resolve
-from gradrace.api.training import Trainer
+from gradrace.base.checks import to_whole_number
+from gradrace.base.errors import InputError
+from gradrace.fitting.data import Data
+from gradrace.fitting.findings import Findings
+from gradrace.fitting.training import Trainer
 from gradrace.racing.entrants import OptimizerSpec
-from gradrace.results.errors import InputError
-from gradrace.rules.settings import to_whole_number
+from gradrace.report.fit_text import penalty_summary, summarise
 
 _STEPPING = ("lr", "steps", "epochs", "batch_size", "schedule")
 

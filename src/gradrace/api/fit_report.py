@@ -3,20 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
-from gradrace.api import fit_summary, pictures
-from gradrace.api.findings import Findings
+from gradrace.api import pictures
 from gradrace.api.heat import Heat
 from gradrace.api.model import Model
 from gradrace.api.reports import Reports
 from gradrace.api.request import Request
 from gradrace.api.result import Race
-from gradrace.api.training import Trainer
+from gradrace.base.wording import counted, listed
+from gradrace.fitting.findings import Findings
+from gradrace.fitting.training import Trainer
+from gradrace.report import fit_text
 from gradrace.report.chart import Chart
 from gradrace.report.model_charts import confusion, penalty_chart, predicted_against_actual
 from gradrace.report.output import save_figure, save_page
 from gradrace.report.page import page
 from gradrace.report.subject import Subject
-from gradrace.results.wording import counted, listed
 
 
 def save_reports(
@@ -37,7 +38,7 @@ def save_reports(
             story,
             title=title,
             conclusion=_conclusion(summary),
-            background=[fit_summary.opening(summary), *summary["notes"]],
+            background=[fit_text.opening(summary), *summary["notes"]],
             race_background=_comparison(trained.heat is None) + list(story.background),
             command=replace(request, verb="fit").command,
         )
@@ -50,7 +51,7 @@ def _comparison(apart: bool) -> list[str]:
 
 
 def _conclusion(summary: dict[str, Any]) -> list[str]:
-    (scope, *measures), *rows = fit_summary.score_rows(summary)
+    (scope, *measures), *rows = fit_text.score_rows(summary)
     scores = []
     for name, *values in rows:
         pairs = (own for own in zip(measures, values, strict=True) if own[1] != "-")
@@ -58,8 +59,8 @@ def _conclusion(summary: dict[str, Any]) -> list[str]:
     lines = [
         f"{scope}: {scores[0].removeprefix('this model, ')}.",
         f"Beside that: {'; '.join(scores[1:])}.",
-        *fit_summary.rare_class(summary),
-        *fit_summary.work(summary),
+        *fit_text.rare_class(summary),
+        *fit_text.work(summary),
     ]
     if coef := summary.get("coef"):
         names, numbers = ["intercept", *coef], [summary["intercept"], *coef.values()]

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gradrace.api.options import FormulaOptions
+from gradrace.base.checks import Range, to_number
+from gradrace.base.errors import InputError, suggest
+from gradrace.notation.parser import parse
+from gradrace.notation.tokens import canonical
 from gradrace.problems.formula import FormulaProblem
-from gradrace.problems.notation.parser import parse
-from gradrace.problems.notation.tokens import canonical
-from gradrace.results.errors import InputError, suggest
-from gradrace.rules.settings import Range, to_number
 
 _MOST_NAMES_SHOWN = 8
 

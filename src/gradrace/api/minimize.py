@@ -12,12 +12,12 @@ from numpy.typing import ArrayLike
 
 from gradrace.api.descent import Descent
 from gradrace.api.python_functions import python_function
+from gradrace.base.arrays import Array
+from gradrace.base.checks import Range, to_number, to_whole_number
+from gradrace.base.errors import InputError, suggest
 from gradrace.diagnosis.survey import NEAR
-from gradrace.problems.problem import Array
 from gradrace.problems.python_function import Jacobian, PythonFunction
 from gradrace.racing.entrants import OptimizerSpec, Shared, entrants_for
-from gradrace.results.errors import InputError, suggest
-from gradrace.rules.settings import Range, to_number, to_whole_number
 from gradrace.rules.yardsticks import Yardstick
 
 if TYPE_CHECKING:

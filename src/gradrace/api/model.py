@@ -14,20 +14,19 @@ import numpy as np
 import polars as pl
 
 from gradrace.api.options import Columns, FileOptions
-from gradrace.api.reading import column_list, read_options
+from gradrace.base.arrays import Array, as_features, check_finite
+from gradrace.base.checks import to_number
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.files import check_output
+from gradrace.base.memory import memory_budget
+from gradrace.base.numbered import Numbered
+from gradrace.fitting.reading import column_list, read_options
 from gradrace.models.file import load_model, save_model
 from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
-from gradrace.problems.arrays import as_features, check_finite
 from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, wider
-from gradrace.results.errors import InputError, suggest
-from gradrace.results.files import check_output
-from gradrace.results.memory import memory_budget
-from gradrace.results.numbered import Numbered
-from gradrace.rules.settings import to_number
-from gradrace.tables.encoding import ColumnEncoding, unseen_levels
+from gradrace.rows.rows import Chunk, wider
+from gradrace.tables.columns.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.schema import Schema
 from gradrace.tables.surprises import Surprises
 
@@ -149,7 +148,7 @@ class Model:
         return {**self._summary, **dict(zip(names, (self.coef, self.intercept), strict=True))}
 
     def __repr__(self) -> str:
-        from gradrace.api.fit_summary import describe
+        from gradrace.report.fit_text import describe
 
         if "score" not in self._summary:
             return "<Model in training>"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from gradrace.api.heat import Heat
-from gradrace.problems.problem import Array
+from gradrace.base.arrays import Array
 from gradrace.racing import grid
 from gradrace.racing.contest import Progress, check_run_count
 from gradrace.racing.entrants import Entrant

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self
 
-from gradrace.results.errors import InputError
+from gradrace.base.errors import InputError
 
 if TYPE_CHECKING:
     from gradrace.fitting.penalties import Wanted

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from gradrace.base.checks import Range, to_number
+from gradrace.base.errors import InputError
 from gradrace.fitting.penalties import Wanted
-from gradrace.results.errors import InputError
-from gradrace.rules.settings import Range, to_number
 
 AUTO = "auto"
 _MOST_VALUES = 200

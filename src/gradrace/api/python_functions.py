@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.errors import InputError
 from gradrace.problems.python_function import PythonFunction
-from gradrace.results.errors import InputError
 from gradrace.tracing.intervals import Interval
 
 _DIFFERENCES = ("2-point", "3-point", "cs")

@@ -8,7 +8,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gradrace.api.data import Data
 from gradrace.api.heat import Heat
 from gradrace.api.networks import network_heat
 from gradrace.api.options import Columns
@@ -20,12 +19,13 @@ from gradrace.api.run_models import RunModels
 from gradrace.api.site import Site
 from gradrace.api.sources import resolve
 from gradrace.api.terms import budget_for, measure_for, seeds_for
+from gradrace.base.wording import listed
+from gradrace.fitting.data import Data
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Problem
 from gradrace.problems.python_function import Jacobian, PythonFunction
 from gradrace.racing.entrants import Entrant, OptimizerSpec, Shared, entrants_for
 from gradrace.racing.ranking import Judge
-from gradrace.results.wording import listed
 from gradrace.rules.yardsticks import YARDSTICKS
 
 

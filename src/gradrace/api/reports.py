@@ -6,10 +6,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from gradrace.base.errors import InputError
 from gradrace.problems.problem import Problem
 from gradrace.report.options import Look
 from gradrace.report.plane import axis_places
-from gradrace.results.errors import InputError
 
 
 @dataclass(frozen=True)

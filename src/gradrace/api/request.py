@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from gradrace.api.options import SWITCHED_OFF, flag_of
+from gradrace.base.wording import number
 from gradrace.problems.catalog import TABLES
-from gradrace.results.wording import number
 
 _DEFAULTS = {
     "seed": 0,

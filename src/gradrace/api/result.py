@@ -15,7 +15,7 @@ from gradrace.api.advice import Advice, advise
 from gradrace.api.heat import Heat
 from gradrace.api.request import Request
 from gradrace.api.run import Models, Run
-from gradrace.diagnosis.basins import basins
+from gradrace.diagnosis.functions import basins
 from gradrace.racing.finishes import Finish
 from gradrace.racing.ranking import Standing
 from gradrace.report.options import Look

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
-from gradrace.problems.problem import Array, Problem
+from gradrace.problems.problem import Problem
 from gradrace.racing.finishes import Finish, losses_at
 
 Models = Callable[[Finish, Verdict], Any]

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Array
 from gradrace.racing.cards import checked_score
 from gradrace.racing.finishes import Finish
 
@@ -26,9 +26,9 @@ class RunModels:
     notes: list[str]
 
     def __call__(self, run: Finish, verdict: Verdict) -> Model:
-        from gradrace.api.findings import Findings
-        from gradrace.api.fit_summary import summarise
-        from gradrace.api.training import Trained
+        from gradrace.fitting.findings import Findings
+        from gradrace.fitting.training import Trained
+        from gradrace.report.fit_text import summarise
 
         findings = Findings.of(Trained.by(self.problem, run, verdict))
         return self._model(findings.model, summarise(findings, [*self.notes, *findings.warnings()]))

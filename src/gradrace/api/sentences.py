@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from gradrace.base.wording import MOST_LISTED, counted, listed, number
 from gradrace.diagnosis.conditioning import POOR_CONDITION
-from gradrace.results.wording import MOST_LISTED, counted, listed, number
 
 if TYPE_CHECKING:
     from gradrace.api.advice import Advice

@@ -13,11 +13,10 @@ import numpy as np
 
 from gradrace.api.fingerprints import digest, fingerprint
 from gradrace.api.request import described
-from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Problem
-from gradrace.problems.python_function import PythonFunction
-from gradrace.problems.rows import Chunk
-from gradrace.racing.journal import (
+from gradrace.base.errors import InputError
+from gradrace.base.files import check_output, would_be_read
+from gradrace.base.memory import machine_memory, memory_budget
+from gradrace.engine.checkpoint import (
     ARGUMENTS,
     ARITHMETIC,
     OLD_DEFAULTS,
@@ -25,10 +24,11 @@ from gradrace.racing.journal import (
     Journal,
     has_old_defaults,
 )
+from gradrace.problems.data import DataProblem
+from gradrace.problems.problem import Problem
+from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.venue import Venue
-from gradrace.results.errors import InputError
-from gradrace.results.files import check_output, would_be_read
-from gradrace.results.memory import machine_memory, memory_budget
+from gradrace.rows.rows import Chunk
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import trace_step

@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gradrace.api.data import Data
-from gradrace.api.examples import array_examples
 from gradrace.api.formulas import formula_problem
 from gradrace.api.options import DataOptions, FileOptions, FormulaOptions, FunctionOptions
 from gradrace.api.python_functions import python_function
 from gradrace.api.site import Site
+from gradrace.base.errors import InputError
+from gradrace.base.files import FILE_ENDING, is_glob
+from gradrace.fitting.data import Data
+from gradrace.fitting.examples import array_examples
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.problems.problem import Problem
-from gradrace.results.errors import InputError
-from gradrace.results.files import FILE_ENDING, is_glob
 
 _WORDS_ONLY = re.compile(r"[^\W\d][\w./\\-]*")
 _LONG_WORD = re.compile(r"(?![xyz]+\b)[^\W\d_]{3}|[^\x00-\x7fα-ω]")
@@ -102,8 +102,8 @@ def _data(
 def _read(
     source: Any, file: FileOptions, data: DataOptions, seed: int, notes: list[str], site: Site
 ) -> Data:
-    from gradrace.api.reading import read_table
-    from gradrace.api.streamed import StreamedData
+    from gradrace.fitting.reading import read_table
+    from gradrace.fitting.streamed import StreamedData
     from gradrace.tables.stream import Stream
 
     table = read_table(source, file, data, notes, site)

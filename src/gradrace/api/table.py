@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gradrace.results.wording import listed, number
+from gradrace.base.wording import listed, number
 
 if TYPE_CHECKING:
     from gradrace.api.result import Group, Place, Race

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from gradrace.base.checks import to_whole_number
+from gradrace.base.errors import InputError, suggest
 from gradrace.problems.problem import Problem
 from gradrace.racing.budget import Budget
 from gradrace.racing.ranking import MEASURES
-from gradrace.results.errors import InputError, suggest
-from gradrace.rules.settings import to_whole_number
 
 MOST_STEPS = 10**12
 MOST_EPOCHS = 10**9

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from gradrace.api import sentences
-from gradrace.api.layout import columns, printable, wrapped
 from gradrace.api.table import WORDY_COLUMNS, table
+from gradrace.base.terminal import columns, printable, wrapped
 
 if TYPE_CHECKING:
     from gradrace.api.result import Race

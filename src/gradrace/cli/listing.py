@@ -10,7 +10,7 @@ def list_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Show the optimizers, schedules, losses and built-in problems."""
-    from gradrace.api.layout import WIDTH, wrapped
+    from gradrace.base.terminal import WIDTH, wrapped
 
     sections = _sections()
     if as_json:
@@ -30,7 +30,7 @@ def list_command(
 
 
 def _typed(value: object) -> str:
-    from gradrace.results.wording import number
+    from gradrace.base.wording import number
 
     return number(value, 4) if isinstance(value, float) else str(value).lower()
 

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 import typer
 
 import gradrace
+from gradrace.base.errors import FitError, InputError
 from gradrace.cli.listing import list_command
 from gradrace.cli.models import fit_command, predict_command
 from gradrace.cli.race import race_command
 from gradrace.cli.streams import watched_streams
-from gradrace.results.errors import FitError, InputError
 
 BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -85,14 +85,14 @@ def main() -> None:
     try:
         program(_protect_formulas(sys.argv[1:], program), prog_name="gradrace")
     except (InputError, FitError, MemoryError) as error:
-        from gradrace.api.layout import printable
+        from gradrace.base.terminal import printable
 
         cause = "out of memory. Give a lower --memory." if isinstance(error, MemoryError) else error
         print(printable(f"error: {cause}"), file=sys.stderr)
         sys.exit(NO_MODEL if isinstance(error, FitError) else BAD_INPUT)
     except SystemExit as ending:
         if ending.code == INTERRUPTED:
-            from gradrace.results.spill import remove_all
+            from gradrace.base.spill import remove_all
 
             remove_all()
             # A normal exit would wait for a thread that is still compiling.

@@ -11,10 +11,10 @@ from typing import Annotated
 import typer
 
 import gradrace
+from gradrace.base.errors import InputError
+from gradrace.base.files import check_output, replacing, would_be_read
 from gradrace.cli import options as o
 from gradrace.cli.options import Text, Texts, option
-from gradrace.results.errors import InputError
-from gradrace.results.files import check_output, replacing, would_be_read
 
 
 def fit_command(
@@ -80,7 +80,7 @@ def fit_command(
     if as_json:
         print(json.dumps(model.to_dict(), allow_nan=False))
     else:
-        from gradrace.api.layout import printable
+        from gradrace.base.terminal import printable
 
         print(
             model, printable(f"Saved as {path}" if path else "Add -o FILE to save it."), sep="\n\n"
@@ -112,8 +112,8 @@ def predict_command(
     memory: o.Memory = None,
 ) -> None:
     """Predict for each row of a table."""
-    from gradrace.results.spill import explained
-    from gradrace.tables.writing import ending_of, write_frames
+    from gradrace.base.spill import explained
+    from gradrace.tables.formats.writing import ending_of, write_frames
 
     path, options = _output(output, model, data), o.keywords(context)
     ending = ending_of(path)

@@ -12,9 +12,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from gradrace.base.errors import InputError
+from gradrace.base.memory import machine_memory
 from gradrace.kernels.threads import one_thread
-from gradrace.results.errors import InputError
-from gradrace.results.memory import machine_memory
 
 _SECONDS_TO_CONNECT, _SECONDS_FOR_A_WORKER = 6, 8
 

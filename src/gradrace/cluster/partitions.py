@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gradrace.base.arrays import is_sparse
+from gradrace.base.errors import InputError
+from gradrace.base.spill import Spill, read_places
 from gradrace.cluster.connection import Cluster
-from gradrace.problems.arrays import is_sparse
-from gradrace.problems.chunked import Arrays, Store
-from gradrace.problems.disk import Share
-from gradrace.results.errors import InputError
-from gradrace.results.spill import Spill, read_places
-from gradrace.tables.frames import frame_table
-from gradrace.tables.pieces import Pieces
+from gradrace.rows.chunked import Arrays, Store
+from gradrace.rows.disk import Share
+from gradrace.tables.formats.frames import frame_table
+from gradrace.tables.formats.pieces import Pieces
+from gradrace.tables.formats.table import Part
 from gradrace.tables.selection import Selection
-from gradrace.tables.table import Part
 
 T = TypeVar("T")
 

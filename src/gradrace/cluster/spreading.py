@@ -11,10 +11,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gradrace.cluster.connection import Cluster
+from gradrace.engine.runs import Runs
+from gradrace.engine.segments import Watch, run_segments
 from gradrace.kernels.lanes import FEWEST_IN_A_PACK
 from gradrace.problems.problem import Problem
-from gradrace.racing.legs import Watch, run_legs
-from gradrace.racing.runs import Runs
 
 
 class Spreader:
@@ -34,7 +34,9 @@ class Spreader:
         for cost, runs, stop in sorted(by_cost, key=lambda own: -own[0]):
             for own in _shares(problem, len(runs), cluster.threads):
                 loads[copy := min(loads, key=loads.__getitem__)] += cost * len(own)
-                future = cluster.submit(partial(_leg, runs.select(own), stop), copy, priority=cost)
+                future = cluster.submit(
+                    partial(_segment, runs.select(own), stop), copy, priority=cost
+                )
                 futures.setdefault(runs, []).append(future)
         moved = list(groups)
         for place, runs in enumerate(groups):
@@ -58,5 +60,5 @@ def _shares(problem: Problem, runs: int, threads: int) -> list[Any]:
     return np.array_split(np.arange(runs), min(threads, most))
 
 
-def _leg(runs: Runs, stop: int, problem: Problem) -> Runs:
-    return run_legs(problem, [runs], [stop])[0]
+def _segment(runs: Runs, stop: int, problem: Problem) -> Runs:
+    return run_segments(problem, [runs], [stop])[0]

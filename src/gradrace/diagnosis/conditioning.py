@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import is_wide
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Array
 
 POOR_CONDITION = 1e3
 _LANCZOS_STEPS, _LANCZOS_CELLS = 60, 2**23

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.quadratic import Quadratic
 from gradrace.problems.formula import FormulaProblem, bounds
-from gradrace.problems.problem import Array
 from gradrace.tracing.intervals import Interval, exactly, operate
 
 _MOST_HESSIAN_VARIABLES = 50

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.proofs import Kind
 from gradrace.diagnosis.survey import MOST_VARIABLES, Survey
 from gradrace.diagnosis.verdict import Minimum
 from gradrace.problems.function import Function
-from gradrace.problems.problem import Array
 from gradrace.racing.finishes import Finish
 
 MOST_LISTED = 400

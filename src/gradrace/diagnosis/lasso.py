@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Array
 
 MOST_ACTIVE = 3000
 _FEWEST_CANDIDATES = 200

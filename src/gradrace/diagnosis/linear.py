@@ -7,14 +7,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.wording import number
 from gradrace.diagnosis.conditioning import POOR_CONDITION, Conditioning, conditioning
-from gradrace.diagnosis.motion import bouncing
 from gradrace.diagnosis.optimum import Optimum, find_optimum
-from gradrace.diagnosis.verdict import Diagnosis, Verdict
+from gradrace.diagnosis.verdict import Diagnosis, Verdict, bouncing
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Array
 from gradrace.racing.finishes import Finish
-from gradrace.results.wording import number
 from gradrace.rules.classic import GD
 
 WITHIN = 1e-3

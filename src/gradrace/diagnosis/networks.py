@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.wording import number
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
 from gradrace.racing.cards import Card
 from gradrace.racing.finishes import Finish
-from gradrace.results.wording import number
 
 _LATE_CHECKS = 6
 # Shares of a loss: a change that counts, and a rise on held-out rows that shows overfitting.

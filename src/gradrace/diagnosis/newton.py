@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.lasso import lasso_move, wide_lasso_move
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Rows
+from gradrace.rows.rows import Rows
 from gradrace.tracing.intervals import EPS
 
 MOST_MATRIX_SIZE, _SMALL_MATRIX = 2000, 500

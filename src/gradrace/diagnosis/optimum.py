@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import Solver
+from gradrace.engine.checkpoint import Page
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk
-from gradrace.racing.journal import Page
+from gradrace.rows.rows import Chunk
 
 _MOST_STEPS, _PATIENCE = 300, 60
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.

@@ -4,11 +4,11 @@ from enum import IntEnum
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.quadratic import Quadratic
 from gradrace.diagnosis.search import newton_steps, spectra
 from gradrace.problems.formula import FormulaProblem, bounds
 from gradrace.problems.function import Function
-from gradrace.problems.problem import Array
 from gradrace.tracing.intervals import EPS, Interval
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Value

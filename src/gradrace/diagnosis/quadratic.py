@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.problems.formula import FormulaProblem
-from gradrace.problems.problem import Array
 from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import Program
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.problems.function import Function
-from gradrace.problems.problem import Array
 from gradrace.tracing.intervals import EPS
 
 _FLATTEST = 1e-13

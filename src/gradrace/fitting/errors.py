@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Basis
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
 from gradrace.models.scoring import weighted_quantile
 from gradrace.problems.objective import Objective, row_terms
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, Rows
+from gradrace.rows.rows import Chunk, Rows
 
 _LARGEST_STRAY = _ON_IT = 1e-6
 

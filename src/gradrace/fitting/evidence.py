@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.fitting.validation import Fits, Ridge
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, Rows
-from gradrace.tables.encoding import ColumnEncoding, has_lone_levels
+from gradrace.rows.rows import Chunk, Rows
+from gradrace.tables.columns.encoding import ColumnEncoding, has_lone_levels
 
 _SAMPLE_ROWS = 500
 _MOST_ROUNDS, _MOST_NEWTON_STEPS, _LARGEST_CHANGE = 12, 30, 30.0

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.fitting.robust import residual_scale
 from gradrace.fitting.solving import Solved
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, scores_of
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk
+from gradrace.rows.rows import Chunk
 
 _FEWEST_ROWS, _MOST_SHARE, _MOST_NAMED = 8, 0.1, 10
 # In robust standard deviations.

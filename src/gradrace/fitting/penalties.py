@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import Solver, is_wide
 from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
@@ -22,9 +23,8 @@ from gradrace.fitting.validation import ByDescent, ByExpansion, ByNewton, Fits, 
 from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk
-from gradrace.tables.encoding import ColumnEncoding
+from gradrace.rows.rows import Chunk
+from gradrace.tables.columns.encoding import ColumnEncoding
 
 FEWEST_ROWS = 10
 # With this many rows held out, further folds would tell little more.

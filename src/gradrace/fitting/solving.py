@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.numbered import Numbered
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
@@ -13,11 +15,9 @@ from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk
 from gradrace.racing.venue import Venue
-from gradrace.results.numbered import Numbered
-from gradrace.tables.encoding import ColumnEncoding
+from gradrace.rows.rows import Chunk
+from gradrace.tables.columns.encoding import ColumnEncoding
 
 _MOST_CELLS_REPEATED, _MOST_MATCHED = 2**23, 600
 

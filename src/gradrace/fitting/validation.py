@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting.lbfgs import minimise
-from gradrace.problems.block_sums import sum_blocks
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import Loss
 from gradrace.problems.objective import (
@@ -22,10 +22,10 @@ from gradrace.problems.objective import (
     Objective,
     expansion,
     row_terms,
+    sum_blocks,
     weighted_squares,
 )
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Block, Chunk
+from gradrace.rows.rows import Block, Chunk
 
 # A search ends when it has this little to gain, in nats of the log-likelihood.
 _NATS_LEFT, _ROUGH_NATS = 0.01, 0.1

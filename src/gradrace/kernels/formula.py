@@ -1,12 +1,83 @@
 """The gradient of a recorded formula, for packs of runs."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.kernels import lanes as lane_arrays
 from gradrace.kernels import maths, random
 from gradrace.kernels.builder import Builder, Num, Pointer
-from gradrace.kernels.tape import Operations, play
+from gradrace.kernels.maths import OPERATIONS
 from gradrace.tracing.program import Program
+from gradrace.tracing.value import CONDITION_ARGUMENTS, CONDITIONS
+
+# The operation, the result's place and up to three arguments' places.
+_WORDS = 5
+
+Operations = tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Tape:
+    """A program whose inputs and outputs are named by their positions."""
+
+    # Each distinct operation with its number of arguments. Only these are compiled.
+    operations: Operations
+    code: NDArray[np.int64]
+    # The starting value of each place: the inputs, and then one for each instruction.
+    values: NDArray[np.float64]
+    outputs: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, program: Program, size: int) -> "Tape":
+        steps = program.instructions
+        places = [int(s.text) if s.op == "input" else size + at for at, s in enumerate(steps)]
+        operations = sorted({(step.op, len(step.args)) for step in steps if step.args})
+        numbers = {op: number for number, (op, _) in enumerate(operations)}
+        code = [
+            [numbers[op], place, *(places[arg] for arg in args), 0, 0][:_WORDS]
+            for place, (op, args, _) in zip(places, steps, strict=True)
+            if args
+        ]
+        constants = [float.fromhex(s.text) if s.op == "constant" else 0.0 for s in steps]
+        return cls(
+            tuple(operations),
+            np.array(code, np.int64),
+            np.array([0.0] * size + constants),
+            np.array([places[at] for _, at in program.outputs], np.int64),
+        )
+
+    def arguments(self, lanes: int) -> dict[str, Any]:
+        """What `play` reads, with working space for one thread."""
+        values = lane_arrays.zeros((len(self.values), lanes), np.float64)
+        values[...] = self.values[:, None]
+        return {"code": self.code, "words": self.code.size, "values": values, "out": self.outputs}
+
+
+def play(
+    k: Builder,
+    operations: Operations,
+    lanes: int,
+    tape: Mapping[str, Any],
+    inputs: Pointer,
+    outputs: Pointer,
+    size: Num,
+) -> None:
+    code, values = tape["code"], tape["values"]
+    for at in k.range(0, size * lanes, lanes):
+        values[at] = inputs.load(at, lanes)
+    for at in k.range(0, tape["words"], _WORDS):
+        for case in k.switch(code[at], len(operations)):
+            op, count = operations[case]
+            args = [values.load(code[at + 2 + place] * lanes, lanes) for place in range(count)]
+            conditions = CONDITION_ARGUMENTS.get(op, 0)
+            result = OPERATIONS[op](*(arg != 0 for arg in args[:conditions]), *args[conditions:])
+            values[code[at + 1] * lanes] = result.astype(np.float64) if op in CONDITIONS else result
+    for index in k.range(0, size):
+        outputs[index * lanes] = values.load(tape["out"][index] * lanes, lanes)
 
 
 def formula_gradient(

@@ -12,8 +12,8 @@ from gradrace.kernels import maths
 from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
 from gradrace.kernels.lanes import full_lanes
 from gradrace.kernels.losses import penalised, row_loss
-from gradrace.kernels.order import BLOCK_ROWS
 from gradrace.kernels.products import backward, forward
+from gradrace.kernels.random import BLOCK_ROWS
 from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 

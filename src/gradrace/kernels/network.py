@@ -14,8 +14,8 @@ import numpy as np
 from gradrace.kernels import machine, maths
 from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable, select
 from gradrace.kernels.losses import penalised, row_loss
-from gradrace.kernels.order import BLOCK_ROWS
 from gradrace.kernels.products import sum_products
+from gradrace.kernels.random import BLOCK_ROWS
 from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gradrace.kernels import maths
 from gradrace.kernels.builder import Num, Pointer
 from gradrace.kernels.lanes import full_lanes
-from gradrace.kernels.order import BLOCK_ROWS, CACHE_LINE, Order
+from gradrace.kernels.random import BLOCK_ROWS, CACHE_LINE, Order
 
 
 @dataclass(frozen=True)

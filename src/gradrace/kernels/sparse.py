@@ -13,7 +13,7 @@ from gradrace.kernels import maths
 from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable, select
 from gradrace.kernels.call import Callee
 from gradrace.kernels.losses import penalised, row_loss
-from gradrace.kernels.order import CACHE_LINE, Order
+from gradrace.kernels.random import CACHE_LINE, Order
 from gradrace.tracing.program import Program
 
 # How many rows ahead a row's place is fetched, then its entries, and then their weights.

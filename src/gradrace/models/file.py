@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import MOST_COLUMNS, Numbered
+from gradrace.base.stored import Format
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
-from gradrace.problems.problem import Array
-from gradrace.results.errors import InputError
-from gradrace.results.numbered import MOST_COLUMNS, Numbered
-from gradrace.results.stored import Format
-from gradrace.tables.encoding import ColumnEncoding
+from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
 _ARRAYS = ("centres", "slopes", "offsets")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.problems.problem import Array
+from gradrace.base.arrays import Array
 
 WIDEST = 0.999
 # Shares of the errors, closer together towards the ends.

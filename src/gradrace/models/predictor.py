@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.numbered import Numbered
 from gradrace.models.intervals import Intervals
-from gradrace.problems.arrays import is_sparse
 from gradrace.problems.data import DataProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.network import NetworkProblem
-from gradrace.problems.problem import Array
-from gradrace.results.numbered import Numbered
 
 _CELLS_AT_ONCE = 2**18
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.models.predictor import Predictor, log_probabilities
 from gradrace.problems.data import class_weights
 from gradrace.problems.losses import Loss
 from gradrace.problems.objective import row_terms
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, Rows, added
+from gradrace.rows.rows import Chunk, Rows, added
 
 _FEWEST_SAMPLED, _MOST_SAMPLED, _MOST_WORST = 2000, 200_000, 100
 # A class is rare below this share of an even one's.

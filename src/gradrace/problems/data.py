@@ -12,16 +12,17 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import Numbered
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.losses import add_penalties
 from gradrace.kernels.threads import StopFlag, run_all
-from gradrace.problems.chunked import ChunkedRows
 from gradrace.problems.losses import Loss
-from gradrace.problems.problem import Array, Problem, Sampling, Scores
-from gradrace.problems.rows import Chunk, Rows
-from gradrace.results.errors import InputError
-from gradrace.results.numbered import Numbered
+from gradrace.problems.problem import Problem, Sampling, Scores
+from gradrace.rows.chunked import ChunkedRows
+from gradrace.rows.rows import Chunk, Rows
 
 _CELLS_AT_ONCE = 2**21
 _ROWS_IN_CACHE = 2**14

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.problems.problem import Array
+from gradrace.base.arrays import Array
 from gradrace.tracing.intervals import Interval
 
 # Near the best relative steps for a first and for a second derivative in float64.

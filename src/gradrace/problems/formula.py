@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.kernels.call import Call, bind
-from gradrace.kernels.formula import formula_gradient
-from gradrace.kernels.tape import Tape
+from gradrace.kernels.formula import Tape, formula_gradient
 from gradrace.kernels.threads import StopFlag
+from gradrace.notation.parser import Formula
 from gradrace.problems.function import Function
-from gradrace.problems.notation.parser import Formula
-from gradrace.problems.problem import Array, Sampling
+from gradrace.problems.problem import Sampling
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.intervals import Enclosure, Interval, enclose
 from gradrace.tracing.program import Program

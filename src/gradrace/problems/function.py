@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from gradrace.problems.problem import Array, Problem, Scale
-from gradrace.results.errors import InputError
-from gradrace.results.wording import listed
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.wording import listed
+from gradrace.problems.problem import Problem, Scale
 from gradrace.tracing.intervals import Interval
 
 _BLOW_UP = 1e3

@@ -6,16 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import Numbered
 from gradrace.kernels.call import Call
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems import linear_passes as passes
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Array, Listed, Sampling, Scale, Touches
-from gradrace.problems.rows import Chunk, Rows
-from gradrace.problems.sparse import SparseRows
-from gradrace.results.errors import InputError
-from gradrace.results.numbered import Numbered
+from gradrace.problems.problem import Listed, Sampling, Scale, Touches
+from gradrace.rows.rows import Chunk, Rows
+from gradrace.rows.sparse import SparseRows
 
 _SAMPLE_ROWS = 2048
 # An entry of a sparse row costs about as much as this many cells of a dense one.

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.kernels import lanes, linear, sparse
 from gradrace.kernels.call import Call, bind
-from gradrace.kernels.order import BLOCK_ROWS
+from gradrace.kernels.random import BLOCK_ROWS
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.losses import Loss
-from gradrace.problems.problem import Array, Listed, Sampling
-from gradrace.problems.rows import Chunk
-from gradrace.problems.sparse import SparseRows
+from gradrace.problems.problem import Listed, Sampling
+from gradrace.rows.rows import Chunk
+from gradrace.rows.sparse import SparseRows
 
 _BYTES_IN_CACHE = 2**18
 # From here on, a narrower kernel is worth compiling.

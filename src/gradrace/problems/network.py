@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
 from gradrace.kernels import lanes, network
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear_passes import batches
-from gradrace.problems.problem import Array, Sampling, Scale
-from gradrace.problems.rows import Chunk, Rows
-from gradrace.results.errors import InputError
+from gradrace.problems.problem import Sampling, Scale
+from gradrace.rows.rows import Chunk, Rows
 
 MOST_PARAMETERS = 10**8
 # A pack of larger networks would not stay in the processor's cache, so those run one by one.

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
 from gradrace.kernels.call import Call
 from gradrace.kernels.lanes import lanes_for
 from gradrace.kernels.threads import StopFlag
-from gradrace.results.errors import InputError
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True)

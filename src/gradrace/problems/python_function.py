@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivatives, step_sizes
-from gradrace.problems.failures import is_domain_error, place_of
 from gradrace.problems.function import Function
-from gradrace.problems.problem import Array, PythonStep, Sampling
-from gradrace.problems.samples import Samples
-from gradrace.results.errors import InputError
+from gradrace.problems.problem import PythonStep, Sampling
+from gradrace.problems.user_calls import Samples, is_domain_error, place_of
 from gradrace.tracing.intervals import EPS, Interval
 
 Jacobian = Callable[..., Any] | bool | None

@@ -6,19 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.problems.arrays import LARGEST_VALUE, check_finite, is_sparse
+from gradrace.base.arrays import LARGEST_VALUE, Array, check_finite, is_sparse
+from gradrace.base.checks import parse_spec, to_number, to_whole_number
+from gradrace.base.errors import InputError, suggest
 from gradrace.problems.data import DataProblem, Names, Task
-from gradrace.problems.dense import DenseRows
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.network import NetworkProblem
-from gradrace.problems.problem import Array
-from gradrace.problems.rows import Chunk, Rows
-from gradrace.problems.scaling import Scaling
-from gradrace.problems.sparse import SparseRows
-from gradrace.results.errors import InputError, suggest
-from gradrace.rules.settings import to_number, to_whole_number
-from gradrace.rules.spec import parse_spec
+from gradrace.rows.dense import DenseRows
+from gradrace.rows.rows import Chunk, Rows
+from gradrace.rows.scaling import Scaling
+from gradrace.rows.sparse import SparseRows
 
 MOST_CLASSES = 1000
 MOST_LAYERS = 20

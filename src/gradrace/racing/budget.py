@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from gradrace.problems.problem import Array, Problem
+from gradrace.base.arrays import Array
+from gradrace.problems.problem import Problem
 
 MOST_MARKS = 400
 _FEWEST_MARKS = 32

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gradrace.problems.problem import Array
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
 from gradrace.racing.entrants import Entrant
-from gradrace.results.errors import InputError
 
 Fate = Literal["dropped", "stopped", "diverged", "failed"]
 # Checkpoints hold a place in this.

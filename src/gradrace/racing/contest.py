@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
+from gradrace.base.errors import InputError
+from gradrace.engine.advance import advance
+from gradrace.engine.checkpoint import within
+from gradrace.engine.runs import Recipe, Runs
 from gradrace.problems.problem import Problem, Sampling
 from gradrace.racing import grid
-from gradrace.racing.advance import advance
 from gradrace.racing.budget import marks, plan_history
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish, finish
-from gradrace.racing.journal import within
 from gradrace.racing.ranking import Judge
-from gradrace.racing.runs import Recipe, Runs
 from gradrace.racing.waves import Entry, shed, waves
-from gradrace.results.errors import InputError
 
 MOST_RUNS = 200_000
 _MARKS_RETAKEN = 3

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+from gradrace.base.checks import parse_spec, to_whole_number
+from gradrace.base.errors import InputError
+from gradrace.engine.solvers import MOST_NEWTON_PARAMETERS
 from gradrace.problems.problem import Problem
-from gradrace.racing.yardsticks import MOST_NEWTON_PARAMETERS
-from gradrace.results.errors import InputError
 from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_rule
 from gradrace.rules.classic import GD, MBGD, SGD
 from gradrace.rules.rule import Rule, checked_rate
-from gradrace.rules.settings import to_whole_number
-from gradrace.rules.spec import parse_spec
 from gradrace.rules.yardsticks import YARDSTICKS, Newton
 
 OptimizerSpec: TypeAlias = str | Rule | type[Rule]

@@ -6,10 +6,11 @@ from functools import partial
 
 import numpy as np
 
-from gradrace.problems.problem import Array, Problem
+from gradrace.base.arrays import Array
+from gradrace.engine.runs import Runs
+from gradrace.problems.problem import Problem
 from gradrace.racing.cards import Card
 from gradrace.racing.entrants import Entrant
-from gradrace.racing.runs import Runs
 
 _BYTES_AT_ONCE = 2**25
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gradrace.engine.runs import Recipe, Runs
 from gradrace.problems.problem import Sampling
 from gradrace.racing.cards import Card, Reading
 from gradrace.racing.finishes import Finish
 from gradrace.racing.ranking import Judge, Standing, Trial
-from gradrace.racing.runs import Recipe, Runs
 
 _LATE_CHECKS = 4
 

@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from gradrace.problems.problem import Array, Sampling
-from gradrace.racing.advance import advance
+from gradrace.base.arrays import Array
+from gradrace.engine.advance import advance
+from gradrace.engine.checkpoint import within
+from gradrace.engine.runs import Recipe, Runs
+from gradrace.problems.problem import Sampling
 from gradrace.racing.cards import Card, Reading
 from gradrace.racing.entrants import Entrant
-from gradrace.racing.journal import within
 from gradrace.racing.knockout import Track
 from gradrace.racing.ranking import Judge
-from gradrace.racing.runs import Recipe, Runs
 from gradrace.racing.waves import room_for
 
 _MOST_CHECKS = 200

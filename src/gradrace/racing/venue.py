@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from gradrace.base.memory import memory_budget
+from gradrace.engine.checkpoint import Journal, Page
+from gradrace.engine.runs import Runs
+from gradrace.engine.segments import Watch
 from gradrace.problems.problem import Problem
-from gradrace.racing.journal import Journal, Page
-from gradrace.racing.legs import Watch
-from gradrace.racing.runs import Runs
-from gradrace.results.memory import memory_budget
 
-# Does what `run_legs` does, on other machines.
+# Does what `run_segments` does, on other machines.
 Spread = Callable[[Problem, Sequence[Runs], Sequence[int], Watch | None], list[Runs]]
 
 

@@ -3,21 +3,22 @@
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.memory import in_bytes
+from gradrace.engine.advance import advance
+from gradrace.engine.runs import Recipe, Runs
 from gradrace.kernels.lanes import FEWEST_IN_A_PACK
-from gradrace.problems.problem import Array, Problem
-from gradrace.racing.advance import advance
+from gradrace.problems.problem import Problem
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish
-from gradrace.racing.runs import Recipe, Runs
-from gradrace.results.errors import InputError
-from gradrace.results.memory import in_bytes
 
 # More memory than this makes a wave no faster.
 _WAVE_BYTES = 2**30
 _KEPT_BYTES = 2**28
 # A race that needs less than this is never held back, however small the budget.
 _TRIFLE = 2**25
-# Before a leg, in the kernel, and after it.
+# Before a segment, in the kernel, and after it.
 _COPIES = 3
 
 Entry = tuple[Entrant, Recipe, Sequence[float]]

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.problems.problem import Array
+from gradrace.base.arrays import Array
+from gradrace.base.wording import number
 from gradrace.racing.finishes import Finish
 from gradrace.report.chart import Axis, Chart, Line, Points, Style
 from gradrace.report.plane import parameter_names
 from gradrace.report.subject import Subject
-from gradrace.results.wording import number
 
 _MOST_DECADES = 12
 _WINDOW, _RECENT = 15, 6

@@ -1,19 +1,24 @@
 """Draws charts with Matplotlib, without pyplot and without touching its settings."""
 
+import contextlib
+import warnings
 from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import patheffects
+from matplotlib import font_manager, patheffects, rcParams
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
+from matplotlib.ft2font import FT2Font
 from matplotlib.lines import Line2D
+from PIL import Image
 
-from gradrace.report.chart import Chart, Field, Line, Style
-from gradrace.report.fonts import families_for
+from gradrace.report.chart import CONTOURS, GREY, GROUND, INK, Chart, Field, Line, Style
 from gradrace.report.ground import height_at
-from gradrace.report.style import CONTOURS, GREY, GROUND, INK
+from gradrace.report.views import frame_times
 
 # Shows a line as far as a time.
 Player = Callable[[float], list[Any]]
@@ -226,3 +231,74 @@ def _draw_surface(chart: Chart, ground: Field, ax: Any) -> None:
     ax.view_init(elev=42, azim=-62)
     for axis in (ax.xaxis, ax.yaxis):
         axis.get_major_locator().set_params(nbins=5)
+
+
+_LIKELY = ("cjk", "wqy", "msyh", "simhei", "pingfang", "hiragino", "heiti", "sourcehan", "unicode")
+
+
+def families_for(text: str) -> list[str]:
+    usual = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    missing = {c for c in text if c.isprintable() and not usual.get_char_index(ord(c))}
+    extra = _family_with("".join(sorted(missing))) if missing else []
+    return [*rcParams["font.family"], *extra]
+
+
+@cache
+def _family_with(letters: str) -> list[str]:
+    """Asks the system, since Matplotlib's own list is as old as its first use."""
+    paths = sorted(font_manager.findSystemFonts(), key=_rank)
+    best, found = 0, []
+    for path in paths:
+        with contextlib.suppress(OSError, RuntimeError, NotImplementedError):
+            font = FT2Font(path)
+            if (count := sum(bool(font.get_char_index(ord(c))) for c in letters)) > best:
+                font_manager.fontManager.addfont(path)
+                best, found = count, [font.family_name]
+        if best == len(letters):
+            return found
+    _say_once()
+    return found
+
+
+def _rank(path: str) -> tuple[bool, bool, str]:
+    name = path.lower()
+    return not any(hint in name for hint in _LIKELY), "bold" in name or "serif" in name, name
+
+
+@cache
+def _say_once() -> None:
+    warnings.warn(
+        "No installed font has all the letters in this figure. For Chinese, install Noto Sans CJK "
+        "(on Debian or Ubuntu: apt install fonts-noto-cjk).",
+        stacklevel=2,
+    )
+
+
+_FRAMES = 80
+_DOTS_PER_INCH = 90
+_FRAME_MS, _PAUSE_MS = 90, 2000
+
+
+def save_animation(charts: list[Chart], title: str, unit: str, path: Path) -> None:
+    figure, players = new_figure(charts, title)
+    figure.set_dpi(_DOTS_PER_INCH)
+    canvas: Any = figure.canvas
+    clock = figure.text(0.99, 0.985, "", ha="right", va="top", animated=True, in_layout=False)
+    for artist in (artist for play in players for artist in play(0)):
+        artist.set_animated(True)
+    landmarks = [line for ax in figure.axes for line in ax.lines if line.get_zorder() >= 5]
+    canvas.draw()
+    background, frames = canvas.copy_from_bbox(figure.bbox), []
+    for time in frame_times(charts, _FRAMES):
+        canvas.restore_region(background)
+        count = f"{time:,.0f}" if time >= 10 or time.is_integer() else f"{time:.2f}"
+        clock.set_text(f"{unit.removesuffix('s')} {count}")
+        moved = [artist for play in players for artist in play(time)]
+        for artist in sorted([*moved, *landmarks, clock], key=lambda each: each.get_zorder()):
+            figure.draw_artist(artist)
+        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3].copy()))
+    # With one palette for all frames, each stores only what changed.
+    palette = frames[-1].quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    durations = [*[_FRAME_MS] * len(rest), _PAUSE_MS]
+    first.save(path, "GIF", save_all=True, append_images=rest, duration=durations, loop=0)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.engine.advance import advance
+from gradrace.engine.runs import Runs
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Array
-from gradrace.racing.advance import advance
 from gradrace.racing.finishes import Finish
-from gradrace.racing.runs import Runs
 from gradrace.report.chart import Axis, Chart, Line
 from gradrace.report.subject import Subject
 from gradrace.rules.yardsticks import Yardstick

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradrace.problems.problem import Array, Problem
+from gradrace.base.arrays import Array
+from gradrace.base.wording import number
+from gradrace.problems.problem import Problem
 from gradrace.report.chart import Field
 from gradrace.report.options import Limits
 from gradrace.report.plane import Plane
-from gradrace.results.wording import number
 
 FINE = 181
 _COARSEST = 9

@@ -4,14 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradrace.problems.problem import Array
+from gradrace.base.arrays import Array
+from gradrace.base.wording import number
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish
 from gradrace.racing.grid import moderate_rate
-from gradrace.report.chart import Arrow, Chart, Line, Points, Style
+from gradrace.report.chart import BLUE, GREY, INK, VERMILION, Arrow, Chart, Line, Points, Style
 from gradrace.report.maps import Atlas
-from gradrace.report.style import BLUE, GREY, INK, VERMILION
-from gradrace.results.wording import number
 from gradrace.rules.classic import Momentum, Nesterov
 from gradrace.rules.step import trace_step
 from gradrace.rules.yardsticks import Yardstick

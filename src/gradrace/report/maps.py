@@ -6,16 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.wording import number
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Array
 from gradrace.racing.finishes import Finish
 from gradrace.report import ground
-from gradrace.report.chart import Axis, Chart, Field, Line, Points, Style
+from gradrace.report.chart import GREY, INK, Axis, Chart, Field, Line, Points, Style
 from gradrace.report.options import Limits, Look
 from gradrace.report.plane import parameter_names, plane_for
-from gradrace.report.style import GREY, INK
 from gradrace.report.subject import Subject
-from gradrace.results.wording import number
 
 _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "degenerate": "diamond"}
 _MOST_LANDMARKS = 30

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.problems.problem import Array
-from gradrace.report.chart import Axis, Chart, Line, Points, Style
+from gradrace.base.arrays import Array
+from gradrace.base.wording import number
+from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Points, Style
 from gradrace.report.ground import window
-from gradrace.report.style import BLUE, GREY
-from gradrace.results.wording import number
 
 _MOST_POINTS = 3000
 _MOST_CLASSES = 25

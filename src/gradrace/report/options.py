@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gradrace.results.errors import InputError, suggest
-from gradrace.results.files import check_output
-from gradrace.rules.settings import to_number
+from gradrace.base.checks import to_number
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.files import check_output
 
 VIEWS = ("paths", "surface", "loss", "rates", "step", "frequency")
 ENDINGS = (".html", ".png", ".svg", ".pdf", ".gif")

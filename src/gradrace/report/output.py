@@ -4,9 +4,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from gradrace.base.errors import InputError
+from gradrace.base.files import replacing
 from gradrace.report.chart import Chart
-from gradrace.results.errors import InputError
-from gradrace.results.files import replacing
 
 # Without dates and random names, the same race gives the same file.
 _NO_DATES = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
@@ -21,8 +21,7 @@ def save_page(text: str, path: Path) -> None:
 def save_figure(charts: list[Chart], title: str, unit: str, path: Path) -> None:
     from matplotlib import rc_context
 
-    from gradrace.report.animation import save_animation
-    from gradrace.report.figure import new_figure
+    from gradrace.report.figure import new_figure, save_animation
 
     form = path.suffix.lower().removeprefix(".")
     with replacing(path) as draft, rc_context(_SETTINGS), warnings.catch_warnings():

@@ -10,18 +10,17 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from gradrace.base.wording import counted, number
 from gradrace.problems.problem import Problem
 from gradrace.racing.finishes import Finish
 from gradrace.report import curves, lessons
-from gradrace.report.chart import Chart, Field, Line
+from gradrace.report.chart import CONTOURS, GROUND, Chart, Field, Line
 from gradrace.report.frequency import frequency_chart
 from gradrace.report.ground import height_at
 from gradrace.report.maps import Atlas
 from gradrace.report.options import Look
-from gradrace.report.style import CONTOURS, GROUND
 from gradrace.report.subject import Subject
 from gradrace.report.views import frame_times, paths_title
-from gradrace.results.wording import counted, number
 
 _FRAMES = 160
 

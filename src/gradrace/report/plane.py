@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.numbered import Numbered
+from gradrace.notation.tokens import canonical
 from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.notation.tokens import canonical
-from gradrace.problems.problem import Array, Problem
+from gradrace.problems.problem import Problem
 from gradrace.racing.finishes import Finish
-from gradrace.results.errors import InputError, suggest
-from gradrace.results.numbered import Numbered
 
 _MOST_NAMED = 2001
 _SAMPLES_OF_A_PATH = 24

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.verdict import Diagnosis
-from gradrace.problems.problem import Array, Problem
+from gradrace.problems.problem import Problem
 from gradrace.racing.budget import Budget, can_keep_paths
 from gradrace.racing.contest import contest
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.finishes import Finish, losses_at
 from gradrace.racing.ranking import Judge
-from gradrace.report.chart import Style
-from gradrace.report.style import styles
+from gradrace.report.chart import Style, styles
 from gradrace.rules.yardsticks import Yardstick
 
 MOST_SHOWN = 17

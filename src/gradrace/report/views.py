@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradrace.base.errors import InputError
 from gradrace.report import curves, lessons
 from gradrace.report.chart import Chart
 from gradrace.report.frequency import frequency_chart
 from gradrace.report.maps import Atlas
 from gradrace.report.options import Look
 from gradrace.report.subject import Subject
-from gradrace.results.errors import InputError
 
 
 def paths_title(atlas: Atlas) -> str:

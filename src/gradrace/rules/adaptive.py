@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from gradrace.rules.classic import average
-from gradrace.rules.idle import Idle
-from gradrace.rules.rule import Rule
+from gradrace.rules.rule import Idle, Rule
 from gradrace.rules.settings import Decay, NonNegative, Share
 from gradrace.rules.step import State
 from gradrace.tracing.functions import maximum, sqrt, where

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gradrace.results.errors import InputError, suggest
+from gradrace.base.checks import parse_spec
+from gradrace.base.errors import InputError, suggest
 from gradrace.rules import adaptive, classic
 from gradrace.rules.rule import Rule
-from gradrace.rules.spec import parse_spec
 
 _USUAL = "gd sgd mbgd momentum nesterov adagrad rmsprop adadelta adam adamax nadam"
 # Each public class in these modules is a rule, so a new one needs no mention elsewhere.

@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from gradrace.rules.idle import Idle
-from gradrace.rules.rule import Rule
+from gradrace.rules.rule import Idle, Rule
 from gradrace.rules.settings import NonNegative, Share
 from gradrace.rules.step import State
 from gradrace.tracing.functions import sign, where

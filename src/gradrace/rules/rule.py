@@ -4,19 +4,38 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gradrace.results.errors import InputError
-from gradrace.rules.idle import Idle
+from gradrace.base.checks import parse_spec, to_number, to_whole_number
+from gradrace.base.errors import InputError
 from gradrace.rules.schedules import Schedule, find_schedule
-from gradrace.rules.settings import Configurable, NonNegative, to_number, to_whole_number
-from gradrace.rules.spec import parse_spec
+from gradrace.rules.settings import Configurable, NonNegative
 from gradrace.rules.step import State, Step, trace_step
 from gradrace.tracing.value import Operand, Value
+
+
+@dataclass(frozen=True)
+class Idle:
+    """Only the rates of decay are stated. The move itself still comes from the rule's `update`."""
+
+    # What one idle step multiplies each state by. A state that is left out stays as it is.
+    decays: Mapping[str, float] = field(default_factory=dict)
+    # The move is proportional to something that decays by this. At 0 the weight stands still.
+    drive: float = 0.0
+    # And is divided by something that decays by this, but for a small eps.
+    divisor: float | None = None
+    # The move ends when this state has been flushed to 0.
+    lasts_while: str | None = None
+
+    @property
+    def ratio(self) -> float:
+        """Of one idle move to the one before, apart from the schedule and bias corrections."""
+        return self.drive if self.divisor is None else self.drive / max(self.divisor, 1e-300)
+
 
 FloatArray = NDArray[np.floating[Any]]
 _HOME = __name__.split(".")[0]

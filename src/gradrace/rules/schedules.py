@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar
 
-from gradrace.results.errors import InputError, suggest
+from gradrace.base.errors import InputError, suggest
 from gradrace.rules.settings import Configurable, NonNegative, Share
 from gradrace.tracing.functions import cos, floor, maximum, minimum, sqrt
 from gradrace.tracing.value import Operand, Value, apply

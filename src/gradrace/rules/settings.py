@@ -1,12 +1,11 @@
 """Settings declared as class attributes, checked when given and traced when used."""
 
 import copy
-import math
 import numbers
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
-from gradrace.results.errors import InputError, suggest
+from gradrace.base.checks import Range, to_number
+from gradrace.base.errors import InputError, suggest
 from gradrace.tracing.value import variable
 
 Setting: TypeAlias = bool | float | str
@@ -14,44 +13,9 @@ Setting: TypeAlias = bool | float | str
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-@dataclass(frozen=True)
-class Range:
-    low: float = -math.inf
-    high: float = math.inf
-    high_allowed: bool = True
-
-    def check(self, name: str, value: float) -> None:
-        if value < self.low:
-            raise InputError(f"{name} must be at least {self.low:g}, not {value:g}.")
-        if value > self.high or (value == self.high and not self.high_allowed):
-            bound = "at most" if self.high_allowed else "below"
-            raise InputError(f"{name} must be {bound} {self.high:g}, not {value:g}.")
-
-
 NonNegative = Annotated[float, Range(0.0)]
 Share = Annotated[float, Range(0.0, 1.0)]
 Decay = Annotated[float, Range(0.0, 1.0, high_allowed=False)]
-
-
-def to_number(name: str, value: object) -> float:
-    """A finite number from a number or from its text."""
-    try:
-        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-            raise ValueError
-        number = float(value)
-    except (ValueError, OverflowError):
-        raise InputError(f"{name} must be a number, not {value!r}.") from None
-    if not math.isfinite(number):
-        raise InputError(f"{name} must be a finite number, not {value}.")
-    return number
-
-
-def to_whole_number(name: str, value: object, low: int = 1, high: int = 10**12) -> int:
-    number = to_number(name, value)
-    whole = int(value) if isinstance(value, numbers.Integral) else int(number)
-    if not number.is_integer() or not low <= whole <= high:
-        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value}.")
-    return whole
 
 
 class Configurable:

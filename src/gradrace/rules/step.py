@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradrace.results.errors import InputError
+from gradrace.base.errors import InputError
 from gradrace.tracing.functions import where
 from gradrace.tracing.program import Program, split
 from gradrace.tracing.value import Operand, Value, as_number, variable

@@ -1,6 +1,6 @@
 """Methods that can join a race for comparison, though they are not element-wise rules."""
 
-from gradrace.results.errors import InputError
+from gradrace.base.errors import InputError
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import State
 from gradrace.tracing.value import Value

@@ -12,25 +12,24 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
-from gradrace.api.data import Data
-from gradrace.api.examples import array_examples
-from gradrace.api.online import Online
 from gradrace.api.options import DataOptions, FileOptions
 from gradrace.api.penalty_options import penalty_options
 from gradrace.api.site import Site
-from gradrace.api.training import Trainer
-from gradrace.api.weights import checked_weights
+from gradrace.base.arrays import Array, as_features
+from gradrace.base.checks import to_whole_number
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import Numbered
 from gradrace.cluster.connection import address_of
+from gradrace.fitting.data import Data
+from gradrace.fitting.examples import array_examples, checked_weights
+from gradrace.fitting.online import Online
+from gradrace.fitting.training import Trainer
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import assess
-from gradrace.problems.arrays import as_features
-from gradrace.problems.problem import Array
 from gradrace.problems.supervised import Examples
 from gradrace.racing.entrants import Shared
 from gradrace.racing.finishes import losses_at
-from gradrace.results.errors import InputError
-from gradrace.results.numbered import Numbered
-from gradrace.rules.settings import to_whole_number
+from gradrace.sklearn import stored
 
 _INPUT = {"dtype": (np.float64, np.float32), "accept_sparse": ("csr", "csc", "coo")}
 _CURVE_POINTS = 30
@@ -38,6 +37,7 @@ _CURVE_POINTS = 30
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
     _task: str
+    _online: Online
     lr_: float | None
 
     def _labelled(self, y: Array) -> Array:
@@ -61,7 +61,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _earlier(self, data: Data) -> Predictor | None:
         """The model so far, if `warm_start` asks for it."""
-        if not (self.warm_start and hasattr(self, "_model")):
+        if not (self.warm_start and hasattr(self, "loss_")):
             return None
         before, task, columns = self._task_learnt, data.task, data.answers.columns
         width = columns.width if isinstance(columns, Numbered) else len(columns)
@@ -100,12 +100,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.n_iter_ = trained.solved.optimum.steps
         self.l2_, self.l1_ = whole.l2, whole.l1
         self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
-        self._online = online = Online.of(trained.model, whole)
-        assert online.model
+        online = Online.of(trained.model, whole)
         self._task_learnt = whole.task
         if trained.verdict.name not in ("minimum", whole.is_network and "undecided"):
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
-        return self._adopt(online.model, trained.loss, trained.verdict.name, trained.verdict.reason)
+        return self._adopt(online, trained.loss, trained.verdict.name, trained.verdict.reason)
 
     def _step(self, examples: Examples, data: Data) -> Self:
         """One epoch on a batch. `data` settles the task, at the first call."""
@@ -114,7 +113,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
                 data, options=replace(data.options, wanted=None, validation=0)
             ).whole.problem.task
         steps = None if self.steps is None else to_whole_number("steps", self.steps)
-        self._online = online = getattr(self, "_online", Online()).after(
+        online, self.optimizer_, self.lr_ = getattr(self, "_online", Online()).after(
             examples,
             self._task_learnt,
             self.optimizer,
@@ -122,13 +121,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             steps,
             data.seed,
         )
-        assert online.model and online.runs
-        self.optimizer_, self.lr_ = online.runs.recipe.rule.name, float(online.runs.rates[0])
         self.loss_curve_ = getattr(self, "loss_curve_", [])
         self.loss_curve_.append(online.loss)
         self.n_iter_, self.l2_, self.l1_ = 1, self._task_learnt.l2, self._task_learnt.l1
         reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
-        return self._adopt(online.model, online.loss, "undecided", reason)
+        return self._adopt(online, online.loss, "undecided", reason)
 
     def _passes_over(self, sample_weight: Any, rows: int) -> bool:
         """A batch without weight teaches nothing, though it counts as a call."""
@@ -137,9 +134,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self._online = getattr(self, "_online", Online())
         return True
 
-    def _adopt(self, model: Predictor, loss: float, verdict: str, reason: str) -> Self:
-        self._model, self.loss_, self.verdict_, self.reason_ = model, loss, verdict, reason
-        if model.layers:
+    def _adopt(self, online: Online, loss: float, verdict: str, reason: str) -> Self:
+        self._online, self.loss_, self.verdict_, self.reason_ = online, loss, verdict, reason
+        if (model := self._model).layers:
             for name in ("coef_", "intercept_"):
                 self.__dict__.pop(name, None)
             self.coefs_ = [model.slopes.T, *(layer[:-1] for layer in model.layers)]
@@ -148,6 +145,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.coef_ = model.slopes if model.classes else model.slopes[0]
         self.intercept_ = model.intercepts if model.classes else float(model.intercepts[0])
         return self
+
+    @property
+    def _model(self) -> Predictor:
+        assert self._online.model
+        return self._online.model
 
     def _features(self, x: Any) -> Any:
         check_is_fitted(self, "loss_")
@@ -158,14 +160,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A Dask client cannot be copied, so its scheduler's address stands in."""
-        state = dict(super().__getstate__())
-        return state | {"scheduler": address_of(self.scheduler)}
+        return stored.plain(dict(super().__getstate__())) | {
+            "scheduler": address_of(self.scheduler)
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """An estimator of 0.3.0 lacks some parameters."""
-        super().__setstate__(
-            {"fit_intercept": True, "random_state": None, "warm_start": False} | state
-        )
+        super().__setstate__(stored.restored(state))
 
     def __sklearn_clone__(self) -> Any:
         """Clones share the client itself, with its credentials."""

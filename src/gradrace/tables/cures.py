@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from gradrace.results.errors import InputError
+from gradrace.base.errors import InputError
 
 T = TypeVar("T")
 

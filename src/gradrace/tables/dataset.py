@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradrace.results.memory import memory_budget
-from gradrace.results.numbered import Numbered
-from gradrace.tables.cells import Indices
-from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, is_identifier
-from gradrace.tables.libsvm import TARGET, Libsvm, Lines, columns_for
-from gradrace.tables.notes import notes_on_features
-from gradrace.tables.opening import open_table
+from gradrace.base.memory import memory_budget
+from gradrace.base.numbered import Numbered
+from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
+from gradrace.tables.columns.kinds import Field, is_identifier
+from gradrace.tables.columns.notes import notes_on_features
+from gradrace.tables.columns.tally import Tally
+from gradrace.tables.columns.target import sums_of, target_values, usable_rows
+from gradrace.tables.formats.cells import Indices
+from gradrace.tables.formats.libsvm import TARGET, Libsvm, Lines, columns_for
+from gradrace.tables.formats.opening import open_table
+from gradrace.tables.formats.pieces import SpilledPieces, read_ahead
+from gradrace.tables.formats.table import Part
 from gradrace.tables.options import Hints, ReadOptions
-from gradrace.tables.pieces import SpilledPieces, read_ahead
 from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Roles, Selection, refuse_for_libsvm
 from gradrace.tables.stream import Stream, libsvm_stream, table_stream
-from gradrace.tables.table import Part
-from gradrace.tables.tally import Tally
-from gradrace.tables.target import sums_of, target_values, usable_rows
 
 _CELLS_AT_ONCE = 2**17
 

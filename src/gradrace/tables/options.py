@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gradrace.results.errors import InputError
+from gradrace.base.errors import InputError
 
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""

@@ -13,22 +13,32 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from gradrace.results.errors import InputError, suggest
-from gradrace.results.numbered import Numbered
-from gradrace.tables.columns import Columns
-from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, as_categories, as_text
-from gradrace.tables.known import read_known, refuse_other_order
-from gradrace.tables.libsvm import TARGET, Libsvm, Lines
-from gradrace.tables.names import name_key
-from gradrace.tables.opening import open_table
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.numbered import Numbered
+from gradrace.tables.columns.encoding import (
+    ColumnEncoding,
+    Floats,
+    encode,
+    read_known,
+    refuse_other_order,
+)
+from gradrace.tables.columns.kinds import Field, as_categories, as_text
+from gradrace.tables.columns.target import (
+    read_target,
+    row_weights,
+    sums_of,
+    target_values,
+    usable_rows,
+)
+from gradrace.tables.formats.libsvm import TARGET, Libsvm, Lines
+from gradrace.tables.formats.lookup import Columns
+from gradrace.tables.formats.opening import open_table
+from gradrace.tables.formats.pieces import grouped
+from gradrace.tables.formats.raw import RawColumn, read_columns
+from gradrace.tables.formats.table import Table
+from gradrace.tables.names import listed, name_key, quoted
 from gradrace.tables.options import Hints, ReadOptions
-from gradrace.tables.pieces import grouped
-from gradrace.tables.raw import RawColumn, read_columns
 from gradrace.tables.surprises import Surprises
-from gradrace.tables.table import Table
-from gradrace.tables.target import read_target, row_weights, sums_of, target_values, usable_rows
-from gradrace.tables.wording import listed, quoted
 
 
 @dataclass(frozen=True)

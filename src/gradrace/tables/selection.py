@@ -11,22 +11,20 @@ from functools import partial
 
 import numpy as np
 
-from gradrace.results.errors import InputError
-from gradrace.tables.cells import Indices
-from gradrace.tables.columns import Columns
+from gradrace.base.errors import InputError
+from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
+from gradrace.tables.columns.kinds import Field, as_categories, as_text, find_kind
+from gradrace.tables.columns.target import read_target, row_weights
+from gradrace.tables.columns.terms import is_prose
 from gradrace.tables.cures import StrayWords, read_all
-from gradrace.tables.encoding import ColumnEncoding, Floats
-from gradrace.tables.kinds import Field, as_categories, as_text, find_kind
-from gradrace.tables.known import read_known
-from gradrace.tables.libsvm import TARGET
-from gradrace.tables.names import class_key
+from gradrace.tables.formats.cells import Indices
+from gradrace.tables.formats.libsvm import TARGET
+from gradrace.tables.formats.lookup import Columns
+from gradrace.tables.formats.raw import RawColumn, RawTable, read_columns
+from gradrace.tables.formats.table import Part, Table
+from gradrace.tables.names import class_key, listed, quoted
 from gradrace.tables.options import ReadOptions
-from gradrace.tables.raw import RawColumn, RawTable, read_columns
 from gradrace.tables.schema import Schema
-from gradrace.tables.table import Part, Table
-from gradrace.tables.target import read_target, row_weights
-from gradrace.tables.terms import is_prose
-from gradrace.tables.wording import listed, quoted
 
 Column = str | int
 

@@ -10,20 +10,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradrace.results.numbered import Numbered
-from gradrace.tables.cells import Indices
-from gradrace.tables.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.kinds import Field, is_identifier, seldom_repeats
-from gradrace.tables.known import read_known, refuse_other_order, spelled_like
-from gradrace.tables.libsvm import TARGET, Lines, columns_for
-from gradrace.tables.notes import notes_on_features
-from gradrace.tables.pieces import Pieces
+from gradrace.base.numbered import Numbered
+from gradrace.tables.columns.encoding import (
+    ColumnEncoding,
+    Floats,
+    encode,
+    read_known,
+    refuse_other_order,
+    spelled_like,
+)
+from gradrace.tables.columns.kinds import Field, is_identifier, seldom_repeats
+from gradrace.tables.columns.notes import notes_on_features
+from gradrace.tables.columns.tally import Levels, Tally
+from gradrace.tables.columns.target import is_usable, note_dropped, sums_of, target_values
+from gradrace.tables.formats.cells import Indices
+from gradrace.tables.formats.libsvm import TARGET, Lines, columns_for
+from gradrace.tables.formats.pieces import Pieces
+from gradrace.tables.formats.table import Part
+from gradrace.tables.formats.totals import Sums
 from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Selection
-from gradrace.tables.table import Part
-from gradrace.tables.tally import Levels, Tally
-from gradrace.tables.target import is_usable, note_dropped, sums_of, target_values
-from gradrace.tables.totals import Sums
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, (1000, 50_000)
 # More than a target may have classes.

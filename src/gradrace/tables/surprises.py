@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gradrace.results.wording import counted
-from gradrace.tables.wording import listed, quoted
+from gradrace.base.wording import counted
+from gradrace.tables.names import listed, quoted
 
 # Of each column, so that a file of strangers takes no memory.
 _MOST_LEVELS_KEPT = 1000

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ImportError('gradrace.torch needs PyTorch. Run: pip install "gradrace[torch]"')
 
-from gradrace.torch.dropins import (
+from gradrace.torch.optim.dropins import (
     SGD,
     Adadelta,
     Adagrad,
@@ -17,8 +17,8 @@ from gradrace.torch.dropins import (
     RAdam,
     RMSprop,
 )
-from gradrace.torch.own_rule import RuleOptimizer
-from gradrace.torch.race import race
+from gradrace.torch.optim.optimizer import RuleOptimizer
+from gradrace.torch.race.race import race
 
 __all__ = [
     "SGD",

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrace.tracing.numpy_ops import NUMPY_OPS
 from gradrace.tracing.program import Program
+from gradrace.tracing.value import NUMPY_OPS
 
 EPS = float(np.finfo(np.float64).eps)
 _TINY, _HUGE = 1e-300, 1e308

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradrace.tracing.numpy_ops import NUMPY_OPS
-from gradrace.tracing.value import CONDITIONS, Operand, Value, as_number, variable
+from gradrace.tracing.value import CONDITIONS, NUMPY_OPS, Operand, Value, as_number, variable
 
 T = TypeVar("T")
 

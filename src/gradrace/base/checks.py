@@ -1,0 +1,56 @@
+"""Numbers, lists and `name:key=value` as users give them."""
+
+import math
+import numbers
+from dataclasses import dataclass
+
+from gradrace.base.errors import InputError
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float = -math.inf
+    high: float = math.inf
+    high_allowed: bool = True
+
+    def check(self, name: str, value: float) -> None:
+        if value < self.low:
+            raise InputError(f"{name} must be at least {self.low:g}, not {value:g}.")
+        if value > self.high or (value == self.high and not self.high_allowed):
+            bound = "at most" if self.high_allowed else "below"
+            raise InputError(f"{name} must be {bound} {self.high:g}, not {value:g}.")
+
+
+def to_number(name: str, value: object) -> float:
+    """A finite number from a number or from its text."""
+    try:
+        if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+            raise ValueError
+        number = float(value)
+    except (ValueError, OverflowError):
+        raise InputError(f"{name} must be a number, not {value!r}.") from None
+    if not math.isfinite(number):
+        raise InputError(f"{name} must be a finite number, not {value}.")
+    return number
+
+
+def to_whole_number(name: str, value: object, low: int = 1, high: int = 10**12) -> int:
+    number = to_number(name, value)
+    whole = int(value) if isinstance(value, numbers.Integral) else int(number)
+    if not number.is_integer() or not low <= whole <= high:
+        raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value}.")
+    return whole
+
+
+def parse_spec(spec: str) -> tuple[str, dict[str, object]]:
+    name, *pairs = spec.split(":")
+    settings: dict[str, object] = {}
+    for pair in pairs:
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        key = key.lower().replace("-", "_")
+        if not (key and equals and value):
+            raise InputError(f"in {spec!r}, write each setting as key=value, as in adam:beta1=0.8.")
+        if key in settings:
+            raise InputError(f"{spec!r} sets {key} twice.")
+        settings[key] = value
+    return name.strip(), settings

@@ -1,0 +1,52 @@
+"""How much memory a job may use."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gradrace.base.errors import InputError
+
+LEAST_BUDGET = 10**5
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?)b?")
+
+
+@cache
+def machine_memory() -> int:
+    """The machine's memory or, if that is lower, its container's limit."""
+    return min([int(psutil.virtual_memory().total), *container_limits(Path("/"))])
+
+
+def container_limits(root: Path) -> list[int]:
+    limits = []
+    groups, listing = root / "sys/fs/cgroup", root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        own = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (own, *own.parents):
+            for file in (
+                groups / group / "memory.max",
+                groups / "memory" / group / "memory.limit_in_bytes",
+            ):
+                if file.is_file() and (text := file.read_text().strip()).isdecimal():
+                    limits.append(int(text))
+    return limits
+
+
+def memory_budget(given: Any) -> int:
+    """In bytes: from a size such as 1GB, or else half of what there is."""
+    if given is None:
+        return machine_memory() // 2
+    if not (match := _SIZE.fullmatch(str(given).strip().lower())):
+        raise InputError(f"--memory takes a size such as 500MB or 2GB, not {given!r}.")
+    unit = 1024 ** list(_UNITS).index(match[2]) if match[3] else _UNITS[match[2]]
+    if (size := int(float(match[1][:30]) * unit)) < LEAST_BUDGET:
+        raise InputError(f"--memory {given} is too little. Give a unit, as in 500MB or 2GB.")
+    return size
+
+
+def in_bytes(size: float) -> str:
+    unit = max((name for name, value in _UNITS.items() if value <= size), key=_UNITS.__getitem__)
+    return f"{size / _UNITS[unit]:.3g} {unit.upper()}B"

@@ -1,0 +1,1 @@
+"""Runs as arrays, the one way to train them, and the checkpoint."""

@@ -1,0 +1,90 @@
+"""`advance`, the only way to train."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gradrace.engine.chunks import run_in_chunks
+from gradrace.engine.runs import Runs
+from gradrace.engine.segments import Watch, run_segments
+from gradrace.engine.solvers import advance_yardstick
+from gradrace.engine.sparse_packs import period
+from gradrace.problems.data import DataProblem
+from gradrace.problems.problem import Problem
+from gradrace.racing.venue import Spread
+from gradrace.rules.yardsticks import Yardstick
+
+# Between saves, segments grow from this share of the budget until one takes this long.
+_FIRST_SHARE, _SEGMENT_SECONDS = 2**-16, 0.3
+
+
+def advance(
+    problem: Problem,
+    groups: Sequence[Runs],
+    until: Sequence[int] | None = None,
+    progress: Callable[[float], None] | None = None,
+    spread: Spread | None = None,
+    save: Callable[[Sequence[Runs]], None] | None = None,
+) -> list[Runs]:
+    """Each group of runs at its step in `until`, by default the end of its budget.
+
+    The groups are left as they were, also by Ctrl-C. `save` gets them after each segment, and going
+    on from there changes no result. `spread` takes segments elsewhere.
+    """
+    goals = until or [runs.recipe.budget for runs in groups]
+    current, share = list(groups), _FIRST_SHARE if save and not problem.in_chunks else 1.0
+    while moving := [place for place, runs in enumerate(current) if runs.step < goals[place]]:
+        if measuring := [p for p in moving if isinstance(current[p].recipe.rule, Yardstick)]:
+            for place in measuring:
+                current[place] = advance_yardstick(problem, current[place], goals[place])
+            continue
+        before, began = [current[place] for place in moving], time.monotonic()
+        stops = [_next_stop(problem, current[place], goals[place], share) for place in moving]
+        watch = progress and _watcher(progress, before, len(groups))
+        if isinstance(problem, DataProblem) and problem.in_chunks:
+            after = run_in_chunks(problem, before, stops, watch)
+        else:
+            after = (spread or run_segments)(problem, before, stops, watch)
+        for place, runs in zip(moving, _with_losses(problem, before, after), strict=True):
+            current[place] = runs
+        if save:
+            save(current)
+        share = min(share * (4 if time.monotonic() - began < _SEGMENT_SECONDS else 1), 1.0)
+    return current
+
+
+def _next_stop(problem: Problem, runs: Runs, goal: int, share: float) -> int:
+    """The goal, a pause on the way, or the next mark where the loss must be recorded."""
+    recipe = runs.recipe
+    if share < 1:
+        touches = problem.touches(recipe.sampling.batch_size)
+        unit = period(problem, touches) if touches else 1
+        goal = min(goal, math.ceil((runs.step + math.ceil(share * goal)) / unit) * unit)
+    ahead = recipe.marks[recipe.marks > runs.step]
+    return goal if recipe.keeps_path or not len(ahead) else min(int(ahead[0]), goal)
+
+
+def _watcher(progress: Callable[[float], None], moving: list[Runs], count: int) -> Watch:
+    budgets = [runs.recipe.budget for runs in moving]
+    return lambda steps: progress((np.divide(steps, budgets).sum() + count - len(moving)) / count)
+
+
+def _with_losses(problem: Problem, before: list[Runs], after: list[Runs]) -> list[Runs]:
+    """Without a path, the losses at a mark go into the history, in one pass over the rows."""
+    marked = [
+        runs
+        for old, runs in zip(before, after, strict=True)
+        if not runs.recipe.keeps_path and runs.step > old.step and runs.step in runs.recipe.marks
+    ]
+    # The loss at the very end is left for `finish`, which works it out anyway.
+    losses = {runs: np.full(len(runs), np.nan) for runs in marked}
+    if early := [runs for runs in marked if runs.step < runs.recipe.budget]:
+        found = problem.evaluate(np.concatenate([runs.positions for runs in early], axis=1))
+        losses |= zip(early, np.split(found, np.cumsum([*map(len, early)])[:-1]), strict=True)
+    return [
+        replace(runs, history=np.vstack([runs.history, losses[runs]])) if runs in losses else runs
+        for runs in after
+    ]

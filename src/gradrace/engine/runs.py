@@ -1,0 +1,149 @@
+"""Runs as a value: arrays and plain numbers that can be stored, split and joined."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.problems.problem import Problem, Sampling
+from gradrace.rules.rule import Rule
+from gradrace.rules.step import Step, trace_step
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What runs share when they differ only in their rate."""
+
+    rule: Rule
+    sampling: Sampling
+    budget: int
+    # The steps after which history is recorded, from 0 to the budget.
+    marks: Array
+    # Where the path would not fit in memory, history holds the losses instead.
+    keeps_path: bool = True
+    stops_at_zero: bool = False
+
+    @cached_property
+    def step(self) -> Step:
+        return trace_step(self.rule, stops=self.stops_at_zero)
+
+    @property
+    def reports_elsewhere(self) -> bool:
+        return len(self.step.position.element.instructions) > 1
+
+
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """The last axis of every array is the run. A run that has broken holds NaN from then on."""
+
+    recipe: Recipe
+    step: int
+    rates: Array
+    # Fewer than `step` where a run overflowed or left the domain.
+    taken: Array
+    params: Array
+    # The parameters as they are reported, which a rule may set apart from `params`.
+    positions: Array
+    state: Mapping[str, Array]
+    carry: Mapping[str, Array]
+    # For each mark so far: the positions, or the loss where the recipe keeps no path.
+    history: Array
+
+    @classmethod
+    def begin(cls, problem: Problem, recipe: Recipe, rates: Sequence[float]) -> Runs:
+        count, start = len(rates), problem.start_for(recipe.sampling.seed)
+        params = np.broadcast_to(start[:, None], (len(start), count))
+        return cls(
+            recipe,
+            step=0,
+            rates=np.array(rates, np.float64),
+            taken=np.zeros(count, np.int64),
+            params=params,
+            positions=params,
+            state={
+                name: np.broadcast_to(params.dtype.type(value), params.shape)
+                for name, value in recipe.step.state.items()
+            },
+            carry={name: np.full(count, float(value)) for name, value in recipe.step.carry.items()},
+            history=params[None] if recipe.keeps_path else np.full((1, count), problem.start_loss),
+        )
+
+    def __len__(self) -> int:
+        return len(self.rates)
+
+    def blank(self, by_run: bool) -> Runs:
+        """Room for the same runs at a later step. `by_run` keeps each run's numbers together."""
+
+        def room() -> Array:
+            return np.empty(self.params.shape, self.params.dtype, "F" if by_run else "C")
+
+        params = room()
+        return replace(
+            self,
+            taken=self.taken.copy(),
+            params=params,
+            positions=room() if self.recipe.reports_elsewhere else params,
+            state={name: room() for name in self.state},
+            carry={name: array.copy() for name, array in self.carry.items()},
+        )
+
+    def without_parameters(self) -> Runs:
+        """All that ranking needs."""
+        nothing = np.zeros((0, len(self)), self.params.dtype)
+        return replace(self, params=nothing, positions=nothing, state={})
+
+    def stored(self, prefix: str, to_go_on: bool = True) -> dict[str, Array]:
+        """All but the recipe. Runs that will not go on need no state."""
+        arrays = {"step": np.array(self.step), "rates": self.rates, "taken": self.taken}
+        arrays |= {"positions": self.positions, "history": self.history}
+        if to_go_on and self.step:
+            arrays |= {"params": self.params} if self.recipe.reports_elsewhere else {}
+            arrays |= {f"state.{name}": own for name, own in self.state.items()}
+            arrays |= {f"carry.{name}": own for name, own in self.carry.items()}
+        return {prefix + name: own for name, own in arrays.items()}
+
+    def restored(self, stored: Mapping[str, Array]) -> Runs:
+        """These runs, as far as an earlier process got with them."""
+        if (
+            not np.array_equal(stored["rates"], self.rates)
+            or stored["positions"].shape != self.params.shape
+            or stored["history"].shape[1:] != self.history.shape[1:]
+        ):
+            raise InputError("the checkpoint holds other runs than this job has. Name a new file.")
+        return replace(
+            self,
+            step=int(stored["step"]),
+            taken=stored["taken"],
+            params=stored.get("params", stored["positions"]),
+            positions=stored["positions"],
+            state={name: stored.get(f"state.{name}", own) for name, own in self.state.items()},
+            carry={name: stored.get(f"carry.{name}", own) for name, own in self.carry.items()},
+            history=stored["history"],
+        )
+
+    def select(self, indices: Array | Sequence[int]) -> Runs:
+        return _combine([self], lambda arrays: arrays[0][..., indices])
+
+    def join(self, other: Runs) -> Runs:
+        if other.recipe is not self.recipe or other.step != self.step:
+            raise ValueError("only runs of one recipe, at one step, can be joined")
+        return _combine([self, other], lambda arrays: np.concatenate(arrays, axis=-1))
+
+
+def _combine(parts: Sequence[Runs], merge: Callable[[list[Array]], Array]) -> Runs:
+    first = parts[0]
+    return replace(
+        first,
+        rates=merge([part.rates for part in parts]),
+        taken=merge([part.taken for part in parts]),
+        params=merge([part.params for part in parts]),
+        positions=merge([part.positions for part in parts]),
+        state={name: merge([part.state[name] for part in parts]) for name in first.state},
+        carry={name: merge([part.carry[name] for part in parts]) for name in first.carry},
+        history=merge([part.history for part in parts]),
+    )

@@ -1,0 +1,126 @@
+"""Takes groups of runs from one step to another, on this machine's threads and rows in memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from gradrace.engine.packs import Packs
+from gradrace.engine.runs import Runs
+from gradrace.engine.sparse_packs import SparsePack
+from gradrace.kernels import lanes, machine
+from gradrace.kernels.call import bind
+from gradrace.kernels.driver import drive, without_denormals
+from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
+from gradrace.problems.problem import Problem, PythonStep, Sampling
+
+# Runs that share a pass over the data should keep their parameters in the processor's cache.
+_BYTES_IN_CACHE = 2**16
+
+# Takes the step that each group has reached.
+Watch = Callable[[Sequence[float]], None]
+
+
+def run_segments(
+    problem: Problem,
+    groups: Sequence[Runs],
+    stops: Sequence[int],
+    watch: Watch | None = None,
+    samplings: Sequence[Sampling] | None = None,
+) -> list[Runs]:
+    """Paths are recorded on the way, but not losses."""
+    share = -(-thread_count() // len(groups))
+    drawn = samplings or [runs.recipe.sampling for runs in groups]
+    segments = [_Segment(problem, *own, share) for own in zip(groups, stops, drawn, strict=True)]
+    # Those with the most steps go first, so that no core is left with a long tail.
+    by_length = sorted(segments, key=lambda segment: segment.before.step - segment.until)
+    tasks = [
+        partial(segment.run, index)
+        for segment in by_length
+        for index in range(len(segment.packings))
+    ]
+    run = run_in_turn if problem.in_python else run_all
+    run(tasks, watch and (lambda: watch([segment.steps[:, 0].mean() for segment in segments])))
+    return [segment.result() for segment in segments]
+
+
+class _Segment:
+    def __init__(
+        self, problem: Problem, before: Runs, until: int, sampling: Sampling, threads: int
+    ) -> None:
+        self.problem, self.before, self.until, self.sampling = problem, before, until, sampling
+        marks = before.recipe.marks if before.recipe.keeps_path else before.recipe.marks[:0]
+        self.marks = marks[(marks > before.step) & (marks <= until)]
+        size, count = before.params.shape
+        sparse = problem.touches(sampling.batch_size)
+        self.kind = SparsePack if sparse else Packs
+        self.lanes = problem.lanes(count)
+        if sparse:
+            # A sparse run does the same arithmetic in any company, so idle threads can share them.
+            self.lanes = lanes.snug_lanes(-(-count // threads), problem.dtype)
+        packs = -(-count // self.lanes)
+        most = 1 if sparse else _BYTES_IN_CACHE // (size * self.lanes * problem.dtype.itemsize)
+        self.packings = lanes.packings(count, self.lanes, min(most, -(-packs // threads)))
+        # Each task's step has a cache line to itself.
+        self.steps = np.zeros((len(self.packings), 16), np.int64)
+        self.steps[:, 0] = before.step
+        # The kernels write the path straight behind the history so far.
+        earlier = before.history if len(self.marks) else np.zeros((0, size, count))
+        self.history = np.empty(
+            (len(earlier) + len(self.marks), size, packs * self.lanes), problem.dtype
+        )
+        self.history[: len(earlier), :, :count] = earlier
+        self.path = self.history[len(earlier) :]
+        self.after = before.blank(by_run=self.lanes == 1)
+
+    def run(self, index: int, stop: StopFlag) -> None:
+        before, packing = self.before, self.packings[index]
+        packs = self.kind(self.problem, before, packing, self.sampling, self.until, stop)
+        gradient = packs.gradient
+        drive_until = bind(
+            drive,
+            self.lanes,
+            gradient=None if isinstance(gradient, PythonStep) else gradient,
+            update=packs.update,
+            report=packs.report,
+            signals=packs.signals,
+            signal_stride=packs.signals.strides[0] // packs.signals.itemsize,
+            positions=packs.positions,
+            **packs.shape,
+            step=self.steps[index],
+            taken=packs.taken,
+            marks=np.append(self.marks, -1),
+            path=self.path[..., packing.first :],
+            path_width=self.path.shape[-1],
+            stop=stop,
+        )
+        if isinstance(gradient, PythonStep):
+            packing.fill(packs.positions, before.positions)
+            with np.errstate(all="ignore"):
+                for t in range(before.step + 1, self.until + 1):
+                    gradient.fill_gradient()
+                    drive_until(t)
+                    if self.steps[index, 0] < t:
+                        break
+                    gradient.after_update(packs.positions)
+        elif not self.problem.rows and machine.is_x86():
+            bind(without_denormals, work=drive_until, settings=np.zeros(2, np.int32))(self.until)
+        else:
+            drive_until(self.until)
+        self.steps[index, 0] = self.until
+        packs.unpack(self.after)
+
+    def result(self) -> Runs:
+        after = self.after
+        # What a broken run holds depends on how long its neighbours went on, so it is blanked.
+        broken = after.taken < self.until
+        for array in (after.params, after.positions, *after.state.values(), *after.carry.values()):
+            array[..., broken] = np.nan
+        recorded = self.path[..., : len(after)]
+        recorded[:] = self.problem.confine(recorded)
+        for run in np.flatnonzero(broken):
+            recorded[self.marks > after.taken[run], :, run] = np.nan
+        whole = self.history[..., : len(after)]
+        history = np.ascontiguousarray(whole) if len(recorded) else after.history
+        return replace(after, step=self.until, history=history)

@@ -1,0 +1,335 @@
+"""Data and its options into problems: one on all rows, and others with some held out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from gradrace.api.options import DataOptions, FileOptions
+from gradrace.base.arrays import Array, as_features, as_targets, is_sparse
+from gradrace.base.checks import Range, parse_spec, to_number
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import Numbered
+from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
+from gradrace.fitting.robust import built
+from gradrace.fitting.splits import Folds, Splitting, hold_out
+from gradrace.problems.data import DataProblem, Names, Task, class_weights
+from gradrace.problems.losses import LOSSES
+from gradrace.problems.supervised import Examples, hidden_sizes, rows_of, task_for
+from gradrace.rows.rows import Chunk, Picker, Rows
+from gradrace.tables.surprises import Surprises
+
+if TYPE_CHECKING:
+    from gradrace.tables.columns.encoding import ColumnEncoding
+    from gradrace.tables.dataset import Dataset
+    from gradrace.tables.schema import Schema
+    from gradrace.tables.stream import Stream
+
+# There are more terms than rows, so without a penalty any target would fit.
+_TEXT_L2 = 1e-3
+_NAMES_A_CLASS = re.compile(
+    r"(?i)(^|[\W_])(labels?|class(es)?|category|cluster|digit|species)([\W_]?id)?$|(类别|分类|标签|类型|种类)$"
+)
+_FEW_LABELS, _FEW_VALUES, _ROWS_OF_A_CLASS = 26, 12, 3
+_UNITS = {"rows": "different rows", "groups": "groups in --group", "time": "times in --time"}
+_LATEST, _FEWEST_IN_TIME = 0.2, 30
+
+
+class Prepared(NamedTuple):
+    problem: DataProblem
+    # Arrays have none.
+    schema: Schema | None
+
+    @property
+    def columns(self) -> Sequence[ColumnEncoding]:
+        return self.schema.columns if self.schema else ()
+
+
+@dataclass(frozen=True)
+class Data:
+    """Either `arrays` or `dataset` is set. A dataset's features depend on the training rows."""
+
+    arrays: Examples | None
+    dataset: Dataset | None
+    file: FileOptions
+    options: DataOptions
+    seed: int
+    notes: list[str]
+    _: KW_ONLY
+    # The job goes on from a checkpoint of 0.3.0, and so must see the rows as that did.
+    old_defaults: bool = False
+
+    @property
+    def table(self) -> Dataset | Stream | None:
+        return self.dataset
+
+    @cached_property
+    def answers(self) -> Examples:
+        """The target and the weights, as they were given."""
+        if self.arrays:
+            return self.arrays
+        assert self.dataset
+        targets = as_targets(self.dataset.target, len(self.dataset.target))
+        return Examples(np.zeros(0), targets, (), self.dataset.schema.target, self.dataset.weights)
+
+    @property
+    def rows(self) -> int:
+        return len(self.answers.targets)
+
+    @cached_property
+    def task(self) -> Task:
+        given, answers = self.options, self.answers
+        l2, l1 = (
+            None if x is None else to_number(n, x)
+            for n, x in (("--l2", given.l2), ("--l1", given.l1))
+        )
+        for name, penalty in (("--l2", l2), ("--l1", l1)):
+            Range(0, 1e30).check(name, penalty or 0.0)
+        task, loss = (name and str(name).lower() for name in (given.task, given.loss))
+        if given.log_target:
+            named = LOSSES.get(parse_spec(loss or "")[0])
+            if task == "classification" or (named and named.link != "value"):
+                raise InputError("--log-target is for the squared, huber or quantile loss.")
+            task = "regression"
+        if not (task or loss or self.old_defaults):
+            task = self._task_of_whole_numbers()
+        scale = given.scale is None or bool(given.scale)
+        found = task_for(answers.targets, answers.target_name, task, loss, l2, l1 or 0.0, scale)
+        if self.file.text and l2 is None and not found.classes:
+            found = replace(found, l2=_TEXT_L2)
+        hidden, intercept = hidden_sizes(given.hidden), given.fit_intercept in (None, True)
+        if hidden and not intercept:
+            raise InputError("--no-intercept is for linear models.")
+        return replace(
+            found,
+            log_target=bool(given.log_target),
+            hidden=hidden,
+            single_precision=self.arrays is None,
+            boolean=bool(self.table and self.table.boolean),
+            intercept=intercept,
+        )
+
+    def _task_of_whole_numbers(self) -> str | None:
+        targets, name = self.answers.targets, self.answers.target_name
+        if targets.dtype.kind == "U" or (targets[:100] % 1).any():
+            return None
+        values = np.unique(targets)
+        if (values % 1).any() or not 2 < len(values) <= self.rows / _ROWS_OF_A_CLASS:
+            return None
+        numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+        if _NAMES_A_CLASS.search(name) and (len(values) <= _FEW_LABELS or numbered):
+            self.notes.append(
+                f"Took the {len(values)} whole numbers in {name!r} as classes. If they are "
+                "amounts, add --task regression"
+            )
+            return "classification"
+        if len(values) <= _FEW_VALUES and self.options.scores:
+            self.notes.append(
+                f"The target holds only {len(values)} whole numbers, and is taken as an amount. "
+                "If they name classes, add --task classification"
+            )
+        return None
+
+    @cached_property
+    def splitting(self) -> Splitting:
+        return Splitting.of(self.options, self.rows, bool(self.task.hidden), not self.old_defaults)
+
+    def examples(self, training: Array | None = None) -> tuple[Examples, Schema | None]:
+        """All rows, encoded by what the `training` rows show."""
+        examples, schema = self.answers, None
+        if self.dataset:
+            features, schema = self.dataset.encoded(training)
+            examples = replace(
+                examples,
+                features=as_features(features),
+                columns=schema.features,
+                counts_words=schema.counts_words,
+            )
+        return self.as_trained(examples), schema
+
+    def as_trained(self, examples: Examples) -> Examples:
+        return for_training(examples, self.task, self.options.class_weight)
+
+    def problem(self, training: Rows, held_out: Rows | None, names: Names) -> DataProblem:
+        if self.options.wanted:
+            return built(training, held_out, self.task, names, None)
+        return built(training, held_out, self.task, names, "old" if self.old_defaults else "new")
+
+    @cached_property
+    def divided(self) -> Prepared:
+        """With the rows that are held out, if there is one such set."""
+        (rows, examples, schema), share = self._encoded, self.splitting.share
+        if share is None:
+            other = rows_of(self.validation_examples(examples, schema), self.task.classes)
+            return Prepared(self.problem(rows, other, examples.names), schema)
+        if share and (held := self._held(share)).any():
+            return self._prepared(lambda _: ~held, lambda _: held) or self._all_rows
+        self.refuse_empty_split()
+        return self._all_rows
+
+    @property
+    def whole(self) -> Prepared:
+        """With all rows. A network stays with its training rows."""
+        if self.task.hidden or self.divided.problem.rows == self.rows:
+            return self.divided
+        return self._all_rows
+
+    def splits(self) -> Iterator[Prepared]:
+        """Each with rows held out."""
+        if not (count := self.splitting.folds):
+            yield from [self.divided] if self.divided.problem.held_out else []
+            return
+        by, classes = self.splitting.by, len(self.task.classes or ())
+        rows = self.whole.problem.training
+        folds = Folds.of(rows, count + (by == "time"), by, classes, self.seed + 1)
+        if folds.count < 2 and (by != "rows" or self.options.cv is not None):
+            raise self._too_few_to_split()
+        if folds.count < count and self.options.cv is not None:
+            self.notes.append(f"There are too few {_UNITS[by]} for more than {folds.count} folds.")
+        yield from filter(None, (self._prepared(*own) for own in folds.pickers()))
+
+    def without_latest(self) -> DataProblem | None:
+        """Where the rows run in time order, and were split at random."""
+        order, (by, share, folds) = self.table and self.table.order, vars(self.splitting).values()
+        if not order or by == "time" or not (share or folds) or self.rows < _FEWEST_IN_TIME:
+            return None
+        whole = self.whole.problem
+        first = float(np.quantile(order * whole.training.first.lines, 1 - _LATEST))
+        earlier, later = (
+            whole.training.where(partial(_is_later, order, first, own)) for own in (False, True)
+        )
+        return self._problem_of(earlier, later, whole.names)
+
+    @property
+    def is_natural(self) -> bool:
+        """Whether rows coincide by nature."""
+        return self._tags[1]
+
+    def place(self, line: int) -> str:
+        return self.table.place(line) if self.table else f"Row {line}"
+
+    def refuse_empty_split(self) -> None:
+        if self.splitting.share and self.splitting.by != "rows":
+            raise self._too_few_to_split()
+        if self.splitting.share and self.options.validation is not None:
+            raise InputError(
+                f"--validation {self.splitting.share:g} holds out none of the {self.rows} rows."
+            )
+
+    def _too_few_to_split(self) -> InputError:
+        return InputError(f"there are too few {_UNITS[self.splitting.by]} to hold some out.")
+
+    @cached_property
+    def _plain(self) -> tuple[Chunk, Examples, Schema | None]:
+        examples, schema = self.examples()
+        return rows_of(examples, self.task.classes), examples, schema
+
+    @cached_property
+    def _encoded(self) -> tuple[Chunk, Examples, Schema | None]:
+        """All rows, with their tags where those may be needed."""
+        if self.options.scores or self.options.wanted or self.splitting.share:
+            self._plain[0].tags = self._tags[0]
+        return self._plain
+
+    @cached_property
+    def _all_rows(self) -> Prepared:
+        rows, examples, schema = self._encoded
+        return Prepared(self.problem(rows, None, examples.names), schema)
+
+    @cached_property
+    def _keys(self) -> Array | None:
+        if self.dataset:
+            return self.dataset.keys
+        return array_keys(self.options.group, self.options.time, self.options.weight, self.rows)
+
+    @cached_property
+    def _tags(self) -> tuple[Array, bool]:
+        rows, keys = self._plain[0], self._keys
+        lines = self.dataset.lines if self.dataset else np.arange(self.rows)
+        counted = rows.weights is not None and not (rows.weights % 1).any()
+        times, total = np.sort([] if keys is None else keys), rows.weight if counted else self.rows
+        return self.splitting.tags(rows, lines, keys, times, total, bool(self.task.classes))
+
+    def _held(self, share: float) -> Array:
+        rows, by = self._encoded[0], self.splitting.by
+        strata = rows.targets if self.task.classes and by == "rows" else np.zeros(self.rows, int)
+        if by == "time":
+            assert self._keys is not None
+            held = rows.lots >= self.splitting.latest(np.sort(self._keys))
+        else:
+            least = 0.51 / len(np.unique(rows.lots)) if by == "groups" else 0
+            lots = None if self.old_defaults else rows.lots
+            held = hold_out(lots, strata, max(share, least), self.seed)
+        # A class that no training row has could not be predicted.
+        return held & np.isin(rows.targets, rows.targets[~held]) if self.task.classes else held
+
+    def _prepared(self, trains: Picker, is_held: Picker) -> Prepared | None:
+        """None where a side would be empty, or the training rows lack a class."""
+        rows, examples, schema = self._encoded
+        if self.dataset and self.dataset.plain is None:
+            if not (training := trains(rows)).any():
+                return None
+            examples, schema = self.examples(training)
+            rows = rows_of(replace(examples, tags=rows.tags), self.task.classes)
+        elif self.dataset and self.task.hidden:
+            schema = self.dataset.encoded(trains(rows))[1]
+        problem = self._problem_of(rows.where(trains), rows.where(is_held), examples.names)
+        return Prepared(problem, schema) if problem else None
+
+    def _problem_of(
+        self, training: Rows | None, held: Rows | None, names: Names
+    ) -> DataProblem | None:
+        classes = self.task.classes
+        if not (training and held) or (classes and not class_weights(training, len(classes)).all()):
+            return None
+        if (
+            self.task.loss.link == "log"
+            and not training.target_moments.means > 0
+            and self.splitting.folds
+        ):
+            return None
+        return self.problem(training, held, names)
+
+    def validation_examples(self, training: Examples, schema: Schema | None) -> Examples:
+        return self.as_trained(self._validation_examples(self.options.validation, training, schema))
+
+    def _validation_examples(
+        self, given: Any, training: Examples, schema: Schema | None
+    ) -> Examples:
+        if isinstance(given, tuple | list):
+            if len(given) != 2:
+                raise InputError("validation takes a fraction, a file or a pair (X, y).")
+            if isinstance(training.columns, Numbered):
+                return array_examples(given[0], given[1], like=training.columns)
+            like = Numbered(len(training.columns)) if is_sparse(given[0]) else None
+            return in_order_of(training, array_examples(given[0], given[1], like=like))
+        if not schema:
+            raise InputError("for arrays, validation takes a fraction or a pair (X, y).")
+        from gradrace.fitting.reading import read_options
+        from gradrace.tables.columns.encoding import spelled_like
+        from gradrace.tables.columns.levels import KnownLevels
+
+        own: list[str] = []
+        reading, classes = read_options(self.file), training.targets.dtype.kind == "U"
+        try:
+            (rows,) = schema.read(given, reading, own, classes=classes)
+        except InputError as error:
+            raise InputError(f"In the validation file: {error}") from None
+        features = as_features(schema.encode(rows, surprises := Surprises()))
+        own += surprises.notes()
+        targets = as_targets(rows.target, features.shape[0])
+        if targets.dtype.kind == "U" and self.task.classes:
+            targets = spelled_like(targets, KnownLevels(self.task.classes))
+        self.notes.extend(
+            f"In the validation file: {note}" for note in own if note not in self.notes
+        )
+        return replace(training, features=features, targets=targets, weights=rows.weights)
+
+
+def _is_later(order: int, first: float, wanted: bool, rows: Chunk) -> Array:
+    return np.asarray((order * rows.lines > first) == wanted)

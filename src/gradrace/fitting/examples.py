@@ -1,0 +1,130 @@
+"""A user's arrays and weights as examples to train on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradrace.base.arrays import Array, as_features, as_targets, is_sparse
+from gradrace.base.checks import to_number
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.numbered import Numbered
+from gradrace.problems.data import Task
+from gradrace.problems.supervised import Examples, class_codes
+from gradrace.tables.names import class_key, listed
+
+
+def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = None) -> Examples:
+    """A sparse matrix keeps only the columns that it uses, or those of `like`."""
+    features = as_features(x)
+    count, width = features.shape
+    names: Sequence[str] = like or (Numbered.of(features) if is_sparse(features) else ())
+    if isinstance(names, Numbered):
+        if width != names.width:
+            raise InputError(f"training had {names.width:,} features, but this X has {width:,}.")
+        features = names.narrowed(features)
+    else:
+        names = tuple(map(str, getattr(x, "columns", range(width))))
+    targets = as_targets(y, count)
+    if weight is None:
+        return Examples(features, targets, names)
+    weights = checked_weights(weight, count)
+    if weights.all():
+        return Examples(features, targets, names, weights=weights)
+    return Examples(
+        features[weights > 0], targets[weights > 0], names, weights=weights[weights > 0]
+    )
+
+
+def array_keys(group: Any, time: Any, weight: Any, rows: int) -> Array | None:
+    """Each row's group or time as a number, without the rows that weigh nothing."""
+    if (given := time if group is None else group) is None:
+        return None
+    name, values = "time" if group is None else "group", np.asarray(given)
+    kept = slice(None) if weight is None else np.asarray(weight, float) > 0
+    if values.shape != (rows if weight is None else len(weight),):
+        raise InputError(f"for arrays, {name} needs one value for each row.")
+    if group is not None and values.dtype.kind == "O":
+        values = values.astype(str)
+    if group is None and (values.dtype.kind not in "iufMm" or np.isnan(values).any()):
+        raise InputError("for arrays, time needs a number or a datetime64 for each row.")
+    return np.unique(values[kept], return_inverse=True)[1].astype(np.float64)
+
+
+def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
+    """With class weights in the row weights, and the target's logarithm if that is asked."""
+    targets, weights = examples.targets, examples.weights
+    if class_weight is not None:
+        weights = with_class_weights(class_weight, targets, task.classes, weights)
+    if task.log_target:
+        if targets.dtype.kind == "U" or not targets.min() > 0:
+            raise InputError(
+                f"--log-target needs a target above 0, unlike {examples.target_name}. "
+                "For counts, use --loss poisson."
+            )
+        targets = np.log(targets, dtype=np.float64)
+    return replace(examples, targets=targets, weights=weights)
+
+
+def in_order_of(training: Examples, other: Examples) -> Examples:
+    if list(other.columns) == list(training.columns):
+        return other
+    if differing := set(other.columns) ^ set(training.columns):
+        listed = ", ".join(sorted(differing)[:10])
+        raise InputError(f"the validation and training columns differ in: {listed}.")
+    order = [other.columns.index(name) for name in training.columns]
+    return replace(other, features=np.ascontiguousarray(other.features[:, order]))
+
+
+def checked_weights(given: Any, rows: int, may_be_zero: bool = False) -> Array:
+    try:
+        weights = np.array(given, np.float64)
+    except (TypeError, ValueError):
+        weights = np.zeros(0)
+    if weights.shape != (rows,):
+        raise InputError(f"for arrays, weight needs one number for each of the {rows:,} rows.")
+    if not (np.isfinite(weights).all() and weights.min() >= 0):
+        raise InputError("each weight must be a finite number from 0 up.")
+    if not (may_be_zero or weights.any()):
+        raise InputError("every weight is zero.")
+    return weights
+
+
+def with_class_weights(
+    given: Any, targets: Array, classes: Sequence[Any] | None, weights: Array | None
+) -> Array:
+    """`balanced` gives each class the same total weight."""
+    if not classes:
+        raise InputError("--class-weight needs a target that holds classes.")
+    codes = class_codes(targets, classes)
+    weights = np.ones(len(codes)) if weights is None else weights
+    if isinstance(given, str) and given.lower() == "balanced":
+        return np.asarray(weights / np.bincount(codes, weights)[codes])
+    if isinstance(given, str):
+        given = dict(pair.rpartition("=")[::2] for pair in given.split(","))
+    if not isinstance(given, Mapping) or "" in given:
+        raise InputError("--class-weight takes balanced, or pairs such as yes=3,no=1.")
+    factors = np.ones(len(classes))
+    for label, factor in given.items():
+        factors[_class_number(label, classes)] = to_number("a class weight", factor)
+    if factors.min() <= 0:
+        raise InputError("a class weight must be above 0.")
+    return np.asarray(weights * factors[codes])
+
+
+def _class_number(label: Any, classes: Sequence[Any]) -> int:
+    """The exact label comes first, since an array may hold both 3.1 and 3.10 as classes."""
+    name, names = str(label).strip(), list(map(str, classes))
+    if label in classes:
+        return classes.index(label)
+    if name in names:
+        return names.index(name)
+    alike = [own for own in names if class_key(own) == class_key(name)]
+    if not alike:
+        raise InputError(f"--class-weight: there is no class {label}. {suggest(str(label), names)}")
+    if len(alike) > 1:
+        raise InputError(f"--class-weight: {label} could mean {listed(alike)}. Spell it exactly.")
+    return names.index(alike[0])

@@ -1,0 +1,179 @@
+"""What is found out about a trained model: its scores, how sure it is, and what looks wrong."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gradrace.base.wording import MOST_LISTED, counted, listed, number
+from gradrace.fitting.errors import Errors, standard_errors
+from gradrace.fitting.outliers import Outliers, find_outliers
+from gradrace.fitting.training import Trained, Trainer
+from gradrace.models.intervals import Intervals
+from gradrace.models.predictor import Predictor
+from gradrace.models.scoring import Assessment, Trial, assess
+from gradrace.rows.rows import Chunk
+
+_PERFECT_R2, _NEARLY = 0.9999, 0.97
+# A share of the constant's loss, and a log-likelihood, that chance could give.
+_LEAST_GAIN, _LEAST_NATS = 0.01, 2.0
+_MUCH_WORSE = 1.5
+
+
+@dataclass(frozen=True)
+class Findings:
+    trained: Trained
+    # On the training rows, on rows that were held out, and on the latest.
+    own: Assessment
+    held_out: Assessment | None
+    latest: Assessment | None = None
+    errors: Errors | None = None
+    outliers: Outliers | None = None
+
+    @classmethod
+    def of(cls, trained: Trained, trainer: Trainer | None = None) -> Findings:
+        """With its trainer, a solved model is looked into further."""
+        problem, solved = trained.problem, trained.solved
+        reweighted = bool(trainer and trainer.data.options.class_weight is not None)
+        own = assess(
+            [Trial(trained.model, problem.loss, problem.training, problem.training)], reweighted
+        )
+        found = cls(trained, own, assess(trained.trials, reweighted) if trained.trials else None)
+        if not (trainer and solved):
+            return found
+        latest = trainer.on_latest(solved)
+        return replace(
+            found,
+            latest=latest and assess([latest], reweighted),
+            errors=None if reweighted else standard_errors(solved),
+            outliers=find_outliers(solved, own, trainer.solve),
+        )
+
+    @property
+    def shown(self) -> Assessment:
+        return self.held_out or self.own
+
+    @property
+    def model(self) -> Predictor:
+        """With its prediction intervals."""
+        model, problem = self.trained.model, self.trained.problem
+        if model.classes:
+            return model
+        leverage = self.errors.leverage if self.errors else None
+        used = np.count_nonzero(model.slopes) + 1 if leverage is None else leverage.shape[1]
+        # A model's errors on its own rows are too small, and with few rows they say nothing.
+        if not self.held_out and (model.layers or used >= problem.rows - 1):
+            return model
+        widening = (
+            1.0 if self.held_out else math.sqrt((problem.rows + used) / (problem.rows - used))
+        )
+        power = 0.5 if problem.loss.link == "log" else 0.0 if model.exponential else 1.0
+        intervals = Intervals.of(*self.shown.outcomes, power, widening)
+        if (
+            intervals
+            and leverage is not None
+            and not problem.sparse_rows
+            and leverage.size <= 10**5
+        ):
+            usual = used / max(problem.rows - used, 1)
+            intervals = replace(intervals, leverage=leverage, usual_leverage=usual)
+        return replace(model, intervals=intervals)
+
+    def warnings(self, place: Callable[[int], str] = str) -> list[str]:
+        notes = (
+            self._ruined(place),
+            self._useless(),
+            self._stale(),
+            self._perfect(),
+            self._negative(),
+        )
+        return list(filter(None, notes))
+
+    def _ruined(self, place: Callable[[int], str]) -> str | None:
+        if not (found := self.outliers):
+            return None
+        lines = ", ".join(own[0].lower() + own[1:] for own in map(place, found.lines))
+        lines += f" and {found.count - len(found.lines):,} more" * (found.count > len(found.lines))
+        names, robust = self.trained.problem.names.columns, found.robust
+        numbers = ""
+        if len(names) < MOST_LISTED:
+            values = [*robust.slopes[0], *robust.intercepts]
+            numbers = f", with {listed([*names, 'intercept'], values)}"
+        return (
+            f"The fit is thrown off by {counted(found.count, 'wild targets')}, at {lines}. On the "
+            f"other rows its R² is {number(found.r2, 3)}. A robust fit was tried, and has "
+            f"{number(found.robust_r2, 3)} there{numbers}. Mend the targets, or add --loss huber"
+        )
+
+    def _useless(self) -> str | None:
+        if not (held := self.held_out) or not held.baseline_loss > 0:
+            return None
+        gain, classes = 1 - held.loss / held.baseline_loss, self.trained.model.classes
+        if held.score.get("baseline_median_error"):
+            # Under a robust loss, a wild target that no model predicts must not drown the rest.
+            gain = max(
+                gain, 1 - 1.5 * held.score["median_error"] / held.score["baseline_median_error"]
+            )
+        nats = held.rows * gain * (held.baseline_loss if classes else 0.5)
+        if gain >= _LEAST_GAIN and nats >= _LEAST_NATS:
+            return None
+        if nats >= 10 * _LEAST_NATS:
+            return f"On held-out rows the model beats the baseline by only {gain:.1%} of its loss."
+        constant = baseline(self.trained.problem.loss.q, classes)
+        chance = ", beyond what chance gives" * (gain >= _LEAST_GAIN)
+        return f"On held-out rows the model is no better than the baseline, {constant}{chance}."
+
+    def _stale(self) -> str | None:
+        if not (self.latest and self.held_out):
+            return None
+        ratio = self.latest.loss / max(
+            self.held_out.loss, 1e-9 * self.held_out.baseline_loss, 1e-300
+        )
+        if ratio < _MUCH_WORSE or self.latest.rows * (ratio - 1 - math.log(ratio)) / 2 < 3:
+            return None
+        name, key = ("log loss", "log_loss") if self.trained.model.classes else ("R²", "r2")
+        latest, usual = (number(own.score[key], 3) for own in (self.latest, self.held_out))
+        return (
+            "The rows run in time order, and the model does much worse on the latest "
+            f"{self.latest.rows:,}: its {name} is {latest} there, against {usual} on random rows. "
+            "Expect that of future rows. --time scores and chooses by time."
+        )
+
+    def _perfect(self) -> str | None:
+        problem, model, held = self.trained.problem, self.trained.model, self.shown.score
+        # A network can learn any rows by heart, so only its held-out score can be too good.
+        judged = held if problem.is_network else self.own.score
+        if not (judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1):
+            return None
+        generalises = self.held_out and held.get("r2", held.get("accuracy", 0)) >= _NEARLY
+        if self.trained.choice and self.held_out and not generalises:
+            return None
+        if problem.rows <= np.count_nonzero(model.slopes.any(axis=0)) + 1:
+            cause = "There are so few rows for the features that any target would fit."
+        elif self.held_out and not generalises:
+            cause = "Held-out rows do worse, so it has learnt noise; a larger --l2 may help."
+        else:
+            sizes = np.abs(model.slopes).max(axis=0) * problem.training.moments.spreads
+            weightiest = problem.names.columns[sizes.argmax()]
+            cause = f"Check that no column gives the target away; {weightiest} counts most."
+        return f"The fit is suspiciously perfect. {cause}"
+
+    def _negative(self) -> str | None:
+        if not self.own.negative or (least := min(self.trained.problem.training.map(_least))) < 0:
+            return None
+        cure = "--log-target" if least > 0 else "--loss poisson"
+        return (
+            f"The target is never negative, but {counted(self.own.negative, 'predictions')} came "
+            f"out so. {cure} keeps predictions above 0."
+        )
+
+
+def baseline(q: float | None, classes: Sequence[object] | None) -> str:
+    return "always the " + ("commonest class" if classes else "quantile" if q else "mean")
+
+
+def _least(rows: Chunk) -> float:
+    return float(rows.used_targets().min())

@@ -1,0 +1,1 @@
+"""Reads a typed formula into recorded arithmetic."""

@@ -1,0 +1,240 @@
+"""Parses a formula into recorded arithmetic and into the text of how it was understood."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gradrace.base.errors import InputError
+from gradrace.notation.spelling import APPLIED, FRACTION, Source, plain
+from gradrace.notation.tokens import Token, canonical, tokenize
+from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS
+from gradrace.tracing.value import Value, lift, variable
+
+MOST_CHARACTERS = 100_000
+MOST_NESTING = 64
+
+_NAME = r"\s*[^\W\d]\w*+\s*"
+_HEADING = re.compile(rf"\s*([^\W\d]\w*+)\s*(?:\(({_NAME}(?:,{_NAME})*)\)\s*)?:?=")
+_SIMPLE_IN_BRACKETS = re.compile(r"\(([\w.]+)\)")
+
+
+@dataclass(frozen=True)
+class Formula:
+    text: str
+    value: Value
+    # As listed in f(y, x) =, or else in natural order: x2 before x10.
+    variables: dict[str, Value]
+
+
+class _Part(NamedTuple):
+    value: Value
+    text: str
+
+
+def parse(text: str) -> Formula:
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"the formula is longer than the limit of {MOST_CHARACTERS:,} characters.")
+    source = plain(text)
+    heading = _HEADING.match(source.text)
+    listed = heading[2].split(",") if heading and heading[2] else []
+    declared = [canonical(name.strip()) for name in listed]
+    parser = _Parser(source, tokenize(source, heading.end() if heading else 0, declared))
+    whole = parser.sum()
+    if parser.token.kind != "end":
+        closing = parser.token.text == ")"
+        raise parser.error("this bracket was never opened." if closing else "expected an operator.")
+    if not parser.variables:
+        raise InputError("the formula has no variable to minimise over. Try x^2 + y^2.")
+    for token in parser.tokens if heading else ():
+        if token.kind == "variable" and declared and token.text not in declared:
+            message = f"{token.text} is not listed before the =. List it, or give it a value."
+            raise parser.error(message, token)
+        if token.kind == "variable" and heading and not declared and token.text == heading[1]:
+            raise parser.error(f"{token.text} stands on both sides of the =.", token)
+    names = declared or sorted(parser.variables, key=_natural)
+    return Formula(
+        whole.text, whole.value, {n: parser.variables.get(n, variable(n)) for n in names}
+    )
+
+
+def _bare(text: str) -> str:
+    simple = _SIMPLE_IN_BRACKETS.fullmatch(text)
+    return simple[1] if simple else text
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", name)]
+
+
+class _Parser:
+    """Recursive descent. A product without a sign binds like `*`, so 1/2x is (1/2)*x."""
+
+    def __init__(self, source: Source, tokens: list[Token]) -> None:
+        self.source, self.tokens = source, tokens
+        self.place = self.depth = 0
+        # The brackets and bars that are open, innermost last.
+        self.open = [""]
+        self.variables: dict[str, Value] = {}
+
+    @property
+    def token(self) -> Token:
+        return self.tokens[self.place]
+
+    def error(self, message: str, token: Token | None = None) -> InputError:
+        return self.source.error((token or self.token).at, message)
+
+    def take(self, *signs: str) -> Token | None:
+        token = self.token
+        if token.kind != "sign" or token.text not in signs:
+            return None
+        self.place += 1
+        return token
+
+    def checked(self, value: Value, token: Token) -> Value:
+        if value.op == "constant" and not math.isfinite(float(value)):
+            raise self.error("this gives a number that is too large or not defined.", token)
+        return value
+
+    def sum(self) -> _Part:
+        value, text = self.product()
+        texts = [text]
+        while sign := self.take("+", "-"):
+            term = self.product()
+            value = self.checked(
+                value + term.value if sign.text == "+" else value - term.value, sign
+            )
+            texts += [sign.text, term.text]
+        return _Part(value, " ".join(texts))
+
+    def product(self) -> _Part:
+        value, text = self.signed()
+        texts = [text]
+        while (sign := self.take("*", "/")) or self._factor_follows():
+            at, factor = self.token, self.signed()
+            if sign and sign.text == "/":
+                if factor.value.op == "constant" and not factor.value:
+                    raise self.error("this divides by zero.", at)
+                value = self.checked(value / factor.value, sign)
+            else:
+                value = self.checked(value * factor.value, at)
+            texts += [sign.text if sign else "*", factor.text]
+        return _Part(value, "".join(texts))
+
+    def _factor_follows(self) -> bool:
+        if self.token.kind == "number":
+            return self.tokens[self.place - 1].text == ")"
+        if self.token.text == "|":
+            return self.open[-1] != "|"
+        return self.token.kind not in ("sign", "end") or self.token.text in ("(", FRACTION)
+
+    def _nested(self, read: Callable[[], _Part]) -> _Part:
+        self.depth += 1
+        if self.depth > MOST_NESTING:
+            raise self.error(f"the formula is nested deeper than the limit of {MOST_NESTING}.")
+        part = read()
+        self.depth -= 1
+        return part
+
+    def signed(self) -> _Part:
+        return self._nested(self._signed)
+
+    def _signed(self) -> _Part:
+        if not (sign := self.take("+", "-")):
+            return self.raised(self.atom())
+        part = self.signed()
+        return _Part(-part.value, f"-{part.text}") if sign.text == "-" else part
+
+    def raised(self, base: _Part) -> _Part:
+        if not (sign := self.take("^")):
+            return base
+        exponent = self.signed()
+        euler = base.text == "e"
+        value = FUNCTIONS["exp"].build(exponent.value) if euler else base.value**exponent.value
+        if "constant" not in (base.value.op, exponent.value.op):
+            # A negative base has a power only at isolated points, which are no part of the domain.
+            value = value + 0.0 * FUNCTIONS["sqrt"].build(base.value)
+        shown = (
+            f"({exponent.text})" if self._needs_brackets(exponent.text) else _bare(exponent.text)
+        )
+        return _Part(self.checked(value, sign), f"{base.text}^{shown}")
+
+    @staticmethod
+    def _needs_brackets(exponent: str) -> bool:
+        return exponent.startswith("-") or ("^" in exponent and not exponent.endswith(")"))
+
+    def atom(self) -> _Part:
+        token = self.token
+        if self.take("("):
+            (inner,) = self._inside(token, commas=False)
+            return _Part(inner.value, f"({inner.text})")
+        if self.take("|"):
+            (inner,) = self._inside(token, commas=False)
+            if inner.value.op == "constant":
+                raise self.error("these bars can be paired in two ways. Use abs(...).", token)
+            return _Part(abs(inner.value), f"abs({inner.text})")
+        if self.take(FRACTION):
+            above, below = self._nested(self.atom), self._nested(self.atom)
+            text = f"({_bare(above.text)}/{_bare(below.text)})"
+            return _Part(self.checked(above.value / below.value, token), text)
+        if token.kind in ("sign", "end"):
+            raise self.error("expected a number, a variable or a bracket.")
+        self.place += 1
+        if token.kind == "function":
+            return self._call(token)
+        if token.kind == "variable":
+            return _Part(self.variables.setdefault(token.text, variable(token.text)), token.text)
+        number = CONSTANTS[token.text] if token.kind == "constant" else float(token.text)
+        return _Part(self.checked(lift(number), token), token.text)
+
+    def _call(self, name: Token) -> _Part:
+        applied, power = self.take(APPLIED), self._function_power()
+        if opening := self.take("("):
+            args = self._inside(opening, commas=True)
+        elif applied:
+            args = [self._nested(self.atom) if name.text in ("sqrt", "cbrt") else self._argument()]
+        else:
+            raise self.error(f"{name.text} needs brackets around its argument.")
+        function = FUNCTIONS[name.text]
+        if not function.fewest <= len(args) <= function.most:
+            raise self.error(f"{name.text} cannot take {len(args)} argument(s).", name)
+        value = function.build(*(arg.value for arg in args))
+        text = f"{name.text}({', '.join(arg.text for arg in args)})"
+        if power:
+            value, text = value ** float(power), f"({text}^{power})"
+        return _Part(self.checked(value, name), text)
+
+    def _function_power(self) -> str:
+        """The 2 of sin^2(x). A negative one is refused: it may mean the inverse function."""
+        if not self.take("^"):
+            return ""
+        at, power = (
+            self.token,
+            _bare(self._nested(self.atom).text) if self.token.text != "-" else "",
+        )
+        if not re.fullmatch(r"[0-9.]+", power):
+            raise self.error("write the power after the argument, as in sin(x)^2.", at)
+        return power
+
+    def _argument(self) -> _Part:
+        """The 2x of LaTeX's sin 2x. It ends at a sign, another function or a further bracket."""
+        value, text = self.signed()
+        while self._factor_follows() and self.token.kind != "function":
+            if self.token.kind == "sign" and value.op != "constant":
+                break
+            factor = self.signed()
+            value, text = value * factor.value, f"{text}*{factor.text}"
+        return _Part(value, text)
+
+    def _inside(self, opening: Token, commas: bool) -> list[_Part]:
+        self.open.append(opening.text)
+        parts, what = [self.sum()], "bar" if opening.text == "|" else "bracket"
+        while commas and self.take(","):
+            parts.append(self.sum())
+        if self.token.kind == "end":
+            raise self.error(f"this {what} is never closed.", opening)
+        if not self.take("|" if what == "bar" else ")"):
+            raise self.error(f"expected an operator or a closing {what}.")
+        self.open.pop()
+        return parts

@@ -1,0 +1,121 @@
+"""Cuts a formula into tokens, and runs of letters such as `2pixy` into their factors."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Literal, NamedTuple
+
+from gradrace.base.errors import suggest
+from gradrace.notation.spelling import APPLIED, FRACTION, Source
+from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS, GREEK
+
+_LETTER = r"[^\W\d_]"
+_TOKEN = re.compile(
+    rf"""(?P<space>\s+)
+    |(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
+    |(?P<word>{_LETTER}(?:{_LETTER}|[0-9_])*)
+    |(?P<sign>\*\*|[-+*/^(),\[\]{{}}|{APPLIED}{FRACTION}])""",
+    re.VERBOSE,
+)
+_PIECE = re.compile(rf"(?:{'|'.join(sorted(GREEK))}|pi|[A-Za-zα-ω])(?:_?[0-9]+)?")
+_BRACKET_NEXT = re.compile(rf"\s*[(\[{{{APPLIED}]")
+_POWER_NEXT = re.compile(r"\s*(\^|\*\*)")
+_SIGNS = {"**": "^", "[": "(", "]": ")", "{": "(", "}": ")"}
+
+Kind = Literal["number", "variable", "constant", "function", "sign", "end"]
+
+
+class Token(NamedTuple):
+    kind: Kind
+    text: str
+    at: int
+
+
+def tokenize(source: Source, at: int, declared: Collection[str]) -> list[Token]:
+    """From the place `at` on. The `declared` names are variables, whatever they look like."""
+    formula, matches = source.text, list[re.Match[str]]()
+    while at < len(formula):
+        match = _TOKEN.match(formula, at)
+        if not match:
+            hint = " Give a function to minimise, not an equation." * (formula[at] == "=")
+            raise source.error(at, f"{formula[at]!r} cannot be part of a formula.{hint}")
+        matches.append(match)
+        at = match.end()
+    words = _Words(source, [match for match in matches if match.lastgroup == "word"], declared)
+    tokens: list[Token] = []
+    for match in matches:
+        if match.lastgroup == "word":
+            tokens.extend(words.read(match))
+        elif match.lastgroup == "number":
+            tokens.append(Token("number", match[0], match.start()))
+        elif match.lastgroup == "sign":
+            tokens.append(Token("sign", _SIGNS.get(match[0], match[0]), match.start()))
+    return [*tokens, Token("end", "", len(formula))]
+
+
+def canonical(name: str) -> str:
+    """`x_1` and `x1` are one variable."""
+    return re.sub(r"_(?=[0-9]+$)", "", name)
+
+
+def _pieces(word: str) -> list[str]:
+    """The word as letters with their subscripts, or nothing if it is not made of such."""
+    pieces = _PIECE.findall(word)
+    return pieces if "".join(pieces) == word else []
+
+
+class _Words:
+    """Reads each word by what the rest of the formula shows to be a variable."""
+
+    def __init__(
+        self, source: Source, words: list[re.Match[str]], declared: Collection[str]
+    ) -> None:
+        self.source, self.formula, self.declared = source, source.text, declared
+        self.alone = {*declared} | {
+            canonical(word[0]) for word in words if not _BRACKET_NEXT.match(source.text, word.end())
+        }
+
+    def read(self, match: re.Match[str]) -> Iterator[Token]:
+        word, at = match[0], match.start()
+        factors, function = self._divide(match)
+        for factor in factors:
+            constant = factor in CONSTANTS or factor.lower() == "pi"
+            constant = constant and factor not in self.declared
+            name = factor.lower() if constant else canonical(factor)
+            yield Token("constant" if constant else "variable", name, at)
+            at += len(factor)
+        if function:
+            yield Token("function", function, match.start() + len(word) - len(function))
+
+    def _divide(self, match: re.Match[str]) -> tuple[list[str], str]:
+        """The word's factors, and the function that it ends in."""
+        word = match[0]
+        if canonical(word) in self.declared:
+            return [word], ""
+        bracket = bool(_BRACKET_NEXT.match(self.formula, match.end()))
+        applied = bracket or bool(_POWER_NEXT.match(self.formula, match.end()))
+        for name in sorted(FUNCTIONS, key=len, reverse=True):
+            head, found, tail = word.lower().partition(name)
+            if not found:
+                continue
+            head, tail = word[: len(head)], word[len(word) - len(tail) :]
+            if applied and not tail and self._all_known(head):
+                return _pieces(head), name
+            if not bracket and self._all_known(head) and self._all_known(tail.lstrip("0123456789")):
+                message = f"{name} needs brackets around its argument, as in {name}({tail or 'x'})."
+                raise self.source.error(match.start() + len(head), message)
+        pieces = _pieces(word)
+        unknown = sum(not self._known(piece) for piece in pieces)
+        if bracket and (unknown or not pieces) and canonical(word) not in self.alone:
+            nearest = suggest(word, FUNCTIONS) if len(word) > 1 else ""
+            hint = nearest if nearest.endswith("?") else f"For a product, write {word}*(...)."
+            raise self.source.error(match.start(), f"unknown function {word}. {hint}")
+        # `mx` and `axy` are products; `weight` is one name.
+        product = pieces and (len(pieces) <= 2 or unknown <= 1) and word.lower() != "pi"
+        return pieces if product else [word], ""
+
+    def _known(self, piece: str) -> bool:
+        usual = piece[0] in "xyz" and piece not in GREEK
+        return usual or piece in CONSTANTS or canonical(piece) in self.alone
+
+    def _all_known(self, text: str) -> bool:
+        return not text or (bool(_pieces(text)) and all(map(self._known, _pieces(text))))

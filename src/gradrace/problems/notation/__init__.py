@@ -1,1 +1,0 @@
-"""Typed mathematics into recorded arithmetic. Nothing is evaluated as code."""

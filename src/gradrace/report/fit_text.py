@@ -1,0 +1,234 @@
+"""What is said about a fit: as JSON values, and in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrace.api.result import strict
+from gradrace.api.sentences import network, objective
+from gradrace.base.terminal import columns, wrapped
+from gradrace.base.wording import counted, number
+from gradrace.fitting.findings import Findings, baseline
+from gradrace.fitting.penalties import Choice, Wanted
+from gradrace.problems.losses import LOSSES
+from gradrace.tables.columns.encoding import ColumnEncoding
+
+_MOST_COEFFICIENTS = 40
+_MEASURES = {
+    "accuracy": "accuracy",
+    "log_loss": "log loss",
+    "auc": "AUC",
+    "quantile_loss": "quantile loss",
+    "median_error": "median error",
+    "rmse": "RMSE",
+    "r2": "R²",
+}
+
+
+def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> dict[str, Any]:
+    trained, held = findings.trained, findings.held_out
+    whole, run, model = trained.problem, trained.run, trained.model
+    score: dict[str, Any] = {"on": "held-out" if held else "training", "rows": findings.shown.rows}
+    if held:
+        score |= {"split": split, "folds": len(trained.trials)}
+    score |= findings.shown.score
+    if latest := findings.latest:
+        score["latest"] = {"rows": latest.rows, **latest.score}
+    described, newton_steps = whole.summary(), trained.solved and trained.solved.optimum.steps
+    steps = run and (run.card.readings[run.card.kept].step if run.card else run.taken)
+    settings = ("loss", "delta", "q", "l2", "l1")
+    summary = {
+        "rows": whole.rows_read,
+        "training_rows": whole.rows,
+        **({"hidden": list(whole.task.hidden)} if whole.is_network else {}),
+        **{key: described[key] for key in ("features", "task", "target", "classes")},
+        "objective": {key: described[key] for key in settings if key in described},
+        "penalty": None,
+        "fit_intercept": whole.task.intercept,
+        "log_target": whole.task.log_target,
+        "optimizer": run.entrant.rule.name if run else "newton",
+        "lr": run.rate if run else None,
+        "steps": steps if run else newton_steps,
+        "newton_steps": newton_steps,
+        "loss": trained.loss,
+        "validation_loss": held and held.loss,
+        "verdict": trained.verdict.name,
+        "reason": trained.verdict.reason,
+        "score": score,
+        **_errors(findings),
+        "notes": list(notes),
+    }
+    if whole.sparse_rows and not model.layers and whole.training.columns > _MOST_COEFFICIENTS:
+        sizes = np.abs(model.slopes).max(axis=0) * whole.training.moments.spreads
+        places = np.argsort(-sizes, kind="stable")[: _MOST_COEFFICIENTS // 2]
+        summary["weightiest"] = [whole.names.columns[place] for place in places if sizes[place]]
+    checked: dict[str, Any] = strict(summary)
+    return checked
+
+
+def _errors(findings: Findings) -> dict[str, Any]:
+    """Laid out as the coefficients are."""
+    if not findings.errors:
+        return {"errors": None, "intercept_error": None}
+    problem, values = findings.trained.problem, findings.errors.values
+    slopes = [dict(zip(problem.names.columns, own, strict=False)) for own in values.tolist()]
+    parts = {"errors": slopes, "intercept_error": values[:, -1].tolist()}
+    labels = problem.labels or ()
+    return {
+        key: dict(zip(labels, own, strict=True)) if own[1:] else own[0]
+        for key, own in parts.items()
+    }
+
+
+def penalty_summary(
+    choice: Choice, wanted: Wanted, names: Sequence[str], encodings: Sequence[ColumnEncoding]
+) -> dict[str, Any]:
+    strengths, by_column = choice.strengths, None
+    if len(np.unique(strengths)) > 1:
+        firsts = np.cumsum([0, *(own.width for own in encodings)])[:-1]
+        own = {column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)}
+        by_column = own or dict(zip(names[:10_000], strengths, strict=False))
+    summary: dict[str, Any] = strict(
+        {
+            "name": wanted.name,
+            "strength": choice.strength,
+            "by_column": by_column and {name: float(own) for name, own in by_column.items()},
+            "folds": choice.folds,
+            "tried": choice.tried.tolist(),
+            "losses": choice.losses.tolist(),
+            "loss": choice.best,
+            "unpenalised_loss": choice.unpenalised,
+            "separates": choice.separates,
+        }
+    )
+    return summary
+
+
+def opening(summary: Mapping[str, Any]) -> str:
+    classes, target = summary["classes"], summary["target"]
+    task = f"Classification ({len(classes)} classes)" if classes else "Regression"
+    size = f"{counted(summary['rows'], 'rows')}, {counted(summary['features'], 'features')}"
+    of = f"log({target})" if summary["log_target"] else target
+    origin = "" if summary.get("fit_intercept", True) else ", no intercept"
+    return f"{task} of {of}: {size}, {objective(summary['objective'])}{origin}.{network(summary)}"
+
+
+def _penalty(chosen: Mapping[str, Any]) -> str:
+    name, best, none = chosen["name"], chosen["loss"], chosen["unpenalised_loss"]
+    if not chosen["strength"]:
+        if not none or none < 1e-9 * max(chosen["losses"], default=0):
+            return "No penalty, since the fit is exact."
+        gain = f"the best gains {max(1 - best / none, 0):.1%}"
+        return f"No penalty, since none is clearly better in cross-validation: {gain}."
+    which = f"{name} = {number(chosen['strength'])}"
+    if chosen["by_column"]:
+        own = chosen["by_column"].values()
+        which = f"an {name} penalty for each column, from {number(min(own))} to {number(max(own))}"
+    losses = dict(zip(chosen["tried"], chosen["losses"], strict=True))
+    weakest = min(losses)
+    other, against = (
+        (none, "without one") if none else (losses[weakest], f"at {number(weakest, 2)}")
+    )
+    if chosen["separates"]:
+        return (
+            f"Cross-validation chose {which}. That gains little, but some rows can be told apart "
+            "perfectly, so without a penalty their weights would grow for ever."
+        )
+    if not other or best >= other:
+        return f"Cross-validation chose {which}."
+    return (
+        f"Cross-validation chose {which}. That lowers its held-out loss by {1 - best / other:.1%}, "
+        f"to {number(best, 4)} from {number(other, 4)} {against}."
+    )
+
+
+def work(summary: Mapping[str, Any]) -> list[str]:
+    steps = counted(summary["newton_steps"] or summary["steps"], "steps")
+    if summary["newton_steps"] is None:
+        run = f"{summary['optimizer']} at lr {number(summary['lr'])}"
+        trained = summary.get("training_rows", summary["rows"])
+        rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
+        how = f"Trained on {rows} by {run} alone, in {steps}."
+        if summary.get("hidden") and summary["score"]["on"] == "held-out":
+            how += " Held-out rows that chose its rate or its stop flatter it a little."
+    else:
+        how = f"Solved on all rows by Newton's method, in {steps}."
+    chosen = [_penalty(summary["penalty"])] if summary.get("penalty") else []
+    return [*chosen, how, f"Verdict: {summary['verdict']}. {summary['reason']}"]
+
+
+def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
+    score, q = summary["score"], summary["objective"].get("q")
+    measures = ["quantile_loss"] if q else [key for key in _MEASURES if key in score]
+
+    def cells(own: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
+        values = (own.get(key.format(measure)) for measure in measures)
+        return ["-" if value is None else number(value, digits) for value in values]
+
+    kind = "latest" if score.get("split") == "time" else score["on"]
+    scope = f"On {counted(score['rows'], kind + ' rows')}"
+    scope += f", in {score['folds']} folds" if score.get("folds", 1) > 1 else ""
+    scope += " by group" * (score.get("split") == "groups")
+    rows = [[scope, *map(_MEASURES.__getitem__, measures)], ["this model", *cells(score, "{}")]]
+    if score.get("folds", 1) > 1:
+        rows.append(["  its spread over the folds", *cells(score, "{}_spread", 2)])
+    rows.append([baseline(q, summary["classes"]), *cells(score, "baseline_{}")])
+    if latest := score.get("latest"):
+        rows.append([f"this model on the latest {latest['rows']:,} rows", *cells(latest, "{}")])
+    return rows
+
+
+def rare_class(summary: Mapping[str, Any]) -> list[str]:
+    if "rare_class" not in (score := summary["score"]):
+        return []
+    name, precision = score["rare_class"], score["precision"]
+    if precision is None:
+        return [
+            f"The rare class {name} is never predicted: its recall is 0, and it has no precision."
+        ]
+    return [
+        f"For the rare class {name}, precision is {number(precision, 3)} and recall "
+        f"{number(score['recall'], 3)}."
+    ]
+
+
+def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, intercept: Any) -> str:
+    scores = columns(score_rows(summary), {1, 2, 3}, 0)
+    parts = [
+        [line for text in (opening(summary), *summary["notes"]) for line in wrapped(text)],
+        [line for text in work(summary) for line in wrapped(text)],
+        [line for row in (*scores, *map(wrapped, rare_class(summary))) for line in row],
+    ]
+    if coef is not None:
+        parts.append(_coefficients(summary, coef, intercept))
+    elif not summary.get("hidden"):
+        parts.append(["--json lists each class's coefficients."])
+    return "\n\n".join("\n".join(lines) for lines in parts)
+
+
+def _coefficients(
+    summary: Mapping[str, Any], coef: Mapping[str, float], intercept: float
+) -> list[str]:
+    unit, errors = "coefficient", summary.get("errors")
+    if classes := summary["classes"]:
+        unit = f"log-odds of {classes[1]}"
+    elif summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log":
+        unit = "log of prediction"
+    names = summary.get("weightiest") or [
+        name for name, value in coef.items() if value or len(coef) <= _MOST_COEFFICIENTS
+    ]
+    shown = [(name, coef[name], errors and errors[name]) for name in names[:_MOST_COEFFICIENTS]]
+    last = [("(intercept)", intercept, summary.get("intercept_error"))]
+    rows = [
+        [name, number(value), "-" if error is None else number(error, 3)]
+        for name, value, error in shown + last * summary.get("fit_intercept", True)
+    ]
+    rows = [row[: 3 if errors else 2] for row in (["feature", unit[:40], "std. error"], *rows)]
+    which = "These count most. " if summary.get("weightiest") else ""
+    more = [f"{which}--json lists all {len(coef):,}."] if len(shown) < len(coef) else []
+    if summary["objective"]["l1"]:
+        more.insert(
+            0, f"{sum(map(bool, coef.values())):,} of {len(coef):,} features have a weight."
+        )
+    return [*(line for row in columns(rows, {1, 2}, 0) for line in row), *more]

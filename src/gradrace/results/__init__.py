@@ -1,1 +1,0 @@
-"""Plain records and errors."""

@@ -1,0 +1,1 @@
+"""Training rows as they are stored: dense, sparse or in chunks, and scaled as they are read."""

@@ -1,0 +1,71 @@
+"""Dense rows as the kernels read them."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.kernels import lanes
+from gradrace.kernels.call import bind
+from gradrace.kernels.linear import column_sums
+from gradrace.kernels.random import BLOCK_ROWS, CACHE_LINE
+from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.rows.rows import Chunk
+from gradrace.rows.scaling import Moments, Scaling
+
+
+def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
+    """Those fields of a kernel's `Rows` that do not depend on how the features are stored."""
+    width = lanes.full_lanes(dtype)
+    # Rows an odd number of lines apart do not crowd into the same sets of the cache.
+    line = CACHE_LINE // np.dtype(dtype).itemsize
+    stride = (-(-(rows.columns // width + 1) * width // line) | 1) * line
+    block = lanes.zeros((min(BLOCK_ROWS, rows.count), stride), dtype)
+    block[:, rows.columns] = rows.scaling.ones
+    # A value near 1e9 is centred before it is rounded to float32.
+    exact = np.promote_types(dtype, rows.dtype)
+    return {
+        **rows.order(delta),
+        "columns": rows.columns,
+        "centres": np.ascontiguousarray(rows.scaling.centres, exact),
+        "factors": np.ascontiguousarray(rows.scaling.factors, exact),
+        "block": block,
+        "block_stride": stride,
+        "block_targets": np.zeros(BLOCK_ROWS, dtype),
+        "block_weights": np.zeros(BLOCK_ROWS, dtype),
+    }
+
+
+class DenseRows(Chunk):
+    @property
+    def values(self) -> Array:
+        return np.asarray(self.features)
+
+    def raw(self, rows: Array | slice) -> Array:
+        return np.asarray(self.features[rows])
+
+    def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
+        strides = (step // self.features.itemsize for step in self.features.strides)
+        return {
+            **block_fields(self, dtype, delta),
+            "features": self.features,
+            **dict(zip(("row_stride", "column_stride"), strides, strict=True)),
+        }
+
+    @cached_property
+    def own_moments(self) -> Moments:
+        origin = self.raw(self.used(slice(1)))[0].astype(np.float64)
+        shifted = self.with_scaling(Scaling(origin, np.ones(self.columns)))
+
+        def add_up(first: int, length: int, stop: StopFlag) -> Array:
+            table = shifted.table(np.float64)
+            sums = lanes.zeros((2, table["block_stride"]), np.float64)
+            bind(column_sums, table=table, sums=sums, length=length, stop=stop)(first)
+            return sums[:, : self.columns]
+
+        parts = run_all([partial(add_up, *stretch) for stretch in self.stretches()])
+        with np.errstate(all="ignore"):
+            sums, squares = np.sum(parts, axis=0) / self.weight_factor
+        stored = np.full(self.columns, self.count)
+        return Moments.from_sums(self.count, self.weight, origin, sums, squares, stored)

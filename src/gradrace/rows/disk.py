@@ -1,0 +1,132 @@
+"""Shuffled rows in a temporary file, dealt into chunks that are read one ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.spill import Place, Spill
+from gradrace.kernels.threads import Workers
+from gradrace.rows.chunked import Arrays, Store
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Shuffled rows in a spill. Sparse ones have their starts, indices and values."""
+
+    features: tuple[Place, ...]
+    targets: Place
+    weights: Place | None
+    tags: Place | None
+    columns: int
+
+    @classmethod
+    def put(cls, spill: Spill, arrays: Arrays) -> Segment:
+        own = arrays.features
+        parts = (
+            (own.indptr.astype(np.int64), own.indices.astype(np.int32), own.data)
+            if is_sparse(own)
+            else (own,)
+        )
+        weights, tags = (None if each is None else spill.put(each) for each in arrays[2:])
+        return cls(
+            tuple(map(spill.put, parts)), spill.put(arrays.targets), weights, tags, own.shape[1]
+        )
+
+    @property
+    def count(self) -> int:
+        return self.targets.shape[0]
+
+    @property
+    def nbytes(self) -> int:
+        places = (*self.features, self.targets)
+        return sum(int(np.prod(own.shape)) * np.dtype(own.dtype).itemsize for own in places)
+
+
+@dataclass(frozen=True, eq=False)
+class Share:
+    """One of `count` equal shares of every segment: a fair sample, however the file was sorted."""
+
+    segments: Sequence[Segment]
+    number: int
+    count: int
+
+    def _ranges(self) -> Iterator[tuple[Segment, int, int]]:
+        before = 0
+        for segment in self.segments:
+            # The rows are dealt as if in turn, so that all shares come out equal.
+            first, stop = (
+                _dealt(before + segment.count, at, self.count) - _dealt(before, at, self.count)
+                for at in (self.number, self.number + 1)
+            )
+            before += segment.count
+            yield segment, first, stop
+
+    def read(self, get: Callable[..., Array]) -> Arrays:
+        ranges = list(self._ranges())
+
+        def column(place: Callable[[Segment], Any]) -> Array:
+            return get(*(place(own).rows(first, stop) for own, first, stop in ranges))
+
+        targets, head = column(lambda own: own.targets), self.segments[0]
+        weights = column(lambda own: own.weights) if head.weights else None
+        tags = column(lambda own: own.tags) if head.tags else None
+        if len(head.features) == 1:
+            return Arrays(column(lambda own: own.features[0]), targets, weights, tags)
+        from scipy.sparse import csr_array
+
+        starts = [get(own.features[0].rows(first, stop + 1)) for own, first, stop in ranges]
+        indices, values = (
+            get(
+                *(
+                    own.features[part].rows(at[0], at[-1])
+                    for (own, _, _), at in zip(ranges, starts, strict=True)
+                )
+            )
+            for part in (1, 2)
+        )
+        joined = np.concatenate([[0], *map(np.diff, starts)]).cumsum().astype(np.int32)
+        return Arrays(
+            csr_array((values, indices, joined), (len(targets), head.columns)),
+            targets,
+            weights,
+            tags,
+        )
+
+
+def _dealt(rows: int, shares: int, count: int) -> int:
+    """How many of so many rows, dealt in turn to `count`, go to the first `shares`."""
+    return rows // count * shares + min(rows % count, shares)
+
+
+def shares_of(segments: Sequence[Segment], chunk_bytes: int) -> list[Share]:
+    rows, size = sum(own.count for own in segments), sum(own.nbytes for own in segments)
+    count = min(-(-size // chunk_bytes), rows)
+    return [Share(segments, number, count) for number in range(count)]
+
+
+class DiskStore(Store):
+    """Reads the next chunk while one is in use."""
+
+    def __init__(self, spill: Spill) -> None:
+        self._spill, self._reader = spill, Workers(1)
+        self._ready: dict[Share, Future[Arrays]] = {}
+
+    def map(self, work: Callable[[int, Arrays], T], handles: Sequence[Share]) -> Iterator[T]:
+        for at, share in enumerate(handles):
+            yield work(at, self.load(share, handles[(at + 1) % len(handles)]))
+
+    def load(self, handle: Share, coming: Share) -> Arrays:
+        self._ready = {own: self._ready[own] for own in (handle, coming) if own in self._ready}
+        for share in (handle, coming):
+            if share not in self._ready:
+                self._ready[share] = self._reader.submit(partial(share.read, self._spill.get))
+        return self._ready[handle].result()

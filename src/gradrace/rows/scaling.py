@@ -1,0 +1,149 @@
+"""What is known of each column, and the scaling that follows from it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+
+# A column whose spread is this small beside its mean varies only by rounding.
+_ROUNDING = 8 * np.finfo(np.float64).eps
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of each column, over weighted rows."""
+
+    count: int
+    weight: float
+    means: Array
+    variances: Array
+    # The rows that store a value for it.
+    stored: Array
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def from_sums(
+        cls, count: int, weight: float, origin: Array, sums: Array, squares: Array, stored: Array
+    ) -> Moments:
+        """Measured from an `origin` among its values, a column near 1e9 keeps its small spread."""
+        mean = sums / weight
+        return cls(count, weight, origin + mean, np.maximum(squares / weight - mean**2, 0), stored)
+
+    @property
+    def spreads(self) -> Array:
+        return np.asarray(np.sqrt(self.variances))
+
+    @np.errstate(all="ignore")
+    def joined(self, other: Moments) -> Moments:
+        weight = self.weight + other.weight
+        share, apart = other.weight / weight, other.means - self.means
+        variances = (1 - share) * (self.variances + share * apart**2) + share * other.variances
+        means, stored = self.means + share * apart, self.stored + other.stored
+        return Moments(self.count + other.count, weight, means, variances, stored)
+
+
+class LossScale(Protocol):
+    """What scaling must know of a loss: how a score stands for the target, and any quantile."""
+
+    @property
+    def link(self) -> str: ...
+
+    @property
+    def q(self) -> float: ...
+
+
+class Units(NamedTuple):
+    """From training's units to the user's: for scores and for losses."""
+
+    score: float
+    offset: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A value is used as (value - centre) * factor. A constant column has the factor 0."""
+
+    centres: Array
+    factors: Array
+    target_centre: float = 0.0
+    target_factor: float = 1.0
+    # Penalties act on each weight times this. None stands for 1.
+    penalised: Array | None = None
+    # Whether it leaves every value as it is.
+    plain: bool = False
+    # What the intercept is multiplied by: 0 in a model that has none.
+    ones: float = 1.0
+
+    @classmethod
+    def none(cls, columns: int) -> Scaling:
+        return cls(np.broadcast_to(0.0, columns), np.broadcast_to(1.0, columns), plain=True)
+
+    @classmethod
+    def of(
+        cls, centres: Array, sizes: Array, target: Moments, loss: LossScale, dtype: Any, ones: float
+    ) -> Scaling:
+        """Rounded to the training precision, so that every path uses the same numbers."""
+        varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
+        factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
+        mean, spread = float(target.means), float(target.spreads)
+        # Only an intercept can make up for a shift of the scores.
+        value, log = ((mean, spread), mean) if ones else ((0.0, math.hypot(mean, spread)), 1.0)
+        centre, size = {"value": value, "log": (0.0, log), "odds": (0.0, 1.0)}[loss.link]
+        centres, factors = (own.astype(dtype).astype(np.float64) for own in (centres, factors))
+        return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
+
+    def units(self, loss: LossScale) -> Units:
+        size = 1 / self.target_factor
+        if loss.link == "log":
+            return Units(1.0, math.log(size), size)
+        return Units(size, self.target_centre, size if loss.q else size**2)
+
+    def centred(self, loss: LossScale, weights: Array) -> tuple[Array, Array, Array]:
+        """Centres, slopes and offsets in the user's units, of weights that end in the intercept."""
+        units = self.units(loss)
+        slopes = weights[..., :-1] * self.factors * units.score
+        return self.centres, slopes, weights[..., -1] * units.score * self.ones + units.offset
+
+    def weights(self, loss: LossScale, centres: Array, slopes: Array, offsets: Array) -> Array:
+        """Those whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
+        units = self.units(loss)
+        offsets = offsets + slopes @ (self.centres - centres) - units.offset
+        weights = np.divide(slopes, self.factors, np.zeros_like(slopes), where=self.factors > 0)
+        return np.asarray(np.column_stack([weights, offsets]) / units.score)
+
+
+# A column this many spreads from 0 would lose digits if it were centred only after multiplying.
+FAR = 100
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Stands for (matrix - centres) * factors, with a last column of `ones`."""
+
+    matrix: Any
+    centres: Array
+    factors: Array
+    ones: float = 1.0
+    __array_ufunc__ = None
+
+    def __matmul__(self, weights: Array) -> Array:
+        slopes = weights[:-1] * self.factors[:, None]
+        return np.asarray(self.matrix @ slopes + (weights[-1] * self.ones - self.centres @ slopes))
+
+    def __rmatmul__(self, slopes: Array) -> Array:
+        total = slopes.sum(axis=1, keepdims=True)
+        columns = (self.matrix.T @ slopes.T).T - total * self.centres
+        return np.hstack([columns * self.factors, total * self.ones])
+
+    def squares(self, weights: Array) -> Array:
+        """As `weights @ self`, with each entry squared."""
+        total, plain = weights.sum(axis=1, keepdims=True), (self.matrix.T @ weights.T).T
+        squared = ((self.matrix**2).T @ weights.T).T
+        columns = squared - self.centres * (2 * plain - total * self.centres)
+        return np.hstack([columns.clip(0) * self.factors**2, total])

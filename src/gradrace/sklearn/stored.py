@@ -1,0 +1,84 @@
+"""What a pickled estimator has learnt: plain values with a version, and the way there from 0.3.0.
+
+A pickle names the classes in it, so this state holds none of gradrace's.
+"""
+
+import sys
+from dataclasses import fields, replace
+from types import ModuleType
+from typing import Any
+
+from gradrace.base.errors import InputError
+from gradrace.fitting.online import Online
+from gradrace.models.predictor import Predictor
+from gradrace.problems.data import Task
+from gradrace.problems.losses import LOSSES
+from gradrace.rows.scaling import Moments
+
+VERSION = 1
+_KEY, _LEARNT = "_learnt", ("_online", "_task_learnt")
+
+
+def plain(attributes: dict[str, Any]) -> dict[str, Any]:
+    """An estimator's attributes, ready to be pickled."""
+    if "_online" not in attributes:
+        return attributes
+    online, task = map(attributes.get, _LEARNT)
+    return _without(attributes, _LEARNT) | {_KEY: _plain(online, task)}
+
+
+def restored(attributes: dict[str, Any]) -> dict[str, Any]:
+    if "fit_intercept" not in attributes:
+        attributes = _from_0_3_0(attributes)
+    if (learnt := attributes.get(_KEY)) is None:
+        return attributes
+    if learnt["version"] > VERSION:
+        raise InputError("this estimator was pickled by a newer gradrace. Upgrade gradrace.")
+    online, task = dict(learnt["online"]), learnt["task"]
+    if online["model"]:
+        online["model"] = Predictor(**online["model"])
+        online["moments"] = tuple(Moments(**each) for each in online["moments"])
+    if task:
+        name, delta, q = task["loss"]
+        loss = replace(LOSSES[name].of_quantile(q) if q else LOSSES[name], delta=delta)
+        task = Task(**task | {"loss": loss})
+    return _without(attributes, [_KEY]) | {"_online": Online(**online), "_task_learnt": task}
+
+
+def _without(attributes: dict[str, Any], names: Any) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in names}
+
+
+def _plain(online: Any, task: Any) -> dict[str, Any]:
+    def values(instance: Any, kind: Any) -> dict[str, Any]:
+        return {field.name: getattr(instance, field.name) for field in fields(kind)}
+
+    state = values(online, Online)
+    if online.model:
+        state["model"] = values(online.model, Predictor)
+        state["moments"] = [values(each, Moments) for each in online.moments]
+    if task:
+        task = values(task, Task) | {"loss": (task.loss.name, task.loss.delta, task.loss.q)}
+    return {"version": VERSION, "online": state, "task": task}
+
+
+def _from_0_3_0(attributes: dict[str, Any]) -> dict[str, Any]:
+    """It pickled its inner objects, and lacked some parameters."""
+    attributes = {"fit_intercept": True, "random_state": None, "warm_start": False} | attributes
+    if old := attributes.get("_online"):
+        online = Online(old.model, old.moments, old.loss, old.extremes)
+        if runs := old.runs:
+            online = replace(online, steps=runs.step, state=runs.state, carry=runs.carry)
+        attributes["_online"] = online
+    return plain(_without(attributes, ["_model"]))
+
+
+def _stand_in(module: str, *names: str) -> None:
+    """Lets pickle find classes of 0.3.0 that have gone. They only carry their attributes."""
+    sys.modules[module] = home = ModuleType(module)
+    vars(home).update({name: type(name, (), {}) for name in names})
+
+
+_stand_in("gradrace.api.online", "Online")
+_stand_in("gradrace.problems.scaling", "Moments")
+_stand_in("gradrace.racing.runs", "Recipe", "Runs")

@@ -1,0 +1,219 @@
+"""How columns become features. It is learnt from training rows, and stored in a model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import Numbered
+from gradrace.tables.columns.dates import DAY, Calendar
+from gradrace.tables.columns.kinds import Field, Kind, as_categories, as_dates, as_numbers
+from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels
+from gradrace.tables.columns.terms import tf_idf
+from gradrace.tables.cures import read_all
+from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.names import quoted
+from gradrace.tables.surprises import Surprises
+
+Floats = NDArray[np.float64]
+
+_MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
+_LONE_LEVELS = 0.002
+# In rows. A commoner level's effect is known a little better, and so counts a little more.
+_LEVEL_NOISE = 0.1
+_YEAR = 365.2425 * DAY
+PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
+
+
+@dataclass(frozen=True)
+class ColumnEncoding:
+    name: str
+    kind: Kind
+    # A number's currency, unit or form of duration, or the order of a date's parts.
+    form: str | None = None
+    # A category's levels, a date's parts, or a name for each of a text's `buckets`.
+    parts: list[str] = field(default_factory=list)
+    # Each feature's mean in training, which stands in for a blank or an unseen level.
+    # For weighted text, each term's inverse document frequency.
+    fills: list[float] = field(default_factory=list)
+    buckets: list[int] = field(default_factory=list)
+    # The rest of a date's calendar.
+    zone: str | int | None = None
+    first_year: int = Calendar().first_year
+    # Beyond these, a number or a date's days lie far outside those of training.
+    limits: list[float] = field(default_factory=list)
+
+    @classmethod
+    def like(cls, column: Field) -> ColumnEncoding:
+        """Without its parts and fills."""
+        order, zone, first_year = column.calendar
+        return cls(column.name, column.kind, column.form or order, zone=zone, first_year=first_year)
+
+    @property
+    def calendar(self) -> Calendar:
+        return Calendar(self.form, self.zone, self.first_year)
+
+    @property
+    def width(self) -> int:
+        return len(self.parts) or 1
+
+    @property
+    def features(self) -> list[str]:
+        sign = "=" if self.kind == "category" else ":"
+        return [f"{self.name}{sign}{part}" for part in self.parts] or [self.name]
+
+    def evened(self, rows: float) -> ColumnEncoding:
+        """With many lone levels, a new one gets the levels' average, and not the rows'."""
+        counts = np.array(self.fills) * rows
+        if self.kind != "category" or not has_lone_levels(np.count_nonzero(counts < 1.5), rows):
+            return self
+        weights = counts / (counts + _LEVEL_NOISE)
+        return replace(self, fills=(weights / weights.sum()).tolist())
+
+    def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
+        values = column.values
+        unknown = np.isnan(values)
+        if self.kind == "category":
+            places = self._places(column, surprises)
+            out[np.arange(len(places)), places], unknown = 1, places < 0
+        else:
+            for at, part in enumerate(self.parts or [""]):
+                out[:, at] = date_part(values, part) if part else values
+        out[unknown] = self.fills
+
+    def entries(self, column: Field, surprises: Surprises) -> Any:
+        """As a CSR array, in which an unseen level has none. A number is stored even if it is 0."""
+        from scipy.sparse import csr_array
+
+        shape = rows, width = len(column.values), self.width
+        if bag := column.bag:
+            bag = (
+                bag if bag.weighted == bool(self.fills) else replace(bag, weighted=not bag.weighted)
+            )
+            counts = bag.counts if rows == len(bag.texts) else bag.counts[column.values.astype(int)]
+            counts = Numbered(bag.buckets, np.array(self.buckets)).narrowed(counts)
+            return tf_idf(counts, np.array(self.fills)) if self.fills else counts
+        if self.kind == "category":
+            known = (places := self._places(column, surprises)) >= 0
+            starts = np.append(0, known.cumsum())
+            return csr_array((np.ones(starts[-1]), places[known], starts), shape=shape)
+        self.write(column, cells := np.zeros(shape), surprises)
+        places, starts = np.tile(np.arange(width), rows), np.arange(rows + 1) * width
+        return csr_array((cells.ravel(), places, starts), shape=shape)
+
+    @cached_property
+    def levels(self) -> KnownLevels:
+        return KnownLevels(self.parts, self.fills)
+
+    def _places(self, column: Field, surprises: Surprises) -> NDArray[Any]:
+        """Each row's place among the levels of training, or -1."""
+        levels = [*column.levels, BLANK_LEVEL]
+        codes = np.nan_to_num(column.values, nan=len(column.levels)).astype(int)
+        places = np.array(list(map(self.levels.place, levels)))[codes]
+        if (unknown := places < 0).any():
+            unseen = [levels[code] for code in np.unique(codes[unknown])]
+            surprises.unseen(self.name, int(unknown.sum()), unseen)
+        return np.asarray(places)
+
+
+def has_lone_levels(lone: Any, rows: float) -> bool:
+    """Whether many levels have one row. About as large a share of new rows has unknown levels."""
+    return bool(lone >= max(_LONE_LEVELS * rows, 2))
+
+
+def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
+    """With text, or where most of the features of a wide table would be 0."""
+    width = sum(own.width for own in encodings)
+    stored = sum(1 if own.kind == "category" else own.width for own in encodings)
+    return any(own.kind == "text" for own in encodings) or (
+        width > _MOST_DENSE_FEATURES and width > _SPARSE_RATIO * stored
+    )
+
+
+def encode(
+    encodings: Sequence[ColumnEncoding],
+    columns: Sequence[Field],
+    surprises: Surprises | None = None,
+    by_column: bool = False,
+) -> Any:
+    """An array, or a CSR array."""
+    surprises = surprises or Surprises()
+    if goes_sparse(encodings):
+        from scipy.sparse import hstack
+
+        parts = [
+            own.entries(column, surprises) for own, column in zip(encodings, columns, strict=True)
+        ]
+        return hstack(parts, format="csr", dtype=np.float64)
+    ends, rows = np.cumsum([0, *(own.width for own in encodings)]), len(columns[0].values)
+    features = np.zeros((rows, ends[-1]), order="F" if by_column else "C")
+    for own, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
+        own.write(column, features[:, first:end], surprises)
+    return features
+
+
+def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[Any, Any] | None:
+    """Sparse features lack the averages that stand for unseen levels. These are their factors."""
+    if isinstance(features, np.ndarray) or not any(own.kind == "category" for own in encodings):
+        return None
+    from scipy.sparse import block_diag, csr_array
+
+    blocks = (
+        csr_array([own.fills]) if own.kind == "category" else csr_array((0, own.width))
+        for own in encodings
+    )
+    averages = csr_array(block_diag(list(blocks)))
+    return 1 - (features @ (averages != 0).T).toarray(), averages
+
+
+def date_part(seconds: Floats, part: str) -> Floats:
+    if part == "days":
+        return seconds / DAY
+    if part == "hours":
+        # Training had times without a day, which may be durations. A day given later is dropped.
+        return np.where(np.abs(seconds) < _YEAR, seconds, seconds % DAY) / 3600
+    cycle, wave = part.split()
+    # Weeks go by whole days, and the remainder comes first so that equal days give equal values.
+    phase = (seconds // DAY * DAY if cycle == "week" else seconds) % PERIODS[cycle] / PERIODS[cycle]
+    return np.asarray({"sin": np.sin, "cos": np.cos}[wave](math.tau * phase))
+
+
+def read_known(
+    columns: Sequence[ColumnEncoding],
+    cells: Mapping[str, RawColumn | Field],
+    date_order: str | None,
+) -> list[Field]:
+    """A text comes as a field already."""
+    return read_all(partial(_read, own, cells[own.name], date_order) for own in columns)
+
+
+def _read(known: ColumnEncoding, column: RawColumn | Field, date_order: str | None) -> Field:
+    if isinstance(column, Field):
+        return column
+    if known.kind == "date":
+        return as_dates(column, date_order, known.calendar)
+    if known.kind == "category":
+        return as_categories(column, known.levels)
+    return as_numbers(column, known.form)
+
+
+def refuse_other_order(field: Field, order: str | None) -> None:
+    if order and (own := field.calendar.order) not in (None, order):
+        raise InputError(
+            f"Column {quoted(field.name)} has dates in the order {order} in one part, and "
+            f"{own} in another. Mend them, or set --date-order."
+        )
+
+
+def spelled_like(labels: NDArray[Any], classes: KnownLevels) -> NDArray[Any]:
+    """Class names in training's spelling."""
+    distinct, places = np.unique(labels, return_inverse=True)
+    found = ((own, classes.place(own)) for own in distinct.tolist())
+    return np.array([own if at < 0 else classes.names[at] for own, at in found])[places]

@@ -1,0 +1,262 @@
+"""Whether a column holds numbers, dates or categories, and its cells read as that kind."""
+
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.tables.columns import durations
+from gradrace.tables.columns.dates import (
+    Calendar,
+    compact_dates,
+    mostly_dates,
+    read_dates,
+    serial_dates,
+)
+from gradrace.tables.columns.levels import usual_spellings
+from gradrace.tables.columns.terms import Bag
+from gradrace.tables.cures import StrayWords
+from gradrace.tables.formats.amounts import TIMES, read_amounts, shared_unit
+from gradrace.tables.formats.numbers import EXACT_BELOW, look_numeric
+from gradrace.tables.formats.raw import BLANK_WORDS, RawColumn
+from gradrace.tables.names import class_key, tidy_name
+
+Kind = Literal["number", "date", "category", "text"]
+
+_SPOILT = (
+    r"^([-+(<>~≈△▲↑↓]?[$€£¥]? ?-?\d+[.,]\d+|[$€£¥] ?-?\d[\d.,]*|\d[\d.]*[万亿]\d?)\D{0,8}$"
+    r"|^\([$€£¥]?[\d.,]+\)$"
+)
+_MOST_STRAY_WORDS, _MOST_VERSIONS, _ROWS_OF_A_LEVEL = 10, 20, 3
+_NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
+_IDENTIFIER = re.compile(
+    r"(?i:(^|[\W_])(id|uuid|key)$|^(phone|mobile).?(no|number)?$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
+    r"|^unnamed: \d+$)|[a-z]I[dD]$|([序编学工单证卡账机]号|号码)$|^(联系)?(手机|电话)$"
+)
+# North America stands among such codes, and sodium among such symbols.
+_LOOK_ALIKES = {"NA": r"^[A-Z]{2,5}$", "Na": r"^[A-Z][a-z]?$"}
+_ANSWERS = ["YES", "NO", "TRUE", "FALSE", "No"]
+
+
+@dataclass(frozen=True)
+class Field:
+    """A column with its kind. Values are numbers, seconds or places in `levels` or `bag`.
+
+    NaN is blank.
+    """
+
+    name: str
+    kind: Kind
+    values: NDArray[np.float64]
+    levels: tuple[str, ...] = ()
+    # A number's currency, unit or form of duration.
+    form: str | None = None
+    calendar: Calendar = field(default_factory=Calendar)
+    # Spellings that were joined to another level.
+    joined: tuple[str, ...] = ()
+    # Some cells were such as 1.2万 or (40).
+    multiplied: bool = False
+    bag: Bag | None = None
+
+    def select(self, rows: NDArray[np.bool_]) -> "Field":
+        return replace(self, values=self.values[rows])
+
+
+def find_kind(column: RawColumn, date_order: str | None) -> Field:
+    """A few words among numbers are an error, and never make the column one of categories."""
+    if column.is_mostly_words:
+        return as_categories(column)
+    plain = column.among_numbers()
+    if not len(plain.words):
+        if len(column.words) and np.isnan(column.numbers).all():
+            return as_categories(column)
+        if _are_compact_dates(column) or _are_serial_dates(column):
+            return as_dates(plain, None)
+        if are_codes(column):
+            return as_categories(column)
+        return as_numbers(plain, durations.SECONDS if column.type.duration else None)
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    if form := durations.duration_form(plain):
+        return as_numbers(plain, form)
+    if len(plain.words) > len(numbers) and mostly_dates(plain):
+        return as_dates(plain, date_order)
+    if (unit := shared_unit(plain)) is not None:
+        try:
+            return as_numbers(plain, unit, known=False)
+        except StrayWords:
+            if not _are_names(plain):
+                raise
+    elif not (_are_names(plain) or _are_keys(plain)) and _are_spoilt_numbers(plain.words, numbers):
+        raise plain.stray("a number")
+    return as_categories(column)
+
+
+def as_numbers(column: RawColumn, form: str | None = None, known: bool = True) -> Field:
+    column = column.among_numbers()
+    if form in durations.FORMS:
+        return Field(column.name, "number", durations.read_durations(column, str(form)), form=form)
+    if not (len(column.words) or form == "%" or TIMES in (form or "")):
+        return Field(column.name, "number", column.numbers, form=form)
+    values, form, multiplied = read_amounts(column, form or "", known)
+    return Field(column.name, "number", values, form=form or None, multiplied=multiplied)
+
+
+def as_dates(column: RawColumn, asked: str | None, known: Calendar | None = None) -> Field:
+    column, numeric = column.among_numbers(), ~np.isnan(column.numbers)
+    values = compact_dates(column.numbers) if numeric.any() else column.numbers.copy()
+    values = np.fmin(values, serial_dates(column.numbers))
+    if (wrong := numeric & np.isnan(values)).any():
+        typed = f"{column.numbers[row := int(wrong.argmax())]:.15g}"
+        # A 0 that means no date would mean no value in every other column too.
+        cure = f" or, if it means no date, add --missing {typed}" * (set(typed) == {"9"})
+        raise InputError(f"{column.place(row)}: {typed} is not a date. Mend the cell{cure or '.'}")
+    calendar = known or Calendar(asked)
+    if len(column.words):
+        values[column.word_rows], calendar = read_dates(column, asked, known)
+        if (unread := np.isnan(values[column.word_rows])).any():
+            raise column.stray("a date", unread)
+    return Field(
+        column.name, "date", values, calendar=calendar if known else calendar.about(values)
+    )
+
+
+def as_categories(column: RawColumn, known: Container[str] | None = None) -> Field:
+    """Against `known` levels, each spelling stays apart: they decide which it joins."""
+    column = _without_blanks(column, known).with_codes()
+    numeric = ~np.isnan(column.numbers)
+    distinct, codes = np.unique(column.numbers[numeric], return_inverse=True)
+    words = column.words.unique(maintain_order=True)
+    spellings = [*map(_spelled, distinct.tolist()), *map(tidy_name, words.to_list())]
+    cells = np.full(len(numeric), -1)
+    cells[numeric] = codes
+    if len(words):
+        places = np.arange(len(distinct), len(spellings))
+        cells[column.word_rows] = column.words.replace_strict(words, places).to_numpy()
+    counts = dict.fromkeys(spellings, 0)
+    for spelling, count in zip(spellings, np.bincount(cells + 1)[1:].tolist(), strict=True):
+        counts[spelling] += count
+    usual = usual_spellings(counts) if known is None else {own: own for own in counts}
+    place = {level: at for at, level in enumerate(dict.fromkeys(usual.values()))}
+    values = np.array([*(place[usual[own]] for own in spellings), np.nan])[cells]
+    joined = tuple(sorted(usual.keys() - place.keys()))
+    return Field(column.name, "category", values, tuple(place), joined=joined)
+
+
+def as_text(name: str, cells: pl.Series, missing: Sequence[str]) -> Field:
+    blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *(w.strip().lower() for w in missing)])
+    texts = pl.select(pl.when(blank).then(pl.lit("")).otherwise(cells)).to_series()
+    return Field(name, "text", np.arange(len(cells), dtype=np.float64), bag=Bag(texts))
+
+
+def are_codes(column: RawColumn) -> bool:
+    """Whether numbers that repeat are written as no quantity is: as text, as 007, or as 3.10."""
+    if not len(column.codes):
+        return False
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    distinct = np.unique(numbers)
+    if _ROWS_OF_A_LEVEL * len(distinct) > len(numbers):
+        return False
+    few, whole = len(distinct) <= _MOST_VERSIONS, not (distinct % 1).any()
+    # A column that is text only for a stray word was not meant so, nor is a table of text alone.
+    as_text = column.type.text and len(column.codes) == len(numbers) and not len(column.words)
+    if as_text and column.origin.has_numbers and (few or whole):
+        return bool(column.codes.str.contains(r"^[0-9]+(\.[0-9]+)?$").all())
+    if whole:
+        return bool(column.codes.str.contains("^0[0-9]{2}").any())
+    # Had two sources rounded differently, 3.9 would have a twin as well.
+    keys = [class_key(own) for own in as_categories(column).levels] if few else []
+    twins = [keys.count(key) > 1 for key in keys if re.search(r"\.[1-9]$", key)]
+    return any(twins) and (not all(twins) or len(twins) == 2)
+
+
+def is_identifier(field: Field) -> bool:
+    """Text that seldom repeats, or distinct whole numbers under a name such as id."""
+    named = bool(_IDENTIFIER.search(field.name))
+    if field.kind in ("date", "text") or not (
+        named or field.kind == "category" or field.name[-2:].lower() == "id"
+    ):
+        return False
+    values = field.values[~np.isnan(field.values)]
+    distinct = len(np.unique(values))
+    if field.kind == "category":
+        return seldom_repeats(distinct, len(values))
+    if named and len(values) and values.min() >= EXACT_BELOW:
+        # Neighbours may have been rounded to the same.
+        return seldom_repeats(distinct, len(values))
+    counts_rows = (
+        len(field.name) > len("rapid") and len(values) > 2 and (np.diff(values) == 1).all()
+    )
+    return distinct == len(values) and not (values % 1).any() and bool(named or counts_rows)
+
+
+def seldom_repeats(distinct: int, values: int) -> bool:
+    return distinct == values > 2 or distinct > max(values / 2, 20)
+
+
+def _without_blanks(column: RawColumn, known: Container[str] | None) -> RawColumn:
+    """A word such as NA is a level where training, the column's type or its company says so."""
+    words = column.words.unique()
+    blank = words.str.to_lowercase().is_in(BLANK_WORDS)
+    others = words.filter(~blank)
+
+    def is_level(word: str) -> bool:
+        if known is not None:
+            return word in known
+        if not len(others) or not word.isalpha():
+            return False
+        alike = word in _LOOK_ALIKES and others.str.contains(_LOOK_ALIKES[word]).all()
+        return column.type.text or (alike and not others.is_in(_ANSWERS).any())
+
+    blanks = [word for word in words.filter(blank) if not is_level(word)]
+    return column.without(column.words.is_in(blanks)) if blanks else column
+
+
+def _spelled(number: float) -> str:
+    return str(int(number)) if number.is_integer() and abs(number) < 1e16 else repr(number)
+
+
+def _are_compact_dates(column: RawColumn) -> bool:
+    head = column.numbers[:50]
+    if not 1900e4 < np.fmin.reduce(head) <= np.fmax.reduce(head) < 2100e4:
+        return False
+    filled = column.numbers[~np.isnan(column.numbers)]
+    return len(filled) > 2 and not np.isnan(compact_dates(filled)).any()
+
+
+def _are_serial_dates(column: RawColumn) -> bool:
+    """Only its name tells them from other numbers."""
+    if not _NAMES_A_DATE.search(column.name):
+        return False
+    filled = column.numbers[~np.isnan(column.numbers)]
+    return len(filled) > 2 and not np.isnan(serial_dates(filled)).any()
+
+
+def _are_names(column: RawColumn) -> bool:
+    """A few that recur, with digits but no numbers, such as the engines 1.5L and 1.5T, or (1)."""
+    words = column.words.unique()
+    few = len(words) <= min(_MOST_STRAY_WORDS, len(column.words) // 2)
+    if not (few and np.isnan(column.numbers).all()):
+        return False
+    return bool(words.str.contains(r"\d").all() and not look_numeric(words).any())
+
+
+def _are_keys(column: RawColumn) -> bool:
+    """Long ones or so named, of which some have a letter: an identity card's may end in X."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    named = _IDENTIFIER.search(column.name) or (numbers >= EXACT_BELOW).all()
+    return bool(named and column.words.str.contains(r"^[A-Za-z\d-]*\d{3}[A-Za-z\d-]*$").all())
+
+
+def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:
+    sample, distinct = words.head(2000), words.str.to_lowercase().n_unique()
+    if 2 * (look_numeric(sample) | sample.str.contains(_SPOILT).to_numpy()).sum() > len(sample):
+        return True
+    if distinct > _MOST_STRAY_WORDS and 10 * len(words) > len(numbers):
+        # Codes, such as ticket numbers, of which some happen to be all digits.
+        return False
+    return len(numbers) >= len(words) or len(np.unique(numbers)) > 2 * distinct

@@ -1,0 +1,93 @@
+"""The target and the row weights, and which rows they leave usable."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.base.wording import counted
+from gradrace.tables.columns.durations import SECONDS
+from gradrace.tables.columns.encoding import Floats
+from gradrace.tables.columns.kinds import Field, are_codes, as_categories, as_numbers, find_kind
+from gradrace.tables.columns.notes import notes_on_spelling
+from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.formats.totals import Sums
+from gradrace.tables.names import listed, quoted
+
+MOST_CLASS_NAME_CHARACTERS = 200
+
+
+def read_target(column: RawColumn, classes: bool | None, notes: list[str]) -> Field:
+    """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
+    spelled = column.type.text or len(column.codes)
+    if not len(column.among_numbers().words) and not np.isnan(column.numbers).all():
+        # With classes, a sign such as - may be one of them.
+        column = column.without_blanks() if classes else column.among_numbers()
+    if classes is None and not len(column.words) and spelled:
+        classes = _two_valued(column) or are_codes(column)
+    if not len(column.words) and not (classes and spelled):
+        return as_numbers(column, SECONDS if column.type.duration else None)
+    field = as_categories(column) if classes else find_kind(column, None)
+    if len(field.levels) == 1 and field.joined:
+        raise InputError(
+            f"The classes {listed([*field.levels, *field.joined])} of {quoted(column.name)} count "
+            "as spellings of one. Give them names that differ in more than case or zeros."
+        )
+    if field.kind == "date" or max(map(len, field.levels), default=0) > MOST_CLASS_NAME_CHARACTERS:
+        raise InputError(
+            f"Column {quoted(column.name)} holds dates or long text, and not numbers or class "
+            "names. Choose another column with --target."
+        )
+    notes += notes_on_spelling([field])
+    return field
+
+
+def _two_valued(column: RawColumn) -> bool:
+    few = len(np.unique(column.numbers[~np.isnan(column.numbers)])) <= 2
+    return few and len(as_categories(column).levels) == 2
+
+
+def target_values(field: Field) -> NDArray[Any]:
+    return np.array(field.levels)[field.values.astype(int)] if field.levels else field.values
+
+
+def sums_of(fields: Sequence[Field], end: str) -> Sums:
+    """A column that holds no numbers counts as blank."""
+    blank = np.full(1, np.nan)
+    return Sums.of([own.values if own.kind == "number" else blank for own in fields], end)
+
+
+def row_weights(column: RawColumn, needed: NDArray[np.bool_]) -> Floats:
+    weights = as_numbers(column).values
+    if (wrong := needed & ~(weights >= 0)).any():
+        raise InputError(
+            f"{column.place(int(wrong.argmax()))}: a weight must be a number from 0 up."
+        )
+    return weights
+
+
+def is_usable(target: Field, weights: Floats | None) -> tuple[NDArray[np.bool_], NDArray[Any]]:
+    """Also counts the rows: those usable, those without a target, and those that weigh nothing."""
+    answered = ~np.isnan(target.values)
+    usable = answered if weights is None else answered & (weights != 0)
+    return usable, np.array([usable.sum(), (~answered).sum(), (answered & ~usable).sum()])
+
+
+def note_dropped(target: str, counts: NDArray[Any], notes: list[str]) -> None:
+    usable, unanswered, idle = counts.tolist()
+    if not usable + idle:
+        raise InputError(
+            f"The target, {quoted(target)}, has no values. Choose another with --target."
+        )
+    if not usable:
+        raise InputError("Every weight is 0.")
+    for count, cause in ((unanswered, "without a target"), (idle, "with a weight of 0")):
+        notes += [f"Dropped {counted(count, 'rows')} {cause}."] if count else []
+
+
+def usable_rows(target: Field, weights: Floats | None, notes: list[str]) -> NDArray[np.bool_]:
+    usable, counts = is_usable(target, weights)
+    note_dropped(target.name, counts, notes)
+    return usable

@@ -1,0 +1,1 @@
+"""Bytes into cells, and predictions into bytes."""

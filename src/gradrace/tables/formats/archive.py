@@ -1,0 +1,72 @@
+"""A zip archive of one table."""
+
+import lzma
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+from gradrace.base.errors import InputError
+from gradrace.tables.names import listed
+
+MOST_UNZIPPED_BYTES = 2 * 10**9
+# A RuntimeError stands for a password, or for a method of compression that Python lacks.
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
+_OF_A_WORKBOOK = {"[Content_Types].xml", "xl/workbook.xml", "xl/workbook.bin", "mimetype"}
+
+
+def is_archive(path: Path) -> bool:
+    """Most workbooks are zip files too."""
+    with _whole(path), zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MOST_UNZIPPED_BYTES:
+            raise InputError(
+                f"Unzipped, {path.name} passes the limit of {MOST_UNZIPPED_BYTES:,} bytes. "
+                "Save the table as CSV, plain or gzipped."
+            )
+        return _OF_A_WORKBOOK.isdisjoint(archive.namelist())
+
+
+@contextmanager
+def unzipped(path: Path) -> Iterator[Path]:
+    """A private copy of its one file, whose own name might point anywhere."""
+    with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
+        copy = Path(folder, f"the file in {path.name[:50]}")
+        with _whole(path), zipfile.ZipFile(path) as archive:
+            members = [own for own in archive.infolist() if own.file_size and not _is_hidden(own)]
+            if not members:
+                raise InputError(f"{path.name} holds no file with anything in it.")
+            if members[1:]:
+                names = listed([own.filename for own in members])
+                raise InputError(
+                    f"{path.name} holds several files: {names}. "
+                    "Unzip it, and name one of them or their folder."
+                )
+            with archive.open(members[0]) as member, copy.open("wb") as file:
+                shutil.copyfileobj(member, file)
+        try:
+            yield copy
+        except InputError as error:
+            raise InputError(str(error).replace(str(copy), copy.name)) from None
+
+
+def _is_hidden(member: zipfile.ZipInfo) -> bool:
+    names = set(PurePosixPath(member.filename).parts) - {".."}
+    return any(name.startswith((".", "__MACOSX")) for name in names)
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ZIP_ERRORS:
+        raise damaged(path) from None
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path.name} is a damaged or locked workbook or archive, or of a kind that cannot be "
+        "read. Save the table as xlsx or CSV."
+    )

@@ -1,0 +1,204 @@
+"""Blocks of text into cells.
+
+All cells of a block lie in one Polars series, row after row, so the cost does not depend on the
+table's width. `polars.read_csv` would not do: it has no separator for runs of spaces, pads short
+rows without a word, and loses line numbers.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.base.wording import counted
+from gradrace.tables.formats.text import Block
+from gradrace.tables.options import SPACES
+
+Indices = NDArray[np.int64]
+
+_QUOTED = r'"(?:[^"]|"")*"'
+_NUMBER = r"^[-+$(]?\d[\d.,:/-]*[%)]?$"
+# No text holds it, since byte-order marks are taken out first.
+_MASK = "\ufeff"
+_SAMPLE_ROWS, _MOST_ITEMS = 200, 20
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Rows of equal width."""
+
+    cells: pl.Series
+    lines: Indices
+    width: int
+
+    def columns(self, positions: list[int]) -> pl.Series:
+        """The cells of these columns, row after row."""
+        row_starts = np.arange(len(self.lines))[:, None] * self.width
+        return self.cells.gather((row_starts + np.array(positions, dtype=np.int64)).ravel())
+
+    def columns_with(self, cell_flags: pl.Series) -> NDArray[np.bool_]:
+        """Which columns have a flagged cell."""
+        return np.asarray(cell_flags.to_numpy().reshape(len(self.lines), -1).any(axis=0))
+
+
+@dataclass(frozen=True)
+class Records:
+    """The rows that are not empty, each as long as the file has it. Cells are stripped."""
+
+    cells: pl.Series
+    starts: Indices
+    lengths: Indices
+    used_lengths: Indices
+    """Without the blank cells at the end."""
+    lines: Indices
+    spanning_line: int | None
+    """Where the first row that runs over several lines begins."""
+    empty_lines: Indices
+    stray_line: int | None = None
+    """Where the first quotation mark stands that was taken for plain text, to keep rows apart."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def row(self, index: int) -> list[str]:
+        return self.cells.slice(int(self.starts[index]), int(self.lengths[index])).to_list()
+
+    def select(self, rows: NDArray[np.bool_]) -> "Records":
+        names = "starts", "lengths", "used_lengths", "lines"
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
+    def equal_to(self, cells: list[str]) -> NDArray[np.bool_]:
+        """Which rows are these cells, and blank after them."""
+        rows = np.flatnonzero(self.used_lengths == len(cells))
+        for at in reversed(range(len(cells))):
+            if not len(
+                rows := rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
+            ):
+                break
+        return np.bincount(rows, minlength=len(self)) > 0
+
+    def grid(self, width: int) -> Grid:
+        if (ragged := (self.lengths < width) | (self.used_lengths > width)).any():
+            index = int(ragged.argmax())
+            found = int(max(self.used_lengths[index], min(self.lengths[index], width)))
+            raise InputError(
+                f"Line {self.lines[index]} has {counted(found, 'cells')}, but the table has "
+                f"{counted(width, 'columns')}. Mend or remove that line, or set --delimiter or "
+                "--header if the table was misread."
+            )
+        size, first = len(self) * width, int(self.starts[0])
+        if self.starts[-1] + width == first + size:
+            return Grid(self.cells.slice(first, size), self.lines, width)
+        places = (self.starts[:, None] + np.arange(width)).ravel()
+        return Grid(self.cells.gather(places), self.lines, width)
+
+
+def split_records(block: Block, delimiter: str) -> Records:
+    text = block.text.replace("\ufeff", "")
+    if text.isspace():
+        none = np.zeros(0, np.int64)
+        empty = block.first_line + np.arange(text.count("\n"))
+        return Records(pl.Series(dtype=pl.String), none, none, none, none, None, empty)
+    if delimiter != SPACES and '"' not in text:
+        rows = pl.Series([text[:-1]]).str.split("\n")[0].str.split(delimiter)
+        lengths = rows.list.len().to_numpy().astype(np.int64)
+        cells = rows.explode().str.strip_chars()
+        return records_of(cells, lengths, np.ones_like(lengths), block.first_line)
+    cells, lengths, line_counts = _split_by_pattern(text, delimiter)
+    masked: list[int] = []
+    while line_counts.max() > 1 and (
+        stray := _stray_quotes(text, delimiter, cells, lengths, line_counts)
+    ):
+        lines = text.split("\n")
+        for at in stray:
+            lines[at] = lines[at].replace('"', _MASK)
+        text, masked = "\n".join(lines), masked + stray
+        cells, lengths, line_counts = _split_by_pattern(text, delimiter)
+    cells = cells.str.replace_all(_MASK, '"', literal=True) if masked else cells
+    records = records_of(cells, lengths, line_counts, block.first_line)
+    return replace(records, stray_line=block.first_line + min(masked)) if masked else records
+
+
+def _stray_quotes(
+    text: str, delimiter: str, cells: pl.Series, lengths: Indices, line_counts: Indices
+) -> list[int]:
+    """The lines whose quotation mark is plain text: those that it would swallow are whole rows.
+
+    A short list in a review may look so too. It is one where other cells are quoted for a reason.
+    """
+    if not (whole := (line_counts == 1) & (lengths > 1)).any():
+        return []
+    width, firsts = int(np.bincount(lengths[whole]).argmax()), np.cumsum(line_counts) - line_counts
+    lines = pl.Series([text[:-1]]).str.split("\n")[0]
+    rows = lines.str.extract_all(r"\S+") if delimiter == SPACES else lines.str.split(delimiter)
+    fitting = (rows.list.len() == width).to_numpy()
+    # Their lines would be no rows without the quotation marks.
+    needed = ~np.logical_and.reduceat(fitting | (lines == "").to_numpy(), firsts)
+    quoting = (needed & (lengths == width)).any()
+    suspects = ~needed & (line_counts > (_MOST_ITEMS if quoting else 1))
+    starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
+    stray = []
+    for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
+        own = rows.slice(first, count).filter(fitting[first : first + count])
+        columns = range(min(width, _SAMPLE_ROWS))
+        if any(_are_alike(cells.gather(starts + at), own.list.get(at)) for at in columns):
+            stray.append(first)
+    return stray
+
+
+def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
+    """Whether the cells would be at home in a column of numbers or of labels."""
+    own = cells.str.strip_chars()
+    if 2 * column.str.contains(_NUMBER).sum() > len(column) - 2:
+        return bool(own.str.contains(f"{_NUMBER}|^$").all() and (own != "").sum() > 1)
+    return bool(own.is_in(column.filter(column != "").implode()).all())
+
+
+def records_of(
+    cells: pl.Series, lengths: Indices, line_counts: Indices, first_line: int
+) -> Records:
+    starts = np.cumsum(lengths) - lengths
+    lines = first_line + np.cumsum(line_counts) - line_counts
+    filled_ends = (cells != "").to_numpy() * np.arange(1, len(cells) + 1)
+    used_lengths = np.maximum.reduceat(filled_ends, starts) - starts
+    kept = used_lengths > 0
+    spanning = lines[line_counts > 1]
+    return Records(
+        cells,
+        starts[kept],
+        lengths[kept],
+        used_lengths[kept],
+        lines[kept],
+        int(spanning[0]) if len(spanning) else None,
+        lines[~kept],
+    )
+
+
+def _split_by_pattern(text: str, delimiter: str) -> tuple[pl.Series, Indices, Indices]:
+    """The cells, and for each row the number of its cells and of its lines."""
+    # A token is a cell and the character that ends it. Stray quotation marks are plain text.
+    if delimiter == SPACES:
+        token = rf"[ \t]*(?:{_QUOTED}|[^ \t\n]*)(?:[ \t]*\n|[ \t])"
+    else:
+        mark = rf"\x{{{ord(delimiter):x}}}"
+        token = rf"(?: *{_QUOTED} *|[^{mark}\n]*)[{mark}\n]"
+    tokens = pl.Series([text]).str.extract_all(token)[0]
+    row_ends = np.flatnonzero(tokens.str.ends_with("\n").to_numpy())
+    lengths = np.diff(row_ends, prepend=-1)
+    line_counts = np.ones_like(lengths)
+    if len(row_ends) != text.count("\n"):
+        line_feeds = tokens.str.count_matches("\n", literal=True).to_numpy().astype(np.int64)
+        line_counts = np.diff(np.cumsum(line_feeds)[row_ends], prepend=0)
+
+    bare = pl.col("cell").str.strip_suffix(delimiter).str.strip_chars()
+    cell = pl.col("cell")
+    inside = cell.str.strip_prefix('"').str.strip_suffix('"')
+    unquoted = (
+        pl.when(cell.str.starts_with('"') & cell.str.ends_with('"'))
+        .then(inside.str.replace_all('""', '"', literal=True).str.strip_chars())
+        .otherwise(cell)
+    )
+    frame = tokens.to_frame("cell").select(bare)
+    return (frame.select(unquoted) if '"' in text else frame).to_series(), lengths, line_counts

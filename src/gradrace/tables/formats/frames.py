@@ -1,0 +1,278 @@
+"""Tables whose columns have types: Parquet files, and users' data frames."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.base.spill import Place, Spill
+from gradrace.tables.formats.cells import Grid
+from gradrace.tables.formats.numbers import EXACT_BELOW, NumberReader, wordy
+from gradrace.tables.formats.table import MOST_CELLS, ColumnType, Part, Table
+from gradrace.tables.formats.totals import refuse_subtotals
+from gradrace.tables.names import quoted
+from gradrace.tables.options import ReadOptions, is_partitioned
+
+_BLOCK_CELLS = 2**22
+# A file's columns are decoded a few at a time, since a row group may be larger than the memory.
+_COLUMNS_AT_ONCE = 16
+_MOST_LABELS = 1000
+_OFFSET = re.compile(r"([-+])(\d\d):(\d\d)")
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_NO_WORDS = pl.Series(dtype=pl.String)
+
+# Takes the positions of the columns that are needed, and how many rows a block should have.
+Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
+
+
+def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
+    frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
+    with _whole(path):
+        rows, schema = frame.select(pl.len()).collect().item(), frame.collect_schema()
+        indexes = _saved_indexes(pl.read_parquet_metadata(path.absolute()))
+    if rows * len(schema) > MOST_CELLS:
+        raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
+
+    def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
+        groups = [
+            positions[at : at + _COLUMNS_AT_ONCE]
+            for at in range(0, len(positions), _COLUMNS_AT_ONCE)
+        ]
+        for first in range(0, rows, step):
+            with _whole(path):
+                parts = [frame.select(pl.nth(own)).slice(first, step).collect() for own in groups]
+                columns = [_with_offset(column) for part in parts for column in part]
+            yield pl.DataFrame(columns)
+
+    table = FrameTable(schema, rows > 0, blocks, options, notes)
+    table.types = {
+        at: replace(own, index=name in indexes or bool(_UNNAMED_INDEX.fullmatch(name)))
+        for (at, own), name in zip(table.types.items(), schema, strict=True)
+    }
+    return table
+
+
+def _saved_indexes(metadata: dict[str, str]) -> list[Any]:
+    """As pandas and Dask record them."""
+    try:
+        return list(json.loads(metadata["pandas"])["index_columns"])
+    except (LookupError, TypeError, ValueError):
+        return []
+
+
+def _with_offset(column: pl.Series) -> pl.Series:
+    """Polars has no zone for an offset such as +05:30, so such instants are written out here."""
+    if not (offset := _OFFSET.fullmatch(getattr(column.dtype, "time_zone", None) or "")):
+        return column
+    sign, hours, minutes = offset.groups()
+    utc = column.dt.epoch("us").cast(pl.Datetime("us"))
+    return utc.dt.offset_by(f"{sign.strip('+')}{hours}h{minutes}m").cast(pl.String) + offset[0]
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[None]:
+    # Without this, Polars panics at a zone that is an offset.
+    os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        raise InputError(
+            f"{path.name} is a cut-off or damaged Parquet file. Get a new copy."
+        ) from None
+
+
+def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
+    partitions = is_partitioned(given)
+    first = _as_polars(like := given._meta if partitions else given)
+
+    def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
+        for frame in _computed(given) if partitions else [first]:
+            yield from frame[:, positions].iter_slices(step)
+
+    table = FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
+    if first is not like:
+        table.types = dict(enumerate(_foreign_types(like)))
+    return table
+
+
+def _computed(frame: Any) -> Iterator[pl.DataFrame]:
+    """A Dask frame's partitions. Work that they share, such as a shuffle, is done once."""
+    import dask
+
+    on_cluster = hasattr(dask.base.get_scheduler(), "__self__")
+    parts = (frame.persist() if on_cluster else frame).to_delayed()
+    first, last = (set(own.dask.cull({own.key})) for own in (parts[0], parts[-1]))
+    if on_cluster or not first & last:
+        yield from (_as_polars(own.compute()) for own in parts)
+        return
+    spill = Spill()
+
+    def put(part: Any) -> Place:
+        return spill.put(np.frombuffer(_as_polars(part).write_ipc(None).getvalue(), np.uint8))
+
+    for place in dask.compute(*map(dask.delayed(put, pure=False), parts), scheduler="threads"):
+        yield pl.read_ipc(spill.get(place).tobytes())
+
+
+def _foreign_types(given: Any) -> Iterator[ColumnType]:
+    """Of another library's frame, whose cells `_as_polars` turns into text."""
+    import narwhals
+
+    known = {narwhals.String: str, narwhals.Boolean: bool}
+    for column in narwhals.from_native(given, eager_only=True).iter_columns():
+        dtype = column.dtype
+        cell = known.get(type(dtype), float)
+        if dtype in (narwhals.Object, narwhals.Categorical, narwhals.Enum, narwhals.Unknown):
+            cell = type(next(iter(column.head(100).drop_nulls().to_list()), object()))
+        yield ColumnType(
+            text=cell is str,
+            categorical=dtype in (narwhals.Categorical, narwhals.Enum),
+            boolean=cell in (bool, np.bool_, object),
+            duration=dtype == narwhals.Duration,
+            zone=_named_zone(dtype),
+        )
+
+
+def _named_zone(dtype: Any) -> str | None:
+    """A fixed offset shows in the cells themselves."""
+    zone = getattr(dtype, "time_zone", None)
+    return zone if zone and re.fullmatch(r"[A-Z]\w+(/[\w+-]+)+", zone) else None
+
+
+def _as_polars(given: Any) -> pl.DataFrame:
+    """Column by column, since converting a whole pandas frame would need PyArrow."""
+    if isinstance(given, pl.DataFrame):
+        return given
+    import narwhals
+
+    try:
+        frame = narwhals.from_native(given, eager_only=True)
+    except (TypeError, narwhals.exceptions.NarwhalsError) as error:
+        raise InputError(f"cannot read this {type(given).__name__} as a table: {error}") from None
+    columns = []
+    for column in frame.iter_columns():
+        stored = getattr(column.to_native(), "dtype", None)
+        if isinstance(stored, np.dtype) and stored.kind in "fiu" and stored.itemsize > 2:
+            columns.append(pl.Series(str(column.name), column.to_numpy()))
+            continue
+        if column.dtype == narwhals.String and getattr(stored, "storage", None) == "pyarrow":
+            columns.append(pl.Series(str(column.name), column.to_arrow()))
+            continue
+        blank = column.is_null().to_numpy()
+        if column.dtype == narwhals.Duration:
+            column = column.dt.total_microseconds() / 1e6
+        if column.dtype.is_numeric():
+            values = np.full(len(blank), np.nan)
+            values[~blank] = column.drop_nulls().to_numpy()
+            columns.append(pl.Series(str(column.name), values))
+            if column.dtype.is_integer() and (values >= EXACT_BELOW).any():
+                whole = [
+                    None if gap else own for own, gap in zip(column.to_list(), blank, strict=True)
+                ]
+                columns[-1] = pl.Series(str(column.name), whole, pl.Int128)
+        else:
+            cells = zip(column.to_list(), blank, strict=True)
+            texts = ["" if gap else str(cell) for cell, gap in cells]
+            declared = column.dtype in (narwhals.Categorical, narwhals.Enum)
+            columns.append(
+                pl.Series(str(column.name), texts, pl.Categorical if declared else pl.String)
+            )
+    return pl.DataFrame(columns)
+
+
+class FrameTable(Table):
+    unit = "Row"
+
+    def __init__(
+        self,
+        schema: pl.Schema,
+        has_rows: bool,
+        blocks: Blocks,
+        options: ReadOptions,
+        notes: list[str],
+    ) -> None:
+        if options.encoding or options.delimiter or options.header is not None:
+            raise InputError("--encoding, --delimiter and --header apply to text files only.")
+        if not (has_rows and schema):
+            raise InputError("The table has no rows of data.")
+        self._blocks, self.header, self.width = blocks, schema.names(), len(schema)
+        self.types = {
+            at: ColumnType(
+                kind in (pl.String, pl.Categorical, pl.Enum),
+                kind in (pl.Categorical, pl.Enum),
+                kind == pl.Boolean,
+                kind == pl.Duration,
+                zone=_named_zone(kind),
+            )
+            for at, kind in enumerate(schema.dtypes())
+        }
+        self.numbers = NumberReader(options.decimal_mark(), ",", notes)
+
+    def parts(
+        self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
+    ) -> Iterator[Part]:
+        needed, done = list(dict.fromkeys([*positions, *verbatim])), 0
+        # A cell of text may be long.
+        for block in self._blocks(needed, _BLOCK_CELLS // (len(needed) + 100 * len(verbatim)) + 1):
+            columns = dict(zip(needed, block.get_columns(), strict=True))
+            lines, done = np.arange(block.height) + done + 1, done + block.height
+            numbers, words, places = np.empty((len(positions), len(lines))), [], []
+            for place, column in enumerate(columns[at] for at in positions):
+                if column.dtype == pl.Duration:
+                    column = column.dt.total_microseconds() / 1e6
+                if column.dtype.is_numeric():
+                    numbers[place] = column.cast(pl.Float64).to_numpy()
+                    rows = np.flatnonzero(np.isinf(numbers[place]))
+                    numbers[place, rows] = np.nan
+                    if column.dtype.is_integer():
+                        rows = np.flatnonzero(numbers[place] >= EXACT_BELOW)
+                    words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
+                else:
+                    at, cells = positions[place], _text(column)
+                    numbers[place], filled = np.nan, (cells != "").to_numpy()
+                    if cells.unique().str.contains(r"^[\PLeE]*\d[\PLeE]*$").any():
+                        numbers[place] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
+                        if not (
+                            self.types[at].text
+                            and (at in labels or _has_few_values(numbers[place]))
+                        ):
+                            filled = wordy(cells, numbers[place])
+                    rows = np.flatnonzero(filled)
+                    words.append(cells.filter(filled))
+                places.append(rows * len(positions) + place)
+            typed = [_text(columns[at]) for at in verbatim]
+            if not positions:
+                yield Part.of_text(lines, typed)
+                continue
+            if lines[0] == 1:
+                names = (
+                    own.cast(pl.String).fill_null("")
+                    for at, own in columns.items()
+                    if self.types[at].text
+                )
+                refuse_subtotals(names, numbers.T, lines, self.unit)
+            yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
+
+
+def _has_few_values(numbers: NDArray[np.float64]) -> bool:
+    """Such text may be labels, so its numbers are kept as codes too."""
+    return len(np.unique(numbers[: 10 * _MOST_LABELS])) <= _MOST_LABELS
+
+
+def _text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+        raise InputError(
+            f"Column {quoted(column.name)} holds {column.dtype}. Leave it out with --drop."
+        )
+    if column.dtype == pl.Duration:
+        column = column.dt.total_microseconds() / 1e6
+    return column.cast(pl.String).fill_null("").str.strip_chars()

@@ -1,0 +1,104 @@
+"""JSON Lines, and a JSON array of records."""
+
+import gzip
+import json
+import re
+import zlib
+from pathlib import Path
+
+import polars as pl
+
+from gradrace.base.errors import InputError
+from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
+from gradrace.tables.formats.frames import frame_table
+from gradrace.tables.formats.table import Table
+from gradrace.tables.options import ReadOptions
+
+_SAMPLE_BYTES = 2**16
+_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
+_OPENING = re.compile(r'[\[\s]*\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*\[\s*[-\d"]')
+_NEXT_RECORD = re.compile(rb"\}[ \t\r]*\n\s*\{")
+_NESTED = re.compile(rb'[^\\]"\s*:\s*[\[{]')
+# Python's json module writes a blank so. The mark before it ends a key, and begins no text.
+_NAN = re.compile(rb'(?<=[^\\\s:,\[{]":) ?NaN(?=\s*[,}])')
+_CURE = (
+    'A table is a record such as {"x": 1, "y": 2} on each line, or an array of them. '
+    'In pandas, save it with to_json(orient="records").'
+)
+
+
+def is_json(path: Path) -> bool:
+    """A delimited file may start with a bracket too, but other cells follow on that line."""
+    try:
+        start = _first_bytes(path, _SAMPLE_BYTES)
+    except _GZIP_ERRORS:
+        return False
+    text = start.decode(json.detect_encoding(start), "replace").lstrip()
+    if not text.startswith(("[", "{")):
+        return False
+    opens = bool(_OPENING.match(text))
+    try:
+        rest = text[json.JSONDecoder().raw_decode(text)[1] :]
+    except (ValueError, RecursionError):
+        return opens
+    return bool(re.match(r"[ \t,]*(?:[\r\n{]|$)" if opens else r"\s*$|[ \r]*\n\s*[\[{]", rest))
+
+
+def json_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
+    if options.header is not None:
+        raise InputError("--header does not apply to JSON, whose keys name the columns.")
+    data = _as_utf8(path, options.encoding)
+    data = _NAN.sub(b"null", data) if b"NaN" in data else data
+    lines = data.startswith(b"{") and _NEXT_RECORD.search(data)
+    if (
+        not lines
+        and not re.match(rb"\[\s*[{\]]", data)
+        and (data[:1] == b"[" or _NESTED.search(data))
+    ):
+        raise InputError(f"{path.name} is JSON, but holds no list of records. {_CURE}")
+    try:
+        frame = (pl.read_ndjson if lines else pl.read_json)(data, infer_schema_length=None)
+        first = (
+            json.JSONDecoder().raw_decode(data[data.find(b"{") :].decode())[0]
+            if frame.width
+            else {}
+        )
+    except (
+        pl.exceptions.PolarsError,
+        pl.exceptions.PanicException,
+        ValueError,
+        RecursionError,
+    ) as error:
+        cause = str(error).partition("\n")[0][:100]
+        raise InputError(
+            f"{path.name} is cut off, has Infinity, mixes kinds of value under one key, or is "
+            f"not JSON throughout ({cause}). {_CURE}"
+        ) from None
+    # The library shuffles the keys. The first record's last stays last, as the default target.
+    names = [*list(first)[:-1], *sorted(set(frame.columns) - set(first)), *list(first)[-1:]]
+    frame = pl.DataFrame(list(map(frame.get_column, names)))
+    return frame_table(frame, ReadOptions(decimal=options.decimal), notes)
+
+
+def _as_utf8(path: Path, encoding: str | None) -> bytes:
+    try:
+        if len(data := _first_bytes(path, MOST_UNZIPPED_BYTES + 1)) > MOST_UNZIPPED_BYTES:
+            raise InputError(
+                f"JSON is read whole, and {path.name} passes the limit of "
+                f"{MOST_UNZIPPED_BYTES:,} bytes. Split it into a folder of files."
+            )
+        encoding = encoding or json.detect_encoding(data)
+        return data.decode(encoding).lstrip("\ufeff \t\r\n").encode()
+    except _GZIP_ERRORS:
+        raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
+    except (UnicodeError, LookupError):
+        raise InputError(
+            f"{path} is not {encoding} text. Name its encoding with --encoding, such as gbk."
+        ) from None
+
+
+def _first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        if file.peek(2)[:2] == b"\x1f\x8b":
+            return gzip.GzipFile(fileobj=file).read(count)
+        return file.read(min(count, path.stat().st_size))

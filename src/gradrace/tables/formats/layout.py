@@ -1,0 +1,331 @@
+"""Where a table lies in a file: titles, the header, and the first row of data."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from gradrace.base.errors import InputError
+from gradrace.base.wording import counted
+from gradrace.tables.formats.amounts import UNITS, look_like_amounts
+from gradrace.tables.formats.cells import Records
+from gradrace.tables.formats.numbers import look_numeric
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
+from gradrace.tables.names import name_key, quoted
+from gradrace.tables.options import SPACES, Hints
+
+MOST_COLUMNS = 100_000
+_SAMPLE_ROWS = 100
+_SAMPLE_CELLS = 30_000
+_NO_NAMES = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
+# Not blanks until the user says so, but no names either.
+_UNSAID = frozenset({"unknown", "missing", "pending", "tbd", "n.a.", "nd", "nil", "error"})
+_UNIT = re.compile(r"[\[(（].*[])）]|.*[/°²³%‰$€£¥µ].*|[万亿]?[元人个次件吨年月天]|[A-Z]{3}")
+# Such as 12k, <0.5 or 7 kg, but not the units 1000 t and 1/s.
+_VALUE = re.compile(r"(?!1,?000|'?000|1/)[-+(<>]?\d[\d.,]*\D{0,4}")
+_YEARS = range(1800, 2101)
+_FEWEST_WORDS_IN_PROSE = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: list[str] | None
+    width: int
+    first_data_line: int
+    # The last line above the data that is not empty.
+    last_line_above: int
+    # The cells of the header's line, and then of the others above the data.
+    top: list[list[str]]
+    # The columns that hold numbers, and how many cells a usual row fills.
+    numeric: list[int]
+    filled: int
+    no_values: frozenset[str]
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: list[str]
+    numbers: set[int]
+    words: set[int]
+    """Positions of text that does not stand for a missing value."""
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def used_length(self) -> int:
+        return max((at + 1 for at, cell in enumerate(self.cells) if cell), default=0)
+
+
+def find_layout(
+    records: Records,
+    delimiter: str,
+    header_line: int | Literal["none"] | None,
+    hints: Hints,
+    notes: list[str],
+) -> Layout:
+    if isinstance(header_line, int) and header_line not in records.lines[:1]:
+        raise InputError(f"--header {header_line} names a line that is empty or past the end.")
+    if not len(records):
+        raise InputError("The file is empty.")
+    sample = _Sample(records, delimiter, hints.missing)
+    if header_line is None and hints.headerless:
+        header_line = "none"
+    if header_line is None:
+        header = sample.naming_most(hints.names) or sample.find_header(hints.target)
+    else:
+        header = None if header_line == "none" else sample.rows[0]
+    tiers, names = sample.tiers(header, hints.names) if header else ([], [])
+
+    below = [row for row in sample.rows if not tiers or row.line > tiers[-1].line]
+    if not below:
+        raise InputError("The file has a header but no rows of data.")
+    first = next((row for row in below if not sample.is_caption(row)), below[0])
+    above = [row for row in sample.rows if row.line < first.line]
+    # A model keeps its notes, so they do not quote a title.
+    if skipped := [row for row in above if row not in tiers]:
+        more = f" and {counted(len(skipped) - 1, 'more lines')}" if skipped[1:] else ""
+        notes.append(f"Skipped line {skipped[0].line}{more} above the data.")
+    if tiers[1:]:
+        notes.append(f"Joined lines {tiers[0].line} and {tiers[1].line} into the columns' names.")
+
+    lengths = [row.used_length for row in below if row.line >= first.line]
+    if not tiers:
+        if header_line is None:
+            notes.append("Found no header, so columns are numbered from 1.")
+        width = min(max(lengths), sample.length)
+    else:
+        if not sample.numeric and header_line is None and not (hints.names or sample.named):
+            notes.append(
+                f"Took line {tiers[0].line} as the header. If it is data, add --header none"
+            )
+        # R gives its row names no header.
+        if sample.length == len(names) + 1 and 2 * lengths.count(sample.length) > len(lengths):
+            names = ["", *names] if sample.has_row_names(first) else names
+        width = min(len(names), max(*lengths, *(at + 1 for at, own in enumerate(names) if own)))
+    top = [row.cells[: row.used_length] for row in (*tiers, *skipped)] if tiers else []
+    return Layout(
+        names[:width] or None,
+        width,
+        first.line,
+        above[-1].line if above else first.line,
+        top,
+        sorted(at for at in sample.numeric if at < width),
+        sample.filled,
+        sample.no_names | _UNSAID,
+    )
+
+
+class _Sample:
+    """The first rows, judged against the later half of them, which is surely data."""
+
+    def __init__(self, records: Records, delimiter: str, missing: Sequence[str]) -> None:
+        longest = int(records.lengths[:_SAMPLE_ROWS].max())
+        if longest > MOST_COLUMNS:
+            raise InputError(f"The file has {longest:,} columns; the limit is {MOST_COLUMNS:,}.")
+        count = min(len(records), _SAMPLE_ROWS, max(20, _SAMPLE_CELLS // longest))
+        self.no_names = _NO_NAMES | {word.strip().lower() for word in missing}
+        self.rows = _read_rows(records, count, delimiter, self.no_names)
+        # Whether the header was found by the target's name.
+        self.named = False
+        body = self.rows[count // 2 :]
+        lengths = [len(row.cells) for row in body]
+        self.length = max(lengths, key=lambda length: (lengths.count(length), length))
+        self.filled = int(np.median([row.filled for row in body]))
+        self._used_length = int(np.median([row.used_length for row in body]))
+        votes = np.zeros(longest, dtype=np.int64)
+        for row in body:
+            votes[list(row.numbers)] += 2
+            votes[list(row.words)] -= 1
+        self.numeric = set(np.flatnonzero(votes > 0).tolist())
+
+    def is_caption(self, row: _Row) -> bool:
+        """A title, a comment, a rule, units or more names.
+
+        A row that only lacks its numbers is none: passing over it would shift every prediction.
+        """
+        if row.cells[0].startswith("#") and 0 in self.numeric and 0 in row.words:
+            return row.cells[0] == "#" or not row.numbers
+        if not "".join(row.cells).strip("-=:+"):
+            # Single dashes are blanks.
+            return self.length > 1 and max(map(len, row.cells)) > 1
+        if row.numbers or any(self._recurs(row, at) for at in row.words - self.numeric):
+            return False
+        words = self._words_among_numbers(row)
+        if row.used_length == 1 and row.words:
+            return len(row.cells) < self.length or bool(words and self.filled > 1)
+        if any(own.lower() in _UNSAID or _VALUE.fullmatch(own) for own in words):
+            return False
+        return _are_units(words) or len(set(words)) == len(words) > 1
+
+    def _words_among_numbers(self, row: _Row) -> list[str]:
+        return [row.cells[at] for at in row.words & self.numeric]
+
+    def tiers(self, header: _Row, keys: Collection[str]) -> tuple[list[_Row], list[str]]:
+        """The rows that name the columns, and the names. Two may, where neither does alone."""
+        at, width = self.rows.index(header), self._used_length
+
+        def is_whole(row: _Row) -> bool:
+            names = [*row.cells, *[""] * width][1:width]
+            return all(names) and len(set(names)) == len(names)
+
+        for upper, lower in pairwise(self.rows[max(at - 1, 0) : at + 2]):
+            if is_whole(upper) or is_whole(lower) or lower.line > upper.line + 1:
+                continue
+            grouped = upper.used_length > 1 and not self._is_data(upper)
+            words = self._words_among_numbers(lower)
+            if not (grouped and words) or _are_units(words):
+                continue
+            groups: Iterable[str] = accumulate(upper.cells, lambda last, cell: cell or last)
+            names = [
+                f"{group} {name}".strip() if name and name != own else own
+                for group, own, name in zip(groups, upper.cells, lower.cells, strict=False)
+            ]
+            found = sum(name_key(own) in keys for own in names)
+            alone = sum(name_key(own) in keys for own in header.cells)
+            if len(set(names[:width])) == width and found >= alone and not lower.numbers:
+                return [upper, lower], names
+        return [header], header.cells
+
+    def has_row_names(self, first: _Row) -> bool:
+        names = [row.cells[0] for row in self.rows if row.line >= first.line]
+        whole = all(map(str.isdecimal, names))
+        return len(set(names)) == len(names) and (whole or 0 not in self.numeric)
+
+    def naming_most(self, keys: Collection[str]) -> _Row | None:
+        def matches(row: _Row) -> int:
+            return sum(name_key(cell) in keys for cell in row.cells)
+
+        best = max(self.rows, key=matches) if keys else None
+        return best if best and matches(best) else None
+
+    def find_header(self, target_name: str | None) -> _Row | None:
+        data_at = next((at for at, row in enumerate(self.rows) if self._is_data(row)), None)
+        top = self.rows if data_at is None else self.rows[: data_at + 2]
+        named = next((row for row in top if self._names_target(row, target_name)), None)
+        if named is not None:
+            self.named = True
+            return named
+        if years := next(filter(self._holds_years, top), None):
+            return years
+        above = [row for row in self.rows[:data_at] if row.words & self.numeric]
+        wide = [row for row in above if 2 * row.filled > self.filled]
+        fitting = [row for row in wide if len(row.cells) >= self._used_length] or wide
+        if not self.numeric:
+            fullest = max(self.rows, key=lambda row: row.filled)
+            if self.length == 1 or not fullest.words:
+                return None if all(self._recurs(fullest, at) for at in fullest.words) else fullest
+            return None if self._is_one_of_the_rows(fullest) else fullest
+        if not fitting:
+            first = self.rows[data_at or 0]
+            if _counts_up(first) and len(first.numbers) >= 3:
+                raise _ambiguous_header(first)
+            return None
+        header = max(fitting, key=lambda row: row.filled)
+        words = len(header.words & self.numeric)
+        if words <= len(header.numbers) and not _counts_up(header):
+            raise _ambiguous_header(header)
+        return header
+
+    def _is_one_of_the_rows(self, row: _Row) -> bool:
+        """In a table of words: it has a label that comes again, or is as wordy as the others."""
+
+        def is_prose(cell: str) -> bool:
+            return (
+                max(len(cell.split()), len(re.findall("[\u4e00-\u9fff]", cell)) / 3)
+                >= _FEWEST_WORDS_IN_PROSE
+            )
+
+        others = [own.cells for own in self.rows if own.cells != row.cells]
+        recurs = [any(own[at : at + 1] == [row.cells[at]] for own in others) for at in row.words]
+        prose = (
+            is_prose(row.cells[at])
+            and 2 * sum(is_prose("".join(own[at : at + 1])) for own in others) > len(others)
+            for at in row.words
+        )
+        return any(recurs) or any(prose) or (not others and len(self.rows) > 1)
+
+    def _holds_years(self, row: _Row) -> bool:
+        """Whether its numbers are years in order, above numbers that are none."""
+
+        def years(own: _Row) -> list[int]:
+            cells = (own.cells[at] for at in sorted(own.numbers))
+            return [int(cell) if len(cell) == 4 and cell.isdecimal() else 0 for cell in cells]
+
+        steps = {b - a for a, b in pairwise(years(row))}
+        steady = steps in ({1}, {-1}) or (
+            len(row.numbers) > 2
+            and (min(steps) > 0 or max(steps) < 0)
+            and all(own % 5 == 0 for own in steps)
+        )
+        below = (years(own) for own in self.rows if own.line > row.line)
+        return (
+            steady
+            and all(own in _YEARS for own in years(row))
+            and not any(own and all(year in _YEARS for year in own) for own in below)
+        )
+
+    def _is_data(self, row: _Row) -> bool:
+        return bool(row.numbers) and not row.words & self.numeric and row.filled >= self.filled
+
+    def _names_target(self, row: _Row, target_name: str | None) -> bool:
+        if target_name is None or len(row.cells) < self._used_length or row.filled < 2:
+            return False
+        key = name_key(target_name)
+        # A number that is no position can only be a name.
+        is_position = key.isdecimal() and len(key) < 7 and int(key) <= self.length
+        named = row.words if is_position else row.words | row.numbers
+        places = [at for at in named if name_key(row.cells[at]) == key]
+        return bool(places) and (places[0] in self.numeric or not self._recurs(row, places[0]))
+
+    def _recurs(self, row: _Row, at: int) -> bool:
+        """A class name comes again in its column; a title or a column's name does not."""
+        return sum(other.cells[at : at + 1] == [row.cells[at]] for other in self.rows) > 1
+
+
+def _read_rows(
+    records: Records, count: int, delimiter: str, no_names: frozenset[str]
+) -> list[_Row]:
+    lengths, rows = records.lengths[:count], []
+    head = pl.Series([cell for index in range(count) for cell in records.row(index)])
+    flags = np.split(look_numeric(head) | look_like_amounts(head), lengths.cumsum()[:-1])
+    for index, numeric in enumerate(flags):
+        cells = records.row(index)
+        # numpy.savetxt and gnuplot write a header so.
+        commented = delimiter == SPACES and cells[0] == "#" and not numeric.any()
+        if commented and len(cells) == records.lengths[-1] + 1:
+            cells, numeric = cells[1:], numeric[1:]
+        numbers = set(np.flatnonzero(numeric).tolist())
+        words = {
+            at
+            for at, cell in enumerate(cells)
+            if at not in numbers and cell and cell.lower() not in no_names
+        }
+        rows.append(_Row(int(records.lines[index]), cells, numbers, words))
+    return rows
+
+
+def _are_units(words: list[str]) -> bool:
+    return 2 * sum(own.lower() in UNITS or bool(_UNIT.fullmatch(own)) for own in words) > len(words)
+
+
+def _counts_up(row: _Row) -> bool:
+    """Whether the row's numbers run 0, 1, 2 or through years, as names of columns do."""
+    cells = [row.cells[at] for at in sorted(row.numbers)]
+    if len(cells) < 2 or not all(cell.isdecimal() and len(cell) < 7 for cell in cells):
+        return False
+    values = [int(cell) for cell in cells]
+    return (values[0] == 0 or values[0] >= 1800) and all(b == a + 1 for a, b in pairwise(values))
+
+
+def _ambiguous_header(row: _Row) -> InputError:
+    return InputError(
+        f"Line {row.line} ({quoted(', '.join(row.cells))}) could be column names or data. "
+        f"Say which: --header {row.line} or --header none."
+    )

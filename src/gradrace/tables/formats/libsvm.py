@@ -1,0 +1,149 @@
+"""LIBSVM files: on each line a label, and then index:value for the features that are not 0."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import MOST_COLUMNS, Numbered
+from gradrace.tables.formats.text import Block
+from gradrace.tables.names import quoted
+from gradrace.tables.surprises import Surprises
+
+TARGET = "label"
+_PAIR = re.compile(r"(?:-?\d+|qid):[^\s:;|]*")
+_LINES_SHOWN = 50
+_MARK = "\ufeff"
+
+
+def looks_like_libsvm(text: str) -> bool:
+    """Most words after the first on a line are pairs, and no line of names stands above them."""
+    lines = (
+        line.partition("#")[0].split() for line in text[:200_000].removeprefix(_MARK).split("\n")
+    )
+    if not (rows := [words for words in lines if words][:_LINES_SHOWN]):
+        return False
+    if not re.match(r"[-+.\d]", rows[0][0]) and not any(map(_PAIR.fullmatch, rows[0])):
+        return False
+    later = [word for words in rows for word in words[1:]]
+    pairs = [word for word in later if _PAIR.fullmatch(word) and word.count(",") < 2]
+    return 2 * len(pairs) > len(later) and not any(re.match(r"0\d", pair) for pair in pairs)
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Rows as they were written, with the file's own indices."""
+
+    numbers: NDArray[np.int64]
+    # NaN where a line has none.
+    labels: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+    indices: NDArray[np.int32]
+    values: NDArray[np.float64]
+
+    @classmethod
+    def joined(cls, parts: Sequence[Lines]) -> Lines:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    @property
+    def weight(self) -> int:
+        return 24 * (len(self.values) + len(self.labels))
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return list(vars(self).values())
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Lines:
+        return cls(*arrays)
+
+    def checked_labels(self) -> NDArray[np.float64]:
+        if (absent := np.isnan(self.labels)).any():
+            raise InputError(f"Line {self.numbers[absent.argmax()]} has no label before its pairs.")
+        return self.labels
+
+    def matrix(self, columns: Numbered, surprises: Surprises | None = None) -> Any:
+        """With the columns that a model uses. Features that training did not have count as 0."""
+        from scipy.sparse import csr_array
+
+        places = self.indices - np.int32(self._base(columns))
+        known, starts = (
+            (places >= 0) & (places < columns.width),
+            np.append(0, self.lengths.cumsum()),
+        )
+        if (unknown := int((~known).sum())) and surprises:
+            surprises.strays += unknown
+        starts = np.append(0, known.cumsum())[starts] if unknown else starts
+        starts = starts.astype(np.int32 if len(places) < 2**31 else np.int64)
+        parts = (self.values[known], places[known]) if unknown else (self.values, places)
+        matrix = csr_array((*parts, starts), shape=(len(self.lengths), columns.width))
+        matrix.sort_indices()
+        return columns.narrowed(matrix)
+
+    def _base(self, columns: Numbered) -> int:
+        if columns.base is not None or not len(self.indices):
+            return columns.base or 0
+        if self.indices.min() == 0 or self.indices.max() == columns.width:
+            return int(self.indices.min() > 0)
+        raise InputError(
+            "The model was not fitted on a LIBSVM file, and this one does not show whether its "
+            "indices count from 0 or from 1. Give a sparse matrix instead."
+        )
+
+
+def columns_for(lowest: int, highest: int, used: NDArray[Any] | None) -> Numbered:
+    """Indices count from 1, unless the training file has a 0."""
+    base = min(int(lowest), 1)
+    return Numbered(max(int(highest) + 1 - base, 1), None if used is None else used - base, base)
+
+
+@dataclass(frozen=True)
+class Libsvm:
+    """An open file, which can be read once."""
+
+    parts: Iterator[Lines]
+
+
+def parsed(block: Block) -> Lines:
+    texts = pl.Series([block.text.removeprefix(_MARK)]).str.split("\n").explode()
+    words = texts.str.replace(r"#.*", "").str.replace(r"\sqid:\S*", "").str.extract_all(r"\S+")
+    counts = words.list.len().to_numpy().astype(np.int64)
+    numbers = np.flatnonzero(counts) + block.first_line
+    words, counts = words.filter(counts > 0).explode(empty_as_null=False), counts[counts > 0]
+    firsts, owners = counts.cumsum() - counts, np.repeat(numbers, counts)
+    halves = words.str.splitn(":", 2).struct
+    left, right = halves.field("field_0"), halves.field("field_1")
+    paired = right.is_not_null().to_numpy().copy()
+    labelled = ~paired[firsts]
+    paired[:] = True
+    paired[firsts[labelled]] = False
+
+    def refuse(wrong: NDArray[np.bool_], places: NDArray[Any], cause: str) -> None:
+        if wrong.any():
+            at = int(places[wrong.argmax()])
+            raise InputError(f"Line {owners[at]} of the LIBSVM file: {quoted(words[at])} {cause}.")
+
+    labels = left.gather(firsts).cast(pl.Float64, strict=False).to_numpy().copy()
+    refuse(
+        labelled & ~np.isfinite(labels),
+        firsts,
+        "is not a label, which is one number. If the file is a table, set --delimiter",
+    )
+    labels[~labelled] = np.nan
+    places = np.flatnonzero(paired)
+    indices = left.gather(places).cast(pl.Float64, strict=False).to_numpy()
+    values = right.gather(places).cast(pl.Float64, strict=False).to_numpy()
+    sound = np.isfinite(values) & (indices >= 0) & (indices == np.floor(indices))
+    refuse(~sound, places, "is not a pair such as 3:0.5")
+    refuse(indices >= MOST_COLUMNS, places, f"has an index past the limit of {MOST_COLUMNS - 1:,}")
+    keys = (owners[places] - block.first_line) * float(MOST_COLUMNS) + indices
+    if not (np.diff(keys) > 0).all():
+        order = np.argsort(keys, kind="stable")
+        refuse(np.diff(keys[order]) == 0, places[order[1:]], "repeats an index")
+    return Lines(numbers, labels, counts - labelled, indices.astype(np.int32), values)

@@ -1,0 +1,124 @@
+"""Opens a table of any kind. A file's kind is told by its first bytes, never by its name."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gradrace.base.errors import InputError
+from gradrace.tables.formats.archive import is_archive, unzipped
+from gradrace.tables.formats.frames import frame_table, parquet_table
+from gradrace.tables.formats.json_records import is_json, json_table
+from gradrace.tables.formats.libsvm import Libsvm
+from gradrace.tables.formats.partitions import keys_of, with_keys
+from gradrace.tables.formats.several import files_of, joined, naming
+from gradrace.tables.formats.table import Table
+from gradrace.tables.formats.text import open_text
+from gradrace.tables.formats.typed_text import delimited_table
+from gradrace.tables.names import listed, name_key
+from gradrace.tables.options import Hints, ReadOptions
+
+STANDARD_INPUT = "-"
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+_XLS = b"\xd0\xcf\x11\xe0"
+_PARQUET = b"PAR1\x15"
+
+
+@contextmanager
+def open_table(
+    source: Any, options: ReadOptions, hints: Hints, notes: list[str]
+) -> Iterator[Table | Libsvm]:
+    """The source is a file, a folder, a glob, `-` for standard input, or a data frame."""
+    if not isinstance(source, str | os.PathLike):
+        yield frame_table(source, options, notes)
+        return
+    with _explained(source):
+        root, files = files_of(source)
+    keys, several = keys_of(root, files), len(files) > 1
+
+    @contextmanager
+    def open_file(at: int, hints: Hints, notes: list[str]) -> Iterator[Table | Libsvm]:
+        with _open_file(files[at], options, hints, notes) as own:
+            yield with_keys(own, keys[at]) if keys.width and isinstance(own, Table) else own
+
+    with ExitStack() as stack:
+        with naming(files[0]) if several else nullcontext():
+            table = stack.enter_context(open_file(0, hints, notes))
+        if several and isinstance(table, Table):
+            names = frozenset(map(name_key, table.header or ()))
+            hints = replace(
+                hints, names=names or hints.names, encoding=table.encoding, headerless=not names
+            )
+
+        def open_other(at: int) -> AbstractContextManager[Table | Libsvm]:
+            decimal = table.numbers.decimal if isinstance(table, Table) else None
+            return open_file(at, replace(hints, decimal=decimal or hints.decimal), [])
+
+        if several:
+            notes.append(f"Read {len(files):,} files as one table.")
+        if keys.width:
+            used = "Took as columns" if isinstance(table, Table) else "Passed over"
+            notes.append(f"{used} the keys in the folders' names: {listed(keys.columns)}.")
+        yield joined(table, files, open_other) if several else table
+
+
+@contextmanager
+def _open_file(
+    source: Path, options: ReadOptions, hints: Hints, notes: list[str]
+) -> Iterator[Table | Libsvm]:
+    with _explained(source), ExitStack() as stack:
+        path = _seekable(source, stack)
+        if _starts_with(path, _ZIP) and is_archive(path):
+            path = stack.enter_context(unzipped(path))
+            if _starts_with(path, _ZIP) and is_archive(path):
+                raise InputError(f"{source} holds another archive. Unzip it first.")
+        if _starts_with(path, (*_ZIP, _XLS)):
+            from gradrace.tables.formats.workbook import sheet_table
+
+            yield sheet_table(path, options, hints, notes)
+        elif options.sheet is not None:
+            raise InputError("--sheet applies to a workbook only.")
+        elif _starts_with(path, _PARQUET):
+            yield parquet_table(path, options, notes)
+        elif options.delimiter is None and is_json(path):
+            yield json_table(path, options, notes)
+        else:
+            reader = stack.enter_context(open_text(path, options.encoding, hints.encoding, notes))
+            yield delimited_table(reader, options, hints, notes)
+
+
+def _starts_with(path: Path, signatures: bytes | tuple[bytes, ...]) -> bool:
+    with path.open("rb") as file:
+        return file.peek().startswith(signatures)
+
+
+@contextmanager
+def _explained(source: object) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise InputError(f"no such file: {source}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror or error}.") from None
+    except MemoryError:
+        raise InputError(f"{source} does not fit in memory. Give a lower --memory.") from None
+
+
+def _seekable(path: Path, stack: ExitStack) -> Path:
+    """A pipe can be read only once, so it is kept in a private file while it is in use."""
+    if str(path) != STANDARD_INPUT and not path.is_fifo():
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+        return path
+    if str(path) == STANDARD_INPUT and sys.stdin is None:
+        raise InputError("Cannot read standard input: it is closed.")
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "standard input")
+    pipe = sys.stdin.buffer if str(path) == STANDARD_INPUT else stack.enter_context(path.open("rb"))
+    with copy.open("wb") as file:
+        shutil.copyfileobj(pipe, file)
+    return copy

@@ -1,0 +1,77 @@
+"""A table in pieces, which need not fit in memory together."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, TypeVar
+
+from gradrace.base.spill import Spill
+from gradrace.tables.formats.libsvm import Lines
+from gradrace.tables.formats.table import Part
+
+T = TypeVar("T")
+Piece = TypeVar("Piece", Part, Lines)
+
+# In memory a table is held as it was read, as it is encoded, and as a part of that.
+_COPIES = 3
+_LARGEST_PIECE, _SMALLEST_PIECE = 2**25, 2**16
+_PIECES_IN_BUDGET = 24
+
+
+class Pieces(ABC):
+    @abstractmethod
+    def map(self, work: Callable[[int, Any], T]) -> Iterator[T]:
+        """The result for each piece and its number, in order. The work may run elsewhere."""
+
+
+class SpilledPieces(Pieces):
+    """Parsed once, and kept on disk."""
+
+    def __init__(self, parts: Iterable[Piece], memory: int) -> None:
+        self._spill, self._places = Spill(), []
+        for piece in in_pieces(parts, memory):
+            self._kind: Any = type(piece)
+            self._places.append(list(map(self._spill.put, piece.arrays())))
+
+    def map(self, work: Callable[[int, Any], T]) -> Iterator[T]:
+        for at, places in enumerate(self._places):
+            yield work(at, self._kind.from_arrays(list(map(self._spill.get, places))))
+
+    def close(self) -> None:
+        self._spill.close()
+
+
+def in_pieces(parts: Iterable[Piece], memory: int) -> Iterator[Piece]:
+    """Small parts are joined."""
+    size = min(max(memory // _PIECES_IN_BUDGET, _SMALLEST_PIECE), _LARGEST_PIECE)
+    waiting, weight = list[Piece](), 0
+    for part in parts:
+        waiting.append(part)
+        if (weight := weight + part.weight) >= size / 2:
+            yield type(part).joined(waiting)
+            waiting, weight = [], 0
+    if waiting:
+        yield type(waiting[0]).joined(waiting)
+
+
+def fits(weight: float, memory: int) -> bool:
+    return _COPIES * weight <= memory
+
+
+def read_ahead(parts: Iterator[Piece], memory: int) -> tuple[Iterator[Piece], bool]:
+    """The same parts, and whether they fit in memory. To tell, it reads no more than would."""
+    held, weight = deque[Piece](), 0
+    for part in parts:
+        held.append(part)
+        if not fits(weight := weight + part.weight, memory):
+            break
+    return chain((held.popleft() for _ in range(len(held))), parts), fits(weight, memory)
+
+
+def grouped(parts: Iterator[Piece], memory: int) -> Iterable[Iterable[Piece]]:
+    """All the parts in one group if they fit in memory, and else a piece in each."""
+    parts, fitting = read_ahead(parts, memory)
+    return [parts] if fitting else ([piece] for piece in in_pieces(parts, memory))

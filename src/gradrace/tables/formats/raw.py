@@ -1,0 +1,181 @@
+"""Whole columns as they were read, before each is given a kind."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.tables.cures import StrayWords
+from gradrace.tables.formats.cells import Indices
+from gradrace.tables.formats.numbers import look_numeric
+from gradrace.tables.formats.table import ColumnType, Origin, Part
+from gradrace.tables.names import quoted
+
+# These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
+BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
+BLANK_IN_NUMBERS = (
+    *("-", "--", "—", "——", "–", "－", "/", ".", "..", "none", "\\n"),
+    *("---", "...", "…", "(null)", "[null]", "(空)", "(跳过)"),
+    *(
+        "未知",
+        "不详",
+        "不明",
+        "缺失",
+        "缺失值",
+        "缺测",
+        "空",
+        "空值",
+        "未填",
+        "未填写",
+        "未提供",
+        "待定",
+    ),
+    *(start + end for start in ("无", "暂无") for end in ("", "数据", "信息", "资料", "记录")),
+)
+_NONE = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class RawColumn:
+    """Each cell is a number, a word or blank."""
+
+    name: str
+    numbers: NDArray[np.float64]
+    words: pl.Series
+    word_rows: Indices
+    lines: Indices
+    origin: Origin
+    type: ColumnType
+    # Numbers as they were typed, where they may be codes: 007, 3.10, or one too long for a float.
+    codes: pl.Series
+    code_rows: Indices
+
+    def with_codes(self) -> RawColumn:
+        """Its codes as words."""
+        if not len(self.codes):
+            return self
+        codes = self.codes.str.replace(self.origin.numbers.decimal or ".", ".", literal=True)
+        plain = codes.str.contains(r"^[-+]?[0-9]+(\.[0-9]+)?$").to_numpy()
+        kept = plain & ~np.isnan(self.numbers[self.code_rows])
+        numbers, rows = self.numbers.copy(), self.code_rows[kept]
+        numbers[rows] = np.nan
+        words = pl.concat([self.words, codes.filter(kept)])
+        return replace(
+            self, numbers=numbers, words=words, word_rows=np.append(self.word_rows, rows)
+        )
+
+    def without(self, blank: pl.Series) -> RawColumn:
+        return replace(
+            self, words=self.words.filter(~blank), word_rows=self.word_rows[~blank.to_numpy()]
+        )
+
+    def among_numbers(self) -> RawColumn:
+        """Without the words that mean "no value" in a column of numbers or dates."""
+        if not len(self.words):
+            return self
+        return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
+
+    def without_blanks(self) -> RawColumn:
+        return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS))
+
+    @property
+    def is_mostly_words(self) -> bool:
+        """Whether it has no number, and most of its cells no digit."""
+        if not (len(self.words) and np.isnan(self.numbers[0]) and np.isnan(self.numbers).all()):
+            return False
+        sample = self.words.gather_every(len(self.words) // 500 + 1)
+        sample = sample.filter(~sample.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
+        return (
+            2 * sample.str.contains(r"\d").sum() < len(sample)
+            and 2 * sample.unique().str.contains(r"\d").sum() < sample.n_unique()
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        no_numbers = np.isnan(self.numbers[0]) and np.isnan(self.numbers).all()
+        return bool(no_numbers and self.words.unique().str.to_lowercase().is_in(BLANK_WORDS).all())
+
+    def place(self, row: int) -> str:
+        return f"{self.origin.place(int(self.lines[row]))}, column {quoted(self.name)}"
+
+    def stray(self, wanted: str, which: NDArray[np.bool_] | None = None) -> StrayWords:
+        """The error for words, or for some of them, in a column of numbers or dates."""
+        words, rows = self.words, self.word_rows
+        if which is not None:
+            words, rows = words.filter(which), rows[which]
+        cause = f"{self.place(int(rows[0]))}: {quoted(words[0])} is not {wanted}"
+        if not np.isnan(self.numbers).all():
+            other = self.numbers[np.isnan(self.numbers).argmin()]
+            cause += f" like {other:.15g}" * (wanted == "a number")
+        elif which is not None and not which.all():
+            cause += f" like {quoted(self.words[int(which.argmin())])}"
+        if look_numeric(words.head(1))[0] and (mark := self.origin.numbers.decimal):
+            cause += f", where the file is read with the decimal mark {mark!r}"
+        return StrayWords.of(f"{cause}.", words)
+
+
+@dataclass(frozen=True)
+class RawTable:
+    columns: list[RawColumn]
+    # The columns' numbers side by side; theirs are views of it.
+    matrix: NDArray[np.float64]
+    verbatim: list[pl.Series]
+
+
+def read_columns(
+    parts: Iterable[Part],
+    origin: Origin,
+    names: Sequence[str],
+    positions: list[int],
+    missing: Sequence[str],
+) -> RawTable:
+    if not positions:
+        typed = [part.verbatim for part in parts]
+        return RawTable([], np.zeros((0, 0)), [pl.concat(own) for own in zip(*typed, strict=True)])
+    alone = isinstance(parts, list) and len(parts) == 1
+    # A bytearray grows in place, where joining blocks at the end would need twice the memory.
+    values, lines, words, places, coded, typed = bytearray(), [], [], [], [], []
+    blanks = [word.strip().lower() for word in missing]
+    marks = pl.Series(missing, dtype=pl.String).str.replace(",", ".").cast(pl.Float64, strict=False)
+    for part in parts:
+        kept = ~(part.words.str.to_lowercase() if blanks else part.words).is_in(blanks)
+        words.append(part.words.filter(kept))
+        numbers, word_places = part.numbers, part.word_places[kept.to_numpy()]
+        places.append(word_places + len(values) // 8)
+        coded.append(~np.isnan(numbers[np.divmod(word_places, len(positions))]))
+        for mark in marks.drop_nulls():
+            numbers = np.where(numbers == mark, np.nan, numbers)
+        if not alone:
+            values += numbers.tobytes()
+        lines.append(part.lines)
+        typed.append(part.verbatim)
+    matrix = numbers if alone else np.frombuffer(values).reshape(-1, len(positions))
+    all_lines = np.concatenate(lines)
+    rows, owners = np.divmod(np.concatenate(places), len(positions))
+    # Each column's words, and then its codes.
+    owners = 2 * owners + np.concatenate(coded)
+    order = np.argsort(owners, kind="stable")
+    ends = np.searchsorted(owners[order], np.arange(2 * len(positions) + 1)).tolist()
+    by_column, rows = pl.concat(words).gather(order), rows[order]
+
+    def cells(owner: int) -> tuple[pl.Series, Indices]:
+        first, end = ends[owner : owner + 2]
+        return (by_column.slice(first, end - first), rows[first:end]) if end > first else _NONE
+
+    columns = [
+        RawColumn(
+            names[at],
+            matrix[:, place],
+            *cells(2 * place),
+            all_lines,
+            origin,
+            origin.type_of(at),
+            *cells(2 * place + 1),
+        )
+        for place, at in enumerate(positions)
+    ]
+    return RawTable(columns, matrix, [pl.concat(own) for own in zip(*typed, strict=True)])

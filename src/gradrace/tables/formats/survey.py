@@ -1,0 +1,188 @@
+"""What fastexcel does not report of a sheet: its merged cells, and how far its cells lie apart.
+
+The library sets memory aside for the whole rectangle around a sheet's cells, and where there is too
+little it aborts the process. So that must be known before it loads the sheet.
+"""
+
+import posixpath
+import re
+import struct
+import subprocess
+import sys
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+import polars as pl
+import psutil
+
+from gradrace.base.errors import InputError
+from gradrace.tables.formats.cells import Indices
+from gradrace.tables.names import quoted
+
+# So many empty cells cost little.
+SPARE_CELLS = 3 * 10**6
+_MOST_CELLS_FOR_A_VALUE = 100
+_SPARE_BYTES, _BYTES_FOR_A_BYTE = 4 * 10**8, 30
+_BYTES_AT_ONCE, _LONGEST_TAG = 2**22, 500
+_DOWN_A_COLUMN = re.compile(r"""mergeCell\s+ref=["']([A-Z]{1,3})(\d{1,7}):\1(\d{1,7})["']""")
+_DIMENSION = re.compile(r'dimension ref="\w+:([A-Z]{1,3})([0-9]{1,7})"')
+_SMALL_AREA, _BYTES_OF_A_CELL = ("Z", "99999"), 10
+# A cell that has only a format has no element inside.
+_FILLED = r'c r="[A-Z]+[0-9]+"[^>/]*>\s*<[^/]'
+_WITHOUT_A_PLAIN_ADDRESS = (
+    r'[<:]c(?:[>\t\r\n]| (?:[^r]|r[^=]|r=[^"]|r="(?:[^A-Z]|[A-Z]{4}|[A-Z]+[0-9]{8})))'
+)
+_XLS_DIMENSIONS = re.compile(rb"\x00\x02\x0e\x00(.{12})\x00\x00", re.DOTALL)
+_TRIAL = """
+import contextlib, sys, fastexcel
+with contextlib.suppress(Exception), open(sys.argv[1], "rb") as file:
+    book = fastexcel.read_excel(file.read())
+    for name in sys.argv[2:] or book.sheet_names:
+        with contextlib.suppress(Exception):
+            book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
+"""
+
+
+class Span(NamedTuple):
+    """Cells that are merged down a column, counted from 0."""
+
+    column: int
+    first: int
+    stop: int
+
+
+def survey_book(path: Path, content: bytes) -> None:
+    """Of the kinds that are not xlsx, some are loaded whole as they are opened."""
+    if content.startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            if "xl/workbook.xml" not in archive.namelist():
+                _try_loading(path, sum(own.file_size for own in archive.infolist()))
+        return
+    # An xls sheet is too small to abort the process, so its own word for its size will do.
+    sizes = (struct.unpack("<4xI2xH", own) for own in _XLS_DIMENSIONS.findall(content))
+    if any(rows * columns > SPARE_CELLS for rows, columns in sizes):
+        _try_loading(path, len(content))
+
+
+def survey_sheet(path: Path, sheet: str) -> list[Span]:
+    """Of an xlsx file. Refuses a sheet that would take memory out of proportion to its data."""
+    if not zipfile.is_zipfile(path):
+        return []
+    spans: list[Span] = []
+    with zipfile.ZipFile(path) as archive:
+        if "xl/workbook.xml" not in archive.namelist():
+            return spans
+        size = sum(own.file_size for own in archive.infolist())
+        if not (member := _member(archive, sheet)):
+            _try_loading(path, size, sheet)
+            return spans
+        beyond, doubtful = "", False
+        for text in _texts(archive, member):
+            beyond = beyond or _beyond_claim(text, archive.getinfo(member).file_size)
+            doubtful = doubtful or _holds(text, f"{_WITHOUT_A_PLAIN_ADDRESS}|{beyond}")
+            for letters, first, last in _DOWN_A_COLUMN.findall(text):
+                spans.append(Span(_column_of(letters), int(first) - 1, int(last)))
+        if doubtful and any(
+            _holds(own, _WITHOUT_A_PLAIN_ADDRESS) for own in _texts(archive, member)
+        ):
+            _try_loading(path, size, sheet)
+        elif doubtful:
+            refuse_stray(sheet, *np.hstack(list(map(_filled_places, _texts(archive, member)))))
+    return spans
+
+
+def _texts(archive: zipfile.ZipFile, member: str) -> Iterator[str]:
+    """They overlap, so that each tag is whole in one."""
+    with archive.open(member) as file:
+        text = ""
+        while more := file.read(_BYTES_AT_ONCE):
+            yield (text := text[-_LONGEST_TAG:] + more.decode("latin-1"))
+
+
+def _holds(text: str, pattern: str) -> bool:
+    return bool(pl.Series([text]).str.contains(pattern)[0])
+
+
+def _beyond_claim(start: str, size: int) -> str:
+    """A pattern for cells outside a harmless area: about that which the sheet claims, if it is so.
+
+    Searching for one is much faster than listing every cell.
+    """
+    letters, digits = claim.groups() if (claim := _DIMENSION.search(start)) else _SMALL_AREA
+    columns = _column_of(letters[0].ljust(len(letters), "Z")) + 1
+    if columns * int(digits[0].ljust(len(digits), "9")) > SPARE_CELLS + size // _BYTES_OF_A_CELL:
+        letters, digits = _SMALL_AREA
+    wider, longer = (
+        f"[{signs}--{signs[0]}-{own[0]}][{signs}]{{{len(own) - 1}}}|[{signs}]{{{len(own) + 1}}}"
+        for own, signs in ((letters, "A-Z"), (digits, "0-9"))
+    )
+    return f'c r="(?:{wider}|[A-Z]+(?:{longer}))'
+
+
+def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
+    """Takes the places, from 0, of the cells that hold something."""
+    if not len(rows):
+        return
+    height, width = int(rows.max()) + 1, int(np.ptp(columns)) + 1
+    used_height, used_width = (int(np.count_nonzero(np.bincount(own))) for own in (rows, columns))
+    fair = min(2 * used_height * used_width, _MOST_CELLS_FOR_A_VALUE * len(rows))
+    if height * width > SPARE_CELLS + fair:
+        at = (rows if height * used_width >= width * used_height else columns).argmax()
+        raise InputError(
+            f"The cell {_letters_of(int(columns[at]))}{rows[at] + 1} of the sheet {quoted(sheet)} "
+            f"lies far out, so that {height * width:,} cells would be read, nearly all empty. "
+            "Delete it (it may hold only a space), or copy the table to a new sheet."
+        )
+
+
+def _filled_places(text: str) -> Indices:
+    tags = pl.Series([text]).str.extract_all(_FILLED)[0].str.slice(len('c r="'), len("XFD1048576"))
+    addresses = tags.str.splitn('"', 2).struct.field("field_0")
+    letters = addresses.str.strip_chars_end("0123456789")
+    rows = addresses.str.strip_prefix(letters).cast(pl.Int32).clip(1) - 1
+    numbered = {own: _column_of(own) for own in letters.unique()}
+    return np.array([rows, letters.replace_strict(numbered, return_dtype=pl.Int32)], np.int32)
+
+
+def _column_of(letters: str) -> int:
+    return int(sum((ord(own) - 64) * 26**at for at, own in enumerate(letters[::-1]))) - 1
+
+
+def _letters_of(column: int) -> str:
+    return _letters_of(column // 26 - 1) + chr(65 + column % 26) if column >= 0 else ""
+
+
+def _try_loading(path: Path, size: int, *sheets: str) -> None:
+    """Where the cells' places cannot be read off, another process takes the risk."""
+    command = [sys.executable, "-P", "-c", _TRIAL, str(path), *sheets]
+    with psutil.Popen(command, stderr=subprocess.DEVNULL) as trial:
+        while trial.poll() is None:
+            with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                if trial.memory_info().rss > _SPARE_BYTES + _BYTES_FOR_A_BYTE * size:
+                    trial.kill()
+                trial.wait(0.01)
+    if trial.returncode:
+        raise InputError(
+            f"{path.name} takes far more memory than its data needs: a sheet has a stray cell far "
+            "out, which Ctrl+End finds. Delete it, or save the table as xlsx or CSV."
+        )
+
+
+def _member(archive: zipfile.ZipFile, sheet: str) -> str | None:
+    try:
+        book, links = (
+            ElementTree.fromstring(archive.read(f"xl/{name}"))
+            for name in ("workbook.xml", "_rels/workbook.xml.rels")
+        )
+    except (KeyError, ElementTree.ParseError):
+        return None
+    named = (own for own in book.iterfind(".//{*}sheet") if own.get("name") == sheet)
+    ids = {value for own in named for key, value in own.items() if key.endswith("}id")}
+    targets = (own.get("Target", "") for own in links if own.get("Id") in ids)
+    members = (posixpath.join("xl", target).lstrip("/") for target in targets)
+    return next((own for own in members if own in archive.namelist()), None)

@@ -1,0 +1,153 @@
+"""What every kind of file is turned into: column names, and blocks of rows."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.tables.formats.cells import Indices
+from gradrace.tables.formats.numbers import NumberReader
+
+MOST_CELLS = 10**12
+# Where a table spans several files, a line's number also says which.
+LINES_IN_A_FILE = 2**40
+# About how many features a cell with a word may become, and what a character of text costs.
+_FEATURES_OF_A_WORD, _BYTES_OF_A_CHARACTER = 10, 6
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some columns of a block of rows."""
+
+    lines: Indices
+    # NaN wherever a cell is not a finite number.
+    numbers: NDArray[np.float64]
+    # The cells that are neither numbers nor blank, with their places in `numbers`, flattened.
+    # Codes such as 007 are here too, as well as among the numbers.
+    words: pl.Series
+    word_places: Indices
+    # Further columns as they were typed.
+    verbatim: list[pl.Series]
+
+    @classmethod
+    def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> Part:
+        return cls(
+            lines, np.zeros((len(lines), 0)), pl.Series(dtype=pl.String), lines[:0], verbatim
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence[Part]) -> Part:
+        if len(parts) == 1:
+            return parts[0]
+        before = np.cumsum([0, *(part.numbers.size for part in parts)])
+        return cls(
+            np.concatenate([part.lines for part in parts]),
+            np.concatenate([part.numbers for part in parts]),
+            pl.concat([part.words for part in parts]),
+            np.concatenate(
+                [part.word_places + at for part, at in zip(parts, before, strict=False)]
+            ),
+            [pl.concat(own) for own in zip(*(part.verbatim for part in parts), strict=True)],
+        )
+
+    @property
+    def weight(self) -> int:
+        """Roughly its bytes once it is encoded."""
+        characters = sum(int(own.estimated_size()) for own in self.verbatim)
+        cells = self.numbers.size + len(self.lines) + _FEATURES_OF_A_WORD * len(self.words)
+        return 8 * cells + _BYTES_OF_A_CHARACTER * characters
+
+    def rows(self, picked: Indices) -> Part:
+        width, places = max(self.numbers.shape[1], 1), np.full(len(self.lines), -1)
+        places[picked] = np.arange(len(picked))
+        rows, columns = np.divmod(self.word_places, width)
+        kept = places[rows] >= 0
+        words, word_places = self.words.filter(kept), (places[rows] * width + columns)[kept]
+        typed = [own.gather(picked) for own in self.verbatim]
+        return Part(self.lines[picked], self.numbers[picked], words, word_places, typed)
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """What `from_arrays` takes."""
+        texts = (own.to_frame().write_ipc(None).getvalue() for own in (self.words, *self.verbatim))
+        return [
+            self.lines,
+            self.numbers.T,
+            self.word_places,
+            *(np.frombuffer(t, np.uint8) for t in texts),
+        ]
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Part:
+        lines, by_column, word_places, *texts = arrays
+        words, *verbatim = (pl.read_ipc(own.tobytes()).to_series() for own in texts)
+        return cls(lines, by_column.T, words, word_places, verbatim)
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    """What a typed source says of a column. A delimited file says nothing."""
+
+    text: bool = False
+    categorical: bool = False
+    boolean: bool = False
+    # Its numbers are seconds.
+    duration: bool = False
+    # A saved data frame's index.
+    index: bool = False
+    # Its instants come as text with an offset.
+    zone: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What it takes to read a table's cells further, and to say where one is."""
+
+    numbers: NumberReader
+    # What a message calls the number of a row.
+    unit: str
+    files: Sequence[str]
+    types: Mapping[int, ColumnType]
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether the source gives some column another type than text."""
+        return not all(own.text for own in self.types.values())
+
+    def type_of(self, position: int) -> ColumnType:
+        return self.types.get(position) or ColumnType()
+
+    def place(self, line: int) -> str:
+        file, own = divmod(line, LINES_IN_A_FILE)
+        return f"{self.unit} {own}" + (f" of {self.files[file]}" if self.files else "")
+
+
+class Table(ABC):
+    header: list[str] | None
+    width: int
+    numbers: NumberReader
+    unit = "Line"
+    files: Sequence[str] = ()
+    encoding: str | None = None
+    # By position.
+    types: Mapping[int, ColumnType] = {}
+    # Between the rows of data that have been read.
+    empty_rows = 0
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.numbers, self.unit, self.files, self.types)
+
+    @abstractmethod
+    def parts(
+        self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
+    ) -> Iterator[Part]:
+        """There is at least one. Can be read once.
+
+        At the positions among `labels`, a number such as 3.10 keeps its spelling too.
+        """

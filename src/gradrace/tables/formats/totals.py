@@ -1,0 +1,119 @@
+"""Rows of totals, which would pass for data."""
+
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from gradrace.base.errors import InputError
+from gradrace.tables.formats.cells import Grid, Indices
+from gradrace.tables.names import quoted
+
+_TOTALS_LABEL = (
+    r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
+    r"|[合总小共] *计|总和|汇总|平均[值数]?|均值)[:：]?$"
+)
+# A spreadsheet puts the group's name first, as in East Total.
+_SUBTOTAL = r"(?i)(\b(sub-?)?totals?|[合总小共] *计|汇总)[:：]?$"
+_THE_WHOLE = rf"{_SUBTOTAL}|^(全[国省市区县]|world|all)$"
+_FEWEST_SUMMED = 5
+
+
+def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
+    """A final row of totals would pass for data when its label is in a column of names.
+
+    `levels` are those of training, among which a word such as average is a category.
+    """
+    final_row = last.cells.tail(last.width)
+    # After another word it is a remark or a grade, and no label.
+    for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
+        label = final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
+        if (
+            label
+            and (last.columns([at]) == final_row[at]).sum() == 1
+            and final_row[at] not in levels
+        ):
+            raise InputError(
+                f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
+                "is not data. Remove that line."
+            )
+
+
+@np.errstate(all="ignore")
+def refuse_subtotals(
+    labels: Iterable[pl.Series], numbers: NDArray[np.float64], lines: Indices, unit: str
+) -> None:
+    """Rows with such labels that hold the sums of their groups above, or of all groups.
+
+    That must be so in most columns of `numbers`, or in the last, which is the target's.
+    """
+    for cells in labels:
+        _refuse_leading_total(cells, numbers, f"{unit} {lines[0]}")
+        if not len(rows := cells.str.contains(_SUBTOTAL).arg_true().to_numpy()):
+            continue
+        plain = np.nan_to_num(numbers)
+        own, plain[rows] = plain[rows], 0
+        running = plain.cumsum(axis=0)[rows]
+        sums = np.isclose(own, [np.diff(running, axis=0, prepend=0), running], atol=0).any(axis=0)
+        telling = own.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
+        summed = sums.all(axis=0) & telling
+        if summed[-1:].any() or 2 * summed.sum() > telling.sum():
+            raise InputError(
+                f"{unit} {lines[rows[0]]} ({quoted(cells[int(rows[0])])}) sums up the rows "
+                "above it and is not data. Remove that line, and any like it."
+            )
+
+
+def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place: str) -> None:
+    """A yearbook puts the nation above its provinces, which add up to it only roughly."""
+    if not labels.head(1).str.contains(_THE_WHOLE).any() or (labels == labels[0]).sum() > 1:
+        return
+    parts = numbers[1:]
+    # Numbers of both signs may add up to another by chance.
+    telling = ((parts > 0).sum(axis=0) >= _FEWEST_SUMMED) & ~(parts < 0).any(axis=0)
+    if (telling & np.isclose(numbers[0], np.nansum(parts, axis=0), rtol=0.05, atol=0)).any():
+        raise InputError(
+            f"{place} ({quoted(labels[0])}) sums up the rows below it and is not data. "
+            "Remove that line."
+        )
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Finds a last row without a label, whose numbers are the sums of those above, or blank."""
+
+    # Of each column of numbers.
+    above: NDArray[np.float64]
+    last: NDArray[np.float64]
+    # Its values that are not 0, among the last hundred.
+    recent: NDArray[np.int64]
+    place: str
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
+        last = np.array([own[-1] for own in columns])
+        recent = np.array([np.count_nonzero(np.abs(own[-100:]) > 0) for own in columns])
+        return cls(np.array([np.nansum(own[:-1]) for own in columns]), last, recent, place)
+
+    @np.errstate(all="ignore")
+    def joined(self, later: "Sums") -> "Sums":
+        above = self.above + np.nan_to_num(self.last) + later.above
+        return Sums(above, later.last, self.recent + later.recent, later.place)
+
+    @np.errstate(all="ignore")
+    def ends_in_total(self, has_target: bool = True) -> bool:
+        """The target comes first. Without it, one column alone may sum up by chance."""
+        summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
+        telling = summed & (self.recent >= _FEWEST_SUMMED)
+        blank = (np.isnan(self.last) & (self.recent > 0)).any()
+        enough = telling[0] if has_target else telling.sum() > 1 or (telling.any() and blank)
+        return bool(enough and (summed | np.isnan(self.last)).all())
+
+    def refuse_total(self, has_target: bool = True) -> None:
+        if self.ends_in_total(has_target):
+            raise InputError(
+                f"{self.place} sums up the rows above it and is not data. Remove that line."
+            )

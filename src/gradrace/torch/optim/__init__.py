@@ -1,0 +1,1 @@
+"""gradrace's rules as `torch.optim` optimizers."""

@@ -1,0 +1,170 @@
+"""Runs a step's arithmetic: as one kernel on the CPU or in Triton, or as tensor operations."""
+
+import ctypes
+import hashlib
+import linecache
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradrace.kernels.call import bind
+from gradrace.kernels.tensors import CHUNK, MASTER, update_tensors
+from gradrace.kernels.triton_source import BLOCK, triton_source
+from gradrace.tracing.program import Program
+
+MASTER_KEY = "master_param"
+HALVES = (torch.float16, torch.bfloat16)
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def counter(value: Any) -> Tensor:
+    """One number for a whole tensor. It stays on the CPU, so reading it waits for no device."""
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+
+def filled_like(param: Tensor, start: float) -> Tensor:
+    value = complex(start, start) if param.is_complex() else start
+    return torch.full_like(param, value, dtype=state_dtype(param.dtype))
+
+
+@dataclass(frozen=True)
+class Job:
+    element: Program
+    coefficients: dict[str, float]
+    # Each column holds one tensor for each parameter. The parameters and gradients come first.
+    names: tuple[str, ...]
+    columns: list[list[Tensor]]
+
+    @property
+    def kernel_key(self) -> tuple[Program, str, tuple[str, ...], tuple[str, ...]]:
+        precision = str(self.columns[0][0].dtype).removeprefix("torch.")
+        return self.element, precision, self.names, tuple(self.coefficients)
+
+    def table(self) -> list[list[int]]:
+        """The lengths, and then the addresses for each name."""
+        addresses = [list(map(Tensor.data_ptr, column)) for column in self.columns]
+        return [list(map(Tensor.numel, self.columns[0])), *addresses]
+
+
+_ELEMENTS_FOR_A_THREAD = 2**16
+
+
+@cache
+def _torch_openmp() -> Any:
+    """torch's own threads spin after each operation, so a second pool would fight them."""
+    run = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if run:
+        run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    return run
+
+
+def run_on_cpu(job: Job) -> None:
+    table = np.array(job.table(), np.int64)
+    chunk_ends = np.append(0, np.cumsum(-(-table[0] // CHUNK)))
+    call = bind(
+        update_tensors,
+        *job.kernel_key,
+        table=table.T.copy(),
+        chunk_ends=chunk_ends,
+        chunks=chunk_ends[-1],
+        next_chunk=np.zeros(1, np.int64),
+        coefficients=np.array(list(job.coefficients.values())),
+    )
+    threads = min(torch.get_num_threads(), int(table[0].sum()) // _ELEMENTS_FOR_A_THREAD)
+    if threads <= 1:
+        call()
+    elif parallel := _torch_openmp():
+        parallel(call.address, call.record.ctypes.data, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(call, range(threads)))
+
+
+@cache
+def kernel_for(*key: Any) -> Any:
+    import triton
+
+    source = triton_source(*key)
+    name = f"gradrace_{hashlib.sha256(source.encode()).hexdigest()}"
+    # Triton reads a function's source, and finds it here without a file.
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    module: dict[str, Any] = {"__name__": name}
+    exec(compile(source, name, "exec"), module)
+    return triton.jit(module["kernel"])
+
+
+def _upload(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+@lru_cache(maxsize=64)
+def _owners(blocks: tuple[int, ...], device: torch.device, stream: object) -> torch.Tensor:
+    """Kept for each stream, since only the stream that uploads it is sure to see it whole."""
+    return _upload(np.repeat(np.arange(len(blocks), dtype=np.int32), blocks), device)
+
+
+def run_in_triton(job: Job) -> None:
+    param, table = job.columns[0][0], np.array(job.table(), np.int64)
+    blocks = -(-table[0] // BLOCK)
+    if not blocks.any():
+        return
+    rows = np.vstack([np.cumsum(blocks) - blocks, table]).T
+    coefficients = np.array(list(job.coefficients.values())).view(np.int64)
+    with torch.cuda.device(param.get_device()):
+        stream = torch.cuda.current_stream().cuda_stream if param.is_cuda else None
+        owners = _owners(tuple(blocks.tolist()), param.device, stream)
+        words = _upload(np.concatenate([coefficients, rows.ravel()]), param.device)
+        aligned = not (table[1:] % 16).any()
+        kernel_for(*job.kernel_key)[(len(owners),)](words, owners, aligned, enable_fp_fusion=False)
+
+
+_RENAMED: dict[str, Callable[..., Tensor]] = {
+    "power": torch.pow,
+    "equal": torch.eq,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "not": torch.logical_not,
+    # torch.sign turns NaN into 0, which would hide a broken gradient.
+    "sign": lambda x: torch.where(x == x, x.sign(), x),
+    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
+}
+
+
+def _operate(op: str, *args: Tensor) -> Any:
+    return (_RENAMED.get(op) or getattr(torch, op))(*args)
+
+
+def run_as_tensor_operations(job: Job) -> None:
+    like = job.columns[0][0]
+    dtype = state_dtype(like.dtype)
+
+    @cache
+    def number(value: float) -> Tensor:
+        return torch.full((), value, dtype=dtype, device=like.device)
+
+    largest = torch.finfo(dtype).max
+    scalars = {
+        name: number(value if abs(value) <= largest else value * float("inf"))
+        for name, value in job.coefficients.items()
+    }
+    for row in zip(*job.columns, strict=True):
+        tensors = dict(zip(job.names, row, strict=True))
+        inputs = {**scalars, **tensors, "grad": tensors["grad"].to(dtype)}
+        if MASTER in tensors:
+            param, master = tensors["param"], tensors[MASTER]
+            inputs["param"] = torch.where(master.to(param.dtype) == param, master, param)
+        results = job.element.run(inputs, _operate, number)
+        if MASTER in tensors:
+            results[MASTER] = results["param"]
+        for name, result in results.items():
+            tensors[name].copy_(result)

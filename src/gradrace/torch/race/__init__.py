@@ -1,0 +1,1 @@
+"""Races optimizers on a user's PyTorch model."""
