@@ -145,7 +145,7 @@ def torch_race(x, x_held, y, y_held, device):
 
     def raced(seed):
         options = {"epochs": EPOCHS, "optimizer": list(peers), "lr": rates, "seed": seed}
-        found = gradrace.torch.race.race(make, nn.CrossEntropyLoss(), training, held, **options)
+        found = gradrace.torch.race(make, nn.CrossEntropyLoss(), training, held, **options)
         return accuracy(found.winner.model)
 
     raced(9)

@@ -18,6 +18,7 @@ from scipy import sparse
 
 import gradrace
 from gradrace.engine import checkpoint as saving
+from gradrace.engine.format_1 import Unclaimed
 
 FIXTURE = Path(__file__).parent / "models" / "version1.checkpoint"
 X, Y = regression_data(rows=600)
@@ -35,6 +36,21 @@ JOBS = {
         {"optimizer": "nadam", "lr": [0.01, 0.1], "batch_size": 1, "epochs": 9},
     ),
     "network": ("race", (X, Y), {"hidden": 5, "optimizer": ["nadam", "gd"], "epochs": 12}),
+    "lists": (
+        "race",
+        (X, Y),
+        {
+            "optimizer": "nadam:beta1=0.5,0.9:schedule=constant,cosine",
+            "batch_size": [16, 64],
+            "epochs": 3,
+        },
+    ),
+    "network lists": (
+        "race",
+        (X, Y),
+        {"hidden": 4, "optimizer": "adam:beta2=0.9,0.99", "epochs": 10},
+    ),
+    "tuned": ("race", "booth", {"optimizer": ["gd", "momentum"], "tune": True, "steps": 100}),
     "fit": ("fit", (X, np.digitize(Y, [0, 3])), {"task": "classification"}),
     "streamed": ("fit", messy_table(3000), {"target": "kind", "memory": "1MB", "epochs": 2}),
 }
@@ -49,6 +65,11 @@ main()
 """
 
 
+def saved_step(path):
+    arrays = saving.CHECKPOINT.read(path, lambda _, arrays: arrays)
+    return max(step for name, step in arrays.items() if name.endswith("/step"))
+
+
 class Killed(BaseException):
     pass
 
@@ -56,14 +77,14 @@ class Killed(BaseException):
 @pytest.mark.parametrize(("verb", "source", "options"), JOBS.values(), ids=JOBS)
 def test_going_on_after_every_few_saves(tmp_path, monkeypatch, verb, source, options):
     job, path = getattr(gradrace, verb), tmp_path / "saved"
-    expected, write = job(source, **options).to_dict(), saving.Journal.write
+    expected, write = job(source, **options).to_dict(), saving.Checkpoint.write
 
-    def dying(self, page, entry):
-        write(self, page, entry)
+    def dying(self, entries):
+        write(self, entries)
         if next(writes) > 3 + deaths:
             raise Killed
 
-    monkeypatch.setattr(saving.Journal, "write", dying)
+    monkeypatch.setattr(saving.Checkpoint, "write", dying)
     for deaths in range(200):  # noqa: B007
         writes = itertools.count(1)
         try:
@@ -96,7 +117,7 @@ def test_kill_9(tmp_path):
             versions |= {path.stat().st_size} if path.exists() else set()
             time.sleep(0.01)
         process.kill()
-    step = saving.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"])
+    step = saved_step(path)
     assert 0 < step < json.loads(expected)["runs"][0]["steps"]
     assert command(*arguments, "--checkpoint", path).stdout == expected
     assert [own.name for own in tmp_path.iterdir()] == ["saved"]
@@ -150,7 +171,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(tmp_path, monkeypatch):
         with pytest.raises(gradrace.InputError, match="No space left"):
             gradrace.race((X, Y), checkpoint=path, **options)
     assert list(tmp_path.iterdir()) == [path]
-    assert saving.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) > 0
+    assert saved_step(path) > 0
     assert (
         gradrace.race((X, Y), checkpoint=path, **options).to_dict()
         == gradrace.race((X, Y), **options).to_dict()
@@ -167,7 +188,7 @@ def test_a_checkpoint_among_the_data_is_refused_at_once(tmp_path):
 def test_a_version_1_checkpoint_goes_on(tmp_path):
     options = {"optimizer": "nadam", "lr": [1e-4, 1e-3, 1e-2], "steps": 900}
     (path := tmp_path / "saved").write_bytes(FIXTURE.read_bytes())
-    assert 0 < saving.CHECKPOINT.read(path, lambda _, arrays: arrays["1/0/step"]) < 900
+    assert 0 < saved_step(path) < 900
     found, expected = (gradrace.race("line", checkpoint=own, **options) for own in (path, None))
     assert [run.loss for run in found.runs] == pytest.approx([run.loss for run in expected.runs])
 
@@ -186,20 +207,18 @@ def test_an_edited_rule_of_the_same_name_is_another_job(tmp_path):
         gradrace.race("booth", optimizer=mine(gradrace.ops.sign), **options)
 
 
-def test_checkpoints_from_before_rules_and_rates_were_noted_go_on(tmp_path):
-    class Mine(gradrace.Momentum):
-        pass
-
-    options = {"hidden": 3, "optimizer": Mine, "epochs": 3, "scale": False}
-    data, path = (X / 1000, Y - 2), tmp_path / "saved"
-    expected = gradrace.race(data, checkpoint=path, **options).to_dict()
-    description, arrays = saving.CHECKPOINT.read(path, lambda *contents: contents)
-    del description["settings"][saving.ARITHMETIC]
-    older = {name: own for name, own in arrays.items() if name.split("/")[1:] != ["rates"]}
-    # A grid that had grown is raced again, since nothing shows by which rates it grew.
-    older["2/card0/readings"] = older["2/card0/readings"] * 0
-    saving.CHECKPOINT.write(path, description, older)
-    assert gradrace.race(data, checkpoint=path, **options).to_dict() == expected
+def test_format_1_gives_each_entrant_its_own_grown_grid():
+    """Two grids grew by the same rates, and only the second asks for them again."""
+    first, more = np.array([1.0, 2.0]), np.array([3.0])
+    pages = [
+        {f"{at}/{key}": rates for at in (0, 1) for key in ("rates", "positions")}
+        | {"0/step": 0, "1/step": 1}
+        for rates in (first, more)
+    ]
+    unclaimed = Unclaimed({f"format 1, page {at}": page for at, page in enumerate(pages, 1)})
+    assert [unclaimed.group(first, 0, at, 2)["step"] for at in (0, 1)] == [0, 1]
+    assert unclaimed.group(more, 1, 1, 2)["step"] == 1
+    assert unclaimed.group(more + 1, 1, 0, 2) is None
 
 
 FUNCTION = {"start": [0.0], "optimizer": "gd", "lr": [0.01, 0.1], "steps": 200}
@@ -287,7 +306,7 @@ def test_a_version_1_checkpoint_of_a_function_serves_only_its_own_job(tmp_path):
     path = shutil.copy(FIXTURE.with_name("version1-function.checkpoint"), tmp_path)
     with pytest.raises(gradrace.InputError, match="another job"):
         gradrace.race(shifted, args=(-3,), checkpoint=path, **FUNCTION)
-    assert 0 < saving.CHECKPOINT.read(Path(path), lambda _, arrays: arrays["1/0/step"]) < 200
+    assert 0 < saved_step(Path(path)) < 200
     found = gradrace.race(shifted, args=(3,), checkpoint=path, **FUNCTION)
     assert [run.loss for run in found.runs] == pytest.approx([9 * 0.98**400, 0])
 

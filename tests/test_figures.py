@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import gradrace
+from gradrace.options import VIEWS
 from gradrace.report import figure as drawing
 from gradrace.report.ground import heights
-from gradrace.report.options import VIEWS, Look
+from gradrace.report.look import Look
 from gradrace.report.views import charts_for
 
 HOSTILE = "_</script><b> $\\bad{$"
@@ -21,6 +22,10 @@ HOSTILE = "_</script><b> $\\bad{$"
 
 def new_axes(view="paths"):
     return Figure().add_subplot(projection="3d" if view == "surface" else None)
+
+
+def charts_of(race, look):
+    return charts_for(race._pictures.subject(look), look)
 
 
 def page_data(race, path):
@@ -62,7 +67,7 @@ def test_the_ground_is_the_true_loss(axes):
     x, y = regression_data(columns=3)
     x = x * [1, 10, 0.1]
     race = gradrace.race((x, y), optimizer=["gd", "adam"], epochs=60)
-    (chart,) = charts_for(race._subject, Look("paths", axes=axes))
+    (chart,) = charts_of(race, Look("paths", axes=axes))
     assert ("slice" if axes else "projection") in chart.title
     for row, column in [(20, 150), (90, 90), (170, 140), (150, 160)] if axes else ():
         params = race.winner.params.copy()
@@ -79,7 +84,7 @@ def test_the_ground_is_the_true_loss(axes):
 
 def test_a_diverging_run_leaves_the_axes_alone():
     alone, beside = (
-        charts_for(gradrace.race("booth", optimizer=names, steps=300)._subject, Look())
+        charts_of(gradrace.race("booth", optimizer=names, steps=300), Look())
         for names in (["gd:lr=0.05"], ["gd:lr=0.05", "momentum:lr=9"])
     )
     assert [(c.x, c.y) for c in alone] == [(c.x, c.y) for c in beside]
@@ -94,7 +99,7 @@ def test_contours_reach_into_a_steep_valley(shift):
 
 def test_the_arrows_are_a_step_of_momentum():
     race = gradrace.race("x^2 + 10y^2", start=[4, 1], steps=50)
-    momentum, nesterov = charts_for(race._subject, Look("step"))
+    momentum, nesterov = charts_of(race, Look("step"))
     for chart in (momentum, nesterov):
         carried, pushed, total = (np.subtract(a.head, a.tail) for a in chart.arrows)
         rate = float(chart.title.split()[-1])
@@ -133,13 +138,13 @@ def test_odd_races_get_sound_pictures(name, tmp_path):
         try:
             ax = race.plot(view, new_axes(view))
         except gradrace.InputError:
-            assert view in ("surface", "step", "frequency")
+            assert view in ("surface", "step", "frequency", "settings")
         else:
             ax.figure.draw_without_rendering()
 
 
 def test_a_race_too_large_for_paths_is_traced_again(monkeypatch, tmp_path):
-    monkeypatch.setattr("gradrace.racing.budget._PATH_BYTES", 10_000)
+    monkeypatch.setattr("gradrace.racing.lanes._PATH_BYTES", 10_000)
     race = gradrace.race("booth", steps=50)
     assert race.winner.path is None
     assert len(page_data(race, tmp_path)["modes"][0]["paths"][0]["lines"]) == 9

@@ -190,7 +190,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_storage_does_not_change_the_result(monkeypatch, layout):
-    monkeypatch.setattr("gradrace.base.arrays._LARGEST_COPY_BYTES", 0)
+    monkeypatch.setattr("gradrace.rows.arrays._LARGEST_COPY_BYTES", 0)
     x, y = regression_data(columns=11)
     x = np.abs(x * 9).round()
     plain, stored = (
@@ -212,7 +212,7 @@ def test_held_out_rows_are_stratified_and_never_trained_on():
     x, y = load_iris(return_X_y=True)
     options = {"optimizer": "gd", "lr": 0.5, "epochs": 50, "task": "classification"}
     race = gradrace.race((x, y), validation=0.2, **options)
-    held = race._heat.judge.problem.held_out.subset
+    held = race._outcome.problem.held_out.subset
     assert np.bincount(y[held]).tolist() == [10, 10, 10]
     rest = np.delete(x, held, axis=0), np.delete(y, held)
     apart = gradrace.race(rest, validation=(x[held], y[held]), **options).winner

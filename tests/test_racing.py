@@ -5,26 +5,25 @@ import pytest
 from helpers import regression_data, with_ones
 
 import gradrace
-from gradrace.api.site import Site
-from gradrace.api.sources import resolve
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.notation.parser import parse
 from gradrace.problems.catalog import FORMULAS
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.problem import Sampling
-from gradrace.racing.budget import thinned
+from gradrace.racing.lanes import thinned
 from gradrace.rules.catalog import RULES
 
 
 def problems():
     x, y = regression_data(5000, 5, np.float32)
+    tables = {"squared": ((x, y), None), "softmax": ((x, x[:, :3].argmax(1)), "softmax")}
     return {
         "formula": FormulaProblem(parse(FORMULAS["rosenbrock"].formula), [-1.2, 1], noise=0.1),
-        "squared": resolve((x, y), {}, 0, [], Site({}, None)).divided[0],
-        "softmax": resolve(
-            (x, x[:, :3].argmax(1)), {"loss": "softmax"}, 0, [], Site({}, None)
-        ).divided[0],
+        **{
+            kind: gradrace.race(data, loss=loss, optimizer="gd", lr=1, steps=1)._outcome.problem
+            for kind, (data, loss) in tables.items()
+        },
     }
 
 
@@ -192,7 +191,7 @@ def test_a_race_too_large_for_paths_still_has_losses(monkeypatch):
     options = {"optimizer": "adam", "lr": [0.001, 0.01, 0.1], "epochs": 6}
     kept = gradrace.race((x, y), **options).winner
     np.testing.assert_allclose(kept.losses, ((kept.path @ with_ones(x).T - y) ** 2).mean(axis=1))
-    monkeypatch.setattr("gradrace.racing.budget._PATH_BYTES", 0)
+    monkeypatch.setattr("gradrace.racing.lanes._PATH_BYTES", 0)
     lean = gradrace.race((x, y), **options).winner
     assert lean.path is None and lean.history_steps.tolist() == list(range(0, 43, 7))
     np.testing.assert_allclose(

@@ -243,7 +243,7 @@ def test_a_race_too_large_for_its_memory_gives_the_same_runs(monkeypatch):
     x, y = zipf(rows=300, columns=2000)
     options = {"optimizer": ["adam", "adagrad"], "epochs": 2}
     roomy = gradrace.race((x, y), **options)
-    monkeypatch.setattr("gradrace.racing.waves._TRIFLE", 0)
+    monkeypatch.setattr("gradrace.racing.lanes._TRIFLE", 0)
     monkeypatch.setattr("gradrace.base.memory.machine_memory", lambda: 3 * 10**6)
     tight = gradrace.race((x, y), **options)
     assert [run.loss for run in tight.runs] == [run.loss for run in roomy.runs]

@@ -1,5 +1,6 @@
-"""`gradrace.torch.race.race`, against a loop written by hand."""
+"""`gradrace.torch.race`, against a loop written by hand."""
 
+import contextlib
 import itertools
 import random
 from functools import partial
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gradrace
 from gradrace.rules.catalog import RULES
-from gradrace.torch.race import race
+from gradrace.torch import race
 
 X, Y = (torch.tensor(own) for own in make_moons(320, noise=0.2, random_state=0))
 TRAIN = [(X[at : at + 40], Y[at : at + 40]) for at in range(0, 240, 40)]
@@ -283,5 +284,66 @@ def test_a_shared_pass_that_fails_on_the_way_is_reported():
         return error * (error.item() >= 0) if next(calls) > 12 else error
 
     options = {"optimizer": "sgd", "lr": [0.01, 0.1], "epochs": 9, "halving": False}
-    found = gradrace.torch.race.race(lambda: nn.Linear(1, 1), loss, [(x, x)] * 2, **options)
+    found = gradrace.torch.race(lambda: nn.Linear(1, 1), loss, [(x, x)] * 2, **options)
     assert "shared pass failed" in found.problem["turns"] and not found.failed
+
+
+def test_lists_of_settings_schedules_and_batch_sizes_are_what_a_loop_trains():
+    loader = DataLoader(TensorDataset(X[:240], Y[:240]), 40)
+    optimizers = ["momentum:gamma=0.5,0.9", torch.optim.Adam]
+    options = {"schedule": "constant,cosine", "batch_size": [40, 120], "lr": 0.05, "halving": False}
+    found = race(network, LOSS, loader, HELD, epochs=2, optimizer=optimizers, **options)
+    assert len(found.runs) == 12 and len(found.ranking) == 2
+    for run in found.runs:
+        torch.manual_seed(0)
+        model = network()
+        optimizer = eval(run.code)
+        cosine = run.settings["schedule"] == "cosine"
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimizer, run.steps if cosine else 1e99
+        )
+        for x, y in [*DataLoader(loader.dataset, run.batch_size)] * 2:
+            model.zero_grad()
+            LOSS(model(x), y).backward()
+            optimizer.step(), scheduler.step()
+        assert_same(run.model, model)
+    with pytest.raises(gradrace.InputError, match="must be a DataLoader"):
+        race(network, LOSS, TRAIN, batch_size=8)
+
+
+def test_the_scheduler_follows_torchs():
+    ours, theirs = (torch.optim.SGD(network().parameters(), 0.1) for _ in range(2))
+    schedulers = (
+        gradrace.torch.scheduler(ours, "cosine", 9),
+        torch.optim.lr_scheduler.CosineAnnealingLR(theirs, 9),
+    )
+    for _ in range(9):
+        assert ours.param_groups[0]["lr"] == pytest.approx(theirs.param_groups[0]["lr"])
+        [each.step() for each in (ours, theirs, *schedulers)]
+
+
+def test_a_checkpoint_goes_on_from_within_an_epoch(tmp_path):
+    class Killed(BaseException):
+        pass
+
+    def score(model):
+        if next(calls) > 12:
+            raise Killed
+        return -LOSS(model(X[240:]), Y[240:]).item()
+
+    def run(make=lambda: network(nn.Dropout(0.2), nn.BatchNorm1d(12)), **more):
+        optimizers = ["nadam:beta1=0.5,0.9", "adam:clip=1", partial(torch.optim.SGD, momentum=0.5)]
+        options = {"lr": [0.01, 0.1], "schedule": "cosine", "rank_by": score, "epochs": 2}
+        return race(make, LOSS, shuffled(), HELD, optimizer=optimizers, **options, **more)
+
+    calls, found, deaths = itertools.repeat(0), None, -1
+    expected, path = run(), tmp_path / "saved"
+    while not found:
+        calls, deaths = itertools.count(), deaths + 1
+        with contextlib.suppress(Killed):
+            found = run(checkpoint=path, report=tmp_path / "race.html")
+    assert deaths > 2 and found.to_dict() == expected.to_dict()
+    assert_same(found.winner.model, expected.winner.model, 0)
+    assert "nadam:beta1=" in (tmp_path / "race.html").read_text("utf-8")
+    with pytest.raises(gradrace.InputError, match="the model was"):
+        run(network, checkpoint=path)

@@ -1,4 +1,4 @@
-"""Cures for a race that failed. Each is tried before it is offered."""
+"""Changes that would make a race end better. Each is tried before it is offered."""
 
 from __future__ import annotations
 
@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradrace.api.heat import Heat
-from gradrace.api.request import Request
+from gradrace.api.job import Request
+from gradrace.base.wording import counted, number
+from gradrace.diagnosis.outcome import Outcome, RacePlan
+from gradrace.problems.catalog import TABLES
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.linear import LinearProblem
-from gradrace.racing.budget import Budget
+from gradrace.problems.problem import Solvable
 from gradrace.racing.entrants import Entrant, spec_text
-from gradrace.racing.finishes import Finish
-from gradrace.racing.ranking import Judge
+from gradrace.racing.lanes import is_cheap
+from gradrace.racing.ranking import Budget, Ranking
+from gradrace.racing.records import Record
 from gradrace.rules.catalog import RULES
-from gradrace.rules.yardsticks import YARDSTICKS, Yardstick
 
 # Of one run, so that a trial of many rates takes seconds at most.
 _MOST_EFFORT = 1.5e9
@@ -25,42 +27,101 @@ _LONGER = 10
 _RETUNE = "change the rate"
 # A cure that does not reach the minimum must leave no more than this share of the gap.
 _CLOSER = 0.5
+# Tuning is worth a word if it gets there in this share of the steps.
+_FASTER = 0.8
 
 
 @dataclass(frozen=True)
 class Advice:
-    """What was changed, the command that does it, and how that run ended."""
+    """A change that was tried, and did better.
+
+    Attributes:
+        changes: what was changed, in words.
+        command: what runs the changed race.
+        loss, verdict: how its best run ended.
+        sentence: all of that in words.
+    """
 
     changes: list[str]
     command: str
     loss: float
     verdict: str
+    sentence: str
 
 
 @dataclass(frozen=True)
 class _Attempt:
     request: Request
-    judge: Judge
+    plan: RacePlan
     entrant: Entrant
-    changes: tuple[str, ...]
-    loss: float
-    verdict: str
-    gap: float
+    changes: tuple[str, ...] = ()
+    loss: float = math.nan
+    verdict: str = ""
+    gap: float = math.inf
+
+    def ended(self, outcome: Outcome, run: Record) -> _Attempt:
+        verdict = outcome.diagnosis.verdict(run)
+        gap = math.inf if verdict.gap is None else verdict.gap
+        return replace(self, loss=run.loss, verdict=verdict.name, gap=gap)
 
 
-def advise(request: Request, heat: Heat) -> Advice | None:
-    run = heat.winner or min(heat.runs, key=lambda run: run.rate)
-    if heat.diagnosis.unbounded or heat.judge.problem.is_network or heat.judge.measure != "loss":
+def advise(request: Request, outcome: Outcome) -> Advice | None:
+    if not isinstance(outcome.problem, Solvable) or outcome.problem.in_chunks:
         return None
-    entrant = replace(run.entrant, rates=run.entrant.rates and (run.rate,))
-    first = best = _judged(_Attempt(request, heat.judge, entrant, (), 0, "", 0), heat, run)
-    seed, tried = run.runs.recipe.sampling.seed, set()
+    if outcome.diagnosis.unbounded or outcome.ranking.measure != "loss":
+        return None
+    return _cure(request, outcome) or _tuning(request, outcome)
+
+
+def _tuning(request: Request, outcome: Outcome) -> Advice | None:
+    """Where an entrant lost only for its default settings. The whole race is held again."""
+    entrants = list(dict.fromkeys(record.entrant for record in outcome.records))
+    plain = not any(each.lists or each.effort or each.rates for each in entrants if each.first.rule)
+    if not (plain and entrants[1:] and outcome.winner and is_cheap(outcome.ranking)):
+        return None
+    seeds = request.options.seed_range
+    if len(seeds) > 1 and any(any(each.batch_sizes) for each in entrants):
+        return None
+    tuned = RacePlan(outcome.ranking, outcome.resources, seeds, tune=True).hold(entrants)
+    if not tuned.winner:
+        return None
+    before = {standing.entrant.label: standing for standing in outcome.standings}
+    places = {label: place for place, label in enumerate(before)}
+    for at, standing in enumerate(tuned.standings):
+        old = before[label := standing.entrant.label]
+        passed = [
+            each for each in tuned.standings[at + 1 :] if places[each.entrant.label] < places[label]
+        ]
+        if not (passed and standing.best and standing.best.typical.setup.values):
+            continue
+        run, verdict = standing.best.typical, tuned.diagnosis.verdict(standing.best.typical)
+        had_arrived = old.best and outcome.diagnosis.verdict(old.best.typical).name == "minimum"
+        faster = (standing.work or 0) < _FASTER * (old.work or 0)
+        if verdict.name == "minimum" and (faster or not had_arrived):
+            other = min((each.entrant.label for each in passed), key=places.__getitem__)
+            work = counted(standing.work or 0, outcome.ranking.budget.unit)
+            sentence = (
+                f"Advice: tune the settings too. This was tried, and the ranking flips: "
+                f"{run.setup.label} at lr {number(run.rate)} reaches the minimum in {work}, "
+                f"ahead of {other}:"
+            )
+            command = request.changed(tune=True).command
+            return Advice(["tune the settings"], command, run.loss, verdict.name, sentence)
+    return None
+
+
+def _cure(request: Request, outcome: Outcome) -> Advice | None:
+    """Where even the best run failed."""
+    run = outcome.winner or min(outcome.records, key=lambda run: run.rate)
+    entrant = run.setup.alone(run.entrant.rates and [run.rate])
+    plan, tried = RacePlan(outcome.ranking, outcome.resources, [run.seed]), set()
+    first = best = _Attempt(request, plan, entrant).ended(outcome, run)
     while best.verdict not in ("minimum", "undecided"):
         cures = (cure for cure in _cures(best) if cure.changes[-1] not in tried)
         if not (cure := next(cures, None)):
             break
         tried.add(cure.changes[-1])
-        result = _tried(cure, seed) if _is_affordable(cure) else None
+        result = _tried(cure) if _is_affordable(cure) else None
         # Scaling changes what a penalty weighs, so the gaps compare where the losses may not.
         if result and (result.verdict == "minimum" or result.gap < best.gap):
             best = result
@@ -69,20 +130,22 @@ def advise(request: Request, heat: Heat) -> Advice | None:
     lower = best.entrant.rates and best.entrant.rates[0] < run.rate
     retune = "lower the rate" if lower else "raise the rate"
     changes = [retune if change == _RETUNE else change for change in best.changes]
-    return Advice(changes, best.request.command, best.loss, best.verdict)
+    ending = "the minimum" if best.verdict == "minimum" else "closer, though not the minimum"
+    reached = f"This was tried, and reached {number(best.loss, 7)}, {ending}:"
+    sentence = f"Advice: {' and '.join(changes)}. {reached}"
+    return Advice(changes, best.request.command, best.loss, best.verdict, sentence)
 
 
 def _cures(now: _Attempt) -> Iterator[_Attempt]:
     """The likeliest first."""
-    judge, problem, rule = now.judge, now.judge.problem, now.entrant.rule
-    tunable = not isinstance(rule, Yardstick)
-    entrant = replace(now.entrant, rates=None) if tunable else now.entrant
+    ranking, problem, rule = now.plan.ranking, now.plan.ranking.problem, now.entrant.first.rule
+    entrant = replace(now.entrant, rates=None) if rule else now.entrant
 
     def cure(
-        change: str, judge: Judge = judge, entrant: Entrant = entrant, **given: object
+        change: str, ranking: Ranking = ranking, entrant: Entrant = entrant, **given: object
     ) -> _Attempt:
-        request, changes = now.request.changed(**given), (*now.changes, change)
-        return replace(now, request=request, judge=judge, entrant=entrant, changes=changes)
+        request, plan = now.request.changed(**given), replace(now.plan, ranking=ranking)
+        return _Attempt(request, plan, entrant, (*now.changes, change))
 
     if now.verdict == "saddle":
         if isinstance(problem, FormulaProblem):
@@ -91,51 +154,50 @@ def _cures(now: _Attempt) -> Iterator[_Attempt]:
             start = [float(f"{value:.12g}") for value in moved]
             if np.isfinite(problem.evaluate(np.array(start)[:, None])).all():
                 nudged = replace(
-                    judge, problem=FormulaProblem(problem.formula, start, problem.noise)
+                    ranking, problem=FormulaProblem(problem.formula, start, problem.noise)
                 )
                 yield cure("start a little to one side", nudged, start=start)
         return
-    if isinstance(problem, LinearProblem) and now.request.can_scale:
-        yield cure("scale the columns", replace(judge, problem=problem.with_scaling()), scale=True)
-    if tunable and now.entrant.rates and not now.changes:
-        yield cure(_RETUNE)
-    noisy = now.verdict == "oscillating" or entrant.batch_size
-    if tunable and noisy and rule.schedule.name == "constant":
+    built_in = isinstance(name := now.request.source, str) and TABLES.get(name.strip().lower())
+    can_scale = not now.request.options.scale and (not built_in or built_in.scalable)
+    if isinstance(problem, LinearProblem) and can_scale:
         yield cure(
-            "let the rate decay", entrant=replace(entrant, rule=rule.with_schedule("cosine"))
+            "scale the columns", replace(ranking, problem=problem.with_scaling()), scale=True
         )
-    budget = Budget(judge.budget.amount * _LONGER, judge.budget.unit)
-    yield cure("run longer", replace(judge, budget=budget), entrant, **{budget.unit: budget.amount})
+    if rule and now.entrant.rates and not now.changes:
+        yield cure(_RETUNE)
+    noisy = now.verdict == "oscillating" or entrant.first.batch_size
+    if rule and noisy and rule.schedule.name == "constant":
+        decaying = replace(entrant, optimizer=rule.with_schedule("cosine"))
+        yield cure("let the rate decay", entrant=decaying)
+    budget = Budget(ranking.budget.amount * _LONGER, ranking.budget.unit)
+    yield cure(
+        "run longer", replace(ranking, budget=budget), entrant, **{budget.unit: budget.amount}
+    )
 
 
 def _is_affordable(attempt: _Attempt) -> bool:
-    problem, budget, batch = attempt.judge.problem, attempt.judge.budget, attempt.entrant.batch_size
-    if problem.in_chunks:
-        return False
-    steps = budget.amount * budget.steps_per_unit(problem, batch)
-    return steps * problem.effort(batch) <= _MOST_EFFORT
+    problem, batch_size = attempt.plan.ranking.problem, attempt.entrant.first.batch_size
+    assert isinstance(problem, Solvable)
+    steps = attempt.plan.ranking.budget.steps(problem, batch_size)
+    return steps * problem.effort(batch_size) <= _MOST_EFFORT
 
 
-def _tried(cure: _Attempt, seed: int) -> _Attempt | None:
+def _tried(cure: _Attempt) -> _Attempt | None:
     """Tuned, and then run alone, exactly as the command will run it."""
-    if not (tuned := Heat.hold(cure.judge, [cure.entrant], [seed]).winner):
+    if not (tuned := cure.plan.hold([cure.entrant]).winner):
         return None
-    entrant = replace(cure.entrant, rates=(tuned.rate,))
-    heat, rule = Heat.hold(cure.judge, [entrant], [seed]), entrant.rule
-    named = type(rule) in (RULES | YARDSTICKS).values()
-    batched = cure.judge.problem.rows and rule.name not in ("gd", "sgd", *YARDSTICKS)
+    setup, entrant = tuned.setup, replace(cure.entrant, rates=(tuned.rate,))
+    outcome, rule = cure.plan.hold([entrant]), setup.rule
+    named = spec_text(setup.optimizer.name, setup.optimizer.description())
+    batched = outcome.problem.rows and rule and type(rule) not in outcome.problem.fixed_batches
     request = cure.request.changed(
-        optimizer=spec_text(rule, rule.description()) if named else rule.with_rate(None),
-        lr=None if rule.name == "lbfgs" else tuned.rate,
+        optimizer=rule.with_rate(None) if rule and type(rule) not in RULES.values() else named,
+        lr=tuned.rate if setup.has_rate else None,
+        tune=False,
         schedule=None,
-        seed=seed,
+        seed=tuned.seed,
         seeds=1,
-        batch_size=(entrant.batch_size or "full") if batched else None,
+        batch_size=(setup.batch_size or "full") if batched else None,
     )
-    return _judged(replace(cure, request=request, entrant=entrant), heat, heat.runs[0])
-
-
-def _judged(attempt: _Attempt, heat: Heat, run: Finish) -> _Attempt:
-    verdict = heat.diagnosis.verdict(run)
-    gap = math.inf if verdict.gap is None else verdict.gap
-    return replace(attempt, loss=run.loss, verdict=verdict.name, gap=gap)
+    return replace(cure, request=request, entrant=entrant).ended(outcome, outcome.records[0])

@@ -6,25 +6,21 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from gradrace.api.job import Job, Request, progress_line
 from gradrace.api.model import Model, schema_of
-from gradrace.api.options import Columns
-from gradrace.api.penalty_options import parsed_penalty, penalty_options
-from gradrace.api.progress import progress_line
-from gradrace.api.reports import Reports
-from gradrace.api.request import Request
-from gradrace.api.site import Site
 from gradrace.api.sources import resolve
-from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.fitting.data import Data
 from gradrace.fitting.findings import Findings
-from gradrace.fitting.training import Trainer
+from gradrace.fitting.training import Fitter
+from gradrace.options import Columns, Options, documented
 from gradrace.racing.entrants import OptimizerSpec
 from gradrace.report.fit_text import penalty_summary, summarise
 
-_STEPPING = ("lr", "steps", "epochs", "batch_size", "schedule")
+_STEPPING = {"lr", "tune", "steps", "epochs", "batch_size", "schedule"}
 
 
+@documented("fit")
 def fit(
     data: Any,
     *,
@@ -55,10 +51,11 @@ def fit(
     scale: bool = True,
     optimizer: OptimizerSpec | Iterable[OptimizerSpec] | None = None,
     lr: ArrayLike | None = None,
+    tune: bool = False,
     steps: int | None = None,
     epochs: int | None = None,
-    batch_size: int | str | None = None,
-    schedule: str | None = None,
+    batch_size: int | str | Sequence[int | str] | None = None,
+    schedule: str | Sequence[str] | None = None,
     seed: int = 0,
     rank_by: str | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -69,45 +66,35 @@ def fit(
 ) -> Model:
     """Fits a model to a file, a data frame, a built-in table or (X, y).
 
-    The keywords are the command's options. Bad input raises `InputError`, and a fit that diverges
-    `FitError`.
+    Bad input raises `InputError`, and a fit that diverges `FitError`.
 
     >>> fit(([1, 2, 3], [5, 7, 9])).predict([[10]]).round(9)
     array([23.])
     """
-    options = {key: value for key, value in locals().items() if key != "data"}
-    reports, notes = Reports.of(options, [data, validation]), list[str]()
-    checked_seed = to_whole_number("--seed", seed, 0, 2**62)
-    for file in reports.files:
-        if file.suffix.lower() == ".gif":
-            raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
-    options |= {name: parsed_penalty(f"--{name}", options[name]) for name in ("l2", "l1")}
-    site, settled = Site(options, data, reports.files), penalty_options(options) | {"scores": True}
-    if not isinstance(found := resolve(data, options | settled, checked_seed, notes, site), Data):
+    options, notes = Options.of("fit", locals()), list[str]()
+    job = Job(Request(data, options))
+    if any(file.suffix.lower() == ".gif" for file in job.reports):
+        raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
+    if not isinstance(found := resolve(data, options, notes, job.storage), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
-    with site.venue("fit", found.divided.problem) as venue, progress_line() as progress:
-        trainer = Trainer(found, options, progress, venue)
-        trainer.check_options()
-        with trainer.on_threads():
-            findings = Findings.of(trained := trainer.train(), trainer)
-    whole, wanted = trained.problem, found.options.wanted
+    with job.resources(found.divided.problem) as resources, progress_line() as progress:
+        fitter = Fitter(found, resources, progress)
+        fitter.check_options()
+        with fitter.on_threads():
+            findings = Findings.of(trained := fitter.train(), fitter)
+    whole, wanted = trained.problem, found.wanted
     if wanted and not trained.choice:
         notes.append(f"There are too few rows or groups to choose --{wanted.name} by.")
-    if (
-        trained.solved
-        and not reports.files
-        and any(options[name] is not None for name in _STEPPING)
-    ):
+    if trained.solved and not job.reports and _STEPPING & options.given.keys():
         notes.append("A linear model is solved, so rates and budgets matter only with --optimizer.")
     summary = summarise(findings, [*notes, *findings.warnings(found.place)], found.splitting.by)
     if wanted and trained.choice:
         columns = whole.names.columns, found.whole.columns
         summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
-    request = Request(data, options)
-    model = Model(findings.model, schema_of(whole, found.whole.schema), summary, request.inputs)
-    if reports.files:
-        from gradrace.api.fit_report import save_reports
+    model = Model(findings.model, schema_of(whole, found.whole.schema), summary, job.request.inputs)
+    if job.reports:
+        from gradrace.api.pictures import save_fit
 
-        save_reports(model, trainer, findings, request, reports)
-    site.leave()
+        save_fit(model.to_dict(), fitter, findings, job)
+    job.close()
     return model

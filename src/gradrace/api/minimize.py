@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradrace.api.descent import Descent
-from gradrace.api.python_functions import python_function
+from gradrace.api.sources import python_function
 from gradrace.base.arrays import Array
 from gradrace.base.checks import Range, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.diagnosis.functions import FunctionDiagnosis
+from gradrace.diagnosis.outcome import RacePlan
+from gradrace.diagnosis.search import tolerances
 from gradrace.diagnosis.survey import NEAR
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.engine.advance import advance
+from gradrace.engine.runs import Recipe, Runs
+from gradrace.options import Options
+from gradrace.problems.problem import Sampling
 from gradrace.problems.python_function import Jacobian, PythonFunction
-from gradrace.racing.entrants import OptimizerSpec, Shared, entrants_for
-from gradrace.rules.yardsticks import Yardstick
+from gradrace.racing.entrants import Entrant, OptimizerSpec, Setup, entrants_for
+from gradrace.racing.lanes import MOST_MARKS, read, thinned
+from gradrace.racing.ranking import Budget, Ranking
+from gradrace.racing.records import Record
+from gradrace.racing.stopping import ToTheEnd
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -68,8 +80,9 @@ def minimize(
     Range(0, 1).check("tol", near)
     steps = to_whole_number("maxiter", MOST_STEPS if maxiter is None else maxiter)
     function = python_function(fun, x0, jac, args, bounds)
-    entrants = entrants_for(function, optimizer, Shared(lr, None, schedule))
-    if any(isinstance(entrant.rule, Yardstick) for entrant in entrants):
+    given = {"optimizer": optimizer, "lr": lr, "schedule": schedule}
+    entrants = entrants_for(function, Options.of("minimize", given))
+    if not all(entrant.first.rule for entrant in entrants):
         raise InputError("newton and lbfgs only join races. Use scipy.optimize.minimize for them.")
     descent = Descent(function, entrants, steps, max(near, 1e-15))
     end = descent.run(callback and _reporter(callback, function))
@@ -78,7 +91,7 @@ def minimize(
         verdict = replace(verdict, reason=f"The callback stopped it. {verdict.reason}")
     with np.errstate(all="ignore"):
         value, slope = function.evaluate(end.point[:, None])[0], function.slope(end.point)
-    unsaid = [own for own in function.failures if own not in verdict.reason]
+    unsaid = [own for own in function.failures() if own not in verdict.reason]
     result = OptimizeResult(
         x=end.point,
         fun=float(value),
@@ -137,3 +150,110 @@ def _reporter(callback: Callable[..., Any], function: PythonFunction) -> Callabl
             callback(point)
 
     return report
+
+
+_PILOT_STEPS = 200
+_STRETCH = 50
+_TRIAL = 250
+# A stretch whose ends are this near, beside the way travelled, went back and forth.
+_BACK_AND_FORTH = 0.1
+# A verdict costs many calls, so it waits until a stretch moves less than this many tolerances.
+_CALM = 30
+_FINAL = ("minimum", "saddle", "unbounded")
+
+
+@dataclass(frozen=True)
+class End:
+    point: Array
+    steps: int
+    verdict: Verdict
+    label: str
+    # The rate that it began with.
+    rate: float
+    stopped: bool
+
+
+class Descent:
+    def __init__(
+        self, function: PythonFunction, entrants: Sequence[Entrant], steps: int, near: float
+    ) -> None:
+        self.function, self.steps, self.near = function, steps, near
+        self.adapts = not any(entrant.rates for entrant in entrants)
+        self.setup, self.rate = self._pilot(entrants)
+        self._recent = deque([function.start], _STRETCH + 1)
+        self._taken = 0
+
+    def run(self, report: Callable[[Array], None] | None) -> End:
+        marks = thinned(self.steps, MOST_MARKS)
+        assert self.setup.rule
+        recipe = Recipe(self.setup.rule, Sampling(), self.steps, marks)
+        runs, next_check, stopped = Runs.begin(self.function, recipe, [self.rate]), 0, False
+        self.function.on_step = lambda point: self._note(point, report)
+        while runs.step < self.steps:
+            try:
+                (runs,) = advance(self.function, [runs], [min(runs.step + _STRETCH, self.steps)])
+            except StopIteration:
+                # The stretch is taken again, as far as the callback let it go.
+                self.function.on_step, stopped = None, True
+                (runs,) = advance(self.function, [runs], [self._taken])
+                break
+            if runs.taken[0] < runs.step:
+                break
+            if runs.step >= next_check and self._is_calm():
+                verdict = self._verdict(runs)
+                if verdict.name in _FINAL or (self._recent[0] == self._recent[-1]).all():
+                    return self._end(runs, verdict, stopped)
+                next_check = runs.step + runs.step // 8
+            if self.adapts and self._bounces():
+                runs = replace(runs, rates=runs.rates / 2)
+            elif self.adapts and runs.step % _TRIAL == 0:
+                runs = replace(runs, rates=self._better_rate(runs))
+        return self._end(runs, self._verdict(runs), stopped)
+
+    def _pilot(self, entrants: Sequence[Entrant]) -> tuple[Setup, float]:
+        first = entrants[0]
+        if len(entrants) == 1 and not first.lists and first.rates and len(first.rates) == 1:
+            return first.first, first.rates[0]
+        ranking = Ranking(self.function, Budget(min(self.steps, _PILOT_STEPS), "steps"))
+        outcome = RacePlan(ranking).hold(entrants)
+        run = next(iter(outcome.shown), None) or min(outcome.records, key=lambda run: run.rate)
+        return run.setup, run.rate
+
+    def _note(self, point: Array, report: Callable[[Array], None] | None) -> None:
+        self._taken += 1
+        if math.isfinite(point.sum()):
+            self._recent.append(point)
+        if report:
+            report(point.copy())
+
+    def _is_calm(self) -> bool:
+        late = np.array(self._recent)[len(self._recent) // 2 :]
+        near = tolerances(self.function, late[-1:].T, self.near)[:, 0]
+        return bool((np.ptp(late, axis=0) <= _CALM * near).all())
+
+    @np.errstate(all="ignore")
+    def _bounces(self) -> bool:
+        """Back and forth, with steps that are not dying away."""
+        path = np.array(self._recent)
+        lengths = np.linalg.norm(np.diff(path, axis=0), axis=1)
+        early, late = (half.sum() for half in np.array_split(lengths, 2))
+        net = np.linalg.norm(path[-1] - path[0])
+        return bool(net < _BACK_AND_FORTH * (early + late) and late > early / 2)
+
+    def _better_rate(self, runs: Runs) -> Array:
+        """Half, the same or twice the rate, by a look ahead that the callback does not see."""
+        on_step, self.function.on_step = self.function.on_step, None
+        trial = replace(runs.select([0, 0, 0]), rates=runs.rates * [1, 0.5, 2])
+        (trial,) = advance(self.function, [trial], [min(runs.step + _TRIAL, self.steps)])
+        self.function.on_step = on_step
+        losses = np.nan_to_num(self.function.evaluate(trial.positions), nan=np.inf)
+        return trial.rates[[losses.argmin()]]
+
+    def _verdict(self, runs: Runs) -> Verdict:
+        run, (reading,) = Record(self.setup, self.rate, 0, runs=runs), read(self.function, [runs])
+        ToTheEnd(self.function.ceiling).judge({run: reading}, [run], 1)
+        return FunctionDiagnosis(self.function, [run], self.near).verdict(run)
+
+    def _end(self, runs: Runs, verdict: Verdict, stopped: bool) -> End:
+        point = runs.positions[:, 0] if np.isfinite(runs.positions).all() else self._recent[-1]
+        return End(point.copy(), int(runs.taken[0]), verdict, self.setup.label, self.rate, stopped)

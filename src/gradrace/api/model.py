@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -13,26 +12,26 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gradrace.api.options import Columns, FileOptions
-from gradrace.base.arrays import Array, as_features, check_finite
+from gradrace.base.arrays import Array
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
 from gradrace.base.numbered import Numbered
-from gradrace.fitting.reading import column_list, read_options
 from gradrace.models.file import load_model, save_model
 from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
+from gradrace.options import Columns, Options, documented, options_of
 from gradrace.problems.data import DataProblem
+from gradrace.rows.arrays import as_features, check_finite
 from gradrace.rows.rows import Chunk, wider
 from gradrace.tables.columns.encoding import ColumnEncoding, unseen_levels
+from gradrace.tables.options import ReadOptions
 from gradrace.tables.schema import Schema
 from gradrace.tables.surprises import Surprises
 
-_READING = [
-    f.name for f in fields(FileOptions) if f.name not in ("target", "drop", "categorical", "text")
-]
+_READING = [name for name in options_of("predict") if name not in ("keep", "interval")]
+_documented = documented("predict", "keep", "interval")
 
 
 def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
@@ -55,7 +54,19 @@ def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
 
 
 class Model:
-    """`print` shows the fit. Keys of `to_dict()`, such as `loss`, are attributes too."""
+    """A trained model. `print` shows the fit, and the keys of `to_dict()` are attributes too.
+
+    Attributes:
+        task, target, classes, log_target, fit_intercept, hidden: what it predicts, and its form.
+        rows, training_rows, features: how much was read, and what it was trained on.
+        objective: its loss and penalties. `loss` is that objective's value.
+        penalty: how the penalty was chosen, if it was.
+        optimizer, settings, lr, steps, newton_steps: what did the work.
+        verdict, reason: whether it reached the optimum.
+        score, validation_loss: how well it predicts, on held-out rows if there were any.
+        errors, intercept_error: standard errors, or None under a penalty.
+        notes: what was dropped, filled, guessed or found suspicious.
+    """
 
     def __init__(
         self,
@@ -89,39 +100,38 @@ class Model:
 
     @property
     def intercept(self) -> Any:
+        """In the user's units. Softmax has one for each class."""
         if self._numbers.layers:
             raise AttributeError("a network has no intercept")
         return self._by_output(self._numbers.intercepts.tolist())
 
+    @_documented
     def predict(self, data: Any, **options: Any) -> Array:
-        """A value or a class for each row of a file, a data frame or an array.
-
-        The options are those that settle how a file is read, such as `encoding`, and `memory`.
-        """
+        """A value or a class for each row of `data`: a file, a data frame or an array."""
         return np.concatenate([own.predict(rows) for own, rows, _ in self._read(data, options)])
 
+    @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
-        """A column for each of `classes`."""
+        """For each row of `data`, a column for each of `classes`."""
         if not self._numbers.classes:
             raise InputError("a regression model has no probabilities. Use predict.")
         parts = [own.log_probabilities(rows) for own, rows, _ in self._read(data, options)]
         return np.asarray(np.exp(np.concatenate(parts)))
 
+    @documented("predict")
     def predict_frame(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> pl.DataFrame:
-        """What `gradrace predict` writes: the kept columns, `prediction` and each `p_<class>`.
-
-        With an `interval` such as 0.9, that share of the targets lies between `low` and `high`.
-        """
+        """What `gradrace predict` writes for `data`: kept columns, `prediction`, `p_<class>`."""
         return pl.concat(self.predict_frames(data, keep, interval, **options))
 
+    @documented("predict")
     def predict_frames(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> Iterator[pl.DataFrame]:
-        """The same in pieces, where the data does not fit in memory."""
+        """`predict_frame` in pieces, where `data` does not fit in memory."""
         share = None if interval is None else self._checked_share(interval)
-        for numbers, features, kept in self._read(data, options, column_list(keep)):
+        for numbers, features, kept in self._read(data, options, keep):
             results = {"prediction": numbers.predict(features)}
             if classes := numbers.classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
@@ -136,6 +146,7 @@ class Model:
             yield pl.DataFrame({**kept, **results})
 
     def save(self, file: str | os.PathLike[str]) -> None:
+        """Writes the model to `file`, for `gradrace.load` and `gradrace predict`."""
         check_output(path := Path(file).expanduser(), self._inputs)
         save_model(path, self._numbers, self._schema, self._summary)
 
@@ -174,15 +185,16 @@ class Model:
         )
 
     def _read(
-        self, data: Any, options: dict[str, Any], keep: Sequence[str | int] = ()
+        self, data: Any, keywords: dict[str, Any], keep: Columns | None = None
     ) -> Iterator[tuple[Predictor, Any, dict[str, pl.Series]]]:
-        schema, memory = self._schema, memory_budget(options.pop("memory", None))
-        for key in options.keys() - _READING:
+        for key in keywords.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
+        options = Options.of("predict", keywords | {"keep": keep})
+        schema, memory = self._schema, memory_budget(options.memory)
         surprises, notes = Surprises(), list[str]()
         if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
-            reading = read_options(FileOptions(**options))
-            for rows in schema.read(data, reading, notes, keep, None, memory, surprises):
+            reading, kept = ReadOptions.of(options), options.keep or []
+            for rows in schema.read(data, reading, notes, kept, None, memory, surprises):
                 numbers, features = self._numbers, schema.encode(rows, surprises)
                 check_finite("the data", features, schema.features)
                 schema.count_far(features, surprises)
@@ -193,7 +205,7 @@ class Model:
                     numbers = numbers.with_sums(unseen[1])
                 yield numbers, features, rows.kept
         else:
-            FileOptions(**options).refuse_for("an array")
+            options.refuse("an array", "reading")
             schema.count_far(features := self._checked_array(data), surprises)
             yield self._numbers, features, {}
         for note in (*surprises.notes(), *notes):

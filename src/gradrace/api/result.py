@@ -1,56 +1,262 @@
-"""The result of a race."""
+"""The result of a race, and each of its runs, as users read them."""
 
 from __future__ import annotations
 
 import html
-import math
+import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from gradrace.api.advice import Advice, advise
-from gradrace.api.heat import Heat
-from gradrace.api.request import Request
-from gradrace.api.run import Models, Run
-from gradrace.diagnosis.functions import basins
-from gradrace.racing.finishes import Finish
+from gradrace.api.job import Request
+from gradrace.base.arrays import Array
+from gradrace.base.wording import strict
+from gradrace.diagnosis.outcome import Outcome
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.models.predictor import Predictor
+from gradrace.options import Options, documented, options_of
+from gradrace.problems.data import DataProblem
+from gradrace.problems.problem import Solvable
 from gradrace.racing.ranking import Standing
-from gradrace.report.options import Look
+from gradrace.racing.records import Record, checked_score, losses_at
+from gradrace.report.look import Look
 
 if TYPE_CHECKING:
     import polars
 
-    from gradrace.report.subject import Subject
+    from gradrace.api.model import Model
+    from gradrace.api.pictures import Pictures
+    from gradrace.tables.schema import Schema
 
-_MOST_PARAMS_LISTED = 200
-_MOST_WINNER_PARAMS = 100_000
-_MOST_GROUPS = 4
+Models = Callable[[Record, Verdict], Any]
+
+_MOST_PARAMS_LISTED, _MOST_WINNER_PARAMS = 200, 100_000
+_ADVICE = "changes", "command", "loss", "verdict"
+_LOOK = "view", "xlim", "ylim", "axes", "title"
+_drawing = documented("race", *(name for name in options_of("race") if name not in _LOOK))
+
+
+@dataclass(frozen=True)
+class RunModels:
+    """Makes a run on data into a model. The table reader loads only if one is asked for."""
+
+    problem: DataProblem
+    schema: Schema | None
+    notes: list[str]
+
+    def __call__(self, run: Record, verdict: Verdict) -> Model:
+        from gradrace.fitting.findings import Findings
+        from gradrace.fitting.training import Trained
+        from gradrace.report.fit_text import summarise
+
+        findings = Findings.of(Trained.by(self.problem, run, verdict))
+        return self._model(findings.model, summarise(findings, [*self.notes, *findings.warnings()]))
+
+    def score(self, measure: Callable[[Any], float], point: Array) -> float:
+        summary = {"classes": self.problem.labels}
+        return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
+
+    @cached_property
+    def _schema(self) -> Schema:
+        from gradrace.api.model import schema_of
+
+        return schema_of(self.problem, self.schema)
+
+    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
+        from gradrace.api.model import Model
+
+        return Model(numbers, self._schema, summary)
+
+
+class Run:
+    """One optimizer with one value for each setting, one rate and one seed, in the user's units."""
+
+    def __init__(self, record: Record, outcome: Outcome, models: Models | None) -> None:
+        self._record, self._outcome, self._models = record, outcome, models
+
+    @property
+    def optimizer(self) -> str:
+        """The optimizer's name."""
+        return str(self._record.setup.optimizer.name)
+
+    @property
+    def label(self) -> str:
+        """The entrant that it belongs to."""
+        return self._record.entrant.label
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from the optimizer's defaults, and those that had a list."""
+        return self._record.setup.settings
+
+    @property
+    def lr(self) -> float:
+        """The learning rate, before any schedule."""
+        return self._record.rate
+
+    @property
+    def batch_size(self) -> int | None:
+        """Rows in each step; None for a formula."""
+        return self._outcome.problem.batch_rows(self._record.setup.batch_size)
+
+    @property
+    def seed(self) -> int:
+        """For its shuffles, its noise and a network's first weights."""
+        return self._record.seed
+
+    @property
+    def steps(self) -> int:
+        """Those that it took: fewer than the budget if it broke or was stopped."""
+        return self._record.taken
+
+    @property
+    def epochs(self) -> float | None:
+        """Its steps as passes over the data; None for a formula."""
+        problem, batch_size = self._outcome.problem, self._record.setup.batch_size
+        return self.steps / problem.steps_per_epoch(batch_size) if problem.rows else None
+
+    @property
+    def loss(self) -> float:
+        """The whole objective at `params`."""
+        return self._record.loss
+
+    @property
+    def validation_loss(self) -> float | None:
+        """On the held-out rows, without any penalty."""
+        return self._record.result.validation_loss
+
+    @property
+    def accuracy(self) -> float | None:
+        """For classes: on the held-out rows if there are any, and else on the training rows."""
+        return self._record.result.accuracy
+
+    @property
+    def score(self) -> float | None:
+        """By the function given as `rank_by`."""
+        return self._record.result.score
+
+    @property
+    def verdict(self) -> str:
+        """minimum, saddle, unbounded, diverged, oscillating, slow or undecided."""
+        return self._verdict.name
+
+    @property
+    def reason(self) -> str:
+        """The evidence for the verdict."""
+        return self._verdict.reason
+
+    @property
+    def gap(self) -> float | None:
+        """How far the loss lies above the optimum, or above the local minimum that it is near."""
+        return self._verdict.gap
+
+    @cached_property
+    def model(self) -> Any:
+        """What it learnt from data. None if it diverged, or if a network lost to another run."""
+        if not self._models or self._record.diverged or self._record.learnt is None:
+            return None
+        return self._models(self._record, self._verdict)
+
+    @property
+    def code(self) -> str:
+        """The Python that builds its optimizer."""
+        return self._outcome.problem.code(self._record.setup.optimizer, self.lr)
+
+    @cached_property
+    def params(self) -> Array:
+        """A formula's variables, or coefficients and then the intercept, a row for each class.
+
+        For a built-in network that kept its model, each layer's (inputs + 1, units) in turn.
+        """
+        learnt = self._record.learnt
+        return np.zeros(0) if learnt is None else self._outcome.problem.params_of(learnt)
+
+    @property
+    def history_steps(self) -> Array:
+        """The steps that `path` and `losses` belong to: each at first, then ever fewer."""
+        return self._record.marks.copy()
+
+    @cached_property
+    def path(self) -> Array | None:
+        """`params` at each of `history_steps`; None where a race was too large to keep them."""
+        path, problem = self._record.path, self._outcome.problem
+        return (
+            problem.in_user_units(path)
+            if path is not None and isinstance(problem, Solvable)
+            else None
+        )
+
+    @cached_property
+    def losses(self) -> Array:
+        """The whole objective at each of `history_steps`."""
+        every = np.arange(len(self._record.marks))
+        return losses_at(self._outcome.problem, [(self._record, every)])[0]
+
+    @property
+    def validation_losses(self) -> Array | None:
+        """For a network, at each of `history_steps` but the first."""
+        if not self._record.readings or self.validation_loss is None:
+            return None
+        return np.array([reading.validation_loss for reading in self._record.readings])
+
+    def to_dict(self, with_params: bool = True) -> dict[str, Any]:
+        """Its part of `--json`. Without `with_params`, `params` is left out."""
+        names = (
+            *("optimizer", "label", "lr", "settings", "batch_size", "seed", "steps", "epochs"),
+            *("loss", "validation_loss", "accuracy", "verdict", "reason", "gap"),
+        )
+        more: dict[str, Any] = {"params": self.params.tolist()} if with_params else {}
+        if not (record := self._record).runs:
+            more |= {"score": self.score, "ended": record.fate or "finished", "code": self.code}
+        return {name: getattr(self, name) for name in names} | more
+
+    @property
+    def _verdict(self) -> Verdict:
+        return self._outcome.diagnosis.verdict(self._record)
+
+    def __repr__(self) -> str:
+        label = self._record.setup.label
+        return f"<Run {label} lr={self.lr:g} steps={self.steps} loss={self.loss:.6g}>"
 
 
 @dataclass(frozen=True)
 class Place:
-    """One line of the ranking: an optimizer at its best rate."""
+    """One line of the ranking: an entrant at its best settings and rate.
+
+    Attributes:
+        label: the entrant.
+        run: its best run, or with several seeds the median one. None where all diverged.
+        working_rates: the lowest and highest rate that descend almost as far as the best.
+        work: the steps or epochs after which the loss stayed at its final level.
+        tied: whether it is as good as the winner, within the noise.
+    """
 
     label: str
-    # None where every rate diverged. With several seeds, the median run.
     run: Run | None
     working_rates: tuple[float, float] | None
-    # The steps or epochs, as in the race's budget, after which the loss stayed at its final level.
     work: int | None
-    # Within the noise of the seeds, it is as good as the winner.
     tied: bool
 
 
 @dataclass(frozen=True)
 class Group:
-    """The optimizers that reached one local minimum, ranked among themselves."""
+    """The entrants that reached one local minimum.
+
+    Attributes:
+        at, value: where the minimum lies, and the function there.
+        home: whether small steps from the start lead here.
+        holds_winner: whether the race's winner ended here.
+        ranking: these entrants, ranked among themselves.
+    """
 
     at: list[float]
     value: float
-    # Small steps from the start lead here.
     home: bool
     holds_winner: bool
     ranking: list[Place]
@@ -60,60 +266,66 @@ class Race:
     """Every run of a race, their ranking and the winner. `print` shows the table.
 
     Verdicts, the optimum and advice are worked out when first read.
+
+    Attributes:
+        runs: every `Run`, by entrant, settings, seed and rate.
+        budget: each run's steps or epochs, by that word.
+        rank_by: the measure that ranks the runs.
+        notes: what was guessed or skipped.
     """
 
     def __init__(
-        self, request: Request, heat: Heat, notes: Sequence[str], models: Models | None = None
+        self, request: Request, outcome: Outcome, notes: Sequence[str], models: Models | None = None
     ) -> None:
-        self._request, self._heat = request, heat
-        self.runs: list[Run] = list(map(Run, heat.runs, repeat(heat.diagnosis), repeat(models)))
-        self.budget: dict[str, int] = {heat.judge.budget.unit: heat.judge.budget.amount}
-        self.rank_by: str = heat.judge.measure
+        self._request, self._outcome, ranking = request, outcome, outcome.ranking
+        self.runs: list[Run] = list(map(Run, outcome.records, repeat(outcome), repeat(models)))
+        self.budget: dict[str, int] = {ranking.budget.unit: ranking.budget.amount}
+        self.rank_by: str = ranking.measure
         self.notes: list[str] = list(notes)
 
     @property
     def failures(self) -> int:
         """How many runs blew up or overflowed, which is known without a verdict."""
-        return sum(finish.diverged for finish in self._heat.runs)
+        return sum(record.diverged for record in self._outcome.records)
 
     @property
     def failed(self) -> dict[str, Exception]:
-        """By optimizer, the first error that one of its runs raised."""
-        runs = reversed(self._heat.runs)
-        return {run.entrant.label: run.card.error for run in runs if run.card and run.card.error}
+        """By entrant, the first error that one of its runs raised."""
+        return self._outcome.errors
 
     @cached_property
     def problem(self) -> dict[str, Any]:
-        return self._heat.judge.problem.summary() | self._heat.diagnosis.facts(self._heat.shown)
+        """What was raced on, and what was found out about it, such as its optimum."""
+        return self._outcome.problem.summary() | self._outcome.facts
 
     @cached_property
     def ranking(self) -> list[Place]:
-        return list(map(self._place, self._heat.standings))
+        """The table's lines, best first."""
+        return list(map(self._place, self._outcome.standings))
 
     @property
     def winner(self) -> Run | None:
         """The best run, or None when all diverged or the function is unbounded."""
-        return self._runs[self._heat.winner] if self._heat.winner else None
+        return self._runs[self._outcome.winner] if self._outcome.winner else None
 
     @cached_property
     def groups(self) -> list[Group]:
         """Where runs ended in different local minima: the start's own, then from the lowest."""
-        heat, found = self._heat, basins(self._heat.diagnosis)
-        if len(found) < 2:
-            return []
-        kept = [b for at, b in enumerate(found) if at < _MOST_GROUPS or heat.winner in b.runs]
-        groups = []
-        for basin in kept:
-            standings = heat.judge.standings(heat.runs, barred=set(heat.runs) - basin.runs)
-            if ranking := [self._place(standing) for standing in standings if standing.best]:
-                at, value = basin.minimum.at.tolist(), basin.minimum.value
-                groups.append(Group(at, value, basin.home, heat.winner in basin.runs, ranking))
-        return groups if len(groups) > 1 else []
+        return [
+            Group(
+                basin.minimum.at.tolist(),
+                basin.minimum.value,
+                basin.home,
+                self._outcome.winner in basin.runs,
+                list(map(self._place, standings)),
+            )
+            for basin, standings in self._outcome.groups.items()
+        ]
 
     @cached_property
     def advice(self) -> Advice | None:
-        """Where even the best run failed, a change that was tried and did better."""
-        return advise(self._request, self._heat)
+        """A change that was tried and did better: a cure for a failure, or tuned settings."""
+        return advise(self._request, self._outcome)
 
     @property
     def command(self) -> str:
@@ -122,13 +334,9 @@ class Race:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Numbers that are not finite are None."""
-        problem = self._heat.judge.problem
-        size = (
-            math.inf
-            if problem.is_network
-            else max(len(problem.start), self.problem.get("features", 0))
-        )
-        with_params = size <= _MOST_PARAMS_LISTED
+        problem = self._outcome.problem
+        size = max(problem.size, self.problem.get("features", 0))
+        size = size if isinstance(problem, Solvable) else np.inf
         document = {
             "problem": self.problem,
             "budget": self.budget,
@@ -136,20 +344,45 @@ class Race:
             "notes": self.notes,
             "ranking": _lines(self.ranking),
             "groups": [vars(group) | {"ranking": _lines(group.ranking)} for group in self.groups],
-            "runs": [run.to_dict(with_params) for run in self.runs],
+            "runs": [run.to_dict(size <= _MOST_PARAMS_LISTED) for run in self.runs],
             "winner": self.winner and self.winner.to_dict(size <= _MOST_WINNER_PARAMS),
-            "advice": self.advice and vars(self.advice),
+            "advice": self.advice and {key: getattr(self.advice, key) for key in _ADVICE},
         }
         return {key: strict(value) for key, value in document.items()}
 
     def to_frame(self, history: bool = False) -> polars.DataFrame:
         """A Polars frame with a row for each run or, with `history`, for each recorded step."""
-        from gradrace.api.frames import history_frame, runs_frame
-        from gradrace.report.plane import parameter_names
+        import polars
 
-        names = parameter_names(self._heat.judge.problem)
-        return (history_frame if history else runs_frame)(self.runs, names)
+        runs, names = self.runs, self._outcome.problem.parameter_names()
+        texts = [json.dumps(run.settings) for run in runs]
+        if history:
+            keys = "optimizer", "label", "lr", "seed"
+            columns = {key: [getattr(run, key) for run in runs] for key in keys}
+            if any(record.setup.values for record in self._outcome.records):
+                columns["settings"] = texts
+            steps = [run.history_steps for run in runs]
+            frame = polars.DataFrame(columns)[np.repeat(np.arange(len(runs)), [*map(len, steps)])]
+            losses = np.concatenate([run.losses for run in runs])
+            frame = frame.with_columns(step=np.concatenate(steps), loss=losses)
+            points = [run.path for run in runs if run.path is not None]
+        else:
+            rows = [
+                run.to_dict(False) | {"settings": text}
+                for run, text in zip(runs, texts, strict=True)
+            ]
+            frame = polars.DataFrame(rows, infer_schema_length=None).cast(
+                {polars.Null: polars.Float64}
+            )
+            points = [run.params[None] for run in runs if names]
+        if points and 0 < len(names) <= _MOST_PARAMS_LISTED:
+            for name, column in zip(names, np.concatenate(points).T, strict=True):
+                while name in frame.columns:
+                    name += "_"
+                frame = frame.with_columns(polars.Series(name, column))
+        return frame
 
+    @_drawing
     def save(
         self,
         file: str | os.PathLike[str],
@@ -160,12 +393,11 @@ class Race:
         axes: Any = None,
         title: str | None = None,
     ) -> None:
-        """Writes a report. The name's ending chooses .html, .png, .svg, .pdf or .gif."""
-        from gradrace.api import pictures
+        """Writes a report. The ending of `file` chooses .html, .png, .svg, .pdf or .gif."""
+        look = Look.of(Options.of("race", locals()))
+        self._pictures.save(look, look.check_file(file, self._request.inputs))
 
-        look = Look.of(view, xlim, ylim, axes, title)
-        pictures.save(self, self._subject, look, look.check_file(file, self._request.inputs))
-
+    @_drawing
     def plot(
         self,
         view: str = "paths",
@@ -176,33 +408,29 @@ class Race:
         axes: Any = None,
         title: str | None = None,
     ) -> Any:
-        """Draws a view, such as paths, loss or rates, on Matplotlib axes, and returns them."""
-        from gradrace.report.output import plot
-        from gradrace.report.views import charts_for
-
-        look = Look.of(view, xlim, ylim, axes, title)
-        chart = charts_for(self._subject, look)[-1 if look.view == "step" else 0]
-        return plot(chart if title is None else replace(chart, title=str(title)), ax)
+        """Draws a view on the Matplotlib axes `ax`, or on new ones, and returns them."""
+        return self._pictures.plot(Look.of(Options.of("race", locals())), ax)
 
     def _repr_html_(self) -> str:
         """In a frame of its own, the page's script and styles cannot touch the notebook's."""
-        from gradrace.api import pictures
-
-        page = html.escape(pictures.html(self, self._subject, Look()))
+        page = html.escape(self._pictures.page(Look()))
         return (
             '<iframe sandbox="allow-scripts allow-downloads" title="gradrace report" '
             f'style="width: 100%; height: 860px; border: 0" srcdoc="{page}"></iframe>'
         )
 
     @cached_property
-    def _subject(self) -> Subject:
-        from gradrace.report.subject import Subject
+    def _pictures(self) -> Pictures:
+        from gradrace.api.pictures import Pictures
 
-        return Subject(self._heat.judge, self._heat.diagnosis, self._heat.shown, self.problem)
+        return Pictures(self._outcome, self.notes, self.command, self._advice_given)
+
+    def _advice_given(self) -> tuple[str, str] | None:
+        return (self.advice.sentence, self.advice.command) if self.advice else None
 
     @cached_property
-    def _runs(self) -> dict[Finish, Run]:
-        return dict(zip(self._heat.runs, self.runs, strict=True))
+    def _runs(self) -> dict[Record, Run]:
+        return dict(zip(self._outcome.records, self.runs, strict=True))
 
     def _place(self, standing: Standing) -> Place:
         run = self._runs[standing.best.typical] if standing.best else None
@@ -210,15 +438,20 @@ class Race:
         return Place(label, run, standing.working_rates, standing.work, standing.tied)
 
     def __repr__(self) -> str:
-        from gradrace.api.text import describe
+        from gradrace.report.race_text import describe
 
-        return describe(self)
+        return describe(self._outcome, self.notes, self._advice_given())
 
 
 def _lines(ranking: list[Place]) -> list[dict[str, Any]]:
     return [
         {
             "label": place.label,
+            **(
+                {"settings": place.run.settings}
+                if place.run and place.run._record.setup.values
+                else {}
+            ),
             "lr": place.run and place.run.lr,
             "loss": place.run and place.run.loss,
             "working_rates": place.working_rates,
@@ -227,12 +460,3 @@ def _lines(ranking: list[Place]) -> list[dict[str, Any]]:
         }
         for place in ranking
     ]
-
-
-def strict(value: Any) -> Any:
-    """JSON values, with None for a number that is not finite."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

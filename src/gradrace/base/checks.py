@@ -2,9 +2,13 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from gradrace.base.errors import InputError
+
+MOST_RUNS = 200_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,26 @@ def to_whole_number(name: str, value: object, low: int = 1, high: int = 10**12) 
     if not number.is_integer() or not low <= whole <= high:
         raise InputError(f"{name} must be a whole number from {low} to {high:,}, not {value}.")
     return whole
+
+
+def to_list(given: Any) -> list[Any]:
+    """The items of a sequence, an array or text with commas, or else the one value."""
+    if isinstance(given, str):
+        return [item.strip() for item in given.replace("，", ",").strip("[]() ").split(",")]
+    return as_items(given.tolist() if hasattr(given, "tolist") else given)
+
+
+def as_items(given: Any) -> list[Any]:
+    """Text counts as one item."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def check_run_count(count: int) -> None:
+    if count > MOST_RUNS:
+        raise InputError(
+            f"this race has {count:,} runs; the limit is {MOST_RUNS:,}. "
+            "Name fewer optimizers, settings, rates or seeds."
+        )
 
 
 def parse_spec(spec: str) -> tuple[str, dict[str, object]]:

@@ -1,6 +1,8 @@
-"""Numbers and lists as they appear in sentences."""
+"""Numbers and lists as they appear in sentences and in JSON."""
 
+import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 MOST_LISTED = 16
 
@@ -11,6 +13,15 @@ def number(value: float, digits: int = 6) -> str:
     if exponent and 0 < int(exponent) < 6:
         return f"{float(text):.0f}"
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
+
+
+def strict(value: Any) -> Any:
+    """JSON values, with None for a number that is not finite."""
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def counted(count: int, noun: str) -> str:

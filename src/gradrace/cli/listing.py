@@ -27,6 +27,7 @@ def list_command(
         print()
     print("Every optimizer also takes lr, weight_decay, decoupled, clip, schedule, warmup,")
     print("batch_size and label, as in --optimizer adam:beta1=0.8:clip=1")
+    print("In a race, each value may be a list: --optimizer momentum:gamma=0.5,0.9,0.99")
 
 
 def _typed(value: object) -> str:
@@ -36,20 +37,25 @@ def _typed(value: object) -> str:
 
 
 def _sections() -> dict[str, dict[str, dict[str, Any]]]:
+    from gradrace.engine.solvers import SOLVERS
     from gradrace.problems.catalog import FORMULAS, TABLES
     from gradrace.problems.losses import LOSSES
     from gradrace.rules.catalog import RULES
     from gradrace.rules.rule import Rule
     from gradrace.rules.schedules import SCHEDULES, Schedule
-    from gradrace.rules.yardsticks import YARDSTICKS
+
+    def about(kind: Any) -> str:
+        return str(kind.__doc__ or "").partition("\n")[0].rstrip(".")
 
     def entry(kind: Any, base: Any) -> dict[str, Any]:
         own = {k: v for k, v in kind.defaults().items() if (k, v) not in base.defaults().items()}
-        return {"about": (kind.__doc__ or "").partition("\n")[0].rstrip("."), "settings": own}
+        return {"about": about(kind), "settings": own}
 
     return {
         "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
-        "yardsticks": {name: entry(rule, Rule) for name, rule in YARDSTICKS.items()},
+        "yardsticks": {
+            name: {"about": about(solver), "settings": {}} for name, solver in SOLVERS.items()
+        },
         "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
         "losses": {name: {"about": own.about, "task": own.task} for name, own in LOSSES.items()},
         "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},

@@ -12,9 +12,8 @@ import typer
 
 import gradrace
 from gradrace.base.errors import FitError, InputError
+from gradrace.cli.commands import fit_command, predict_command, race_command
 from gradrace.cli.listing import list_command
-from gradrace.cli.models import fit_command, predict_command
-from gradrace.cli.race import race_command
 from gradrace.cli.streams import watched_streams
 
 BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130

@@ -14,16 +14,16 @@ from gradrace.cluster.connection import Cluster
 from gradrace.engine.runs import Runs
 from gradrace.engine.segments import Watch, run_segments
 from gradrace.kernels.lanes import FEWEST_IN_A_PACK
-from gradrace.problems.problem import Problem
+from gradrace.problems.problem import Compiled
 
 
 class Spreader:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._sent: WeakKeyDictionary[Problem, Any] = WeakKeyDictionary()
+        self._sent: WeakKeyDictionary[Compiled, Any] = WeakKeyDictionary()
 
     def __call__(
-        self, problem: Problem, groups: Sequence[Runs], stops: Sequence[int], watch: Watch | None
+        self, problem: Compiled, groups: Sequence[Runs], stops: Sequence[int], watch: Watch | None
     ) -> list[Runs]:
         cluster = self._cluster
         if problem not in self._sent:
@@ -47,18 +47,18 @@ class Spreader:
         return moved
 
 
-def _cost(problem: Problem, runs: Runs, stop: int) -> float:
+def _cost(problem: Compiled, runs: Runs, stop: int) -> float:
     """Of one run. An update costs about as much as a few more rows would."""
     effort = problem.effort(runs.recipe.sampling.batch_size) + 4 * problem.effort(1)
     return (stop - runs.step) * effort
 
 
-def _shares(problem: Problem, runs: int, threads: int) -> list[Any]:
+def _shares(problem: Compiled, runs: int, threads: int) -> list[Any]:
     """Runs that would share a pack still do, since a run alone rounds differently."""
     lanes = problem.lanes(runs)
     most = runs if lanes == 1 else min(-(-runs // lanes), runs // FEWEST_IN_A_PACK)
     return np.array_split(np.arange(runs), min(threads, most))
 
 
-def _segment(runs: Runs, stop: int, problem: Problem) -> Runs:
+def _segment(runs: Runs, stop: int, problem: Compiled) -> Runs:
     return run_segments(problem, [runs], [stop])[0]

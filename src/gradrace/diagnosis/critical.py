@@ -10,7 +10,7 @@ from gradrace.diagnosis.proofs import Kind
 from gradrace.diagnosis.survey import MOST_VARIABLES, Survey
 from gradrace.diagnosis.verdict import Minimum
 from gradrace.problems.function import Function
-from gradrace.racing.finishes import Finish
+from gradrace.racing.records import Record
 
 MOST_LISTED = 400
 _SEEDS_FOR_A_BATCH_PLACE = 6
@@ -18,7 +18,7 @@ _FARTHEST = 20
 _NAMES = {Kind.MINIMUM: "minimum", Kind.MAXIMUM: "maximum", Kind.SADDLE: "saddle"}
 
 
-def visited_points(function: Function, runs: Sequence[Finish]) -> Array:
+def visited_points(function: Function, runs: Sequence[Record]) -> Array:
     """The start and the paths, without their wild excursions."""
     paths = [run.position[:, None] if run.path is None else run.path for run in runs]
     points = np.column_stack([function.start, *paths])

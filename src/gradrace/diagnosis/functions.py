@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +13,10 @@ from gradrace.diagnosis.convexity import is_convex
 from gradrace.diagnosis.critical import critical_points, visited_points
 from gradrace.diagnosis.proofs import Kind
 from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Sighting, Survey
-from gradrace.diagnosis.verdict import Diagnosis, Minimum, Verdict, bouncing
+from gradrace.diagnosis.verdict import Basin, Diagnosis, Minimum, Verdict, bouncing
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
-from gradrace.problems.python_function import PythonFunction
-from gradrace.racing.finishes import Finish, losses_at
+from gradrace.racing.records import Record, losses_at
 
 _MOST_SUSPECTS = 8
 _FEWEST_AT_ONCE = 4
@@ -31,14 +29,14 @@ _RESTING_PLACES = {
 
 
 class FunctionDiagnosis(Diagnosis):
-    def __init__(self, function: Function, runs: Sequence[Finish], near: float = NEAR) -> None:
+    def __init__(self, function: Function, runs: Sequence[Record], near: float = NEAR) -> None:
         super().__init__(function, runs)
         self.function, self.survey = function, Survey(function, near)
         # A long formula's time goes into Python's calls, which a few points share at no cost.
         self.batch = max(self.survey.batch, 1 if function.in_python else _FEWEST_AT_ONCE)
 
     @np.errstate(all="ignore")
-    def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
+    def judge(self, runs: Sequence[Record]) -> list[Verdict]:
         verdicts = {run: self._of_broken(run) for run in runs if run.diverged}
         sound = [run for run in runs if not run.diverged]
         if (size := len(self.function.start)) > MOST_VARIABLES:
@@ -68,7 +66,7 @@ class FunctionDiagnosis(Diagnosis):
         with np.errstate(all="ignore"):
             return not any(v.minimum for v in verdicts) and self.survey.falls_somewhere()
 
-    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
+    def facts(self, shown: Sequence[Record]) -> dict[str, Any]:
         if not isinstance(self.function, FormulaProblem):
             return {"unbounded": self.unbounded}
         with np.errstate(all="ignore"):
@@ -80,24 +78,54 @@ class FunctionDiagnosis(Diagnosis):
                 "critical_points": critical_points(self.survey, visited, minima),
             }
 
-    def blow_up(self, run: Finish) -> str:
-        said = super().blow_up(run)
-        if isinstance(self.function, PythonFunction) and not math.isfinite(run.loss):
-            return " ".join([said, *self.function.failures])
-        return said
+    def basins(self) -> list[Basin]:
+        """Empty where judging every run would be slow."""
+        runs = self.runs
+        if self.batch < _SMALLEST_BATCH:
+            return []
+        if len(runs) > _MOST_BATCHES * self.batch or self.unbounded:
+            return []
+        function, found = self.function, list[Basin]()
+        for run, verdict in zip(runs, self.verdicts(runs), strict=True):
+            if not (minimum := verdict.minimum):
+                continue
+            way_down = abs(function.start_loss - minimum.value)
+            if verdict.name == "minimum" or (verdict.gap or 0) <= _LEFT * way_down:
+                if not (basin := self._holding(found, minimum)):
+                    found.append(basin := Basin(minimum))
+                basin.runs.add(run)
+        if len(found) > 1:
+            with np.errstate(all="ignore"):
+                below = self.survey.sight(function.start[:, None])[0]
+            if home := self._holding(found, Minimum(below.goal, below.value, below.isolated)):
+                home.home = True
+        return sorted(found, key=lambda basin: (not basin.home, basin.minimum.value))
 
-    def _last_losses(self, runs: Sequence[Finish]) -> list[float]:
+    def _holding(self, found: list[Basin], minimum: Minimum) -> Basin | None:
+        near = self.survey.tolerances(minimum.at[:, None])[:, 0]
+        for basin in found:
+            # A square or a convex quadratic has one lowest level, however far it stretches.
+            floor = not (basin.minimum.isolated or minimum.isolated)
+            if floor or (np.abs(basin.minimum.at - minimum.at) <= 2 * near).all():
+                return basin
+        return None
+
+    def blow_up(self, run: Record) -> str:
+        said = super().blow_up(run)
+        return said if math.isfinite(run.loss) else " ".join([said, *self.function.failures()])
+
+    def _last_losses(self, runs: Sequence[Record]) -> list[float]:
         """The last loss that was a number, of those recorded before each run broke."""
         wanted = [(run, range(len(run.marks))[-3:]) for run in runs]
         curves = (curve[~np.isnan(curve)] for curve in losses_at(self.function, wanted))
         return [float(curve[-1]) if len(curve) else math.inf for curve in curves]
 
-    def _of_broken(self, run: Finish) -> Verdict:
+    def _of_broken(self, run: Record) -> Verdict:
         overflowed = not math.isfinite(run.loss)
         fell = overflowed and self._last_losses([run])[0] < self.function.start_loss
         return (fell and self._falling(run)) or Verdict("diverged", self.blow_up(run))
 
-    def _falling(self, run: Finish, goal: Array | None = None) -> Verdict | None:
+    def _falling(self, run: Record, goal: Array | None = None) -> Verdict | None:
         """`goal` is a point further down, from which the way on may be plainer."""
         function = self.function
         path = run.path if run.path is not None else np.column_stack([function.start, run.position])
@@ -115,7 +143,7 @@ class FunctionDiagnosis(Diagnosis):
         reached = number(run.loss if math.isfinite(run.loss) else losses[usable[-1]], 4)
         return Verdict("unbounded", f"It fell to {reached}, and f goes on down without limit.")
 
-    def _of_settled(self, run: Finish, seen: Sighting) -> Verdict | None:
+    def _of_settled(self, run: Record, seen: Sighting) -> Verdict | None:
         if seen.arrived:
             within = number(seen.distance, 2) if seen.distance > 1e-50 else "rounding"
             reason = f"It is within {within} of {self._minimum_text(seen)}."
@@ -128,14 +156,14 @@ class FunctionDiagnosis(Diagnosis):
             )
         return self._falling(run, seen.goal) if seen.kind == Kind.UNKNOWN else None
 
-    def _bouncing(self, runs: Sequence[Finish], seen: Sequence[Sighting]) -> list[bool]:
+    def _bouncing(self, runs: Sequence[Record], seen: Sequence[Sighting]) -> list[bool]:
         def gaps(points: Array, owners: Array) -> Array:
             goals = np.column_stack([seen[owner].goal for owner in owners])
             return self.survey.gaps(points, goals, np.array([seen[o].value for o in owners]))
 
-        return bouncing(runs, [sighting.value for sighting in seen], gaps)
+        return bouncing(self.problem, runs, [sighting.value for sighting in seen], gaps)
 
-    def _of_moving(self, run: Finish, seen: Sighting, bounces: bool) -> Verdict:
+    def _of_moving(self, run: Record, seen: Sighting, bounces: bool) -> Verdict:
         minimum, distance = _minimum(seen), number(seen.distance, 2)
         if minimum and bounces:
             reason = f"It bounces around {self._minimum_text(seen)}, and ended {distance} away."
@@ -156,11 +184,9 @@ class FunctionDiagnosis(Diagnosis):
             return Verdict("slow", f"It ended at {loss}, and the way down goes on to {lower}.")
         return Verdict("undecided", self._doubt(run, seen))
 
-    def _doubt(self, run: Finish, seen: Sighting) -> str:
+    def _doubt(self, run: Record, seen: Sighting) -> str:
         loss, slope = number(run.loss), np.abs(self.function.gradient(run.position[:, None])).max()
-        if isinstance(self.function, PythonFunction) and (
-            off := self.function.jac_error(run.position)
-        ):
+        if off := self.function.jac_error(run.position):
             return f"jac differs by {number(off, 2)} from the slope that the values show. Check it."
         if seen.kind == Kind.DEGENERATE:
             return f"The Hessian is singular where f = {number(seen.value)}, so it proves nothing."
@@ -194,46 +220,3 @@ def _minimum(seen: Sighting) -> Minimum | None:
 _MOST_BATCHES, _SMALLEST_BATCH = 16, 100
 # A run that has not arrived belongs to a minimum once this share of the way down is left.
 _LEFT = 0.1
-
-
-@dataclass(eq=False)
-class Basin:
-    minimum: Minimum
-    # The runs that reached it, or nearly.
-    runs: set[Finish] = field(default_factory=set)
-    # Small steps from the start lead here.
-    home: bool = False
-
-
-def basins(diagnosis: Diagnosis) -> list[Basin]:
-    """The start's own first, and then the lowest. Empty where judging every run would be slow."""
-    runs = diagnosis.runs
-    if not isinstance(diagnosis, FunctionDiagnosis) or diagnosis.batch < _SMALLEST_BATCH:
-        return []
-    if len(runs) > _MOST_BATCHES * diagnosis.batch or diagnosis.unbounded:
-        return []
-    function, found = diagnosis.function, list[Basin]()
-    for run, verdict in zip(runs, diagnosis.verdicts(runs), strict=True):
-        if not (minimum := verdict.minimum):
-            continue
-        way_down = abs(function.start_loss - minimum.value)
-        if verdict.name == "minimum" or (verdict.gap or 0) <= _LEFT * way_down:
-            if not (basin := _holding(diagnosis, found, minimum)):
-                found.append(basin := Basin(minimum))
-            basin.runs.add(run)
-    if len(found) > 1:
-        with np.errstate(all="ignore"):
-            below = diagnosis.survey.sight(function.start[:, None])[0]
-        if home := _holding(diagnosis, found, Minimum(below.goal, below.value, below.isolated)):
-            home.home = True
-    return sorted(found, key=lambda basin: (not basin.home, basin.minimum.value))
-
-
-def _holding(diagnosis: FunctionDiagnosis, found: list[Basin], minimum: Minimum) -> Basin | None:
-    near = diagnosis.survey.tolerances(minimum.at[:, None])[:, 0]
-    for basin in found:
-        # A square or a convex quadratic has one lowest level, however far it stretches.
-        floor = not (basin.minimum.isolated or minimum.isolated)
-        if floor or (np.abs(basin.minimum.at - minimum.at) <= 2 * near).all():
-            return basin
-    return None

@@ -13,7 +13,7 @@ from gradrace.diagnosis.conditioning import POOR_CONDITION, Conditioning, condit
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.verdict import Diagnosis, Verdict, bouncing
 from gradrace.problems.linear import LinearProblem
-from gradrace.racing.finishes import Finish
+from gradrace.racing.records import Record
 from gradrace.rules.classic import GD
 
 WITHIN = 1e-3
@@ -21,13 +21,8 @@ WITHIN = 1e-3
 _optima: WeakKeyDictionary[LinearProblem, Optimum] = WeakKeyDictionary()
 
 
-def head_start(problem: LinearProblem, run: Finish) -> Array | None:
-    helpful = problem.task.scale and run.loss < problem.start_loss
-    return problem.to_standard(run.position) if helpful else None
-
-
 class LinearDiagnosis(Diagnosis):
-    def __init__(self, model: LinearProblem, runs: Sequence[Finish]) -> None:
+    def __init__(self, model: LinearProblem, runs: Sequence[Record]) -> None:
         super().__init__(model, runs)
         self.model = model
         self.batch = int(np.clip(2e9 / model.effort(None), 1, 256))
@@ -37,7 +32,9 @@ class LinearDiagnosis(Diagnosis):
         if self.model not in _optima:
             sound = [run for run in self.runs if run.loss < self.model.start_loss]
             best = min(sound, key=lambda run: run.loss, default=None)
-            start = head_start(self.model, best) if best else None
+            start = (
+                self.model.to_standard(best.position) if best and self.model.task.scale else None
+            )
             _optima[self.model] = find_optimum(self.model, start)
         return _optima[self.model]
 
@@ -45,7 +42,7 @@ class LinearDiagnosis(Diagnosis):
     def conditioning(self) -> Conditioning:
         return conditioning(self.model)
 
-    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
+    def facts(self, shown: Sequence[Record]) -> dict[str, Any]:
         return {
             "optimum": self._shown_optimum if self.optimum.checked else None,
             "separable": self.optimum.separable,
@@ -58,14 +55,16 @@ class LinearDiagnosis(Diagnosis):
     def optimum_at(self) -> Array | None:
         return self.model.from_standard(self.optimum.weights) if self.optimum.checked else None
 
-    def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
+    def judge(self, runs: Sequence[Record]) -> list[Verdict]:
         verdicts = {run: verdict for run in runs if (verdict := self._by_loss(run))}
         short, best = [run for run in runs if run not in verdicts], self.optimum.loss
-        bounces = bouncing(short, [best] * len(short), lambda x, _: self.model.evaluate(x) - best)
+        bounces = bouncing(
+            self.model, short, [best] * len(short), lambda x, _: self.model.evaluate(x) - best
+        )
         verdicts |= {run: self._of_short(run, own) for run, own in zip(short, bounces, strict=True)}
         return [verdicts[run] for run in runs]
 
-    def _by_loss(self, run: Finish) -> Verdict | None:
+    def _by_loss(self, run: Record) -> Verdict | None:
         if run.diverged:
             return Verdict("diverged", self.blow_up(run) + self._instability(run))
         optimum, loss = self.optimum, number(run.loss, 7)
@@ -94,7 +93,7 @@ class LinearDiagnosis(Diagnosis):
     def _shown_optimum(self) -> float:
         return self.optimum.loss if self.optimum.loss > 1e-20 * self.model.baseline else 0.0
 
-    def _of_short(self, run: Finish, bounces: bool) -> Verdict:
+    def _of_short(self, run: Record, bounces: bool) -> Verdict:
         best, gap = self._shown_optimum, run.loss - self.optimum.loss
         digits = int(np.clip(2 + np.log10(run.loss / gap), 3, 7).round())
         known = "that is" if self.optimum.checked else "that is at most"
@@ -116,8 +115,8 @@ class LinearDiagnosis(Diagnosis):
             )
         return Verdict("oscillating" if bounces else "slow", reason, gap)
 
-    def _instability(self, run: Finish) -> str:
+    def _instability(self, run: Record) -> str:
         stable = self.conditioning.stable_lr
-        if type(run.entrant.rule) is not GD or run.rate < stable:
+        if type(run.setup.optimizer) is not GD or run.rate < stable:
             return ""
         return f" gd is stable only below a rate of {number(stable, 5)}."

@@ -7,8 +7,7 @@ import numpy as np
 
 from gradrace.base.wording import number
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
-from gradrace.racing.cards import Card
-from gradrace.racing.finishes import Finish
+from gradrace.racing.records import Record
 
 _LATE_CHECKS = 6
 # Shares of a loss: a change that counts, and a rise on held-out rows that shows overfitting.
@@ -18,24 +17,24 @@ _STEADY = 0.01
 
 
 class NetworkDiagnosis(Diagnosis):
-    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
-        dropped = sum(run.card.fate == "dropped" for run in self.runs if run.card)
+    def facts(self, shown: Sequence[Record]) -> dict[str, Any]:
+        dropped = sum(run.fate == "dropped" for run in self.runs)
         return {"optimum": None, "network": True, "dropped": dropped}
 
-    def judge(self, runs: Sequence[Finish]) -> list[Verdict]:
-        return [self._verdict(run, run.card) for run in runs if run.card]
+    def judge(self, runs: Sequence[Record]) -> list[Verdict]:
+        return list(map(self._verdict, runs))
 
-    def _verdict(self, run: Finish, card: Card) -> Verdict:
-        if card.fate == "failed":
-            return Verdict("undecided", f"It failed with {type(card.error).__name__}: {card.error}")
-        if card.fate == "diverged":
+    def _verdict(self, run: Record) -> Verdict:
+        if run.fate == "failed":
+            return Verdict("undecided", f"It failed with {type(run.error).__name__}: {run.error}")
+        if run.fate == "diverged":
             return Verdict("diverged", self.blow_up(run))
-        name, reason = self._course(card)
+        name, reason = self._course(run)
         ending = {
-            "dropped": f" It fell behind other rates and was dropped after {self._time(card, -1)}.",
-            "stopped": f" It stopped early, after {self._time(card, -1)}.",
-        }.get(card.fate or "", "")
-        if overfitting := self._overfitting(card):
+            "dropped": f" It fell behind other rates and was dropped after {self._time(run, -1)}.",
+            "stopped": f" It stopped early, after {self._time(run, -1)}.",
+        }.get(run.fate or "", "")
+        if overfitting := self._overfitting(run):
             # More training would lower its loss, but would not help.
             name, reason = ("undecided", "") if name == "slow" else (name, reason)
         return Verdict(name, f"{reason} {overfitting}".strip() + ending)
@@ -44,8 +43,8 @@ class NetworkDiagnosis(Diagnosis):
     def _trifle(self) -> float:
         return 1e-3 * abs(self.problem.start_loss)
 
-    def _course(self, card: Card) -> tuple[str, str]:
-        late = np.array([reading.loss for reading in card.readings[-_LATE_CHECKS:]])
+    def _course(self, run: Record) -> tuple[str, str]:
+        late = np.array([reading.loss for reading in run.readings[-_LATE_CHECKS:]])
         changes, last = np.diff(late), number(late[-1], 4)
         notable = _NOTABLE * abs(late[-1]) + self._trifle
         half = max(len(late) // 2, 1)
@@ -61,18 +60,18 @@ class NetworkDiagnosis(Diagnosis):
             return "slow", f"At its last check its training loss, {last}, was still falling."
         return "undecided", f"Its training loss ended at {last}; a network has no known optimum."
 
-    def _overfitting(self, card: Card) -> str:
-        held = np.array([reading.by("validation-loss") for reading in card.readings])
-        best, last = card.readings[at := int(held.argmin())], card.readings[-1]
+    def _overfitting(self, run: Record) -> str:
+        held = np.array([reading.by("validation-loss") for reading in run.readings])
+        best, last = run.readings[at := int(held.argmin())], run.readings[-1]
         if not np.isfinite(held).all() or last.loss >= best.loss:
             return ""
         if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]) + 10 * self._trifle:
             return ""
         return (
-            f"It overfits: after {self._time(card, at)} the held-out loss rose from "
+            f"It overfits: after {self._time(run, at)} the held-out loss rose from "
             f"{number(held[at], 3)} to {number(held[-1], 3)}, while the training loss fell."
         )
 
-    def _time(self, card: Card, check: int) -> str:
-        epochs = card.readings[check].step / self.problem.steps_per_epoch(card.entrant.batch_size)
+    def _time(self, run: Record, check: int) -> str:
+        epochs = run.readings[check].step / self.problem.steps_per_epoch(run.setup.batch_size)
         return f"{number(epochs, 3)} epoch{'s' * (epochs != 1)}"

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import Solver
-from gradrace.engine.checkpoint import Page
+from gradrace.engine.checkpoint import Slot
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
@@ -34,7 +34,7 @@ class Optimum:
 def find_optimum(
     problem: LinearProblem,
     start: Array | None = None,
-    page: Page | None = None,
+    slot: Slot | None = None,
     objective: Objective | None = None,
     roughly: float = 0.0,
 ) -> Optimum:
@@ -57,7 +57,7 @@ def find_optimum(
             weights = smallest
     if objective.loss.q and not objective.loss.delta:
         return _along_barriers(problem, solver, weights, roughly or _CHECKED)
-    return _descend(problem, solver, weights, page, roughly or _FINAL)
+    return _descend(problem, solver, weights, slot, roughly or _FINAL)
 
 
 def _along_barriers(
@@ -81,20 +81,20 @@ def _along_barriers(
 
 
 def _descend(
-    problem: LinearProblem, solver: Solver, weights: Array, page: Page | None, final: float
+    problem: LinearProblem, solver: Solver, weights: Array, slot: Slot | None, final: float
 ) -> Optimum:
     objective = solver.objective
     unit = 1 / objective.rows.scaling.units(objective.loss).loss
     penalised = bool(objective.penalties.any() or objective.thresholds.any())
     left, separable, first = math.inf, False, 1
-    if page and (earlier := page.earlier):
+    if slot and (earlier := slot.earlier):
         weights, left, first = earlier["weights"], float(earlier["left"]), int(earlier["step"])
         solver.restore(earlier)
     value, gradient = objective.at(weights)
     lightest = min(objective.rows.map(_lightest)) if problem.classes and not penalised else 1.0
     for steps in range(first, _MOST_STEPS + 1):
-        if page:
-            page.write(
+        if slot:
+            slot.write(
                 {
                     "weights": weights,
                     "left": np.array(left),

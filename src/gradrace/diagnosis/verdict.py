@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.wording import counted, number
 from gradrace.problems.problem import Problem
-from gradrace.racing.finishes import Finish
+from gradrace.racing.records import Record, losses_at
 
 
 @dataclass(frozen=True)
@@ -32,26 +32,35 @@ class Verdict:
     minimum: Minimum | None = None
 
 
+@dataclass(eq=False)
+class Basin:
+    minimum: Minimum
+    # The runs that reached it, or nearly.
+    runs: set[Record] = field(default_factory=set)
+    # Small steps from the start lead here.
+    home: bool = False
+
+
 class Diagnosis(ABC):
     """Judges runs when asked, together with as many of their neighbours as cost little more."""
 
     batch = 256
 
-    def __init__(self, problem: Problem, runs: Sequence[Finish]) -> None:
+    def __init__(self, problem: Problem, runs: Sequence[Record]) -> None:
         self.problem, self.runs = problem, list(runs)
-        self._verdicts: dict[Finish, Verdict] = {}
+        self._verdicts: dict[Record, Verdict] = {}
 
     @cached_property
-    def _places(self) -> dict[Finish, int]:
+    def _places(self) -> dict[Record, int]:
         return {run: place for place, run in enumerate(self.runs)}
 
-    def verdict(self, run: Finish) -> Verdict:
+    def verdict(self, run: Record) -> Verdict:
         if run not in self._verdicts:
             first = self._places[run] // self.batch * self.batch
             self.verdicts(self.runs[first : first + self.batch])
         return self._verdicts[run]
 
-    def verdicts(self, runs: Sequence[Finish]) -> list[Verdict]:
+    def verdicts(self, runs: Sequence[Record]) -> list[Verdict]:
         missing = [run for run in runs if run not in self._verdicts]
         for first in range(0, len(missing), self.batch):
             batch = missing[first : first + self.batch]
@@ -59,21 +68,25 @@ class Diagnosis(ABC):
         return [self._verdicts[run] for run in runs]
 
     @abstractmethod
-    def judge(self, runs: Sequence[Finish]) -> list[Verdict]: ...
+    def judge(self, runs: Sequence[Record]) -> list[Verdict]: ...
 
     @abstractmethod
-    def facts(self, shown: Sequence[Finish]) -> dict[str, Any]:
+    def facts(self, shown: Sequence[Record]) -> dict[str, Any]:
         """JSON values about the problem, as far as the `shown` runs explored it."""
 
     @cached_property
     def unbounded(self) -> bool:
         return False
 
+    def basins(self) -> list[Basin]:
+        """The local minima that runs ended in: the start's own first, and then the lowest."""
+        return []
+
     def optimum_at(self) -> Array | None:
         """The parameters of a convex model's optimum, in the units of training."""
         return None
 
-    def blow_up(self, run: Finish) -> str:
+    def blow_up(self, run: Record) -> str:
         if math.isfinite(run.loss):
             start = number(self.problem.start_loss)
             return f"Its steps are too large: the loss rose from {start} to {number(run.loss, 3)}."
@@ -88,7 +101,10 @@ _CLOSER = 0.7
 
 
 def bouncing(
-    runs: Sequence[Finish], floors: Sequence[float], gaps: Callable[[Array, Array], Array]
+    problem: Problem,
+    runs: Sequence[Record],
+    floors: Sequence[float],
+    gaps: Callable[[Array, Array], Array],
 ) -> list[bool]:
     """`gaps(points, owners)` is how far each point lies above the floor of the run that owns it.
 
@@ -107,21 +123,21 @@ def bouncing(
         if place in found:
             samples, averaged = found[place][:_SAMPLES], found[place][_SAMPLES:]
         else:
-            samples = run.runs.history[_late(run), run.index] - floors[place]
+            samples = losses_at(problem, [(run, _late(run))])[0] - floors[place]
             averaged = samples[:0]
         left = samples[-1]
         results.append(bool((averaged < _CLOSER * left).any() or (np.diff(samples) > left).any()))
     return results
 
 
-def _late(run: Finish) -> Array:
+def _late(run: Record) -> Array:
     """The marks in the second half of the run, and at least two."""
     marks = run.marks
     first = min(int(np.searchsorted(marks, run.taken / 2)), len(marks) - 2)
     return np.arange(max(first, 0), len(marks))
 
 
-def _probes(run: Finish) -> Array:
-    late = run.runs.history[_late(run), :, run.index].astype(np.float64)
+def _probes(run: Record) -> Array:
+    late = np.asarray(run.path, np.float64).T[_late(run)]
     samples = late[np.linspace(0, len(late) - 1, _SAMPLES).round().astype(int)]
     return np.vstack([samples, *(late[-count:].mean(axis=0) for count in _AVERAGED)]).T

@@ -3,26 +3,42 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.base.memory import memory_budget
+from gradrace.engine.checkpoint import Checkpoint, Slot
 from gradrace.engine.chunks import run_in_chunks
 from gradrace.engine.runs import Runs
 from gradrace.engine.segments import Watch, run_segments
-from gradrace.engine.solvers import advance_yardstick
+from gradrace.engine.solvers import Solver
 from gradrace.engine.sparse_packs import period
 from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Problem
-from gradrace.racing.venue import Spread
-from gradrace.rules.yardsticks import Yardstick
+from gradrace.problems.problem import Compiled, Solvable
 
 # Between saves, segments grow from this share of the budget until one takes this long.
 _FIRST_SHARE, _SEGMENT_SECONDS = 2**-16, 0.3
 
+# Does what `run_segments` does, on other machines.
+Spread = Callable[[Compiled, Sequence[Runs], Sequence[int], Watch | None], list[Runs]]
+
+
+@dataclass(eq=False)
+class Resources:
+    """What training may use: memory, a checkpoint, and other machines."""
+
+    memory: int = field(default_factory=lambda: memory_budget(None))
+    checkpoint: Checkpoint | None = None
+    spread: Spread | None = None
+
+    def slot(self, name: str) -> Slot | None:
+        return self.checkpoint.slot(name) if self.checkpoint else None
+
 
 def advance(
-    problem: Problem,
+    problem: Compiled,
     groups: Sequence[Runs],
     until: Sequence[int] | None = None,
     progress: Callable[[float], None] | None = None,
@@ -37,9 +53,9 @@ def advance(
     goals = until or [runs.recipe.budget for runs in groups]
     current, share = list(groups), _FIRST_SHARE if save and not problem.in_chunks else 1.0
     while moving := [place for place, runs in enumerate(current) if runs.step < goals[place]]:
-        if measuring := [p for p in moving if isinstance(current[p].recipe.rule, Yardstick)]:
-            for place in measuring:
-                current[place] = advance_yardstick(problem, current[place], goals[place])
+        if solving := [at for at in moving if isinstance(current[at].recipe.optimizer, Solver)]:
+            for place in solving:
+                current[place] = _solved(problem, current[place], goals[place])
             continue
         before, began = [current[place] for place in moving], time.monotonic()
         stops = [_next_stop(problem, current[place], goals[place], share) for place in moving]
@@ -56,12 +72,36 @@ def advance(
     return current
 
 
-def _next_stop(problem: Problem, runs: Runs, goal: int, share: float) -> int:
+def _solved(problem: Compiled, before: Runs, goal: int) -> Runs:
+    """Each run is taken again from the start, since SciPy cannot hand over its state."""
+    recipe, count = before.recipe, len(before)
+    assert isinstance(problem, Solvable) and isinstance(recipe.optimizer, Solver)
+    wanted, taken = np.append(recipe.marks[recipe.marks <= goal], goal), np.full(count, goal)
+    path = np.tile(problem.start[:, None], (len(wanted), 1, count))
+    for run, rate in enumerate(before.rates):
+        step = 0
+
+        def visit(point: Array, run: int = run) -> None:
+            nonlocal step
+            step += 1
+            if not np.isfinite(point).all():
+                taken[run], point = step - 1, np.full_like(point, np.nan)
+            path[np.searchsorted(wanted, step) :, :, run] = point
+
+        with np.errstate(all="ignore"):
+            recipe.optimizer.run(problem, rate, goal, visit)
+    history = path[:-1] if recipe.keeps_path else np.array(list(map(problem.evaluate, path[:-1])))
+    return replace(
+        before, step=goal, taken=taken, params=path[-1], positions=path[-1], history=history
+    )
+
+
+def _next_stop(problem: Compiled, runs: Runs, goal: int, share: float) -> int:
     """The goal, a pause on the way, or the next mark where the loss must be recorded."""
     recipe = runs.recipe
     if share < 1:
         touches = problem.touches(recipe.sampling.batch_size)
-        unit = period(problem, touches) if touches else 1
+        unit = period(problem.size, touches) if touches else 1
         goal = min(goal, math.ceil((runs.step + math.ceil(share * goal)) / unit) * unit)
     ahead = recipe.marks[recipe.marks > runs.step]
     return goal if recipe.keeps_path or not len(ahead) else min(int(ahead[0]), goal)
@@ -72,14 +112,14 @@ def _watcher(progress: Callable[[float], None], moving: list[Runs], count: int) 
     return lambda steps: progress((np.divide(steps, budgets).sum() + count - len(moving)) / count)
 
 
-def _with_losses(problem: Problem, before: list[Runs], after: list[Runs]) -> list[Runs]:
+def _with_losses(problem: Compiled, before: list[Runs], after: list[Runs]) -> list[Runs]:
     """Without a path, the losses at a mark go into the history, in one pass over the rows."""
     marked = [
         runs
         for old, runs in zip(before, after, strict=True)
         if not runs.recipe.keeps_path and runs.step > old.step and runs.step in runs.recipe.marks
     ]
-    # The loss at the very end is left for `finish`, which works it out anyway.
+    # The loss at the very end is left for the final scores, which work it out anyway.
     losses = {runs: np.full(len(runs), np.nan) for runs in marked}
     if early := [runs for runs in marked if runs.step < runs.recipe.budget]:
         found = problem.evaluate(np.concatenate([runs.positions for runs in early], axis=1))

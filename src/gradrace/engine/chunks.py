@@ -1,4 +1,4 @@
-"""Legs over rows that come in chunks: one chunk after the other, or all at once and averaged."""
+"""Steps over rows that come in chunks: one chunk after the other, or all at once and averaged."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gradrace.base.arrays import Array
 from gradrace.engine.runs import Runs
 from gradrace.engine.segments import Watch, run_segments
 from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Problem, PythonStep, Sampling
+from gradrace.problems.problem import Gradient, PythonStep, Sampling
 from gradrace.rows.chunked import ChunkedRows
 from gradrace.rows.rows import Chunk
 
@@ -80,17 +80,14 @@ def _full_step(problem: DataProblem, runs: Runs) -> Runs:
     return reduce(Runs.join, parts)
 
 
-class _Given(Problem):
-    """A problem whose gradient for the next step is known already."""
+class _Given(Gradient):
+    """The gradient for the next step, which is known already."""
 
     in_python = True
     gradient: Array
 
-    def __init__(self, problem: Problem) -> None:
-        self._problem, self.dtype, self.start = problem, problem.dtype, problem.start
-
-    def summary(self) -> dict[str, Any]:
-        return self._problem.summary()
+    def __init__(self, problem: Gradient) -> None:
+        self._problem, self.dtype = problem, problem.dtype
 
     def bind_gradient(self, params: Array, grads: Array, *_: object) -> PythonStep:
         grads[0, :, 0] = self.gradient

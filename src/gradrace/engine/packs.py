@@ -12,7 +12,7 @@ from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag
 from gradrace.kernels.update import report, update
-from gradrace.problems.problem import Problem, PythonStep, Sampling
+from gradrace.problems.problem import Gradient, PythonStep, Sampling
 
 
 class Packs:
@@ -26,7 +26,7 @@ class Packs:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: Gradient,
         runs: Runs,
         packing: lanes.Packing,
         sampling: Sampling,
@@ -40,11 +40,7 @@ class Packs:
             values["stops"] = np.broadcast_to(stops[:, None], runs.params.shape)
         self._arrays = self._laid_out(values)
         self._stride = self._arrays["param"].strides[1] // problem.dtype.itemsize
-        # A broken run's carry is NaN, and the others' are all the same.
-        self._carry = {name: np.fmax.reduce(own, keepdims=True) for name, own in runs.carry.items()}
-        constants = self._step.constants(problem.dtype, runs.recipe.budget)
-        self._scalars = {name: np.array([value]) for name, value in constants.items()}
-        self._scalars |= named(self._carry)
+        self._settle_scalars(problem.dtype)
         with np.errstate(over="ignore"):
             self._rates = packing.pack(runs.rates[None], problem.dtype)
         self.taken = packing.pack(runs.taken[None])
@@ -67,28 +63,53 @@ class Packs:
             packing.unpack(self._arrays["param"], into.params)
         for name, array in named(into.state).items():
             packing.unpack(self._arrays[name], array)
-        for name, value in self._carry.items():
-            into.carry[name][packing.first : packing.stop] = value
+        for name, values in self._carry.items():
+            into.carry[name][packing.first : packing.stop] = np.repeat(values, self._lengths)
+
+    def _settle_scalars(self, dtype: Any) -> None:
+        """The clock's inputs, for each span of neighbouring runs whose settings are the same."""
+        runs, packing = self._runs, self.packing
+        mine, width = slice(packing.first, packing.stop), packing.packs * packing.lanes
+        starts, settings = np.zeros(1, np.int64), [each[mine] for each in runs.settings.values()]
+        if settings:
+            starts = np.append(0, np.flatnonzero(np.diff(settings).any(axis=0)) + 1)
+        self._lengths = np.diff(starts, append=packing.stop - packing.first)
+        # A broken run's carry is NaN, and the others' in its span are all the same.
+        self._carry = {name: np.fmax.reduceat(at[mine], starts) for name, at in runs.carry.items()}
+        constants = self._step.constants(dtype, runs.recipe.budget)
+        self._scalars = {name: np.full(len(starts), value) for name, value in constants.items()}
+        self._scalars |= {name: values[mine][starts] for name, values in runs.settings.items()}
+        self._scalars |= named(self._carry)
+        self._spans, self._limits = None, None
+        if len(starts) > 1:
+            rows = max(len(each.clock.outputs) for each in (self._step.update, self._step.position))
+            self._spans = {
+                "count": len(starts),
+                "starts": np.append(starts, width),
+                "table": lanes.zeros((rows, width + packing.lanes), dtype),
+                "width": width + packing.lanes,
+            }
+        if "grad_scale" in self._step.update.element.inputs:
+            self._limits = np.repeat(self._scalars["rule.clip"], np.diff(starts, append=width))
 
     def _laid_out(self, values: dict[str, Array]) -> dict[str, Array]:
         return {name: self.packing.pack(array) for name, array in values.items()}
 
-    def _bind(self, problem: Problem, sampling: Sampling, stop: StopFlag) -> None:
+    def _bind(self, problem: Gradient, sampling: Sampling, stop: StopFlag) -> None:
         grads = lanes.zeros(self.positions.shape, problem.dtype)
         self.gradient = problem.bind_gradient(self._arrays["param"], grads, sampling, stop)
         self.signals = grads[:, -1]
         arrays = {**self._arrays, "grad": grads}
-        self.update = self._call(update, self._step.update, arrays, touched=None)
+        self.update = self._call(
+            update, self._step.update, arrays, touched=None, limits=self._limits
+        )
 
     def _call(self, kernel: Any, staged: Any, arrays: dict[str, Array], **more: Any) -> Call:
         # Given only what they read, kernels are shared by more rules.
-        read = {
-            *staged.clock.inputs,
-            *dict(staged.clock.outputs),
-            *["rule.clip"] * (kernel is update),
-        }
-        scalars = {name: own for name, own in self._scalars.items() if name in read}
+        read = {*staged.clock.inputs, *dict(staged.clock.outputs)}
+        scalars = {name: values for name, values in self._scalars.items() if name in read}
         shared = {"scalars": scalars, "arrays": arrays, "rates": self._rates, **self.shape}
+        shared["spans"] = self._spans if staged.clock.outputs else None
         return bind(kernel, staged, self.packing.lanes, self._stride, **shared, **more)
 
 

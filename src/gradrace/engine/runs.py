@@ -10,16 +10,17 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.problems.problem import Problem, Sampling
-from gradrace.rules.rule import Rule
-from gradrace.rules.step import Step, trace_step
+from gradrace.engine.solvers import Solver
+from gradrace.problems.problem import Compiled, Sampling
+from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.step import Step
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """What runs share when they differ only in their rate."""
+    """What runs share when they differ only in numbers: the rate, and their rule's settings."""
 
-    rule: Rule
+    optimizer: Rule | Solver
     sampling: Sampling
     budget: int
     # The steps after which history is recorded, from 0 to the budget.
@@ -28,13 +29,33 @@ class Recipe:
     keeps_path: bool = True
     stops_at_zero: bool = False
 
+    @property
+    def rule(self) -> Rule:
+        assert isinstance(self.optimizer, Rule)
+        return self.optimizer
+
     @cached_property
     def step(self) -> Step:
         return trace_step(self.rule, stops=self.stops_at_zero)
 
+    def with_history(self, sampling: Sampling, marks: Array, keeps_path: bool) -> Recipe:
+        """A copy that need not be traced again."""
+        twin = replace(self, sampling=sampling, marks=marks, keeps_path=keeps_path)
+        vars(twin).update({"step": self.step} if isinstance(self.optimizer, Rule) else {})
+        return twin
+
+    @property
+    def state(self) -> Mapping[str, float]:
+        """What each parameter starts by remembering."""
+        return self.step.state if isinstance(self.optimizer, Rule) else {}
+
+    @property
+    def carry(self) -> Mapping[str, float]:
+        return self.step.carry if isinstance(self.optimizer, Rule) else {}
+
     @property
     def reports_elsewhere(self) -> bool:
-        return len(self.step.position.element.instructions) > 1
+        return isinstance(self.optimizer, Rule) and len(self.step.position.element.instructions) > 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +65,8 @@ class Runs:
     recipe: Recipe
     step: int
     rates: Array
+    # Those in which the runs differ, by the names of the clock's inputs.
+    settings: Mapping[str, Array]
     # Fewer than `step` where a run overflowed or left the domain.
     taken: Array
     params: Array
@@ -55,21 +78,36 @@ class Runs:
     history: Array
 
     @classmethod
-    def begin(cls, problem: Problem, recipe: Recipe, rates: Sequence[float]) -> Runs:
+    def begin(
+        cls,
+        problem: Compiled,
+        recipe: Recipe,
+        rates: Sequence[float],
+        variants: Sequence[tuple[Recipe, int]] = (),
+    ) -> Runs:
+        """`variants` gives the settings of so many runs each. Their programs are the recipe's."""
         count, start = len(rates), problem.start_for(recipe.sampling.seed)
         params = np.broadcast_to(start[:, None], (len(start), count))
+        recipes, counts = zip(*variants or [(recipe, count)], strict=True)
+
+        def by_run(values: list[Mapping[str, float]]) -> dict[str, Array]:
+            return {name: np.repeat([one[name] for one in values], counts) for name in values[0]}
+
+        settings = by_run([each.step.settings for each in recipes]) if recipes[1:] else {}
         return cls(
             recipe,
             step=0,
             rates=np.array(rates, np.float64),
+            settings={name: values for name, values in settings.items() if np.ptp(values)},
             taken=np.zeros(count, np.int64),
             params=params,
             positions=params,
             state={
-                name: np.broadcast_to(params.dtype.type(value), params.shape)
-                for name, value in recipe.step.state.items()
+                name: np.broadcast_to(values if np.ptp(values) else values[0], params.shape)
+                for name, starts in by_run([each.state for each in recipes]).items()
+                for values in [starts.astype(params.dtype)]
             },
-            carry={name: np.full(count, float(value)) for name, value in recipe.step.carry.items()},
+            carry={name: np.full(count, float(value)) for name, value in recipe.carry.items()},
             history=params[None] if recipe.keeps_path else np.full((1, count), problem.start_loss),
         )
 
@@ -97,7 +135,7 @@ class Runs:
         nothing = np.zeros((0, len(self)), self.params.dtype)
         return replace(self, params=nothing, positions=nothing, state={})
 
-    def stored(self, prefix: str, to_go_on: bool = True) -> dict[str, Array]:
+    def stored(self, to_go_on: bool = True) -> dict[str, Array]:
         """All but the recipe. Runs that will not go on need no state."""
         arrays = {"step": np.array(self.step), "rates": self.rates, "taken": self.taken}
         arrays |= {"positions": self.positions, "history": self.history}
@@ -105,7 +143,7 @@ class Runs:
             arrays |= {"params": self.params} if self.recipe.reports_elsewhere else {}
             arrays |= {f"state.{name}": own for name, own in self.state.items()}
             arrays |= {f"carry.{name}": own for name, own in self.carry.items()}
-        return {prefix + name: own for name, own in arrays.items()}
+        return arrays
 
     def restored(self, stored: Mapping[str, Array]) -> Runs:
         """These runs, as far as an earlier process got with them."""
@@ -140,6 +178,7 @@ def _combine(parts: Sequence[Runs], merge: Callable[[list[Array]], Array]) -> Ru
     return replace(
         first,
         rates=merge([part.rates for part in parts]),
+        settings={name: merge([part.settings[name] for part in parts]) for name in first.settings},
         taken=merge([part.taken for part in parts]),
         params=merge([part.params for part in parts]),
         positions=merge([part.positions for part in parts]),

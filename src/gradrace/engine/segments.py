@@ -13,7 +13,7 @@ from gradrace.kernels import lanes, machine
 from gradrace.kernels.call import bind
 from gradrace.kernels.driver import drive, without_denormals
 from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
-from gradrace.problems.problem import Problem, PythonStep, Sampling
+from gradrace.problems.problem import Gradient, PythonStep, Sampling
 
 # Runs that share a pass over the data should keep their parameters in the processor's cache.
 _BYTES_IN_CACHE = 2**16
@@ -23,7 +23,7 @@ Watch = Callable[[Sequence[float]], None]
 
 
 def run_segments(
-    problem: Problem,
+    problem: Gradient,
     groups: Sequence[Runs],
     stops: Sequence[int],
     watch: Watch | None = None,
@@ -47,7 +47,7 @@ def run_segments(
 
 class _Segment:
     def __init__(
-        self, problem: Problem, before: Runs, until: int, sampling: Sampling, threads: int
+        self, problem: Gradient, before: Runs, until: int, sampling: Sampling, threads: int
     ) -> None:
         self.problem, self.before, self.until, self.sampling = problem, before, until, sampling
         marks = before.recipe.marks if before.recipe.keeps_path else before.recipe.marks[:0]
@@ -104,7 +104,7 @@ class _Segment:
                     if self.steps[index, 0] < t:
                         break
                     gradient.after_update(packs.positions)
-        elif not self.problem.rows and machine.is_x86():
+        elif self.problem.underflows and machine.is_x86():
             bind(without_denormals, work=drive_until, settings=np.zeros(2, np.int32))(self.until)
         else:
             drive_until(self.until)

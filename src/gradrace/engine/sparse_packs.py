@@ -12,7 +12,7 @@ from gradrace.kernels import idle, lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag
 from gradrace.kernels.update import LISTED_AT_ONCE, update
-from gradrace.problems.problem import Listed, Problem, Sampling, Touches
+from gradrace.problems.problem import Gradient, Listed, Sampling, Touches
 from gradrace.rules.rule import Idle
 
 # Bringing every weight up to date, once a period, may cost this share of the steps between.
@@ -22,9 +22,9 @@ _PERIODS = 2**10, 2**20
 _DIVISOR_CHANGE, _FADED = 0.1, 1e-7
 
 
-def period(problem: Problem, touches: Touches) -> int:
+def period(size: int, touches: Touches) -> int:
     """At each multiple of this step all weights are up to date, so a stop changes no bit."""
-    steps = len(problem.start) / touches.usual / _SETTLING_SHARE
+    steps = size / touches.usual / _SETTLING_SHARE
     return int(np.clip(2 ** math.ceil(math.log2(steps)), *_PERIODS))
 
 
@@ -42,21 +42,23 @@ class SparsePack(Packs):
                 self.packing.fill(records[:, :, place], array)
         return {name: records[:, :, place] for place, name in enumerate(values)}
 
-    def _bind(self, problem: Problem, sampling: Sampling, stop: StopFlag) -> None:
+    def _bind(self, problem: Gradient, sampling: Sampling, stop: StopFlag) -> None:
         rule, touches = self._runs.recipe.rule, problem.touches(sampling.batch_size)
         assert touches
         room = touches.most + LISTED_AT_ONCE
         grads = lanes.zeros((room, self.packing.lanes), problem.dtype)
         touched, self.signals = np.zeros(room + 1, np.int32), grads[:1]
         arrays = {**self._arrays, "grad": grads}
-        self.update = self._call(update, self._step.update, arrays, touched=touched)
+        self.update = self._call(
+            update, self._step.update, arrays, touched=touched, limits=self._limits
+        )
         form, catch_up = rule.closed_form(), None
         if not self._rests:
-            catch_up = self._bind_idle(form, touched, period(problem, touches))
+            catch_up = self._bind_idle(form, touched, period(self.shape["size"], touches))
         with np.errstate(over="ignore"):
             gains = self._rates / (1 - form.ratio if form and form.ratio < 1 else 1)
         listed = Listed(self._arrays["param"], self._stride, touched, grads, catch_up, gains)
-        self.gradient = problem.bind_listed(listed, sampling, stop)
+        self.gradient = touches.bind(listed, sampling, stop)
 
     def _bind_idle(self, form: Idle | None, touched: Array, period: int) -> Call:
         runs, staged, size = self._runs, self._step.update, self.shape["size"]

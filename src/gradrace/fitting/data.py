@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
@@ -10,34 +9,41 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gradrace.api.options import DataOptions, FileOptions
-from gradrace.base.arrays import Array, as_features, as_targets, is_sparse
-from gradrace.base.checks import Range, parse_spec, to_number
+from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.errors import InputError
 from gradrace.base.numbered import Numbered
 from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
+from gradrace.fitting.penalties import Wanted
 from gradrace.fitting.robust import built
 from gradrace.fitting.splits import Folds, Splitting, hold_out
+from gradrace.fitting.tasks import Penalties, task_of
+from gradrace.options import Options
 from gradrace.problems.data import DataProblem, Names, Task, class_weights
-from gradrace.problems.losses import LOSSES
-from gradrace.problems.supervised import Examples, hidden_sizes, rows_of, task_for
+from gradrace.problems.supervised import Examples, rows_of
+from gradrace.rows.arrays import as_features, as_targets
 from gradrace.rows.rows import Chunk, Picker, Rows
+from gradrace.tables.options import ReadOptions
 from gradrace.tables.surprises import Surprises
 
 if TYPE_CHECKING:
+    from gradrace.cluster.connection import Cluster
     from gradrace.tables.columns.encoding import ColumnEncoding
     from gradrace.tables.dataset import Dataset
     from gradrace.tables.schema import Schema
     from gradrace.tables.stream import Stream
 
-# There are more terms than rows, so without a penalty any target would fit.
-_TEXT_L2 = 1e-3
-_NAMES_A_CLASS = re.compile(
-    r"(?i)(^|[\W_])(labels?|class(es)?|category|cluster|digit|species)([\W_]?id)?$|(类别|分类|标签|类型|种类)$"
-)
-_FEW_LABELS, _FEW_VALUES, _ROWS_OF_A_CLASS = 26, 12, 3
 _UNITS = {"rows": "different rows", "groups": "groups in --group", "time": "times in --time"}
 _LATEST, _FEWEST_IN_TIME = 0.2, 30
+
+
+class Storage(NamedTuple):
+    """Where a job's rows may lie."""
+
+    memory: int
+    cluster: Cluster | None
+    chunk_bytes: int
+    # The job goes on from a checkpoint of 0.3.0.
+    old_defaults: bool
 
 
 class Prepared(NamedTuple):
@@ -56,9 +62,7 @@ class Data:
 
     arrays: Examples | None
     dataset: Dataset | None
-    file: FileOptions
-    options: DataOptions
-    seed: int
+    options: Options
     notes: list[str]
     _: KW_ONLY
     # The job goes on from a checkpoint of 0.3.0, and so must see the rows as that did.
@@ -83,57 +87,17 @@ class Data:
 
     @cached_property
     def task(self) -> Task:
-        given, answers = self.options, self.answers
-        l2, l1 = (
-            None if x is None else to_number(n, x)
-            for n, x in (("--l2", given.l2), ("--l1", given.l1))
-        )
-        for name, penalty in (("--l2", l2), ("--l1", l1)):
-            Range(0, 1e30).check(name, penalty or 0.0)
-        task, loss = (name and str(name).lower() for name in (given.task, given.loss))
-        if given.log_target:
-            named = LOSSES.get(parse_spec(loss or "")[0])
-            if task == "classification" or (named and named.link != "value"):
-                raise InputError("--log-target is for the squared, huber or quantile loss.")
-            task = "regression"
-        if not (task or loss or self.old_defaults):
-            task = self._task_of_whole_numbers()
-        scale = given.scale is None or bool(given.scale)
-        found = task_for(answers.targets, answers.target_name, task, loss, l2, l1 or 0.0, scale)
-        if self.file.text and l2 is None and not found.classes:
-            found = replace(found, l2=_TEXT_L2)
-        hidden, intercept = hidden_sizes(given.hidden), given.fit_intercept in (None, True)
-        if hidden and not intercept:
-            raise InputError("--no-intercept is for linear models.")
-        return replace(
-            found,
-            log_target=bool(given.log_target),
-            hidden=hidden,
-            single_precision=self.arrays is None,
-            boolean=bool(self.table and self.table.boolean),
-            intercept=intercept,
-        )
+        task = task_of(self.options, self.answers, self.rows, self.notes, not self.old_defaults)
+        boolean = bool(self.table and self.table.boolean)
+        return replace(task, single_precision=self.arrays is None, boolean=boolean)
 
-    def _task_of_whole_numbers(self) -> str | None:
-        targets, name = self.answers.targets, self.answers.target_name
-        if targets.dtype.kind == "U" or (targets[:100] % 1).any():
-            return None
-        values = np.unique(targets)
-        if (values % 1).any() or not 2 < len(values) <= self.rows / _ROWS_OF_A_CLASS:
-            return None
-        numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
-        if _NAMES_A_CLASS.search(name) and (len(values) <= _FEW_LABELS or numbered):
-            self.notes.append(
-                f"Took the {len(values)} whole numbers in {name!r} as classes. If they are "
-                "amounts, add --task regression"
-            )
-            return "classification"
-        if len(values) <= _FEW_VALUES and self.options.scores:
-            self.notes.append(
-                f"The target holds only {len(values)} whole numbers, and is taken as an amount. "
-                "If they name classes, add --task classification"
-            )
-        return None
+    @cached_property
+    def wanted(self) -> Wanted | None:
+        return Penalties.of(self.options).wanted
+
+    @property
+    def is_scored(self) -> bool:
+        return self.options.verb == "fit"
 
     @cached_property
     def splitting(self) -> Splitting:
@@ -156,7 +120,7 @@ class Data:
         return for_training(examples, self.task, self.options.class_weight)
 
     def problem(self, training: Rows, held_out: Rows | None, names: Names) -> DataProblem:
-        if self.options.wanted:
+        if self.wanted:
             return built(training, held_out, self.task, names, None)
         return built(training, held_out, self.task, names, "old" if self.old_defaults else "new")
 
@@ -186,7 +150,7 @@ class Data:
             return
         by, classes = self.splitting.by, len(self.task.classes or ())
         rows = self.whole.problem.training
-        folds = Folds.of(rows, count + (by == "time"), by, classes, self.seed + 1)
+        folds = Folds.of(rows, count + (by == "time"), by, classes, self.options.seed + 1)
         if folds.count < 2 and (by != "rows" or self.options.cv is not None):
             raise self._too_few_to_split()
         if folds.count < count and self.options.cv is not None:
@@ -232,7 +196,7 @@ class Data:
     @cached_property
     def _encoded(self) -> tuple[Chunk, Examples, Schema | None]:
         """All rows, with their tags where those may be needed."""
-        if self.options.scores or self.options.wanted or self.splitting.share:
+        if self.is_scored or self.wanted or self.splitting.share:
             self._plain[0].tags = self._tags[0]
         return self._plain
 
@@ -264,7 +228,7 @@ class Data:
         else:
             least = 0.51 / len(np.unique(rows.lots)) if by == "groups" else 0
             lots = None if self.old_defaults else rows.lots
-            held = hold_out(lots, strata, max(share, least), self.seed)
+            held = hold_out(lots, strata, max(share, least), self.options.seed)
         # A class that no training row has could not be predicted.
         return held & np.isin(rows.targets, rows.targets[~held]) if self.task.classes else held
 
@@ -310,12 +274,11 @@ class Data:
             return in_order_of(training, array_examples(given[0], given[1], like=like))
         if not schema:
             raise InputError("for arrays, validation takes a fraction or a pair (X, y).")
-        from gradrace.fitting.reading import read_options
         from gradrace.tables.columns.encoding import spelled_like
         from gradrace.tables.columns.levels import KnownLevels
 
         own: list[str] = []
-        reading, classes = read_options(self.file), training.targets.dtype.kind == "U"
+        reading, classes = ReadOptions.of(self.options), training.targets.dtype.kind == "U"
         try:
             (rows,) = schema.read(given, reading, own, classes=classes)
         except InputError as error:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import Array, as_features, as_targets, is_sparse
+from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.numbered import Numbered
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, class_codes
+from gradrace.rows.arrays import as_features, as_targets
 from gradrace.tables.names import class_key, listed
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from gradrace.base.wording import MOST_LISTED, counted, listed, number
 from gradrace.fitting.errors import Errors, standard_errors
 from gradrace.fitting.outliers import Outliers, find_outliers
-from gradrace.fitting.training import Trained, Trainer
+from gradrace.fitting.training import Fitter, Trained
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
@@ -34,22 +34,22 @@ class Findings:
     outliers: Outliers | None = None
 
     @classmethod
-    def of(cls, trained: Trained, trainer: Trainer | None = None) -> Findings:
-        """With its trainer, a solved model is looked into further."""
+    def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
+        """With its fitter, a solved model is looked into further."""
         problem, solved = trained.problem, trained.solved
-        reweighted = bool(trainer and trainer.data.options.class_weight is not None)
+        reweighted = bool(fitter and fitter.data.options.class_weight is not None)
         own = assess(
             [Trial(trained.model, problem.loss, problem.training, problem.training)], reweighted
         )
         found = cls(trained, own, assess(trained.trials, reweighted) if trained.trials else None)
-        if not (trainer and solved):
+        if not (fitter and solved):
             return found
-        latest = trainer.on_latest(solved)
+        latest = fitter.on_latest(solved)
         return replace(
             found,
             latest=latest and assess([latest], reweighted),
             errors=None if reweighted else standard_errors(solved),
-            outliers=find_outliers(solved, own, trainer.solve),
+            outliers=find_outliers(solved, own, fitter.solve),
         )
 
     @property
@@ -145,7 +145,7 @@ class Findings:
     def _perfect(self) -> str | None:
         problem, model, held = self.trained.problem, self.trained.model, self.shown.score
         # A network can learn any rows by heart, so only its held-out score can be too good.
-        judged = held if problem.is_network else self.own.score
+        judged = held if model.layers else self.own.score
         if not (judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1):
             return None
         generalises = self.held_out and held.get("r2", held.get("accuracy", 0)) >= _NEARLY

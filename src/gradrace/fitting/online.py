@@ -13,13 +13,13 @@ from gradrace.base.numbered import Numbered
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.models.predictor import Predictor
+from gradrace.options import Options
 from gradrace.problems.data import DataProblem, Task
 from gradrace.problems.problem import Sampling
 from gradrace.problems.supervised import Examples, problem_for, rows_of
-from gradrace.racing.entrants import OptimizerSpec, Shared, entrants_for
+from gradrace.racing.entrants import entrants_for
 from gradrace.rows.rows import wider
 from gradrace.rows.scaling import Moments
-from gradrace.rules.yardsticks import Yardstick
 
 # Its steps shrink by themselves, so it needs neither a budget nor much of a rate.
 _DEFAULT = "adagrad", 0.3
@@ -45,7 +45,7 @@ class Online:
     def of(cls, model: Predictor, problem: DataProblem) -> Online:
         """To go on from a fit, on all columns: later rows may use those that it did not."""
         moments, columns = problem.training.moments, problem.names.columns
-        extremes = problem.training.extremes if problem.is_network else None
+        extremes = problem.training.extremes if model.layers else None
         if isinstance(columns, Numbered):
             extremes = None if extremes is None else columns.widened(extremes)
             wide = map(columns.widened, (moments.means, moments.variances, moments.stored))
@@ -56,10 +56,7 @@ class Online:
         self,
         examples: Examples,
         task: Task,
-        optimizer: OptimizerSpec | None,
-        shared: Shared,
-        steps: int | None,
-        seed: int,
+        options: Options,
     ) -> tuple[Online, str, float]:
         """Also gives the optimizer's name and its rate."""
         rows = rows_of(examples, task.classes)
@@ -71,16 +68,13 @@ class Online:
         moments = rows.moments, rows.target_moments
         problem = problem_for(rows, None, task, examples.names)
         usual, usual_rate = _FOR_NETWORKS if task.hidden else _DEFAULT
-        entrant, *others = entrants_for(problem, optimizer or usual, shared)
-        if others or (entrant.rates or ())[1:] or isinstance(entrant.rule, Yardstick):
-            raise InputError("partial_fit takes one element-wise optimizer and one rate.")
-        (rate,) = entrant.rates or (entrant.rule.step_lr if optimizer else usual_rate,)
-
-        taken = self.steps
-        sampling = Sampling(entrant.batch_size, seed + taken, skipped=taken)
-        recipe = Recipe(
-            entrant.rule, sampling, steps or 1, np.zeros(1, np.int64), True, bool(task.l1)
-        )
+        entrant, *others = entrants_for(problem, options, usual)
+        setup, steps, taken = entrant.first, options.steps, self.steps
+        if others or entrant.lists or (entrant.rates or ())[1:] or not (rule := setup.rule):
+            raise InputError("partial_fit takes one element-wise optimizer, one rate and no lists.")
+        (rate,) = entrant.rates or (rule.step_lr if options.optimizer else usual_rate,)
+        sampling = Sampling(setup.batch_size, options.seed + taken, skipped=taken)
+        recipe = Recipe(rule, sampling, steps or 1, np.zeros(1, np.int64), True, bool(task.l1))
         if steps is None and "budget" in recipe.step.update.clock.inputs:
             raise InputError("with partial_fit, this schedule needs the whole budget: set steps.")
         runs = Runs.begin(problem, recipe, [rate])
@@ -92,10 +86,10 @@ class Online:
             point = model.point(problem)
             runs = replace(runs, params=point.astype(problem.dtype)[:, None])
         runs = replace(runs, step=taken, taken=runs.taken + taken)
-        (runs,) = advance(problem, [runs], [taken + problem.steps_per_epoch(entrant.batch_size)])
+        (runs,) = advance(problem, [runs], [taken + problem.steps_per_epoch(setup.batch_size)])
         if not np.isfinite(loss := float(problem.evaluate(runs.params)[0])):
             raise FitError(f"{entrant.label} diverged at lr {rate:g}. Use a smaller lr.")
         extremes = rows.extremes if task.hidden else None
         model = Predictor.of(problem, runs.params[:, 0])
         later = Online(model, moments, loss, extremes, runs.step, runs.state, runs.carry)
-        return later, entrant.rule.name, rate
+        return later, rule.name, rate

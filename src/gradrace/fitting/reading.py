@@ -1,13 +1,15 @@
-"""A file's options, as users give them, into the reader's own terms."""
+"""Reads a table as the options say: into memory, as a stream, or on the workers."""
 
 import sys
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-from gradrace.api.options import Columns, DataOptions, FileOptions
-from gradrace.api.site import Site
 from gradrace.base.checks import parse_spec
 from gradrace.base.errors import InputError
+from gradrace.fitting.data import Data, Storage
+from gradrace.fitting.streamed import StreamedData
+from gradrace.fitting.tasks import Penalties
+from gradrace.options import Options
 from gradrace.problems.losses import LOSSES
 from gradrace.tables.dataset import Dataset, read_dataset
 from gradrace.tables.formats.frames import frame_table
@@ -17,63 +19,47 @@ from gradrace.tables.selection import Roles, Selection
 from gradrace.tables.stream import Stream, table_stream
 
 
-def column_list(given: Columns | None) -> list[str | int]:
-    if isinstance(given, str):
-        return [name for name in given.replace("，", ",").split(",") if name.strip()]
-    return [] if given is None else [given] if isinstance(given, int) else list(given)
+def read_data(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
+    table = _read(source, _roles(options), ReadOptions.of(options), notes, storage)
+    if table.declares_classes and not (options.task or options.loss):
+        options = replace(options, task="classification")
+    old = storage.old_defaults
+    if isinstance(table, Stream):
+        return StreamedData(None, None, options, notes, table, storage, old_defaults=old)
+    return Data(None, table, options, notes, old_defaults=old)
 
 
-def read_options(file: FileOptions) -> ReadOptions:
-    given: Any = () if file.missing is None else file.missing
-    missing = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return ReadOptions(
-        file.encoding,
-        file.delimiter,
-        file.decimal,
-        file.header,
-        file.sheet,
-        tuple(map(str, missing)),
-        file.date_order and str(file.date_order).lower(),
-    )
-
-
-def read_table(
-    source: Any, file: FileOptions, data: DataOptions, notes: list[str], site: Site
-) -> Dataset | Stream:
+def _roles(options: Options) -> Roles:
     for name in ("weight", "group", "time"):
-        if not isinstance(getattr(data, name), str | int | None):
+        if not isinstance(getattr(options, name), str | int | None):
             raise InputError(f"for a table, {name} names a column.")
-    wanted = data.wanted
-    penalty_is_chosen = bool(
-        wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform)
+    wanted, loss = Penalties.of(options).wanted, LOSSES.get(parse_spec(str(options.loss))[0])
+    tasks = options.task, loss and loss.task, options.log_target and "regression"
+    return Roles(
+        options.target,
+        options.drop or [],
+        options.weight,
+        options.categorical or [],
+        True if "classification" in tasks else False if "regression" in tasks else None,
+        options.text or [],
+        options.group,
+        options.time,
+        bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform)),
     )
-    loss = LOSSES.get(parse_spec(str(data.loss).lower())[0])
-    tasks = str(data.task).lower(), loss and loss.task, data.log_target and "regression"
-    classes = True if "classification" in tasks else False if "regression" in tasks else None
-    drop, categorical, text = map(column_list, (file.drop, file.categorical, file.text))
-    roles, options = (
-        Roles(
-            file.target,
-            drop,
-            data.weight,
-            categorical,
-            classes,
-            text,
-            data.group,
-            data.time,
-            penalty_is_chosen,
-        ),
-        read_options(file),
-    )
-    if not (site.cluster and is_partitioned(source)):
-        return read_dataset(source, roles, options, notes, site.memory)
+
+
+def _read(
+    source: Any, roles: Roles, options: ReadOptions, notes: list[str], storage: Storage
+) -> Dataset | Stream:
+    if not ((cluster := storage.cluster) and is_partitioned(source)):
+        return read_dataset(source, roles, options, notes, storage.memory)
     from gradrace.cluster.partitions import FramePieces
 
-    with site.cluster.client.as_current():
+    with cluster.client.as_current():
         # Otherwise each partition that is asked for would repeat any shuffle behind it.
-        source = site.cluster.client.persist(source)
+        source = cluster.client.persist(source)
         lengths = list(source.map_partitions(len).compute())
-        if fits(8 * sum(lengths) * (len(source.columns) + 1), site.memory):
+        if fits(8 * sum(lengths) * (len(source.columns) + 1), storage.memory):
             return read_dataset(source, roles, options, notes, sys.maxsize)
         selection = Selection(frame_table(source, options, notes), roles, options)
-        return table_stream(selection, FramePieces(site.cluster, source, lengths, selection), notes)
+        return table_stream(selection, FramePieces(cluster, source, lengths, selection), notes)

@@ -1,6 +1,6 @@
 """A linear model's default fit: what the loss and the penalty must learn, then the optimum."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.numbered import Numbered
 from gradrace.diagnosis.optimum import Optimum, find_optimum
+from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
 from gradrace.fitting.splits import Split, hashed
@@ -15,7 +16,6 @@ from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.objective import Objective
-from gradrace.racing.venue import Venue
 from gradrace.rows.rows import Chunk
 from gradrace.tables.columns.encoding import ColumnEncoding
 
@@ -42,14 +42,15 @@ class Method:
     split: Split
     # Whether rows coincide by nature, so that a whole-number weight counts separate rows.
     natural: bool
-    venue: Venue
+    # Gives the place in a checkpoint for a part of the work.
+    slot: Callable[[str], Slot | None]
 
     def solve(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], start: Array | None = None
     ) -> Solved:
         objective, choice = self.settled(problem, columns)
         start = choice.weights if start is None and choice else start
-        optimum = find_optimum(problem, start, self.venue.page("solve"), objective)
+        optimum = find_optimum(problem, start, self.slot("optimum"), objective)
         return Solved(problem, objective, optimum, choice)
 
     def to_score(
@@ -74,7 +75,7 @@ class Method:
             or objective.loss != problem.loss
             or problem.loss.q
         ):
-            weights = find_optimum(problem, weights, self.venue.page("solve"), objective).weights
+            weights = find_optimum(problem, weights, self.slot("optimum"), objective).weights
         return Predictor.of(problem, weights, standard=True)
 
     def settled(
@@ -113,13 +114,13 @@ class Method:
         wanted: Wanted,
         near: Array | None = None,
     ) -> Choice | None:
-        if (page := self.venue.page("penalty")) and page.earlier:
-            return Choice.restored(page.earlier)
+        if (slot := self.slot(f"penalty for {objective.loss.name}")) and slot.earlier:
+            return Choice.restored(slot.earlier)
         if self.natural and isinstance(objective.rows, Chunk):
             objective = replace(objective, rows=_repeated(objective.rows))
         choice = choose_penalty(problem, objective, wanted, self.split, columns, near)
-        if page and choice:
-            page.write(choice.stored())
+        if slot and choice:
+            slot.write(choice.stored())
         return choice
 
 

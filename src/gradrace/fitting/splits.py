@@ -13,10 +13,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradrace.api.options import DataOptions
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.base.checks import Range, to_number, to_whole_number
+from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError
+from gradrace.options import Options
 from gradrace.rows.rows import Chunk, Picker, Rows
 
 Split = Literal["rows", "groups", "time"]
@@ -225,7 +225,7 @@ def _class_counts(folds: Array, rows: Chunk, count: int, classes: int) -> Array:
 
 _HELD_OUT, _FEWEST_ROWS_TO_HOLD_OUT = 0.2, 10
 # A smaller table is scored by cross-validation.
-_FOLDS, _FEWEST_ROWS_FOR_ONE_SPLIT, _MOST_FOLDS = 5, 1000, 100
+_FOLDS, _FEWEST_ROWS_FOR_ONE_SPLIT = 5, 1000
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ class Splitting:
     folds: int
 
     @classmethod
-    def of(cls, options: DataOptions, rows: int, is_network: bool, may_fold: bool) -> "Splitting":
+    def of(cls, options: Options, rows: int, stops_early: bool, may_fold: bool) -> "Splitting":
         """Unasked, rows are held out where a model scores itself, and for a network."""
         if options.group is not None and options.time is not None:
             raise InputError("give --group or --time, not both.")
@@ -246,9 +246,9 @@ class Splitting:
         if options.cv is not None:
             if options.validation is not None:
                 raise InputError("give --cv or --validation, not both.")
-            if is_network:
+            if stops_early:
                 raise InputError("a network stops by its held-out rows, so it takes no --cv.")
-            return cls(by, 0.0, to_whole_number("--cv", options.cv, 2, _MOST_FOLDS))
+            return cls(by, 0.0, options.cv)
         if _is_data(given := options.validation):
             return cls(by, None, 0)
         if given is not None:
@@ -256,11 +256,13 @@ class Splitting:
                 "--validation", share := to_number("--validation", given)
             )
             return cls(by, share, 0)
-        if (rows < _FEWEST_ROWS_TO_HOLD_OUT and by == "rows") or not (options.scores or is_network):
+        if (rows < _FEWEST_ROWS_TO_HOLD_OUT and by == "rows") or not (
+            options.verb == "fit" or stops_early
+        ):
             return cls(by, 0.0, 0)
         small = rows < _FEWEST_ROWS_FOR_ONE_SPLIT and by != "time"
         # A fifth of the groups may be one or two.
-        if may_fold and not is_network and (small or by == "groups"):
+        if may_fold and not stops_early and (small or by == "groups"):
             return cls(by, 0.0, _FOLDS)
         return cls(by, _HELD_OUT, 0)
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.api.site import Site
-from gradrace.base.arrays import Array, as_features
+from gradrace.base.arrays import Array
 from gradrace.base.spill import Spill
 from gradrace.base.wording import counted
-from gradrace.fitting.data import Data, Prepared
+from gradrace.fitting.data import Data, Prepared, Storage
 from gradrace.fitting.examples import for_training
 from gradrace.fitting.splits import Splitting, even_share, hold_out, later_than
 from gradrace.problems.data import Names, Task
 from gradrace.problems.supervised import Examples, rows_of
+from gradrace.rows.arrays import as_features
 from gradrace.rows.chunked import Arrays, ChunkedRows, Store
 from gradrace.rows.disk import DiskStore, Segment, shares_of
 from gradrace.rows.rows import Picker
@@ -30,7 +30,7 @@ class StreamedData(Data):
     """Encodings come from all rows, the held-out ones too."""
 
     stream: Stream
-    site: Site
+    storage: Storage
 
     @cached_property
     def answers(self) -> Examples:
@@ -64,7 +64,7 @@ class StreamedData(Data):
                 sides = later_than(self.splitting.latest(self.stream.times))
             else:
                 sides = even_share(
-                    whole, share, classes * (by == "rows"), self.seed, by == "groups"
+                    whole, share, classes * (by == "rows"), self.options.seed, by == "groups"
                 )
             if found := self._prepared(*sides):
                 return found
@@ -87,17 +87,17 @@ class StreamedData(Data):
     @cached_property
     def _sides(self) -> tuple[ChunkedRows, ChunkedRows | None, ChunkedRows]:
         """The training rows, those held out, and all. Only 0.3.0 divided them as it dealt them."""
-        stream, task, options = self.stream, self.task, self.options
+        stream, task = self.stream, self.task
         divide = _Divider(
             stream.encode,
             task,
             self._class_weight(),
             self._names,
             self.splitting,
-            self.seed,
+            self.options.seed,
             stream.times,
             self.rows,
-            bool(options.scores or self.splitting.share),
+            bool(self.is_scored or self.splitting.share),
             self.old_defaults,
         )
         store, sides = self._dealt(divide)
@@ -138,7 +138,7 @@ class StreamedData(Data):
         self, divide: Callable[[int, Any], Sequence[Arrays]]
     ) -> tuple[Store, list[list[Any]]]:
         """The handles of the training chunks, and of those held out."""
-        pieces, cluster = self.stream.pieces, self.site.cluster
+        pieces, cluster = self.stream.pieces, self.storage.cluster
         if cluster:
             from gradrace.cluster.partitions import ClusterStore, FramePieces
 
@@ -148,7 +148,7 @@ class StreamedData(Data):
         spill = Spill(shared=bool(cluster))
         segments = [[Segment.put(spill, own) for own in sides] for sides in pieces.map(divide)]
         pieces.close()
-        shares = [shares_of(own, self.site.chunk_bytes) for own in zip(*segments, strict=True)]
+        shares = [shares_of(own, self.storage.chunk_bytes) for own in zip(*segments, strict=True)]
         if not cluster:
             return DiskStore(spill), list(shares)
         store = ClusterStore(cluster, spill)

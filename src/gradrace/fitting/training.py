@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from gradrace.api.heat import Heat
-from gradrace.api.networks import network_heat
-from gradrace.api.terms import budget_for, measure_for
 from gradrace.base.errors import FitError, InputError
 from gradrace.base.wording import number
 from gradrace.diagnosis.newton import is_wide
 from gradrace.diagnosis.optimum import Optimum, find_optimum
+from gradrace.diagnosis.outcome import Outcome, RacePlan
 from gradrace.diagnosis.verdict import Verdict
+from gradrace.engine.advance import Resources
+from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.data import Data, Prepared
 from gradrace.fitting.penalties import Choice
 from gradrace.fitting.solving import Method, Solved
@@ -27,11 +25,10 @@ from gradrace.problems.data import DataProblem, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import LARGE_MATRIX
 from gradrace.problems.supervised import problem_for
-from gradrace.racing.contest import Progress, contest
-from gradrace.racing.entrants import Entrant, Shared, entrants_for
-from gradrace.racing.finishes import Finish
-from gradrace.racing.ranking import Judge
-from gradrace.racing.venue import Venue
+from gradrace.racing.entrants import Entrant, entrants_for
+from gradrace.racing.ranking import Budget, Ranking
+from gradrace.racing.records import Record
+from gradrace.racing.search import Progress
 
 _FOR_NETWORKS = ("adam", "nesterov", "rmsprop")
 
@@ -47,12 +44,12 @@ class Trained:
     trials: Sequence[Trial]
     choice: Choice | None = None
     # Either an optimizer's run did the work, or the solver.
-    run: Finish | None = None
-    heat: Heat | None = None
+    run: Record | None = None
+    outcome: Outcome | None = None
     solved: Solved | None = None
 
     @classmethod
-    def by(cls, problem: DataProblem, run: Finish, verdict: Verdict) -> Trained:
+    def by(cls, problem: DataProblem, run: Record, verdict: Verdict) -> Trained:
         model = Predictor.of(problem, run.position)
         return cls(problem, model, run.loss, verdict, _trials(problem, model), run=run)
 
@@ -62,20 +59,19 @@ def _trials(problem: DataProblem, model: Predictor) -> list[Trial]:
 
 
 @dataclass(frozen=True)
-class Trainer:
+class Fitter:
     data: Data
-    options: Mapping[str, Any]
+    resources: Resources
     progress: Progress | None = None
-    venue: Venue = field(default_factory=Venue)
     # A model to start from.
     earlier: Predictor | None = None
 
     def train(self) -> Trained:
         if self.data.task.hidden:
             return self._network()
-        if self.options.get("rank_by"):
+        if self.data.options.rank_by:
             raise InputError("a linear fit ends at its optimum, so --rank-by needs --hidden.")
-        return self._solved() if self.options["optimizer"] is None else self._by_named()
+        return self._solved() if self.data.options.optimizer is None else self._by_named()
 
     def on_threads(self) -> AbstractContextManager[None]:
         """On small matrices BLAS's own threads only wait, above all where the cores are shared."""
@@ -86,15 +82,15 @@ class Trainer:
 
     def check_options(self) -> None:
         """Even those that a solved model will not need."""
-        self._judge(problem := self.data.divided.problem)
-        if any(self.options[name] is not None for name in ("lr", "batch_size", "schedule")):
-            self._entrants(problem, None)
+        Budget.of(problem := self.data.divided.problem, self.data.options)
+        if self.data.options.given.keys() & {"lr", "batch_size", "schedule"}:
+            self._entrants(problem)
 
-    def solve(self, problem: DataProblem) -> Solved:
-        """A problem on all rows."""
+    def solve(self, problem: DataProblem, name: str = "") -> Solved:
+        """A problem on all rows. Without a name it has no place in the checkpoint."""
         assert isinstance(problem, LinearProblem)
         start = problem.to_standard(self.earlier.point(problem)) if self.earlier else None
-        return self._method.solve(problem, self.data.whole.columns, start)
+        return self._method(name).solve(problem, self.data.whole.columns, start)
 
     def on_latest(self, solved: Solved) -> Trial | None:
         """Where rows run in time order: the same objective without the latest, scored on them."""
@@ -106,7 +102,7 @@ class Trainer:
         (trial,) = _trials(problem, Predictor.of(problem, found.weights, standard=True))
         return trial._replace(loss=objective.loss)
 
-    def full_race(self, trained: Trained) -> tuple[Judge, list[Entrant]]:
+    def full_race(self, trained: Trained) -> Outcome:
         """For a report, on the objective that `race` would have."""
         whole = trained.problem
         task = replace(
@@ -114,34 +110,36 @@ class Trainer:
         )
         rows = whole.training.with_scaling(replace(whole.training.scaling, ones=1.0))
         problem = problem_for(rows, None, task, whole.names)
-        return self._judge(problem), self._entrants(problem, None)
+        return self._plan(problem).hold(self._entrants(problem))
 
-    @property
-    def _method(self) -> Method:
-        data = self.data
-        return Method(data.options.wanted, data.splitting.by, data.is_natural, self.venue)
+    def _method(self, name: str) -> Method:
+        def slot(work: str) -> Slot | None:
+            return self.resources.slot(f"{name}: {work}") if name else None
 
-    def _judge(self, problem: DataProblem) -> Judge:
-        budget = budget_for(problem, self.options["steps"], self.options["epochs"])
-        return Judge(problem, budget, "loss", self.venue)
+        return Method(self.data.wanted, self.data.splitting.by, self.data.is_natural, slot)
+
+    def _plan(self, problem: DataProblem, name: str = "") -> RacePlan:
+        options = self.data.options
+        ranking = Ranking.of(problem, options)
+        return RacePlan(
+            ranking, self.resources, [options.seed], options.tune, self.progress, None, name
+        )
 
     def _entrants(
-        self, problem: DataProblem, schedule: str | None, usual: Sequence[str] | None = None
+        self, problem: DataProblem, schedule: str | None = None, usual: Any = None
     ) -> list[Entrant]:
-        given = self.options
-        shared = Shared(given["lr"], given["batch_size"], given["schedule"] or schedule)
-        return entrants_for(problem, given["optimizer"] or usual, shared)
+        options = self.data.options
+        return entrants_for(problem, replace(options, schedule=options.schedule or schedule), usual)
 
     def _solved(self) -> Trained:
-        solved = self.solve(self.data.whole.problem)
+        solved = self.solve(self.data.whole.problem, "all rows")
         loss, trials = solved.objective.loss, list[Trial]()
-        for own in self.data.splits():
-            assert isinstance(own.problem, LinearProblem)
-            same = own.problem is solved.problem
-            trials += _trials(
-                own.problem,
-                solved.model if same else self._method.to_score(own.problem, own.columns, solved),
-            )
+        for at, split in enumerate(self.data.splits()):
+            problem, model = split.problem, solved.model
+            assert isinstance(problem, LinearProblem)
+            if problem is not solved.problem:
+                model = self._method(f"split {at}").to_score(problem, split.columns, solved)
+            trials += _trials(problem, model)
         return Trained(
             self._settled(solved.problem, replace(solved.problem.task, loss=loss), solved.choice),
             solved.model,
@@ -153,7 +151,7 @@ class Trainer:
         )
 
     def _settled(self, problem: DataProblem, task: Task, choice: Choice | None) -> DataProblem:
-        if choice and (wanted := self.data.options.wanted):
+        if choice and (wanted := self.data.wanted):
             task = (
                 replace(task, l2=choice.strength)
                 if wanted.name == "l2"
@@ -161,11 +159,11 @@ class Trainer:
             )
         return problem.with_task(task)
 
-    def _for_optimizer(self, prepared: Prepared) -> tuple[DataProblem, Choice | None]:
+    def _for_optimizer(self, prepared: Prepared, name: str) -> tuple[DataProblem, Choice | None]:
         problem, choice = prepared.problem, None
-        if self.data.options.wanted:
+        if self.data.wanted:
             assert isinstance(problem, LinearProblem)
-            objective, choice = self._method.settled(problem, prepared.columns)
+            objective, choice = self._method(name).settled(problem, prepared.columns)
             problem = self._settled(problem, replace(problem.task, loss=objective.loss), choice)
         if self.earlier:
             problem.start_at(self.earlier.point(problem))
@@ -174,44 +172,38 @@ class Trainer:
     def _decaying(self, problem: DataProblem, usual: Sequence[str] | None = None) -> list[Entrant]:
         """Where the rate is ours to choose, so is a decay that takes the run below its noise."""
         entrants = self._entrants(problem, None, usual)
-        chosen = any(own.rates or own.rule.schedule.name != "constant" for own in entrants)
+        chosen = any(each.rates or "schedule" in each.optimizer.description() for each in entrants)
         return entrants if chosen else self._entrants(problem, "cosine", usual)
 
     def _network(self) -> Trained:
-        (problem, _), given = self._for_optimizer(self.data.whole), self.options
-        judge = replace(self._judge(problem), measure=measure_for(problem, given.get("rank_by")))
-        has_budget = given["steps"] is not None or given["epochs"] is not None
-        entrants = self._decaying(problem, _FOR_NETWORKS)
-        heat = network_heat(judge, entrants, [self.data.seed], has_budget, self.progress)
-        run = _winner(heat)
-        return replace(Trained.by(problem, run, heat.diagnosis.verdict(run)), heat=heat)
+        problem, _ = self._for_optimizer(self.data.whole, "all rows")
+        outcome = self._plan(problem).hold(self._decaying(problem, _FOR_NETWORKS))
+        run = _winner(outcome)
+        return replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
 
     def _by_named(self) -> Trained:
-        (whole, choice), seeds = self._for_optimizer(self.data.whole), [self.data.seed]
-        heat = Heat.hold(self._judge(whole), self._decaying(whole), seeds, self.progress)
-        run, trials = _winner(heat), list[Trial]()
-        for own in self.data.splits():
+        whole, choice = self._for_optimizer(self.data.whole, "all rows")
+        outcome = self._plan(whole).hold(self._decaying(whole))
+        run, trials = _winner(outcome), list[Trial]()
+        for at, split in enumerate(self.data.splits()):
             problem, trial = whole, run
-            if own is not self.data.whole:
-                problem, entrant = (
-                    self._for_optimizer(own)[0],
-                    replace(run.entrant, rates=(run.rate,)),
-                )
-                (trial,) = contest(self._judge(problem), [entrant], seeds, self.progress)
-            if trial.diverged or not np.isfinite(trial.loss):
+            if split is not self.data.whole:
+                problem, _ = self._for_optimizer(split, name := f"split {at}")
+                (trial,) = self._plan(problem, name).at_rates({run.setup: [run.rate]})
+            if trial.diverged:
                 trials = []
                 break
             trials += _trials(problem, Predictor.of(problem, trial.position))
-        trained = Trained.by(whole, run, heat.diagnosis.verdict(run))
-        return replace(trained, trials=trials, choice=choice, heat=heat)
+        trained = Trained.by(whole, run, outcome.diagnosis.verdict(run))
+        return replace(trained, trials=trials, choice=choice, outcome=outcome)
 
 
-def _winner(heat: Heat) -> Finish:
-    if not (run := heat.winner) or run.loss > 1.5 * heat.judge.problem.start_loss:
-        run = run or min(heat.runs, key=lambda run: run.rate)
+def _winner(outcome: Outcome) -> Record:
+    if not (run := outcome.winner) or run.loss > 1.5 * outcome.problem.start_loss:
+        run = run or min(outcome.records, key=lambda run: run.rate)
         raise FitError(
             f"{run.entrant.label} diverged at lr {number(run.rate)}, so there is no model. "
-            f"{heat.diagnosis.blow_up(run)} Try a smaller --lr, or leave it out."
+            f"{outcome.diagnosis.blow_up(run)} Try a smaller --lr, or leave it out."
         )
     return run
 

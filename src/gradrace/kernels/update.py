@@ -1,6 +1,7 @@
 """Kernels that apply a rule's traced step to packs of runs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypedDict
 
 import numpy as np
 
@@ -14,11 +15,47 @@ from gradrace.rules.step import Staged
 LISTED_AT_ONCE = 8
 
 
+class Spans(TypedDict):
+    """Stretches of lanes that differ in their settings. Each scalar then has an entry for each."""
+
+    count: Num
+    # The first lane of each, and then the end.
+    starts: Pointer
+    # Room for the clock's results: a row of `width` lanes for each.
+    table: Pointer
+    width: Num
+
+
 def tick(staged: Staged, t: Num, scalars: Mapping[str, Pointer]) -> dict[str, Num]:
     """The clock's results for step `t`, in float64."""
     now = t.astype(np.float64)
     inputs = {name: pointer[0] for name, pointer in scalars.items()}
     return maths.emit(staged.clock, {**inputs, "t": now}, now)
+
+
+def _tick_and_carry(staged: Staged, t: Num, scalars: Mapping[str, Pointer]) -> dict[str, Num]:
+    clock = tick(staged, t, scalars)
+    for name in clock.keys() & scalars.keys():
+        scalars[name][0] = clock[name]
+    return clock
+
+
+def _coefficients(
+    t: Num, staged: Staged, lanes: int, scalars: Mapping[str, Pointer], spans: Spans | None
+) -> Callable[[Num], dict[str, Num]]:
+    """Runs the clock, and gives a function from a pack to its results."""
+    if not spans:
+        clock = _tick_and_carry(staged, t, scalars)
+        return lambda _: clock
+    names = [name for name, _ in staged.clock.outputs if name in staged.element.inputs]
+    rows = {name: spans["table"] + place * spans["width"] for place, name in enumerate(names)}
+    for span in t.k.range(0, spans["count"]):
+        clock = _tick_and_carry(staged, t, {name: at + span for name, at in scalars.items()})
+        # A whole vector may overhang into the next span, which is written afterwards.
+        for lane in t.k.range(spans["starts"][span], spans["starts"][span + 1], lanes):
+            for name, row in rows.items():
+                row[lane] = clock[name].astype(row.dtype).spread(lanes)
+    return lambda pack: {name: row.load(pack * lanes, lanes) for name, row in rows.items()}
 
 
 def _clip_factor(k: Builder, grad: Pointer, size: Num, lanes: int, limit: Num) -> Num:
@@ -50,23 +87,23 @@ def update(
     size: Num,
     packs: Num,
     touched: Pointer | None,
+    spans: Spans | None = None,
+    limits: Pointer | None = None,
 ) -> None:
     """Takes step `t`. `arrays` and `scalars` hold the program's inputs by name, and its results.
 
     With `touched`, a count and a list, only those parameters of one pack move. They lie `stride`
-    apart, and their gradients are in the order of the list.
+    apart, and their gradients are in the order of the list. `limits` has each lane's for clipping.
     """
-    clock = tick(staged, t, scalars)
+    coefficients = _coefficients(t, staged, lanes, scalars, spans)
     if touched:
         size = k.integer(touched[0])
-    for name in clock.keys() & scalars.keys():
-        scalars[name][0] = clock[name]
     dtype = rates.dtype
     for pack in k.range(0, packs):
         own = {name: array + pack * size * lanes for name, array in arrays.items()}
-        shared = {**clock, "lr": rates.load(pack * lanes, lanes)}
-        if "grad_scale" in staged.element.inputs:
-            limit = scalars["rule.clip"][0]
+        shared = {**coefficients(pack), "lr": rates.load(pack * lanes, lanes)}
+        if limits:
+            limit = limits.load(pack * lanes, lanes)
             shared["grad_scale"] = _clip_factor(k, own["grad"], size, lanes, limit)
         if touched:
             _apply_listed(staged, own, shared, touched + 1, size, lanes, stride)
@@ -145,13 +182,14 @@ def report(
     packs: Num,
     positions: Pointer,
     settle: Callee | None,
+    spans: Spans | None,
 ) -> None:
     """Writes the point to report after step `t`, once `settle` has brought all up to date."""
     if settle:
         settle(t)
-    clock = tick(staged, t, scalars)
+    coefficients = _coefficients(t, staged, lanes, scalars, spans)
     for pack in k.range(0, packs):
-        shared = {**clock, "lr": rates.load(pack * lanes, lanes)}
+        shared = {**coefficients(pack), "lr": rates.load(pack * lanes, lanes)}
         for at in k.range(pack * size, (pack + 1) * size):
             loaded = {name: array.load(at * stride, lanes) for name, array in arrays.items()}
             results = maths.emit(staged.element, {**shared, **loaded}, loaded["param"])

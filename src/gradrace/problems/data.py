@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,13 +15,14 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.fingerprints import digest
 from gradrace.base.numbered import Numbered
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.losses import add_penalties
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.losses import Loss
-from gradrace.problems.problem import Problem, Sampling, Scores
+from gradrace.problems.problem import Compiled, Sampling, Scores
 from gradrace.rows.chunked import ChunkedRows
 from gradrace.rows.rows import Chunk, Rows
 
@@ -28,7 +30,6 @@ _CELLS_AT_ONCE = 2**21
 _ROWS_IN_CACHE = 2**14
 _BLOW_UP = 100.0
 _TRUTHS = ["false", "true"]
-_SAME_LOSS = 1e-4
 _MOST_NUMBERS_LISTED = 10_000
 
 
@@ -79,10 +80,22 @@ def _constant_losses(loss: Loss, scores: Sequence[float], rows: Chunk) -> Array:
     return sums
 
 
-class DataProblem(Problem):
+def _rows_digest(rows: Chunk) -> str:
+    content, matrix = hashlib.sha256(), rows.features
+    parts = (matrix.data, matrix.indices, matrix.indptr) if rows.is_sparse else (matrix,)
+    arrays = (*parts, rows.targets, rows.weights, rows.subset)
+    for array in (each for each in arrays if each is not None):
+        for first in range(0, len(array), _ROWS_IN_CACHE):
+            content.update(np.ascontiguousarray(array[first : first + _ROWS_IN_CACHE]).data)
+    return content.hexdigest()
+
+
+class DataProblem(Compiled):
     working_share = 1e-2
     # Whether it starts from an earlier model.
     goes_on = False
+    # The epochs that a race gets by default, up to each product of rows and parameters.
+    _epochs_by_size: tuple[tuple[float, int], ...]
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
         """The rows come unscaled."""
@@ -95,6 +108,9 @@ class DataProblem(Problem):
         self.units = self.training.scaling.units(self.loss)
         self.outputs = len(self.classes) if self.classes and self.loss.row is None else 1
         self.dtype, self.rows = training.first.dtype, training.count
+        self.held_out_rows, self.has_classes = held_out.count if held_out else 0, bool(task.classes)
+        self.in_chunks = isinstance(training, ChunkedRows)
+        self.in_parallel = isinstance(training, ChunkedRows) and training.parallel
         self.sparse_rows = training.first.is_sparse
         self._fingerprint = training.first.fingerprint()
         self.start_loss, self.baseline = self._losses_of_constants()
@@ -135,6 +151,7 @@ class DataProblem(Problem):
         if self.sparse_rows and (self.l2 or self.l1):
             chunk.moments = self.training.moments
         twin.training, twin.held_out, twin.rows = chunk, None, chunk.count
+        twin.in_chunks = twin.in_parallel = False
         return twin
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
@@ -143,13 +160,19 @@ class DataProblem(Problem):
         steps = [-(-size // batch_size) for size in self.training.sizes]
         return max(steps) if self.in_parallel else sum(steps)
 
-    @property
-    def in_chunks(self) -> bool:
-        return isinstance(self.training, ChunkedRows)
+    def usual_budget(self) -> int:
+        size = self.effort(None) - 20
+        return next(epochs for most, epochs in self._epochs_by_size if size <= most)
 
-    @property
-    def in_parallel(self) -> bool:
-        return isinstance(self.training, ChunkedRows) and self.training.parallel
+    def identity(self) -> dict[str, str]:
+        sides, summary = [self.training, *filter(None, [self.held_out])], self.summary()
+        checksum = digest([list(rows.map(_rows_digest)) for rows in sides], summary["columns"])
+        size = f"{self.rows_read:,} rows of {summary['features']:,} features"
+        return {
+            "the number of chunks, which --memory sets,": str(len(self.training.sizes)),
+            "averaging over workers": "on" if self.in_parallel else "off",
+            "the data": f"{size} with checksum {checksum}",
+        }
 
     def gradients(self, points: Array) -> Array:
         """Over all rows, in the units of training, and summed in the order of the chunks."""
@@ -193,9 +216,6 @@ class DataProblem(Problem):
     def is_stochastic(self, batch_size: int | None) -> bool:
         return bool(batch_size and batch_size < self.rows)
 
-    def tolerance(self, loss: float) -> float:
-        return _SAME_LOSS * max(loss, 1e-6 * self.baseline)
-
     def summary(self) -> dict[str, Any]:
         columns = self.names.columns
         width = columns.width if isinstance(columns, Numbered) else len(columns)
@@ -203,7 +223,7 @@ class DataProblem(Problem):
         return {
             "kind": "data",
             "rows": self.rows,
-            "validation_rows": self.held_out.count if self.held_out else 0,
+            "validation_rows": self.held_out_rows,
             "features": width,
             "sparse": self.sparse_rows,
             "task": self.loss.task,

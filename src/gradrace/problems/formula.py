@@ -94,6 +94,9 @@ class FormulaProblem(Function):
     def effort(self, batch_size: int | None) -> float:
         return 3.0 * len(self.slope_program.instructions)
 
+    def usual_budget(self) -> int:
+        return 10_000
+
     def summary(self) -> dict[str, Any]:
         return {
             "kind": "formula",

@@ -9,21 +9,23 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.fingerprints import digest
 from gradrace.base.wording import listed
-from gradrace.problems.problem import Problem, Scale
+from gradrace.problems.problem import Scale, Solvable
 from gradrace.tracing.intervals import Interval
 
 _BLOW_UP = 1e3
 _SAME_LOSS = 1e-9
 
 
-class Function(Problem):
+class Function(Solvable):
+    underflows = True
     working_share = 1e-3
     noise = 0.0
 
     def __init__(self, variables: Sequence[str], start: Sequence[float]) -> None:
         self.variables, self.dtype = list(variables), np.dtype(np.float64)
-        self.start = np.array(start, np.float64)
+        self.start, self.size = np.array(start, np.float64), len(start)
         self.start_loss, self.start_gradient = self.value_and_gradient(self.start)
         if not (math.isfinite(self.start_loss) and np.isfinite(self.start_gradient).all()):
             what = "gradient" if math.isfinite(self.start_loss) else "value"
@@ -47,6 +49,18 @@ class Function(Problem):
 
     def value_and_gradient(self, point: Array) -> tuple[float, Array]:
         return float(self.evaluate(point[:, None])[0]), self.gradient(point[:, None])[:, 0]
+
+    def identity(self) -> dict[str, str]:
+        summary = self.summary()
+        name = summary.get("formula") or summary["name"]
+        return {"the function": f"{name[:200]} (checksum {digest(summary, self.start_loss)})"}
+
+    def parameter_names(self) -> list[str]:
+        return self.variables
+
+    def jac_error(self, point: Array) -> float:
+        """How far a gradient that the user gave is from what the values show, where that is far."""
+        return 0.0
 
     def is_stochastic(self, batch_size: int | None) -> bool:
         return bool(self.noise and batch_size)

@@ -14,21 +14,25 @@ from gradrace.kernels.threads import StopFlag
 from gradrace.problems import linear_passes as passes
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.objective import Objective
-from gradrace.problems.problem import Listed, Sampling, Scale, Touches
+from gradrace.problems.problem import Listed, Sampling, Scale, Solvable, Touches
 from gradrace.rows.rows import Chunk, Rows
 from gradrace.rows.sparse import SparseRows
 
-_SAMPLE_ROWS = 2048
+_SAMPLE_ROWS, _MOST_NAMED = 2048, 2001
+_SAME_LOSS = 1e-4
 # An entry of a sparse row costs about as much as this many cells of a dense one.
 _ENTRY_EFFORT = 8
 
 
-class LinearProblem(DataProblem):
+class LinearProblem(DataProblem, Solvable):
     """Parameters are one row of weights and then an intercept for each output."""
+
+    _epochs_by_size = (1e4, 1000), (1.5e6, 100), (1e7, 20), (np.inf, 5)
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
         super().__init__(training, held_out, task, names)
-        self.start = np.zeros(self.outputs * (training.columns + 1), self.dtype)
+        self.size = self.outputs * (training.columns + 1)
+        self.start = np.zeros(self.size, self.dtype)
         self.is_standard = task.scale and not self.sparse_rows
 
     def _scaled(self, rows: Rows) -> Rows:
@@ -45,9 +49,9 @@ class LinearProblem(DataProblem):
             return None
         batch = min(batch_size or rows.count, rows.count)
         most, usual = (min(n * batch, rows.columns) + 1 for n in (rows.longest_row, self._entries))
-        return Touches(int(most) * self.outputs, usual * self.outputs)
+        return Touches(int(most) * self.outputs, usual * self.outputs, self._bind_listed)
 
-    def bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
+    def _bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
         rows = self.training.first
         assert isinstance(rows, SparseRows)
         if not self.task.intercept:
@@ -135,8 +139,17 @@ class LinearProblem(DataProblem):
 
     def effort(self, batch_size: int | None) -> float:
         if not self.sparse_rows:
-            return super().effort(batch_size)
+            return self.size * (batch_size or self.rows) + 20.0
         return _ENTRY_EFFORT * (self._entries + 1) * self.outputs * (batch_size or self.rows) + 20
+
+    def tolerance(self, loss: float) -> float:
+        return _SAME_LOSS * max(loss, 1e-6 * self.baseline)
+
+    def parameter_names(self) -> list[str]:
+        columns = self.names.columns
+        whole = not isinstance(columns, Numbered) or columns.places is None
+        named = whole and self.outputs == 1 and self.size <= _MOST_NAMED
+        return [*columns, "intercept"] if named else []
 
     def in_user_units(self, points: Array) -> Array:
         with np.errstate(all="ignore"):

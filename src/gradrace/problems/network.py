@@ -31,7 +31,7 @@ class NetworkProblem(DataProblem):
     """Parameters are each layer's (inputs + 1, units) in turn. The last layer starts at 0."""
 
     working_share = 0.1
-    is_network = True
+    _epochs_by_size = (3e6, 200), (1e8, 60), (2e9, 20), (np.inf, 5)
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
         super().__init__(training, held_out, task, names)
@@ -44,7 +44,7 @@ class NetworkProblem(DataProblem):
                 "Use a smaller --hidden, or fewer features."
             )
         self._starts: dict[int, Array] = {}
-        self.start = self.start_for(0)
+        self.start, self.size = self.start_for(0), size
 
     def start_for(self, seed: int) -> Array:
         """Glorot's uniform weights."""

@@ -1,19 +1,21 @@
-"""What a race needs from a problem."""
+"""What a problem can offer, as types: being raced, a compiled gradient, an exact Hessian."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.errors import InputError
 from gradrace.kernels.call import Call
 from gradrace.kernels.lanes import lanes_for
 from gradrace.kernels.threads import StopFlag
 from gradrace.rules.catalog import RULES
-from gradrace.rules.rule import Rule
+from gradrace.rules.classic import GD, SGD
+from gradrace.rules.rule import Optimizer, Rule
+
+_USUAL_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,6 @@ class PythonStep(NamedTuple):
     after_update: Callable[[Array], None]
 
 
-class Touches(NamedTuple):
-    """How many parameters one step on sparse data reads."""
-
-    most: int
-    usual: float
-
-
 class Listed(NamedTuple):
     """One pack of runs, as a step on sparse data finds it."""
 
@@ -68,11 +63,27 @@ class Listed(NamedTuple):
     gains: Array
 
 
-class Problem(ABC):
-    """Points are arrays of (parameters, runs), in the units that training uses."""
+class Touches(NamedTuple):
+    """How many parameters one step on sparse data reads, and the kernel that lists them."""
 
-    dtype: np.dtype[Any]
-    start: Array
+    most: int
+    usual: float
+    bind: Callable[[Listed, Sampling, StopFlag], Call]
+
+
+class Behaviour(Protocol):
+    """A part of a job that a checkpoint can know only by the results that it gives."""
+
+    def samples(self) -> Mapping[str, Array]: ...
+
+    def changes_since(self, samples: Mapping[str, Array]) -> list[str]: ...
+
+
+class Problem(ABC):
+    """What searching and ranking need, whoever does the training."""
+
+    # The number of parameters.
+    size: int
     start_loss: float
     # A loss above this has blown up.
     ceiling: float
@@ -80,44 +91,98 @@ class Problem(ABC):
     working_share: float
     # 0 for a problem without data.
     rows: int = 0
+    held_out_rows: int = 0
+    has_classes: bool = False
+    # Whether its rows lie on disk or on other machines, and whether each chunk of them trains a
+    # model of its own, to be averaged.
+    in_chunks = in_parallel = False
+    # The rules that are named for their batch size. 0 stands for all rows.
+    fixed_batches: Mapping[type, int] = {GD: 0, SGD: 1}
+
+    @abstractmethod
+    def summary(self) -> dict[str, Any]:
+        """JSON values that describe the problem."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, str]:
+        """What tells it from another problem, as it would be shown to the user."""
+
+    @abstractmethod
+    def usual_budget(self) -> int:
+        """In epochs where there are rows, and else in steps."""
+
+    @abstractmethod
+    def params_of(self, learnt: Any) -> Array:
+        """What a run has learnt, as the user's parameters."""
+
+    def behaviour(self) -> Behaviour | None:
+        """Begins to take samples, if the problem needs them for a checkpoint."""
+        return None
+
+    @property
+    def worst_loss(self) -> float:
+        """A training loss above this is clearly worse than no training."""
+        return self.start_loss
+
+    def tolerance(self, loss: float) -> float:
+        """How far above `loss` another may lie and count as the same."""
+        return 0.0
+
+    def batch_for(self, optimizer: Optimizer, given: int | None) -> int | None:
+        """The batch size to train at, or None for exact gradients. 0 asks for all rows."""
+        # A quarter of a tiny table, so that mbgd still differs from both gd and sgd.
+        size = min(_USUAL_BATCH, max(self.rows // 4, 2)) if given is None else given
+        size = self.fixed_batches.get(type(optimizer), size)
+        return size if size and self.is_stochastic(size) else None
+
+    def batch_rows(self, batch_size: int | None) -> int | None:
+        """The rows in one step."""
+        return (batch_size or self.rows) if self.rows else None
+
+    def parameter_names(self) -> list[str]:
+        """Empty where the parameters are too many, or have no names that a user could give."""
+        return []
+
+    def failures(self) -> list[str]:
+        """A sentence for each place where the user's function raised an exception."""
+        return []
+
+    def is_stochastic(self, batch_size: int | None) -> bool:
+        """Whether the seed makes a difference at this batch size."""
+        return True
+
+    def steps_per_epoch(self, batch_size: int | None) -> int:
+        return 1
+
+    def code(self, optimizer: Optimizer, rate: float) -> str:
+        """The Python that builds this optimizer."""
+        if not isinstance(optimizer, Rule):
+            return repr(optimizer.name)
+        return "gradrace." * (type(optimizer) in RULES.values()) + repr(optimizer.with_rate(rate))
+
+
+class Gradient(ABC):
+    """What the kernels need to take a step. Points are (parameters, runs), in training's units."""
+
+    dtype: np.dtype[Any]
     # Its runs take turns on the caller's thread.
     in_python: bool = False
-    # A network has no optimum to check against, so its runs are followed on held-out rows.
-    is_network: bool = False
-    # Set where the user's loader decides it.
-    fixed_batch: int | None = None
+    # Its runs may come so near to 0 that denormal numbers would slow them down.
+    underflows: bool = False
 
-    def start_for(self, seed: int) -> Array:
-        return self.start
-
+    @abstractmethod
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call | PythonStep:
         """A kernel that fills `grads` for a given step. Both are (packs, parameters, lanes)."""
-        raise self._lacks("gradient for the kernels")
 
     def lanes(self, runs: int) -> int:
         """How many of so many runs lie side by side."""
         return 1 if self.in_python else lanes_for(runs, self.dtype)
 
     def touches(self, batch_size: int | None) -> Touches | None:
-        """None where every step reads every parameter. Otherwise `bind_listed` is used."""
+        """None where every step reads every parameter."""
         return None
-
-    def bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
-        raise self._lacks("sparse gradient")
-
-    def evaluate(self, points: Array) -> Array:
-        """The whole objective at each point, in float64 and in the user's units."""
-        raise self._lacks("objective apart from its runs")
-
-    def value_and_gradient(self, point: Array) -> tuple[float, Array]:
-        """Of the whole objective, in float64 and in the units of training."""
-        raise self._lacks("exact gradient, which newton and lbfgs need")
-
-    def hessians(self, points: Array) -> Array:
-        """(points, parameters, parameters), in the units of training."""
-        raise self._lacks("Hessian")
 
     def stops_at_zero(self) -> Array | None:
         """Under an L1 penalty, 1 for each parameter that a step may take to 0 but not across."""
@@ -127,6 +192,27 @@ class Problem(ABC):
         """The nearest points that are allowed."""
         return points
 
+
+class Compiled(Problem, Gradient):
+    """A problem that trains in vector lanes, and whose objective is known at any point."""
+
+    start: Array
+
+    @abstractmethod
+    def evaluate(self, points: Array) -> Array:
+        """The whole objective at each point, in float64 and in the user's units."""
+
+    @abstractmethod
+    def scale(self, batch_size: int | None) -> Scale:
+        """Where to place a grid of learning rates."""
+
+    @abstractmethod
+    def effort(self, batch_size: int | None) -> float:
+        """The rough cost of one run's step or loss, counted in multiplications."""
+
+    def start_for(self, seed: int) -> Array:
+        return self.start
+
     def scores(self, points: Array) -> Scores:
         """The objective, and the accuracy where there are classes."""
         return Scores(self.evaluate(points))
@@ -135,47 +221,21 @@ class Problem(ABC):
         """Without the penalty, on the rows held out, if any are."""
         return None
 
-    def is_stochastic(self, batch_size: int | None) -> bool:
-        """Whether the seed makes a difference at this batch size."""
-        return True
-
-    def scale(self, batch_size: int | None) -> Scale:
-        """Where to place a grid of learning rates."""
-        raise self._lacks("scale")
-
-    def tolerance(self, loss: float) -> float:
-        """How far above `loss` another may lie and count as the same."""
-        return 0.0
-
-    def effort(self, batch_size: int | None) -> float:
-        """The rough cost of one run's step or loss, counted in multiplications."""
-        return len(self.start) * (batch_size or self.rows) + 20.0
-
     def in_user_units(self, points: Array) -> Array:
         """One row for each point."""
         return np.array(points.T, np.float64)
 
+    def params_of(self, learnt: Any) -> Array:
+        return np.asarray(self.in_user_units(learnt[:, None])[0])
+
+
+class Solvable(Compiled):
+    """It has an exact gradient and Hessian, so solvers can run and an optimum can be checked."""
+
     @abstractmethod
-    def summary(self) -> dict[str, Any]:
-        """JSON values that describe the problem."""
+    def value_and_gradient(self, point: Array) -> tuple[float, Array]:
+        """Of the whole objective, in float64 and in the units of training."""
 
-    def code(self, rule: Rule, rate: float) -> str:
-        """The Python that builds this optimizer."""
-        twin = rule.with_rate(rate)
-        return f"gradrace.{twin!r}" if type(rule) in RULES.values() else repr(twin)
-
-    def steps_per_epoch(self, batch_size: int | None) -> int:
-        return -(-self.rows // batch_size) if self.rows and batch_size else 1
-
-    @property
-    def in_chunks(self) -> bool:
-        """Whether its rows lie on disk or on other machines."""
-        return False
-
-    @property
-    def in_parallel(self) -> bool:
-        """Whether each chunk of rows trains a model of its own, to be averaged."""
-        return False
-
-    def _lacks(self, what: str) -> InputError:
-        return InputError(f"this kind of problem has no {what}.")
+    @abstractmethod
+    def hessians(self, points: Array) -> Array:
+        """(points, parameters, parameters), in the units of training."""

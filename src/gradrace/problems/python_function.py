@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.fingerprints import fingerprint
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivatives, step_sizes
 from gradrace.problems.function import Function
@@ -121,34 +122,34 @@ class PythonFunction(Function):
             "gradient": "given" if self._jac else "finite differences",
         }
 
-    @property
+    def usual_budget(self) -> int:
+        return 1000
+
     def failures(self) -> list[str]:
-        """A sentence for each place where it raised an exception."""
         return list(self._failures.values())[:_MOST_FAILURES_SHOWN]
 
-    @property
-    def arguments(self) -> list[Any]:
-        """What is passed beside the point."""
-        bound = [own for own in (self._fun, self._jac) if isinstance(own, partial)]
-        return [self._args, *((own.args, own.keywords) for own in bound)]
+    def identity(self) -> dict[str, str]:
+        bound = [each for each in (self._fun, self._jac) if isinstance(each, partial)]
+        arguments = [self._args, *((each.args, each.keywords) for each in bound)]
+        return {"the checksum of args": fingerprint(arguments)} | super().identity()
 
-    def watched(self) -> Self:
-        """From now on it keeps samples of its calls."""
+    def behaviour(self) -> Self:
         self._samples = {name: Samples(len(self.start)) for name in ("function", "jac")}
         return self
 
-    def testimony(self) -> dict[str, Array]:
-        each = self._samples.items()
-        return {f"{name}/{key}": own for name, kept in each for key, own in kept.stored().items()}
+    def samples(self) -> dict[str, Array]:
+        return {
+            f"{name}/{key}": array
+            for name, kept in self._samples.items()
+            for key, array in kept.stored().items()
+        }
 
-    def changes_since(self, testimony: Mapping[str, Array]) -> list[str]:
+    def changes_since(self, samples: Mapping[str, Array]) -> list[str]:
         asked: dict[str, Callable[[Array], Any]] = {"function": self._value, "jac": self.slope}
         return [
             f"the {name} gave other results than it does now"
             for name, kept in self._samples.items()
-            if not kept.go_on_from(
-                {k: testimony[f"{name}/{k}"] for k in kept.stored()}, asked[name]
-            )
+            if not kept.go_on_from({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
         ]
 
     def _call(self, function: Callable[..., Any], point: Array) -> Any:
@@ -250,7 +251,6 @@ class PythonFunction(Function):
 
     @np.errstate(all="ignore")
     def jac_error(self, point: Array) -> float:
-        """How far a given gradient is from what the values show, where that is far."""
         slope, error = self._slope_and_error(point)
         return float(error.max()) if self._jac and error.max() > 0.01 * np.abs(slope).max() else 0.0
 

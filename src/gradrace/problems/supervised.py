@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import LARGEST_VALUE, Array, check_finite, is_sparse
+from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.checks import parse_spec, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.network import NetworkProblem
+from gradrace.rows.arrays import LARGEST_VALUE, check_finite
 from gradrace.rows.dense import DenseRows
 from gradrace.rows.rows import Chunk, Rows
 from gradrace.rows.scaling import Scaling

@@ -1,58 +1,135 @@
 """The optimizers that enter a race, from the ways in which users name them."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, TypeAlias
 
-from gradrace.base.checks import parse_spec, to_whole_number
+from gradrace.base.checks import as_items, parse_spec, to_list, to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.engine.solvers import MOST_NEWTON_PARAMETERS
+from gradrace.engine.solvers import SOLVERS, Solver
+from gradrace.options import Options
 from gradrace.problems.problem import Problem
-from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_rule
-from gradrace.rules.classic import GD, MBGD, SGD
-from gradrace.rules.rule import Rule, checked_rate
-from gradrace.rules.yardsticks import YARDSTICKS, Newton
+from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_named
+from gradrace.rules.classic import MBGD, SGD
+from gradrace.rules.rule import Optimizer, Rule, checked_rates
+from gradrace.rules.schedules import schedule_for
 
 OptimizerSpec: TypeAlias = str | Rule | type[Rule]
-
-_USUAL_BATCH = 32
 
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
+    """One line of the table: an optimizer, with the lists of values that it is to try."""
+
     label: str
-    rule: Rule
-    # None for exact gradients.
-    batch_size: int | None
+    optimizer: Optimizer
+    # None stands for exact gradients.
+    batch_sizes: tuple[int | None, ...]
     # None where the race places a grid.
     rates: tuple[float, ...] | None
+    # The keys that the user wrote, or the label if there is one.
+    written: Mapping[str, Any] = field(default_factory=dict)
+    # Under --tune, as many plain grids as its runs are worth, and the settings that were listed.
+    effort: int = 0
+    tuned: tuple[str, ...] = ()
+    _setups: dict[Any, Setup] = field(default_factory=dict, init=False)
+
+    @property
+    def lists(self) -> dict[str, Sequence[Any]]:
+        lists = {key: values for key, values in self.optimizer.lists.items() if key != "lr"}
+        return lists | ({"batch_size": self.batch_sizes} if self.batch_sizes[1:] else {})
+
+    @property
+    def setup_count(self) -> int:
+        return math.prod(map(len, self.lists.values()))
+
+    @property
+    def setups(self) -> list[Setup]:
+        lists = self.lists
+        return [self.setup(dict(zip(lists, one, strict=True))) for one in product(*lists.values())]
+
+    @property
+    def first(self) -> Setup:
+        return self.setup({key: values[0] for key, values in self.lists.items()})
+
+    def setup(self, values: Mapping[str, Any]) -> Setup:
+        """With one value for each of its lists. The same values give the same object."""
+        if (key := tuple(values.items())) not in self._setups:
+            settings = dict(values)
+            batch_size = settings.pop("batch_size", self.batch_sizes[0])
+            optimizer = self.optimizer.with_values(settings)
+            self._setups[key] = Setup(self, optimizer, batch_size, values)
+        return self._setups[key]
 
 
-@dataclass(frozen=True)
-class Shared:
-    """The race's own options, which an entrant's keys override."""
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """An entrant with one value for each setting. With a rate and a seed, that is a candidate."""
 
-    lr: Any = None
-    batch_size: Any = None
-    schedule: str | None = None
+    entrant: Entrant
+    optimizer: Optimizer
+    batch_size: int | None
+    # Its value from each of the entrant's lists.
+    values: Mapping[str, Any]
+
+    @property
+    def rule(self) -> Rule | None:
+        """None for a solver, and for another library's optimizer."""
+        return self.optimizer if isinstance(self.optimizer, Rule) else None
+
+    @property
+    def has_rate(self) -> bool:
+        return not isinstance(self.optimizer, Solver) or self.optimizer.has_rate
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from the optimizer's defaults, and those that had a list."""
+        values = self._shown_values
+        if "schedule" in values:
+            schedule = schedule_for(values["schedule"])
+            keys = parse_spec(values["schedule"])[1]
+            values |= {"schedule": schedule.name, **{key: getattr(schedule, key) for key in keys}}
+        return self.optimizer.description() | values
+
+    @property
+    def label(self) -> str:
+        """The entrant's, with these values in place of its lists."""
+        entrant, values = self.entrant, self._shown_values
+        if not values:
+            return entrant.label
+        if "label" in entrant.written:
+            return spec_text(entrant.label, values)
+        single = {key: each for key, each in entrant.written.items() if not to_list(each)[1:]}
+        return spec_text(self.optimizer.name, single | values)
+
+    @property
+    def _shown_values(self) -> dict[str, Any]:
+        return {key: "full" if value is None else value for key, value in self.values.items()}
+
+    def alone(self, rates: Sequence[float] | None = None) -> Entrant:
+        return Entrant(self.label, self.optimizer, (self.batch_size,), tuple(rates or ()) or None)
 
 
-def entrants_for(
-    problem: Problem, specs: OptimizerSpec | Iterable[OptimizerSpec] | None, shared: Shared
-) -> list[Entrant]:
-    if specs is None:
-        listed: list[Any] = _suited(problem, DEFAULT_RULES)
-    else:
-        listed = (
-            list(specs) if isinstance(specs, Iterable) and not isinstance(specs, str) else [specs]
-        )
-    if not listed:
+def spec_text(name: str, keys: Mapping[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return ":".join([name, *(f"{key}={text(value)}" for key, value in keys.items())])
+
+
+def entrants_for(problem: Problem, options: Options, usual: Any = None) -> list[Entrant]:
+    """An entrant's own keys override the options that all share."""
+    specs = usual if options.optimizer is None else options.optimizer
+    if not (listed := _suited(problem, DEFAULT_RULES) if specs is None else as_items(specs)):
         raise InputError("the list of optimizers is empty.")
     expanded = [each for spec in listed for each in _expand(problem, spec)]
-    entrants = [_entrant(problem, spec, shared) for spec in expanded]
+    entrants = [_entrant(problem, spec, options) for spec in expanded]
     seen: Counter[str] = Counter()
     for place, entrant in enumerate(entrants):
         seen[entrant.label] += 1
@@ -78,77 +155,63 @@ def _expand(problem: Problem, spec: Any) -> Sequence[Any]:
     return [spec]
 
 
-def _entrant(problem: Problem, spec: Any, shared: Shared) -> Entrant:
-    keys: dict[str, Any] = {}
+def _entrant(problem: Problem, spec: Any, options: Options) -> Entrant:
+    written: dict[str, Any] = {}
     if isinstance(spec, str):
-        name, keys = parse_spec(spec)
-        spec = find_rule(name, RULES | YARDSTICKS)
-    shown = dict(keys)
+        name, written = parse_spec(spec)
+        spec = find_named(name, {**RULES, **SOLVERS})
+    if isinstance(spec, Solver):
+        return _solver(problem, spec, written, options.lr)
+    keys = dict(written)
     label, lr, batch_size = (keys.pop(key, None) for key in ("label", "lr", "batch_size"))
-    if spec in YARDSTICKS.values():
-        return _yardstick(problem, spec(**keys), shown, shared.lr)
     if isinstance(spec, type) and issubclass(spec, Rule):
-        if shared.schedule is not None:
-            keys.setdefault("schedule", shared.schedule)
-        rule = spec(**keys)
-    elif isinstance(spec, Rule):
-        rule, shown = copy.copy(spec), spec.description()
-        if shared.schedule is not None and "schedule" not in shown:
-            rule = rule.with_schedule(shared.schedule)
+        if options.schedule is not None:
+            keys.setdefault("schedule", options.schedule)
+        optimizer: Optimizer = spec(**keys)
+    elif isinstance(spec, Optimizer):
+        optimizer, written = copy.copy(spec), spec.description()
+        if isinstance(spec, Rule) and options.schedule is not None and not _has_schedule(spec):
+            optimizer = spec.with_schedule(options.schedule)
     else:
         raise InputError(f"an optimizer is a name or a gradrace.Rule, not {spec!r}.")
-    lr = next((given for given in (lr, rule.lr, shared.lr) if given is not None), None)
+    rates = (lr, optimizer.lists.get("lr"), optimizer.lr, options.lr)
+    lr = next((given for given in rates if given is not None), None)
     return Entrant(
-        label or spec_text(rule, shown),
-        rule,
-        _batch_size(problem, rule, batch_size, shared.batch_size),
-        None if lr is None else _rates(lr),
+        label or spec_text(optimizer.name, written),
+        optimizer,
+        _batch_sizes(problem, optimizer, batch_size, options.batch_size),
+        None if lr is None else checked_rates(lr),
+        written,
     )
 
 
-def spec_text(rule: Rule, keys: dict[str, Any]) -> str:
-    return ":".join([rule.name, *(f"{key}={value}" for key, value in keys.items())])
+def _has_schedule(rule: Rule) -> bool:
+    schedules = [rule.schedule, *map(schedule_for, rule.lists.get("schedule", ()))]
+    return any(schedule.name != "constant" for schedule in schedules)
 
 
-def _yardstick(problem: Problem, rule: Rule, keys: dict[str, Any], shared_lr: Any) -> Entrant:
-    has_rate = isinstance(rule, Newton)
-    for key in sorted(keys.keys() - ({"label", "lr"} if has_rate else {"label"})):
-        raise InputError(f"{rule.name} has no setting {key!r}.")
-    if problem.is_network:
-        raise InputError(f"{rule.name} is not for networks. Name an optimizer such as adam.")
-    if problem.stops_at_zero() is not None:
-        raise InputError(f"{rule.name} needs a smooth loss, and cannot take --l1.")
-    if has_rate and len(problem.start) > MOST_NEWTON_PARAMETERS:
-        raise InputError(f"newton takes at most {MOST_NEWTON_PARAMETERS:,} parameters. Use lbfgs.")
-    lr = keys.get("lr", shared_lr) if has_rate else None
-    label = keys.get("label") or spec_text(rule, keys)
-    return Entrant(label, rule, None, _rates(1 if lr is None else lr))
+def _solver(problem: Problem, solver: Solver, keys: dict[str, Any], shared_lr: Any) -> Entrant:
+    for key in sorted(keys.keys() - ({"label", "lr"} if solver.has_rate else {"label"})):
+        raise InputError(f"{solver.name} has no setting {key!r}.")
+    solver.check(problem)
+    lr = keys.get("lr", shared_lr) if solver.has_rate else None
+    label = keys.get("label") or spec_text(solver.name, keys)
+    return Entrant(label, solver, (None,), checked_rates(1 if lr is None else lr))
 
 
-def _rates(given: Any) -> tuple[float, ...]:
-    if isinstance(given, str):
-        given = given.split(",")
-    listed = given.tolist() if hasattr(given, "tolist") else given
-    rates = tuple(
-        own if type(own) is float and 0 < own < math.inf else checked_rate(own)
-        for own in (listed if isinstance(listed, Iterable) else [listed])
-    )
-    if not rates:
-        raise InputError("the list of learning rates is empty.")
-    return rates
-
-
-def _batch_size(problem: Problem, rule: Rule, own: Any, shared: Any) -> int | None:
-    given = shared if own is None else own
-    if given is not None and not problem.rows:
+def _batch_sizes(
+    problem: Problem, optimizer: Optimizer, written: Any, shared: Any
+) -> tuple[int | None, ...]:
+    if (given := shared if written is None else written) is None:
+        return (problem.batch_for(optimizer, None),)
+    if not problem.rows:
         raise InputError("a formula has no rows to batch. For a noisy gradient, use --noise.")
-    if given is None:
-        # A quarter of a tiny table, so that mbgd still differs from both gd and sgd.
-        size: int | None = min(_USUAL_BATCH, max(problem.rows // 4, 2))
-    else:
-        size = None if str(given).lower() == "full" else to_whole_number("the batch size", given)
-    if type(rule) in (GD, SGD):
-        if own is not None:
-            raise InputError(f"{rule.name} has a fixed batch. Use mbgd:batch_size={own}.")
-        size = 1 if type(rule) is SGD else None
-    return size if problem.is_stochastic(size) else None
+    sizes = [
+        0 if str(size).lower() == "full" else to_whole_number("the batch size", size)
+        for size in to_list(given)
+    ]
+    if not sizes:
+        raise InputError("the list of batch sizes is empty.")
+    if written is not None and type(optimizer) in problem.fixed_batches:
+        raise InputError(f"{optimizer.name} has a fixed batch. Use mbgd:batch_size={written}.")
+    return tuple(dict.fromkeys(problem.batch_for(optimizer, size) for size in sizes))

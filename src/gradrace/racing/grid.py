@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.problems.problem import Scale
 from gradrace.rules.step import Step
 
 FIRST_RATES = 16
 MORE_RATES = 8
 MOST_EXTENSIONS = 3
+# Where runs are cheap, every grid grows this often, whether or not its best rate is at an edge.
+REFINEMENTS = 2
 
 _ROUND = (1, 2, 5)
 _PROBE_STEPS = 30
@@ -71,8 +74,13 @@ def more_rates(rates: Sequence[float], best: float | None) -> list[float]:
         return [_rate(_rung(best) + further) for further in range(1, MORE_RATES + 1)]
     neighbours = max(rate for rate in rates if rate < best), min(r for r in rates if r > best)
     between = [np.geomspace(best, other, MORE_RATES // 2 + 2)[1:-1] for other in neighbours]
+    return rounded(np.concatenate(between), rates)
+
+
+def rounded(rates: Array, tried: Sequence[float] = ()) -> list[float]:
+    """To as few digits as keep them apart from each other and from those tried."""
     for digits in range(2, 17):
-        rounded = {float(f"{rate:.{digits}g}") for rate in np.concatenate(between)} - set(rates)
-        if len(rounded) == MORE_RATES:
+        short = {float(f"{rate:.{digits}g}") for rate in rates} - set(tried)
+        if len(short) == len(rates):
             break
-    return sorted(rounded)
+    return sorted(short)

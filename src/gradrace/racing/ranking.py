@@ -1,181 +1,288 @@
-"""Ranks rates and optimizers against each other, with no known optimum."""
+"""What a race is judged by, and the one ranking of its runs. It needs no known optimum."""
+
+from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradrace.problems.problem import Problem
-from gradrace.racing.budget import Budget
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError, suggest
+from gradrace.options import Options
+from gradrace.problems.problem import Compiled, Problem, Solvable
 from gradrace.racing.entrants import Entrant
-from gradrace.racing.finishes import Finish, losses_at
-from gradrace.racing.venue import Venue
+from gradrace.racing.records import Reading, Record, losses_at
 
-# Lower is better in each.
-MEASURES: dict[str, Callable[[Finish], float | None]] = {
-    "loss": lambda run: run.loss,
-    "validation-loss": lambda run: run.validation_loss,
-    "accuracy": lambda run: run.accuracy and -run.accuracy,
-}
-_FEWEST_CHECKS = 8
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+
+MEASURES = ("loss", "validation-loss", "accuracy")
+_FEWEST_CHECKS, _LATE_CHECKS = 8, 4
 _CHEAP_CELLS = 2e7
 
 
 @dataclass(frozen=True)
+class Budget:
+    amount: int
+    unit: Literal["steps", "epochs"]
+    # Whether the user set it.
+    given: bool = field(default=True, compare=False)
+
+    @classmethod
+    def of(cls, problem: Problem, options: Options) -> Budget:
+        if options.steps and options.epochs:
+            raise InputError("give --steps or --epochs, not both.")
+        if options.steps:
+            return cls(options.steps, "steps")
+        if options.epochs and not problem.rows:
+            raise InputError("a formula has no rows, and so no epochs. Use --steps.")
+        amount = options.epochs or problem.usual_budget()
+        return cls(amount, "epochs" if problem.rows else "steps", bool(options.epochs))
+
+    def steps_per_unit(self, problem: Problem, batch_size: int | None) -> int:
+        return problem.steps_per_epoch(batch_size) if self.unit == "epochs" else 1
+
+    def steps(self, problem: Problem, batch_size: int | None) -> int:
+        return self.amount * self.steps_per_unit(problem, batch_size)
+
+
+class Order(NamedTuple):
+    """Lower is better."""
+
+    unsound: float
+    # A check whose training loss is worse than no training owes any good showing to luck.
+    astray: float
+    dropped: float
+    score: float
+    # Accuracies are often equal, and then the loss decides.
+    loss: float
+
+
+_LAST = Order(True, True, False, math.inf, math.inf)
+
+
+@dataclass(frozen=True, eq=False)
 class Trial:
-    """One entrant at one rate, over all its seeds."""
+    """One setup at one rate, over all its seeds."""
 
-    runs: tuple[Finish, ...]
-    # The seeds' scores in order, a diverged run's as infinity.
-    scores: tuple[float, ...]
-
-    @property
-    def score(self) -> float:
-        return statistics.median(self.scores)
+    # The seeds from best to worst, with a diverged run's score as infinity.
+    runs: Sequence[Record]
+    scores: Sequence[float]
+    # The median over the seeds.
+    order: Order
 
     @property
-    def typical(self) -> Finish:
+    def typical(self) -> Record:
         return self.runs[(len(self.runs) - 1) // 2]
 
 
 @dataclass(frozen=True)
 class Standing:
-    """An entrant at its best rate. `best` is None where it diverged at every rate."""
+    """An entrant at its best settings and rate. `best` is None where every run diverged."""
 
     entrant: Entrant
-    best: Trial | None
+    best: Trial | None = None
     # Steps or epochs, as in the budget, after which the loss stayed at its final level.
-    work: int | None
-    working_rates: tuple[float, float] | None
-    # Its seeds' scores overlap the leader's.
+    work: int | None = None
+    working_rates: tuple[float, float] | None = None
+    # It is within the noise of the leader.
     tied: bool = False
 
 
 @dataclass(frozen=True)
-class Judge:
+class Ranking:
     problem: Problem
     budget: Budget
-    measure: str
-    venue: Venue = field(default_factory=Venue)
+    # One of MEASURES, or `score` for the user's own function.
+    measure: str = "loss"
 
-    def standings(self, runs: Sequence[Finish], barred: Container[Finish] = ()) -> list[Standing]:
+    @classmethod
+    def of(cls, problem: Problem, options: Options) -> Ranking:
+        budget, given = Budget.of(problem, options), options.rank_by
+        if callable(given):
+            if isinstance(problem, Solvable):
+                raise InputError("a function can rank networks only. Name a measure.")
+            return cls(problem, budget, "score")
+        usual = "accuracy" if problem.has_classes else "validation-loss"
+        usual = usual if problem.held_out_rows and not isinstance(problem, Solvable) else "loss"
+        if (measure := str(given or usual).lower().replace("_", "-")) not in MEASURES:
+            raise InputError(f"cannot rank by {given!r}. {suggest(measure, MEASURES)}")
+        if measure == "validation-loss" and not problem.held_out_rows:
+            raise InputError("ranking by validation-loss needs data and --validation, such as 0.2.")
+        if measure == "accuracy" and not problem.has_classes:
+            raise InputError("ranking by accuracy needs a target that holds classes.")
+        return cls(problem, budget, measure)
+
+    def standings(
+        self, records: Sequence[Record], barred: Container[Record] = ()
+    ) -> list[Standing]:
         """Best first. Equal losses are told apart by work, and the rest by their score."""
-        trials = self._trials(runs, barred)
-        lowest = {entrant: min(trial.score for trial in own) for entrant, own in trials.items()}
-        goals = self._goals(lowest)
-        reached = {
-            entrant: [trial for trial in trials[entrant] if trial.score <= goal]
-            for entrant, goal in goals.items()
-        }
-        work = self._work([(t, goals[entrant]) for entrant, own in reached.items() for t in own])
+        trials = grouped(self.trials(records, barred), attrgetter("typical.entrant"))
+        bests, ranked = self.bests(trials.values()), []
+        goal, goals = -math.inf, {}
+        for trial in sorted(bests, key=lambda trial: bests[trial][1]):
+            # Entrants whose losses count as the same share a goal.
+            if (lowest := bests[trial][1]) > goal:
+                goal = self._goal(lowest)
+            goals[trial] = goal
+        for best in sorted(bests, key=lambda one: self._key(one, goals[one], bests[one][0])):
+            entrant = best.typical.entrant
+            working = self._working(trials.pop(entrant), best)
+            ranked.append(Standing(entrant, best, bests[best][0], working))
+        ranked[1:] = [replace(other, tied=self._ties(ranked[0], other)) for other in ranked[1:]]
+        return ranked + [Standing(each[0].typical.entrant) for each in trials.values()]
 
-        def order(trial: Trial) -> tuple[float, ...]:
-            effort = work[id(trial)] if self.measure == "loss" else 0
-            return goals[trial.typical.entrant], effort, trial.score, trial.typical.loss
-
-        bests = [min(_middle_first(own), key=order) for own in reached.values()]
-        ranked = [
-            Standing(best.typical.entrant, best, work[id(best)], self._working(trials, best))
-            for best in sorted(bests, key=order)
-        ]
-        ranked[1:] = [replace(other, tied=_overlap(ranked[0], other)) for other in ranked[1:]]
-        return ranked + [Standing(e, None, None, None) for e in trials if e not in goals]
-
-    def unranked(self, runs: Sequence[Finish]) -> list[Standing]:
+    def unranked(self, records: Sequence[Record]) -> list[Standing]:
         """Each entrant at its middle rate, for a function on which a lower loss means nothing."""
-        middles = {e: _middle_first(own)[0] for e, own in self._trials(runs, ()).items()}
-        return [Standing(entrant, trial, None, None) for entrant, trial in middles.items()]
+        trials = grouped(self.trials(records), attrgetter("typical.entrant"))
+        return [Standing(entrant, _middle_first(each)[0]) for entrant, each in trials.items()]
 
-    def _trials(
-        self, runs: Sequence[Finish], barred: Container[Finish]
-    ) -> dict[Entrant, list[Trial]]:
-        """Each entrant's trials by rising rate."""
+    def trials(
+        self, records: Sequence[Record], barred: Container[Record] = (), checks: int = 0
+    ) -> list[Trial]:
+        """By setup and rising rate. With `checks`, as they stood after so many."""
+        trials = []
+        for of_setup in grouped(records, attrgetter("setup")).values():
+            for _, seeds in sorted(grouped(of_setup, attrgetter("rate")).items()):
+                orders = {
+                    one: _LAST if one in barred else self._order(one, checks) for one in seeds
+                }
+                if len(seeds) == 1:
+                    (order,) = orders.values()
+                else:
+                    seeds.sort(key={one: at.score for one, at in orders.items()}.__getitem__)
+                    order = Order(*map(statistics.median, zip(*orders.values(), strict=True)))
+                    dropped = max(each.dropped for each in orders.values())
+                    order = order._replace(unsound=order.score == math.inf, dropped=dropped)
+                trials.append(Trial(seeds, [orders[one].score for one in seeds], order))
+        return trials
 
-        def score(run: Finish) -> float:
-            return math.inf if run in barred else self._score(run)
+    def bests(self, fields: Iterable[list[Trial]]) -> dict[Trial, tuple[int, float]]:
+        """The best of each list that has a sound trial, with its work and the list's lowest score.
 
-        seeds: dict[Entrant, dict[float, list[Finish]]] = defaultdict(lambda: defaultdict(list))
-        for run in sorted(runs, key=score):
-            seeds[run.entrant][run.rate].append(run)
-        return {
-            entrant: [
-                Trial(tuple(own), tuple(map(score, own)))
-                for _, own in sorted(seeds[entrant].items())
-            ]
-            for entrant in dict.fromkeys(run.entrant for run in runs)
-        }
+        No list depends on the others. They only share passes over the data.
+        """
+        contenders = []
+        for trials in fields:
+            if not (lowest := min(trial.order for trial in trials)).unsound:
+                goal = self._goal(lowest.score)
+                near = [one for one in trials if one.order[:4] <= (*lowest[:3], goal)]
+                contenders.append((near, lowest.score, goal))
+        work = self._work([(one, goal) for near, _, goal in contenders for one in near])
+        bests = {}
+        for near, score, goal in contenders:
+            keys = {one: self._key(one, goal, work[one]) for one in _middle_first(near)}
+            best = min(keys, key=keys.__getitem__)
+            bests[best] = work[best], score
+        return bests
 
-    def _score(self, run: Finish) -> float:
-        value = MEASURES[self.measure](run)
-        return math.inf if run.diverged or value is None or math.isnan(value) else value
+    def order_of(self, reading: Reading) -> Order:
+        """Of one check."""
+        score, loss = reading.by(self.measure), reading.by("loss")
+        # On a few held-out rows, a run that is far too sure of itself may have a loss of 0.
+        held = loss if reading.validation_loss is None else reading.by("validation-loss")
+        return Order(score == math.inf, loss > self.problem.worst_loss, 0, score, max(loss, held))
 
-    def _goals(self, lowest: dict[Entrant, float]) -> dict[Entrant, float]:
-        """The score that each entrant is timed to. Those with the same lowest loss share one."""
-        goals: dict[Entrant, float] = {}
-        goal = -math.inf
-        for entrant, score in sorted(lowest.items(), key=lambda item: item[1]):
-            if score < math.inf:
-                if score > goal:
-                    goal = score + (self.problem.tolerance(score) if self.measure == "loss" else 0)
-                goals[entrant] = goal
-        return goals
+    def _order(self, record: Record, checks: int) -> Order:
+        if record.diverged:
+            return _LAST
+        if not record.readings:
+            score = record.result.by(self.measure)
+            return Order(score == math.inf, False, False, score, record.loss)
+        best = min(map(self.order_of, record.readings[:checks] or [record.result]))
+        dropped = record.fate == "dropped" and len(record.readings) < (checks or math.inf)
+        return best._replace(dropped=dropped)
 
-    def _work(self, trials: Sequence[tuple[Trial, float]]) -> dict[int, int]:
-        """By each trial's id: the work from which its loss stayed at or below the goal."""
-        wanted = [(trial.typical, self._checks(trial.typical)) for trial, _ in trials]
-        curves = losses_at(self.problem, [(run, places[:-1]) for run, places in wanted])
-        work = {}
-        for (trial, goal), (run, places), curve in zip(trials, wanted, curves, strict=True):
+    def _goal(self, lowest: float) -> float:
+        return lowest + (self.problem.tolerance(lowest) if self.measure == "loss" else 0)
+
+    def _key(self, trial: Trial, goal: float, work: int) -> tuple[float, ...]:
+        is_timed = self.measure == "loss" and not trial.typical.readings
+        return *trial.order[:3], goal, work * is_timed, *trial.order[3:]
+
+    def _work(self, trials: Sequence[tuple[Trial, float]]) -> dict[Trial, int]:
+        """Up to the check that was kept, or else until the loss stayed at or below the goal."""
+        work, timed = {}, []
+        for trial, goal in trials:
+            if (run := trial.typical).readings:
+                work[trial] = math.ceil(run.result.step / self._steps_per_unit(run))
+                continue
             level = goal if self.measure == "loss" else run.loss + self.problem.tolerance(run.loss)
-            above = np.flatnonzero(~(curve <= level))
+            timed.append((trial, level, self._whole_units(run)))
+        curves = losses_at(self.problem, [(one.typical, places[:-1]) for one, _, places in timed])
+        for (trial, level, places), curve in zip(timed, curves, strict=True):
+            above, run = np.flatnonzero(~(curve <= level)), trial.typical
             step = int(run.marks[places[above[-1] + 1 if len(above) else 0]])
-            work[id(trial)] = step // self._steps_per_unit(run)
+            work[trial] = step // self._steps_per_unit(run)
         return work
 
-    def _steps_per_unit(self, run: Finish) -> int:
-        return self.budget.steps_per_unit(self.problem, run.entrant.batch_size)
+    def _steps_per_unit(self, run: Record) -> int:
+        return self.budget.steps_per_unit(self.problem, run.setup.batch_size)
 
-    def _checks(self, run: Finish) -> list[int]:
+    def _whole_units(self, run: Record) -> Array:
         """The marks at whole units of the budget, thinned where each costs a long pass."""
+        assert isinstance(self.problem, Compiled)
         places = np.flatnonzero(run.marks % self._steps_per_unit(run) == 0)
         cells = self.problem.rows and self.problem.effort(None)
         most = max(_FEWEST_CHECKS, int(_CHEAP_CELLS / max(cells, 1)))
         if self.budget.unit == "epochs":
             most = max(most, self.budget.amount // 2)
-        return sorted(places[:: -math.ceil(len(places) / most)].tolist())
+        return places[:: -math.ceil(len(places) / most)][::-1]
 
-    def _working(
-        self, trials: dict[Entrant, list[Trial]], best: Trial
-    ) -> tuple[float, float] | None:
+    def _working(self, trials: list[Trial], best: Trial) -> tuple[float, float] | None:
         """The unbroken range of rates around the best that descend almost as far."""
-        own = trials[best.typical.entrant]
-        descent = self.problem.start_loss - best.typical.loss
-        if descent <= 0:
-            return None
-        level = best.typical.loss + self.problem.working_share * descent
-        works = [trial.score < math.inf and trial.typical.loss <= level for trial in own]
-        return self._unbroken(own, works, best)
+        trials = [trial for trial in trials if trial.typical.setup is best.typical.setup]
+        share = 1 - self.problem.working_share
 
-    @staticmethod
-    def _unbroken(own: list[Trial], works: list[bool], best: Trial) -> tuple[float, float]:
-        low = high = own.index(best)
-        while low > 0 and works[low - 1]:
+        def descent(trial: Trial, other: Trial) -> float:
+            """Within the checks that both had."""
+            readings = trial.typical.readings[: len(other.typical.readings)]
+            lowest = min(one.by("loss") for one in readings or [trial.typical.result])
+            return -math.inf if trial.order.unsound else self.problem.start_loss - lowest
+
+        def works(at: int) -> bool:
+            inside = 0 <= at < len(trials)
+            return inside and 0 < descent(trials[at], best) >= share * descent(best, trials[at])
+
+        low = high = trials.index(best)
+        if not works(low):
+            return None
+        while works(low - 1):
             low -= 1
-        while high < len(own) - 1 and works[high + 1]:
+        while works(high + 1):
             high += 1
-        return own[low].typical.rate, own[high].typical.rate
+        return trials[low].typical.rate, trials[high].typical.rate
+
+    def _ties(self, first: Standing, second: Standing) -> bool:
+        """With one seed, the noise is taken from the checks if there are any, or from the rows."""
+        leader, other = first.best, second.best
+        assert leader and other
+        if len(leader.runs) + len(other.runs) > 2:
+            return other.scores[0] <= leader.scores[-1]
+        if not (readings := leader.typical.readings):
+            return False
+        late = [reading.by(self.measure) for reading in readings[-_LATE_CHECKS:]]
+        # Second differences leave out a steady fall.
+        noise = float(np.sqrt(np.mean(np.diff(late, 2) ** 2) / 3)) if late[2:] else 0.0
+        if self.measure == "accuracy":
+            right, rows = -leader.order.score, self.problem.held_out_rows or self.problem.rows
+            noise = math.sqrt(right * (1 - right) / rows)
+        return other.order.score - leader.order.score <= noise
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def _middle_first(trials: list[Trial]) -> list[Trial]:
     """Among rates that are equal in every way, the middle one is the safest."""
     places = sorted(range(len(trials)), key=lambda place: abs(2 * place + 1 - len(trials)))
     return [trials[place] for place in places]
-
-
-def _overlap(leader: Standing, other: Standing) -> bool:
-    if not (leader.best and other.best) or len(leader.best.runs) + len(other.best.runs) == 2:
-        return False
-    return other.best.scores[0] <= leader.best.scores[-1]

@@ -3,13 +3,12 @@
 The colours are Okabe and Ito's and Paul Tol's, chosen for colour-blind readers.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain, cycle, product
 
 from gradrace.base.arrays import Array
-from gradrace.racing.entrants import Entrant
-from gradrace.report.options import Limits
+from gradrace.report.look import Limits
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,8 @@ class Field:
     heights: Array
     # The loss at some heights.
     ticks: dict[float, str]
+    # Each height fills a cell of its own, and x and y are the cells' edges.
+    cells: bool = False
 
 
 @dataclass
@@ -96,6 +97,7 @@ ORANGE, SKY, GREEN, BLUE = "#E69F00", "#56B4E9", "#009E73", "#0072B2"
 VERMILION, PINK, WINE, INDIGO = "#D55E00", "#CC79A7", "#882255", "#332288"
 # From low ground to high.
 GROUND = ("#aebccb", "#d9e0e7", "#fdfdfb")
+CELLS = ("#08306b", "#4292c6", "#c6dbef", "#fee8c8")
 CONTOURS = 16
 
 _COLOURS = (VERMILION, BLUE, GREEN, PINK, ORANGE, INDIGO, SKY, WINE)
@@ -121,14 +123,14 @@ _USUAL = {
 }
 
 
-def styles(entrants: Iterable[Entrant]) -> dict[str, Style]:
-    """By label. A built-in rule looks the same in every race, unless it enters twice."""
-    listed, chosen = list(entrants), dict[str, Style]()
-    for entrant in listed:
-        if (usual := _USUAL.get(entrant.rule.name)) and usual not in chosen.values():
-            chosen[entrant.label] = usual
+def styles(names: Mapping[str, str]) -> dict[str, Style]:
+    """From each label's optimizer. A built-in one looks the same in every race, the first time."""
+    chosen = dict[str, Style]()
+    for label, name in names.items():
+        if (usual := _USUAL.get(name)) and usual not in chosen.values():
+            chosen[label] = usual
     every = [Style(colour, *stroke) for stroke, colour in product(_STROKES, _COLOURS)]
     taken = {style.colour for style in chosen.values()}
     free = [style for style in every if style not in chosen.values()]
     spare = chain(sorted(free, key=lambda s: (s.dash != "solid", s.colour in taken)), cycle(every))
-    return {entrant.label: chosen.get(entrant.label) or next(spare) for entrant in listed}
+    return {label: chosen.get(label) or next(spare) for label in names}

@@ -7,9 +7,9 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
-from gradrace.racing.finishes import Finish
+from gradrace.racing.entrants import Setup
+from gradrace.racing.records import Record
 from gradrace.report.chart import Axis, Chart, Line, Points, Style
-from gradrace.report.plane import parameter_names
 from gradrace.report.subject import Subject
 
 _MOST_DECADES = 12
@@ -35,14 +35,17 @@ class _LossScale:
         elif least > 0 and start > 100 * least:
             title, floor = "loss", 0.0
         else:
-            falls = subject.facts.get("unbounded") and typical < start
+            falls = subject.outcome.diagnosis.unbounded and typical < start
             low = max(least, start - 2 * (start - typical)) if falls else least
             span = max(start - low, 1e-12 * abs(start)) or 1.0
             return cls(Axis("loss", (low - 0.05 * span, start + 0.25 * span)), 0.0)
         top = start - floor
         bottom = max(least - floor, top / 10**_MOST_DECADES, 1e-14 * abs(floor))
-        bottom = max(bottom, min(typical - floor, top) / 1e5)
-        return cls(Axis(title, (min(bottom, top / 5) / 2, top * 6), log=True), floor)
+        bottom = bottom if subject.few else max(bottom, min(typical - floor, top) / 1e5)
+        return cls(
+            Axis(title, (min(bottom, top / 5) / 2, top * (20 if subject.few else 6)), log=True),
+            floor,
+        )
 
     def place(self, losses: Array) -> Array:
         """What lies below the chart rests on its edge; what lies far above is pulled in."""
@@ -52,8 +55,8 @@ class _LossScale:
         return np.asarray(losses.clip(low - 9 * (high - low), high + 9 * (high - low)))
 
 
-def loss_chart(subject: Subject, runs: Sequence[Finish]) -> Chart:
-    curves, budget = subject.losses(runs), subject.judge.budget
+def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
+    curves, budget = subject.losses(runs), subject.outcome.ranking.budget
     scale = _LossScale.of(
         subject, np.concatenate([losses for _, losses in curves]), [run.loss for run in runs]
     )
@@ -71,23 +74,23 @@ def loss_chart(subject: Subject, runs: Sequence[Finish]) -> Chart:
             times, losses = np.insert(times, 1, 0.7 * times[1]), np.insert(losses, 1, losses[0])
         if (calmed := _calmed(losses)) is not losses:
             chart.title = "Loss, with jitter smoothed by a running median"
-        label, width = run.entrant.label, 2.4 if run is runs[0] else 1.5
+        label, width = subject.label(run), 2.4 if run is runs[0] and not subject.few else 1.5
         x, y = np.maximum(times, left), scale.place(calmed)
-        chart.lines.append(Line(x, y, subject.styles[label], label, times, width))
+        chart.lines.append(Line(x, y, subject.style(run), label, times, width))
     return chart
 
 
 def held_out_charts(subject: Subject) -> list[Chart]:
     """For networks: the held-out loss at each check, and then the measure that ranks them."""
-    budget, charts = subject.judge.budget, []
-    for measure in dict.fromkeys(["validation-loss", subject.judge.measure]):
+    budget, charts = subject.outcome.ranking.budget, []
+    for measure in dict.fromkeys(["validation-loss", subject.outcome.ranking.measure]):
         name, lines, smoothed = measure.replace("-", "_"), [], ""
-        for run in (run for run in subject.shown if name != "loss"):
-            readings = run.card.readings if run.card and run.card.sound else []
+        for run in (run for run in subject.shown if name != "loss" and run.readings):
+            readings = () if run.diverged else run.readings
             if np.isfinite(y := np.array([getattr(own, name) for own in readings], float)).any():
-                label, x = run.entrant.label, subject.times(run)[1:]
+                label, x = subject.label(run), subject.times(run)[1:]
                 smoothed = smoothed if (calmed := _calmed(y)) is y else ", smoothed"
-                lines.append(Line(x, calmed, subject.styles[label], label, dots=len(x) < 12))
+                lines.append(Line(x, calmed, subject.style(run), label, dots=len(x) < 12))
         if lines:
             # The first checks and the worst optimizers must not flatten the rest.
             every, rises = np.concatenate([line.y for line in lines]), name != "validation_loss"
@@ -119,25 +122,28 @@ def _calmed(losses: Array) -> Array:
 
 
 def rate_chart(subject: Subject) -> Chart:
-    """The median over seeds, in a band from the best seed to the worst."""
-    ends: dict[str, dict[float, list[float]]] = {run.entrant.label: {} for run in subject.shown}
-    for run in subject.diagnosis.runs:
-        if run.entrant.label in ends and run.entrant.rule.name != "lbfgs":
-            loss = np.inf if run.diverged else run.loss
-            ends[run.entrant.label].setdefault(run.rate, []).append(loss)
+    """Each entrant at its best settings: the median seed, in a band from the best to the worst."""
+    shown, records = {run.setup: run for run in subject.shown}, subject.outcome.records
+    ends: dict[Setup, dict[float, list[float]]] = {setup: {} for setup in shown}
+    for run in records:
+        if run.setup in ends and run.setup.has_rate:
+            ends[run.setup].setdefault(run.rate, []).append(np.inf if run.diverged else run.loss)
     every = [rate for own in ends.values() for rate in own] or [1.0]
     scale = _LossScale.of(
         subject,
-        np.array([run.loss for run in subject.diagnosis.runs]),
+        np.array([run.loss for run in records]),
         [run.loss for run in subject.shown],
     )
     across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
-    early = ", where poor rates stop early" if subject.facts.get("dropped") else ""
+    early = ", where poor rates stop early" if subject.outcome.facts.get("dropped") else ""
     chart = Chart(f"Final loss against learning rate{early}", across, scale.axis)
     low, high = scale.axis.limits
     ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
-    for label, own in (item for item in ends.items() if item[1]):
-        rates, style = np.array(sorted(own)[:: len(own) // _MOST_RATES + 1]), subject.styles[label]
+    for setup, own in (item for item in ends.items() if item[1]):
+        rates, style = (
+            np.array(sorted(own)[:: len(own) // _MOST_RATES + 1]),
+            subject.style(shown[setup]),
+        )
         seeds = [sorted(own[rate]) for rate in rates]
         best, middle, worst = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds]).T
         drawn = [np.minimum(scale.place(each), ceiling) for each in (best, middle, worst)]
@@ -146,11 +152,25 @@ def rate_chart(subject: Subject) -> Chart:
         edge = failed & ~(np.append(True, failed[:-1]) & np.append(failed[1:], True))
         y = np.where(failed & ~edge, np.nan, drawn[1])
         band = (drawn[0], drawn[2]) if (best != worst).any() else None
-        chart.lines.append(Line(rates, y, style, label, dots=True, band=band))
+        chart.lines.append(Line(rates, y, style, setup.label, dots=True, band=band))
         if (crosses := edge if edge.any() else failed).any():
             cross = Style(style.colour, marker="cross")
             chart.points.append(Points(rates[crosses], drawn[1][crosses], cross, "diverged"))
     return chart
+
+
+def frequency_charts(subject: Subject) -> list[Chart]:
+    if not subject.frequencies:
+        return []
+    across, moves = subject.frequencies
+    low, high = np.nanquantile(list(moves.values()), [0, 1])
+    lines = [
+        Line(across, sizes, subject.style(run), subject.label(run), dots=True)
+        for run, sizes in moves.items()
+    ]
+    shares = Axis("share of rows that have the feature", (across[0] / 1.5, across[-1] * 1.5), True)
+    sizes = Axis("move from one row", (low / 2, high * 2), log=True)
+    return [Chart("Step size against feature frequency", shares, sizes, lines)]
 
 
 def step_charts(subject: Subject) -> list[Chart]:
@@ -159,13 +179,11 @@ def step_charts(subject: Subject) -> list[Chart]:
     for run in subject.traced:
         count = int((run.marks == np.arange(len(run.marks))).sum())
         if count > 1 and run.path is not None:
-            moves[run.entrant.label] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
+            moves[run] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
     if not moves:
         return []
     common = max(own.shape[1] for own in moves.values()) // 2 if subject.problem.rows else None
-    moves = {
-        label: _recent_mean(own[:, : common and max(common, 12)]) for label, own in moves.items()
-    }
+    moves = {run: _recent_mean(own[:, : common and max(common, 12)]) for run, own in moves.items()}
     typical = np.median([np.median(own, axis=1) for own in moves.values()], axis=0)
     order = np.argsort(-typical)[: max(np.count_nonzero(typical), 1)]
     spread = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_PARAMETERS)).astype(int)]
@@ -175,7 +193,7 @@ def step_charts(subject: Subject) -> list[Chart]:
     top = 5 * float(np.quantile(sizes, 0.99)) if sizes.size else 1.0
     bottom = max(float(np.quantile(sizes, 0.03)) / 3 if sizes.size else 0, top / 1e7)
     across = Axis("step", (0.5, max(own.shape[1] for own in moves.values()) + 0.5))
-    names = parameter_names(subject.problem)
+    names = subject.problem.parameter_names()
     return [
         Chart(
             names[place] if names else f"parameter {place + 1}",
@@ -185,11 +203,11 @@ def step_charts(subject: Subject) -> list[Chart]:
                 Line(
                     np.arange(1, own.shape[1] + 1),
                     own[place].clip(bottom / 10, top * 10),
-                    subject.styles[label],
-                    label,
+                    subject.style(run),
+                    subject.label(run),
                     dots=own.shape[1] < 12,
                 )
-                for label, own in moves.items()
+                for run, own in moves.items()
             ],
         )
         for place in places

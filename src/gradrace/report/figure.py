@@ -16,7 +16,7 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from gradrace.report.chart import CONTOURS, GREY, GROUND, INK, Chart, Field, Line, Style
+from gradrace.report.chart import CELLS, CONTOURS, GREY, GROUND, INK, Chart, Field, Line, Style
 from gradrace.report.ground import height_at
 from gradrace.report.views import frame_times
 
@@ -35,7 +35,7 @@ _MARKERS = {
 _COLOURS = LinearSegmentedColormap.from_list("ground", GROUND)
 _PANEL = (5.4, 4.7)
 _LONGEST_LABEL = 40
-_MOST_IN_A_ROW = 11
+_MOST_LARGE_IN_A_ROW, _MOST_IN_A_ROW = 3, 11
 
 
 def as_text(text: str, **style: Any) -> dict[str, Any]:
@@ -50,10 +50,12 @@ def _short(text: str, most: int = _LONGEST_LABEL) -> str:
 
 def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player]]:
     large, small = ([chart for chart in charts if chart.small == own] for own in (False, True))
-    width = _PANEL[0] * max(len(large), 1.35) * (0.85 if len(large) > 2 else 1)
+    tiers = -(-len(large) // _MOST_LARGE_IN_A_ROW)
+    columns = -(-len(large) // tiers)
+    width = _PANEL[0] * max(columns, 1.35) * (0.85 if columns > 2 else 1)
     rows = -(-len(small) // _MOST_IN_A_ROW)
     across = -(-len(small) // rows) if small else 1
-    heights = [_PANEL[1], *[min(width / across, 1.6) + 0.3] * rows]
+    heights = [_PANEL[1] * tiers**0.7, *[min(width / across, 1.6) + 0.3] * rows]
     figure = Figure((width, sum(heights) + 0.9), layout="constrained")
     FigureCanvasAgg(figure)
     strips: Any = (
@@ -62,7 +64,7 @@ def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player
     players = []
     for place, chart in enumerate(large, 1):
         kind = "3d" if chart.as_surface else None
-        players += draw(chart, strips[0].add_subplot(1, len(large), place, projection=kind))
+        players += draw(chart, strips[0].add_subplot(tiers, columns, place, projection=kind))
     for place, chart in enumerate(small, 1):
         players += draw(chart, strips[-1].add_subplot(rows, across, place))
     add_legend(large, figure, loc="outside lower center", ncols=int(width / 1.5))
@@ -171,11 +173,15 @@ def _dot(style: Style, size: float, edge: str = "white") -> dict[str, Any]:
 
 def _draw_ground(ground: Field, ax: Any, small: bool) -> None:
     levels, grid = np.linspace(0, 1, CONTOURS + 1), (ground.x, ground.y, ground.heights)
-    filled = ax.contourf(*grid, np.concatenate([[-1e-9], levels[1:]]), cmap=_COLOURS)
+    if ground.cells:
+        colours = LinearSegmentedColormap.from_list("cells", CELLS)
+        filled = ax.pcolormesh(*grid, cmap=colours, vmin=0, vmax=1, rasterized=True)
+    else:
+        filled = ax.contourf(*grid, np.concatenate([[-1e-9], levels[1:]]), cmap=_COLOURS)
     if small:
         ax.spines[:].set_color("#c9ced4")
         return
-    if np.nanmax(ground.heights, initial=0) > levels[1]:
+    if not ground.cells and np.nanmax(ground.heights, initial=0) > levels[1]:
         ax.contour(*grid, levels[1:-1], colors=GREY, linewidths=0.45, alpha=0.7)
     bar = ax.figure.colorbar(filled, ax=ax, fraction=0.035, pad=0.015, aspect=30)
     bar.set_ticks(list(ground.ticks), labels=list(ground.ticks.values()), fontsize=8)

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.api.result import strict
-from gradrace.api.sentences import network, objective
 from gradrace.base.terminal import columns, wrapped
-from gradrace.base.wording import counted, number
+from gradrace.base.wording import counted, listed, number, strict
 from gradrace.fitting.findings import Findings, baseline
 from gradrace.fitting.penalties import Choice, Wanted
 from gradrace.problems.losses import LOSSES
+from gradrace.racing.entrants import spec_text
+from gradrace.report.race_text import network, objective
 from gradrace.tables.columns.encoding import ColumnEncoding
 
 _MOST_COEFFICIENTS = 40
@@ -36,18 +36,19 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
     if latest := findings.latest:
         score["latest"] = {"rows": latest.rows, **latest.score}
     described, newton_steps = whole.summary(), trained.solved and trained.solved.optimum.steps
-    steps = run and (run.card.readings[run.card.kept].step if run.card else run.taken)
+    steps = run and run.result.step
     settings = ("loss", "delta", "q", "l2", "l1")
     summary = {
         "rows": whole.rows_read,
         "training_rows": whole.rows,
-        **({"hidden": list(whole.task.hidden)} if whole.is_network else {}),
+        **({"hidden": list(whole.task.hidden)} if model.layers else {}),
         **{key: described[key] for key in ("features", "task", "target", "classes")},
         "objective": {key: described[key] for key in settings if key in described},
         "penalty": None,
         "fit_intercept": whole.task.intercept,
         "log_target": whole.task.log_target,
-        "optimizer": run.entrant.rule.name if run else "newton",
+        "optimizer": run.setup.optimizer.name if run else "newton",
+        **({"settings": run.setup.settings} if run and run.setup.values else {}),
         "lr": run.rate if run else None,
         "steps": steps if run else newton_steps,
         "newton_steps": newton_steps,
@@ -146,7 +147,8 @@ def _penalty(chosen: Mapping[str, Any]) -> str:
 def work(summary: Mapping[str, Any]) -> list[str]:
     steps = counted(summary["newton_steps"] or summary["steps"], "steps")
     if summary["newton_steps"] is None:
-        run = f"{summary['optimizer']} at lr {number(summary['lr'])}"
+        optimizer = spec_text(summary["optimizer"], summary.get("settings", {}))
+        run = f"{optimizer} at lr {number(summary['lr'])}"
         trained = summary.get("training_rows", summary["rows"])
         rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
         how = f"Trained on {rows} by {run} alone, in {steps}."
@@ -232,3 +234,22 @@ def _coefficients(
             0, f"{sum(map(bool, coef.values())):,} of {len(coef):,} features have a weight."
         )
     return [*(line for row in columns(rows, {1, 2}, 0) for line in row), *more]
+
+
+def conclusion(summary: Mapping[str, Any]) -> list[str]:
+    """For the top of a page."""
+    (scope, *measures), *rows = score_rows(summary)
+    scores = []
+    for name, *values in rows:
+        pairs = (own for own in zip(measures, values, strict=True) if own[1] != "-")
+        scores.append(f"{name.strip()}, {', '.join(map(' '.join, pairs))}")
+    lines = [
+        f"{scope}: {scores[0].removeprefix('this model, ')}.",
+        f"Beside that: {'; '.join(scores[1:])}.",
+        *rare_class(summary),
+        *work(summary),
+    ]
+    if coef := summary.get("coef"):
+        names, numbers = ["intercept", *coef], [summary["intercept"], *coef.values()]
+        lines.append(f"Coefficients: {listed(names, numbers)}.")
+    return lines

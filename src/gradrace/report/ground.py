@@ -6,9 +6,9 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
-from gradrace.problems.problem import Problem
+from gradrace.problems.problem import Compiled
 from gradrace.report.chart import Field
-from gradrace.report.options import Limits
+from gradrace.report.look import Limits
 from gradrace.report.plane import Plane
 
 FINE = 181
@@ -35,7 +35,7 @@ def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) ->
     return [(float(m - size), float(m + size)) for m, size in zip(middles, sizes, strict=True)]
 
 
-def field(problem: Problem, plane: Plane, limits: Sequence[Limits], fine: int = FINE) -> Field:
+def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int = FINE) -> Field:
     effort = _MOST_EFFORT * (fine / FINE) ** 2
     count = int(
         np.clip((effort / problem.effort(None) * _cheaper(problem)) ** 0.5, _COARSEST, fine)
@@ -54,7 +54,7 @@ def field(problem: Problem, plane: Plane, limits: Sequence[Limits], fine: int = 
     return Field(x, y, *heights(losses))
 
 
-def _cheaper(problem: Problem) -> float:
+def _cheaper(problem: Compiled) -> float:
     """A Python function's value costs less than its gradient does."""
     return len(problem.start) if problem.in_python else 1
 

@@ -9,11 +9,12 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
 from gradrace.problems.linear import LinearProblem
-from gradrace.racing.finishes import Finish
+from gradrace.problems.problem import Compiled
+from gradrace.racing.records import Record
 from gradrace.report import ground
-from gradrace.report.chart import GREY, INK, Axis, Chart, Field, Line, Points, Style
-from gradrace.report.options import Limits, Look
-from gradrace.report.plane import parameter_names, plane_for
+from gradrace.report.chart import GREY, Axis, Chart, Field, Line, Points, Style
+from gradrace.report.look import Limits, Look
+from gradrace.report.plane import plane_for
 from gradrace.report.subject import Subject
 
 _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "degenerate": "diamond"}
@@ -25,11 +26,13 @@ _LANE = 0.055
 _MOST_ROWS_DRAWN = 1000
 
 
-class Atlas:
+class Maps:
     """The plane, window and ground that all maps of one race share."""
 
     def __init__(self, subject: Subject, look: Look) -> None:
+        assert isinstance(subject.problem, Compiled)
         self.subject, self.look, self.problem = subject, look, subject.problem
+        self.facts, self.diagnosis = subject.outcome.facts, subject.outcome.diagnosis
         self.one_variable = len(self.problem.start) == 1
         self.plane = (
             None if self.one_variable else plane_for(self.problem, subject.traced, look.axes)
@@ -42,10 +45,10 @@ class Atlas:
     def limits(self) -> list[Limits]:
         subject, start = self.subject, self.coordinates(self.problem.start[:, None])
         sound = [run for run in subject.traced if not run.diverged]
-        goals = [v.minimum.at for v in subject.diagnosis.verdicts(subject.shown) if v.minimum]
+        goals = [v.minimum.at for v in self.diagnosis.verdicts(subject.shown) if v.minimum]
         places = [*goals, *(run.position for run in sound)]
         ends = self.coordinates(np.column_stack([self.problem.start, *places]))[:, 1:]
-        unbounded = subject.facts.get("unbounded")
+        unbounded = self.diagnosis.unbounded
         landmarks = self._landmarks()[0]
         nearest = np.linalg.norm(landmarks - start, axis=0).argsort()
         landmarks = landmarks[:, nearest[: 1 if len(nearest) > 3 else 3]]
@@ -63,6 +66,15 @@ class Atlas:
         paths = [self.coordinates(run.path) for run in sound if run.path is not None]
         if unbounded:
             core, paths = np.column_stack([core, 2 * landmarks - start]), []
+        elif subject.few:
+            # The first steps of each, so that one which is thrown out is seen to leave.
+            firsts = np.column_stack(
+                [self.coordinates(np.asarray(r.path))[:, :5] for r in subject.traced]
+            )
+            reach = 3 * np.ptp(core, axis=1).max()
+            core = np.column_stack(
+                [start, landmarks, firsts[:, np.abs(firsts - start).max(axis=0) <= reach]]
+            )
         elif paths:
             lows, highs = ([end(path, axis=1) for path in paths] for end in (np.min, np.max))
             typical = np.quantile(lows, 0.4, axis=0), np.quantile(highs, 0.6, axis=0)
@@ -95,9 +107,9 @@ class Atlas:
             high + 0.05 * (high - low),
         )
         curve = Line(x, _tamed(losses[None], [up])[0], Style(GREY), width=2.2)
-        return Chart(title, Axis(parameter_names(self.problem)[0], across), Axis("f", up), [curve])
+        return Chart(title, Axis(self.problem.parameter_names()[0], across), Axis("f", up), [curve])
 
-    def chart(self, title: str, runs: Sequence[Finish]) -> Chart:
+    def chart(self, title: str, runs: Sequence[Record]) -> Chart:
         chart = self.blank(title)
         self.mark(chart)
         crowded = self.one_variable and len(runs) > _MOST_JOINED
@@ -111,7 +123,7 @@ class Atlas:
             self._add_lanes(chart, runs)
         return chart
 
-    def line(self, chart: Chart, run: Finish, width: float, sparse: bool) -> Line:
+    def line(self, chart: Chart, run: Record, width: float, sparse: bool) -> Line:
         assert run.path is not None
         places, limits = self.coordinates(run.path), [chart.x.limits, chart.y.limits]
         if self.one_variable:
@@ -124,8 +136,8 @@ class Atlas:
         return Line(
             x,
             y,
-            self.subject.styles.get(run.entrant.label, Style(INK)),
-            run.entrant.label,
+            self.subject.style(run),
+            self.subject.label(run),
             self.subject.times(run)[:count],
             width,
             dots=self.one_variable or (sparse and count <= _MOST_DOTTED),
@@ -147,7 +159,7 @@ class Atlas:
                 chart.points.append(Points(places[0][own], heights[own], style, kind, size))
         chart.points.append(Points(start[0], up, Style("#ffffff"), "start", note="start"))
 
-    def fitted_lines(self, runs: Sequence[Finish]) -> Chart | None:
+    def fitted_lines(self, runs: Sequence[Record]) -> Chart | None:
         """For one feature: each run's line, moving over the data."""
         problem = self.problem
         if not isinstance(problem, LinearProblem) or len(problem.start) != 2 or problem.classes:
@@ -165,9 +177,9 @@ class Atlas:
         for run in runs:
             slope, intercept = problem.in_user_units(np.asarray(run.path)).T
             ends = np.nan_to_num(np.outer(slope, across) + intercept[:, None]).clip(-1e30, 1e30)
-            style, times = self.subject.styles[run.entrant.label], self.subject.times(run)
+            style, times = self.subject.style(run), self.subject.times(run)
             chart.lines.append(
-                Line(np.array(across), ends, style, run.entrant.label, times, sweeps=True)
+                Line(np.array(across), ends, style, self.subject.label(run), times, sweeps=True)
             )
         if chart.lines:
             best = next((line for line in chart.lines if line.label == "gd"), chart.lines[0])
@@ -178,29 +190,48 @@ class Atlas:
             ]
         return chart
 
-    def each_alone(self, runs: Sequence[Finish]) -> list[Chart]:
+    def each_alone(self, runs: Sequence[Record]) -> list[Chart]:
         """Small maps, for when there are too many paths to tell apart on one."""
+        if self.subject.few:
+            return [self._one_of_few(run) for run in runs]
         if self.one_variable or len(runs) <= _MOST_JOINED + 1:
             return []
         return [
-            replace(self.chart(f"{run.entrant.label}, {number(run.rate, 2)}", [run]), small=True)
+            replace(self.chart(f"{run.setup.label}, {number(run.rate, 2)}", [run]), small=True)
             for run in runs
         ]
 
+    def _one_of_few(self, run: Record) -> Chart:
+        return self.chart(f"{self.subject.label(run)}: {self._lesson(run)}", [run])
+
+    def _lesson(self, run: Record) -> str:
+        """What is to be said of its rate, beside the best of the few."""
+        best, start = self.subject.outcome.winner, self.problem.start_loss
+        if run.diverged or run.loss > start:
+            return "diverging"
+        if not best or self.subject.floor is None or run.setup is not best.setup:
+            return self.diagnosis.judge([run])[0].name
+        if run is best or run.loss - self.subject.floor < 1e-3 * (start - self.subject.floor):
+            arrives = run.loss - self.subject.floor < 0.1 * (start - self.subject.floor)
+            return "good" if arrives else "the best of these"
+        return "too small" if run.rate < best.rate else "too large"
+
     def _landmarks(self) -> tuple[Array, list[dict[str, float | str]]]:
         """Where critical points lie. Off the plane they would mislead, so those are left out."""
-        facts, size = self.subject.facts, len(self.problem.start)
+        facts, size = self.facts, len(self.problem.start)
         points = facts.get("critical_points", []) if size <= 2 else []
         places = self.coordinates(np.reshape([point["at"] for point in points], (-1, size)).T)
-        if (optimum := self.subject.diagnosis.optimum_at()) is not None:
+        if (optimum := self.diagnosis.optimum_at()) is not None:
             return self.coordinates(optimum[:, None]), [{"kind": "minimum", "value": 0.0}]
         return places, points
 
-    def _add_lanes(self, chart: Chart, runs: Sequence[Finish]) -> None:
+    def _add_lanes(self, chart: Chart, runs: Sequence[Record]) -> None:
         """Many runs on one curve hide each other, so each also gets a lane below it."""
         low, high = chart.y.limits
         levels = low - _LANE * (high - low) * np.arange(1, len(runs) + 2)
-        ticks = {float(level): run.entrant.label for level, run in zip(levels, runs, strict=False)}
+        ticks = {
+            float(level): self.subject.label(run) for level, run in zip(levels, runs, strict=False)
+        }
         for level, run in zip(levels, runs, strict=False):
             on_curve = self.line(chart, run, 1.2, True)
             y = np.full(len(on_curve.x), level)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import number
+from gradrace.base.wording import counted, number
+from gradrace.fitting.findings import Findings
 from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Points, Style
 from gradrace.report.ground import window
 
@@ -40,6 +41,14 @@ def confusion(truth: Array, predicted: Array, classes: Sequence[Any], rows: str)
         Axis("actual", (end, -0.5), ticks=ticks),
         counts=counts[np.ix_(shown, shown)],
     )
+
+
+def outcome_chart(findings: Findings) -> Chart:
+    (truth, predicted, _), trained = findings.shown.outcomes, findings.trained
+    rows = counted(len(truth), "held-out rows" if findings.held_out else "training rows")
+    if classes := trained.model.classes:
+        return confusion(truth, predicted.argmax(axis=1), classes, rows)
+    return predicted_against_actual(truth, predicted, trained.problem.names.target, rows)
 
 
 def penalty_chart(penalty: Mapping[str, Any]) -> Chart:

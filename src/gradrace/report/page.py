@@ -11,14 +11,13 @@ import jinja2
 import numpy as np
 
 from gradrace.base.wording import counted, number
-from gradrace.problems.problem import Problem
-from gradrace.racing.finishes import Finish
+from gradrace.racing.records import Record
 from gradrace.report import curves, lessons
-from gradrace.report.chart import CONTOURS, GROUND, Chart, Field, Line
-from gradrace.report.frequency import frequency_chart
+from gradrace.report.chart import CELLS, CONTOURS, GROUND, Chart, Field, Line
 from gradrace.report.ground import height_at
-from gradrace.report.maps import Atlas
-from gradrace.report.options import Look
+from gradrace.report.look import Look
+from gradrace.report.maps import Maps
+from gradrace.report.settings import settings_charts
 from gradrace.report.subject import Subject
 from gradrace.report.views import frame_times, paths_title
 
@@ -43,24 +42,27 @@ class Story:
 @np.errstate(all="ignore")
 def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ()) -> str:
     """`more` is shown straight after the conclusion."""
+    outcome, together = subject.outcome, subject.together
     groups: dict[str, list[Chart]] = {"more": list(more), "rates": []}
-    if len({(run.entrant, run.rate) for run in subject.diagnosis.runs}) > len(subject.styles):
+    if len({(run.setup, run.rate) for run in outcome.records}) > len(
+        {r.setup for r in outcome.records}
+    ):
         groups["rates"].append(curves.rate_chart(subject))
-    groups["frequency"] = [chart] if (chart := frequency_chart(subject)) else []
+    groups["settings"] = settings_charts(subject)
+    groups["frequency"] = curves.frequency_charts(subject)
     groups["held"] = curves.held_out_charts(subject)
     modes = [{"loss": [curves.loss_chart(subject, subject.shown)]}]
-    atlas, one_rate = Atlas(subject, look) if subject.traced else None, None
-    if atlas:
-        rate, together = subject.at_one_rate()
-        modes[0] |= _maps(atlas, subject.traced)
+    maps, one_rate = Maps(subject, look) if subject.traced else None, None
+    if maps:
+        modes[0] |= _maps(maps, subject.traced)
         if together and together != subject.traced:
-            one_rate = number(rate)
-            modes.append({"loss": [curves.loss_chart(subject, together)], **_maps(atlas, together)})
+            one_rate = number(together[0].rate)
+            modes.append({"loss": [curves.loss_chart(subject, together)], **_maps(maps, together)})
         groups |= {
-            "alone": atlas.each_alone(subject.traced),
-            "four": lessons.four_rates(atlas),
+            "alone": maps.each_alone(subject.traced),
+            "four": lessons.four_rates(maps),
             "sizes": curves.step_charts(subject),
-            "step": lessons.one_step(atlas),
+            "step": lessons.one_step(maps),
         }
     grounds: dict[Field, int] = {}
     data = {
@@ -68,8 +70,9 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
         "groups": _plain(groups, grounds),
         "grounds": [_ground(ground) for ground in grounds],
         "times": frame_times([c for mode in modes for own in mode.values() for c in own], _FRAMES),
-        "unit": subject.judge.budget.unit.removesuffix("s"),
+        "unit": outcome.ranking.budget.unit.removesuffix("s"),
         "colours": GROUND,
+        "cellColours": CELLS,
         "contours": CONTOURS,
     }
     assets = files("gradrace.report") / "assets"
@@ -77,12 +80,14 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     text: str = template.render(
         story=story,
         has={name for each in (groups, modes[0]) for name, charts in each.items() if charts},
-        caveat=atlas and atlas.plane and atlas.plane.caveat,
+        caveat=maps and maps.plane and maps.plane.caveat,
         one_rate=one_rate,
-        dropped=subject.facts.get("dropped"),
-        tuned=not subject.facts.get("unbounded"),
-        entrants=[(run.entrant, subject.styles[run.entrant.label]) for run in subject.shown],
-        gradients={run.entrant.label: _gradient(subject.problem, run) for run in subject.shown},
+        dropped=outcome.facts.get("dropped"),
+        tuned=not outcome.diagnosis.unbounded,
+        entrants=[
+            (subject.label(run), subject.style(run), run.setup.optimizer, _gradient(subject, run))
+            for run in subject.shown
+        ],
         # With no < left in it, the data cannot end its script element.
         data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", r"\u003c"),
         css=(assets / "page.css").read_text("utf-8"),
@@ -94,15 +99,14 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     return text
 
 
-def _gradient(problem: Problem, run: Finish) -> str:
-    batch = problem.fixed_batch or run.entrant.batch_size
-    if not problem.rows:
-        return "g is noisy" if batch else ""
-    return f"g from {counted(batch, 'rows') if batch else 'all rows'}"
+def _gradient(subject: Subject, run: Record) -> str:
+    if not (rows := subject.problem.batch_rows(run.setup.batch_size)):
+        return "g is noisy" if run.setup.batch_size else ""
+    return f"g from {counted(rows, 'rows') if rows < subject.problem.rows else 'all rows'}"
 
 
-def _maps(atlas: Atlas, runs: Sequence[Finish]) -> dict[str, list[Chart]]:
-    paths, fitted = atlas.chart(paths_title(atlas), runs), atlas.fitted_lines(runs)
+def _maps(maps: Maps, runs: Sequence[Record]) -> dict[str, list[Chart]]:
+    paths, fitted = maps.chart(paths_title(maps), runs), maps.fitted_lines(runs)
     charts = {"paths": [paths, fitted] if fitted else [paths]}
     if ground := paths.ground:
         marks = [
@@ -148,4 +152,5 @@ def _ground(ground: Field) -> dict[str, Any]:
         "y": _plain(ground.y, {}),
         "heights": heights.tolist(),
         "ticks": ground.ticks,
+        "cells": ground.cells,
     }

@@ -6,15 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.errors import InputError, suggest
-from gradrace.base.numbered import Numbered
-from gradrace.notation.tokens import canonical
-from gradrace.problems.function import Function
-from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Problem
-from gradrace.racing.finishes import Finish
+from gradrace.base.errors import InputError
+from gradrace.problems.problem import Compiled
+from gradrace.racing.records import Record
+from gradrace.report.look import axis_places
 
-_MOST_NAMED = 2001
 _SAMPLES_OF_A_PATH = 24
 
 
@@ -40,32 +36,10 @@ class Plane:
         return np.asarray(self.origin[:, None] + moves)
 
 
-def parameter_names(problem: Problem) -> list[str]:
-    """Empty where the parameters are too many, or have no names that a user could give."""
-    if isinstance(problem, Function):
-        return problem.variables
-    if isinstance(problem, LinearProblem) and problem.outputs == 1:
-        columns = problem.names.columns
-        whole = not isinstance(columns, Numbered) or columns.places is None
-        return [*columns, "intercept"] if whole and len(problem.start) <= _MOST_NAMED else []
-    return []
-
-
-def axis_places(problem: Problem, axes: tuple[str, str]) -> list[int]:
-    names = parameter_names(problem)
-    if len(names) < 2:
-        raise InputError("--axes needs a problem with two or more named parameters.")
-    wanted = [name if name in names else canonical(name) for name in axes]
-    for name in wanted:
-        if name not in names:
-            raise InputError(f"--axes names {name!r}, which is unknown. {suggest(name, names)}")
-    return [names.index(name) for name in wanted]
-
-
-def plane_for(problem: Problem, runs: Sequence[Finish], axes: tuple[str, str] | None) -> Plane:
+def plane_for(problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] | None) -> Plane:
     sound = [run for run in runs if not run.diverged]
     origin = (sound[0].position if sound else problem.start).astype(np.float64)
-    if axes or len(parameter_names(problem)) == 2:
+    if axes or len(problem.parameter_names()) == 2:
         places = axis_places(problem, axes) if axes else [0, 1]
         if plane := _named(problem, origin, places):
             return plane
@@ -74,8 +48,8 @@ def plane_for(problem: Problem, runs: Sequence[Finish], axes: tuple[str, str] | 
     return _principal(problem, origin, sound or runs)
 
 
-def _named(problem: Problem, origin: Array, places: list[int]) -> Plane | None:
-    size, names = len(origin), parameter_names(problem)
+def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
+    size, names = len(origin), problem.parameter_names()
     users = problem.in_user_units(np.column_stack([np.zeros(size), np.eye(size)]))
     matrix = (users[1:] - users[0]).T
     if not matrix.diagonal()[places].all():
@@ -96,7 +70,7 @@ def _named(problem: Problem, origin: Array, places: list[int]) -> Plane | None:
     )
 
 
-def _principal(problem: Problem, origin: Array, runs: Sequence[Finish]) -> Plane:
+def _principal(problem: Compiled, origin: Array, runs: Sequence[Record]) -> Plane:
     """Through the best run's end, along the directions in which the paths spread most."""
     samples = [_evenly(run.path - origin[:, None]) for run in runs if run.path is not None]
     moves = np.column_stack([problem.start - origin, *samples, np.eye(len(origin), 2) * 1e-100])

@@ -7,34 +7,32 @@ import numpy as np
 from gradrace.base.errors import InputError
 from gradrace.report import curves, lessons
 from gradrace.report.chart import Chart
-from gradrace.report.frequency import frequency_chart
-from gradrace.report.maps import Atlas
-from gradrace.report.options import Look
+from gradrace.report.look import Look
+from gradrace.report.maps import Maps
+from gradrace.report.settings import settings_charts
 from gradrace.report.subject import Subject
 
 
-def paths_title(atlas: Atlas) -> str:
-    return f"Paths: {atlas.plane.caveat}" if atlas.plane and atlas.plane.caveat else "Paths"
+def paths_title(maps: Maps) -> str:
+    return f"Paths: {maps.plane.caveat}" if maps.plane and maps.plane.caveat else "Paths"
 
 
 @np.errstate(all="ignore")
 def charts_for(subject: Subject, look: Look) -> list[Chart]:
-    by_frequency = frequency_chart(subject) if look.view in (None, "frequency") else None
-    if look.view == "frequency" and not by_frequency:
+    if look.view == "frequency" and not subject.frequencies:
         raise InputError("the frequency view needs a linear model on sparse data, and a sound run.")
-    if subject.problem.is_network and not look.view:
-        return [
-            *charts_for(subject, replace(look, view="loss")),
-            *curves.held_out_charts(subject)[-1:],
-        ]
-    if by_frequency and not look.view:
-        return [*charts_for(subject, replace(look, view="loss")), by_frequency]
-    if look.view in ("loss", "rates", "frequency") or not (subject.traced or look.view):
-        chart = by_frequency or (
-            curves.rate_chart(subject)
-            if look.view == "rates"
-            else curves.loss_chart(subject, subject.shown)
-        )
+    if not (look.view or subject.traced):
+        beside = curves.frequency_charts(subject) or curves.held_out_charts(subject)[-1:]
+        return [*charts_for(subject, replace(look, view="loss")), *beside]
+    if look.view == "settings":
+        return settings_charts(subject)
+    if look.view in ("loss", "rates", "frequency"):
+        if look.view == "frequency":
+            (chart,) = curves.frequency_charts(subject)
+        elif look.view == "rates":
+            chart = curves.rate_chart(subject)
+        else:
+            chart = curves.loss_chart(subject, subject.shown)
         for name, limits in (("x", look.xlim), ("y", look.ylim)):
             if limits:
                 axis = getattr(chart, name)
@@ -42,21 +40,21 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
         return [chart]
     if not subject.traced:
         raise InputError("no paths are kept for a model this large. Use the loss or rates view.")
-    atlas = Atlas(subject, look)
+    maps = Maps(subject, look)
     if look.view == "step":
-        if not (charts := lessons.one_step(atlas)):
+        if not (charts := lessons.one_step(maps)):
             raise InputError("nothing moves from this start, so there is no step to draw.")
         return charts
-    paths = atlas.chart(paths_title(atlas), subject.traced)
+    paths = maps.chart(paths_title(maps), subject.traced)
     if look.view == "surface":
-        if atlas.one_variable:
-            raise InputError("one variable has a curve, not a surface. Use the paths view.")
         return [replace(paths, as_surface=True)]
-    fitted = [lines] if (lines := atlas.fitted_lines(subject.traced)) else []
+    fitted = [lines] if (lines := maps.fitted_lines(subject.traced)) else []
     if look.view:
         return [paths, *fitted]
     loss = curves.loss_chart(subject, subject.shown)
-    return [paths, *fitted, loss, *atlas.each_alone(subject.traced)]
+    if subject.few:
+        return [*maps.each_alone(subject.traced), *fitted, loss]
+    return [paths, *fitted, loss, *maps.each_alone(subject.traced)]
 
 
 def frame_times(charts: list[Chart], most: int) -> list[float]:

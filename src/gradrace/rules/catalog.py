@@ -1,12 +1,14 @@
 """The built-in rules by name."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from gradrace.base.checks import parse_spec
 from gradrace.base.errors import InputError, suggest
 from gradrace.rules import adaptive, classic
 from gradrace.rules.rule import Rule
+
+Kind = TypeVar("Kind")
 
 _USUAL = "gd sgd mbgd momentum nesterov adagrad rmsprop adadelta adam adamax nadam"
 # Each public class in these modules is a rule, so a new one needs no mention elsewhere.
@@ -20,7 +22,7 @@ DEFAULT_RULES = tuple(_FOUND[name] for name in _USUAL.split())
 RULES: dict[str, type[Rule]] = {kind.name: kind for kind in DEFAULT_RULES} | _FOUND
 
 
-def find_rule(name: str, among: Mapping[str, type[Rule]] = RULES) -> type[Rule]:
+def find_named(name: str, among: Mapping[str, Kind]) -> Kind:
     if name.lower() not in among:
         raise InputError(f"unknown optimizer {name!r}. {suggest(name, among)}")
     return among[name.lower()]
@@ -35,4 +37,4 @@ def optimizer(name: str, /, **settings: Any) -> Rule:
     array([0.9])
     """
     rule, given = parse_spec(name)
-    return find_rule(rule)(**{**given, **settings})
+    return find_named(rule, RULES)(**{**given, **settings})

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import math
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gradrace.base.checks import parse_spec, to_number, to_whole_number
+from gradrace.base.checks import as_items, to_list, to_number, to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.rules.schedules import Schedule, find_schedule
-from gradrace.rules.settings import Configurable, NonNegative
-from gradrace.rules.step import State, Step, trace_step
-from gradrace.tracing.value import Operand, Value
+from gradrace.rules.schedules import SCHEDULE_SETTINGS, Schedule, schedule_for, schedule_specs
+from gradrace.rules.settings import Configurable, NonNegative, Setting
+from gradrace.rules.step import Staged, State, Step
+from gradrace.tracing.functions import where
+from gradrace.tracing.program import split
+from gradrace.tracing.value import Operand, Value, as_number, variable
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Idle:
 
 
 FloatArray = NDArray[np.floating[Any]]
+PER_RUN = ("lr", "grad_scale")
 _HOME = __name__.split(".")[0]
 
 
@@ -50,7 +55,31 @@ class OptimizerState:
     budget: int | None = None
 
 
-class Rule(Configurable):
+class Optimizer:
+    """Whatever can enter a race: a rule, a solver, or another library's optimizer."""
+
+    name: Any
+    lr: float | None = None
+    # By setting, the values that a race is to try. Until then the first one holds.
+    lists: Mapping[str, Sequence[Any]] = {}
+
+    def description(self) -> dict[str, Any]:
+        """Whatever differs from the defaults, as keys that would build it again."""
+        return {}
+
+    @abstractmethod
+    def in_symbols(self) -> str: ...
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """A copy with one value in place of each of its lists. They have been checked."""
+        twin = copy.copy(self)
+        vars(twin).update(values, lists={})
+        if "schedule" in values:
+            vars(twin)["schedule"] = schedule_for(values["schedule"])
+        return twin
+
+
+class Rule(Configurable, Optimizer):
     """An optimizer. A subclass gives its settings as class attributes and writes `update`.
 
     >>> import gradrace
@@ -69,31 +98,46 @@ class Rule(Configurable):
 
     # State that is one number for the whole run, with its starting value.
     carry: ClassVar[Mapping[str, float]] = {}
+    schedule: Schedule
     _default_lr: ClassVar[float] = 1e-3
 
-    def __init__(
-        self, lr: float | str | None = None, schedule: str | None = None, **settings: object
-    ) -> None:
-        """Without `lr`, a race tries a grid of rates and `step` uses the usual default."""
-        self.lr = None if lr is None else checked_rate(lr)
-        name, given = parse_spec(str(schedule or "constant"))
-        kind = find_schedule(name)
-        for key in (set(kind.defaults()) - set(self.defaults())) & set(settings):
-            given[key] = settings.pop(key)
-        self.schedule: Schedule = kind(**given)
-        super().__init__(**settings)
+    def __init__(self, lr: Any = None, schedule: Any = None, **settings: object) -> None:
+        """Without `lr`, a race tries a grid of rates and `step` uses the usual default.
+
+        For a race, the rate, the schedule and any setting may be a list.
+        """
+        timing = {key: settings.pop(key) for key in list(settings) if self._is_timing(key)}
+        self.lr = None
+        self._take({} if lr is None else {"lr": checked_rates(lr)})
+        self._take({key: self._listed(key, given) for key, given in settings.items()})
+        self._take({"schedule": schedule_specs(schedule, timing)})
+
+    def _is_timing(self, key: str) -> bool:
+        return key in SCHEDULE_SETTINGS and key not in self.defaults()
+
+    def _listed(self, key: str, given: object) -> list[Setting]:
+        is_free_text = isinstance(self.defaults().get(key), str) and key not in self.choices
+        return [self._checked(key, each) for each in (as_items if is_free_text else to_list)(given)]
+
+    def _take(self, given: Mapping[str, Sequence[Any]]) -> None:
+        for key, values in given.items():
+            if not (values := list(dict.fromkeys(values))):
+                raise InputError(f"{self.name}'s list for {key} is empty.")
+            setattr(self, key, schedule_for(values[0]) if key == "schedule" else values[0])
+            others = {name: each for name, each in self.lists.items() if name != key}
+            self.lists = others | ({key: values} if values[1:] else {})
 
     @property
     def step_lr(self) -> float:
         """The learning rate outside a race."""
         return self._default_lr if self.lr is None else self.lr
 
+    @abstractmethod
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         """One parameter's new value at step `t`, counted from 1.
 
         Read and assign attributes of `state` to remember things; each starts at 0.
         """
-        raise InputError("it needs a method update(self, param, grad, state, lr, t).")
 
     def initial(self) -> Mapping[str, float]:
         """Starting values for state that does not start at 0."""
@@ -160,27 +204,40 @@ class Rule(Configurable):
     def with_rate(self, lr: float | None) -> Self:
         """A copy at another rate, or at none."""
         twin = copy.copy(self)
-        twin.lr = lr
+        twin._take({"lr": [lr]})
         return twin
 
-    def with_schedule(self, schedule: str) -> Self:
-        """A copy on another schedule, with the same warm-up."""
+    def with_schedule(self, schedule: Any) -> Self:
+        """A copy on another schedule or list of them, with the same warm-up."""
+        twin, earlier = copy.copy(self), map(schedule_for, self.lists.get("schedule", ()))
+        warmups = [each.warmup for each in earlier] or [self.schedule.warmup]
+        twin._take(
+            {"schedule": schedule_specs(schedule, {"warmup": warmups} if any(warmups) else {})}
+        )
+        return twin
+
+    def with_lists(self, lists: Mapping[str, Sequence[Any]]) -> Self:
         twin = copy.copy(self)
-        twin.schedule = Rule(schedule=schedule, **self.schedule.changed_settings()).schedule
+        twin._take({key: self._listed(key, values) for key, values in lists.items()})
         return twin
 
     def __repr__(self) -> str:
-        given: dict[str, object] = {} if self.lr is None else {"lr": self.lr}
+        given: dict[str, object] = {} if self.lr is None else {"lr": self.lists.get("lr", self.lr)}
         shown = (f"{key}={value!r}" for key, value in (given | self.description()).items())
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def description(self) -> dict[str, Any]:
-        """Whatever differs from the defaults, as keys that would build this rule again."""
-        schedule = {} if self.schedule.name == "constant" else {"schedule": self.schedule.name}
-        return {**self.changed_settings(), **schedule, **self.schedule.changed_settings()}
+        lists = {key: values for key, values in self.lists.items() if key != "lr"}
+        timing = {} if "schedule" in lists else self.schedule.description()
+        return {**self.changed_settings(), **timing, **lists}
+
+    def refuse_lists(self) -> None:
+        for key in self.lists:
+            raise InputError(f"{self.name}'s {key} is a list, which only a race can take.")
 
     def _step(self) -> Step:
         """Traced again only when the user has changed a setting since the last step."""
+        self.refuse_lists()
         key = (self.settings(), self.schedule.name, self.schedule.settings())
         if vars(self).get("_traced_for") != key:
             self._traced, self._traced_for = trace_step(self), key
@@ -200,11 +257,81 @@ class Rule(Configurable):
         }
 
 
-def checked_rate(value: object) -> float:
-    rate = to_number("a learning rate", value)
-    if rate <= 0:
-        raise InputError(f"a learning rate must be above 0, not {rate:g}.")
-    return rate
+def trace_step(
+    rule: Rule, per_run: Collection[str] = PER_RUN, scaled: bool = False, stops: bool = False
+) -> Step:
+    """`per_run` names the inputs that differ between runs that share one clock.
+
+    The gradient is multiplied by the input `grad_scale` where the rule clips or `scaled` is set.
+    With `stops`, a parameter whose input `stops` is not 0 halts at 0 rather than change its sign.
+    """
+    if "schedule" not in vars(rule):
+        raise InputError(f"the rule {rule.name} must call super().__init__().")
+    try:
+        return _trace(rule, per_run, scaled, stops)
+    except (InputError, TypeError, AttributeError) as error:
+        raise InputError(f"the rule {rule.name} cannot be compiled: {error}") from error
+
+
+def _trace(original: Rule, per_run: Collection[str], scaled: bool, stops: bool) -> Step:
+    rule, state = original.traced("rule"), State()
+    param, grad, t = variable("param"), variable("grad"), variable("t")
+    lr = variable("lr") * rule.schedule.traced("schedule").factor(t, variable("budget"))
+    position = rule.position(param, State(), lr)
+
+    if scaled or rule.clip:
+        grad = grad * variable("grad_scale")
+    if rule.weight_decay and rule.decoupled:
+        param = param * (1 - lr * rule.weight_decay)
+    elif rule.weight_decay:
+        grad = grad + rule.weight_decay * param
+    moved = rule.update(param, grad, state, lr, t)
+    if not isinstance(moved, Value):
+        raise InputError(
+            "it needs a method update(self, param, grad, state, lr, t), which must return the "
+            "parameter's new value."
+        )
+    if stops:
+        moved = where((variable("param") * moved < 0) & variable("stops"), 0.0, moved)
+
+    written = vars(state)
+    kept = [name for name in written if name not in rule.carry]
+    outputs = {f"state.{name}": _flushed(written[name]) for name in kept}
+    carried = {f"state.{name}": getattr(state, name) for name in rule.carry}
+    varying = {"param", "grad", "stops", *per_run, *outputs}
+    update = Staged(*split({"param": moved, **outputs}, varying, carried))
+    reported = Staged(*split({"param": position}, varying, {}))
+    for name in (*update.clock.inputs, *reported.clock.inputs):
+        if name in varying:
+            raise InputError(f"carry may depend on t and settings alone, not on {name}.")
+        if name.startswith("state.") and name not in carried:
+            raise InputError(f"{name} is read but never assigned.")
+    initial = original.initial()
+    return Step(
+        update,
+        reported,
+        state={name: float(initial.get(name, 0.0)) for name in kept},
+        carry=dict(rule.carry),
+        settings=original.numeric_settings("rule") | original.schedule.numeric_settings("schedule"),
+    )
+
+
+def _flushed(operand: Operand) -> Value:
+    """Decaying state would turn denormal, which is slow and keeps Lion moving for ever."""
+    value = as_number(operand)
+    return where(abs(value) < variable("tiny"), 0.0, value)
+
+
+def checked_rates(given: Any) -> tuple[float, ...]:
+    rates = tuple(
+        rate if type(rate) is float and 0 < rate < math.inf else to_number("a learning rate", rate)
+        for rate in to_list(given)
+    )
+    if not rates:
+        raise InputError("the list of learning rates is empty.")
+    if min(rates) <= 0:
+        raise InputError(f"a learning rate must be above 0, not {min(rates):g}.")
+    return rates
 
 
 def _floats(name: str, values: ArrayLike) -> FloatArray:

@@ -1,12 +1,16 @@
 """Schedules: the factor that multiplies the learning rate at each step."""
 
 import math
-from typing import ClassVar
+from abc import abstractmethod
+from collections.abc import Mapping
+from itertools import product
+from typing import Any, ClassVar
 
+from gradrace.base.checks import as_items, check_run_count, parse_spec, to_list
 from gradrace.base.errors import InputError, suggest
 from gradrace.rules.settings import Configurable, NonNegative, Share
 from gradrace.tracing.functions import cos, floor, maximum, minimum, sqrt
-from gradrace.tracing.value import Operand, Value, apply
+from gradrace.tracing.value import Operand, Value, apply, lift
 
 
 def _in_steps(length: float, budget: Value) -> Operand:
@@ -26,8 +30,18 @@ class Schedule(Configurable):
         elapsed, length = maximum(t - 1 - warmup, 0), maximum(budget - warmup, 1)
         return minimum(t / warmup, 1) * self.decay(elapsed, length)
 
-    def decay(self, elapsed: Value, length: Value) -> Operand:
-        raise NotImplementedError
+    @abstractmethod
+    def decay(self, elapsed: Value, length: Value) -> Operand: ...
+
+    def description(self) -> dict[str, Any]:
+        """Whatever differs from a constant rate."""
+        return (
+            {} if self.name == "constant" else {"schedule": self.name}
+        ) | self.changed_settings()
+
+    def at(self, step: int, budget: int) -> float:
+        """The factor as a number."""
+        return float(self.factor(lift(step), lift(budget)))
 
 
 class Constant(Schedule):
@@ -85,8 +99,23 @@ SCHEDULES: dict[str, type[Schedule]] = {
 }
 
 
-def find_schedule(name: str) -> type[Schedule]:
-    key = name.strip().lower().replace("_", "-")
-    if key not in SCHEDULES:
+SCHEDULE_SETTINGS = frozenset(key for kind in SCHEDULES.values() for key in kind.defaults())
+
+
+def schedule_for(spec: str) -> Schedule:
+    name, settings = parse_spec(spec)
+    if (key := name.lower().replace("_", "-")) not in SCHEDULES:
         raise InputError(f"unknown schedule {name!r}. {suggest(key, SCHEDULES)}")
-    return SCHEDULES[key]
+    return SCHEDULES[key](**settings)
+
+
+def schedule_specs(given: Any, settings: Mapping[str, Any]) -> list[str]:
+    """Each single schedule that lists of names and of their settings stand for."""
+    specs = []
+    for spec in as_items("constant" if given is None else given):
+        names, written = parse_spec(str(spec or "constant"))
+        lists = {key: to_list(values) for key, values in {**written, **settings}.items()}
+        check_run_count(math.prod(map(len, lists.values())))
+        for name, *values in product(to_list(names), *lists.values()):
+            specs.append(":".join([name, *map("{}={}".format, lists, values)]))
+    return specs

@@ -29,11 +29,8 @@ class Configurable:
             cls.name = cls.__name__.lower()
 
     def __init__(self, **settings: object) -> None:
-        defaults = self.defaults()
         for key, value in settings.items():
-            if key not in defaults:
-                raise InputError(f"{self.name} has no setting {key!r}. {suggest(key, defaults)}")
-            setattr(self, key, self._checked(key, value, defaults[key]))
+            setattr(self, key, self._checked(key, value))
 
     @classmethod
     def defaults(cls) -> dict[str, Setting]:
@@ -65,8 +62,10 @@ class Configurable:
             setattr(twin, name.removeprefix(f"{prefix}."), variable(name, known=value))
         return twin
 
-    def _checked(self, key: str, value: Any, default: Setting) -> Setting:
-        title = f"{self.name}'s {key}"
+    def _checked(self, key: str, value: Any) -> Setting:
+        if key not in (defaults := self.defaults()):
+            raise InputError(f"{self.name} has no setting {key!r}. {suggest(key, defaults)}")
+        title, default = f"{self.name}'s {key}", defaults[key]
         if isinstance(default, bool):
             if str(value).lower() not in _TRUTH:
                 raise InputError(f"{title} must be true or false, not {value!r}.")

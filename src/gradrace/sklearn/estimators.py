@@ -12,10 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
-from gradrace.api.options import DataOptions, FileOptions
-from gradrace.api.penalty_options import penalty_options
-from gradrace.api.site import Site
-from gradrace.base.arrays import Array, as_features
+from gradrace.api.job import Job, Request
+from gradrace.base.arrays import Array
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.base.numbered import Numbered
@@ -23,12 +21,13 @@ from gradrace.cluster.connection import address_of
 from gradrace.fitting.data import Data
 from gradrace.fitting.examples import array_examples, checked_weights
 from gradrace.fitting.online import Online
-from gradrace.fitting.training import Trainer
+from gradrace.fitting.training import Fitter
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import assess
+from gradrace.options import Options
 from gradrace.problems.supervised import Examples
-from gradrace.racing.entrants import Shared
-from gradrace.racing.finishes import losses_at
+from gradrace.racing.records import losses_at
+from gradrace.rows.arrays import as_features
 from gradrace.sklearn import stored
 
 _INPUT = {"dtype": (np.float64, np.float32), "accept_sparse": ("csr", "csc", "coo")}
@@ -45,12 +44,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return y
 
     def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
-        given = self.get_params()
-        settled = penalty_options(given, l2_is_default=True) | {"task": self._task} | overrides
+        given = self.get_params() | {"task": self._task, "seed": self._seed()} | overrides
         examples = array_examples(x, self._labelled(y), sample_weight)
-        return Data(
-            examples, None, FileOptions(), DataOptions.picked(given | settled), self._seed(), []
-        )
+        return Data(examples, None, Options.of("estimator", given), [])
 
     def _seed(self) -> int:
         if self.random_state is None:
@@ -78,19 +74,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fit(self, data: Data) -> Self:
         earlier = self._earlier(data)
-        with Site({"scheduler": self.scheduler}, None).venue("fit", data.divided.problem) as venue:
-            trainer = Trainer(data, self.get_params(), None, venue, earlier)
-            trainer.check_options()
-            with trainer.on_threads():
-                trained = trainer.train()
+        with Job(Request(None, data.options)).resources(data.divided.problem) as resources:
+            fitter = Fitter(data, resources, None, earlier)
+            fitter.check_options()
+            with fitter.on_threads():
+                trained = fitter.train()
         whole = trained.problem
         if run := trained.run:
             places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int))
             self.loss_curve_ = losses_at(whole, [(run, places.tolist())])[0].tolist()
-            self.optimizer_, self.lr_ = run.entrant.rule.name, run.rate
-            self.n_iter_ = max(
-                -(-int(run.taken) // whole.steps_per_epoch(run.entrant.batch_size)), 1
-            )
+            self.optimizer_, self.lr_ = run.setup.optimizer.name, run.rate
+            self.n_iter_ = max(-(-int(run.taken) // whole.steps_per_epoch(run.setup.batch_size)), 1)
         elif trained.solved:
             self.loss_curve_, self.optimizer_, self.lr_ = (
                 [whole.start_loss, trained.loss],
@@ -102,7 +96,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
         online = Online.of(trained.model, whole)
         self._task_learnt = whole.task
-        if trained.verdict.name not in ("minimum", whole.is_network and "undecided"):
+        if trained.verdict.name not in ("minimum", whole.task.hidden and "undecided"):
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
         return self._adopt(online, trained.loss, trained.verdict.name, trained.verdict.reason)
 
@@ -110,17 +104,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """One epoch on a batch. `data` settles the task, at the first call."""
         if not hasattr(self, "loss_"):
             self._task_learnt = replace(
-                data, options=replace(data.options, wanted=None, validation=0)
+                data, options=replace(data.options, verb="partial_fit", validation=0)
             ).whole.problem.task
-        steps = None if self.steps is None else to_whole_number("steps", self.steps)
-        online, self.optimizer_, self.lr_ = getattr(self, "_online", Online()).after(
-            examples,
-            self._task_learnt,
-            self.optimizer,
-            Shared(self.lr, self.batch_size, self.schedule),
-            steps,
-            data.seed,
-        )
+        earlier = getattr(self, "_online", Online())
+        online, self.optimizer_, self.lr_ = earlier.after(examples, self._task_learnt, data.options)
         self.loss_curve_ = getattr(self, "loss_curve_", [])
         self.loss_curve_.append(online.loss)
         self.n_iter_, self.l2_, self.l1_ = 1, self._task_learnt.l2, self._task_learnt.l1

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gradrace.base.errors import InputError
+from gradrace.options import Options
 
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""
@@ -31,6 +32,10 @@ class ReadOptions:
     sheet: int | str | None = None
     missing: tuple[str, ...] = ()
     date_order: str | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> "ReadOptions":
+        return cls(**{name: getattr(options, name) for name in options.about("reading")})
 
     def __post_init__(self) -> None:
         if self.date_order not in (None, "dmy", "mdy", "ymd"):

@@ -17,7 +17,7 @@ from gradrace.torch.optim.dropins import (
     RAdam,
     RMSprop,
 )
-from gradrace.torch.optim.optimizer import RuleOptimizer
+from gradrace.torch.optim.optimizer import RuleOptimizer, scheduler
 from gradrace.torch.race.race import race
 
 __all__ = [
@@ -33,4 +33,5 @@ __all__ = [
     "RMSprop",
     "RuleOptimizer",
     "race",
+    "scheduler",
 ]

@@ -2,7 +2,7 @@
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const INK = "#1b1f24";
 const MARKERS = { triangle: "triangle-up", cross: "x" };
-const COLOURS = DATA.colours.map((colour, at, all) => [at / (all.length - 1), colour]);
+const scale = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
 
 // Plotly reads tags in labels, so a user's text is escaped.
 const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
@@ -18,10 +18,15 @@ function marker(style, size) {
 
 function groundTrace(chart, small) {
   const ground = DATA.grounds[chart.ground];
+  const colorbar = { ...ticks(ground.ticks), title: { text: "loss" }, thickness: 12, outlinewidth: 0 };
+  if (ground.cells) {
+    const { x, y, heights: z } = ground;
+    return { type: "heatmap", x, y, z, zmin: 0, zmax: 1, colorscale: scale(DATA.cellColours), colorbar, hoverinfo: "skip" };
+  }
   const thin = (small || chart.as_surface) && ground.x.length > 100 ? everyOther : (list) => list;
   const shared = {
     x: thin(ground.x), y: thin(ground.y), z: thin(ground.heights).map(thin),
-    colorscale: COLOURS, hoverinfo: "skip", showscale: !small && !chart.as_surface,
+    colorscale: scale(DATA.colours), hoverinfo: "skip", showscale: !small && !chart.as_surface,
   };
   const size = 1 / DATA.contours;
   if (chart.as_surface) {
@@ -33,7 +38,7 @@ function groundTrace(chart, small) {
     ...shared, type: "contour", autocontour: false,
     contours: { start: size, end: 1 - size / 2, size },
     line: { color: "#8b949e", width: 0.5 },
-    colorbar: { ...ticks(ground.ticks), title: { text: "loss" }, thickness: 12, outlinewidth: 0 },
+    colorbar,
   };
 }
 

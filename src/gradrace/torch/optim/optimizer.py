@@ -1,16 +1,19 @@
 """The step that every optimizer here shares."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import ParamsT
 
+from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.rules.rule import Rule
-from gradrace.rules.step import trace_step
+from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.schedules import schedule_for
 from gradrace.torch.optim.back_ends import MASTER_KEY, counter, state_dtype
 from gradrace.torch.optim.group_step import GroupStep
 from gradrace.torch.optim.plan import Plan
@@ -28,8 +31,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Without a count, a parameter's first step is the one that finds no state.
     counts_steps: ClassVar[bool] = True
 
-    def rule_for(self, group: Group) -> RuleChoice:
-        raise NotImplementedError
+    @abstractmethod
+    def rule_for(self, group: Group) -> RuleChoice: ...
 
     def rests_without_gradient(self, group: Group) -> bool:
         """Whether a gradient of 0 changes nothing, so that a sparse step may skip its place."""
@@ -127,6 +130,7 @@ class RuleOptimizer(FusedOptimizer):
             raise InputError(
                 f"give a rule with its settings, such as MyRule(lr=0.01), not {rule!r}."
             )
+        rule.refuse_lists()
         trace_step(rule)
         if rule.schedule.name != "constant" or rule.schedule.warmup:
             raise InputError("in PyTorch, a schedule comes from torch.optim.lr_scheduler.")
@@ -150,3 +154,12 @@ class RuleOptimizer(FusedOptimizer):
         grads = [p.grad for group in self.param_groups for p in group["params"]]
         dense = [g.to_dense().to(state_dtype(g.dtype)) for g in grads if g is not None]
         return self.rule.clip / max(float(torch.nn.utils.get_total_norm(dense)), self.rule.clip)
+
+
+def scheduler(optimizer: torch.optim.Optimizer, schedule: str, steps: int) -> LambdaLR:
+    """One of gradrace's schedules over so many `steps`, such as "cosine:warmup=100".
+
+    Step it after each step of the `optimizer`.
+    """
+    shape, steps = schedule_for(schedule), to_whole_number("steps", steps)
+    return LambdaLR(optimizer, lambda taken: shape.at(taken + 1, steps))

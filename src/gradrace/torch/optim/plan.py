@@ -12,8 +12,8 @@ from torch import Tensor
 from gradrace.kernels.machine import converts_float16
 from gradrace.kernels.tensors import MASTER
 from gradrace.rules.catalog import RULES
-from gradrace.rules.rule import Rule
-from gradrace.rules.step import Step, trace_step
+from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.step import Step
 from gradrace.torch.optim.back_ends import (
     HALVES,
     Job,

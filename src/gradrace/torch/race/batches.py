@@ -8,10 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import DataLoader, IterableDataset
 
 from gradrace.base.errors import InputError
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_LOADER_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "drop_last", "timeout", "worker_init_fn"),
+    *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
+)
 _CURE = "Give split=, a function from a batch to (inputs, target)."
 # The output above which a binary loss sees the class 1.
 _THRESHOLDS = {
@@ -96,6 +101,15 @@ def reader_for(
         f"the model failed on the first batch with {type(errors[0]).__name__}: {errors[0]}\n"
         f"If it got the wrong part of the batch: {_CURE}"
     ) from errors[0]
+
+
+def with_batch_size(loader: Any, size: int) -> Any:
+    """A loader of the same rows in the same order."""
+    if type(loader) is not DataLoader or loader.batch_size is None:
+        raise InputError("to set the batch size, train_loader must be a DataLoader that has one.")
+    kept = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    sampler = None if isinstance(loader.dataset, IterableDataset) else loader.sampler
+    return DataLoader(loader.dataset, size, sampler=sampler, **kept)
 
 
 def right_guesses(output: Any, target: Any, loss_fn: Any) -> tuple[int, int] | None:

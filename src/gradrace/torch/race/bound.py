@@ -5,6 +5,7 @@ takes ten times as long as the arithmetic.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.update import update
-from gradrace.rules.rule import Rule
-from gradrace.rules.step import Step, trace_step
+from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.step import Step
 
 _MOST_PARAMETERS = 10**6
 
@@ -29,28 +30,40 @@ def can_bind(rule: Rule, params: Sequence[Tensor]) -> bool:
 class BoundOptimizer:
     def __init__(self, params: Sequence[Tensor], rule: Rule) -> None:
         step = trace_step(rule)
-        self._steps = [_TensorStep(own, step, rule.step_lr) for own in params]
+        self._steps = [_TensorStep(param, step) for param in params]
+        self.param_groups = [{"lr": rule.step_lr}]
 
     def step(self) -> None:
-        for own in self._steps:
-            own.take()
+        for tensor in self._steps:
+            tensor.take(self.param_groups[0]["lr"])
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return [tensor.memory for tensor in self._steps]
+
+    def load_state_dict(self, saved: list[dict[str, Any]]) -> None:
+        for tensor, memory in zip(self._steps, saved, strict=True):
+            for name, array in memory.items():
+                tensor.memory[name][...] = array
 
 
 class _TensorStep:
-    def __init__(self, param: Tensor, step: Step, rate: float) -> None:
-        self._param, self._taken, like = param, 0, param.detach().numpy()
-        carry = {f"state.{name}": start for name, start in step.carry.items()}
-        scalars = {**step.constants(like.dtype, 1), **carry}
-        self._staged = step.update
+    def __init__(self, param: Tensor, step: Step) -> None:
+        self._param, self._staged, like = param, step.update, param.detach().numpy()
         self._state = {f"state.{name}": np.full_like(like, at) for name, at in step.state.items()}
-        self._fixed = {
-            "scalars": {name: np.array([value]) for name, value in scalars.items()},
-            "rates": np.array([rate], like.dtype),
-            **{"size": like.size, "packs": 1, "touched": None},
+        carry = {f"state.{name}": np.array([start], float) for name, start in step.carry.items()}
+        scalars = {name: np.array([value]) for name, value in step.constants(like.dtype, 1).items()}
+        self._rates, self._taken = np.zeros(1, like.dtype), np.zeros((), np.int64)
+        self._fixed: dict[str, Any] = {
+            "scalars": scalars | carry,
+            "rates": self._rates,
+            "size": like.size,
         }
+        self._fixed |= {"packs": 1, "touched": None}
         self._bound: tuple[tuple[int, int], Call] | None = None
+        # All that changes from step to step.
+        self.memory = {"steps": self._taken, **self._state, **carry}
 
-    def take(self) -> None:
+    def take(self, rate: float) -> None:
         if (grad := self._param.grad) is None:
             return
         param, grad = self._param, grad.to_dense().contiguous()
@@ -58,5 +71,6 @@ class _TensorStep:
         if not self._bound or self._bound[0] != places:
             arrays = {"param": param.detach().numpy(), "grad": grad.numpy(), **self._state}
             self._bound = places, bind(update, self._staged, 1, 1, arrays=arrays, **self._fixed)
-        self._taken += 1
-        self._bound[1](self._taken)
+        self._rates[0] = rate
+        self._taken[()] = taken = int(self._taken) + 1
+        self._bound[1](taken)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,17 +11,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from gradrace.base.checks import as_items
 from gradrace.base.errors import InputError
+from gradrace.options import Options
 from gradrace.problems.problem import Problem
-from gradrace.racing.entrants import Entrant, Shared, entrants_for
+from gradrace.racing.entrants import Entrant, Setup, entrants_for
 from gradrace.rules.catalog import RULES
-from gradrace.rules.rule import Rule
+from gradrace.rules.rule import Optimizer, Rule
+from gradrace.rules.schedules import Schedule, schedule_for, schedule_specs
 from gradrace.torch.optim.optimizer import RuleOptimizer
 from gradrace.torch.race.bound import BoundOptimizer, can_bind
 
 USUAL = ("sgd", "momentum", "adagrad", "rmsprop", "adam", "adamw")
 # A grid is a usual rate times these.
-_GRID = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
+GRID = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 _USUAL_RATES = {
     "gd": 0.1,
     "sgd": 0.1,
@@ -45,25 +48,26 @@ _IN_TORCH = {
 }
 
 
-class Foreign(Rule):
-    """Stands in the ranking for an optimizer whose arithmetic is its own."""
+class Foreign(Optimizer):
+    """An optimizer whose arithmetic is its own."""
 
-    def __init__(self, make: Callable[..., Any]) -> None:
-        super().__init__()
+    def __init__(self, make: Callable[..., Any], schedule: Any) -> None:
         self.make, self.keywords = (
             (make.func, make.keywords) if isinstance(make, partial) else (make, {})
         )
         self.title = getattr(self.make, "__name__", "optimizer").strip("<>")
-        vars(self)["name"] = self.title.lower()
-        # Set for one such as Muon, which refuses anything but matrices.
+        self.name, self.lr = self.title.lower(), self.keywords.get("lr")
+        first, *others = specs = schedule_specs(schedule, {})
+        self.schedule, self.lists = schedule_for(first), {"schedule": specs} if others else {}
+        # Learnt for one such as Muon, which refuses anything but matrices.
         self.matrices_only = False
 
     def description(self) -> dict[str, Any]:
-        plain = bool | int | float | str
-        given = self.keywords.items()
-        return {
-            key: own if isinstance(own, plain) else repr(own) for key, own in given if key != "lr"
+        given = {key: value for key, value in self.keywords.items() if key != "lr"}
+        plain = {
+            k: v if isinstance(v, bool | int | float | str) else repr(v) for k, v in given.items()
         }
+        return plain | (dict(self.lists) or self.schedule.description())
 
     def in_symbols(self) -> str:
         return f"Your {self.title}."
@@ -88,51 +92,53 @@ class Foreign(Rule):
         return float(rate) if isinstance(rate, float | int) and rate > 0 else 1e-3
 
 
-def torch_entrants(problem: Problem, specs: Any, lr: Any) -> list[Entrant]:
+def torch_entrants(problem: Problem, options: Options) -> list[Entrant]:
     """A mapping gives each optimizer its label."""
-    many = isinstance(specs, Iterable) and not isinstance(specs, str)
-    given = specs.values() if isinstance(specs, Mapping) else specs if many else [specs]
-    listed = [_spec(own) for own in (USUAL if specs is None else given)]
-    entrants = [replace(own, batch_size=None) for own in entrants_for(problem, listed, Shared(lr))]
-    for entrant in entrants:
-        if entrant.rule.schedule.name != "constant" or entrant.rule.schedule.warmup:
-            raise InputError("a PyTorch race runs at constant rates. Leave the schedule out.")
-    if isinstance(specs, Mapping):
-        return [replace(own, label=str(label)) for own, label in zip(entrants, specs, strict=True)]
-    return entrants
+    specs = USUAL if options.optimizer is None else options.optimizer
+    given = specs.values() if isinstance(specs, Mapping) else as_items(specs)
+    listed = [_spec(each, options.schedule) for each in given]
+    entrants = entrants_for(problem, replace(options, optimizer=listed))
+    if not isinstance(specs, Mapping):
+        return entrants
+    pairs = zip(entrants, map(str, specs), strict=True)
+    return [replace(one, label=name, written={**one.written, "label": name}) for one, name in pairs]
 
 
-def _spec(given: Any) -> Any:
-    if isinstance(given, str) and "batch_size" in given:
-        raise InputError("the loader sets the batch size, the same for every optimizer.")
+def _spec(given: Any, schedule: Any) -> Any:
     if isinstance(given, str | Rule) or (isinstance(given, type) and issubclass(given, Rule)):
         return given
     if not callable(given):
         raise InputError(
             f"an optimizer is a name, a rule, or a class such as torch.optim.Adam, not {given!r}."
         )
-    foreign = Foreign(given)
-    foreign.lr = foreign.keywords.get("lr")
-    return foreign
+    return Foreign(given, schedule)
 
 
-def first_rates(entrant: Entrant) -> Sequence[float]:
-    rule = entrant.rule
-    usual = (
-        rule.usual_rate()
-        if isinstance(rule, Foreign)
-        else _USUAL_RATES.get(rule.name, rule.step_lr)
-    )
-    return entrant.rates or [float(f"{usual * factor:.2g}") for factor in _GRID]
+def first_rates(setup: Setup) -> Sequence[float]:
+    optimizer = _trainable(setup.optimizer)
+    if isinstance(optimizer, Foreign):
+        usual = optimizer.usual_rate()
+    else:
+        usual = _USUAL_RATES.get(optimizer.name, optimizer.step_lr)
+    return [float(f"{usual * factor:.2g}") for factor in GRID]
 
 
-def optimizers_for(rule: Rule, model: nn.Module, rate: float) -> list[Any]:
-    params = [own for own in model.parameters() if own.requires_grad]
-    if isinstance(rule, Foreign):
-        return rule.build(params, rate)
-    return [
-        (BoundOptimizer if can_bind(rule, params) else RuleOptimizer)(params, rule.with_rate(rate))
-    ]
+def schedule_of(optimizer: Optimizer) -> Schedule:
+    return _trainable(optimizer).schedule
+
+
+def optimizers_for(optimizer: Optimizer, model: nn.Module, rate: float) -> list[Any]:
+    """At a constant rate. The trainer applies any schedule."""
+    params = [param for param in model.parameters() if param.requires_grad]
+    if isinstance(optimizer := _trainable(optimizer), Foreign):
+        return optimizer.build(params, rate)
+    rule = optimizer.with_values({"schedule": "constant", "lr": rate})
+    return [(BoundOptimizer if can_bind(rule, params) else RuleOptimizer)(params, rule)]
+
+
+def _trainable(optimizer: Optimizer) -> Rule | Foreign:
+    assert isinstance(optimizer, Rule | Foreign)
+    return optimizer
 
 
 def needs_closure(optimizer: Any) -> bool:
@@ -140,8 +146,8 @@ def needs_closure(optimizer: Any) -> bool:
     return taken is not None and taken.default is taken.empty
 
 
-def code_for(rule: Rule, rate: float) -> str:
-    if isinstance(rule, Foreign):
+def code_for(optimizer: Optimizer, rate: float) -> str:
+    if isinstance(rule := _trainable(optimizer), Foreign):
         home, name = getattr(rule.make, "__module__", ""), rule.title
         home = "torch.optim" if getattr(torch.optim, name, None) is rule.make else home
         call = name if home == "__main__" else f"{home}.{name}"
@@ -150,6 +156,7 @@ def code_for(rule: Rule, rate: float) -> str:
             return f"{call}(model.parameters(){keywords})"
         some = "[p for p in model.parameters() if p.ndim {} 2]".format
         return f"[{call}({some('==')}{keywords}), torch.optim.AdamW({some('!=')})]"
+    rule = rule.with_values({"schedule": "constant"})
     built_in = type(rule) in RULES.values()
     if built_in and rule.name in _IN_TORCH and not rule.description():
         name, more = _IN_TORCH[rule.name]

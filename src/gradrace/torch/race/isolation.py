@@ -38,6 +38,13 @@ class RandomState:
         states = [(generator, generator.get_state()) for generator in generators]
         return cls(random.getstate(), np.random.get_state(), states)
 
+    def plain(self) -> list[Any]:
+        return [self.python, self.numpy, [state for _, state in self.generators]]
+
+    @classmethod
+    def of_plain(cls, plain: list[Any], generators: Sequence[torch.Generator]) -> RandomState:
+        return cls(plain[0], plain[1], list(zip(generators, plain[2], strict=True)))
+
     def restore(self) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)

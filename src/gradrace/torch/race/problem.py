@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -11,20 +11,28 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.problems.problem import Problem
-from gradrace.rules.rule import Rule
-from gradrace.torch.race.batches import Batch, reader_for, right_guesses, usual_split
+from gradrace.rules.rule import Optimizer
+from gradrace.torch.race.batches import (
+    Batch,
+    reader_for,
+    right_guesses,
+    usual_split,
+    with_batch_size,
+)
 from gradrace.torch.race.entrants import code_for
 from gradrace.torch.race.isolation import copied, generators_of, seeded
+from gradrace.torch.race.saving import checksum
 
 _BLOW_UP = 100.0
 # With held-out rows, and where the training loss must rank the runs.
 _PROBE_ROWS = 256, 4096
 
 
-class Course(Problem):
-    is_network = True
+class TorchProblem(Problem):
+    fixed_batches: Mapping[type, int] = {}
     working_share = 0.1
 
     def __init__(
@@ -65,9 +73,10 @@ class Course(Problem):
             raise InputError("the loss on the first batches is not finite. Check the data for NaN.")
         self.ceiling = self.start_loss + _BLOW_UP * max(abs(self.start_loss), 1)
         self.has_classes = right_guesses(output, self.sample.target, loss_fn) is not None
-        self.start = np.broadcast_to(np.float32(0), sum(own.numel() for own in model.parameters()))
-        self.fixed_batch = self.sample.rows
-        self.batches, self.rows = self._counted(training)
+        self.size = sum(param.numel() for param in model.parameters())
+        batches_each, self.rows = self._counted(training)
+        # By batch size, where None is the loader's own: the loader, and its batches in an epoch.
+        self._loaders: dict[int | None, tuple[Any, int]] = {None: (training, batches_each)}
         self.held_out_rows = 0 if validation is None else self._counted(validation)[1]
         # Why runs cannot train side by side, if they cannot.
         self.turns: str | None = None
@@ -91,17 +100,58 @@ class Course(Problem):
             raise InputError("loss_fn(output, target) must give one number, as a tensor.")
         return loss.reshape(())
 
-    def steps_per_epoch(self, batch_size: int | None) -> int:
-        return self.batches
+    @property
+    def worst_loss(self) -> float:
+        """The start's loss is that of one seed, and a model may come trained already."""
+        return self.start_loss + max(abs(self.start_loss), 1)
 
-    def code(self, rule: Rule, rate: float) -> str:
-        return code_for(rule, rate)
+    def loader(self, batch_size: int | None) -> Any:
+        return self._loaders[batch_size][0]
+
+    def batch_for(self, optimizer: Optimizer, given: int | None) -> int | None:
+        if given is None or (size := min(given or self.rows, self.rows)) == self.sample.rows:
+            return None
+        if size not in self._loaders:
+            self._loaders[size] = (
+                (loader := with_batch_size(self.training, size)),
+                self._counted(loader)[0],
+            )
+        return size
+
+    def batch_rows(self, batch_size: int | None) -> int:
+        return batch_size or self.sample.rows
+
+    def steps_per_epoch(self, batch_size: int | None) -> int:
+        return self._loaders[batch_size][1]
+
+    def usual_budget(self) -> int:
+        return 5
+
+    def params_of(self, learnt: Any) -> Array:
+        """They stay in the model."""
+        return np.zeros(0)
+
+    def code(self, optimizer: Optimizer, rate: float) -> str:
+        return code_for(optimizer, rate)
+
+    def identity(self) -> dict[str, str]:
+        """The loaders count by their sizes and their first batches."""
+        with seeded(0, self.generators):
+            held_out = [] if self.validation is None else [self.read(next(iter(self.validation)))]
+        model, batches = self.model(0), tree_leaves([*self.probe, *held_out])
+        tensors = [leaf for leaf in batches if isinstance(leaf, Tensor)]
+        rows = f"{self.rows:,} rows and {self.held_out_rows:,} held out"
+        return {
+            "the model": f"{self.name} (checksum {checksum([repr(model), model.state_dict()])})",
+            "the loss at the start": f"{self.start_loss:.5g}",
+            "the data": f"{rows}, with checksum {checksum(tensors)}",
+        }
 
     def summary(self) -> dict[str, Any]:
         return {
             "kind": "torch",
             "name": self.name,
-            "parameters": len(self.start),
+            "parameters": self.size,
             "device": str(self.device),
             "rows": self.rows,
             "validation_rows": self.held_out_rows,

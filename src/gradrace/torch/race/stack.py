@@ -11,7 +11,7 @@ from torch.func import functional_call, vmap
 
 from gradrace.torch.race.batches import Batch
 from gradrace.torch.race.isolation import copied, generators_on
-from gradrace.torch.race.problem import Course
+from gradrace.torch.race.problem import TorchProblem
 
 # Beyond this, arithmetic outweighs the calls that a shared pass saves.
 _MOST_PARAMETERS = {"cpu": 10**6}
@@ -55,10 +55,10 @@ class Stack:
                 member.grad = None if grad is None else kept.copy_(grad[place])
 
 
-def obstacle(course: Course, model: nn.Module) -> str | None:
+def obstacle(problem: TorchProblem, model: nn.Module) -> str | None:
     """Why copies of this model should take turns. A trial pass must match the plain one."""
-    device, batch = course.device, course.sample.cloned()
-    if len(course.start) > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
+    device, batch = problem.device, problem.sample.cloned()
+    if problem.size > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
         return "the model is large"
     if device.type == "cpu" and any(
         isinstance(own, nn.modules.conv._ConvNd) for own in model.modules()
@@ -66,12 +66,12 @@ def obstacle(course: Course, model: nn.Module) -> str | None:
         return "convolutions are faster that way on a CPU"
     plain, generators = copied(model), generators_on(device)
     states = [generator.get_state() for generator in generators]
-    course.loss(plain(*batch.args, **batch.kwargs), batch).backward()  # type: ignore[no-untyped-call]
+    problem.loss(plain(*batch.args, **batch.kwargs), batch).backward()  # type: ignore[no-untyped-call]
     drew = any(not own.get_state().equal(was) for own, was in zip(generators, states, strict=True))
     try:
-        batch = course.sample.cloned()
+        batch = problem.sample.cloned()
         stack = Stack([copied(model) for _ in range(2)])
-        stack.backward(stack.each(batch, True, lambda out: course.loss(out, batch)))
+        stack.backward(stack.each(batch, True, lambda out: problem.loss(out, batch)))
     except Exception:
         return "the model cannot run under torch.vmap"
     ours, theirs, start = (_results(own) for own in (stack.models[1], plain, model))

@@ -1,0 +1,139 @@
+"""`gradrace race`, `fit` and `predict`. Their options come from the declarations."""
+
+import codecs
+import inspect
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import gradrace
+from gradrace.base.errors import InputError
+from gradrace.base.files import check_output, replacing, would_be_read
+from gradrace.options import flag_of, options_of
+
+Command = Callable[..., None]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def _output_option(text: str) -> Any:
+    return typer.Option("--output", "-o", metavar="FILE", help=text, show_default=False)
+
+
+def _with_options(verb: str) -> Callable[[Command], Command]:
+    """Typer reads a signature, so this writes one with a parameter for each declared option."""
+    declared = {name: each for name, each in options_of(verb).items() if each.metavar is not None}
+
+    def decorate(command: Command) -> Command:
+        def run(**given: Any) -> None:
+            for name, each in declared.items():
+                if isinstance(each.default, bool):
+                    given[name] = given[name] != each.default
+                elif each.repeats == "joined" and given[name]:
+                    given[name] = ",".join(given[name])
+            command(**given)
+
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for name, each in declared.items():
+            is_switch, text = isinstance(each.default, bool), each.help
+            option = typer.Option(
+                flag_of(name), metavar=each.metavar, help=text, show_default=False
+            )
+            kind: Any = bool if is_switch else list[str] | None if each.repeats else str | None
+            parameters.append(
+                inspect.Parameter(
+                    name,
+                    inspect.Parameter.KEYWORD_ONLY,
+                    default=False if is_switch else None,
+                    annotation=Annotated[kind, option],
+                )
+            )
+        run.__doc__, run.__annotations__ = (
+            command.__doc__,
+            {p.name: p.annotation for p in parameters},
+        )
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        return run
+
+    return decorate
+
+
+@_with_options("race")
+def race_command(
+    problem: Annotated[
+        str, typer.Argument(help="A formula, a data file, or a name from `gradrace list`.")
+    ],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Race optimizers and learning rates on a formula or a table."""
+    race = gradrace.race(problem, **options)
+    print(json.dumps(race.to_dict(), allow_nan=False) if as_json else race)
+
+
+@_with_options("fit")
+def fit_command(
+    data: Annotated[str, typer.Argument(help="A data file, - for standard input, or a built-in.")],
+    output: Annotated[str | None, _output_option("Where to save the model.")] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Fit a model to a table, with no scaling, tuning or clean-up."""
+    path = _output(output, data, options["validation"])
+    for flag, names in (("--report", options["report"]), ("--checkpoint", [options["checkpoint"]])):
+        others = [Path(name).expanduser().resolve() for name in names or () if name]
+        if path and path.resolve() in others:
+            raise InputError(f"-o and {flag} both name {path}.")
+    model = gradrace.fit(data, **options)
+    if path:
+        model.save(path)
+    if as_json:
+        print(json.dumps(model.to_dict(), allow_nan=False))
+    else:
+        from gradrace.base.terminal import printable
+
+        print(
+            model, printable(f"Saved as {path}" if path else "Add -o FILE to save it."), sep="\n\n"
+        )
+
+
+@_with_options("predict")
+def predict_command(
+    model: Annotated[str, typer.Argument(help="A model file from `gradrace fit`.")],
+    data: Annotated[str, typer.Argument(help="A data file, or - for standard input.")],
+    output: Annotated[
+        str | None,
+        _output_option(".csv, .xlsx, .parquet or .jsonl. Default: CSV on standard output."),
+    ] = None,
+    **options: Any,
+) -> None:
+    """Predict for each row of a table."""
+    from gradrace.base.spill import explained
+    from gradrace.tables.formats.writing import ending_of, write_frames
+
+    ending = ending_of(path := _output(output, model, data))
+    frames = gradrace.load(model).predict_frames(data, **options)
+    # Nothing is written until every row has its answer.
+    with explained(), tempfile.TemporaryFile() as rows:
+        needs_mark = write_frames(frames, rows, ending)
+        rows.seek(0)
+        if not path:
+            shutil.copyfileobj(rows, sys.stdout.buffer)
+            return
+        with replacing(path) as draft, draft.open("wb") as file:
+            file.write(codecs.BOM_UTF8 if needs_mark else b"")
+            shutil.copyfileobj(rows, file)
+
+
+def _output(name: str | None, *inputs: str | None) -> Path | None:
+    if name is None:
+        return None
+    check_output(path := Path(name).expanduser(), inputs)
+    if would_be_read(path, inputs):
+        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
+    return path

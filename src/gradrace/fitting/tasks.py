@@ -1,0 +1,103 @@
+"""What the options ask to be learnt: the loss, the classes, and the penalties."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gradrace.base.checks import parse_spec
+from gradrace.base.errors import InputError
+from gradrace.fitting.penalties import Wanted
+from gradrace.options import AUTO, Options
+from gradrace.problems.data import Task
+from gradrace.problems.losses import LOSSES
+from gradrace.problems.supervised import Examples, hidden_sizes, task_for
+
+# There are more terms than rows, so without a penalty any target would fit.
+_TEXT_L2 = 1e-3
+_NAMES_A_CLASS = re.compile(
+    r"(?i)(^|[\W_])(labels?|class(es)?|category|cluster|digit|species)([\W_]?id)?$|(类别|分类|标签|类型|种类)$"
+)
+_FEW_LABELS, _FEW_VALUES, _ROWS_OF_A_CLASS = 26, 12, 3
+
+
+class Penalties(NamedTuple):
+    """The fixed ones, of which None is the default, and the one that is to be chosen."""
+
+    l2: float | None
+    l1: float | None
+    wanted: Wanted | None = None
+
+    @classmethod
+    def of(cls, options: Options) -> Penalties:
+        """Unasked, L2 is chosen for a linear model that is solved, unless it has L1."""
+        l2, l1 = options.l2, options.l1
+        stepped = options.optimizer is not None or options.hidden is not None
+        # An estimator's default is written as auto.
+        if l2 is None or (l2 == AUTO and (l1 or options.verb not in ("race", "fit"))):
+            l2 = None if stepped or l1 or options.verb == "race" else AUTO
+        given = {"l2": l2, "l1": l1}
+        if not (names := [name for name in given if isinstance(given[name], list | str)]):
+            return cls(l2, l1)
+        name, *others = names
+        if options.verb == "race":
+            raise InputError(f"a race takes one number for --{name}. `fit` can choose it.")
+        if others:
+            raise InputError("only one of --l2 and --l1 can be chosen. Give the other one number.")
+        if options.hidden is not None:
+            raise InputError(f"a network takes one number for --{name}.")
+        values = () if given[name] == AUTO else tuple(given[name])
+        # With too few rows to choose from, or rows in batches, the middle of a list serves.
+        given[name] = sorted(values)[len(values) // 2] if values else None
+        wanted = Wanted("l2" if name == "l2" else "l1", values, stepped)
+        return cls(given["l2"], given["l1"], None if options.verb == "partial_fit" else wanted)
+
+
+def task_of(
+    options: Options, answers: Examples, rows: int, notes: list[str], guesses_classes: bool
+) -> Task:
+    (l2, l1, _), task = Penalties.of(options), options.task
+    if options.log_target:
+        named = LOSSES.get(parse_spec(options.loss or "")[0])
+        if task == "classification" or (named and named.link != "value"):
+            raise InputError("--log-target is for the squared, huber or quantile loss.")
+        task = "regression"
+    if guesses_classes and not (task or options.loss):
+        task = _task_of_whole_numbers(answers, rows, notes, options.verb == "fit")
+    found = task_for(
+        answers.targets, answers.target_name, task, options.loss, l2, l1 or 0.0, options.scale
+    )
+    if options.text and l2 is None and not found.classes:
+        found = replace(found, l2=_TEXT_L2)
+    if (hidden := hidden_sizes(options.hidden)) and not options.fit_intercept:
+        raise InputError("--no-intercept is for linear models.")
+    return replace(
+        found, log_target=options.log_target, hidden=hidden, intercept=options.fit_intercept
+    )
+
+
+def _task_of_whole_numbers(
+    answers: Examples, rows: int, notes: list[str], hints: bool
+) -> str | None:
+    targets, name = answers.targets, answers.target_name
+    if targets.dtype.kind == "U" or (targets[:100] % 1).any():
+        return None
+    values = np.unique(targets)
+    if (values % 1).any() or not 2 < len(values) <= rows / _ROWS_OF_A_CLASS:
+        return None
+    numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
+    if _NAMES_A_CLASS.search(name) and (len(values) <= _FEW_LABELS or numbered):
+        notes.append(
+            f"Took the {len(values)} whole numbers in {name!r} as classes. If they are "
+            "amounts, add --task regression"
+        )
+        return "classification"
+    if len(values) <= _FEW_VALUES and hints:
+        notes.append(
+            f"The target holds only {len(values)} whole numbers, and is taken as an amount. "
+            "If they name classes, add --task classification"
+        )
+    return None

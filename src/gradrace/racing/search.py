@@ -1,0 +1,211 @@
+"""The one search. A trainer trains the candidates, and a way of stopping says which go on."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from gradrace.base.checks import check_run_count
+from gradrace.base.fingerprints import digest
+from gradrace.racing import grid, tuning
+from gradrace.racing.entrants import Entrant, Setup
+from gradrace.racing.ranking import Ranking, grouped
+from gradrace.racing.records import Reading, Record
+
+# Takes the round, from 0, and the share of it that is done.
+Progress = Callable[[int, float], None]
+
+
+class Wave(NamedTuple):
+    """Runs that are under way together, as many as fit in memory."""
+
+    records: list[Record]
+    # The same runs, divided into those that the trainer steps as one.
+    groups: list[list[Record]]
+    # The round of the search, from 0.
+    extension: int
+
+
+class Trainer(ABC):
+    """Trains one wave at a time, and holds the state of its runs."""
+
+    ranking: Ranking
+    # How often each run is scored, at even steps through its budget.
+    checks: int
+    # How many rates a first grid has.
+    grid_size: int
+    # Whether runs cost so little that more of them hardly matter.
+    is_cheap = False
+
+    @abstractmethod
+    def first_grid(self, setup: Setup) -> Sequence[float]: ...
+
+    @abstractmethod
+    def room(self, setup: Setup) -> int:
+        """How many such runs may be under way at once."""
+
+    @abstractmethod
+    def groups(self, records: Sequence[Record]) -> list[list[Record]]: ...
+
+    @abstractmethod
+    def begin(self, wave: Wave) -> int:
+        """Puts the runs at their start, or where a checkpoint has them. Gives the check reached."""
+
+    @abstractmethod
+    def train(self, check: int, progress: Callable[[float], None] | None) -> dict[Record, Reading]:
+        """Takes those without a fate to this check, from 1. One that fails gets its `error`."""
+
+    @abstractmethod
+    def keep(self, records: Sequence[Record], check: int) -> None:
+        """Lets these records recall what they have learnt by now, and saves the checkpoint."""
+
+    def release(self, records: Sequence[Record]) -> None:  # noqa: B027
+        """Called with all records so far, after each wave."""
+
+    def seeds_of(self, entrant: Entrant, seeds: Sequence[int]) -> Sequence[int]:
+        """Those that make a difference."""
+        return seeds
+
+
+def name_of(group: Sequence[Record], budget: int) -> str:
+    """Names a group of runs in a checkpoint, whatever other work the job does."""
+    setups = [
+        (setup.entrant.label, setup.settings, setup.batch_size, [(r.rate, r.seed) for r in runs])
+        for setup, runs in grouped(group, attrgetter("setup")).items()
+    ]
+    return f"{group[0].setup.optimizer.name.replace('/', ' ')} {digest(setups, budget)}"
+
+
+class Stopping(ABC):
+    # How many rates a grid grows by, and whether it is also made finer around its best rate.
+    more_rates: int
+    refines: bool
+
+    @abstractmethod
+    def waves(self, trainer: Trainer, records: list[Record], extension: int) -> Iterator[Wave]: ...
+
+    @abstractmethod
+    def judge(
+        self, readings: Mapping[Record, Reading | None], every: Sequence[Record], check: int
+    ) -> None:
+        """Notes each reading in its record, and gives a fate to those that are not to go on."""
+
+    def release(self, records: Sequence[Record]) -> None:  # noqa: B027
+        """Called with all records so far, after each wave."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Each setup at each of its rates and seeds."""
+
+    rates: Mapping[Setup, Sequence[float]]
+    seeds: Sequence[int]
+    # Whether grids may grow.
+    grows: bool = False
+
+    @classmethod
+    def of(
+        cls, trainer: Trainer, entrants: Sequence[Entrant], seeds: Sequence[int], tune: bool = False
+    ) -> Candidates:
+        if tune:
+            problem, effort = trainer.ranking.problem, 8 if trainer.is_cheap else 4
+            entrants = [tuning.tuned(problem, each, effort) for each in entrants]
+        count = 0
+        for entrant in entrants:
+            plain = entrant.setup_count * len(entrant.rates or ())
+            gridded = max(entrant.setup_count, entrant.effort) * trainer.grid_size
+            count += (plain or gridded) * len(trainer.seeds_of(entrant, seeds))
+        check_run_count(count)
+        rates = {
+            setup: entrant.rates or tuning.denser(entrant, trainer.first_grid(setup))
+            for entrant in entrants
+            for setup in entrant.setups
+        }
+        return cls(rates, seeds, grows=True)
+
+    def records(self, trainer: Trainer) -> list[Record]:
+        return [
+            Record(setup, rate, seed)
+            for setup, rates in self.rates.items()
+            for seed in trainer.seeds_of(setup.entrant, self.seeds)
+            for rate in rates
+        ]
+
+
+def search(
+    trainer: Trainer, candidates: Candidates, stopping: Stopping, progress: Progress | None = None
+) -> list[Record]:
+    """The runs by entrant, setup and seed, and then by rate: as given, or rising in a grid."""
+    records: list[Record] = []
+    for extension in range(grid.MOST_EXTENSIONS + 1):
+        new, done = candidates.records(trainer), 0
+        for wave in stopping.waves(trainer, new, extension):
+            records += wave.records
+            for check in range(trainer.begin(wave) + 1, trainer.checks + 1):
+                if not (running := [record for record in wave.records if not record.fate]):
+                    break
+                share = len(wave.records) / len(new) / trainer.checks
+                before = done / len(new) + (check - 1) * share
+                show = progress and partial(_show, progress, extension, before, share)
+                readings = trainer.train(check, show)
+                stopping.judge({one: readings.get(one) for one in running}, records, check)
+                trainer.keep([one for one in running if one.result is readings.get(one)], check)
+            stopping.release(records)
+            trainer.release(records)
+            done += len(wave.records)
+        # Waves may have had another order.
+        records[len(records) - len(new) :] = new
+        if extension == grid.MOST_EXTENSIONS or not candidates.grows:
+            break
+        if not (rates := _more_rates(trainer, stopping, records, extension)):
+            break
+        candidates = Candidates(rates, candidates.seeds, grows=True)
+    return _in_order(records)
+
+
+def _show(progress: Progress, extension: int, before: float, share: float, part: float) -> None:
+    progress(extension, before + share * part)
+
+
+def _more_rates(
+    trainer: Trainer, stopping: Stopping, records: Sequence[Record], extension: int
+) -> dict[Setup, Sequence[float]]:
+    """Each grid grows by its own runs alone, so that no entrant depends on who else entered."""
+    ranking, more = trainer.ranking, dict[Setup, Sequence[float]]()
+    gridded = [one for one in records if one.entrant.rates is None]
+    alive = {one.setup for one in gridded if one.fate != "failed"}
+    gridded = [one for one in gridded if one.setup in alive]
+    trials = grouped(ranking.trials(gridded), attrgetter("typical.setup"))
+    tried = {setup: [trial.typical.rate for trial in each] for setup, each in trials.items()}
+
+    def owner(setup: Setup) -> Setup | Entrant:
+        """Under --tune it is the entrant that is searched further, and not each setup."""
+        return setup.entrant if setup.entrant.effort and stopping.refines else setup
+
+    refines = stopping.refines and trainer.is_cheap and extension < grid.REFINEMENTS
+    owned = grouped(trials, owner)
+    fields = ([trial for setup in setups for trial in trials[setup]] for setups in owned.values())
+    bests = {owner(trial.typical.setup): trial.typical for trial in ranking.bests(fields)}
+    for key, setups in owned.items():
+        if (best := bests.get(key)) and key is best.entrant:
+            more |= tuning.refined(best, {setup: tried[setup] for setup in setups}, extension)
+            continue
+        rate = best.rate if best else None
+        for setup in setups:
+            if refines or grid.at_edge(tried[setup], rate):
+                more[setup] = grid.more_rates(tried[setup], rate)[: stopping.more_rates]
+    return more
+
+
+def _in_order(records: list[Record]) -> list[Record]:
+    ordered = []
+    for entrant, runs in grouped(records, attrgetter("setup.entrant")).items():
+        for of_setup in grouped(runs, attrgetter("setup")).values():
+            ordered += (
+                of_setup if entrant.rates else sorted(of_setup, key=attrgetter("seed", "rate"))
+            )
+    return ordered

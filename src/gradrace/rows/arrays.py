@@ -1,0 +1,148 @@
+"""Checks a user's arrays and brings them into a form that the kernels read, copying little."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.errors import InputError
+from gradrace.base.numbered import MOST_COLUMNS
+from gradrace.kernels.call import bind
+from gradrace.kernels.sparse import survey
+
+# Shuffled rows are slow to gather from a column-major array, so a small one is copied.
+_LARGEST_COPY_BYTES = 2**27
+_CELLS_AT_ONCE = 2**17
+# Squares of values, summed over many rows, must stay finite.
+
+LARGEST_VALUE = 1e140
+
+
+def _array(name: str, values: Any) -> Array:
+    if is_sparse(values):
+        raise InputError(f"{name} is a sparse matrix. Pass a dense array: {name}.toarray().")
+    if np.ma.is_masked(values):
+        raise InputError(f"{name} has masked values. Fill them in or drop their rows.")
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise InputError(f"the rows of {name} differ in length.") from None
+
+
+def _numeric(name: str, array: Array) -> Array:
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    if array.dtype.kind in "iu" or (array.dtype.kind == "f" and array.itemsize in (4, 8)):
+        return np.require(array, array.dtype.newbyteorder("="), "A")
+    if array.dtype.kind in "fO":
+        try:
+            return array.astype(np.float32 if array.itemsize == 2 else np.float64)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} must hold numbers only: {error}.") from None
+    raise InputError(f"{name} must hold real numbers, not {array.dtype.name}.")
+
+
+def as_features(values: Any) -> Any:
+    """A NumPy array, or a CSR array in which no column is named twice."""
+    if is_sparse(values):
+        return _as_csr(values)
+    features = _numeric("X", _array("X", values))
+    if features.ndim == 1:
+        features = features[:, None]
+    if features.ndim != 2 or not features.size:
+        raise InputError(f"X must be a table with rows and columns; its shape is {features.shape}.")
+    if features.strides[1] != features.itemsize and features.nbytes <= _LARGEST_COPY_BYTES:
+        return np.ascontiguousarray(features)
+    return features
+
+
+def _as_csr(given: Any) -> Any:
+    from scipy.sparse import csr_array
+
+    if given.ndim != 2 or not min(given.shape):
+        raise InputError(f"X must be a table with rows and columns; its shape is {given.shape}.")
+    if given.shape[1] > MOST_COLUMNS:
+        raise InputError(f"X has {given.shape[1]:,} columns; the limit is {MOST_COLUMNS:,}.")
+    if given.dtype.kind not in "biuf":
+        raise InputError(f"X must hold real numbers, not {given.dtype.name}.")
+    # Kernels and SciPy alike trust the indices. A wrapper of our own leaves the user's as it is.
+    try:
+        if given.format in ("csc", "bsr"):
+            given = type(given)((given.data, given.indices, given.indptr), shape=given.shape)
+            given.check_format()
+        given = given.tocsr()
+        dtype = np.float32 if given.dtype == np.float32 else np.float64
+        parts = np.asarray(given.data, dtype), given.indices, given.indptr
+        matrix = csr_array(tuple(map(np.ascontiguousarray, parts)), shape=given.shape)
+        ordered = _is_in_order(matrix)
+    except ValueError as error:
+        raise InputError(f"X is not a valid sparse matrix: {error}.") from None
+    if not ordered:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def _is_in_order(matrix: Any) -> bool:
+    """One pass, where SciPy's checks take three."""
+    if (np.diff(matrix.indptr) < 0).any():
+        raise ValueError("its rows overlap")
+    (rows, columns), faults = matrix.shape, np.zeros(2, np.int64)
+    bind(
+        survey,
+        starts=matrix.indptr,
+        indices=matrix.indices,
+        end=rows,
+        columns=columns,
+        faults=faults,
+    )()
+    if faults[0]:
+        raise ValueError("an index lies outside its columns")
+    return not faults[1]
+
+
+def as_targets(values: Any, rows: int) -> Array:
+    """Numbers, or text where the target holds class names."""
+    targets = _array("y", values)
+    if targets.ndim == 2 and targets.shape[1] == 1:
+        targets = targets[:, 0]
+    if targets.shape != (rows,):
+        raise InputError(f"y needs one value for each of X's {rows:,} rows, not {targets.shape}.")
+    if targets.dtype.kind in "OT" and any(isinstance(value, str) for value in targets):
+        for row, value in enumerate(targets):
+            if not isinstance(value, str):
+                raise InputError(
+                    f"y[{row}] is {value!r} among class names. Drop or label that row."
+                )
+        return np.array(targets.tolist())
+    if targets.dtype.kind in "US":
+        return targets.astype(str)
+    targets = np.ascontiguousarray(_numeric("y", targets))
+    check_finite("y", targets[:, None])
+    return targets
+
+
+def check_finite(name: str, table: Any, columns: Sequence[str] = ()) -> None:
+    """Names the first value that training cannot use."""
+    cells = table.data[:, None] if is_sparse(table) else table
+    step = _CELLS_AT_ONCE // cells.shape[1] + 1
+    for first in range(0, len(cells), step):
+        part = cells[first : first + step]
+        # The sum of squares clears a sound part in one pass.
+        with np.errstate(all="ignore"):
+            if part.dtype.kind != "f" or float(np.einsum("ij,ij", part, part)) <= LARGEST_VALUE**2:
+                continue
+        if (unusable := ~(np.abs(part.astype(np.float64)) <= LARGEST_VALUE)).any():
+            row, column = np.argwhere(unusable)[0] + (first, 0)
+            value = cells[row, column]
+            if is_sparse(table):
+                row, column = np.searchsorted(table.indptr, row, "right") - 1, table.indices[row]
+            place = f"row {row}" + (f", column {columns[column]}" if columns else "")
+            cure = (
+                f"Keep values below {LARGEST_VALUE:g}."
+                if np.isfinite(value)
+                else "Fill it in or drop the row."
+            )
+            shown = "NaN" if np.isnan(value) else f"{value:g}"
+            raise InputError(f"{name} has {shown} at {place} (rows count from 0). {cure}")

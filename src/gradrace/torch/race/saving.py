@@ -1,0 +1,62 @@
+"""PyTorch's nested state as the arrays of a checkpoint. Nothing is pickled."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.fingerprints import fingerprint
+
+_TREE = "tree"
+
+
+def flattened(state: Any) -> dict[str, Array]:
+    """Copies of its tensors and arrays, and the rest as JSON."""
+    arrays: dict[str, Array] = {}
+
+    def put(array: Array) -> str:
+        arrays[name := str(len(arrays))] = array.copy()
+        return name
+
+    def tagged(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            # As bytes, since NumPy has no bfloat16.
+            content = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
+            return ["tensor", put(content.numpy()), str(value.dtype)[6:], list(value.shape)]
+        if isinstance(value, np.ndarray | np.generic):
+            return ["array", put(np.asarray(value))]
+        if isinstance(value, Mapping):
+            return ["dict", *(tagged(item) for item in value.items())]
+        if isinstance(value, list | tuple):
+            return ["list" if isinstance(value, list) else "tuple", *map(tagged, value)]
+        if isinstance(value, bool | int | float | str | None):
+            return value
+        raise InputError(f"a checkpoint cannot hold a {type(value).__name__}, as this state does.")
+
+    tree = json.dumps(tagged(state)).encode()
+    return arrays | {_TREE: np.frombuffer(tree, np.uint8)}
+
+
+def unflattened(arrays: Mapping[str, Array]) -> Any:
+    def built(value: Any) -> Any:
+        match value:
+            case ["tensor", name, kind, shape]:
+                tensor = torch.empty(shape, dtype=getattr(torch, kind))
+                tensor.view(-1).view(torch.uint8).copy_(torch.tensor(arrays[name]))
+                return tensor
+            case ["array", name]:
+                return arrays[name]
+            case [container, *items]:
+                return {"dict": dict, "list": list, "tuple": tuple}[container](map(built, items))
+        return value
+
+    return built(json.loads(arrays[_TREE].tobytes()))
+
+
+def checksum(state: Any) -> str:
+    return fingerprint(flattened(state))
