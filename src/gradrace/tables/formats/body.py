@@ -59,9 +59,6 @@ class Body:
     def _first_remark(self, records: Records) -> int:
         """Where the notes at the end begin, if the block ends in any."""
         layout, first = self._layout, len(records)
-        whole_rows_start = records.cells.gather(
-            records.starts[records.lengths >= layout.width][-_MOST_REMARKS:]
-        )
         for at in reversed(range(max(first - _MOST_REMARKS, 0), first)):
             used, ragged = records.used_lengths[at], records.lengths[at] != layout.width
             if records.lines[at] == layout.first_data_line or not (
@@ -72,8 +69,9 @@ class Body:
             marked, alone = start.str.contains(_REMARK)[0], used == 1 and not look_numeric(start)[0]
             if ragged:
                 short = alone and records.lengths[at] < layout.width
+                whole = records.starts[records.lengths >= layout.width][-_MOST_REMARKS:]
                 # A label that begins other rows too is what is left of one that was cut off.
-                is_remark = marked or (short and start[0] not in whole_rows_start)
+                is_remark = marked or (short and start[0] not in records.cells.gather(whole))
             elif 0 in layout.numeric:
                 is_remark = marked or (
                     alone and layout.filled > 2 and start.str.contains(r"^\p{L}")[0]
@@ -102,16 +100,16 @@ class Body:
     def _refuse_other_names(self, records: Records) -> None:
         """A row of different words in the columns of numbers is another table's header."""
         numeric, lines = self._layout.numeric, records.lines
-        apart = np.diff(lines, prepend=lines[0]) > 1
-        apart[1:] |= records.used_lengths[:-1] == 1
-        suspects = np.flatnonzero(records.used_lengths > 1)
         if not numeric or self._layout.filled < 2:
             return
+        apart = np.append(False, (np.diff(lines) > 1) | (records.used_lengths[:-1] == 1))
+        suspects = records.used_lengths > 1
         for at in numeric[:2]:
-            suspects = suspects[(records.lengths[suspects] > at) | apart[suspects]]
-            places = np.minimum(at, records.lengths[suspects] - 1) + records.starts[suspects]
-            suspects = suspects[_are_names(records.cells.gather(places))]
-        for at in suspects[suspects < len(records) - 1][:_MOST_SUSPECTS].tolist():
+            if suspects.any():
+                places = np.minimum(at, records.lengths - 1) + records.starts
+                suspects &= (records.lengths > at) | apart
+                suspects &= _are_names(records.cells.gather(places))
+        for at in np.flatnonzero(suspects[:-1])[:_MOST_SUSPECTS].tolist():
             cells = pl.Series(records.row(at)[: records.used_lengths[at]])
             alike = not self._layout.no_values.isdisjoint(cells.str.to_lowercase())
             named = not alike and cells.n_unique() == len(cells) and _are_names(cells).all()
@@ -121,9 +119,12 @@ class Body:
 
 
 def _are_names(cells: pl.Series) -> NDArray[np.bool_]:
-    flags = cells.str.contains(r"^\p{L}").to_numpy().copy()
+    # No letter comes before A, and comparing is quicker than matching.
+    flags = (cells >= "A").to_numpy().copy()
     if flags.any():
-        flags[flags] = ~cells.filter(flags).str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS)
+        words = cells.filter(flags)
+        blank = words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS)
+        flags[flags] = words.str.contains(r"^\p{L}") & ~blank
     return flags
 
 

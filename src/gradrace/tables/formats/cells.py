@@ -35,6 +35,8 @@ class Grid:
 
     def columns(self, positions: list[int]) -> pl.Series:
         """The cells of these columns, row after row."""
+        if positions == list(range(self.width)):
+            return self.cells
         row_starts = np.arange(len(self.lines))[:, None] * self.width
         return self.cells.gather((row_starts + np.array(positions, dtype=np.int64)).ravel())
 
@@ -66,6 +68,8 @@ class Records:
         return self.cells.slice(int(self.starts[index]), int(self.lengths[index])).to_list()
 
     def select(self, rows: NDArray[np.bool_]) -> "Records":
+        if rows.all():
+            return self
         names = "starts", "lengths", "used_lengths", "lines"
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 

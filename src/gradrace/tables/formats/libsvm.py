@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def looks_like_libsvm(text: str) -> bool:
     lines = (
         line.partition("#")[0].split() for line in text[:200_000].removeprefix(_MARK).split("\n")
     )
-    if not (rows := [words for words in lines if words][:_LINES_SHOWN]):
+    if not (rows := list(islice(filter(None, lines), _LINES_SHOWN))):
         return False
     if not re.match(r"[-+.\d]", rows[0][0]) and not any(map(_PAIR.fullmatch, rows[0])):
         return False
