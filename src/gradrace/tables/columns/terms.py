@@ -8,7 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,13 +16,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from gradrace.kernels.threads import StopFlag, run_all
+
 # Weighted terms have more buckets, of which the rarest are left out in a large corpus.
 BUCKETS, WEIGHTED_BUCKETS = 2**18, 2**22
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _LETTERS = rf"[\w&&[^{_UNSPACED}]]+"
 _WORD = rf"[{_UNSPACED}]|{_LETTERS}(?:'{_LETTERS})?"
 _MIX = np.uint64(0x9E3779B97F4A7C15)
-_CHARACTERS_AT_ONCE = 2**23
+_CHARACTERS_AT_ONCE, _CHARACTERS_TO_NAME_FROM = 2**21, 2**23
 # A rarer term is never spelled out in a model: it could be someone's name or number.
 _FEWEST_ROWS_TO_NAME = 5
 _FEWEST_WORDS_IN_PROSE = 5
@@ -74,23 +76,28 @@ class Bag:
         """(texts, buckets): how often a text has a term of that bucket; unweighted, at most 1."""
         from scipy.sparse import csr_array, vstack
 
-        parts, width = [], self.buckets
-        for texts in self._slices():
+        width = self.buckets
+
+        def counted(texts: pl.Series, _: StopFlag) -> Any:
             terms = _Terms.of(texts, width)
             keys, counts = np.unique(terms.rows * width + terms.buckets, return_counts=True)
             rows, buckets = np.divmod(keys, width)
             starts = np.searchsorted(rows, np.arange(len(texts) + 1)).astype(np.int32)
             counts = counts.clip(max=127 if self.weighted else 1).astype(np.int8)
-            parts.append(csr_array((counts, buckets.astype(np.int32), starts), (len(texts), width)))
-        return vstack(parts, format="csr")
+            return csr_array((counts, buckets.astype(np.int32), starts), (len(texts), width))
+
+        return vstack(run_all([partial(counted, texts) for texts in self._slices()]), format="csr")
 
     @cached_property
     def names(self) -> dict[int, str]:
         """By bucket, from a sample: a common term that makes up most of it."""
-        every = int(self.texts.str.len_chars().sum()) // _CHARACTERS_AT_ONCE + 1
+        every = int(self.texts.str.len_chars().sum()) // _CHARACTERS_TO_NAME_FROM + 1
         terms = _Terms.of(texts := self.texts.gather_every(every), self.buckets)
         keys = terms.firsts * (len(terms.words) + 1) + terms.seconds + 1
-        _, examples, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        distinct, kinds = np.unique(keys, return_inverse=True)
+        # Any occurrence will do, and the first would take a slower sort.
+        examples = np.empty_like(distinct)
+        examples[kinds] = np.arange(len(kinds))
         rows = np.bincount(_distinct(kinds * len(texts) + terms.rows) // len(texts))
         buckets = terms.buckets[examples]
         named = (rows >= _FEWEST_ROWS_TO_NAME) & (2 * rows > np.bincount(buckets, rows)[buckets])
