@@ -159,13 +159,14 @@ def _hessian(
         return [_bent(loss, x if basis is None else x @ basis, bends, counts, among)]
 
     size = weights.size if among is None else among.sum()
-    return sum_blocks(of, rows.blocks(), large=size > LARGE_MATRIX)
+    makers = rows.squarable() if loss.program and basis is None and among is None else rows.blocks()
+    return sum_blocks(of, makers, large=size > LARGE_MATRIX)
 
 
 def _bent(loss: Loss, x: Array, bends: Array, counts: Array, among: Array | None = None) -> Array:
     """A block's part of the Hessian."""
     if among is None and loss.program:
-        return np.asarray((z := x * np.sqrt(bends * counts)).T @ z)
+        return weighted_gram(x, bends * counts)
     flags = np.ones((bends.shape[1], x.shape[1])) if among is None else among
     outputs, columns = np.nonzero(flags)
     ends = np.searchsorted(outputs, np.arange(len(flags) + 1))
@@ -190,12 +191,13 @@ def expansion(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
     def of(block: Block, _: slice) -> list[Any]:
         x, y, counts = block
         values, slopes, bends = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)
-        plain = loss.bends == "constant" and rows.weights is None
-        hessian = x.T @ x * bends[0, 0] if plain else _bent(loss, x, bends, counts)
+        plain = loss.bends == "constant"
+        hessian = weighted_gram(x, counts) * bends[0, 0] if plain else _bent(loss, x, bends, counts)
         pulls = slopes * counts
         return [(values * counts).sum(), (pulls.T @ x).ravel(), hessian, (pulls * slopes).sum()]
 
-    return sum_blocks(of, rows.blocks(), large=weights.size > LARGE_MATRIX)
+    makers = rows.squarable() if loss.program else rows.blocks()
+    return sum_blocks(of, makers, large=weights.size > LARGE_MATRIX)
 
 
 def _product(
@@ -232,15 +234,20 @@ def weighted_squares(weights: Array, x: Any) -> Array:
     return np.column_stack([weights @ x[:, :-1] ** 2, weights.sum(axis=1)])
 
 
-def _weighted(rows: Chunk, block: Block) -> Array:
-    return np.asarray(block[0] if rows.weights is None else block[0] * np.sqrt(block[2]))
+def weighted_gram(x: Any, weights: Array) -> Array:
+    """xᵀx, with a column of the rows' weights, or one weight for all."""
+    if not isinstance(x, np.ndarray):
+        return np.asarray(x.gram(np.broadcast_to(weights[:, 0], x.matrix.shape[0])))
+    if len(weights) == 1:
+        return np.asarray(x.T @ x * weights)
+    return np.asarray((z := x * np.sqrt(weights)).T @ z)
 
 
 def _gram(rows: Chunk) -> list[Array]:
     def of(block: Block, _: slice) -> list[Array]:
-        return [(x := _weighted(rows, block)).T @ x]
+        return [weighted_gram(block[0], block[2])]
 
-    return sum_blocks(of, rows.blocks(), large=rows.columns > LARGE_MATRIX)
+    return sum_blocks(of, rows.squarable(), large=rows.columns > LARGE_MATRIX)
 
 
 def _squares_along(axes: Array, rows: Chunk) -> list[Any]:
@@ -256,5 +263,5 @@ def _stacked(triangle: Array, more: Array) -> Array:
 
 def _triangle(rows: Chunk) -> Array:
     size = rows.columns + 1
-    blocks = (_weighted(rows, own.make()) for own in rows.blocks(2 * size))
-    return reduce(_stacked, blocks, np.zeros((0, size)))
+    blocks = (maker.make() for maker in rows.blocks(2 * size))
+    return reduce(_stacked, (x * np.sqrt(counts) for x, _, counts in blocks), np.zeros((0, size)))

@@ -11,8 +11,11 @@ from gradrace.kernels.call import bind
 from gradrace.kernels.linear import column_sums
 from gradrace.kernels.random import BLOCK_ROWS, CACHE_LINE
 from gradrace.kernels.threads import StopFlag, run_all
-from gradrace.rows.rows import Chunk
-from gradrace.rows.scaling import Moments, Scaling
+from gradrace.rows.rows import Block, Chunk, Maker
+from gradrace.rows.scaling import Moments, Scaled, Scaling
+
+_FEWEST_CELLS_TO_THIN, _CELLS_AT_ONCE = 2**21, 2**20
+_SAMPLE_ROWS, _MOST_FILLED = 200, 0.1
 
 
 def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
@@ -44,6 +47,37 @@ class DenseRows(Chunk):
 
     def raw(self, rows: Array | slice) -> Array:
         return np.asarray(self.features[rows])
+
+    def operators(self) -> list[Maker]:
+        return self.squarable() if self._is_mostly_zeros else super().operators()
+
+    def squarable(self) -> list[Maker]:
+        if not self._is_mostly_zeros:
+            return self.blocks()
+        return self._makers(self._without_zeros, _CELLS_AT_ONCE // self.columns + 1, True)
+
+    @cached_property
+    def _is_mostly_zeros(self) -> bool:
+        """As with indicators. A part of streamed rows is not kept, so it would gain nothing."""
+        if self.features.size < _FEWEST_CELLS_TO_THIN or self.mean_weight:
+            return False
+        sample = self.features[:: len(self.features) // _SAMPLE_ROWS + 1]
+        return bool(np.count_nonzero(sample) < _MOST_FILLED * sample.size)
+
+    def _without_zeros(self, picked: slice) -> Block:
+        from scipy.sparse import csr_array
+
+        raw, scaling = self.raw(self.used(picked)), self.scaling
+        # A column this far from 0 is mostly filled anyway, and centring it now saves digits.
+        far = (np.abs(scaling.centres * scaling.factors) > 1) | (scaling.factors == 0)
+        shifts = scaling.centres * far
+        filled = raw != 0
+        filled[:, shifts != 0] = True
+        rows, columns = np.divmod(np.flatnonzero(filled).astype(np.int32), self.columns)
+        starts = np.searchsorted(rows, np.arange(len(raw) + 1)).astype(np.int32)
+        matrix = csr_array((raw[rows, columns] - shifts[columns], columns, starts), raw.shape)
+        scaled = Scaled(matrix, scaling.centres - shifts, scaling.factors, scaling.ones)
+        return scaled, self.scaled_targets(picked), self.used_weights(picked)[:, None]
 
     def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
         strides = (step // self.features.itemsize for step in self.features.strides)

@@ -325,6 +325,10 @@ class Chunk(Rows):
             return self.blocks()
         return self._makers(self._operator, _BLOCK_CELLS // self.columns + 1, False)
 
+    def squarable(self) -> list[Maker]:
+        """Like `blocks`, but the rows need only multiply, by themselves too."""
+        return self.blocks()
+
     def _operator(self, picked: Array | slice) -> Block:
         raw = self.raw(self.used(picked)).astype(np.float64, copy=False)
         rows = Scaled(raw, self.scaling.centres, self.scaling.factors, self.scaling.ones)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.kernels.threads import StopFlag, run_all
 
 # A column whose spread is this small beside its mean varies only by rounding.
 _ROUNDING = 8 * np.finfo(np.float64).eps
@@ -120,6 +123,19 @@ class Scaling:
 
 # A column this many spreads from 0 would lose digits if it were centred only after multiplying.
 FAR = 100
+_FEWEST_ENTRIES_FOR_THREADS, _MOST_VECTORS_APART = 2**20, 3
+
+
+def _product(matrix: Any, vectors: Array) -> Array:
+    """SciPy takes a few vectors faster one by one, and then each can have a thread."""
+    large = getattr(matrix, "nnz", 0) >= _FEWEST_ENTRIES_FOR_THREADS
+    if not (large and 1 < vectors.shape[1] <= _MOST_VECTORS_APART):
+        return np.asarray(matrix @ vectors)
+
+    def times(vector: Array, _: StopFlag) -> Array:
+        return np.asarray(matrix @ vector)
+
+    return np.array(run_all([partial(times, vector) for vector in vectors.T])).T
 
 
 @dataclass(frozen=True)
@@ -134,12 +150,29 @@ class Scaled:
 
     def __matmul__(self, weights: Array) -> Array:
         slopes = weights[:-1] * self.factors[:, None]
-        return np.asarray(self.matrix @ slopes + (weights[-1] * self.ones - self.centres @ slopes))
+        offsets = weights[-1] * self.ones - self.centres @ slopes
+        return np.asarray(_product(self.matrix, slopes) + offsets)
 
     def __rmatmul__(self, slopes: Array) -> Array:
         total = slopes.sum(axis=1, keepdims=True)
-        columns = (self.matrix.T @ slopes.T).T - total * self.centres
+        columns = _product(self.matrix.T, slopes.T).T - total * self.centres
         return np.hstack([columns * self.factors, total * self.ones])
+
+    def gram(self, weights: Array) -> Array:
+        """xᵀx of sparse rows, each with its weight."""
+        matrix, total = self.matrix, weights.sum()
+        weighted = copy.copy(self._by_column)
+        weighted.data = weighted.data * weights[weighted.indices]
+        sums = np.append(self._by_column @ weights, total)
+        gram = np.empty((len(sums),) * 2)
+        gram[:-1, :-1], gram[-1], gram[:, -1] = (weighted @ matrix).toarray(), sums, sums
+        centres, factors = np.append(self.centres, 0.0), np.append(self.factors, self.ones)
+        shift = np.outer(centres, sums - total / 2 * centres)
+        return np.asarray((gram - (shift + shift.T)) * np.outer(factors, factors))
+
+    @cached_property
+    def _by_column(self) -> Any:
+        return self.matrix.T.tocsr()
 
     def squares(self, weights: Array) -> Array:
         """As `weights @ self`, with each entry squared."""
