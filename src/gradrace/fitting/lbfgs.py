@@ -63,7 +63,8 @@ def minimise(
         tried, slopes = penalised(point)
         taken = going & (tried <= values - 1e-4 * falls)
         # A lane that overshot tries a shorter step in the next pass, while the others go on.
-        is_current, lengths = bool((taken == going).all()), np.where(taken | ~going, 1, lengths / 4)
+        lengths = np.where(taken, 1, np.where(going, lengths / 4, lengths))
+        is_current = bool((taken == going).all())
         if not is_current:
             step, slopes = step * taken, np.where(taken, slopes, gradients)
         change = slopes - gradients
