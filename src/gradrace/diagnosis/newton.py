@@ -16,12 +16,18 @@ _MOST_HESSIAN_WORK = 1e11
 _MOST_SPARSE_MATRIX_WORK = 1e10
 _MOST_PRODUCTS = 20_000
 _MOST_PRODUCT_WORK = 1e12
+_MOST_CROWDING = 25.0
 
 
 def is_wide(rows: Rows) -> bool:
     """Whether a matrix of columns by columns would cost much more than passes over the rows do."""
     costly = rows.first.is_sparse and rows.count * rows.columns**2 > _MOST_SPARSE_MATRIX_WORK
     return rows.columns >= MOST_MATRIX_SIZE or costly
+
+
+def crowding(rows: Rows) -> float:
+    """How many columns share each row. One column's curvature overstates theirs by as much."""
+    return min(max(rows.columns / rows.count, 1.0), _MOST_CROWDING)
 
 
 @dataclass(frozen=True)
@@ -128,6 +134,8 @@ class Solver:
         typical = bends[:, -1].mean()
         # A rare column's own curvature may be all but 0, and would then misjudge the step.
         own = bends + typical / 100 if basis.directions is None else typical * (1 - basis.penalties)
+        if objective.penalties.any() and basis.directions is None:
+            own[:, :-1] /= crowding(objective.rows)
         # Without a penalty, a small residual may hide a long way along a flat direction.
         fine, rough = (1e-3, left > 1e-6) if objective.penalties.any() else (1e-7, rough)
         move, solved = self._conjugate_gradients(

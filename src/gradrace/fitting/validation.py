@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.diagnosis.newton import crowding
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting.lbfgs import minimise
+from gradrace.kernels.threads import blas_on_one_thread
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import Loss
 from gradrace.problems.objective import (
@@ -23,6 +25,7 @@ from gradrace.problems.objective import (
     expansion,
     row_terms,
     sum_blocks,
+    weighted_gram,
     weighted_squares,
 )
 from gradrace.rows.rows import Block, Chunk
@@ -169,16 +172,19 @@ class ByDescent(Ridge):
     def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
         bends, dispersion = self._known[1] if self._known else self.curvature(start)
         penalties = np.broadcast_to(penalties, (self.shape[0], self.shape[2]))
+        crowded = crowding(self.objective.rows)
         if self._has_matrix:
             inverse = np.linalg.inv(bends[-1] + np.diag(penalties[-1] + 1e-9))
             precondition = partial(_times, inverse)
         else:
-            # A rare column's own curvature may be all but 0, and would then misjudge the step.
+            bends = np.column_stack([bends[:, :-1] / crowded, bends[:, -1]])
             precondition = partial(np.multiply, 1 / (bends + penalties + 1e-9)[:, None])
         start = start or self._at(np.broadcast_to(self._start, self.shape))
         enough = (_ROUGH_NATS if roughly else _NATS_LEFT) * dispersion / self.rows
-        share = 0.0 if self._has_matrix else _SHARE_LEFT
-        return minimise(self._at, start, penalties[:, None], precondition, enough, share)
+        share = 0.0 if self._has_matrix else _SHARE_LEFT * crowded
+        # The products are thin, so BLAS's own threads would only wait.
+        with blas_on_one_thread():
+            return minimise(self._at, start, penalties[:, None], precondition, enough, share)
 
     def curvature(self, fits: Fits | None) -> Curvature:
         if self._known and self._known[0] is fits:
@@ -297,8 +303,8 @@ def _curvature(loss: Loss, weights: Array, has_matrix: bool, rows: Chunk) -> lis
         if loss.program is None:
             bends = (bends * (1 - bends)).sum(axis=1, keepdims=True) / (len(weights) - 1)
         bends = bends * counts
-        own = (z := x * np.sqrt(bends)).T @ z if has_matrix else weighted_squares(bends.T, x)[0]
+        own = weighted_gram(x, bends) if has_matrix else weighted_squares(bends.T, x)[0]
         return [own, (slopes**2 * counts).sum(), bends.sum()]
 
-    makers = rows.blocks() if has_matrix else rows.operators()
+    makers = rows.squarable() if has_matrix else rows.operators()
     return sum_blocks(of, makers, has_matrix and rows.columns > LARGE_MATRIX)
