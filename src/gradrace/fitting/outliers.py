@@ -1,5 +1,6 @@
 """Whether a few wild targets ruin a least-squares fit, shown by a robust fit that was tried."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -44,6 +45,9 @@ def find_outliers(
     )
     if not suspect or rows.count < _FEWEST_ROWS or problem.task.log_target:
         return None
+    # Whichever rows are wild, the others vary as the middle ones do or more, so R² cannot gain.
+    if own.score["rmse"] ** 2 < _RUIN * _middle_variation(rows.first):
+        return None
     robust = solve(
         LinearProblem(rows, None, replace(problem.task, loss=LOSSES["huber"]), problem.names)
     )
@@ -61,6 +65,15 @@ def find_outliers(
         return None
     named = np.sort(lines[np.argsort(-sizes)[:_MOST_NAMED]]).astype(np.int64).tolist()
     return Outliers(len(lines), named, r2, robust_r2, robust.model)
+
+
+def _middle_variation(rows: Chunk) -> float:
+    """The part of the targets' variance that is left without the highest and the lowest."""
+    targets, weights = rows.used_targets(), np.broadcast_to(rows.used_weights(), rows.count)
+    cut = min(math.ceil(_MOST_SHARE * rows.count), (rows.count - 1) // 2)
+    middle = np.argsort(targets)[cut : rows.count - cut]
+    away = targets[middle] - np.average(targets[middle], weights=weights[middle])
+    return float(away**2 @ weights[middle] / weights.sum())
 
 
 def _sums(
