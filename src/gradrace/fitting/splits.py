@@ -85,10 +85,9 @@ def _are_few_kinds(rows: Chunk, picked: Array, total: float) -> bool:
     # Of the other columns, it counts only whether they are filled.
     filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
     twins *= np.prod(filled**2 + (1 - filled) ** 2)
-    for column in (None, *by_use[:_SAMPLE_COLUMNS].tolist()):
-        values: Any = rows.targets[picked] if column is None else rows.features[picked, column]
-        values = values.toarray() if is_sparse(values) else values
-        places = np.unique(values, return_inverse=True)[1]
+    sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
+    for values in (rows.targets[picked], *(sample.toarray() if is_sparse(sample) else sample).T):
+        places = np.searchsorted(np.unique(values), values)
         if (twins := twins * ((np.bincount(places, weights) / weights.sum()) ** 2).sum()) < 0.5:
             return False
     return True
