@@ -226,3 +226,36 @@ def test_a_new_level_is_like_the_rare_ones():
     with pytest.warns(UserWarning):
         (new,) = model.predict(pl.DataFrame({"maker": ["unknown"]}))
     assert abs(new - 10) < 10
+
+
+@pytest.mark.parametrize("classes", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_passing_over_zeros_changes_nothing(monkeypatch, classes, weighted):
+    rng = np.random.default_rng(0)
+    levels, (a, noise) = rng.integers(60, size=3000), rng.normal(size=(2, 3000))
+    x = np.column_stack([np.eye(60)[levels], 1e9 + a, np.full(3000, 7.0)])
+    y = rng.normal(size=60)[levels] + a + noise
+    data, weight = (x, y > 0 if classes else y), rng.uniform(1, 2, 3000) if weighted else None
+    for l2 in (None, 0):
+        with monkeypatch.context() as patch:
+            patch.setattr("gradrace.rows.dense._FEWEST_CELLS_TO_THIN", 0)
+            patch.setattr("gradrace.rows.dense._CELLS_AT_ONCE", 2**15)
+            thinned = gradrace.fit((x, y) if l2 == 0 else data, weight=weight, l2=l2)
+        plain = gradrace.fit((x, y) if l2 == 0 else data, weight=weight, l2=l2)
+        assert thinned.verdict == "minimum" and thinned.objective == plain.objective
+        assert thinned.coef == pytest.approx(plain.coef, rel=1e-8)
+        assert thinned.validation_loss == pytest.approx(plain.validation_loss, rel=1e-8)
+    assert thinned.errors["60"] == pytest.approx(plain.errors["60"], rel=1e-8)
+
+
+def test_text_on_several_threads_gives_the_same_bits(monkeypatch):
+    monkeypatch.setattr("gradrace.rows.scaling._FEWEST_ENTRIES_FOR_THREADS", 0)
+    monkeypatch.setattr("gradrace.rows.scaling._MOST_VECTORS_APART", 6)
+    rng = np.random.default_rng(0)
+    texts = [" ".join(f"w{n}" for n in rng.zipf(1.3, 30) % 500) for _ in range(200)]
+    frame = pl.DataFrame({"t": texts, "y": ["w5 " in text for text in texts]})
+    monkeypatch.setenv("GRADRACE_THREADS", "1")
+    expected = gradrace.fit(frame, text="t").to_dict()
+    monkeypatch.setenv("GRADRACE_THREADS", "3")
+    monkeypatch.setattr("gradrace.tables.columns.terms._CHARACTERS_AT_ONCE", 2000)
+    assert gradrace.fit(frame, text="t").to_dict() == expected

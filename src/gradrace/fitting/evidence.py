@@ -13,6 +13,8 @@ from gradrace.tables.columns.encoding import ColumnEncoding, has_lone_levels
 
 _SAMPLE_ROWS = 500
 _MOST_ROUNDS, _MOST_NEWTON_STEPS, _LARGEST_CHANGE = 12, 30, 30.0
+# Updates end when none promises this much for each group, or that much at all.
+_NATS_FOR_A_GROUP, _NATS_LEFT = 0.005, 0.1
 # Strengths, over the curvature of one standardised column.
 _WEAKEST, _STRONGEST = 1e-10, 1e5
 # Up to here the inverse of the Hessian says how well each weight is determined.
@@ -133,7 +135,7 @@ def by_evidence(
         changes = np.clip(strengths * changes, _WEAKEST * usual, _STRONGEST * usual) / strengths
         # A group that has faded, or that no penalty touches, may go on changing to no effect.
         loose = np.minimum(determined, sums(np.ones((1, len(units)))) - determined)
-        if np.abs(np.log(changes) * loose).max() < 0.03 * np.sqrt(loose.max() + 0.1):
+        if (np.log(changes) ** 2 * loose).max() / 4 < min(_NATS_FOR_A_GROUP * count, _NATS_LEFT):
             break
         penalties = penalties * np.column_stack([changes[:, groups], np.ones(len(changes))])
         fits = validation.solve(penalties, fits, roughly=True)

@@ -18,6 +18,7 @@ from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import Solver, is_wide
 from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
+from gradrace.fitting.robust import residuals
 from gradrace.fitting.splits import Folds, Split, independent_rows
 from gradrace.fitting.validation import ByDescent, ByExpansion, ByNewton, Fits, Ridge, Validation
 from gradrace.problems.data import class_weights
@@ -27,7 +28,7 @@ from gradrace.rows.rows import Chunk
 from gradrace.tables.columns.encoding import ColumnEncoding
 
 FEWEST_ROWS = 10
-# With this many rows held out, further folds would tell little more.
+# With about this many rows held out, further folds would tell little more.
 _ENOUGH_HELD_OUT = 4000
 # For a loss that is not quadratic to be taken as such: rows, and rows for each weight.
 _FEWEST_TO_EXPAND, _ROWS_FOR_A_WEIGHT = 2000, 3
@@ -37,6 +38,8 @@ _STEP, _MOST_STEPS = 10**0.5, 10
 _CLEAR_NATS, _FAR_BETTER = 2.0, 0.93
 # A penalty is clearly better by the first share of the loss, or by the second if that is sure.
 _CLEAR_GAIN, _SMALL_GAIN, _SURE_NATS = 0.015, 0.003, 8.0
+# The share of the held-out loss that one more fit must promise to gain.
+_WORTH_A_FIT = 1e-3
 _EXACT = 1e-12
 
 
@@ -125,7 +128,7 @@ def choose_penalty(
         return None
     used = folds.count
     if split == "rows" and not (expands and size <= _ALL_FOLDS_UP_TO):
-        used = min(math.ceil(used * _ENOUGH_HELD_OUT / telling), used)
+        used = min(max(round(used * _ENOUGH_HELD_OUT / telling + 0.3), 1), used)
     shared, start = (objective, folds, used, count), _constant(objective, shares)
     validation: Validation
     if wanted.name == "l1" or objective.thresholds.any():
@@ -230,40 +233,54 @@ class _Search:
         self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
     ) -> Penalised:
         """A strength for each group of features, and then for each column, where that is better."""
-        # No penalty can gain more than the noise that the weights take up.
-        weights = validation.shape[1] * validation.shape[2]
-        if (
-            weights / validation.rows * validation.dispersion(best.fits) / 2
-            < _SMALL_GAIN * best.fits.held_out
-        ):
-            return best
-        count, trials = 1, [(priors.groups, 0.5), (priors.by_column, _CLEAR_NATS)]
-        for groups, margin in trials[: 1 + is_exact]:
-            if groups.max() + 1 > count:
+        # No penalty can gain more than the noise that its weights take up.
+        noise = validation.shape[1] / validation.rows * validation.dispersion(best.fits) / 2
+        trials = [
+            (priors.groups, validation.shape[2], 0.5),
+            (priors.by_column, priors.numbers.sum() + 1, _CLEAR_NATS),
+        ]
+        count = 1
+        for groups, weights, margin in trials[: 1 + is_exact]:
+            if groups.max() + 1 > count and weights * noise >= _SMALL_GAIN * best.fits.held_out:
                 count = groups.max() + 1
                 own, _ = evidence.by_evidence(
                     validation, priors, groups, best, 12 if is_exact else 4
                 )
-                best = own if self._nats(best.fits, own.fits) > margin else best
+                gain = self._nats(best.fits, own.fits)
+                best = own if gain > margin and gain > margin * self._tails(own.fits) else best
         return best
+
+    def _tails(self, fits: Fits) -> float:
+        """How much more the squared errors vary than normal ones. A gain is that much less sure."""
+        if self._objective.loss.bends != "constant":
+            return 1.0
+        rows = self._objective.rows
+        second, fourth = rows.total(partial(_error_powers, fits.weights[-1]))
+        return float(rows.count * fourth / (second**2 or 1) - 1) / 2
 
     def _scaled(self, middle: Penalised, margin: float) -> dict[float, Penalised]:
         """Weaker and stronger, by powers of `_STEP`, until that is worse or no different."""
-        path = {0.0: middle}
-        for direction in (1, -1):
+        path, lowest = {0.0: middle}, middle.fits
+        for direction in (-1, 1):
+            # Where weaker is clearly better, stronger is no use.
+            if self._is_worse(middle.fits, lowest):
+                break
             last = middle
             for steps in range(1, _MOST_STEPS + 1):
                 penalties = last.penalties * _STEP**direction
                 own = Penalised(penalties, self._validation.solve(penalties, last.fits))
                 path[direction * steps], change, last = own, self._nats(own.fits, last.fits), own
-                lowest = min((each.fits for each in path.values()), key=lambda each: each.held_out)
-                worse = self._nats(own.fits, lowest) > _CLEAR_NATS and change > 0
-                worse &= own.fits.held_out > (1 + _SMALL_GAIN) * lowest.held_out
+                lowest = min(lowest, own.fits, key=lambda each: each.held_out)
+                worse = change > 0 and self._is_worse(own.fits, lowest)
                 # The picture should show where a penalty begins to hurt.
                 settled = abs(change) < 0.2 and (direction < 0 or not margin or steps > 5)
                 if worse or (settled and steps > 1):
                     break
         return path
+
+    def _is_worse(self, fits: Fits, lowest: Fits) -> bool:
+        is_sure = self._nats(fits, lowest) > _CLEAR_NATS
+        return is_sure and fits.held_out > (1 + _SMALL_GAIN) * lowest.held_out
 
     def _lowest(self, path: dict[float, Penalised], margin: float) -> Penalised:
         """The middle, unless another is better by the margin. A parabola then refines that."""
@@ -275,7 +292,8 @@ class _Search:
             return path[0]
         if at - 1 in path and at + 1 in path:
             low, middle, high = (path[at + own].fits.held_out for own in (-1, 0, 1))
-            if abs(shift := (low - high) / (2 * (low + high - 2 * middle) or math.inf)) > 0.15:
+            shift = (low - high) / (2 * (low + high - 2 * middle) or math.inf)
+            if (low - high) * shift / 4 > _WORTH_A_FIT * middle:
                 penalties = path[at].penalties * _STEP**shift
                 path[at + shift] = Penalised(
                     penalties, self._validation.solve(penalties, path[at].fits)
@@ -351,6 +369,11 @@ class _Search:
 def _rounded(strength: float) -> float:
     """Two digits are as many as the rows can tell, and do not depend on the order of a sum."""
     return float(f"{strength:.2g}")
+
+
+def _error_powers(weights: Array, rows: Chunk) -> list[float]:
+    squares = residuals(rows, weights) ** 2
+    return [rows.weighted_sum(squares), rows.weighted_sum(squares**2)]
 
 
 def _largest_change(move: Array, rows: Chunk) -> float:
