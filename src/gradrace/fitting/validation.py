@@ -90,7 +90,7 @@ class Ridge(Validation):
     def curvature(self, fits: Fits | None) -> Curvature: ...
 
     def dispersion(self, fits: Fits) -> float:
-        return self.curvature(fits).dispersion
+        return 1.0 if self.objective.loss.link == "odds" else self.curvature(fits).dispersion
 
     def recentre(self, penalties: Array, fits: Fits) -> bool:
         """Brings an approximation nearer to these fits. Says whether they must be solved again."""
