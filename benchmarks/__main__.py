@@ -5,6 +5,7 @@ import sys
 
 NAMES = (
     "dense",
+    "settings",
     "steps",
     "sparse",
     "networks",

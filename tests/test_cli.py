@@ -178,3 +178,12 @@ def test_bad_arrays(x, y, message):
 def test_users_text_cannot_steer_the_terminal(run):
     _, output, _ = run("race", "x^2", "--optimizer", "gd:label=\x1b[2J[red]")
     assert "\x1b" not in output and "[red]" in output
+
+
+def test_a_formula_or_an_array_loads_no_library_that_it_does_not_need():
+    code = (
+        "import sys, gradrace\n"
+        "str(gradrace.race('booth')), str(gradrace.race('line'))\n"
+        "print([name for name in ('polars', 'matplotlib', 'sklearn') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

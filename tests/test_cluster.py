@@ -75,6 +75,7 @@ def table(tmp_path_factory):
         ((X, Y > 2), {"optimizer": "adam", "lr": np.geomspace(1e-3, 1, 34), "epochs": 5}),
         ((sparse.csr_array(X * (X > 1)), Y), {"optimizer": "nadam", "epochs": 3}),
         ((X, Y), {"optimizer": "adam", "hidden": 4, "epochs": 4}),
+        ((X, Y), {"optimizer": "nadam:beta1=0.5,0.7,0.9:batch_size=8,64", "epochs": 2}),
     ],
 )
 def test_spread_runs_equal_local_ones(client, source, options):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from gradrace.problems.catalog import TABLES
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Solvable
+from gradrace.racing import tuning
 from gradrace.racing.entrants import Entrant, spec_text
 from gradrace.racing.lanes import is_cheap
 from gradrace.racing.ranking import Budget, Ranking
@@ -29,6 +32,8 @@ _RETUNE = "change the rate"
 _CLOSER = 0.5
 # Tuning is worth a word if it gets there in this share of the steps.
 _FASTER = 0.8
+# Further down the table, a flip is not worth the wait.
+_TUNED_PLACES = 4
 
 
 @dataclass(frozen=True)
@@ -74,39 +79,41 @@ def advise(request: Request, outcome: Outcome) -> Advice | None:
 
 
 def _tuning(request: Request, outcome: Outcome) -> Advice | None:
-    """Where an entrant lost only for its default settings. The whole race is held again."""
-    entrants = list(dict.fromkeys(record.entrant for record in outcome.records))
-    plain = not any(each.lists or each.effort or each.rates for each in entrants if each.first.rule)
-    if not (plain and entrants[1:] and outcome.winner and is_cheap(outcome.ranking)):
+    """Where an entrant lost only for its default settings.
+
+    No entrant depends on the others, so they are tuned from the top until two swap places.
+    """
+    ranking, seeds, standings = outcome.ranking, request.options.seed_range, outcome.standings
+    ruled = [standing.entrant for standing in standings if standing.entrant.first.rule]
+    if any(each.lists or each.effort or each.rates for each in ruled) or not is_cheap(ranking):
         return None
-    seeds = request.options.seed_range
-    if len(seeds) > 1 and any(any(each.batch_sizes) for each in entrants):
+    if len(seeds) > 1 and any(any(each.batch_sizes) for each in ruled):
         return None
-    tuned = RacePlan(outcome.ranking, outcome.resources, seeds, tune=True).hold(entrants)
-    if not tuned.winner:
-        return None
-    before = {standing.entrant.label: standing for standing in outcome.standings}
-    places = {label: place for place, label in enumerate(before)}
-    for at, standing in enumerate(tuned.standings):
-        old = before[label := standing.entrant.label]
-        passed = [
-            each for each in tuned.standings[at + 1 :] if places[each.entrant.label] < places[label]
-        ]
-        if not (passed and standing.best and standing.best.typical.setup.values):
+    tuned = cache(lambda entrant: RacePlan(ranking, outcome.resources, seeds, True).hold([entrant]))
+    for ahead, behind in pairwise(
+        standing for standing in standings[:_TUNED_PLACES] if standing.best
+    ):
+        if not tuning.tuned(outcome.problem, behind.entrant, 8).lists:
             continue
-        run, verdict = standing.best.typical, tuned.diagnosis.verdict(standing.best.typical)
-        had_arrived = old.best and outcome.diagnosis.verdict(old.best.typical).name == "minimum"
-        faster = (standing.work or 0) < _FASTER * (old.work or 0)
-        if verdict.name == "minimum" and (faster or not had_arrived):
-            other = min((each.entrant.label for each in passed), key=places.__getitem__)
-            work = counted(standing.work or 0, outcome.ranking.budget.unit)
+        (now,), before = (
+            (new := tuned(behind.entrant)).standings,
+            behind.best and behind.best.typical,
+        )
+        if not (now.best and now.work is not None and behind.work and before):
+            continue
+        had_arrived = outcome.diagnosis.verdict(before).name == "minimum"
+        if had_arrived and now.work > min(_FASTER * behind.work, ahead.work or 0):
+            continue
+        run, rival = now.best.typical, tuned(ahead.entrant).shown
+        first = ranking.standings([*rival, run])[0]
+        if first.entrant is run.entrant and new.diagnosis.judge([run])[0].name == "minimum":
             sentence = (
-                f"Advice: tune the settings too. This was tried, and the ranking flips: "
-                f"{run.setup.label} at lr {number(run.rate)} reaches the minimum in {work}, "
-                f"ahead of {other}:"
+                "Advice: tune the settings too. This was tried, and the ranking flips: "
+                f"{run.setup.label} at lr {number(run.rate)} reaches the minimum in "
+                f"{counted(now.work, ranking.budget.unit)}, ahead of {ahead.entrant.label}:"
             )
             command = request.changed(tune=True).command
-            return Advice(["tune the settings"], command, run.loss, verdict.name, sentence)
+            return Advice(["tune the settings"], command, run.loss, "minimum", sentence)
     return None
 
 

@@ -44,7 +44,7 @@ class Numbered(Sequence[str]):
             return features
         if isinstance(features, np.ndarray):
             return features[:, self.places]
-        if self.width <= features.nnz:
+        if self.width <= 16 * features.nnz:
             known = np.full(self.width, -1, np.int32)
             known[self.places] = np.arange(len(self))
             kept = (found := known[features.indices]) >= 0

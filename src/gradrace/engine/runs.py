@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.engine.solvers import Solver
 from gradrace.problems.problem import Compiled, Sampling
-from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.rule import Rule, retraced, trace_step
 from gradrace.rules.step import Step
 
 
@@ -38,10 +39,14 @@ class Recipe:
     def step(self) -> Step:
         return trace_step(self.rule, stops=self.stops_at_zero)
 
-    def with_history(self, sampling: Sampling, marks: Array, keeps_path: bool) -> Recipe:
-        """A copy that need not be traced again."""
-        twin = replace(self, sampling=sampling, marks=marks, keeps_path=keeps_path)
-        vars(twin).update({"step": self.step} if isinstance(self.optimizer, Rule) else {})
+    def for_other(self, optimizer: Rule | Solver, **changes: Any) -> Recipe:
+        """A copy that is traced again only if it must be."""
+        twin = replace(self, optimizer=optimizer, **changes)
+        if isinstance(optimizer, Rule) and isinstance(self.optimizer, Rule):
+            step = (
+                self.step if optimizer is self.rule else retraced(self.step, self.rule, optimizer)
+            )
+            vars(twin).update({"step": step} if step else {})
         return twin
 
     @property

@@ -1,15 +1,21 @@
 """How strongly to penalise each column, by the marginal likelihood of the training rows."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.validation import Fits, Ridge
 from gradrace.rows.rows import Chunk, Rows
-from gradrace.tables.columns.encoding import ColumnEncoding, has_lone_levels
+from gradrace.tables.columns.levels import has_lone_levels
+
+if TYPE_CHECKING:
+    from gradrace.tables.columns.encoding import ColumnEncoding
 
 _SAMPLE_ROWS = 500
 _MOST_ROUNDS, _MOST_NEWTON_STEPS, _LARGEST_CHANGE = 12, 30, 30.0
@@ -33,7 +39,7 @@ class Priors:
     has_lone_levels: bool = False
 
     @classmethod
-    def of(cls, rows: Rows, columns: Sequence[ColumnEncoding]) -> "Priors":
+    def of(cls, rows: Rows, columns: Sequence[ColumnEncoding]) -> Priors:
         """A feature that is mostly 0 is penalised on the scale of its other values.
 
         Standardised, a rare one would get a weight as free as a common one's from a few rows.

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -25,7 +25,9 @@ from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
-from gradrace.tables.columns.encoding import ColumnEncoding
+
+if TYPE_CHECKING:
+    from gradrace.tables.columns.encoding import ColumnEncoding
 
 FEWEST_ROWS = 10
 # With about this many rows held out, further folds would tell little more.

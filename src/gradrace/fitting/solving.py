@@ -1,7 +1,10 @@
 """A linear model's default fit: what the loss and the penalty must learn, then the optimum."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,7 +20,9 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
-from gradrace.tables.columns.encoding import ColumnEncoding
+
+if TYPE_CHECKING:
+    from gradrace.tables.columns.encoding import ColumnEncoding
 
 _MOST_CELLS_REPEATED, _MOST_MATCHED = 2**23, 600
 

@@ -1,13 +1,16 @@
 """Grids of learning rates, placed from the problem's scale and the rule's own behaviour."""
 
 import math
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.problems.problem import Scale
 from gradrace.rules.step import Step
+from gradrace.tracing.value import NUMPY_OPS
 
 FIRST_RATES = 16
 MORE_RATES = 8
@@ -15,6 +18,7 @@ MOST_EXTENSIONS = 3
 # Where runs are cheap, every grid grows this often, whether or not its best rate is at an edge.
 REFINEMENTS = 2
 
+_QUICK = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 _ROUND = (1, 2, 5)
 _PROBE_STEPS = 30
 # The highest rate steps this many times further than the problem's safe distance.
@@ -32,6 +36,12 @@ def _rung(rate: float) -> int:
     return round(len(_ROUND) * math.log10(min(max(rate, 1e-280), 1e280)))
 
 
+def _operate(op: str, *args: float) -> Any:
+    """On single numbers, Python's arithmetic is many times as fast as NumPy's."""
+    return _QUICK.get(op, NUMPY_OPS[op])(*args)
+
+
+@np.errstate(all="ignore")
 def _stride(step: Step, gradient: float) -> float:
     """A typical step at rate 1 under a steady gradient. It needs no knowledge of the rule."""
     inputs = {
@@ -43,7 +53,8 @@ def _stride(step: Step, gradient: float) -> float:
         inputs["grad"] = min(gradient, clip)
     strides = []
     for t in range(1, _PROBE_STEPS + 1):
-        inputs |= step.update.run_numpy({**inputs, "param": 0.0, "t": t}, np.zeros(()))
+        for program in (step.update.clock, step.update.element):
+            inputs |= program.run({**inputs, "param": 0.0, "t": float(t)}, _operate, float)
         strides.append(abs(float(inputs["param"])))
     moved = [stride for stride in strides if 0 < stride < math.inf]
     return math.exp(np.log(moved).mean()) if moved else 1.0

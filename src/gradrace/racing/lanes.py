@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, repeat
 from operator import attrgetter
 
 import numpy as np
@@ -20,7 +20,7 @@ from gradrace.kernels.lanes import FEWEST_IN_A_PACK
 from gradrace.problems.problem import Compiled, Sampling, Solvable
 from gradrace.racing import grid
 from gradrace.racing.entrants import Entrant, Setup
-from gradrace.racing.ranking import Ranking, grouped
+from gradrace.racing.ranking import Ranking
 from gradrace.racing.records import Reading, Record
 from gradrace.racing.search import Trainer, Wave, name_of
 from gradrace.rules.rule import Rule
@@ -77,7 +77,8 @@ def read(problem: Compiled, groups: Sequence[Runs]) -> list[Reading]:
         [None] * len(sound) if values is None else np.where(sound, values, np.nan).tolist()
         for values in (scores.loss, held_out and held_out.loss, (held_out or scores).accuracy)
     )
-    return list(map(Reading, np.concatenate([runs.taken for runs in groups]).tolist(), *columns))
+    steps = np.concatenate([runs.taken for runs in groups]).tolist()
+    return list(map(partial(tuple.__new__, Reading), zip(steps, *columns, repeat(None))))
 
 
 class LaneTrainer(Trainer):
@@ -92,6 +93,7 @@ class LaneTrainer(Trainer):
         self._name, self.is_cheap = name, is_cheap(ranking)
         self._recipes: dict[tuple[Setup, int], Recipe] = {}
         self._traced: dict[Setup, Recipe] = {}
+        self._latest: dict[Hashable, Recipe] = {}
         self._history: tuple[int, bool] | None = None
         # Each entrant and seed that has a grid, in order.
         self._grids: dict[Hashable, int] = {}
@@ -125,7 +127,10 @@ class LaneTrainer(Trainer):
             setup: firsts.setdefault(self._program(setup), setup)
             for setup in dict.fromkeys(map(attrgetter("setup"), records))
         }
-        return list(grouped(records, lambda one: (leaders[one.setup], one.seed)).values())
+        groups: dict[Hashable, list[Record]] = {}
+        for (setup, seed), runs in groupby(records, attrgetter("setup", "seed")):
+            groups.setdefault((leaders[setup], seed), []).extend(runs)
+        return list(groups.values())
 
     def begin(self, wave: Wave) -> int:
         self._groups, self._live = wave.groups, [(each, self._begun(each)) for each in wave.groups]
@@ -150,7 +155,7 @@ class LaneTrainer(Trainer):
         records = (record for group in members for record in group)
         return dict(zip(records, read(self.problem, moved), strict=True))
 
-    def keep(self, records: Sequence[Record], check: int) -> None:
+    def keep(self, check: int) -> None:
         for group, runs in self._live:
             for index, record in enumerate(group):
                 record.runs, record.index = runs, index
@@ -184,7 +189,9 @@ class LaneTrainer(Trainer):
                 Sampling(record.setup.batch_size, record.seed),
             )
             marks, keeps_path = self._marks(record.setup.batch_size)
-            self._recipes[key] = bare.with_history(sampling, marks, keeps_path)
+            self._recipes[key] = bare.for_other(
+                bare.optimizer, sampling=sampling, marks=marks, keeps_path=keeps_path
+            )
         return self._recipes[key]
 
     def _bare(self, setup: Setup) -> Recipe:
@@ -193,9 +200,9 @@ class LaneTrainer(Trainer):
             assert isinstance(setup.optimizer, Rule | Solver)
             steps = self.ranking.budget.steps(self.problem, setup.batch_size)
             stops = self.problem.stops_at_zero() is not None
-            self._traced[setup] = Recipe(
-                setup.optimizer, Sampling(), steps, np.zeros(1), False, stops
-            )
+            fresh = Recipe(setup.optimizer, Sampling(), steps, np.zeros(1), False, stops)
+            like = self._latest.get(key := (setup.entrant, setup.values.get("schedule")), fresh)
+            self._traced[setup] = self._latest[key] = like.for_other(setup.optimizer, budget=steps)
         return self._traced[setup]
 
     def _marks(self, batch_size: int | None) -> tuple[Array, bool]:
@@ -303,11 +310,10 @@ class CheckedLaneTrainer(LaneTrainer):
             progress(1)
         return readings
 
-    def keep(self, records: Sequence[Record], check: int) -> None:
-        better = {record for record in records if not record.fate}
+    def keep(self, check: int) -> None:
         for group, runs in self._live:
             for record, point in zip(group, runs.positions.T, strict=True):
-                if record in better:
+                if record.is_at_its_best:
                     record.recall = point.copy().view
         if checkpoint := self._resources.checkpoint:
             left = {group[0]: runs for group, runs in self._left() if check < self.checks}

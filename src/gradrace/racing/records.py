@@ -82,6 +82,11 @@ class Record:
         return next((at for at, one in enumerate(self.readings) if one is self.result), 0)
 
     @property
+    def is_at_its_best(self) -> bool:
+        """Whether it goes on, and its last check is the one that it would hand back."""
+        return not self.fate and self.result is self.readings[-1]
+
+    @property
     def learnt(self) -> Any:
         """Its parameters or its PyTorch model. None where they were let go."""
         if self.recall or not self.runs:

@@ -60,8 +60,8 @@ class Trainer(ABC):
         """Takes those without a fate to this check, from 1. One that fails gets its `error`."""
 
     @abstractmethod
-    def keep(self, records: Sequence[Record], check: int) -> None:
-        """Lets these records recall what they have learnt by now, and saves the checkpoint."""
+    def keep(self, check: int) -> None:
+        """Lets runs at their best recall what they have learnt, and saves the checkpoint."""
 
     def release(self, records: Sequence[Record]) -> None:  # noqa: B027
         """Called with all records so far, after each wave."""
@@ -111,21 +111,24 @@ class Candidates:
     def of(
         cls, trainer: Trainer, entrants: Sequence[Entrant], seeds: Sequence[int], tune: bool = False
     ) -> Candidates:
+        untuned = entrants
         if tune:
             problem, effort = trainer.ranking.problem, 8 if trainer.is_cheap else 4
             entrants = [tuning.tuned(problem, each, effort) for each in entrants]
         count = 0
         for entrant in entrants:
-            plain = entrant.setup_count * len(entrant.rates or ())
+            given = entrant.setup_count * len(entrant.rates or ())
             gridded = max(entrant.setup_count, entrant.effort) * trainer.grid_size
-            count += (plain or gridded) * len(trainer.seeds_of(entrant, seeds))
+            count += (given or gridded) * len(trainer.seeds_of(entrant, seeds))
         check_run_count(count)
-        rates = {
-            setup: entrant.rates or tuning.denser(entrant, trainer.first_grid(setup))
-            for entrant in entrants
-            for setup in entrant.setups
-        }
-        return cls(rates, seeds, grows=True)
+        rates = dict[Setup, Sequence[float]]()
+        for entrant, plain in zip(entrants, untuned, strict=True):
+            # Tuning moves far from its first rates anyway, so all its setups share a grid.
+            shared = entrant.rates or (
+                tune and tuning.denser(entrant, trainer.first_grid(plain.first))
+            )
+            rates |= {setup: shared or trainer.first_grid(setup) for setup in entrant.setups}
+        return cls(rates, seeds, grows=not all(entrant.rates for entrant in entrants))
 
     def records(self, trainer: Trainer) -> list[Record]:
         return [
@@ -152,14 +155,16 @@ def search(
                 before = done / len(new) + (check - 1) * share
                 show = progress and partial(_show, progress, extension, before, share)
                 readings = trainer.train(check, show)
-                stopping.judge({one: readings.get(one) for one in running}, records, check)
-                trainer.keep([one for one in running if one.result is readings.get(one)], check)
+                stopping.judge(dict.fromkeys(running) | readings, records, check)
+                trainer.keep(check)
             stopping.release(records)
             trainer.release(records)
             done += len(wave.records)
         # Waves may have had another order.
         records[len(records) - len(new) :] = new
-        if extension == grid.MOST_EXTENSIONS or not candidates.grows:
+        if not candidates.grows:
+            return records
+        if extension == grid.MOST_EXTENSIONS:
             break
         if not (rates := _more_rates(trainer, stopping, records, extension)):
             break

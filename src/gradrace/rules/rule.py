@@ -6,7 +6,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,8 +18,8 @@ from gradrace.rules.schedules import SCHEDULE_SETTINGS, Schedule, schedule_for, 
 from gradrace.rules.settings import Configurable, NonNegative, Setting
 from gradrace.rules.step import Staged, State, Step
 from gradrace.tracing.functions import where
-from gradrace.tracing.program import split
-from gradrace.tracing.value import Operand, Value, as_number, variable
+from gradrace.tracing.program import in_order, split
+from gradrace.tracing.value import ASKED, Operand, Value, as_number, variable
 
 
 @dataclass(frozen=True)
@@ -267,10 +267,34 @@ def trace_step(
     """
     if "schedule" not in vars(rule):
         raise InputError(f"the rule {rule.name} must call super().__init__().")
+    token = ASKED.set(asked := list[Value]())
     try:
-        return _trace(rule, per_run, scaled, stops)
+        step = _trace(rule, per_run, scaled, stops)
     except (InputError, TypeError, AttributeError) as error:
         raise InputError(f"the rule {rule.name} cannot be compiled: {error}") from error
+    finally:
+        ASKED.reset(token)
+    return replace(step, decisive=frozenset(value.name for value in in_order(asked)) - {""})
+
+
+def retraced(step: Step, like: Rule, rule: Rule) -> Step | None:
+    """The step of `like` for other numbers in its settings. None if they need a new trace."""
+    settings = _numbers(rule)
+    words = [
+        {k: v for k, v in each.settings().items() if isinstance(v, bool | str)}
+        for each in (like, rule)
+    ]
+    if (type(like), type(like.schedule), words[0]) != (type(rule), type(rule.schedule), words[1]):
+        return None
+    if any(settings[name] != step.settings[name] for name in step.decisive):
+        return None
+    initial = rule.initial()
+    state = {name: float(initial.get(name, 0.0)) for name in step.state}
+    return replace(step, settings=settings, state=state)
+
+
+def _numbers(rule: Rule) -> dict[str, float]:
+    return rule.numeric_settings("rule") | rule.schedule.numeric_settings("schedule")
 
 
 def _trace(original: Rule, per_run: Collection[str], scaled: bool, stops: bool) -> Step:
@@ -312,7 +336,7 @@ def _trace(original: Rule, per_run: Collection[str], scaled: bool, stops: bool) 
         reported,
         state={name: float(initial.get(name, 0.0)) for name in kept},
         carry=dict(rule.carry),
-        settings=original.numeric_settings("rule") | original.schedule.numeric_settings("schedule"),
+        settings=_numbers(original),
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import numbers
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from gradrace.base.checks import Range, to_number
@@ -35,10 +36,14 @@ class Configurable:
     @classmethod
     def defaults(cls) -> dict[str, Setting]:
         """The settings with their defaults, the class's own before those it inherits."""
+        return {key: getattr(cls, key) for key in cls._keys()}
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def _keys(cls) -> list[str]:
         keys = (key for base in cls.__mro__ for key in vars(base))
         public = [key for key in keys if key[0] != "_" and key != "name"]
-        plain = [key for key in public if isinstance(getattr(cls, key), numbers.Real | str)]
-        return {key: getattr(cls, key) for key in plain}
+        return [key for key in public if isinstance(getattr(cls, key), numbers.Real | str)]
 
     def settings(self) -> dict[str, Setting]:
         return {key: getattr(self, key) for key in self.defaults()}

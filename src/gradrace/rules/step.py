@@ -6,7 +6,7 @@ Every back end runs these programs, so none holds arithmetic of its own.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,6 +53,8 @@ class Step:
     state: Mapping[str, float]
     carry: Mapping[str, float]
     settings: Mapping[str, float]
+    # The settings that Python branched on. Any others can change without a new trace.
+    decisive: frozenset[str] = field(default=frozenset(), repr=False)
 
     def constants(self, dtype: Any, budget: int) -> dict[str, float]:
         """The clock's inputs that stay the same all through a run."""

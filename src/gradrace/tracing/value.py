@@ -6,6 +6,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -53,6 +54,10 @@ _UFUNCS_AS_OPERATORS: dict[str, Any] = {
     "greater_equal": operator.ge,
     "square": lambda value: value * value,
 }
+
+
+# While it is set, it collects the values whose number Python has asked for.
+ASKED: ContextVar[list[Value] | None] = ContextVar("asked", default=None)
 
 
 class Value:
@@ -144,6 +149,8 @@ class Value:
                 "a value that changes from step to step cannot be used in `if`, `max`, `min` or "
                 "the math module. Use where, maximum, minimum or sqrt from gradrace.ops."
             )
+        if (asked := ASKED.get()) is not None:
+            asked.append(self)
         return float(self.known)
 
     def __bool__(self) -> bool:

@@ -15,7 +15,7 @@ from gradrace.base.errors import InputError
 from gradrace.base.numbered import Numbered
 from gradrace.tables.columns.dates import DAY, Calendar
 from gradrace.tables.columns.kinds import Field, Kind, as_categories, as_dates, as_numbers
-from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels
+from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels, has_lone_levels
 from gradrace.tables.columns.terms import tf_idf
 from gradrace.tables.cures import read_all
 from gradrace.tables.formats.raw import RawColumn
@@ -25,7 +25,6 @@ from gradrace.tables.surprises import Surprises
 Floats = NDArray[np.float64]
 
 _MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
-_LONE_LEVELS = 0.002
 # In rows. A commoner level's effect is known a little better, and so counts a little more.
 _LEVEL_NOISE = 0.1
 _YEAR = 365.2425 * DAY
@@ -121,11 +120,6 @@ class ColumnEncoding:
             unseen = [levels[code] for code in np.unique(codes[unknown])]
             surprises.unseen(self.name, int(unknown.sum()), unseen)
         return np.asarray(places)
-
-
-def has_lone_levels(lone: Any, rows: float) -> bool:
-    """Whether many levels have one row. About as large a share of new rows has unknown levels."""
-    return bool(lone >= max(_LONE_LEVELS * rows, 2))
 
 
 def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gradrace.tables.names import class_key, plain_form
 
+_LONE_LEVELS = 0.002
 BLANK_LEVEL = "(blank)"
 # Nobody means two things by Yes and yes.
 _TRUTHS = frozenset({"yes", "no", "true", "false"})
@@ -52,6 +53,11 @@ def _order(key: str, spelling: str) -> tuple[Any, ...]:
     """Numbers, then words, then the blank."""
     is_number = spelling.removeprefix("-").replace(".", "", 1).isdecimal() and spelling.isascii()
     return spelling == BLANK_LEVEL, not is_number, float(spelling) if is_number else 0, key
+
+
+def has_lone_levels(lone: Any, rows: float) -> bool:
+    """Whether many levels have one row. About as large a share of new rows has unknown levels."""
+    return bool(lone >= max(_LONE_LEVELS * rows, 2))
 
 
 class KnownLevels:

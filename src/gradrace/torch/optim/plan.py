@@ -11,8 +11,7 @@ from torch import Tensor
 
 from gradrace.kernels.machine import converts_float16
 from gradrace.kernels.tensors import MASTER
-from gradrace.rules.catalog import RULES
-from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.rule import Rule, retraced, trace_step
 from gradrace.rules.step import Step
 from gradrace.torch.optim.back_ends import (
     HALVES,
@@ -25,8 +24,7 @@ from gradrace.torch.optim.back_ends import (
 
 BackEnd = Callable[[Job], None]
 
-_BUILT_IN = frozenset(RULES.values())
-_built_in_steps: dict[tuple[Any, ...], Step] = {}
+_latest: dict[type[Rule], tuple[Step, Rule]] = {}
 
 
 def back_end_for(device: torch.device, dtype: torch.dtype) -> BackEnd:
@@ -49,17 +47,9 @@ class Plan:
     @classmethod
     def of(cls, kind: type[Rule], settings: Mapping[str, Any], lr: float, scale: float) -> "Plan":
         """`scale` multiplies the gradient."""
-        numbers = {k: float(v) for k, v in settings.items() if not isinstance(v, bool | str)}
-        exact = {**settings, **numbers}
-        key = (kind, *{**exact, **{k: v != 0 for k, v in numbers.items()}}.items())
-        if (step := _built_in_steps.get(key)) is None:
-            step = _traced((kind, *exact.items()))
-            # Built-in rules branch only on whether a setting is 0, so a scheduler that changes one
-            # needs no new trace, unless the setting says where state starts.
-            if kind in _BUILT_IN and not any(step.state.values()):
-                _built_in_steps[key] = step
-        given = {f"rule.{name}": value for name, value in numbers.items()}
-        return cls(step, {**step.settings, **given, "lr": lr, "grad_scale": scale})
+        plain = {k: v if isinstance(v, bool | str) else float(v) for k, v in settings.items()}
+        step = _traced((kind, *plain.items()))
+        return cls(step, {**step.settings, "lr": lr, "grad_scale": scale})
 
     def run(
         self, back_end: BackEnd, columns: list[list[Tensor]], counters: tuple[float, ...]
@@ -79,5 +69,9 @@ class Plan:
 
 @lru_cache(maxsize=256)
 def _traced(key: tuple[Any, ...]) -> Step:
+    """A scheduler that changes a setting at every step seldom needs a new trace."""
     kind, *settings = key
-    return trace_step(kind(**dict(settings)), per_run=(), scaled=True)
+    rule = kind(**dict(settings))
+    step = retraced(*_latest[kind], rule) if kind in _latest else None
+    _latest[kind] = (step := step or trace_step(rule, per_run=(), scaled=True)), rule
+    return step

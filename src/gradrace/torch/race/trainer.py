@@ -76,9 +76,9 @@ class TorchTrainer(Trainer):
             progress(1)
         return readings
 
-    def keep(self, records: Sequence[Record], check: int) -> None:
+    def keep(self, check: int) -> None:
         for member in (member for cohort in self._cohorts for member in cohort.members):
-            if member.record in records and not member.record.fate:
+            if member.record.is_at_its_best:
                 member.record.recall = _recall(copied(member.model, "cpu"))
         if self._checkpoint:
             entries = (self._entry(cohort, check) for cohort in self._cohorts)
