@@ -15,6 +15,7 @@ NAMES = (
     "penalties",
     "scale",
     "pytorch",
+    "modern",
 )
 
 # Each in a process of its own, so that one library's threads and memory do not touch the next.

@@ -18,7 +18,6 @@ from scipy import sparse
 
 import gradrace
 from gradrace.engine import checkpoint as saving
-from gradrace.engine.format_1 import Unclaimed
 
 FIXTURE = Path(__file__).parent / "models" / "version1.checkpoint"
 X, Y = regression_data(rows=600)
@@ -205,20 +204,6 @@ def test_an_edited_rule_of_the_same_name_is_another_job(tmp_path):
     assert first.runs[0].loss == again.runs[0].loss
     with pytest.raises(gradrace.InputError, match="checksum of your rule's code"):
         gradrace.race("booth", optimizer=mine(gradrace.ops.sign), **options)
-
-
-def test_format_1_gives_each_entrant_its_own_grown_grid():
-    """Two grids grew by the same rates, and only the second asks for them again."""
-    first, more = np.array([1.0, 2.0]), np.array([3.0])
-    pages = [
-        {f"{at}/{key}": rates for at in (0, 1) for key in ("rates", "positions")}
-        | {"0/step": 0, "1/step": 1}
-        for rates in (first, more)
-    ]
-    unclaimed = Unclaimed({f"format 1, page {at}": page for at, page in enumerate(pages, 1)})
-    assert [unclaimed.group(first, 0, at, 2)["step"] for at in (0, 1)] == [0, 1]
-    assert unclaimed.group(more, 1, 1, 2)["step"] == 1
-    assert unclaimed.group(more + 1, 1, 0, 2) is None
 
 
 FUNCTION = {"start": [0.0], "optimizer": "gd", "lr": [0.01, 0.1], "steps": 200}

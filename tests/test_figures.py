@@ -16,6 +16,7 @@ from gradrace.report import figure as drawing
 from gradrace.report.ground import heights
 from gradrace.report.look import Look
 from gradrace.report.views import charts_for
+from gradrace.rules.catalog import RULES
 
 HOSTILE = "_</script><b> $\\bad{$"
 
@@ -161,7 +162,9 @@ def test_a_million_steps_stay_small_and_keep_the_first_steps(tmp_path):
 
 
 def test_each_entrant_has_one_style_of_its_own(tmp_path):
-    race = gradrace.race("booth", optimizer=["all", "adam:beta1=0.5", "adam:beta1=0.6"], steps=20)
+    race = gradrace.race(
+        "booth", optimizer=[*list(RULES)[-12:], "adam:beta1=0.5", "adam:beta1=0.6"], steps=20
+    )
     data, styles = page_data(race, tmp_path), set()
     for group in [*data["groups"].values(), *data["modes"][0].values(), *data["modes"][1].values()]:
         lines = (line for chart in group for line in chart["lines"] if line["label"])

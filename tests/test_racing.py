@@ -145,7 +145,17 @@ def test_default_entrants():
     assert labels("booth") == ["gd", *rest]
     assert labels("booth", noise=1) == ["gd", "sgd", *rest]
     assert labels("line") == ["gd", "sgd", "mbgd", *rest]
-    assert labels("line", optimizer="all")[11:] == ["adamw", "amsgrad", "radam", "lion"]
+    assert labels("line", optimizer="all")[11:] == [
+        "adamw",
+        "amsgrad",
+        "radam",
+        "lion",
+        "muon",
+        "soap",
+        "prodigy",
+        "schedule-free",
+        "lamb",
+    ]
     assert labels("line", optimizer=["adam", "Adam"]) == ["adam", "adam #2"]
 
 

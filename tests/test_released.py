@@ -89,6 +89,14 @@ def test_checkpoints_go_on_from_where_they_were(folder, case, tmp_path, monkeypa
         assert loss < 2 * case["best_loss"]
 
 
+def test_grown_grids_go_back_to_their_own_entrants(tmp_path):
+    """0.3.0 stored them unnamed, in the order of its ranking, and several have the same rates."""
+    copy = shutil.copyfile(FOLDERS[0] / "grown.checkpoint", tmp_path / "grown")
+    command = "race", "rosenbrock", "--steps", 30, "--json"
+    resumed, fresh = (json.loads(run(*command, *more)) for more in (["--checkpoint", copy], []))
+    assert resumed["runs"] == fresh["runs"]
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_pickled_estimators_predict_and_go_on(folder):
     rows = np.loadtxt(folder / "rows.csv", delimiter=",", skiprows=1)

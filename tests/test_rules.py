@@ -116,7 +116,7 @@ def test_step_keeps_float32_and_leaves_its_arguments_alone(name):
     state = rule.init(params)
     first, after = rule.step(params, params * 2, state)
     assert (first.dtype, first.shape, after.t, state.t) == (np.float32, (2, 3), 1, 0)
-    assert (first < 1).all() and (params == 1).all()
+    assert (params == 1).all() and (first == 1 if name == "soap" else first < 1).all()
     np.testing.assert_array_equal(rule.step(params, params * 2, state)[0], first)
 
 

@@ -85,7 +85,14 @@ def erratic():
 
 
 def test_every_rule_that_torch_has_is_covered():
-    assert set(RULES) - {spec.partition(":")[0] for spec in CASES} == {"lion"}
+    assert set(RULES) - {spec.partition(":")[0] for spec in CASES} == {
+        "lion",
+        "muon",
+        "soap",
+        "prodigy",
+        "schedule-free",
+        "lamb",
+    }
 
 
 @pytest.mark.parametrize("spec", CASES)

@@ -130,6 +130,14 @@ def test_tuning_gives_every_entrant_as_many_runs(kind):
     assert len({run.settings["beta"] for run in race.runs if run.label == "mine"}) > 3
 
 
+@pytest.mark.parametrize("formula", ["branin", "beale", "rosenbrock"])
+def test_tuning_holds_the_plain_race(formula):
+    options = {"optimizer": ["adadelta", "gd", "adam"], "steps": 2000}
+    plain, tuned = (gradrace.race(formula, tune=tune, **options) for tune in (False, True))
+    few, many = ({(r.label, r.lr, repr(r.loss)) for r in race.runs} for race in (plain, tuned))
+    assert few < many
+
+
 def test_tuning_leaves_what_was_set():
     race = gradrace.race("booth", optimizer="adam:beta1=0.9", tune=True, steps=50)
     assert {key for run in race.runs for key in run.settings} == {"beta2"}

@@ -10,7 +10,7 @@ import gradrace.torch
 from gradrace.kernels.maths import C_NAMES
 from gradrace.torch import RuleOptimizer
 from gradrace.torch.optim import back_ends
-from gradrace.torch.optim.back_ends import run_as_tensor_operations
+from gradrace.torch.optim.operations import run_as_tensor_operations
 
 HALVES = [torch.float16, torch.bfloat16]
 EACH = [*((name, {}) for name in NAMES), ("SGD", {"momentum": 0.9}), ("Adam", {"amsgrad": True})]
@@ -54,6 +54,19 @@ def test_against_torch(device, name, options, dtype, tolerance):
         assert_close(train(ours, 7), train(theirs, 7), tolerance)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@cases(
+    [
+        *((name, {}) for name in ("SOAP", "Prodigy", "AdamWScheduleFree", "Lamb")),
+        ("RuleOptimizer", {"rule": gradrace.Muon(clip=0.5)}),
+    ]
+)
+def test_rules_with_reductions_and_matrices(device, name, options, monkeypatch):
+    shapes, kind = [(5, 5), (0,), (3,), (5, 5), ()], getattr(gradrace.torch, name)
+    found = train(kind(parameters(shapes=shapes, device=device), **options), 12)
+    use(monkeypatch, back_ends.run_on_cpu)
+    assert_close([p.cpu() for p in found], train(kind(parameters(shapes=shapes), **options), 12))
 
 
 def test_a_users_rule(device):

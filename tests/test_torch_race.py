@@ -63,6 +63,10 @@ def by_hand(make, code, epochs, device="cpu"):
             LOSS(model(x.to(device, copy=True)), y.to(device)).backward()
             for optimizer in built if isinstance(built, list) else [built]:
                 optimizer.step()
+    if "ScheduleFree" in code:
+        built.eval()
+        norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm1d)]
+        torch.optim.swa_utils.update_bn(TRAIN if norms else [], model, device)
     return model.eval()
 
 
@@ -87,7 +91,9 @@ def test_each_run_is_what_its_line_of_code_trains(make, together, device):
         torch.optim.Rprop,
         partial(torch.optim.SGD, momentum=0.5),
     ]
-    options = {"optimizer": [*RULES, *others], "lr": 0.01, "halving": False, "device": device}
+    # Side by side, runs round differently, and rounding picks SOAP's bases for low-rank gradients.
+    rules = [name for name in RULES if not (together and name == "soap")]
+    options = {"optimizer": [*rules, *others], "lr": 0.01, "halving": False, "device": device}
 
     # Before BatchNorm a bias has no gradient but rounding, which adaptive rules would magnify.
     def frozen():
@@ -117,8 +123,13 @@ def test_muon_and_lbfgs_enter():
         halving=False,
     )
     muon, lbfgs = found.runs
-    assert "p.ndim == 2" in muon.code and lbfgs.loss < 0.4
+    assert muon.code == "gradrace.torch.Muon(model, lr=0.05)" and lbfgs.loss < 0.4
     assert_same(muon.model, by_hand(network, muon.code, 2))
+
+
+def test_a_listed_batch_size_keeps_its_number():
+    found = race(network, LOSS, shuffled(), optimizer="adam", lr=0.01, batch_size=[32, 100])
+    assert [run.settings for run in found.runs] == [{"batch_size": 32}, {"batch_size": 100}]
 
 
 def shuffled(**options):

@@ -31,6 +31,11 @@ if TYPE_CHECKING:
     from gradrace.rules.classic import Lion as Lion
     from gradrace.rules.classic import Momentum as Momentum
     from gradrace.rules.classic import Nesterov as Nesterov
+    from gradrace.rules.modern import LAMB as LAMB
+    from gradrace.rules.modern import SOAP as SOAP
+    from gradrace.rules.modern import Muon as Muon
+    from gradrace.rules.modern import Prodigy as Prodigy
+    from gradrace.rules.modern import ScheduleFree as ScheduleFree
     from gradrace.rules.rule import Rule as Rule
 
 # Names load on first use, so that `gradrace --help` does not wait for NumPy.

@@ -20,7 +20,6 @@ from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
 from gradrace.report.subject import SPARE_EFFORT, Subject
 from gradrace.rules.classic import Momentum, Nesterov
-from gradrace.rules.rule import trace_step
 
 # A rate that is too small gets this share of the way.
 _PART_OF_THE_WAY = 0.45
@@ -138,7 +137,7 @@ class Illustrations:
     @cached_property
     def _first_steps(self) -> list[list[Record]]:
         """On exact gradients."""
-        gentle = moderate_rate(trace_step(Momentum()), self._problem.scale(None))
+        gentle = moderate_rate(Momentum(), self._problem.scale(None))
         rates = [float(f"{gentle * 2.0**power:.2g}") for power in range(-1, 9)]
         if _FIRST_STEPS.amount * self._problem.effort(None) * len(rates) > 6 * SPARE_EFFORT:
             return []
@@ -164,7 +163,9 @@ class Illustrations:
         members = [used[owners == group] for group in np.unique(owners)]
         groups = [columns[:: len(columns) // _EACH + 1] for columns in members]
         ends, moves = np.cumsum([*map(len, groups)])[:-1], {}
-        for run in self._by_rule:
+        for run in (
+            run for run in self._by_rule if run.runs and not run.runs.recipe.step.update.couples
+        ):
             parts = np.split(_moves(problem, run, np.concatenate(groups)), ends)
             if ((sizes := np.array([*map(np.median, parts)])) > 0).any():
                 moves[run] = np.where(sizes > 0, sizes, np.nan)

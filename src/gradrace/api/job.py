@@ -32,7 +32,8 @@ from gradrace.problems.problem import Problem
 from gradrace.racing.search import Progress
 from gradrace.report.look import Look
 from gradrace.rules.catalog import RULES
-from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.rule import Rule
+from gradrace.rules.tracing import checksum_of
 from gradrace.tables.options import is_partitioned
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class Request:
             one() if isinstance(one, type) and issubclass(one, Rule) else one for one in listed
         ]
         if mine := [r for r in rules if isinstance(r, Rule) and type(r) not in RULES.values()]:
-            texts["the checksum of your rule's code"] = digest(list(map(trace_step, mine)))
+            texts["the checksum of your rule's code"] = digest(list(map(checksum_of, mine)))
         for key in (key for key in ("rank_by", "split") if callable(getattr(options, key))):
             texts[f"the checksum of your {key} function"] = fingerprint(getattr(options, key))
         return texts

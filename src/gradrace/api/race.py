@@ -12,6 +12,7 @@ from gradrace.api.result import Race, RunModels
 from gradrace.api.sources import resolve
 from gradrace.base.wording import listed
 from gradrace.diagnosis.outcome import RacePlan
+from gradrace.engine.matrices import matrices_of
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
 from gradrace.problems.problem import Compiled, Solvable
@@ -107,6 +108,11 @@ def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> lis
             f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
             f"costs as much as on dense rows of {problem.size:,} weights."
         )
+    for rule in {
+        each.first.rule.name: each.first.rule for each in entrants if each.first.rule
+    }.values():
+        if rule.takes_matrix((2, 2), True) and not matrices_of(problem, rule):
+            notes.append(rule.without_matrix())
     if seeds > 1 and isinstance(problem, Solvable) and len(exact) == len(entrants):
         notes.append("Nothing here is random, so --seeds repeats nothing.")
     return notes

@@ -23,7 +23,6 @@ from gradrace.racing.ranking import Budget, Ranking, Standing
 from gradrace.racing.records import Record
 from gradrace.racing.search import Candidates, Progress, search
 from gradrace.racing.stopping import Halving, ToTheEnd
-from gradrace.rules.rule import trace_step
 
 _SHORT_RUN = Budget(100, "steps")
 _MOST_GROUPS = 4
@@ -63,7 +62,7 @@ class RacePlan:
         def untuned(entrant: Entrant) -> Entrant:
             if entrant.rates or not (rule := (first := entrant.first).rule):
                 return entrant
-            rate = moderate_rate(trace_step(rule), problem.scale(first.batch_size))
+            rate = moderate_rate(rule, problem.scale(first.batch_size))
             return replace(entrant, rates=(rate,))
 
         budget = self.ranking.budget if self.ranking.budget.given else _SHORT_RUN

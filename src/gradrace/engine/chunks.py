@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.engine.matrices import matrices_of
 from gradrace.engine.runs import Runs
 from gradrace.engine.segments import Watch, run_segments
 from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Gradient, PythonStep, Sampling
+from gradrace.problems.problem import Gradient, PythonStep, Sampling, Tensor
 from gradrace.rows.chunked import ChunkedRows
 from gradrace.rows.rows import Chunk
 
@@ -91,7 +93,10 @@ class _Given(Gradient):
 
     def bind_gradient(self, params: Array, grads: Array, *_: object) -> PythonStep:
         grads[0, :, 0] = self.gradient
-        return PythonStep(lambda: None, lambda _: None)
+        return PythonStep(lambda _: None, lambda _: None)
+
+    def tensors(self) -> Sequence[Tensor]:
+        return self._problem.tensors()
 
     def stops_at_zero(self) -> Array | None:
         return self._problem.stops_at_zero()
@@ -105,12 +110,22 @@ def _averaged(
     stages: list[_Stage],
 ) -> list[Runs]:
     """Each chunk trains from the same runs. Their models and state are averaged by its rows."""
+    for recipe in (runs.recipe for runs in groups):
+        for _, shape in matrices_of(problem, recipe.rule).values():
+            if any(
+                step.op == "eigenvectors"
+                for step in recipe.matrix_step(shape).staged.element.instructions
+            ):
+                raise InputError(
+                    f"{recipe.rule.name}'s eigenvectors cannot be averaged over workers. Raise "
+                    "--memory until the rows fit, or leave out --scheduler."
+                )
     bare = [replace(runs, history=runs.history[:0]) for runs in groups]
     shares = np.divide(rows.sizes, rows.count).tolist()
     trained = rows.map_numbered(partial(_on_chunk, problem, bare, ends, stages))
     means: list[Any] = [None] * len(groups)
-    for share, own in zip(shares, trained, strict=True):
-        means = [_added(mean, runs, share) for mean, runs in zip(means, own, strict=True)]
+    for share, of_chunk in zip(shares, trained, strict=True):
+        means = [_added(mean, runs, share) for mean, runs in zip(means, of_chunk, strict=True)]
     return [
         replace(mean, recipe=runs.recipe, history=runs.history)
         for mean, runs in zip(means, groups, strict=True)
@@ -131,15 +146,19 @@ def _on_chunk(
 
 @np.errstate(all="ignore")
 def _added(mean: Runs | None, runs: Runs, share: float) -> Runs:
-    def more(total: Array | None, own: Array) -> Array:
-        return own * share if total is None else np.asarray(total + own * share)
+    def more(total: Array | None, part: Array) -> Array:
+        return part * share if total is None else np.asarray(total + part * share)
+
+    def each(part: str) -> dict[str, Array]:
+        before = getattr(mean, part, {})
+        return {name: more(before.get(name), array) for name, array in getattr(runs, part).items()}
 
     return replace(
         runs,
         taken=np.minimum(mean.taken, runs.taken) if mean else runs.taken,
         params=more(mean.params if mean else None, runs.params),
         positions=more(mean.positions if mean else None, runs.positions),
-        state={
-            name: more(mean.state[name] if mean else None, own) for name, own in runs.state.items()
-        },
+        state=each("state"),
+        shaped=each("shaped"),
+        carry=each("carry") if runs.recipe.step.update.carry else runs.carry,
     )

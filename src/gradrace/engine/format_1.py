@@ -51,19 +51,18 @@ class Unclaimed:
             if "check" not in page
         ]
 
-    def group(self, rates: Array, extension: int, place: int, grids: int) -> Entry | None:
-        """Runs that went to the end. After the first rates, each of the `grids` grew by one group.
-
-        `place` says which of the grids this is.
-        """
+    def first(self, rates: Array) -> Entry | None:
+        """Runs that went to the end, at their first rates. These lie in the job's order."""
         fitting = [np.array_equal(group["rates"], rates) for group in self._groups]
-        if extension:
-            at = (extension - 1) * grids + place
-            return self._groups[at] if any(fitting[at : at + 1]) else None
         if not any(fitting):
             return None
         found, *self._groups = self._groups[fitting.index(True) :]
         return found
+
+    def grown(self, rates: Array) -> list[Entry]:
+        """The same at later rates. They lie in the order of a ranking, so may be anyone's."""
+        groups = (group for group in self._groups if np.array_equal(group["rates"], rates))
+        return [group for group in groups if len(group["history"]) > 1]
 
     def wave(
         self, rates: Sequence[float], groups: Sequence[Sequence[int]], extension: int

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.engine.matrices import Matrices, matrices_of
 from gradrace.engine.runs import Runs
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag
-from gradrace.kernels.update import report, update
-from gradrace.problems.problem import Gradient, PythonStep, Sampling
+from gradrace.kernels.update import LISTED_AT_ONCE, report, scatter, update
+from gradrace.problems.problem import Gradient, Listed, PythonStep, Sampling, Touches
 
 
 class Packs:
     """Every step moves every parameter."""
 
     gradient: Call | PythonStep
-    update: Call
+    # None where `gradient` takes the step too.
+    update: Call | None
     # Where each pack shows that a run has broken.
     signals: Array
     _settle: Call | None = None
@@ -41,6 +44,17 @@ class Packs:
         self._arrays = self._laid_out(values)
         self._stride = self._arrays["param"].strides[1] // problem.dtype.itemsize
         self._settle_scalars(problem.dtype)
+        has_matrix = matrices_of(problem, runs.recipe.rule)
+        self.matrices = Matrices(problem, runs, packing) if has_matrix else None
+        self._tensors = None
+        if (tensors := problem.tensors()) and (has_matrix or self._step.update.passes):
+            names = sum(len(program.outputs) for program in self._step.update.passes)
+            self._tensors = {
+                "count": len(tensors),
+                "starts": np.cumsum([0, *(math.prod(tensor.shape) for tensor in tensors)]),
+                "moves": np.array([at not in has_matrix for at in range(len(tensors))], np.int64),
+                "totals": np.zeros((len(tensors), names, packing.lanes)),
+            }
         with np.errstate(over="ignore"):
             self._rates = packing.pack(runs.rates[None], problem.dtype)
         self.taken = packing.pack(runs.taken[None])
@@ -63,6 +77,8 @@ class Packs:
             packing.unpack(self._arrays["param"], into.params)
         for name, array in named(into.state).items():
             packing.unpack(self._arrays[name], array)
+        for name, packed in self._lane_carry.items():
+            packing.unpack(packed, into.carry[name][None])
         for name, values in self._carry.items():
             into.carry[name][packing.first : packing.stop] = np.repeat(values, self._lengths)
 
@@ -74,13 +90,19 @@ class Packs:
         if settings:
             starts = np.append(0, np.flatnonzero(np.diff(settings).any(axis=0)) + 1)
         self._lengths = np.diff(starts, append=packing.stop - packing.first)
-        # A broken run's carry is NaN, and the others' in its span are all the same.
-        self._carry = {name: np.fmax.reduceat(at[mine], starts) for name, at in runs.carry.items()}
+        by_clock = dict(self._step.update.clock.outputs)
+        self._lane_carry, self._carry = {}, {}
+        for name, values in runs.carry.items():
+            if f"state.{name}" in by_clock:
+                # A broken run's is NaN, and the others' in its span are all the same.
+                self._carry[name] = np.fmax.reduceat(values[mine], starts)
+            else:
+                self._lane_carry[name] = packing.pack(values[None])
         constants = self._step.constants(dtype, runs.recipe.budget)
         self._scalars = {name: np.full(len(starts), value) for name, value in constants.items()}
         self._scalars |= {name: values[mine][starts] for name, values in runs.settings.items()}
         self._scalars |= named(self._carry)
-        self._spans, self._limits = None, None
+        self._spans = None
         if len(starts) > 1:
             rows = max(len(each.clock.outputs) for each in (self._step.update, self._step.position))
             self._spans = {
@@ -89,19 +111,56 @@ class Packs:
                 "table": lanes.zeros((rows, width + packing.lanes), dtype),
                 "width": width + packing.lanes,
             }
-        if "grad_scale" in self._step.update.element.inputs:
-            self._limits = np.repeat(self._scalars["rule.clip"], np.diff(starts, append=width))
 
     def _laid_out(self, values: dict[str, Array]) -> dict[str, Array]:
         return {name: self.packing.pack(array) for name, array in values.items()}
 
     def _bind(self, problem: Gradient, sampling: Sampling, stop: StopFlag) -> None:
         grads = lanes.zeros(self.positions.shape, problem.dtype)
-        self.gradient = problem.bind_gradient(self._arrays["param"], grads, sampling, stop)
-        self.signals = grads[:, -1]
+        if touches := problem.touches(sampling.batch_size):
+            self.gradient = self._scattered(touches, grads, sampling, stop)
+        else:
+            self.gradient = problem.bind_gradient(self._arrays["param"], grads, sampling, stop)
+            self.signals = grads[:, -1]
         arrays = {**self._arrays, "grad": grads}
-        self.update = self._call(
-            update, self._step.update, arrays, touched=None, limits=self._limits
+        more = {"tensors": self._tensors, "carry": named(self._lane_carry)}
+        self.update = step = self._call(update, self._step.update, arrays, touched=None, **more)
+        if matrices := self.matrices:
+            gradient = (
+                self.gradient.before_update
+                if isinstance(self.gradient, PythonStep)
+                else self.gradient
+            )
+
+            def whole_step(t: int) -> None:
+                gradient(t)
+                moved = matrices.moved(t, arrays)
+                step(t)
+                matrices.write(moved, arrays["param"])
+
+            self.gradient, self.update = PythonStep(whole_step, lambda _: None), None
+
+    def _listed(self, touches: Touches) -> tuple[Array, Array]:
+        """Room for the parameters that a step on sparse rows reads, and for their gradients."""
+        room = touches.most + LISTED_AT_ONCE
+        grads = lanes.zeros((room, self.packing.lanes), self._rates.dtype)
+        self.signals = grads[:1]
+        return np.zeros(room + 1, np.int32), grads
+
+    def _scattered(
+        self, touches: Touches, grads: Array, sampling: Sampling, stop: StopFlag
+    ) -> Call:
+        """For a rule that must move every parameter in every step, though the rows are sparse."""
+        touched, listed = self._listed(touches)
+        given = Listed(self._arrays["param"], self._stride, touched, listed, None, self._rates)
+        gradient = touches.bind(given, sampling, stop)
+        return bind(
+            scatter,
+            self.packing.lanes,
+            gradient=gradient,
+            touched=touched,
+            listed=listed,
+            grads=grads,
         )
 
     def _call(self, kernel: Any, staged: Any, arrays: dict[str, Array], **more: Any) -> Call:

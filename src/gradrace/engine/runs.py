@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,12 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.engine.format_1 import within
 from gradrace.engine.solvers import Solver
 from gradrace.problems.problem import Compiled, Sampling
-from gradrace.rules.rule import Rule, retraced, trace_step
-from gradrace.rules.step import Step
+from gradrace.rules.rule import Rule
+from gradrace.rules.step import MatrixStep, Step
+from gradrace.rules.tracing import Target, retraced, trace_matrix, trace_step
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,17 @@ class Recipe:
 
     @cached_property
     def step(self) -> Step:
-        return trace_step(self.rule, stops=self.stops_at_zero)
+        return trace_step(self.rule, Target(stops=self.stops_at_zero))
+
+    def matrix_step(self, shape: tuple[int, ...]) -> MatrixStep:
+        if shape not in self._matrix_steps:
+            target = Target(stops=self.stops_at_zero)
+            self._matrix_steps[shape] = trace_matrix(self.rule, self.step, shape, target)
+        return self._matrix_steps[shape]
+
+    @cached_property
+    def _matrix_steps(self) -> dict[tuple[int, ...], MatrixStep]:
+        return {}
 
     def for_other(self, optimizer: Rule | Solver, **changes: Any) -> Recipe:
         """A copy that is traced again only if it must be."""
@@ -81,6 +93,8 @@ class Runs:
     carry: Mapping[str, Array]
     # For each mark so far: the positions, or the loss where the recipe keeps no path.
     history: Array
+    # The state of a rule's matrices, by tensor and name. It gets its shapes in the first steps.
+    shaped: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def begin(
@@ -112,7 +126,10 @@ class Runs:
                 for name, starts in by_run([each.state for each in recipes]).items()
                 for values in [starts.astype(params.dtype)]
             },
-            carry={name: np.full(count, float(value)) for name, value in recipe.carry.items()},
+            carry={
+                name: starts.astype(float)
+                for name, starts in by_run([each.carry for each in recipes]).items()
+            },
             history=params[None] if recipe.keeps_path else np.full((1, count), problem.start_loss),
         )
 
@@ -138,7 +155,7 @@ class Runs:
     def without_parameters(self) -> Runs:
         """All that ranking needs."""
         nothing = np.zeros((0, len(self)), self.params.dtype)
-        return replace(self, params=nothing, positions=nothing, state={})
+        return replace(self, params=nothing, positions=nothing, state={}, shaped={})
 
     def stored(self, to_go_on: bool = True) -> dict[str, Array]:
         """All but the recipe. Runs that will not go on need no state."""
@@ -146,8 +163,9 @@ class Runs:
         arrays |= {"positions": self.positions, "history": self.history}
         if to_go_on and self.step:
             arrays |= {"params": self.params} if self.recipe.reports_elsewhere else {}
-            arrays |= {f"state.{name}": own for name, own in self.state.items()}
-            arrays |= {f"carry.{name}": own for name, own in self.carry.items()}
+            arrays |= {f"state.{name}": array for name, array in self.state.items()}
+            arrays |= {f"carry.{name}": array for name, array in self.carry.items()}
+            arrays |= {f"shaped.{name}": array for name, array in self.shaped.items()}
         return arrays
 
     def restored(self, stored: Mapping[str, Array]) -> Runs:
@@ -164,9 +182,10 @@ class Runs:
             taken=stored["taken"],
             params=stored.get("params", stored["positions"]),
             positions=stored["positions"],
-            state={name: stored.get(f"state.{name}", own) for name, own in self.state.items()},
-            carry={name: stored.get(f"carry.{name}", own) for name, own in self.carry.items()},
+            state={name: stored.get(f"state.{name}", array) for name, array in self.state.items()},
+            carry={name: stored.get(f"carry.{name}", array) for name, array in self.carry.items()},
             history=stored["history"],
+            shaped=within(stored, "shaped."),
         )
 
     def select(self, indices: Array | Sequence[int]) -> Runs:
@@ -189,5 +208,6 @@ def _combine(parts: Sequence[Runs], merge: Callable[[list[Array]], Array]) -> Ru
         positions=merge([part.positions for part in parts]),
         state={name: merge([part.state[name] for part in parts]) for name in first.state},
         carry={name: merge([part.carry[name] for part in parts]) for name in first.carry},
+        shaped={name: merge([part.shaped[name] for part in parts]) for name in first.shaped},
         history=merge([part.history for part in parts]),
     )

@@ -1,18 +1,27 @@
 """Takes groups of runs from one step to another, on this machine's threads and rows in memory."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from gradrace.base.arrays import Array
+from gradrace.engine.matrices import matrices_of
 from gradrace.engine.packs import Packs
 from gradrace.engine.runs import Runs
 from gradrace.engine.sparse_packs import SparsePack
 from gradrace.kernels import lanes, machine
 from gradrace.kernels.call import bind
 from gradrace.kernels.driver import drive, without_denormals
-from gradrace.kernels.threads import StopFlag, run_all, run_in_turn, thread_count
+from gradrace.kernels.threads import (
+    StopFlag,
+    blas_on_one_thread,
+    run_all,
+    run_in_turn,
+    thread_count,
+)
 from gradrace.problems.problem import Gradient, PythonStep, Sampling
 
 # Runs that share a pass over the data should keep their parameters in the processor's cache.
@@ -32,7 +41,9 @@ def run_segments(
     """Paths are recorded on the way, but not losses."""
     share = -(-thread_count() // len(groups))
     drawn = samplings or [runs.recipe.sampling for runs in groups]
-    segments = [_Segment(problem, *own, share) for own in zip(groups, stops, drawn, strict=True)]
+    segments = [
+        _Segment(problem, *parts, share) for parts in zip(groups, stops, drawn, strict=True)
+    ]
     # Those with the most steps go first, so that no core is left with a long tail.
     by_length = sorted(segments, key=lambda segment: segment.before.step - segment.until)
     tasks = [
@@ -41,7 +52,10 @@ def run_segments(
         for index in range(len(segment.packings))
     ]
     run = run_in_turn if problem.in_python else run_all
-    run(tasks, watch and (lambda: watch([segment.steps[:, 0].mean() for segment in segments])))
+    has_matrices = any(matrices_of(problem, runs.recipe.rule) for runs in groups)
+    # The runs have a thread each, and their bits must not depend on how many BLAS has.
+    with blas_on_one_thread() if has_matrices else nullcontext():
+        run(tasks, watch and (lambda: watch([segment.steps[:, 0].mean() for segment in segments])))
     return [segment.result() for segment in segments]
 
 
@@ -54,7 +68,7 @@ class _Segment:
         self.marks = marks[(marks > before.step) & (marks <= until)]
         size, count = before.params.shape
         sparse = problem.touches(sampling.batch_size)
-        self.kind = SparsePack if sparse else Packs
+        self.kind = SparsePack if sparse and not before.recipe.step.update.couples else Packs
         self.lanes = problem.lanes(count)
         if sparse:
             # A sparse run does the same arithmetic in any company, so idle threads can share them.
@@ -72,6 +86,7 @@ class _Segment:
         )
         self.history[: len(earlier), :, :count] = earlier
         self.path = self.history[len(earlier) :]
+        self.shaped: list[dict[str, Array]] = [{} for _ in self.packings]
         self.after = before.blank(by_run=self.lanes == 1)
 
     def run(self, index: int, stop: StopFlag) -> None:
@@ -99,7 +114,7 @@ class _Segment:
             packing.fill(packs.positions, before.positions)
             with np.errstate(all="ignore"):
                 for t in range(before.step + 1, self.until + 1):
-                    gradient.fill_gradient()
+                    gradient.before_update(t)
                     drive_until(t)
                     if self.steps[index, 0] < t:
                         break
@@ -110,6 +125,7 @@ class _Segment:
             drive_until(self.until)
         self.steps[index, 0] = self.until
         packs.unpack(self.after)
+        self.shaped[index] = packs.matrices.state if packs.matrices else {}
 
     def result(self) -> Runs:
         after = self.after
@@ -123,4 +139,15 @@ class _Segment:
             recorded[self.marks > after.taken[run], :, run] = np.nan
         whole = self.history[..., : len(after)]
         history = np.ascontiguousarray(whole) if len(recorded) else after.history
-        return replace(after, step=self.until, history=history)
+        return replace(after, step=self.until, history=history, shaped=self._shaped())
+
+    def _shaped(self) -> dict[str, Array]:
+        """A pack whose runs all broke at once may lack the shapes that the others have reached."""
+        joined = {}
+        for name in {name: None for state in self.shaped for name in state}:
+            like = max((state[name] for state in self.shaped if name in state), key=np.ndim)
+            joined[name] = whole = np.zeros((*like.shape[1:], len(self.after)), like.dtype)
+            for packing, state in zip(self.packings, self.shaped, strict=True):
+                if name in state:
+                    whole[..., packing.first : packing.stop] = np.moveaxis(state[name], 0, -1)
+        return joined

@@ -45,13 +45,9 @@ class SparsePack(Packs):
     def _bind(self, problem: Gradient, sampling: Sampling, stop: StopFlag) -> None:
         rule, touches = self._runs.recipe.rule, problem.touches(sampling.batch_size)
         assert touches
-        room = touches.most + LISTED_AT_ONCE
-        grads = lanes.zeros((room, self.packing.lanes), problem.dtype)
-        touched, self.signals = np.zeros(room + 1, np.int32), grads[:1]
+        touched, grads = self._listed(touches)
         arrays = {**self._arrays, "grad": grads}
-        self.update = self._call(
-            update, self._step.update, arrays, touched=touched, limits=self._limits
-        )
+        self.update = self._call(update, self._step.update, arrays, touched=touched)
         form, catch_up = rule.closed_form(), None
         if not self._rests:
             catch_up = self._bind_idle(form, touched, period(self.shape["size"], touches))
@@ -64,7 +60,9 @@ class SparsePack(Packs):
         runs, staged, size = self._runs, self._step.update, self.shape["size"]
         length, shape, spans = min(period, self._last_step), None, np.zeros(0)
         if form:
-            decays = {name: own for name, own in named(form.decays).items() if name in self._arrays}
+            decays = {
+                name: decay for name, decay in named(form.decays).items() if name in self._arrays
+            }
             lasts_while = form.lasts_while and f"state.{form.lasts_while}"
             shrinks = bool(runs.recipe.rule.weight_decay)
             shape = idle.Shape(

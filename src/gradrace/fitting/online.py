@@ -40,6 +40,7 @@ class Online:
     steps: int = 0
     state: Mapping[str, Array] = field(default_factory=dict)
     carry: Mapping[str, Array] = field(default_factory=dict)
+    shaped: Mapping[str, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Predictor, problem: DataProblem) -> Online:
@@ -81,7 +82,7 @@ class Online:
         if taken and self.state.keys() == runs.state.keys():
             state = {name: array.astype(problem.dtype) for name, array in self.state.items()}
             carry = self.carry if self.carry.keys() == runs.carry.keys() else runs.carry
-            runs = replace(runs, state=state, carry=carry)
+            runs = replace(runs, state=state, carry=carry, shaped=self.shaped)
         if model := self.model:
             point = model.point(problem)
             runs = replace(runs, params=point.astype(problem.dtype)[:, None])
@@ -91,5 +92,7 @@ class Online:
             raise FitError(f"{entrant.label} diverged at lr {rate:g}. Use a smaller lr.")
         extremes = rows.extremes if task.hidden else None
         model = Predictor.of(problem, runs.params[:, 0])
-        later = Online(model, moments, loss, extremes, runs.step, runs.state, runs.carry)
+        later = Online(
+            model, moments, loss, extremes, runs.step, runs.state, runs.carry, runs.shaped
+        )
         return later, rule.name, rate

@@ -240,8 +240,8 @@ class Pointer:
         return Num(self.k, vector, self.dtype, len(offsets))
 
     def scatter(self, offsets: Sequence[Num], value: Num) -> None:
-        for offset, own in zip(offsets, value.each(), strict=True):
-            self[offset] = own
+        for offset, lane in zip(offsets, value.each(), strict=True):
+            self[offset] = lane
 
     def __setitem__(self, offset: Term, value: Term) -> None:
         """Stores all the lanes of `value`."""

@@ -13,7 +13,7 @@ def drive(
     lanes: int,
     *,
     gradient: Callee | None,
-    update: Callee,
+    update: Callee | None,
     report: Callee,
     signals: Pointer,
     signal_stride: Num,
@@ -32,7 +32,8 @@ def drive(
     A run has broken when its entry in `signals`, a part of its gradient, is not finite. `taken`
     counts each run's steps before that. At each of the `marks`, which end in one that is never
     reached, the positions go to `path`, an array of (marks, size, path_width), and `step[1]`
-    counts them. Without `gradient`, the caller has worked it out for a single step.
+    counts them. Without `gradient`, the caller has worked it out for a single step, and without
+    `update` has taken that step too.
     """
     for t in k.range(step[0] + 1, until + 1):
         if gradient:
@@ -46,7 +47,8 @@ def drive(
             taken[pack * lanes] = select(sound, t, before)
             alive.value += sound.astype(INT)
         k.return_if(alive.value.sum() == 0)
-        update(t)
+        if update:
+            update(t)
         step[0] = t
         with k.when((marks[step[1]] == t) | (t == until)):
             report(t)

@@ -97,14 +97,14 @@ def formula_gradient(
 ) -> None:
     """The program's inputs and outputs are both named by the parameter's position."""
     for first in k.range(0, packs * size * lanes, size * lanes):
-        own, slopes = params + first, grads + first
+        pack_params, slopes = params + first, grads + first
         if isinstance(program, Program):
-            point = {name: own.load(int(name) * lanes, lanes) for name in program.inputs}
-            for name, slope in maths.emit(program, point, own.load(0, lanes)).items():
+            point = {name: pack_params.load(int(name) * lanes, lanes) for name in program.inputs}
+            for name, slope in maths.emit(program, point, pack_params.load(0, lanes)).items():
                 slopes[int(name) * lanes] = slope
         else:
             k.return_if(stop.is_set())
-            play(k, program, lanes, tape, own, slopes, size)
+            play(k, program, lanes, tape, pack_params, slopes, size)
     with k.when(noise > 0):
         for index in k.range(0, size):
             # Every run meets the same noise, as every run meets the same shuffle.

@@ -98,7 +98,7 @@ def tabulate(
         row = steps + (length - back) * width
         move, shrink = row[_MOVES], row[_SHRINKS]
         row[_PER_MOVE] = select(maths.absolute(move) > 1e-290, 1 / move, 0)
-        row[_MOVES], row[_SHRINKS], row[_SHRINK_SQUARES] = (own.value for own in sums)
+        row[_MOVES], row[_SHRINKS], row[_SHRINK_SQUARES] = (each.value for each in sums)
         sums[0].value = move + ratio * sums[0].value
         sums[1].value += shrink
         sums[2].value += shrink * shrink
@@ -148,7 +148,7 @@ class _Weight:
         return _idle_step(self.staged, {**self.fixed, **clock, **given, "lr": self.lr}, self.lr, 0)
 
     def replay(self, at: Num) -> None:
-        now = {name: own.value for name, own in self.values.items()}
+        now = {name: each.value for name, each in self.values.items()}
         for name, result in self.step(at, now).items():
             self.values[name].value = result
 
@@ -164,7 +164,8 @@ class _Weight:
         before, after = self.row(start), self.row(start + length)
         state = self._decayed(shape, lambda field: self._power(shape, length, field))
         ended = {
-            name: select(maths.absolute(own) < self.tiny, 0, own) for name, own in state.items()
+            name: select(maths.absolute(value) < self.tiny, 0, value)
+            for name, value in state.items()
         }
         if shape.shrinks:
             # Unequal shrinkings count as fewer equal ones, which is right to second order.
@@ -203,7 +204,7 @@ class _Weight:
         return self._span(shape, low)[field] * self._span(shape, length - low)[field]
 
     def _state(self) -> dict[str, Num]:
-        return {name: own.value for name, own in self.values.items() if "." in name}
+        return {name: each.value for name, each in self.values.items() if "." in name}
 
     def _decayed(self, shape: Shape, roots: Callable[[int], Num]) -> dict[str, Num]:
         state = self._state()
@@ -264,8 +265,8 @@ def catch_up(
     origin, lr = window[0], rates.load(0, lanes).spread(max(lanes, width))
     now, tiny = t - origin, lr.like(float(np.finfo(lr.dtype).tiny))
     fixed = {
-        name: own.astype(lr.dtype)
-        for name, own in tick(staged, t, scalars).items()
+        name: value.astype(lr.dtype)
+        for name, value in tick(staged, t, scalars).items()
         if name not in _coefficients(staged) and "." not in name
     }
 
@@ -284,8 +285,8 @@ def catch_up(
         lasts.scatter(places, (t + about_to_step).astype(np.int32).spread(width))
         at = [index * stride for index in indices]
         values = {
-            name: Variable(own.load(at[0], lanes) if lanes > 1 else own.gather(at))
-            for name, own in arrays.items()
+            name: Variable(array.load(at[0], lanes) if lanes > 1 else array.gather(at))
+            for name, array in arrays.items()
         }
         weight = _Weight(staged, steps, spans, values, lr, tiny, horizon, fixed)
         if shape is None:
@@ -300,8 +301,8 @@ def catch_up(
                 length = select(free, left, maths.minimum(left, most)) if shape.divides else left
                 weight.leap(shape, start, length)
                 done.value, again.value = start + length, (length < left).any()
-        for name, own in values.items():
+        for name, each in values.items():
             if lanes > 1:
-                arrays[name][at[0]] = own.value
+                arrays[name][at[0]] = each.value
             else:
-                arrays[name].scatter(at, own.value)
+                arrays[name].scatter(at, each.value)

@@ -73,10 +73,10 @@ def batch_gradient(
         _score(rows, count, coming, params, scores, units, lanes)
         for pack in k.range(0, packs):
             for row in k.range(0, count):
-                own = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
-                _row_loss(loss, own, rows, row, outputs, lanes)
+                row_scores = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
+                _row_loss(loss, row_scores, rows, row, outputs, lanes)
                 for at in k.range(0, outputs * BLOCK_ROWS * lanes, BLOCK_ROWS * lanes):
-                    own[at] = own.load(at, lanes) * rows.weighted(share, row)
+                    row_scores[at] = row_scores.load(at, lanes) * rows.weighted(share, row)
         summed = (position - first) % _ROWS_IN_FLOAT32 if long_sums else position - first
         for unit in k.range(0, units):
             slopes = scores + unit * BLOCK_ROWS * lanes
@@ -124,8 +124,8 @@ def loss_sums(
                 name: Variable(k.constant(0, sums.dtype, lanes)) for name in ("value", "correct")
             }
             for row in k.range(0, count):
-                own = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
-                results = _row_loss(loss, own, rows, row, outputs, lanes)
+                row_scores = scores + (pack * outputs * BLOCK_ROWS + row) * lanes
+                results = _row_loss(loss, row_scores, rows, row, outputs, lanes)
                 for name, total in totals.items():
                     total.value += rows.weighted(results[name], row)
             for place, total in enumerate(totals.values()):

@@ -35,12 +35,12 @@ def row_loss(
     for output in k.range(0, outputs):
         scores[output * stride] = odds = maths.exp(scores.load(output * stride, lanes) - top.value)
         others.value += select(output == label, 0, odds)
-    own = scores.load(label * stride, lanes)
+    labelled = scores.load(label * stride, lanes)
     scores[label * stride] = -others.value
-    share = 1 / (own + others.value)
+    share = 1 / (labelled + others.value)
     for output in k.range(0, outputs):
         scores[output * stride] = scores.load(output * stride, lanes) * share
-    value = margin + maths.log1p(own - 1 + others.value)
+    value = margin + maths.log1p(labelled - 1 + others.value)
     return {"value": value, "correct": select(guess.value == target, score.like(1), 0)}
 
 

@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from llvmlite import ir
 
 from gradrace.kernels.builder import Builder, Num, Term, align, llvm_type, select, suffix
 from gradrace.tracing.program import Program
+from gradrace.tracing.tensors import is_largest
 
 # ln 2 in two parts, the first so short that its product with an exponent is exact.
 _LN2_HIGH = {4: 0.693359375, 8: float.fromhex("0x1.62e42feep-1")}
@@ -45,6 +46,16 @@ def maximum(a: Num, b: Term) -> Num:
 
 def minimum(a: Num, b: Term) -> Num:
     return select((a < b) | (a != a), a, b)
+
+
+def gathered(reduction: str, so_far: Num, more: Num) -> Num:
+    """A reduction's running result with one more value."""
+    more = more.astype(so_far.dtype)
+    return maximum(absolute(more), so_far) if is_largest(reduction) else so_far + more
+
+
+def across_lanes(reduction: str, parts: Num) -> Num:
+    return reduce(maximum, parts.each()) if is_largest(reduction) else parts.sum()
 
 
 def library(name: str, *args: Num) -> Num:

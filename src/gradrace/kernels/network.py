@@ -93,11 +93,11 @@ class _Layer:
 
     def add_gradient(self, grads: Pointer, count: Num, fresh: Num) -> None:
         def finish(source: Num, unit: Num, total: Num) -> None:
-            own = self.weights(grads, source, unit)
+            unit_grads = self.weights(grads, source, unit)
             with self.k.when(fresh):
-                own[0] = total
+                unit_grads[0] = total
             with self.k.when(~fresh):
-                own[0] = total + own.load(0, total.lanes)
+                unit_grads[0] = total + unit_grads.load(0, total.lanes)
 
         def given(source: Num, row: Num) -> Num:
             return self.given(row, source)
@@ -191,8 +191,8 @@ def batch_gradient(
         for at in k.range(0, packs * size * lanes, size * lanes):
             for row, _ in _losses(rows, layers, loss, params + at, count):
                 for unit in k.range(0, last.units):
-                    own = last.slope(row, unit)
-                    own[0] = own.load(0, lanes) * rows.weighted(share, row)
+                    row_slope = last.slope(row, unit)
+                    row_slope[0] = row_slope.load(0, lanes) * rows.weighted(share, row)
             for place, layer in reversed(list(enumerate(layers))):
                 layer.add_gradient(grads + at, count, position == first)
                 if place:
@@ -203,7 +203,7 @@ def batch_gradient(
             for layer in layers:
                 start, weights = (pack * size + layer.offset) * lanes, layer.inputs * layer.units
                 for at, width in k.chunks(weights * lanes, *((lanes,) if lanes > 1 else (16, 1))):
-                    slope, weight = (own.load(start + at, width) for own in (grads, params))
+                    slope, weight = (array.load(start + at, width) for array in (grads, params))
                     grads[start + at] = penalised(slope, weight, l2, l1)
 
 
@@ -229,9 +229,9 @@ def loss_sums(
     for _, count, _ in rows.blocks(first, maths.minimum(first + length, rows.count), zero, zero):
         k.return_if(stop.is_set())
         for pack in k.range(0, packs):
-            own = sums + pack * 2 * lanes
-            totals = [Variable(own.load(at, lanes)) for at in (0, lanes)]
+            pack_sums = sums + pack * 2 * lanes
+            totals = [Variable(pack_sums.load(at, lanes)) for at in (0, lanes)]
             for row, results in _losses(rows, layers, loss, params + pack * size * lanes, count):
                 for name, total in zip(("value", "correct"), totals, strict=True):
                     total.value += rows.weighted(results[name], row).astype(np.float64)
-            own[0], own[lanes] = totals[0].value, totals[1].value
+            pack_sums[0], pack_sums[lanes] = totals[0].value, totals[1].value

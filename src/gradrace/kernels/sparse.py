@@ -162,10 +162,10 @@ def batch_gradient(
         if slots:
             rows.fetch_ahead(order)
         for output in k.range(0, outputs):
-            own = params + output * size * stride
-            scores[output * lanes] = rows.score(row, own, stride, lanes, value, dtype)
+            output_params = params + output * size * stride
+            scores[output * lanes] = rows.score(row, output_params, stride, lanes, value, dtype)
             if slots is None:
-                rows.fetch_weights(order[_WEIGHTS_AHEAD], own, stride)
+                rows.fetch_weights(order[_WEIGHTS_AHEAD], output_params, stride)
         row_loss(loss, scores, lanes, outputs, lanes, rows.target(row, dtype), rows.delta)
         before = k.integer(rows.starts[row]) - 1
         for output in k.range(0, outputs):
@@ -224,11 +224,16 @@ def loss_sums(
         k.return_if(stop.is_set())
         row, coming = rows.used(position), rows.used(maths.minimum(position + 1, rows.count - 1))
         for output in k.range(0, outputs):
-            own = params + output * (rows.columns + 1) * lanes
+            output_params = params + output * (rows.columns + 1) * lanes
             if lanes > 1:
-                rows.fetch_weights(coming, own, lanes)
+                rows.fetch_weights(coming, output_params, lanes)
             scores[output * lanes] = rows.score(
-                row, own, lanes, lanes, lambda entry: rows.values[entry].astype(dtype), dtype
+                row,
+                output_params,
+                lanes,
+                lanes,
+                lambda entry: rows.values[entry].astype(dtype),
+                dtype,
             )
         results = row_loss(loss, scores, lanes, outputs, lanes, rows.target(row, dtype), rows.delta)
         for at, name in ((0, "value"), (lanes, "correct")):
@@ -242,11 +247,11 @@ def column_sums(k: Builder, _: Num, *, table: Mapping[str, Any], sums: Pointer) 
         row = rows.used(position)
         weight = rows.weight(row, sums.dtype)
         for entry in rows.of(row):
-            own = sums + rows.column(entry) * 5
-            away = rows.values[entry].astype(sums.dtype) - own[0]
+            column_sums = sums + rows.column(entry) * 5
+            away = rows.values[entry].astype(sums.dtype) - column_sums[0]
             terms = weight.like(1), weight, weight * away, weight * away * away
             for at, term in enumerate(terms, 1):
-                own[at] += term
+                column_sums[at] += term
 
 
 def survey(
@@ -265,10 +270,10 @@ def survey(
         width: [Variable(k.constant(0, indices.dtype, width)) for _ in "ab"] for width in (16, 1)
     }
 
-    def check(own: Num) -> Num:
-        outside = (own < 0) | (own >= columns.astype(own.dtype))
-        counts[own.lanes][0].value += outside.astype(own.dtype)
-        return own
+    def check(indices: Num) -> Num:
+        outside = (indices < 0) | (indices >= columns.astype(indices.dtype))
+        counts[indices.lanes][0].value += outside.astype(indices.dtype)
+        return indices
 
     k.return_if(high == 0)
     check(indices[0])

@@ -110,7 +110,7 @@ def _block(
     results = element.run(
         values, lambda op, *args: let(forms[op].format(*args, all=", ".join(args))), constant
     )
-    if precision in HALF_PRECISIONS:
+    if precision in HALF_PRECISIONS and "param" in results:
         results |= {MASTER: results["param"], "param": narrow(results["param"])}
     return lines + [
         f"tl.store(a{names.index(name)} + at, {result}, {mask})" for name, result in results.items()

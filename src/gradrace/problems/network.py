@@ -15,7 +15,7 @@ from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear_passes import batches
-from gradrace.problems.problem import Sampling, Scale
+from gradrace.problems.problem import Sampling, Scale, Tensor
 from gradrace.rows.rows import Chunk, Rows
 
 MOST_PARAMETERS = 10**8
@@ -62,6 +62,14 @@ class NetworkProblem(DataProblem):
         parts = np.split(points, np.cumsum(list(map(math.prod, self.shapes)))[:-1])
         pairs = zip(parts, self.shapes, strict=True)
         return [part.reshape(*shape, *points.shape[1:]) for part, shape in pairs]
+
+    def tensors(self) -> list[Tensor]:
+        """Each layer's weights, and then its biases."""
+        return [
+            Tensor(shape, at < len(self.task.hidden))
+            for at, (rows, units) in enumerate(self.shapes)
+            for shape in ((rows - 1, units), (units,))
+        ]
 
     def lanes(self, runs: int) -> int:
         together = len(self.start) <= _MOST_SIDE_BY_SIDE and runs >= _FEWEST_SIDE_BY_SIDE

@@ -1,7 +1,7 @@
 """What a problem can offer, as types: being raced, a compiled gradient, an exact Hessian."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -43,9 +43,18 @@ class Scores(NamedTuple):
 class PythonStep(NamedTuple):
     """For a problem whose gradient is Python code: what to do before and after each update."""
 
-    fill_gradient: Callable[[], None]
+    # Takes the step, from 1.
+    before_update: Callable[[int], None]
     # Takes the positions.
     after_update: Callable[[Array], None]
+
+
+class Tensor(NamedTuple):
+    """A stretch of the parameters that belongs together, such as a layer's weights."""
+
+    shape: tuple[int, ...]
+    # Not the output layer.
+    hidden: bool = False
 
 
 class Listed(NamedTuple):
@@ -179,6 +188,10 @@ class Gradient(ABC):
     def lanes(self, runs: int) -> int:
         """How many of so many runs lie side by side."""
         return 1 if self.in_python else lanes_for(runs, self.dtype)
+
+    def tensors(self) -> Sequence[Tensor]:
+        """In order. Without any, the parameters are one vector."""
+        return ()
 
     def touches(self, batch_size: int | None) -> Touches | None:
         """None where every step reads every parameter."""

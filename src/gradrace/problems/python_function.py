@@ -63,7 +63,7 @@ class PythonFunction(Function):
     ) -> PythonStep:
         point, slope = params[0, :, 0], grads[0, :, 0]
 
-        def fill_gradient() -> None:
+        def fill_gradient(_: int) -> None:
             slope[:] = self.slope(point)
             if not math.isfinite(slope.sum()):
                 slope[-1] = np.nan

@@ -9,7 +9,9 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.problems.problem import Scale
+from gradrace.rules.rule import Rule
 from gradrace.rules.step import Step
+from gradrace.rules.tracing import trace_step
 from gradrace.tracing.value import NUMPY_OPS
 
 FIRST_RATES = 16
@@ -49,25 +51,34 @@ def _stride(step: Step, gradient: float) -> float:
         **{f"state.{name}": start for name, start in {**step.state, **step.carry}.items()},
         **{"param": 0.0, "grad": gradient, "grad_scale": 1.0, "lr": 1.0, "stops": 0.0},
     }
-    if clip := step.settings.get("rule.clip"):
-        inputs["grad"] = min(gradient, clip)
-    strides = []
+    strides, update = [], step.update
     for t in range(1, _PROBE_STEPS + 1):
-        for program in (step.update.clock, step.update.element):
-            inputs |= program.run({**inputs, "param": 0.0, "t": float(t)}, _operate, float)
+        inputs |= {"param": 0.0, "t": float(t)}
+        # In one parameter alone, a reduction is its argument.
+        for program in (update.clock, *update.passes):
+            inputs |= program.run(inputs, _operate, float)
+        carry = update.carry.run(inputs, _operate, float) if update.carry else {}
+        inputs |= update.element.run(inputs, _operate, float) | carry
         strides.append(abs(float(inputs["param"])))
     moved = [stride for stride in strides if 0 < stride < math.inf]
     return math.exp(np.log(moved).mean()) if moved else 1.0
 
 
-def first_grid(step: Step, scale: Scale) -> list[float]:
-    top = _rung(_OVERSHOOT * scale.distance / _stride(step, scale.gradient))
+def _unit_rate(rule: Rule, step: Step, scale: Scale) -> float:
+    """The rate at which a step is as long as the problem's safe distance."""
+    return (
+        rule._default_lr if rule._sizes_itself else scale.distance / _stride(step, scale.gradient)
+    )
+
+
+def first_grid(rule: Rule, step: Step, scale: Scale) -> list[float]:
+    top = _rung(_OVERSHOOT * _unit_rate(rule, step, scale))
     return [_rate(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
 
 
-def moderate_rate(step: Step, scale: Scale) -> float:
+def moderate_rate(rule: Rule, scale: Scale) -> float:
     """Steps that are short beside the problem's own scale, for a rate that is not tuned."""
-    return _rate(_rung(_MODERATE * scale.distance / _stride(step, scale.gradient)))
+    return _rate(_rung(_MODERATE * _unit_rate(rule, trace_step(rule), scale)))
 
 
 def at_edge(rates: Sequence[float], best: float | None) -> bool:

@@ -13,7 +13,8 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.memory import in_bytes
 from gradrace.engine.advance import Resources, advance
-from gradrace.engine.format_1 import Entry, within
+from gradrace.engine.format_1 import Entry, Unclaimed, within
+from gradrace.engine.matrices import matrices_of
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.engine.solvers import Solver
 from gradrace.kernels.lanes import FEWEST_IN_A_PACK
@@ -95,11 +96,10 @@ class LaneTrainer(Trainer):
         self._traced: dict[Setup, Recipe] = {}
         self._latest: dict[Hashable, Recipe] = {}
         self._history: tuple[int, bool] | None = None
-        # Each entrant and seed that has a grid, in order.
-        self._grids: dict[Hashable, int] = {}
 
     def first_grid(self, setup: Setup) -> Sequence[float]:
-        rates = grid.first_grid(self._bare(setup).step, self.problem.scale(setup.batch_size))
+        recipe, scale = self._bare(setup), self.problem.scale(setup.batch_size)
+        rates = grid.first_grid(recipe.rule, recipe.step, scale)
         return rates[-self.grid_size :]
 
     def seeds_of(self, entrant: Entrant, seeds: Sequence[int]) -> Sequence[int]:
@@ -137,10 +137,7 @@ class LaneTrainer(Trainer):
         if not (checkpoint := self._resources.checkpoint):
             return 0
         for place, (group, runs) in enumerate(self._live):
-            if group[0].entrant.rates is None:
-                self._grids.setdefault((group[0].entrant, group[0].seed), len(self._grids))
-            at = self._grids.get((group[0].entrant, group[0].seed), 0)
-            old = checkpoint.unclaimed.group(runs.rates, wave.extension, at, len(self._grids))
+            old = self._in_format_1(checkpoint.unclaimed, runs, wave.extension)
             if entry := checkpoint.entries.get(self._name_of(group)) or old:
                 self._live[place] = group, (saved := runs.restored(entry))
                 if checkpoint.in_doubt and not self._leads_to(runs, saved):
@@ -216,10 +213,12 @@ class LaneTrainer(Trainer):
         return np.union1d(whole, thinned(budget.amount * unit, most // 2)), True
 
     def _program(self, setup: Setup) -> Hashable:
-        """Equal for setups that can share lanes. On sparse rows, idle steps depend on settings."""
+        """Equal for setups that can share lanes, which on sparse rows and on matrices none can."""
         if not setup.values or self.problem.touches(setup.batch_size):
             return setup
-        step = self._bare(setup).step
+        if matrices_of(self.problem, (recipe := self._bare(setup)).rule):
+            return setup
+        step = recipe.step
         return setup.entrant, setup.batch_size, step.update, step.position, *step.settings
 
     def _begun(self, group: Sequence[Record]) -> Runs:
@@ -249,6 +248,14 @@ class LaneTrainer(Trainer):
             checkpoint.write(dict(zip(names, entries, strict=True)))
 
         return save
+
+    def _in_format_1(self, unclaimed: Unclaimed, runs: Runs, extension: int) -> Entry | None:
+        """Where it is not certain whose the saved runs are, they are trained again."""
+        if not extension:
+            return unclaimed.first(runs.rates)
+        saved = unclaimed.grown(runs.rates)
+        same = [entry for entry in saved if self._leads_to(runs, runs.restored(entry))]
+        return same[0] if len(same) == 1 else None
 
     def _leads_to(self, fresh: Runs, saved: Runs) -> bool:
         """Whether the first steps are those that were saved."""

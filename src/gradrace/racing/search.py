@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -106,6 +106,8 @@ class Candidates:
     seeds: Sequence[int]
     # Whether grids may grow.
     grows: bool = False
+    # Under --tune, a plain race's rates so far. It is part of the search, so never does better.
+    plain: dict[Setup, list[float]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -121,14 +123,14 @@ class Candidates:
             gridded = max(entrant.setup_count, entrant.effort) * trainer.grid_size
             count += (given or gridded) * len(trainer.seeds_of(entrant, seeds))
         check_run_count(count)
-        rates = dict[Setup, Sequence[float]]()
+        rates, plain_rates = dict[Setup, Sequence[float]](), dict[Setup, list[float]]()
         for entrant, plain in zip(entrants, untuned, strict=True):
             # Tuning moves far from its first rates anyway, so all its setups share a grid.
-            shared = entrant.rates or (
-                tune and tuning.denser(entrant, trainer.first_grid(plain.first))
-            )
+            first = trainer.first_grid(plain.first) if tune and not entrant.rates else ()
+            shared = entrant.rates or (first and tuning.denser(entrant, first))
             rates |= {setup: shared or trainer.first_grid(setup) for setup in entrant.setups}
-        return cls(rates, seeds, grows=not all(entrant.rates for entrant in entrants))
+            plain_rates |= {tuning.untuned(entrant, one): [*first] for one in plain.setups if first}
+        return cls(rates, seeds, not all(entrant.rates for entrant in entrants), plain_rates)
 
     def records(self, trainer: Trainer) -> list[Record]:
         return [
@@ -166,9 +168,9 @@ def search(
             return records
         if extension == grid.MOST_EXTENSIONS:
             break
-        if not (rates := _more_rates(trainer, stopping, records, extension)):
+        if not (rates := _more_rates(trainer, stopping, records, extension, candidates.plain)):
             break
-        candidates = Candidates(rates, candidates.seeds, grows=True)
+        candidates = replace(candidates, rates=rates)
     return _in_order(records)
 
 
@@ -177,7 +179,11 @@ def _show(progress: Progress, extension: int, before: float, share: float, part:
 
 
 def _more_rates(
-    trainer: Trainer, stopping: Stopping, records: Sequence[Record], extension: int
+    trainer: Trainer,
+    stopping: Stopping,
+    records: Sequence[Record],
+    extension: int,
+    plain: dict[Setup, list[float]],
 ) -> dict[Setup, Sequence[float]]:
     """Each grid grows by its own runs alone, so that no entrant depends on who else entered."""
     ranking, more = trainer.ranking, dict[Setup, Sequence[float]]()
@@ -186,24 +192,26 @@ def _more_rates(
     gridded = [one for one in gridded if one.setup in alive]
     trials = grouped(ranking.trials(gridded), attrgetter("typical.setup"))
     tried = {setup: [trial.typical.rate for trial in each] for setup, each in trials.items()}
-
-    def owner(setup: Setup) -> Setup | Entrant:
-        """Under --tune it is the entrant that is searched further, and not each setup."""
-        return setup.entrant if setup.entrant.effort and stopping.refines else setup
-
+    # With halving, every setup's grid grows as in a plain race, tuned or not.
+    tunes = bool(plain) and stopping.refines
+    grids = {setup: plain[setup] for setup in tried if setup in plain} if tunes else tried
+    fields = ([one for one in trials[at] if one.typical.rate in grids[at]] for at in grids)
+    bests = {trial.typical.setup: trial.typical.rate for trial in ranking.bests(fields)}
     refines = stopping.refines and trainer.is_cheap and extension < grid.REFINEMENTS
-    owned = grouped(trials, owner)
-    fields = ([trial for setup in setups for trial in trials[setup]] for setups in owned.values())
-    bests = {owner(trial.typical.setup): trial.typical for trial in ranking.bests(fields)}
-    for key, setups in owned.items():
-        if (best := bests.get(key)) and key is best.entrant:
-            more |= tuning.refined(best, {setup: tried[setup] for setup in setups}, extension)
-            continue
-        rate = best.rate if best else None
-        for setup in setups:
-            if refines or grid.at_edge(tried[setup], rate):
-                more[setup] = grid.more_rates(tried[setup], rate)[: stopping.more_rates]
-    return more
+    for setup, rates in grids.items():
+        if refines or grid.at_edge(rates, bests.get(setup)):
+            further = grid.more_rates(rates, bests.get(setup))[: stopping.more_rates]
+            more[setup] = [rate for rate in further if rate not in tried[setup]]
+            rates += further
+    owned = grouped(tried if tunes else (), attrgetter("entrant"))
+    for trial in ranking.bests(
+        [one for at in each for one in trials[at]] for each in owned.values()
+    ):
+        known = {at: [*tried[at], *more.get(at, ())] for at in owned[trial.typical.entrant]}
+        spent = sum(len(more.get(setup, ())) for setup in known)
+        for setup, around in tuning.refined(trial.typical, known, extension, spent).items():
+            more[setup] = [*more.get(setup, ()), *around]
+    return {setup: rates for setup, rates in more.items() if rates}
 
 
 def _in_order(records: list[Record]) -> list[Record]:

@@ -43,17 +43,28 @@ def tuned(problem: Problem, entrant: Entrant, effort: int) -> Entrant:
     return replace(entrant, optimizer=rule, effort=effort, tuned=(*filter(rule.lists.get, keys),))
 
 
+def untuned(entrant: Entrant, plain: Setup) -> Setup:
+    """The tuned entrant's setup that a plain race has too."""
+    usual = {key: getattr(plain.optimizer, key) for key in entrant.tuned} | {"schedule": "constant"}
+    return entrant.setup({key: (usual | dict(plain.values))[key] for key in entrant.lists})
+
+
 def denser(entrant: Entrant, rates: Sequence[float]) -> Sequence[float]:
-    """An entrant with fewer setups gets more rates over the same range."""
+    """An entrant with fewer setups gets more rates between the same ones."""
     if (count := len(rates) * entrant.effort // entrant.setup_count) <= len(rates):
         return rates
-    return grid.rounded(np.geomspace(min(rates), max(rates), count))
+    even = np.geomspace(min(rates), max(rates), count)
+    nearest = np.abs(np.log(even[:, None] / rates)).argmin(0)
+    return sorted([*rates, *grid.rounded(np.delete(even, nearest), rates)])
 
 
 def refined(
-    best: Record, tried: Mapping[Setup, Sequence[float]], extension: int
+    best: Record, tried: Mapping[Setup, Sequence[float]], extension: int, spent: int
 ) -> dict[Setup, Sequence[float]]:
-    """Settings half way to the neighbours of the best, each at rates around the best."""
+    """Settings half way to the neighbours of the best, each at rates around the best.
+
+    The entrant has `spent` so many of the round's runs already.
+    """
     entrant, values, rule = best.entrant, best.setup.values, best.setup.rule
     setups = [best.setup] if len(entrant.tuned) < 2 else []
     for key in entrant.tuned:
@@ -61,10 +72,15 @@ def refined(
         others = {setup.values[key] for setup in tried}
         for value in _beside(values[key], others, _is_decay(rule.defaults()[key])):
             setups += [entrant.setup({**values, key: value})] * _allows(rule, key, value)
-    setups, width = list(dict.fromkeys(setups or [best.setup])), _WIDTHS[extension]
-    places = np.linspace(-1, 1, _RUNS_IN_A_ROUND * entrant.effort // len(setups))
-    spread = best.rate * width**places * np.where(places < 0, _BELOW, _ABOVE) ** places**5
-    return {setup: grid.rounded(spread, tried.get(setup, ())) for setup in setups}
+    setups, width, more = list(dict.fromkeys(setups or [best.setup])), _WIDTHS[extension], {}
+    count = max(_RUNS_IN_A_ROUND * entrant.effort - spent, 3 * len(setups))
+    for at, setup in enumerate(setups):
+        # An even number of places leaves out the best rate itself.
+        share = (count + at) // len(setups)
+        places = np.linspace(-1, 1, share + share % 2)[-share:]
+        spread = best.rate * width**places * np.where(places < 0, _BELOW, _ABOVE) ** places**5
+        more[setup] = grid.rounded(spread, tried.get(setup, ()))
+    return dict(more)
 
 
 def _is_decay(default: Any) -> bool:

@@ -118,6 +118,11 @@ _USUAL = {
     "amsgrad": Style(GREEN, *_STROKES[2]),
     "radam": Style(PINK, *_STROKES[2]),
     "lion": Style(ORANGE, *_STROKES[3]),
+    "muon": Style(BLUE, *_STROKES[1]),
+    "soap": Style(GREEN, *_STROKES[3]),
+    "prodigy": Style(PINK, *_STROKES[3]),
+    "schedule-free": Style(BLUE, *_STROKES[2]),
+    "lamb": Style(WINE, *_STROKES[3]),
     "newton": Style(INK, *_STROKES[3]),
     "lbfgs": Style(GREY, *_STROKES[1]),
 }

@@ -33,6 +33,7 @@ def settings_charts(subject: Subject) -> list[Chart]:
 
 
 def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) -> Chart:
+    measure = _measure(subject)
     rows = grouped(trials, lambda trial: trial.typical.setup.values[key])
     values = list(rows) if key == "schedule" else sorted(rows, key=_size)
     rates = [trial.typical.rate for trial in trials]
@@ -40,7 +41,9 @@ def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) ->
     losses, crosses = np.full((len(values), _COLUMNS), np.nan), []
     for row, value in enumerate(values):
         for of_setup in grouped(rows[value], attrgetter("typical.setup")).values():
-            losses[row] = np.fmin(losses[row], _along([one.typical for one in of_setup], edges))
+            losses[row] = np.fmin(
+                losses[row], _along([one.typical for one in of_setup], edges, measure)
+            )
         sound = max(
             (one.typical.rate for one in rows[value] if not one.typical.diverged), default=0
         )
@@ -67,32 +70,41 @@ def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) ->
     return chart
 
 
-def _along(runs: Sequence[Record], edges: Array) -> Array:
+def _measure(subject: Subject) -> str:
+    """Held-out rows decide a ranking by accuracy too."""
+    ranking = subject.outcome.ranking
+    return (
+        "validation-loss" if ranking.measure != "loss" and ranking.problem.held_out_rows else "loss"
+    )
+
+
+def _along(runs: Sequence[Record], edges: Array, measure: str) -> Array:
     """In each column, the loss at the nearest rate. It is NaN beyond those that were tried."""
     middles, rates = np.log(edges[:-1] * edges[1:]) / 2, np.log([run.rate for run in runs])
-    losses = np.array([np.nan if run.diverged else run.loss for run in runs])
+    losses = np.array([np.nan if run.diverged else run.result.by(measure) for run in runs])
     nearest = np.searchsorted((rates[:-1] + rates[1:]) / 2, middles)
     inside = (middles > rates[0] - np.log(_MARGIN)) & (middles < rates[-1] + np.log(_MARGIN))
     return np.where(inside, losses[nearest], np.nan)
 
 
 def _heights(subject: Subject, losses: Array) -> tuple[Array, dict[float, str], str]:
-    """Even in the logarithm of the rise above the minimum, or above the lowest loss."""
-    finite, start = losses[np.isfinite(losses)], subject.problem.start_loss
-    least = finite.min(initial=start)
-    floor = (
-        subject.floor
-        if subject.floor is not None and subject.floor <= least + 1e-9 * abs(least)
-        else least
+    """Even in the logarithm of the rise above the minimum or the lowest loss, for all panels."""
+    measure, start = _measure(subject), subject.problem.start_loss
+    every = np.array(
+        [run.result.by(measure) for run in subject.outcome.records if not run.diverged]
     )
+    finite, known = every[np.isfinite(every)], subject.floor if measure == "loss" else None
+    least = finite.min(initial=start)
+    floor = known if known is not None and known <= least + 1e-9 * abs(least) else least
     top = max(min(finite.max(initial=least), max(start, least)) - floor, 1e-300)
     bottom = min(max(least - floor, top / 10**_MOST_DECADES, 1e-14 * abs(floor)), top / 10)
-    if floor == least and subject.floor is None:
+    if floor == least and known is None:
         bottom = top / 1e3
     heights = np.log((losses - floor).clip(bottom, top) / bottom) / np.log(top / bottom)
     ticks = {float(at): number(bottom * (top / bottom) ** at, 2) for at in np.linspace(0, 1, 5)}
     ticks[0.0], ticks[1.0] = f"≤ {ticks[0.0]}", f"≥ {ticks[1.0]}"
-    return heights, ticks, f"final loss above {number(floor)}" if floor else "final loss"
+    title = "final loss" if measure == "loss" else "validation loss"
+    return heights, ticks, f"{title} above {number(floor)}" if floor else title
 
 
 def _size(value: Any) -> tuple[float, str]:

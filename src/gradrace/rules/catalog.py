@@ -5,16 +5,17 @@ from typing import Any, TypeVar
 
 from gradrace.base.checks import parse_spec
 from gradrace.base.errors import InputError, suggest
-from gradrace.rules import adaptive, classic
+from gradrace.rules import adaptive, classic, modern
 from gradrace.rules.rule import Rule
 
 Kind = TypeVar("Kind")
 
+_ALSO_KNOWN_AS = {"nag": "nesterov", "schedulefree": "schedule-free"}
 _USUAL = "gd sgd mbgd momentum nesterov adagrad rmsprop adadelta adam adamax nadam"
 # Each public class in these modules is a rule, so a new one needs no mention elsewhere.
 _FOUND = {
     kind.name: kind
-    for module in (adaptive, classic)
+    for module in (adaptive, classic, modern)
     for title, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Rule) and kind is not Rule and title[0] != "_"
 }
@@ -23,9 +24,10 @@ RULES: dict[str, type[Rule]] = {kind.name: kind for kind in DEFAULT_RULES} | _FO
 
 
 def find_named(name: str, among: Mapping[str, Kind]) -> Kind:
-    if name.lower() not in among:
+    key = name.lower().replace("_", "-")
+    if (key := _ALSO_KNOWN_AS.get(key, key)) not in among:
         raise InputError(f"unknown optimizer {name!r}. {suggest(name, among)}")
-    return among[name.lower()]
+    return among[key]
 
 
 def optimizer(name: str, /, **settings: Any) -> Rule:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,10 +16,9 @@ from gradrace.base.checks import as_items, to_list, to_number, to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.rules.schedules import SCHEDULE_SETTINGS, Schedule, schedule_for, schedule_specs
 from gradrace.rules.settings import Configurable, NonNegative, Setting
-from gradrace.rules.step import Staged, State, Step
-from gradrace.tracing.functions import where
-from gradrace.tracing.program import in_order, split
-from gradrace.tracing.value import ASKED, Operand, Value, as_number, variable
+from gradrace.rules.step import MatrixStep, State, Step
+from gradrace.rules.tracing import Target, trace_matrix, trace_step
+from gradrace.tracing.value import Operand, Value
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,6 @@ class Idle:
 
 
 FloatArray = NDArray[np.floating[Any]]
-PER_RUN = ("lr", "grad_scale")
 _HOME = __name__.split(".")[0]
 
 
@@ -96,10 +94,16 @@ class Rule(Configurable, Optimizer):
     decoupled: bool = False
     clip: NonNegative = 0.0
 
-    # State that is one number for the whole run, with its starting value.
+    # State that is one number for the whole run, with its start. `initial` may set another.
     carry: ClassVar[Mapping[str, float]] = {}
     schedule: Schedule
     _default_lr: ClassVar[float] = 1e-3
+    # It finds its own step size, so rates are near `_default_lr` on any problem.
+    _sizes_itself: ClassVar[bool] = False
+    # Decoupled weight decay is part of its own arithmetic.
+    _decays_itself: ClassVar[bool] = False
+    # What it is where there is no matrix.
+    _without_matrix: ClassVar[str] = "only its `update`"
 
     def __init__(self, lr: Any = None, schedule: Any = None, **settings: object) -> None:
         """Without `lr`, a race tries a grid of rates and `step` uses the usual default.
@@ -139,6 +143,16 @@ class Rule(Configurable, Optimizer):
         Read and assign attributes of `state` to remember things; each starts at 0.
         """
 
+    def takes_matrix(self, shape: tuple[int, ...], hidden: bool) -> bool:
+        """Whether a tensor goes to `update_matrix(param, grad, state, lr, t, shape)`.
+
+        That method sees the whole tensor. `hidden` is false for an embedding or an output layer.
+        """
+        return hasattr(self, "update_matrix") and len(shape) > 1
+
+    def without_matrix(self) -> str:
+        return f"There is no matrix here for {self.name}, so it is {self._without_matrix}."
+
     def initial(self) -> Mapping[str, float]:
         """Starting values for state that does not start at 0."""
         return {}
@@ -153,8 +167,10 @@ class Rule(Configurable, Optimizer):
     def closed_form(self) -> Idle | None:
         """How to take many idle steps at once. None where they must be replayed one by one."""
         # A user's subclass may have changed the arithmetic that its parent describes.
-        own = [vars(base) for base in type(self).__mro__ if base.__module__.split(".")[0] != _HOME]
-        if any(callable(value) for names in own[:-1] for value in names.values()):
+        defined = [
+            vars(base) for base in type(self).__mro__ if base.__module__.split(".")[0] != _HOME
+        ]
+        if any(callable(value) for names in defined[:-1] for value in names.values()):
             return None
         if not (idle := self._idle()) or max([idle.ratio, *idle.decays.values()]) > 1:
             return None
@@ -171,6 +187,7 @@ class Rule(Configurable, Optimizer):
         if steps is not None:
             steps = to_whole_number("steps", steps)
         values = {name: np.full_like(array, start) for name, start in step.state.items()}
+        values = {} if self._matrix(array) else values
         return OptimizerState(0, {**values, **step.carry}, steps)
 
     def step(
@@ -182,24 +199,38 @@ class Rule(Configurable, Optimizer):
         if slopes.shape != array.shape:
             raise InputError(f"grads has shape {slopes.shape}, but params has {array.shape}.")
         inputs = {**self._inputs(array, state, state.t + 1), "grad": slopes}
-        if self.clip:
-            norm = float(np.hypot.reduce(slopes, axis=None, dtype=np.float64, initial=0.0))
-            inputs["grad_scale"] = self.clip / max(norm, self.clip)
+        if matrix := self._matrix(array):
+            flat = {"param": array.ravel(), "grad": slopes.ravel()}
+            given = {**inputs, **flat, **step.update.clock.run_numpy(inputs)}
+            inputs |= step.update.totals(given, flat["param"], run_wide=True)
+            arrays = {
+                name: np.asarray(inputs[name], array.dtype)[None]
+                for name in inputs
+                if name in flat or name.startswith("state.")
+            }
+            results = {name: one[0] for name, one in matrix.run_numpy(inputs | arrays).items()}
+            moved = results.pop("param", array.copy())
+            later = {name.removeprefix("state."): one for name, one in results.items()}
+            return moved, OptimizerState(state.t + 1, {**state.values, **later}, state.budget)
         results = step.update.run_numpy(inputs, array)
         values = {name: results[f"state.{name}"] for name in state.values}
         return results["param"], OptimizerState(state.t + 1, values, state.budget)
 
     def reported(self, params: ArrayLike, state: OptimizerState) -> FloatArray:
-        """`params` as a race would report them; they differ for textbook Nesterov alone."""
+        """`params` as a race reports them. They differ for textbook Nesterov and schedule-free."""
         array = _floats("params", params)
         inputs = self._inputs(array, state, max(state.t, 1))
+        if self._matrix(array):
+            return array.copy()
         reported: FloatArray = self._step().position.run_numpy(inputs, array)["param"]
         return reported
 
     def in_symbols(self) -> str:
         """The step as a line of mathematics, or else the first line of the class's description."""
-        own = vars(type(self))
-        return str(own.get("_symbols") or (own.get("__doc__") or "Your own rule.").split("\n")[0])
+        defined = vars(type(self))
+        return str(
+            defined.get("_symbols") or (defined.get("__doc__") or "Your own rule.").split("\n")[0]
+        )
 
     def with_rate(self, lr: float | None) -> Self:
         """A copy at another rate, or at none."""
@@ -241,12 +272,28 @@ class Rule(Configurable, Optimizer):
         key = (self.settings(), self.schedule.name, self.schedule.settings())
         if vars(self).get("_traced_for") != key:
             self._traced, self._traced_for = trace_step(self), key
+            vars(self).pop("_matrices", None)
         return self._traced
+
+    def _matrix(self, params: FloatArray) -> MatrixStep | None:
+        """An array on its own counts as a hidden layer."""
+        step, known = self._step(), vars(self).setdefault("_matrices", {})
+        if params.shape not in known and self.takes_matrix(params.shape, True):
+            known[params.shape] = trace_matrix(self, step, params.shape, Target())
+        matrix: MatrixStep | None = known.get(params.shape)
+        return matrix
 
     def _inputs(self, params: FloatArray, state: OptimizerState, t: int) -> dict[str, Any]:
         step = self._step()
-        fits = isinstance(state, OptimizerState) and set(state.values) == {*step.state, *step.carry}
-        if not fits or any(np.shape(state.values[name]) != params.shape for name in step.state):
+        if matrix := self._matrix(params):
+            fits = isinstance(state, OptimizerState) and state.values.keys() <= matrix.state.keys()
+        else:
+            fits = isinstance(state, OptimizerState) and set(state.values) == {
+                *step.state,
+                *step.carry,
+            }
+            fits = fits and all(np.shape(state.values[name]) == params.shape for name in step.state)
+        if not fits:
             raise InputError(f"state must come from this {self.name}'s init, on the same params.")
         return {
             **step.constants(params.dtype, state.budget or 1),
@@ -255,95 +302,6 @@ class Rule(Configurable, Optimizer):
             "lr": self.step_lr,
             "t": t,
         }
-
-
-def trace_step(
-    rule: Rule, per_run: Collection[str] = PER_RUN, scaled: bool = False, stops: bool = False
-) -> Step:
-    """`per_run` names the inputs that differ between runs that share one clock.
-
-    The gradient is multiplied by the input `grad_scale` where the rule clips or `scaled` is set.
-    With `stops`, a parameter whose input `stops` is not 0 halts at 0 rather than change its sign.
-    """
-    if "schedule" not in vars(rule):
-        raise InputError(f"the rule {rule.name} must call super().__init__().")
-    token = ASKED.set(asked := list[Value]())
-    try:
-        step = _trace(rule, per_run, scaled, stops)
-    except (InputError, TypeError, AttributeError) as error:
-        raise InputError(f"the rule {rule.name} cannot be compiled: {error}") from error
-    finally:
-        ASKED.reset(token)
-    return replace(step, decisive=frozenset(value.name for value in in_order(asked)) - {""})
-
-
-def retraced(step: Step, like: Rule, rule: Rule) -> Step | None:
-    """The step of `like` for other numbers in its settings. None if they need a new trace."""
-    settings = _numbers(rule)
-    words = [
-        {k: v for k, v in each.settings().items() if isinstance(v, bool | str)}
-        for each in (like, rule)
-    ]
-    if (type(like), type(like.schedule), words[0]) != (type(rule), type(rule.schedule), words[1]):
-        return None
-    if any(settings[name] != step.settings[name] for name in step.decisive):
-        return None
-    initial = rule.initial()
-    state = {name: float(initial.get(name, 0.0)) for name in step.state}
-    return replace(step, settings=settings, state=state)
-
-
-def _numbers(rule: Rule) -> dict[str, float]:
-    return rule.numeric_settings("rule") | rule.schedule.numeric_settings("schedule")
-
-
-def _trace(original: Rule, per_run: Collection[str], scaled: bool, stops: bool) -> Step:
-    rule, state = original.traced("rule"), State()
-    param, grad, t = variable("param"), variable("grad"), variable("t")
-    lr = variable("lr") * rule.schedule.traced("schedule").factor(t, variable("budget"))
-    position = rule.position(param, State(), lr)
-
-    if scaled or rule.clip:
-        grad = grad * variable("grad_scale")
-    if rule.weight_decay and rule.decoupled:
-        param = param * (1 - lr * rule.weight_decay)
-    elif rule.weight_decay:
-        grad = grad + rule.weight_decay * param
-    moved = rule.update(param, grad, state, lr, t)
-    if not isinstance(moved, Value):
-        raise InputError(
-            "it needs a method update(self, param, grad, state, lr, t), which must return the "
-            "parameter's new value."
-        )
-    if stops:
-        moved = where((variable("param") * moved < 0) & variable("stops"), 0.0, moved)
-
-    written = vars(state)
-    kept = [name for name in written if name not in rule.carry]
-    outputs = {f"state.{name}": _flushed(written[name]) for name in kept}
-    carried = {f"state.{name}": getattr(state, name) for name in rule.carry}
-    varying = {"param", "grad", "stops", *per_run, *outputs}
-    update = Staged(*split({"param": moved, **outputs}, varying, carried))
-    reported = Staged(*split({"param": position}, varying, {}))
-    for name in (*update.clock.inputs, *reported.clock.inputs):
-        if name in varying:
-            raise InputError(f"carry may depend on t and settings alone, not on {name}.")
-        if name.startswith("state.") and name not in carried:
-            raise InputError(f"{name} is read but never assigned.")
-    initial = original.initial()
-    return Step(
-        update,
-        reported,
-        state={name: float(initial.get(name, 0.0)) for name in kept},
-        carry=dict(rule.carry),
-        settings=_numbers(original),
-    )
-
-
-def _flushed(operand: Operand) -> Value:
-    """Decaying state would turn denormal, which is slow and keeps Lion moving for ever."""
-    value = as_number(operand)
-    return where(abs(value) < variable("tiny"), 0.0, value)
 
 
 def checked_rates(given: Any) -> tuple[float, ...]:

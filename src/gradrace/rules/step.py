@@ -7,13 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.tracing.program import Program
-from gradrace.tracing.value import Operand, Value, variable
+from gradrace.tracing.tensors import Batched, is_largest, is_run_wide
+from gradrace.tracing.value import NUMPY_OPS, Operand, Value, variable
 
 
 class State:
@@ -23,6 +25,14 @@ class State:
         if name.startswith("__"):
             raise AttributeError(name)
         return variable(f"state.{name}")
+
+    def __getitem__(self, name: str) -> Value:
+        """For names that are worked out, such as one for each axis."""
+        value: Value = getattr(self, name)
+        return value
+
+    def __setitem__(self, name: str, value: Operand) -> None:
+        setattr(self, name, value)
 
     if TYPE_CHECKING:
 
@@ -36,12 +46,97 @@ class Staged:
     clock: Program
     element: Program
 
+    @property
+    def passes(self) -> tuple[Program, ...]:
+        """They come before `element`. Each output is reduced, and is an input from then on."""
+        return ()
+
+    @property
+    def carry(self) -> Program | None:
+        """Gives the carry that the clock cannot, since it depends on the rate or on reductions."""
+        return None
+
+    @cached_property
+    def couples(self) -> bool:
+        """Whether a parameter without a gradient still affects the others, or depends on them."""
+        reads = {name for program in self.passes for name in program.inputs}
+        return bool(self.carry) or any(name == "param" or "." in name for name in reads)
+
+    def totals(
+        self, inputs: Mapping[str, Any], like: NDArray[Any], run_wide: bool = False
+    ) -> dict[str, Any]:
+        """The reductions over an array whose last axis is a whole run. `inputs` has the clock's."""
+        found: dict[str, Any] = {}
+        for program in self.passes:
+            program = program.only(
+                name for name, _ in program.outputs if is_run_wide(name) or not run_wide
+            )
+            for name, values in program.run_numpy({**inputs, **found}, like.dtype).items():
+                values = np.broadcast_to(values, like.shape)
+                found[name] = (
+                    np.abs(values).max(-1, keepdims=True, initial=0)
+                    if is_largest(name)
+                    else values.sum(-1, np.float64, keepdims=True)
+                )
+        return found
+
+    @np.errstate(all="ignore")
     def run_numpy(self, inputs: Mapping[str, Any], like: NDArray[Any]) -> dict[str, Any]:
-        scalars = self.clock.run_numpy(inputs)
-        arrays = self.element.run_numpy({**inputs, **scalars}, like.dtype)
+        """For a run that is one tensor."""
+        given = {**inputs, **(scalars := self.clock.run_numpy(inputs))}
+        if self.passes:
+            flat = {name: np.ravel(value) for name, value in given.items()}
+            given |= {name: value[0] for name, value in self.totals(flat, like.ravel()).items()}
+        arrays = self.element.run_numpy(given, like.dtype)
+        scalars |= self.carry.run_numpy(given) if self.carry else {}
         return {
             **{name: float(value) for name, value in scalars.items()},
             **{name: np.full_like(like, value) for name, value in arrays.items()},
+        }
+
+
+@dataclass(frozen=True)
+class Reducing(Staged):
+    """A step in several passes over the parameters, none of which writes anything but the last."""
+
+    reductions: tuple[Program, ...]
+    carried: Program | None
+
+    @property
+    def passes(self) -> tuple[Program, ...]:
+        return self.reductions
+
+    @property
+    def carry(self) -> Program | None:
+        return self.carried
+
+
+@dataclass(frozen=True)
+class MatrixStep:
+    """For one shape of tensor. Its state may take any shape, so it is run by library calls."""
+
+    staged: Staged
+    # What each state is until it is first assigned.
+    state: Mapping[str, float]
+
+    def run(self, inputs: Mapping[str, Any], operate: Batched) -> dict[str, Any]:
+        """`inputs` holds the clock's results, the run's reductions, and any state so far."""
+        starts = {f"state.{name}": start for name, start in self.state.items()}
+        return self.staged.element.for_step(inputs).run({**starts, **inputs}, operate, float)
+
+    @np.errstate(all="ignore")
+    def run_numpy(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The arrays' first axis is a batch whose settings are the same."""
+        like = inputs["param"]
+        clock = {name: float(one) for name, one in self.staged.clock.run_numpy(inputs).items()}
+        results = self.run(
+            {**inputs, **clock}, Batched(np, lambda op, *args: NUMPY_OPS[op](*args), like)
+        )
+        return {
+            name: np.asarray(one, like.dtype)
+            if np.ndim(one)
+            else np.full(len(like), one, like.dtype)
+            for name, one in results.items()
         }
 
 

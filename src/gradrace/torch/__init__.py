@@ -17,18 +17,24 @@ from gradrace.torch.optim.dropins import (
     RAdam,
     RMSprop,
 )
+from gradrace.torch.optim.modern import SOAP, AdamWScheduleFree, Lamb, Muon, Prodigy
 from gradrace.torch.optim.optimizer import RuleOptimizer, scheduler
 from gradrace.torch.race.race import race
 
 __all__ = [
     "SGD",
+    "SOAP",
     "Adadelta",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
+    "Lamb",
     "Lion",
+    "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "RuleOptimizer",

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gradrace.tracing.value import CONDITIONS, NUMPY_OPS, Operand, Value, as_number, variable
+from gradrace.tracing.tensors import REDUCTIONS
+from gradrace.tracing.value import CONDITIONS, NUMPY_OPS, Operand, Value, as_number, lift, variable
 
 T = TypeVar("T")
+
+_COEFFICIENT = "coefficient"
 
 
 class Instruction(NamedTuple):
@@ -66,7 +69,7 @@ class Program:
     ) -> dict[str, T]:
         """Runs on any kind of value, given `operate(op, *args)` and a maker of constants."""
         values: list[Any] = []
-        for (op, args, text), spent in zip(self.instructions, self._spent_after, strict=True):
+        for (op, args, text), spent in zip(self.instructions, self.spent_after, strict=True):
             if args:
                 values.append(operate(op, *map(values.__getitem__, args)))
             else:
@@ -81,8 +84,46 @@ class Program:
             arrays = {name: np.asarray(inputs[name], dtype) for name in self.inputs}
             return self.run(arrays, lambda op, *args: NUMPY_OPS[op](*args), np.dtype(dtype).type)
 
+    def replayed(
+        self, operate: Callable[..., Value] = lambda op, *args: Value(op, args)
+    ) -> dict[str, Value]:
+        """Its outputs as recorded values again, so that it can be rewritten."""
+        return self.run({name: variable(name) for name in self.inputs}, operate, lift)
+
+    def only(self, names: Iterable[str]) -> Program:
+        """The part that gives these outputs."""
+        if (key := ("only", *names)) not in self._parts:
+            values = self.replayed()
+            self._parts[key] = Program.record({name: values[name] for name in key[1:]})
+        return self._parts[key]
+
+    def for_step(self, coefficients: Mapping[str, Any]) -> Program:
+        """Without the branches that these results of the clock rule out, or unchanged outputs."""
+        truths = {name: bool(coefficients[name]) for name in self._switches}
+        if (key := tuple(truths.items())) not in self._parts:
+
+            def operate(op: str, *args: Value) -> Value:
+                if op == "where" and (name := _switch_of(args[0])) in truths:
+                    return args[1] if truths[name] else args[2]
+                return Value(op, args)
+
+            values = self.replayed(operate).items()
+            self._parts[key] = Program.record(
+                {name: one for name, one in values if one.name != name}
+            )
+        return self._parts[key]
+
     @cached_property
-    def _spent_after(self) -> list[list[int]]:
+    def _switches(self) -> list[str]:
+        choices = (value for value in in_order(self.replayed().values()) if value.op == "where")
+        return list(dict.fromkeys(filter(None, (_switch_of(value.args[0]) for value in choices))))
+
+    @cached_property
+    def _parts(self) -> dict[Any, Program]:
+        return {}
+
+    @cached_property
+    def spent_after(self) -> list[list[int]]:
         """Values by their last use, so that large temporary arrays are freed early."""
         last_use = {arg: at for at, step in enumerate(self.instructions) for arg in step.args}
         kept = {place for _, place in self.outputs}
@@ -91,6 +132,13 @@ class Program:
             if place not in kept:
                 spent[at].append(place)
         return spent
+
+
+def _switch_of(condition: Value) -> str:
+    """The name of the clock's result that a condition stands for, if it does."""
+    if condition.op != "not_equal" or condition.args[1].known != 0:
+        return ""
+    return name if (name := condition.args[0].name).startswith(_COEFFICIENT) else ""
 
 
 def split(
@@ -107,7 +155,7 @@ def split(
     handed_over: dict[int, Value] = {}
 
     def hand_over(value: Value) -> Value:
-        name = f"coefficient{len(coefficients)}"
+        name = f"{_COEFFICIENT}{len(coefficients)}"
         coefficients[name] = value
         return variable(name) != 0.0 if value.op in CONDITIONS else variable(name)
 
@@ -121,7 +169,7 @@ def split(
     for value in in_order(results.values()):
         if value.op == "input" and value.name in varying:
             rewritten[id(value)] = value
-        elif any(id(arg) in rewritten for arg in value.args):
+        elif any(id(arg) in rewritten for arg in value.args) or value.op in REDUCTIONS:
             if value.op == "divide" and id(value.args[1]) not in rewritten:
                 # One division a step instead of one for each parameter.
                 rewritten[id(value)] = argument(value.args[0]) * hand_over(1.0 / value.args[1])

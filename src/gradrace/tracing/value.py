@@ -107,6 +107,16 @@ class Value:
     def __rpow__(self, other: Operand) -> Value:
         return _power(lift(other), self)
 
+    def __matmul__(self, other: Value) -> Value:
+        return Value("matmul", (self, as_number(other)))
+
+    @property
+    def T(self) -> Value:
+        return Value("transpose", (self,))
+
+    def reshape(self, *shape: int) -> Value:
+        return Value("reshape", (self, *map(lift, shape)))
+
     def __neg__(self) -> Value:
         return apply("negative", self)
 
@@ -162,7 +172,7 @@ class Value:
     def __array__(self, *_: object, **__: object) -> Any:
         raise InputError(
             "a rule sees one parameter at a time, so array functions do not apply. "
-            "Use operators and the functions in gradrace.ops."
+            "Use operators and the functions in gradrace.ops, such as total and norm."
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:

@@ -1,11 +1,10 @@
-"""Runs a step's arithmetic: as one kernel on the CPU or in Triton, or as tensor operations."""
+"""Runs a step's arithmetic: as one kernel, on the CPU or in Triton."""
 
 import ctypes
 import hashlib
 import linecache
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,9 +13,10 @@ import torch
 from torch import Tensor
 
 from gradrace.kernels.call import bind
-from gradrace.kernels.tensors import CHUNK, MASTER, update_tensors
+from gradrace.kernels.tensors import CHUNK, update_tensors
 from gradrace.kernels.triton_source import BLOCK, triton_source
 from gradrace.tracing.program import Program
+from gradrace.tracing.tensors import is_largest
 
 MASTER_KEY = "master_param"
 HALVES = (torch.float16, torch.bfloat16)
@@ -39,10 +39,15 @@ def filled_like(param: Tensor, start: float) -> Tensor:
 @dataclass(frozen=True)
 class Job:
     element: Program
-    coefficients: dict[str, float]
+    # Numbers or, on a device, tensors that hold one.
+    coefficients: dict[str, Any]
     # Each column holds one tensor for each parameter. The parameters and gradients come first.
     names: tuple[str, ...]
     columns: list[list[Tensor]]
+    # Further inputs, each with a number for each parameter.
+    totals: dict[str, Any] = field(default_factory=dict)
+    # The outputs are not stored but reduced, and given back in that form.
+    reduces: bool = False
 
     @property
     def kernel_key(self) -> tuple[Program, str, tuple[str, ...], tuple[str, ...]]:
@@ -67,17 +72,21 @@ def _torch_openmp() -> Any:
     return run
 
 
-def run_on_cpu(job: Job) -> None:
+def run_on_cpu(job: Job) -> dict[str, Any]:
     table = np.array(job.table(), np.int64)
     chunk_ends = np.append(0, np.cumsum(-(-table[0] // CHUNK)))
+    partials = np.zeros((chunk_ends[-1] + 1, len(job.element.outputs))) if job.reduces else None
     call = bind(
         update_tensors,
         *job.kernel_key,
+        tuple(job.totals),
+        totals=np.array(list(job.totals.values()), np.float64).T.copy(),
+        partials=partials,
         table=table.T.copy(),
         chunk_ends=chunk_ends,
         chunks=chunk_ends[-1],
         next_chunk=np.zeros(1, np.int64),
-        coefficients=np.array(list(job.coefficients.values())),
+        coefficients=np.array(list(map(float, job.coefficients.values()))),
     )
     threads = min(torch.get_num_threads(), int(table[0].sum()) // _ELEMENTS_FOR_A_THREAD)
     if threads <= 1:
@@ -87,6 +96,14 @@ def run_on_cpu(job: Job) -> None:
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(call, range(threads)))
+    if partials is None:
+        return {}
+    with np.errstate(all="ignore"):
+        return {
+            name: (np.maximum if is_largest(name) else np.add).reduceat(column, chunk_ends[:-1])
+            * (table[0] > 0)
+            for (name, _), column in zip(job.element.outputs, partials.T, strict=True)
+        }
 
 
 @cache
@@ -113,11 +130,11 @@ def _owners(blocks: tuple[int, ...], device: torch.device, stream: object) -> to
     return _upload(np.repeat(np.arange(len(blocks), dtype=np.int32), blocks), device)
 
 
-def run_in_triton(job: Job) -> None:
+def run_in_triton(job: Job) -> dict[str, Any]:
     param, table = job.columns[0][0], np.array(job.table(), np.int64)
     blocks = -(-table[0] // BLOCK)
     if not blocks.any():
-        return
+        return {}
     rows = np.vstack([np.cumsum(blocks) - blocks, table]).T
     coefficients = np.array(list(job.coefficients.values())).view(np.int64)
     with torch.cuda.device(param.get_device()):
@@ -126,45 +143,4 @@ def run_in_triton(job: Job) -> None:
         words = _upload(np.concatenate([coefficients, rows.ravel()]), param.device)
         aligned = not (table[1:] % 16).any()
         kernel_for(*job.kernel_key)[(len(owners),)](words, owners, aligned, enable_fp_fusion=False)
-
-
-_RENAMED: dict[str, Callable[..., Tensor]] = {
-    "power": torch.pow,
-    "equal": torch.eq,
-    "and": torch.logical_and,
-    "or": torch.logical_or,
-    "not": torch.logical_not,
-    # torch.sign turns NaN into 0, which would hide a broken gradient.
-    "sign": lambda x: torch.where(x == x, x.sign(), x),
-    "cbrt": lambda x: x.sign() * x.abs() ** (1 / 3),
-}
-
-
-def _operate(op: str, *args: Tensor) -> Any:
-    return (_RENAMED.get(op) or getattr(torch, op))(*args)
-
-
-def run_as_tensor_operations(job: Job) -> None:
-    like = job.columns[0][0]
-    dtype = state_dtype(like.dtype)
-
-    @cache
-    def number(value: float) -> Tensor:
-        return torch.full((), value, dtype=dtype, device=like.device)
-
-    largest = torch.finfo(dtype).max
-    scalars = {
-        name: number(value if abs(value) <= largest else value * float("inf"))
-        for name, value in job.coefficients.items()
-    }
-    for row in zip(*job.columns, strict=True):
-        tensors = dict(zip(job.names, row, strict=True))
-        inputs = {**scalars, **tensors, "grad": tensors["grad"].to(dtype)}
-        if MASTER in tensors:
-            param, master = tensors["param"], tensors[MASTER]
-            inputs["param"] = torch.where(master.to(param.dtype) == param, master, param)
-        results = job.element.run(inputs, _operate, number)
-        if MASTER in tensors:
-            results[MASTER] = results["param"]
-        for name, result in results.items():
-            tensors[name].copy_(result)
+    return {}

@@ -1,23 +1,26 @@
-"""One step of one parameter group: its tensors sorted into jobs, and its state kept up."""
+"""One step of one parameter group: its tensors sorted into batches, and its state kept up."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from gradrace.kernels.tensors import MASTER
 from gradrace.torch.optim.back_ends import (
     HALVES,
     MASTER_KEY,
     counter,
     filled_like,
-    run_as_tensor_operations,
     state_dtype,
 )
-from gradrace.torch.optim.plan import Plan, back_end_for
+from gradrace.torch.optim.matrices import step_matrices
+from gradrace.torch.optim.operations import run_as_tensor_operations
+from gradrace.torch.optim.plan import BackEnd, Batch, Plan, back_end_for, column_names
 
 Counts: TypeAlias = tuple[float, ...]
 
@@ -25,34 +28,58 @@ Counts: TypeAlias = tuple[float, ...]
 @dataclass(frozen=True)
 class GroupStep:
     plan: Plan
+    group: dict[str, Any]
     state: Mapping[Tensor, dict[str, Any]]
-    # Starting values by the state dict's keys: for each element, and for each whole tensor.
-    starts: Mapping[str, float]
-    counted: Mapping[str, float]
+    # The state dict's keys, where they differ from the rule's own names.
+    keys: Mapping[str, str]
+    counts_steps: bool
     # Whether a sparse gradient may skip the places that it leaves out.
     skips_zeros: Callable[[], bool]
+    # The shape in which the rule is to see a parameter.
+    shape_of: Callable[[Tensor], tuple[int, ...]]
 
-    def take(self, params: list[Tensor]) -> None:
+    @cached_property
+    def starts(self) -> dict[str, float]:
+        return {self.keys.get(name, name): start for name, start in self.plan.step.state.items()}
+
+    @cached_property
+    def counted(self) -> dict[str, float]:
+        return {"step": 0.0, **self.plan.clock_carry} if self.counts_steps else {}
+
+    def batches(self, params: list[Tensor]) -> list[Batch]:
         """The parameters are distinct, and each has a gradient."""
-        alike: dict[tuple[torch.dtype, Counts], list[Tensor]] = defaultdict(list)
+        rule, hidden, batches = self.plan.traced().rule, self.group.get("hidden", True), []
+        sees_matrices = hasattr(rule, "update_matrix")
+        alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for param, counts in zip(params, self._counts(params), strict=True):
-            alike[param.dtype, counts].append(param)
-        for (dtype, counts), own in alike.items():
+            shape = self.shape_of(param) if sees_matrices and param.numel() else ()
+            is_matrix = shape and rule.takes_matrix(shape, hidden)
+            alike[param.dtype, counts, (shape, param.device) if is_matrix else None].append(param)
+        for (dtype, counts, matrix), same in alike.items():
+            finish = partial(self._count, same, counts)
+            if matrix:
+                batches.append(self._of_matrices(same, counts, matrix[0], finish))
+                continue
             keys = [*self.starts, *([MASTER_KEY] if dtype in HALVES else [])]
-            grads: list[Any] = [param.grad for param in own]
-            columns = [own, grads, *([self._kept(param, key) for param in own] for key in keys)]
+            grads: list[Any] = [param.grad for param in same]
+            columns = [same, grads, *([self._kept(param, key) for param in same] for key in keys)]
             dtypes = [dtype, dtype, *(state_dtype(dtype) for _ in keys)]
             if not dtype.is_complex and are_ordinary(columns, dtypes):
-                carry = self.plan.run(back_end_for(own[0].device, dtype), columns, counts)
+                batches.append(
+                    self._batch(back_end_for(same[0].device, dtype), columns, counts, finish)
+                )
             else:
-                carry = self._take_unusual(own, grads, keys, counts)
-            for key, value in zip(self.counted, (counts[0] + 1, *carry), strict=False):
-                for param in own:
-                    self.state[param][key].fill_(value)
-        torch.autograd.graph.increment_version(params)
+                batches += self._of_unusual(same, grads, keys, counts)
+        return batches
+
+    def _batch(
+        self, back_end: BackEnd, columns: list[list[Tensor]], counts: Counts, finish: Any
+    ) -> Batch:
+        named = dict(zip(column_names(self.plan.step, columns[0][0].dtype), columns, strict=True))
+        return Batch(self.plan, back_end, named, counts, self.group, finish)
 
     def _counts(self, params: list[Tensor]) -> list[Counts]:
-        """For each parameter, the steps so far and then the rule's carry."""
+        """For each parameter, the steps so far and then the clock's carry."""
         if not (self.counted or self.starts):
             return [(0.0,)] * len(params)
         states = [self.state[param] for param in params]
@@ -63,7 +90,37 @@ class GroupStep:
             for state in states:
                 if key not in state:
                     state[key] = counter(start)
-        return list(zip(*([float(s[key]) for s in states] for key in self.counted), strict=True))
+        columns = (torch.stack([state[key] for state in states]).tolist() for key in self.counted)
+        return list(zip(*columns, strict=True))
+
+    def _count(self, params: list[Tensor], counts: Counts, carry: list[float]) -> None:
+        for key, value in zip(self.counted, (counts[0] + 1, *carry), strict=False):
+            counters = [self.state[param][key] for param in params]
+            torch._foreach_copy_(counters, [counter(value)] * len(params))
+        torch.autograd.graph.increment_version(params)
+
+    def _of_matrices(
+        self, params: list[Tensor], counts: Counts, shape: tuple[int, ...], finish: Any
+    ) -> Batch:
+        if params[0].is_complex():
+            raise RuntimeError(f"{self.plan.kind.name} does not support complex matrices")
+        grads: list[Any] = [param.grad for param in params]
+        if any(grad.is_sparse for grad in grads):
+            self.skips_zeros()
+            grads = [grad.to_dense() for grad in grads]
+        columns = {"param": params, "grad": grads}
+        if params[0].dtype in HALVES:
+            columns[MASTER] = [self._kept(param, MASTER_KEY) for param in params]
+        step = self.plan.traced().matrix(shape)
+        keys = {f"state.{name}": self.keys.get(name, name) for name in step.state}
+        states, clock = (
+            [self.state[param] for param in params],
+            self.plan.tick(step.staged.clock, params[0].dtype, counts),
+        )
+        instead = partial(step_matrices, step, shape, columns, states, keys, clock)
+        return Batch(
+            self.plan, run_as_tensor_operations, columns, counts, self.group, finish, instead
+        )
 
     def _kept(self, param: Tensor, key: str) -> Tensor:
         state = self.state[param]
@@ -74,11 +131,11 @@ class GroupStep:
         tensor: Tensor = state[key]
         return tensor
 
-    def _take_unusual(
+    def _of_unusual(
         self, params: list[Tensor], grads: list[Tensor], keys: list[str], counts: Counts
-    ) -> list[float]:
+    ) -> list[Batch]:
         """For strided, sparse and complex tensors, tensor subclasses and mixed devices."""
-        rows: dict[tuple[bool, torch.device], list[list[Tensor]]] = defaultdict(list)
+        rows: dict[tuple[bool, torch.device, torch.dtype], list[list[Tensor]]] = defaultdict(list)
         gathered = []
         for param, grad in zip(params, grads, strict=True):
             for key in keys:
@@ -95,16 +152,23 @@ class GroupStep:
             if param.is_complex():
                 row = [torch.view_as_real(tensor.resolve_conj()) for tensor in row]
             plain = set(map(type, row)) <= PLAIN_TYPES and grad.dtype is param.dtype
-            rows[plain and fills_its_memory(row[0]), param.device].append(row)
-        for (fusable, device), own in rows.items():
+            rows[plain and fills_its_memory(row[0]), param.device, grad.dtype].append(row)
+
+        def finish(carry: list[float]) -> None:
+            for places, whole, parts in gathered:
+                for tensor, part in zip(whole, parts, strict=True):
+                    tensor[places] = part
+            self._count(params, counts, carry)
+
+        batches = []
+        for (fusable, device, _), same in rows.items():
             back_end = (
-                back_end_for(device, own[0][0].dtype) if fusable else run_as_tensor_operations
+                back_end_for(device, same[0][0].dtype) if fusable else run_as_tensor_operations
             )
-            carry = self.plan.run(back_end, list(map(list, zip(*own, strict=True))), counts)
-        for places, whole, parts in gathered:
-            for tensor, part in zip(whole, parts, strict=True):
-                tensor[places] = part
-        return carry
+            columns = list(map(list, zip(*same, strict=True)))
+            batches.append(self._batch(back_end, columns, counts, lambda _: None))
+        batches[-1].finish = finish
+        return batches
 
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})

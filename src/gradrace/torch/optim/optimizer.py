@@ -12,11 +12,17 @@ from torch.optim.optimizer import ParamsT
 
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.rule import Rule
 from gradrace.rules.schedules import schedule_for
+from gradrace.rules.tracing import trace_step
 from gradrace.torch.optim.back_ends import MASTER_KEY, counter, state_dtype
 from gradrace.torch.optim.group_step import GroupStep
-from gradrace.torch.optim.plan import Plan
+from gradrace.torch.optim.matrices import routed
+from gradrace.torch.optim.operations import operate, weights_of
+from gradrace.torch.optim.plan import Plan, step_together
+from gradrace.tracing.program import Program
+
+_TRAINING = "training_param"
 
 Group: TypeAlias = dict[str, Any]
 RuleChoice: TypeAlias = tuple[type[Rule], dict[str, Any]]
@@ -37,6 +43,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def rests_without_gradient(self, group: Group) -> bool:
         """Whether a gradient of 0 changes nothing, so that a sparse step may skip its place."""
         return False
+
+    def shape_of(self, group: Group, param: Tensor) -> tuple[int, ...]:
+        """As a rule for matrices is to see it."""
+        return tuple(param.shape)
 
     def gradient_scale(self) -> float:
         """With `fused=True`, GradScaler leaves the unscaling to the optimizer."""
@@ -83,16 +93,22 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step_groups(self) -> None:
         if _in_cuda_graph():
             raise RuntimeError("a gradrace step cannot be captured in a CUDA graph.")
-        scale = self.gradient_scale()
+        scale, batches = self.gradient_scale(), []
         for group in self.param_groups:
             _refuse_unsupported(group)
-            signed = -scale if group.get("maximize") else scale
-            plan = Plan.of(*self.rule_for(group), float(group["lr"]), signed)
-            starts = {self.state_keys.get(k, k): start for k, start in plan.step.state.items()}
-            counted = {"step": 0.0, **plan.step.carry} if self.counts_steps else {}
-            step = GroupStep(plan, self.state, starts, counted, partial(self._skips_zeros, group))
+            step = self._group_step(group, -scale if group.get("maximize") else scale)
             for params in _without_repeats([p for p in group["params"] if p.grad is not None]):
-                step.take(params)
+                batches += step.batches(params) if params else []
+                # Only a reduction over the run makes one batch wait for the others.
+                if not step.plan.step.update.passes:
+                    step_together(batches)
+                    batches = []
+        step_together(batches)
+
+    def _group_step(self, group: Group, scale: float = 1.0) -> GroupStep:
+        plan = Plan.of(*self.rule_for(group), float(group["lr"]), scale)
+        hooks = partial(self._skips_zeros, group), partial(self.shape_of, group)
+        return GroupStep(plan, group, self.state, self.state_keys, self.counts_steps, *hooks)
 
     def _skips_zeros(self, group: Group) -> bool:
         if not self.takes_sparse_gradients:
@@ -120,12 +136,73 @@ def _in_cuda_graph() -> bool:
     return bool(started) and torch.cuda.is_current_stream_capturing()
 
 
-class RuleOptimizer(FusedOptimizer):
-    """Steps by a rule. Its rate and settings are the defaults of each parameter group."""
+class ReportsElsewhere(FusedOptimizer):
+    """For a rule whose model is not the point where it takes its gradient."""
+
+    @torch.no_grad()
+    def eval(self) -> None:
+        """Puts the model's own weights in place, to score or to save it."""
+        for param, state, position in self._positions():
+            if _TRAINING not in state:
+                state[_TRAINING] = weights = _weights(param, state)
+                param.copy_(position(weights))
+
+    @torch.no_grad()
+    def train(self) -> None:
+        """Puts back the weights that training goes on from."""
+        for param, state, position in self._positions():
+            if (weights := state.pop(_TRAINING, None)) is not None:
+                # Where a weight has been overwritten meanwhile, its new value stays.
+                shown = position(weights)
+                param.copy_(
+                    torch.where(param == shown.to(param.dtype), weights, param - shown + weights)
+                )
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if any(_TRAINING in state for state in self.state.values()):
+            raise RuntimeError("call the optimizer's train() before step(), to undo its eval().")
+        return super().step(closure)
+
+    def _positions(self) -> Iterator[tuple[Tensor, dict[str, Any], Callable[[Tensor], Tensor]]]:
+        for group in self.param_groups:
+            plan = self._group_step(group).plan
+            staged, keys = (
+                plan.step.position,
+                {k: self.state_keys.get(k, k) for k in plan.step.state},
+            )
+            for param in group["params"] if len(staged.element.instructions) > 1 else ():
+                if not ((state := self.state.get(param)) and state.keys() >= set(keys.values())):
+                    continue
+                counts = [
+                    float(state["step"]) - 1,
+                    *(float(state[key]) for key in plan.clock_carry),
+                ]
+                inputs: dict[str, Any] = {f"state.{name}": state[key] for name, key in keys.items()}
+                inputs |= plan.tick(staged.clock, param.dtype, counts)
+                yield param, state, partial(_position, staged.element, inputs)
+
+
+def _position(element: Program, inputs: dict[str, Any], weights: Tensor) -> Tensor:
+    position: Tensor = element.run(inputs | {"param": weights}, operate, float)["param"]
+    return position
+
+
+def _weights(param: Tensor, state: dict[str, Any]) -> Tensor:
+    master = state.get(MASTER_KEY)
+    return param.detach().clone() if master is None else weights_of([param], [master])[0]
+
+
+class RuleOptimizer(ReportsElsewhere):
+    """Steps by a rule. Its rate and settings are the defaults of each parameter group.
+
+    Given a whole model, it tells the rule which matrices are hidden.
+    """
 
     state_keys: ClassVar = {name: f"rule_{name}" for name in ("step", MASTER_KEY)}
 
-    def __init__(self, params: ParamsT, rule: Rule, *, maximize: bool = False) -> None:
+    def __init__(
+        self, params: ParamsT | torch.nn.Module, rule: Rule, *, maximize: bool = False
+    ) -> None:
         if not isinstance(rule, Rule):
             raise InputError(
                 f"give a rule with its settings, such as MyRule(lr=0.01), not {rule!r}."
@@ -135,6 +212,7 @@ class RuleOptimizer(FusedOptimizer):
         if rule.schedule.name != "constant" or rule.schedule.warmup:
             raise InputError("in PyTorch, a schedule comes from torch.optim.lr_scheduler.")
         self.rule = rule
+        params = routed(params) if isinstance(params, torch.nn.Module) else params
         super().__init__(params, {"lr": rule.step_lr, "maximize": maximize, **rule.settings()})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -147,13 +225,6 @@ class RuleOptimizer(FusedOptimizer):
 
     def rule_for(self, group: Group) -> RuleChoice:
         return type(self.rule), {key: group[key] for key in self.rule.defaults()}
-
-    def gradient_scale(self) -> float:
-        if not self.rule.clip:
-            return 1.0
-        grads = [p.grad for group in self.param_groups for p in group["params"]]
-        dense = [g.to_dense().to(state_dtype(g.dtype)) for g in grads if g is not None]
-        return self.rule.clip / max(float(torch.nn.utils.get_total_norm(dense)), self.rule.clip)
 
 
 def scheduler(optimizer: torch.optim.Optimizer, schedule: str, steps: int) -> LambdaLR:

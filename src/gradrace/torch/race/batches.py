@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     @property
     def rows(self) -> int:
         tensors = [
-            own for own in tree_leaves((self.target, self.args, self.kwargs)) if _has_rows(own)
+            leaf for leaf in tree_leaves((self.target, self.args, self.kwargs)) if _has_rows(leaf)
         ]
         return len(tensors[0]) if tensors else 1
 
@@ -63,7 +63,7 @@ def usual_split(batch: Any) -> tuple[Any, Any]:
 def ways_to_call(model: nn.Module, inputs: Any) -> list[Callable[[Any], tuple[Any, Any]]]:
     """Functions from the inputs to the arguments of `forward`, the likeliest first."""
     taken = inspect.signature(model.forward).parameters
-    any_key = any(own.kind is own.VAR_KEYWORD for own in taken.values())
+    any_key = any(one.kind is one.VAR_KEYWORD for one in taken.values())
     ways: list[Callable[[Any], tuple[Any, Any]]] = [lambda given: ((given,), {})]
     if isinstance(inputs, Mapping):
         if any_key or taken.keys() & inputs.keys():
@@ -86,7 +86,7 @@ def reader_for(
 
         def read(given: Any, way: Any = way) -> Batch:
             inputs, target = split(given)
-            parts = tree_map_only(Tensor, lambda own: own.to(device), (*way(inputs), target))
+            parts = tree_map_only(Tensor, lambda tensor: tensor.to(device), (*way(inputs), target))
             return Batch(*parts)
 
         try:
@@ -119,7 +119,7 @@ def right_guesses(output: Any, target: Any, loss_fn: Any) -> tuple[int, int] | N
     if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
         return None
     threshold = next(
-        (at for own, at in _THRESHOLDS.items() if own in (loss_fn, type(loss_fn))), None
+        (at for kind, at in _THRESHOLDS.items() if kind in (loss_fn, type(loss_fn))), None
     )
     if threshold is not None:
         right, counted = (

@@ -13,18 +13,22 @@ from torch import Tensor
 
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.update import update
-from gradrace.rules.rule import Rule, trace_step
+from gradrace.rules.rule import Rule
 from gradrace.rules.step import Step
+from gradrace.rules.tracing import trace_step
 
 _MOST_PARAMETERS = 10**6
 
 
 def can_bind(rule: Rule, params: Sequence[Tensor]) -> bool:
     plain = all(
-        own.is_cpu and own.dtype in (torch.float32, torch.float64) and own.is_contiguous()
-        for own in params
+        param.is_cpu and param.dtype in (torch.float32, torch.float64) and param.is_contiguous()
+        for param in params
     )
-    return plain and not rule.clip and sum(map(Tensor.numel, params)) <= _MOST_PARAMETERS
+    step = trace_step(rule)
+    is_simple = not (step.update.passes or step.update.carry or hasattr(rule, "update_matrix"))
+    is_simple &= len(step.position.element.instructions) == 1
+    return plain and is_simple and sum(map(Tensor.numel, params)) <= _MOST_PARAMETERS
 
 
 class BoundOptimizer:

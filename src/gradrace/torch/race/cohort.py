@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradrace.base.errors import InputError
 from gradrace.racing.records import Reading, Record, checked_score
+from gradrace.rules.tracing import reports_elsewhere
 from gradrace.torch.race.batches import Batch, right_guesses
 from gradrace.torch.race.entrants import needs_closure, optimizers_for, schedule_of
 from gradrace.torch.race.isolation import RandomState, copied, generators_on, seeded
@@ -43,6 +45,13 @@ class Member:
     def scale_rates(self, factor: float) -> None:
         for group, rate in zip(self._groups, self._rates, strict=True):
             group["lr"] = rate * factor
+
+    @cached_property
+    def has_average(self) -> bool:
+        """Whether it is scored at other weights than those that it trains at."""
+        if rule := self.record.setup.rule:
+            return reports_elsewhere(rule)
+        return any(hasattr(optimizer, "eval") for optimizer in self.optimizers)
 
     @cached_property
     def takes_closure(self) -> bool:
@@ -134,11 +143,11 @@ class Cohort:
         for member in self.members:
             with _failing_alone(member.record):
                 loss, (validation, accuracy) = trained[member][0], held.get(member, (None, None))
-                own = self._scored(member, score) if score and math.isfinite(loss) else None
-                readings[member.record] = Reading(self.step, loss, validation, accuracy, own)
+                scored = self._scored(member, score) if score and math.isfinite(loss) else None
+                readings[member.record] = Reading(self.step, loss, validation, accuracy, scored)
         for member in running:
             # A loss may raise an error for weights that have blown up.
-            sizes = (own.detach().abs().sum() for own in member.model.parameters())
+            sizes = (param.detach().abs().sum() for param in member.model.parameters())
             if member.record.error and not all(size < _BLOWN_UP for size in sizes):
                 member.record.error, readings[member.record] = None, Reading(self.step, math.nan)
         return {record: reading for record, reading in readings.items() if not record.error}
@@ -161,11 +170,11 @@ class Cohort:
                 raise InputError("train_loader ran dry. It must give its batches in every epoch.")
 
     def _regroup(self) -> None:
-        self.members = [own for own in self.members if not (own.record.fate or own.record.error)]
-        self._together = [own for own in self.members if not own.takes_closure]
+        self.members = [one for one in self.members if not (one.record.fate or one.record.error)]
+        self._together = [one for one in self.members if not one.takes_closure]
         if self.problem.turns or len(self._together) < 2:
             self._together, self._stack = [], None
-        elif not self._stack or self._stack.models != [own.model for own in self._together]:
+        elif not self._stack or self._stack.models != [one.model for one in self._together]:
             self._stack = Stack([member.model for member in self._together])
 
     def _reseed(self) -> None:
@@ -181,8 +190,8 @@ class Cohort:
         if stack := self._stack:
             try:
                 self._reseed()
-                own = problem.private(batch)
-                together = stack.each(own, True, lambda output: problem.loss(output, own))
+                private = problem.private(batch)
+                together = stack.each(private, True, lambda output: problem.loss(output, private))
                 stack.backward(together)
             except Exception:
                 # One run may be at fault, or memory may be short. In turns, that is found out.
@@ -199,8 +208,8 @@ class Cohort:
         def closure() -> Tensor:
             self._reseed()
             member.model.zero_grad()
-            own = self.problem.private(batch)
-            loss = self.problem.loss(member.model(*own.args, **own.kwargs), own)
+            private = self.problem.private(batch)
+            loss = self.problem.loss(member.model(*private.args, **private.kwargs), private)
             loss.backward()  # type: ignore[no-untyped-call]
             return loss
 
@@ -213,22 +222,39 @@ class Cohort:
         for optimizer in others:
             optimizer.step()
 
+    def _renew_statistics(self, member: Member) -> None:
+        """BatchNorm's were gathered at the weights that train, and not at their average."""
+        norms = [each for each in member.model.modules() if isinstance(each, _BatchNorm)]
+        momenta = [(norm, norm.momentum) for norm in norms if norm.track_running_stats]
+        with _failing_alone(member.record):
+            for norm, _ in momenta:
+                norm.train().reset_running_stats()
+                norm.momentum = None
+            for batch in map(self.problem.private, self.problem.probe if momenta else ()):
+                member.model(*batch.args, **batch.kwargs)
+        for norm, momentum in momenta:
+            norm.eval().momentum = momentum
+
     def _measured(self, batches: Iterable[Batch]) -> dict[Member, tuple[float, float | None]]:
         """Each run's mean loss and its accuracy."""
         problem, rows = self.problem, 0
         for member in self.members:
             member.set_mode(False)
+            if batches is problem.probe and member.has_average:
+                self._renew_statistics(member)
         sums = {member: np.zeros(3) for member in self.members}
         for batch in batches:
             rows += (size := batch.rows)
             for member in self.members:
                 with _failing_alone(member.record):
-                    own = problem.private(batch)
-                    output = member.model(*own.args, **own.kwargs)
-                    sums[member][0] += float(problem.loss(output, own)) * size
+                    private = problem.private(batch)
+                    output = member.model(*private.args, **private.kwargs)
+                    sums[member][0] += float(problem.loss(output, private)) * size
                     if batches is not problem.probe and problem.has_classes:
-                        sums[member][1:] += right_guesses(output, own.target, problem.loss_fn) or 0
-        totals = {member: own.tolist() for member, own in sums.items()}
+                        sums[member][1:] += (
+                            right_guesses(output, private.target, problem.loss_fn) or 0
+                        )
+        totals = {member: total.tolist() for member, total in sums.items()}
         return {
             member: (loss / rows, right / labels if labels else None)
             for member, (loss, right, labels) in totals.items()

@@ -19,6 +19,8 @@ from gradrace.racing.entrants import Entrant, Setup, entrants_for
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.schedules import Schedule, schedule_for, schedule_specs
+from gradrace.torch.optim.matrices import routed
+from gradrace.torch.optim.modern import Muon
 from gradrace.torch.optim.optimizer import RuleOptimizer
 from gradrace.torch.race.bound import BoundOptimizer, can_bind
 
@@ -55,11 +57,13 @@ class Foreign(Optimizer):
         self.make, self.keywords = (
             (make.func, make.keywords) if isinstance(make, partial) else (make, {})
         )
+        # The same arithmetic, in a class that takes convolution kernels and routes a whole model.
+        self.make = Muon if self.make is getattr(torch.optim, "Muon", None) else self.make
         self.title = getattr(self.make, "__name__", "optimizer").strip("<>")
         self.name, self.lr = self.title.lower(), self.keywords.get("lr")
         first, *others = specs = schedule_specs(schedule, {})
         self.schedule, self.lists = schedule_for(first), {"schedule": specs} if others else {}
-        # Learnt for one such as Muon, which refuses anything but matrices.
+        # Learnt for one that refuses anything but matrices.
         self.matrices_only = False
 
     def description(self) -> dict[str, Any]:
@@ -72,17 +76,20 @@ class Foreign(Optimizer):
     def in_symbols(self) -> str:
         return f"Your {self.title}."
 
-    def build(self, params: list[nn.Parameter], rate: float) -> list[Any]:
+    def build(self, model: nn.Module, rate: float) -> list[Any]:
         keywords = {**self.keywords, "lr": rate}
+        if self.make is Muon:
+            return [Muon(model, **keywords)]
+        params = [param for param in model.parameters() if param.requires_grad]
         if not self.matrices_only:
             try:
                 return [self.make(params, **keywords)]
             except ValueError:
-                if not 0 < sum(own.ndim == 2 for own in params) < len(params):
+                if not 0 < sum(param.ndim == 2 for param in params) < len(params):
                     raise
-        matrices = self.make([own for own in params if own.ndim == 2], **keywords)
+        matrices = self.make([param for param in params if param.ndim == 2], **keywords)
         self.matrices_only = True
-        return [matrices, torch.optim.AdamW([own for own in params if own.ndim != 2])]
+        return [matrices, torch.optim.AdamW([param for param in params if param.ndim != 2])]
 
     def usual_rate(self) -> float:
         taken = inspect.signature(self.make).parameters.get("lr")
@@ -114,6 +121,22 @@ def _spec(given: Any, schedule: Any) -> Any:
     return Foreign(given, schedule)
 
 
+def without_matrix(entrants: Sequence[Entrant], model: nn.Module) -> list[str]:
+    """A note for each rule for matrices that finds none to take."""
+    tensors = [
+        (tuple(p.shape), group["hidden"]) for group in routed(model) for p in group["params"]
+    ]
+    optimizers = (each.first.optimizer for each in entrants)
+    rules = [RULES["muon"]() if getattr(one, "make", None) is Muon else one for one in optimizers]
+    notes = (
+        rule.without_matrix()
+        for rule in rules
+        if isinstance(rule, Rule) and rule.takes_matrix((2, 2), True)
+        if not any(rule.takes_matrix(*tensor) for tensor in tensors)
+    )
+    return list(dict.fromkeys(notes))
+
+
 def first_rates(setup: Setup) -> Sequence[float]:
     optimizer = _trainable(setup.optimizer)
     if isinstance(optimizer, Foreign):
@@ -131,9 +154,11 @@ def optimizers_for(optimizer: Optimizer, model: nn.Module, rate: float) -> list[
     """At a constant rate. The trainer applies any schedule."""
     params = [param for param in model.parameters() if param.requires_grad]
     if isinstance(optimizer := _trainable(optimizer), Foreign):
-        return optimizer.build(params, rate)
+        return optimizer.build(model, rate)
     rule = optimizer.with_values({"schedule": "constant", "lr": rate})
-    return [(BoundOptimizer if can_bind(rule, params) else RuleOptimizer)(params, rule)]
+    if can_bind(rule, params):
+        return [BoundOptimizer(params, rule)]
+    return [RuleOptimizer(model if hasattr(rule, "update_matrix") else params, rule)]
 
 
 def _trainable(optimizer: Optimizer) -> Rule | Foreign:
@@ -150,10 +175,11 @@ def code_for(optimizer: Optimizer, rate: float) -> str:
     if isinstance(rule := _trainable(optimizer), Foreign):
         home, name = getattr(rule.make, "__module__", ""), rule.title
         home = "torch.optim" if getattr(torch.optim, name, None) is rule.make else home
+        home = "gradrace.torch" if home.startswith("gradrace.torch") else home
         call = name if home == "__main__" else f"{home}.{name}"
-        keywords = "".join(f", {k}={own!r}" for k, own in {**rule.keywords, "lr": rate}.items())
+        keywords = "".join(f", {k}={value!r}" for k, value in {**rule.keywords, "lr": rate}.items())
         if not rule.matrices_only:
-            return f"{call}(model.parameters(){keywords})"
+            return f"{call}(model{'.parameters()' * (rule.make is not Muon)}{keywords})"
         some = "[p for p in model.parameters() if p.ndim {} 2]".format
         return f"[{call}({some('==')}{keywords}), torch.optim.AdamW({some('!=')})]"
     rule = rule.with_values({"schedule": "constant"})
@@ -162,4 +188,5 @@ def code_for(optimizer: Optimizer, rate: float) -> str:
         name, more = _IN_TORCH[rule.name]
         return f"torch.optim.{name}(model.parameters(), lr={rate!r}{more})"
     made = f"{'gradrace.' * built_in}{rule.with_rate(rate)!r}"
-    return f"gradrace.torch.RuleOptimizer(model.parameters(), {made})"
+    given = "model" if hasattr(rule, "update_matrix") else "model.parameters()"
+    return f"gradrace.torch.RuleOptimizer({given}, {made})"

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 def generators_of(*loaders: Any) -> list[torch.Generator]:
     """torch's own, and those that were given to the loaders or their samplers."""
-    samplers = [getattr(own, key, None) for own in loaders for key in ("sampler", "batch_sampler")]
-    holders = [*loaders, *samplers, *(getattr(own, "sampler", None) for own in samplers)]
+    samplers = [getattr(one, key, None) for one in loaders for key in ("sampler", "batch_sampler")]
+    holders = [*loaders, *samplers, *(getattr(one, "sampler", None) for one in samplers)]
     given = [getattr(holder, "generator", None) for holder in holders]
-    return [torch.default_generator, *(own for own in given if isinstance(own, torch.Generator))]
+    return [torch.default_generator, *(one for one in given if isinstance(one, torch.Generator))]
 
 
 def generators_on(device: torch.device) -> list[torch.Generator]:
@@ -70,12 +70,16 @@ def seeded(seed: int, generators: Sequence[torch.Generator]) -> Iterator[None]:
 
 def copied(model: nn.Module, device: Any = None) -> nn.Module:
     """A plain deep copy refuses a derived weight, and takes a slice's whole stack along."""
-    held = (own for module in model.modules() for own in vars(module).values())
-    derived = [own for own in held if isinstance(own, Tensor) and not own.is_leaf]
+    held = (original for module in model.modules() for original in vars(module).values())
+    derived = [
+        original for original in held if isinstance(original, Tensor) and not original.is_leaf
+    ]
     copies: dict[int, Any] = {}
-    for own in (*model.parameters(), *model.buffers(), *derived):
-        if not nn.parameter.is_lazy(own) and type(own) in (Tensor, nn.Parameter):
-            tensor = own.detach().to(device or own.device, copy=True)
-            is_parameter = isinstance(own, nn.Parameter)
-            copies[id(own)] = nn.Parameter(tensor, own.requires_grad) if is_parameter else tensor
+    for original in (*model.parameters(), *model.buffers(), *derived):
+        if not nn.parameter.is_lazy(original) and type(original) in (Tensor, nn.Parameter):
+            tensor = original.detach().to(device or original.device, copy=True)
+            is_parameter = isinstance(original, nn.Parameter)
+            copies[id(original)] = (
+                nn.Parameter(tensor, original.requires_grad) if is_parameter else tensor
+            )
     return copy.deepcopy(model, copies)

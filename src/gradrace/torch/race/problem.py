@@ -65,9 +65,9 @@ class TorchProblem(Problem):
             while wanted > 0 and (more := next(batches, None)) is not None:
                 self.probe.append(self.read(more))
                 wanted -= self.probe[-1].rows
-            own = [each.cloned() for each in self.probe]
-            losses = [float(self.loss(model(*each.args, **each.kwargs), each)) for each in own]
-            self.start_loss = float(np.average(losses, weights=[each.rows for each in own]))
+            copies = [each.cloned() for each in self.probe]
+            losses = [float(self.loss(model(*each.args, **each.kwargs), each)) for each in copies]
+            self.start_loss = float(np.average(losses, weights=[each.rows for each in copies]))
             self._spoils_batches = self._spoils(model, batch)
         if not math.isfinite(self.start_loss):
             raise InputError("the loss on the first batches is not finite. Check the data for NaN.")
@@ -109,8 +109,10 @@ class TorchProblem(Problem):
         return self._loaders[batch_size][0]
 
     def batch_for(self, optimizer: Optimizer, given: int | None) -> int | None:
-        if given is None or (size := min(given or self.rows, self.rows)) == self.sample.rows:
+        if given is None:
             return None
+        if (size := min(given or self.rows, self.rows)) == self.sample.rows:
+            self._loaders[size] = self._loaders[None]
         if size not in self._loaders:
             self._loaders[size] = (
                 (loader := with_batch_size(self.training, size)),
@@ -167,14 +169,14 @@ class TorchProblem(Problem):
             model = given if isinstance(given, nn.Module) or not callable(given) else given()
         if not isinstance(model, nn.Module):
             raise InputError(f"make_model must give an nn.Module, not {type(model).__name__}.")
-        if not any(own.requires_grad for own in model.parameters()):
+        if not any(param.requires_grad for param in model.parameters()):
             raise InputError("the model has no parameters to train.")
         # The copy protects any layers that the user's function does not make afresh.
         return copied(model).to(self._device)
 
     def _spoils(self, model: nn.Module, batch: Batch) -> bool:
         model.train()(*batch.args, **batch.kwargs)
-        return any(own._version for own in tree_leaves(batch) if isinstance(own, Tensor))
+        return any(leaf._version for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
 
     def _counted(self, loader: Any) -> tuple[int, int]:
         """Its batches and its rows."""

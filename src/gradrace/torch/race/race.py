@@ -19,7 +19,8 @@ from gradrace.racing.ranking import Ranking
 from gradrace.racing.search import Candidates, search
 from gradrace.racing.stopping import Halving
 from gradrace.report.race_text import About, about
-from gradrace.torch.race.entrants import schedule_of, torch_entrants
+from gradrace.rules.tracing import reports_elsewhere
+from gradrace.torch.race.entrants import schedule_of, torch_entrants, without_matrix
 from gradrace.torch.race.isolation import generators_of, seeded
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
@@ -67,6 +68,7 @@ def race(
         if ranking.measure == "accuracy" and validation_loader is None:
             raise InputError("ranking by accuracy needs a validation_loader.")
         job.look.check_problem(problem, options.tune or any(each.lists for each in entrants))
+        notes = without_matrix(entrants, problem.model(0))
         with job.resources(problem) as resources:
             trainer = TorchTrainer(ranking, problem, options, resources.checkpoint)
             candidates = Candidates.of(trainer, entrants, options.seed_range, options.tune)
@@ -77,7 +79,7 @@ def race(
     if all(record.error for record in records):
         raise records[0].error or InputError("every run failed.")
     outcome = Outcome(ranking, records, resources)
-    result = Race(job.request, outcome, [], lambda run, _: run.learnt.to(problem.device))
+    result = Race(job.request, outcome, notes, lambda run, _: run.learnt.to(problem.device))
     for file in job.reports:
         result.save(file, **vars(job.look))
     return result
@@ -97,6 +99,8 @@ def _about(problem: TorchProblem, outcome: Outcome) -> About:
     ]
     if run := outcome.winner:
         ending.append(f"Its optimizer: {problem.code(run.setup.optimizer, run.rate)}")
+        if run.setup.rule and reports_elsewhere(run.setup.rule):
+            ending.append("Call the optimizer's eval() before you score or save the model.")
         if (schedule := schedule_of(run.setup.optimizer)).description():
             spec = spec_text(schedule.name, schedule.changed_settings())
             steps = outcome.ranking.budget.steps(problem, run.setup.batch_size)

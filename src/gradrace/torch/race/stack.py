@@ -23,8 +23,8 @@ class Stack:
 
     def __init__(self, models: Sequence[nn.Module]) -> None:
         self.models, self._template = models, copied(models[0])
-        own = [dict(model.named_parameters()) | dict(model.named_buffers()) for model in models]
-        self._members = {name: [tensors[name] for tensors in own] for name in own[0]}
+        named = [dict(model.named_parameters()) | dict(model.named_buffers()) for model in models]
+        self._members = {name: [tensors[name] for tensors in named] for name in named[0]}
         self.tensors: dict[str, Tensor] = {}
         self._grads: dict[str, Sequence[Tensor]] = {}
         for name, members in self._members.items():
@@ -45,7 +45,7 @@ class Stack:
 
     def backward(self, losses: Tensor) -> None:
         """Gives each model its gradients, which keep their place in memory from step to step."""
-        trained = {name: own for name, own in self.tensors.items() if own.requires_grad}
+        trained = {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
         grads = torch.autograd.grad(losses.sum(), list(trained.values()), allow_unused=True)
         for name, grad in zip(trained, grads, strict=True):
             if name not in self._grads:
@@ -61,20 +61,20 @@ def obstacle(problem: TorchProblem, model: nn.Module) -> str | None:
     if problem.size > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
         return "the model is large"
     if device.type == "cpu" and any(
-        isinstance(own, nn.modules.conv._ConvNd) for own in model.modules()
+        isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()
     ):
         return "convolutions are faster that way on a CPU"
     plain, generators = copied(model), generators_on(device)
     states = [generator.get_state() for generator in generators]
     problem.loss(plain(*batch.args, **batch.kwargs), batch).backward()  # type: ignore[no-untyped-call]
-    drew = any(not own.get_state().equal(was) for own, was in zip(generators, states, strict=True))
+    drew = any(not one.get_state().equal(was) for one, was in zip(generators, states, strict=True))
     try:
         batch = problem.sample.cloned()
         stack = Stack([copied(model) for _ in range(2)])
         stack.backward(stack.each(batch, True, lambda out: problem.loss(out, batch)))
     except Exception:
         return "the model cannot run under torch.vmap"
-    ours, theirs, start = (_results(own) for own in (stack.models[1], plain, model))
+    ours, theirs, start = (_results(one) for one in (stack.models[1], plain, model))
     for mine, expected, before in zip(ours, theirs, start, strict=True):
         # Where random numbers were drawn, all that can be compared is what changed.
         if not (mine.equal(before) == expected.equal(before) if drew else _close(mine, expected)):
@@ -86,7 +86,7 @@ def _results(model: nn.Module) -> list[Tensor]:
     grads = [
         torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in model.parameters()
     ]
-    return [own.detach() for own in (*grads, *model.buffers())]
+    return [tensor.detach() for tensor in (*grads, *model.buffers())]
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -1,0 +1,156 @@
+"""Operations on whole tensors: reductions, and the matrix functions for `update_matrix`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+from gradrace.base.errors import InputError
+from gradrace.tracing.functions import sqrt
+from gradrace.tracing.value import Operand, Value, as_number, lift
+
+Over = Literal["tensor", "run"]
+
+REDUCTIONS = frozenset(f"{over}_{op}" for over in ("tensor", "run") for op in ("total", "largest"))
+MATRIX_OPS = frozenset(
+    {"matmul", "transpose", "reshape", "gram", "along", "column_sums", "reordered"}
+    | {"eigenvectors", "orthonormal", "rough"}
+)
+
+
+def _reduced(op: str, x: Operand, over: Over) -> Value:
+    if over not in ("tensor", "run"):
+        raise InputError(f'over must be "tensor" or "run", not {over!r}.')
+    return Value(f"{over}_{op}", (as_number(x),))
+
+
+def total(x: Operand, over: Over = "tensor") -> Value:
+    """The sum over a tensor's parameters, or over all of the run's."""
+    return _reduced("total", x, over)
+
+
+def largest(x: Operand, over: Over = "tensor") -> Value:
+    """The largest absolute value."""
+    return _reduced("largest", x, over)
+
+
+def norm(x: Value, over: Over = "tensor") -> Value:
+    """The root of the sum of squares."""
+    return sqrt(total(x * x, over))
+
+
+def is_run_wide(name: str) -> bool:
+    """Whether a reduction, or the input that holds its result, covers the whole run."""
+    return name.startswith("run_")
+
+
+def is_largest(name: str) -> bool:
+    return "_largest" in name
+
+
+def gram(x: Value, axis: int = 0) -> Value:
+    """The products of the slices along an axis. For a matrix's rows that is `x @ x.T`."""
+    return Value("gram", (x, lift(axis)))
+
+
+def along(x: Value, matrix: Value, axis: int) -> Value:
+    """Multiplies one axis by a matrix. For the last axis that is `x @ matrix`."""
+    return Value("along", (x, matrix, lift(axis)))
+
+
+def column_sums(x: Value) -> Value:
+    return Value("column_sums", (x,))
+
+
+def reordered(x: Value, keys: Value, axis: int) -> Value:
+    """The slices along an axis, by falling keys."""
+    return Value("reordered", (x, keys, lift(axis)))
+
+
+def eigenvectors(x: Value) -> Value:
+    """A symmetric matrix's, as columns by falling eigenvalue."""
+    return Value("eigenvectors", (x,))
+
+
+def orthonormal(x: Value) -> Value:
+    """The Q of a QR decomposition."""
+    return Value("orthonormal", (x,))
+
+
+def rough(x: Value) -> Value:
+    """Allows bfloat16 from here on, on devices where that is faster."""
+    return Value("rough", (x,))
+
+
+class Batched:
+    """Runs those operations on NumPy's or PyTorch's arrays, whose first axis is a batch.
+
+    A number is the same for the whole batch, and an array of one axis has a number for each.
+    """
+
+    def __init__(self, library: Any, element_wise: Callable[..., Any], like: Any) -> None:
+        self.library, self._element_wise, self._like = library, element_wise, like
+
+    def __call__(self, op: str, *args: Any) -> Any:
+        if op in MATRIX_OPS:
+            return getattr(self, op)(*args)
+        if op in REDUCTIONS:
+            (x,) = args
+            if getattr(x, "ndim", 0) < 2:
+                x = self("add", x, self.library.zeros_like(self._like))
+            flat = x.reshape(len(x), -1)
+            return self.library.amax(abs(flat), 1) if is_largest(op) else flat.sum(1)
+        axes = max(getattr(arg, "ndim", 0) for arg in args)
+        aligned = (
+            arg.reshape(-1, *[1] * (axes - 1)) if getattr(arg, "ndim", 0) == 1 else arg
+            for arg in args
+        )
+        return self._element_wise(op, *aligned)
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        """State that has not been assigned yet is still a number."""
+        is_matrix = min(getattr(a, "ndim", 0), getattr(b, "ndim", 0)) > 1
+        return a @ b if is_matrix else self("multiply", a, b)
+
+    def transpose(self, x: Any) -> Any:
+        return x.mT if getattr(x, "ndim", 0) > 2 else x
+
+    def reshape(self, x: Any, *shape: float) -> Any:
+        return x.reshape(len(x), *map(int, shape))
+
+    def gram(self, x: Any, axis: float) -> Any:
+        rows = self.library.moveaxis(x, int(axis) + 1, 1)
+        return self.symmetric_product(rows.reshape(*rows.shape[:2], -1))
+
+    def symmetric_product(self, rows: Any) -> Any:
+        return rows @ rows.mT
+
+    def along(self, x: Any, matrix: Any, axis: float) -> Any:
+        if min(getattr(x, "ndim", 0), getattr(matrix, "ndim", 0)) < 2:
+            return self("multiply", x, matrix)
+        before, size = math.prod(x.shape[1 : int(axis) + 1]), x.shape[int(axis) + 1]
+        if before == 1:
+            return (matrix.mT @ x.reshape(len(x), size, -1)).reshape(x.shape)
+        last = self.library.moveaxis(x, int(axis) + 1, -1)
+        product = (last.reshape(len(x), -1, size) @ matrix).reshape(last.shape)
+        return self.library.moveaxis(product, -1, int(axis) + 1)
+
+    def column_sums(self, x: Any) -> Any:
+        return x.sum(1)
+
+    def reordered(self, x: Any, keys: Any, axis: float) -> Any:
+        shape = [len(x)] + [-1 if at == axis else 1 for at in range(x.ndim - 1)]
+        take = getattr(self.library, "take_along_dim", None) or self.library.take_along_axis
+        return take(x, (-keys).argsort(1).reshape(shape), int(axis) + 1)
+
+    def eigenvectors(self, x: Any) -> Any:
+        return self.library.flip(self.library.linalg.eigh(self._finite(x))[1], (-1,))
+
+    def orthonormal(self, x: Any) -> Any:
+        return self.library.linalg.qr(self._finite(x))[0]
+
+    def rough(self, x: Any) -> Any:
+        return x
+
+    def _finite(self, x: Any) -> Any:
+        """A run that has blown up must not fail its batch. Its gradient still shows the break."""
+        return self.library.nan_to_num(x, nan=0.0, posinf=0.0, neginf=0.0)
