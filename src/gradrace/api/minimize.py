@@ -91,7 +91,7 @@ def minimize(
         verdict = replace(verdict, reason=f"The callback stopped it. {verdict.reason}")
     with np.errstate(all="ignore"):
         value, slope = function.evaluate(end.point[:, None])[0], function.slope(end.point)
-    unsaid = [own for own in function.failures() if own not in verdict.reason]
+    unsaid = [failure for failure in function.failures() if failure not in verdict.reason]
     result = OptimizeResult(
         x=end.point,
         fun=float(value),
@@ -123,7 +123,9 @@ def scipy_method(
 ) -> OptimizeResult:
     """For `scipy.optimize.minimize(..., method=scipy_method, options={"optimizer": "adam"})`."""
     # SciPy may pass any keyword that it gains later, and asks methods to ignore those.
-    return minimize(fun, x0, args, **{key: own for key, own in options.items() if key in _KEYWORDS})
+    return minimize(
+        fun, x0, args, **{key: value for key, value in options.items() if key in _KEYWORDS}
+    )
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:

@@ -76,9 +76,9 @@ class Model:
         inputs: Sequence[object] = (),
     ) -> None:
         self._inputs = [
-            Path(own).expanduser().absolute()
-            for own in inputs
-            if isinstance(own, str | os.PathLike)
+            Path(source).expanduser().absolute()
+            for source in inputs
+            if isinstance(source, str | os.PathLike)
         ]
         self._numbers, self._schema, self._summary = numbers, schema, summary
 
@@ -108,14 +108,14 @@ class Model:
     @_documented
     def predict(self, data: Any, **options: Any) -> Array:
         """A value or a class for each row of `data`: a file, a data frame or an array."""
-        return np.concatenate([own.predict(rows) for own, rows, _ in self._read(data, options)])
+        return np.concatenate([model.predict(rows) for model, rows, _ in self._read(data, options)])
 
     @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
         """For each row of `data`, a column for each of `classes`."""
         if not self._numbers.classes:
             raise InputError("a regression model has no probabilities. Use predict.")
-        parts = [own.log_probabilities(rows) for own, rows, _ in self._read(data, options)]
+        parts = [model.log_probabilities(rows) for model, rows, _ in self._read(data, options)]
         return np.asarray(np.exp(np.concatenate(parts)))
 
     @documented("predict")
@@ -135,8 +135,10 @@ class Model:
             results = {"prediction": numbers.predict(features)}
             if classes := numbers.classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
-                names = (str(own).lower() if isinstance(own, bool) else own for own in classes)
-                results |= {f"p_{name}": own for name, own in zip(names, shares, strict=True)}
+                names = (
+                    str(label).lower() if isinstance(label, bool) else label for label in classes
+                )
+                results |= {f"p_{name}": column for name, column in zip(names, shares, strict=True)}
             if share:
                 results["low"], results["high"] = numbers.interval(features, share)
             for name in kept.keys() & results.keys():

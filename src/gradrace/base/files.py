@@ -41,7 +41,7 @@ def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
     for name in _names(inputs) if path.exists() else ():
-        if _matches(name, path) or any(_same(path, own) for own in _files(name)):
+        if _matches(name, path) or any(_same(path, file) for file in _files(name)):
             raise InputError(f"{path} is an input, and would be overwritten. Name another file.")
 
 
@@ -49,7 +49,7 @@ def would_be_read(path: Path, inputs: Iterable[object]) -> bool:
     """Whether a file that is yet to be written would lie in a folder or a glob among the inputs."""
     # A link is read where it lies, and written where it leads.
     places = {path.absolute().parent.resolve() / path.name, path.resolve()}
-    return any(_takes_in(name, own) for name in _names(inputs) for own in places)
+    return any(_takes_in(name, place) for name in _names(inputs) for place in places)
 
 
 def _names(inputs: Iterable[object]) -> Iterator[str]:
@@ -72,7 +72,7 @@ def _files(name: str) -> Iterator[str | Path]:
         yield found
         for folder, inner, files in os.walk(found, followlinks=True):
             inner[:] = filter(_is_read, inner)
-            yield from (Path(folder, own) for own in files)
+            yield from (Path(folder, file) for file in files)
 
 
 def _takes_in(name: str, path: Path) -> bool:
@@ -94,7 +94,7 @@ def _matches(name: str, path: Path) -> bool:
     parents = glob.glob(folders, recursive=True) if is_glob(name) else [folders]  # noqa: PTH207
     # `**` may stand for no folder at all, which glob leaves out at the start.
     here = ["."] if set(Path(folders).parts) <= {"**"} else []
-    return any(_same(path.parent, own) for own in parents + here)
+    return any(_same(path.parent, parent) for parent in parents + here)
 
 
 def _is_read(folder: str) -> bool:

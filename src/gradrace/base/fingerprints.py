@@ -56,7 +56,7 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, SimpleNamespace):
         return [vars(value)]
     if is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, own.name, None) for own in fields(value)]
+        return [getattr(value, field.name, None) for field in fields(value)]
     if is_sparse(value):
         rows = value.tocsr()
         return [rows.shape, rows.data, rows.indices, rows.indptr]

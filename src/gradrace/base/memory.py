@@ -24,8 +24,8 @@ def container_limits(root: Path) -> list[int]:
     limits = []
     groups, listing = root / "sys/fs/cgroup", root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
-        own = Path(line.split(":", 2)[2].lstrip("/"))
-        for group in (own, *own.parents):
+        innermost = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (innermost, *innermost.parents):
             for file in (
                 groups / group / "memory.max",
                 groups / "memory" / group / "memory.limit_in_bytes",

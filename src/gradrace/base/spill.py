@@ -71,7 +71,7 @@ class Spill:
 def read_places(file: Any, *places: Place) -> NDArray[Any]:
     """The arrays at these places, one below the other."""
     first = places[0]
-    joined = np.empty((sum(own.shape[0] for own in places), *first.shape[1:]), first.dtype)
+    joined = np.empty((sum(place.shape[0] for place in places), *first.shape[1:]), first.dtype)
     room = joined.reshape(-1).view(np.uint8).data
     for place in places:
         size = math.prod(place.shape) * joined.itemsize

@@ -93,7 +93,7 @@ class Format:
         return version
 
     def _checksum(self, version: int, arrays: Arrays) -> str:
-        layout = sorted((name, own.dtype.str, own.shape) for name, own in arrays.items())
+        layout = sorted((name, array.dtype.str, array.shape) for name, array in arrays.items())
         return _digest(json.dumps([self.name, version, layout]).encode(), arrays)
 
 

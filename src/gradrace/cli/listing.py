@@ -48,8 +48,10 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
         return str(kind.__doc__ or "").partition("\n")[0].rstrip(".")
 
     def entry(kind: Any, base: Any) -> dict[str, Any]:
-        own = {k: v for k, v in kind.defaults().items() if (k, v) not in base.defaults().items()}
-        return {"about": about(kind), "settings": own}
+        settings = {
+            k: v for k, v in kind.defaults().items() if (k, v) not in base.defaults().items()
+        }
+        return {"about": about(kind), "settings": settings}
 
     return {
         "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
@@ -57,7 +59,7 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
             name: {"about": about(solver), "settings": {}} for name, solver in SOLVERS.items()
         },
         "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
-        "losses": {name: {"about": own.about, "task": own.task} for name, own in LOSSES.items()},
+        "losses": {name: {"about": loss.about, "task": loss.task} for name, loss in LOSSES.items()},
         "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},
         "tables": {name: {"about": t.about, "task": t.task} for name, t in TABLES.items()},
     }

@@ -45,8 +45,8 @@ class Cluster:
             ) from None
         self._workers = self.client.scheduler_info(n_workers=-1)["workers"]
         workers = self._workers.values()
-        self.threads = sum(own["nthreads"] for own in workers)
-        self.memory: int = min(own["memory_limit"] or machine_memory() for own in workers)
+        self.threads = sum(worker["nthreads"] for worker in workers)
+        self.memory: int = min(worker["memory_limit"] or machine_memory() for worker in workers)
 
     def submit(self, work: Callable[..., Any], *args: Any, **placing: Any) -> Any:
         """A future that Dask can work out again if its worker dies, unlike scattered data."""
@@ -58,8 +58,8 @@ class Cluster:
         """A copy for each worker. With only one, every task that needs it would queue there."""
         first = self.submit(partial(_itself, value))
         return [
-            self.submit(_itself, first, workers=[own], allow_other_workers=True)
-            for own in self._workers
+            self.submit(_itself, first, workers=[worker], allow_other_workers=True)
+            for worker in self._workers
         ]
 
     def results(self, futures: Sequence[Any]) -> Iterator[Any]:

@@ -54,8 +54,8 @@ class FramePieces(Pieces):
         self._cluster, before = cluster, np.cumsum([0, *lengths]).tolist()
         partitions = cluster.client.compute(frame.to_delayed())
         self._pieces = [
-            cluster.submit(partial(_piece, selection, before[at]), own)
-            for at, own in enumerate(partitions)
+            cluster.submit(partial(_piece, selection, before[at]), partition)
+            for at, partition in enumerate(partitions)
             if lengths[at]
         ]
 
@@ -71,7 +71,8 @@ class FramePieces(Pieces):
         return [
             [
                 submit(
-                    _joined, *(submit(partial(_slice, side, at, len(group)), own) for own in group)
+                    _joined,
+                    *(submit(partial(_slice, side, at, len(group)), piece) for piece in group),
                 )
                 for group in groups
                 for at in range(len(group))
@@ -82,7 +83,7 @@ class FramePieces(Pieces):
 
 def _mapped(cluster: Cluster, work: Callable[[int, Any], T], futures: Sequence[Any]) -> Iterator[T]:
     return cluster.results(
-        [cluster.submit(partial(work, at), own) for at, own in enumerate(futures)]
+        [cluster.submit(partial(work, at), future) for at, future in enumerate(futures)]
     )
 
 
@@ -118,5 +119,5 @@ def _joined(*parts: Arrays) -> Arrays:
     return Arrays(
         vstack(features, format="csr") if is_sparse(features[0]) else np.concatenate(features),
         np.concatenate(targets),
-        *(None if own[0] is None else np.concatenate(own) for own in others),
+        *(None if parts[0] is None else np.concatenate(parts) for parts in others),
     )

@@ -30,17 +30,19 @@ class Spreader:
             self._sent[problem] = cluster.everywhere(problem)
         # The longest tasks go first, each to the copy with the least work, so that none waits long.
         loads, futures = dict.fromkeys(self._sent[problem], 0.0), dict[Runs, list[Any]]()
-        by_cost = [(_cost(problem, *own), *own) for own in zip(groups, stops, strict=True)]
-        for cost, runs, stop in sorted(by_cost, key=lambda own: -own[0]):
-            for own in _shares(problem, len(runs), cluster.threads):
-                loads[copy := min(loads, key=loads.__getitem__)] += cost * len(own)
+        by_cost = [(_cost(problem, *pair), *pair) for pair in zip(groups, stops, strict=True)]
+        for cost, runs, stop in sorted(by_cost, key=lambda task: -task[0]):
+            for share in _shares(problem, len(runs), cluster.threads):
+                loads[copy := min(loads, key=loads.__getitem__)] += cost * len(share)
                 future = cluster.submit(
-                    partial(_segment, runs.select(own), stop), copy, priority=cost
+                    partial(_segment, runs.select(share), stop), copy, priority=cost
                 )
                 futures.setdefault(runs, []).append(future)
         moved = list(groups)
         for place, runs in enumerate(groups):
-            parts = (replace(own, recipe=runs.recipe) for own in cluster.results(futures.pop(runs)))
+            parts = (
+                replace(part, recipe=runs.recipe) for part in cluster.results(futures.pop(runs))
+            )
             moved[place] = reduce(Runs.join, parts)
             if watch:
                 watch([runs.step for runs in moved])

@@ -45,9 +45,9 @@ def _by_matrix(problem: LinearProblem) -> tuple[Array, Array]:
     rank = int((sizes > 1e-12 * sizes[0]).sum())
     if standard is not problem.objective:
         spreads = np.divide(1, scaling.factors, where=scaling.factors > 0, out=0 * scaling.factors)
-        own = problem.training.scaling
-        raw = root[:, :-1] * spreads + np.outer(root[:, -1], scaling.centres - own.centres)
-        root = np.column_stack([raw * own.factors, root[:, -1]])
+        as_trained = problem.training.scaling
+        raw = root[:, :-1] * spreads + np.outer(root[:, -1], scaling.centres - as_trained.centres)
+        root = np.column_stack([raw * as_trained.factors, root[:, -1]])
     bend = 1 / problem.outputs if problem.loss.program is None else problem.loss.curvature
     _, sizes, axes = np.linalg.svd(root, full_matrices=False)
     sizes, axes = sizes[:rank], axes[:rank]

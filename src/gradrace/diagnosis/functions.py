@@ -48,8 +48,8 @@ class FunctionDiagnosis(Diagnosis):
             verdicts |= {run: v for run in sound if (v := self._of_settled(run, seen[run]))}
             moving = [run for run in sound if run not in verdicts]
             bounces = self._bouncing(moving, [seen[run] for run in moving])
-            for run, own in zip(moving, bounces, strict=True):
-                verdicts[run] = self._of_moving(run, seen[run], own)
+            for run, does_bounce in zip(moving, bounces, strict=True):
+                verdicts[run] = self._of_moving(run, seen[run], does_bounce)
         return [verdicts[run] for run in runs]
 
     @cached_property

@@ -76,15 +76,15 @@ def _solve(hessian: Array, linear: Array, thresholds: Array, start: Array) -> Ar
     active, adding = (weights != 0) | (thresholds == 0), 16
     slack = 1e-14 * (np.abs(linear).max() + thresholds)
     for _ in range(20 * len(weights) + 100):
-        own = np.flatnonzero(active)
-        goal = np.linalg.solve(hessian[np.ix_(own, own)], -(linear + thresholds * signs)[own])
-        crossing = (thresholds[own] > 0) & (goal * signs[own] <= 0)
+        free = np.flatnonzero(active)
+        goal = np.linalg.solve(hessian[np.ix_(free, free)], -(linear + thresholds * signs)[free])
+        crossing = (thresholds[free] > 0) & (goal * signs[free] <= 0)
         if crossing.any():
-            shares = np.full(len(own), np.inf)
-            before = weights[own][crossing]
+            shares = np.full(len(free), np.inf)
+            before = weights[free][crossing]
             shares[crossing] = before / np.where(before == 0, 1, before - goal[crossing])
-            weights[own] += (share := shares.min()) * (goal - weights[own])
-            leaving = own[shares == share]
+            weights[free] += (share := shares.min()) * (goal - weights[free])
+            leaving = free[shares == share]
             weights[leaving], active[leaving] = 0.0, False
             if not share and not (active & (weights == 0) & (thresholds > 0)).any():
                 # All newcomers turned back. One alone cannot, but for rounding.
@@ -92,7 +92,7 @@ def _solve(hessian: Array, linear: Array, thresholds: Array, start: Array) -> Ar
                     break
                 adding = 1
             continue
-        weights[own] = goal
+        weights[free] = goal
         slopes = hessian @ weights + linear
         excess = np.where(active, 0, np.abs(slopes) - thresholds - slack)
         joining = np.argsort(-excess, kind="stable")[: min(adding, int((excess > 0).sum()))]

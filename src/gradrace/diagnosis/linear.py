@@ -61,7 +61,9 @@ class LinearDiagnosis(Diagnosis):
         bounces = bouncing(
             self.model, short, [best] * len(short), lambda x, _: self.model.evaluate(x) - best
         )
-        verdicts |= {run: self._of_short(run, own) for run, own in zip(short, bounces, strict=True)}
+        verdicts |= {
+            run: self._of_short(run, bounce) for run, bounce in zip(short, bounces, strict=True)
+        }
         return [verdicts[run] for run in runs]
 
     def _by_loss(self, run: Record) -> Verdict | None:

@@ -48,11 +48,11 @@ def classify(
         (Kind.FLOOR, lambda f, x, r: on_floor(f, x, r, quadratic)),
         (Kind.DEGENERATE, _stationary),
     ):
-        own = np.flatnonzero((kinds == Kind.UNKNOWN) & np.isfinite(points).all(axis=0))
-        if len(own):
-            kinds[own[test(function, points[:, own], small[:, own])]] = kind
-    if len(own := np.flatnonzero(kinds == Kind.DEGENERATE)):
-        kinds[own[_leads_down(function, points[:, own], near[:, own])]] = Kind.SHELF
+        picked = np.flatnonzero((kinds == Kind.UNKNOWN) & np.isfinite(points).all(axis=0))
+        if len(picked):
+            kinds[picked[test(function, points[:, picked], small[:, picked])]] = kind
+    if len(picked := np.flatnonzero(kinds == Kind.DEGENERATE)):
+        kinds[picked[_leads_down(function, points[:, picked], near[:, picked])]] = Kind.SHELF
     return kinds, radii
 
 
@@ -63,22 +63,22 @@ def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array
     """
     size, count = points.shape
     kinds, radii = np.zeros(count, int), np.zeros_like(points)
-    if not len(own := np.flatnonzero(np.isfinite(points).all(axis=0))):
+    if not len(finite := np.flatnonzero(np.isfinite(points).all(axis=0))):
         return kinds, radii
-    scales, values, vectors = spectra(function.hessians(points[:, own]))
+    scales, values, vectors = spectra(function.hessians(points[:, finite]))
     regular = np.abs(values).min(axis=1) > 100 * size * EPS * np.abs(values).max(axis=1)
     axes = vectors * scales[:, :, None]
     inverses = axes / values[:, None, :] @ axes.transpose(0, 2, 1)
-    steps = _times(np.abs(inverses), function.slope_bounds(points[:, own]).magnitude)
-    radii[:, own] = 2 * steps + 4 * EPS * np.abs(points[:, own]) + 1e-100
+    steps = _times(np.abs(inverses), function.slope_bounds(points[:, finite]).magnitude)
+    radii[:, finite] = 2 * steps + 4 * EPS * np.abs(points[:, finite]) + 1e-100
     signs = np.select(
         [values[:, 0] > 0, values[:, -1] < 0], [Kind.MINIMUM, Kind.MAXIMUM], Kind.SADDLE
     )
     for _ in range(_WIDENINGS):
-        open_ = regular & (kinds[own] == Kind.UNKNOWN) & (radii <= limits)[:, own].all(axis=0)
+        open_ = regular & (kinds[finite] == Kind.UNKNOWN) & (radii <= limits)[:, finite].all(axis=0)
         if not open_.any():
             break
-        tried, inverse = own[open_], inverses[open_]
+        tried, inverse = finite[open_], inverses[open_]
         hessian = function.curvature_bounds(points[:, tried], radii[:, tried])
         doubt = hessian.radius + size * EPS * hessian.magnitude
         change = np.abs(np.eye(size) - inverse @ hessian.middle) + np.abs(inverse) @ doubt

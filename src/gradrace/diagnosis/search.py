@@ -56,25 +56,25 @@ def descend(function: Function, starts: Array, share: float, most: int) -> tuple
     steps, going = np.zeros_like(points), np.isfinite(values + slopes.sum(axis=0))
     moved = np.flatnonzero(going)
     for _ in range(most):
-        if not len(own := np.flatnonzero(going)):
+        if not len(active := np.flatnonzero(going)):
             break
         if len(moved):
             steps[:, moved] = newton_steps(function, points[:, moved], slopes[:, moved], True)
-        shortened = np.fmin(radii[own] / np.abs(steps[:, own]).max(axis=0), 1.0)
-        trials = function.confine(points[:, own] + shortened * steps[:, own])
-        step = trials - points[:, own]
+        shortened = np.fmin(radii[active] / np.abs(steps[:, active]).max(axis=0), 1.0)
+        trials = function.confine(points[:, active] + shortened * steps[:, active])
+        step = trials - points[:, active]
         new_values, new_slopes = function.evaluate(trials), function.gradient(trials)
         # Where a large constant hides the fall in rounding, the slopes still show it.
-        rounding = 8 * EPS * np.maximum(np.abs(values[own]), abs(function.start_loss))
-        slopes_fall = ((slopes[:, own] + new_slopes) * step).sum(axis=0) < 0
-        lower = new_values < values[own] + np.where(slopes_fall, rounding + 1e-300, -rounding)
+        rounding = 8 * EPS * np.maximum(np.abs(values[active]), abs(function.start_loss))
+        slopes_fall = ((slopes[:, active] + new_slopes) * step).sum(axis=0) < 0
+        lower = new_values < values[active] + np.where(slopes_fall, rounding + 1e-300, -rounding)
         lower &= np.isfinite(new_values + new_slopes.sum(axis=0))
-        kept, length = own[lower], np.abs(step).max(axis=0)
+        kept, length = active[lower], np.abs(step).max(axis=0)
         points[:, kept], slopes[:, kept] = trials[:, lower], new_slopes[:, lower]
         values[kept] = new_values[lower]
-        radii[own] = np.where(lower, np.maximum(radii[own], 2 * length), length / 4)
-        going[own] = _is_long(function, points[:, own], step, share)
-        going[own] &= np.abs(points[:, own]).max(axis=0) < _RUNAWAY * function.reach
+        radii[active] = np.where(lower, np.maximum(radii[active], 2 * length), length / 4)
+        going[active] = _is_long(function, points[:, active], step, share)
+        going[active] &= np.abs(points[:, active]).max(axis=0) < _RUNAWAY * function.reach
         moved = kept[going[kept]]
     return points, ~going
 
@@ -83,13 +83,15 @@ def settle(function: Function, starts: Array, limits: Array, share: float, most:
     """The critical point that Newton's method finds within `limits` of each start, or NaN."""
     points, going = starts.copy(), np.ones(starts.shape[1], bool)
     for _ in range(most):
-        if not len(own := np.flatnonzero(going)):
+        if not len(active := np.flatnonzero(going)):
             break
-        step = newton_steps(function, points[:, own], function.gradient(points[:, own]), False)
-        points[:, own] = function.confine(points[:, own] + step)
-        strayed = ~(np.abs(points[:, own] - starts[:, own]) <= limits[:, own]).all(axis=0)
-        points[:, own[strayed]] = np.nan
-        going[own] = _is_long(function, points[:, own], step, share)
+        step = newton_steps(
+            function, points[:, active], function.gradient(points[:, active]), False
+        )
+        points[:, active] = function.confine(points[:, active] + step)
+        strayed = ~(np.abs(points[:, active] - starts[:, active]) <= limits[:, active]).all(axis=0)
+        points[:, active[strayed]] = np.nan
+        going[active] = _is_long(function, points[:, active], step, share)
     return points
 
 

@@ -102,9 +102,11 @@ class Survey:
 
         resting = np.zeros_like(kinds)
         rests = self.settle(np.where(arrived, np.nan, points), near)
-        if len(own := np.flatnonzero(np.isfinite(rests).all(axis=0))):
-            level = self._is_level(points[:, own], rests[:, own], function.evaluate(rests[:, own]))
-            resting[own] = np.where(level, self.classify(rests[:, own])[0], Kind.UNKNOWN)
+        if len(settled := np.flatnonzero(np.isfinite(rests).all(axis=0))):
+            level = self._is_level(
+                points[:, settled], rests[:, settled], function.evaluate(rests[:, settled])
+            )
+            resting[settled] = np.where(level, self.classify(rests[:, settled])[0], Kind.UNKNOWN)
         return [
             Sighting(
                 goals[:, at],
@@ -151,7 +153,7 @@ def falls_from(function: Function, point: Array, heading: Array, into_poles: boo
     if into_poles:
         # A pole, as of log(x), usually lies where variables are 0.
         shrunk = [axis != 0 for axis in axes if axis @ point < 0] + [np.ones(len(point), bool)]
-        rays += [point[:, None] * np.where(own[:, None], _SHRINKING, 1) for own in shrunk]
+        rays += [point[:, None] * np.where(which[:, None], _SHRINKING, 1) for which in shrunk]
     return any(map(_falls_for_ever, _values_along(function, rays)))
 
 

@@ -180,9 +180,9 @@ class DataProblem(Compiled):
         bare.l2 = bare.l1 = 0.0
         (sums,) = self.training.total(lambda rows: [bare.on(rows).gradient_sums(points)])
         grads, params = (
-            np.ascontiguousarray(own, np.float64) for own in (sums / self.rows, points)
+            np.ascontiguousarray(array, np.float64) for array in (sums / self.rows, points)
         )
-        l2, l1 = (np.ascontiguousarray(own, np.float64) for own in self.penalties())
+        l2, l1 = (np.ascontiguousarray(array, np.float64) for array in self.penalties())
         bind(
             add_penalties,
             grads=grads,
@@ -206,7 +206,7 @@ class DataProblem(Compiled):
             call(1)
             group.unpack(grads, sums)
 
-        run_all([partial(add_up, own) for own in lanes.packings(count, self.lanes(count), 1)])
+        run_all([partial(add_up, group) for group in lanes.packings(count, self.lanes(count), 1)])
         return sums * self.rows
 
     @abstractmethod
@@ -242,7 +242,7 @@ class DataProblem(Compiled):
     @property
     def labels(self) -> list[Any] | None:
         """The classes as the user gets them back."""
-        if self.task.boolean and [str(own).lower() for own in self.classes or ()] == _TRUTHS:
+        if self.task.boolean and [str(label).lower() for label in self.classes or ()] == _TRUTHS:
             return [False, True]
         return self.classes and list(self.classes)
 
@@ -259,8 +259,8 @@ class DataProblem(Compiled):
         """Summed run by run, so that neither company nor layout changes a bit."""
         (l2, l1), step = self.penalties(), _CELLS_AT_ONCE // len(points) + 1
         parts = (points[:, first : first + step].T for first in range(0, points.shape[1], step))
-        sizes = (np.abs(own, dtype=np.float64, order="C") for own in parts)
-        totals = np.concatenate([(own * (l2 / 2 * own + l1)).sum(axis=1) for own in sizes])
+        sizes = (np.abs(part, dtype=np.float64, order="C") for part in parts)
+        totals = np.concatenate([(size * (l2 / 2 * size + l1)).sum(axis=1) for size in sizes])
         return np.asarray(totals * self.units.loss)
 
     def _mean_scores(self, rows: Rows, points: Array) -> Scores:

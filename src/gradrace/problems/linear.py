@@ -68,13 +68,16 @@ class LinearProblem(DataProblem, Solvable):
             return super().gradient_sums(points)
         objective = self._objective_on(self.training, self._penalised)
         each = [
-            objective.at(own.reshape(self.outputs, -1).astype(np.float64))[1] for own in points.T
+            objective.at(point.reshape(self.outputs, -1).astype(np.float64))[1]
+            for point in points.T
         ]
         return np.asarray(np.reshape(each, (len(each), -1)).T * self.rows)
 
     def penalties(self) -> tuple[Array, Array]:
-        own = self._objective_on(self.training, self._penalised)
-        return np.tile(own.penalties, self.outputs), np.tile(own.thresholds, self.outputs)
+        objective = self._objective_on(self.training, self._penalised)
+        return np.tile(objective.penalties, self.outputs), np.tile(
+            objective.thresholds, self.outputs
+        )
 
     def stops_at_zero(self) -> Array | None:
         if not self.l1:
@@ -107,8 +110,8 @@ class LinearProblem(DataProblem, Solvable):
     def _standard(self) -> tuple[Rows, Array]:
         if self.is_standard:
             return self.training, self._penalised
-        rows, own = self.training.standardised(self.loss), self.training.scaling.factors
-        return rows, rows.scaling.factors / np.where(own, own, 1) * self._penalised
+        rows, factors = self.training.standardised(self.loss), self.training.scaling.factors
+        return rows, rows.scaling.factors / np.where(factors, factors, 1) * self._penalised
 
     def from_standard(self, weights: Array) -> Array:
         """The weights of `standard_objective` as a point of this problem."""
@@ -189,13 +192,13 @@ class LinearProblem(DataProblem, Solvable):
         """
         from scipy.special import gammaln
 
-        moments, own = self.training.moments, self._pass
+        moments, model = self.training.moments, self._pass
         batch, absent = self.rows / self.steps_per_epoch(batch_size), moments.count - moments.stored
         with np.errstate(all="ignore"):
             missed = gammaln(absent + 1) - gammaln(absent - batch + 1)
             missed -= gammaln(moments.count + 1) - gammaln(moments.count - batch + 1)
             chance = np.where((absent >= batch) & (moments.stored > 0), -np.expm1(missed), 1.0)
-        l2, l1 = own.l2 * self._penalised**2, own.l1 * self._penalised
+        l2, l1 = model.l2 * self._penalised**2, model.l1 * self._penalised
         return np.column_stack([l2 / chance, l1 / chance, l2 / chance - l2]).astype(self.dtype)
 
     def _objective_on(

@@ -78,7 +78,7 @@ def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
         bind(linear.loss_sums, program, width, **shared, sums=sums, length=length, stop=stop)(first)
         return sums
 
-    parts = iter(run_all([partial(add_up, group, *own) for group in groups for own in stretches]))
+    parts = iter(run_all([partial(add_up, group, *span) for group in groups for span in stretches]))
     with np.errstate(all="ignore"):
         for group in groups:
             group.unpack(np.sum([next(parts) for _ in stretches], axis=0), totals)
@@ -149,6 +149,6 @@ def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
                 weights[:, :-1] *= scaling.factors[:, None]
                 for column in np.flatnonzero(scaling.centres):
                     weights[:, -1] -= scaling.centres[column] * weights[:, column]
-            parts = run_all([partial(add_up, params, *own) for own in rows.stretches()])
+            parts = run_all([partial(add_up, params, *span) for span in rows.stretches()])
             group.unpack(np.sum(parts, axis=0), totals)
     return totals

@@ -36,7 +36,7 @@ def sum_blocks(work: Work, makers: Sequence[Maker], large: bool = False) -> list
         return part(range(len(makers)), np.zeros(1, np.int64))
     shares = np.array_split(np.arange(len(makers)), min(_PARTS, len(makers)))
     with blas_on_one_thread():
-        return added(run_all([partial(part, own.tolist()) for own in shares]))
+        return added(run_all([partial(part, share.tolist()) for share in shares]))
 
 
 # Beyond this condition number, the Gram matrix has lost the smallest directions.
@@ -128,14 +128,14 @@ def row_terms(
         delta = loss.delta * target_factor
         terms = program.run_numpy({"score": scores, "target": targets[:, None], "delta": delta})
         return terms["value"], terms["slope"], np.broadcast_to(terms["bend"], scores.shape)
-    own = np.arange(len(scores)), targets.astype(np.int64)
+    true_class = np.arange(len(scores)), targets.astype(np.int64)
     shifted = scores - scores.max(axis=1, keepdims=True)
     odds = np.exp(shifted)
     total = odds.sum(axis=1, keepdims=True)
     odds /= total
     slopes = odds.copy("K")
-    slopes[own] -= 1
-    return np.log(total) - shifted[own][:, None], slopes, odds
+    slopes[true_class] -= 1
+    return np.log(total) - shifted[true_class][:, None], slopes, odds
 
 
 def _bend(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
@@ -171,9 +171,9 @@ def _bent(loss: Loss, x: Array, bends: Array, counts: Array, among: Array | None
     outputs, columns = np.nonzero(flags)
     ends = np.searchsorted(outputs, np.arange(len(flags) + 1))
     total = np.zeros((len(columns),) * 2)
-    for output, own in enumerate(map(slice, ends, ends[1:])):
-        part = (x if among is None else x[:, columns[own]]) * np.sqrt(bends[:, [output]] * counts)
-        total[own, own] = part.T @ part
+    for output, span in enumerate(map(slice, ends, ends[1:])):
+        part = (x if among is None else x[:, columns[span]]) * np.sqrt(bends[:, [output]] * counts)
+        total[span, span] = part.T @ part
     if loss.program is None:
         weighted = bends * np.sqrt(counts)
         if among is None:
@@ -221,8 +221,8 @@ def _product(
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
     def of(block: Block, _: slice) -> list[Array]:
         x, counts, bend = block[0], block[2], _bend(loss, weights, rows, block)
-        own = ((bend if loss.program else bend * (1 - bend)) * counts).T
-        return [weighted_squares(own, x)]
+        bent = ((bend if loss.program else bend * (1 - bend)) * counts).T
+        return [weighted_squares(bent, x)]
 
     return sum_blocks(of, rows.operators())
 

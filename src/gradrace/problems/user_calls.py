@@ -32,7 +32,7 @@ def is_domain_error(error: Exception) -> bool:
 
 def place_of(error: Exception) -> str:
     """The last line that ran in the function's own file, rather than one inside a library."""
-    _, *frames = ((own.f_code, line) for own, line in traceback.walk_tb(error.__traceback__))
+    _, *frames = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
     for code, line in reversed(frames):
         if code.co_filename == frames[0][0].co_filename:
             return f"at line {line} of {code.co_filename}"
@@ -71,7 +71,7 @@ class Samples:
         points, results = list(stored["points"]), list(stored["results"])
         pairs = zip(points, results, strict=True)
         with np.errstate(all="ignore"):
-            same = all(np.array_equal(function(at), own, equal_nan=True) for at, own in pairs)
+            same = all(np.array_equal(function(at), result, equal_nan=True) for at, result in pairs)
         self._points, self._results = points, results
         self._calls, self._due = stored["counts"].tolist()
         return same

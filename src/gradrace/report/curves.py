@@ -87,7 +87,9 @@ def held_out_charts(subject: Subject) -> list[Chart]:
         name, lines, smoothed = measure.replace("-", "_"), [], ""
         for run in (run for run in subject.shown if name != "loss" and run.readings):
             readings = () if run.diverged else run.readings
-            if np.isfinite(y := np.array([getattr(own, name) for own in readings], float)).any():
+            if np.isfinite(
+                y := np.array([getattr(reading, name) for reading in readings], float)
+            ).any():
                 label, x = subject.label(run), subject.times(run)[1:]
                 smoothed = smoothed if (calmed := _calmed(y)) is y else ", smoothed"
                 lines.append(Line(x, calmed, subject.style(run), label, dots=len(x) < 12))
@@ -128,7 +130,7 @@ def rate_chart(subject: Subject) -> Chart:
     for run in records:
         if run.setup in ends and run.setup.has_rate:
             ends[run.setup].setdefault(run.rate, []).append(np.inf if run.diverged else run.loss)
-    every = [rate for own in ends.values() for rate in own] or [1.0]
+    every = [rate for by_rate in ends.values() for rate in by_rate] or [1.0]
     scale = _LossScale.of(
         subject,
         np.array([run.loss for run in records]),
@@ -139,12 +141,12 @@ def rate_chart(subject: Subject) -> Chart:
     chart = Chart(f"Final loss against learning rate{early}", across, scale.axis)
     low, high = scale.axis.limits
     ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
-    for setup, own in (item for item in ends.items() if item[1]):
+    for setup, by_rate in (item for item in ends.items() if item[1]):
         rates, style = (
-            np.array(sorted(own)[:: len(own) // _MOST_RATES + 1]),
+            np.array(sorted(by_rate)[:: len(by_rate) // _MOST_RATES + 1]),
             subject.style(shown[setup]),
         )
-        seeds = [sorted(own[rate]) for rate in rates]
+        seeds = [sorted(by_rate[rate]) for rate in rates]
         best, middle, worst = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds]).T
         drawn = [np.minimum(scale.place(each), ceiling) for each in (best, middle, worst)]
         failed = middle == np.inf
@@ -182,17 +184,19 @@ def step_charts(subject: Subject) -> list[Chart]:
             moves[run] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
     if not moves:
         return []
-    common = max(own.shape[1] for own in moves.values()) // 2 if subject.problem.rows else None
-    moves = {run: _recent_mean(own[:, : common and max(common, 12)]) for run, own in moves.items()}
-    typical = np.median([np.median(own, axis=1) for own in moves.values()], axis=0)
+    common = max(move.shape[1] for move in moves.values()) // 2 if subject.problem.rows else None
+    moves = {
+        run: _recent_mean(move[:, : common and max(common, 12)]) for run, move in moves.items()
+    }
+    typical = np.median([np.median(move, axis=1) for move in moves.values()], axis=0)
     order = np.argsort(-typical)[: max(np.count_nonzero(typical), 1)]
     spread = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_PARAMETERS)).astype(int)]
     places = range(len(typical)) if len(typical) <= _MOST_PARAMETERS else spread
-    sizes = np.concatenate([own[places].ravel() for own in moves.values()])
+    sizes = np.concatenate([move[places].ravel() for move in moves.values()])
     sizes = sizes[(sizes > 0) & (sizes < 1e300)]
     top = 5 * float(np.quantile(sizes, 0.99)) if sizes.size else 1.0
     bottom = max(float(np.quantile(sizes, 0.03)) / 3 if sizes.size else 0, top / 1e7)
-    across = Axis("step", (0.5, max(own.shape[1] for own in moves.values()) + 0.5))
+    across = Axis("step", (0.5, max(move.shape[1] for move in moves.values()) + 0.5))
     names = subject.problem.parameter_names()
     return [
         Chart(
@@ -201,13 +205,13 @@ def step_charts(subject: Subject) -> list[Chart]:
             Axis("distance moved", (bottom, top), log=True),
             [
                 Line(
-                    np.arange(1, own.shape[1] + 1),
-                    own[place].clip(bottom / 10, top * 10),
+                    np.arange(1, move.shape[1] + 1),
+                    move[place].clip(bottom / 10, top * 10),
                     subject.style(run),
                     subject.label(run),
-                    dots=own.shape[1] < 12,
+                    dots=move.shape[1] < 12,
                 )
-                for run, own in moves.items()
+                for run, move in moves.items()
             ],
         )
         for place in places
@@ -217,5 +221,5 @@ def step_charts(subject: Subject) -> list[Chart]:
 def _recent_mean(moves: Array) -> Array:
     """A parameter that turns round barely moves for a step, which would show as a deep spike."""
     window, count = np.ones(_RECENT), moves.shape[1]
-    sums = np.array([np.convolve(own, window)[:count] for own in moves])
+    sums = np.array([np.convolve(row, window)[:count] for row in moves])
     return np.asarray(sums / np.minimum(np.arange(1, count + 1), _RECENT))

@@ -49,7 +49,9 @@ def _short(text: str, most: int = _LONGEST_LABEL) -> str:
 
 
 def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player]]:
-    large, small = ([chart for chart in charts if chart.small == own] for own in (False, True))
+    large, small = (
+        [chart for chart in charts if chart.small == is_small] for is_small in (False, True)
+    )
     tiers = -(-len(large) // _MOST_LARGE_IN_A_ROW)
     columns = -(-len(large) // tiers)
     width = _PANEL[0] * max(columns, 1.35) * (0.85 if columns > 2 else 1)

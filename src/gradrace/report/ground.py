@@ -40,7 +40,7 @@ def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int =
     count = int(
         np.clip((effort / problem.effort(None) * _cheaper(problem)) ** 0.5, _COARSEST, fine)
     )
-    x, y = (np.linspace(*own, count) for own in limits)
+    x, y = (np.linspace(*ends, count) for ends in limits)
     grid = np.array([each.ravel() for each in np.meshgrid(x, y)])
     parts = np.array_split(grid, grid.shape[1] * len(plane.origin) // _CELLS_AT_ONCE + 1, axis=1)
     losses = np.concatenate([problem.evaluate(plane.points(part)) for part in parts])
@@ -49,7 +49,7 @@ def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int =
         from scipy.interpolate import RectBivariateSpline
 
         spline = RectBivariateSpline(y, x, losses)
-        x, y = (np.linspace(*own, fine) for own in limits)
+        x, y = (np.linspace(*ends, fine) for ends in limits)
         losses = spline(y, x).clip(min=losses.min() - np.ptp(losses) / count**2)
     return Field(x, y, *heights(losses))
 
@@ -95,8 +95,8 @@ def heights(losses: Array) -> tuple[Array, dict[float, str]]:
 def height_at(ground: Field, coordinates: Array) -> Array:
     """NaN outside the field."""
     x, y = (
-        np.interp(own, grid, np.arange(len(grid)), left=np.nan, right=np.nan)
-        for own, grid in zip(coordinates, (ground.x, ground.y), strict=True)
+        np.interp(values, grid, np.arange(len(grid)), left=np.nan, right=np.nan)
+        for values, grid in zip(coordinates, (ground.x, ground.y), strict=True)
     )
     column, row = (np.nan_to_num(at).astype(int).clip(0, len(ground.x) - 2) for at in (x, y))
     across, up, z = x - column, y - row, ground.heights

@@ -82,7 +82,7 @@ class Maps:
         alike = not self.problem.rows or bool(self.plane and "projection" in self.plane.caveat)
         found = ground.window(core, paths, alike, stretch=0.4 if self.plane else 0.05)
         given = (self.look.xlim, self.look.ylim)
-        return [asked or own for asked, own in zip(given, found, strict=False)]
+        return [asked or usual for asked, usual in zip(given, found, strict=False)]
 
     @cached_property
     def field(self) -> Field | None:
@@ -91,9 +91,9 @@ class Maps:
     def blank(self, title: str, limits: Sequence[Limits] | None = None) -> Chart:
         """The ground alone, in the shared window or in another."""
         if self.plane:
-            own = ground.field(self.problem, self.plane, limits, 71) if limits else self.field
+            field = ground.field(self.problem, self.plane, limits, 71) if limits else self.field
             first, second = map(Axis, self.plane.names, limits or self.limits)
-            return Chart(title, first, second, ground=own)
+            return Chart(title, first, second, ground=field)
         across = (limits or self.limits)[0]
         x = np.linspace(*across, 600)
         losses = self.problem.evaluate(x[None])
@@ -152,11 +152,11 @@ class Maps:
         inside = (places[0] >= chart.x.limits[0]) & (places[0] <= chart.x.limits[1])
         inside &= (heights >= chart.y.limits[0]) & (heights <= chart.y.limits[1])
         for kind, marker in _LANDMARKS.items():
-            own = inside & np.array([point["kind"] == kind for point in points], bool)
-            if own.any() and (kind == "minimum" or inside.sum() <= _MOST_LANDMARKS):
-                size = 13 if kind == "minimum" and own.sum() <= 6 else 8
+            of_kind = inside & np.array([point["kind"] == kind for point in points], bool)
+            if of_kind.any() and (kind == "minimum" or inside.sum() <= _MOST_LANDMARKS):
+                size = 13 if kind == "minimum" and of_kind.sum() <= 6 else 8
                 style = Style("#ffffff", marker=marker)
-                chart.points.append(Points(places[0][own], heights[own], style, kind, size))
+                chart.points.append(Points(places[0][of_kind], heights[of_kind], style, kind, size))
         chart.points.append(Points(start[0], up, Style("#ffffff"), "start", note="start"))
 
     def fitted_lines(self, runs: Sequence[Record]) -> Chart | None:

@@ -69,7 +69,9 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
         "modes": _plain(modes, grounds),
         "groups": _plain(groups, grounds),
         "grounds": [_ground(ground) for ground in grounds],
-        "times": frame_times([c for mode in modes for own in mode.values() for c in own], _FRAMES),
+        "times": frame_times(
+            [c for mode in modes for charts in mode.values() for c in charts], _FRAMES
+        ),
         "unit": outcome.ranking.budget.unit.removesuffix("s"),
         "colours": GROUND,
         "cellColours": CELLS,

@@ -28,7 +28,7 @@ class Arrays(NamedTuple):
     tags: Array | None = None
 
     def rows(self, picked: Array | slice) -> Arrays:
-        return Arrays(*(None if own is None else own[picked] for own in self))  # type: ignore[arg-type]
+        return Arrays(*(None if array is None else array[picked] for array in self))  # type: ignore[arg-type]
 
 
 class Store(ABC):
@@ -80,7 +80,7 @@ class ChunkedRows(Rows):
 
     def where(self, picker: Picker) -> ChunkedRows | None:
         def size(rows: Chunk) -> tuple[int, float]:
-            return (own.count, own.weight) if (own := rows.where(picker)) else (0, 0.0)
+            return (picked.count, picked.weight) if (picked := rows.where(picker)) else (0, 0.0)
 
         sizes, weights = np.array(list(self.map(size))).T
         if not sizes.any():

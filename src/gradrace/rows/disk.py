@@ -30,15 +30,15 @@ class Segment:
 
     @classmethod
     def put(cls, spill: Spill, arrays: Arrays) -> Segment:
-        own = arrays.features
+        matrix = arrays.features
         parts = (
-            (own.indptr.astype(np.int64), own.indices.astype(np.int32), own.data)
-            if is_sparse(own)
-            else (own,)
+            (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data)
+            if is_sparse(matrix)
+            else (matrix,)
         )
         weights, tags = (None if each is None else spill.put(each) for each in arrays[2:])
         return cls(
-            tuple(map(spill.put, parts)), spill.put(arrays.targets), weights, tags, own.shape[1]
+            tuple(map(spill.put, parts)), spill.put(arrays.targets), weights, tags, matrix.shape[1]
         )
 
     @property
@@ -48,7 +48,7 @@ class Segment:
     @property
     def nbytes(self) -> int:
         places = (*self.features, self.targets)
-        return sum(int(np.prod(own.shape)) * np.dtype(own.dtype).itemsize for own in places)
+        return sum(int(np.prod(place.shape)) * np.dtype(place.dtype).itemsize for place in places)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,21 +74,21 @@ class Share:
         ranges = list(self._ranges())
 
         def column(place: Callable[[Segment], Any]) -> Array:
-            return get(*(place(own).rows(first, stop) for own, first, stop in ranges))
+            return get(*(place(segment).rows(first, stop) for segment, first, stop in ranges))
 
-        targets, head = column(lambda own: own.targets), self.segments[0]
-        weights = column(lambda own: own.weights) if head.weights else None
-        tags = column(lambda own: own.tags) if head.tags else None
+        targets, head = column(lambda segment: segment.targets), self.segments[0]
+        weights = column(lambda segment: segment.weights) if head.weights else None
+        tags = column(lambda segment: segment.tags) if head.tags else None
         if len(head.features) == 1:
-            return Arrays(column(lambda own: own.features[0]), targets, weights, tags)
+            return Arrays(column(lambda segment: segment.features[0]), targets, weights, tags)
         from scipy.sparse import csr_array
 
-        starts = [get(own.features[0].rows(first, stop + 1)) for own, first, stop in ranges]
+        starts = [get(segment.features[0].rows(first, stop + 1)) for segment, first, stop in ranges]
         indices, values = (
             get(
                 *(
-                    own.features[part].rows(at[0], at[-1])
-                    for (own, _, _), at in zip(ranges, starts, strict=True)
+                    segment.features[part].rows(at[0], at[-1])
+                    for (segment, _, _), at in zip(ranges, starts, strict=True)
                 )
             )
             for part in (1, 2)
@@ -108,7 +108,10 @@ def _dealt(rows: int, shares: int, count: int) -> int:
 
 
 def shares_of(segments: Sequence[Segment], chunk_bytes: int) -> list[Share]:
-    rows, size = sum(own.count for own in segments), sum(own.nbytes for own in segments)
+    rows, size = (
+        sum(segment.count for segment in segments),
+        sum(segment.nbytes for segment in segments),
+    )
     count = min(-(-size // chunk_bytes), rows)
     return [Share(segments, number, count) for number in range(count)]
 
@@ -125,7 +128,9 @@ class DiskStore(Store):
             yield work(at, self.load(share, handles[(at + 1) % len(handles)]))
 
     def load(self, handle: Share, coming: Share) -> Arrays:
-        self._ready = {own: self._ready[own] for own in (handle, coming) if own in self._ready}
+        self._ready = {
+            share: self._ready[share] for share in (handle, coming) if share in self._ready
+        }
         for share in (handle, coming):
             if share not in self._ready:
                 self._ready[share] = self._reader.submit(partial(share.read, self._spill.get))

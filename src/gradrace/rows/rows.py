@@ -132,7 +132,7 @@ class Rows(ABC):
         )
         squares = (moments.variances + moments.means**2) * moments.count / moments.stored
         sizes = np.where(whole, moments.spreads, np.sqrt(squares)) * (scaling.factors > 0)
-        own = Scaling.of(
+        sparse = Scaling.of(
             moments.means * whole,
             np.nan_to_num(sizes),
             self.target_moments,
@@ -140,10 +140,10 @@ class Rows(ABC):
             self.first.dtype,
             scaling.ones,
         )
-        penalised = np.where(scaling.factors > 0, own.factors / scaling.factors, 1.0)
+        penalised = np.where(scaling.factors > 0, sparse.factors / scaling.factors, 1.0)
         if self.counts_words is not None:
             penalised[self.counts_words] = 1.0
-        return self.with_scaling(replace(own, penalised=penalised))
+        return self.with_scaling(replace(sparse, penalised=penalised))
 
 
 @dataclass(eq=False)
@@ -270,7 +270,7 @@ class Chunk(Rows):
             np.ascontiguousarray(features[at : at + step].T) for at in range(0, len(features), step)
         )
         return reduce(
-            wider, (np.array([own.min(axis=1), own.max(axis=1)], float) for own in turned)
+            wider, (np.array([part.min(axis=1), part.max(axis=1)], float) for part in turned)
         )
 
     def order(self, delta: float) -> dict[str, Any]:
@@ -358,6 +358,7 @@ class Chunk(Rows):
     def fingerprint(self) -> int:
         """Changes when the user edits the arrays wholesale, as by scaling them in place."""
         values, targets = (
-            own[:: own.size // _CELLS_IN_FINGERPRINT + 1] for own in (self.values, self.targets)
+            array[:: array.size // _CELLS_IN_FINGERPRINT + 1]
+            for array in (self.values, self.targets)
         )
         return zlib.crc32(values.tobytes() + targets.tobytes())

@@ -98,7 +98,7 @@ class Scaling:
         # Only an intercept can make up for a shift of the scores.
         value, log = ((mean, spread), mean) if ones else ((0.0, math.hypot(mean, spread)), 1.0)
         centre, size = {"value": value, "log": (0.0, log), "odds": (0.0, 1.0)}[loss.link]
-        centres, factors = (own.astype(dtype).astype(np.float64) for own in (centres, factors))
+        centres, factors = (array.astype(dtype).astype(np.float64) for array in (centres, factors))
         return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
 
     def units(self, loss: LossScale) -> Units:

@@ -34,7 +34,7 @@ class StrayWords(InputError):
         if (
             offered[_MOST_WORDS:]
             or distinct.str.contains(_LOOKS_LIKE_A_VALUE).any()
-            or not all(own.isprintable() and len(own) <= _LONGEST_WORD for own in offered)
+            or not all(word.isprintable() and len(word) <= _LONGEST_WORD for word in offered)
         ):
             return cls(f"{cause} Mend {'such cells' if len(words) > 1 else 'the cell'}.")
         option = " ".join(f"--missing {shlex.quote(word)}" for word in offered)

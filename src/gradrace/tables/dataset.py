@@ -54,11 +54,11 @@ class Dataset:
         if self.plain is None:
             learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
             if self.penalty_is_chosen:
-                learnt = [own.evened(len(self.target[chosen])) for own in learnt]
+                learnt = [column.evened(len(self.target[chosen])) for column in learnt]
             return encode(learnt, self.fields), self.schema.with_columns(learnt)
         means = self._means(rows) if self.fields else []
         pairs = zip(self.fields, means, strict=True)
-        learnt = [replace(ColumnEncoding.like(own), fills=[mean]) for own, mean in pairs]
+        learnt = [replace(ColumnEncoding.like(field), fills=[mean]) for field, mean in pairs]
         return self.plain, self.schema.with_columns(learnt)
 
     @np.errstate(all="ignore")
@@ -71,7 +71,7 @@ class Dataset:
         )
         origin = self.plain[weights.argmax()]
         parts = (slice(first, first + step) for first in range(0, len(weights), step))
-        total = sum(weights[own] @ (self.plain[own] - origin) for own in parts)
+        total = sum(weights[part] @ (self.plain[part] - origin) for part in parts)
         return list(map(float, origin + total / weights.sum()))
 
 
@@ -105,9 +105,9 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
     if not usable.all():
         fields = [field.select(usable) for field in fields]
     fields = selection.without_identifiers(fields, is_identifier, notes)
-    notes += notes_on_features(fields, [int(np.isnan(own.values).sum()) for own in fields])
+    notes += notes_on_features(fields, [int(np.isnan(field.values).sum()) for field in fields])
     plain, pairs = raw.matrix[:, : len(fields)], zip(fields, raw.columns, strict=False)
-    as_read = not selection.texts and all(field.values is own.numbers for field, own in pairs)
+    as_read = not selection.texts and all(field.values is column.numbers for field, column in pairs)
     return Dataset(
         fields,
         target_values(typed.answers.select(usable)),

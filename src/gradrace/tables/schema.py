@@ -70,8 +70,8 @@ class Schema:
 
     @property
     def counts_words(self) -> NDArray[np.bool_] | None:
-        texts = [own.kind == "text" for own in self.columns]
-        return np.repeat(texts, [own.width for own in self.columns]) if any(texts) else None
+        texts = [column.kind == "text" for column in self.columns]
+        return np.repeat(texts, [column.width for column in self.columns]) if any(texts) else None
 
     def with_columns(self, columns: list[ColumnEncoding]) -> Schema:
         return replace(self, columns=columns)
@@ -79,11 +79,11 @@ class Schema:
     @cached_property
     def measured(self) -> dict[int, int]:
         """The columns of numbers or dates, each with the place of its feature that can run far."""
-        firsts = np.cumsum([0, *(own.width for own in self.columns)]).tolist()
+        firsts = np.cumsum([0, *(column.width for column in self.columns)]).tolist()
         return {
             at: firsts[at]
-            for at, own in enumerate(self.columns)
-            if own.kind == "number" or (own.kind == "date" and own.parts[0] == "days")
+            for at, column in enumerate(self.columns)
+            if column.kind == "number" or (column.kind == "date" and column.parts[0] == "days")
         }
 
     def with_limits(self, extremes: Floats) -> Schema:
@@ -108,21 +108,25 @@ class Schema:
         low, high = np.array([self.columns[at].limits for at in known]).T
         if (far := (values < low) | (values > high)).any():
             names = (
-                self.columns[at].name for at, own in zip(known, far.any(axis=0), strict=True) if own
+                self.columns[at].name
+                for at, is_far in zip(known, far.any(axis=0), strict=True)
+                if is_far
             )
             surprises.far(int(far.any(axis=1).sum()), names)
 
     def encode(self, rows: NewRows, surprises: Surprises) -> Any:
         if rows.lines and self.numbered:
             return rows.lines.matrix(self.numbered, surprises)
-        numeric = (own for own in rows.fields if own.kind != "category")
-        surprises.blanks += sum(int(np.isnan(own.values).sum()) for own in numeric)
+        numeric = (column for column in rows.fields if column.kind != "category")
+        surprises.blanks += sum(int(np.isnan(column.values).sum()) for column in numeric)
         return encode(self.columns, rows.fields, surprises)
 
     def __contains__(self, level: object) -> bool:
         """Whether some column has this category."""
         return any(
-            own.levels.place(str(level)) >= 0 for own in self.columns if own.kind == "category"
+            column.levels.place(str(level)) >= 0
+            for column in self.columns
+            if column.kind == "category"
         )
 
     def read(
@@ -153,15 +157,15 @@ class Schema:
             positions = self._positions(table, columns, names + extra)
             copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
             used = dict(zip(names, positions, strict=False))
-            texts = {own.name: used[own.name] for own in self.columns if own.buckets}
+            texts = {column.name: used[column.name] for column in self.columns if column.buckets}
             plain = [at for at in positions if at not in texts.values()]
-            labels = [used[own.name] for own in self.columns if own.kind == "category"]
+            labels = [used[column.name] for column in self.columns if column.kind == "category"]
             labels += positions[len(names) :][: bool(classes)]
             orders, sums = dict[str, str | None](), None
             for parts in grouped(table.parts(plain, [*copied, *texts.values()], labels), memory):
                 raw = read_columns(parts, table.origin, columns.names, plain, missing)
                 cells: dict[str, RawColumn | Field] = dict(
-                    zip((own for own in names if own not in texts), raw.columns, strict=False)
+                    zip((name for name in names if name not in texts), raw.columns, strict=False)
                 )
                 for name, typed in zip(texts, raw.verbatim[len(copied) :], strict=True):
                     cells[name] = as_text(name, typed, missing)
@@ -239,7 +243,7 @@ def _answered(
     weights = row_weights(extra[1], ~np.isnan(target.values)) if extra[1:] else None
     usable = usable_rows(target, weights, notes)
     fields, weights = (
-        [own.select(usable) for own in fields],
+        [column.select(usable) for column in fields],
         None if weights is None else weights[usable],
     )
     return NewRows(fields, {}, target_values(target.select(usable)), weights)

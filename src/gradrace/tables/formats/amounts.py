@@ -67,7 +67,8 @@ class _Amounts(NamedTuple):
         millions = (after == "m") & ((parts["before"] != "") | times.is_in(["k", "K", "bn"]).any())
         if millions.any():
             times, after = (
-                own.scatter(millions.arg_true(), new) for own, new in ((times, "M"), (after, ""))
+                cells.scatter(millions.arg_true(), new)
+                for cells, new in ((times, "M"), (after, ""))
             )
         units = (parts["before"] + parts["money"] + after).str.to_lowercase()
         return cls(parts["minus"] + parts["digits"], times, units.replace(_SIGNS), negative)
@@ -125,9 +126,9 @@ def read_amounts(
     bare = np.flatnonzero(np.nan_to_num(values))
     wanted = _SIGNS.get(unit, unit)
     if known and not unit:
-        own = found.usual_unit
-        whole = own in UNITS - {"%", "m"} and not len(bare)
-        wanted = own if whole or _is_money(own) else ""
+        usual = found.usual_unit
+        whole = usual in UNITS - {"%", "m"} and not len(bare)
+        wanted = usual if whole or _is_money(usual) else ""
     times, has_unit = found.multipliers, (found.units != "").to_numpy()
     factors = times.replace_strict(_MULTIPLIERS, return_dtype=pl.Float64).to_numpy()
     unread = has_unit & (found.units != wanted).to_numpy()
@@ -157,13 +158,13 @@ def read_amounts(
 
 
 def _stray(column: RawColumn, unread: NDArray[np.bool_], found: _Amounts, unit: str) -> InputError:
-    own, row = found.units[int(unread.argmax())], int(column.word_rows[unread.argmax()])
-    if own == "%" and not unit:
+    found_unit, row = found.units[int(unread.argmax())], int(column.word_rows[unread.argmax()])
+    if found_unit == "%" and not unit:
         return InputError(
             f"{column.place(row)} is a percentage, where plain numbers are expected. Write 15% as "
             "0.15, or as 15 if training did."
         )
-    return column.stray(f"a number in {unit}" if own and unit else "a number", unread)
+    return column.stray(f"a number in {unit}" if found_unit and unit else "a number", unread)
 
 
 def _refuse_bare_shares(

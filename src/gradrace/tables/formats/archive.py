@@ -35,11 +35,13 @@ def unzipped(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
         copy = Path(folder, f"the file in {path.name[:50]}")
         with _whole(path), zipfile.ZipFile(path) as archive:
-            members = [own for own in archive.infolist() if own.file_size and not _is_hidden(own)]
+            members = [
+                entry for entry in archive.infolist() if entry.file_size and not _is_hidden(entry)
+            ]
             if not members:
                 raise InputError(f"{path.name} holds no file with anything in it.")
             if members[1:]:
-                names = listed([own.filename for own in members])
+                names = listed([entry.filename for entry in members])
                 raise InputError(
                     f"{path.name} holds several files: {names}. "
                     "Unzip it, and name one of them or their folder."

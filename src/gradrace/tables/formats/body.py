@@ -38,9 +38,9 @@ class Body:
             is_data = np.arange(len(records)) < self._first_remark(records)
             if is_data.any():
                 # What seemed to be the notes at the end was not.
-                for own in (*waiting, rows := records.select(is_data)):
-                    self._refuse_other_names(own)
-                    yield own.grid(layout.width)
+                for part in (*waiting, rows := records.select(is_data)):
+                    self._refuse_other_names(part)
+                    yield part.grid(layout.width)
                 self.empty_rows += empty + int((gaps < rows.lines[-1]).sum())
                 waiting, empty, gaps = [], 0, gaps[gaps > rows.lines[-1]]
             waiting += [records.select(~is_data)] if not is_data.all() else []

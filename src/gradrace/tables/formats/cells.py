@@ -145,19 +145,19 @@ def _stray_quotes(
     starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
     stray = []
     for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
-        own = rows.slice(first, count).filter(fitting[first : first + count])
+        swallowed = rows.slice(first, count).filter(fitting[first : first + count])
         columns = range(min(width, _SAMPLE_ROWS))
-        if any(_are_alike(cells.gather(starts + at), own.list.get(at)) for at in columns):
+        if any(_are_alike(cells.gather(starts + at), swallowed.list.get(at)) for at in columns):
             stray.append(first)
     return stray
 
 
 def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
     """Whether the cells would be at home in a column of numbers or of labels."""
-    own = cells.str.strip_chars()
+    stripped = cells.str.strip_chars()
     if 2 * column.str.contains(_NUMBER).sum() > len(column) - 2:
-        return bool(own.str.contains(f"{_NUMBER}|^$").all() and (own != "").sum() > 1)
-    return bool(own.is_in(column.filter(column != "").implode()).all())
+        return bool(stripped.str.contains(f"{_NUMBER}|^$").all() and (stripped != "").sum() > 1)
+    return bool(stripped.is_in(column.filter(column != "").implode()).all())
 
 
 def records_of(

@@ -36,12 +36,12 @@ def _sets_off_labels(sample: Block, delimiter: str) -> bool:
     if not len(records) or (records.lengths != 2).any():
         return False
     columns = [records.cells.gather(records.starts + at) for at in (0, 1)]
-    labels = [own for own in columns if not own.str.contains(" ").any()]
-    if delimiter == "\t" or any(own.n_unique() < len(own) for own in labels):
+    labels = [column for column in columns if not column.str.contains(" ").any()]
+    if delimiter == "\t" or any(column.n_unique() < len(column) for column in labels):
         return True
     if delimiter == SPACES or not labels or f"{delimiter} " in sample.text:
         return False
-    if any(own.str.contains(r"^[-\d?]*$").all() for own in labels):
+    if any(column.str.contains(r"^[-\d?]*$").all() for column in labels):
         return True
     raise InputError(
         f"Each line could be a label and a text with {delimiter!r} between them, or a text alone. "

@@ -49,14 +49,16 @@ def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
         ]
         for first in range(0, rows, step):
             with _whole(path):
-                parts = [frame.select(pl.nth(own)).slice(first, step).collect() for own in groups]
+                parts = [
+                    frame.select(pl.nth(group)).slice(first, step).collect() for group in groups
+                ]
                 columns = [_with_offset(column) for part in parts for column in part]
             yield pl.DataFrame(columns)
 
     table = FrameTable(schema, rows > 0, blocks, options, notes)
     table.types = {
-        at: replace(own, index=name in indexes or bool(_UNNAMED_INDEX.fullmatch(name)))
-        for (at, own), name in zip(table.types.items(), schema, strict=True)
+        at: replace(kind, index=name in indexes or bool(_UNNAMED_INDEX.fullmatch(name)))
+        for (at, kind), name in zip(table.types.items(), schema, strict=True)
     }
     return table
 
@@ -110,9 +112,9 @@ def _computed(frame: Any) -> Iterator[pl.DataFrame]:
 
     on_cluster = hasattr(dask.base.get_scheduler(), "__self__")
     parts = (frame.persist() if on_cluster else frame).to_delayed()
-    first, last = (set(own.dask.cull({own.key})) for own in (parts[0], parts[-1]))
+    first, last = (set(part.dask.cull({part.key})) for part in (parts[0], parts[-1]))
     if on_cluster or not first & last:
-        yield from (_as_polars(own.compute()) for own in parts)
+        yield from (_as_polars(part.compute()) for part in parts)
         return
     spill = Spill()
 
@@ -176,7 +178,8 @@ def _as_polars(given: Any) -> pl.DataFrame:
             columns.append(pl.Series(str(column.name), values))
             if column.dtype.is_integer() and (values >= EXACT_BELOW).any():
                 whole = [
-                    None if gap else own for own, gap in zip(column.to_list(), blank, strict=True)
+                    None if gap else value
+                    for value, gap in zip(column.to_list(), blank, strict=True)
                 ]
                 columns[-1] = pl.Series(str(column.name), whole, pl.Int128)
         else:
@@ -255,8 +258,8 @@ class FrameTable(Table):
                 continue
             if lines[0] == 1:
                 names = (
-                    own.cast(pl.String).fill_null("")
-                    for at, own in columns.items()
+                    column.cast(pl.String).fill_null("")
+                    for at, column in columns.items()
                     if self.types[at].text
                 )
                 refuse_subtotals(names, numbers.T, lines, self.unit)

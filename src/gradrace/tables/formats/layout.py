@@ -108,7 +108,7 @@ def find_layout(
         # R gives its row names no header.
         if sample.length == len(names) + 1 and 2 * lengths.count(sample.length) > len(lengths):
             names = ["", *names] if sample.has_row_names(first) else names
-        width = min(len(names), max(*lengths, *(at + 1 for at, own in enumerate(names) if own)))
+        width = min(len(names), max(*lengths, *(at + 1 for at, name in enumerate(names) if name)))
     top = [row.cells[: row.used_length] for row in (*tiers, *skipped)] if tiers else []
     return Layout(
         names[:width] or None,
@@ -160,7 +160,7 @@ class _Sample:
         words = self._words_among_numbers(row)
         if row.used_length == 1 and row.words:
             return len(row.cells) < self.length or bool(words and self.filled > 1)
-        if any(own.lower() in _UNSAID or _VALUE.fullmatch(own) for own in words):
+        if any(word.lower() in _UNSAID or _VALUE.fullmatch(word) for word in words):
             return False
         return _are_units(words) or len(set(words)) == len(words) > 1
 
@@ -184,11 +184,11 @@ class _Sample:
                 continue
             groups: Iterable[str] = accumulate(upper.cells, lambda last, cell: cell or last)
             names = [
-                f"{group} {name}".strip() if name and name != own else own
-                for group, own, name in zip(groups, upper.cells, lower.cells, strict=False)
+                f"{group} {name}".strip() if name and name != above else above
+                for group, above, name in zip(groups, upper.cells, lower.cells, strict=False)
             ]
-            found = sum(name_key(own) in keys for own in names)
-            alone = sum(name_key(own) in keys for own in header.cells)
+            found = sum(name_key(name) in keys for name in names)
+            alone = sum(name_key(cell) in keys for cell in header.cells)
             if len(set(names[:width])) == width and found >= alone and not lower.numbers:
                 return [upper, lower], names
         return [header], header.cells
@@ -242,11 +242,13 @@ class _Sample:
                 >= _FEWEST_WORDS_IN_PROSE
             )
 
-        others = [own.cells for own in self.rows if own.cells != row.cells]
-        recurs = [any(own[at : at + 1] == [row.cells[at]] for own in others) for at in row.words]
+        others = [other.cells for other in self.rows if other.cells != row.cells]
+        recurs = [
+            any(cells[at : at + 1] == [row.cells[at]] for cells in others) for at in row.words
+        ]
         prose = (
             is_prose(row.cells[at])
-            and 2 * sum(is_prose("".join(own[at : at + 1])) for own in others) > len(others)
+            and 2 * sum(is_prose("".join(cells[at : at + 1])) for cells in others) > len(others)
             for at in row.words
         )
         return any(recurs) or any(prose) or (not others and len(self.rows) > 1)
@@ -254,21 +256,21 @@ class _Sample:
     def _holds_years(self, row: _Row) -> bool:
         """Whether its numbers are years in order, above numbers that are none."""
 
-        def years(own: _Row) -> list[int]:
-            cells = (own.cells[at] for at in sorted(own.numbers))
+        def years(other: _Row) -> list[int]:
+            cells = (other.cells[at] for at in sorted(other.numbers))
             return [int(cell) if len(cell) == 4 and cell.isdecimal() else 0 for cell in cells]
 
         steps = {b - a for a, b in pairwise(years(row))}
         steady = steps in ({1}, {-1}) or (
             len(row.numbers) > 2
             and (min(steps) > 0 or max(steps) < 0)
-            and all(own % 5 == 0 for own in steps)
+            and all(step % 5 == 0 for step in steps)
         )
-        below = (years(own) for own in self.rows if own.line > row.line)
+        below = (years(other) for other in self.rows if other.line > row.line)
         return (
             steady
-            and all(own in _YEARS for own in years(row))
-            and not any(own and all(year in _YEARS for year in own) for own in below)
+            and all(year in _YEARS for year in years(row))
+            and not any(found and all(year in _YEARS for year in found) for found in below)
         )
 
     def _is_data(self, row: _Row) -> bool:
@@ -312,7 +314,9 @@ def _read_rows(
 
 
 def _are_units(words: list[str]) -> bool:
-    return 2 * sum(own.lower() in UNITS or bool(_UNIT.fullmatch(own)) for own in words) > len(words)
+    return 2 * sum(word.lower() in UNITS or bool(_UNIT.fullmatch(word)) for word in words) > len(
+        words
+    )
 
 
 def _counts_up(row: _Row) -> bool:

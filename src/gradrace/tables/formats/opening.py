@@ -43,8 +43,10 @@ def open_table(
 
     @contextmanager
     def open_file(at: int, hints: Hints, notes: list[str]) -> Iterator[Table | Libsvm]:
-        with _open_file(files[at], options, hints, notes) as own:
-            yield with_keys(own, keys[at]) if keys.width and isinstance(own, Table) else own
+        with _open_file(files[at], options, hints, notes) as opened:
+            yield (
+                with_keys(opened, keys[at]) if keys.width and isinstance(opened, Table) else opened
+            )
 
     with ExitStack() as stack:
         with naming(files[0]) if several else nullcontext():

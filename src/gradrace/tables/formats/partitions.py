@@ -27,7 +27,7 @@ def keys_of(root: Path, files: Sequence[Path]) -> pl.DataFrame:
     rows: list[dict[str, str]] = []
     for file in files:
         folders = filter(is_partition, file.relative_to(root).parts[:-1])
-        pairs = [list(map(unquote, own.split("=", 1))) for own in folders]
+        pairs = [list(map(unquote, folder.split("=", 1))) for folder in folders]
         rows.append({key: "" if value == _BLANK else value for key, value in pairs})
         if len(rows[-1]) < len(pairs):
             raise InputError(f"The folders above {file} give one key twice.")
@@ -43,7 +43,7 @@ def keys_of(root: Path, files: Sequence[Path]) -> pl.DataFrame:
 def with_keys(table: Table, keys: pl.DataFrame) -> Table:
     """`keys` has one row. Those that the file holds itself are not doubled."""
     held = set(map(name_key, table.header or ()))
-    absent = [own for own in keys.get_columns() if name_key(own.name) not in held]
+    absent = [key for key in keys.get_columns() if name_key(key.name) not in held]
     return _Partition(table, pl.DataFrame(absent)) if absent else table
 
 
@@ -59,10 +59,10 @@ class _Partition(Table):
         self.width = file.width + keys.width
         self.header = file.header and [*file.header[:first], *keys.columns, *file.header[first:]]
         self.types = {
-            at: table.types[own]
+            at: table.types[inner]
             for table, places in ((self._repeated(1), self._of_keys), (file, self._of_file))
-            for at, own in places.items()
-            if own in table.types
+            for at, inner in places.items()
+            if inner in table.types
         }
 
     def _repeated(self, rows: int) -> Table:
@@ -73,7 +73,8 @@ class _Partition(Table):
     ) -> Iterator[Part]:
         def read(table: Table, places: dict[int, int]) -> Iterator[Part]:
             numbers, texts, spelled = (
-                [places[at] for at in own if at in places] for own in (positions, verbatim, labels)
+                [places[at] for at in wanted if at in places]
+                for wanted in (positions, verbatim, labels)
             )
             # Rows are counted even where none of their cells is needed.
             return table.parts(numbers, texts if numbers or texts else [0], spelled)
@@ -83,9 +84,9 @@ class _Partition(Table):
         for part in read(self._file, self._of_file):
             keys = Part.joined(list(read(self._repeated(len(part.lines)), self._of_keys)))
             numbers, places = np.empty((len(part.lines), len(positions))), []
-            for own, columns in ((keys, left), (part, right)):
-                numbers[:, columns] = own.numbers
-                rows, owners = np.divmod(own.word_places, max(len(columns), 1))
+            for side, columns in ((keys, left), (part, right)):
+                numbers[:, columns] = side.numbers
+                rows, owners = np.divmod(side.word_places, max(len(columns), 1))
                 places.append(rows * len(positions) + columns[owners])
             of_keys, of_file = iter(keys.verbatim), iter(part.verbatim)
             yield replace(

@@ -135,7 +135,9 @@ def read_columns(
 ) -> RawTable:
     if not positions:
         typed = [part.verbatim for part in parts]
-        return RawTable([], np.zeros((0, 0)), [pl.concat(own) for own in zip(*typed, strict=True)])
+        return RawTable(
+            [], np.zeros((0, 0)), [pl.concat(parts) for parts in zip(*typed, strict=True)]
+        )
     alone = isinstance(parts, list) and len(parts) == 1
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, lines, words, places, coded, typed = bytearray(), [], [], [], [], []
@@ -178,4 +180,4 @@ def read_columns(
         )
         for place, at in enumerate(positions)
     ]
-    return RawTable(columns, matrix, [pl.concat(own) for own in zip(*typed, strict=True)])
+    return RawTable(columns, matrix, [pl.concat(parts) for parts in zip(*typed, strict=True)])

@@ -24,12 +24,12 @@ def files_of(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
     if path.is_dir():
         found = list(_below(path, path))
     elif not path.exists() and _is_glob(path):
-        root = next(own for own in path.parents if not _is_glob(own))
+        root = next(parent for parent in path.parents if not _is_glob(parent))
         found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     else:
         return path.parent, [path]
-    found = sorted(own for own in found if not any(map(_is_hidden, own.relative_to(root).parts)))
-    if not (files := [own for own in found if own.is_file() and own.stat().st_size]):
+    found = sorted(file for file in found if not any(map(_is_hidden, file.relative_to(root).parts)))
+    if not (files := [file for file in found if file.is_file() and file.stat().st_size]):
         raise InputError(f"{source} names no file with anything in it.")
     return root, files
 
@@ -44,14 +44,14 @@ def _is_hidden(name: str) -> bool:
 
 
 def _below(folder: Path, root: Path) -> Iterator[Path]:
-    for own in sorted(folder.iterdir()):
-        if not own.is_dir() or _is_hidden(own.name):
-            yield own
-        elif is_partition(own.name):
-            yield from _below(own, root)
+    for entry in sorted(folder.iterdir()):
+        if not entry.is_dir() or _is_hidden(entry.name):
+            yield entry
+        elif is_partition(entry.name):
+            yield from _below(entry, root)
         else:
             raise InputError(
-                f"{folder} holds the folder {own.name}. "
+                f"{folder} holds the folder {entry.name}. "
                 f"Name the files with a glob, such as '{root}/**/*.csv'."
             )
 
@@ -98,8 +98,8 @@ class _Joined(Table):
         for at, table in self._each():
             assert isinstance(table, Table)
             with naming(Path(self.files[at])):
-                own = (self._places(table, list(each)) for each in (positions, verbatim, labels))
-                for part in table.parts(*own):
+                places = (self._places(table, list(each)) for each in (positions, verbatim, labels))
+                for part in table.parts(*places):
                     yield replace(part, lines=part.lines + at * LINES_IN_A_FILE)
                 self.empty_rows += table.empty_rows
 
@@ -115,9 +115,9 @@ class _Joined(Table):
             )
         found = [columns.named(self._names[at]) for at in positions]
         if absent := [
-            self._names[at] for at, own in zip(positions, found, strict=True) if len(own) != 1
+            self._names[at] for at, places in zip(positions, found, strict=True) if len(places) != 1
         ]:
             raise InputError(
                 f"It needs one column each for {listed(absent)}, as in {self.files[0]}."
             )
-        return [own[0] for own in found]
+        return [places[0] for places in found]

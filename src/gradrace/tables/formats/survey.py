@@ -61,10 +61,10 @@ def survey_book(path: Path, content: bytes) -> None:
     if content.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             if "xl/workbook.xml" not in archive.namelist():
-                _try_loading(path, sum(own.file_size for own in archive.infolist()))
+                _try_loading(path, sum(entry.file_size for entry in archive.infolist()))
         return
     # An xls sheet is too small to abort the process, so its own word for its size will do.
-    sizes = (struct.unpack("<4xI2xH", own) for own in _XLS_DIMENSIONS.findall(content))
+    sizes = (struct.unpack("<4xI2xH", record) for record in _XLS_DIMENSIONS.findall(content))
     if any(rows * columns > SPARE_CELLS for rows, columns in sizes):
         _try_loading(path, len(content))
 
@@ -77,7 +77,7 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
     with zipfile.ZipFile(path) as archive:
         if "xl/workbook.xml" not in archive.namelist():
             return spans
-        size = sum(own.file_size for own in archive.infolist())
+        size = sum(entry.file_size for entry in archive.infolist())
         if not (member := _member(archive, sheet)):
             _try_loading(path, size, sheet)
             return spans
@@ -88,7 +88,7 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
             for letters, first, last in _DOWN_A_COLUMN.findall(text):
                 spans.append(Span(_column_of(letters), int(first) - 1, int(last)))
         if doubtful and any(
-            _holds(own, _WITHOUT_A_PLAIN_ADDRESS) for own in _texts(archive, member)
+            _holds(text, _WITHOUT_A_PLAIN_ADDRESS) for text in _texts(archive, member)
         ):
             _try_loading(path, size, sheet)
         elif doubtful:
@@ -118,8 +118,8 @@ def _beyond_claim(start: str, size: int) -> str:
     if columns * int(digits[0].ljust(len(digits), "9")) > SPARE_CELLS + size // _BYTES_OF_A_CELL:
         letters, digits = _SMALL_AREA
     wider, longer = (
-        f"[{signs}--{signs[0]}-{own[0]}][{signs}]{{{len(own) - 1}}}|[{signs}]{{{len(own) + 1}}}"
-        for own, signs in ((letters, "A-Z"), (digits, "0-9"))
+        f"[{signs}--{signs[0]}-{claimed[0]}][{signs}]{{{len(claimed) - 1}}}|[{signs}]{{{len(claimed) + 1}}}"
+        for claimed, signs in ((letters, "A-Z"), (digits, "0-9"))
     )
     return f'c r="(?:{wider}|[A-Z]+(?:{longer}))'
 
@@ -129,7 +129,9 @@ def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
     if not len(rows):
         return
     height, width = int(rows.max()) + 1, int(np.ptp(columns)) + 1
-    used_height, used_width = (int(np.count_nonzero(np.bincount(own))) for own in (rows, columns))
+    used_height, used_width = (
+        int(np.count_nonzero(np.bincount(places))) for places in (rows, columns)
+    )
     fair = min(2 * used_height * used_width, _MOST_CELLS_FOR_A_VALUE * len(rows))
     if height * width > SPARE_CELLS + fair:
         at = (rows if height * used_width >= width * used_height else columns).argmax()
@@ -145,12 +147,12 @@ def _filled_places(text: str) -> Indices:
     addresses = tags.str.splitn('"', 2).struct.field("field_0")
     letters = addresses.str.strip_chars_end("0123456789")
     rows = addresses.str.strip_prefix(letters).cast(pl.Int32).clip(1) - 1
-    numbered = {own: _column_of(own) for own in letters.unique()}
+    numbered = {name: _column_of(name) for name in letters.unique()}
     return np.array([rows, letters.replace_strict(numbered, return_dtype=pl.Int32)], np.int32)
 
 
 def _column_of(letters: str) -> int:
-    return int(sum((ord(own) - 64) * 26**at for at, own in enumerate(letters[::-1]))) - 1
+    return int(sum((ord(letter) - 64) * 26**at for at, letter in enumerate(letters[::-1]))) - 1
 
 
 def _letters_of(column: int) -> str:
@@ -181,8 +183,8 @@ def _member(archive: zipfile.ZipFile, sheet: str) -> str | None:
         )
     except (KeyError, ElementTree.ParseError):
         return None
-    named = (own for own in book.iterfind(".//{*}sheet") if own.get("name") == sheet)
-    ids = {value for own in named for key, value in own.items() if key.endswith("}id")}
-    targets = (own.get("Target", "") for own in links if own.get("Id") in ids)
+    named = (tag for tag in book.iterfind(".//{*}sheet") if tag.get("name") == sheet)
+    ids = {value for tag in named for key, value in tag.items() if key.endswith("}id")}
+    targets = (link.get("Target", "") for link in links if link.get("Id") in ids)
     members = (posixpath.join("xl", target).lstrip("/") for target in targets)
-    return next((own for own in members if own in archive.namelist()), None)
+    return next((member for member in members if member in archive.namelist()), None)

@@ -53,13 +53,13 @@ class Part:
             np.concatenate(
                 [part.word_places + at for part, at in zip(parts, before, strict=False)]
             ),
-            [pl.concat(own) for own in zip(*(part.verbatim for part in parts), strict=True)],
+            [pl.concat(texts) for texts in zip(*(part.verbatim for part in parts), strict=True)],
         )
 
     @property
     def weight(self) -> int:
         """Roughly its bytes once it is encoded."""
-        characters = sum(int(own.estimated_size()) for own in self.verbatim)
+        characters = sum(int(column.estimated_size()) for column in self.verbatim)
         cells = self.numbers.size + len(self.lines) + _FEATURES_OF_A_WORD * len(self.words)
         return 8 * cells + _BYTES_OF_A_CHARACTER * characters
 
@@ -69,12 +69,14 @@ class Part:
         rows, columns = np.divmod(self.word_places, width)
         kept = places[rows] >= 0
         words, word_places = self.words.filter(kept), (places[rows] * width + columns)[kept]
-        typed = [own.gather(picked) for own in self.verbatim]
+        typed = [column.gather(picked) for column in self.verbatim]
         return Part(self.lines[picked], self.numbers[picked], words, word_places, typed)
 
     def arrays(self) -> list[NDArray[Any]]:
         """What `from_arrays` takes."""
-        texts = (own.to_frame().write_ipc(None).getvalue() for own in (self.words, *self.verbatim))
+        texts = (
+            column.to_frame().write_ipc(None).getvalue() for column in (self.words, *self.verbatim)
+        )
         return [
             self.lines,
             self.numbers.T,
@@ -85,7 +87,7 @@ class Part:
     @classmethod
     def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Part:
         lines, by_column, word_places, *texts = arrays
-        words, *verbatim = (pl.read_ipc(own.tobytes()).to_series() for own in texts)
+        words, *verbatim = (pl.read_ipc(text.tobytes()).to_series() for text in texts)
         return cls(lines, by_column.T, words, word_places, verbatim)
 
 
@@ -117,14 +119,14 @@ class Origin:
     @property
     def has_numbers(self) -> bool:
         """Whether the source gives some column another type than text."""
-        return not all(own.text for own in self.types.values())
+        return not all(kind.text for kind in self.types.values())
 
     def type_of(self, position: int) -> ColumnType:
         return self.types.get(position) or ColumnType()
 
     def place(self, line: int) -> str:
-        file, own = divmod(line, LINES_IN_A_FILE)
-        return f"{self.unit} {own}" + (f" of {self.files[file]}" if self.files else "")
+        file, within = divmod(line, LINES_IN_A_FILE)
+        return f"{self.unit} {within}" + (f" of {self.files[file]}" if self.files else "")
 
 
 class Table(ABC):

@@ -54,10 +54,12 @@ def refuse_subtotals(
         if not len(rows := cells.str.contains(_SUBTOTAL).arg_true().to_numpy()):
             continue
         plain = np.nan_to_num(numbers)
-        own, plain[rows] = plain[rows], 0
+        claimed, plain[rows] = plain[rows], 0
         running = plain.cumsum(axis=0)[rows]
-        sums = np.isclose(own, [np.diff(running, axis=0, prepend=0), running], atol=0).any(axis=0)
-        telling = own.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
+        sums = np.isclose(claimed, [np.diff(running, axis=0, prepend=0), running], atol=0).any(
+            axis=0
+        )
+        telling = claimed.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
         summed = sums.all(axis=0) & telling
         if summed[-1:].any() or 2 * summed.sum() > telling.sum():
             raise InputError(
@@ -94,9 +96,9 @@ class Sums:
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
-        last = np.array([own[-1] for own in columns])
-        recent = np.array([np.count_nonzero(np.abs(own[-100:]) > 0) for own in columns])
-        return cls(np.array([np.nansum(own[:-1]) for own in columns]), last, recent, place)
+        last = np.array([column[-1] for column in columns])
+        recent = np.array([np.count_nonzero(np.abs(column[-100:]) > 0) for column in columns])
+        return cls(np.array([np.nansum(column[:-1]) for column in columns]), last, recent, place)
 
     @np.errstate(all="ignore")
     def joined(self, later: "Sums") -> "Sums":

@@ -31,7 +31,9 @@ def delimited_table(
     if isinstance(header_line := options.header_line(), int):
         reader.skip_to(header_line)
     heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
-    head = next((own for own in heads if header_line or not own.text.isspace()), Block("\n", 1))
+    head = next(
+        (block for block in heads if header_line or not block.text.isspace()), Block("\n", 1)
+    )
     blocks = chain([head], iter(reader.read_block, None))
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
         return Libsvm(map(parsed, blocks))

@@ -190,8 +190,8 @@ def _types(sheet: _Sheet, data: Indices, numeric: Flags, instants: Flags) -> dic
     types = dict.fromkeys(range(data.shape[1]), ColumnType())
     texts = np.asarray(~(numeric | instants)[data].any(axis=0))
     for at in np.flatnonzero(texts | found(_TRUTH, head).any(axis=0)).tolist():
-        if (filled := found(r"\S", own := data[:, at])).any():
-            truths = found(_TRUTH, own) & numeric[own]
+        if (filled := found(r"\S", column := data[:, at])).any():
+            truths = found(_TRUTH, column) & numeric[column]
             types[at] = ColumnType(bool(texts[at]), boolean=np.array_equal(truths, filled))
     return types
 

@@ -46,7 +46,9 @@ def write_frames(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
 
 
 def csv_text(frame: pl.DataFrame, header: bool = True, delimiter: str = ",") -> str:
-    columns = [_inert(own) if own.dtype == pl.String else own for own in frame.get_columns()]
+    columns = [
+        _inert(column) if column.dtype == pl.String else column for column in frame.get_columns()
+    ]
     inert = pl.DataFrame(dict(zip(_inert(pl.Series(frame.columns)), columns, strict=True)))
     return inert.write_csv(include_header=header, separator=delimiter)
 
@@ -82,13 +84,14 @@ def _within_a_sheet(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
                 f"A sheet holds at most {SHEET_ROWS - 1:,} rows below its header, and "
                 f"{SHEET_COLUMNS:,} columns. {cure}"
             )
-        for own in frame.get_columns():
+        for column in frame.get_columns():
             long = (
-                own.dtype == pl.String and (own.alias("").str.len_chars() > CELL_CHARACTERS).any()
+                column.dtype == pl.String
+                and (column.alias("").str.len_chars() > CELL_CHARACTERS).any()
             )
-            if long or len(own.name) > CELL_CHARACTERS:
+            if long or len(column.name) > CELL_CHARACTERS:
                 raise InputError(
-                    f"Column {quoted(own.name)} has a cell of more than {CELL_CHARACTERS:,} "
+                    f"Column {quoted(column.name)} has a cell of more than {CELL_CHARACTERS:,} "
                     f"characters, which a sheet cannot hold. {cure}"
                 )
         yield frame
