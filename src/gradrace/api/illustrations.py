@@ -36,7 +36,7 @@ class Illustrations:
         self._by_rule = [run for run in self._bare.shown if run.setup.rule]
 
     def subject(self, view: str | None, whole_page: bool = False) -> Subject:
-        """With what that view needs, or else the default figure or the page."""
+        """The race with the runs that a view needs, or else the default figure or the page."""
         subject = self._bare
         if view in (None, "frequency") or whole_page:
             subject = replace(subject, frequencies=self._frequencies)
@@ -60,7 +60,7 @@ class Illustrations:
         return plan.at_rates({like.setup: rates})
 
     def _with_paths(self, runs: Sequence[Record]) -> list[Record]:
-        """They are taken again if the race was too large to keep paths."""
+        """The runs with their paths. They are raced again if the race was too large to keep any."""
         if not can_keep_paths(self._problem):
             return []
         again = [run if run.path is not None else self._raced(run, [run.rate])[0] for run in runs]
@@ -69,14 +69,13 @@ class Illustrations:
     def _more(self, like: Record, rates: Sequence[float]) -> list[Record]:
         """That run at other rates, or nothing if that would take long."""
         problem, batch_size = self._problem, like.setup.batch_size
-        effort = self._outcome.ranking.budget.steps(problem, batch_size) * problem.effort(
-            batch_size
-        )
+        steps = self._outcome.ranking.budget.steps(problem, batch_size)
+        effort = steps * problem.effort(batch_size)
         return self._raced(like, rates) if effort * max(len(rates), 8) <= SPARE_EFFORT else []
 
     @cached_property
     def _together(self) -> list[Record]:
-        """At the rate that is nearest to most entrants' best without diverging."""
+        """All entrants at one rate, near the best of most and without diverging."""
         if not (shown := self._by_rule):
             return []
         seeds, by_rate = {run.setup: run.seed for run in shown}, dict[float, dict[Setup, Record]]()
@@ -137,14 +136,13 @@ class Illustrations:
 
     @cached_property
     def _first_steps(self) -> list[list[Record]]:
-        """On exact gradients."""
+        """The first steps of Momentum and Nesterov at many rates, on exact gradients."""
         gentle = moderate_rate(trace_step(Momentum()), self._problem.scale(None))
         rates = [float(f"{gentle * 2.0**power:.2g}") for power in range(-1, 9)]
         if _FIRST_STEPS.amount * self._problem.effort(None) * len(rates) > 6 * SPARE_EFFORT:
             return []
-        plan = RacePlan(
-            replace(self._outcome.ranking, budget=_FIRST_STEPS), self._outcome.resources
-        )
+        ranking = replace(self._outcome.ranking, budget=_FIRST_STEPS)
+        plan = RacePlan(ranking, self._outcome.resources)
         rules = Momentum(), Nesterov(form="textbook")
         setups = (Entrant(rule.name, rule, (None,), None).first for rule in rules)
         return [plan.at_rates({setup: rates}) for setup in setups]

@@ -62,7 +62,7 @@ class Request:
 
     @property
     def command(self) -> str:
-        """For a shell, or in Python where the job holds something that a shell cannot name."""
+        """The call for a shell, or in Python where it holds something that a shell cannot name."""
         verb, source = self.options.verb, _plain(self.source)
         given = self.options.given.items()
         shown = {key: _plain(value) for key, value in given if DECLARED[key].subject != "picture"}
@@ -88,9 +88,7 @@ class Request:
         # A user's rule or function may have been edited since, and kept its name.
         named = options.optimizer
         listed = named.values() if isinstance(named, Mapping) else as_items(named)
-        rules = [
-            one() if isinstance(one, type) and issubclass(one, Rule) else one for one in listed
-        ]
+        rules = [r() if isinstance(r, type) and issubclass(r, Rule) else r for r in listed]
         if mine := [r for r in rules if isinstance(r, Rule) and type(r) not in RULES.values()]:
             texts["the checksum of your rule's code"] = digest(list(map(trace_step, mine)))
         for key in (key for key in ("rank_by", "split") if callable(getattr(options, key))):
@@ -129,7 +127,7 @@ class Job:
 
     @contextmanager
     def resources(self, problem: Problem) -> Iterator[Resources]:
-        """Afterwards they are this process alone, for whatever a result works out later."""
+        """What a search may use. Afterwards it is this process alone, for a result's later work."""
         resources = Resources(self.storage.memory)
         if self.storage.cluster:
             from gradrace.cluster.spreading import Spreader
@@ -156,7 +154,7 @@ class Job:
 
 @contextmanager
 def progress_line() -> Iterator[Progress | None]:
-    """On standard error, and on a terminal only."""
+    """A progress bar on standard error, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
@@ -236,9 +234,8 @@ def _literal(key: str, value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(_literal('', _plain(each)) for each in value)}]"
     if isinstance(value, Mapping):
-        return (
-            f"{{{', '.join(f'{name!r}: {_literal(key, each)}' for name, each in value.items())}}}"
-        )
+        pairs = (f"{name!r}: {_literal(key, each)}" for name, each in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, partial):
         given = "".join(f", {name}={each!r}" for name, each in value.keywords.items())
         return f"partial({_literal(key, value.func)}{given})"

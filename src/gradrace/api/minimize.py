@@ -123,9 +123,8 @@ def scipy_method(
 ) -> OptimizeResult:
     """For `scipy.optimize.minimize(..., method=scipy_method, options={"optimizer": "adam"})`."""
     # SciPy may pass any keyword that it gains later, and asks methods to ignore those.
-    return minimize(
-        fun, x0, args, **{key: value for key, value in options.items() if key in _KEYWORDS}
-    )
+    known = {key: value for key, value in options.items() if key in _KEYWORDS}
+    return minimize(fun, x0, args, **known)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -176,6 +175,8 @@ class End:
 
 
 class Descent:
+    """One run, taken in stretches. Unless rates were given, its rate is adjusted between them."""
+
     def __init__(
         self, function: PythonFunction, entrants: Sequence[Entrant], steps: int, near: float
     ) -> None:
@@ -235,7 +236,7 @@ class Descent:
 
     @np.errstate(all="ignore")
     def _bounces(self) -> bool:
-        """Back and forth, with steps that are not dying away."""
+        """Whether the run goes back and forth, with steps that are not dying away."""
         path = np.array(self._recent)
         lengths = np.linalg.norm(np.diff(path, axis=0), axis=1)
         early, late = (half.sum() for half in np.array_split(lengths, 2))

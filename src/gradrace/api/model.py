@@ -35,22 +35,17 @@ _documented = documented("predict", "keep", "interval")
 
 
 def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
-    """Arrays get one too, and each column of numbers or dates its limits."""
+    """The model's schema. Arrays get one too, and each column of numbers or dates its limits."""
     names = problem.names
     if isinstance(names.columns, Numbered):
         return schema or Schema(names.target, numbered=names.columns)
     pairs = zip(names.columns, problem.training.moments.means.tolist(), strict=True)
-    schema = schema or Schema(
-        names.target, [ColumnEncoding(name, "number", fills=[m]) for name, m in pairs]
-    )
-    places = schema.measured
-    if not places:
+    numeric = (ColumnEncoding(name, "number", fills=[mean]) for name, mean in pairs)
+    schema = schema or Schema(names.target, list(numeric))
+    if not (places := list(schema.measured.values())):
         return schema
-    return schema.with_limits(
-        reduce(
-            wider, problem.training.map(partial(Chunk.own_extremes, among=list(places.values())))
-        )
-    )
+    extremes = problem.training.map(partial(Chunk.own_extremes, among=places))
+    return schema.with_limits(reduce(wider, extremes))
 
 
 class Model:
@@ -75,11 +70,8 @@ class Model:
         summary: dict[str, Any],
         inputs: Sequence[object] = (),
     ) -> None:
-        self._inputs = [
-            Path(source).expanduser().absolute()
-            for source in inputs
-            if isinstance(source, str | os.PathLike)
-        ]
+        files = (source for source in inputs if isinstance(source, str | os.PathLike))
+        self._inputs = [Path(file).expanduser().absolute() for file in files]
         self._numbers, self._schema, self._summary = numbers, schema, summary
 
     def __getattr__(self, name: str) -> Any:
@@ -92,11 +84,8 @@ class Model:
         """By feature, in the user's units. Softmax has one such mapping for each class."""
         if self._numbers.layers:
             raise AttributeError("a network has no coefficients")
-        rows = [
-            dict(zip(self._schema.features, row, strict=True))
-            for row in self._numbers.slopes.tolist()
-        ]
-        return dict(self._by_output(rows))
+        names, rows = self._schema.features, self._numbers.slopes.tolist()
+        return dict(self._by_output([dict(zip(names, row, strict=True)) for row in rows]))
 
     @property
     def intercept(self) -> Any:
@@ -108,7 +97,8 @@ class Model:
     @_documented
     def predict(self, data: Any, **options: Any) -> Array:
         """A value or a class for each row of `data`: a file, a data frame or an array."""
-        return np.concatenate([model.predict(rows) for model, rows, _ in self._read(data, options)])
+        parts = [model.predict(rows) for model, rows, _ in self._read(data, options)]
+        return np.concatenate(parts)
 
     @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
@@ -135,10 +125,9 @@ class Model:
             results = {"prediction": numbers.predict(features)}
             if classes := numbers.classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
-                names = (
-                    str(label).lower() if isinstance(label, bool) else label for label in classes
-                )
-                results |= {f"p_{name}": column for name, column in zip(names, shares, strict=True)}
+                for label, column in zip(classes, shares, strict=True):
+                    name = str(label).lower() if isinstance(label, bool) else label
+                    results[f"p_{name}"] = column
             if share:
                 results["low"], results["high"] = numbers.interval(features, share)
             for name in kept.keys() & results.keys():
@@ -182,9 +171,8 @@ class Model:
         return share
 
     def _by_output(self, values: list[Any]) -> Any:
-        return (
-            dict(zip(self._numbers.classes or (), values, strict=True)) if values[1:] else values[0]
-        )
+        classes = self._numbers.classes or ()
+        return dict(zip(classes, values, strict=True)) if values[1:] else values[0]
 
     def _read(
         self, data: Any, keywords: dict[str, Any], keep: Columns | None = None

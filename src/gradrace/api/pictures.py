@@ -76,7 +76,7 @@ class Pictures:
 
 
 def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings", job: Job) -> None:
-    """Its predictions, its choice of a penalty and, in HTML, a race beside them."""
+    """Draws a fit's predictions, its choice of a penalty and, in HTML, a race beside them."""
     from gradrace.report import fit_text
     from gradrace.report.model_charts import outcome_chart, penalty_chart
 
@@ -91,9 +91,6 @@ def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings",
         outcome = trained.outcome or fitter.full_race(trained)
         pictures = Pictures(outcome, [] if trained.outcome else apart, job.request.command)
         background = [fit_text.opening(summary), *summary["notes"]]
-        words = {
-            "title": title,
-            "conclusion": fit_text.conclusion(summary),
-            "background": background,
-        }
+        conclusion = fit_text.conclusion(summary)
+        words = {"title": title, "conclusion": conclusion, "background": background}
         save_page(pictures.page(job.look, charts, **words), path)

@@ -148,9 +148,7 @@ def _start(given: Any, names: Sequence[str]) -> list[float]:
     if isinstance(given, Mapping):
         return _by_name(given.items(), names)
     if len(values := to_list(given)) != len(names):
-        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + (
-            ", ..." if names[_MOST_NAMES_SHOWN:] else ""
-        )
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + ", ..." * (len(names) > _MOST_NAMES_SHOWN)
         raise InputError(
             f"--start has {len(values)} value(s), but the formula has {len(names)} "
             f"variable(s): {shown}."

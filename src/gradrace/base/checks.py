@@ -54,7 +54,7 @@ def to_list(given: Any) -> list[Any]:
 
 
 def as_items(given: Any) -> list[Any]:
-    """Text counts as one item."""
+    """The items of an iterable, or else the one value. Text counts as one item."""
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 

@@ -26,7 +26,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def is_glob(text: str) -> bool:
-    """Whether to search by it. A formula such as x*y/z**2 has the same signs, and is none."""
+    """Whether the text is a glob. A formula such as x*y/z**2 has the same signs, and is none."""
     if not set(text) & set("*?[") or text.count("/") + text.count("\\") > _DEEPEST_GLOB:
         return False
     if FILE_ENDING.search(text) or _NO_OPERATOR.search(text):
@@ -35,7 +35,7 @@ def is_glob(text: str) -> bool:
 
 
 def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
-    """Called before the work, so that none is done in vain."""
+    """Refuses a path that cannot or must not be written, before any work is done in vain."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder.")
     if not path.parent.is_dir():
@@ -131,7 +131,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_drafts(target: Path) -> None:
-    """Those that killed processes left in this file's folder."""
+    """Removes the drafts that killed processes left in this file's folder."""
     remove_leftovers(target.parent, ".gradrace-*-*-*.part")
     # As version 0.3.0 named them.
     remove_leftovers(target.parent, f".{glob.escape(target.name[:40])}.{'[0-9a-f]' * 32}.part")
@@ -139,7 +139,7 @@ def remove_drafts(target: Path) -> None:
 
 @contextmanager
 def _draft(named: Path, mode: int) -> Iterator[Path]:
-    """Where the system allows, it gets its name only at the end, so a kill leaves nothing."""
+    """Where the system allows, a draft is named only at the end, so a kill leaves nothing."""
     with ExitStack() as stack:
         try:
             stack.callback(os.close, files := os.open(_OPEN_FILES, os.O_RDONLY))

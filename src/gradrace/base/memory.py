@@ -26,17 +26,15 @@ def container_limits(root: Path) -> list[int]:
     for line in listing.read_text().splitlines() if listing.exists() else ():
         innermost = Path(line.split(":", 2)[2].lstrip("/"))
         for group in (innermost, *innermost.parents):
-            for file in (
-                groups / group / "memory.max",
-                groups / "memory" / group / "memory.limit_in_bytes",
-            ):
+            v2, v1 = groups / group, groups / "memory" / group
+            for file in (v2 / "memory.max", v1 / "memory.limit_in_bytes"):
                 if file.is_file() and (text := file.read_text().strip()).isdecimal():
                     limits.append(int(text))
     return limits
 
 
 def memory_budget(given: Any) -> int:
-    """In bytes: from a size such as 1GB, or else half of what there is."""
+    """The budget in bytes: from a size such as 1GB, or else half of what there is."""
     if given is None:
         return machine_memory() // 2
     if not (match := _SIZE.fullmatch(str(given).strip().lower())):

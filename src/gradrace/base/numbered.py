@@ -13,6 +13,11 @@ MOST_COLUMNS = 2**27
 _FEWEST_TO_NARROW = 2000
 
 
+def width_of(columns: Sequence[str]) -> int:
+    """How many columns there are, counting those that are not in use."""
+    return columns.width if isinstance(columns, Numbered) else len(columns)
+
+
 @dataclass(frozen=True, eq=False)
 class Numbered(Sequence[str]):
     """The names of the columns in use, out of `width`."""

@@ -83,7 +83,7 @@ def read_places(file: Any, *places: Place) -> NDArray[Any]:
 
 
 def remove_all() -> None:
-    """For an exit that skips Python's own clean-up."""
+    """Closes every spill, for an exit that skips Python's own clean-up."""
     for spill in list(_open):
         spill.close()
 

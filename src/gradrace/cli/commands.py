@@ -1,12 +1,12 @@
 """`gradrace race`, `fit` and `predict`. Their options come from the declarations."""
 
 import codecs
-import inspect
 import json
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -38,26 +38,16 @@ def _with_options(verb: str) -> Callable[[Command], Command]:
                     given[name] = ",".join(given[name])
             command(**given)
 
-        *parameters, _ = inspect.signature(command).parameters.values()
+        *parameters, _ = signature(command).parameters.values()
         for name, each in declared.items():
-            is_switch, text = isinstance(each.default, bool), each.help
-            option = typer.Option(
-                flag_of(name), metavar=each.metavar, help=text, show_default=False
-            )
+            is_switch, flag = isinstance(each.default, bool), flag_of(name)
+            option = typer.Option(flag, metavar=each.metavar, help=each.help, show_default=False)
             kind: Any = bool if is_switch else list[str] | None if each.repeats else str | None
-            parameters.append(
-                inspect.Parameter(
-                    name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=False if is_switch else None,
-                    annotation=Annotated[kind, option],
-                )
-            )
-        run.__doc__, run.__annotations__ = (
-            command.__doc__,
-            {p.name: p.annotation for p in parameters},
-        )
-        vars(run)["__signature__"] = inspect.Signature(parameters)
+            parameter = Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, option])
+            parameters.append(parameter.replace(default=False if is_switch else None))
+        run.__doc__ = command.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(run)["__signature__"] = Signature(parameters)
         return run
 
     return decorate
@@ -97,9 +87,8 @@ def fit_command(
     else:
         from gradrace.base.terminal import printable
 
-        print(
-            model, printable(f"Saved as {path}" if path else "Add -o FILE to save it."), sep="\n\n"
-        )
+        saved = f"Saved as {path}" if path else "Add -o FILE to save it."
+        print(model, printable(saved), sep="\n\n")
 
 
 @_with_options("predict")

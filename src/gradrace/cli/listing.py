@@ -48,16 +48,13 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
         return str(kind.__doc__ or "").partition("\n")[0].rstrip(".")
 
     def entry(kind: Any, base: Any) -> dict[str, Any]:
-        settings = {
-            k: v for k, v in kind.defaults().items() if (k, v) not in base.defaults().items()
-        }
+        shared = base.defaults().items()
+        settings = dict(item for item in kind.defaults().items() if item not in shared)
         return {"about": about(kind), "settings": settings}
 
     return {
         "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
-        "yardsticks": {
-            name: {"about": about(solver), "settings": {}} for name, solver in SOLVERS.items()
-        },
+        "yardsticks": {name: {"about": about(s), "settings": {}} for name, s in SOLVERS.items()},
         "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
         "losses": {name: {"about": loss.about, "task": loss.task} for name, loss in LOSSES.items()},
         "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import warnings
+from itertools import pairwise
 from typing import Annotated, Any
 
 import typer
@@ -60,15 +61,12 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
     takes_value = {
         name: not getattr(option, "is_flag", False) for option in options for name in option.opts
     }
-    return [
-        f" {arg}"
-        if arg.startswith("-")
-        and not arg.startswith("--")
-        and arg not in ("-", "-h", *takes_value)
-        and not takes_value.get(before)
-        else arg
-        for before, arg in zip(["", *args], args, strict=False)
-    ]
+
+    def is_formula(arg: str, before: str) -> bool:
+        short = arg.startswith("-") and not arg.startswith("--")
+        return short and arg not in ("-", "-h", *takes_value) and not takes_value.get(before)
+
+    return [f" {arg}" if is_formula(arg, before) else arg for before, arg in pairwise(["", *args])]
 
 
 @watched_streams()

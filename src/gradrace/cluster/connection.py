@@ -63,7 +63,7 @@ class Cluster:
         ]
 
     def results(self, futures: Sequence[Any]) -> Iterator[Any]:
-        """In order, whichever finishes first. Each is let go once it is in."""
+        """The results in the order given. Each future is let go once its result is in."""
         waiting = list(reversed(futures))
         del futures
         while waiting:
@@ -83,7 +83,7 @@ class Cluster:
 
 
 def address_of(scheduler: Any) -> Any:
-    """Of a cluster or a client. A closed client has none, and anything else is left as it is."""
+    """The address of a cluster or a client. A closed one has none; anything else stays as it is."""
     if hasattr(scheduler, "scheduler_address"):
         return scheduler.scheduler_address
     if hasattr(scheduler, "scheduler"):
@@ -92,7 +92,7 @@ def address_of(scheduler: Any) -> Any:
 
 
 class _Task:
-    """Also hides the work's contents, which Dask would search for keys."""
+    """Runs work on one thread, and hides its contents, which Dask would search for keys."""
 
     __name__ = "gradrace"
 

@@ -68,23 +68,17 @@ class FramePieces(Pieces):
         divided = [submit(partial(divide, at), piece) for at, piece in enumerate(self._pieces)]
         stride = -(-len(divided) // _MOST_MIXED)
         groups = [divided[first::stride] for first in range(stride)]
-        return [
-            [
-                submit(
-                    _joined,
-                    *(submit(partial(_slice, side, at, len(group)), piece) for piece in group),
-                )
-                for group in groups
-                for at in range(len(group))
-            ]
-            for side in range(sides)
-        ]
+
+        def mixed(side: int, at: int, group: list[Any]) -> Any:
+            take = partial(_slice, side, at, len(group))
+            return submit(_joined, *(submit(take, piece) for piece in group))
+
+        shares = [(at, group) for group in groups for at in range(len(group))]
+        return [[mixed(side, at, group) for at, group in shares] for side in range(sides)]
 
 
 def _mapped(cluster: Cluster, work: Callable[[int, Any], T], futures: Sequence[Any]) -> Iterator[T]:
-    return cluster.results(
-        [cluster.submit(partial(work, at), future) for at, future in enumerate(futures)]
-    )
+    return cluster.results([cluster.submit(partial(work, at), f) for at, f in enumerate(futures)])
 
 
 def _read(path: Path, share: Share) -> Arrays:

@@ -34,15 +34,12 @@ class Spreader:
         for cost, runs, stop in sorted(by_cost, key=lambda task: -task[0]):
             for share in _shares(problem, len(runs), cluster.threads):
                 loads[copy := min(loads, key=loads.__getitem__)] += cost * len(share)
-                future = cluster.submit(
-                    partial(_segment, runs.select(share), stop), copy, priority=cost
-                )
-                futures.setdefault(runs, []).append(future)
+                work = partial(_segment, runs.select(share), stop)
+                futures.setdefault(runs, []).append(cluster.submit(work, copy, priority=cost))
         moved = list(groups)
         for place, runs in enumerate(groups):
-            parts = (
-                replace(part, recipe=runs.recipe) for part in cluster.results(futures.pop(runs))
-            )
+            results = cluster.results(futures.pop(runs))
+            parts = (replace(part, recipe=runs.recipe) for part in results)
             moved[place] = reduce(Runs.join, parts)
             if watch:
                 watch([runs.step for runs in moved])
@@ -50,7 +47,7 @@ class Spreader:
 
 
 def _cost(problem: Compiled, runs: Runs, stop: int) -> float:
-    """Of one run. An update costs about as much as a few more rows would."""
+    """The cost of one run. An update costs about as much as a few more rows would."""
     effort = problem.effort(runs.recipe.sampling.batch_size) + 4 * problem.effort(1)
     return (stop - runs.step) * effort
 

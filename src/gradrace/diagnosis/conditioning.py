@@ -16,7 +16,7 @@ _MOST_BLAMED = 4
 
 @dataclass(frozen=True)
 class Conditioning:
-    """Of the Hessian at the start, which for classes is where it is largest."""
+    """The shape of the Hessian at the start, which for classes is where it is largest."""
 
     stable_lr: float
     # Over the directions that change the model. For a very wide table, it is at least this.
@@ -29,12 +29,9 @@ class Conditioning:
 def conditioning(problem: LinearProblem) -> Conditioning:
     curvatures, axes = _by_products(problem) if is_wide(problem.training) else _by_matrix(problem)
     names = problem.names.columns
-    return Conditioning(
-        float(2 / curvatures[0]),
-        float(curvatures[0] / curvatures[-1]),
-        _main_columns(axes[0], names),
-        _main_columns(axes[-1], names),
-    )
+    steep, flat = _main_columns(axes[0], names), _main_columns(axes[-1], names)
+    sharpest, flattest = curvatures[0], curvatures[-1]
+    return Conditioning(float(2 / sharpest), float(sharpest / flattest), steep, flat)
 
 
 def _by_matrix(problem: LinearProblem) -> tuple[Array, Array]:
@@ -53,9 +50,8 @@ def _by_matrix(problem: LinearProblem) -> tuple[Array, Array]:
     sizes, axes = sizes[:rank], axes[:rank]
     penalised = axes * np.sqrt(problem.objective.penalties)
     if penalised.any():
-        _, sizes, turn = np.linalg.svd(
-            np.vstack([np.diag(sizes), penalised.T / bend**0.5]), full_matrices=False
-        )
+        stacked = np.vstack([np.diag(sizes), penalised.T / bend**0.5])
+        _, sizes, turn = np.linalg.svd(stacked, full_matrices=False)
         axes = turn @ axes
     return bend * np.maximum(sizes, 1e-150 * sizes[0]) ** 2, axes
 

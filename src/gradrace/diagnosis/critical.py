@@ -29,7 +29,7 @@ def visited_points(function: Function, runs: Sequence[Record]) -> Array:
 def critical_points(
     survey: Survey, visited: Array, minima: Sequence[Minimum]
 ) -> list[dict[str, Any]]:
-    """By Newton's method from many seeds, lowest first. Each is checked; some may be missed."""
+    """Checked points that Newton's method finds from many seeds, lowest first; maybe not all."""
     function, size = survey.function, len(visited)
     if size > MOST_VARIABLES:
         return []
@@ -51,9 +51,8 @@ def critical_points(
     for at in np.argsort(values, kind="stable"):
         if kinds[at] in (Kind.FLOOR, Kind.DEGENERATE, Kind.SHELF):
             # One point stands for a whole flat valley or ridge.
-            level = round(
-                (values[at] - function.start_loss) / (np.ptp(values) + _size(function)), 7
-            )
+            span = np.ptp(values) + (function.ceiling - function.start_loss or 1.0)
+            level = round((values[at] - function.start_loss) / span, 7)
             if level in flat_levels:
                 continue
             flat_levels.add(level)
@@ -61,10 +60,6 @@ def critical_points(
             at_point, kind = survey.tidy(found[:, at]).tolist(), _NAMES.get(kinds[at], "degenerate")
             points.append({"at": at_point, "value": float(values[at]), "kind": kind})
     return points
-
-
-def _size(function: Function) -> float:
-    return function.ceiling - function.start_loss or 1.0
 
 
 def _distinct(survey: Survey, points: Array) -> Array:

@@ -12,7 +12,7 @@ from gradrace.base.wording import listed, number
 from gradrace.diagnosis.convexity import is_convex
 from gradrace.diagnosis.critical import critical_points, visited_points
 from gradrace.diagnosis.proofs import Kind
-from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Sighting, Survey
+from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Survey, WayDown
 from gradrace.diagnosis.verdict import Basin, Diagnosis, Minimum, Verdict, bouncing
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
@@ -21,11 +21,10 @@ from gradrace.racing.records import Record, losses_at
 _MOST_SUSPECTS = 8
 _FEWEST_AT_ONCE = 4
 _MOST_VARIABLES_NAMED = 4
-_RESTING_PLACES = {
-    Kind.SADDLE: "a saddle",
-    Kind.MAXIMUM: "a maximum",
-    Kind.SHELF: "a flat point",
-}
+_MOST_BATCHES, _SMALLEST_BATCH = 16, 100
+# A run that has not arrived belongs to a minimum once this share of the way down is left.
+_LEFT = 0.1
+_RESTING_PLACES = {Kind.SADDLE: "a saddle", Kind.MAXIMUM: "a maximum", Kind.SHELF: "a flat point"}
 
 
 class FunctionDiagnosis(Diagnosis):
@@ -43,13 +42,13 @@ class FunctionDiagnosis(Diagnosis):
             reason = f"Checks stop at {MOST_VARIABLES} variables, and this has {size:,}."
             verdicts |= {run: self._falling(run) or Verdict("undecided", reason) for run in sound}
         elif sound:
-            sightings = self.survey.sight(np.column_stack([run.position for run in sound]))
-            seen = dict(zip(sound, sightings, strict=True))
-            verdicts |= {run: v for run in sound if (v := self._of_settled(run, seen[run]))}
+            ends = np.column_stack([run.position for run in sound])
+            ways = dict(zip(sound, self.survey.ways_down(ends), strict=True))
+            verdicts |= {run: v for run in sound if (v := self._of_settled(run, ways[run]))}
             moving = [run for run in sound if run not in verdicts]
-            bounces = self._bouncing(moving, [seen[run] for run in moving])
+            bounces = self._bouncing(moving, [ways[run] for run in moving])
             for run, does_bounce in zip(moving, bounces, strict=True):
-                verdicts[run] = self._of_moving(run, seen[run], does_bounce)
+                verdicts[run] = self._of_moving(run, ways[run], does_bounce)
         return [verdicts[run] for run in runs]
 
     @cached_property
@@ -79,24 +78,22 @@ class FunctionDiagnosis(Diagnosis):
             }
 
     def basins(self) -> list[Basin]:
-        """Empty where judging every run would be slow."""
+        """There are none where judging every run would be slow."""
         runs = self.runs
-        if self.batch < _SMALLEST_BATCH:
-            return []
-        if len(runs) > _MOST_BATCHES * self.batch or self.unbounded:
+        if self.batch < _SMALLEST_BATCH or len(runs) > _MOST_BATCHES * self.batch or self.unbounded:
             return []
         function, found = self.function, list[Basin]()
         for run, verdict in zip(runs, self.verdicts(runs), strict=True):
             if not (minimum := verdict.minimum):
                 continue
-            way_down = abs(function.start_loss - minimum.value)
-            if verdict.name == "minimum" or (verdict.gap or 0) <= _LEFT * way_down:
+            descent = abs(function.start_loss - minimum.value)
+            if verdict.name == "minimum" or (verdict.gap or 0) <= _LEFT * descent:
                 if not (basin := self._holding(found, minimum)):
                     found.append(basin := Basin(minimum))
                 basin.runs.add(run)
         if len(found) > 1:
             with np.errstate(all="ignore"):
-                below = self.survey.sight(function.start[:, None])[0]
+                below = self.survey.ways_down(function.start[:, None])[0]
             if home := self._holding(found, Minimum(below.goal, below.value, below.isolated)):
                 home.home = True
         return sorted(found, key=lambda basin: (not basin.home, basin.minimum.value))
@@ -143,53 +140,52 @@ class FunctionDiagnosis(Diagnosis):
         reached = number(run.loss if math.isfinite(run.loss) else losses[usable[-1]], 4)
         return Verdict("unbounded", f"It fell to {reached}, and f goes on down without limit.")
 
-    def _of_settled(self, run: Record, seen: Sighting) -> Verdict | None:
-        if seen.arrived:
-            within = number(seen.distance, 2) if seen.distance > 1e-50 else "rounding"
-            reason = f"It is within {within} of {self._minimum_text(seen)}."
-            return Verdict("minimum", reason, seen.gap, _minimum(seen))
-        if seen.resting in _RESTING_PLACES:
+    def _of_settled(self, run: Record, way: WayDown) -> Verdict | None:
+        if way.arrived:
+            within = number(way.distance, 2) if way.distance > 1e-50 else "rounding"
+            reason = f"It is within {within} of {self._minimum_text(way)}."
+            return Verdict("minimum", reason, way.gap, _minimum(way))
+        if way.resting in _RESTING_PLACES:
             return Verdict(
                 "saddle",
-                f"It rests on {_RESTING_PLACES[seen.resting]}{self._place(run.position)}, where "
+                f"It rests on {_RESTING_PLACES[way.resting]}{self._place(run.position)}, where "
                 f"f = {number(run.loss)}. Some direction still leads down.",
             )
-        return self._falling(run, seen.goal) if seen.kind == Kind.UNKNOWN else None
+        return self._falling(run, way.goal) if way.kind == Kind.UNKNOWN else None
 
-    def _bouncing(self, runs: Sequence[Record], seen: Sequence[Sighting]) -> list[bool]:
+    def _bouncing(self, runs: Sequence[Record], ways: Sequence[WayDown]) -> list[bool]:
         def gaps(points: Array, owners: Array) -> Array:
-            goals = np.column_stack([seen[owner].goal for owner in owners])
-            return self.survey.gaps(points, goals, np.array([seen[o].value for o in owners]))
+            goals = np.column_stack([ways[owner].goal for owner in owners])
+            return self.survey.gaps(points, goals, np.array([ways[o].value for o in owners]))
 
-        return bouncing(self.problem, runs, [sighting.value for sighting in seen], gaps)
+        return bouncing(self.problem, runs, [way.value for way in ways], gaps)
 
-    def _of_moving(self, run: Record, seen: Sighting, bounces: bool) -> Verdict:
-        minimum, distance = _minimum(seen), number(seen.distance, 2)
+    def _of_moving(self, run: Record, way: WayDown, bounces: bool) -> Verdict:
+        minimum, distance = _minimum(way), number(way.distance, 2)
         if minimum and bounces:
-            reason = f"It bounces around {self._minimum_text(seen)}, and ended {distance} away."
-            return Verdict("oscillating", reason, seen.gap, minimum)
+            reason = f"It bounces around {self._minimum_text(way)}, and ended {distance} away."
+            return Verdict("oscillating", reason, way.gap, minimum)
         if minimum:
-            reason = f"The budget ended {distance} short of {self._minimum_text(seen)}."
-            return Verdict("slow", reason, seen.gap, minimum)
-        loss, lower = number(run.loss), number(seen.value)
-        if bounces and seen.gap > 0:
-            return Verdict(
-                "oscillating", f"It bounces, and ended {number(seen.gap, 2)} above ground nearby."
-            )
-        if seen.kind in _RESTING_PLACES:
-            place = _RESTING_PLACES[seen.kind] + self._place(seen.goal)
+            reason = f"The budget ended {distance} short of {self._minimum_text(way)}."
+            return Verdict("slow", reason, way.gap, minimum)
+        loss, lower = number(run.loss), number(way.value)
+        if bounces and way.gap > 0:
+            reason = f"It bounces, and ended {number(way.gap, 2)} above ground nearby."
+            return Verdict("oscillating", reason)
+        if way.kind in _RESTING_PLACES:
+            place = _RESTING_PLACES[way.kind] + self._place(way.goal)
             reason = f"It is still {distance} from {place}, which is no minimum."
-            return Verdict("undecided" if seen.kind == Kind.SHELF else "slow", reason)
-        if seen.gap > 0 and seen.cut_short:
+            return Verdict("undecided" if way.kind == Kind.SHELF else "slow", reason)
+        if way.gap > 0 and way.cut_short:
             return Verdict("slow", f"It ended at {loss}, and the way down goes on to {lower}.")
-        return Verdict("undecided", self._doubt(run, seen))
+        return Verdict("undecided", self._doubt(run, way))
 
-    def _doubt(self, run: Record, seen: Sighting) -> str:
+    def _doubt(self, run: Record, way: WayDown) -> str:
         loss, slope = number(run.loss), np.abs(self.function.gradient(run.position[:, None])).max()
         if off := self.function.jac_error(run.position):
             return f"jac differs by {number(off, 2)} from the slope that the values show. Check it."
-        if seen.kind == Kind.DEGENERATE:
-            return f"The Hessian is singular where f = {number(seen.value)}, so it proves nothing."
+        if way.kind == Kind.DEGENERATE:
+            return f"The Hessian is singular where f = {number(way.value)}, so it proves nothing."
         if slope == 0:
             return (
                 f"The gradient is 0 at f = {loss}, but that shows no minimum here: the ground is "
@@ -200,10 +196,10 @@ class FunctionDiagnosis(Diagnosis):
             "confirmed further down."
         )
 
-    def _minimum_text(self, seen: Sighting) -> str:
-        if seen.kind == Kind.FLOOR:
-            return f"a valley floor of minima, where f = {number(seen.value)}"
-        return f"the local minimum f = {number(seen.value)}{self._place(seen.goal)}"
+    def _minimum_text(self, way: WayDown) -> str:
+        if way.kind == Kind.FLOOR:
+            return f"a valley floor of minima, where f = {number(way.value)}"
+        return f"the local minimum f = {number(way.value)}{self._place(way.goal)}"
 
     def _place(self, point: Array) -> str:
         if len(point) > _MOST_VARIABLES_NAMED:
@@ -211,12 +207,7 @@ class FunctionDiagnosis(Diagnosis):
         return f" at {listed(self.function.variables, self.survey.tidy(point))}"
 
 
-def _minimum(seen: Sighting) -> Minimum | None:
-    if seen.kind not in (Kind.MINIMUM, Kind.FLOOR):
+def _minimum(way: WayDown) -> Minimum | None:
+    if way.kind not in (Kind.MINIMUM, Kind.FLOOR):
         return None
-    return Minimum(seen.goal, seen.value, seen.isolated)
-
-
-_MOST_BATCHES, _SMALLEST_BATCH = 16, 100
-# A run that has not arrived belongs to a minimum once this share of the way down is left.
-_LEFT = 0.1
+    return Minimum(way.goal, way.value, way.isolated)

@@ -32,9 +32,8 @@ class LinearDiagnosis(Diagnosis):
         if self.model not in _optima:
             sound = [run for run in self.runs if run.loss < self.model.start_loss]
             best = min(sound, key=lambda run: run.loss, default=None)
-            start = (
-                self.model.to_standard(best.position) if best and self.model.task.scale else None
-            )
+            scaled = self.model.task.scale
+            start = self.model.to_standard(best.position) if best and scaled else None
             _optima[self.model] = find_optimum(self.model, start)
         return _optima[self.model]
 
@@ -58,12 +57,12 @@ class LinearDiagnosis(Diagnosis):
     def judge(self, runs: Sequence[Record]) -> list[Verdict]:
         verdicts = {run: verdict for run in runs if (verdict := self._by_loss(run))}
         short, best = [run for run in runs if run not in verdicts], self.optimum.loss
-        bounces = bouncing(
-            self.model, short, [best] * len(short), lambda x, _: self.model.evaluate(x) - best
-        )
-        verdicts |= {
-            run: self._of_short(run, bounce) for run, bounce in zip(short, bounces, strict=True)
-        }
+
+        def gaps(points: Array, _: Array) -> Array:
+            return self.model.evaluate(points) - best
+
+        bounces = bouncing(self.model, short, [best] * len(short), gaps)
+        verdicts.update(zip(short, map(self._of_short, short, bounces), strict=True))
         return [verdicts[run] for run in runs]
 
     def _by_loss(self, run: Record) -> Verdict | None:

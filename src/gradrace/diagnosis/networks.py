@@ -29,7 +29,7 @@ class NetworkDiagnosis(Diagnosis):
             return Verdict("undecided", f"It failed with {type(run.error).__name__}: {run.error}")
         if run.fate == "diverged":
             return Verdict("diverged", self.blow_up(run))
-        name, reason = self._course(run)
+        name, reason = self._trend(run)
         ending = {
             "dropped": f" It fell behind other rates and was dropped after {self._time(run, -1)}.",
             "stopped": f" It stopped early, after {self._time(run, -1)}.",
@@ -40,13 +40,13 @@ class NetworkDiagnosis(Diagnosis):
         return Verdict(name, f"{reason} {overfitting}".strip() + ending)
 
     @property
-    def _trifle(self) -> float:
+    def _negligible(self) -> float:
         return 1e-3 * abs(self.problem.start_loss)
 
-    def _course(self, run: Record) -> tuple[str, str]:
+    def _trend(self, run: Record) -> tuple[str, str]:
         late = np.array([reading.loss for reading in run.readings[-_LATE_CHECKS:]])
         changes, last = np.diff(late), number(late[-1], 4)
-        notable = _NOTABLE * abs(late[-1]) + self._trifle
+        notable = _NOTABLE * abs(late[-1]) + self._negligible
         half = max(len(late) // 2, 1)
         rises, fall = changes[changes > 0].sum(), np.median(late[:half]) - np.median(late[-half:])
         if rises > max(notable, fall):
@@ -65,7 +65,7 @@ class NetworkDiagnosis(Diagnosis):
         best, last = run.readings[at := int(held.argmin())], run.readings[-1]
         if not np.isfinite(held).all() or last.loss >= best.loss:
             return ""
-        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]) + 10 * self._trifle:
+        if not held[-2:].min() > held[at] + _OVERFIT * abs(held[at]) + 10 * self._negligible:
             return ""
         return (
             f"It overfits: after {self._time(run, at)} the held-out loss rose from "

@@ -71,9 +71,8 @@ def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array
     inverses = axes / values[:, None, :] @ axes.transpose(0, 2, 1)
     steps = _times(np.abs(inverses), function.slope_bounds(points[:, finite]).magnitude)
     radii[:, finite] = 2 * steps + 4 * EPS * np.abs(points[:, finite]) + 1e-100
-    signs = np.select(
-        [values[:, 0] > 0, values[:, -1] < 0], [Kind.MINIMUM, Kind.MAXIMUM], Kind.SADDLE
-    )
+    definite = [values[:, 0] > 0, values[:, -1] < 0]
+    signs = np.select(definite, [Kind.MINIMUM, Kind.MAXIMUM], Kind.SADDLE)
     for _ in range(_WIDENINGS):
         open_ = regular & (kinds[finite] == Kind.UNKNOWN) & (radii <= limits)[:, finite].all(axis=0)
         if not open_.any():
@@ -109,8 +108,7 @@ def _has_lower_neighbour(function: Function, point: Array) -> bool:
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
-    products: Array = np.einsum("pij,jp->ip", matrices, vectors)
-    return products
+    return np.asarray(np.einsum("pij,jp->ip", matrices, vectors))
 
 
 def _is_continuous(formula: FormulaProblem, points: Array, radii: Array) -> Array:
@@ -167,8 +165,7 @@ def _stationary(formula: FormulaProblem, points: Array, radii: Array) -> Array:
     low, high = bounds(formula.slope_program, box)
     steps = newton_steps(formula, points, slopes, downhill=False)
     rests = (np.abs(steps) <= radii) & (low <= 0) & (high >= 0) & (high - low > 1e-280)
-    stationary: Array = rests.all(axis=0) & formula.enclosure(box).smooth
-    return stationary
+    return np.asarray(rests.all(axis=0) & formula.enclosure(box).smooth)
 
 
 def _leads_down(formula: FormulaProblem, points: Array, near: Array) -> Array:

@@ -64,8 +64,7 @@ class Quadratic:
         values, vectors = (part[..., len(values) - self.rank :] for part in (values, vectors))
         if not self.rank or values[0] < 1e-10 * values[-1]:
             return np.full(slopes.low.shape, np.inf)
-        distances: Array = np.abs(vectors / values @ vectors.T) @ slopes.magnitude
-        return distances
+        return np.asarray(np.abs(vectors / values @ vectors.T) @ slopes.magnitude)
 
 
 def _degree(program: Program) -> float:
@@ -77,11 +76,12 @@ def _degree(program: Program) -> float:
     return program.run(dict.fromkeys(program.inputs, 1.0), operate, lambda _: 0.0)["0"]
 
 
-def _exact(program: Program, points: Array) -> Array:
+def _as_typed(constant: float) -> Any:
     """A constant counts as the decimal that was typed, so that 0.1 + 0.2 is 0.3."""
-    inputs: dict[str, Any] = {
-        str(place): row.astype(object) * Fraction(1) for place, row in enumerate(points)
-    }
-    results = program.run(inputs, lambda op, *args: _EXACT[op](*args), lambda c: Fraction(str(c)))
-    values: Array = results["0"]
-    return values
+    return Fraction(str(constant))
+
+
+def _exact(program: Program, points: Array) -> Array:
+    inputs = {str(place): row.astype(object) * Fraction(1) for place, row in enumerate(points)}
+    results: Any = program.run(inputs, lambda op, *args: _EXACT[op](*args), _as_typed)
+    return np.asarray(results["0"])

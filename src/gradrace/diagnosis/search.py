@@ -20,8 +20,7 @@ def tolerances(function: Function, points: Array, share: float) -> Array:
     """
     way = np.abs(points - function.start[:, None]).max(axis=0)
     size = np.minimum(np.maximum(np.abs(points), 1.0), way)
-    near: Array = np.maximum(share * size, min(share, 1e-9)) + 64 * EPS * np.abs(points)
-    return near
+    return np.asarray(np.maximum(share * size, min(share, 1e-9)) + 64 * EPS * np.abs(points))
 
 
 def spectra(hessians: Array, unit: Array | float = 1.0) -> tuple[Array, Array, Array]:
@@ -38,15 +37,14 @@ def spectra(hessians: Array, unit: Array | float = 1.0) -> tuple[Array, Array, A
 
 
 def newton_steps(function: Function, points: Array, slopes: Array, downhill: bool) -> Array:
-    """To where the gradient vanishes or, with `downhill`, away from saddles and maxima."""
+    """Steps to where the gradient vanishes or, with `downhill`, away from saddles and maxima."""
     unit = np.abs(slopes.T) / _FLATTEST / (np.abs(points.T) + function.reach)
     scales, values, vectors = spectra(function.hessians(points), unit)
     curvatures = np.maximum(np.abs(values), _FLATTEST)
     if not downhill:
         curvatures = np.copysign(curvatures, values)
     along = np.einsum("pij,pi->pj", vectors, scales * slopes.T) / curvatures
-    steps: Array = -(scales * np.einsum("pij,pj->pi", vectors, along)).T
-    return steps
+    return np.asarray(-(scales * np.einsum("pij,pj->pi", vectors, along)).T)
 
 
 def descend(function: Function, starts: Array, share: float, most: int) -> tuple[Array, Array]:

@@ -20,7 +20,9 @@ _MOST_STEPS = 150
 
 
 @dataclass(frozen=True)
-class Sighting:
+class WayDown:
+    """What lies below the point at which a run ended."""
+
     # Where the way down leads, the function's value there, and what kind of point that is.
     goal: Array
     value: float
@@ -85,7 +87,7 @@ class Survey:
             gaps[lost] = (slopes * (points - goals)[:, lost]).sum(axis=0) / 2
         return gaps
 
-    def sight(self, points: Array) -> list[Sighting]:
+    def ways_down(self, points: Array) -> list[WayDown]:
         function, near = self.function, self.tolerances(points)
         goals, ended = descend(function, points, self.near, self.steps)
         cut_short = ~ended & (self.steps < _MOST_STEPS)
@@ -103,12 +105,11 @@ class Survey:
         resting = np.zeros_like(kinds)
         rests = self.settle(np.where(arrived, np.nan, points), near)
         if len(settled := np.flatnonzero(np.isfinite(rests).all(axis=0))):
-            level = self._is_level(
-                points[:, settled], rests[:, settled], function.evaluate(rests[:, settled])
-            )
-            resting[settled] = np.where(level, self.classify(rests[:, settled])[0], Kind.UNKNOWN)
+            starts, ends = points[:, settled], rests[:, settled]
+            level = self._is_level(starts, ends, function.evaluate(ends))
+            resting[settled] = np.where(level, self.classify(ends)[0], Kind.UNKNOWN)
         return [
-            Sighting(
+            WayDown(
                 goals[:, at],
                 float(values[at]),
                 Kind(kinds[at]),
@@ -126,8 +127,7 @@ class Survey:
         starts = np.broadcast_to(self.function.start[:, None], points.shape)
         left, descent = (np.abs(self.gaps(each, goals, values)) for each in (points, starts))
         same = (np.abs(points - goals) <= 1e-9 * np.abs(goals)).all(axis=0)
-        level: Array = same | (left <= 100 * self.near**2 * descent)
-        return level
+        return np.asarray(same | (left <= 100 * self.near**2 * descent))
 
 
 _NEAR = 2.0 ** np.arange(-10, 20, 0.5)
@@ -140,7 +140,7 @@ _VAST = 1e20
 
 
 def falls_from(function: Function, point: Array, heading: Array, into_poles: bool) -> bool:
-    """Without ever rising, along the run's heading or a direction near its way down."""
+    """Whether f falls without limit along the run's heading, or a direction near its way down."""
     downhill = -function.gradient(point[:, None])[:, 0]
     ways = [way / np.abs(way).max() for way in (heading, downhill) if np.abs(way).max() > 0]
     # Along a valley only the exact direction stays out of the walls.
@@ -158,7 +158,7 @@ def falls_from(function: Function, point: Array, heading: Array, into_poles: boo
 
 
 def falls_somewhere(function: Function) -> bool:
-    """Far from the start, in any of some dozens of directions."""
+    """Whether f falls without limit far from the start, in any of some dozens of directions."""
     size, rng = len(function.start), np.random.default_rng(0)
     ways = np.vstack([np.eye(min(size, _MOST_AXES), size), rng.normal(size=(12, size))])
     distances = function.reach * np.append(_NEAR[20:], _FAR)
@@ -185,7 +185,7 @@ def _until_hopeless(function: Function, ray: Array) -> Array:
 
 
 def _falls_for_ever(values: Array, last: int = 0) -> bool:
-    """Never rising or, given `last`, not in that many final steps."""
+    """The values must never rise or, given `last`, not in that many final steps."""
     finite = np.isfinite(values)
     count = len(values) if finite.all() else int(finite.argmin())
     falls = -np.diff(values[:count])

@@ -54,14 +54,18 @@ def parse(text: str) -> Formula:
         if token.kind == "variable" and heading and not declared and token.text == heading[1]:
             raise parser.error(f"{token.text} stands on both sides of the =.", token)
     names = declared or sorted(parser.variables, key=_natural)
-    return Formula(
-        whole.text, whole.value, {n: parser.variables.get(n, variable(n)) for n in names}
-    )
+    variables = {name: parser.variables.get(name, variable(name)) for name in names}
+    return Formula(whole.text, whole.value, variables)
 
 
 def _bare(text: str) -> str:
     simple = _SIMPLE_IN_BRACKETS.fullmatch(text)
     return simple[1] if simple else text
+
+
+def _as_exponent(text: str) -> str:
+    needs_brackets = text.startswith("-") or ("^" in text and not text.endswith(")"))
+    return f"({text})" if needs_brackets else _bare(text)
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
@@ -102,9 +106,8 @@ class _Parser:
         texts = [text]
         while sign := self.take("+", "-"):
             term = self.product()
-            value = self.checked(
-                value + term.value if sign.text == "+" else value - term.value, sign
-            )
+            total = value + term.value if sign.text == "+" else value - term.value
+            value = self.checked(total, sign)
             texts += [sign.text, term.text]
         return _Part(value, " ".join(texts))
 
@@ -155,14 +158,8 @@ class _Parser:
         if "constant" not in (base.value.op, exponent.value.op):
             # A negative base has a power only at isolated points, which are no part of the domain.
             value = value + 0.0 * FUNCTIONS["sqrt"].build(base.value)
-        shown = (
-            f"({exponent.text})" if self._needs_brackets(exponent.text) else _bare(exponent.text)
-        )
+        shown = _as_exponent(exponent.text)
         return _Part(self.checked(value, sign), f"{base.text}^{shown}")
-
-    @staticmethod
-    def _needs_brackets(exponent: str) -> bool:
-        return exponent.startswith("-") or ("^" in exponent and not exponent.endswith(")"))
 
     def atom(self) -> _Part:
         token = self.token
@@ -209,10 +206,8 @@ class _Parser:
         """The 2 of sin^2(x). A negative one is refused: it may mean the inverse function."""
         if not self.take("^"):
             return ""
-        at, power = (
-            self.token,
-            _bare(self._nested(self.atom).text) if self.token.text != "-" else "",
-        )
+        at = self.token
+        power = _bare(self._nested(self.atom).text) if at.text != "-" else ""
         if not re.fullmatch(r"[0-9.]+", power):
             raise self.error("write the power after the argument, as in sin(x)^2.", at)
         return power

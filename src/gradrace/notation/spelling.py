@@ -57,7 +57,7 @@ class Source:
         return Source(self.typed, "".join(pieces) + self.text[at:], origins + self.origins[at:])
 
     def error(self, at: int, message: str) -> InputError:
-        """It shows what was typed around one place, with a mark under that."""
+        """An error that shows what was typed around one place, with a mark under that."""
         typed, at = self.typed, self.origins[at]
         before = ("..." if at > _CONTEXT else "") + typed[max(at - _CONTEXT, 0) : at]
         after = typed[at : at + _CONTEXT] + ("..." if len(typed) > at + _CONTEXT else "")
@@ -83,9 +83,8 @@ def plain(typed: str) -> Source:
     )
     for command in re.finditer(r"\\([A-Za-z]+|.)", source.text):
         if command[1] not in _COMMANDS:
-            raise source.error(
-                command.start(), f"the LaTeX command {command[0]} is not understood."
-            )
+            message = f"the LaTeX command {command[0]} is not understood."
+            raise source.error(command.start(), message)
     if root := re.search(r"\\sqrt\s*\[", source.text):
         raise source.error(root.start(), "write this root as a power, as in x^(1/4).")
     return source.replaced(r"\\([A-Za-z]+|.)", lambda m: _COMMANDS[m[1]]).replaced(r"[.,;]\s*$", "")

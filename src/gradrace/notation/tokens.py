@@ -31,7 +31,7 @@ class Token(NamedTuple):
 
 
 def tokenize(source: Source, at: int, declared: Collection[str]) -> list[Token]:
-    """From the place `at` on. The `declared` names are variables, whatever they look like."""
+    """The tokens from `at` on. The `declared` names are variables, whatever they look like."""
     formula, matches = source.text, list[re.Match[str]]()
     while at < len(formula):
         match = _TOKEN.match(formula, at)

@@ -16,7 +16,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import digest
-from gradrace.base.numbered import Numbered
+from gradrace.base.numbered import width_of
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.losses import add_penalties
@@ -93,7 +93,7 @@ def _rows_digest(rows: Chunk) -> str:
 class DataProblem(Compiled):
     working_share = 1e-2
     # Whether it starts from an earlier model.
-    goes_on = False
+    warm_started = False
     # The epochs that a race gets by default, up to each product of rows and parameters.
     _epochs_by_size: tuple[tuple[float, int], ...]
 
@@ -135,15 +135,13 @@ class DataProblem(Compiled):
         return self._mean_scores(self.held_out, points) if self.held_out else None
 
     def with_task(self, task: Task) -> DataProblem:
-        """On the same rows."""
-        return (
-            self
-            if task == self.task
-            else type(self)(self.training, self.held_out, task, self.names)
-        )
+        """The problem of another task on the same rows."""
+        if task == self.task:
+            return self
+        return type(self)(self.training, self.held_out, task, self.names)
 
     def start_at(self, point: Array) -> None:
-        self.start, self.goes_on = point.astype(self.dtype), True
+        self.start, self.warm_started = point.astype(self.dtype), True
 
     def on(self, chunk: Chunk) -> Self:
         """The same problem, but stepping through these rows alone."""
@@ -175,23 +173,14 @@ class DataProblem(Compiled):
         }
 
     def gradients(self, points: Array) -> Array:
-        """Over all rows, in the units of training, and summed in the order of the chunks."""
+        """The gradients over all rows, in the units of training, summed in the chunks' order."""
         bare = copy.copy(self)
         bare.l2 = bare.l1 = 0.0
         (sums,) = self.training.total(lambda rows: [bare.on(rows).gradient_sums(points)])
-        grads, params = (
-            np.ascontiguousarray(array, np.float64) for array in (sums / self.rows, points)
-        )
-        l2, l1 = (np.ascontiguousarray(array, np.float64) for array in self.penalties())
-        bind(
-            add_penalties,
-            grads=grads,
-            params=params,
-            l2=l2,
-            l1=l1,
-            size=len(l2),
-            runs=grads.shape[1],
-        )()
+        arrays = sums / self.rows, points, *self.penalties()
+        grads, params, l2, l1 = (np.ascontiguousarray(array, np.float64) for array in arrays)
+        size, runs = len(l2), grads.shape[1]
+        bind(add_penalties, grads=grads, params=params, l2=l2, l1=l1, size=size, runs=runs)()
         return grads
 
     def gradient_sums(self, points: Array) -> Array:
@@ -199,9 +188,8 @@ class DataProblem(Compiled):
 
         def add_up(group: lanes.Packing, stop: StopFlag) -> None:
             params = group.pack(points)
-            call = self.bind_gradient(
-                params, grads := lanes.zeros(params.shape, params.dtype), Sampling(), stop
-            )
+            grads = lanes.zeros(params.shape, params.dtype)
+            call = self.bind_gradient(params, grads, Sampling(), stop)
             assert isinstance(call, Call)
             call(1)
             group.unpack(grads, sums)
@@ -218,7 +206,7 @@ class DataProblem(Compiled):
 
     def summary(self) -> dict[str, Any]:
         columns = self.names.columns
-        width = columns.width if isinstance(columns, Numbered) else len(columns)
+        width = width_of(columns)
         listed = len(columns) == width and (width <= _MOST_NUMBERS_LISTED or not self.sparse_rows)
         return {
             "kind": "data",
@@ -248,7 +236,7 @@ class DataProblem(Compiled):
 
     @property
     def rows_read(self) -> int:
-        """With those held out, unless they came from elsewhere."""
+        """The rows in training and those held out, unless they came from elsewhere."""
         return self.rows + (self.held_out.count if self.held_out and self.held_out.set_aside else 0)
 
     def check_unchanged(self) -> None:
@@ -256,7 +244,7 @@ class DataProblem(Compiled):
             raise InputError("the arrays were changed after the race. Race on a copy to keep them.")
 
     def _penalty(self, points: Array) -> Array:
-        """Summed run by run, so that neither company nor layout changes a bit."""
+        """Each run's penalty is summed apart, so neither other runs nor layout change a bit."""
         (l2, l1), step = self.penalties(), _CELLS_AT_ONCE // len(points) + 1
         parts = (points[:, first : first + step].T for first in range(0, points.shape[1], step))
         sizes = (np.abs(part, dtype=np.float64, order="C") for part in parts)

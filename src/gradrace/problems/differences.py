@@ -13,8 +13,7 @@ SLOPE_STEP, CURVATURE_STEP = 6e-6, 1e-4
 
 
 def step_sizes(point: Array, relative: float) -> Array:
-    sizes: Array = relative * np.maximum(np.abs(point), 1.0)
-    return sizes
+    return np.asarray(relative * np.maximum(np.abs(point), 1.0))
 
 
 def derivatives(

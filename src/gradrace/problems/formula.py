@@ -86,7 +86,7 @@ class FormulaProblem(Function):
         return Interval(*(np.where(smooth, end, np.nan).transpose(2, 0, 1) for end in ends))
 
     def enclosure(self, box: Interval) -> Enclosure:
-        """Of the value. Where that is not known, the function counts as not continuous."""
+        """Bounds on the value. Where none are known, the function counts as not continuous."""
         results, continuous, smooth = enclose(self.value_program, _named_bounds(box))
         known = ~np.isnan(results["0"].low) & ~np.isnan(results["0"].high)
         return Enclosure(results, continuous & known, smooth & known)

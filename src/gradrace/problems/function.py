@@ -34,7 +34,7 @@ class Function(Solvable):
                 "Give a --start inside its domain."
             )
         self.reach = max(float(np.abs(self.start).max()), 1.0)
-        self.ceiling = self.start_loss + _BLOW_UP * self._relief()
+        self.ceiling = self.start_loss + _BLOW_UP * self._variation()
 
     @abstractmethod
     def gradient(self, points: Array) -> Array: ...
@@ -93,7 +93,7 @@ class Function(Solvable):
                 return float(stretch[stopped.argmax()])
         return self.reach
 
-    def _relief(self) -> float:
+    def _variation(self) -> float:
         """How much the function varies around its start."""
         directions = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.start), 8))
         around = self.evaluate(self.confine(self.start[:, None] + self.reach * directions))

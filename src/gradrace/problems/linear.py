@@ -67,10 +67,8 @@ class LinearProblem(DataProblem, Solvable):
         if not self.sparse_rows:
             return super().gradient_sums(points)
         objective = self._objective_on(self.training, self._penalised)
-        each = [
-            objective.at(point.reshape(self.outputs, -1).astype(np.float64))[1]
-            for point in points.T
-        ]
+        weights = (point.reshape(self.outputs, -1).astype(np.float64) for point in points.T)
+        each = [objective.at(one)[1] for one in weights]
         return np.asarray(np.reshape(each, (len(each), -1)).T * self.rows)
 
     def penalties(self) -> tuple[Array, Array]:
@@ -82,9 +80,8 @@ class LinearProblem(DataProblem, Solvable):
     def stops_at_zero(self) -> Array | None:
         if not self.l1:
             return None
-        return np.tile(np.append(np.ones(self.training.columns), 0), self.outputs).astype(
-            self.dtype
-        )
+        flags = np.append(np.ones(self.training.columns), 0)
+        return np.tile(flags, self.outputs).astype(self.dtype)
 
     def hessians(self, points: Array) -> Array:
         return np.array([self.objective.hessian(p.reshape(self.outputs, -1)) for p in points.T])
@@ -103,7 +100,7 @@ class LinearProblem(DataProblem, Solvable):
         return self._objective_on(*self._standard)
 
     def standard_objective_with(self, l2: float, l1: float) -> Objective:
-        """Under other penalties."""
+        """The standard objective under other penalties."""
         return self._objective_on(*self._standard, (l2, l1))
 
     @cached_property
@@ -128,9 +125,8 @@ class LinearProblem(DataProblem, Solvable):
         return self.standard_objective.rows.scaling.weights(self.loss, *centred)
 
     def with_scaling(self) -> "LinearProblem":
-        return LinearProblem(
-            self.training, self.held_out, replace(self.task, scale=True), self.names
-        )
+        task = replace(self.task, scale=True)
+        return LinearProblem(self.training, self.held_out, task, self.names)
 
     def scale(self, batch_size: int | None) -> Scale:
         slope, sharpest, trace = self._shape
@@ -156,7 +152,8 @@ class LinearProblem(DataProblem, Solvable):
 
     def in_user_units(self, points: Array) -> Array:
         with np.errstate(all="ignore"):
-            scaled = self._by_output(points).transpose(2, 0, 1).astype(np.float64)
+            by_output = points.reshape(self.outputs, self.training.columns + 1, -1)
+            scaled = by_output.transpose(2, 0, 1).astype(np.float64)
             centres, weights, offsets = self.training.scaling.centred(self.loss, scaled)
             intercepts = offsets - (weights * centres).sum(axis=-1)
         if isinstance(self.names.columns, Numbered):
@@ -177,7 +174,7 @@ class LinearProblem(DataProblem, Solvable):
 
     @cached_property
     def _entries(self) -> float:
-        """In a sparse row, on average."""
+        """The mean number of entries in a sparse row."""
         return self.training.first.values.size / len(self.training.first.targets)
 
     def _sums(self, points: Array, rows: Chunk) -> Array:
@@ -210,9 +207,6 @@ class LinearProblem(DataProblem, Solvable):
         l2, l1 = other or (self.l2, self.l1)
         penalties = l2 * sizes**2 / units.loss, l1 * sizes / units.loss
         return Objective(rows, self.loss, self.outputs, *penalties)
-
-    def _by_output(self, points: Array) -> Array:
-        return points.reshape(self.outputs, self.training.columns + 1, -1)
 
     @cached_property
     def _shape(self) -> tuple[float, float, float]:

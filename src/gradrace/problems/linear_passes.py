@@ -21,7 +21,7 @@ _MANY_ROWS = 2**16
 
 
 class Pass(NamedTuple):
-    """The penalties are in the units of training."""
+    """What a pass over the rows needs of the model. Penalties are in the units of training."""
 
     loss: Loss
     outputs: int
@@ -96,15 +96,14 @@ def sparse_gradient(
     drawn, scaling = batches(rows, sampling), rows.scaling
     dtype, width, several = listed.grads.dtype, listed.grads.shape[-1], drawn["batch_size"] > 1
     summed = np.float64 if linear.needs_long_sums(dtype, drawn["batch_size"]) else dtype
+    centres_and_factors = scaling.centres, scaling.factors
     return bind(
         sparse.batch_gradient,
         model.loss.program,
         width,
         listed.stride,
         table=rows.entries(model.loss.delta),
-        scaling=None
-        if scaling.plain
-        else np.column_stack([scaling.centres, scaling.factors]).astype(dtype),
+        scaling=None if scaling.plain else np.column_stack(centres_and_factors).astype(dtype),
         penalties=penalties,
         params=listed.params,
         grads=listed.grads,
@@ -126,18 +125,9 @@ def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
 
     def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
         sums, scores = (lanes.zeros((1, n, width), np.float64) for n in (2, model.outputs))
-        bind(
-            sparse.loss_sums,
-            model.loss.program,
-            width,
-            table=rows.entries(model.loss.delta),
-            params=params,
-            scores=scores,
-            sums=sums,
-            outputs=model.outputs,
-            length=length,
-            stop=stop,
-        )(first)
+        given = {"table": rows.entries(model.loss.delta), "params": params, "scores": scores}
+        given |= {"sums": sums, "outputs": model.outputs, "length": length, "stop": stop}
+        bind(sparse.loss_sums, model.loss.program, width, **given)(first)
         return sums
 
     for group in lanes.packings(count, width, 1):

@@ -85,26 +85,18 @@ def _logistic(score: Value, target: Value) -> Row:
     away = 1 - 2 * target
     error, odds = score * away, exp(-abs(score))
     slope = away * where(error > 0, 1, odds) / (1 + odds)
-    return Row(
-        maximum(error, 0) + log1p(odds), slope, odds / (1 + odds) ** 2, (score > 0) == target
-    )
+    value, bend = maximum(error, 0) + log1p(odds), odds / (1 + odds) ** 2
+    return Row(value, slope, bend, (score > 0) == target)
 
 
+_HUBER = "Squared up to delta, and then a line, so outliers count less"
+_QUANTILE = "Predicts the quantile q; by default the median"
 LOSSES = {
     loss.name: loss
     for loss in (
         Loss("squared", "The squared error", 2.0, _squared, "value", "constant"),
-        Loss(
-            "huber",
-            "Squared up to delta, and then a line, so outliers count less",
-            2.0,
-            _huber,
-            "value",
-            "stepped",
-        ),
-        Loss(
-            "quantile", "Predicts the quantile q; by default the median", 1.0, None, "value"
-        ).of_quantile(0.5),
+        Loss("huber", _HUBER, 2.0, _huber, "value", "stepped"),
+        Loss("quantile", _QUANTILE, 1.0, None, "value").of_quantile(0.5),
         Loss("poisson", "For counts; predictions stay above 0", 1.0, _poisson, "log"),
         Loss("logistic", "For two classes", 0.25, _logistic, "odds"),
         Loss("softmax", "For any number of classes", 0.5, None, "odds"),

@@ -48,7 +48,7 @@ class NetworkProblem(DataProblem):
 
     def start_for(self, seed: int) -> Array:
         """Glorot's uniform weights."""
-        if self.goes_on:
+        if self.warm_started:
             return self.start
         if seed not in self._starts:
             rng, layers = np.random.default_rng(seed), [np.zeros(own) for own in self.shapes]

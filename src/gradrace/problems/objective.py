@@ -69,7 +69,7 @@ class Objective:
     def hessian(
         self, weights: Array, basis: Array | None = None, among: Array | None = None
     ) -> Array:
-        """Output by output: for moves along `basis`, or of the weights that `among` flags."""
+        """The Hessian, output by output: along `basis`, or of the weights that `among` flags."""
         if basis is not None and self._root[1] and basis.shape[1] > len(basis) / 2:
             # Turning the sum is cheaper than turning each row, and here loses nothing.
             turn = np.kron(np.eye(self.outputs), basis)
@@ -93,7 +93,7 @@ class Objective:
         return product
 
     def diagonal(self, weights: Array) -> Array:
-        """Of the Hessian without the penalty. For an intercept, it is a row's mean curvature."""
+        """The Hessian's diagonal, unpenalised. For an intercept, it is a row's mean curvature."""
         (total,) = self.rows.total(partial(_diagonal, self.loss, weights))
         return np.asarray(total / self.rows.count)
 
@@ -104,18 +104,15 @@ class Objective:
 
     @cached_property
     def _root(self) -> tuple[Array, bool]:
-        """With whether the columns are well conditioned."""
+        """The root, and whether the columns are well conditioned."""
         gram = self.rows.total(_gram)[0] / self.rows.count if self.gram is None else self.gram
         used = np.diag(gram) > 0
         sizes, directions = np.linalg.eigh(gram[np.ix_(used, used)])
         axes, clear = np.zeros((len(gram), len(sizes))), sizes * _GRAM_CONDITION > sizes[-1]
         axes[used] = directions
         # A category's indicators add up to the intercept, so some directions are simply empty.
-        if (
-            clear.all()
-            or self.rows.total(partial(_squares_along, axes[:, ~clear]))[0]
-            < _EMPTY * self.rows.count
-        ):
+        unclear = partial(_squares_along, axes[:, ~clear])
+        if clear.all() or self.rows.total(unclear)[0] < _EMPTY * self.rows.count:
             return (axes[:, clear] * np.sqrt(sizes[clear])).T, True
         return reduce(_stacked, self.rows.map(_triangle)) / math.sqrt(self.rows.count), False
 
@@ -228,7 +225,7 @@ def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
 
 
 def weighted_squares(weights: Array, x: Any) -> Array:
-    """Of each column. The last is the sum of the weights, even in a model without an intercept."""
+    """Each column's weighted sum of squares. The last sums the weights, intercept or none."""
     if not isinstance(x, np.ndarray):
         return np.asarray(x.squares(weights))
     return np.column_stack([weights @ x[:, :-1] ** 2, weights.sum(axis=1)])

@@ -79,8 +79,7 @@ class PythonFunction(Function):
     def confine(self, points: Array) -> Array:
         if not self._bounded:
             return points
-        confined: Array = np.clip(points, *(np.array(end)[:, None] for end in self._box))
-        return confined
+        return np.asarray(np.clip(points, *(np.array(end)[:, None] for end in self._box)))
 
     @np.errstate(all="ignore")
     def evaluate(self, points: Array) -> Array:
@@ -149,11 +148,11 @@ class PythonFunction(Function):
         return [
             f"the {name} gave other results than it does now"
             for name, kept in self._samples.items()
-            if not kept.go_on_from({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
+            if not kept.resume({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
         ]
 
     def _call(self, function: Callable[..., Any], point: Array) -> Any:
-        """None outside the domain."""
+        """The function's result, or None outside its domain."""
         try:
             result = function(point.copy(), *self._args)
         except self._domain_errors as error:
@@ -206,14 +205,12 @@ class PythonFunction(Function):
 
     def _held(self, points: Array, slopes: Array) -> Array:
         low, high = (np.array(end)[:, None] for end in self._box)
-        held: Array = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
-        held |= low == high
-        return held
+        held = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
+        return np.asarray(held | (low == high))
 
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
         rows = derivatives(self.slope, point, longer * CURVATURE_STEP, self._box)
-        symmetric: Array = (rows + rows.T) / 2
-        return symmetric
+        return np.asarray((rows + rows.T) / 2)
 
     def _freed(self, held: Array, hessian: Array, diagonal: float = 1.0) -> Array:
         return np.asarray(np.where(held | held[:, None], np.diag(diagonal * held), hessian))
@@ -255,7 +252,7 @@ class PythonFunction(Function):
         return float(error.max()) if self._jac and error.max() > 0.01 * np.abs(slope).max() else 0.0
 
     def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
-        """Sampled with another step size, and across the box where the function is flattest."""
+        """The error is sampled with another step size, and across the box where it is flattest."""
         hessian, held = self._curvature(point), self._held_at(point)
         freed = self._freed(held, hessian)
         if not np.isfinite(freed).all():

@@ -1,13 +1,13 @@
 """Turns features and a target into a problem: task, loss, held-out rows and scaling."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.base.checks import parse_spec, to_number, to_whole_number
+from gradrace.base.checks import as_items, parse_spec, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
@@ -16,7 +16,7 @@ from gradrace.problems.network import NetworkProblem
 from gradrace.rows.arrays import LARGEST_VALUE, check_finite
 from gradrace.rows.dense import DenseRows
 from gradrace.rows.rows import Chunk, Rows
-from gradrace.rows.scaling import Scaling
+from gradrace.rows.scaling import Moments, Scaling
 from gradrace.rows.sparse import SparseRows
 
 MOST_CLASSES = 1000
@@ -60,9 +60,8 @@ def task_for(
             raise InputError(f"the {loss_name} loss is not for {task}.")
         task = LOSSES[loss_name].task
     classes = _classes(targets, name, task)
-    chosen = LOSSES[
-        loss_name or ("squared" if not classes else "softmax" if classes[2:] else "logistic")
-    ]
+    usual = "squared" if not classes else "softmax" if classes[2:] else "logistic"
+    chosen = LOSSES[loss_name or usual]
     if chosen.row and classes and len(classes) > 2:
         raise InputError(
             f"the {chosen.name} loss is for two classes, not {len(classes)}. Use softmax."
@@ -80,18 +79,17 @@ def task_for(
         raise InputError(
             f"the {chosen.name} loss needs a target from 0 up, not all 0, unlike {name}."
         )
-    return Task(
-        chosen, classes, l2 if l2 is not None else _CLASSIFICATION_L2 if classes else 0.0, l1, scale
-    )
+    usual_l2 = _CLASSIFICATION_L2 if classes else 0.0
+    return Task(chosen, classes, usual_l2 if l2 is None else l2, l1, scale)
 
 
 def hidden_sizes(given: Any) -> tuple[int, ...]:
     if isinstance(given, str):
         given = given.replace("，", ",").strip("()[], ").split(",")
-    listed = [] if given is None else list(given) if isinstance(given, Iterable) else [given]
-    if len(listed) > MOST_LAYERS:
-        raise InputError(f"--hidden names {len(listed)} layers; the limit is {MOST_LAYERS}.")
-    return tuple(to_whole_number("a size in --hidden", size, 1, 10**6) for size in listed)
+    sizes = [] if given is None else as_items(given)
+    if len(sizes) > MOST_LAYERS:
+        raise InputError(f"--hidden names {len(sizes)} layers; the limit is {MOST_LAYERS}.")
+    return tuple(to_whole_number("a size in --hidden", size, 1, 10**6) for size in sizes)
 
 
 def problem_for(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
@@ -139,31 +137,21 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
     return np.array([codes[label] for label in labels.tolist()], np.int32)[places]
 
 
+def _is_usable(moments: Moments) -> bool:
+    return bool((np.abs(moments.means) + moments.spreads <= LARGEST_VALUE).all())
+
+
 def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
     if not classes and examples.targets.dtype.kind == "U":
         raise InputError("the validation target holds text, but the training target numbers.")
-    targets = (
-        class_codes(examples.targets, classes)
-        if classes
-        else np.ascontiguousarray(examples.targets)
-    )
+    features, targets = examples.features, examples.targets
+    targets = class_codes(targets, classes) if classes else np.ascontiguousarray(targets)
     weights = None if examples.weights is None else np.ascontiguousarray(examples.weights)
-    kind = SparseRows if is_sparse(examples.features) else DenseRows
+    kind = SparseRows if is_sparse(features) else DenseRows
     scaling = Scaling.none(len(examples.columns))
-    rows = kind(
-        examples.features,
-        targets,
-        scaling,
-        None,
-        weights,
-        examples.counts_words,
-        None,
-        examples.tags,
-    )
+    words, tags = examples.counts_words, examples.tags
+    rows = kind(features, targets, scaling, weights=weights, counts_words=words, tags=tags)
     # The moments of dense rows take one pass on all threads, and show any value that is unusable.
-    if (
-        rows.is_sparse
-        or not (np.abs(rows.moments.means) + rows.moments.spreads <= LARGEST_VALUE).all()
-    ):
-        check_finite("X", examples.features, examples.columns)
+    if rows.is_sparse or not _is_usable(rows.moments):
+        check_finite("X", features, examples.columns)
     return rows

@@ -44,6 +44,8 @@ _MOST_PER_FOLD, _NUMBERS_PER_FOLD = 32, 2**16
 
 
 class Samples:
+    """Some of a function's calls, by which a checkpoint tells whether it was edited."""
+
     def __init__(self, variables: int) -> None:
         self._per_fold = min(_NUMBERS_PER_FOLD // variables + 1, _MOST_PER_FOLD)
         self._points: list[Array] = []
@@ -64,10 +66,10 @@ class Samples:
             "counts": np.array([self._calls, self._due]),
         }
 
-    def go_on_from(
+    def resume(
         self, stored: Mapping[str, Array], function: Callable[[Array], Array | float]
     ) -> bool:
-        """Whether the function still gives the stored results."""
+        """Takes over the stored samples, and says whether the function still gives them."""
         points, results = list(stored["points"]), list(stored["results"])
         pairs = zip(points, results, strict=True)
         with np.errstate(all="ignore"):

@@ -124,7 +124,7 @@ _USUAL = {
 
 
 def styles(names: Mapping[str, str]) -> dict[str, Style]:
-    """From each label's optimizer. A built-in one looks the same in every race, the first time."""
+    """A style for each label, by its optimizer. A built-in one's first is the same in any race."""
     chosen = dict[str, Style]()
     for label, name in names.items():
         if (usual := _USUAL.get(name)) and usual not in chosen.values():

@@ -42,10 +42,8 @@ class _LossScale:
         top = start - floor
         bottom = max(least - floor, top / 10**_MOST_DECADES, 1e-14 * abs(floor))
         bottom = bottom if subject.few else max(bottom, min(typical - floor, top) / 1e5)
-        return cls(
-            Axis(title, (min(bottom, top / 5) / 2, top * (20 if subject.few else 6)), log=True),
-            floor,
-        )
+        limits = min(bottom, top / 5) / 2, top * (20 if subject.few else 6)
+        return cls(Axis(title, limits, log=True), floor)
 
     def place(self, losses: Array) -> Array:
         """What lies below the chart rests on its edge; what lies far above is pulled in."""
@@ -57,25 +55,23 @@ class _LossScale:
 
 def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
     curves, budget = subject.losses(runs), subject.outcome.ranking.budget
-    scale = _LossScale.of(
-        subject, np.concatenate([losses for _, losses in curves]), [run.loss for run in runs]
-    )
+    every = np.concatenate([losses for _, losses in curves])
+    scale = _LossScale.of(subject, every, [run.loss for run in runs])
     log = budget.amount >= 50 and scale.axis.log
     first = min((times[1] for times, _ in curves if len(times) > 1), default=1.0)
     left = 0.7 * max(first, 0.03) if log else 0.0
-    chart = Chart(
-        "Loss", Axis(budget.unit, (left, budget.amount * (1.2 if log else 1.03)), log), scale.axis
-    )
+    across = Axis(budget.unit, (left, budget.amount * (1.2 if log else 1.03)), log)
+    chart = Chart("Loss", across, scale.axis)
     for run, (times, losses) in zip(runs, curves, strict=True):
         # A logarithmic axis has no 0, so what came before its edge is drawn there.
         kept = np.append(times[1:] > left, True)
         times, losses = times[kept], losses[kept]
         if len(times) > 1 and times[0] == 0 and 0.7 * times[1] > left > 0:
             times, losses = np.insert(times, 1, 0.7 * times[1]), np.insert(losses, 1, losses[0])
-        if (calmed := _calmed(losses)) is not losses:
+        if (smooth := _smoothed(losses)) is not losses:
             chart.title = "Loss, with jitter smoothed by a running median"
         label, width = subject.label(run), 2.4 if run is runs[0] and not subject.few else 1.5
-        x, y = np.maximum(times, left), scale.place(calmed)
+        x, y = np.maximum(times, left), scale.place(smooth)
         chart.lines.append(Line(x, y, subject.style(run), label, times, width))
     return chart
 
@@ -84,15 +80,14 @@ def held_out_charts(subject: Subject) -> list[Chart]:
     """For networks: the held-out loss at each check, and then the measure that ranks them."""
     budget, charts = subject.outcome.ranking.budget, []
     for measure in dict.fromkeys(["validation-loss", subject.outcome.ranking.measure]):
-        name, lines, smoothed = measure.replace("-", "_"), [], ""
+        name, lines, suffix = measure.replace("-", "_"), [], ""
         for run in (run for run in subject.shown if name != "loss" and run.readings):
             readings = () if run.diverged else run.readings
-            if np.isfinite(
-                y := np.array([getattr(reading, name) for reading in readings], float)
-            ).any():
+            y = np.array([getattr(reading, name) for reading in readings], float)
+            if np.isfinite(y).any():
                 label, x = subject.label(run), subject.times(run)[1:]
-                smoothed = smoothed if (calmed := _calmed(y)) is y else ", smoothed"
-                lines.append(Line(x, calmed, subject.style(run), label, dots=len(x) < 12))
+                suffix = suffix if (smooth := _smoothed(y)) is y else ", smoothed"
+                lines.append(Line(x, smooth, subject.style(run), label, dots=len(x) < 12))
         if lines:
             # The first checks and the worst optimizers must not flatten the rest.
             every, rises = np.concatenate([line.y for line in lines]), name != "validation_loss"
@@ -100,19 +95,13 @@ def held_out_charts(subject: Subject) -> list[Chart]:
             margin, title = 0.08 * (high - low) or 0.1 * abs(high) or 1, measure.replace("-", " ")
             above = min(margin, 0.005) if name == "accuracy" else margin
             up = Axis(title, (float(low - margin), float(high + above)))
-            charts.append(
-                Chart(
-                    title.capitalize() + smoothed,
-                    Axis(budget.unit, (0, budget.amount * 1.03)),
-                    up,
-                    lines,
-                )
-            )
+            across = Axis(budget.unit, (0, budget.amount * 1.03))
+            charts.append(Chart(title.capitalize() + suffix, across, up, lines))
     return charts
 
 
-def _calmed(losses: Array) -> Array:
-    """The first steps and the last loss stay as they are."""
+def _smoothed(losses: Array) -> Array:
+    """A running median of a jittery curve. The first steps and the last loss stay as they are."""
     turns = np.count_nonzero(np.diff(np.diff(losses) > 0))
     if len(losses) < 4 * _WINDOW or turns < len(losses) / 8:
         return losses
@@ -131,21 +120,16 @@ def rate_chart(subject: Subject) -> Chart:
         if run.setup in ends and run.setup.has_rate:
             ends[run.setup].setdefault(run.rate, []).append(np.inf if run.diverged else run.loss)
     every = [rate for by_rate in ends.values() for rate in by_rate] or [1.0]
-    scale = _LossScale.of(
-        subject,
-        np.array([run.loss for run in records]),
-        [run.loss for run in subject.shown],
-    )
+    losses = np.array([run.loss for run in records])
+    scale = _LossScale.of(subject, losses, [run.loss for run in subject.shown])
     across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
     early = ", where poor rates stop early" if subject.outcome.facts.get("dropped") else ""
     chart = Chart(f"Final loss against learning rate{early}", across, scale.axis)
     low, high = scale.axis.limits
     ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
     for setup, by_rate in (item for item in ends.items() if item[1]):
-        rates, style = (
-            np.array(sorted(by_rate)[:: len(by_rate) // _MOST_RATES + 1]),
-            subject.style(shown[setup]),
-        )
+        rates = np.array(sorted(by_rate)[:: len(by_rate) // _MOST_RATES + 1])
+        style = subject.style(shown[setup])
         seeds = [sorted(by_rate[rate]) for rate in rates]
         best, middle, worst = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds]).T
         drawn = [np.minimum(scale.place(each), ceiling) for each in (best, middle, worst)]
@@ -184,10 +168,10 @@ def step_charts(subject: Subject) -> list[Chart]:
             moves[run] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
     if not moves:
         return []
-    common = max(move.shape[1] for move in moves.values()) // 2 if subject.problem.rows else None
-    moves = {
-        run: _recent_mean(move[:, : common and max(common, 12)]) for run, move in moves.items()
-    }
+    longest = max(move.shape[1] for move in moves.values())
+    common = longest // 2 if subject.problem.rows else None
+    kept = common and max(common, 12)
+    moves = {run: _recent_mean(move[:, :kept]) for run, move in moves.items()}
     typical = np.median([np.median(move, axis=1) for move in moves.values()], axis=0)
     order = np.argsort(-typical)[: max(np.count_nonzero(typical), 1)]
     spread = order[np.linspace(0, len(order) - 1, min(len(order), _MOST_PARAMETERS)).astype(int)]
@@ -197,25 +181,15 @@ def step_charts(subject: Subject) -> list[Chart]:
     top = 5 * float(np.quantile(sizes, 0.99)) if sizes.size else 1.0
     bottom = max(float(np.quantile(sizes, 0.03)) / 3 if sizes.size else 0, top / 1e7)
     across = Axis("step", (0.5, max(move.shape[1] for move in moves.values()) + 0.5))
-    names = subject.problem.parameter_names()
-    return [
-        Chart(
-            names[place] if names else f"parameter {place + 1}",
-            across,
-            Axis("distance moved", (bottom, top), log=True),
-            [
-                Line(
-                    np.arange(1, move.shape[1] + 1),
-                    move[place].clip(bottom / 10, top * 10),
-                    subject.style(run),
-                    subject.label(run),
-                    dots=move.shape[1] < 12,
-                )
-                for run, move in moves.items()
-            ],
-        )
-        for place in places
-    ]
+    up = Axis("distance moved", (bottom, top), log=True)
+    names, charts = subject.problem.parameter_names(), []
+    for place in places:
+        title = names[place] if names else f"parameter {place + 1}"
+        charts.append(chart := Chart(title, across, up))
+        for run, move in moves.items():
+            x, y = np.arange(1, move.shape[1] + 1), move[place].clip(bottom / 10, top * 10)
+            chart.lines.append(Line(x, y, subject.style(run), subject.label(run), dots=len(x) < 12))
+    return charts
 
 
 def _recent_mean(moves: Array) -> Array:

@@ -24,14 +24,8 @@ from gradrace.report.views import frame_times
 Player = Callable[[float], list[Any]]
 
 _DASHES = {"solid": "-", "dash": (0, (4, 1.8)), "dot": (0, (1.2, 1.3)), "dashdot": "-."}
-_MARKERS = {
-    "circle": "o",
-    "square": "s",
-    "diamond": "D",
-    "triangle": "^",
-    "star": "*",
-    "cross": "X",
-}
+_MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^"}
+_MARKERS |= {"star": "*", "cross": "X"}
 _COLOURS = LinearSegmentedColormap.from_list("ground", GROUND)
 _PANEL = (5.4, 4.7)
 _LONGEST_LABEL = 40
@@ -49,9 +43,8 @@ def _short(text: str, most: int = _LONGEST_LABEL) -> str:
 
 
 def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player]]:
-    large, small = (
-        [chart for chart in charts if chart.small == is_small] for is_small in (False, True)
-    )
+    large = [chart for chart in charts if not chart.small]
+    small = [chart for chart in charts if chart.small]
     tiers = -(-len(large) // _MOST_LARGE_IN_A_ROW)
     columns = -(-len(large) // tiers)
     width = _PANEL[0] * max(columns, 1.35) * (0.85 if columns > 2 else 1)
@@ -60,9 +53,8 @@ def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player
     heights = [_PANEL[1] * tiers**0.7, *[min(width / across, 1.6) + 0.3] * rows]
     figure = Figure((width, sum(heights) + 0.9), layout="constrained")
     FigureCanvasAgg(figure)
-    strips: Any = (
-        figure.subfigures(2, height_ratios=[heights[0], sum(heights[1:])]) if small else [figure]
-    )
+    ratios = [heights[0], sum(heights[1:])]
+    strips: Any = figure.subfigures(2, height_ratios=ratios) if small else [figure]
     players = []
     for place, chart in enumerate(large, 1):
         kind = "3d" if chart.as_surface else None
@@ -78,9 +70,8 @@ def add_legend(charts: Sequence[Chart], holder: Any, **options: Any) -> None:
     entries: dict[str, Line2D] = {}
     for chart in charts:
         for line in chart.lines:
-            entries.setdefault(
-                line.label, Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, 5))
-            )
+            sample = Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, 5))
+            entries.setdefault(line.label, sample)
         for arrow in chart.arrows:
             entries.setdefault(arrow.label, Line2D([], [], color=arrow.colour, linewidth=2.2))
     for points in (points for chart in charts for points in chart.points if not points.note):
@@ -123,32 +114,17 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
         ax.grid(color="#e6e9ed", linewidth=0.7)
         ax.set_axisbelow(True)
         ax.spines[["top", "right"]].set_visible(False)
-    players = [
-        player
-        for line in chart.lines
-        if (player := _draw_line(line, ax, 0.7 if chart.small else 1))
-    ]
+    scale = 0.7 if chart.small else 1
+    players = [player for line in chart.lines if (player := _draw_line(line, ax, scale))]
     for points in chart.points:
         edge = INK if points.style.colour == "#ffffff" else "white"
-        ax.plot(
-            points.x,
-            points.y,
-            linestyle="",
-            zorder=5,
-            **_dot(points.style, points.size * (0.65 if chart.small else 1), edge),
-        )
+        dot = _dot(points.style, points.size * (0.65 if chart.small else 1), edge)
+        ax.plot(points.x, points.y, linestyle="", zorder=5, **dot)
         if points.note and not chart.small:
             halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
             at = points.x[0], points.y[0]
-            ax.annotate(
-                points.note,
-                at,
-                (0, 9),
-                ha="center",
-                textcoords="offset points",
-                path_effects=halo,
-                zorder=7,
-            )
+            style = {"ha": "center", "path_effects": halo, "zorder": 7}
+            ax.annotate(points.note, at, (0, 9), textcoords="offset points", **style)
     for arrow in chart.arrows:
         shape = {"arrowstyle": "-|>", "color": arrow.colour, "lw": 2.2, "shrinkA": 0, "shrinkB": 0}
         ax.annotate("", arrow.head, arrow.tail, arrowprops={**shape, "mutation_scale": 16})
@@ -156,11 +132,8 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
 
 
 def _stroke(style: Style, width: float) -> dict[str, Any]:
-    return {
-        "color": style.colour,
-        "linestyle": _DASHES[style.dash] if width else "",
-        "linewidth": width,
-    }
+    dashes = _DASHES[style.dash] if width else ""
+    return {"color": style.colour, "linestyle": dashes, "linewidth": width}
 
 
 def _dot(style: Style, size: float, edge: str = "white") -> dict[str, Any]:
@@ -206,9 +179,8 @@ def _draw_line(line: Line, ax: Any, scale: float) -> Player | None:
     (trail,) = ax.plot(line.x, y, alpha=0.9, **_stroke(line.style, line.width * scale), **dots)
     if (times := line.times) is None:
         return None
-    (head,) = ax.plot(
-        line.x[-1:], y[-1:], zorder=4, **_dot(line.style, 0 if line.sweeps else 7 * scale)
-    )
+    size = 0 if line.sweeps else 7 * scale
+    (head,) = ax.plot(line.x[-1:], y[-1:], zorder=4, **_dot(line.style, size))
 
     def play(time: float) -> list[Any]:
         count = max(int(np.searchsorted(times, time, side="right")), 1)
@@ -231,9 +203,8 @@ def _draw_surface(chart: Chart, ground: Field, ax: Any) -> None:
         ax.plot(line.x, line.y, line.heights, zorder=3, **_stroke(line.style, line.width))
     for points in chart.points:
         z = height_at(ground, np.array([points.x, points.y]))
-        ax.plot(
-            points.x, points.y, z, linestyle="", zorder=4, **_dot(points.style, points.size, INK)
-        )
+        dot = _dot(points.style, points.size, INK)
+        ax.plot(points.x, points.y, z, linestyle="", zorder=4, **dot)
     ax.set_zticks(list(ground.ticks), list(ground.ticks.values()))
     ax.set(zlabel="loss", zlim=(0, 1))
     ax.view_init(elev=42, azim=-62)

@@ -37,9 +37,8 @@ def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) ->
 
 def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int = FINE) -> Field:
     effort = _MOST_EFFORT * (fine / FINE) ** 2
-    count = int(
-        np.clip((effort / problem.effort(None) * _cheaper(problem)) ** 0.5, _COARSEST, fine)
-    )
+    affordable = (effort / problem.effort(None) * _cheaper(problem)) ** 0.5
+    count = int(np.clip(affordable, _COARSEST, fine))
     x, y = (np.linspace(*ends, count) for ends in limits)
     grid = np.array([each.ravel() for each in np.meshgrid(x, y)])
     parts = np.array_split(grid, grid.shape[1] * len(plane.origin) // _CELLS_AT_ONCE + 1, axis=1)
@@ -60,20 +59,19 @@ def _cheaper(problem: Compiled) -> float:
 
 
 def usable_range(losses: Array) -> Limits:
-    """Without the spikes of poles."""
+    """The range of the losses, without the spikes of poles."""
     finite = losses[np.abs(losses) < 1e300]
     if not finite.size:
         return 0.0, 1.0
     least, low, middle, high, most = np.quantile(finite, [0, 0.01, 0.5, 0.99, 1])
     spread = high - low or most - least
     bottom, top = max(least, low - 3 * spread), min(most, high + 3 * spread)
-    return float(bottom), float(
-        top if top - bottom > 1e-13 * abs(middle) + 1e-280 else bottom + max(abs(middle), 1.0)
-    )
+    has_room = top - bottom > 1e-13 * abs(middle) + 1e-280
+    return float(bottom), float(top if has_room else bottom + max(abs(middle), 1.0))
 
 
 def heights(losses: Array) -> tuple[Array, dict[float, str]]:
-    """Even in the loss or, where most of the ground is low, in the logarithm of its rise."""
+    """Heights and ticks, even in the loss or, where most is low, in the logarithm of its rise."""
     bottom, top = usable_range(losses)
     shares = ((losses - bottom) / (top - bottom)).clip(0, 1)
     middle = float(np.median(shares[np.isfinite(shares)])) if np.isfinite(shares).any() else 1.0
@@ -86,14 +84,13 @@ def heights(losses: Array) -> tuple[Array, dict[float, str]]:
     units = 10 ** np.floor(np.log10(np.gradient(values) / 3))
     values = np.round(values / units) * units
     places = np.log1p(bend * ((values - bottom) / (top - bottom)).clip(0, 1)) / np.log1p(bend)
-    ticks = {
-        float(p): number(v, 12 if abs(v) < 1e6 else 4) for p, v in zip(places, values, strict=True)
-    }
+    labels = (number(value, 12 if abs(value) < 1e6 else 4) for value in values)
+    ticks = dict(zip(places.tolist(), labels, strict=True))
     return np.log1p(bend * shares) / np.log1p(bend), ticks
 
 
 def height_at(ground: Field, coordinates: Array) -> Array:
-    """NaN outside the field."""
+    """The field's height at each point, or NaN outside it."""
     x, y = (
         np.interp(values, grid, np.arange(len(grid)), left=np.nan, right=np.nan)
         for values, grid in zip(coordinates, (ground.x, ground.y), strict=True)

@@ -29,9 +29,8 @@ def one_step(maps: Maps) -> list[Chart]:
     for runs in maps.subject.first_steps:
         rule = runs[0].setup.rule
         assert isinstance(rule, Momentum)
-        paths = {
-            r.rate: maps.coordinates(r.path) for r in runs if r.path is not None and not r.diverged
-        }
+        sound = [run for run in runs if not run.diverged]
+        paths = {run.rate: maps.coordinates(run.path) for run in sound if run.path is not None}
         clarity = {rate: _clarity(maps, path, rule.gamma) for rate, path in paths.items()}
         rate = max(clarity, key=lambda rate: clarity[rate].max(), default=0.0)
         if rate and clarity[rate].max() > 0:
@@ -82,12 +81,8 @@ def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, at: int) -
     for guide in guides if maps.plane else ():
         across, up = np.array(guide).T
         chart.lines.append(Line(across, up, Style(GREY, "dot"), width=1.2))
-    marks = {"now": (here, "circle")} | (
-        {"look-ahead point": (ahead, "diamond")} if nesterov else {}
-    )
-    for note, (point, marker) in marks.items():
-        x, y = spot(point)
-        chart.points.append(
-            Points(np.array([x]), np.array([y]), Style("#ffffff", marker=marker), note=note)
-        )
+    marks = [("now", here, "circle"), ("look-ahead point", ahead, "diamond")]
+    for note, point, marker in marks if nesterov else marks[:1]:
+        x, y = np.array(spot(point))[:, None]
+        chart.points.append(Points(x, y, Style("#ffffff", marker=marker), note=note))
     return chart

@@ -21,7 +21,8 @@ _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "dege
 _MOST_LANDMARKS = 30
 _MOST_JOINED = 3
 _MOST_DOTTED = 60
-_GHOSTS = (1, 0.7, 0.45, 0.25, 0.1)
+# A line's earlier places are drawn faintly where this much of its error was left.
+_ERROR_SHARES = (1, 0.7, 0.45, 0.25, 0.1)
 _LANE = 0.055
 _MOST_ROWS_DRAWN = 1000
 
@@ -34,9 +35,8 @@ class Maps:
         self.subject, self.look, self.problem = subject, look, subject.problem
         self.facts, self.diagnosis = subject.outcome.facts, subject.outcome.diagnosis
         self.one_variable = len(self.problem.start) == 1
-        self.plane = (
-            None if self.one_variable else plane_for(self.problem, subject.traced, look.axes)
-        )
+        traced, axes = subject.traced, look.axes
+        self.plane = None if self.one_variable else plane_for(self.problem, traced, axes)
 
     def coordinates(self, points: Array) -> Array:
         return self.plane.coordinates(points) if self.plane else points
@@ -58,9 +58,8 @@ class Maps:
             ends = ends[:, (away <= 3 * np.median(away)) | (np.arange(len(away)) < bool(goals))]
         if unbounded and ends.size:
             # The way out matters more than how far the runs got.
-            reach = np.linalg.norm(landmarks - start, axis=0).max(initial=0) * 2.2 or np.median(
-                away
-            )
+            furthest = np.linalg.norm(landmarks - start, axis=0).max(initial=0)
+            reach = furthest * 2.2 or np.median(away)
             ends = start + (ends - start) * np.fmin(reach / np.linalg.norm(ends - start, axis=0), 1)
         core = np.column_stack([start, ends, landmarks])
         paths = [self.coordinates(run.path) for run in sound if run.path is not None]
@@ -68,13 +67,10 @@ class Maps:
             core, paths = np.column_stack([core, 2 * landmarks - start]), []
         elif subject.few:
             # The first steps of each, so that one which is thrown out is seen to leave.
-            firsts = np.column_stack(
-                [self.coordinates(np.asarray(r.path))[:, :5] for r in subject.traced]
-            )
-            reach = 3 * np.ptp(core, axis=1).max()
-            core = np.column_stack(
-                [start, landmarks, firsts[:, np.abs(firsts - start).max(axis=0) <= reach]]
-            )
+            traced = (self.coordinates(np.asarray(run.path)) for run in subject.traced)
+            firsts = np.column_stack([path[:, :5] for path in traced])
+            near = np.abs(firsts - start).max(axis=0) <= 3 * np.ptp(core, axis=1).max()
+            core = np.column_stack([start, landmarks, firsts[:, near]])
         elif paths:
             lows, highs = ([end(path, axis=1) for path in paths] for end in (np.min, np.max))
             typical = np.quantile(lows, 0.4, axis=0), np.quantile(highs, 0.6, axis=0)
@@ -102,11 +98,9 @@ class Maps:
             # Steep walls beyond the start would flatten the wells.
             typical = np.quantile(losses[np.isfinite(losses)], 0.6)
             high = min(high, low + 1.5 * (max(self.problem.start_loss, typical) - low))
-        up = (not limits and self.look.ylim) or (
-            low - 0.08 * (high - low),
-            high + 0.05 * (high - low),
-        )
-        curve = Line(x, _tamed(losses[None], [up])[0], Style(GREY), width=2.2)
+        asked, span = None if limits else self.look.ylim, high - low
+        up = asked or (low - 0.08 * span, high + 0.05 * span)
+        curve = Line(x, _pulled_in(losses[None], [up])[0], Style(GREY), width=2.2)
         return Chart(title, Axis(self.problem.parameter_names()[0], across), Axis("f", up), [curve])
 
     def chart(self, title: str, runs: Sequence[Record]) -> Chart:
@@ -114,9 +108,8 @@ class Maps:
         self.mark(chart)
         crowded = self.one_variable and len(runs) > _MOST_JOINED
         # Where paths coincide, the thinner ones on top leave those below in sight.
-        for run, width in zip(
-            runs, np.linspace(2.4, 1.0, len(runs)) if runs[1:] else [1.6], strict=False
-        ):
+        widths = np.linspace(2.4, 1.0, len(runs)) if runs[1:] else [1.6]
+        for run, width in zip(runs, widths, strict=False):
             width = 0.0 if crowded else float(width)
             chart.lines.append(self.line(chart, run, width, sparse=len(runs) <= _MOST_JOINED))
         if crowded:
@@ -128,11 +121,11 @@ class Maps:
         places, limits = self.coordinates(run.path), [chart.x.limits, chart.y.limits]
         if self.one_variable:
             places = np.vstack([places, self.problem.evaluate(places)])
-        tame = _tamed(places, limits)
+        shown = _pulled_in(places, limits)
         # What a run does after it has gone for good would only streak the map.
-        gone = np.flatnonzero((tame != places).any(axis=0))
+        gone = np.flatnonzero((shown != places).any(axis=0))
         count = gone[0] + 1 if run.diverged and len(gone) else places.shape[1]
-        x, y = tame[:, :count]
+        x, y = shown[:, :count]
         return Line(
             x,
             y,
@@ -141,7 +134,7 @@ class Maps:
             self.subject.times(run)[:count],
             width,
             dots=self.one_variable or (sparse and count <= _MOST_DOTTED),
-            heights=ground.height_at(chart.ground, tame[:, :count]) if chart.ground else None,
+            heights=ground.height_at(chart.ground, shown[:, :count]) if chart.ground else None,
         )
 
     def mark(self, chart: Chart) -> None:
@@ -177,23 +170,22 @@ class Maps:
         for run in runs:
             slope, intercept = problem.in_user_units(np.asarray(run.path)).T
             ends = np.nan_to_num(np.outer(slope, across) + intercept[:, None]).clip(-1e30, 1e30)
-            style, times = self.subject.style(run), self.subject.times(run)
-            chart.lines.append(
-                Line(np.array(across), ends, style, self.subject.label(run), times, sweeps=True)
-            )
+            style, label = self.subject.style(run), self.subject.label(run)
+            times = self.subject.times(run)
+            chart.lines.append(Line(np.array(across), ends, style, label, times, sweeps=True))
         if chart.lines:
             best = next((line for line in chart.lines if line.label == "gd"), chart.lines[0])
             errors = np.abs(best.y - best.y[-1]).max(axis=1)
-            earlier = np.unique([np.argmax(errors <= errors[0] * share) for share in _GHOSTS])
-            chart.lines[:0] = [
-                Line(best.x, best.y[at], Style("#c9ced4"), width=1) for at in earlier
-            ]
+            earlier = np.unique([np.argmax(errors <= errors[0] * share) for share in _ERROR_SHARES])
+            faint = Style("#c9ced4")
+            chart.lines[:0] = [Line(best.x, best.y[at], faint, width=1) for at in earlier]
         return chart
 
     def each_alone(self, runs: Sequence[Record]) -> list[Chart]:
         """Small maps, for when there are too many paths to tell apart on one."""
         if self.subject.few:
-            return [self._one_of_few(run) for run in runs]
+            label = self.subject.label
+            return [self.chart(f"{label(run)}: {self._remark(run)}", [run]) for run in runs]
         if self.one_variable or len(runs) <= _MOST_JOINED + 1:
             return []
         return [
@@ -201,10 +193,7 @@ class Maps:
             for run in runs
         ]
 
-    def _one_of_few(self, run: Record) -> Chart:
-        return self.chart(f"{self.subject.label(run)}: {self._lesson(run)}", [run])
-
-    def _lesson(self, run: Record) -> str:
+    def _remark(self, run: Record) -> str:
         """What is to be said of its rate, beside the best of the few."""
         best, start = self.subject.outcome.winner, self.problem.start_loss
         if run.diverged or run.loss > start:
@@ -229,15 +218,11 @@ class Maps:
         """Many runs on one curve hide each other, so each also gets a lane below it."""
         low, high = chart.y.limits
         levels = low - _LANE * (high - low) * np.arange(1, len(runs) + 2)
-        ticks = {
-            float(level): self.subject.label(run) for level, run in zip(levels, runs, strict=False)
-        }
+        ticks = dict(zip(levels.tolist(), map(self.subject.label, runs), strict=False))
         for level, run in zip(levels, runs, strict=False):
             on_curve = self.line(chart, run, 1.2, True)
             y = np.full(len(on_curve.x), level)
-            chart.lines.append(
-                Line(on_curve.x, y, on_curve.style, on_curve.label, on_curve.times, 1.0, dots=True)
-            )
+            chart.lines.append(replace(on_curve, y=y, width=1.0))
         step = 10 ** np.floor(np.log10((high - low) / 2.5))
         step *= next(factor for factor in (1, 2, 5, 10) if (high - low) / (step * factor) <= 6)
         values = np.arange(np.ceil(low / step), high / step) * step
@@ -245,7 +230,7 @@ class Maps:
         chart.y = Axis("f", (float(levels[-1]), high), ticks=ticks)
 
 
-def _tamed(points: Array, limits: Sequence[Limits]) -> Array:
+def _pulled_in(points: Array, limits: Sequence[Limits]) -> Array:
     """Points far outside the window are pulled in along their direction, to keep numbers small."""
     low, high = np.array(limits).T[:, :, None]
     offsets = (points - (low + high) / 2) / (high - low)

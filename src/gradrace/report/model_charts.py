@@ -52,7 +52,7 @@ def outcome_chart(findings: Findings) -> Chart:
 
 
 def penalty_chart(penalty: Mapping[str, Any]) -> Chart:
-    """From a fit's summary of its choice."""
+    """The held-out loss at each penalty, from a fit's summary of its choice."""
     x, y = (np.array(penalty[key], float) for key in ("tried", "losses"))
     none, best = penalty["unpenalised_loss"], penalty["loss"]
     left, right = x.min() / 2, x.max() * 2
@@ -62,9 +62,9 @@ def penalty_chart(penalty: Mapping[str, Any]) -> Chart:
     high = high if far else max(high, none or high)
     margin = 0.1 * (high - low) or 0.1 * high or 1.0
     name = penalty["name"] + ", with each column's in proportion" * bool(penalty["by_column"])
+    unpenalised = f" (with none, {number(none, 3)})" if far else ""
     chart = Chart(
-        "Cross-validated loss against the penalty"
-        + (f" (with none, {number(none, 3)})" if far else ""),
+        f"Cross-validated loss against the penalty{unpenalised}",
         Axis(name, (left, right), log=True),
         Axis("held-out loss", (low - margin, high + margin)),
         [Line(x, y, Style(BLUE), dots=True)],

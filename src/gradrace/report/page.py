@@ -41,12 +41,11 @@ class Story:
 
 @np.errstate(all="ignore")
 def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ()) -> str:
-    """`more` is shown straight after the conclusion."""
+    """The page's HTML. `more` is shown straight after the conclusion."""
     outcome, together = subject.outcome, subject.together
     groups: dict[str, list[Chart]] = {"more": list(more), "rates": []}
-    if len({(run.setup, run.rate) for run in outcome.records}) > len(
-        {r.setup for r in outcome.records}
-    ):
+    trials = {(run.setup, run.rate) for run in outcome.records}
+    if len(trials) > len({setup for setup, _ in trials}):
         groups["rates"].append(curves.rate_chart(subject))
     groups["settings"] = settings_charts(subject)
     groups["frequency"] = curves.frequency_charts(subject)
@@ -65,13 +64,12 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
             "step": lessons.one_step(maps),
         }
     grounds: dict[Field, int] = {}
+    played = [chart for mode in modes for charts in mode.values() for chart in charts]
     data = {
         "modes": _plain(modes, grounds),
         "groups": _plain(groups, grounds),
         "grounds": [_ground(ground) for ground in grounds],
-        "times": frame_times(
-            [c for mode in modes for charts in mode.values() for c in charts], _FRAMES
-        ),
+        "times": frame_times(played, _FRAMES),
         "unit": outcome.ranking.budget.unit.removesuffix("s"),
         "colours": GROUND,
         "cellColours": CELLS,

@@ -16,7 +16,7 @@ _SAMPLES_OF_A_PATH = 24
 
 @dataclass(frozen=True)
 class Plane:
-    """Passes through `origin`, whose coordinates are `centre`."""
+    """A map's two directions. It passes through `origin`, whose coordinates are `centre`."""
 
     names: tuple[str, str]
     origin: Array
@@ -57,9 +57,7 @@ def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
     moving = np.diag(matrix.diagonal() == 0) + matrix
     titles = [names[place] for place in places]
     if problem.rows:
-        titles = [
-            t if p == size - 1 else f"slope of {t}" for t, p in zip(titles, places, strict=True)
-        ]
+        titles = [names[at] if at == size - 1 else f"slope of {names[at]}" for at in places]
     return Plane(
         (titles[0], titles[1]),
         origin,
@@ -71,7 +69,7 @@ def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
 
 
 def _principal(problem: Compiled, origin: Array, runs: Sequence[Record]) -> Plane:
-    """Through the best run's end, along the directions in which the paths spread most."""
+    """A plane through the best run's end, along the directions in which the paths spread most."""
     samples = [_evenly(run.path - origin[:, None]) for run in runs if run.path is not None]
     moves = np.column_stack([problem.start - origin, *samples, np.eye(len(origin), 2) * 1e-100])
     _, _, axes = np.linalg.svd(moves.T, full_matrices=False)
@@ -84,11 +82,10 @@ def _principal(problem: Compiled, origin: Array, runs: Sequence[Record]) -> Plan
 
 
 def _evenly(path: Array) -> Array:
-    """By distance travelled, and shrunk if it strays, so that each path has an equal say."""
+    """A path sampled by distance, and shrunk if it strays, so that each has an equal say."""
     path = path[:, np.abs(path).max(axis=0) < 1e100]
     way = np.append(0, np.linalg.norm(np.diff(path), axis=0).cumsum())
-    picked = path[
-        :, np.searchsorted(way, np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)).clip(0, len(way) - 1)
-    ]
+    goals = np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)
+    picked = path[:, np.searchsorted(way, goals).clip(0, len(way) - 1)]
     sizes, limit = np.linalg.norm(picked, axis=0), 1.5 * np.linalg.norm(path[:, 0])
     return np.asarray(picked * np.where((sizes > limit) & (limit > 0), limit / sizes, 1))

@@ -1,5 +1,6 @@
 """A race in words, and its table."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -108,19 +109,15 @@ def network(problem: Mapping[str, Any]) -> str:
 
 
 def objective(problem: Mapping[str, Any]) -> str:
-    settings = [
-        f", {key} = {number(problem[key])}"
-        for key in ("delta", "q", "l2", "l1")
-        if problem.get(key)
-    ]
-    return f"{problem['loss']} loss{''.join(settings)}"
+    keys = [key for key in ("delta", "q", "l2", "l1") if problem.get(key)]
+    return ", ".join([f"{problem['loss']} loss", *(f"{k} = {number(problem[k])}" for k in keys)])
 
 
 def _optimum(facts: dict[str, Any]) -> list[str]:
     optimum, condition = facts["optimum"], facts["condition"]
-    known = (
-        "" if optimum is None else f"The optimum, solved for directly, is {number(optimum, 7)}. "
-    )
+    known = ""
+    if optimum is not None:
+        known = f"The optimum, solved for directly, is {number(optimum, 7)}. "
     blame = (
         f": steepest along {listed(facts['steep_columns'])}; "
         f"flattest along {listed(facts['flat_columns'])}"
@@ -156,10 +153,8 @@ def opening(outcome: Outcome, notes: Sequence[str]) -> list[str]:
 def _effort(outcome: Outcome) -> str:
     records, budget, problem = outcome.records, outcome.ranking.budget, outcome.problem
     trials = {(record.setup, record.rate) for record in records}
-    counts, setups = (
-        {*Counter(setup.entrant for setup, _ in trials).values()},
-        {s for s, _ in trials},
-    )
+    counts = set(Counter(setup.entrant for setup, _ in trials).values())
+    setups = {setup for setup, _ in trials}
     tries = "pairs of settings and rate" if any(setup.values for setup in setups) else "rates"
     each = f" at {counted(counts.pop(), tries)}" if len(counts) == 1 else ""
     seeds = len({record.seed for record in records})
@@ -215,7 +210,7 @@ def conclusion(outcome: Outcome) -> list[str]:
     return [
         f"Winner: {_named(winner)}, {showing}.",
         f"Verdict: {verdict(winner).name}. {verdict(winner).reason}",
-        *_luck(outcome),
+        *_other_minimum(outcome),
         *about(outcome.problem, outcome).ending,
     ]
 
@@ -228,7 +223,7 @@ def _measured(run: Record, measure: str) -> float:
     return float(getattr(run.result, measure.replace("-", "_")))
 
 
-def _luck(outcome: Outcome) -> list[str]:
+def _other_minimum(outcome: Outcome) -> list[str]:
     for basin, (first, *_) in outcome.groups.items():
         if basin.home and outcome.winner not in basin.runs and first.best:
             return [
@@ -241,16 +236,7 @@ def _luck(outcome: Outcome) -> list[str]:
 def table(outcome: Outcome) -> tuple[list[str], list[Section]]:
     """The heading, and the rows under their titles."""
     if outcome.diagnosis.unbounded:
-        rows = [
-            [
-                run.setup.label,
-                _rate(run),
-                number(run.loss) if run.loss == run.loss else "overflow",
-                f"{run.taken:,}",
-                outcome.diagnosis.verdict(run).name,
-            ]
-            for run in outcome.shown
-        ]
+        rows = [_falling_row(outcome, run) for run in outcome.shown]
         return ["optimizer", "lr", "loss", "steps", "verdict"], [("", rows)]
     measures = list(dict.fromkeys(["loss", outcome.ranking.measure]))
     heading = ["#", "optimizer", "best lr", "rates that work"]
@@ -262,7 +248,7 @@ def table(outcome: Outcome) -> tuple[list[str], list[Section]]:
 
 
 def _sections(outcome: Outcome) -> list[tuple[str, Sequence[Standing]]]:
-    """Of more than three minima, the first and the winner's."""
+    """A section for each minimum or, of more than three, for the first and the winner's."""
     if not (basins := list(groups := outcome.groups)):
         return [("", outcome.standings)]
     chosen = [basin for at, basin in enumerate(basins) if not at or outcome.winner in basin.runs]
@@ -270,9 +256,8 @@ def _sections(outcome: Outcome) -> list[tuple[str, Sequence[Standing]]]:
     for basin in basins if len(basins) <= 3 else chosen if chosen[1:] else basins[:2]:
         which = "the minimum below the start" if basin.home else "another minimum"
         place = listed(outcome.problem.parameter_names(), basin.minimum.at)
-        sections.append(
-            (f"In {which}, f = {number(basin.minimum.value)} at {place}:", groups[basin])
-        )
+        title = f"In {which}, f = {number(basin.minimum.value)} at {place}:"
+        sections.append((title, groups[basin]))
     placed = {standing.entrant for _, standings in sections for standing in standings}
     others = [standing for standing in outcome.standings if standing.entrant not in placed]
     return [*sections, ("Elsewhere:", others)] if others else sections
@@ -280,6 +265,12 @@ def _sections(outcome: Outcome) -> list[tuple[str, Sequence[Standing]]]:
 
 def _rate(run: Record) -> str:
     return number(run.rate, 3) if run.setup.has_rate else "-"
+
+
+def _falling_row(outcome: Outcome, run: Record) -> list[str]:
+    loss = "overflow" if math.isnan(run.loss) else number(run.loss)
+    verdict = outcome.diagnosis.verdict(run)
+    return [run.setup.label, _rate(run), loss, f"{run.taken:,}", verdict.name]
 
 
 def _row(outcome: Outcome, rank: int, standing: Standing, measures: list[str]) -> list[str]:
@@ -301,7 +292,7 @@ def _row(outcome: Outcome, rank: int, standing: Standing, measures: list[str]) -
 
 
 def describe(outcome: Outcome, notes: Sequence[str], advice: tuple[str, str] | None) -> str:
-    """For a terminal. The advice is a sentence and its command."""
+    """The race as text for a terminal. The advice is a sentence and its command."""
     parts = [
         _paragraphs(opening(outcome, notes)),
         _table_lines(outcome),

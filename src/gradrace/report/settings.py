@@ -18,7 +18,7 @@ _MOST_DECADES, _MARGIN = 12, 1.5
 
 
 def settings_charts(subject: Subject) -> list[Chart]:
-    """For the best entrants that had lists. Where others had lists too, a cell has their best."""
+    """Charts of the best entrants with lists. A cell has the best of any other listed settings."""
     outcome, charts = subject.outcome, []
     by_entrant = grouped(outcome.records, attrgetter("entrant"))
     for standing in outcome.standings:
@@ -39,23 +39,19 @@ def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) ->
     edges = np.geomspace(min(rates) / _MARGIN, max(rates) * _MARGIN, _COLUMNS + 1)
     losses, crosses = np.full((len(values), _COLUMNS), np.nan), []
     for row, value in enumerate(values):
-        for of_setup in grouped(rows[value], attrgetter("typical.setup")).values():
-            losses[row] = np.fmin(losses[row], _along([one.typical for one in of_setup], edges))
-        sound = max(
-            (one.typical.rate for one in rows[value] if not one.typical.diverged), default=0
-        )
-        beyond = [one.typical.rate for one in rows[value] if one.typical.rate > sound]
+        runs = [trial.typical for trial in rows[value]]
+        for of_setup in grouped(runs, attrgetter("setup")).values():
+            losses[row] = np.fmin(losses[row], _along(of_setup, edges))
+        sound = max((run.rate for run in runs if not run.diverged), default=0)
+        beyond = [run.rate for run in runs if run.rate > sound]
         crosses += [(min(beyond), row)] if beyond else []
     heights, ticks, title = _heights(subject, losses)
-    labels = {float(row): _text(value) for row, value in enumerate(values)}
+    labelled = range(0, len(values), len(values) // _MOST_TICKS + 1)
+    labels = {float(row): _text(values[row]) for row in labelled}
     chart = Chart(
         f"{best.setup.optimizer.name}: {title}",
         Axis("learning rate", (edges[0], edges[-1]), log=True),
-        Axis(
-            key,
-            (-0.5, len(values) - 0.5),
-            ticks=dict([*labels.items()][:: len(values) // _MOST_TICKS + 1]),
-        ),
+        Axis(key, (-0.5, len(values) - 0.5), ticks=labels),
         ground=Field(edges, np.arange(len(values) + 1) - 0.5, heights, ticks, cells=True),
     )
     if crosses:
@@ -77,17 +73,14 @@ def _along(runs: Sequence[Record], edges: Array) -> Array:
 
 
 def _heights(subject: Subject, losses: Array) -> tuple[Array, dict[float, str], str]:
-    """Even in the logarithm of the rise above the minimum, or above the lowest loss."""
+    """Heights, even in the logarithm of the rise above the minimum or the lowest loss."""
     finite, start = losses[np.isfinite(losses)], subject.problem.start_loss
     least = finite.min(initial=start)
-    floor = (
-        subject.floor
-        if subject.floor is not None and subject.floor <= least + 1e-9 * abs(least)
-        else least
-    )
+    known = subject.floor
+    floor = known if known is not None and known <= least + 1e-9 * abs(least) else least
     top = max(min(finite.max(initial=least), max(start, least)) - floor, 1e-300)
     bottom = min(max(least - floor, top / 10**_MOST_DECADES, 1e-14 * abs(floor)), top / 10)
-    if floor == least and subject.floor is None:
+    if floor == least and known is None:
         bottom = top / 1e3
     heights = np.log((losses - floor).clip(bottom, top) / bottom) / np.log(top / bottom)
     ticks = {float(at): number(bottom * (top / bottom) ** at, 2) for at in np.linspace(0, 1, 5)}

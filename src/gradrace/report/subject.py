@@ -51,10 +51,8 @@ class Subject:
     @cached_property
     def shown(self) -> list[Record]:
         """Each entrant's best run. One that always diverged is shown at its smallest rate."""
-        ranked, by_entrant = (
-            self.outcome.shown,
-            grouped(self.outcome.records, attrgetter("entrant")),
-        )
+        ranked = self.outcome.shown
+        by_entrant = grouped(self.outcome.records, attrgetter("entrant"))
         for run in ranked:
             del by_entrant[run.entrant]
         failed = [min(runs, key=attrgetter("rate")) for runs in by_entrant.values()]

@@ -85,18 +85,12 @@ def _as_csr(given: Any) -> Any:
 
 
 def _is_in_order(matrix: Any) -> bool:
-    """One pass, where SciPy's checks take three."""
+    """Checks the indices in one pass, where SciPy takes three."""
     if (np.diff(matrix.indptr) < 0).any():
         raise ValueError("its rows overlap")
     (rows, columns), faults = matrix.shape, np.zeros(2, np.int64)
-    bind(
-        survey,
-        starts=matrix.indptr,
-        indices=matrix.indices,
-        end=rows,
-        columns=columns,
-        faults=faults,
-    )()
+    starts, indices = matrix.indptr, matrix.indices
+    bind(survey, starts=starts, indices=indices, end=rows, columns=columns, faults=faults)()
     if faults[0]:
         raise ValueError("an index lies outside its columns")
     return not faults[1]
@@ -139,10 +133,7 @@ def check_finite(name: str, table: Any, columns: Sequence[str] = ()) -> None:
             if is_sparse(table):
                 row, column = np.searchsorted(table.indptr, row, "right") - 1, table.indices[row]
             place = f"row {row}" + (f", column {columns[column]}" if columns else "")
-            cure = (
-                f"Keep values below {LARGEST_VALUE:g}."
-                if np.isfinite(value)
-                else "Fill it in or drop the row."
-            )
+            too_large = f"Keep values below {LARGEST_VALUE:g}."
+            cure = too_large if np.isfinite(value) else "Fill it in or drop the row."
             shown = "NaN" if np.isnan(value) else f"{value:g}"
             raise InputError(f"{name} has {shown} at {place} (rows count from 0). {cure}")

@@ -42,7 +42,7 @@ class Store(ABC):
         """The result for each chunk and its place among these, in order."""
 
     def load(self, handle: Any, coming: Any) -> Arrays:
-        """`coming` is likely to be asked for next."""
+        """One chunk. `coming` is likely to be asked for next."""
         return next(self.map(lambda _, arrays: arrays, [handle]))
 
 
@@ -73,7 +73,7 @@ class ChunkedRows(Rows):
 
     @property
     def first(self) -> Chunk:
-        return self._unpicked(self._typical)
+        return _chunk(self.scaling, self.counts_words, self.mean_weight, None, self._typical)
 
     def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
         return self.map_numbered(lambda _, chunk: work(chunk))
@@ -104,21 +104,13 @@ class ChunkedRows(Rows):
         return self._maker(self.store.load(self.handles[number], coming))
 
     @property
-    def _unpicked(self) -> Callable[[Arrays], Chunk]:
-        return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, None)
-
-    @property
     def _maker(self) -> Callable[[Arrays], Chunk]:
         return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, self._picker)
 
     def __getstate__(self) -> dict[str, Any]:
         """Work that travels to a chunk takes along what is known of the rows, but no rows."""
-        return {
-            **vars(self),
-            "store": None,
-            "handles": (),
-            "_typical": self._typical.rows(slice(1)),
-        }
+        one_row = self._typical.rows(slice(1))
+        return vars(self) | {"store": None, "handles": (), "_typical": one_row}
 
     def __copy__(self) -> ChunkedRows:
         twin = object.__new__(ChunkedRows)

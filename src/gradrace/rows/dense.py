@@ -58,7 +58,7 @@ class DenseRows(Chunk):
 
     @cached_property
     def _is_mostly_zeros(self) -> bool:
-        """As with indicators. A part of streamed rows is not kept, so it would gain nothing."""
+        """Indicators are. A part of streamed rows is not kept, so thinning would gain nothing."""
         if self.features.size < _FEWEST_CELLS_TO_THIN or self.mean_weight:
             return False
         sample = self.features[:: len(self.features) // _SAMPLE_ROWS + 1]
@@ -77,15 +77,12 @@ class DenseRows(Chunk):
         starts = np.searchsorted(rows, np.arange(len(raw) + 1)).astype(np.int32)
         matrix = csr_array((raw[rows, columns] - shifts[columns], columns, starts), raw.shape)
         scaled = Scaled(matrix, scaling.centres - shifts, scaling.factors, scaling.ones)
-        return scaled, self.scaled_targets(picked), self.used_weights(picked)[:, None]
+        return self._as_block(scaled, picked)
 
     def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
-        strides = (step // self.features.itemsize for step in self.features.strides)
-        return {
-            **block_fields(self, dtype, delta),
-            "features": self.features,
-            **dict(zip(("row_stride", "column_stride"), strides, strict=True)),
-        }
+        down, across = (step // self.features.itemsize for step in self.features.strides)
+        strides = {"row_stride": down, "column_stride": across}
+        return {**block_fields(self, dtype, delta), "features": self.features, **strides}
 
     @cached_property
     def own_moments(self) -> Moments:

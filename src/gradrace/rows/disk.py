@@ -30,16 +30,12 @@ class Segment:
 
     @classmethod
     def put(cls, spill: Spill, arrays: Arrays) -> Segment:
-        matrix = arrays.features
-        parts = (
-            (matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data)
-            if is_sparse(matrix)
-            else (matrix,)
-        )
+        matrix, parts = arrays.features, [arrays.features]
+        if is_sparse(matrix):
+            parts = [matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data]
         weights, tags = (None if each is None else spill.put(each) for each in arrays[2:])
-        return cls(
-            tuple(map(spill.put, parts)), spill.put(arrays.targets), weights, tags, matrix.shape[1]
-        )
+        features = tuple(map(spill.put, parts))
+        return cls(features, spill.put(arrays.targets), weights, tags, matrix.shape[1])
 
     @property
     def count(self) -> int:
@@ -83,23 +79,13 @@ class Share:
             return Arrays(column(lambda segment: segment.features[0]), targets, weights, tags)
         from scipy.sparse import csr_array
 
-        starts = [get(segment.features[0].rows(first, stop + 1)) for segment, first, stop in ranges]
-        indices, values = (
-            get(
-                *(
-                    segment.features[part].rows(at[0], at[-1])
-                    for (segment, _, _), at in zip(ranges, starts, strict=True)
-                )
-            )
-            for part in (1, 2)
-        )
+        starts = [get(one.features[0].rows(first, stop + 1)) for one, first, stop in ranges]
+        spans = [(one, at[0], at[-1]) for one, at in zip(self.segments, starts, strict=True)]
+        indices = get(*(segment.features[1].rows(first, stop) for segment, first, stop in spans))
+        values = get(*(segment.features[2].rows(first, stop) for segment, first, stop in spans))
         joined = np.concatenate([[0], *map(np.diff, starts)]).cumsum().astype(np.int32)
-        return Arrays(
-            csr_array((values, indices, joined), (len(targets), head.columns)),
-            targets,
-            weights,
-            tags,
-        )
+        matrix = csr_array((values, indices, joined), (len(targets), head.columns))
+        return Arrays(matrix, targets, weights, tags)
 
 
 def _dealt(rows: int, shares: int, count: int) -> int:
@@ -108,10 +94,8 @@ def _dealt(rows: int, shares: int, count: int) -> int:
 
 
 def shares_of(segments: Sequence[Segment], chunk_bytes: int) -> list[Share]:
-    rows, size = (
-        sum(segment.count for segment in segments),
-        sum(segment.nbytes for segment in segments),
-    )
+    rows = sum(segment.count for segment in segments)
+    size = sum(segment.nbytes for segment in segments)
     count = min(-(-size // chunk_bytes), rows)
     return [Share(segments, number, count) for number in range(count)]
 
@@ -128,10 +112,9 @@ class DiskStore(Store):
             yield work(at, self.load(share, handles[(at + 1) % len(handles)]))
 
     def load(self, handle: Share, coming: Share) -> Arrays:
-        self._ready = {
-            share: self._ready[share] for share in (handle, coming) if share in self._ready
-        }
-        for share in (handle, coming):
+        ready, wanted = self._ready, (handle, coming)
+        self._ready = {share: ready[share] for share in wanted if share in ready}
+        for share in wanted:
             if share not in self._ready:
                 self._ready[share] = self._reader.submit(partial(share.read, self._spill.get))
         return self._ready[handle].result()

@@ -107,7 +107,7 @@ class Rows(ABC):
         return twin
 
     def standardised(self, loss: LossScale, sizes: Array | None = None) -> Self:
-        """Centred and of unit spread. The target is scaled as far as its loss allows.
+        """The rows, centred and of unit spread. The target is scaled as far as its loss allows.
 
         Without an intercept nothing is centred, and the spread is measured from 0.
         """
@@ -126,20 +126,12 @@ class Rows(ABC):
         standard, moments = self.standardised(loss), self.moments
         if not self.first.is_sparse:
             return standard
-        scaling, whole = (
-            standard.scaling,
-            (moments.stored == moments.count) & bool(self.scaling.ones),
-        )
+        scaling, ones = standard.scaling, self.scaling.ones
+        whole = (moments.stored == moments.count) & bool(ones)
         squares = (moments.variances + moments.means**2) * moments.count / moments.stored
         sizes = np.where(whole, moments.spreads, np.sqrt(squares)) * (scaling.factors > 0)
-        sparse = Scaling.of(
-            moments.means * whole,
-            np.nan_to_num(sizes),
-            self.target_moments,
-            loss,
-            self.first.dtype,
-            scaling.ones,
-        )
+        centres, sizes = moments.means * whole, np.nan_to_num(sizes)
+        sparse = Scaling.of(centres, sizes, self.target_moments, loss, self.first.dtype, ones)
         penalised = np.where(scaling.factors > 0, sparse.factors / scaling.factors, 1.0)
         if self.counts_words is not None:
             penalised[self.counts_words] = 1.0
@@ -231,7 +223,7 @@ class Chunk(Rows):
         return self.tags[self.used(), column]
 
     def used_weights(self, picked: Array | slice = slice(None)) -> Array:
-        """Their mean over all the data is 1. Without weights, a single 1."""
+        """The rows' weights, with a mean of 1 over all the data. Without weights, a single 1."""
         if self.weights is None:
             return np.ones(1)
         return np.asarray(self.weights[self.used(picked)] * self.weight_factor)
@@ -247,7 +239,7 @@ class Chunk(Rows):
 
     @cached_property
     def weight(self) -> float:
-        """Of all its rows, as the user gave it."""
+        """The total weight of the rows in use, as the user gave it."""
         return float(self.count if self.weights is None else self.weights[self.used()].sum())
 
     def own_target_moments(self) -> Moments:
@@ -266,12 +258,9 @@ class Chunk(Rows):
             return np.array([features.min(axis=0).toarray(), features.max(axis=0).toarray()], float)
         # NumPy reduces down short rows slowly, so each block is turned first.
         step = _BLOCK_CELLS // features.shape[1] // 4 + 16
-        turned = (
-            np.ascontiguousarray(features[at : at + step].T) for at in range(0, len(features), step)
-        )
-        return reduce(
-            wider, (np.array([part.min(axis=1), part.max(axis=1)], float) for part in turned)
-        )
+        firsts = range(0, len(features), step)
+        turned = (np.ascontiguousarray(features[at : at + step].T) for at in firsts)
+        return reduce(wider, (np.array([t.min(axis=1), t.max(axis=1)], float) for t in turned))
 
     def order(self, delta: float) -> dict[str, Any]:
         """The fields of a kernel's `Order`."""
@@ -293,7 +282,7 @@ class Chunk(Rows):
         }
 
     def stretches(self, fewest_rows: int = _FEWEST_STRETCH_ROWS) -> list[tuple[int, int]]:
-        """First row and length. They depend on the rows alone, so sums over them repeat exactly."""
+        """Each stretch's first row and length. They depend on the rows alone, so sums repeat."""
         length = max(fewest_rows, -(-self.count // _MOST_STRETCHES))
         return [(first, length) for first in range(0, self.count, length)]
 
@@ -302,13 +291,13 @@ class Chunk(Rows):
         return np.linspace(0, self.count - 1, min(most, self.count)).astype(np.int64)
 
     def block(self, picked: Array | slice) -> Block:
-        """In float64."""
+        """Some rows, scaled in float64."""
         raw, scaling = self.raw(self.used(picked)), self.scaling
         scaled = np.empty((len(raw), self.columns + 1))
         scaled[:, :-1], scaled[:, -1] = raw, scaling.ones
         scaled -= np.append(scaling.centres, 0.0)
         scaled *= np.append(scaling.factors, 1.0)
-        return scaled, self.scaled_targets(picked), self.used_weights(picked)[:, None]
+        return self._as_block(scaled, picked)
 
     def scaled_targets(self, picked: Array | slice = slice(None)) -> Array:
         targets = self.targets[self.used(picked)].astype(np.float64) - self.scaling.target_centre
@@ -332,6 +321,9 @@ class Chunk(Rows):
     def _operator(self, picked: Array | slice) -> Block:
         raw = self.raw(self.used(picked)).astype(np.float64, copy=False)
         rows = Scaled(raw, self.scaling.centres, self.scaling.factors, self.scaling.ones)
+        return self._as_block(rows, picked)
+
+    def _as_block(self, rows: Any, picked: Array | slice) -> Block:
         return rows, self.scaled_targets(picked), self.used_weights(picked)[:, None]
 
     def _makers(self, make: Callable[[slice], Block], step: int, keep: bool) -> list[Maker]:
@@ -357,8 +349,5 @@ class Chunk(Rows):
 
     def fingerprint(self) -> int:
         """Changes when the user edits the arrays wholesale, as by scaling them in place."""
-        values, targets = (
-            array[:: array.size // _CELLS_IN_FINGERPRINT + 1]
-            for array in (self.values, self.targets)
-        )
-        return zlib.crc32(values.tobytes() + targets.tobytes())
+        samples = (a[:: a.size // _CELLS_IN_FINGERPRINT + 1] for a in (self.values, self.targets))
+        return zlib.crc32(b"".join(sample.tobytes() for sample in samples))

@@ -19,7 +19,7 @@ _ROUNDING = 8 * np.finfo(np.float64).eps
 
 @dataclass(frozen=True)
 class Moments:
-    """Of each column, over weighted rows."""
+    """The mean and variance of each column, over weighted rows."""
 
     count: int
     weight: float
@@ -91,7 +91,7 @@ class Scaling:
     def of(
         cls, centres: Array, sizes: Array, target: Moments, loss: LossScale, dtype: Any, ones: float
     ) -> Scaling:
-        """Rounded to the training precision, so that every path uses the same numbers."""
+        """The scaling is rounded to the training precision, so all paths use the same numbers."""
         varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
         factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
         mean, spread = float(target.means), float(target.spreads)
@@ -114,7 +114,7 @@ class Scaling:
         return self.centres, slopes, weights[..., -1] * units.score * self.ones + units.offset
 
     def weights(self, loss: LossScale, centres: Array, slopes: Array, offsets: Array) -> Array:
-        """Those whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
+        """The weights whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
         units = self.units(loss)
         offsets = offsets + slopes @ (self.centres - centres) - units.offset
         weights = np.divide(slopes, self.factors, np.zeros_like(slopes), where=self.factors > 0)

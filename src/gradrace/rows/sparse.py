@@ -69,12 +69,7 @@ class SparseRows(Chunk):
             shifts = centres * (far & (self.own_moments.stored == self.count))
             parts = matrix.data - shifts[matrix.indices], matrix.indices, matrix.indptr
             matrix, centres = type(matrix)(parts, shape=matrix.shape), centres - shifts
-        weights = self.used_weights(picked)[:, None]
-        return (
-            Scaled(matrix, centres, factors, self.scaling.ones),
-            self.scaled_targets(picked),
-            weights,
-        )
+        return self._as_block(Scaled(matrix, centres, factors, self.scaling.ones), picked)
 
     def _arrays(self, name: str) -> dict[str, Array]:
         matrix = self.features

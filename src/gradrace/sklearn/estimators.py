@@ -16,7 +16,7 @@ from gradrace.api.job import Job, Request
 from gradrace.base.arrays import Array
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import Numbered
+from gradrace.base.numbered import Numbered, width_of
 from gradrace.cluster.connection import address_of
 from gradrace.fitting.data import Data
 from gradrace.fitting.examples import array_examples, checked_weights
@@ -60,13 +60,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         if not (self.warm_start and hasattr(self, "loss_")):
             return None
         before, task, columns = self._task_learnt, data.task, data.answers.columns
-        width = columns.width if isinstance(columns, Numbered) else len(columns)
-        alike = (before.classes, before.hidden, before.loss.name) == (
-            task.classes,
-            task.hidden,
-            task.loss.name,
-        )
-        if not alike or width != len(self._model.centres):
+        alike = before.classes == task.classes and before.hidden == task.hidden
+        alike &= before.loss.name == task.loss.name
+        if not alike or width_of(columns) != len(self._model.centres):
             raise InputError(
                 "warm_start needs the features, classes, loss and layers of the last fit."
             )
@@ -86,11 +82,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.optimizer_, self.lr_ = run.setup.optimizer.name, run.rate
             self.n_iter_ = max(-(-int(run.taken) // whole.steps_per_epoch(run.setup.batch_size)), 1)
         elif trained.solved:
-            self.loss_curve_, self.optimizer_, self.lr_ = (
-                [whole.start_loss, trained.loss],
-                "newton",
-                None,
-            )
+            self.loss_curve_ = [whole.start_loss, trained.loss]
+            self.optimizer_, self.lr_ = "newton", None
             self.n_iter_ = trained.solved.optimum.steps
         self.l2_, self.l1_ = whole.l2, whole.l1
         self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
@@ -103,9 +96,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _step(self, examples: Examples, data: Data) -> Self:
         """One epoch on a batch. `data` settles the task, at the first call."""
         if not hasattr(self, "loss_"):
-            self._task_learnt = replace(
-                data, options=replace(data.options, verb="partial_fit", validation=0)
-            ).whole.problem.task
+            options = replace(data.options, verb="partial_fit", validation=0)
+            self._task_learnt = replace(data, options=options).whole.problem.task
         earlier = getattr(self, "_online", Online())
         online, self.optimizer_, self.lr_ = earlier.after(examples, self._task_learnt, data.options)
         self.loss_curve_ = getattr(self, "loss_curve_", [])
@@ -147,9 +139,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A Dask client cannot be copied, so its scheduler's address stands in."""
-        return stored.plain(dict(super().__getstate__())) | {
-            "scheduler": address_of(self.scheduler)
-        }
+        state = stored.plain(dict(super().__getstate__()))
+        return state | {"scheduler": address_of(self.scheduler)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(stored.restored(state))
@@ -197,11 +188,8 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         warm_start: bool = False,
         scheduler: Any = None,
     ) -> None:
-        self.fit_intercept, self.random_state, self.warm_start = (
-            fit_intercept,
-            random_state,
-            warm_start,
-        )
+        self.fit_intercept, self.warm_start = fit_intercept, warm_start
+        self.random_state = random_state
         self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
@@ -256,11 +244,8 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         warm_start: bool = False,
         scheduler: Any = None,
     ) -> None:
-        self.fit_intercept, self.random_state, self.warm_start = (
-            fit_intercept,
-            random_state,
-            warm_start,
-        )
+        self.fit_intercept, self.warm_start = fit_intercept, warm_start
+        self.random_state = random_state
         self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
@@ -269,10 +254,8 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         x, y = validate_data(self, X, y, **_INPUT)
         check_classification_targets(y)
-        counted = (
-            slice(None) if sample_weight is None else checked_weights(sample_weight, len(y)) > 0
-        )
-        self.classes_ = np.unique(y[counted])
+        weighted = y if sample_weight is None else y[checked_weights(sample_weight, len(y)) > 0]
+        self.classes_ = np.unique(weighted)
         return self._fit(self._data(x, y, sample_weight, class_weight=self._class_weights()))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
@@ -320,13 +303,11 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return np.asarray(np.searchsorted(self.classes_, y))
 
     def _class_weights(self) -> Any:
-        """By each class's place in `classes_`."""
+        """The class weights, keyed by each class's place in `classes_`."""
         if not isinstance(self.class_weight, dict):
             return self.class_weight
         places = {label: place for place, label in enumerate(self.classes_.tolist())}
-        if (
-            not places.keys() <= self.class_weight.keys()
-            and self.class_weight.keys() - places.keys()
-        ):
+        unweighted, unknown = places.keys() - self.class_weight, self.class_weight.keys() - places
+        if unweighted and unknown:
             raise InputError(f"class_weight names a class that is not among {list(places)}.")
         return {places[label]: w for label, w in self.class_weight.items() if label in places}

@@ -63,7 +63,7 @@ def _plain(online: Any, task: Any) -> dict[str, Any]:
 
 
 def _from_0_3_0(attributes: dict[str, Any]) -> dict[str, Any]:
-    """It pickled its inner objects, and lacked some parameters."""
+    """Version 0.3.0 pickled its inner objects, and lacked some parameters."""
     attributes = {"fit_intercept": True, "random_state": None, "warm_start": False} | attributes
     if old := attributes.get("_online"):
         online = Online(old.model, old.moments, old.loss, old.extremes)

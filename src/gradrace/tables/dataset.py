@@ -63,12 +63,10 @@ class Dataset:
 
     @np.errstate(all="ignore")
     def _means(self, rows: NDArray[np.bool_] | None) -> list[float]:
-        """In one pass over the rows, where a column at a time would take one each."""
+        """All columns' means in one pass over the rows, rather than a pass for each."""
         weights = np.ones(len(self.plain)) if self.weights is None else self.weights
-        weights, step = (
-            weights if rows is None else weights * rows,
-            _CELLS_AT_ONCE // len(self.fields) + 1,
-        )
+        weights = weights if rows is None else weights * rows
+        step = _CELLS_AT_ONCE // len(self.fields) + 1
         origin = self.plain[weights.argmax()]
         parts = (slice(first, first + step) for first in range(0, len(weights), step))
         total = sum(weights[part] @ (self.plain[part] - origin) for part in parts)
@@ -85,9 +83,9 @@ def read_dataset(
         if isinstance(table, Libsvm):
             refuse_for_libsvm(roles, options)
             lines, fitting = read_ahead(table.parts, memory)
-            return (
-                _of_lines(list(lines)) if fitting else libsvm_stream(SpilledPieces(lines, memory))
-            )
+            if fitting:
+                return _of_lines(list(lines))
+            return libsvm_stream(SpilledPieces(lines, memory))
         selection = Selection(table, roles, options)
         parts, fitting = read_ahead(selection.parts(table), memory)
         if fitting:
@@ -107,7 +105,7 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
     fields = selection.without_identifiers(fields, is_identifier, notes)
     notes += notes_on_features(fields, [int(np.isnan(field.values).sum()) for field in fields])
     plain, pairs = raw.matrix[:, : len(fields)], zip(fields, raw.columns, strict=False)
-    as_read = not selection.texts and all(field.values is column.numbers for field, column in pairs)
+    as_read = not selection.texts and all(field.values is read.numbers for field, read in pairs)
     return Dataset(
         fields,
         target_values(typed.answers.select(usable)),
@@ -131,6 +129,5 @@ def _of_lines(parts: list[Lines]) -> Dataset:
     matrix = lines.matrix(columns)
     columns = Numbered.of(matrix, columns.base)
     schema = Schema(TARGET, numbered=columns)
-    return Dataset(
-        [], lines.checked_labels(), None, schema, columns.narrowed(matrix), False, lines.numbers
-    )
+    labels = lines.checked_labels()
+    return Dataset([], labels, None, schema, columns.narrowed(matrix), False, lines.numbers)

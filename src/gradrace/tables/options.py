@@ -10,15 +10,8 @@ from gradrace.options import Options
 SPACES = " "
 """As a delimiter: any run of spaces and tabs."""
 
-_NAMED_DELIMITERS = {
-    "tab": "\t",
-    "\\t": "\t",
-    "space": SPACES,
-    "spaces": SPACES,
-    "comma": ",",
-    "semicolon": ";",
-    "pipe": "|",
-}
+_NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
+_NAMED_DELIMITERS |= {"comma": ",", "semicolon": ";", "pipe": "|"}
 
 
 @dataclass(frozen=True)
@@ -88,5 +81,5 @@ class Hints:
 
 
 def is_partitioned(given: Any) -> bool:
-    """As a Dask data frame is."""
+    """Whether it is a Dask data frame, or like one."""
     return hasattr(type(given), "npartitions")

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -87,16 +88,13 @@ class Schema:
         }
 
     def with_limits(self, extremes: Floats) -> Schema:
-        """Half the range beyond each end. Rounded, they give away no row's value."""
+        """Sets limits half the range beyond each end. Rounded, they give away no row's value."""
         columns = list(self.columns)
         for at, (low, high) in zip(self.measured, extremes.T.tolist(), strict=True):
             reach = (high - low) / 2 or abs(low) / 2 or 1.0
             step = 10.0 ** math.floor(math.log10(reach) - 1)
-            limits = [
-                math.floor((low - reach) / step) * step,
-                math.ceil((high + reach) / step) * step,
-            ]
-            columns[at] = replace(columns[at], limits=limits)
+            ends = math.floor((low - reach) / step), math.ceil((high + reach) / step)
+            columns[at] = replace(columns[at], limits=[end * step for end in ends])
         return self.with_columns(columns)
 
     def count_far(self, features: Any, surprises: Surprises) -> None:
@@ -107,11 +105,7 @@ class Schema:
         values = values if isinstance(values, np.ndarray) else values.toarray()
         low, high = np.array([self.columns[at].limits for at in known]).T
         if (far := (values < low) | (values > high)).any():
-            names = (
-                self.columns[at].name
-                for at, is_far in zip(known, far.any(axis=0), strict=True)
-                if is_far
-            )
+            names = (self.columns[at].name for at in compress(known, far.any(axis=0)))
             surprises.far(int(far.any(axis=1).sum()), names)
 
     def encode(self, rows: NewRows, surprises: Surprises) -> Any:
@@ -123,11 +117,8 @@ class Schema:
 
     def __contains__(self, level: object) -> bool:
         """Whether some column has this category."""
-        return any(
-            column.levels.place(str(level)) >= 0
-            for column in self.columns
-            if column.kind == "category"
-        )
+        categories = (column for column in self.columns if column.kind == "category")
+        return any(column.levels.place(str(level)) >= 0 for column in categories)
 
     def read(
         self,
@@ -139,7 +130,7 @@ class Schema:
         memory: int = sys.maxsize,
         surprises: Surprises | None = None,
     ) -> Iterator[NewRows]:
-        """All at once if they fit in `memory`, and else piece by piece.
+        """New rows: all at once if they fit in `memory`, and else piece by piece.
 
         Given `classes`, the target and weights are read too, and rows without them dropped.
         """
@@ -164,25 +155,23 @@ class Schema:
             orders, sums = dict[str, str | None](), None
             for parts in grouped(table.parts(plain, [*copied, *texts.values()], labels), memory):
                 raw = read_columns(parts, table.origin, columns.names, plain, missing)
-                cells: dict[str, RawColumn | Field] = dict(
-                    zip((name for name in names if name not in texts), raw.columns, strict=False)
-                )
+                others = (name for name in names if name not in texts)
+                cells: dict[str, RawColumn | Field] = dict(zip(others, raw.columns, strict=False))
                 for name, typed in zip(texts, raw.verbatim[len(copied) :], strict=True):
                     cells[name] = as_text(name, typed, missing)
                 fields = read_known(self.columns, cells, options.date_order)
-                for own, known in zip(fields, self.columns, strict=True):
-                    refuse_other_order(own, orders.setdefault(own.name, own.calendar.order))
-                    if own.form and own.form != known.form and surprises:
-                        surprises.units[own.name] = own.form
+                for read, known in zip(fields, self.columns, strict=True):
+                    refuse_other_order(read, orders.setdefault(read.name, read.calendar.order))
+                    if read.form and read.form != known.form and surprises:
+                        surprises.units[read.name] = read.form
                 if plain:
                     last = sums_of(fields, table.origin.place(int(raw.columns[0].lines[-1])))
                     sums = sums.joined(last) if sums else last
                 kept = dict(zip((columns.names[at] for at in copied), raw.verbatim, strict=False))
-                yield (
-                    NewRows(fields, kept)
-                    if classes is None
-                    else _answered(fields, raw.columns[len(cells) - len(texts) :], classes, notes)
-                )
+                if classes is None:
+                    yield NewRows(fields, kept)
+                else:
+                    yield _answered(fields, raw.columns[len(cells) - len(texts) :], classes, notes)
             if sums:
                 sums.refuse_total(has_target=False)
             if surprises:
@@ -199,15 +188,9 @@ class Schema:
             raise InputError(f"Of a LIBSVM file, --keep can copy only {TARGET}.")
         for parts in grouped(file.parts, memory):
             lines = Lines.joined(list(parts))
-            labels = (
-                pl.Series(lines.labels, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
-            )
-            yield NewRows(
-                [],
-                {TARGET: labels.fill_null("")} if keep else {},
-                lines.checked_labels() if labelled else None,
-                lines=lines,
-            )
+            labels = pl.Series(lines.labels, nan_to_null=True).cast(pl.String)
+            kept = {TARGET: labels.str.strip_suffix(".0").fill_null("")} if keep else {}
+            yield NewRows([], kept, lines.checked_labels() if labelled else None, lines=lines)
 
     def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:
         if self.width:
@@ -222,12 +205,9 @@ class Schema:
         found = {name: columns.named(name) if table.header else [] for name in names}
         if absent := [name for name, places in found.items() if not places]:
             others = [name for name in columns.names if name not in names]
-            hint = suggest(absent[0], others) if table.header and others else ""
-            cure = (
-                hint
-                if hint.endswith("?")
-                else "The file needs a header with the names from training."
-            )
+            cure = suggest(absent[0], others) if table.header and others else ""
+            if not cure.endswith("?"):
+                cure = "The file needs a header with the names from training."
             raise InputError(f"Missing column{'s' * bool(absent[1:])}: {listed(absent)}. {cure}")
         for name, places in found.items():
             if places[1:]:
@@ -238,12 +218,10 @@ class Schema:
 def _answered(
     fields: list[Field], extra: list[RawColumn], classes: bool, notes: list[str]
 ) -> NewRows:
-    """`extra` is the target and perhaps the weights."""
+    """The rows that have a target. `extra` is that column, and perhaps the weights."""
     target = as_categories(extra[0]) if classes else read_target(extra[0], False, notes)
     weights = row_weights(extra[1], ~np.isnan(target.values)) if extra[1:] else None
     usable = usable_rows(target, weights, notes)
-    fields, weights = (
-        [column.select(usable) for column in fields],
-        None if weights is None else weights[usable],
-    )
+    fields = [column.select(usable) for column in fields]
+    weights = None if weights is None else weights[usable]
     return NewRows(fields, {}, target_values(target.select(usable)), weights)

@@ -47,7 +47,7 @@ _SAMPLE, _MOST_NAMES = 2000, 20
 
 
 class _Amounts(NamedTuple):
-    """A cell that is none has no digits."""
+    """The parts of each cell. One that is no amount has no digits."""
 
     digits: pl.Series
     multipliers: pl.Series
@@ -66,10 +66,8 @@ class _Amounts(NamedTuple):
         # Alone, m is metres.
         millions = (after == "m") & ((parts["before"] != "") | times.is_in(["k", "K", "bn"]).any())
         if millions.any():
-            times, after = (
-                cells.scatter(millions.arg_true(), new)
-                for cells, new in ((times, "M"), (after, ""))
-            )
+            times = times.scatter(millions.arg_true(), "M")
+            after = after.scatter(millions.arg_true(), "")
         units = (parts["before"] + parts["money"] + after).str.to_lowercase()
         return cls(parts["minus"] + parts["digits"], times, units.replace(_SIGNS), negative)
 
@@ -80,7 +78,7 @@ class _Amounts(NamedTuple):
 
 
 def look_like_amounts(cells: pl.Series) -> NDArray[np.bool_]:
-    """Those that could not be the name of a column, as 5km or 2020年 could."""
+    """Which cells are amounts that could not be the name of a column, as 5km or 2020年 could."""
     return cells.str.contains(_NO_NAME).to_numpy()
 
 
@@ -93,7 +91,7 @@ def _is_money(unit: str) -> bool:
 
 
 def shared_unit(column: RawColumn) -> str | None:
-    """None unless the column's words are amounts. Theirs may be no unit at all."""
+    """The unit of a column's amounts, which may be empty. None if its words are no amounts."""
     sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
     found, bare = _Amounts.of(sample), not np.isnan(column.numbers).all()
     # Versions, addresses and telephone numbers have digits and marks too.

@@ -19,7 +19,7 @@ _OF_A_WORKBOOK = {"[Content_Types].xml", "xl/workbook.xml", "xl/workbook.bin", "
 
 
 def is_archive(path: Path) -> bool:
-    """Most workbooks are zip files too."""
+    """Whether a zip file is an archive. Most workbooks are zip files too."""
     with _whole(path), zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_UNZIPPED_BYTES:
             raise InputError(
@@ -35,9 +35,8 @@ def unzipped(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
         copy = Path(folder, f"the file in {path.name[:50]}")
         with _whole(path), zipfile.ZipFile(path) as archive:
-            members = [
-                entry for entry in archive.infolist() if entry.file_size and not _is_hidden(entry)
-            ]
+            filled = (entry for entry in archive.infolist() if entry.file_size)
+            members = [entry for entry in filled if not _is_hidden(entry)]
             if not members:
                 raise InputError(f"{path.name} holds no file with anything in it.")
             if members[1:]:

@@ -73,9 +73,8 @@ class Body:
                 # A label that begins other rows too is what is left of one that was cut off.
                 is_remark = marked or (short and start[0] not in records.cells.gather(whole))
             elif 0 in layout.numeric:
-                is_remark = marked or (
-                    alone and layout.filled > 2 and start.str.contains(r"^\p{L}")[0]
-                )
+                is_name = alone and layout.filled > 2 and start.str.contains(r"^\p{L}")[0]
+                is_remark = marked or is_name
             else:
                 prose = alone and layout.filled > 2 and start.str.contains(_SENTENCE)[0]
                 is_remark = prose or (marked and alone and layout.filled > 1)

@@ -77,9 +77,8 @@ class Records:
         """Which rows are these cells, and blank after them."""
         rows = np.flatnonzero(self.used_lengths == len(cells))
         for at in reversed(range(len(cells))):
-            if not len(
-                rows := rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
-            ):
+            rows = rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
+            if not len(rows):
                 break
         return np.bincount(rows, minlength=len(self)) > 0
 
@@ -147,7 +146,8 @@ def _stray_quotes(
     for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
         swallowed = rows.slice(first, count).filter(fitting[first : first + count])
         columns = range(min(width, _SAMPLE_ROWS))
-        if any(_are_alike(cells.gather(starts + at), swallowed.list.get(at)) for at in columns):
+        pairs = ((cells.gather(starts + at), swallowed.list.get(at)) for at in columns)
+        if any(_are_alike(*pair) for pair in pairs):
             stray.append(first)
     return stray
 
@@ -168,16 +168,9 @@ def records_of(
     filled_ends = (cells != "").to_numpy() * np.arange(1, len(cells) + 1)
     used_lengths = np.maximum.reduceat(filled_ends, starts) - starts
     kept = used_lengths > 0
-    spanning = lines[line_counts > 1]
-    return Records(
-        cells,
-        starts[kept],
-        lengths[kept],
-        used_lengths[kept],
-        lines[kept],
-        int(spanning[0]) if len(spanning) else None,
-        lines[~kept],
-    )
+    spanning = int(lines[line_counts > 1][0]) if (line_counts > 1).any() else None
+    filled = starts[kept], lengths[kept], used_lengths[kept], lines[kept]
+    return Records(cells, *filled, spanning, lines[~kept])
 
 
 def _split_by_pattern(text: str, delimiter: str) -> tuple[pl.Series, Indices, Indices]:
@@ -196,8 +189,8 @@ def _split_by_pattern(text: str, delimiter: str) -> tuple[pl.Series, Indices, In
         line_feeds = tokens.str.count_matches("\n", literal=True).to_numpy().astype(np.int64)
         line_counts = np.diff(np.cumsum(line_feeds)[row_ends], prepend=0)
 
-    bare = pl.col("cell").str.strip_suffix(delimiter).str.strip_chars()
     cell = pl.col("cell")
+    bare = cell.str.strip_suffix(delimiter).str.strip_chars()
     inside = cell.str.strip_prefix('"').str.strip_suffix('"')
     unquoted = (
         pl.when(cell.str.starts_with('"') & cell.str.ends_with('"'))

@@ -22,6 +22,7 @@ from gradrace.tables.formats.totals import refuse_subtotals
 from gradrace.tables.names import quoted
 from gradrace.tables.options import ReadOptions, is_partitioned
 
+POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 _BLOCK_CELLS = 2**22
 # A file's columns are decoded a few at a time, since a row group may be larger than the memory.
 _COLUMNS_AT_ONCE = 16
@@ -43,15 +44,11 @@ def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
         raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
 
     def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
-        groups = [
-            positions[at : at + _COLUMNS_AT_ONCE]
-            for at in range(0, len(positions), _COLUMNS_AT_ONCE)
-        ]
+        firsts = range(0, len(positions), _COLUMNS_AT_ONCE)
+        groups = [pl.nth(positions[at : at + _COLUMNS_AT_ONCE]) for at in firsts]
         for first in range(0, rows, step):
             with _whole(path):
-                parts = [
-                    frame.select(pl.nth(group)).slice(first, step).collect() for group in groups
-                ]
+                parts = [frame.select(group).slice(first, step).collect() for group in groups]
                 columns = [_with_offset(column) for part in parts for column in part]
             yield pl.DataFrame(columns)
 
@@ -64,7 +61,7 @@ def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
 
 
 def _saved_indexes(metadata: dict[str, str]) -> list[Any]:
-    """As pandas and Dask record them."""
+    """The columns that hold a frame's index, as pandas and Dask record them."""
     try:
         return list(json.loads(metadata["pandas"])["index_columns"])
     except (LookupError, TypeError, ValueError):
@@ -86,7 +83,7 @@ def _whole(path: Path) -> Iterator[None]:
     os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
     try:
         yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+    except POLARS_ERRORS:
         raise InputError(
             f"{path.name} is a cut-off or damaged Parquet file. Get a new copy."
         ) from None
@@ -126,7 +123,7 @@ def _computed(frame: Any) -> Iterator[pl.DataFrame]:
 
 
 def _foreign_types(given: Any) -> Iterator[ColumnType]:
-    """Of another library's frame, whose cells `_as_polars` turns into text."""
+    """The column types of another library's frame, whose cells `_as_polars` turns into text."""
     import narwhals
 
     known = {narwhals.String: str, narwhals.Boolean: bool}
@@ -151,7 +148,7 @@ def _named_zone(dtype: Any) -> str | None:
 
 
 def _as_polars(given: Any) -> pl.DataFrame:
-    """Column by column, since converting a whole pandas frame would need PyArrow."""
+    """Converts column by column, since a whole pandas frame would need PyArrow."""
     if isinstance(given, pl.DataFrame):
         return given
     import narwhals
@@ -160,36 +157,31 @@ def _as_polars(given: Any) -> pl.DataFrame:
         frame = narwhals.from_native(given, eager_only=True)
     except (TypeError, narwhals.exceptions.NarwhalsError) as error:
         raise InputError(f"cannot read this {type(given).__name__} as a table: {error}") from None
-    columns = []
-    for column in frame.iter_columns():
-        stored = getattr(column.to_native(), "dtype", None)
-        if isinstance(stored, np.dtype) and stored.kind in "fiu" and stored.itemsize > 2:
-            columns.append(pl.Series(str(column.name), column.to_numpy()))
-            continue
-        if column.dtype == narwhals.String and getattr(stored, "storage", None) == "pyarrow":
-            columns.append(pl.Series(str(column.name), column.to_arrow()))
-            continue
-        blank = column.is_null().to_numpy()
-        if column.dtype == narwhals.Duration:
-            column = column.dt.total_microseconds() / 1e6
-        if column.dtype.is_numeric():
-            values = np.full(len(blank), np.nan)
-            values[~blank] = column.drop_nulls().to_numpy()
-            columns.append(pl.Series(str(column.name), values))
-            if column.dtype.is_integer() and (values >= EXACT_BELOW).any():
-                whole = [
-                    None if gap else value
-                    for value, gap in zip(column.to_list(), blank, strict=True)
-                ]
-                columns[-1] = pl.Series(str(column.name), whole, pl.Int128)
-        else:
-            cells = zip(column.to_list(), blank, strict=True)
-            texts = ["" if gap else str(cell) for cell, gap in cells]
-            declared = column.dtype in (narwhals.Categorical, narwhals.Enum)
-            columns.append(
-                pl.Series(str(column.name), texts, pl.Categorical if declared else pl.String)
-            )
-    return pl.DataFrame(columns)
+    return pl.DataFrame([_as_series(column) for column in frame.iter_columns()])
+
+
+def _as_series(column: Any) -> pl.Series:
+    import narwhals
+
+    name, stored = str(column.name), getattr(column.to_native(), "dtype", None)
+    if isinstance(stored, np.dtype) and stored.kind in "fiu" and stored.itemsize > 2:
+        return pl.Series(name, column.to_numpy())
+    if column.dtype == narwhals.String and getattr(stored, "storage", None) == "pyarrow":
+        return pl.Series(name, column.to_arrow())
+    blank = column.is_null().to_numpy()
+    if column.dtype == narwhals.Duration:
+        column = column.dt.total_microseconds() / 1e6
+    if not column.dtype.is_numeric():
+        cells = zip(column.to_list(), blank, strict=True)
+        texts = ["" if gap else str(cell) for cell, gap in cells]
+        declared = column.dtype in (narwhals.Categorical, narwhals.Enum)
+        return pl.Series(name, texts, pl.Categorical if declared else pl.String)
+    values = np.full(len(blank), np.nan)
+    values[~blank] = column.drop_nulls().to_numpy()
+    if column.dtype.is_integer() and (values >= EXACT_BELOW).any():
+        cells = zip(column.to_list(), blank, strict=True)
+        return pl.Series(name, [None if gap else cell for cell, gap in cells], pl.Int128)
+    return pl.Series(name, values)
 
 
 class FrameTable(Table):
@@ -244,10 +236,8 @@ class FrameTable(Table):
                     numbers[place], filled = np.nan, (cells != "").to_numpy()
                     if cells.unique().str.contains(r"^[\PLeE]*\d[\PLeE]*$").any():
                         numbers[place] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
-                        if not (
-                            self.types[at].text
-                            and (at in labels or _has_few_values(numbers[place]))
-                        ):
+                        may_be_labels = at in labels or _has_few_values(numbers[place])
+                        if not (self.types[at].text and may_be_labels):
                             filled = wordy(cells, numbers[place])
                     rows = np.flatnonzero(filled)
                     words.append(cells.filter(filled))
@@ -257,11 +247,8 @@ class FrameTable(Table):
                 yield Part.of_text(lines, typed)
                 continue
             if lines[0] == 1:
-                names = (
-                    column.cast(pl.String).fill_null("")
-                    for at, column in columns.items()
-                    if self.types[at].text
-                )
+                texts = (column for at, column in columns.items() if self.types[at].text)
+                names = (column.cast(pl.String).fill_null("") for column in texts)
                 refuse_subtotals(names, numbers.T, lines, self.unit)
             yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
 

@@ -3,19 +3,18 @@
 import gzip
 import json
 import re
-import zlib
 from pathlib import Path
 
 import polars as pl
 
 from gradrace.base.errors import InputError
 from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
-from gradrace.tables.formats.frames import frame_table
+from gradrace.tables.formats.frames import POLARS_ERRORS, frame_table
 from gradrace.tables.formats.table import Table
+from gradrace.tables.formats.text import GZIP_ERRORS
 from gradrace.tables.options import ReadOptions
 
 _SAMPLE_BYTES = 2**16
-_GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _OPENING = re.compile(r'[\[\s]*\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*\[\s*[-\d"]')
 _NEXT_RECORD = re.compile(rb"\}[ \t\r]*\n\s*\{")
 _NESTED = re.compile(rb'[^\\]"\s*:\s*[\[{]')
@@ -31,7 +30,7 @@ def is_json(path: Path) -> bool:
     """A delimited file may start with a bracket too, but other cells follow on that line."""
     try:
         start = _first_bytes(path, _SAMPLE_BYTES)
-    except _GZIP_ERRORS:
+    except GZIP_ERRORS:
         return False
     text = start.decode(json.detect_encoding(start), "replace").lstrip()
     if not text.startswith(("[", "{")):
@@ -50,25 +49,14 @@ def json_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
     data = _as_utf8(path, options.encoding)
     data = _NAN.sub(b"null", data) if b"NaN" in data else data
     lines = data.startswith(b"{") and _NEXT_RECORD.search(data)
-    if (
-        not lines
-        and not re.match(rb"\[\s*[{\]]", data)
-        and (data[:1] == b"[" or _NESTED.search(data))
-    ):
+    is_array = re.match(rb"\[\s*[{\]]", data)
+    if not (lines or is_array) and (data[:1] == b"[" or _NESTED.search(data)):
         raise InputError(f"{path.name} is JSON, but holds no list of records. {_CURE}")
     try:
         frame = (pl.read_ndjson if lines else pl.read_json)(data, infer_schema_length=None)
-        first = (
-            json.JSONDecoder().raw_decode(data[data.find(b"{") :].decode())[0]
-            if frame.width
-            else {}
-        )
-    except (
-        pl.exceptions.PolarsError,
-        pl.exceptions.PanicException,
-        ValueError,
-        RecursionError,
-    ) as error:
+        decoder, start = json.JSONDecoder(), data.find(b"{")
+        first = decoder.raw_decode(data[start:].decode())[0] if frame.width else {}
+    except (*POLARS_ERRORS, ValueError, RecursionError) as error:
         cause = str(error).partition("\n")[0][:100]
         raise InputError(
             f"{path.name} is cut off, has Infinity, mixes kinds of value under one key, or is "
@@ -89,7 +77,7 @@ def _as_utf8(path: Path, encoding: str | None) -> bytes:
             )
         encoding = encoding or json.detect_encoding(data)
         return data.decode(encoding).lstrip("\ufeff \t\r\n").encode()
-    except _GZIP_ERRORS:
+    except GZIP_ERRORS:
         raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
     except (UnicodeError, LookupError):
         raise InputError(

@@ -234,24 +234,20 @@ class _Sample:
         return header
 
     def _is_one_of_the_rows(self, row: _Row) -> bool:
-        """In a table of words: it has a label that comes again, or is as wordy as the others."""
+        """Whether, among words, the row has a label that recurs, or is as wordy as the others."""
 
         def is_prose(cell: str) -> bool:
-            return (
-                max(len(cell.split()), len(re.findall("[\u4e00-\u9fff]", cell)) / 3)
-                >= _FEWEST_WORDS_IN_PROSE
-            )
+            chinese = len(re.findall("[\u4e00-\u9fff]", cell))
+            return max(len(cell.split()), chinese / 3) >= _FEWEST_WORDS_IN_PROSE
 
         others = [other.cells for other in self.rows if other.cells != row.cells]
-        recurs = [
-            any(cells[at : at + 1] == [row.cells[at]] for cells in others) for at in row.words
-        ]
-        prose = (
-            is_prose(row.cells[at])
-            and 2 * sum(is_prose("".join(cells[at : at + 1])) for cells in others) > len(others)
-            for at in row.words
-        )
-        return any(recurs) or any(prose) or (not others and len(self.rows) > 1)
+
+        def fits_its_column(at: int) -> bool:
+            column = ["".join(cells[at : at + 1]) for cells in others]
+            wordy = is_prose(row.cells[at]) and 2 * sum(map(is_prose, column)) > len(column)
+            return wordy or row.cells[at] in column
+
+        return any(map(fits_its_column, row.words)) or (not others and len(self.rows) > 1)
 
     def _holds_years(self, row: _Row) -> bool:
         """Whether its numbers are years in order, above numbers that are none."""
@@ -260,18 +256,14 @@ class _Sample:
             cells = (other.cells[at] for at in sorted(other.numbers))
             return [int(cell) if len(cell) == 4 and cell.isdecimal() else 0 for cell in cells]
 
+        def are_years(other: _Row) -> bool:
+            return bool(other.numbers) and all(year in _YEARS for year in years(other))
+
         steps = {b - a for a, b in pairwise(years(row))}
-        steady = steps in ({1}, {-1}) or (
-            len(row.numbers) > 2
-            and (min(steps) > 0 or max(steps) < 0)
-            and all(step % 5 == 0 for step in steps)
-        )
-        below = (years(other) for other in self.rows if other.line > row.line)
-        return (
-            steady
-            and all(year in _YEARS for year in years(row))
-            and not any(found and all(year in _YEARS for year in found) for found in below)
-        )
+        one_way = len(row.numbers) > 2 and (min(steps) > 0 or max(steps) < 0)
+        steady = steps in ({1}, {-1}) or (one_way and all(step % 5 == 0 for step in steps))
+        below = (other for other in self.rows if other.line > row.line)
+        return steady and are_years(row) and not any(map(are_years, below))
 
     def _is_data(self, row: _Row) -> bool:
         return bool(row.numbers) and not row.words & self.numeric and row.filled >= self.filled
@@ -304,19 +296,15 @@ def _read_rows(
         if commented and len(cells) == records.lengths[-1] + 1:
             cells, numeric = cells[1:], numeric[1:]
         numbers = set(np.flatnonzero(numeric).tolist())
-        words = {
-            at
-            for at, cell in enumerate(cells)
-            if at not in numbers and cell and cell.lower() not in no_names
-        }
+        named = (at for at, cell in enumerate(cells) if cell and cell.lower() not in no_names)
+        words = {at for at in named if at not in numbers}
         rows.append(_Row(int(records.lines[index]), cells, numbers, words))
     return rows
 
 
 def _are_units(words: list[str]) -> bool:
-    return 2 * sum(word.lower() in UNITS or bool(_UNIT.fullmatch(word)) for word in words) > len(
-        words
-    )
+    units = [word for word in words if word.lower() in UNITS or _UNIT.fullmatch(word)]
+    return 2 * len(units) > len(words)
 
 
 def _counts_up(row: _Row) -> bool:

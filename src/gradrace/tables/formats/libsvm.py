@@ -26,9 +26,8 @@ _MARK = "\ufeff"
 
 def looks_like_libsvm(text: str) -> bool:
     """Most words after the first on a line are pairs, and no line of names stands above them."""
-    lines = (
-        line.partition("#")[0].split() for line in text[:200_000].removeprefix(_MARK).split("\n")
-    )
+    start = text[:200_000].removeprefix(_MARK)
+    lines = (line.partition("#")[0].split() for line in start.split("\n"))
     if not (rows := list(islice(filter(None, lines), _LINES_SHOWN))):
         return False
     if not re.match(r"[-+.\d]", rows[0][0]) and not any(map(_PAIR.fullmatch, rows[0])):
@@ -70,14 +69,12 @@ class Lines:
         return self.labels
 
     def matrix(self, columns: Numbered, surprises: Surprises | None = None) -> Any:
-        """With the columns that a model uses. Features that training did not have count as 0."""
+        """A matrix of the columns that a model uses. Features that training lacked count as 0."""
         from scipy.sparse import csr_array
 
         places = self.indices - np.int32(self._base(columns))
-        known, starts = (
-            (places >= 0) & (places < columns.width),
-            np.append(0, self.lengths.cumsum()),
-        )
+        known = (places >= 0) & (places < columns.width)
+        starts = np.append(0, self.lengths.cumsum())
         if (unknown := int((~known).sum())) and surprises:
             surprises.strays += unknown
         starts = np.append(0, known.cumsum())[starts] if unknown else starts
@@ -120,9 +117,8 @@ def parsed(block: Block) -> Lines:
     firsts, owners = counts.cumsum() - counts, np.repeat(numbers, counts)
     halves = words.str.splitn(":", 2).struct
     left, right = halves.field("field_0"), halves.field("field_1")
-    paired = right.is_not_null().to_numpy().copy()
-    labelled = ~paired[firsts]
-    paired[:] = True
+    labelled = right.is_null().to_numpy()[firsts]
+    paired = np.ones(len(words), bool)
     paired[firsts[labelled]] = False
 
     def refuse(wrong: NDArray[np.bool_], places: NDArray[Any], cause: str) -> None:
@@ -131,11 +127,8 @@ def parsed(block: Block) -> Lines:
             raise InputError(f"Line {owners[at]} of the LIBSVM file: {quoted(words[at])} {cause}.")
 
     labels = left.gather(firsts).cast(pl.Float64, strict=False).to_numpy().copy()
-    refuse(
-        labelled & ~np.isfinite(labels),
-        firsts,
-        "is not a label, which is one number. If the file is a table, set --delimiter",
-    )
+    no_label = "is not a label, which is one number. If the file is a table, set --delimiter"
+    refuse(labelled & ~np.isfinite(labels), firsts, no_label)
     labels[~labelled] = np.nan
     places = np.flatnonzero(paired)
     indices = left.gather(places).cast(pl.Float64, strict=False).to_numpy()

@@ -168,9 +168,8 @@ def with_numbers(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
         number = cells.cast(pl.Float64, strict=False)
         short = cells.str.count_matches("[0-9]") <= _MOST_DIGITS
         whole = short & cells.str.contains("^(?:0|-?[1-9][0-9]*)$")
-        shortest = whole | (number.is_finite() & (number.cast(pl.String) == cells)).fill_null(
-            cells.is_null()
-        )
+        spelled_so = number.is_finite() & (number.cast(pl.String) == cells)
+        shortest = whole | spelled_so.fill_null(cells.is_null())
         fixed = short & cells.str.contains(r"^-?(?:0|[1-9][0-9]*)\.[0-9]+$")
         decimals = cells.str.len_bytes() - cells.str.find(".", literal=True)
         facts = rows.select(

@@ -53,9 +53,8 @@ def open_table(
             table = stack.enter_context(open_file(0, hints, notes))
         if several and isinstance(table, Table):
             names = frozenset(map(name_key, table.header or ()))
-            hints = replace(
-                hints, names=names or hints.names, encoding=table.encoding, headerless=not names
-            )
+            hints = replace(hints, names=names or hints.names, headerless=not names)
+            hints = replace(hints, encoding=table.encoding)
 
         def open_other(at: int) -> AbstractContextManager[Table | Libsvm]:
             decimal = table.numbers.decimal if isinstance(table, Table) else None

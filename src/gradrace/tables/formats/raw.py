@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gradrace.tables.cures import StrayWords
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import look_numeric
-from gradrace.tables.formats.table import ColumnType, Origin, Part
+from gradrace.tables.formats.table import ColumnType, Origin, Part, joined_columns
 from gradrace.tables.names import quoted
 
 # These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
@@ -20,20 +20,8 @@ BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 BLANK_IN_NUMBERS = (
     *("-", "--", "—", "——", "–", "－", "/", ".", "..", "none", "\\n"),
     *("---", "...", "…", "(null)", "[null]", "(空)", "(跳过)"),
-    *(
-        "未知",
-        "不详",
-        "不明",
-        "缺失",
-        "缺失值",
-        "缺测",
-        "空",
-        "空值",
-        "未填",
-        "未填写",
-        "未提供",
-        "待定",
-    ),
+    *("未知", "不详", "不明", "缺失", "缺失值", "缺测", "空", "空值"),
+    *("未填", "未填写", "未提供", "待定"),
     *(start + end for start in ("无", "暂无") for end in ("", "数据", "信息", "资料", "记录")),
 )
 _NONE = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
@@ -55,7 +43,7 @@ class RawColumn:
     code_rows: Indices
 
     def with_codes(self) -> RawColumn:
-        """Its codes as words."""
+        """The column with its codes as words."""
         if not len(self.codes):
             return self
         codes = self.codes.str.replace(self.origin.numbers.decimal or ".", ".", literal=True)
@@ -63,18 +51,15 @@ class RawColumn:
         kept = plain & ~np.isnan(self.numbers[self.code_rows])
         numbers, rows = self.numbers.copy(), self.code_rows[kept]
         numbers[rows] = np.nan
-        words = pl.concat([self.words, codes.filter(kept)])
-        return replace(
-            self, numbers=numbers, words=words, word_rows=np.append(self.word_rows, rows)
-        )
+        words, rows = pl.concat([self.words, codes.filter(kept)]), np.append(self.word_rows, rows)
+        return replace(self, numbers=numbers, words=words, word_rows=rows)
 
     def without(self, blank: pl.Series) -> RawColumn:
-        return replace(
-            self, words=self.words.filter(~blank), word_rows=self.word_rows[~blank.to_numpy()]
-        )
+        rows = self.word_rows[~blank.to_numpy()]
+        return replace(self, words=self.words.filter(~blank), word_rows=rows)
 
     def among_numbers(self) -> RawColumn:
-        """Without the words that mean "no value" in a column of numbers or dates."""
+        """The column without the words that mean "no value" among numbers or dates."""
         if not len(self.words):
             return self
         return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
@@ -89,10 +74,7 @@ class RawColumn:
             return False
         sample = self.words.gather_every(len(self.words) // 500 + 1)
         sample = sample.filter(~sample.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
-        return (
-            2 * sample.str.contains(r"\d").sum() < len(sample)
-            and 2 * sample.unique().str.contains(r"\d").sum() < sample.n_unique()
-        )
+        return all(2 * s.str.contains(r"\d").sum() < len(s) for s in (sample, sample.unique()))
 
     @property
     def is_empty(self) -> bool:
@@ -134,10 +116,7 @@ def read_columns(
     missing: Sequence[str],
 ) -> RawTable:
     if not positions:
-        typed = [part.verbatim for part in parts]
-        return RawTable(
-            [], np.zeros((0, 0)), [pl.concat(parts) for parts in zip(*typed, strict=True)]
-        )
+        return RawTable([], np.zeros((0, 0)), joined_columns([part.verbatim for part in parts]))
     alone = isinstance(parts, list) and len(parts) == 1
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, lines, words, places, coded, typed = bytearray(), [], [], [], [], []
@@ -168,16 +147,8 @@ def read_columns(
         first, end = ends[owner : owner + 2]
         return (by_column.slice(first, end - first), rows[first:end]) if end > first else _NONE
 
-    columns = [
-        RawColumn(
-            names[at],
-            matrix[:, place],
-            *cells(2 * place),
-            all_lines,
-            origin,
-            origin.type_of(at),
-            *cells(2 * place + 1),
-        )
-        for place, at in enumerate(positions)
-    ]
-    return RawTable(columns, matrix, [pl.concat(parts) for parts in zip(*typed, strict=True)])
+    columns = []
+    for place, at in enumerate(positions):
+        content = names[at], matrix[:, place], *cells(2 * place), all_lines
+        columns.append(RawColumn(*content, origin, origin.type_of(at), *cells(2 * place + 1)))
+    return RawTable(columns, matrix, joined_columns(typed))

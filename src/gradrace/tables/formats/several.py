@@ -28,8 +28,8 @@ def files_of(source: str | os.PathLike[str]) -> tuple[Path, list[Path]]:
         found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     else:
         return path.parent, [path]
-    found = sorted(file for file in found if not any(map(_is_hidden, file.relative_to(root).parts)))
-    if not (files := [file for file in found if file.is_file() and file.stat().st_size]):
+    found = [file for file in found if not any(map(_is_hidden, file.relative_to(root).parts))]
+    if not (files := [file for file in sorted(found) if file.is_file() and file.stat().st_size]):
         raise InputError(f"{source} names no file with anything in it.")
     return root, files
 
@@ -39,7 +39,7 @@ def _is_glob(path: Path) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    """As are marks and drafts, such as _SUCCESS and _temporary."""
+    """Marks and drafts, such as _SUCCESS and _temporary, count as hidden too."""
     return name.startswith((".", "_")) and name != ".."
 
 
@@ -113,11 +113,9 @@ class _Joined(Table):
                 f"Its columns differ from those of {self.files[0]}. Either each file has a header, "
                 "or none has and all are equally wide."
             )
-        found = [columns.named(self._names[at]) for at in positions]
-        if absent := [
-            self._names[at] for at, places in zip(positions, found, strict=True) if len(places) != 1
-        ]:
+        names = [self._names[at] for at in positions]
+        if absent := [name for name in names if len(columns.named(name)) != 1]:
             raise InputError(
                 f"It needs one column each for {listed(absent)}, as in {self.files[0]}."
             )
-        return [places[0] for places in found]
+        return [columns.named(name)[0] for name in names]

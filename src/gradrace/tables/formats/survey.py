@@ -57,7 +57,7 @@ class Span(NamedTuple):
 
 
 def survey_book(path: Path, content: bytes) -> None:
-    """Of the kinds that are not xlsx, some are loaded whole as they are opened."""
+    """Checks a workbook that is not xlsx, since some kinds are loaded whole as they are opened."""
     if content.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             if "xl/workbook.xml" not in archive.namelist():
@@ -70,7 +70,7 @@ def survey_book(path: Path, content: bytes) -> None:
 
 
 def survey_sheet(path: Path, sheet: str) -> list[Span]:
-    """Of an xlsx file. Refuses a sheet that would take memory out of proportion to its data."""
+    """An xlsx sheet's merged cells. Refuses one that would take far more memory than its data."""
     if not zipfile.is_zipfile(path):
         return []
     spans: list[Span] = []
@@ -87,9 +87,8 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
             doubtful = doubtful or _holds(text, f"{_WITHOUT_A_PLAIN_ADDRESS}|{beyond}")
             for letters, first, last in _DOWN_A_COLUMN.findall(text):
                 spans.append(Span(_column_of(letters), int(first) - 1, int(last)))
-        if doubtful and any(
-            _holds(text, _WITHOUT_A_PLAIN_ADDRESS) for text in _texts(archive, member)
-        ):
+        texts = _texts(archive, member)
+        if doubtful and any(_holds(text, _WITHOUT_A_PLAIN_ADDRESS) for text in texts):
             _try_loading(path, size, sheet)
         elif doubtful:
             refuse_stray(sheet, *np.hstack(list(map(_filled_places, _texts(archive, member)))))
@@ -97,7 +96,7 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
 
 
 def _texts(archive: zipfile.ZipFile, member: str) -> Iterator[str]:
-    """They overlap, so that each tag is whole in one."""
+    """A member's text in pieces, which overlap so that each tag is whole in one."""
     with archive.open(member) as file:
         text = ""
         while more := file.read(_BYTES_AT_ONCE):
@@ -117,11 +116,13 @@ def _beyond_claim(start: str, size: int) -> str:
     columns = _column_of(letters[0].ljust(len(letters), "Z")) + 1
     if columns * int(digits[0].ljust(len(digits), "9")) > SPARE_CELLS + size // _BYTES_OF_A_CELL:
         letters, digits = _SMALL_AREA
-    wider, longer = (
-        f"[{signs}--{signs[0]}-{claimed[0]}][{signs}]{{{len(claimed) - 1}}}|[{signs}]{{{len(claimed) + 1}}}"
-        for claimed, signs in ((letters, "A-Z"), (digits, "0-9"))
-    )
-    return f'c r="(?:{wider}|[A-Z]+(?:{longer}))'
+    return f'c r="(?:{_after(letters, "A-Z")}|[A-Z]+(?:{_after(digits, "0-9")}))'
+
+
+def _after(claimed: str, signs: str) -> str:
+    """A pattern for what is as long and begins with a later sign, or is longer."""
+    later, length = f"[{signs}--{signs[0]}-{claimed[0]}]", len(claimed)
+    return f"{later}[{signs}]{{{length - 1}}}|[{signs}]{{{length + 1}}}"
 
 
 def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
@@ -129,9 +130,7 @@ def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
     if not len(rows):
         return
     height, width = int(rows.max()) + 1, int(np.ptp(columns)) + 1
-    used_height, used_width = (
-        int(np.count_nonzero(np.bincount(places))) for places in (rows, columns)
-    )
+    used_height, used_width = (int(np.count_nonzero(np.bincount(at))) for at in (rows, columns))
     fair = min(2 * used_height * used_width, _MOST_CELLS_FOR_A_VALUE * len(rows))
     if height * width > SPARE_CELLS + fair:
         at = (rows if height * used_width >= width * used_height else columns).argmax()
@@ -177,10 +176,8 @@ def _try_loading(path: Path, size: int, *sheets: str) -> None:
 
 def _member(archive: zipfile.ZipFile, sheet: str) -> str | None:
     try:
-        book, links = (
-            ElementTree.fromstring(archive.read(f"xl/{name}"))
-            for name in ("workbook.xml", "_rels/workbook.xml.rels")
-        )
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     except (KeyError, ElementTree.ParseError):
         return None
     named = (tag for tag in book.iterfind(".//{*}sheet") if tag.get("name") == sheet)

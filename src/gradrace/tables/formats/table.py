@@ -37,9 +37,8 @@ class Part:
 
     @classmethod
     def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> Part:
-        return cls(
-            lines, np.zeros((len(lines), 0)), pl.Series(dtype=pl.String), lines[:0], verbatim
-        )
+        no_words = pl.Series(dtype=pl.String)
+        return cls(lines, np.zeros((len(lines), 0)), no_words, lines[:0], verbatim)
 
     @classmethod
     def joined(cls, parts: Sequence[Part]) -> Part:
@@ -50,10 +49,8 @@ class Part:
             np.concatenate([part.lines for part in parts]),
             np.concatenate([part.numbers for part in parts]),
             pl.concat([part.words for part in parts]),
-            np.concatenate(
-                [part.word_places + at for part, at in zip(parts, before, strict=False)]
-            ),
-            [pl.concat(texts) for texts in zip(*(part.verbatim for part in parts), strict=True)],
+            np.concatenate([part.word_places + before[at] for at, part in enumerate(parts)]),
+            joined_columns([part.verbatim for part in parts]),
         )
 
     @property
@@ -74,21 +71,19 @@ class Part:
 
     def arrays(self) -> list[NDArray[Any]]:
         """What `from_arrays` takes."""
-        texts = (
-            column.to_frame().write_ipc(None).getvalue() for column in (self.words, *self.verbatim)
-        )
-        return [
-            self.lines,
-            self.numbers.T,
-            self.word_places,
-            *(np.frombuffer(t, np.uint8) for t in texts),
-        ]
+        frames = (column.to_frame() for column in (self.words, *self.verbatim))
+        texts = (np.frombuffer(frame.write_ipc(None).getvalue(), np.uint8) for frame in frames)
+        return [self.lines, self.numbers.T, self.word_places, *texts]
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Part:
         lines, by_column, word_places, *texts = arrays
         words, *verbatim = (pl.read_ipc(text.tobytes()).to_series() for text in texts)
         return cls(lines, by_column.T, words, word_places, verbatim)
+
+
+def joined_columns(blocks: Sequence[list[pl.Series]]) -> list[pl.Series]:
+    return [pl.concat(column) for column in zip(*blocks, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -149,7 +144,7 @@ class Table(ABC):
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
-        """There is at least one. Can be read once.
+        """The blocks of rows, of which there is at least one. They can be read once.
 
         At the positions among `labels`, a number such as 3.10 keeps its spelling too.
         """

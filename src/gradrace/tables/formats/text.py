@@ -16,6 +16,7 @@ from gradrace.base.errors import InputError
 BLOCK_CHARACTERS = 2_000_000
 MOST_LINE_CHARACTERS = 4_000_000
 MOST_CHARACTERS = 10**13
+GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _ENCODING_SAMPLE_BYTES = 1_000_000
 
 _OTHER_FORMATS = {
@@ -112,7 +113,7 @@ def open_text(
         if guess is None:
             raise
         raise InputError(f"{error}\n{guess}") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile):
+    except GZIP_ERRORS:
         raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
     except UnicodeError:
         raise InputError(

@@ -29,15 +29,11 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
     final_row = last.cells.tail(last.width)
     # After another word it is a remark or a grade, and no label.
     for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
-        label = final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
-        if (
-            label
-            and (last.columns([at]) == final_row[at]).sum() == 1
-            and final_row[at] not in levels
-        ):
+        word, label = final_row[at], final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
+        if label and (last.columns([at]) == word).sum() == 1 and word not in levels:
             raise InputError(
-                f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
-                "is not data. Remove that line."
+                f"Line {last.lines[-1]} ({quoted(word)}) sums up the rows above it and is not "
+                "data. Remove that line."
             )
 
 
@@ -45,7 +41,7 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
 def refuse_subtotals(
     labels: Iterable[pl.Series], numbers: NDArray[np.float64], lines: Indices, unit: str
 ) -> None:
-    """Rows with such labels that hold the sums of their groups above, or of all groups.
+    """Refuses rows with such labels that hold the sums of their groups above, or of all groups.
 
     That must be so in most columns of `numbers`, or in the last, which is the target's.
     """
@@ -98,7 +94,8 @@ class Sums:
     def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
         last = np.array([column[-1] for column in columns])
         recent = np.array([np.count_nonzero(np.abs(column[-100:]) > 0) for column in columns])
-        return cls(np.array([np.nansum(column[:-1]) for column in columns]), last, recent, place)
+        above = np.array([np.nansum(column[:-1]) for column in columns])
+        return cls(above, last, recent, place)
 
     @np.errstate(all="ignore")
     def joined(self, later: "Sums") -> "Sums":

@@ -77,7 +77,7 @@ class _Sheet:
 
     @cached_property
     def true_numbers(self) -> Flags:
-        """Unlike text such as '1.5', they have a truth value. It takes another pass to ask."""
+        """Numbers have a truth value, unlike text such as '1.5'. It takes another pass to ask."""
         return self.cells_as("boolean").is_not_null().to_numpy()
 
 
@@ -86,12 +86,11 @@ def _chosen_sheet(
 ) -> _Sheet:
     names, best = book.sheet_names, None
     if asked is not None:
-        by_name = [name for name in names if name_key(name) == name_key(str(asked))]
-        by_place = [name for at, name in enumerate(names, 1) if str(at) == str(asked)]
+        typed = str(asked)
+        by_name = [name for name in names if name_key(name) == name_key(typed)]
+        by_place = [name for at, name in enumerate(names, 1) if str(at) == typed]
         if not (by_name or by_place):
-            raise InputError(
-                f"--sheet: there is no {quoted(str(asked))}. {suggest(str(asked), names)}"
-            )
+            raise InputError(f"--sheet: there is no {quoted(typed)}. {suggest(typed, names)}")
         names = (by_name or by_place)[:1]
     for name in names:
         sheet = _Sheet(path, book, name)
@@ -106,7 +105,7 @@ def _chosen_sheet(
 
 
 def _faults(sheet: _Sheet, hints: Hints) -> tuple[int, ...]:
-    """The gravest first: the sheet lacks the columns, or it looks like a cover."""
+    """A sheet's faults, gravest first: it lacks the columns, or it looks like a cover."""
     head = [list(filter(None, row)) for row in sheet.frame.head(_HEAD_ROWS).iter_rows()]
 
     def most_in_a_row(keys: frozenset[str]) -> int:
@@ -137,10 +136,8 @@ def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[str
     cells = _with_times(sheet, cells, instants)
 
     def as_records(cells: pl.Series) -> Records:
-        ones = np.ones(len(by_row[first - 1 :]), np.int64)
-        return records_of(
-            cells.gather(by_row[first - 1 :].ravel()), ones * by_row.shape[1], ones, first
-        )
+        ones = np.ones(len(rows := by_row[first - 1 :]), np.int64)
+        return records_of(cells.gather(rows.ravel()), ones * rows.shape[1], ones, first)
 
     records = as_records(cells)
     top = find_layout(records, ",", options.header_line(), hints, []).first_data_line
@@ -164,11 +161,8 @@ def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[str
 
 def _decimal_of_text(cells: pl.Series, notes: list[str]) -> str | None:
     """Only numbers that were typed as text can have a comma."""
-    reader, marked = (
-        NumberReader(None, ",", []),
-        cells.filter(cells.str.contains(",", literal=True)),
-    )
-    if look_numeric(marked).any():
+    reader = NumberReader(None, ",", [])
+    if look_numeric(cells.filter(cells.str.contains(",", literal=True))).any():
         # Doubt counts only in the columns that are used, and comes again there.
         with suppress(InputError):
             reader.read(Grid(cells, np.arange(len(cells)), 1))
@@ -197,7 +191,7 @@ def _types(sheet: _Sheet, data: Indices, numeric: Flags, instants: Flags) -> dic
 
 
 def _with_times(sheet: _Sheet, cells: pl.Series, instants: Flags) -> pl.Series:
-    """As H:MM:SS, where the library gives dates at the calendar's very start."""
+    """The cells with times as H:MM:SS, where the library gives dates at the calendar's start."""
     if not instants.any():
         return cells
     late = instants & ~cells.str.contains(_FIRST_YEARS).to_numpy()
@@ -211,13 +205,9 @@ def _with_times(sheet: _Sheet, cells: pl.Series, instants: Flags) -> pl.Series:
         lengths = sheet.cells_as("duration").gather(places)
     lengths = lengths.dt.total_milliseconds()
     kept, size = (lengths < _YEAR_MILLISECONDS).fill_null(False), lengths.abs()
-    times = pl.select(
-        pl.concat_str(
-            pl.when(lengths < 0).then(pl.lit("-")).otherwise(pl.lit("")),
-            size // 3_600_000,
-            (size % 3_600_000 * 10**6).cast(pl.Time).dt.to_string(":%M:%S%.f"),
-        )
-    ).to_series()
+    sign = pl.when(lengths < 0).then(pl.lit("-")).otherwise(pl.lit(""))
+    minutes = (size % 3_600_000 * 10**6).cast(pl.Time).dt.to_string(":%M:%S%.f")
+    times = pl.select(pl.concat_str(sign, size // 3_600_000, minutes)).to_series()
     return cells.clone().scatter(places, times.zip_with(kept, spelled))
 
 

@@ -24,7 +24,7 @@ _OTHER_FORMATS = (
 
 
 def ending_of(path: Path | None) -> str:
-    """It decides the format. One that promises none gets CSV."""
+    """The ending decides the format. One that promises none gets CSV."""
     if (ending := path.suffix.lower() if path else "") in _OTHER_FORMATS:
         raise InputError(
             f"predict writes no {ending} file. Name a .csv, .tsv, .xlsx, .parquet or .jsonl file."
@@ -46,9 +46,7 @@ def write_frames(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
 
 
 def csv_text(frame: pl.DataFrame, header: bool = True, delimiter: str = ",") -> str:
-    columns = [
-        _inert(column) if column.dtype == pl.String else column for column in frame.get_columns()
-    ]
+    columns = [_inert(cells) if cells.dtype == pl.String else cells for cells in frame]
     inert = pl.DataFrame(dict(zip(_inert(pl.Series(frame.columns)), columns, strict=True)))
     return inert.write_csv(include_header=header, separator=delimiter)
 
@@ -85,10 +83,8 @@ def _within_a_sheet(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
                 f"{SHEET_COLUMNS:,} columns. {cure}"
             )
         for column in frame.get_columns():
-            long = (
-                column.dtype == pl.String
-                and (column.alias("").str.len_chars() > CELL_CHARACTERS).any()
-            )
+            is_text = column.dtype == pl.String
+            long = is_text and (column.alias("").str.len_chars() > CELL_CHARACTERS).any()
             if long or len(column.name) > CELL_CHARACTERS:
                 raise InputError(
                     f"Column {quoted(column.name)} has a cell of more than {CELL_CHARACTERS:,} "
