@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, Numbered
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
-from gradrace.base.numbered import Numbered
 from gradrace.models.file import load_model, save_model
 from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor

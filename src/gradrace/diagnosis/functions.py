@@ -10,9 +10,15 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.wording import listed, number
 from gradrace.diagnosis.convexity import is_convex
-from gradrace.diagnosis.critical import critical_points, visited_points
 from gradrace.diagnosis.proofs import Kind
-from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Survey, WayDown
+from gradrace.diagnosis.survey import (
+    MOST_VARIABLES,
+    NEAR,
+    Survey,
+    WayDown,
+    critical_points,
+    visited_points,
+)
 from gradrace.diagnosis.verdict import Basin, Diagnosis, Minimum, Verdict, bouncing
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function

@@ -1,8 +1,9 @@
-"""What lies at and below the points where runs ended."""
+"""What lies at and below the points where runs ended, and the critical points around them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,19 @@ from gradrace.base.arrays import Array
 from gradrace.diagnosis.proofs import Kind, classify, on_floor
 from gradrace.diagnosis.quadratic import Quadratic
 from gradrace.diagnosis.search import descend, settle, tolerances
+from gradrace.diagnosis.verdict import Minimum
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
+from gradrace.racing.records import Record
 from gradrace.tracing.intervals import EPS
 
 NEAR = 1e-5
 MOST_VARIABLES = 500
 _MOST_STEPS = 150
+MOST_LISTED = 400
+_SEEDS_FOR_A_BATCH_PLACE = 6
+_FARTHEST = 20
+_NAMES = {Kind.MINIMUM: "minimum", Kind.MAXIMUM: "maximum", Kind.SADDLE: "saddle"}
 
 
 @dataclass(frozen=True)
@@ -130,7 +137,7 @@ class Survey:
         return np.asarray(same | (left <= 100 * self.near**2 * descent))
 
 
-_NEAR = 2.0 ** np.arange(-10, 20, 0.5)
+_NEARBY = 2.0 ** np.arange(-10, 20, 0.5)
 _FAR = 2.0 ** np.arange(20, 1000, 16)
 _SHRINKING = 2.0 ** -np.append(np.arange(0, 8, 0.5), np.arange(8, 500, 16))
 _MOST_AXES = 8
@@ -148,7 +155,7 @@ def falls_from(function: Function, point: Array, heading: Array, into_poles: boo
     steepest = np.argsort(-np.abs(downhill))[:_MOST_AXES]
     axes = (steepest[:, None] == np.arange(len(point))) * np.sign(downhill)
     scale = max(function.reach, float(np.abs(point).max()))
-    distances = np.concatenate([[0], scale * _NEAR, scale * _FAR])
+    distances = np.concatenate([[0], scale * _NEARBY, scale * _FAR])
     rays = [point[:, None] + np.outer(way, distances) for way in np.unique([*ways, *axes], axis=0)]
     if into_poles:
         # A pole, as of log(x), usually lies where variables are 0.
@@ -161,7 +168,7 @@ def falls_somewhere(function: Function) -> bool:
     """Whether f falls without limit far from the start, in any of some dozens of directions."""
     size, rng = len(function.start), np.random.default_rng(0)
     ways = np.vstack([np.eye(min(size, _MOST_AXES), size), rng.normal(size=(12, size))])
-    distances = function.reach * np.append(_NEAR[20:], _FAR)
+    distances = function.reach * np.append(_NEARBY[20:], _FAR)
     rays = [function.start[:, None] + np.outer(way, distances) for way in (*ways, *-ways)]
     return any(_falls_for_ever(values, _LAST_FALLS) for values in _values_along(function, rays))
 
@@ -197,3 +204,56 @@ def _falls_for_ever(values: Array, last: int = 0) -> bool:
     if count == len(values) or values[count] == -np.inf:
         return True
     return bool(np.isnan(values[count]) and falls[-1] > _VAST * falls[falls > 0][0])
+
+
+def visited_points(function: Function, runs: Sequence[Record]) -> Array:
+    """The start and the paths, without their wild excursions."""
+    paths = [run.position[:, None] if run.path is None else run.path for run in runs]
+    points = np.column_stack([function.start, *paths])
+    away = np.abs(points - function.start[:, None]).max(axis=0)
+    return points[:, away <= _FARTHEST * function.reach]
+
+
+def critical_points(
+    survey: Survey, visited: Array, minima: Sequence[Minimum]
+) -> list[dict[str, Any]]:
+    """Checked points that Newton's method finds from many seeds, lowest first; maybe not all."""
+    function, size = survey.function, len(visited)
+    if size > MOST_VARIABLES:
+        return []
+    known = np.column_stack([visited, *(minimum.at for minimum in minima)])
+    low, high = known.min(axis=1, keepdims=True), known.max(axis=1, keepdims=True)
+    margin = (high - low) / 4 + function.reach
+    low, high = low - margin, high + margin
+    rng = np.random.default_rng(0)
+    count = _SEEDS_FOR_A_BATCH_PLACE * survey.batch if size <= 3 else survey.batch // 4
+    ends = visited[:, rng.integers(visited.shape[1], size=count // 4)]
+    seeds = np.column_stack([function.start, ends, rng.uniform(low, high, (size, count))])
+    found = survey.settle(seeds, np.broadcast_to(10 * (high - low), seeds.shape))
+    found = np.column_stack([*(minimum.at for minimum in minima), found])
+    found = _distinct(survey, found[:, ((found >= low) & (found <= high)).all(axis=0)])
+    if not found.size:
+        return []
+    kinds, values = survey.classify(found)[0], function.evaluate(found)
+    points, flat_levels = [], set()
+    for at in np.argsort(values, kind="stable"):
+        if kinds[at] in (Kind.FLOOR, Kind.DEGENERATE, Kind.SHELF):
+            # One point stands for a whole flat valley or ridge.
+            span = np.ptp(values) + (function.ceiling - function.start_loss or 1.0)
+            level = round((values[at] - function.start_loss) / span, 7)
+            if level in flat_levels:
+                continue
+            flat_levels.add(level)
+        if kinds[at] != Kind.UNKNOWN:
+            at_point, kind = survey.tidy(found[:, at]).tolist(), _NAMES.get(kinds[at], "degenerate")
+            points.append({"at": at_point, "value": float(values[at]), "kind": kind})
+    return points
+
+
+def _distinct(survey: Survey, points: Array) -> Array:
+    kept: list[Array] = []
+    while points.size and len(kept) < MOST_LISTED:
+        kept.append(points[:, 0])
+        same = (np.abs(points - points[:, :1]) <= survey.tolerances(points[:, :1])).all(axis=0)
+        points = points[:, ~same]
+    return np.array(kept).T

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import Numbered
 from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
 from gradrace.fitting.penalties import Wanted
 from gradrace.fitting.robust import built

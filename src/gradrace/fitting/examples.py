@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.numbered import Numbered
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, class_codes
 from gradrace.rows.arrays import as_features, as_targets
-from gradrace.tables.names import class_key, listed
+from gradrace.tables.names import class_key, quoted_list
 
 
 def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = None) -> Examples:
@@ -127,5 +126,7 @@ def _class_number(label: Any, classes: Sequence[Any]) -> int:
     if not alike:
         raise InputError(f"--class-weight: there is no class {label}. {suggest(str(label), names)}")
     if len(alike) > 1:
-        raise InputError(f"--class-weight: {label} could mean {listed(alike)}. Spell it exactly.")
+        raise InputError(
+            f"--class-weight: {label} could mean {quoted_list(alike)}. Spell it exactly."
+        )
     return names.index(alike[0])

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import FitError, InputError
-from gradrace.base.numbered import Numbered
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.models.predictor import Predictor

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gradrace.base.arrays import Array
-from gradrace.base.numbered import Numbered
+from gradrace.base.arrays import Array, Numbered
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import MOST_COLUMNS, Array, Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import MOST_COLUMNS, Numbered
 from gradrace.base.stored import Format
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import Array, is_sparse
-from gradrace.base.numbered import Numbered
+from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.models.intervals import Intervals
 from gradrace.problems.data import DataProblem
 from gradrace.problems.linear import LinearProblem

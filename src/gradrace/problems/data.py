@@ -13,10 +13,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, width_of
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import digest
-from gradrace.base.numbered import width_of
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.losses import add_penalties

@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import Numbered
 from gradrace.kernels.call import Call
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems import linear_passes as passes

@@ -1,6 +1,9 @@
-"""A user's Python function as a problem."""
+"""A user's Python function as a problem: its finite differences, its exceptions and its samples."""
 
+import dis
 import math
+import re
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,10 +14,8 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import fingerprint
 from gradrace.kernels.threads import StopFlag
-from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivatives, step_sizes
 from gradrace.problems.function import Function
 from gradrace.problems.problem import PythonStep, Sampling
-from gradrace.problems.user_calls import Samples, is_domain_error, place_of
 from gradrace.tracing.intervals import EPS, Interval
 
 Jacobian = Callable[..., Any] | bool | None
@@ -23,6 +24,11 @@ Jacobian = Callable[..., Any] | bool | None
 _LONGER = 2.7
 _WIDE = 30
 _MOST_FAILURES_SHOWN = 3
+# Near the best relative steps for a first and for a second derivative in float64.
+SLOPE_STEP, CURVATURE_STEP = 6e-6, 1e-4
+# How `math` words it, before and since Python 3.14, and how a NaN is refused.
+_OUT_OF_DOMAIN = re.compile(r"math domain|^expected a .*(input|number)|\bnans?\b|\binfs?\b", re.I)
+_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 class PythonFunction(Function):
@@ -276,3 +282,95 @@ def _real(what: str, result: Any, size: int) -> Array:
     if array.dtype.kind == "c":
         array = np.where(array.imag == 0, array.real, np.nan)
     return array.astype(np.float64).ravel()
+
+
+def step_sizes(point: Array, relative: float) -> Array:
+    return np.asarray(relative * np.maximum(np.abs(point), 1.0))
+
+
+def derivatives(
+    function: Callable[[Array], Any], point: Array, relative: float, box: Interval
+) -> Array:
+    """One row for each variable: central where there is room, else one-sided of the same order."""
+    rows = []
+    for place, (x, low, high) in enumerate(zip(point.tolist(), *box, strict=True)):
+
+        def at(value: float, place: int = place) -> Any:
+            moved = point.copy()
+            moved[place] = value
+            return function(moved)
+
+        step = relative * max(abs(x), 1.0)
+        if low <= x - step and x + step <= high:
+            rows.append((at(x + step) - at(x - step)) / ((x + step) - (x - step)))
+        else:
+            step = min(step, (high - x) / 3) if high - x > x - low else -min(step, (x - low) / 3)
+            here = at(x)
+            change = 4 * (at(x + step) - here) - (at(x + 2 * step) - here)
+            rows.append(change / (2 * step or 1.0))
+    return np.array(rows)
+
+
+def is_domain_error(error: Exception) -> bool:
+    """Arithmetic failed, or some code chose to refuse the point.
+
+    A ValueError from any other built-in operation, such as on unequal shapes, is a bug.
+    """
+    if isinstance(error, ArithmeticError) or _OUT_OF_DOMAIN.search(str(error)):
+        return True
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last
+    code = last.tb_frame.f_code
+    # Cython's frames have no instructions to look at.
+    return code.co_filename.endswith(".pyx") or code.co_code[last.tb_lasti] == _RAISE
+
+
+def place_of(error: Exception) -> str:
+    """The last line that ran in the function's own file, rather than one inside a library."""
+    _, *frames = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    for code, line in reversed(frames):
+        if code.co_filename == frames[0][0].co_filename:
+            return f"at line {line} of {code.co_filename}"
+    return "in compiled code"
+
+
+# So many calls are kept each time that their count grows e-fold, or fewer if they are large.
+_MOST_PER_FOLD, _NUMBERS_PER_FOLD = 32, 2**16
+
+
+class Samples:
+    """Some of a function's calls, by which a checkpoint tells whether it was edited."""
+
+    def __init__(self, variables: int) -> None:
+        self._per_fold = min(_NUMBERS_PER_FOLD // variables + 1, _MOST_PER_FOLD)
+        self._points: list[Array] = []
+        self._results: list[Array] = []
+        self._calls = self._due = 0
+
+    def note(self, point: Array, result: Array | float) -> None:
+        self._calls += 1
+        if self._calls >= self._due:
+            self._due = self._calls + 1 + self._calls // self._per_fold
+            self._points.append(point.copy())
+            self._results.append(np.array(result))
+
+    def stored(self) -> dict[str, Array]:
+        return {
+            "points": np.array(self._points),
+            "results": np.array(self._results),
+            "counts": np.array([self._calls, self._due]),
+        }
+
+    def resume(
+        self, stored: Mapping[str, Array], function: Callable[[Array], Array | float]
+    ) -> bool:
+        """Takes over the stored samples, and says whether the function still gives them."""
+        points, results = list(stored["points"]), list(stored["results"])
+        pairs = zip(points, results, strict=True)
+        with np.errstate(all="ignore"):
+            same = all(np.array_equal(function(at), result, equal_nan=True) for at, result in pairs)
+        self._points, self._results = points, results
+        self._calls, self._due = stored["counts"].tolist()
+        return same

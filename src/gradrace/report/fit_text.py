@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.terminal import columns, wrapped
-from gradrace.base.wording import counted, listed, number, strict
+from gradrace.base.wording import columns, counted, listed, number, strict, wrapped
 from gradrace.fitting.findings import Findings, baseline
 from gradrace.fitting.penalties import Choice, Wanted
 from gradrace.problems.losses import LOSSES

@@ -13,8 +13,8 @@ from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report import ground
 from gradrace.report.chart import GREY, Axis, Chart, Field, Line, Points, Style
+from gradrace.report.ground import plane_for
 from gradrace.report.look import Limits, Look
-from gradrace.report.plane import plane_for
 from gradrace.report.subject import Subject
 
 _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "degenerate": "diamond"}

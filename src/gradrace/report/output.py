@@ -25,7 +25,7 @@ def save_figure(charts: list[Chart], title: str, unit: str, path: Path) -> None:
 
     form = path.suffix.lower().removeprefix(".")
     with replacing(path) as draft, rc_context(_SETTINGS), warnings.catch_warnings():
-        # `fonts` has said it once, and which font to install.
+        # `figure.py` has said it once, and which font to install.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         if form == "gif":
             save_animation(charts, title, unit, draft)

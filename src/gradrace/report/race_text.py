@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import singledispatch
 from typing import Any, NamedTuple
 
-from gradrace.base.terminal import columns, printable, wrapped
-from gradrace.base.wording import MOST_LISTED, counted, listed, number
+from gradrace.base.wording import MOST_LISTED, columns, counted, listed, number, printable, wrapped
 from gradrace.diagnosis.conditioning import POOR_CONDITION
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.engine.solvers import SOLVERS

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.arrays import MOST_COLUMNS, Array, is_sparse
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import MOST_COLUMNS
 from gradrace.kernels.call import bind
 from gradrace.kernels.sparse import survey
 

@@ -13,10 +13,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
 from gradrace.api.job import Job, Request
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, Numbered, width_of
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import Numbered, width_of
 from gradrace.cluster.connection import address_of
 from gradrace.fitting.data import Data
 from gradrace.fitting.examples import array_examples, checked_weights

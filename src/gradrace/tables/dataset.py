@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradrace.base.arrays import Numbered
 from gradrace.base.memory import memory_budget
-from gradrace.base.numbered import Numbered
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.columns.kinds import Field, is_identifier
 from gradrace.tables.columns.notes import notes_on_features

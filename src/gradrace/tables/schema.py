@@ -14,8 +14,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.numbered import Numbered
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
@@ -32,12 +32,11 @@ from gradrace.tables.columns.target import (
     usable_rows,
 )
 from gradrace.tables.formats.libsvm import TARGET, Libsvm, Lines
-from gradrace.tables.formats.lookup import Columns
 from gradrace.tables.formats.opening import open_table
-from gradrace.tables.formats.pieces import grouped
+from gradrace.tables.formats.pieces import in_groups
 from gradrace.tables.formats.raw import RawColumn, read_columns
-from gradrace.tables.formats.table import Table
-from gradrace.tables.names import listed, name_key, quoted
+from gradrace.tables.formats.table import Columns, Table
+from gradrace.tables.names import name_key, quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.surprises import Surprises
 
@@ -153,7 +152,7 @@ class Schema:
             labels = [used[column.name] for column in self.columns if column.kind == "category"]
             labels += positions[len(names) :][: bool(classes)]
             orders, sums = dict[str, str | None](), None
-            for parts in grouped(table.parts(plain, [*copied, *texts.values()], labels), memory):
+            for parts in in_groups(table.parts(plain, [*copied, *texts.values()], labels), memory):
                 raw = read_columns(parts, table.origin, columns.names, plain, missing)
                 others = (name for name in names if name not in texts)
                 cells: dict[str, RawColumn | Field] = dict(zip(others, raw.columns, strict=False))
@@ -186,7 +185,7 @@ class Schema:
             raise InputError("The file is in LIBSVM form, but training had a table with columns.")
         if any(str(name).strip().lower() not in (TARGET, "1") for name in keep):
             raise InputError(f"Of a LIBSVM file, --keep can copy only {TARGET}.")
-        for parts in grouped(file.parts, memory):
+        for parts in in_groups(file.parts, memory):
             lines = Lines.joined(list(parts))
             labels = pl.Series(lines.labels, nan_to_null=True).cast(pl.String)
             kept = {TARGET: labels.str.strip_suffix(".0").fill_null("")} if keep else {}
@@ -208,7 +207,9 @@ class Schema:
             cure = suggest(absent[0], others) if table.header and others else ""
             if not cure.endswith("?"):
                 cure = "The file needs a header with the names from training."
-            raise InputError(f"Missing column{'s' * bool(absent[1:])}: {listed(absent)}. {cure}")
+            raise InputError(
+                f"Missing column{'s' * bool(absent[1:])}: {quoted_list(absent)}. {cure}"
+            )
         for name, places in found.items():
             if places[1:]:
                 raise InputError(f"Several columns are named {quoted(name)}. Keep one.")

@@ -16,13 +16,11 @@ from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
 from gradrace.tables.columns.kinds import Field, as_categories, as_text, find_kind
 from gradrace.tables.columns.target import read_target, row_weights
 from gradrace.tables.columns.terms import is_prose
-from gradrace.tables.cures import StrayWords, read_all
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.libsvm import TARGET
-from gradrace.tables.formats.lookup import Columns
-from gradrace.tables.formats.raw import RawColumn, RawTable, read_columns
-from gradrace.tables.formats.table import Part, Table
-from gradrace.tables.names import class_key, listed, quoted
+from gradrace.tables.formats.raw import RawColumn, RawTable, StrayWords, read_all, read_columns
+from gradrace.tables.formats.table import Columns, Part, Table
+from gradrace.tables.names import class_key, quoted, quoted_list
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.schema import Schema
 
@@ -168,10 +166,10 @@ class Selection:
         empty = [at for at in self._used if by_position[at].is_empty]
         if self._indexes:
             notes.append(
-                f"Left out the saved index: {listed([names[at] for at in self._indexes])}."
+                f"Left out the saved index: {quoted_list([names[at] for at in self._indexes])}."
             )
         if named := [names[at] for at in empty if self.header and self.header[at]]:
-            notes.append(f"Left out as empty: {listed(named)}.")
+            notes.append(f"Left out as empty: {quoted_list(named)}.")
         kept = sorted(set(self._used) - set(empty))
         if self.header and not self.header[0] and kept[:1] == [0] and _counts_rows(by_position[0]):
             notes.append("Left out the first column, a row index without a name.")
@@ -266,7 +264,9 @@ class Selection:
         if all(flags) or not left_out:
             return fields
         cure = "--text reads one as words" if prose else "--categorical keeps one"
-        notes.append(f"Left out as identifiers: {listed([own.name for own in left_out])}. {cure}.")
+        notes.append(
+            f"Left out as identifiers: {quoted_list([own.name for own in left_out])}. {cure}."
+        )
         return [field for field, flag in zip(fields, flags, strict=True) if not flag]
 
 
@@ -302,6 +302,6 @@ def _refuse_duplicates(columns: Columns, used: list[int]) -> None:
     if repeats := [at for at in used if first_use.setdefault(columns.names[at], at) != at]:
         names = list(dict.fromkeys(columns.names[at] for at in repeats))
         raise InputError(
-            f"Several columns share a name: {listed(names)}. Rename them, or leave the repeats "
+            f"Several columns share a name: {quoted_list(names)}. Rename them, or leave the repeats "
             f"out with --drop {','.join(str(at + 1) for at in repeats[:100])}"
         )

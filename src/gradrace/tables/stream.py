@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gradrace.base.numbered import Numbered
+from gradrace.base.arrays import Numbered
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,

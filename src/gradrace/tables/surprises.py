@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gradrace.base.wording import counted
-from gradrace.tables.names import listed, quoted
+from gradrace.tables.names import quoted, quoted_list
 
 # Of each column, so that a file of strangers takes no memory.
 _MOST_LEVELS_KEPT = 1000
@@ -42,7 +42,7 @@ class Surprises:
         )
         far = (
             f"Predicted {counted(self._far_rows, 'rows')} far outside the training range, in "
-            f"{listed([*self._far_columns])}. Such predictions may be far off."
+            f"{quoted_list([*self._far_columns])}. Such predictions may be far off."
         )
         return [
             *[passed] * bool(self.empty_rows),
@@ -54,7 +54,7 @@ class Surprises:
             ),
             *(
                 f"Column {quoted(name)} has unseen categories in {counted(rows, 'rows')}, "
-                f"taken as average: {listed([*self._levels[name]])}."
+                f"taken as average: {quoted_list([*self._levels[name]])}."
                 for name, rows in self._rows.items()
             ),
             *[far] * bool(self._far_rows),

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import Numbered
 from gradrace.tables.columns.dates import DAY, Calendar
 from gradrace.tables.columns.kinds import Field, Kind, as_categories, as_dates, as_numbers
 from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels, has_lone_levels
 from gradrace.tables.columns.terms import tf_idf
-from gradrace.tables.cures import read_all
-from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.formats.raw import RawColumn, read_all
 from gradrace.tables.names import quoted
 from gradrace.tables.surprises import Surprises
 

@@ -20,10 +20,9 @@ from gradrace.tables.columns.dates import (
 )
 from gradrace.tables.columns.levels import usual_spellings
 from gradrace.tables.columns.terms import Bag
-from gradrace.tables.cures import StrayWords
 from gradrace.tables.formats.amounts import TIMES, read_amounts, shared_unit
 from gradrace.tables.formats.numbers import EXACT_BELOW, look_numeric
-from gradrace.tables.formats.raw import BLANK_WORDS, RawColumn
+from gradrace.tables.formats.raw import BLANK_WORDS, RawColumn, StrayWords
 from gradrace.tables.names import class_key, tidy_name
 
 Kind = Literal["number", "date", "category", "text"]

@@ -4,7 +4,7 @@ from gradrace.tables.columns.durations import FORMS, LONG, MIXED, SHORT
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.formats.amounts import TIMES
 from gradrace.tables.formats.raw import BLANK_WORDS
-from gradrace.tables.names import listed, quoted
+from gradrace.tables.names import quoted, quoted_list
 
 _MOST_COUNTS = 12
 
@@ -57,7 +57,7 @@ def notes_on_spelling(fields: list[Field]) -> list[str]:
 
 
 def _naming(act: str, names: list[str]) -> list[str]:
-    return [f"{act}: {listed(names)}."] if names else []
+    return [f"{act}: {quoted_list(names)}."] if names else []
 
 
 def _blanks(act: str, fields: list[Field], blanks: dict[str, int]) -> list[str]:

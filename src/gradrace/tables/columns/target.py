@@ -14,7 +14,7 @@ from gradrace.tables.columns.kinds import Field, are_codes, as_categories, as_nu
 from gradrace.tables.columns.notes import notes_on_spelling
 from gradrace.tables.formats.raw import RawColumn
 from gradrace.tables.formats.totals import Sums
-from gradrace.tables.names import listed, quoted
+from gradrace.tables.names import quoted, quoted_list
 
 MOST_CLASS_NAME_CHARACTERS = 200
 
@@ -32,7 +32,7 @@ def read_target(column: RawColumn, classes: bool | None, notes: list[str]) -> Fi
     field = as_categories(column) if classes else find_kind(column, None)
     if len(field.levels) == 1 and field.joined:
         raise InputError(
-            f"The classes {listed([*field.levels, *field.joined])} of {quoted(column.name)} count "
+            f"The classes {quoted_list([*field.levels, *field.joined])} of {quoted(column.name)} count "
             "as spellings of one. Give them names that differ in more than case or zeros."
         )
     if field.kind == "date" or max(map(len, field.levels), default=0) > MOST_CLASS_NAME_CHARACTERS:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from gradrace.base.errors import InputError
-from gradrace.tables.names import listed
+from gradrace.tables.names import quoted_list
 
 MOST_UNZIPPED_BYTES = 2 * 10**9
 # A RuntimeError stands for a password, or for a method of compression that Python lacks.
@@ -40,7 +40,7 @@ def unzipped(path: Path) -> Iterator[Path]:
             if not members:
                 raise InputError(f"{path.name} holds no file with anything in it.")
             if members[1:]:
-                names = listed([entry.filename for entry in members])
+                names = quoted_list([entry.filename for entry in members])
                 raise InputError(
                     f"{path.name} holds several files: {names}. "
                     "Unzip it, and name one of them or their folder."

@@ -12,8 +12,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from gradrace.base.arrays import MOST_COLUMNS, Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import MOST_COLUMNS, Numbered
 from gradrace.tables.formats.text import Block
 from gradrace.tables.names import quoted
 from gradrace.tables.surprises import Surprises

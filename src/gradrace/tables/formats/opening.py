@@ -15,12 +15,11 @@ from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
 from gradrace.tables.formats.json_records import is_json, json_table
 from gradrace.tables.formats.libsvm import Libsvm
-from gradrace.tables.formats.partitions import keys_of, with_keys
-from gradrace.tables.formats.several import files_of, joined, naming
+from gradrace.tables.formats.several import files_of, joined, keys_of, naming, with_keys
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import open_text
 from gradrace.tables.formats.typed_text import delimited_table
-from gradrace.tables.names import listed, name_key
+from gradrace.tables.names import name_key, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 STANDARD_INPUT = "-"
@@ -64,7 +63,7 @@ def open_table(
             notes.append(f"Read {len(files):,} files as one table.")
         if keys.width:
             used = "Took as columns" if isinstance(table, Table) else "Passed over"
-            notes.append(f"{used} the keys in the folders' names: {listed(keys.columns)}.")
+            notes.append(f"{used} the keys in the folders' names: {quoted_list(keys.columns)}.")
         yield joined(table, files, open_other) if several else table
 
 

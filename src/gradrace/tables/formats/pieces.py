@@ -71,7 +71,7 @@ def read_ahead(parts: Iterator[Piece], memory: int) -> tuple[Iterator[Piece], bo
     return chain((held.popleft() for _ in range(len(held))), parts), fits(weight, memory)
 
 
-def grouped(parts: Iterator[Piece], memory: int) -> Iterable[Iterable[Piece]]:
+def in_groups(parts: Iterator[Piece], memory: int) -> Iterable[Iterable[Piece]]:
     """All the parts in one group if they fit in memory, and else a piece in each."""
     parts, fitting = read_ahead(parts, memory)
     return [parts] if fitting else ([piece] for piece in in_pieces(parts, memory))

@@ -26,7 +26,7 @@ from gradrace.tables.formats.survey import (
 )
 from gradrace.tables.formats.table import ColumnType, Table
 from gradrace.tables.formats.typed_text import TextTable
-from gradrace.tables.names import listed, name_key, quoted
+from gradrace.tables.names import name_key, quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 Flags = NDArray[np.bool_]
@@ -48,7 +48,9 @@ def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]
         book = fastexcel.read_excel(content)
         sheet, names = _chosen_sheet(path, book, options.sheet, hints), book.sheet_names
         if options.sheet is None and names[1:]:
-            notes.append(f"Read the sheet {quoted(sheet.name)}, of {listed(names)}; see --sheet.")
+            notes.append(
+                f"Read the sheet {quoted(sheet.name)}, of {quoted_list(names)}; see --sheet."
+            )
         return _table_of(sheet, options, hints, notes)
     except (fastexcel.FastExcelError, *ZIP_ERRORS):
         raise damaged(path) from None
