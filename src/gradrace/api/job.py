@@ -19,7 +19,7 @@ import numpy as np
 
 from gradrace.base.checks import as_items
 from gradrace.base.errors import InputError
-from gradrace.base.files import check_output, would_be_read
+from gradrace.base.files import output_path
 from gradrace.base.fingerprints import digest, fingerprint
 from gradrace.base.memory import machine_memory, memory_budget
 from gradrace.base.wording import number
@@ -110,15 +110,10 @@ class Job:
         self.look = Look.of(options)
         self.reports = [self.look.check_file(file, read) for file in as_items(options.report or [])]
         memory, cluster = memory_budget(options.memory), _cluster(request)
-        self._checkpoint = path = options.checkpoint and Path(options.checkpoint).expanduser()
-        if path:
-            check_output(path, read)
-            if would_be_read(path, read):
-                raise InputError(
-                    f"{options.checkpoint} would be read as data next time. Put it elsewhere."
-                )
-            if path.resolve() in map(Path.resolve, self.reports):
-                raise InputError(f"--checkpoint and --report both name {options.checkpoint}.")
+        path = output_path(options.checkpoint, read) if options.checkpoint else None
+        self._checkpoint = path
+        if path and path.resolve() in map(Path.resolve, self.reports):
+            raise InputError(f"--checkpoint and --report both name {options.checkpoint}.")
         chunk = min(max(memory // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
         if cluster and options.memory is None:
             # The chunks are then the same on any likely cluster, so that results are too.

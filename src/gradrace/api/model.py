@@ -80,7 +80,7 @@ class Model:
 
     @property
     def coef(self) -> dict[Any, Any]:
-        """By feature, in the user's units. Softmax has one such mapping for each class."""
+        """Each feature's coefficient, in the user's units. Softmax has a set for each class."""
         if self._numbers.layers:
             raise AttributeError("a network has no coefficients")
         names, rows = self._schema.features, self._numbers.slopes.tolist()
@@ -88,7 +88,7 @@ class Model:
 
     @property
     def intercept(self) -> Any:
-        """In the user's units. Softmax has one for each class."""
+        """The intercept, in the user's units. Softmax has one for each class."""
         if self._numbers.layers:
             raise AttributeError("a network has no intercept")
         return self._by_output(self._numbers.intercepts.tolist())
@@ -101,7 +101,7 @@ class Model:
 
     @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
-        """For each row of `data`, a column for each of `classes`."""
+        """Probabilities for each row of `data`, with a column for each of `classes`."""
         if not self._numbers.classes:
             raise InputError("a regression model has no probabilities. Use predict.")
         parts = [model.log_probabilities(rows) for model, rows, _ in self._read(data, options)]

@@ -49,7 +49,7 @@ class Numbered(Sequence[str]):
         return str(place + (self.base or 0))
 
     def narrowed(self, features: Any) -> Any:
-        """Only the columns in use, of a matrix that has all of them."""
+        """The columns in use, of a matrix that has all of them."""
         if self.places is None:
             return features
         if isinstance(features, np.ndarray):

@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -43,6 +43,14 @@ def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
     for name in _names(inputs) if path.exists() else ():
         if _matches(name, path) or any(_same(path, file) for file in _files(name)):
             raise InputError(f"{path} is an input, and would be overwritten. Name another file.")
+
+
+def output_path(name: str | os.PathLike[str], inputs: Sequence[object]) -> Path:
+    """The path of a file to write, which is no input and would not become one."""
+    check_output(path := Path(name).expanduser(), inputs)
+    if would_be_read(path, inputs):
+        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
+    return path
 
 
 def would_be_read(path: Path, inputs: Iterable[object]) -> bool:
@@ -81,9 +89,8 @@ def _takes_in(name: str, path: Path) -> bool:
         around.append(folder)
         if not _is_read(folder.name):
             break
-    return _matches(name, path) or any(
-        _same(folder, found) for found in filter(os.path.isdir, _found(name)) for folder in around
-    )
+    named = filter(os.path.isdir, _found(name))
+    return _matches(name, path) or any(_same(folder, found) for found in named for folder in around)
 
 
 def _matches(name: str, path: Path) -> bool:

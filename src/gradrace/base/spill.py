@@ -33,7 +33,7 @@ class Place:
 
 
 class Spill:
-    """Unless it is `shared`, the file has no name, and so can never be left behind."""
+    """A file of arrays. Unless it is `shared` it has no name, and so can never be left behind."""
 
     def __init__(self, shared: bool = False) -> None:
         self.path: Path | None = None

@@ -14,7 +14,7 @@ import typer
 
 import gradrace
 from gradrace.base.errors import InputError
-from gradrace.base.files import check_output, replacing, would_be_read
+from gradrace.base.files import output_path, replacing
 from gradrace.options import flag_of, options_of
 
 Command = Callable[..., None]
@@ -74,7 +74,7 @@ def fit_command(
     **options: Any,
 ) -> None:
     """Fit a model to a table, with no scaling, tuning or clean-up."""
-    path = _output(output, data, options["validation"])
+    path = None if output is None else output_path(output, [data, options["validation"]])
     for flag, names in (("--report", options["report"]), ("--checkpoint", [options["checkpoint"]])):
         others = [Path(name).expanduser().resolve() for name in names or () if name]
         if path and path.resolve() in others:
@@ -105,7 +105,8 @@ def predict_command(
     from gradrace.base.spill import explained
     from gradrace.tables.formats.writing import ending_of, write_frames
 
-    ending = ending_of(path := _output(output, model, data))
+    path = None if output is None else output_path(output, [model, data])
+    ending = ending_of(path)
     frames = gradrace.load(model).predict_frames(data, **options)
     # Nothing is written until every row has its answer.
     with explained(), tempfile.TemporaryFile() as rows:
@@ -119,18 +120,12 @@ def predict_command(
             shutil.copyfileobj(rows, file)
 
 
-def _output(name: str | None, *inputs: str | None) -> Path | None:
-    if name is None:
-        return None
-    check_output(path := Path(name).expanduser(), inputs)
-    if would_be_read(path, inputs):
-        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
-    return path
-
-
 def list_command(as_json: Json = False) -> None:
     """Show the optimizers, schedules, losses and built-in problems."""
-    from gradrace.base.wording import WIDTH, wrapped
+    from gradrace.base.wording import WIDTH, number, wrapped
+
+    def typed(value: object) -> str:
+        return number(value, 4) if isinstance(value, float) else str(value).lower()
 
     sections = _sections()
     if as_json:
@@ -140,7 +135,7 @@ def list_command(as_json: Json = False) -> None:
         print(title.capitalize())
         indent = " " * (max(map(len, entries)) + 4)
         for name, entry in entries.items():
-            settings = [f"{key}={_typed(v)}" for key, v in entry.get("settings", {}).items()]
+            settings = [f"{key}={typed(v)}" for key, v in entry.get("settings", {}).items()]
             about = wrapped(entry["about"], "", WIDTH - len(indent))
             details = wrapped(" ".join(settings), "", WIDTH - len(indent)) if settings else []
             print(f"  {name:{len(indent) - 2}}" + f"\n{indent}".join([*about, *details]))
@@ -148,12 +143,6 @@ def list_command(as_json: Json = False) -> None:
     print("Every optimizer also takes lr, weight_decay, decoupled, clip, schedule, warmup,")
     print("batch_size and label, as in --optimizer adam:beta1=0.8:clip=1")
     print("In a race, each value may be a list: --optimizer momentum:gamma=0.5,0.9,0.99")
-
-
-def _typed(value: object) -> str:
-    from gradrace.base.wording import number
-
-    return number(value, 4) if isinstance(value, float) else str(value).lower()
 
 
 def _sections() -> dict[str, dict[str, dict[str, Any]]]:

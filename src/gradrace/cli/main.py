@@ -36,7 +36,7 @@ app.command("list")(list_command)
 
 
 class _Outlet(io.FileIO):
-    """Keeps its failure for the end. Raised, it would be taken for that of some other file."""
+    """A stream that keeps its failure for the end. Raised, it would be taken for another file's."""
 
     failure: OSError | None = None
 
@@ -50,7 +50,7 @@ class _Outlet(io.FileIO):
 
 
 @contextmanager
-def watched_streams() -> Iterator[None]:
+def _watched_streams() -> Iterator[None]:
     """A program whose words were lost does not end as a success."""
     if sys.stdin is None:
         _placeholder()
@@ -70,7 +70,7 @@ def watched_streams() -> Iterator[None]:
 
 
 def _placeholder() -> int:
-    """Takes a closed stream's number, which the next file would get. Writing to it fails."""
+    """A file that takes a closed stream's number, before another does. Writing to it fails."""
     return os.open(os.devnull, os.O_RDONLY)
 
 
@@ -124,7 +124,7 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
     return [f" {arg}" if is_formula(arg, before) else arg for before, arg in pairwise(["", *args])]
 
 
-@watched_streams()
+@_watched_streams()
 def main() -> None:
     # Imports make very many objects that all stay. Searching them for cycles, and again at the
     # exit, would take a fifth of a short command's time.

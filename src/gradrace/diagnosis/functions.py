@@ -84,7 +84,7 @@ class FunctionDiagnosis(Diagnosis):
             }
 
     def basins(self) -> list[Basin]:
-        """There are none where judging every run would be slow."""
+        """No basins are given where judging every run would be slow."""
         runs = self.runs
         if self.batch < _SMALLEST_BATCH or len(runs) > _MOST_BATCHES * self.batch or self.unbounded:
             return []

@@ -83,10 +83,9 @@ def settle(function: Function, starts: Array, limits: Array, share: float, most:
     for _ in range(most):
         if not len(active := np.flatnonzero(going)):
             break
-        step = newton_steps(
-            function, points[:, active], function.gradient(points[:, active]), False
-        )
-        points[:, active] = function.confine(points[:, active] + step)
+        here = points[:, active]
+        step = newton_steps(function, here, function.gradient(here), False)
+        points[:, active] = function.confine(here + step)
         strayed = ~(np.abs(points[:, active] - starts[:, active]) <= limits[:, active]).all(axis=0)
         points[:, active[strayed]] = np.nan
         going[active] = _is_long(function, points[:, active], step, share)

@@ -20,10 +20,10 @@ from gradrace.tracing.intervals import EPS
 NEAR = 1e-5
 MOST_VARIABLES = 500
 _MOST_STEPS = 150
-MOST_LISTED = 400
+_MOST_CRITICAL_POINTS = 400
 _SEEDS_FOR_A_BATCH_PLACE = 6
 _FARTHEST = 20
-_NAMES = {Kind.MINIMUM: "minimum", Kind.MAXIMUM: "maximum", Kind.SADDLE: "saddle"}
+_KIND_NAMES = {Kind.MINIMUM: "minimum", Kind.MAXIMUM: "maximum", Kind.SADDLE: "saddle"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class WayDown:
 
 
 class Survey:
-    """Its effort depends on the function's size and never on the clock, so results repeat."""
+    """Explores a function. The effort depends on its size and not the clock, so results repeat."""
 
     def __init__(self, function: Function, near: float) -> None:
         self.function, self.near = function, near
@@ -75,7 +75,7 @@ class Survey:
         return settle(self.function, points, limits, self.near, min(self.steps, 60))
 
     def tidy(self, point: Array) -> Array:
-        """For display: 0 in place of what is only the search's last error."""
+        """A point for display, with 0 in place of what is only the search's last error."""
         return np.where(np.abs(point) < 1e-4 * self.tolerances(point[:, None])[:, 0], 0.0, point)
 
     def falls_from(self, point: Array, heading: Array, into_poles: bool = True) -> bool:
@@ -245,14 +245,17 @@ def critical_points(
                 continue
             flat_levels.add(level)
         if kinds[at] != Kind.UNKNOWN:
-            at_point, kind = survey.tidy(found[:, at]).tolist(), _NAMES.get(kinds[at], "degenerate")
+            at_point, kind = (
+                survey.tidy(found[:, at]).tolist(),
+                _KIND_NAMES.get(kinds[at], "degenerate"),
+            )
             points.append({"at": at_point, "value": float(values[at]), "kind": kind})
     return points
 
 
 def _distinct(survey: Survey, points: Array) -> Array:
     kept: list[Array] = []
-    while points.size and len(kept) < MOST_LISTED:
+    while points.size and len(kept) < _MOST_CRITICAL_POINTS:
         kept.append(points[:, 0])
         same = (np.abs(points - points[:, :1]) <= survey.tolerances(points[:, :1])).all(axis=0)
         points = points[:, ~same]

@@ -22,7 +22,7 @@ _MOST_COMPILED_INSTRUCTIONS = 1000
 
 
 class FormulaProblem(Function):
-    """Its programs name their inputs and outputs by position, so that formulas share kernels."""
+    """A formula's programs name inputs and outputs by position, so formulas share kernels."""
 
     def __init__(self, formula: Formula, start: Sequence[float], noise: float = 0.0) -> None:
         self.formula, self.noise = formula, noise

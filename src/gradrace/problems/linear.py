@@ -72,9 +72,8 @@ class LinearProblem(DataProblem, Solvable):
 
     def penalties(self) -> tuple[Array, Array]:
         objective = self._objective_on(self.training, self._penalised)
-        return np.tile(objective.penalties, self.outputs), np.tile(
-            objective.thresholds, self.outputs
-        )
+        l2, l1 = objective.penalties, objective.thresholds
+        return np.tile(l2, self.outputs), np.tile(l1, self.outputs)
 
     def stops_at_zero(self) -> Array | None:
         if not self.l1:

@@ -25,7 +25,7 @@ _LONGER = 2.7
 _WIDE = 30
 _MOST_FAILURES_SHOWN = 3
 # Near the best relative steps for a first and for a second derivative in float64.
-SLOPE_STEP, CURVATURE_STEP = 6e-6, 1e-4
+_SLOPE_STEP, _CURVATURE_STEP = 6e-6, 1e-4
 # How `math` words it, before and since Python 3.14, and how a NaN is refused.
 _OUT_OF_DOMAIN = re.compile(r"math domain|^expected a .*(input|number)|\bnans?\b|\binfs?\b", re.I)
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -162,7 +162,7 @@ class PythonFunction(Function):
         try:
             result = function(point.copy(), *self._args)
         except self._domain_errors as error:
-            if not is_domain_error(error):
+            if not _is_domain_error(error):
                 raise
             self._note_failure(function, error)
             return None
@@ -173,7 +173,7 @@ class PythonFunction(Function):
         return result
 
     def _note_failure(self, function: Callable[..., Any], error: Exception) -> None:
-        if (place := place_of(error)) in self._failures:
+        if (place := _place_of(error)) in self._failures:
             return
         # A domain stays where it is. If the start fails now too, the cause is not the point.
         self.calls += function is self._fun
@@ -198,7 +198,7 @@ class PythonFunction(Function):
         if not math.isfinite(point.sum()):
             return np.full_like(point, np.nan)
         if not self._jac:
-            return derivatives(self._value, point, SLOPE_STEP, self._box)
+            return _derivatives(self._value, point, _SLOPE_STEP, self._box)
         self.calls += self._jac is True
         result = self._call(self._jac if callable(self._jac) else self._fun, point)
         if result is None:
@@ -215,7 +215,7 @@ class PythonFunction(Function):
         return np.asarray(held | (low == high))
 
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
-        rows = derivatives(self.slope, point, longer * CURVATURE_STEP, self._box)
+        rows = _derivatives(self.slope, point, longer * _CURVATURE_STEP, self._box)
         return np.asarray((rows + rows.T) / 2)
 
     def _freed(self, held: Array, hessian: Array, diagonal: float = 1.0) -> Array:
@@ -229,14 +229,14 @@ class PythonFunction(Function):
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
-        return np.asarray(2 * EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP))
+        return np.asarray(2 * EPS * abs(self._value(point)) / _step_sizes(point, _SLOPE_STEP))
 
     def _differences(self, point: Array) -> tuple[Array, Array]:
         """The gradient and its error. Where rounding is the larger part, wider steps do better."""
         found = []
         for width in (1, _WIDE):
             short, long = (
-                derivatives(self._value, point, width * step * SLOPE_STEP, self._box)
+                _derivatives(self._value, point, width * step * _SLOPE_STEP, self._box)
                 for step in (1, _LONGER)
             )
             found.append((short, np.abs(long - short) + self._rounding(point) / width))
@@ -270,7 +270,7 @@ class PythonFunction(Function):
         others = [self._curvature(point, _LONGER), *map(self._curvature, ends.T)]
         error = np.abs(np.array(others) - hessian).max(axis=0)
         if not self._jac:
-            error += np.outer(self._rounding(point), 1 / step_sizes(point, CURVATURE_STEP))
+            error += np.outer(self._rounding(point), 1 / _step_sizes(point, _CURVATURE_STEP))
         return freed, self._freed(held, error, 0.0)
 
 
@@ -284,14 +284,17 @@ def _real(what: str, result: Any, size: int) -> Array:
     return array.astype(np.float64).ravel()
 
 
-def step_sizes(point: Array, relative: float) -> Array:
+def _step_sizes(point: Array, relative: float) -> Array:
     return np.asarray(relative * np.maximum(np.abs(point), 1.0))
 
 
-def derivatives(
+def _derivatives(
     function: Callable[[Array], Any], point: Array, relative: float, box: Interval
 ) -> Array:
-    """One row for each variable: central where there is room, else one-sided of the same order."""
+    """Finite differences within the box, a row for each variable.
+
+    They are central where there is room, and else one-sided of the same order.
+    """
     rows = []
     for place, (x, low, high) in enumerate(zip(point.tolist(), *box, strict=True)):
 
@@ -311,7 +314,7 @@ def derivatives(
     return np.array(rows)
 
 
-def is_domain_error(error: Exception) -> bool:
+def _is_domain_error(error: Exception) -> bool:
     """Arithmetic failed, or some code chose to refuse the point.
 
     A ValueError from any other built-in operation, such as on unequal shapes, is a bug.
@@ -327,7 +330,7 @@ def is_domain_error(error: Exception) -> bool:
     return code.co_filename.endswith(".pyx") or code.co_code[last.tb_lasti] == _RAISE
 
 
-def place_of(error: Exception) -> str:
+def _place_of(error: Exception) -> str:
     """The last line that ran in the function's own file, rather than one inside a library."""
     _, *frames = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
     for code, line in reversed(frames):

@@ -13,7 +13,6 @@ from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report import ground
 from gradrace.report.chart import GREY, Axis, Chart, Field, Line, Points, Style
-from gradrace.report.ground import plane_for
 from gradrace.report.look import Limits, Look
 from gradrace.report.subject import Subject
 
@@ -36,7 +35,7 @@ class Maps:
         self.facts, self.diagnosis = subject.outcome.facts, subject.outcome.diagnosis
         self.one_variable = len(self.problem.start) == 1
         traced, axes = subject.traced, look.axes
-        self.plane = None if self.one_variable else plane_for(self.problem, traced, axes)
+        self.plane = None if self.one_variable else ground.plane_for(self.problem, traced, axes)
 
     def coordinates(self, points: Array) -> Array:
         return self.plane.coordinates(points) if self.plane else points

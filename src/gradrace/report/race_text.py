@@ -197,9 +197,9 @@ def conclusion(outcome: Outcome) -> list[str]:
     if outcome.diagnosis.unbounded:
         lines = ["No winner: f falls without limit, so a lower loss is only a faster fall."]
         resting = [run for run in outcome.shown if verdict(run).name in ("minimum", "saddle")]
-        return lines + [
-            f"{run.setup.label} stopped on the way. {verdict(run).reason}" for run in resting[:1]
-        ]
+        for run in resting[:1]:
+            lines.append(f"{run.setup.label} stopped on the way. {verdict(run).reason}")
+        return lines
     if not (winner := outcome.winner):
         gentlest = min(outcome.records, key=lambda run: run.rate)
         return [f"Every run diverged, even {_named(gentlest)}. {verdict(gentlest).reason}"]

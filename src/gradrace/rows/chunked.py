@@ -47,6 +47,8 @@ class Store(ABC):
 
 
 class ChunkedRows(Rows):
+    set_aside = True
+
     def __init__(
         self,
         store: Store,
@@ -66,10 +68,6 @@ class ChunkedRows(Rows):
     @property
     def sizes(self) -> Sequence[int]:
         return self._sizes
-
-    @property
-    def set_aside(self) -> bool:
-        return True
 
     @property
     def first(self) -> Chunk:

@@ -119,7 +119,7 @@ class Rows(ABC):
 
     @np.errstate(all="ignore")
     def for_training(self, loss: LossScale) -> Self:
-        """Standardised, but a sparse column keeps its zeros, and its other values get the size 1.
+        """The rows standardised, but a sparse column keeps its zeros, and the rest get the size 1.
 
         Penalties still act as on standardised columns, so storage does not move the optimum.
         """

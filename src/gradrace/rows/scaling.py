@@ -61,7 +61,7 @@ class LossScale(Protocol):
 
 
 class Units(NamedTuple):
-    """From training's units to the user's: for scores and for losses."""
+    """What turns scores and losses from training's units into the user's."""
 
     score: float
     offset: float

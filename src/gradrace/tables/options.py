@@ -7,8 +7,8 @@ from typing import Any, Literal
 from gradrace.base.errors import InputError
 from gradrace.options import Options
 
+# As a delimiter: any run of spaces and tabs.
 SPACES = " "
-"""As a delimiter: any run of spaces and tabs."""
 
 _NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": SPACES, "spaces": SPACES}
 _NAMED_DELIMITERS |= {"comma": ",", "semicolon": ";", "pipe": "|"}

@@ -302,6 +302,6 @@ def _refuse_duplicates(columns: Columns, used: list[int]) -> None:
     if repeats := [at for at in used if first_use.setdefault(columns.names[at], at) != at]:
         names = list(dict.fromkeys(columns.names[at] for at in repeats))
         raise InputError(
-            f"Several columns share a name: {quoted_list(names)}. Rename them, or leave the repeats "
-            f"out with --drop {','.join(str(at + 1) for at in repeats[:100])}"
+            f"Several columns share a name: {quoted_list(names)}. Rename them, or leave the "
+            f"repeats out with --drop {','.join(str(at + 1) for at in repeats[:100])}"
         )

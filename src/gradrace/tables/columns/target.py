@@ -32,8 +32,8 @@ def read_target(column: RawColumn, classes: bool | None, notes: list[str]) -> Fi
     field = as_categories(column) if classes else find_kind(column, None)
     if len(field.levels) == 1 and field.joined:
         raise InputError(
-            f"The classes {quoted_list([*field.levels, *field.joined])} of {quoted(column.name)} count "
-            "as spellings of one. Give them names that differ in more than case or zeros."
+            f"The classes {quoted_list([*field.levels, *field.joined])} of {quoted(column.name)} "
+            "count as spellings of one. Give them names that differ in more than case or zeros."
         )
     if field.kind == "date" or max(map(len, field.levels), default=0) > MOST_CLASS_NAME_CHARACTERS:
         raise InputError(

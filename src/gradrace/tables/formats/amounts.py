@@ -41,8 +41,8 @@ _NO_NAME = (
 )
 # Models of formats 1 and 2 took a multiplier for a part of the unit.
 _HOLDS_A_MULTIPLIER = re.compile(r"[万亿萬億]|^[$€£¥￥]?([kmwb千]|[mb]n|thousand|[mb]illion)元?$")
+# In a column's form, between its unit and a multiplier that every cell had.
 TIMES = "×"
-"""In a column's form, between its unit and a multiplier that every cell had."""
 _SAMPLE, _MOST_NAMES = 2000, 20
 
 

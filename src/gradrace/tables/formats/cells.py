@@ -52,14 +52,14 @@ class Records:
     cells: pl.Series
     starts: Indices
     lengths: Indices
+    # Without the blank cells at the end.
     used_lengths: Indices
-    """Without the blank cells at the end."""
     lines: Indices
+    # Where the first row that runs over several lines begins.
     spanning_line: int | None
-    """Where the first row that runs over several lines begins."""
     empty_lines: Indices
+    # Where the first quotation mark stands that was taken for plain text, to keep rows apart.
     stray_line: int | None = None
-    """Where the first quotation mark stands that was taken for plain text, to keep rows apart."""
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -51,8 +51,8 @@ class _Row:
     line: int
     cells: list[str]
     numbers: set[int]
+    # Positions of text that does not stand for a missing value.
     words: set[int]
-    """Positions of text that does not stand for a missing value."""
 
     @property
     def filled(self) -> int:

@@ -42,10 +42,8 @@ def open_table(
 
     @contextmanager
     def open_file(at: int, hints: Hints, notes: list[str]) -> Iterator[Table | Libsvm]:
-        with _open_file(files[at], options, hints, notes) as opened:
-            yield (
-                with_keys(opened, keys[at]) if keys.width and isinstance(opened, Table) else opened
-            )
+        with _open_file(files[at], options, hints, notes) as file:
+            yield with_keys(file, keys[at]) if keys.width and isinstance(file, Table) else file
 
     with ExitStack() as stack:
         with naming(files[0]) if several else nullcontext():

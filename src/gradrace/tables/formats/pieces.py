@@ -28,7 +28,7 @@ class Pieces(ABC):
 
 
 class SpilledPieces(Pieces):
-    """Parsed once, and kept on disk."""
+    """Pieces that are parsed once, and kept on disk."""
 
     def __init__(self, parts: Iterable[Piece], memory: int) -> None:
         self._spill, self._places = Spill(), []
@@ -45,7 +45,7 @@ class SpilledPieces(Pieces):
 
 
 def in_pieces(parts: Iterable[Piece], memory: int) -> Iterator[Piece]:
-    """Small parts are joined."""
+    """The parts, with small ones joined."""
     size = min(max(memory // _PIECES_IN_BUDGET, _SMALLEST_PIECE), _LARGEST_PIECE)
     waiting, weight = list[Piece](), 0
     for part in parts:

@@ -56,7 +56,7 @@ def _below(folder: Path, root: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
         if not entry.is_dir() or _is_hidden(entry.name):
             yield entry
-        elif is_partition(entry.name):
+        elif _is_partition(entry.name):
             yield from _below(entry, root)
         else:
             raise InputError(
@@ -130,7 +130,7 @@ class _Joined(Table):
         return [columns.named(name)[0] for name in names]
 
 
-def is_partition(folder: str) -> bool:
+def _is_partition(folder: str) -> bool:
     return "=" in folder[1:]
 
 
@@ -138,7 +138,7 @@ def keys_of(root: Path, files: Sequence[Path]) -> pl.DataFrame:
     """A row for each file, from its folders below the root."""
     rows: list[dict[str, str]] = []
     for file in files:
-        folders = filter(is_partition, file.relative_to(root).parts[:-1])
+        folders = filter(_is_partition, file.relative_to(root).parts[:-1])
         pairs = [list(map(unquote, folder.split("=", 1))) for folder in folders]
         rows.append({key: "" if value == _BLANK else value for key, value in pairs})
         if len(rows[-1]) < len(pairs):
@@ -184,10 +184,10 @@ class _Partition(Table):
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
         def read(table: Table, places: dict[int, int]) -> Iterator[Part]:
-            numbers, texts, spelled = (
-                [places[at] for at in wanted if at in places]
-                for wanted in (positions, verbatim, labels)
-            )
+            def inner(wanted: Collection[int]) -> list[int]:
+                return [places[at] for at in wanted if at in places]
+
+            numbers, texts, spelled = map(inner, (positions, verbatim, labels))
             # Rows are counted even where none of their cells is needed.
             return table.parts(numbers, texts if numbers or texts else [0], spelled)
 

@@ -126,7 +126,7 @@ def _after(claimed: str, signs: str) -> str:
 
 
 def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
-    """Takes the places, from 0, of the cells that hold something."""
+    """Refuses a cell far from the rest, given the places, from 0, of all that hold something."""
     if not len(rows):
         return
     height, width = int(rows.max()) + 1, int(np.ptp(columns)) + 1

@@ -29,8 +29,8 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Block:
+    # Whole lines, each ending in a line feed.
     text: str
-    """Whole lines, each ending in a line feed."""
     first_line: int
 
 

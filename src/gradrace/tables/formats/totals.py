@@ -52,9 +52,8 @@ def refuse_subtotals(
         plain = np.nan_to_num(numbers)
         claimed, plain[rows] = plain[rows], 0
         running = plain.cumsum(axis=0)[rows]
-        sums = np.isclose(claimed, [np.diff(running, axis=0, prepend=0), running], atol=0).any(
-            axis=0
-        )
+        of_group = np.diff(running, axis=0, prepend=0)
+        sums = np.isclose(claimed, [of_group, running], atol=0).any(axis=0)
         telling = claimed.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
         summed = sums.all(axis=0) & telling
         if summed[-1:].any() or 2 * summed.sum() > telling.sum():

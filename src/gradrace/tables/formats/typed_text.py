@@ -24,7 +24,7 @@ _HEAD_EXTRA_LINES = 4
 # The label of a subtotal stands in one of the first columns of words.
 _MOST_LABEL_COLUMNS = 5
 # In a tie the earlier wins: commas and spaces also occur inside cells.
-_CANDIDATES = ("\t", ";", "|", ",", SPACES, "，")
+_DELIMITERS = ("\t", ";", "|", ",", SPACES, "，")
 _SAMPLE_LINES = 100
 
 
@@ -34,13 +34,12 @@ def delimited_table(
     if isinstance(header_line := options.header_line(), int):
         reader.skip_to(header_line)
     heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
-    head = next(
-        (block for block in heads if header_line or not block.text.isspace()), Block("\n", 1)
-    )
+    filled = (block for block in heads if header_line or not block.text.isspace())
+    head = next(filled, Block("\n", 1))
     blocks = chain([head], iter(reader.read_block, None))
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
         return Libsvm(map(parsed, blocks))
-    delimiter = options.delimiter_character() or find_delimiter(head, hints)
+    delimiter = options.delimiter_character() or _find_delimiter(head, hints)
     records = (split_records(block, delimiter) for block in blocks)
     found = TextTable(records, reader.share_read, delimiter, options, hints, notes)
     found.encoding = reader.encoding
@@ -99,17 +98,17 @@ class TextTable(Table):
         refuse_labelled_total(grid, self._levels)
 
 
-def find_delimiter(head: Block, hints: Hints) -> str:
-    """The candidate that gives the most expected names, or else even rows and many numbers."""
+def _find_delimiter(head: Block, hints: Hints) -> str:
+    """The delimiter that gives the most expected names, or else even rows and many numbers."""
     lines = head.text.lstrip("\n").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     sample = Block("\n".join(lines) + "\n", 1)
     if hints.lone_text:
         return next((mark for mark in "\t;|, " if _sets_off_labels(sample, mark)), "\t")
     if hints.names:
-        found = {mark: _names_found(sample, mark, hints.names) for mark in _CANDIDATES}
+        found = {mark: _names_found(sample, mark, hints.names) for mark in _DELIMITERS}
         if any(found.values()):
             return max(found, key=found.__getitem__)
-    scores = {mark: _score(sample, mark) for mark in _CANDIDATES if mark in sample.text}
+    scores = {mark: _delimiter_score(sample, mark) for mark in _DELIMITERS if mark in sample.text}
     return max((mark for mark in scores if scores[mark]), key=scores.__getitem__, default=",")
 
 
@@ -137,7 +136,7 @@ def _names_found(sample: Block, delimiter: str, expected: Collection[str]) -> in
     return len({name_key(cell) for cell in cells}.intersection(expected))
 
 
-def _score(sample: Block, delimiter: str) -> float:
+def _delimiter_score(sample: Block, delimiter: str) -> float:
     records = split_records(sample, delimiter)
     # The later half, because titles above the table say nothing about it.
     half = len(records) // 2

@@ -48,16 +48,15 @@ def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]
         book = fastexcel.read_excel(content)
         sheet, names = _chosen_sheet(path, book, options.sheet, hints), book.sheet_names
         if options.sheet is None and names[1:]:
-            notes.append(
-                f"Read the sheet {quoted(sheet.name)}, of {quoted_list(names)}; see --sheet."
-            )
+            among = quoted_list(names)
+            notes.append(f"Read the sheet {quoted(sheet.name)}, of {among}; see --sheet.")
         return _table_of(sheet, options, hints, notes)
     except (fastexcel.FastExcelError, *ZIP_ERRORS):
         raise damaged(path) from None
 
 
 class _Sheet:
-    """Its cells lie column after column. The library gives them in one type at a time."""
+    """A sheet's cells, column after column. The library gives them in one type at a time."""
 
     def __init__(self, path: Path, book: fastexcel.ExcelReader, name: str) -> None:
         self.name, self.spans, self._book = name, survey_sheet(path, name), book

@@ -39,13 +39,13 @@ def write_frames(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
         return False
     plain = True
     for number, frame in enumerate(frames):
-        text = csv_text(frame, not number, "\t" if ending == ".tsv" else ",")
+        text = _csv_text(frame, not number, "\t" if ending == ".tsv" else ",")
         file.write(text.encode())
         plain &= text.isascii()
     return not plain
 
 
-def csv_text(frame: pl.DataFrame, header: bool = True, delimiter: str = ",") -> str:
+def _csv_text(frame: pl.DataFrame, header: bool, delimiter: str) -> str:
     columns = [_inert(cells) if cells.dtype == pl.String else cells for cells in frame]
     inert = pl.DataFrame(dict(zip(_inert(pl.Series(frame.columns)), columns, strict=True)))
     return inert.write_csv(include_header=header, separator=delimiter)
