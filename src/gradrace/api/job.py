@@ -19,7 +19,7 @@ import numpy as np
 
 from gradrace.base.checks import as_items
 from gradrace.base.errors import InputError
-from gradrace.base.files import check_output, would_be_read
+from gradrace.base.files import output_path
 from gradrace.base.fingerprints import digest, fingerprint
 from gradrace.base.memory import machine_memory, memory_budget
 from gradrace.base.wording import number
@@ -63,7 +63,7 @@ class Request:
 
     @property
     def command(self) -> str:
-        """For a shell, or in Python where the job holds something that a shell cannot name."""
+        """The call for a shell, or in Python where it holds something that a shell cannot name."""
         verb, source = self.options.verb, _plain(self.source)
         given = self.options.given.items()
         shown = {key: _plain(value) for key, value in given if DECLARED[key].subject != "picture"}
@@ -89,9 +89,7 @@ class Request:
         # A user's rule or function may have been edited since, and kept its name.
         named = options.optimizer
         listed = named.values() if isinstance(named, Mapping) else as_items(named)
-        rules = [
-            one() if isinstance(one, type) and issubclass(one, Rule) else one for one in listed
-        ]
+        rules = [r() if isinstance(r, type) and issubclass(r, Rule) else r for r in listed]
         if mine := [r for r in rules if isinstance(r, Rule) and type(r) not in RULES.values()]:
             texts["the checksum of your rule's code"] = digest(list(map(checksum_of, mine)))
         for key in (key for key in ("rank_by", "split") if callable(getattr(options, key))):
@@ -113,15 +111,10 @@ class Job:
         self.look = Look.of(options)
         self.reports = [self.look.check_file(file, read) for file in as_items(options.report or [])]
         memory, cluster = memory_budget(options.memory), _cluster(request)
-        self._checkpoint = path = options.checkpoint and Path(options.checkpoint).expanduser()
-        if path:
-            check_output(path, read)
-            if would_be_read(path, read):
-                raise InputError(
-                    f"{options.checkpoint} would be read as data next time. Put it elsewhere."
-                )
-            if path.resolve() in map(Path.resolve, self.reports):
-                raise InputError(f"--checkpoint and --report both name {options.checkpoint}.")
+        path = output_path(options.checkpoint, read) if options.checkpoint else None
+        self._checkpoint = path
+        if path and path.resolve() in map(Path.resolve, self.reports):
+            raise InputError(f"--checkpoint and --report both name {options.checkpoint}.")
         chunk = min(max(memory // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
         if cluster and options.memory is None:
             # The chunks are then the same on any likely cluster, so that results are too.
@@ -130,7 +123,7 @@ class Job:
 
     @contextmanager
     def resources(self, problem: Problem) -> Iterator[Resources]:
-        """Afterwards they are this process alone, for whatever a result works out later."""
+        """What a search may use. Afterwards it is this process alone, for a result's later work."""
         resources = Resources(self.storage.memory)
         if self.storage.cluster:
             from gradrace.cluster.spreading import Spreader
@@ -157,7 +150,7 @@ class Job:
 
 @contextmanager
 def progress_line() -> Iterator[Progress | None]:
-    """On standard error, and on a terminal only."""
+    """A progress bar on standard error, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
@@ -237,9 +230,8 @@ def _literal(key: str, value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(_literal('', _plain(each)) for each in value)}]"
     if isinstance(value, Mapping):
-        return (
-            f"{{{', '.join(f'{name!r}: {_literal(key, each)}' for name, each in value.items())}}}"
-        )
+        pairs = (f"{name!r}: {_literal(key, each)}" for name, each in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, partial):
         given = "".join(f", {name}={each!r}" for name, each in value.keywords.items())
         return f"partial({_literal(key, value.func)}{given})"

@@ -91,7 +91,7 @@ def minimize(
         verdict = replace(verdict, reason=f"The callback stopped it. {verdict.reason}")
     with np.errstate(all="ignore"):
         value, slope = function.evaluate(end.point[:, None])[0], function.slope(end.point)
-    unsaid = [own for own in function.failures() if own not in verdict.reason]
+    unsaid = [failure for failure in function.failures() if failure not in verdict.reason]
     result = OptimizeResult(
         x=end.point,
         fun=float(value),
@@ -123,7 +123,8 @@ def scipy_method(
 ) -> OptimizeResult:
     """For `scipy.optimize.minimize(..., method=scipy_method, options={"optimizer": "adam"})`."""
     # SciPy may pass any keyword that it gains later, and asks methods to ignore those.
-    return minimize(fun, x0, args, **{key: own for key, own in options.items() if key in _KEYWORDS})
+    known = {key: value for key, value in options.items() if key in _KEYWORDS}
+    return minimize(fun, x0, args, **known)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -174,6 +175,8 @@ class End:
 
 
 class Descent:
+    """One run, taken in stretches. Unless rates were given, its rate is adjusted between them."""
+
     def __init__(
         self, function: PythonFunction, entrants: Sequence[Entrant], steps: int, near: float
     ) -> None:
@@ -233,7 +236,7 @@ class Descent:
 
     @np.errstate(all="ignore")
     def _bounces(self) -> bool:
-        """Back and forth, with steps that are not dying away."""
+        """Whether the run goes back and forth, with steps that are not dying away."""
         path = np.array(self._recent)
         lengths = np.linalg.norm(np.diff(path, axis=0), axis=1)
         early, late = (half.sum() for half in np.array_split(lengths, 2))

@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -26,7 +26,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def is_glob(text: str) -> bool:
-    """Whether to search by it. A formula such as x*y/z**2 has the same signs, and is none."""
+    """Whether the text is a glob. A formula such as x*y/z**2 has the same signs, and is none."""
     if not set(text) & set("*?[") or text.count("/") + text.count("\\") > _DEEPEST_GLOB:
         return False
     if FILE_ENDING.search(text) or _NO_OPERATOR.search(text):
@@ -35,21 +35,29 @@ def is_glob(text: str) -> bool:
 
 
 def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
-    """Called before the work, so that none is done in vain."""
+    """Refuses a path that cannot or must not be written, before any work is done in vain."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder.")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
     for name in _names(inputs) if path.exists() else ():
-        if _matches(name, path) or any(_same(path, own) for own in _files(name)):
+        if _matches(name, path) or any(_same(path, file) for file in _files(name)):
             raise InputError(f"{path} is an input, and would be overwritten. Name another file.")
+
+
+def output_path(name: str | os.PathLike[str], inputs: Sequence[object]) -> Path:
+    """The path of a file to write, which is no input and would not become one."""
+    check_output(path := Path(name).expanduser(), inputs)
+    if would_be_read(path, inputs):
+        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
+    return path
 
 
 def would_be_read(path: Path, inputs: Iterable[object]) -> bool:
     """Whether a file that is yet to be written would lie in a folder or a glob among the inputs."""
     # A link is read where it lies, and written where it leads.
     places = {path.absolute().parent.resolve() / path.name, path.resolve()}
-    return any(_takes_in(name, own) for name in _names(inputs) for own in places)
+    return any(_takes_in(name, place) for name in _names(inputs) for place in places)
 
 
 def _names(inputs: Iterable[object]) -> Iterator[str]:
@@ -72,7 +80,7 @@ def _files(name: str) -> Iterator[str | Path]:
         yield found
         for folder, inner, files in os.walk(found, followlinks=True):
             inner[:] = filter(_is_read, inner)
-            yield from (Path(folder, own) for own in files)
+            yield from (Path(folder, file) for file in files)
 
 
 def _takes_in(name: str, path: Path) -> bool:
@@ -81,9 +89,8 @@ def _takes_in(name: str, path: Path) -> bool:
         around.append(folder)
         if not _is_read(folder.name):
             break
-    return _matches(name, path) or any(
-        _same(folder, found) for found in filter(os.path.isdir, _found(name)) for folder in around
-    )
+    named = filter(os.path.isdir, _found(name))
+    return _matches(name, path) or any(_same(folder, found) for found in named for folder in around)
 
 
 def _matches(name: str, path: Path) -> bool:
@@ -94,7 +101,7 @@ def _matches(name: str, path: Path) -> bool:
     parents = glob.glob(folders, recursive=True) if is_glob(name) else [folders]  # noqa: PTH207
     # `**` may stand for no folder at all, which glob leaves out at the start.
     here = ["."] if set(Path(folders).parts) <= {"**"} else []
-    return any(_same(path.parent, own) for own in parents + here)
+    return any(_same(path.parent, parent) for parent in parents + here)
 
 
 def _is_read(folder: str) -> bool:
@@ -131,7 +138,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def remove_drafts(target: Path) -> None:
-    """Those that killed processes left in this file's folder."""
+    """Removes the drafts that killed processes left in this file's folder."""
     remove_leftovers(target.parent, ".gradrace-*-*-*.part")
     # As version 0.3.0 named them.
     remove_leftovers(target.parent, f".{glob.escape(target.name[:40])}.{'[0-9a-f]' * 32}.part")
@@ -139,7 +146,7 @@ def remove_drafts(target: Path) -> None:
 
 @contextmanager
 def _draft(named: Path, mode: int) -> Iterator[Path]:
-    """Where the system allows, it gets its name only at the end, so a kill leaves nothing."""
+    """Where the system allows, a draft is named only at the end, so a kill leaves nothing."""
     with ExitStack() as stack:
         try:
             stack.callback(os.close, files := os.open(_OPEN_FILES, os.O_RDONLY))

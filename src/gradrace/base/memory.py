@@ -24,19 +24,17 @@ def container_limits(root: Path) -> list[int]:
     limits = []
     groups, listing = root / "sys/fs/cgroup", root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
-        own = Path(line.split(":", 2)[2].lstrip("/"))
-        for group in (own, *own.parents):
-            for file in (
-                groups / group / "memory.max",
-                groups / "memory" / group / "memory.limit_in_bytes",
-            ):
+        innermost = Path(line.split(":", 2)[2].lstrip("/"))
+        for group in (innermost, *innermost.parents):
+            v2, v1 = groups / group, groups / "memory" / group
+            for file in (v2 / "memory.max", v1 / "memory.limit_in_bytes"):
                 if file.is_file() and (text := file.read_text().strip()).isdecimal():
                     limits.append(int(text))
     return limits
 
 
 def memory_budget(given: Any) -> int:
-    """In bytes: from a size such as 1GB, or else half of what there is."""
+    """The budget in bytes: from a size such as 1GB, or else half of what there is."""
     if given is None:
         return machine_memory() // 2
     if not (match := _SIZE.fullmatch(str(given).strip().lower())):

@@ -33,7 +33,7 @@ class Place:
 
 
 class Spill:
-    """Unless it is `shared`, the file has no name, and so can never be left behind."""
+    """A file of arrays. Unless it is `shared` it has no name, and so can never be left behind."""
 
     def __init__(self, shared: bool = False) -> None:
         self.path: Path | None = None
@@ -71,7 +71,7 @@ class Spill:
 def read_places(file: Any, *places: Place) -> NDArray[Any]:
     """The arrays at these places, one below the other."""
     first = places[0]
-    joined = np.empty((sum(own.shape[0] for own in places), *first.shape[1:]), first.dtype)
+    joined = np.empty((sum(place.shape[0] for place in places), *first.shape[1:]), first.dtype)
     room = joined.reshape(-1).view(np.uint8).data
     for place in places:
         size = math.prod(place.shape) * joined.itemsize
@@ -83,7 +83,7 @@ def read_places(file: Any, *places: Place) -> NDArray[Any]:
 
 
 def remove_all() -> None:
-    """For an exit that skips Python's own clean-up."""
+    """Closes every spill, for an exit that skips Python's own clean-up."""
     for spill in list(_open):
         spill.close()
 

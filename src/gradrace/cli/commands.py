@@ -1,12 +1,12 @@
-"""`gradrace race`, `fit` and `predict`. Their options come from the declarations."""
+"""`gradrace race`, `fit`, `predict` and `list`. Their options come from the declarations."""
 
 import codecs
-import inspect
 import json
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +14,7 @@ import typer
 
 import gradrace
 from gradrace.base.errors import InputError
-from gradrace.base.files import check_output, replacing, would_be_read
+from gradrace.base.files import output_path, replacing
 from gradrace.options import flag_of, options_of
 
 Command = Callable[..., None]
@@ -38,26 +38,16 @@ def _with_options(verb: str) -> Callable[[Command], Command]:
                     given[name] = ",".join(given[name])
             command(**given)
 
-        *parameters, _ = inspect.signature(command).parameters.values()
+        *parameters, _ = signature(command).parameters.values()
         for name, each in declared.items():
-            is_switch, text = isinstance(each.default, bool), each.help
-            option = typer.Option(
-                flag_of(name), metavar=each.metavar, help=text, show_default=False
-            )
+            is_switch, flag = isinstance(each.default, bool), flag_of(name)
+            option = typer.Option(flag, metavar=each.metavar, help=each.help, show_default=False)
             kind: Any = bool if is_switch else list[str] | None if each.repeats else str | None
-            parameters.append(
-                inspect.Parameter(
-                    name,
-                    inspect.Parameter.KEYWORD_ONLY,
-                    default=False if is_switch else None,
-                    annotation=Annotated[kind, option],
-                )
-            )
-        run.__doc__, run.__annotations__ = (
-            command.__doc__,
-            {p.name: p.annotation for p in parameters},
-        )
-        vars(run)["__signature__"] = inspect.Signature(parameters)
+            parameter = Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, option])
+            parameters.append(parameter.replace(default=False if is_switch else None))
+        run.__doc__ = command.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        vars(run)["__signature__"] = Signature(parameters)
         return run
 
     return decorate
@@ -84,7 +74,7 @@ def fit_command(
     **options: Any,
 ) -> None:
     """Fit a model to a table, with no scaling, tuning or clean-up."""
-    path = _output(output, data, options["validation"])
+    path = None if output is None else output_path(output, [data, options["validation"]])
     for flag, names in (("--report", options["report"]), ("--checkpoint", [options["checkpoint"]])):
         others = [Path(name).expanduser().resolve() for name in names or () if name]
         if path and path.resolve() in others:
@@ -95,11 +85,10 @@ def fit_command(
     if as_json:
         print(json.dumps(model.to_dict(), allow_nan=False))
     else:
-        from gradrace.base.terminal import printable
+        from gradrace.base.wording import printable
 
-        print(
-            model, printable(f"Saved as {path}" if path else "Add -o FILE to save it."), sep="\n\n"
-        )
+        saved = f"Saved as {path}" if path else "Add -o FILE to save it."
+        print(model, printable(saved), sep="\n\n")
 
 
 @_with_options("predict")
@@ -116,7 +105,8 @@ def predict_command(
     from gradrace.base.spill import explained
     from gradrace.tables.formats.writing import ending_of, write_frames
 
-    ending = ending_of(path := _output(output, model, data))
+    path = None if output is None else output_path(output, [model, data])
+    ending = ending_of(path)
     frames = gradrace.load(model).predict_frames(data, **options)
     # Nothing is written until every row has its answer.
     with explained(), tempfile.TemporaryFile() as rows:
@@ -130,10 +120,52 @@ def predict_command(
             shutil.copyfileobj(rows, file)
 
 
-def _output(name: str | None, *inputs: str | None) -> Path | None:
-    if name is None:
-        return None
-    check_output(path := Path(name).expanduser(), inputs)
-    if would_be_read(path, inputs):
-        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
-    return path
+def list_command(as_json: Json = False) -> None:
+    """Show the optimizers, schedules, losses and built-in problems."""
+    from gradrace.base.wording import WIDTH, number, wrapped
+
+    def typed(value: object) -> str:
+        return number(value, 4) if isinstance(value, float) else str(value).lower()
+
+    sections = _sections()
+    if as_json:
+        print(json.dumps(sections))
+        return
+    for title, entries in sections.items():
+        print(title.capitalize())
+        indent = " " * (max(map(len, entries)) + 4)
+        for name, entry in entries.items():
+            settings = [f"{key}={typed(v)}" for key, v in entry.get("settings", {}).items()]
+            about = wrapped(entry["about"], "", WIDTH - len(indent))
+            details = wrapped(" ".join(settings), "", WIDTH - len(indent)) if settings else []
+            print(f"  {name:{len(indent) - 2}}" + f"\n{indent}".join([*about, *details]))
+        print()
+    print("Every optimizer also takes lr, weight_decay, decoupled, clip, schedule, warmup,")
+    print("batch_size and label, as in --optimizer adam:beta1=0.8:clip=1")
+    print("In a race, each value may be a list: --optimizer momentum:gamma=0.5,0.9,0.99")
+
+
+def _sections() -> dict[str, dict[str, dict[str, Any]]]:
+    from gradrace.engine.solvers import SOLVERS
+    from gradrace.problems.catalog import FORMULAS, TABLES
+    from gradrace.problems.losses import LOSSES
+    from gradrace.rules.catalog import RULES
+    from gradrace.rules.rule import Rule
+    from gradrace.rules.schedules import SCHEDULES, Schedule
+
+    def about(kind: Any) -> str:
+        return str(kind.__doc__ or "").partition("\n")[0].rstrip(".")
+
+    def entry(kind: Any, base: Any) -> dict[str, Any]:
+        shared = base.defaults().items()
+        settings = dict(item for item in kind.defaults().items() if item not in shared)
+        return {"about": about(kind), "settings": settings}
+
+    return {
+        "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
+        "yardsticks": {name: {"about": about(s), "settings": {}} for name, s in SOLVERS.items()},
+        "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
+        "losses": {name: {"about": loss.about, "task": loss.task} for name, loss in LOSSES.items()},
+        "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},
+        "tables": {name: {"about": t.about, "task": t.task} for name, t in TABLES.items()},
+    }

@@ -45,8 +45,8 @@ class Cluster:
             ) from None
         self._workers = self.client.scheduler_info(n_workers=-1)["workers"]
         workers = self._workers.values()
-        self.threads = sum(own["nthreads"] for own in workers)
-        self.memory: int = min(own["memory_limit"] or machine_memory() for own in workers)
+        self.threads = sum(worker["nthreads"] for worker in workers)
+        self.memory: int = min(worker["memory_limit"] or machine_memory() for worker in workers)
 
     def submit(self, work: Callable[..., Any], *args: Any, **placing: Any) -> Any:
         """A future that Dask can work out again if its worker dies, unlike scattered data."""
@@ -58,12 +58,12 @@ class Cluster:
         """A copy for each worker. With only one, every task that needs it would queue there."""
         first = self.submit(partial(_itself, value))
         return [
-            self.submit(_itself, first, workers=[own], allow_other_workers=True)
-            for own in self._workers
+            self.submit(_itself, first, workers=[worker], allow_other_workers=True)
+            for worker in self._workers
         ]
 
     def results(self, futures: Sequence[Any]) -> Iterator[Any]:
-        """In order, whichever finishes first. Each is let go once it is in."""
+        """The results in the order given. Each future is let go once its result is in."""
         waiting = list(reversed(futures))
         del futures
         while waiting:
@@ -83,7 +83,7 @@ class Cluster:
 
 
 def address_of(scheduler: Any) -> Any:
-    """Of a cluster or a client. A closed client has none, and anything else is left as it is."""
+    """The address of a cluster or a client. A closed one has none; anything else stays as it is."""
     if hasattr(scheduler, "scheduler_address"):
         return scheduler.scheduler_address
     if hasattr(scheduler, "scheduler"):
@@ -92,7 +92,7 @@ def address_of(scheduler: Any) -> Any:
 
 
 class _Task:
-    """Also hides the work's contents, which Dask would search for keys."""
+    """Runs work on one thread, and hides its contents, which Dask would search for keys."""
 
     __name__ = "gradrace"
 

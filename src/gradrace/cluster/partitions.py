@@ -54,8 +54,8 @@ class FramePieces(Pieces):
         self._cluster, before = cluster, np.cumsum([0, *lengths]).tolist()
         partitions = cluster.client.compute(frame.to_delayed())
         self._pieces = [
-            cluster.submit(partial(_piece, selection, before[at]), own)
-            for at, own in enumerate(partitions)
+            cluster.submit(partial(_piece, selection, before[at]), partition)
+            for at, partition in enumerate(partitions)
             if lengths[at]
         ]
 
@@ -68,22 +68,17 @@ class FramePieces(Pieces):
         divided = [submit(partial(divide, at), piece) for at, piece in enumerate(self._pieces)]
         stride = -(-len(divided) // _MOST_MIXED)
         groups = [divided[first::stride] for first in range(stride)]
-        return [
-            [
-                submit(
-                    _joined, *(submit(partial(_slice, side, at, len(group)), own) for own in group)
-                )
-                for group in groups
-                for at in range(len(group))
-            ]
-            for side in range(sides)
-        ]
+
+        def mixed(side: int, at: int, group: list[Any]) -> Any:
+            take = partial(_slice, side, at, len(group))
+            return submit(_joined, *(submit(take, piece) for piece in group))
+
+        shares = [(at, group) for group in groups for at in range(len(group))]
+        return [[mixed(side, at, group) for at, group in shares] for side in range(sides)]
 
 
 def _mapped(cluster: Cluster, work: Callable[[int, Any], T], futures: Sequence[Any]) -> Iterator[T]:
-    return cluster.results(
-        [cluster.submit(partial(work, at), own) for at, own in enumerate(futures)]
-    )
+    return cluster.results([cluster.submit(partial(work, at), f) for at, f in enumerate(futures)])
 
 
 def _read(path: Path, share: Share) -> Arrays:
@@ -118,5 +113,5 @@ def _joined(*parts: Arrays) -> Arrays:
     return Arrays(
         vstack(features, format="csr") if is_sparse(features[0]) else np.concatenate(features),
         np.concatenate(targets),
-        *(None if own[0] is None else np.concatenate(own) for own in others),
+        *(None if parts[0] is None else np.concatenate(parts) for parts in others),
     )

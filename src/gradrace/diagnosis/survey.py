@@ -1,8 +1,9 @@
-"""What lies at and below the points where runs ended."""
+"""What lies at and below the points where runs ended, and the critical points around them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -10,17 +11,25 @@ from gradrace.base.arrays import Array
 from gradrace.diagnosis.proofs import Kind, classify, on_floor
 from gradrace.diagnosis.quadratic import Quadratic
 from gradrace.diagnosis.search import descend, settle, tolerances
+from gradrace.diagnosis.verdict import Minimum
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
+from gradrace.racing.records import Record
 from gradrace.tracing.intervals import EPS
 
 NEAR = 1e-5
 MOST_VARIABLES = 500
 _MOST_STEPS = 150
+_MOST_CRITICAL_POINTS = 400
+_SEEDS_FOR_A_BATCH_PLACE = 6
+_FARTHEST = 20
+_KIND_NAMES = {Kind.MINIMUM: "minimum", Kind.MAXIMUM: "maximum", Kind.SADDLE: "saddle"}
 
 
 @dataclass(frozen=True)
-class Sighting:
+class WayDown:
+    """What lies below the point at which a run ended."""
+
     # Where the way down leads, the function's value there, and what kind of point that is.
     goal: Array
     value: float
@@ -40,7 +49,7 @@ class Sighting:
 
 
 class Survey:
-    """Its effort depends on the function's size and never on the clock, so results repeat."""
+    """Explores a function. The effort depends on its size and not the clock, so results repeat."""
 
     def __init__(self, function: Function, near: float) -> None:
         self.function, self.near = function, near
@@ -66,7 +75,7 @@ class Survey:
         return settle(self.function, points, limits, self.near, min(self.steps, 60))
 
     def tidy(self, point: Array) -> Array:
-        """For display: 0 in place of what is only the search's last error."""
+        """A point for display, with 0 in place of what is only the search's last error."""
         return np.where(np.abs(point) < 1e-4 * self.tolerances(point[:, None])[:, 0], 0.0, point)
 
     def falls_from(self, point: Array, heading: Array, into_poles: bool = True) -> bool:
@@ -85,7 +94,7 @@ class Survey:
             gaps[lost] = (slopes * (points - goals)[:, lost]).sum(axis=0) / 2
         return gaps
 
-    def sight(self, points: Array) -> list[Sighting]:
+    def ways_down(self, points: Array) -> list[WayDown]:
         function, near = self.function, self.tolerances(points)
         goals, ended = descend(function, points, self.near, self.steps)
         cut_short = ~ended & (self.steps < _MOST_STEPS)
@@ -102,11 +111,12 @@ class Survey:
 
         resting = np.zeros_like(kinds)
         rests = self.settle(np.where(arrived, np.nan, points), near)
-        if len(own := np.flatnonzero(np.isfinite(rests).all(axis=0))):
-            level = self._is_level(points[:, own], rests[:, own], function.evaluate(rests[:, own]))
-            resting[own] = np.where(level, self.classify(rests[:, own])[0], Kind.UNKNOWN)
+        if len(settled := np.flatnonzero(np.isfinite(rests).all(axis=0))):
+            starts, ends = points[:, settled], rests[:, settled]
+            level = self._is_level(starts, ends, function.evaluate(ends))
+            resting[settled] = np.where(level, self.classify(ends)[0], Kind.UNKNOWN)
         return [
-            Sighting(
+            WayDown(
                 goals[:, at],
                 float(values[at]),
                 Kind(kinds[at]),
@@ -124,11 +134,10 @@ class Survey:
         starts = np.broadcast_to(self.function.start[:, None], points.shape)
         left, descent = (np.abs(self.gaps(each, goals, values)) for each in (points, starts))
         same = (np.abs(points - goals) <= 1e-9 * np.abs(goals)).all(axis=0)
-        level: Array = same | (left <= 100 * self.near**2 * descent)
-        return level
+        return np.asarray(same | (left <= 100 * self.near**2 * descent))
 
 
-_NEAR = 2.0 ** np.arange(-10, 20, 0.5)
+_NEARBY = 2.0 ** np.arange(-10, 20, 0.5)
 _FAR = 2.0 ** np.arange(20, 1000, 16)
 _SHRINKING = 2.0 ** -np.append(np.arange(0, 8, 0.5), np.arange(8, 500, 16))
 _MOST_AXES = 8
@@ -138,7 +147,7 @@ _VAST = 1e20
 
 
 def falls_from(function: Function, point: Array, heading: Array, into_poles: bool) -> bool:
-    """Without ever rising, along the run's heading or a direction near its way down."""
+    """Whether f falls without limit along the run's heading, or a direction near its way down."""
     downhill = -function.gradient(point[:, None])[:, 0]
     ways = [way / np.abs(way).max() for way in (heading, downhill) if np.abs(way).max() > 0]
     # Along a valley only the exact direction stays out of the walls.
@@ -146,20 +155,20 @@ def falls_from(function: Function, point: Array, heading: Array, into_poles: boo
     steepest = np.argsort(-np.abs(downhill))[:_MOST_AXES]
     axes = (steepest[:, None] == np.arange(len(point))) * np.sign(downhill)
     scale = max(function.reach, float(np.abs(point).max()))
-    distances = np.concatenate([[0], scale * _NEAR, scale * _FAR])
+    distances = np.concatenate([[0], scale * _NEARBY, scale * _FAR])
     rays = [point[:, None] + np.outer(way, distances) for way in np.unique([*ways, *axes], axis=0)]
     if into_poles:
         # A pole, as of log(x), usually lies where variables are 0.
         shrunk = [axis != 0 for axis in axes if axis @ point < 0] + [np.ones(len(point), bool)]
-        rays += [point[:, None] * np.where(own[:, None], _SHRINKING, 1) for own in shrunk]
+        rays += [point[:, None] * np.where(which[:, None], _SHRINKING, 1) for which in shrunk]
     return any(map(_falls_for_ever, _values_along(function, rays)))
 
 
 def falls_somewhere(function: Function) -> bool:
-    """Far from the start, in any of some dozens of directions."""
+    """Whether f falls without limit far from the start, in any of some dozens of directions."""
     size, rng = len(function.start), np.random.default_rng(0)
     ways = np.vstack([np.eye(min(size, _MOST_AXES), size), rng.normal(size=(12, size))])
-    distances = function.reach * np.append(_NEAR[20:], _FAR)
+    distances = function.reach * np.append(_NEARBY[20:], _FAR)
     rays = [function.start[:, None] + np.outer(way, distances) for way in (*ways, *-ways)]
     return any(_falls_for_ever(values, _LAST_FALLS) for values in _values_along(function, rays))
 
@@ -183,7 +192,7 @@ def _until_hopeless(function: Function, ray: Array) -> Array:
 
 
 def _falls_for_ever(values: Array, last: int = 0) -> bool:
-    """Never rising or, given `last`, not in that many final steps."""
+    """The values must never rise or, given `last`, not in that many final steps."""
     finite = np.isfinite(values)
     count = len(values) if finite.all() else int(finite.argmin())
     falls = -np.diff(values[:count])
@@ -195,3 +204,59 @@ def _falls_for_ever(values: Array, last: int = 0) -> bool:
     if count == len(values) or values[count] == -np.inf:
         return True
     return bool(np.isnan(values[count]) and falls[-1] > _VAST * falls[falls > 0][0])
+
+
+def visited_points(function: Function, runs: Sequence[Record]) -> Array:
+    """The start and the paths, without their wild excursions."""
+    paths = [run.position[:, None] if run.path is None else run.path for run in runs]
+    points = np.column_stack([function.start, *paths])
+    away = np.abs(points - function.start[:, None]).max(axis=0)
+    return points[:, away <= _FARTHEST * function.reach]
+
+
+def critical_points(
+    survey: Survey, visited: Array, minima: Sequence[Minimum]
+) -> list[dict[str, Any]]:
+    """Checked points that Newton's method finds from many seeds, lowest first; maybe not all."""
+    function, size = survey.function, len(visited)
+    if size > MOST_VARIABLES:
+        return []
+    known = np.column_stack([visited, *(minimum.at for minimum in minima)])
+    low, high = known.min(axis=1, keepdims=True), known.max(axis=1, keepdims=True)
+    margin = (high - low) / 4 + function.reach
+    low, high = low - margin, high + margin
+    rng = np.random.default_rng(0)
+    count = _SEEDS_FOR_A_BATCH_PLACE * survey.batch if size <= 3 else survey.batch // 4
+    ends = visited[:, rng.integers(visited.shape[1], size=count // 4)]
+    seeds = np.column_stack([function.start, ends, rng.uniform(low, high, (size, count))])
+    found = survey.settle(seeds, np.broadcast_to(10 * (high - low), seeds.shape))
+    found = np.column_stack([*(minimum.at for minimum in minima), found])
+    found = _distinct(survey, found[:, ((found >= low) & (found <= high)).all(axis=0)])
+    if not found.size:
+        return []
+    kinds, values = survey.classify(found)[0], function.evaluate(found)
+    points, flat_levels = [], set()
+    for at in np.argsort(values, kind="stable"):
+        if kinds[at] in (Kind.FLOOR, Kind.DEGENERATE, Kind.SHELF):
+            # One point stands for a whole flat valley or ridge.
+            span = np.ptp(values) + (function.ceiling - function.start_loss or 1.0)
+            level = round((values[at] - function.start_loss) / span, 7)
+            if level in flat_levels:
+                continue
+            flat_levels.add(level)
+        if kinds[at] != Kind.UNKNOWN:
+            at_point, kind = (
+                survey.tidy(found[:, at]).tolist(),
+                _KIND_NAMES.get(kinds[at], "degenerate"),
+            )
+            points.append({"at": at_point, "value": float(values[at]), "kind": kind})
+    return points
+
+
+def _distinct(survey: Survey, points: Array) -> Array:
+    kept: list[Array] = []
+    while points.size and len(kept) < _MOST_CRITICAL_POINTS:
+        kept.append(points[:, 0])
+        same = (np.abs(points - points[:, :1]) <= survey.tolerances(points[:, :1])).all(axis=0)
+        points = points[:, ~same]
+    return np.array(kept).T

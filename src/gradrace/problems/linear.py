@@ -6,9 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.numbered import Numbered
 from gradrace.kernels.call import Call
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems import linear_passes as passes
@@ -67,21 +66,20 @@ class LinearProblem(DataProblem, Solvable):
         if not self.sparse_rows:
             return super().gradient_sums(points)
         objective = self._objective_on(self.training, self._penalised)
-        each = [
-            objective.at(own.reshape(self.outputs, -1).astype(np.float64))[1] for own in points.T
-        ]
+        weights = (point.reshape(self.outputs, -1).astype(np.float64) for point in points.T)
+        each = [objective.at(one)[1] for one in weights]
         return np.asarray(np.reshape(each, (len(each), -1)).T * self.rows)
 
     def penalties(self) -> tuple[Array, Array]:
-        own = self._objective_on(self.training, self._penalised)
-        return np.tile(own.penalties, self.outputs), np.tile(own.thresholds, self.outputs)
+        objective = self._objective_on(self.training, self._penalised)
+        l2, l1 = objective.penalties, objective.thresholds
+        return np.tile(l2, self.outputs), np.tile(l1, self.outputs)
 
     def stops_at_zero(self) -> Array | None:
         if not self.l1:
             return None
-        return np.tile(np.append(np.ones(self.training.columns), 0), self.outputs).astype(
-            self.dtype
-        )
+        flags = np.append(np.ones(self.training.columns), 0)
+        return np.tile(flags, self.outputs).astype(self.dtype)
 
     def hessians(self, points: Array) -> Array:
         return np.array([self.objective.hessian(p.reshape(self.outputs, -1)) for p in points.T])
@@ -100,15 +98,15 @@ class LinearProblem(DataProblem, Solvable):
         return self._objective_on(*self._standard)
 
     def standard_objective_with(self, l2: float, l1: float) -> Objective:
-        """Under other penalties."""
+        """The standard objective under other penalties."""
         return self._objective_on(*self._standard, (l2, l1))
 
     @cached_property
     def _standard(self) -> tuple[Rows, Array]:
         if self.is_standard:
             return self.training, self._penalised
-        rows, own = self.training.standardised(self.loss), self.training.scaling.factors
-        return rows, rows.scaling.factors / np.where(own, own, 1) * self._penalised
+        rows, factors = self.training.standardised(self.loss), self.training.scaling.factors
+        return rows, rows.scaling.factors / np.where(factors, factors, 1) * self._penalised
 
     def from_standard(self, weights: Array) -> Array:
         """The weights of `standard_objective` as a point of this problem."""
@@ -125,9 +123,8 @@ class LinearProblem(DataProblem, Solvable):
         return self.standard_objective.rows.scaling.weights(self.loss, *centred)
 
     def with_scaling(self) -> "LinearProblem":
-        return LinearProblem(
-            self.training, self.held_out, replace(self.task, scale=True), self.names
-        )
+        task = replace(self.task, scale=True)
+        return LinearProblem(self.training, self.held_out, task, self.names)
 
     def scale(self, batch_size: int | None) -> Scale:
         slope, sharpest, trace = self._shape
@@ -153,7 +150,8 @@ class LinearProblem(DataProblem, Solvable):
 
     def in_user_units(self, points: Array) -> Array:
         with np.errstate(all="ignore"):
-            scaled = self._by_output(points).transpose(2, 0, 1).astype(np.float64)
+            by_output = points.reshape(self.outputs, self.training.columns + 1, -1)
+            scaled = by_output.transpose(2, 0, 1).astype(np.float64)
             centres, weights, offsets = self.training.scaling.centred(self.loss, scaled)
             intercepts = offsets - (weights * centres).sum(axis=-1)
         if isinstance(self.names.columns, Numbered):
@@ -174,7 +172,7 @@ class LinearProblem(DataProblem, Solvable):
 
     @cached_property
     def _entries(self) -> float:
-        """In a sparse row, on average."""
+        """The mean number of entries in a sparse row."""
         return self.training.first.values.size / len(self.training.first.targets)
 
     def _sums(self, points: Array, rows: Chunk) -> Array:
@@ -189,13 +187,13 @@ class LinearProblem(DataProblem, Solvable):
         """
         from scipy.special import gammaln
 
-        moments, own = self.training.moments, self._pass
+        moments, model = self.training.moments, self._pass
         batch, absent = self.rows / self.steps_per_epoch(batch_size), moments.count - moments.stored
         with np.errstate(all="ignore"):
             missed = gammaln(absent + 1) - gammaln(absent - batch + 1)
             missed -= gammaln(moments.count + 1) - gammaln(moments.count - batch + 1)
             chance = np.where((absent >= batch) & (moments.stored > 0), -np.expm1(missed), 1.0)
-        l2, l1 = own.l2 * self._penalised**2, own.l1 * self._penalised
+        l2, l1 = model.l2 * self._penalised**2, model.l1 * self._penalised
         return np.column_stack([l2 / chance, l1 / chance, l2 / chance - l2]).astype(self.dtype)
 
     def _objective_on(
@@ -207,9 +205,6 @@ class LinearProblem(DataProblem, Solvable):
         l2, l1 = other or (self.l2, self.l1)
         penalties = l2 * sizes**2 / units.loss, l1 * sizes / units.loss
         return Objective(rows, self.loss, self.outputs, *penalties)
-
-    def _by_output(self, points: Array) -> Array:
-        return points.reshape(self.outputs, self.training.columns + 1, -1)
 
     @cached_property
     def _shape(self) -> tuple[float, float, float]:

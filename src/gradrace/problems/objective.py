@@ -36,7 +36,7 @@ def sum_blocks(work: Work, makers: Sequence[Maker], large: bool = False) -> list
         return part(range(len(makers)), np.zeros(1, np.int64))
     shares = np.array_split(np.arange(len(makers)), min(_PARTS, len(makers)))
     with blas_on_one_thread():
-        return added(run_all([partial(part, own.tolist()) for own in shares]))
+        return added(run_all([partial(part, share.tolist()) for share in shares]))
 
 
 # Beyond this condition number, the Gram matrix has lost the smallest directions.
@@ -69,7 +69,7 @@ class Objective:
     def hessian(
         self, weights: Array, basis: Array | None = None, among: Array | None = None
     ) -> Array:
-        """Output by output: for moves along `basis`, or of the weights that `among` flags."""
+        """The Hessian, output by output: along `basis`, or of the weights that `among` flags."""
         if basis is not None and self._root[1] and basis.shape[1] > len(basis) / 2:
             # Turning the sum is cheaper than turning each row, and here loses nothing.
             turn = np.kron(np.eye(self.outputs), basis)
@@ -93,7 +93,7 @@ class Objective:
         return product
 
     def diagonal(self, weights: Array) -> Array:
-        """Of the Hessian without the penalty. For an intercept, it is a row's mean curvature."""
+        """The Hessian's diagonal, unpenalised. For an intercept, it is a row's mean curvature."""
         (total,) = self.rows.total(partial(_diagonal, self.loss, weights))
         return np.asarray(total / self.rows.count)
 
@@ -104,18 +104,15 @@ class Objective:
 
     @cached_property
     def _root(self) -> tuple[Array, bool]:
-        """With whether the columns are well conditioned."""
+        """The root, and whether the columns are well conditioned."""
         gram = self.rows.total(_gram)[0] / self.rows.count if self.gram is None else self.gram
         used = np.diag(gram) > 0
         sizes, directions = np.linalg.eigh(gram[np.ix_(used, used)])
         axes, clear = np.zeros((len(gram), len(sizes))), sizes * _GRAM_CONDITION > sizes[-1]
         axes[used] = directions
         # A category's indicators add up to the intercept, so some directions are simply empty.
-        if (
-            clear.all()
-            or self.rows.total(partial(_squares_along, axes[:, ~clear]))[0]
-            < _EMPTY * self.rows.count
-        ):
+        unclear = partial(_squares_along, axes[:, ~clear])
+        if clear.all() or self.rows.total(unclear)[0] < _EMPTY * self.rows.count:
             return (axes[:, clear] * np.sqrt(sizes[clear])).T, True
         return reduce(_stacked, self.rows.map(_triangle)) / math.sqrt(self.rows.count), False
 
@@ -128,14 +125,14 @@ def row_terms(
         delta = loss.delta * target_factor
         terms = program.run_numpy({"score": scores, "target": targets[:, None], "delta": delta})
         return terms["value"], terms["slope"], np.broadcast_to(terms["bend"], scores.shape)
-    own = np.arange(len(scores)), targets.astype(np.int64)
+    true_class = np.arange(len(scores)), targets.astype(np.int64)
     shifted = scores - scores.max(axis=1, keepdims=True)
     odds = np.exp(shifted)
     total = odds.sum(axis=1, keepdims=True)
     odds /= total
     slopes = odds.copy("K")
-    slopes[own] -= 1
-    return np.log(total) - shifted[own][:, None], slopes, odds
+    slopes[true_class] -= 1
+    return np.log(total) - shifted[true_class][:, None], slopes, odds
 
 
 def _bend(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
@@ -171,9 +168,9 @@ def _bent(loss: Loss, x: Array, bends: Array, counts: Array, among: Array | None
     outputs, columns = np.nonzero(flags)
     ends = np.searchsorted(outputs, np.arange(len(flags) + 1))
     total = np.zeros((len(columns),) * 2)
-    for output, own in enumerate(map(slice, ends, ends[1:])):
-        part = (x if among is None else x[:, columns[own]]) * np.sqrt(bends[:, [output]] * counts)
-        total[own, own] = part.T @ part
+    for output, span in enumerate(map(slice, ends, ends[1:])):
+        part = (x if among is None else x[:, columns[span]]) * np.sqrt(bends[:, [output]] * counts)
+        total[span, span] = part.T @ part
     if loss.program is None:
         weighted = bends * np.sqrt(counts)
         if among is None:
@@ -221,14 +218,14 @@ def _product(
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
     def of(block: Block, _: slice) -> list[Array]:
         x, counts, bend = block[0], block[2], _bend(loss, weights, rows, block)
-        own = ((bend if loss.program else bend * (1 - bend)) * counts).T
-        return [weighted_squares(own, x)]
+        bent = ((bend if loss.program else bend * (1 - bend)) * counts).T
+        return [weighted_squares(bent, x)]
 
     return sum_blocks(of, rows.operators())
 
 
 def weighted_squares(weights: Array, x: Any) -> Array:
-    """Of each column. The last is the sum of the weights, even in a model without an intercept."""
+    """Each column's weighted sum of squares. The last sums the weights, intercept or none."""
     if not isinstance(x, np.ndarray):
         return np.asarray(x.squares(weights))
     return np.column_stack([weights @ x[:, :-1] ** 2, weights.sum(axis=1)])

@@ -1,6 +1,9 @@
-"""A user's Python function as a problem."""
+"""A user's Python function as a problem: its finite differences, its exceptions and its samples."""
 
+import dis
 import math
+import re
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,10 +14,8 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import fingerprint
 from gradrace.kernels.threads import StopFlag
-from gradrace.problems.differences import CURVATURE_STEP, SLOPE_STEP, derivatives, step_sizes
 from gradrace.problems.function import Function
 from gradrace.problems.problem import PythonStep, Sampling
-from gradrace.problems.user_calls import Samples, is_domain_error, place_of
 from gradrace.tracing.intervals import EPS, Interval
 
 Jacobian = Callable[..., Any] | bool | None
@@ -23,6 +24,11 @@ Jacobian = Callable[..., Any] | bool | None
 _LONGER = 2.7
 _WIDE = 30
 _MOST_FAILURES_SHOWN = 3
+# Near the best relative steps for a first and for a second derivative in float64.
+_SLOPE_STEP, _CURVATURE_STEP = 6e-6, 1e-4
+# How `math` words it, before and since Python 3.14, and how a NaN is refused.
+_OUT_OF_DOMAIN = re.compile(r"math domain|^expected a .*(input|number)|\bnans?\b|\binfs?\b", re.I)
+_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 class PythonFunction(Function):
@@ -79,8 +85,7 @@ class PythonFunction(Function):
     def confine(self, points: Array) -> Array:
         if not self._bounded:
             return points
-        confined: Array = np.clip(points, *(np.array(end)[:, None] for end in self._box))
-        return confined
+        return np.asarray(np.clip(points, *(np.array(end)[:, None] for end in self._box)))
 
     @np.errstate(all="ignore")
     def evaluate(self, points: Array) -> Array:
@@ -149,15 +154,15 @@ class PythonFunction(Function):
         return [
             f"the {name} gave other results than it does now"
             for name, kept in self._samples.items()
-            if not kept.go_on_from({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
+            if not kept.resume({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
         ]
 
     def _call(self, function: Callable[..., Any], point: Array) -> Any:
-        """None outside the domain."""
+        """The function's result, or None outside its domain."""
         try:
             result = function(point.copy(), *self._args)
         except self._domain_errors as error:
-            if not is_domain_error(error):
+            if not _is_domain_error(error):
                 raise
             self._note_failure(function, error)
             return None
@@ -168,7 +173,7 @@ class PythonFunction(Function):
         return result
 
     def _note_failure(self, function: Callable[..., Any], error: Exception) -> None:
-        if (place := place_of(error)) in self._failures:
+        if (place := _place_of(error)) in self._failures:
             return
         # A domain stays where it is. If the start fails now too, the cause is not the point.
         self.calls += function is self._fun
@@ -193,7 +198,7 @@ class PythonFunction(Function):
         if not math.isfinite(point.sum()):
             return np.full_like(point, np.nan)
         if not self._jac:
-            return derivatives(self._value, point, SLOPE_STEP, self._box)
+            return _derivatives(self._value, point, _SLOPE_STEP, self._box)
         self.calls += self._jac is True
         result = self._call(self._jac if callable(self._jac) else self._fun, point)
         if result is None:
@@ -206,14 +211,12 @@ class PythonFunction(Function):
 
     def _held(self, points: Array, slopes: Array) -> Array:
         low, high = (np.array(end)[:, None] for end in self._box)
-        held: Array = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
-        held |= low == high
-        return held
+        held = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
+        return np.asarray(held | (low == high))
 
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
-        rows = derivatives(self.slope, point, longer * CURVATURE_STEP, self._box)
-        symmetric: Array = (rows + rows.T) / 2
-        return symmetric
+        rows = _derivatives(self.slope, point, longer * _CURVATURE_STEP, self._box)
+        return np.asarray((rows + rows.T) / 2)
 
     def _freed(self, held: Array, hessian: Array, diagonal: float = 1.0) -> Array:
         return np.asarray(np.where(held | held[:, None], np.diag(diagonal * held), hessian))
@@ -226,14 +229,14 @@ class PythonFunction(Function):
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
-        return np.asarray(2 * EPS * abs(self._value(point)) / step_sizes(point, SLOPE_STEP))
+        return np.asarray(2 * EPS * abs(self._value(point)) / _step_sizes(point, _SLOPE_STEP))
 
     def _differences(self, point: Array) -> tuple[Array, Array]:
         """The gradient and its error. Where rounding is the larger part, wider steps do better."""
         found = []
         for width in (1, _WIDE):
             short, long = (
-                derivatives(self._value, point, width * step * SLOPE_STEP, self._box)
+                _derivatives(self._value, point, width * step * _SLOPE_STEP, self._box)
                 for step in (1, _LONGER)
             )
             found.append((short, np.abs(long - short) + self._rounding(point) / width))
@@ -255,7 +258,7 @@ class PythonFunction(Function):
         return float(error.max()) if self._jac and error.max() > 0.01 * np.abs(slope).max() else 0.0
 
     def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
-        """Sampled with another step size, and across the box where the function is flattest."""
+        """The error is sampled with another step size, and across the box where it is flattest."""
         hessian, held = self._curvature(point), self._held_at(point)
         freed = self._freed(held, hessian)
         if not np.isfinite(freed).all():
@@ -267,7 +270,7 @@ class PythonFunction(Function):
         others = [self._curvature(point, _LONGER), *map(self._curvature, ends.T)]
         error = np.abs(np.array(others) - hessian).max(axis=0)
         if not self._jac:
-            error += np.outer(self._rounding(point), 1 / step_sizes(point, CURVATURE_STEP))
+            error += np.outer(self._rounding(point), 1 / _step_sizes(point, _CURVATURE_STEP))
         return freed, self._freed(held, error, 0.0)
 
 
@@ -279,3 +282,98 @@ def _real(what: str, result: Any, size: int) -> Array:
     if array.dtype.kind == "c":
         array = np.where(array.imag == 0, array.real, np.nan)
     return array.astype(np.float64).ravel()
+
+
+def _step_sizes(point: Array, relative: float) -> Array:
+    return np.asarray(relative * np.maximum(np.abs(point), 1.0))
+
+
+def _derivatives(
+    function: Callable[[Array], Any], point: Array, relative: float, box: Interval
+) -> Array:
+    """Finite differences within the box, a row for each variable.
+
+    They are central where there is room, and else one-sided of the same order.
+    """
+    rows = []
+    for place, (x, low, high) in enumerate(zip(point.tolist(), *box, strict=True)):
+
+        def at(value: float, place: int = place) -> Any:
+            moved = point.copy()
+            moved[place] = value
+            return function(moved)
+
+        step = relative * max(abs(x), 1.0)
+        if low <= x - step and x + step <= high:
+            rows.append((at(x + step) - at(x - step)) / ((x + step) - (x - step)))
+        else:
+            step = min(step, (high - x) / 3) if high - x > x - low else -min(step, (x - low) / 3)
+            here = at(x)
+            change = 4 * (at(x + step) - here) - (at(x + 2 * step) - here)
+            rows.append(change / (2 * step or 1.0))
+    return np.array(rows)
+
+
+def _is_domain_error(error: Exception) -> bool:
+    """Arithmetic failed, or some code chose to refuse the point.
+
+    A ValueError from any other built-in operation, such as on unequal shapes, is a bug.
+    """
+    if isinstance(error, ArithmeticError) or _OUT_OF_DOMAIN.search(str(error)):
+        return True
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    assert last
+    code = last.tb_frame.f_code
+    # Cython's frames have no instructions to look at.
+    return code.co_filename.endswith(".pyx") or code.co_code[last.tb_lasti] == _RAISE
+
+
+def _place_of(error: Exception) -> str:
+    """The last line that ran in the function's own file, rather than one inside a library."""
+    _, *frames = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+    for code, line in reversed(frames):
+        if code.co_filename == frames[0][0].co_filename:
+            return f"at line {line} of {code.co_filename}"
+    return "in compiled code"
+
+
+# So many calls are kept each time that their count grows e-fold, or fewer if they are large.
+_MOST_PER_FOLD, _NUMBERS_PER_FOLD = 32, 2**16
+
+
+class Samples:
+    """Some of a function's calls, by which a checkpoint tells whether it was edited."""
+
+    def __init__(self, variables: int) -> None:
+        self._per_fold = min(_NUMBERS_PER_FOLD // variables + 1, _MOST_PER_FOLD)
+        self._points: list[Array] = []
+        self._results: list[Array] = []
+        self._calls = self._due = 0
+
+    def note(self, point: Array, result: Array | float) -> None:
+        self._calls += 1
+        if self._calls >= self._due:
+            self._due = self._calls + 1 + self._calls // self._per_fold
+            self._points.append(point.copy())
+            self._results.append(np.array(result))
+
+    def stored(self) -> dict[str, Array]:
+        return {
+            "points": np.array(self._points),
+            "results": np.array(self._results),
+            "counts": np.array([self._calls, self._due]),
+        }
+
+    def resume(
+        self, stored: Mapping[str, Array], function: Callable[[Array], Array | float]
+    ) -> bool:
+        """Takes over the stored samples, and says whether the function still gives them."""
+        points, results = list(stored["points"]), list(stored["results"])
+        pairs = zip(points, results, strict=True)
+        with np.errstate(all="ignore"):
+            same = all(np.array_equal(function(at), result, equal_nan=True) for at, result in pairs)
+        self._points, self._results = points, results
+        self._calls, self._due = stored["counts"].tolist()
+        return same

@@ -1,22 +1,102 @@
-"""The loss over a window of the plane, and the choice of that window."""
+"""What a map shows: a plane through the parameters, a window of it, and the loss over that."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
 from gradrace.base.wording import number
 from gradrace.problems.problem import Compiled
+from gradrace.racing.records import Record
 from gradrace.report.chart import Field
-from gradrace.report.look import Limits
-from gradrace.report.plane import Plane
+from gradrace.report.look import Limits, axis_places
 
+_SAMPLES_OF_A_PATH = 24
 FINE = 181
 _COARSEST = 9
 _MOST_EFFORT = 6e9
 _CELLS_AT_ONCE = 2**22
 _MARGIN = 0.13
 _MIDDLE_HEIGHT = 0.62
+
+
+@dataclass(frozen=True)
+class Plane:
+    """A map's two directions. It passes through `origin`, whose coordinates are `centre`."""
+
+    names: tuple[str, str]
+    origin: Array
+    centre: Array
+    # (parameters, 2) and (2, parameters).
+    directions: Array
+    readings: Array
+    # How it was chosen, where it leaves something out.
+    caveat: str = ""
+
+    def coordinates(self, points: Array) -> Array:
+        moves = points.astype(np.float64) - self.origin[:, None]
+        return np.asarray(self.readings @ moves + self.centre[:, None])
+
+    def points(self, coordinates: Array) -> Array:
+        moves = self.directions @ (coordinates - self.centre[:, None])
+        return np.asarray(self.origin[:, None] + moves)
+
+
+def plane_for(problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] | None) -> Plane:
+    sound = [run for run in runs if not run.diverged]
+    origin = (sound[0].position if sound else problem.start).astype(np.float64)
+    if axes or len(problem.parameter_names()) == 2:
+        places = axis_places(problem, axes) if axes else [0, 1]
+        if plane := _named(problem, origin, places):
+            return plane
+        if axes:
+            raise InputError("--axes names a constant column, whose coefficient never moves.")
+    return _principal(problem, origin, sound or runs)
+
+
+def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
+    size, names = len(origin), problem.parameter_names()
+    users = problem.in_user_units(np.column_stack([np.zeros(size), np.eye(size)]))
+    matrix = (users[1:] - users[0]).T
+    if not matrix.diagonal()[places].all():
+        return None
+    moving = np.diag(matrix.diagonal() == 0) + matrix
+    titles = [names[place] for place in places]
+    if problem.rows:
+        titles = [names[at] if at == size - 1 else f"slope of {names[at]}" for at in places]
+    return Plane(
+        (titles[0], titles[1]),
+        origin,
+        problem.in_user_units(origin[:, None])[0, places],
+        np.linalg.solve(moving, np.eye(size)[:, places]),
+        matrix[places],
+        "a slice, with the other parameters where the best run ended" if size > 2 else "",
+    )
+
+
+def _principal(problem: Compiled, origin: Array, runs: Sequence[Record]) -> Plane:
+    """A plane through the best run's end, along the directions in which the paths spread most."""
+    samples = [_evenly(run.path - origin[:, None]) for run in runs if run.path is not None]
+    moves = np.column_stack([problem.start - origin, *samples, np.eye(len(origin), 2) * 1e-100])
+    _, _, axes = np.linalg.svd(moves.T, full_matrices=False)
+    directions = axes[:2].T
+    # The start lies to the left, whatever sign the decomposition chose.
+    directions = directions * np.where(directions.T @ moves[:, 0] > 0, -1, 1)
+    names = ("first main direction", "second main direction")
+    caveat = "a projection on the paths' two main directions"
+    return Plane(names, origin, np.zeros(2), directions, directions.T, caveat)
+
+
+def _evenly(path: Array) -> Array:
+    """A path sampled by distance, and shrunk if it strays, so that each has an equal say."""
+    path = path[:, np.abs(path).max(axis=0) < 1e100]
+    way = np.append(0, np.linalg.norm(np.diff(path), axis=0).cumsum())
+    goals = np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)
+    picked = path[:, np.searchsorted(way, goals).clip(0, len(way) - 1)]
+    sizes, limit = np.linalg.norm(picked, axis=0), 1.5 * np.linalg.norm(path[:, 0])
+    return np.asarray(picked * np.where((sizes > limit) & (limit > 0), limit / sizes, 1))
 
 
 def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) -> list[Limits]:
@@ -37,10 +117,9 @@ def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) ->
 
 def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int = FINE) -> Field:
     effort = _MOST_EFFORT * (fine / FINE) ** 2
-    count = int(
-        np.clip((effort / problem.effort(None) * _cheaper(problem)) ** 0.5, _COARSEST, fine)
-    )
-    x, y = (np.linspace(*own, count) for own in limits)
+    affordable = (effort / problem.effort(None) * _cheaper(problem)) ** 0.5
+    count = int(np.clip(affordable, _COARSEST, fine))
+    x, y = (np.linspace(*ends, count) for ends in limits)
     grid = np.array([each.ravel() for each in np.meshgrid(x, y)])
     parts = np.array_split(grid, grid.shape[1] * len(plane.origin) // _CELLS_AT_ONCE + 1, axis=1)
     losses = np.concatenate([problem.evaluate(plane.points(part)) for part in parts])
@@ -49,7 +128,7 @@ def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int =
         from scipy.interpolate import RectBivariateSpline
 
         spline = RectBivariateSpline(y, x, losses)
-        x, y = (np.linspace(*own, fine) for own in limits)
+        x, y = (np.linspace(*ends, fine) for ends in limits)
         losses = spline(y, x).clip(min=losses.min() - np.ptp(losses) / count**2)
     return Field(x, y, *heights(losses))
 
@@ -60,20 +139,19 @@ def _cheaper(problem: Compiled) -> float:
 
 
 def usable_range(losses: Array) -> Limits:
-    """Without the spikes of poles."""
+    """The range of the losses, without the spikes of poles."""
     finite = losses[np.abs(losses) < 1e300]
     if not finite.size:
         return 0.0, 1.0
     least, low, middle, high, most = np.quantile(finite, [0, 0.01, 0.5, 0.99, 1])
     spread = high - low or most - least
     bottom, top = max(least, low - 3 * spread), min(most, high + 3 * spread)
-    return float(bottom), float(
-        top if top - bottom > 1e-13 * abs(middle) + 1e-280 else bottom + max(abs(middle), 1.0)
-    )
+    has_room = top - bottom > 1e-13 * abs(middle) + 1e-280
+    return float(bottom), float(top if has_room else bottom + max(abs(middle), 1.0))
 
 
 def heights(losses: Array) -> tuple[Array, dict[float, str]]:
-    """Even in the loss or, where most of the ground is low, in the logarithm of its rise."""
+    """Heights and ticks, even in the loss or, where most is low, in the logarithm of its rise."""
     bottom, top = usable_range(losses)
     shares = ((losses - bottom) / (top - bottom)).clip(0, 1)
     middle = float(np.median(shares[np.isfinite(shares)])) if np.isfinite(shares).any() else 1.0
@@ -86,17 +164,16 @@ def heights(losses: Array) -> tuple[Array, dict[float, str]]:
     units = 10 ** np.floor(np.log10(np.gradient(values) / 3))
     values = np.round(values / units) * units
     places = np.log1p(bend * ((values - bottom) / (top - bottom)).clip(0, 1)) / np.log1p(bend)
-    ticks = {
-        float(p): number(v, 12 if abs(v) < 1e6 else 4) for p, v in zip(places, values, strict=True)
-    }
+    labels = (number(value, 12 if abs(value) < 1e6 else 4) for value in values)
+    ticks = dict(zip(places.tolist(), labels, strict=True))
     return np.log1p(bend * shares) / np.log1p(bend), ticks
 
 
 def height_at(ground: Field, coordinates: Array) -> Array:
-    """NaN outside the field."""
+    """The field's height at each point, or NaN outside it."""
     x, y = (
-        np.interp(own, grid, np.arange(len(grid)), left=np.nan, right=np.nan)
-        for own, grid in zip(coordinates, (ground.x, ground.y), strict=True)
+        np.interp(values, grid, np.arange(len(grid)), left=np.nan, right=np.nan)
+        for values, grid in zip(coordinates, (ground.x, ground.y), strict=True)
     )
     column, row = (np.nan_to_num(at).astype(int).clip(0, len(ground.x) - 2) for at in (x, y))
     across, up, z = x - column, y - row, ground.heights

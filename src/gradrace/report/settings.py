@@ -18,7 +18,7 @@ _MOST_DECADES, _MARGIN = 12, 1.5
 
 
 def settings_charts(subject: Subject) -> list[Chart]:
-    """For the best entrants that had lists. Where others had lists too, a cell has their best."""
+    """Charts of the best entrants with lists. A cell has the best of any other listed settings."""
     outcome, charts = subject.outcome, []
     by_entrant = grouped(outcome.records, attrgetter("entrant"))
     for standing in outcome.standings:
@@ -40,25 +40,19 @@ def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) ->
     edges = np.geomspace(min(rates) / _MARGIN, max(rates) * _MARGIN, _COLUMNS + 1)
     losses, crosses = np.full((len(values), _COLUMNS), np.nan), []
     for row, value in enumerate(values):
-        for of_setup in grouped(rows[value], attrgetter("typical.setup")).values():
-            losses[row] = np.fmin(
-                losses[row], _along([one.typical for one in of_setup], edges, measure)
-            )
-        sound = max(
-            (one.typical.rate for one in rows[value] if not one.typical.diverged), default=0
-        )
-        beyond = [one.typical.rate for one in rows[value] if one.typical.rate > sound]
+        runs = [trial.typical for trial in rows[value]]
+        for of_setup in grouped(runs, attrgetter("setup")).values():
+            losses[row] = np.fmin(losses[row], _along(of_setup, edges, measure))
+        sound = max((run.rate for run in runs if not run.diverged), default=0)
+        beyond = [run.rate for run in runs if run.rate > sound]
         crosses += [(min(beyond), row)] if beyond else []
     heights, ticks, title = _heights(subject, losses)
-    labels = {float(row): _text(value) for row, value in enumerate(values)}
+    labelled = range(0, len(values), len(values) // _MOST_TICKS + 1)
+    labels = {float(row): _text(values[row]) for row in labelled}
     chart = Chart(
         f"{best.setup.optimizer.name}: {title}",
         Axis("learning rate", (edges[0], edges[-1]), log=True),
-        Axis(
-            key,
-            (-0.5, len(values) - 0.5),
-            ticks=dict([*labels.items()][:: len(values) // _MOST_TICKS + 1]),
-        ),
+        Axis(key, (-0.5, len(values) - 0.5), ticks=labels),
         ground=Field(edges, np.arange(len(values) + 1) - 0.5, heights, ticks, cells=True),
     )
     if crosses:
@@ -88,7 +82,7 @@ def _along(runs: Sequence[Record], edges: Array, measure: str) -> Array:
 
 
 def _heights(subject: Subject, losses: Array) -> tuple[Array, dict[float, str], str]:
-    """Even in the logarithm of the rise above the minimum or the lowest loss, for all panels."""
+    """Heights, even in the logarithm of the rise above the race's minimum or lowest loss."""
     measure, start = _measure(subject), subject.problem.start_loss
     every = np.array(
         [run.result.by(measure) for run in subject.outcome.records if not run.diverged]

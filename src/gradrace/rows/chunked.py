@@ -28,7 +28,7 @@ class Arrays(NamedTuple):
     tags: Array | None = None
 
     def rows(self, picked: Array | slice) -> Arrays:
-        return Arrays(*(None if own is None else own[picked] for own in self))  # type: ignore[arg-type]
+        return Arrays(*(None if array is None else array[picked] for array in self))  # type: ignore[arg-type]
 
 
 class Store(ABC):
@@ -42,11 +42,13 @@ class Store(ABC):
         """The result for each chunk and its place among these, in order."""
 
     def load(self, handle: Any, coming: Any) -> Arrays:
-        """`coming` is likely to be asked for next."""
+        """One chunk. `coming` is likely to be asked for next."""
         return next(self.map(lambda _, arrays: arrays, [handle]))
 
 
 class ChunkedRows(Rows):
+    set_aside = True
+
     def __init__(
         self,
         store: Store,
@@ -68,19 +70,15 @@ class ChunkedRows(Rows):
         return self._sizes
 
     @property
-    def set_aside(self) -> bool:
-        return True
-
-    @property
     def first(self) -> Chunk:
-        return self._unpicked(self._typical)
+        return _chunk(self.scaling, self.counts_words, self.mean_weight, None, self._typical)
 
     def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
         return self.map_numbered(lambda _, chunk: work(chunk))
 
     def where(self, picker: Picker) -> ChunkedRows | None:
         def size(rows: Chunk) -> tuple[int, float]:
-            return (own.count, own.weight) if (own := rows.where(picker)) else (0, 0.0)
+            return (picked.count, picked.weight) if (picked := rows.where(picker)) else (0, 0.0)
 
         sizes, weights = np.array(list(self.map(size))).T
         if not sizes.any():
@@ -104,21 +102,13 @@ class ChunkedRows(Rows):
         return self._maker(self.store.load(self.handles[number], coming))
 
     @property
-    def _unpicked(self) -> Callable[[Arrays], Chunk]:
-        return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, None)
-
-    @property
     def _maker(self) -> Callable[[Arrays], Chunk]:
         return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, self._picker)
 
     def __getstate__(self) -> dict[str, Any]:
         """Work that travels to a chunk takes along what is known of the rows, but no rows."""
-        return {
-            **vars(self),
-            "store": None,
-            "handles": (),
-            "_typical": self._typical.rows(slice(1)),
-        }
+        one_row = self._typical.rows(slice(1))
+        return vars(self) | {"store": None, "handles": (), "_typical": one_row}
 
     def __copy__(self) -> ChunkedRows:
         twin = object.__new__(ChunkedRows)

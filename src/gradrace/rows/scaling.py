@@ -19,7 +19,7 @@ _ROUNDING = 8 * np.finfo(np.float64).eps
 
 @dataclass(frozen=True)
 class Moments:
-    """Of each column, over weighted rows."""
+    """The mean and variance of each column, over weighted rows."""
 
     count: int
     weight: float
@@ -61,7 +61,7 @@ class LossScale(Protocol):
 
 
 class Units(NamedTuple):
-    """From training's units to the user's: for scores and for losses."""
+    """What turns scores and losses from training's units into the user's."""
 
     score: float
     offset: float
@@ -91,14 +91,14 @@ class Scaling:
     def of(
         cls, centres: Array, sizes: Array, target: Moments, loss: LossScale, dtype: Any, ones: float
     ) -> Scaling:
-        """Rounded to the training precision, so that every path uses the same numbers."""
+        """The scaling is rounded to the training precision, so all paths use the same numbers."""
         varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
         factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
         mean, spread = float(target.means), float(target.spreads)
         # Only an intercept can make up for a shift of the scores.
         value, log = ((mean, spread), mean) if ones else ((0.0, math.hypot(mean, spread)), 1.0)
         centre, size = {"value": value, "log": (0.0, log), "odds": (0.0, 1.0)}[loss.link]
-        centres, factors = (own.astype(dtype).astype(np.float64) for own in (centres, factors))
+        centres, factors = (array.astype(dtype).astype(np.float64) for array in (centres, factors))
         return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
 
     def units(self, loss: LossScale) -> Units:
@@ -114,7 +114,7 @@ class Scaling:
         return self.centres, slopes, weights[..., -1] * units.score * self.ones + units.offset
 
     def weights(self, loss: LossScale, centres: Array, slopes: Array, offsets: Array) -> Array:
-        """Those whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
+        """The weights whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
         units = self.units(loss)
         offsets = offsets + slopes @ (self.centres - centres) - units.offset
         weights = np.divide(slopes, self.factors, np.zeros_like(slopes), where=self.factors > 0)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradrace.base.arrays import Numbered
 from gradrace.base.memory import memory_budget
-from gradrace.base.numbered import Numbered
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.columns.kinds import Field, is_identifier
 from gradrace.tables.columns.notes import notes_on_features
@@ -54,24 +54,22 @@ class Dataset:
         if self.plain is None:
             learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
             if self.penalty_is_chosen:
-                learnt = [own.evened(len(self.target[chosen])) for own in learnt]
+                learnt = [column.evened(len(self.target[chosen])) for column in learnt]
             return encode(learnt, self.fields), self.schema.with_columns(learnt)
         means = self._means(rows) if self.fields else []
         pairs = zip(self.fields, means, strict=True)
-        learnt = [replace(ColumnEncoding.like(own), fills=[mean]) for own, mean in pairs]
+        learnt = [replace(ColumnEncoding.like(field), fills=[mean]) for field, mean in pairs]
         return self.plain, self.schema.with_columns(learnt)
 
     @np.errstate(all="ignore")
     def _means(self, rows: NDArray[np.bool_] | None) -> list[float]:
-        """In one pass over the rows, where a column at a time would take one each."""
+        """All columns' means in one pass over the rows, rather than a pass for each."""
         weights = np.ones(len(self.plain)) if self.weights is None else self.weights
-        weights, step = (
-            weights if rows is None else weights * rows,
-            _CELLS_AT_ONCE // len(self.fields) + 1,
-        )
+        weights = weights if rows is None else weights * rows
+        step = _CELLS_AT_ONCE // len(self.fields) + 1
         origin = self.plain[weights.argmax()]
         parts = (slice(first, first + step) for first in range(0, len(weights), step))
-        total = sum(weights[own] @ (self.plain[own] - origin) for own in parts)
+        total = sum(weights[part] @ (self.plain[part] - origin) for part in parts)
         return list(map(float, origin + total / weights.sum()))
 
 
@@ -85,9 +83,9 @@ def read_dataset(
         if isinstance(table, Libsvm):
             refuse_for_libsvm(roles, options)
             lines, fitting = read_ahead(table.parts, memory)
-            return (
-                _of_lines(list(lines)) if fitting else libsvm_stream(SpilledPieces(lines, memory))
-            )
+            if fitting:
+                return _of_lines(list(lines))
+            return libsvm_stream(SpilledPieces(lines, memory))
         selection = Selection(table, roles, options)
         parts, fitting = read_ahead(selection.parts(table), memory)
         if fitting:
@@ -105,9 +103,9 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
     if not usable.all():
         fields = [field.select(usable) for field in fields]
     fields = selection.without_identifiers(fields, is_identifier, notes)
-    notes += notes_on_features(fields, [int(np.isnan(own.values).sum()) for own in fields])
+    notes += notes_on_features(fields, [int(np.isnan(field.values).sum()) for field in fields])
     plain, pairs = raw.matrix[:, : len(fields)], zip(fields, raw.columns, strict=False)
-    as_read = not selection.texts and all(field.values is own.numbers for field, own in pairs)
+    as_read = not selection.texts and all(field.values is read.numbers for field, read in pairs)
     return Dataset(
         fields,
         target_values(typed.answers.select(usable)),
@@ -131,6 +129,5 @@ def _of_lines(parts: list[Lines]) -> Dataset:
     matrix = lines.matrix(columns)
     columns = Numbered.of(matrix, columns.base)
     schema = Schema(TARGET, numbered=columns)
-    return Dataset(
-        [], lines.checked_labels(), None, schema, columns.narrowed(matrix), False, lines.numbers
-    )
+    labels = lines.checked_labels()
+    return Dataset([], labels, None, schema, columns.narrowed(matrix), False, lines.numbers)

@@ -41,13 +41,13 @@ _NO_NAME = (
 )
 # Models of formats 1 and 2 took a multiplier for a part of the unit.
 _HOLDS_A_MULTIPLIER = re.compile(r"[万亿萬億]|^[$€£¥￥]?([kmwb千]|[mb]n|thousand|[mb]illion)元?$")
+# In a column's form, between its unit and a multiplier that every cell had.
 TIMES = "×"
-"""In a column's form, between its unit and a multiplier that every cell had."""
 _SAMPLE, _MOST_NAMES = 2000, 20
 
 
 class _Amounts(NamedTuple):
-    """A cell that is none has no digits."""
+    """The parts of each cell. One that is no amount has no digits."""
 
     digits: pl.Series
     multipliers: pl.Series
@@ -66,9 +66,8 @@ class _Amounts(NamedTuple):
         # Alone, m is metres.
         millions = (after == "m") & ((parts["before"] != "") | times.is_in(["k", "K", "bn"]).any())
         if millions.any():
-            times, after = (
-                own.scatter(millions.arg_true(), new) for own, new in ((times, "M"), (after, ""))
-            )
+            times = times.scatter(millions.arg_true(), "M")
+            after = after.scatter(millions.arg_true(), "")
         units = (parts["before"] + parts["money"] + after).str.to_lowercase()
         return cls(parts["minus"] + parts["digits"], times, units.replace(_SIGNS), negative)
 
@@ -79,7 +78,7 @@ class _Amounts(NamedTuple):
 
 
 def look_like_amounts(cells: pl.Series) -> NDArray[np.bool_]:
-    """Those that could not be the name of a column, as 5km or 2020年 could."""
+    """Which cells are amounts that could not be the name of a column, as 5km or 2020年 could."""
     return cells.str.contains(_NO_NAME).to_numpy()
 
 
@@ -92,7 +91,7 @@ def _is_money(unit: str) -> bool:
 
 
 def shared_unit(column: RawColumn) -> str | None:
-    """None unless the column's words are amounts. Theirs may be no unit at all."""
+    """The unit of a column's amounts, which may be empty. None if its words are no amounts."""
     sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
     found, bare = _Amounts.of(sample), not np.isnan(column.numbers).all()
     # Versions, addresses and telephone numbers have digits and marks too.
@@ -125,9 +124,9 @@ def read_amounts(
     bare = np.flatnonzero(np.nan_to_num(values))
     wanted = _SIGNS.get(unit, unit)
     if known and not unit:
-        own = found.usual_unit
-        whole = own in UNITS - {"%", "m"} and not len(bare)
-        wanted = own if whole or _is_money(own) else ""
+        usual = found.usual_unit
+        whole = usual in UNITS - {"%", "m"} and not len(bare)
+        wanted = usual if whole or _is_money(usual) else ""
     times, has_unit = found.multipliers, (found.units != "").to_numpy()
     factors = times.replace_strict(_MULTIPLIERS, return_dtype=pl.Float64).to_numpy()
     unread = has_unit & (found.units != wanted).to_numpy()
@@ -157,13 +156,13 @@ def read_amounts(
 
 
 def _stray(column: RawColumn, unread: NDArray[np.bool_], found: _Amounts, unit: str) -> InputError:
-    own, row = found.units[int(unread.argmax())], int(column.word_rows[unread.argmax()])
-    if own == "%" and not unit:
+    found_unit, row = found.units[int(unread.argmax())], int(column.word_rows[unread.argmax()])
+    if found_unit == "%" and not unit:
         return InputError(
             f"{column.place(row)} is a percentage, where plain numbers are expected. Write 15% as "
             "0.15, or as 15 if training did."
         )
-    return column.stray(f"a number in {unit}" if own and unit else "a number", unread)
+    return column.stray(f"a number in {unit}" if found_unit and unit else "a number", unread)
 
 
 def _refuse_bare_shares(

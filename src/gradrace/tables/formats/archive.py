@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from gradrace.base.errors import InputError
-from gradrace.tables.names import listed
+from gradrace.tables.names import quoted_list
 
 MOST_UNZIPPED_BYTES = 2 * 10**9
 # A RuntimeError stands for a password, or for a method of compression that Python lacks.
@@ -19,7 +19,7 @@ _OF_A_WORKBOOK = {"[Content_Types].xml", "xl/workbook.xml", "xl/workbook.bin", "
 
 
 def is_archive(path: Path) -> bool:
-    """Most workbooks are zip files too."""
+    """Whether a zip file is an archive. Most workbooks are zip files too."""
     with _whole(path), zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_UNZIPPED_BYTES:
             raise InputError(
@@ -35,11 +35,12 @@ def unzipped(path: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
         copy = Path(folder, f"the file in {path.name[:50]}")
         with _whole(path), zipfile.ZipFile(path) as archive:
-            members = [own for own in archive.infolist() if own.file_size and not _is_hidden(own)]
+            filled = (entry for entry in archive.infolist() if entry.file_size)
+            members = [entry for entry in filled if not _is_hidden(entry)]
             if not members:
                 raise InputError(f"{path.name} holds no file with anything in it.")
             if members[1:]:
-                names = listed([own.filename for own in members])
+                names = quoted_list([entry.filename for entry in members])
                 raise InputError(
                     f"{path.name} holds several files: {names}. "
                     "Unzip it, and name one of them or their folder."

@@ -38,9 +38,9 @@ class Body:
             is_data = np.arange(len(records)) < self._first_remark(records)
             if is_data.any():
                 # What seemed to be the notes at the end was not.
-                for own in (*waiting, rows := records.select(is_data)):
-                    self._refuse_other_names(own)
-                    yield own.grid(layout.width)
+                for part in (*waiting, rows := records.select(is_data)):
+                    self._refuse_other_names(part)
+                    yield part.grid(layout.width)
                 self.empty_rows += empty + int((gaps < rows.lines[-1]).sum())
                 waiting, empty, gaps = [], 0, gaps[gaps > rows.lines[-1]]
             waiting += [records.select(~is_data)] if not is_data.all() else []
@@ -73,9 +73,8 @@ class Body:
                 # A label that begins other rows too is what is left of one that was cut off.
                 is_remark = marked or (short and start[0] not in records.cells.gather(whole))
             elif 0 in layout.numeric:
-                is_remark = marked or (
-                    alone and layout.filled > 2 and start.str.contains(r"^\p{L}")[0]
-                )
+                is_name = alone and layout.filled > 2 and start.str.contains(r"^\p{L}")[0]
+                is_remark = marked or is_name
             else:
                 prose = alone and layout.filled > 2 and start.str.contains(_SENTENCE)[0]
                 is_remark = prose or (marked and alone and layout.filled > 1)

@@ -52,14 +52,14 @@ class Records:
     cells: pl.Series
     starts: Indices
     lengths: Indices
+    # Without the blank cells at the end.
     used_lengths: Indices
-    """Without the blank cells at the end."""
     lines: Indices
+    # Where the first row that runs over several lines begins.
     spanning_line: int | None
-    """Where the first row that runs over several lines begins."""
     empty_lines: Indices
+    # Where the first quotation mark stands that was taken for plain text, to keep rows apart.
     stray_line: int | None = None
-    """Where the first quotation mark stands that was taken for plain text, to keep rows apart."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -77,9 +77,8 @@ class Records:
         """Which rows are these cells, and blank after them."""
         rows = np.flatnonzero(self.used_lengths == len(cells))
         for at in reversed(range(len(cells))):
-            if not len(
-                rows := rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
-            ):
+            rows = rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
+            if not len(rows):
                 break
         return np.bincount(rows, minlength=len(self)) > 0
 
@@ -145,19 +144,20 @@ def _stray_quotes(
     starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
     stray = []
     for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
-        own = rows.slice(first, count).filter(fitting[first : first + count])
+        swallowed = rows.slice(first, count).filter(fitting[first : first + count])
         columns = range(min(width, _SAMPLE_ROWS))
-        if any(_are_alike(cells.gather(starts + at), own.list.get(at)) for at in columns):
+        pairs = ((cells.gather(starts + at), swallowed.list.get(at)) for at in columns)
+        if any(_are_alike(*pair) for pair in pairs):
             stray.append(first)
     return stray
 
 
 def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
     """Whether the cells would be at home in a column of numbers or of labels."""
-    own = cells.str.strip_chars()
+    stripped = cells.str.strip_chars()
     if 2 * column.str.contains(_NUMBER).sum() > len(column) - 2:
-        return bool(own.str.contains(f"{_NUMBER}|^$").all() and (own != "").sum() > 1)
-    return bool(own.is_in(column.filter(column != "").implode()).all())
+        return bool(stripped.str.contains(f"{_NUMBER}|^$").all() and (stripped != "").sum() > 1)
+    return bool(stripped.is_in(column.filter(column != "").implode()).all())
 
 
 def records_of(
@@ -168,16 +168,9 @@ def records_of(
     filled_ends = (cells != "").to_numpy() * np.arange(1, len(cells) + 1)
     used_lengths = np.maximum.reduceat(filled_ends, starts) - starts
     kept = used_lengths > 0
-    spanning = lines[line_counts > 1]
-    return Records(
-        cells,
-        starts[kept],
-        lengths[kept],
-        used_lengths[kept],
-        lines[kept],
-        int(spanning[0]) if len(spanning) else None,
-        lines[~kept],
-    )
+    spanning = int(lines[line_counts > 1][0]) if (line_counts > 1).any() else None
+    filled = starts[kept], lengths[kept], used_lengths[kept], lines[kept]
+    return Records(cells, *filled, spanning, lines[~kept])
 
 
 def _split_by_pattern(text: str, delimiter: str) -> tuple[pl.Series, Indices, Indices]:
@@ -196,8 +189,8 @@ def _split_by_pattern(text: str, delimiter: str) -> tuple[pl.Series, Indices, In
         line_feeds = tokens.str.count_matches("\n", literal=True).to_numpy().astype(np.int64)
         line_counts = np.diff(np.cumsum(line_feeds)[row_ends], prepend=0)
 
-    bare = pl.col("cell").str.strip_suffix(delimiter).str.strip_chars()
     cell = pl.col("cell")
+    bare = cell.str.strip_suffix(delimiter).str.strip_chars()
     inside = cell.str.strip_prefix('"').str.strip_suffix('"')
     unquoted = (
         pl.when(cell.str.starts_with('"') & cell.str.ends_with('"'))

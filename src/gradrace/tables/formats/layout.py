@@ -51,8 +51,8 @@ class _Row:
     line: int
     cells: list[str]
     numbers: set[int]
+    # Positions of text that does not stand for a missing value.
     words: set[int]
-    """Positions of text that does not stand for a missing value."""
 
     @property
     def filled(self) -> int:
@@ -108,7 +108,7 @@ def find_layout(
         # R gives its row names no header.
         if sample.length == len(names) + 1 and 2 * lengths.count(sample.length) > len(lengths):
             names = ["", *names] if sample.has_row_names(first) else names
-        width = min(len(names), max(*lengths, *(at + 1 for at, own in enumerate(names) if own)))
+        width = min(len(names), max(*lengths, *(at + 1 for at, name in enumerate(names) if name)))
     top = [row.cells[: row.used_length] for row in (*tiers, *skipped)] if tiers else []
     return Layout(
         names[:width] or None,
@@ -160,7 +160,7 @@ class _Sample:
         words = self._words_among_numbers(row)
         if row.used_length == 1 and row.words:
             return len(row.cells) < self.length or bool(words and self.filled > 1)
-        if any(own.lower() in _UNSAID or _VALUE.fullmatch(own) for own in words):
+        if any(word.lower() in _UNSAID or _VALUE.fullmatch(word) for word in words):
             return False
         return _are_units(words) or len(set(words)) == len(words) > 1
 
@@ -184,11 +184,11 @@ class _Sample:
                 continue
             groups: Iterable[str] = accumulate(upper.cells, lambda last, cell: cell or last)
             names = [
-                f"{group} {name}".strip() if name and name != own else own
-                for group, own, name in zip(groups, upper.cells, lower.cells, strict=False)
+                f"{group} {name}".strip() if name and name != above else above
+                for group, above, name in zip(groups, upper.cells, lower.cells, strict=False)
             ]
-            found = sum(name_key(own) in keys for own in names)
-            alone = sum(name_key(own) in keys for own in header.cells)
+            found = sum(name_key(name) in keys for name in names)
+            alone = sum(name_key(cell) in keys for cell in header.cells)
             if len(set(names[:width])) == width and found >= alone and not lower.numbers:
                 return [upper, lower], names
         return [header], header.cells
@@ -234,42 +234,36 @@ class _Sample:
         return header
 
     def _is_one_of_the_rows(self, row: _Row) -> bool:
-        """In a table of words: it has a label that comes again, or is as wordy as the others."""
+        """Whether, among words, the row has a label that recurs, or is as wordy as the others."""
 
         def is_prose(cell: str) -> bool:
-            return (
-                max(len(cell.split()), len(re.findall("[\u4e00-\u9fff]", cell)) / 3)
-                >= _FEWEST_WORDS_IN_PROSE
-            )
+            chinese = len(re.findall("[\u4e00-\u9fff]", cell))
+            return max(len(cell.split()), chinese / 3) >= _FEWEST_WORDS_IN_PROSE
 
-        others = [own.cells for own in self.rows if own.cells != row.cells]
-        recurs = [any(own[at : at + 1] == [row.cells[at]] for own in others) for at in row.words]
-        prose = (
-            is_prose(row.cells[at])
-            and 2 * sum(is_prose("".join(own[at : at + 1])) for own in others) > len(others)
-            for at in row.words
-        )
-        return any(recurs) or any(prose) or (not others and len(self.rows) > 1)
+        others = [other.cells for other in self.rows if other.cells != row.cells]
+
+        def fits_its_column(at: int) -> bool:
+            column = ["".join(cells[at : at + 1]) for cells in others]
+            wordy = is_prose(row.cells[at]) and 2 * sum(map(is_prose, column)) > len(column)
+            return wordy or row.cells[at] in column
+
+        return any(map(fits_its_column, row.words)) or (not others and len(self.rows) > 1)
 
     def _holds_years(self, row: _Row) -> bool:
         """Whether its numbers are years in order, above numbers that are none."""
 
-        def years(own: _Row) -> list[int]:
-            cells = (own.cells[at] for at in sorted(own.numbers))
+        def years(other: _Row) -> list[int]:
+            cells = (other.cells[at] for at in sorted(other.numbers))
             return [int(cell) if len(cell) == 4 and cell.isdecimal() else 0 for cell in cells]
 
+        def are_years(other: _Row) -> bool:
+            return bool(other.numbers) and all(year in _YEARS for year in years(other))
+
         steps = {b - a for a, b in pairwise(years(row))}
-        steady = steps in ({1}, {-1}) or (
-            len(row.numbers) > 2
-            and (min(steps) > 0 or max(steps) < 0)
-            and all(own % 5 == 0 for own in steps)
-        )
-        below = (years(own) for own in self.rows if own.line > row.line)
-        return (
-            steady
-            and all(own in _YEARS for own in years(row))
-            and not any(own and all(year in _YEARS for year in own) for own in below)
-        )
+        one_way = len(row.numbers) > 2 and (min(steps) > 0 or max(steps) < 0)
+        steady = steps in ({1}, {-1}) or (one_way and all(step % 5 == 0 for step in steps))
+        below = (other for other in self.rows if other.line > row.line)
+        return steady and are_years(row) and not any(map(are_years, below))
 
     def _is_data(self, row: _Row) -> bool:
         return bool(row.numbers) and not row.words & self.numeric and row.filled >= self.filled
@@ -302,17 +296,15 @@ def _read_rows(
         if commented and len(cells) == records.lengths[-1] + 1:
             cells, numeric = cells[1:], numeric[1:]
         numbers = set(np.flatnonzero(numeric).tolist())
-        words = {
-            at
-            for at, cell in enumerate(cells)
-            if at not in numbers and cell and cell.lower() not in no_names
-        }
+        named = (at for at, cell in enumerate(cells) if cell and cell.lower() not in no_names)
+        words = {at for at in named if at not in numbers}
         rows.append(_Row(int(records.lines[index]), cells, numbers, words))
     return rows
 
 
 def _are_units(words: list[str]) -> bool:
-    return 2 * sum(own.lower() in UNITS or bool(_UNIT.fullmatch(own)) for own in words) > len(words)
+    units = [word for word in words if word.lower() in UNITS or _UNIT.fullmatch(word)]
+    return 2 * len(units) > len(words)
 
 
 def _counts_up(row: _Row) -> bool:

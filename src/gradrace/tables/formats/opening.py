@@ -15,12 +15,11 @@ from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
 from gradrace.tables.formats.json_records import is_json, json_table
 from gradrace.tables.formats.libsvm import Libsvm
-from gradrace.tables.formats.partitions import keys_of, with_keys
-from gradrace.tables.formats.several import files_of, joined, naming
+from gradrace.tables.formats.several import files_of, joined, keys_of, naming, with_keys
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import open_text
 from gradrace.tables.formats.typed_text import delimited_table
-from gradrace.tables.names import listed, name_key
+from gradrace.tables.names import name_key, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 STANDARD_INPUT = "-"
@@ -43,17 +42,16 @@ def open_table(
 
     @contextmanager
     def open_file(at: int, hints: Hints, notes: list[str]) -> Iterator[Table | Libsvm]:
-        with _open_file(files[at], options, hints, notes) as own:
-            yield with_keys(own, keys[at]) if keys.width and isinstance(own, Table) else own
+        with _open_file(files[at], options, hints, notes) as file:
+            yield with_keys(file, keys[at]) if keys.width and isinstance(file, Table) else file
 
     with ExitStack() as stack:
         with naming(files[0]) if several else nullcontext():
             table = stack.enter_context(open_file(0, hints, notes))
         if several and isinstance(table, Table):
             names = frozenset(map(name_key, table.header or ()))
-            hints = replace(
-                hints, names=names or hints.names, encoding=table.encoding, headerless=not names
-            )
+            hints = replace(hints, names=names or hints.names, headerless=not names)
+            hints = replace(hints, encoding=table.encoding)
 
         def open_other(at: int) -> AbstractContextManager[Table | Libsvm]:
             decimal = table.numbers.decimal if isinstance(table, Table) else None
@@ -63,7 +61,7 @@ def open_table(
             notes.append(f"Read {len(files):,} files as one table.")
         if keys.width:
             used = "Took as columns" if isinstance(table, Table) else "Passed over"
-            notes.append(f"{used} the keys in the folders' names: {listed(keys.columns)}.")
+            notes.append(f"{used} the keys in the folders' names: {quoted_list(keys.columns)}.")
         yield joined(table, files, open_other) if several else table
 
 

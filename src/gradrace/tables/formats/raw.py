@@ -1,18 +1,20 @@
-"""Whole columns as they were read, before each is given a kind."""
+"""Whole columns as they were read, before each is given a kind, and errors for stray words."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from gradrace.tables.cures import StrayWords
+from gradrace.base.errors import InputError
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import look_numeric
-from gradrace.tables.formats.table import ColumnType, Origin, Part
+from gradrace.tables.formats.table import ColumnType, Origin, Part, joined_columns
 from gradrace.tables.names import quoted
 
 # These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
@@ -20,23 +22,23 @@ BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
 BLANK_IN_NUMBERS = (
     *("-", "--", "—", "——", "–", "－", "/", ".", "..", "none", "\\n"),
     *("---", "...", "…", "(null)", "[null]", "(空)", "(跳过)"),
-    *(
-        "未知",
-        "不详",
-        "不明",
-        "缺失",
-        "缺失值",
-        "缺测",
-        "空",
-        "空值",
-        "未填",
-        "未填写",
-        "未提供",
-        "待定",
-    ),
+    *("未知", "不详", "不明", "缺失", "缺失值", "缺测", "空", "空值"),
+    *("未填", "未填写", "未提供", "待定"),
     *(start + end for start in ("无", "暂无") for end in ("", "数据", "信息", "资料", "记录")),
 )
 _NONE = pl.Series([], dtype=pl.String), np.zeros(0, np.int64)
+T = TypeVar("T")
+
+_MOST_WORDS, _LONGEST_WORD, _MOST_ERRORS_SHOWN = 12, 100, 12
+_NUMERALS = (
+    "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\\w+teen|"
+    "(twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|million|dozen|half|"
+    "inf|infinity|trace|many|few|several|low|medium|high|true|false|yes|no|free"
+)
+_LOOKS_LIKE_A_VALUE = (
+    rf"(?i)^[^#].*\d|^\d|\p{{No}}|[∞<>≤≥]|^-?(({_NUMERALS})[- ]?)+$"
+    r"|^[零〇一二两三四五六七八九十百千万亿半]|^(免费|[高中低多少])"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class RawColumn:
     code_rows: Indices
 
     def with_codes(self) -> RawColumn:
-        """Its codes as words."""
+        """The column with its codes as words."""
         if not len(self.codes):
             return self
         codes = self.codes.str.replace(self.origin.numbers.decimal or ".", ".", literal=True)
@@ -63,18 +65,15 @@ class RawColumn:
         kept = plain & ~np.isnan(self.numbers[self.code_rows])
         numbers, rows = self.numbers.copy(), self.code_rows[kept]
         numbers[rows] = np.nan
-        words = pl.concat([self.words, codes.filter(kept)])
-        return replace(
-            self, numbers=numbers, words=words, word_rows=np.append(self.word_rows, rows)
-        )
+        words, rows = pl.concat([self.words, codes.filter(kept)]), np.append(self.word_rows, rows)
+        return replace(self, numbers=numbers, words=words, word_rows=rows)
 
     def without(self, blank: pl.Series) -> RawColumn:
-        return replace(
-            self, words=self.words.filter(~blank), word_rows=self.word_rows[~blank.to_numpy()]
-        )
+        rows = self.word_rows[~blank.to_numpy()]
+        return replace(self, words=self.words.filter(~blank), word_rows=rows)
 
     def among_numbers(self) -> RawColumn:
-        """Without the words that mean "no value" in a column of numbers or dates."""
+        """The column without the words that mean "no value" among numbers or dates."""
         if not len(self.words):
             return self
         return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
@@ -89,10 +88,7 @@ class RawColumn:
             return False
         sample = self.words.gather_every(len(self.words) // 500 + 1)
         sample = sample.filter(~sample.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
-        return (
-            2 * sample.str.contains(r"\d").sum() < len(sample)
-            and 2 * sample.unique().str.contains(r"\d").sum() < sample.n_unique()
-        )
+        return all(2 * s.str.contains(r"\d").sum() < len(s) for s in (sample, sample.unique()))
 
     @property
     def is_empty(self) -> bool:
@@ -134,8 +130,7 @@ def read_columns(
     missing: Sequence[str],
 ) -> RawTable:
     if not positions:
-        typed = [part.verbatim for part in parts]
-        return RawTable([], np.zeros((0, 0)), [pl.concat(own) for own in zip(*typed, strict=True)])
+        return RawTable([], np.zeros((0, 0)), joined_columns([part.verbatim for part in parts]))
     alone = isinstance(parts, list) and len(parts) == 1
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, lines, words, places, coded, typed = bytearray(), [], [], [], [], []
@@ -166,16 +161,58 @@ def read_columns(
         first, end = ends[owner : owner + 2]
         return (by_column.slice(first, end - first), rows[first:end]) if end > first else _NONE
 
-    columns = [
-        RawColumn(
-            names[at],
-            matrix[:, place],
-            *cells(2 * place),
-            all_lines,
-            origin,
-            origin.type_of(at),
-            *cells(2 * place + 1),
-        )
-        for place, at in enumerate(positions)
-    ]
-    return RawTable(columns, matrix, [pl.concat(own) for own in zip(*typed, strict=True)])
+    columns = []
+    for place, at in enumerate(positions):
+        content = names[at], matrix[:, place], *cells(2 * place), all_lines
+        columns.append(RawColumn(*content, origin, origin.type_of(at), *cells(2 * place + 1)))
+    return RawTable(columns, matrix, joined_columns(typed))
+
+
+class StrayWords(InputError):
+    """`option` settles the matter, if the words do not look like values."""
+
+    option = ""
+
+    @classmethod
+    def of(cls, cause: str, words: pl.Series) -> StrayWords:
+        distinct = words.to_frame("word").unique(maintain_order=True).to_series()
+        offered = distinct.head(_MOST_WORDS + 1).to_list()
+        if (
+            offered[_MOST_WORDS:]
+            or distinct.str.contains(_LOOKS_LIKE_A_VALUE).any()
+            or not all(word.isprintable() and len(word) <= _LONGEST_WORD for word in offered)
+        ):
+            return cls(f"{cause} Mend {'such cells' if len(words) > 1 else 'the cell'}.")
+        option = " ".join(f"--missing {shlex.quote(word)}" for word in offered)
+        error = cls(f"{cause} Mend the cell or, if it means that there is no value, add {option}")
+        error.option = option
+        return error
+
+    def or_else(self, condition: str, option: str) -> StrayWords:
+        error = StrayWords(f"{self}\n{condition}, add {option}")
+        error.option = self.option or option
+        return error
+
+
+def read_all(columns: Iterable[Callable[[], T]]) -> list[T]:
+    results, errors = [], []
+    for read in columns:
+        try:
+            results.append(read())
+        except InputError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0] if len(errors) == 1 else InputError(_together(errors))
+    return results
+
+
+def _together(errors: Sequence[InputError]) -> str:
+    lines = [f"{len(errors):,} columns cannot be read.", *map(str, errors[:_MOST_ERRORS_SHOWN])]
+    if errors[_MOST_ERRORS_SHOWN:]:
+        lines.append(f"And {len(errors) - _MOST_ERRORS_SHOWN:,} more.")
+    options = [getattr(error, "option", "") for error in errors]
+    if all(options):
+        words = [word for option in options for word in shlex.split(option)]
+        pairs = dict.fromkeys(zip(words[::2], words[1::2], strict=True))
+        lines.append(f"For all of them at once, add {' '.join(map(shlex.join, pairs))}")
+    return "\n".join(lines)

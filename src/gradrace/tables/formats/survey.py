@@ -57,27 +57,27 @@ class Span(NamedTuple):
 
 
 def survey_book(path: Path, content: bytes) -> None:
-    """Of the kinds that are not xlsx, some are loaded whole as they are opened."""
+    """Checks a workbook that is not xlsx, since some kinds are loaded whole as they are opened."""
     if content.startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
             if "xl/workbook.xml" not in archive.namelist():
-                _try_loading(path, sum(own.file_size for own in archive.infolist()))
+                _try_loading(path, sum(entry.file_size for entry in archive.infolist()))
         return
     # An xls sheet is too small to abort the process, so its own word for its size will do.
-    sizes = (struct.unpack("<4xI2xH", own) for own in _XLS_DIMENSIONS.findall(content))
+    sizes = (struct.unpack("<4xI2xH", record) for record in _XLS_DIMENSIONS.findall(content))
     if any(rows * columns > SPARE_CELLS for rows, columns in sizes):
         _try_loading(path, len(content))
 
 
 def survey_sheet(path: Path, sheet: str) -> list[Span]:
-    """Of an xlsx file. Refuses a sheet that would take memory out of proportion to its data."""
+    """An xlsx sheet's merged cells. Refuses one that would take far more memory than its data."""
     if not zipfile.is_zipfile(path):
         return []
     spans: list[Span] = []
     with zipfile.ZipFile(path) as archive:
         if "xl/workbook.xml" not in archive.namelist():
             return spans
-        size = sum(own.file_size for own in archive.infolist())
+        size = sum(entry.file_size for entry in archive.infolist())
         if not (member := _member(archive, sheet)):
             _try_loading(path, size, sheet)
             return spans
@@ -87,9 +87,8 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
             doubtful = doubtful or _holds(text, f"{_WITHOUT_A_PLAIN_ADDRESS}|{beyond}")
             for letters, first, last in _DOWN_A_COLUMN.findall(text):
                 spans.append(Span(_column_of(letters), int(first) - 1, int(last)))
-        if doubtful and any(
-            _holds(own, _WITHOUT_A_PLAIN_ADDRESS) for own in _texts(archive, member)
-        ):
+        texts = _texts(archive, member)
+        if doubtful and any(_holds(text, _WITHOUT_A_PLAIN_ADDRESS) for text in texts):
             _try_loading(path, size, sheet)
         elif doubtful:
             refuse_stray(sheet, *np.hstack(list(map(_filled_places, _texts(archive, member)))))
@@ -97,7 +96,7 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
 
 
 def _texts(archive: zipfile.ZipFile, member: str) -> Iterator[str]:
-    """They overlap, so that each tag is whole in one."""
+    """A member's text in pieces, which overlap so that each tag is whole in one."""
     with archive.open(member) as file:
         text = ""
         while more := file.read(_BYTES_AT_ONCE):
@@ -117,19 +116,21 @@ def _beyond_claim(start: str, size: int) -> str:
     columns = _column_of(letters[0].ljust(len(letters), "Z")) + 1
     if columns * int(digits[0].ljust(len(digits), "9")) > SPARE_CELLS + size // _BYTES_OF_A_CELL:
         letters, digits = _SMALL_AREA
-    wider, longer = (
-        f"[{signs}--{signs[0]}-{own[0]}][{signs}]{{{len(own) - 1}}}|[{signs}]{{{len(own) + 1}}}"
-        for own, signs in ((letters, "A-Z"), (digits, "0-9"))
-    )
-    return f'c r="(?:{wider}|[A-Z]+(?:{longer}))'
+    return f'c r="(?:{_after(letters, "A-Z")}|[A-Z]+(?:{_after(digits, "0-9")}))'
+
+
+def _after(claimed: str, signs: str) -> str:
+    """A pattern for what is as long and begins with a later sign, or is longer."""
+    later, length = f"[{signs}--{signs[0]}-{claimed[0]}]", len(claimed)
+    return f"{later}[{signs}]{{{length - 1}}}|[{signs}]{{{length + 1}}}"
 
 
 def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
-    """Takes the places, from 0, of the cells that hold something."""
+    """Refuses a cell far from the rest, given the places, from 0, of all that hold something."""
     if not len(rows):
         return
     height, width = int(rows.max()) + 1, int(np.ptp(columns)) + 1
-    used_height, used_width = (int(np.count_nonzero(np.bincount(own))) for own in (rows, columns))
+    used_height, used_width = (int(np.count_nonzero(np.bincount(at))) for at in (rows, columns))
     fair = min(2 * used_height * used_width, _MOST_CELLS_FOR_A_VALUE * len(rows))
     if height * width > SPARE_CELLS + fair:
         at = (rows if height * used_width >= width * used_height else columns).argmax()
@@ -145,12 +146,12 @@ def _filled_places(text: str) -> Indices:
     addresses = tags.str.splitn('"', 2).struct.field("field_0")
     letters = addresses.str.strip_chars_end("0123456789")
     rows = addresses.str.strip_prefix(letters).cast(pl.Int32).clip(1) - 1
-    numbered = {own: _column_of(own) for own in letters.unique()}
+    numbered = {name: _column_of(name) for name in letters.unique()}
     return np.array([rows, letters.replace_strict(numbered, return_dtype=pl.Int32)], np.int32)
 
 
 def _column_of(letters: str) -> int:
-    return int(sum((ord(own) - 64) * 26**at for at, own in enumerate(letters[::-1]))) - 1
+    return int(sum((ord(letter) - 64) * 26**at for at, letter in enumerate(letters[::-1]))) - 1
 
 
 def _letters_of(column: int) -> str:
@@ -175,14 +176,12 @@ def _try_loading(path: Path, size: int, *sheets: str) -> None:
 
 def _member(archive: zipfile.ZipFile, sheet: str) -> str | None:
     try:
-        book, links = (
-            ElementTree.fromstring(archive.read(f"xl/{name}"))
-            for name in ("workbook.xml", "_rels/workbook.xml.rels")
-        )
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
     except (KeyError, ElementTree.ParseError):
         return None
-    named = (own for own in book.iterfind(".//{*}sheet") if own.get("name") == sheet)
-    ids = {value for own in named for key, value in own.items() if key.endswith("}id")}
-    targets = (own.get("Target", "") for own in links if own.get("Id") in ids)
+    named = (tag for tag in book.iterfind(".//{*}sheet") if tag.get("name") == sheet)
+    ids = {value for tag in named for key, value in tag.items() if key.endswith("}id")}
+    targets = (link.get("Target", "") for link in links if link.get("Id") in ids)
     members = (posixpath.join("xl", target).lstrip("/") for target in targets)
-    return next((own for own in members if own in archive.namelist()), None)
+    return next((member for member in members if member in archive.namelist()), None)

@@ -1,4 +1,4 @@
-"""What every kind of file is turned into: column names, and blocks of rows."""
+"""What every kind of file is turned into: columns that can be found by name, and blocks of rows."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from gradrace.base.errors import InputError, suggest
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import NumberReader
+from gradrace.tables.names import name_key, quoted, tidy_name
 
 MOST_CELLS = 10**12
 # Where a table spans several files, a line's number also says which.
@@ -37,9 +39,8 @@ class Part:
 
     @classmethod
     def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> Part:
-        return cls(
-            lines, np.zeros((len(lines), 0)), pl.Series(dtype=pl.String), lines[:0], verbatim
-        )
+        no_words = pl.Series(dtype=pl.String)
+        return cls(lines, np.zeros((len(lines), 0)), no_words, lines[:0], verbatim)
 
     @classmethod
     def joined(cls, parts: Sequence[Part]) -> Part:
@@ -50,16 +51,14 @@ class Part:
             np.concatenate([part.lines for part in parts]),
             np.concatenate([part.numbers for part in parts]),
             pl.concat([part.words for part in parts]),
-            np.concatenate(
-                [part.word_places + at for part, at in zip(parts, before, strict=False)]
-            ),
-            [pl.concat(own) for own in zip(*(part.verbatim for part in parts), strict=True)],
+            np.concatenate([part.word_places + before[at] for at, part in enumerate(parts)]),
+            joined_columns([part.verbatim for part in parts]),
         )
 
     @property
     def weight(self) -> int:
         """Roughly its bytes once it is encoded."""
-        characters = sum(int(own.estimated_size()) for own in self.verbatim)
+        characters = sum(int(column.estimated_size()) for column in self.verbatim)
         cells = self.numbers.size + len(self.lines) + _FEATURES_OF_A_WORD * len(self.words)
         return 8 * cells + _BYTES_OF_A_CHARACTER * characters
 
@@ -69,24 +68,24 @@ class Part:
         rows, columns = np.divmod(self.word_places, width)
         kept = places[rows] >= 0
         words, word_places = self.words.filter(kept), (places[rows] * width + columns)[kept]
-        typed = [own.gather(picked) for own in self.verbatim]
+        typed = [column.gather(picked) for column in self.verbatim]
         return Part(self.lines[picked], self.numbers[picked], words, word_places, typed)
 
     def arrays(self) -> list[NDArray[Any]]:
         """What `from_arrays` takes."""
-        texts = (own.to_frame().write_ipc(None).getvalue() for own in (self.words, *self.verbatim))
-        return [
-            self.lines,
-            self.numbers.T,
-            self.word_places,
-            *(np.frombuffer(t, np.uint8) for t in texts),
-        ]
+        frames = (column.to_frame() for column in (self.words, *self.verbatim))
+        texts = (np.frombuffer(frame.write_ipc(None).getvalue(), np.uint8) for frame in frames)
+        return [self.lines, self.numbers.T, self.word_places, *texts]
 
     @classmethod
     def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> Part:
         lines, by_column, word_places, *texts = arrays
-        words, *verbatim = (pl.read_ipc(own.tobytes()).to_series() for own in texts)
+        words, *verbatim = (pl.read_ipc(text.tobytes()).to_series() for text in texts)
         return cls(lines, by_column.T, words, word_places, verbatim)
+
+
+def joined_columns(blocks: Sequence[list[pl.Series]]) -> list[pl.Series]:
+    return [pl.concat(column) for column in zip(*blocks, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -117,14 +116,14 @@ class Origin:
     @property
     def has_numbers(self) -> bool:
         """Whether the source gives some column another type than text."""
-        return not all(own.text for own in self.types.values())
+        return not all(kind.text for kind in self.types.values())
 
     def type_of(self, position: int) -> ColumnType:
         return self.types.get(position) or ColumnType()
 
     def place(self, line: int) -> str:
-        file, own = divmod(line, LINES_IN_A_FILE)
-        return f"{self.unit} {own}" + (f" of {self.files[file]}" if self.files else "")
+        file, within = divmod(line, LINES_IN_A_FILE)
+        return f"{self.unit} {within}" + (f" of {self.files[file]}" if self.files else "")
 
 
 class Table(ABC):
@@ -147,7 +146,44 @@ class Table(ABC):
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
-        """There is at least one. Can be read once.
+        """The blocks of rows, of which there is at least one. They can be read once.
 
         At the positions among `labels`, a number such as 3.10 keeps its spelling too.
         """
+
+
+class Columns:
+    """Finds a column by its name, then by its name loosely typed, then by its position."""
+
+    def __init__(self, table: Table) -> None:
+        header = table.header or [""] * table.width
+        self.names = [tidy_name(name) or str(at + 1) for at, name in enumerate(header)]
+        self._has_header = table.header is not None
+        self._by_key: dict[str, list[int]] = {}
+        for at, name in enumerate(self.names):
+            self._by_key.setdefault(name_key(name), []).append(at)
+
+    def named(self, name: str) -> list[int]:
+        loose = self._by_key.get(name_key(name), [])
+        return [at for at in loose if self.names[at] == name] or loose
+
+    def position(self, column: str | int, option: str) -> int:
+        typed = tidy_name(str(column))
+        matches = self.named(typed)
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            positions = " or ".join(str(at + 1) for at in matches[:10])
+            raise InputError(
+                f"{option} {quoted(typed)} fits several columns. Give a position: {positions}."
+            )
+        count = len(self.names)
+        if typed.isdecimal() and len(typed) < 12 and 1 <= int(typed) <= count:
+            return int(typed) - 1
+        if typed.lstrip("-").isdecimal():
+            cure = f"Positions run from 1 to {count}."
+        elif self._has_header:
+            cure = suggest(typed, self.names)
+        else:
+            cure = f"The file has no header: give a position from 1 to {count}, or set --header."
+        raise InputError(f"{option}: there is no column {quoted(typed)}. {cure}")

@@ -29,15 +29,11 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
     final_row = last.cells.tail(last.width)
     # After another word it is a remark or a grade, and no label.
     for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
-        label = final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
-        if (
-            label
-            and (last.columns([at]) == final_row[at]).sum() == 1
-            and final_row[at] not in levels
-        ):
+        word, label = final_row[at], final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
+        if label and (last.columns([at]) == word).sum() == 1 and word not in levels:
             raise InputError(
-                f"Line {last.lines[-1]} ({quoted(final_row[at])}) sums up the rows above it and "
-                "is not data. Remove that line."
+                f"Line {last.lines[-1]} ({quoted(word)}) sums up the rows above it and is not "
+                "data. Remove that line."
             )
 
 
@@ -45,7 +41,7 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
 def refuse_subtotals(
     labels: Iterable[pl.Series], numbers: NDArray[np.float64], lines: Indices, unit: str
 ) -> None:
-    """Rows with such labels that hold the sums of their groups above, or of all groups.
+    """Refuses rows with such labels that hold the sums of their groups above, or of all groups.
 
     That must be so in most columns of `numbers`, or in the last, which is the target's.
     """
@@ -54,10 +50,11 @@ def refuse_subtotals(
         if not len(rows := cells.str.contains(_SUBTOTAL).arg_true().to_numpy()):
             continue
         plain = np.nan_to_num(numbers)
-        own, plain[rows] = plain[rows], 0
+        claimed, plain[rows] = plain[rows], 0
         running = plain.cumsum(axis=0)[rows]
-        sums = np.isclose(own, [np.diff(running, axis=0, prepend=0), running], atol=0).any(axis=0)
-        telling = own.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
+        of_group = np.diff(running, axis=0, prepend=0)
+        sums = np.isclose(claimed, [of_group, running], atol=0).any(axis=0)
+        telling = claimed.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
         summed = sums.all(axis=0) & telling
         if summed[-1:].any() or 2 * summed.sum() > telling.sum():
             raise InputError(
@@ -94,9 +91,10 @@ class Sums:
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
-        last = np.array([own[-1] for own in columns])
-        recent = np.array([np.count_nonzero(np.abs(own[-100:]) > 0) for own in columns])
-        return cls(np.array([np.nansum(own[:-1]) for own in columns]), last, recent, place)
+        last = np.array([column[-1] for column in columns])
+        recent = np.array([np.count_nonzero(np.abs(column[-100:]) > 0) for column in columns])
+        above = np.array([np.nansum(column[:-1]) for column in columns])
+        return cls(above, last, recent, place)
 
     @np.errstate(all="ignore")
     def joined(self, later: "Sums") -> "Sums":

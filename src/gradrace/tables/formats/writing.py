@@ -24,7 +24,7 @@ _OTHER_FORMATS = (
 
 
 def ending_of(path: Path | None) -> str:
-    """It decides the format. One that promises none gets CSV."""
+    """The ending decides the format. One that promises none gets CSV."""
     if (ending := path.suffix.lower() if path else "") in _OTHER_FORMATS:
         raise InputError(
             f"predict writes no {ending} file. Name a .csv, .tsv, .xlsx, .parquet or .jsonl file."
@@ -39,14 +39,14 @@ def write_frames(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
         return False
     plain = True
     for number, frame in enumerate(frames):
-        text = csv_text(frame, not number, "\t" if ending == ".tsv" else ",")
+        text = _csv_text(frame, not number, "\t" if ending == ".tsv" else ",")
         file.write(text.encode())
         plain &= text.isascii()
     return not plain
 
 
-def csv_text(frame: pl.DataFrame, header: bool = True, delimiter: str = ",") -> str:
-    columns = [_inert(own) if own.dtype == pl.String else own for own in frame.get_columns()]
+def _csv_text(frame: pl.DataFrame, header: bool, delimiter: str) -> str:
+    columns = [_inert(cells) if cells.dtype == pl.String else cells for cells in frame]
     inert = pl.DataFrame(dict(zip(_inert(pl.Series(frame.columns)), columns, strict=True)))
     return inert.write_csv(include_header=header, separator=delimiter)
 
@@ -82,13 +82,12 @@ def _within_a_sheet(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
                 f"A sheet holds at most {SHEET_ROWS - 1:,} rows below its header, and "
                 f"{SHEET_COLUMNS:,} columns. {cure}"
             )
-        for own in frame.get_columns():
-            long = (
-                own.dtype == pl.String and (own.alias("").str.len_chars() > CELL_CHARACTERS).any()
-            )
-            if long or len(own.name) > CELL_CHARACTERS:
+        for column in frame.get_columns():
+            is_text = column.dtype == pl.String
+            long = is_text and (column.alias("").str.len_chars() > CELL_CHARACTERS).any()
+            if long or len(column.name) > CELL_CHARACTERS:
                 raise InputError(
-                    f"Column {quoted(own.name)} has a cell of more than {CELL_CHARACTERS:,} "
+                    f"Column {quoted(column.name)} has a cell of more than {CELL_CHARACTERS:,} "
                     f"characters, which a sheet cannot hold. {cure}"
                 )
         yield frame
