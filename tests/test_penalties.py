@@ -7,7 +7,7 @@ from helpers import command, regression_data
 from scipy import sparse
 from sklearn.datasets import load_breast_cancer
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -259,3 +259,17 @@ def test_text_on_several_threads_gives_the_same_bits(monkeypatch):
     monkeypatch.setenv("GRADRACE_THREADS", "3")
     monkeypatch.setattr("gradrace.tables.columns.terms._CHARACTERS_AT_ONCE", 2000)
     assert gradrace.fit(frame, text="t").to_dict() == expected
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_rare_flags_share_a_strength():
+    rng, shares = np.random.default_rng(0), np.geomspace(0.003, 0.4, 100)
+    x = (rng.random((5000, 100)) < shares) * 1.0
+    y = (x - shares) @ rng.normal(size=100) + rng.logistic(size=5000) > 1
+    peer, losses = LogisticRegressionCV(Cs=np.logspace(-2, 1, 7), scoring="neg_log_loss"), []
+    for rows in np.split(np.arange(1200), 4):
+        ours = gradrace.fit((x[rows], y[rows]), validation=0)
+        assert len(set((ours.penalty["by_column"] or {}).values())) < 10
+        models = ours, peer.fit(x[rows], y[rows])
+        losses.append([log_loss(y[1200:], model.predict_proba(x[1200:])) for model in models])
+    assert np.divide(*np.mean(losses, axis=0)) < 1.03

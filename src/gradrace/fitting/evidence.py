@@ -35,7 +35,8 @@ class Priors:
     units: Array
     # Features of one group are alike: a category's levels, a text's terms, or the numbers.
     groups: Array
-    numbers: Array
+    # Flags the columns of numbers that are mostly filled.
+    dense: Array
     has_lone_levels: bool = False
 
     @classmethod
@@ -58,12 +59,15 @@ class Priors:
             units = np.where(rare & (factors > 0), factors**2 * squares, 1.0)
         groups = np.unique(np.where(numbers & rare, 1, groups), return_inverse=True)[1]
         lone = np.count_nonzero(~numbers & (moments.means * moments.count < 1.5))
-        return cls(np.append(units, 0.0), groups, numbers, has_lone_levels(lone, moments.count))
+        return cls(np.append(units, 0.0), groups, ~rare, has_lone_levels(lone, moments.count))
 
     @property
     def by_column(self) -> Array:
-        """Groups in which each column of numbers stands alone."""
-        own = np.where(self.numbers, -1 - np.arange(len(self.groups)), self.groups)
+        """Groups in which each dense column stands alone.
+
+        One that is mostly 0 has too few rows to set its strength, and would be fitted to them.
+        """
+        own = np.where(self.dense, -1 - np.arange(len(self.groups)), self.groups)
         return np.asarray(np.unique(own, return_inverse=True)[1])
 
 

@@ -239,7 +239,7 @@ class _Search:
         noise = validation.shape[1] / validation.rows * validation.dispersion(best.fits) / 2
         trials = [
             (priors.groups, validation.shape[2], 0.5),
-            (priors.by_column, priors.numbers.sum() + 1, _CLEAR_NATS),
+            (priors.by_column, priors.dense.sum() + 1, _CLEAR_NATS),
         ]
         count = 1
         for groups, weights, margin in trials[: 1 + is_exact]:
