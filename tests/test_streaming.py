@@ -200,3 +200,10 @@ def test_predict_lists_the_unseen_categories_of_all_pieces(tmp_path):
     new.write_csv(path := tmp_path / "new.csv")
     with pytest.warns(UserWarning, match="'2 rows' has unseen .* in 2 rows, .*'first', 'last'"):
         gradrace.fit(known).predict(path, memory="200KB")
+
+
+def test_hubers_delta_does_not_depend_on_the_size_of_a_chunk(tmp_path):
+    x = np.random.default_rng(0).normal(size=(1500, 61))
+    pl.DataFrame(x[:, 1:]).with_columns(y=x[:, 0] + x[:, 1]).write_parquet(path := tmp_path / "a")
+    ours, whole = assert_same_fit(path, loss="huber", l2=0, validation=0)
+    assert ours.objective["delta"] == whole.objective["delta"] == pytest.approx(1.345, rel=0.1)

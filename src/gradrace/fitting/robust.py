@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -22,6 +23,8 @@ from gradrace.rows.rows import Chunk, Rows
 # Huber's threshold in standard deviations, and the median of a normal variable's size.
 _THRESHOLD, NORMAL_MEDIAN = 1.345, 0.6744897501960817
 _MOST_ROUNDS = 50
+# So many rows, and so many for each weight, tell the scale about as well as all do.
+_ENOUGH_ROWS, _ROWS_FOR_A_WEIGHT = 2**14, 100
 
 
 def residuals(rows: Chunk, weights: Array) -> Array:
@@ -36,14 +39,25 @@ def residual_scale(objective: Objective, weights: Array | None) -> float:
     targets, counts = rows.scaled_targets(), rows.used_weights()
     spread = np.abs(targets - weighted_quantile(targets, counts))
     plain = weighted_quantile(spread, counts) or float(spread.mean()) or 1.0
-    own = plain if weights is None else weighted_quantile(np.abs(residuals(rows, weights)), counts)
+    size = plain
+    if weights is not None:
+        every = objective.rows.count // max(*objective.rows.sizes, _ENOUGH_ROWS) or 1
+        sizes, counts = np.hstack(list(objective.rows.map(partial(_sizes, weights, every))))
+        size = weighted_quantile(sizes, counts if rows.weights is not None else np.ones(1))
     # Where most rows lie exactly on the model, the scale must still be above 0.
-    return max(own, 1e-6 * plain) / NORMAL_MEDIAN / rows.scaling.target_factor
+    return max(size, 1e-6 * plain) / NORMAL_MEDIAN / rows.scaling.target_factor
+
+
+def _sizes(weights: Array, every: int, rows: Chunk) -> Array:
+    sizes = np.abs(residuals(rows, weights))[::every]
+    return np.array(np.broadcast_arrays(sizes, rows.used_weights()[::every]))
 
 
 def huber_delta(problem: LinearProblem, objective: Objective, roughly: bool = False) -> float:
     """1.345 times the scale of the residuals that it leads to itself, as in statsmodels' RLM."""
-    objective = replace(objective, rows=objective.rows.first, gram=None)
+    sample = objective.rows.first
+    if sample.count >= max(_ENOUGH_ROWS, _ROWS_FOR_A_WEIGHT * sample.columns):
+        objective = replace(objective, rows=sample, gram=None)
     delta, weights = _THRESHOLD * residual_scale(objective, None), None
     for _ in range(_MOST_ROUNDS):
         own = replace(objective, loss=replace(objective.loss, delta=delta))
