@@ -131,3 +131,27 @@ def test_whole_numbers_are_classes_where_the_file_says_so(tmp_path):
         assert gradrace.fit(frame, task="regression").classes is None
     amounts = gradrace.fit(frame.rename({name: "rooms"}))
     assert amounts.classes is None and "--task" in said(amounts)
+
+
+@pytest.mark.parametrize(("rows", "memory"), [(20, None), (600, None), (6000, "200KB")])
+@pytest.mark.parametrize(("loss", "column"), [("squared", "a"), ("huber", "a"), ("poisson", "y")])
+def test_a_wild_cell_is_named(tmp_path, rows, memory, loss, column):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, rows))
+    frame = pl.DataFrame({"a": a, "b": b, "y": rng.poisson(np.exp(3 + a / 2)) * 1.0})
+    assert "wild" not in said(gradrace.fit(frame, loss=loss))
+    frame[7, column] = 99999
+    model = gradrace.fit(saved(frame, tmp_path), loss=loss, memory=memory)
+    assert f"1 wild value, at line 9 (99999 in '{column}')" in said(model)
+
+
+def test_a_far_row_that_lies_on_the_line_is_not_wild():
+    x, noise = np.random.default_rng(0).normal(size=(2, 300))
+    x[7] = 99999
+    assert "wild" not in said(gradrace.fit((x, 2 * x + noise)))
+
+
+def test_a_long_tail_asks_for_the_logarithm():
+    x, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    notes = said(gradrace.fit((x, np.exp(x + 1.5 * noise))))
+    assert "Add --log-target" in notes and "wild" not in notes

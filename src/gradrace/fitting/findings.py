@@ -10,12 +10,17 @@ import numpy as np
 
 from gradrace.base.wording import MOST_LISTED, counted, listed, number
 from gradrace.fitting.errors import Errors, standard_errors
-from gradrace.fitting.outliers import Outliers, find_outliers
+from gradrace.fitting.outliers import (
+    Outliers,
+    WildCells,
+    find_outliers,
+    find_wild_cells,
+    least_target,
+)
 from gradrace.fitting.training import Fitter, Trained
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
-from gradrace.rows.rows import Chunk
 
 _PERFECT_R2, _NEARLY = 0.9999, 0.97
 # A share of the constant's loss, and a log-likelihood, that chance could give.
@@ -32,6 +37,7 @@ class Findings:
     latest: Assessment | None = None
     errors: Errors | None = None
     outliers: Outliers | None = None
+    wild_cells: WildCells | None = None
 
     @classmethod
     def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
@@ -45,11 +51,14 @@ class Findings:
         if not (fitter and solved):
             return found
         latest = fitter.on_latest(solved)
+        # The row of a wild feature may look like a wild target too.
+        wild_cells = find_wild_cells(solved, fitter.solve)
         return replace(
             found,
             latest=latest and assess([latest], reweighted),
             errors=None if reweighted else standard_errors(solved),
-            outliers=find_outliers(solved, own, fitter.solve),
+            outliers=None if wild_cells else find_outliers(solved, own, fitter.solve),
+            wild_cells=wild_cells,
         )
 
     @property
@@ -84,6 +93,7 @@ class Findings:
 
     def warnings(self, place: Callable[[int], str] = str) -> list[str]:
         notes = (
+            self._spoilt(place),
             self._ruined(place),
             self._useless(),
             self._stale(),
@@ -92,11 +102,27 @@ class Findings:
         )
         return list(filter(None, notes))
 
+    def _spoilt(self, place: Callable[[int], str]) -> str | None:
+        if not (found := self.wild_cells):
+            return None
+        cells = [
+            f"{place(line)} ({number(value)} in {name!r})" for line, name, value in found.cells
+        ]
+        return (
+            f"The fit is thrown off by {counted(found.count, 'wild values')}, at "
+            f"{_some_of(cells, found.count)}. A fit without such rows was tried, and its loss on "
+            f"the others is {found.gain:.0%} lower. Mend the cells, or leave them blank."
+        )
+
     def _ruined(self, place: Callable[[int], str]) -> str | None:
         if not (found := self.outliers):
             return None
-        lines = ", ".join(own[0].lower() + own[1:] for own in map(place, found.lines))
-        lines += f" and {found.count - len(found.lines):,} more" * (found.count > len(found.lines))
+        if found.long_tail:
+            return (
+                "The target has a long tail, and its largest values throw the fit off. On the "
+                f"other rows its R² is {number(found.r2, 3)}. Add --log-target"
+            )
+        lines = _some_of(list(map(place, found.lines)), found.count)
         names, robust = self.trained.problem.names.columns, found.robust
         numbers = ""
         if len(names) < MOST_LISTED:
@@ -162,7 +188,7 @@ class Findings:
         return f"The fit is suspiciously perfect. {cause}"
 
     def _negative(self) -> str | None:
-        if not self.own.negative or (least := min(self.trained.problem.training.map(_least))) < 0:
+        if not self.own.negative or (least := least_target(self.trained.problem.training)) < 0:
             return None
         cure = "--log-target" if least > 0 else "--loss poisson"
         return (
@@ -175,5 +201,6 @@ def baseline(q: float | None, classes: Sequence[object] | None) -> str:
     return "always the " + ("commonest class" if classes else "quantile" if q else "mean")
 
 
-def _least(rows: Chunk) -> float:
-    return float(rows.used_targets().min())
+def _some_of(places: Sequence[str], count: int) -> str:
+    named = ", ".join(place[0].lower() + place[1:] for place in places)
+    return named + f" and {count - len(places):,} more" * (count > len(places))

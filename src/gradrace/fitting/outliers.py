@@ -1,4 +1,4 @@
-"""Whether a few wild targets ruin a least-squares fit, shown by a robust fit that was tried."""
+"""Whether a few wild cells ruin a fit, shown by another fit that was tried."""
 
 import math
 from collections.abc import Callable
@@ -8,20 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.base.arrays import Array
-from gradrace.fitting.robust import residual_scale
+from gradrace.base.arrays import Array, is_sparse
+from gradrace.fitting.robust import NORMAL_MEDIAN, residual_scale
 from gradrace.fitting.solving import Solved
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import Assessment, scores_of
+from gradrace.models.scoring import Assessment, Trial, assess, scores_of
+from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
-from gradrace.rows.rows import Chunk
+from gradrace.rows.rows import Chunk, Rows
 
 _FEWEST_ROWS, _MOST_SHARE, _MOST_NAMED = 8, 0.1, 10
 # In robust standard deviations.
-_WILD = 8
-# What the wild rows must cost, in R².
-_RUIN = 0.1
+_WILD, _IN_A_TAIL = 8, 5
+# What the wild rows must cost: in R² or as a share of the loss, and in log-likelihood.
+_RUIN, _RUIN_NATS = 0.1, 4
+# A wild cell lies this many times further out than the usual ones range, and this many spreads.
+_RANGES, _SPREADS, _SAMPLE_ROWS = 10, 2, 200
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,88 @@ class Outliers:
     r2: float
     robust_r2: float
     robust: Predictor
+    # They are only the end of a tail, which the logarithm would tame.
+    long_tail: bool
+
+
+@dataclass(frozen=True)
+class WildCells:
+    count: int
+    # The line, the column's name and the value of the wildest.
+    cells: list[tuple[int, str, float]]
+    # The share of the loss on the other rows that a fit without them saves.
+    gain: float
+
+
+def find_wild_cells(solved: Solved, solve: Callable[[LinearProblem], Solved]) -> WildCells | None:
+    """Among the features, and the target of a Poisson fit, which has no robust twin."""
+    problem, rows = solved.problem, solved.problem.training
+    if rows.count < _FEWEST_ROWS or not len((limits := _Limits.of(rows, problem)).places):
+        return None
+    sizes, lines, places, values = np.hstack(list(rows.map(limits.beyond)))
+    if not 0 < len(np.unique(lines)) <= max(_MOST_SHARE * rows.count, 1):
+        return None
+    tame, classes = rows.where(limits.within), len(problem.classes or ())
+    if not tame or (classes and not class_weights(tame, classes).all()):
+        return None
+    if problem.loss.link == "log" and not tame.target_moments.means > 0:
+        return None
+    mended = solve(LinearProblem(tame, None, problem.task, problem.names))
+    before, after = (
+        assess([Trial(fit.model, mended.objective.loss, tame, tame)]) for fit in (solved, mended)
+    )
+    # Between two exact fits, rounding is no gain.
+    gain = (before.loss - after.loss) / (max(before.loss, 1e-6 * before.baseline_loss) or math.inf)
+    if not (gain > _RUIN and gain * tame.count / 2 > min(_RUIN_NATS, tame.count / 3)):
+        return None
+    cells = []
+    for at in np.argsort(-sizes)[:_MOST_NAMED]:
+        is_target = (place := int(places[at])) == rows.columns
+        name = problem.names.target if is_target else problem.names.columns[place]
+        cells.append((int(lines[at]), name, float(values[at])))
+    return WildCells(len(lines), sorted(cells), gain)
+
+
+@dataclass(frozen=True)
+class _Limits:
+    """For the columns whose spread is not that of their usual values. The target comes last."""
+
+    places: Array
+    middles: Array
+    reaches: Array
+
+    @classmethod
+    def of(cls, rows: Rows, problem: LinearProblem) -> "_Limits":
+        first, counts = rows.first, problem.loss.link == "log"
+        filled = rows.moments.stored > _MOST_SHARE * rows.count
+        places = np.flatnonzero(np.append(filled, counts))
+        sample = np.sort(_cells(first, places, first.spread_out(_SAMPLE_ROWS)), axis=0)
+        cut = min(math.ceil(_MOST_SHARE * len(sample)), len(sample) - 1)
+        # Most counts may well be 0.
+        ranges = np.maximum(sample[-1 - cut] - sample[cut], places == rows.columns)
+        spreads = np.append(rows.moments.spreads, rows.target_moments.spreads)[places]
+        odd = (spreads > ranges) & (ranges > 0)
+        reaches = np.maximum(_RANGES * ranges, _SPREADS * spreads)
+        return cls(places[odd], sample[len(sample) // 2, odd], reaches[odd])
+
+    def beyond(self, rows: Chunk) -> Array:
+        """How far out each wild cell is, and its line, its column and its value."""
+        sizes = self._sizes(cells := _cells(rows, self.places))
+        down, across = wild = np.nonzero(sizes > 1)
+        return np.array([sizes[wild], rows.lines[down], self.places[across], cells[wild]])
+
+    def within(self, rows: Chunk) -> Array:
+        return np.asarray((self._sizes(_cells(rows, self.places)) <= 1).all(axis=1))
+
+    def _sizes(self, cells: Array) -> Array:
+        return np.asarray(np.abs(cells - self.middles) / self.reaches)
+
+
+def _cells(rows: Chunk, places: Array, picked: Array | slice = slice(None)) -> Array:
+    used, columns = np.arange(len(rows.targets))[rows.used(picked)], places[places < rows.columns]
+    cells = rows.features[np.ix_(used, columns)]
+    cells = cells.toarray() if is_sparse(cells) else cells
+    return np.column_stack([cells, rows.targets[used]])[:, : len(places)].astype(np.float64)
 
 
 def find_outliers(
@@ -55,7 +140,7 @@ def find_outliers(
     origin = float(np.median(rows.first.used_targets()))
     found = list(rows.map(partial(_sums, solved.model, robust.model, reach, origin)))
     weight, mean, squares, plain_error, robust_error = np.sum([each[0] for each in found], axis=0)
-    sizes, lines = np.concatenate([each[1] for each in found], axis=1)
+    sizes, lines, targets = np.concatenate([each[1] for each in found], axis=1)
     if not 0 < len(lines) <= max(_MOST_SHARE * rows.count, 1):
         return None
     if not (variation := squares - mean**2 / weight) > 0:
@@ -64,7 +149,21 @@ def find_outliers(
     if robust_r2 < min(r2, own.score["r2"]) + _RUIN:
         return None
     named = np.sort(lines[np.argsort(-sizes)[:_MOST_NAMED]]).astype(np.int64).tolist()
-    return Outliers(len(lines), named, r2, robust_r2, robust.model)
+    # Mistakes stand apart from the other rows, while a tail runs on from them.
+    long_tail = bool(sizes.min() < 2 * reach and _are_usual_logarithms(targets, rows))
+    return Outliers(len(lines), named, r2, robust_r2, robust.model, long_tail)
+
+
+def _are_usual_logarithms(targets: Array, rows: Rows) -> bool:
+    if least_target(rows) <= 0:
+        return False
+    middle = np.median(usual := np.log(rows.first.used_targets()))
+    scale = np.median(np.abs(usual - middle)) / NORMAL_MEDIAN
+    return bool(np.abs(np.log(targets) - middle).max() < _IN_A_TAIL * scale)
+
+
+def least_target(rows: Rows) -> float:
+    return float(min(rows.map(lambda chunk: chunk.used_targets().min())))
 
 
 def _middle_variation(rows: Chunk) -> float:
@@ -84,4 +183,4 @@ def _sums(
     tame, away = np.abs(errors) <= reach, targets - origin
     parts = 1.0, away, away**2, plain_errors**2, errors**2
     sums = [rows.weighted_sum(own * tame) for own in parts]
-    return sums, np.array([np.abs(errors), rows.lines])[:, ~tame]
+    return sums, np.array([np.abs(errors), rows.lines, targets])[:, ~tame]
