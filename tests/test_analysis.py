@@ -176,3 +176,21 @@ def test_random_state():
 
     assert slopes(3) == slopes(3) != slopes(4)
     assert slopes(np.random.RandomState(1)) == slopes(np.random.RandomState(1))
+
+
+@pytest.mark.parametrize("rows", [1500, 5000])
+def test_steep_classes_that_overlap_keep_their_errors(rows):
+    rng = np.random.default_rng(0)
+    labels = 10 * (x := rng.normal(size=rows)) + rng.logistic(size=rows) > 0
+    peer = sm.Logit(labels, with_ones(x[:, None])).fit(disp=0, tol=1e-12)
+    assert numbers(gradrace.fit((x, labels)))[1] == pytest.approx(peer.bse, rel=1e-6)
+
+
+def test_huber_on_an_exact_line_and_on_mostly_zeros():
+    line = gradrace.fit((x := np.arange(30.0), 2 * x + 1), loss="huber")
+    assert line.verdict == "minimum" and "the fit is exact" in str(line)
+    rng = np.random.default_rng(0)
+    y = rng.exponential(100, 2000) * (rng.random(2000) < 0.3)
+    model = gradrace.fit((rng.normal(size=(2000, 3)), y), loss="huber")
+    assert model.penalty["loss"] > 0 and "exact" not in str(model)
+    assert "always the median" in str(model) and model.score["baseline_median_error"] == 0

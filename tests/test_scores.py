@@ -155,3 +155,11 @@ def test_a_long_tail_asks_for_the_logarithm():
     x, noise = np.random.default_rng(0).normal(size=(2, 2000))
     notes = said(gradrace.fit((x, np.exp(x + 1.5 * noise))))
     assert "Add --log-target" in notes and "wild" not in notes
+
+
+def test_weights_and_a_class_of_one_row_are_mentioned():
+    x, y = regression_data(60, 2)
+    plain = gradrace.fit((x, y > 2))
+    assert "weighted" not in str(plain) and "one row" not in said(plain)
+    assert "folds, weighted" in str(gradrace.fit((x, y > 2), class_weight="balanced"))
+    assert "one row: 'c'" in said(gradrace.fit((x, ["c", *np.where(y[1:] > 2, "a", "b")])))

@@ -91,6 +91,8 @@ def _descend(
         weights, left, first = earlier["weights"], float(earlier["left"]), int(earlier["step"])
         solver.restore(earlier)
     value, gradient = objective.at(weights)
+    # A problem whose loss was still to get its threshold knows no baseline.
+    baseline = problem.baseline * unit or objective.at(0 * weights)[0]
     lightest = min(objective.rows.map(_lightest)) if problem.classes and not penalised else 1.0
     for steps in range(first, _MOST_STEPS + 1):
         if slot:
@@ -102,7 +104,7 @@ def _descend(
                     **solver.stored(),
                 }
             )
-        scale = max(value, 1e-6 * problem.baseline * unit, 1e-300)
+        scale = max(value, 1e-6 * baseline, 1e-300)
         # Below this, every single row has its own class as the likeliest.
         if separable := bool(
             problem.classes and not penalised and value < lightest / 2 / objective.rows.count

@@ -21,6 +21,8 @@ from gradrace.fitting.training import Fitter, Trained
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
+from gradrace.problems.losses import Loss
+from gradrace.tables.names import listed as quoted_list
 
 _PERFECT_R2, _NEARLY = 0.9999, 0.97
 # A share of the constant's loss, and a log-likelihood, that chance could give.
@@ -95,6 +97,7 @@ class Findings:
         notes = (
             self._spoilt(place),
             self._ruined(place),
+            self._lone_classes(),
             self._useless(),
             self._stale(),
             self._perfect(),
@@ -134,6 +137,19 @@ class Findings:
             f"{number(found.robust_r2, 3)} there{numbers}. Mend the targets, or add --loss huber"
         )
 
+    def _lone_classes(self) -> str | None:
+        if not (classes := self.trained.model.classes):
+            return None
+        (counts,) = self.trained.problem.training.total(
+            lambda rows: [np.bincount(rows.used_targets(), minlength=len(classes))]
+        )
+        if not (lone := [str(classes[at]) for at in np.flatnonzero(counts == 1)]):
+            return None
+        return (
+            f"Classes with only one row: {quoted_list(lone)}. The model learns little of them, "
+            "and no held-out row tests that."
+        )
+
     def _useless(self) -> str | None:
         if not (held := self.held_out) or not held.baseline_loss > 0:
             return None
@@ -148,7 +164,7 @@ class Findings:
             return None
         if nats >= 10 * _LEAST_NATS:
             return f"On held-out rows the model beats the baseline by only {gain:.1%} of its loss."
-        constant = baseline(self.trained.problem.loss.q, classes)
+        constant = baseline(self.trained.problem.loss)
         chance = ", beyond what chance gives" * (gain >= _LEAST_GAIN)
         return f"On held-out rows the model is no better than the baseline, {constant}{chance}."
 
@@ -197,8 +213,9 @@ class Findings:
         )
 
 
-def baseline(q: float | None, classes: Sequence[object] | None) -> str:
-    return "always the " + ("commonest class" if classes else "quantile" if q else "mean")
+def baseline(loss: Loss) -> str:
+    value = "quantile" if loss.q else "median" if loss.takes_delta else "mean"
+    return "always the " + ("commonest class" if loss.link == "odds" else value)
 
 
 def _some_of(places: Sequence[str], count: int) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import Solver, is_wide
+from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
 from gradrace.fitting.robust import residuals
@@ -137,6 +138,9 @@ def choose_penalty(
         varies = "penalties" if wanted.name == "l2" else "thresholds"
         validation = ByNewton(*shared, problem=problem, varies=varies)
     elif expands and not (wanted.values and objective.loss.bends != "constant"):
+        if objective.loss.bends == "stepped":
+            # Far from its optimum such a loss has no curvature to expand.
+            near = find_optimum(problem, near, None, objective, 1e-4).weights
         validation = ByExpansion(
             *shared, start=start if near is None or objective.loss.bends == "constant" else near
         )
@@ -321,7 +325,7 @@ class _Search:
         )
 
     def _has_optimum(self, fits: Fits, none: Fits) -> bool:
-        """Whether one lies nearby without a penalty.
+        """Whether there is one without a penalty.
 
         Where some rows can be told apart perfectly there is none, and each Newton step moves their
         scores by about 1.
@@ -329,13 +333,18 @@ class _Search:
         objective, weights = self._objective, fits.weights[-1]
         if objective.loss.link == "value":
             return True
-        move = none.weights[-1] - weights
-        if not isinstance(self._validation, ByExpansion):
-            plain = replace(objective, penalties=0 * objective.penalties)
-            move, _ = Solver(plain, self._problem.effort(None)).move(
-                weights, plain.at(weights)[1], 1
-            )
-        return bool(max(objective.rows.map(partial(_largest_change, move))) < 0.5)
+
+        def is_short(move: Array) -> bool:
+            return max(objective.rows.map(partial(_largest_change, move))) < 0.5
+
+        if isinstance(self._validation, ByExpansion) and is_short(none.weights[-1] - weights):
+            return True
+        # A first step may be long merely because it undoes the penalty.
+        plain = replace(objective, penalties=0 * objective.penalties)
+        found = find_optimum(self._problem, weights, None, plain, 1e-4)
+        solver = Solver(plain, self._problem.effort(None))
+        move, _ = solver.move(found.weights, plain.at(found.weights)[1], 1)
+        return not found.separable and is_short(move)
 
     def _nats(self, worse: Fits, better: Fits) -> float:
         """The difference in the held-out rows' log-likelihood."""

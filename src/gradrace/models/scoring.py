@@ -116,7 +116,7 @@ def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
 
 
 def _constant(trial: Trial) -> tuple[Any, ...]:
-    """Learnt from the training rows: the classes' shares, or a score, the mean and a target."""
+    """Learnt from the training rows: the classes' shares, or a score, a prediction and a target."""
     model, loss, training, rows = trial
     if model.classes:
         return (class_weights(training, len(model.classes)),)
@@ -127,7 +127,10 @@ def _constant(trial: Trial) -> tuple[Any, ...]:
         best = weighted_quantile(
             training.first.used_targets(), training.first.used_weights(), loss.q or 0.5
         )
-    if _is_of_logarithms(model, loss):
+    if loss.takes_delta:
+        # Wild targets would make the mean too easy to beat.
+        mean = np.exp(best) if model.exponential else best
+    elif _is_of_logarithms(model, loss):
         mean = (
             training.total(lambda own: [own.weighted_sum(np.exp(own.used_targets()))])[0]
             / training.count

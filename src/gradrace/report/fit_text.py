@@ -32,6 +32,8 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
     score: dict[str, Any] = {"on": "held-out" if held else "training", "rows": findings.shown.rows}
     if held:
         score |= {"split": split, "folds": len(trained.trials)}
+    if whole.training.first.weights is not None:
+        score["weighted"] = True
     score |= findings.shown.score
     if latest := findings.latest:
         score["latest"] = {"rows": latest.rows, **latest.score}
@@ -115,13 +117,14 @@ def opening(summary: Mapping[str, Any]) -> str:
     return f"{task} of {of}: {size}, {objective(summary['objective'])}{origin}.{network(summary)}"
 
 
-def _penalty(chosen: Mapping[str, Any]) -> str:
+def _penalty(summary: Mapping[str, Any]) -> str:
+    chosen = summary["penalty"]
     name, best, none = chosen["name"], chosen["loss"], chosen["unpenalised_loss"]
     if not chosen["strength"]:
-        if not none or none < 1e-9 * max(chosen["losses"], default=0):
+        if (summary["score"].get("r2") or 0) > 1 - 1e-9:
             return "No penalty, since the fit is exact."
-        gain = f"the best gains {max(1 - best / none, 0):.1%}"
-        return f"No penalty, since none is clearly better in cross-validation: {gain}."
+        gain = f": the best gains {max(1 - best / none, 0):.1%}" if none else ""
+        return f"No penalty, since none is clearly better in cross-validation{gain}."
     which = f"{name} = {number(chosen['strength'])}"
     if chosen["by_column"]:
         own = chosen["by_column"].values()
@@ -132,9 +135,10 @@ def _penalty(chosen: Mapping[str, Any]) -> str:
         (none, "without one") if none else (losses[weakest], f"at {number(weakest, 2)}")
     )
     if chosen["separates"]:
+        cause = "can be told apart perfectly" if summary["classes"] else "of one kind all count 0"
         return (
-            f"Cross-validation chose {which}. That gains little, but some rows can be told apart "
-            "perfectly, so without a penalty their weights would grow for ever."
+            f"Cross-validation chose {which}. That gains little, but some rows {cause}, "
+            "so without a penalty their weights would grow for ever."
         )
     if not other or best >= other:
         return f"Cross-validation chose {which}."
@@ -156,7 +160,7 @@ def work(summary: Mapping[str, Any]) -> list[str]:
             how += " Held-out rows that chose its rate or its stop flatter it a little."
     else:
         how = f"Solved on all rows by Newton's method, in {steps}."
-    chosen = [_penalty(summary["penalty"])] if summary.get("penalty") else []
+    chosen = [_penalty(summary)] if summary.get("penalty") else []
     return [*chosen, how, f"Verdict: {summary['verdict']}. {summary['reason']}"]
 
 
@@ -172,10 +176,11 @@ def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     scope = f"On {counted(score['rows'], kind + ' rows')}"
     scope += f", in {score['folds']} folds" if score.get("folds", 1) > 1 else ""
     scope += " by group" * (score.get("split") == "groups")
+    scope += ", weighted" * score.get("weighted", False)
     rows = [[scope, *map(_MEASURES.__getitem__, measures)], ["this model", *cells(score, "{}")]]
     if score.get("folds", 1) > 1:
         rows.append(["  its spread over the folds", *cells(score, "{}_spread", 2)])
-    rows.append([baseline(q, summary["classes"]), *cells(score, "baseline_{}")])
+    rows.append([baseline(LOSSES[summary["objective"]["loss"]]), *cells(score, "baseline_{}")])
     if latest := score.get("latest"):
         rows.append([f"this model on the latest {latest['rows']:,} rows", *cells(latest, "{}")])
     return rows
