@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from helpers import command, regression_data
 from scipy import sparse
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss
@@ -272,4 +272,13 @@ def test_rare_flags_share_a_strength():
         assert len(set((ours.penalty["by_column"] or {}).values())) < 10
         models = ours, peer.fit(x[rows], y[rows])
         losses.append([log_loss(y[1200:], model.predict_proba(x[1200:])) for model in models])
+    assert np.divide(*np.mean(losses, axis=0)) < 1.03
+
+
+def test_a_few_rows_are_not_interpolated():
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    peer, losses = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 4, 15))), []
+    for rows in np.split(np.arange(90), 10):
+        models = (model.fit(x[rows], y[rows]) for model in (GDRegressor(), peer))
+        losses.append([error(model, x[90:], y[90:]) for model in models])
     assert np.divide(*np.mean(losses, axis=0)) < 1.03

@@ -30,7 +30,7 @@ from gradrace.rows.rows import Chunk
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
 
-FEWEST_ROWS = 10
+FEWEST_ROWS, _FEWEST_IF_UNDETERMINED = 10, 4
 # With about this many rows held out, further folds would tell little more.
 _ENOUGH_HELD_OUT = 4000
 # For a loss that is not quadratic to be taken as such: rows, and rows for each weight.
@@ -108,7 +108,8 @@ def choose_penalty(
     Weights that are `near` the optimum save steps, where every fit is solved to the end.
     """
     rows, classes = objective.rows, len(problem.classes or ())
-    if (count := independent_rows(rows, split)) < FEWEST_ROWS:
+    count = independent_rows(rows, split)
+    if count < FEWEST_ROWS and not _FEWEST_IF_UNDETERMINED <= count < _free_weights(rows, columns):
         return None
     small, size = (
         rows.columns <= evidence.MOST_EXACT_COLUMNS,
@@ -160,6 +161,12 @@ def choose_penalty(
     priors, scales = Priors.of(rows, columns), rows.scaling.units(objective.loss)
     units = priors.units * scales.score**2 / scales.loss
     return search.ridge(validation, priors, units, has_matrix and small)
+
+
+def _free_weights(rows: Rows, columns: Sequence[ColumnEncoding]) -> float:
+    """One level of each category only repeats the intercept."""
+    categories = sum(column.kind == "category" for column in columns)
+    return np.count_nonzero(rows.scaling.factors) - categories + rows.scaling.ones
 
 
 def _constant(objective: Objective, shares: Array) -> Array:
