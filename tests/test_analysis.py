@@ -194,3 +194,24 @@ def test_huber_on_an_exact_line_and_on_mostly_zeros():
     model = gradrace.fit((rng.normal(size=(2000, 3)), y), loss="huber")
     assert model.penalty["loss"] > 0 and "exact" not in str(model)
     assert "always the median" in str(model) and model.score["baseline_median_error"] == 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "peer"),
+    [("squared", Y, sm.OLS), ("logistic", LABELS, sm.Logit), ("poisson", COUNTS, sm.Poisson)],
+)
+def test_errors_by_group_are_cluster_robust(loss, y, peer):
+    groups = np.argsort(np.argsort(X[:, 0])) // 25
+    fitted = peer(y * 1.0, with_ones(X)).fit(cov_type="cluster", cov_kwds={"groups": groups})
+    model = gradrace.fit((X, y), loss=loss, l2=0, group=groups)
+    assert numbers(model)[1] == pytest.approx(fitted.bse, rel=1e-6)
+
+
+def test_intervals_cover_rows_of_any_precision():
+    rng = np.random.default_rng(0)
+    weights, (x, noise) = rng.integers(1, 200, 9000), rng.normal(size=(2, 9000))
+    y = x + 5 * noise / weights**0.5
+    model = gradrace.fit((x[:900], y[:900]), weight=weights[:900])
+    ends = model.predict_frame(x[900:, None], interval=0.9)
+    covered = (ends["low"].to_numpy() < y[900:]) & (y[900:] < ends["high"].to_numpy())
+    assert covered.mean() == pytest.approx(0.9, abs=0.025)

@@ -11,10 +11,12 @@ from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Basis
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
 from gradrace.models.scoring import weighted_quantile
+from gradrace.problems.losses import Loss
 from gradrace.problems.objective import Objective, row_terms
 from gradrace.rows.rows import Chunk, Rows
 
 _LARGEST_STRAY = _ON_IT = 1e-6
+_MOST_GROUP_SUMS = 2**25
 
 
 class Errors(NamedTuple):
@@ -25,10 +27,15 @@ class Errors(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def standard_errors(solved: Solved) -> Errors | None:
-    """As statsmodels gives them. None under a penalty, and where there are very many weights."""
+def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
+    """As statsmodels gives them. None under a penalty, and where there are very many weights.
+
+    `groups` are the sorted lots of the groups, within which errors may go together.
+    """
     objective, weights = solved.objective, solved.optimum.weights
     if objective.penalties.any() or objective.thresholds.any() or not solved.optimum.checked:
+        return None
+    if groups is not None and (objective.loss.q or len(groups) * weights.size > _MOST_GROUP_SUMS):
         return None
     if weights.size > MOST_MATRIX_SIZE or (axes := Basis.of(objective).directions) is None:
         return None
@@ -40,16 +47,35 @@ def standard_errors(solved: Solved) -> Errors | None:
     stray = combinations - along / (axes**2).sum(axis=0) @ axes.T
     sizes = np.linalg.norm(combinations, axis=1)
     known = (np.linalg.norm(stray, axis=1) <= _LARGEST_STRAY * sizes) & (sizes > 0)
-    if loss.link == "value":
+    if loss.link == "value" and groups is None:
         covariances = _sandwich(objective, weights, axes, rows)[None]
     else:
         hessian = objective.hessian(weights, axes)
-        inverse = np.linalg.pinv(hessian, rtol=1e-13, hermitian=True) / scaling.units(loss).loss
-        covariances = np.einsum("aiaj->aij", inverse.reshape((len(weights), axes.shape[1]) * 2))
+        inverse = np.linalg.pinv(hessian, rtol=1e-13, hermitian=True)
+        covariance = inverse / scaling.units(loss).loss
+        if groups is not None:
+            (sums,) = objective.rows.total(partial(_group_slopes, loss, weights, axes, groups))
+            moves = sums.reshape(len(groups), -1) @ inverse / objective.rows.count
+            few = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - axes.shape[1]]).prod()
+            covariance = moves.T @ moves * rows * few
+        covariances = np.einsum("aiaj->aij", covariance.reshape((len(weights), axes.shape[1]) * 2))
     variances = np.einsum("ij,ojk,ik->oi", along, covariances, along, optimize=True) / rows
     values = np.where(known, np.sqrt(variances) * scaling.units(loss).score, np.nan)
     leverage = axes * np.append(scaling.factors, scaling.ones)[:, None] / rows**0.5
     return Errors(values, leverage if loss.bends == "constant" else None)
+
+
+def _group_slopes(
+    loss: Loss, weights: Array, axes: Array, groups: Array, rows: Chunk
+) -> list[Array]:
+    """Each group's gradient along the axes."""
+    sums = np.zeros((len(groups), len(weights), axes.shape[1]))
+    places = np.searchsorted(groups, rows.lots)
+    for block in rows.blocks():
+        x, y, counts = block.make()
+        slopes = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[1] * counts
+        np.add.at(sums, places[block.picked], slopes[:, :, None] * (x @ axes)[:, None])
+    return [sums]
 
 
 def _observations(rows: Rows) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -40,6 +41,8 @@ class Findings:
     errors: Errors | None = None
     outliers: Outliers | None = None
     wild_cells: WildCells | None = None
+    # How many there are, where the rows are split by groups.
+    groups: int = 0
 
     @classmethod
     def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
@@ -52,13 +55,16 @@ class Findings:
         found = cls(trained, own, assess(trained.trials, reweighted) if trained.trials else None)
         if not (fitter and solved):
             return found
-        latest = fitter.on_latest(solved)
+        latest, groups = fitter.on_latest(solved), None
+        if fitter.data.splitting.by == "groups":
+            groups = reduce(np.union1d, problem.training.map(lambda rows: np.unique(rows.lots)))
         # The row of a wild feature may look like a wild target too.
         wild_cells = find_wild_cells(solved, fitter.solve)
         return replace(
             found,
             latest=latest and assess([latest], reweighted),
-            errors=None if reweighted else standard_errors(solved),
+            errors=None if reweighted else standard_errors(solved, groups),
+            groups=0 if groups is None else len(groups),
             outliers=None if wild_cells else find_outliers(solved, own, fitter.solve),
             wild_cells=wild_cells,
         )
@@ -82,7 +88,7 @@ class Findings:
             1.0 if self.held_out else math.sqrt((problem.rows + used) / (problem.rows - used))
         )
         power = 0.5 if problem.loss.link == "log" else 0.0 if model.exponential else 1.0
-        intervals = Intervals.of(*self.shown.outcomes, power, widening)
+        intervals = Intervals.of(*self.shown.outcomes[:2], power, widening, self.groups)
         if (
             intervals
             and leverage is not None

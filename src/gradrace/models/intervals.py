@@ -29,20 +29,21 @@ class Intervals:
     @classmethod
     @np.errstate(all="ignore")
     def of(
-        cls, truth: Array, predicted: Array, weights: Array, power: float, widening: float = 1.0
+        cls, truth: Array, predicted: Array, power: float, widening: float, groups: int
     ) -> Intervals | None:
+        """Each row counts once whatever its weight, since the weight of a new row is not known."""
         errors = (_steadied(truth, power) - _steadied(predicted, power)) * widening
         if (count := len(errors)) < _FEWEST or not np.isfinite(errors).all():
             return None
+        # The rows of a group may share their error, and then tell no more than one row.
+        freedom = max(min(groups or count, count) - 1, 2)
         if count < _FEWEST_FOR_A_SHAPE:
-            mean = np.average(errors, weights=weights)
-            variance = np.average((errors - mean) ** 2, weights=weights) * (count + 1) / (count - 1)
-            return cls(mean + _student(_LEVELS, count - 1) * variance**0.5, power)
+            variance = errors.var() * (count + 1) / (count - 1)
+            return cls(errors.mean() + _student(_LEVELS, freedom) * variance**0.5, power)
         # A new error falls below the k-th of n with a chance of k / (n + 1).
-        order = np.argsort(errors)
-        ranks = ((own := weights[order] / weights.mean()).cumsum() - own / 2 + 0.5) / (count + 1)
-        middle, quantiles = np.median(errors), np.interp(_LEVELS, ranks, errors[order])
-        further = _student(_LEVELS, count) / _student(_LEVELS.clip(ranks[0], ranks[-1]), count)
+        ranks = np.arange(1, count + 1) / (count + 1)
+        middle, quantiles = np.median(errors), np.interp(_LEVELS, ranks, np.sort(errors))
+        further = _student(_LEVELS, freedom) / _student(_LEVELS.clip(ranks[0], ranks[-1]), count)
         return cls(middle + (quantiles - middle) * np.fmax(further, 1), power)
 
     @np.errstate(all="ignore")
