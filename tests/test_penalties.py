@@ -282,3 +282,10 @@ def test_a_few_rows_are_not_interpolated():
         models = (model.fit(x[rows], y[rows]) for model in (GDRegressor(), peer))
         losses.append([error(model, x[90:], y[90:]) for model in models])
     assert np.divide(*np.mean(losses, axis=0)) < 1.03
+
+
+def test_the_units_of_the_target_do_not_change_a_quantile_fit():
+    x, scores, rng = correlated(80, 40)
+    y = scores + rng.normal(size=80) / 2
+    small, large = (GDRegressor(loss="quantile").fit(x, y * k).coef_ / k for k in (1e-3, 1e4))
+    assert small == pytest.approx(large, abs=1e-4)

@@ -163,3 +163,12 @@ def test_weights_and_a_class_of_one_row_are_mentioned():
     assert "weighted" not in str(plain) and "one row" not in said(plain)
     assert "folds, weighted" in str(gradrace.fit((x, y > 2), class_weight="balanced"))
     assert "one row: 'c'" in said(gradrace.fit((x, ["c", *np.where(y[1:] > 2, "a", "b")])))
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_copies_whose_targets_differ_a_little_stay_on_one_side(shuffled):
+    rng = np.random.default_rng(0)
+    places = rng.permutation(6000) % 50 if shuffled else np.arange(6000) // 120
+    rows = rng.normal(size=(50, 61))[places]
+    model = gradrace.fit((rows[:, 1:], rows[:, 0] + rng.normal(size=6000) / 100))
+    assert model.score["r2"] < 0.3

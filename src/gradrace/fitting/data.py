@@ -217,7 +217,7 @@ class Data:
         lines = self.dataset.lines if self.dataset else np.arange(self.rows)
         counted = rows.weights is not None and not (rows.weights % 1).any()
         times, total = np.sort([] if keys is None else keys), rows.weight if counted else self.rows
-        return self.splitting.tags(rows, lines, keys, times, total, bool(self.task.classes))
+        return self.splitting.tags(rows, lines, keys, times, total, self.task.loss)
 
     def _held(self, share: float) -> Array:
         rows, by = self._encoded[0], self.splitting.by

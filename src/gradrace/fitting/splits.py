@@ -17,6 +17,7 @@ from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError
 from gradrace.options import Options
+from gradrace.problems.losses import Loss
 from gradrace.rows.rows import Chunk, Picker, Rows
 
 Split = Literal["rows", "groups", "time"]
@@ -27,6 +28,8 @@ _IGNORED_BITS = np.uint64(12)
 # Up to here lots are dealt out to the folds in turn, so that those come out even.
 MOST_DEALT = 2000
 _MOST_COUNTED = 2**16
+# Twins that a row may expect by chance, and the share of the target's variance among copies.
+_LIKELY, _CLOSE = 0.5, 0.02
 
 
 def _mixed(keys: Array) -> Array:
@@ -56,7 +59,7 @@ def hashed(values: Array, seed: int = 0) -> Array:
     return _as_lots(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
 
 
-def lots_of_rows(rows: Chunk, lines: Array, total: float, classes: bool) -> tuple[Array, bool]:
+def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
     """Also says whether rows coincide by nature, as in a table of a few categories.
 
     Those are no copies, so each gets a lot of its own. `total` counts the whole table's rows.
@@ -72,25 +75,41 @@ def lots_of_rows(rows: Chunk, lines: Array, total: float, classes: bool) -> tupl
         keys = np.concatenate([np.einsum("ij,j", _bits(own), factors[:-1]) for own in parts])
     whole = keys + _bits(rows.targets) * factors[-1]
     picked = rows.spread_out(_SAMPLE_ROWS)
+    classes, twins = loss.link == "odds", total * _chance_of_a_twin(rows, picked)
     mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
-    if natural := mixed or _are_few_kinds(rows, picked, total):
-        return hashed(lines), natural
-    return _as_lots(whole), natural
+    if mixed or twins * _chance_of_a_tie(rows, picked, rows.targets[picked]) >= _LIKELY:
+        return hashed(lines), True
+    if classes or twins >= _LIKELY:
+        return _as_lots(whole), False
+    # Copies often follow each other.
+    picked = np.union1d(picked, picked[1:] - 1)
+    _, places, counts = np.unique(keys[picked], return_inverse=True, return_counts=True)
+    targets = rows.targets[picked].astype(np.float64)
+    away = targets - (np.bincount(places, targets) / counts)[places]
+    are_close = away @ away <= _CLOSE * targets.var() * (len(picked) - len(counts))
+    are_many = len(np.unique(whole[picked])) > 1.02 * len(counts)
+    # Rows that differ only a little in their target are copies too. And a quantile's penalty is
+    # sensitive to the folds, so those must not change with the target's units.
+    return _as_lots(keys if are_close and (are_many or loss.q) else whole), False
 
 
-def _are_few_kinds(rows: Chunk, picked: Array, total: float) -> bool:
-    """Whether a row would have a twin by chance, were the columns independent."""
-    weights, twins = np.broadcast_to(rows.used_weights(picked), picked.shape), total
+def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
+    weights = np.broadcast_to(rows.used_weights(picked), picked.shape)
+    places = np.searchsorted(np.unique(values), values)
+    return float(((np.bincount(places, weights) / weights.sum()) ** 2).sum())
+
+
+def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
+    """That two rows have the same features, were the columns independent."""
     by_use = np.argsort(-rows.moments.stored, kind="stable")
     # Of the other columns, it counts only whether they are filled.
     filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
-    twins *= np.prod(filled**2 + (1 - filled) ** 2)
+    chance = float(np.prod(filled**2 + (1 - filled) ** 2))
     sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
-    for values in (rows.targets[picked], *(sample.toarray() if is_sparse(sample) else sample).T):
-        places = np.searchsorted(np.unique(values), values)
-        if (twins := twins * ((np.bincount(places, weights) / weights.sum()) ** 2).sum()) < 0.5:
-            return False
-    return True
+    for values in (sample.toarray() if is_sparse(sample) else sample).T:
+        if (chance := chance * _chance_of_a_tie(rows, picked, values)) < 1e-18:
+            break
+    return chance
 
 
 def hold_out(lots: Array | None, strata: Array, share: float, seed: int) -> Array:
@@ -272,7 +291,7 @@ class Splitting:
         keys: Array | None,
         times: Array,
         total: float,
-        classes: bool,
+        loss: Loss,
     ) -> tuple[Array, bool]:
         """Each row's lot and line, and whether rows coincide by nature.
 
@@ -280,7 +299,7 @@ class Splitting:
         """
         natural = False
         if keys is None:
-            lots, natural = lots_of_rows(rows, lines, total, classes)
+            lots, natural = lots_of_rows(rows, lines, total, loss)
         else:
             lots = (
                 hashed(keys)

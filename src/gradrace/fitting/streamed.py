@@ -182,9 +182,7 @@ class _Divider:
         rng, share = np.random.default_rng([self.seed, number]), self.splitting.share or 0
         seed, held = int(rng.integers(2**62)), np.zeros(len(targets), bool)
         if self.has_tags:
-            tags, _ = self.splitting.tags(
-                rows, lines, keys, self.times, self.rows, bool(task.classes)
-            )
+            tags, _ = self.splitting.tags(rows, lines, keys, self.times, self.rows, task.loss)
         if self.old_defaults:
             held = hold_out(None, rows.targets if task.classes else held.astype(int), share, seed)
         arrays = Arrays(rows.features, rows.targets, rows.weights, tags)
