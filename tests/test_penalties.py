@@ -289,3 +289,14 @@ def test_the_units_of_the_target_do_not_change_a_quantile_fit():
     y = scores + rng.normal(size=80) / 2
     small, large = (GDRegressor(loss="quantile").fit(x, y * k).coef_ / k for k in (1e-3, 1e4))
     assert small == pytest.approx(large, abs=1e-4)
+
+
+@pytest.mark.parametrize("memory", [None, "100KB"])
+def test_levels_that_mostly_repeat_are_no_identifiers(tmp_path, memory):
+    rng = np.random.default_rng(0)
+    shops, (x, noise) = rng.integers(700, size=1000), rng.normal(size=(2, 1000))
+    y = 3 * rng.normal(size=700)[shops] + x + noise
+    pl.DataFrame({"shop": [f"s{at}" for at in shops], "x": x, "y": y}).write_csv(tmp_path / "a")
+    # Without the shops, R² could be 1/11 at best.
+    assert gradrace.fit(tmp_path / "a", memory=memory).score["r2"] > 0.4
+    assert "identifiers" in " ".join(gradrace.fit(tmp_path / "a", l2=0, memory=memory).notes)

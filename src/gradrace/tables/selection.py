@@ -254,9 +254,13 @@ class Selection:
         return any(self._columns.names[at] == field.name for at in self._forced)
 
     def without_identifiers(
-        self, fields: list[Field], is_identifier: Callable[[Field], bool], notes: list[str]
+        self, fields: list[Field], is_identifier: Callable[[Field, float], bool], notes: list[str]
     ) -> list[Field]:
-        flags = [is_identifier(field) and not self.is_forced(field) for field in fields]
+        # A chosen penalty tames rare levels, so it is enough that most rows share theirs.
+        most_distinct = 2 / 3 if self.roles.penalty_is_chosen else 1 / 2
+        flags = [
+            is_identifier(field, most_distinct) and not self.is_forced(field) for field in fields
+        ]
         left_out = [field for field, flag in zip(fields, flags, strict=True) if flag]
         prose = [field.name for field in left_out if is_prose(field.levels)]
         if all(flags) and prose:

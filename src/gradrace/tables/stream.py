@@ -154,9 +154,9 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     )
     typed = selection.typed([_sample(pieces.map(partial(_drawn, size)), size)], notes)
 
-    def surely_identifier(field: Field) -> bool:
+    def surely_identifier(field: Field, most_distinct: float) -> bool:
         repeats = 0 < len(field.levels) < _ALL_DISTINCT * np.count_nonzero(field.values >= 0)
-        return not repeats and is_identifier(field)
+        return not repeats and is_identifier(field, most_distinct)
 
     fields = selection.without_identifiers(typed.fields, surely_identifier, notes)
     kinds = [
@@ -177,9 +177,11 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     note_dropped(typed.answers.name, counts, notes)
     tallies, rows = {own.column.name: own for own in columns}, int(counts[0])
 
-    def has_too_many_levels(field: Field) -> bool:
+    def has_too_many_levels(field: Field, most_distinct: float) -> bool:
         own = tallies[field.name]
-        return isinstance(own, Levels) and seldom_repeats(len(own.totals), rows - own.blanks)
+        return isinstance(own, Levels) and seldom_repeats(
+            len(own.totals), rows - own.blanks, most_distinct
+        )
 
     fields = selection.without_identifiers(fields, has_too_many_levels, notes)
     notes += notes_on_features(fields, [tallies[own.name].blanks for own in fields])

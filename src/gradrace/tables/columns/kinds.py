@@ -174,7 +174,7 @@ def are_codes(column: RawColumn) -> bool:
     return any(twins) and (not all(twins) or len(twins) == 2)
 
 
-def is_identifier(field: Field) -> bool:
+def is_identifier(field: Field, most_distinct: float) -> bool:
     """Text that seldom repeats, or distinct whole numbers under a name such as id."""
     named = bool(_IDENTIFIER.search(field.name))
     if field.kind in ("date", "text") or not (
@@ -184,7 +184,7 @@ def is_identifier(field: Field) -> bool:
     values = field.values[~np.isnan(field.values)]
     distinct = len(np.unique(values))
     if field.kind == "category":
-        return seldom_repeats(distinct, len(values))
+        return seldom_repeats(distinct, len(values), most_distinct)
     if named and len(values) and values.min() >= EXACT_BELOW:
         # Neighbours may have been rounded to the same.
         return seldom_repeats(distinct, len(values))
@@ -194,8 +194,8 @@ def is_identifier(field: Field) -> bool:
     return distinct == len(values) and not (values % 1).any() and bool(named or counts_rows)
 
 
-def seldom_repeats(distinct: int, values: int) -> bool:
-    return distinct == values > 2 or distinct > max(values / 2, 20)
+def seldom_repeats(distinct: int, values: int, most_distinct: float = 0.5) -> bool:
+    return distinct == values > 2 or distinct > max(values * most_distinct, 20)
 
 
 def _without_blanks(column: RawColumn, known: Container[str] | None) -> RawColumn:
