@@ -9,6 +9,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -300,3 +301,17 @@ def test_levels_that_mostly_repeat_are_no_identifiers(tmp_path, memory):
     # Without the shops, R² could be 1/11 at best.
     assert gradrace.fit(tmp_path / "a", memory=memory).score["r2"] > 0.4
     assert "identifiers" in " ".join(gradrace.fit(tmp_path / "a", l2=0, memory=memory).notes)
+
+
+@pytest.mark.filterwarnings("ignore:Filled")
+@pytest.mark.parametrize("seed", [2, 3])
+def test_few_rows_for_many_weights_keep_their_penalty(data_dir, seed):
+    """In these draws the folds show no gain, but new rows do."""
+    homes, target = pl.read_csv(data_dir / "california_housing.csv"), "median_house_value"
+    few, others = (
+        homes[rows]
+        for rows in train_test_split(np.arange(len(homes)), train_size=100, random_state=seed)
+    )
+    chosen, plain = (gradrace.fit(few, target=target, l2=l2) for l2 in (None, 0))
+    truth = others[target].to_numpy()
+    assert error(chosen, others, truth) < 0.9 * error(plain, others, truth)

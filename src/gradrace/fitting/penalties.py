@@ -44,6 +44,7 @@ _CLEAR_GAIN, _SMALL_GAIN, _SURE_NATS = 0.015, 0.003, 8.0
 # The share of the held-out loss that one more fit must promise to gain.
 _WORTH_A_FIT = 1e-3
 _EXACT = 1e-12
+_MANY_WEIGHTS, _AMPLE_ROWS = 8, 10
 
 
 @dataclass(frozen=True)
@@ -237,6 +238,9 @@ class _Search:
         as_good = none and none.losses[-1] > _EXACT and not self._is_clearly_better(best.fits, none)
         # Nor would it say what a new level is worth.
         as_good = as_good and not priors.has_lone_levels
+        # So few rows for many weights cannot show that a penalty which moves the fit is needless.
+        if none and _MANY_WEIGHTS < len(units) > validation.rows / _AMPLE_ROWS:
+            as_good = as_good and best.fits.losses[-1] < (1 + _SMALL_GAIN) * none.losses[-1]
         if fits_exactly or (none and as_good and self._has_optimum(best.fits, none)):
             return self._choice(0.0, 0 * units, curve, none, best.fits)
         choice = self._choice(typical, np.append(strengths, 0) * units, curve, none, best.fits)
