@@ -149,7 +149,7 @@ class Findings:
         (counts,) = self.trained.problem.training.total(
             lambda rows: [np.bincount(rows.used_targets(), minlength=len(classes))]
         )
-        if not (lone := [str(classes[at]) for at in np.flatnonzero(counts == 1)]):
+        if not (lone := [str(name) for name, n in zip(classes, counts, strict=True) if n == 1]):
             return None
         return (
             f"Classes with only one row: {quoted_list(lone)}. The model learns little of them, "

@@ -25,7 +25,7 @@ from gradrace.fitting.validation import ByDescent, ByExpansion, ByNewton, Fits, 
 from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
-from gradrace.rows.rows import Chunk
+from gradrace.rows.rows import Chunk, Rows
 
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
@@ -167,7 +167,7 @@ def choose_penalty(
 def _free_weights(rows: Rows, columns: Sequence[ColumnEncoding]) -> float:
     """One level of each category only repeats the intercept."""
     categories = sum(column.kind == "category" for column in columns)
-    return np.count_nonzero(rows.scaling.factors) - categories + rows.scaling.ones
+    return int(np.count_nonzero(rows.scaling.factors)) - categories + rows.scaling.ones
 
 
 def _constant(objective: Objective, shares: Array) -> Array:
