@@ -92,11 +92,13 @@ class _Limits:
         filled = rows.moments.stored > _MOST_SHARE * rows.count
         places = np.flatnonzero(np.append(filled, counts))
         sample = np.sort(_cells(first, places, first.spread_out(_SAMPLE_ROWS)), axis=0)
-        cut = min(math.ceil(_MOST_SHARE * len(sample)), len(sample) - 1)
+        cut = len(sample) // 5
         # Most counts may well be 0.
         ranges = np.maximum(sample[-1 - cut] - sample[cut], places == rows.columns)
         spreads = np.append(rows.moments.spreads, rows.target_moments.spreads)[places]
-        odd = (spreads > ranges) & (ranges > 0)
+        excess = spreads / np.where(ranges > 0, ranges, np.inf)
+        # A column that is merely skewed must not share the blame for a far wilder one.
+        odd = excess > max(1, excess.max(initial=0) / _RANGES)
         reaches = np.maximum(_RANGES * ranges, _SPREADS * spreads)
         return cls(places[odd], sample[len(sample) // 2, odd], reaches[odd])
 

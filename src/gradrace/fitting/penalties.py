@@ -352,7 +352,7 @@ class _Search:
             return True
         # A first step may be long merely because it undoes the penalty.
         plain = replace(objective, penalties=0 * objective.penalties)
-        found = find_optimum(self._problem, weights, None, plain, 1e-4)
+        found = find_optimum(self._problem, none.weights[-1], None, plain, 1e-3)
         solver = Solver(plain, self._problem.effort(None))
         move, _ = solver.move(found.weights, plain.at(found.weights)[1], 1)
         return not found.separable and is_short(move)
