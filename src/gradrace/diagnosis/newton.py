@@ -133,15 +133,17 @@ class Solver:
         product, bends = objective.hessian_product(weights), objective.diagonal(weights)
         typical = bends[:, -1].mean()
         # A rare column's own curvature may be all but 0, and would then misjudge the step.
-        own = bends + typical / 100 if basis.directions is None else typical * (1 - basis.penalties)
+        diagonal = (
+            bends + typical / 100 if basis.directions is None else typical * (1 - basis.penalties)
+        )
         if objective.penalties.any() and basis.directions is None:
-            own[:, :-1] /= crowding(objective.rows)
+            diagonal[:, :-1] /= crowding(objective.rows)
         # Without a penalty, a small residual may hide a long way along a flat direction.
         fine, rough = (1e-3, left > 1e-6) if objective.penalties.any() else (1e-7, rough)
         move, solved = self._conjugate_gradients(
             lambda move: basis.into(product(basis.out_of(move))),
             downhill,
-            own + basis.penalties + 1e-18,
+            diagonal + basis.penalties + 1e-18,
             (0.1 if left > 1e-3 else 0.05) if rough else fine,
         )
         return basis.out_of(move), solved and not rough

@@ -155,7 +155,7 @@ class Data:
             raise self._too_few_to_split()
         if folds.count < count and self.options.cv is not None:
             self.notes.append(f"There are too few {_UNITS[by]} for more than {folds.count} folds.")
-        yield from filter(None, (self._prepared(*own) for own in folds.pickers()))
+        yield from filter(None, (self._prepared(*pickers) for pickers in folds.pickers()))
 
     def without_latest(self) -> DataProblem | None:
         """Where the rows run in time order, and were split at random."""
@@ -165,7 +165,7 @@ class Data:
         whole = self.whole.problem
         first = float(np.quantile(order * whole.training.first.lines, 1 - _LATEST))
         earlier, later = (
-            whole.training.where(partial(_is_later, order, first, own)) for own in (False, True)
+            whole.training.where(partial(_is_later, order, first, side)) for side in (False, True)
         )
         return self._problem_of(earlier, later, whole.names)
 
@@ -277,19 +277,19 @@ class Data:
         from gradrace.tables.columns.encoding import spelled_like
         from gradrace.tables.columns.levels import KnownLevels
 
-        own: list[str] = []
+        read_notes: list[str] = []
         reading, classes = ReadOptions.of(self.options), training.targets.dtype.kind == "U"
         try:
-            (rows,) = schema.read(given, reading, own, classes=classes)
+            (rows,) = schema.read(given, reading, read_notes, classes=classes)
         except InputError as error:
             raise InputError(f"In the validation file: {error}") from None
         features = as_features(schema.encode(rows, surprises := Surprises()))
-        own += surprises.notes()
+        read_notes += surprises.notes()
         targets = as_targets(rows.target, features.shape[0])
         if targets.dtype.kind == "U" and self.task.classes:
             targets = spelled_like(targets, KnownLevels(self.task.classes))
         self.notes.extend(
-            f"In the validation file: {note}" for note in own if note not in self.notes
+            f"In the validation file: {note}" for note in read_notes if note not in self.notes
         )
         return replace(training, features=features, targets=targets, weights=rows.weights)
 

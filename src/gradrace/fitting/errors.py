@@ -80,7 +80,7 @@ def _group_slopes(
 
 def _observations(rows: Rows) -> float:
     """Whole-number weights count rows. Others only say how the rows compare."""
-    counted = all(rows.map(lambda own: own.weights is None or not (own.weights % 1).any()))
+    counted = all(rows.map(lambda chunk: chunk.weights is None or not (chunk.weights % 1).any()))
     return rows.moments.weight if counted else float(rows.count)
 
 
@@ -103,7 +103,7 @@ def _sandwich(objective: Objective, weights: Array, axes: Array, rows: float) ->
 def _sums(objective: Objective, weights: Array, rows: Chunk) -> list[Any]:
     errors = -residuals(rows, weights)[:, None]
     _, slopes, bends = row_terms(objective.loss, errors, np.zeros(1), rows.scaling.target_factor)
-    return [rows.weighted_sum(own[:, 0]) for own in (slopes**2, bends, bends**2)]
+    return [rows.weighted_sum(terms[:, 0]) for terms in (slopes**2, bends, bends**2)]
 
 
 def _of_quantile(objective: Objective, weights: Array, axes: Array, rows: float) -> Array:
@@ -115,7 +115,7 @@ def _of_quantile(objective: Objective, weights: Array, axes: Array, rows: float)
     )
     if not reach < q < 1 - reach:
         return np.full((axes.shape[1],) * 2, np.nan)
-    low, high = (weighted_quantile(errors, counts, own) for own in (0.25, 0.75))
+    low, high = (weighted_quantile(errors, counts, share) for share in (0.25, 0.75))
     width = min(1.0, (high - low) / 1.34) * (normal.inv_cdf(q + reach) - normal.inv_cdf(q - reach))
     density = sample.weighted_sum(0.75 * (1 - (errors / width) ** 2).clip(0)) / sample.count / width
     # A row that lies on the model could count for either side.
@@ -123,6 +123,6 @@ def _of_quantile(objective: Objective, weights: Array, axes: Array, rows: float)
         np.select([errors > _ON_IT, errors < -_ON_IT], [q**2, (1 - q) ** 2], q * (1 - q)) * counts
     )
     total = np.zeros((axes.shape[1],) * 2)
-    for own in sample.blocks():
-        total += (x := own.make()[0] @ axes).T * sizes[own.picked] @ x
+    for block in sample.blocks():
+        total += (x := block.make()[0] @ axes).T * sizes[block.picked] @ x
     return np.asarray(total / sample.count / density**2)

@@ -46,10 +46,12 @@ class Priors:
         Standardised, a rare one would get a weight as free as a common one's from a few rows.
         """
         factors, moments = rows.scaling.factors, rows.moments
-        own = [column.kind in ("category", "text") for column in columns]
+        has_terms = [column.kind in ("category", "text") for column in columns]
         widths = [column.width for column in columns]
         groups = (
-            np.repeat((np.arange(len(own)) + 2) * own, widths) if own else np.zeros(rows.columns)
+            np.repeat((np.arange(len(has_terms)) + 2) * has_terms, widths)
+            if has_terms
+            else np.zeros(rows.columns)
         )
         numbers = groups == 0
         filled = _filled_shares(rows, numbers)
@@ -67,8 +69,8 @@ class Priors:
 
         One that is mostly 0 has too few rows to set its strength, and would be fitted to them.
         """
-        own = np.where(self.dense, -1 - np.arange(len(self.groups)), self.groups)
-        return np.asarray(np.unique(own, return_inverse=True)[1])
+        labels = np.where(self.dense, -1 - np.arange(len(self.groups)), self.groups)
+        return np.asarray(np.unique(labels, return_inverse=True)[1])
 
 
 def _filled_shares(rows: Rows, among: Array) -> Array:
@@ -91,7 +93,9 @@ def _filled(places: Array, rows: Chunk) -> list[Array]:
         return [(weights @ (rows.features != 0))[places]]
     step = 2**18 // rows.columns + 1
     parts = (slice(first, first + step) for first in range(0, len(weights), step))
-    return [np.sum([weights[own] @ (rows.features[own][:, places] != 0) for own in parts], axis=0)]
+    return [
+        np.sum([weights[part] @ (rows.features[part][:, places] != 0) for part in parts], axis=0)
+    ]
 
 
 @dataclass(frozen=True)
@@ -110,12 +114,12 @@ def first_guess(validation: Ridge, priors: Priors) -> Penalised:
     return centred(validation, Penalised(penalties, validation.solve(penalties, None)))
 
 
-def centred(validation: Ridge, own: Penalised) -> Penalised:
+def centred(validation: Ridge, current: Penalised) -> Penalised:
     for _ in range(_MOST_NEWTON_STEPS):
-        if not validation.recentre(own.penalties, own.fits):
+        if not validation.recentre(current.penalties, current.fits):
             break
-        own = Penalised(own.penalties, validation.solve(own.penalties, own.fits))
-    return own
+        current = Penalised(current.penalties, validation.solve(current.penalties, current.fits))
+    return current
 
 
 @np.errstate(over="ignore")
@@ -153,7 +157,7 @@ def by_evidence(
 
 
 def _group_sums(groups: Array, count: int, values: Array) -> Array:
-    return np.array([np.bincount(groups, own, count) for own in values])
+    return np.array([np.bincount(groups, lane, count) for lane in values])
 
 
 def _determined(bends: Array, penalties: Array, rows: Array) -> Array:

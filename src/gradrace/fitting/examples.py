@@ -123,7 +123,7 @@ def _class_number(label: Any, classes: Sequence[Any]) -> int:
         return classes.index(label)
     if name in names:
         return names.index(name)
-    alike = [own for own in names if class_key(own) == class_key(name)]
+    alike = [known for known in names if class_key(known) == class_key(name)]
     if not alike:
         raise InputError(f"--class-weight: there is no class {label}. {suggest(str(label), names)}")
     if len(alike) > 1:

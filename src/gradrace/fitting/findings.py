@@ -35,7 +35,7 @@ _MUCH_WORSE = 1.5
 class Findings:
     trained: Trained
     # On the training rows, on rows that were held out, and on the latest.
-    own: Assessment
+    in_sample: Assessment
     held_out: Assessment | None
     latest: Assessment | None = None
     errors: Errors | None = None
@@ -49,10 +49,12 @@ class Findings:
         """With its fitter, a solved model is looked into further."""
         problem, solved = trained.problem, trained.solved
         reweighted = bool(fitter and fitter.data.options.class_weight is not None)
-        own = assess(
+        in_sample = assess(
             [Trial(trained.model, problem.loss, problem.training, problem.training)], reweighted
         )
-        found = cls(trained, own, assess(trained.trials, reweighted) if trained.trials else None)
+        found = cls(
+            trained, in_sample, assess(trained.trials, reweighted) if trained.trials else None
+        )
         if not (fitter and solved):
             return found
         latest, groups = fitter.on_latest(solved), None
@@ -65,13 +67,13 @@ class Findings:
             latest=latest and assess([latest], reweighted),
             errors=None if reweighted else standard_errors(solved, groups),
             groups=0 if groups is None else len(groups),
-            outliers=None if wild_cells else find_outliers(solved, own, fitter.solve),
+            outliers=None if wild_cells else find_outliers(solved, in_sample, fitter.solve),
             wild_cells=wild_cells,
         )
 
     @property
     def shown(self) -> Assessment:
-        return self.held_out or self.own
+        return self.held_out or self.in_sample
 
     @property
     def model(self) -> Predictor:
@@ -183,7 +185,9 @@ class Findings:
         if ratio < _MUCH_WORSE or self.latest.rows * (ratio - 1 - math.log(ratio)) / 2 < 3:
             return None
         name, key = ("log loss", "log_loss") if self.trained.model.classes else ("R²", "r2")
-        latest, usual = (number(own.score[key], 3) for own in (self.latest, self.held_out))
+        latest, usual = (
+            number(assessment.score[key], 3) for assessment in (self.latest, self.held_out)
+        )
         return (
             "The rows run in time order, and the model does much worse on the latest "
             f"{self.latest.rows:,}: its {name} is {latest} there, against {usual} on random rows. "
@@ -193,7 +197,7 @@ class Findings:
     def _perfect(self) -> str | None:
         problem, model, held = self.trained.problem, self.trained.model, self.shown.score
         # A network can learn any rows by heart, so only its held-out score can be too good.
-        judged = held if model.layers else self.own.score
+        judged = held if model.layers else self.in_sample.score
         if not (judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1):
             return None
         generalises = self.held_out and held.get("r2", held.get("accuracy", 0)) >= _NEARLY
@@ -210,11 +214,12 @@ class Findings:
         return f"The fit is suspiciously perfect. {cause}"
 
     def _negative(self) -> str | None:
-        if not self.own.negative or (least := least_target(self.trained.problem.training)) < 0:
+        negative = self.in_sample.negative
+        if not negative or (least := least_target(self.trained.problem.training)) < 0:
             return None
         cure = "--log-target" if least > 0 else "--loss poisson"
         return (
-            f"The target is never negative, but {counted(self.own.negative, 'predictions')} came "
+            f"The target is never negative, but {counted(negative, 'predictions')} came "
             f"out so. {cure} keeps predictions above 0."
         )
 

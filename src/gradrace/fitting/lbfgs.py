@@ -40,9 +40,11 @@ def minimise(
 ) -> T:
     """Until no lane expects to gain more than `enough`, plus that `share` of its value."""
 
-    def penalised(own: T) -> tuple[Array, Array]:
-        pull = penalties * own.weights
-        return own.losses[:, None, None] + _dot(pull, own.weights) / 2, own.gradients + pull
+    def penalised(evaluated: T) -> tuple[Array, Array]:
+        pull = penalties * evaluated.weights
+        return evaluated.losses[:, None, None] + _dot(
+            pull, evaluated.weights
+        ) / 2, evaluated.gradients + pull
 
     weights, (values, gradients) = point.weights, penalised(point)
     history, scales = deque[tuple[Array, Array, Array]](maxlen=_MEMORY), np.ones_like(values)

@@ -123,17 +123,19 @@ def _cells(rows: Chunk, places: Array, picked: Array | slice = slice(None)) -> A
 
 
 def find_outliers(
-    solved: Solved, own: Assessment, solve: Callable[[LinearProblem], Solved]
+    solved: Solved, in_sample: Assessment, solve: Callable[[LinearProblem], Solved]
 ) -> Outliers | None:
-    """`own` is the model's assessment on its training rows."""
+    """`in_sample` is the model's assessment on its training rows."""
     problem, rows = solved.problem, solved.problem.training
     suspect = (
-        problem.loss.bends == "constant" and own.worst_share > 0.5 and own.score["r2"] < 1 - 1e-9
+        problem.loss.bends == "constant"
+        and in_sample.worst_share > 0.5
+        and in_sample.score["r2"] < 1 - 1e-9
     )
     if not suspect or rows.count < _FEWEST_ROWS or problem.task.log_target:
         return None
     # Whichever rows are wild, the others vary as the middle ones do or more, so R² cannot gain.
-    if own.score["rmse"] ** 2 < _RUIN * _middle_variation(rows.first):
+    if in_sample.score["rmse"] ** 2 < _RUIN * _middle_variation(rows.first):
         return None
     robust = solve(
         LinearProblem(rows, None, replace(problem.task, loss=LOSSES["huber"]), problem.names)
@@ -148,7 +150,7 @@ def find_outliers(
     if not (variation := squares - mean**2 / weight) > 0:
         return None
     r2, robust_r2 = (float(1 - error / variation) for error in (plain_error, robust_error))
-    if robust_r2 < min(r2, own.score["r2"]) + _RUIN:
+    if robust_r2 < min(r2, in_sample.score["r2"]) + _RUIN:
         return None
     named = np.sort(lines[np.argsort(-sizes)[:_MOST_NAMED]]).astype(np.int64).tolist()
     # Mistakes stand apart from the other rows, while a tail runs on from them.
@@ -181,8 +183,8 @@ def _sums(
     plain: Predictor, robust: Predictor, reach: float, origin: float, rows: Chunk
 ) -> tuple[list[Any], Array]:
     targets = rows.used_targets()
-    plain_errors, errors = (scores_of(own, rows)[:, 0] - targets for own in (plain, robust))
+    plain_errors, errors = (scores_of(model, rows)[:, 0] - targets for model in (plain, robust))
     tame, away = np.abs(errors) <= reach, targets - origin
     parts = 1.0, away, away**2, plain_errors**2, errors**2
-    sums = [rows.weighted_sum(own * tame) for own in parts]
+    sums = [rows.weighted_sum(part * tame) for part in parts]
     return sums, np.array([np.abs(errors), rows.lines, targets])[:, ~tame]

@@ -80,14 +80,14 @@ class Choice:
     separates: bool = False
 
     def stored(self) -> dict[str, Array]:
-        return {name: np.asarray(own) for name, own in vars(self).items()}
+        return {name: np.asarray(value) for name, value in vars(self).items()}
 
     @classmethod
     def restored(cls, stored: Mapping[str, Array]) -> Choice:
-        own: dict[str, Any] = {
+        values: dict[str, Any] = {
             name: each if each.ndim else each.item() for name, each in stored.items()
         }
-        return cls(**own)
+        return cls(**values)
 
     def applied(self, objective: Objective, wanted: Wanted) -> Objective:
         known = replace(objective, gram=self.gram if self.gram.size else None)
@@ -192,7 +192,7 @@ class _Search:
         path, fits = dict[float, Fits](), None
         for value in sorted(set(values), reverse=True):
             path[value] = fits = self._validation.solve(value * units, fits)
-        best = min(sorted(path), key=lambda own: path[own].held_out)
+        best = min(sorted(path), key=lambda strength: path[strength].held_out)
         none = path.pop(0.0, None)
         return self._choice(best, best * units, path, none, path.get(best) or none)
 
@@ -203,12 +203,12 @@ class _Search:
         strongest = float((slopes[units > 0] / units[units > 0]).max(initial=0)) or 1.0
         for value in (_rounded(strongest / 1.5**step) for step in range(24)):
             path[value] = fits = self._validation.solve(value * units, fits)
-            losses = [own.held_out for own in path.values()]
+            losses = [tried.held_out for tried in path.values()]
             if len(path) > 5 and min(losses[-3:]) >= min(losses[:-3]) * (1 - 1e-4):
                 break
         # Among penalties that do as well, the strongest leaves out the most.
-        lowest = min(path.values(), key=lambda own: own.held_out)
-        best = max(value for value, own in path.items() if self._nats(own, lowest) <= 1)
+        lowest = min(path.values(), key=lambda tried: tried.held_out)
+        best = max(value for value, tried in path.items() if self._nats(tried, lowest) <= 1)
         return self._choice(best, best * units, path, None, path[best])
 
     def ridge(self, validation: Ridge, priors: Priors, units: Array, is_exact: bool) -> Choice:
@@ -231,7 +231,9 @@ class _Search:
         typical = float(np.quantile(strengths[priors.groups == 0], 0.5, method="lower"))
         scale = typical / best.penalties[-1].sum()
         curve = {
-            scale * own.penalties[-1].sum(): own.fits for own in path.values() if own is not best
+            scale * tried.penalties[-1].sum(): tried.fits
+            for tried in path.values()
+            if tried is not best
         }
         curve[typical], none = best.fits, self._unpenalised(validation, priors, best, is_exact)
         # One that would pass through every row has learnt their noise.
@@ -260,11 +262,11 @@ class _Search:
         for groups, weights, margin in trials[: 1 + is_exact]:
             if groups.max() + 1 > count and weights * noise >= _SMALL_GAIN * best.fits.held_out:
                 count = groups.max() + 1
-                own, _ = evidence.by_evidence(
+                apart, _ = evidence.by_evidence(
                     validation, priors, groups, best, 12 if is_exact else 4
                 )
-                gain = self._nats(best.fits, own.fits)
-                best = own if gain > margin and gain > margin * self._tails(own.fits) else best
+                gain = self._nats(best.fits, apart.fits)
+                best = apart if gain > margin and gain > margin * self._tails(apart.fits) else best
         return best
 
     def _tails(self, fits: Fits) -> float:
@@ -285,10 +287,14 @@ class _Search:
             last = middle
             for steps in range(1, _MOST_STEPS + 1):
                 penalties = last.penalties * _STEP**direction
-                own = Penalised(penalties, self._validation.solve(penalties, last.fits))
-                path[direction * steps], change, last = own, self._nats(own.fits, last.fits), own
-                lowest = min(lowest, own.fits, key=lambda each: each.held_out)
-                worse = change > 0 and self._is_worse(own.fits, lowest)
+                scaled = Penalised(penalties, self._validation.solve(penalties, last.fits))
+                path[direction * steps], change, last = (
+                    scaled,
+                    self._nats(scaled.fits, last.fits),
+                    scaled,
+                )
+                lowest = min(lowest, scaled.fits, key=lambda each: each.held_out)
+                worse = change > 0 and self._is_worse(scaled.fits, lowest)
                 # The picture should show where a penalty begins to hurt.
                 settled = abs(change) < 0.2 and (direction < 0 or not margin or steps > 5)
                 if worse or (settled and steps > 1):
@@ -301,21 +307,21 @@ class _Search:
 
     def _lowest(self, path: dict[float, Penalised], margin: float) -> Penalised:
         """The middle, unless another is better by the margin. A parabola then refines that."""
-        at, middle_fits = min(path, key=lambda own: path[own].fits.held_out), path[0].fits
+        at, middle_fits = min(path, key=lambda step: path[step].fits.held_out), path[0].fits
         # Where classes all but separate, the evidence errs on the strong side, and losses are tiny.
         far_better = at < 0 and path[at].fits.held_out < _FAR_BETTER * middle_fits.held_out
         far_better &= self._objective.loss.link == "odds"
         if margin and not far_better and self._nats(middle_fits, path[at].fits) <= margin:
             return path[0]
         if at - 1 in path and at + 1 in path:
-            low, middle, high = (path[at + own].fits.held_out for own in (-1, 0, 1))
+            low, middle, high = (path[at + step].fits.held_out for step in (-1, 0, 1))
             shift = (low - high) / (2 * (low + high - 2 * middle) or math.inf)
             if (low - high) * shift / 4 > _WORTH_A_FIT * middle:
                 penalties = path[at].penalties * _STEP**shift
                 path[at + shift] = Penalised(
                     penalties, self._validation.solve(penalties, path[at].fits)
                 )
-        return min(path.values(), key=lambda own: own.fits.held_out)
+        return min(path.values(), key=lambda tried: tried.fits.held_out)
 
     def _unpenalised(
         self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
@@ -378,7 +384,7 @@ class _Search:
             strength,
             penalties,
             np.array(tried),
-            np.array([curve[own].held_out for own in tried]) * self._loss_unit,
+            np.array([curve[value].held_out for value in tried]) * self._loss_unit,
             none.held_out * self._loss_unit if none else math.nan,
             best.held_out * self._loss_unit,
             self._validation.used,
@@ -399,4 +405,4 @@ def _error_powers(weights: Array, rows: Chunk) -> list[float]:
 
 
 def _largest_change(move: Array, rows: Chunk) -> float:
-    return max(float(np.abs(own.make()[0] @ move.T).max()) for own in rows.operators())
+    return max(float(np.abs(block.make()[0] @ move.T).max()) for block in rows.operators())

@@ -29,7 +29,7 @@ _ENOUGH_ROWS, _ROWS_FOR_A_WEIGHT = 2**14, 100
 
 def residuals(rows: Chunk, weights: Array) -> Array:
     """In the units of training."""
-    blocks = (own.make() for own in rows.operators())
+    blocks = (block.make() for block in rows.operators())
     return np.concatenate([y - (x @ weights.T)[:, 0] for x, y, _ in blocks])
 
 
@@ -60,8 +60,10 @@ def huber_delta(problem: LinearProblem, objective: Objective, roughly: bool = Fa
         objective = replace(objective, rows=sample, gram=None)
     delta, weights = _THRESHOLD * residual_scale(objective, None), None
     for _ in range(_MOST_ROUNDS):
-        own = replace(objective, loss=replace(objective.loss, delta=delta))
-        weights = find_optimum(problem, weights, None, own, 1e-4 if roughly else 1e-11).weights
+        with_delta = replace(objective, loss=replace(objective.loss, delta=delta))
+        weights = find_optimum(
+            problem, weights, None, with_delta, 1e-4 if roughly else 1e-11
+        ).weights
         before, delta = delta, _THRESHOLD * residual_scale(objective, weights)
         if abs(delta - before) <= (0.05 if roughly else 1e-6) * delta:
             break

@@ -72,7 +72,7 @@ def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[A
     else:
         step = _CELLS_AT_ONCE // rows.columns + 1
         parts = (features[first : first + step] for first in range(0, len(features), step))
-        keys = np.concatenate([np.einsum("ij,j", _bits(own), factors[:-1]) for own in parts])
+        keys = np.concatenate([np.einsum("ij,j", _bits(part), factors[:-1]) for part in parts])
     whole = keys + _bits(rows.targets) * factors[-1]
     picked = rows.spread_out(_SAMPLE_ROWS)
     classes, twins = loss.link == "odds", total * _chance_of_a_twin(rows, picked)
@@ -131,37 +131,39 @@ def even_share(
     """Like `hold_out`, for rows that are not in memory: the training rows, and those held out."""
     strata, bins = max(classes, 1), max(_MOST_COUNTED // 4 // max(classes, 1), 256)
 
-    def places(own: Chunk) -> tuple[Array, Array]:
-        stratum = own.used_targets() if classes else np.zeros(own.count, np.int64)
-        return stratum, (hashed(own.lots, seed + 1) * bins).astype(np.int64)
+    def places(chunk: Chunk) -> tuple[Array, Array]:
+        stratum = chunk.used_targets() if classes else np.zeros(chunk.count, np.int64)
+        return stratum, (hashed(chunk.lots, seed + 1) * bins).astype(np.int64)
 
-    def counts(own: Chunk) -> list[Array]:
-        return [np.bincount(np.ravel_multi_index(places(own), (strata, bins)), None, strata * bins)]
+    def counts(chunk: Chunk) -> list[Array]:
+        return [
+            np.bincount(np.ravel_multi_index(places(chunk), (strata, bins)), None, strata * bins)
+        ]
 
     below = np.pad(rows.total(counts)[0].reshape(strata, bins).cumsum(axis=1), ((0, 0), (1, 0)))
     allowed = (below < below[:, -1:]) & (below >= at_least_one)
     cuts = np.where(allowed, np.abs(below - share * below[:, -1:]), np.inf).argmin(axis=1)
 
-    def is_held(own: Chunk) -> Array:
-        stratum, place = places(own)
+    def is_held(chunk: Chunk) -> Array:
+        stratum, place = places(chunk)
         return np.asarray(place < cuts[stratum])
 
-    return lambda own: ~is_held(own), is_held
+    return lambda chunk: ~is_held(chunk), is_held
 
 
 def later_than(lot: float) -> tuple[Picker, Picker]:
-    return lambda own: own.lots < lot, lambda own: own.lots >= lot
+    return lambda chunk: chunk.lots < lot, lambda chunk: chunk.lots >= lot
 
 
 def independent_rows(rows: Rows, split: Split) -> float:
     """How many rows of equal weight would tell as much, by Kish's formula. Copies count once."""
     limit = min(_MOST_COUNTED / rows.count, 1.0) if split == "rows" else np.inf
 
-    def sums(own: Chunk) -> tuple[Array, Array]:
-        weights = np.broadcast_to(own.used_weights(), own.count)
+    def sums(chunk: Chunk) -> tuple[Array, Array]:
+        weights = np.broadcast_to(chunk.used_weights(), chunk.count)
         if split != "rows":
             return weights.sum(keepdims=True), (weights**2).sum(keepdims=True)
-        return (lots := own.lots)[lots < limit], weights[lots < limit]
+        return (lots := chunk.lots)[lots < limit], weights[lots < limit]
 
     first, second = map(np.concatenate, zip(*rows.map(sums), strict=True))
     if split != "rows":
@@ -190,12 +192,12 @@ class Folds:
         found = (
             list(rows.map(partial(_first_lots, bool(classes) and split == "rows"))) if few else []
         )
-        dealt, last = None, max((own[2] for own in found), default=1.0)
+        dealt, last = None, max((part[2] for part in found), default=1.0)
         if few:
-            lots, firsts = np.unique(np.concatenate([own[0] for own in found]), return_index=True)
+            lots, firsts = np.unique(np.concatenate([part[0] for part in found]), return_index=True)
             if len(lots) <= MOST_DEALT:
                 strata, count = (
-                    np.concatenate([own[1] for own in found])[firsts],
+                    np.concatenate([part[1] for part in found])[firsts],
                     min(count, len(lots)),
                 )
                 places = np.lexsort((hashed(lots, seed), strata)).argsort()
@@ -204,7 +206,7 @@ class Folds:
         folds = cls(count, split, seed, dealt, last)
         if not classes:
             return folds
-        (rows_in,) = rows.total(lambda own: [_class_counts(folds(own), own, count, classes)])
+        (rows_in,) = rows.total(lambda chunk: [_class_counts(folds(chunk), chunk, count, classes)])
         alone = np.flatnonzero(np.count_nonzero(rows_in, axis=0) < 2)
         return cls(count, split, seed, dealt, last, tuple(alone.tolist()))
 

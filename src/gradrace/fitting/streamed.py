@@ -35,8 +35,8 @@ class StreamedData(Data):
     @cached_property
     def answers(self) -> Examples:
         """A row for each of the target's values."""
-        own, schema = self.stream.answers, self.stream.schema
-        return Examples(np.zeros(0), own.values, schema.features, schema.target, own.totals)
+        answers, schema = self.stream.answers, self.stream.schema
+        return Examples(np.zeros(0), answers.values, schema.features, schema.target, answers.totals)
 
     @property
     def table(self) -> Stream:
@@ -102,10 +102,10 @@ class StreamedData(Data):
         )
         store, sides = self._dealt(divide)
         # Each chunk's rows and weight.
-        totals = [np.reshape(list(store.map(_totals, own)), (-1, 2)) for own in sides]
+        totals = [np.reshape(list(store.map(_totals, side)), (-1, 2)) for side in sides]
 
         def rows_in(*picked: int) -> ChunkedRows | None:
-            handles = [own for side in picked for own in sides[side]]
+            handles = [handle for side in picked for handle in sides[side]]
             sizes, weights = np.concatenate([totals[side] for side in picked]).T
             if not sizes.any():
                 return None
@@ -129,10 +129,12 @@ class StreamedData(Data):
 
     def _class_weight(self) -> Any:
         """No single piece can tell what is balanced."""
-        given, classes, own = self.options.class_weight, self.task.classes, self.stream.answers
+        given, classes, answers = self.options.class_weight, self.task.classes, self.stream.answers
         if not (classes and isinstance(given, str) and given.lower() == "balanced"):
             return given
-        return dict(zip(classes, (1 / own.totals[np.argsort(own.values)]).tolist(), strict=True))
+        return dict(
+            zip(classes, (1 / answers.totals[np.argsort(answers.values)]).tolist(), strict=True)
+        )
 
     def _dealt(
         self, divide: Callable[[int, Any], Sequence[Arrays]]
@@ -146,13 +148,15 @@ class StreamedData(Data):
                 return ClusterStore(cluster), pieces.dealt(divide, 2)
         assert isinstance(pieces, SpilledPieces)
         spill = Spill(shared=bool(cluster))
-        segments = [[Segment.put(spill, own) for own in sides] for sides in pieces.map(divide)]
+        segments = [
+            [Segment.put(spill, arrays) for arrays in sides] for sides in pieces.map(divide)
+        ]
         pieces.close()
-        shares = [shares_of(own, self.storage.chunk_bytes) for own in zip(*segments, strict=True)]
+        shares = [shares_of(side, self.storage.chunk_bytes) for side in zip(*segments, strict=True)]
         if not cluster:
             return DiskStore(spill), list(shares)
         store = ClusterStore(cluster, spill)
-        return store, [list(map(store.handle, own)) for own in shares]
+        return store, [list(map(store.handle, side)) for side in shares]
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,7 @@ class _Divider:
         if self.old_defaults:
             held = hold_out(None, rows.targets if task.classes else held.astype(int), share, seed)
         arrays = Arrays(rows.features, rows.targets, rows.weights, tags)
-        return [arrays.rows(rng.permutation(np.flatnonzero(own))) for own in (~held, held)]
+        return [arrays.rows(rng.permutation(np.flatnonzero(side))) for side in (~held, held)]
 
 
 def _totals(_: int, arrays: Arrays) -> tuple[int, float]:

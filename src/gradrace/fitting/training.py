@@ -55,7 +55,9 @@ class Trained:
 
 
 def _trials(problem: DataProblem, model: Predictor) -> list[Trial]:
-    return [Trial(model, problem.loss, problem.training, own) for own in [problem.held_out] if own]
+    return [
+        Trial(model, problem.loss, problem.training, held) for held in [problem.held_out] if held
+    ]
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class Fitter:
             solved.model,
             max(solved.optimum.loss, 0.0),
             _verdict(solved.optimum),
-            [own._replace(loss=loss) for own in trials],
+            [scored._replace(loss=loss) for scored in trials],
             solved.choice,
             solved=solved,
         )

@@ -117,11 +117,11 @@ class ByExpansion(Ridge):
 
     def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
         lanes, outputs, size = self.shape
-        own = np.tile(np.broadcast_to(penalties, (lanes, size)), outputs)
+        tiled = np.tile(np.broadcast_to(penalties, (lanes, size)), outputs)
         systems, diagonal = self._hessians.copy(), np.arange(outputs * size)
-        systems[:, diagonal, diagonal] += own + (_TRACE if outputs == 1 else 1e-9)
+        systems[:, diagonal, diagonal] += tiled + (_TRACE if outputs == 1 else 1e-9)
         centre = self._centre.ravel()
-        moves = np.linalg.solve(systems, -(self._gradients + own * centre)[..., None])[..., 0]
+        moves = np.linalg.solve(systems, -(self._gradients + tiled * centre)[..., None])[..., 0]
         values, gradients, hessians = self._folds
         held = _quadratic(values, gradients, hessians, moves[:-1]).sum() / self.held_share
         losses = _quadratic(self._values, self._gradients, self._hessians, moves)
@@ -152,10 +152,10 @@ class ByExpansion(Ridge):
     def _expand(self, weights: Array) -> None:
         rows, loss = self.objective.rows, self.objective.loss
         sums = rows.total(partial(_expansions, self._split, loss, weights))
-        *parts, squares = (own / rows.count for own in sums)
-        self._centre, self._folds = weights, [own[:-1] for own in parts]
+        *parts, squares = (total / rows.count for total in sums)
+        self._centre, self._folds = weights, [part[:-1] for part in parts]
         self._values, self._gradients, self._hessians = (
-            own.sum(axis=0) - np.concatenate([own[:-1], 0 * own[:1]]) for own in parts
+            part.sum(axis=0) - np.concatenate([part[:-1], 0 * part[:1]]) for part in parts
         )
         bend = self._hessians[-1].diagonal()[-1] or self._hessians[-1].diagonal().mean()
         self._dispersion = 1.0 if loss.link == "odds" else max(float(squares.sum() / bend), 1e-30)
@@ -200,8 +200,8 @@ class ByDescent(Ridge):
     def _at(self, weights: Array) -> Fits:
         rows = self.objective.rows
         work = partial(_lane_sums, self.objective.loss, self._fold_of, weights)
-        own, held, gradients = (each / rows.count for each in rows.total(work))
-        return Fits(weights, float(held) / self.held_share, own, np.ascontiguousarray(gradients))
+        losses, held, gradients = (each / rows.count for each in rows.total(work))
+        return Fits(weights, float(held) / self.held_share, losses, np.ascontiguousarray(gradients))
 
 
 class ByNewton(Validation):
@@ -224,8 +224,8 @@ class ByNewton(Validation):
         for lane, (training, held) in enumerate(self._sides):
             if training and held:
                 begin = start.weights[lane] if start else None
-                own = replace(whole, rows=training)
-                weights[lane] = find_optimum(self._problem, begin, None, own, 1e-5).weights
+                without_fold = replace(whole, rows=training)
+                weights[lane] = find_optimum(self._problem, begin, None, without_fold, 1e-5).weights
                 held_out += replace(plain, rows=held).at(weights[lane])[0] * (1 - self.shares[lane])
         weights[-1] = weights[:-1].mean(axis=0)
         return Fits(weights, held_out / self.held_share, np.zeros(0))
@@ -265,7 +265,7 @@ def _expansions(
     split: Callable[[Chunk], Any], loss: Loss, weights: Array, rows: Chunk
 ) -> list[Array]:
     nothing = 0.0, np.zeros(weights.size), np.zeros((weights.size,) * 2), 0.0
-    each = (expansion(loss, weights, own) if own else nothing for own in split(rows))
+    each = (expansion(loss, weights, fold) if fold else nothing for fold in split(rows))
     return list(map(np.array, zip(*each, strict=True)))
 
 
@@ -303,8 +303,8 @@ def _curvature(loss: Loss, weights: Array, has_matrix: bool, rows: Chunk) -> lis
         if loss.program is None:
             bends = (bends * (1 - bends)).sum(axis=1, keepdims=True) / (len(weights) - 1)
         bends = bends * counts
-        own = weighted_gram(x, bends) if has_matrix else weighted_squares(bends.T, x)[0]
-        return [own, (slopes**2 * counts).sum(), bends.sum()]
+        matrix = weighted_gram(x, bends) if has_matrix else weighted_squares(bends.T, x)[0]
+        return [matrix, (slopes**2 * counts).sum(), bends.sum()]
 
     makers = rows.squarable() if has_matrix else rows.operators()
     return sum_blocks(of, makers, has_matrix and rows.columns > LARGE_MATRIX)

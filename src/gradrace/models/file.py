@@ -58,7 +58,9 @@ def save_model(path: Path, model: Predictor, schema: Schema, summary: dict[str, 
     }
     if intervals := model.intervals:
         parts = _plain(intervals).items()
-        arrays |= {f"intervals.{name}": np.asarray(own) for name, own in parts if own is not None}
+        arrays |= {
+            f"intervals.{name}": np.asarray(part) for name, part in parts if part is not None
+        }
     MODEL.write(path, description, arrays)
 
 
@@ -74,14 +76,14 @@ def _plain(record: Any) -> dict[str, Any]:
 
 def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
     stored, classes = description["schema"], description["classes"]
-    stored["columns"] = [ColumnEncoding(**own) for own in stored["columns"]]
+    stored["columns"] = [ColumnEncoding(**column) for column in stored["columns"]]
     if numbered := stored["numbered"]:
         if (places := arrays.pop("places", None)) is not None and places.ndim != 1:
             raise ValueError
         stored["numbered"] = Numbered(**numbered, places=places)
     schema, first = Schema(**stored), [arrays.pop(name) for name in _ARRAYS]
     parts: dict[str, Any] = {
-        name.removeprefix("intervals."): own if (own := arrays.pop(name)).ndim else float(own)
+        name.removeprefix("intervals."): array if (array := arrays.pop(name)).ndim else float(array)
         for name in list(arrays)
         if name.startswith("intervals.")
     }
@@ -99,7 +101,7 @@ def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents
     sound = [
         features == len(schema.features),
         model.centres.shape == (features,) and model.offsets.shape == (outputs,),
-        all(own.width == len(own.buckets or own.fills) for own in schema.columns),
+        all(column.width == len(column.buckets or column.fills) for column in schema.columns),
         not numbered or numbered["width"] <= MOST_COLUMNS,
     ]
     for layer in layers:

@@ -54,12 +54,12 @@ class Intervals:
             1.0,
         )
         if self.leverage is not None:
-            own = ((centred @ self.leverage[:-1] + self.leverage[-1]) ** 2).sum(axis=1)
-            widths = np.sqrt((1 + own) / (1 + self.usual_leverage))
+            leverages = ((centred @ self.leverage[:-1] + self.leverage[-1]) ** 2).sum(axis=1)
+            widths = np.sqrt((1 + leverages) / (1 + self.usual_leverage))
         ends = [_steadied(predicted, self.power) + offset * widths for offset in offsets]
         if self.power == 1:
             return ends
-        return [own.clip(0) ** (1 / self.power) if self.power else np.exp(own) for own in ends]
+        return [end.clip(0) ** (1 / self.power) if self.power else np.exp(end) for end in ends]
 
 
 def _steadied(values: Array, power: float) -> Array:

@@ -82,7 +82,7 @@ class Predictor:
         sparse, count = is_sparse(features), features.shape[0]
         widest = max(
             1 if sparse else len(self.centres),
-            *(len(own.T) for own in (self.slopes.T, *self.layers)),
+            *(len(matrix.T) for matrix in (self.slopes.T, *self.layers)),
         )
         slopes = np.ascontiguousarray(self.slopes.T) if sparse else self.slopes.T
         offsets, parts = self.intercepts if sparse else self.offsets, []

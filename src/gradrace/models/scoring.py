@@ -68,7 +68,7 @@ def scores_of(model: Predictor, rows: Chunk) -> Array:
 @np.errstate(all="ignore")
 def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
     """Pools several folds. With `counts_rows`, precision and recall pass over the weights."""
-    count, classes = sum(own.rows.count for own in trials), trials[0].model.classes
+    count, classes = sum(fold.rows.count for fold in trials), trials[0].model.classes
     # Of rows that are not in memory, the sample is no larger than a chunk.
     every = (
         count // min(max(*trials[0].rows.sizes, _FEWEST_SAMPLED) * len(trials), _MOST_SAMPLED) or 1
@@ -76,18 +76,18 @@ def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
     sums, samples, extras, constants = [], [], list[Array](), list(map(_constant, trials))
     for trial, constant in zip(trials, constants, strict=True):
         work = partial(_of_classes, counts_rows) if classes else _of_values
-        own, sample, extra = zip(
+        chunk_sums, sample, extra = zip(
             *trial.rows.map(partial(work, trial.model, trial.loss, constant, every)),
             strict=True,
         )
-        sums.append(added(own)[0])
+        sums.append(added(chunk_sums)[0])
         samples.append(Outcomes(*map(np.concatenate, zip(*sample, strict=True))))
         extras += extra
     pooled, outcomes = (
         np.sum(sums, axis=0) / count,
         Outcomes(*map(np.concatenate, zip(*samples, strict=True))),
     )
-    folds = np.array(sums) / [[own.rows.count] for own in trials]
+    folds = np.array(sums) / [[fold.rows.count] for fold in trials]
     if classes:
         score = _class_scores(pooled, np.sum(extras, axis=0), samples, classes)
         spreads, worst, negative = {"log_loss": folds[:, 0], "accuracy": folds[:, 2]}, 0.0, 0
@@ -101,16 +101,19 @@ def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
             score |= {"quantile_loss": pooled[0], "baseline_quantile_loss": pooled[1]}
             spreads["quantile_loss"] = folds[:, 0]
         if trials[0].loss.takes_delta:
-            means = np.repeat([own[1] for own in constants], [len(own.truth) for own in samples])
+            means = np.repeat(
+                [fold[1] for fold in constants], [len(fold.truth) for fold in samples]
+            )
             for name, guesses in (("", outcomes.predicted), ("baseline_", means)):
                 errors = np.abs(outcomes.truth - guesses)
                 score[f"{name}median_error"] = weighted_quantile(errors, outcomes.weights)
         few = np.sort(np.concatenate(extras))[-min(max(count // 20, 2), _MOST_WORST) :]
         worst, negative = float(few.sum() / (error * count)), round(below * count)
     if len(trials) > 1:
-        score |= {f"{name}_spread": own.std(ddof=1) for name, own in spreads.items()}
+        score |= {f"{name}_spread": by_fold.std(ddof=1) for name, by_fold in spreads.items()}
     plain = {
-        name: own.item() if isinstance(own, np.generic) else own for name, own in score.items()
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in score.items()
     }
     return Assessment(count, plain, float(pooled[0]), float(pooled[1]), outcomes, worst, negative)
 
@@ -132,7 +135,7 @@ def _constant(trial: Trial) -> tuple[Any, ...]:
         mean = np.exp(best) if model.exponential else best
     elif _is_of_logarithms(model, loss):
         mean = (
-            training.total(lambda own: [own.weighted_sum(np.exp(own.used_targets()))])[0]
+            training.total(lambda chunk: [chunk.weighted_sum(np.exp(chunk.used_targets()))])[0]
             / training.count
         )
     # Any row of the table serves as the origin of the squares, if every fold has the same.
@@ -153,7 +156,7 @@ def _of_values(
     truth = np.exp(targets) if _is_of_logarithms(model, loss) else targets
     predicted = np.exp(scores[:, 0]) if model.exponential else scores[:, 0]
     losses = (
-        row_terms(loss, own, targets)[0][:, 0] for own in (scores, np.full_like(scores, best))
+        row_terms(loss, guess, targets)[0][:, 0] for guess in (scores, np.full_like(scores, best))
     )
     squares, weights = (truth - predicted) ** 2, np.broadcast_to(rows.used_weights(), rows.count)
     parts = *losses, squares, (truth - mean) ** 2, truth - origin, (truth - origin) ** 2
@@ -174,12 +177,12 @@ def _of_classes(
     sums = list(map(rows.weighted_sum, (*surprises, guesses == truth, shares.argmax() == truth)))
     each = np.ones(rows.count) if counts_rows else weights
     pairs = (truth, each), (guesses, each), (truth, each * (guesses == truth))
-    tallies = np.array([np.bincount(codes, own, len(shares)) for codes, own in pairs])
+    tallies = np.array([np.bincount(codes, counts, len(shares)) for codes, counts in pairs])
     return [np.array(sums)], _sample(every, truth, predicted, weights), tallies
 
 
 def _sample(every: int, *parts: Array) -> Outcomes:
-    return Outcomes(*(own[::every].copy() for own in parts))
+    return Outcomes(*(part[::every].copy() for part in parts))
 
 
 def _class_scores(
@@ -202,5 +205,5 @@ def _ordered_pairs(outcomes: Outcomes) -> tuple[float, float]:
     """Of the pairs of rows from both classes, those in the right order, and all."""
     truth, predicted, weights = outcomes
     places = np.unique(predicted[:, 1] - predicted[:, 0], return_inverse=True)[1]
-    low, high = (np.bincount(places, weights * (truth == own)) for own in (0, 1))
+    low, high = (np.bincount(places, weights * (truth == code)) for code in (0, 1))
     return float(high @ (low.cumsum() - low / 2)), float(low.sum() * high.sum())

@@ -75,12 +75,12 @@ def _errors(findings: Findings) -> dict[str, Any]:
     if not findings.errors:
         return {"errors": None, "intercept_error": None}
     problem, values = findings.trained.problem, findings.errors.values
-    slopes = [dict(zip(problem.names.columns, own, strict=False)) for own in values.tolist()]
+    slopes = [dict(zip(problem.names.columns, row, strict=False)) for row in values.tolist()]
     parts = {"errors": slopes, "intercept_error": values[:, -1].tolist()}
     labels = problem.labels or ()
     return {
-        key: dict(zip(labels, own, strict=True)) if own[1:] else own[0]
-        for key, own in parts.items()
+        key: dict(zip(labels, by_class, strict=True)) if by_class[1:] else by_class[0]
+        for key, by_class in parts.items()
     }
 
 
@@ -89,14 +89,16 @@ def penalty_summary(
 ) -> dict[str, Any]:
     strengths, by_column = choice.strengths, None
     if len(np.unique(strengths)) > 1:
-        firsts = np.cumsum([0, *(own.width for own in encodings)])[:-1]
-        own = {column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)}
-        by_column = own or dict(zip(names[:10_000], strengths, strict=False))
+        firsts = np.cumsum([0, *(encoding.width for encoding in encodings)])[:-1]
+        of_columns = {
+            column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)
+        }
+        by_column = of_columns or dict(zip(names[:10_000], strengths, strict=False))
     summary: dict[str, Any] = strict(
         {
             "name": wanted.name,
             "strength": choice.strength,
-            "by_column": by_column and {name: float(own) for name, own in by_column.items()},
+            "by_column": by_column and {name: float(value) for name, value in by_column.items()},
             "folds": choice.folds,
             "tried": choice.tried.tolist(),
             "losses": choice.losses.tolist(),
@@ -127,8 +129,8 @@ def _penalty(summary: Mapping[str, Any]) -> str:
         return f"No penalty, since none is clearly better in cross-validation{gain}."
     which = f"{name} = {number(chosen['strength'])}"
     if chosen["by_column"]:
-        own = chosen["by_column"].values()
-        which = f"an {name} penalty for each column, from {number(min(own))} to {number(max(own))}"
+        low, high = (number(end(chosen["by_column"].values())) for end in (min, max))
+        which = f"an {name} penalty for each column, from {low} to {high}"
     losses = dict(zip(chosen["tried"], chosen["losses"], strict=True))
     weakest = min(losses)
     other, against = (
@@ -168,8 +170,8 @@ def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     score, q = summary["score"], summary["objective"].get("q")
     measures = ["quantile_loss"] if q else [key for key in _MEASURES if key in score]
 
-    def cells(own: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
-        values = (own.get(key.format(measure)) for measure in measures)
+    def cells(scores: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
+        values = (scores.get(key.format(measure)) for measure in measures)
         return ["-" if value is None else number(value, digits) for value in values]
 
     kind = "latest" if score.get("split") == "time" else score["on"]
@@ -246,7 +248,7 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
     (scope, *measures), *rows = score_rows(summary)
     scores = []
     for name, *values in rows:
-        pairs = (own for own in zip(measures, values, strict=True) if own[1] != "-")
+        pairs = (pair for pair in zip(measures, values, strict=True) if pair[1] != "-")
         scores.append(f"{name.strip()}, {', '.join(map(' '.join, pairs))}")
     lines = [
         f"{scope}: {scores[0].removeprefix('this model, ')}.",

@@ -69,9 +69,11 @@ class Typed:
     @property
     def order(self) -> int:
         """1 where the rows run forwards in time, -1 where backwards, and otherwise 0."""
-        for own in self.fields:
-            if own.kind == "date" or (own.kind == "number" and _NAMES_A_TIME.search(own.name)):
-                steps = np.diff(own.values[~np.isnan(own.values)])
+        for field in self.fields:
+            if field.kind == "date" or (
+                field.kind == "number" and _NAMES_A_TIME.search(field.name)
+            ):
+                steps = np.diff(field.values[~np.isnan(field.values)])
                 later, earlier = int((steps > 0).sum()), int((steps < 0).sum())
                 # A month or an hour goes round, and so falls far when it falls.
                 steady = abs(steps.sum()) > 0.3 * np.abs(steps).sum()
@@ -93,8 +95,10 @@ class Selection:
             for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
         )
         asked = {columns.position(column, "--categorical") for column in roles.categorical}
-        self._forced = asked | {at for at, own in table.types.items() if own.categorical}
-        self.texts = sorted({columns.position(own, "--text") for own in roles.text} - self._dropped)
+        self._forced = asked | {at for at, declared in table.types.items() if declared.categorical}
+        self.texts = sorted(
+            {columns.position(text, "--text") for text in roles.text} - self._dropped
+        )
         apart = [at for at in (self._target, self._weight) if at is not None]
         if set(apart) & set(self.texts):
             raise InputError("--text names the column of the target or of the weights.")
@@ -112,7 +116,9 @@ class Selection:
             # New rows come from new groups, so a group's own effect would be of no use.
             self._dropped.add(self._by)
         named = {*apart, *self.texts, *self._dropped, *asked}
-        self._indexes = [at for at, own in table.types.items() if own.index and at not in named]
+        self._indexes = [
+            at for at, declared in table.types.items() if declared.index and at not in named
+        ]
         self._dropped.update(self._indexes)
         used = [at for at in range(table.width) if at not in self._dropped and at not in apart]
         if not used or len(used) + (self._target is not None) < 2:
@@ -133,9 +139,14 @@ class Selection:
 
     def texts_of(self, raw: RawTable) -> list[Field]:
         pairs = zip(self.texts, raw.verbatim, strict=True)
-        fields = (as_text(self._columns.names[at], own, self.options.missing) for at, own in pairs)
+        fields = (
+            as_text(self._columns.names[at], cells, self.options.missing) for at, cells in pairs
+        )
         weighted = self.roles.penalty_is_chosen
-        return [replace(own, bag=own.bag and replace(own.bag, weighted=weighted)) for own in fields]
+        return [
+            replace(field, bag=field.bag and replace(field.bag, weighted=weighted))
+            for field in fields
+        ]
 
     def by(self, raw: RawTable, known: ColumnEncoding | None = None) -> Field | None:
         """Each row's time, or a number for its group that is the same in every piece."""
@@ -143,23 +154,23 @@ class Selection:
             return None
         column, order = raw.columns[self.positions.index(self._by)], self.options.date_order
         if self.roles.group is not None:
-            own = as_categories(column, ())
-            keys = [zlib.crc32(class_key(level).encode()) for level in own.levels]
+            field = as_categories(column, ())
+            keys = [zlib.crc32(class_key(level).encode()) for level in field.levels]
             return Field(
-                own.name,
+                field.name,
                 "number",
-                np.array([*keys, -1.0])[np.nan_to_num(own.values, nan=-1).astype(int)],
+                np.array([*keys, -1.0])[np.nan_to_num(field.values, nan=-1).astype(int)],
             )
-        own = (
+        field = (
             read_known([known], {known.name: column}, order)[0]
             if known
             else find_kind(column, order)
         )
-        if own.kind == "category":
-            raise InputError(f"--time needs dates or numbers, unlike {quoted(own.name)}.")
-        if (blank := np.isnan(own.values)).any():
+        if field.kind == "category":
+            raise InputError(f"--time needs dates or numbers, unlike {quoted(field.name)}.")
+        if (blank := np.isnan(field.values)).any():
             raise InputError(f"{column.place(int(blank.argmax()))} is blank, but --time needs it.")
-        return own
+        return field
 
     def typed(self, parts: Iterable[Part], notes: list[str]) -> Typed:
         """The target is the last column unless named."""
@@ -215,8 +226,8 @@ class Selection:
         try:
             return read()
         except StrayWords as error:
-            own = as_categories(column)
-            few = 2 * len(own.levels) <= np.count_nonzero(own.values >= 0)
+            categories = as_categories(column)
+            few = 2 * len(categories.levels) <= np.count_nonzero(categories.values >= 0)
             # An option's names are split at commas.
             plain = not re.search("[,，]", column.name) and self._columns.named(column.name) == [at]
             name = shlex.quote(column.name) if plain else str(at + 1)
@@ -270,7 +281,9 @@ class Selection:
         if all(flags) or not left_out:
             return fields
         cure = "--text reads one as words" if prose else "--categorical keeps one"
-        notes.append(f"Left out as identifiers: {listed([own.name for own in left_out])}. {cure}.")
+        notes.append(
+            f"Left out as identifiers: {listed([field.name for field in left_out])}. {cure}."
+        )
         return [field for field, flag in zip(fields, flags, strict=True) if not flag]
 
 

@@ -94,11 +94,11 @@ class _Reader:
 
     def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None, Field | None]:
         raw, columns = self.selection.raw([piece]), [*self.columns, self.target]
-        cells: dict[str, Any] = {own.name: own for own in raw.columns}
-        cells |= {own.name: own for own in self.selection.texts_of(raw)}
+        cells: dict[str, Any] = {column.name: column for column in raw.columns}
+        cells |= {field.name: field for field in self.selection.texts_of(raw)}
         *fields, answers = read_known(columns, cells, self.selection.options.date_order)
-        for own, known in zip(fields, self.columns, strict=True):
-            refuse_other_order(own, known.form)
+        for field, known in zip(fields, self.columns, strict=True):
+            refuse_other_order(field, known.form)
         return (
             fields,
             answers,
@@ -110,7 +110,7 @@ class _Reader:
         fields, answers, weights, _ = self.read(piece)
         usable, counts = is_usable(answers, weights)
         rows = slice(None) if usable.all() else usable
-        tallies = [Tally.of(own, rows, weights) for own in (*fields, answers)]
+        tallies = [Tally.of(field, rows, weights) for field in (*fields, answers)]
         numbers = Answers.of(answers.values[rows], None if weights is None else weights[rows])
         end = self.selection.origin.place(int(piece.lines[-1]))
         return _Tallies(tallies, numbers, counts, sums_of([answers, *fields], end))
@@ -118,7 +118,7 @@ class _Reader:
     def encode(self, piece: Part) -> Encoded:
         fields, answers, weights, by = self.read(piece)
         if not (usable := is_usable(answers, weights)[0]).all():
-            fields, answers = [own.select(usable) for own in fields], answers.select(usable)
+            fields, answers = [field.select(usable) for field in fields], answers.select(usable)
         targets = target_values(answers)
         if self.target.parts and len(targets):
             targets = spelled_like(targets, self.target.levels)
@@ -140,8 +140,8 @@ class _Tallies(NamedTuple):
     sums: Sums
 
     def joined(self, later: _Tallies) -> _Tallies:
-        for own, more in zip(self.columns, later.columns, strict=True):
-            own.add(more)
+        for tally, more in zip(self.columns, later.columns, strict=True):
+            tally.add(more)
         answers, sums = self.answers.joined(later.answers), self.sums.joined(later.sums)
         return _Tallies(self.columns, answers, self.counts + later.counts, sums)
 
@@ -160,8 +160,8 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
 
     fields = selection.without_identifiers(typed.fields, surely_identifier, notes)
     kinds = [
-        replace(ColumnEncoding.like(own), parts=list(own.levels))
-        for own in (*fields, typed.answers)
+        replace(ColumnEncoding.like(field), parts=list(field.levels))
+        for field in (*fields, typed.answers)
     ]
     reader = _Reader(
         selection, kinds[:-1], kinds[-1], ColumnEncoding.like(typed.by) if typed.by else None
@@ -169,25 +169,25 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     (*columns, target), answers, counts, sums = reduce(_Tallies.joined, pieces.map(reader.tally))
     sums.refuse_total()
     joined = {
-        own.column.name: own.join_spellings()
-        for own in (*columns, target)
-        if isinstance(own, Levels)
+        tally.column.name: tally.join_spellings()
+        for tally in (*columns, target)
+        if isinstance(tally, Levels)
     }
-    fields = [replace(own, joined=joined.get(own.name, ())) for own in fields]
+    fields = [replace(field, joined=joined.get(field.name, ())) for field in fields]
     note_dropped(typed.answers.name, counts, notes)
-    tallies, rows = {own.column.name: own for own in columns}, int(counts[0])
+    tallies, rows = {tally.column.name: tally for tally in columns}, int(counts[0])
 
     def has_too_many_levels(field: Field, most_distinct: float) -> bool:
-        own = tallies[field.name]
-        return isinstance(own, Levels) and seldom_repeats(
-            len(own.totals), rows - own.blanks, most_distinct
+        tally = tallies[field.name]
+        return isinstance(tally, Levels) and seldom_repeats(
+            len(tally.totals), rows - tally.blanks, most_distinct
         )
 
     fields = selection.without_identifiers(fields, has_too_many_levels, notes)
-    notes += notes_on_features(fields, [tallies[own.name].blanks for own in fields])
-    encodings, labels = [tallies[own.name].encoding() for own in fields], target.encoding()
+    notes += notes_on_features(fields, [tallies[field.name].blanks for field in fields])
+    encodings, labels = [tallies[field.name].encoding() for field in fields], target.encoding()
     if selection.roles.penalty_is_chosen:
-        encodings = [own.evened(rows) for own in encodings]
+        encodings = [encoding.evened(rows) for encoding in encodings]
     if labels.kind == "category":
         answers = Answers(np.array(labels.parts), np.array(labels.fills))
     schema = selection.schema(labels.name).with_columns(encodings)
@@ -229,7 +229,7 @@ def _sample(drawn: Iterable[tuple[Part, Floats]], size: int) -> Part:
 def libsvm_stream(pieces: Pieces) -> Stream:
     used, rows, answers = np.zeros(0, np.int32), 0, Answers(np.zeros(0), np.zeros(0))
     for indices, labels in pieces.map(
-        lambda _, own: (np.unique(own.indices), own.checked_labels())
+        lambda _, lines: (np.unique(lines.indices), lines.checked_labels())
     ):
         used, rows = np.union1d(used, indices), rows + len(labels)
         answers = answers.joined(Answers.of(labels, None))

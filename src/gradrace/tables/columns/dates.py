@@ -95,10 +95,10 @@ def read_dates(
     readings = {day: _readings(day, first_year) for day in distinct.to_list()}
     order = _order(column, days, readings, asked, known and known.order)
 
-    def chosen(own: dict[str, float]) -> float:
-        return own.get("", own.get(order or "", np.nan))
+    def chosen(by_order: dict[str, float]) -> float:
+        return by_order.get("", by_order.get(order or "", np.nan))
 
-    numbers = {day: chosen(own) for day, own in readings.items()}
+    numbers = {day: chosen(by_order) for day, by_order in readings.items()}
     if not known and (short := distinct.str.contains(_SHORT_YEAR).to_numpy()).any():
         first_year = _first_year(column, np.array(list(numbers.values())) * DAY, short)
         numbers |= {day: chosen(_readings(day, first_year)) for day in distinct.filter(short)}
@@ -217,11 +217,14 @@ def _order(
     asked: str | None,
     likely: str | None,
 ) -> str | None:
-    doubtful = {day: own for day, own in readings.items() if own and "" not in own}
+    doubtful = {
+        day: by_order for day, by_order in readings.items() if by_order and "" not in by_order
+    }
     if asked or not doubtful:
         return asked or likely
     fits = {
-        order: sum(order in own for own in doubtful.values()) for order in ("dmy", "mdy", "ymd")
+        order: sum(order in by_order for by_order in doubtful.values())
+        for order in ("dmy", "mdy", "ymd")
     }
     best = [order for order, count in fits.items() if count == max(fits.values())]
     if likely in best:
@@ -233,8 +236,8 @@ def _order(
     if not likely and "dmy" in best and all("." in day for day in doubtful):
         return "dmy"
     best = [order for order in best if order != "ymd"] or best
-    for day, own in doubtful.items():
-        if len({own[order] for order in best if order in own}) > 1:
+    for day, by_order in doubtful.items():
+        if len({by_order[order] for order in best if order in by_order}) > 1:
             at = int((days == day).arg_true()[0])
             raise InputError(
                 f"{column.place(int(column.word_rows[at]))}: {quoted(column.words[at])} could have "

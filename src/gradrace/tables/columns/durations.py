@@ -24,7 +24,9 @@ _UNITS = {
     1: "s|secs?|seconds?|秒钟?",
     0.001: "ms|毫秒",
 }
-_WORDED = "^{}$".format("".join(rf"(?:(\d+(?:\.\d+)?) ?(?:{own}),? ?)?" for own in _UNITS.values()))
+_WORDED = "^{}$".format(
+    "".join(rf"(?:(\d+(?:\.\d+)?) ?(?:{spellings}),? ?)?" for spellings in _UNITS.values())
+)
 _NAMES_A_DURATION = re.compile(
     r"(?i)duration|elapsed|length|latency|delay|pace|(^|[\W_])(lap|dur)|"
     r"(run|wall|cpu|wait|lead|cycle|travel|talk|down|up).?time|时长|耗时|用时|历时|工时"

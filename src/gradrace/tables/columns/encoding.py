@@ -124,9 +124,9 @@ class ColumnEncoding:
 
 def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
     """With text, or where most of the features of a wide table would be 0."""
-    width = sum(own.width for own in encodings)
-    stored = sum(1 if own.kind == "category" else own.width for own in encodings)
-    return any(own.kind == "text" for own in encodings) or (
+    width = sum(encoding.width for encoding in encodings)
+    stored = sum(1 if encoding.kind == "category" else encoding.width for encoding in encodings)
+    return any(encoding.kind == "text" for encoding in encodings) or (
         width > _MOST_DENSE_FEATURES and width > _SPARSE_RATIO * stored
     )
 
@@ -143,25 +143,30 @@ def encode(
         from scipy.sparse import hstack
 
         parts = [
-            own.entries(column, surprises) for own, column in zip(encodings, columns, strict=True)
+            encoding.entries(column, surprises)
+            for encoding, column in zip(encodings, columns, strict=True)
         ]
         return hstack(parts, format="csr", dtype=np.float64)
-    ends, rows = np.cumsum([0, *(own.width for own in encodings)]), len(columns[0].values)
+    ends, rows = np.cumsum([0, *(encoding.width for encoding in encodings)]), len(columns[0].values)
     features = np.zeros((rows, ends[-1]), order="F" if by_column else "C")
-    for own, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
-        own.write(column, features[:, first:end], surprises)
+    for encoding, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
+        encoding.write(column, features[:, first:end], surprises)
     return features
 
 
 def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[Any, Any] | None:
     """Sparse features lack the averages that stand for unseen levels. These are their factors."""
-    if isinstance(features, np.ndarray) or not any(own.kind == "category" for own in encodings):
+    if isinstance(features, np.ndarray) or not any(
+        encoding.kind == "category" for encoding in encodings
+    ):
         return None
     from scipy.sparse import block_diag, csr_array
 
     blocks = (
-        csr_array([own.fills]) if own.kind == "category" else csr_array((0, own.width))
-        for own in encodings
+        csr_array([encoding.fills])
+        if encoding.kind == "category"
+        else csr_array((0, encoding.width))
+        for encoding in encodings
     )
     averages = csr_array(block_diag(list(blocks)))
     return 1 - (features @ (averages != 0).T).toarray(), averages
@@ -185,7 +190,7 @@ def read_known(
     date_order: str | None,
 ) -> list[Field]:
     """A text comes as a field already."""
-    return read_all(partial(_read, own, cells[own.name], date_order) for own in columns)
+    return read_all(partial(_read, column, cells[column.name], date_order) for column in columns)
 
 
 def _read(known: ColumnEncoding, column: RawColumn | Field, date_order: str | None) -> Field:
@@ -199,15 +204,15 @@ def _read(known: ColumnEncoding, column: RawColumn | Field, date_order: str | No
 
 
 def refuse_other_order(field: Field, order: str | None) -> None:
-    if order and (own := field.calendar.order) not in (None, order):
+    if order and (found := field.calendar.order) not in (None, order):
         raise InputError(
             f"Column {quoted(field.name)} has dates in the order {order} in one part, and "
-            f"{own} in another. Mend them, or set --date-order."
+            f"{found} in another. Mend them, or set --date-order."
         )
 
 
 def spelled_like(labels: NDArray[Any], classes: KnownLevels) -> NDArray[Any]:
     """Class names in training's spelling."""
     distinct, places = np.unique(labels, return_inverse=True)
-    found = ((own, classes.place(own)) for own in distinct.tolist())
-    return np.array([own if at < 0 else classes.names[at] for own, at in found])[places]
+    found = ((label, classes.place(label)) for label in distinct.tolist())
+    return np.array([label if at < 0 else classes.names[at] for label, at in found])[places]

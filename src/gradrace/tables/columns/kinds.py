@@ -140,9 +140,9 @@ def as_categories(column: RawColumn, known: Container[str] | None = None) -> Fie
     counts = dict.fromkeys(spellings, 0)
     for spelling, count in zip(spellings, np.bincount(cells + 1)[1:].tolist(), strict=True):
         counts[spelling] += count
-    usual = usual_spellings(counts) if known is None else {own: own for own in counts}
+    usual = usual_spellings(counts) if known is None else {name: name for name in counts}
     place = {level: at for at, level in enumerate(dict.fromkeys(usual.values()))}
-    values = np.array([*(place[usual[own]] for own in spellings), np.nan])[cells]
+    values = np.array([*(place[usual[name]] for name in spellings), np.nan])[cells]
     joined = tuple(sorted(usual.keys() - place.keys()))
     return Field(column.name, "category", values, tuple(place), joined=joined)
 
@@ -169,7 +169,7 @@ def are_codes(column: RawColumn) -> bool:
     if whole:
         return bool(column.codes.str.contains("^0[0-9]{2}").any())
     # Had two sources rounded differently, 3.9 would have a twin as well.
-    keys = [class_key(own) for own in as_categories(column).levels] if few else []
+    keys = [class_key(level) for level in as_categories(column).levels] if few else []
     twins = [keys.count(key) > 1 for key in keys if re.search(r"\.[1-9]$", key)]
     return any(twins) and (not all(twins) or len(twins) == 2)
 

@@ -26,22 +26,24 @@ def usual_spellings(counts: Mapping[str, int]) -> dict[str, str]:
         alike.setdefault(class_key(spelling), []).append(spelling)
     usual = {}
     for key in sorted(alike, key=lambda key: _order(key, alike[key][0])):
-        if len(own := alike[key]) == 1:
-            usual[own[0]] = own[0]
+        if len(spellings := alike[key]) == 1:
+            usual[spellings[0]] = spellings[0]
         else:
-            usual |= _among(key, {spelling: counts[spelling] for spelling in own})
+            usual |= _among(key, {spelling: counts[spelling] for spelling in spellings})
     return usual
 
 
 def _among(key: str, counts: dict[str, int]) -> dict[str, str]:
     forms: dict[str, list[str]] = {}
-    for spelling in sorted(counts, key=lambda own: -counts[own]):
+    for spelling in sorted(counts, key=lambda name: -counts[name]):
         forms.setdefault(_form(spelling), []).append(spelling)
-    sizes = sorted(sum(map(counts.__getitem__, own)) for own in forms.values())
+    sizes = sorted(sum(map(counts.__getitem__, spellings)) for spellings in forms.values())
     often = max(_FEWEST_ROWS, math.sqrt(sum(sizes)), _LEAST_SHARE * sum(sizes))
     if key in _TRUTHS or len(sizes) == 1 or sizes[-2] < often:
         return dict.fromkeys(counts, max(counts, key=counts.__getitem__))
-    return {spelling: own[0] for _, own in sorted(forms.items()) for spelling in own}
+    return {
+        spelling: spellings[0] for _, spellings in sorted(forms.items()) for spelling in spellings
+    }
 
 
 def _form(spelling: str) -> str:

@@ -38,18 +38,19 @@ def notes_on_spelling(fields: list[Field]) -> list[str]:
             [f.name for f in fields if f.multiplied],
         ),
         *_naming(
-            "Read as durations in seconds", [n for n, own in forms.items() if own in (LONG, MIXED)]
+            "Read as durations in seconds",
+            [n for n, form in forms.items() if form in (LONG, MIXED)],
         ),
         *_naming(
-            "Read as durations, with 1:30 as 90", [n for n, own in forms.items() if own == SHORT]
+            "Read as durations, with 1:30 as 90", [n for n, form in forms.items() if form == SHORT]
         ),
         *_naming("Joined to another spelling", [name for field in fields for name in field.joined]),
         *_naming(
             "Took as a value, and not as a blank",
             [
                 level
-                for own in fields
-                for level in own.levels[:1000]
+                for column in fields
+                for level in column.levels[:1000]
                 if level.lower() in BLANK_WORDS
             ],
         ),
@@ -61,6 +62,10 @@ def _naming(act: str, names: list[str]) -> list[str]:
 
 
 def _blanks(act: str, fields: list[Field], blanks: dict[str, int]) -> list[str]:
-    counts = [f"{blanks[own.name]:,} in {quoted(own.name)}" for own in fields if blanks[own.name]]
+    counts = [
+        f"{blanks[column.name]:,} in {quoted(column.name)}"
+        for column in fields
+        if blanks[column.name]
+    ]
     more = f" and more in {len(counts) - _MOST_COUNTS} columns" if counts[_MOST_COUNTS:] else ""
     return [f"{act}: {', '.join(counts[:_MOST_COUNTS])}{more}."] if counts else []

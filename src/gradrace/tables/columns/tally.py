@@ -50,10 +50,12 @@ class Tally(ABC):
             codes = np.where(blank, len(column.levels), values).astype(int)
             names = (*column.levels, BLANK_LEVEL)
             pairs = (
-                zip(names, np.bincount(codes, own).tolist(), strict=False)
-                for own in (weights, None)
+                zip(names, np.bincount(codes, row_weights).tolist(), strict=False)
+                for row_weights in (weights, None)
             )
-            return Levels(*shared, *(Counter({name: n for name, n in own if n}) for own in pairs))
+            return Levels(
+                *shared, *(Counter({name: n for name, n in totals if n}) for totals in pairs)
+            )
         if blank.any():
             values, weights = values[~blank], None if weights is None else weights[~blank]
         weight = float(len(values) if weights is None else weights.sum())
@@ -61,7 +63,10 @@ class Tally(ABC):
             return _Means(*shared, weight, np.array([_mean(values, weights)]))
         means = np.array([_mean(date_part(values, part), weights) for part in _DATE_PARTS])
         ends = np.array(
-            [[own.min(initial=np.inf), -own.max(initial=-np.inf)] for own in (values, values % DAY)]
+            [
+                [times.min(initial=np.inf), -times.max(initial=-np.inf)]
+                for times in (values, values % DAY)
+            ]
         )
         return _Dates(
             *shared, weight, means, ends, np.unique(values // DAY)[:_FEWEST_DAYS_FOR_CYCLES]
@@ -117,7 +122,7 @@ class _Dates(_Means):
         return replace(
             self.column,
             parts=parts,
-            fills=[float(self.means[_DATE_PARTS.index(own)]) for own in parts],
+            fills=[float(self.means[_DATE_PARTS.index(part)]) for part in parts],
         )
 
 

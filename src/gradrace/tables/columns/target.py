@@ -56,7 +56,7 @@ def target_values(field: Field) -> NDArray[Any]:
 def sums_of(fields: Sequence[Field], end: str) -> Sums:
     """A column that holds no numbers counts as blank."""
     blank = np.full(1, np.nan)
-    return Sums.of([own.values if own.kind == "number" else blank for own in fields], end)
+    return Sums.of([field.values if field.kind == "number" else blank for field in fields], end)
 
 
 def row_weights(column: RawColumn, needed: NDArray[np.bool_]) -> Floats:

@@ -103,7 +103,9 @@ class Bag:
         named = (rows >= _FEWEST_ROWS_TO_NAME) & (2 * rows > np.bincount(buckets, rows)[buckets])
         spelled = {}
         for at in examples[named].tolist():
-            words = [terms.words[own] for own in (terms.firsts[at], terms.seconds[at]) if own >= 0]
+            words = [
+                terms.words[word] for word in (terms.firsts[at], terms.seconds[at]) if word >= 0
+            ]
             unspaced = all(len(word) == 1 and word >= "\u0e00" for word in words)
             spelled[int(terms.buckets[at])] = ("" if unspaced else " ").join(words)
         return spelled
