@@ -5,10 +5,11 @@ import polars as pl
 import pytest
 from helpers import command, regression_data
 from scipy import sparse
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, RidgeCV
 from sklearn.metrics import log_loss
+from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -259,3 +260,58 @@ def test_text_on_several_threads_gives_the_same_bits(monkeypatch):
     monkeypatch.setenv("GRADRACE_THREADS", "3")
     monkeypatch.setattr("gradrace.tables.columns.terms._CHARACTERS_AT_ONCE", 2000)
     assert gradrace.fit(frame, text="t").to_dict() == expected
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_rare_flags_share_a_strength():
+    rng, shares = np.random.default_rng(0), np.geomspace(0.003, 0.4, 100)
+    x = (rng.random((5000, 100)) < shares) * 1.0
+    y = (x - shares) @ rng.normal(size=100) + rng.logistic(size=5000) > 1
+    peer, losses = LogisticRegressionCV(Cs=np.logspace(-2, 1, 7), scoring="neg_log_loss"), []
+    for rows in np.split(np.arange(1200), 4):
+        ours = gradrace.fit((x[rows], y[rows]), validation=0)
+        assert len(set((ours.penalty["by_column"] or {}).values())) < 10
+        models = ours, peer.fit(x[rows], y[rows])
+        losses.append([log_loss(y[1200:], model.predict_proba(x[1200:])) for model in models])
+    assert np.divide(*np.mean(losses, axis=0)) < 1.03
+
+
+def test_a_few_rows_are_not_interpolated():
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    peer, losses = make_pipeline(StandardScaler(), RidgeCV(np.logspace(-3, 4, 15))), []
+    for rows in np.split(np.arange(90), 10):
+        models = (model.fit(x[rows], y[rows]) for model in (GDRegressor(), peer))
+        losses.append([error(model, x[90:], y[90:]) for model in models])
+    assert np.divide(*np.mean(losses, axis=0)) < 1.03
+
+
+def test_the_units_of_the_target_do_not_change_a_quantile_fit():
+    x, scores, rng = correlated(80, 40)
+    y = scores + rng.normal(size=80) / 2
+    small, large = (GDRegressor(loss="quantile").fit(x, y * k).coef_ / k for k in (1e-3, 1e4))
+    assert small == pytest.approx(large, abs=1e-4)
+
+
+@pytest.mark.parametrize("memory", [None, "100KB"])
+def test_levels_that_mostly_repeat_are_no_identifiers(tmp_path, memory):
+    rng = np.random.default_rng(0)
+    shops, (x, noise) = rng.integers(700, size=1000), rng.normal(size=(2, 1000))
+    y = 3 * rng.normal(size=700)[shops] + x + noise
+    pl.DataFrame({"shop": [f"s{at}" for at in shops], "x": x, "y": y}).write_csv(tmp_path / "a")
+    # Without the shops, R² could be 1/11 at best.
+    assert gradrace.fit(tmp_path / "a", memory=memory).score["r2"] > 0.4
+    assert "identifiers" in " ".join(gradrace.fit(tmp_path / "a", l2=0, memory=memory).notes)
+
+
+@pytest.mark.filterwarnings("ignore:Filled")
+@pytest.mark.parametrize("seed", [2, 3])
+def test_few_rows_for_many_weights_keep_their_penalty(data_dir, seed):
+    """In these draws the folds show no gain, but new rows do."""
+    homes, target = pl.read_csv(data_dir / "california_housing.csv"), "median_house_value"
+    few, others = (
+        homes[rows]
+        for rows in train_test_split(np.arange(len(homes)), train_size=100, random_state=seed)
+    )
+    chosen, plain = (gradrace.fit(few, target=target, l2=l2) for l2 in (None, 0))
+    truth = others[target].to_numpy()
+    assert error(chosen, others, truth) < 0.9 * error(plain, others, truth)

@@ -5,17 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from gradrace.base.wording import MOST_LISTED, counted, listed, number
 from gradrace.fitting.errors import Errors, standard_errors
-from gradrace.fitting.outliers import Outliers, find_outliers
+from gradrace.fitting.outliers import (
+    Outliers,
+    WildCells,
+    find_outliers,
+    find_wild_cells,
+    least_target,
+)
 from gradrace.fitting.training import Fitter, Trained
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
-from gradrace.rows.rows import Chunk
+from gradrace.problems.losses import Loss
+from gradrace.tables.names import quoted_list
 
 _PERFECT_R2, _NEARLY = 0.9999, 0.97
 # A share of the constant's loss, and a log-likelihood, that chance could give.
@@ -27,34 +35,45 @@ _MUCH_WORSE = 1.5
 class Findings:
     trained: Trained
     # On the training rows, on rows that were held out, and on the latest.
-    own: Assessment
+    in_sample: Assessment
     held_out: Assessment | None
     latest: Assessment | None = None
     errors: Errors | None = None
     outliers: Outliers | None = None
+    wild_cells: WildCells | None = None
+    # How many there are, where the rows are split by groups.
+    groups: int = 0
 
     @classmethod
     def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
         """With its fitter, a solved model is looked into further."""
         problem, solved = trained.problem, trained.solved
         reweighted = bool(fitter and fitter.data.options.class_weight is not None)
-        own = assess(
+        in_sample = assess(
             [Trial(trained.model, problem.loss, problem.training, problem.training)], reweighted
         )
-        found = cls(trained, own, assess(trained.trials, reweighted) if trained.trials else None)
+        found = cls(
+            trained, in_sample, assess(trained.trials, reweighted) if trained.trials else None
+        )
         if not (fitter and solved):
             return found
-        latest = fitter.on_latest(solved)
+        latest, groups = fitter.on_latest(solved), None
+        if fitter.data.splitting.by == "groups":
+            groups = reduce(np.union1d, problem.training.map(lambda rows: np.unique(rows.lots)))
+        # The row of a wild feature may look like a wild target too.
+        wild_cells = find_wild_cells(solved, fitter.solve)
         return replace(
             found,
             latest=latest and assess([latest], reweighted),
-            errors=None if reweighted else standard_errors(solved),
-            outliers=find_outliers(solved, own, fitter.solve),
+            errors=None if reweighted else standard_errors(solved, groups),
+            groups=0 if groups is None else len(groups),
+            outliers=None if wild_cells else find_outliers(solved, in_sample, fitter.solve),
+            wild_cells=wild_cells,
         )
 
     @property
     def shown(self) -> Assessment:
-        return self.held_out or self.own
+        return self.held_out or self.in_sample
 
     @property
     def model(self) -> Predictor:
@@ -71,7 +90,7 @@ class Findings:
             1.0 if self.held_out else math.sqrt((problem.rows + used) / (problem.rows - used))
         )
         power = 0.5 if problem.loss.link == "log" else 0.0 if model.exponential else 1.0
-        intervals = Intervals.of(*self.shown.outcomes, power, widening)
+        intervals = Intervals.of(*self.shown.outcomes[:2], power, widening, self.groups)
         if (
             intervals
             and leverage is not None
@@ -84,7 +103,9 @@ class Findings:
 
     def warnings(self, place: Callable[[int], str] = str) -> list[str]:
         notes = (
+            self._spoilt(place),
             self._ruined(place),
+            self._lone_classes(),
             self._useless(),
             self._stale(),
             self._perfect(),
@@ -92,11 +113,27 @@ class Findings:
         )
         return list(filter(None, notes))
 
+    def _spoilt(self, place: Callable[[int], str]) -> str | None:
+        if not (found := self.wild_cells):
+            return None
+        cells = [
+            f"{place(line)} ({number(value)} in {name!r})" for line, name, value in found.cells
+        ]
+        return (
+            f"The fit is thrown off by {counted(found.count, 'wild values')}, at "
+            f"{_some_of(cells, found.count)}. A fit without such rows was tried, and its loss on "
+            f"the others is {found.gain:.0%} lower. Mend the cells, or leave them blank."
+        )
+
     def _ruined(self, place: Callable[[int], str]) -> str | None:
         if not (found := self.outliers):
             return None
-        lines = ", ".join(own[0].lower() + own[1:] for own in map(place, found.lines))
-        lines += f" and {found.count - len(found.lines):,} more" * (found.count > len(found.lines))
+        if found.long_tail:
+            return (
+                "The target has a long tail, and its largest values throw the fit off. On the "
+                f"other rows its R² is {number(found.r2, 3)}. Add --log-target"
+            )
+        lines = _some_of(list(map(place, found.lines)), found.count)
         names, robust = self.trained.problem.names.columns, found.robust
         numbers = ""
         if len(names) < MOST_LISTED:
@@ -106,6 +143,19 @@ class Findings:
             f"The fit is thrown off by {counted(found.count, 'wild targets')}, at {lines}. On the "
             f"other rows its R² is {number(found.r2, 3)}. A robust fit was tried, and has "
             f"{number(found.robust_r2, 3)} there{numbers}. Mend the targets, or add --loss huber"
+        )
+
+    def _lone_classes(self) -> str | None:
+        if not (classes := self.trained.model.classes):
+            return None
+        (counts,) = self.trained.problem.training.total(
+            lambda rows: [np.bincount(rows.used_targets(), minlength=len(classes))]
+        )
+        if not (lone := [str(name) for name, n in zip(classes, counts, strict=True) if n == 1]):
+            return None
+        return (
+            f"Classes with only one row: {quoted_list(lone)}. The model learns little of them, "
+            "and no held-out row tests that."
         )
 
     def _useless(self) -> str | None:
@@ -122,7 +172,7 @@ class Findings:
             return None
         if nats >= 10 * _LEAST_NATS:
             return f"On held-out rows the model beats the baseline by only {gain:.1%} of its loss."
-        constant = baseline(self.trained.problem.loss.q, classes)
+        constant = baseline(self.trained.problem.loss)
         chance = ", beyond what chance gives" * (gain >= _LEAST_GAIN)
         return f"On held-out rows the model is no better than the baseline, {constant}{chance}."
 
@@ -135,7 +185,9 @@ class Findings:
         if ratio < _MUCH_WORSE or self.latest.rows * (ratio - 1 - math.log(ratio)) / 2 < 3:
             return None
         name, key = ("log loss", "log_loss") if self.trained.model.classes else ("R²", "r2")
-        latest, usual = (number(own.score[key], 3) for own in (self.latest, self.held_out))
+        latest, usual = (
+            number(assessment.score[key], 3) for assessment in (self.latest, self.held_out)
+        )
         return (
             "The rows run in time order, and the model does much worse on the latest "
             f"{self.latest.rows:,}: its {name} is {latest} there, against {usual} on random rows. "
@@ -145,7 +197,7 @@ class Findings:
     def _perfect(self) -> str | None:
         problem, model, held = self.trained.problem, self.trained.model, self.shown.score
         # A network can learn any rows by heart, so only its held-out score can be too good.
-        judged = held if model.layers else self.own.score
+        judged = held if model.layers else self.in_sample.score
         if not (judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1):
             return None
         generalises = self.held_out and held.get("r2", held.get("accuracy", 0)) >= _NEARLY
@@ -162,18 +214,21 @@ class Findings:
         return f"The fit is suspiciously perfect. {cause}"
 
     def _negative(self) -> str | None:
-        if not self.own.negative or (least := min(self.trained.problem.training.map(_least))) < 0:
+        negative = self.in_sample.negative
+        if not negative or (least := least_target(self.trained.problem.training)) < 0:
             return None
         cure = "--log-target" if least > 0 else "--loss poisson"
         return (
-            f"The target is never negative, but {counted(self.own.negative, 'predictions')} came "
+            f"The target is never negative, but {counted(negative, 'predictions')} came "
             f"out so. {cure} keeps predictions above 0."
         )
 
 
-def baseline(q: float | None, classes: Sequence[object] | None) -> str:
-    return "always the " + ("commonest class" if classes else "quantile" if q else "mean")
+def baseline(loss: Loss) -> str:
+    value = "quantile" if loss.q else "median" if loss.takes_delta else "mean"
+    return "always the " + ("commonest class" if loss.link == "odds" else value)
 
 
-def _least(rows: Chunk) -> float:
-    return float(rows.used_targets().min())
+def _some_of(places: Sequence[str], count: int) -> str:
+    named = ", ".join(place[0].lower() + place[1:] for place in places)
+    return named + f" and {count - len(places):,} more" * (count > len(places))

@@ -16,6 +16,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.newton import Solver, is_wide
+from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
 from gradrace.fitting.robust import residuals
@@ -24,12 +25,12 @@ from gradrace.fitting.validation import ByDescent, ByExpansion, ByNewton, Fits, 
 from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
-from gradrace.rows.rows import Chunk
+from gradrace.rows.rows import Chunk, Rows
 
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
 
-FEWEST_ROWS = 10
+FEWEST_ROWS, _FEWEST_IF_UNDETERMINED = 10, 4
 # With about this many rows held out, further folds would tell little more.
 _ENOUGH_HELD_OUT = 4000
 # For a loss that is not quadratic to be taken as such: rows, and rows for each weight.
@@ -43,6 +44,7 @@ _CLEAR_GAIN, _SMALL_GAIN, _SURE_NATS = 0.015, 0.003, 8.0
 # The share of the held-out loss that one more fit must promise to gain.
 _WORTH_A_FIT = 1e-3
 _EXACT = 1e-12
+_MANY_WEIGHTS, _AMPLE_ROWS = 8, 10
 
 
 @dataclass(frozen=True)
@@ -78,14 +80,14 @@ class Choice:
     separates: bool = False
 
     def stored(self) -> dict[str, Array]:
-        return {name: np.asarray(own) for name, own in vars(self).items()}
+        return {name: np.asarray(value) for name, value in vars(self).items()}
 
     @classmethod
     def restored(cls, stored: Mapping[str, Array]) -> Choice:
-        own: dict[str, Any] = {
+        values: dict[str, Any] = {
             name: each if each.ndim else each.item() for name, each in stored.items()
         }
-        return cls(**own)
+        return cls(**values)
 
     def applied(self, objective: Objective, wanted: Wanted) -> Objective:
         known = replace(objective, gram=self.gram if self.gram.size else None)
@@ -107,7 +109,8 @@ def choose_penalty(
     Weights that are `near` the optimum save steps, where every fit is solved to the end.
     """
     rows, classes = objective.rows, len(problem.classes or ())
-    if (count := independent_rows(rows, split)) < FEWEST_ROWS:
+    count = independent_rows(rows, split)
+    if count < FEWEST_ROWS and not _FEWEST_IF_UNDETERMINED <= count < _free_weights(rows, columns):
         return None
     small, size = (
         rows.columns <= evidence.MOST_EXACT_COLUMNS,
@@ -137,6 +140,9 @@ def choose_penalty(
         varies = "penalties" if wanted.name == "l2" else "thresholds"
         validation = ByNewton(*shared, problem=problem, varies=varies)
     elif expands and not (wanted.values and objective.loss.bends != "constant"):
+        if objective.loss.bends == "stepped":
+            # Far from its optimum such a loss has no curvature to expand.
+            near = find_optimum(problem, near, None, objective, 1e-4).weights
         validation = ByExpansion(
             *shared, start=start if near is None or objective.loss.bends == "constant" else near
         )
@@ -156,6 +162,12 @@ def choose_penalty(
     priors, scales = Priors.of(rows, columns), rows.scaling.units(objective.loss)
     units = priors.units * scales.score**2 / scales.loss
     return search.ridge(validation, priors, units, has_matrix and small)
+
+
+def _free_weights(rows: Rows, columns: Sequence[ColumnEncoding]) -> float:
+    """One level of each category only repeats the intercept."""
+    categories = sum(column.kind == "category" for column in columns)
+    return int(np.count_nonzero(rows.scaling.factors)) - categories + rows.scaling.ones
 
 
 def _constant(objective: Objective, shares: Array) -> Array:
@@ -180,7 +192,7 @@ class _Search:
         path, fits = dict[float, Fits](), None
         for value in sorted(set(values), reverse=True):
             path[value] = fits = self._validation.solve(value * units, fits)
-        best = min(sorted(path), key=lambda own: path[own].held_out)
+        best = min(sorted(path), key=lambda strength: path[strength].held_out)
         none = path.pop(0.0, None)
         return self._choice(best, best * units, path, none, path.get(best) or none)
 
@@ -191,12 +203,12 @@ class _Search:
         strongest = float((slopes[units > 0] / units[units > 0]).max(initial=0)) or 1.0
         for value in (_rounded(strongest / 1.5**step) for step in range(24)):
             path[value] = fits = self._validation.solve(value * units, fits)
-            losses = [own.held_out for own in path.values()]
+            losses = [tried.held_out for tried in path.values()]
             if len(path) > 5 and min(losses[-3:]) >= min(losses[:-3]) * (1 - 1e-4):
                 break
         # Among penalties that do as well, the strongest leaves out the most.
-        lowest = min(path.values(), key=lambda own: own.held_out)
-        best = max(value for value, own in path.items() if self._nats(own, lowest) <= 1)
+        lowest = min(path.values(), key=lambda tried: tried.held_out)
+        best = max(value for value, tried in path.items() if self._nats(tried, lowest) <= 1)
         return self._choice(best, best * units, path, None, path[best])
 
     def ridge(self, validation: Ridge, priors: Priors, units: Array, is_exact: bool) -> Choice:
@@ -219,13 +231,18 @@ class _Search:
         typical = float(np.quantile(strengths[priors.groups == 0], 0.5, method="lower"))
         scale = typical / best.penalties[-1].sum()
         curve = {
-            scale * own.penalties[-1].sum(): own.fits for own in path.values() if own is not best
+            scale * tried.penalties[-1].sum(): tried.fits
+            for tried in path.values()
+            if tried is not best
         }
         curve[typical], none = best.fits, self._unpenalised(validation, priors, best, is_exact)
         # One that would pass through every row has learnt their noise.
         as_good = none and none.losses[-1] > _EXACT and not self._is_clearly_better(best.fits, none)
         # Nor would it say what a new level is worth.
         as_good = as_good and not priors.has_lone_levels
+        # So few rows for many weights cannot show that a penalty which moves the fit is needless.
+        if none and _MANY_WEIGHTS < len(units) > validation.rows / _AMPLE_ROWS:
+            as_good = as_good and best.fits.losses[-1] < (1 + _SMALL_GAIN) * none.losses[-1]
         if fits_exactly or (none and as_good and self._has_optimum(best.fits, none)):
             return self._choice(0.0, 0 * units, curve, none, best.fits)
         choice = self._choice(typical, np.append(strengths, 0) * units, curve, none, best.fits)
@@ -239,17 +256,17 @@ class _Search:
         noise = validation.shape[1] / validation.rows * validation.dispersion(best.fits) / 2
         trials = [
             (priors.groups, validation.shape[2], 0.5),
-            (priors.by_column, priors.numbers.sum() + 1, _CLEAR_NATS),
+            (priors.by_column, priors.dense.sum() + 1, _CLEAR_NATS),
         ]
         count = 1
         for groups, weights, margin in trials[: 1 + is_exact]:
             if groups.max() + 1 > count and weights * noise >= _SMALL_GAIN * best.fits.held_out:
                 count = groups.max() + 1
-                own, _ = evidence.by_evidence(
+                apart, _ = evidence.by_evidence(
                     validation, priors, groups, best, 12 if is_exact else 4
                 )
-                gain = self._nats(best.fits, own.fits)
-                best = own if gain > margin and gain > margin * self._tails(own.fits) else best
+                gain = self._nats(best.fits, apart.fits)
+                best = apart if gain > margin and gain > margin * self._tails(apart.fits) else best
         return best
 
     def _tails(self, fits: Fits) -> float:
@@ -270,10 +287,14 @@ class _Search:
             last = middle
             for steps in range(1, _MOST_STEPS + 1):
                 penalties = last.penalties * _STEP**direction
-                own = Penalised(penalties, self._validation.solve(penalties, last.fits))
-                path[direction * steps], change, last = own, self._nats(own.fits, last.fits), own
-                lowest = min(lowest, own.fits, key=lambda each: each.held_out)
-                worse = change > 0 and self._is_worse(own.fits, lowest)
+                scaled = Penalised(penalties, self._validation.solve(penalties, last.fits))
+                path[direction * steps], change, last = (
+                    scaled,
+                    self._nats(scaled.fits, last.fits),
+                    scaled,
+                )
+                lowest = min(lowest, scaled.fits, key=lambda each: each.held_out)
+                worse = change > 0 and self._is_worse(scaled.fits, lowest)
                 # The picture should show where a penalty begins to hurt.
                 settled = abs(change) < 0.2 and (direction < 0 or not margin or steps > 5)
                 if worse or (settled and steps > 1):
@@ -286,21 +307,21 @@ class _Search:
 
     def _lowest(self, path: dict[float, Penalised], margin: float) -> Penalised:
         """The middle, unless another is better by the margin. A parabola then refines that."""
-        at, middle_fits = min(path, key=lambda own: path[own].fits.held_out), path[0].fits
+        at, middle_fits = min(path, key=lambda step: path[step].fits.held_out), path[0].fits
         # Where classes all but separate, the evidence errs on the strong side, and losses are tiny.
         far_better = at < 0 and path[at].fits.held_out < _FAR_BETTER * middle_fits.held_out
         far_better &= self._objective.loss.link == "odds"
         if margin and not far_better and self._nats(middle_fits, path[at].fits) <= margin:
             return path[0]
         if at - 1 in path and at + 1 in path:
-            low, middle, high = (path[at + own].fits.held_out for own in (-1, 0, 1))
+            low, middle, high = (path[at + step].fits.held_out for step in (-1, 0, 1))
             shift = (low - high) / (2 * (low + high - 2 * middle) or math.inf)
             if (low - high) * shift / 4 > _WORTH_A_FIT * middle:
                 penalties = path[at].penalties * _STEP**shift
                 path[at + shift] = Penalised(
                     penalties, self._validation.solve(penalties, path[at].fits)
                 )
-        return min(path.values(), key=lambda own: own.fits.held_out)
+        return min(path.values(), key=lambda tried: tried.fits.held_out)
 
     def _unpenalised(
         self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
@@ -321,7 +342,7 @@ class _Search:
         )
 
     def _has_optimum(self, fits: Fits, none: Fits) -> bool:
-        """Whether one lies nearby without a penalty.
+        """Whether there is one without a penalty.
 
         Where some rows can be told apart perfectly there is none, and each Newton step moves their
         scores by about 1.
@@ -329,13 +350,18 @@ class _Search:
         objective, weights = self._objective, fits.weights[-1]
         if objective.loss.link == "value":
             return True
-        move = none.weights[-1] - weights
-        if not isinstance(self._validation, ByExpansion):
-            plain = replace(objective, penalties=0 * objective.penalties)
-            move, _ = Solver(plain, self._problem.effort(None)).move(
-                weights, plain.at(weights)[1], 1
-            )
-        return bool(max(objective.rows.map(partial(_largest_change, move))) < 0.5)
+
+        def is_short(move: Array) -> bool:
+            return max(objective.rows.map(partial(_largest_change, move))) < 0.5
+
+        if isinstance(self._validation, ByExpansion) and is_short(none.weights[-1] - weights):
+            return True
+        # A first step may be long merely because it undoes the penalty.
+        plain = replace(objective, penalties=0 * objective.penalties)
+        found = find_optimum(self._problem, none.weights[-1], None, plain, 1e-3)
+        solver = Solver(plain, self._problem.effort(None))
+        move, _ = solver.move(found.weights, plain.at(found.weights)[1], 1)
+        return not found.separable and is_short(move)
 
     def _nats(self, worse: Fits, better: Fits) -> float:
         """The difference in the held-out rows' log-likelihood."""
@@ -358,7 +384,7 @@ class _Search:
             strength,
             penalties,
             np.array(tried),
-            np.array([curve[own].held_out for own in tried]) * self._loss_unit,
+            np.array([curve[value].held_out for value in tried]) * self._loss_unit,
             none.held_out * self._loss_unit if none else math.nan,
             best.held_out * self._loss_unit,
             self._validation.used,
@@ -379,4 +405,4 @@ def _error_powers(weights: Array, rows: Chunk) -> list[float]:
 
 
 def _largest_change(move: Array, rows: Chunk) -> float:
-    return max(float(np.abs(own.make()[0] @ move.T).max()) for own in rows.operators())
+    return max(float(np.abs(block.make()[0] @ move.T).max()) for block in rows.operators())

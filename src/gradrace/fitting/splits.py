@@ -17,6 +17,7 @@ from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError
 from gradrace.options import Options
+from gradrace.problems.losses import Loss
 from gradrace.rows.rows import Chunk, Picker, Rows
 
 Split = Literal["rows", "groups", "time"]
@@ -27,6 +28,8 @@ _IGNORED_BITS = np.uint64(12)
 # Up to here lots are dealt out to the folds in turn, so that those come out even.
 MOST_DEALT = 2000
 _MOST_COUNTED = 2**16
+# Twins that a row may expect by chance, and the share of the target's variance among copies.
+_LIKELY, _CLOSE = 0.5, 0.02
 
 
 def _mixed(keys: Array) -> Array:
@@ -56,7 +59,7 @@ def hashed(values: Array, seed: int = 0) -> Array:
     return _as_lots(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
 
 
-def lots_of_rows(rows: Chunk, lines: Array, total: float, classes: bool) -> tuple[Array, bool]:
+def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
     """Also says whether rows coincide by nature, as in a table of a few categories.
 
     Those are no copies, so each gets a lot of its own. `total` counts the whole table's rows.
@@ -69,28 +72,44 @@ def lots_of_rows(rows: Chunk, lines: Array, total: float, classes: bool) -> tupl
     else:
         step = _CELLS_AT_ONCE // rows.columns + 1
         parts = (features[first : first + step] for first in range(0, len(features), step))
-        keys = np.concatenate([np.einsum("ij,j", _bits(own), factors[:-1]) for own in parts])
+        keys = np.concatenate([np.einsum("ij,j", _bits(part), factors[:-1]) for part in parts])
     whole = keys + _bits(rows.targets) * factors[-1]
     picked = rows.spread_out(_SAMPLE_ROWS)
+    classes, twins = loss.link == "odds", total * _chance_of_a_twin(rows, picked)
     mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
-    if natural := mixed or _are_few_kinds(rows, picked, total):
-        return hashed(lines), natural
-    return _as_lots(whole), natural
+    if mixed or twins * _chance_of_a_tie(rows, picked, rows.targets[picked]) >= _LIKELY:
+        return hashed(lines), True
+    if classes or twins >= _LIKELY:
+        return _as_lots(whole), False
+    # Copies often follow each other.
+    picked = np.union1d(picked, picked[1:] - 1)
+    _, places, counts = np.unique(keys[picked], return_inverse=True, return_counts=True)
+    targets = rows.targets[picked].astype(np.float64)
+    away = targets - (np.bincount(places, targets) / counts)[places]
+    are_close = away @ away <= _CLOSE * targets.var() * (len(picked) - len(counts))
+    are_many = len(np.unique(whole[picked])) > 1.02 * len(counts)
+    # Rows that differ only a little in their target are copies too. And a quantile's penalty is
+    # sensitive to the folds, so those must not change with the target's units.
+    return _as_lots(keys if are_close and (are_many or loss.q) else whole), False
 
 
-def _are_few_kinds(rows: Chunk, picked: Array, total: float) -> bool:
-    """Whether a row would have a twin by chance, were the columns independent."""
-    weights, twins = np.broadcast_to(rows.used_weights(picked), picked.shape), total
+def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
+    weights = np.broadcast_to(rows.used_weights(picked), picked.shape)
+    places = np.searchsorted(np.unique(values), values)
+    return float(((np.bincount(places, weights) / weights.sum()) ** 2).sum())
+
+
+def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
+    """That two rows have the same features, were the columns independent."""
     by_use = np.argsort(-rows.moments.stored, kind="stable")
     # Of the other columns, it counts only whether they are filled.
     filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
-    twins *= np.prod(filled**2 + (1 - filled) ** 2)
+    chance = float(np.prod(filled**2 + (1 - filled) ** 2))
     sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
-    for values in (rows.targets[picked], *(sample.toarray() if is_sparse(sample) else sample).T):
-        places = np.searchsorted(np.unique(values), values)
-        if (twins := twins * ((np.bincount(places, weights) / weights.sum()) ** 2).sum()) < 0.5:
-            return False
-    return True
+    for values in (sample.toarray() if is_sparse(sample) else sample).T:
+        if (chance := chance * _chance_of_a_tie(rows, picked, values)) < 1e-18:
+            break
+    return chance
 
 
 def hold_out(lots: Array | None, strata: Array, share: float, seed: int) -> Array:
@@ -112,37 +131,39 @@ def even_share(
     """Like `hold_out`, for rows that are not in memory: the training rows, and those held out."""
     strata, bins = max(classes, 1), max(_MOST_COUNTED // 4 // max(classes, 1), 256)
 
-    def places(own: Chunk) -> tuple[Array, Array]:
-        stratum = own.used_targets() if classes else np.zeros(own.count, np.int64)
-        return stratum, (hashed(own.lots, seed + 1) * bins).astype(np.int64)
+    def places(chunk: Chunk) -> tuple[Array, Array]:
+        stratum = chunk.used_targets() if classes else np.zeros(chunk.count, np.int64)
+        return stratum, (hashed(chunk.lots, seed + 1) * bins).astype(np.int64)
 
-    def counts(own: Chunk) -> list[Array]:
-        return [np.bincount(np.ravel_multi_index(places(own), (strata, bins)), None, strata * bins)]
+    def counts(chunk: Chunk) -> list[Array]:
+        return [
+            np.bincount(np.ravel_multi_index(places(chunk), (strata, bins)), None, strata * bins)
+        ]
 
     below = np.pad(rows.total(counts)[0].reshape(strata, bins).cumsum(axis=1), ((0, 0), (1, 0)))
     allowed = (below < below[:, -1:]) & (below >= at_least_one)
     cuts = np.where(allowed, np.abs(below - share * below[:, -1:]), np.inf).argmin(axis=1)
 
-    def is_held(own: Chunk) -> Array:
-        stratum, place = places(own)
+    def is_held(chunk: Chunk) -> Array:
+        stratum, place = places(chunk)
         return np.asarray(place < cuts[stratum])
 
-    return lambda own: ~is_held(own), is_held
+    return lambda chunk: ~is_held(chunk), is_held
 
 
 def later_than(lot: float) -> tuple[Picker, Picker]:
-    return lambda own: own.lots < lot, lambda own: own.lots >= lot
+    return lambda chunk: chunk.lots < lot, lambda chunk: chunk.lots >= lot
 
 
 def independent_rows(rows: Rows, split: Split) -> float:
     """How many rows of equal weight would tell as much, by Kish's formula. Copies count once."""
     limit = min(_MOST_COUNTED / rows.count, 1.0) if split == "rows" else np.inf
 
-    def sums(own: Chunk) -> tuple[Array, Array]:
-        weights = np.broadcast_to(own.used_weights(), own.count)
+    def sums(chunk: Chunk) -> tuple[Array, Array]:
+        weights = np.broadcast_to(chunk.used_weights(), chunk.count)
         if split != "rows":
             return weights.sum(keepdims=True), (weights**2).sum(keepdims=True)
-        return (lots := own.lots)[lots < limit], weights[lots < limit]
+        return (lots := chunk.lots)[lots < limit], weights[lots < limit]
 
     first, second = map(np.concatenate, zip(*rows.map(sums), strict=True))
     if split != "rows":
@@ -171,12 +192,12 @@ class Folds:
         found = (
             list(rows.map(partial(_first_lots, bool(classes) and split == "rows"))) if few else []
         )
-        dealt, last = None, max((own[2] for own in found), default=1.0)
+        dealt, last = None, max((part[2] for part in found), default=1.0)
         if few:
-            lots, firsts = np.unique(np.concatenate([own[0] for own in found]), return_index=True)
+            lots, firsts = np.unique(np.concatenate([part[0] for part in found]), return_index=True)
             if len(lots) <= MOST_DEALT:
                 strata, count = (
-                    np.concatenate([own[1] for own in found])[firsts],
+                    np.concatenate([part[1] for part in found])[firsts],
                     min(count, len(lots)),
                 )
                 places = np.lexsort((hashed(lots, seed), strata)).argsort()
@@ -185,7 +206,7 @@ class Folds:
         folds = cls(count, split, seed, dealt, last)
         if not classes:
             return folds
-        (rows_in,) = rows.total(lambda own: [_class_counts(folds(own), own, count, classes)])
+        (rows_in,) = rows.total(lambda chunk: [_class_counts(folds(chunk), chunk, count, classes)])
         alone = np.flatnonzero(np.count_nonzero(rows_in, axis=0) < 2)
         return cls(count, split, seed, dealt, last, tuple(alone.tolist()))
 
@@ -272,7 +293,7 @@ class Splitting:
         keys: Array | None,
         times: Array,
         total: float,
-        classes: bool,
+        loss: Loss,
     ) -> tuple[Array, bool]:
         """Each row's lot and line, and whether rows coincide by nature.
 
@@ -280,7 +301,7 @@ class Splitting:
         """
         natural = False
         if keys is None:
-            lots, natural = lots_of_rows(rows, lines, total, classes)
+            lots, natural = lots_of_rows(rows, lines, total, loss)
         else:
             lots = (
                 hashed(keys)

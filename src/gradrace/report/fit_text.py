@@ -31,6 +31,8 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
     score: dict[str, Any] = {"on": "held-out" if held else "training", "rows": findings.shown.rows}
     if held:
         score |= {"split": split, "folds": len(trained.trials)}
+    if whole.training.first.weights is not None:
+        score["weighted"] = True
     score |= findings.shown.score
     if latest := findings.latest:
         score["latest"] = {"rows": latest.rows, **latest.score}
@@ -72,12 +74,12 @@ def _errors(findings: Findings) -> dict[str, Any]:
     if not findings.errors:
         return {"errors": None, "intercept_error": None}
     problem, values = findings.trained.problem, findings.errors.values
-    slopes = [dict(zip(problem.names.columns, own, strict=False)) for own in values.tolist()]
+    slopes = [dict(zip(problem.names.columns, row, strict=False)) for row in values.tolist()]
     parts = {"errors": slopes, "intercept_error": values[:, -1].tolist()}
     labels = problem.labels or ()
     return {
-        key: dict(zip(labels, own, strict=True)) if own[1:] else own[0]
-        for key, own in parts.items()
+        key: dict(zip(labels, by_class, strict=True)) if by_class[1:] else by_class[0]
+        for key, by_class in parts.items()
     }
 
 
@@ -86,14 +88,16 @@ def penalty_summary(
 ) -> dict[str, Any]:
     strengths, by_column = choice.strengths, None
     if len(np.unique(strengths)) > 1:
-        firsts = np.cumsum([0, *(own.width for own in encodings)])[:-1]
-        own = {column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)}
-        by_column = own or dict(zip(names[:10_000], strengths, strict=False))
+        firsts = np.cumsum([0, *(encoding.width for encoding in encodings)])[:-1]
+        of_columns = {
+            column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)
+        }
+        by_column = of_columns or dict(zip(names[:10_000], strengths, strict=False))
     summary: dict[str, Any] = strict(
         {
             "name": wanted.name,
             "strength": choice.strength,
-            "by_column": by_column and {name: float(own) for name, own in by_column.items()},
+            "by_column": by_column and {name: float(value) for name, value in by_column.items()},
             "folds": choice.folds,
             "tried": choice.tried.tolist(),
             "losses": choice.losses.tolist(),
@@ -114,26 +118,28 @@ def opening(summary: Mapping[str, Any]) -> str:
     return f"{task} of {of}: {size}, {objective(summary['objective'])}{origin}.{network(summary)}"
 
 
-def _penalty(chosen: Mapping[str, Any]) -> str:
+def _penalty(summary: Mapping[str, Any]) -> str:
+    chosen = summary["penalty"]
     name, best, none = chosen["name"], chosen["loss"], chosen["unpenalised_loss"]
     if not chosen["strength"]:
-        if not none or none < 1e-9 * max(chosen["losses"], default=0):
+        if (summary["score"].get("r2") or 0) > 1 - 1e-9:
             return "No penalty, since the fit is exact."
-        gain = f"the best gains {max(1 - best / none, 0):.1%}"
-        return f"No penalty, since none is clearly better in cross-validation: {gain}."
+        gain = f": the best gains {max(1 - best / none, 0):.1%}" if none else ""
+        return f"No penalty, since none is clearly better in cross-validation{gain}."
     which = f"{name} = {number(chosen['strength'])}"
     if chosen["by_column"]:
-        own = chosen["by_column"].values()
-        which = f"an {name} penalty for each column, from {number(min(own))} to {number(max(own))}"
+        low, high = (number(end(chosen["by_column"].values())) for end in (min, max))
+        which = f"an {name} penalty for each column, from {low} to {high}"
     losses = dict(zip(chosen["tried"], chosen["losses"], strict=True))
     weakest = min(losses)
     other, against = (
         (none, "without one") if none else (losses[weakest], f"at {number(weakest, 2)}")
     )
     if chosen["separates"]:
+        cause = "can be told apart perfectly" if summary["classes"] else "of one kind all count 0"
         return (
-            f"Cross-validation chose {which}. That gains little, but some rows can be told apart "
-            "perfectly, so without a penalty their weights would grow for ever."
+            f"Cross-validation chose {which}. That gains little, but some rows {cause}, "
+            "so without a penalty their weights would grow for ever."
         )
     if not other or best >= other:
         return f"Cross-validation chose {which}."
@@ -155,7 +161,7 @@ def work(summary: Mapping[str, Any]) -> list[str]:
             how += " Held-out rows that chose its rate or its stop flatter it a little."
     else:
         how = f"Solved on all rows by Newton's method, in {steps}."
-    chosen = [_penalty(summary["penalty"])] if summary.get("penalty") else []
+    chosen = [_penalty(summary)] if summary.get("penalty") else []
     return [*chosen, how, f"Verdict: {summary['verdict']}. {summary['reason']}"]
 
 
@@ -163,18 +169,19 @@ def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     score, q = summary["score"], summary["objective"].get("q")
     measures = ["quantile_loss"] if q else [key for key in _MEASURES if key in score]
 
-    def cells(own: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
-        values = (own.get(key.format(measure)) for measure in measures)
+    def cells(scores: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
+        values = (scores.get(key.format(measure)) for measure in measures)
         return ["-" if value is None else number(value, digits) for value in values]
 
     kind = "latest" if score.get("split") == "time" else score["on"]
     scope = f"On {counted(score['rows'], kind + ' rows')}"
     scope += f", in {score['folds']} folds" if score.get("folds", 1) > 1 else ""
     scope += " by group" * (score.get("split") == "groups")
+    scope += ", weighted" * score.get("weighted", False)
     rows = [[scope, *map(_MEASURES.__getitem__, measures)], ["this model", *cells(score, "{}")]]
     if score.get("folds", 1) > 1:
         rows.append(["  its spread over the folds", *cells(score, "{}_spread", 2)])
-    rows.append([baseline(q, summary["classes"]), *cells(score, "baseline_{}")])
+    rows.append([baseline(LOSSES[summary["objective"]["loss"]]), *cells(score, "baseline_{}")])
     if latest := score.get("latest"):
         rows.append([f"this model on the latest {latest['rows']:,} rows", *cells(latest, "{}")])
     return rows
@@ -240,7 +247,7 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
     (scope, *measures), *rows = score_rows(summary)
     scores = []
     for name, *values in rows:
-        pairs = (own for own in zip(measures, values, strict=True) if own[1] != "-")
+        pairs = (pair for pair in zip(measures, values, strict=True) if pair[1] != "-")
         scores.append(f"{name.strip()}, {', '.join(map(' '.join, pairs))}")
     lines = [
         f"{scope}: {scores[0].removeprefix('this model, ')}.",

@@ -139,9 +139,9 @@ def as_categories(column: RawColumn, known: Container[str] | None = None) -> Fie
     counts = dict.fromkeys(spellings, 0)
     for spelling, count in zip(spellings, np.bincount(cells + 1)[1:].tolist(), strict=True):
         counts[spelling] += count
-    usual = usual_spellings(counts) if known is None else {own: own for own in counts}
+    usual = usual_spellings(counts) if known is None else {name: name for name in counts}
     place = {level: at for at, level in enumerate(dict.fromkeys(usual.values()))}
-    values = np.array([*(place[usual[own]] for own in spellings), np.nan])[cells]
+    values = np.array([*(place[usual[name]] for name in spellings), np.nan])[cells]
     joined = tuple(sorted(usual.keys() - place.keys()))
     return Field(column.name, "category", values, tuple(place), joined=joined)
 
@@ -168,12 +168,12 @@ def are_codes(column: RawColumn) -> bool:
     if whole:
         return bool(column.codes.str.contains("^0[0-9]{2}").any())
     # Had two sources rounded differently, 3.9 would have a twin as well.
-    keys = [class_key(own) for own in as_categories(column).levels] if few else []
+    keys = [class_key(level) for level in as_categories(column).levels] if few else []
     twins = [keys.count(key) > 1 for key in keys if re.search(r"\.[1-9]$", key)]
     return any(twins) and (not all(twins) or len(twins) == 2)
 
 
-def is_identifier(field: Field) -> bool:
+def is_identifier(field: Field, most_distinct: float) -> bool:
     """Text that seldom repeats, or distinct whole numbers under a name such as id."""
     named = bool(_IDENTIFIER.search(field.name))
     if field.kind in ("date", "text") or not (
@@ -183,7 +183,7 @@ def is_identifier(field: Field) -> bool:
     values = field.values[~np.isnan(field.values)]
     distinct = len(np.unique(values))
     if field.kind == "category":
-        return seldom_repeats(distinct, len(values))
+        return seldom_repeats(distinct, len(values), most_distinct)
     if named and len(values) and values.min() >= EXACT_BELOW:
         # Neighbours may have been rounded to the same.
         return seldom_repeats(distinct, len(values))
@@ -193,8 +193,8 @@ def is_identifier(field: Field) -> bool:
     return distinct == len(values) and not (values % 1).any() and bool(named or counts_rows)
 
 
-def seldom_repeats(distinct: int, values: int) -> bool:
-    return distinct == values > 2 or distinct > max(values / 2, 20)
+def seldom_repeats(distinct: int, values: int, most_distinct: float = 0.5) -> bool:
+    return distinct == values > 2 or distinct > max(values * most_distinct, 20)
 
 
 def _without_blanks(column: RawColumn, known: Container[str] | None) -> RawColumn:
