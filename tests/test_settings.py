@@ -14,6 +14,7 @@ from scipy import sparse
 import gradrace
 from gradrace.options import options_of
 from gradrace.rules.catalog import RULES
+from gradrace.sklearn import GDRegressor
 
 X, Y = regression_data(rows=120, columns=3)
 PROBLEMS = {
@@ -136,6 +137,14 @@ def test_tuning_holds_the_plain_race(formula):
     plain, tuned = (gradrace.race(formula, tune=tune, **options) for tune in (False, True))
     few, many = ({(r.label, r.lr, repr(r.loss)) for r in race.runs} for race in (plain, tuned))
     assert few < many
+
+
+def test_an_estimator_tunes_and_says_what_won():
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    model = GDRegressor(optimizer="momentum", tune=True, epochs=3, l2=0).fit(x, x.sum(1))
+    keys = ":".join(f"{key}={value}" for key, value in model.settings_.items())
+    again = GDRegressor(optimizer=f"momentum:{keys}", lr=model.lr_, epochs=3, l2=0).fit(x, x.sum(1))
+    assert "gamma" in model.settings_ and again.coef_ == pytest.approx(model.coef_, rel=1e-12)
 
 
 def test_tuning_leaves_what_was_set():

@@ -79,10 +79,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             places = np.unique(np.linspace(0, len(run.marks) - 1, _CURVE_POINTS).astype(int))
             self.loss_curve_ = losses_at(whole, [(run, places.tolist())])[0].tolist()
             self.optimizer_, self.lr_ = run.setup.optimizer.name, run.rate
+            self.settings_ = run.setup.settings
             self.n_iter_ = max(-(-int(run.taken) // whole.steps_per_epoch(run.setup.batch_size)), 1)
         elif trained.solved:
             self.loss_curve_ = [whole.start_loss, trained.loss]
-            self.optimizer_, self.lr_ = "newton", None
+            self.optimizer_, self.lr_, self.settings_ = "newton", None, {}
             self.n_iter_ = trained.solved.optimum.steps
         self.l2_, self.l1_ = whole.l2, whole.l1
         self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
@@ -182,6 +183,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         epochs: int | None = None,
         batch_size: int | str | None = None,
         schedule: str | None = None,
+        tune: bool = False,
         seed: int = 0,
         random_state: Any = None,
         warm_start: bool = False,
@@ -192,7 +194,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
-        self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
+        self.steps, self.epochs, self.batch_size, self.tune = steps, epochs, batch_size, tune
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         x, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
@@ -238,6 +240,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         epochs: int | None = None,
         batch_size: int | str | None = None,
         schedule: str | None = None,
+        tune: bool = False,
         seed: int = 0,
         random_state: Any = None,
         warm_start: bool = False,
@@ -248,7 +251,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
-        self.steps, self.epochs, self.batch_size = steps, epochs, batch_size
+        self.steps, self.epochs, self.batch_size, self.tune = steps, epochs, batch_size, tune
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         x, y = validate_data(self, X, y, **_INPUT)

@@ -64,7 +64,8 @@ def _plain(online: Any, task: Any) -> dict[str, Any]:
 
 def _from_0_3_0(attributes: dict[str, Any]) -> dict[str, Any]:
     """Version 0.3.0 pickled its inner objects, and lacked some parameters."""
-    attributes = {"fit_intercept": True, "random_state": None, "warm_start": False} | attributes
+    added = {"fit_intercept": True, "random_state": None, "warm_start": False, "tune": False}
+    attributes = added | attributes
     if old := attributes.get("_online"):
         online = Online(old.model, old.moments, old.loss, old.extremes)
         if runs := old.runs:
