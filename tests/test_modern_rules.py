@@ -176,6 +176,34 @@ def test_a_numpy_loop_takes_the_same_steps(rule):
     assert_close(torch.tensor(params), train(dropin, 100)[0])
 
 
+class Twins(gradrace.Rule):
+    """Two states start as one tensor, and an old value is read through a view."""
+
+    def takes_matrix(self, shape, hidden):
+        return True
+
+    def update(self, param, grad, state, lr, t):
+        return param
+
+    def update_matrix(self, param, grad, state, lr, t, shape):
+        before, both = state.a.T, 2 * grad
+        state.a = ops.where(t == 1, both, 0.5 * state.a + grad)
+        state.b = ops.where(t == 1, both, state.b + ops.where(grad < 0, param, grad))
+        return param - lr * (state.a + state.b + before) / ops.norm(param)
+
+
+@pytest.mark.parametrize(
+    "rule", [gradrace.Muon(lr=0.01), gradrace.SOAP(lr=0.01), Twins(lr=0.1)], ids=repr
+)
+def test_large_matrices_take_the_same_steps_in_fused_kernels(rule):
+    optimizer = gradrace.torch.RuleOptimizer(parameters(shapes=[(190, 190)]), rule)
+    params = optimizer.param_groups[0]["params"][0].detach().numpy().copy()
+    state = rule.init(params)
+    for t in range(13):
+        params, state = rule.step(params, gradient(params, t, 0), state)
+    assert_close(train(optimizer, 13)[0], torch.tensor(params), 1e-7)
+
+
 class Bounded(gradrace.Rule):
     """A user's rule with a reduction of each kind, and a number that it carries."""
 

@@ -119,19 +119,22 @@ class MatrixStep:
     # What each state is until it is first assigned.
     state: Mapping[str, float]
 
-    def run(self, inputs: Mapping[str, Any], operate: Batched) -> dict[str, Any]:
-        """`inputs` holds the clock's results, the run's reductions, and any state so far."""
+    def now(self, inputs: Mapping[str, Any]) -> tuple[Program, dict[str, Any]]:
+        """This step's program, and all its inputs.
+
+        `inputs` holds the clock's results, the run's reductions, and any state so far.
+        """
         starts = {f"state.{name}": start for name, start in self.state.items()}
-        return self.staged.element.for_step(inputs).run({**starts, **inputs}, operate, float)
+        return self.staged.element.for_step(inputs), {**starts, **inputs}
 
     @np.errstate(all="ignore")
     def run_numpy(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The arrays' first axis is a batch whose settings are the same."""
         like = inputs["param"]
         clock = {name: float(one) for name, one in self.staged.clock.run_numpy(inputs).items()}
-        results = self.run(
-            {**inputs, **clock}, Batched(np, lambda op, *args: NUMPY_OPS[op](*args), like)
-        )
+        program, given = self.now({**inputs, **clock})
+        operate = Batched(np, lambda op, *args: NUMPY_OPS[op](*args), like)
+        results = program.run(given, operate, float)
         return {
             name: np.asarray(one, like.dtype)
             if np.ndim(one)

@@ -1,6 +1,5 @@
 """Operations on whole tensors: reductions, and the matrix functions for `update_matrix`."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -127,12 +126,16 @@ class Batched:
     def along(self, x: Any, matrix: Any, axis: float) -> Any:
         if min(getattr(x, "ndim", 0), getattr(matrix, "ndim", 0)) < 2:
             return self("multiply", x, matrix)
-        before, size = math.prod(x.shape[1 : int(axis) + 1]), x.shape[int(axis) + 1]
-        if before == 1:
-            return (matrix.mT @ x.reshape(len(x), size, -1)).reshape(x.shape)
-        last = self.library.moveaxis(x, int(axis) + 1, -1)
-        product = (last.reshape(len(x), -1, size) @ matrix).reshape(last.shape)
-        return self.library.moveaxis(product, -1, int(axis) + 1)
+        if x.ndim == 3:
+            return x @ matrix if axis else matrix.mT @ x
+        # The axes come round in a circle, so taking them all in turn copies nothing.
+        places = list(range(1, x.ndim))
+        turned = self.library.moveaxis(x, places[int(axis) :] + places[: int(axis)], places)
+        product = turned.reshape(*turned.shape[:2], -1).mT @ matrix
+        product = product.reshape(len(x), *turned.shape[2:], -1)
+        return self.library.moveaxis(
+            product, places, places[int(axis) + 1 :] + places[: int(axis) + 1]
+        )
 
     def column_sums(self, x: Any) -> Any:
         return x.sum(1)

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from gradrace.kernels.tensors import MASTER
 from gradrace.rules.step import MatrixStep
 from gradrace.torch.optim.back_ends import state_dtype
+from gradrace.torch.optim.fusion import run_fused
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.tracing.tensors import Batched
 
-# A symmetric product of this many rows is worked out in panels, which spares three eighths of it.
-_FEWEST_FOR_PANELS, _PANELS = 256, 4
+# A symmetric product of this many terms is worked out in panels, which spares three eighths of it.
+_FEWEST_FOR_PANELS, _PANELS = 2**27, 4
 _HEAD = re.compile(r"(^|_)(heads?\d*|classifier|score|logits|out(put)?s?)($|_(layer|proj|linear)$)")
 _NO_LAYER = re.compile(r"emb|pos|token|bias|norm|scale|gamma|beta")
 _LAYERS = nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase
@@ -29,7 +30,7 @@ class Matrices(Batched):
         return x.bfloat16() if x.is_cuda and x.dtype is torch.float32 else x
 
     def symmetric_product(self, rows: Tensor) -> Tensor:
-        if (size := rows.shape[1]) < _FEWEST_FOR_PANELS or not rows.is_cpu:
+        if (size := rows.shape[1]) * rows.numel() < _FEWEST_FOR_PANELS or not rows.is_cpu:
             return rows @ rows.mT
         product = rows.new_empty((len(rows), size, size))
         for part, whole in zip(rows, product, strict=True):
@@ -64,7 +65,9 @@ def step_matrices(
         for name, key in keys.items():
             if key in states[part][0]:
                 inputs[name] = _stacked([state[key] for state in states[part]])
-        results = step.run({**clock, **totals, **inputs}, Matrices(inputs["param"]))
+        (program, given), calls = step.now({**clock, **totals, **inputs}), Matrices(inputs["param"])
+        is_fused = params[0].is_cpu and type(inputs["param"]) is Tensor
+        results = run_fused(program, given, calls) if is_fused else program.run(given, calls, float)
         borrowed = [each[part][0].untyped_storage() for each in columns.values()]
         moved = results.pop("param", None)
         for name, result in results.items():
@@ -72,6 +75,7 @@ def step_matrices(
                 result = inputs["param"].new_zeros(size) + result
             elif result.untyped_storage() in borrowed:
                 result = result.clone()
+            borrowed.append(result.untyped_storage())
             for state, tensor in zip(states[part], result.to(dtype).unbind(), strict=True):
                 state[keys[name]] = tensor
         for tensors in filter(None, (params, masters)) if moved is not None else ():

@@ -201,8 +201,7 @@ def weights_of(params: list[Tensor], masters: list[Tensor]) -> list[Tensor]:
 @lru_cache(maxsize=256)
 def _as_norms(program: Program) -> tuple[Program, dict[str, float]]:
     """There is no multi-tensor sum, but there are norms. Gives their order, where one will do."""
-    inputs = {name: variable(name) for name in program.inputs}
-    values, orders = program.run(inputs, lambda op, *args: Value(op, args), lift), {}
+    values, orders = program.replayed(), {}
     for name, value in values.items():
         is_square = value.op == "multiply" and value.args[0] is value.args[1]
         if is_largest(name):
