@@ -121,7 +121,7 @@ _USUAL = {
     "muon": Style(BLUE, *_STROKES[1]),
     "soap": Style(GREEN, *_STROKES[3]),
     "prodigy": Style(PINK, *_STROKES[3]),
-    "schedule-free": Style(BLUE, *_STROKES[2]),
+    "schedule-free": Style(INDIGO, *_STROKES[1]),
     "lamb": Style(WINE, *_STROKES[3]),
     "newton": Style(INK, *_STROKES[3]),
     "lbfgs": Style(GREY, *_STROKES[1]),

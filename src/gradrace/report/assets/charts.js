@@ -98,6 +98,7 @@ function layout(chart, titled) {
   const shared = {
     font: { family: "system-ui, sans-serif", size: 13, color: INK }, uirevision: "kept",
     title: { text: titled ? asText(chart.title) : "", font: { size: 15 }, y: 0.97 }, hovermode: "closest",
+    modebar: { orientation: titled ? "v" : "h" },
   };
   if (chart.as_surface) {
     const zaxis = { title: { text: "loss" }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
@@ -120,7 +121,7 @@ function layout(chart, titled) {
   return {
     ...shared, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
-    margin: { l: 60, r: 20, t: titled ? 62 : 28, b: 48 },
+    margin: { l: 60, r: titled ? 32 : 20, t: titled ? 62 : 28, b: 48 },
   };
 }
 
