@@ -89,6 +89,7 @@ def test_lamb_follows_optax(options):
         {},
         {"weight_decay": 0.1, "use_bias_correction": True, "safeguard_warmup": True},
         {"weight_decay": 0.1, "decouple": False, "growth_rate": 1.2, "d_coef": 0.5, "beta3": 0.9},
+        {"betas": (0.0, 0.99)},
     ],
 )
 def test_prodigy_follows_prodigyopt(options):
@@ -96,6 +97,35 @@ def test_prodigy_follows_prodigyopt(options):
     decays = (torch.optim.lr_scheduler.CosineAnnealingLR(each, STEPS) for each in both)
     assert_close(*(train(each, scheduler=next(decays)) for each in both), 1e-7)
     assert both[0].param_groups[0]["d"] == pytest.approx(both[1].param_groups[0]["d"], rel=1e-7)
+
+
+def test_prodigy_warms_up_from_0_and_shares_its_estimate_with_a_later_group():
+    results = []
+    for kind in (gradrace.torch.Prodigy, prodigyopt.Prodigy):
+        *first, last = parameters(shapes=MIXED)
+        optimizer = kind(first)
+        warmup = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: min(t / 10, 1))
+        train(optimizer, 30, scheduler=warmup)
+        optimizer.add_param_group({"params": [last]})
+        results.append(train(optimizer, 30, 30))
+    assert_close(*results, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "kind", [pytorch_optimizer.SOAP, prodigyopt.Prodigy, schedulefree.AdamWScheduleFree]
+)
+def test_an_originals_state_dict_is_refused(kind):
+    train(theirs := kind(parameters(shapes=MATRICES)), 3)
+    with pytest.raises(ValueError, match="another library"):
+        ours(kind.__name__, shapes=MATRICES).load_state_dict(theirs.state_dict())
+
+
+def test_muon_goes_on_from_torchs_state_dict():
+    start = train(theirs := torch.optim.Muon(parameters(torch.float32, MATRICES)), 20)
+    heir = gradrace.torch.Muon([param.clone().requires_grad_() for param in start])
+    heir.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    for one, other, first in zip(train(heir, 3, 20), train(theirs, 3, 20), start, strict=True):
+        assert (one - other).norm() < 0.05 * (other - first).norm()
 
 
 @pytest.mark.parametrize(
@@ -195,8 +225,9 @@ class Twins(gradrace.Rule):
 @pytest.mark.parametrize(
     "rule", [gradrace.Muon(lr=0.01), gradrace.SOAP(lr=0.01), Twins(lr=0.1)], ids=repr
 )
-def test_large_matrices_take_the_same_steps_in_fused_kernels(rule):
-    optimizer = gradrace.torch.RuleOptimizer(parameters(shapes=[(190, 190)]), rule)
+def test_large_matrices_take_the_same_steps_in_fused_kernels(rule, monkeypatch):
+    monkeypatch.setattr("gradrace.torch.optim.fusion._FEWEST_FUSED", 1)
+    optimizer = gradrace.torch.RuleOptimizer(parameters(shapes=[(19, 19)]), rule)
     params = optimizer.param_groups[0]["params"][0].detach().numpy().copy()
     state = rule.init(params)
     for t in range(13):

@@ -127,6 +127,19 @@ def test_muon_and_lbfgs_enter():
     assert_same(muon.model, by_hand(network, muon.code, 2))
 
 
+class Explodes(gradrace.Rule):
+    """A high rate starts best, and blows up later."""
+
+    def update(self, param, grad, state, lr, t):
+        return param - lr * grad * gradrace.ops.where((t > 8) & (lr > 0.01), 1e30, 1)
+
+
+def test_a_dropped_rate_that_wins_has_a_model():
+    found = race(network, LOSS, TRAIN, epochs=4, optimizer=Explodes(), lr=[1e-4, 0.1])
+    assert (found.winner.lr, found.winner.steps < 8) == (1e-4, True)
+    assert LOSS(found.winner.model(X[:240]), Y[:240]).item() == pytest.approx(found.winner.loss)
+
+
 def test_a_listed_batch_size_keeps_its_number():
     found = race(network, LOSS, shuffled(), optimizer="adam", lr=0.01, batch_size=[32, 100])
     assert [run.settings for run in found.runs] == [{"batch_size": 32}, {"batch_size": 100}]

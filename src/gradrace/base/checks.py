@@ -16,8 +16,11 @@ class Range:
     low: float = -math.inf
     high: float = math.inf
     high_allowed: bool = True
+    whole: bool = False
 
     def check(self, name: str, value: float) -> None:
+        if self.whole and value % 1:
+            raise InputError(f"{name} must be a whole number, not {value:g}.")
         if value < self.low:
             raise InputError(f"{name} must be at least {self.low:g}, not {value:g}.")
         if value > self.high or (value == self.high and not self.high_allowed):

@@ -83,8 +83,8 @@ class Record:
 
     @property
     def is_at_its_best(self) -> bool:
-        """Whether it goes on, and its last check is the one that it would hand back."""
-        return not self.fate and self.result is self.readings[-1]
+        """Whether it would hand back its last check. A dropped run wins if the others diverge."""
+        return self.fate in (None, "dropped") and self.result is self.readings[-1]
 
     @property
     def learnt(self) -> Any:

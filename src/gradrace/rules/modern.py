@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from gradrace.base.checks import Range
 from gradrace.rules.adaptive import Adam, _DividesByRoot, _Moments
 from gradrace.rules.classic import average
-from gradrace.rules.settings import Decay, NonNegative, Positive
+from gradrace.rules.settings import Count, Decay, NonNegative, Positive
 from gradrace.rules.step import State
 from gradrace.tracing import tensors
 from gradrace.tracing.functions import maximum, minimum, sqrt, where
@@ -38,7 +38,7 @@ class Muon(Adam):
     _without_matrix = "AdamW"
     momentum: Decay = 0.95
     nesterov: bool = True
-    ns_steps: Positive = 5
+    ns_steps: Count = 5
     ns_a, ns_b, ns_c, ns_eps = 3.4445, -4.7750, 2.0315, 1e-7
     scaling: str = "match_rms_adamw"
     choices: ClassVar = {"scaling": ("match_rms_adamw", "original")}
@@ -74,9 +74,9 @@ class SOAP(_Decoupled):
     beta1 = beta2 = 0.95
     # For the averages of the gradient's products, where 0 stands for beta2.
     shampoo_beta: Decay = 0.0
-    frequency: Positive = 10
+    frequency: Count = 10
     # A longer axis keeps its own basis.
-    longest: Positive = 2048
+    longest: Count = 2048
     correct_bias = True
     normalize = precondition_1d = False
 
@@ -144,12 +144,15 @@ class Prodigy(_Decoupled):
         return {"d": self.d0, "d_max": self.d0}
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
-        d, beta3 = state.d, self.beta3 or sqrt(self.beta2)
+        # At a rate of 0 it learns nothing.
+        d, decays = state.d, (self.beta1, self.beta2, self.beta3 or sqrt(self.beta2))
+        beta1, beta2, beta3 = (where(lr > 0, decay, 1) for decay in decays)
         rate = d * lr * (sqrt(1 - self.beta2**t) / (1 - self.beta1**t) if self.correct_bias else 1)
         state.start = where(t == 1, param, state.start)
-        state.m = self.beta1 * state.m + (1 - self.beta1) * d * grad
-        state.v = self.beta2 * state.v + (1 - self.beta2) * d * d * grad**2
-        state.s = beta3 * state.s + d / self.d0 * (d if self.safeguard_warmup else rate) * grad
+        state.m = beta1 * state.m + (1 - beta1) * d * grad
+        state.v = beta2 * state.v + (1 - beta2) * d * d * grad**2
+        weight = where(lr > 0, d, 0) if self.safeguard_warmup else rate
+        state.s = beta3 * state.s + d / self.d0 * weight * grad
         progress = total(d / self.d0 * rate * grad * (state.start - param), "run")
         state.d_numerator = beta3 * state.d_numerator + progress
         spread = total(abs(state.s), "run")
@@ -159,7 +162,7 @@ class Prodigy(_Decoupled):
         state.d = where(
             d <= self.d0 * 1.000001, state.d_max, minimum(state.d_max, d * self.growth_rate)
         )
-        step = state.m / (sqrt(state.v) + state.d * self.eps)
+        step = (state.m if self.beta1 else state.d * grad) / (sqrt(state.v) + state.d * self.eps)
         return param - rate * self.with_decay(step, param)
 
 

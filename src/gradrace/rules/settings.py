@@ -16,6 +16,7 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 
 NonNegative = Annotated[float, Range(0.0)]
 Positive = Annotated[float, Range(1e-300)]
+Count = Annotated[float, Range(1.0, whole=True)]
 Share = Annotated[float, Range(0.0, 1.0)]
 Decay = Annotated[float, Range(0.0, 1.0, high_allowed=False)]
 

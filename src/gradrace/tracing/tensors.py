@@ -118,9 +118,7 @@ class Batched:
 
     def gram(self, x: Any, axis: float) -> Any:
         rows = self.library.moveaxis(x, int(axis) + 1, 1)
-        return self.symmetric_product(rows.reshape(*rows.shape[:2], -1))
-
-    def symmetric_product(self, rows: Any) -> Any:
+        rows = rows.reshape(*rows.shape[:2], -1)
         return rows @ rows.mT
 
     def along(self, x: Any, matrix: Any, axis: float) -> Any:

@@ -14,7 +14,7 @@ from gradrace.tracing.tensors import MATRIX_OPS, REDUCTIONS
 from gradrace.tracing.value import CONDITIONS, Value, lift, variable
 
 # Below this many elements, torch's separate operations take less time than calling a kernel.
-_FEWEST_FUSED = 2**15
+_FEWEST_FUSED = 2**18
 
 _VIEWS = {"reshape", "transpose", "rough"}
 

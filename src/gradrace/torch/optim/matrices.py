@@ -15,9 +15,11 @@ from gradrace.torch.optim.fusion import run_fused
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.tracing.tensors import Batched
 
-# A symmetric product of this many terms is worked out in panels, which spares three eighths of it.
-_FEWEST_FOR_PANELS, _PANELS = 2**27, 4
-_HEAD = re.compile(r"(^|_)(heads?\d*|classifier|score|logits|out(put)?s?)($|_(layer|proj|linear)$)")
+# On a CPU, matrices of one shape share their calls up to this many elements.
+_MOST_STACKED = 2**19
+_HEAD = re.compile(
+    r"^fc$|(^|_)(heads?\d*|classifier|score|logits|out(put)?s?)($|_(layer|proj|linear)$)"
+)
 _NO_LAYER = re.compile(r"emb|pos|token|bias|norm|scale|gamma|beta")
 _LAYERS = nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase
 
@@ -29,17 +31,6 @@ class Matrices(Batched):
     def rough(self, x: Tensor) -> Tensor:
         return x.bfloat16() if x.is_cuda and x.dtype is torch.float32 else x
 
-    def symmetric_product(self, rows: Tensor) -> Tensor:
-        if (size := rows.shape[1]) * rows.numel() < _FEWEST_FOR_PANELS or not rows.is_cpu:
-            return rows @ rows.mT
-        product = rows.new_empty((len(rows), size, size))
-        for part, whole in zip(rows, product, strict=True):
-            for first in range(0, size, height := -(-size // _PANELS)):
-                panel, end = part[first : first + height], first + height
-                torch.mm(panel, part[:end].T, out=whole[first:end, :end])
-                whole[:first, first:end] = whole[first:end, :first].T
-        return product
-
 
 def step_matrices(
     step: MatrixStep,
@@ -50,14 +41,15 @@ def step_matrices(
     clock: Mapping[str, float],
     totals: Mapping[str, Any],
 ) -> None:
-    """On a CPU they step one by one, without a copy. Elsewhere all step in the same calls."""
+    """On a CPU, large ones step one by one, without a copy. Elsewhere all share the same calls."""
     params, masters = columns["param"], columns.get(MASTER)
     weights, dtype = (
         weights_of(params, masters) if masters else params,
         state_dtype(params[0].dtype),
     )
-    size = 1 if params[0].is_cpu else len(params)
-    for part in (slice(first, first + size) for first in range(0, len(params), size)):
+    most = max(_MOST_STACKED // params[0].numel(), 1) if params[0].is_cpu else len(params)
+    for part in (slice(first, first + most) for first in range(0, len(params), most)):
+        size = len(params[part])
         inputs = {
             name: _stacked(tensors[part]).to(dtype).reshape(size, *shape)
             for name, tensors in (("param", weights), ("grad", columns["grad"]))
@@ -66,7 +58,7 @@ def step_matrices(
             if key in states[part][0]:
                 inputs[name] = _stacked([state[key] for state in states[part]])
         (program, given), calls = step.now({**clock, **totals, **inputs}), Matrices(inputs["param"])
-        is_fused = params[0].is_cpu and type(inputs["param"]) is Tensor
+        is_fused = params[0].is_cpu and size == 1 and type(inputs["param"]) is Tensor
         results = run_fused(program, given, calls) if is_fused else program.run(given, calls, float)
         borrowed = [each[part][0].untyped_storage() for each in columns.values()]
         moved = results.pop("param", None)

@@ -16,6 +16,8 @@ class _Checked(FusedOptimizer):
 
     state_keys: ClassVar = {"m": "exp_avg", "v": "exp_avg_sq", "momentum": "momentum_buffer"}
     takes_sparse_gradients = False
+    # A key of the groups or the state that only the original class has.
+    foreign_key: ClassVar[str | None] = None
 
     def _begin(self, params: ParamsT, arguments: dict[str, Any]) -> None:
         left_out = "self", "params", "__class__"
@@ -30,6 +32,15 @@ class _Checked(FusedOptimizer):
             **{key: float(one) if isinstance(one, Tensor) else one for key, one in settings.items()}
         )
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        parts = *state_dict["param_groups"], *state_dict["state"].values()
+        if any(self.foreign_key in part for part in parts):
+            raise ValueError(
+                f"this state is from another library's {type(self).__name__}, which keeps other "
+                "quantities. Go on with that class, or start this one afresh."
+            )
+        super().load_state_dict(state_dict)
 
 
 def _picked(group: Group, *same: str, **renamed: str) -> dict[str, Any]:
@@ -84,6 +95,7 @@ class SOAP(_Checked):
     """`pytorch_optimizer.SOAP`."""
 
     state_keys: ClassVar = {"m": "rotated_exp_avg", "v": "exp_avg_sq"}
+    foreign_key = "GG"
 
     def __init__(
         self,
@@ -126,6 +138,7 @@ class Prodigy(_Checked):
     """`prodigyopt.Prodigy`. Each group's `d` is the estimate so far."""
 
     state_keys: ClassVar = {"m": "exp_avg", "v": "exp_avg_sq", "start": "p0"}
+    foreign_key = "k"
 
     def __init__(
         self,
@@ -148,6 +161,24 @@ class Prodigy(_Checked):
             raise ValueError("fsdp_in_use=True is not supported. Use prodigyopt for that.")
         self._begin(params, locals() | {"d": d0})
 
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        self._share(self.param_groups[0])
+
+    def _step_groups(self) -> None:
+        super()._step_groups()
+        moved = (
+            group
+            for group in self.param_groups
+            if group["lr"] > 0 and any(param.grad is not None for param in group["params"])
+        )
+        self._share(next(moved, {}))
+
+    def _share(self, source: Group) -> None:
+        """All groups have one estimate, those that rest or join later too."""
+        for group in self.param_groups:
+            group.update({key: source[key] for key in modern.Prodigy.carry if key in source})
+
     def rule_for(self, group: Group) -> RuleChoice:
         same = "beta3", "d0", "d_coef", "safeguard_warmup"
         settings = _picked(group, *same, decoupled="decouple", correct_bias="use_bias_correction")
@@ -156,6 +187,8 @@ class Prodigy(_Checked):
 
 class AdamWScheduleFree(_Checked, ReportsElsewhere):
     """`schedulefree.AdamWScheduleFree`. Call `eval()` to score or save, and `train()` to go on."""
+
+    foreign_key = "k"
 
     def __init__(
         self,
