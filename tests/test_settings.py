@@ -70,6 +70,7 @@ def test_every_setting_of_every_rule(name):
     numbers = {k: v for k, v in RULES[name].defaults().items() if not isinstance(v, bool | str)}
     for key, default in numbers.items():
         values = [0.3, 0.6] if 0 < default < 1 and key != "weight_decay" else [0.01, 0.5]
+        values = [2, 3] if key in ("ns_steps", "frequency", "longest") else values
         if key != "dampening" or name == "momentum":
             rule = RULES[name](**{key: values})
             options = {"optimizer": rule, "lr": [1e-3, 2e-3], "steps": 40, "noise": 0.5}
