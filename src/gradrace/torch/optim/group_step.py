@@ -90,13 +90,21 @@ class GroupStep:
             for state in states:
                 if key not in state:
                     state[key] = counter(start)
-        columns = (torch.stack([state[key] for state in states]).tolist() for key in self.counted)
+        counters = ([state[key] for state in states] for key in self.counted)
+        columns = (
+            map(Tensor.item, each) if _are_few(params) else torch.stack(each).tolist()
+            for each in counters
+        )
         return list(zip(*columns, strict=True))
 
     def _count(self, params: list[Tensor], counts: Counts, carry: list[float]) -> None:
         for key, value in zip(self.counted, (counts[0] + 1, *carry), strict=False):
             counters = [self.state[param][key] for param in params]
-            torch._foreach_copy_(counters, [counter(value)] * len(params))
+            if _are_few(params):
+                for each in counters:
+                    each.fill_(value)
+            else:
+                torch._foreach_copy_(counters, [counter(value)] * len(params))
         torch.autograd.graph.increment_version(params)
 
     def _of_matrices(
@@ -169,6 +177,11 @@ class GroupStep:
             batches.append(self._batch(back_end, columns, counts, lambda _: None))
         batches[-1].finish = finish
         return batches
+
+
+def _are_few(params: list[Tensor]) -> bool:
+    """Whether a call for each of their counters takes less time than one for all."""
+    return len(params) < 16 and params[0].is_cpu
 
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})

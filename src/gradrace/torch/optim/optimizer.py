@@ -103,7 +103,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if not step.plan.step.update.passes:
                     step_together(batches)
                     batches = []
-        step_together(batches)
+        if batches:
+            step_together(batches)
 
     def _group_step(self, group: Group, scale: float = 1.0) -> GroupStep:
         plan = Plan.of(*self.rule_for(group), float(group["lr"]), scale)
