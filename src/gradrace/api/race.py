@@ -108,9 +108,8 @@ def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> lis
             f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
             f"costs as much as on dense rows of {problem.size:,} weights."
         )
-    for rule in {
-        each.first.rule.name: each.first.rule for each in entrants if each.first.rule
-    }.values():
+    rules = {rule.name: rule for each in entrants if (rule := each.first.rule)}
+    for rule in rules.values():
         if rule.takes_matrix((2, 2), True) and not matrices_of(problem, rule):
             notes.append(rule.without_matrix())
     if seeds > 1 and isinstance(problem, Solvable) and len(exact) == len(entrants):

@@ -72,7 +72,7 @@ class Recipe:
 
     @property
     def reports_elsewhere(self) -> bool:
-        return isinstance(self.optimizer, Rule) and len(self.step.position.element.instructions) > 1
+        return isinstance(self.optimizer, Rule) and self.step.reports_elsewhere
 
 
 @dataclass(frozen=True, eq=False)

@@ -97,7 +97,10 @@ class Staged:
 
 @dataclass(frozen=True)
 class Reducing(Staged):
-    """A step in several passes over the parameters, none of which writes anything but the last."""
+    """A step in several passes over the parameters, none of which writes anything but the last.
+
+    These are no fields of `Staged`, since checkpoints hold a checksum of that class's text.
+    """
 
     reductions: tuple[Program, ...]
     carried: Program | None
@@ -153,6 +156,11 @@ class Step:
     settings: Mapping[str, float]
     # The settings that Python branched on. Any others can change without a new trace.
     decisive: frozenset[str] = field(default=frozenset(), repr=False)
+
+    @property
+    def reports_elsewhere(self) -> bool:
+        """Whether its model is another point than that where it takes its gradient."""
+        return len(self.position.element.instructions) > 1
 
     def constants(self, dtype: Any, budget: int) -> dict[str, float]:
         """The clock's inputs that stay the same all through a run."""

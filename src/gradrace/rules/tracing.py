@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -44,12 +44,11 @@ def trace_step(rule: Rule, target: Target = Target()) -> Step:  # noqa: B008
         update = _staged(outputs, carried, varying, REDUCTIONS)
         reported = _staged(position, {}, varying, REDUCTIONS)
         _check(update, reported, {*outputs, *carried})
-    initial = rule.initial()
     return Step(
         update,
         reported,
-        state={name[6:]: float(initial.get(name[6:], 0.0)) for name in outputs if name != "param"},
-        carry={name: initial.get(name, start) for name, start in rule.carry.items()},
+        state=_first_state(rule, outputs),
+        carry=_first_carry(rule),
         settings=_numbers(rule),
         decisive=frozenset(value.name for value in in_order(asked)) - {""},
     )
@@ -71,14 +70,7 @@ def trace_matrix(rule: Rule, step: Step, shape: tuple[int, ...], target: Target)
                 "update does too, from the gradient and the parameters."
             )
         _check_state([staged.clock, staged.element], outputs)
-    initial = rule.initial()
-    state = {name[6:]: float(initial.get(name[6:], 0.0)) for name in outputs if name != "param"}
-    return MatrixStep(Staged(staged.clock, staged.element), state)
-
-
-def reports_elsewhere(rule: Rule) -> bool:
-    """Whether its model is another point than that where it takes its gradient."""
-    return len(trace_step(rule).position.element.instructions) > 1
+    return MatrixStep(Staged(staged.clock, staged.element), _first_state(rule, outputs))
 
 
 def checksum_of(rule: Rule) -> Any:
@@ -100,10 +92,19 @@ def retraced(step: Step, like: Rule, rule: Rule) -> Step | None:
         return None
     if any(settings[name] != step.settings[name] for name in step.decisive):
         return None
+    state = _first_state(rule, (f"state.{name}" for name in step.state))
+    return replace(step, settings=settings, state=state, carry=_first_carry(rule))
+
+
+def _first_state(rule: Rule, outputs: Iterable[str]) -> dict[str, float]:
+    names = (name.removeprefix("state.") for name in outputs if name != "param")
     initial = rule.initial()
-    state = {name: float(initial.get(name, 0.0)) for name in step.state}
-    carry = {name: initial.get(name, start) for name, start in rule.carry.items()}
-    return replace(step, settings=settings, state=state, carry=carry)
+    return {name: float(initial.get(name, 0.0)) for name in names}
+
+
+def _first_carry(rule: Rule) -> dict[str, float]:
+    initial = rule.initial()
+    return {name: initial.get(name, start) for name, start in rule.carry.items()}
 
 
 def _numbers(rule: Rule) -> dict[str, float]:

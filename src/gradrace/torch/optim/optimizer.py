@@ -171,7 +171,7 @@ class ReportsElsewhere(FusedOptimizer):
                 plan.step.position,
                 {k: self.state_keys.get(k, k) for k in plan.step.state},
             )
-            for param in group["params"] if len(staged.element.instructions) > 1 else ():
+            for param in group["params"] if plan.step.reports_elsewhere else ():
                 if not ((state := self.state.get(param)) and state.keys() >= set(keys.values())):
                     continue
                 counts = [

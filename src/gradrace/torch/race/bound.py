@@ -27,7 +27,7 @@ def can_bind(rule: Rule, params: Sequence[Tensor]) -> bool:
     )
     step = trace_step(rule)
     is_simple = not (step.update.passes or step.update.carry or hasattr(rule, "update_matrix"))
-    is_simple &= len(step.position.element.instructions) == 1
+    is_simple &= not step.reports_elsewhere
     return plain and is_simple and sum(map(Tensor.numel, params)) <= _MOST_PARAMETERS
 
 

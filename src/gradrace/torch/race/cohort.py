@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradrace.base.errors import InputError
 from gradrace.racing.records import Reading, Record, checked_score
-from gradrace.rules.tracing import reports_elsewhere
+from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.batches import Batch, right_guesses
 from gradrace.torch.race.entrants import needs_closure, optimizers_for, schedule_of
 from gradrace.torch.race.isolation import RandomState, copied, generators_on, seeded
@@ -50,7 +50,7 @@ class Member:
     def has_average(self) -> bool:
         """Whether it is scored at other weights than those that it trains at."""
         if rule := self.record.setup.rule:
-            return reports_elsewhere(rule)
+            return trace_step(rule).reports_elsewhere
         return any(hasattr(optimizer, "eval") for optimizer in self.optimizers)
 
     @cached_property

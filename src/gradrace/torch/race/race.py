@@ -19,7 +19,7 @@ from gradrace.racing.ranking import Ranking
 from gradrace.racing.search import Candidates, search
 from gradrace.racing.stopping import Halving
 from gradrace.report.race_text import About, about
-from gradrace.rules.tracing import reports_elsewhere
+from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.entrants import schedule_of, torch_entrants, without_matrix
 from gradrace.torch.race.isolation import generators_of, seeded
 from gradrace.torch.race.problem import TorchProblem
@@ -99,7 +99,7 @@ def _about(problem: TorchProblem, outcome: Outcome) -> About:
     ]
     if run := outcome.winner:
         ending.append(f"Its optimizer: {problem.code(run.setup.optimizer, run.rate)}")
-        if run.setup.rule and reports_elsewhere(run.setup.rule):
+        if run.setup.rule and trace_step(run.setup.rule).reports_elsewhere:
             ending.append("Call the optimizer's eval() before you score or save the model.")
         if (schedule := schedule_of(run.setup.optimizer)).description():
             spec = spec_text(schedule.name, schedule.changed_settings())
