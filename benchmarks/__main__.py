@@ -9,6 +9,8 @@ NAMES = (
     "steps",
     "sparse",
     "networks",
+    "recipes",
+    "faults",
     "commands",
     "reports",
     "fitting",

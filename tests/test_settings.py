@@ -224,5 +224,5 @@ def test_signatures_and_docstrings_follow_the_declarations(verb):
     parameters = inspect.signature(function).parameters
     written = {name: p.default for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
     declared = {name: each.default for name, each in options_of(verb).items()}
-    assert written == declared | ({"epochs": 5} if "." in verb else {})
+    assert written == declared
     assert all(name in function.__doc__ for name in parameters)

@@ -19,6 +19,8 @@ from gradrace.torch import race
 X, Y = (torch.tensor(own) for own in make_moons(320, noise=0.2, random_state=0))
 TRAIN = [(X[at : at + 40], Y[at : at + 40]) for at in range(0, 240, 40)]
 HELD = [(X[240:300], Y[240:300]), (X[300:], Y[300:])]
+# Enough to go side by side.
+RATES = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1]
 LOSS = nn.CrossEntropyLoss()
 DEVICES = [
     "cpu",
@@ -134,10 +136,13 @@ class Explodes(gradrace.Rule):
         return param - lr * grad * gradrace.ops.where((t > 8) & (lr > 0.01), 1e30, 1)
 
 
-def test_a_dropped_rate_that_wins_has_a_model():
-    found = race(network, LOSS, TRAIN, epochs=4, optimizer=Explodes(), lr=[1e-4, 0.1])
-    assert (found.winner.lr, found.winner.steps < 8) == (1e-4, True)
+@pytest.mark.parametrize("budget", [1.3, 2.6])
+def test_a_dropped_rate_takes_over_from_one_that_diverges(budget):
+    options = {"epochs": 4, "optimizer": Explodes(), "lr": [1e-5, 1e-4, 0.1], "budget": budget}
+    found = race(network, LOSS, TRAIN, **options)
+    assert found.winner.lr < 0.1 and (found.winner.steps == 24) == (budget > 2)
     assert LOSS(found.winner.model(X[:240]), Y[:240]).item() == pytest.approx(found.winner.loss)
+    assert found.cost <= budget
 
 
 def test_a_listed_batch_size_keeps_its_number():
@@ -161,21 +166,21 @@ def test_turns_and_dropout_change_nothing_and_the_random_state_is_kept(own_gener
         random.random(), np.random.rand()
         return network(nn.Dropout(0.3))
 
-    options = {"epochs": 3, "optimizer": "adam", "lr": [0.01, 0.1], "halving": False}
+    options = {"epochs": 3, "optimizer": "adam", "lr": RATES, "halving": False}
     before, loader = state(), shuffled(generator=generator)
     together = race(make, LOSS, loader, HELD, **options)
     assert state() == before
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gradrace.base.memory.machine_memory", lambda: 2)
         apart = race(make, LOSS, loader, HELD, **options)
-    assert "side by side" in str(together) and "do not fit in memory" in str(apart)
+    assert "side by side" in str(together) and "do not fit in memory" in apart.problem["turns"]
     for ours, theirs in zip(together.runs, apart.runs, strict=True):
         assert_same(ours.model, theirs.model, 1e-10)
 
 
 def test_losers_are_dropped_and_the_winner_is_its_best_check(tmp_path):
     found = race(network, LOSS, shuffled(), HELD, epochs=10, optimizer=["sgd", "adam"], seeds=2)
-    assert sum(run.steps for run in found.runs) < 0.35 * 80 * len(found.runs)
+    assert sum(run.steps for run in found.runs) / 80 < found.cost <= 12 < len(found.runs) / 2
     assert found.rank_by == "accuracy" and found.winner.accuracy > 0.9
     assert (
         found.winner.accuracy == (found.winner.model(X[240:]).argmax(1) == Y[240:]).double().mean()
@@ -184,7 +189,9 @@ def test_losers_are_dropped_and_the_winner_is_its_best_check(tmp_path):
     assert {run.verdict for run in found.runs} <= {"diverged", "oscillating", "slow", "undecided"}
     for name in ("a.html", "a.png"):
         found.save(tmp_path / name)
-    assert found.to_dict()["winner"]["code"] == found.winner.code and found.to_frame().height >= 32
+    assert found.to_dict()["winner"][
+        "code"
+    ] == found.winner.code and found.to_frame().height == len(found.runs)
 
 
 def test_a_function_ranks():
@@ -220,7 +227,8 @@ def test_failures_do_not_end_the_race():
         optimizer=[Fragile, "momentum:lr=1e308:gamma=9", "adam"],
     )
     assert found.winner.optimizer == "adam" and found.winner.validation_loss < 0.4
-    assert found.runs[8].verdict == "diverged" and list(found.failed) == ["fragile"]
+    assert found.failures > 1 and "diverged" in {run.verdict for run in found.runs}
+    assert list(found.failed) == ["fragile"]
     assert "fragile failed with RuntimeError: no luck" in str(found)
     assert [place.run for place in found.ranking[1:]] == [None, None] and found.to_dict()
     with pytest.raises(RuntimeError, match="no luck"):
@@ -253,7 +261,7 @@ class Whole(Pair):
     ],
 )
 def test_forms_of_batches(make, form, split):
-    options = {"epochs": 1, "optimizer": "adam", "lr": [0.01, 0.1]}
+    options = {"epochs": 1, "optimizer": "adam", "lr": RATES}
     loaders = ([form(*batch) for batch in own] for own in (TRAIN, HELD))
     found, plain = (
         race(make, LOSS, *loaders, split=split, **options),
@@ -279,7 +287,7 @@ def test_bad_input():
 def test_checks_within_an_epoch_see_the_same_rows():
     rates = [1e-7, 0.003, 0.01, 0.03]
     found = race(network, LOSS, shuffled(), epochs=2, optimizer="sgd", lr=rates)
-    assert found.winner.lr == 0.03 and found.runs[0].verdict == "undecided"
+    assert found.winner.lr == 0.03
     assert found.winner.loss == pytest.approx(LOSS(found.winner.model(X[:240]), Y[:240]).item())
     assert (np.diff(found.winner.losses) < 0).all()
     with pytest.raises(gradrace.InputError, match="rank_by function gave nan"):
@@ -305,9 +313,9 @@ def test_a_shared_pass_that_fails_on_the_way_is_reported():
     def loss(output, target):
         # From its first steps on it reads a number, which no shared pass allows.
         error = ((output - target) ** 2).mean()
-        return error * (error.item() >= 0) if next(calls) > 12 else error
+        return error * (error.item() >= 0) if next(calls) > 40 else error
 
-    options = {"optimizer": "sgd", "lr": [0.01, 0.1], "epochs": 9, "halving": False}
+    options = {"optimizer": "sgd", "lr": RATES, "epochs": 9, "halving": False}
     found = gradrace.torch.race(lambda: nn.Linear(1, 1), loss, [(x, x)] * 2, **options)
     assert "shared pass failed" in found.problem["turns"] and not found.failed
 

@@ -7,11 +7,14 @@ The command line, the docstrings, `race.command` and a checkpoint's identity all
 from __future__ import annotations
 
 import inspect
+import math
+import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from gradrace.base.checks import Range, as_items, to_list, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
@@ -24,6 +27,8 @@ Columns = str | int | Sequence[str | int]
 AUTO = "auto"
 VIEWS = ("paths", "surface", "loss", "rates", "settings", "step", "frequency")
 _MOST_PENALTIES = 200
+_DURATION = r"(\d*\.?\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,27 @@ def _penalty(flag: str, given: Any) -> float | list[float] | str:
     if not 0 < len(sizes := [_size(flag, each) for each in to_list(given)]) <= _MOST_PENALTIES:
         raise InputError(f"{flag} takes auto, or from 1 to {_MOST_PENALTIES} numbers.")
     return sizes if sizes[1:] else sizes[0]
+
+
+class Allowance(NamedTuple):
+    """What a network's race may spend, over all its runs."""
+
+    trainings: float = math.inf
+    seconds: float = math.inf
+
+
+def _allowance(flag: str, given: Any) -> Allowance:
+    text = f"{given.total_seconds()}s" if isinstance(given, timedelta) else str(given).lower()
+    if re.fullmatch(f"(?:{_DURATION})+", text := text.strip()):
+        seconds = sum(float(size) * _SECONDS[unit[0]] for size, unit in re.findall(_DURATION, text))
+        if seconds > 0:
+            return Allowance(seconds=seconds)
+    elif re.fullmatch(r"\d+\.?\d*", text) and float(text) >= 1:
+        return Allowance(float(text))
+    raise InputError(
+        f"{flag} takes a number of trainings from 1, or a time such as 90s, 20min or 2h, "
+        f"not {given!r}."
+    )
 
 
 def _columns(_: str, given: Any) -> list[str | int]:
@@ -136,10 +162,24 @@ class Options:
     )
     tune: bool = _option(_ALL, "", "Also search each optimizer's settings.", default=False)
     steps: int | None = _option(
-        _TRAIN, "N", "The budget in steps. Default for a formula: 10000.", check=_whole(1, 10**12)
+        _ALL,
+        "N",
+        "Each run's length in steps. Default for a formula: 10000.",
+        check=_whole(1, 10**12),
     )
     epochs: int | None = _option(
-        _ALL, "N", "The budget in passes over the data.", check=_whole(1, 10**9)
+        _ALL, "N", "Each run's length in passes over the data.", check=_whole(1, 10**9)
+    )
+    budget: Allowance | None = _option(
+        _ALL,
+        "N|TIME",
+        "What a network's race may spend: full trainings, or a time such as 20min. Default: 6.",
+        check=_allowance,
+    )
+    baseline: Any = _option(
+        _ALL,
+        "NAME[:key=value...]",
+        "The recipe that a network's winner is compared with, or none. Default: AdamW as usual.",
     )
     batch_size: Any = _option(
         _ALL, "N|full[,...]", "Rows in a step, but for gd and sgd. Default: 32, or the loader's."
@@ -178,6 +218,18 @@ class Options:
     )
     halving: bool = _option("torch.race", None, "Take every run to the end.", default=True)
     split: Any = _option("torch.race", None, "A function from a batch to (inputs, target).")
+    clip: float | None = _option(
+        "torch.race", None, "A limit to the gradient's norm, for every optimizer.", check=_size
+    )
+    groups: Any = _option(
+        "torch.race", None, 'Factors on the rate by name, as in {"encoder": 0.1}, or settings.'
+    )
+    accumulate: int = _option(
+        "torch.race", None, "Batches to a step.", default=1, check=_whole(1, 10**6)
+    )
+    precision: Any = _option(
+        "torch.race", None, "bfloat16 or float16, for autocast. Default: as where it is called."
+    )
     device: Any = _option("torch.race", None, "Where to train.", identifies=False)
 
     target: Any = _option(_TRAIN, "COLUMN", "A name, or a position. Default: the last.", "columns")
@@ -302,6 +354,14 @@ DECLARED: dict[str, Declared] = {
 
 def flag_of(name: str) -> str:
     return DECLARED[name].flag or f"--{name.replace('_', '-')}"
+
+
+def in_keywords(text: str) -> str:
+    """With Python's keywords in place of the command's flags."""
+    names = {flag_of(name): name for name in DECLARED}
+    return re.sub(
+        r"(?<![\w-])--[a-z][a-z\d-]*", lambda m: f"{names[m[0]]}=" if m[0] in names else m[0], text
+    )
 
 
 def options_of(verb: str) -> dict[str, Declared]:

@@ -54,6 +54,8 @@ def fit(
     tune: bool = False,
     steps: int | None = None,
     epochs: int | None = None,
+    budget: float | str | None = None,
+    baseline: OptimizerSpec | None = None,
     batch_size: int | str | Sequence[int | str] | None = None,
     schedule: str | Sequence[str] | None = None,
     seed: int = 0,

@@ -8,12 +8,12 @@ import shlex
 import sys
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Checkpoint, has_old_defaults
 from gradrace.engine.format_1 import OLD_DEFAULTS
 from gradrace.fitting.data import Storage
-from gradrace.options import DECLARED, Options, flag_of
+from gradrace.options import DECLARED, Options, flag_of, in_keywords
 from gradrace.problems.problem import Problem
 from gradrace.racing.search import Progress
 from gradrace.report.look import Look
@@ -46,6 +46,10 @@ _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
 _BY_ROW = ("weight", "group", "time")
 _TORCH_ARGUMENTS = "make_model, loss_fn, train_loader, validation_loader"
 _QUIET_SECONDS, _BAR, _WIDTH = 0.7, 30, 70
+_FIRST_LOGGED, _LOGGED_APART = 2, 60
+
+Given = ParamSpec("Given")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -149,27 +153,46 @@ class Job:
 
 
 @contextmanager
-def progress_line() -> Iterator[Progress | None]:
-    """A progress bar on standard error, if that is a terminal."""
-    if not (sys.stderr and sys.stderr.isatty()):
+def progress_line(logs: bool = False) -> Iterator[Progress | None]:
+    """A bar on standard error, if that is a terminal. With `logs`, else a line now and then."""
+    is_terminal = bool(sys.stderr and sys.stderr.isatty())
+    if not (is_terminal or (logs and sys.stderr)):
         yield None
         return
     began, shown = time.monotonic(), False
+    due = _QUIET_SECONDS if is_terminal else _FIRST_LOGGED
 
     def show(extension: int, share: float) -> None:
-        nonlocal shown
-        seconds = time.monotonic() - began
-        if seconds > _QUIET_SECONDS:
-            shown = True
-            stage = f"more rates ({extension})" if extension else "racing"
-            line = f"{stage} [{'#' * int(share * _BAR):{_BAR}}] {share:4.0%}  {seconds:.0f} s"
+        nonlocal shown, due
+        if (seconds := time.monotonic() - began) < due:
+            return
+        stage = f"more rates ({extension})" if extension else "racing"
+        line = f"{stage} [{'#' * int(share * _BAR):{_BAR}}] {share:4.0%}  {seconds:.0f} s"
+        if shown := is_terminal:
             print(f"\r{line:{_WIDTH}}", end="", file=sys.stderr, flush=True)
+        else:
+            print(f"gradrace: {line}", file=sys.stderr, flush=True)
+        due = seconds + (0.05 if is_terminal else min(seconds, _LOGGED_APART))
 
     try:
         yield show
     finally:
         if shown:
             print(f"\r{'':{_WIDTH}}\r", end="", file=sys.stderr, flush=True)
+
+
+def with_keywords(call: Callable[Given, Result]) -> Callable[Given, Result]:
+    """For a call that the command does not have, so that its errors name no flags."""
+
+    @wraps(call)
+    def reworded(*args: Given.args, **kwargs: Given.kwargs) -> Result:
+        try:
+            return call(*args, **kwargs)
+        except InputError as error:
+            error.args = (in_keywords(str(error)),)
+            raise
+
+    return reworded
 
 
 def _cluster(request: Request) -> Cluster | None:

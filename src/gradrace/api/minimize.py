@@ -254,7 +254,7 @@ class Descent:
 
     def _verdict(self, runs: Runs) -> Verdict:
         run, (reading,) = Record(self.setup, self.rate, 0, runs=runs), read(self.function, [runs])
-        ToTheEnd(self.function.ceiling).judge({run: reading}, [run], 1)
+        ToTheEnd(self.function.ceiling).judge({run: reading}, 1)
         return FunctionDiagnosis(self.function, [run], self.near).verdict(run)
 
     def _end(self, runs: Runs, verdict: Verdict, stopped: bool) -> End:

@@ -21,7 +21,7 @@ from gradrace.racing.grid import moderate_rate
 from gradrace.racing.lanes import can_keep_paths
 from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
-from gradrace.report import race_text
+from gradrace.report import network_text, race_text
 from gradrace.report.chart import Chart
 from gradrace.report.look import Look
 from gradrace.report.output import plot, save_figure, save_page
@@ -217,7 +217,7 @@ class Pictures:
 
     def subject(self, look: Look, whole_page: bool = False) -> Subject:
         outcome = self._outcome
-        look.check_problem(outcome.problem, any(run.setup.values for run in outcome.records))
+        look.check_problem(outcome.problem, any(one.entrant.lists for one in outcome.standings))
         return self._more.subject(look.view, whole_page) if self._more else Subject(outcome)
 
     def save(self, look: Look, path: Path) -> None:
@@ -244,11 +244,12 @@ class Pictures:
         story = Story(
             self._title(look),
             race_text.conclusion(outcome),
-            self._advice(),
+            self._advice() or race_text.about(outcome.problem, outcome).code,
             background,
             *race_text.table(outcome),
             self._command,
             race_background=background,
+            findings=network_text.findings(outcome),
         )
         return page(self.subject(look, True), look, replace(story, **words), more)
 

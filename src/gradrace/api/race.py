@@ -11,13 +11,12 @@ from gradrace.api.job import Job, Request, progress_line
 from gradrace.api.result import Race, RunModels
 from gradrace.api.sources import resolve
 from gradrace.base.wording import listed
-from gradrace.diagnosis.outcome import RacePlan
-from gradrace.engine.matrices import matrices_of
+from gradrace.diagnosis.outcome import RacePlan, race_network
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
-from gradrace.problems.problem import Compiled, Solvable
+from gradrace.problems.problem import Compiled, Network, Solvable
 from gradrace.problems.python_function import Jacobian
-from gradrace.racing.entrants import Entrant, OptimizerSpec, entrants_for
+from gradrace.racing.entrants import Entrant, OptimizerSpec, entrants_for, without_matrix
 from gradrace.racing.ranking import Ranking
 
 
@@ -30,6 +29,8 @@ def race(
     tune: bool = False,
     steps: int | None = None,
     epochs: int | None = None,
+    budget: float | str | None = None,
+    baseline: OptimizerSpec | None = None,
     batch_size: int | str | Sequence[int | str] | None = None,
     schedule: str | Sequence[str] | None = None,
     rank_by: str | Callable[[Any], float] | None = None,
@@ -87,10 +88,14 @@ def race(
     ranking, entrants = Ranking.of(resolved, options), entrants_for(resolved, options)
     job.look.check_problem(resolved, options.tune or any(each.lists for each in entrants))
     notes += _notes_on(resolved, entrants, options.seeds)
-    score = partial(models.score, rank_by) if models and callable(rank_by) else None
     with job.resources(resolved) as resources, progress_line() as progress:
-        plan = RacePlan(ranking, resources, options.seed_range, options.tune, progress, score)
-        outcome = plan.hold(entrants)
+        if isinstance(resolved, Network):
+            score = partial(models.score, rank_by) if models and callable(rank_by) else None
+            outcome = race_network(ranking, options, resources, progress, score)
+            notes += outcome.network.lineup.notes if outcome.network else []
+        else:
+            plan = RacePlan(ranking, resources, options.seed_range, options.tune, progress)
+            outcome = plan.hold(entrants)
     result = Race(job.request, outcome, [*notes, *resolved.failures()], models)
     for file in job.reports:
         result.save(file, **vars(job.look))
@@ -108,10 +113,7 @@ def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> lis
             f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
             f"costs as much as on dense rows of {problem.size:,} weights."
         )
-    rules = {rule.name: rule for each in entrants if (rule := each.first.rule)}
-    for rule in rules.values():
-        if rule.takes_matrix((2, 2), True) and not matrices_of(problem, rule):
-            notes.append(rule.without_matrix())
+    notes += without_matrix(entrants, problem.tensors())
     if seeds > 1 and isinstance(problem, Solvable) and len(exact) == len(entrants):
         notes.append("Nothing here is random, so --seeds repeats nothing.")
     return notes

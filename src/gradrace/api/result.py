@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import os
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,13 +18,14 @@ from gradrace.api.advice import Advice, advise
 from gradrace.api.job import Request
 from gradrace.base.arrays import Array
 from gradrace.base.wording import strict
+from gradrace.diagnosis.networks import Finding
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.models.predictor import Predictor
 from gradrace.options import Options, documented, options_of
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
-from gradrace.racing.ranking import Standing
+from gradrace.racing.ranking import Difference, Standing
 from gradrace.racing.records import Record, checked_score, losses_at
 from gradrace.report.look import Look
 
@@ -168,6 +170,11 @@ class Run:
         """The Python that builds its optimizer."""
         return self._outcome.problem.code(self._record.setup.optimizer, self.lr)
 
+    @property
+    def recipe(self) -> str | None:
+        """In PyTorch, source that defines `configure(model)`, for its optimizer and scheduler."""
+        return self._outcome.recipe(self._record)
+
     @cached_property
     def params(self) -> Array:
         """A formula's variables, or coefficients and then the intercept, a row for each class.
@@ -278,6 +285,7 @@ class Race:
         self, request: Request, outcome: Outcome, notes: Sequence[str], models: Models | None = None
     ) -> None:
         self._request, self._outcome, ranking = request, outcome, outcome.ranking
+        self._models = models
         self.runs: list[Run] = list(map(Run, outcome.records, repeat(outcome), repeat(models)))
         self.budget: dict[str, int] = {ranking.budget.unit: ranking.budget.amount}
         self.rank_by: str = ranking.measure
@@ -287,6 +295,29 @@ class Race:
     def failures(self) -> int:
         """How many runs blew up or overflowed, which is known without a verdict."""
         return sum(record.diverged for record in self._outcome.records)
+
+    @property
+    def cost(self) -> float:
+        """The steps of all runs, in full trainings. For a network it includes any trials."""
+        outcome = self._outcome
+        return outcome.network.cost if outcome.network else outcome.ranking.cost(outcome.records)
+
+    @cached_property
+    def baseline(self) -> Run | None:
+        """The run that a network's winner is compared with."""
+        if not (trial := self._outcome.baseline):
+            return None
+        return self._runs.get(trial.typical) or Run(trial.typical, self._outcome, self._models)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """In PyTorch, what keeps the model from learning, or its scores from being true."""
+        return list(self._outcome.network.findings) if self._outcome.network else []
+
+    @property
+    def gain(self) -> dict[str, Difference]:
+        """By measure, how much better the winner did than the baseline: `gain` and `noise`."""
+        return self._outcome.gain
 
     @property
     def failed(self) -> dict[str, Exception]:
@@ -337,7 +368,7 @@ class Race:
         problem = self._outcome.problem
         size = max(problem.size, self.problem.get("features", 0))
         size = size if isinstance(problem, Solvable) else np.inf
-        document = {
+        document: dict[str, Any] = {
             "problem": self.problem,
             "budget": self.budget,
             "rank_by": self.rank_by,
@@ -348,6 +379,15 @@ class Race:
             "winner": self.winner and self.winner.to_dict(size <= _MOST_WINNER_PARAMS),
             "advice": self.advice and {key: getattr(self.advice, key) for key in _ADVICE},
         }
+        if network := self._outcome.network:
+            document |= {
+                "findings": list(map(vars, self.findings)),
+                "cost": self.cost,
+                "halted": network.halted,
+                "baseline": self.baseline and self.baseline.to_dict(False),
+                "gain": {measure: each._asdict() for measure, each in self.gain.items()},
+                "recipe": self.winner and self.winner.recipe,
+            }
         return {key: strict(value) for key, value in document.items()}
 
     def to_frame(self, history: bool = False) -> polars.DataFrame:
@@ -436,6 +476,15 @@ class Race:
         run = self._runs[standing.best.typical] if standing.best else None
         label = standing.entrant.label
         return Place(label, run, standing.working_rates, standing.work, standing.tied)
+
+    def __getstate__(self) -> bytes:
+        """A race holds its user's functions and classes, which plain pickle may not find."""
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps({k: v for k, v in vars(self).items() if k != "_pictures"}))
+
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(pickle.loads(state))
 
     def __repr__(self) -> str:
         from gradrace.report.race_text import describe

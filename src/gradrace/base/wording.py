@@ -44,6 +44,10 @@ def listed(names: Sequence[str], values: Iterable[float] | None = None) -> str:
     return ", ".join(items[:MOST_LISTED]) + (", ..." if items[MOST_LISTED:] else "")
 
 
+def joined(items: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
 def printable(text: str) -> str:
     """Users' text must not steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "?" for c in text)

@@ -2,53 +2,45 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, singledispatch
+from functools import cached_property, partial
 from typing import Any
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.linear import LinearDiagnosis
-from gradrace.diagnosis.networks import NetworkDiagnosis
+from gradrace.diagnosis.networks import NetworkDiagnosis, NetworkRace
 from gradrace.diagnosis.verdict import Basin, Diagnosis
 from gradrace.engine.advance import Resources
+from gradrace.engine.format_1 import OLD_NETWORK_FIT, OLD_NETWORK_RATES
+from gradrace.options import Options
 from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Problem, Solvable
-from gradrace.racing.entrants import Entrant, Setup
+from gradrace.problems.problem import Length, Network, Problem, Solvable
+from gradrace.racing.entrants import Entrant, Setup, entrants_for
 from gradrace.racing.grid import moderate_rate
-from gradrace.racing.lanes import CheckedLaneTrainer, LaneTrainer
-from gradrace.racing.ranking import Budget, Ranking, Standing
+from gradrace.racing.lanes import CheckedLaneTrainer, LaneTrainer, checks_for
+from gradrace.racing.ranking import Budget, Difference, Ranking, Standing, Trial
+from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
 from gradrace.racing.search import Candidates, Progress, search
-from gradrace.racing.stopping import Halving, ToTheEnd
+from gradrace.racing.stopping import ToTheEnd
 
 _SHORT_RUN = Budget(100, "steps")
 _MOST_GROUPS = 4
 
 
-@singledispatch
-def diagnose(problem: Problem, records: Sequence[Record]) -> Diagnosis:
-    """Without a known optimum, verdicts rest on the curves."""
-    return NetworkDiagnosis(problem, records)
-
-
-diagnose.register(Function, FunctionDiagnosis)
-diagnose.register(LinearProblem, LinearDiagnosis)
-
-
 @dataclass(frozen=True)
 class RacePlan:
-    """All that is settled before a compiled problem is raced."""
+    """All that is settled before a problem with a known optimum is raced."""
 
     ranking: Ranking
     resources: Resources = field(default_factory=Resources)
     seeds: Sequence[int] = (0,)
     tune: bool = False
     progress: Progress | None = None
-    # The user's own measure of a network's parameters.
-    score: Callable[[Array], float] | None = None
     # In a checkpoint, it tells this problem from others of the same job.
     name: str = ""
 
@@ -79,17 +71,55 @@ class RacePlan:
 
     def _searched(self, entrants: Sequence[Entrant]) -> Outcome:
         ranking, trainer = self.ranking, LaneTrainer(self.ranking, self.resources, self.name)
-        stopping: ToTheEnd | Halving = ToTheEnd(ranking.problem.ceiling)
-        if not isinstance(ranking.problem, Solvable):
-            # With its own rates and a budget from the user, an entrant takes exactly those steps.
-            exempt = {each.label for each in entrants if each.rates and ranking.budget.given}
-            batch_size, decides = entrants[0].batch_sizes[0], len(exempt) < len(entrants)
-            trainer = CheckedLaneTrainer(ranking, self.resources, batch_size, self.score, decides)
-            stopping = Halving(ranking, trainer.checks, exempt)
-        candidates = Candidates.of(trainer, entrants, self.seeds, self.tune)
-        return Outcome(
-            ranking, search(trainer, candidates, stopping, self.progress), self.resources
-        )
+        first = ToTheEnd.with_grids(trainer, trainer.first_grid, entrants, self.seeds, self.tune)
+        return Outcome(ranking, search(trainer, *first, self.progress), self.resources)
+
+
+def race_network(
+    ranking: Ranking,
+    options: Options,
+    resources: Resources,
+    progress: Progress | None,
+    score: Callable[[Array], float] | None = None,
+) -> Outcome:
+    """The built-in network. `score` is the user's own measure of its parameters."""
+    began, entrants_of = time.monotonic(), partial(entrants_for, ranking.problem)
+    if is_old := bool(resources.checkpoint and resources.checkpoint.has_old_defaults):
+        lineup, own_rates = _as_in_format_1(ranking, options, resources)
+    else:
+        lineup = Lineup.of(ranking, options, entrants_of)
+        own_rates = [each for each in lineup.entrants if each.rates]
+    # With its own rates and a length from the user, an entrant takes exactly those steps.
+    exempt = {each.label for each in own_rates if ranking.budget.given and not options.budget}
+    decides = len(exempt) < len(lineup.entrants)
+    fewest = 10 if decides and not is_old else 1
+    checks = checks_for(ranking, lineup.entrants[0].batch_sizes[0], decides, fewest)
+    trainer = CheckedLaneTrainer(ranking, resources, score, checks)
+    later = partial(
+        CheckedLaneTrainer, resources=Resources(resources.memory), score=score, checks=1
+    )
+    slot = resources.slot("pace")
+    race = NetworkRace.held(trainer, lineup, options, exempt, later, slot, progress, began)
+    return Outcome(ranking, race.records, resources, race)
+
+
+def _as_in_format_1(
+    ranking: Ranking, options: Options, resources: Resources
+) -> tuple[Lineup, list[Entrant]]:
+    """The runs that such a checkpoint holds, and the entrants whose rates the user gave."""
+    if options.verb == "fit":
+        options = replace(options, optimizer=options.optimizer or OLD_NETWORK_FIT["optimizer"])
+        if not any(
+            one.rates or one.optimizer.description().get("schedule")
+            for one in entrants_for(ranking.problem, options)
+        ):
+            options = replace(options, schedule=options.schedule or OLD_NETWORK_FIT["schedule"])
+    named, grid = entrants_for(ranking.problem, options), LaneTrainer(ranking, resources).first_grid
+    entrants = [
+        replace(one, rates=one.rates or tuple(grid(one.first)[-OLD_NETWORK_RATES:]))
+        for one in named
+    ]
+    return Lineup(ranking, entrants, None, False), [one for one in named if one.rates]
 
 
 @dataclass(frozen=True)
@@ -97,6 +127,7 @@ class Outcome:
     ranking: Ranking
     records: list[Record]
     resources: Resources
+    network: NetworkRace | None = None
 
     @property
     def problem(self) -> Problem:
@@ -104,7 +135,12 @@ class Outcome:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        return diagnose(self.problem, self.records)
+        if self.network:
+            return NetworkDiagnosis(self.problem, self.network)
+        if isinstance(self.problem, LinearProblem):
+            return LinearDiagnosis(self.problem, self.records)
+        assert isinstance(self.problem, Function)
+        return FunctionDiagnosis(self.problem, self.records)
 
     @cached_property
     def standings(self) -> list[Standing]:
@@ -134,6 +170,27 @@ class Outcome:
                 if placed := [standing for standing in standings if standing.best]:
                     groups[basin] = placed
         return groups if len(groups) > 1 else {}
+
+    @cached_property
+    def baseline(self) -> Trial | None:
+        runs = self.network.baseline if self.network else []
+        return next(iter(self.ranking.trials(runs)), None)
+
+    @cached_property
+    def gain(self) -> dict[str, Difference]:
+        """The winner's over the baseline, if that is another run and a sound one."""
+        best, baseline = self.standings[0].best, self.baseline
+        if not (best and baseline) or baseline.order.unsound or best.typical in baseline.runs:
+            return {}
+        return self.ranking.differences(best, baseline)
+
+    def recipe(self, run: Record) -> str | None:
+        if not isinstance(problem := self.problem, Network):
+            return None
+        size = run.setup.batch_size
+        steps = self.ranking.budget.steps(problem, size)
+        kept = steps if run.diverged else run.result.step
+        return problem.recipe(run.setup.optimizer, run.rate, Length(steps, kept, size, run.seed))
 
     @property
     def errors(self) -> dict[str, Exception]:

@@ -44,6 +44,10 @@ class Checkpoint:
         else:
             self._save()
 
+    @property
+    def has_old_defaults(self) -> bool:
+        return OLD_DEFAULTS in self._settings
+
     def refuse(self, changes: list[str]) -> None:
         if changes:
             raise InputError(

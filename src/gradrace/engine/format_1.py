@@ -16,6 +16,9 @@ _Layout = tuple[str, tuple[int, ...]]
 
 # A job that format 1 began keeps its split, its classes and its Huber's delta.
 OLD_DEFAULTS = "the defaults of 0.3.0"
+# A network's search keeps its rates, the highest of a grid, and a fit of one its optimizers.
+OLD_NETWORK_RATES = 12
+OLD_NETWORK_FIT = {"optimizer": ["adam", "nesterov", "rmsprop"], "schedule": "cosine"}
 # The value of a setting that was not noted, and so matches any.
 UNKNOWN = "unknown"
 _NOT_ALWAYS_NOTED = "your rule's code", "args", "your rank_by function"

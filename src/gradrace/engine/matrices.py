@@ -43,7 +43,7 @@ class Matrices:
         """Their new values. The `arrays` are (packs, parameters, lanes), and stay as they are."""
         flat = {
             name: arrays[name].swapaxes(1, 2).reshape(-1, arrays[name].shape[1])[: self._count]
-            for name in ("param", "grad", "stops")
+            for name in ("param", "grad", "stops", "is_weight")
             if name in arrays
         }
         shared: dict[str, Any] = {**self._constants, "t": t, "lr": self._rates}

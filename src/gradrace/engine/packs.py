@@ -41,6 +41,10 @@ class Packs:
         values = {"param": runs.params, **named(runs.state)}
         if (stops := problem.stops_at_zero()) is not None:
             values["stops"] = np.broadcast_to(stops[:, None], runs.params.shape)
+        if "is_weight" in self._step.update.element.inputs:
+            shapes = [tensor.shape for tensor in problem.tensors()]
+            flags = np.repeat([len(shape) > 1 for shape in shapes], list(map(math.prod, shapes)))
+            values["is_weight"] = flags[:, None] * np.ones_like(runs.params)
         self._arrays = self._laid_out(values)
         self._stride = self._arrays["param"].strides[1] // problem.dtype.itemsize
         self._settle_scalars(problem.dtype)

@@ -30,7 +30,7 @@ class Recipe:
     marks: Array
     # Where the path would not fit in memory, history holds the losses instead.
     keeps_path: bool = True
-    stops_at_zero: bool = False
+    target: Target = Target()  # noqa: RUF009
 
     @property
     def rule(self) -> Rule:
@@ -39,12 +39,11 @@ class Recipe:
 
     @cached_property
     def step(self) -> Step:
-        return trace_step(self.rule, Target(stops=self.stops_at_zero))
+        return trace_step(self.rule, self.target)
 
     def matrix_step(self, shape: tuple[int, ...]) -> MatrixStep:
         if shape not in self._matrix_steps:
-            target = Target(stops=self.stops_at_zero)
-            self._matrix_steps[shape] = trace_matrix(self.rule, self.step, shape, target)
+            self._matrix_steps[shape] = trace_matrix(self.rule, self.step, shape, self.target)
         return self._matrix_steps[shape]
 
     @cached_property

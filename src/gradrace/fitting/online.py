@@ -68,13 +68,15 @@ class Online:
         moments = rows.moments, rows.target_moments
         problem = problem_for(rows, None, task, examples.names)
         usual, usual_rate = _FOR_NETWORKS if task.hidden else _DEFAULT
-        entrant, *others = entrants_for(problem, options, usual)
+        entrant, *others = entrants_for(
+            problem, replace(options, optimizer=options.optimizer or usual)
+        )
         setup, steps, taken = entrant.first, options.steps, self.steps
         if others or entrant.lists or (entrant.rates or ())[1:] or not (rule := setup.rule):
-            raise InputError("partial_fit takes one element-wise optimizer, one rate and no lists.")
+            raise InputError("partial_fit takes one rule, one rate and no lists.")
         (rate,) = entrant.rates or (rule.step_lr if options.optimizer else usual_rate,)
         sampling = Sampling(setup.batch_size, options.seed + taken, skipped=taken)
-        recipe = Recipe(rule, sampling, steps or 1, np.zeros(1, np.int64), True, bool(task.l1))
+        recipe = Recipe(rule, sampling, steps or 1, np.zeros(1, np.int64), True, problem.target())
         if steps is None and "budget" in recipe.step.update.clock.inputs:
             raise InputError("with partial_fit, this schedule needs the whole budget: set steps.")
         runs = Runs.begin(problem, recipe, [rate])

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gradrace.base.errors import FitError, InputError
 from gradrace.base.wording import number
 from gradrace.diagnosis.newton import is_wide
 from gradrace.diagnosis.optimum import Optimum, find_optimum
-from gradrace.diagnosis.outcome import Outcome, RacePlan
+from gradrace.diagnosis.outcome import Outcome, RacePlan, race_network
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
@@ -29,8 +28,6 @@ from gradrace.racing.entrants import Entrant, entrants_for
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.records import Record
 from gradrace.racing.search import Progress
-
-_FOR_NETWORKS = ("adam", "nesterov", "rmsprop")
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ class Fitter:
     def check_options(self) -> None:
         """Even those that a solved model will not need."""
         Budget.of(problem := self.data.divided.problem, self.data.options)
-        if self.data.options.given.keys() & {"lr", "batch_size", "schedule"}:
+        if self.data.options.given.keys() & {"lr", "batch_size", "schedule", "budget", "baseline"}:
             self._entrants(problem)
 
     def solve(self, problem: DataProblem, name: str = "") -> Solved:
@@ -123,15 +120,11 @@ class Fitter:
     def _plan(self, problem: DataProblem, name: str = "") -> RacePlan:
         options = self.data.options
         ranking = Ranking.of(problem, options)
-        return RacePlan(
-            ranking, self.resources, [options.seed], options.tune, self.progress, None, name
-        )
+        return RacePlan(ranking, self.resources, [options.seed], options.tune, self.progress, name)
 
-    def _entrants(
-        self, problem: DataProblem, schedule: str | None = None, usual: Any = None
-    ) -> list[Entrant]:
+    def _entrants(self, problem: DataProblem, schedule: str | None = None) -> list[Entrant]:
         options = self.data.options
-        return entrants_for(problem, replace(options, schedule=options.schedule or schedule), usual)
+        return entrants_for(problem, replace(options, schedule=options.schedule or schedule))
 
     def _solved(self) -> Trained:
         solved = self.solve(self.data.whole.problem, "all rows")
@@ -171,15 +164,16 @@ class Fitter:
             problem.start_at(self.earlier.point(problem))
         return problem, choice
 
-    def _decaying(self, problem: DataProblem, usual: Sequence[str] | None = None) -> list[Entrant]:
+    def _decaying(self, problem: DataProblem) -> list[Entrant]:
         """Where the rate is ours to choose, so is a decay that takes the run below its noise."""
-        entrants = self._entrants(problem, None, usual)
+        entrants = self._entrants(problem)
         chosen = any(each.rates or "schedule" in each.optimizer.description() for each in entrants)
-        return entrants if chosen else self._entrants(problem, "cosine", usual)
+        return entrants if chosen else self._entrants(problem, "cosine")
 
     def _network(self) -> Trained:
         problem, _ = self._for_optimizer(self.data.whole, "all rows")
-        outcome = self._plan(problem).hold(self._decaying(problem, _FOR_NETWORKS))
+        options = self.data.options
+        outcome = race_network(Ranking.of(problem, options), options, self.resources, self.progress)
         run = _winner(outcome)
         return replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
 

@@ -1,10 +1,11 @@
 """A multilayer network with ReLU units."""
 
+import copy
 import math
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear_passes import batches
-from gradrace.problems.problem import Sampling, Scale, Tensor
+from gradrace.problems.problem import Network, Sampling, Scale, Tensor
 from gradrace.rows.rows import Chunk, Rows
 
 MOST_PARAMETERS = 10**8
@@ -24,13 +25,15 @@ _MOST_SIDE_BY_SIDE = 1500
 _FEWEST_SIDE_BY_SIDE = 8
 # A scaled column may lie this far from its mean, or else is scaled down further.
 _FARTHEST = 4.0
-_STRETCH_ROWS = 2**10
+_STRETCH_ROWS, _PARTS = 2**10, 32
 
 
-class NetworkProblem(DataProblem):
+class NetworkProblem(DataProblem, Network):
     """Parameters are each layer's (inputs + 1, units) in turn. The last layer starts at 0."""
 
     working_share = 0.1
+    # Matrices step by library calls, each of which takes as long as a hundred compiled steps.
+    trifling_effort, most_matrix_steps = 3e7, 1200
     _epochs_by_size = (3e6, 200), (1e8, 60), (2e9, 20), (np.inf, 5)
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
@@ -45,6 +48,10 @@ class NetworkProblem(DataProblem):
             )
         self._starts: dict[int, Array] = {}
         self.start, self.size = self.start_for(0), size
+        self.constant_loss, self.targets = self.baseline, self.rows
+        if not task.scale:
+            moments = training.moments
+            self.input_size = float(np.sqrt((moments.variances + moments.means**2).mean())) or 1.0
 
     def start_for(self, seed: int) -> Array:
         """Glorot's uniform weights."""
@@ -105,7 +112,7 @@ class NetworkProblem(DataProblem):
 
     def scale(self, batch_size: int | None) -> Scale:
         batch = min(batch_size or self.rows, self.rows, 64)
-        return Scale(0.1 * (32 / batch) ** 0.5 * self._input_size, 0.005 / self._input_size)
+        return Scale(0.1 * (32 / batch) ** 0.5 * self.input_size, 0.005 / self.input_size)
 
     def effort(self, batch_size: int | None) -> float:
         return len(self.start) * ((batch_size or self.rows) + 10.0)
@@ -134,16 +141,28 @@ class NetworkProblem(DataProblem):
             replace(scaling, factors=np.where(rows.counts_words, 1, scaling.factors))
         )
 
-    @cached_property
-    def _input_size(self) -> float:
-        """How much larger than a scaled column the inputs are."""
-        if self.task.scale:
-            return 1.0
-        moments = self.training.moments
-        return float(np.sqrt((moments.variances + moments.means**2).mean())) or 1.0
+    def hidden_shapes(self) -> list[tuple[int, int]]:
+        return [(rows - 1, units) for rows, units in self.shapes[:-1]]
+
+    def parts(self, learnt: Array) -> Array:
+        rows = self.held_out or self.training
+        length = -(-rows.count // _PARTS)
+        sums = np.concatenate(list(rows.map(partial(self._stretch_sums, learnt[:, None], length))))
+        return np.asarray(sums[..., 0].T * [[self.units.loss], [1]] / rows.count)
+
+    def continued(self, learnt: Array) -> Self:
+        twin = copy.copy(self)
+        twin.start_at(learnt)
+        return twin
 
     def _sums(self, points: Array, rows: Chunk) -> Array:
-        totals, stretches = np.zeros((2, points.shape[1])), rows.stretches(_STRETCH_ROWS)
+        with np.errstate(all="ignore"):
+            return np.asarray(self._stretch_sums(points, _STRETCH_ROWS, rows).sum(axis=0))
+
+    def _stretch_sums(self, points: Array, fewest_rows: int, rows: Chunk) -> Array:
+        """(stretches, 2, points)."""
+        stretches = rows.stretches(fewest_rows)
+        totals = np.zeros((len(stretches), 2, points.shape[1]))
         groups = lanes.packings(points.shape[1], self.lanes(points.shape[1]), 1)
 
         def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
@@ -161,9 +180,9 @@ class NetworkProblem(DataProblem):
 
         packed = [group.pack(points, self.dtype) for group in groups]
         parts = iter(run_all([partial(add_up, own, *part) for own in packed for part in stretches]))
-        with np.errstate(all="ignore"):
-            for group in groups:
-                group.unpack(np.sum([next(parts) for _ in stretches], axis=0), totals)
+        for group in groups:
+            for total in totals:
+                group.unpack(next(parts), total)
         return totals
 
     def _static(self, params: Array) -> tuple[Any, ...]:

@@ -1,9 +1,10 @@
 """What a problem can offer, as types: being raced, a compiled gradient, an exact Hessian."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from gradrace.kernels.threads import StopFlag
 from gradrace.rules.catalog import RULES
 from gradrace.rules.classic import GD, SGD
 from gradrace.rules.rule import Optimizer, Rule
+from gradrace.rules.tracing import Target
 
 _USUAL_BATCH = 32
 
@@ -33,6 +35,16 @@ class Scale(NamedTuple):
 
     gradient: float
     distance: float
+
+
+class Length(NamedTuple):
+    """How one run goes through the data."""
+
+    steps: int
+    # The step after which its model was kept.
+    kept: int
+    batch_size: int | None
+    seed: int
 
 
 class Scores(NamedTuple):
@@ -170,6 +182,44 @@ class Problem(ABC):
         return "gradrace." * (type(optimizer) in RULES.values()) + repr(optimizer.with_rate(rate))
 
 
+class Network(Problem):
+    """It has no known optimum, so runs are checked on the way, and judged on held-out rows."""
+
+    # The loss of the best output that ignores the inputs, as far as that is known.
+    constant_loss: float
+    # How many numbers its training rows give it to learn.
+    targets: int
+    is_pretrained = False
+    # Whether each row has many labels, as a language model's has.
+    has_tokens = False
+    # How much larger than a standardised column its inputs are.
+    input_size = 1.0
+    # So many multiplications take no time worth saving, where it trains.
+    trifling_effort = 1e9
+    # Where a run has more steps, Muon and SOAP get larger batches.
+    most_matrix_steps = math.inf
+
+    @abstractmethod
+    def hidden_shapes(self) -> list[tuple[int, int]]:
+        """Those of the hidden matrices that train."""
+
+    @abstractmethod
+    def effort(self, batch_size: int | None) -> float:
+        """The multiplications in one batch's forward pass."""
+
+    @abstractmethod
+    def parts(self, learnt: Any) -> Array:
+        """(2, parts): what each part of the judging rows adds to the mean loss and the accuracy."""
+
+    @abstractmethod
+    def continued(self, learnt: Any) -> Self:
+        """The same problem, with runs that start from what was learnt."""
+
+    def recipe(self, optimizer: Optimizer, rate: float, run: Length) -> str | None:
+        """Python that trains such a run outside a race."""
+        return None
+
+
 class Gradient(ABC):
     """What the kernels need to take a step. Points are (parameters, runs), in training's units."""
 
@@ -200,6 +250,11 @@ class Gradient(ABC):
     def stops_at_zero(self) -> Array | None:
         """Under an L1 penalty, 1 for each parameter that a step may take to 0 but not across."""
         return None
+
+    def target(self) -> Target:
+        """What a rule's step must allow for."""
+        has_biases = any(len(tensor.shape) > 1 for tensor in self.tensors())
+        return Target(stops=self.stops_at_zero() is not None, has_biases=has_biases)
 
     def confine(self, points: Array) -> Array:
         """The nearest points that are allowed."""

@@ -14,13 +14,21 @@ from gradrace.base.checks import as_items, parse_spec, to_list, to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.engine.solvers import SOLVERS, Solver
 from gradrace.options import Options
-from gradrace.problems.problem import Problem
+from gradrace.problems.problem import Network, Problem, Tensor
 from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_named
 from gradrace.rules.classic import MBGD, SGD
 from gradrace.rules.rule import Optimizer, Rule, checked_rates
-from gradrace.rules.schedules import schedule_for
+from gradrace.rules.schedules import Schedule, schedule_for
 
 OptimizerSpec: TypeAlias = str | Rule | type[Rule]
+
+
+class Foreign(Optimizer):
+    """Another library's optimizer. A race sets only its rate, its schedule and its clipping."""
+
+    schedule: Schedule
+    clip = 0.0
+    usual_rate: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +46,8 @@ class Entrant:
     # Under --tune, as many plain grids as its runs are worth, and the settings that were listed.
     effort: int = 0
     tuned: tuple[str, ...] = ()
+    # The settings that options gave to all entrants, which a network's race must leave alone.
+    fixed: tuple[str, ...] = ()
     _setups: dict[Any, Setup] = field(default_factory=dict, init=False)
 
     @property
@@ -84,6 +94,11 @@ class Setup:
         return self.optimizer if isinstance(self.optimizer, Rule) else None
 
     @property
+    def schedule(self) -> Schedule:
+        assert isinstance(self.optimizer, Rule | Foreign)
+        return self.optimizer.schedule
+
+    @property
     def has_rate(self) -> bool:
         return not isinstance(self.optimizer, Solver) or self.optimizer.has_rate
 
@@ -123,9 +138,14 @@ def spec_text(name: str, keys: Mapping[str, Any]) -> str:
     return ":".join([name, *(f"{key}={text(value)}" for key, value in keys.items())])
 
 
-def entrants_for(problem: Problem, options: Options, usual: Any = None) -> list[Entrant]:
+def entrants_for(problem: Problem, options: Options) -> list[Entrant]:
     """An entrant's own keys override the options that all share."""
-    specs = usual if options.optimizer is None else options.optimizer
+    if not isinstance(problem, Network):
+        for name in options.given.keys() & {"budget", "baseline"}:
+            raise InputError(
+                f"--{name} applies to networks only. For a run's length, give --steps."
+            )
+    specs = options.optimizer
     if not (listed := _suited(problem, DEFAULT_RULES) if specs is None else as_items(specs)):
         raise InputError("the list of optimizers is empty.")
     expanded = [each for spec in listed for each in _expand(problem, spec)]
@@ -136,6 +156,17 @@ def entrants_for(problem: Problem, options: Options, usual: Any = None) -> list[
         if seen[entrant.label] > 1:
             entrants[place] = replace(entrant, label=f"{entrant.label} #{seen[entrant.label]}")
     return entrants
+
+
+def without_matrix(entrants: Sequence[Entrant], tensors: Sequence[Tensor]) -> list[str]:
+    """A note for each rule for matrices that finds none to take."""
+    notes = (
+        rule.without_matrix()
+        for each in entrants
+        if (rule := each.first.rule) and rule.takes_matrix((2, 2), True)
+        if not any(rule.takes_matrix(*tensor) for tensor in tensors)
+    )
+    return list(dict.fromkeys(notes))
 
 
 def _suited(problem: Problem, rules: Iterable[type[Rule]]) -> list[str]:
@@ -174,6 +205,8 @@ def _entrant(problem: Problem, spec: Any, options: Options) -> Entrant:
             optimizer = spec.with_schedule(options.schedule)
     else:
         raise InputError(f"an optimizer is a name or a gradrace.Rule, not {spec!r}.")
+    if not (getattr(optimizer, "decay_biases", True) or isinstance(problem, Network)):
+        raise InputError("decay_biases applies to networks only.")
     rates = (lr, optimizer.lists.get("lr"), optimizer.lr, options.lr)
     lr = next((given for given in rates if given is not None), None)
     return Entrant(

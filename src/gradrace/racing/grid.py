@@ -29,12 +29,12 @@ _MODERATE = 0.03
 _RUNGS = range(-290 * len(_ROUND), 290 * len(_ROUND))
 
 
-def _rate(rung: int) -> float:
+def rate_at(rung: int) -> float:
     decade, place = divmod(min(max(rung, _RUNGS[0]), _RUNGS[-1]), len(_ROUND))
     return float(f"{_ROUND[place]}e{decade}")
 
 
-def _rung(rate: float) -> int:
+def rung_of(rate: float) -> int:
     return round(len(_ROUND) * math.log10(min(max(rate, 1e-280), 1e280)))
 
 
@@ -64,7 +64,7 @@ def _stride(step: Step, gradient: float) -> float:
     return math.exp(np.log(moved).mean()) if moved else 1.0
 
 
-def _unit_rate(rule: Rule, step: Step, scale: Scale) -> float:
+def unit_rate(rule: Rule, step: Step, scale: Scale) -> float:
     """The rate at which a step is as long as the problem's safe distance."""
     return (
         rule._default_lr if rule._sizes_itself else scale.distance / _stride(step, scale.gradient)
@@ -72,13 +72,13 @@ def _unit_rate(rule: Rule, step: Step, scale: Scale) -> float:
 
 
 def first_grid(rule: Rule, step: Step, scale: Scale) -> list[float]:
-    top = _rung(_OVERSHOOT * _unit_rate(rule, step, scale))
-    return [_rate(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
+    top = rung_of(_OVERSHOOT * unit_rate(rule, step, scale))
+    return [rate_at(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
 
 
 def moderate_rate(rule: Rule, scale: Scale) -> float:
     """Steps that are short beside the problem's own scale, for a rate that is not tuned."""
-    return _rate(_rung(_MODERATE * _unit_rate(rule, trace_step(rule), scale)))
+    return rate_at(rung_of(_MODERATE * unit_rate(rule, trace_step(rule), scale)))
 
 
 def at_edge(rates: Sequence[float], best: float | None) -> bool:
@@ -91,9 +91,9 @@ def more_rates(rates: Sequence[float], best: float | None) -> list[float]:
     An entrant whose best lies inside gets as many rates, between the best and its neighbours.
     """
     if best is None or best == min(rates):
-        return [_rate(_rung(min(rates)) - further) for further in range(1, MORE_RATES + 1)]
+        return [rate_at(rung_of(min(rates)) - further) for further in range(1, MORE_RATES + 1)]
     if best == max(rates):
-        return [_rate(_rung(best) + further) for further in range(1, MORE_RATES + 1)]
+        return [rate_at(rung_of(best) + further) for further in range(1, MORE_RATES + 1)]
     neighbours = max(rate for rate in rates if rate < best), min(r for r in rates if r > best)
     between = [np.geomspace(best, other, MORE_RATES // 2 + 2)[1:-1] for other in neighbours]
     return rounded(np.concatenate(between), rates)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from fractions import Fraction
 from functools import cache, partial
 from itertools import groupby, repeat
 from operator import attrgetter
@@ -40,8 +41,6 @@ _CHEAP_FORMULA, _CHEAP_TABLE = 3e7, 1e5
 _MOST_CHECKS = 200
 # Where nothing hangs on a check, it only draws the loss curve, and is rarer if it costs this much.
 _COSTLY, _FEWEST_CHECKS = 1e8, 2
-# A network's best rate varies less than a formula's, so the lowest of a grid are left out.
-_NETWORK_RATES = 12
 
 
 def thinned(end: int, most: int) -> Array:
@@ -58,6 +57,18 @@ def is_cheap(ranking: Ranking) -> bool:
         return False
     effort = ranking.budget.amount * problem.effort(None)
     return effort <= (_CHEAP_TABLE if problem.rows else _CHEAP_FORMULA)
+
+
+def checks_for(ranking: Ranking, batch_size: int | None, decides: bool, fewest: int) -> int:
+    """One an epoch. `decides` says whether anything hangs on those before the last."""
+    problem = ranking.problem
+    assert isinstance(problem, Compiled)
+    budget, steps = ranking.budget, ranking.budget.steps(problem, batch_size)
+    epochs = steps // problem.steps_per_epoch(batch_size)
+    checks = min(max(epochs, 10 if budget.unit == "steps" else fewest), steps, _MOST_CHECKS)
+    if not decides and problem.effort(None) > _COSTLY:
+        return min(checks, max(checks // 4, _FEWEST_CHECKS))
+    return checks
 
 
 def can_keep_paths(problem: object) -> bool:
@@ -85,7 +96,8 @@ def read(problem: Compiled, groups: Sequence[Runs]) -> list[Reading]:
 class LaneTrainer(Trainer):
     """Scores runs at their end alone, and keeps their history in the engine's arrays."""
 
-    checks, grid_size = 1, grid.FIRST_RATES
+    marks: Sequence[Fraction] = (Fraction(1),)
+    shares_passes = True
 
     def __init__(self, ranking: Ranking, resources: Resources, name: str = "") -> None:
         """In a checkpoint, `name` tells this problem from others of the same job."""
@@ -99,8 +111,7 @@ class LaneTrainer(Trainer):
 
     def first_grid(self, setup: Setup) -> Sequence[float]:
         recipe, scale = self._bare(setup), self.problem.scale(setup.batch_size)
-        rates = grid.first_grid(recipe.rule, recipe.step, scale)
-        return rates[-self.grid_size :]
+        return grid.first_grid(recipe.rule, recipe.step, scale)
 
     def seeds_of(self, entrant: Entrant, seeds: Sequence[int]) -> Sequence[int]:
         return seeds if any(entrant.batch_sizes) else seeds[:1]
@@ -146,7 +157,7 @@ class LaneTrainer(Trainer):
 
     def train(self, check: int, progress: Callable[[float], None] | None) -> dict[Record, Reading]:
         members, groups = zip(*self._left(), strict=True)
-        goals = [runs.recipe.budget * check // self.checks for runs in groups]
+        goals = [int(runs.recipe.budget * self.marks[check - 1]) for runs in groups]
         moved = advance(self.problem, groups, goals, progress, self._resources.spread, self._saver)
         self._live = list(zip(members, moved, strict=True))
         records = (record for group in members for record in group)
@@ -196,8 +207,9 @@ class LaneTrainer(Trainer):
         if setup not in self._traced:
             assert isinstance(setup.optimizer, Rule | Solver)
             steps = self.ranking.budget.steps(self.problem, setup.batch_size)
-            stops = self.problem.stops_at_zero() is not None
-            fresh = Recipe(setup.optimizer, Sampling(), steps, np.zeros(1), False, stops)
+            fresh = Recipe(
+                setup.optimizer, Sampling(), steps, np.zeros(1), False, self.problem.target()
+            )
             like = self._latest.get(key := (setup.entrant, setup.values.get("schedule")), fresh)
             self._traced[setup] = self._latest[key] = like.for_other(setup.optimizer, budget=steps)
         return self._traced[setup]
@@ -268,25 +280,18 @@ class LaneTrainer(Trainer):
 class CheckedLaneTrainer(LaneTrainer):
     """Scores runs on the way too. Their records then hold their history and their best model."""
 
-    grid_size, _saver = _NETWORK_RATES, None
+    _saver = None
 
     def __init__(
         self,
         ranking: Ranking,
         resources: Resources,
-        batch_size: int | None,
         score: Callable[[Array], float] | None,
-        decides: bool,
+        checks: int,
     ) -> None:
-        """`decides` says whether anything hangs on the checks before the last."""
         super().__init__(ranking, resources)
-        budget, self._score = ranking.budget, score
-        self.checks = min(budget.amount, _MOST_CHECKS)
-        if budget.unit == "steps":
-            epochs = budget.amount // self.problem.steps_per_epoch(batch_size)
-            self.checks = min(self.checks, max(epochs, 10))
-        if not decides and self.problem.effort(None) > _COSTLY:
-            self.checks = min(self.checks, max(self.checks // 4, _FEWEST_CHECKS))
+        self._score = score
+        self.marks = [Fraction(check + 1, checks) for check in range(checks)]
 
     def seeds_of(self, entrant: Entrant, seeds: Sequence[int]) -> Sequence[int]:
         """A seed also draws the first weights."""
@@ -308,13 +313,13 @@ class CheckedLaneTrainer(LaneTrainer):
         return check
 
     def train(self, check: int, progress: Callable[[float], None] | None) -> dict[Record, Reading]:
+        if progress and check > 1:
+            progress(0)
         readings = super().train(check, None)
         for group, runs in self._live if self._score else ():
             for record, point in zip(group, runs.positions.T, strict=True):
                 if self._score and np.isfinite(readings[record].loss):
                     readings[record] = readings[record]._replace(score=self._score(point))
-        if progress:
-            progress(1)
         return readings
 
     def keep(self, check: int) -> None:
@@ -322,7 +327,7 @@ class CheckedLaneTrainer(LaneTrainer):
             for record, point in zip(group, runs.positions.T, strict=True):
                 if record.is_at_its_best:
                     record.recall = point.copy().view
-        if checkpoint := self._resources.checkpoint:
+        if check and (checkpoint := self._resources.checkpoint):
             left = {group[0]: runs for group, runs in self._left() if check < self.checks}
             checkpoint.write(
                 {self._name_of(each): _entry(each, left, check) for each in self._groups}

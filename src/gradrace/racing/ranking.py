@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import attrgetter
 from typing import Literal, NamedTuple, TypeVar
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.wording import counted, number
 from gradrace.options import Options
-from gradrace.problems.problem import Compiled, Problem, Solvable
+from gradrace.problems.problem import Compiled, Network, Problem, Solvable
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.records import Reading, Record, losses_at
 
@@ -22,7 +24,7 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 MEASURES = ("loss", "validation-loss", "accuracy")
-_FEWEST_CHECKS, _LATE_CHECKS = 8, 4
+_FEWEST_CHECKS, _LATE_CHECKS, _FEWEST_PARTS = 8, 4, 4
 _CHEAP_CELLS = 2e7
 
 
@@ -81,6 +83,23 @@ class Trial:
         return self.runs[(len(self.runs) - 1) // 2]
 
 
+class Difference(NamedTuple):
+    gain: float
+    # Two standard errors.
+    noise: float
+
+    @classmethod
+    def of(cls, gain: float, ours: Array, theirs: Array) -> Difference:
+        """From what each part of the same rows adds to the two scores."""
+        with np.errstate(all="ignore"):
+            variance = (ours - theirs).var(ddof=1) * len(ours) if ours[1:].size else 0.0
+        return cls(gain, 2 * math.sqrt(variance))
+
+    @property
+    def is_real(self) -> bool:
+        return abs(self.gain) > self.noise
+
+
 @dataclass(frozen=True)
 class Standing:
     """An entrant at its best settings and rate. `best` is None where every run diverged."""
@@ -100,6 +119,8 @@ class Ranking:
     budget: Budget
     # One of MEASURES, or `score` for the user's own function.
     measure: str = "loss"
+    # Whether accuracies within the noise count as the same, so that the loss decides.
+    is_lenient: bool = False
 
     @classmethod
     def of(cls, problem: Problem, options: Options) -> Ranking:
@@ -108,15 +129,17 @@ class Ranking:
             if isinstance(problem, Solvable):
                 raise InputError("a function can rank networks only. Name a measure.")
             return cls(problem, budget, "score")
-        usual = "accuracy" if problem.has_classes else "validation-loss"
-        usual = usual if problem.held_out_rows and not isinstance(problem, Solvable) else "loss"
+        usual = "loss"
+        if isinstance(problem, Network) and problem.held_out_rows:
+            by_accuracy = problem.has_classes and not problem.has_tokens
+            usual = "accuracy" if by_accuracy else "validation-loss"
         if (measure := str(given or usual).lower().replace("_", "-")) not in MEASURES:
             raise InputError(f"cannot rank by {given!r}. {suggest(measure, MEASURES)}")
         if measure == "validation-loss" and not problem.held_out_rows:
             raise InputError("ranking by validation-loss needs data and --validation, such as 0.2.")
         if measure == "accuracy" and not problem.has_classes:
             raise InputError("ranking by accuracy needs a target that holds classes.")
-        return cls(problem, budget, measure)
+        return cls(problem, budget, measure, measure == "accuracy" and not given)
 
     def standings(
         self, records: Sequence[Record], barred: Container[Record] = ()
@@ -124,18 +147,26 @@ class Ranking:
         """Best first. Equal losses are told apart by work, and the rest by their score."""
         trials = grouped(self.trials(records, barred), attrgetter("typical.entrant"))
         bests, ranked = self.bests(trials.values()), []
-        goal, goals = -math.inf, {}
-        for trial in sorted(bests, key=lambda trial: bests[trial][1]):
-            # Entrants whose losses count as the same share a goal.
-            if (lowest := bests[trial][1]) > goal:
-                goal = self._goal(lowest)
-            goals[trial] = goal
-        for best in sorted(bests, key=lambda one: self._key(one, goals[one], bests[one][0])):
+        for best in self._ranked(bests):
             entrant = best.typical.entrant
             working = self._working(trials.pop(entrant), best)
             ranked.append(Standing(entrant, best, bests[best][0], working))
         ranked[1:] = [replace(other, tied=self._ties(ranked[0], other)) for other in ranked[1:]]
         return ranked + [Standing(each[0].typical.entrant) for each in trials.values()]
+
+    def ranked_bests(self, records: Sequence[Record]) -> list[Trial]:
+        """Each entrant's best trial, in the order of the standings."""
+        trials = grouped(self.trials(records), attrgetter("typical.entrant"))
+        return self._ranked(self.bests(trials.values()))
+
+    def _ranked(self, bests: Mapping[Trial, tuple[int, float]]) -> list[Trial]:
+        goal, flags, goals = -math.inf, None, {}
+        for trial in sorted(bests, key=lambda trial: (trial.order[:3], bests[trial][1])):
+            # Entrants whose scores count as the same share a goal.
+            if (lowest := bests[trial][1]) > goal or trial.order[:3] != flags:
+                goal, flags = self._goal(lowest), trial.order[:3]
+            goals[trial] = goal
+        return sorted(bests, key=lambda one: self._key(one, goals[one], bests[one][0]))
 
     def unranked(self, records: Sequence[Record]) -> list[Standing]:
         """Each entrant at its middle rate, for a function on which a lower loss means nothing."""
@@ -169,10 +200,9 @@ class Ranking:
         """
         contenders = []
         for trials in fields:
-            if not (lowest := min(trial.order for trial in trials)).unsound:
-                goal = self._goal(lowest.score)
-                near = [one for one in trials if one.order[:4] <= (*lowest[:3], goal)]
-                contenders.append((near, lowest.score, goal))
+            if near := self.contenders(trials):
+                lowest = min(trial.order.score for trial in near)
+                contenders.append((near, lowest, self._goal(lowest)))
         work = self._work([(one, goal) for near, _, goal in contenders for one in near])
         bests = {}
         for near, score, goal in contenders:
@@ -180,6 +210,55 @@ class Ranking:
             best = min(keys, key=keys.__getitem__)
             bests[best] = work[best], score
         return bests
+
+    def contenders(self, trials: Sequence[Trial]) -> list[Trial]:
+        """The sound ones whose scores count as the same as the best."""
+        if (lowest := min(trial.order for trial in trials)).unsound:
+            return []
+        return [one for one in trials if one.order[:4] <= (*lowest[:3], self._goal(lowest.score))]
+
+    def is_as_good(self, reading: Reading, other: Reading) -> bool:
+        """Of two checks."""
+        ours, theirs = self.order_of(reading), self.order_of(other)
+        low, high = sorted((ours.score, theirs.score))
+        if self.is_lenient and ours[:3] == theirs[:3] and high <= self._goal(low):
+            return ours.loss <= theirs.loss
+        return ours <= theirs
+
+    def differences(self, trial: Trial, other: Trial) -> dict[str, Difference]:
+        """By each measure that decides: how much better one of a network's trials did."""
+        measures = [self.measure, *["validation-loss"] * self.is_lenient]
+        return {measure: self._difference(trial, other, measure) for measure in measures}
+
+    def is_better(self, trial: Trial, other: Trial) -> bool:
+        """Beyond the noise, by the first measure in which they differ."""
+        real = (one.gain > 0 for one in self.differences(trial, other).values() if one.is_real)
+        return next(real, False)
+
+    def _difference(self, trial: Trial, other: Trial, measure: str) -> Difference:
+        """The noise is that of the rows, which both share, and that of any seeds."""
+        ours, theirs = trial.typical, other.typical
+        gain = theirs.result.by(measure) - ours.result.by(measure)
+        parts = [self._parts(run, measure) for run in (ours, theirs)]
+        if min(map(len, parts)) >= _FEWEST_PARTS:
+            variance = (Difference.of(gain, *parts).noise / 2) ** 2
+        else:
+            # Second differences of the last checks leave out a steady fall.
+            late = [reading.by(measure) for reading in ours.readings[-_LATE_CHECKS:]]
+            variance = np.mean(np.diff(late, 2) ** 2) / 3 if late[2:] else 0.0
+        mine = {run.seed: run.result.by(measure) for run in trial.runs if not run.diverged}
+        paired = (run for run in other.runs if run.seed in mine and not run.diverged)
+        if len(gains := [run.result.by(measure) - mine[run.seed] for run in paired]) > 1:
+            variance += np.var(gains, ddof=1) / len(gains)
+        return Difference(gain, 2 * math.sqrt(variance))
+
+    def _parts(self, run: Record, measure: str) -> Array:
+        assert isinstance(self.problem, Network)
+        if measure == "score" or (measure == "loss" and self.problem.held_out_rows):
+            return np.zeros(0)
+        if run.parts is None and run.recall:
+            run.parts = self.problem.parts(run.learnt)
+        return np.zeros(0) if run.parts is None else run.parts[int(measure == "accuracy")]
 
     def order_of(self, reading: Reading) -> Order:
         """Of one check."""
@@ -199,11 +278,16 @@ class Ranking:
         return best._replace(dropped=dropped)
 
     def _goal(self, lowest: float) -> float:
+        """The highest score that counts as the same."""
+        if self.is_lenient and math.isfinite(right := -lowest):
+            rows = self.problem.held_out_rows
+            return lowest + max(math.sqrt(max(right * (1 - right), 0) / rows), 1.01 / rows)
         return lowest + (self.problem.tolerance(lowest) if self.measure == "loss" else 0)
 
     def _key(self, trial: Trial, goal: float, work: int) -> tuple[float, ...]:
         is_timed = self.measure == "loss" and not trial.typical.readings
-        return *trial.order[:3], goal, work * is_timed, *trial.order[3:]
+        tie_break = trial.order.loss if self.is_lenient else work * is_timed
+        return *trial.order[:3], goal, tie_break, *trial.order[3:]
 
     def _work(self, trials: Sequence[tuple[Trial, float]]) -> dict[Trial, int]:
         """Up to the check that was kept, or else until the loss stayed at or below the goal."""
@@ -221,6 +305,17 @@ class Ranking:
             work[trial] = step // self._steps_per_unit(run)
         return work
 
+    def cost(self, runs: Iterable[Record]) -> float:
+        """Their steps, in full trainings."""
+        steps = partial(self.budget.steps, self.problem)
+        return math.fsum(run.taken / steps(run.setup.batch_size) for run in runs)
+
+    def length(self, run: Record, steps: int) -> str:
+        """So many of a run's steps, in words and in the budget's unit."""
+        amount = steps / self._steps_per_unit(run)
+        unit = self.budget.unit
+        return f"{number(amount, 3)} {unit}" if amount % 1 else counted(int(amount), unit)
+
     def _steps_per_unit(self, run: Record) -> int:
         return self.budget.steps_per_unit(self.problem, run.setup.batch_size)
 
@@ -236,7 +331,13 @@ class Ranking:
 
     def _working(self, trials: list[Trial], best: Trial) -> tuple[float, float] | None:
         """The unbroken range of rates around the best that descend almost as far."""
-        trials = [trial for trial in trials if trial.typical.setup is best.typical.setup]
+        # A network's changes to its leader count with the setup that they came from.
+        keys, values = best.typical.entrant.lists, best.typical.setup.values
+        alike = (
+            one for one in trials if all(one.typical.setup.values[k] == values[k] for k in keys)
+        )
+        by_rate = {trial.typical.rate: trial for trial in (*alike, best)}
+        trials = [by_rate[rate] for rate in sorted(by_rate)]
         share = 1 - self.problem.working_share
 
         def descent(trial: Trial, other: Trial) -> float:
@@ -259,20 +360,11 @@ class Ranking:
         return trials[low].typical.rate, trials[high].typical.rate
 
     def _ties(self, first: Standing, second: Standing) -> bool:
-        """With one seed, the noise is taken from the checks if there are any, or from the rows."""
         leader, other = first.best, second.best
         assert leader and other
-        if len(leader.runs) + len(other.runs) > 2:
-            return other.scores[0] <= leader.scores[-1]
-        if not (readings := leader.typical.readings):
-            return False
-        late = [reading.by(self.measure) for reading in readings[-_LATE_CHECKS:]]
-        # Second differences leave out a steady fall.
-        noise = float(np.sqrt(np.mean(np.diff(late, 2) ** 2) / 3)) if late[2:] else 0.0
-        if self.measure == "accuracy":
-            right, rows = -leader.order.score, self.problem.held_out_rows or self.problem.rows
-            noise = math.sqrt(right * (1 - right) / rows)
-        return other.order.score - leader.order.score <= noise
+        if isinstance(self.problem, Network):
+            return not (other.order.dropped or self.is_better(leader, other))
+        return len(leader.runs) + len(other.runs) > 2 and other.scores[0] <= leader.scores[-1]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -15,7 +15,7 @@ from gradrace.engine.runs import Runs
 from gradrace.problems.problem import Compiled, Problem
 from gradrace.racing.entrants import Entrant, Setup
 
-Fate = Literal["dropped", "stopped", "diverged", "failed"]
+Fate = Literal["dropped", "stopped", "diverged", "failed", "interrupted"]
 # Checkpoints hold a place in this.
 _FATES: tuple[Fate | None, ...] = (None, "dropped", "stopped", "diverged", "failed")
 _BYTES_AT_ONCE = 2**25
@@ -31,6 +31,10 @@ class Reading(NamedTuple):
     accuracy: float | None = None
     # By the user's own measure, in which higher is better.
     score: float | None = None
+
+    def of(self, measure: str) -> float:
+        value = getattr(self, measure.replace("-", "_"))
+        return math.nan if value is None else float(value)
 
     def by(self, measure: str) -> float:
         """Lower is better."""
@@ -59,6 +63,8 @@ class Record:
     recall: Callable[[], Any] | None = None
     # The loss at each mark, and which of them are known: all would cost more than the training.
     curve: tuple[Array, Array] | None = None
+    # For a network, its result by parts of the rows, which show the noise.
+    parts: Array | None = None
 
     @property
     def entrant(self) -> Entrant:
@@ -79,16 +85,17 @@ class Record:
     @property
     def kept(self) -> int:
         """The place of its result among its readings."""
-        return next((at for at, one in enumerate(self.readings) if one is self.result), 0)
+        return next((at for at, one in enumerate(self.readings) if one.step == self.result.step), 0)
 
     @property
     def is_at_its_best(self) -> bool:
         """Whether it would hand back its last check. A dropped run wins if the others diverge."""
-        return self.fate in (None, "dropped") and self.result is self.readings[-1]
+        is_last = bool(self.readings) and self.result is self.readings[-1]
+        return is_last and self.fate in (None, "dropped")
 
     @property
     def learnt(self) -> Any:
-        """Its parameters or its PyTorch model. None where they were let go."""
+        """Its parameters or its PyTorch weights. None where they were let go."""
         if self.recall or not self.runs:
             return self.recall and self.recall()
         return self.runs.positions[:, self.index]

@@ -1,23 +1,18 @@
-"""When runs stop: all at the end of the budget, or the poorer ones early, by halving."""
+"""Runs that all go to the end, in grids of rates that grow around the best."""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
 
-import numpy as np
-
-from gradrace.racing import grid
-from gradrace.racing.entrants import Setup
-from gradrace.racing.ranking import Ranking, Trial, grouped
+from gradrace.base.checks import check_run_count
+from gradrace.racing import grid, tuning
+from gradrace.racing.entrants import Entrant, Setup
+from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Reading, Record
-from gradrace.racing.search import Stopping, Trainer, Wave
-
-# After this share of the budget, a setup keeps this share of its rates, and at most so many.
-_RUNGS = ((1 / 10, 3 / 8, 5), (1 / 5, 1 / 4, 3), (2 / 5, 0, 1))
-# A run stops once it has not done better for this share of the checks, and at least so many.
-_PATIENCE, _FEWEST_CHECKS_WAITED = 1 / 4, 10
+from gradrace.racing.search import Candidates, Stopping, Trainer, Wave
 
 
 @dataclass(frozen=True)
@@ -25,7 +20,41 @@ class ToTheEnd(Stopping):
     """Each run is scored once, when its budget is spent."""
 
     ceiling: float
-    more_rates, refines = grid.MORE_RATES, True
+    # Those of grids that may grow.
+    seeds: Sequence[int] = ()
+    # Under --tune, a plain race's rates so far. It is part of the search, so never does better.
+    plain: dict[Setup, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def with_grids(
+        cls,
+        trainer: Trainer,
+        first_grid: Callable[[Setup], Sequence[float]],
+        entrants: Sequence[Entrant],
+        seeds: Sequence[int],
+        tune: bool,
+    ) -> tuple[Candidates, ToTheEnd]:
+        """The first candidates, and the stopping that grows their grids."""
+        untuned, problem = entrants, trainer.ranking.problem
+        if tune:
+            entrants = [
+                tuning.tuned(problem, one, 8 if trainer.is_cheap else 4) for one in entrants
+            ]
+        count = 0
+        for entrant in entrants:
+            given = entrant.setup_count * len(entrant.rates or ())
+            gridded = max(entrant.setup_count, entrant.effort) * grid.FIRST_RATES
+            count += (given or gridded) * len(trainer.seeds_of(entrant, seeds))
+        check_run_count(count)
+        rates, plain_rates = dict[Setup, Sequence[float]](), dict[Setup, list[float]]()
+        for entrant, plain in zip(entrants, untuned, strict=True):
+            # Tuning moves far from its first rates anyway, so all its setups share a grid.
+            first = first_grid(plain.first) if tune and not entrant.rates else ()
+            shared = entrant.rates or (first and tuning.denser(entrant, first))
+            rates |= {setup: shared or first_grid(setup) for setup in entrant.setups}
+            plain_rates |= {tuning.untuned(entrant, one): [*first] for one in plain.setups if first}
+        grows = not all(entrant.rates for entrant in entrants)
+        return Candidates(rates, seeds), cls(problem.ceiling, seeds if grows else (), plain_rates)
 
     def waves(self, trainer: Trainer, records: list[Record], extension: int) -> Iterator[Wave]:
         waves: list[list[list[Record]]] = [[]]
@@ -42,84 +71,51 @@ class ToTheEnd(Stopping):
                 filled += len(part) / room
         return (Wave([one for part in wave for one in part], wave, extension) for wave in waves)
 
-    def judge(
-        self, readings: Mapping[Record, Reading | None], every: Sequence[Record], check: int
-    ) -> None:
+    def judge(self, readings: Mapping[Record, Reading | None], check: int) -> None:
         for record, reading in readings.items():
             assert reading
             record.result = reading
             if not -math.inf < reading.loss <= self.ceiling:
                 record.fate = "diverged"
 
+    def more(self, trainer: Trainer, records: list[Record], extension: int) -> Candidates | None:
+        """Each grid grows by its own runs alone, so that no entrant depends on who else entered."""
+        if not self.seeds or extension == grid.MOST_EXTENSIONS:
+            return None
+        ranking, plain, more = trainer.ranking, self.plain, dict[Setup, Sequence[float]]()
+        gridded = [one for one in records if one.entrant.rates is None]
+        trials = grouped(ranking.trials(gridded), attrgetter("typical.setup"))
+        tried = {setup: [trial.typical.rate for trial in each] for setup, each in trials.items()}
+        grids = {setup: plain[setup] for setup in tried if setup in plain} if plain else tried
+        fields = ([one for one in trials[at] if one.typical.rate in grids[at]] for at in grids)
+        bests = {trial.typical.setup: trial.typical.rate for trial in ranking.bests(fields)}
+        refines = trainer.is_cheap and extension < grid.REFINEMENTS
+        for setup, rates in grids.items():
+            if refines or grid.at_edge(rates, bests.get(setup)):
+                further = grid.more_rates(rates, bests.get(setup))
+                more[setup] = [rate for rate in further if rate not in tried[setup]]
+                rates += further
+        owned = grouped(tried if plain else (), attrgetter("entrant"))
+        for trial in ranking.bests(
+            [one for at in each for one in trials[at]] for each in owned.values()
+        ):
+            known = {at: [*tried[at], *more.get(at, ())] for at in owned[trial.typical.entrant]}
+            spent = sum(len(more.get(setup, ())) for setup in known)
+            for setup, around in tuning.refined(trial.typical, known, extension, spent).items():
+                more[setup] = [*more.get(setup, ()), *around]
+        more = {setup: rates for setup, rates in more.items() if rates}
+        return Candidates(more, self.seeds) if more else None
 
-@dataclass(frozen=True)
-class Halving(Stopping):
-    """Runs count by their best check on the way, and each setup's poorer rates drop out."""
+    def in_order(self, records: list[Record]) -> list[Record]:
+        return by_entrant(records) if self.seeds else records
 
-    ranking: Ranking
-    checks: int
-    # These keep every rate to the end, and hand back their last model and not their best.
-    exempt: Container[str]
-    # How many rates each setup began with.
-    _quotas: dict[Setup, int] = field(default_factory=dict)
-    more_rates, refines = grid.MORE_RATES // 2, False
 
-    def waves(self, trainer: Trainer, records: list[Record], extension: int) -> Iterator[Wave]:
-        """Middle rates go first: they set the bar that later waves must clear."""
-        trials, room = list[list[Record]](), math.inf
-        for setup, runs in grouped(records, attrgetter("setup")).items():
-            seeds = grouped(runs, attrgetter("rate"))
-            distances = np.abs(np.log(list(seeds)) - np.log(list(seeds)).mean())
-            trials += [list(seeds.values())[at] for at in distances.argsort(kind="stable")]
-            self._quotas.setdefault(setup, len(seeds))
-            room = min(room, trainer.room(setup) // len(trials[-1]))
-        for first in range(0, len(trials), most := max(int(room), 1)):
-            wave = [record for trial in trials[first : first + most] for record in trial]
-            yield Wave(wave, trainer.groups(wave), extension)
-
-    def judge(
-        self, readings: Mapping[Record, Reading | None], every: Sequence[Record], check: int
-    ) -> None:
-        for record, reading in readings.items():
-            self._note(record, reading)
-        for share, kept, most in _RUNGS:
-            if check != math.ceil(share * self.checks - 1e-9) or check == self.checks:
-                continue
-            for setup, trials in self._ranked(every, "setup", check).items():
-                count = min(max(math.ceil(kept * self._quotas[setup]), 1), most)
-                for record in (one for trial in trials[count:] for one in trial.runs):
-                    if record in readings and not record.fate:
-                        record.fate = "dropped"
-
-    def release(self, records: Sequence[Record]) -> None:
-        """Each entrant keeps the models of its best trial alone."""
-        for trials in self._ranked(records, "entrant").values():
-            beaten = (trial for trial in trials if trial.order > trials[0].order)
-            for record in (one for trial in beaten for one in trial.runs):
-                record.recall = None
-
-    def _note(self, record: Record, reading: Reading | None) -> None:
-        if reading is None:
-            record.fate, record.result = "failed", Reading(0, math.nan)
-            return
-        order, is_first = self.ranking.order_of, not record.readings
-        waited = len(record.readings) - record.kept
-        record.readings += (reading,)
-        if not -math.inf < reading.loss <= self.ranking.problem.ceiling:
-            record.fate, record.result = "diverged", reading
-        elif is_first or self._is_exempt(record) or order(reading) <= order(record.result):
-            record.result = reading
-        elif waited >= max(_PATIENCE * self.checks, _FEWEST_CHECKS_WAITED):
-            record.fate = "stopped" if len(record.readings) < self.checks else None
-
-    def _is_exempt(self, record: Record) -> bool:
-        return record.entrant.label in self.exempt
-
-    def _ranked(
-        self, records: Sequence[Record], by: str, checks: int = 0
-    ) -> dict[Any, list[Trial]]:
-        """For each setup or entrant that is not exempt, its trials from the best."""
-        trials = self.ranking.trials(
-            [one for one in records if not self._is_exempt(one)], (), checks
-        )
-        return grouped(sorted(trials, key=attrgetter("order")), attrgetter(f"typical.{by}"))
+def by_entrant(records: Sequence[Record]) -> list[Record]:
+    """In the order of their first runs, and then by setup and seed. A grid's rates rise."""
+    ordered = []
+    for entrant, runs in grouped(records, attrgetter("setup.entrant")).items():
+        for of_setup in grouped(runs, attrgetter("setup")).values():
+            ordered += (
+                of_setup if entrant.rates else sorted(of_setup, key=attrgetter("seed", "rate"))
+            )
+    return ordered

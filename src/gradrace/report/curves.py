@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
 from gradrace.racing.entrants import Setup
+from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Record
 from gradrace.report.chart import Axis, Chart, Line, Points, Style
 from gradrace.report.subject import Subject
@@ -57,7 +59,7 @@ def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
     curves, budget = subject.losses(runs), subject.outcome.ranking.budget
     every = np.concatenate([losses for _, losses in curves])
     scale = _LossScale.of(subject, every, [run.loss for run in runs])
-    log = budget.amount >= 50 and scale.axis.log
+    log = budget.amount >= 50 and scale.axis.log and not subject.outcome.network
     first = min((times[1] for times, _ in curves if len(times) > 1), default=1.0)
     left = 0.7 * max(first, 0.03) if log else 0.0
     across = Axis(budget.unit, (left, budget.amount * (1.2 if log else 1.03)), log)
@@ -96,6 +98,9 @@ def held_out_charts(subject: Subject) -> list[Chart]:
             above = min(margin, 0.005) if name == "accuracy" else margin
             up = Axis(title, (float(low - margin), float(high + above)))
             across = Axis(budget.unit, (0, budget.amount * 1.03))
+            summary = subject.problem.summary()
+            if (checked := summary.get("checked_rows", 0)) and checked < summary["validation_rows"]:
+                suffix += f", on {checked:,} of the rows"
             charts.append(Chart(title.capitalize() + suffix, across, up, lines))
     return charts
 
@@ -114,6 +119,8 @@ def _smoothed(losses: Array) -> Array:
 
 def rate_chart(subject: Subject) -> Chart:
     """Each entrant at its best settings: the median seed, in a band from the best to the worst."""
+    if subject.outcome.network:
+        return _network_rate_chart(subject)
     shown, records = {run.setup: run for run in subject.shown}, subject.outcome.records
     ends: dict[Setup, dict[float, list[float]]] = {setup: {} for setup in shown}
     for run in records:
@@ -123,8 +130,7 @@ def rate_chart(subject: Subject) -> Chart:
     losses = np.array([run.loss for run in records])
     scale = _LossScale.of(subject, losses, [run.loss for run in subject.shown])
     across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
-    early = ", where poor rates stop early" if subject.outcome.facts.get("dropped") else ""
-    chart = Chart(f"Final loss against learning rate{early}", across, scale.axis)
+    chart = Chart("Final loss against learning rate", across, scale.axis)
     low, high = scale.axis.limits
     ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
     for setup, by_rate in (item for item in ends.items() if item[1]):
@@ -142,6 +148,39 @@ def rate_chart(subject: Subject) -> Chart:
         if (crosses := edge if edge.any() else failed).any():
             cross = Style(style.colour, marker="cross")
             chart.points.append(Points(rates[crosses], drawn[1][crosses], cross, "diverged"))
+    return chart
+
+
+def _network_rate_chart(subject: Subject) -> Chart:
+    """By the measure that ranks. A run that was dropped had less time, so it is marked apart."""
+    outcome, measure = subject.outcome, subject.outcome.ranking.measure
+    runs = [trial.typical for trial in outcome.ranking.trials(outcome.records)]
+    values = [run.result.of(measure) for run in runs if not run.diverged] or [1.0]
+    low, high, title = min(values), max(values), measure.replace("-", " ")
+    log = measure.endswith("loss") and 0 < 5 * low < high
+    margin = 0.08 * (high - low) or 0.1 * abs(high) or 1
+    up = Axis(title, (low / 1.3, high * 1.5) if log else (low - margin, high + margin), log)
+    rates = [run.rate for run in runs]
+    across = Axis("learning rate", (min(rates) / 1.6, max(rates) * 1.6), log=True)
+    chart = Chart(f"{title.capitalize()} against learning rate", across, up)
+    worst = (
+        high * 1.3 if log else high + margin / 2 if measure.endswith("loss") else low - margin / 2
+    )
+    for entrant, own in grouped(runs, attrgetter("entrant")).items():
+        style, ended = subject.style(own[0]), dict[float, float]()
+        for run in sorted(own, key=lambda run: (run.rate, run.result.by(measure))):
+            if not (run.diverged or run.fate == "dropped"):
+                ended.setdefault(run.rate, run.result.of(measure))
+        if ended:
+            x, y = np.transpose(list(ended.items()))
+            chart.lines.append(Line(x, y, style, entrant.label, dots=True))
+        for fate, marker in (("dropped", "ring"), ("diverged", "cross")):
+            marked = [(run.rate, run.result.of(measure)) for run in own if run.fate == fate]
+            if marked:
+                x, y = np.transpose(marked)
+                y = y if fate == "dropped" else np.full_like(y, worst)
+                label = fate.replace("dropped", "stopped early")
+                chart.points.append(Points(x, y, Style(style.colour, marker=marker), label, 7))
     return chart
 
 

@@ -137,6 +137,9 @@ def _stroke(style: Style, width: float) -> dict[str, Any]:
 
 
 def _dot(style: Style, size: float, edge: str = "white") -> dict[str, Any]:
+    if style.marker == "ring":
+        colour = INK if edge == INK else style.colour
+        return {"marker": "o", "markersize": size, "markerfacecolor": "none", "color": colour}
     return {
         "marker": _MARKERS[style.marker],
         "markersize": size,

@@ -10,10 +10,12 @@ from gradrace.fitting.findings import Findings, baseline
 from gradrace.fitting.penalties import Choice, Wanted
 from gradrace.problems.losses import LOSSES
 from gradrace.racing.entrants import spec_text
+from gradrace.report.network_text import recipe
 from gradrace.report.race_text import network, objective
 from gradrace.tables.columns.encoding import ColumnEncoding
 
 _MOST_COEFFICIENTS = 40
+_IN_RECIPE = "schedule", "warmup", "weight_decay", "decay_biases", "clip"
 _MEASURES = {
     "accuracy": "accuracy",
     "log_loss": "log loss",
@@ -49,7 +51,12 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
         "fit_intercept": whole.task.intercept,
         "log_target": whole.task.log_target,
         "optimizer": run.setup.optimizer.name if run else "newton",
-        **({"settings": run.setup.settings} if run and run.setup.values else {}),
+        **({"settings": run.setup.settings} if run and (run.setup.values or model.layers) else {}),
+        **(
+            {"recipe": recipe(run.setup)}
+            if run and (model.layers or run.setup.settings) and run.setup.rule
+            else {}
+        ),
         "lr": run.rate if run else None,
         "steps": steps if run else newton_steps,
         "newton_steps": newton_steps,
@@ -152,11 +159,14 @@ def _penalty(summary: Mapping[str, Any]) -> str:
 def work(summary: Mapping[str, Any]) -> list[str]:
     steps = counted(summary["newton_steps"] or summary["steps"], "steps")
     if summary["newton_steps"] is None:
-        optimizer = spec_text(summary["optimizer"], summary.get("settings", {}))
+        settings = summary.get("settings", {}).items()
+        others = {k: v for k, v in settings if not (summary.get("recipe") and k in _IN_RECIPE)}
+        optimizer = spec_text(summary["optimizer"], others)
         run = f"{optimizer} at lr {number(summary['lr'])}"
         trained = summary.get("training_rows", summary["rows"])
         rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
         how = f"Trained on {rows} by {run} alone, in {steps}."
+        how += f" It has {summary['recipe']}." if summary.get("recipe") else ""
         if summary.get("hidden") and summary["score"]["on"] == "held-out":
             how += " Held-out rows that chose its rate or its stop flatter it a little."
     else:

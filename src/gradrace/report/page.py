@@ -37,6 +37,7 @@ class Story:
     command: str
     # In a fit's page, what is said of its race.
     race_background: Sequence[str] = ()
+    findings: Sequence[str] = ()
 
 
 @np.errstate(all="ignore")
@@ -82,7 +83,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
         has={name for each in (groups, modes[0]) for name, charts in each.items() if charts},
         caveat=maps and maps.plane and maps.plane.caveat,
         one_rate=one_rate,
-        dropped=outcome.facts.get("dropped"),
+        network=bool(outcome.network),
         tuned=not outcome.diagnosis.unbounded,
         entrants=[
             (subject.label(run), subject.style(run), run.setup.optimizer, _gradient(subject, run))

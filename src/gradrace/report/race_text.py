@@ -18,6 +18,8 @@ from gradrace.problems.problem import Problem
 from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.ranking import Standing
 from gradrace.racing.records import Record
+from gradrace.report import network_text
+from gradrace.report.network_text import label_of, measures_of, named
 
 _LONGEST_FORMULA_SHOWN = 600
 _MOST_POINTS_SHOWN = 4
@@ -37,6 +39,8 @@ class About(NamedTuple):
     findings: Sequence[str] = ()
     # Where the winner ended.
     ending: Sequence[str] = ()
+    # A sentence, and the source that it introduces.
+    code: tuple[str, str] | None = None
 
 
 @singledispatch
@@ -146,7 +150,8 @@ def opening(outcome: Outcome, notes: Sequence[str]) -> list[str]:
         f"{label} failed with {type(error).__name__}: {error}"[:400]
         for label, error in outcome.errors.items()
     ]
-    return [*about(outcome.problem, outcome).opening, _effort(outcome), *notes, *errors]
+    effort = network_text.effort(outcome) if outcome.network else [_effort(outcome)]
+    return [*about(outcome.problem, outcome).opening, *effort, *notes, *errors]
 
 
 def _effort(outcome: Outcome) -> str:
@@ -162,9 +167,6 @@ def _effort(outcome: Outcome) -> str:
     batches = {problem.batch_rows(setup.batch_size) for setup in free} - {None}
     failures = sum(record.diverged for record in records)
     diverged = f"; {failures:,} of {counted(len(records), 'runs')} diverged"
-    diverged += " or failed" if outcome.errors else ""
-    if dropped := sum(record.fate == "dropped" for record in records):
-        diverged += f", and {dropped:,} fell behind and stopped early"
     return (
         f"{counted(len(outcome.standings), 'optimizers')}{each}, "
         f"{counted(budget.amount, budget.unit)} a run"
@@ -180,6 +182,8 @@ def ranking_rule(outcome: Outcome) -> list[str]:
     if (measure := outcome.ranking.measure) == "loss":
         equal = f", and equal losses by the {outcome.ranking.budget.unit} they took"
         rule = f"Ranked by loss{'' if winner.readings else equal}."
+    elif outcome.ranking.is_lenient:
+        rule = "Ranked by accuracy on the held-out rows and, within its noise, by the loss."
     elif measure == "score":
         rule = "Ranked by the score of your function, highest first."
     else:
@@ -188,7 +192,7 @@ def ranking_rule(outcome: Outcome) -> list[str]:
     if len({record.seed for record in outcome.records}) > 1:
         rule += " Each line is the median seed; = marks a tie with the winner, within the noise."
     elif any(standing.tied for standing in outcome.standings):
-        rule += " = marks a tie with the winner: the gap is as small as the noise of one seed."
+        rule += " = marks a tie with the winner: the gap is within the noise of the rows."
     return [rule]
 
 
@@ -202,24 +206,16 @@ def conclusion(outcome: Outcome) -> list[str]:
         return lines
     if not (winner := outcome.winner):
         gentlest = min(outcome.records, key=lambda run: run.rate)
-        return [f"Every run diverged, even {_named(gentlest)}. {verdict(gentlest).reason}"]
-    showing = f"loss {number(winner.loss, 7)}"
-    if winner.readings and (measure := outcome.ranking.measure) != "loss":
-        showing = f"{measure.replace('-', ' ')} {number(_measured(winner, measure), 4)}"
+        return [f"Every run diverged, even {named(gentlest)}. {verdict(gentlest).reason}"]
+    if outcome.network and not outcome.network.can_learn:
+        return network_text.conclusion(outcome)
+    headline = [f"Winner: {named(winner)}, loss {number(winner.loss, 7)}."]
     return [
-        f"Winner: {_named(winner)}, {showing}.",
+        *(network_text.conclusion(outcome) if outcome.network else headline),
         f"Verdict: {verdict(winner).name}. {verdict(winner).reason}",
         *_other_minimum(outcome),
         *about(outcome.problem, outcome).ending,
     ]
-
-
-def _named(run: Record) -> str:
-    return run.setup.label + f" at lr {number(run.rate)}" * run.setup.has_rate
-
-
-def _measured(run: Record, measure: str) -> float:
-    return float(getattr(run.result, measure.replace("-", "_")))
 
 
 def _other_minimum(outcome: Outcome) -> list[str]:
@@ -227,7 +223,7 @@ def _other_minimum(outcome: Outcome) -> list[str]:
         if basin.home and outcome.winner not in basin.runs and first.best:
             return [
                 "It left the minimum below the start, which says more about its rate than about "
-                f"the optimizer. Of the runs that stayed, {_named(first.best.typical)} did best."
+                f"the optimizer. Of the runs that stayed, {named(first.best.typical)} did best."
             ]
     return []
 
@@ -237,13 +233,17 @@ def table(outcome: Outcome) -> tuple[list[str], list[Section]]:
     if outcome.diagnosis.unbounded:
         rows = [_falling_row(outcome, run) for run in outcome.shown]
         return ["optimizer", "lr", "loss", "steps", "verdict"], [("", rows)]
-    measures = list(dict.fromkeys(["loss", outcome.ranking.measure]))
+    measures = measures_of(outcome)
     heading = ["#", "optimizer", "best lr", "rates that work"]
     heading += [measure.replace("validation-", "val. ") for measure in measures]
-    return [*heading, outcome.ranking.budget.unit, "verdict"], [
-        (title, [_row(outcome, rank, one, measures) for rank, one in enumerate(standings, 1)])
+    sections = [
+        (title, [_row(outcome, str(rank), one, measures) for rank, one in enumerate(standings, 1)])
         for title, standings in _sections(outcome)
     ]
+    if (baseline := outcome.baseline) and baseline.typical not in outcome.shown:
+        row = _row(outcome, "", Standing(baseline.typical.entrant, baseline), measures)
+        sections[-1][1].append([row[0], "baseline", _rate(baseline.typical), "-", *row[4:]])
+    return [*heading, outcome.ranking.budget.unit, "verdict"], sections
 
 
 def _sections(outcome: Outcome) -> list[tuple[str, Sequence[Standing]]]:
@@ -272,33 +272,38 @@ def _falling_row(outcome: Outcome, run: Record) -> list[str]:
     return [run.setup.label, _rate(run), loss, f"{run.taken:,}", verdict.name]
 
 
-def _row(outcome: Outcome, rank: int, standing: Standing, measures: list[str]) -> list[str]:
-    if not standing.best:
+def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -> list[str]:
+    if not standing.best or standing.best.order.unsound:
         label = standing.entrant.label
         ending = "failed" if label in outcome.errors else "diverged"
         return ["-", label, "-", "none", *("-" for _ in measures), "-", ending]
     run = standing.best.typical
     rates = " to ".join(dict.fromkeys(number(rate, 2) for rate in standing.working_rates or ()))
     return [
-        "=" if standing.tied else str(rank),
-        run.setup.label,
+        "=" if standing.tied else rank,
+        label_of(outcome, run),
         _rate(run),
         (rates or "none") if run.setup.has_rate else "-",
-        *(number(_measured(run, measure), 4 if run.readings else 6) for measure in measures),
-        f"{standing.work:,}",
-        outcome.diagnosis.verdict(run).name,
+        *(number(run.result.of(measure), 4 if run.readings else 6) for measure in measures),
+        outcome.ranking.length(run, run.result.step).split()[0]
+        if run.readings
+        else f"{standing.work:,}",
+        "dropped" if run.fate == "dropped" else outcome.diagnosis.verdict(run).name,
     ]
 
 
 def describe(outcome: Outcome, notes: Sequence[str], advice: tuple[str, str] | None) -> str:
     """The race as text for a terminal. The advice is a sentence and its command."""
+    code = about(outcome.problem, outcome).code
     parts = [
+        _paragraphs(network_text.findings(outcome)),
         _paragraphs(opening(outcome, notes)),
         _table_lines(outcome),
         _paragraphs(about(outcome.problem, outcome).findings),
         _paragraphs([*ranking_rule(outcome), *conclusion(outcome)]),
         # A command stays on one line, so that it can be copied.
         [*wrapped(advice[0]), printable(f"  {advice[1]}")] if advice else [],
+        [code[0], "", printable(code[1].rstrip())] if code else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in parts if lines)
 

@@ -24,7 +24,7 @@ def settings_charts(subject: Subject) -> list[Chart]:
     for standing in outcome.standings:
         runs = by_entrant[standing.entrant]
         best = standing.best.typical if standing.best else runs[0]
-        if values := best.setup.values:
+        if values := standing.entrant.lists:
             key = max(values, key=lambda key: len({run.setup.values[key] for run in runs}))
             charts.append(_chart(subject, outcome.ranking.trials(runs), key, best))
         if len(charts) == _MOST_CHARTS:

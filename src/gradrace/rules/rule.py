@@ -92,6 +92,8 @@ class Rule(Configurable, Optimizer):
 
     weight_decay: NonNegative = 0.0
     decoupled: bool = False
+    # In a network, whether weight decay also acts on vectors, which are its biases and norms.
+    decay_biases: bool = True
     clip: NonNegative = 0.0
 
     # State that is one number for the whole run, with its start. `initial` may set another.

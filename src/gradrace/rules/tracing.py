@@ -31,6 +31,8 @@ class Target(NamedTuple):
     # Decaying state would turn denormal, which is slow on a CPU and keeps Lion moving for ever.
     flushes: bool = True
     clips: bool = True
+    # The input `is_weight` is 0 for a network's biases, which a rule may spare its decay.
+    has_biases: bool = False
 
 
 def trace_step(rule: Rule, target: Target = Target()) -> Step:  # noqa: B008
@@ -38,9 +40,15 @@ def trace_step(rule: Rule, target: Target = Target()) -> Step:  # noqa: B008
         traced, lr = _begun(rule)
         position = {"param": traced.position(variable("param"), State(), lr)}
         outputs, carried = _recorded(traced, traced.update, lr, target)
+        if target.has_biases and not rule.decay_biases and traced.weight_decay:
+            traced.weight_decay = 0.0
+            outputs = {
+                name: where(variable("is_weight"), outputs[name], spared)
+                for name, spared in _recorded(traced, traced.update, lr, target)[0].items()
+            }
         if target.flushes:
             outputs |= {name: _flushed(value) for name, value in outputs.items() if name != "param"}
-        varying = {"param", "grad", "stops", *target.per_run, *outputs}
+        varying = {"param", "grad", "stops", "is_weight", *target.per_run, *outputs}
         update = _staged(outputs, carried, varying, REDUCTIONS)
         reported = _staged(position, {}, varying, REDUCTIONS)
         _check(update, reported, {*outputs, *carried})

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ImportError('gradrace.torch needs PyTorch. Run: pip install "gradrace[torch]"')
 
+from gradrace.torch.checks.check import check
 from gradrace.torch.optim.dropins import (
     SGD,
     Adadelta,
@@ -17,6 +18,7 @@ from gradrace.torch.optim.dropins import (
     RAdam,
     RMSprop,
 )
+from gradrace.torch.optim.groups import Chained, clipped, parameter_groups
 from gradrace.torch.optim.modern import SOAP, AdamWScheduleFree, Lamb, Muon, Prodigy
 from gradrace.torch.optim.optimizer import RuleOptimizer, scheduler
 from gradrace.torch.race.race import race
@@ -30,6 +32,7 @@ __all__ = [
     "AdamW",
     "AdamWScheduleFree",
     "Adamax",
+    "Chained",
     "Lamb",
     "Lion",
     "Muon",
@@ -38,6 +41,9 @@ __all__ = [
     "RAdam",
     "RMSprop",
     "RuleOptimizer",
+    "check",
+    "clipped",
+    "parameter_groups",
     "race",
     "scheduler",
 ]

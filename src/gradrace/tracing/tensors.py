@@ -144,7 +144,9 @@ class Batched:
         return take(x, (-keys).argsort(1).reshape(shape), int(axis) + 1)
 
     def eigenvectors(self, x: Any) -> Any:
-        return self.library.flip(self.library.linalg.eigh(self._finite(x))[1], (-1,))
+        # On rows of zeros, as a dead input gives, LAPACK's float32 routine may return NaN.
+        shift = 1e-30 * self.library.eye(x.shape[-1], dtype=x.dtype, device=x.device)
+        return self.library.flip(self.library.linalg.eigh(self._finite(x) + shift)[1], (-1,))
 
     def orthonormal(self, x: Any) -> Any:
         return self.library.linalg.qr(self._finite(x))[0]

@@ -1,7 +1,7 @@
 // Turns a chart, as report/chart.py describes it, into Plotly's traces and layout.
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const INK = "#1b1f24";
-const MARKERS = { triangle: "triangle-up", cross: "x" };
+const MARKERS = { triangle: "triangle-up", cross: "x", ring: "circle-open" };
 const scale = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
 
 // Plotly reads tags in labels, so a user's text is escaped.
@@ -12,7 +12,7 @@ const ticks = (labels) =>
 
 function marker(style, size) {
   const hollow = style.colour === "#ffffff";
-  const line = { color: hollow ? INK : "#fff", width: hollow ? 1.3 : size > 6 ? 1 : 0 };
+  const line = { color: hollow ? INK : "#fff", width: hollow || style.marker === "ring" ? 1.3 : size > 6 ? 1 : 0 };
   return { symbol: MARKERS[style.marker] ?? style.marker, color: style.colour, size, line };
 }
 

@@ -12,6 +12,7 @@ from gradrace.kernels.tensors import MASTER
 from gradrace.rules.step import MatrixStep
 from gradrace.torch.optim.back_ends import state_dtype
 from gradrace.torch.optim.fusion import run_fused
+from gradrace.torch.optim.groups import Group, divided
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.tracing.tensors import Batched
 
@@ -96,9 +97,11 @@ def hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _is_layer(module: nn.Module, name: str, param: Tensor) -> bool:
-    if isinstance(module, _LAYERS):
+    # TorchScript keeps only the name of a layer's class.
+    kind = getattr(nn, getattr(module, "original_name", ""), type(module))
+    if issubclass(kind, _LAYERS):
         return param.ndim > 1 and "bias" not in name
-    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm)
+    is_table = issubclass(kind, nn.Embedding | nn.EmbeddingBag | nn.LayerNorm | nn.RMSNorm)
     return param.ndim == 2 and min(param.shape) > 1 and not (is_table or _NO_LAYER.search(name))
 
 
@@ -123,11 +126,8 @@ def _output_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for head in heads for layer in last(head)] or last(model)
 
 
-def routed(model: nn.Module) -> list[dict[str, Any]]:
-    """A model's parameter groups: the hidden matrices, and the rest."""
+def routed(model: nn.Module, groups: Sequence[Group] | None = None) -> list[Group]:
+    """A model's parameter groups, each divided into its hidden matrices and the rest."""
     hidden = set(map(id, hidden_matrices(model)))
-    groups = [
-        {"params": [p for p in model.parameters() if (id(p) in hidden) == wanted], "hidden": wanted}
-        for wanted in (True, False)
-    ]
-    return [group for group in groups if group["params"]]
+    marked = [{**one, "hidden": True} for one in groups or [{"params": list(model.parameters())}]]
+    return divided(marked, lambda param: id(param) not in hidden, hidden=False)

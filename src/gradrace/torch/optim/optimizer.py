@@ -1,5 +1,6 @@
 """The step that every optimizer here shares."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -14,9 +15,9 @@ from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.rules.rule import Rule
 from gradrace.rules.schedules import schedule_for
-from gradrace.rules.tracing import trace_step
 from gradrace.torch.optim.back_ends import MASTER_KEY, counter, state_dtype
 from gradrace.torch.optim.group_step import GroupStep
+from gradrace.torch.optim.groups import divided, parameter_groups
 from gradrace.torch.optim.matrices import routed
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.torch.optim.plan import Plan, step_together
@@ -196,25 +197,44 @@ def _weights(param: Tensor, state: dict[str, Any]) -> Tensor:
 class RuleOptimizer(ReportsElsewhere):
     """Steps by a rule. Its rate and settings are the defaults of each parameter group.
 
-    Given a whole model, it tells the rule which matrices are hidden.
+    Given a whole model, it tells the rule which matrices are hidden, and takes `groups` by name,
+    as `parameter_groups` does.
     """
 
     state_keys: ClassVar = {name: f"rule_{name}" for name in ("step", MASTER_KEY)}
 
     def __init__(
-        self, params: ParamsT | torch.nn.Module, rule: Rule, *, maximize: bool = False
+        self,
+        params: ParamsT | torch.nn.Module,
+        rule: Rule,
+        *,
+        groups: Mapping[str, Any] | None = None,
+        maximize: bool = False,
     ) -> None:
         if not isinstance(rule, Rule):
             raise InputError(
                 f"give a rule with its settings, such as MyRule(lr=0.01), not {rule!r}."
             )
         rule.refuse_lists()
-        trace_step(rule)
         if rule.schedule.name != "constant" or rule.schedule.warmup:
             raise InputError("in PyTorch, a schedule comes from torch.optim.lr_scheduler.")
         self.rule = rule
-        params = routed(params) if isinstance(params, torch.nn.Module) else params
+        if isinstance(params, torch.nn.Module):
+            named = None if groups is None else parameter_groups(params, groups, rule.step_lr)
+            for key in {key for one in named or () for key in one} - {
+                "params",
+                "lr",
+                *rule.defaults(),
+            }:
+                raise InputError(f"{rule.name} has no setting {key!r}, which groups names.")
+            params = routed(params, named)
+        elif groups is not None:
+            raise InputError("groups by name need the whole model, and not its parameters.")
         super().__init__(params, {"lr": rule.step_lr, "maximize": maximize, **rule.settings()})
+        if rule.weight_decay and not rule.decay_biases:
+            self.param_groups = divided(self.param_groups, lambda p: p.ndim < 2, weight_decay=0.0)
+        # A rule that cannot be traced is refused here, and not at its first step.
+        self._group_step(self.param_groups[0]).plan.step  # noqa: B018
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "rule": self.rule}
@@ -225,13 +245,16 @@ class RuleOptimizer(ReportsElsewhere):
         super().add_param_group(param_group)
 
     def rule_for(self, group: Group) -> RuleChoice:
-        return type(self.rule), {key: group[key] for key in self.rule.defaults()}
+        return type(self.rule), {k: group.get(k, v) for k, v in self.rule.settings().items()}
 
 
-def scheduler(optimizer: torch.optim.Optimizer, schedule: str, steps: int) -> LambdaLR:
+def scheduler(
+    optimizer: torch.optim.Optimizer, schedule: str, steps: int, stop: int | None = None
+) -> LambdaLR:
     """One of gradrace's schedules over so many `steps`, such as "cosine:warmup=100".
 
-    Step it after each step of the `optimizer`.
+    Step it after each step of the `optimizer`. After `stop` steps, the rate is 0.
     """
     shape, steps = schedule_for(schedule), to_whole_number("steps", steps)
-    return LambdaLR(optimizer, lambda taken: shape.at(taken + 1, steps))
+    last = math.inf if stop is None else stop
+    return LambdaLR(optimizer, lambda taken: shape.at(taken + 1, steps) * (taken < last))

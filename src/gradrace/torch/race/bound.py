@@ -4,7 +4,8 @@ A `torch.optim.Optimizer` checks its groups and state afresh at each step, which
 takes ten times as long as the arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,30 +17,43 @@ from gradrace.kernels.update import update
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import Step
 from gradrace.rules.tracing import trace_step
+from gradrace.torch.optim.optimizer import RuleOptimizer
 
-_MOST_PARAMETERS = 10**6
 
-
-def can_bind(rule: Rule, params: Sequence[Tensor]) -> bool:
+def bound(optimizer: Any) -> Any:
+    """The same steps by bound calls, if it is simple enough, and else the optimizer itself."""
+    if not isinstance(optimizer, RuleOptimizer):
+        return optimizer
+    params = [param for group in optimizer.param_groups for param in group["params"]]
     plain = all(
         param.is_cpu and param.dtype in (torch.float32, torch.float64) and param.is_contiguous()
         for param in params
     )
-    step = trace_step(rule)
-    is_simple = not (step.update.passes or step.update.carry or hasattr(rule, "update_matrix"))
-    is_simple &= not step.reports_elsewhere
-    return plain and is_simple and sum(map(Tensor.numel, params)) <= _MOST_PARAMETERS
+    choices: Any = map(optimizer.rule_for, optimizer.param_groups)
+    steps = [_traced(kind, tuple(settings.items())) for kind, settings in choices]
+    is_simple = not any(
+        one.update.passes or one.update.carry or one.reports_elsewhere for one in steps
+    )
+    return BoundOptimizer(optimizer, steps) if plain and is_simple else optimizer
+
+
+@lru_cache(maxsize=64)
+def _traced(kind: Callable[..., Rule], settings: tuple[tuple[str, Any], ...]) -> Step:
+    return trace_step(kind(**dict(settings)))
 
 
 class BoundOptimizer:
-    def __init__(self, params: Sequence[Tensor], rule: Rule) -> None:
-        step = trace_step(rule)
-        self._steps = [_TensorStep(param, step) for param in params]
-        self.param_groups = [{"lr": rule.step_lr}]
+    def __init__(self, optimizer: RuleOptimizer, steps: Sequence[Step]) -> None:
+        self.param_groups, self.zero_grad = optimizer.param_groups, optimizer.zero_grad
+        self._steps = [
+            _TensorStep(param, step, group)
+            for group, step in zip(self.param_groups, steps, strict=True)
+            for param in group["params"]
+        ]
 
     def step(self) -> None:
         for tensor in self._steps:
-            tensor.take(self.param_groups[0]["lr"])
+            tensor.take()
 
     def state_dict(self) -> list[dict[str, Any]]:
         return [tensor.memory for tensor in self._steps]
@@ -51,7 +65,8 @@ class BoundOptimizer:
 
 
 class _TensorStep:
-    def __init__(self, param: Tensor, step: Step) -> None:
+    def __init__(self, param: Tensor, step: Step, group: dict[str, Any]) -> None:
+        self._group = group
         self._param, self._staged, like = param, step.update, param.detach().numpy()
         self._state = {f"state.{name}": np.full_like(like, at) for name, at in step.state.items()}
         carry = {f"state.{name}": np.array([start], float) for name, start in step.carry.items()}
@@ -67,7 +82,7 @@ class _TensorStep:
         # All that changes from step to step.
         self.memory = {"steps": self._taken, **self._state, **carry}
 
-    def take(self, rate: float) -> None:
+    def take(self) -> None:
         if (grad := self._param.grad) is None:
             return
         param, grad = self._param, grad.to_dense().contiguous()
@@ -75,6 +90,6 @@ class _TensorStep:
         if not self._bound or self._bound[0] != places:
             arrays = {"param": param.detach().numpy(), "grad": grad.numpy(), **self._state}
             self._bound = places, bind(update, self._staged, 1, 1, arrays=arrays, **self._fixed)
-        self._rates[0] = rate
+        self._rates[0] = self._group["lr"]
         self._taken[()] = taken = int(self._taken) + 1
         self._bound[1](taken)

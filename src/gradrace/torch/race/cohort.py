@@ -3,65 +3,63 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from itertools import islice
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradrace.base.errors import InputError
 from gradrace.racing.records import Reading, Record, checked_score
 from gradrace.rules.tracing import trace_step
-from gradrace.torch.race.batches import Batch, right_guesses
-from gradrace.torch.race.entrants import needs_closure, optimizers_for, schedule_of
-from gradrace.torch.race.isolation import RandomState, copied, generators_on, seeded
+from gradrace.torch.race.bound import bound
+from gradrace.torch.race.entrants import built
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.stack import Stack
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.randomness import RandomState, generators_on, seeded
 
 _BLOWN_UP = 1e15
+# A shared pass rounds differently from the user's own loop, so it is kept for where it pays well.
+FEWEST_SIDE_BY_SIDE, _FEWEST_LEFT = 6, 3
 
 
-@dataclass(eq=False)
+def can_share_pass(record: Record) -> bool:
+    """In a sweep of the user's rates. Rounding would pick the bases of a rule for matrices."""
+    return bool(record.entrant.rates) and not hasattr(record.setup.optimizer, "update_matrix")
+
+
 class Member:
-    record: Record
-    model: nn.Module
-    optimizers: list[Any]
-
-    def __post_init__(self) -> None:
-        self.schedule = schedule_of(self.record.setup.optimizer)
-        self.is_scheduled = bool(self.schedule.description())
-        self._rates = [group["lr"] for group in self._groups] if self.is_scheduled else []
-
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+    def __init__(self, problem: TorchProblem, record: Record, side_by_side: bool) -> None:
+        self.record, self.model = record, problem.model(record.seed)
+        self.schedule, workload = record.setup.schedule, problem.workload
+        self.optimizer = built(record.setup.optimizer, self.model, record.rate, problem.groups)
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.takes_closure = closure is not None and closure.default is closure.empty
+        self.side_by_side = side_by_side and can_share_pass(record) and not self.takes_closure
+        rule = record.setup.rule
+        # Whether it is scored at other weights than those that it trains at.
+        self.has_average = (
+            trace_step(rule).reports_elsewhere if rule else hasattr(self.optimizer, "eval")
+        )
+        self.optimizer = bound(self.optimizer) if self.side_by_side else self.optimizer
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        is_half = workload.precision is torch.float16 and not self.takes_closure
+        self.scaler = torch.amp.GradScaler(workload.device.type) if is_half else None
 
     def scale_rates(self, factor: float) -> None:
-        for group, rate in zip(self._groups, self._rates, strict=True):
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-
-    @cached_property
-    def has_average(self) -> bool:
-        """Whether it is scored at other weights than those that it trains at."""
-        if rule := self.record.setup.rule:
-            return trace_step(rule).reports_elsewhere
-        return any(hasattr(optimizer, "eval") for optimizer in self.optimizers)
-
-    @cached_property
-    def takes_closure(self) -> bool:
-        return needs_closure(self.optimizers[0])
 
     def set_mode(self, training: bool) -> None:
         """Schedule-free optimizers have modes too."""
         self.model.train(training)
-        for optimizer in self.optimizers:
-            getattr(optimizer, "train" if training else "eval", lambda: None)()
+        if self.has_average:
+            (self.optimizer.train if training else self.optimizer.eval)()
 
 
 @contextmanager
@@ -73,30 +71,32 @@ def _failing_alone(record: Record) -> Iterator[None]:
 
 
 class Cohort:
-    def __init__(self, problem: TorchProblem, records: Sequence[Record], epochs: int) -> None:
-        seed, batch_size = records[0].seed, records[0].setup.batch_size
-        self.problem, self.records, self.seed, self.step = problem, records, seed, 0
-        self.steps, self._loader = (
-            epochs * problem.steps_per_epoch(batch_size),
-            problem.loader(batch_size),
-        )
+    def __init__(self, problem: TorchProblem, records: Sequence[Record], steps: int) -> None:
+        self.problem, self.records, self.steps, self.step = problem, records, steps, 0
+        self._workload, self.seed = problem.workload, records[0].seed
+        self._loader = problem.loader(records[0].setup.batch_size)
         self.members: list[Member] = []
+        self._failed: list[Member] = []
         self._stack: Stack | None = None
-        start = problem.model(seed)
-        with seeded(seed, problem.generators):
-            self._random = self._epoch_began = RandomState.now(problem.generators)
+        self._on_device = generators_on(self._workload.device)
+        self._generators = [*self._on_device, *self._workload.generators]
+        together = not problem.turns and sum(map(can_share_pass, records)) >= FEWEST_SIDE_BY_SIDE
+        with seeded(self.seed, self._workload.generators):
+            if not problem.weights:
+                self._workload.random_state(self.seed).restore()
+            self._random = self._epoch_began = RandomState.now(self._generators)
             for record in records:
                 with _failing_alone(record):
-                    model = copied(start)
-                    optimizers = optimizers_for(record.setup.optimizer, model, record.rate)
-                    self.members.append(Member(record, model, optimizers))
+                    self.members.append(Member(problem, record, together))
         self._batches, self._within_epoch = self._endless(), 0
 
     def state(self) -> dict[str, Any]:
         """Of the runs that go on."""
         members = {
             self.records.index(one.record): [
-                part.state_dict() for part in (one.model, *one.optimizers)
+                self._workload.weights_of(one.model, self.seed).tensors,
+                one.optimizer.state_dict(),
+                one.scaler and one.scaler.state_dict(),
             ]
             for one in self.members
             if not (one.record.fate or one.record.error)
@@ -107,155 +107,120 @@ class Cohort:
     def restore(self, state: dict[str, Any]) -> None:
         """The loader goes through the epoch again, as far as it had got."""
         for member in self.members:
-            saved = state["members"].get(self.records.index(member.record), ())
-            for part, values in zip((member.model, *member.optimizers), saved, strict=False):
-                part.load_state_dict(values)
-        (self.step, done), generators = state["steps"], self.problem.generators
-        began, self._random = (RandomState.of_plain(each, generators) for each in state["random"])
+            if saved := state["members"].get(self.records.index(member.record)):
+                member.model.load_state_dict(saved[0], strict=False)
+                member.optimizer.load_state_dict(saved[1])
+                if member.scaler:
+                    member.scaler.load_state_dict(saved[2])
+        self.step, done = state["steps"]
+        began, self._random = (
+            RandomState.of_plain(one, self._generators) for one in state["random"]
+        )
         began.restore()
         for _ in range(done):
             next(self._batches)
 
-    def train(
-        self, until: int, score: Callable[[nn.Module], float] | None
-    ) -> dict[Record, Reading]:
+    def train(self, until: int, progress: Callable[[float], None] | None) -> None:
         self._regroup()
         self._random.restore()
-        running = list(self.members)
         for member in self.members:
             member.set_mode(True)
         while self.step < until and self.members:
-            batch = next(self._batches)
-            self.step, loading = self.step + 1, torch.get_rng_state()
-            self._step(batch)
-            torch.set_rng_state(loading)
+            self._step(next(self._batches))
+            self.step += 1
             if any(member.record.error for member in self.members):
+                self._failed += [member for member in self.members if member.record.error]
                 self._regroup()
-        self._random = RandomState.now(self.problem.generators)
-        problem, readings = self.problem, {}
-        with seeded(self.seed, problem.generators), torch.no_grad():
-            trained = self._measured(problem.probe)
-            held = (
-                {}
-                if problem.validation is None
-                else self._measured(map(problem.read, problem.validation))
-            )
+            if progress:
+                progress(0)
+        self._random = RandomState.now(self._generators)
+
+    def read(self, score: Callable[[nn.Module], float] | None) -> dict[Record, Reading]:
+        scorer, readings = self.problem.scorer, {}
         for member in self.members:
-            with _failing_alone(member.record):
-                loss, (validation, accuracy) = trained[member][0], held.get(member, (None, None))
-                scored = self._scored(member, score) if score and math.isfinite(loss) else None
-                readings[member.record] = Reading(self.step, loss, validation, accuracy, scored)
-        for member in running:
+            with _failing_alone(member.record), seeded(self.seed, self._workload.generators):
+                member.set_mode(False)
+                if member.has_average:
+                    scorer.renew_statistics(member.model)
+                loss = scorer.means(member.model, scorer.probe)[0]
+                held = scorer.means(member.model, scorer.held) if scorer.held else (None, None)
+                scored = (
+                    checked_score(score(member.model)) if score and math.isfinite(loss) else None
+                )
+                readings[member.record] = Reading(self.step, loss, held[0], held[1], scored)
+        failed, self._failed = [*self._failed, *self.members], []
+        for member in (member for member in failed if member.record.error):
             # A loss may raise an error for weights that have blown up.
             sizes = (param.detach().abs().sum() for param in member.model.parameters())
-            if member.record.error and not all(size < _BLOWN_UP for size in sizes):
+            if not all(size < _BLOWN_UP for size in sizes):
                 member.record.error, readings[member.record] = None, Reading(self.step, math.nan)
-        return {record: reading for record, reading in readings.items() if not record.error}
+        return readings
 
-    def _scored(self, member: Member, score: Callable[[nn.Module], float]) -> float:
-        with seeded(self.seed, self.problem.generators):
-            return checked_score(score(member.model))
-
-    def _endless(self) -> Iterator[Batch]:
+    def _endless(self) -> Iterator[list[Batch]]:
+        """The batches of each step. An epoch's last step may have fewer."""
         # Persistent workers belong to one iterator, and each seed needs its own.
         loader = copy.copy(self._loader)
         if getattr(loader, "persistent_workers", False):
             loader._iterator = None
         while True:
-            self._epoch_began, self._within_epoch = RandomState.now(self.problem.generators), 0
-            for batch in loader:
+            self._epoch_began, self._within_epoch = RandomState.now(self._generators), 0
+            batches = map(self._workload.read, loader)
+            while step := list(islice(batches, self.problem.accumulate)):
                 self._within_epoch += 1
-                yield self.problem.read(batch)
+                yield step
             if not self._within_epoch:
                 raise InputError("train_loader ran dry. It must give its batches in every epoch.")
 
     def _regroup(self) -> None:
         self.members = [one for one in self.members if not (one.record.fate or one.record.error)]
-        self._together = [one for one in self.members if not one.takes_closure]
-        if self.problem.turns or len(self._together) < 2:
+        self._together = [member for member in self.members if member.side_by_side]
+        if len(self._together) < _FEWEST_LEFT:
             self._together, self._stack = [], None
         elif not self._stack or self._stack.models != [one.model for one in self._together]:
-            self._stack = Stack([member.model for member in self._together])
+            self._stack = Stack([member.model for member in self._together], self._workload)
 
-    def _reseed(self) -> None:
-        """Every run draws the same dropout masks, and none disturbs the loader."""
-        for generator in generators_on(self.problem.device):
-            generator.manual_seed((self.seed * 1_000_003 + self.step) % 2**63)
-
-    def _step(self, batch: Batch) -> None:
-        problem, scheduled = self.problem, [one for one in self.members if one.is_scheduled]
-        factors = {each: each.at(self.step, self.steps) for each in {m.schedule for m in scheduled}}
-        for member in scheduled:
+    def _step(self, batches: list[Batch]) -> None:
+        """Every run draws the random numbers that it would in a loop of its own."""
+        schedules = {member.schedule for member in self.members}
+        factors = {one: one.at(self.step + 1, self.steps) for one in schedules if one.description()}
+        for member in (member for member in self.members if member.schedule in factors):
             member.scale_rates(factors[member.schedule])
-        if stack := self._stack:
+        states = [(generator, generator.get_state()) for generator in self._on_device]
+
+        def rewind() -> None:
+            for generator, state in states:
+                generator.set_state(state)
+
+        if self._stack:
             try:
-                self._reseed()
-                private = problem.private(batch)
-                together = stack.each(private, True, lambda output: problem.loss(output, private))
-                stack.backward(together)
+                self._stack.backward(*batches)
             except Exception:
                 # One run may be at fault, or memory may be short. In turns, that is found out.
-                self._together, self._stack, problem.took_turns_at_times = [], None, True
+                self._together, self._stack, self.problem.took_turns_at_times = [], None, True
         for member in self.members:
             with _failing_alone(member.record):
                 if member in self._together:
-                    for optimizer in member.optimizers:
-                        optimizer.step()
+                    member.optimizer.step()
                 else:
-                    self._step_alone(member, batch)
+                    self._step_alone(member, batches, rewind)
 
-    def _step_alone(self, member: Member, batch: Batch) -> None:
+    def _step_alone(self, member: Member, batches: list[Batch], rewind: Callable[[], None]) -> None:
         def closure() -> Tensor:
-            self._reseed()
-            member.model.zero_grad()
-            private = self.problem.private(batch)
-            loss = self.problem.loss(member.model(*private.args, **private.kwargs), private)
-            loss.backward()  # type: ignore[no-untyped-call]
-            return loss
+            rewind()
+            member.optimizer.zero_grad()
+            losses = []
+            for batch in batches:
+                loss = self._workload.run(member.model, batch)[0]
+                losses.append(loss := loss / len(batches) if batches[1:] else loss)
+                (member.scaler.scale(loss) if member.scaler else loss).backward()  # type: ignore[no-untyped-call]
+            return sum(losses[1:], losses[0])
 
-        first, *others = member.optimizers
         if member.takes_closure:
-            first.step(closure)
+            member.optimizer.step(closure)
+            return
+        closure()
+        if member.scaler:
+            member.scaler.step(member.optimizer)
+            member.scaler.update()
         else:
-            closure()
-            others.insert(0, first)
-        for optimizer in others:
-            optimizer.step()
-
-    def _renew_statistics(self, member: Member) -> None:
-        """BatchNorm's were gathered at the weights that train, and not at their average."""
-        norms = [each for each in member.model.modules() if isinstance(each, _BatchNorm)]
-        momenta = [(norm, norm.momentum) for norm in norms if norm.track_running_stats]
-        with _failing_alone(member.record):
-            for norm, _ in momenta:
-                norm.train().reset_running_stats()
-                norm.momentum = None
-            for batch in map(self.problem.private, self.problem.probe if momenta else ()):
-                member.model(*batch.args, **batch.kwargs)
-        for norm, momentum in momenta:
-            norm.eval().momentum = momentum
-
-    def _measured(self, batches: Iterable[Batch]) -> dict[Member, tuple[float, float | None]]:
-        """Each run's mean loss and its accuracy."""
-        problem, rows = self.problem, 0
-        for member in self.members:
-            member.set_mode(False)
-            if batches is problem.probe and member.has_average:
-                self._renew_statistics(member)
-        sums = {member: np.zeros(3) for member in self.members}
-        for batch in batches:
-            rows += (size := batch.rows)
-            for member in self.members:
-                with _failing_alone(member.record):
-                    private = problem.private(batch)
-                    output = member.model(*private.args, **private.kwargs)
-                    sums[member][0] += float(problem.loss(output, private)) * size
-                    if batches is not problem.probe and problem.has_classes:
-                        sums[member][1:] += (
-                            right_guesses(output, private.target, problem.loss_fn) or 0
-                        )
-        totals = {member: total.tolist() for member, total in sums.items()}
-        return {
-            member: (loss / rows, right / labels if labels else None)
-            for member, (loss, right, labels) in totals.items()
-        }
+            member.optimizer.step()

@@ -1,9 +1,9 @@
-"""The optimizers that enter a PyTorch race: gradrace's rules, and any class in torch's style."""
+"""The optimizers that enter a PyTorch race, as objects and as the code that builds them."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,26 +15,16 @@ from gradrace.base.checks import as_items
 from gradrace.base.errors import InputError
 from gradrace.options import Options
 from gradrace.problems.problem import Problem
-from gradrace.racing.entrants import Entrant, Setup, entrants_for
+from gradrace.racing.entrants import Entrant, Foreign, entrants_for
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Optimizer, Rule
-from gradrace.rules.schedules import Schedule, schedule_for, schedule_specs
-from gradrace.torch.optim.matrices import routed
+from gradrace.rules.schedules import schedule_for, schedule_specs
+from gradrace.torch.optim.groups import Chained, clipped, parameter_groups
 from gradrace.torch.optim.modern import Muon
 from gradrace.torch.optim.optimizer import RuleOptimizer
-from gradrace.torch.race.bound import BoundOptimizer, can_bind
 
-USUAL = ("sgd", "momentum", "adagrad", "rmsprop", "adam", "adamw")
-# A grid is a usual rate times these.
-GRID = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
-_USUAL_RATES = {
-    "gd": 0.1,
-    "sgd": 0.1,
-    "mbgd": 0.1,
-    "momentum": 0.01,
-    "nesterov": 0.01,
-    "rmsprop": 1e-3,
-}
+Groups = Mapping[str, Any] | None
+
 # The rules that torch has too, with the arguments that make its class the same.
 _IN_TORCH = {
     **dict.fromkeys(("gd", "sgd", "mbgd"), ("SGD", "")),
@@ -50,8 +40,8 @@ _IN_TORCH = {
 }
 
 
-class Foreign(Optimizer):
-    """An optimizer whose arithmetic is its own."""
+class TorchOptimizer(Foreign):
+    """Anything that is called as `make(params, lr=...)`."""
 
     def __init__(self, make: Callable[..., Any], schedule: Any) -> None:
         self.make, self.keywords = (
@@ -63,6 +53,12 @@ class Foreign(Optimizer):
         self.name, self.lr = self.title.lower(), self.keywords.get("lr")
         first, *others = specs = schedule_specs(schedule, {})
         self.schedule, self.lists = schedule_for(first), {"schedule": specs} if others else {}
+        default = getattr(inspect.signature(self.make).parameters.get("lr"), "default", None)
+        self.usual_rate = (
+            float(default) if isinstance(default, float | int) and default > 0 else 1e-3
+        )
+        if self.make is torch.optim.SGD:
+            self.usual_rate = 0.007 if self.keywords.get("momentum") else 0.05
         # Learnt for one that refuses anything but matrices.
         self.matrices_only = False
 
@@ -71,40 +67,58 @@ class Foreign(Optimizer):
         plain = {
             k: v if isinstance(v, bool | int | float | str) else repr(v) for k, v in given.items()
         }
-        return plain | (dict(self.lists) or self.schedule.description())
+        clipping = {"clip": self.clip} if self.clip else {}
+        return plain | clipping | (dict(self.lists) or self.schedule.description())
 
     def in_symbols(self) -> str:
         return f"Your {self.title}."
 
-    def build(self, model: nn.Module, rate: float) -> list[Any]:
+    def build(self, model: nn.Module, rate: float, groups: Groups) -> Any:
         keywords = {**self.keywords, "lr": rate}
         if self.make is Muon:
-            return [Muon(model, **keywords)]
+            if groups:
+                raise InputError('groups need the rule "muon" in place of the class.')
+            return Muon(model, **keywords)
         params = [param for param in model.parameters() if param.requires_grad]
         if not self.matrices_only:
             try:
-                return [self.make(params, **keywords)]
+                return self.make(
+                    parameter_groups(model, groups, rate) if groups else params, **keywords
+                )
             except ValueError:
-                if not 0 < sum(param.ndim == 2 for param in params) < len(params):
+                if groups or not 0 < sum(param.ndim == 2 for param in params) < len(params):
                     raise
         matrices = self.make([param for param in params if param.ndim == 2], **keywords)
         self.matrices_only = True
-        return [matrices, torch.optim.AdamW([param for param in params if param.ndim != 2])]
+        return Chained(matrices, torch.optim.AdamW([param for param in params if param.ndim != 2]))
 
-    def usual_rate(self) -> float:
-        taken = inspect.signature(self.make).parameters.get("lr")
-        rate = taken and taken.default
-        if self.make is torch.optim.SGD:
-            return _USUAL_RATES["momentum" if self.keywords.get("momentum") else "sgd"]
-        return float(rate) if isinstance(rate, float | int) and rate > 0 else 1e-3
+    def code(self, rate: float, groups: Groups) -> tuple[str, str]:
+        """The expression, and the module that it needs."""
+        home, name = getattr(self.make, "__module__", ""), self.title
+        home = "torch.optim" if getattr(torch.optim, name, None) is self.make else home
+        home = "gradrace.torch" if home.startswith("gradrace.torch") else home
+        is_local = home == "__main__" or "<" in getattr(self.make, "__qualname__", "")
+        call = name.replace("lambda", "make_optimizer") if is_local else f"{home}.{name}"
+        keywords = "".join(f", {k}={value!r}" for k, value in {**self.keywords, "lr": rate}.items())
+        given = "model" if self.make is Muon else "model.parameters()"
+        if groups:
+            given = f"gradrace.torch.parameter_groups(model, {groups!r}, {rate!r})"
+        code, some = f"{call}({given}{keywords})", "[p for p in model.parameters() if p.ndim {} 2]"
+        if self.matrices_only:
+            both = f"{call}({some.format('==')}{keywords}), torch.optim.AdamW({some.format('!=')})"
+            code = f"gradrace.torch.Chained({both})"
+        code = f"gradrace.torch.clipped({code}, {self.clip!r})" if self.clip else code
+        return code, "" if is_local else home
 
 
 def torch_entrants(problem: Problem, options: Options) -> list[Entrant]:
     """A mapping gives each optimizer its label."""
-    specs = USUAL if options.optimizer is None else options.optimizer
+    specs = options.optimizer
     given = specs.values() if isinstance(specs, Mapping) else as_items(specs)
     listed = [_spec(each, options.schedule) for each in given]
     entrants = entrants_for(problem, replace(options, optimizer=listed))
+    for optimizer in (one.optimizer for one in entrants if "clip" not in one.written):
+        vars(optimizer).update({"clip": options.clip} if options.clip else {})
     if not isinstance(specs, Mapping):
         return entrants
     pairs = zip(entrants, map(str, specs), strict=True)
@@ -118,75 +132,40 @@ def _spec(given: Any, schedule: Any) -> Any:
         raise InputError(
             f"an optimizer is a name, a rule, or a class such as torch.optim.Adam, not {given!r}."
         )
-    return Foreign(given, schedule)
+    return TorchOptimizer(given, schedule)
 
 
-def without_matrix(entrants: Sequence[Entrant], model: nn.Module) -> list[str]:
-    """A note for each rule for matrices that finds none to take."""
-    tensors = [
-        (tuple(p.shape), group["hidden"]) for group in routed(model) for p in group["params"]
-    ]
-    optimizers = (each.first.optimizer for each in entrants)
-    rules = [RULES["muon"]() if getattr(one, "make", None) is Muon else one for one in optimizers]
-    notes = (
-        rule.without_matrix()
-        for rule in rules
-        if isinstance(rule, Rule) and rule.takes_matrix((2, 2), True)
-        if not any(rule.takes_matrix(*tensor) for tensor in tensors)
-    )
-    return list(dict.fromkeys(notes))
-
-
-def first_rates(setup: Setup) -> Sequence[float]:
-    optimizer = _trainable(setup.optimizer)
-    if isinstance(optimizer, Foreign):
-        usual = optimizer.usual_rate()
-    else:
-        usual = _USUAL_RATES.get(optimizer.name, optimizer.step_lr)
-    return [float(f"{usual * factor:.2g}") for factor in GRID]
-
-
-def schedule_of(optimizer: Optimizer) -> Schedule:
-    return _trainable(optimizer).schedule
-
-
-def optimizers_for(optimizer: Optimizer, model: nn.Module, rate: float) -> list[Any]:
+def built(optimizer: Optimizer, model: nn.Module, rate: float, groups: Groups) -> Any:
     """At a constant rate. The trainer applies any schedule."""
-    params = [param for param in model.parameters() if param.requires_grad]
-    if isinstance(optimizer := _trainable(optimizer), Foreign):
-        return optimizer.build(model, rate)
-    rule = optimizer.with_values({"schedule": "constant", "lr": rate})
-    if can_bind(rule, params):
-        return [BoundOptimizer(params, rule)]
-    return [RuleOptimizer(model if hasattr(rule, "update_matrix") else params, rule)]
+    if isinstance(optimizer, TorchOptimizer):
+        made = optimizer.build(model, rate, groups)
+        return clipped(made, optimizer.clip) if optimizer.clip else made
+    rule = _steady(optimizer, rate)
+    if _takes_model(rule, groups):
+        return RuleOptimizer(model, rule, groups=groups)
+    return RuleOptimizer(model.parameters(), rule)
 
 
-def _trainable(optimizer: Optimizer) -> Rule | Foreign:
-    assert isinstance(optimizer, Rule | Foreign)
-    return optimizer
-
-
-def needs_closure(optimizer: Any) -> bool:
-    taken = inspect.signature(optimizer.step).parameters.get("closure")
-    return taken is not None and taken.default is taken.empty
-
-
-def code_for(optimizer: Optimizer, rate: float) -> str:
-    if isinstance(rule := _trainable(optimizer), Foreign):
-        home, name = getattr(rule.make, "__module__", ""), rule.title
-        home = "torch.optim" if getattr(torch.optim, name, None) is rule.make else home
-        home = "gradrace.torch" if home.startswith("gradrace.torch") else home
-        call = name if home == "__main__" else f"{home}.{name}"
-        keywords = "".join(f", {k}={value!r}" for k, value in {**rule.keywords, "lr": rate}.items())
-        if not rule.matrices_only:
-            return f"{call}(model{'.parameters()' * (rule.make is not Muon)}{keywords})"
-        some = "[p for p in model.parameters() if p.ndim {} 2]".format
-        return f"[{call}({some('==')}{keywords}), torch.optim.AdamW({some('!=')})]"
-    rule = rule.with_values({"schedule": "constant"})
-    built_in = type(rule) in RULES.values()
-    if built_in and rule.name in _IN_TORCH and not rule.description():
+def code_for(optimizer: Optimizer, rate: float, groups: Groups) -> tuple[str, str]:
+    """The expression that does what `built` does, and any further module that it needs."""
+    if isinstance(optimizer, TorchOptimizer):
+        return optimizer.code(rate, groups)
+    rule = _steady(optimizer, rate)
+    built_in, home = type(rule) in RULES.values(), type(rule).__module__
+    if built_in and rule.name in _IN_TORCH and not (rule.description() or groups):
         name, more = _IN_TORCH[rule.name]
-        return f"torch.optim.{name}(model.parameters(), lr={rate!r}{more})"
-    made = f"{'gradrace.' * built_in}{rule.with_rate(rate)!r}"
-    given = "model" if hasattr(rule, "update_matrix") else "model.parameters()"
-    return f"gradrace.torch.RuleOptimizer({given}, {made})"
+        return f"torch.optim.{name}(model.parameters(), lr={rate!r}{more})", ""
+    is_local = home == "__main__" or "<" in type(rule).__qualname__
+    home = "gradrace" if built_in else "" if is_local else home
+    given = "model" if _takes_model(rule, groups) else "model.parameters()"
+    arguments = f"{given}, {home}{'.' * bool(home)}{rule!r}" + f", groups={groups!r}" * bool(groups)
+    return f"gradrace.torch.RuleOptimizer({arguments})", home
+
+
+def _steady(optimizer: Optimizer, rate: float) -> Rule:
+    assert isinstance(optimizer, Rule)
+    return optimizer.with_values({"schedule": "constant", "lr": rate})
+
+
+def _takes_model(rule: Rule, groups: Groups) -> bool:
+    return bool(groups) or hasattr(rule, "update_matrix")

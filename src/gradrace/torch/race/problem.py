@@ -1,104 +1,118 @@
-"""The user's model, loss and loaders, as the problem of a race."""
+"""A user's model, loss and loaders, as the problem of a race."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any
+import statistics
+from collections.abc import Mapping
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.problems.problem import Problem
+from gradrace.base.fingerprints import digest
+from gradrace.options import Options
+from gradrace.problems import problem
+from gradrace.problems.problem import Length, Network
+from gradrace.racing.ranking import Budget
 from gradrace.rules.rule import Optimizer
-from gradrace.torch.race.batches import (
-    Batch,
-    reader_for,
-    right_guesses,
-    usual_split,
-    with_batch_size,
-)
+from gradrace.torch.optim.groups import parameter_groups
 from gradrace.torch.race.entrants import code_for
-from gradrace.torch.race.isolation import copied, generators_of, seeded
+from gradrace.torch.race.recipe import recipe_for
 from gradrace.torch.race.saving import checksum
+from gradrace.torch.race.scoring import Scorer
+from gradrace.torch.workload.batches import COUNTING_SECONDS, counted, has_labels, with_batch_size
+from gradrace.torch.workload.constant import best_constant
+from gradrace.torch.workload.matrices import has_learnt, trained_matrices
+from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.workload import Weights, Workload
 
 _BLOW_UP = 100.0
-# With held-out rows, and where the training loss must rank the runs.
-_PROBE_ROWS = 256, 4096
+# A loader without a length is counted up to so many batches: for epochs, and where steps are given.
+_MOST_COUNTED, _FEW_COUNTED = 20_000, 200
+# Of the best constant's loss. No random start tells classes apart so well.
+_KNOWING = 0.6
 
 
-class TorchProblem(Problem):
+class TorchProblem(Network):
     fixed_batches: Mapping[type, int] = {}
     working_share = 0.1
+    # Why runs cannot train side by side, if they cannot.
+    turns: str | None = None
+    took_turns_at_times = False
+    # What runs start from, in place of their seed's first weights.
+    weights: Weights | None = None
 
-    def __init__(
-        self,
-        make_model: Callable[[], nn.Module],
-        loss_fn: Callable[[Any, Any], Tensor],
-        training: Any,
-        validation: Any,
-        split: Callable[[Any], tuple[Any, Any]] | None,
-        device: Any,
-    ) -> None:
-        for name, loader in (("train_loader", training), ("validation_loader", validation)):
-            if isinstance(loader, Iterator):
-                raise InputError(f"{name} can be read only once. Give a DataLoader or a list.")
-        self._make_model, self._device = make_model, device
-        self.loss_fn, self.training, self.validation = loss_fn, training, validation
-        self.generators = generators_of(training, validation)
-        model = self._made(0)
-        batches = iter(training)
-        if (sample := next(batches, None)) is None:
-            raise InputError("train_loader has no batches.")
-        self.device = next(model.parameters()).device
-        self.read = reader_for(model.eval(), sample, split or usual_split, self.device)
-        self.sample, self.name = self.read(sample), type(model).__name__
-        with torch.no_grad():
-            batch = self.sample.cloned()
-            output = model(*batch.args, **batch.kwargs)
-            # The training loss is always taken on these, so that checks can be compared.
-            self.probe, wanted = [self.sample], _PROBE_ROWS[validation is None] - self.sample.rows
-            while wanted > 0 and (more := next(batches, None)) is not None:
-                self.probe.append(self.read(more))
-                wanted -= self.probe[-1].rows
-            copies = [each.cloned() for each in self.probe]
-            losses = [float(self.loss(model(*each.args, **each.kwargs), each)) for each in copies]
-            self.start_loss = float(np.average(losses, weights=[each.rows for each in copies]))
-            self._spoils_batches = self._spoils(model, batch)
-        if not math.isfinite(self.start_loss):
-            raise InputError("the loss on the first batches is not finite. Check the data for NaN.")
-        self.ceiling = self.start_loss + _BLOW_UP * max(abs(self.start_loss), 1)
-        self.has_classes = right_guesses(output, self.sample.target, loss_fn) is not None
-        self.size = sum(param.numel() for param in model.parameters())
-        batches_each, self.rows = self._counted(training)
+    def __init__(self, workload: Workload, options: Options) -> None:
+        self.workload, self.accumulate, self.groups = workload, options.accumulate, options.groups
+        self._steps, self._batch_rows, self.notes = options.steps, workload.sample.rows, list[str]()
+        model, sample = workload.model(workload.seed).eval(), workload.sample
+        parameter_groups(model, self.groups or {}, 1)
+        trained = [param for param in model.parameters() if param.requires_grad]
+        self.size, self.parameters = (
+            sum(p.numel() for p in ps) for ps in (trained, model.parameters())
+        )
+        hidden = trained_matrices(model)
+        self._hidden = [(len(param), param[0].numel()) for param in hidden]
+        self.tensors = [
+            problem.Tensor(tuple(p.shape), any(p is h for h in hidden)) for p in trained
+        ]
+        self.is_hugging_face = hasattr(model, "save_pretrained")
+        self.trifling_effort = 1e9 if workload.device.type == "cpu" else 1e12
+        with FlopCounterMode(display=False) as flops:
+            output = workload.run(model, sample)[1]
+        self._row_effort = max(flops.get_total_flops() / 2 / sample.rows, min(self.size, 1e6))
+        self.has_classes = workload.right_guesses(output, sample) is not None
+        rows_in = len(sample.inputs[0]) if sample.inputs else sample.rows
+        self.has_tokens = has_labels(sample.target) and sample.target.numel() > rows_in
+        del output
         # By batch size, where None is the loader's own: the loader, and its batches in an epoch.
-        self._loaders: dict[int | None, tuple[Any, int]] = {None: (training, batches_each)}
-        self.held_out_rows = 0 if validation is None else self._counted(validation)[1]
-        # Why runs cannot train side by side, if they cannot.
-        self.turns: str | None = None
-        self.took_turns_at_times = False
+        batches, self.rows = self._counted(workload.training, sample.rows)
+        self._loaders: dict[int | None, tuple[Any, int]] = {None: (workload.training, batches)}
+        leaves = [leaf for leaf in tree_leaves(sample.target) if isinstance(leaf, Tensor)]
+        self.targets = self.rows * max(
+            sum(map(Tensor.numel, leaves or sample.inputs)) // sample.rows, 1
+        )
+        steps = Budget.of(self, options).steps(self, None)
+        held = self._held_out(max(_FEW_COUNTED // 2, steps // 2))
+        self.held_out_rows, epochs = held[1], steps // self.steps_per_epoch(None)
+        seen = steps * self.batch_rows(None)
+        self.scorer = scorer = Scorer(workload, held, steps, seen, epochs, self._row_effort)
+        self._checked_rows = [sum(one.rows for one in each) for each in (scorer.probe, scorer.held)]
+        with seeded(workload.seed):
+            self.start_loss = scorer.means(model, scorer.probe)[0]
+        self.ceiling = self.start_loss + _BLOW_UP * max(abs(self.start_loss), 1)
+        is_sound = math.isfinite(self.start_loss)
+        constant = best_constant(workload, model, scorer.probe) if is_sound else None
+        levels = [constant.loss(batch) for batch in scorer.probe] if constant else []
+        self.constant_loss = statistics.fmean(levels or [self.start_loss])
+        tells_classes = self.has_classes and 0 <= self.start_loss < _KNOWING * self.constant_loss
+        self.is_pretrained = tells_classes or has_learnt(hidden)
 
     def model(self, seed: int) -> nn.Module:
-        """A model of its own, with any lazy layers filled in."""
-        model = self._made(seed)
-        with seeded(seed, self.generators), torch.no_grad():
-            batch = self.sample.cloned()
-            model.eval()(*batch.args, **batch.kwargs)
-        return model.train()
+        """One of its own, as a run starts with it."""
+        workload = self.workload
+        return (workload.model_with(self.weights) if self.weights else workload.model(seed)).train()
 
-    def private(self, batch: Batch) -> Batch:
-        """A model may change its inputs in place, which the next run must not see."""
-        return batch.cloned() if self._spoils_batches else batch
+    def continued(self, learnt: Weights) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), weights=learnt)
+        return twin
 
-    def loss(self, output: Any, batch: Batch) -> Tensor:
-        loss = self.loss_fn(output, batch.target)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            raise InputError("loss_fn(output, target) must give one number, as a tensor.")
-        return loss.reshape(())
+    def parts(self, learnt: Weights) -> Array:
+        """The trainer notes them as each run ends. One that it did not has none."""
+        return np.zeros((2, 0))
+
+    def hidden_shapes(self) -> list[tuple[int, int]]:
+        return self._hidden
+
+    def effort(self, batch_size: int | None) -> float:
+        return self._row_effort * self.batch_rows(batch_size)
 
     @property
     def worst_loss(self) -> float:
@@ -111,20 +125,18 @@ class TorchProblem(Problem):
     def batch_for(self, optimizer: Optimizer, given: int | None) -> int | None:
         if given is None:
             return None
-        if (size := min(given or self.rows, self.rows)) == self.sample.rows:
+        if (size := min(given or self.rows, self.rows)) == self._batch_rows:
             self._loaders[size] = self._loaders[None]
         if size not in self._loaders:
-            self._loaders[size] = (
-                (loader := with_batch_size(self.training, size)),
-                self._counted(loader)[0],
-            )
+            loader = with_batch_size(self.workload.training, size)
+            self._loaders[size] = loader, self._counted(loader, size)[0]
         return size
 
     def batch_rows(self, batch_size: int | None) -> int:
-        return batch_size or self.sample.rows
+        return (batch_size or self._batch_rows) * self.accumulate
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
-        return self._loaders[batch_size][1]
+        return -(-self._loaders[batch_size][1] // self.accumulate)
 
     def usual_budget(self) -> int:
         return 5
@@ -134,60 +146,79 @@ class TorchProblem(Problem):
         return np.zeros(0)
 
     def code(self, optimizer: Optimizer, rate: float) -> str:
-        return code_for(optimizer, rate)
+        return code_for(optimizer, rate, self.groups)[0]
+
+    def recipe(self, optimizer: Optimizer, rate: float, run: Length) -> str:
+        rows, precision = run.batch_size or self._batch_rows, self.workload.precision
+        return recipe_for(
+            optimizer,
+            rate,
+            self.groups,
+            run._replace(batch_size=rows),
+            self.accumulate,
+            precision,
+            self.is_hugging_face,
+        )
 
     def identity(self) -> dict[str, str]:
         """The loaders count by their sizes and their first batches."""
-        with seeded(0, self.generators):
-            held_out = [] if self.validation is None else [self.read(next(iter(self.validation)))]
-        model, batches = self.model(0), tree_leaves([*self.probe, *held_out])
-        tensors = [leaf for leaf in batches if isinstance(leaf, Tensor)]
+        model, batches = self.model(self.workload.seed), [*self.scorer.probe, *self.scorer.held]
+        tensors = (leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor))
+        weights = digest(repr(model), list(map(checksum, model.state_dict().values())))
         rows = f"{self.rows:,} rows and {self.held_out_rows:,} held out"
         return {
-            "the model": f"{self.name} (checksum {checksum([repr(model), model.state_dict()])})",
+            "the model": f"{self.workload.name} (checksum {weights})",
             "the loss at the start": f"{self.start_loss:.5g}",
-            "the data": f"{rows}, with checksum {checksum(tensors)}",
+            "the precision": str(self.workload.precision or "the model's"),
+            "the data": f"{rows}, with checksum {digest(list(map(checksum, tensors)))}",
         }
 
     def summary(self) -> dict[str, Any]:
         return {
             "kind": "torch",
-            "name": self.name,
-            "parameters": self.size,
-            "device": str(self.device),
-            "rows": self.rows,
+            "name": self.workload.name,
+            "parameters": self.parameters,
+            "trained_parameters": self.size,
+            "pretrained": self.is_pretrained,
+            "device": str(self.workload.device),
+            "rows": None if self._is_stream else self.rows,
             "validation_rows": self.held_out_rows,
             "classes": self.has_classes,
-            "loss_rows": sum(batch.rows for batch in self.probe),
+            "loss_rows": self._checked_rows[0],
+            "checked_rows": self._checked_rows[1],
             "turns": self.turns
             or ("a shared pass failed at times" if self.took_turns_at_times else None),
         }
 
-    def _made(self, seed: int) -> nn.Module:
-        with seeded(seed, self.generators):
-            given = self._make_model
-            model = given if isinstance(given, nn.Module) or not callable(given) else given()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"make_model must give an nn.Module, not {type(model).__name__}.")
-        if not any(param.requires_grad for param in model.parameters()):
-            raise InputError("the model has no parameters to train.")
-        # The copy protects any layers that the user's function does not make afresh.
-        return copied(model).to(self._device)
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled race keeps no data."""
+        loaders = {size: (None, batches) for size, (_, batches) in self._loaders.items()}
+        return vars(self) | {"_loaders": loaders, "scorer": None}
 
-    def _spoils(self, model: nn.Module, batch: Batch) -> bool:
-        model.train()(*batch.args, **batch.kwargs)
-        return any(leaf._version for leaf in tree_leaves(batch) if isinstance(leaf, Tensor))
+    def _counted(self, loader: Any, batch_rows: int) -> tuple[int, int]:
+        """Its batches and its rows. A stream's are those that a run takes."""
+        found = counted(loader, self._rows_in, _FEW_COUNTED if self._steps else _MOST_COUNTED)
+        self._is_stream = not found
+        if found:
+            return found
+        if not self._steps:
+            raise InputError(
+                f"train_loader has no length, and had not ended after {_MOST_COUNTED:,} batches or "
+                f"{COUNTING_SECONDS} seconds. Give steps= in place of epochs=."
+            )
+        return (batches := self._steps * self.accumulate), batches * batch_rows
 
-    def _counted(self, loader: Any) -> tuple[int, int]:
-        """Its batches and its rows."""
-        if isinstance(getattr(loader, "sampler", None), Sized) and getattr(
-            loader, "batch_size", None
-        ):
-            batches = len(loader)
-            rows = min(len(loader.sampler), batches * loader.batch_size)
-        else:
-            sizes = [self.read(batch).rows for batch in loader]
-            batches, rows = len(sizes), sum(sizes)
-        if not batches:
-            raise InputError("a loader has no batches.")
-        return batches, rows
+    def _held_out(self, most: int) -> tuple[int, int]:
+        if (loader := self.workload.validation) is None:
+            return 0, 0
+        if not (found := counted(loader, self._rows_in, most)):
+            found = most, sum(map(self._rows_in, islice(loader, most)))
+            self.notes.append(
+                f"validation_loader has no length, so its first {most:,} batches judge."
+            )
+        if not found[0]:
+            raise InputError("validation_loader has no batches.")
+        return found
+
+    def _rows_in(self, batch: Any) -> int:
+        return self.workload.read(batch).rows

@@ -1,44 +1,60 @@
 """`gradrace.torch.race`."""
 
+import math
 import os
-from collections.abc import Callable, Sequence
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from gradrace.api.job import Job, Request, progress_line
+from gradrace.api.job import Job, Request, progress_line, with_keywords
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted
+from gradrace.base.wording import counted, wrapped
+from gradrace.diagnosis.networks import Finding, NetworkRace
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.options import Options, documented
-from gradrace.racing.entrants import spec_text
-from gradrace.racing.ranking import Ranking
-from gradrace.racing.search import Candidates, search
-from gradrace.racing.stopping import Halving
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.options import Options, documented, in_keywords
+from gradrace.racing.entrants import without_matrix
+from gradrace.racing.ranking import Budget, Ranking
+from gradrace.racing.recipes import Lineup
+from gradrace.racing.records import Record
 from gradrace.report.race_text import About, about
-from gradrace.rules.tracing import trace_step
-from gradrace.torch.race.entrants import schedule_of, torch_entrants, without_matrix
-from gradrace.torch.race.isolation import generators_of, seeded
+from gradrace.torch.checks.check import STEPS, before_race
+from gradrace.torch.checks.experiments import against_constant
+from gradrace.torch.race.entrants import torch_entrants
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
+from gradrace.torch.workload.batches import repeatable
+from gradrace.torch.workload.workload import Workload, apart
 
 
 @documented("torch.race")
+@with_keywords
 def race(
     make_model: Callable[[], nn.Module],
-    loss_fn: Callable[[Any, Any], Tensor],
+    loss_fn: Callable[[Any, Any], Tensor] | None,
     train_loader: Any,
     validation_loader: Any = None,
     *,
-    epochs: int = 5,
+    epochs: int | None = None,
+    steps: int | None = None,
+    budget: float | str | None = None,
+    baseline: Any = None,
     optimizer: Any = None,
     lr: ArrayLike | None = None,
     tune: bool = False,
     batch_size: int | str | Sequence[int | str] | None = None,
     schedule: str | Sequence[str] | None = None,
+    clip: float | None = None,
+    groups: Mapping[str, Any] | None = None,
+    accumulate: int = 1,
+    precision: Any = None,
     rank_by: str | Callable[[nn.Module], float] | None = None,
     seed: int = 0,
     seeds: int = 1,
@@ -51,61 +67,106 @@ def race(
     view: str | None = None,
     title: str | None = None,
 ) -> Race:
-    """Races optimizers and learning rates on a PyTorch model. `winner.model` is trained.
+    """Finds a training recipe for a PyTorch model: see `winner.model` and `winner.recipe`.
 
-    `make_model` gives a fresh model, and `loss_fn(output, target)` a batch's mean loss. Runs train
-    on `train_loader`, and are judged on `validation_loader` if there is one. An optimizer is a
-    name, a `gradrace.Rule`, or anything that is called as `make(params, lr=...)`.
+    `make_model` gives a fresh model, and `loss_fn(output, target)` a batch's mean loss; None takes
+    the model's own. Runs train on `train_loader`, for 5 epochs unless told otherwise, and are
+    judged on `validation_loader` if there is one. An optimizer is a name, a `gradrace.Rule`, or
+    anything that is called as `make(params, lr=...)`.
     """
-    options = Options.of("torch.race", locals())
-    job, generators = (
-        Job(Request(make_model, options)),
-        generators_of(train_loader, validation_loader),
-    )
-    with seeded(options.seed, generators), torch.enable_grad(), progress_line() as progress:
-        problem = TorchProblem(make_model, loss_fn, train_loader, validation_loader, split, device)
-        ranking, entrants = Ranking.of(problem, options), torch_entrants(problem, options)
-        if ranking.measure == "accuracy" and validation_loader is None:
-            raise InputError("ranking by accuracy needs a validation_loader.")
-        job.look.check_problem(problem, options.tune or any(each.lists for each in entrants))
-        notes = without_matrix(entrants, problem.model(0))
-        with job.resources(problem) as resources:
-            trainer = TorchTrainer(ranking, problem, options, resources.checkpoint)
-            candidates = Candidates.of(trainer, entrants, options.seed_range, options.tune)
-            exempt = () if options.halving else [entrant.label for entrant in entrants]
-            records = search(
-                trainer, candidates, Halving(ranking, trainer.checks, exempt), progress
-            )
-    if all(record.error for record in records):
-        raise records[0].error or InputError("every run failed.")
-    outcome = Outcome(ranking, records, resources)
-    result = Race(job.request, outcome, notes, lambda run, _: run.learnt.to(problem.device))
+    options, began = Options.of("torch.race", locals()), time.monotonic()
+    job = Job(Request(None, options))
+    with apart(seed, precision, train_loader, validation_loader) as precisions:
+        most = options.steps and options.steps * options.accumulate
+        loaders = repeatable(train_loader, validation_loader, most, options.memory)
+        workload = Workload(make_model, loss_fn, *loaders, split, device, precisions, options.seed)
+        problem = TorchProblem(workload, options)
+        outcome = _held(job, problem, began)
+    assert outcome.network
+    lineup = outcome.network.lineup
+    notes = [*problem.notes, *map(in_keywords, lineup.notes)]
+    notes += without_matrix(lineup.entrants, problem.tensors)
+    result = Race(job.request, outcome, notes, partial(_model, workload))
     for file in job.reports:
         result.save(file, **vars(job.look))
     return result
 
 
+def _checked(problem: TorchProblem, options: Options) -> tuple[list[Finding], float]:
+    """The findings, and the trainings that their trials took."""
+    steps, allowed = Budget.of(problem, options).steps(problem, None), options.budget
+    trial = min(STEPS, steps // 3) * (not allowed or allowed.trainings >= 4 * options.seeds)
+    suspects = () if math.isfinite(problem.start_loss) else problem.scorer.probe
+    findings, taken = before_race(
+        problem.workload, steps * problem.accumulate, trial * (trial >= STEPS / 2), suspects
+    )
+    for finding in findings:
+        if finding.kind == "non-finite":
+            raise InputError(f"the loss or its gradient is not finite. {finding.reason}")
+        # A long race need not be waited for.
+        print(*wrapped(f"gradrace: {finding}"), sep="\n", file=sys.stderr, flush=True)
+    if suspects:
+        raise InputError("the loss on the first batches is not finite in eval mode.")
+    return findings, taken / steps / problem.accumulate
+
+
+def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
+    options = job.request.options
+    ranking = Ranking.of(problem, options)
+    if ranking.measure == "accuracy" and not problem.held_out_rows:
+        raise InputError("ranking by accuracy needs a validation_loader.")
+    lineup = Lineup.of(ranking, options, partial(torch_entrants, problem))
+    job.look.check_problem(problem, any(each.lists for each in lineup.entrants))
+    exempt = () if options.halving else [entrant.label for entrant in lineup.entrants]
+    findings, spent = _checked(problem, options)
+    with job.resources(problem) as resources, progress_line(logs=True) as progress:
+        trainer = TorchTrainer(ranking, options, resources.checkpoint)
+        later, slot = (
+            partial(TorchTrainer, options=options, checkpoint=None),
+            resources.slot("pace"),
+        )
+        found = NetworkRace.held(
+            trainer, lineup, options, exempt, later, slot, progress, began, spent
+        )
+    if all(record.error for record in found.records):
+        raise found.records[0].error or InputError("every run failed.")
+    found.findings = findings
+    if run := found.winner:
+        with suppress(KeyboardInterrupt):
+            trainer.score_in_full(run)
+            found.findings += _no_signal(problem, run) if not found.halted else []
+    return Outcome(ranking, found.records, resources, found)
+
+
+def _no_signal(problem: TorchProblem, run: Record) -> list[Finding]:
+    # A loss that is far below the constant's needs no further pass.
+    if not problem.held_out_rows or run.result.by("validation-loss") < 0.7 * problem.constant_loss:
+        return []
+    workload, batches = problem.workload, list(problem.scorer.in_parts(sampled=True))
+    said = against_constant(workload, workload.model_with(run.learnt), batches)
+    return [Finding("no-signal", f"The best run has learnt nothing: {said}")] if said else []
+
+
+def _model(workload: Workload, run: Record, _: Verdict) -> nn.Module:
+    with apart(run.seed, None):
+        return workload.model_with(run.learnt)
+
+
 @about.register
 def _about(problem: TorchProblem, outcome: Outcome) -> About:
-    summary, held_out, ending = problem.summary(), problem.held_out_rows, []
+    summary, held_out = problem.summary(), problem.held_out_rows
+    name, checked = summary["name"], summary["checked_rows"]
+    trained = f", of which {problem.size:,} train," * (problem.size < problem.parameters)
+    rows = counted(problem.rows, "rows") if summary["rows"] else "a stream of batches"
     opening = [
-        f"{problem.name}: {counted(problem.size, 'parameters')} on {problem.device}, "
-        f"{counted(problem.rows, 'rows')}."
-        + (f" {held_out:,} more are held out." if held_out else ""),
-        f"Runs took turns, since {why}."
-        if (why := summary["turns"])
-        else "Runs trained side by side.",
-        f"The training loss is always taken on the same {summary['loss_rows']:,} rows.",
+        f"{name}: {counted(problem.parameters, 'parameters')}{trained} on {summary['device']}, "
+        f"{rows}."
+        + (f" {held_out:,} more rows are held out." if held_out else "")
+        + " Its weights have been trained before, so rates are low." * problem.is_pretrained,
+        f"Checks on the way take {summary['loss_rows']:,} training rows"
+        + (f" and {checked:,} of the held-out rows." if checked < held_out else ".")
+        + ("" if summary["turns"] else " Runs trained side by side."),
     ]
-    if run := outcome.winner:
-        ending.append(f"Its optimizer: {problem.code(run.setup.optimizer, run.rate)}")
-        if run.setup.rule and trace_step(run.setup.rule).reports_elsewhere:
-            ending.append("Call the optimizer's eval() before you score or save the model.")
-        if (schedule := schedule_of(run.setup.optimizer)).description():
-            spec = spec_text(schedule.name, schedule.changed_settings())
-            steps = outcome.ranking.budget.steps(problem, run.setup.batch_size)
-            ending.append(
-                f"Its scheduler, to step after each batch: "
-                f"gradrace.torch.scheduler(optimizer, {spec!r}, {steps})"
-            )
-    return About(problem.name, opening, (), ending)
+    if not ((run := outcome.winner) and outcome.network and outcome.network.can_learn):
+        return About(name, opening)
+    return About(name, opening, code=("Its recipe:", outcome.recipe(run) or ""))

@@ -27,7 +27,15 @@ def flattened(state: Any) -> dict[str, Array]:
         if isinstance(value, Tensor):
             # As bytes, since NumPy has no bfloat16.
             content = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
-            return ["tensor", put(content.numpy()), str(value.dtype)[6:], list(value.shape)]
+            # Products round differently in another layout, so that is kept too.
+            strides = torch.empty_like(value.to_dense(), device="meta").stride()
+            return [
+                "tensor",
+                put(content.numpy()),
+                str(value.dtype)[6:],
+                [*value.shape],
+                [*strides],
+            ]
         if isinstance(value, np.ndarray | np.generic):
             return ["array", put(np.asarray(value))]
         if isinstance(value, Mapping):
@@ -45,10 +53,10 @@ def flattened(state: Any) -> dict[str, Array]:
 def unflattened(arrays: Mapping[str, Array]) -> Any:
     def built(value: Any) -> Any:
         match value:
-            case ["tensor", name, kind, shape]:
+            case ["tensor", name, kind, shape, strides]:
                 tensor = torch.empty(shape, dtype=getattr(torch, kind))
                 tensor.view(-1).view(torch.uint8).copy_(torch.tensor(arrays[name]))
-                return tensor
+                return torch.empty_strided(shape, strides, dtype=tensor.dtype).copy_(tensor)
             case ["array", name]:
                 return arrays[name]
             case [container, *items]:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from gradrace.torch.race.batches import Batch
-from gradrace.torch.race.isolation import copied, generators_on
-from gradrace.torch.race.problem import TorchProblem
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.copies import copied
+from gradrace.torch.workload.randomness import generators_on
+from gradrace.torch.workload.workload import Workload
 
 # Beyond this, arithmetic outweighs the calls that a shared pass saves.
 _MOST_PARAMETERS = {"cpu": 10**6}
@@ -21,10 +22,12 @@ _MOST_PARAMETERS_ELSEWHERE = 10**7
 class Stack:
     """Each model's tensors become slices of the stack's, so its own optimizer steps them."""
 
-    def __init__(self, models: Sequence[nn.Module]) -> None:
-        self.models, self._template = models, copied(models[0])
+    def __init__(self, models: Sequence[nn.Module], workload: Workload) -> None:
+        self.models, self._workload = models, workload
+        self._template = copied(models[0], workload.shared).train()
         named = [dict(model.named_parameters()) | dict(model.named_buffers()) for model in models]
-        self._members = {name: [tensors[name] for tensors in named] for name in named[0]}
+        own = [name for name in named[0] if name not in workload.shared]
+        self._members = {name: [tensors[name] for tensors in named] for name in own}
         self.tensors: dict[str, Tensor] = {}
         self._grads: dict[str, Sequence[Tensor]] = {}
         for name, members in self._members.items():
@@ -33,18 +36,19 @@ class Stack:
                 member.data = part
             self.tensors[name] = stacked.detach().requires_grad_(members[0].requires_grad)
 
-    def each(self, batch: Batch, training: bool, then: Callable[[Any], Any]) -> Any:
-        """`then` of each model's output, stacked. All draw the same random numbers."""
+    def backward(self, batch: Batch) -> None:
+        """Gives each model its gradients, which keep their place in memory from step to step.
 
-        def one(tensors: dict[str, Tensor]) -> Any:
-            return then(functional_call(self._template, tensors, batch.args, batch.kwargs))
+        All draw the same random numbers.
+        """
 
-        if self._template.training != training:
-            self._template.train(training)
-        return vmap(one, randomness="same")(self.tensors)
+        def loss(tensors: dict[str, Tensor]) -> Tensor:
+            def model(*args: Any, **kwargs: Any) -> Any:
+                return functional_call(self._template, tensors, args, kwargs)
 
-    def backward(self, losses: Tensor) -> None:
-        """Gives each model its gradients, which keep their place in memory from step to step."""
+            return self._workload.run(model, batch)[0]
+
+        losses = vmap(loss, randomness="same")(self.tensors)
         trained = {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
         grads = torch.autograd.grad(losses.sum(), list(trained.values()), allow_unused=True)
         for name, grad in zip(trained, grads, strict=True):
@@ -55,23 +59,24 @@ class Stack:
                 member.grad = None if grad is None else kept.copy_(grad[place])
 
 
-def obstacle(problem: TorchProblem, model: nn.Module) -> str | None:
+def obstacle(workload: Workload, model: nn.Module) -> str | None:
     """Why copies of this model should take turns. A trial pass must match the plain one."""
-    device, batch = problem.device, problem.sample.cloned()
-    if problem.size > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
+    device, size = workload.device, sum(param.numel() for param in model.parameters())
+    if size > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
         return "the model is large"
+    if workload.precision:
+        return "they use mixed precision"
     if device.type == "cpu" and any(
         isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()
     ):
         return "convolutions are faster that way on a CPU"
-    plain, generators = copied(model), generators_on(device)
+    plain, generators = workload.model(workload.seed), generators_on(device)
     states = [generator.get_state() for generator in generators]
-    problem.loss(plain(*batch.args, **batch.kwargs), batch).backward()  # type: ignore[no-untyped-call]
+    workload.run(plain, workload.sample)[0].backward()  # type: ignore[no-untyped-call]
     drew = any(not one.get_state().equal(was) for one, was in zip(generators, states, strict=True))
     try:
-        batch = problem.sample.cloned()
-        stack = Stack([copied(model) for _ in range(2)])
-        stack.backward(stack.each(batch, True, lambda out: problem.loss(out, batch)))
+        stack = Stack([workload.model(workload.seed) for _ in range(2)], workload)
+        stack.backward(workload.sample)
     except Exception:
         return "the model cannot run under torch.vmap"
     ours, theirs, start = (_results(one) for one in (stack.models[1], plain, model))
@@ -92,4 +97,4 @@ def _results(model: nn.Module) -> list[Tensor]:
 def _close(a: Tensor, b: Tensor) -> bool:
     if a.shape != b.shape or not a.numel():
         return a.shape == b.shape
-    return bool((a.double() - b.double()).abs().max() <= 1e-3 * b.double().abs().max() + 1e-6)
+    return bool((a.float() - b.float()).abs().max() <= 1e-3 * b.float().abs().max() + 1e-6)

@@ -1,11 +1,14 @@
 """The trainer for PyTorch models."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradrace.base.memory import memory_budget
 from gradrace.engine.checkpoint import Checkpoint
@@ -15,54 +18,47 @@ from gradrace.racing.entrants import Setup
 from gradrace.racing.ranking import Ranking, grouped
 from gradrace.racing.records import Reading, Record
 from gradrace.racing.search import Trainer, Wave, name_of
-from gradrace.torch.race.cohort import Cohort
-from gradrace.torch.race.entrants import GRID, first_rates
-from gradrace.torch.race.isolation import copied
+from gradrace.torch.race.cohort import FEWEST_SIDE_BY_SIDE, Cohort, can_share_pass
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.saving import flattened, unflattened
 from gradrace.torch.race.stack import obstacle
+from gradrace.torch.workload.workload import Weights
 
-# A short race is also checked within its epochs, so that poor rates drop out early.
-_FEWEST_CHECKS, _MOST_CHECKS = 10, 200
-# Weights, gradients, two moments, and the best weights so far.
-_COPIES = 5
+# Weights, gradients, two moments, and the best weights so far. SOAP has four more matrices.
+_COPIES, _MATRIX_COPIES = 5, 9
 
 
 class TorchTrainer(Trainer):
-    grid_size = len(GRID)
+    survives_interrupts = True
 
-    def __init__(
-        self,
-        ranking: Ranking,
-        problem: TorchProblem,
-        options: Options,
-        checkpoint: Checkpoint | None,
-    ) -> None:
+    def __init__(self, ranking: Ranking, options: Options, checkpoint: Checkpoint | None) -> None:
+        problem = ranking.problem
+        assert isinstance(problem, TorchProblem)
         self.ranking, self._problem, self._checkpoint = ranking, problem, checkpoint
         self._score = options.rank_by if callable(options.rank_by) else None
-        epochs, model = ranking.budget.amount, problem.model(0)
-        per_epoch = -(-_FEWEST_CHECKS // epochs)
-        self.checks = min(epochs * per_epoch, _MOST_CHECKS, ranking.budget.steps(problem, None))
+        self.marks = [Fraction(1)] if problem.weights else problem.scorer.marks
         self._cohorts: list[Cohort] = []
-        problem.turns = obstacle(problem, model)
-        self._room = _room(problem, model, options.memory)
-        if self._room(None) == 1:
-            problem.turns = "they do not fit in memory together"
-
-    def first_grid(self, setup: Setup) -> Sequence[float]:
-        return first_rates(setup)
+        self._memory, self._has_tried_sharing = options.memory, False
 
     def room(self, setup: Setup) -> int:
-        return self._room(setup.batch_size)
+        """From a run's weights and, side by side, what its backward pass keeps."""
+        problem, (budget, weights, passing) = self._problem, self._sizes
+        passing *= problem.batch_rows(setup.batch_size) / problem.batch_rows(None)
+        weights *= _MATRIX_COPIES if hasattr(setup.optimizer, "update_matrix") else _COPIES
+        if FEWEST_SIDE_BY_SIDE * (weights + passing) > budget:
+            problem.turns, self._has_tried_sharing = "they do not fit in memory together", True
+        return max(int((budget - passing) / (weights + passing * (not problem.turns))), 1)
 
     def groups(self, records: Sequence[Record]) -> list[list[Record]]:
         return list(grouped(records, lambda one: (one.seed, one.setup.batch_size)).values())
 
     def begin(self, wave: Wave) -> int:
-        self._cohorts.clear()
-        self._cohorts += [
-            Cohort(self._problem, each, self.ranking.budget.amount) for each in wave.groups
-        ]
+        problem = self._problem
+        self._consider_sharing(wave)
+        self._cohorts = []
+        for group in wave.groups:
+            steps = self.ranking.budget.steps(problem, group[0].setup.batch_size)
+            self._cohorts.append(Cohort(problem, group, steps))
         entries = self._checkpoint.together(self._names) if self._checkpoint else []
         for cohort, entry in zip(self._cohorts, entries, strict=False):
             self._restore(cohort, unflattened(entry))
@@ -71,18 +67,78 @@ class TorchTrainer(Trainer):
     def train(self, check: int, progress: Callable[[float], None] | None) -> dict[Record, Reading]:
         readings: dict[Record, Reading] = {}
         for cohort in self._cohorts:
-            readings |= cohort.train(cohort.steps * check // self.checks, self._score)
-        if progress:
-            progress(1)
+            until = int(cohort.steps * self.marks[check - 1])
+            cohort.train(until, progress)
+            readings |= cohort.read(self._score)
+        return readings
+
+    def halt(self) -> dict[Record, Reading]:
+        readings: dict[Record, Reading] = {}
+        # A second Ctrl-C leaves the runs at their last check.
+        with suppress(KeyboardInterrupt):
+            for cohort in self._cohorts:
+                cohort.members = [one for one in cohort.members if not one.record.fate]
+                readings |= cohort.read(self._score) if cohort.step else {}
         return readings
 
     def keep(self, check: int) -> None:
         for member in (member for cohort in self._cohorts for member in cohort.members):
-            if member.record.is_at_its_best:
-                member.record.recall = _recall(copied(member.model, "cpu"))
-        if self._checkpoint:
+            record = member.record
+            if record.is_at_its_best and (check or record.taken == self._step_of(record)):
+                seed = self._problem.weights.seed if self._problem.weights else record.seed
+                weights = self._problem.workload.weights_of(member.model, seed, copy=True)
+                record.recall = partial(Weights, *weights)
+        if self._checkpoint and check:
             entries = (self._entry(cohort, check) for cohort in self._cohorts)
             self._checkpoint.write(dict(zip(self._names, entries, strict=True)))
+
+    def release(self, records: Sequence[Record]) -> None:
+        """Runs that were not dropped are now scored on all the held-out rows."""
+        self._cohorts = []
+        for record in records:
+            if record.fate != "dropped":
+                self.score_in_full(record)
+
+    def score_in_full(self, record: Record) -> None:
+        scorer = self._problem.scorer
+        if record.parts is None and record.recall and not record.diverged:
+            loss, accuracy, parts = scorer.in_full(self._problem.workload.model_with(record.learnt))
+            if scorer.is_sampled:
+                record.result = record.result._replace(validation_loss=loss, accuracy=accuracy)
+            record.parts = parts
+
+    def _step_of(self, record: Record) -> int:
+        return next(cohort.step for cohort in self._cohorts if record in cohort.records)
+
+    def _consider_sharing(self, wave: Wave) -> None:
+        problem, most = self._problem, max(sum(map(can_share_pass, one)) for one in wave.groups)
+        if self._has_tried_sharing:
+            return
+        if most < FEWEST_SIDE_BY_SIDE:
+            problem.turns = "they are not a sweep of given rates"
+            return
+        self._has_tried_sharing, workload = True, problem.workload
+        problem.turns = "they accumulate gradients"
+        if problem.accumulate == 1:
+            problem.turns = obstacle(workload, workload.model(workload.seed))
+
+    @cached_property
+    def _sizes(self) -> tuple[float, float, float]:
+        """In bytes: the budget, the weights that train, and what one batch's two passes hold."""
+        workload, kept = self._problem.workload, dict[int, int]()
+        model = workload.model(workload.seed)
+
+        def note(tensor: Tensor) -> Tensor:
+            kept[id(tensor)] = tensor.numel() * tensor.element_size()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            workload.run(model, workload.sample)
+        on_gpu = workload.device.type == "cuda" and self._memory is None
+        free = torch.cuda.mem_get_info(workload.device)[0] if on_gpu else 0
+        own = [param for name, param in model.named_parameters() if name not in workload.shared]
+        weights = sum(param.numel() * max(param.element_size(), 4) for param in own)
+        return 0.8 * free or memory_budget(self._memory), weights, 2 * sum(kept.values())
 
     @property
     def _names(self) -> list[str]:
@@ -92,7 +148,7 @@ class TorchTrainer(Trainer):
         records = [
             (
                 record.stored(),
-                record.learnt.state_dict() if record.recall else None,
+                record.learnt.tensors if record.recall else None,
                 record.error and (type(record.error).__name__, str(record.error)),
             )
             for record in cohort.records
@@ -104,35 +160,8 @@ class TorchTrainer(Trainer):
         for record, (stored, weights, error) in zip(cohort.records, state["records"], strict=True):
             record.restore(stored)
             if weights:
-                (model := self._problem.model(record.seed).eval()).load_state_dict(weights)
-                record.recall = _recall(model.cpu())
+                record.recall = partial(Weights, record.seed, weights)
             if error:
                 record.error = record.error or type(error[0], (Exception,), {})(error[1])
         if state["cohort"]:
             cohort.restore(state["cohort"])
-
-
-def _recall(model: nn.Module) -> Callable[[], nn.Module]:
-    return lambda: model
-
-
-def _room(problem: TorchProblem, model: nn.Module, memory: Any) -> Callable[[int | None], int]:
-    """By batch size. From a run's weights and, side by side, what its backward pass keeps."""
-    kept, batch = [], problem.sample.cloned()
-
-    def note(tensor: Tensor) -> Tensor:
-        kept.append(tensor.numel() * tensor.element_size())
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        problem.loss(model(*batch.args, **batch.kwargs), batch)
-    on_gpu = problem.device.type == "cuda" and memory is None
-    budget = torch.cuda.mem_get_info(problem.device)[0] * 0.8 if on_gpu else memory_budget(memory)
-    weights, passing = _COPIES * sum(param.nbytes for param in model.parameters()), 2 * sum(kept)
-    side_by_side = not problem.turns
-
-    def room(batch_size: int | None) -> int:
-        needed = passing * problem.batch_rows(batch_size) / problem.sample.rows
-        return max(int((budget - needed) / (weights + needed * side_by_side)), 1)
-
-    return room

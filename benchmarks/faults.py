@@ -1,0 +1,59 @@
+"""How many planted faults `gradrace.torch.check` names, its false alarms, and its cost."""
+
+import time
+
+import torch
+
+import gradrace.torch
+from benchmarks.fault_cases import FAULTS, HEALTHY
+from benchmarks.timing import against
+
+STEPS = 100
+
+
+def training_seconds(make, loss, train, _):
+    """Of 100 plain steps, with their loading."""
+    model, taken, began = make(), 0, time.perf_counter()
+    optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad])
+    while taken < STEPS:
+        for batch, taken in zip(train, range(taken + 1, STEPS + 1), strict=False):  # noqa: B007, B020
+            optimizer.zero_grad()
+            (loss(model(batch[0]), batch[1]) if loss else model(**batch).loss).backward()
+            optimizer.step()
+    return time.perf_counter() - began
+
+
+def scored(title, faults, healthy):
+    print(title)
+    named, cured, alarms, costs = [], 0, [], []
+    for kind, cases in faults.items():
+        for name, case in cases.items():
+            findings = {one.kind: one for one in gradrace.torch.check(*case())}
+            named.append(kind in findings)
+            cured += kind in findings and bool(findings[kind].cure)
+            if findings.keys() != {kind}:
+                print(f"  {name}: {kind} was planted; found {', '.join(findings) or 'nothing'}")
+    for name, case in healthy.items():
+        arguments, began = case(), time.perf_counter()
+        findings = gradrace.torch.check(*arguments)
+        costs.append(
+            ((seconds := time.perf_counter() - began), seconds / training_seconds(*arguments))
+        )
+        alarms += [f"  {name}: false alarm, {finding}" for finding in findings]
+    share, (seconds, ratios) = sum(named) / len(named), zip(*costs, strict=True)
+    print(*alarms, sep="\n", end="\n" * bool(alarms))
+    usual, most = STEPS * sorted(ratios)[len(ratios) // 2], STEPS * max(ratios)
+    print(
+        f"  {sum(named)} of {len(named)} faults named ({against(share, 0.9)}), {cured} with a cure;"
+        f" {len(alarms)} false alarms on {len(healthy)} healthy models\n"
+        f"  a check takes up to {max(seconds):.1f} s: the time of {usual:.0f} steps at the median,"
+        f" and {most:.0f} at most ({against(most, STEPS, False)})"
+    )
+
+
+def main():
+    from benchmarks.recipe_tasks import minilm
+
+    gradrace.torch.check(*HEALTHY["plain"]())
+    pretrained = {"a pretrained transformer": lambda: minilm()[:4]}
+    scored("The set that the checks were developed on", FAULTS, HEALTHY | pretrained)

@@ -1,0 +1,235 @@
+"""Facts from single passes: numbers that are not finite, gradients that never arrive, and
+outputs that depend on more than their row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gradrace.base.wording import counted, joined, number
+from gradrace.torch.checks.subject import Cure, Subject, Suspicion, on_batch
+from gradrace.torch.checks.watching import Calls, floats_in, ignores_inputs, layers_of, nodes_behind
+from gradrace.torch.workload.batches import Batch, has_labels, logits_of
+
+_MOST_NAMED = 4
+
+
+def _broken(value: Any) -> int:
+    return sum(int((~tensor.isfinite()).sum()) for tensor in floats_in(value))
+
+
+def _named(names: Sequence[str]) -> str:
+    more = [f"{len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED)
+    return joined([*names[:_MOST_NAMED], *more])
+
+
+def _gradients(subject: Subject, model: nn.Module, batch: Batch) -> tuple[Tensor, Any]:
+    model.zero_grad()
+    loss, output = subject.run(model, batch)
+    if loss.requires_grad:
+        loss.backward()  # type: ignore[no-untyped-call]
+    return loss.detach(), output
+
+
+def _are_finite(loss: Tensor, model: nn.Module) -> bool:
+    grads = [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
+    return not _broken([loss, *grads])
+
+
+def gradient_faults(subject: Subject, suspects: Sequence[Batch] = ()) -> Iterator[Suspicion]:
+    """`suspects` are further batches to look for a non-finite number on."""
+    model = subject.model()
+    unsound = (one for one in (*subject.training, *subject.held) if _broken(tuple(one)))
+    # The last batch may be small, and the highest label out of range.
+    labelled = [one for one in subject.training if has_labels(one.target) and one.target.numel()]
+    odd = next(unsound, None), max(labelled, key=lambda one: int(one.target.max()), default=None)
+    chosen = {
+        id(one): one for one in (*odd, *suspects, subject.training[-1], subject.sample) if one
+    }
+    for batch in chosen.values():
+        with on_batch(batch):
+            loss, _ = _gradients(subject, model, batch)
+        if not _are_finite(loss, model):
+            yield Suspicion("non-finite", _first_non_finite(subject, batch))
+            return
+    yield from _unreached(subject, model)
+
+
+def _first_non_finite(subject: Subject, batch: Batch) -> str:
+    model = subject.model()
+    rows = "held-out" if any(batch is one for one in subject.held) else "training"
+    parts = {"the input": batch.args, **{f"the input {k}": v for k, v in batch.kwargs.items()}}
+    for name, value in {**parts, "the target": batch.target}.items():
+        if count := _broken(value):
+            return f"In a {rows} batch, {name} holds {counted(count, 'values')} of NaN or infinity."
+    for name, tensor in model.named_parameters():
+        if count := _broken(tensor):
+            return (
+                f"The parameter {name} starts with {counted(count, 'values')} of NaN or infinity."
+            )
+    layers, events, owners = ["the loss"], list[str](), dict[Any, str]()
+
+    def watch(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        given = tree_leaves((args, kwargs))
+        # A mask is infinite on purpose, and harms only once it leads to NaN.
+        is_meant = _broken(given) or any(isinstance(a, float) and math.isinf(a) for a in given)
+        results = floats_in(result := function(*args, **kwargs))
+        owners.update(dict.fromkeys(nodes_behind(results, owners), layers[-1]))
+        if (count := _broken(results)) and "empty" not in name:
+            has_nan = any(one.isnan().any() for one in results)
+            if has_nan or not is_meant:
+                kind = "NaN" if has_nan else "infinity"
+                said = f"In {layers[-1]}, {name} gives {counted(count, 'values')} of {kind}"
+                events.append(said)
+        return result
+
+    with layers_of(model, layers.append, lambda *_: layers.__delitem__(-1)), Calls(watch):
+        loss = subject.run(model, batch)[0]
+    if _broken(loss):
+        return f"{events[0] if events else 'The loss is not finite'}, before any step."
+    events.clear()
+
+    def note(node: Any, results: Any, given: Any) -> None:
+        if (count := _broken(results)) and not _broken(given):
+            operation = node.name().split("Backward")[0].lower()
+            said = f"In {owners.get(node, 'the model')}, the gradient of {operation} has"
+            events.append(f"{said} {counted(count, 'values')} of NaN or infinity")
+
+    for node in nodes_behind(loss):
+        node.register_hook(partial(note, node))
+    loss.backward()  # type: ignore[no-untyped-call]
+    said = events[0] if events else "A gradient is not finite"
+    return f"{said}, though the loss is {number(loss.item(), 4)}."
+
+
+def _without_gradient(model: nn.Module) -> dict[str, nn.Parameter]:
+    trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad and p.numel())
+    return {name: p for name, p in trained if p.grad is None or not p.grad.to_dense().any()}
+
+
+def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
+    """A head that is not used has no gradient either, but nor does the loss depend on it."""
+    loss, output = subject.run(model, batch := subject.sample)
+    own = set(map(id, model.parameters()))
+    leaves = (getattr(node, "variable", None) for node in nodes_behind(output))
+    if strays := [one for one in leaves if isinstance(one, nn.Parameter) and id(one) not in own]:
+        shapes = _named([str(tuple(one.shape)) for one in strays])
+        yield Suspicion(
+            "no-gradient",
+            f"The output depends on {counted(sum(map(Tensor.numel, strays)), 'weights')}, of the "
+            f"shapes {shapes}, that model.parameters() does not list, so no optimizer moves them.",
+        )
+    if names := _without_gradient(model):
+        # Behind a layer that starts at 0, a gradient arrives from the second step on.
+        _gradients(subject, moved := subject.jittered(0.03), subject.training[-1])
+        still = _without_gradient(moved)
+        names = {name: param for name, param in names.items() if name in still}
+    if not names:
+        return
+
+    @torch.no_grad()
+    def change_by(some: Any) -> float:
+        other = subject.run(subject.jittered(1.0, lambda name: name in some), batch)[0]
+        return float((other - loss).abs().nan_to_num(math.inf))
+
+    # An unused head must not be named beside a detached layer.
+    tolerance = 1e-5 * abs(loss.item())
+    if is_detached := change_by(names) > tolerance:
+        parts = {name.split(".")[0] for name in names}
+        used = {
+            part
+            for part in parts
+            if not 1 < len(parts) <= _MOST_NAMED
+            or change_by([name for name in names if name.split(".")[0] == part]) > tolerance
+        }
+        names = {k: v for k, v in names.items() if k.split(".")[0] in used} or names
+    elif not ignores_inputs(output) or not (
+        names := {k: v for k, v in names.items() if v.grad is not None}
+    ):
+        return
+    size = counted(sum(param.numel() for param in names.values()), "weights")
+    said = f"No gradient reaches {_named(list(names))}, with {size}"
+    if not is_detached:
+        yield Suspicion("no-gradient", f"{said}, and the output is the same for every row.")
+        return
+    mode = partial(Calls, _without_detach)
+    with mode():
+        _gradients(subject, model, batch)
+    helps = names.keys() - _without_gradient(model).keys()
+    cure = Cure("Remove the detach() between them and the loss", mode) if helps else None
+    yield Suspicion("no-gradient", f"{said}, though the loss changes when they do.", cure)
+
+
+def _without_detach(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    return args[0] if name == "detach" and args[0].grad_fn else function(*args, **kwargs)
+
+
+@torch.no_grad()
+def eval_faults(subject: Subject) -> Iterator[Suspicion]:
+    model, batch = subject.jittered(0.03).eval(), subject.sample
+    rows, first = batch.rows, _outputs(subject, model, batch, 0)
+    if found := _first_difference(first, _outputs(subject, model, batch, 1), slice(None), 0):
+        yield Suspicion(
+            "random-in-eval",
+            f"In eval mode, two passes over the same batch differ by up to {found[1]}. "
+            f"It begins in {found[0]}.",
+        )
+    logits = first[-1][1] if first else None
+    if not subject.has_rows or rows < 2 or logits is None or len(logits) != rows:
+        return
+    # Scores for each pair of rows are meant to depend on both.
+    if logits.shape == (rows, rows) and len(batch.inputs) > 1:
+        return
+    for kept in (slice(rows // 2), slice(rows // 2, None)):
+        places = torch.arange(rows)
+        others = torch.ones(rows, dtype=torch.bool).index_fill(0, places[kept], False)
+        places[others] = places[kept][0]
+        second = _outputs(subject, model, batch.picked(places), 0)
+        if found := _first_difference(first, second, kept, rows):
+            yield Suspicion(
+                "rows-mix",
+                f"In eval mode, a row's output changes by up to {found[1]} when other rows of its "
+                f"batch are replaced. It begins in {found[0]}.",
+            )
+            return
+
+
+def _outputs(
+    subject: Subject, model: nn.Module, batch: Batch, seed: int
+) -> list[tuple[str, Tensor]]:
+    """Each layer's, in the order in which they finish, and last the model's."""
+    found: list[tuple[str, Tensor]] = []
+
+    def note(name: str, output: Any) -> None:
+        if (tensor := logits_of(output)) is not None and floats_in(tensor) and not tensor.is_nested:
+            # A few numbers from each row are enough to name a layer.
+            flat = tensor.reshape(len(tensor), -1)
+            found.append((name, flat[:, :: flat.shape[1] // 257 + 1].clone()))
+
+    with layers_of(model, left=note):
+        logits = logits_of(subject.run(model, batch, seed)[1])
+    return [*found, ("the model", logits)] if floats_in(logits) and logits is not None else []
+
+
+def _first_difference(
+    ours: list[tuple[str, Tensor]], theirs: list[tuple[str, Tensor]], kept: slice, rows: int
+) -> tuple[str, str] | None:
+    """The first layer that differs in these rows, and by how much the output does, if it does."""
+
+    def gap(one: Tensor, other: Tensor) -> float:
+        if one.shape != other.shape or (rows and len(one) != rows) or not one[kept].numel():
+            return 0.0
+        size = float((one[kept] - other[kept]).nan_to_num(0, 0, 0).abs().max())
+        rounding = min(200 * torch.finfo(one.dtype).eps, 0.05) * one.nan_to_num(0, 0, 0).abs().max()
+        return size if size > rounding else 0.0
+
+    if not (ours and (size := gap(ours[-1][1], theirs[-1][1]))):
+        return None
+    pairs = zip(ours, theirs, strict=False)
+    return next((a[0] for a, b in pairs if gap(a[1], b[1])), "the model"), number(size, 2)

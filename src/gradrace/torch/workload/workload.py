@@ -1,0 +1,321 @@
+"""How a user's model, loss and loaders fit together."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.torch.workload import batches
+from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
+from gradrace.torch.workload.copies import copied, writes_to
+from gradrace.torch.workload.randomness import (
+    RandomState,
+    generators_in_use,
+    generators_of,
+    seeded,
+)
+
+_PRECISIONS = {
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+    **dict.fromkeys(("float32", "fp32"), None),
+}
+
+
+class Weights(NamedTuple):
+    """All that training changed in the model of one seed."""
+
+    seed: int
+    tensors: Mapping[str, Any]
+
+
+class Scores(NamedTuple):
+    loss: float
+    accuracy: float | None
+    # (2, batches): what each adds to those two.
+    parts: Array
+
+
+class FirstBatchError(InputError):
+    def __init__(self, cause: Exception, batch: Any) -> None:
+        super().__init__(
+            f"the model or its loss failed on the first batch, {shapes_of(batch)}, with "
+            f"{type(cause).__name__}: {cause}\n"
+            f"If it got the wrong part of the batch: {batches.SPLIT_CURE}"
+        )
+        self.cause, self.batch = cause, batch
+
+
+@contextmanager
+def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.dtype | None]]:
+    """Sets the caller's random state and modes aside. Gives the type for autocast, by device.
+
+    Inside the caller's autocast, the optimizers' own products would lose their precision, and the
+    cast weights would be cached, and so never change.
+    """
+    name = str(precision).lower().removeprefix("torch.").removesuffix("-mixed")
+    if precision is not None and name not in _PRECISIONS:
+        raise InputError(f"precision must be bfloat16, float16 or float32, not {precision!r}.")
+    kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+    active = {
+        kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
+    }
+    generators = generators_of(*loaders)
+    theirs = RandomState.now(generators)
+    with seeded(seed), torch.inference_mode(False), torch.enable_grad():
+        try:
+            for kind in active:
+                torch.set_autocast_enabled(kind, False)
+            yield {**active} if precision is None else dict.fromkeys(kinds, _PRECISIONS[name])
+        finally:
+            theirs.restore()
+            for kind in active:
+                torch.set_autocast_enabled(kind, True)
+
+
+class Workload:
+    def __init__(
+        self,
+        make_model: Any,
+        loss_fn: Callable[[Any, Any], Tensor] | None,
+        training: Any,
+        validation: Any,
+        split: Callable[[Any], tuple[Any, Any]] | None,
+        device: Any,
+        precisions: Mapping[str, torch.dtype | None],
+        seed: int = 0,
+    ) -> None:
+        if not (loss_fn is None or callable(loss_fn)):
+            raise InputError("loss_fn must be a function, or None for the model's own loss.")
+        self._make_model, self._device, self.loss_fn = make_model, device, loss_fn
+        self.training, self.validation, self.seed = training, validation, seed
+        self._loaders_at_start = RandomState.now(generators_of(training, validation)).generators
+        self.generators = [generator for generator, _ in self._loaders_at_start]
+        # By seed, the model that runs copy, and the random state once it was made.
+        self._starts: dict[int, tuple[nn.Module, RandomState]] = {}
+        self._remakes, self._takes_logits, self._spoils_batches = False, False, True
+        running, (model, random) = len(generators_in_use()), self._made(seed)
+        self.shared = {name for name, p in model.named_parameters() if not p.requires_grad}
+        trial = self._protected(model)
+        if len(generators_in_use()) > running:
+            # That started an accelerator, which had therefore not been seeded.
+            model, random = self._made(seed)
+        self.name = getattr(model, "original_name", type(model).__name__)
+        self.device = next(p for p in trial.parameters() if p.requires_grad).device
+        self.precision = precisions.get(self.device.type)
+        if (sample := next(iter(training), None)) is None:
+            raise InputError("train_loader has no batches.")
+        self._split = split or (batches.usual_split if loss_fn else batches.whole_batch)
+        if _reaches_beyond(self._settle(trial, sample), model):
+            again = self._made(seed)[0]
+            if {id(p) for p in again.parameters() if p.requires_grad} & {
+                *map(id, model.parameters())
+            }:
+                raise InputError(
+                    "a copy of the model still uses layers of the original, through a function "
+                    "that holds them. Give a make_model that builds those layers afresh."
+                )
+            self._remakes = True
+        self._starts[seed] = self._filled_in(model, seed), random
+
+    def read(self, given: Any) -> Batch:
+        inputs, target = self._split(given)
+        # A tensor that is both an input and the target stays one.
+        moved: dict[int, Tensor] = {}
+        parts = *self._way(inputs), target
+        return Batch(
+            *tree_map_only(Tensor, lambda t: moved.setdefault(id(t), t.to(self.device)), parts)
+        )
+
+    def model(self, seed: int) -> nn.Module:
+        """One of its own, at its first weights."""
+        start = self._start(seed)[0]
+        if not self._remakes:
+            return copied(start, self.shared).train()
+        model, firsts = self._filled_in(self._made(seed)[0], seed), dict(start.named_parameters())
+        for name, param in model.named_parameters():
+            param.data = firsts[name].data if name in self.shared else firsts[name].data.clone()
+        return model.train()
+
+    def random_state(self, seed: int) -> RandomState:
+        """As a plain program would have it, once it had set the seed and made the model."""
+        return self._start(seed)[1]
+
+    def weights_of(self, model: nn.Module, seed: int, copy: bool = False) -> Weights:
+        """With `copy`, on the CPU."""
+        named = dict(model.named_parameters())
+        frozen = {id(named[name]) for name in self.shared}
+        state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in frozen}
+
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor.detach().to("cpu", copy=True) if copy else tensor.detach()
+
+        return Weights(seed, tree_map_only(Tensor, kept, state))
+
+    def model_with(self, weights: Weights) -> nn.Module:
+        (model := self.model(weights.seed)).load_state_dict(weights.tensors, strict=False)
+        return model.eval()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision is None:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.precision, cache_enabled=False)
+
+    def private(self, batch: Batch) -> Batch:
+        """A model may change its inputs in place, which the next run must not see."""
+        return batch.cloned() if self._spoils_batches else batch
+
+    def run(self, model: Callable[..., Any], batch: Batch) -> tuple[Tensor, Any]:
+        """The loss and the output."""
+        batch = self.private(batch)
+        with self.autocast():
+            output = model(*batch.args, **batch.kwargs)
+            return self.loss(output, batch), output
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        if self.loss_fn is None:
+            loss = own_loss(output)
+        else:
+            loss = self.loss_fn(logits_of(output) if self._takes_logits else output, batch.target)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise InputError("loss_fn(output, target) must give one number, as a tensor.")
+        return loss.reshape(())
+
+    @torch.no_grad()
+    def scores(self, model: Callable[..., Any], batches: Iterable[Batch]) -> Scores:
+        sums = []
+        for batch in batches:
+            if weight := self.weight(batch):
+                loss, output = self.run(model, batch)
+                right, labels = self.right_guesses(output, batch) or (0, 0)
+                sums.append((float(loss) * weight, right, weight, labels))
+        amounts, counts = np.reshape(sums, (-1, 2, 2)).transpose(1, 2, 0)
+        with np.errstate(all="ignore"):
+            mean, accuracy = (amounts.sum(1) / counts.sum(1)).tolist()
+            parts = amounts / counts.sum(1, keepdims=True)
+        return Scores(mean, accuracy if counts[1].any() else None, parts)
+
+    def weight(self, batch: Batch) -> int:
+        """What a batch's mean loss is the mean of: its labels if it has any, or else its rows."""
+        if not batches.has_labels(batch.target):
+            return batch.rows
+        counts = batches.labelled(batch.target, self.loss_fn)
+        return int((counts[:, 1:] if self.shifts_labels else counts).sum())
+
+    def right_guesses(self, output: Any, batch: Batch) -> tuple[int, int] | None:
+        if self.shifts_labels and (logits := logits_of(output)) is not None:
+            return batches.right_guesses(logits[:, :-1], batch.target[:, 1:], None)
+        return batches.right_guesses(output, batch.target, self.loss_fn)
+
+    @cached_property
+    def shifts_labels(self) -> bool:
+        """Whether the model is given its inputs as labels, and so predicts each next one."""
+        target = self.sample.target
+        if self.loss_fn or not batches.has_labels(target) or target.ndim != 2:
+            return False
+        counts = batches.labelled(target, None)
+        others = [one for one in self.sample.inputs if one.shape == target.shape]
+        return sum(one[counts].equal(target[counts]) for one in others) > 1
+
+    def _start(self, seed: int) -> tuple[nn.Module, RandomState]:
+        if seed not in self._starts:
+            model, random = self._made(seed)
+            self._starts[seed] = self._filled_in(model, seed), random
+        return self._starts[seed]
+
+    def _made(self, seed: int) -> tuple[nn.Module, RandomState]:
+        with seeded(seed, self.generators):
+            # A loader's own generator keeps the seed that its user gave it.
+            for generator, state in self._loaders_at_start if seed == 0 else ():
+                generator.set_state(state)
+            given = self._make_model
+            model = given if isinstance(given, nn.Module) or not callable(given) else given()
+            random = RandomState.now([*generators_in_use(), *self.generators])
+        if not isinstance(model, nn.Module):
+            raise InputError(f"make_model must give an nn.Module, not {type(model).__name__}.")
+        if not any(param.requires_grad for param in model.parameters()):
+            raise InputError("the model has no parameters to train.")
+        return model, random
+
+    def _protected(self, model: nn.Module) -> nn.Module:
+        """A copy on the device, since the user's function may not make every layer afresh."""
+        return (model if self._remakes else copied(model, self.shared)).to(self._device)
+
+    def _filled_in(self, model: nn.Module, seed: int) -> nn.Module:
+        """Lazy layers get their weights from a first batch."""
+        model = self._protected(model)
+        if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            with seeded(seed), torch.no_grad():
+                self.run(model.eval(), self.sample)
+        return model
+
+    def _settle(self, trial: nn.Module, sample: Any) -> Tensor:
+        """Finds out how to call the model and the loss, and what copies may share. Gives a loss."""
+        frozen, errors = [param for param in trial.parameters() if not param.requires_grad], []
+        for way in batches.ways_to_call(trial, self._split(sample)[0]):
+            self._way = way
+            try:
+                self.sample = self.read(sample)
+                if self.shared and writes_to(frozen, lambda: self._first_pass(trial)):
+                    self.shared = set()
+                    for param in frozen:
+                        param.data = param.data.clone()
+                return self._first_pass(trial)
+            except InputError:
+                raise
+            except Exception as error:
+                errors.append(error)
+        raise FirstBatchError(errors[0], sample) from errors[0]
+
+    def _first_pass(self, model: nn.Module) -> Tensor:
+        for training in (False, True):
+            batch = self.sample.cloned()
+            with self.autocast():
+                output = model.train(training)(*batch.args, **batch.kwargs)
+                try:
+                    loss = self.loss(output, batch)
+                except (TypeError, AttributeError):
+                    if isinstance(output, Tensor) or logits_of(output) is None:
+                        raise
+                    self._takes_logits = True
+                    loss = self.loss(output, batch)
+        leaves = tree_leaves(tuple(batch))
+        self._spoils_batches = any(leaf._version for leaf in leaves if isinstance(leaf, Tensor))
+        return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled race keeps its models, and no data."""
+        starts = {seed: (_stored(model), None) for seed, (model, _) in self._starts.items()}
+        kept = "name", "device", "precision", "shared", "seed", "_device", "_remakes"
+        state = {key: getattr(self, key) for key in kept} | {"_starts": starts}
+        remade = {"_make_model": self._make_model, "generators": [], "_loaders_at_start": []}
+        return state | (remade if self._remakes else {})
+
+
+def _reaches_beyond(loss: Tensor, original: nn.Module) -> bool:
+    """Whether the copy's loss still depends on parameters of the original."""
+    theirs = [p for p in original.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    if not (theirs and loss.requires_grad):
+        return False
+    return any(grad is not None for grad in torch.autograd.grad(loss, theirs, allow_unused=True))
+
+
+class _Scripted(bytes):
+    def __reduce__(self) -> Any:
+        return torch.jit.load, (io.BytesIO(self),)
+
+
+def _stored(model: nn.Module) -> Any:
+    """TorchScript refuses to be pickled."""
+    is_script = isinstance(model, torch.jit.ScriptModule)
+    return _Scripted(model.save_to_buffer()) if is_script else model  # type: ignore[operator]
