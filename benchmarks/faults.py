@@ -5,6 +5,7 @@ import time
 import torch
 
 import gradrace.torch
+from benchmarks import fault_cases_blind as blind
 from benchmarks.fault_cases import FAULTS, HEALTHY
 from benchmarks.timing import against
 
@@ -57,3 +58,4 @@ def main():
     gradrace.torch.check(*HEALTHY["plain"]())
     pretrained = {"a pretrained transformer": lambda: minilm()[:4]}
     scored("The set that the checks were developed on", FAULTS, HEALTHY | pretrained)
+    scored("A set planted without regard to how they work", blind.FAULTS, blind.HEALTHY)

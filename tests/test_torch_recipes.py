@@ -522,3 +522,59 @@ def test_soap_survives_inputs_that_are_always_zero():
             ).square().mean().backward()
             optimizer.step()
         assert math.isfinite(layer.weight.sum().item())
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)])
+def test_a_class_without_a_rate_gets_a_recipe(optimizer):
+    found = race(network, LOSS, FIXED, HELD, steps=40, optimizer=optimizer, budget=12)
+    assert found.winner.accuracy > 0.85 and any("clip" in run.settings for run in found.runs)
+    assert_same(found.winner.model, by_recipe(found.winner, network, FIXED, 40))
+
+
+class Prototypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.randn(10, 10, generator=torch.Generator().manual_seed(0)))
+
+    def forward(self, embedding, labels):
+        return LOSS(embedding @ self.centres, labels)
+
+
+def test_an_embedding_is_no_class_score_and_a_loss_keeps_its_parameters():
+    found = race(network, loss := Prototypes(), FIXED, HELD, steps=40, optimizer="adamw", budget=3)
+    assert (found.rank_by, found.winner.accuracy) == ("validation-loss", None)
+    assert not found.problem["pretrained"] and loss.centres.grad is None
+    assert "(10, 10), that model.parameters() does not list" in found.findings[0].reason
+
+
+def test_a_model_may_take_a_gradient_in_its_pass():
+    class Force(nn.Sequential):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_()).sum()
+            return torch.autograd.grad(energy, x, create_graph=True)[0]
+
+    def make():
+        return Force(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))
+
+    batches = [(x[:, 20:22].clone(), -x[:, 20:22]) for x, _ in FIXED]
+    found = race(make, nn.MSELoss(), batches, batches[:2], **ONE | {"lr": 0.1, "steps": 80})
+    assert found.winner.validation_loss < 0.02 and not batches[0][0].requires_grad
+
+
+def test_a_checkpoint_notices_a_change_in_forward(tmp_path):
+    class Thinned(nn.Sequential):
+        def forward(self, x):
+            return super().forward(functional.dropout(x, share, self.training))
+
+    share, options = 0.1, ONE | {"checkpoint": tmp_path / "saved"}
+    race(lambda: Thinned(network()), LOSS, FIXED, **options)
+    share = 0.8
+    with pytest.raises(gradrace.InputError, match="the first step's loss and slope was"):
+        race(lambda: Thinned(network()), LOSS, FIXED, **options)
+
+
+def test_common_slips_are_named():
+    with pytest.raises(gradrace.InputError, match="Put it in a DataLoader"):
+        race(network, LOSS, TensorDataset(X, Y))
+    with pytest.raises(gradrace.InputError, match=r"as in CrossEntropyLoss\(\)"):
+        race(network, nn.CrossEntropyLoss, FIXED)

@@ -230,6 +230,9 @@ class Options:
     precision: Any = _option(
         "torch.race", None, "bfloat16 or float16, for autocast. Default: as where it is called."
     )
+    pretrained: Any = _option(
+        "torch.race", None, "Whether to fine-tune, at low rates. Default: as its weights show."
+    )
     device: Any = _option("torch.race", None, "Where to train.", identifies=False)
 
     target: Any = _option(_TRAIN, "COLUMN", "A name, or a position. Default: the last.", "columns")

@@ -5,6 +5,7 @@ The terminal has 80 columns, of which a Chinese character takes two.
 
 import math
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -46,6 +47,11 @@ def listed(names: Sequence[str], values: Iterable[float] | None = None) -> str:
 
 def joined(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def name_key(name: str) -> str:
+    """Columns with one key differ only in letter case, spaces and underscores."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def printable(text: str) -> str:

@@ -189,6 +189,7 @@ class NetworkDiagnosis(Diagnosis):
         overfitting = self._overfitting(run)
         if run is self._race.winner and (tried := self._race.trials().runs):
             name, reason = self._by_trials(run, tried)
+            name = "undecided" if overfitting else name
         else:
             name, reason = self._trend(run)
             # More training would lower its loss, but would not help.
@@ -221,7 +222,10 @@ class NetworkDiagnosis(Diagnosis):
         return 1e-3 * abs(self.problem.start_loss)
 
     def _trend(self, run: Record) -> tuple[str, str]:
-        late = np.array([reading.loss for reading in run.readings[-_LATE_CHECKS:]])
+        losses = [self.problem.start_loss] * (len(run.readings) < 2) + [
+            r.loss for r in run.readings
+        ]
+        late = np.array(losses[-_LATE_CHECKS:])
         changes, notable = np.diff(late), _NOTABLE * abs(late[-1]) + self._negligible
         half = max(len(late) // 2, 1)
         rises, fall = changes[changes > 0].sum(), np.median(late[:half]) - np.median(late[-half:])

@@ -1,5 +1,6 @@
 """The gradient of a recorded formula, for packs of runs."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from gradrace.kernels import lanes as lane_arrays
 from gradrace.kernels import maths, random
-from gradrace.kernels.builder import Builder, Num, Pointer
+from gradrace.kernels.builder import Builder, Num, Pointer, select
 from gradrace.kernels.maths import OPERATIONS
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import CONDITION_ARGUMENTS, CONDITIONS
@@ -80,6 +81,17 @@ def play(
         outputs[index * lanes] = values.load(tape["out"][index] * lanes, lanes)
 
 
+def confined(
+    k: Builder, box: Pointer | None, params: Pointer, size: Num, packs: Num, lanes: int
+) -> None:
+    """Moves runs back within their lows and highs, before the gradient and the step read them."""
+    if not box:
+        return
+    for at in k.range(0, packs * size):
+        inside = maths.maximum(params.load(at * lanes, lanes), box[at % size])
+        params[at * lanes] = maths.minimum(inside, box[size + at % size])
+
+
 def formula_gradient(
     k: Builder,
     t: Num,
@@ -89,6 +101,7 @@ def formula_gradient(
     tape: Mapping[str, Any],
     params: Pointer,
     grads: Pointer,
+    box: Pointer | None,
     size: Num,
     packs: Num,
     noise: Num,
@@ -96,6 +109,7 @@ def formula_gradient(
     stop: Pointer,
 ) -> None:
     """The program's inputs and outputs are both named by the parameter's position."""
+    confined(k, box, params, size, packs, lanes)
     for first in k.range(0, packs * size * lanes, size * lanes):
         pack_params, slopes = params + first, grads + first
         if isinstance(program, Program):
@@ -105,6 +119,13 @@ def formula_gradient(
         else:
             k.return_if(stop.is_set())
             play(k, program, lanes, tape, pack_params, slopes, size)
+    for at in k.range(0, packs * size) if box else ():
+        # A bound holds a run even where the slope is infinite, as that of sqrt(x) is at 0.
+        assert box
+        here, slope = params.load(at * lanes, lanes), grads.load(at * lanes, lanes)
+        is_held = (here == box[at % size]) & (slope == math.inf)
+        is_held |= (here == box[size + at % size]) & (slope == -math.inf)
+        grads[at * lanes] = select(is_held, 0, slope)
     with k.when(noise > 0):
         for index in k.range(0, size):
             # Every run meets the same noise, as every run meets the same shuffle.

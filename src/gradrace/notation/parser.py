@@ -12,7 +12,6 @@ from gradrace.notation.tokens import Token, canonical, tokenize
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS
 from gradrace.tracing.value import Value, lift, variable
 
-MOST_CHARACTERS = 100_000
 MOST_NESTING = 64
 
 _NAME = r"\s*[^\W\d]\w*+\s*"
@@ -34,17 +33,12 @@ class _Part(NamedTuple):
 
 
 def parse(text: str) -> Formula:
-    if len(text) > MOST_CHARACTERS:
-        raise InputError(f"the formula is longer than the limit of {MOST_CHARACTERS:,} characters.")
-    source = plain(text)
+    source = plain(Source.of(text))
     heading = _HEADING.match(source.text)
     listed = heading[2].split(",") if heading and heading[2] else []
     declared = [canonical(name.strip()) for name in listed]
-    parser = _Parser(source, tokenize(source, heading.end() if heading else 0, declared))
-    whole = parser.sum()
-    if parser.token.kind != "end":
-        closing = parser.token.text == ")"
-        raise parser.error("this bracket was never opened." if closing else "expected an operator.")
+    parser = Parser(source, tokenize(source, heading.end() if heading else 0, declared))
+    whole = parser.whole()
     if not parser.variables:
         raise InputError("the formula has no variable to minimise over. Try x^2 + y^2.")
     for token in parser.tokens if heading else ():
@@ -53,7 +47,7 @@ def parse(text: str) -> Formula:
             raise parser.error(message, token)
         if token.kind == "variable" and heading and not declared and token.text == heading[1]:
             raise parser.error(f"{token.text} stands on both sides of the =.", token)
-    names = declared or sorted(parser.variables, key=_natural)
+    names = declared or sorted(parser.variables, key=natural)
     variables = {name: parser.variables.get(name, variable(name)) for name in names}
     return Formula(whole.text, whole.value, variables)
 
@@ -68,11 +62,11 @@ def _as_exponent(text: str) -> str:
     return f"({text})" if needs_brackets else _bare(text)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
+def natural(name: str) -> list[tuple[int, str]]:
     return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", name)]
 
 
-class _Parser:
+class Parser:
     """Recursive descent. A product without a sign binds like `*`, so 1/2x is (1/2)*x."""
 
     def __init__(self, source: Source, tokens: list[Token]) -> None:
@@ -100,6 +94,15 @@ class _Parser:
         if value.op == "constant" and not math.isfinite(float(value)):
             raise self.error("this gives a number that is too large or not defined.", token)
         return value
+
+    def whole(self) -> _Part:
+        whole = self.sum()
+        if self.token.kind != "end":
+            closing = self.token.text == ")"
+            raise self.error(
+                "this bracket was never opened." if closing else "expected an operator."
+            )
+        return whole
 
     def sum(self) -> _Part:
         value, text = self.product()
@@ -153,7 +156,7 @@ class _Parser:
         if not (sign := self.take("^")):
             return base
         exponent = self.signed()
-        euler = base.text == "e"
+        euler = base.text == "e" and base.value.op == "constant"
         value = FUNCTIONS["exp"].build(exponent.value) if euler else base.value**exponent.value
         if "constant" not in (base.value.op, exponent.value.op):
             # A negative base has a power only at isolated points, which are no part of the domain.

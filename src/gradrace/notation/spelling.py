@@ -16,6 +16,7 @@ from gradrace.notation.vocabulary import FUNCTIONS, GREEK
 APPLIED = "\N{FUNCTION APPLICATION}"
 FRACTION = "\N{FRACTION SLASH}"
 
+MOST_CHARACTERS = 100_000
 _CONTEXT = 30
 _SIGNS = {
     **dict.fromkeys("−–—‐‑", "-"),
@@ -47,6 +48,14 @@ class Source:
     text: str
     origins: list[int]
 
+    @classmethod
+    def of(cls, typed: str) -> Source:
+        if len(typed) > MOST_CHARACTERS:
+            raise InputError(
+                f"the formula is longer than the limit of {MOST_CHARACTERS:,} characters."
+            )
+        return cls(typed, typed, list(range(len(typed) + 1)))
+
     def replaced(self, pattern: str, new: str | Callable[[re.Match[str]], str]) -> Source:
         pieces, origins, at = [], [], 0
         for match in re.finditer(pattern, self.text):
@@ -65,10 +74,9 @@ class Source:
         return InputError(f"{message}\n  {before}{after}\n  {' ' * cell_len(before)}^")
 
 
-def plain(typed: str) -> Source:
+def plain(source: Source) -> Source:
     source = (
-        Source(typed, typed, list(range(len(typed) + 1)))
-        .replaced("[⁰¹²³⁴-⁹⁺⁻⁽⁾ⁿˣʸ]+", lambda m: f"^({_usual(m[0])})")
+        source.replaced("[⁰¹²³⁴-⁹⁺⁻⁽⁾ⁿˣʸ]+", lambda m: f"^({_usual(m[0])})")
         .replaced("[₀-₉]+", lambda m: f"_{_usual(m[0])}")
         .replaced("([0-9]*)([¼½¾⅐-⅞])", lambda m: f"({m[1] and m[1] + '+'}{_usual(m[2])})")
         # On a Chinese keyboard, the ^ key types this.

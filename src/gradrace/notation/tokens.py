@@ -1,7 +1,7 @@
 """Cuts a formula into tokens, and runs of letters such as `2pixy` into their factors."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from gradrace.base.errors import suggest
@@ -17,8 +17,8 @@ _TOKEN = re.compile(
     re.VERBOSE,
 )
 _PIECE = re.compile(rf"(?:{'|'.join(sorted(GREEK))}|pi|[A-Za-zα-ω])(?:_?[0-9]+)?")
-_BRACKET_NEXT = re.compile(rf"\s*[(\[{{{APPLIED}]")
-_POWER_NEXT = re.compile(r"\s*(\^|\*\*)")
+BRACKET_NEXT = re.compile(rf"\s*[(\[{{{APPLIED}]")
+POWER_NEXT = re.compile(r"\s*(\^|\*\*)")
 _SIGNS = {"**": "^", "[": "(", "]": ")", "{": "(", "}": ")"}
 
 Kind = Literal["number", "variable", "constant", "function", "sign", "end"]
@@ -32,24 +32,35 @@ class Token(NamedTuple):
 
 def tokenize(source: Source, at: int, declared: Collection[str]) -> list[Token]:
     """The tokens from `at` on. The `declared` names are variables, whatever they look like."""
-    formula, matches = source.text, list[re.Match[str]]()
+    matches = cut(source, at, len(source.text), "Give a function to minimise, not an equation.")
+    words = _Words(source, [match for match in matches if match.lastgroup == "word"], declared)
+    return tokens_of(matches, words.read, len(source.text))
+
+
+def cut(source: Source, at: int, end: int, for_equals: str) -> list[re.Match[str]]:
+    formula, matches = source.text[:end], list[re.Match[str]]()
     while at < len(formula):
         match = _TOKEN.match(formula, at)
         if not match:
-            hint = " Give a function to minimise, not an equation." * (formula[at] == "=")
+            hint = f" {for_equals}" * (formula[at] == "=")
             raise source.error(at, f"{formula[at]!r} cannot be part of a formula.{hint}")
         matches.append(match)
         at = match.end()
-    words = _Words(source, [match for match in matches if match.lastgroup == "word"], declared)
+    return matches
+
+
+def tokens_of(
+    matches: list[re.Match[str]], read: Callable[[re.Match[str]], Iterable[Token]], end: int
+) -> list[Token]:
     tokens: list[Token] = []
     for match in matches:
         if match.lastgroup == "word":
-            tokens.extend(words.read(match))
+            tokens.extend(read(match))
         elif match.lastgroup == "number":
             tokens.append(Token("number", match[0], match.start()))
         elif match.lastgroup == "sign":
             tokens.append(Token("sign", _SIGNS.get(match[0], match[0]), match.start()))
-    return [*tokens, Token("end", "", len(formula))]
+    return [*tokens, Token("end", "", end)]
 
 
 def canonical(name: str) -> str:
@@ -57,7 +68,7 @@ def canonical(name: str) -> str:
     return re.sub(r"_(?=[0-9]+$)", "", name)
 
 
-def _pieces(word: str) -> list[str]:
+def pieces_of(word: str) -> list[str]:
     """The word as letters with their subscripts, or nothing if it is not made of such."""
     pieces = _PIECE.findall(word)
     return pieces if "".join(pieces) == word else []
@@ -71,7 +82,7 @@ class _Words:
     ) -> None:
         self.source, self.formula, self.declared = source, source.text, declared
         self.alone = {*declared} | {
-            canonical(word[0]) for word in words if not _BRACKET_NEXT.match(source.text, word.end())
+            canonical(word[0]) for word in words if not BRACKET_NEXT.match(source.text, word.end())
         }
 
     def read(self, match: re.Match[str]) -> Iterator[Token]:
@@ -91,19 +102,19 @@ class _Words:
         word = match[0]
         if canonical(word) in self.declared:
             return [word], ""
-        bracket = bool(_BRACKET_NEXT.match(self.formula, match.end()))
-        applied = bracket or bool(_POWER_NEXT.match(self.formula, match.end()))
+        bracket = bool(BRACKET_NEXT.match(self.formula, match.end()))
+        applied = bracket or bool(POWER_NEXT.match(self.formula, match.end()))
         for name in sorted(FUNCTIONS, key=len, reverse=True):
             head, found, tail = word.lower().partition(name)
             if not found:
                 continue
             head, tail = word[: len(head)], word[len(word) - len(tail) :]
             if applied and not tail and self._all_known(head):
-                return _pieces(head), name
+                return pieces_of(head), name
             if not bracket and self._all_known(head) and self._all_known(tail.lstrip("0123456789")):
                 message = f"{name} needs brackets around its argument, as in {name}({tail or 'x'})."
                 raise self.source.error(match.start() + len(head), message)
-        pieces = _pieces(word)
+        pieces = pieces_of(word)
         unknown = sum(not self._known(piece) for piece in pieces)
         if bracket and (unknown or not pieces) and canonical(word) not in self.alone:
             nearest = suggest(word, FUNCTIONS) if len(word) > 1 else ""
@@ -118,4 +129,4 @@ class _Words:
         return usual or piece in CONSTANTS or canonical(piece) in self.alone
 
     def _all_known(self, text: str) -> bool:
-        return not text or (bool(_pieces(text)) and all(map(self._known, _pieces(text))))
+        return not text or (bool(pieces_of(text)) and all(map(self._known, pieces_of(text))))

@@ -57,6 +57,7 @@ class FormulaProblem(Function):
             tape=self._tape.arguments(lanes) if self._tape else {},
             params=params,
             grads=grads,
+            box=None,
             size=size,
             packs=packs,
             noise=float(self.noise if sampling.batch_size else 0),

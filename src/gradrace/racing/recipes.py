@@ -80,7 +80,11 @@ class Lineup:
             entrants.append(replace(theirs, label=label, rates=(rate,), batch_sizes=sizes))
             baseline = Choice(entrants[-1].first, rate)
         elif not all(each.rates for each in entrants):
-            plain = (each for each in entrants if each.label == "adamw" and not each.rates)
+            plain = (
+                each
+                for each in entrants
+                if each.label == "adamw" and isinstance(each.optimizer, AdamW) and not each.rates
+            )
             adamw = next(plain, None) or _completed(
                 ranking, entrants_of(replace(alone, optimizer="adamw"))[0], alone
             )
@@ -117,7 +121,7 @@ class Lineup:
             return [] if is_known else at(factor)
 
         def with_(**values: Any) -> list[Choice]:
-            return [Choice(_changed(setup, **values), rate)] * (values.keys() <= free)
+            return [Choice(_changed(setup, **values), rate)] if values.keys() <= free else []
 
         decay = rule.weight_decay if rule else 0.0
         more = with_(weight_decay=_on_ladder(max(3 * decay, _decay(self.ranking, setup, 1))))

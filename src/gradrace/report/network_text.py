@@ -94,7 +94,7 @@ def conclusion(outcome: Outcome) -> list[str]:
     tied = [standing.entrant.label for standing in outcome.standings if standing.tied]
     if outcome.network and not outcome.network.can_learn:
         return [
-            "No winner: as the findings say, this model does not learn. The least bad run was "
+            "No winner, for the reason in the findings. The least bad run was "
             f"{named(run)}, with {joined(scores[::-1])}."
         ]
     lead = f"Winner, in a tie with {joined(tied)}" if tied else "Winner"
@@ -111,7 +111,8 @@ def _against_baseline(outcome: Outcome) -> list[str]:
     other = baseline.typical
     name = f"{other.entrant.label.removesuffix(' (baseline)')} at lr {number(other.rate)}"
     if run in baseline.runs:
-        return ["It is the baseline: nothing that was tried did better."]
+        is_alone = len(outcome.records) == len(baseline.runs)
+        return [f"It is the baseline: nothing {'else was tried' if is_alone else 'did better'}."]
     if not outcome.gain:
         return [f"The baseline, {name}, {'failed' if other.error else 'diverged'}."]
     real = next((each.gain for each in outcome.gain.values() if each.is_real), 0)

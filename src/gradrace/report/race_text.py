@@ -277,13 +277,13 @@ def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -
         label = standing.entrant.label
         ending = "failed" if label in outcome.errors else "diverged"
         return ["-", label, "-", "none", *("-" for _ in measures), "-", ending]
-    run = standing.best.typical
+    run, can_learn = standing.best.typical, not outcome.network or outcome.network.can_learn
     rates = " to ".join(dict.fromkeys(number(rate, 2) for rate in standing.working_rates or ()))
     return [
         "=" if standing.tied else rank,
         label_of(outcome, run),
         _rate(run),
-        (rates or "none") if run.setup.has_rate else "-",
+        (rates or "none") if run.setup.has_rate and can_learn else "-",
         *(number(run.result.of(measure), 4 if run.readings else 6) for measure in measures),
         outcome.ranking.length(run, run.result.step).split()[0]
         if run.readings

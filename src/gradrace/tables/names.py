@@ -17,11 +17,6 @@ def tidy_name(name: str) -> str:
     return " ".join("".join(visible).split())
 
 
-def name_key(name: str) -> str:
-    """Columns with one key differ only in letter case, spaces and underscores."""
-    return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
 def class_key(name: str) -> str:
     """Classes with one key differ only in letter case or a final full stop, or are one number."""
     key = plain_form(name).casefold()

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.wording import name_key
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
@@ -36,7 +37,7 @@ from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.pieces import in_groups
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns, Table
-from gradrace.tables.names import name_key, quoted, quoted_list
+from gradrace.tables.names import quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.surprises import Surprises
 

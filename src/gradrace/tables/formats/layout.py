@@ -10,12 +10,12 @@ import numpy as np
 import polars as pl
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted
+from gradrace.base.wording import counted, name_key
 from gradrace.tables.formats.amounts import UNITS, look_like_amounts
 from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
-from gradrace.tables.names import name_key, quoted
+from gradrace.tables.names import quoted
 from gradrace.tables.options import SPACES, Hints
 
 MOST_COLUMNS = 100_000

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import name_key
 from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
 from gradrace.tables.formats.json_records import is_json, json_table
@@ -19,7 +20,7 @@ from gradrace.tables.formats.several import files_of, joined, keys_of, naming, w
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import open_text
 from gradrace.tables.formats.typed_text import delimited_table
-from gradrace.tables.names import name_key, quoted_list
+from gradrace.tables.names import quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 STANDARD_INPUT = "-"

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import name_key
 from gradrace.tables.formats import table
 from gradrace.tables.formats.body import Body
 from gradrace.tables.formats.cells import Grid, Records, split_records
@@ -16,7 +17,6 @@ from gradrace.tables.formats.numbers import NumberReader, look_numeric, spelled_
 from gradrace.tables.formats.table import Part, Table
 from gradrace.tables.formats.text import Block, TextReader
 from gradrace.tables.formats.totals import refuse_labelled_total, refuse_subtotals
-from gradrace.tables.names import name_key
 from gradrace.tables.options import SPACES, Hints, ReadOptions
 
 # However wide the rows, the first block shows a header and some data.

@@ -13,6 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.wording import name_key
 from gradrace.tables.formats.archive import ZIP_ERRORS, damaged
 from gradrace.tables.formats.cells import Grid, Indices, Records, records_of
 from gradrace.tables.formats.layout import find_layout
@@ -26,7 +27,7 @@ from gradrace.tables.formats.survey import (
 )
 from gradrace.tables.formats.table import ColumnType, Table
 from gradrace.tables.formats.typed_text import TextTable
-from gradrace.tables.names import name_key, quoted, quoted_list
+from gradrace.tables.names import quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 Flags = NDArray[np.bool_]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -57,6 +57,7 @@ class Experiments:
         )
         self._batches = [subject.training[place] for place in places]
         unseen = [one for at, one in enumerate(subject.training) if at not in places]
+        self._unseen = subject.spread(unseen, rows) if subject.held and unseen[2:] else []
         self._is_held_out = bool(subject.held or unseen)
         self._judging = subject.spread(subject.held or unseen or subject.training, rows)
 
@@ -100,8 +101,7 @@ class Experiments:
                     step / 3, 1, 3 * (1 - (step - 1) / self._steps)
                 )
                 with on_batch(batch):
-                    _step(optimizer, lambda batch=batch: self._run(model, cure, batch)[0])  # type: ignore[misc]
-                self.steps_taken += 1
+                    self._step(optimizer, model, self._run(model, cure, batch)[0])
         model.eval()
         # After so few steps, BatchNorm's running statistics would still be those of the start.
         for module in model.modules():
@@ -120,16 +120,30 @@ class Experiments:
 
     def signal(self) -> Iterator[Suspicion]:
         """A hard task shows no gain in so few steps either, so the rows are asked too."""
-        subject = self._subject
-        if data.inputs_tell(subject) or not self._is_held_out:
-            return
-        rows = sum(batch.rows for batch in subject.held or subject.training)
-        if rows >= _FEWEST_JUDGED and (
-            found := against_constant(self._workload, self._uncured, self._judging, True)
+        subject, workload = self._subject, self._workload
+        if (
+            not self._is_held_out
+            or sum(one.rows for one in subject.held or subject.training) < _FEWEST_JUDGED
         ):
+            return
+        if not (held := Comparison.of(workload, self._uncured, self._judging)):
+            return
+        said = f"After {self._steps} steps, {held}"
+        if held.gain.gain < -held.gain.noise and self._unseen:
+            known = Comparison.of(workload, self._uncured, self._unseen)
+            if known and known.gain.gain > 1.5 * known.gain.noise and held.link < known.link / 2:
+                yield Suspicion(
+                    "no-signal",
+                    f"{said} Yet on training rows that it had not seen, it has "
+                    f"{number(known.loss, 4)} against {number(known.level, 4)}. So the two loaders "
+                    "tie their targets to their inputs in different ways.",
+                )
+                return
+        # Even an untrained model's outputs follow the targets, if the inputs do.
+        is_linked = held.gain.gain > 1.5 * held.gain.noise or abs(held.link) > data.CLEAR
+        if not is_linked and not (tells := data.inputs_tell(subject)):
             asked = " Nor do the nearest rows or a linear fit link the inputs to the target."
-            has_asked = data.targets_of(self._judging) is not None and subject.has_rows
-            yield Suspicion("no-signal", f"After {self._steps} steps, {found}" + asked * has_asked)
+            yield Suspicion("no-signal", said + asked * (tells is not None))
 
     def memory(self, most_steps: int) -> Iterator[Suspicion]:
         """Any sound model can fit two rows. Far-apart targets also show its range."""
@@ -144,23 +158,24 @@ class Experiments:
         goal = level * (0.97 if pair.target[0].numel() > 16 else 0.85 if has_classes else 0.3)
         # Rprop finds a step size for each weight, however small its gradient is.
         rprop = partial(torch.optim.Rprop, lr=1e-4, etas=(0.5, 1.7), step_sizes=(1e-8, 10))
+        adams = (partial(torch.optim.Adam, lr=lr, betas=(0.5, 0.9)) for lr in _FITTING_RATES)
         attempts: list[tuple[Callable[[], nn.Module], Any, int]] = [
-            (subject.model, rprop, _FITTING_STEPS)
-        ]
-        with torch.no_grad():
-            is_deaf = ignores_inputs(subject.run(subject.jittered(0.03).eval(), pair)[1])
-        if not is_deaf:
+            (subject.model, rprop, _FITTING_STEPS),
             # From small weights, a deep network may only be slow to leave its plateau.
-            attempts.append((partial(subject.jittered, 5.0), rprop, _FITTING_STEPS))
-            adams = (partial(torch.optim.Adam, lr=lr, betas=(0.5, 0.9)) for lr in _FITTING_RATES)
-            attempts += [(subject.model, adam, _FITTING_STEPS // 2) for adam in adams]
-        curves = []
-        for model, make, steps in attempts:
+            (partial(subject.jittered, 5.0), rprop, _FITTING_STEPS),
+            *((subject.model, adam, _FITTING_STEPS // 2) for adam in adams),
+        ]
+        curves, is_deaf = list[list[float]](), False
+        for start, make, steps in attempts:
             if self.steps_taken + steps > most_steps:
                 return
-            curves.append(curve := self._fitted(model(), pair, make, steps, goal))
+            curves.append(curve := self._fitted(model := start(), pair, make, steps, goal))
             if curve[-1] < goal:
                 return
+            with torch.no_grad():
+                outputs = (subject.run(one.eval(), pair)[1] for one in (model, subject.model()))
+                if is_deaf := not curves[1:] and all(map(ignores_inputs, outputs)):
+                    break
         best = min(curves, key=lambda curve: curve[-1])
         # One that is still on its way may only be slow.
         if is_deaf or best[-4] - best[-1] < 0.02 * (best[-1] - goal):
@@ -178,10 +193,18 @@ class Experiments:
         """The lowest loss so far, at each step."""
         optimizer, lowest = make(_trainable(model), foreach=True), [math.inf]
         while len(lowest) <= steps and lowest[-1] >= goal:
-            loss = _step(optimizer, lambda: self._subject.run(model, batch)[0])
-            lowest.append(min(lowest[-1], loss))
-            self.steps_taken += 1
+            self._step(optimizer, model, loss := self._subject.run(model, batch)[0])
+            lowest.append(min(lowest[-1], loss.item()))
         return lowest[1:]
+
+    def _step(self, optimizer: torch.optim.Optimizer, model: nn.Module, loss: Tensor) -> None:
+        optimizer.zero_grad()
+        if loss.requires_grad:
+            self._workload.backward(loss, model)
+        for param in _trainable(model):
+            param.grad = None if param.grad is None else param.grad.to_dense()
+        optimizer.step()
+        self.steps_taken += 1
 
 
 def _trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -190,16 +213,6 @@ def _trainable(model: nn.Module) -> list[nn.Parameter]:
 
 def _ending(model: nn.Module, cure: Cure) -> Callable[..., Any]:
     return lambda *args, **kwargs: cure.output(model(*args, **kwargs))
-
-
-def _step(optimizer: torch.optim.Optimizer, loss_of: Callable[[], Tensor]) -> float:
-    optimizer.zero_grad()
-    if (loss := loss_of()).requires_grad:
-        loss.backward()  # type: ignore[no-untyped-call]
-    for param in optimizer.param_groups[0]["params"]:
-        param.grad = None if param.grad is None else param.grad.to_dense()
-    optimizer.step()
-    return loss.item()
 
 
 def _two_rows(subject: Subject) -> Batch | None:
@@ -221,40 +234,43 @@ def _two_rows(subject: Subject) -> Batch | None:
     return whole.picked([first, second]) if gaps[second] > 0 else None
 
 
-@torch.no_grad()
-def against_constant(
-    workload: Workload, model: nn.Module, batches: Sequence[Batch], any_link: bool = False
-) -> str | None:
-    """Words for it, if the model does no better on these rows than their best constant.
+class Comparison(NamedTuple):
+    """A model beside the best constant output for some rows."""
 
-    With `any_link`, it is enough for its outputs to follow the targets, however high its loss.
-    """
-    outputs: list[Any] = []
+    rows: int
+    loss: float
+    level: float
+    gain: Difference
+    # How far its outputs follow the targets, in standard errors.
+    link: float
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        outputs.append(logits_of(output := model(*args, **kwargs)))
-        return output
+    @classmethod
+    @torch.no_grad()
+    def of(
+        cls, workload: Workload, model: nn.Module, batches: Sequence[Batch]
+    ) -> Comparison | None:
+        outputs: list[Any] = []
 
-    batches = [batch for batch in batches if workload.weight(batch)]
-    with seeded(workload.seed):
-        if not (constant := best_constant(workload, model, batches)):
-            return None
-        scores = workload.scores(watched, batches)
-    weights = np.array(list(map(workload.weight, batches)))
-    levels = np.array(list(map(constant.loss, batches))) * weights / weights.sum()
-    gain = Difference.of(levels.sum() - scores.loss, scores.parts[0], levels)
-    link = _link(workload, outputs, batches)
-    # The best of many runs on the same rows is lucky by more than the usual noise.
-    if gain.gain > 1.5 * gain.noise or (
-        link > data.CLEAR + 1 and (any_link or gain.gain > 0 or scores.accuracy is not None)
-    ):
-        return None
-    if any_link and abs(link) > data.CLEAR:
-        return None
-    return (
-        f"its loss on {counted(sum(batch.rows for batch in batches), 'held-out rows')} is "
-        f"{number(scores.loss, 4)}, and that of one constant output is {number(levels.sum(), 4)}."
-    )
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            outputs.append(logits_of(output := model(*args, **kwargs)))
+            return output
+
+        batches = [batch for batch in batches if workload.weight(batch)]
+        with seeded(workload.seed):
+            if not (constant := best_constant(workload, model, batches)):
+                return None
+            scores = workload.scores(watched, batches)
+        weights = np.array(list(map(workload.weight, batches)))
+        levels = np.array(list(map(constant.loss, batches))) * weights / weights.sum()
+        gain = Difference.of(levels.sum() - scores.loss, scores.parts[0], levels)
+        rows = sum(batch.rows for batch in batches)
+        return cls(rows, scores.loss, levels.sum(), gain, _link(workload, outputs, batches))
+
+    def __str__(self) -> str:
+        return (
+            f"its loss on {counted(self.rows, 'held-out rows')} is {number(self.loss, 4)}, and "
+            f"that of one constant output is {number(self.level, 4)}."
+        )
 
 
 def _link(workload: Workload, outputs: Sequence[Tensor], batches: Sequence[Batch]) -> float:

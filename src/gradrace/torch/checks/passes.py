@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from gradrace.base.wording import counted, joined, number
 from gradrace.torch.checks.subject import Cure, Subject, Suspicion, on_batch
-from gradrace.torch.checks.watching import Calls, floats_in, ignores_inputs, layers_of, nodes_behind
+from gradrace.torch.checks.watching import Calls, ignores_inputs, layers_of
 from gradrace.torch.workload.batches import Batch, has_labels, logits_of
+from gradrace.torch.workload.graph import floats_in, nodes_behind, parameters_behind
 
 _MOST_NAMED = 4
 
@@ -33,7 +34,7 @@ def _gradients(subject: Subject, model: nn.Module, batch: Batch) -> tuple[Tensor
     model.zero_grad()
     loss, output = subject.run(model, batch)
     if loss.requires_grad:
-        loss.backward()  # type: ignore[no-untyped-call]
+        subject.workload.backward(loss, model)
     return loss.detach(), output
 
 
@@ -89,7 +90,10 @@ def _first_non_finite(subject: Subject, batch: Batch) -> str:
                 events.append(said)
         return result
 
-    with layers_of(model, layers.append, lambda *_: layers.__delitem__(-1)), Calls(watch):
+    with (
+        layers_of(model, lambda name, _: layers.append(name), lambda *_: layers.__delitem__(-1)),
+        Calls(watch),
+    ):
         loss = subject.run(model, batch)[0]
     if _broken(loss):
         return f"{events[0] if events else 'The loss is not finite'}, before any step."
@@ -103,7 +107,7 @@ def _first_non_finite(subject: Subject, batch: Batch) -> str:
 
     for node in nodes_behind(loss):
         node.register_hook(partial(note, node))
-    loss.backward()  # type: ignore[no-untyped-call]
+    subject.workload.backward(loss, model)
     said = events[0] if events else "A gradient is not finite"
     return f"{said}, though the loss is {number(loss.item(), 4)}."
 
@@ -116,13 +120,14 @@ def _without_gradient(model: nn.Module) -> dict[str, nn.Parameter]:
 def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
     """A head that is not used has no gradient either, but nor does the loss depend on it."""
     loss, output = subject.run(model, batch := subject.sample)
-    own = set(map(id, model.parameters()))
-    leaves = (getattr(node, "variable", None) for node in nodes_behind(output))
-    if strays := [one for one in leaves if isinstance(one, nn.Parameter) and id(one) not in own]:
+    # A network inside the loss that is in eval mode, as for a perceptual loss, is meant to rest.
+    parts = loss_fn.modules() if isinstance(loss_fn := subject.workload.loss_fn, nn.Module) else ()
+    resting = {id(param) for part in parts if not part.training for param in part.parameters()}
+    if strays := [one for one in parameters_behind(loss, model) if id(one) not in resting]:
         shapes = _named([str(tuple(one.shape)) for one in strays])
         yield Suspicion(
             "no-gradient",
-            f"The output depends on {counted(sum(map(Tensor.numel, strays)), 'weights')}, of the "
+            f"The loss depends on {counted(sum(map(Tensor.numel, strays)), 'weights')}, of the "
             f"shapes {shapes}, that model.parameters() does not list, so no optimizer moves them.",
         )
     if names := _without_gradient(model):
@@ -141,14 +146,14 @@ def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
     # An unused head must not be named beside a detached layer.
     tolerance = 1e-5 * abs(loss.item())
     if is_detached := change_by(names) > tolerance:
-        parts = {name.split(".")[0] for name in names}
-        used = {
+        tops = {name.split(".")[0] for name in names}
+        counting = {
             part
-            for part in parts
-            if not 1 < len(parts) <= _MOST_NAMED
+            for part in tops
+            if not 1 < len(tops) <= _MOST_NAMED
             or change_by([name for name in names if name.split(".")[0] == part]) > tolerance
         }
-        names = {k: v for k, v in names.items() if k.split(".")[0] in used} or names
+        names = {k: v for k, v in names.items() if k.split(".")[0] in counting} or names
     elif not ignores_inputs(output) or not (
         names := {k: v for k, v in names.items() if v.grad is not None}
     ):
@@ -212,7 +217,7 @@ def _outputs(
             flat = tensor.reshape(len(tensor), -1)
             found.append((name, flat[:, :: flat.shape[1] // 257 + 1].clone()))
 
-    with layers_of(model, left=note):
+    with layers_of(model, lambda name, given: note(f"the code just before {name}", given), note):
         logits = logits_of(subject.run(model, batch, seed)[1])
     return [*found, ("the model", logits)] if floats_in(logits) and logits is not None else []
 

@@ -1,18 +1,18 @@
-"""Ways to see inside a pass: layers, calls of torch's functions, and the autograd graph."""
+"""Ways to see inside a pass: its layers, and its calls of torch's functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from gradrace.torch.workload.batches import logits_of
+from gradrace.torch.workload.graph import floats_in
 
 
 def layer_name(name: str, module: nn.Module) -> str:
@@ -21,19 +21,15 @@ def layer_name(name: str, module: nn.Module) -> str:
 
 @contextmanager
 def layers_of(
-    model: nn.Module,
-    entered: Callable[[str], None] | None = None,
-    left: Callable[[str, Any], None] | None = None,
+    model: nn.Module, entered: Callable[[str, Any], None], left: Callable[[str, Any], None]
 ) -> Iterator[None]:
-    """Calls these with each layer's name, and its output. TorchScript's layers stay hidden."""
+    """Calls these with each layer's name, and its input or output. TorchScript's stay hidden."""
 
-    def before(name: str, *_: Any) -> None:
-        if entered:
-            entered(name)
+    def before(name: str, _: Any, given: Any) -> None:
+        entered(name, given)
 
     def after(name: str, _: Any, __: Any, output: Any) -> None:
-        if left:
-            left(name, output)
+        left(name, output)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -56,28 +52,9 @@ class Calls(TorchFunctionMode):
         return self._handle(name, function, args, kwargs or {})
 
 
-def floats_in(value: Any) -> list[Tensor]:
-    leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-    return [leaf for leaf in leaves if leaf.is_floating_point() and leaf.layout == torch.strided]
-
-
 def ignores_inputs(output: Any) -> bool:
     """Whether it is the same in every row, to the last bits."""
     if (logits := logits_of(output)) is None or len(logits) < 2 or not floats_in(logits):
         return False
     rounding = 2 * min(torch.finfo(logits.dtype).eps, 1e-7) * logits.abs().max()
     return bool((logits - logits[:1]).abs().max() <= rounding)
-
-
-def nodes_behind(value: Any, known: Container[Any] = ()) -> list[Any]:
-    """Those of the autograd graph that these tensors come from, as far back as the `known`."""
-    found = dict.fromkeys(
-        t.grad_fn for t in floats_in(value) if t.grad_fn and t.grad_fn not in known
-    )
-    waiting: list[Any] = list(found)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in found and node not in known:
-                found[node] = None
-                waiting.append(node)
-    return list(found)

@@ -212,7 +212,9 @@ class Cohort:
             for batch in batches:
                 loss = self._workload.run(member.model, batch)[0]
                 losses.append(loss := loss / len(batches) if batches[1:] else loss)
-                (member.scaler.scale(loss) if member.scaler else loss).backward()  # type: ignore[no-untyped-call]
+                self._workload.backward(
+                    member.scaler.scale(loss) if member.scaler else loss, member.model
+                )
             return sum(losses[1:], losses[0])
 
         if member.takes_closure:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any, Self
 
@@ -64,8 +65,10 @@ class TorchProblem(Network):
         ]
         self.is_hugging_face = hasattr(model, "save_pretrained")
         self.trifling_effort = 1e9 if workload.device.type == "cpu" else 1e12
-        with FlopCounterMode(display=False) as flops:
-            output = workload.run(model, sample)[1]
+        output = workload.run(model, sample)[1]
+        # The counter's own hooks fail on a model that takes a gradient inside its pass.
+        with suppress(RuntimeError), (flops := FlopCounterMode(display=False)):
+            workload.run(model, sample)
         self._row_effort = max(flops.get_total_flops() / 2 / sample.rows, min(self.size, 1e6))
         self.has_classes = workload.right_guesses(output, sample) is not None
         rows_in = len(sample.inputs[0]) if sample.inputs else sample.rows
@@ -92,7 +95,8 @@ class TorchProblem(Network):
         levels = [constant.loss(batch) for batch in scorer.probe] if constant else []
         self.constant_loss = statistics.fmean(levels or [self.start_loss])
         tells_classes = self.has_classes and 0 <= self.start_loss < _KNOWING * self.constant_loss
-        self.is_pretrained = tells_classes or has_learnt(hidden)
+        said = options.pretrained
+        self.is_pretrained = tells_classes or has_learnt(hidden) if said is None else bool(said)
 
     def model(self, seed: int) -> nn.Module:
         """One of its own, as a run starts with it."""
@@ -158,6 +162,7 @@ class TorchProblem(Network):
             self.accumulate,
             precision,
             self.is_hugging_face,
+            self.workload.device.type == "cpu",
         )
 
     def identity(self) -> dict[str, str]:
@@ -165,10 +170,20 @@ class TorchProblem(Network):
         model, batches = self.model(self.workload.seed), [*self.scorer.probe, *self.scorer.held]
         tensors = (leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor))
         weights = digest(repr(model), list(map(checksum, model.state_dict().values())))
+        # Code in `forward`, such as functional dropout, shows only in what training does.
+        with seeded(0):
+            if (loss := self.workload.run(model, self.workload.sample)[0]).requires_grad:
+                self.workload.backward(loss, model)
+        slope = sum(
+            float(p.grad.to_dense().float().norm())
+            for p in model.parameters()
+            if p.grad is not None
+        )
         rows = f"{self.rows:,} rows and {self.held_out_rows:,} held out"
         return {
             "the model": f"{self.workload.name} (checksum {weights})",
             "the loss at the start": f"{self.start_loss:.5g}",
+            "the first step's loss and slope": f"{loss.item():.4g} and {slope:.3g}",
             "the precision": str(self.workload.precision or "the model's"),
             "the data": f"{rows}, with checksum {digest(list(map(checksum, tensors)))}",
         }

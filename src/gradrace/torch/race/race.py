@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradrace.api.job import Job, Request, progress_line, with_keywords
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, wrapped
+from gradrace.base.wording import counted, number, wrapped
 from gradrace.diagnosis.networks import Finding, NetworkRace
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
@@ -26,7 +26,8 @@ from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
 from gradrace.report.race_text import About, about
 from gradrace.torch.checks.check import STEPS, before_race
-from gradrace.torch.checks.experiments import against_constant
+from gradrace.torch.checks.data import CLEAR
+from gradrace.torch.checks.experiments import Comparison
 from gradrace.torch.race.entrants import torch_entrants
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
@@ -55,6 +56,7 @@ def race(
     groups: Mapping[str, Any] | None = None,
     accumulate: int = 1,
     precision: Any = None,
+    pretrained: bool | None = None,
     rank_by: str | Callable[[nn.Module], float] | None = None,
     seed: int = 0,
     seeds: int = 1,
@@ -134,17 +136,27 @@ def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
     if run := found.winner:
         with suppress(KeyboardInterrupt):
             trainer.score_in_full(run)
-            found.findings += _no_signal(problem, run) if not found.halted else []
+            found.findings += _no_signal(problem, run, found.records) if not found.halted else []
     return Outcome(ranking, found.records, resources, found)
 
 
-def _no_signal(problem: TorchProblem, run: Record) -> list[Finding]:
+def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) -> list[Finding]:
     # A loss that is far below the constant's needs no further pass.
     if not problem.held_out_rows or run.result.by("validation-loss") < 0.7 * problem.constant_loss:
         return []
     workload, batches = problem.workload, list(problem.scorer.in_parts(sampled=True))
-    said = against_constant(workload, workload.model_with(run.learnt), batches)
-    return [Finding("no-signal", f"The best run has learnt nothing: {said}")] if said else []
+    if not (held := Comparison.of(workload, workload.model_with(run.learnt), batches)):
+        return []
+    # The best of many runs on the same rows is lucky by more than the usual noise.
+    is_linked = held.link > CLEAR + 1 and (held.gain.gain > 0 or problem.has_classes)
+    if is_linked or held.gain.gain > 1.5 * held.gain.noise:
+        return []
+    lowest = min(one.loss for each in records for one in each.readings if math.isfinite(one.loss))
+    is_fitted = bool(lowest < 0.7 * held.level)
+    fits = f" On training rows some run reached {number(lowest, 3)}." * is_fitted
+    return [
+        Finding("no-signal", f"The best run has learnt nothing that carries over: {held}{fits}")
+    ]
 
 
 def _model(workload: Workload, run: Record, _: Verdict) -> nn.Module:

@@ -19,6 +19,7 @@ def recipe_for(
     accumulate: int,
     precision: Any,
     is_hugging_face: bool,
+    is_on_cpu: bool,
 ) -> str:
     """It defines `configure(model)`, which gives the optimizer and the scheduler."""
     assert isinstance(optimizer, Rule | Foreign)
@@ -59,9 +60,10 @@ def recipe_for(
         )
         given += f", gradient_accumulation_steps={accumulate}" * (accumulate > 1)
         given += f", {'bf16' if 'bfloat' in str(precision) else 'fp16'}=True" * bool(precision)
+        given += ", use_cpu=True" * is_on_cpu
         lines += [
             "",
-            "# With Hugging Face's Trainer, whose own clipping is turned off:",
+            "# With Hugging Face's Trainer, which shuffles in its own way, and so ends elsewhere:",
             f"# arguments = TrainingArguments({given})",
             "# Trainer(model, arguments, train_dataset=data, optimizers=configure(model))",
         ]

@@ -72,7 +72,7 @@ def obstacle(workload: Workload, model: nn.Module) -> str | None:
         return "convolutions are faster that way on a CPU"
     plain, generators = workload.model(workload.seed), generators_on(device)
     states = [generator.get_state() for generator in generators]
-    workload.run(plain, workload.sample)[0].backward()  # type: ignore[no-untyped-call]
+    workload.backward(workload.run(plain, workload.sample)[0], plain)
     drew = any(not one.get_state().equal(was) for one, was in zip(generators, states, strict=True))
     try:
         stack = Stack([workload.model(workload.seed) for _ in range(2)], workload)

@@ -27,6 +27,7 @@ class Constant:
             return self.value.expand(batch.rows, *self.value.shape).contiguous()
         return self.value.expand(*batch.target.shape, -1).movedim(-1, self.axis).contiguous()
 
+    @torch.no_grad()
     def loss(self, batch: Batch) -> float:
         target, loss_fn = batch.target, self.workload.loss_fn
         if loss_fn:
@@ -44,7 +45,8 @@ def best_constant(
     """From the targets of these batches. None where the loss needs more than such an output."""
     first, targets = batches[0], [batch.target for batch in batches]
     loss, output = workload.run(model, first)
-    if (logits := logits_of(output)) is None or not isinstance(first.target, Tensor):
+    logits = logits_of(output) if workload.gives_scores else None
+    if logits is None or not isinstance(first.target, Tensor):
         return None
     # A loss may refuse anything else, on a GPU by ending the process.
     are_shares, logits = (

@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.data import Dataset, IterableDataset
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.torch.workload import batches
 from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
 from gradrace.torch.workload.copies import copied, writes_to
+from gradrace.torch.workload.graph import parameters_behind
 from gradrace.torch.workload.randomness import (
     RandomState,
     generators_in_use,
@@ -97,6 +99,13 @@ class Workload:
     ) -> None:
         if not (loss_fn is None or callable(loss_fn)):
             raise InputError("loss_fn must be a function, or None for the model's own loss.")
+        if isinstance(loss_fn, type):
+            raise InputError(f"loss_fn is a class. Call it first, as in {loss_fn.__name__}().")
+        for name, loader in (("train_loader", training), ("validation_loader", validation)):
+            if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+                raise InputError(
+                    f"{name} is a Dataset, which gives single rows. Put it in a DataLoader."
+                )
         self._make_model, self._device, self.loss_fn = make_model, device, loss_fn
         self.training, self.validation, self.seed = training, validation, seed
         self._loaders_at_start = RandomState.now(generators_of(training, validation)).generators
@@ -116,7 +125,10 @@ class Workload:
         if (sample := next(iter(training), None)) is None:
             raise InputError("train_loader has no batches.")
         self._split = split or (batches.usual_split if loss_fn else batches.whole_batch)
-        if _reaches_beyond(self._settle(trial, sample), model):
+        self._needs_grad = False
+        strays = parameters_behind(self._settle(trial, sample), trial)
+        self._has_strays = bool(strays)
+        if not set(map(id, strays)).isdisjoint(map(id, model.parameters())):
             again = self._made(seed)[0]
             if {id(p) for p in again.parameters() if p.requires_grad} & {
                 *map(id, model.parameters())
@@ -178,9 +190,15 @@ class Workload:
     def run(self, model: Callable[..., Any], batch: Batch) -> tuple[Tensor, Any]:
         """The loss and the output."""
         batch = self.private(batch)
-        with self.autocast():
+        with self.autocast(), torch.enable_grad() if self._needs_grad else nullcontext():
             output = model(*batch.args, **batch.kwargs)
-            return self.loss(output, batch), output
+            loss = self.loss(output, batch)
+        return loss if torch.is_grad_enabled() else loss.detach(), output
+
+    def backward(self, loss: Tensor, model: nn.Module) -> None:
+        """Parameters outside the model, as a loss may have, are the user's, and get no gradient."""
+        own = [p for p in model.parameters() if p.requires_grad] if self._has_strays else None
+        torch.autograd.backward(loss, inputs=own)
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         if self.loss_fn is None:
@@ -212,7 +230,32 @@ class Workload:
         counts = batches.labelled(batch.target, self.loss_fn)
         return int((counts[:, 1:] if self.shifts_labels else counts).sum())
 
+    @cached_property
+    def gives_scores(self) -> bool:
+        """False for an output that only has the shape of class scores, such as an embedding."""
+        target = self.sample.target
+        with seeded(self.seed), torch.no_grad():
+            output = self.run(self.model(self.seed).eval(), self.sample)[1]
+        if (
+            not self.loss_fn
+            or (axis := batches.class_axis(logits := logits_of(output), target)) is None
+        ):
+            return True
+        assert logits is not None
+        even = torch.full_like(logits.detach().float(), 1 / logits.shape[axis]).requires_grad_()
+        try:
+            with torch.enable_grad(), self.autocast():
+                (slopes,) = torch.autograd.grad(self.loss_fn(even, target), even)
+        except Exception:
+            # The loss takes the whole output, whose scores are then known by their name.
+            return not isinstance(output, Tensor)
+        axes = {axis, 1} if logits.shape[1] == logits.shape[axis] else {axis}
+        counts = batches.labelled(target, self.loss_fn)
+        return any((slopes.argmin(at) == target)[counts].float().mean() > 0.7 for at in axes)
+
     def right_guesses(self, output: Any, batch: Batch) -> tuple[int, int] | None:
+        if not self.gives_scores:
+            return None
         if self.shifts_labels and (logits := logits_of(output)) is not None:
             return batches.right_guesses(logits[:, :-1], batch.target[:, 1:], None)
         return batches.right_guesses(output, batch.target, self.loss_fn)
@@ -289,8 +332,10 @@ class Workload:
                         raise
                     self._takes_logits = True
                     loss = self.loss(output, batch)
-        leaves = tree_leaves(tuple(batch))
-        self._spoils_batches = any(leaf._version for leaf in leaves if isinstance(leaf, Tensor))
+        leaves = [leaf for leaf in tree_leaves(tuple(batch)) if isinstance(leaf, Tensor)]
+        self._spoils_batches = any(leaf._version or leaf.requires_grad for leaf in leaves)
+        # It takes a gradient of its own, as a force field does.
+        self._needs_grad = any(leaf.requires_grad for leaf in leaves)
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -300,14 +345,6 @@ class Workload:
         state = {key: getattr(self, key) for key in kept} | {"_starts": starts}
         remade = {"_make_model": self._make_model, "generators": [], "_loaders_at_start": []}
         return state | (remade if self._remakes else {})
-
-
-def _reaches_beyond(loss: Tensor, original: nn.Module) -> bool:
-    """Whether the copy's loss still depends on parameters of the original."""
-    theirs = [p for p in original.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-    if not (theirs and loss.requires_grad):
-        return False
-    return any(grad is not None for grad in torch.autograd.grad(loss, theirs, allow_unused=True))
 
 
 class _Scripted(bytes):
