@@ -11,6 +11,8 @@ NAMES = (
     "networks",
     "recipes",
     "faults",
+    "curves",
+    "minimizing",
     "commands",
     "reports",
     "fitting",

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +22,17 @@ def command(*args, stdin=None, **environment):
         env={**os.environ, **environment},
         timeout=120,
     )
+
+
+@contextmanager
+def served(*args):
+    """The address of a running `gradrace play`."""
+    words = [sys.executable, "-m", "gradrace", "play", "--no-browser", *map(str, args)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+        finally:
+            server.terminate()
 
 
 def regression_data(rows=200, columns=7, dtype=np.float64, seed=0):

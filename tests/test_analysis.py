@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression, QuantileRegressor
 from sklearn.metrics import mean_pinball_loss
 
 import gradrace
-from gradrace.models.intervals import _student
+from gradrace.models.intervals import student
 from gradrace.sklearn import GDClassifier, GDRegressor
 
 X, Y = regression_data(400, 3)
@@ -137,7 +137,7 @@ def test_intervals_cover_new_rows(kind, rows, options):
 @pytest.mark.parametrize("freedom", [2, 9, 200, 10**5])
 def test_students_quantiles(freedom):
     levels = np.array([0.0005, 0.05, 0.6, 0.995])
-    assert _student(levels, freedom) == pytest.approx(stats.t.ppf(levels, freedom), rel=5e-3)
+    assert student(levels, freedom) == pytest.approx(stats.t.ppf(levels, freedom), rel=5e-3)
 
 
 def test_the_interval_of_the_command_widens_away_from_the_data(tmp_path):

@@ -59,16 +59,17 @@ def test_maxiter_and_the_callback(minimize):
     assert [x[0] for x in seen] == pytest.approx(3 - 3 * 0.98 ** np.arange(1, 71))
 
 
-def test_a_callback_can_stop_it(minimize):
+@pytest.mark.parametrize(("optimizer", "steps"), [("adam", 57), ("lbfgs", 3)])
+def test_a_callback_can_stop_it(minimize, optimizer, steps):
     seen = []
 
     def callback(intermediate_result):
         seen.append(intermediate_result)
-        if len(seen) == 57:
+        if len(seen) == steps:
             raise StopIteration
 
-    result = minimize(bowl, [0, 0], callback=callback)
-    assert (result.success, result.status, result.nit) == (False, 99, 57)
+    result = minimize(bowl, [0, 0], callback=callback, optimizer=optimizer)
+    assert (result.success, result.status, result.nit) == (False, 99, steps)
     assert (result.fun, list(result.x)) == (seen[-1].fun, list(seen[-1].x))
 
 
@@ -116,15 +117,17 @@ def test_edges(fun, x0, bounds, expected):
         (lambda x: np.exp(-x[0]), lambda x: -np.exp(-x), [0], {"undecided"}),
         (lambda x: x[0] ** 3, lambda x: 3 * x**2, [1e-9], {"undecided", "unbounded"}),
         (lambda x: x[0] ** 2 + x[1] ** 3, None, [1, 0], {"undecided", "unbounded"}),
-        (lambda x: x[0] ** 2 - x[1] ** 4, None, [1, 0], {"undecided"}),
+        (lambda x: x[0] ** 2 - x[1] ** 4, None, [1, 0], {"undecided", "unbounded"}),
         (lambda x: (x[0] - 3) ** 2 + 1e12, None, [0], {"undecided"}),
         (lambda x: float(np.float32(x[0] - 3) ** 2 + np.float32(1e4)), None, [0], {"undecided"}),
+        (lambda x: round((x[0] - 3.01) ** 2, 2), None, [0], {"undecided"}),
         (lambda x: x[0], None, [0], {"unbounded"}),
         (lambda x: (x[0] - 3) ** 2, lambda x: 2 * (x - 2), [0], {"undecided", "oscillating"}),
     ],
 )
-def test_no_false_success(fun, jac, x0, verdicts):
-    result = gradrace.minimize(fun, x0, jac=jac, maxiter=1000)
+@pytest.mark.parametrize("optimizer", [None, "adam"])
+def test_no_false_success(fun, jac, x0, verdicts, optimizer):
+    result = gradrace.minimize(fun, x0, jac=jac, maxiter=1000, optimizer=optimizer)
     assert not result.success
     assert result.verdict in verdicts
 
@@ -268,3 +271,38 @@ def test_scipy_method_ignores_what_it_does_not_know():
     options = {"gtol": 1e-3, "return_all": False, "maxiter": 7, "lr": 0.01}
     found = scipy.optimize.minimize(bowl, [0, 0], method=gradrace.scipy_method, options=options)
     assert found.nit == 7
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("decades", [0, 4])
+@pytest.mark.parametrize("with_jac", [False, True])
+def test_the_default_needs_few_calls_whatever_the_units(size, decades, with_jac):
+    start, units = np.full(size, 0.5), np.logspace(-decades, decades, size)
+    peer = scipy.optimize.minimize(rosen, start, jac=with_jac and rosen_der, method="L-BFGS-B")
+    jac = (lambda x: rosen_der(x / units) / units) if with_jac else None
+    result = gradrace.minimize(lambda x: rosen(x / units), start * units, jac=jac)
+    assert result.success
+    assert result.x / units == pytest.approx(1, rel=1e-5)
+    assert result.nfev <= 3 * peer.nfev
+
+
+def test_a_very_high_start_does_not_coarsen_the_end():
+    def brown(x):
+        return (x[0] - 1e6) ** 2 + (x[1] - 2e-6) ** 2 + (x[0] * x[1] - 2) ** 2
+
+    result = gradrace.minimize(brown, [1, 1], optimizer="lbfgs")
+    assert result.success
+    assert result.fun < 1e-9
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_success_lies_at_the_true_minimum(seed):
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(1, 6))
+    turn, units = rng.normal(size=(size + 2, size)), 10 ** rng.uniform(-4, 4, size)
+    truth, constant = rng.normal(size=size), rng.choice([0, 1, 1e3])
+    result = gradrace.minimize(
+        lambda x: np.cosh(turn @ (x / units - truth) / 3).sum() + constant, units * 0.5
+    )
+    assert result.success
+    assert result.x / units == pytest.approx(truth, abs=1e-4)

@@ -1,8 +1,11 @@
 """The HTML report in a real browser."""
 
 import shutil
+from functools import cache
 
+import numpy as np
 import pytest
+from helpers import served
 
 import gradrace
 
@@ -12,35 +15,76 @@ FIRST_PATH = "document.querySelector('#paths > div').data[1]"
 FLAGS = ["--enable-unsafe-swiftshader", "--disable-background-networking", "--disable-quic"]
 
 
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+# Each optimizer's positions in the user's units, after the given steps.
+LIVE_PATHS = """(marks) => playground.live.entrants.map((entrant) => marks[entrant.label].map(
+    (step) => playground.inUserUnits(playground.runOf(entrant).at(step))))"""
+RNG = np.random.default_rng(0)
+X = RNG.uniform(1, 4, (40, 2))
+
+
+class Shrinking(gradrace.Rule):
+    keep = 0.7
+
+    def update(self, param, grad, state, lr, t):
+        state.mean = self.keep * state.mean + gradrace.ops.tanh(grad)
+        return param - lr * state.mean / gradrace.ops.sqrt(t)
+
+
 @pytest.fixture(scope="module")
-def browser():
+def launch():
     playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
     if not (program := shutil.which("chromium")):
         pytest.skip("Chromium is not installed")
     with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=FLAGS)
+        yield cache(
+            lambda *more: driver.chromium.launch(executable_path=program, args=[*FLAGS, *more])
+        )
 
 
 @pytest.fixture
-def open_page(browser):
-    """Afterwards, checks that the page raised no error and asked for nothing."""
-    page, faults = browser.new_page(viewport={"width": 1200, "height": 1000}), []
-    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on(
-        "request", lambda r: r.url.startswith(("file:", "data:", "blob:")) or faults.append(r.url)
-    )
-    page.route("http*://**", lambda route: route.abort())
+def open_page(launch):
+    """Afterwards, checks that the page raised no error and asked no one else for anything."""
+    pages, faults = [], []
 
-    def open_page(path):
-        page.goto(path.as_uri())
+    def open_page(where, flags=(), **device):
+        address = where if isinstance(where, str) else where.as_uri()
+        page = launch(*flags).new_page(**{"viewport": {"width": 1200, "height": 1000}, **device})
+        pages.append(page)
+        own = ("file:", "data:", "blob:", address.partition("#")[0])
+        page.on(
+            "console", lambda m: m.type == "error" and "400" not in m.text and faults.append(m.text)
+        )
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.route(
+            lambda url: not url.startswith(own), lambda r: (faults.append(r.request.url), r.abort())
+        )
+        page.goto(address)
         page.frames[-1].locator("body[data-ready]").wait_for(timeout=90_000)
         return page
 
     yield open_page
-    page.close()
+    for page in pages:
+        page.close()
     assert faults == []
+
+
+@pytest.fixture(scope="module")
+def bowl(tmp_path_factory):
+    file = tmp_path_factory.mktemp("page") / "bowl.html"
+    optimizers = ["momentum", "gd", "adam"]
+    gradrace.race(
+        "x^2 + 10y^2", start=(2, 1), optimizer=optimizers, lr=0.02, steps=900, report=file
+    )
+    return file
+
+
+def numbers(page):
+    """The table of one step, by column."""
+    page.evaluate("new Promise(requestAnimationFrame)")
+    heading, *rows = (row.split("\t") for row in page.inner_text("#numbers").splitlines())
+    return {name: [float(row[at]) for row in rows] for at, name in enumerate(heading) if at}
 
 
 def test_the_controls(open_page, tmp_path):
@@ -70,6 +114,8 @@ def test_the_controls(open_page, tmp_path):
     assert page.evaluate(places) != best
     page.locator("#entrants button").first.click()
     assert page.evaluate(f"{FIRST_PATH}.visible") is False
+    assert page.locator("#alone > div[hidden]").count() == 1
+    assert not page.locator("#runners input").first.is_checked()
 
 
 def test_users_text_stays_text(open_page, tmp_path):
@@ -88,3 +134,123 @@ def test_in_a_notebook(open_page, tmp_path):
     (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{race._repr_html_()}", "utf-8")
     frame = open_page(tmp_path / "notebook.html").frames[-1]
     assert frame.locator("#paths .scatterlayer .trace").count() > 2
+    frame.click("#forth")
+    frame.locator("#live-clock", has_text="step 1 of 100").wait_for()
+
+
+@pytest.mark.parametrize(
+    ("problem", "options"),
+    [
+        ("rosenbrock", {"optimizer": "all", "noise": 0.3}),
+        ("erf(x - y) + |x|^1.5 + max(y, -2y) + sigmoid(x*z) + atan(z)^2", {"optimizer": Shrinking}),
+        ("himmelblau", {"optimizer": ["nag:form=textbook", "adam:clip=1:weight_decay=0.1"]}),
+        ("rosenbrock", {"optimizer": "rmsprop:schedule=cosine:warmup=9", "bounds": "x=:-1.1"}),
+        ((X[:, 0], 3 * X[:, 1]), {"weight": X[:, 1], "l2": 0.1, "loss": "huber"}),
+        ((X, X[:, 0] > X[:, 1]), {}),
+        ((X[:, 0], np.exp(-X[:, 0]) + X[:, 1] / 30), {"formula": "y = a*exp(-b*x) + c"}),
+    ],
+)
+def test_live_paths_are_pythons(open_page, tmp_path, problem, options):
+    length = {"steps": 60} if isinstance(problem, str) else {"epochs": 4}
+    race = gradrace.race(
+        problem, lr=0.001, seed=3, report=tmp_path / "race.html", **length, **options
+    )
+    page, runs = open_page(tmp_path / "race.html"), {run.label: run for run in race.runs}
+    labels = page.evaluate("playground.live.entrants.map((entrant) => entrant.label)")
+    assert len(labels) >= min(len(runs), 15)
+    found = page.evaluate(LIVE_PATHS, {name: runs[name].history_steps.tolist() for name in labels})
+    for label, path in zip(labels, found, strict=True):
+        assert np.array(path) == pytest.approx(runs[label].path, rel=1e-9, abs=1e-12), label
+    loss = page.evaluate("playground.runOf(playground.chosen).losses.at(-1)[1]")
+    assert loss == pytest.approx(runs[labels[0]].loss)
+
+
+def test_a_click_and_sliders_give_a_link_that_restores_them(open_page, bowl):
+    page = open_page(bowl)
+    page.click("#live-map", position={"x": 300, "y": 150})
+    page.click("#runners button:has-text('momentum')")
+    page.get_by_label("gamma, as a number").fill("0.5")
+    page.get_by_label("rate", exact=True).press("ArrowLeft")
+    for button in ("#first", "#forth", "#forth", "#forth"):
+        page.click(button)
+    shown, rate = numbers(page), float(page.get_by_label("rate, as a number").input_value())
+    start = [float(box.input_value()) for box in page.locator("#starts input").all()]
+    assert start != [2, 1] and rate < 0.02
+    race = gradrace.race("x^2 + 10y^2", start=start, optimizer="momentum:gamma=0.5", lr=rate)
+    third = race.runs[0].trace(3)[-1]
+    expected = third["position"], third["gradient"], third["state"]["v"], third["change"]
+    assert np.array(list(shown.values())[:4]) == pytest.approx(np.array(expected), rel=1e-4)
+    page.wait_for_function("() => location.hash.includes('step=3')")
+    assert numbers(open_page(page.url)) == shown
+
+
+def test_on_a_phone_by_touch_and_without_webgl(open_page, bowl):
+    page = open_page(bowl, ["--disable-3d-apis"], **PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert page.locator("#surface").count() == 0
+    assert page.locator("nav").bounding_box()["height"] < 60
+    assert page.locator("#ranking tbody tr").first.bounding_box()["height"] < 40
+    page.tap("#live-map", position={"x": 150, "y": 200})
+    page.wait_for_function("() => location.hash.includes('start=')")
+    browser = page.context.new_cdp_session(page)
+    for chart in ("#live-map", "#loss"):
+        page.locator(chart).evaluate("(chart) => chart.scrollIntoView()")
+        before, top = page.evaluate("scrollY"), page.locator(chart).bounding_box()["y"]
+        for kind, y in (("Start", 300), *(("Move", y) for y in range(290, 100, -20)), ("End", 0)):
+            fingers = [{"x": 300, "y": top + y}] * bool(y)
+            browser.send(
+                "Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": fingers}
+            )
+        page.wait_for_function(f"() => scrollY > {before} + 50")
+
+
+def test_by_keyboard_and_wheel(open_page, bowl):
+    page = open_page(bowl)
+    page.locator("#live-map").press("ArrowLeft")
+    page.wait_for_function("() => playground.now.start[0] < 2")
+    page.locator("#surface").hover()
+    before = page.evaluate("scrollY")
+    page.mouse.wheel(0, 200)
+    page.wait_for_function(f"() => scrollY > {before} + 50")
+    page.locator("#entrants button").first.focus()
+    bar, focused = (page.locator(one).first.bounding_box() for one in ("nav", ":focus"))
+    assert focused["y"] >= bar["y"] + bar["height"]
+
+
+def test_tooltips_tell_the_true_loss_and_a_download_has_a_legend(open_page, bowl):
+    page = open_page(bowl)
+    traces = page.evaluate("document.querySelector('#loss > div').data")
+    last = next(trace["text"][-1] for trace in traces if trace["name"] == "gd")
+    assert float(last) == pytest.approx(4 * 0.96**1800, rel=1e-3, abs=0)
+    assert "gd, below the scale" in [trace["name"] for trace in traces]
+    page.evaluate("() => { Plotly.downloadImage = (picture) => (window.saved = picture) }")
+    page.locator("#loss").hover()
+    page.locator("#loss .modebar-btn").first.click()
+    named = page.evaluate("saved.data.filter((trace) => trace.showlegend).map(({name}) => name)")
+    assert sorted(named) == ["adam", "gd", "momentum"]
+
+
+def test_play(open_page, tmp_path):
+    (table := tmp_path / "表.csv").write_text(f"{HOSTILE},价格\n1,2\n2,5\n3,6\n5,9\n", "utf-8")
+    with served("x^2") as address:
+        page = open_page(address)
+        page.locator("h1", has_text="f(x) = x²").wait_for(timeout=90_000)
+        page.fill("#text", "(x - 2)^2 + 3y^")
+        page.press("#text", "Enter")
+        page.locator("#status.error").wait_for()
+        page.press("#text", "2")
+        page.press("#text", "Enter")
+        page.locator("#conclusion", has_text="x = 2, y = 0").wait_for()
+        page.click("#runners button:has-text('gd')")
+        page.get_by_label("rate, as a number").fill("0.34")
+        page.click("#check")
+        page.locator("#verdicts p", has_text="gd: diverged").wait_for()
+        again = open_page(page.url)
+        again.locator("#runners button", has_text="rate 0.34").wait_for()
+        page.set_input_files("#file", table)
+        page.locator("h1", has_text="Regression of 价格").wait_for(timeout=60_000)
+        assert page.locator("main img, main b").count() == 0
+        with page.expect_download() as download:
+            page.click("#save")
+        download.value.save_as(tmp_path / "saved.html")
+    assert open_page(tmp_path / "saved.html").locator("#live-over").is_visible()

@@ -262,3 +262,60 @@ def test_many_variables():
     formula = " + ".join(f"(x{i} - x{i + 1})^2 + cosh(x{i} - 2)" for i in range(60))
     race = gradrace.race(formula, optimizer="gd", lr=[0.1, 1e-4], steps=1000)
     assert [run.verdict for run in race.runs] == ["minimum", "slow"]
+
+
+@pytest.mark.parametrize(
+    ("formula", "start", "distance"),
+    [
+        ("max(0, 1 - x)", -1, lambda x: max(1 - x, 0)),
+        ("|x| + |x - 2|", 5, lambda x: max(-x, x - 2, 0)),
+        ("|x - y| + 0.1(x + y - 2)^2", (3, -2), lambda x, y: max(abs(x - 1), abs(y - 1))),
+        ("max(x, y, -x - y)", (1, 1), lambda x, y: max(abs(x), abs(y))),
+        ("max(0, 1 - x - y) + max(0, x - 3)^2", (-3, 2), lambda x, y: max(1 - x - y, x - 3, 0)),
+        (
+            "(x1-1)^2 + 10(x2-2)^2 + 100(x3-3)^2 + (x4-x1)^4 + (x5+x4)^2",
+            (0, 0, 0, 0, 0),
+            lambda *x: np.abs(np.subtract(x, [1, 2, 3, 1, -1])).max(),
+        ),
+    ],
+)
+def test_convex_kinks_and_flat_stretches_are_decided(formula, start, distance):
+    race = gradrace.race(formula, start=start, optimizer=["gd", "rmsprop", "adagrad", "lbfgs"])
+    assert race.winner.verdict == "minimum"
+    assert "undecided" not in {run.verdict for run in race.runs}
+    for run in (run for run in race.runs if run.verdict == "minimum"):
+        assert distance(*run.params) <= 2e-5 * max(1, *np.abs(run.params))
+
+
+@pytest.mark.parametrize(
+    "formula", ["exp(-x) + |y|", "max(0, x) + exp(x)", "max(0, 1 - x) + 1e-12exp(-x)"]
+)
+def test_ground_that_only_looks_flat_is_no_minimum(formula):
+    assert "minimum" not in {run.verdict for run in gradrace.race(formula, steps=500).runs}
+
+
+def test_a_loss_that_keeps_growing_has_diverged():
+    race = gradrace.race("x^2", optimizer="gd", lr=[1, 1.05], steps=30)
+    assert [run.verdict for run in race.runs] == ["oscillating", "diverged"]
+
+
+def test_a_steep_ripple_is_no_saddle():
+    for run in gradrace.race("x^2 + 1e-7*sin(1e9*x)", steps=300).runs:
+        assert run.verdict != "saddle" or abs(100 * np.cos(1e9 * run.params[0])) < 5
+
+
+@pytest.mark.parametrize(
+    ("formula", "bounds", "best"),
+    [
+        ("rosenbrock", "x=:0.5", (0.5, 0.25)),
+        ("x + y", "x=0:,y=-1:", (0, -1)),
+        ("sqrt(x) + (y - 2)^2", {"x": (0, None)}, (0, 2)),
+        ("x^2 - y^2", "y=-2:3", (0, 3)),
+    ],
+)
+def test_minima_on_bounds(formula, bounds, best):
+    race = gradrace.race(formula, bounds=bounds, optimizer=["gd", "adam", "momentum"])
+    assert (race.winner.verdict, "bound" in race.winner.reason) == ("minimum", True)
+    assert race.winner.params == pytest.approx(best, abs=1e-5)
+    low, high = np.transpose(race.problem["bounds"])
+    assert not any(((run.path < low) | (run.path > high)).any() for run in race.runs)

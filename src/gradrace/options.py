@@ -10,7 +10,7 @@ import inspect
 import math
 import re
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import partial
@@ -206,7 +206,20 @@ class Options:
         check=_whole(1, 1000),
         as_typed=False,
     )
-    start: Any = _option("race", "A,B|x=A,y=B", "Where a formula or a function starts.", "formula")
+    formula: str | None = _model(
+        '"y = a*exp(-b*x)"',
+        "The model. Names that match columns are data, and the others are parameters.",
+        check=lambda _, text: str(text),
+    )
+    start: Any = _option(
+        _TRAIN, "A,B|x=A,y=B", "Where variables start. A fitted formula needs none.", "formula"
+    )
+    bounds: Any = _option(
+        _TRAIN,
+        "x=0:1,y=2:",
+        "Limits for variables, or for a fitted formula's parameters.",
+        "formula",
+    )
     noise: float | None = _option(
         "race", "SIGMA", "Noise on a formula's gradient.", "formula", check=_size, as_typed=False
     )
@@ -215,6 +228,13 @@ class Options:
     )
     args: Any = _option(
         "race", None, "A function's further arguments.", "function", (), identifies=False
+    )
+    trace: int | None = _option(
+        "race",
+        "N",
+        "Print the first N steps: position, gradient, state and the step taken.",
+        check=_whole(1, 1000),
+        identifies=False,
     )
     halving: bool = _option("torch.race", None, "Take every run to the end.", default=True)
     split: Any = _option("torch.race", None, "A function from a batch to (inputs, target).")
@@ -343,10 +363,10 @@ class Options:
             )
         ]
 
-    def refuse(self, what: str, *subjects: Subject, but: str = "") -> None:
+    def refuse(self, what: str, *subjects: Subject, but: Collection[str] = ()) -> None:
         """An option that would do nothing is an error, never ignored."""
         for name in self.about(*subjects):
-            if name != but:
+            if name not in but:
                 raise InputError(f"{flag_of(name)} does not apply to {what}.")
 
 

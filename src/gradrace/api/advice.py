@@ -161,7 +161,8 @@ def _cures(now: _Attempt) -> Iterator[_Attempt]:
             start = [float(f"{value:.12g}") for value in moved]
             if np.isfinite(problem.evaluate(np.array(start)[:, None])).all():
                 nudged = replace(
-                    ranking, problem=FormulaProblem(problem.formula, start, problem.noise)
+                    ranking,
+                    problem=FormulaProblem(problem.formula, start, problem.noise, problem.box),
                 )
                 yield cure("start a little to one side", nudged, start=start)
         return

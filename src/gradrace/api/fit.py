@@ -13,17 +13,21 @@ from gradrace.base.errors import InputError
 from gradrace.fitting.data import Data
 from gradrace.fitting.findings import Findings
 from gradrace.fitting.training import Fitter
-from gradrace.options import Columns, Options, documented
+from gradrace.options import Columns, Options, documented, flag_of
 from gradrace.racing.entrants import OptimizerSpec
 from gradrace.report.fit_text import penalty_summary, summarise
 
 _STEPPING = {"lr", "tune", "steps", "epochs", "batch_size", "schedule"}
+_RACING = {*_STEPPING, "optimizer", "budget", "baseline", "rank_by", "checkpoint"}
 
 
 @documented("fit")
 def fit(
     data: Any,
     *,
+    formula: str | None = None,
+    start: str | float | Sequence[float] | Mapping[str, float] | None = None,
+    bounds: str | Mapping[str, Any] | Sequence[Any] | None = None,
     target: str | int | None = None,
     drop: Columns | None = None,
     categorical: Columns | None = None,
@@ -77,6 +81,8 @@ def fit(
     job = Job(Request(data, options))
     if any(file.suffix.lower() == ".gif" for file in job.reports):
         raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
+    if options.formula is not None:
+        return _fit_formula(job, notes)
     if not isinstance(found := resolve(data, options, notes, job.storage), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
     with job.resources(found.divided.problem) as resources, progress_line() as progress:
@@ -100,3 +106,23 @@ def fit(
         save_fit(model.to_dict(), fitter, findings, job)
     job.close()
     return model
+
+
+def _fit_formula(job: Job, notes: list[str]) -> Model:
+    from gradrace.fitting.curves import CurveData
+    from gradrace.report import curve_text
+
+    request = job.request
+    for name in sorted(request.options.given.keys() & _RACING):
+        raise InputError(
+            f"{flag_of(name)} does not apply to a fit with --formula, which is solved by least "
+            "squares. `gradrace race` takes --formula too."
+        )
+    data = resolve(request.source, request.options, notes, job.storage)
+    assert isinstance(data, CurveData)
+    summary = curve_text.summarise(data, notes)
+    if job.reports:
+        from gradrace.api.pictures import save_curve
+
+        save_curve(summary, data, job)
+    return Model(data.model, data.schema, summary, request.inputs)

@@ -16,13 +16,16 @@ from gradrace.api.sources import python_function
 from gradrace.base.arrays import Array
 from gradrace.base.checks import Range, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.wording import number
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.outcome import RacePlan
+from gradrace.diagnosis.quasi_newton import QuasiNewton
 from gradrace.diagnosis.search import tolerances
 from gradrace.diagnosis.survey import NEAR
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
+from gradrace.engine.solvers import SOLVERS
 from gradrace.options import Options
 from gradrace.problems.problem import Sampling
 from gradrace.problems.python_function import Jacobian, PythonFunction
@@ -52,7 +55,7 @@ def minimize(
     tol: float | None = None,
     callback: Callable[..., Any] | None = None,
     options: dict[str, Any] | None = None,
-    optimizer: OptimizerSpec = "adam",
+    optimizer: OptimizerSpec | None = None,
     lr: ArrayLike | None = None,
     schedule: str | None = None,
     maxiter: int | None = None,
@@ -60,7 +63,8 @@ def minimize(
 ) -> OptimizeResult:
     """Minimises a function of an array, with SciPy's conventions. `success` means checked.
 
-    Without `lr`, a short race picks the rate, which is then adjusted on the way.
+    By default it takes L-BFGS and then Newton steps. For a named rule without `lr`, a short race
+    picks the rate, which is then adjusted on the way.
 
     >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0.0])
     >>> result.success, result.verdict, result.x.round(4)
@@ -80,12 +84,17 @@ def minimize(
     Range(0, 1).check("tol", near)
     steps = to_whole_number("maxiter", MOST_STEPS if maxiter is None else maxiter)
     function = python_function(fun, x0, jac, args, bounds)
-    given = {"optimizer": optimizer, "lr": lr, "schedule": schedule}
+    # A rate or a schedule asks for a rule.
+    usual = "lbfgs" if lr is None and schedule is None else "adam"
+    given = {"optimizer": usual if optimizer is None else optimizer, "lr": lr, "schedule": schedule}
     entrants = entrants_for(function, Options.of("minimize", given))
-    if not all(entrant.first.rule for entrant in entrants):
-        raise InputError("newton and lbfgs only join races. Use scipy.optimize.minimize for them.")
-    descent = Descent(function, entrants, steps, max(near, 1e-15))
-    end = descent.run(callback and _reporter(callback, function))
+    report, near = callback and _reporter(callback, function), max(near, 1e-15)
+    if [entrant.optimizer.name for entrant in entrants] == ["lbfgs"]:
+        end = _by_lbfgs(function, entrants[0].first, steps, near, report)
+    elif all(entrant.first.rule for entrant in entrants):
+        end = Descent(function, entrants, steps, near).run(report)
+    else:
+        raise InputError("newton only joins races, and lbfgs runs alone here.")
     verdict = end.verdict
     if end.stopped:
         verdict = replace(verdict, reason=f"The callback stopped it. {verdict.reason}")
@@ -170,8 +179,47 @@ class End:
     verdict: Verdict
     label: str
     # The rate that it began with.
-    rate: float
+    rate: float | None
     stopped: bool
+
+
+def _by_lbfgs(
+    function: PythonFunction,
+    setup: Setup,
+    steps: int,
+    near: float,
+    report: Callable[[Array], None] | None,
+) -> End:
+    """Where its own check fails, a race's diagnosis says why, or finds the rest of the way."""
+    solver, stopped = QuasiNewton(function, near, steps, report or (lambda _: None)), False
+    try:
+        distance = solver.run()
+    except StopIteration:
+        distance, stopped = None, True
+
+    def verdict_at(point: Array) -> Verdict:
+        recipe = Recipe(SOLVERS["lbfgs"], Sampling(), steps, np.array([0, steps]))
+        path, ended = np.array([function.start, point])[..., None], np.full(1, steps)
+        runs = Runs.begin(function, recipe, [1.0])
+        runs = replace(
+            runs, step=steps, taken=ended, params=path[1], positions=path[1], history=path
+        )
+        return _verdict(function, Record(setup, 1.0, 0, runs=runs), near)
+
+    point = solver.point
+    if distance is not None:
+        within = number(distance, 2) if distance else "rounding"
+        reason = f"It is within {within} of a local minimum, f = {number(solver.value)}."
+        verdict = Verdict("minimum", reason)
+    elif (verdict := verdict_at(point)).minimum and not (stopped or solver.steps >= steps):
+        verdict = verdict_at(point := verdict.minimum.at)
+    return End(point.copy(), solver.steps, verdict, setup.label, None, stopped)
+
+
+def _verdict(function: PythonFunction, run: Record, near: float) -> Verdict:
+    assert run.runs
+    ToTheEnd(function.ceiling).judge({run: read(function, [run.runs])[0]}, 1)
+    return FunctionDiagnosis(function, [run], near).verdict(run)
 
 
 class Descent:
@@ -253,9 +301,7 @@ class Descent:
         return trial.rates[[losses.argmin()]]
 
     def _verdict(self, runs: Runs) -> Verdict:
-        run, (reading,) = Record(self.setup, self.rate, 0, runs=runs), read(self.function, [runs])
-        ToTheEnd(self.function.ceiling).judge({run: reading}, 1)
-        return FunctionDiagnosis(self.function, [run], self.near).verdict(run)
+        return _verdict(self.function, Record(self.setup, self.rate, 0, runs=runs), self.near)
 
     def _end(self, runs: Runs, verdict: Verdict, stopped: bool) -> End:
         point = runs.positions[:, 0] if np.isfinite(runs.positions).all() else self._recent[-1]

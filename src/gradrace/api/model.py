@@ -17,6 +17,7 @@ from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
+from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
 from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
@@ -60,11 +61,13 @@ class Model:
         score, validation_loss: how well it predicts, on held-out rows if there were any.
         errors, intercept_error: standard errors, or None under a penalty.
         notes: what was dropped, filled, guessed or found suspicious.
+        params, errors, intervals: for a fitted formula, by parameter. None where not determined.
+        rss, noise, agreeing_starts: its residual sum, a row's scatter, and the starts that agreed.
     """
 
     def __init__(
         self,
-        numbers: Predictor,
+        numbers: Predictor | FittedCurve,
         schema: Schema,
         summary: dict[str, Any],
         inputs: Sequence[object] = (),
@@ -81,17 +84,13 @@ class Model:
     @property
     def coef(self) -> dict[Any, Any]:
         """Each feature's coefficient, in the user's units. Softmax has a set for each class."""
-        if self._numbers.layers:
-            raise AttributeError("a network has no coefficients")
-        names, rows = self._schema.features, self._numbers.slopes.tolist()
+        names, rows = self._schema.features, self._linear.slopes.tolist()
         return dict(self._by_output([dict(zip(names, row, strict=True)) for row in rows]))
 
     @property
     def intercept(self) -> Any:
         """The intercept, in the user's units. Softmax has one for each class."""
-        if self._numbers.layers:
-            raise AttributeError("a network has no intercept")
-        return self._by_output(self._numbers.intercepts.tolist())
+        return self._by_output(self._linear.intercepts.tolist())
 
     @_documented
     def predict(self, data: Any, **options: Any) -> Array:
@@ -102,7 +101,7 @@ class Model:
     @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
         """Probabilities for each row of `data`, with a column for each of `classes`."""
-        if not self._numbers.classes:
+        if not self._classes:
             raise InputError("a regression model has no probabilities. Use predict.")
         parts = [model.log_probabilities(rows) for model, rows, _ in self._read(data, options)]
         return np.asarray(np.exp(np.concatenate(parts)))
@@ -122,7 +121,7 @@ class Model:
         share = None if interval is None else self._checked_share(interval)
         for numbers, features, kept in self._read(data, options, keep):
             results = {"prediction": numbers.predict(features)}
-            if classes := numbers.classes:
+            if classes := self._classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
                 for label, column in zip(classes, shares, strict=True):
                     name = str(label).lower() if isinstance(label, bool) else label
@@ -133,7 +132,7 @@ class Model:
                 raise InputError(
                     f"--keep {name} would clash with a column of the output. Rename it."
                 )
-            yield pl.DataFrame({**kept, **results})
+            yield pl.DataFrame({**kept, **results}, nan_to_null=True)
 
     def save(self, file: str | os.PathLike[str]) -> None:
         """Writes the model to `file`, for `gradrace.load` and `gradrace predict`."""
@@ -142,27 +141,43 @@ class Model:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        if self._numbers.layers:
+        if not hasattr(self, "_linear"):
             return dict(self._summary)
-        one = len(self._numbers.offsets) == 1
+        one = len(self._linear.offsets) == 1
         names = ("coef", "intercept") if one else ("class_coef", "class_intercept")
         return {**self._summary, **dict(zip(names, (self.coef, self.intercept), strict=True))}
 
     def __repr__(self) -> str:
+        from gradrace.report import curve_text
         from gradrace.report.fit_text import describe
 
         if "score" not in self._summary:
             return "<Model in training>"
+        if isinstance(self._numbers, FittedCurve):
+            return curve_text.describe(self._summary)
         if self._numbers.layers or len(self._numbers.offsets) > 1:
             return describe(self._summary, None, None)
         return describe(self._summary, self.coef, self.intercept)
 
+    @property
+    def _linear(self) -> Predictor:
+        if isinstance(self._numbers, FittedCurve) or self._numbers.layers:
+            raise AttributeError("only a linear model has coefficients")
+        return self._numbers
+
+    @property
+    def _classes(self) -> Sequence[Any] | None:
+        return None if isinstance(self._numbers, FittedCurve) else self._numbers.classes
+
     def _checked_share(self, interval: Any) -> float:
         if not 0 < (share := to_number("--interval", interval)) <= WIDEST:
             raise InputError(f"--interval takes a share above 0 and up to {WIDEST}, such as 0.9.")
-        if self._numbers.classes:
+        if self._classes:
             raise InputError("--interval is for regression. Classes have their probabilities.")
-        if not self._numbers.intervals:
+        if isinstance(self._numbers, FittedCurve):
+            if not self._numbers.freedom:
+                raise InputError("--interval needs a fit with more rows than parameters.")
+        elif not self._numbers.intervals:
             raise InputError(
                 "this model has no record of its errors on unseen rows. Fit it again, with enough "
                 "rows to hold some out."
@@ -170,12 +185,12 @@ class Model:
         return share
 
     def _by_output(self, values: list[Any]) -> Any:
-        classes = self._numbers.classes or ()
+        classes = self._classes or ()
         return dict(zip(classes, values, strict=True)) if values[1:] else values[0]
 
     def _read(
         self, data: Any, keywords: dict[str, Any], keep: Columns | None = None
-    ) -> Iterator[tuple[Predictor, Any, dict[str, pl.Series]]]:
+    ) -> Iterator[tuple[Any, Any, dict[str, pl.Series]]]:
         for key in keywords.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
         options = Options.of("predict", keywords | {"keep": keep})
@@ -184,6 +199,10 @@ class Model:
         if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
             reading, kept = ReadOptions.of(options), options.keep or []
             for rows in schema.read(data, reading, notes, kept, None, memory, surprises):
+                if isinstance(self._numbers, FittedCurve):
+                    features = np.column_stack([field.values for field in rows.fields])
+                    yield self._numbers, self._counted(features, surprises), rows.kept
+                    continue
                 numbers, features = self._numbers, schema.encode(rows, surprises)
                 check_finite("the data", features, schema.features)
                 schema.count_far(features, surprises)
@@ -195,10 +214,15 @@ class Model:
                 yield numbers, features, rows.kept
         else:
             options.refuse("an array", "reading")
-            schema.count_far(features := self._checked_array(data), surprises)
-            yield self._numbers, features, {}
+            yield self._numbers, self._counted(self._checked_array(data), surprises), {}
         for note in (*surprises.notes(), *notes):
             warnings.warn(note, stacklevel=4)
+
+    def _counted(self, features: Any, surprises: Surprises) -> Any:
+        self._schema.count_far(features, surprises)
+        if isinstance(self._numbers, FittedCurve):
+            surprises.unanswered += int(np.isnan(self._numbers.predict(features)).sum())
+        return features
 
     def _checked_array(self, data: Any) -> Any:
         columns = self._schema.columns
@@ -207,6 +231,9 @@ class Model:
                 "this model has categories, dates or text. Give a file or a data frame."
             )
         features, numbered = as_features(data), self._schema.numbered
+        if features.shape[1] == len(names := self._summary.get("array_columns", ())):
+            # A formula may use only some of the columns, and in another order.
+            features = features[:, [names.index(column.name) for column in columns]]
         if features.shape[1] != (width := numbered.width if numbered else len(columns)):
             raise InputError(f"the model has {width} features, but X has {features.shape[1]}.")
         features = numbered.narrowed(features) if numbered else features

@@ -30,8 +30,10 @@ from gradrace.report.views import charts_for
 from gradrace.rules.classic import Momentum, Nesterov
 
 if TYPE_CHECKING:
+    from gradrace.fitting.curves import CurveData
     from gradrace.fitting.findings import Findings
     from gradrace.fitting.training import Fitter
+    from gradrace.report.page import Story
 
 # A rate that is too small gets this share of the way.
 _PART_OF_THE_WAY = 0.45
@@ -233,7 +235,12 @@ class Pictures:
 
     def page(self, look: Look, more: Sequence[Chart] = (), **words: Any) -> str:
         """A fit's page has charts and words of its own, which come before its race."""
-        from gradrace.report.page import Story, page
+        from gradrace.report.page import page
+
+        return page(self.subject(look, True), look, replace(self.story(look), **words), more)
+
+    def story(self, look: Look, with_advice: bool = True) -> "Story":
+        from gradrace.report.page import Story
 
         outcome = self._outcome
         background = [
@@ -241,17 +248,17 @@ class Pictures:
             *race_text.about(outcome.problem, outcome).findings,
             *race_text.ranking_rule(outcome),
         ]
-        story = Story(
+        return Story(
             self._title(look),
-            race_text.conclusion(outcome),
-            self._advice() or race_text.about(outcome.problem, outcome).code,
+            [*race_text.conclusion(outcome), *race_text.explained(outcome)],
             background,
             *race_text.table(outcome),
             self._command,
+            (self._advice() if with_advice else None)
+            or race_text.about(outcome.problem, outcome).code,
             race_background=background,
             findings=network_text.findings(outcome),
         )
-        return page(self.subject(look, True), look, replace(story, **words), more)
 
     def _title(self, look: Look) -> str:
         headline = race_text.about(self._outcome.problem, self._outcome).headline
@@ -277,3 +284,23 @@ def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings",
         conclusion = fit_text.conclusion(summary)
         words = {"title": title, "conclusion": conclusion, "background": background}
         save_page(pictures.page(job.look, charts, **words), path)
+
+
+def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:
+    from gradrace.report import curve_text
+    from gradrace.report.curve_charts import fit_charts
+    from gradrace.report.page import Story, html_of
+
+    charts, title = fit_charts(data), job.look.title or summary["formula"]
+    story = Story(
+        title,
+        curve_text.conclusion(summary),
+        curve_text.opening(summary),
+        command=job.request.command,
+        parameters=curve_text.table(summary),
+    )
+    for path in job.reports:
+        if path.suffix.lower() == ".html":
+            save_page(html_of(story, {"groups": {"more": charts}}), path)
+        else:
+            save_figure(charts, title, "steps", path)

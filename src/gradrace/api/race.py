@@ -3,21 +3,26 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from gradrace.api.job import Job, Request, progress_line
-from gradrace.api.result import Race, RunModels
+from gradrace.api.result import Models, Race, RunModels, curve_model
 from gradrace.api.sources import resolve
+from gradrace.api.trace import check_traceable
 from gradrace.base.wording import listed
 from gradrace.diagnosis.outcome import RacePlan, race_network
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
+from gradrace.problems.function import Function
 from gradrace.problems.problem import Compiled, Network, Solvable
 from gradrace.problems.python_function import Jacobian
 from gradrace.racing.entrants import Entrant, OptimizerSpec, entrants_for, without_matrix
 from gradrace.racing.ranking import Ranking
+
+if TYPE_CHECKING:
+    from gradrace.fitting.curves import CurveData
 
 
 @documented("race")
@@ -36,8 +41,11 @@ def race(
     rank_by: str | Callable[[Any], float] | None = None,
     seed: int = 0,
     seeds: int = 1,
+    formula: str | None = None,
     start: str | float | Sequence[float] | Mapping[str, float] | None = None,
+    bounds: str | Mapping[str, Any] | Sequence[Any] | None = None,
     noise: float | None = None,
+    trace: int | None = None,
     jac: Jacobian = None,
     args: Any = (),
     target: str | int | None = None,
@@ -83,14 +91,16 @@ def race(
     options, notes = Options.of("race", locals()), list[str]()
     job = Job(Request(problem, options))
     found = resolve(problem, options, notes, job.storage)
-    models = RunModels(*found.divided, notes) if isinstance(found, Data) else None
-    resolved = found.divided.problem if isinstance(found, Data) else found
+    resolved, models = _with_models(found, notes)
     ranking, entrants = Ranking.of(resolved, options), entrants_for(resolved, options)
     job.look.check_problem(resolved, options.tune or any(each.lists for each in entrants))
+    if options.trace:
+        check_traceable(resolved)
     notes += _notes_on(resolved, entrants, options.seeds)
     with job.resources(resolved) as resources, progress_line() as progress:
         if isinstance(resolved, Network):
-            score = partial(models.score, rank_by) if models and callable(rank_by) else None
+            assert isinstance(models, RunModels)
+            score = partial(models.score, rank_by) if callable(rank_by) else None
             outcome = race_network(ranking, options, resources, progress, score)
             notes += outcome.network.lineup.notes if outcome.network else []
         else:
@@ -100,6 +110,16 @@ def race(
     for file in job.reports:
         result.save(file, **vars(job.look))
     return result
+
+
+def _with_models(
+    found: "Function | Data | CurveData", notes: list[str]
+) -> tuple[Compiled, Models | None]:
+    if isinstance(found, Data):
+        return found.divided.problem, RunModels(*found.divided, notes)
+    if isinstance(found, Function):
+        return found, None
+    return found.problem, partial(curve_model, found, notes)
 
 
 def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> list[str]:

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradrace.api import trace
 from gradrace.api.advice import Advice, advise
 from gradrace.api.job import Request
 from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
 from gradrace.base.wording import strict
 from gradrace.diagnosis.networks import Finding
 from gradrace.diagnosis.outcome import Outcome
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
     from gradrace.api.model import Model
     from gradrace.api.pictures import Pictures
+    from gradrace.fitting.curves import CurveData
     from gradrace.tables.schema import Schema
 
 Models = Callable[[Record, Verdict], Any]
@@ -74,6 +77,17 @@ class RunModels:
         from gradrace.api.model import Model
 
         return Model(numbers, self._schema, summary)
+
+
+def curve_model(data: CurveData, notes: list[str], run: Record, verdict: Verdict) -> Model:
+    """A run's own values. Errors and intervals belong to the best fit, which `fit` gives."""
+    from gradrace.api.model import Model
+    from gradrace.report.curve_text import summary_at
+
+    point = data.problem.params_of(run.position)
+    summary = summary_at(data, point, float(data.curve.misfits(point[None], data.sample)[0]), notes)
+    summary |= {"verdict": verdict.name, "reason": verdict.reason}
+    return Model(data.model_at(point), data.schema, summary)
 
 
 class Run:
@@ -211,6 +225,13 @@ class Run:
         if not self._record.readings or self.validation_loss is None:
             return None
         return np.array([reading.validation_loss for reading in self._record.readings])
+
+    def trace(self, steps: int) -> list[dict[str, Any]]:
+        """Its first `steps`: the `position`, `loss`, `gradient`, `state` and `change` of each."""
+        trace.check_traceable(self._outcome.problem)
+        if not self._record.setup.rule:
+            raise InputError(f"{self.label} is a solver, and has no steps of a rule to trace.")
+        return list(trace.first_steps(self._outcome.problem, self._record, steps))
 
     def to_dict(self, with_params: bool = True) -> dict[str, Any]:
         """Its part of `--json`. Without `with_params`, `params` is left out."""
@@ -379,6 +400,11 @@ class Race:
             "winner": self.winner and self.winner.to_dict(size <= _MOST_WINNER_PARAMS),
             "advice": self.advice and {key: getattr(self.advice, key) for key in _ADVICE},
         }
+        if self._request.options.trace:
+            traces = self._traces.items()
+            document["trace"] = [
+                {"label": r.setup.label, "lr": r.rate, "steps": s} for r, s in traces
+            ]
         if network := self._outcome.network:
             document |= {
                 "findings": list(map(vars, self.findings)),
@@ -465,6 +491,15 @@ class Race:
 
         return Pictures(self._outcome, self.notes, self.command, self._advice_given)
 
+    @cached_property
+    def _traces(self) -> dict[Record, list[dict[str, Any]]]:
+        """Of the runs that a picture shows."""
+        from gradrace.report.subject import Subject
+
+        count = self._request.options.trace
+        runs = [run for run in Subject(self._outcome).shown if run.setup.rule] if count else []
+        return {run: self._runs[run].trace(count or 0) for run in runs}
+
     def _advice_given(self) -> tuple[str, str] | None:
         return (self.advice.sentence, self.advice.command) if self.advice else None
 
@@ -489,7 +524,8 @@ class Race:
     def __repr__(self) -> str:
         from gradrace.report.race_text import describe
 
-        return describe(self._outcome, self.notes, self._advice_given())
+        traces = (trace.describe(self._outcome.problem, *one) for one in self._traces.items())
+        return "\n\n".join([describe(self._outcome, self.notes, self._advice_given()), *traces])
 
 
 def _lines(ranking: list[Place]) -> list[dict[str, Any]]:

@@ -1,32 +1,35 @@
 """Tells a formula from a file, a built-in name and arrays, and makes a problem of each."""
 
+from __future__ import annotations
+
 import difflib
 import glob
 import os
 import re
-import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradrace.base.checks import to_list, to_number
-from gradrace.base.errors import InputError, suggest
+from gradrace.api.variables import box_of, check_inside, names_in, start_of
+from gradrace.base.errors import InputError
 from gradrace.base.files import FILE_ENDING, is_glob
+from gradrace.base.wording import listed
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.examples import array_examples
 from gradrace.notation.parser import parse
-from gradrace.notation.tokens import canonical
 from gradrace.options import Options
-from gradrace.problems.catalog import FORMULAS, TABLES
+from gradrace.problems.catalog import FORMULAS, TABLES, BuiltInTable
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
 from gradrace.problems.python_function import PythonFunction
-from gradrace.tracing.intervals import Interval
 
-_MOST_NAMES_SHOWN = 8
+if TYPE_CHECKING:
+    from gradrace.fitting.curves import CurveData
+
+_PLACING = ("start", "bounds")
 _DIFFERENCES = ("2-point", "3-point", "cs")
 _WORDS_ONLY = re.compile(r"[^\W\d][\w./\\-]*")
 _LONG_WORD = re.compile(r"(?![xyz]+\b)[^\W\d_]{3}|[^\x00-\x7fα-ω]")
@@ -34,40 +37,50 @@ _PASTED = re.compile("[⁰¹²³⁴-⁹₀-₉¼½¾πｘ-ｚ𝑎-𝑧]")
 _VARIABLES_ONLY = re.compile(r"([^\W\d]|[xyz]+|([xyz]_?\d+)+)")
 
 
-def resolve(source: Any, options: Options, notes: list[str], storage: Storage) -> Function | Data:
+class Typed(str):
+    """A formula or a built-in name, which is never taken for a file's."""
+
+
+def resolve(
+    source: Any, options: Options, notes: list[str], storage: Storage
+) -> Function | Data | CurveData:
     if callable(source):
-        options.refuse("a Python function", "formula", "columns", "reading", "model", but="start")
-        return python_function(source, options.start, options.jac, options.args)
+        options.refuse("a Python function", "formula", "columns", "reading", "model", but=_PLACING)
+        function = python_function(source, options.start, options.jac, options.args, options.bounds)
+        return _noting_rest(function, notes)
     options.refuse("anything but a Python function", "function")
-    if _is_data(source, bool(options.about("columns", "reading"))):
-        options.refuse("data", "formula")
+    if options.formula is not None:
+        return _curve(source, options, notes, storage)
+    if is_data(source, bool(options.about("columns", "reading"))):
+        options.refuse("data without --formula", "formula")
         return _data(source, options, notes, storage)
     options.refuse("a formula", "columns", "reading", "model")
     if built_in := FORMULAS.get(_built_in_name(source)):
-        start = built_in.start if options.start is None else options.start
-        return _formula(built_in.formula, start, options.noise or 0.0, notes)
-    return _formula(source.strip(), options.start, options.noise or 0.0, notes)
+        return _formula(built_in.formula, built_in.start, options, notes)
+    return _formula(source.strip(), None, options, notes)
 
 
 def _built_in_name(source: Any) -> str:
     return source.strip().lower().replace("_", "-") if isinstance(source, str) else ""
 
 
-def _is_data(source: Any, has_file_options: bool) -> bool:
+def is_data(source: Any, has_file_options: bool) -> bool:
     if not isinstance(source, str):
         return True
+    if isinstance(source, Typed):
+        return _built_in_name(source) in TABLES
     if (name := _built_in_name(source)) in FORMULAS and not has_file_options:
         return False
     return name in (*TABLES, "-") or _is_file_name(source.strip(), has_file_options)
 
 
-def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
+def _located(source: Any, options: Options) -> Any:
+    """A pair of arrays, a built-in table, a data frame or a path that exists."""
     if isinstance(source, tuple | list) and len(source) == 2:
         options.refuse("arrays", "columns", "reading")
-        examples = array_examples(source[0], source[1], options.weight)
-        return Data(examples, None, options, notes, old_defaults=storage.old_defaults)
+        return tuple(source)
     if hasattr(source, "columns"):
-        return _read(source, options, notes, storage)
+        return source
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             "the problem must be a formula, a built-in name, a path, a data frame, a function or "
@@ -75,24 +88,65 @@ def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> 
         )
     # A file may share a built-in's name; naming one of its columns shows which is meant.
     table = TABLES.get(name := _built_in_name(source))
-    if table and not (options.about("columns", "reading") and _exists(source)):
+    if isinstance(source, Typed) and not table:
+        raise InputError("a fitted formula needs a table. Open one first.")
+    if table and (
+        isinstance(source, Typed) or not (options.about("columns", "reading") and _exists(source))
+    ):
         options.refuse(name, "columns", "reading")
-        features, targets, columns = table.load()
-        examples = replace(array_examples(features, targets, options.weight), columns=(*columns,))
-        task = options.task or (None if options.loss else table.task)
-        options = replace(options, task=task, scale=options.scale and table.scalable)
-        return Data(examples, None, options, notes, old_defaults=storage.old_defaults)
+        return table
     path = source if _exists(source) else os.fspath(source).strip()
     if path != "-" and not (_exists(path) or _matches(os.fspath(path))):
         raise _no_such_file(os.fspath(path))
-    return _read(path, options, notes, storage)
+    return path
 
 
-def _read(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
-    # Polars takes a while to load, and a formula or an array needs none of it.
-    from gradrace.fitting.reading import read_data
+def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
+    if isinstance(source := _located(source, options), BuiltInTable):
+        features, targets, columns = source.load()
+        examples = replace(array_examples(features, targets, options.weight), columns=(*columns,))
+        task = options.task or (None if options.loss else source.task)
+        options = replace(options, task=task, scale=options.scale and source.scalable)
+    elif isinstance(source, tuple):
+        examples = array_examples(source[0], source[1], options.weight)
+    else:
+        # Polars takes a while to load, and a formula or an array needs none of it.
+        from gradrace.fitting.reading import read_data
 
-    return read_data(source, options, notes, storage)
+        return read_data(source, options, notes, storage)
+    return Data(examples, None, options, notes, old_defaults=storage.old_defaults)
+
+
+def _curve(source: Any, options: Options, notes: list[str], storage: Storage) -> CurveData:
+    from gradrace.fitting.curves import CurveData, of_arrays
+    from gradrace.tables.measurements import read_measurements
+
+    taken = {
+        *_PLACING,
+        "formula",
+        "target",
+        "weight",
+        "loss",
+        *["scale"] * (options.verb == "race"),
+    }
+    options.refuse("a fit with --formula", "formula", "columns", "model", but=taken)
+    if options.scheduler:
+        raise InputError("--scheduler does not apply to a fit with --formula.")
+    declared, scalable = [*names_in(options.start), *names_in(options.bounds)], True
+    if isinstance(source := _located(source, options), BuiltInTable):
+        (features, targets, columns), scalable = source.load(), source.scalable
+        rows = of_arrays(features, targets, options, declared, columns)
+    elif isinstance(source, tuple):
+        rows = of_arrays(source[0], source[1], options, declared)
+    else:
+        rows = read_measurements(source, options, declared, notes, storage.memory)
+    names = rows.equation.parameters
+    start, box = (
+        start_of(options.start, names, "parameter"),
+        box_of(options.bounds, names, "parameter"),
+    )
+    check_inside(start, box, names)
+    return CurveData(rows, start, box, replace(options, scale=options.scale and scalable))
 
 
 def _exists(path: str | os.PathLike[str]) -> bool:
@@ -127,49 +181,24 @@ def _no_such_file(text: str) -> InputError:
     return InputError(f"no such file: {text}. {hint}")
 
 
-def _formula(text: str, given: Any, noise: float, notes: list[str]) -> FormulaProblem:
-    formula = parse(text)
+def _formula(text: str, usual: Any, options: Options, notes: list[str]) -> Function:
+    formula, given = parse(text), usual if options.start is None else options.start
     names = list(formula.variables)
+    start, box = start_of(given, names), box_of(options.bounds, names)
     if given is None:
-        notes.append("No --start was given, so every variable starts at 1.")
-    start = [1.0] * len(names) if given is None else _start(given, names)
-    problem = FormulaProblem(formula, start, noise)
-    if not problem.start_gradient.any() and not noise:
+        start, inside = np.ones(len(names)), ", or as near as its bounds allow" * bool(box)
+        notes.append(f"No --start was given, so every variable starts at 1{inside}.")
+    if missing := [name for name, value in zip(names, start, strict=True) if np.isnan(value)]:
+        raise InputError(f"--start lacks a value for {listed(missing)}.")
+    if options.start is not None:
+        check_inside(start, box, names)
+    return _noting_rest(FormulaProblem(formula, start.tolist(), options.noise or 0.0, box), notes)
+
+
+def _noting_rest(function: Function, notes: list[str]) -> Function:
+    if not (function.start_gradient.any() or function.noise or function.box):
         notes.append("The gradient is 0 at the start, so no run moves. Try another --start.")
-    return problem
-
-
-def _start(given: Any, names: Sequence[str]) -> list[float]:
-    if isinstance(given, str):
-        parts = unicodedata.normalize("NFKC", given).replace("−", "-").strip("()[] ").split(",")
-        if any("=" in part for part in parts):
-            return _by_name([part.partition("=")[::2] for part in parts], names)
-        given = parts
-    if isinstance(given, Mapping):
-        return _by_name(given.items(), names)
-    if len(values := to_list(given)) != len(names):
-        shown = ", ".join(names[:_MOST_NAMES_SHOWN]) + ", ..." * (len(names) > _MOST_NAMES_SHOWN)
-        raise InputError(
-            f"--start has {len(values)} value(s), but the formula has {len(names)} "
-            f"variable(s): {shown}."
-        )
-    return [to_number("each value in --start", value) for value in values]
-
-
-def _by_name(pairs: Iterable[tuple[Any, Any]], names: Sequence[str]) -> list[float]:
-    values: dict[str, float] = {}
-    for key, value in pairs:
-        name = canonical(str(key).strip())
-        if name not in names:
-            raise InputError(
-                f"--start names {name!r}, which is no variable. {suggest(name, names)}"
-            )
-        if name in values:
-            raise InputError(f"--start gives {name} twice.")
-        values[name] = to_number(f"the start of {name}", value)
-    if missing := [name for name in names if name not in values]:
-        raise InputError(f"--start lacks a value for {', '.join(missing[:_MOST_NAMES_SHOWN])}.")
-    return [values[name] for name in names]
+    return function
 
 
 def python_function(
@@ -186,22 +215,5 @@ def python_function(
     if not (jac is None or callable(jac) or isinstance(jac, bool) or str(jac) in _DIFFERENCES):
         raise InputError("jac must be a function that gives the gradient, True or None.")
     args = () if args is None else args if isinstance(args, tuple) else (args,)
-    box = None if bounds is None else _box(bounds, len(point))
+    box = box_of(bounds, [f"x[{place}]" for place in range(len(point))])
     return PythonFunction(fun, point.tolist(), None if isinstance(jac, str) else jac, args, box)
-
-
-def _box(bounds: Any, size: int) -> Interval:
-    try:
-        if hasattr(bounds, "lb"):
-            low, high = bounds.lb, bounds.ub
-        else:
-            pairs = [(-np.inf if a is None else a, np.inf if b is None else b) for a, b in bounds]
-            low, high = zip(*pairs, strict=True)
-        low, high = (np.broadcast_to(np.asarray(end, np.float64), size) for end in (low, high))
-    except (TypeError, ValueError):
-        raise InputError(
-            f"bounds must be a Bounds or a (low, high) pair for each of the {size} variable(s)."
-        ) from None
-    if not ((low <= high) & (low < np.inf) & (high > -np.inf)).all():
-        raise InputError("in bounds, each low must be at most its high.")
-    return Interval(low.tolist(), high.tolist())

@@ -1,4 +1,4 @@
-"""`gradrace race`, `fit`, `predict` and `list`. Their options come from the declarations."""
+"""The commands. Their options come from the declarations."""
 
 import codecs
 import json
@@ -118,6 +118,19 @@ def predict_command(
         with replacing(path) as draft, draft.open("wb") as file:
             file.write(codecs.BOM_UTF8 if needs_mark else b"")
             shutil.copyfileobj(rows, file)
+
+
+def play_command(
+    problem: Annotated[
+        str, typer.Argument(help="A formula, a small data file, or a name from `gradrace list`.")
+    ] = "rosenbrock",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 0,
+    browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
+) -> None:
+    """Try the optimizers in a live page, on your own formula or table."""
+    from gradrace.play.server import serve
+
+    serve(problem, port, browser)
 
 
 def list_command(as_json: Json = False) -> None:

@@ -16,7 +16,13 @@ import typer
 
 import gradrace
 from gradrace.base.errors import FitError, InputError
-from gradrace.cli.commands import fit_command, list_command, predict_command, race_command
+from gradrace.cli.commands import (
+    fit_command,
+    list_command,
+    play_command,
+    predict_command,
+    race_command,
+)
 
 UNWRITTEN, CLOSED_PIPE = 2, 141
 BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
@@ -32,6 +38,7 @@ app = typer.Typer(
 app.command("race")(race_command)
 app.command("fit")(fit_command)
 app.command("predict")(predict_command)
+app.command("play")(play_command)
 app.command("list")(list_command)
 
 
@@ -107,6 +114,8 @@ def _program(
       gradrace race housing.csv --target price
       gradrace fit housing.csv --target price -o housing.model
       gradrace predict housing.model new.csv -o predictions.csv
+      gradrace fit decay.csv --formula "signal = a*exp(-b*time) + c"
+      gradrace play
     """
 
 

@@ -16,12 +16,17 @@ _CHORDS = 600
 _CHORD_CELLS = 2e6
 
 
-def is_convex(formula: FormulaProblem, quadratic: Quadratic | None, visited: Array) -> bool | None:
-    if quadratic:
+def is_convex(formula: FormulaProblem, visited: Array) -> bool | None:
+    """Over its whole domain, whatever its bounds."""
+    if (proved := by_proof(formula)) is not None:
+        return proved
+    return False if _has_chord_below(formula.without_bounds, visited) else None
+
+
+def by_proof(formula: FormulaProblem) -> bool | None:
+    if quadratic := Quadratic.of(formula := formula.without_bounds):
         return quadratic.convex
-    if _by_composition(formula) or _by_dominant_hessian(formula):
-        return True
-    return False if _has_chord_below(formula, visited) else None
+    return _by_composition(formula) or _by_dominant_hessian(formula) or None
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ class FunctionDiagnosis(Diagnosis):
     @np.errstate(all="ignore")
     def judge(self, runs: Sequence[Record]) -> list[Verdict]:
         verdicts = {run: self._of_broken(run) for run in runs if run.diverged}
-        sound = [run for run in runs if not run.diverged]
+        verdicts |= {run: v for run in runs if not run.diverged and (v := self.grown(run))}
+        sound = [run for run in runs if run not in verdicts]
         if (size := len(self.function.start)) > MOST_VARIABLES:
             reason = f"Checks stop at {MOST_VARIABLES} variables, and this has {size:,}."
             verdicts |= {run: self._falling(run) or Verdict("undecided", reason) for run in sound}
@@ -79,7 +81,7 @@ class FunctionDiagnosis(Diagnosis):
             minima = [verdict.minimum for verdict in self.verdicts(shown) if verdict.minimum]
             return {
                 "unbounded": self.unbounded,
-                "convex": is_convex(self.function, self.survey.quadratic, visited),
+                "convex": is_convex(self.function, visited),
                 "critical_points": critical_points(self.survey, visited, minima),
             }
 
@@ -205,7 +207,10 @@ class FunctionDiagnosis(Diagnosis):
     def _minimum_text(self, way: WayDown) -> str:
         if way.kind == Kind.FLOOR:
             return f"a valley floor of minima, where f = {number(way.value)}"
-        return f"the local minimum f = {number(way.value)}{self._place(way.goal)}"
+        on_bound = np.equal(self.function.box or np.nan, way.goal[None]).any(axis=0)
+        bound = list(compress(self.function.variables, np.ravel(on_bound)))
+        edge = f", with {listed(bound)} on {'bounds' if bound[1:] else 'a bound'}" * bool(bound)
+        return f"the local minimum f = {number(way.value)}{self._place(way.goal)}{edge}"
 
     def _place(self, point: Array) -> str:
         if len(point) > _MOST_VARIABLES_NAMED:

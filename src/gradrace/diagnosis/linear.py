@@ -1,6 +1,7 @@
 """Verdicts on a linear model, against its optimum."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -78,7 +79,8 @@ class LinearDiagnosis(Diagnosis):
         gap, best = max(run.loss - optimum.loss, 0.0), number(self._shown_optimum, 7)
         allowed = WITHIN * max(optimum.loss, 1e-6 * self.model.baseline) + self._rounding
         if gap > allowed:
-            return None
+            grown = self.grown(run)
+            return grown and replace(grown, reason=grown.reason + self._instability(run))
         if not optimum.checked or run.loss < optimum.loss - allowed:
             reason = f"Its loss {loss} is near the lowest found, {best}, which is not confirmed."
             return Verdict("undecided", reason)
@@ -120,4 +122,6 @@ class LinearDiagnosis(Diagnosis):
         stable = self.conditioning.stable_lr
         if type(run.setup.optimizer) is not GD or run.rate < stable:
             return ""
+        if self.model.loss.bends != "constant":
+            return f" At the start, gd is stable only below a rate of {number(stable, 5)}."
         return f" gd is stable only below a rate of {number(stable, 5)}."

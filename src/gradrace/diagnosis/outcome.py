@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from gradrace.base.arrays import Array
+from gradrace.diagnosis.curves import CurveDiagnosis
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.linear import LinearDiagnosis
 from gradrace.diagnosis.networks import NetworkDiagnosis, NetworkRace
@@ -16,6 +17,7 @@ from gradrace.diagnosis.verdict import Basin, Diagnosis
 from gradrace.engine.advance import Resources
 from gradrace.engine.format_1 import OLD_NETWORK_FIT, OLD_NETWORK_RATES
 from gradrace.options import Options
+from gradrace.problems.curve import CurveProblem
 from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Length, Network, Problem, Solvable
@@ -139,6 +141,8 @@ class Outcome:
             return NetworkDiagnosis(self.problem, self.network)
         if isinstance(self.problem, LinearProblem):
             return LinearDiagnosis(self.problem, self.records)
+        if isinstance(self.problem, CurveProblem):
+            return CurveDiagnosis(self.problem, self.records)
         assert isinstance(self.problem, Function)
         return FunctionDiagnosis(self.problem, self.records)
 

@@ -112,7 +112,7 @@ def _times(matrices: Array, vectors: Array) -> Array:
 
 
 def _is_continuous(formula: FormulaProblem, points: Array, radii: Array) -> Array:
-    results, continuous, _ = formula.enclosure(Interval.around(points, radii))
+    results, continuous, _ = formula.enclosure(_within_bounds(formula, points, radii))
     return np.broadcast_to(continuous & np.isfinite(results["0"].magnitude), points.shape[1:])
 
 
@@ -121,12 +121,21 @@ def _walled_in(formula: FormulaProblem, points: Array, radii: Array) -> Array:
     size, walled = len(points), _is_continuous(formula, points, radii)
     if size > _MOST_WALLS:
         return np.zeros_like(walled)
-    across = np.eye(size)[:, :, None] * radii[:, None, :]
-    for side in (-1, 1):
-        faces = Interval.around(points[:, None, :] + side * across, radii[:, None, :] - across)
-        outward = [side * end.diagonal() for end in bounds(formula.slope_program, faces)]
-        walled = walled & (np.minimum(*outward) > 0).all(axis=1)
+    (low, high), is_across = (
+        _within_bounds(formula, points, radii),
+        np.eye(size, dtype=bool)[..., None],
+    )
+    for side, end in ((-1, low), (1, high)):
+        faces = Interval(*(np.where(is_across, end[:, None], one[:, None]) for one in (low, high)))
+        outward = [side * one.diagonal() for one in bounds(formula.slope_program, faces)]
+        # A bound is a wall too.
+        is_bound = formula.held(end, np.full_like(end, -side)).T
+        walled = walled & ((np.minimum(*outward) > 0) | is_bound).all(axis=1)
     return walled
+
+
+def _within_bounds(formula: FormulaProblem, points: Array, radii: Array) -> Interval:
+    return Interval(*map(formula.confine, Interval.around(points, radii)))
 
 
 def on_floor(

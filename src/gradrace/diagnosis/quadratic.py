@@ -11,6 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.problems.formula import FormulaProblem
+from gradrace.tracing.affine import as_typed
 from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import Program
 
@@ -76,12 +77,7 @@ def _degree(program: Program) -> float:
     return program.run(dict.fromkeys(program.inputs, 1.0), operate, lambda _: 0.0)["0"]
 
 
-def _as_typed(constant: float) -> Any:
-    """A constant counts as the decimal that was typed, so that 0.1 + 0.2 is 0.3."""
-    return Fraction(str(constant))
-
-
 def _exact(program: Program, points: Array) -> Array:
     inputs = {str(place): row.astype(object) * Fraction(1) for place, row in enumerate(points)}
-    results: Any = program.run(inputs, lambda op, *args: _EXACT[op](*args), _as_typed)
+    results: Any = program.run(inputs, lambda op, *args: _EXACT[op](*args), as_typed)
     return np.asarray(results["0"])

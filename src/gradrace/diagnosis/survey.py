@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.diagnosis import kinks
+from gradrace.diagnosis.convexity import by_proof
 from gradrace.diagnosis.proofs import Kind, classify, on_floor
 from gradrace.diagnosis.quadratic import Quadratic
 from gradrace.diagnosis.search import descend, settle, tolerances
@@ -63,7 +65,19 @@ class Survey:
 
     @cached_property
     def quadratic(self) -> Quadratic | None:
-        return Quadratic.of(self.function) if isinstance(self.function, FormulaProblem) else None
+        if isinstance(formula := self.function, FormulaProblem) and not formula.box:
+            return Quadratic.of(formula)
+        return None
+
+    @cached_property
+    def convex(self) -> kinks.Convex | None:
+        formula = self.function
+        if not isinstance(formula, FormulaProblem) or formula.size > kinks.MOST_VARIABLES:
+            return None
+        is_short = len(formula.slope_program.instructions) <= kinks.MOST_INSTRUCTIONS
+        return (
+            kinks.Convex(formula, self.near, self.steps) if is_short and by_proof(formula) else None
+        )
 
     def tolerances(self, points: Array) -> Array:
         return tolerances(self.function, points, self.near)
@@ -100,8 +114,12 @@ class Survey:
         cut_short = ~ended & (self.steps < _MOST_STEPS)
         # In many variables a proof is costly, and hopeless where the search has not ended.
         kinds, radii = self.classify(np.where(cut_short & (self.batch < 32), np.nan, goals))
+        floors = kinds == Kind.FLOOR
+        for at in np.flatnonzero(~floors & (kinds != Kind.MINIMUM)):
+            if self.convex and (bottom := self.convex.nearest(points[:, at], goals[:, at])):
+                goals[:, at], radii[:, at], kinds[at] = bottom
         values, apart = function.evaluate(goals), np.abs(goals - points) + np.nan_to_num(radii)
-        if isinstance(function, FormulaProblem) and (floors := kinds == Kind.FLOOR).any():
+        if isinstance(function, FormulaProblem) and floors.any():
             # The search may drift along a flat floor.
             floors &= on_floor(function, points, near, self.quadratic)
             apart[:, floors] = np.minimum(apart, near)[:, floors]
@@ -114,6 +132,7 @@ class Survey:
         if len(settled := np.flatnonzero(np.isfinite(rests).all(axis=0))):
             starts, ends = points[:, settled], rests[:, settled]
             level = self._is_level(starts, ends, function.evaluate(ends))
+            level &= self._is_still(starts, near[:, settled])
             resting[settled] = np.where(level, self.classify(ends)[0], Kind.UNKNOWN)
         return [
             WayDown(
@@ -128,6 +147,13 @@ class Survey:
             )
             for at in range(points.shape[1])
         ]
+
+    def _is_still(self, points: Array, near: Array) -> Array:
+        """The slope is small beside those around. Among fine ripples a saddle is always near."""
+        ways = 1e3 * np.random.default_rng(0).normal(size=(4, len(points), 1))
+        around = (self.function.confine(points + way * near) for way in ways)
+        here, *others = (np.abs(self.function.gradient(x)).max(axis=0) for x in (points, *around))
+        return np.asarray(~(here > 0.02 * np.fmax.reduce(others)))
 
     def _is_level(self, points: Array, goals: Array, values: Array) -> Array:
         """Next to nothing of the descent is left. This catches a variable of tiny scale."""
@@ -174,6 +200,7 @@ def falls_somewhere(function: Function) -> bool:
 
 
 def _values_along(function: Function, rays: list[Array]) -> Iterable[Array]:
+    rays = list(map(function.confine, rays))
     if not function.in_python:
         ends = np.cumsum([ray.shape[1] for ray in rays])
         return np.split(function.evaluate(np.hstack(rays)), ends[:-1])
@@ -235,6 +262,14 @@ def critical_points(
     if not found.size:
         return []
     kinds, values = survey.classify(found)[0], function.evaluate(found)
+    if (
+        Kind.MINIMUM not in kinds
+        and Kind.FLOOR not in kinds
+        and survey.convex
+        and survey.convex.lowest
+    ):
+        found, kinds = survey.convex.lowest.at[:, None], np.array([survey.convex.lowest.kind])
+        values = function.evaluate(found)
     points, flat_levels = [], set()
     for at in np.argsort(values, kind="stable"):
         if kinds[at] in (Kind.FLOOR, Kind.DEGENERATE, Kind.SHELF):

@@ -14,6 +14,9 @@ from gradrace.base.wording import counted, number
 from gradrace.problems.problem import Problem
 from gradrace.racing.records import Record, losses_at
 
+# So many of a run's last marks show whether its loss keeps growing.
+_GROWING = 9
+
 
 @dataclass(frozen=True)
 class Minimum:
@@ -84,6 +87,18 @@ class Diagnosis(ABC):
 
     def optimum_at(self) -> Array | None:
         """The parameters of a convex model's optimum, in the units of training."""
+        return None
+
+    def grown(self, run: Record) -> Verdict | None:
+        """A loss may be growing without limit, and not yet have reached the ceiling."""
+        if not run.loss > self.problem.start_loss:
+            return None
+        late = _late(run)[-_GROWING:] if run.setup.batch_size is None else _late(run)[:0]
+        losses = losses_at(self.problem, [(run, late)])[0] if len(late) else late
+        # Rises that die away lead to a cycle, and every second one may be a fall.
+        rises = np.diff(losses[::-2][::-1] if len(losses) > 4 else losses)
+        if len(rises) and (rises > 0).all() and (rises[1:] >= 0.99 * rises[:-1]).all():
+            return Verdict("diverged", self.blow_up(run))
         return None
 
     def blow_up(self, run: Record) -> str:

@@ -133,6 +133,7 @@ class _Segment:
         broken = after.taken < self.until
         for array in (after.params, after.positions, *after.state.values(), *after.carry.values()):
             array[..., broken] = np.nan
+        after.positions[:] = self.problem.confine(after.positions)
         recorded = self.path[..., : len(after)]
         recorded[:] = self.problem.confine(recorded)
         for run in np.flatnonzero(broken):

@@ -53,11 +53,13 @@ class Newton(Solver):
             if not np.isfinite(value + gradient.sum() + hessian.sum()):
                 visit(point * np.nan)
                 return
+            free = ~problem.held(point[:, None], gradient[:, None])[:, 0]
+            gradient, hessian = gradient * free, hessian * free * free[:, None]
             # Scaled, the solve copes with columns of very different sizes.
             scale = np.abs(np.diag(hessian)) ** -0.5
             scale[~np.isfinite(scale)] = 1.0
             move = scale * np.linalg.lstsq(hessian * scale * scale[:, None], scale * gradient)[0]
-            visit(point := point - rate * move)
+            visit(point := problem.confine((point - rate * move)[:, None])[:, 0])
             length, size = np.abs(move).max(), np.abs(point).max()
             if length <= _AT_REST * size or last <= length <= _NOISE * size:
                 return
@@ -81,6 +83,7 @@ class LBFGS(Solver):
             problem.start.astype(np.float64),
             jac=True,
             method="L-BFGS-B",
+            bounds=problem.box and np.transpose(problem.box),
             callback=lambda point: visit(point),
             options={"maxiter": most, "maxfun": 20 * most, "ftol": 0, "gtol": 0},
         )

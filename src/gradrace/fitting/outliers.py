@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.fitting.robust import NORMAL_MEDIAN, residual_scale
+from gradrace.curves.robust import NORMAL_MEDIAN
+from gradrace.fitting.robust import residual_scale
 from gradrace.fitting.solving import Solved
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess, scores_of

@@ -10,6 +10,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.curves.robust import HUBER_THRESHOLD, NORMAL_MEDIAN
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import scores_of, weighted_quantile
@@ -20,8 +21,6 @@ from gradrace.problems.objective import Objective
 from gradrace.problems.supervised import problem_for
 from gradrace.rows.rows import Chunk, Rows
 
-# Huber's threshold in standard deviations, and the median of a normal variable's size.
-_THRESHOLD, NORMAL_MEDIAN = 1.345, 0.6744897501960817
 _MOST_ROUNDS = 50
 # So many rows, and so many for each weight, tell the scale about as well as all do.
 _ENOUGH_ROWS, _ROWS_FOR_A_WEIGHT = 2**14, 100
@@ -58,13 +57,13 @@ def huber_delta(problem: LinearProblem, objective: Objective, roughly: bool = Fa
     sample = objective.rows.first
     if sample.count >= max(_ENOUGH_ROWS, _ROWS_FOR_A_WEIGHT * sample.columns):
         objective = replace(objective, rows=sample, gram=None)
-    delta, weights = _THRESHOLD * residual_scale(objective, None), None
+    delta, weights = HUBER_THRESHOLD * residual_scale(objective, None), None
     for _ in range(_MOST_ROUNDS):
         with_delta = replace(objective, loss=replace(objective.loss, delta=delta))
         weights = find_optimum(
             problem, weights, None, with_delta, 1e-4 if roughly else 1e-11
         ).weights
-        before, delta = delta, _THRESHOLD * residual_scale(objective, weights)
+        before, delta = delta, HUBER_THRESHOLD * residual_scale(objective, weights)
         if abs(delta - before) <= (0.05 if roughly else 1e-6) * delta:
             break
     return float(f"{delta:.5g}")

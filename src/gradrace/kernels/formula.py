@@ -129,6 +129,6 @@ def formula_gradient(
     with k.when(noise > 0):
         for index in k.range(0, size):
             # Every run meets the same noise, as every run meets the same shuffle.
-            shift = noise * random.normal(random.key(seed, t, index))
+            shift = noise * random.noise_at(seed, t, index)
             for at in k.range(index * lanes, packs * size * lanes, size * lanes):
                 grads[at] = grads.load(at, lanes) + shift

@@ -38,6 +38,15 @@ def normal(bits: Num) -> Num:
     return maths.sqrt(maths.log(high) * -2) * maths.library("cos", low * math.tau)
 
 
+def noise_at(seed: Num, t: Num, index: Num) -> Num:
+    return normal(key(seed, t, index))
+
+
+def fill_noise(k: Builder, steps: Num, *, seed: Num, size: Num, out: Pointer) -> None:
+    for at in k.range(0, steps * size):
+        out[at] = noise_at(seed, at // size + 1, at % size)
+
+
 class Shuffle:
     """A random permutation that takes no memory: a Feistel network on a near-square grid."""
 

@@ -9,8 +9,10 @@ import numpy as np
 from gradrace.base.arrays import MOST_COLUMNS, Array, Numbered
 from gradrace.base.errors import InputError
 from gradrace.base.stored import Format
+from gradrace.models.curve import FittedCurve
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
+from gradrace.notation.equation import parse_equation
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
@@ -38,29 +40,43 @@ MODEL = Format(
     first=_ARRAYS,
 )
 
-Contents = tuple[Predictor, Schema, dict[str, Any]]
+Contents = tuple[Predictor | FittedCurve, Schema, dict[str, Any]]
 
 
-def save_model(path: Path, model: Predictor, schema: Schema, summary: dict[str, Any]) -> None:
-    arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
-    arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
+def save_model(
+    path: Path, model: Predictor | FittedCurve, schema: Schema, summary: dict[str, Any]
+) -> None:
+    description, arrays = _of_curve(model) if isinstance(model, FittedCurve) else _of_layers(model)
     stored = _plain(schema) | {"columns": list(map(_plain, schema.columns))}
     if numbered := schema.numbered:
         stored["numbered"] = {"width": int(numbered.width), "base": numbered.base}
         arrays |= {} if numbered.places is None else {"places": numbered.places}
+    MODEL.write(path, description | {"schema": stored, "summary": summary}, arrays)
+
+
+def _of_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The formula is text, which is parsed again."""
+    equation = model.equation
     description = {
-        "kind": "network" if model.layers else "linear",
-        "classes": model.classes,
-        "exponential": model.exponential,
-        "schema": stored,
-        "summary": summary,
+        "kind": "formula",
+        "formula": equation.text,
+        "parameters": equation.parameters,
+        "noise": model.noise,
+        "freedom": model.freedom,
     }
+    return description, {"values": model.values, "spread": np.ascontiguousarray(model.spread)}
+
+
+def _of_layers(model: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
+    arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
+    arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
     if intervals := model.intervals:
         parts = _plain(intervals).items()
         arrays |= {
             f"intervals.{name}": np.asarray(part) for name, part in parts if part is not None
         }
-    MODEL.write(path, description, arrays)
+    kind = "network" if model.layers else "linear"
+    return {"kind": kind, "classes": model.classes, "exponential": model.exponential}, arrays
 
 
 def load_model(path: Path) -> Contents:
@@ -74,13 +90,29 @@ def _plain(record: Any) -> dict[str, Any]:
 
 
 def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
-    stored, classes = description["schema"], description["classes"]
+    stored = description["schema"]
     stored["columns"] = [ColumnEncoding(**column) for column in stored["columns"]]
     if numbered := stored["numbered"]:
         if (places := arrays.pop("places", None)) is not None and places.ndim != 1:
             raise ValueError
         stored["numbered"] = Numbered(**numbered, places=places)
-    schema, first = Schema(**stored), [arrays.pop(name) for name in _ARRAYS]
+    schema, read = Schema(**stored), _curve if description.get("kind") == "formula" else _layers
+    return read(description, arrays, schema), schema, dict(description["summary"])
+
+
+def _curve(description: dict[str, Any], arrays: dict[str, Array], schema: Schema) -> FittedCurve:
+    names, parameters = [column.name for column in schema.columns], description["parameters"]
+    equation = parse_equation(description["formula"], [*names, schema.target], None, parameters)
+    values, spread = arrays["values"], arrays["spread"]
+    is_same = [*equation.parameters] == parameters and [*equation.columns] == names
+    if not (is_same and values.shape == spread.shape[:-1] == (len(parameters),)):
+        raise ValueError
+    noise, freedom = float(description["noise"]), int(description["freedom"])
+    return FittedCurve(equation, values, spread, noise, freedom)
+
+
+def _layers(description: dict[str, Any], arrays: dict[str, Array], schema: Schema) -> Predictor:
+    classes, first = description["classes"], [arrays.pop(name) for name in _ARRAYS]
     parts: dict[str, Any] = {
         name.removeprefix("intervals."): array if (array := arrays.pop(name)).ndim else float(array)
         for name in list(arrays)
@@ -101,11 +133,11 @@ def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents
         features == len(schema.features),
         model.centres.shape == (features,) and model.offsets.shape == (outputs,),
         all(column.width == len(column.buckets or column.fills) for column in schema.columns),
-        not numbered or numbered["width"] <= MOST_COLUMNS,
+        not schema.numbered or schema.numbered.width <= MOST_COLUMNS,
     ]
     for layer in layers:
         inputs, following = layer.shape
         sound, outputs = [*sound, inputs == outputs + 1], following
     if not all(sound) or (len(classes) != max(outputs, 2) if classes else outputs != 1):
         raise ValueError
-    return model, schema, dict(description["summary"])
+    return model

@@ -39,11 +39,11 @@ class Intervals:
         freedom = max(min(groups or count, count) - 1, 2)
         if count < _FEWEST_FOR_A_SHAPE:
             variance = errors.var() * (count + 1) / (count - 1)
-            return cls(errors.mean() + _student(_LEVELS, freedom) * variance**0.5, power)
+            return cls(errors.mean() + student(_LEVELS, freedom) * variance**0.5, power)
         # A new error falls below the k-th of n with a chance of k / (n + 1).
         ranks = np.arange(1, count + 1) / (count + 1)
         middle, quantiles = np.median(errors), np.interp(_LEVELS, ranks, np.sort(errors))
-        further = _student(_LEVELS, freedom) / _student(_LEVELS.clip(ranks[0], ranks[-1]), count)
+        further = student(_LEVELS, freedom) / student(_LEVELS.clip(ranks[0], ranks[-1]), count)
         return cls(middle + (quantiles - middle) * np.fmax(further, 1), power)
 
     @np.errstate(all="ignore")
@@ -67,9 +67,9 @@ def _steadied(values: Array, power: float) -> Array:
     return np.asarray(values**power if power else np.log(values))
 
 
-def _student(levels: Array, freedom: int) -> Array:
+def student(levels: Array, freedom: int) -> Array:
     """Quantiles of Student's t, from its density on a grid: SciPy would take longer to import."""
-    angles = np.linspace(-1, 1, 4001) * math.atan(max(40, 4000 / freedom**3) / freedom**0.5)
+    angles = np.linspace(-1, 1, 4001) * math.atan(max(40, 1e6 / freedom**6) / freedom**0.5)
     density = np.cos(angles) ** (freedom - 1)
     shares = np.append(0, (density[1:] + density[:-1]).cumsum())
     return np.asarray(freedom**0.5 * np.tan(np.interp(levels, shares / shares[-1], angles)))

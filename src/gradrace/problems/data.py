@@ -130,6 +130,9 @@ class DataProblem(Compiled):
         with np.errstate(all="ignore"):
             return Scores(loss + self._penalty(points) if self.l2 or self.l1 else loss, accuracy)
 
+    def unpenalised(self, point: Array) -> float:
+        return float(self._mean_scores(self.training, point[:, None]).loss[0])
+
     def held_out_scores(self, points: Array) -> Scores | None:
         return self._mean_scores(self.held_out, points) if self.held_out else None
 

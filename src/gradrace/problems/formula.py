@@ -1,5 +1,6 @@
 """A typed formula as a problem."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -24,7 +25,13 @@ _MOST_COMPILED_INSTRUCTIONS = 1000
 class FormulaProblem(Function):
     """A formula's programs name inputs and outputs by position, so formulas share kernels."""
 
-    def __init__(self, formula: Formula, start: Sequence[float], noise: float = 0.0) -> None:
+    def __init__(
+        self,
+        formula: Formula,
+        start: Sequence[float],
+        noise: float = 0.0,
+        box: Interval | None = None,
+    ) -> None:
         self.formula, self.noise = formula, noise
         self._inputs = [variable(str(place)) for place in range(len(start))]
         self.value = Program.record({"value": formula.value}).run(
@@ -38,7 +45,7 @@ class FormulaProblem(Function):
         self.slope_program = _record([*self._slopes[:-1], self._slopes[-1] + 0.0 * self.value])
         long = len(self.slope_program.instructions) > _MOST_COMPILED_INSTRUCTIONS
         self._tape = Tape.of(self.slope_program, len(start)) if long else None
-        super().__init__(list(formula.variables), start)
+        super().__init__(list(formula.variables), start, box)
 
     @cached_property
     def curvature_program(self) -> Program:
@@ -57,7 +64,7 @@ class FormulaProblem(Function):
             tape=self._tape.arguments(lanes) if self._tape else {},
             params=params,
             grads=grads,
-            box=None,
+            box=self.box and np.concatenate(self.box),
             size=size,
             packs=packs,
             noise=float(self.noise if sampling.batch_size else 0),
@@ -66,25 +73,45 @@ class FormulaProblem(Function):
         )
 
     def evaluate(self, points: Array) -> Array:
-        return np.array(_run(self.value_program, _named(points), points.shape[1:])[0])
+        values = np.array(_run(self.value_program, _named(points), points.shape[1:])[0])
+        return np.where(self.allows(points), values, np.nan) if self.box else values
 
     def gradient(self, points: Array) -> Array:
-        return _run(self.slope_program, _named(points), points.shape[1:])
+        slopes = _run(self.slope_program, _named(points), points.shape[1:])
+        return np.where(self.held(points, slopes), 0.0, slopes) if self.box else slopes
 
     def hessians(self, points: Array) -> Array:
         inputs = _named(points) | _named(np.eye(len(points))[..., None], "v")
-        return _run(self.curvature_program, inputs, points.shape).transpose(2, 0, 1)
+        found = _run(self.curvature_program, inputs, points.shape).transpose(2, 0, 1)
+        return self.freed(self.pinned(points).T, found) if self.box else found
 
     def slope_bounds(self, points: Array) -> Interval:
-        return bounds(self.slope_program, Interval.around(points))
+        found = bounds(self.slope_program, Interval.around(points))
+        return Interval(*np.where(self.pinned(points), 0.0, found)) if self.box else found
 
     def curvature_bounds(self, points: Array, radii: Array) -> Interval:
-        box = Interval.around(points, radii)
+        held = self.pinned(points)
+        box = Interval.around(points, np.where(held, 0.0, radii))
         units = _named_bounds(Interval.around(np.eye(len(points))[..., None]), "v")
         results = enclose(self.curvature_program, _named_bounds(box) | units).results
         smooth = self.enclosure(box).smooth
         ends = _stacked_bounds(results, points.shape)
-        return Interval(*(np.where(smooth, end, np.nan).transpose(2, 0, 1) for end in ends))
+        found = (np.where(smooth, end, np.nan).transpose(2, 0, 1) for end in ends)
+        return Interval(*(self.freed(held.T, end) if self.box else end for end in found))
+
+    def pinned(self, points: Array) -> Array:
+        """Where a bound holds a variable back, beyond any rounding."""
+        if not self.box:
+            return np.zeros(points.shape, bool)
+        low, high = bounds(self.slope_program, Interval.around(points))
+        slopes = _run(self.slope_program, _named(points), points.shape[1:])
+        return self.held(points, np.where((low > 0) | (high < 0) | np.isinf(slopes), slopes, 0))
+
+    @cached_property
+    def without_bounds(self) -> "FormulaProblem":
+        twin = copy.copy(self)
+        twin.box = None
+        return twin
 
     def enclosure(self, box: Interval) -> Enclosure:
         """Bounds on the value. Where none are known, the function counts as not continuous."""
@@ -105,6 +132,7 @@ class FormulaProblem(Function):
             "variables": self.variables,
             "start": self.start.tolist(),
             "noise": self.noise,
+            **({"bounds": np.transpose(self.box).tolist()} if self.box else {}),
         }
 
 

@@ -23,18 +23,41 @@ class Function(Solvable):
     working_share = 1e-3
     noise = 0.0
 
-    def __init__(self, variables: Sequence[str], start: Sequence[float]) -> None:
-        self.variables, self.dtype = list(variables), np.dtype(np.float64)
-        self.start, self.size = np.array(start, np.float64), len(start)
-        self.start_loss, self.start_gradient = self.value_and_gradient(self.start)
-        if not (math.isfinite(self.start_loss) and np.isfinite(self.start_gradient).all()):
-            what = "gradient" if math.isfinite(self.start_loss) else "value"
-            raise InputError(
-                f"the function has no finite {what} at the start ({listed(variables, start)}). "
-                "Give a --start inside its domain."
-            )
+    def __init__(
+        self, variables: Sequence[str], start: Sequence[float], box: Interval | None = None
+    ) -> None:
+        """Gradients and Hessians leave out the variables that a bound holds back."""
+        self.variables, self.dtype, self.box = list(variables), np.dtype(np.float64), box
+        self.start, self.size = self.confine(np.array(start, float)[:, None])[:, 0], len(start)
+        self.start_loss = float(self.evaluate(self.start[:, None])[0])
+        if not math.isfinite(self.start_loss):
+            raise self._outside("value")
         self.reach = max(float(np.abs(self.start).max()), 1.0)
-        self.ceiling = self.start_loss + _BLOW_UP * self._variation()
+
+    @cached_property
+    def start_gradient(self) -> Array:
+        if not np.isfinite(slopes := self.gradient(self.start[:, None])[:, 0]).all():
+            raise self._outside("gradient")
+        return slopes
+
+    @cached_property
+    def ceiling(self) -> float:  # type: ignore[override]
+        return self.start_loss + _BLOW_UP * self._variation()
+
+    def _outside(self, what: str) -> InputError:
+        return InputError(
+            f"the function has no finite {what} at the start "
+            f"({listed(self.variables, self.start)}). Give a --start inside its domain."
+        )
+
+    def allows(self, points: Array) -> Array:
+        return np.asarray((self.confine(points) == points).all(axis=0))
+
+    @staticmethod
+    def freed(held: Array, hessians: Array, diagonal: float = 1.0) -> Array:
+        """`held` has the variables last, as `hessians` has."""
+        apart = diagonal * np.eye(held.shape[-1])
+        return np.where(held[..., None] | held[..., None, :], apart, hessians)
 
     @abstractmethod
     def gradient(self, points: Array) -> Array: ...

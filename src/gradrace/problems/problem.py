@@ -16,6 +16,7 @@ from gradrace.rules.catalog import RULES
 from gradrace.rules.classic import GD, SGD
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.tracing import Target
+from gradrace.tracing.intervals import Interval
 
 _USUAL_BATCH = 32
 
@@ -228,6 +229,8 @@ class Gradient(ABC):
     in_python: bool = False
     # Its runs may come so near to 0 that denormal numbers would slow them down.
     underflows: bool = False
+    # Each parameter's bounds, if any has one.
+    box: Interval | None = None
 
     @abstractmethod
     def bind_gradient(
@@ -258,7 +261,9 @@ class Gradient(ABC):
 
     def confine(self, points: Array) -> Array:
         """The nearest points that are allowed."""
-        return points
+        if self.box is None:
+            return points
+        return np.asarray(points.clip(self.box.low[:, None], self.box.high[:, None]))
 
 
 class Compiled(Problem, Gradient):
@@ -307,3 +312,11 @@ class Solvable(Compiled):
     @abstractmethod
     def hessians(self, points: Array) -> Array:
         """(points, parameters, parameters), in the units of training."""
+
+    def held(self, points: Array, slopes: Array) -> Array:
+        """Where a bound keeps a parameter from going downhill."""
+        if self.box is None:
+            return np.zeros(points.shape, bool)
+        low, high = (end.reshape(-1, *[1] * (points.ndim - 1)) for end in self.box)
+        held = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
+        return np.asarray(held | (low == high))

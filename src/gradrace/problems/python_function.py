@@ -32,10 +32,7 @@ _RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 class PythonFunction(Function):
-    """The function is called on one thread, with a fresh array, and only inside the bounds.
-
-    Gradients and Hessians leave out the variables that a bound holds back.
-    """
+    """The function is called on one thread, with a fresh array, and only inside the bounds."""
 
     in_python = True
 
@@ -47,8 +44,11 @@ class PythonFunction(Function):
         args: tuple[Any, ...] = (),
         box: Interval | None = None,
     ) -> None:
-        self._fun, self._jac, self._args, self._bounded = fun, jac, args, box is not None
-        self._box = box or Interval([-math.inf] * len(start), [math.inf] * len(start))
+        self._fun, self._jac, self._args = fun, jac, args
+        ends = box or (np.full(len(start), end) for end in (-math.inf, math.inf))
+        self._box = Interval(*(end.tolist() for end in ends))
+        # With jac=True, the last point and its gradient.
+        self._last: tuple[bytes, Any] = b"", None
         self.calls = self.gradient_calls = 0
         # Called with the position after each step.
         self.on_step: Callable[[Array], None] | None = None
@@ -57,12 +57,14 @@ class PythonFunction(Function):
         # At the start an exception is the user's to see; later it may mark the edge of the domain.
         self._domain_errors: tuple[type[Exception], ...] = ()
         self._failures: dict[str, str] = {}
-        self._inside = inside = self.confine(np.array(start, np.float64)[:, None])[:, 0]
-        self._value(inside)
+        super().__init__([f"x[{place}]" for place in range(len(start))], start, box)
         if jac:
-            self.slope(inside)
+            self.slope(self.start)
         self._domain_errors = (ArithmeticError, ValueError)
-        super().__init__([f"x[{place}]" for place in range(len(start))], inside.tolist())
+
+    @property
+    def has_jac(self) -> bool:
+        return bool(self._jac)
 
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
@@ -75,39 +77,34 @@ class PythonFunction(Function):
                 slope[-1] = np.nan
 
         def after_update(positions: Array) -> None:
-            if self._bounded:
+            if self.box:
                 params[0], positions[0] = self.confine(params[0]), self.confine(positions[0])
             if self.on_step:
                 self.on_step(positions[0, :, 0].copy())
 
         return PythonStep(fill_gradient, after_update)
 
-    def confine(self, points: Array) -> Array:
-        if not self._bounded:
-            return points
-        return np.asarray(np.clip(points, *(np.array(end)[:, None] for end in self._box)))
-
     @np.errstate(all="ignore")
     def evaluate(self, points: Array) -> Array:
-        allowed = np.isfinite(points).all(axis=0) & (self.confine(points) == points).all(axis=0)
+        allowed = np.isfinite(points).all(axis=0) & self.allows(points)
         pairs = zip(points.T, allowed, strict=True)
         return np.array([self._value(point) if ok else math.nan for point, ok in pairs])
 
     @np.errstate(all="ignore")
     def gradient(self, points: Array) -> Array:
         slopes = np.reshape([self.slope(point) for point in points.T], points.shape[::-1]).T
-        return np.where(self._held(points, slopes), 0.0, slopes)
+        return np.where(self.held(points, slopes), 0.0, slopes)
 
     @np.errstate(all="ignore")
     def hessians(self, points: Array) -> Array:
         size = len(points)
-        found = [self._freed(self._held_at(point), self._curvature(point)) for point in points.T]
+        found = [self.freed(self._held_at(point), self._curvature(point)) for point in points.T]
         return np.reshape(found, (-1, size, size))
 
     @np.errstate(all="ignore")
     def slope_bounds(self, points: Array) -> Interval:
         slopes, errors = np.array([self._slope_and_error(x) for x in points.T]).transpose(1, 2, 0)
-        held = self._held(points, np.where(np.abs(slopes) > errors, slopes, 0.0))
+        held = self.held(points, np.where(np.abs(slopes) > errors, slopes, 0.0))
         return Interval.around(np.where(held, 0.0, slopes), np.where(held, 0.0, errors))
 
     @np.errstate(all="ignore")
@@ -178,7 +175,7 @@ class PythonFunction(Function):
         # A domain stays where it is. If the start fails now too, the cause is not the point.
         self.calls += function is self._fun
         self.gradient_calls += function is self._jac
-        function(self._inside.copy(), *self._args)
+        function(self.start.copy(), *self._args)
         self._failures[place] = (
             f"The function raised {error!r} {place}, which counts as leaving its domain."
         )
@@ -188,6 +185,7 @@ class PythonFunction(Function):
         value = math.nan
         if (result := self._call(self._fun, point)) is not None:
             value = result[0] if self._jac is True else result
+            self._last = (point.tobytes(), result) if self._jac is True else self._last
             value = float(value if isinstance(value, float) else _real("function", value, 1)[0])
         if self._samples:
             self._samples["function"].note(point, value)
@@ -199,8 +197,12 @@ class PythonFunction(Function):
             return np.full_like(point, np.nan)
         if not self._jac:
             return _derivatives(self._value, point, _SLOPE_STEP, self._box)
-        self.calls += self._jac is True
-        result = self._call(self._jac if callable(self._jac) else self._fun, point)
+        if self._jac is True and self._last[0] == point.tobytes():
+            result = self._last[1]
+        else:
+            self.calls += self._jac is True
+            result = self._call(self._jac if callable(self._jac) else self._fun, point)
+            self._last = b"", None
         if result is None:
             slope = np.full_like(point, np.nan)
         else:
@@ -209,23 +211,15 @@ class PythonFunction(Function):
             self._samples["jac"].note(point, slope)
         return slope
 
-    def _held(self, points: Array, slopes: Array) -> Array:
-        low, high = (np.array(end)[:, None] for end in self._box)
-        held = ((points <= low) & (slopes > 0)) | ((points >= high) & (slopes < 0))
-        return np.asarray(held | (low == high))
-
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
         rows = _derivatives(self.slope, point, longer * _CURVATURE_STEP, self._box)
         return np.asarray((rows + rows.T) / 2)
 
-    def _freed(self, held: Array, hessian: Array, diagonal: float = 1.0) -> Array:
-        return np.asarray(np.where(held | held[:, None], np.diag(diagonal * held), hessian))
-
     def _held_at(self, point: Array) -> Array:
-        if not (self._bounded and np.isfinite(point).all()):
+        if not (self.box and np.isfinite(point).all()):
             return np.zeros(len(point), bool)
         slope, error = self._slope_and_error(point)
-        return self._held(point[:, None], (slope * (np.abs(slope) > error))[:, None])[:, 0]
+        return self.held(point[:, None], (slope * (np.abs(slope) > error))[:, None])[:, 0]
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
@@ -260,7 +254,7 @@ class PythonFunction(Function):
     def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
         """The error is sampled with another step size, and across the box where it is flattest."""
         hessian, held = self._curvature(point), self._held_at(point)
-        freed = self._freed(held, hessian)
+        freed = self.freed(held, hessian)
         if not np.isfinite(freed).all():
             return freed, freed
         sizes, directions = np.linalg.eigh(freed * np.outer(radius, radius) / radius.max() ** 2)
@@ -271,7 +265,7 @@ class PythonFunction(Function):
         error = np.abs(np.array(others) - hessian).max(axis=0)
         if not self._jac:
             error += np.outer(self._rounding(point), 1 / _step_sizes(point, _CURVATURE_STEP))
-        return freed, self._freed(held, error, 0.0)
+        return freed, self.freed(held, error, 0.0)
 
 
 def _real(what: str, result: Any, size: int) -> Array:

@@ -37,11 +37,13 @@ class Line:
     times: Array | None = None
     width: float = 1.6
     dots: bool = False
-    # Instead of growing, it is redrawn: `y` has a row for each time.
+    # Instead of growing, it is redrawn: `y`, and perhaps `x`, has a row for each time.
     sweeps: bool = False
     band: tuple[Array, Array] | None = None
     # Above a field, the height at each point.
     heights: Array | None = None
+    # What each point stands for, where that is not `y`.
+    values: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ class Points:
     size: float = 9
     # Written beside the first point.
     note: str = ""
+    # The label of the line that they belong to, and what each stands for where that is not `y`.
+    owner: str = ""
+    values: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ class Chart:
     as_surface: bool = False
     # One of a row of thumbnails, without labels on its axes.
     small: bool = False
+    # Whether its lines' labels need a legend, since they are no entrants.
+    legend: bool = False
 
 
 INK, GREY = "#1b1f24", "#7a828c"

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
+from gradrace.problems.problem import Compiled
 from gradrace.racing.entrants import Setup
 from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Record
@@ -15,7 +16,7 @@ from gradrace.report.chart import Axis, Chart, Line, Points, Style
 from gradrace.report.subject import Subject
 
 _MOST_DECADES = 12
-_WINDOW, _RECENT = 15, 6
+_RECENT = 6
 _MOST_RATES = 200
 _MOST_PARAMETERS = 4
 
@@ -48,11 +49,28 @@ class _LossScale:
         return cls(Axis(title, limits, log=True), floor)
 
     def place(self, losses: Array) -> Array:
-        """What lies below the chart rests on its edge; what lies far above is pulled in."""
+        """Values far off the scale are pulled in, but stay off it."""
         low, high = self.axis.limits
         if self.axis.log:
-            return np.asarray((losses - self.floor).clip(low * 1.4, high * 1e3))
+            return np.asarray((losses - self.floor).clip(low / 1e9, high * 1e9))
         return np.asarray(losses.clip(low - 9 * (high - low), high + 9 * (high - low)))
+
+
+def _mark_off_scale(chart: Chart, line: Line, every: bool = False) -> None:
+    """A triangle on the edge for each point beyond it, or for each place where the line leaves."""
+    low, high = chart.y.limits
+    inset = (high / low) ** 0.015 if chart.y.log else 0.015 * (high - low)
+    edges = (low * inset, high / inset) if chart.y.log else (low + inset, high - inset)
+    for beyond, edge, marker in (
+        (line.y < low, edges[0], "down"),
+        (line.y > high, edges[1], "triangle"),
+    ):
+        places = np.flatnonzero(beyond if every else beyond & ~np.append(False, beyond[:-1]))
+        if len(places := places if every else places[-1:]):
+            style, y = Style(line.style.colour, marker=marker), np.full(len(places), edge)
+            label = "below the scale" if marker == "down" else "above the scale"
+            values = (line.y if line.values is None else line.values)[places]
+            chart.points.append(Points(line.x[places], y, style, label, 7, "", line.label, values))
 
 
 def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
@@ -70,11 +88,12 @@ def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
         times, losses = times[kept], losses[kept]
         if len(times) > 1 and times[0] == 0 and 0.7 * times[1] > left > 0:
             times, losses = np.insert(times, 1, 0.7 * times[1]), np.insert(losses, 1, losses[0])
-        if (smooth := _smoothed(losses)) is not losses:
-            chart.title = "Loss, with jitter smoothed by a running median"
         label, width = subject.label(run), 2.4 if run is runs[0] and not subject.few else 1.5
-        x, y = np.maximum(times, left), scale.place(smooth)
-        chart.lines.append(Line(x, y, subject.style(run), label, times, width))
+        # Jitter in a full line would be a blot.
+        width = 0.8 if np.count_nonzero(np.diff(np.diff(losses) > 0)) > 40 else width
+        x, y = np.maximum(times, left), scale.place(losses)
+        chart.lines.append(Line(x, y, subject.style(run), label, times, width, values=losses))
+        _mark_off_scale(chart, chart.lines[-1])
     return chart
 
 
@@ -88,8 +107,7 @@ def held_out_charts(subject: Subject) -> list[Chart]:
             y = np.array([getattr(reading, name) for reading in readings], float)
             if np.isfinite(y).any():
                 label, x = subject.label(run), subject.times(run)[1:]
-                suffix = suffix if (smooth := _smoothed(y)) is y else ", smoothed"
-                lines.append(Line(x, smooth, subject.style(run), label, dots=len(x) < 12))
+                lines.append(Line(x, y, subject.style(run), label, dots=len(x) < 12))
         if lines:
             # The first checks and the worst optimizers must not flatten the rest.
             every, rises = np.concatenate([line.y for line in lines]), name != "validation_loss"
@@ -102,19 +120,9 @@ def held_out_charts(subject: Subject) -> list[Chart]:
             if (checked := summary.get("checked_rows", 0)) and checked < summary["validation_rows"]:
                 suffix += f", on {checked:,} of the rows"
             charts.append(Chart(title.capitalize() + suffix, across, up, lines))
+            for line in lines:
+                _mark_off_scale(charts[-1], line)
     return charts
-
-
-def _smoothed(losses: Array) -> Array:
-    """A running median of a jittery curve. The first steps and the last loss stay as they are."""
-    turns = np.count_nonzero(np.diff(np.diff(losses) > 0))
-    if len(losses) < 4 * _WINDOW or turns < len(losses) / 8:
-        return losses
-    # Pairs first, since a median would keep a strict alternation.
-    padded = np.pad(losses, (_WINDOW // 2 + 1, _WINDOW // 2), "reflect")
-    padded = (padded[1:] + padded[:-1]) / 2
-    medians = np.median(np.lib.stride_tricks.sliding_window_view(padded, _WINDOW), axis=1)
-    return np.concatenate([losses[: _WINDOW // 2], medians[_WINDOW // 2 : -1], losses[-1:]])
 
 
 def rate_chart(subject: Subject) -> Chart:
@@ -132,22 +140,28 @@ def rate_chart(subject: Subject) -> Chart:
     across = Axis("learning rate", (min(every) / 1.6, max(every) * 1.6), log=True)
     chart = Chart("Final loss against learning rate", across, scale.axis)
     low, high = scale.axis.limits
-    ceiling = high / 1.6 if scale.axis.log else high - 0.04 * (high - low)
+    ceiling = high / (high / low) ** 0.05 if scale.axis.log else high - 0.04 * (high - low)
     for setup, by_rate in (item for item in ends.items() if item[1]):
         rates = np.array(sorted(by_rate)[:: len(by_rate) // _MOST_RATES + 1])
         style = subject.style(shown[setup])
         seeds = [sorted(by_rate[rate]) for rate in rates]
-        best, middle, worst = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds]).T
-        drawn = [np.minimum(scale.place(each), ceiling) for each in (best, middle, worst)]
-        failed = middle == np.inf
+        ranked: Array = np.array([[s[0], s[(len(s) - 1) // 2], s[-1]] for s in seeds])
+        best, middle, worst = ranked[:, 0], ranked[:, 1], ranked[:, 2]
+        failed, label = middle == np.inf, subject.label(shown[setup]) * (not subject.few)
+        y = np.where(failed, np.nan, scale.place(middle))
+        band = (
+            (scale.place(best), scale.place(np.where(failed, best, worst)))
+            if (best != worst).any()
+            else None
+        )
+        chart.lines.append(Line(rates, y, style, label, dots=True, band=band, values=middle))
+        _mark_off_scale(chart, chart.lines[-1], every=True)
         # One diverged rate beside the sound ones shows where they end.
         edge = failed & ~(np.append(True, failed[:-1]) & np.append(failed[1:], True))
-        y = np.where(failed & ~edge, np.nan, drawn[1])
-        band = (drawn[0], drawn[2]) if (best != worst).any() else None
-        chart.lines.append(Line(rates, y, style, setup.label, dots=True, band=band))
         if (crosses := edge if edge.any() else failed).any():
-            cross = Style(style.colour, marker="cross")
-            chart.points.append(Points(rates[crosses], drawn[1][crosses], cross, "diverged"))
+            cross, top = Style(style.colour, marker="cross"), np.full(crosses.sum(), ceiling)
+            marks = Points(rates[crosses], top, cross, "diverged", owner=label, values=top * np.nan)
+            chart.points.append(marks)
     return chart
 
 
@@ -180,7 +194,11 @@ def _network_rate_chart(subject: Subject) -> Chart:
                 x, y = np.transpose(marked)
                 y = y if fate == "dropped" else np.full_like(y, worst)
                 label = fate.replace("dropped", "stopped early")
-                chart.points.append(Points(x, y, Style(style.colour, marker=marker), label, 7))
+                shape, values = (
+                    Style(style.colour, marker=marker),
+                    y * (np.nan if fate == "diverged" else 1),
+                )
+                chart.points.append(Points(x, y, shape, label, 7, "", entrant.label, values))
     return chart
 
 
@@ -198,13 +216,16 @@ def frequency_charts(subject: Subject) -> list[Chart]:
     return [Chart("Step size against feature frequency", shares, sizes, lines)]
 
 
-def step_charts(subject: Subject) -> list[Chart]:
-    """For a few parameters, how far each moved in each of the first steps, in training's units."""
-    moves = {}
-    for run in subject.traced:
+def step_charts(subject: Subject, runs: Sequence[Record]) -> list[Chart]:
+    """For a few parameters, how far each moved in each of the first steps, in the user's units."""
+    problem, moves = subject.problem, {}
+    assert isinstance(problem, Compiled)
+    for run in runs:
         count = int((run.marks == np.arange(len(run.marks))).sum())
         if count > 1 and run.path is not None:
-            moves[run] = np.abs(np.diff(run.path[:, :count].astype(np.float64)))
+            moves[run] = np.abs(
+                np.diff(problem.in_user_units(run.path[:, :count]).reshape(count, -1).T)
+            )
     if not moves:
         return []
     longest = max(move.shape[1] for move in moves.values())
@@ -226,8 +247,10 @@ def step_charts(subject: Subject) -> list[Chart]:
         title = names[place] if names else f"parameter {place + 1}"
         charts.append(chart := Chart(title, across, up))
         for run, move in moves.items():
-            x, y = np.arange(1, move.shape[1] + 1), move[place].clip(bottom / 10, top * 10)
-            chart.lines.append(Line(x, y, subject.style(run), subject.label(run), dots=len(x) < 12))
+            x, y = np.arange(1, move.shape[1] + 1), move[place].clip(bottom / 1e9, top * 1e9)
+            style, label = subject.style(run), subject.label(run)
+            chart.lines.append(Line(x, y, style, label, dots=len(x) < 12, values=move[place]))
+            _mark_off_scale(chart, chart.lines[-1])
     return charts
 
 

@@ -25,7 +25,7 @@ Player = Callable[[float], list[Any]]
 
 _DASHES = {"solid": "-", "dash": (0, (4, 1.8)), "dot": (0, (1.2, 1.3)), "dashdot": "-."}
 _MARKERS = {"circle": "o", "square": "s", "diamond": "D", "triangle": "^"}
-_MARKERS |= {"star": "*", "cross": "X"}
+_MARKERS |= {"star": "*", "cross": "X", "down": "v"}
 _COLOURS = LinearSegmentedColormap.from_list("ground", GROUND)
 _PANEL = (5.4, 4.7)
 _LONGEST_LABEL = 40
@@ -75,7 +75,7 @@ def add_legend(charts: Sequence[Chart], holder: Any, **options: Any) -> None:
         for arrow in chart.arrows:
             entries.setdefault(arrow.label, Line2D([], [], color=arrow.colour, linewidth=2.2))
     for points in (points for chart in charts for points in chart.points if not points.note):
-        style = Style("#ffffff", marker=points.style.marker)
+        style = points.style if points.size < 7 else Style("#ffffff", marker=points.style.marker)
         entries.setdefault(points.label, Line2D([], [], linestyle="", **_dot(style, 9, INK)))
     entries.pop("", None)
     if entries:
@@ -117,9 +117,11 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
     scale = 0.7 if chart.small else 1
     players = [player for line in chart.lines if (player := _draw_line(line, ax, scale))]
     for points in chart.points:
+        # Data lies below the curves, and landmarks above the paths.
+        level = 5 if points.size >= 7 or points.note else 1.5
         edge = INK if points.style.colour == "#ffffff" else "white"
         dot = _dot(points.style, points.size * (0.65 if chart.small else 1), edge)
-        ax.plot(points.x, points.y, linestyle="", zorder=5, **dot)
+        ax.plot(points.x, points.y, linestyle="", zorder=level, **dot)
         if points.note and not chart.small:
             halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
             at = points.x[0], points.y[0]
@@ -178,17 +180,17 @@ def _draw_line(line: Line, ax: Any, scale: float) -> Player | None:
     if line.band:
         ax.fill_between(line.x, *line.band, color=line.style.colour, alpha=0.15, linewidth=0)
     dots = _dot(line.style, 3.6 * scale) if line.dots else {}
-    y = line.y[-1] if line.sweeps else line.y
-    (trail,) = ax.plot(line.x, y, alpha=0.9, **_stroke(line.style, line.width * scale), **dots)
+    x, y = (np.atleast_2d(values)[-1] for values in (line.x, line.y))
+    (trail,) = ax.plot(x, y, alpha=0.9, **_stroke(line.style, line.width * scale), **dots)
     if (times := line.times) is None:
         return None
     size = 0 if line.sweeps else 7 * scale
-    (head,) = ax.plot(line.x[-1:], y[-1:], zorder=4, **_dot(line.style, size))
+    (head,) = ax.plot(x[-1:], y[-1:], zorder=4, **_dot(line.style, size))
 
     def play(time: float) -> list[Any]:
         count = max(int(np.searchsorted(times, time, side="right")), 1)
         if line.sweeps:
-            trail.set_ydata(line.y[count - 1])
+            trail.set_data(np.broadcast_to(line.x, line.y.shape)[count - 1], line.y[count - 1])
         else:
             trail.set_data(line.x[:count], line.y[:count])
             head.set_data(line.x[count - 1 : count], line.y[count - 1 : count])

@@ -8,6 +8,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.wording import number
+from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report.chart import Field
@@ -44,9 +45,13 @@ class Plane:
         return np.asarray(self.origin[:, None] + moves)
 
 
-def plane_for(problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] | None) -> Plane:
+def plane_for(
+    problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] | None, optimum: Array | None
+) -> Plane:
+    """It passes through the optimum if that is known, and else through the best run's end."""
     sound = [run for run in runs if not run.diverged]
-    origin = (sound[0].position if sound else problem.start).astype(np.float64)
+    ending = sound[0].position if sound else problem.start
+    origin = (ending if optimum is None else optimum).astype(np.float64)
     if axes or len(problem.parameter_names()) == 2:
         places = axis_places(problem, axes) if axes else [0, 1]
         if plane := _named(problem, origin, places):
@@ -56,15 +61,20 @@ def plane_for(problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] |
     return _principal(problem, origin, sound or runs)
 
 
+def user_units(problem: Compiled) -> tuple[Array, Array]:
+    """The user's parameters are this matrix times a point, plus this shift."""
+    users = problem.in_user_units(np.eye(problem.size, problem.size + 1, 1))
+    return (users[1:] - users[0]).T, users[0]
+
+
 def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
     size, names = len(origin), problem.parameter_names()
-    users = problem.in_user_units(np.column_stack([np.zeros(size), np.eye(size)]))
-    matrix = (users[1:] - users[0]).T
+    matrix = user_units(problem)[0]
     if not matrix.diagonal()[places].all():
         return None
     moving = np.diag(matrix.diagonal() == 0) + matrix
     titles = [names[place] for place in places]
-    if problem.rows:
+    if isinstance(problem, LinearProblem):
         titles = [names[at] if at == size - 1 else f"slope of {names[at]}" for at in places]
     return Plane(
         (titles[0], titles[1]),
@@ -72,12 +82,12 @@ def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
         problem.in_user_units(origin[:, None])[0, places],
         np.linalg.solve(moving, np.eye(size)[:, places]),
         matrix[places],
-        "a slice, with the other parameters where the best run ended" if size > 2 else "",
+        "a slice, with the other parameters at their best" if size > 2 else "",
     )
 
 
 def _principal(problem: Compiled, origin: Array, runs: Sequence[Record]) -> Plane:
-    """A plane through the best run's end, along the directions in which the paths spread most."""
+    """A plane along the directions in which the paths spread most."""
     samples = [_evenly(run.path - origin[:, None]) for run in runs if run.path is not None]
     moves = np.column_stack([problem.start - origin, *samples, np.eye(len(origin), 2) * 1e-100])
     _, _, axes = np.linalg.svd(moves.T, full_matrices=False)

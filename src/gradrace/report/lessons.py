@@ -10,7 +10,7 @@ from gradrace.report.chart import BLUE, GREY, INK, VERMILION, Arrow, Chart, Line
 from gradrace.report.maps import Maps
 from gradrace.rules.classic import Momentum, Nesterov
 
-_GOOD_SIZE = 0.15
+_MOST_STRETCH = 8
 
 
 def four_rates(maps: Maps) -> list[Chart]:
@@ -24,41 +24,54 @@ def four_rates(maps: Maps) -> list[Chart]:
 
 
 def one_step(maps: Maps) -> list[Chart]:
-    """Momentum and Nesterov, each at an early step where its arrows part."""
-    charts = []
-    for runs in maps.subject.first_steps:
-        rule = runs[0].setup.rule
-        assert isinstance(rule, Momentum)
-        sound = [run for run in runs if not run.diverged]
-        paths = {run.rate: maps.coordinates(run.path) for run in sound if run.path is not None}
-        clarity = {rate: _clarity(maps, path, rule.gamma) for rate, path in paths.items()}
-        rate = max(clarity, key=lambda rate: clarity[rate].max(), default=0.0)
-        if rate and clarity[rate].max() > 0:
-            charts.append(_step_chart(maps, paths[rate], rule, rate, int(clarity[rate].argmax())))
-    return charts
+    """Momentum and Nesterov at one rate and one early step, where the arrows of both part."""
+    best, chosen = 0.0, []
+    for runs in zip(*maps.subject.first_steps, strict=True):
+        if any(run.diverged or run.path is None for run in runs):
+            continue
+        paths = [maps.coordinates(np.asarray(run.path)) for run in runs]
+        rules = [rule for run in runs if isinstance(rule := run.setup.rule, Momentum)]
+        clarity = np.min([_clarity(maps, path, rules[0].gamma) for path in paths], axis=0)
+        if clarity.max() > best:
+            best, chosen = (
+                clarity.max(),
+                [
+                    (*pair, runs[0].rate, int(clarity.argmax()))
+                    for pair in zip(paths, rules, strict=True)
+                ],
+            )
+    return [_step_chart(maps, *one) for one in chosen]
+
+
+def _sides(maps: Maps, corners: Array) -> Array:
+    """A window's half widths, given (axes, corners, ...). It may stretch one axis a little."""
+    spans = np.ptp(maps.limits, axis=1).reshape(-1, *[1] * (corners.ndim - 2))
+    shares = np.ptp(corners, axis=1) / spans
+    return np.asarray(0.8 * spans * np.maximum(shares, shares.max(axis=0) / _MOST_STRETCH))
 
 
 def _clarity(maps: Maps, path: Array, gamma: float) -> Array:
-    """For each step after the first: is its triangle of arrows open, fair-sized and on the map?"""
+    """For each step after the first: is its triangle of arrows open, as drawn, and on the map?"""
     low, high = np.array(maps.limits).T[:, :, None]
-    steps = np.diff(path) / (high - low)
-    carried, taken = gamma * steps[:, :-1], steps[:, 1:]
-    sides = np.linalg.norm([carried, taken - carried, taken], axis=1)
-    longest = sides.max(axis=0)
-    shape = sides.min(axis=0) + (300 * (sides.sum(axis=0) - 2 * longest) if maps.plane else 0)
+    before, here, after = path[:, :-2], path[:, 1:-1], path[:, 2:]
+    ahead = here + gamma * (here - before)
+    unit = _sides(maps, np.stack([before, here, ahead, after, here + after - ahead], axis=1))
+    carried, taken = (ahead - here) / unit, (after - here) / unit
+    shortest = np.linalg.norm([carried, taken - carried, taken], axis=1).min(axis=0)
+    area = np.abs(carried[0] * taken[-1] - carried[-1] * taken[0])
     on_map = np.logical_and.accumulate(((path >= low) & (path <= high)).all(axis=0))[2:]
-    size = np.minimum(longest / _GOOD_SIZE, _GOOD_SIZE / longest) ** 0.25
-    return np.asarray(np.nan_to_num(shape / longest * size * np.where(on_map, 1, 1e-3)))
+    early = 0.97 ** np.arange(len(area))
+    return np.asarray(np.nan_to_num(shortest * (area + 1e-3) * early * np.where(on_map, 1, 0.01)))
 
 
 def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, at: int) -> Chart:
-    steps, spans = np.diff(path), np.ptp(maps.limits, axis=1)[:, None]
+    steps = np.diff(path)
     carried = rule.gamma * steps[:, :-1]
     pushed = steps[:, 1:] - carried
     before, here, after = path[:, at : at + 3].T
     ahead, nesterov = here + carried[:, at], isinstance(rule, Nesterov)
     corners = np.column_stack([before, here, ahead, after, here + pushed[:, at]])
-    sides = spans[:, 0] * 0.8 * (np.ptp(corners, axis=1) / spans[:, 0]).max()
+    sides = _sides(maps, corners)
     middles = (corners.min(axis=1) + corners.max(axis=1)) / 2
     limits = [(float(m - side), float(m + side)) for m, side in zip(middles, sides, strict=True)]
     chart = maps.blank(f"{rule.name}, step {at + 2}, at rate {number(rate, 3)}", limits)

@@ -8,7 +8,6 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
-from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report import ground
@@ -20,10 +19,7 @@ _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "dege
 _MOST_LANDMARKS = 30
 _MOST_JOINED = 3
 _MOST_DOTTED = 60
-# A line's earlier places are drawn faintly where this much of its error was left.
-_ERROR_SHARES = (1, 0.7, 0.45, 0.25, 0.1)
 _LANE = 0.055
-_MOST_ROWS_DRAWN = 1000
 
 
 class Maps:
@@ -35,7 +31,8 @@ class Maps:
         self.facts, self.diagnosis = subject.outcome.facts, subject.outcome.diagnosis
         self.one_variable = len(self.problem.start) == 1
         traced, axes = subject.traced, look.axes
-        self.plane = None if self.one_variable else ground.plane_for(self.problem, traced, axes)
+        known = self.problem, traced, axes, self.diagnosis.optimum_at()
+        self.plane = None if self.one_variable else ground.plane_for(*known)
 
     def coordinates(self, points: Array) -> Array:
         return self.plane.coordinates(points) if self.plane else points
@@ -109,7 +106,7 @@ class Maps:
         # Where paths coincide, the thinner ones on top leave those below in sight.
         widths = np.linspace(2.4, 1.0, len(runs)) if runs[1:] else [1.6]
         for run, width in zip(runs, widths, strict=False):
-            width = 0.0 if crowded else float(width)
+            width = 0.8 if crowded else float(width)
             chart.lines.append(self.line(chart, run, width, sparse=len(runs) <= _MOST_JOINED))
         if crowded:
             self._add_lanes(chart, runs)
@@ -150,35 +147,6 @@ class Maps:
                 style = Style("#ffffff", marker=marker)
                 chart.points.append(Points(places[0][of_kind], heights[of_kind], style, kind, size))
         chart.points.append(Points(start[0], up, Style("#ffffff"), "start", note="start"))
-
-    def fitted_lines(self, runs: Sequence[Record]) -> Chart | None:
-        """For one feature: each run's line, moving over the data."""
-        problem = self.problem
-        if not isinstance(problem, LinearProblem) or len(problem.start) != 2 or problem.classes:
-            return None
-        rows = problem.training.first
-        picked = rows.spread_out(_MOST_ROWS_DRAWN)
-        data = np.array([rows.raw(rows.used(picked))[:, 0], rows.targets[rows.used(picked)]], float)
-        across, up = ground.window(data, [], square=False, stretch=0)
-        chart = Chart(
-            "The line over the data",
-            Axis(problem.names.columns[0], across),
-            Axis(problem.names.target, up),
-            points=[Points(data[0], data[1], Style(GREY), size=7 if len(picked) < 100 else 3)],
-        )
-        for run in runs:
-            slope, intercept = problem.in_user_units(np.asarray(run.path)).T
-            ends = np.nan_to_num(np.outer(slope, across) + intercept[:, None]).clip(-1e30, 1e30)
-            style, label = self.subject.style(run), self.subject.label(run)
-            times = self.subject.times(run)
-            chart.lines.append(Line(np.array(across), ends, style, label, times, sweeps=True))
-        if chart.lines:
-            best = next((line for line in chart.lines if line.label == "gd"), chart.lines[0])
-            errors = np.abs(best.y - best.y[-1]).max(axis=1)
-            earlier = np.unique([np.argmax(errors <= errors[0] * share) for share in _ERROR_SHARES])
-            faint = Style("#c9ced4")
-            chart.lines[:0] = [Line(best.x, best.y[at], faint, width=1) for at in earlier]
-        return chart
 
     def each_alone(self, runs: Sequence[Record]) -> list[Chart]:
         """Small maps, for when there are too many paths to tell apart on one."""

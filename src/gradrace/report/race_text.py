@@ -11,8 +11,10 @@ from gradrace.base.wording import MOST_LISTED, columns, counted, listed, number,
 from gradrace.diagnosis.conditioning import POOR_CONDITION
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.engine.solvers import SOLVERS
+from gradrace.problems.curve import CurveProblem
 from gradrace.problems.data import DataProblem
 from gradrace.problems.formula import FormulaProblem
+from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Problem
 from gradrace.problems.python_function import PythonFunction
@@ -56,6 +58,7 @@ def _formula(problem: FormulaProblem, outcome: Outcome) -> About:
     short = re.sub(r"(?<=\d)\*(?=[^\W\de]|\()", "", short).replace("*", "·").replace(" - ", " − ")
     shown = whole[:_LONGEST_FORMULA_SHOWN] + " ..." * (len(whole) > _LONGEST_FORMULA_SHOWN)
     lines = [f"f({names}) = {shown}", f"Start: {listed(problem.variables, problem.start)}"]
+    lines += _bounds(problem)
     if problem.noise:
         lines.append(f"Gradients carry noise of size {number(problem.noise)}; gd's is exact.")
     convex = {True: "f is convex. ", False: "f is not convex. ", None: ""}[outcome.facts["convex"]]
@@ -68,7 +71,7 @@ def _formula(problem: FormulaProblem, outcome: Outcome) -> About:
 def _function(problem: PythonFunction, outcome: Outcome) -> About:
     name, gradient = map(problem.summary().get, ("name", "gradient"))
     start = f"Start: {listed(problem.variables, problem.start)}"
-    lines = [f"The Python function {name}; gradient: {gradient}.", start]
+    lines = [f"The Python function {name}; gradient: {gradient}.", start, *_bounds(problem)]
     return About(str(name), lines, (), _end_point(outcome))
 
 
@@ -96,13 +99,48 @@ def _linear(problem: LinearProblem, outcome: Outcome) -> About:
         positive = f" for class {problem.labels[1]}" if problem.labels else ""
         values = problem.params_of(outcome.winner.position)
         ending = [f"Coefficients{positive}: {listed(names, values)}."]
-    return _data(problem, outcome)._replace(findings=_optimum(outcome.facts), ending=ending)
+    return _data(problem, outcome)._replace(
+        findings=_optimum(problem, outcome.facts), ending=ending
+    )
+
+
+@about.register
+def _curve(problem: CurveProblem, outcome: Outcome) -> About:
+    summary, best = problem.summary(), outcome.facts["best_params"]
+    lines = [
+        f"{problem.equation.text}: {counted(problem.rows, 'rows')}, {objective(summary)}.",
+        f"Columns: {listed(summary['columns'])}. Parameters, with their starts: "
+        f"{listed(summary['parameters'], summary['start'])}.",
+        "Rates act on scaled parameters (--no-scale turns that off); results are in your units."
+        if problem.task.scale
+        else "The parameters are not scaled.",
+    ]
+    optimum = outcome.facts["optimum"]
+    known = "is no checked minimum" if optimum is None else f"has a loss of {number(optimum, 7)}"
+    found = f"The best fit from many starts {known}: {listed(list(best), best.values())}."
+    return About(problem.equation.text, lines, [found], _end_point(outcome))
+
+
+def _bounds(problem: Function) -> list[str]:
+    return [f"Bounds: {ranges(problem.variables, *problem.box)}"] if problem.box else []
+
+
+def ranges(names: Sequence[str], lows: Iterable[float], highs: Iterable[float]) -> str:
+    return listed(
+        [
+            f"{number(low)} ≤ " * (low > -math.inf)
+            + name
+            + f" ≤ {number(high)}" * (high < math.inf)
+            for name, low, high in zip(names, map(float, lows), map(float, highs), strict=True)
+            if low > -math.inf or high < math.inf
+        ]
+    )
 
 
 def _end_point(outcome: Outcome) -> list[str]:
     if not (run := outcome.winner):
         return []
-    place = listed(outcome.problem.parameter_names(), run.position)
+    place = listed(outcome.problem.parameter_names(), outcome.problem.params_of(run.position))
     return [] if place in outcome.diagnosis.verdict(run).reason else [f"It ends at {place}."]
 
 
@@ -116,7 +154,7 @@ def objective(problem: Mapping[str, Any]) -> str:
     return ", ".join([f"{problem['loss']} loss", *(f"{k} = {number(problem[k])}" for k in keys)])
 
 
-def _optimum(facts: dict[str, Any]) -> list[str]:
+def _optimum(problem: LinearProblem, facts: dict[str, Any]) -> list[str]:
     optimum, condition = facts["optimum"], facts["condition"]
     known = ""
     if optimum is not None:
@@ -125,10 +163,24 @@ def _optimum(facts: dict[str, Any]) -> list[str]:
         f": steepest along {listed(facts['steep_columns'])}; "
         f"flattest along {listed(facts['flat_columns'])}"
     )
-    return [
-        f"{known}gd is stable below a rate of {number(facts['stable_lr'], 5)}. The condition "
-        f"number is {number(condition, 3)}{blame if condition > POOR_CONDITION else ''}."
-    ]
+    stable = f"gd is stable below a rate of {number(facts['stable_lr'], 5)}."
+    if problem.loss.bends != "constant":
+        stable = f"At the start {stable[:-1]}; the curvature then changes, and with it that limit."
+    number_of = f"The condition number is {number(condition, 3)}"
+    return [f"{known}{stable} {number_of}{blame if condition > POOR_CONDITION else ''}."]
+
+
+def explained(outcome: Outcome) -> list[str]:
+    """For a page: the winner's R² where the loss is the squared error."""
+    problem, run = outcome.problem, outcome.winner
+    if not (run and isinstance(problem, DataProblem | CurveProblem) and problem.baseline):
+        return []
+    if problem.task.loss.name != "squared" or (
+        isinstance(problem, DataProblem) and run.learnt is None
+    ):
+        return []
+    loss = problem.unpenalised(run.learnt) if isinstance(problem, DataProblem) else run.loss
+    return [f"Its R² on the training rows is {number(1 - loss / problem.baseline, 4)}."]
 
 
 def _critical_points(points: list[dict[str, Any]]) -> str:
@@ -209,6 +261,11 @@ def conclusion(outcome: Outcome) -> list[str]:
         return [f"Every run diverged, even {named(gentlest)}. {verdict(gentlest).reason}"]
     if outcome.network and not outcome.network.can_learn:
         return network_text.conclusion(outcome)
+    if verdict(winner).name == "diverged":
+        return [
+            f"No run did well, not even {named(winner)}.",
+            f"Verdict: diverged. {verdict(winner).reason}",
+        ]
     headline = [f"Winner: {named(winner)}, loss {number(winner.loss, 7)}."]
     return [
         *(network_text.conclusion(outcome) if outcome.network else headline),
@@ -236,30 +293,30 @@ def table(outcome: Outcome) -> tuple[list[str], list[Section]]:
     measures = measures_of(outcome)
     heading = ["#", "optimizer", "best lr", "rates that work"]
     heading += [measure.replace("validation-", "val. ") for measure in measures]
-    sections = [
+    parts = [
         (title, [_row(outcome, str(rank), one, measures) for rank, one in enumerate(standings, 1)])
-        for title, standings in _sections(outcome)
+        for title, standings in sections(outcome)
     ]
     if (baseline := outcome.baseline) and baseline.typical not in outcome.shown:
         row = _row(outcome, "", Standing(baseline.typical.entrant, baseline), measures)
-        sections[-1][1].append([row[0], "baseline", _rate(baseline.typical), "-", *row[4:]])
-    return [*heading, outcome.ranking.budget.unit, "verdict"], sections
+        parts[-1][1].append([row[0], "baseline", _rate(baseline.typical), "-", *row[4:]])
+    return [*heading, outcome.ranking.budget.unit, "verdict"], parts
 
 
-def _sections(outcome: Outcome) -> list[tuple[str, Sequence[Standing]]]:
+def sections(outcome: Outcome) -> list[tuple[str, Sequence[Standing]]]:
     """A section for each minimum or, of more than three, for the first and the winner's."""
     if not (basins := list(groups := outcome.groups)):
         return [("", outcome.standings)]
     chosen = [basin for at, basin in enumerate(basins) if not at or outcome.winner in basin.runs]
-    sections: list[tuple[str, Sequence[Standing]]] = []
+    found: list[tuple[str, Sequence[Standing]]] = []
     for basin in basins if len(basins) <= 3 else chosen if chosen[1:] else basins[:2]:
         which = "the minimum below the start" if basin.home else "another minimum"
         place = listed(outcome.problem.parameter_names(), basin.minimum.at)
         title = f"In {which}, f = {number(basin.minimum.value)} at {place}:"
-        sections.append((title, groups[basin]))
-    placed = {standing.entrant for _, standings in sections for standing in standings}
+        found.append((title, groups[basin]))
+    placed = {standing.entrant for _, standings in found for standing in standings}
     others = [standing for standing in outcome.standings if standing.entrant not in placed]
-    return [*sections, ("Elsewhere:", others)] if others else sections
+    return [*found, ("Elsewhere:", others)] if others else found
 
 
 def _rate(run: Record) -> str:
@@ -314,12 +371,12 @@ def _paragraphs(texts: Iterable[str]) -> list[str]:
 
 def _table_lines(outcome: Outcome) -> list[str]:
     """Sections share their column widths."""
-    heading, sections = table(outcome)
+    heading, parts = table(outcome)
     numeric = {at for at, title in enumerate(heading) if title not in _WORDY_COLUMNS}
-    rows = [heading, *(row for _, section in sections for row in section)]
+    rows = [heading, *(row for _, section in parts for row in section)]
     aligned = iter(columns(rows, numeric, flexible=heading.index("optimizer")))
     lines = next(aligned)
-    for title, section in sections:
+    for title, section in parts:
         lines += ["", *wrapped(title)] if title else []
         lines += [line for _ in section for line in next(aligned)]
     return lines

@@ -14,6 +14,7 @@ from gradrace.problems.problem import Compiled, Problem
 from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Record, losses_at
 from gradrace.report.chart import INK, Style, styles
+from gradrace.report.race_text import sections
 
 MOST_SHOWN, _FEW_RUNS = 17, 6
 # In units of `Compiled.effort`: about a quarter of a second.
@@ -50,8 +51,10 @@ class Subject:
 
     @cached_property
     def shown(self) -> list[Record]:
-        """Each entrant's best run. One that always diverged is shown at its smallest rate."""
-        ranked = self.outcome.shown
+        """The winner, and each other entrant's first run in the table, or else its gentlest."""
+        listed = (one.best for _, section in sections(self.outcome) for one in section)
+        runs = [*self.outcome.shown[:1], *(best.typical for best in listed if best)]
+        ranked = [first for first, *_ in grouped(runs, attrgetter("entrant")).values()]
         by_entrant = grouped(self.outcome.records, attrgetter("entrant"))
         for run in ranked:
             del by_entrant[run.entrant]

@@ -9,6 +9,7 @@ from gradrace.report import curves, lessons
 from gradrace.report.chart import Chart
 from gradrace.report.look import Look
 from gradrace.report.maps import Maps
+from gradrace.report.over_data import OverData
 from gradrace.report.settings import settings_charts
 from gradrace.report.subject import Subject
 
@@ -33,11 +34,7 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
             chart = curves.rate_chart(subject)
         else:
             chart = curves.loss_chart(subject, subject.shown)
-        for name, limits in (("x", look.xlim), ("y", look.ylim)):
-            if limits:
-                axis = getattr(chart, name)
-                setattr(chart, name, replace(axis, limits=limits, log=axis.log and limits[0] > 0))
-        return [chart]
+        return [with_limits(chart, look)]
     if not subject.traced:
         raise InputError("no paths are kept for a model this large. Use the loss or rates view.")
     maps = Maps(subject, look)
@@ -48,13 +45,23 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
     paths = maps.chart(paths_title(maps), subject.traced)
     if look.view == "surface":
         return [replace(paths, as_surface=True)]
-    fitted = [lines] if (lines := maps.fitted_lines(subject.traced)) else []
+    fitted = (
+        [over.with_runs(subject, subject.traced)] if (over := OverData.of(subject.problem)) else []
+    )
     if look.view:
         return [paths, *fitted]
     loss = curves.loss_chart(subject, subject.shown)
     if subject.few:
         return [*maps.each_alone(subject.traced), *fitted, loss]
     return [paths, *fitted, loss, *maps.each_alone(subject.traced)]
+
+
+def with_limits(chart: Chart, look: Look) -> Chart:
+    for name, limits in (("x", look.xlim), ("y", look.ylim)):
+        if limits:
+            axis = getattr(chart, name)
+            setattr(chart, name, replace(axis, limits=limits, log=axis.log and limits[0] > 0))
+    return chart
 
 
 def frame_times(charts: list[Chart], most: int) -> list[float]:

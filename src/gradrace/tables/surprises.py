@@ -17,6 +17,8 @@ class Surprises:
     # Values of a LIBSVM file, at indices that training lacked.
     strays: int = 0
     empty_rows: int = 0
+    # Rows that a fitted formula has no value for.
+    unanswered: int = 0
     # By column, where training had none.
     units: dict[str, str] = field(default_factory=dict)
     _far_rows: int = 0
@@ -40,11 +42,16 @@ class Surprises:
             f"Passed over {counted(self.empty_rows, 'empty rows')}, so the predictions do not line "
             "up with the file. --keep copies a column to match them by."
         )
+        unanswered = (
+            f"No prediction for {counted(self.unanswered, 'rows')} with a blank, or where the "
+            "formula is not defined."
+        )
         far = (
             f"Predicted {counted(self._far_rows, 'rows')} far outside the training range, in "
             f"{quoted_list([*self._far_columns])}. Such predictions may be far off."
         )
         return [
+            *[unanswered] * bool(self.unanswered),
             *[passed] * bool(self.empty_rows),
             *[filled] * bool(self.blanks),
             *[left] * bool(self.strays),

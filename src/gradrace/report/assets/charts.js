@@ -1,11 +1,20 @@
 // Turns a chart, as report/chart.py describes it, into Plotly's traces and layout.
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const INK = "#1b1f24";
-const MARKERS = { triangle: "triangle-up", cross: "x", ring: "circle-open" };
+const MARKERS = { triangle: "triangle-up", down: "triangle-down", cross: "x", ring: "circle-open" };
 const scale = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
 
 // Plotly reads tags in labels, so a user's text is escaped.
 const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+// In three dimensions it shows escapes as they are, but takes nothing for a tag that begins so.
+const asSolidText = (text) => text.replace(/</g, "<\u200a");
+const short = (value, digits = 4) => {
+  if (!Number.isFinite(value)) return "–";
+  const size = Math.abs(value), rounded = Number(value.toPrecision(digits));
+  return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential().replace("+", "") : String(rounded);
+};
+const hover = (values) =>
+  values ? { text: values.map((value) => short(value)), hovertemplate: "%{x}: %{text}" } : {};
 const everyOther = (list) => list.filter((_, at) => at % 2 === 0);
 const ticks = (labels) =>
   labels ? { tickvals: Object.keys(labels).map(Number), ticktext: Object.values(labels).map(asText) } : {};
@@ -32,7 +41,7 @@ function groundTrace(chart, small) {
   if (chart.as_surface) {
     const z = { show: true, start: size, end: 1, size, color: "#7a828c", highlight: false };
     const lighting = { ambient: 0.8, diffuse: 0.35, specular: 0 };
-    return { ...shared, type: "surface", opacity: 0.92, lighting, contours: { z } };
+    return { ...shared, type: "surface", opacity: 0.6, lighting, contours: { z } };
   }
   return {
     ...shared, type: "contour", autocontour: false,
@@ -46,19 +55,21 @@ function groundTrace(chart, small) {
 function lineTraces(chart, line, time, opacity) {
   const count = line.times ? Math.max(line.times.findLastIndex((t) => t <= time) + 1, 1) : line.x.length;
   const part = (from) => ({
-    x: line.sweeps ? line.x : line.x.slice(from, count),
+    x: !line.sweeps ? line.x.slice(from, count) : Array.isArray(line.x[0]) ? line.x[count - 1] : line.x,
+    ...hover(line.values?.slice(from, count)),
     y: line.sweeps ? line.y[count - 1] : line.y.slice(from, count),
     ...(chart.as_surface && { z: line.heights.slice(from, count).map((z) => (z === null ? z : z + 0.012)) }),
   });
   const solid = chart.as_surface;
   const style = solid && ["star", "triangle"].includes(line.style.marker) ? { ...line.style, marker: "diamond" } : line.style;
   const shared = {
-    type: solid ? "scatter3d" : "scatter", name: asText(line.label), opacity, showlegend: false,
+    type: solid ? "scatter3d" : "scatter", name: asText(line.label), opacity, showlegend: false, legendgroup: line.label,
     hoverinfo: line.label && !solid ? "name+x+y" : "skip", hoverlabel: { namelength: -1 },
   };
   const mode = line.width ? (line.dots && !solid ? "lines+markers" : "lines") : "markers";
   const stroke = { color: style.colour, dash: style.dash, width: line.width * (solid ? 2.6 : 1.25) };
-  const traces = [{ ...shared, ...part(0), mode, line: stroke, marker: marker(style, 5) }];
+  const traces = [{ ...shared, ...part(0), mode, line: stroke, marker: marker(style, 5), meta: "named" }];
+  traces[0].showlegend = chart.legend && chart.lines.find((other) => other.label === line.label) === line;
   if (line.times && !line.sweeps) {
     traces.push({ ...shared, ...part(count - 1), mode: "markers", marker: marker(style, solid ? 4 : 11) });
   }
@@ -76,18 +87,19 @@ function countsTrace(z) {
   return { type: "heatmap", z, zmin: 0, colorscale, showscale: false, texttemplate: "%{z}", hoverinfo: "skip" };
 }
 
-function pointTrace(points) {
-  const named = points.label && !points.note && points.style.colour === "#ffffff";
+function pointTrace(points, opacity) {
+  const named = points.label && !points.note && !points.owner && (points.style.colour === "#ffffff" || points.size < 7);
   return {
-    x: points.x, y: points.y, name: asText(points.label), showlegend: Boolean(named),
+    x: points.x, y: points.y, name: asText([points.owner, points.label].filter(Boolean).join(", ")),
     mode: points.note ? "markers+text" : "markers", text: points.note, textposition: "top center",
-    marker: marker(points.style, points.size * 1.25), hoverinfo: "name+x+y",
+    marker: marker(points.style, points.size * 1.25), hoverinfo: points.label ? "name+x+y" : "x+y",
+    showlegend: Boolean(named), opacity, hoverlabel: { namelength: -1 }, ...hover(points.values),
   };
 }
 
-function axis(given, plain) {
+function axis(given, plain, escaped = asText) {
   return {
-    title: { text: asText(given.title) }, type: given.log ? "log" : "linear", ...ticks(given.ticks),
+    title: { text: escaped(given.title) }, type: given.log ? "log" : "linear", ...ticks(given.ticks),
     range: given.log ? given.limits.map(Math.log10) : [...given.limits],
     ...(given.log && given.limits[1] / given.limits[0] < 1e8 && given.limits[1] / given.limits[0] > 30 && { dtick: 1 }),
     showgrid: plain, gridcolor: "#e9ecef", zeroline: false, exponentformat: "power", automargin: true,
@@ -97,13 +109,13 @@ function axis(given, plain) {
 function layout(chart, titled) {
   const shared = {
     font: { family: "system-ui, sans-serif", size: 13, color: INK }, uirevision: "kept",
-    title: { text: titled ? asText(chart.title) : "", font: { size: 15 }, y: 0.97 }, hovermode: "closest",
+    title: { text: titled ? asText(chart.title) : "", font: { size: innerWidth < 500 ? 12 : 15 }, y: 0.97 }, hovermode: "closest",
     modebar: { orientation: titled ? "v" : "h" },
   };
   if (chart.as_surface) {
     const zaxis = { title: { text: "loss" }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
     const scene = {
-      xaxis: axis(chart.x, true), yaxis: axis(chart.y, true), zaxis,
+      xaxis: axis(chart.x, true, asSolidText), yaxis: axis(chart.y, true, asSolidText), zaxis,
       aspectratio: { x: 1.25, y: 1.25, z: 0.7 },
       camera: { eye: { x: 0.6, y: -1.45, z: 1.15 }, center: { x: 0, y: 0, z: -0.25 } },
     };
@@ -119,7 +131,8 @@ function layout(chart, titled) {
     return { ...shared, xaxis, yaxis, showlegend: false, margin: { l: 4, r: 4, t: 32, b: 4 } };
   }
   return {
-    ...shared, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
+    // A chart that could be dragged from the first would keep a finger from scrolling.
+    ...shared, dragmode: false, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
     margin: { l: 60, r: titled ? 32 : 20, t: titled ? 62 : 28, b: 48 },
   };
@@ -127,20 +140,44 @@ function layout(chart, titled) {
 
 const groundTraces = new WeakMap();
 
-// `opacityOf` gives an entrant's opacity from its label, and 0 hides it.
-function drawChart(element, chart, { time, opacityOf, small, titled }) {
+// On the page the entrants' buttons are the legend. A picture that is saved needs one of its own.
+function download(element, chart) {
+  const seen = new Set([""]);
+  const data = element.data.map((trace) => {
+    const first = trace.meta === "named" && !seen.has(trace.name) && seen.add(trace.name);
+    return { ...trace, showlegend: Boolean(first) || trace.showlegend };
+  });
+  const title = { text: asText(chart.title) };
+  const shape = { title, showlegend: true, legend: { orientation: "h", y: -0.14 }, margin: { t: 60 } };
+  const picture = { format: "png", width: 1000, height: 700, filename: "gradrace" };
+  return Plotly.downloadImage({ data, layout: { ...element.layout, ...shape } }, picture);
+}
+
+function tracesOf(chart, { time, opacityOf, small }) {
   if (chart.ground !== null && !groundTraces.has(chart)) groundTraces.set(chart, groundTrace(chart, small));
   const arrows = chart.arrows.map((arrow) => ({
     x: [null], y: [null], name: arrow.label, mode: "lines", line: { color: arrow.colour, width: 3 },
   }));
-  const traces = [
+  // Data lies below the curves, and landmarks above the paths.
+  const [data, marks] = [true, false].map((below) => chart.points
+    .filter((points) => (points.size < 7 && !points.note) === below)
+    .map((points) => pointTrace(chart.small ? { ...points, note: "", size: points.size * 0.7 } : points, opacityOf(points.owner))));
+  return [
     ...(chart.ground === null ? [] : [groundTraces.get(chart)]),
     ...(chart.counts ? [countsTrace(chart.counts)] : []),
+    ...data,
     ...chart.lines.flatMap((line) => lineTraces(chart, line, time, opacityOf(line.label))),
-    ...chart.points.map((points) => pointTrace(chart.small ? { ...points, note: "", size: points.size * 0.7 } : points)),
+    ...marks,
     ...arrows,
   ].map((trace) => (trace.opacity === 0 ? { ...trace, visible: false } : trace));
-  const buttons = [["toImage", ...(chart.as_surface ? ["resetCameraLastSave3d"] : ["zoom2d", "pan2d", "resetScale2d"])]];
-  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small };
-  return Plotly.react(element, traces, layout(chart, titled), config);
+}
+
+// `opacityOf` gives an entrant's opacity from its label, and 0 hides it.
+function drawChart(element, chart, options) {
+  const save = { name: "Download", title: "Download as PNG", icon: Plotly.Icons.camera, click: () => download(element, element.chart) };
+  const buttons = [[save, ...(chart.as_surface ? ["resetCameraLastSave3d"] : ["zoom2d", "pan2d", "resetScale2d"])]];
+  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small, scrollZoom: false };
+  // A new config would have Plotly build the whole chart again.
+  Object.assign(element, { chart, config: element.config ?? config });
+  return Plotly.react(element, tracesOf(chart, options), layout(chart, options.titled), element.config);
 }

@@ -1,12 +1,15 @@
-// The page's controls. A chart is redrawn only while it is on the screen.
+// The controls of the race as it was run. A chart is redrawn only while it is on the screen.
 const FRAME_MS = 70;
-const state = { mode: 0, frame: DATA.times.length - 1, hidden: new Set(), followed: null, playing: 0 };
-const [play, slider, clock] = ["play", "time", "clock"].map((id) => document.getElementById(id));
+const byId = (id) => document.getElementById(id);
+const state = { mode: 0, frame: DATA.times.length - 1, hidden: new Set(), followed: null, playing: 0, turning: false };
+const [play, slider, clock] = ["play", "time", "clock"].map(byId);
 
-const panels = Object.entries({ ...DATA.modes[0], ...DATA.groups }).flatMap(([name, charts]) =>
+if (!document.createElement("canvas").getContext("webgl")) byId("surface")?.closest("section").remove();
+
+const panels = Object.entries({ ...DATA.modes[0], ...DATA.groups }).filter(([name]) => byId(name)).flatMap(([name, charts]) =>
   charts.map((_, at) => ({
     name, at, stale: true, visible: false, alone: charts.length === 1,
-    element: document.getElementById(name).appendChild(document.createElement("div")),
+    element: byId(name).appendChild(document.createElement("div")),
   })),
 );
 
@@ -15,14 +18,17 @@ function opacityOf(label) {
   return !label || state.followed === null || state.followed === label ? 1 : 0.1;
 }
 
-const plays = (panel) => panel.name in DATA.modes[0];
+const plays = (panel) => ["paths", "surface", "loss"].includes(panel.name);
+const chartOf = (panel) => (DATA.modes[state.mode][panel.name] ?? DATA.groups[panel.name])[panel.at];
 
 function draw(panel) {
-  const chart = (plays(panel) ? DATA.modes[state.mode] : DATA.groups)[panel.name][panel.at];
+  const chart = chartOf(panel), ofOne = ["alone", "four"].includes(panel.name);
+  // A redraw would take the surface out of the hand that turns it.
+  if (!chart || panel.element.hidden || (chart.as_surface && state.turning)) return null;
   panel.stale = false;
   return drawChart(panel.element, chart, {
     time: plays(panel) ? DATA.times[state.frame] : Infinity,
-    opacityOf: ["alone", "four", "step", "more"].includes(panel.name) ? () => 1 : opacityOf,
+    opacityOf: ofOne || ["step", "more"].includes(panel.name) ? () => 1 : opacityOf,
     small: !plays(panel),
     titled: !panel.alone || !(plays(panel) || panel.name === "rates"),
   });
@@ -30,16 +36,35 @@ function draw(panel) {
 
 function refresh(touches = () => true) {
   const time = DATA.times[state.frame];
-  slider.value = state.frame;
-  clock.value = `${DATA.unit} ${time.toLocaleString("en", { maximumFractionDigits: time < 10 ? 2 : 0 })}`;
-  play.textContent = state.playing ? "Pause" : "Play";
-  for (const panel of panels.filter(touches)) panel.stale = true;
+  if (play) {
+    slider.value = state.frame;
+    clock.value = `${DATA.unit} ${time.toLocaleString("en", { maximumFractionDigits: time < 10 ? 2 : 0 })}`;
+    play.textContent = state.playing ? "Pause" : "Play";
+  }
+  for (const panel of panels.filter(touches)) {
+    const chart = chartOf(panel), ofOne = ["alone", "four"].includes(panel.name);
+    panel.stale = true;
+    panel.element.hidden = !chart || (ofOne && chart.lines.some((line) => state.hidden.has(line.label)));
+  }
   return Promise.all(panels.filter((panel) => panel.stale && panel.visible).map(draw));
 }
 
+// Hiding an optimizer reaches every chart, the live ones too.
+function setHidden(labels) {
+  state.hidden = new Set(labels);
+  state.followed = null;
+  for (const button of document.querySelectorAll("#entrants button")) {
+    button.setAttribute("aria-pressed", !state.hidden.has(button.dataset.label));
+  }
+  refresh();
+  dispatchEvent(new Event("hidden"));
+}
+
+const toggle = (label) => setHidden(state.hidden.has(label) ? [...state.hidden].filter((one) => one !== label) : [...state.hidden, label]);
+
 let playbacks = 0;
 
-play.onclick = async () => {
+async function playOrPause() {
   const own = (state.playing = state.playing ? 0 : ++playbacks);
   if (own && state.frame === DATA.times.length - 1) state.frame = 0;
   while (own && state.playing === own && state.frame < DATA.times.length - 1) {
@@ -48,34 +73,50 @@ play.onclick = async () => {
   }
   if (state.playing === own) state.playing = 0;
   refresh(plays);
-};
+}
 
-slider.max = DATA.times.length - 1;
-slider.oninput = () => {
-  Object.assign(state, { frame: Number(slider.value), playing: 0 });
-  refresh(plays);
-};
+if (play) {
+  play.onclick = playOrPause;
+  slider.max = DATA.times.length - 1;
+  slider.oninput = () => {
+    Object.assign(state, { frame: Number(slider.value), playing: 0 });
+    refresh(plays);
+  };
+}
 
 for (const choice of document.querySelectorAll("input[name=mode]")) {
   choice.onchange = () => {
     state.mode = Number(choice.value);
-    refresh(plays);
+    refresh();
   };
 }
 
 for (const button of document.querySelectorAll("#entrants button")) {
   const label = button.dataset.label;
-  const follow = (followed) => () => {
+  const follow = (followed) => (event) => {
+    if (event.pointerType !== "mouse") return;
     state.followed = state.hidden.has(label) ? null : followed;
     refresh();
   };
-  button.onmouseenter = follow(label);
-  button.onmouseleave = follow(null);
-  button.onclick = () => {
-    if (!state.hidden.delete(label)) state.hidden.add(label);
-    button.setAttribute("aria-pressed", !state.hidden.has(label));
-    follow(null)();
-  };
+  button.onpointerenter = follow(label);
+  button.onpointerleave = follow(null);
+  button.onclick = () => toggle(label);
+}
+
+function freeTheScrolling(surface) {
+  surface.addEventListener("wheel", (event) => event.stopPropagation(), { capture: true });
+  surface.addEventListener("pointerdown", () => (state.turning = true), { capture: true });
+  for (const end of ["pointerup", "pointercancel"]) {
+    addEventListener(end, () => state.turning && setTimeout(() => {
+      state.turning = false;
+      refresh(() => false);
+    }, 100));
+  }
+  if (matchMedia("(pointer: coarse)").matches) {
+    const cover = Object.assign(document.createElement("button"), { className: "cover", textContent: "Tap to turn it" });
+    cover.onclick = () => cover.remove();
+    surface.append(cover);
+  }
 }
 
 const watcher = new IntersectionObserver((entries) => {
@@ -86,12 +127,13 @@ const watcher = new IntersectionObserver((entries) => {
 });
 
 // Every chart is drawn once, so that the page prints whole.
-(async () => {
+addEventListener("DOMContentLoaded", async () => {
   refresh();
   for (const panel of panels) {
+    await new Promise((done) => setTimeout(done));
     await draw(panel);
     watcher.observe(panel.element);
-    await new Promise((done) => setTimeout(done));
+    if (panel.name === "surface") freeTheScrolling(panel.element);
   }
   document.body.dataset.ready = "true";
-})();
+});

@@ -1,0 +1,353 @@
+"""Levenberg-Marquardt from many points side by side. Linear parameters are solved for directly.
+
+Points are (points, parameters). A factor is the R of a QR decomposition, stored column by column:
+the Jacobian's columns, and last the residuals'.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.kernels import curve as kernels
+from gradrace.kernels import lanes
+from gradrace.kernels.call import bind
+from gradrace.kernels.threads import run_all, thread_count
+from gradrace.tracing.derivatives import gradient
+from gradrace.tracing.functions import minimum, sqrt
+from gradrace.tracing.intervals import EPS, Interval
+from gradrace.tracing.program import Program
+from gradrace.tracing.value import Value, lift, variable
+
+_BLOCK_ROWS, _CELLS_AT_ONCE = 512, 2**16
+# In operations on a cell: from here on, threads are worth their start.
+_WORTH_THREADS = 2e7
+# Of a column's length, so that columns which repeat each other still give a step.
+_LEAST_DAMPING = 1e-14
+_FIRST_DAMPING, _MOST_DAMPING = 1e-2, 1e14
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Rows of a table."""
+
+    # (columns, rows).
+    columns: Array
+    targets: Array
+    weights: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def picked(self, rows: Any, factors: Array | None = None) -> Sample:
+        """`factors` multiply the weights."""
+        weights = None if self.weights is None else self.weights[rows]
+        weights = weights if factors is None else factors if weights is None else weights * factors
+        return Sample(self.columns[:, rows], self.targets[rows], weights)
+
+    @property
+    def counts(self) -> Array:
+        return np.ones(len(self)) if self.weights is None else self.weights
+
+    @cached_property
+    def size(self) -> float:
+        """The length of the targets as a vector."""
+        scaled = self.targets if self.weights is None else self.targets * self.weights**0.5
+        return float(np.linalg.norm(scaled))
+
+    @cached_property
+    def blocks(self) -> Array:
+        """(blocks, columns + 2, rows), with targets and roots of weights. Spare rows weigh 0."""
+        count, width = -(-len(self) // _BLOCK_ROWS), lanes.full_lanes(np.float64)
+        length = -(-len(self) // (count * width)) * width
+        blocks = np.empty((count, len(self.columns) + 2, length))
+        roots = np.broadcast_to(1.0 if self.weights is None else self.weights**0.5, len(self))
+        whole, rest = divmod(len(self), length)
+        for place, values in enumerate((*self.columns, self.targets, roots)):
+            blocks[:whole, place] = values[: whole * length].reshape(whole, length)
+            blocks[whole:, place] = 0 if values is roots else values[-1]
+            blocks[whole : whole + 1, place, :rest] = values[whole * length :]
+        return blocks
+
+
+class Curve:
+    """A model of the parameters p0, p1, ... and the columns x0, x1, ..."""
+
+    def __init__(self, model: Program, size: int, width: int, box: Interval | None = None) -> None:
+        self.model, self.size, self.width = model, size, width
+        self.box = box or Interval(np.full(size, -np.inf), np.full(size, np.inf))
+        self.is_bounded = bool(np.isfinite(self.box).any())
+        self.inputs = {name: variable(name) for name in (*names("p", size), *names("x", width))}
+        self.value = self._value_with({})
+
+    @cached_property
+    def slopes(self) -> list[Value]:
+        return gradient(self.value, [self.inputs[name] for name in names("p", self.size)])
+
+    @cached_property
+    def linear(self) -> list[int]:
+        """The most parameters that enter linearly together, and best those that scale it all."""
+        alone = [at for at in range(self.size) if self._degrees([at])[1] <= 1]
+        found: list[list[int]] = []
+        for first in alone:
+            if not any(first in chosen for chosen in found):
+                found.append(chosen := [first])
+                for other in alone:
+                    chosen += [other] * (other != first and self._degrees([*chosen, other])[1] <= 1)
+        return sorted(max(found, key=lambda one: (self._degrees(one)[0], len(one)), default=[]))
+
+    @cached_property
+    def others(self) -> list[int]:
+        return [at for at in range(self.size) if at not in self.linear]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """Of the columns in a factor."""
+        return [*self.linear, *self.others]
+
+    @cached_property
+    def jacobian(self) -> Program:
+        return Program.record({str(at): slope for at, slope in enumerate(self.slopes)})
+
+    def values(self, point: Array, columns: Array) -> Array:
+        return np.asarray(self._by_row(self.model, point, columns)[0])
+
+    def slopes_at(self, point: Array, columns: Array) -> Array:
+        """(parameters, rows)."""
+        return self._by_row(self.jacobian, point, columns)
+
+    def factors(self, points: Array, rows: Sample) -> Array:
+        return _factors(self._full, points, rows)
+
+    def misfits(self, points: Array, rows: Sample, delta: float = 0.0) -> Array:
+        """The residual sum of squares at each point or, given a `delta`, of Huber's loss."""
+        given = np.column_stack([points, np.full(len(points), delta)]) if delta else points
+        return _squares(_factors(self._huber if delta else self._plain, given, rows)[:, -1])
+
+    @np.errstate(all="ignore")
+    def solved(self, points: Array, rows: Sample) -> tuple[Array, Array]:
+        """With the best linear parameters for the others, and the residual sums there."""
+        factors, points = _factors(self._basis, points, rows), points.copy()
+        low, high = (end[self.linear] for end in self.box)
+        values = np.zeros((len(points), len(low))).clip(low, high)
+        free = np.broadcast_to(low < high, values.shape)
+
+        def left() -> Array:
+            return np.asarray(factors[:, -1] - np.einsum("sp,spr->sr", values, factors[:, :-1]))
+
+        for _ in range(len(low)):
+            moved = values + steps(factors[:, :-1], left(), 0.0, free)
+            values, free = moved.clip(low, high), free & (moved >= low) & (moved <= high)
+            if not self.is_bounded or not (np.abs(values - moved) > 0).any():
+                break
+        points[:, self.linear] = values
+        return points, _squares(left())
+
+    def _by_row(self, program: Program, point: Array, columns: Array) -> Array:
+        found = np.empty((len(program.outputs), columns.shape[1]))
+        for first in range(0, columns.shape[1], _CELLS_AT_ONCE):
+            part = slice(first, first + _CELLS_AT_ONCE)
+            given = dict(zip(self.inputs, (*point, *columns[:, part]), strict=True))
+            for row, values in zip(found, program.run_numpy(given).values(), strict=True):
+                row[part] = values
+        return found
+
+    def _value_with(self, changed: dict[str, Value]) -> Value:
+        return self.model.run(self.inputs | changed, lambda op, *args: Value(op, args), lift)["0"]
+
+    def _weighted(self, columns: Sequence[Value], value: Value) -> Program:
+        target, root = names("x", self.width + 2)[-2:]
+        outputs = (*columns, variable(target) - value)
+        return Program.record({str(at): one * variable(root) for at, one in enumerate(outputs)})
+
+    @cached_property
+    def _full(self) -> Program:
+        return self._weighted([self.slopes[at] for at in self.order], self.value)
+
+    @cached_property
+    def _plain(self) -> Program:
+        return self._weighted([], self.value)
+
+    @cached_property
+    def _huber(self) -> Program:
+        """The root of each row's loss. The threshold follows the parameters."""
+        target, root = map(variable, names("x", self.width + 2)[-2:])
+        size = abs(target - self.value)
+        inner = minimum(size, variable(f"p{self.size}"))
+        return Program.record({"0": sqrt(inner * (2 * size - inner)) * root})
+
+    @cached_property
+    def _basis(self) -> Program:
+        rest = self._value_with({f"p{at}": lift(0.0) for at in self.linear})
+        return self._weighted([self.slopes[at] for at in self.linear], rest)
+
+    def _degrees(self, among: Collection[int]) -> tuple[int, int]:
+        """The lowest and the highest in these parameters. 2 stands for anything beyond 1."""
+
+        def operate(op: str, *args: tuple[int, int]) -> tuple[int, int]:
+            lows, highs = zip(*args, strict=True)
+            if op in ("add", "subtract", "negative"):
+                return min(lows), max(highs)
+            if op == "multiply" or (op == "divide" and not highs[1]):
+                return min(sum(lows), 2), min(sum(highs), 2)
+            return 0, 2 * any(highs)
+
+        chosen = {f"p{at}" for at in among}
+        inputs = {name: (int(name in chosen),) * 2 for name in self.inputs}
+        return self.model.run(inputs, operate, lambda _: (0, 0))["0"]
+
+
+def names(letter: str, count: int) -> list[str]:
+    return [f"{letter}{at}" for at in range(count)]
+
+
+def _squares(vectors: Array) -> Array:
+    """Infinite where they are not finite."""
+    with np.errstate(all="ignore"):
+        sums = np.einsum("...r,...r->...", vectors, vectors)
+    return np.where(sums >= 0, sums, np.inf)
+
+
+def _factors(program: Program, points: Array, rows: Sample) -> Array:
+    (count, width, length), size = rows.blocks.shape, len(program.outputs)
+    most = max(_CELLS_AT_ONCE * 64 // (count * size * size), 1)
+    if len(points) > most:
+        parts = (points[first : first + most] for first in range(0, len(points), most))
+        return np.concatenate([_factors(program, part, rows) for part in parts])
+    out, tasks = np.zeros((len(points), count, size, size)), len(points) * count
+    shared = {"params": np.ascontiguousarray(points), "size": points.shape[1], "out": out}
+    shared |= {"blocks": rows.blocks, "count": count, "width": width, "length": length}
+
+    def work(first: int, end: int, _: Any = None) -> None:
+        space = np.empty((size, length))
+        bind(kernels.factors, program, **shared, tasks=end - first, space=space)(first)
+
+    if (effort := tasks * length * (len(program.instructions) + size**2)) < _WORTH_THREADS:
+        work(0, tasks)
+    else:
+        ends = (
+            np.linspace(0, tasks, max(thread_count(), int(effort / 1e9)) + 1).astype(int).tolist()
+        )
+        run_all([partial(work, *pair) for pair in zip(ends, ends[1:], strict=False)])  # noqa: RUF007
+    return out[:, 0] if count == 1 else _triangles(out.swapaxes(1, 2).reshape(len(out), size, -1))
+
+
+def _triangles(columns: Array) -> Array:
+    items, count, length = columns.shape
+    padded = np.zeros((items, count, length + -length % lanes.full_lanes(np.float64)))
+    padded[..., :length], out = columns, np.zeros((items, count, count))
+    bind(kernels.triangles, columns=padded, count=count, length=padded.shape[2], out=out)(items)
+    return out
+
+
+@np.errstate(all="ignore")
+def steps(columns: Array, residuals: Array, damping: Array | float, free: Array) -> Array:
+    """The least-squares steps of the `free` parameters, each held back by its `damping`."""
+    (items, size, length), places = columns.shape, np.arange(columns.shape[1])
+    norms = np.sqrt(_squares(columns))
+    inverses = np.where(free & (norms > 1e-150), 1 / norms, 0)
+    stacked = np.zeros((items, size + 1, length + size))
+    stacked[:, :size, :length], stacked[:, size, :length] = columns * inverses[..., None], residuals
+    stacked[:, places, length + places] = np.fmin(
+        np.fmax(damping * inverses, _LEAST_DAMPING), 1e100
+    )
+    factors = _triangles(stacked)
+    solution = np.linalg.solve(
+        factors[:, :size, :size].swapaxes(1, 2), factors[:, size, :size, None]
+    )
+    return np.asarray(solution[..., 0] * inverses)
+
+
+class Fits(NamedTuple):
+    points: Array
+    # The residual sums of squares.
+    misfits: Array
+
+    def best(self, count: int | None = None) -> Fits:
+        """From the lowest, and without those that are not finite."""
+        order = self.misfits.argsort(kind="stable")[:count]
+        return self.picked(order[np.isfinite(self.misfits[order])])
+
+    def picked(self, places: Any) -> Fits:
+        return Fits(self.points[places], self.misfits[places])
+
+    def joined(self, other: Fits) -> Fits:
+        return Fits(*map(np.concatenate, zip(self, other, strict=True)))
+
+
+def held_by_bounds(curve: Curve, points: Array, factors: Array) -> Array:
+    """In the order of a factor's columns."""
+    (low, high), values = (end[curve.order] for end in curve.box), points[:, curve.order]
+    pulls = np.einsum("spr,sr->sp", factors[:, :-1], factors[:, -1])
+    return np.asarray(((values <= low) & (pulls <= 0)) | ((values >= high) & (pulls >= 0)))
+
+
+@np.errstate(all="ignore")
+def descend(
+    curve: Curve,
+    rows: Sample,
+    starts: Array,
+    most: int,
+    tolerance: float,
+    is_near: bool = False,
+) -> Fits:
+    """Takes up to `most` steps, until one would gain less than that share of the residual sum.
+
+    With `is_near`, all parameters step together, and the first step is not held back.
+    """
+    count = 0 if is_near else len(curve.linear)
+    points = curve.solved(starts, rows)[0] if count else starts.copy()
+    factors, back = curve.factors(points, rows), np.argsort(curve.order)
+    misfits, scales = _misfits(factors), np.zeros(points.shape)
+    damping = np.full(len(points), 1e-20 if is_near else _FIRST_DAMPING)
+    going, rounding = np.flatnonzero(np.isfinite(misfits)), (4 * EPS * rows.size) ** 2
+    for _ in range(most):
+        if not len(going):
+            break
+        here, before = factors[going], misfits[going]
+        # What the linear parameters cannot make up for. It never shrinks, or a step could run wild.
+        scales[going] = np.maximum(scales[going], _squares(here[:, :-1, count:]))
+        free = ~held_by_bounds(curve, points[going], here) if curve.is_bounded else np.array(True)
+        step = steps(here[:, :-1], here[:, -1], np.sqrt(damping[going, None] * scales[going]), free)
+        change = np.einsum("sp,spr->sr", step, here[:, :-1])
+        hoped = np.einsum("sr,sr->s", change, 2 * here[:, -1] - change)
+        is_open = (hoped > tolerance * before + rounding) & (damping[going] < _MOST_DAMPING)
+        # A step may be short only because it is held back.
+        is_open |= (
+            (damping[going] > 1e-9)
+            & (damping[going] <= _FIRST_DAMPING)
+            & (hoped > tolerance * before * damping[going] + rounding)
+        )
+        going, step, hoped, before = going[is_open], step[is_open], hoped[is_open], before[is_open]
+        if not len(going):
+            break
+        trials = (points[going] + step[:, back]).clip(*curve.box)
+        trials = curve.solved(trials, rows)[0] if count else trials
+        found = curve.factors(trials, rows)
+        after = _misfits(found)
+        kept = going[is_better := after < before]
+        points[kept], factors[kept], misfits[kept] = (
+            trials[is_better],
+            found[is_better],
+            after[is_better],
+        )
+        quality = (before - after) / hoped
+        eased = damping[going] * np.where(quality > 0.75, 0.1, np.where(quality > 0.25, 0.5, 2))
+        damping[going] = np.where(is_better, eased, np.maximum(6 * damping[going], 1e-9))
+    return Fits(points, misfits)
+
+
+def _misfits(factors: Array) -> Array:
+    return np.where(np.isfinite(factors).all(axis=(1, 2)), _squares(factors[:, -1]), np.inf)
+
+
+def with_box(curve: Curve, low: Array, high: Array) -> Curve:
+    """The same curve within other bounds. It shares the programs."""
+    twin = object.__new__(Curve)
+    vars(twin).update(vars(curve), box=Interval(low, high), is_bounded=True)
+    return twin

@@ -1,0 +1,174 @@
+"""The best fit of a formula to all rows, with its errors and its rivals."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.curves.checks import Inspection, inspect
+from gradrace.curves.least_squares import Curve, Fits, Sample, descend
+from gradrace.curves.search import Found, distinct, is_same, search
+from gradrace.curves.starts import Starts
+
+# In variances of one residual: the data cannot tell fits apart whose residual sums differ by less.
+_AS_GOOD = 4.0
+_FINALISTS, _WITNESSES = 3, 24
+
+
+class Undefined(Exception):
+    """No values of the parameters give a finite number on every row. The argument is such a row."""
+
+    @classmethod
+    def at(cls, curve: Curve, rows: Sample, points: Array) -> Undefined:
+        failures = np.zeros(len(rows), int)
+        for point in points:
+            slopes = curve.slopes_at(point, rows.columns).sum(axis=0)
+            failures += ~np.isfinite(curve.values(point, rows.columns) + slopes)
+        return cls(int(failures.argmax()))
+
+
+@dataclass(frozen=True)
+class Solution:
+    end: Inspection
+    found: Found
+    # The plain residual sum of squares, with the rows' weights.
+    rss: float
+    # The standard deviation of a new row of the mean weight, and the factor on `end.spread`.
+    noise: float
+    error_scale: float
+    # Huber's threshold, or 0.
+    delta: float = 0.0
+    # A fit with another curve that is as good, and whether other values give the same curve.
+    rival: Fits | None = None
+    has_twins: bool = False
+
+    @property
+    def errors(self) -> Array:
+        """NaN where one is not determined."""
+        end, errors = self.end, np.linalg.norm(self.end.spread, axis=1) * self.error_scale
+        is_open = end.on_bound | end.undetermined | end.runaway
+        return np.where(is_open, np.nan, errors)
+
+
+@np.errstate(all="ignore")
+def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
+    """`start` has NaN for each parameter that the user left open."""
+    return _least_squares(curve, rows, searched(curve, rows, start, seed))
+
+
+def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
+    if not len((found := search(curve, rows, start, seed)).fits.points):
+        rng, unknown = np.random.default_rng(seed), np.full((_WITNESSES, curve.size), np.nan)
+        raise Undefined.at(curve, rows, Starts(curve, rows, rows, unknown, rng, {}).drawn())
+    return found
+
+
+def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> Fits:
+    """Down to rounding."""
+    points = points if is_near else descend(curve, rows, points, 400, 1e-13).points
+    return descend(curve, rows, points, 12 if is_near else 100, 1e-12 if is_near else 1e-15, True)
+
+
+def _least_squares(curve: Curve, rows: Sample, found: Found) -> Solution:
+    few, fits = found.rows, found.fits
+    leaders = distinct(fits, few, _FINALISTS)
+    leaders = leaders.picked(leaders.misfits <= leaders.misfits[0] * (1.5 if few is rows else 1.02))
+    fits = finished(curve, few, leaders.points).joined(fits)
+    best = plainest(curve, few, fits, found.from_start)
+    finals = finished(curve, few, best[None]).joined(fits)
+    if few is not rows:
+        others = distinct(fits, few, len(leaders.points)).points[1:]
+        finals = finished(curve, rows, np.vstack([best, others]), True)
+        if not np.isfinite(finals.misfits[0]):
+            # The rows that were left out are not all in the formula's domain.
+            raise Undefined.at(curve, rows, best[None])
+        finals = (
+            finals if is_same(finals.misfits[:1], finals.misfits.min(), rows)[0] else finals.best()
+        )
+    end = inspect(curve, rows, finals.points[0], few)
+    if few is not rows and not end.is_level:
+        end = inspect(curve, rows, finished(curve, rows, end.point[None]).points[0], few)
+    freedom = len(rows) - end.rank
+    scale = math.sqrt(end.misfit / freedom) if freedom > 0 else math.nan
+    noise = scale / (1 if rows.weights is None else rows.weights.mean() ** 0.5)
+    solution = Solution(end, found, end.misfit, noise, scale)
+    return (
+        _with_rivals(curve, few, solution, finals.picked(slice(1, None)))
+        if end.is_minimum
+        else solution
+    )
+
+
+def plainest(curve: Curve, rows: Sample, fits: Fits, from_start: Fits | None) -> Array:
+    """Among fits that are equally good: the user's own, or that with few negative values."""
+    lowest = float(fits.misfits.min())
+    if from_start and is_same(from_start.misfits, lowest, rows).any():
+        return np.asarray(from_start.points[0])
+    equals = fits.points[is_same(fits.misfits, lowest, rows)]
+    best = fits.points[fits.misfits.argmin()]
+    curve_of = curve.values(best, rows.columns)
+
+    def order(point: Array) -> tuple[float, ...]:
+        return (point[curve.others] < 0).sum(), (point[curve.linear] < 0).sum()
+
+    best = min([best, *equals], key=order) if curve.others else best
+    # A width may have either sign, and a phase any number of turns.
+    for place in curve.others:
+        value = best[place]
+        for other in (
+            math.remainder(value, math.tau),
+            abs(value),
+            math.remainder(value + math.pi, math.tau),
+        ):
+            trial = np.where(np.arange(len(best)) == place, other, best)
+            if other == best[place] or (trial != trial.clip(*curve.box)).any():
+                continue
+            (trial,), misfits = curve.solved(trial[None], rows)
+            is_plainer = order(trial)[1] < order(best)[1] or (
+                order(trial)[1] == order(best)[1]
+                and (abs(best[place]) > math.pi or other == abs(best[place]))
+            )
+            is_alike = (
+                np.allclose(
+                    curve.values(trial, rows.columns),
+                    curve_of,
+                    0,
+                    1e-4 * rows.size / len(rows) ** 0.5,
+                )
+                if is_same(misfits, lowest, rows)[0]
+                else False
+            )
+            best = trial if is_alike and (is_plainer or other == -value) else best
+    return np.asarray(best)
+
+
+def _with_rivals(curve: Curve, rows: Sample, solution: Solution, finals: Fits) -> Solution:
+    """A rival lies in another valley: the way there rises by more than the data can hide."""
+    end, variance = solution.end, solution.error_scale**2
+    margin = _AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.size) ** 2
+    close = finals.picked(finals.misfits <= end.misfit + margin).best()
+    if end.undetermined.any() or not len(close.points):
+        return solution
+    apart = np.abs(close.points - end.point) > 0.1 * np.nan_to_num(solution.errors) + 1e-5 * np.abs(
+        end.point
+    )
+    close, ours = close.picked(apart.any(axis=1)), curve.values(end.point, rows.columns)
+    has_twins = False
+    for place, point in enumerate(close.points):
+        gaps = (curve.values(point, rows.columns) - ours) * rows.counts**0.5
+        if gaps @ gaps <= 0.01 * margin + (1e-6 * rows.size) ** 2:
+            has_twins |= bool(is_same(close.misfits[place : place + 1], end.misfit, rows)[0])
+        elif inspect(
+            curve, rows, (other := finished(curve, rows, point[None])).points[0]
+        ).is_minimum:
+            if (
+                not is_same(other.misfits, float(curve.misfits(end.point[None], rows)[0]), rows)[0]
+                or variance != variance
+            ):
+                return replace(solution, rival=close.picked([place]), has_twins=has_twins)
+        else:
+            break
+    return replace(solution, has_twins=has_twins)

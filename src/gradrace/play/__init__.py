@@ -1,0 +1,1 @@
+"""`gradrace play`: the live page on a local server."""

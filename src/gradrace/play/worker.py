@@ -1,0 +1,106 @@
+"""Answers in another process, which can be stopped, and whose compiled formulas go with it."""
+
+import contextlib
+import multiprocessing
+import signal
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from gradrace.base.errors import FitError, InputError
+
+MOST_SECONDS = 20
+# A process that has grown by this much is replaced, and one that grows by that much is stopped.
+_RENEWING_BYTES, _MOST_BYTES = 2**26, 2**31
+_POLL_SECONDS = 0.05
+
+
+def _serve(pipe: Connection) -> None:
+    # Ctrl-C is the server's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    from gradrace.play.answers import answer
+
+    answer({"text": "x^2 + y^2"})
+    with contextlib.suppress(EOFError, OSError):
+        pipe.send(None)
+        while True:
+            question = pipe.recv()
+            try:
+                pipe.send((True, answer(question)))
+            except (InputError, FitError) as error:
+                pipe.send((False, str(error)))
+            except Exception as error:
+                pipe.send((False, f"that could not be worked out ({type(error).__name__})."))
+
+
+class _Process:
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._first_size = 0
+
+    def is_ready(self, wait: bool) -> bool:
+        if not self._first_size and self.pipe.poll(None if wait else 0):
+            self.pipe.recv()
+            self._first_size = self.growth()
+        return bool(self._first_size)
+
+    def growth(self) -> int:
+        return int(psutil.Process(self._process.pid).memory_info().rss) - self._first_size
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self.pipe.close()
+
+
+class Worker:
+    """One question at a time. A process that is to be replaced serves until the next is ready."""
+
+    def __init__(self) -> None:
+        self._lock, self._current = threading.Lock(), _Process()
+        self._next: _Process | None = None
+
+    def ask(self, question: Any) -> str:
+        with self._lock:
+            try:
+                if self._next and self._next.is_ready(wait=False):
+                    self._renew()
+                is_answer, text = self._reply(question)
+                if not self._next and self._current.growth() > _RENEWING_BYTES:
+                    self._next = _Process()
+            except (EOFError, OSError, MemoryError, psutil.Error) as error:
+                self._renew()
+                limit = f"{MOST_SECONDS} seconds" if isinstance(error, TimeoutError) else "memory"
+                raise InputError(
+                    f"that needs more than the page's {limit}. Use `gradrace race` for it."
+                ) from None
+        if not is_answer:
+            raise InputError(text)
+        return str(text)
+
+    def close(self) -> None:
+        for process in filter(None, (self._current, self._next)):
+            process.stop()
+
+    def _reply(self, question: Any) -> Any:
+        process = self._current
+        process.is_ready(wait=True)
+        process.pipe.send(question)
+        deadline = time.monotonic() + MOST_SECONDS
+        while not process.pipe.poll(_POLL_SECONDS):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if process.growth() > _MOST_BYTES:
+                raise MemoryError
+        return process.pipe.recv()
+
+    def _renew(self) -> None:
+        self._current.stop()
+        self._current, self._next = self._next or _Process(), None

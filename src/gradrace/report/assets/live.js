@@ -1,0 +1,396 @@
+// The live section. Plotly draws each backdrop once, and the paths go on a canvas above it.
+const DASHES = { solid: [], dash: [8, 4], dot: [2, 3], dashdot: [9, 3, 2, 3] };
+const GRADIENT = "#b3400a";
+const MOST_DRAWN = 1200, MOST_DOTTED = 60, LOSSES_DRAWN = 150;
+
+function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children);
+  return element;
+}
+
+const tableRow = (cells, tag = "td") => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
+const times = (matrix, vector) => matrix.map((row) => row.reduce((sum, value, at) => sum + value * vector[at], 0));
+const plus = (a, b, factor = 1) => Array.from(a, (value, at) => value + factor * b[at]);
+
+// Every step at first, and then ever fewer.
+function thinned(last, most) {
+  const steps = [], growth = Math.log(last + 2) / most;
+  for (let step = 0; step < last; step += last <= most ? 1 : Math.max(1, Math.floor(step * growth))) steps.push(step);
+  return [...steps, last];
+}
+
+class Board {
+  constructor(id) {
+    this.element = byId(id);
+    [this.backdrop, this.canvas] = this.element.children;
+  }
+
+  show(chart) {
+    const wide = this.element.clientWidth > 500, showscale = wide && chart.ground !== null;
+    const traces = tracesOf(chart, { time: Infinity, opacityOf: () => 1, small: !showscale });
+    const shape = layout(chart, false);
+    this.chart = chart;
+    this.margin = shape.margin = { l: chart.y.log ? 76 : 58, r: showscale ? 84 : 10, t: 26, b: 44, autoexpand: false };
+    shape.xaxis.automargin = shape.yaxis.automargin = false;
+    shape.uirevision = undefined;
+    Plotly.react(this.backdrop, traces, shape, { staticPlot: true, responsive: true });
+  }
+
+  get area() {
+    const { l, r, t, b } = this.margin;
+    return [l, t, this.element.clientWidth - l - r, this.element.clientHeight - t - b];
+  }
+
+  // Clears the canvas. Then `pixel` turns a chart's coordinates into the canvas's.
+  begin() {
+    const { canvas, element } = this, [left, top, width, height] = this.area;
+    canvas.width = element.clientWidth * devicePixelRatio;
+    canvas.height = element.clientHeight * devicePixelRatio;
+    const pen = (this.pen = canvas.getContext("2d"));
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.rect(left, top, width, height);
+    pen.clip();
+    pen.lineJoin = "round";
+    const [across, up] = [this.chart.x, this.chart.y].map(({ limits, log }) => {
+      const bend = log ? (value) => Math.log(Math.max(value, 1e-300)) : (value) => value, [low, high] = limits.map(bend);
+      return (value) => (bend(value) - low) / (high - low);
+    });
+    this.pixel = ([x, y]) => {
+      const a = across(x) - 0.5, b = up(y) - 0.5, far = Math.max(1, Math.abs(a) / 40, Math.abs(b) / 40);
+      return [left + width * (0.5 + a / far), top + height * (0.5 - b / far)];
+    };
+  }
+
+  coordinates(event) {
+    const box = this.element.getBoundingClientRect(), [left, top, width, height] = this.area;
+    const shares = [(event.clientX - box.left - left) / width, 1 - (event.clientY - box.top - top) / height];
+    return [this.chart.x, this.chart.y].map(({ limits: [low, high] }, at) => low + (high - low) * Math.min(Math.max(shares[at], 0), 1));
+  }
+
+  line(points, { colour, dash }, width, dots = []) {
+    const { pen } = this;
+    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: width });
+    pen.setLineDash(DASHES[dash]);
+    pen.beginPath();
+    // Dashes along a line that runs far off would take long to draw.
+    let before = null;
+    for (const point of points) {
+      const at = this.pixel(point), far = Math.abs(at[0]) + Math.abs(at[1]) > 4000;
+      if (Number.isFinite(at[0] + at[1])) pen[!before || (far && before.far) ? "moveTo" : "lineTo"](...at);
+      before = Number.isFinite(at[0] + at[1]) && { far };
+    }
+    pen.stroke();
+    for (const [at, dot] of dots.entries()) {
+      pen.beginPath();
+      pen.arc(...this.pixel(dot), at === dots.length - 1 ? 5 : 2.5, 0, 2 * Math.PI);
+      pen.fill();
+    }
+  }
+
+  arrow(tail, head, colour) {
+    const { pen } = this, [x, y] = head, turn = Math.atan2(y - tail[1], x - tail[0]);
+    if (!(Math.hypot(x - tail[0], y - tail[1]) > 4)) return;
+    Object.assign(pen, { strokeStyle: colour, lineWidth: 2.5 });
+    pen.setLineDash([]);
+    pen.beginPath();
+    pen.moveTo(...tail);
+    pen.lineTo(x, y);
+    for (const side of [-0.45, 0.45]) {
+      pen.moveTo(x, y);
+      pen.lineTo(x - 11 * Math.cos(turn + side), y - 11 * Math.sin(turn + side));
+    }
+    pen.stroke();
+  }
+}
+
+class Playground {
+  constructor(live, extras = {}) {
+    Object.assign(this, { live, extras, trainer: new Trainer(live), runs: new Map() });
+    [this.map, this.over, this.losses] = ["live-map", "live-over", "live-loss"].map((id) => new Board(id));
+    this.addLine = live.over && Function("p", "x", "out", live.over.line);
+    this.usual = { start: live.start, length: live.length, noise: live.noise ?? 0, chosen: 0, step: Infinity, same: 0 };
+    live.entrants.forEach((entrant, at) => {
+      for (const name of ["lr", ...entrant.sliders]) this.usual[`${at}.${name}`] = entrant.scalars[name];
+    });
+    byId("live").hidden = false;
+    this.over.element.hidden = !live.over;
+    byId("live-note").textContent = [
+      live.plane?.caveat && `The map is ${live.plane.caveat}.`,
+      live.raced > live.length && `These runs take ${live.length} of the race's ${live.raced} ${live.allRows ? "epochs" : "steps"}.`,
+      live.allRows > live.rows.length && `These runs use ${live.rows.length} of the ${live.allRows} rows.`,
+    ].filter(Boolean).join(" ");
+    this.backdrops();
+    this.listen();
+    this.restore();
+  }
+
+  get chosen() {
+    return this.live.entrants[this.now.chosen];
+  }
+
+  backdrops() {
+    this.map.show(this.live.map);
+    if (this.live.over) this.over.show(this.live.over.chart);
+  }
+
+  // The address holds whatever differs from the race.
+  restore(given = new URLSearchParams(location.hash.slice(1))) {
+    const { live } = this, now = (this.now = { ...this.usual });
+    for (const [key, text] of given) {
+      const numbers = text.split(",").map(Number), usual = this.usual[key];
+      const fits = usual !== undefined && numbers.length === (usual.length ?? 1) && numbers.every(Number.isFinite);
+      if (fits) now[key] = usual.length ? numbers : Math.abs(numbers[0]);
+    }
+    now.length = Math.min(Math.ceil(now.length) || 1, live.longest);
+    now.chosen = Math.min(Math.floor(now.chosen), live.entrants.length - 1);
+    now.step = Math.floor(now.step);
+    this.build();
+    setHidden(given.getAll("hide"));
+  }
+
+  remember() {
+    const changed = Object.entries(this.now).filter(([key, value]) => String(value) !== String(this.usual[key]));
+    const pairs = [...Object.entries(this.extras), ...changed, ...[...state.hidden].map((label) => ["hide", label])];
+    try {
+      history.replaceState(null, "", `#${new URLSearchParams(pairs)}`);
+    } catch {
+      // A notebook's frame has no address.
+    }
+  }
+
+  change(changes) {
+    Object.assign(this.now, changes);
+    byId("verdicts").replaceChildren();
+    this.frame ??= requestAnimationFrame(() => {
+      this.frame = null;
+      if (playground === this) this.draw();
+    });
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => playground === this && this.remember(), 150);
+  }
+
+  values(entrant) {
+    const at = this.live.entrants.indexOf(entrant), { now } = this;
+    const values = Object.fromEntries(entrant.sliders.map((name) => [name, now[`${at}.${name}`]]));
+    return { ...values, lr: now[`${now.same ? now.chosen : at}.lr`] };
+  }
+
+  // A run is taken again only when something that it depends on has changed.
+  runOf(entrant) {
+    const { now, trainer } = this, values = this.values(entrant);
+    const key = JSON.stringify([values, now.start, now.length, now.noise]);
+    if (this.runs.get(entrant)?.key !== key) {
+      const run = trainer.run(entrant, values, now), most = Math.min(LOSSES_DRAWN, 15000 / trainer.rows.length);
+      const losses = thinned(run.taken, most).map((step) => [step, trainer.loss(run.at(step))]);
+      this.runs.set(entrant, { ...run, key, losses });
+    }
+    return this.runs.get(entrant);
+  }
+
+  inUserUnits = (point) => plus(times(this.live.units.matrix, point), this.live.units.shift);
+
+  onMap(point) {
+    const { plane } = this.live;
+    return plane ? plus(times(plane.readings, plus(point, plane.origin, -1)), plane.centre) : [point[0], this.trainer.loss(point)];
+  }
+
+  // Off the map's plane, the start stays where it is.
+  startAt(coordinates) {
+    const { plane } = this.live, { start } = this.now, { x, y } = this.map.chart;
+    const tidy = [x, y].map(({ limits: [low, high] }, at) => {
+      const digits = 3 - Math.floor(Math.log10(high - low));
+      return digits > 0 && digits < 99 ? Number(coordinates[at].toFixed(digits)) : coordinates[at];
+    });
+    const moved = plane ? plus(start, times(plane.directions, plus(tidy, this.onMap(start), -1))) : tidy.slice(0, 1);
+    this.change({ start: this.trainer.confine(moved.map((value) => Number(value.toPrecision(12)))) });
+  }
+
+  slider(label, key, low, high, { log = false, whole = false } = {}) {
+    const [bend, unbend] = log ? [Math.log10, (value) => 10 ** value] : [Number, Number];
+    const range = make("input", { type: "range", min: bend(low), max: bend(high), step: (bend(high) - bend(low)) / 300, ariaLabel: label });
+    const box = make("input", { type: "number", step: "any", min: 0, value: this.now[key], ariaLabel: `${label}, as a number` });
+    const set = (value) => this.change({ [key]: whole ? Math.min(Math.max(Math.round(value), 1), high) : value });
+    range.value = bend(this.now[key]);
+    range.oninput = () => {
+      set(Number(unbend(range.value).toPrecision(3)));
+      box.value = this.now[key];
+    };
+    box.oninput = () => {
+      if (box.valueAsNumber >= 0) set(box.valueAsNumber);
+      range.value = bend(this.now[key]);
+    };
+    return make("div", {}, label, range, box);
+  }
+
+  build() {
+    const { live, now } = this;
+    byId("runners").replaceChildren(...live.entrants.map(({ label, style }, at) => {
+      const swatch = make("i");
+      swatch.style.cssText = `width: 22px; border-top: 3px ${style.dash === "solid" ? "solid" : "dashed"} ${style.colour}`;
+      const button = make("button", { type: "button" }, swatch, label, make("span"));
+      button.onclick = () => {
+        this.change({ chosen: at });
+        this.buildSliders();
+      };
+      return make("div", {}, make("input", { type: "checkbox", ariaLabel: `Show ${label}`, onchange: () => toggle(label) }), button);
+    }));
+    byId("starts").replaceChildren("Start", ...live.names.map((name, at) => {
+      const box = make("input", { type: "number", step: "any" });
+      box.oninput = () => {
+        if (!Number.isFinite(box.valueAsNumber)) return;
+        const gap = box.valueAsNumber - this.inUserUnits(now.start)[at];
+        this.change({ start: live.scaled ? plus(now.start, live.plane.directions.map((row) => row[at]), gap) : now.start.with(at, box.valueAsNumber) });
+      };
+      box.disabled = live.scaled && (live.names.length !== 2 || !live.plane);
+      return make("label", {}, `${name} `, box);
+    }));
+    byId("same").checked = Boolean(now.same);
+    this.buildSliders();
+  }
+
+  buildSliders() {
+    const { live, usual, chosen } = this, at = this.now.chosen, rate = usual[`${at}.lr`];
+    const settings = chosen.sliders.map((name) => {
+      const key = `${at}.${name}`, value = usual[key], label = name.slice("rule.".length);
+      return value >= 0.05 && value < 1 ? this.slider(label, key, 0, 0.999) : this.slider(label, key, value / 1e4, value * 1e4, { log: true });
+    });
+    const slopes = new Float64Array(live.start.length);
+    this.trainer.gradient(chosen, 1, live.start, 0, slopes);
+    const loudest = Number(Math.max(Math.hypot(...slopes) || 1, 2 * usual.noise).toPrecision(1));
+    byId("sliders").replaceChildren(
+      this.slider("rate", `${at}.lr`, rate / 1e4, rate * 100, { log: true }),
+      ...settings,
+      ...(live.allRows ? [] : [this.slider("noise", "noise", 0, loudest)]),
+      this.slider(live.allRows ? "epochs" : "steps", "length", 1, live.longest, { log: true, whole: true }),
+    );
+  }
+
+  listen() {
+    const map = this.map.element, place = (event) => this.startAt(this.map.coordinates(event));
+    // A finger on the map scrolls the page, so it starts a run by a tap, or by the handle.
+    map.onpointerdown = (event) => {
+      if (event.button || (event.pointerType !== "mouse" && event.target.id !== "handle")) return;
+      map.setPointerCapture(event.pointerId);
+      place(event);
+    };
+    map.onpointermove = (event) => map.hasPointerCapture(event.pointerId) && place(event);
+    map.onclick = place;
+    map.onkeydown = (event) => {
+      const way = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
+      if (!way) return;
+      event.preventDefault();
+      const moves = [this.map.chart.x, this.map.chart.y].map(({ limits: [low, high] }, at) => (way[at] * (high - low)) / 50);
+      this.startAt(plus(this.onMap(this.now.start), moves));
+    };
+    const budget = () => this.runOf(this.chosen).budget, step = () => Math.min(this.now.step, budget());
+    const goTo = (wanted) => this.change({ step: wanted >= budget() ? Infinity : Math.max(wanted, 0) });
+    byId("first").onclick = () => goTo(0);
+    byId("back").onclick = () => goTo(step() - 1);
+    byId("forth").onclick = () => goTo(this.now.step === Infinity ? 1 : step() + 1);
+    byId("at").oninput = (event) => goTo(Math.round((budget() + 1) ** event.target.value - 1));
+    byId("at").onkeydown = (event) => {
+      const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      if (way) goTo(step() + way);
+      return !way;
+    };
+    byId("same").onchange = (event) => this.change({ same: +event.target.checked });
+    byId("reset").onclick = () => this.restore(new URLSearchParams());
+  }
+
+  draw() {
+    const { live, now, trainer, map, chosen } = this, budget = this.runOf(chosen).budget, step = Math.min(now.step, budget);
+    const epoch = step / trainer.stepsPerEpoch(chosen), boards = [map, ...(live.over ? [this.over] : [])];
+    const shown = live.entrants.filter((entrant) => !state.hidden.has(entrant.label)).sort((a, b) => (a === chosen) - (b === chosen));
+    const reached = (entrant) => Math.min(Math.floor(epoch * trainer.stepsPerEpoch(entrant) + 1e-9), this.runOf(entrant).taken);
+    boards.forEach((board) => board.begin());
+    for (const entrant of shown) {
+      const run = this.runOf(entrant), last = reached(entrant), width = entrant === chosen ? 2.4 : 1.3;
+      const path = thinned(last, MOST_DRAWN).map((at) => this.onMap(run.at(at)));
+      boards.forEach((board) => (board.pen.globalAlpha = entrant === chosen ? 1 : 0.55));
+      map.line(path, entrant.style, width, last <= MOST_DOTTED || !live.plane ? path.slice(-200) : path.slice(-1));
+      if (live.over) this.over.line(this.curve(run.at(last)), entrant.style, width);
+    }
+    const [left, top] = map.pixel(this.onMap(now.start)), [x, y, wide, high] = map.area;
+    const within = (value, low, size) => `${Math.min(Math.max(value || low, low), low + size)}px`;
+    Object.assign(byId("handle").style, { left: within(left, x, wide), top: within(top, y, high) });
+    this.drawLosses(shown, reached);
+    this.drawStep(step);
+    live.entrants.forEach((entrant, at) => {
+      const [box, button] = byId("runners").children[at].children, isShown = shown.includes(entrant);
+      const run = isShown && this.runOf(entrant), loss = isShown && trainer.loss(run.at(reached(entrant)));
+      const broke = isShown && (!Number.isFinite(loss) || (run.taken < run.budget && reached(entrant) === run.taken));
+      box.checked = isShown;
+      button.ariaPressed = entrant === chosen;
+      button.lastChild.textContent = isShown ? `rate ${short(this.values(entrant).lr, 3)}, ${broke ? "broke off" : `loss ${short(loss, 3)}`}` : "";
+    });
+    byId("starts").querySelectorAll("input").forEach((box, at) => {
+      if (box !== document.activeElement) box.value = Number(this.inUserUnits(now.start)[at].toPrecision(6));
+    });
+    byId("at").value = Math.log(step + 1) / Math.log(budget + 1);
+    byId("live-clock").value = `step ${step.toLocaleString("en")} of ${budget.toLocaleString("en")}`;
+  }
+
+  curve(point) {
+    const params = this.inUserUnits(point);
+    return this.live.over.along.map((x) => {
+      const out = [0, 0];
+      this.addLine(params, [x], out);
+      return out;
+    });
+  }
+
+  drawLosses(shown, reached) {
+    const { live, losses: board, trainer } = this, first = trainer.loss(this.now.start);
+    const all = shown.flatMap((entrant) => this.runOf(entrant).losses.map(([, loss]) => loss)).filter(Number.isFinite);
+    const least = Math.min(first, ...all), known = live.floor !== null && least >= live.floor - 1e-9 * Math.abs(first - live.floor);
+    const floor = known ? live.floor : 0, log = first > floor && (known || (least > 0 && first > 100 * least));
+    const top = Math.ceil(Math.log10(first - floor) + 0.3), bottom = Math.floor(Math.log10(Math.max(least - floor, 10 ** (top - 12))) / 2) * 2;
+    const unit = 2 ** Math.ceil(Math.log2((first - least) / 4 || 1));
+    const limits = log ? [10 ** bottom, 10 ** top] : [Math.floor(least / unit - 0.2) * unit, Math.ceil(first / unit + 0.5) * unit];
+    const y = { title: log && floor ? `loss above ${short(floor, 6)}` : "loss", limits: limits.every(Number.isFinite) ? limits : [0, 1], log };
+    const x = { title: live.allRows ? "epochs" : "steps", limits: [0, this.now.length], log: false };
+    if (this.now.length > 100) Object.assign(x, { limits: [0.7, this.now.length * 1.1], log: true });
+    const chart = { title: "", x, y, lines: [], points: [], arrows: [], ground: null };
+    if (JSON.stringify(chart) !== JSON.stringify(board.chart)) board.show(chart);
+    board.begin();
+    for (const entrant of shown) {
+      const last = reached(entrant), run = this.runOf(entrant), pairs = run.losses.filter(([step]) => step < last);
+      const points = [...pairs, [last, trainer.loss(run.at(last))]].map(([step, loss]) => [
+        Math.max(step / trainer.stepsPerEpoch(entrant), x.limits[0]), log ? Math.max(loss - floor, limits[0] / 1e3) : loss,
+      ]);
+      board.pen.globalAlpha = entrant === this.chosen ? 1 : 0.55;
+      board.line(points, entrant.style, entrant === this.chosen ? 2.2 : 1.2, points.slice(-1));
+    }
+  }
+
+  // One step of the chosen optimizer, in numbers and as arrows.
+  drawStep(step) {
+    const { live, map, chosen } = this, whole = this.runOf(chosen), shown = Math.max(Math.min(step, whole.taken), 1);
+    const { from, grad, remembered, to } = shown === whole.budget ? whole.last : this.trainer.run(chosen, this.values(chosen), this.now, shown).last;
+    const columns = [["position", from], ["gradient", grad], ...remembered, ["step taken", plus(to, from, -1)], ["new position", to]];
+    byId("numbers").replaceChildren(
+      tableRow([`step ${shown}`, ...columns.map(([name]) => name)], "th"),
+      ...live.names.map((name, at) => tableRow([name, ...columns.map(([, values]) => short(values[at], 5))])),
+    );
+    const arrows = this.now.step === Infinity ? "" : " The red arrow points down the gradient, and the black one is the step.";
+    byId("symbols").textContent = `${chosen.label}:  ${chosen.symbols}.${arrows}${live.scaled ? " These numbers are in the scaled units of training." : ""}`;
+    if (!arrows || state.hidden.has(chosen.label)) return;
+    const level = (point) => (live.plane ? this.onMap(point) : [point[0], this.onMap(from)[1]]);
+    const tail = map.pixel(level(from)), head = map.pixel(level(to));
+    const way = plus(map.pixel(level(plus(from, grad, -1e-6 * (Math.hypot(...from) || 1) / Math.hypot(...grad)))), tail, -1);
+    map.pen.globalAlpha = 1;
+    map.arrow(tail, plus(tail, way, 60 / Math.hypot(...way)), GRADIENT);
+    map.arrow(tail, head, INK);
+  }
+}
+
+let playground = null;
+addEventListener("hidden", () => playground?.change({}));
+addEventListener("hashchange", () => DATA.first || playground?.restore());
+addEventListener("resize", () => {
+  playground?.backdrops();
+  playground?.change({});
+});
+if (DATA.live) playground = new Playground(DATA.live);
+playground?.change({});

@@ -1,0 +1,117 @@
+// What `gradrace play` adds: questions to Python.
+let problem = {};
+let asked = 0;
+
+function say(text, isError = false) {
+  Object.assign(byId("status"), { textContent: text, className: isError ? "error" : "" });
+}
+
+// The answer, or null if there was none, or if a later question has replaced this one.
+async function ask(question) {
+  const own = ++asked, headers = { "Content-Type": "application/json" };
+  say("Working…");
+  const answer = await fetch("ask", { method: "POST", headers, body: JSON.stringify(question) })
+    .then((response) => response.json())
+    .catch(() => ({ error: "the server does not answer. Start `gradrace play` again." }));
+  if (own !== asked) return null;
+  say(answer.error ?? "", Boolean(answer.error));
+  return answer.error ? null : answer;
+}
+
+const paragraphs = (lines) => lines.map((line) => make("p", {}, line));
+
+function tell({ story, words }) {
+  document.title = document.querySelector("h1").textContent = story.title;
+  byId("conclusion").replaceChildren(...paragraphs(story.conclusion));
+  byId("background").replaceChildren(...story.background.flatMap((line) => [line, make("br")]));
+  const titled = (title) => (title ? [make("tr", {}, make("th", { className: "group", colSpan: story.heading.length }, title))] : []);
+  const rows = story.sections.flatMap(([title, section]) => [...titled(title), ...section.map((row) => tableRow(row))]);
+  document.querySelector("#ranking table").replaceChildren(make("thead", {}, tableRow(story.heading, "th")), ...rows);
+  document.querySelector("#ranking dl").replaceChildren(...Object.entries(words).flatMap(([word, meaning]) => [make("dt", {}, word), make("dd", {}, meaning)]));
+}
+
+// `raced` is what the race was asked beyond the problem. The address holds both, but for a table.
+async function show(wanted, raced = {}, changes = new URLSearchParams()) {
+  const answer = await ask({ ...wanted, ...raced, want: "race" });
+  if (!answer) return;
+  problem = wanted;
+  DATA.grounds = answer.grounds;
+  const { table, file, ...typed } = wanted;
+  playground = new Playground(answer.live, { problem: JSON.stringify({ ...typed, ...raced }) });
+  playground.restore(changes);
+  tell(answer);
+}
+
+// The page's own runs as a race's options. A linear model's race has its own start.
+function current(withRates) {
+  const { live, now } = playground, movable = !live.allRows || problem.formula;
+  const optimizer = live.entrants.filter((entrant) => !withRates || !state.hidden.has(entrant.label)).map((entrant) => {
+    const [name, ...keys] = entrant.spec.split(":"), { lr, ...settings } = playground.values(entrant);
+    const changed = Object.entries(settings).filter(([key, value]) => value !== entrant.scalars[key]);
+    const given = { ...Object.fromEntries(keys.map((key) => key.split("="))), ...(withRates && { lr }) };
+    for (const [key, value] of changed) given[key.slice("rule.".length)] = value;
+    return [name, ...Object.entries(given).map((pair) => pair.join("="))].join(":");
+  });
+  if (!movable && String(now.start) !== String(live.start)) playground.change({ start: live.start });
+  return { optimizer, length: now.length, ...(now.noise && { noise: now.noise }), ...(movable && { start: playground.inUserUnits(now.start) }) };
+}
+
+let opened = DATA.first.table ? DATA.first : null;
+
+function fromForm() {
+  const model = byId("model").value.trim();
+  byId("of-table").hidden = !opened;
+  byId("text").placeholder = opened ? `now the table ${opened.file}` : "x^2 + 10y^2";
+  return opened ? { ...opened, [/[=＝]/.test(model) ? "formula" : "target"]: model } : { text: byId("text").value };
+}
+
+byId("ask").onsubmit = (event) => {
+  event.preventDefault();
+  if (byId("text").value.trim()) [opened, byId("file").value] = [null, ""];
+  show(fromForm());
+};
+
+byId("file").onchange = ({ target: { files: [file] } }) => {
+  if (!file) return;
+  if (file.size > DATA.mostBytes) return say(DATA.tooLarge, true);
+  const reader = new FileReader();
+  reader.onload = () => {
+    opened = { table: reader.result.slice(reader.result.indexOf(",") + 1), file: file.name };
+    byId("text").value = byId("model").value = "";
+    show(fromForm());
+  };
+  reader.readAsDataURL(file);
+};
+
+byId("race").onclick = () => show(problem, current(false), new URLSearchParams([...state.hidden].map((label) => ["hide", label])));
+
+byId("check").onclick = async () => {
+  const answer = await ask({ ...problem, ...current(true), want: "verdicts" });
+  if (answer) byId("verdicts").replaceChildren(...paragraphs(answer.verdicts));
+};
+
+byId("save").onclick = async () => {
+  const answer = await ask({ ...problem, ...current(false), want: "page" });
+  if (!answer) return;
+  const href = URL.createObjectURL(new Blob([answer.page], { type: "text/html" }));
+  make("a", { href, download: "gradrace.html" }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+};
+
+function fromAddress() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  let stored = {};
+  try {
+    stored = JSON.parse(given.get("problem")) ?? {};
+  } catch {
+    say("The address is damaged, so this is the first problem.", true);
+  }
+  const { text, target, formula, ...raced } = stored, fits = text || opened;
+  if (text) opened = null;
+  byId("text").value = text ?? DATA.first.text ?? "";
+  byId("model").value = (fits && (formula ?? target)) ?? "";
+  return fits ? show(fromForm(), raced, given) : show(fromForm());
+}
+
+addEventListener("hashchange", fromAddress);
+fromAddress();

@@ -1,0 +1,54 @@
+"""A fitted formula over its data, and its residuals."""
+
+import numpy as np
+
+from gradrace.base.wording import counted
+from gradrace.fitting.curves import CurveData
+from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Style
+from gradrace.report.curve_text import LEVEL
+from gradrace.report.model_charts import predicted_against_actual
+from gradrace.report.over_data import data_chart, places_along, with_margin
+
+_ALONG = 1500
+
+
+@np.errstate(all="ignore")
+def fit_charts(data: CurveData) -> list[Chart]:
+    model, rows, equation = data.model, data.sample, data.equation
+    fitted = model.predict(rows.columns.T)
+    across = (
+        (rows.columns[0], equation.columns[0]) if len(rows.columns) == 1 else (fitted, "fitted")
+    )
+    errors = (rows.targets - fitted) * (rows.counts / rows.counts.mean()) ** 0.5
+    name = "residual" + ", weighted" * (rows.weights is not None)
+    residuals = data_chart("Residuals", across[0], errors, (across[1], name))
+    residuals.lines.append(Line(np.array(residuals.x.limits), np.zeros(2), Style(GREY, "dash")))
+    if len(rows.columns) > 1:
+        scope = counted(len(rows), "rows")
+        return [predicted_against_actual(rows.targets, fitted, equation.left, scope), residuals]
+    chart = data_chart("The fitted curve", across[0], rows.targets, (across[1], equation.left))
+    x = places_along(chart, across[0], _ALONG)
+    y, chart.legend = model.predict(x[:, None]), True
+    if model.freedom:
+        low, high = model.interval(x[:, None], LEVEL)
+        edges, label = Style(BLUE, "dot"), f"{LEVEL:.0%} of new rows"
+        chart.lines += [Line(x, end, edges, label, width=0.9) for end in (low, high)]
+        shown = np.nanquantile([low, high], [0.02, 0.98])
+        chart.y = Axis(
+            chart.y.title,
+            with_margin(
+                np.append(
+                    rows.targets,
+                    np.clip(
+                        shown, *np.add(chart.y.limits, np.array([-1, 1]) * np.ptp(chart.y.limits))
+                    ),
+                )
+            ),
+        )
+        low, high = model.interval(x[:, None], LEVEL, of_curve=True)
+        chart.lines.append(
+            Line(x, y, Style(BLUE), f"the fit, in its {LEVEL:.0%} band", band=(low, high))
+        )
+    else:
+        chart.lines.append(Line(x, y, Style(BLUE), "the fit"))
+    return [chart, residuals]

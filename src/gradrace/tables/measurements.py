@@ -1,0 +1,144 @@
+"""The columns that a formula names, read as numbers."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.base.wording import counted
+from gradrace.notation.equation import Equation, left_name, parse_equation
+from gradrace.options import Options
+from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.columns.kinds import Field, as_numbers, find_kind
+from gradrace.tables.columns.target import row_weights, sums_of, usable_rows
+from gradrace.tables.formats.libsvm import Libsvm
+from gradrace.tables.formats.opening import open_table
+from gradrace.tables.formats.pieces import read_ahead
+from gradrace.tables.formats.raw import RawColumn, read_columns
+from gradrace.tables.formats.table import Columns
+from gradrace.tables.names import quoted, quoted_list
+from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.schema import Schema
+
+
+@dataclass(frozen=True)
+class Measurements:
+    equation: Equation
+    # (the equation's columns, rows).
+    columns: Array
+    targets: Array
+    weights: Array | None
+    schema: Schema
+    # Says where a row is, by its place among these.
+    place: Callable[[int], str]
+    # Of arrays, the names of all columns.
+    array_columns: Sequence[str] = ()
+
+
+def read_measurements(
+    source: Any, options: Options, declared: Collection[str], notes: list[str], memory: int
+) -> Measurements:
+    """Rows with a blank are dropped: a filled one would lie off the curve."""
+    text, reading = str(options.formula), ReadOptions.of(options)
+    if not isinstance(options.weight, str | int | None):
+        raise InputError("for a table, weight names a column.")
+    hints = Hints(
+        left_name(text) or (options.target and str(options.target)), missing=reading.missing
+    )
+    with open_table(source, reading, hints, notes) as table:
+        if isinstance(table, Libsvm):
+            raise InputError("--formula needs named columns, which a LIBSVM file lacks.")
+        columns = Columns(table)
+        equation = _equation(text, columns, options.target, declared, table.header is not None)
+        positions = [columns.position(name, "--formula") for name in equation.columns]
+        positions.append(columns.position(equation.target, "--formula"))
+        weight = [] if options.weight is None else [columns.position(options.weight, "--weight")]
+        wanted = list(dict.fromkeys(positions + weight))
+        parts, fitting = read_ahead(table.parts(wanted, []), memory)
+        if not fitting:
+            raise InputError("the formula's columns do not fit in memory. Give a higher --memory.")
+        raw = read_columns(parts, table.origin, columns.names, wanted, reading.missing)
+    cells, origin = dict(zip(wanted, raw.columns, strict=True)), table.origin
+    *fields, answers = (_numbers(cells[at], reading.date_order) for at in positions)
+    lines = cells[positions[-1]].lines
+    sums_of([answers, *fields], origin.place(int(lines[-1]))).refuse_total()
+    weights = row_weights(cells[weight[0]], ~np.isnan(answers.values)) if weight else None
+    usable = _complete(fields, usable_rows(answers, weights, notes), notes)
+    schema = Schema(
+        answers.name,
+        [ColumnEncoding(field.name, "number", field.form, fills=[0.0]) for field in fields],
+        width=None if table.header else table.width,
+        missing=list(reading.missing),
+        decimal=origin.numbers.decimal,
+        encoding=table.encoding,
+    )
+    kept, lines = slice(None) if usable.all() else usable, lines[usable]
+    return Measurements(
+        equation,
+        np.array([field.values[kept] for field in fields]),
+        answers.values[kept],
+        None if weights is None else weights[kept],
+        schema,
+        _Places(origin.place, lines),
+    )
+
+
+@dataclass(frozen=True)
+class _Places:
+    of_line: Callable[[int], str]
+    lines: Array
+
+    def __call__(self, row: int) -> str:
+        return self.of_line(int(self.lines[row]))
+
+
+def _equation(
+    text: str, columns: Columns, target: Any, declared: Collection[str], has_header: bool
+) -> Equation:
+    named = None if target is None else columns.names[columns.position(target, "--target")]
+    try:
+        equation = parse_equation(text, columns.names, named, declared)
+    except InputError:
+        if has_header or '"' in text:
+            raise
+        raise InputError(
+            "the file has no header, so name its columns by their positions in quotes, as in "
+            """--formula '"2" = a*"1" + b', or set --header."""
+        ) from None
+    if named not in (None, equation.target):
+        raise InputError(f"--target names {named}, but the formula's left side {equation.target}.")
+    return equation
+
+
+def _numbers(column: RawColumn, date_order: str | None) -> Field:
+    if column.is_empty:
+        raise InputError(f"Column {quoted(column.name)} has no values.")
+    if not len(column.among_numbers().words) and not column.type.duration:
+        # Such as 007 or 20240101 are quantities here, since the formula computes with them.
+        return as_numbers(column)
+    if (field := find_kind(column, date_order)).kind == "number":
+        return field
+    if field.kind == "date":
+        raise InputError(
+            f"Column {quoted(column.name)} holds dates, and a formula needs numbers. Add a column "
+            "such as the days since the first."
+        )
+    first = column.among_numbers()
+    raise InputError(
+        f"{column.place(int(first.word_rows[0]))}: {quoted(first.words[0])} is text, and a "
+        "formula needs numbers."
+    )
+
+
+def _complete(fields: Sequence[Field], usable: Array, notes: list[str]) -> Array:
+    blanks = {field.name: np.isnan(field.values) & usable for field in fields}
+    if names := [name for name, blank in blanks.items() if blank.any()]:
+        dropped = np.any(list(blanks.values()), axis=0)
+        if not (usable := usable & ~dropped).any():
+            raise InputError(f"Every row has a blank in {quoted_list(names)}.")
+        rows = counted(int(dropped.sum()), "rows")
+        notes.append(f"Dropped {rows} with a blank in {quoted_list(names)}.")
+    return usable
