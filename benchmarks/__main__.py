@@ -13,6 +13,7 @@ NAMES = (
     "faults",
     "curves",
     "minimizing",
+    "interfaces",
     "commands",
     "reports",
     "fitting",

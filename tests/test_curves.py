@@ -201,3 +201,30 @@ def test_a_race_reaches_the_fit():
     bounded = gradrace.race(TABLE, formula=DECAY, bounds="c=:0.3", optimizer=["adam", "lbfgs"])
     assert {place.run.verdict for place in bounded.ranking} == {"minimum"}
     assert max(np.nanmax(run.path[:, 2]) for run in bounded.runs) == 0.3
+
+
+@pytest.mark.parametrize(
+    ("right", "curve", "rows", "end", "noise"),
+    [
+        ("a*sin(2*pi*x/P + p) + c", lambda x: 2 * np.sin(17.1 * x + 1), 150, 300, 0.2),
+        ("a*sin(w*x + p*x^2 + q)", lambda x: 2 * np.sin(3 * x + 0.4 * x**2 + 1), 400, 12, 0.2),
+        ("a*cos(b*x)*cos(c*x)", lambda x: 3 * np.cos(0.4 * x) * np.cos(7 * x), 300, 40, 0.05),
+        ("a*exp(-(x - m)^2/s^2) + c", lambda x: 5 * np.exp(-((x - 661) ** 2)), 16_000, 3000, 1),
+        ("Ae^(-kx) + c", lambda x: 3 * np.exp(-2 * x) + 1, 50, 3, 0.05),
+    ],
+)
+def test_curves_that_hide(right, curve, rows, end, noise):
+    rng = np.random.default_rng(4)
+    x, errors = rng.uniform(0, end, rows), noise * rng.normal(size=rows)
+    assert gradrace.fit((x, curve(x) + errors), formula=right).rss <= errors @ errors
+
+
+def test_what_the_residuals_show():
+    assert "follow a pattern" in str(gradrace.fit(TABLE, formula="signal = a*time + b"))
+    x, held = np.arange(100.0), 0
+    for seed in range(20):
+        counts = x, np.random.default_rng(seed).poisson(30 * np.exp(-x / 8))
+        low, high = gradrace.fit(counts, formula="a*exp(-x/t) + c", loss="huber").intervals["t"]
+        held += low < 8 < high
+    assert held >= 15
+    assert "scatter much more" in str(gradrace.fit(counts, formula="a*exp(-x/t) + c"))

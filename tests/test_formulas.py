@@ -300,3 +300,29 @@ def test_noise_is_seeded_gaussian_and_shared_by_all_runs():
     assert abs(np.corrcoef(drawn.T)[0, 1]) < 0.08
     np.testing.assert_array_equal(steps(0), drawn[:99])
     assert not steps(0, "gd").any()
+
+
+def test_long_formulas_are_run_by_levels_with_the_same_results(monkeypatch):
+    terms = (f"|x{n} - 9|*sin(x{n + 1}*x{n})^2 - max(x{n}, 2x1)/exp(x{n})" for n in range(1, 40))
+    problem = FormulaProblem(parse(" - ".join(terms)), [0.5] * 40)
+    points = np.random.default_rng(0).normal(size=(40, 3))
+    points[:, 2] = 9
+
+    def results():
+        curvature = problem.curvature_bounds(points, np.full(points.shape, 1e-6))
+        return (
+            problem.evaluate(points),
+            problem.hessians(points),
+            *curvature,
+            *problem.slope_bounds(points),
+        )
+
+    found = results()
+    monkeypatch.setattr("gradrace.tracing.levels._FEWEST_INSTRUCTIONS", 10**9)
+    for ours, plain in zip(found, results(), strict=True):
+        np.testing.assert_allclose(ours, plain, rtol=1e-11, atol=1e-11)
+    moves = points[:, :1] + 1e-6 * np.eye(40)
+    differences = (problem.gradient(moves) - problem.gradient(points[:, :1])) / 1e-6
+    assert found[1][0] == pytest.approx(differences, rel=1e-3, abs=1e-3)
+    assert (found[2][0] <= found[1][0]).all() and (found[1][0] <= found[3][0]).all()
+    assert np.isnan(found[2][2]).any()

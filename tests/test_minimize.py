@@ -306,3 +306,14 @@ def test_success_lies_at_the_true_minimum(seed):
     )
     assert result.success
     assert result.x / units == pytest.approx(truth, abs=1e-4)
+
+
+def test_a_saddle_in_a_corner_is_no_success():
+    result = gradrace.minimize(lambda x: x @ x - 3 * x[0] * x[1], [0, 0], bounds=[(0, 1)] * 2)
+    assert not result.success or result.fun == pytest.approx(-1)
+
+
+def test_noisy_values_still_lead_down():
+    rng = np.random.default_rng(0)
+    result = gradrace.minimize(lambda x: np.sum((x - 2) ** 2) + 1e-6 * rng.normal(), [0, 0])
+    assert result.x == pytest.approx(2, abs=0.05)

@@ -164,7 +164,7 @@ class Options:
     steps: int | None = _option(
         _ALL,
         "N",
-        "Each run's length in steps. Default for a formula: 10000.",
+        "Each run's length in steps. Default for a formula: 10000, unless it is very long.",
         check=_whole(1, 10**12),
     )
     epochs: int | None = _option(

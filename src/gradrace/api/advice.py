@@ -107,8 +107,9 @@ def _tuning(request: Request, outcome: Outcome) -> Advice | None:
         run, rival = now.best.typical, tuned(ahead.entrant).shown
         first = ranking.standings([*rival, run])[0]
         if first.entrant is run.entrant and new.diagnosis.judge([run])[0].name == "minimum":
+            below = " below the winner" * (ahead is not standings[0])
             sentence = (
-                "Advice: tune the settings too. This was tried, and the ranking flips: "
+                f"Advice: tune the settings too. This was tried, and the ranking flips{below}: "
                 f"{run.setup.label} at lr {number(run.rate)} reaches the minimum in "
                 f"{counted(now.work, ranking.budget.unit)}, ahead of {ahead.entrant.label}:"
             )
@@ -188,7 +189,8 @@ def _is_affordable(attempt: _Attempt) -> bool:
     problem, batch_size = attempt.plan.ranking.problem, attempt.entrant.first.batch_size
     assert isinstance(problem, Solvable)
     steps = attempt.plan.ranking.budget.steps(problem, batch_size)
-    return steps * problem.effort(batch_size) <= _MOST_EFFORT
+    # On sparse rows, rates share little of a step.
+    return steps * problem.effort(batch_size) * (8 if problem.touches(1) else 1) <= _MOST_EFFORT
 
 
 def _tried(cure: _Attempt) -> _Attempt | None:

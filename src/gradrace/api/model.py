@@ -194,9 +194,12 @@ class Model:
         for key in keywords.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
         options = Options.of("predict", keywords | {"keep": keep})
-        schema, memory = self._schema, memory_budget(options.memory)
-        surprises, notes = Surprises(), list[str]()
-        if isinstance(data, str | os.PathLike) or hasattr(data, "columns"):
+        schema, surprises, notes = self._schema, Surprises(), list[str]()
+        is_frame = hasattr(data, "columns")
+        if is_frame and not options.given and (plain := schema.plain_features(data)) is not None:
+            yield self._numbers, self._counted(plain, surprises), {}
+        elif is_frame or isinstance(data, str | os.PathLike):
+            memory = memory_budget(options.memory)
             reading, kept = ReadOptions.of(options), options.keep or []
             for rows in schema.read(data, reading, notes, kept, None, memory, surprises):
                 if isinstance(self._numbers, FittedCurve):
@@ -215,6 +218,11 @@ class Model:
         else:
             options.refuse("an array", "reading")
             yield self._numbers, self._counted(self._checked_array(data), surprises), {}
+        if (
+            isinstance(curve := self._numbers, FittedCurve)
+            and curve.equation.response.instructions[1:]
+        ):
+            notes.append(f"The predictions are of {curve.equation.left}.")
         for note in (*surprises.notes(), *notes):
             warnings.warn(note, stacklevel=4)
 

@@ -9,7 +9,7 @@ from gradrace.base.arrays import Array
 from gradrace.curves.checks import inspect
 from gradrace.curves.least_squares import Curve, Sample, descend
 from gradrace.curves.search import Found
-from gradrace.curves.solution import Solution, plainest, searched
+from gradrace.curves.solution import UNEQUAL, Solution, plainest, sandwich, searched
 
 # Huber's threshold in standard deviations, and the median of a normal variable's size.
 HUBER_THRESHOLD, NORMAL_MEDIAN = 1.345, 0.6744897501960817
@@ -51,7 +51,11 @@ def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: f
     )
     plain = inspect(curve, rows, point, found.rows).spread
     end = replace(end, spread=plain if plain.shape == end.spread.shape else end.spread)
-    noise = _spread_of(errors, rows)
+    allowing = sandwich(curve, rows, end, delta) / scale
+    if np.any(np.linalg.norm(allowing, axis=1) > UNEQUAL * np.linalg.norm(end.spread, axis=1)):
+        end = replace(end, spread=allowing)
+    # Where most rows are all but exact, the median says little of a new one.
+    noise = max(_spread_of(errors, rows), float(np.quantile(np.abs(errors), 0.8)) / 1.5)
     return Solution(
         end,
         found,

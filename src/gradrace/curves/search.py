@@ -20,6 +20,7 @@ _FEW_STEPS, _MANY_STEPS = 9, 60
 _MOST_ROUNDS, _LEADERS = 12, 4
 # So many first starts that agree make a further round needless, where few parameters are drawn.
 _CONVINCING = 6
+PATTERNED = 0.4
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,10 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
     count, stepped, followed = _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
     pool, spectra, tally = Fits(np.zeros((0, size)), np.zeros(0)), {}, np.zeros(2, int)  # type: ignore[var-annotated]
     errors, agreeing, fruitless, from_start = rows.targets - np.median(rows.targets), 0, 0, None
+    is_patterned, has_waves = (
+        False,
+        any(one.op in ("sin", "cos") for one in in_order([curve.value])),
+    )
     for done in range(_MOST_ROUNDS):
         trying = _thinned(rows, max(_TRYING_ROWS, _ROWS_FOR_A_PARAMETER * size), errors, rng)
         kept = np.full((count, size), np.nan)
@@ -88,6 +93,8 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
         ended = descend(curve, trying, begun.points, _MANY_STEPS, 1e-10).best()
         if trying is not rows and len(ended.points):
             ended = _on_more_rows(curve, ended, trying, rows)
+        if is_patterned:
+            ended = ended.joined(_by_stretches(curve, rows, count, stepped, rng))
         tally += count, len(ended.points)
         before, pool = pool.misfits.min(initial=np.inf), pool.joined(ended).best()
         if not len(pool.points):
@@ -98,6 +105,10 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
         agreeing = max(reached, 1) if is_new or not done else agreeing
         fruitless = 0 if is_new else fruitless + 1
         errors = rows.targets - curve.values(pool.points[0], rows.columns)
+        is_poor = np.var(errors) > 0.05 * np.var(rows.targets)
+        is_patterned = has_waves and bool(is_poor) and pattern(rows, errors) > PATTERNED
+        if is_patterned and fruitless < 3:
+            continue
         is_easy = not done and len(curve.others) <= 2 and reached >= _CONVINCING and trying is rows
         is_exact = bool(is_same(pool.misfits[:1], 0.0, rows)[0])
         if (
@@ -107,6 +118,41 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
         ):
             break
     return Found(pool.best(), rows, int(tally[0]), int(tally[1]), agreeing, from_start)
+
+
+def pattern(rows: Sample, errors: Array) -> float:
+    """The correlation of neighbouring residuals along some column, less what chance gives."""
+    errors = errors * rows.counts**0.5
+    errors = errors - errors.mean()
+    ordered = (errors[column.argsort(kind="stable")] for column in rows.columns)
+    highest = max(one[1:] @ one[:-1] for one in ordered) / (errors @ errors or 1)
+    return float(highest - 2 / len(rows) ** 0.5)
+
+
+def _by_stretches(
+    curve: Curve, rows: Sample, count: int, stepped: int, rng: np.random.Generator
+) -> Fits:
+    """A wave whose frequency drifts is easy on a short stretch, and can be followed from there."""
+    order = np.abs(rows.columns[0] - rng.choice(rows.columns[0])).argsort()
+    lengths = (max(int(share * len(rows)), 4 * curve.size) for share in (0.1, 0.17, 0.3, 0.55, 1))
+    stretches = [
+        _thinned(rows.picked(order[:length]), 2 * _TRYING_ROWS, None, rng) for length in lengths
+    ]
+    first, unknown = stretches[0], np.full((count, curve.size), np.nan)
+    fits = Fits(*curve.solved(Starts(curve, first, first, unknown, rng, {}).drawn(), first)).best(
+        stepped
+    )
+    for stretch in stretches:
+        fits = (
+            descend(curve, stretch, fits.points, 2 * _FEW_STEPS, 1e-7).best()
+            if len(fits.points)
+            else fits
+        )
+    return (
+        descend(curve, rows, fits.points[:1], _MANY_STEPS, 1e-10).best()
+        if len(fits.points)
+        else fits
+    )
 
 
 def _on_more_rows(curve: Curve, fits: Fits, few: Sample, many: Sample) -> Fits:
@@ -131,7 +177,11 @@ def _thinned(rows: Sample, count: int, errors: Array | None, rng: np.random.Gene
         ends = rows.columns.argmin(axis=1), rows.columns.argmax(axis=1)
         return rows.picked(np.union1d(places.astype(int).clip(max=len(rows) - 1), ends))
     order = rows.columns[0].argsort(kind="stable")
-    sizes = np.nan_to_num(rows.counts * errors**2, nan=0, posinf=0)[order]
+    misses = np.nan_to_num(rows.counts**0.5 * errors, nan=0, posinf=0, neginf=0)[order]
+    misses /= np.abs(misses).max() or 1
+    # Neighbours that miss together stand out from the noise.
+    pooled = (np.convolve(misses, np.ones(width), "same") ** 2 / width for width in (1, 5, 25))
+    sizes = np.max(list(pooled), axis=0) ** 2
     chances = rows.counts[order] / rows.counts.sum() + sizes / (sizes.sum() or 1)
     ends = chances.cumsum() * (count / chances.sum())
     # One from each stretch of the first column.

@@ -15,6 +15,8 @@ from gradrace.curves.starts import Starts
 
 # In variances of one residual: the data cannot tell fits apart whose residual sums differ by less.
 _AS_GOOD = 4.0
+# Errors that allow for unequal scatter count once they are so many times the usual ones.
+UNEQUAL = 1.6
 _FINALISTS, _WITNESSES = 3, 24
 
 
@@ -64,6 +66,29 @@ def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
         rng, unknown = np.random.default_rng(seed), np.full((_WITNESSES, curve.size), np.nan)
         raise Undefined.at(curve, rows, Starts(curve, rows, rows, unknown, rng, {}).drawn())
     return found
+
+
+@np.errstate(all="ignore")
+def sandwich(curve: Curve, rows: Sample, end: Inspection, delta: float = 0.0) -> Array:
+    """A root of the covariance that allows for unequal scatter (Huber 1967, White 1980)."""
+    errors = rows.targets - curve.values(end.point, rows.columns)
+    slopes = end.spread.T @ np.nan_to_num(curve.slopes_at(end.point, rows.columns))
+    pulls = slopes * rows.counts * (errors.clip(-delta, delta) if delta else errors)
+    # The rows within the threshold may be very few, so a wider band stands in for them.
+    band = (
+        max(
+            delta,
+            np.quantile(
+                np.abs(errors), 0.9, weights=(slopes**2).sum(axis=0) + 1e-300, method="inverted_cdf"
+            )
+            / 3,
+        )
+        if delta
+        else np.inf
+    )
+    bends = rows.counts * (np.abs(errors) <= band) * (delta / band if delta else 1)
+    moves = np.linalg.pinv(slopes * bends @ slopes.T) @ pulls
+    return np.asarray(end.spread @ np.transpose(np.linalg.qr(moves.T, mode="r")))
 
 
 def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> Fits:

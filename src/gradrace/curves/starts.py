@@ -17,7 +17,7 @@ from gradrace.tracing.program import Program, in_order
 from gradrace.tracing.value import NUMPY_OPS, Value
 
 _PROBE_ROWS = 16
-_PEAKS, _OVERSAMPLING, _MOST_CELLS = 12, 8, 2**18
+_PEAKS, _OVERSAMPLING, _MOST_CELLS = 12, 8, 2**20
 
 
 class Starts:
@@ -47,6 +47,7 @@ class Starts:
         for node in in_order([curve.value]):
             own = frozenset([node.name] if node.name else ())
             self._needs[id(node)] = own.union(*(self._needs[id(arg)] for arg in node.args))
+        self._in_product, self._turn = rng.random((self._count, 1)) < 0.05, self._either(1, -1)
         self._open = {name for name in curve.inputs if name[0] == "p"}
 
     @np.errstate(all="ignore")
@@ -181,8 +182,12 @@ class Starts:
         span = np.ptp(self._value(node), axis=1, keepdims=True)
         ranks = (len(peaks) * self._rng.random((self._count, 1)) ** 2).astype(int)
         near = peaks[ranks] + self._rng.normal(size=(self._count, 1)) * self._spread(-1.5, 0.3)
+        # A product of two waves shows their sum and their difference, so its factors take turns.
+        self._turn = -self._turn
+        halves = (peaks[0] + self._turn * peaks[min(1, len(peaks) - 1)]) / 2
         anywhere = 0.5 * (2 * fastest) ** self._rng.random((self._count, 1))
-        return np.asarray(np.abs(self._either(near, near, anywhere)).clip(max=fastest) / span)
+        chosen = np.where(self._in_product, halves, self._either(near, near, anywhere))
+        return np.asarray(np.abs(chosen).clip(max=fastest) / span)
 
     def _on(self, node: Value, params: Array, columns: Array) -> Array:
         given = dict(zip(self._curve.inputs, (*params, *columns), strict=True))
@@ -224,7 +229,7 @@ def _peaks(times: Array, targets: Array) -> tuple[Array, float]:
     shares = (times - times.min()) / span
     gaps = np.diff(np.unique(shares.round(9)))
     # On an even grid, faster waves only repeat slower ones.
-    fastest = min(0.5 / gaps.min(), 2 * len(gaps), _MOST_CELLS / 4 / _OVERSAMPLING)
+    fastest = min(0.5 / gaps.min(), 30 * len(gaps), _MOST_CELLS / 4 / _OVERSAMPLING)
     cells = 1 << math.ceil(math.log2(4 * fastest * _OVERSAMPLING))
     places = (shares * (cells / _OVERSAMPLING)).round().astype(int)
     level = targets - np.polyval(np.polyfit(shares, targets, 1), shares)

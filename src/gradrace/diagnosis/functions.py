@@ -210,7 +210,10 @@ class FunctionDiagnosis(Diagnosis):
         on_bound = np.equal(self.function.box or np.nan, way.goal[None]).any(axis=0)
         bound = list(compress(self.function.variables, np.ravel(on_bound)))
         edge = f", with {listed(bound)} on {'bounds' if bound[1:] else 'a bound'}" * bool(bound)
-        return f"the local minimum f = {number(way.value)}{self._place(way.goal)}{edge}"
+        value = way.value
+        if ((tidy := self.survey.tidy(way.goal)) != way.goal).any():
+            value = float(np.fmin(self.function.evaluate(tidy[:, None])[0], value))
+        return f"the local minimum f = {number(value)}{self._place(way.goal)}{edge}"
 
     def _place(self, point: Array) -> str:
         if len(point) > _MOST_VARIABLES_NAMED:

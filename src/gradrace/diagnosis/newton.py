@@ -82,16 +82,18 @@ def _rounding(objective: Objective) -> Array:
 class Solver:
     """Newton steps: from the Hessian where that is cheap, and else by conjugate gradients."""
 
-    def __init__(self, objective: Objective, effort: float) -> None:
-        lasso = objective.thresholds.any()
-        basis = Basis(None, objective.penalties) if lasso else Basis.of(objective)
+    def __init__(self, objective: Objective, effort: float, products: int = 0) -> None:
+        """Given a number of `products`, it tries with those alone, and makes no matrix."""
+        is_plain = objective.thresholds.any() or products
+        basis = Basis(None, objective.penalties) if is_plain else Basis.of(objective)
         self.objective, self.basis, self._hessian = objective, basis, np.zeros(0)
         size, rows = objective.outputs * len(basis.penalties), objective.rows.count
         small = size <= MOST_MATRIX_SIZE and rows * size**2 <= _MOST_HESSIAN_WORK
         self.dense = basis.directions is not None and small
         # Set once it takes conjugate gradients, for which the last digits are not worth a step.
-        self.costly = False
-        self.products_left = int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / effort + 100))
+        self.costly, self._is_trial = False, bool(products)
+        self._diagonal: Array | None = None
+        self.products_left = products or int(min(_MOST_PRODUCTS, _MOST_PRODUCT_WORK / effort + 100))
 
     def stored(self) -> dict[str, Array]:
         return {"hessian": self._hessian, "counts": np.array([self.costly, self.products_left])}
@@ -130,7 +132,10 @@ class Solver:
             move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
             return basis.out_of(move), True
         self.costly = True
-        product, bends = objective.hessian_product(weights), objective.diagonal(weights)
+        # Standardised dense columns keep much the same shares of the curvature.
+        if self._diagonal is None or not self._is_trial:
+            self._diagonal = objective.diagonal(weights)
+        product, bends = objective.hessian_product(weights), self._diagonal
         typical = bends[:, -1].mean()
         # A rare column's own curvature may be all but 0, and would then misjudge the step.
         diagonal = (

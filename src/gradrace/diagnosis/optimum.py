@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import Solver
+from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Solver
 from gradrace.engine.checkpoint import Slot
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
@@ -17,6 +17,7 @@ _MOST_STEPS, _PATIENCE = 300, 60
 _FINAL, _CHECKED = 1e-13, 1e-8
 # A kink is rounded less and less, by this factor each time.
 _SHARPENING = 10
+_FEWEST_COLUMNS, _COLUMNS_FOR_A_PRODUCT = 400, 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,20 @@ def find_optimum(
     needs the value only to the share `roughly` may end at any of the models that tie.
     """
     objective = objective or problem.standard_objective
+    if not slot and _may_spare_the_matrix(objective):
+        # Where the columns are well conditioned, a few dozen passes cost less than one Hessian.
+        quick = Solver(
+            objective, problem.effort(None), objective.rows.columns // _COLUMNS_FOR_A_PRODUCT
+        )
+        first = np.zeros((objective.outputs, len(objective.penalties)))
+        first = (
+            first
+            if start is None
+            else _level(objective, start.reshape(first.shape).astype(np.float64))
+        )
+        if (found := _descend(problem, quick, first, None, roughly or _FINAL)).checked:
+            return found
+        start = found.weights
     solver = Solver(objective, problem.effort(None))
     weights = np.zeros((objective.outputs, len(objective.penalties)))
     if start is not None:
@@ -58,6 +73,15 @@ def find_optimum(
     if objective.loss.q and not objective.loss.delta:
         return _along_barriers(problem, solver, weights, roughly or _CHECKED)
     return _descend(problem, solver, weights, slot, roughly or _FINAL)
+
+
+def _may_spare_the_matrix(objective: Objective) -> bool:
+    rows, is_ridge = (
+        objective.rows,
+        objective.penalties[:-1].all() and not objective.thresholds.any(),
+    )
+    is_large = _FEWEST_COLUMNS <= rows.columns < min(rows.count, MOST_MATRIX_SIZE)
+    return bool(is_ridge and is_large and not rows.first.is_sparse and not objective.loss.q)
 
 
 def _along_barriers(

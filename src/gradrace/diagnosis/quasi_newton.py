@@ -15,7 +15,7 @@ from gradrace.tracing.intervals import EPS
 
 MOST_VARIABLES = 2000
 # Of the length over which the function changes: steps for a second and for a forward difference.
-_STEP, _FORWARD = 3e-5, 1e-8
+_STEP, _FORWARD, _COARSEST = 3e-5, 1e-8, 1e-4
 # A second difference must be so many roundings of the value.
 _CLEAR = 1e5
 # Lengths that differ by less are left alone, since the start's curvature is not the minimum's.
@@ -39,6 +39,7 @@ class QuasiNewton:
         """`visit` gets the point after each of at most `most` steps."""
         self.function, self._share, self._most, self._visit = function, share, most, visit
         self.point, self.value, self.steps = function.start, function.start_loss, 0
+        self._forward = _FORWARD
         self._lengths = np.where(self.point, np.abs(self.point), 1.0)
 
     @np.errstate(all="ignore")
@@ -49,6 +50,7 @@ class QuasiNewton:
         elif self._lengths.max() < 100 * _BADLY_SCALED * self._lengths.min():
             # Beside a given gradient that would be dear, so only a start of mixed sizes counts.
             self._lengths[:] = self._lengths.max()
+        first_lengths = self._lengths.copy()
         for _ in range(_MOST_ROUNDS):
             before = self.value
             self._descend()
@@ -56,7 +58,11 @@ class QuasiNewton:
                 return None
             if (distance := self._finish()) is not None:
                 return distance
-            if not self.value < before - 1e-12 * abs(before) or abs(self.value) > 1e150:
+            gain = (before - self.value) / (abs(before) or 1)
+            if gain < 1e-3 and not self.function.has_jac and self._forward < _COARSEST:
+                # Its values may be noisy, or in single precision.
+                self._forward, self._lengths = 300 * self._forward, first_lengths.copy()
+            elif not gain > 1e-12 or abs(self.value) > 1e150:
                 break
         return None
 
@@ -158,7 +164,7 @@ class QuasiNewton:
     def _forward_slopes(self, point: Array, value: float) -> Array:
         if self.function.has_jac:
             return self.function.slope(point)
-        steps = self._steps(point, _FORWARD)
+        steps = np.fmax(self._steps(point, _FORWARD), (self._forward - _FORWARD) * self._lengths)
         ends = self.function.confine(np.column_stack([point + steps, point - steps]))
         moved = np.where(ends[:, 0] - point >= 0.99 * (point - ends[:, 1]), *ends.T)
         values = self.function.evaluate(
@@ -211,13 +217,17 @@ class QuasiNewton:
         return None
 
     def _free(self, steps: Array) -> Array | None:
-        """The variables that lie on no bound. None unless the function rises off each bound."""
+        """The variables that lie on no bound. None unless f slopes up from each bound."""
         if not (box := self.function.box):
             return np.ones(len(steps), bool)
         on_bound, is_fixed = (self.point == box.low) | (self.point == box.high), box.low == box.high
         tried = on_bound & ~is_fixed
-        rises = self._values(np.diag(self._inward(steps / 100))[:, tried]) - self.value
-        return ~on_bound if (rises > 100 * EPS * abs(self.value)).all() else None
+        moves = np.diag(self._inward(steps / 100))[:, tried]
+        near, far = (self._values(length * moves) - self.value for length in (1, 2))
+        # Without a slope it rises four times as far, and two such may lead down.
+        return (
+            ~on_bound if ((near > 100 * EPS * abs(self.value)) & (far < 2.5 * near)).all() else None
+        )
 
     def _slopes(self, axes: Array) -> tuple[Array, Array]:
         """Also the values a step ahead and a step back, where they are needed."""

@@ -1,9 +1,11 @@
 """Takes groups of runs from one step to another, on this machine's threads and rows in memory."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from gradrace.kernels.threads import (
     run_in_turn,
     thread_count,
 )
-from gradrace.problems.problem import Gradient, PythonStep, Sampling
+from gradrace.problems.problem import Compiled, Gradient, PythonStep, Sampling
 
 # Runs that share a pass over the data should keep their parameters in the processor's cache.
 _BYTES_IN_CACHE = 2**16
@@ -51,7 +53,9 @@ def run_segments(
         for segment in by_length
         for index in range(len(segment.packings))
     ]
-    run = run_in_turn if problem.in_python else run_all
+    effort = sum(segment.effort for segment in segments)
+    run: Callable[[list[Any], Callable[[], None] | None], Any]
+    run = run_in_turn if problem.in_python else partial(run_all, effort=effort)
     has_matrices = any(matrices_of(problem, runs.recipe.rule) for runs in groups)
     # The runs have a thread each, and their bits must not depend on how many BLAS has.
     with blas_on_one_thread() if has_matrices else nullcontext():
@@ -88,6 +92,13 @@ class _Segment:
         self.path = self.history[len(earlier) :]
         self.shaped: list[dict[str, Array]] = [{} for _ in self.packings]
         self.after = before.blank(by_run=self.lanes == 1)
+
+    @property
+    def effort(self) -> float:
+        if not isinstance(self.problem, Compiled):
+            return math.inf
+        steps = (self.until - self.before.step) * len(self.before)
+        return steps * self.problem.effort(self.sampling.batch_size)
 
     def run(self, index: int, stop: StopFlag) -> None:
         before, packing = self.before, self.packings[index]

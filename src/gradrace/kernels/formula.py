@@ -28,14 +28,22 @@ class Tape:
     # Each distinct operation with its number of arguments. Only these are compiled.
     operations: Operations
     code: NDArray[np.int64]
-    # The starting value of each place: the inputs, and then one for each instruction.
+    # The starting value of each place: the inputs, and then constants and results.
     values: NDArray[np.float64]
     outputs: NDArray[np.int64]
 
     @classmethod
     def of(cls, program: Program, size: int) -> "Tape":
         steps = program.instructions
-        places = [int(s.text) if s.op == "input" else size + at for at, s in enumerate(steps)]
+        places, spare, count = list[int](), list[int](), size
+        for step, spent in zip(steps, program.spent_after, strict=True):
+            # Places are used again, so that the values stay in the cache.
+            if step.op == "input" or (step.args and spare):
+                places.append(int(step.text) if step.op == "input" else spare.pop())
+            else:
+                places.append(count)
+                count += 1
+            spare += (places[at] for at in spent if steps[at].args)
         operations = sorted({(step.op, len(step.args)) for step in steps if step.args})
         numbers = {op: number for number, (op, _) in enumerate(operations)}
         code = [
@@ -43,11 +51,13 @@ class Tape:
             for place, (op, args, _) in zip(places, steps, strict=True)
             if args
         ]
-        constants = [float.fromhex(s.text) if s.op == "constant" else 0.0 for s in steps]
+        values = np.zeros(count)
+        for place, step in zip(places, steps, strict=True):
+            values[place] = float.fromhex(step.text) if step.op == "constant" else values[place]
         return cls(
             tuple(operations),
             np.array(code, np.int64),
-            np.array([0.0] * size + constants),
+            values,
             np.array([places[at] for _, at in program.outputs], np.int64),
         )
 

@@ -1,6 +1,7 @@
 """Runs kernels on all cores, and stops them at Ctrl-C."""
 
 import atexit
+import math
 import os
 import sys
 import threading
@@ -81,7 +82,7 @@ def _finish() -> None:
 # Kernels read this flag often and return once it is set.
 StopFlag = NDArray[np.int64]
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _WORTH_A_THREAD = 0.1, 2e5
 _POOLS_KEPT = 8
 _alone = ContextVar("alone", default=False)
 _limits: list[Any] = []
@@ -158,9 +159,16 @@ def _workers(threads: int, process: int, caller: int) -> Workers:
 
 
 def run_all(
-    tasks: Sequence[Callable[[StopFlag], T]], on_wait: Callable[[], None] | None = None
+    tasks: Sequence[Callable[[StopFlag], T]],
+    on_wait: Callable[[], None] | None = None,
+    effort: float = math.inf,
 ) -> list[T]:
-    """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once."""
+    """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once.
+
+    `effort` counts multiplications. A few are done before another thread would wake.
+    """
+    if effort < _WORTH_A_THREAD:
+        return run_in_turn(tasks)
     stop = np.zeros(1, np.int64)
     workers = _workers(thread_count(), os.getpid(), threading.get_ident())
     futures: list[Future[T]] = []

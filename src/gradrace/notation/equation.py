@@ -185,6 +185,14 @@ class _Names:
             word.lower() in ("pi", "π") and word not in self._all
         ):
             yield Token("constant", word.lower(), at)
+        elif re.match(r"[^\W\d_]\d?e\s*(\^|\*\*)\s*[-({]", text[at:]) and not self._named(word, at):
+            # As in Ae^(-kx).
+            yield (
+                self._column(word[:-1], at)
+                if word[:-1] in self._all
+                else self._parameter(word[:-1], at)
+            )
+            yield Token("constant", "e", at)
         elif found := self._loosely(word, at):
             yield self._column(found, at)
         elif (

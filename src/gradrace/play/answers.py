@@ -21,7 +21,7 @@ from gradrace.report.maps import Maps
 from gradrace.report.page import as_json
 
 MOST_CHARACTERS, _USUAL_STEPS = 2000, 1000
-_TEXTS, _MEMORY = ("text", "table", "target", "formula", "bounds"), "200MB"
+_TEXTS = "text", "table", "target", "formula"
 
 
 def answer(question: Any) -> str:
@@ -44,8 +44,10 @@ def answer(question: Any) -> str:
         subject = pictures.subject(replace(look, view="paths"))
         if not (found := subject.traced and live(Maps(subject, look), any_table=True)):
             raise InputError(
-                f"the page takes up to {MOST_PARAMETERS} variables or numeric columns, and two "
-                "classes. For more, use `gradrace race`."
+                f"{pictures.story(look, False).background[0][:200]} The page takes up to "
+                f"{MOST_PARAMETERS} variables or {MOST_PARAMETERS - 1} features, and two classes. "
+                "For a table, name another target, or type a formula such as y = a*x + b with two "
+                "of its columns."
             )
         story = pictures.story(look, with_advice=False)
         return as_json({"live": found, "story": replace(story, command=""), "words": story.words})
@@ -67,4 +69,4 @@ def _raced(question: Mapping[str, Any], file: Path) -> Race:
     length = question.get("length") or (None if is_table else _USUAL_STEPS)
     unit = "epochs" if is_table else "steps"
     given[unit] = length and to_whole_number(unit, length, 1, MOST_STEPS)
-    return race(source, **given, memory=_MEMORY)
+    return race(source, **given)

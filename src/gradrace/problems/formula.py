@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,15 @@ from gradrace.problems.function import Function
 from gradrace.problems.problem import Sampling
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.intervals import Enclosure, Interval, enclose
+from gradrace.tracing.levels import SUM, is_worthwhile, run_levels
 from gradrace.tracing.program import Program
-from gradrace.tracing.value import Value, lift, variable
+from gradrace.tracing.value import NUMPY_OPS, Value, lift, variable
 
 _MOST_COMPILED_INSTRUCTIONS = 1000
+_FEWEST_TO_SHARE = 30
+_QUICK = {"input", "constant", "add", "subtract", "negative", "multiply", "chain", "divide", "abs"}
+# In quick operations: what any other costs, and the most that one run takes by default.
+_CALL_COST, _MOST_USUAL_WORK = 40, 1.5e8
 
 
 class FormulaProblem(Function):
@@ -53,6 +59,11 @@ class FormulaProblem(Function):
         terms = (variable(f"v{place}") * slope for place, slope in enumerate(self._slopes))
         return _record(gradient(sum(terms, lift(0.0)), self._inputs))
 
+    def lanes(self, runs: int) -> int:
+        """An interpreted operation costs about the same however many runs share it."""
+        usual = super().lanes(runs)
+        return 2 * usual if self._tape and runs > usual > 1 else usual
+
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call:
@@ -81,8 +92,11 @@ class FormulaProblem(Function):
         return np.where(self.held(points, slopes), 0.0, slopes) if self.box else slopes
 
     def hessians(self, points: Array) -> Array:
-        inputs = _named(points) | _named(np.eye(len(points))[..., None], "v")
-        found = _run(self.curvature_program, inputs, points.shape).transpose(2, 0, 1)
+        probes = self._probes[0]
+        inputs = _named(points) | _named(probes[..., None], "v")
+        found = self._spread(
+            _run(self.curvature_program, inputs, (probes.shape[1], points.shape[1]))
+        )
         return self.freed(self.pinned(points).T, found) if self.box else found
 
     def slope_bounds(self, points: Array) -> Interval:
@@ -92,12 +106,35 @@ class FormulaProblem(Function):
     def curvature_bounds(self, points: Array, radii: Array) -> Interval:
         held = self.pinned(points)
         box = Interval.around(points, np.where(held, 0.0, radii))
-        units = _named_bounds(Interval.around(np.eye(len(points))[..., None]), "v")
+        units = _named_bounds(Interval.around(self._probes[0][..., None]), "v")
         results = enclose(self.curvature_program, _named_bounds(box) | units).results
         smooth = self.enclosure(box).smooth
-        ends = _stacked_bounds(results, points.shape)
-        found = (np.where(smooth, end, np.nan).transpose(2, 0, 1) for end in ends)
+        ends = _stacked_bounds(results, (self._probes[0].shape[1], points.shape[1]))
+        found = (self._spread(np.where(smooth, end, np.nan)) for end in ends)
         return Interval(*(self.freed(held.T, end) if self.box else end for end in found))
+
+    @cached_property
+    def _probes(self) -> tuple[Array, Array]:
+        """Vectors whose products with the Hessian give all of it, and where it can be other than 0.
+
+        Variables that no slope depends on together share one vector (Curtis, Powell and Reid 1974).
+        """
+        if self.size < _FEWEST_TO_SHARE:
+            return np.eye(self.size), np.ones((self.size, self.size), bool)
+        bits = {str(at): 1 << at for at in range(self.size)}
+        needs = _record(self._slopes).run(bits, lambda _, *args: reduce(or_, args), lambda _: 0)
+        pattern = np.array(
+            [[mask >> at & 1 for at in range(self.size)] for mask in needs.values()], bool
+        )
+        clashes, colours = (pattern.T.astype(np.float32) @ pattern) > 0, np.zeros(self.size, int)
+        for at in range(self.size):
+            colours[at] = np.isin(np.arange(at + 1), colours[:at][clashes[at, :at]]).argmin()
+        return np.eye(colours.max() + 1)[colours], pattern
+
+    def _spread(self, products: Array) -> Array:
+        """From (variables, probes, points) to (points, variables, variables)."""
+        probes, pattern = self._probes
+        return np.where(pattern, products.transpose(2, 0, 1)[..., probes.argmax(axis=1)], 0.0)
 
     def pinned(self, points: Array) -> Array:
         """Where a bound holds a variable back, beyond any rounding."""
@@ -120,10 +157,17 @@ class FormulaProblem(Function):
         return Enclosure(results, continuous & known, smooth & known)
 
     def effort(self, batch_size: int | None) -> float:
-        return 3.0 * len(self.slope_program.instructions)
+        return 3.0 * (self._work if self._tape else len(self.slope_program.instructions))
 
     def usual_budget(self) -> int:
-        return 10_000
+        """Fewer steps for a formula so long that a race would take minutes."""
+        return next((n for n in (10_000, 1000, 100) if n * self._work <= _MOST_USUAL_WORK), 30)
+
+    @cached_property
+    def _work(self) -> int:
+        return sum(
+            1 if step.op in _QUICK else _CALL_COST for step in self.slope_program.instructions
+        )
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -162,4 +206,11 @@ def _stacked_bounds(results: dict[str, Interval], shape: tuple[int, ...]) -> Int
 
 
 def _run(program: Program, inputs: dict[str, Any], shape: tuple[int, ...]) -> Array:
-    return _stacked(program.run_numpy(inputs).values(), shape)
+    if not is_worthwhile(program, shape):
+        return _stacked(program.run_numpy(inputs).values(), shape)
+
+    def operate(op: str, *args: Array) -> Any:
+        return (args[0] * args[1]).cumsum(axis=0)[-1] if op == SUM else NUMPY_OPS[op](*args)
+
+    with np.errstate(all="ignore"):
+        return np.asarray(run_levels(program, inputs, shape, operate))

@@ -78,7 +78,8 @@ def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
         bind(linear.loss_sums, program, width, **shared, sums=sums, length=length, stop=stop)(first)
         return sums
 
-    parts = iter(run_all([partial(add_up, group, *span) for group in groups for span in stretches]))
+    tasks = [partial(add_up, group, *span) for group in groups for span in stretches]
+    parts = iter(run_all(tasks, effort=rows.count * points.size))
     with np.errstate(all="ignore"):
         for group in groups:
             group.unpack(np.sum([next(parts) for _ in stretches], axis=0), totals)

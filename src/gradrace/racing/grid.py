@@ -76,6 +76,26 @@ def first_grid(rule: Rule, step: Step, scale: Scale) -> list[float]:
     return [rate_at(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
 
 
+def coarse(rates: Sequence[float]) -> list[float]:
+    """Four of a first grid, a decade apart. The rest are tried only beside the best."""
+    return list(rates[-4 : -14 : -len(_ROUND)])[::-1]
+
+
+def beside(rates: Sequence[float], best: float | None) -> list[float]:
+    """In a coarse grid: the next decade at an edge, and the rungs that the best still lacks."""
+    if best is None:
+        return [rate_at(rung_of(min(rates)) - decades * len(_ROUND)) for decades in (1, 2, 3, 4)]
+    rungs, middle = set(map(rung_of, rates)), rung_of(best)
+    ways = [way for way in (-1, 1) if middle + way not in rungs]
+    further = {way: (1, 2) if middle + way * len(_ROUND) in rungs else (1, 3) for way in ways}
+    return [
+        rate_at(rung)
+        for way in ways
+        for n in further[way]
+        if (rung := middle + way * n) not in rungs
+    ]
+
+
 def moderate_rate(rule: Rule, scale: Scale) -> float:
     """Steps that are short beside the problem's own scale, for a rate that is not tuned."""
     return rate_at(rung_of(_MODERATE * unit_rate(rule, trace_step(rule), scale)))

@@ -39,6 +39,7 @@ _MARKS_RETAKEN = 3
 # In units of `Compiled.effort`, for a whole run. A step on rows has more to do than that counts.
 _CHEAP_FORMULA, _CHEAP_TABLE = 3e7, 1e5
 _MOST_CHECKS = 200
+_DEAR_TABLE = 1e8
 # Where nothing hangs on a check, it only draws the loss curve, and is rarer if it costs this much.
 _COSTLY, _FEWEST_CHECKS = 1e8, 2
 
@@ -57,6 +58,16 @@ def is_cheap(ranking: Ranking) -> bool:
         return False
     effort = ranking.budget.amount * problem.effort(None)
     return effort <= (_CHEAP_TABLE if problem.rows else _CHEAP_FORMULA)
+
+
+def is_dear(ranking: Ranking) -> bool:
+    """On sparse rows runs share little, so in a large race each further rate costs in full."""
+    if not (isinstance(problem := ranking.problem, Solvable) and problem.touches(1)):
+        return False
+    return (
+        ranking.budget.unit == "epochs"
+        and ranking.budget.amount * problem.effort(None) > _DEAR_TABLE
+    )
 
 
 def checks_for(ranking: Ranking, batch_size: int | None, decides: bool, fewest: int) -> int:
@@ -111,7 +122,8 @@ class LaneTrainer(Trainer):
 
     def first_grid(self, setup: Setup) -> Sequence[float]:
         recipe, scale = self._bare(setup), self.problem.scale(setup.batch_size)
-        return grid.first_grid(recipe.rule, recipe.step, scale)
+        rates = grid.first_grid(recipe.rule, recipe.step, scale)
+        return grid.coarse(rates) if is_dear(self.ranking) else rates
 
     def seeds_of(self, entrant: Entrant, seeds: Sequence[int]) -> Sequence[int]:
         return seeds if any(entrant.batch_sizes) else seeds[:1]

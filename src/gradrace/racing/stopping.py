@@ -10,6 +10,7 @@ from operator import attrgetter
 from gradrace.base.checks import check_run_count
 from gradrace.racing import grid, tuning
 from gradrace.racing.entrants import Entrant, Setup
+from gradrace.racing.lanes import is_dear
 from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Reading, Record
 from gradrace.racing.search import Candidates, Stopping, Trainer, Wave
@@ -90,9 +91,10 @@ class ToTheEnd(Stopping):
         fields = ([one for one in trials[at] if one.typical.rate in grids[at]] for at in grids)
         bests = {trial.typical.setup: trial.typical.rate for trial in ranking.bests(fields)}
         refines = trainer.is_cheap and extension < grid.REFINEMENTS
+        is_coarse = is_dear(ranking)
         for setup, rates in grids.items():
-            if refines or grid.at_edge(rates, bests.get(setup)):
-                further = grid.more_rates(rates, bests.get(setup))
+            if is_coarse or refines or grid.at_edge(rates, bests.get(setup)):
+                further = (grid.beside if is_coarse else grid.more_rates)(rates, bests.get(setup))
                 more[setup] = [rate for rate in further if rate not in tried[setup]]
                 rates += further
         owned = grouped(tried if plain else (), attrgetter("entrant"))

@@ -8,11 +8,13 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import columns, counted, joined, listed, number, strict, wrapped
-from gradrace.curves.search import is_same
+from gradrace.curves.search import PATTERNED, is_same, pattern
+from gradrace.curves.solution import UNEQUAL, sandwich
 from gradrace.fitting.curves import CurveData
 from gradrace.report.race_text import objective
 
 LEVEL = 0.95
+_FEWEST_FOR_A_PATTERN = 20
 
 
 def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) -> dict[str, Any]:
@@ -103,12 +105,20 @@ def _findings(data: CurveData, summary: Mapping[str, Any]) -> Iterator[str]:
             f"{joined(names)} run{'s' * (not names[1:])} off to infinity: the values shown are "
             "only where the search stopped. A simpler formula may fit as well."
         )
-    if names := summary["undetermined"]:
-        verb = "are" if names[1:] else "is"
+    few, end = solution.found.rows, solution.end
+    is_idle = ~data.curve.slopes_at(end.point, few.columns).any(axis=1)
+    if idle := list(compress(params, is_idle & end.undetermined)):
+        yield (
+            f"A small change in {joined(idle)} moves no row's value, as where a step lies between "
+            "two rows, so no error can be given."
+        )
+    if names := [name for name in summary["undetermined"] if name not in idle]:
+        verb, value = "are" if names[1:] else "is", number(params[names[0]], 3)
         yield (
             f"{joined(names)} {verb} not determined: other values give the same curve on these "
-            f"rows. Fix one, as with --bounds {names[0]}=1:1, or take it out of the formula."
+            f"rows. Take one out, or fix it, as with --bounds {names[0]}={value}:{value}."
         )
+    yield from _on_residuals(data)
     low, high = data.curve.box
     fixed = set(compress(params, low == high))
     if names := [name for name in summary["on_bound"] if name not in fixed]:
@@ -123,10 +133,31 @@ def _findings(data: CurveData, summary: Mapping[str, Any]) -> Iterator[str]:
     if solution.has_twins:
         yield "Other values give the very same curve, as when two terms swap or a sign turns."
     own, best = solution.found.from_start, solution.found.fits.misfits[0]
-    if own and not is_same(own.misfits, best, solution.found.rows).any():
+    is_whole = not np.isnan(data.start[data.curve.others]).any()
+    if own and is_whole and not is_same(own.misfits, best, solution.found.rows).any():
         yield "Your --start leads to a worse fit than this one. To stay near it, give --bounds."
     if not summary["degrees_of_freedom"]:
         yield "There are no more rows than parameters, so the errors cannot be estimated."
+
+
+def _on_residuals(data: CurveData) -> Iterator[str]:
+    solution, few = data.solution, data.solution.found.rows
+    errors = few.targets - data.curve.values(solution.end.point, few.columns)
+    if len(few) < _FEWEST_FOR_A_PATTERN or not np.linalg.norm(errors) > 1e-9 * few.size:
+        return
+    if pattern(few, errors) > PATTERNED:
+        yield (
+            "The residuals follow a pattern, so the errors are too small. The formula may not "
+            "describe the data, or a better fit was missed: look at --report, or try a --start."
+        )
+    elif not solution.delta:
+        allowing = np.linalg.norm(sandwich(data.curve, few, solution.end), axis=1)
+        ratio = np.fmax.reduce(allowing * (len(few) / len(data.sample)) ** 0.5 / solution.errors)
+        if ratio > UNEQUAL:
+            yield (
+                f"Some rows scatter much more than others, which makes the true errors up to "
+                f"{number(ratio, 2)} times those shown. Give each row a --weight of 1/σ²."
+            )
 
 
 def opening(summary: Mapping[str, Any]) -> list[str]:

@@ -11,10 +11,16 @@ from gradrace.report.maps import Maps
 from gradrace.rules.classic import Momentum, Nesterov
 
 _MOST_STRETCH = 8
+# Of the map: shorter paths would all look alike.
+_VISIBLE = 0.05
 
 
 def four_rates(maps: Maps) -> list[Chart]:
     subject, charts = maps.subject, []
+    sound = [np.asarray(run.path) for run in subject.four_rates.values() if not run.diverged]
+    spans = [np.ptp(maps.coordinates(path), axis=1) / np.ptp(maps.limits, axis=1) for path in sound]
+    if np.max(spans, initial=0) < _VISIBLE:
+        return []
     for name, run in subject.four_rates.items():
         charts.append(maps.chart(f"{name}: {run.setup.label} at {number(run.rate, 3)}", [run]))
         if name in ("Too large", "Diverging") and not subject.outcome.diagnosis.unbounded:

@@ -179,6 +179,9 @@ class Maps:
         places = self.coordinates(np.reshape([point["at"] for point in points], (-1, size)).T)
         if (optimum := self.diagnosis.optimum_at()) is not None:
             return self.coordinates(optimum[:, None]), [{"kind": "minimum", "value": 0.0}]
+        best = self.subject.traced[0]
+        if size > 2 and not best.diverged and self.diagnosis.verdict(best).name == "minimum":
+            return self.coordinates(best.position[:, None]), [{"kind": "minimum", "value": 0.0}]
         return places, points
 
     def _add_lanes(self, chart: Chart, runs: Sequence[Record]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.base.wording import number
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Compiled, Problem
@@ -19,7 +20,7 @@ from gradrace.tracing.functions import exp, sqrt
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
 
-MOST_ROWS = 1000
+MOST_ROWS, _EXTREMES = 1000, 20
 _ALONG, _MOST_PLACES = 160, 120
 # A curve's earlier places are drawn faintly where this much of its error was left.
 _ERROR_SHARES = (1, 0.7, 0.45, 0.25, 0.1)
@@ -68,11 +69,20 @@ class OverData:
 
 def data_chart(title: str, x: Array, y: Array, names: tuple[str, str]) -> Chart:
     """An axis that spans decades is logarithmic, if most rows would otherwise crowd at its end."""
-    picked = np.random.default_rng(0).permutation(len(x))[:MOST_ROWS]
-    low, high = float(x.min()), float(x.max())
+    ranks = np.random.default_rng(0).permutation(len(x))
+    if len(x) > MOST_ROWS:
+        # The highest and lowest rows are what a fit may have missed.
+        ranks[np.argpartition(y, [_EXTREMES, -_EXTREMES])[np.r_[-_EXTREMES:_EXTREMES]]] = -1
+    picked, positive = (
+        np.flatnonzero(ranks < MOST_ROWS - 2 * _EXTREMES * (len(x) > MOST_ROWS)),
+        x[x > 0],
+    )
+    low, high = float(positive.min(initial=np.inf)), float(x.max())
     across = Axis(names[0], with_margin(x))
-    if 0 < 100 * low < high and np.median(x) < high / 12:
-        across = Axis(names[0], (low / 1.3, high * 1.3), log=True)
+    if x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12:
+        zero = low / 10 * (len(positive) < len(x))
+        title = names[0] + f" (0 is drawn at {number(zero, 2)})" * bool(zero)
+        across, x = Axis(title, ((zero or low) / 1.3, high * 1.3), log=True), np.maximum(x, zero)
     some = f" ({len(picked):,} of {len(x):,} rows)" * (len(picked) < len(x))
     dots = Points(x[picked], y[picked], Style(GREY), size=6 if len(x) < 100 else 3.5)
     return Chart(title + some, across, Axis(names[1], with_margin(y)), points=[dots])
@@ -84,7 +94,9 @@ def with_margin(values: Array) -> tuple[float, float]:
 
 
 def places_along(chart: Chart, x: Array, count: int) -> Array:
-    return (np.geomspace if chart.x.log else np.linspace)(x.min(), x.max(), count)
+    if chart.x.log:
+        return np.geomspace(1.3 * chart.x.limits[0], x.max(), count)
+    return np.linspace(x.min(), x.max(), count)
 
 
 def _sample(problem: LinearProblem) -> tuple[Array, Array]:

@@ -24,7 +24,7 @@ from gradrace.report.settings import settings_charts
 from gradrace.report.subject import Subject
 from gradrace.report.views import frame_times, paths_title, with_limits
 
-_FRAMES = 160
+_FRAMES, _FEW_POINTS = 160, 8
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,10 @@ def _plain(value: Any, grounds: dict[Field, int]) -> Any:
 
 def _shortened(value: Any) -> Any:
     """Coordinates keep six digits of their spread, which is more than any zoom shows."""
-    if not isinstance(value, np.ndarray) or not (finite := value[np.isfinite(value)]).size:
+    if (
+        not isinstance(value, np.ndarray)
+        or (finite := value[np.isfinite(value)]).size <= _FEW_POINTS
+    ):
         return value
     offset = np.abs(finite).max() / (np.ptp(finite) or np.abs(finite).max() or 1)
     digits = int(6 + np.log10(max(offset, 1)))

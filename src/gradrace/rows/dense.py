@@ -95,7 +95,10 @@ class DenseRows(Chunk):
             bind(column_sums, table=table, sums=sums, length=length, stop=stop)(first)
             return sums[:, : self.columns]
 
-        parts = run_all([partial(add_up, *stretch) for stretch in self.stretches()])
+        parts = run_all(
+            [partial(add_up, *stretch) for stretch in self.stretches()],
+            effort=self.count * self.columns,
+        )
         with np.errstate(all="ignore"):
             sums, squares = np.sum(parts, axis=0) / self.weight_factor
         stored = np.full(self.columns, self.count)

@@ -312,7 +312,9 @@ class Chunk(Rows):
         """Like `blocks`, but the rows need only multiply."""
         if self._keeps_blocks or (np.abs(self.scaling.centres * self.scaling.factors) > FAR).any():
             return self.blocks()
-        return self._makers(self._operator, _BLOCK_CELLS // self.columns + 1, False)
+        # Few rows in a block would leave the time to Python.
+        cells = min(_BLOCK_CELLS * (self.columns // 256 + 1), 4 * _BLOCK_CELLS)
+        return self._makers(self._operator, cells // self.columns + 1, False)
 
     def squarable(self) -> list[Maker]:
         """Like `blocks`, but the rows need only multiply, by themselves too."""

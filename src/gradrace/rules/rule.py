@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -41,6 +42,7 @@ class Idle:
 
 
 FloatArray = NDArray[np.floating[Any]]
+_FLOAT64 = np.dtype(np.float64)
 _HOME = __name__.split(".")[0]
 
 
@@ -189,7 +191,7 @@ class Rule(Configurable, Optimizer):
         if steps is not None:
             steps = to_whole_number("steps", steps)
         values = {name: np.full_like(array, start) for name, start in step.state.items()}
-        values = {} if self._matrix(array) else values
+        values = {} if self._matrix(array, step) else values
         return OptimizerState(0, {**values, **step.carry}, steps)
 
     def step(
@@ -200,31 +202,33 @@ class Rule(Configurable, Optimizer):
         slopes = _floats("grads", grads)
         if slopes.shape != array.shape:
             raise InputError(f"grads has shape {slopes.shape}, but params has {array.shape}.")
-        inputs = {**self._inputs(array, state, state.t + 1), "grad": slopes}
-        if matrix := self._matrix(array):
-            flat = {"param": array.ravel(), "grad": slopes.ravel()}
-            given = {**inputs, **flat, **step.update.clock.run_numpy(inputs)}
-            inputs |= step.update.totals(given, flat["param"], run_wide=True)
-            arrays = {
-                name: np.asarray(inputs[name], array.dtype)[None]
-                for name in inputs
-                if name in flat or name.startswith("state.")
-            }
-            results = {name: one[0] for name, one in matrix.run_numpy(inputs | arrays).items()}
-            moved = results.pop("param", array.copy())
-            later = {name.removeprefix("state."): one for name, one in results.items()}
-            return moved, OptimizerState(state.t + 1, {**state.values, **later}, state.budget)
-        results = step.update.run_numpy(inputs, array)
-        values = {name: results[f"state.{name}"] for name in state.values}
-        return results["param"], OptimizerState(state.t + 1, values, state.budget)
+        self._check_state(step, matrix := self._matrix(array, step), array, state)
+        if not matrix:
+            given = state.values, self.step_lr, state.t + 1, state.budget or 1
+            moved, values = _stepper()(step, array, slopes, *given)
+            return moved, OptimizerState(state.t + 1, values, state.budget)
+        inputs = {**self._inputs(step, array, state, state.t + 1), "grad": slopes}
+        flat = {"param": array.ravel(), "grad": slopes.ravel()}
+        clocked = {**inputs, **flat, **step.update.clock.run_numpy(inputs)}
+        inputs |= step.update.totals(clocked, flat["param"], run_wide=True)
+        arrays = {
+            name: np.asarray(inputs[name], array.dtype)[None]
+            for name in inputs
+            if name in flat or name.startswith("state.")
+        }
+        results = {name: one[0] for name, one in matrix.run_numpy(inputs | arrays).items()}
+        moved = results.pop("param", array.copy())
+        later = {name.removeprefix("state."): one for name, one in results.items()}
+        return moved, OptimizerState(state.t + 1, {**state.values, **later}, state.budget)
 
     def reported(self, params: ArrayLike, state: OptimizerState) -> FloatArray:
         """`params` as a race reports them. They differ for textbook Nesterov and schedule-free."""
-        array = _floats("params", params)
-        inputs = self._inputs(array, state, max(state.t, 1))
-        if self._matrix(array):
+        array, step = _floats("params", params), self._step()
+        self._check_state(step, matrix := self._matrix(array, step), array, state)
+        if matrix:
             return array.copy()
-        reported: FloatArray = self._step().position.run_numpy(inputs, array)["param"]
+        inputs = self._inputs(step, array, state, max(state.t, 1))
+        reported: FloatArray = step.position.run_numpy(inputs, array)["param"]
         return reported
 
     def in_symbols(self) -> str:
@@ -271,32 +275,39 @@ class Rule(Configurable, Optimizer):
     def _step(self) -> Step:
         """Traced again only when the user has changed a setting since the last step."""
         self.refuse_lists()
-        key = (self.settings(), self.schedule.name, self.schedule.settings())
+        key = (self.setting_values(), self.schedule.setting_values())
         if vars(self).get("_traced_for") != key:
             self._traced, self._traced_for = trace_step(self), key
             vars(self).pop("_matrices", None)
         return self._traced
 
-    def _matrix(self, params: FloatArray) -> MatrixStep | None:
+    def _matrix(self, params: FloatArray, step: Step) -> MatrixStep | None:
         """An array on its own counts as a hidden layer."""
-        step, known = self._step(), vars(self).setdefault("_matrices", {})
-        if params.shape not in known and self.takes_matrix(params.shape, True):
+        if not self.takes_matrix(params.shape, True):
+            return None
+        if params.shape not in (known := vars(self).setdefault("_matrices", {})):
             known[params.shape] = trace_matrix(self, step, params.shape, Target())
-        matrix: MatrixStep | None = known.get(params.shape)
+        matrix: MatrixStep = known[params.shape]
         return matrix
 
-    def _inputs(self, params: FloatArray, state: OptimizerState, t: int) -> dict[str, Any]:
-        step = self._step()
-        if matrix := self._matrix(params):
-            fits = isinstance(state, OptimizerState) and state.values.keys() <= matrix.state.keys()
-        else:
-            fits = isinstance(state, OptimizerState) and set(state.values) == {
-                *step.state,
-                *step.carry,
-            }
-            fits = fits and all(np.shape(state.values[name]) == params.shape for name in step.state)
+    def _check_state(
+        self, step: Step, matrix: MatrixStep | None, params: FloatArray, state: OptimizerState
+    ) -> None:
+        fits = isinstance(state, OptimizerState)
+        if fits and matrix:
+            fits = state.values.keys() <= matrix.state.keys()
+        elif fits := fits and state.values.keys() == step.names:
+            for name in step.state:
+                fits &= (
+                    getattr(value := state.values[name], "shape", None) == params.shape
+                    or np.shape(value) == params.shape
+                )
         if not fits:
             raise InputError(f"state must come from this {self.name}'s init, on the same params.")
+
+    def _inputs(
+        self, step: Step, params: FloatArray, state: OptimizerState, t: int
+    ) -> dict[str, Any]:
         return {
             **step.constants(params.dtype, state.budget or 1),
             **{f"state.{name}": value for name, value in state.values.items()},
@@ -304,6 +315,14 @@ class Rule(Configurable, Optimizer):
             "lr": self.step_lr,
             "t": t,
         }
+
+
+@cache
+def _stepper() -> Callable[..., tuple[FloatArray, dict[str, Any]]]:
+    """The kernels lie a layer above, and load only for those who call `step`."""
+    from gradrace.kernels.stepping import stepped
+
+    return stepped
 
 
 def checked_rates(given: Any) -> tuple[float, ...]:
@@ -320,6 +339,8 @@ def checked_rates(given: Any) -> tuple[float, ...]:
 
 def _floats(name: str, values: ArrayLike) -> FloatArray:
     """float32 stays as it is; everything else, integers too, becomes float64."""
+    if type(values) is np.ndarray and values.dtype is _FLOAT64:
+        return values
     try:
         array = np.asarray(values)
     except ValueError:

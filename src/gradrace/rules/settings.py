@@ -2,7 +2,9 @@
 
 import copy
 import numbers
+from collections.abc import Callable
 from functools import lru_cache
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from gradrace.base.checks import Range, to_number
@@ -49,6 +51,15 @@ class Configurable:
 
     def settings(self) -> dict[str, Setting]:
         return {key: getattr(self, key) for key in self.defaults()}
+
+    def setting_values(self) -> Any:
+        """Quickly, to tell whether any has changed."""
+        return self._reader()(self)
+
+    @classmethod
+    @lru_cache(maxsize=256)
+    def _reader(cls) -> Callable[[Any], Any]:
+        return attrgetter("name", *cls._keys())
 
     def changed_settings(self) -> dict[str, Setting]:
         defaults = self.defaults()

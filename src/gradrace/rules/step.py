@@ -157,6 +157,10 @@ class Step:
     # The settings that Python branched on. Any others can change without a new trace.
     decisive: frozenset[str] = field(default=frozenset(), repr=False)
 
+    @cached_property
+    def names(self) -> set[str]:
+        return {*self.state, *self.carry}
+
     @property
     def reports_elsewhere(self) -> bool:
         """Whether its model is another point than that where it takes its gradient."""

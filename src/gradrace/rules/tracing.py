@@ -35,7 +35,24 @@ class Target(NamedTuple):
     has_biases: bool = False
 
 
+_built_in_steps: dict[Any, Step] = {}
+_MOST_STEPS_KEPT = 512
+
+
 def trace_step(rule: Rule, target: Target = Target()) -> Step:  # noqa: B008
+    """A user's rule is traced each time, since it may read more than its settings."""
+    parts: Any = rule, getattr(rule, "schedule", None)
+    if not all(type(part).__module__.startswith(f"{__package__}.") for part in parts):
+        return _traced_step(rule, target)
+    key = target, *((type(part), repr(part.setting_values())) for part in parts)
+    if not (step := _built_in_steps.get(key)):
+        if len(_built_in_steps) >= _MOST_STEPS_KEPT:
+            _built_in_steps.clear()
+        step = _built_in_steps[key] = _traced_step(rule, target)
+    return step
+
+
+def _traced_step(rule: Rule, target: Target) -> Step:
     with _tracing(rule) as asked:
         traced, lr = _begun(rule)
         position = {"param": traced.position(variable("param"), State(), lr)}

@@ -4,6 +4,7 @@ import copy
 import numbers
 import warnings
 from dataclasses import replace
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -131,8 +132,38 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self._online.model
 
     def _features(self, x: Any) -> Any:
+        if (plain := self._plain(x)) is not None:
+            return as_features(plain)
         check_is_fitted(self, "loss_")
         return as_features(validate_data(self, x, reset=False, **_INPUT))
+
+    def _plain(self, x: Any, y: Any = None) -> Array | None:
+        """Finite floats in the columns of training, which need none of the slower checks."""
+        names, known = getattr(x, "columns", None), getattr(self, "feature_names_in_", None)
+        if names is not None and known is not None and list(names) == list(known):
+            x = x.to_numpy() if hasattr(x, "to_numpy") else None
+        elif known is not None:
+            return None
+        if type(x) is not np.ndarray or x.dtype != np.float64 or not hasattr(self, "loss_"):
+            return None
+        fits = x.shape[1:] == (self.n_features_in_,) and len(x) and np.isfinite(x).all()
+        if y is not None:
+            fits = (
+                fits and type(y) is np.ndarray and y.shape == x.shape[:1] and y.dtype.kind in "fi"
+            )
+        return x if fits and (y is None or np.isfinite(y).all()) else None
+
+    def _validated_batch(self, x: Any, y: Any, **more: Any) -> tuple[Any, Array]:
+        if y is not None and (plain := self._plain(x, y)) is not None:
+            return plain, y
+        first = not hasattr(self, "_online")
+        return validate_data(self, x, y, reset=first, **more, **_INPUT)  # type: ignore[no-any-return]
+
+    @classmethod
+    @cache
+    def _get_param_names(cls) -> list[str]:
+        """scikit-learn reads them from the signature at each call."""
+        return list(super()._get_param_names())
 
     def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
         return array_examples(x, self._labelled(y), sample_weight, Numbered(x.shape[1]))
@@ -202,8 +233,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One epoch on these rows, going on from the model so far."""
-        first = not hasattr(self, "_online")
-        x, y = validate_data(self, X, y, reset=first, y_numeric=True, **_INPUT)
+        x, y = self._validated_batch(X, y, y_numeric=True)
         if self._passes_over(sample_weight, len(y)):
             return self
         data = self._data(x, y, sample_weight)
@@ -263,7 +293,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One epoch on these rows. The first call needs `classes`, all that will ever come."""
         first = not hasattr(self, "_online")
-        x, y = validate_data(self, X, y, reset=first, **_INPUT)
+        x, y = self._validated_batch(X, y)
         check_classification_targets(y)
         if first and classes is None:
             raise InputError("classes must be passed on the first call to partial_fit.")

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.wording import name_key
+from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
@@ -37,8 +38,9 @@ from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.pieces import in_groups
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns, Table
+from gradrace.tables.formats.totals import Sums
 from gradrace.tables.names import quoted, quoted_list
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.options import Hints, ReadOptions, is_partitioned
 from gradrace.tables.surprises import Surprises
 
 
@@ -104,9 +106,51 @@ class Schema:
         values = features if len(known) == features.shape[1] else features[:, list(known.values())]
         values = values if isinstance(values, np.ndarray) else values.toarray()
         low, high = np.array([self.columns[at].limits for at in known]).T
+        if (
+            values.flags.f_contiguous
+            and (values.min(0) >= low).all()
+            and (values.max(0) <= high).all()
+        ):
+            return
         if (far := (values < low) | (values > high)).any():
             names = (self.columns[at].name for at in compress(known, far.any(axis=0)))
             surprises.far(int(far.any(axis=1).sum()), names)
+
+    def plain_features(self, frame: Any) -> Floats | None:
+        """The features of a data frame that holds nothing but numbers, and so needs no reading."""
+        names = list(frame.columns)
+        if not self._plain_names or is_partitioned(frame) or len(set(names)) < len(names):
+            return None
+        kinds = {
+            str(dtype).lower().rstrip("0123456789") for dtype in set(getattr(frame, "dtypes", [""]))
+        }
+        if not (
+            set(names) >= set(self._plain_names)
+            and kinds <= {"float", "int"}
+            and hasattr(frame, "to_numpy")
+        ):
+            return None
+        cells = frame.to_numpy()
+        if cells.dtype.kind not in "fi" or not len(cells):
+            return None
+        if names != self._plain_names:
+            cells = cells.T[[names.index(name) for name in self._plain_names]].T
+        sums = (
+            Sums.of(list((cells := cells.astype(np.float64, copy=False)).T), "")
+            if cells[1:].size
+            else None
+        )
+        # A sum shows any blank, and any value that is too large.
+        sizes = np.abs(cells[-1]) + (np.abs(sums.above) if sums else 0)
+        is_sound = (sizes < LARGEST_VALUE).all() and not (sums and sums.ends_in_total(False))
+        return cells if is_sound else None
+
+    @cached_property
+    def _plain_names(self) -> list[str]:
+        is_plain = all(column.kind == "number" and not column.form for column in self.columns)
+        return [column.name for column in self.columns] * (
+            is_plain and not (self.width or self.missing)
+        )
 
     def encode(self, rows: NewRows, surprises: Surprises) -> Any:
         if rows.lines and self.numbered:

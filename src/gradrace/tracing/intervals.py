@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrace.tracing.levels import SUM, is_worthwhile, run_levels
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import NUMPY_OPS
 
@@ -169,13 +170,22 @@ def _with_underflow(result: Interval, op: str, args: tuple[Interval, ...]) -> In
     return Interval(low, np.where(lost, _TINY, result.high))
 
 
+def _total(terms: Any, signs: Any) -> Any:
+    """A chain of additions, widened by more than all its roundings."""
+    sums = np.where(signs > 0, terms, -terms[..., ::-1]).cumsum(axis=0)
+    errors = 2 * EPS * np.abs(np.where(np.isfinite(sums), sums, 0)[1:]).sum(axis=0)
+    ends = sums[-1] + errors * [-1, 1]
+    return np.clip(ends, [-np.inf, -_HUGE], [_HUGE, np.inf])
+
+
 def exactly(number: float) -> Interval:
     return Interval(np.float64(number), np.float64(number))
 
 
 def enclose(program: Program, inputs: Mapping[str, Interval]) -> Enclosure:
     """`where` is taken to join its branches smoothly, as in the functions that formulas use."""
-    kinked = jumps = np.False_
+    kinked: Any = np.False_
+    jumps: Any = np.False_
 
     def watched(op: str, *args: Interval) -> Interval:
         nonlocal kinked, jumps
@@ -186,6 +196,31 @@ def enclose(program: Program, inputs: Mapping[str, Interval]) -> Enclosure:
             kinked = kinked | _holds_zero(args[0] if op == "abs" else operate("subtract", *args))
         return result
 
+    def stacked(op: str, *args: Any) -> Any:
+        """The last axis holds the low and the high end."""
+        nonlocal kinked, jumps
+        if op == SUM:
+            return _total(*args)
+        before, kinked, jumps = (kinked, jumps), np.False_, np.False_
+        ends = {id(arg): Interval(arg[..., 0], arg[..., 1]) for arg in args}
+        result = np.stack(watched(op, *(ends[id(arg)] for arg in args)), axis=-1)
+        kinked, jumps = (
+            old | np.atleast_1d(new).any(axis=0)
+            for old, new in zip(before, (kinked, jumps), strict=True)
+        )
+        return result
+
+    shape = np.broadcast_shapes(*{np.shape(end) for one in inputs.values() for end in one})
     with np.errstate(all="ignore"):
-        results = program.run(inputs, watched, exactly)
+        if is_worthwhile(program, (*shape, 2)):
+            given = {
+                name: np.stack(np.broadcast_arrays(*inputs[name]), -1) for name in program.inputs
+            }
+            found = run_levels(program, given, (*shape, 2), stacked)
+            results = {
+                name: Interval(one[..., 0], one[..., 1])
+                for (name, _), one in zip(program.outputs, found, strict=True)
+            }
+        else:
+            results = program.run(inputs, watched, exactly)
     return Enclosure(results, ~jumps, ~(jumps | kinked))

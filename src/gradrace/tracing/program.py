@@ -45,6 +45,10 @@ class Program:
     instructions: tuple[Instruction, ...]
     outputs: tuple[tuple[str, int], ...]
 
+    def __hash__(self) -> int:
+        """By its length and its end, since each kernel that is bound looks its programs up."""
+        return hash((len(self.instructions), self.instructions[-3:], len(self.outputs)))
+
     @classmethod
     def record(cls, outputs: Mapping[str, Operand]) -> Program:
         """The operations behind the named values, each distinct one listed once."""

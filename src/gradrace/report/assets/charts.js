@@ -134,7 +134,7 @@ function layout(chart, titled) {
     // A chart that could be dragged from the first would keep a finger from scrolling.
     ...shared, dragmode: false, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
-    margin: { l: 60, r: titled ? 32 : 20, t: titled ? 62 : 28, b: 48 },
+    margin: { l: 60, r: titled ? 32 : 20, t: titled ? (innerWidth < 500 ? 84 : 62) : 28, b: 48 },
   };
 }
 

@@ -10,6 +10,7 @@ function make(tag, properties = {}, ...children) {
 }
 
 const tableRow = (cells, tag = "td") => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
+const ruleOf = (entrant) => entrant.spec.split(":")[0];
 const times = (matrix, vector) => matrix.map((row) => row.reduce((sum, value, at) => sum + value * vector[at], 0));
 const plus = (a, b, factor = 1) => Array.from(a, (value, at) => value + factor * b[at]);
 
@@ -31,7 +32,7 @@ class Board {
     const traces = tracesOf(chart, { time: Infinity, opacityOf: () => 1, small: !showscale });
     const shape = layout(chart, false);
     this.chart = chart;
-    this.margin = shape.margin = { l: chart.y.log ? 76 : 58, r: showscale ? 84 : 10, t: 26, b: 44, autoexpand: false };
+    this.margin = shape.margin = { l: chart.y.log || Math.max(...chart.y.limits.map(Math.abs)) > 999 ? 92 : 58, r: showscale ? 84 : 10, t: 26, b: 44, autoexpand: false };
     shape.xaxis.automargin = shape.yaxis.automargin = false;
     shape.uirevision = undefined;
     Plotly.react(this.backdrop, traces, shape, { staticPlot: true, responsive: true });
@@ -112,11 +113,14 @@ class Playground {
     this.usual = { start: live.start, length: live.length, noise: live.noise ?? 0, chosen: 0, step: Infinity, same: 0 };
     live.entrants.forEach((entrant, at) => {
       for (const name of ["lr", ...entrant.sliders]) this.usual[`${at}.${name}`] = entrant.scalars[name];
+      // A page that `gradrace play` saved begins at the rates that were set there.
+      this.usual[`${at}.lr`] = Number(new URLSearchParams(document.body.dataset.rates).get(ruleOf(entrant))) || entrant.scalars.lr;
     });
     byId("live").hidden = false;
     this.over.element.hidden = !live.over;
     byId("live-note").textContent = [
       live.plane?.caveat && `The map is ${live.plane.caveat}.`,
+      live.box && "What lies beyond the bounds is blank.",
       live.raced > live.length && `These runs take ${live.length} of the race's ${live.raced} ${live.allRows ? "epochs" : "steps"}.`,
       live.allRows > live.rows.length && `These runs use ${live.rows.length} of the ${live.allRows} rows.`,
     ].filter(Boolean).join(" ");
@@ -220,6 +224,7 @@ class Playground {
       if (box.valueAsNumber >= 0) set(box.valueAsNumber);
       range.value = bend(this.now[key]);
     };
+    box.onchange = () => (box.value = this.now[key]);
     return make("div", {}, label, range, box);
   }
 
@@ -322,7 +327,7 @@ class Playground {
       const broke = isShown && (!Number.isFinite(loss) || (run.taken < run.budget && reached(entrant) === run.taken));
       box.checked = isShown;
       button.ariaPressed = entrant === chosen;
-      button.lastChild.textContent = isShown ? `rate ${short(this.values(entrant).lr, 3)}, ${broke ? "broke off" : `loss ${short(loss, 3)}`}` : "";
+      button.lastChild.textContent = isShown ? `rate ${short(this.values(entrant).lr, 3)}, ${broke ? "diverged" : `loss ${short(loss, 3)}`}` : "";
     });
     byId("starts").querySelectorAll("input").forEach((box, at) => {
       if (box !== document.activeElement) box.value = Number(this.inUserUnits(now.start)[at].toPrecision(6));
@@ -366,15 +371,15 @@ class Playground {
 
   // One step of the chosen optimizer, in numbers and as arrows.
   drawStep(step) {
-    const { live, map, chosen } = this, whole = this.runOf(chosen), shown = Math.max(Math.min(step, whole.taken), 1);
-    const { from, grad, remembered, to } = shown === whole.budget ? whole.last : this.trainer.run(chosen, this.values(chosen), this.now, shown).last;
+    const { live, map, chosen } = this, whole = this.runOf(chosen), shown = this.now.step === Infinity ? 1 : Math.max(Math.min(step, whole.taken), 1);
+    const { from, grad, remembered, to } = this.trainer.run(chosen, this.values(chosen), this.now, shown).last;
     const columns = [["position", from], ["gradient", grad], ...remembered, ["step taken", plus(to, from, -1)], ["new position", to]];
     byId("numbers").replaceChildren(
       tableRow([`step ${shown}`, ...columns.map(([name]) => name)], "th"),
       ...live.names.map((name, at) => tableRow([name, ...columns.map(([, values]) => short(values[at], 5))])),
     );
     const arrows = this.now.step === Infinity ? "" : " The red arrow points down the gradient, and the black one is the step.";
-    byId("symbols").textContent = `${chosen.label}:  ${chosen.symbols}.${arrows}${live.scaled ? " These numbers are in the scaled units of training." : ""}`;
+    byId("symbols").textContent = `${chosen.label}:  ${chosen.symbols}.${arrows}${this.now.noise && !chosen.noisy ? " Its gradient is exact, so the noise does not reach it." : ""}${live.scaled ? " These numbers are in the scaled units of training." : ""}`;
     if (!arrows || state.hidden.has(chosen.label)) return;
     const level = (point) => (live.plane ? this.onMap(point) : [point[0], this.onMap(from)[1]]);
     const tail = map.pixel(level(from)), head = map.pixel(level(to));

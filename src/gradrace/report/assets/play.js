@@ -26,6 +26,7 @@ function tell({ story, words }) {
   byId("background").replaceChildren(...story.background.flatMap((line) => [line, make("br")]));
   const titled = (title) => (title ? [make("tr", {}, make("th", { className: "group", colSpan: story.heading.length }, title))] : []);
   const rows = story.sections.flatMap(([title, section]) => [...titled(title), ...section.map((row) => tableRow(row))]);
+  document.querySelector("#ranking table").className = story.heading.includes("rates that work") ? "ranked" : "";
   document.querySelector("#ranking table").replaceChildren(make("thead", {}, tableRow(story.heading, "th")), ...rows);
   document.querySelector("#ranking dl").replaceChildren(...Object.entries(words).flatMap(([word, meaning]) => [make("dt", {}, word), make("dd", {}, meaning)]));
 }
@@ -93,12 +94,14 @@ byId("check").onclick = async () => {
 byId("save").onclick = async () => {
   const answer = await ask({ ...problem, ...current(false), want: "page" });
   if (!answer) return;
-  const href = URL.createObjectURL(new Blob([answer.page], { type: "text/html" }));
+  const rates = playground.live.entrants.map((entrant) => [ruleOf(entrant), playground.values(entrant).lr]);
+  const page = answer.page.replace("<body>", `<body data-rates="${new URLSearchParams(rates)}">`);
+  const href = URL.createObjectURL(new Blob([page], { type: "text/html" }));
   make("a", { href, download: "gradrace.html" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 };
 
-function fromAddress() {
+async function fromAddress() {
   const given = new URLSearchParams(location.hash.slice(1));
   let stored = {};
   try {
@@ -110,7 +113,8 @@ function fromAddress() {
   if (text) opened = null;
   byId("text").value = text ?? DATA.first.text ?? "";
   byId("model").value = (fits && (formula ?? target)) ?? "";
-  return fits ? show(fromForm(), raced, given) : show(fromForm());
+  await (fits ? show(fromForm(), raced, given) : show(fromForm()));
+  if (!fits && given.has("problem")) say("An address holds no table. Open the file again.");
 }
 
 addEventListener("hashchange", fromAddress);

@@ -93,7 +93,9 @@ class Sums:
     def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
         last = np.array([column[-1] for column in columns])
         recent = np.array([np.count_nonzero(np.abs(column[-100:]) > 0) for column in columns])
-        above = np.array([np.nansum(column[:-1]) for column in columns])
+        above = np.array([column[:-1].sum() for column in columns])
+        for at in np.flatnonzero(np.isnan(above)).tolist():
+            above[at] = np.nansum(columns[at][:-1])
         return cls(above, last, recent, place)
 
     @np.errstate(all="ignore")
