@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +20,12 @@ from gradrace.kernels.threads import (
     StopFlag,
     blas_on_one_thread,
     run_all,
-    run_in_turn,
     thread_count,
 )
 from gradrace.problems.problem import Compiled, Gradient, PythonStep, Sampling
 
 # Runs that share a pass over the data should keep their parameters in the processor's cache.
-_BYTES_IN_CACHE = 2**16
+_BYTES_IN_CACHE = 2**18
 
 # Takes the step that each group has reached.
 Watch = Callable[[Sequence[float]], None]
@@ -53,13 +51,17 @@ def run_segments(
         for segment in by_length
         for index in range(len(segment.packings))
     ]
-    effort = sum(segment.effort for segment in segments)
-    run: Callable[[list[Any], Callable[[], None] | None], Any]
-    run = run_in_turn if problem.in_python else partial(run_all, effort=effort)
+    # A user's function is called on the caller's thread.
+    effort = 0 if problem.in_python else sum(segment.effort for segment in segments)
+
+    def on_wait() -> None:
+        if watch:
+            watch([segment.steps[:, 0].mean() for segment in segments])
+
     has_matrices = any(matrices_of(problem, runs.recipe.rule) for runs in groups)
     # The runs have a thread each, and their bits must not depend on how many BLAS has.
     with blas_on_one_thread() if has_matrices else nullcontext():
-        run(tasks, watch and (lambda: watch([segment.steps[:, 0].mean() for segment in segments])))
+        run_all(tasks, on_wait, effort)
     return [segment.result() for segment in segments]
 
 

@@ -91,6 +91,8 @@ class _Limits:
     def of(cls, rows: Rows, problem: LinearProblem) -> "_Limits":
         first, counts = rows.first, problem.loss.link == "log"
         filled = rows.moments.stored > _MOST_SHARE * rows.count
+        # A term's weight is at most 1, and no cell of the user's.
+        filled = filled if rows.counts_words is None else filled & ~rows.counts_words
         places = np.flatnonzero(np.append(filled, counts))
         sample = np.sort(_cells(first, places, first.spread_out(_SAMPLE_ROWS)), axis=0)
         cut = len(sample) // 5

@@ -165,10 +165,15 @@ def run_all(
 ) -> list[T]:
     """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once.
 
-    `effort` counts multiplications. A few are done before another thread would wake.
+    `effort` counts multiplications. A few are done on the calling thread, as others wake slowly.
     """
     if effort < _WORTH_A_THREAD:
-        return run_in_turn(tasks)
+        results = []
+        for task in tasks:
+            results.append(task(np.zeros(1, np.int64)))
+            if on_wait:
+                on_wait()
+        return results
     stop = np.zeros(1, np.int64)
     workers = _workers(thread_count(), os.getpid(), threading.get_ident())
     futures: list[Future[T]] = []
@@ -189,15 +194,3 @@ def run_all(
         stop[0] = 1
         for future in futures:
             future.cancel()
-
-
-def run_in_turn(
-    tasks: Sequence[Callable[[StopFlag], T]], on_wait: Callable[[], None] | None = None
-) -> list[T]:
-    """On the calling thread, for tasks that call a user's code."""
-    results = []
-    for task in tasks:
-        results.append(task(np.zeros(1, np.int64)))
-        if on_wait:
-            on_wait()
-    return results
