@@ -29,8 +29,8 @@ def charts_of(race, look):
     return charts_for(race._pictures.subject(look), look)
 
 
-def page_data(race, path):
-    race.save(path / "race.html")
+def page_data(race, path, **look):
+    race.save(path / "race.html", **look)
     text = (path / "race.html").read_text("utf-8")
     return json.loads(re.search(r'application/json">(.*?)</script>', text)[1])
 
@@ -254,3 +254,35 @@ def test_frames():
     assert runs["lr", "verdict", "x"].rows() == [(0.25, "slow", 0.125), (0.5, "minimum", 0)]
     assert history["step"].to_list() == [0, 1, 2, 3] * 2
     assert history["loss", "loss_"].rows()[:2] == [(2, 0), (0.5, 0.5)]
+
+
+def test_the_figure_draws_runs_of_the_table(tmp_path):
+    race = gradrace.race("rastrigin", start=(3.3, 2.2))
+    listed = {place.label: place.run for place in race.groups[0].ranking} | {
+        race.winner.label: race.winner
+    }
+    for line in page_data(race, tmp_path)["modes"][0]["paths"][0]["lines"]:
+        assert [line["x"][-1], line["y"][-1]] == pytest.approx(
+            listed[line["label"]].params, abs=1e-4
+        )
+
+
+def test_step_sizes_are_in_the_users_units_and_limits_go_to_their_view(tmp_path):
+    x = np.linspace(0, 1000, 30)
+    race = gradrace.race((x, 5 * x + np.sin(x)), optimizer=["gd", "sgd"], lr=0.01, epochs=60)
+    data = page_data(race, tmp_path, view="loss", xlim=(2, 9))["modes"][0]
+    first = next(line for line in data["sizes"][0]["lines"] if line["label"] == "gd")
+    assert first["values"][0] == pytest.approx(race.runs[0].path[1, 0], rel=1e-4)
+    assert data["loss"][0]["x"]["limits"] == [2, 9] != data["paths"][0]["x"]["limits"]
+    assert "Its R² on the training rows is 1." in (tmp_path / "race.html").read_text("utf-8")
+
+
+def test_a_projected_map_passes_through_the_optimum(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(99, 4)) * [1, 30, 0.1, 5] + 3
+    race = gradrace.race((x, x @ [1, 0, 40, 2]), scale=False, optimizer="gd", epochs=20)
+    data = page_data(race, tmp_path)
+    chart = data["modes"][0]["paths"][0]
+    ground, star = data["grounds"][chart["ground"]], chart["points"][0]
+    row, column = (np.abs(np.subtract(ground[key], star[key][0])).argmin() for key in "yx")
+    assert ground["heights"][row][column] < np.quantile(ground["heights"], 0.03)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gradrace.api.model import load as load
     from gradrace.api.race import race as race
     from gradrace.api.result import Race as Race
-    from gradrace.api.result import Run as Run
+    from gradrace.api.run import Run as Run
     from gradrace.base.errors import FitError as FitError
     from gradrace.base.errors import InputError as InputError
     from gradrace.rules.adaptive import Adadelta as Adadelta
@@ -44,7 +44,8 @@ _NAMES = {
     "api.fit": "fit",
     "api.model": "Model load",
     "api.race": "race",
-    "api.result": "Race Run",
+    "api.result": "Race",
+    "api.run": "Run",
     "base.errors": "FitError InputError",
     "rules.catalog": "optimizer",
     "rules.rule": "Rule",

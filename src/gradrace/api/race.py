@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from gradrace.api.job import Job, Request, progress_line
-from gradrace.api.result import Models, Race, RunModels, curve_model
+from gradrace.api.result import Race
+from gradrace.api.run import Models, RunModels, curve_model
 from gradrace.api.sources import resolve
 from gradrace.api.trace import check_traceable
 from gradrace.base.wording import listed

@@ -1,4 +1,4 @@
-"""The result of a race, and each of its runs, as users read them."""
+"""The result of a race, as users read it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import html
 import json
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
@@ -17,240 +17,25 @@ import numpy as np
 from gradrace.api import trace
 from gradrace.api.advice import Advice, advise
 from gradrace.api.job import Request
-from gradrace.base.arrays import Array
-from gradrace.base.errors import InputError
+from gradrace.api.run import Models, Run
 from gradrace.base.wording import strict
 from gradrace.diagnosis.networks import Finding
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.diagnosis.verdict import Verdict
-from gradrace.models.predictor import Predictor
 from gradrace.options import Options, documented, options_of
-from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
 from gradrace.racing.ranking import Difference, Standing
-from gradrace.racing.records import Record, checked_score, losses_at
+from gradrace.racing.records import Record
 from gradrace.report.look import Look
 
 if TYPE_CHECKING:
     import polars
 
-    from gradrace.api.model import Model
     from gradrace.api.pictures import Pictures
-    from gradrace.fitting.curves import CurveData
-    from gradrace.tables.schema import Schema
-
-Models = Callable[[Record, Verdict], Any]
 
 _MOST_PARAMS_LISTED, _MOST_WINNER_PARAMS = 200, 100_000
 _ADVICE = "changes", "command", "loss", "verdict"
 _LOOK = "view", "xlim", "ylim", "axes", "title"
 _drawing = documented("race", *(name for name in options_of("race") if name not in _LOOK))
-
-
-@dataclass(frozen=True)
-class RunModels:
-    """Makes a run on data into a model. The table reader loads only if one is asked for."""
-
-    problem: DataProblem
-    schema: Schema | None
-    notes: list[str]
-
-    def __call__(self, run: Record, verdict: Verdict) -> Model:
-        from gradrace.fitting.findings import Findings
-        from gradrace.fitting.training import Trained
-        from gradrace.report.fit_text import summarise
-
-        findings = Findings.of(Trained.by(self.problem, run, verdict))
-        return self._model(findings.model, summarise(findings, [*self.notes, *findings.warnings()]))
-
-    def score(self, measure: Callable[[Any], float], point: Array) -> float:
-        summary = {"classes": self.problem.labels}
-        return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
-
-    @cached_property
-    def _schema(self) -> Schema:
-        from gradrace.api.model import schema_of
-
-        return schema_of(self.problem, self.schema)
-
-    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
-        from gradrace.api.model import Model
-
-        return Model(numbers, self._schema, summary)
-
-
-def curve_model(data: CurveData, notes: list[str], run: Record, verdict: Verdict) -> Model:
-    """A run's own values. Errors and intervals belong to the best fit, which `fit` gives."""
-    from gradrace.api.model import Model
-    from gradrace.report.curve_text import summary_at
-
-    point = data.problem.params_of(run.position)
-    summary = summary_at(data, point, float(data.curve.misfits(point[None], data.sample)[0]), notes)
-    summary |= {"verdict": verdict.name, "reason": verdict.reason}
-    return Model(data.model_at(point), data.schema, summary)
-
-
-class Run:
-    """One optimizer with one value for each setting, one rate and one seed, in the user's units."""
-
-    def __init__(self, record: Record, outcome: Outcome, models: Models | None) -> None:
-        self._record, self._outcome, self._models = record, outcome, models
-
-    @property
-    def optimizer(self) -> str:
-        """The optimizer's name."""
-        return str(self._record.setup.optimizer.name)
-
-    @property
-    def label(self) -> str:
-        """The entrant that it belongs to."""
-        return self._record.entrant.label
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Those that differ from the optimizer's defaults, and those that had a list."""
-        return self._record.setup.settings
-
-    @property
-    def lr(self) -> float:
-        """The learning rate, before any schedule."""
-        return self._record.rate
-
-    @property
-    def batch_size(self) -> int | None:
-        """Rows in each step; None for a formula."""
-        return self._outcome.problem.batch_rows(self._record.setup.batch_size)
-
-    @property
-    def seed(self) -> int:
-        """For its shuffles, its noise and a network's first weights."""
-        return self._record.seed
-
-    @property
-    def steps(self) -> int:
-        """Those that it took: fewer than the budget if it broke or was stopped."""
-        return self._record.taken
-
-    @property
-    def epochs(self) -> float | None:
-        """Its steps as passes over the data; None for a formula."""
-        problem, batch_size = self._outcome.problem, self._record.setup.batch_size
-        return self.steps / problem.steps_per_epoch(batch_size) if problem.rows else None
-
-    @property
-    def loss(self) -> float:
-        """The whole objective at `params`."""
-        return self._record.loss
-
-    @property
-    def validation_loss(self) -> float | None:
-        """On the held-out rows, without any penalty."""
-        return self._record.result.validation_loss
-
-    @property
-    def accuracy(self) -> float | None:
-        """For classes: on the held-out rows if there are any, and else on the training rows."""
-        return self._record.result.accuracy
-
-    @property
-    def score(self) -> float | None:
-        """By the function given as `rank_by`."""
-        return self._record.result.score
-
-    @property
-    def verdict(self) -> str:
-        """minimum, saddle, unbounded, diverged, oscillating, slow or undecided."""
-        return self._verdict.name
-
-    @property
-    def reason(self) -> str:
-        """The evidence for the verdict."""
-        return self._verdict.reason
-
-    @property
-    def gap(self) -> float | None:
-        """How far the loss lies above the optimum, or above the local minimum that it is near."""
-        return self._verdict.gap
-
-    @cached_property
-    def model(self) -> Any:
-        """What it learnt from data. None if it diverged, or if a network lost to another run."""
-        if not self._models or self._record.diverged or self._record.learnt is None:
-            return None
-        return self._models(self._record, self._verdict)
-
-    @property
-    def code(self) -> str:
-        """The Python that builds its optimizer."""
-        return self._outcome.problem.code(self._record.setup.optimizer, self.lr)
-
-    @property
-    def recipe(self) -> str | None:
-        """In PyTorch, source that defines `configure(model)`, for its optimizer and scheduler."""
-        return self._outcome.recipe(self._record)
-
-    @cached_property
-    def params(self) -> Array:
-        """A formula's variables, or coefficients and then the intercept, a row for each class.
-
-        For a built-in network that kept its model, each layer's (inputs + 1, units) in turn.
-        """
-        learnt = self._record.learnt
-        return np.zeros(0) if learnt is None else self._outcome.problem.params_of(learnt)
-
-    @property
-    def history_steps(self) -> Array:
-        """The steps that `path` and `losses` belong to: each at first, then ever fewer."""
-        return self._record.marks.copy()
-
-    @cached_property
-    def path(self) -> Array | None:
-        """`params` at each of `history_steps`; None where a race was too large to keep them."""
-        path, problem = self._record.path, self._outcome.problem
-        return (
-            problem.in_user_units(path)
-            if path is not None and isinstance(problem, Solvable)
-            else None
-        )
-
-    @cached_property
-    def losses(self) -> Array:
-        """The whole objective at each of `history_steps`."""
-        every = np.arange(len(self._record.marks))
-        return losses_at(self._outcome.problem, [(self._record, every)])[0]
-
-    @property
-    def validation_losses(self) -> Array | None:
-        """For a network, at each of `history_steps` but the first."""
-        if not self._record.readings or self.validation_loss is None:
-            return None
-        return np.array([reading.validation_loss for reading in self._record.readings])
-
-    def trace(self, steps: int) -> list[dict[str, Any]]:
-        """Its first `steps`: the `position`, `loss`, `gradient`, `state` and `change` of each."""
-        trace.check_traceable(self._outcome.problem)
-        if not self._record.setup.rule:
-            raise InputError(f"{self.label} is a solver, and has no steps of a rule to trace.")
-        return list(trace.first_steps(self._outcome.problem, self._record, steps))
-
-    def to_dict(self, with_params: bool = True) -> dict[str, Any]:
-        """Its part of `--json`. Without `with_params`, `params` is left out."""
-        names = (
-            *("optimizer", "label", "lr", "settings", "batch_size", "seed", "steps", "epochs"),
-            *("loss", "validation_loss", "accuracy", "verdict", "reason", "gap"),
-        )
-        more: dict[str, Any] = {"params": self.params.tolist()} if with_params else {}
-        if not (record := self._record).runs:
-            more |= {"score": self.score, "ended": record.fate or "finished", "code": self.code}
-        return {name: getattr(self, name) for name in names} | more
-
-    @property
-    def _verdict(self) -> Verdict:
-        return self._outcome.diagnosis.verdict(self._record)
-
-    def __repr__(self) -> str:
-        label = self._record.setup.label
-        return f"<Run {label} lr={self.lr:g} steps={self.steps} loss={self.loss:.6g}>"
 
 
 @dataclass(frozen=True)

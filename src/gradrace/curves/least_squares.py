@@ -158,7 +158,7 @@ class Curve:
         return found
 
     def _value_with(self, changed: dict[str, Value]) -> Value:
-        return self.model.run(self.inputs | changed, lambda op, *args: Value(op, args), lift)["0"]
+        return self.model.applied(self.inputs | changed)["0"]
 
     def _weighted(self, columns: Sequence[Value], value: Value) -> Program:
         target, root = names("x", self.width + 2)[-2:]

@@ -111,11 +111,8 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
             continue
         is_easy = not done and len(curve.others) <= 2 and reached >= _CONVINCING and trying is rows
         is_exact = bool(is_same(pool.misfits[:1], 0.0, rows)[0])
-        if (
-            is_exact
-            or is_easy
-            or fruitless >= 1 + (len(curve.others) > 3 and agreeing < 3) + (len(curve.others) > 5)
-        ):
+        patience = 1 + (len(curve.others) > 3 and agreeing < 3) + (len(curve.others) > 5)
+        if is_exact or is_easy or fruitless >= patience:
             break
     return Found(pool.best(), rows, int(tally[0]), int(tally[1]), agreeing, from_start)
 
@@ -190,11 +187,14 @@ def _thinned(rows: Sample, count: int, errors: Array | None, rng: np.random.Gene
 
 
 def _with_gaps(curve: Curve, leaders: Array, count: int, rng: np.random.Generator) -> Array:
-    """Copies of the leaders, each with NaN for one or two parameters, or for those of one term."""
+    """Copies of the leaders, most with NaN for one or two parameters, or for those of one term."""
     needs = [{one.name for one in in_order([curve.slopes[at]])} for at in curve.linear]
     terms = [[f"p{at}" in names for at in range(curve.size)] for names in needs]
     singles = np.eye(curve.size, dtype=bool)[curve.others]
     gaps = np.array([*singles, *(term for term in terms * 3 if any(term))])
     first, second = (gaps[rng.integers(len(gaps), size=count)] for _ in range(2))
     is_open = first | (second & (rng.random((count, 1)) < 0.3))
-    return np.where(is_open, np.nan, leaders[(len(leaders) * rng.random(count) ** 2).astype(int)])
+    copies = leaders[(len(leaders) * rng.random(count) ** 2).astype(int)]
+    # Two terms that lie on top of each other and nearly cancel are parted by a shake.
+    shaken = (copies * np.exp(0.2 * rng.normal(size=copies.shape))).clip(*curve.box)
+    return np.where(rng.random((count, 1)) < 0.2, shaken, np.where(is_open, np.nan, copies))

@@ -17,7 +17,7 @@ from gradrace.curves.starts import Starts
 _AS_GOOD = 4.0
 # Errors that allow for unequal scatter count once they are so many times the usual ones.
 UNEQUAL = 1.6
-_FINALISTS, _WITNESSES = 3, 24
+_FINALISTS, _WITNESSES, _MOST_SEARCHES = 3, 24, 3
 
 
 class Undefined(Exception):
@@ -58,7 +58,14 @@ class Solution:
 @np.errstate(all="ignore")
 def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
     """`start` has NaN for each parameter that the user left open."""
-    return _least_squares(curve, rows, searched(curve, rows, start, seed))
+    best = _least_squares(curve, rows, searched(curve, rows, start, seed))
+    for further in range(1, _MOST_SEARCHES):
+        # A search that ends at no minimum has often missed the right valley.
+        if best.end.is_minimum:
+            break
+        again = _least_squares(curve, rows, searched(curve, rows, start, seed + further * 2**32))
+        best = again if again.rss < best.rss * (1 - 1e-6) else best
+    return best
 
 
 def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:

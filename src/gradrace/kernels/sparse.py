@@ -18,6 +18,7 @@ from gradrace.tracing.program import Program
 
 # How many rows ahead a row's place is fetched, then its entries, and then their weights.
 _PLACE_AHEAD, _ENTRIES_AHEAD, _WEIGHTS_AHEAD = 8, 4, 1
+_PENALTIES_AHEAD = 24
 _VECTOR = 8
 # Separate sums do not wait for each other.
 _SUMS = 4
@@ -188,6 +189,8 @@ def batch_gradient(
     if penalties:
         for output in k.range(0, outputs):
             for at in k.range(1, used):
+                ahead = k.integer(listed[maths.minimum(at + _PENALTIES_AHEAD, used - 1)])
+                (penalties + ahead * 3).prefetch()
                 column, place = k.integer(listed[at]), (output * used + at) * lanes
                 l2, l1, saved_up = (penalties[column * 3 + part] for part in range(3))
                 weight = params.load((output * size + column) * stride, lanes)

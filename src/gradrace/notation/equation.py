@@ -22,7 +22,7 @@ from gradrace.notation.tokens import (
 )
 from gradrace.notation.vocabulary import FUNCTIONS, GREEK
 from gradrace.tracing.program import Program
-from gradrace.tracing.value import Value, lift, variable
+from gradrace.tracing.value import Value, variable
 
 _QUOTES = '""', "``", "''", "“”", "‘’", "「」"
 _QUOTED = re.compile("|".join(f"{pair[0]}[^{pair[1]}]+{pair[1]}" for pair in _QUOTES))
@@ -138,9 +138,7 @@ def spelled(column: str) -> str:
 
 def _renamed(value: Value, names: dict[str, str]) -> Program:
     inputs = {old: variable(new) for old, new in names.items()}
-    return Program.record(
-        Program.record({"0": value}).run(inputs, lambda op, *args: Value(op, args), lift)
-    )
+    return Program.record(Program.record({"0": value}).applied(inputs))
 
 
 class _Names:

@@ -25,7 +25,7 @@ from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.functions import maximum, minimum
 from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import Program
-from gradrace.tracing.value import Value, lift, variable
+from gradrace.tracing.value import variable
 
 # A parameter starts so far off that the curve moves by this share of the target's spread.
 _OFF_BY = 0.3
@@ -237,7 +237,7 @@ class CurveProblem(Solvable):
                 constants[2 * size + at] * point[at] for at in self._weights
             )
         inputs = self.curve.inputs | dict(zip(names("p", size), params, strict=True))
-        value = self.curve.model.run(inputs, lambda op, *args: Value(op, args), lift)["0"]
+        value = self.curve.model.applied(inputs)["0"]
         error, (factor, limit) = value - variable("target"), constants[-2:]
         inner = maximum(minimum(error, limit), -limit)
         # Unlike the clipped error, 0 times the value is NaN outside the formula's domain.

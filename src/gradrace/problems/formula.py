@@ -40,11 +40,8 @@ class FormulaProblem(Function):
     ) -> None:
         self.formula, self.noise = formula, noise
         self._inputs = [variable(str(place)) for place in range(len(start))]
-        self.value = Program.record({"value": formula.value}).run(
-            dict(zip(formula.variables, self._inputs, strict=True)),
-            lambda op, *args: Value(op, args),
-            lift,
-        )["value"]
+        given = dict(zip(formula.variables, self._inputs, strict=True))
+        self.value = Program.record({"value": formula.value}).applied(given)["value"]
         self._slopes = gradient(self.value, self._inputs)
         self.value_program = _record([self.value])
         # log(x) has a finite slope outside its domain, so the value must signal the break.

@@ -104,7 +104,9 @@ def sparse_gradient(
         width,
         listed.stride,
         table=rows.entries(model.loss.delta),
-        scaling=None if scaling.plain else np.column_stack(centres_and_factors).astype(dtype),
+        scaling=None
+        if scaling.keeps_values
+        else np.column_stack(centres_and_factors).astype(dtype),
         penalties=penalties,
         params=listed.params,
         grads=listed.grads,
@@ -132,9 +134,9 @@ def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
         return sums
 
     for group in lanes.packings(count, width, 1):
-        params = group.pack(points, None if scaling.plain else np.float64)
+        params = group.pack(points, None if scaling.keeps_values else np.float64)
         with np.errstate(all="ignore"):
-            if not scaling.plain:
+            if not scaling.keeps_values:
                 # Scaling the weights spares a look-up for each entry.
                 weights = params.reshape(model.outputs, -1, width)
                 weights[:, :-1] *= scaling.factors[:, None]

@@ -29,7 +29,7 @@ from gradrace.rules.tracing import trace_step
 from gradrace.tracing.javascript import printed
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import is_largest
-from gradrace.tracing.value import Value, lift, variable
+from gradrace.tracing.value import lift, variable
 
 MOST_PARAMETERS, _MOST_INSTRUCTIONS = 12, 2000
 MOST_STEPS = 10_000
@@ -102,16 +102,16 @@ def _objective(problem: Compiled) -> Objective | None:
     point = [variable(f"p{at}") for at in range(problem.size)]
     if isinstance(problem, FormulaProblem):
         given = {str(at): one for at, one in enumerate(point)}
-        loss = _replayed(problem.value_program, given)["0"]
+        loss = problem.value_program.applied(given)["0"]
         return Objective(
-            Program.record(_replayed(problem.slope_program, given) | {"loss": loss}),
+            Program.record(problem.slope_program.applied(given) | {"loss": loss}),
             np.zeros((1, 0)),
         )
     if isinstance(problem, CurveProblem):
         picked = np.linspace(0, problem.rows - 1, min(problem.rows, MOST_ROWS)).astype(int)
         sample, width = problem.sample.picked(picked), problem.curve.width
         given = {f"c{at}": lift(value) for at, value in enumerate(problem.constants.tolist())}
-        terms = _replayed(problem.row_program, given | {"target": variable(f"x{width}")})
+        terms = problem.row_program.applied(given | {"target": variable(f"x{width}")})
         program = Program.record(
             {name: term * variable(f"x{width + 1}") for name, term in terms.items()}
         )
@@ -131,7 +131,7 @@ def _objective(problem: Compiled) -> Objective | None:
     *cells, target, weight = (variable(f"x{at}") for at in range(problem.size + 2))
     score = sum((one * cell for one, cell in zip(point, cells, strict=True)), lift(0.0))
     delta = lift(problem.loss.delta * chunk.scaling.target_factor)
-    row = _replayed(problem.loss.program, {"score": score, "target": target, "delta": delta})
+    row = problem.loss.program.applied({"score": score, "target": target, "delta": delta})
     pulls = [one * l2 for one, l2 in zip(point, problem.penalties()[0].tolist(), strict=True)]
     terms = {str(at): weight * row["slope"] * cells[at] + pulls[at] for at in range(problem.size)}
     penalty = sum((one * pull / 2 for one, pull in zip(point, pulls, strict=True)), lift(0.0))
@@ -139,11 +139,6 @@ def _objective(problem: Compiled) -> Objective | None:
     return Objective(
         Program.record(terms), np.column_stack([features, targets, weights + 0 * targets[:, None]])
     )
-
-
-def _replayed(program: Program, given: dict[str, Value]) -> dict[str, Value]:
-    inputs = {name: variable(name) for name in program.inputs} | given
-    return program.run(inputs, lambda op, *args: Value(op, args), lift)
 
 
 def _function(program: Program, names: Iterable[str]) -> str:

@@ -81,8 +81,8 @@ def data_chart(title: str, x: Array, y: Array, names: tuple[str, str]) -> Chart:
     across = Axis(names[0], with_margin(x))
     if x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12:
         zero = low / 10 * (len(positive) < len(x))
-        title = names[0] + f" (0 is drawn at {number(zero, 2)})" * bool(zero)
-        across, x = Axis(title, ((zero or low) / 1.3, high * 1.3), log=True), np.maximum(x, zero)
+        name = names[0] + f" (0 is drawn at {number(zero, 2)})" * bool(zero)
+        across, x = Axis(name, ((zero or low) / 1.3, high * 1.3), log=True), np.maximum(x, zero)
     some = f" ({len(picked):,} of {len(x):,} rows)" * (len(picked) < len(x))
     dots = Points(x[picked], y[picked], Style(GREY), size=6 if len(x) < 100 else 3.5)
     return Chart(title + some, across, Axis(names[1], with_margin(y)), points=[dots])

@@ -101,6 +101,11 @@ class Scaling:
         centres, factors = (array.astype(dtype).astype(np.float64) for array in (centres, factors))
         return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
 
+    @cached_property
+    def keeps_values(self) -> bool:
+        """As for words and indicators, which are 1 anyway."""
+        return self.plain or bool(np.abs(self.factors - 1).max() < 1e-11 and not self.centres.any())
+
     def units(self, loss: LossScale) -> Units:
         size = 1 / self.target_factor
         if loss.link == "log":

@@ -94,6 +94,11 @@ class Program:
         """Its outputs as recorded values again, so that it can be rewritten."""
         return self.run({name: variable(name) for name in self.inputs}, operate, lift)
 
+    def applied(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        """Its outputs as recorded values, with these in place of some inputs."""
+        inputs = {name: given[name] if name in given else variable(name) for name in self.inputs}
+        return self.run(inputs, lambda op, *args: Value(op, args), lift)
+
     def only(self, names: Iterable[str]) -> Program:
         """The part that gives these outputs."""
         if (key := ("only", *names)) not in self._parts:
