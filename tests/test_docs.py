@@ -41,4 +41,6 @@ def test_links_lead_somewhere(page):
         assert linked.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            # GitHub drops punctuation from anchors.
+            plain = [re.sub(r"[^\w -]", "", heading) for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in plain]

@@ -125,7 +125,8 @@ def test_long_work_shows_progress_on_a_terminal_and_stops_at_ctrl_c(problem):
 @pytest.mark.parametrize("size", [1, 5, 37])
 def test_a_step_touches_nothing_past_a_tensors_end(size):
     torch = pytest.importorskip("torch")
-    from gradrace.torch.race.bound import BoundOptimizer
+    from gradrace.torch import RuleOptimizer
+    from gradrace.torch.race.bound import BoundOptimizer, bound
 
     page = mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, 2 * page), np.float32)
@@ -133,7 +134,9 @@ def test_a_step_touches_nothing_past_a_tensors_end(size):
     assert protect(second_page, ctypes.c_size_t(page), 0) == 0
     param = torch.from_numpy(memory[page // 4 - size : page // 4])
     param.grad = torch.ones(size)
-    BoundOptimizer([param], gradrace.Momentum(lr=0.25)).step()
+    optimizer = bound(RuleOptimizer([param], gradrace.Momentum(lr=0.25)))
+    assert isinstance(optimizer, BoundOptimizer)
+    optimizer.step()
     assert param.tolist() == [-0.25] * size
 
 

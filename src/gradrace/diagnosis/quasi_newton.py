@@ -59,12 +59,19 @@ class QuasiNewton:
             if (distance := self._finish()) is not None:
                 return distance
             gain = (before - self.value) / (abs(before) or 1)
-            if gain < 1e-3 and not self.function.has_jac and self._forward < _COARSEST:
-                # Its values may be noisy, or in single precision.
+            if gain < 1e-3 and self._forward < _COARSEST and self._is_rough(first_lengths):
                 self._forward, self._lengths = 300 * self._forward, first_lengths.copy()
             elif not gain > 1e-12 or abs(self.value) > 1e150:
                 break
         return None
+
+    def _is_rough(self, lengths: Array) -> bool:
+        """Whether its values are too noisy, or too coarsely rounded, for fine differences."""
+        if self.function.has_jac:
+            return False
+        values = self._values(np.outer(self._inward(1e-7 * lengths), np.linspace(0, 2, 5)))
+        size = abs(self.value) + abs(self.function.start_loss)
+        return bool(np.abs(np.diff(values, 2)).max() > 1e-11 * size or not np.ptp(values))
 
     def _values(self, moves: Array) -> Array:
         return self.function.evaluate(self.point[:, None] + moves)
