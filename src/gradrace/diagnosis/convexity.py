@@ -8,6 +8,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.quadratic import Quadratic
+from gradrace.kernels.threads import for_each_matrix
 from gradrace.problems.formula import FormulaProblem, bounds
 from gradrace.tracing.intervals import Interval, exactly, operate
 
@@ -137,7 +138,7 @@ def _has_chord_below(formula: FormulaProblem, visited: Array) -> bool:
     ways = rng.normal(size=(size, count)) * (rng.random((size, count)) < rng.random(count) + 0.2)
     if size <= _MOST_HESSIAN_VARIABLES:
         hessians = np.nan_to_num(formula.hessians(centres[:, ::2]), posinf=0, neginf=0)
-        ways[:, ::2] = np.linalg.eigh(hessians)[1][:, :, 0].T
+        ways[:, ::2] = for_each_matrix(np.linalg.eigh, hessians)[1][:, :, 0].T
     # On a binary grid, the middle of each chord is exact.
     grid = 2.0 ** np.floor(np.log2(np.abs(centres).max(axis=0) + spans) - 40)
     lengths = spans * 10 ** rng.uniform(-2, 0, count)

@@ -25,6 +25,11 @@ def is_wide(rows: Rows) -> bool:
     return rows.columns >= MOST_MATRIX_SIZE or costly
 
 
+def penalty_spares_matrix(rows: Rows, most_columns: float) -> bool:
+    """Whether, under L2, passes over the rows cost less than solving with a matrix does."""
+    return rows.columns >= most_columns or (rows.first.is_sparse and rows.columns > _SMALL_MATRIX)
+
+
 def crowding(rows: Rows) -> float:
     """How many columns share each row. One column's curvature overstates theirs by as much."""
     return min(max(rows.columns / rows.count, 1.0), _MOST_CROWDING)
@@ -44,8 +49,8 @@ class Basis:
         penalties = objective.penalties
         rows = objective.rows
         # A penalty keeps conjugate gradients quick, and there are no more steps than rows.
-        few_rows = penalties[:-1].all() and rows.columns > max(rows.count, _SMALL_MATRIX)
-        if is_wide(rows) or few_rows:
+        most_columns = max(rows.count, _SMALL_MATRIX) + 1
+        if is_wide(rows) or (penalties[:-1].all() and penalty_spares_matrix(rows, most_columns)):
             return cls(None, penalties)
         stacked = np.vstack([objective.root, np.diag(np.sqrt(penalties))[penalties > 0]])
         # A huge penalty on one column must not hide the others.

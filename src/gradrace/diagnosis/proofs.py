@@ -7,6 +7,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.quadratic import Quadratic
 from gradrace.diagnosis.search import newton_steps, spectra
+from gradrace.kernels.threads import for_each_matrix
 from gradrace.problems.formula import FormulaProblem, bounds
 from gradrace.problems.function import Function
 from gradrace.tracing.intervals import EPS, Interval
@@ -92,7 +93,7 @@ def _has_lower_neighbour(function: Function, point: Array) -> bool:
     """Differences along the axes miss a way down from a kink or a corner, so values must agree."""
     rng, size = np.random.default_rng(0), len(point)
     hessian = np.nan_to_num(function.hessians(point[:, None])[0])
-    steepest = np.linalg.eigh(hessian)[1][:, :1]
+    steepest = for_each_matrix(np.linalg.eigh, hessian[None])[1][0, :, :1]
     ways = np.hstack([steepest, np.ones((size, 1)), rng.choice([-1, 1], (size, 8))])
     ways = np.hstack([ways, rng.normal(size=(size, 8))]) * np.maximum(np.abs(point), 1)[:, None]
     value = function.evaluate(point[:, None])[0]
@@ -179,7 +180,8 @@ def _stationary(formula: FormulaProblem, points: Array, radii: Array) -> Array:
 
 def _leads_down(formula: FormulaProblem, points: Array, near: Array) -> Array:
     """Along some axis of the Hessian the function falls, and ever more steeply."""
-    axes = np.linalg.eigh(np.nan_to_num(formula.hessians(points)))[1].transpose(1, 2, 0)
+    hessians = np.nan_to_num(formula.hessians(points))
+    axes = for_each_matrix(np.linalg.eigh, hessians)[1].transpose(1, 2, 0)
     ways = np.concatenate([axes, -axes], axis=1)
     rises = []
     for distance in (1, 4, 16):

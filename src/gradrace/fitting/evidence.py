@@ -11,6 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.validation import Fits, Ridge
+from gradrace.kernels.threads import for_each_matrix
 from gradrace.rows.rows import Chunk, Rows
 from gradrace.tables.columns.levels import has_lone_levels
 
@@ -164,7 +165,8 @@ def _determined(bends: Array, penalties: Array, rows: Array) -> Array:
     """From 0 to 1: how far each weight comes from the data rather than from the penalty."""
     if bends.ndim > 2 and bends.shape[1] <= MOST_EXACT_COLUMNS + 1:
         systems = bends + (penalties + 1e-13)[:, None] * np.eye(bends.shape[1])
-        return np.asarray(1 - penalties * np.linalg.inv(systems).diagonal(0, 1, 2))[:, :-1].clip(0)
+        inverses = for_each_matrix(np.linalg.inv, systems)
+        return np.asarray(1 - penalties * inverses.diagonal(0, 1, 2))[:, :-1].clip(0)
     diagonals, low, high = (
         bends.diagonal(0, 1, 2) if bends.ndim > 2 else bends,
         0 * rows,

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import Solver, is_wide
+from gradrace.diagnosis.newton import Solver, is_wide, penalty_spares_matrix
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
@@ -116,7 +116,7 @@ def choose_penalty(
         rows.columns <= evidence.MOST_EXACT_COLUMNS,
         objective.outputs * len(objective.penalties),
     )
-    has_matrix = not is_wide(rows) and (small or count > 2 * rows.columns)
+    has_matrix = not is_wide(rows) and (small or not penalty_spares_matrix(rows, count / 2))
     shares = class_weights(rows, classes) if classes else np.zeros(1)
     # A rare class tells less than its rows would otherwise.
     telling = count * min(4 * (1 - shares.max()), 1)

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import crowding
+from gradrace.diagnosis.newton import crowding, is_wide
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting.lbfgs import minimise
-from gradrace.kernels.threads import blas_on_one_thread
+from gradrace.kernels.threads import blas_on_one_thread, for_each_matrix
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import Loss
 from gradrace.problems.objective import (
@@ -121,7 +121,8 @@ class ByExpansion(Ridge):
         systems, diagonal = self._hessians.copy(), np.arange(outputs * size)
         systems[:, diagonal, diagonal] += tiled + (_TRACE if outputs == 1 else 1e-9)
         centre = self._centre.ravel()
-        moves = np.linalg.solve(systems, -(self._gradients + tiled * centre)[..., None])[..., 0]
+        downhill = -(self._gradients + tiled * centre)[..., None]
+        moves = for_each_matrix(np.linalg.solve, systems, downhill)[..., 0]
         values, gradients, hessians = self._folds
         held = _quadratic(values, gradients, hessians, moves[:-1]).sum() / self.held_share
         losses = _quadratic(self._values, self._gradients, self._hessians, moves)
@@ -172,7 +173,7 @@ class ByDescent(Ridge):
     def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
         bends, dispersion = self._known[1] if self._known else self.curvature(start)
         penalties = np.broadcast_to(penalties, (self.shape[0], self.shape[2]))
-        crowded = crowding(self.objective.rows)
+        crowded = crowding(rows := self.objective.rows)
         if self._has_matrix:
             inverse = np.linalg.inv(bends[-1] + np.diag(penalties[-1] + 1e-9))
             precondition = partial(_times, inverse)
@@ -180,8 +181,12 @@ class ByDescent(Ridge):
             bends = np.column_stack([bends[:, :-1] / crowded, bends[:, -1]])
             precondition = partial(np.multiply, 1 / (bends + penalties + 1e-9)[:, None])
         start = start or self._at(np.broadcast_to(self._start, self.shape))
-        enough = (_ROUGH_NATS if roughly else _NATS_LEFT) * dispersion / self.rows
+        nats = _ROUGH_NATS if roughly else _NATS_LEFT
         share = 0.0 if self._has_matrix else _SHARE_LEFT * crowded
+        if share and rows.first.is_sparse and not is_wide(rows):
+            # A diagonal understates what is left along correlated columns, and passes are cheap.
+            nats, share = _NATS_LEFT / 10, 0.0
+        enough = nats * dispersion / self.rows
         # The products are thin, so BLAS's own threads would only wait.
         with blas_on_one_thread():
             return minimise(self._at, start, penalties[:, None], precondition, enough, share)

@@ -83,7 +83,7 @@ def _finish() -> None:
 StopFlag = NDArray[np.int64]
 
 _POLL_SECONDS, _WORTH_A_THREAD = 0.1, 2e5
-_POOLS_KEPT = 8
+_POOLS_KEPT, _LARGE_MATRIX = 8, 64
 _alone = ContextVar("alone", default=False)
 _limits: list[Any] = []
 _limiting = threading.Lock()
@@ -194,3 +194,23 @@ def run_all(
         stop[0] = 1
         for future in futures:
             future.cancel()
+
+
+def for_each_matrix(work: Callable[..., Any], *stacks: NDArray[Any]) -> Any:
+    """As `work(*stacks)`, with large matrices side by side, each on one thread.
+
+    LAPACK's own threads gain little, and on a busy machine make it up to a hundred times slower.
+    """
+    if stacks[0].shape[-1] < _LARGE_MATRIX or not len(stacks[0]):
+        return work(*stacks)
+    errors = np.geterr()
+
+    def on_one(place: int, _: StopFlag) -> Any:
+        with np.errstate(**errors):
+            return work(*(stack[place : place + 1] for stack in stacks))
+
+    with blas_on_one_thread():
+        parts = run_all([partial(on_one, place) for place in range(len(stacks[0]))])
+    if isinstance(parts[0], tuple):
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+    return np.concatenate(parts)
