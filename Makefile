@@ -9,10 +9,11 @@ demo: .venv/.base
 
 test: .venv/.dev
 	$(BIN)/python -m compileall -q src
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
 
-# What `make test` skips without Chromium, Triton or a Chinese font.
+# The slow tests, and those that `make test` skips without Chromium, Triton or a Chinese font.
 test-extras: .venv/.dev .venv/.ci
+	$(PYTEST) -m slow
 	$(PYTEST) tests/test_page.py tests/test_figures.py tests/test_torch_back_ends.py \
 		-k "test_page or chinese or triton"
 

@@ -94,6 +94,7 @@ def test_going_on_after_every_few_saves(tmp_path, monkeypatch, verb, source, opt
     assert 0 < deaths < 199 and found == expected
 
 
+@pytest.mark.slow
 def test_kill_9(tmp_path):
     arguments = [
         "race",

@@ -148,6 +148,7 @@ def test_a_death_among_spread_runs(client, killing):
     assert spread.to_dict() == local.to_dict()
 
 
+@pytest.mark.slow
 def test_neither_a_death_nor_the_number_of_workers_changes_averaged_runs(client, killing, table):
     options = {"optimizer": ["adam", "gd"], "lr": [0.01, 0.03, 0.1], "epochs": 3, **LARGE}
     with started(1) as alone:
@@ -158,6 +159,7 @@ def test_neither_a_death_nor_the_number_of_workers_changes_averaged_runs(client,
     assert expected["winner"]["loss"] < 1.1 * expected["problem"]["optimum"]
 
 
+@pytest.mark.slow
 def test_the_command_ends_at_the_optimum_and_cleans_up(client, table, tmp_path):
     options = "--target kind --drop price --memory 2MB --epochs 2 --json".split()  # noqa: SIM905
     (tmp_path / "gradrace-orphan.rows").write_text("of a job that was killed")
@@ -171,6 +173,7 @@ def test_the_command_ends_at_the_optimum_and_cleans_up(client, table, tmp_path):
     assert (fitted["verdict"], done.stderr, list(tmp_path.iterdir())) == ("minimum", "", [])
 
 
+@pytest.mark.slow
 def test_dask_frames(client, killing, table):
     whole = pd.read_csv(table)
     frame, expected = (
@@ -189,6 +192,7 @@ def test_dask_frames(client, killing, table):
 
 
 @pytest.mark.parametrize("silent", [False, True])
+@pytest.mark.slow
 def test_an_unreachable_scheduler(silent):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

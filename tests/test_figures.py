@@ -35,6 +35,7 @@ def page_data(race, path, **look):
     return json.loads(re.search(r'application/json">(.*?)</script>', text)[1])
 
 
+@pytest.mark.slow
 def test_every_form_from_one_command(tmp_path):
     names = {
         ".html": b"<!doctype",
@@ -127,6 +128,7 @@ ODD_RACES = {
 
 
 @pytest.mark.parametrize("name", ODD_RACES)
+@pytest.mark.slow
 def test_odd_races_get_sound_pictures(name, tmp_path):
     race = ODD_RACES[name]()
     data = page_data(race, tmp_path)

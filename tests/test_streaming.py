@@ -139,6 +139,7 @@ def test_a_last_row_of_totals_is_refused(tmp_path):
         gradrace.fit(path, memory="200KB")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     peaks = []
     for rows in (8000, 8000, 40_000):
@@ -170,6 +171,7 @@ def test_a_containers_limit_counts(tmp_path):
             memory_budget(wrong)
 
 
+@pytest.mark.slow
 def test_the_commands_and_ctrl_c_leave_no_files(tmp_path):
     messy_table().write_csv(path := tmp_path / "a.csv")
     (scratch := tmp_path / "scratch").mkdir()

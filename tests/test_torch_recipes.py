@@ -456,6 +456,7 @@ race(with_dropout, loss, shuffled(), HELD, epochs=3, seed=1, checkpoint=sys.argv
 
 @pytest.mark.xdist_group("usual")
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGKILL")
+@pytest.mark.slow
 def test_a_race_goes_on_after_kill_9_and_logs_its_progress(usual, tmp_path, request):
     command = [sys.executable, "-c", SCRIPT, request.path.parent, tmp_path / "saved"]
     killed = subprocess.run(command, capture_output=True, text=True)

@@ -68,6 +68,7 @@ def compiled_for(processor, folder):
     return json.loads(done.stdout)
 
 
+@pytest.mark.slow
 def test_on_this_processor_and_with_avx2_alone(tmp_path):
     own, narrow = (compiled_for(processor, tmp_path) for processor in ("own", "avx2"))
     if own["bytes"] < 32:

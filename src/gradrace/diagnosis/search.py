@@ -34,7 +34,8 @@ def spectra(hessians: Array, unit: Array | float = 1.0) -> tuple[Array, Array, A
     sizes = np.where(diagonal > 0, diagonal, np.where(largest > 0, largest, unit))
     scales = np.maximum(sizes, 1e-300) ** -0.5
     scaled = np.nan_to_num(sound * scales[:, :, None] * scales[:, None, :], posinf=0, neginf=0)
-    return scales, *for_each_matrix(np.linalg.eigh, scaled)
+    values, vectors = for_each_matrix(np.linalg.eigh, scaled)
+    return scales, values, vectors
 
 
 def newton_steps(function: Function, points: Array, slopes: Array, downhill: bool) -> Array:
