@@ -19,10 +19,11 @@ from gradrace.problems.supervised import Examples, problem_for, rows_of
 from gradrace.racing.entrants import entrants_for
 from gradrace.rows.rows import wider
 from gradrace.rows.scaling import Moments
+from gradrace.rules.adaptive import Adagrad, Adam
 
 # Its steps shrink by themselves, so it needs neither a budget nor much of a rate.
-_DEFAULT = "adagrad", 0.3
-_FOR_NETWORKS = "adam", 1e-3
+_DEFAULT = Adagrad, 0.3
+_FOR_NETWORKS = Adam, 1e-3
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,7 @@ class Online:
         moments = rows.moments, rows.target_moments
         problem = problem_for(rows, None, task, examples.names)
         usual, usual_rate = _FOR_NETWORKS if task.hidden else _DEFAULT
-        entrant, *others = entrants_for(
-            problem, replace(options, optimizer=options.optimizer or usual)
-        )
+        entrant, *others = entrants_for(problem, options, [usual])
         setup, steps, taken = entrant.first, options.steps, self.steps
         if others or entrant.lists or (entrant.rates or ())[1:] or not (rule := setup.rule):
             raise InputError("partial_fit takes one rule, one rate and no lists.")

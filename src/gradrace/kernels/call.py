@@ -59,23 +59,28 @@ def bind(kernel: Callable[..., None], *static: Hashable, **arguments: Any) -> Ca
     return Call(_addresses[key], np.array(record, np.int64), arguments)
 
 
-def _flatten(value: Any, record: list[int]) -> Any:
-    """Appends the value's words to the record and gives its type."""
-    if value is None:
-        return None
-    if isinstance(value, dict):
-        return tuple((name, _flatten(item, record)) for name, item in value.items())
-    if isinstance(value, np.ndarray):
-        record.append(value.ctypes.data)
-        return value.dtype.str
-    if isinstance(value, Call):
-        record += [value.address, value.record.ctypes.data]
-        return "call"
-    if isinstance(value, float):
-        record += struct.unpack("q", struct.pack("d", value))
-        return "real"
-    record.append(int(value))
-    return "integer"
+def _flatten(arguments: Mapping[str, Any], record: list[int]) -> tuple[tuple[str, Any], ...]:
+    """Appends each value's words to the record, and gives their names and types."""
+    types = list[tuple[str, Any]]()
+    for name, value in arguments.items():
+        kind: Any = "integer"
+        if isinstance(value, np.ndarray):
+            kind = value.dtype.str
+            record.append(value.ctypes.data)
+        elif value is None:
+            kind = None
+        elif isinstance(value, float):
+            kind = "real"
+            record += struct.unpack("q", struct.pack("d", value))
+        elif isinstance(value, dict):
+            kind = _flatten(value, record)
+        elif isinstance(value, Call):
+            kind = "call"
+            record += [value.address, value.record.ctypes.data]
+        else:
+            record.append(int(value))
+        types.append((name, kind))
+    return tuple(types)
 
 
 def _source(name: str, kernel: Callable[..., None], static: tuple[Any, ...], types: Any) -> str:

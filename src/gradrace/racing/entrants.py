@@ -138,7 +138,9 @@ def spec_text(name: str, keys: Mapping[str, Any]) -> str:
     return ":".join([name, *(f"{key}={text(value)}" for key, value in keys.items())])
 
 
-def entrants_for(problem: Problem, options: Options) -> list[Entrant]:
+def entrants_for(
+    problem: Problem, options: Options, usual: Sequence[type[Rule]] = DEFAULT_RULES
+) -> list[Entrant]:
     """An entrant's own keys override the options that all share."""
     if not isinstance(problem, Network):
         for name in options.given.keys() & {"budget", "baseline"}:
@@ -146,7 +148,7 @@ def entrants_for(problem: Problem, options: Options) -> list[Entrant]:
                 f"--{name} applies to networks only. For a run's length, give --steps."
             )
     specs = options.optimizer
-    if not (listed := _suited(problem, DEFAULT_RULES) if specs is None else as_items(specs)):
+    if not (listed := _suited(problem, usual) if specs is None else as_items(specs)):
         raise InputError("the list of optimizers is empty.")
     expanded = [each for spec in listed for each in _expand(problem, spec)]
     entrants = [_entrant(problem, spec, options) for spec in expanded]

@@ -16,6 +16,7 @@ from gradrace.rows.scaling import Moments, Scaled, Scaling
 
 _FEWEST_CELLS_TO_THIN, _CELLS_AT_ONCE = 2**21, 2**20
 _SAMPLE_ROWS, _MOST_FILLED = 200, 0.1
+_FEWEST_CELLS_FOR_A_KERNEL = 2**12
 
 
 def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
@@ -87,6 +88,17 @@ class DenseRows(Chunk):
     @cached_property
     def own_moments(self) -> Moments:
         origin = self.raw(self.used(slice(1)))[0].astype(np.float64)
+        stored = np.full(self.columns, self.count)
+        sums, squares = self._sums_from(origin)
+        return Moments.from_sums(self.count, self.weight, origin, sums, squares, stored)
+
+    @np.errstate(all="ignore")
+    def _sums_from(self, origin: Array) -> Array:
+        """Of each column's distances from the origin, and of their squares."""
+        if self.count * self.columns < _FEWEST_CELLS_FOR_A_KERNEL:
+            away = self.raw(self.used()) - origin
+            pulls = away if self.weights is None else away * self.weights[self.used(), None]
+            return np.array([pulls.sum(axis=0), (pulls * away).sum(axis=0)])
         shifted = self.with_scaling(Scaling(origin, np.ones(self.columns)))
 
         def add_up(first: int, length: int, stop: StopFlag) -> Array:
@@ -99,7 +111,4 @@ class DenseRows(Chunk):
             [partial(add_up, *stretch) for stretch in self.stretches()],
             effort=self.count * self.columns,
         )
-        with np.errstate(all="ignore"):
-            sums, squares = np.sum(parts, axis=0) / self.weight_factor
-        stored = np.full(self.columns, self.count)
-        return Moments.from_sums(self.count, self.weight, origin, sums, squares, stored)
+        return np.asarray(np.sum(parts, axis=0) / self.weight_factor)
