@@ -215,3 +215,10 @@ def test_intervals_cover_rows_of_any_precision():
     ends = model.predict_frame(x[900:, None], interval=0.9)
     covered = (ends["low"].to_numpy() < y[900:]) & (y[900:] < ends["high"].to_numpy())
     assert covered.mean() == pytest.approx(0.9, abs=0.025)
+
+
+def test_weights_that_count_as_rows_are_said_to():
+    weights = np.tile([100, 25, 4, 1], 100)
+    counts, precisions = (gradrace.fit((X, Y), weight=w, l2=0) for w in (weights, weights / 100))
+    assert "as 13,000 rows" in " ".join(counts.notes) and "rows" not in " ".join(precisions.notes)
+    assert numbers(precisions)[1] == pytest.approx(sm.WLS(Y, with_ones(X), weights).fit().bse)

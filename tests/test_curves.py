@@ -228,3 +228,17 @@ def test_what_the_residuals_show():
         held += low < 8 < high
     assert held >= 15
     assert "scatter much more" in str(gradrace.fit(counts, formula="a*exp(-x/t) + c"))
+
+
+def test_a_phase_far_from_the_origin_does_not_run_off():
+    rng = np.random.default_rng(0)
+    days = 2459000 + np.sort(rng.uniform(0, 200, 150))
+    light = np.sin(2 * np.pi * days / 0.567 + 1) + 12 + rng.normal(0, 0.02, 150)
+    model = gradrace.fit((days, light), formula="y = a*sin(2*pi*x/P + p) + c")
+    assert model.params["P"] == pytest.approx(0.567, rel=1e-4) and "infinity" not in model.reason
+
+
+def test_a_column_with_a_unit_in_brackets_is_no_function():
+    table = pl.DataFrame({"广告费（万元）": TIME, "销量": SIGNAL})
+    with pytest.raises(InputError, match='Did you mean "广告费（万元）"'):
+        gradrace.fit(table, formula="销量 = a*广告费（万元） + b")

@@ -315,3 +315,12 @@ def test_few_rows_for_many_weights_keep_their_penalty(data_dir, seed):
     chosen, plain = (gradrace.fit(few, target=target, l2=l2) for l2 in (None, 0))
     truth = others[target].to_numpy()
     assert error(chosen, others, truth) < 0.9 * error(plain, others, truth)
+
+
+def test_correlated_numbers_beside_many_levels_keep_a_weak_penalty():
+    rng, rows = np.random.default_rng(0), 3050
+    codes, (a, apart, noise) = rng.integers(1500, size=7 * rows), rng.normal(size=(3, 7 * rows))
+    y = a - apart / 10 + noise
+    frame = pl.DataFrame({"code": codes, "a": a, "b": a + apart / 10, "y": y})
+    model = gradrace.fit(frame[:rows], categorical="code")
+    assert error(model, frame[rows:], y[rows:]) < 1.01 * np.mean(noise[rows:] ** 2)

@@ -319,3 +319,8 @@ def test_minima_on_bounds(formula, bounds, best):
     assert race.winner.params == pytest.approx(best, abs=1e-5)
     low, high = np.transpose(race.problem["bounds"])
     assert not any(((run.path < low) | (run.path > high)).any() for run in race.runs)
+
+
+def test_a_loss_that_keeps_growing_is_counted_as_diverged():
+    race = gradrace.race("x^2", start=1, optimizer="gd", lr=[0.3, 1.05], steps=10)
+    assert "1 of 2 runs diverged" in str(race)

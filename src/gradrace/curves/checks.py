@@ -68,7 +68,8 @@ def inspect(curve: Curve, rows: Sample, point: Array, fewer: Sample | None = Non
     errors = np.linalg.norm(spread, axis=1) * max(misfit / freedom, rounding**2) ** 0.5
     if is_minimum and not (errors > 30 * np.abs(point))[curve.others].any():
         return found
-    runaway = _runaway(curve, fewer or rows, point, free & ~(undetermined & is_minimum))
+    among = free & ~(undetermined & is_minimum) & ~_are_phases(curve, fewer or rows, point)
+    runaway = _runaway(curve, fewer or rows, point, among)
     return replace(found, runaway=runaway, is_minimum=is_minimum and not runaway.any())
 
 
@@ -107,6 +108,16 @@ def _curves_up(curve: Curve, rows: Sample, point: Array, spread: Array, noise: f
     slopes = -np.einsum("spr,sr->sp", factors[:, :-1], factors[:, -1])[:, back] @ spread
     hessian = np.subtract(*np.split(slopes, 2)) / (2 * lengths)
     return bool(np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian + hessian.T)[0] > 0)
+
+
+def _are_phases(curve: Curve, rows: Sample, point: Array) -> Array:
+    """A whole turn of each leaves the curve as it is, and half a turn does not."""
+    here, turns = curve.values(point, rows.columns), np.pi * np.eye(len(point))
+    half, whole = (
+        np.array([np.abs(curve.values(moved, rows.columns) - here).max() for moved in points])
+        for points in (point + turns, point + 2 * turns)
+    )
+    return np.asarray(whole < 1e-4 * half)
 
 
 def _runaway(curve: Curve, rows: Sample, point: Array, among: Array) -> Array:

@@ -146,7 +146,7 @@ class FunctionDiagnosis(Diagnosis):
         if not (falls or (goal is not None and self.survey.falls_from(goal, goal - point))):
             return None
         reached = number(run.loss if math.isfinite(run.loss) else losses[usable[-1]], 4)
-        return Verdict("unbounded", f"It fell to {reached}, and f goes on down without limit.")
+        return Verdict("unbounded", f"It got to {reached}, and f goes on down without limit.")
 
     def _of_settled(self, run: Record, way: WayDown) -> Verdict | None:
         if way.arrived:
@@ -201,7 +201,7 @@ class FunctionDiagnosis(Diagnosis):
             )
         return (
             f"It ended at {loss} with a slope of {number(slope, 2)}, and no minimum could be "
-            "confirmed further down."
+            "confirmed further down. That needs a bottom that curves up in every direction."
         )
 
     def _minimum_text(self, way: WayDown) -> str:

@@ -173,6 +173,10 @@ class NetworkDiagnosis(Diagnosis):
         dropped = sum(run.fate == "dropped" for run in self.runs)
         return {"optimum": None, "network": True, "dropped": dropped}
 
+    def has_diverged(self, run: Record) -> bool:
+        """A network's loss may rise for a while, and recover."""
+        return run.diverged
+
     def judge(self, runs: Sequence[Record]) -> list[Verdict]:
         return list(map(self._verdict, runs))
 

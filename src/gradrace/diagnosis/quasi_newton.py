@@ -10,6 +10,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.search import tolerances
+from gradrace.kernels.threads import for_each_matrix
 from gradrace.problems.python_function import PythonFunction
 from gradrace.tracing.intervals import EPS
 
@@ -207,7 +208,8 @@ class QuasiNewton:
                     axes = axes * np.fmax(factors, np.fmin(np.sqrt(floor / bends), 1))
                     continue
             scales = np.fmax(bends, 1e-300) ** -0.5
-            values, vectors = np.linalg.eigh(model.hessian * scales * scales[:, None])
+            scaled = model.hessian * scales * scales[:, None]
+            (values,), (vectors,) = for_each_matrix(np.linalg.eigh, scaled[None])
             if values[0] < -0.01 or not values[-1] > 0:
                 return None
             # Along these the function rises alike, so that differences err by a share of each.

@@ -89,6 +89,9 @@ class Diagnosis(ABC):
         """The parameters of a convex model's optimum, in the units of training."""
         return None
 
+    def has_diverged(self, run: Record) -> bool:
+        return run.diverged or bool(self.grown(run))
+
     def grown(self, run: Record) -> Verdict | None:
         """A loss may be growing without limit, and not yet have reached the ceiling."""
         if not run.loss > self.problem.start_loss:

@@ -24,6 +24,8 @@ class Errors(NamedTuple):
     values: Array
     # For least squares, a row's leverage is the squared length of [x - centres, 1] @ this.
     leverage: Array | None
+    # The rows that they stand for.
+    observations: float
 
 
 @np.errstate(all="ignore")
@@ -62,7 +64,7 @@ def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
     variances = np.einsum("ij,ojk,ik->oi", along, covariances, along, optimize=True) / rows
     values = np.where(known, np.sqrt(variances) * scaling.units(loss).score, np.nan)
     leverage = axes * np.append(scaling.factors, scaling.ones)[:, None] / rows**0.5
-    return Errors(values, leverage if loss.bends == "constant" else None)
+    return Errors(values, leverage if loss.bends == "constant" else None, rows)
 
 
 def _group_slopes(

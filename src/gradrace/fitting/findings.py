@@ -110,6 +110,7 @@ class Findings:
             self._stale(),
             self._perfect(),
             self._negative(),
+            self._counted(),
         )
         return list(filter(None, notes))
 
@@ -174,7 +175,17 @@ class Findings:
             return f"On held-out rows the model beats the baseline by only {gain:.1%} of its loss."
         constant = baseline(self.trained.problem.loss)
         chance = ", beyond what chance gives" * (gain >= _LEAST_GAIN)
-        return f"On held-out rows the model is no better than the baseline, {constant}{chance}."
+        judged = "By its loss on held-out rows," if classes else "On held-out rows"
+        return f"{judged} the model is no better than the baseline, {constant}{chance}."
+
+    def _counted(self) -> str | None:
+        rows = self.trained.problem.rows
+        if not self.errors or self.groups or (count := self.errors.observations) == rows:
+            return None
+        return (
+            f"The weights are whole numbers, so the standard errors count them as {count:,.0f} "
+            "rows. If they are precisions, such as 1/σ², divide them by the largest."
+        )
 
     def _stale(self) -> str | None:
         if not (self.latest and self.held_out):

@@ -207,7 +207,7 @@ class _Names:
             yield from (self._column(factor, at) for factor in factors[1:])
         elif word.lower() in FUNCTIONS and word.lower() not in ("min", "max"):
             raise self._source.error(at, f"{word} needs brackets around its argument.")
-        elif bracket and len(pieces_of(word)) != 1:
+        elif bracket and len(pieces_of(word)) != 1 and not self._near_column(word):
             nearest = suggest(word, FUNCTIONS)
             hint = nearest if nearest.endswith("?") else f"For a product, write {word}*(...)."
             raise self._source.error(at, f"unknown function {word}. {hint}")
@@ -232,13 +232,16 @@ class _Names:
         return Token("variable", name, at)
 
     def _parameter(self, word: str, at: int) -> Token:
-        if column := next((one for one in self._all if self._is_near(word, one)), None):
+        if column := self._near_column(word):
             raise self._source.error(
                 at,
                 f"{word} is no column. Did you mean {spelled(column)}? "
                 "For a parameter, rename it or name it in --start.",
             )
         return Token("variable", self._spellings.setdefault(canonical(word), word), at)
+
+    def _near_column(self, word: str) -> str | None:
+        return next((one for one in self._all if self._is_near(word, one)), None)
 
     def _is_near(self, word: str, column: str) -> bool:
         ours, theirs, is_used = name_key(word), name_key(column), column in self._exact

@@ -151,8 +151,8 @@ def _penalty(summary: Mapping[str, Any]) -> str:
     if not other or best >= other:
         return f"Cross-validation chose {which}."
     return (
-        f"Cross-validation chose {which}. That lowers its held-out loss by {1 - best / other:.1%}, "
-        f"to {number(best, 4)} from {number(other, 4)} {against}."
+        f"Cross-validation chose {which}. In its own folds, that lowers the loss by "
+        f"{1 - best / other:.1%}, to {number(best, 4)} from {number(other, 4)} {against}."
     )
 
 

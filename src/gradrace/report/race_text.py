@@ -217,7 +217,7 @@ def _effort(outcome: Outcome) -> str:
     fixed = (*problem.fixed_batches, *map(type, SOLVERS.values()))
     free = [setup for setup in setups if type(setup.optimizer) not in fixed]
     batches = {problem.batch_rows(setup.batch_size) for setup in free} - {None}
-    failures = sum(record.diverged for record in records)
+    failures = sum(map(outcome.diagnosis.has_diverged, records))
     diverged = f"; {failures:,} of {counted(len(records), 'runs')} diverged"
     return (
         f"{counted(len(outcome.standings), 'optimizers')}{each}, "

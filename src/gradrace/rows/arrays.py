@@ -38,7 +38,8 @@ def _numeric(name: str, array: Array) -> Array:
         try:
             return array.astype(np.float32 if array.itemsize == 2 else np.float64)
         except (TypeError, ValueError) as error:
-            raise InputError(f"{name} must hold numbers only: {error}.") from None
+            cure = " For columns of text, give gradrace.fit the whole frame." * (name == "X")
+            raise InputError(f"{name} must hold numbers only: {error}.{cure}") from None
     raise InputError(f"{name} must hold real numbers, not {array.dtype.name}.")
 
 
