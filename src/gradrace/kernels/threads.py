@@ -205,12 +205,13 @@ def for_each_matrix(work: Callable[..., Any], *stacks: NDArray[Any]) -> Any:
         return work(*stacks)
     errors = np.geterr()
 
-    def on_one(place: int, _: StopFlag) -> Any:
+    def on_some(some: Sequence[NDArray[Any]], _: StopFlag) -> Any:
         with np.errstate(**errors):
-            return work(*(stack[place : place + 1] for stack in stacks))
+            return work(*some)
 
+    shares = [np.array_split(stack, min(thread_count(), len(stack))) for stack in stacks]
     with blas_on_one_thread():
-        parts = run_all([partial(on_one, place) for place in range(len(stacks[0]))])
+        parts = run_all([partial(on_some, some) for some in zip(*shares, strict=True)])
     if isinstance(parts[0], tuple):
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
     return np.concatenate(parts)
