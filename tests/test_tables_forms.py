@@ -105,6 +105,12 @@ def test_a_tiny_gbk_file(read, names):
     assert (*data.columns, data.target_name) == names
 
 
+def test_utf_8_that_mixes_accents_with_chinese(read):
+    towns = ["Maë Vâré-Siçsögâ", "北京"] * 20
+    data = read(("城市,y\n" + "".join(f"{town},{y}\n" for y, town in enumerate(towns))).encode())
+    assert set(data.columns) == {f"城市={town}" for town in towns}
+
+
 def test_positions_count_from_one(read):
     data = read(BODY, 1, ["2"])
     assert numbers(data) == [[row[2], row[0]] for row in NUMBERS]

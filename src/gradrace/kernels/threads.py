@@ -199,7 +199,7 @@ def run_all(
 def for_each_matrix(work: Callable[..., Any], *stacks: NDArray[Any]) -> Any:
     """As `work(*stacks)`, with large matrices side by side, each on one thread.
 
-    LAPACK's own threads gain little, and on a busy machine make it up to a hundred times slower.
+    LAPACK's own threads gain little, and on a busy machine make it many times slower.
     """
     if stacks[0].shape[-1] < _LARGE_MATRIX or not len(stacks[0]):
         return work(*stacks)

@@ -127,6 +127,9 @@ def _guess_encoding(path: Path, sample: bytes, likely: str | None) -> str:
     if len(sample) == _ENCODING_SAMPLE_BYTES and line_end > 0:
         # An even cut at a line end splits no character, in UTF-16 either.
         sample = sample[: line_end + line_end % 2]
+    # The library would take UTF-8 that mixes accents with Chinese for something tidier.
+    if b"\0" not in sample and sample.decode(errors="ignore").encode() == sample:
+        return "utf-8"
     others = [likely] if likely and not likely.lower().startswith("utf") else ["gb18030", "cp1252"]
     candidates = ["utf_8", "utf_16", *(["utf_16_le", "utf_16_be"] if b"\0" in sample else others)]
     # A table of numbers has few letters to judge by. Offered every encoding, the library takes
