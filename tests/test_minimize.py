@@ -317,3 +317,8 @@ def test_noisy_values_still_lead_down():
     rng = np.random.default_rng(0)
     result = gradrace.minimize(lambda x: np.sum((x - 2) ** 2) + 1e-6 * rng.normal(), [0, 0])
     assert result.x == pytest.approx(2, abs=0.05)
+
+
+def test_a_flat_bottom_is_named_as_the_obstacle():
+    result = gradrace.minimize(lambda x: (x[0] - 1) ** 4, [3.0])
+    assert result.verdict == "undecided" and "curves up in every direction" in result.message

@@ -199,9 +199,11 @@ class FunctionDiagnosis(Diagnosis):
                 f"The gradient is 0 at f = {loss}, but that shows no minimum here: the ground is "
                 "flat or kinked, or its slope is lost in rounding."
             )
+        # A formula can be decided at a kink or on flat ground too.
+        needs = " That needs a bottom that curves up in every direction." * self.function.in_python
         return (
             f"It ended at {loss} with a slope of {number(slope, 2)}, and no minimum could be "
-            "confirmed further down. That needs a bottom that curves up in every direction."
+            f"confirmed further down.{needs}"
         )
 
     def _minimum_text(self, way: WayDown) -> str:
