@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def run(*args):
 @pytest.mark.filterwarnings("ignore:Filled 1 blank")
 @each("model")
 def test_models_predict_the_same(folder, case):
-    found = run("predict", folder / case["model"], folder / case["input"])
+    found = run("predict", folder / case["model"], folder / case["input"], *case.get("options", []))
     assert_frame_equal(
         pl.read_csv(io.StringIO(found)),
         pl.read_csv(folder / case["predictions"]),
@@ -81,12 +82,25 @@ def test_checkpoints_go_on_from_where_they_were(folder, case, tmp_path, monkeypa
     found = json.loads(run(*case["command"].split(), "--checkpoint", case["checkpoint"], "--json"))
     # The first training of all starts from the saved steps and weights.
     # A default fit no longer races at all.
-    assert bool(segments) != case["command"].startswith("fit") and set(segments) <= reached
+    assert bool(segments) != case["command"].startswith("fit")
+    # A job that was cut off before its first save has only its identity to go on from.
+    assert set(segments) <= reached if reached else not any(step for step, _ in segments)
     loss = min(own["loss"] for own in found.get("runs", [found]) if own["loss"] is not None)
     if case["same_result"]:
         assert loss == pytest.approx(case["best_loss"], rel=1e-9)
     else:
         assert loss < 2 * case["best_loss"]
+
+
+@pytest.mark.slow
+def test_a_pytorch_checkpoint_is_taken_for_its_job(tmp_path, monkeypatch, capsys):
+    folder = FOLDERS[1]
+    for name in ("torch.checkpoint", "rows.csv"):
+        shutil.copyfile(folder / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    runpy.run_path(str(folder / "torch_job.py"))
+    assert float(capsys.readouterr().out) == pytest.approx(expected(folder)["torch_loss"], rel=1e-4)
 
 
 def test_grown_grids_go_back_to_their_own_entrants(tmp_path):
