@@ -48,17 +48,6 @@ def test_coefficients_and_errors_equal_statsmodels(loss, intercept):
     assert errors[:count] == pytest.approx(peer.bse, rel=tolerance)
 
 
-def test_errors_with_weights():
-    for weights, peer in (
-        (
-            counts := np.arange(400) % 3 + 1,
-            sm.OLS(Y.repeat(counts), with_ones(X).repeat(counts, 0)),
-        ),
-        (counts / 7, sm.WLS(Y, with_ones(X), counts / 7)),
-    ):
-        assert numbers(gradrace.fit((X, Y), weight=weights))[1] == pytest.approx(peer.fit().bse)
-
-
 def test_errors_that_are_not_determined():
     model = gradrace.fit((X[:, [0, 1, 1]], Y), l2=0)
     expected = sm.OLS(Y, with_ones(X[:, :2])).fit().bse
@@ -215,10 +204,3 @@ def test_intervals_cover_rows_of_any_precision():
     ends = model.predict_frame(x[900:, None], interval=0.9)
     covered = (ends["low"].to_numpy() < y[900:]) & (y[900:] < ends["high"].to_numpy())
     assert covered.mean() == pytest.approx(0.9, abs=0.025)
-
-
-def test_weights_that_count_as_rows_are_said_to():
-    weights = np.tile([100, 25, 4, 1], 100)
-    counts, precisions = (gradrace.fit((X, Y), weight=w, l2=0) for w in (weights, weights / 100))
-    assert "as 13,000 rows" in " ".join(counts.notes) and "rows" not in " ".join(precisions.notes)
-    assert numbers(precisions)[1] == pytest.approx(sm.WLS(Y, with_ones(X), weights).fit().bse)

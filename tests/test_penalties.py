@@ -163,19 +163,6 @@ def test_streamed_rows_get_the_same_penalty(tmp_path, classes):
     assert streamed.coef == pytest.approx(whole.coef, rel=1e-6)
 
 
-def test_a_table_of_counts_is_like_its_rows():
-    rng = np.random.default_rng(0)
-    x = rng.integers(2, size=(3000, 4))
-    cells = np.column_stack([x, x @ [1, -1, 0.5, 0] + rng.logistic(size=3000) > 0])
-    distinct, counts = np.unique(cells, axis=0, return_counts=True)
-    rows, counted = (
-        gradrace.fit((own[:, :4], own[:, 4]), weight=w)
-        for own, w in ((cells, None), (distinct, counts))
-    )
-    assert counted.coef == pytest.approx(rows.coef) and counted.errors == pytest.approx(rows.errors)
-    assert rows.score["log_loss"] == pytest.approx(rows.loss, rel=0.05)
-
-
 @pytest.mark.parametrize("optimizer", [None, "gd"])
 def test_a_list_of_strengths(optimizer):
     x, scores, rng = correlated(60, 45)

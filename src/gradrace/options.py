@@ -26,6 +26,8 @@ Columns = str | int | Sequence[str | int]
 
 AUTO = "auto"
 VIEWS = ("paths", "surface", "loss", "rates", "settings", "step", "frequency")
+# For arrays, these have a value for each row.
+BY_ROW = ("weight", "count", "group", "time")
 _MOST_PENALTIES = 200
 _DURATION = r"(\d*\.?\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -259,7 +261,16 @@ class Options:
     drop: Any = _column_list("Columns to leave out.")
     categorical: Any = _column_list("Columns to read as categories.")
     text: Any = _column_list("Columns of free text, to read as words.")
-    weight: Any = _model("COLUMN", "How much each row counts. For arrays, a number for each row.")
+    weight: Any = _option(
+        _READ,
+        "COLUMN",
+        "How precise each row is, or its exposure or number of trials. For arrays, a number for "
+        "each row.",
+        "model",
+    )
+    count: Any = _model(
+        "COLUMN", "How many identical rows each row stands for. For arrays, a number for each row."
+    )
     keep: Any = _option(
         "predict", "A,B", "Input columns to copy to the output.", check=_columns, repeats="joined"
     )
@@ -362,6 +373,12 @@ class Options:
                 name in ("noise", "validation") and isinstance(value, int | float) and not value
             )
         ]
+
+    def check_named_columns(self) -> None:
+        """Refuses values for each row, which only arrays take. A table's are named columns."""
+        for name in BY_ROW:
+            if not isinstance(getattr(self, name), str | int | None):
+                raise InputError(f"for a table, {name} names a column.")
 
     def refuse(self, what: str, *subjects: Subject, but: Collection[str] = ()) -> None:
         """An option that would do nothing is an error, never ignored."""

@@ -27,7 +27,7 @@ from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Checkpoint, has_old_defaults
 from gradrace.engine.format_1 import OLD_DEFAULTS
 from gradrace.fitting.data import Storage
-from gradrace.options import DECLARED, Options, flag_of, in_keywords
+from gradrace.options import BY_ROW, DECLARED, Options, flag_of, in_keywords
 from gradrace.problems.problem import Problem
 from gradrace.racing.search import Progress
 from gradrace.report.look import Look
@@ -42,8 +42,6 @@ if TYPE_CHECKING:
 _LARGEST_CHUNK, _SMALLEST_CHUNK, _CHUNKS_IN_BUDGET = 2**26, 2**16, 16
 # In an object's repr, it differs from process to process.
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
-# For arrays, these have a value for each row.
-_BY_ROW = ("weight", "group", "time")
 _TORCH_ARGUMENTS = "make_model, loss_fn, train_loader, validation_loader"
 _QUIET_SECONDS, _BAR, _WIDTH = 0.7, 30, 70
 _FIRST_LOGGED, _LOGGED_APART = 2, 60
@@ -85,7 +83,7 @@ class Request:
         options, texts = self.options, {"the command": self.options.verb}
         for key in (key for key in options.given if DECLARED[key].identifies):
             value, flag = _plain(options.given[key]), flag_of(key)
-            typed = _can_be_typed(value) and key not in _BY_ROW
+            typed = _can_be_typed(value) and key not in BY_ROW
             words = _words(key, value) if typed else [_literal(key, value)]
             text = _ADDRESS.sub("", " ".join(word for word in words if word != flag)) or "on"
             checksum = f"{text[:60]}... ({zlib.crc32(text.encode()):x})"
@@ -242,7 +240,7 @@ def _words(key: str, value: Any) -> list[str]:
 
 
 def _literal(key: str, value: Any) -> str:
-    if key == "args" or (key in _BY_ROW and not isinstance(value, str | int)):
+    if key == "args" or (key in BY_ROW and not isinstance(value, str | int)):
         return key
     if key == "scheduler" and not isinstance(value, str):
         return "client"

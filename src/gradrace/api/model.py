@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,7 @@ from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
+from gradrace.fitting.examples import checked_weights
 from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
 from gradrace.models.intervals import WIDEST
@@ -27,11 +28,21 @@ from gradrace.rows.arrays import as_features, check_finite
 from gradrace.rows.rows import Chunk, wider
 from gradrace.tables.columns.encoding import ColumnEncoding, unseen_levels
 from gradrace.tables.options import ReadOptions
-from gradrace.tables.schema import Schema
+from gradrace.tables.schema import NewRows, Schema
 from gradrace.tables.surprises import Surprises
 
-_READING = [name for name in options_of("predict") if name not in ("keep", "interval")]
-_documented = documented("predict", "keep", "interval")
+_OF_FRAMES = "keep", "interval", "weight"
+_READING = [name for name in options_of("predict") if name not in _OF_FRAMES]
+_documented = documented("predict", *_OF_FRAMES)
+
+
+class _Batch(NamedTuple):
+    """Some new rows, and the model that takes their features."""
+
+    model: Any
+    features: Any
+    kept: Mapping[str, pl.Series] = {}
+    weights: Array | None = None
 
 
 def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
@@ -95,7 +106,7 @@ class Model:
     @_documented
     def predict(self, data: Any, **options: Any) -> Array:
         """A value or a class for each row of `data`: a file, a data frame or an array."""
-        parts = [model.predict(rows) for model, rows, _ in self._read(data, options)]
+        parts = [model.predict(rows) for model, rows, *_ in self._read(data, options)]
         return np.concatenate(parts)
 
     @_documented
@@ -103,7 +114,7 @@ class Model:
         """Probabilities for each row of `data`, with a column for each of `classes`."""
         if not self._classes:
             raise InputError("a regression model has no probabilities. Use predict.")
-        parts = [model.log_probabilities(rows) for model, rows, _ in self._read(data, options)]
+        parts = [model.log_probabilities(rows) for model, rows, *_ in self._read(data, options)]
         return np.asarray(np.exp(np.concatenate(parts)))
 
     @documented("predict")
@@ -119,7 +130,10 @@ class Model:
     ) -> Iterator[pl.DataFrame]:
         """`predict_frame` in pieces, where `data` does not fit in memory."""
         share = None if interval is None else self._checked_share(interval)
-        for numbers, features, kept in self._read(data, options, keep):
+        if (weight := options.pop("weight", None)) is not None and not share:
+            raise InputError("In predict, --weight shapes the intervals. Add --interval 0.9")
+        weight = bool(share) if weight is None else weight
+        for numbers, features, kept, weights in self._read(data, options, keep, weight):
             results = {"prediction": numbers.predict(features)}
             if classes := self._classes:
                 shares = np.exp(numbers.log_probabilities(features)).T
@@ -127,7 +141,7 @@ class Model:
                     name = str(label).lower() if isinstance(label, bool) else label
                     results[f"p_{name}"] = column
             if share:
-                results["low"], results["high"] = numbers.interval(features, share)
+                results["low"], results["high"] = numbers.interval(features, share, weights)
             for name in kept.keys() & results.keys():
                 raise InputError(
                     f"--keep {name} would clash with a column of the output. Rename it."
@@ -189,35 +203,34 @@ class Model:
         return dict(zip(classes, values, strict=True)) if values[1:] else values[0]
 
     def _read(
-        self, data: Any, keywords: dict[str, Any], keep: Columns | None = None
-    ) -> Iterator[tuple[Any, Any, dict[str, pl.Series]]]:
+        self, data: Any, keywords: dict[str, Any], keep: Columns | None = None, weight: Any = False
+    ) -> Iterator[_Batch]:
+        """`weight` is a column, a value for each row, or True for training's column if present."""
         for key in keywords.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
         options = Options.of("predict", keywords | {"keep": keep})
         schema, surprises, notes = self._schema, Surprises(), list[str]()
         is_frame = hasattr(data, "columns")
-        if is_frame and not options.given and (plain := schema.plain_features(data)) is not None:
-            yield self._numbers, self._counted(plain, surprises), {}
+        is_plain = (
+            is_frame
+            and not options.given
+            and (weight is False or (weight is True and not schema.weight))
+        )
+        if not isinstance(weight, str | int):
+            yield self._with_weights(list(self._read(data, keywords, keep)), weight)
+            return
+        if is_plain and (plain := schema.plain_features(data)) is not None:
+            yield _Batch(self._numbers, self._counted(plain, surprises))
         elif is_frame or isinstance(data, str | os.PathLike):
             memory = memory_budget(options.memory)
             reading, kept = ReadOptions.of(options), options.keep or []
-            for rows in schema.read(data, reading, notes, kept, None, memory, surprises):
-                if isinstance(self._numbers, FittedCurve):
-                    features = np.column_stack([field.values for field in rows.fields])
-                    yield self._numbers, self._counted(features, surprises), rows.kept
-                    continue
-                numbers, features = self._numbers, schema.encode(rows, surprises)
-                check_finite("the data", features, schema.features)
-                schema.count_far(features, surprises)
-                if unseen := unseen_levels(schema.columns, features):
-                    from scipy.sparse import csr_array, hstack
-
-                    features = hstack([features, csr_array(unseen[0])], format="csr")
-                    numbers = numbers.with_sums(unseen[1])
-                yield numbers, features, rows.kept
+            for rows in schema.read(data, reading, notes, kept, None, memory, surprises, weight):
+                yield _Batch(*self._encoded(rows, surprises), rows.kept, rows.weights)
         else:
             options.refuse("an array", "reading")
-            yield self._numbers, self._counted(self._checked_array(data), surprises), {}
+            if not isinstance(weight, bool):
+                raise InputError("for arrays, weight needs one number for each row.")
+            yield _Batch(self._numbers, self._counted(self._checked_array(data), surprises))
         if (
             isinstance(curve := self._numbers, FittedCurve)
             and curve.equation.response.instructions[1:]
@@ -225,6 +238,27 @@ class Model:
             notes.append(f"The predictions are of {curve.equation.left}.")
         for note in (*surprises.notes(), *notes):
             warnings.warn(note, stacklevel=4)
+
+    def _with_weights(self, batches: list[_Batch], weight: Any) -> _Batch:
+        if batches[1:]:
+            raise InputError("for a table that does not fit in memory, weight names a column.")
+        return batches[0]._replace(weights=checked_weights(weight, batches[0].features.shape[0]))
+
+    def _encoded(self, rows: NewRows, surprises: Surprises) -> tuple[Any, Any]:
+        """Returns the model and its features. Unseen levels give both a few more."""
+        if isinstance(self._numbers, FittedCurve):
+            features = np.column_stack([field.values for field in rows.fields])
+            return self._numbers, self._counted(features, surprises)
+        schema = self._schema
+        features = schema.encode(rows, surprises)
+        check_finite("the data", features, schema.features)
+        schema.count_far(features, surprises)
+        if not (unseen := unseen_levels(schema.columns, features)):
+            return self._numbers, features
+        from scipy.sparse import csr_array, hstack
+
+        features = hstack([features, csr_array(unseen[0])], format="csr")
+        return self._numbers.with_sums(unseen[1]), features
 
     def _counted(self, features: Any, surprises: Surprises) -> Any:
         self._schema.count_far(features, surprises)

@@ -54,6 +54,7 @@ def race(
     categorical: Columns | None = None,
     text: Columns | None = None,
     weight: str | int | ArrayLike | None = None,
+    count: str | int | ArrayLike | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,

@@ -104,11 +104,12 @@ def _located(source: Any, options: Options) -> Any:
 def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
     if isinstance(source := _located(source, options), BuiltInTable):
         features, targets, columns = source.load()
-        examples = replace(array_examples(features, targets, options.weight), columns=(*columns,))
+        examples = array_examples(features, targets, options.weight, options.count)
+        examples = replace(examples, columns=(*columns,))
         task = options.task or (None if options.loss else source.task)
         options = replace(options, task=task, scale=options.scale and source.scalable)
     elif isinstance(source, tuple):
-        examples = array_examples(source[0], source[1], options.weight)
+        examples = array_examples(source[0], source[1], options.weight, options.count)
     else:
         # Polars takes a while to load, and a formula or an array needs none of it.
         from gradrace.fitting.reading import read_data
@@ -126,6 +127,7 @@ def _curve(source: Any, options: Options, notes: list[str], storage: Storage) ->
         "formula",
         "target",
         "weight",
+        "count",
         "loss",
         *["scale"] * (options.verb == "race"),
     }

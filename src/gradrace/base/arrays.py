@@ -72,3 +72,8 @@ class Numbered(Sequence[str]):
         wide = np.zeros((*values.shape[:-1], self.width))
         wide[..., self.places] = values
         return wide
+
+
+def is_uniform(values: Array) -> bool:
+    """Returns whether positive values, such as weights, are all the same apart from rounding."""
+    return bool(np.ptp(values) <= 1e-12 * values.max())

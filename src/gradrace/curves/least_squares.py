@@ -40,15 +40,36 @@ class Sample:
     columns: Array
     targets: Array
     weights: Array | None = None
+    # How many observations each row stands for. They are a factor of `weights` already.
+    repeats: Array | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def row_repeats(self) -> Array:
+        return np.ones(len(self)) if self.repeats is None else self.repeats
+
+    @property
+    def observations(self) -> float:
+        """The number of rows, where each counts as often as it is repeated."""
+        return len(self) if self.repeats is None else float(self.repeats.sum())
+
+    @property
+    def precisions(self) -> Array:
+        """The weight of one observation of each row."""
+        return self.counts / self.row_repeats
+
+    @property
+    def mean_precision(self) -> float:
+        return 1.0 if self.weights is None else float(self.weights.sum()) / self.observations
 
     def picked(self, rows: Any, factors: Array | None = None) -> Sample:
         """`factors` multiply the weights."""
         weights = None if self.weights is None else self.weights[rows]
         weights = weights if factors is None else factors if weights is None else weights * factors
-        return Sample(self.columns[:, rows], self.targets[rows], weights)
+        repeats = None if self.repeats is None else self.repeats[rows]
+        return Sample(self.columns[:, rows], self.targets[rows], weights, repeats)
 
     @property
     def counts(self) -> Array:

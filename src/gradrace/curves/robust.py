@@ -6,13 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.checks import inspect
+from gradrace.curves.checks import Inspection, inspect
 from gradrace.curves.least_squares import Curve, Sample, descend
 from gradrace.curves.search import Found
 from gradrace.curves.solution import UNEQUAL, Solution, plainest, sandwich, searched
 
 # Huber's threshold in standard deviations, and the median of a normal variable's size.
 HUBER_THRESHOLD, NORMAL_MEDIAN = 1.345, 0.6744897501960817
+# The size that four fifths of a normal variable stay below.
+_NORMAL_FOUR_FIFTHS = 1.2815515655446004
+# In standard deviations: a row that is further off is an outlier.
+WILD = 3.5
 _MOST_REWEIGHTINGS = 300
 _NEIGHBOURS = 7
 
@@ -43,27 +47,62 @@ def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: f
     )
     errors = rows.targets - curve.values(point, rows.columns)
     end = inspect(curve, _reweighted(rows, errors, delta), point)
-    # Huber's own estimate of the covariance, as in statsmodels' RLM.
-    count, inside = len(rows), float(np.average(np.abs(errors) <= delta, weights=rows.counts))
-    squares = float(rows.counts @ errors.clip(-delta, delta) ** 2) / max(count - end.rank, 1)
-    scale = (
-        (1 + end.rank / count * (1 - inside) / max(inside, 1e-9)) * squares**0.5 / max(inside, 1e-9)
-    )
+    rss, freedom = float(rows.counts @ errors**2), rows.observations - end.rank
+    if freedom <= 0:
+        return Solution(end, found, rss, math.nan, math.nan, delta)
     plain = inspect(curve, rows, point, found.rows).spread
     end = replace(end, spread=plain if plain.shape == end.spread.shape else end.spread)
-    allowing = sandwich(curve, rows, end, delta) / scale
-    if np.any(np.linalg.norm(allowing, axis=1) > UNEQUAL * np.linalg.norm(end.spread, axis=1)):
-        end = replace(end, spread=allowing)
+    spread = _covariance_root(curve, rows, end, errors, delta)
+    allowing = sandwich(curve, rows, end, delta)
+    if np.any(np.linalg.norm(allowing, axis=1) > UNEQUAL * np.linalg.norm(spread, axis=1)):
+        spread = allowing
+    noise = _noise(errors * np.sqrt(rows.precisions / rows.mean_precision), rows, freedom)
+    scale = noise * rows.mean_precision**0.5 or 1.0
+    return Solution(replace(end, spread=spread / scale), found, rss, noise, scale, delta)
+
+
+def huber_terms(
+    errors: Array, precisions: Array, counts: Array, delta: float, rank: int
+) -> tuple[Array, Array]:
+    """Returns the expected curvature and squared slope of each observation's weighted loss.
+
+    An error times the root of its precision is taken to have one distribution in all rows. The
+    slopes hold Huber's correction for a small sample, so that equal precisions give the
+    covariance of statsmodels' RLM.
+    """
+    sizes, limits = np.abs(errors) * np.sqrt(precisions), delta * np.sqrt(precisions)
+    order, total = sizes.argsort(), counts.sum()
+    shares, within = counts[order] / total, np.searchsorted(sizes[order], limits, "right")
+    inside = np.append(0, shares.cumsum())[within]
+    squares = np.append(0, (shares * sizes[order] ** 2).cumsum())[within] + limits**2 * (1 - inside)
+    usual = max(float(np.average(inside, weights=counts)), 1e-9)
+    correction = (1 + rank / total * (1 - usual) / usual) ** 2 * total / (total - rank)
+    return precisions * inside, precisions * squares * correction
+
+
+def _covariance_root(
+    curve: Curve, rows: Sample, end: Inspection, errors: Array, delta: float
+) -> Array:
+    slopes = end.spread.T @ np.nan_to_num(curve.slopes_at(end.point, rows.columns))
+    curvatures, squares = huber_terms(errors, rows.precisions, rows.row_repeats, delta, end.rank)
+    inverse = np.linalg.pinv(slopes * (curvatures * rows.row_repeats) @ slopes.T)
+    moves = inverse @ (slopes * np.sqrt(squares * rows.row_repeats))
+    return np.asarray(end.spread @ np.transpose(np.linalg.qr(moves.T, mode="r")))
+
+
+def _noise(errors: Array, rows: Sample, freedom: float) -> float:
+    """Returns the standard deviation of the rows that are not wild.
+
+    A median would do for many rows. On few it is too small and too unsure, since a robust fit
+    passes close to some of them.
+    """
+    sizes, repeats = np.abs(errors), rows.row_repeats
+    middle, high = np.quantile(sizes, [0.5, 0.8], weights=repeats, method="inverted_cdf")
     # Where most rows are all but exact, the median says little of a new one.
-    noise = max(_spread_of(errors, rows), float(np.quantile(np.abs(errors), 0.8)) / 1.5)
-    return Solution(
-        end,
-        found,
-        float(rows.counts @ errors**2),
-        noise,
-        scale if count > end.rank else math.nan,
-        delta,
-    )
+    rough = max(middle / NORMAL_MEDIAN, high / _NORMAL_FOUR_FIFTHS)
+    inflation = rows.observations / freedom
+    tame = sizes <= WILD * rough * inflation**2
+    return math.sqrt(np.average(sizes[tame] ** 2, weights=repeats[tame]) * inflation)
 
 
 def _reweighted(rows: Sample, errors: Array, delta: float, power: int = 1) -> Sample:

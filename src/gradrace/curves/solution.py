@@ -81,6 +81,7 @@ def sandwich(curve: Curve, rows: Sample, end: Inspection, delta: float = 0.0) ->
     errors = rows.targets - curve.values(end.point, rows.columns)
     slopes = end.spread.T @ np.nan_to_num(curve.slopes_at(end.point, rows.columns))
     pulls = slopes * rows.counts * (errors.clip(-delta, delta) if delta else errors)
+    pulls /= np.sqrt(rows.row_repeats)
     # The rows within the threshold may be very few, so a wider band stands in for them.
     band = (
         max(
@@ -123,9 +124,9 @@ def _least_squares(curve: Curve, rows: Sample, found: Found) -> Solution:
     end = inspect(curve, rows, finals.points[0], few)
     if few is not rows and not end.is_level:
         end = inspect(curve, rows, finished(curve, rows, end.point[None]).points[0], few)
-    freedom = len(rows) - end.rank
+    freedom = rows.observations - end.rank
     scale = math.sqrt(end.misfit / freedom) if freedom > 0 else math.nan
-    noise = scale / (1 if rows.weights is None else rows.weights.mean() ** 0.5)
+    noise = scale / rows.mean_precision**0.5
     solution = Solution(end, found, end.misfit, noise, scale)
     return (
         _with_rivals(curve, few, solution, finals.picked(slice(1, None)))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +14,10 @@ from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, listed, number
 from gradrace.curves.least_squares import Curve, Sample
-from gradrace.curves.robust import solve_robustly
+from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
 from gradrace.fitting.examples import array_examples
-from gradrace.models.curve import FittedCurve
+from gradrace.models.curve import FittedCurve, typical_values
 from gradrace.notation.equation import left_name, parse_equation
 from gradrace.options import Options
 from gradrace.problems.curve import CurveProblem
@@ -33,7 +35,7 @@ def of_arrays(
     x: Any, y: Any, options: Options, declared: Collection[str], names: Sequence[str] = ()
 ) -> Measurements:
     """One column is x, and several are x1, x2, ... The target has the left side's name, or is y."""
-    examples = array_examples(x, y, options.weight)
+    examples = array_examples(x, y, options.weight, options.count)
     if is_sparse(features := examples.features) or examples.targets.dtype.kind == "U":
         raise InputError("--formula needs X as a dense array, and numbers as y.")
     width, text = features.shape[1], str(options.formula)
@@ -52,6 +54,7 @@ def of_arrays(
         Schema(target, encodings),
         "Row {} of the arrays".format,
         names,
+        examples.counts,
     )
 
 
@@ -69,7 +72,7 @@ class CurveData:
             if not max(-values.min(), values.max()) <= LARGEST_VALUE:
                 row = np.atleast_2d(np.abs(values) <= LARGEST_VALUE).all(axis=0).argmin()
                 raise InputError(f"{self._row(int(row), True)}: {side} has no usable value there.")
-        self.sample = Sample(rows.columns, left, rows.weights)
+        self.sample = Sample(rows.columns, left, rows.weights, rows.counts)
 
     @cached_property
     def solution(self) -> Solution:
@@ -89,8 +92,20 @@ class CurveData:
         solution, end = self.solution, self.solution.end
         if not np.isfinite(solution.error_scale):
             return self.model_at(end.point)
-        spread, freedom = end.spread * solution.error_scale, len(self.sample) - end.rank
-        return FittedCurve(self.equation, end.point, spread, solution.noise, freedom)
+        spread, rows = end.spread * solution.error_scale, self.sample
+        freedom = math.ceil(rows.observations - end.rank)
+        model = FittedCurve(self.equation, end.point, spread, solution.noise, freedom)
+        relative = np.sqrt(rows.precisions / rows.mean_precision)
+        scatters = np.ones(len(rows))
+        if solution.delta and solution.noise:
+            sizes = np.abs(rows.targets - model.predict(rows.columns.T)) * relative / solution.noise
+            scatters = np.where(sizes > WILD, sizes, 1.0)
+        return replace(
+            model,
+            mean_weight=rows.mean_precision,
+            scatters=typical_values(scatters, rows.row_repeats),
+            mixed_scatters=typical_values(scatters / relative, rows.row_repeats),
+        )
 
     def model_at(self, point: Array) -> FittedCurve:
         return FittedCurve(self.equation, point, np.zeros((len(point), 0)))

@@ -14,7 +14,7 @@ from gradrace.base.errors import InputError
 from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
 from gradrace.fitting.penalties import Wanted
 from gradrace.fitting.robust import built
-from gradrace.fitting.splits import Folds, Splitting, hold_out
+from gradrace.fitting.splits import Folds, Splitting, hold_out, separate_observations
 from gradrace.fitting.tasks import Penalties, task_of
 from gradrace.options import Options
 from gradrace.problems.data import DataProblem, Names, Task, class_weights
@@ -66,6 +66,8 @@ class Data:
     _: KW_ONLY
     # The job goes on from a checkpoint of 0.3.0, and so must see the rows as that did.
     old_defaults: bool = False
+    # These rows are the single observations of a table of counts.
+    is_separated: bool = False
 
     @property
     def table(self) -> Dataset | Stream | None:
@@ -77,8 +79,11 @@ class Data:
         if self.arrays:
             return self.arrays
         assert self.dataset
-        targets = as_targets(self.dataset.target, len(self.dataset.target))
-        return Examples(np.zeros(0), targets, (), self.dataset.schema.target, self.dataset.weights)
+        table = self.dataset
+        targets = as_targets(table.target, len(table.target))
+        return Examples(
+            np.zeros(0), targets, (), table.schema.target, table.weights, counts=table.counts
+        )
 
     @property
     def rows(self) -> int:
@@ -144,6 +149,9 @@ class Data:
 
     def splits(self) -> Iterator[Prepared]:
         """Each with rows held out."""
+        if self.splitting.share is not None and (separate := self._one_row_each()):
+            yield from separate.splits()
+            return
         if not (count := self.splitting.folds):
             yield from [self.divided] if self.divided.problem.held_out else []
             return
@@ -184,6 +192,18 @@ class Data:
                 f"--validation {self.splitting.share:g} holds out none of the {self.rows} rows."
             )
 
+    def _one_row_each(self) -> Data | None:
+        """Returns a table of counts with a row for each observation, or None for other tables."""
+        is_split = self.is_scored or self.splitting.share
+        if self.is_separated or not (is_split and self.is_natural):
+            return None
+        if not (found := separate_observations(self._plain[0])):
+            return None
+        places, shares = found
+        arrays = self.arrays and self.arrays.picked(places, shares)
+        dataset = self.dataset and self.dataset.picked(places, shares)
+        return replace(self, arrays=arrays, dataset=dataset, is_separated=True)
+
     def _too_few_to_split(self) -> InputError:
         return InputError(f"there are too few {_UNITS[self.splitting.by]} to hold some out.")
 
@@ -208,14 +228,17 @@ class Data:
     def _keys(self) -> Array | None:
         if self.dataset:
             return self.dataset.keys
-        return array_keys(self.options.group, self.options.time, self.options.weight, self.rows)
+        return array_keys(self.options, self.rows)
 
     @cached_property
     def _tags(self) -> tuple[Array, bool]:
         rows, keys = self._plain[0], self._keys
-        lines = self.dataset.lines if self.dataset else np.arange(self.rows)
-        counted = rows.weights is not None and not (rows.weights % 1).any()
-        times, total = np.sort([] if keys is None else keys), rows.weight if counted else self.rows
+        lines = (
+            self.dataset.lines if self.dataset and not self.is_separated else np.arange(self.rows)
+        )
+        counts = self.answers.counts
+        total = self.rows if counts is None else float(np.maximum(counts, 1).sum())
+        times = np.sort([] if keys is None else keys)
         return self.splitting.tags(rows, lines, keys, times, total, self.task.loss)
 
     def _held(self, share: float) -> Array:
@@ -290,7 +313,9 @@ class Data:
         self.notes.extend(
             f"In the validation file: {note}" for note in read_notes if note not in self.notes
         )
-        return replace(training, features=features, targets=targets, weights=rows.weights)
+        return replace(
+            training, features=features, targets=targets, weights=rows.weights, counts=rows.counts
+        )
 
 
 def _is_later(order: int, first: float, wanted: bool, rows: Chunk) -> Array:

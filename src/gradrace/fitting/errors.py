@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, is_uniform
+from gradrace.curves.robust import huber_terms
 from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Basis
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
 from gradrace.models.scoring import weighted_quantile
 from gradrace.problems.losses import Loss
 from gradrace.problems.objective import Objective, row_terms
-from gradrace.rows.rows import Chunk, Rows
+from gradrace.rows.rows import Chunk
 
 _LARGEST_STRAY = _ON_IT = 1e-6
 _MOST_GROUP_SUMS = 2**25
@@ -24,8 +25,6 @@ class Errors(NamedTuple):
     values: Array
     # For least squares, a row's leverage is the squared length of [x - centres, 1] @ this.
     leverage: Array | None
-    # The rows that they stand for.
-    observations: float
 
 
 @np.errstate(all="ignore")
@@ -41,7 +40,8 @@ def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
         return None
     if weights.size > MOST_MATRIX_SIZE or (axes := Basis.of(objective).directions) is None:
         return None
-    rows, loss, scaling = _observations(objective.rows), objective.loss, objective.rows.scaling
+    loss, scaling = objective.loss, objective.rows.scaling
+    rows = objective.rows.observations
     # Each coefficient as a combination of the standardised weights.
     combinations = np.diag(np.append(scaling.factors, scaling.ones))
     combinations[-1, :-1] = -scaling.centres * scaling.factors
@@ -50,21 +50,30 @@ def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
     sizes = np.linalg.norm(combinations, axis=1)
     known = (np.linalg.norm(stray, axis=1) <= _LARGEST_STRAY * sizes) & (sizes > 0)
     if loss.link == "value" and groups is None:
-        covariances = _sandwich(objective, weights, axes, rows)[None]
+        covariances = _from_residuals(objective, weights, axes)[None]
     else:
-        hessian = objective.hessian(weights, axes)
-        inverse = np.linalg.pinv(hessian, rtol=1e-13, hermitian=True)
-        covariance = inverse / scaling.units(loss).loss
-        if groups is not None:
-            (sums,) = objective.rows.total(partial(_group_slopes, loss, weights, axes, groups))
-            moves = sums.reshape(len(groups), -1) @ inverse / objective.rows.count
-            few = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - axes.shape[1]]).prod()
-            covariance = moves.T @ moves * rows * few
+        inverse = np.linalg.pinv(objective.hessian(weights, axes), rtol=1e-13, hermitian=True)
+        if groups is None:
+            # The mean fixes the variance, so each unit of weight adds as much as a row does.
+            covariance = inverse / scaling.units(loss).loss / objective.rows.moments.weight
+        else:
+            covariance = _cluster_robust(objective, weights, axes, inverse, groups)
         covariances = np.einsum("aiaj->aij", covariance.reshape((len(weights), axes.shape[1]) * 2))
-    variances = np.einsum("ij,ojk,ik->oi", along, covariances, along, optimize=True) / rows
+    variances = np.einsum("ij,ojk,ik->oi", along, covariances, along, optimize=True)
     values = np.where(known, np.sqrt(variances) * scaling.units(loss).score, np.nan)
     leverage = axes * np.append(scaling.factors, scaling.ones)[:, None] / rows**0.5
-    return Errors(values, leverage if loss.bends == "constant" else None, rows)
+    return Errors(values, leverage if loss.bends == "constant" else None)
+
+
+def _cluster_robust(
+    objective: Objective, weights: Array, axes: Array, inverse: Array, groups: Array
+) -> Array:
+    """Returns the covariance that lets errors go together within a group."""
+    rows = max(objective.rows.observations, objective.rows.count)
+    (sums,) = objective.rows.total(partial(_group_slopes, objective.loss, weights, axes, groups))
+    moves = sums.reshape(len(groups), -1) @ inverse / objective.rows.count
+    small_sample = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - axes.shape[1]])
+    return np.asarray(moves.T @ moves * small_sample.prod())
 
 
 def _group_slopes(
@@ -80,26 +89,27 @@ def _group_slopes(
     return [sums]
 
 
-def _observations(rows: Rows) -> float:
-    """Whole-number weights count rows. Others only say how the rows compare."""
-    counted = all(rows.map(lambda chunk: chunk.weights is None or not (chunk.weights % 1).any()))
-    return rows.moments.weight if counted else float(rows.count)
+def _from_residuals(objective: Objective, weights: Array, axes: Array) -> Array:
+    """Returns the covariance along axes in which the weighted columns are uncorrelated.
 
-
-def _sandwich(objective: Objective, weights: Array, axes: Array, rows: float) -> Array:
-    """The covariance times the rows, along axes in which the columns are uncorrelated."""
-    loss, rank = objective.loss, axes.shape[1]
+    The scatter of the residuals gives its size, so only the ratios of the rows' weights count.
+    """
+    loss, rank, rows = objective.loss, axes.shape[1], objective.rows
+    if rows.observations <= rank:
+        return np.full((rank, rank), np.nan)
     if loss.q:
-        return _of_quantile(objective, weights, axes, rows)
+        return _of_quantile(objective, weights, axes)
+    if loss.takes_delta and not is_uniform(rows.first.precisions()):
+        sample = rows.first
+        errors, delta = residuals(sample, weights), loss.delta * rows.scaling.target_factor
+        terms = huber_terms(errors, _relative_precisions(sample), sample.used_counts(), delta, rank)
+        return _sandwich(sample, axes, *terms) / rows.observations
     squares, bend, bend_squares = np.divide(
-        objective.rows.total(partial(_sums, objective, weights)), objective.rows.count
+        rows.total(partial(_sums, objective, weights)), rows.count
     )
     # Huber's correction for a small sample, which is 1 for least squares.
-    correction = 1 + rank / rows * (bend_squares / bend**2 - 1)
-    free = np.float64(max(rows - rank, 0))
-    return np.asarray(
-        np.eye(rank) * correction**2 * squares / bend**2 * (rows / free if free else np.nan)
-    )
+    correction = 1 + rank / rows.observations * (bend_squares / bend**2 - 1)
+    return np.asarray(np.eye(rank) * correction**2 * squares / bend**2 / (rows.observations - rank))
 
 
 def _sums(objective: Objective, weights: Array, rows: Chunk) -> list[Any]:
@@ -108,23 +118,37 @@ def _sums(objective: Objective, weights: Array, rows: Chunk) -> list[Any]:
     return [rows.weighted_sum(terms[:, 0]) for terms in (slopes**2, bends, bends**2)]
 
 
-def _of_quantile(objective: Objective, weights: Array, axes: Array, rows: float) -> Array:
+def _relative_precisions(rows: Chunk) -> Array:
+    precisions = rows.precisions()
+    return np.asarray(precisions / np.average(precisions, weights=rows.used_counts()))
+
+
+def _sandwich(sample: Chunk, axes: Array, curvatures: Array, squared_slopes: Array) -> Array:
+    """Returns the covariance times the observations, from what each one adds to the loss."""
+    shares = sample.used_counts() / sample.used_counts().sum()
+    bread, filling = np.zeros((2, axes.shape[1], axes.shape[1]))
+    for block in sample.blocks():
+        x = block.make()[0] @ axes
+        bread += x.T * (shares * curvatures)[block.picked] @ x
+        filling += x.T * (shares * squared_slopes)[block.picked] @ x
+    if not np.isfinite(bread).all():
+        return np.asarray(bread * np.nan)
+    inverse = np.linalg.pinv(bread, hermitian=True)
+    return np.asarray(inverse @ filling @ inverse)
+
+
+def _of_quantile(objective: Objective, weights: Array, axes: Array) -> Array:
     """With the residuals' density at 0 from Epanechnikov's kernel and Hall and Sheather's width."""
     sample, q, normal = objective.rows.first, objective.loss.q, NormalDist()
-    errors, counts, z = residuals(sample, weights), sample.used_weights(), normal.inv_cdf(q)
-    reach = (1.5 * normal.pdf(z) ** 2 / (2 * z**2 + 1) * normal.inv_cdf(0.975) ** 2 / rows) ** (
-        1 / 3
-    )
+    rows, z = objective.rows.observations, normal.inv_cdf(q)
+    reach = np.cbrt(1.5 * normal.pdf(z) ** 2 / (2 * z**2 + 1) * normal.inv_cdf(0.975) ** 2 / rows)
     if not reach < q < 1 - reach:
         return np.full((axes.shape[1],) * 2, np.nan)
+    precisions, counts = _relative_precisions(sample), sample.used_counts()
+    errors = residuals(sample, weights) * np.sqrt(precisions)
     low, high = (weighted_quantile(errors, counts, share) for share in (0.25, 0.75))
     width = min(1.0, (high - low) / 1.34) * (normal.inv_cdf(q + reach) - normal.inv_cdf(q - reach))
-    density = sample.weighted_sum(0.75 * (1 - (errors / width) ** 2).clip(0)) / sample.count / width
+    density = np.average(0.75 * (1 - (errors / width) ** 2).clip(0), weights=counts) / width
     # A row that lies on the model could count for either side.
-    sizes = (
-        np.select([errors > _ON_IT, errors < -_ON_IT], [q**2, (1 - q) ** 2], q * (1 - q)) * counts
-    )
-    total = np.zeros((axes.shape[1],) * 2)
-    for block in sample.blocks():
-        total += (x := block.make()[0] @ axes).T * sizes[block.picked] @ x
-    return np.asarray(total / sample.count / density**2)
+    sides = np.select([errors > _ON_IT, errors < -_ON_IT], [q**2, (1 - q) ** 2], q * (1 - q))
+    return _sandwich(sample, axes, density * precisions**1.5, sides * precisions**2) / rows

@@ -11,16 +11,19 @@ import numpy as np
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.options import Options
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, class_codes
 from gradrace.rows.arrays import as_features, as_targets
 from gradrace.tables.names import class_key, quoted_list
 
 
-def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = None) -> Examples:
+def array_examples(
+    x: Any, y: Any, weight: Any = None, count: Any = None, like: Numbered | None = None
+) -> Examples:
     """A sparse matrix keeps only the columns that it uses, or those of `like`."""
     features = as_features(x)
-    count, width = features.shape
+    rows, width = features.shape
     names: Sequence[str] = like or (Numbered.of(features) if is_sparse(features) else ())
     if isinstance(names, Numbered):
         if width != names.width:
@@ -28,24 +31,35 @@ def array_examples(x: Any, y: Any, weight: Any = None, like: Numbered | None = N
         features = names.narrowed(features)
     else:
         names = tuple(map(str, getattr(x, "columns", range(width))))
-    targets = as_targets(y, count)
-    if weight is None:
-        return Examples(features, targets, names)
-    weights = checked_weights(weight, count)
-    if weights.all():
-        return Examples(features, targets, names, weights=weights)
-    return Examples(
-        features[weights > 0], targets[weights > 0], names, weights=weights[weights > 0]
-    )
+    targets = as_targets(y, rows)
+    weights, counts = _array_weights(weight, count, rows)
+    if weights is None or weights.all():
+        return Examples(features, targets, names, weights=weights, counts=counts)
+    kept = weights > 0
+    counts = None if counts is None else counts[kept]
+    return Examples(features[kept], targets[kept], names, weights=weights[kept], counts=counts)
 
 
-def array_keys(group: Any, time: Any, weight: Any, rows: int) -> Array | None:
+def _array_weights(weight: Any, count: Any, rows: int) -> tuple[Array | None, Array | None]:
+    """Returns what each row weighs in the loss, and its count, which is a factor of that."""
+    weights = None if weight is None else checked_weights(weight, rows)
+    if count is None:
+        return weights, None
+    counts = checked_weights(count, rows, name="count")
+    return counts if weights is None else checked_weights(weights * counts, rows), counts
+
+
+def array_keys(options: Options, rows: int) -> Array | None:
     """Each row's group or time as a number, without the rows that weigh nothing."""
-    if (given := time if group is None else group) is None:
+    group = options.group
+    if (given := options.time if group is None else group) is None:
         return None
     name, values = "time" if group is None else "group", np.asarray(given)
-    kept = slice(None) if weight is None else np.asarray(weight, float) > 0
-    if values.shape != (rows if weight is None else len(weight),):
+    factors = [
+        np.asarray(each, float) for each in (options.weight, options.count) if each is not None
+    ]
+    kept = np.prod(factors, axis=0) > 0 if factors else np.ones(rows, bool)
+    if values.shape != kept.shape:
         raise InputError(f"for arrays, {name} needs one value for each row.")
     if group is not None and values.dtype.kind == "O":
         values = values.astype(str)
@@ -57,6 +71,8 @@ def array_keys(group: Any, time: Any, weight: Any, rows: int) -> Array | None:
 def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
     """With class weights in the row weights, and the target's logarithm if that is asked."""
     targets, weights = examples.targets, examples.weights
+    # A class has no precision, so its weight is a number of trials, each an observation.
+    counts = weights if task.classes else examples.counts
     if class_weight is not None:
         weights = with_class_weights(class_weight, targets, task.classes, weights)
     if task.log_target:
@@ -66,7 +82,7 @@ def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
                 "For counts, use --loss poisson."
             )
         targets = np.log(targets, dtype=np.float64)
-    return replace(examples, targets=targets, weights=weights)
+    return replace(examples, targets=targets, weights=weights, counts=counts)
 
 
 def in_order_of(training: Examples, other: Examples) -> Examples:
@@ -79,17 +95,19 @@ def in_order_of(training: Examples, other: Examples) -> Examples:
     return replace(other, features=np.ascontiguousarray(other.features[:, order]))
 
 
-def checked_weights(given: Any, rows: int, may_be_zero: bool = False) -> Array:
+def checked_weights(
+    given: Any, rows: int, may_be_zero: bool = False, name: str = "weight"
+) -> Array:
     try:
         weights = np.array(given, np.float64)
     except (TypeError, ValueError):
         weights = np.zeros(0)
     if weights.shape != (rows,):
-        raise InputError(f"for arrays, weight needs one number for each of the {rows:,} rows.")
+        raise InputError(f"for arrays, {name} needs one number for each of the {rows:,} rows.")
     if not (np.isfinite(weights).all() and weights.min() >= 0):
-        raise InputError("each weight must be a finite number from 0 up.")
+        raise InputError(f"each {name} must be a finite number from 0 up.")
     if not (may_be_zero or weights.any()):
-        raise InputError("every weight is zero.")
+        raise InputError(f"every {name} is zero.")
     return weights
 
 

@@ -19,7 +19,7 @@ from gradrace.fitting.outliers import (
     least_target,
 )
 from gradrace.fitting.training import Fitter, Trained
-from gradrace.models.intervals import Intervals
+from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
 from gradrace.problems.losses import Loss
@@ -84,21 +84,27 @@ class Findings:
         leverage = self.errors.leverage if self.errors else None
         used = np.count_nonzero(model.slopes) + 1 if leverage is None else leverage.shape[1]
         # A model's errors on its own rows are too small, and with few rows they say nothing.
+        observations = problem.training.observations
         if not self.held_out and (model.layers or used >= problem.rows - 1):
             return model
         widening = (
             1.0 if self.held_out else math.sqrt((problem.rows + used) / (problem.rows - used))
         )
         power = 0.5 if problem.loss.link == "log" else 0.0 if model.exponential else 1.0
-        intervals = Intervals.of(*self.shown.outcomes[:2], power, widening, self.groups)
+        truth, predicted, _, precisions, counts = self.shown.outcomes
+        with np.errstate(all="ignore"):
+            errors = (steadied(truth, power) - steadied(predicted, power)) * widening
+        # The rows of a group may share their error, and then tell no more than one row.
+        freedom = (self.groups or len(errors)) - (1 if self.held_out else used)
+        usual = 0.0 if leverage is None else used / max(observations - used, 1)
+        intervals = Intervals.of(HeldOutErrors(errors, precisions, counts), power, freedom, usual)
         if (
             intervals
             and leverage is not None
             and not problem.sparse_rows
             and leverage.size <= 10**5
         ):
-            usual = used / max(problem.rows - used, 1)
-            intervals = replace(intervals, leverage=leverage, usual_leverage=usual)
+            intervals = replace(intervals, leverage=leverage)
         return replace(model, intervals=intervals)
 
     def warnings(self, place: Callable[[int], str] = str) -> list[str]:
@@ -110,7 +116,6 @@ class Findings:
             self._stale(),
             self._perfect(),
             self._negative(),
-            self._counted(),
         )
         return list(filter(None, notes))
 
@@ -177,15 +182,6 @@ class Findings:
         chance = ", beyond what chance gives" * (gain >= _LEAST_GAIN)
         judged = "By its loss on held-out rows," if classes else "On held-out rows"
         return f"{judged} the model is no better than the baseline, {constant}{chance}."
-
-    def _counted(self) -> str | None:
-        rows = self.trained.problem.rows
-        if not self.errors or self.groups or (count := self.errors.observations) == rows:
-            return None
-        return (
-            f"The weights are whole numbers, so the standard errors count them as {count:,.0f} "
-            "rows. If they are precisions, such as 1/σ², divide them by the largest."
-        )
 
     def _stale(self) -> str | None:
         if not (self.latest and self.held_out):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from gradrace.base.checks import parse_spec
-from gradrace.base.errors import InputError
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.streamed import StreamedData
 from gradrace.fitting.tasks import Penalties
@@ -30,9 +29,7 @@ def read_data(source: Any, options: Options, notes: list[str], storage: Storage)
 
 
 def _roles(options: Options) -> Roles:
-    for name in ("weight", "group", "time"):
-        if not isinstance(getattr(options, name), str | int | None):
-            raise InputError(f"for a table, {name} names a column.")
+    options.check_named_columns()
     wanted, loss = Penalties.of(options).wanted, LOSSES.get(parse_spec(str(options.loss))[0])
     tasks = options.task, loss and loss.task, options.log_target and "regression"
     return Roles(
@@ -45,6 +42,7 @@ def _roles(options: Options) -> Roles:
         options.group,
         options.time,
         bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform)),
+        options.count,
     )
 
 

@@ -13,7 +13,7 @@ from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
-from gradrace.fitting.splits import Split, hashed
+from gradrace.fitting.splits import Split, hashed, separate_observations
 from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss
@@ -23,7 +23,7 @@ from gradrace.rows.rows import Chunk
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
 
-_MOST_CELLS_REPEATED, _MOST_MATCHED = 2**23, 600
+_MOST_MATCHED = 600
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Method:
     # None where the penalties are given.
     wanted: Wanted | None
     split: Split
-    # Whether rows coincide by nature, so that a whole-number weight counts separate rows.
+    # Whether rows coincide by nature, so that a row's count stands for separate observations.
     natural: bool
     # Gives the place in a checkpoint for a part of the work.
     slot: Callable[[str], Slot | None]
@@ -121,7 +121,7 @@ class Method:
         if (slot := self.slot(f"penalty for {objective.loss.name}")) and slot.earlier:
             return Choice.restored(slot.earlier)
         if self.natural and isinstance(objective.rows, Chunk):
-            objective = replace(objective, rows=_repeated(objective.rows))
+            objective = replace(objective, rows=_one_row_each(objective.rows))
         choice = choose_penalty(problem, objective, wanted, self.split, columns, near)
         if slot and choice:
             slot.write(choice.stored())
@@ -132,20 +132,17 @@ def _with_delta(problem: LinearProblem, objective: Objective, roughly: bool = Fa
     return replace(objective.loss, delta=huber_delta(problem, objective, roughly))
 
 
-def _repeated(rows: Chunk) -> Chunk:
-    """A table of counts as the rows that it stands for. Holding out whole cells would mislead."""
-    if rows.weights is None or (rows.weights % 1).any():
+def _one_row_each(rows: Chunk) -> Chunk:
+    """Returns a table of counts with a row for each observation."""
+    if rows.weights is None or not (found := separate_observations(rows)):
         return rows
-    places = np.arange(len(rows.targets))[rows.used()]
-    counts = rows.weights[places]
-    if (share := _MOST_CELLS_REPEATED / (rows.columns + 8) / counts.sum()) < 1:
-        counts = np.ceil(counts * share)
-    places = np.repeat(places, counts.astype(np.int64))
-    weights = (
-        (rows.weights[places] / np.repeat(counts, counts.astype(np.int64))) if share < 1 else None
-    )
-    tags = np.column_stack([hashed(np.arange(len(places))), places])
-    features, targets = rows.features[places], rows.targets[places]
+    places, shares = found
     return replace(
-        rows, features=features, targets=targets, subset=None, weights=weights, tags=tags
+        rows,
+        features=rows.features[places],
+        targets=rows.targets[places],
+        subset=None,
+        weights=rows.weights[places] * shares,
+        tags=np.column_stack([hashed(np.arange(len(places))), places]),
+        counts=None,
     )

@@ -28,6 +28,7 @@ _IGNORED_BITS = np.uint64(12)
 # Up to here lots are dealt out to the folds in turn, so that those come out even.
 MOST_DEALT = 2000
 _MOST_COUNTED = 2**16
+_MOST_CELLS_REPEATED = 2**23
 # Twins that a row may expect by chance, and the share of the target's variance among copies.
 _LIKELY, _CLOSE = 0.5, 0.02
 
@@ -110,6 +111,21 @@ def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
         if (chance := chance * _chance_of_a_tie(rows, picked, values)) < 1e-18:
             break
     return chance
+
+
+def separate_observations(rows: Chunk) -> tuple[Array, Array] | None:
+    """Returns the place of a row for each observation, and its share of that row's weight.
+
+    In a table of counts, holding out whole cells would mislead, so observations are held out.
+    Where they are very many, each new row stands for several. None means that no row has two.
+    """
+    counts = rows.used_counts()
+    most = _MOST_CELLS_REPEATED / (rows.columns + 8)
+    repeats = np.maximum(counts * min(most / counts.sum(), 1), 1).astype(np.int64)
+    if repeats.max() == 1:
+        return None
+    places = np.arange(len(rows.targets))[rows.used()]
+    return places.repeat(repeats), (1 / repeats).repeat(repeats)
 
 
 def hold_out(lots: Array | None, strata: Array, share: float, seed: int) -> Array:

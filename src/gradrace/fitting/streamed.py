@@ -174,14 +174,16 @@ class _Divider:
 
     def __call__(self, number: int, piece: Any) -> list[Arrays]:
         """A piece's training rows and its held-out rows, each shuffled."""
-        features, targets, weights, lines, keys = self.encode(piece)
+        features, targets, weights, lines, keys, counts = self.encode(piece)
         task, names, tags = self.task, self.names, np.zeros((0, 2)) if self.has_tags else None
         if not len(targets):
             codes = np.zeros(0, np.int32 if task.classes else np.float64)
-            return [
-                Arrays(features, codes, weights if self.class_weight is None else np.zeros(0), tags)
-            ] * 2
-        examples = Examples(as_features(features), targets, names.columns, names.target, weights)
+            counts = weights if task.classes else counts
+            weights = weights if self.class_weight is None else np.zeros(0)
+            return [Arrays(features, codes, weights, tags, counts)] * 2
+        examples = Examples(
+            as_features(features), targets, names.columns, names.target, weights, counts=counts
+        )
         rows = rows_of(for_training(examples, task, self.class_weight), task.classes)
         rng, share = np.random.default_rng([self.seed, number]), self.splitting.share or 0
         seed, held = int(rng.integers(2**62)), np.zeros(len(targets), bool)
@@ -189,7 +191,7 @@ class _Divider:
             tags, _ = self.splitting.tags(rows, lines, keys, self.times, self.rows, task.loss)
         if self.old_defaults:
             held = hold_out(None, rows.targets if task.classes else held.astype(int), share, seed)
-        arrays = Arrays(rows.features, rows.targets, rows.weights, tags)
+        arrays = Arrays(rows.features, rows.targets, rows.weights, tags, rows.counts)
         return [arrays.rows(rng.permutation(np.flatnonzero(side))) for side in (~held, held)]
 
 

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, is_uniform
 from gradrace.curves.least_squares import Curve
 from gradrace.models.intervals import student
 from gradrace.notation.equation import Equation
+
+_MOST_SCATTERS, _ERRORS_OF_A_SCATTER = 200, 2000
+
+
+def typical_values(values: Array, counts: Array) -> Array:
+    """Returns a few equally likely values that are distributed as these are."""
+    if is_uniform(values):
+        return values[:1]
+    levels = (np.arange(_MOST_SCATTERS) + 0.5) / _MOST_SCATTERS
+    return np.asarray(np.quantile(values, levels, weights=counts, method="inverted_cdf"))
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,12 @@ class FittedCurve:
     # The standard deviation of a new row, and its degrees of freedom. With none, it is not known.
     noise: float = 0.0
     freedom: int = 0
+    # `noise` is that of a row of this weight.
+    mean_weight: float = 1.0
+    # A new row scatters by `noise` times one of these, each as likely as the next. The first are
+    # for a row of the mean weight, and exceed 1 for outliers. The second also mix all weights.
+    scatters: Array = field(default_factory=lambda: np.ones(1))
+    mixed_scatters: Array = field(default_factory=lambda: np.ones(1))
 
     @cached_property
     def _curve(self) -> Curve:
@@ -35,12 +51,35 @@ class FittedCurve:
         return np.where(np.isfinite(values) & ~np.isnan(features).any(axis=1), values, np.nan)
 
     @np.errstate(all="ignore")
-    def interval(self, features: Array, share: float, of_curve: bool = False) -> list[Array]:
-        """For a new row or for the curve itself, from the model's slopes at the fit."""
+    def interval(self, features: Array, share: float, weights: Array | None = None) -> list[Array]:
+        """Returns the ends between which that share of new rows lies.
+
+        `weights` are the new rows' own. Where one is NaN or 0, or there are none, the interval
+        is for a row like those of training.
+        """
+        noise = np.array(self._equivalent_noise(self.mixed_scatters, share))
+        if weights is not None:
+            own = self._equivalent_noise(self.scatters, share) * np.sqrt(self.mean_weight / weights)
+            noise = np.where(weights > 0, own, noise)
+        return self.confidence_band(features, share, noise)
+
+    @np.errstate(all="ignore")
+    def confidence_band(
+        self, features: Array, share: float, noise: Array | float = 0.0
+    ) -> list[Array]:
+        """Returns the ends for the curve itself, from its slopes at the fit, plus any `noise`."""
         slopes = self.spread.T @ np.nan_to_num(self._curve.slopes_at(self.values, features.T))
-        variances = (slopes**2).sum(axis=0) + (0 if of_curve else self.noise**2)
-        middles, widths = self.predict(features), self.reach(share) * variances**0.5
+        widths = self.reach(share) * np.sqrt((slopes**2).sum(axis=0) + noise**2)
+        middles = self.predict(features)
         return [middles - widths, middles + widths]
+
+    def _equivalent_noise(self, scatters: Array, share: float) -> float:
+        """Returns the one standard deviation whose interval covers as much as the mixture's."""
+        if len(scatters) == 1:
+            return self.noise * float(scatters[0])
+        levels = (np.arange(_ERRORS_OF_A_SCATTER) + 0.5) / _ERRORS_OF_A_SCATTER
+        sizes = np.outer(scatters, student(0.5 + levels / 2, self.freedom))
+        return self.noise * float(np.quantile(sizes, share)) / self.reach(share)
 
     def reach(self, share: float) -> float:
         """How many standard errors to each side cover that share."""

@@ -17,6 +17,7 @@ from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
 _ARRAYS = ("centres", "slopes", "offsets")
+_SCATTERS = ("scatters", "mixed_scatters")
 
 
 def _from_1(description: dict[str, Any], arrays: dict[str, Array]) -> None:
@@ -32,10 +33,17 @@ def _from_2(description: dict[str, Any], arrays: dict[str, Array]) -> None:
             raise ValueError
 
 
+def _from_3(description: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Version 3 gave every row the same interval, whatever its weight."""
+    if description.get("kind") == "formula":
+        description["mean_weight"] = 1.0
+        arrays |= {name: np.ones(1) for name in _SCATTERS}
+
+
 MODEL = Format(
     "model",
     "what `gradrace fit ... -o FILE` writes",
-    (_from_1, _from_2),
+    (_from_1, _from_2, _from_3),
     last_in_header=2,
     first=_ARRAYS,
 )
@@ -63,8 +71,9 @@ def _of_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array]]:
         "parameters": equation.parameters,
         "noise": model.noise,
         "freedom": model.freedom,
+        "mean_weight": model.mean_weight,
     }
-    return description, {"values": model.values, "spread": np.ascontiguousarray(model.spread)}
+    return description, {name: getattr(model, name) for name in ("values", "spread", *_SCATTERS)}
 
 
 def _of_layers(model: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -108,7 +117,10 @@ def _curve(description: dict[str, Any], arrays: dict[str, Array], schema: Schema
     if not (is_same and values.shape == spread.shape[:-1] == (len(parameters),)):
         raise ValueError
     noise, freedom = float(description["noise"]), int(description["freedom"])
-    return FittedCurve(equation, values, spread, noise, freedom)
+    mean_weight, scatters = float(description["mean_weight"]), [arrays[name] for name in _SCATTERS]
+    if not all(each.ndim == 1 and len(each) for each in scatters):
+        raise ValueError
+    return FittedCurve(equation, values, spread, noise, freedom, mean_weight, *scatters)
 
 
 def _layers(description: dict[str, Any], arrays: dict[str, Array], schema: Schema) -> Predictor:

@@ -109,10 +109,10 @@ class Predictor:
     def log_probabilities(self, features: Any) -> Array:
         return log_probabilities(self.scores(features))
 
-    def interval(self, features: Any, share: float) -> list[Array]:
+    def interval(self, features: Any, share: float, weights: Array | None = None) -> list[Array]:
         assert self.intervals
         centred = None if self.intervals.leverage is None else features - self.centres
-        return self.intervals.around(self.predict(features), centred, share)
+        return self.intervals.around(self.predict(features), centred, share, weights)
 
 
 def log_probabilities(scores: Array) -> Array:

@@ -34,6 +34,9 @@ class Outcomes(NamedTuple):
     # Values, or each class's log-probability.
     predicted: Array
     weights: Array
+    # The two factors of a row's weight, as the user gave them.
+    precisions: Array
+    counts: Array
 
 
 @dataclass(frozen=True)
@@ -163,7 +166,7 @@ def _of_values(
     below = np.count_nonzero(predicted < -1e-9 * abs(mean))
     sums = np.array([*map(rows.weighted_sum, parts), below])
     worst = np.partition(squares * weights, max(rows.count - _MOST_WORST, 0))[-_MOST_WORST:].copy()
-    return [sums], _sample(every, truth, predicted, weights), worst
+    return [sums], _sample(every, rows, truth, predicted), worst
 
 
 @np.errstate(all="ignore")
@@ -178,10 +181,12 @@ def _of_classes(
     each = np.ones(rows.count) if counts_rows else weights
     pairs = (truth, each), (guesses, each), (truth, each * (guesses == truth))
     tallies = np.array([np.bincount(codes, counts, len(shares)) for codes, counts in pairs])
-    return [np.array(sums)], _sample(every, truth, predicted, weights), tallies
+    return [np.array(sums)], _sample(every, rows, truth, predicted), tallies
 
 
-def _sample(every: int, *parts: Array) -> Outcomes:
+def _sample(every: int, rows: Chunk, truth: Array, predicted: Array) -> Outcomes:
+    weights = np.broadcast_to(rows.used_weights(), rows.count)
+    parts = truth, predicted, weights, rows.precisions(), rows.used_counts()
     return Outcomes(*(part[::every].copy() for part in parts))
 
 
@@ -203,7 +208,7 @@ def _class_scores(
 
 def _ordered_pairs(outcomes: Outcomes) -> tuple[float, float]:
     """Of the pairs of rows from both classes, those in the right order, and all."""
-    truth, predicted, weights = outcomes
+    truth, predicted, weights, *_ = outcomes
     places = np.unique(predicted[:, 1] - predicted[:, 0], return_inverse=True)[1]
     low, high = (np.bincount(places, weights * (truth == code)) for code in (0, 1))
     return float(high @ (low.cumsum() - low / 2)), float(low.sum() * high.sum())

@@ -32,13 +32,25 @@ class Examples:
     targets: Array
     columns: Sequence[str]
     target_name: str = "y"
+    # What each row weighs in the loss: its precision times its count.
     weights: Array | None = None
     counts_words: Array | None = None
     tags: Array | None = None
+    # How many observations each row stands for.
+    counts: Array | None = None
 
     @property
     def names(self) -> Names:
         return Names(self.columns, self.target_name)
+
+    def picked(self, places: Array, shares: Array) -> "Examples":
+        """Returns the rows at `places`, each with that share of its weight and its count."""
+        weights, counts = (
+            None if values is None else values[places] * shares
+            for values in (self.weights, self.counts)
+        )
+        features, targets = self.features[places], self.targets[places]
+        return replace(self, features=features, targets=targets, weights=weights, counts=counts)
 
 
 def task_for(
@@ -149,8 +161,15 @@ def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
     weights = None if examples.weights is None else np.ascontiguousarray(examples.weights)
     kind = SparseRows if is_sparse(features) else DenseRows
     scaling = Scaling.none(len(examples.columns))
-    words, tags = examples.counts_words, examples.tags
-    rows = kind(features, targets, scaling, weights=weights, counts_words=words, tags=tags)
+    rows = kind(
+        features,
+        targets,
+        scaling,
+        weights=weights,
+        counts_words=examples.counts_words,
+        tags=examples.tags,
+        counts=examples.counts,
+    )
     # The moments of dense rows take one pass on all threads, and show any value that is unusable.
     if rows.is_sparse or not _is_usable(rows.moments):
         check_finite("X", features, examples.columns)

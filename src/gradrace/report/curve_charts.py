@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from gradrace.base.arrays import Array, is_uniform
 from gradrace.base.wording import counted
+from gradrace.curves.least_squares import Sample
 from gradrace.fitting.curves import CurveData
 from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Style
 from gradrace.report.curve_text import LEVEL
@@ -19,7 +21,7 @@ def fit_charts(data: CurveData) -> list[Chart]:
     across = (
         (rows.columns[0], equation.columns[0]) if len(rows.columns) == 1 else (fitted, "fitted")
     )
-    errors = (rows.targets - fitted) * (rows.counts / rows.counts.mean()) ** 0.5
+    errors = (rows.targets - fitted) * (rows.precisions / rows.mean_precision) ** 0.5
     name = "residual" + ", weighted" * (rows.weights is not None)
     residuals = data_chart("Residuals", across[0], errors, (across[1], name))
     residuals.lines.append(Line(np.array(residuals.x.limits), np.zeros(2), Style(GREY, "dash")))
@@ -30,7 +32,7 @@ def fit_charts(data: CurveData) -> list[Chart]:
     x = places_along(chart, across[0], _ALONG)
     y, chart.legend = model.predict(x[:, None]), True
     if model.freedom:
-        low, high = model.interval(x[:, None], LEVEL)
+        low, high = model.interval(x[:, None], LEVEL, _weights_along(rows, x))
         edges, label = Style(BLUE, "dot"), f"{LEVEL:.0%} of new rows"
         chart.lines += [Line(x, end, edges, label, width=0.9) for end in (low, high)]
         shown = np.nanquantile([low, high], [0.02, 0.98])
@@ -45,10 +47,26 @@ def fit_charts(data: CurveData) -> list[Chart]:
                 )
             ),
         )
-        low, high = model.interval(x[:, None], LEVEL, of_curve=True)
+        low, high = model.confidence_band(x[:, None], LEVEL)
         chart.lines.append(
             Line(x, y, Style(BLUE), f"the fit, in its {LEVEL:.0%} band", band=(low, high))
         )
     else:
         chart.lines.append(Line(x, y, Style(BLUE), "the fit"))
     return [chart, residuals]
+
+
+def _weights_along(rows: Sample, x: Array) -> Array | None:
+    """Returns the weight of a row at each x, or None if the weights do not follow x.
+
+    They follow it if neighbours are much more alike than any two rows are.
+    """
+    if is_uniform(rows.precisions):
+        return None
+    places, own = np.unique(rows.columns[0], return_inverse=True)
+    logarithms = np.log(rows.precisions)
+    in_order = logarithms[own.argsort(kind="stable")]
+    if np.mean(np.diff(in_order) ** 2) > logarithms.var():
+        return None
+    variances = np.bincount(own, 1 / rows.precisions) / np.bincount(own)
+    return np.asarray(1 / np.interp(x, places, variances))

@@ -44,7 +44,7 @@ def confusion(truth: Array, predicted: Array, classes: Sequence[Any], rows: str)
 
 
 def outcome_chart(findings: Findings) -> Chart:
-    (truth, predicted, _), trained = findings.shown.outcomes, findings.trained
+    (truth, predicted, *_), trained = findings.shown.outcomes, findings.trained
     rows = counted(len(truth), "held-out rows" if findings.held_out else "training rows")
     if classes := trained.model.classes:
         return confusion(truth, predicted.argmax(axis=1), classes, rows)

@@ -26,6 +26,7 @@ class Arrays(NamedTuple):
     targets: Array
     weights: Array | None
     tags: Array | None = None
+    counts: Array | None = None
 
     def rows(self, picked: Array | slice) -> Arrays:
         return Arrays(*(None if array is None else array[picked] for array in self))  # type: ignore[arg-type]
@@ -138,6 +139,6 @@ def _chunk(
     arrays: Arrays,
 ) -> Chunk:
     kind = SparseRows if is_sparse(arrays.features) else DenseRows
-    features, targets, weights, tags = arrays
-    rows = kind(features, targets, scaling, None, weights, counts_words, mean_weight, tags)
+    features, targets, weights, tags, counts = arrays
+    rows = kind(features, targets, scaling, None, weights, counts_words, mean_weight, tags, counts)
     return (picker and rows.where(picker)) or rows

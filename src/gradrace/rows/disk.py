@@ -26,6 +26,7 @@ class Segment:
     targets: Place
     weights: Place | None
     tags: Place | None
+    counts: Place | None
     columns: int
 
     @classmethod
@@ -33,9 +34,9 @@ class Segment:
         matrix, parts = arrays.features, [arrays.features]
         if is_sparse(matrix):
             parts = [matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data]
-        weights, tags = (None if each is None else spill.put(each) for each in arrays[2:])
+        weights, tags, counts = (None if each is None else spill.put(each) for each in arrays[2:])
         features = tuple(map(spill.put, parts))
-        return cls(features, spill.put(arrays.targets), weights, tags, matrix.shape[1])
+        return cls(features, spill.put(arrays.targets), weights, tags, counts, matrix.shape[1])
 
     @property
     def count(self) -> int:
@@ -75,8 +76,10 @@ class Share:
         targets, head = column(lambda segment: segment.targets), self.segments[0]
         weights = column(lambda segment: segment.weights) if head.weights else None
         tags = column(lambda segment: segment.tags) if head.tags else None
+        counts = column(lambda segment: segment.counts) if head.counts else None
         if len(head.features) == 1:
-            return Arrays(column(lambda segment: segment.features[0]), targets, weights, tags)
+            features = column(lambda segment: segment.features[0])
+            return Arrays(features, targets, weights, tags, counts)
         from scipy.sparse import csr_array
 
         starts = [get(one.features[0].rows(first, stop + 1)) for one, first, stop in ranges]
@@ -85,7 +88,7 @@ class Share:
         values = get(*(segment.features[2].rows(first, stop) for segment, first, stop in spans))
         joined = np.concatenate([[0], *map(np.diff, starts)]).cumsum().astype(np.int32)
         matrix = csr_array((values, indices, joined), (len(targets), head.columns))
-        return Arrays(matrix, targets, weights, tags)
+        return Arrays(matrix, targets, weights, tags, counts)
 
 
 def _dealt(rows: int, shares: int, count: int) -> int:

@@ -97,6 +97,11 @@ class Rows(ABC):
         return reduce(Moments.joined, self.map(Chunk.own_target_moments))
 
     @cached_property
+    def observations(self) -> float:
+        """The number of rows, where each counts as often as its count says."""
+        return float(sum(self.map(lambda rows: rows.used_counts().sum())))
+
+    @cached_property
     def extremes(self) -> Array:
         """Each column's lowest and highest value."""
         return reduce(wider, self.map(Chunk.own_extremes))
@@ -154,6 +159,8 @@ class Chunk(Rows):
     mean_weight: float | None = None
     # For a fit, each row's lot and its line: see `fitting/splits.py`.
     tags: Array | None = None
+    # How many observations each row stands for. They are a factor of `weights` already.
+    counts: Array | None = None
     # A small table's scaled blocks.
     _kept: dict[Any, Block] = field(default_factory=dict, init=False, repr=False)
     is_sparse = False
@@ -227,6 +234,16 @@ class Chunk(Rows):
         if self.weights is None:
             return np.ones(1)
         return np.asarray(self.weights[self.used(picked)] * self.weight_factor)
+
+    def used_counts(self) -> Array:
+        """Returns how many observations each row in use stands for."""
+        return np.ones(self.count) if self.counts is None else self.counts[self.used()]
+
+    def precisions(self) -> Array:
+        """Returns the weight of one observation of each row in use, as the user gave it."""
+        if self.weights is None:
+            return np.ones(self.count)
+        return np.asarray(self.weights[self.used()] / self.used_counts())
 
     def weighted_sum(self, values: Array) -> float:
         return float((values if self.weights is None else values * self.used_weights()).sum())

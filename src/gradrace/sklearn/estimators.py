@@ -45,7 +45,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
         given = self.get_params() | {"task": self._task, "seed": self._seed()} | overrides
-        examples = array_examples(x, self._labelled(y), sample_weight)
+        # In scikit-learn, a weight of 3 means three copies of the row.
+        counts = None if sample_weight is None else checked_weights(sample_weight, len(y))
+        examples = array_examples(x, self._labelled(y), count=counts)
         return Data(examples, None, Options.of("estimator", given), [])
 
     def _seed(self) -> int:
@@ -166,7 +168,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return list(super()._get_param_names())
 
     def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
-        return array_examples(x, self._labelled(y), sample_weight, Numbered(x.shape[1]))
+        return array_examples(x, self._labelled(y), sample_weight, like=Numbered(x.shape[1]))
 
     def __getstate__(self) -> dict[str, Any]:
         """A Dask client cannot be copied, so its scheduler's address stands in."""

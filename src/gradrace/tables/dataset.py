@@ -47,6 +47,8 @@ class Dataset:
     keys: Floats | None = None
     order: int = 0
     penalty_is_chosen: bool = False
+    # How many observations each row stands for. They are a factor of `weights` already.
+    counts: Floats | None = None
 
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Any, Schema]:
         """The features of all rows, by encodings learnt from the given ones."""
@@ -60,6 +62,19 @@ class Dataset:
         pairs = zip(self.fields, means, strict=True)
         learnt = [replace(ColumnEncoding.like(field), fills=[mean]) for field, mean in pairs]
         return self.plain, self.schema.with_columns(learnt)
+
+    def picked(self, places: NDArray[Any], shares: Floats) -> "Dataset":
+        """Returns the rows at `places`, each with that share of its weight and its count."""
+        return replace(
+            self,
+            fields=[field.select(places) for field in self.fields],
+            target=self.target[places],
+            weights=None if self.weights is None else self.weights[places] * shares,
+            counts=None if self.counts is None else self.counts[places] * shares,
+            plain=None if self.plain is None else self.plain[places],
+            lines=self.lines[places],
+            keys=None if self.keys is None else self.keys[places],
+        )
 
     @np.errstate(all="ignore")
     def _means(self, rows: NDArray[np.bool_] | None) -> list[float]:
@@ -119,6 +134,7 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
         typed.by.values[usable] if typed.by else None,
         typed.order,
         selection.roles.penalty_is_chosen,
+        None if typed.counts is None else typed.counts[usable],
     )
 
 

@@ -36,6 +36,8 @@ class Measurements:
     place: Callable[[int], str]
     # Of arrays, the names of all columns.
     array_columns: Sequence[str] = ()
+    # How many observations each row stands for. They are a factor of `weights` already.
+    counts: Array | None = None
 
 
 def read_measurements(
@@ -43,8 +45,7 @@ def read_measurements(
 ) -> Measurements:
     """Rows with a blank are dropped: a filled one would lie off the curve."""
     text, reading = str(options.formula), ReadOptions.of(options)
-    if not isinstance(options.weight, str | int | None):
-        raise InputError("for a table, weight names a column.")
+    options.check_named_columns()
     hints = Hints(
         left_name(text) or (options.target and str(options.target)), missing=reading.missing
     )
@@ -55,21 +56,26 @@ def read_measurements(
         equation = _equation(text, columns, options.target, declared, table.header is not None)
         positions = [columns.position(name, "--formula") for name in equation.columns]
         positions.append(columns.position(equation.target, "--formula"))
-        weight = [] if options.weight is None else [columns.position(options.weight, "--weight")]
-        wanted = list(dict.fromkeys(positions + weight))
+        weight, count = (
+            None if given is None else columns.position(given, flag)
+            for given, flag in ((options.weight, "--weight"), (options.count, "--count"))
+        )
+        wanted = [at for at in dict.fromkeys([*positions, weight, count]) if at is not None]
         parts, fitting = read_ahead(table.parts(wanted, []), memory)
         if not fitting:
             raise InputError("the formula's columns do not fit in memory. Give a higher --memory.")
         raw = read_columns(parts, table.origin, columns.names, wanted, reading.missing)
-    cells, origin = dict(zip(wanted, raw.columns, strict=True)), table.origin
+    cells = dict[int | None, RawColumn](zip(wanted, raw.columns, strict=True))
+    origin = table.origin
     *fields, answers = (_numbers(cells[at], reading.date_order) for at in positions)
     lines = cells[positions[-1]].lines
     sums_of([answers, *fields], origin.place(int(lines[-1]))).refuse_total()
-    weights = row_weights(cells[weight[0]], ~np.isnan(answers.values)) if weight else None
+    weights, counts = row_weights(cells.get(weight), cells.get(count), answers)
     usable = _complete(fields, usable_rows(answers, weights, notes), notes)
     schema = Schema(
         answers.name,
         [ColumnEncoding(field.name, "number", field.form, fills=[0.0]) for field in fields],
+        weight=None if weight is None else columns.names[weight],
         width=None if table.header else table.width,
         missing=list(reading.missing),
         decimal=origin.numbers.decimal,
@@ -83,6 +89,7 @@ def read_measurements(
         None if weights is None else weights[kept],
         schema,
         _Places(origin.place, lines),
+        counts=None if counts is None else counts[kept],
     )
 
 

@@ -25,7 +25,7 @@ from gradrace.tables.columns.encoding import (
     read_known,
     refuse_other_order,
 )
-from gradrace.tables.columns.kinds import Field, as_categories, as_text
+from gradrace.tables.columns.kinds import Field, as_categories, as_numbers, as_text
 from gradrace.tables.columns.target import (
     read_target,
     row_weights,
@@ -50,6 +50,7 @@ class NewRows:
     kept: dict[str, pl.Series]
     target: NDArray[Any] | None = None
     weights: Floats | None = None
+    counts: Floats | None = None
     # Of a LIBSVM file, in place of `fields`.
     lines: Lines | None = None
 
@@ -66,6 +67,7 @@ class Schema:
     encoding: str | None = None
     # In place of `columns`, where training had a sparse matrix or a LIBSVM file.
     numbered: Numbered | None = None
+    count: str | None = None
 
     @cached_property
     def features(self) -> Sequence[str]:
@@ -173,10 +175,12 @@ class Schema:
         classes: bool | None = None,
         memory: int = sys.maxsize,
         surprises: Surprises | None = None,
+        weighted: bool | str | int = False,
     ) -> Iterator[NewRows]:
         """New rows: all at once if they fit in `memory`, and else piece by piece.
 
         Given `classes`, the target and weights are read too, and rows without them dropped.
+        Otherwise `weighted` names a column of weights, or asks for training's if it is there.
         """
         names = [column.name for column in self.columns]
         keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
@@ -188,12 +192,16 @@ class Schema:
                 yield from self._read_libsvm(table, keep, classes is not None, memory)
                 return
             columns = Columns(table)
-            extra = [] if classes is None else [self.target, *filter(None, [self.weight])]
+            extra = (
+                [] if classes is None else [self.target, *filter(None, [self.weight, self.count])]
+            )
             positions = self._positions(table, columns, names + extra)
+            weight = self._weight_position(table, columns, weighted)
             copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
             used = dict(zip(names, positions, strict=False))
             texts = {column.name: used[column.name] for column in self.columns if column.buckets}
             plain = [at for at in positions if at not in texts.values()]
+            plain += [] if weight is None or weight in plain else [weight]
             labels = [used[column.name] for column in self.columns if column.kind == "category"]
             labels += positions[len(names) :][: bool(classes)]
             orders, sums = dict[str, str | None](), None
@@ -213,9 +221,11 @@ class Schema:
                     sums = sums.joined(last) if sums else last
                 kept = dict(zip((columns.names[at] for at in copied), raw.verbatim, strict=False))
                 if classes is None:
-                    yield NewRows(fields, kept)
+                    weights = None if weight is None else _weights(raw.columns[plain.index(weight)])
+                    yield NewRows(fields, kept, weights=weights)
                 else:
-                    yield _answered(fields, raw.columns[len(cells) - len(texts) :], classes, notes)
+                    answers = dict(zip(extra, raw.columns[len(cells) - len(texts) :], strict=True))
+                    yield self._answered(fields, answers, classes, notes)
             if sums:
                 sums.refuse_total(has_target=False)
             if surprises:
@@ -235,6 +245,31 @@ class Schema:
             labels = pl.Series(lines.labels, nan_to_null=True).cast(pl.String)
             kept = {TARGET: labels.str.strip_suffix(".0").fill_null("")} if keep else {}
             yield NewRows([], kept, lines.checked_labels() if labelled else None, lines=lines)
+
+    def _weight_position(
+        self, table: Table, columns: Columns, weighted: bool | str | int
+    ) -> int | None:
+        if not isinstance(weighted, bool):
+            return columns.position(weighted, "--weight")
+        if weighted and self.weight and (self.width or columns.named(self.weight)):
+            return self._positions(table, columns, [self.weight])[0]
+        return None
+
+    def _answered(
+        self, fields: list[Field], cells: dict[Any, RawColumn], classes: bool, notes: list[str]
+    ) -> NewRows:
+        """Returns the rows that have a target. `cells` holds it, and any weights and counts."""
+        answers = cells[self.target]
+        target = as_categories(answers) if classes else read_target(answers, False, notes)
+        weights, counts = row_weights(cells.get(self.weight), cells.get(self.count), target)
+        usable = usable_rows(target, weights, notes)
+        return NewRows(
+            [column.select(usable) for column in fields],
+            {},
+            target_values(target.select(usable)),
+            None if weights is None else weights[usable],
+            None if counts is None else counts[usable],
+        )
 
     def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:
         if self.width:
@@ -261,13 +296,9 @@ class Schema:
         return [places[0] for places in found.values()]
 
 
-def _answered(
-    fields: list[Field], extra: list[RawColumn], classes: bool, notes: list[str]
-) -> NewRows:
-    """The rows that have a target. `extra` is that column, and perhaps the weights."""
-    target = as_categories(extra[0]) if classes else read_target(extra[0], False, notes)
-    weights = row_weights(extra[1], ~np.isnan(target.values)) if extra[1:] else None
-    usable = usable_rows(target, weights, notes)
-    fields = [column.select(usable) for column in fields]
-    weights = None if weights is None else weights[usable]
-    return NewRows(fields, {}, target_values(target.select(usable)), weights)
+def _weights(column: RawColumn) -> Floats:
+    """Returns the weights of new rows, with NaN where one is not known."""
+    weights = as_numbers(column).values
+    if (wrong := weights < 0).any():
+        raise InputError(f"{column.place(int(wrong.argmax()))}: a weight cannot be below 0.")
+    return weights

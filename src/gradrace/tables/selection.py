@@ -47,6 +47,7 @@ class Roles:
     time: Column | None = None
     # Then text gets TF-IDF weights, and a new level is taken to be like the rare ones.
     penalty_is_chosen: bool = False
+    count: Column | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Typed:
     fields: list[Field]
     answers: Field
     weights: Floats | None
+    counts: Floats | None
     raw: RawTable
     lines: Indices
     # The rows' groups or times.
@@ -88,16 +90,20 @@ class Selection:
         self.header, self._columns = table.header, (columns := Columns(table))
         self._facts = table.width, table.encoding
         self._dropped = {columns.position(column, "--drop") for column in roles.drop}
-        self._target, self._weight = (
+        self._target, self._weight, self._count = (
             None if given is None else columns.position(given, option)
-            for given, option in ((roles.target, "--target"), (roles.weight, "--weight"))
+            for given, option in (
+                (roles.target, "--target"),
+                (roles.weight, "--weight"),
+                (roles.count, "--count"),
+            )
         )
         asked = {columns.position(column, "--categorical") for column in roles.categorical}
         self._forced = asked | {at for at, declared in table.types.items() if declared.categorical}
         self.texts = sorted(
             {columns.position(text, "--text") for text in roles.text} - self._dropped
         )
-        apart = [at for at in (self._target, self._weight) if at is not None]
+        apart = [at for at in (self._target, self._weight, self._count) if at is not None]
         if set(apart) & set(self.texts):
             raise InputError("--text names the column of the target or of the weights.")
         if self._target in self._dropped:
@@ -105,7 +111,7 @@ class Selection:
                 f"--drop leaves out the target, {quoted(str(roles.target))}. Take it off."
             )
         if len(set(apart)) < len(apart):
-            raise InputError("--weight and --target name the same column.")
+            raise InputError("--target, --weight and --count each need a column of their own.")
         flag, by = ("--time", roles.time) if roles.group is None else ("--group", roles.group)
         self._by = None if by is None else columns.position(by, flag)
         if self._by in (*apart, *self.texts):
@@ -205,11 +211,10 @@ class Selection:
             partial(self._with_cure, read, by_position[at], at, at == target)
             for at, read in reads.items()
         )
-        weights = self.weights(raw, answers)
         return Typed(
             fields + self.texts_of(raw),
             answers,
-            weights,
+            *self.weights(raw, answers),
             raw,
             by_position[target].lines,
             self.by(raw),
@@ -243,16 +248,17 @@ class Selection:
                 ) from None
             raise error.or_else("To do without the column", f"--drop {name}") from None
 
-    def weights(self, raw: RawTable, answers: Field) -> Floats | None:
-        if self._weight is None:
-            return None
-        return row_weights(raw.columns[-1], ~np.isnan(answers.values))
+    def weights(self, raw: RawTable, answers: Field) -> tuple[Floats | None, Floats | None]:
+        """Returns what each row weighs in the loss, and its count."""
+        columns = dict[int | None, RawColumn](zip(self.positions, raw.columns, strict=True))
+        return row_weights(columns.get(self._weight), columns.get(self._count), answers)
 
     def schema(self, target: str) -> Schema:
         width, encoding = self._facts
         return Schema(
             target=target,
             weight=None if self._weight is None else self._columns.names[self._weight],
+            count=None if self._count is None else self._columns.names[self._count],
             width=None if self.header else width,
             missing=list(self.options.missing),
             decimal=self.origin.numbers.decimal,

@@ -45,6 +45,7 @@ class Encoded(NamedTuple):
     lines: Indices
     # Each row's group or time.
     keys: Floats | None
+    counts: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,10 @@ class _Reader:
     target: ColumnEncoding
     by: ColumnEncoding | None
 
-    def read(self, piece: Part) -> tuple[list[Field], Field, Floats | None, Field | None]:
+    def read(
+        self, piece: Part
+    ) -> tuple[list[Field], Field, Floats | None, Floats | None, Field | None]:
+        """Returns the features, the target, the weights, the counts and the groups or times."""
         raw, columns = self.selection.raw([piece]), [*self.columns, self.target]
         cells: dict[str, Any] = {column.name: column for column in raw.columns}
         cells |= {field.name: field for field in self.selection.texts_of(raw)}
@@ -102,12 +106,12 @@ class _Reader:
         return (
             fields,
             answers,
-            self.selection.weights(raw, answers),
+            *self.selection.weights(raw, answers),
             self.selection.by(raw, self.by),
         )
 
     def tally(self, number: int, piece: Part) -> _Tallies:
-        fields, answers, weights, _ = self.read(piece)
+        fields, answers, weights, _, _ = self.read(piece)
         usable, counts = is_usable(answers, weights)
         rows = slice(None) if usable.all() else usable
         tallies = [Tally.of(field, rows, weights) for field in (*fields, answers)]
@@ -116,7 +120,7 @@ class _Reader:
         return _Tallies(tallies, numbers, counts, sums_of([answers, *fields], end))
 
     def encode(self, piece: Part) -> Encoded:
-        fields, answers, weights, by = self.read(piece)
+        fields, answers, weights, counts, by = self.read(piece)
         if not (usable := is_usable(answers, weights)[0]).all():
             fields, answers = [field.select(usable) for field in fields], answers.select(usable)
         targets = target_values(answers)
@@ -129,6 +133,7 @@ class _Reader:
             None if weights is None else weights[usable],
             piece.lines[usable],
             by.values[usable] if by else None,
+            None if counts is None else counts[usable],
         )
 
 

@@ -59,13 +59,25 @@ def sums_of(fields: Sequence[Field], end: str) -> Sums:
     return Sums.of([field.values if field.kind == "number" else blank for field in fields], end)
 
 
-def row_weights(column: RawColumn, needed: NDArray[np.bool_]) -> Floats:
-    weights = as_numbers(column).values
-    if (wrong := needed & ~(weights >= 0)).any():
+def row_weights(
+    precisions: RawColumn | None, counts: RawColumn | None, target: Field
+) -> tuple[Floats | None, Floats | None]:
+    """Returns what each row weighs in the loss, and its count, which is a factor of that."""
+    needed = ~np.isnan(target.values)
+    weights = None if precisions is None else _from_zero_up(precisions, needed, "weight")
+    if counts is None:
+        return weights, None
+    repeats = _from_zero_up(counts, needed, "count")
+    return repeats if weights is None else weights * repeats, repeats
+
+
+def _from_zero_up(column: RawColumn, needed: NDArray[np.bool_], name: str) -> Floats:
+    values = as_numbers(column).values
+    if (wrong := needed & ~(values >= 0)).any():
         raise InputError(
-            f"{column.place(int(wrong.argmax()))}: a weight must be a number from 0 up."
+            f"{column.place(int(wrong.argmax()))}: a {name} must be a number from 0 up."
         )
-    return weights
+    return values
 
 
 def is_usable(target: Field, weights: Floats | None) -> tuple[NDArray[np.bool_], NDArray[Any]]:
@@ -82,8 +94,8 @@ def note_dropped(target: str, counts: NDArray[Any], notes: list[str]) -> None:
             f"The target, {quoted(target)}, has no values. Choose another with --target."
         )
     if not usable:
-        raise InputError("Every weight is 0.")
-    for count, cause in ((unanswered, "without a target"), (idle, "with a weight of 0")):
+        raise InputError("Every weight or count is 0.")
+    for count, cause in ((unanswered, "without a target"), (idle, "with a weight or count of 0")):
         notes += [f"Dropped {counted(count, 'rows')} {cause}."] if count else []
 
 
