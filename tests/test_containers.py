@@ -41,6 +41,8 @@ FORMS = {
     "lines": LINES,
     "blank lines": "\n \n" + LINES.replace("\n", "\r\n\r\n"),
     "array": ARRAY,
+    "wrapped": json.dumps({"count": 12, "meta": {"page": 1}, "data": RECORDS}, indent=1),
+    "pandas' table": pd.DataFrame(RECORDS).to_json(orient="table"),
     "indented": json.dumps(RECORDS, indent=2),
     "marked lines": LINES.encode("utf-8-sig"),
     "gzipped lines": gzip.compress(LINES.encode("utf-8-sig")),
@@ -104,6 +106,26 @@ def test_a_first_cell_may_hold_json(tmp_path, cell):
     assert read_table(written(tmp_path / "data", text), 3, [1]).target[-1] == 4
 
 
+@pytest.mark.parametrize("memory", [None, "100KB"])
+@pytest.mark.parametrize("form", ["lines", "array", "parquet", "frame"])
+def test_nested_values_are_columns(tmp_path, form, memory):
+    x = np.random.default_rng(0).normal(size=(2000, 4))
+    y = x @ [1, 2, 3, 4]
+    records = [
+        {"f": {"b": b, "deep": {"a": a}}, "v": [first, second], "out": {"y": answer}}
+        for (b, a, first, second), answer in zip(x.tolist(), y.tolist(), strict=True)
+    ]
+    source = pl.DataFrame(records)
+    writers = {"lines": source.write_ndjson, "array": source.write_json}
+    if form != "frame":
+        writers.get(form, source.write_parquet)(source := tmp_path / "data")
+    model = gradrace.fit(source, memory=memory, l2=0)
+    assert (list(model.coef), model.target) == (["f.b", "f.deep.a", "v.1", "v.2"], "out.y")
+    assert model.predict(source) == pytest.approx(y, abs=1e-6)
+    del records[0]["out"]
+    assert model.predict(written(tmp_path / "one", json.dumps(records[0]))) == pytest.approx(y[:1])
+
+
 def test_nan_from_python_is_a_blank(tmp_path):
     records = [{"x": x, "t": t, "y": 1.5} for x in (1, np.nan, 5) for t in (":NaN,", 'a":NaN}')]
     table = read_table(written(tmp_path / "data", "\n".join(map(json.dumps, records))))
@@ -114,11 +136,10 @@ def test_nan_from_python_is_a_blank(tmp_path):
 REFUSED = {
     **{
         orient: (pd.DataFrame(RECORDS).to_json(orient=orient), "no list of records")
-        for orient in ("columns", "index", "split", "table", "values")
+        for orient in ("columns", "index", "split", "values")
     },
-    "wrapped": (json.dumps({"count": 12, "data": RECORDS}, indent=1), "no list of records"),
+    "two lists": (json.dumps({"old": RECORDS, "new": RECORDS}, indent=1), "or several"),
     "lines of arrays": ("[1,2,3]\n[4,5,6]\n[7,8,8]\n", "no list of records"),
-    "nested": (LINES.replace('{"a"', '{"tags":[1],"a"'), "'tags'.*--drop"),
     "deep": ('[{"a":' + "[" * 10**5 + "]" * 10**5 + "}]", "JSON"),
     "cut-off lines": (LINES[:-5], "cut off"),
     "cut-off array": (ARRAY[:-5], "cut off"),

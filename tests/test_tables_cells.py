@@ -66,6 +66,11 @@ AMOUNTS = {
     "PT1H30M|PT45S": [5400, 45],
     "1 days 02:00:00|0 days 00:00:30|-1 days +23:00:00": [93600, 30, -3600],
     "59:30|1:02:10|3:05": [3570, 3730, 185],
+    "58.5 bhp|0|61 bhp|74.5 bhp|70|90 bhp": [58.5, 0, 61, 74.5, 70, 90],
+    "1.5 bhp|2.5 bhp|null bhp|3.5 bhp|4.5 bhp|2 bhp|4 bhp|1 bhp|5 bhp|bhp": [
+        *(1.5, 2.5, 3, 3.5, 4.5, 2, 4, 1, 5, 3)
+    ],
+    "$5|$ -|$7|$9|$3": [5, 6, 7, 9, 3],
     "3|暂无信息|5|未知|/": [3, 4, 5, 4, 4],
 }
 
@@ -263,7 +268,9 @@ def test_fit_and_predict_see_the_same_rows(write, monkeypatch, layout, block):
         ([HEADER, "全国,29,2,141", *ROWS], "Line 2 .* sums up the rows below"),
         ([HEADER, *ROWS, "r7"], "Line 10 has 1 cell"),
         ([HEADER, *ROWS[:4], "小计,6,7,53", *ROWS[4:]], "Line 6 .* sums up"),
-        ([HEADER, *ROWS[:4], "", "South,,,", HEADER, *ROWS[4:]], "second table begins at line 7"),
+        ([HEADER, *ROWS[:4], "", "South,,,", "name,b,a,y", *ROWS[4:]], "second table .* line 7"),
+        ([HEADER, *ROWS, "合计,138"], "Line 10 .* is a total"),
+        ([HEADER, *ROWS[:4], "East total,53", *ROWS[4:]], "Line 6 .* is a total"),
         ([HEADER, *ROWS[:4], "town,p,q,r", *ROWS[4:]], "second table begins at line 6"),
         ([HEADER, *ROWS, "", "town,size", "Oslo,3"], "second table begins at line 11"),
     ],

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gradrace.base.errors import InputError
 from gradrace.tables.formats.cells import Grid
 from gradrace.tables.formats.numbers import look_numeric
-from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
 from gradrace.tables.names import quoted
 
 _CHINESE = {"万亿": 1e12, "千万": 1e7, "百万": 1e6, "亿": 1e8, "億": 1e8, "万": 1e4, "萬": 1e4}
@@ -25,6 +25,7 @@ _MEASURES = (
     "% kg g mg lb lbs km m cm mm m2 m² l ml h min s ms 岁 米 公里 公斤 千克 克 平米 平方米 ㎡"
 )
 UNITS = frozenset(_MEASURES.split())
+UNIT_OR_MULTIPLIER = rf"(?i)^({'|'.join([*sorted(UNITS), *filter(None, _MULTIPLIERS)])}|元)$"
 _PLAIN = {"（": "(", "）": ")", "％": "%", "−": "-", "\u00a0": " ", "\u202f": " "}
 _NEGATIVE = rf"^{_CURRENCY}? ?\([^-]+\)%?$|^[^-]+\d ?-$"
 # These keep a spreadsheet from taking a cell for a number.
@@ -93,7 +94,8 @@ def _is_money(unit: str) -> bool:
 def shared_unit(column: RawColumn) -> str | None:
     """The unit of a column's amounts, which may be empty. None if its words are no amounts."""
     sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
-    found, bare = _Amounts.of(sample), not np.isnan(column.numbers).all()
+    # A 0 is the same in every unit.
+    found, bare = _Amounts.of(sample), np.count_nonzero(np.nan_to_num(column.numbers))
     # Versions, addresses and telephone numbers have digits and marks too.
     if 5 * look_numeric(found.digits).sum() < 4 * len(sample):
         return None
@@ -105,11 +107,11 @@ def shared_unit(column: RawColumn) -> str | None:
     # A few whole numbers with a suffix, such as 1A, 2班 or 3B, are the names of categories.
     measured = fractions or sample.n_unique() > _MOST_NAMES
     if not unit:
-        return "" if measured or bare or times - {"B"} else None
+        return "" if measured or not np.isnan(column.numbers).all() or times - {"B"} else None
     if unit in UNITS or _is_money(unit) or times & _CHINESE.keys():
         return unit
     alike = 5 * (found.units == unit).sum() >= 4 * len(sample)
-    return unit if measured and alike and not bare else None
+    return unit if measured and alike and 4 * bare <= len(column.words) else None
 
 
 def read_amounts(
@@ -135,10 +137,12 @@ def read_amounts(
         unread, factors = ~stored.to_numpy(), np.ones_like(factors)
     read = column.origin.numbers.read(Grid(found.digits, column.lines[column.word_rows], 1))[:, 0]
     if (unread := unread | np.isnan(read)).any():
+        unread &= ~_lack_their_number(column.words, wanted)
+    if unread.any():
         raise _stray(column, unread, found, wanted)
     read = np.where(found.negative, -read, read) * factors
     values[column.word_rows] = read / np.where(has_unit & (wanted == "%"), 100, 1)
-    without = np.append(bare, column.word_rows[~has_unit])
+    without = np.append(bare, column.word_rows[~has_unit & (np.nan_to_num(read) != 0)])
     if wanted == "%":
         _refuse_bare_shares(column, values, without)
     elif wanted and not (known or _is_money(wanted)):
@@ -153,6 +157,12 @@ def read_amounts(
     alike = not len(bare) and times.n_unique() == 1 and times[0]
     marked = (times != "").any() or found.negative.any()
     return values, f"{wanted}{TIMES}{alike}" if alike else wanted, bool(marked)
+
+
+def _lack_their_number(words: pl.Series, unit: str) -> NDArray[np.bool_]:
+    """A program that appends a unit to every value writes a blank as "null bhp", or "bhp"."""
+    rest = words.str.to_lowercase().replace(_SIGNS).str.strip_suffix(unit).str.strip_prefix(unit)
+    return rest.str.strip_chars().is_in(["", *BLANK_WORDS, *BLANK_IN_NUMBERS]).to_numpy()
 
 
 def _stray(column: RawColumn, unread: NDArray[np.bool_], found: _Amounts, unit: str) -> InputError:

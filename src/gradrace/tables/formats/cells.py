@@ -11,8 +11,6 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from gradrace.base.errors import InputError
-from gradrace.base.wording import counted
 from gradrace.tables.formats.text import Block
 from gradrace.tables.options import SPACES
 
@@ -67,8 +65,32 @@ class Records:
     def row(self, index: int) -> list[str]:
         return self.cells.slice(int(self.starts[index]), int(self.lengths[index])).to_list()
 
-    def select(self, rows: NDArray[np.bool_]) -> "Records":
-        if rows.all():
+    def column(self, at: int) -> pl.Series:
+        """Each row's cell at this position, which is empty in a row that is too short."""
+        cells = self.cells.gather(self.starts + np.minimum(at, self.lengths - 1))
+        short = np.flatnonzero(self.lengths <= at)
+        return cells.scatter(short, "") if len(short) else cells
+
+    def are_ragged(self, width: int) -> NDArray[np.bool_]:
+        return (self.lengths < width) | (self.used_lengths > width)
+
+    def after(self, earlier: "Records") -> "Records":
+        """These rows below some that were left over from the block before."""
+        if not len(earlier):
+            return self
+        first = int(earlier.starts[0])
+        cells = earlier.cells.slice(first)
+        return replace(
+            self,
+            cells=pl.concat([cells, self.cells], rechunk=True),
+            starts=np.append(earlier.starts - first, self.starts + len(cells)),
+            lengths=np.append(earlier.lengths, self.lengths),
+            used_lengths=np.append(earlier.used_lengths, self.used_lengths),
+            lines=np.append(earlier.lines, self.lines),
+        )
+
+    def select(self, rows: NDArray[np.bool_] | slice) -> "Records":
+        if not isinstance(rows, slice) and rows.all():
             return self
         names = "starts", "lengths", "used_lengths", "lines"
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
@@ -83,14 +105,7 @@ class Records:
         return np.bincount(rows, minlength=len(self)) > 0
 
     def grid(self, width: int) -> Grid:
-        if (ragged := (self.lengths < width) | (self.used_lengths > width)).any():
-            index = int(ragged.argmax())
-            found = int(max(self.used_lengths[index], min(self.lengths[index], width)))
-            raise InputError(
-                f"Line {self.lines[index]} has {counted(found, 'cells')}, but the table has "
-                f"{counted(width, 'columns')}. Mend or remove that line, or set --delimiter or "
-                "--header if the table was misread."
-            )
+        """No row may be ragged."""
         size, first = len(self) * width, int(self.starts[0])
         if self.starts[-1] + width == first + size:
             return Grid(self.cells.slice(first, size), self.lines, width)
@@ -129,7 +144,8 @@ def _stray_quotes(
 ) -> list[int]:
     """The lines whose quotation mark is plain text: those that it would swallow are whole rows.
 
-    A short list in a review may look so too. It is one where other cells are quoted for a reason.
+    The lines of a numbered list or an address may look like rows too. So in a file that quotes
+    other cells for a reason, it counts for nothing that a few lines begin with a whole number.
     """
     if not (whole := (line_counts == 1) & (lengths > 1)).any():
         return []
@@ -140,12 +156,14 @@ def _stray_quotes(
     # Their lines would be no rows without the quotation marks.
     needed = ~np.logical_and.reduceat(fitting | (lines == "").to_numpy(), firsts)
     quoting = (needed & (lengths == width)).any()
-    suspects = ~needed & (line_counts > (_MOST_ITEMS if quoting else 1))
+    suspects = ~needed & (line_counts > 1)
     starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
     stray = []
     for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
         swallowed = rows.slice(first, count).filter(fitting[first : first + count])
-        columns = range(min(width, _SAMPLE_ROWS))
+        numbered = swallowed.list.first().str.contains(r"^\s*\d+\s*$").all()
+        may_be_a_list = quoting and numbered and count <= _MOST_ITEMS
+        columns = range(1 if may_be_a_list else 0, min(width, _SAMPLE_ROWS))
         pairs = ((cells.gather(starts + at), swallowed.list.get(at)) for at in columns)
         if any(_are_alike(*pair) for pair in pairs):
             stray.append(first)
@@ -157,7 +175,8 @@ def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
     stripped = cells.str.strip_chars()
     if 2 * column.str.contains(_NUMBER).sum() > len(column) - 2:
         return bool(stripped.str.contains(f"{_NUMBER}|^$").all() and (stripped != "").sum() > 1)
-    return bool(stripped.is_in(column.filter(column != "").implode()).all())
+    labels = column.filter((column != "") & ~column.str.contains('"', literal=True))
+    return bool(stripped.is_in(labels.implode()).all())
 
 
 def records_of(

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from gradrace.base.errors import InputError
 from gradrace.base.spill import Place, Spill
 from gradrace.tables.formats.cells import Grid
+from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.numbers import EXACT_BELOW, NumberReader, wordy
 from gradrace.tables.formats.table import MOST_CELLS, ColumnType, Part, Table
 from gradrace.tables.formats.totals import refuse_subtotals
@@ -38,7 +39,8 @@ Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
 def parquet_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
     frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
     with _whole(path):
-        rows, schema = frame.select(pl.len()).collect().item(), frame.collect_schema()
+        rows, frame = frame.select(pl.len()).collect().item(), flattened(frame)
+        schema = frame.collect_schema()
         indexes = _saved_indexes(pl.read_parquet_metadata(path.absolute()))
     if rows * len(schema) > MOST_CELLS:
         raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
@@ -91,16 +93,21 @@ def _whole(path: Path) -> Iterator[None]:
 
 def frame_table(given: Any, options: ReadOptions, notes: list[str]) -> Table:
     partitions = is_partitioned(given)
-    first = _as_polars(like := given._meta if partitions else given)
+    like = given._meta if partitions else given
+    first = flattened(like.lazy()).collect() if _is_nested(like) else _as_polars(like)
 
     def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
         for frame in _computed(given) if partitions else [first]:
             yield from frame[:, positions].iter_slices(step)
 
     table = FrameTable(first.schema, bool(partitions or first.height), blocks, options, notes)
-    if first is not like:
+    if not isinstance(like, pl.DataFrame):
         table.types = dict(enumerate(_foreign_types(like)))
     return table
+
+
+def _is_nested(given: Any) -> bool:
+    return isinstance(given, pl.DataFrame) and any(kind.is_nested() for kind in given.dtypes)
 
 
 def _computed(frame: Any) -> Iterator[pl.DataFrame]:
@@ -259,9 +266,11 @@ def _has_few_values(numbers: NDArray[np.float64]) -> bool:
 
 
 def _text(column: pl.Series) -> pl.Series:
+    if column.dtype in (pl.List(pl.String), pl.List(pl.Null)):
+        column = column.cast(pl.List(pl.String)).list.join(", ")
     if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
         raise InputError(
-            f"Column {quoted(column.name)} holds {column.dtype}. Leave it out with --drop."
+            f"Column {quoted(column.name)} holds {column.dtype}. Save its values as plain columns."
         )
     if column.dtype == pl.Duration:
         column = column.dt.total_microseconds() / 1e6

@@ -3,21 +3,25 @@
 import gzip
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import name_key
 from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
 from gradrace.tables.formats.frames import POLARS_ERRORS, frame_table
+from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import GZIP_ERRORS
-from gradrace.tables.options import ReadOptions
+from gradrace.tables.names import quoted
+from gradrace.tables.options import Hints, ReadOptions
 
 _SAMPLE_BYTES = 2**16
 _OPENING = re.compile(r'[\[\s]*\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*\[\s*[-\d"]')
 _NEXT_RECORD = re.compile(rb"\}[ \t\r]*\n\s*\{")
-_NESTED = re.compile(rb'[^\\]"\s*:\s*[\[{]')
 # Python's json module writes a blank so. The mark before it ends a key, and begins no text.
 _NAN = re.compile(rb'(?<=[^\\\s:,\[{]":) ?NaN(?=\s*[,}])')
 _CURE = (
@@ -43,19 +47,28 @@ def is_json(path: Path) -> bool:
     return bool(re.match(r"[ \t,]*(?:[\r\n{]|$)" if opens else r"\s*$|[ \r]*\n\s*[\[{]", rest))
 
 
-def json_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
+def json_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]) -> Table:
     if options.header is not None:
         raise InputError("--header does not apply to JSON, whose keys name the columns.")
     data = _as_utf8(path, options.encoding)
     data = _NAN.sub(b"null", data) if b"NaN" in data else data
     lines = data.startswith(b"{") and _NEXT_RECORD.search(data)
-    is_array = re.match(rb"\[\s*[{\]]", data)
-    if not (lines or is_array) and (data[:1] == b"[" or _NESTED.search(data)):
-        raise InputError(f"{path.name} is JSON, but holds no list of records. {_CURE}")
+    if data[:1] == b"[" and not re.match(rb"\[\s*[{\]]", data):
+        raise _no_records(path)
     try:
+        first = (
+            json.JSONDecoder().raw_decode(data[data.find(b"{") :].decode())[0]
+            if b"{" in data
+            else {}
+        )
+        if data[:1] == b"{" and not (lines or _is_one_record(first, hints)):
+            key = _key_of_records(first, path)
+            notes.append(f"Read the records under the key {quoted(key)}.")
+            data, first = json.dumps(first[key]).encode(), first[key][0]
         frame = (pl.read_ndjson if lines else pl.read_json)(data, infer_schema_length=None)
-        decoder, start = json.JSONDecoder(), data.find(b"{")
-        first = decoder.raw_decode(data[start:].decode())[0] if frame.width else {}
+        frame = flattened(frame.lazy()).collect()
+    except InputError:
+        raise
     except (*POLARS_ERRORS, ValueError, RecursionError) as error:
         cause = str(error).partition("\n")[0][:100]
         raise InputError(
@@ -63,9 +76,40 @@ def json_table(path: Path, options: ReadOptions, notes: list[str]) -> Table:
             f"not JSON throughout ({cause}). {_CURE}"
         ) from None
     # The library shuffles the keys. The first record's last stays last, as the default target.
-    names = [*list(first)[:-1], *sorted(set(frame.columns) - set(first)), *list(first)[-1:]]
+    places = {name: at for at, name in enumerate(_paths(first))}
+    late = len(places) - 1.5
+    names = sorted(frame.columns, key=lambda name: (places.get(name, late), name))
     frame = pl.DataFrame(list(map(frame.get_column, names)))
     return frame_table(frame, ReadOptions(decimal=options.decimal), notes)
+
+
+def _paths(value: Any, name: str = "") -> Iterator[str]:
+    """The names that a record's values may get as columns, in the record's order."""
+    if name:
+        yield name
+    parts = value.items() if isinstance(value, dict) else ()
+    for key, part in enumerate(value, 1) if isinstance(value, list) else parts:
+        yield from _paths(part, f"{name}.{key}" if name else str(key))
+
+
+def _is_one_record(document: dict[str, Any], hints: Hints) -> bool:
+    """One with nested values may be a table in another layout, unless it has a model's columns."""
+    nested = any(isinstance(value, dict | list) for value in document.values())
+    keys = (name_key(name) for name in _paths(document) if name not in document)
+    return not nested or not hints.names.isdisjoint(keys)
+
+
+def _key_of_records(document: dict[str, Any], path: Path) -> str:
+    """Web services wrap their list of records, as in {"count": 2, "data": [...]}."""
+    lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
+    keys = [key for key, items in lists.items() if all(isinstance(each, dict) for each in items)]
+    if len(keys) != 1:
+        raise _no_records(path)
+    return keys[0]
+
+
+def _no_records(path: Path) -> InputError:
+    return InputError(f"{path.name} is JSON, but holds no list of records, or several. {_CURE}")
 
 
 def _as_utf8(path: Path, encoding: str | None) -> bytes:

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Literal
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, name_key
 from gradrace.tables.formats.amounts import UNITS, look_like_amounts
 from gradrace.tables.formats.cells import Records
+from gradrace.tables.formats.comments import are_comments, begin_with_mark, without_mark
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
 from gradrace.tables.names import quoted
@@ -24,7 +26,10 @@ _SAMPLE_CELLS = 30_000
 _NO_NAMES = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
 # Not blanks until the user says so, but no names either.
 _UNSAID = frozenset({"unknown", "missing", "pending", "tbd", "n.a.", "nd", "nil", "error"})
-_UNIT = re.compile(r"[\[(（].*[])）]|.*[/°²³%‰$€£¥µ].*|[万亿]?[元人个次件吨年月天]|[A-Z]{3}")
+_UNIT = re.compile(
+    r"[\[(（].*[])）]|.*[/°²³%‰$€£¥µ].*|[万亿]?[元人个次件吨年月天]|[A-Z]{3}"
+    r"|deg.?[CFK]?|[kMGhmn]?(Pa|Hz|Wh|V|W)|pp[mb]"
+)
 # Such as 12k, <0.5 or 7 kg, but not the units 1000 t and 1/s.
 _VALUE = re.compile(r"(?!1,?000|'?000|1/)[-+(<>]?\d[\d.,]*\D{0,4}")
 _YEARS = range(1800, 2101)
@@ -53,6 +58,8 @@ class _Row:
     numbers: set[int]
     # Positions of text that does not stand for a missing value.
     words: set[int]
+    # It began with #, as a header that NumPy or gnuplot wrote does.
+    commented: bool
 
     @property
     def filled(self) -> int:
@@ -74,9 +81,10 @@ def find_layout(
         raise InputError(f"--header {header_line} names a line that is empty or past the end.")
     if not len(records):
         raise InputError("The file is empty.")
-    sample = _Sample(records, delimiter, hints.missing)
     if header_line is None and hints.headerless:
         header_line = "none"
+    comments = _comments(records, delimiter, header_line, hints)
+    sample = _Sample(records.select(~comments), delimiter, hints.missing)
     if header_line is None:
         header = sample.naming_most(hints.names) or sample.find_header(hints.target)
     else:
@@ -87,11 +95,12 @@ def find_layout(
     if not below:
         raise InputError("The file has a header but no rows of data.")
     first = next((row for row in below if not sample.is_caption(row)), below[0])
-    above = [row for row in sample.rows if row.line < first.line]
+    skipped = [row for row in sample.rows if row.line < first.line and row not in tiers]
+    above = records.lines[records.lines < first.line].tolist()
     # A model keeps its notes, so they do not quote a title.
-    if skipped := [row for row in above if row not in tiers]:
-        more = f" and {counted(len(skipped) - 1, 'more lines')}" if skipped[1:] else ""
-        notes.append(f"Skipped line {skipped[0].line}{more} above the data.")
+    if lines := sorted(set(above) - {row.line for row in tiers}):
+        more = f" and {counted(len(lines) - 1, 'more lines')}" if lines[1:] else ""
+        notes.append(f"Skipped line {lines[0]}{more} above the data.")
     if tiers[1:]:
         notes.append(f"Joined lines {tiers[0].line} and {tiers[1].line} into the columns' names.")
 
@@ -114,12 +123,31 @@ def find_layout(
         names[:width] or None,
         width,
         first.line,
-        above[-1].line if above else first.line,
+        above[-1] if above else first.line,
         top,
         sorted(at for at in sample.numeric if at < width),
         sample.filled,
         sample.no_names | _UNSAID,
     )
+
+
+def _comments(
+    records: Records, delimiter: str, header_line: int | Literal["none"] | None, hints: Hints
+) -> NDArray[np.bool_]:
+    """Which rows are comments, but for the one that may be the header."""
+    marked = begin_with_mark(records)
+    if marked.all() or not marked.any():
+        return np.zeros(len(records), bool)
+    plain = _Sample(records.select(~marked), delimiter, hints.missing)
+    comments = are_comments(records, plain.length, sorted(plain.numeric))
+    if isinstance(header_line, int):
+        comments[0] = False
+    elif header_line is None:
+        top = records.select(slice(max(marked.argmin() - _SAMPLE_ROWS, 0), marked.argmin()))
+        rows = _read_rows(top, len(top), delimiter, plain.no_names) if len(top) else []
+        if header := plain.last_naming(rows, delimiter == SPACES):
+            comments[records.lines == header.line] = False
+    return comments
 
 
 class _Sample:
@@ -134,6 +162,7 @@ class _Sample:
         self.rows = _read_rows(records, count, delimiter, self.no_names)
         # Whether the header was found by the target's name.
         self.named = False
+        self._has_commented_row = any(row.commented for row in self.rows)
         body = self.rows[count // 2 :]
         lengths = [len(row.cells) for row in body]
         self.length = max(lengths, key=lambda length: (lengths.count(length), length))
@@ -145,13 +174,27 @@ class _Sample:
             votes[list(row.words)] -= 1
         self.numeric = set(np.flatnonzero(votes > 0).tolist())
 
+    def last_naming(self, comments: list[_Row], spaced: bool) -> _Row | None:
+        """The last comment with a name for each column.
+
+        Any sentence splits at spaces, so there only units and rules may stand below it.
+        """
+        for row in reversed(comments):
+            words = [row.cells[at] for at in row.words]
+            if not any(map(str.isalnum, "".join(row.cells))) or _are_units(words, 0.99):
+                continue
+            fits = self._used_length <= len(row.cells) and row.used_length <= self.length
+            if fits and 0 not in row.numbers and not (spaced and row.numbers):
+                return row
+            if spaced:
+                break
+        return None
+
     def is_caption(self, row: _Row) -> bool:
         """A title, a comment, a rule, units or more names.
 
         A row that only lacks its numbers is none: passing over it would shift every prediction.
         """
-        if row.cells[0].startswith("#") and 0 in self.numeric and 0 in row.words:
-            return row.cells[0] == "#" or not row.numbers
         if not "".join(row.cells).strip("-=:+"):
             # Single dashes are blanks.
             return self.length > 1 and max(map(len, row.cells)) > 1
@@ -162,7 +205,8 @@ class _Sample:
             return len(row.cells) < self.length or bool(words and self.filled > 1)
         if any(word.lower() in _UNSAID or _VALUE.fullmatch(word) for word in words):
             return False
-        return _are_units(words) or len(set(words)) == len(words) > 1
+        ragged = len(row.cells) < self._used_length or row.used_length > self.length
+        return _are_units(words) or len(set(words)) > 1 or (ragged and bool(words))
 
     def _words_among_numbers(self, row: _Row) -> list[str]:
         return [row.cells[at] for at in row.words & self.numeric]
@@ -202,16 +246,15 @@ class _Sample:
         def matches(row: _Row) -> int:
             return sum(name_key(cell) in keys for cell in row.cells)
 
-        best = max(self.rows, key=matches) if keys else None
+        best = max(self.rows, key=lambda row: (matches(row), self._merit(row))) if keys else None
         return best if best and matches(best) else None
 
     def find_header(self, target_name: str | None) -> _Row | None:
         data_at = next((at for at, row in enumerate(self.rows) if self._is_data(row)), None)
         top = self.rows if data_at is None else self.rows[: data_at + 2]
-        named = next((row for row in top if self._names_target(row, target_name)), None)
-        if named is not None:
+        if named := [row for row in top if self._names_target(row, target_name)]:
             self.named = True
-            return named
+            return max(named, key=self._merit)
         if years := next(filter(self._holds_years, top), None):
             return years
         above = [row for row in self.rows[:data_at] if row.words & self.numeric]
@@ -227,11 +270,16 @@ class _Sample:
             if _counts_up(first) and len(first.numbers) >= 3:
                 raise _ambiguous_header(first)
             return None
-        header = max(fitting, key=lambda row: row.filled)
+        header = max(fitting, key=lambda row: (self._merit(row), row.filled))
         words = len(header.words & self.numeric)
         if words <= len(header.numbers) and not _counts_up(header):
             raise _ambiguous_header(header)
         return header
+
+    def _merit(self, row: _Row) -> tuple[bool, bool]:
+        """Orders rows that could be the header: it fits the table, and seldom is a comment."""
+        plain = not (row.commented or _are_units(self._words_among_numbers(row)))
+        return row.used_length <= self.length, plain and self._has_commented_row
 
     def _is_one_of_the_rows(self, row: _Row) -> bool:
         """Whether, among words, the row has a label that recurs, or is as wordy as the others."""
@@ -286,25 +334,25 @@ class _Sample:
 def _read_rows(
     records: Records, count: int, delimiter: str, no_names: frozenset[str]
 ) -> list[_Row]:
-    lengths, rows = records.lengths[:count], []
-    head = pl.Series([cell for index in range(count) for cell in records.row(index)])
-    flags = np.split(look_numeric(head) | look_like_amounts(head), lengths.cumsum()[:-1])
-    for index, numeric in enumerate(flags):
-        cells = records.row(index)
-        # numpy.savetxt and gnuplot write a header so.
-        commented = delimiter == SPACES and cells[0] == "#" and not numeric.any()
-        if commented and len(cells) == records.lengths[-1] + 1:
-            cells, numeric = cells[1:], numeric[1:]
+    typed = [records.row(index) for index in range(count)]
+    unmarked = [
+        without_mark(cells, delimiter == SPACES) if marked else cells
+        for cells, marked in zip(typed, begin_with_mark(records), strict=False)
+    ]
+    head = pl.Series(list(chain(*unmarked)), dtype=pl.String)
+    ends = np.cumsum(list(map(len, unmarked)))[:-1]
+    flags, rows = np.split(look_numeric(head) | look_like_amounts(head), ends), []
+    for index, (cells, numeric) in enumerate(zip(unmarked, flags, strict=True)):
         numbers = set(np.flatnonzero(numeric).tolist())
         named = (at for at, cell in enumerate(cells) if cell and cell.lower() not in no_names)
         words = {at for at in named if at not in numbers}
-        rows.append(_Row(int(records.lines[index]), cells, numbers, words))
+        rows.append(_Row(int(records.lines[index]), cells, numbers, words, cells != typed[index]))
     return rows
 
 
-def _are_units(words: list[str]) -> bool:
+def _are_units(words: list[str], share: float = 0.5) -> bool:
     units = [word for word in words if word.lower() in UNITS or _UNIT.fullmatch(word)]
-    return 2 * len(units) > len(words)
+    return len(units) > share * len(words)
 
 
 def _counts_up(row: _Row) -> bool:

@@ -85,7 +85,7 @@ def _open_file(
         elif _starts_with(path, _PARQUET):
             yield parquet_table(path, options, notes)
         elif options.delimiter is None and is_json(path):
-            yield json_table(path, options, notes)
+            yield json_table(path, options, hints, notes)
         else:
             reader = stack.enter_context(open_text(path, options.encoding, hints.encoding, notes))
             yield delimited_table(reader, options, hints, notes)

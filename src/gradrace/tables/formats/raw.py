@@ -41,6 +41,17 @@ _LOOKS_LIKE_A_VALUE = (
 )
 
 
+def are_names(cells: pl.Series) -> NDArray[np.bool_]:
+    """Which cells begin with a letter, and do not mean "no value"."""
+    # No letter comes before A, and comparing is quicker than matching.
+    flags = (cells >= "A").to_numpy().copy()
+    if flags.any():
+        words = cells.filter(flags)
+        blank = words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS)
+        flags[flags] = words.str.contains(r"^\p{L}") & ~blank
+    return flags
+
+
 @dataclass(frozen=True)
 class RawColumn:
     """Each cell is a number, a word or blank."""

@@ -153,6 +153,11 @@ class Table(ABC):
         """
 
 
+def _loose(name: str) -> str:
+    """One reader takes the # of a commented header for a part of the first name, another not."""
+    return name_key(name.lstrip("#") or name)
+
+
 class Columns:
     """Finds a column by its name, then by its name loosely typed, then by its position."""
 
@@ -162,11 +167,19 @@ class Columns:
         self._has_header = table.header is not None
         self._by_key: dict[str, list[int]] = {}
         for at, name in enumerate(self.names):
-            self._by_key.setdefault(name_key(name), []).append(at)
+            self._by_key.setdefault(_loose(name), []).append(at)
 
     def named(self, name: str) -> list[int]:
-        loose = self._by_key.get(name_key(name), [])
-        return [at for at in loose if self.names[at] == name] or loose
+        loose = self._by_key.get(_loose(name), [])
+        alike = [at for at in loose if name_key(self.names[at]) == name_key(name)]
+        return [at for at in loose if self.names[at] == name] or alike or loose
+
+    def positions(self, column: str | int, option: str) -> list[int]:
+        """As `position`, but the name of a nested column stands for all its parts."""
+        parts = [at for at, name in enumerate(self.names) if name.startswith(f"{column}.")]
+        if parts and not (self.named(str(column)) or str(column).isdecimal()):
+            return parts
+        return [self.position(column, option)]
 
     def position(self, column: str | int, option: str) -> int:
         typed = tidy_name(str(column))

@@ -31,10 +31,22 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
     for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
         word, label = final_row[at], final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
         if label and (last.columns([at]) == word).sum() == 1 and word not in levels:
-            raise InputError(
-                f"Line {last.lines[-1]} ({quoted(word)}) sums up the rows above it and is not "
-                "data. Remove that line."
-            )
+            raise _total(f"Line {last.lines[-1]}", word)
+
+
+def refuse_ragged_total(cells: Sequence[str], line: int) -> None:
+    """A row of totals often leaves out the cells that have no sum."""
+    row = pl.Series(cells, dtype=pl.String)
+    for label in row.filter(row.str.contains(r"\p{L}")).head(2):
+        if pl.Series([label]).str.contains(f"{_TOTALS_LABEL}|{_SUBTOTAL}")[0]:
+            raise _total(f"Line {line}", label)
+
+
+def _total(place: str, label: str) -> InputError:
+    return InputError(
+        f"{place} ({quoted(label)}) is a total: it sums up the rows above it and is not data. "
+        "Remove that line, and any like it."
+    )
 
 
 @np.errstate(all="ignore")
@@ -57,10 +69,7 @@ def refuse_subtotals(
         telling = claimed.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
         summed = sums.all(axis=0) & telling
         if summed[-1:].any() or 2 * summed.sum() > telling.sum():
-            raise InputError(
-                f"{unit} {lines[rows[0]]} ({quoted(cells[int(rows[0])])}) sums up the rows "
-                "above it and is not data. Remove that line, and any like it."
-            )
+            raise _total(f"{unit} {lines[rows[0]]}", cells[int(rows[0])])
 
 
 def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place: str) -> None:

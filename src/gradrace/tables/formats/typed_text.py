@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -25,7 +25,7 @@ _HEAD_EXTRA_LINES = 4
 _MOST_LABEL_COLUMNS = 5
 # In a tie the earlier wins: commas and spaces also occur inside cells.
 _DELIMITERS = ("\t", ";", "|", ",", SPACES, "，")
-_SAMPLE_LINES = 100
+_SAMPLE_LINES, _MOST_HEAD_LINES = 100, 2000
 
 
 def delimited_table(
@@ -100,16 +100,22 @@ class TextTable(Table):
 
 def _find_delimiter(head: Block, hints: Hints) -> str:
     """The delimiter that gives the most expected names, or else even rows and many numbers."""
-    lines = head.text.lstrip("\n").split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
-    sample = Block("\n".join(lines) + "\n", 1)
+    lines = head.text.lstrip("\ufeff\n").split("\n", _MOST_HEAD_LINES)[:_MOST_HEAD_LINES]
+    plain = [line for line in lines if not line.startswith("#")]
+    # Comments say nothing of the delimiter, unless they are all there is below the header.
+    sample = _block_of(plain if sum(map(bool, plain)) > 1 and not hints.lone_text else lines)
     if hints.lone_text:
         return next((mark for mark in "\t;|, " if _sets_off_labels(sample, mark)), "\t")
     if hints.names:
-        found = {mark: _names_found(sample, mark, hints.names) for mark in _DELIMITERS}
+        found = {mark: _names_found(_block_of(lines), mark, hints.names) for mark in _DELIMITERS}
         if any(found.values()):
             return max(found, key=found.__getitem__)
     scores = {mark: _delimiter_score(sample, mark) for mark in _DELIMITERS if mark in sample.text}
     return max((mark for mark in scores if scores[mark]), key=scores.__getitem__, default=",")
+
+
+def _block_of(lines: list[str]) -> Block:
+    return Block("\n".join(lines[:_SAMPLE_LINES]) + "\n", 1)
 
 
 def _sets_off_labels(sample: Block, delimiter: str) -> bool:
@@ -132,8 +138,14 @@ def _sets_off_labels(sample: Block, delimiter: str) -> bool:
 
 
 def _names_found(sample: Block, delimiter: str, expected: Collection[str]) -> int:
-    cells = split_records(sample, delimiter).cells.head(3 * len(expected) + 1000)
-    return len({name_key(cell) for cell in cells}.intersection(expected))
+    """Only rows about as long as the data count, since a title may mention the names too."""
+    records = split_records(sample, delimiter)
+    if not len(records):
+        return 0
+    usual = np.bincount(records.lengths[len(records) // 2 :]).argmax()
+    rows = records.select(records.used_lengths <= usual + 1)
+    cells = chain.from_iterable(map(rows.row, range(len(rows))))
+    return len(set(map(name_key, islice(cells, 3 * len(expected) + 1000))).intersection(expected))
 
 
 def _delimiter_score(sample: Block, delimiter: str) -> float:
