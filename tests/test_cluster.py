@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -42,7 +43,10 @@ def client():
 
 @pytest.fixture
 def killing(client, monkeypatch):
-    """Call it with the number of tasks after which a worker is to die."""
+    """Call it with the number of tasks after which a worker is to die.
+
+    It waits for the replacement, since a cluster cannot close while one of its workers is starting.
+    """
     submit, killed = Cluster.submit, []
 
     def after(tasks):
@@ -60,6 +64,10 @@ def killing(client, monkeypatch):
 
     yield after
     assert killed
+    deadline = time.monotonic() + 60
+    while len(set(client.run(os.getpid, on_error="ignore").values()) - set(killed)) < 2:
+        assert time.monotonic() < deadline, "the worker was not replaced"
+        time.sleep(0.05)
 
 
 @pytest.fixture(scope="module")
@@ -204,6 +212,18 @@ def test_an_unreachable_scheduler(silent):
     assert time.monotonic() - began < 15
 
 
-def test_without_the_option_nothing_opens_a_port(monkeypatch, table):
-    monkeypatch.setattr(socket, "socket", lambda *_, **__: pytest.fail("a socket was opened"))
-    assert gradrace.fit(dd.read_csv(table), epochs=1, **LARGE).verdict == "minimum"
+def test_without_the_option_nothing_opens_a_port(table):
+    # It runs in a process of its own, because this one holds the cluster's scheduler. With sockets
+    # patched here, a worker that connected would never be answered, and the cluster never close.
+    program = f"""
+import sys
+import dask.dataframe as dd
+import gradrace
+
+events = []
+sys.addaudithook(lambda event, _: event == "socket.__new__" and events.append(event))
+print(gradrace.fit(dd.read_csv(sys.argv[1]), epochs=1, **{LARGE!r}).verdict, len(events))
+"""
+    words = [sys.executable, "-c", program, table]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["minimum", "0"], done.stderr
