@@ -125,6 +125,11 @@ ODD_RACES = {
     "classes": lambda: gradrace.race((regression_data()[0], list("abcd") * 50), epochs=3),
     "one feature": lambda: gradrace.race(([1, 2, 3, 4], [0, 1, 0, 1]), seeds=2, epochs=9),
 }
+# One variable has no surface, and where nothing visibly moves there is no step.
+REFUSED_VIEWS = {
+    ("pole", "surface"),
+    *((name, "step") for name in ("at rest", "flat", "far", "constant column")),
+}
 
 
 @pytest.mark.parametrize("name", ODD_RACES)
@@ -138,12 +143,11 @@ def test_odd_races_get_sound_pictures(name, tmp_path):
             assert low < high
             assert low > 0 or not axis["log"]
     for view in VIEWS:
-        try:
-            ax = race.plot(view, new_axes(view))
-        except gradrace.InputError:
-            assert view in ("surface", "step", "frequency", "settings")
+        if view in ("frequency", "settings") or (name, view) in REFUSED_VIEWS:
+            with pytest.raises(gradrace.InputError):
+                race.plot(view, new_axes(view))
         else:
-            ax.figure.draw_without_rendering()
+            race.plot(view, new_axes(view)).figure.draw_without_rendering()
 
 
 def test_a_race_too_large_for_paths_is_traced_again(monkeypatch, tmp_path):
@@ -194,7 +198,7 @@ def test_chinese_names_are_drawn_or_the_font_is_named_once(tmp_path, monkeypatch
     assert len(said) == 1
     monkeypatch.undo()
     drawing._family_with.cache_clear()
-    if len(drawing.families_for("价格")) == 1:
+    if not any(has_letters(path, "价格数量") for path in drawing.font_manager.findSystemFonts()):
         pytest.skip("no Chinese font is installed")
     with warnings.catch_warnings(action="error"):
         race.plot("paths", new_axes()).figure.savefig(tmp_path / "race.pdf")

@@ -14,19 +14,29 @@ from gradrace.torch import check, race
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using a target size")
 FAULTS = {name: (kind, case) for kind, own in cases.FAULTS.items() for name, case in own.items()}
-# What its reason must name, and whether a cure must come with it.
+# What its reason must name.
 TOLD = {
-    "NaN in one row": ("the input holds 1 value", False),
-    "log of a ReLU": ("layer 2 (Apply), log gives", False),
-    "root of 0, backward": ("layer 2 (Apply), the gradient of sqrt", False),
-    "detached layer": ("0.weight and 0.bias, with 3,120 weights", True),
-    "Softmax layer": (f"a loss of {np.log(np.e + 9) - 1:.2f}", True),
-    "(N, 1) and (N,)": ("(32, 32)", True),
-    "BatchNorm without statistics": ("layer 2 (BatchNorm2d)", False),
-    "functional dropout": ("layer 2 (Apply)", False),
-    "one huge column": ("in column 4", True),
-    "sorted digits": ("shuffled rows would give 3%", True),
-    "a tenth of them": ("37 of 375", False),
+    "NaN in one row": "the input holds 1 value",
+    "log of a ReLU": "layer 2 (Apply), log gives",
+    "root of 0, backward": "layer 2 (Apply), the gradient of sqrt",
+    "detached layer": "0.weight and 0.bias, with 3,120 weights",
+    "Softmax layer": f"a loss of {np.log(np.e + 9) - 1:.2f}",
+    "(N, 1) and (N,)": "(32, 32)",
+    "BatchNorm without statistics": "layer 2 (BatchNorm2d)",
+    "functional dropout": "layer 2 (Apply)",
+    "one huge column": "in column 4",
+    "sorted digits": "shuffled rows would give 3%",
+    "a tenth of them": "37 of 375",
+}
+# These must come with a cure that helped, and no other may.
+CURED = {
+    "detached layer",
+    "detached loss",
+    "own loss, detached",
+    *cases.FAULTS["probabilities-as-logits"].keys() - {"two sigmoids"},
+    *cases.FAULTS["broadcast"],
+    *cases.FAULTS["unscaled"],
+    *cases.FAULTS["sorted-batches"],
 }
 
 
@@ -39,9 +49,9 @@ def test_a_planted_fault_is_named(name):
         kind,
         "no-gradient" if kind == "cannot-memorise" else kind,
     }
-    words, has_cure = TOLD.get(name, ("", bool(findings[kind].cure)))
-    assert words in findings[kind].reason and bool(findings[kind].cure) == has_cure
-    if has_cure:
+    assert TOLD.get(name, "") in findings[kind].reason
+    assert bool(findings[kind].cure) == (name in CURED)
+    if name in CURED:
         after, before = re.search(
             r"loss was (\S+) in place of (\S+?)[.,]( |$)", findings[kind].cure
         ).groups()[:2]

@@ -177,7 +177,8 @@ def test_endless_loaders_need_steps(monkeypatch):
 def test_the_users_baseline_runs_to_the_end_and_may_be_no_worse():
     options = {"steps": 30, "optimizer": "adam", "lr": [0.01, 0.03]}
     found = race(network, LOSS, FIXED, HELD, baseline="adam:lr=0.0301", **options)
-    assert "no real difference" in " ".join(str(found).split()) or found.winner is found.baseline
+    assert found.winner is found.baseline
+    assert "It is the baseline: nothing did better." in str(found)
     assert all("schedule" not in run.settings for run in found.runs)
     poor = race(network, LOSS, FIXED, HELD, baseline="sgd:lr=1e-6:schedule=cosine", **options)
     assert poor.baseline.steps == 30 and poor.ranking[-1].run is poor.baseline
