@@ -46,19 +46,20 @@ class Plane:
 
 
 def plane_for(
-    problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] | None, optimum: Array | None
+    problem: Compiled, runs: Sequence[Record], axes: tuple[str, str] | None, goal: Array | None
 ) -> Plane:
-    """It passes through the optimum if that is known, and else through the best run's end."""
-    sound = [run for run in runs if not run.diverged]
-    ending = sound[0].position if sound else problem.start
-    origin = (ending if optimum is None else optimum).astype(np.float64)
+    """The plane of a race's maps. `goal` is the best point known, or None if there is no lowest.
+
+    A run can end so far away that the numbers near the start are lost beside its own. So the
+    plane's origin never lies at a run's end.
+    """
     if axes or len(problem.parameter_names()) == 2:
         places = axis_places(problem, axes) if axes else [0, 1]
-        if plane := _named(problem, origin, places):
+        if plane := _named(problem, places, goal):
             return plane
         if axes:
             raise InputError("--axes names a constant column, whose coefficient never moves.")
-    return _principal(problem, origin, sound or runs)
+    return _principal(problem, [run for run in runs if not run.diverged] or runs, goal)
 
 
 def user_units(problem: Compiled) -> tuple[Array, Array]:
@@ -67,46 +68,57 @@ def user_units(problem: Compiled) -> tuple[Array, Array]:
     return (users[1:] - users[0]).T, users[0]
 
 
-def _named(problem: Compiled, origin: Array, places: list[int]) -> Plane | None:
-    size, names = len(origin), problem.parameter_names()
-    matrix = user_units(problem)[0]
+def _named(problem: Compiled, places: list[int], goal: Array | None) -> Plane | None:
+    """The plane of two parameters. The others are held at the goal, or else at the start."""
+    size, names = problem.size, problem.parameter_names()
+    matrix, shift = user_units(problem)
     if not matrix.diagonal()[places].all():
         return None
     moving = np.diag(matrix.diagonal() == 0) + matrix
+    held = moving @ (problem.start if goal is None else goal)
+    held[places] = 0
     titles = [names[place] for place in places]
     if isinstance(problem, LinearProblem):
         titles = [names[at] if at == size - 1 else f"slope of {names[at]}" for at in places]
+    where = "start" if goal is None else "best"
     return Plane(
         (titles[0], titles[1]),
-        origin,
-        problem.in_user_units(origin[:, None])[0, places],
+        np.linalg.solve(moving, held),
+        shift[places],
         np.linalg.solve(moving, np.eye(size)[:, places]),
         matrix[places],
-        "a slice, with the other parameters at their best" if size > 2 else "",
+        f"a slice, with the other parameters at their {where}" if size > 2 else "",
     )
 
 
-def _principal(problem: Compiled, origin: Array, runs: Sequence[Record]) -> Plane:
-    """A plane along the directions in which the paths spread most."""
-    samples = [_evenly(run.path - origin[:, None]) for run in runs if run.path is not None]
-    moves = np.column_stack([problem.start - origin, *samples, np.eye(len(origin), 2) * 1e-100])
-    _, _, axes = np.linalg.svd(moves.T, full_matrices=False)
-    directions = axes[:2].T
-    # The start lies to the left, whatever sign the decomposition chose.
-    directions = directions * np.where(directions.T @ moves[:, 0] > 0, -1, 1)
+def _principal(problem: Compiled, runs: Sequence[Record], goal: Array | None) -> Plane:
+    """The plane through the start and the goal in which the paths spread most."""
+    start = problem.start.astype(np.float64)
+    paths = [_evenly(run.path - start[:, None]) for run in runs if run.path is not None]
+    # The last columns give a direction even where nothing moved.
+    moves = np.column_stack([*paths, np.eye(len(start), 2) * [2e-6, 1e-6]])
+    way = np.zeros(len(start)) if goal is None else goal - start
+    first = _main_direction(way[:, None] if way.any() else moves)
+    second = _main_direction(moves - np.outer(first, first @ moves))
+    directions = np.column_stack([first, second])
     names = ("first main direction", "second main direction")
     caveat = "a projection on the paths' two main directions"
-    return Plane(names, origin, np.zeros(2), directions, directions.T, caveat)
+    return Plane(names, start, np.zeros(2), directions, directions.T, caveat)
+
+
+def _main_direction(moves: Array) -> Array:
+    """The unit vector along which the columns spread most, pointing the way of their sum."""
+    direction = np.linalg.svd(moves / np.abs(moves).max(), full_matrices=False)[0][:, 0]
+    return np.asarray(direction * np.copysign(1, direction @ moves.sum(axis=1)))
 
 
 def _evenly(path: Array) -> Array:
-    """A path sampled by distance, and shrunk if it strays, so that each has an equal say."""
+    """A path from 0, sampled by distance and scaled to reach 1, so that each has an equal say."""
     path = path[:, np.abs(path).max(axis=0) < 1e100]
     way = np.append(0, np.linalg.norm(np.diff(path), axis=0).cumsum())
     goals = np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)
     picked = path[:, np.searchsorted(way, goals).clip(0, len(way) - 1)]
-    sizes, limit = np.linalg.norm(picked, axis=0), 1.5 * np.linalg.norm(path[:, 0])
-    return np.asarray(picked * np.where((sizes > limit) & (limit > 0), limit / sizes, 1))
+    return np.asarray(picked / (np.linalg.norm(picked, axis=0).max() or 1))
 
 
 def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) -> list[Limits]:

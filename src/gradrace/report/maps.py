@@ -8,10 +8,13 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
+from gradrace.diagnosis.functions import FunctionDiagnosis
+from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report import ground
 from gradrace.report.chart import GREY, Axis, Chart, Field, Line, Points, Style
+from gradrace.report.landmarks import false_climb, minima_in_view
 from gradrace.report.look import Limits, Look
 from gradrace.report.subject import Subject
 
@@ -20,6 +23,7 @@ _MOST_LANDMARKS = 30
 _MOST_JOINED = 3
 _MOST_DOTTED = 60
 _LANE = 0.055
+_ALONG_A_CURVE = 600
 
 
 class Maps:
@@ -30,9 +34,15 @@ class Maps:
         self.subject, self.look, self.problem = subject, look, subject.problem
         self.facts, self.diagnosis = subject.outcome.facts, subject.outcome.diagnosis
         self.one_variable = len(self.problem.start) == 1
-        traced, axes = subject.traced, look.axes
-        known = self.problem, traced, axes, self.diagnosis.optimum_at()
+        known = self.problem, subject.traced, look.axes, self._goal()
         self.plane = None if self.one_variable else ground.plane_for(*known)
+
+    def _goal(self) -> Array | None:
+        """The optimum if it is known, and else the best run's end, unless the loss has no floor."""
+        if (optimum := self.diagnosis.optimum_at()) is not None:
+            return optimum
+        ends = (run.position for run in self.subject.traced if not run.diverged)
+        return None if self.diagnosis.unbounded else next(ends, None)
 
     def coordinates(self, points: Array) -> Array:
         return self.plane.coordinates(points) if self.plane else points
@@ -55,7 +65,8 @@ class Maps:
         if unbounded and ends.size:
             # The way out matters more than how far the runs got.
             furthest = np.linalg.norm(landmarks - start, axis=0).max(initial=0)
-            reach = furthest * 2.2 or np.median(away)
+            start_size = max(np.abs(self.problem.start).max(), 1)
+            reach = furthest * 2.2 or min(np.median(away), 10 * start_size)
             ends = start + (ends - start) * np.fmin(reach / np.linalg.norm(ends - start, axis=0), 1)
         core = np.column_stack([start, ends, landmarks])
         paths = [self.coordinates(run.path) for run in sound if run.path is not None]
@@ -87,7 +98,7 @@ class Maps:
             first, second = map(Axis, self.plane.names, limits or self.limits)
             return Chart(title, first, second, ground=field)
         across = (limits or self.limits)[0]
-        x = np.linspace(*across, 600)
+        x = np.linspace(*across, _ALONG_A_CURVE)
         losses = self.problem.evaluate(x[None])
         low, high = ground.usable_range(losses)
         if not limits and low < self.problem.start_loss < high:
@@ -110,7 +121,25 @@ class Maps:
             chart.lines.append(self.line(chart, run, width, sparse=len(runs) <= _MOST_JOINED))
         if crowded:
             self._add_lanes(chart, runs)
+        if self.plane and self.plane.caveat:
+            self._mark_false_climbs(chart, runs)
         return chart
+
+    def _mark_false_climbs(self, chart: Chart, runs: Sequence[Record]) -> None:
+        """Off the plane, the ground below a run is not its loss, so it can seem to go uphill."""
+        # The loss chart has worked out the losses of these groups. Any others would cost more.
+        groups = self.subject.traced, self.subject.together
+        if not (group := next((one for one in groups if set(runs) <= set(one)), None)):
+            return
+        curves = dict(zip(group, self.subject.losses(group), strict=True))
+        for run, line in zip(runs, chart.lines, strict=True):
+            times, losses = curves[run]
+            assert line.times is not None and line.heights is not None
+            drawn = np.flatnonzero(np.isin(line.times, times))
+            if (top := false_climb(line.heights[drawn], losses[: len(drawn)])) is not None:
+                at, style = drawn[[top]], Style("#ffffff", marker="square")
+                mark = Points(line.x[at], line.y[at], style, "seems to climb", 7, owner=line.label)
+                chart.points.append(mark)
 
     def line(self, chart: Chart, run: Record, width: float, sparse: bool) -> Line:
         assert run.path is not None
@@ -136,7 +165,7 @@ class Maps:
     def mark(self, chart: Chart) -> None:
         start = self.coordinates(self.problem.start[:, None])
         up = start[1] if self.plane else np.array([self.problem.start_loss])
-        places, points = self._landmarks()
+        places, points = self._landmarks_in_view
         heights = places[1] if self.plane else np.array([point["value"] for point in points])
         inside = (places[0] >= chart.x.limits[0]) & (places[0] <= chart.x.limits[1])
         inside &= (heights >= chart.y.limits[0]) & (heights <= chart.y.limits[1])
@@ -183,6 +212,28 @@ class Maps:
         if size > 2 and not best.diverged and self.diagnosis.verdict(best).name == "minimum":
             return self.coordinates(best.position[:, None]), [{"kind": "minimum", "value": 0.0}]
         return places, points
+
+    @cached_property
+    def _landmarks_in_view(self) -> tuple[Array, list[dict[str, float | str]]]:
+        """The race looked for critical points only near its runs, and the window may hold more."""
+        places, points = self._landmarks()
+        problem, diagnosis = self.problem, self.diagnosis
+        if not (isinstance(problem, FormulaProblem) and problem.size <= 2):
+            return places, points
+        assert isinstance(diagnosis, FunctionDiagnosis)
+        known = places[:, np.array([point["kind"] == "minimum" for point in points], bool)]
+        if self.plane and self.field:
+            grid = self.plane.points(np.reshape(np.meshgrid(self.field.x, self.field.y), (2, -1)))
+            heights, known = self.field.heights, self.plane.points(known)
+        else:
+            grid = np.linspace(*self.limits[0], _ALONG_A_CURVE)[None]
+            heights = problem.evaluate(grid)
+        more = minima_in_view(diagnosis.survey, grid, heights, known)
+        if not more.size:
+            return places, points
+        values = problem.evaluate(more).tolist()
+        minima: list[dict[str, float | str]] = [{"kind": "minimum", "value": v} for v in values]
+        return np.column_stack([places, self.coordinates(more)]), [*points, *minima]
 
     def _add_lanes(self, chart: Chart, runs: Sequence[Record]) -> None:
         """Many runs on one curve hide each other, so each also gets a lane below it."""
