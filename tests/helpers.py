@@ -25,12 +25,14 @@ def command(*args, stdin=None, **environment):
 
 
 @contextmanager
-def served(*args):
-    """The address of a running `gradrace play`."""
-    words = [sys.executable, "-m", "gradrace", "play", "--no-browser", *map(str, args)]
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+def served(*args, browser=None):
+    """The address of a running `gradrace play`, with its token. `browser` is a program to open."""
+    words = [sys.executable, "-m", "gradrace", "play", *map(str, args)]
+    words += [] if browser else ["--no-browser"]
+    environment = {**os.environ, "BROWSER": str(browser or "")}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
-            yield re.search(r"http://127\.0\.0\.1:\d+/", server.stdout.readline())[0]
+            yield re.search(r"http://127\.0\.0\.1:\d+/\S+", server.stdout.readline())[0]
         finally:
             server.terminate()
 

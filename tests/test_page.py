@@ -1,5 +1,6 @@
 """The HTML report in a real browser."""
 
+import re
 import shutil
 from functools import cache
 
@@ -19,6 +20,8 @@ PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobil
 # Each optimizer's positions in the user's units, after the given steps.
 LIVE_PATHS = """(marks) => playground.live.entrants.map((entrant) => marks[entrant.label].map(
     (step) => playground.inUserUnits(playground.runOf(entrant).at(step))))"""
+LIVE_LOSSES = """playground.live.entrants.map(
+    (entrant) => [entrant.label, playground.runOf(entrant).losses.at(-1)[1]])"""
 RNG = np.random.default_rng(0)
 X = RNG.uniform(1, 4, (40, 2))
 
@@ -34,9 +37,10 @@ class Shrinking(gradrace.Rule):
 @pytest.fixture(scope="module")
 def launch():
     playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
-    if not (program := shutil.which("chromium")):
-        pytest.skip("Chromium is not installed")
     with playwright.sync_playwright() as driver:
+        names = "chromium", "chromium-browser", "google-chrome", driver.chromium.executable_path
+        if not (program := next(filter(None, map(shutil.which, names)), None)):
+            pytest.skip("Chromium is not installed")
         yield cache(
             lambda *more: driver.chromium.launch(executable_path=program, args=[*FLAGS, *more])
         )
@@ -51,7 +55,7 @@ def open_page(launch):
         address = where if isinstance(where, str) else where.as_uri()
         page = launch(*flags).new_page(**{"viewport": {"width": 1200, "height": 1000}, **device})
         pages.append(page)
-        own = ("file:", "data:", "blob:", address.partition("#")[0])
+        own = ("file:", "data:", "blob:", re.split("[?#]", address)[0])
         page.on(
             "console", lambda m: m.type == "error" and "400" not in m.text and faults.append(m.text)
         )
@@ -245,6 +249,7 @@ def test_play(open_page, tmp_path):
         page.get_by_label("rate, as a number").fill("0.34")
         page.click("#check")
         page.locator("#verdicts p", has_text="gd: diverged").wait_for()
+        page.wait_for_function("() => location.hash.includes('lr=0.34')")
         again = open_page(page.url)
         again.locator("#runners button", has_text="rate 0.34").wait_for()
         page.set_input_files("#file", table)
@@ -254,3 +259,74 @@ def test_play(open_page, tmp_path):
             page.click("#save")
         download.value.save_as(tmp_path / "saved.html")
     assert open_page(tmp_path / "saved.html").locator("#live-over").is_visible()
+
+
+def checked(page):
+    """Each verdict's line, by its optimizer."""
+    page.click("#check")
+    page.locator("#verdicts p").first.wait_for(timeout=60_000)
+    return dict(line.split(": ", 1) for line in page.locator("#verdicts p").all_inner_texts())
+
+
+def test_play_draws_a_saddle_and_names_runs_that_blow_up(open_page):
+    with served("x^2 - y^2") as address:
+        page = open_page(address)
+        page.locator("#runners button").first.wait_for(timeout=90_000)
+        assert page.evaluate("playground.onMap(playground.now.start)") == [1, 1]
+        page.click("#runners button:has-text('gd')")
+        page.get_by_label("rate, as a number").fill("0.9")
+        page.locator("#runners button", has_text="rate 0.9, unbounded").wait_for()
+        page.fill("#text", "x^2")
+        page.press("#text", "Enter")
+        page.locator("h1", has_text="f(x) = x²").wait_for()
+        page.click("#runners button:has-text('gd')")
+        # The loss ends at 1.38 ** 2000, which is still a number.
+        page.get_by_label("rate, as a number").fill("1.19")
+        page.locator("#runners button", has_text="rate 1.19, diverged").wait_for()
+        assert checked(page)["gd"].startswith("diverged")
+
+        # An answer that arrives after the rate has moved is about other runs.
+        page.evaluate("() => { byId('check').click(); playground.change({ '0.lr': 0.1 }) }")
+        page.locator("#status", has_text="The runs changed").wait_for()
+        assert page.locator("#verdicts p").count() == 0
+
+
+@pytest.mark.parametrize("model", ["", "y = a*exp(b*x)"])
+def test_play_checks_the_runs_that_it_shows(open_page, tmp_path, model):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 2, 2500)
+    rows = np.column_stack([x, 3 * np.exp(x / 2) + rng.normal(0, 0.3, len(x))])
+    np.savetxt(table := tmp_path / "table.csv", rows, "%.5f", ",", header="x,y", comments="")
+    with served(table) as address:
+        page = open_page(address)
+        page.locator("#live-note", has_text="1000 of the 2500 rows").wait_for(timeout=90_000)
+        if model:
+            page.fill("#model", model)
+            page.press("#model", "Enter")
+            page.locator("#starts label", has_text="a").first.wait_for()
+        page.click("#live-map", position={"x": 150, "y": 90})
+        page.get_by_label("epochs, as a number").fill("2")
+        page.get_by_label("rate, as a number").fill("0.0002")
+        page.check("#same")
+        start, verdicts = page.evaluate("playground.now.start"), checked(page)
+        assert (
+            page.evaluate("playground.now.start") == start != page.evaluate("playground.live.start")
+        )
+        losses = page.evaluate(LIVE_LOSSES)
+    assert len(losses) == len(verdicts) > 8
+    for label, loss in losses:
+        said = [float(word) for word in re.findall(r"\d+(?:\.\d+)?(?:e-?\d+)?", verdicts[label])]
+        assert any(word == pytest.approx(loss, rel=6e-3) for word in said), verdicts[label]
+
+
+def test_play_reads_a_mended_file_again(open_page, tmp_path):
+    (table := tmp_path / "table.csv").write_text("x,y\n")
+    with served("x^2") as address:
+        page = open_page(address)
+        page.set_input_files("#file", table)
+        page.locator("#status.error").wait_for(timeout=90_000)
+        # Only an empty chooser reports the same file again.
+        assert page.input_value("#file") == ""
+        table.write_text("x,y\n1,2\n2,5\n3,6\n")
+        page.set_input_files("#file", table)
+        page.locator("h1", has_text="Regression of y").wait_for(timeout=60_000)

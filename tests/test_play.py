@@ -2,7 +2,11 @@
 
 import base64
 import json
+import os
+import time
 import urllib.request
+from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -14,10 +18,12 @@ from gradrace.play import worker
 from gradrace.play.answers import answer
 from gradrace.play.server import application
 
+ASK = "/ask?token=sesame"
+
 
 @pytest.fixture(scope="module")
 def client():
-    return application({"text": "x^2"}, answer).test_client()
+    return application({"text": "x^2"}, answer, "sesame").test_client()
 
 
 def test_the_command_serves_a_page_and_verdicts():
@@ -25,10 +31,48 @@ def test_the_command_serves_a_page_and_verdicts():
         assert b"Race the rates" in urllib.request.urlopen(address).read()
         question = {"text": "x^2", "optimizer": ["gd:lr=0.3"], "want": "verdicts"}
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{address}ask", json.dumps(question).encode(), headers)
+        request = urllib.request.Request(
+            address.replace("/?", "/ask?"), json.dumps(question).encode(), headers
+        )
         assert json.load(urllib.request.urlopen(request))["verdicts"][0].startswith("gd: minimum")
-        taken = command("play", "--no-browser", "--port", address.strip("/").rpartition(":")[2])
+        taken = command("play", "--no-browser", "--port", urlsplit(address).port)
     assert (taken.returncode, "cannot listen" in taken.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("query", ["", "?token=", "?token=sesam", "?token=sesame0", "?token=é"])
+def test_every_route_needs_the_token(client, query):
+    routes = [
+        (method, rule.rule)
+        for rule in client.application.url_map.iter_rules()
+        for method in rule.methods
+    ]
+    assert {("GET", "/"), ("POST", "/ask")} <= set(routes)
+    for method, path in routes:
+        refused = client.open(path + query, method=method, json={"text": "x^2"})
+        assert refused.status_code == 403 and "sesame" not in refused.text
+        allowed = client.open(f"{path}?token=sesame", method=method, json={"text": "x^2"})
+        assert allowed.status_code == 200 and "sesame" not in f"{allowed.headers}{allowed.text}"
+        assert "Set-Cookie" not in allowed.headers
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it checks a file's mode")
+def test_the_token_reaches_the_browser_through_a_private_file(tmp_path):
+    (table := tmp_path / "table.csv").write_text("salary,y\n1,2\n2,5\n3,6\n")
+    browser, log = tmp_path / "browser", tmp_path / "arguments"
+    browser.write_text(f'#!/bin/sh\necho "$@" > "{log}.part" && mv "{log}.part" "{log}"\n')
+    browser.chmod(0o700)
+    with served(table, browser=browser) as address:
+        deadline = time.monotonic() + 30
+        while not log.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        bare, token = address.split("?token=")
+        assert len(token) >= 32 and token not in log.read_text()
+        file = Path(urllib.request.url2pathname(urlsplit(log.read_text().strip()).path))
+        assert address in file.read_text() and file.stat().st_mode & 0o077 == 0
+        assert base64.b64encode(table.read_bytes()) in urllib.request.urlopen(address).read()
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(bare)
+    assert not file.exists()
 
 
 @pytest.mark.parametrize(
@@ -42,8 +86,8 @@ def test_the_command_serves_a_page_and_verdicts():
     ],
 )
 def test_other_hosts_and_origins_are_refused(client, headers):
-    assert client.post("/ask", json={"text": "x^2"}, headers=headers).status_code in (400, 403)
-    assert client.post("/ask", json={"text": "x^2"}).status_code == 200
+    assert client.post(ASK, json={"text": "x^2"}, headers=headers).status_code in (400, 403)
+    assert client.post(ASK, json={"text": "x^2"}).status_code == 200
 
 
 def test_typed_text_is_never_a_file(client, tmp_path, monkeypatch):
@@ -52,10 +96,10 @@ def test_typed_text_is_never_a_file(client, tmp_path, monkeypatch):
         (tmp_path / name).write_text("secret,y\n1,2\n2,5\n3,6\n")
     for text in ("table.csv", "*.csv", str(tmp_path), "-", "line"):
         for more in ({}, {"target": "y"}, {"formula": "y = a*b"}, {"report": "out.html"}):
-            assert "secret" not in client.post("/ask", json={"text": text, **more}).text
+            assert "secret" not in client.post(ASK, json={"text": text, **more}).text
     assert not (tmp_path / "out.html").exists()
     table = base64.b64encode((tmp_path / "table.csv").read_bytes()).decode()
-    assert client.post("/ask", json={"table": table}).json["live"]["names"][0] == "secret"
+    assert client.post(ASK, json={"table": table}).json["live"]["names"][0] == "secret"
 
 
 @pytest.mark.parametrize(
@@ -65,11 +109,35 @@ def test_typed_text_is_never_a_file(client, tmp_path, monkeypatch):
         ({"text": "x+" * 2000 + "x"}, "2,000 characters"),
         ({"text": "x", "length": 10**9}, "10,000"),
         ({"text": "+".join(f"x{n}^2" for n in range(13))}, "12 variables"),
+        ({"text": "line", "want": "verdicts", "moved": ["a"]}, "not one that the page sends"),
         ([], "not one that the page sends"),
     ],
 )
 def test_limits(client, question, message):
-    assert message in client.post("/ask", json=question).json["error"]
+    assert message in client.post(ASK, json=question).json["error"]
+
+
+def test_verdicts_are_of_the_pages_rows_and_start():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=3000)
+    text = "x,y\n" + "".join(
+        f"{a},{b}\n" for a, b in zip(x, x + rng.normal(size=3000), strict=True)
+    )
+    question = {"table": base64.b64encode(text.encode()).decode(), "length": 3}
+    live = json.loads(answer(question | {"optimizer": ["gd"]}))["live"]
+    *columns, targets, _ = np.transpose(live["rows"])
+    features, point = np.transpose(columns), np.array([5.0, -4.0])
+    assert (len(targets), live["allRows"]) == (1000, 3000)
+    question |= {"want": "verdicts", "optimizer": ["gd:lr=0.1"], "moved": point.tolist()}
+    (verdict,) = json.loads(answer(question))["verdicts"]
+    for _ in range(3):
+        point -= 0.1 * 2 * features.T @ (features @ point - targets) / 1000
+    # The loss in the user's units is in proportion to the page's scaled one.
+    unit = live["floor"] / (np.linalg.lstsq(features, targets)[1][0] / 1000)
+    loss = unit * np.mean((features @ point - targets) ** 2)
+    assert verdict.startswith(
+        f"gd: slow. {loss:.3g} is not the optimum; that is {live['floor']:.3g}"
+    )
 
 
 def test_a_long_answer_is_stopped_and_a_grown_process_replaced(monkeypatch):

@@ -10,15 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.api.pictures import Pictures
 from gradrace.api.race import race
 from gradrace.api.result import Race
 from gradrace.api.sources import Typed, is_data
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
+from gradrace.diagnosis.outcome import Outcome
+from gradrace.play.shown import as_on_the_page
 from gradrace.report.live import MOST_PARAMETERS, MOST_STEPS, live
 from gradrace.report.look import Look
 from gradrace.report.maps import Maps
 from gradrace.report.page import as_json
+from gradrace.report.subject import Subject
 
 MOST_CHARACTERS, _USUAL_STEPS = 2000, 1000
 _TEXTS = "text", "table", "target", "formula"
@@ -34,23 +38,40 @@ def answer(question: Any) -> str:
         raise InputError(f"the limit here is {MOST_CHARACTERS:,} characters. Use `gradrace race`.")
     with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
         result = _raced(question, Path(folder, "table"))
-        pictures, look = result._pictures, Look()
         if question.get("want") == "verdicts":
-            lines = [f"{run.optimizer}: {run.verdict}. {run.reason}" for run in result.runs]
-            return as_json({"verdicts": lines})
+            return as_json({"verdicts": _verdicts(result._outcome, question.get("moved"))})
         if question.get("want") == "page":
             command = result.command.replace(str(Path(folder, "table")), "FILE")
-            return as_json({"page": pictures.page(look, command=command)})
-        subject = pictures.subject(replace(look, view="paths"))
-        if not (found := subject.traced and live(Maps(subject, look), any_table=True)):
+            return as_json({"page": result._pictures.page(Look(), command=command)})
+        story = result._pictures.story(Look(), with_advice=False)
+        if not (found := _live(result._outcome)):
             raise InputError(
-                f"{pictures.story(look, False).background[0][:200]} The page takes up to "
+                f"{story.background[0][:200]} The page takes up to "
                 f"{MOST_PARAMETERS} variables or {MOST_PARAMETERS - 1} features, and two classes. "
                 "For a table, name another target, or type a formula such as y = a*x + b with two "
                 "of its columns."
             )
-        story = pictures.story(look, with_advice=False)
         return as_json({"live": found, "story": replace(story, command=""), "words": story.words})
+
+
+def _live(whole: Outcome) -> dict[str, Any] | None:
+    """What the page needs to draw the race's best runs, and to take them again."""
+    if whole.problem.size > MOST_PARAMETERS:
+        return None
+    shown = as_on_the_page(whole, Subject(whole).shown)
+    subject = Pictures(shown, [], "").subject(Look("paths"))
+    found = live(Maps(subject, Look()), any_table=True) if subject.traced else None
+    return found and found | {"allRows": whole.problem.rows}
+
+
+def _verdicts(whole: Outcome, moved: Any) -> list[str]:
+    """A line for each of the page's runs. `moved` is their start, in the units of training."""
+    shown = as_on_the_page(whole, whole.records, moved)
+    verdicts = shown.diagnosis.verdicts(shown.records)
+    return [
+        f"{run.setup.optimizer.name}: {verdict.name}. {verdict.reason}"
+        for run, verdict in zip(shown.records, verdicts, strict=True)
+    ]
 
 
 def _raced(question: Mapping[str, Any], file: Path) -> Race:

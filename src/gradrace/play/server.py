@@ -1,8 +1,17 @@
-"""The server. It listens on loopback alone, and answers only its own page."""
+"""The server. It listens on loopback alone, and answers only requests that carry its token.
+
+Every account on the machine can reach loopback, so the token in the address is what keeps a table
+private. It is never put in a cookie, which a browser would send to every other local port too.
+"""
 
 import base64
+import contextlib
+import secrets
+import signal
+import tempfile
+import threading
 import webbrowser
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +28,19 @@ from gradrace.report.page import Story, html_of
 HOST, MOST_TABLE_BYTES = "127.0.0.1", 2 * 10**6
 _MOST_REQUEST_BYTES = MOST_TABLE_BYTES * 3 // 2
 _TOO_LARGE = f"the limit here is {MOST_TABLE_BYTES / 1e6:g} MB. For more, use `gradrace race`."
+_NO_TOKEN = "the token is missing or wrong. Open the whole address that `gradrace play` printed."
+_HEADERS = {
+    "Content-Security-Policy": "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_FORWARDING_PAGE = """<!doctype html>
+<meta charset="utf-8">
+<meta http-equiv="refresh" content="0; url={address}">
+<title>gradrace</title>
+<a href="{address}">Open gradrace</a>
+"""
 
 
 def first_question(problem: str) -> dict[str, str]:
@@ -35,11 +57,17 @@ def first_question(problem: str) -> dict[str, str]:
     return {"table": base64.b64encode(content).decode(), "file": path.name}
 
 
-def application(first: dict[str, str], ask: Callable[[Any], str]) -> flask.Flask:
+def application(first: dict[str, str], ask: Callable[[Any], str], token: str) -> flask.Flask:
     app = flask.Flask(__name__, static_folder=None)
     app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
     data = {"first": first, "mostBytes": MOST_TABLE_BYTES, "tooLarge": _TOO_LARGE}
     page = html_of(Story("gradrace"), data, served=True, built_in=[*FORMULAS, "line"])
+
+    @app.before_request
+    def require_token() -> None:
+        given = flask.request.args.get("token", "")
+        if not secrets.compare_digest(given.encode(), token.encode()):
+            flask.abort(403, _NO_TOKEN)
 
     @app.before_request
     def own_page_only() -> None:
@@ -49,9 +77,8 @@ def application(first: dict[str, str], ask: Callable[[Any], str]) -> flask.Flask
             flask.abort(403, "this server answers only its own page.")
 
     @app.after_request
-    def not_in_frames(response: flask.Response) -> flask.Response:
-        response.headers["Content-Security-Policy"] = "frame-ancestors 'none'"
-        response.headers["X-Content-Type-Options"] = "nosniff"
+    def keep_private(response: flask.Response) -> flask.Response:
+        response.headers.update(_HEADERS)
         return response
 
     @app.get("/")
@@ -72,23 +99,37 @@ def application(first: dict[str, str], ask: Callable[[Any], str]) -> flask.Flask
     return app
 
 
+@contextlib.contextmanager
+def opened_in_browser(address: str) -> Iterator[None]:
+    """Opens the address through a private file, as any account can read a browser's arguments."""
+    with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
+        file = Path(folder, "open.html")
+        file.touch(0o600)
+        file.write_text(_FORWARDING_PAGE.format(address=address), "utf-8")
+        # A browser in the terminal returns only when it is closed.
+        threading.Thread(target=webbrowser.open, args=[file.as_uri()], daemon=True).start()
+        yield
+
+
 def serve(problem: str, port: int, opens_browser: bool) -> None:
     """Until Ctrl-C. Port 0 is any free one."""
     first, worker = first_question(problem.strip()), Worker()
+    token = secrets.token_hex(24)
+    # Being told to stop then cleans up, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         try:
             server: Any = waitress.create_server(
-                application(first, worker.ask),
+                application(first, worker.ask, token),
                 host=HOST,
                 port=port,
                 max_request_body_size=10 * _MOST_REQUEST_BYTES,
             )
         except OSError as error:
             raise InputError(f"cannot listen on port {port}: {error.strerror}.") from None
-        address = f"http://{HOST}:{server.effective_port}/"
+        address = f"http://{HOST}:{server.effective_port}/?token={token}"
         print(f"The page is at {address}", "Ctrl-C stops it.", sep="\n", flush=True)
-        if opens_browser:
-            webbrowser.open(address)
-        server.run()
+        with opened_in_browser(address) if opens_browser else contextlib.nullcontext():
+            server.run()
     finally:
         worker.close()

@@ -85,6 +85,7 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
         "rows": objective.rows.tolist(),
         "allRows": problem.rows,
         "floor": subject.floor if rows >= problem.rows else None,
+        "headroom": problem.ceiling - problem.start_loss,
         "length": min(length, most),
         "raced": length,
         "longest": most,

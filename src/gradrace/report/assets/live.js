@@ -2,6 +2,8 @@
 const DASHES = { solid: [], dash: [8, 4], dot: [2, 3], dashdot: [9, 3, 2, 3] };
 const GRADIENT = "#b3400a";
 const MOST_DRAWN = 1200, MOST_DOTTED = 60, LOSSES_DRAWN = 150;
+// The race's own limit is for its own start. From a higher one, a loss may grow by this factor.
+const BLOW_UP = 100;
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -323,17 +325,27 @@ class Playground {
     this.drawStep(step);
     live.entrants.forEach((entrant, at) => {
       const [box, button] = byId("runners").children[at].children, isShown = shown.includes(entrant);
-      const run = isShown && this.runOf(entrant), loss = isShown && trainer.loss(run.at(reached(entrant)));
-      const broke = isShown && (!Number.isFinite(loss) || (run.taken < run.budget && reached(entrant) === run.taken));
       box.checked = isShown;
       button.ariaPressed = entrant === chosen;
-      button.lastChild.textContent = isShown ? `rate ${short(this.values(entrant).lr, 3)}, ${broke ? "diverged" : `loss ${short(loss, 3)}`}` : "";
+      button.lastChild.textContent = isShown ? `rate ${short(this.values(entrant).lr, 3)}, ${this.standing(entrant, reached(entrant))}` : "";
     });
     byId("starts").querySelectorAll("input").forEach((box, at) => {
       if (box !== document.activeElement) box.value = Number(this.inUserUnits(now.start)[at].toPrecision(6));
     });
     byId("at").value = Math.log(step + 1) / Math.log(budget + 1);
     byId("live-clock").value = `step ${step.toLocaleString("en")} of ${budget.toLocaleString("en")}`;
+  }
+
+  // A run's loss after a step. As in a race, it has diverged once that is far above the start's.
+  standing(entrant, step) {
+    const { live, trainer } = this, run = this.runOf(entrant);
+    const first = trainer.loss(run.at(0)), loss = trainer.loss(run.at(step));
+    const headroom = Math.max(live.headroom ?? 0, BLOW_UP * Math.abs(first));
+    if (!Number.isFinite(loss) || (run.taken < run.budget && step === run.taken)) {
+      const lastFinite = run.losses.findLast(([, value]) => Number.isFinite(value))?.[1];
+      return lastFinite < first - headroom ? "unbounded" : "diverged";
+    }
+    return loss > first + headroom ? "diverged" : `loss ${short(loss, 3)}`;
   }
 
   curve(point) {

@@ -1,5 +1,6 @@
 // What `gradrace play` adds: questions to Python.
-let problem = {};
+// The problem that is drawn, and the start from which it was last raced.
+let problem = {}, racedFrom;
 let asked = 0;
 
 function say(text, isError = false) {
@@ -10,7 +11,8 @@ function say(text, isError = false) {
 async function ask(question) {
   const own = ++asked, headers = { "Content-Type": "application/json" };
   say("Working…");
-  const answer = await fetch("ask", { method: "POST", headers, body: JSON.stringify(question) })
+  // The query holds the token, without which the server answers nothing.
+  const answer = await fetch(`ask${location.search}`, { method: "POST", headers, body: JSON.stringify(question) })
     .then((response) => response.json())
     .catch(() => ({ error: "the server does not answer. Start `gradrace play` again." }));
   if (own !== asked) return null;
@@ -35,7 +37,7 @@ function tell({ story, words }) {
 async function show(wanted, raced = {}, changes = new URLSearchParams()) {
   const answer = await ask({ ...wanted, ...raced, want: "race" });
   if (!answer) return;
-  problem = wanted;
+  [problem, racedFrom] = [wanted, raced.start];
   DATA.grounds = answer.grounds;
   const { table, file, ...typed } = wanted;
   playground = new Playground(answer.live, { problem: JSON.stringify({ ...typed, ...raced }) });
@@ -43,18 +45,29 @@ async function show(wanted, raced = {}, changes = new URLSearchParams()) {
   tell(answer);
 }
 
-// The page's own runs as a race's options. A linear model's race has its own start.
-function current(withRates) {
+// An optimizer with the page's settings, as `--optimizer` takes it.
+function specOf(entrant, withRate) {
+  const [name, ...keys] = entrant.spec.split(":"), { lr, ...settings } = playground.values(entrant);
+  const changed = Object.entries(settings).filter(([key, value]) => value !== entrant.scalars[key]);
+  const given = { ...Object.fromEntries(keys.map((key) => key.split("="))), ...(withRate && { lr }) };
+  for (const [key, value] of changed) given[key.slice("rule.".length)] = value;
+  return [name, ...Object.entries(given).map((pair) => pair.join("="))].join(":");
+}
+
+// The page's choices as a race's options. A linear model's race has its own start.
+function raceOptions() {
   const { live, now } = playground, movable = !live.allRows || problem.formula;
-  const optimizer = live.entrants.filter((entrant) => !withRates || !state.hidden.has(entrant.label)).map((entrant) => {
-    const [name, ...keys] = entrant.spec.split(":"), { lr, ...settings } = playground.values(entrant);
-    const changed = Object.entries(settings).filter(([key, value]) => value !== entrant.scalars[key]);
-    const given = { ...Object.fromEntries(keys.map((key) => key.split("="))), ...(withRates && { lr }) };
-    for (const [key, value] of changed) given[key.slice("rule.".length)] = value;
-    return [name, ...Object.entries(given).map((pair) => pair.join("="))].join(":");
-  });
+  const optimizer = live.entrants.map((entrant) => specOf(entrant, false));
   if (!movable && String(now.start) !== String(live.start)) playground.change({ start: live.start });
   return { optimizer, length: now.length, ...(now.noise && { noise: now.noise }), ...(movable && { start: playground.inUserUnits(now.start) }) };
+}
+
+// The runs that are drawn. A table's units of training come from its race, so that start is kept.
+function shownRuns() {
+  const { live, now } = playground;
+  const optimizer = live.entrants.filter(({ label }) => !state.hidden.has(label)).map((entrant) => specOf(entrant, true));
+  const start = live.allRows ? { start: racedFrom, moved: now.start } : { start: now.start };
+  return { ...problem, optimizer, length: now.length, ...(now.noise && { noise: now.noise }), ...start };
 }
 
 let opened = DATA.first.table ? DATA.first : null;
@@ -68,31 +81,40 @@ function fromForm() {
 
 byId("ask").onsubmit = (event) => {
   event.preventDefault();
-  if (byId("text").value.trim()) [opened, byId("file").value] = [null, ""];
+  if (byId("text").value.trim()) opened = null;
   show(fromForm());
 };
 
-byId("file").onchange = ({ target: { files: [file] } }) => {
+byId("file").onchange = ({ target }) => {
+  const [file] = target.files;
+  // A browser reports no change when the file that it holds is chosen again.
+  target.value = "";
   if (!file) return;
   if (file.size > DATA.mostBytes) return say(DATA.tooLarge, true);
   const reader = new FileReader();
+  reader.onerror = () => say(`${file.name} could not be read.`, true);
   reader.onload = () => {
+    if (file.name !== opened?.file) byId("model").value = "";
     opened = { table: reader.result.slice(reader.result.indexOf(",") + 1), file: file.name };
-    byId("text").value = byId("model").value = "";
+    byId("text").value = "";
     show(fromForm());
   };
   reader.readAsDataURL(file);
 };
 
-byId("race").onclick = () => show(problem, current(false), new URLSearchParams([...state.hidden].map((label) => ["hide", label])));
+byId("race").onclick = () => show(problem, raceOptions(), new URLSearchParams([...state.hidden].map((label) => ["hide", label])));
 
 byId("check").onclick = async () => {
-  const answer = await ask({ ...problem, ...current(true), want: "verdicts" });
-  if (answer) byId("verdicts").replaceChildren(...paragraphs(answer.verdicts));
+  // A verdict is about the end of a run.
+  playground.change({ step: Infinity });
+  const runs = shownRuns(), answer = await ask({ ...runs, want: "verdicts" });
+  if (!answer) return;
+  if (JSON.stringify(runs) !== JSON.stringify(shownRuns())) return say("The runs changed during the check. Check them again.");
+  byId("verdicts").replaceChildren(...paragraphs(answer.verdicts));
 };
 
 byId("save").onclick = async () => {
-  const answer = await ask({ ...problem, ...current(false), want: "page" });
+  const answer = await ask({ ...problem, ...raceOptions(), want: "page" });
   if (!answer) return;
   const rates = playground.live.entrants.map((entrant) => [ruleOf(entrant), playground.values(entrant).lr]);
   const page = answer.page.replace("<body>", `<body data-rates="${new URLSearchParams(rates)}">`);

@@ -1,0 +1,61 @@
+"""A table's runs as the page takes them: on a sample of its rows, and from any start.
+
+The page's picture and its verdicts both come from here, so they are always of the same runs.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradrace.base.errors import InputError
+from gradrace.curves.solution import solve
+from gradrace.diagnosis.outcome import Outcome, RacePlan
+from gradrace.problems.curve import CurveProblem
+from gradrace.problems.linear import LinearProblem
+from gradrace.racing.records import Record
+from gradrace.report.over_data import MOST_ROWS
+
+Table = LinearProblem | CurveProblem
+
+
+def as_on_the_page(whole: Outcome, runs: Sequence[Record], start: Any = None) -> Outcome:
+    """These runs of a race, taken again if the page's rows or start differ from the race's."""
+    if not isinstance(problem := whole.problem, Table):
+        return whole
+    if problem.rows > MOST_ROWS:
+        problem = _on_a_sample(problem)
+    if start is not None:
+        problem = _starting_at(problem, start)
+    if problem is whole.problem:
+        return whole
+    entrants = [replace(run.entrant, rates=(run.rate,)) for run in runs]
+    return RacePlan(replace(whole.ranking, problem=problem)).hold(entrants)
+
+
+def _on_a_sample(problem: Table) -> Table:
+    # Evenly spaced rows could all fall on one phase of a cycle.
+    picked = np.random.default_rng(0).permutation(problem.rows) < MOST_ROWS
+    if isinstance(problem, LinearProblem):
+        rows = problem.training.where(lambda _: picked)
+        assert rows
+        return LinearProblem(rows, None, problem.task, problem.names)
+    sample, start = problem.sample.picked(picked), problem.params_of(problem.start)
+    best = solve(problem.curve, sample, problem.best.end.point, 0)
+    return CurveProblem(problem.equation, problem.curve, sample, best, start, problem.task)
+
+
+def _starting_at(problem: Table, start: Any) -> Table:
+    moved = copy.copy(problem)
+    try:
+        moved.start = np.array(start, problem.dtype).reshape(problem.size)
+    except (TypeError, ValueError):
+        raise InputError("the request is not one that the page sends.") from None
+    moved.start_loss = float(problem.evaluate(moved.start[:, None])[0])
+    if not np.isfinite(moved.start_loss):
+        raise InputError("the loss is not finite at this start. Move the start.")
+    if moved.start_loss > problem.start_loss > 0:
+        moved.ceiling *= moved.start_loss / problem.start_loss
+    return moved
