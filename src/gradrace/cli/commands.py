@@ -128,8 +128,12 @@ def play_command(
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
 ) -> None:
     """Try the optimizers in a live page, on your own formula or table."""
+    import signal
+
     from gradrace.play.server import serve
 
+    # Being told to stop then cleans up, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     serve(problem, port, browser)
 
 

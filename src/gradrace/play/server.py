@@ -7,7 +7,6 @@ private. It is never put in a cookie, which a browser would send to every other 
 import base64
 import contextlib
 import secrets
-import signal
 import tempfile
 import threading
 import webbrowser
@@ -115,8 +114,6 @@ def serve(problem: str, port: int, opens_browser: bool) -> None:
     """Until Ctrl-C. Port 0 is any free one."""
     first, worker = first_question(problem.strip()), Worker()
     token = secrets.token_hex(24)
-    # Being told to stop then cleans up, as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         try:
             server: Any = waitress.create_server(
