@@ -140,6 +140,13 @@ def test_verdicts_are_of_the_pages_rows_and_start():
     )
 
 
+def test_the_pages_rows_hold_a_rare_class():
+    text = "x,kind\n" + "".join(f"{row % 97},{'ab'[row < 2]}\n" for row in range(20_000))
+    question = {"table": base64.b64encode(text.encode()).decode(), "optimizer": ["gd"], "length": 1}
+    rows = json.loads(answer(question))["live"]["rows"]
+    assert len(rows) == 1000 and {row[2] for row in rows} == {0, 1}
+
+
 def test_a_long_answer_is_stopped_and_a_grown_process_replaced(monkeypatch):
     asker = worker.Worker()
     try:

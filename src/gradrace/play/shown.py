@@ -37,7 +37,11 @@ def as_on_the_page(whole: Outcome, runs: Sequence[Record], start: Any = None) ->
 
 def _on_a_sample(problem: Table) -> Table:
     # Evenly spaced rows could all fall on one phase of a cycle.
-    picked = np.random.default_rng(0).permutation(problem.rows) < MOST_ROWS
+    order = np.random.default_rng(0).permutation(problem.rows)
+    if isinstance(problem, LinearProblem) and problem.classes:
+        # Without a row of each class, the sample would have no optimum.
+        order[np.unique(problem.training.first.used_targets(), return_index=True)[1]] = -1
+    picked = np.isin(np.arange(problem.rows), order.argsort()[:MOST_ROWS])
     if isinstance(problem, LinearProblem):
         rows = problem.training.where(lambda _: picked)
         assert rows
