@@ -115,7 +115,14 @@ def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> 
         from gradrace.fitting.reading import read_data
 
         return read_data(source, options, notes, storage)
-    return Data(examples, None, options, notes, old_defaults=storage.old_defaults)
+    return Data(
+        examples,
+        None,
+        options,
+        notes,
+        old_defaults=storage.old_defaults,
+        old_splits=storage.old_splits,
+    )
 
 
 def _curve(source: Any, options: Options, notes: list[str], storage: Storage) -> CurveData:

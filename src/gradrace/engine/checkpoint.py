@@ -16,10 +16,18 @@ from gradrace.engine import format_1
 from gradrace.engine.format_1 import OLD_DEFAULTS, UNKNOWN, Entry, within
 from gradrace.problems.problem import Behaviour
 
+# A setting of every job that began with 0.4.0 or earlier, which must keep its held-out rows.
+OLD_SPLITS = "the way that 0.4.0 held out rows"
+
+
+def _from_2(description: Any, arrays: dict[str, Array]) -> None:
+    description["settings"][OLD_SPLITS] = "on"
+
+
 CHECKPOINT = Format(
     "checkpoint",
     "what --checkpoint writes; name a new file to start afresh",
-    (format_1.migrate,),
+    (format_1.migrate, _from_2),
     last_in_header=1,
 )
 _SAMPLES = "samples of the function"
@@ -100,8 +108,10 @@ class Slot:
         self.checkpoint.write({self.name: entry})
 
 
-def has_old_defaults(path: Path) -> bool:
-    return path.exists() and OLD_DEFAULTS in CHECKPOINT.read(path, _contents)[0]
+def inherited_settings(path: Path | None) -> dict[str, str]:
+    """Returns the settings that mark a checkpoint as begun by an earlier release."""
+    stored = CHECKPOINT.read(path, _contents)[0] if path and path.exists() else {}
+    return {name: stored[name] for name in (OLD_DEFAULTS, OLD_SPLITS) if name in stored}
 
 
 def _contents(

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.errors import InputError
+from gradrace.fitting.copies import NearCopies
 from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
 from gradrace.fitting.penalties import Wanted
 from gradrace.fitting.robust import built
@@ -21,6 +23,7 @@ from gradrace.problems.data import DataProblem, Names, Task, class_weights
 from gradrace.problems.supervised import Examples, rows_of
 from gradrace.rows.arrays import as_features, as_targets
 from gradrace.rows.rows import Chunk, Picker, Rows
+from gradrace.tables.names import quoted_list
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.surprises import Surprises
 
@@ -43,6 +46,8 @@ class Storage(NamedTuple):
     chunk_bytes: int
     # The job goes on from a checkpoint of 0.3.0.
     old_defaults: bool
+    # The job goes on from a checkpoint of 0.4.0 or earlier.
+    old_splits: bool
 
 
 class Prepared(NamedTuple):
@@ -66,6 +71,8 @@ class Data:
     _: KW_ONLY
     # The job goes on from a checkpoint of 0.3.0, and so must see the rows as that did.
     old_defaults: bool = False
+    # Likewise for 0.4.0, which knew no near copies and took whole weights for counts.
+    old_splits: bool = False
     # These rows are the single observations of a table of counts.
     is_separated: bool = False
 
@@ -195,7 +202,7 @@ class Data:
     def _one_row_each(self) -> Data | None:
         """Returns a table of counts with a row for each observation, or None for other tables."""
         is_split = self.is_scored or self.splitting.share
-        if self.is_separated or not (is_split and self.is_natural):
+        if self.is_separated or self.old_splits or not (is_split and self.is_natural):
             return None
         if not (found := separate_observations(self._plain[0])):
             return None
@@ -237,9 +244,26 @@ class Data:
             self.dataset.lines if self.dataset and not self.is_separated else np.arange(self.rows)
         )
         counts = self.answers.counts
+        if self.old_splits and rows.weights is not None and not (rows.weights % 1).any():
+            counts = rows.weights
         total = self.rows if counts is None else float(np.maximum(counts, 1).sum())
         times = np.sort([] if keys is None else keys)
-        return self.splitting.tags(rows, lines, keys, times, total, self.task.loss)
+        copies = self.near_copies(rows, self._plain[2])
+        return self.splitting.tags(rows, lines, keys, times, total, self.task.loss, copies)
+
+    def near_copies(self, rows: Chunk, schema: Schema | None) -> NearCopies | None:
+        """Looks for rows that differ in only a few columns, and notes them."""
+        if self.splitting.by != "rows" or self.old_splits or self.is_separated:
+            return None
+        columns = schema.columns if schema else []
+        widths = [column.width for column in columns]
+        if copies := NearCopies.of(rows, widths, self.rows, self.task.loss):
+            names = [column.name for column in columns] or self.answers.columns
+            self.notes.append(
+                f"Rows that differ only in {quoted_list(list(compress(names, copies.columns)))} "
+                "are taken to be copies, and are held out together."
+            )
+        return copies
 
     def _held(self, share: float) -> Array:
         rows, by = self._encoded[0], self.splitting.by

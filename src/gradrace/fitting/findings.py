@@ -82,7 +82,7 @@ class Findings:
         if model.classes:
             return model
         leverage = self.errors.leverage if self.errors else None
-        used = np.count_nonzero(model.slopes) + 1 if leverage is None else leverage.shape[1]
+        used = int(np.count_nonzero(model.slopes)) + 1 if leverage is None else leverage.shape[1]
         # A model's errors on its own rows are too small, and with few rows they say nothing.
         observations = problem.training.observations
         if not self.held_out and (model.layers or used >= problem.rows - 1):

@@ -22,10 +22,10 @@ def read_data(source: Any, options: Options, notes: list[str], storage: Storage)
     table = _read(source, _roles(options), ReadOptions.of(options), notes, storage)
     if table.declares_classes and not (options.task or options.loss):
         options = replace(options, task="classification")
-    old = storage.old_defaults
+    old: dict[str, Any] = {"old_defaults": storage.old_defaults, "old_splits": storage.old_splits}
     if isinstance(table, Stream):
-        return StreamedData(None, None, options, notes, table, storage, old_defaults=old)
-    return Data(None, table, options, notes, old_defaults=old)
+        return StreamedData(None, None, options, notes, table, storage, **old)
+    return Data(None, table, options, notes, **old)
 
 
 def _roles(options: Options) -> Roles:

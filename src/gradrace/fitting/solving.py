@@ -11,9 +11,10 @@ import numpy as np
 from gradrace.base.arrays import Array, Numbered
 from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.engine.checkpoint import Slot
+from gradrace.fitting.copies import hashed
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
-from gradrace.fitting.splits import Split, hashed, separate_observations
+from gradrace.fitting.splits import Split, separate_observations
 from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES, Loss

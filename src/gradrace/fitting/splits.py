@@ -13,104 +13,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gradrace.base.arrays import Array, is_sparse
+from gradrace.base.arrays import Array
 from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError
+from gradrace.fitting.copies import NearCopies, hashed, lots_of_rows
 from gradrace.options import Options
 from gradrace.problems.losses import Loss
 from gradrace.rows.rows import Chunk, Picker, Rows
 
 Split = Literal["rows", "groups", "time"]
 
-_CELLS_AT_ONCE, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**16, 2000, 200
-# A mean that fills a blank depends on the order of its sum, so a value's last bits do not count.
-_IGNORED_BITS = np.uint64(12)
 # Up to here lots are dealt out to the folds in turn, so that those come out even.
 MOST_DEALT = 2000
 _MOST_COUNTED = 2**16
 _MOST_CELLS_REPEATED = 2**23
-# Twins that a row may expect by chance, and the share of the target's variance among copies.
-_LIKELY, _CLOSE = 0.5, 0.02
-
-
-def _mixed(keys: Array) -> Array:
-    """SplitMix64's finisher."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
-    return keys
-
-
-def _as_lots(keys: Array) -> Array:
-    return np.asarray((_mixed(keys) >> np.uint64(11)) / 2.0**53)
-
-
-def _bits(values: Array) -> Array:
-    """0 for 0, so that a sparse row has the hash of a dense one."""
-    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
-    bits += np.uint64(1) << _IGNORED_BITS - np.uint64(1)
-    bits >>= _IGNORED_BITS
-    # Round numbers differ in their high bits alone, which a product would lose.
-    bits ^= bits >> np.uint64(26)
-    return bits
-
-
-def hashed(values: Array, seed: int = 0) -> Array:
-    """Lots that are equal where the values are."""
-    keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
-    return _as_lots(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
-
-
-def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
-    """Also says whether rows coincide by nature, as in a table of a few categories.
-
-    Those are no copies, so each gets a lot of its own. `total` counts the whole table's rows.
-    """
-    features = rows.features
-    factors = _mixed(np.arange(1, rows.columns + 2, dtype=np.uint64)) | np.uint64(1)
-    if is_sparse(features):
-        sums = np.cumsum(_bits(features.data) * factors[features.indices])
-        keys = np.diff(np.append(np.uint64(0), sums)[features.indptr])
-    else:
-        step = _CELLS_AT_ONCE // rows.columns + 1
-        parts = (features[first : first + step] for first in range(0, len(features), step))
-        keys = np.concatenate([np.einsum("ij,j", _bits(part), factors[:-1]) for part in parts])
-    whole = keys + _bits(rows.targets) * factors[-1]
-    picked = rows.spread_out(_SAMPLE_ROWS)
-    classes, twins = loss.link == "odds", total * _chance_of_a_twin(rows, picked)
-    mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
-    if mixed or twins * _chance_of_a_tie(rows, picked, rows.targets[picked]) >= _LIKELY:
-        return hashed(lines), True
-    if classes or twins >= _LIKELY:
-        return _as_lots(whole), False
-    # Copies often follow each other.
-    picked = np.union1d(picked, picked[1:] - 1)
-    _, places, counts = np.unique(keys[picked], return_inverse=True, return_counts=True)
-    targets = rows.targets[picked].astype(np.float64)
-    away = targets - (np.bincount(places, targets) / counts)[places]
-    are_close = away @ away <= _CLOSE * targets.var() * (len(picked) - len(counts))
-    are_many = len(np.unique(whole[picked])) > 1.02 * len(counts)
-    # Rows that differ only a little in their target are copies too. And a quantile's penalty is
-    # sensitive to the folds, so those must not change with the target's units.
-    return _as_lots(keys if are_close and (are_many or loss.q) else whole), False
-
-
-def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
-    weights = np.broadcast_to(rows.used_weights(picked), picked.shape)
-    places = np.searchsorted(np.unique(values), values)
-    return float(((np.bincount(places, weights) / weights.sum()) ** 2).sum())
-
-
-def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
-    """That two rows have the same features, were the columns independent."""
-    by_use = np.argsort(-rows.moments.stored, kind="stable")
-    # Of the other columns, it counts only whether they are filled.
-    filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
-    chance = float(np.prod(filled**2 + (1 - filled) ** 2))
-    sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
-    for values in (sample.toarray() if is_sparse(sample) else sample).T:
-        if (chance := chance * _chance_of_a_tie(rows, picked, values)) < 1e-18:
-            break
-    return chance
 
 
 def separate_observations(rows: Chunk) -> tuple[Array, Array] | None:
@@ -310,13 +226,16 @@ class Splitting:
         times: Array,
         total: float,
         loss: Loss,
+        copies: NearCopies | None,
     ) -> tuple[Array, bool]:
         """Each row's lot and line, and whether rows coincide by nature.
 
         `keys` are the rows' groups or times, and `times` a sorted sample of all rows' times.
         """
         natural = False
-        if keys is None:
+        if copies:
+            lots = copies.lots(rows)
+        elif keys is None:
             lots, natural = lots_of_rows(rows, lines, total, loss)
         else:
             lots = (

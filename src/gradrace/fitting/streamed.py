@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.spill import Spill
 from gradrace.base.wording import counted
+from gradrace.fitting.copies import NearCopies
 from gradrace.fitting.data import Data, Prepared, Storage
 from gradrace.fitting.examples import for_training
 from gradrace.fitting.splits import Splitting, even_share, hold_out, later_than
@@ -101,6 +102,23 @@ class StreamedData(Data):
             self.old_defaults,
         )
         store, sides = self._dealt(divide)
+        found = self._rows_in(store, sides)
+        # Copies may lie far apart in the file, so only the shuffled rows can show them.
+        if divide.has_tags and (copies := self.near_copies(found[2].first, stream.schema)):
+            store, sides = self._dealt(replace(divide, copies=copies))
+            found = self._rows_in(store, sides)
+        if isinstance(stream.pieces, SpilledPieces):
+            stream.pieces.close()
+        where = "stay on the workers" if store.parallel else "are streamed from disk"
+        self.notes.append(
+            f"The rows do not fit in memory, so they {where}, in "
+            f"{counted(sum(map(len, sides)), 'shuffled chunks')}."
+        )
+        return found
+
+    def _rows_in(
+        self, store: Store, sides: list[list[Any]]
+    ) -> tuple[ChunkedRows, ChunkedRows | None, ChunkedRows]:
         # Each chunk's rows and weight.
         totals = [np.reshape(list(store.map(_totals, side)), (-1, 2)) for side in sides]
 
@@ -113,16 +131,11 @@ class StreamedData(Data):
                 [handles[at] for at in np.flatnonzero(sizes)],
                 weights.sum() / sizes.sum(),
             )
-            counts, schema = sizes[sizes > 0].astype(int).tolist(), stream.schema
+            counts, schema = sizes[sizes > 0].astype(int).tolist(), self.stream.schema
             return ChunkedRows(
                 store, handles, counts, len(schema.features), float(mean), schema.counts_words
             )
 
-        where = "stay on the workers" if store.parallel else "are streamed from disk"
-        self.notes.append(
-            f"The rows do not fit in memory, so they {where}, in "
-            f"{counted(sum(map(len, sides)), 'shuffled chunks')}."
-        )
         training = rows_in(0)
         assert training
         return training, rows_in(1), rows_in(0, 1) or training
@@ -151,7 +164,6 @@ class StreamedData(Data):
         segments = [
             [Segment.put(spill, arrays) for arrays in sides] for sides in pieces.map(divide)
         ]
-        pieces.close()
         shares = [shares_of(side, self.storage.chunk_bytes) for side in zip(*segments, strict=True)]
         if not cluster:
             return DiskStore(spill), list(shares)
@@ -171,6 +183,7 @@ class _Divider:
     rows: int
     has_tags: bool
     old_defaults: bool
+    copies: NearCopies | None = None
 
     def __call__(self, number: int, piece: Any) -> list[Arrays]:
         """A piece's training rows and its held-out rows, each shuffled."""
@@ -188,7 +201,9 @@ class _Divider:
         rng, share = np.random.default_rng([self.seed, number]), self.splitting.share or 0
         seed, held = int(rng.integers(2**62)), np.zeros(len(targets), bool)
         if self.has_tags:
-            tags, _ = self.splitting.tags(rows, lines, keys, self.times, self.rows, task.loss)
+            tags, _ = self.splitting.tags(
+                rows, lines, keys, self.times, self.rows, task.loss, self.copies
+            )
         if self.old_defaults:
             held = hold_out(None, rows.targets if task.classes else held.astype(int), share, seed)
         arrays = Arrays(rows.features, rows.targets, rows.weights, tags, rows.counts)

@@ -1,0 +1,238 @@
+"""Finds the rows that are copies of each other, exactly or apart from a few columns.
+
+A model would score well on a copy of a training row merely by remembering that row. So copies
+get the same lot, a hash from 0 to 1, and rows with one lot are held out together.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradrace.base.arrays import Array, is_sparse
+from gradrace.problems.losses import Loss
+from gradrace.rows.rows import Chunk
+
+_CELLS_AT_ONCE, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**16, 2000, 200
+# A mean that fills a blank depends on the order of its sum, so a value's last bits do not count.
+_IGNORED_BITS = np.uint64(12)
+# Twins that a row may expect by chance, and the share of the target's variance among copies.
+_LIKELY, _CLOSE = 0.5, 0.02
+# Fewer near copies than this share of the rows hardly flatter a score.
+_NOTABLE_SHARE = 0.02
+_FEWEST_PAIRS, _MOST_PATTERNS = 5, 4
+# How often copies must have the same class or number, from 0 for chance to 1 for always.
+_SAME_CLASS, _SAME_NUMBER = 0.9, 0.5
+
+
+def _mixed(keys: Array) -> Array:
+    """SplitMix64's finisher."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
+    return keys
+
+
+def _as_lots(keys: Array) -> Array:
+    return np.asarray((_mixed(keys) >> np.uint64(11)) / 2.0**53)
+
+
+def _bits(values: Array) -> Array:
+    """0 for 0, so that a sparse row has the hash of a dense one."""
+    bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
+    bits += np.uint64(1) << _IGNORED_BITS - np.uint64(1)
+    bits >>= _IGNORED_BITS
+    # Round numbers differ in their high bits alone, which a product would lose.
+    bits ^= bits >> np.uint64(26)
+    return bits
+
+
+def hashed(values: Array, seed: int = 0) -> Array:
+    """Lots that are equal where the values are."""
+    keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
+    return _as_lots(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
+
+
+def _factors(rows: Chunk) -> Array:
+    """Returns an odd number for each feature, and a last one for the target."""
+    return _mixed(np.arange(1, rows.columns + 2, dtype=np.uint64)) | np.uint64(1)
+
+
+def _row_hashes(rows: Chunk, ignored: Array | None = None) -> Array:
+    """Returns a hash of each row's features, apart from those that `ignored` flags."""
+    features, factors = rows.features, _factors(rows)[:-1]
+    if ignored is not None:
+        factors[ignored] = 0
+    if is_sparse(features):
+        sums = np.cumsum(_bits(features.data) * factors[features.indices])
+        return np.asarray(np.diff(np.append(np.uint64(0), sums)[features.indptr]))
+    step = _CELLS_AT_ONCE // rows.columns + 1
+    parts = (features[first : first + step] for first in range(0, len(features), step))
+    return np.concatenate([np.einsum("ij,j", _bits(part), factors) for part in parts])
+
+
+def _target_hashes(rows: Chunk) -> Array:
+    return np.asarray(_bits(rows.targets) * _factors(rows)[-1])
+
+
+def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
+    """Also says whether rows coincide by nature, as in a table of a few categories.
+
+    Those are no copies, so each gets a lot of its own. `total` counts the whole table's rows.
+    """
+    keys = _row_hashes(rows)
+    whole = keys + _target_hashes(rows)
+    picked = rows.spread_out(_SAMPLE_ROWS)
+    classes, twins = loss.link == "odds", total * _chance_of_a_twin(rows, picked)
+    mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
+    if mixed or twins * _chance_of_a_tie(rows, picked, rows.targets[picked]) >= _LIKELY:
+        return hashed(lines), True
+    if classes or twins >= _LIKELY:
+        return _as_lots(whole), False
+    # Copies often follow each other.
+    picked = np.union1d(picked, picked[1:] - 1)
+    _, places, counts = np.unique(keys[picked], return_inverse=True, return_counts=True)
+    targets = rows.targets[picked].astype(np.float64)
+    away = targets - (np.bincount(places, targets) / counts)[places]
+    are_close = away @ away <= _CLOSE * targets.var() * (len(picked) - len(counts))
+    are_many = len(np.unique(whole[picked])) > 1.02 * len(counts)
+    # Rows that differ only a little in their target are copies too. And a quantile's penalty is
+    # sensitive to the folds, so those must not change with the target's units.
+    return _as_lots(keys if are_close and (are_many or loss.q) else whole), False
+
+
+def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
+    weights = np.broadcast_to(rows.used_weights(picked), picked.shape)
+    places = np.searchsorted(np.unique(values), values)
+    return float(((np.bincount(places, weights) / weights.sum()) ** 2).sum())
+
+
+def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
+    """That two rows have the same features, were the columns independent."""
+    by_use = np.argsort(-rows.moments.stored, kind="stable")
+    # Of the other columns, it counts only whether they are filled.
+    filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
+    chance = float(np.prod(filled**2 + (1 - filled) ** 2))
+    sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
+    for values in (sample.toarray() if is_sparse(sample) else sample).T:
+        if (chance := chance * _chance_of_a_tie(rows, picked, values)) < 1e-18:
+            break
+    return chance
+
+
+@dataclass(frozen=True)
+class NearCopies:
+    """Describes copies that differ in a few input columns, as one car listed in several cities."""
+
+    # Flags those input columns, and the features that they were encoded as.
+    columns: Array
+    features: Array
+    # Whether copies have the very same target. Otherwise it may differ a little.
+    same_target: bool
+
+    @classmethod
+    def of(cls, rows: Chunk, widths: Sequence[int], total: int, loss: Loss) -> NearCopies | None:
+        """Looks for them in a sample. `widths` gives the number of features of each input column.
+
+        `rows` may itself be a fair sample of the table's `total` rows.
+        """
+        widths = widths or [1] * min(rows.columns, _SAMPLE_COLUMNS + 1)
+        if not 1 < len(widths) <= _SAMPLE_COLUMNS:
+            return None
+        sample = _Sample(rows, widths, total, loss.link == "odds")
+        ignored, found = np.zeros(len(widths), bool), None
+        for pattern in sample.patterns():
+            wider = ignored | pattern
+            if sample.gains(ignored, wider) and (same := sample.same_target(wider)) is not None:
+                ignored, found = wider, cls(wider, np.repeat(wider, widths), same)
+        return found
+
+    def lots(self, rows: Chunk) -> Array:
+        keys = _row_hashes(rows, self.features)
+        return _as_lots(keys + _target_hashes(rows) if self.same_target else keys)
+
+
+class _Sample:
+    """Random rows, with a hash for each of their input columns."""
+
+    def __init__(self, rows: Chunk, widths: Sequence[int], total: int, has_classes: bool) -> None:
+        # Both of two copies are drawn so rarely that the sample grows with the root of the table.
+        size = min(rows.count, max(_SAMPLE_ROWS, 20 * math.isqrt(total)))
+        picked = rows.used(np.sort(np.random.default_rng(0).choice(rows.count, size, False)))
+        features, factors = rows.features[picked], _factors(rows)[:-1]
+        if is_sparse(features):
+            entries, owners = features.tocoo(), np.repeat(np.arange(len(widths)), widths)
+            self._cells = np.zeros((len(widths), size), np.uint64)
+            hashes = _bits(entries.data) * factors[entries.col]
+            np.add.at(self._cells, (owners[entries.col], entries.row), hashes)
+        else:
+            running = np.zeros((rows.columns + 1, size), np.uint64)
+            np.cumsum(_bits(features).T * factors[:, None], axis=0, out=running[1:])
+            self._cells = np.diff(running[np.cumsum([0, *widths])], axis=0)
+        self._targets = rows.targets[picked].astype(np.float64)
+        self._total, self._has_classes = total, has_classes
+        self._fewest_pairs = max(_NOTABLE_SHARE * size**2 / total, _FEWEST_PAIRS)
+
+    def patterns(self) -> list[Array]:
+        """Returns flags for the sets of columns in which alike rows differ, commonest first."""
+        cells, whole = self._cells, self._cells.sum(axis=0)
+        merged = _ties(whole - cells) - _ties(whole)
+        counts = Counter[tuple[int, ...]]({(int(at),): int(merged[at]) for at in np.flatnonzero(merged)})
+        if not self._has_classes:
+            # Copies that differ in several columns still share their target.
+            first, second = _equal_neighbours(self._targets)
+            differing = (cells[:, first] != cells[:, second]).T
+            sizes = differing.sum(axis=1)
+            several = differing[(sizes > 1) & (2 * sizes <= len(cells))]
+            counts.update(tuple(np.flatnonzero(flags).tolist()) for flags in several)
+        return [
+            np.isin(np.arange(len(cells)), columns)
+            for columns, count in counts.most_common(_MOST_PATTERNS)
+            if count >= self._fewest_pairs
+        ]
+
+    def gains(self, ignored: Array, wider: Array) -> bool:
+        """Returns whether ignoring more columns joins notably more rows, but not nearly all."""
+        before, after = (_ties(self._keys(flags)) for flags in (ignored, wider))
+        distinct = len(self._targets) - after
+        return bool(after - before >= self._fewest_pairs and distinct**2 > len(self._targets))
+
+    def same_target(self, ignored: Array) -> bool | None:
+        """Returns whether rows that agree in the other columns are copies with the same target.
+
+        False means copies whose targets are only close. None means no copies: they coincide by
+        chance, or their targets differ as those of separate observations do.
+        """
+        targets, (first, second) = self._targets, _equal_neighbours(self._keys(ignored))
+        twins = self._total * math.prod(map(_tie_chance, self._cells[~ignored]))
+        gaps, chance = targets[first] - targets[second], _tie_chance(targets)
+        same = np.mean(gaps == 0)
+        is_close = not self._has_classes and np.mean(gaps**2) <= 2 * _CLOSE * targets.var()
+        if is_close and same < 1 and twins < _LIKELY:
+            return False
+        needed = _SAME_CLASS if self._has_classes else _SAME_NUMBER
+        is_same = same - chance >= needed * (1 - chance)
+        return True if is_same and twins * chance < _LIKELY else None
+
+    def _keys(self, ignored: Array) -> Array:
+        return np.asarray(self._cells[~ignored].sum(axis=0))
+
+
+def _ties(values: Array) -> Array:
+    """Returns how many values along the last axis repeat an earlier one."""
+    ordered = np.sort(values)
+    return np.asarray(np.count_nonzero(ordered[..., 1:] == ordered[..., :-1], axis=-1))
+
+
+def _tie_chance(values: Array) -> float:
+    return float(((np.unique(values, return_counts=True)[1] / len(values)) ** 2).sum())
+
+
+def _equal_neighbours(values: Array) -> tuple[Array, Array]:
+    """Returns the places of pairs of equal values. Each repeat is paired with the one before."""
+    order = values.argsort(kind="stable")
+    ties = np.flatnonzero(values[order[1:]] == values[order[:-1]])
+    return order[ties], order[ties + 1]
