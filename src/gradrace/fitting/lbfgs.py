@@ -8,7 +8,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 
-_MEMORY, _MOST_PASSES = 6, 200
+_MEMORY = 6
 
 
 class Evaluated(Protocol):
@@ -37,8 +37,12 @@ def minimise(
     precondition: Callable[[Array], Array],
     enough: float,
     share: float,
-) -> T:
-    """Until no lane expects to gain more than `enough`, plus that `share` of its value."""
+    most_passes: int,
+) -> tuple[T, bool]:
+    """Descends until no lane expects to gain more than `enough`, plus that `share` of its value.
+
+    Returns where it ended, and whether it got that far within `most_passes`.
+    """
 
     def penalised(evaluated: T) -> tuple[Array, Array]:
         pull = penalties * evaluated.weights
@@ -49,7 +53,7 @@ def minimise(
     weights, (values, gradients) = point.weights, penalised(point)
     history, scales = deque[tuple[Array, Array, Array]](maxlen=_MEMORY), np.ones_like(values)
     lengths, is_current = np.ones_like(values), True
-    for _ in range(_MOST_PASSES):
+    for _ in range(most_passes):
         uphill, parts = gradients.copy(), []
         for step, change, inverse in reversed(history):
             parts.append(part := inverse * _dot(step, uphill))
@@ -74,4 +78,4 @@ def minimise(
             history.append((step, change, np.where(bent, 1 / bend, 0)))
             scales = np.where(bent, bend / _dot(change, precondition(change)), scales)
         weights, values, gradients = weights + step, np.where(taken, tried, values), slopes
-    return point if is_current else evaluate(weights)
+    return point if is_current else evaluate(weights), not going.any()

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 FEWEST_ROWS, _FEWEST_IF_UNDETERMINED = 10, 4
 # With about this many rows held out, further folds would tell little more.
 _ENOUGH_HELD_OUT = 4000
+# Nor would they with so many probabilities held out, since each row has one for every class.
+_ENOUGH_SCORES = 2**18
 # For a loss that is not quadratic to be taken as such: rows, and rows for each weight.
 _FEWEST_TO_EXPAND, _ROWS_FOR_A_WEIGHT = 2000, 3
 _MOST_EXPANDED, _ALL_FOLDS_UP_TO = 600, 50
@@ -133,7 +135,8 @@ def choose_penalty(
         return None
     used = folds.count
     if split == "rows" and not (expands and size <= _ALL_FOLDS_UP_TO):
-        used = min(max(round(used * _ENOUGH_HELD_OUT / telling + 0.3), 1), used)
+        enough = min(_ENOUGH_HELD_OUT / telling, _ENOUGH_SCORES / (count * objective.outputs))
+        used = min(max(round(used * enough + 0.3), 1), used)
     shared, start = (objective, folds, used, count), _constant(objective, shares)
     validation: Validation
     if wanted.name == "l1" or objective.thresholds.any():

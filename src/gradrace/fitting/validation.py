@@ -13,17 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import crowding, is_wide
+from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, crowding, is_wide
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting.lbfgs import minimise
-from gradrace.kernels.threads import blas_on_one_thread, for_each_matrix
+from gradrace.kernels.threads import StopFlag, blas_on_one_thread, for_each_matrix, run_all
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import Loss
+from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.objective import (
     LARGE_MATRIX,
     Objective,
     expansion,
     row_terms,
+    softmax_hessian,
     sum_blocks,
     weighted_gram,
     weighted_squares,
@@ -34,8 +35,13 @@ from gradrace.rows.rows import Block, Chunk
 _NATS_LEFT, _ROUGH_NATS = 0.01, 0.1
 # Over very many weights, a share of the loss is enough.
 _SHARE_LEFT = 2e-5
+# More classes than these may each leave their part of that.
+_FEW_CLASSES = 10
 _NATS_TO_RECENTRE = 0.2
 _TRACE = 1e-13
+_FEWEST_PASSES, _MOST_PASSES = 6, 200
+# A probability takes about as long as this many operations of a matrix product.
+_WORK_OF_A_SCORE = 200
 
 
 @dataclass(frozen=True)
@@ -169,27 +175,31 @@ class ByDescent(Ridge):
         super().__init__(*args)
         self._start, self._has_matrix = start, has_matrix
         self._known: tuple[Fits | None, Curvature] | None = None
+        self._inverses: Array | None = None
 
     def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
         bends, dispersion = self._known[1] if self._known else self.curvature(start)
         penalties = np.broadcast_to(penalties, (self.shape[0], self.shape[2]))
-        crowded = crowding(rows := self.objective.rows)
-        if self._has_matrix:
-            inverse = np.linalg.inv(bends[-1] + np.diag(penalties[-1] + 1e-9))
-            precondition = partial(_times, inverse)
-        else:
-            bends = np.column_stack([bends[:, :-1] / crowded, bends[:, -1]])
-            precondition = partial(np.multiply, 1 / (bends + penalties + 1e-9)[:, None])
-        start = start or self._at(np.broadcast_to(self._start, self.shape))
-        nats = _ROUGH_NATS if roughly else _NATS_LEFT
-        share = 0.0 if self._has_matrix else _SHARE_LEFT * crowded
+        fits = start or self._at(np.broadcast_to(self._start, self.shape))
+        nats, rows = _ROUGH_NATS if roughly else _NATS_LEFT, self.objective.rows
+        share = 0.0 if self._has_matrix else _SHARE_LEFT * crowding(rows)
         if share and rows.first.is_sparse and not is_wide(rows):
             # A diagonal understates what is left along correlated columns, and passes are cheap.
             nats, share = _NATS_LEFT / 10, 0.0
-        enough = nats * dispersion / self.rows
+        enough = nats * max(self.shape[1] / _FEW_CLASSES, 1) * dispersion / self.rows
+        patience = self._passes_for_hessians()
         # The products are thin, so BLAS's own threads would only wait.
         with blas_on_one_thread():
-            return minimise(self._at, start, penalties[:, None], precondition, enough, share)
+            for attempt in range(_MOST_PASSES // patience):
+                if attempt:
+                    self._inverses = self._inverse_hessians(penalties, fits.weights)
+                precondition = self._preconditioner(bends, penalties)
+                fits, is_done = minimise(
+                    self._at, fits, penalties[:, None], precondition, enough, share, patience
+                )
+                if is_done:
+                    break
+        return fits
 
     def curvature(self, fits: Fits | None) -> Curvature:
         if self._known and self._known[0] is fits:
@@ -201,6 +211,39 @@ class ByDescent(Ridge):
         lanes = np.multiply.outer(self.shares, bends / objective.rows.count)
         self._known = fits, Curvature(lanes, max(dispersion, 1e-30))
         return self._known[1]
+
+    def _preconditioner(self, bends: Array, penalties: Array) -> Callable[[Array], Array]:
+        if self._inverses is not None:
+            return partial(_each_times, self._inverses)
+        if self._has_matrix:
+            return partial(_times, np.linalg.inv(bends[-1] + np.diag(penalties[-1] + 1e-9)))
+        bends = np.column_stack([bends[:, :-1] / crowding(self.objective.rows), bends[:, -1]])
+        return partial(np.multiply, 1 / (bends + penalties + 1e-9)[:, None])
+
+    def _passes_for_hessians(self) -> int:
+        """Returns how many passes cost as much as the lanes' whole Hessians.
+
+        Where many classes all but separate, their mean curvature says little of any one of them.
+        A search that has used up that many passes pays for the Hessians, and so never takes much
+        more than twice as long as it had to.
+        """
+        (_, outputs, size), rows = self.shape, self.objective.rows.count
+        if outputs == 1 or outputs * size > MOST_MATRIX_SIZE or not self._has_matrix:
+            return _MOST_PASSES
+        hessian = (outputs * size) ** 2 * (rows + 2 * outputs * size)
+        one_pass = rows * outputs * (_WORK_OF_A_SCORE + 4 * size)
+        return int(np.clip(hessian / one_pass, _FEWEST_PASSES, _MOST_PASSES))
+
+    def _inverse_hessians(self, penalties: Array, weights: Array) -> Array:
+        """Each comes from its lane's own rows. One from all rows would leak the held-out ones."""
+        rows = self.objective.rows
+        (sums,) = rows.total(partial(_lane_hessians, self._fold_of, weights))
+        sums /= rows.count
+        diagonals = np.einsum("lii->li", sums)
+        diagonals += np.tile(penalties, weights.shape[1])
+        # Softmax is blind to a shift of all classes, so only this keeps the matrix regular.
+        diagonals += 1e-9 * diagonals.mean() + 1e-30
+        return for_each_matrix(np.linalg.inv, sums)
 
     def _at(self, weights: Array) -> Fits:
         rows = self.objective.rows
@@ -241,6 +284,10 @@ class ByNewton(Validation):
 
 def _times(matrix: Array, vectors: Array) -> Array:
     return np.asarray(vectors @ matrix)
+
+
+def _each_times(matrices: Array, vectors: Array) -> Array:
+    return np.asarray(vectors.reshape(len(vectors), 1, -1) @ matrices).reshape(vectors.shape)
 
 
 def _capped(folds: Callable[[Chunk], Array], used: int, rows: Chunk) -> Array:
@@ -290,15 +337,33 @@ def _lane_sums(
     def of(block: Block, picked: slice) -> list[Any]:
         x, y, counts = block
         # With the rows along the last axis, NumPy's loops are long.
-        scores = np.ascontiguousarray((x @ columns).T).reshape(outputs, -1).T
+        turned = columns.T @ x.T if isinstance(x, np.ndarray) else (x @ columns).T
+        scores = np.ascontiguousarray(turned).reshape(outputs, -1).T
         values, slopes, _ = row_terms(loss, scores, np.tile(y, lanes), factor)
         held = np.append(np.arange(lanes - 1), -1)[:, None] == folds[picked]
         values, trains = values.reshape(lanes, -1), ~held * counts.T
-        slopes = (slopes.T.reshape(outputs, lanes, -1) * trains).reshape(outputs * lanes, -1)
-        gradients = (slopes @ x).reshape(outputs, lanes, size).swapaxes(0, 1)
+        slopes = slopes.T.reshape(outputs, lanes, -1)
+        slopes *= trains
+        gradients = (slopes.reshape(outputs * lanes, -1) @ x).reshape(outputs, lanes, size).swapaxes(0, 1)
         return [np.vecdot(values, trains), np.vecdot(values, held * counts.T).sum(), gradients]
 
-    return sum_blocks(of, rows.operators())
+    return sum_blocks(of, rows.operators(lanes * outputs if outputs > 1 else 1))
+
+
+def _lane_hessians(fold_of: Callable[[Chunk], Array], weights: Array, rows: Chunk) -> list[Array]:
+    """Returns softmax's Hessian for each lane, summed over that lane's own rows."""
+    folds, lanes = fold_of(rows), len(weights)
+
+    def of_lane(lane: int, _: StopFlag) -> Array:
+        def of(block: Block, picked: slice) -> list[Array]:
+            x, y, counts = block
+            trains = (folds[picked] != lane) | (lane == lanes - 1)
+            probabilities = row_terms(LOSSES["softmax"], x @ weights[lane].T, y)[2]
+            return [softmax_hessian(x, probabilities, counts * trains[:, None])]
+
+        return np.asarray(sum_blocks(of, rows.blocks(scores=weights.shape[1] // 8), large=True)[0])
+
+    return [np.array(run_all([partial(of_lane, lane) for lane in range(lanes)]))]
 
 
 def _curvature(loss: Loss, weights: Array, has_matrix: bool, rows: Chunk) -> list[Any]:

@@ -44,6 +44,8 @@ _GRAM_CONDITION = 1e8
 # The mean square of scores that are nothing but rounding.
 _EMPTY = 1e-22
 LARGE_MATRIX = 400
+# Odds this small change no sum, and NumPy takes ten times as long over those that underflow.
+_LEAST_LOG_ODDS = -200.0
 
 
 @dataclass(frozen=True)
@@ -125,14 +127,16 @@ def row_terms(
         delta = loss.delta * target_factor
         terms = program.run_numpy({"score": scores, "target": targets[:, None], "delta": delta})
         return terms["value"], terms["slope"], np.broadcast_to(terms["bend"], scores.shape)
+    odds = scores - scores.max(axis=1, keepdims=True)
     true_class = np.arange(len(scores)), targets.astype(np.int64)
-    shifted = scores - scores.max(axis=1, keepdims=True)
-    odds = np.exp(shifted)
-    total = odds.sum(axis=1, keepdims=True)
-    odds /= total
+    own = odds[true_class][:, None]
+    if odds.min() < _LEAST_LOG_ODDS:
+        np.maximum(odds, _LEAST_LOG_ODDS, out=odds)
+    total = np.exp(odds, out=odds).sum(axis=1, keepdims=True)
+    odds *= 1 / total
     slopes = odds.copy("K")
     slopes[true_class] -= 1
-    return np.log(total) - shifted[true_class][:, None], slopes, odds
+    return np.log(total) - own, slopes, odds
 
 
 def _bend(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
@@ -145,7 +149,7 @@ def _sums(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
         values, slopes = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[:2]
         return [(values * counts).sum(), (slopes * counts).T @ x]
 
-    return sum_blocks(of, rows.operators())
+    return sum_blocks(of, rows.operators(len(weights)))
 
 
 def _hessian(
@@ -164,20 +168,28 @@ def _bent(loss: Loss, x: Array, bends: Array, counts: Array, among: Array | None
     """A block's part of the Hessian."""
     if among is None and loss.program:
         return weighted_gram(x, bends * counts)
-    flags = np.ones((bends.shape[1], x.shape[1])) if among is None else among
-    outputs, columns = np.nonzero(flags)
-    ends = np.searchsorted(outputs, np.arange(len(flags) + 1))
+    if among is None:
+        return softmax_hessian(x, bends, counts)
+    outputs, columns = np.nonzero(among)
+    ends = np.searchsorted(outputs, np.arange(len(among) + 1))
     total = np.zeros((len(columns),) * 2)
     for output, span in enumerate(map(slice, ends, ends[1:])):
-        part = (x if among is None else x[:, columns[span]]) * np.sqrt(bends[:, [output]] * counts)
+        part = x[:, columns[span]] * np.sqrt(bends[:, [output]] * counts)
         total[span, span] = part.T @ part
     if loss.program is None:
-        weighted = bends * np.sqrt(counts)
-        if among is None:
-            shared = (weighted[:, :, None] * x[:, None]).reshape(len(x), -1)
-        else:
-            shared = weighted[:, outputs] * x[:, columns]
+        shared = (bends * np.sqrt(counts))[:, outputs] * x[:, columns]
         total -= shared.T @ shared
+    return total
+
+
+def softmax_hessian(x: Array, probabilities: Array, counts: Array) -> Array:
+    classes, size = probabilities.shape[1], x.shape[1]
+    x = x * np.sqrt(counts)
+    shared = (probabilities[:, :, None] * x[:, None]).reshape(len(x), -1)
+    total = shared.T @ shared
+    total *= -1
+    own = np.einsum("aiaj->aij", total.reshape(classes, size, classes, size))
+    own += (shared.T @ x).reshape(classes, size, size)
     return total
 
 
@@ -212,7 +224,7 @@ def _product(
             change -= bend * change.sum(axis=1, keepdims=True)
         return [(change * counts).T @ x]
 
-    return sum_blocks(of, rows.operators())
+    return sum_blocks(of, rows.operators(len(weights)))
 
 
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
@@ -221,7 +233,7 @@ def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
         bent = ((bend if loss.program else bend * (1 - bend)) * counts).T
         return [weighted_squares(bent, x)]
 
-    return sum_blocks(of, rows.operators())
+    return sum_blocks(of, rows.operators(len(weights)))
 
 
 def weighted_squares(weights: Array, x: Any) -> Array:

@@ -49,8 +49,8 @@ class DenseRows(Chunk):
     def raw(self, rows: Array | slice) -> Array:
         return np.asarray(self.features[rows])
 
-    def operators(self) -> list[Maker]:
-        return self.squarable() if self._is_mostly_zeros else super().operators()
+    def operators(self, scores: int = 1) -> list[Maker]:
+        return self.squarable() if self._is_mostly_zeros else super().operators(scores)
 
     def squarable(self) -> list[Maker]:
         if not self._is_mostly_zeros:

@@ -25,6 +25,7 @@ Picker = Callable[["Chunk"], Array]
 
 _FEWEST_BLOCK_ROWS = 256
 _BLOCK_CELLS = 2**17
+_BLOCK_SCORES, _FEWEST_SCORED_ROWS = 2**16, 32
 _MOST_CELLS_KEPT = 2**23
 _FEWEST_STRETCH_ROWS = 2**14
 _MOST_STRETCHES = 64
@@ -35,6 +36,11 @@ class Maker(NamedTuple):
     # Its rows' places among those in use.
     picked: slice
     make: Callable[[], Block]
+
+
+def _most_rows(scores: int) -> int:
+    """Returns the rows of a block whose scores stay in the processor's cache."""
+    return max(_BLOCK_SCORES // scores, _FEWEST_SCORED_ROWS) if scores > 1 else _BLOCK_CELLS
 
 
 def wider(extremes: Array, more: Array) -> Array:
@@ -320,18 +326,18 @@ class Chunk(Rows):
         targets = self.targets[self.used(picked)].astype(np.float64) - self.scaling.target_centre
         return np.asarray(targets * self.scaling.target_factor)
 
-    def blocks(self, fewest_rows: int = _FEWEST_BLOCK_ROWS) -> list[Maker]:
-        """All rows, a few hundred or thousand at a time."""
+    def blocks(self, fewest_rows: int = _FEWEST_BLOCK_ROWS, scores: int = 1) -> list[Maker]:
+        """All rows, a few hundred or thousand at a time, and fewer if each gets many `scores`."""
         step = max(_BLOCK_CELLS // (self.columns + 1), fewest_rows)
-        return self._makers(self.block, step, self._keeps_blocks)
+        return self._makers(self.block, min(step, _most_rows(scores)), self._keeps_blocks)
 
-    def operators(self) -> list[Maker]:
+    def operators(self, scores: int = 1) -> list[Maker]:
         """Like `blocks`, but the rows need only multiply."""
         if self._keeps_blocks or (np.abs(self.scaling.centres * self.scaling.factors) > FAR).any():
-            return self.blocks()
+            return self.blocks(scores=scores)
         # Few rows in a block would leave the time to Python.
         cells = min(_BLOCK_CELLS * (self.columns // 256 + 1), 4 * _BLOCK_CELLS)
-        return self._makers(self._operator, cells // self.columns + 1, False)
+        return self._makers(self._operator, min(cells // self.columns + 1, _most_rows(scores)), False)
 
     def squarable(self) -> list[Maker]:
         """Like `blocks`, but the rows need only multiply, by themselves too."""

@@ -54,7 +54,7 @@ class SparseRows(Chunk):
             plain, squares = plain - absent * origin, squares + absent * origin**2
         return Moments.from_sums(self.count, self.weight, origin, plain, squares, stored)
 
-    def operators(self) -> list[Maker]:
+    def operators(self, scores: int = 1) -> list[Maker]:
         return self._makers(self._operator, self.count, True)
 
     def sample(self, most: int) -> tuple[Any, Array, float]:
