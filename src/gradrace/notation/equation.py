@@ -29,6 +29,7 @@ _QUOTED = re.compile("|".join(f"{pair[0]}[^{pair[1]}]+{pair[1]}" for pair in _QU
 # While the rest is respelt, this word and a number stand for a quoted name.
 _STAND_IN = "QuotedName"
 _PLAIN_NAME = re.compile(r"[^\W\d_]\w*")
+_SYMBOL = re.compile(r"[^\W\d_]_?\d*")
 _NEAR = 0.74
 
 
@@ -136,6 +137,13 @@ def spelled(column: str) -> str:
     return f"{pair[0]}{column}{pair[1]}"
 
 
+def with_column_as(equation: Equation, column: str, text: str) -> str:
+    """Returns the equation with this text wherever its right side names the column."""
+    names = re.compile(rf"{_QUOTED.pattern}|[\w.]+")
+    right = names.sub(lambda name: text if name[0] == spelled(column) else name[0], equation.right)
+    return f"{equation.left} = {right}"
+
+
 def _renamed(value: Value, names: dict[str, str]) -> Program:
     inputs = {old: variable(new) for old, new in names.items()}
     return Program.record(Program.record({"0": value}).applied(inputs))
@@ -159,8 +167,13 @@ class _Names:
             self._by_key.setdefault(name_key(column), []).append(column)
         words = [[one[0] for one in side if one.lastgroup == "word"] for side in (right, left)]
         self._exact = {word for word in (*words[0], *words[1], *quoted) if word in columns}
-        self._has_input = bool(quoted) or not self._exact.isdisjoint(words[0])
         self._left = set(words[1])
+        # The names on the right side that could be columns, in some letter case.
+        self._candidates = [
+            name
+            for name in map(self._name_in, right)
+            if name and name_key(name) in self._by_key and (name in columns or name not in declared)
+        ]
         # By their spelling in the formula, those that it uses.
         self.columns: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
@@ -214,6 +227,15 @@ class _Names:
         else:
             yield self._parameter(word, at)
 
+    def _name_in(self, match: re.Match[str]) -> str:
+        """Returns nothing for a sign, a number, a function or the e of e^x."""
+        word, text = match[0], self._source.text
+        if stand_in := re.fullmatch(rf"{_STAND_IN}(\d+)", word):
+            return self._quoted[int(stand_in[1])]
+        is_function = word.lower() in FUNCTIONS and BRACKET_NEXT.match(text, match.end())
+        is_euler = word == "e" and POWER_NEXT.match(text, match.end())
+        return "" if match.lastgroup != "word" or is_function or is_euler else word
+
     def _named(self, name: str, at: int) -> str | None:
         found = self._by_key.get(name_key(name), [])
         if (found := [one for one in found if one == name] or found)[1:]:
@@ -224,8 +246,23 @@ class _Names:
         """In another letter case too, unless the column is also there as it is spelt: t and T."""
         if not (found := self._named(word, at)) or found == word:
             return found
-        is_open = len(word) == 1 and self._has_input and word not in self._left
-        return None if found in self._exact or is_open else found
+        if found in self._exact:
+            return None
+        if word in self._left or not _SYMBOL.fullmatch(word):
+            return found
+        # A symbol such as c or b1 may well be a parameter, unless no other name can be the input.
+        others = (name for name in self._candidates if name in self._all or not self._is_twin(name))
+        if all(_SYMBOL.fullmatch(name) and name[0] == word[0] for name in others):
+            return found
+        raise self._source.error(
+            at,
+            f"is {word} the column {spelled(found)}, or a parameter? For the column, write "
+            f"{spelled(found)}. For a parameter, rename it or name it in --start.",
+        )
+
+    def _is_twin(self, word: str) -> bool:
+        """Whether the formula also spells that column as the table does, as with t beside T."""
+        return not self._exact.isdisjoint(self._by_key[name_key(word)])
 
     def _column(self, column: str, at: int) -> Token:
         self.columns[name := spelled(column)] = column
