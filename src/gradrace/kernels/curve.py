@@ -15,6 +15,10 @@ from gradrace.kernels.lanes import full_lanes
 from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 
+# A shorter column counts as 0, as in the far tail of a peak. Its squares underflow, so its length
+# is inexact, and projecting on it would corrupt the residuals.
+_SHORTEST = 1e-150
+
 
 def _fill(
     k: Builder, program: Program, params: Pointer, block: Pointer, length: Num, out: Pointer
@@ -42,7 +46,7 @@ def _orthogonalise(k: Builder, columns: Pointer, count: Num, length: Num, factor
     for place in k.range(0, count):
         column = columns + place * length
         factor[place * count + place] = size = maths.sqrt(dot(column, column))
-        inverse = select(size > 0, 1 / size, 0)
+        inverse = select(size > _SHORTEST, 1 / size, 0)
         for later in k.range(place + 1, count):
             other = columns + later * length
             factor[later * count + place] = share = dot(column, other) * inverse
