@@ -1,9 +1,7 @@
 """Formulas that are fitted to tables, against SciPy, statsmodels and certified values."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -21,7 +19,9 @@ TIME = np.linspace(0, 5, 60)
 NOISE = RNG.normal(size=60)
 SIGNAL = 3 * np.exp(-1.3 * TIME) + 0.5 + 0.05 * NOISE
 TABLE = pl.DataFrame({"time": TIME, "signal": SIGNAL})
-NIST = sorted(Path(os.environ.get("GRADRACE_TEST_DATA", "-")).glob("nist/*.dat"))
+NIST = """Bennett5 BoxBOD Chwirut1 Chwirut2 DanWood ENSO Eckerle4 Gauss1 Gauss2 Gauss3 Hahn1 Kirby2
+Lanczos1 Lanczos2 Lanczos3 MGH09 MGH10 MGH17 Misra1a Misra1b Misra1c Misra1d Nelson Rat42 Rat43
+Roszman1 Thurber"""
 
 
 def decay(time, a, b, c):
@@ -56,8 +56,9 @@ def test_intervals_are_those_of_statsmodels(rows):
     assert found == pytest.approx(ends, rel=1e-4)
 
 
-@pytest.mark.parametrize("file", NIST, ids=lambda file: file.stem)
-def test_nist_from_no_start(file):
+@pytest.mark.parametrize("name", NIST.split())
+def test_nist_from_no_start(name, data_dir):
+    file = data_dir / "nist" / f"{name}.dat"
     text = file.read_text()
     left, right = re.search(r"\n *(y|log\[y\]) *=(.*?)\+ *e\s", text, re.S).groups()
     certified = np.array(re.findall(r"\n *b\d+ *=" + r" +(\S+)" * 4, text), float)
@@ -68,7 +69,7 @@ def test_nist_from_no_start(file):
     assert model.verdict == "minimum"
     # Terms may swap, and widths change their sign.
     assert np.sort(np.abs(values(model))) == pytest.approx(np.sort(np.abs(certified[:, 2])), 1e-4)
-    if file.stem != "Lanczos1":
+    if name != "Lanczos1":
         assert np.sort(values(model, "errors")) == pytest.approx(np.sort(certified[:, 3]), 1e-4)
 
 
@@ -235,7 +236,7 @@ def test_a_phase_far_from_the_origin_does_not_run_off():
     days = 2459000 + np.sort(rng.uniform(0, 200, 150))
     light = np.sin(2 * np.pi * days / 0.567 + 1) + 12 + rng.normal(0, 0.02, 150)
     model = gradrace.fit((days, light), formula="y = a*sin(2*pi*x/P + p) + c")
-    assert model.params["P"] == pytest.approx(0.567, rel=1e-4) and "infinity" not in model.reason
+    assert model.params["P"] == pytest.approx(0.567, rel=1e-4) and model.verdict == "minimum"
 
 
 def test_a_column_with_a_unit_in_brackets_is_no_function():

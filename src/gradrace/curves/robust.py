@@ -9,7 +9,9 @@ from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, inspect
 from gradrace.curves.least_squares import Curve, Sample, descend
 from gradrace.curves.search import Found
-from gradrace.curves.solution import UNEQUAL, Solution, plainest, sandwich, searched
+from gradrace.curves.second_look import look_again
+from gradrace.curves.solution import UNEQUAL, Solution, sandwich, searched
+from gradrace.curves.twins import preferred
 
 # Huber's threshold in standard deviations, and the median of a normal variable's size.
 HUBER_THRESHOLD, NORMAL_MEDIAN = 1.345, 0.6744897501960817
@@ -24,27 +26,7 @@ _NEIGHBOURS = 7
 @np.errstate(all="ignore")
 def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: float) -> Solution:
     """A delta of 0 is to be estimated."""
-    # At first a row is far off if it is far from its neighbours, so that no peak is fitted to it.
-    order = np.lexsort(rows.columns[::-1])
-    padded = np.pad(
-        rows.targets[order], _NEIGHBOURS // 2, "reflect" if len(rows) > _NEIGHBOURS else "edge"
-    )
-    errors = np.empty(len(rows))
-    errors[order] = rows.targets[order] - np.median(
-        np.lib.stride_tricks.sliding_window_view(padded, _NEIGHBOURS), axis=1
-    )
-    threshold = 3 * np.quantile(np.abs(errors), 0.8) or 1e-6 * np.ptp(rows.targets) or 1.0
-    ends: list[tuple[Array, float, Found]] = []
-    for _ in range(2):
-        found = searched(curve, _reweighted(rows, errors, threshold, 1 + (not ends)), start, seed)
-        best = plainest(curve, found.rows, found.fits, found.from_start)
-        point, threshold = _reweighted_fit(curve, rows, best, delta)
-        ends.append((point, threshold, found))
-        errors = rows.targets - curve.values(point, rows.columns)
-    lowest = min(threshold for _, threshold, _ in ends)
-    point, delta, found = min(
-        ends[::-1], key=lambda end: curve.misfits(end[0][None], rows, lowest)[0]
-    )
+    point, delta, found = _best_robust_fit(curve, rows, start, seed, delta)
     errors = rows.targets - curve.values(point, rows.columns)
     end = inspect(curve, _reweighted(rows, errors, delta), point)
     rss, freedom = float(rows.counts @ errors**2), rows.observations - end.rank
@@ -59,6 +41,43 @@ def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: f
     noise = _noise(errors * np.sqrt(rows.precisions / rows.mean_precision), rows, freedom)
     scale = noise * rows.mean_precision**0.5 or 1.0
     return Solution(replace(end, spread=spread / scale), found, rss, noise, scale, delta)
+
+
+def _best_robust_fit(
+    curve: Curve, rows: Sample, start: Array, seed: int, delta: float
+) -> tuple[Array, float, Found]:
+    """Returns the parameters, Huber's threshold, and the search that led to them."""
+    # At first a row is far off if it is far from its neighbours, so that no peak is fitted to it.
+    order = np.lexsort(rows.columns[::-1])
+    padded = np.pad(
+        rows.targets[order], _NEIGHBOURS // 2, "reflect" if len(rows) > _NEIGHBOURS else "edge"
+    )
+    errors = np.empty(len(rows))
+    errors[order] = rows.targets[order] - np.median(
+        np.lib.stride_tricks.sliding_window_view(padded, _NEIGHBOURS), axis=1
+    )
+    threshold = 3 * np.quantile(np.abs(errors), 0.8) or 1e-6 * np.ptp(rows.targets) or 1.0
+    ends: list[tuple[Array, float, Found]] = []
+
+    def follow(found: Found) -> tuple[Array, float]:
+        """Adds the robust fit near this one to `ends`, and returns its residuals and threshold."""
+        best = preferred(curve, found, found.fits, start)
+        point, threshold = _reweighted_fit(curve, rows, best, delta)
+        ends.append((point, threshold, found))
+        return rows.targets - curve.values(point, rows.columns), threshold
+
+    def best_end() -> tuple[Array, float, Found]:
+        lowest = min(threshold for _, threshold, _ in ends)
+        return min(ends[::-1], key=lambda end: curve.misfits(end[0][None], rows, lowest)[0])
+
+    for _ in range(2):
+        found = searched(curve, _reweighted(rows, errors, threshold, 1 + (not ends)), start, seed)
+        errors, threshold = follow(found)
+    point, threshold, found = best_end()
+    errors = rows.targets - curve.values(point, rows.columns)
+    if again := look_again(curve, _reweighted(rows, errors, threshold), point, found, seed):
+        follow(again)
+    return best_end()
 
 
 def huber_terms(

@@ -8,6 +8,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Fits, Sample, descend
+from gradrace.curves.patterns import is_strong_pattern
+from gradrace.curves.spectrum import Spectrum
 from gradrace.curves.starts import Starts
 from gradrace.tracing.program import in_order
 
@@ -20,7 +22,6 @@ _FEW_STEPS, _MANY_STEPS = 9, 60
 _MOST_ROUNDS, _LEADERS = 12, 4
 # So many first starts that agree make a further round needless, where few parameters are drawn.
 _CONVINCING = 6
-PATTERNED = 0.4
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,21 @@ class Found:
     agreeing: int
     # Where the user's start led.
     from_start: Fits | None = None
+
+
+@dataclass(frozen=True)
+class Hint:
+    """What an earlier fit gives to a further search."""
+
+    # The earlier fit, whose terms are redrawn one at a time.
+    point: Array
+    # The frequency of a wave that it left, which the few rows of a search could not show.
+    spectrum: Spectrum | None
+
+
+def screening_rows(curve: Curve) -> int:
+    """Returns the number of rows on which starts are tried."""
+    return max(_TRYING_ROWS, _ROWS_FOR_A_PARAMETER * curve.size)
 
 
 def is_same(misfits: Array, misfit: float, rows: Sample) -> Array:
@@ -53,7 +69,7 @@ def distinct(fits: Fits, rows: Sample, most: int) -> Fits:
 
 
 @np.errstate(all="ignore")
-def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
+def search(curve: Curve, every: Sample, start: Array, seed: int, hint: Hint | None = None) -> Found:
     """`start` holds the values that the user gave, and NaN for the others."""
     rng, size = np.random.default_rng(seed), curve.size
     rows = every if len(every) <= JUDGING_ROWS else _thinned(every, JUDGING_ROWS, None, rng)
@@ -61,14 +77,20 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
         fits = descend(curve, rows, np.zeros((1, size)).clip(*curve.box), 5, 1e-12).best()
         return Found(fits, rows, 1, 1, 1)
     count, stepped, followed = _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
-    pool, spectra, tally = Fits(np.zeros((0, size)), np.zeros(0)), {}, np.zeros(2, int)  # type: ignore[var-annotated]
+    pool, tally = Fits(np.zeros((0, size)), np.zeros(0)), np.zeros(2, int)
+    # Even rounds share the targets' spectra, under 0. Each odd round has those of its residuals.
+    spectra: dict[int, dict[int, Spectrum]] = {}
     errors, agreeing, fruitless, from_start = rows.targets - np.median(rows.targets), 0, 0, None
     is_patterned, has_waves = (
         False,
         any(one.op in ("sin", "cos") for one in in_order([curve.value])),
     )
+    if hint:
+        pool = Fits(*curve.solved(hint.point[None], rows)).best()
+    if hint and hint.spectrum:
+        spectra[0] = dict.fromkeys(map(id, in_order([curve.value])), hint.spectrum)
     for done in range(_MOST_ROUNDS):
-        trying = _thinned(rows, max(_TRYING_ROWS, _ROWS_FOR_A_PARAMETER * size), errors, rng)
+        trying = _thinned(rows, screening_rows(curve), errors, rng)
         kept = np.full((count, size), np.nan)
         if len(pool.points):
             kept[: count // 2] = _with_gaps(
@@ -106,7 +128,7 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
         fruitless = 0 if is_new else fruitless + 1
         errors = rows.targets - curve.values(pool.points[0], rows.columns)
         is_poor = np.var(errors) > 0.05 * np.var(rows.targets)
-        is_patterned = has_waves and bool(is_poor) and pattern(rows, errors) > PATTERNED
+        is_patterned = has_waves and bool(is_poor) and is_strong_pattern(rows, errors)
         if is_patterned and fruitless < 3:
             continue
         is_easy = not done and len(curve.others) <= 2 and reached >= _CONVINCING and trying is rows
@@ -115,15 +137,6 @@ def search(curve: Curve, every: Sample, start: Array, seed: int) -> Found:
         if is_exact or is_easy or fruitless >= patience:
             break
     return Found(pool.best(), rows, int(tally[0]), int(tally[1]), agreeing, from_start)
-
-
-def pattern(rows: Sample, errors: Array) -> float:
-    """The correlation of neighbouring residuals along some column, less what chance gives."""
-    errors = errors * rows.counts**0.5
-    errors = errors - errors.mean()
-    ordered = (errors[column.argsort(kind="stable")] for column in rows.columns)
-    highest = max(one[1:] @ one[:-1] for one in ordered) / (errors @ errors or 1)
-    return float(highest - 2 / len(rows) ** 0.5)
 
 
 def _by_stretches(
@@ -186,10 +199,15 @@ def _thinned(rows: Sample, count: int, errors: Array | None, rng: np.random.Gene
     return rows.picked(order[places], chances.sum() / count / chances[places])
 
 
+def terms_of(curve: Curve) -> list[list[bool]]:
+    """For each linear parameter, flags the parameters of the term that it multiplies."""
+    needs = [{one.name for one in in_order([curve.slopes[at]])} for at in curve.linear]
+    return [[f"p{at}" in names for at in range(curve.size)] for names in needs]
+
+
 def _with_gaps(curve: Curve, leaders: Array, count: int, rng: np.random.Generator) -> Array:
     """Copies of the leaders, most with NaN for one or two parameters, or for those of one term."""
-    needs = [{one.name for one in in_order([curve.slopes[at]])} for at in curve.linear]
-    terms = [[f"p{at}" in names for at in range(curve.size)] for names in needs]
+    terms = terms_of(curve)
     singles = np.eye(curve.size, dtype=bool)[curve.others]
     gaps = np.array([*singles, *(term for term in terms * 3 if any(term))])
     first, second = (gaps[rng.integers(len(gaps), size=count)] for _ in range(2))

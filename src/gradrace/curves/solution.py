@@ -11,12 +11,16 @@ from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, inspect
 from gradrace.curves.least_squares import Curve, Fits, Sample, descend
 from gradrace.curves.search import Found, distinct, is_same, search
+from gradrace.curves.second_look import look_again
 from gradrace.curves.starts import Starts
+from gradrace.curves.twins import preferred
 
 # In variances of one residual: the data cannot tell fits apart whose residual sums differ by less.
-_AS_GOOD = 4.0
+AS_GOOD = 4.0
 # Errors that allow for unequal scatter count once they are so many times the usual ones.
 UNEQUAL = 1.6
+# A sample stands for all rows if it holds its share of their information within this factor.
+_FAIR_SHARE = 1.5
 _FINALISTS, _WITNESSES, _MOST_SEARCHES = 3, 24, 3
 
 
@@ -46,24 +50,45 @@ class Solution:
     # A fit with another curve that is as good, and whether other values give the same curve.
     rival: Fits | None = None
     has_twins: bool = False
+    # A better fit that needs a column to be counted from another origin.
+    shifted: Shifted | None = None
 
     @property
     def errors(self) -> Array:
         """NaN where one is not determined."""
-        end, errors = self.end, np.linalg.norm(self.end.spread, axis=1) * self.error_scale
+        end, errors = self.end, row_lengths(self.end.spread) * self.error_scale
         is_open = end.on_bound | end.undetermined | end.runaway
         return np.where(is_open, np.nan, errors)
+
+
+@dataclass(frozen=True)
+class Shifted:
+    """The fit of the same formula after `origin` is subtracted from a column."""
+
+    column: int
+    origin: float
+    solution: Solution
+    # Flags the parameters that a float could not hold without the shift.
+    overflowing: Array
+
+
+def row_lengths(matrix: Array) -> Array:
+    """Unlike a sum of squares, it does not overflow on a parameter of 1e200."""
+    return np.asarray(np.hypot.reduce(matrix, axis=1, initial=0.0))
 
 
 @np.errstate(all="ignore")
 def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
     """`start` has NaN for each parameter that the user left open."""
-    best = _least_squares(curve, rows, searched(curve, rows, start, seed))
+    best = _least_squares(curve, rows, searched(curve, rows, start, seed), start)
+    if found := look_again(curve, rows, best.end.point, best.found, seed):
+        best = _least_squares(curve, rows, found, start)
     for further in range(1, _MOST_SEARCHES):
         # A search that ends at no minimum has often missed the right valley.
         if best.end.is_minimum:
             break
-        again = _least_squares(curve, rows, searched(curve, rows, start, seed + further * 2**32))
+        found = searched(curve, rows, start, seed + further * 2**32)
+        again = _least_squares(curve, rows, found, start)
         best = again if again.rss < best.rss * (1 - 1e-6) else best
     return best
 
@@ -105,12 +130,12 @@ def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -
     return descend(curve, rows, points, 12 if is_near else 100, 1e-12 if is_near else 1e-15, True)
 
 
-def _least_squares(curve: Curve, rows: Sample, found: Found) -> Solution:
+def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> Solution:
     few, fits = found.rows, found.fits
     leaders = distinct(fits, few, _FINALISTS)
     leaders = leaders.picked(leaders.misfits <= leaders.misfits[0] * (1.5 if few is rows else 1.02))
     fits = finished(curve, few, leaders.points).joined(fits)
-    best = plainest(curve, few, fits, found.from_start)
+    best = preferred(curve, found, fits, start)
     finals = finished(curve, few, best[None]).joined(fits)
     if few is not rows:
         others = distinct(fits, few, len(leaders.points)).points[1:]
@@ -124,6 +149,10 @@ def _least_squares(curve: Curve, rows: Sample, found: Found) -> Solution:
     end = inspect(curve, rows, finals.points[0], few)
     if few is not rows and not end.is_level:
         end = inspect(curve, rows, finished(curve, rows, end.point[None]).points[0], few)
+    if few is not rows and end.is_level and not _stands_for(curve, few, rows, end):
+        whole = Fits(end.point[None], np.array([end.misfit]))
+        found = replace(found, fits=whole, rows=rows, from_start=None)
+        return _least_squares(curve, rows, found, start)
     freedom = rows.observations - end.rank
     scale = math.sqrt(end.misfit / freedom) if freedom > 0 else math.nan
     noise = scale / rows.mean_precision**0.5
@@ -135,53 +164,18 @@ def _least_squares(curve: Curve, rows: Sample, found: Found) -> Solution:
     )
 
 
-def plainest(curve: Curve, rows: Sample, fits: Fits, from_start: Fits | None) -> Array:
-    """Among fits that are equally good: the user's own, or that with few negative values."""
-    lowest = float(fits.misfits.min())
-    if from_start and is_same(from_start.misfits, lowest, rows).any():
-        return np.asarray(from_start.points[0])
-    equals = fits.points[is_same(fits.misfits, lowest, rows)]
-    best = fits.points[fits.misfits.argmin()]
-    curve_of = curve.values(best, rows.columns)
-
-    def order(point: Array) -> tuple[float, ...]:
-        return (point[curve.others] < 0).sum(), (point[curve.linear] < 0).sum()
-
-    best = min([best, *equals], key=order) if curve.others else best
-    # A width may have either sign, and a phase any number of turns.
-    for place in curve.others:
-        value = best[place]
-        for other in (
-            math.remainder(value, math.tau),
-            abs(value),
-            math.remainder(value + math.pi, math.tau),
-        ):
-            trial = np.where(np.arange(len(best)) == place, other, best)
-            if other == best[place] or (trial != trial.clip(*curve.box)).any():
-                continue
-            (trial,), misfits = curve.solved(trial[None], rows)
-            is_plainer = order(trial)[1] < order(best)[1] or (
-                order(trial)[1] == order(best)[1]
-                and (abs(best[place]) > math.pi or other == abs(best[place]))
-            )
-            is_alike = (
-                np.allclose(
-                    curve.values(trial, rows.columns),
-                    curve_of,
-                    0,
-                    1e-4 * rows.size / len(rows) ** 0.5,
-                )
-                if is_same(misfits, lowest, rows)[0]
-                else False
-            )
-            best = trial if is_alike and (is_plainer or other == -value) else best
-    return np.asarray(best)
+def _stands_for(curve: Curve, few: Sample, rows: Sample, end: Inspection) -> bool:
+    """Whether the few rows hold their share of what determines the fit. At a narrow peak, not."""
+    columns = curve.factors(end.point[None], few)[0, :-1][np.argsort(curve.order)]
+    sizes = np.linalg.svd(np.nan_to_num(end.spread.T @ columns), compute_uv=False)
+    shares = sizes**2 * len(rows) / len(few)
+    return bool(((shares > 1 / _FAIR_SHARE) & (shares < _FAIR_SHARE)).all())
 
 
 def _with_rivals(curve: Curve, rows: Sample, solution: Solution, finals: Fits) -> Solution:
     """A rival lies in another valley: the way there rises by more than the data can hide."""
     end, variance = solution.end, solution.error_scale**2
-    margin = _AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.size) ** 2
+    margin = AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.size) ** 2
     close = finals.picked(finals.misfits <= end.misfit + margin).best()
     if end.undetermined.any() or not len(close.points):
         return solution

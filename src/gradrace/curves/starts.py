@@ -13,11 +13,11 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.spectrum import Spectrum, spectrum_of
 from gradrace.tracing.program import Program, in_order
 from gradrace.tracing.value import NUMPY_OPS, Value
 
 _PROBE_ROWS = 16
-_PEAKS, _OVERSAMPLING, _MOST_CELLS = 12, 8, 2**20
 
 
 class Starts:
@@ -30,7 +30,7 @@ class Starts:
         signal: Sample,
         kept: Array,
         rng: np.random.Generator,
-        spectra: dict[int, tuple[Array, float]],
+        spectra: dict[int, Spectrum],
     ) -> None:
         """`kept` is (points, parameters), with NaN where a value is to be drawn.
 
@@ -177,7 +177,7 @@ class Starts:
         """In radians for each unit of the node: mostly the spectrum's peaks, and else any."""
         if id(node) not in self._spectra:
             times = self._on(node, np.nan_to_num(self._points[0]), self._signal.columns)
-            self._spectra[id(node)] = _peaks(times, self._signal.targets)
+            self._spectra[id(node)] = spectrum_of(times, self._signal.targets)
         peaks, fastest = self._spectra[id(node)]
         span = np.ptp(self._value(node), axis=1, keepdims=True)
         ranks = (len(peaks) * self._rng.random((self._count, 1)) ** 2).astype(int)
@@ -220,22 +220,3 @@ class Starts:
     def _either(self, *options: Array | float) -> Array:
         picks = self._rng.integers(len(options), size=(self._count, 1))
         return np.asarray(np.choose(picks, [np.asarray(option) for option in options]))
-
-
-def _peaks(times: Array, targets: Array) -> tuple[Array, float]:
-    """The strongest frequencies and the highest that the rows tell, in radians over the span."""
-    if not (np.isfinite(times).all() and (span := np.ptp(times)) > 0):
-        return np.ones(1), 1.0
-    shares = (times - times.min()) / span
-    gaps = np.diff(np.unique(shares.round(9)))
-    # On an even grid, faster waves only repeat slower ones.
-    fastest = min(0.5 / gaps.min(), 30 * len(gaps), _MOST_CELLS / 4 / _OVERSAMPLING)
-    cells = 1 << math.ceil(math.log2(4 * fastest * _OVERSAMPLING))
-    places = (shares * (cells / _OVERSAMPLING)).round().astype(int)
-    level = targets - np.polyval(np.polyfit(shares, targets, 1), shares)
-    power = np.abs(np.fft.rfft(np.bincount(places, level, cells)))[
-        : int(fastest * _OVERSAMPLING) + 2
-    ]
-    tops = np.flatnonzero((power[1:-1] >= power[:-2]) & (power[1:-1] >= power[2:])) + 1
-    tops = tops[np.argsort(-power[tops], kind="stable")[:_PEAKS]]
-    return math.tau * (tops / _OVERSAMPLING if len(tops) else np.ones(1)), math.tau * fastest

@@ -14,6 +14,7 @@ from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, listed, number
 from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
 from gradrace.fitting.examples import array_examples
@@ -76,9 +77,8 @@ class CurveData:
 
     @cached_property
     def solution(self) -> Solution:
-        loss, given = self.task.loss, (self.curve, self.sample, self.start, self.options.seed)
         try:
-            return solve_robustly(*given, loss.delta) if loss.takes_delta else solve(*given)
+            return solve_from_any_origin(self.curve, self.sample, self._solve)
         except Undefined as error:
             within = " within their bounds" * self.curve.is_bounded
             raise InputError(
@@ -120,6 +120,10 @@ class CurveData:
         return CurveProblem(
             self.equation, self.curve, self.sample, self.solution, self.start, self.task
         )
+
+    def _solve(self, rows: Sample) -> Solution:
+        loss, given = self.task.loss, (self.curve, rows, self.start, self.options.seed)
+        return solve_robustly(*given, loss.delta) if loss.takes_delta else solve(*given)
 
     def _check(self) -> None:
         names, rows = self.equation.parameters, len(self.rows.targets)

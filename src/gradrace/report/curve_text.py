@@ -1,20 +1,18 @@
 """What is said about a fitted formula: as JSON values, and in words."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import columns, counted, joined, listed, number, strict, wrapped
-from gradrace.curves.search import PATTERNED, is_same, pattern
-from gradrace.curves.solution import UNEQUAL, sandwich
+from gradrace.base.wording import columns, counted, listed, number, strict, wrapped
 from gradrace.fitting.curves import CurveData
+from gradrace.report.curve_findings import findings
 from gradrace.report.race_text import objective
 
 LEVEL = 0.95
-_FEWEST_FOR_A_PATTERN = 20
 
 
 def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) -> dict[str, Any]:
@@ -74,13 +72,15 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
         "verdict": "minimum" if end.is_minimum else "undecided",
         "reason": _reason(data),
     }
-    summary["findings"] = list(_findings(data, summary))
+    summary["findings"] = list(findings(data, summary))
     checked: dict[str, Any] = strict(summary)
     return checked
 
 
 def _reason(data: CurveData) -> str:
     end, found = data.solution.end, data.solution.found
+    if data.solution.shifted and data.solution.shifted.overflowing.any():
+        return "This is not the best fit, which needs numbers that a float cannot hold."
     if end.runaway.any():
         return "The fit keeps improving, or stays as good, as parameters grow without limit."
     if not end.is_level:
@@ -96,68 +96,6 @@ def _reason(data: CurveData) -> str:
         f"This is a checked local minimum, and the lowest found. Of {found.drawn:,} starts, the "
         f"{found.followed:,} likeliest were followed to the end, and {found.agreeing:,} reached it."
     )
-
-
-def _findings(data: CurveData, summary: Mapping[str, Any]) -> Iterator[str]:
-    solution, params = data.solution, summary["params"]
-    if names := summary["runaway"]:
-        yield (
-            f"{joined(names)} run{'s' * (not names[1:])} off to infinity: the values shown are "
-            "only where the search stopped. A simpler formula may fit as well."
-        )
-    few, end = solution.found.rows, solution.end
-    is_idle = ~data.curve.slopes_at(end.point, few.columns).any(axis=1)
-    if idle := list(compress(params, is_idle & end.undetermined)):
-        yield (
-            f"A small change in {joined(idle)} moves no row's value, as where a step lies between "
-            "two rows, so no error can be given."
-        )
-    if names := [name for name in summary["undetermined"] if name not in idle]:
-        verb, value = "are" if names[1:] else "is", number(params[names[0]], 3)
-        yield (
-            f"{joined(names)} {verb} not determined: other values give the same curve on these "
-            f"rows. Take one out, or fix it, as with --bounds {names[0]}={value}:{value}."
-        )
-    yield from _on_residuals(data)
-    low, high = data.curve.box
-    fixed = set(compress(params, low == high))
-    if names := [name for name in summary["on_bound"] if name not in fixed]:
-        places = listed(names, [params[name] for name in names])
-        yield f"On a bound, and so without an error: {places}. The fit would be better beyond it."
-    if rival := summary["rival"]:
-        yield (
-            f"Another fit is as good within the noise, with a residual sum of "
-            f"{number(rival['rss'])}: {listed(list(params), rival['params'].values())}. The errors "
-            "do not allow for it."
-        )
-    if solution.has_twins:
-        yield "Other values give the very same curve, as when two terms swap or a sign turns."
-    own, best = solution.found.from_start, solution.found.fits.misfits[0]
-    is_whole = not np.isnan(data.start[data.curve.others]).any()
-    if own and is_whole and not is_same(own.misfits, best, solution.found.rows).any():
-        yield "Your --start leads to a worse fit than this one. To stay near it, give --bounds."
-    if not summary["degrees_of_freedom"]:
-        yield "There are no more rows than parameters, so the errors cannot be estimated."
-
-
-def _on_residuals(data: CurveData) -> Iterator[str]:
-    solution, few = data.solution, data.solution.found.rows
-    errors = few.targets - data.curve.values(solution.end.point, few.columns)
-    if len(few) < _FEWEST_FOR_A_PATTERN or not np.linalg.norm(errors) > 1e-9 * few.size:
-        return
-    if pattern(few, errors) > PATTERNED:
-        yield (
-            "The residuals follow a pattern, so the errors are too small. The formula may not "
-            "describe the data, or a better fit was missed: look at --report, or try a --start."
-        )
-    elif not solution.delta:
-        allowing = np.linalg.norm(sandwich(data.curve, few, solution.end), axis=1)
-        ratio = np.fmax.reduce(allowing * (len(few) / len(data.sample)) ** 0.5 / solution.errors)
-        if ratio > UNEQUAL:
-            yield (
-                f"Some rows scatter much more than others, which makes the true errors up to "
-                f"{number(ratio, 2)} times those shown. Give each row a --weight of 1/σ²."
-            )
 
 
 def opening(summary: Mapping[str, Any]) -> list[str]:

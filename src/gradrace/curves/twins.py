@@ -1,0 +1,97 @@
+"""Chooses among fits that give the same curve, as when a sign turns or two terms swap."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import combinations
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.curves.least_squares import Curve, Fits, Sample
+from gradrace.curves.search import Found, is_same, terms_of
+
+# Distances to the start that differ by less are equal.
+_NEARER = 1e-3
+# With more parameters than this that are not linear, pairs of them are not changed together.
+_MOST_FOR_PAIRS = 12
+
+
+def preferred(curve: Curve, found: Found, fits: Fits, start: Array) -> Array:
+    """Returns the best of the fits. Among equals, that is the one nearest the user's start.
+
+    `start` has NaN for each parameter that the user left open.
+    """
+    rows, lowest = found.rows, float(fits.misfits.min())
+    fits = found.from_start.joined(fits) if found.from_start else fits
+    equals = fits.points[is_same(fits.misfits, lowest, rows)]
+    if np.isnan(start).all():
+        return _plainest(curve, rows, np.vstack([fits.best(1).points, equals]), lowest)
+    best = _plainest(curve, rows, equals, lowest)
+    for _ in curve.others:
+        changed = np.array(list(_changes(curve, best, start))).clip(*curve.box)
+        twins, misfits = curve.solved(changed, rows)
+        choices = np.vstack([best, equals, twins[is_same(misfits, lowest, rows)]])
+        distances = _distances(choices, start)
+        if not (nearest := int(np.argmax(distances <= distances.min() + _NEARER))):
+            break
+        best = choices[nearest]
+    return best
+
+
+def _distances(points: Array, start: Array) -> Array:
+    """Each parameter that the user gave counts alike, whatever its unit."""
+    is_given = ~np.isnan(start)
+    values, wanted = points[:, is_given], start[is_given]
+    sizes = np.abs(np.vstack([values, wanted])).max(axis=0)
+    return np.asarray((np.abs(values - wanted) / (sizes + (sizes == 0))).sum(axis=1))
+
+
+def _changes(curve: Curve, point: Array, start: Array) -> Iterator[Array]:
+    """Yields changes that may leave the curve as it is, once the linear parameters follow."""
+
+    def changed(places: list[int], values: Array | float) -> Array:
+        copy = point.copy()
+        copy[places] = values
+        return copy
+
+    for place in curve.others:
+        value, wanted = point[place], np.nan_to_num(start[place])
+        yield changed([place], -value)
+        for phase in (value, value + math.pi):
+            yield changed([place], wanted + math.remainder(phase - wanted, math.tau))
+    for first, second in combinations(curve.others[:_MOST_FOR_PAIRS], 2):
+        yield changed([first, second], -point[[first, second]])
+        yield changed([first, second], point[[second, first]])
+    terms = [np.flatnonzero(term).tolist() for term in terms_of(curve)]
+    for ours, theirs in combinations(terms[:_MOST_FOR_PAIRS], 2):
+        if len(ours) == len(theirs) > 1:
+            yield changed(ours + theirs, point[theirs + ours])
+
+
+def _plainest(curve: Curve, rows: Sample, equals: Array, lowest: float) -> Array:
+    """Prefers few negative values, and phases between -π and π."""
+
+    def negatives(point: Array) -> tuple[int, int]:
+        return (point[curve.others] < 0).sum(), (point[curve.linear] < 0).sum()
+
+    best = min(equals, key=negatives) if curve.others else equals[0]
+    fitted, tolerance = curve.values(best, rows.columns), 1e-4 * rows.size / len(rows) ** 0.5
+    for place in curve.others:
+        value = best[place]
+        half_turned = math.remainder(value + math.pi, math.tau)
+        for other in (math.remainder(value, math.tau), abs(value), half_turned):
+            trial = np.where(np.arange(len(best)) == place, other, best)
+            if other == best[place] or (trial != trial.clip(*curve.box)).any():
+                continue
+            (trial,), misfits = curve.solved(trial[None], rows)
+            saved = negatives(best)[1] - negatives(trial)[1]
+            is_tidier = abs(best[place]) > math.pi or other == abs(best[place])
+            if (
+                (saved > 0 or (saved == 0 and is_tidier) or other == -value)
+                and is_same(misfits, lowest, rows)[0]
+                and np.allclose(curve.values(trial, rows.columns), fitted, 0, tolerance)
+            ):
+                best = trial
+    return np.asarray(best)
