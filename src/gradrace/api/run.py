@@ -207,7 +207,10 @@ class Run:
         return np.array([reading.validation_loss for reading in self._record.readings])
 
     def trace(self, steps: int) -> list[dict[str, Any]]:
-        """Its first `steps`: the `position`, `loss`, `gradient`, `state` and `change` of each."""
+        """Its first `steps`: the `position`, `loss`, `gradient`, `state` and `change` of each.
+
+        `lr` is the rate under its schedule, and `gradient_at` is where the gradient was taken.
+        """
         trace.check_traceable(self._outcome.problem)
         if not self._record.setup.rule:
             raise InputError(f"{self.label} is a solver, and has no steps of a rule to trace.")

@@ -1,6 +1,6 @@
 """Rules that give each parameter a step size of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from gradrace.rules.classic import average
@@ -17,6 +17,14 @@ class _DividesByRoot(Rule):
 
     def root(self, squares: Value) -> Value:
         return sqrt(squares + self.eps_root if self.eps_root else squares) + self.eps
+
+    def _update_in_symbols(self) -> str:
+        return ";  ".join([self._symbols, *self._variations()])
+
+    def _variations(self) -> Iterator[str]:
+        """How the settings change the usual formula."""
+        if self.eps_root:
+            yield "eps_root is added under the root"
 
 
 class Adagrad(_DividesByRoot):
@@ -39,6 +47,11 @@ class Adagrad(_DividesByRoot):
 
     def _idle(self) -> Idle:
         return Idle()
+
+    def _variations(self) -> Iterator[str]:
+        yield from super()._variations()
+        if self.lr_decay:
+            yield "η is divided by 1 + (t − 1) lr_decay"
 
 
 class RMSprop(_DividesByRoot):
@@ -66,6 +79,13 @@ class RMSprop(_DividesByRoot):
 
     def _idle(self) -> Idle:
         return Idle({"s": self.rho, "m": self.rho, "v": self.momentum}, self.momentum)
+
+    def _variations(self) -> Iterator[str]:
+        yield from super()._variations()
+        if self.centered:
+            yield "the root is of s − m², with m = ρm + (1−ρ)g"
+        if self.momentum:
+            yield "the step is ηv instead, with v = momentum·v + g / (root + ε)"
 
 
 class Adadelta(Rule):
@@ -125,6 +145,11 @@ class Adam(_Moments, _DividesByRoot):
         divisor = 1.0 if self.amsgrad else self.beta2**0.5
         return Idle({"m": self.beta1, "v": self.beta2}, self.beta1, divisor)
 
+    def _variations(self) -> Iterator[str]:
+        yield from super()._variations()
+        if self.amsgrad:
+            yield "the root is of the largest v so far"
+
 
 class AdamW(Adam):
     """Adam with weight decay kept apart from the gradient.
@@ -132,7 +157,7 @@ class AdamW(Adam):
     Loshchilov and Hutter 2019.
     """
 
-    _symbols = "θ −= ηλθ;  then as Adam"
+    _symbols = "as Adam"
     weight_decay = 0.01
     decoupled = True
 
@@ -143,7 +168,7 @@ class AMSGrad(Adam):
     Reddi, Kale and Kumar 2018.
     """
 
-    _symbols = "as Adam, with the largest v so far in place of v"
+    _symbols = "as Adam"
     amsgrad = True
 
 

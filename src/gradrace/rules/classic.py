@@ -59,6 +59,10 @@ class Momentum(Rule):
     def _idle(self) -> Idle:
         return Idle({"v": self.gamma}, self.gamma)
 
+    def _update_in_symbols(self) -> str:
+        dampened = "γv + (1 − dampening)g after the first step;"
+        return self._symbols.replace("γv + g;", dampened) if self.dampening else self._symbols
+
 
 class Nesterov(Momentum):
     """Momentum that takes its gradient one step ahead.
@@ -76,6 +80,14 @@ class Nesterov(Momentum):
 
     def position(self, param: Value, state: State, lr: Value) -> Operand:
         return param + lr * self.gamma * state.v if self.form == "textbook" else param
+
+    def _update_in_symbols(self) -> str:
+        symbols = super()._update_in_symbols()
+        if self.form == "lookahead":
+            return symbols
+        if self.dampening or self.schedule.description():
+            return f"{symbols};  the position is θ + ηγv"
+        return "g is taken at θ − ηγv;  v = γv + g;  θ −= ηv"
 
 
 class Lion(Rule):

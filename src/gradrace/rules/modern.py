@@ -1,7 +1,7 @@
 """Rules that look beyond one parameter: at sums over a tensor or the run, or at whole matrices."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, ClassVar
 
 from gradrace.base.checks import Range
@@ -26,6 +26,11 @@ class _Decoupled(_Moments, _DividesByRoot):
 
     def _idle(self) -> None:
         return None
+
+    def _variations(self) -> Iterator[str]:
+        yield from super()._variations()
+        if self.decoupled and self.weight_decay and "λθ" not in self._symbols:
+            yield "λθ is added to the direction of the step"
 
 
 class Muon(Adam):

@@ -106,6 +106,7 @@ class Rule(Configurable, Optimizer):
     _sizes_itself: ClassVar[bool] = False
     # Decoupled weight decay is part of its own arithmetic.
     _decays_itself: ClassVar[bool] = False
+    _symbols: ClassVar[str] = ""
     # What it is where there is no matrix.
     _without_matrix: ClassVar[str] = "only its `update`"
 
@@ -234,9 +235,18 @@ class Rule(Configurable, Optimizer):
     def in_symbols(self) -> str:
         """The step as a line of mathematics, or else the first line of the class's description."""
         defined = vars(type(self))
-        return str(
-            defined.get("_symbols") or (defined.get("__doc__") or "Your own rule.").split("\n")[0]
-        )
+        if "_symbols" not in defined:
+            return str(defined.get("__doc__") or "Your own rule.").split("\n")[0]
+        parts = ["g is clipped to a norm of clip"] if self.clip else []
+        if self.weight_decay and not self.decoupled:
+            parts.append("g += λθ")
+        elif self.weight_decay and not self._decays_itself:
+            parts.append("θ −= ηλθ")
+        return ";  ".join([*parts, self._update_in_symbols()])
+
+    def _update_in_symbols(self) -> str:
+        """A rule whose settings change its formula overrides this."""
+        return self._symbols
 
     def with_rate(self, lr: float | None) -> Self:
         """A copy at another rate, or at none."""
