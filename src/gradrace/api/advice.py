@@ -27,7 +27,9 @@ from gradrace.rules.catalog import RULES
 # Of one run, so that a trial of many rates takes seconds at most.
 _MOST_EFFORT = 1.5e9
 _LONGER = 10
-_RETUNE = "change the rate"
+_RETUNE, _SCALE = "change the rate", "scale the columns"
+# The verdicts that blame steps that are too large.
+_TOO_FAST = ("oscillating", "diverged")
 # A cure that does not reach the minimum must leave no more than this share of the gap.
 _CLOSER = 0.5
 # Tuning is worth a word if it gets there in this share of the steps.
@@ -63,11 +65,12 @@ class _Attempt:
     loss: float = math.nan
     verdict: str = ""
     gap: float = math.inf
+    rate: float = math.nan
 
     def ended(self, outcome: Outcome, run: Record) -> _Attempt:
         verdict = outcome.diagnosis.verdict(run)
         gap = math.inf if verdict.gap is None else verdict.gap
-        return replace(self, loss=run.loss, verdict=verdict.name, gap=gap)
+        return replace(self, loss=run.loss, verdict=verdict.name, gap=gap, rate=run.rate)
 
 
 def advise(request: Request, outcome: Outcome) -> Advice | None:
@@ -104,9 +107,10 @@ def _tuning(request: Request, outcome: Outcome) -> Advice | None:
         had_arrived = outcome.diagnosis.verdict(before).name == "minimum"
         if had_arrived and now.work > min(_FASTER * behind.work, ahead.work or 0):
             continue
-        run, rival = now.best.typical, tuned(ahead.entrant).shown
-        first = ranking.standings([*rival, run])[0]
-        if first.entrant is run.entrant and new.diagnosis.judge([run])[0].name == "minimum":
+        run, rival = now.best.typical, tuned(ahead.entrant)
+        floors = {one: each.diagnosis.floor(one) for each in (rival, new) for one in each.shown}
+        first = ranking.standings(list(floors), floor=floors.get)[0]
+        if first.entrant is run.entrant and floors[run] is not None:
             below = " below the winner" * (ahead is not standings[0])
             sentence = (
                 f"Advice: tune the settings too. This was tried, and the ranking flips{below}: "
@@ -129,18 +133,28 @@ def _cure(request: Request, outcome: Outcome) -> Advice | None:
         if not (cure := next(cures, None)):
             break
         tried.add(cure.changes[-1])
-        result = _tried(cure) if _is_affordable(cure) else None
+        result = _tried(cure, first) if _is_affordable(cure) else None
         # Scaling changes what a penalty weighs, so the gaps compare where the losses may not.
         if result and (result.verdict == "minimum" or result.gap < best.gap):
             best = result
     if best is first or not (best.verdict == "minimum" or best.gap < _CLOSER * first.gap):
         return None
-    lower = best.entrant.rates and best.entrant.rates[0] < run.rate
-    retune = "lower the rate" if lower else "raise the rate"
-    changes = [retune if change == _RETUNE else change for change in best.changes]
+    return _in_words(best, first)
+
+
+def _in_words(best: _Attempt, first: _Attempt) -> Advice:
+    """What is said of the rate comes from the command's final rate, and not from the way there."""
+    changes = [change for change in best.changes if change != _RETUNE]
+    has_new_rate = bool(first.entrant.rates) and best.rate != first.rate
+    if has_new_rate and _SCALE not in changes:
+        changes.insert(0, "lower the rate" if best.rate < first.rate else "raise the rate")
+    loss, rate = number(best.loss, 7), number(best.rate)
     ending = "the minimum" if best.verdict == "minimum" else "closer, though not the minimum"
-    reached = f"This was tried, and reached {number(best.loss, 7)}, {ending}:"
-    sentence = f"Advice: {' and '.join(changes)}. {reached}"
+    if has_new_rate and _SCALE in changes:
+        result = f"This was tried, and reached {loss}, {ending}, at lr {rate}:"
+    else:
+        result = f"This was tried, and reached {loss}, {ending}:"
+    sentence = f"Advice: {' and '.join(changes)}. {result}"
     return Advice(changes, best.request.command, best.loss, best.verdict, sentence)
 
 
@@ -170,9 +184,7 @@ def _cures(now: _Attempt) -> Iterator[_Attempt]:
     built_in = isinstance(name := now.request.source, str) and TABLES.get(name.strip().lower())
     can_scale = not now.request.options.scale and (not built_in or built_in.scalable)
     if isinstance(problem, LinearProblem) and can_scale:
-        yield cure(
-            "scale the columns", replace(ranking, problem=problem.with_scaling()), scale=True
-        )
+        yield cure(_SCALE, replace(ranking, problem=problem.with_scaling()), scale=True)
     if rule and now.entrant.rates and not now.changes:
         yield cure(_RETUNE)
     noisy = now.verdict == "oscillating" or entrant.first.batch_size
@@ -193,20 +205,34 @@ def _is_affordable(attempt: _Attempt) -> bool:
     return steps * problem.effort(batch_size) * (8 if problem.touches(1) else 1) <= _MOST_EFFORT
 
 
-def _tried(cure: _Attempt) -> _Attempt | None:
-    """Tuned, and then run alone, exactly as the command will run it."""
-    if not (tuned := cure.plan.hold([cure.entrant]).winner):
-        return None
-    setup, entrant = tuned.setup, replace(cure.entrant, rates=(tuned.rate,))
+def _tried(cure: _Attempt, first: _Attempt) -> _Attempt | None:
+    """At the user's rate if that is enough, and else at the best rate that the verdict allows."""
+    candidates, highest = [], math.inf
+    # On scaled columns, a rate no longer compares with the one that the user gave.
+    if first.entrant.rates and _SCALE not in cure.changes:
+        highest = first.rate if first.verdict in _TOO_FAST else math.inf
+        if cure.changes[-1] != _RETUNE:
+            candidates.append(_as_command(cure, first.rate))
+    if not any(attempt.verdict == "minimum" for attempt in candidates):
+        tuned = cure.plan.hold([cure.entrant])
+        allowed = [run for run in tuned.records if run.rate <= highest]
+        if allowed and tuned.winner and (best := tuned.standings_of(allowed)[0].best):
+            candidates.append(_as_command(cure, best.typical.rate))
+    return min(candidates, key=lambda one: (one.verdict != "minimum", one.gap), default=None)
+
+
+def _as_command(cure: _Attempt, rate: float) -> _Attempt:
+    """The run alone, exactly as the command will run it."""
+    setup, entrant = cure.entrant.first, replace(cure.entrant, rates=(rate,))
     outcome, rule = cure.plan.hold([entrant]), setup.rule
     named = spec_text(setup.optimizer.name, setup.optimizer.description())
     batched = outcome.problem.rows and rule and type(rule) not in outcome.problem.fixed_batches
     request = cure.request.changed(
         optimizer=rule.with_rate(None) if rule and type(rule) not in RULES.values() else named,
-        lr=tuned.rate if setup.has_rate else None,
+        lr=rate if setup.has_rate else None,
         tune=False,
         schedule=None,
-        seed=tuned.seed,
+        seed=cure.plan.seeds[0],
         seeds=1,
         batch_size=(setup.batch_size or "full") if batched else None,
     )

@@ -1,5 +1,6 @@
 """Verdicts on a linear model, against its optimum."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,8 @@ _optima: WeakKeyDictionary[LinearProblem, Optimum] = WeakKeyDictionary()
 
 
 class LinearDiagnosis(Diagnosis):
+    leaders_agree = True
+
     def __init__(self, model: LinearProblem, runs: Sequence[Record]) -> None:
         super().__init__(model, runs)
         self.model = model
@@ -66,6 +69,11 @@ class LinearDiagnosis(Diagnosis):
         verdicts.update(zip(short, map(self._of_short, short, bounces), strict=True))
         return [verdicts[run] for run in runs]
 
+    def floor(self, run: Record) -> float | None:
+        """The loss alone decides it, which spares the passes that tell slow from oscillating."""
+        verdict = self._by_loss(run)
+        return verdict.floor_under(run) if verdict else None
+
     def _by_loss(self, run: Record) -> Verdict | None:
         if run.diverged:
             return Verdict("diverged", self.blow_up(run) + self._instability(run))
@@ -77,8 +85,7 @@ class LinearDiagnosis(Diagnosis):
                 "there is no optimum. Add a penalty, such as --l2 1e-4.",
             )
         gap, best = max(run.loss - optimum.loss, 0.0), number(self._shown_optimum, 7)
-        allowed = WITHIN * max(optimum.loss, 1e-6 * self.model.baseline) + self._rounding
-        if gap > allowed:
+        if gap > (allowed := self._allowed_gap):
             grown = self.grown(run)
             return grown and replace(grown, reason=grown.reason + self._instability(run))
         if not optimum.checked or run.loss < optimum.loss - allowed:
@@ -86,6 +93,19 @@ class LinearDiagnosis(Diagnosis):
             return Verdict("undecided", reason)
         within = number(gap, 2) if gap > 1e-14 * self.model.baseline else "rounding"
         return Verdict("minimum", f"Its loss is within {within} of the optimum, {best}.", gap)
+
+    @cached_property
+    def _allowed_gap(self) -> float:
+        """It never separates the runs that tie for the lead, so the winner needs no optimum."""
+        best = self.optimum.loss
+        allowed = WITHIN * max(best, 1e-6 * self.model.baseline) + self._rounding
+        lowest = min((run.loss for run in self.runs if not run.diverged), default=math.inf)
+        if lowest - best > allowed:
+            return allowed
+        # An entrant's best rate ties with its lowest, which in turn ties with the lowest of all.
+        for _ in range(2):
+            lowest += self.model.tolerance(lowest)
+        return max(allowed, lowest - best)
 
     @cached_property
     def _rounding(self) -> float:

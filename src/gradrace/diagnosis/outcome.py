@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -148,16 +148,27 @@ class Outcome:
 
     @cached_property
     def standings(self) -> list[Standing]:
-        rank = self.ranking.unranked if self.diagnosis.unbounded else self.ranking.standings
-        return rank(self.records)
+        if self.diagnosis.unbounded:
+            return self.ranking.unranked(self.records)
+        return self.standings_of(self.records)
+
+    def standings_of(
+        self, runs: Sequence[Record], barred: Container[Record] = ()
+    ) -> list[Standing]:
+        """Some of its runs, ranked with regard to their verdicts where the loss is the measure."""
+        has_minima = self.ranking.measure == "loss" and not self.network
+        return self.ranking.standings(runs, barred, self.diagnosis.floor if has_minima else None)
 
     @property
     def shown(self) -> list[Record]:
         """Each entrant's run in the table."""
         return [standing.best.typical for standing in self.standings if standing.best]
 
-    @property
+    @cached_property
     def winner(self) -> Record | None:
+        if self.diagnosis.leaders_agree and len({run.seed for run in self.records}) == 1:
+            # No verdict can change the first place, so nothing has to be solved.
+            return next((one.typical for one in self.ranking.ranked_bests(self.records)), None)
         return self.shown[0] if self.shown and not self.diagnosis.unbounded else None
 
     @cached_property
@@ -170,7 +181,7 @@ class Outcome:
         groups, basins = {}, self.diagnosis.basins()
         for at, basin in enumerate(basins if basins[1:] else ()):
             if at < _MOST_GROUPS or self.winner in basin.runs:
-                standings = self.ranking.standings(self.records, set(self.records) - basin.runs)
+                standings = self.standings_of(self.records, set(self.records) - basin.runs)
                 if placed := [standing for standing in standings if standing.best]:
                     groups[basin] = placed
         return groups if len(groups) > 1 else {}

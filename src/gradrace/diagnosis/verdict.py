@@ -34,6 +34,9 @@ class Verdict:
     gap: float | None = None
     minimum: Minimum | None = None
 
+    def floor_under(self, run: Record) -> float | None:
+        return run.loss - (self.gap or 0.0) if self.name == "minimum" else None
+
 
 @dataclass(eq=False)
 class Basin:
@@ -48,6 +51,8 @@ class Diagnosis(ABC):
     """Judges runs when asked, together with as many of their neighbours as cost little more."""
 
     batch = 256
+    # Whether the runs that tie for the lowest loss have all reached the minimum if one has.
+    leaders_agree = False
 
     def __init__(self, problem: Problem, runs: Sequence[Record]) -> None:
         self.problem, self.runs = problem, list(runs)
@@ -69,6 +74,10 @@ class Diagnosis(ABC):
             batch = missing[first : first + self.batch]
             self._verdicts.update(zip(batch, self.judge(batch), strict=True))
         return [self._verdicts[run] for run in runs]
+
+    def floor(self, run: Record) -> float | None:
+        """The loss at the minimum that the run has reached, or None if it has reached none."""
+        return self.verdict(run).floor_under(run)
 
     @abstractmethod
     def judge(self, runs: Sequence[Record]) -> list[Verdict]: ...

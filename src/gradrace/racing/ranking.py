@@ -22,10 +22,14 @@ from gradrace.racing.records import Reading, Record, losses_at
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
+# The loss at the minimum that a run has reached, or None if it has reached none.
+Floor = Callable[[Record], float | None]
 
 MEASURES = ("loss", "validation-loss", "accuracy")
 _FEWEST_CHECKS, _LATE_CHECKS, _FEWEST_PARTS = 8, 4, 4
 _CHEAP_CELLS = 2e7
+# Losses that differ by this share look different in the table.
+_VISIBLE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -142,12 +146,16 @@ class Ranking:
         return cls(problem, budget, measure, measure == "accuracy" and not given)
 
     def standings(
-        self, records: Sequence[Record], barred: Container[Record] = ()
+        self, records: Sequence[Record], barred: Container[Record] = (), floor: Floor | None = None
     ) -> list[Standing]:
-        """Best first. Equal losses are told apart by work, and the rest by their score."""
+        """Best first. Equal losses are told apart by work, and the rest by their score.
+
+        Given `floor`, a run that reached a minimum goes before any that only came close to it.
+        """
         trials = grouped(self.trials(records, barred), attrgetter("typical.entrant"))
-        bests, ranked = self.bests(trials.values()), []
-        for best in self._ranked(bests):
+        bests, ranked = self.bests(trials.values(), floor), []
+        in_order = self._ranked(bests)
+        for best in self._arrivals_first(in_order, floor) if floor and bests else in_order:
             entrant = best.typical.entrant
             working = self._working(trials.pop(entrant), best)
             ranked.append(Standing(entrant, best, bests[best][0], working))
@@ -167,6 +175,21 @@ class Ranking:
                 goal, flags = self._goal(lowest), trial.order[:3]
             goals[trial] = goal
         return sorted(bests, key=lambda one: self._key(one, goals[one], bests[one][0]))
+
+    def _arrivals_first(self, trials: list[Trial], floor: Floor) -> list[Trial]:
+        """Moves each trial that reached no minimum behind those whose minimum is as low as it."""
+        if len(trials) == 1:
+            return trials
+        floors = [floor(trial.typical) for trial in trials]
+
+        def place(at: int) -> tuple[int, bool]:
+            if floors[at] is not None:
+                return at, False
+            goal = self._goal(trials[at].typical.loss)
+            as_low = (other for other, low in enumerate(floors) if low is not None and low <= goal)
+            return max([at, *as_low]), True
+
+        return [trials[at] for at in sorted(range(len(trials)), key=place)]
 
     def unranked(self, records: Sequence[Record]) -> list[Standing]:
         """Each entrant at its middle rate, for a function on which a lower loss means nothing."""
@@ -193,7 +216,9 @@ class Ranking:
                 trials.append(Trial(seeds, [orders[one].score for one in seeds], order))
         return trials
 
-    def bests(self, fields: Iterable[list[Trial]]) -> dict[Trial, tuple[int, float]]:
+    def bests(
+        self, fields: Iterable[list[Trial]], floor: Floor | None = None
+    ) -> dict[Trial, tuple[int, float]]:
         """The best of each list that has a sound trial, with its work and the list's lowest score.
 
         No list depends on the others. They only share passes over the data.
@@ -207,7 +232,10 @@ class Ranking:
         bests = {}
         for near, score, goal in contenders:
             keys = {one: self._key(one, goal, work[one]) for one in _middle_first(near)}
-            best = min(keys, key=keys.__getitem__)
+            in_order = sorted(keys, key=keys.__getitem__)
+            best = in_order[0]
+            if floor and len(in_order) > 1:
+                best = _first_arrival(in_order, floor)
             bests[best] = work[best], score
         return bests
 
@@ -372,6 +400,16 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
+
+
+def _first_arrival(trials: Sequence[Trial], floor: Floor) -> Trial:
+    """The first that reached a minimum, or else the first.
+
+    Near a loss of 0, one that ends visibly higher than the first has only arrived by chance.
+    """
+    highest = trials[0].order.score + _VISIBLE * abs(trials[0].order.score)
+    as_low = (trial for trial in trials if trial.order.score <= highest)
+    return next((trial for trial in as_low if floor(trial.typical) is not None), trials[0])
 
 
 def _middle_first(trials: list[Trial]) -> list[Trial]:

@@ -232,8 +232,7 @@ def ranking_rule(outcome: Outcome) -> list[str]:
     if not (winner := outcome.winner):
         return []
     if (measure := outcome.ranking.measure) == "loss":
-        equal = f", and equal losses by the {outcome.ranking.budget.unit} they took"
-        rule = f"Ranked by loss{'' if winner.readings else equal}."
+        rule = "Ranked by loss." if winner.readings else _rule_for_equal_losses(outcome)
     elif outcome.ranking.is_lenient:
         rule = "Ranked by accuracy on the held-out rows and, within its noise, by the loss."
     elif measure == "score":
@@ -246,6 +245,13 @@ def ranking_rule(outcome: Outcome) -> list[str]:
     elif any(standing.tied for standing in outcome.standings):
         rule += " = marks a tie with the winner: the gap is within the noise of the rows."
     return [rule]
+
+
+def _rule_for_equal_losses(outcome: Outcome) -> str:
+    unit = outcome.ranking.budget.unit
+    if len({outcome.diagnosis.verdict(run).name == "minimum" for run in outcome.shown}) > 1:
+        return f"Ranked by loss, and equal losses by the verdict and then the {unit} they took."
+    return f"Ranked by loss, and equal losses by the {unit} they took."
 
 
 def conclusion(outcome: Outcome) -> list[str]:
