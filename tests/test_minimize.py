@@ -319,6 +319,10 @@ def test_noisy_values_still_lead_down():
     assert result.x == pytest.approx(2, abs=0.05)
 
 
-def test_a_flat_bottom_is_named_as_the_obstacle():
-    result = gradrace.minimize(lambda x: (x[0] - 1) ** 4, [3.0])
-    assert result.verdict == "undecided" and "curves up in every direction" in result.message
+def test_a_bottom_that_rounding_hides_needs_a_wider_tolerance():
+    def raised(x):
+        return (x[0] - 3) ** 4 + 1
+
+    hidden, found = gradrace.minimize(raised, [0]), gradrace.minimize(raised, [0], tol=1e-3)
+    assert hidden.verdict == "undecided" and "rounding" in hidden.message
+    assert found.success and found.x == pytest.approx([3], abs=3e-3)

@@ -23,6 +23,7 @@ from gradrace.diagnosis.quasi_newton import QuasiNewton
 from gradrace.diagnosis.search import tolerances
 from gradrace.diagnosis.survey import NEAR
 from gradrace.diagnosis.verdict import Verdict
+from gradrace.diagnosis.vicinity import Vicinity
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.engine.solvers import SOLVERS
@@ -99,7 +100,8 @@ def minimize(
     if end.stopped:
         verdict = replace(verdict, reason=f"The callback stopped it. {verdict.reason}")
     with np.errstate(all="ignore"):
-        value, slope = function.evaluate(end.point[:, None])[0], function.slope(end.point)
+        value = function.evaluate(end.point[:, None])[0]
+        slope = function.slope(end.point, end.sizes)
     unsaid = [failure for failure in function.failures() if failure not in verdict.reason]
     result = OptimizeResult(
         x=end.point,
@@ -181,6 +183,8 @@ class End:
     # The rate that it began with.
     rate: float | None
     stopped: bool
+    # The variables' scales for finite differences, where they were measured on the way.
+    sizes: Array | None = None
 
 
 def _by_lbfgs(
@@ -191,11 +195,11 @@ def _by_lbfgs(
     report: Callable[[Array], None] | None,
 ) -> End:
     """Where its own check fails, a race's diagnosis says why, or finds the rest of the way."""
-    solver, stopped = QuasiNewton(function, near, steps, report or (lambda _: None)), False
+    here, stopped = Vicinity(function, near, most_steps=steps, visit=report), False
     try:
-        distance = solver.run()
+        bottom = QuasiNewton(here).run()
     except StopIteration:
-        distance, stopped = None, True
+        bottom, stopped = None, True
 
     def verdict_at(point: Array) -> Verdict:
         recipe = Recipe(SOLVERS["lbfgs"], Sampling(), steps, np.array([0, steps]))
@@ -206,14 +210,17 @@ def _by_lbfgs(
         )
         return _verdict(function, Record(setup, 1.0, 0, runs=runs), near)
 
-    point = solver.point
-    if distance is not None:
-        within = number(distance, 2) if distance else "rounding"
-        reason = f"It is within {within} of a local minimum, f = {number(solver.value)}."
-        verdict = Verdict("minimum", reason)
-    elif (verdict := verdict_at(point)).minimum and not (stopped or solver.steps >= steps):
+    point = here.point
+    if bottom:
+        within = number(bottom.reach.max(), 2) if bottom.reach.any() else "rounding"
+        reason = f"It is within {within} of a local minimum, f = {number(here.value)}."
+        sizes = here.step_sizes(1.0)
+        return End(
+            point.copy(), here.steps, Verdict("minimum", reason), setup.label, None, False, sizes
+        )
+    if (verdict := verdict_at(point)).minimum and here.can_move and not stopped:
         verdict = verdict_at(point := verdict.minimum.at)
-    return End(point.copy(), solver.steps, verdict, setup.label, None, stopped)
+    return End(point.copy(), here.steps, verdict, setup.label, None, stopped)
 
 
 def _verdict(function: PythonFunction, run: Record, near: float) -> Verdict:

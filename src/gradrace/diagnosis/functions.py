@@ -153,6 +153,9 @@ class FunctionDiagnosis(Diagnosis):
             within = number(way.distance, 2) if way.distance > 1e-50 else "rounding"
             reason = f"It is within {within} of {self._minimum_text(way)}."
             return Verdict("minimum", reason, way.gap, _minimum(way))
+        if not _minimum(way) and (off := self.function.jac_error(run.position)):
+            reason = f"jac differs by {number(off, 2)} from the slope that the values show."
+            return Verdict("undecided", f"{reason} Check it.")
         if way.resting in _RESTING_PLACES:
             return Verdict(
                 "saddle",
@@ -190,8 +193,6 @@ class FunctionDiagnosis(Diagnosis):
 
     def _doubt(self, run: Record, way: WayDown) -> str:
         loss, slope = number(run.loss), np.abs(self.function.gradient(run.position[:, None])).max()
-        if off := self.function.jac_error(run.position):
-            return f"jac differs by {number(off, 2)} from the slope that the values show. Check it."
         if way.kind == Kind.DEGENERATE:
             return f"The Hessian is singular where f = {number(way.value)}, so it proves nothing."
         if slope == 0:
@@ -199,12 +200,13 @@ class FunctionDiagnosis(Diagnosis):
                 f"The gradient is 0 at f = {loss}, but that shows no minimum here: the ground is "
                 "flat or kinked, or its slope is lost in rounding."
             )
-        # A formula can be decided at a kink or on flat ground too.
-        needs = " That needs a bottom that curves up in every direction." * self.function.in_python
-        return (
+        reason = (
             f"It ended at {loss} with a slope of {number(slope, 2)}, and no minimum could be "
-            f"confirmed further down.{needs}"
+            "confirmed further down."
         )
+        if not self.function.in_python:
+            return reason
+        return f"{reason} Within the tolerance, the values must rise all around beyond rounding."
 
     def _minimum_text(self, way: WayDown) -> str:
         if way.kind == Kind.FLOOR:

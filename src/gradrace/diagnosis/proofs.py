@@ -39,7 +39,8 @@ def classify(
     kinds, radii = _by_hessian(function, points, near / 2)
     if not isinstance(function, FormulaProblem):
         for at in np.flatnonzero(kinds):
-            if _has_lower_neighbour(function, points[:, at]) == (kinds[at] == Kind.MINIMUM):
+            # A Python function's minima are checked by `bottom_near`, in each variable's own scale.
+            if kinds[at] == Kind.MINIMUM or not _has_lower_neighbour(function, points[:, at]):
                 kinds[at] = Kind.UNKNOWN
         return kinds, radii
     small = np.maximum(_SMALL_BOX * near, 8 * EPS * np.abs(points))
@@ -90,7 +91,7 @@ def _by_hessian(function: Function, points: Array, limits: Array) -> tuple[Array
 
 
 def _has_lower_neighbour(function: Function, point: Array) -> bool:
-    """Differences along the axes miss a way down from a kink or a corner, so values must agree."""
+    """A Hessian from finite differences may be wrong, so the values must show the way down."""
     rng, size = np.random.default_rng(0), len(point)
     hessian = np.nan_to_num(function.hessians(point[:, None])[0])
     steepest = for_each_matrix(np.linalg.eigh, hessian[None])[1][0, :, :1]

@@ -12,10 +12,12 @@ from gradrace.diagnosis import kinks
 from gradrace.diagnosis.convexity import by_proof
 from gradrace.diagnosis.proofs import Kind, classify, on_floor
 from gradrace.diagnosis.quadratic import Quadratic
+from gradrace.diagnosis.quasi_newton import bottom_near
 from gradrace.diagnosis.search import descend, settle, tolerances
 from gradrace.diagnosis.verdict import Minimum
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
+from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.records import Record
 from gradrace.tracing.intervals import EPS
 
@@ -113,7 +115,17 @@ class Survey:
         goals, ended = descend(function, points, self.near, self.steps)
         cut_short = ~ended & (self.steps < _MOST_STEPS)
         # In many variables a proof is costly, and hopeless where the search has not ended.
-        kinds, radii = self.classify(np.where(cut_short & (self.batch < 32), np.nan, goals))
+        worth_checking = ~(cut_short & (self.batch < 32))
+        checked = np.where(worth_checking, goals, np.nan)
+        bottoms = {}
+        if isinstance(function, PythonFunction):
+            for at in np.flatnonzero(worth_checking):
+                if found := bottom_near(function, goals[:, at], self.near):
+                    bottoms[at], checked[:, at] = found, np.nan
+        kinds, radii = self.classify(checked)
+        for at, found in bottoms.items():
+            goals[:, at], radii[:, at], kinds[at] = found.point, found.reach, Kind.MINIMUM
+            near[:, at] = found.tolerance
         floors = kinds == Kind.FLOOR
         for at in np.flatnonzero(~floors & (kinds != Kind.MINIMUM)):
             if self.convex and (bottom := self.convex.nearest(points[:, at], goals[:, at])):
@@ -126,6 +138,7 @@ class Survey:
         gaps = np.maximum(self.gaps(points, goals, values), 0.0)
         arrived = np.isin(kinds, (Kind.MINIMUM, Kind.FLOOR)) & (apart <= near).all(axis=0)
         arrived &= self._is_level(points, goals, values)
+        arrived &= floors | self._is_near_in_own_units(points, goals, radii)
 
         resting = np.zeros_like(kinds)
         rests = self.settle(np.where(arrived, np.nan, points), near)
@@ -148,6 +161,14 @@ class Survey:
             for at in range(points.shape[1])
         ]
 
+    def _is_near_in_own_units(self, points: Array, goals: Array, radii: Array) -> Array:
+        """A variable that is tiny both at the start and at the goal has a tiny unit."""
+        sizes = np.maximum(np.abs(goals), np.abs(self.function.start[:, None]))
+        # One that starts and ends at 0 shows no unit at all.
+        has_unit = sizes > 10 * radii + 1e-4 * self.tolerances(goals)
+        is_far = np.abs(points - goals) > 100 * self.near * sizes + radii
+        return np.asarray(~(has_unit & is_far).any(axis=0))
+
     def _is_still(self, points: Array, near: Array) -> Array:
         """The slope is small beside those around. Among fine ripples a saddle is always near."""
         ways = 1e3 * np.random.default_rng(0).normal(size=(4, len(points), 1))
@@ -156,7 +177,7 @@ class Survey:
         return np.asarray(~(here > 0.02 * np.fmax.reduce(others)))
 
     def _is_level(self, points: Array, goals: Array, values: Array) -> Array:
-        """Next to nothing of the descent is left. This catches a variable of tiny scale."""
+        """Next to nothing of the descent is left."""
         starts = np.broadcast_to(self.function.start[:, None], points.shape)
         left, descent = (np.abs(self.gaps(each, goals, values)) for each in (points, starts))
         same = (np.abs(points - goals) <= 1e-9 * np.abs(goals)).all(axis=0)

@@ -5,7 +5,7 @@ import math
 import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +26,8 @@ _WIDE = 30
 _MOST_FAILURES_SHOWN = 3
 # Near the best relative steps for a first and for a second derivative in float64.
 _SLOPE_STEP, _CURVATURE_STEP = 6e-6, 1e-4
+# A variable's unit is the first of these over which the function is smooth, to this precision.
+_UNITS, _SMOOTH = 100.0 ** -np.arange(8), 1e-6
 # How `math` words it, before and since Python 3.14, and how a NaN is refused.
 _OUT_OF_DOMAIN = re.compile(r"math domain|^expected a .*(input|number)|\bnans?\b|\binfs?\b", re.I)
 _RAISE = dis.opmap["RAISE_VARARGS"]
@@ -191,12 +193,42 @@ class PythonFunction(Function):
             self._samples["function"].note(point, value)
         return value
 
-    def slope(self, point: Array) -> Array:
+    @cached_property
+    def _units(self) -> Array:
+        """The least size of each variable, which is 1 unless the function is finer at the start."""
+
+        def unit_of(place: int) -> float:
+            return next((unit for unit in _UNITS if self._is_smooth_at_start(place, unit)), 1.0)
+
+        return np.array([unit_of(place) for place in range(self.size)])
+
+    @np.errstate(all="ignore")
+    def _is_smooth_at_start(self, place: int, unit: float) -> bool:
+        """Whether steps in this unit give accurate differences, and suit the start's own size."""
+        start, low, high = self.start[place], self._box.low[place], self._box.high[place]
+        step = _SLOPE_STEP * max(abs(start), unit)
+        points = np.repeat(self.start[:, None], 4, axis=1)
+        points[place] += np.arange(4) * (step if high - start >= start - low else -step)
+        values = np.append(self.start_loss, self.evaluate(points[:, 1:]))
+        first, second, third = (abs(np.diff(values, order)[0]) for order in (1, 2, 3))
+        allowed = _SMOOTH * (first + second * _CURVATURE_STEP / _SLOPE_STEP)
+        if 0 < abs(start) < unit / 100 and second > _CURVATURE_STEP * first:
+            return False
+        # Equal values at a shorter step show rounding, and not smoothness.
+        is_informative = unit == 1 or first > EPS * abs(self.start_loss) / _SMOOTH
+        return bool(is_informative and third <= allowed + 100 * EPS * abs(self.start_loss))
+
+    def _sizes(self, point: Array) -> Array:
+        return np.asarray(np.maximum(np.abs(point), self._units))
+
+    def slope(self, point: Array, sizes: Array | None = None) -> Array:
+        """The gradient. `sizes` are the variables' scales, where the caller knows them."""
         self.gradient_calls += 1
         if not math.isfinite(point.sum()):
             return np.full_like(point, np.nan)
         if not self._jac:
-            return _derivatives(self._value, point, _SLOPE_STEP, self._box)
+            steps = _SLOPE_STEP * (self._sizes(point) if sizes is None else sizes)
+            return _derivatives(self._value, point, steps, self._box)
         if self._jac is True and self._last[0] == point.tobytes():
             result = self._last[1]
         else:
@@ -212,7 +244,8 @@ class PythonFunction(Function):
         return slope
 
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
-        rows = _derivatives(self.slope, point, longer * _CURVATURE_STEP, self._box)
+        steps = longer * _CURVATURE_STEP * self._sizes(point)
+        rows = _derivatives(self.slope, point, steps, self._box)
         return np.asarray((rows + rows.T) / 2)
 
     def _held_at(self, point: Array) -> Array:
@@ -223,15 +256,15 @@ class PythonFunction(Function):
 
     def _rounding(self, point: Array) -> Array:
         """What rounding alone does to a finite difference, however well two of them agree."""
-        return np.asarray(2 * EPS * abs(self._value(point)) / _step_sizes(point, _SLOPE_STEP))
+        return np.asarray(2 * EPS * abs(self._value(point)) / (_SLOPE_STEP * self._sizes(point)))
 
     def _differences(self, point: Array) -> tuple[Array, Array]:
         """The gradient and its error. Where rounding is the larger part, wider steps do better."""
-        found = []
+        found, steps = [], _SLOPE_STEP * self._sizes(point)
         for width in (1, _WIDE):
             short, long = (
-                _derivatives(self._value, point, width * step * _SLOPE_STEP, self._box)
-                for step in (1, _LONGER)
+                _derivatives(self._value, point, width * longer * steps, self._box)
+                for longer in (1, _LONGER)
             )
             found.append((short, np.abs(long - short) + self._rounding(point) / width))
         (slope, error), (wide, wide_error) = found
@@ -248,23 +281,31 @@ class PythonFunction(Function):
 
     @np.errstate(all="ignore")
     def jac_error(self, point: Array) -> float:
+        if not self._jac:
+            return 0.0
         slope, error = self._slope_and_error(point)
-        return float(error.max()) if self._jac and error.max() > 0.01 * np.abs(slope).max() else 0.0
+        # At a kink, a difference may lie anywhere between the slopes on its two sides.
+        steps = _SLOPE_STEP * self._sizes(point) * np.random.default_rng(0).uniform(1, 2, self.size)
+        around = self.confine(np.column_stack([point + steps, point - steps]))
+        ahead, behind = (self.slope(each) - slope for each in around.T)
+        allowed = np.abs(ahead + behind) + 0.01 * (np.abs(slope) + np.abs(ahead))
+        return float(error.max(where=error > allowed, initial=0.0))
 
     def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
         """The error is sampled with another step size, and across the box where it is flattest."""
         hessian, held = self._curvature(point), self._held_at(point)
         freed = self.freed(held, hessian)
-        if not np.isfinite(freed).all():
-            return freed, freed
-        sizes, directions = np.linalg.eigh(freed * np.outer(radius, radius) / radius.max() ** 2)
+        across_box = freed * np.outer(radius, radius) / radius.max() ** 2
+        if not np.isfinite(across_box).all():
+            return across_box, across_box
+        sizes, directions = np.linalg.eigh(across_box)
         flattest = directions[:, np.abs(sizes).argmin()]
         across = radius * np.where(flattest < 0, -1, 1)
         ends = self.confine(np.column_stack([point + across, point - across]))
         others = [self._curvature(point, _LONGER), *map(self._curvature, ends.T)]
         error = np.abs(np.array(others) - hessian).max(axis=0)
         if not self._jac:
-            error += np.outer(self._rounding(point), 1 / _step_sizes(point, _CURVATURE_STEP))
+            error += np.outer(self._rounding(point), 1 / (_CURVATURE_STEP * self._sizes(point)))
         return freed, self.freed(held, error, 0.0)
 
 
@@ -278,26 +319,22 @@ def _real(what: str, result: Any, size: int) -> Array:
     return array.astype(np.float64).ravel()
 
 
-def _step_sizes(point: Array, relative: float) -> Array:
-    return np.asarray(relative * np.maximum(np.abs(point), 1.0))
-
-
 def _derivatives(
-    function: Callable[[Array], Any], point: Array, relative: float, box: Interval
+    function: Callable[[Array], Any], point: Array, steps: Array, box: Interval
 ) -> Array:
     """Finite differences within the box, a row for each variable.
 
     They are central where there is room, and else one-sided of the same order.
     """
     rows = []
-    for place, (x, low, high) in enumerate(zip(point.tolist(), *box, strict=True)):
+    variables = zip(point.tolist(), steps.tolist(), *box, strict=True)
+    for place, (x, step, low, high) in enumerate(variables):
 
         def at(value: float, place: int = place) -> Any:
             moved = point.copy()
             moved[place] = value
             return function(moved)
 
-        step = relative * max(abs(x), 1.0)
         if low <= x - step and x + step <= high:
             rows.append((at(x + step) - at(x - step)) / ((x + step) - (x - step)))
         else:
