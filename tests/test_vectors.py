@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from llvmlite.binding import get_host_cpu_features
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
 
@@ -71,7 +72,7 @@ def compiled_for(processor, folder):
 @pytest.mark.slow
 def test_on_this_processor_and_with_avx2_alone(tmp_path):
     own, narrow = (compiled_for(processor, tmp_path) for processor in ("own", "avx2"))
-    if own["bytes"] < 32:
+    if not get_host_cpu_features().get("avx"):
         pytest.skip("this processor has no AVX")
     assert narrow["losses"] == pytest.approx(own["losses"], rel=1e-10)
     assert narrow["bytes"] == 32 and not any("zmm" in text for text in narrow["code"].values())

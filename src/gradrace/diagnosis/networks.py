@@ -73,6 +73,8 @@ class NetworkRace:
     halted: str | None
     # Makes a trainer that scores once and saves nothing. None once it has been used.
     trainer_for: Callable[[Ranking], Trainer] | None
+    # The labels of the entrants that hand back their last model, and not their best.
+    exempt: Collection[str] = ()
     findings: list[Finding] = field(default_factory=list)
     _trials: Trials = field(default_factory=lambda: Trials({}))
 
@@ -99,7 +101,15 @@ class NetworkRace:
         halted = "time" if isinstance(cause, OutOfTime) else "Ctrl-C" if cause else None
         left = 0 if halted else halving.left * options.seeds
         race = cls(
-            lineup, entered, baseline, halving.allowance, halving.cost, left, halted, trainer_for
+            lineup,
+            entered,
+            baseline,
+            halving.allowance,
+            halving.cost,
+            left,
+            halted,
+            trainer_for,
+            exempt,
         )
         # Given rates on the built-in network are often raced for their losses alone.
         if not (trainer.shares_passes and exempt and not options.budget):

@@ -146,7 +146,8 @@ class NearCopies:
         ignored, found = np.zeros(len(widths), bool), None
         for pattern in sample.patterns():
             wider = ignored | pattern
-            if sample.gains(ignored, wider) and (same := sample.same_target(wider)) is not None:
+            if (same := sample.same_target(ignored, wider)) is not None:
+                same &= found is None or found.same_target
                 ignored, found = wider, cls(wider, np.repeat(wider, widths), same)
         return found
 
@@ -180,7 +181,9 @@ class _Sample:
         """Returns flags for the sets of columns in which alike rows differ, commonest first."""
         cells, whole = self._cells, self._cells.sum(axis=0)
         merged = _ties(whole - cells) - _ties(whole)
-        counts = Counter[tuple[int, ...]]({(int(at),): int(merged[at]) for at in np.flatnonzero(merged)})
+        counts = Counter[tuple[int, ...]](
+            {(int(at),): int(merged[at]) for at in np.flatnonzero(merged)}
+        )
         if not self._has_classes:
             # Copies that differ in several columns still share their target.
             first, second = _equal_neighbours(self._targets)
@@ -194,20 +197,20 @@ class _Sample:
             if count >= self._fewest_pairs
         ]
 
-    def gains(self, ignored: Array, wider: Array) -> bool:
-        """Returns whether ignoring more columns joins notably more rows, but not nearly all."""
-        before, after = (_ties(self._keys(flags)) for flags in (ignored, wider))
-        distinct = len(self._targets) - after
-        return bool(after - before >= self._fewest_pairs and distinct**2 > len(self._targets))
+    def same_target(self, ignored: Array, wider: Array) -> bool | None:
+        """Returns whether the rows that ignoring more columns joins are copies with one target.
 
-    def same_target(self, ignored: Array) -> bool | None:
-        """Returns whether rows that agree in the other columns are copies with the same target.
-
-        False means copies whose targets are only close. None means no copies: they coincide by
-        chance, or their targets differ as those of separate observations do.
+        False means copies whose targets are only close. None means no copies: the rows are few or
+        nearly all, they coincide by chance, or their targets differ as separate observations do.
         """
-        targets, (first, second) = self._targets, _equal_neighbours(self._keys(ignored))
-        twins = self._total * math.prod(map(_tie_chance, self._cells[~ignored]))
+        distinct = np.unique(self._keys(ignored), return_index=True)[1]
+        targets, (first, second) = (
+            self._targets[distinct],
+            _equal_neighbours(self._keys(wider)[distinct]),
+        )
+        if len(first) < self._fewest_pairs or (len(distinct) - len(first)) ** 2 <= len(distinct):
+            return None
+        twins = self._total * math.prod(map(_tie_chance, self._cells[~wider]))
         gaps, chance = targets[first] - targets[second], _tie_chance(targets)
         same = np.mean(gaps == 0)
         is_close = not self._has_classes and np.mean(gaps**2) <= 2 * _CLOSE * targets.var()

@@ -20,7 +20,7 @@ from gradrace.fitting.splits import Folds, Splitting, hold_out, separate_observa
 from gradrace.fitting.tasks import Penalties, task_of
 from gradrace.options import Options
 from gradrace.problems.data import DataProblem, Names, Task, class_weights
-from gradrace.problems.supervised import Examples, rows_of
+from gradrace.problems.supervised import Examples, check_ranges, rows_of
 from gradrace.rows.arrays import as_features, as_targets
 from gradrace.rows.rows import Chunk, Picker, Rows
 from gradrace.tables.names import quoted_list
@@ -217,12 +217,13 @@ class Data:
     @cached_property
     def _plain(self) -> tuple[Chunk, Examples, Schema | None]:
         examples, schema = self.examples()
-        return rows_of(examples, self.task.classes), examples, schema
+        check_ranges(rows := rows_of(examples, self.task.classes), examples.names)
+        return rows, examples, schema
 
     @cached_property
     def _encoded(self) -> tuple[Chunk, Examples, Schema | None]:
         """All rows, with their tags where those may be needed."""
-        if self.is_scored or self.wanted or self.splitting.share:
+        if self.is_scored or self.wanted or self.splitting.share or self.task.hidden:
             self._plain[0].tags = self._tags[0]
         return self._plain
 

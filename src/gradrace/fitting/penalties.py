@@ -43,6 +43,8 @@ _STEP, _MOST_STEPS = 10**0.5, 10
 _CLEAR_NATS, _FAR_BETTER = 2.0, 0.93
 # A penalty is clearly better by the first share of the loss, or by the second if that is sure.
 _CLEAR_GAIN, _SMALL_GAIN, _SURE_NATS = 0.015, 0.003, 8.0
+# With fewer, shrinking cannot beat least squares on every table (Stein 1956), so it must be sure.
+_FEWEST_SLOPES_TO_SHRINK = 3
 # The share of the held-out loss that one more fit must promise to gain.
 _WORTH_A_FIT = 1e-3
 _EXACT = 1e-12
@@ -151,7 +153,8 @@ def choose_penalty(
         )
     else:
         validation = ByDescent(*shared, start=start, has_matrix=has_matrix)
-    search = _Search(problem, validation)
+    slopes = (_free_weights(rows, columns) - rows.scaling.ones) * max(objective.outputs - 1, 1)
+    search = _Search(problem, validation, slopes)
     at_one = problem.standard_objective_with(1.0, 1.0)
     units = at_one.penalties if wanted.name == "l2" else at_one.thresholds
     if wanted.values:
@@ -185,8 +188,8 @@ def _constant(objective: Objective, shares: Array) -> Array:
 
 
 class _Search:
-    def __init__(self, problem: LinearProblem, validation: Validation) -> None:
-        self._problem, self._validation = problem, validation
+    def __init__(self, problem: LinearProblem, validation: Validation, slopes: float) -> None:
+        self._problem, self._validation, self._slopes = problem, validation, slopes
         self._objective = objective = validation.objective
         self._loss_unit = objective.rows.scaling.units(objective.loss).loss
 
@@ -340,9 +343,9 @@ class _Search:
 
     def _is_clearly_better(self, fits: Fits, none: Fits) -> bool:
         gain = 1 - fits.held_out / (none.held_out or 1e-300)
-        return not gain <= _CLEAR_GAIN or (
-            gain > _SMALL_GAIN and self._nats(none, fits) > _SURE_NATS
-        )
+        if not math.isfinite(gain) or (gain > _SMALL_GAIN and self._nats(none, fits) > _SURE_NATS):
+            return True
+        return gain > _CLEAR_GAIN and self._slopes >= _FEWEST_SLOPES_TO_SHRINK
 
     def _has_optimum(self, fits: Fits, none: Fits) -> bool:
         """Whether there is one without a penalty.

@@ -177,7 +177,7 @@ def _class_counts(folds: Array, rows: Chunk, count: int, classes: int) -> Array:
 
 _HELD_OUT, _FEWEST_ROWS_TO_HOLD_OUT = 0.2, 10
 # A smaller table is scored by cross-validation.
-_FOLDS, _FEWEST_ROWS_FOR_ONE_SPLIT = 5, 1000
+FOLDS, FEWEST_ROWS_FOR_ONE_SPLIT = 5, 1000
 
 
 @dataclass(frozen=True)
@@ -212,10 +212,10 @@ class Splitting:
             options.verb == "fit" or stops_early
         ):
             return cls(by, 0.0, 0)
-        small = rows < _FEWEST_ROWS_FOR_ONE_SPLIT and by != "time"
+        small = rows < FEWEST_ROWS_FOR_ONE_SPLIT and by != "time"
         # A fifth of the groups may be one or two.
         if may_fold and not stops_early and (small or by == "groups"):
-            return cls(by, 0.0, _FOLDS)
+            return cls(by, 0.0, FOLDS)
         return cls(by, _HELD_OUT, 0)
 
     def tags(

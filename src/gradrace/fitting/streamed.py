@@ -17,7 +17,7 @@ from gradrace.fitting.data import Data, Prepared, Storage
 from gradrace.fitting.examples import for_training
 from gradrace.fitting.splits import Splitting, even_share, hold_out, later_than
 from gradrace.problems.data import Names, Task
-from gradrace.problems.supervised import Examples, rows_of
+from gradrace.problems.supervised import Examples, check_ranges, rows_of
 from gradrace.rows.arrays import as_features
 from gradrace.rows.chunked import Arrays, ChunkedRows, Store
 from gradrace.rows.disk import DiskStore, Segment, shares_of
@@ -103,6 +103,7 @@ class StreamedData(Data):
         )
         store, sides = self._dealt(divide)
         found = self._rows_in(store, sides)
+        check_ranges(found[2], self._names)
         # Copies may lie far apart in the file, so only the shuffled rows can show them.
         if divide.has_tags and (copies := self.near_copies(found[2].first, stream.schema)):
             store, sides = self._dealt(replace(divide, copies=copies))

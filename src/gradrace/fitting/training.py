@@ -15,8 +15,10 @@ from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.data import Data, Prepared
+from gradrace.fitting.network_scores import cross_validated, has_chosen, with_test_rows
 from gradrace.fitting.penalties import Choice
 from gradrace.fitting.solving import Method, Solved
+from gradrace.fitting.splits import Split
 from gradrace.kernels.threads import blas_on_one_thread
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Trial
@@ -44,11 +46,19 @@ class Trained:
     run: Record | None = None
     outcome: Outcome | None = None
     solved: Solved | None = None
+    # Rows that only scored a network, and so are no part of its problem.
+    test_rows: int = 0
 
     @classmethod
     def by(cls, problem: DataProblem, run: Record, verdict: Verdict) -> Trained:
         model = Predictor.of(problem, run.position)
         return cls(problem, model, run.loss, verdict, _trials(problem, model), run=run)
+
+    def scored_afresh(self, outcome: Outcome, split: Split) -> Trained:
+        """Returns a network with other trials, if its held-out rows had a say in it."""
+        if not (self.run and self.trials and has_chosen(outcome, self.run)):
+            return self
+        return replace(self, trials=list(cross_validated(outcome, self.run, split)))
 
 
 def _trials(problem: DataProblem, model: Predictor) -> list[Trial]:
@@ -171,11 +181,18 @@ class Fitter:
         return entrants if chosen else self._entrants(problem, "cosine")
 
     def _network(self) -> Trained:
-        problem, _ = self._for_optimizer(self.data.whole, "all rows")
-        options = self.data.options
-        outcome = race_network(Ranking.of(problem, options), options, self.resources, self.progress)
+        data, test = self.data, None
+        problem, _ = self._for_optimizer(data.whole, "all rows")
+        if data.is_scored and not data.old_splits:
+            problem, test = with_test_rows(problem, data.splitting.by)
+        ranking = Ranking.of(problem, data.options)
+        outcome = race_network(ranking, data.options, self.resources, self.progress)
         run = _winner(outcome)
-        return replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
+        trained = replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
+        if test:
+            test_trial = Trial(trained.model, problem.loss, problem.training, test)
+            return replace(trained, trials=[test_trial], test_rows=test.count)
+        return trained.scored_afresh(outcome, data.splitting.by) if data.is_scored else trained
 
     def _by_named(self) -> Trained:
         whole, choice = self._for_optimizer(self.data.whole, "all rows")

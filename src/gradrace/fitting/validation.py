@@ -243,7 +243,7 @@ class ByDescent(Ridge):
         diagonals += np.tile(penalties, weights.shape[1])
         # Softmax is blind to a shift of all classes, so only this keeps the matrix regular.
         diagonals += 1e-9 * diagonals.mean() + 1e-30
-        return for_each_matrix(np.linalg.inv, sums)
+        return np.asarray(for_each_matrix(np.linalg.inv, sums))
 
     def _at(self, weights: Array) -> Fits:
         rows = self.objective.rows
@@ -344,7 +344,9 @@ def _lane_sums(
         values, trains = values.reshape(lanes, -1), ~held * counts.T
         slopes = slopes.T.reshape(outputs, lanes, -1)
         slopes *= trains
-        gradients = (slopes.reshape(outputs * lanes, -1) @ x).reshape(outputs, lanes, size).swapaxes(0, 1)
+        gradients = (
+            (slopes.reshape(outputs * lanes, -1) @ x).reshape(outputs, lanes, size).swapaxes(0, 1)
+        )
         return [np.vecdot(values, trains), np.vecdot(values, held * counts.T).sum(), gradients]
 
     return sum_blocks(of, rows.operators(lanes * outputs if outputs > 1 else 1))

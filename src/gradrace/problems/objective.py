@@ -190,7 +190,7 @@ def softmax_hessian(x: Array, probabilities: Array, counts: Array) -> Array:
     total *= -1
     own = np.einsum("aiaj->aij", total.reshape(classes, size, classes, size))
     own += (shared.T @ x).reshape(classes, size, size)
-    return total
+    return np.asarray(total)
 
 
 def expansion(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.network import NetworkProblem
-from gradrace.rows.arrays import LARGEST_VALUE, check_finite
+from gradrace.rows.arrays import LARGEST_VALUE, SMALLEST_RANGE, check_finite
 from gradrace.rows.dense import DenseRows
-from gradrace.rows.rows import Chunk, Rows
+from gradrace.rows.rows import Chunk, Rows, wider
 from gradrace.rows.scaling import Moments, Scaling
 from gradrace.rows.sparse import SparseRows
+from gradrace.tracing.intervals import EPS
 
 MOST_CLASSES = 1000
 MOST_LAYERS = 20
@@ -151,6 +153,38 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
 
 def _is_usable(moments: Moments) -> bool:
     return bool((np.abs(moments.means) + moments.spreads <= LARGEST_VALUE).all())
+
+
+def check_ranges(rows: Rows, names: Names) -> None:
+    """Refuses a column or a target whose values differ so little that their squares underflow.
+
+    Such a column would pass for a constant, and silently get no coefficient.
+    """
+    if rows.first.is_sparse:
+        suspects = np.unique(np.concatenate(list(rows.map(_columns_with_tiny_entries))))
+    else:
+        suspects = np.flatnonzero(_is_near_zero(rows.moments))
+    ranges = {}
+    if len(suspects):
+        extremes = reduce(wider, rows.map(partial(Chunk.own_extremes, among=suspects.tolist())))
+        ranges = dict(zip(suspects.tolist(), np.ptp(extremes, axis=0), strict=True))
+    tiny = [names.columns[at] for at, size in ranges.items() if 0 < size < SMALLEST_RANGE]
+    if 0 < np.ptp(rows.first.targets) < SMALLEST_RANGE:
+        tiny.append(names.target)
+    if tiny:
+        raise InputError(
+            f"the values of {tiny[0]!r} differ by less than {SMALLEST_RANGE:g}, which is too "
+            "little to compute with. Write them in a smaller unit."
+        )
+
+
+def _is_near_zero(moments: Moments) -> Array:
+    """Flags the columns that are too near 0 for their spread to show whether they vary."""
+    return np.asarray(np.abs(moments.means) + moments.spreads < SMALLEST_RANGE / EPS)
+
+
+def _columns_with_tiny_entries(rows: Chunk) -> Array:
+    return np.asarray(rows.features.indices[np.abs(rows.values) < np.float64(SMALLEST_RANGE / EPS)])
 
 
 def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:

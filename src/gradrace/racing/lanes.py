@@ -300,8 +300,9 @@ class CheckedLaneTrainer(LaneTrainer):
         resources: Resources,
         score: Callable[[Array], float] | None,
         checks: int,
+        name: str = "",
     ) -> None:
-        super().__init__(ranking, resources)
+        super().__init__(ranking, resources, name)
         self._score = score
         self.marks = [Fraction(check + 1, checks) for check in range(checks)]
 

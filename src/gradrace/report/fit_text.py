@@ -42,7 +42,7 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
     steps = run and run.result.step
     settings = ("loss", "delta", "q", "l2", "l1")
     summary = {
-        "rows": whole.rows_read,
+        "rows": whole.rows_read + trained.test_rows,
         "training_rows": whole.rows,
         **({"hidden": list(whole.task.hidden)} if model.layers else {}),
         **{key: described[key] for key in ("features", "task", "target", "classes")},
@@ -167,8 +167,6 @@ def work(summary: Mapping[str, Any]) -> list[str]:
         rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
         how = f"Trained on {rows} by {run} alone, in {steps}."
         how += f" It has {summary['recipe']}." if summary.get("recipe") else ""
-        if summary.get("hidden") and summary["score"]["on"] == "held-out":
-            how += " Held-out rows that chose its rate or its stop flatter it a little."
     else:
         how = f"Solved on all rows by Newton's method, in {steps}."
     chosen = [_penalty(summary)] if summary.get("penalty") else []
@@ -225,13 +223,17 @@ def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, inter
     return "\n\n".join("\n".join(lines) for lines in parts)
 
 
+def _is_logarithmic(summary: Mapping[str, Any]) -> bool:
+    return bool(summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log")
+
+
 def _coefficients(
     summary: Mapping[str, Any], coef: Mapping[str, float], intercept: float
 ) -> list[str]:
     unit, errors = "coefficient", summary.get("errors")
     if classes := summary["classes"]:
         unit = f"log-odds of {classes[1]}"
-    elif summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log":
+    elif _is_logarithmic(summary):
         unit = "log of prediction"
     names = summary.get("weightiest") or [
         name for name, value in coef.items() if value or len(coef) <= _MOST_COEFFICIENTS
@@ -267,5 +269,14 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
     ]
     if coef := summary.get("coef"):
         names, numbers = ["intercept", *coef], [summary["intercept"], *coef.values()]
-        lines.append(f"Coefficients: {listed(names, numbers)}.")
+        shown = listed(names, numbers)
+        if classes := summary["classes"]:
+            lines.append(
+                f"Coefficients, as log-odds of {classes[1]} against {classes[0]}: {shown}. "
+                f"A positive one favours {classes[1]}."
+            )
+        elif _is_logarithmic(summary):
+            lines.append(f"Coefficients, for the logarithm of the prediction: {shown}.")
+        else:
+            lines.append(f"Coefficients: {shown}.")
     return lines

@@ -16,6 +16,7 @@ _CELLS_AT_ONCE = 2**17
 # Squares of values, summed over many rows, must stay finite.
 
 LARGEST_VALUE = 1e140
+SMALLEST_RANGE = 1e-140
 
 
 def _array(name: str, values: Any) -> Array:

@@ -337,7 +337,9 @@ class Chunk(Rows):
             return self.blocks(scores=scores)
         # Few rows in a block would leave the time to Python.
         cells = min(_BLOCK_CELLS * (self.columns // 256 + 1), 4 * _BLOCK_CELLS)
-        return self._makers(self._operator, min(cells // self.columns + 1, _most_rows(scores)), False)
+        return self._makers(
+            self._operator, min(cells // self.columns + 1, _most_rows(scores)), False
+        )
 
     def squarable(self) -> list[Maker]:
         """Like `blocks`, but the rows need only multiply, by themselves too."""
