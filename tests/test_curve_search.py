@@ -35,6 +35,10 @@ def ring_down(x, a, k, w, p):
     return np.exp(-k * x) * wave(x, a, w, p, 0)
 
 
+def squared_wave(x, a, w, p, c):
+    return a * np.sin(w * x + p) ** 2 + c
+
+
 def lorentzian(x, a, m, s, c):
     return a / (1 + ((x - m) / s) ** 2) + c
 
@@ -64,6 +68,7 @@ def places(spacing, rows, rng):
         (WAVE + " + k*x", wave_on_a_trend, [0.3, TURN / 3, 1, 3, 0.01], "even", 30_000),
         (WAVE + " + b*sin(v*x + q)", two_waves, [9, 0.01, 1, 3, 0.2, 2.1, 0], "even", 20_000),
         ("a*exp(-k*x)*sin(w*x + p)", ring_down, [5, 0.01, 0.7, 1], "even", 60_000),
+        ("a*sin(w*x + p)^2 + c", squared_wave, [1, 0.9, 1, 0], "even", 40_000),
         (PEAK, peak, [50, 123_456, 2, 1], "even", 200_000),
         (PEAK, peak, [-20, 54_321, 2, 100], "uneven", 100_000),
         (PEAK, peak, [30, 0.5, 2e-4, 0], "logarithmic", 100_000),
@@ -103,6 +108,13 @@ def test_with_weights_or_outliers(right, curve, truth, options):
     assert model.verdict == "minimum"
 
 
+def test_a_bound_picks_the_weaker_of_two_waves():
+    x = np.arange(40_000.0)
+    y = 0.2 * np.sin(x) + 0.5 * np.sin(2 * x) + np.random.default_rng(3).normal(size=len(x))
+    model = gradrace.fit((x, y), formula=f"y = {WAVE}", bounds="w=0:1.5")
+    assert model.params["w"] == pytest.approx(1, rel=1e-4)
+
+
 def test_noise_is_no_leftover():
     """A false alarm would cost every large fit a second search."""
     curve = Curve(parse_equation(f"y = {WAVE}", ["x", "y"], None).model, 4, 1)
@@ -110,7 +122,7 @@ def test_noise_is_no_leftover():
     for _ in range(20):
         weights = rng.uniform(0.1, 10, len(x))
         noise = rng.normal(size=len(x)) / weights**0.5
-        assert not find_leftovers(curve, Sample(x[None], noise, weights), noise)
+        assert not list(find_leftovers(curve, Sample(x[None], noise, weights), noise))
     faint = noise + 0.1 * np.sin(x)
     (found,) = find_leftovers(curve, Sample(x[None], faint, weights), faint)
     assert found.spectrum.peaks[0] / np.ptp(x) == pytest.approx(1, rel=1e-3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from gradrace.tracing.value import Value
 
 # Pure noise passes for a wave or a peak about this often.
 _FALSE_ALARMS = 1e-3
+# So many times the strongest leftover is set aside, to look beneath it.
+_DEPTH = 3
 # Gaps in a column give a wave aliases of almost its own height, so several peaks are compared.
 _ALIASES, _ALIAS_HEIGHT = 4, 0.75
 # The spectrum reaches this many cycles over a column's span, or half the rows if that is more.
@@ -32,14 +35,41 @@ class Leftover:
     spectrum: Spectrum | None = None
 
 
-def find_leftovers(curve: Curve, rows: Sample, residuals: Array) -> list[Leftover]:
-    """Returns the highest peak along each column and the strongest wave, largest gain first."""
-    weighted = residuals if rows.weights is None else residuals * rows.weights
+def find_leftovers(curve: Curve, rows: Sample, residuals: Array) -> Iterator[Leftover]:
+    """Yields the highest peak along each column and the strongest wave, largest gain first.
+
+    The formula may be unable to take these up, as under a bound, so weaker ones follow.
+    """
     total = len(rows) if rows.weights is None else rows.weights.sum()
-    variance = float(weighted @ weighted / total)
-    found = [_peak(column, weighted, rows.weights, variance) for column in rows.columns]
-    found += [_wave(times, weighted, rows.counts, variance) for times in _wave_axes(curve, rows)]
-    return sorted(filter(None, found), key=lambda leftover: -leftover.gain)
+    for _ in range(_DEPTH):
+        weighted = residuals if rows.weights is None else residuals * rows.weights
+        variance = float(weighted @ weighted / total)
+        peaks = (_peak(column, weighted, rows.weights, variance) for column in rows.columns)
+        waves = (_wave(times, weighted, rows.counts, variance) for times in _wave_axes(curve, rows))
+        found = sorted(filter(None, (*peaks, *waves)), key=lambda leftover: -leftover.gain)
+        if not found:
+            return
+        yield from found
+        residuals = residuals - found[0].values
+
+
+def spectrum_for(curve: Curve, rows: Sample, leftover: Leftover) -> Spectrum | None:
+    """Returns the frequencies to start from, if the formula has a wave.
+
+    They are the leftover's, the strongest other one, which a product of two waves needs, and half
+    the leftover's, since a squared or rectified wave repeats twice in a cycle.
+    """
+
+    def strongest(values: Array) -> Spectrum | None:
+        weighted = rows.counts * (values - np.average(values, weights=rows.weights))
+        waves = (_wave(times, weighted, rows.counts, 0.0) for times in _wave_axes(curve, rows))
+        wave = max(filter(None, waves), key=lambda wave: wave.gain, default=None)
+        return wave.spectrum if wave else None
+
+    if not (left := leftover.spectrum or strongest(leftover.values)):
+        return None
+    other = strongest(rows.targets - leftover.values) or left
+    return Spectrum(np.concatenate([left.peaks, other.peaks, left.peaks / 2]), left.highest)
 
 
 def _is_significant(gain: float, variance: float, tries: int) -> bool:

@@ -43,7 +43,7 @@ class Hint:
 
     # The earlier fit, whose terms are redrawn one at a time.
     point: Array
-    # The frequency of a wave that it left, which the few rows of a search could not show.
+    # The frequencies that all rows show, and the few rows of a search cannot.
     spectrum: Spectrum | None
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Fits, Sample, descend
-from gradrace.curves.leftovers import Leftover, find_leftovers
+from gradrace.curves.leftovers import Leftover, find_leftovers, spectrum_for
 from gradrace.curves.search import Found, Hint, distinct, is_same, screening_rows, search
 
 _CANDIDATES, _MOST_STEPS = 2, 40
@@ -45,8 +45,8 @@ def _improved(curve: Curve, rows: Sample, point: Array, rng: np.random.Generator
         return None
     for leftover in find_leftovers(curve, rows, rows.targets - fitted):
         few = _focused(curve, rows, point, fitted, leftover, rng)
-        unknown, hint = np.full(curve.size, np.nan), Hint(point, leftover.spectrum)
-        found = search(curve, few, unknown, int(rng.integers(2**32)), hint)
+        hint = Hint(point, spectrum_for(curve, rows, leftover))
+        found = search(curve, few, np.full(curve.size, np.nan), int(rng.integers(2**32)), hint)
         leaders = distinct(found.fits, few, _CANDIDATES)
         limit = (1 - _LEAST_SHARE) * curve.misfits(point[None], few)[0]
         if not len(starts := leaders.points[leaders.misfits < limit]):
