@@ -146,7 +146,7 @@ def test_another_job_is_refused_by_name(tmp_path):
     for content, message in [
         (saved[:-9], "cut off"),
         (b"my notes", "not a gradrace checkpoint"),
-        (saved.replace(b'"format_version":"2"', b'"format_version":"7"'), "newer"),
+        (saved.replace(b'"format_version":"3"', b'"format_version":"7"'), "newer"),
     ]:
         path.write_bytes(content)
         with pytest.raises(gradrace.InputError, match=message):
