@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gradrace.base.arrays import Numbered
 from gradrace.base.memory import memory_budget
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
-from gradrace.tables.columns.kinds import Field, is_identifier
+from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.notes import notes_on_features
 from gradrace.tables.columns.tally import Tally
 from gradrace.tables.columns.target import sums_of, target_values, usable_rows
@@ -117,7 +117,7 @@ def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> 
     usable = usable_rows(typed.answers, weights, notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
-    fields = selection.without_identifiers(fields, is_identifier, notes)
+    fields = selection.without_identifiers(fields, Field.level_counts, notes)
     notes += notes_on_features(fields, [int(np.isnan(field.values).sum()) for field in fields])
     plain, pairs = raw.matrix[:, : len(fields)], zip(fields, raw.columns, strict=False)
     as_read = not selection.texts and all(field.values is read.numbers for field, read in pairs)

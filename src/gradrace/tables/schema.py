@@ -26,6 +26,7 @@ from gradrace.tables.columns.encoding import (
     refuse_other_order,
 )
 from gradrace.tables.columns.kinds import Field, as_categories, as_numbers, as_text
+from gradrace.tables.columns.levels import POOLED_LEVEL
 from gradrace.tables.columns.target import (
     read_target,
     row_weights,
@@ -164,7 +165,8 @@ class Schema:
     def __contains__(self, level: object) -> bool:
         """Whether some column has this category."""
         categories = (column for column in self.columns if column.kind == "category")
-        return any(column.levels.place(str(level)) >= 0 for column in categories)
+        places = ((column, column.levels.place(str(level))) for column in categories)
+        return any(at >= 0 and column.parts[at] != POOLED_LEVEL for column, at in places)
 
     def read(
         self,

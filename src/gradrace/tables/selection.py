@@ -3,28 +3,44 @@
 from __future__ import annotations
 
 import re
-import shlex
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from gradrace.base.errors import InputError
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
+from gradrace.tables.columns.identifiers import numbers_rows, telling_levels
 from gradrace.tables.columns.kinds import Field, as_categories, as_text, find_kind
 from gradrace.tables.columns.target import read_target, row_weights
 from gradrace.tables.columns.terms import is_prose
+from gradrace.tables.cures import (
+    as_argument,
+    refuse_duplicates,
+    with_feature_cure,
+    with_target_cure,
+)
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.libsvm import TARGET
-from gradrace.tables.formats.raw import RawColumn, RawTable, StrayWords, read_all, read_columns
+from gradrace.tables.formats.raw import (
+    RawColumn,
+    RawTable,
+    StrayWords,
+    needing_every_cell,
+    read_all,
+    read_columns,
+)
 from gradrace.tables.formats.table import Columns, Part, Table
 from gradrace.tables.names import class_key, quoted, quoted_list
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.schema import Schema
 
 Column = str | int
+# How many rows have each of a field's levels, or None if that is not known yet.
+LevelCounts = Callable[[Field], Indices | None]
 
 _NAMES_A_TIME = re.compile(
     r"(?i)(^|[\W_])(t|time|timestamp|date|day|week|month|quarter|year|period)$|时间|日期|年份|月份|^[年月周]$"
@@ -89,7 +105,7 @@ class Selection:
         self.roles, self.options, self.origin = roles, options, table.origin
         self.header, self._columns = table.header, (columns := Columns(table))
         self._facts = table.width, table.encoding
-        self._dropped = {columns.position(column, "--drop") for column in roles.drop}
+        self._dropped = {at for column in roles.drop for at in columns.positions(column, "--drop")}
         self._target, self._weight, self._count = (
             None if given is None else columns.position(given, option)
             for given, option in (
@@ -123,10 +139,13 @@ class Selection:
         self._indexes = [
             at for at, declared in table.types.items() if declared.index and at not in named
         ]
-        self._dropped.update(self._indexes)
+        self._opaque = [
+            at for at, declared in table.types.items() if declared.opaque and at not in named
+        ]
+        self._dropped.update(self._indexes, self._opaque)
         used = [at for at in range(table.width) if at not in self._dropped and at not in apart]
         if not used or len(used) + (self._target is not None) < 2:
-            raise _no_features(table.width)
+            raise self._no_features(table.width)
         self._used = [at for at in used if at not in self.texts]
         extra = [] if self._by is None or self._by in self._used else [self._by]
         self.positions = self._used + extra + apart
@@ -165,11 +184,9 @@ class Selection:
                 "number",
                 np.array([*keys, -1.0])[np.nan_to_num(field.values, nan=-1).astype(int)],
             )
-        field = (
-            read_known([known], {known.name: column}, order)[0]
-            if known
-            else find_kind(column, order)
-        )
+        with needing_every_cell():
+            cells = {column.name: column}
+            field = read_known([known], cells, order)[0] if known else find_kind(column, order)
         if field.kind == "category":
             raise InputError(f"--time needs dates or numbers, unlike {quoted(field.name)}.")
         if (blank := np.isnan(field.values)).any():
@@ -185,6 +202,9 @@ class Selection:
             notes.append(
                 f"Left out the saved index: {quoted_list([names[at] for at in self._indexes])}."
             )
+        if self._opaque:
+            opaque = quoted_list([names[at] for at in self._opaque])
+            notes.append(f"Left out, since they hold bytes or uneven lists: {opaque}.")
         if named := [names[at] for at in empty if self.header and self.header[at]]:
             notes.append(f"Left out as empty: {quoted_list(named)}.")
         kept = sorted(set(self._used) - set(empty))
@@ -195,58 +215,55 @@ class Selection:
             kept.remove(target := others[-1])
             notes.append(f"Took the last column, {quoted(names[target])}, as the target.")
         if target is None or not (kept or self.texts):
-            raise _no_features(len(by_position) - len(empty) + len(self._dropped))
-        _refuse_duplicates(self._columns, [target, *kept, *self.texts])
-        declared = target in self._forced
-        reads = {
-            at: partial(as_categories, by_position[at])
-            if at in self._forced
-            else partial(find_kind, by_position[at], self.options.date_order)
-            for at in kept
-        }
-        reads[target] = partial(
-            read_target, by_position[target], declared or self.roles.classes, notes
-        )
-        *fields, answers = read_all(
-            partial(self._with_cure, read, by_position[at], at, at == target)
-            for at, read in reads.items()
-        )
+            raise self._no_features(len(by_position) - len(empty) + len(self._dropped))
+        refuse_duplicates(self._columns, [target, *kept, *self.texts])
+        declared, by = target in self._forced, self.by(raw)
+        *fields, answers = self._read({at: by_position[at] for at in (*kept, target)}, notes)
         return Typed(
             fields + self.texts_of(raw),
             answers,
             *self.weights(raw, answers),
             raw,
             by_position[target].lines,
-            self.by(raw),
+            by,
             declared,
             self.origin.type_of(target).boolean,
         )
 
-    def _with_cure(
-        self, read: Callable[[], Field], column: RawColumn, at: int, is_target: bool
-    ) -> Field:
-        """Categories are offered only where they would repeat."""
-        try:
-            return read()
-        except StrayWords as error:
-            categories = as_categories(column)
-            few = 2 * len(categories.levels) <= np.count_nonzero(categories.values >= 0)
-            # An option's names are split at commas.
-            plain = not re.search("[,，]", column.name) and self._columns.named(column.name) == [at]
-            name = shlex.quote(column.name) if plain else str(at + 1)
-            # A measured target with a cell such as <0.05 must not become classes.
-            whole = not np.nan_to_num(column.numbers % 1).any()
-            if is_target and few and whole and self.roles.classes is None:
-                raise error.or_else(
-                    "If the target holds classes", "--task classification"
-                ) from None
-            if is_target or (error.option and not few):
+    def _read(self, columns: dict[int, RawColumn], notes: list[str]) -> list[Field]:
+        """Gives each column its kind. The target is the last."""
+        *features, target = columns
+
+        def read(at: int) -> Field:
+            if at in self._forced:
+                return as_categories(columns[at])
+            return find_kind(columns[at], self.options.date_order)
+
+        @cache
+        def has_sound_feature() -> bool:
+            for at in features:
+                with suppress(InputError):
+                    if self._without_rare_levels(read(at), Field.level_counts):
+                        return True
+            return bool(self.texts)
+
+        def read_feature(at: int) -> Field:
+            try:
+                return read(at)
+            except StrayWords as error:
+                argument = as_argument(self._columns, at)
+                raise with_feature_cure(error, columns[at], argument, has_sound_feature()) from None
+
+        def read_answers() -> Field:
+            classes = target in self._forced or self.roles.classes
+            try:
+                return read_target(columns[target], classes, notes)
+            except StrayWords as error:
+                if classes is None:
+                    raise with_target_cure(error, columns[target]) from None
                 raise
-            if few:
-                raise error.or_else(
-                    "If the column holds categories", f"--categorical {name}"
-                ) from None
-            raise error.or_else("To do without the column", f"--drop {name}") from None
+
+        return read_all([*(partial(read_feature, at) for at in features), read_answers])
 
     def weights(self, raw: RawTable, answers: Field) -> tuple[Floats | None, Floats | None]:
         """Returns what each row weighs in the loss, and its count."""
@@ -265,30 +282,52 @@ class Selection:
             encoding=encoding,
         )
 
-    def is_forced(self, field: Field) -> bool:
-        return any(self._columns.names[at] == field.name for at in self._forced)
-
     def without_identifiers(
-        self, fields: list[Field], is_identifier: Callable[[Field, float], bool], notes: list[str]
+        self, fields: list[Field], level_counts: LevelCounts, notes: list[str]
     ) -> list[Field]:
+        """Leaves out what names rows, and pools the rare levels of a column that nearly does."""
+        thinned = [self._without_rare_levels(field, level_counts) for field in fields]
+        left_out = [field for field, kept in zip(fields, thinned, strict=True) if not kept]
+        prose = [field.name for field in left_out if is_prose(field.levels)]
+        if prose and not any(thinned):
+            argument = as_argument(self._columns, self._columns.names.index(prose[0]))
+            raise InputError(f"Column {quoted(prose[0])} holds free text. Add --text {argument}")
+        if not any(thinned):
+            return fields
+        if left_out:
+            names = quoted_list([field.name for field in left_out])
+            cure = "--text reads one as words" if prose else "--categorical keeps one"
+            notes.append(f"Left out as identifiers: {names}. {cure}.")
+        return list(filter(None, thinned))
+
+    def _without_rare_levels(self, field: Field, level_counts: LevelCounts) -> Field | None:
+        """None for an identifier."""
+        if field.kind == "number":
+            return None if numbers_rows(field.name, field.values) else field
+        if field.kind != "category" or (counts := level_counts(field)) is None:
+            return field
         # A chosen penalty tames rare levels, so it is enough that most rows share theirs.
         most_distinct = 2 / 3 if self.roles.penalty_is_chosen else 1 / 2
-        flags = [
-            is_identifier(field, most_distinct) and not self.is_forced(field) for field in fields
-        ]
-        left_out = [field for field, flag in zip(fields, flags, strict=True) if flag]
-        prose = [field.name for field in left_out if is_prose(field.levels)]
-        if all(flags) and prose:
-            raise InputError(
-                f"Column {quoted(prose[0])} holds free text. Add --text {shlex.quote(prose[0])}"
+        telling = telling_levels(field.name, counts, most_distinct)
+        if telling.all() or any(self._columns.names[at] == field.name for at in self._forced):
+            return field
+        return field.pooled(telling) if telling.any() and not is_prose(field.levels) else None
+
+    def _no_features(self, columns: int) -> InputError:
+        if columns < 2:
+            return InputError(
+                "The file has only one column with values, and a target needs features beside it. "
+                "If there are more, set --delimiter."
             )
-        if all(flags) or not left_out:
-            return fields
-        cure = "--text reads one as words" if prose else "--categorical keeps one"
-        notes.append(
-            f"Left out as identifiers: {quoted_list([field.name for field in left_out])}. {cure}."
-        )
-        return [field for field, flag in zip(fields, flags, strict=True) if not flag]
+        if self._opaque:
+            names = quoted_list([self._columns.names[at] for at in self._opaque])
+            return InputError(
+                f"No column is left as a feature, since these hold bytes or uneven lists: {names}. "
+                "Save their values as plain columns."
+            )
+        if self.roles.drop:
+            return InputError("No column is left as a feature. Leave out fewer with --drop.")
+        return InputError("No column is left as a feature. The table needs one more column.")
 
 
 def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
@@ -307,22 +346,3 @@ def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
 
 def _counts_rows(column: RawColumn) -> bool:
     return not len(column.words) and not (column.numbers % 1).any()
-
-
-def _no_features(columns: int) -> InputError:
-    if columns < 2:
-        return InputError(
-            "The file has only one column with values, and a target needs features beside it. "
-            "If there are more, set --delimiter."
-        )
-    return InputError("No column is left as a feature. Leave out fewer with --drop.")
-
-
-def _refuse_duplicates(columns: Columns, used: list[int]) -> None:
-    first_use: dict[str, int] = {}
-    if repeats := [at for at in used if first_use.setdefault(columns.names[at], at) != at]:
-        names = list(dict.fromkeys(columns.names[at] for at in repeats))
-        raise InputError(
-            f"Several columns share a name: {quoted_list(names)}. Rename them, or leave the "
-            f"repeats out with --drop {','.join(str(at + 1) for at in repeats[:100])}"
-        )

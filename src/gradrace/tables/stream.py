@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
@@ -19,7 +20,8 @@ from gradrace.tables.columns.encoding import (
     refuse_other_order,
     spelled_like,
 )
-from gradrace.tables.columns.kinds import Field, is_identifier, seldom_repeats
+from gradrace.tables.columns.kinds import Field
+from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL
 from gradrace.tables.columns.notes import notes_on_features
 from gradrace.tables.columns.tally import Levels, Tally
 from gradrace.tables.columns.target import is_usable, note_dropped, sums_of, target_values
@@ -36,6 +38,7 @@ _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, (1000, 50_000)
 _MOST_ANSWERS = 2000
 # A category that repeats less than this in the sample has millions of levels.
 _ALL_DISTINCT = 0.99
+_MOST_STRAYS = 20
 
 
 class Encoded(NamedTuple):
@@ -158,12 +161,7 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
         )
     )
     typed = selection.typed([_sample(pieces.map(partial(_drawn, size)), size)], notes)
-
-    def surely_identifier(field: Field, most_distinct: float) -> bool:
-        repeats = 0 < len(field.levels) < _ALL_DISTINCT * np.count_nonzero(field.values >= 0)
-        return not repeats and is_identifier(field, most_distinct)
-
-    fields = selection.without_identifiers(typed.fields, surely_identifier, notes)
+    fields = selection.without_identifiers(typed.fields, _counts_if_distinct, notes)
     kinds = [
         replace(ColumnEncoding.like(field), parts=list(field.levels))
         for field in (*fields, typed.answers)
@@ -181,14 +179,8 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     fields = [replace(field, joined=joined.get(field.name, ())) for field in fields]
     note_dropped(typed.answers.name, counts, notes)
     tallies, rows = {tally.column.name: tally for tally in columns}, int(counts[0])
-
-    def has_too_many_levels(field: Field, most_distinct: float) -> bool:
-        tally = tallies[field.name]
-        return isinstance(tally, Levels) and seldom_repeats(
-            len(tally.totals), rows - tally.blanks, most_distinct
-        )
-
-    fields = selection.without_identifiers(fields, has_too_many_levels, notes)
+    levels = {name: tally for name, tally in tallies.items() if isinstance(tally, Levels)}
+    fields = _without_rare_levels(selection, fields, levels, notes)
     notes += notes_on_features(fields, [tallies[field.name].blanks for field in fields])
     encodings, labels = [tallies[field.name].encoding() for field in fields], target.encoding()
     if selection.roles.penalty_is_chosen:
@@ -211,16 +203,51 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stre
     )
 
 
+def _counts_if_distinct(sample: Field) -> Indices | None:
+    """Where a sample's values repeat at all, only the whole file tells how often they do."""
+    counts = sample.level_counts()
+    return counts if len(counts) >= _ALL_DISTINCT * counts.sum() else None
+
+
+def _without_rare_levels(
+    selection: Selection, fields: list[Field], tallies: dict[str, Levels], notes: list[str]
+) -> list[Field]:
+    """Judges categories by all their rows, and pools the tallies where it pools the levels."""
+
+    def with_all_levels(field: Field) -> Field:
+        levels = tuple(level for level in tallies[field.name].counts if level != BLANK_LEVEL)
+        return replace(field, levels=levels, values=field.values[:0])
+
+    def level_counts(field: Field) -> Indices:
+        return np.array([tallies[field.name].counts[level] for level in field.levels], np.int64)
+
+    fields = [with_all_levels(field) if field.name in tallies else field for field in fields]
+    fields = selection.without_identifiers(fields, level_counts, notes)
+    for field in fields:
+        if POOLED_LEVEL in field.levels[-1:]:
+            tallies[field.name].pool(field.levels)
+    return fields
+
+
 def _drawn(size: int, number: int, piece: Part) -> tuple[Part, Floats]:
     return _luckiest(piece, np.random.default_rng(number).random(len(piece.lines)), size)
 
 
 def _luckiest(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
-    """The rows with the lowest lots, and for each column the first with a number or a word."""
+    """The rows with the lowest lots, and for each column the first with a number or a word.
+
+    Each stray word among numbers is there too, so that one refusal can list them all.
+    """
     rows, columns = np.divmod(part.word_places, max(part.numbers.shape[1], 1))
     with_word = rows[np.unique(columns, return_index=True)[1]]
+    first_numbers = np.isnan(part.numbers).argmin(axis=0)
+    has_numbers = ~np.isnan(part.numbers[first_numbers, np.arange(len(first_numbers))])
+    words = pl.DataFrame({"row": rows, "column": columns, "word": part.words})
+    strays = words.filter(has_numbers[columns] & np.isnan(part.numbers[rows, columns]))
+    strays = strays.unique(["column", "word"], keep="first", maintain_order=True)
+    with_stray = strays.group_by("column").head(_MOST_STRAYS)["row"].to_numpy()
     lowest = np.argpartition(lots, min(size, len(lots)) - 1)[:size]
-    picked = reduce(np.union1d, [lowest, with_word, np.isnan(part.numbers).argmin(axis=0)])
+    picked = reduce(np.union1d, [lowest, with_word, with_stray, first_numbers])
     return part.rows(picked), lots[picked]
 
 

@@ -2,6 +2,7 @@
 
 import calendar
 import re
+from collections.abc import Iterable
 from datetime import date
 from typing import NamedTuple
 
@@ -210,6 +211,12 @@ def _day(year: str, month: str, day: str, first_year: int) -> float | None:
     return calendar.timegm(when.timetuple()) / DAY
 
 
+def _span(readings: Iterable[dict[str, float]], order: str) -> float:
+    """The days from the first date to the last, if they are read in this order."""
+    days = [by_order[order] for by_order in readings if order in by_order]
+    return max(days) - min(days) if days else np.inf
+
+
 def _order(
     column: RawColumn,
     days: pl.Series,
@@ -232,15 +239,21 @@ def _order(
     if likely:
         # Against the order in training, dates that read either way are in doubt again.
         best.append(likely)
-    # Dots go with the day first. A two-digit year comes first only where nothing else fits.
-    if not likely and "dmy" in best and all("." in day for day in doubtful):
-        return "dmy"
-    best = [order for order in best if order != "ymd"] or best
+    # A two-digit year seldom comes first. It is in question where the dates then lie closer.
+    spans = {order: _span(doubtful.values(), order) for order in best}
+    if not ("ymd" in best and spans["ymd"] == min(spans.values()) < max(spans.values())):
+        # Dots go with the day first.
+        if not likely and "dmy" in best and all("." in day for day in doubtful):
+            return "dmy"
+        best = [order for order in best if order != "ymd"] or best
     for day, by_order in doubtful.items():
         if len({by_order[order] for order in best if order in by_order}) > 1:
             at = int((days == day).arg_true()[0])
+            # Training's order is no choice where some of these dates rule it out.
+            orders = (order for order in dict.fromkeys(best) if fits[order] == max(fits.values()))
+            options = " or ".join(f"--date-order {order}" for order in orders)
             raise InputError(
                 f"{column.place(int(column.word_rows[at]))}: {quoted(column.words[at])} could have "
-                "the day or the month first. Say which: --date-order dmy or --date-order mdy"
+                f"its day, month and year in more than one order. Say which: {options}"
             )
     return best[0]

@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError
 from gradrace.tables.columns.dates import DAY, Calendar
-from gradrace.tables.columns.kinds import Field, Kind, as_categories, as_dates, as_numbers
+from gradrace.tables.columns.kinds import (
+    Field,
+    Kind,
+    as_categories,
+    as_dates,
+    as_numbers,
+    with_blank_zeros,
+)
 from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels, has_lone_levels
 from gradrace.tables.columns.terms import tf_idf
 from gradrace.tables.formats.raw import RawColumn, read_all
@@ -47,12 +54,20 @@ class ColumnEncoding:
     first_year: int = Calendar().first_year
     # Beyond these, a number or a date's days lie far outside those of training.
     limits: list[float] = field(default_factory=list)
+    zero_is_blank: bool = False
 
     @classmethod
     def like(cls, column: Field) -> ColumnEncoding:
         """Without its parts and fills."""
         order, zone, first_year = column.calendar
-        return cls(column.name, column.kind, column.form or order, zone=zone, first_year=first_year)
+        return cls(
+            column.name,
+            column.kind,
+            column.form or order,
+            zone=zone,
+            first_year=first_year,
+            zero_is_blank=column.zero_is_blank,
+        )
 
     @property
     def calendar(self) -> Calendar:
@@ -199,14 +214,15 @@ def _read(known: ColumnEncoding, column: RawColumn | Field, date_order: str | No
         return as_dates(column, date_order, known.calendar)
     if known.kind == "category":
         return as_categories(column, known.levels)
-    return as_numbers(column, known.form)
+    numbers = as_numbers(column, known.form)
+    return with_blank_zeros(numbers, column) if known.zero_is_blank else numbers
 
 
 def refuse_other_order(field: Field, order: str | None) -> None:
     if order and (found := field.calendar.order) not in (None, order):
         raise InputError(
             f"Column {quoted(field.name)} has dates in the order {order} in one part, and "
-            f"{found} in another. Mend them, or set --date-order."
+            f"{found} in another. Write them all in one order."
         )
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -18,9 +19,10 @@ from gradrace.tables.columns.dates import (
     read_dates,
     serial_dates,
 )
-from gradrace.tables.columns.levels import usual_spellings
+from gradrace.tables.columns.identifiers import may_name_a_key, names_a_key, numbers_rows
+from gradrace.tables.columns.levels import POOLED_LEVEL, usual_spellings
 from gradrace.tables.columns.terms import Bag
-from gradrace.tables.formats.amounts import TIMES, read_amounts, shared_unit
+from gradrace.tables.formats.amounts import TIMES, read_amounts, shared_unit, zero_is_placeholder
 from gradrace.tables.formats.numbers import EXACT_BELOW, look_numeric
 from gradrace.tables.formats.raw import BLANK_WORDS, RawColumn, StrayWords
 from gradrace.tables.names import class_key, tidy_name
@@ -33,10 +35,8 @@ _SPOILT = (
 )
 _MOST_STRAY_WORDS, _MOST_VERSIONS, _ROWS_OF_A_LEVEL = 10, 20, 3
 _NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
-_IDENTIFIER = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|key)$|^(phone|mobile).?(no|number)?$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
-    r"|^unnamed: \d+$)|[a-z]I[dD]$|([序编学工单证卡账机]号|号码)$|^(联系)?(手机|电话)$"
-)
+# More digits than a float or a 64-bit count of nanoseconds has.
+_LONG_CODE = r"^[0-9]{19,}[1-9]"
 # North America stands among such codes, and sodium among such symbols.
 _LOOK_ALIKES = {"NA": r"^[A-Z]{2,5}$", "Na": r"^[A-Z][a-z]?$"}
 _ANSWERS = ["YES", "NO", "TRUE", "FALSE", "No"]
@@ -61,9 +61,20 @@ class Field:
     # Some cells were such as 1.2万 or (40).
     multiplied: bool = False
     bag: Bag | None = None
+    # A 0 without the column's unit stands for a missing value.
+    zero_is_blank: bool = False
 
     def select(self, rows: NDArray[np.bool_]) -> "Field":
         return replace(self, values=self.values[rows])
+
+    def level_counts(self) -> NDArray[np.int64]:
+        return np.bincount(self.values[self.values >= 0].astype(int), minlength=len(self.levels))
+
+    def pooled(self, kept: NDArray[np.bool_]) -> "Field":
+        """With one level in place of all that are not kept."""
+        places = np.append(np.where(kept, kept.cumsum() - 1, kept.sum()), np.nan)
+        values = places[np.nan_to_num(self.values, nan=-1).astype(int)]
+        return replace(self, values=values, levels=(*compress(self.levels, kept), POOLED_LEVEL))
 
 
 def find_kind(column: RawColumn, date_order: str | None) -> Field:
@@ -76,7 +87,7 @@ def find_kind(column: RawColumn, date_order: str | None) -> Field:
             return as_categories(column)
         if _are_compact_dates(column) or _are_serial_dates(column):
             return as_dates(plain, None)
-        if are_codes(column):
+        if are_codes(column) or _are_keys(plain):
             return as_categories(column)
         return as_numbers(plain, durations.SECONDS if column.type.duration else None)
     numbers = column.numbers[~np.isnan(column.numbers)]
@@ -86,11 +97,18 @@ def find_kind(column: RawColumn, date_order: str | None) -> Field:
         return as_dates(plain, date_order)
     if (unit := shared_unit(plain)) is not None:
         try:
-            return as_numbers(plain, unit, known=False)
+            field = as_numbers(plain, unit, known=False)
+            return (
+                with_blank_zeros(field, plain)
+                if zero_is_placeholder(plain, field.values, unit)
+                else field
+            )
         except StrayWords:
             if not _are_names(plain):
                 raise
-    elif not (_are_names(plain) or _are_keys(plain)) and _are_spoilt_numbers(plain.words, numbers):
+    elif not (_are_names(plain) or _are_lettered_keys(plain)) and _are_spoilt_numbers(
+        plain.words, numbers
+    ):
         raise plain.stray("a number")
     return as_categories(column)
 
@@ -103,6 +121,11 @@ def as_numbers(column: RawColumn, form: str | None = None, known: bool = True) -
         return Field(column.name, "number", column.numbers, form=form)
     values, form, multiplied = read_amounts(column, form or "", known)
     return Field(column.name, "number", values, form=form or None, multiplied=multiplied)
+
+
+def with_blank_zeros(field: Field, column: RawColumn) -> Field:
+    values = np.where(column.numbers == 0, np.nan, field.values)
+    return replace(field, values=values, zero_is_blank=True)
 
 
 def as_dates(column: RawColumn, asked: str | None, known: Calendar | None = None) -> Field:
@@ -173,30 +196,6 @@ def are_codes(column: RawColumn) -> bool:
     return any(twins) and (not all(twins) or len(twins) == 2)
 
 
-def is_identifier(field: Field, most_distinct: float) -> bool:
-    """Text that seldom repeats, or distinct whole numbers under a name such as id."""
-    named = bool(_IDENTIFIER.search(field.name))
-    if field.kind in ("date", "text") or not (
-        named or field.kind == "category" or field.name[-2:].lower() == "id"
-    ):
-        return False
-    values = field.values[~np.isnan(field.values)]
-    distinct = len(np.unique(values))
-    if field.kind == "category":
-        return seldom_repeats(distinct, len(values), most_distinct)
-    if named and len(values) and values.min() >= EXACT_BELOW:
-        # Neighbours may have been rounded to the same.
-        return seldom_repeats(distinct, len(values))
-    counts_rows = (
-        len(field.name) > len("rapid") and len(values) > 2 and (np.diff(values) == 1).all()
-    )
-    return distinct == len(values) and not (values % 1).any() and bool(named or counts_rows)
-
-
-def seldom_repeats(distinct: int, values: int, most_distinct: float = 0.5) -> bool:
-    return distinct == values > 2 or distinct > max(values * most_distinct, 20)
-
-
 def _without_blanks(column: RawColumn, known: Container[str] | None) -> RawColumn:
     """A word such as NA is a level where training, the column's type or its company says so."""
     words = column.words.unique()
@@ -245,9 +244,18 @@ def _are_names(column: RawColumn) -> bool:
 
 
 def _are_keys(column: RawColumn) -> bool:
+    """Whether whole numbers are no quantities, since they are named so or are very long."""
+    long = len(column.codes) > 0 and column.codes.str.contains(_LONG_CODE).any()
+    if not (long or names_a_key(column.name)) or np.nan_to_num(column.numbers % 1).any():
+        return False
+    # Distinct ones are left out anyway, which is quicker while they are numbers.
+    return not numbers_rows(column.name, column.numbers)
+
+
+def _are_lettered_keys(column: RawColumn) -> bool:
     """Long ones or so named, of which some have a letter: an identity card's may end in X."""
     numbers = column.numbers[~np.isnan(column.numbers)]
-    named = _IDENTIFIER.search(column.name) or (numbers >= EXACT_BELOW).all()
+    named = may_name_a_key(column.name) or (numbers >= EXACT_BELOW).all()
     return bool(named and column.words.str.contains(r"^[A-Za-z\d-]*\d{3}[A-Za-z\d-]*$").all())
 
 

@@ -9,6 +9,8 @@ from gradrace.tables.names import class_key, plain_form
 
 _LONE_LEVELS = 0.002
 BLANK_LEVEL = "(blank)"
+# It stands for the rare values of a column in which most values differ, and for new ones.
+POOLED_LEVEL = "(any other)"
 # Nobody means two things by Yes and yes.
 _TRUTHS = frozenset({"yes", "no", "true", "false"})
 _FEWEST_ROWS, _LEAST_SHARE = 3, 1 / 50
@@ -74,7 +76,7 @@ class KnownLevels:
         return spelling in self._exact
 
     def place(self, spelling: str) -> int:
-        """-1 for a level that training lacked."""
+        """A level that training lacked gets the place of the pooled one, or else -1."""
         if (at := self._exact.get(spelling)) is not None:
             return at
         if not self._alike:
@@ -87,4 +89,5 @@ class KnownLevels:
         if not places and spelling.isdecimal() and spelling[15:]:
             places = self._alike.get(class_key(repr(float(spelling))))
         same = [at for at in places or () if _form(self.names[at]) == _form(spelling)]
-        return max(same or places or [-1], key=lambda at: sum(self._shares[at : at + 1]))
+        other = self._exact.get(POOLED_LEVEL, -1)
+        return max(same or places or [other], key=lambda at: sum(self._shares[at : at + 1]))

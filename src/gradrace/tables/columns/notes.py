@@ -2,6 +2,7 @@
 
 from gradrace.tables.columns.durations import FORMS, LONG, MIXED, SHORT
 from gradrace.tables.columns.kinds import Field
+from gradrace.tables.columns.levels import POOLED_LEVEL
 from gradrace.tables.formats.amounts import TIMES
 from gradrace.tables.formats.raw import BLANK_WORDS
 from gradrace.tables.names import quoted, quoted_list
@@ -20,6 +21,10 @@ def notes_on_features(fields: list[Field], blanks: list[int]) -> list[str]:
             counts,
         ),
         *_naming("Encoded as categories", [field.name for field in categories]),
+        *_naming(
+            f"Joined the rare values into one category, {POOLED_LEVEL}",
+            [field.name for field in categories if POOLED_LEVEL in field.levels[-1:]],
+        ),
         *_blanks("Took blanks as a category of their own", categories, counts),
         *_naming("Turned dates and times into a trend and cycles", dates),
         *_naming("Hashed as words and pairs of words", [f.name for f in fields if f.bag]),
@@ -30,9 +35,14 @@ def notes_on_features(fields: list[Field], blanks: list[int]) -> list[str]:
 def notes_on_spelling(fields: list[Field]) -> list[str]:
     forms = {field.name: field.form for field in fields if field.kind == "number" and field.form}
     units = [name for name, form in forms.items() if form not in FORMS and form[0] != TIMES]
-    shares = ", and 5% as 0.05" * ("%" in forms.values())
+    shares = [name for name in units if forms[name] == "%"]
     return [
-        *_naming(f"Read as numbers without their unit{shares}", units),
+        *_naming("Read as numbers without their unit", [n for n in units if n not in shares]),
+        *_naming("Read percentages as fractions, so 5% as 0.05", shares),
+        *_naming(
+            "Took a 0 without the unit as a blank, since it lies far below the other values",
+            [field.name for field in fields if field.zero_is_blank],
+        ),
         *_naming(
             "Read forms such as 5k, 1.2万 and (40) as 5000, 12000 and -40",
             [f.name for f in fields if f.multiplied],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +15,7 @@ from gradrace.base.errors import InputError
 from gradrace.tables.columns.dates import DAY
 from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding, Floats, date_part
 from gradrace.tables.columns.kinds import Field
-from gradrace.tables.columns.levels import BLANK_LEVEL, usual_spellings
+from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL, usual_spellings
 from gradrace.tables.names import quoted
 
 MOST_LEVELS = 2_000_000
@@ -140,11 +141,20 @@ class Levels(Tally):
 
     def join_spellings(self) -> tuple[str, ...]:
         """As in a column that is read whole. Gives those that were joined to another."""
-        usual, totals = usual_spellings(self.counts), Counter[str]()
-        for spelling, level in usual.items():
+        self._merge(usual := usual_spellings(self.counts))
+        return tuple(sorted(usual.keys() - self.totals.keys()))
+
+    def pool(self, levels: Sequence[str]) -> None:
+        """Keeps these levels and the blank, and pools the others."""
+        kept = {level: level for level in (*levels, *{BLANK_LEVEL} & self.counts.keys())}
+        self._merge(kept | {name: POOLED_LEVEL for name in self.counts if name not in kept})
+
+    def _merge(self, new_names: Mapping[str, str]) -> None:
+        totals, counts = Counter[str](), Counter[str]()
+        for spelling, level in new_names.items():
             totals[level] += self.totals[spelling]
-        self.totals = totals
-        return tuple(sorted(usual.keys() - totals.keys()))
+            counts[level] += self.counts[spelling]
+        self.totals, self.counts = totals, counts
 
     def encoding(self) -> ColumnEncoding:
         self._check()

@@ -12,7 +12,7 @@ from gradrace.tables.columns.durations import SECONDS
 from gradrace.tables.columns.encoding import Floats
 from gradrace.tables.columns.kinds import Field, are_codes, as_categories, as_numbers, find_kind
 from gradrace.tables.columns.notes import notes_on_spelling
-from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.formats.raw import RawColumn, needing_every_cell
 from gradrace.tables.formats.totals import Sums
 from gradrace.tables.names import quoted, quoted_list
 
@@ -72,7 +72,8 @@ def row_weights(
 
 
 def _from_zero_up(column: RawColumn, needed: NDArray[np.bool_], name: str) -> Floats:
-    values = as_numbers(column).values
+    with needing_every_cell():
+        values = as_numbers(column).values
     if (wrong := needed & ~(values >= 0)).any():
         raise InputError(
             f"{column.place(int(wrong.argmax()))}: a {name} must be a number from 0 up."

@@ -45,6 +45,8 @@ _HOLDS_A_MULTIPLIER = re.compile(r"[万亿萬億]|^[$€£¥￥]?([kmwb千]|[mb]
 # In a column's form, between its unit and a multiplier that every cell had.
 TIMES = "×"
 _SAMPLE, _MOST_NAMES = 2000, 20
+# Numbers without the unit are exceptions if at least so many have it for each of them.
+_MARKED_FOR_A_BARE = 4
 
 
 class _Amounts(NamedTuple):
@@ -111,7 +113,20 @@ def shared_unit(column: RawColumn) -> str | None:
     if unit in UNITS or _is_money(unit) or times & _CHINESE.keys():
         return unit
     alike = 5 * (found.units == unit).sum() >= 4 * len(sample)
-    return unit if measured and alike and 4 * bare <= len(column.words) else None
+    return unit if measured and alike and _MARKED_FOR_A_BARE * bare <= len(column.words) else None
+
+
+def zero_is_placeholder(column: RawColumn, values: NDArray[np.float64], unit: str) -> bool:
+    """Whether a few bare zeros lie far below the measures that have a unit, as 0 below 74 bhp."""
+    zeros = np.count_nonzero(column.numbers == 0)
+    if (
+        unit in ("", "%")
+        or _is_money(unit)
+        or not 0 < _MARKED_FOR_A_BARE * zeros <= len(column.words)
+    ):
+        return False
+    low, high = np.fmin.reduce(marked := values[column.word_rows]), np.fmax.reduce(marked)
+    return bool(low > (high - low) / 2 > 0)
 
 
 def read_amounts(

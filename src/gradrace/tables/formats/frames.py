@@ -213,6 +213,7 @@ class FrameTable(Table):
                 kind in (pl.Categorical, pl.Enum),
                 kind == pl.Boolean,
                 kind == pl.Duration,
+                opaque=_is_opaque(kind),
                 zone=_named_zone(kind),
             )
             for at, kind in enumerate(schema.dtypes())
@@ -265,10 +266,15 @@ def _has_few_values(numbers: NDArray[np.float64]) -> bool:
     return len(np.unique(numbers[: 10 * _MOST_LABELS])) <= _MOST_LABELS
 
 
+def _is_opaque(kind: pl.DataType) -> bool:
+    """A list of words is read as text."""
+    return (kind.is_nested() and kind != pl.List(pl.String)) or kind in (pl.Binary, pl.Object)
+
+
 def _text(column: pl.Series) -> pl.Series:
-    if column.dtype in (pl.List(pl.String), pl.List(pl.Null)):
-        column = column.cast(pl.List(pl.String)).list.join(", ")
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
+    if column.dtype == pl.List(pl.String):
+        column = column.list.join(", ")
+    if _is_opaque(column.dtype):
         raise InputError(
             f"Column {quoted(column.name)} holds {column.dtype}. Save its values as plain columns."
         )

@@ -365,7 +365,9 @@ def _counts_up(row: _Row) -> bool:
 
 
 def _ambiguous_header(row: _Row) -> InputError:
-    return InputError(
+    question = (
         f"Line {row.line} ({quoted(', '.join(row.cells))}) could be column names or data. "
         f"Say which: --header {row.line} or --header none."
     )
+    mending = "If it is data, mend its words too."
+    return InputError(f"{question} {mending}" if row.words and not _counts_up(row) else question)

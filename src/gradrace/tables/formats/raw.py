@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -117,7 +118,7 @@ class RawColumn:
         cause = f"{self.place(int(rows[0]))}: {quoted(words[0])} is not {wanted}"
         if not np.isnan(self.numbers).all():
             other = self.numbers[np.isnan(self.numbers).argmin()]
-            cause += f" like {other:.15g}" * (wanted == "a number")
+            cause += f" like {other:.15g}" if wanted == "a number" else ""
         elif which is not None and not which.all():
             cause += f" like {quoted(self.words[int(which.argmin())])}"
         if look_numeric(words.head(1))[0] and (mark := self.origin.numbers.decimal):
@@ -183,6 +184,8 @@ class StrayWords(InputError):
     """`option` settles the matter, if the words do not look like values."""
 
     option = ""
+    # The message without any cure.
+    cause = ""
 
     @classmethod
     def of(cls, cause: str, words: pl.Series) -> StrayWords:
@@ -196,13 +199,22 @@ class StrayWords(InputError):
             return cls(f"{cause} Mend {'such cells' if len(words) > 1 else 'the cell'}.")
         option = " ".join(f"--missing {shlex.quote(word)}" for word in offered)
         error = cls(f"{cause} Mend the cell or, if it means that there is no value, add {option}")
-        error.option = option
+        error.option, error.cause = option, cause
         return error
 
     def or_else(self, condition: str, option: str) -> StrayWords:
         error = StrayWords(f"{self}\n{condition}, add {option}")
         error.option = self.option or option
         return error
+
+
+@contextmanager
+def needing_every_cell() -> Iterator[None]:
+    """Takes back the offer of --missing, where a blank would be refused as well."""
+    try:
+        yield
+    except StrayWords as error:
+        raise InputError(f"{error.cause} Mend the cell." if error.option else str(error)) from None
 
 
 def read_all(columns: Iterable[Callable[[], T]]) -> list[T]:

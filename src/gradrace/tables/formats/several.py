@@ -5,6 +5,7 @@ Folders may be named key=value, as Spark, Hive, Dask and Polars write them. Each
 
 import glob
 import os
+import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
@@ -60,9 +61,12 @@ def _below(folder: Path, root: Path) -> Iterator[Path]:
         elif _is_partition(entry.name):
             yield from _below(entry, root)
         else:
+            files = (file for file in entry.rglob("*") if file.is_file())
+            ending = next((file.suffix for file in files if not _is_hidden(file.name)), "")
+            pattern = shlex.quote(f"{root}/**/*{ending}")
             raise InputError(
                 f"{folder} holds the folder {entry.name}. "
-                f"Name the files with a glob, such as '{root}/**/*.csv'."
+                f"Name the files with a glob, such as {pattern}"
             )
 
 

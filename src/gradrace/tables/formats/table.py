@@ -100,6 +100,8 @@ class ColumnType:
     duration: bool = False
     # A saved data frame's index.
     index: bool = False
+    # It holds bytes, or lists that are no columns.
+    opaque: bool = False
     # Its instants come as text with an offset.
     zone: str | None = None
 
