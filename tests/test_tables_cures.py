@@ -34,8 +34,8 @@ def offers(message):
 
 
 def table(header="a,b,y", rows=ROWS, delimiter=",", **columns):
-    """y is about 2b. A column is a function of the row, or the cells that differ from its numbers."""
-    usual = {"a": lambda n: f"{n * n % 37}.5", "b": str, "y": lambda n: f"{2 * n}.{n % 3 + 1}"}
+    """y is about 2b. A column is given as a function of the row, or as the cells to change."""
+    usual = {"a": lambda n: f"{n * 7 % 41}.5", "b": str, "y": lambda n: f"{2 * n}.{n % 3 + 1}"}
 
     def cell(name, n):
         given = columns.get(name, {})

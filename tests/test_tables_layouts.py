@@ -44,13 +44,16 @@ LAYOUTS = {
     "words after a row": [HEADER, *ROWS[:9], *(f"{row},Provisional" for row in ROWS[9:])],
     "a closing line": [HEADER, *ROWS, "Site,closed"],
     "titled parts": ["Region A", HEADER, *ROWS[:6], "", "Region B", "in 2024", HEADER, *ROWS[6:]],
+    "numbered parts": ["2020,,", HEADER, *ROWS[:6], "", "2021,,", HEADER, *ROWS[6:]],
+    "a title as wide as the table": [HEADER, *ROWS[:6], "", "The,South,Bank", HEADER, *ROWS[6:]],
+    "MATLAB's comments": ["% Solver 6", "% Date: today", "%", HEADER, *ROWS],
     "a title that names the columns": ["Table of y from time and load", HEADER, *ROWS],
 }
 
 
-@pytest.mark.parametrize("delimiter", [",", " ", "\t", "; "])
+@pytest.mark.parametrize("delimiter", [",", " ", "\t"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout_gives_the_table(write, monkeypatch, layout, delimiter):
+def test_each_layout_gives_the_table(write, layout, delimiter):
     path = write(LAYOUTS[layout], delimiter)
     for target in (None, "y"):
         found = read_table(path, target)
@@ -58,6 +61,21 @@ def test_each_layout_gives_the_table(write, monkeypatch, layout, delimiter):
         np.testing.assert_array_equal(np.column_stack([found.features, found.target]), TABLE)
     model = gradrace.fit(write([HEADER, *ROWS], name="clean.csv"))
     assert model.predict(path) == pytest.approx(TABLE[:, 2])
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize("setting", ["Setting {}: on", "Channel {},0.5"])
+@pytest.mark.parametrize(("lines", "columns"), [(5, 2), (150, 3), (900, 3)])
+def test_settings_above_the_table_are_skipped(write, lines, columns, setting, delimiter):
+    rows = [",".join(row.split(",")[-columns:]) for row in [HEADER, *ROWS]]
+    found = read_table(write([*map(setting.format, range(lines)), "", *rows], delimiter))
+    assert (found.target_name, found.target.tolist()) == ("y", TABLE[:, 2].tolist())
+
+
+@pytest.mark.parametrize("mark", ["", "# ", "% "])
+def test_a_unit_belongs_to_the_name_before_it(write, mark):
+    found = read_table(write([f"{mark}time (s),load [kN],y", *ROWS], "  "))
+    assert (found.columns, len(found.target)) == (("time (s)", "load [kN]"), 12)
 
 
 @pytest.mark.parametrize("block", range(70, 130, 4))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -239,13 +238,16 @@ class Selection:
                 return as_categories(columns[at])
             return find_kind(columns[at], self.options.date_order)
 
+        def is_sound(at: int) -> bool:
+            """Whether it becomes a feature, if need be by the option that its refusal offers."""
+            try:
+                return bool(self._without_rare_levels(read(at), Field.level_counts))
+            except InputError as error:
+                return isinstance(error, StrayWords) and bool(error.option)
+
         @cache
         def has_sound_feature() -> bool:
-            for at in features:
-                with suppress(InputError):
-                    if self._without_rare_levels(read(at), Field.level_counts):
-                        return True
-            return bool(self.texts)
+            return bool(self.texts) or any(map(is_sound, features))
 
         def read_feature(at: int) -> Field:
             try:

@@ -146,7 +146,10 @@ def read_amounts(
         wanted = usual if whole or _is_money(usual) else ""
     times, has_unit = found.multipliers, (found.units != "").to_numpy()
     factors = times.replace_strict(_MULTIPLIERS, return_dtype=pl.Float64).to_numpy()
-    unread = has_unit & (found.units != wanted).to_numpy()
+    # One year is among the years, but a metre is not among the milliseconds.
+    singular = wanted.removesuffix("s")
+    spellings = [singular, f"{singular}s"] if len(singular) > 1 else [wanted]
+    unread = has_unit & ~found.units.is_in(spellings).to_numpy()
     if known and _HOLDS_A_MULTIPLIER.search(unit):
         stored = column.words.str.to_lowercase().str.replace_all(r"[-+\d.,' ]", "") == unit
         unread, factors = ~stored.to_numpy(), np.ones_like(factors)

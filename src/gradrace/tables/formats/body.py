@@ -177,11 +177,15 @@ class Body:
         return start + (int(others[-1]) + 1 if len(others) else 0)
 
     def _may_be_titles(self, records: Records) -> NDArray[np.bool_]:
-        """Which rows begin with a word, and have no other cell or the wrong number of them."""
-        alone = (records.used_lengths == 1) & (self._layout.filled > 1)
-        flags = alone | records.are_ragged(self._layout.width)
-        flags[flags] = records.select(flags).column(0).str.contains(r"\p{L}").to_numpy()
-        return np.asarray(flags)
+        """Which rows are unlike data, and begin with a word or follow an empty line."""
+        layout = self._layout
+        unlike = records.are_ragged(layout.width) | (
+            (records.used_lengths == 1) & (layout.filled > 1)
+        )
+        first, set_off = records.column(0), np.isin(records.lines - 1, records.empty_lines)
+        if 0 in layout.numeric:
+            unlike |= are_names(first) & (set_off | are_names(records.column(1)))
+        return np.asarray(unlike & (set_off | first.str.contains(r"\p{L}").to_numpy()))
 
     def _refuse_ragged(self, records: Records) -> None:
         width = self._layout.width
@@ -192,7 +196,7 @@ class Body:
         refuse_ragged_total(records.row(at), line)
         found = int(max(records.used_lengths[at], min(records.lengths[at], width)))
         if 2 * ragged.sum() > len(records) > 1:
-            cure = "Most lines differ so. Mend the header, or set --header or --delimiter."
+            cure = "Most lines differ in this way, so check that the header names each column once."
         elif found > width:
             cure = "Put double quotes around a cell that holds the delimiter, or remove the line."
         else:

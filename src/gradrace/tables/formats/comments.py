@@ -1,4 +1,4 @@
-"""Lines that begin with #, as NumPy, gnuplot and instruments write them."""
+"""Lines that begin with # or %, as NumPy, gnuplot, MATLAB and instruments write them."""
 
 import re
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from gradrace.tables.formats.raw import are_names
 _ERROR_CELL = r"^#(N/A|[A-Z/0]+[!?])$"
 # In "# of rooms" and "#1" the sign means "number".
 _MARK = re.compile(r"^#+\s*(?![#\s\d]|of\b)(?=.)")
-_TEXT = r"^#+(\s|\p{L})"
+_TEXT = r"^[#%]+(\s|\p{L})"
 _MOST_COLUMNS_CHECKED = 5
 
 
 def begin_with_mark(records: Records) -> NDArray[np.bool_]:
     first = records.column(0)
-    if not (marked := first.str.starts_with("#")).any():
+    if not (marked := first.str.contains(r"^(#|%+( |$))")).any():
         return np.zeros(len(records), bool)
     # A lone # above 1 and 2 names a column of row numbers.
     numbers_rows = (first == "#") & (first.shift(-1) == "1") & (first.shift(-2) == "2")
@@ -41,7 +41,7 @@ def are_comments(records: Records, width: int, numeric: Sequence[int]) -> NDArra
         )
     if 0 not in numeric:
         # Among labels, only a # that stands apart from its text is sure to begin a comment.
-        apart = rows.column(0).str.contains(r"^#+(\s|$)").to_numpy()
+        apart = rows.column(0).str.contains(r"^[#%]+(\s|$)").to_numpy()
         alone = (rows.used_lengths == 1) & (width > 1) & bool(numeric)
         misfit = np.where(apart, misfit | alone, (rows.lengths == 1) & (width > 1))
     comments[comments] = misfit
@@ -50,7 +50,7 @@ def are_comments(records: Records, width: int, numeric: Sequence[int]) -> NDArra
 
 def without_mark(cells: list[str], spaced: bool) -> list[str]:
     """A commented header's names. Between spaces, the mark may be a cell of its own."""
-    if spaced and cells[1:] and not cells[0].strip("#"):
+    if spaced and cells[1:] and not cells[0].strip("#%"):
         return cells[1:]
     name = _MARK.sub("", cells[0])
     if name in cells or any(cell.startswith("#") for cell in cells[1:]):

@@ -32,6 +32,7 @@ _UNIT = re.compile(
 )
 # Such as 12k, <0.5 or 7 kg, but not the units 1000 t and 1/s.
 _VALUE = re.compile(r"(?!1,?000|'?000|1/)[-+(<>]?\d[\d.,]*\D{0,4}")
+_BRACKETED = re.compile(r"\(.+\)|\[.+]")
 _YEARS = range(1800, 2101)
 _FEWEST_WORDS_IN_PROSE = 4
 
@@ -270,7 +271,7 @@ class _Sample:
             if _counts_up(first) and len(first.numbers) >= 3:
                 raise _ambiguous_header(first)
             return None
-        header = max(fitting, key=lambda row: (self._merit(row), row.filled))
+        header = max(fitting, key=lambda row: (self._merit(row), row.filled, _may_name(row)))
         words = len(header.words & self.numeric)
         if words <= len(header.numbers) and not _counts_up(header):
             raise _ambiguous_header(header)
@@ -339,6 +340,9 @@ def _read_rows(
         without_mark(cells, delimiter == SPACES) if marked else cells
         for cells, marked in zip(typed, begin_with_mark(records), strict=False)
     ]
+    commented = [cells != before for cells, before in zip(unmarked, typed, strict=True)]
+    if delimiter == SPACES:
+        unmarked = list(map(_with_units_joined, unmarked))
     head = pl.Series(list(chain(*unmarked)), dtype=pl.String)
     ends = np.cumsum(list(map(len, unmarked)))[:-1]
     flags, rows = np.split(look_numeric(head) | look_like_amounts(head), ends), []
@@ -346,13 +350,30 @@ def _read_rows(
         numbers = set(np.flatnonzero(numeric).tolist())
         named = (at for at, cell in enumerate(cells) if cell and cell.lower() not in no_names)
         words = {at for at in named if at not in numbers}
-        rows.append(_Row(int(records.lines[index]), cells, numbers, words, cells != typed[index]))
+        rows.append(_Row(int(records.lines[index]), cells, numbers, words, commented[index]))
     return rows
 
 
 def _are_units(words: list[str], share: float = 0.5) -> bool:
     units = [word for word in words if word.lower() in UNITS or _UNIT.fullmatch(word)]
     return len(units) > share * len(words)
+
+
+def _with_units_joined(cells: list[str]) -> list[str]:
+    """Between spaces, "time (s)" is one name. A row of data keeps its cells."""
+    if any(re.match(r"[-+.]?\d", cell) for cell in cells):
+        return cells
+    names = cells[:1]
+    for before, cell in pairwise(cells):
+        if _BRACKETED.fullmatch(cell) and before[:1].isalpha():
+            names[-1] += f" {cell}"
+        else:
+            names.append(cell)
+    return names
+
+
+def _may_name(row: _Row) -> bool:
+    return not row.numbers or _counts_up(row)
 
 
 def _counts_up(row: _Row) -> bool:

@@ -14,6 +14,7 @@ from gradrace.tables.formats.cells import Grid, Records, split_records
 from gradrace.tables.formats.layout import find_layout
 from gradrace.tables.formats.libsvm import Libsvm, looks_like_libsvm, parsed
 from gradrace.tables.formats.numbers import NumberReader, look_numeric, spelled_twice, wordy
+from gradrace.tables.formats.preamble import without_preamble
 from gradrace.tables.formats.table import Part, Table
 from gradrace.tables.formats.text import Block, TextReader
 from gradrace.tables.formats.totals import refuse_labelled_total, refuse_subtotals
@@ -36,11 +37,13 @@ def delimited_table(
     heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
     filled = (block for block in heads if header_line or not block.text.isspace())
     head = next(filled, Block("\n", 1))
-    blocks = chain([head], iter(reader.read_block, None))
+    rest = iter(reader.read_block, None)
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
-        return Libsvm(map(parsed, blocks))
+        return Libsvm(map(parsed, chain([head], rest)))
+    if options.header is None and not hints.headerless:
+        head = without_preamble(head, notes)
     delimiter = options.delimiter_character() or _find_delimiter(head, hints)
-    records = (split_records(block, delimiter) for block in blocks)
+    records = (split_records(block, delimiter) for block in chain([head], rest))
     found = TextTable(records, reader.share_read, delimiter, options, hints, notes)
     found.encoding = reader.encoding
     return found
@@ -101,7 +104,7 @@ class TextTable(Table):
 def _find_delimiter(head: Block, hints: Hints) -> str:
     """The delimiter that gives the most expected names, or else even rows and many numbers."""
     lines = head.text.lstrip("\ufeff\n").split("\n", _MOST_HEAD_LINES)[:_MOST_HEAD_LINES]
-    plain = [line for line in lines if not line.startswith("#")]
+    plain = [line for line in lines if not line.startswith(("#", "% "))]
     # Comments say nothing of the delimiter, unless they are all there is below the header.
     sample = _block_of(plain if sum(map(bool, plain)) > 1 and not hints.lone_text else lines)
     if hints.lone_text:
