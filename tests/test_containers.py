@@ -41,6 +41,8 @@ FORMS = {
     "lines": LINES,
     "blank lines": "\n \n" + LINES.replace("\n", "\r\n\r\n"),
     "array": ARRAY,
+    "lines that end in CR": LINES.replace("\n", "\r"),
+    "lines among remarks": f"```json\n// made by hand\n{LINES}# the end\n```\n",
     "wrapped": json.dumps({"count": 12, "meta": {"page": 1}, "data": RECORDS}, indent=1),
     "pandas' table": pd.DataFrame(RECORDS).to_json(orient="table"),
     "indented": json.dumps(RECORDS, indent=2),

@@ -24,6 +24,7 @@ _OPENING = re.compile(r'[\[\s]*\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*\[\s*[-\d"]')
 _NEXT_RECORD = re.compile(rb"\}[ \t\r]*\n\s*\{")
 # Python's json module writes a blank so. The mark before it ends a key, and begins no text.
 _NAN = re.compile(rb'(?<=[^\\\s:,\[{]":) ?NaN(?=\s*[,}])')
+_REMARK = re.compile(r"\n[ \t]*(?:#|//|```).*")
 _CURE = (
     'A table is a record such as {"x": 1, "y": 2} on each line, or an array of them. '
     'In pandas, save it with to_json(orient="records").'
@@ -36,7 +37,7 @@ def is_json(path: Path) -> bool:
         start = _first_bytes(path, _SAMPLE_BYTES)
     except GZIP_ERRORS:
         return False
-    text = start.decode(json.detect_encoding(start), "replace").lstrip()
+    text = _without_remarks(start.decode(json.detect_encoding(start), "replace"))
     if not text.startswith(("[", "{")):
         return False
     opens = bool(_OPENING.match(text))
@@ -120,13 +121,19 @@ def _as_utf8(path: Path, encoding: str | None) -> bytes:
                 f"{MOST_UNZIPPED_BYTES:,} bytes. Split it into a folder of files."
             )
         encoding = encoding or json.detect_encoding(data)
-        return data.decode(encoding).lstrip("\ufeff \t\r\n").encode()
+        return _without_remarks(data.decode(encoding)).encode()
     except GZIP_ERRORS:
         raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
     except (UnicodeError, LookupError):
         raise InputError(
             f"{path} is not {encoding} text. Name its encoding with --encoding, such as gbk."
         ) from None
+
+
+def _without_remarks(text: str) -> str:
+    """No line of JSON begins as a comment or a Markdown fence does, and no string spans lines."""
+    text = "\n" + text.lstrip("\ufeff").replace("\r", "\n")
+    return _REMARK.sub("", text).lstrip()
 
 
 def _first_bytes(path: Path, count: int) -> bytes:
