@@ -108,6 +108,12 @@ def test_a_label_may_begin_with_the_mark(write, cell, delimiter):
     assert (len(found.target), found.columns[0]) == (12, f"label={cell}")
 
 
+@pytest.mark.parametrize("header", ["#label,time,load,y", "label,time (s),load,y"])
+def test_a_header_repeats_as_it_was_typed(write, header):
+    part = [header, *(f"a,{row}" for row in ROWS)]
+    assert len(read_table(write(part * 2, " ")).target) == 24
+
+
 def test_the_mark_may_be_a_blank_or_a_name(write):
     assert len(read_table(write([HEADER, *ROWS, "#N/A,1,2"])).target) == 13
     assert read_table(write(["# of rooms,load,y", *ROWS])).columns == ("# of rooms", "load")

@@ -242,8 +242,9 @@ def _luckiest(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
     with_word = rows[np.unique(columns, return_index=True)[1]]
     first_numbers = np.isnan(part.numbers).argmin(axis=0)
     has_numbers = ~np.isnan(part.numbers[first_numbers, np.arange(len(first_numbers))])
-    words = pl.DataFrame({"row": rows, "column": columns, "word": part.words})
-    strays = words.filter(has_numbers[columns] & np.isnan(part.numbers[rows, columns]))
+    among = np.flatnonzero(has_numbers[columns])
+    among = among[np.isnan(part.numbers[rows[among], columns[among]])]
+    strays = pl.DataFrame({"row": rows[among], "column": columns[among], "word": part.words[among]})
     strays = strays.unique(["column", "word"], keep="first", maintain_order=True)
     with_stray = strays.group_by("column").head(_MOST_STRAYS)["row"].to_numpy()
     lowest = np.argpartition(lots, min(size, len(lots)) - 1)[:size]

@@ -119,7 +119,8 @@ def find_layout(
         if sample.length == len(names) + 1 and 2 * lengths.count(sample.length) > len(lengths):
             names = ["", *names] if sample.has_row_names(first) else names
         width = min(len(names), max(*lengths, *(at + 1 for at, name in enumerate(names) if name)))
-    top = [row.cells[: row.used_length] for row in (*tiers, *skipped)] if tiers else []
+    places = np.searchsorted(records.lines, [row.line for row in (*tiers, *skipped)]).tolist()
+    top = [records.row(at)[: records.used_lengths[at]] for at in places] if tiers else []
     return Layout(
         names[:width] or None,
         width,
