@@ -292,3 +292,14 @@ def test_a_projected_map_passes_through_the_optimum(tmp_path):
     ground, star = data["grounds"][chart["ground"]], chart["points"][0]
     row, column = (np.abs(np.subtract(ground[key], star[key][0])).argmin() for key in "yx")
     assert ground["heights"][row][column] < np.quantile(ground["heights"], 0.03)
+
+
+def test_a_narrow_peak_is_drawn_to_its_top(monkeypatch, tmp_path):
+    drawn = []
+    monkeypatch.setattr(
+        "gradrace.api.pictures.save_figure", lambda charts, *_: drawn.extend(charts)
+    )
+    x = np.arange(30_000.0)
+    y = 50 * np.exp(-((x - 12_345) ** 2) / 8) + np.random.default_rng(0).normal(size=len(x))
+    gradrace.fit((x, y), formula="y = a*exp(-(x-m)^2/(2s^2))", report=tmp_path / "a.png")
+    assert drawn[0].lines[-1].y.max() == pytest.approx(50, abs=2)

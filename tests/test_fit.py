@@ -243,3 +243,9 @@ def test_a_named_optimizer_gets_an_honest_verdict(data_dir):
     assert (model.verdict, model.loss) == ("slow", pytest.approx(57.3397, rel=1e-6))
     with pytest.raises(gradrace.FitError, match="diverged"):
         gradrace.fit(data_dir / "boston_house_prices.csv", lr=1e-4, **options)
+
+
+def test_a_page_says_which_class_its_coefficients_favour(tmp_path):
+    labels = np.where(Y > 2, "yes", "no")
+    gradrace.fit((RAW, labels), report=tmp_path / "a.html", optimizer="gd", lr=0.1, steps=5)
+    assert "log-odds of yes against no" in (tmp_path / "a.html").read_text("utf-8")

@@ -125,7 +125,8 @@ def test_one_column_of_noise_keeps_its_least_squares_slope_and_error():
 @pytest.mark.parametrize("tiny", ["x", "y"])
 def test_values_too_small_to_square_are_refused(tiny):
     table = pl.DataFrame({"x": np.arange(12.0), "y": np.arange(12.0) ** 2})
-    with pytest.raises(gradrace.InputError, match=f"'{tiny}' differ by less than 1e-140"):
-        gradrace.fit(table.with_columns(pl.col(tiny) * 1e-170))
+    for formula in (None, "y = a*x + b"):
+        with pytest.raises(gradrace.InputError, match=f"'{tiny}' differ by less than 1e-140"):
+            gradrace.fit(table.with_columns(pl.col(tiny) * 1e-170), formula=formula)
     slope = gradrace.fit(table.with_columns(pl.col(tiny) * 1e-130)).coef["x"]
     assert slope == pytest.approx(11 * (1e130 if tiny == "x" else 1e-130), rel=1e-9, abs=0)

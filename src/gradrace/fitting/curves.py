@@ -23,7 +23,7 @@ from gradrace.notation.equation import left_name, parse_equation
 from gradrace.options import Options
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.supervised import task_for
-from gradrace.rows.arrays import LARGEST_VALUE, check_finite
+from gradrace.rows.arrays import LARGEST_VALUE, check_finite, check_range
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.measurements import Measurements
 from gradrace.tables.schema import Schema
@@ -73,6 +73,9 @@ class CurveData:
             if not max(-values.min(), values.max()) <= LARGEST_VALUE:
                 row = np.atleast_2d(np.abs(values) <= LARGEST_VALUE).all(axis=0).argmin()
                 raise InputError(f"{self._row(int(row), True)}: {side} has no usable value there.")
+        check_range(self.equation.left, left)
+        for name, column in zip(self.equation.columns, rows.columns, strict=True):
+            check_range(name, column)
         self.sample = Sample(rows.columns, left, rows.weights, rows.counts)
 
     @cached_property

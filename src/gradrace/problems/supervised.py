@@ -14,7 +14,7 @@ from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.losses import LOSSES
 from gradrace.problems.network import NetworkProblem
-from gradrace.rows.arrays import LARGEST_VALUE, SMALLEST_RANGE, check_finite
+from gradrace.rows.arrays import LARGEST_VALUE, SMALLEST_RANGE, check_finite, check_range
 from gradrace.rows.dense import DenseRows
 from gradrace.rows.rows import Chunk, Rows, wider
 from gradrace.rows.scaling import Moments, Scaling
@@ -164,18 +164,11 @@ def check_ranges(rows: Rows, names: Names) -> None:
         suspects = np.unique(np.concatenate(list(rows.map(_columns_with_tiny_entries))))
     else:
         suspects = np.flatnonzero(_is_near_zero(rows.moments))
-    ranges = {}
     if len(suspects):
         extremes = reduce(wider, rows.map(partial(Chunk.own_extremes, among=suspects.tolist())))
-        ranges = dict(zip(suspects.tolist(), np.ptp(extremes, axis=0), strict=True))
-    tiny = [names.columns[at] for at, size in ranges.items() if 0 < size < SMALLEST_RANGE]
-    if 0 < np.ptp(rows.first.targets) < SMALLEST_RANGE:
-        tiny.append(names.target)
-    if tiny:
-        raise InputError(
-            f"the values of {tiny[0]!r} differ by less than {SMALLEST_RANGE:g}, which is too "
-            "little to compute with. Write them in a smaller unit."
-        )
+        for at, column in zip(suspects.tolist(), extremes.T, strict=True):
+            check_range(names.columns[at], column)
+    check_range(names.target, rows.first.targets)
 
 
 def _is_near_zero(moments: Moments) -> Array:

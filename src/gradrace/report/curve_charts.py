@@ -28,32 +28,41 @@ def fit_charts(data: CurveData) -> list[Chart]:
     if len(rows.columns) > 1:
         scope = counted(len(rows), "rows")
         return [predicted_against_actual(rows.targets, fitted, equation.left, scope), residuals]
-    chart = data_chart("The fitted curve", across[0], rows.targets, (across[1], equation.left))
-    x = places_along(chart, across[0], _ALONG)
+    return [_curve_chart(data, fitted), residuals]
+
+
+def _curve_chart(data: CurveData, fitted: Array) -> Chart:
+    model, rows, equation = data.model, data.sample, data.equation
+    names = equation.columns[0], equation.left
+    chart = data_chart("The fitted curve", rows.columns[0], rows.targets, names)
+    x = _with_extremes(places_along(chart, rows.columns[0], _ALONG), rows.columns[0], fitted)
     y, chart.legend = model.predict(x[:, None]), True
-    if model.freedom:
-        low, high = model.interval(x[:, None], LEVEL, _weights_along(rows, x))
-        edges, label = Style(BLUE, "dot"), f"{LEVEL:.0%} of new rows"
-        chart.lines += [Line(x, end, edges, label, width=0.9) for end in (low, high)]
-        shown = np.nanquantile([low, high], [0.02, 0.98])
-        chart.y = Axis(
-            chart.y.title,
-            with_margin(
-                np.append(
-                    rows.targets,
-                    np.clip(
-                        shown, *np.add(chart.y.limits, np.array([-1, 1]) * np.ptp(chart.y.limits))
-                    ),
-                )
-            ),
-        )
-        low, high = model.confidence_band(x[:, None], LEVEL)
-        chart.lines.append(
-            Line(x, y, Style(BLUE), f"the fit, in its {LEVEL:.0%} band", band=(low, high))
-        )
-    else:
+    if not model.freedom:
         chart.lines.append(Line(x, y, Style(BLUE), "the fit"))
-    return [chart, residuals]
+        return chart
+    ends = model.interval(x[:, None], LEVEL, _weights_along(rows, x))
+    edges, label = Style(BLUE, "dot"), f"{LEVEL:.0%} of new rows"
+    chart.lines += [Line(x, end, edges, label, width=0.9) for end in ends]
+    # The axis makes room for the interval, but at most triples.
+    (bottom, top), shown = chart.y.limits, np.nanquantile(ends, [0.02, 0.98])
+    shown = shown.clip(2 * bottom - top, 2 * top - bottom)
+    chart.y = Axis(chart.y.title, with_margin(np.append(rows.targets, shown)))
+    low, high = model.confidence_band(x[:, None], LEVEL)
+    label = f"the fit, in its {LEVEL:.0%} band"
+    chart.lines.append(Line(x, y, Style(BLUE), label, band=(low, high)))
+    return chart
+
+
+def _with_extremes(grid: Array, x: Array, fitted: Array) -> Array:
+    """Adds the rows where the curve is lowest and highest between two places of the grid.
+
+    A narrow peak or a fast wave would otherwise fall between them.
+    """
+    inside = np.flatnonzero(x >= grid[0])
+    gaps = np.searchsorted(grid, x[inside])
+    order = np.lexsort((fitted[inside], gaps))
+    firsts = np.flatnonzero(np.diff(gaps[order], prepend=-1))
+    return np.union1d(grid, x[inside[order[np.append(firsts, firsts - 1)]]])
 
 
 def _weights_along(rows: Sample, x: Array) -> Array | None:

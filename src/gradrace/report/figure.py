@@ -99,6 +99,9 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
         getattr(ax, f"set_{name}label")(_short(axis.title), **as_text(axis.title))
         if axis.log:
             ax.set(**{f"{name}scale": "log"})
+        elif name == "x" and max(map(abs, axis.limits)) >= 1e5:
+            # Matplotlib takes every label to be short, so long numbers would run together.
+            ax.locator_params("x", nbins=5)
         if axis.ticks:
             labels = [_short(label, 16) for label in axis.ticks.values()]
             getattr(ax, f"set_{name}ticks")(list(axis.ticks), labels, **as_text("".join(labels)))

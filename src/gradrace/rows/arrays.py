@@ -118,6 +118,15 @@ def as_targets(values: Any, rows: int) -> Array:
     return targets
 
 
+def check_range(name: str, values: Array) -> None:
+    """Refuses values that differ so little that the squares of their differences underflow."""
+    if 0 < float(values.max()) - float(values.min()) < SMALLEST_RANGE:
+        raise InputError(
+            f"the values of {name!r} differ by less than {SMALLEST_RANGE:g}, which is too little "
+            "to compute with. Write them in a smaller unit."
+        )
+
+
 def check_finite(name: str, table: Any, columns: Sequence[str] = ()) -> None:
     """Names the first value that training cannot use."""
     cells = table.data[:, None] if is_sparse(table) else table
