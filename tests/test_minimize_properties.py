@@ -119,6 +119,13 @@ def test_a_narrow_way_down_is_not_missed(fun, bounds):
     assert race.runs[0].verdict != "minimum"
 
 
+@pytest.mark.parametrize("seed", [260, 697, 928])
+def test_a_saddle_that_is_too_shallow_to_see_is_no_minimum(seed):
+    problem = Disguised.of("wells", seed)
+    result = gradrace.minimize(problem, problem.start)
+    assert not result.success or problem.distance(result.x) < 1e-4
+
+
 def test_a_ramp_does_not_use_up_the_steps():
     result = gradrace.minimize(lambda x: 1e-3 * x[0], [1.0], jac=lambda x: [1e-3])
     assert result.verdict == "unbounded" and result.nfev < 2000

@@ -41,6 +41,8 @@ class _Model:
                 both = here.rises(axes[:, :at] + axes[:, at, None])
                 self.hessian[at, :at] = self.hessian[:at, at] = both - ahead[:at] - ahead[at]
         self.curvatures = np.abs(self.hessian.diagonal())
+        (scales,), (self._eigenvalues,), (self.eigenvectors,) = spectra(self.hessian[None])
+        self._conjugate = scales[:, None] * self.eigenvectors
 
     def jac_after(self, move: Array) -> Array:
         function = self._here.function
@@ -53,14 +55,9 @@ class _Model:
             return self.jac_after(np.zeros(len(self.axes)))
         return np.asarray((self._here.rises(self.axes) - self._here.rises(-self.axes)) / 2)
 
-    @cached_property
-    def _spectrum(self) -> tuple[Array, Array]:
-        (scales,), (eigenvalues,), (vectors,) = spectra(self.hessian[None])
-        return eigenvalues, scales[:, None] * vectors
-
     @property
     def lowest_eigenvalue(self) -> float:
-        return float(self._spectrum[0][0])
+        return float(self._eigenvalues[0])
 
     @property
     def is_definite(self) -> bool:
@@ -76,12 +73,11 @@ class _Model:
     @cached_property
     def whitened(self) -> Array:
         """Conjugate steps, the flattest first, along each of which the curvature is `level`."""
-        eigenvalues, vectors = self._spectrum
-        return np.asarray(vectors * np.sqrt(self.level / np.abs(eigenvalues).clip(1e-6)))
+        lengths = np.sqrt(self.level / np.abs(self._eigenvalues).clip(1e-6))
+        return np.asarray(self._conjugate * lengths)
 
     def newton_step(self, slopes: Array) -> Array:
-        eigenvalues, vectors = self._spectrum
-        return np.asarray(-vectors @ (slopes @ vectors / eigenvalues))
+        return np.asarray(-self._conjugate @ (slopes @ self._conjugate / self._eigenvalues))
 
 
 def curved_bottom(here: Vicinity) -> Bottom | None:
@@ -190,14 +186,7 @@ def _doubt_of_values(here: Vicinity, model: _Model) -> Array | None:
 
     They do so at a kink, where the Hessian is singular, and where the gradient is wrong.
     """
-    size = len(model.hessian)
-    # A given gradient has been checked in every direction, and only needs to match the values.
-    singles, mixes = (1, min(size, 2)) if here.function.has_jac else (size, 1)
-    weights = np.random.default_rng(0).normal(size=(size, mixes)) / size**0.5
-    ways = _PROBE * model.whitened @ np.hstack([np.eye(size, singles), weights])
-    # At the distance of the model's own steps, any even function would agree with it.
-    lengths = np.abs(ways).max(axis=0)
-    ways *= np.where(lengths < 1, np.fmin(lengths, 0.5), np.fmax(lengths, 2)) / lengths
+    ways = _probes(model, here.function.has_jac)
     moves = model.axes @ ways
     ahead, behind = here.rises(moves), here.rises(-_BACK * moves)
     from_curvature = (behind + _BACK * ahead) / (_BACK + _BACK**2)
@@ -208,5 +197,28 @@ def _doubt_of_values(here: Vicinity, model: _Model) -> Array | None:
     return np.asarray((np.abs(moves) * offsets).max(axis=1))
 
 
+def _probes(model: _Model, has_jac: bool) -> Array:
+    """The directions in which to compare the values with the model, in units of its steps."""
+    size = len(model.hessian)
+    mixes = np.random.default_rng(0).normal(size=(size, min(size, 2))) / size**0.5
+    flattest = np.eye(size, 1)
+    if has_jac:
+        # The gradient has been checked in every direction, and only needs to match the values.
+        weights = [flattest, mixes]
+    else:
+        # Turning the eigenvectors back gives a probe near each axis. Where eigenvalues are equal,
+        # the eigenvectors themselves would mix a flat axis with others, and hide it.
+        weights = [
+            model.eigenvectors.T,
+            flattest if model.lowest_eigenvalue < 0.5 else mixes[:, :1],
+        ]
+    ways = _PROBE * model.whitened @ np.hstack(weights)
+    # At the distance of the model's own steps, any even function would agree with it.
+    lengths = np.abs(ways).max(axis=0)
+    return np.asarray(
+        ways * np.where(lengths < 1, np.fmin(lengths, 0.5), np.fmax(lengths, 2)) / lengths
+    )
+
+
 def _is_about_one(ratios: Array) -> bool:
-    return bool(((ratios > 0.7) & (ratios < 1.4)).all())
+    return bool(((ratios > 0.8) & (ratios < 1.25)).all())

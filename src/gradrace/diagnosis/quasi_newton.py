@@ -39,7 +39,8 @@ def _lengths_at_start(function: PythonFunction, share: float) -> Array:
     """Where the bottom is flat, its own curvature says nothing of the variables' scales."""
     start = Vicinity(function, share)
     start.measure_lengths()
-    return start.lengths
+    # A large constant stretches the measured lengths, so the start's own size caps them.
+    return np.where(function.start, np.fmin(start.lengths, np.abs(function.start)), start.lengths)
 
 
 class QuasiNewton:

@@ -149,10 +149,16 @@ class _Ellipsoid:
         def rise(direction: Array) -> float:
             return float(np.nan_to_num(self._rises(_on_sphere(direction[:, None]))[0] / height))
 
-        if self._size > 1:
-            options = {"eps": 1e-3, "gtol": 1e-3, "maxiter": 10 * self._size}
-            start = minimize(rise, start, method="BFGS", options=options).x
-        return _on_sphere(start[:, None])
+        if self._size == 1:
+            return start[:, None]
+        options = {"eps": 1e-3, "gtol": 1e-3, "maxiter": 10 * self._size}
+        found = minimize(rise, start, method="BFGS", options=options)
+        if not found.success and found.fun > _LOWEST_WALL:
+            # Gradients stall where kinks meet, but a simplex goes on.
+            simplex = _on_sphere(found.x) + 0.2 * np.eye(self._size + 1, self._size, -1)
+            options = {"initial_simplex": simplex, "adaptive": True, "xatol": 1e-2, "fatol": 1e-3}
+            found = minimize(rise, found.x, method="Nelder-Mead", options=options)
+        return _on_sphere(found.x[:, None])
 
     def _is_resolved(self) -> bool:
         """Whether even its thinnest width spans many floating-point numbers."""
