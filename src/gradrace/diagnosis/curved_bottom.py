@@ -177,8 +177,9 @@ def _jac_is_linear(model: _Model) -> bool:
 
     It does not where the Hessian vanishes at the point, as for a cube.
     """
-    slopes = model.jac_after(model.axes @ model.whitened.sum(axis=1) * -_JAC_PROBE)
-    return _is_about_one(-slopes @ model.whitened / model.level / _JAC_PROBE)
+    shares = _JAC_PROBE * _away_from_steps(_JAC_PROBE * model.whitened)
+    slopes = model.jac_after(-model.axes @ model.whitened @ shares)
+    return _is_about_one(-slopes @ model.whitened / model.level / shares)
 
 
 def _doubt_of_values(here: Vicinity, model: _Model) -> Array | None:
@@ -213,11 +214,16 @@ def _probes(model: _Model, has_jac: bool) -> Array:
             flattest if model.lowest_eigenvalue < 0.5 else mixes[:, :1],
         ]
     ways = _PROBE * model.whitened @ np.hstack(weights)
-    # At the distance of the model's own steps, any even function would agree with it.
+    return np.asarray(ways * _away_from_steps(ways))
+
+
+def _away_from_steps(ways: Array) -> Array:
+    """Factors that make each probe clearly shorter or longer than the model's own steps.
+
+    At the same distance, any even function would agree with the model.
+    """
     lengths = np.abs(ways).max(axis=0)
-    return np.asarray(
-        ways * np.where(lengths < 1, np.fmin(lengths, 0.5), np.fmax(lengths, 2)) / lengths
-    )
+    return np.asarray(np.where(lengths < 1, np.fmin(lengths, 0.5), np.fmax(lengths, 2)) / lengths)
 
 
 def _is_about_one(ratios: Array) -> bool:

@@ -22,6 +22,8 @@ _EVEN, _SETTLED = 4, 0.05
 # The lowest point of the wall must rise by this share of the highest.
 _LOWEST_WALL = 0.01
 _SAMPLES_PER_VARIABLE, _SEARCHES = 8, 3
+# A thinner ellipsoid would show only the rounding of its points.
+_FEWEST_SPACINGS = 30
 
 
 def walled_bottom(here: Vicinity) -> Bottom | None:
@@ -115,7 +117,7 @@ class _Ellipsoid:
         self.axes /= (2 * self.extent / self._here.tolerance()).max()
 
     def encloses_minimum(self) -> bool:
-        if not self._is_resolved():
+        if not self._resolution() > _FEWEST_SPACINGS:
             return False
         directions = np.hstack([np.eye(self._size), -np.eye(self._size)])
         if self._size > 1:
@@ -125,6 +127,8 @@ class _Ellipsoid:
         rises = self._rises(directions)
         least = max(_LOWEST_WALL * rises.max(), self._here.rounding)
         if not (np.isfinite(rises).all() and rises.min() > least):
+            return False
+        if self._is_on_a_ridge(rises.max()):
             return False
         if self._here.function.has_jac and not self._is_level_by_jac(rises.max()):
             return False
@@ -160,11 +164,17 @@ class _Ellipsoid:
             found = minimize(rise, found.x, method="Nelder-Mead", options=options)
         return _on_sphere(found.x[:, None])
 
-    def _is_resolved(self) -> bool:
-        """Whether even its thinnest width spans many floating-point numbers."""
+    def _is_on_a_ridge(self, height: float) -> bool:
+        """Whether it curves downwards at the centre, as between two wells inside the wall."""
+        inner = np.hstack([np.eye(self._size) / 4**power for power in range(1, 7)])
+        noise = self._here.rounding + height / self._resolution()
+        return bool((self._mean_rises(inner) < -noise).any())
+
+    def _resolution(self) -> float:
+        """How many floating-point numbers its thinnest width spans."""
         spacing = np.fmax(EPS * np.abs(self._here.point), EPS * self.extent)[self._free, None]
         in_spacings = self.axes[self._free] / spacing
-        return bool(np.isfinite(in_spacings).all() and np.linalg.norm(in_spacings, -2) > 30)
+        return float(np.linalg.norm(in_spacings, -2)) if np.isfinite(in_spacings).all() else 0.0
 
 
 def _on_sphere(directions: Array) -> Array:
