@@ -20,6 +20,13 @@ def test_a_network_scores_chance_on_coin_flips():
     assert np.mean([score["log_loss"] for score in scores]) > np.log(2)
 
 
+def test_the_winner_of_a_race_is_scored_as_a_fit_is():
+    rng = np.random.default_rng(0)
+    rows, options = (rng.normal(size=(60, 5)), rng.random(60) < 0.5), {"hidden": 16, "budget": 3}
+    raced = gradrace.race(rows, **options, **QUICK).winner.model
+    assert raced.score == gradrace.fit(rows, **options, **QUICK).score and raced.score["rows"] == 48
+
+
 def test_a_networks_intervals_cover_their_share():
     rng, shares = np.random.default_rng(0), []
     for _ in range(8):

@@ -248,3 +248,10 @@ def test_a_category_named_total_is_data(tmp_path):
 @pytest.mark.parametrize("name", ["minutes_on_phone", "销量_手机"])
 def test_quantities_with_a_like_name_stay(column, name):
     assert list(column([5, 9, 70, 31], name)[0]) == [name]
+
+
+def test_a_few_recurring_names_that_begin_with_numbers_are_levels(tmp_path):
+    styles = ["1Story"] * 30 + ["2Story"] * 20 + ["1.5Fin", "1.5Unf", "SLvl"] * 3
+    lines = [f"{style},{at}" for at, style in enumerate(styles)]
+    (path := tmp_path / "a.csv").write_text("\n".join(["style,price", *lines]))
+    assert sorted(read_table(path).columns) == sorted({f"style={style}" for style in styles})

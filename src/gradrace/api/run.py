@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from gradrace.fitting.curves import CurveData
     from gradrace.tables.schema import Schema
 
-Models = Callable[[Record, Verdict], Any]
+Models = Callable[[Outcome, Record], Any]
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,17 @@ class RunModels:
     schema: Schema | None
     notes: list[str]
 
-    def __call__(self, run: Record, verdict: Verdict) -> Model:
+    def __call__(self, outcome: Outcome, run: Record) -> Model:
         from gradrace.fitting.findings import Findings
+        from gradrace.fitting.network_scores import MANY_HELD_OUT
         from gradrace.fitting.training import Trained
         from gradrace.report.fit_text import summarise
 
-        findings = Findings.of(Trained.by(self.problem, run, verdict))
+        trained = Trained.by(self.problem, run, outcome.diagnosis.verdict(run))
+        # Many held-out rows hardly flatter the run that they chose, and training again takes long.
+        if outcome.network and self.problem.held_out_rows < MANY_HELD_OUT:
+            trained = trained.scored_afresh(outcome, "rows")
+        findings = Findings.of(trained)
         return self._model(findings.model, summarise(findings, [*self.notes, *findings.warnings()]))
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
@@ -59,13 +64,14 @@ class RunModels:
         return Model(numbers, self._schema, summary)
 
 
-def curve_model(data: CurveData, notes: list[str], run: Record, verdict: Verdict) -> Model:
+def curve_model(data: CurveData, notes: list[str], outcome: Outcome, run: Record) -> Model:
     """A run's own values. Errors and intervals belong to the best fit, which `fit` gives."""
     from gradrace.api.model import Model
     from gradrace.report.curve_text import summary_at
 
     point = data.problem.params_of(run.position)
     summary = summary_at(data, point, float(data.curve.misfits(point[None], data.sample)[0]), notes)
+    verdict = outcome.diagnosis.verdict(run)
     summary |= {"verdict": verdict.name, "reason": verdict.reason}
     return Model(data.model_at(point), data.schema, summary)
 
@@ -157,7 +163,7 @@ class Run:
         """What it learnt from data. None if it diverged, or if a network lost to another run."""
         if not self._models or self._record.diverged or self._record.learnt is None:
             return None
-        return self._models(self._record, self._verdict)
+        return self._models(self._outcome, self._record)
 
     @property
     def code(self) -> str:

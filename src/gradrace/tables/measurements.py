@@ -1,7 +1,7 @@
 """The columns that a formula names, read as numbers."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ def read_measurements(
     usable = _complete(fields, usable_rows(answers, weights, notes), notes)
     schema = Schema(
         answers.name,
-        [ColumnEncoding(field.name, "number", field.form, fills=[0.0]) for field in fields],
+        [replace(ColumnEncoding.like(field), fills=[0.0]) for field in fields],
         weight=None if weight is None else columns.names[weight],
         width=None if table.header else table.width,
         missing=list(reading.missing),

@@ -240,7 +240,9 @@ def _are_names(column: RawColumn) -> bool:
     few = len(words) <= min(_MOST_STRAY_WORDS, len(column.words) // 2)
     if not (few and np.isnan(column.numbers).all()):
         return False
-    return bool(words.str.contains(r"\d").all() and not look_numeric(words).any())
+    # Amounts with a stray word have few kinds of lettering, unlike 1Story, 1.5Fin and SLvl.
+    is_varied = words.str.replace_all(r"[\d.,\s]", "").str.to_lowercase().n_unique() > 3
+    return bool((is_varied or words.str.contains(r"\d").all()) and not look_numeric(words).any())
 
 
 def _are_keys(column: RawColumn) -> bool:
