@@ -120,7 +120,7 @@ def test_a_narrow_way_down_is_not_missed(fun, bounds):
 
 
 @pytest.mark.parametrize("with_jac", [False, True])
-@pytest.mark.parametrize("seed", [260, 697, 812, 920, 928])
+@pytest.mark.parametrize("seed", [260, 697, 812, 920, 928, 1828])
 def test_the_ridge_between_two_close_wells_is_no_minimum(seed, with_jac):
     result = minimized(problem := Disguised.of("wells", seed), with_jac)
     assert not result.success or problem.distance(result.x) < 1e-4

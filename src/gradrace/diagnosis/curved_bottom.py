@@ -211,7 +211,7 @@ def _probes(model: _Model, has_jac: bool) -> Array:
         # the eigenvectors themselves would mix a flat axis with others, and hide it.
         weights = [
             model.eigenvectors.T,
-            flattest if model.lowest_eigenvalue < 0.5 else mixes[:, :1],
+            flattest if model.lowest_eigenvalue < 0.9 else mixes[:, :1],
         ]
     ways = _PROBE * model.whitened @ np.hstack(weights)
     return np.asarray(ways * _away_from_steps(ways))
