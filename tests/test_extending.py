@@ -21,23 +21,26 @@ class Signs(Rule):
     def update(self, param, grad, state, lr, t):
         return param - lr * sign(grad)
 '''
-LOSS = """
+LOSS = '''
 
-def _soft(score, target):
-    error, delta = score - target, variable("delta")
-    root = (1 + (error / delta) ** 2) ** 0.5
-    return Row(2 * delta**2 * (root - 1), 2 * error / root, 2 / root**3)
+class Soft(RowLoss):
+    """A smooth Huber loss."""
 
+    link, degree, start_curvature = IDENTITY, 2.0, 2.0
+    estimates_delta = True
 
-LOSSES["soft"] = Loss("soft", "A smooth Huber loss", 2.0, _soft, "value")
-"""
+    def row(self, score, target, delta):
+        error = score - target
+        root = (1 + (error / delta) ** 2) ** 0.5
+        return Row(2 * delta**2 * (root - 1), 2 * error / root, 2 / root**3)
+'''
 
 
 @pytest.fixture(scope="module")
 def extended(tmp_path_factory):
     folder = tmp_path_factory.mktemp("extended")
     package = shutil.copytree(Path(gradrace.__file__).parent, folder / "gradrace")
-    for name, more in (("rules/classic.py", RULE), ("problems/losses.py", LOSS)):
+    for name, more in (("rules/classic.py", RULE), ("losses/catalog.py", LOSS)):
         with (package / name).open("a") as file:
             file.write(more)
     return str(folder)

@@ -164,8 +164,10 @@ def list_command(as_json: Json = False) -> None:
 
 def _sections() -> dict[str, dict[str, dict[str, Any]]]:
     from gradrace.engine.solvers import SOLVERS
+    from gradrace.losses.catalog import (
+        all_losses,
+    )
     from gradrace.problems.catalog import FORMULAS, TABLES
-    from gradrace.problems.losses import LOSSES
     from gradrace.rules.catalog import RULES
     from gradrace.rules.rule import Rule
     from gradrace.rules.schedules import SCHEDULES, Schedule
@@ -182,7 +184,10 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
         "optimizers": {name: entry(rule, Rule) for name, rule in RULES.items()},
         "yardsticks": {name: {"about": about(s), "settings": {}} for name, s in SOLVERS.items()},
         "schedules": {name: entry(schedule, Schedule) for name, schedule in SCHEDULES.items()},
-        "losses": {name: {"about": loss.about, "task": loss.task} for name, loss in LOSSES.items()},
+        "losses": {
+            name: {"about": about(loss), "task": loss.link.task}
+            for name, loss in all_losses().items()
+        },
         "formulas": {name: formula._asdict() for name, formula in FORMULAS.items()},
         "tables": {name: {"about": t.about, "task": t.task} for name, t in TABLES.items()},
     }

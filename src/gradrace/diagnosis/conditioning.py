@@ -45,15 +45,15 @@ def _by_matrix(problem: LinearProblem) -> tuple[Array, Array]:
         as_trained = problem.training.scaling
         raw = root[:, :-1] * spreads + np.outer(root[:, -1], scaling.centres - as_trained.centres)
         root = np.column_stack([raw * as_trained.factors, root[:, -1]])
-    bend = 1 / problem.outputs if problem.loss.program is None else problem.loss.curvature
+    curvature = problem.loss.start_curvature_of(problem.outputs)
     _, sizes, axes = np.linalg.svd(root, full_matrices=False)
     sizes, axes = sizes[:rank], axes[:rank]
     penalised = axes * np.sqrt(problem.objective.penalties)
     if penalised.any():
-        stacked = np.vstack([np.diag(sizes), penalised.T / bend**0.5])
+        stacked = np.vstack([np.diag(sizes), penalised.T / curvature**0.5])
         _, sizes, turn = np.linalg.svd(stacked, full_matrices=False)
         axes = turn @ axes
-    return bend * np.maximum(sizes, 1e-150 * sizes[0]) ** 2, axes
+    return curvature * np.maximum(sizes, 1e-150 * sizes[0]) ** 2, axes
 
 
 def _by_products(problem: LinearProblem) -> tuple[Array, Array]:

@@ -19,8 +19,8 @@ LinearSolver = Callable[[Callable[[Array], Array], Array, Array, float], tuple[A
 
 def lasso_move(objective: Objective, weights: Array, gradient: Array) -> tuple[Array, bool]:
     """The step, and whether it took in every weight that wants to move."""
-    thresholds = np.broadcast_to(objective.thresholds, weights.shape)
-    excess = np.where((weights != 0) | (thresholds == 0), np.inf, np.abs(gradient) - thresholds)
+    l1_weights = np.broadcast_to(objective.l1_weights, weights.shape)
+    excess = np.where((weights != 0) | (l1_weights == 0), np.inf, np.abs(gradient) - l1_weights)
     room = min(max(2 * np.isinf(excess).sum(), _FEWEST_CANDIDATES), MOST_ACTIVE, excess.size)
     among = np.zeros(weights.shape, bool)
     among.flat[np.argsort(-excess, axis=None, kind="stable")[:room]] = True
@@ -28,7 +28,7 @@ def lasso_move(objective: Objective, weights: Array, gradient: Array) -> tuple[A
     tie = _TIE * (hessian.diagonal().mean() or 1.0)
     linear = gradient[among] - hessian @ weights[among]
     hessian[np.diag_indices(room)] += tie
-    goal, move = _solve(hessian, linear, thresholds[among], weights[among]), np.zeros(weights.shape)
+    goal, move = _solve(hessian, linear, l1_weights[among], weights[among]), np.zeros(weights.shape)
     move[among] = goal - weights[among]
     return move, not (excess[~among] > 0).any()
 
@@ -40,18 +40,18 @@ def wide_lasso_move(
 
     Also says whether the slope that is left has fallen to the share `accuracy`.
     """
-    product, thresholds = objective.hessian_product(weights), objective.thresholds
-    bends = objective.diagonal(weights)
-    diagonal = bends + bends[:, -1].mean() / 100 + objective.penalties + 1e-18
+    product, l1_weights = objective.hessian_product(weights), objective.l1_weights
+    curvatures = objective.diagonal(weights)
+    diagonal = curvatures + curvatures[:, -1].mean() / 100 + objective.penalties + 1e-18
     point, slopes, goal, damping = weights, gradient, None, _FIRST_DAMPING
     for _ in range(_MOST_ROUNDS):
-        at_zero = np.sign(slopes) * np.maximum(np.abs(slopes) - thresholds, 0)
-        steepest = np.where(point != 0, slopes + thresholds * np.sign(point), at_zero)
+        at_zero = np.sign(slopes) * np.maximum(np.abs(slopes) - l1_weights, 0)
+        steepest = np.where(point != 0, slopes + l1_weights * np.sign(point), at_zero)
         left = float((steepest**2 / diagonal).sum())
         if left <= (goal := goal or max(accuracy**2 * left, 1e-28)):
             return point - weights, True
         signs = np.where(point != 0, np.sign(point), -np.sign(steepest))
-        free = (signs != 0) | (thresholds == 0)
+        free = (signs != 0) | (l1_weights == 0)
 
         def damped(move: Array, free: Array = free, damping: float = damping) -> Array:
             return np.asarray(free * product(move) + damping * diagonal * move)
@@ -59,26 +59,26 @@ def wide_lasso_move(
         direction = solve(damped, -steepest, diagonal, 0.2)[0]
         for length in 0.5 ** np.arange(40):
             trial = point + length * direction
-            trial[(trial * signs < 0) & (thresholds > 0)] = 0
-            bent, growth = product(trial - point), np.abs(trial) - np.abs(point)
-            if ((slopes + bent / 2) * (trial - point) + thresholds * growth).sum() < 0:
+            trial[(trial * signs < 0) & (l1_weights > 0)] = 0
+            curved, growth = product(trial - point), np.abs(trial) - np.abs(point)
+            if ((slopes + curved / 2) * (trial - point) + l1_weights * growth).sum() < 0:
                 break
         else:
             break
         # Where many weights would cross 0, shorter steps along the slope get further.
-        point, slopes, damping = trial, slopes + bent, damping * (0.3 if length == 1 else 3)
+        point, slopes, damping = trial, slopes + curved, damping * (0.3 if length == 1 else 3)
     return point - weights, False
 
 
-def _solve(hessian: Array, linear: Array, thresholds: Array, start: Array) -> Array:
-    """Minimises ½ wᵀHw + linear·w + thresholds·|w|. Each round lowers it."""
+def _solve(hessian: Array, linear: Array, l1_weights: Array, start: Array) -> Array:
+    """Minimises ½ wᵀHw + linear·w + l1_weights·|w|. Each round lowers it."""
     weights, signs = start.copy(), np.sign(start)
-    active, adding = (weights != 0) | (thresholds == 0), 16
-    slack = 1e-14 * (np.abs(linear).max() + thresholds)
+    active, adding = (weights != 0) | (l1_weights == 0), 16
+    slack = 1e-14 * (np.abs(linear).max() + l1_weights)
     for _ in range(20 * len(weights) + 100):
         free = np.flatnonzero(active)
-        goal = np.linalg.solve(hessian[np.ix_(free, free)], -(linear + thresholds * signs)[free])
-        crossing = (thresholds[free] > 0) & (goal * signs[free] <= 0)
+        goal = np.linalg.solve(hessian[np.ix_(free, free)], -(linear + l1_weights * signs)[free])
+        crossing = (l1_weights[free] > 0) & (goal * signs[free] <= 0)
         if crossing.any():
             shares = np.full(len(free), np.inf)
             before = weights[free][crossing]
@@ -86,7 +86,7 @@ def _solve(hessian: Array, linear: Array, thresholds: Array, start: Array) -> Ar
             weights[free] += (share := shares.min()) * (goal - weights[free])
             leaving = free[shares == share]
             weights[leaving], active[leaving] = 0.0, False
-            if not share and not (active & (weights == 0) & (thresholds > 0)).any():
+            if not share and not (active & (weights == 0) & (l1_weights > 0)).any():
                 # All newcomers turned back. One alone cannot, but for rounding.
                 if adding == 1:
                     break
@@ -94,7 +94,7 @@ def _solve(hessian: Array, linear: Array, thresholds: Array, start: Array) -> Ar
             continue
         weights[free] = goal
         slopes = hessian @ weights + linear
-        excess = np.where(active, 0, np.abs(slopes) - thresholds - slack)
+        excess = np.where(active, 0, np.abs(slopes) - l1_weights - slack)
         joining = np.argsort(-excess, kind="stable")[: min(adding, int((excess > 0).sum()))]
         if not len(joining):
             break

@@ -142,6 +142,6 @@ class LinearDiagnosis(Diagnosis):
         stable = self.conditioning.stable_lr
         if type(run.setup.optimizer) is not GD or run.rate < stable:
             return ""
-        if self.model.loss.bends != "constant":
+        if not self.model.loss.is_quadratic:
             return f" At the start, gd is stable only below a rate of {number(stable, 5)}."
         return f" gd is stable only below a rate of {number(stable, 5)}."

@@ -89,7 +89,7 @@ class Solver:
 
     def __init__(self, objective: Objective, effort: float, products: int = 0) -> None:
         """Given a number of `products`, it tries with those alone, and makes no matrix."""
-        is_plain = objective.thresholds.any() or products
+        is_plain = objective.l1_weights.any() or products
         basis = Basis(None, objective.penalties) if is_plain else Basis.of(objective)
         self.objective, self.basis, self._hessian = objective, basis, np.zeros(0)
         size, rows = objective.outputs * len(basis.penalties), objective.rows.count
@@ -114,7 +114,7 @@ class Solver:
         """
         objective, basis, rough = self.objective, self.basis, left > 1e-3
         if (
-            objective.thresholds.any()
+            objective.l1_weights.any()
             and objective.rows.first.is_sparse
             and is_wide(objective.rows)
         ):
@@ -124,14 +124,14 @@ class Solver:
                 objective, weights, gradient, accuracy, self._conjugate_gradients
             )
             return move, solved and not rough
-        if objective.thresholds.any():
+        if objective.l1_weights.any():
             return lasso_move(objective, weights, gradient)
         downhill = -basis.into(gradient)
-        if objective.loss.bends == "constant" and basis.directions is not None:
+        if objective.loss.is_quadratic and basis.directions is not None:
             return basis.out_of(downhill / (2 - basis.penalties)), True
         if self.dense:
             # So near the end, a smooth loss with a penalty has all but its final Hessian.
-            if left > 1e-7 or not objective.penalties.any() or objective.loss.bends == "stepped":
+            if left > 1e-7 or not objective.penalties.any() or objective.loss.curvature_jumps:
                 exact = objective.hessian(weights, basis.directions)
                 self._hessian = exact + np.diag(1e-12 * exact.diagonal() + 1e-18)
             move = np.linalg.solve(self._hessian, downhill.ravel()).reshape(downhill.shape)
@@ -140,11 +140,13 @@ class Solver:
         # Standardised dense columns keep much the same shares of the curvature.
         if self._diagonal is None or not self._is_trial:
             self._diagonal = objective.diagonal(weights)
-        product, bends = objective.hessian_product(weights), self._diagonal
-        typical = bends[:, -1].mean()
+        product, curvatures = objective.hessian_product(weights), self._diagonal
+        typical = curvatures[:, -1].mean()
         # A rare column's own curvature may be all but 0, and would then misjudge the step.
         diagonal = (
-            bends + typical / 100 if basis.directions is None else typical * (1 - basis.penalties)
+            curvatures + typical / 100
+            if basis.directions is None
+            else typical * (1 - basis.penalties)
         )
         if objective.penalties.any() and basis.directions is None:
             diagonal[:, :-1] /= crowding(objective.rows)

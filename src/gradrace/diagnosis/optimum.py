@@ -64,13 +64,13 @@ def find_optimum(
     if start is not None:
         given = _level(objective, start.reshape(weights.shape).astype(np.float64))
         # Without L2 there may be ties, and the way from 0 leads to the smallest of them.
-        if roughly or (objective.penalties.any() and not objective.thresholds.any()):
+        if roughly or (objective.penalties.any() and not objective.l1_weights.any()):
             weights = given
         elif (
-            not objective.thresholds.any() and (smallest := solver.basis.within(given)) is not None
+            not objective.l1_weights.any() and (smallest := solver.basis.within(given)) is not None
         ):
             weights = smallest
-    if objective.loss.q and not objective.loss.delta:
+    if objective.loss.has_kink and not objective.loss.delta:
         return _along_barriers(problem, solver, weights, roughly or _CHECKED)
     return _descend(problem, solver, weights, slot, roughly or _FINAL)
 
@@ -78,10 +78,10 @@ def find_optimum(
 def _may_spare_the_matrix(objective: Objective) -> bool:
     rows, is_ridge = (
         objective.rows,
-        objective.penalties[:-1].all() and not objective.thresholds.any(),
+        objective.penalties[:-1].all() and not objective.l1_weights.any(),
     )
     is_large = _FEWEST_COLUMNS <= rows.columns < min(rows.count, MOST_MATRIX_SIZE)
-    return bool(is_ridge and is_large and not rows.first.is_sparse and not objective.loss.q)
+    return bool(is_ridge and is_large and not rows.first.is_sparse and not objective.loss.has_kink)
 
 
 def _along_barriers(
@@ -109,7 +109,7 @@ def _descend(
 ) -> Optimum:
     objective = solver.objective
     unit = 1 / objective.rows.scaling.units(objective.loss).loss
-    penalised = bool(objective.penalties.any() or objective.thresholds.any())
+    penalised = bool(objective.penalties.any() or objective.l1_weights.any())
     left, separable, first = math.inf, False, 1
     if slot and (earlier := slot.earlier):
         weights, left, first = earlier["weights"], float(earlier["left"]), int(earlier["step"])
@@ -136,7 +136,7 @@ def _descend(
             break
         move, solved = solver.move(weights, gradient, left / scale)
         move = _level(objective, move)
-        shrinking = objective.thresholds * (np.abs(weights) - np.abs(weights + move))
+        shrinking = objective.l1_weights * (np.abs(weights) - np.abs(weights + move))
         fall = float((shrinking - gradient * move).sum())
         before, left = left, fall / 2 if solved else max(fall / 2, 2 * _CHECKED * scale)
         for length in 0.5 ** np.arange(60 if left > _CHECKED * scale else 1):
@@ -167,6 +167,6 @@ def _lightest(rows: Chunk) -> float:
 
 def _level(objective: Objective, weights: Array) -> Array:
     """Softmax is blind to a shift of all classes. Of those that tie, this one sums to 0."""
-    if objective.loss.program is not None:
+    if not objective.loss.couples_outputs:
         return weights
-    return np.asarray(weights - weights.mean(axis=0) * (objective.thresholds == 0))
+    return np.asarray(weights - weights.mean(axis=0) * (objective.l1_weights == 0))

@@ -1,7 +1,7 @@
 """Finds the rows that are copies of each other, exactly or apart from a few columns.
 
 A model would score well on a copy of a training row merely by remembering that row. So copies
-get the same lot, a hash from 0 to 1, and rows with one lot are held out together.
+get the same split key, a hash from 0 to 1, and rows with one key are held out together.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.problems.losses import Loss
+from gradrace.losses.loss import Loss
 from gradrace.rows.rows import Chunk
 
 _CELLS_AT_ONCE, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**16, 2000, 200
@@ -36,7 +36,7 @@ def _mixed(keys: Array) -> Array:
     return keys
 
 
-def _as_lots(keys: Array) -> Array:
+def _as_shares(keys: Array) -> Array:
     return np.asarray((_mixed(keys) >> np.uint64(11)) / 2.0**53)
 
 
@@ -51,9 +51,9 @@ def _bits(values: Array) -> Array:
 
 
 def hashed(values: Array, seed: int = 0) -> Array:
-    """Lots that are equal where the values are."""
+    """Returns numbers from 0 to 1 that are equal where the values are."""
     keys = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
-    return _as_lots(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
+    return _as_shares(_mixed(keys) + _mixed(np.array([seed + 1], np.uint64)))
 
 
 def _factors(rows: Chunk) -> Array:
@@ -78,20 +78,20 @@ def _target_hashes(rows: Chunk) -> Array:
     return np.asarray(_bits(rows.targets) * _factors(rows)[-1])
 
 
-def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
+def split_keys_of(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
     """Also says whether rows coincide by nature, as in a table of a few categories.
 
-    Those are no copies, so each gets a lot of its own. `total` counts the whole table's rows.
+    Those are no copies, so each gets a split key of its own. `total` counts the whole table's rows.
     """
     keys = _row_hashes(rows)
     whole = keys + _target_hashes(rows)
     picked = rows.spread_out(_SAMPLE_ROWS)
-    classes, twins = loss.link == "odds", total * _chance_of_a_twin(rows, picked)
+    classes, twins = loss.has_classes, total * _chance_of_a_twin(rows, picked)
     mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
     if mixed or twins * _chance_of_a_tie(rows, picked, rows.targets[picked]) >= _LIKELY:
         return hashed(lines), True
     if classes or twins >= _LIKELY:
-        return _as_lots(whole), False
+        return _as_shares(whole), False
     # Copies often follow each other.
     picked = np.union1d(picked, picked[1:] - 1)
     _, places, counts = np.unique(keys[picked], return_inverse=True, return_counts=True)
@@ -101,7 +101,7 @@ def lots_of_rows(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[A
     are_many = len(np.unique(whole[picked])) > 1.02 * len(counts)
     # Rows that differ only a little in their target are copies too. And a quantile's penalty is
     # sensitive to the folds, so those must not change with the target's units.
-    return _as_lots(keys if are_close and (are_many or loss.q) else whole), False
+    return _as_shares(keys if are_close and (are_many or loss.has_kink) else whole), False
 
 
 def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
@@ -142,7 +142,7 @@ class NearCopies:
         widths = widths or [1] * min(rows.columns, _SAMPLE_COLUMNS + 1)
         if not 1 < len(widths) <= _SAMPLE_COLUMNS:
             return None
-        sample = _Sample(rows, widths, total, loss.link == "odds")
+        sample = _Sample(rows, widths, total, loss.has_classes)
         ignored, found = np.zeros(len(widths), bool), None
         for pattern in sample.patterns():
             wider = ignored | pattern
@@ -151,9 +151,9 @@ class NearCopies:
                 ignored, found = wider, cls(wider, np.repeat(wider, widths), same)
         return found
 
-    def lots(self, rows: Chunk) -> Array:
+    def split_keys(self, rows: Chunk) -> Array:
         keys = _row_hashes(rows, self.features)
-        return _as_lots(keys + _target_hashes(rows) if self.same_target else keys)
+        return _as_shares(keys + _target_hashes(rows) if self.same_target else keys)
 
 
 class _Sample:

@@ -18,6 +18,7 @@ from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
 from gradrace.fitting.examples import array_examples
+from gradrace.losses.catalog import Huber, Squared
 from gradrace.models.curve import FittedCurve, typical_values
 from gradrace.notation.equation import left_name, parse_equation
 from gradrace.options import Options
@@ -126,11 +127,11 @@ class CurveData:
 
     def _solve(self, rows: Sample) -> Solution:
         loss, given = self.task.loss, (self.curve, rows, self.start, self.options.seed)
-        return solve_robustly(*given, loss.delta) if loss.takes_delta else solve(*given)
+        return solve_robustly(*given, loss.delta) if loss.estimates_delta else solve(*given)
 
     def _check(self) -> None:
         names, rows = self.equation.parameters, len(self.rows.targets)
-        if self.task.loss.name not in ("squared", "huber"):
+        if not isinstance(self.task.loss, Squared | Huber):
             raise InputError(
                 f"--formula takes the squared or huber loss, not {self.task.loss.name}."
             )

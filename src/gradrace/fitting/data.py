@@ -271,11 +271,11 @@ class Data:
         strata = rows.targets if self.task.classes and by == "rows" else np.zeros(self.rows, int)
         if by == "time":
             assert self._keys is not None
-            held = rows.lots >= self.splitting.latest(np.sort(self._keys))
+            held = rows.split_keys >= self.splitting.latest(np.sort(self._keys))
         else:
-            least = 0.51 / len(np.unique(rows.lots)) if by == "groups" else 0
-            lots = None if self.old_defaults else rows.lots
-            held = hold_out(lots, strata, max(share, least), self.options.seed)
+            least = 0.51 / len(np.unique(rows.split_keys)) if by == "groups" else 0
+            split_keys = None if self.old_defaults else rows.split_keys
+            held = hold_out(split_keys, strata, max(share, least), self.options.seed)
         # A class that no training row has could not be predicted.
         return held & np.isin(rows.targets, rows.targets[~held]) if self.task.classes else held
 
@@ -299,7 +299,7 @@ class Data:
         if not (training and held) or (classes and not class_weights(training, len(classes)).all()):
             return None
         if (
-            self.task.loss.link == "log"
+            self.task.loss.link.is_logarithm
             and not training.target_moments.means > 0
             and self.splitting.folds
         ):

@@ -11,10 +11,10 @@ from gradrace.curves.robust import huber_terms
 from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Basis
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
+from gradrace.losses.loss import Loss
 from gradrace.models.scoring import weighted_quantile
-from gradrace.problems.losses import Loss
-from gradrace.problems.objective import Objective, row_terms
-from gradrace.rows.rows import Chunk
+from gradrace.problems.objective import Objective, sum_blocks, weighted_gram
+from gradrace.rows.rows import Block, Chunk
 
 _LARGEST_STRAY = _ON_IT = 1e-6
 _MOST_GROUP_SUMS = 2**25
@@ -31,12 +31,14 @@ class Errors(NamedTuple):
 def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
     """As statsmodels gives them. None under a penalty, and where there are very many weights.
 
-    `groups` are the sorted lots of the groups, within which errors may go together.
+    `groups` are the sorted split keys of the groups, within which errors may go together.
     """
     objective, weights = solved.objective, solved.optimum.weights
-    if objective.penalties.any() or objective.thresholds.any() or not solved.optimum.checked:
+    if objective.penalties.any() or objective.l1_weights.any() or not solved.optimum.checked:
         return None
-    if groups is not None and (objective.loss.q or len(groups) * weights.size > _MOST_GROUP_SUMS):
+    if groups is not None and (
+        objective.loss.has_kink or len(groups) * weights.size > _MOST_GROUP_SUMS
+    ):
         return None
     if weights.size > MOST_MATRIX_SIZE or (axes := Basis.of(objective).directions) is None:
         return None
@@ -49,29 +51,57 @@ def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
     stray = combinations - along / (axes**2).sum(axis=0) @ axes.T
     sizes = np.linalg.norm(combinations, axis=1)
     known = (np.linalg.norm(stray, axis=1) <= _LARGEST_STRAY * sizes) & (sizes > 0)
-    if loss.link == "value" and groups is None:
-        covariances = _from_residuals(objective, weights, axes)[None]
+    if groups is not None:
+        covariance = _cluster_robust(objective, weights, axes, groups)
+    elif loss.has_fixed_dispersion:
+        # Each unit of weight then adds as much as a row does.
+        total_weight = scaling.units(loss).loss * objective.rows.moments.weight
+        covariance = _inverse(objective.hessian(weights, axes)) / total_weight
+    elif loss.link.is_identity:
+        covariance = _from_residuals(objective, weights, axes)
     else:
-        inverse = np.linalg.pinv(objective.hessian(weights, axes), rtol=1e-13, hermitian=True)
-        if groups is None:
-            # The mean fixes the variance, so each unit of weight adds as much as a row does.
-            covariance = inverse / scaling.units(loss).loss / objective.rows.moments.weight
-        else:
-            covariance = _cluster_robust(objective, weights, axes, inverse, groups)
-        covariances = np.einsum("aiaj->aij", covariance.reshape((len(weights), axes.shape[1]) * 2))
+        covariance = _with_pearsons_dispersion(objective, weights, axes)
+    covariances = np.einsum("aiaj->aij", covariance.reshape((len(weights), axes.shape[1]) * 2))
     variances = np.einsum("ij,ojk,ik->oi", along, covariances, along, optimize=True)
     values = np.where(known, np.sqrt(variances) * scaling.units(loss).score, np.nan)
     leverage = axes * np.append(scaling.factors, scaling.ones)[:, None] / rows**0.5
-    return Errors(values, leverage if loss.bends == "constant" else None)
+    return Errors(values, leverage if loss.is_quadratic else None)
 
 
-def _cluster_robust(
-    objective: Objective, weights: Array, axes: Array, inverse: Array, groups: Array
-) -> Array:
+def _inverse(curvature: Array) -> Array:
+    return np.asarray(np.linalg.pinv(curvature, rtol=1e-13, hermitian=True))
+
+
+def _with_pearsons_dispersion(objective: Objective, weights: Array, axes: Array) -> Array:
+    """Returns the covariance of a generalised linear model whose rows show their own variance."""
+    freedom = objective.rows.observations - axes.shape[1]
+    information, chi_squared = objective.rows.total(
+        partial(_information_and_chi_squared, objective.loss, weights, axes)
+    )
+    return np.asarray(_inverse(information) * (chi_squared / freedom if freedom > 0 else np.nan))
+
+
+def _information_and_chi_squared(loss: Loss, weights: Array, axes: Array, rows: Chunk) -> list[Any]:
+    def of(block: Block, _: slice) -> list[Any]:
+        x, y, row_weights = block
+        scores = x @ weights.T
+        # Fisher's information is the curvature at a target that equals its prediction.
+        expected = loss.terms(scores, loss.link.predictions(scores[:, 0])).curvatures
+        squares = loss.terms(scores, y).slopes ** 2 / expected
+        return [weighted_gram(x @ axes, expected * row_weights), (squares * row_weights).sum()]
+
+    return sum_blocks(of, rows.blocks())
+
+
+def _cluster_robust(objective: Objective, weights: Array, axes: Array, groups: Array) -> Array:
     """Returns the covariance that lets errors go together within a group."""
     rows = max(objective.rows.observations, objective.rows.count)
     (sums,) = objective.rows.total(partial(_group_slopes, objective.loss, weights, axes, groups))
-    moves = sums.reshape(len(groups), -1) @ inverse / objective.rows.count
+    moves = (
+        sums.reshape(len(groups), -1)
+        @ _inverse(objective.hessian(weights, axes))
+        / objective.rows.count
+    )
     small_sample = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - axes.shape[1]])
     return np.asarray(moves.T @ moves * small_sample.prod())
 
@@ -81,10 +111,10 @@ def _group_slopes(
 ) -> list[Array]:
     """Each group's gradient along the axes."""
     sums = np.zeros((len(groups), len(weights), axes.shape[1]))
-    places = np.searchsorted(groups, rows.lots)
+    places = np.searchsorted(groups, rows.split_keys)
     for block in rows.blocks():
         x, y, counts = block.make()
-        slopes = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[1] * counts
+        slopes = loss.terms(x @ weights.T, y, rows.scaling.target_factor)[1] * counts
         np.add.at(sums, places[block.picked], slopes[:, :, None] * (x @ axes)[:, None])
     return [sums]
 
@@ -97,25 +127,27 @@ def _from_residuals(objective: Objective, weights: Array, axes: Array) -> Array:
     loss, rank, rows = objective.loss, axes.shape[1], objective.rows
     if rows.observations <= rank:
         return np.full((rank, rank), np.nan)
-    if loss.q:
-        return _of_quantile(objective, weights, axes)
-    if loss.takes_delta and not is_uniform(rows.first.precisions()):
+    if loss.has_kink and loss.quantile:
+        return _of_quantile(objective, weights, axes, loss.quantile)
+    if loss.estimates_delta and not is_uniform(rows.first.precisions()):
         sample = rows.first
         errors, delta = residuals(sample, weights), loss.delta * rows.scaling.target_factor
         terms = huber_terms(errors, _relative_precisions(sample), sample.used_counts(), delta, rank)
         return _sandwich(sample, axes, *terms) / rows.observations
-    squares, bend, bend_squares = np.divide(
+    squares, curvature, squared_curvature = np.divide(
         rows.total(partial(_sums, objective, weights)), rows.count
     )
     # Huber's correction for a small sample, which is 1 for least squares.
-    correction = 1 + rank / rows.observations * (bend_squares / bend**2 - 1)
-    return np.asarray(np.eye(rank) * correction**2 * squares / bend**2 / (rows.observations - rank))
+    correction = 1 + rank / rows.observations * (squared_curvature / curvature**2 - 1)
+    return np.asarray(
+        np.eye(rank) * correction**2 * squares / curvature**2 / (rows.observations - rank)
+    )
 
 
 def _sums(objective: Objective, weights: Array, rows: Chunk) -> list[Any]:
     errors = -residuals(rows, weights)[:, None]
-    _, slopes, bends = row_terms(objective.loss, errors, np.zeros(1), rows.scaling.target_factor)
-    return [rows.weighted_sum(terms[:, 0]) for terms in (slopes**2, bends, bends**2)]
+    _, slopes, curvatures = objective.loss.terms(errors, np.zeros(1), rows.scaling.target_factor)
+    return [rows.weighted_sum(terms[:, 0]) for terms in (slopes**2, curvatures, curvatures**2)]
 
 
 def _relative_precisions(rows: Chunk) -> Array:
@@ -137,9 +169,9 @@ def _sandwich(sample: Chunk, axes: Array, curvatures: Array, squared_slopes: Arr
     return np.asarray(inverse @ filling @ inverse)
 
 
-def _of_quantile(objective: Objective, weights: Array, axes: Array) -> Array:
+def _of_quantile(objective: Objective, weights: Array, axes: Array, q: float) -> Array:
     """With the residuals' density at 0 from Epanechnikov's kernel and Hall and Sheather's width."""
-    sample, q, normal = objective.rows.first, objective.loss.q, NormalDist()
+    sample, normal = objective.rows.first, NormalDist()
     rows, z = objective.rows.observations, normal.inv_cdf(q)
     reach = np.cbrt(1.5 * normal.pdf(z) ** 2 / (2 * z**2 + 1) * normal.inv_cdf(0.975) ** 2 / rows)
     if not reach < q < 1 - reach:

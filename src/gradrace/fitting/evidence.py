@@ -108,9 +108,9 @@ class Penalised:
 
 def first_guess(validation: Ridge, priors: Priors) -> Penalised:
     """As if the features together explained about as much as the noise."""
-    bends = validation.curvature(None).lanes[-1]
-    bends = (bends.diagonal() if bends.ndim > 1 else bends)[:-1]
-    strength = (bends / priors.units[:-1]).sum() / validation.rows or 1.0
+    curvatures = validation.curvature(None).lanes[-1]
+    curvatures = (curvatures.diagonal() if curvatures.ndim > 1 else curvatures)[:-1]
+    strength = (curvatures / priors.units[:-1]).sum() / validation.rows or 1.0
     penalties = np.tile(strength * priors.units, (validation.shape[0], 1))
     return centred(validation, Penalised(penalties, validation.solve(penalties, None)))
 
@@ -137,15 +137,15 @@ def by_evidence(
     rows, free = validation.rows * validation.shares[lanes, None], max(validation.shape[1] - 1, 1)
     penalties, fits = start.penalties, start.fits
     for _ in range(rounds):
-        bends, dispersion = validation.curvature(fits)
+        curvatures, dispersion = validation.curvature(fits)
         strengths = sums(penalties[lanes, :-1] / units) / sums(np.ones((1, len(units))))
-        determined = sums(_determined(bends[lanes], penalties[lanes], rows))
+        determined = sums(_determined(curvatures[lanes], penalties[lanes], rows))
         used = determined.sum(axis=1, keepdims=True) + 1
-        if validation.objective.loss.link != "odds":
+        if not validation.objective.loss.has_classes:
             dispersion *= validation.rows / max(validation.rows - used[-1, 0], 1)
         sizes = sums((fits.weights[lanes, :, :-1] ** 2).sum(axis=1) * units)
         wanted = dispersion * free * determined / (validation.rows * sizes + 1e-300)
-        usual = bends[-1].diagonal().max() if bends.ndim > 2 else bends[-1].max()
+        usual = curvatures[-1].diagonal().max() if curvatures.ndim > 2 else curvatures[-1].max()
         changes = np.clip(wanted / strengths, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
         changes = np.clip(strengths * changes, _WEAKEST * usual, _STRONGEST * usual) / strengths
         # A group that has faded, or that no penalty touches, may go on changing to no effect.
@@ -161,14 +161,14 @@ def _group_sums(groups: Array, count: int, values: Array) -> Array:
     return np.array([np.bincount(groups, lane, count) for lane in values])
 
 
-def _determined(bends: Array, penalties: Array, rows: Array) -> Array:
+def _determined(curvatures: Array, penalties: Array, rows: Array) -> Array:
     """From 0 to 1: how far each weight comes from the data rather than from the penalty."""
-    if bends.ndim > 2 and bends.shape[1] <= MOST_EXACT_COLUMNS + 1:
-        systems = bends + (penalties + 1e-13)[:, None] * np.eye(bends.shape[1])
+    if curvatures.ndim > 2 and curvatures.shape[1] <= MOST_EXACT_COLUMNS + 1:
+        systems = curvatures + (penalties + 1e-13)[:, None] * np.eye(curvatures.shape[1])
         inverses = for_each_matrix(np.linalg.inv, systems)
         return np.asarray(1 - penalties * inverses.diagonal(0, 1, 2))[:, :-1].clip(0)
     diagonals, low, high = (
-        bends.diagonal(0, 1, 2) if bends.ndim > 2 else bends,
+        curvatures.diagonal(0, 1, 2) if curvatures.ndim > 2 else curvatures,
         0 * rows,
         0 * rows + 1,
     )

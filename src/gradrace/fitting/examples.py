@@ -75,6 +75,8 @@ def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
     counts = weights if task.classes else examples.counts
     if class_weight is not None:
         weights = with_class_weights(class_weight, targets, task.classes, weights)
+    if targets.dtype.kind != "U":
+        task.loss.check_targets(targets, examples.target_name)
     if task.log_target:
         if targets.dtype.kind == "U" or not targets.min() > 0:
             raise InputError(

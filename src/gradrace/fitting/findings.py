@@ -19,10 +19,10 @@ from gradrace.fitting.outliers import (
     least_target,
 )
 from gradrace.fitting.training import Fitter, Trained
+from gradrace.losses.loss import Loss
 from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
-from gradrace.problems.losses import Loss
 from gradrace.tables.names import quoted_list
 
 _PERFECT_R2, _NEARLY = 0.9999, 0.97
@@ -59,7 +59,9 @@ class Findings:
             return found
         latest, groups = fitter.on_latest(solved), None
         if fitter.data.splitting.by == "groups":
-            groups = reduce(np.union1d, problem.training.map(lambda rows: np.unique(rows.lots)))
+            groups = reduce(
+                np.union1d, problem.training.map(lambda rows: np.unique(rows.split_keys))
+            )
         # The row of a wild feature may look like a wild target too.
         wild_cells = find_wild_cells(solved, fitter.solve)
         return replace(
@@ -90,7 +92,8 @@ class Findings:
         widening = (
             1.0 if self.held_out else math.sqrt((problem.rows + used) / (problem.rows - used))
         )
-        power = 0.5 if problem.loss.link == "log" else 0.0 if model.exponential else 1.0
+        # Raised to this power, targets scatter alike whatever their size.
+        power = 0.0 if problem.task.log_target else 1 - problem.loss.variance_power / 2
         truth, predicted, _, precisions, counts = self.shown.outcomes
         with np.errstate(all="ignore"):
             errors = (steadied(truth, power) - steadied(predicted, power)) * widening
@@ -232,8 +235,8 @@ class Findings:
 
 
 def baseline(loss: Loss) -> str:
-    value = "quantile" if loss.q else "median" if loss.takes_delta else "mean"
-    return "always the " + ("commonest class" if loss.link == "odds" else value)
+    value = "quantile" if loss.has_kink else "median" if loss.quantile else "mean"
+    return "always the " + ("commonest class" if loss.has_classes else value)
 
 
 def _some_of(places: Sequence[str], count: int) -> str:

@@ -74,8 +74,8 @@ def minimise(
         if not is_current:
             step, slopes = step * taken, np.where(taken, slopes, gradients)
         change = slopes - gradients
-        if (bent := (bend := _dot(step, change)) > 0).any():
-            history.append((step, change, np.where(bent, 1 / bend, 0)))
-            scales = np.where(bent, bend / _dot(change, precondition(change)), scales)
+        if (curved := (curvature := _dot(step, change)) > 0).any():
+            history.append((step, change, np.where(curved, 1 / curvature, 0)))
+            scales = np.where(curved, curvature / _dot(change, precondition(change)), scales)
         weights, values, gradients = weights + step, np.where(taken, tried, values), slopes
     return point if is_current else evaluate(weights), not going.any()

@@ -54,7 +54,7 @@ def _order(split: Split, rows: Chunk) -> Array:
     """Returns a number for each row, which is the same for rows that must stay together."""
     if rows.tags is None:
         return np.arange(rows.count)
-    return rows.lots if split == "time" else hashed(rows.lots, 2**32)
+    return rows.split_keys if split == "time" else hashed(rows.split_keys, 2**32)
 
 
 def _is_test(split: Split, middle: float, wanted: bool, rows: Chunk) -> Array:

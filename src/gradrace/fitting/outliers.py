@@ -12,11 +12,13 @@ from gradrace.base.arrays import Array, is_sparse
 from gradrace.curves.robust import NORMAL_MEDIAN
 from gradrace.fitting.robust import residual_scale
 from gradrace.fitting.solving import Solved
+from gradrace.losses.catalog import (
+    Huber,
+)
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess, scores_of
 from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import LOSSES
 from gradrace.rows.rows import Chunk, Rows
 
 _FEWEST_ROWS, _MOST_SHARE, _MOST_NAMED = 8, 0.1, 10
@@ -61,7 +63,7 @@ def find_wild_cells(solved: Solved, solve: Callable[[LinearProblem], Solved]) ->
     tame, classes = rows.where(limits.within), len(problem.classes or ())
     if not tame or (classes and not class_weights(tame, classes).all()):
         return None
-    if problem.loss.link == "log" and not tame.target_moments.means > 0:
+    if problem.loss.link.is_logarithm and not tame.target_moments.means > 0:
         return None
     mended = solve(LinearProblem(tame, None, problem.task, problem.names))
     before, after = (
@@ -89,7 +91,7 @@ class _Limits:
 
     @classmethod
     def of(cls, rows: Rows, problem: LinearProblem) -> "_Limits":
-        first, counts = rows.first, problem.loss.link == "log"
+        first, counts = rows.first, problem.loss.link.is_logarithm
         filled = rows.moments.stored > _MOST_SHARE * rows.count
         # A term's weight is at most 1, and no cell of the user's.
         filled = filled if rows.counts_words is None else filled & ~rows.counts_words
@@ -131,7 +133,7 @@ def find_outliers(
     """`in_sample` is the model's assessment on its training rows."""
     problem, rows = solved.problem, solved.problem.training
     suspect = (
-        problem.loss.bends == "constant"
+        problem.loss.is_quadratic
         and in_sample.worst_share > 0.5
         and in_sample.score["r2"] < 1 - 1e-9
     )
@@ -140,9 +142,7 @@ def find_outliers(
     # Whichever rows are wild, the others vary as the middle ones do or more, so R² cannot gain.
     if in_sample.score["rmse"] ** 2 < _RUIN * _middle_variation(rows.first):
         return None
-    robust = solve(
-        LinearProblem(rows, None, replace(problem.task, loss=LOSSES["huber"]), problem.names)
-    )
+    robust = solve(LinearProblem(rows, None, replace(problem.task, loss=Huber()), problem.names))
     reach = _WILD * residual_scale(robust.objective, robust.optimum.weights)
     origin = float(np.median(rows.first.used_targets()))
     found = list(rows.map(partial(_sums, solved.model, robust.model, reach, origin)))

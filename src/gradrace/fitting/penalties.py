@@ -97,7 +97,7 @@ class Choice:
         known = replace(objective, gram=self.gram if self.gram.size else None)
         if wanted.name == "l2":
             return replace(known, penalties=self.penalties)
-        return replace(known, thresholds=self.penalties)
+        return replace(known, l1_weights=self.penalties)
 
 
 def choose_penalty(
@@ -129,7 +129,7 @@ def choose_penalty(
         and telling > _ROWS_FOR_A_WEIGHT * size
         and size <= _MOST_EXPANDED
     )
-    expands = has_matrix and (objective.loss.bends == "constant" or near_quadratic)
+    expands = has_matrix and (objective.loss.is_quadratic or near_quadratic)
     folds = Folds.of(
         rows, 10 if expands and small and count < _ENOUGH_HELD_OUT else 5, split, classes
     )
@@ -141,22 +141,22 @@ def choose_penalty(
         used = min(max(round(used * enough + 0.3), 1), used)
     shared, start = (objective, folds, used, count), _constant(objective, shares)
     validation: Validation
-    if wanted.name == "l1" or objective.thresholds.any():
-        varies = "penalties" if wanted.name == "l2" else "thresholds"
+    if wanted.name == "l1" or objective.l1_weights.any():
+        varies = "penalties" if wanted.name == "l2" else "l1_weights"
         validation = ByNewton(*shared, problem=problem, varies=varies)
-    elif expands and not (wanted.values and objective.loss.bends != "constant"):
-        if objective.loss.bends == "stepped":
+    elif expands and not (wanted.values and not objective.loss.is_quadratic):
+        if objective.loss.curvature_jumps:
             # Far from its optimum such a loss has no curvature to expand.
             near = find_optimum(problem, near, None, objective, 1e-4).weights
         validation = ByExpansion(
-            *shared, start=start if near is None or objective.loss.bends == "constant" else near
+            *shared, start=start if near is None or objective.loss.is_quadratic else near
         )
     else:
         validation = ByDescent(*shared, start=start, has_matrix=has_matrix)
     slopes = (_free_weights(rows, columns) - rows.scaling.ones) * max(objective.outputs - 1, 1)
     search = _Search(problem, validation, slopes)
     at_one = problem.standard_objective_with(1.0, 1.0)
-    units = at_one.penalties if wanted.name == "l2" else at_one.thresholds
+    units = at_one.penalties if wanted.name == "l2" else at_one.l1_weights
     if wanted.values:
         return search.among(wanted.values, units)
     if not isinstance(validation, Ridge):
@@ -179,7 +179,7 @@ def _free_weights(rows: Rows, columns: Sequence[ColumnEncoding]) -> float:
 def _constant(objective: Objective, shares: Array) -> Array:
     """The weights of the best constant model, as far as scaling has not made them 0."""
     weights = np.zeros((objective.outputs, len(objective.penalties)))
-    if objective.loss.link == "odds":
+    if objective.loss.has_classes:
         odds = np.log(shares) - (
             np.log(shares[0]) if objective.outputs == 1 else np.log(shares).mean()
         )
@@ -225,7 +225,7 @@ class _Search:
             best, determined = evidence.by_evidence(validation, priors, 0 * priors.groups, best)
             best = evidence.centred(validation, best)
         best = shared = self._lowest(path := self._scaled(best, margin), margin)
-        fits_exactly = self._objective.loss.link == "value" and best.fits.losses[-1] < _EXACT
+        fits_exactly = self._objective.loss.link.is_identity and best.fits.losses[-1] < _EXACT
         fits_exactly &= determined + 1 < validation.rows
         if (
             not fits_exactly
@@ -277,7 +277,7 @@ class _Search:
 
     def _tails(self, fits: Fits) -> float:
         """How much more the squared errors vary than normal ones. A gain is that much less sure."""
-        if self._objective.loss.bends != "constant":
+        if not self._objective.loss.is_quadratic:
             return 1.0
         rows = self._objective.rows
         second, fourth = rows.total(partial(_error_powers, fits.weights[-1]))
@@ -316,7 +316,7 @@ class _Search:
         at, middle_fits = min(path, key=lambda step: path[step].fits.held_out), path[0].fits
         # Where classes all but separate, the evidence errs on the strong side, and losses are tiny.
         far_better = at < 0 and path[at].fits.held_out < _FAR_BETTER * middle_fits.held_out
-        far_better &= self._objective.loss.link == "odds"
+        far_better &= self._objective.loss.has_classes
         if margin and not far_better and self._nats(middle_fits, path[at].fits) <= margin:
             return path[0]
         if at - 1 in path and at + 1 in path:
@@ -354,7 +354,7 @@ class _Search:
         scores by about 1.
         """
         objective, weights = self._objective, fits.weights[-1]
-        if objective.loss.link == "value":
+        if objective.loss.link.is_identity:
             return True
 
         def is_short(move: Array) -> bool:
@@ -372,7 +372,7 @@ class _Search:
     def _nats(self, worse: Fits, better: Fits) -> float:
         """The difference in the held-out rows' log-likelihood."""
         validation, loss = self._validation, self._objective.loss
-        dispersion = 1.0 if loss.link == "odds" else (1 if loss.q else 2) * better.held_out
+        dispersion = loss.dispersion(better.held_out)
         held = validation.rows * validation.held_share
         return (worse.held_out - better.held_out) * held / (dispersion or 1e-300)
 

@@ -4,12 +4,13 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from gradrace.base.checks import parse_spec
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.streamed import StreamedData
 from gradrace.fitting.tasks import Penalties
+from gradrace.losses.catalog import (
+    parse_loss,
+)
 from gradrace.options import Options
-from gradrace.problems.losses import LOSSES
 from gradrace.tables.dataset import Dataset, read_dataset
 from gradrace.tables.formats.frames import frame_table
 from gradrace.tables.formats.pieces import fits
@@ -30,8 +31,8 @@ def read_data(source: Any, options: Options, notes: list[str], storage: Storage)
 
 def _roles(options: Options) -> Roles:
     options.check_named_columns()
-    wanted, loss = Penalties.of(options).wanted, LOSSES.get(parse_spec(str(options.loss))[0])
-    tasks = options.task, loss and loss.task, options.log_target and "regression"
+    wanted, loss = Penalties.of(options).wanted, parse_loss(options.loss) if options.loss else None
+    tasks = options.task, loss and loss.link.task, options.log_target and "regression"
     return Roles(
         options.target,
         options.drop or [],

@@ -12,11 +12,13 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.curves.robust import HUBER_THRESHOLD, NORMAL_MEDIAN
 from gradrace.diagnosis.optimum import find_optimum
+from gradrace.losses.catalog import (
+    Squared,
+)
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import scores_of, weighted_quantile
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import LOSSES
 from gradrace.problems.objective import Objective
 from gradrace.problems.supervised import problem_for
 from gradrace.rows.rows import Chunk, Rows
@@ -77,10 +79,10 @@ def built(
     delta: Literal["new", "old"] | None = "new",
 ) -> DataProblem:
     """With a threshold for a loss such as Huber's, unless it is left until a penalty is chosen."""
-    if task.loss.link == "log" and not training.target_moments.means > 0:
+    if task.loss.link.is_logarithm and not training.target_moments.means > 0:
         raise InputError(f"the {task.loss.name} loss needs a training row whose target is above 0.")
-    if task.loss.takes_delta and not task.loss.delta and delta:
-        plain = replace(task, loss=LOSSES["squared"], l1=0.0, hidden=(), log_target=False)
+    if task.loss.lacks_delta and delta:
+        plain = replace(task, loss=Squared(), l1=0.0, hidden=(), log_target=False)
         line = LinearProblem(training, None, plain, names)
         objective = replace(line.standard_objective, loss=task.loss)
         found = huber_delta(line, objective) if delta == "new" else _old_delta(line)

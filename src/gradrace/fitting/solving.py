@@ -15,9 +15,12 @@ from gradrace.fitting.copies import hashed
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
 from gradrace.fitting.splits import Split, separate_observations
+from gradrace.losses.catalog import (
+    Squared,
+)
+from gradrace.losses.loss import Loss
 from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
 
@@ -76,9 +79,9 @@ class Method:
         # Cross-validation had another delta, and under L1 no lane on all rows.
         if (
             weights is None
-            or objective.thresholds.any()
+            or objective.l1_weights.any()
             or objective.loss != problem.loss
-            or problem.loss.q
+            or problem.loss.has_kink
         ):
             weights = find_optimum(problem, weights, self.slot("optimum"), objective).weights
         return Predictor.of(problem, weights, standard=True)
@@ -88,16 +91,14 @@ class Method:
     ) -> tuple[Objective, Choice | None]:
         """Huber's delta and the penalty each depend on the other, so they take turns."""
         objective, loss = problem.standard_objective, problem.loss
-        lacks_delta = loss.takes_delta and not loss.delta
-        if self.wanted and (lacks_delta or loss.q):
-            pilot = self._chosen(
-                problem, replace(objective, loss=LOSSES["squared"]), columns, Wanted("l2")
-            )
+        lacks_delta = loss.lacks_delta
+        if self.wanted and (lacks_delta or loss.has_kink):
+            pilot = self._chosen(problem, replace(objective, loss=Squared()), columns, Wanted("l2"))
             pilot_objective = replace(objective, penalties=pilot.penalties) if pilot else objective
-            if loss.q:
+            if loss.has_kink:
                 # Cross-validation needs a smooth loss, and rounding this little hardly moves it.
                 scale = residual_scale(objective, pilot.weights if pilot else None)
-                loss = replace(loss, delta=0.3 * min(loss.q, 1 - loss.q) * scale)
+                loss = loss.smoothed(scale)
             else:
                 loss = _with_delta(problem, pilot_objective, roughly=True)
         choice = None

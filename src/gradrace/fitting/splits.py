@@ -1,7 +1,8 @@
-"""Which rows are held out.
+"""Decides which rows are held out.
 
-Each row has a lot from 0 to 1, and rows with one lot stay together. It is a hash of the row, so
-that copies share it; or a hash of its group; or the share of the rows that are earlier in time.
+Each row has a split key from 0 to 1, and rows with the same key stay together. The key is a hash
+of the row, so that copies share it. With `--group` it is a hash of the group, and with `--time`
+the share of the rows that are earlier.
 """
 
 import os
@@ -16,14 +17,14 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError
-from gradrace.fitting.copies import NearCopies, hashed, lots_of_rows
+from gradrace.fitting.copies import NearCopies, hashed, split_keys_of
+from gradrace.losses.loss import Loss
 from gradrace.options import Options
-from gradrace.problems.losses import Loss
 from gradrace.rows.rows import Chunk, Picker, Rows
 
 Split = Literal["rows", "groups", "time"]
 
-# Up to here lots are dealt out to the folds in turn, so that those come out even.
+# Up to here split keys are dealt out to the folds in turn, so that those come out even.
 MOST_DEALT = 2000
 _MOST_COUNTED = 2**16
 _MOST_CELLS_REPEATED = 2**23
@@ -44,10 +45,10 @@ def separate_observations(rows: Chunk) -> tuple[Array, Array] | None:
     return places.repeat(repeats), (1 / repeats).repeat(repeats)
 
 
-def hold_out(lots: Array | None, strata: Array, share: float, seed: int) -> Array:
-    """Flags that share of the lots, and of each stratum, but never all of one."""
-    if lots is not None and not np.diff(np.sort(lots)).all():
-        _, firsts, places = np.unique(lots, return_index=True, return_inverse=True)
+def hold_out(split_keys: Array | None, strata: Array, share: float, seed: int) -> Array:
+    """Flags that share of the split keys, and of each stratum, but never all of one."""
+    if split_keys is not None and not np.diff(np.sort(split_keys)).all():
+        _, firsts, places = np.unique(split_keys, return_index=True, return_inverse=True)
         return np.asarray(hold_out(None, strata[firsts], share, seed)[places])
     shuffled = np.random.default_rng(seed).permutation(len(strata))
     held = np.zeros(len(strata), bool)
@@ -65,7 +66,7 @@ def even_share(
 
     def places(chunk: Chunk) -> tuple[Array, Array]:
         stratum = chunk.used_targets() if classes else np.zeros(chunk.count, np.int64)
-        return stratum, (hashed(chunk.lots, seed + 1) * bins).astype(np.int64)
+        return stratum, (hashed(chunk.split_keys, seed + 1) * bins).astype(np.int64)
 
     def counts(chunk: Chunk) -> list[Array]:
         return [
@@ -83,8 +84,8 @@ def even_share(
     return lambda chunk: ~is_held(chunk), is_held
 
 
-def later_than(lot: float) -> tuple[Picker, Picker]:
-    return lambda chunk: chunk.lots < lot, lambda chunk: chunk.lots >= lot
+def later_than(split_key: float) -> tuple[Picker, Picker]:
+    return lambda chunk: chunk.split_keys < split_key, lambda chunk: chunk.split_keys >= split_key
 
 
 def independent_rows(rows: Rows, split: Split) -> float:
@@ -95,7 +96,7 @@ def independent_rows(rows: Rows, split: Split) -> float:
         weights = np.broadcast_to(chunk.used_weights(), chunk.count)
         if split != "rows":
             return weights.sum(keepdims=True), (weights**2).sum(keepdims=True)
-        return (lots := chunk.lots)[lots < limit], weights[lots < limit]
+        return (split_keys := chunk.split_keys)[split_keys < limit], weights[split_keys < limit]
 
     first, second = map(np.concatenate, zip(*rows.map(sums), strict=True))
     if split != "rows":
@@ -111,30 +112,32 @@ class Folds:
     count: int
     split: Split
     seed: int
-    # Where there are few lots: all of them in order, and the fold of each.
+    # Where there are few split keys: all of them in order, and the fold of each.
     dealt: tuple[Array, Array] | None
-    last_lot: float
+    last_key: float
     # Classes that lie in one fold alone. Without them, it could not be predicted.
     kept: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, rows: Rows, count: int, split: Split, classes: int, seed: int = 0) -> "Folds":
-        """Fewer than `count` if there are fewer lots. In time, fold 0 is the latest."""
+        """Fewer than `count` if there are fewer split keys. In time, fold 0 is the latest."""
         few = rows.count <= _MOST_COUNTED or split != "rows"
         found = (
-            list(rows.map(partial(_first_lots, bool(classes) and split == "rows"))) if few else []
+            list(rows.map(partial(_first_keys, bool(classes) and split == "rows"))) if few else []
         )
         dealt, last = None, max((part[2] for part in found), default=1.0)
         if few:
-            lots, firsts = np.unique(np.concatenate([part[0] for part in found]), return_index=True)
-            if len(lots) <= MOST_DEALT:
+            split_keys, firsts = np.unique(
+                np.concatenate([part[0] for part in found]), return_index=True
+            )
+            if len(split_keys) <= MOST_DEALT:
                 strata, count = (
                     np.concatenate([part[1] for part in found])[firsts],
-                    min(count, len(lots)),
+                    min(count, len(split_keys)),
                 )
-                places = np.lexsort((hashed(lots, seed), strata)).argsort()
-                in_time = np.arange(len(lots))[::-1] * count // len(lots)
-                dealt = lots, in_time if split == "time" else places % count
+                places = np.lexsort((hashed(split_keys, seed), strata)).argsort()
+                in_time = np.arange(len(split_keys))[::-1] * count // len(split_keys)
+                dealt = split_keys, in_time if split == "time" else places % count
         folds = cls(count, split, seed, dealt, last)
         if not classes:
             return folds
@@ -144,11 +147,15 @@ class Folds:
 
     def __call__(self, rows: Chunk) -> Array:
         if self.dealt:
-            folds = self.dealt[1][np.searchsorted(self.dealt[0], rows.lots)]
+            folds = self.dealt[1][np.searchsorted(self.dealt[0], rows.split_keys)]
         else:
             in_time = self.split == "time"
-            lots = 1 - rows.lots / self.last_lot if in_time else hashed(rows.lots, self.seed)
-            folds = np.minimum(lots * self.count, self.count - 1).astype(np.int64)
+            split_keys = (
+                1 - rows.split_keys / self.last_key
+                if in_time
+                else hashed(rows.split_keys, self.seed)
+            )
+            folds = np.minimum(split_keys * self.count, self.count - 1).astype(np.int64)
         if self.kept:
             folds[np.isin(rows.used_targets(), self.kept)] = self.count
         return folds
@@ -164,10 +171,14 @@ class Folds:
         return np.asarray(compare(self(rows), fold))
 
 
-def _first_lots(by_class: bool, rows: Chunk) -> tuple[Array, Array, float]:
-    lots, firsts = np.unique(rows.lots, return_index=True)
+def _first_keys(by_class: bool, rows: Chunk) -> tuple[Array, Array, float]:
+    split_keys, firsts = np.unique(rows.split_keys, return_index=True)
     firsts = firsts[: MOST_DEALT + 1]
-    return lots[: MOST_DEALT + 1], rows.used_targets()[firsts] * by_class, float(lots[-1])
+    return (
+        split_keys[: MOST_DEALT + 1],
+        rows.used_targets()[firsts] * by_class,
+        float(split_keys[-1]),
+    )
 
 
 def _class_counts(folds: Array, rows: Chunk, count: int, classes: int) -> Array:
@@ -228,25 +239,25 @@ class Splitting:
         loss: Loss,
         copies: NearCopies | None,
     ) -> tuple[Array, bool]:
-        """Each row's lot and line, and whether rows coincide by nature.
+        """Each row's split key and line, and whether rows coincide by nature.
 
         `keys` are the rows' groups or times, and `times` a sorted sample of all rows' times.
         """
         natural = False
         if copies:
-            lots = copies.lots(rows)
+            split_keys = copies.split_keys(rows)
         elif keys is None:
-            lots, natural = lots_of_rows(rows, lines, total, loss)
+            split_keys, natural = split_keys_of(rows, lines, total, loss)
         else:
-            lots = (
+            split_keys = (
                 hashed(keys)
                 if self.by == "groups"
                 else np.searchsorted(times, keys) / (len(times) + 1)
             )
-        return np.column_stack([lots, lines]), natural
+        return np.column_stack([split_keys, lines]), natural
 
     def latest(self, times: Array) -> float:
-        """The lowest lot that is held out. Rows of one time stay together."""
+        """The lowest split key that is held out. Rows of one time stay together."""
         if times[0] == times[-1]:
             raise InputError("--time has one value only, so no rows are later than others.")
         first = np.searchsorted(

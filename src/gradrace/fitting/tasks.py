@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradrace.base.checks import parse_spec
 from gradrace.base.errors import InputError
 from gradrace.fitting.penalties import Wanted
+from gradrace.losses.catalog import (
+    parse_loss,
+)
 from gradrace.options import AUTO, Options
 from gradrace.problems.data import Task
-from gradrace.problems.losses import LOSSES
 from gradrace.problems.supervised import Examples, hidden_sizes, task_for
 
 # There are more terms than rows, so without a penalty any target would fit.
@@ -61,8 +62,8 @@ def task_of(
 ) -> Task:
     (l2, l1, _), task = Penalties.of(options), options.task
     if options.log_target:
-        named = LOSSES.get(parse_spec(options.loss or "")[0])
-        if task == "classification" or (named and named.link != "value"):
+        named = parse_loss(options.loss) if options.loss else None
+        if task == "classification" or (named and not named.link.is_identity):
             raise InputError("--log-target is for the squared, huber or quantile loss.")
         task = "regression"
     if guesses_classes and not (task or options.loss):

@@ -17,13 +17,15 @@ from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, crowding, is_wide
 from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting.lbfgs import minimise
 from gradrace.kernels.threads import StopFlag, blas_on_one_thread, for_each_matrix, run_all
+from gradrace.losses.catalog import (
+    Softmax,
+)
+from gradrace.losses.loss import Loss
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import LOSSES, Loss
 from gradrace.problems.objective import (
     LARGE_MATRIX,
     Objective,
     expansion,
-    row_terms,
     softmax_hessian,
     sum_blocks,
     weighted_gram,
@@ -96,7 +98,7 @@ class Ridge(Validation):
     def curvature(self, fits: Fits | None) -> Curvature: ...
 
     def dispersion(self, fits: Fits) -> float:
-        return 1.0 if self.objective.loss.link == "odds" else self.curvature(fits).dispersion
+        return 1.0 if self.objective.loss.has_classes else self.curvature(fits).dispersion
 
     def recentre(self, penalties: Array, fits: Fits) -> bool:
         """Brings an approximation nearer to these fits. Says whether they must be solved again."""
@@ -112,7 +114,7 @@ class ByExpansion(Ridge):
 
     def __init__(self, *args: Any, start: Array) -> None:
         super().__init__(*args)
-        rows, self.is_exact = self.objective.rows, self.objective.loss.bends == "constant"
+        rows, self.is_exact = self.objective.rows, self.objective.loss.is_quadratic
         self._split: Callable[[Chunk], Any] = partial(_in_folds, self._fold_of, self.used)
         if isinstance(rows, Chunk):
             # Kept, so that their scaled blocks are too.
@@ -164,8 +166,8 @@ class ByExpansion(Ridge):
         self._values, self._gradients, self._hessians = (
             part.sum(axis=0) - np.concatenate([part[:-1], 0 * part[:1]]) for part in parts
         )
-        bend = self._hessians[-1].diagonal()[-1] or self._hessians[-1].diagonal().mean()
-        self._dispersion = 1.0 if loss.link == "odds" else max(float(squares.sum() / bend), 1e-30)
+        curvature = self._hessians[-1].diagonal()[-1] or self._hessians[-1].diagonal().mean()
+        self._dispersion = 1.0 if loss.has_classes else max(float(squares.sum() / curvature), 1e-30)
 
 
 class ByDescent(Ridge):
@@ -178,7 +180,7 @@ class ByDescent(Ridge):
         self._inverses: Array | None = None
 
     def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
-        bends, dispersion = self._known[1] if self._known else self.curvature(start)
+        curvatures, dispersion = self._known[1] if self._known else self.curvature(start)
         penalties = np.broadcast_to(penalties, (self.shape[0], self.shape[2]))
         fits = start or self._at(np.broadcast_to(self._start, self.shape))
         nats, rows = _ROUGH_NATS if roughly else _NATS_LEFT, self.objective.rows
@@ -193,7 +195,7 @@ class ByDescent(Ridge):
             for attempt in range(_MOST_PASSES // patience):
                 if attempt:
                     self._inverses = self._inverse_hessians(penalties, fits.weights)
-                precondition = self._preconditioner(bends, penalties)
+                precondition = self._preconditioner(curvatures, penalties)
                 fits, is_done = minimise(
                     self._at, fits, penalties[:, None], precondition, enough, share, patience
                 )
@@ -206,19 +208,21 @@ class ByDescent(Ridge):
             return self._known[1]
         objective, weights = self.objective, fits.weights[-1] if fits else self._start
         work = partial(_curvature, objective.loss, weights, self._has_matrix)
-        bends, squares, total = objective.rows.total(work)
-        dispersion = 1.0 if objective.loss.link == "odds" else float(squares / total)
-        lanes = np.multiply.outer(self.shares, bends / objective.rows.count)
+        curvatures, squares, total = objective.rows.total(work)
+        dispersion = 1.0 if objective.loss.has_classes else float(squares / total)
+        lanes = np.multiply.outer(self.shares, curvatures / objective.rows.count)
         self._known = fits, Curvature(lanes, max(dispersion, 1e-30))
         return self._known[1]
 
-    def _preconditioner(self, bends: Array, penalties: Array) -> Callable[[Array], Array]:
+    def _preconditioner(self, curvatures: Array, penalties: Array) -> Callable[[Array], Array]:
         if self._inverses is not None:
             return partial(_each_times, self._inverses)
         if self._has_matrix:
-            return partial(_times, np.linalg.inv(bends[-1] + np.diag(penalties[-1] + 1e-9)))
-        bends = np.column_stack([bends[:, :-1] / crowding(self.objective.rows), bends[:, -1]])
-        return partial(np.multiply, 1 / (bends + penalties + 1e-9)[:, None])
+            return partial(_times, np.linalg.inv(curvatures[-1] + np.diag(penalties[-1] + 1e-9)))
+        curvatures = np.column_stack(
+            [curvatures[:, :-1] / crowding(self.objective.rows), curvatures[:, -1]]
+        )
+        return partial(np.multiply, 1 / (curvatures + penalties + 1e-9)[:, None])
 
     def _passes_for_hessians(self) -> int:
         """Returns how many passes cost as much as the lanes' whole Hessians.
@@ -267,7 +271,7 @@ class ByNewton(Validation):
 
     def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
         whole = replace(self.objective, **{self._varies: penalties})  # type: ignore[arg-type]
-        plain = replace(whole, penalties=0 * penalties, thresholds=0 * penalties)
+        plain = replace(whole, penalties=0 * penalties, l1_weights=0 * penalties)
         weights, held_out = np.zeros(self.shape), 0.0
         for lane, (training, held) in enumerate(self._sides):
             if training and held:
@@ -279,7 +283,7 @@ class ByNewton(Validation):
         return Fits(weights, held_out / self.held_share, np.zeros(0))
 
     def dispersion(self, fits: Fits) -> float:
-        return 1.0 if self.objective.loss.link == "odds" else 2 * fits.held_out
+        return self.objective.loss.dispersion(fits.held_out)
 
 
 def _times(matrix: Array, vectors: Array) -> Array:
@@ -322,8 +326,8 @@ def _expansions(
 
 
 def _quadratic(values: Array, gradients: Array, hessians: Array, moves: Array) -> Array:
-    bent = (hessians @ moves[..., None])[..., 0]
-    return np.asarray((values + ((gradients + bent / 2) * moves).sum(axis=1)).clip(0))
+    curved = (hessians @ moves[..., None])[..., 0]
+    return np.asarray((values + ((gradients + curved / 2) * moves).sum(axis=1)).clip(0))
 
 
 @np.errstate(all="ignore")
@@ -339,7 +343,7 @@ def _lane_sums(
         # With the rows along the last axis, NumPy's loops are long.
         turned = columns.T @ x.T if isinstance(x, np.ndarray) else (x @ columns).T
         scores = np.ascontiguousarray(turned).reshape(outputs, -1).T
-        values, slopes, _ = row_terms(loss, scores, np.tile(y, lanes), factor)
+        values, slopes, _ = loss.terms(scores, np.tile(y, lanes), factor)
         held = np.append(np.arange(lanes - 1), -1)[:, None] == folds[picked]
         values, trains = values.reshape(lanes, -1), ~held * counts.T
         slopes = slopes.T.reshape(outputs, lanes, -1)
@@ -360,7 +364,7 @@ def _lane_hessians(fold_of: Callable[[Chunk], Array], weights: Array, rows: Chun
         def of(block: Block, picked: slice) -> list[Array]:
             x, y, counts = block
             trains = (folds[picked] != lane) | (lane == lanes - 1)
-            probabilities = row_terms(LOSSES["softmax"], x @ weights[lane].T, y)[2]
+            probabilities = Softmax().terms(x @ weights[lane].T, y)[2]
             return [softmax_hessian(x, probabilities, counts * trains[:, None])]
 
         return np.asarray(sum_blocks(of, rows.blocks(scores=weights.shape[1] // 8), large=True)[0])
@@ -371,12 +375,16 @@ def _lane_hessians(fold_of: Callable[[Chunk], Array], weights: Array, rows: Chun
 def _curvature(loss: Loss, weights: Array, has_matrix: bool, rows: Chunk) -> list[Any]:
     def of(block: Block, _: slice) -> list[Any]:
         x, y, counts = block
-        slopes, bends = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[1:]
-        if loss.program is None:
-            bends = (bends * (1 - bends)).sum(axis=1, keepdims=True) / (len(weights) - 1)
-        bends = bends * counts
-        matrix = weighted_gram(x, bends) if has_matrix else weighted_squares(bends.T, x)[0]
-        return [matrix, (slopes**2 * counts).sum(), bends.sum()]
+        slopes, curvatures = loss.terms(x @ weights.T, y, rows.scaling.target_factor)[1:]
+        if loss.couples_outputs:
+            curvatures = loss.own_curvatures(curvatures).sum(axis=1, keepdims=True) / (
+                len(weights) - 1
+            )
+        curvatures = curvatures * counts
+        matrix = (
+            weighted_gram(x, curvatures) if has_matrix else weighted_squares(curvatures.T, x)[0]
+        )
+        return [matrix, (slopes**2 * counts).sum(), curvatures.sum()]
 
     makers = rows.squarable() if has_matrix else rows.operators()
     return sum_blocks(of, makers, has_matrix and rows.columns > LARGE_MATRIX)

@@ -35,7 +35,7 @@ class Predictor:
     def of(cls, problem: DataProblem, point: Array, standard: bool = False) -> Predictor:
         """With `standard`, the point belongs to a linear problem's standard objective."""
         rows, point = problem.training, point.astype(np.float64)
-        exponential = problem.task.log_target or problem.loss.link == "log"
+        exponential = problem.task.log_target or problem.loss.link.is_logarithm
         if isinstance(problem, NetworkProblem):
             (first, *layers), scaling = problem.layers(point), rows.scaling
             layers[-1] = layers[-1] * problem.units.score

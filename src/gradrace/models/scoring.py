@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.losses.loss import Loss
 from gradrace.models.predictor import Predictor, log_probabilities
 from gradrace.problems.data import class_weights
-from gradrace.problems.losses import Loss
-from gradrace.problems.objective import row_terms
 from gradrace.rows.rows import Chunk, Rows, added
 
 _FEWEST_SAMPLED, _MOST_SAMPLED, _MOST_WORST = 2000, 200_000, 100
@@ -100,10 +99,10 @@ def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
         score = {"rmse": error**0.5, "r2": 1 - error / variance}
         score |= {"baseline_rmse": baseline**0.5, "baseline_r2": 1 - baseline / variance}
         spreads = {"rmse": folds[:, 2] ** 0.5, "r2": folds[:, 2] / variance}
-        if trials[0].loss.q:
+        if trials[0].loss.has_kink:
             score |= {"quantile_loss": pooled[0], "baseline_quantile_loss": pooled[1]}
             spreads["quantile_loss"] = folds[:, 0]
-        if trials[0].loss.takes_delta:
+        if trials[0].loss.estimates_delta:
             means = np.repeat(
                 [fold[1] for fold in constants], [len(fold.truth) for fold in samples]
             )
@@ -126,14 +125,12 @@ def _constant(trial: Trial) -> tuple[Any, ...]:
     model, loss, training, rows = trial
     if model.classes:
         return (class_weights(training, len(model.classes)),)
-    best = mean = float(training.target_moments.means)
-    if loss.link == "log":
-        best = float(np.log(best))
-    elif loss.bends != "constant":
+    best = loss.link.score(mean := float(training.target_moments.means))
+    if loss.quantile:
         best = weighted_quantile(
-            training.first.used_targets(), training.first.used_weights(), loss.q or 0.5
+            training.first.used_targets(), training.first.used_weights(), loss.quantile
         )
-    if loss.takes_delta:
+    if loss.estimates_delta:
         # Wild targets would make the mean too easy to beat.
         mean = np.exp(best) if model.exponential else best
     elif _is_of_logarithms(model, loss):
@@ -147,7 +144,7 @@ def _constant(trial: Trial) -> tuple[Any, ...]:
 
 
 def _is_of_logarithms(model: Predictor, loss: Loss) -> bool:
-    return model.exponential and loss.link == "value"
+    return model.exponential and loss.link.is_identity
 
 
 @np.errstate(all="ignore")
@@ -158,9 +155,7 @@ def _of_values(
     targets = rows.used_targets().astype(np.float64)
     truth = np.exp(targets) if _is_of_logarithms(model, loss) else targets
     predicted = np.exp(scores[:, 0]) if model.exponential else scores[:, 0]
-    losses = (
-        row_terms(loss, guess, targets)[0][:, 0] for guess in (scores, np.full_like(scores, best))
-    )
+    losses = (loss.terms(guess, targets)[0][:, 0] for guess in (scores, np.full_like(scores, best)))
     squares, weights = (truth - predicted) ** 2, np.broadcast_to(rows.used_weights(), rows.count)
     parts = *losses, squares, (truth - mean) ** 2, truth - origin, (truth - origin) ** 2
     below = np.count_nonzero(predicted < -1e-9 * abs(mean))

@@ -20,7 +20,8 @@ from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.losses import add_penalties
 from gradrace.kernels.threads import StopFlag, run_all
-from gradrace.problems.losses import Loss
+from gradrace.losses.catalog import describe_loss
+from gradrace.losses.loss import Loss
 from gradrace.problems.problem import Compiled, Sampling, Scores
 from gradrace.rows.chunked import ChunkedRows
 from gradrace.rows.rows import Chunk, Rows
@@ -69,13 +70,12 @@ def _class_weights(classes: int, rows: Chunk) -> list[Array]:
 
 
 def _constant_losses(loss: Loss, scores: Sequence[float], rows: Chunk) -> Array:
-    assert loss.program
-    inputs = {"score": np.array(scores)[:, None], "delta": loss.delta * rows.scaling.target_factor}
     sums = np.zeros(len(scores))
     for first in range(0, rows.count, _ROWS_IN_CACHE):
-        picked = slice(first, first + _ROWS_IN_CACHE)
-        values = loss.program.run_numpy({**inputs, "target": rows.scaled_targets(picked)})["value"]
-        sums += (values * rows.used_weights(picked)).sum(axis=1)
+        targets = rows.scaled_targets(picked := slice(first, first + _ROWS_IN_CACHE))
+        constants = np.broadcast_to(scores, (len(targets), len(scores)))
+        values = loss.terms(constants, targets, rows.scaling.target_factor).values
+        sums += (np.ascontiguousarray(values.T) * rows.used_weights(picked)).sum(axis=1)
     return sums
 
 
@@ -105,7 +105,7 @@ class DataProblem(Compiled):
         self.training = self._scaled(training) if task.scale else training
         self.held_out = held_out and held_out.with_scaling(self.training.scaling)
         self.units = self.training.scaling.units(self.loss)
-        self.outputs = len(self.classes) if self.classes and self.loss.row is None else 1
+        self.outputs = self.loss.outputs(len(self.classes or ()))
         self.dtype, self.rows = training.first.dtype, training.count
         self.held_out_rows, self.has_classes = held_out.count if held_out else 0, bool(task.classes)
         self.in_chunks = isinstance(training, ChunkedRows)
@@ -216,12 +216,10 @@ class DataProblem(Compiled):
             "validation_rows": self.held_out_rows,
             "features": width,
             "sparse": self.sparse_rows,
-            "task": self.loss.task,
-            "loss": self.loss.name,
+            "task": self.loss.link.task,
+            **describe_loss(self.loss),
             "l2": self.l2,
             "l1": self.l1,
-            **({"delta": self.loss.delta} if self.loss.delta else {}),
-            **({"q": self.loss.q} if self.loss.q else {}),
             **({"hidden": list(self.task.hidden)} if self.task.hidden else {}),
             "classes": self.labels,
             "columns": list(columns) if listed else None,
@@ -267,6 +265,6 @@ class DataProblem(Compiled):
             shares = class_weights(rows, len(self.classes))
             return math.log(len(self.classes)), -sum(p * math.log(p) for p in shares if p)
         mean = (float(rows.target_moments.means) - scaling.target_centre) * scaling.target_factor
-        best = math.log(max(mean, 1e-300)) if self.loss.link == "log" else mean
+        best = self.loss.link.score(mean)
         at_zero, lowest = rows.total(partial(_constant_losses, self.loss, (0.0, best)))
         return at_zero / self.rows * self.units.loss, lowest / self.rows * self.units.loss

@@ -72,7 +72,7 @@ class LinearProblem(DataProblem, Solvable):
 
     def penalties(self) -> tuple[Array, Array]:
         objective = self._objective_on(self.training, self._penalised)
-        l2, l1 = objective.penalties, objective.thresholds
+        l2, l1 = objective.penalties, objective.l1_weights
         return np.tile(l2, self.outputs), np.tile(l1, self.outputs)
 
     def stops_at_zero(self) -> Array | None:
@@ -213,10 +213,16 @@ class LinearProblem(DataProblem, Solvable):
         direction = np.random.default_rng(0).normal(size=(1, self.training.columns + 1))
         for _ in range(20):
             direction = (rows @ (direction / np.abs(direction).max()).T).T @ rows / len(targets)
-        sharpest = self.loss.curvature * float(np.abs(direction).max())
-        if self.loss.link != "value":
+        sharpest = self.loss.start_curvature * float(np.abs(direction).max())
+        if not self.loss.link.is_identity:
             # A unit of score is the natural distance, however weak the first gradient is.
-            slope = 4 * math.sqrt(sharpest * self.loss.curvature)
+            slope = 4 * math.sqrt(sharpest * self.loss.start_curvature)
         else:
-            slope = math.sqrt(sharpest * self.loss.curvature * float((targets**2).mean() or 1))
-        return slope, sharpest + self.l2, max(self.loss.curvature * length, sharpest) + self.l2
+            slope = math.sqrt(
+                sharpest * self.loss.start_curvature * float((targets**2).mean() or 1)
+            )
+        return (
+            slope,
+            sharpest + self.l2,
+            max(self.loss.start_curvature * length, sharpest) + self.l2,
+        )

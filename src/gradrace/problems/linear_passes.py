@@ -10,7 +10,7 @@ from gradrace.kernels import lanes, linear, sparse
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.random import BLOCK_ROWS
 from gradrace.kernels.threads import StopFlag, run_all
-from gradrace.problems.losses import Loss
+from gradrace.losses.loss import Loss
 from gradrace.problems.problem import Listed, Sampling
 from gradrace.rows.rows import Chunk
 from gradrace.rows.sparse import SparseRows

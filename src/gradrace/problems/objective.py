@@ -14,7 +14,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.kernels.threads import StopFlag, blas_on_one_thread, run_all
-from gradrace.problems.losses import Loss
+from gradrace.losses.loss import Loss
 from gradrace.rows.rows import Block, Chunk, Maker, Rows, added
 
 _PARTS = 8
@@ -44,8 +44,6 @@ _GRAM_CONDITION = 1e8
 # The mean square of scores that are nothing but rounding.
 _EMPTY = 1e-22
 LARGE_MATRIX = 400
-# Odds this small change no sum, and NumPy takes ten times as long over those that underflow.
-_LEAST_LOG_ODDS = -200.0
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Objective:
     # The L2 penalty on each column, and 0 for the intercept.
     penalties: Array
     # The L1 penalty, likewise.
-    thresholds: Array
+    l1_weights: Array
     # The mean of xᵀx, where that is known already.
     gram: Array | None = None
 
@@ -65,7 +63,7 @@ class Objective:
         """The value, and the gradient of all but the L1 penalty."""
         value, gradient = self.rows.total(partial(_sums, self.loss, weights))
         pull, count = self.penalties * weights, self.rows.count
-        penalty = float((pull * weights / 2 + self.thresholds * np.abs(weights)).sum())
+        penalty = float((pull * weights / 2 + self.l1_weights * np.abs(weights)).sum())
         return float(value) / count + penalty, gradient / count + pull
 
     def hessian(
@@ -86,10 +84,10 @@ class Objective:
 
     def hessian_product(self, weights: Array) -> Callable[[Array], Array]:
         """The Hessian as a function of a move."""
-        bends: dict[int, Array] | None = {} if isinstance(self.rows, Chunk) else None
+        curvatures: dict[int, Array] | None = {} if isinstance(self.rows, Chunk) else None
 
         def product(move: Array) -> Array:
-            (total,) = self.rows.total(partial(_product, self.loss, weights, bends, move))
+            (total,) = self.rows.total(partial(_product, self.loss, weights, curvatures, move))
             return np.asarray(total / self.rows.count + self.penalties * move)
 
         return product
@@ -119,34 +117,14 @@ class Objective:
         return reduce(_stacked, self.rows.map(_triangle)) / math.sqrt(self.rows.count), False
 
 
-def row_terms(
-    loss: Loss, scores: Array, targets: Array, target_factor: float = 1.0
-) -> tuple[Array, Array, Array]:
-    """Each row's value, slopes and curvature. For softmax the last is the probabilities."""
-    if program := loss.program:
-        delta = loss.delta * target_factor
-        terms = program.run_numpy({"score": scores, "target": targets[:, None], "delta": delta})
-        return terms["value"], terms["slope"], np.broadcast_to(terms["bend"], scores.shape)
-    odds = scores - scores.max(axis=1, keepdims=True)
-    true_class = np.arange(len(scores)), targets.astype(np.int64)
-    own = odds[true_class][:, None]
-    if odds.min() < _LEAST_LOG_ODDS:
-        np.maximum(odds, _LEAST_LOG_ODDS, out=odds)
-    total = np.exp(odds, out=odds).sum(axis=1, keepdims=True)
-    odds *= 1 / total
-    slopes = odds.copy("K")
-    slopes[true_class] -= 1
-    return np.log(total) - own, slopes, odds
-
-
-def _bend(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
-    return row_terms(loss, block[0] @ weights.T, block[1], rows.scaling.target_factor)[2]
+def _curvatures(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
+    return loss.terms(block[0] @ weights.T, block[1], rows.scaling.target_factor)[2]
 
 
 def _sums(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
     def of(block: Block, _: slice) -> list[Any]:
         x, y, counts = block
-        values, slopes = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)[:2]
+        values, slopes = loss.terms(x @ weights.T, y, rows.scaling.target_factor)[:2]
         return [(values * counts).sum(), (slopes * counts).T @ x]
 
     return sum_blocks(of, rows.operators(len(weights)))
@@ -156,28 +134,31 @@ def _hessian(
     loss: Loss, weights: Array, basis: Array | None, among: Array | None, rows: Chunk
 ) -> list[Array]:
     def of(block: Block, _: slice) -> list[Array]:
-        x, counts, bends = block[0], block[2], _bend(loss, weights, rows, block)
-        return [_bent(loss, x if basis is None else x @ basis, bends, counts, among)]
+        x, counts, curvatures = block[0], block[2], _curvatures(loss, weights, rows, block)
+        return [_block_hessian(loss, x if basis is None else x @ basis, curvatures, counts, among)]
 
+    is_plain = not loss.couples_outputs and basis is None and among is None
     size = weights.size if among is None else among.sum()
-    makers = rows.squarable() if loss.program and basis is None and among is None else rows.blocks()
+    makers = rows.squarable() if is_plain else rows.blocks()
     return sum_blocks(of, makers, large=size > LARGE_MATRIX)
 
 
-def _bent(loss: Loss, x: Array, bends: Array, counts: Array, among: Array | None = None) -> Array:
+def _block_hessian(
+    loss: Loss, x: Array, curvatures: Array, counts: Array, among: Array | None = None
+) -> Array:
     """A block's part of the Hessian."""
-    if among is None and loss.program:
-        return weighted_gram(x, bends * counts)
+    if among is None and not loss.couples_outputs:
+        return weighted_gram(x, curvatures * counts)
     if among is None:
-        return softmax_hessian(x, bends, counts)
+        return softmax_hessian(x, curvatures, counts)
     outputs, columns = np.nonzero(among)
     ends = np.searchsorted(outputs, np.arange(len(among) + 1))
     total = np.zeros((len(columns),) * 2)
     for output, span in enumerate(map(slice, ends, ends[1:])):
-        part = x[:, columns[span]] * np.sqrt(bends[:, [output]] * counts)
+        part = x[:, columns[span]] * np.sqrt(curvatures[:, [output]] * counts)
         total[span, span] = part.T @ part
-    if loss.program is None:
-        shared = (bends * np.sqrt(counts))[:, outputs] * x[:, columns]
+    if loss.couples_outputs:
+        shared = (curvatures * np.sqrt(counts))[:, outputs] * x[:, columns]
         total -= shared.T @ shared
     return total
 
@@ -199,13 +180,17 @@ def expansion(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
     @np.errstate(all="ignore")
     def of(block: Block, _: slice) -> list[Any]:
         x, y, counts = block
-        values, slopes, bends = row_terms(loss, x @ weights.T, y, rows.scaling.target_factor)
-        plain = loss.bends == "constant"
-        hessian = weighted_gram(x, counts) * bends[0, 0] if plain else _bent(loss, x, bends, counts)
+        values, slopes, curvatures = loss.terms(x @ weights.T, y, rows.scaling.target_factor)
+        plain = loss.is_quadratic
+        hessian = (
+            weighted_gram(x, counts) * curvatures[0, 0]
+            if plain
+            else _block_hessian(loss, x, curvatures, counts)
+        )
         pulls = slopes * counts
         return [(values * counts).sum(), (pulls.T @ x).ravel(), hessian, (pulls * slopes).sum()]
 
-    makers = rows.squarable() if loss.program else rows.blocks()
+    makers = rows.blocks() if loss.couples_outputs else rows.squarable()
     return sum_blocks(of, makers, large=weights.size > LARGE_MATRIX)
 
 
@@ -213,15 +198,13 @@ def _product(
     loss: Loss, weights: Array, known: dict[int, Array] | None, move: Array, rows: Chunk
 ) -> list[Array]:
     """`known` keeps each block's curvature for the next product."""
-    bends = {} if known is None else known
+    curvatures = {} if known is None else known
 
     def of(block: Block, picked: slice) -> list[Array]:
-        if picked.start not in bends:
-            bends[picked.start] = _bend(loss, weights, rows, block)
-        (x, _, counts), bend = block, bends[picked.start]
-        change = bend * (x @ move.T)
-        if loss.program is None:
-            change -= bend * change.sum(axis=1, keepdims=True)
+        if picked.start not in curvatures:
+            curvatures[picked.start] = _curvatures(loss, weights, rows, block)
+        (x, _, counts), curvature = block, curvatures[picked.start]
+        change = loss.curvature_times(curvature, x @ move.T)
         return [(change * counts).T @ x]
 
     return sum_blocks(of, rows.operators(len(weights)))
@@ -229,9 +212,9 @@ def _product(
 
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
     def of(block: Block, _: slice) -> list[Array]:
-        x, counts, bend = block[0], block[2], _bend(loss, weights, rows, block)
-        bent = ((bend if loss.program else bend * (1 - bend)) * counts).T
-        return [weighted_squares(bent, x)]
+        x, counts, curvature = block[0], block[2], _curvatures(loss, weights, rows, block)
+        curved = (loss.own_curvatures(curvature) * counts).T
+        return [weighted_squares(curved, x)]
 
     return sum_blocks(of, rows.operators(len(weights)))
 

@@ -8,11 +8,16 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.base.checks import as_items, parse_spec, to_number, to_whole_number
+from gradrace.base.checks import as_items, to_whole_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.losses.catalog import (
+    Logistic,
+    Softmax,
+    Squared,
+    parse_loss,
+)
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.losses import LOSSES
 from gradrace.problems.network import NetworkProblem
 from gradrace.rows.arrays import LARGEST_VALUE, SMALLEST_RANGE, check_finite, check_range
 from gradrace.rows.dense import DenseRows
@@ -64,34 +69,16 @@ def task_for(
     l1: float,
     scale: bool,
 ) -> Task:
-    loss_name, settings = parse_spec(loss or "")
     if task is not None and task not in TASKS:
         raise InputError(f"unknown task {task!r}. {suggest(str(task), TASKS)}")
-    if loss_name:
-        if loss_name not in LOSSES:
-            raise InputError(f"unknown loss {loss_name!r}. {suggest(loss_name, LOSSES)}")
-        if task not in (None, LOSSES[loss_name].task):
-            raise InputError(f"the {loss_name} loss is not for {task}.")
-        task = LOSSES[loss_name].task
-    classes = _classes(targets, name, task)
-    usual = "squared" if not classes else "softmax" if classes[2:] else "logistic"
-    chosen = LOSSES[loss_name or usual]
-    if chosen.row and classes and len(classes) > 2:
+    named = parse_loss(loss) if loss else None
+    if named and task not in (None, named.link.task):
+        raise InputError(f"the {named.name} loss is not for {task}.")
+    classes = _classes(targets, name, named.link.task if named else task)
+    chosen = named or (Squared() if not classes else Softmax() if classes[2:] else Logistic())
+    if classes and len(classes) > 2 and not chosen.couples_outputs:
         raise InputError(
             f"the {chosen.name} loss is for two classes, not {len(classes)}. Use softmax."
-        )
-    if settings:
-        key, limit = ("q", 1.0) if chosen.q else ("delta", np.inf)
-        value = to_number(key, settings.get(key, 0))
-        if not (chosen.takes_delta or chosen.q) or len(settings) > 1 or not 0 < value < limit:
-            raise InputError(
-                "the settings of losses are a delta above 0, as in huber:delta=2, and a q between "
-                "0 and 1, as in quantile:q=0.9."
-            )
-        chosen = chosen.of_quantile(value) if chosen.q else replace(chosen, delta=value)
-    if chosen.link == "log" and not targets.min() >= 0 < targets.max():
-        raise InputError(
-            f"the {chosen.name} loss needs a target from 0 up, not all 0, unlike {name}."
         )
     usual_l2 = _CLASSIFICATION_L2 if classes else 0.0
     return Task(chosen, classes, usual_l2 if l2 is None else l2, l1, scale)

@@ -8,7 +8,10 @@ import numpy as np
 from gradrace.base.wording import columns, counted, listed, number, strict, wrapped
 from gradrace.fitting.findings import Findings, baseline
 from gradrace.fitting.penalties import Choice, Wanted
-from gradrace.problems.losses import LOSSES
+from gradrace.losses.catalog import (
+    describe_loss,
+    described_loss,
+)
 from gradrace.racing.entrants import spec_text
 from gradrace.report.network_text import recipe
 from gradrace.report.race_text import network, objective
@@ -40,13 +43,12 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
         score["latest"] = {"rows": latest.rows, **latest.score}
     described, newton_steps = whole.summary(), trained.solved and trained.solved.optimum.steps
     steps = run and run.result.step
-    settings = ("loss", "delta", "q", "l2", "l1")
     summary = {
         "rows": whole.rows_read + trained.test_rows,
         "training_rows": whole.rows,
         **({"hidden": list(whole.task.hidden)} if model.layers else {}),
         **{key: described[key] for key in ("features", "task", "target", "classes")},
-        "objective": {key: described[key] for key in settings if key in described},
+        "objective": describe_loss(whole.loss) | {"l2": whole.l2, "l1": whole.l1},
         "penalty": None,
         "fit_intercept": whole.task.intercept,
         "log_target": whole.task.log_target,
@@ -189,7 +191,7 @@ def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
     rows = [[scope, *map(_MEASURES.__getitem__, measures)], ["this model", *cells(score, "{}")]]
     if score.get("folds", 1) > 1:
         rows.append(["  its spread over the folds", *cells(score, "{}_spread", 2)])
-    rows.append([baseline(LOSSES[summary["objective"]["loss"]]), *cells(score, "baseline_{}")])
+    rows.append([baseline(described_loss(summary["objective"])), *cells(score, "baseline_{}")])
     if latest := score.get("latest"):
         rows.append([f"this model on the latest {latest['rows']:,} rows", *cells(latest, "{}")])
     return rows
@@ -224,7 +226,7 @@ def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, inter
 
 
 def _is_logarithmic(summary: Mapping[str, Any]) -> bool:
-    return bool(summary["log_target"] or LOSSES[summary["objective"]["loss"]].link == "log")
+    return bool(summary["log_target"] or described_loss(summary["objective"]).link.is_logarithm)
 
 
 def _coefficients(

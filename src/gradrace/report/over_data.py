@@ -16,7 +16,7 @@ from gradrace.racing.records import Record
 from gradrace.report.chart import GREY, INK, ORANGE, Axis, Chart, Line, Points, Style
 from gradrace.report.ground import window
 from gradrace.report.subject import Subject
-from gradrace.tracing.functions import exp, sqrt
+from gradrace.tracing.functions import sqrt
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
 
@@ -112,16 +112,16 @@ def _of_one_feature(problem: LinearProblem) -> OverData:
         problem.loss.link,
         problem.names.target,
     )
-    value = {"value": score, "log": exp(score), "odds": 1 / (1 + exp(-score))}[link]
+    value = link.prediction(score)
     up = f"chance of {problem.labels[1]}" if problem.labels else target
     up = f"log({up})" if problem.task.log_target else up
     chart = data_chart(
-        f"The {'line' if link == 'value' else 'curve'} over the data",
+        f"The {'line' if link.is_identity else 'curve'} over the data",
         x,
         y,
         (problem.names.columns[0], up),
     )
-    is_straight = link == "value" and not chart.x.log
+    is_straight = link.is_identity and not chart.x.log
     along = np.array(chart.x.limits) if is_straight else places_along(chart, x, _ALONG)
     return OverData(chart, Program.record({"x": variable("x0"), "y": value}), along)
 

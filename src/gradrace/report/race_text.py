@@ -11,6 +11,7 @@ from gradrace.base.wording import MOST_LISTED, columns, counted, listed, number,
 from gradrace.diagnosis.conditioning import POOR_CONDITION
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.engine.solvers import SOLVERS
+from gradrace.losses.catalog import described_loss
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.data import DataProblem
 from gradrace.problems.formula import FormulaProblem
@@ -150,7 +151,7 @@ def network(problem: Mapping[str, Any]) -> str:
 
 
 def objective(problem: Mapping[str, Any]) -> str:
-    keys = [key for key in ("delta", "q", "l2", "l1") if problem.get(key)]
+    keys = [key for key in (*described_loss(problem).settings, "l2", "l1") if problem.get(key)]
     return ", ".join([f"{problem['loss']} loss", *(f"{k} = {number(problem[k])}" for k in keys)])
 
 
@@ -164,7 +165,7 @@ def _optimum(problem: LinearProblem, facts: dict[str, Any]) -> list[str]:
         f"flattest along {listed(facts['flat_columns'])}"
     )
     stable = f"gd is stable below a rate of {number(facts['stable_lr'], 5)}."
-    if problem.loss.bends != "constant":
+    if not problem.loss.is_quadratic:
         stable = f"At the start {stable[:-1]}; the curvature then changes, and with it that limit."
     number_of = f"The condition number is {number(condition, 3)}"
     return [f"{known}{stable} {number_of}{blame if condition > POOR_CONDITION else ''}."]
@@ -175,7 +176,7 @@ def explained(outcome: Outcome) -> list[str]:
     problem, run = outcome.problem, outcome.winner
     if not (run and isinstance(problem, DataProblem | CurveProblem) and problem.baseline):
         return []
-    if problem.task.loss.name != "squared" or (
+    if not problem.task.loss.is_quadratic or (
         isinstance(problem, DataProblem) and run.learnt is None
     ):
         return []

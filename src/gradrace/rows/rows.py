@@ -15,7 +15,8 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.kernels.call import bind
 from gradrace.kernels.random import ORDER_LENGTH, fill_order
-from gradrace.rows.scaling import FAR, LossScale, Moments, Scaled, Scaling
+from gradrace.losses.loss import Loss
+from gradrace.rows.scaling import FAR, Moments, Scaled, Scaling
 
 T = TypeVar("T")
 # Scaled rows with a last column of ones, their targets, and a column of their weights.
@@ -117,7 +118,7 @@ class Rows(ABC):
         twin.scaling = scaling
         return twin
 
-    def standardised(self, loss: LossScale, sizes: Array | None = None) -> Self:
+    def standardised(self, loss: Loss, sizes: Array | None = None) -> Self:
         """The rows, centred and of unit spread. The target is scaled as far as its loss allows.
 
         Without an intercept nothing is centred, and the spread is measured from 0.
@@ -129,7 +130,7 @@ class Rows(ABC):
         return self.with_scaling(scaling)
 
     @np.errstate(all="ignore")
-    def for_training(self, loss: LossScale) -> Self:
+    def for_training(self, loss: Loss) -> Self:
         """The rows standardised, but a sparse column keeps its zeros, and the rest get the size 1.
 
         Penalties still act as on standardised columns, so storage does not move the optimum.
@@ -163,7 +164,7 @@ class Chunk(Rows):
     counts_words: Array | None = None
     # Their mean over all the data, where this is only a part of it.
     mean_weight: float | None = None
-    # For a fit, each row's lot and its line: see `fitting/splits.py`.
+    # For a fit, each row's split key and its line: see `fitting/splits.py`.
     tags: Array | None = None
     # How many observations each row stands for. They are a factor of `weights` already.
     counts: Array | None = None
@@ -224,7 +225,7 @@ class Chunk(Rows):
         return self.targets[self.used()]
 
     @property
-    def lots(self) -> Array:
+    def split_keys(self) -> Array:
         return self._tag(0)
 
     @property

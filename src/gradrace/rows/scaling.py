@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import copy
-import math
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.losses.loss import Loss
 
 # A column whose spread is this small beside its mean varies only by rounding.
 _ROUNDING = 8 * np.finfo(np.float64).eps
@@ -50,16 +50,6 @@ class Moments:
         return Moments(self.count + other.count, weight, means, variances, stored)
 
 
-class LossScale(Protocol):
-    """What scaling must know of a loss: how a score stands for the target, and any quantile."""
-
-    @property
-    def link(self) -> str: ...
-
-    @property
-    def q(self) -> float: ...
-
-
 class Units(NamedTuple):
     """What turns scores and losses from training's units into the user's."""
 
@@ -89,15 +79,13 @@ class Scaling:
 
     @classmethod
     def of(
-        cls, centres: Array, sizes: Array, target: Moments, loss: LossScale, dtype: Any, ones: float
+        cls, centres: Array, sizes: Array, target: Moments, loss: Loss, dtype: Any, ones: float
     ) -> Scaling:
         """The scaling is rounded to the training precision, so all paths use the same numbers."""
         varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
         factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
         mean, spread = float(target.means), float(target.spreads)
-        # Only an intercept can make up for a shift of the scores.
-        value, log = ((mean, spread), mean) if ones else ((0.0, math.hypot(mean, spread)), 1.0)
-        centre, size = {"value": value, "log": (0.0, log), "odds": (0.0, 1.0)}[loss.link]
+        centre, size = loss.link.target_scaling(mean, spread, bool(ones))
         centres, factors = (array.astype(dtype).astype(np.float64) for array in (centres, factors))
         return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
 
@@ -106,19 +94,17 @@ class Scaling:
         """As for words and indicators, which are 1 anyway."""
         return self.plain or bool(np.abs(self.factors - 1).max() < 1e-11 and not self.centres.any())
 
-    def units(self, loss: LossScale) -> Units:
+    def units(self, loss: Loss) -> Units:
         size = 1 / self.target_factor
-        if loss.link == "log":
-            return Units(1.0, math.log(size), size)
-        return Units(size, self.target_centre, size if loss.q else size**2)
+        return Units(*loss.link.score_units(self.target_centre, size), size**loss.degree)
 
-    def centred(self, loss: LossScale, weights: Array) -> tuple[Array, Array, Array]:
+    def centred(self, loss: Loss, weights: Array) -> tuple[Array, Array, Array]:
         """Centres, slopes and offsets in the user's units, of weights that end in the intercept."""
         units = self.units(loss)
         slopes = weights[..., :-1] * self.factors * units.score
         return self.centres, slopes, weights[..., -1] * units.score * self.ones + units.offset
 
-    def weights(self, loss: LossScale, centres: Array, slopes: Array, offsets: Array) -> Array:
+    def weights(self, loss: Loss, centres: Array, slopes: Array, offsets: Array) -> Array:
         """The weights whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
         units = self.units(loss)
         offsets = offsets + slopes @ (self.centres - centres) - units.offset

@@ -10,12 +10,15 @@ from typing import Any
 
 from gradrace.base.errors import InputError
 from gradrace.fitting.online import Online
+from gradrace.losses.catalog import (
+    describe_loss,
+    described_loss,
+)
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import Task
-from gradrace.problems.losses import LOSSES
 from gradrace.rows.scaling import Moments
 
-VERSION = 1
+VERSION = 2
 _KEY, _LEARNT = "_learnt", ("_online", "_task_learnt")
 
 
@@ -39,9 +42,8 @@ def restored(attributes: dict[str, Any]) -> dict[str, Any]:
         online["model"] = Predictor(**online["model"])
         online["moments"] = tuple(Moments(**each) for each in online["moments"])
     if task:
-        name, delta, q = task["loss"]
-        loss = replace(LOSSES[name].of_quantile(q) if q else LOSSES[name], delta=delta)
-        task = Task(**task | {"loss": loss})
+        loss = _loss_from_1(*task["loss"]) if learnt["version"] == 1 else task["loss"]
+        task = Task(**task | {"loss": described_loss(loss)})
     return _without(attributes, [_KEY]) | {"_online": Online(**online), "_task_learnt": task}
 
 
@@ -58,8 +60,13 @@ def _plain(online: Any, task: Any) -> dict[str, Any]:
         state["model"] = values(online.model, Predictor)
         state["moments"] = [values(each, Moments) for each in online.moments]
     if task:
-        task = values(task, Task) | {"loss": (task.loss.name, task.loss.delta, task.loss.q)}
+        task = values(task, Task) | {"loss": describe_loss(task.loss)}
     return {"version": VERSION, "online": state, "task": task}
+
+
+def _loss_from_1(name: str, delta: float, q: float) -> dict[str, Any]:
+    """Version 1 kept the same two settings for every loss."""
+    return {"loss": name, "delta": delta, "q": q}
 
 
 def _from_0_3_0(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +78,9 @@ def _from_0_3_0(attributes: dict[str, Any]) -> dict[str, Any]:
         if runs := old.runs:
             online = replace(online, steps=runs.step, state=runs.state, carry=runs.carry)
         attributes["_online"] = online
+    if task := attributes.get("_task_learnt"):
+        loss = described_loss({"loss": task.loss.name, "delta": task.loss.delta})
+        attributes["_task_learnt"] = replace(task, loss=loss)
     return plain(_without(attributes, ["_model"]))
 
 
@@ -81,5 +91,6 @@ def _stand_in(module: str, *names: str) -> None:
 
 
 _stand_in("gradrace.api.online", "Online")
+_stand_in("gradrace.problems.losses", "Loss", "_squared", "_huber", "_poisson", "_logistic")
 _stand_in("gradrace.problems.scaling", "Moments")
 _stand_in("gradrace.racing.runs", "Recipe", "Runs")
