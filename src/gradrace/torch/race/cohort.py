@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradrace.base.errors import InputError
 from gradrace.racing.records import Reading, Record, checked_score
 from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.bound import bound
 from gradrace.torch.race.entrants import built
+from gradrace.torch.race.feed import Feed
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.stack import Stack
 from gradrace.torch.workload.batches import Batch
@@ -74,7 +72,6 @@ class Cohort:
     def __init__(self, problem: TorchProblem, records: Sequence[Record], steps: int) -> None:
         self.problem, self.records, self.steps, self.step = problem, records, steps, 0
         self._workload, self.seed = problem.workload, records[0].seed
-        self._loader = problem.loader(records[0].setup.batch_size)
         self.members: list[Member] = []
         self._failed: list[Member] = []
         self._stack: Stack | None = None
@@ -84,11 +81,12 @@ class Cohort:
         with seeded(self.seed, self._workload.generators):
             if not problem.weights:
                 self._workload.random_state(self.seed).restore()
-            self._random = self._epoch_began = RandomState.now(self._generators)
+            self._random = RandomState.now(self._generators)
             for record in records:
                 with _failing_alone(record):
                     self.members.append(Member(problem, record, together))
-        self._batches, self._within_epoch = self._endless(), 0
+        loader = problem.loader(records[0].setup.batch_size)
+        self.feed = Feed(self._workload, loader, problem.accumulate, self._generators)
 
     def state(self) -> dict[str, Any]:
         """Of the runs that go on."""
@@ -101,11 +99,14 @@ class Cohort:
             for one in self.members
             if not (one.record.fate or one.record.error)
         }
-        random = self._epoch_began.plain(), self._random.plain()
-        return {"steps": (self.step, self._within_epoch), "random": random, "members": members}
+        return {
+            "steps": (self.step, self.feed.within_epoch),
+            "epoch": self.feed.epoch,
+            "random": (self.feed.epoch_began.plain(), self._random.plain()),
+            "members": members,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        """The loader goes through the epoch again, as far as it had got."""
         for member in self.members:
             if saved := state["members"].get(self.records.index(member.record)):
                 member.model.load_state_dict(saved[0], strict=False)
@@ -116,9 +117,8 @@ class Cohort:
         began, self._random = (
             RandomState.of_plain(one, self._generators) for one in state["random"]
         )
-        began.restore()
-        for _ in range(done):
-            next(self._batches)
+        # Checkpoints of version 0.4 hold no epoch.
+        self.feed.resume(max(state.get("epoch", 0), 0), began, done)
 
     def train(self, until: int, progress: Callable[[float], None] | None) -> None:
         self._regroup()
@@ -126,7 +126,7 @@ class Cohort:
         for member in self.members:
             member.set_mode(True)
         while self.step < until and self.members:
-            self._step(next(self._batches))
+            self._step(self.feed.take())
             self.step += 1
             if any(member.record.error for member in self.members):
                 self._failed += [member for member in self.members if member.record.error]
@@ -155,21 +155,6 @@ class Cohort:
             if not all(size < _BLOWN_UP for size in sizes):
                 member.record.error, readings[member.record] = None, Reading(self.step, math.nan)
         return readings
-
-    def _endless(self) -> Iterator[list[Batch]]:
-        """The batches of each step. An epoch's last step may have fewer."""
-        # Persistent workers belong to one iterator, and each seed needs its own.
-        loader = copy.copy(self._loader)
-        if getattr(loader, "persistent_workers", False):
-            loader._iterator = None
-        while True:
-            self._epoch_began, self._within_epoch = RandomState.now(self._generators), 0
-            batches = map(self._workload.read, loader)
-            while step := list(islice(batches, self.problem.accumulate)):
-                self._within_epoch += 1
-                yield step
-            if not self._within_epoch:
-                raise InputError("train_loader ran dry. It must give its batches in every epoch.")
 
     def _regroup(self) -> None:
         self.members = [one for one in self.members if not (one.record.fate or one.record.error)]
@@ -222,6 +207,8 @@ class Cohort:
             return
         closure()
         if member.scaler:
+            # A fused optimizer would unscale inside its step, which is too late for clipping.
+            member.scaler.unscale_(member.optimizer)
             member.scaler.step(member.optimizer)
             member.scaler.update()
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
@@ -40,6 +41,15 @@ _MOST_COUNTED, _FEW_COUNTED = 20_000, 200
 _KNOWING = 0.6
 
 
+def _multiplications(workload: Workload, model: nn.Module) -> float:
+    """Those of the first batch's forward pass."""
+    # The counter's hooks make a compiled model warn, and fail on one that takes a gradient itself.
+    flops = FlopCounterMode(display=False)
+    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"), flops:
+        workload.run(model, workload.sample)
+    return flops.get_total_flops() / 2
+
+
 class TorchProblem(Network):
     fixed_batches: Mapping[type, int] = {}
     working_share = 0.1
@@ -66,10 +76,7 @@ class TorchProblem(Network):
         self.is_hugging_face = hasattr(model, "save_pretrained")
         self.trifling_effort = 1e9 if workload.device.type == "cpu" else 1e12
         output = workload.run(model, sample)[1]
-        # The counter's own hooks fail on a model that takes a gradient inside its pass.
-        with suppress(RuntimeError), (flops := FlopCounterMode(display=False)):
-            workload.run(model, sample)
-        self._row_effort = max(flops.get_total_flops() / 2 / sample.rows, min(self.size, 1e6))
+        self._row_effort = max(_multiplications(workload, model) / sample.rows, min(self.size, 1e6))
         self.has_classes = workload.right_guesses(output, sample) is not None
         rows_in = len(sample.inputs[0]) if sample.inputs else sample.rows
         self.has_tokens = has_labels(sample.target) and sample.target.numel() > rows_in

@@ -18,9 +18,9 @@ from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, number, wrapped
 from gradrace.diagnosis.networks import Finding, NetworkRace
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.diagnosis.verdict import Verdict
 from gradrace.options import Options, documented, in_keywords
 from gradrace.racing.entrants import without_matrix
+from gradrace.racing.floor import fell_below_floor
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
@@ -130,7 +130,7 @@ def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
         found = NetworkRace.held(
             trainer, lineup, options, exempt, later, slot, progress, began, spent
         )
-    if all(record.error for record in found.records):
+    if all(record.error and not fell_below_floor(record) for record in found.records):
         raise found.records[0].error or InputError("every run failed.")
     found.findings = findings
     if run := found.winner:
@@ -159,7 +159,7 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
     ]
 
 
-def _model(workload: Workload, run: Record, _: Verdict) -> nn.Module:
+def _model(workload: Workload, _: Outcome, run: Record) -> nn.Module:
     with apart(run.seed, None):
         return workload.model_with(run.learnt)
 

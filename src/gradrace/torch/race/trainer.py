@@ -94,7 +94,9 @@ class TorchTrainer(Trainer):
 
     def release(self, records: Sequence[Record]) -> None:
         """Runs that were not dropped are now scored on all the held-out rows."""
-        self._cohorts = []
+        # A failed run's traceback keeps its cohort alive.
+        while self._cohorts:
+            self._cohorts.pop().feed.close()
         for record in records:
             if record.fate != "dropped":
                 self.score_in_full(record)

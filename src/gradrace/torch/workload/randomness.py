@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradrace.torch.workload.loaders import parts_of
+
 
 class _Accelerator:
     """One device's generator, by the calls that every kind of accelerator has."""
@@ -52,10 +54,8 @@ def generators_in_use() -> list[Generator]:
 
 
 def generators_of(*loaders: Any) -> list[torch.Generator]:
-    """Those that were given to the loaders or their samplers."""
-    samplers = [getattr(one, key, None) for one in loaders for key in ("sampler", "batch_sampler")]
-    holders = [*loaders, *samplers, *(getattr(one, "sampler", None) for one in samplers)]
-    given = [getattr(holder, "generator", None) for holder in holders]
+    """Those that were given to the loaders, their samplers or their data sets."""
+    given = [getattr(part, "generator", None) for part in parts_of(*loaders)]
     return list(dict.fromkeys(one for one in given if isinstance(one, torch.Generator)))
 
 

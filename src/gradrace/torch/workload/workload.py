@@ -20,6 +20,7 @@ from gradrace.torch.workload import batches
 from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
 from gradrace.torch.workload.copies import copied, writes_to
 from gradrace.torch.workload.graph import parameters_behind
+from gradrace.torch.workload.loaders import borrowed
 from gradrace.torch.workload.randomness import (
     RandomState,
     generators_in_use,
@@ -60,10 +61,12 @@ class FirstBatchError(InputError):
 
 @contextmanager
 def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.dtype | None]]:
-    """Sets the caller's random state and modes aside. Gives the type for autocast, by device.
+    """Sets the caller's random state, modes and loaders aside. Gives autocast's type, by device.
 
     Inside the caller's autocast, the optimizers' own products would lose their precision, and the
-    cast weights would be cached, and so never change.
+    cast weights would be cached, and so never change. Nothing is compiled, since Dynamo's marks on
+    the user's code would last: it gives up on code that it meets under a dispatch mode, or in too
+    many variants.
     """
     name = str(precision).lower().removeprefix("torch.").removesuffix("-mixed")
     if precision is not None and name not in _PRECISIONS:
@@ -74,7 +77,13 @@ def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.
     }
     generators = generators_of(*loaders)
     theirs = RandomState.now(generators)
-    with seeded(seed), torch.inference_mode(False), torch.enable_grad():
+    with (
+        borrowed(*loaders),
+        seeded(seed),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
         try:
             for kind in active:
                 torch.set_autocast_enabled(kind, False)

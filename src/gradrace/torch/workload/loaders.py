@@ -1,0 +1,50 @@
+"""What a user's loaders hold besides their batches: an epoch's number, and worker processes."""
+
+import gc
+import multiprocessing
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+
+def parts_of(*loaders: Any) -> list[Any]:
+    """The loaders, their samplers and their data sets, each once."""
+    keys = "sampler", "batch_sampler", "dataset"
+    inner = [getattr(loader, key, None) for loader in loaders for key in keys]
+    parts = [*loaders, *inner, *(getattr(part, "sampler", None) for part in inner)]
+    return list({id(part): part for part in parts if part is not None}.values())
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Without it, a `DistributedSampler` repeats one order in every epoch."""
+    for part in parts_of(loader):
+        if hasattr(part, "set_epoch"):
+            part.set_epoch(epoch)
+
+
+@contextmanager
+def borrowed(*loaders: Any) -> Iterator[None]:
+    """Afterwards the loaders are at the epoch that they were at, and have no new workers."""
+    with ExitStack() as afterwards:
+        afterwards.callback(_end_workers, set(multiprocessing.active_children()))
+        for part in parts_of(*loaders):
+            if hasattr(part, "set_epoch"):
+                afterwards.callback(part.set_epoch, _epoch_of(part))
+                part.set_epoch(0)
+            if getattr(part, "persistent_workers", False) and hasattr(part, "_iterator"):
+                # Its own workers wait, with their random state untouched.
+                afterwards.callback(setattr, part, "_iterator", part._iterator)
+                part._iterator = None
+        yield
+
+
+def _epoch_of(part: Any) -> int:
+    """There is no agreed way to ask. These are the names in torch, datasets and accelerate."""
+    values = (getattr(part, name, None) for name in ("epoch", "_epoch", "iteration"))
+    return next((value for value in values if isinstance(value, int)), 0)
+
+
+def _end_workers(earlier: set[Any]) -> None:
+    """Workers end with their iterator, which the traceback of a caught error may hold."""
+    if not earlier.issuperset(multiprocessing.active_children()):
+        gc.collect()
