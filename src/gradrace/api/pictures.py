@@ -118,7 +118,7 @@ class Illustrations:
             return {}
         diagnosis, good = self._outcome.diagnosis, chosen
         if not (unbounded := diagnosis.unbounded) and chosen.entrant.rates:
-            best = self._outcome.ranking.standings(sound)[0].best
+            best = self._outcome.standings_of(sound)[0].best
             good = best.typical if best else sound[0]
         failing = (run for run in runs if run.rate > good.rate and run.diverged)
         if unbounded:
