@@ -66,7 +66,7 @@ def read_table(path, target=None, drop=(), categorical=(), **options):
         target=dataset.target,
         columns=tuple(schema.features),
         target_name=schema.target,
-        notes=tuple(notes),
+        notes=tuple(map(str, notes)),
     )
 
 

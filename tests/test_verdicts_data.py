@@ -37,7 +37,7 @@ def test_boston(data_dir):
 @pytest.mark.parametrize("scaled", [False, True])
 def test_stable_rate_and_condition_against_eigenvalues(monkeypatch, scaled, wide):
     if wide:
-        monkeypatch.setattr("gradrace.diagnosis.newton.MOST_MATRIX_SIZE", 1)
+        monkeypatch.setattr("gradrace.solvers.newton.MOST_MATRIX_SIZE", 1)
     x, y = regression_data()
     x = x * [1, 2, 30, 1, 1, 0.1, 1] + 1
     design = with_ones(scale(x) if scaled else x)
@@ -71,7 +71,7 @@ def test_the_optimum_on_awkward_columns(scaled):
 def test_classification_against_scikit_learn(monkeypatch, classes, way):
     if way != "matrix":
         limit = "_MOST_HESSIAN_WORK" if way == "products" else "MOST_MATRIX_SIZE"
-        monkeypatch.setattr(f"gradrace.diagnosis.newton.{limit}", 0)
+        monkeypatch.setattr(f"gradrace.solvers.newton.{limit}", 0)
     x, y = load_iris(return_X_y=True)
     y = np.minimum(2 - y, classes - 1)
     model = LogisticRegression(C=1e4 / len(x), solver="newton-cholesky", tol=1e-12).fit(scale(x), y)

@@ -10,6 +10,7 @@ from gradrace.api.job import Job, Request, progress_line
 from gradrace.api.model import Model, schema_of
 from gradrace.api.sources import resolve
 from gradrace.base.errors import InputError
+from gradrace.facts.fact import Note, sentences
 from gradrace.fitting.data import Data
 from gradrace.fitting.findings import Findings
 from gradrace.fitting.training import Fitter
@@ -78,7 +79,7 @@ def fit(
     >>> fit(([1, 2, 3], [5, 7, 9])).predict([[10]]).round(9)
     array([23.])
     """
-    options, notes = Options.of("fit", locals()), list[str]()
+    options, notes = Options.of("fit", locals()), list[Note]()
     job = Job(Request(data, options))
     if any(file.suffix.lower() == ".gif" for file in job.reports):
         raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
@@ -96,7 +97,9 @@ def fit(
         notes.append(f"There are too few rows or groups to choose --{wanted.name} by.")
     if trained.solved and not job.reports and _STEPPING & options.given.keys():
         notes.append("A linear model is solved, so rates and budgets matter only with --optimizer.")
-    summary = summarise(findings, [*notes, *findings.warnings(found.place)], found.splitting.by)
+    summary = summarise(
+        findings, sentences([*notes, *findings.warnings(found.place)]), found.splitting.by
+    )
     if wanted and trained.choice:
         columns = whole.names.columns, found.whole.columns
         summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
@@ -109,7 +112,7 @@ def fit(
     return model
 
 
-def _fit_formula(job: Job, notes: list[str]) -> Model:
+def _fit_formula(job: Job, notes: list[Note]) -> Model:
     from gradrace.fitting.curves import CurveData
     from gradrace.report import curve_text
 
@@ -121,7 +124,7 @@ def _fit_formula(job: Job, notes: list[str]) -> Model:
         )
     data = resolve(request.source, request.options, notes, job.storage)
     assert isinstance(data, CurveData)
-    summary = curve_text.summarise(data, notes)
+    summary = curve_text.summarise(data, sentences(notes))
     if job.reports:
         from gradrace.api.pictures import save_curve
 

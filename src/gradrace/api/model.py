@@ -17,6 +17,7 @@ from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
+from gradrace.facts.fact import Note
 from gradrace.fitting.examples import checked_weights
 from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
@@ -209,7 +210,7 @@ class Model:
         for key in keywords.keys() - _READING:
             raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
         options = Options.of("predict", keywords | {"keep": keep})
-        schema, surprises, notes = self._schema, Surprises(), list[str]()
+        schema, surprises, notes = self._schema, Surprises(), list[Note]()
         is_frame = hasattr(data, "columns")
         is_plain = (
             is_frame
@@ -237,7 +238,7 @@ class Model:
         ):
             notes.append(f"The predictions are of {curve.equation.left}.")
         for note in (*surprises.notes(), *notes):
-            warnings.warn(note, stacklevel=4)
+            warnings.warn(str(note), stacklevel=4)
 
     def _with_weights(self, batches: list[_Batch], weight: Any) -> _Batch:
         if batches[1:]:

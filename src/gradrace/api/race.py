@@ -14,6 +14,7 @@ from gradrace.api.sources import resolve
 from gradrace.api.trace import check_traceable
 from gradrace.base.wording import listed
 from gradrace.diagnosis.outcome import RacePlan, race_network
+from gradrace.facts.fact import Note, sentences
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
 from gradrace.problems.function import Function
@@ -90,7 +91,7 @@ def race(
     >>> race("(x - 3)^2", start=0, optimizer="gd", lr=[0.1, 0.5, 2]).winner
     <Run gd lr=0.5 steps=10000 loss=0>
     """
-    options, notes = Options.of("race", locals()), list[str]()
+    options, notes = Options.of("race", locals()), list[Note]()
     job = Job(Request(problem, options))
     found = resolve(problem, options, notes, job.storage)
     resolved, models = _with_models(found, notes)
@@ -108,14 +109,14 @@ def race(
         else:
             plan = RacePlan(ranking, resources, options.seed_range, options.tune, progress)
             outcome = plan.hold(entrants)
-    result = Race(job.request, outcome, [*notes, *resolved.failures()], models)
+    result = Race(job.request, outcome, sentences([*notes, *resolved.failures()]), models)
     for file in job.reports:
         result.save(file, **vars(job.look))
     return result
 
 
 def _with_models(
-    found: "Function | Data | CurveData", notes: list[str]
+    found: "Function | Data | CurveData", notes: list[Note]
 ) -> tuple[Compiled, Models | None]:
     if isinstance(found, Data):
         return found.divided.problem, RunModels(*found.divided, notes)

@@ -14,6 +14,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
+from gradrace.facts.fact import Note, sentences
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
@@ -33,7 +34,7 @@ class RunModels:
 
     problem: DataProblem
     schema: Schema | None
-    notes: list[str]
+    notes: list[Note]
 
     def __call__(self, outcome: Outcome, run: Record) -> Model:
         from gradrace.fitting.findings import Findings
@@ -46,7 +47,9 @@ class RunModels:
         if outcome.network and self.problem.held_out_rows < MANY_HELD_OUT:
             trained = trained.scored_afresh(outcome, "rows")
         findings = Findings.of(trained)
-        return self._model(findings.model, summarise(findings, [*self.notes, *findings.warnings()]))
+        return self._model(
+            findings.model, summarise(findings, sentences([*self.notes, *findings.warnings()]))
+        )
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
         summary = {"classes": self.problem.labels}
@@ -64,13 +67,15 @@ class RunModels:
         return Model(numbers, self._schema, summary)
 
 
-def curve_model(data: CurveData, notes: list[str], outcome: Outcome, run: Record) -> Model:
+def curve_model(data: CurveData, notes: list[Note], outcome: Outcome, run: Record) -> Model:
     """A run's own values. Errors and intervals belong to the best fit, which `fit` gives."""
     from gradrace.api.model import Model
     from gradrace.report.curve_text import summary_at
 
     point = data.problem.params_of(run.position)
-    summary = summary_at(data, point, float(data.curve.misfits(point[None], data.sample)[0]), notes)
+    summary = summary_at(
+        data, point, float(data.curve.misfits(point[None], data.sample)[0]), sentences(notes)
+    )
     verdict = outcome.diagnosis.verdict(run)
     summary |= {"verdict": verdict.name, "reason": verdict.reason}
     return Model(data.model_at(point), data.schema, summary)

@@ -17,6 +17,7 @@ from gradrace.api.variables import box_of, check_inside, names_in, start_of
 from gradrace.base.errors import InputError
 from gradrace.base.files import FILE_ENDING, is_glob
 from gradrace.base.wording import listed
+from gradrace.facts.fact import Note
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.examples import array_examples
 from gradrace.notation.parser import parse
@@ -42,7 +43,7 @@ class Typed(str):
 
 
 def resolve(
-    source: Any, options: Options, notes: list[str], storage: Storage
+    source: Any, options: Options, notes: list[Note], storage: Storage
 ) -> Function | Data | CurveData:
     if callable(source):
         options.refuse("a Python function", "formula", "columns", "reading", "model", but=_PLACING)
@@ -101,7 +102,7 @@ def _located(source: Any, options: Options) -> Any:
     return path
 
 
-def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
+def _data(source: Any, options: Options, notes: list[Note], storage: Storage) -> Data:
     if isinstance(source := _located(source, options), BuiltInTable):
         features, targets, columns = source.load()
         examples = array_examples(features, targets, options.weight, options.count)
@@ -125,7 +126,7 @@ def _data(source: Any, options: Options, notes: list[str], storage: Storage) -> 
     )
 
 
-def _curve(source: Any, options: Options, notes: list[str], storage: Storage) -> CurveData:
+def _curve(source: Any, options: Options, notes: list[Note], storage: Storage) -> CurveData:
     from gradrace.fitting.curves import CurveData, of_arrays
     from gradrace.tables.measurements import read_measurements
 
@@ -190,7 +191,7 @@ def _no_such_file(text: str) -> InputError:
     return InputError(f"no such file: {text}. {hint}")
 
 
-def _formula(text: str, usual: Any, options: Options, notes: list[str]) -> Function:
+def _formula(text: str, usual: Any, options: Options, notes: list[Note]) -> Function:
     formula, given = parse(text), usual if options.start is None else options.start
     names = list(formula.variables)
     start, box = start_of(given, names), box_of(options.bounds, names)
@@ -204,7 +205,7 @@ def _formula(text: str, usual: Any, options: Options, notes: list[str]) -> Funct
     return _noting_rest(FormulaProblem(formula, start.tolist(), options.noise or 0.0, box), notes)
 
 
-def _noting_rest(function: Function, notes: list[str]) -> Function:
+def _noting_rest(function: Function, notes: list[Note]) -> Function:
     if not (function.start_gradient.any() or function.noise or function.box):
         notes.append("The gradient is 0 at the start, so no run moves. Try another --start.")
     return function

@@ -1,16 +1,25 @@
-"""The error that bad input raises, and help with wording it."""
+"""The errors that gradrace raises, and help with wording them."""
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
+
+from gradrace.base.messages import Template, say
 
 _MOST_CHOICES_SHOWN = 20
 
 
-class InputError(ValueError):
+class _WordedError(Exception):
+    def __init__(self, message: Template, /, **values: Any) -> None:
+        """With `values` the message is a template, as `say` takes it. Otherwise it is plain."""
+        super().__init__(say(message, **values) if values else message)
+
+
+class InputError(_WordedError, ValueError):
     """Input that gradrace cannot use. The message names the cause and the cure."""
 
 
-class FitError(RuntimeError):
+class FitError(_WordedError, RuntimeError):
     """A fit that produced no usable model."""
 
 

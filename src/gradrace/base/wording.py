@@ -14,6 +14,7 @@ from rich.cells import cell_len, chop_cells
 MOST_LISTED = 16
 WIDTH = 80
 _GAP = "  "
+_MOST_CHARACTERS, _MOST_ITEMS = 40, 12
 
 
 def number(value: float, digits: int = 6) -> str:
@@ -47,6 +48,15 @@ def listed(names: Sequence[str], values: Iterable[float] | None = None) -> str:
 
 def joined(items: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
+
+
+def quoted_list(texts: Sequence[str]) -> str:
+    shown = ", ".join(quoted(text) for text in texts[:_MOST_ITEMS])
+    return shown if len(texts) <= _MOST_ITEMS else f"{shown} and {len(texts) - _MOST_ITEMS} more"
 
 
 def name_key(name: str) -> str:

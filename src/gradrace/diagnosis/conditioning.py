@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import is_wide
 from gradrace.problems.linear import LinearProblem
+from gradrace.solvers.newton import is_wide
 
 POOR_CONDITION = 1e3
 _LANCZOS_STEPS, _LANCZOS_CELLS = 60, 2**23

@@ -12,11 +12,11 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.wording import number
 from gradrace.diagnosis.conditioning import POOR_CONDITION, Conditioning, conditioning
-from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.verdict import Diagnosis, Verdict, bouncing
 from gradrace.problems.linear import LinearProblem
 from gradrace.racing.records import Record
 from gradrace.rules.classic import GD
+from gradrace.solvers.optimum import Optimum, find_optimum
 
 WITHIN = 1e-3
 # Advice races on the same problem again.

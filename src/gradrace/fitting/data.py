@@ -12,6 +12,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted_list
+from gradrace.facts.fact import Note
 from gradrace.fitting.copies import NearCopies
 from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
 from gradrace.fitting.penalties import Wanted
@@ -23,7 +25,6 @@ from gradrace.problems.data import DataProblem, Names, Task, class_weights
 from gradrace.problems.supervised import Examples, check_ranges, rows_of
 from gradrace.rows.arrays import as_features, as_targets
 from gradrace.rows.rows import Chunk, Picker, Rows
-from gradrace.tables.names import quoted_list
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.surprises import Surprises
 
@@ -67,7 +68,7 @@ class Data:
     arrays: Examples | None
     dataset: Dataset | None
     options: Options
-    notes: list[str]
+    notes: list[Note]
     _: KW_ONLY
     # The job goes on from a checkpoint of 0.3.0, and so must see the rows as that did.
     old_defaults: bool = False
@@ -324,7 +325,7 @@ class Data:
         from gradrace.tables.columns.encoding import spelled_like
         from gradrace.tables.columns.levels import KnownLevels
 
-        read_notes: list[str] = []
+        read_notes: list[Note] = []
         reading, classes = ReadOptions.of(self.options), training.targets.dtype.kind == "U"
         try:
             (rows,) = schema.read(given, reading, read_notes, classes=classes)

@@ -8,13 +8,13 @@ import numpy as np
 
 from gradrace.base.arrays import Array, is_uniform
 from gradrace.curves.robust import huber_terms
-from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Basis
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
 from gradrace.losses.loss import Loss
 from gradrace.models.scoring import weighted_quantile
 from gradrace.problems.objective import Objective, sum_blocks, weighted_gram
 from gradrace.rows.rows import Block, Chunk
+from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis
 
 _LARGEST_STRAY = _ON_IT = 1e-6
 _MOST_GROUP_SUMS = 2**25

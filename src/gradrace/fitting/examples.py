@@ -11,11 +11,12 @@ import numpy as np
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.wording import quoted_list
 from gradrace.options import Options
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, class_codes
 from gradrace.rows.arrays import as_features, as_targets
-from gradrace.tables.names import class_key, quoted_list
+from gradrace.tables.names import class_key
 
 
 def array_examples(

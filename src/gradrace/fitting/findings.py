@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from gradrace.base.wording import MOST_LISTED, counted, listed, number
+from gradrace.base.wording import MOST_LISTED, counted, listed, number, quoted_list
 from gradrace.fitting.errors import Errors, standard_errors
 from gradrace.fitting.outliers import (
     Outliers,
@@ -23,7 +23,6 @@ from gradrace.losses.loss import Loss
 from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Trial, assess
-from gradrace.tables.names import quoted_list
 
 _PERFECT_R2, _NEARLY = 0.9999, 0.97
 # A share of the constant's loss, and a log-likelihood, that chance could give.

@@ -15,8 +15,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import Solver, is_wide, penalty_spares_matrix
-from gradrace.diagnosis.optimum import find_optimum
 from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
 from gradrace.fitting.robust import residuals
@@ -26,6 +24,8 @@ from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk, Rows
+from gradrace.solvers.newton import Solver, is_wide, penalty_spares_matrix
+from gradrace.solvers.optimum import find_optimum
 
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding

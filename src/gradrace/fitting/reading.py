@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from gradrace.facts.fact import Note
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.streamed import StreamedData
 from gradrace.fitting.tasks import Penalties
@@ -19,7 +20,7 @@ from gradrace.tables.selection import Roles, Selection
 from gradrace.tables.stream import Stream, table_stream
 
 
-def read_data(source: Any, options: Options, notes: list[str], storage: Storage) -> Data:
+def read_data(source: Any, options: Options, notes: list[Note], storage: Storage) -> Data:
     table = _read(source, _roles(options), ReadOptions.of(options), notes, storage)
     if table.declares_classes and not (options.task or options.loss):
         options = replace(options, task="classification")
@@ -48,7 +49,7 @@ def _roles(options: Options) -> Roles:
 
 
 def _read(
-    source: Any, roles: Roles, options: ReadOptions, notes: list[str], storage: Storage
+    source: Any, roles: Roles, options: ReadOptions, notes: list[Note], storage: Storage
 ) -> Dataset | Stream:
     if not ((cluster := storage.cluster) and is_partitioned(source)):
         return read_dataset(source, roles, options, notes, storage.memory)

@@ -11,7 +11,6 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.curves.robust import HUBER_THRESHOLD, NORMAL_MEDIAN
-from gradrace.diagnosis.optimum import find_optimum
 from gradrace.losses.catalog import (
     Squared,
 )
@@ -22,6 +21,7 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.problems.supervised import problem_for
 from gradrace.rows.rows import Chunk, Rows
+from gradrace.solvers.optimum import find_optimum
 
 _MOST_ROUNDS = 50
 # So many rows, and so many for each weight, tell the scale about as well as all do.

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gradrace.base.arrays import Array, Numbered
-from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.copies import hashed
 from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
@@ -23,6 +22,7 @@ from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
+from gradrace.solvers.optimum import Optimum, find_optimum
 
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.facts.fact import Note
 from gradrace.fitting.penalties import Wanted
 from gradrace.losses.catalog import (
     parse_loss,
@@ -58,7 +59,7 @@ class Penalties(NamedTuple):
 
 
 def task_of(
-    options: Options, answers: Examples, rows: int, notes: list[str], guesses_classes: bool
+    options: Options, answers: Examples, rows: int, notes: list[Note], guesses_classes: bool
 ) -> Task:
     (l2, l1, _), task = Penalties.of(options), options.task
     if options.log_target:
@@ -81,7 +82,7 @@ def task_of(
 
 
 def _task_of_whole_numbers(
-    answers: Examples, rows: int, notes: list[str], hints: bool
+    answers: Examples, rows: int, notes: list[Note], hints: bool
 ) -> str | None:
     targets, name = answers.targets, answers.target_name
     if targets.dtype.kind == "U" or (targets[:100] % 1).any():

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 
 from gradrace.base.errors import FitError, InputError
 from gradrace.base.wording import number
-from gradrace.diagnosis.newton import is_wide
-from gradrace.diagnosis.optimum import Optimum, find_optimum
 from gradrace.diagnosis.outcome import Outcome, RacePlan, race_network
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
@@ -30,6 +28,8 @@ from gradrace.racing.entrants import Entrant, entrants_for
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.records import Record
 from gradrace.racing.search import Progress
+from gradrace.solvers.newton import is_wide
+from gradrace.solvers.optimum import Optimum, find_optimum
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, crowding, is_wide
-from gradrace.diagnosis.optimum import find_optimum
-from gradrace.fitting.lbfgs import minimise
 from gradrace.kernels.threads import StopFlag, blas_on_one_thread, for_each_matrix, run_all
 from gradrace.losses.catalog import (
     Softmax,
@@ -32,6 +29,9 @@ from gradrace.problems.objective import (
     weighted_squares,
 )
 from gradrace.rows.rows import Block, Chunk
+from gradrace.solvers.lbfgs import minimise
+from gradrace.solvers.newton import MOST_MATRIX_SIZE, crowding, is_wide
+from gradrace.solvers.optimum import find_optimum
 
 # A search ends when it has this little to gain, in nats of the log-likelihood.
 _NATS_LEFT, _ROUGH_NATS = 0.01, 0.1

@@ -6,10 +6,10 @@ import shlex
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted_list
 from gradrace.tables.columns.kinds import as_categories
 from gradrace.tables.formats.raw import RawColumn, StrayWords
 from gradrace.tables.formats.table import Columns
-from gradrace.tables.names import quoted_list
 
 
 def as_argument(columns: Columns, at: int) -> str:

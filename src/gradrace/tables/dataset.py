@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.memory import memory_budget
+from gradrace.facts.fact import Note
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.notes import notes_on_features
@@ -89,7 +90,7 @@ class Dataset:
 
 
 def read_dataset(
-    source: Any, roles: Roles, options: ReadOptions, notes: list[str], memory: int | None = None
+    source: Any, roles: Roles, options: ReadOptions, notes: list[Note], memory: int | None = None
 ) -> Dataset | Stream:
     """A stream if it would not fit in `memory`. `notes` hears what is guessed or dropped."""
     hints = Hints(None if roles.target is None else str(roles.target), missing=options.missing)
@@ -108,7 +109,7 @@ def read_dataset(
         return table_stream(selection, SpilledPieces(parts, memory), notes)
 
 
-def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[str]) -> Dataset:
+def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[Note]) -> Dataset:
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights
     end = selection.origin.place(int(typed.lines[-1]))

@@ -8,7 +8,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted
+from gradrace.base.wording import counted, quoted, quoted_list
+from gradrace.facts.fact import Note
 from gradrace.notation.equation import Equation, left_name, parse_equation
 from gradrace.options import Options
 from gradrace.tables.columns.encoding import ColumnEncoding
@@ -19,7 +20,6 @@ from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.pieces import read_ahead
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns
-from gradrace.tables.names import quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 from gradrace.tables.schema import Schema
 
@@ -41,7 +41,7 @@ class Measurements:
 
 
 def read_measurements(
-    source: Any, options: Options, declared: Collection[str], notes: list[str], memory: int
+    source: Any, options: Options, declared: Collection[str], notes: list[Note], memory: int
 ) -> Measurements:
     """Rows with a blank are dropped: a filled one would lie off the curve."""
     text, reading = str(options.formula), ReadOptions.of(options)
@@ -140,7 +140,7 @@ def _numbers(column: RawColumn, date_order: str | None) -> Field:
     )
 
 
-def _complete(fields: Sequence[Field], usable: Array, notes: list[str]) -> Array:
+def _complete(fields: Sequence[Field], usable: Array, notes: list[Note]) -> Array:
     blanks = {field.name: np.isnan(field.values) & usable for field in fields}
     if names := [name for name, blank in blanks.items() if blank.any()]:
         dropped = np.any(list(blanks.values()), axis=0)

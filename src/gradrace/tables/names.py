@@ -1,8 +1,7 @@
-"""Columns' and classes' names: when two spellings mean the same, and how messages quote them."""
+"""Columns' and classes' names: when two spellings mean the same."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
 
 _NUMBER = re.compile(
     r"(?:\+|(?P<minus>-))?(?:0(?=[0-9]))*+(?P<whole>[0-9]++)(?:\.(?P<part>[0-9]++))?"
@@ -27,16 +26,3 @@ def class_key(name: str) -> str:
 
 def plain_form(name: str) -> str:
     return unicodedata.normalize("NFKC", name).removesuffix(".")
-
-
-_MOST_CHARACTERS = 40
-_MOST_ITEMS = 12
-
-
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
-
-
-def quoted_list(texts: Sequence[str]) -> str:
-    shown = ", ".join(quoted(text) for text in texts[:_MOST_ITEMS])
-    return shown if len(texts) <= _MOST_ITEMS else f"{shown} and {len(texts) - _MOST_ITEMS} more"

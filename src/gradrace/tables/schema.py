@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import name_key
+from gradrace.base.wording import name_key, quoted, quoted_list
+from gradrace.facts.fact import Note
 from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
@@ -40,7 +41,6 @@ from gradrace.tables.formats.pieces import in_groups
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns, Table
 from gradrace.tables.formats.totals import Sums
-from gradrace.tables.names import quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions, is_partitioned
 from gradrace.tables.surprises import Surprises
 
@@ -172,7 +172,7 @@ class Schema:
         self,
         source: Any,
         options: ReadOptions,
-        notes: list[str],
+        notes: list[Note],
         keep: Sequence[str | int] = (),
         classes: bool | None = None,
         memory: int = sys.maxsize,
@@ -258,7 +258,7 @@ class Schema:
         return None
 
     def _answered(
-        self, fields: list[Field], cells: dict[Any, RawColumn], classes: bool, notes: list[str]
+        self, fields: list[Field], cells: dict[Any, RawColumn], classes: bool, notes: list[Note]
     ) -> NewRows:
         """Returns the rows that have a target. `cells` holds it, and any weights and counts."""
         answers = cells[self.target]

@@ -11,6 +11,8 @@ from functools import cache, partial
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted, quoted_list
+from gradrace.facts.fact import Note
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
 from gradrace.tables.columns.identifiers import numbers_rows, telling_levels
 from gradrace.tables.columns.kinds import Field, as_categories, as_text, find_kind
@@ -33,7 +35,7 @@ from gradrace.tables.formats.raw import (
     read_columns,
 )
 from gradrace.tables.formats.table import Columns, Part, Table
-from gradrace.tables.names import class_key, quoted, quoted_list
+from gradrace.tables.names import class_key
 from gradrace.tables.options import ReadOptions
 from gradrace.tables.schema import Schema
 
@@ -192,7 +194,7 @@ class Selection:
             raise InputError(f"{column.place(int(blank.argmax()))} is blank, but --time needs it.")
         return field
 
-    def typed(self, parts: Iterable[Part], notes: list[str]) -> Typed:
+    def typed(self, parts: Iterable[Part], notes: list[Note]) -> Typed:
         """The target is the last column unless named."""
         raw, names, target = self.raw(parts), self._columns.names, self._target
         by_position = dict(zip(self.positions, raw.columns, strict=True))
@@ -229,7 +231,7 @@ class Selection:
             self.origin.type_of(target).boolean,
         )
 
-    def _read(self, columns: dict[int, RawColumn], notes: list[str]) -> list[Field]:
+    def _read(self, columns: dict[int, RawColumn], notes: list[Note]) -> list[Field]:
         """Gives each column its kind. The target is the last."""
         *features, target = columns
 
@@ -285,7 +287,7 @@ class Selection:
         )
 
     def without_identifiers(
-        self, fields: list[Field], level_counts: LevelCounts, notes: list[str]
+        self, fields: list[Field], level_counts: LevelCounts, notes: list[Note]
     ) -> list[Field]:
         """Leaves out what names rows, and pools the rare levels of a column that nearly does."""
         thinned = [self._without_rare_levels(field, level_counts) for field in fields]

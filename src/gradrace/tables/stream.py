@@ -12,6 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
+from gradrace.facts.fact import Note
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
@@ -154,7 +155,7 @@ class _Tallies(NamedTuple):
         return _Tallies(self.columns, answers, self.counts + later.counts, sums)
 
 
-def table_stream(selection: Selection, pieces: Pieces, notes: list[str]) -> Stream:
+def table_stream(selection: Selection, pieces: Pieces, notes: list[Note]) -> Stream:
     size = int(
         np.clip(
             _SAMPLE_CELLS // (len(selection.positions) + 100 * len(selection.texts)), *_SAMPLE_ROWS
@@ -210,7 +211,7 @@ def _counts_if_distinct(sample: Field) -> Indices | None:
 
 
 def _without_rare_levels(
-    selection: Selection, fields: list[Field], tallies: dict[str, Levels], notes: list[str]
+    selection: Selection, fields: list[Field], tallies: dict[str, Levels], notes: list[Note]
 ) -> list[Field]:
     """Judges categories by all their rows, and pools the tallies where it pools the levels."""
 

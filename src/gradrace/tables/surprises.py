@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gradrace.base.wording import counted
-from gradrace.tables.names import quoted, quoted_list
+from gradrace.facts import predicting as facts
+from gradrace.facts.fact import Fact
 
 # Of each column, so that a file of strangers takes no memory.
 _MOST_LEVELS_KEPT = 1000
@@ -35,34 +35,19 @@ class Surprises:
         self._far_rows += rows
         self._far_columns |= dict.fromkeys(columns)
 
-    def notes(self) -> list[str]:
-        filled = f"Filled {counted(self.blanks, 'blanks')} with the mean from training."
-        left = f"Left out {counted(self.strays, 'values')} at indices that training lacked."
-        passed = (
-            f"Passed over {counted(self.empty_rows, 'empty rows')}, so the predictions do not line "
-            "up with the file. --keep copies a column to match them by."
-        )
-        unanswered = (
-            f"No prediction for {counted(self.unanswered, 'rows')} with a blank, or where the "
-            "formula is not defined."
-        )
-        far = (
-            f"Predicted {counted(self._far_rows, 'rows')} far outside the training range, in "
-            f"{quoted_list([*self._far_columns])}. Such predictions may be far off."
-        )
-        return [
-            *[unanswered] * bool(self.unanswered),
-            *[passed] * bool(self.empty_rows),
-            *[filled] * bool(self.blanks),
-            *[left] * bool(self.strays),
-            *(
-                f"Passed over the unit {quoted(unit)} in {quoted(name)}; training had none."
-                for name, unit in self.units.items()
-            ),
-            *(
-                f"Column {quoted(name)} has unseen categories in {counted(rows, 'rows')}, "
-                f"taken as average: {quoted_list([*self._levels[name]])}."
-                for name, rows in self._rows.items()
-            ),
-            *[far] * bool(self._far_rows),
+    def notes(self) -> list[Fact]:
+        counted = [
+            (self.unanswered, facts.NoPrediction(rows=self.unanswered)),
+            (self.empty_rows, facts.PassedOverEmptyRows(rows=self.empty_rows)),
+            (self.blanks, facts.FilledFromTraining(blanks=self.blanks)),
+            (self.strays, facts.UnknownIndices(values=self.strays)),
         ]
+        notes = [note for count, note in counted if count]
+        notes += [facts.UnexpectedUnit(column=name, unit=unit) for name, unit in self.units.items()]
+        notes += [
+            facts.UnseenLevels(column=name, rows=rows, levels=list(self._levels[name]))
+            for name, rows in self._rows.items()
+        ]
+        if self._far_rows:
+            notes.append(facts.FarOutside(rows=self._far_rows, columns=list(self._far_columns)))
+        return notes

@@ -11,8 +11,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.raw import RawColumn
-from gradrace.tables.names import quoted
 
 DAY = 86_400
 _MONTH_NAMES = (

@@ -7,8 +7,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.raw import RawColumn
-from gradrace.tables.names import quoted
 
 # A column's form says what 1:30 means in it.
 SECONDS, LONG, SHORT, MIXED = FORMS = "seconds", "h:mm:ss", "h:mm or m:ss", "[h:]m:ss"

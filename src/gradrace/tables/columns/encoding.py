@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.columns.dates import DAY, Calendar
 from gradrace.tables.columns.kinds import (
     Field,
@@ -25,7 +26,6 @@ from gradrace.tables.columns.kinds import (
 from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels, has_lone_levels
 from gradrace.tables.columns.terms import tf_idf
 from gradrace.tables.formats.raw import RawColumn, read_all
-from gradrace.tables.names import quoted
 from gradrace.tables.surprises import Surprises
 
 Floats = NDArray[np.float64]

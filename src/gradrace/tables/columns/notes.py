@@ -1,11 +1,11 @@
 """Sentences that tell the user what was done to each column."""
 
+from gradrace.base.wording import quoted, quoted_list
 from gradrace.tables.columns.durations import FORMS, LONG, MIXED, SHORT
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.levels import POOLED_LEVEL
 from gradrace.tables.formats.amounts import TIMES
 from gradrace.tables.formats.raw import BLANK_WORDS
-from gradrace.tables.names import quoted, quoted_list
 
 _MOST_COUNTS = 12
 

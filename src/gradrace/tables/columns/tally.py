@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.columns.dates import DAY
 from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding, Floats, date_part
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL, usual_spellings
-from gradrace.tables.names import quoted
 
 MOST_LEVELS = 2_000_000
 _FEWEST_DAYS_FOR_CYCLES = 30

@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted
+from gradrace.base.wording import counted, quoted, quoted_list
+from gradrace.facts.fact import Note
 from gradrace.tables.columns.durations import SECONDS
 from gradrace.tables.columns.encoding import Floats
 from gradrace.tables.columns.kinds import Field, are_codes, as_categories, as_numbers, find_kind
 from gradrace.tables.columns.notes import notes_on_spelling
 from gradrace.tables.formats.raw import RawColumn, needing_every_cell
 from gradrace.tables.formats.totals import Sums
-from gradrace.tables.names import quoted, quoted_list
 
 MOST_CLASS_NAME_CHARACTERS = 200
 
 
-def read_target(column: RawColumn, classes: bool | None, notes: list[str]) -> Field:
+def read_target(column: RawColumn, classes: bool | None, notes: list[Note]) -> Field:
     """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
     spelled = column.type.text or len(column.codes)
     if not len(column.among_numbers().words) and not np.isnan(column.numbers).all():
@@ -88,7 +88,7 @@ def is_usable(target: Field, weights: Floats | None) -> tuple[NDArray[np.bool_],
     return usable, np.array([usable.sum(), (~answered).sum(), (answered & ~usable).sum()])
 
 
-def note_dropped(target: str, counts: NDArray[Any], notes: list[str]) -> None:
+def note_dropped(target: str, counts: NDArray[Any], notes: list[Note]) -> None:
     usable, unanswered, idle = counts.tolist()
     if not usable + idle:
         raise InputError(
@@ -100,7 +100,7 @@ def note_dropped(target: str, counts: NDArray[Any], notes: list[str]) -> None:
         notes += [f"Dropped {counted(count, 'rows')} {cause}."] if count else []
 
 
-def usable_rows(target: Field, weights: Floats | None, notes: list[str]) -> NDArray[np.bool_]:
+def usable_rows(target: Field, weights: Floats | None, notes: list[Note]) -> NDArray[np.bool_]:
     usable, counts = is_usable(target, weights)
     note_dropped(target.name, counts, notes)
     return usable

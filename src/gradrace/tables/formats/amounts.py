@@ -8,10 +8,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.cells import Grid
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS, RawColumn
-from gradrace.tables.names import quoted
 
 _CHINESE = {"万亿": 1e12, "千万": 1e7, "百万": 1e6, "亿": 1e8, "億": 1e8, "万": 1e4, "萬": 1e4}
 _SHORT = {"千": 1e3, "k": 1e3, "K": 1e3, "w": 1e4, "M": 1e6, "mn": 1e6, "B": 1e9, "bn": 1e9}

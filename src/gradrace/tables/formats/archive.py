@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from gradrace.base.errors import InputError
-from gradrace.tables.names import quoted_list
+from gradrace.base.wording import quoted_list
 
 MOST_UNZIPPED_BYTES = 2 * 10**9
 # A RuntimeError stands for a password, or for a method of compression that Python lacks.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted
+from gradrace.facts.fact import Note
 from gradrace.tables.formats.amounts import UNIT_OR_MULTIPLIER
 from gradrace.tables.formats.cells import Grid, Indices, Records
 from gradrace.tables.formats.comments import are_comments
@@ -43,7 +44,7 @@ class _Skipped:
 
 
 class Body:
-    def __init__(self, layout: Layout, notes: list[str]) -> None:
+    def __init__(self, layout: Layout, notes: list[Note]) -> None:
         self._layout, self._notes = layout, notes
         # Between the rows of data that have been read.
         self.empty_rows = 0
@@ -124,7 +125,7 @@ class Body:
         )
 
     def _note_once(self, start: str, line: int | None) -> None:
-        if line and not any(note.startswith(start) for note in self._notes):
+        if line and not any(str(note).startswith(start) for note in self._notes):
             self._notes.append(f"{start} {line}.")
 
     def _first_remark(self, records: Records) -> int:

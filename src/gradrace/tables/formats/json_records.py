@@ -10,13 +10,13 @@ from typing import Any
 import polars as pl
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import name_key
+from gradrace.base.wording import name_key, quoted
+from gradrace.facts.fact import Note
 from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
 from gradrace.tables.formats.frames import POLARS_ERRORS, frame_table
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import GZIP_ERRORS
-from gradrace.tables.names import quoted
 from gradrace.tables.options import Hints, ReadOptions
 
 _SAMPLE_BYTES = 2**16
@@ -48,7 +48,7 @@ def is_json(path: Path) -> bool:
     return bool(re.match(r"[ \t,]*(?:[\r\n{]|$)" if opens else r"\s*$|[ \r]*\n\s*[\[{]", rest))
 
 
-def json_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]) -> Table:
+def json_table(path: Path, options: ReadOptions, hints: Hints, notes: list[Note]) -> Table:
     if options.header is not None:
         raise InputError("--header does not apply to JSON, whose keys name the columns.")
     data = _as_utf8(path, options.encoding)

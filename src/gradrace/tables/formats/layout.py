@@ -11,13 +11,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, name_key
+from gradrace.base.wording import counted, name_key, quoted
+from gradrace.facts.fact import Note
 from gradrace.tables.formats.amounts import UNITS, look_like_amounts
 from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.comments import are_comments, begin_with_mark, without_mark
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
-from gradrace.tables.names import quoted
 from gradrace.tables.options import SPACES, Hints
 
 MOST_COLUMNS = 100_000
@@ -76,7 +76,7 @@ def find_layout(
     delimiter: str,
     header_line: int | Literal["none"] | None,
     hints: Hints,
-    notes: list[str],
+    notes: list[Note],
 ) -> Layout:
     if isinstance(header_line, int) and header_line not in records.lines[:1]:
         raise InputError(f"--header {header_line} names a line that is empty or past the end.")

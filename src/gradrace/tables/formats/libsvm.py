@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import MOST_COLUMNS, Numbered
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.text import Block
-from gradrace.tables.names import quoted
 from gradrace.tables.surprises import Surprises
 
 TARGET = "label"

@@ -7,8 +7,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
+from gradrace.facts.fact import Note
 from gradrace.tables.formats.cells import Grid
-from gradrace.tables.names import quoted
 
 # From here on, different whole numbers may be rounded to the same.
 EXACT_BELOW = 2.0**53
@@ -74,7 +75,7 @@ class NumberReader:
     """Reads a file's numbers, all with one decimal mark: the first rows that show one decide."""
 
     def __init__(
-        self, decimal: str | None, delimiter: str, notes: list[str], likely: str | None = None
+        self, decimal: str | None, delimiter: str, notes: list[Note], likely: str | None = None
     ) -> None:
         self.decimal, self._likely = decimal, likely
         self._delimiter = delimiter

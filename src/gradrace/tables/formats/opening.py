@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import name_key
+from gradrace.base.wording import name_key, quoted_list
+from gradrace.facts.fact import Note
 from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
 from gradrace.tables.formats.json_records import is_json, json_table
@@ -20,7 +21,6 @@ from gradrace.tables.formats.several import files_of, joined, keys_of, naming, w
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import open_text
 from gradrace.tables.formats.typed_text import delimited_table
-from gradrace.tables.names import quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 STANDARD_INPUT = "-"
@@ -31,7 +31,7 @@ _PARQUET = b"PAR1\x15"
 
 @contextmanager
 def open_table(
-    source: Any, options: ReadOptions, hints: Hints, notes: list[str]
+    source: Any, options: ReadOptions, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
     """The source is a file, a folder, a glob, `-` for standard input, or a data frame."""
     if not isinstance(source, str | os.PathLike):
@@ -42,7 +42,7 @@ def open_table(
     keys, several = keys_of(root, files), len(files) > 1
 
     @contextmanager
-    def open_file(at: int, hints: Hints, notes: list[str]) -> Iterator[Table | Libsvm]:
+    def open_file(at: int, hints: Hints, notes: list[Note]) -> Iterator[Table | Libsvm]:
         with _open_file(files[at], options, hints, notes) as file:
             yield with_keys(file, keys[at]) if keys.width and isinstance(file, Table) else file
 
@@ -68,7 +68,7 @@ def open_table(
 
 @contextmanager
 def _open_file(
-    source: Path, options: ReadOptions, hints: Hints, notes: list[str]
+    source: Path, options: ReadOptions, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
     with _explained(source), ExitStack() as stack:
         path = _seekable(source, stack)

@@ -13,10 +13,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.table import ColumnType, Origin, Part, joined_columns
-from gradrace.tables.names import quoted
 
 # These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
 BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")

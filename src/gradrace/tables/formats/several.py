@@ -16,12 +16,11 @@ import numpy as np
 import polars as pl
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import name_key
+from gradrace.base.wording import name_key, quoted_list
 from gradrace.tables.formats.frames import frame_table
 from gradrace.tables.formats.libsvm import Libsvm, Lines
 from gradrace.tables.formats.numbers import with_numbers
 from gradrace.tables.formats.table import LINES_IN_A_FILE, Columns, Part, Table
-from gradrace.tables.names import quoted_list
 from gradrace.tables.options import ReadOptions
 
 # Takes a file's place among the files.

@@ -21,8 +21,8 @@ import polars as pl
 import psutil
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.cells import Indices
-from gradrace.tables.names import quoted
 
 # So many empty cells cost little.
 SPARE_CELLS = 3 * 10**6

@@ -12,10 +12,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import name_key
+from gradrace.base.wording import name_key, quoted
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import NumberReader
-from gradrace.tables.names import quoted, tidy_name
+from gradrace.tables.names import tidy_name
 
 MOST_CELLS = 10**12
 # Where a table spans several files, a line's number also says which.

@@ -12,6 +12,7 @@ from pathlib import Path
 import charset_normalizer
 
 from gradrace.base.errors import InputError
+from gradrace.facts.fact import Note
 
 BLOCK_CHARACTERS = 2_000_000
 MOST_LINE_CHARACTERS = 4_000_000
@@ -90,7 +91,7 @@ class TextReader:
 
 @contextmanager
 def open_text(
-    path: Path, encoding: str | None, likely: str | None, notes: list[str]
+    path: Path, encoding: str | None, likely: str | None, notes: list[Note]
 ) -> Iterator[TextReader]:
     """Open plain or gzipped text. Failures while it is read become InputError too."""
     guess = None

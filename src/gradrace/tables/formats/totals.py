@@ -8,8 +8,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.cells import Grid, Indices
-from gradrace.tables.names import quoted
 
 _TOTALS_LABEL = (
     r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key
+from gradrace.facts.fact import Note
 from gradrace.tables.formats import table
 from gradrace.tables.formats.body import Body
 from gradrace.tables.formats.cells import Grid, Records, split_records
@@ -30,7 +31,7 @@ _SAMPLE_LINES, _MOST_HEAD_LINES = 100, 2000
 
 
 def delimited_table(
-    reader: TextReader, options: ReadOptions, hints: Hints, notes: list[str]
+    reader: TextReader, options: ReadOptions, hints: Hints, notes: list[Note]
 ) -> Table | Libsvm:
     if isinstance(header_line := options.header_line(), int):
         reader.skip_to(header_line)
@@ -57,7 +58,7 @@ class TextTable(Table):
         delimiter: str,
         options: ReadOptions,
         hints: Hints,
-        notes: list[str],
+        notes: list[Note],
     ) -> None:
         head = next(records)
         layout = find_layout(head, delimiter, options.header_line(), hints, notes)

@@ -13,7 +13,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import name_key
+from gradrace.base.wording import name_key, quoted, quoted_list
+from gradrace.facts.fact import Note
 from gradrace.tables.formats.archive import ZIP_ERRORS, damaged
 from gradrace.tables.formats.cells import Grid, Indices, Records, records_of
 from gradrace.tables.formats.layout import find_layout
@@ -27,7 +28,6 @@ from gradrace.tables.formats.survey import (
 )
 from gradrace.tables.formats.table import ColumnType, Table
 from gradrace.tables.formats.typed_text import TextTable
-from gradrace.tables.names import quoted, quoted_list
 from gradrace.tables.options import Hints, ReadOptions
 
 Flags = NDArray[np.bool_]
@@ -40,7 +40,7 @@ _DAY_ZERO, _FIRST_YEARS = datetime(1899, 12, 31), "^(?:1899|1900|1903|1904)-"
 _YEAR_MILLISECONDS = 366 * 86_400_000
 
 
-def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[str]) -> Table:
+def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[Note]) -> Table:
     if options.encoding or options.delimiter:
         raise InputError("--encoding and --delimiter do not apply to a workbook.")
     try:
@@ -125,7 +125,7 @@ def _faults(sheet: _Sheet, hints: Hints) -> tuple[int, ...]:
     return lacks_target, prose, max(_ROWS_OF_A_TABLE - len(rows), 0)
 
 
-def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[str]) -> Table:
+def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[Note]) -> Table:
     # As text, the library rounds numbers to nine places; as numbers, it drops the words.
     numbers, shown = sheet.cells_as("float"), sheet.text.cast(pl.Float64, strict=False)
     rounded = (shown != numbers).fill_null(False)
@@ -161,7 +161,7 @@ def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[str
     return table
 
 
-def _decimal_of_text(cells: pl.Series, notes: list[str]) -> str | None:
+def _decimal_of_text(cells: pl.Series, notes: list[Note]) -> str | None:
     """Only numbers that were typed as text can have a comma."""
     reader = NumberReader(None, ",", [])
     if look_numeric(cells.filter(cells.str.contains(",", literal=True))).any():

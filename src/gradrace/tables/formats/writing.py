@@ -8,8 +8,8 @@ from typing import IO, Any
 import polars as pl
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import quoted
 from gradrace.tables.formats.numbers import look_numeric, with_numbers
-from gradrace.tables.names import quoted
 
 SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
 _ROWS_AT_ONCE = 2**14

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.newton import MOST_MATRIX_SIZE, Solver
 from gradrace.engine.checkpoint import Slot
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
+from gradrace.solvers.newton import MOST_MATRIX_SIZE, Solver
 
 _MOST_STEPS, _PATIENCE = 300, 60
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.lasso import lasso_move, wide_lasso_move
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Rows
+from gradrace.solvers.lasso import lasso_move, wide_lasso_move
 from gradrace.tracing.intervals import EPS
 
 MOST_MATRIX_SIZE, _SMALL_MATRIX = 2000, 500
