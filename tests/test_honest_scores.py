@@ -48,6 +48,18 @@ def test_many_held_out_rows_score_the_very_network_that_is_handed_back():
     assert model.score["rmse"] == pytest.approx(np.mean(errors**2) ** 0.5)
 
 
+def test_a_network_is_scored_on_the_validation_rows_or_the_latest_where_those_differ():
+    rng = np.random.default_rng(0)
+    x, time = rng.normal(size=(500, 2)), np.arange(500)
+    y = x[:, 0] * np.where(time < 400, 1, -1) + rng.normal(size=500) / 10
+    for rows, given in ((400, {"validation": (x[400:], y[400:])}), (500, {"time": time})):
+        model = gradrace.fit((x[:rows], y[:rows]), hidden=8, **given, **QUICK)
+        latest = slice(-model.score["rows"], None)
+        errors = model.predict(x[latest]) - y[latest]
+        assert model.rows == rows and model.score["rows"] == (100 if rows == 400 else 50)
+        assert model.score["rmse"] == pytest.approx(np.mean(errors**2) ** 0.5)
+
+
 def listings(items, copies, rng, jitter=0.0):
     """Each item in several cities. Only a third of the price's variance is due to `km`."""
     km = rng.normal(size=items).round(2)

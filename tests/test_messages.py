@@ -52,7 +52,9 @@ def test_each_templates_placeholders_are_the_values_that_it_gets():
     wrong = []
     for place, template, given in worded_calls():
         parts = template.args[1:] if isinstance(template, ast.Call) else [template]
-        if parts and all(isinstance(part, ast.Constant) for part in parts) and None not in given:
+        is_literal = parts and all(isinstance(part, ast.Constant) for part in parts)
+        # Without values a message is plain text, and may show braces.
+        if is_literal and given and None not in given:
             counted = {template.args[0].value} if isinstance(template, ast.Call) else set()
             if placeholders(*(part.value for part in parts)) | counted != given:
                 wrong.append(place)

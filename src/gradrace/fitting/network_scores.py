@@ -1,8 +1,11 @@
 """Scores a network on rows that chose nothing.
 
 Its held-out rows pick its recipe and the step at which it stops, so its score on them is too
-good. Where they are many, half of them are kept out of that choice. Otherwise the winning recipe
-is trained again without a fold of the training rows, and scored on that fold.
+good. There are three ways out:
+
+- A validation file only scores, and a fold of the training rows chooses.
+- Where the held-out rows are many or are the latest, half of them choose and half score.
+- Otherwise the winning recipe is trained again without a fold, and scored on that fold.
 """
 
 from __future__ import annotations
@@ -20,8 +23,10 @@ from gradrace.fitting.copies import hashed
 from gradrace.fitting.splits import FEWEST_ROWS_FOR_ONE_SPLIT, FOLDS, Folds, Split
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Trial
+from gradrace.options import Options
 from gradrace.problems.data import DataProblem
 from gradrace.problems.supervised import problem_for
+from gradrace.racing.entrants import entrants_for
 from gradrace.racing.halving import Halving
 from gradrace.racing.lanes import CheckedLaneTrainer, checks_for
 from gradrace.racing.ranking import Budget
@@ -34,26 +39,42 @@ from gradrace.rows.rows import Chunk, Rows
 MANY_HELD_OUT = 2000
 
 
-def with_test_rows(problem: DataProblem, split: Split) -> tuple[DataProblem, Rows | None]:
-    """Returns the problem with half of its held-out rows, and the other half, if they are many."""
-    if not (held_out := problem.held_out) or held_out.count < MANY_HELD_OUT:
+def with_test_rows(
+    problem: DataProblem, split: Split, options: Options
+) -> tuple[DataProblem, Rows | None]:
+    """Returns the problem to race, and any rows that are kept out of it to score the winner."""
+    if not (held_out := problem.held_out) or _is_one_run(problem, options):
         return problem, None
-    middle = float(np.median(_order(split, held_out.first)))
-    choosing, test = (
-        held_out.where(partial(_is_test, split, middle, side)) for side in (False, True)
-    )
-    if not (choosing and test):
+    if not held_out.set_aside:
+        classes = len(problem.classes or ())
+        folds = Folds.of(problem.training, FOLDS, split, classes, options.seed + 1)
+        training, choosing = map(problem.training.where, next(folds.pickers(), (_none, _none)))
+        test: Rows | None = held_out
+    elif split == "time" or held_out.count >= MANY_HELD_OUT:
+        middle, training = float(np.median(_order(split, held_out.first))), problem.training
+        choosing, test = (
+            held_out.where(partial(_is_test, split, middle, x)) for x in (False, True)
+        )
+    else:
         return problem, None
-    halved = problem_for(problem.training, choosing, problem.task, problem.names)
-    if problem.warm_started:
-        halved.start_at(problem.start)
-    return halved, test
+    if not (training and choosing and test):
+        return problem, None
+    return problem_for(training, choosing, problem.task, problem.names), test
+
+
+def _is_one_run(problem: DataProblem, options: Options) -> bool:
+    """Returns whether the user fixed the whole recipe, which leaves nothing to choose."""
+    first, *others = entrants_for(problem, options)
+    is_single = not others and first.setup_count == len(first.rates or ()) == 1
+    return is_single and bool(options.steps or options.epochs) and not options.budget
+
+
+def _none(rows: Chunk) -> Array:
+    return np.zeros(rows.count, bool)
 
 
 def _order(split: Split, rows: Chunk) -> Array:
     """Returns a number for each row, which is the same for rows that must stay together."""
-    if rows.tags is None:
-        return np.arange(rows.count)
     return rows.split_keys if split == "time" else hashed(rows.split_keys, 2**32)
 
 
@@ -73,7 +94,7 @@ def cross_validated(outcome: Outcome, run: Record, split: Split) -> Iterator[Tri
     assert isinstance(problem, DataProblem)
     rows, classes = problem.training, len(problem.classes or ())
     folds = Folds.of(rows, FOLDS, split, classes, run.seed + 1)
-    is_small = problem.rows_read < FEWEST_ROWS_FOR_ONE_SPLIT and split != "time"
+    is_small = problem.rows_read < FEWEST_ROWS_FOR_ONE_SPLIT
     pickers = islice(folds.pickers(), FOLDS if is_small or split == "groups" else 1)
     for number, (trains, is_test) in enumerate(pickers):
         if (training := rows.where(trains)) and (test := rows.where(is_test)):

@@ -56,7 +56,9 @@ class Trained:
 
     def scored_afresh(self, outcome: Outcome, split: Split) -> Trained:
         """Returns a network with other trials, if its held-out rows had a say in it."""
-        if not (self.run and self.trials and has_chosen(outcome, self.run)):
+        # No training rows can stand in for the latest ones, or for a file of other rows.
+        is_random = split != "time" and all(trial.rows.set_aside for trial in self.trials)
+        if not (self.run and self.trials and is_random and has_chosen(outcome, self.run)):
             return self
         return replace(self, trials=list(cross_validated(outcome, self.run, split)))
 
@@ -184,14 +186,14 @@ class Fitter:
         data, test = self.data, None
         problem, _ = self._for_optimizer(data.whole, "all rows")
         if data.is_scored and not data.old_splits:
-            problem, test = with_test_rows(problem, data.splitting.by)
+            problem, test = with_test_rows(problem, data.splitting.by, data.options)
         ranking = Ranking.of(problem, data.options)
         outcome = race_network(ranking, data.options, self.resources, self.progress)
         run = _winner(outcome)
         trained = replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
         if test:
             test_trial = Trial(trained.model, problem.loss, problem.training, test)
-            return replace(trained, trials=[test_trial], test_rows=test.count)
+            return replace(trained, trials=[test_trial], test_rows=test.count * test.set_aside)
         return trained.scored_afresh(outcome, data.splitting.by) if data.is_scored else trained
 
     def _by_named(self) -> Trained:
