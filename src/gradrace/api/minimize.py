@@ -17,16 +17,13 @@ from gradrace.base.arrays import Array
 from gradrace.base.checks import Range, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.wording import number
+from gradrace.diagnosis.bottoms import descend_to_bottom
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.outcome import RacePlan
-from gradrace.diagnosis.quasi_newton import QuasiNewton
-from gradrace.diagnosis.search import tolerances
 from gradrace.diagnosis.survey import NEAR
 from gradrace.diagnosis.verdict import Verdict
-from gradrace.diagnosis.vicinity import Vicinity
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
-from gradrace.engine.solvers import SOLVERS
 from gradrace.options import Options
 from gradrace.problems.problem import Sampling
 from gradrace.problems.python_function import Jacobian, PythonFunction
@@ -35,6 +32,9 @@ from gradrace.racing.lanes import MOST_MARKS, read, thinned
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.records import Record
 from gradrace.racing.stopping import ToTheEnd
+from gradrace.solvers.critical_points import tolerances
+from gradrace.solvers.vicinity import Vicinity
+from gradrace.solvers.yardsticks import SOLVERS
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -197,7 +197,7 @@ def _by_lbfgs(
     """Where its own check fails, a race's diagnosis says why, or finds the rest of the way."""
     here, stopped = Vicinity(function, near, most_steps=steps, visit=report), False
     try:
-        bottom = QuasiNewton(here).run()
+        bottom = descend_to_bottom(here)
     except StopIteration:
         bottom, stopped = None, True
 

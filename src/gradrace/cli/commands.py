@@ -163,7 +163,6 @@ def list_command(as_json: Json = False) -> None:
 
 
 def _sections() -> dict[str, dict[str, dict[str, Any]]]:
-    from gradrace.engine.solvers import SOLVERS
     from gradrace.losses.catalog import (
         all_losses,
     )
@@ -171,6 +170,7 @@ def _sections() -> dict[str, dict[str, dict[str, Any]]]:
     from gradrace.rules.catalog import RULES
     from gradrace.rules.rule import Rule
     from gradrace.rules.schedules import SCHEDULES, Schedule
+    from gradrace.solvers.yardsticks import SOLVERS
 
     def about(kind: Any) -> str:
         return str(kind.__doc__ or "").partition("\n")[0].rstrip(".")

@@ -1,1 +1,1 @@
-"""Fits a formula to rows by least squares, from no start."""
+"""CurveFits a formula to rows by least squares, from no start."""

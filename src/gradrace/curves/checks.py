@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Fits, Sample, descend, held_by_bounds, with_box
+from gradrace.curves.least_squares import Curve, Sample, with_box
+from gradrace.curves.levenberg_marquardt import CurveFits, descend, held_by_bounds
 from gradrace.curves.starts import Starts
 from gradrace.tracing.intervals import EPS
 
@@ -130,7 +131,7 @@ def _runaway(curve: Curve, rows: Sample, point: Array, among: Array) -> Array:
             if not low[place] <= (value := point[place] * factor) <= high[place]:
                 continue
             low[place] = high[place] = value
-            pushed: Fits = descend(
+            pushed: CurveFits = descend(
                 with_box(curve, low, high), rows, point.clip(low, high)[None], 40, 1e-12
             )
             if pushed.misfits[0] <= allowed:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from gradrace.kernels.call import bind
 from gradrace.kernels.threads import run_all, thread_count
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.functions import minimum, sqrt
-from gradrace.tracing.intervals import EPS, Interval
+from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Value, lift, variable
 
@@ -29,7 +29,6 @@ _BLOCK_ROWS, _CELLS_AT_ONCE = 512, 2**16
 _WORTH_THREADS = 2e7
 # Of a column's length, so that columns which repeat each other still give a step.
 _LEAST_DAMPING = 1e-14
-_FIRST_DAMPING, _MOST_DAMPING = 1e-2, 1e14
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +57,7 @@ class Sample:
     @property
     def precisions(self) -> Array:
         """The weight of one observation of each row."""
-        return self.counts / self.row_repeats
+        return self.row_weights / self.row_repeats
 
     @property
     def mean_precision(self) -> float:
@@ -72,7 +71,7 @@ class Sample:
         return Sample(self.columns[:, rows], self.targets[rows], weights, repeats)
 
     @property
-    def counts(self) -> Array:
+    def row_weights(self) -> Array:
         return np.ones(len(self)) if self.weights is None else self.weights
 
     @cached_property
@@ -148,7 +147,7 @@ class Curve:
     def misfits(self, points: Array, rows: Sample, delta: float = 0.0) -> Array:
         """The residual sum of squares at each point or, given a `delta`, of Huber's loss."""
         given = np.column_stack([points, np.full(len(points), delta)]) if delta else points
-        return _squares(_factors(self._huber if delta else self._plain, given, rows)[:, -1])
+        return sums_of_squares(_factors(self._huber if delta else self._plain, given, rows)[:, -1])
 
     @np.errstate(all="ignore")
     def solved(self, points: Array, rows: Sample) -> tuple[Array, Array]:
@@ -167,7 +166,7 @@ class Curve:
             if not self.is_bounded or not (np.abs(values - moved) > 0).any():
                 break
         points[:, self.linear] = values
-        return points, _squares(left())
+        return points, sums_of_squares(left())
 
     def _by_row(self, program: Program, point: Array, columns: Array) -> Array:
         found = np.empty((len(program.outputs), columns.shape[1]))
@@ -227,7 +226,7 @@ def names(letter: str, count: int) -> list[str]:
     return [f"{letter}{at}" for at in range(count)]
 
 
-def _squares(vectors: Array) -> Array:
+def sums_of_squares(vectors: Array) -> Array:
     """Infinite where they are not finite."""
     with np.errstate(all="ignore"):
         sums = np.einsum("...r,...r->...", vectors, vectors)
@@ -270,7 +269,7 @@ def _triangles(columns: Array) -> Array:
 def steps(columns: Array, residuals: Array, damping: Array | float, free: Array) -> Array:
     """The least-squares steps of the `free` parameters, each held back by its `damping`."""
     (items, size, length), places = columns.shape, np.arange(columns.shape[1])
-    norms = np.sqrt(_squares(columns))
+    norms = np.sqrt(sums_of_squares(columns))
     inverses = np.where(free & (norms > 1e-150), 1 / norms, 0)
     stacked = np.zeros((items, size + 1, length + size))
     stacked[:, :size, :length], stacked[:, size, :length] = columns * inverses[..., None], residuals
@@ -282,89 +281,6 @@ def steps(columns: Array, residuals: Array, damping: Array | float, free: Array)
         factors[:, :size, :size].swapaxes(1, 2), factors[:, size, :size, None]
     )
     return np.asarray(solution[..., 0] * inverses)
-
-
-class Fits(NamedTuple):
-    points: Array
-    # The residual sums of squares.
-    misfits: Array
-
-    def best(self, count: int | None = None) -> Fits:
-        """From the lowest, and without those that are not finite."""
-        order = self.misfits.argsort(kind="stable")[:count]
-        return self.picked(order[np.isfinite(self.misfits[order])])
-
-    def picked(self, places: Any) -> Fits:
-        return Fits(self.points[places], self.misfits[places])
-
-    def joined(self, other: Fits) -> Fits:
-        return Fits(*map(np.concatenate, zip(self, other, strict=True)))
-
-
-def held_by_bounds(curve: Curve, points: Array, factors: Array) -> Array:
-    """In the order of a factor's columns."""
-    (low, high), values = (end[curve.order] for end in curve.box), points[:, curve.order]
-    pulls = np.einsum("spr,sr->sp", factors[:, :-1], factors[:, -1])
-    return np.asarray(((values <= low) & (pulls <= 0)) | ((values >= high) & (pulls >= 0)))
-
-
-@np.errstate(all="ignore")
-def descend(
-    curve: Curve,
-    rows: Sample,
-    starts: Array,
-    most: int,
-    tolerance: float,
-    is_near: bool = False,
-) -> Fits:
-    """Takes up to `most` steps, until one would gain less than that share of the residual sum.
-
-    With `is_near`, all parameters step together, and the first step is not held back.
-    """
-    count = 0 if is_near else len(curve.linear)
-    points = curve.solved(starts, rows)[0] if count else starts.copy()
-    factors, back = curve.factors(points, rows), np.argsort(curve.order)
-    misfits, scales = _misfits(factors), np.zeros(points.shape)
-    damping = np.full(len(points), 1e-20 if is_near else _FIRST_DAMPING)
-    going, rounding = np.flatnonzero(np.isfinite(misfits)), (4 * EPS * rows.size) ** 2
-    for _ in range(most):
-        if not len(going):
-            break
-        here, before = factors[going], misfits[going]
-        # What the linear parameters cannot make up for. It never shrinks, or a step could run wild.
-        scales[going] = np.maximum(scales[going], _squares(here[:, :-1, count:]))
-        free = ~held_by_bounds(curve, points[going], here) if curve.is_bounded else np.array(True)
-        step = steps(here[:, :-1], here[:, -1], np.sqrt(damping[going, None] * scales[going]), free)
-        change = np.einsum("sp,spr->sr", step, here[:, :-1])
-        hoped = np.einsum("sr,sr->s", change, 2 * here[:, -1] - change)
-        is_open = (hoped > tolerance * before + rounding) & (damping[going] < _MOST_DAMPING)
-        # A step may be short only because it is held back.
-        is_open |= (
-            (damping[going] > 1e-9)
-            & (damping[going] <= _FIRST_DAMPING)
-            & (hoped > tolerance * before * damping[going] + rounding)
-        )
-        going, step, hoped, before = going[is_open], step[is_open], hoped[is_open], before[is_open]
-        if not len(going):
-            break
-        trials = (points[going] + step[:, back]).clip(*curve.box)
-        trials = curve.solved(trials, rows)[0] if count else trials
-        found = curve.factors(trials, rows)
-        after = _misfits(found)
-        kept = going[is_better := after < before]
-        points[kept], factors[kept], misfits[kept] = (
-            trials[is_better],
-            found[is_better],
-            after[is_better],
-        )
-        quality = (before - after) / hoped
-        eased = damping[going] * np.where(quality > 0.75, 0.1, np.where(quality > 0.25, 0.5, 2))
-        damping[going] = np.where(is_better, eased, np.maximum(6 * damping[going], 1e-9))
-    return Fits(points, misfits)
-
-
-def _misfits(factors: Array) -> Array:
-    return np.where(np.isfinite(factors).all(axis=(1, 2)), _squares(factors[:, -1]), np.inf)
 
 
 def with_box(curve: Curve, low: Array, high: Array) -> Curve:

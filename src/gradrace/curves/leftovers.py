@@ -45,7 +45,9 @@ def find_leftovers(curve: Curve, rows: Sample, residuals: Array) -> Iterator[Lef
         weighted = residuals if rows.weights is None else residuals * rows.weights
         variance = float(weighted @ weighted / total)
         peaks = (_peak(column, weighted, rows.weights, variance) for column in rows.columns)
-        waves = (_wave(times, weighted, rows.counts, variance) for times in _wave_axes(curve, rows))
+        waves = (
+            _wave(times, weighted, rows.row_weights, variance) for times in _wave_axes(curve, rows)
+        )
         found = sorted(filter(None, (*peaks, *waves)), key=lambda leftover: -leftover.gain)
         if not found:
             return
@@ -61,8 +63,8 @@ def spectrum_for(curve: Curve, rows: Sample, leftover: Leftover) -> Spectrum | N
     """
 
     def strongest(values: Array) -> Spectrum | None:
-        weighted = rows.counts * (values - np.average(values, weights=rows.weights))
-        waves = (_wave(times, weighted, rows.counts, 0.0) for times in _wave_axes(curve, rows))
+        weighted = rows.row_weights * (values - np.average(values, weights=rows.weights))
+        waves = (_wave(times, weighted, rows.row_weights, 0.0) for times in _wave_axes(curve, rows))
         wave = max(filter(None, waves), key=lambda wave: wave.gain, default=None)
         return wave.spectrum if wave else None
 

@@ -1,4 +1,4 @@
-"""Fits a column that lies far from 0, such as years or Unix time, from its first value.
+"""CurveFits a column that lies far from 0, such as years or Unix time, from its first value.
 
 On such a column, the a of a*exp(-b*x) is enormous, and the p of sin(w*x + p) all but repeats w.
 Many formulas give the same curves wherever the origin lies. They are fitted to the shifted column,
@@ -15,7 +15,8 @@ from dataclasses import replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Fits, Sample
+from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.levenberg_marquardt import CurveFits
 from gradrace.curves.patterns import follow_a_pattern
 from gradrace.curves.solution import AS_GOOD, Shifted, Solution, Undefined
 from gradrace.tracing.derivatives import gradient
@@ -106,8 +107,8 @@ def _carried_solution(
         return None
     if rival:
         other = _carried_back(curve, few, rival.points[0], column, origin)
-        rival = None if other is None else Fits(other[None], rival.misfits)
-    fits = Fits(point[None], shifted.found.fits.misfits[:1])
+        rival = None if other is None else CurveFits(other[None], rival.misfits)
+    fits = CurveFits(point[None], shifted.found.fits.misfits[:1])
     found = replace(shifted.found, fits=fits, rows=rows, from_start=None)
     return replace(shifted, end=replace(end, point=point, spread=spread), found=found, rival=rival)
 

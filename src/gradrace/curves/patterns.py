@@ -39,7 +39,7 @@ def _is_wave(errors: Array) -> bool:
 
 
 def _in_order(rows: Sample, errors: Array) -> list[Array]:
-    scaled = errors * rows.counts**0.5
+    scaled = errors * rows.row_weights**0.5
     return [scaled[column.argsort(kind="stable")] for column in rows.columns]
 
 

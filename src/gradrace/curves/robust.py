@@ -7,14 +7,14 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, inspect
-from gradrace.curves.least_squares import Curve, Sample, descend
+from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.levenberg_marquardt import descend
 from gradrace.curves.search import Found
 from gradrace.curves.second_look import look_again
 from gradrace.curves.solution import UNEQUAL, Solution, sandwich, searched
 from gradrace.curves.twins import preferred
+from gradrace.inference.huber import HUBER_THRESHOLD, NORMAL_MEDIAN
 
-# Huber's threshold in standard deviations, and the median of a normal variable's size.
-HUBER_THRESHOLD, NORMAL_MEDIAN = 1.345, 0.6744897501960817
 # The size that four fifths of a normal variable stay below.
 _NORMAL_FOUR_FIFTHS = 1.2815515655446004
 # In standard deviations: a row that is further off is an outlier.
@@ -29,7 +29,7 @@ def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: f
     point, delta, found = _best_robust_fit(curve, rows, start, seed, delta)
     errors = rows.targets - curve.values(point, rows.columns)
     end = inspect(curve, _reweighted(rows, errors, delta), point)
-    rss, freedom = float(rows.counts @ errors**2), rows.observations - end.rank
+    rss, freedom = float(rows.row_weights @ errors**2), rows.observations - end.rank
     if freedom <= 0:
         return Solution(end, found, rss, math.nan, math.nan, delta)
     plain = inspect(curve, rows, point, found.rows).spread

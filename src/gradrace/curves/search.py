@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Fits, Sample, descend
+from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.levenberg_marquardt import CurveFits, descend
 from gradrace.curves.patterns import is_strong_pattern
 from gradrace.curves.spectrum import Spectrum
 from gradrace.curves.starts import Starts
@@ -27,14 +28,14 @@ _CONVINCING = 6
 @dataclass(frozen=True)
 class Found:
     # Every end point, from the best, as judged on `rows`.
-    fits: Fits
+    fits: CurveFits
     rows: Sample
     # How many starts were drawn and followed to the end, and how many of those reached the best.
     drawn: int
     followed: int
     agreeing: int
     # Where the user's start led.
-    from_start: Fits | None = None
+    from_start: CurveFits | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def is_same(misfits: Array, misfit: float, rows: Sample) -> Array:
         )
 
 
-def distinct(fits: Fits, rows: Sample, most: int) -> Fits:
+def distinct(fits: CurveFits, rows: Sample, most: int) -> CurveFits:
     fits, places = fits.best(), list[int]()
     for place, misfit in enumerate(fits.misfits):
         if len(places) < most and not is_same(fits.misfits[places], misfit, rows).any():
@@ -77,7 +78,7 @@ def search(curve: Curve, every: Sample, start: Array, seed: int, hint: Hint | No
         fits = descend(curve, rows, np.zeros((1, size)).clip(*curve.box), 5, 1e-12).best()
         return Found(fits, rows, 1, 1, 1)
     count, stepped, followed = _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
-    pool, tally = Fits(np.zeros((0, size)), np.zeros(0)), np.zeros(2, int)
+    pool, tally = CurveFits(np.zeros((0, size)), np.zeros(0)), np.zeros(2, int)
     # Even rounds share the targets' spectra, under 0. Each odd round has those of its residuals.
     spectra: dict[int, dict[int, Spectrum]] = {}
     errors, agreeing, fruitless, from_start = rows.targets - np.median(rows.targets), 0, 0, None
@@ -86,7 +87,7 @@ def search(curve: Curve, every: Sample, start: Array, seed: int, hint: Hint | No
         any(one.op in ("sin", "cos") for one in in_order([curve.value])),
     )
     if hint:
-        pool = Fits(*curve.solved(hint.point[None], rows)).best()
+        pool = CurveFits(*curve.solved(hint.point[None], rows)).best()
     if hint and hint.spectrum:
         spectra[0] = dict.fromkeys(map(id, in_order([curve.value])), hint.spectrum)
     for done in range(_MOST_ROUNDS):
@@ -101,10 +102,10 @@ def search(curve: Curve, every: Sample, start: Array, seed: int, hint: Hint | No
         points = Starts(
             curve, trying, signal, kept, rng, spectra.setdefault(done % 2 and done, {})
         ).drawn()
-        screened = Fits(*curve.solved(points, trying))
+        screened = CurveFits(*curve.solved(points, trying))
         # Changed leaders would crowd out the fresh starts.
         halves = screened.picked(slice(count // 2)), screened.picked(slice(count // 2, None))
-        chosen = Fits.joined(*(half.best(stepped // 2) for half in halves))
+        chosen = CurveFits.joined(*(half.best(stepped // 2) for half in halves))
         if not done and not np.isnan(start).all():
             own = screened.picked(slice(count - count // 4, None)).best(1).points
             from_start = descend(curve, rows, own, 5 * _MANY_STEPS, 1e-12).best()
@@ -141,7 +142,7 @@ def search(curve: Curve, every: Sample, start: Array, seed: int, hint: Hint | No
 
 def _by_stretches(
     curve: Curve, rows: Sample, count: int, stepped: int, rng: np.random.Generator
-) -> Fits:
+) -> CurveFits:
     """A wave whose frequency drifts is easy on a short stretch, and can be followed from there."""
     order = np.abs(rows.columns[0] - rng.choice(rows.columns[0])).argsort()
     lengths = (max(int(share * len(rows)), 4 * curve.size) for share in (0.1, 0.17, 0.3, 0.55, 1))
@@ -149,9 +150,9 @@ def _by_stretches(
         _thinned(rows.picked(order[:length]), 2 * _TRYING_ROWS, None, rng) for length in lengths
     ]
     first, unknown = stretches[0], np.full((count, curve.size), np.nan)
-    fits = Fits(*curve.solved(Starts(curve, first, first, unknown, rng, {}).drawn(), first)).best(
-        stepped
-    )
+    fits = CurveFits(
+        *curve.solved(Starts(curve, first, first, unknown, rng, {}).drawn(), first)
+    ).best(stepped)
     for stretch in stretches:
         fits = (
             descend(curve, stretch, fits.points, 2 * _FEW_STEPS, 1e-7).best()
@@ -165,7 +166,7 @@ def _by_stretches(
     )
 
 
-def _on_more_rows(curve: Curve, fits: Fits, few: Sample, many: Sample) -> Fits:
+def _on_more_rows(curve: Curve, fits: CurveFits, few: Sample, many: Sample) -> CurveFits:
     """Those that ended alike share one descent. The few that then look best are taken on."""
     leaders = distinct(fits, few, len(fits.points))
     looks = curve.solved(leaders.points, many)[1]
@@ -187,12 +188,12 @@ def _thinned(rows: Sample, count: int, errors: Array | None, rng: np.random.Gene
         ends = rows.columns.argmin(axis=1), rows.columns.argmax(axis=1)
         return rows.picked(np.union1d(places.astype(int).clip(max=len(rows) - 1), ends))
     order = rows.columns[0].argsort(kind="stable")
-    misses = np.nan_to_num(rows.counts**0.5 * errors, nan=0, posinf=0, neginf=0)[order]
+    misses = np.nan_to_num(rows.row_weights**0.5 * errors, nan=0, posinf=0, neginf=0)[order]
     misses /= np.abs(misses).max() or 1
     # Neighbours that miss together stand out from the noise.
     pooled = (np.convolve(misses, np.ones(width), "same") ** 2 / width for width in (1, 5, 25))
     sizes = np.max(list(pooled), axis=0) ** 2
-    chances = rows.counts[order] / rows.counts.sum() + sizes / (sizes.sum() or 1)
+    chances = rows.row_weights[order] / rows.row_weights.sum() + sizes / (sizes.sum() or 1)
     ends = chances.cumsum() * (count / chances.sum())
     # One from each stretch of the first column.
     places = ends.searchsorted(np.arange(count) + rng.random(count)).clip(max=len(rows) - 1)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Fits, Sample, descend
+from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.leftovers import Leftover, find_leftovers, spectrum_for
+from gradrace.curves.levenberg_marquardt import CurveFits, descend
 from gradrace.curves.search import Found, Hint, distinct, is_same, screening_rows, search
 
 _CANDIDATES, _MOST_STEPS = 2, 40
@@ -52,7 +53,7 @@ def _improved(curve: Curve, rows: Sample, point: Array, rng: np.random.Generator
         if not len(starts := leaders.points[leaders.misfits < limit]):
             continue
         fits = descend(curve, rows, starts, _MOST_STEPS, 1e-10)
-        fits = fits.joined(Fits(point[None], misfits)).best()
+        fits = fits.joined(CurveFits(point[None], misfits)).best()
         if not is_same(fits.misfits[:1], misfit, rows)[0]:
             return Found(fits, rows, found.drawn, found.followed, found.agreeing)
     return None
@@ -72,8 +73,8 @@ def _focused(
     is already fitted stays, and a third anywhere.
     """
     slopes = np.nan_to_num(np.abs(curve.slopes_at(point, rows.columns)), posinf=0)
-    influence = (1 / (slopes @ rows.counts + 1e-300)) @ slopes
-    parts = (rows.counts * part for part in (np.abs(leftover.values), influence, 1))
+    influence = (1 / (slopes @ rows.row_weights + 1e-300)) @ slopes
+    parts = (rows.row_weights * part for part in (np.abs(leftover.values), influence, 1))
     chances = np.sum([part / (part.sum() or 1) for part in parts], axis=0)
     chances /= chances.sum()
     # The ends of each column give the span, and decide where a root or a logarithm is defined.

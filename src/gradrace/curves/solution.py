@@ -9,7 +9,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, inspect
-from gradrace.curves.least_squares import Curve, Fits, Sample, descend
+from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.levenberg_marquardt import CurveFits, descend
 from gradrace.curves.search import Found, distinct, is_same, search
 from gradrace.curves.second_look import look_again
 from gradrace.curves.starts import Starts
@@ -48,7 +49,7 @@ class Solution:
     # Huber's threshold, or 0.
     delta: float = 0.0
     # A fit with another curve that is as good, and whether other values give the same curve.
-    rival: Fits | None = None
+    rival: CurveFits | None = None
     has_twins: bool = False
     # A better fit that needs a column to be counted from another origin.
     shifted: Shifted | None = None
@@ -105,7 +106,7 @@ def sandwich(curve: Curve, rows: Sample, end: Inspection, delta: float = 0.0) ->
     """A root of the covariance that allows for unequal scatter (Huber 1967, White 1980)."""
     errors = rows.targets - curve.values(end.point, rows.columns)
     slopes = end.spread.T @ np.nan_to_num(curve.slopes_at(end.point, rows.columns))
-    pulls = slopes * rows.counts * (errors.clip(-delta, delta) if delta else errors)
+    pulls = slopes * rows.row_weights * (errors.clip(-delta, delta) if delta else errors)
     pulls /= np.sqrt(rows.row_repeats)
     # The rows within the threshold may be very few, so a wider band stands in for them.
     band = (
@@ -119,12 +120,12 @@ def sandwich(curve: Curve, rows: Sample, end: Inspection, delta: float = 0.0) ->
         if delta
         else np.inf
     )
-    bends = rows.counts * (np.abs(errors) <= band) * (delta / band if delta else 1)
+    bends = rows.row_weights * (np.abs(errors) <= band) * (delta / band if delta else 1)
     moves = np.linalg.pinv(slopes * bends @ slopes.T) @ pulls
     return np.asarray(end.spread @ np.transpose(np.linalg.qr(moves.T, mode="r")))
 
 
-def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> Fits:
+def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> CurveFits:
     """Down to rounding."""
     points = points if is_near else descend(curve, rows, points, 400, 1e-13).points
     return descend(curve, rows, points, 12 if is_near else 100, 1e-12 if is_near else 1e-15, True)
@@ -150,7 +151,7 @@ def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> So
     if few is not rows and not end.is_level:
         end = inspect(curve, rows, finished(curve, rows, end.point[None]).points[0], few)
     if few is not rows and end.is_level and not _stands_for(curve, few, rows, end):
-        whole = Fits(end.point[None], np.array([end.misfit]))
+        whole = CurveFits(end.point[None], np.array([end.misfit]))
         found = replace(found, fits=whole, rows=rows, from_start=None)
         return _least_squares(curve, rows, found, start)
     freedom = rows.observations - end.rank
@@ -172,7 +173,7 @@ def _stands_for(curve: Curve, few: Sample, rows: Sample, end: Inspection) -> boo
     return bool(((shares > 1 / _FAIR_SHARE) & (shares < _FAIR_SHARE)).all())
 
 
-def _with_rivals(curve: Curve, rows: Sample, solution: Solution, finals: Fits) -> Solution:
+def _with_rivals(curve: Curve, rows: Sample, solution: Solution, finals: CurveFits) -> Solution:
     """A rival lies in another valley: the way there rises by more than the data can hide."""
     end, variance = solution.end, solution.error_scale**2
     margin = AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.size) ** 2
@@ -185,7 +186,7 @@ def _with_rivals(curve: Curve, rows: Sample, solution: Solution, finals: Fits) -
     close, ours = close.picked(apart.any(axis=1)), curve.values(end.point, rows.columns)
     has_twins = False
     for place, point in enumerate(close.points):
-        gaps = (curve.values(point, rows.columns) - ours) * rows.counts**0.5
+        gaps = (curve.values(point, rows.columns) - ours) * rows.row_weights**0.5
         if gaps @ gaps <= 0.01 * margin + (1e-6 * rows.size) ** 2:
             has_twins |= bool(is_same(close.misfits[place : place + 1], end.misfit, rows)[0])
         elif inspect(

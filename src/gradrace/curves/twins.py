@@ -9,7 +9,8 @@ from itertools import combinations
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Fits, Sample
+from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.levenberg_marquardt import CurveFits
 from gradrace.curves.search import Found, is_same, terms_of
 
 # Distances to the start that differ by less are equal.
@@ -18,7 +19,7 @@ _NEARER = 1e-3
 _MOST_FOR_PAIRS = 12
 
 
-def preferred(curve: Curve, found: Found, fits: Fits, start: Array) -> Array:
+def preferred(curve: Curve, found: Found, fits: CurveFits, start: Array) -> Array:
     """Returns the best of the fits. Among equals, that is the one nearest the user's start.
 
     `start` has NaN for each parameter that the user left open.

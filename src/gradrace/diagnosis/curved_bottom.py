@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.search import spectra
-from gradrace.diagnosis.vicinity import CURVATURE_STEP, Bottom, Vicinity
+from gradrace.solvers.spectra import spectra
+from gradrace.solvers.vicinity import CURVATURE_STEP, Bottom, Vicinity
 from gradrace.tracing.intervals import EPS
 
 # Steps are chosen to make a second difference this many roundings of the value.

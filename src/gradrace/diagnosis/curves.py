@@ -78,7 +78,7 @@ class CurveDiagnosis(Diagnosis):
         ends = model.in_user_units(np.column_stack([run.position for run in runs]))
         below = finished(model.curve, model.sample, ends, is_near=True)
         for run, point, misfit in zip(runs, *below, strict=True):
-            floor = misfit / model.sample.counts.sum()
+            floor = misfit / model.sample.row_weights.sum()
             if self._is_at(run, floor) and inspect(model.curve, model.sample, point).is_minimum:
                 reason = (
                     f"It is in another local minimum, of loss {number(floor)}. The best fit has "

@@ -12,8 +12,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.proofs import Kind
-from gradrace.diagnosis.search import descend, tolerances
 from gradrace.problems.formula import FormulaProblem
+from gradrace.solvers.critical_points import descend, tolerances
 from gradrace.tracing.affine import ONE, Affine, Form, Unbounded, combined
 from gradrace.tracing.intervals import EPS
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.quadratic import Quadratic
-from gradrace.diagnosis.search import newton_steps, spectra
 from gradrace.kernels.threads import for_each_matrix
 from gradrace.problems.formula import FormulaProblem, bounds
 from gradrace.problems.function import Function
+from gradrace.solvers.critical_points import newton_steps
+from gradrace.solvers.spectra import spectra
 from gradrace.tracing.intervals import EPS, Interval
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import Value

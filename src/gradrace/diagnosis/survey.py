@@ -9,16 +9,16 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.diagnosis import kinks
+from gradrace.diagnosis.bottoms import bottom_near
 from gradrace.diagnosis.convexity import by_proof
 from gradrace.diagnosis.proofs import Kind, classify, on_floor
 from gradrace.diagnosis.quadratic import Quadratic
-from gradrace.diagnosis.quasi_newton import bottom_near
-from gradrace.diagnosis.search import descend, settle, tolerances
 from gradrace.diagnosis.verdict import Minimum
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
 from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.records import Record
+from gradrace.solvers.critical_points import descend, settle, tolerances
 from gradrace.tracing.intervals import EPS
 
 NEAR = 1e-5

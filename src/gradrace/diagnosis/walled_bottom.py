@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.vicinity import Bottom, Vicinity
+from gradrace.solvers.vicinity import Bottom, Vicinity
 from gradrace.tracing.intervals import EPS
 
 MOST_VARIABLES = 12

@@ -10,8 +10,8 @@ from gradrace.base.arrays import Array, is_uniform
 from gradrace.curves.robust import huber_terms
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
+from gradrace.inference.quantiles import weighted_quantile
 from gradrace.losses.loss import Loss
-from gradrace.models.scoring import weighted_quantile
 from gradrace.problems.objective import Objective, sum_blocks, weighted_gram
 from gradrace.rows.rows import Block, Chunk
 from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.curves.robust import NORMAL_MEDIAN
 from gradrace.fitting.robust import residual_scale
 from gradrace.fitting.solving import Solved
+from gradrace.inference.huber import NORMAL_MEDIAN
 from gradrace.losses.catalog import (
     Huber,
 )

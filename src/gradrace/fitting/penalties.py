@@ -24,7 +24,7 @@ from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk, Rows
-from gradrace.solvers.newton import Solver, is_wide, penalty_spares_matrix
+from gradrace.solvers.newton import NewtonSteps, is_wide, penalty_spares_matrix
 from gradrace.solvers.optimum import find_optimum
 
 if TYPE_CHECKING:
@@ -365,7 +365,7 @@ class _Search:
         # A first step may be long merely because it undoes the penalty.
         plain = replace(objective, penalties=0 * objective.penalties)
         found = find_optimum(self._problem, none.weights[-1], None, plain, 1e-3)
-        solver = Solver(plain, self._problem.effort(None))
+        solver = NewtonSteps(plain, self._problem.effort(None))
         move, _ = solver.move(found.weights, plain.at(found.weights)[1], 1)
         return not found.separable and is_short(move)
 

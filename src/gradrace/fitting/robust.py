@@ -10,12 +10,13 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.curves.robust import HUBER_THRESHOLD, NORMAL_MEDIAN
+from gradrace.inference.huber import HUBER_THRESHOLD, NORMAL_MEDIAN
+from gradrace.inference.quantiles import weighted_quantile
 from gradrace.losses.catalog import (
     Squared,
 )
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import scores_of, weighted_quantile
+from gradrace.models.scoring import scores_of
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective

@@ -58,7 +58,7 @@ def hold_out(split_keys: Array | None, strata: Array, share: float, seed: int) -
     return held
 
 
-def even_share(
+def hold_out_in_chunks(
     rows: Rows, share: float, classes: int, seed: int, at_least_one: bool
 ) -> tuple[Picker, Picker]:
     """Like `hold_out`, for rows that are not in memory: the training rows, and those held out."""

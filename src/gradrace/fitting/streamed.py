@@ -15,7 +15,7 @@ from gradrace.base.wording import counted
 from gradrace.fitting.copies import NearCopies
 from gradrace.fitting.data import Data, Prepared, Storage
 from gradrace.fitting.examples import for_training
-from gradrace.fitting.splits import Splitting, even_share, hold_out, later_than
+from gradrace.fitting.splits import Splitting, hold_out, hold_out_in_chunks, later_than
 from gradrace.problems.data import Names, Task
 from gradrace.problems.supervised import Examples, check_ranges, rows_of
 from gradrace.rows.arrays import as_features
@@ -64,7 +64,7 @@ class StreamedData(Data):
             if by == "time":
                 sides = later_than(self.splitting.latest(self.stream.times))
             else:
-                sides = even_share(
+                sides = hold_out_in_chunks(
                     whole, share, classes * (by == "rows"), self.options.seed, by == "groups"
                 )
             if found := self._prepared(*sides):

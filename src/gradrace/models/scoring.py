@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.inference.quantiles import weighted_quantile
 from gradrace.losses.loss import Loss
 from gradrace.models.predictor import Predictor, log_probabilities
 from gradrace.problems.data import class_weights
@@ -51,14 +52,6 @@ class Assessment:
     # The share of the squared error that lies in a few rows, and how many predictions are below 0.
     worst_share: float = 0.0
     negative: int = 0
-
-
-def weighted_quantile(values: Array, weights: Array, q: float = 0.5) -> float:
-    """Midway where it falls between two values, as it would among repeated rows."""
-    if len(weights) == 1:
-        return float(np.quantile(values, q, method="averaged_inverted_cdf"))
-    ends = np.clip([q - 1e-10, q + 1e-10], 0, 1)
-    return float(np.quantile(values, ends, weights=weights, method="inverted_cdf").mean())
 
 
 def scores_of(model: Predictor, rows: Chunk) -> Array:

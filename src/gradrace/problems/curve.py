@@ -98,7 +98,7 @@ class CurveProblem(Solvable):
     def value_and_gradient(self, point: Array) -> tuple[float, Array]:
         params, sample, limit = self.params_of(point), self.sample, self.best.delta or np.inf
         errors = self.curve.values(params, sample.columns) - sample.targets
-        inner, shares = errors.clip(-limit, limit), sample.counts / self._weight
+        inner, shares = errors.clip(-limit, limit), sample.row_weights / self._weight
         slopes = self.curve.slopes_at(params, sample.columns) @ (2 * shares * inner)
         loss, unit = shares @ (inner * (2 * errors - inner)), self._linear.units.loss
         return float(loss / unit), slopes @ self._stretch / unit
@@ -170,7 +170,7 @@ class CurveProblem(Solvable):
 
     @cached_property
     def _weight(self) -> float:
-        return float(self.sample.counts.sum())
+        return float(self.sample.row_weights.sum())
 
     @cached_property
     def _table(self) -> DenseRows:

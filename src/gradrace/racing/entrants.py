@@ -12,13 +12,14 @@ from typing import Any, TypeAlias
 
 from gradrace.base.checks import as_items, parse_spec, to_list, to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.engine.solvers import SOLVERS, Solver
+from gradrace.engine.solvers import Solver
 from gradrace.options import Options
 from gradrace.problems.problem import Network, Problem, Tensor
 from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_named
 from gradrace.rules.classic import MBGD, SGD
 from gradrace.rules.rule import Optimizer, Rule, checked_rates
 from gradrace.rules.schedules import Schedule, schedule_for
+from gradrace.solvers.yardsticks import SOLVERS
 
 OptimizerSpec: TypeAlias = str | Rule | type[Rule]
 

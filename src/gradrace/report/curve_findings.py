@@ -8,7 +8,8 @@ import numpy as np
 
 from gradrace.base.wording import joined, listed, number
 from gradrace.curves.checks import inspect
-from gradrace.curves.least_squares import descend, with_box
+from gradrace.curves.least_squares import with_box
+from gradrace.curves.levenberg_marquardt import descend
 from gradrace.curves.patterns import FEWEST_FOR_A_PATTERN, follow_a_pattern
 from gradrace.curves.search import is_same
 from gradrace.curves.solution import UNEQUAL, Shifted, row_lengths, sandwich

@@ -118,7 +118,9 @@ def _objective(problem: Compiled) -> Objective | None:
         )
         return Objective(
             program,
-            np.vstack([sample.columns, sample.targets, sample.counts / sample.counts.mean()]).T,
+            np.vstack(
+                [sample.columns, sample.targets, sample.row_weights / sample.row_weights.mean()]
+            ).T,
         )
     if (
         not isinstance(problem, LinearProblem)

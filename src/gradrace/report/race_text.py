@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from gradrace.base.wording import MOST_LISTED, columns, counted, listed, number, printable, wrapped
 from gradrace.diagnosis.conditioning import POOR_CONDITION
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.engine.solvers import SOLVERS
 from gradrace.losses.catalog import described_loss
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.data import DataProblem
@@ -23,6 +22,7 @@ from gradrace.racing.ranking import Standing
 from gradrace.racing.records import Record
 from gradrace.report import network_text
 from gradrace.report.network_text import label_of, measures_of, named
+from gradrace.solvers.yardsticks import SOLVERS
 
 _LONGEST_FORMULA_SHOWN = 600
 _MOST_POINTS_SHOWN = 4

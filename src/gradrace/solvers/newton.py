@@ -84,7 +84,7 @@ def _rounding(objective: Objective) -> Array:
     return np.append(EPS * (1 + np.abs(scaling.centres * scaling.factors)), 0.0)
 
 
-class Solver:
+class NewtonSteps:
     """Newton steps: from the Hessian where that is cheap, and else by conjugate gradients."""
 
     def __init__(self, objective: Objective, effort: float, products: int = 0) -> None:

@@ -10,7 +10,7 @@ from gradrace.engine.checkpoint import Slot
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
-from gradrace.solvers.newton import MOST_MATRIX_SIZE, Solver
+from gradrace.solvers.newton import MOST_MATRIX_SIZE, NewtonSteps
 
 _MOST_STEPS, _PATIENCE = 300, 60
 # Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
@@ -47,7 +47,7 @@ def find_optimum(
     objective = objective or problem.standard_objective
     if not slot and _may_spare_the_matrix(objective):
         # Where the columns are well conditioned, a few dozen passes cost less than one Hessian.
-        quick = Solver(
+        quick = NewtonSteps(
             objective, problem.effort(None), objective.rows.columns // _COLUMNS_FOR_A_PRODUCT
         )
         first = np.zeros((objective.outputs, len(objective.penalties)))
@@ -59,7 +59,7 @@ def find_optimum(
         if (found := _descend(problem, quick, first, None, roughly or _FINAL)).checked:
             return found
         start = found.weights
-    solver = Solver(objective, problem.effort(None))
+    solver = NewtonSteps(objective, problem.effort(None))
     weights = np.zeros((objective.outputs, len(objective.penalties)))
     if start is not None:
         given = _level(objective, start.reshape(weights.shape).astype(np.float64))
@@ -85,7 +85,7 @@ def _may_spare_the_matrix(objective: Objective) -> bool:
 
 
 def _along_barriers(
-    problem: LinearProblem, solver: Solver, weights: Array, accuracy: float
+    problem: LinearProblem, solver: NewtonSteps, weights: Array, accuracy: float
 ) -> Optimum:
     """An interior-point method. With the kink rounded by δ, the optimum is within δ of the true."""
     exact, steps = solver.objective, 0
@@ -105,7 +105,7 @@ def _along_barriers(
 
 
 def _descend(
-    problem: LinearProblem, solver: Solver, weights: Array, slot: Slot | None, final: float
+    problem: LinearProblem, solver: NewtonSteps, weights: Array, slot: Slot | None, final: float
 ) -> Optimum:
     objective = solver.objective
     unit = 1 / objective.rows.scaling.units(objective.loss).loss

@@ -136,3 +136,11 @@ class Vicinity:
                 break
         lengths = np.sqrt(size / curvatures)
         self.lengths = np.where(~unknown & np.isfinite(lengths), lengths, self.lengths)
+
+
+def lengths_at_start(function: PythonFunction, share: float) -> Array:
+    """Where the bottom is flat, its own curvature says nothing of the variables' scales."""
+    start = Vicinity(function, share)
+    start.measure_lengths()
+    # A large constant stretches the measured lengths, so the start's own size caps them.
+    return np.where(function.start, np.fmin(start.lengths, np.abs(function.start)), start.lengths)

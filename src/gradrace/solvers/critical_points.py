@@ -3,8 +3,8 @@
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.kernels.threads import for_each_matrix
 from gradrace.problems.function import Function
+from gradrace.solvers.spectra import spectra
 from gradrace.tracing.intervals import EPS
 
 _FLATTEST = 1e-13
@@ -22,20 +22,6 @@ def tolerances(function: Function, points: Array, share: float) -> Array:
     way = np.abs(points - function.start[:, None]).max(axis=0)
     size = np.minimum(np.maximum(np.abs(points), 1.0), way)
     return np.asarray(np.maximum(share * size, min(share, 1e-9)) + 64 * EPS * np.abs(points))
-
-
-def spectra(hessians: Array, unit: Array | float = 1.0) -> tuple[Array, Array, Array]:
-    """Scales that make each diagonal 1, and the scaled matrices' eigenvalues and vectors.
-
-    `unit` is the curvature to assume for a variable that has none.
-    """
-    sound = np.where(np.isfinite(hessians).all(axis=(1, 2), keepdims=True), hessians, 0.0)
-    diagonal, largest = np.abs(sound.diagonal(axis1=1, axis2=2)), np.abs(sound).max(axis=2)
-    sizes = np.where(diagonal > 0, diagonal, np.where(largest > 0, largest, unit))
-    scales = np.maximum(sizes, 1e-300) ** -0.5
-    scaled = np.nan_to_num(sound * scales[:, :, None] * scales[:, None, :], posinf=0, neginf=0)
-    values, vectors = for_each_matrix(np.linalg.eigh, scaled)
-    return scales, values, vectors
 
 
 def newton_steps(function: Function, points: Array, slopes: Array, downhill: bool) -> Array:

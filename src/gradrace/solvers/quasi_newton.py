@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.curved_bottom import curved_bottom
-from gradrace.diagnosis.vicinity import Bottom, Vicinity
-from gradrace.diagnosis.walled_bottom import walled_bottom
-from gradrace.problems.python_function import PythonFunction
+from gradrace.solvers.vicinity import Bottom, Vicinity, lengths_at_start
 from gradrace.tracing.intervals import EPS
 
 MOST_VARIABLES = 2000
@@ -23,24 +21,7 @@ _MOST_ROUNDS = 8
 _STALLED = 1e-6
 
 
-@np.errstate(all="ignore")
-def bottom_near(function: PythonFunction, point: Array, share: float) -> Bottom | None:
-    """The checked minimum at a point that a search has ended at, or close to it."""
-    here = Vicinity(function, share, point)
-    if not math.isfinite(here.value):
-        return None
-    if bottom := curved_bottom(here):
-        return bottom
-    here.lengths = _lengths_at_start(function, share)
-    return walled_bottom(here)
-
-
-def _lengths_at_start(function: PythonFunction, share: float) -> Array:
-    """Where the bottom is flat, its own curvature says nothing of the variables' scales."""
-    start = Vicinity(function, share)
-    start.measure_lengths()
-    # A large constant stretches the measured lengths, so the start's own size caps them.
-    return np.where(function.start, np.fmin(start.lengths, np.abs(function.start)), start.lengths)
+Check = Callable[[Vicinity], Bottom | None]
 
 
 class QuasiNewton:
@@ -51,7 +32,7 @@ class QuasiNewton:
         self._forward = _FORWARD
 
     @np.errstate(all="ignore")
-    def run(self) -> Bottom | None:
+    def run(self, curved_bottom: Check, walled_bottom: Check) -> Bottom | None:
         here, function = self.here, self.function
         if not function.has_jac:
             here.measure_lengths()
@@ -72,7 +53,7 @@ class QuasiNewton:
                 self._forward, here.lengths = 300 * self._forward, first_lengths.copy()
                 continue
             if not has_tried_walls and fall <= _STALLED * (function.start_loss - here.value):
-                has_tried_walls, here.lengths = True, _lengths_at_start(function, here.share)
+                has_tried_walls, here.lengths = True, lengths_at_start(function, here.share)
                 if bottom := walled_bottom(here):
                     return bottom
             if not gain > 1e-12 or abs(here.value) > 1e150:

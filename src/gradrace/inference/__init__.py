@@ -1,0 +1,1 @@
+"""The statistics that linear models and curves share: robust scales and covariances."""
