@@ -206,3 +206,10 @@ def test_a_descent_that_seems_to_climb_is_marked():
     at = np.flatnonzero((line.x == mark[0]) & (line.y == mark[1]))[0]
     assert (np.diff(race.winner.losses[: at + 1]) <= 0).all()
     assert line.heights[at] > line.heights[:at].min() + 0.06
+
+
+def test_each_axis_fits_its_variable_where_units_are_mixed():
+    race = gradrace.race("x*log(x) + (y/1000 - 2)^2", start=[2, 500], optimizer="adam", steps=3000)
+    axes = race.plot(ax=Figure().add_subplot())
+    (left, right), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    assert -2 < left < 1 / np.e and 2 < right < 5 and bottom < 500 and top > 2000

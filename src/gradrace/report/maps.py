@@ -23,6 +23,8 @@ _MOST_LANDMARKS = 30
 _MOST_JOINED = 3
 _MOST_DOTTED = 60
 _LANE = 0.055
+# Where the variables' ranges differ by more than this factor, a square map may hide one of them.
+_MIXED_UNITS = 30
 _ALONG_A_CURVE = 600
 
 
@@ -83,9 +85,25 @@ class Maps:
             typical = np.quantile(lows, 0.4, axis=0), np.quantile(highs, 0.6, axis=0)
             core = np.column_stack([core, *typical])
         alike = not self.problem.rows or bool(self.plane and "projection" in self.plane.caveat)
-        found = ground.window(core, paths, alike, stretch=0.4 if self.plane else 0.05)
+        found = ground.window(
+            core,
+            paths,
+            alike and not self._has_mixed_units(core),
+            stretch=0.4 if self.plane else 0.05,
+        )
         given = (self.look.xlim, self.look.ylim)
         return [asked or usual for asked, usual in zip(given, found, strict=False)]
+
+    def _has_mixed_units(self, core: Array) -> bool:
+        """Returns whether one variable moves far less than the other, yet matters as much."""
+        spans = np.ptp(core, axis=1)
+        if not (self.plane and 0 < _MIXED_UNITS * spans.min() < spans.max()):
+            return False
+        # From the start, each variable alone goes to both ends of its range.
+        ends = np.column_stack([np.diag(end - core[:, 0]) for end in (core.min(1), core.max(1))])
+        losses = self.problem.evaluate(self.plane.points(core[:, :1] + ends)).reshape(2, 2)
+        changes = np.abs(losses[0] - losses[1])
+        return bool(_MIXED_UNITS * changes[spans.argmin()] > changes[spans.argmax()])
 
     @cached_property
     def field(self) -> Field | None:
