@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 
+from gradrace.options import Options
 from gradrace.tables.dataset import read_dataset
-from gradrace.tables.options import ReadOptions
 from gradrace.tables.selection import Roles
 
 
@@ -58,7 +58,7 @@ def numpy_loop(rule, gradient, start, steps):
 def read_table(path, target=None, drop=(), categorical=(), **options):
     notes = []
     dataset = read_dataset(
-        path, Roles(target, drop, None, categorical), ReadOptions(**options), notes
+        path, Roles(target, drop, None, categorical), Options.of("fit", options), notes
     )
     features, schema = dataset.encoded()
     return SimpleNamespace(

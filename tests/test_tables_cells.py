@@ -12,8 +12,9 @@ import pytest
 from helpers import command, read_table
 
 import gradrace
+from gradrace.options import Options
 from gradrace.tables.formats.opening import open_table
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 
 
 @pytest.fixture
@@ -454,7 +455,9 @@ def test_times_as_chinese_windows_and_sas_write_them(table, form):
     ],
 )
 def test_new_messages_may_come_without_their_labels(write, text, width):
-    opened = open_table(write(text), ReadOptions(), Hints(headerless=True, lone_text=True), [])
+    opened = open_table(
+        write(text), Options.of("fit", {}), Hints(headerless=True, lone_text=True), []
+    )
     if width is None:
         with pytest.raises(gradrace.InputError, match="--delimiter tab"), opened:
             pass

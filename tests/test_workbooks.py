@@ -10,9 +10,10 @@ import xlwt
 from helpers import read_table
 
 import gradrace
+from gradrace.options import Options
 from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.table import ColumnType
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 
 TABLE = [["x", "y"], *([at, 2 * at + 1] for at in range(30))]
 
@@ -41,7 +42,7 @@ def rewritten(path, pattern, replacement):
 
 
 def opened(path, column):
-    with open_table(path, ReadOptions(), Hints(), []) as table:
+    with open_table(path, Options.of("fit", {}), Hints(), []) as table:
         return table.types, next(table.parts([], [column])).verbatim[0].to_list()
 
 

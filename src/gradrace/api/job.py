@@ -34,7 +34,7 @@ from gradrace.report.look import Look
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
 from gradrace.rules.tracing import checksum_of
-from gradrace.tables.options import is_partitioned
+from gradrace.tables.hints import is_partitioned
 
 if TYPE_CHECKING:
     from gradrace.cluster.connection import Cluster

@@ -28,7 +28,6 @@ from gradrace.problems.data import DataProblem
 from gradrace.rows.arrays import as_features, check_finite
 from gradrace.rows.rows import Chunk, wider
 from gradrace.tables.columns.encoding import ColumnEncoding, unseen_levels
-from gradrace.tables.options import ReadOptions
 from gradrace.tables.schema import NewRows, Schema
 from gradrace.tables.surprises import Surprises
 
@@ -224,8 +223,8 @@ class Model:
             yield _Batch(self._numbers, self._counted(plain, surprises))
         elif is_frame or isinstance(data, str | os.PathLike):
             memory = memory_budget(options.memory)
-            reading, kept = ReadOptions.of(options), options.keep or []
-            for rows in schema.read(data, reading, notes, kept, None, memory, surprises, weight):
+            kept = options.keep or []
+            for rows in schema.read(data, options, notes, kept, None, memory, surprises, weight):
                 yield _Batch(*self._encoded(rows, surprises), rows.kept, rows.weights)
         else:
             options.refuse("an array", "reading")

@@ -25,7 +25,6 @@ from gradrace.problems.data import DataProblem, Names, Task, class_weights
 from gradrace.problems.supervised import Examples, check_ranges, rows_of
 from gradrace.rows.arrays import as_features, as_targets
 from gradrace.rows.rows import Chunk, Picker, Rows
-from gradrace.tables.options import ReadOptions
 from gradrace.tables.surprises import Surprises
 
 if TYPE_CHECKING:
@@ -326,9 +325,9 @@ class Data:
         from gradrace.tables.columns.levels import KnownLevels
 
         read_notes: list[Note] = []
-        reading, classes = ReadOptions.of(self.options), training.targets.dtype.kind == "U"
+        classes = training.targets.dtype.kind == "U"
         try:
-            (rows,) = schema.read(given, reading, read_notes, classes=classes)
+            (rows,) = schema.read(given, self.options, read_notes, classes=classes)
         except InputError as error:
             raise InputError(f"In the validation file: {error}") from None
         features = as_features(schema.encode(rows, surprises := Surprises()))

@@ -15,13 +15,13 @@ from gradrace.options import Options
 from gradrace.tables.dataset import Dataset, read_dataset
 from gradrace.tables.formats.frames import frame_table
 from gradrace.tables.formats.pieces import fits
-from gradrace.tables.options import ReadOptions, is_partitioned
+from gradrace.tables.hints import is_partitioned
 from gradrace.tables.selection import Roles, Selection
 from gradrace.tables.stream import Stream, table_stream
 
 
 def read_data(source: Any, options: Options, notes: list[Note], storage: Storage) -> Data:
-    table = _read(source, _roles(options), ReadOptions.of(options), notes, storage)
+    table = _read(source, _roles(options), options, notes, storage)
     if table.declares_classes and not (options.task or options.loss):
         options = replace(options, task="classification")
     old: dict[str, Any] = {"old_defaults": storage.old_defaults, "old_splits": storage.old_splits}
@@ -49,7 +49,7 @@ def _roles(options: Options) -> Roles:
 
 
 def _read(
-    source: Any, roles: Roles, options: ReadOptions, notes: list[Note], storage: Storage
+    source: Any, roles: Roles, options: Options, notes: list[Note], storage: Storage
 ) -> Dataset | Stream:
     if not ((cluster := storage.cluster) and is_partitioned(source)):
         return read_dataset(source, roles, options, notes, storage.memory)

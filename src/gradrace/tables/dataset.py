@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gradrace.base.arrays import Numbered
 from gradrace.base.memory import memory_budget
 from gradrace.facts.fact import Note
+from gradrace.options import Options
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.notes import notes_on_features
@@ -20,7 +21,7 @@ from gradrace.tables.formats.libsvm import TARGET, Libsvm, Lines, columns_for
 from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.pieces import SpilledPieces, read_ahead
 from gradrace.tables.formats.table import Part
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Roles, Selection, refuse_for_libsvm
 from gradrace.tables.stream import Stream, libsvm_stream, table_stream
@@ -90,10 +91,12 @@ class Dataset:
 
 
 def read_dataset(
-    source: Any, roles: Roles, options: ReadOptions, notes: list[Note], memory: int | None = None
+    source: Any, roles: Roles, options: Options, notes: list[Note], memory: int | None = None
 ) -> Dataset | Stream:
     """A stream if it would not fit in `memory`. `notes` hears what is guessed or dropped."""
-    hints = Hints(None if roles.target is None else str(roles.target), missing=options.missing)
+    hints = Hints(
+        None if roles.target is None else str(roles.target), missing=options.missing or ()
+    )
     memory = memory or memory_budget(None)
     with open_table(source, options, hints, notes) as table:
         if isinstance(table, Libsvm):

@@ -20,7 +20,7 @@ from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.pieces import read_ahead
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 from gradrace.tables.schema import Schema
 
 
@@ -44,12 +44,10 @@ def read_measurements(
     source: Any, options: Options, declared: Collection[str], notes: list[Note], memory: int
 ) -> Measurements:
     """Rows with a blank are dropped: a filled one would lie off the curve."""
-    text, reading = str(options.formula), ReadOptions.of(options)
+    text, missing = str(options.formula), options.missing or ()
     options.check_named_columns()
-    hints = Hints(
-        left_name(text) or (options.target and str(options.target)), missing=reading.missing
-    )
-    with open_table(source, reading, hints, notes) as table:
+    hints = Hints(left_name(text) or (options.target and str(options.target)), missing=missing)
+    with open_table(source, options, hints, notes) as table:
         if isinstance(table, Libsvm):
             raise InputError("--formula needs named columns, which a LIBSVM file lacks.")
         columns = Columns(table)
@@ -64,10 +62,10 @@ def read_measurements(
         parts, fitting = read_ahead(table.parts(wanted, []), memory)
         if not fitting:
             raise InputError("the formula's columns do not fit in memory. Give a higher --memory.")
-        raw = read_columns(parts, table.origin, columns.names, wanted, reading.missing)
+        raw = read_columns(parts, table.origin, columns.names, wanted, missing)
     cells = dict[int | None, RawColumn](zip(wanted, raw.columns, strict=True))
     origin = table.origin
-    *fields, answers = (_numbers(cells[at], reading.date_order) for at in positions)
+    *fields, answers = (_numbers(cells[at], options.date_order) for at in positions)
     lines = cells[positions[-1]].lines
     sums_of([answers, *fields], origin.place(int(lines[-1]))).refuse_total()
     weights, counts = row_weights(cells.get(weight), cells.get(count), answers)
@@ -77,7 +75,7 @@ def read_measurements(
         [replace(ColumnEncoding.like(field), fills=[0.0]) for field in fields],
         weight=None if weight is None else columns.names[weight],
         width=None if table.header else table.width,
-        missing=list(reading.missing),
+        missing=list(missing),
         decimal=origin.numbers.decimal,
         encoding=table.encoding,
     )

@@ -18,6 +18,7 @@ from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.wording import name_key, quoted, quoted_list
 from gradrace.facts.fact import Note
+from gradrace.options import Options
 from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
@@ -41,7 +42,7 @@ from gradrace.tables.formats.pieces import in_groups
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns, Table
 from gradrace.tables.formats.totals import Sums
-from gradrace.tables.options import Hints, ReadOptions, is_partitioned
+from gradrace.tables.hints import Hints, is_partitioned
 from gradrace.tables.surprises import Surprises
 
 
@@ -171,7 +172,7 @@ class Schema:
     def read(
         self,
         source: Any,
-        options: ReadOptions,
+        options: Options,
         notes: list[Note],
         keep: Sequence[str | int] = (),
         classes: bool | None = None,
@@ -186,7 +187,7 @@ class Schema:
         """
         names = [column.name for column in self.columns]
         keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
-        missing = [*self.missing, *options.missing]
+        missing = [*self.missing, *(options.missing or ())]
         hints = Hints(None, keys, self.decimal, self.encoding, bool(self.width), missing, self)
         hints = replace(hints, lone_text=self.width == 2 and self.columns[0].kind == "text")
         with open_table(source, options, hints, notes) as table:

@@ -13,6 +13,8 @@ import numpy as np
 from gradrace.base.errors import InputError
 from gradrace.base.wording import quoted, quoted_list
 from gradrace.facts.fact import Note
+from gradrace.options import Options, flag_of
+from gradrace.tables.checks import checked
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
 from gradrace.tables.columns.identifiers import numbers_rows, telling_levels
 from gradrace.tables.columns.kinds import Field, as_categories, as_text, find_kind
@@ -36,7 +38,6 @@ from gradrace.tables.formats.raw import (
 )
 from gradrace.tables.formats.table import Columns, Part, Table
 from gradrace.tables.names import class_key
-from gradrace.tables.options import ReadOptions
 from gradrace.tables.schema import Schema
 
 Column = str | int
@@ -102,8 +103,11 @@ class Typed:
 class Selection:
     """What the header and the options settle."""
 
-    def __init__(self, table: Table, roles: Roles, options: ReadOptions) -> None:
-        self.roles, self.options, self.origin = roles, options, table.origin
+    def __init__(self, table: Table, roles: Roles, options: Options) -> None:
+        self.roles, self.origin, self._missing = roles, table.origin, options.missing or ()
+        # A selection is sent to a cluster's workers, and other options may hold whole arrays.
+        reading = {name: options.given[name] for name in options.about("reading")}
+        self.options = checked(Options.of(options.verb, reading))
         self.header, self._columns = table.header, (columns := Columns(table))
         self._facts = table.width, table.encoding
         self._dropped = {at for column in roles.drop for at in columns.positions(column, "--drop")}
@@ -158,14 +162,12 @@ class Selection:
         )
 
     def raw(self, parts: Iterable[Part]) -> RawTable:
-        names, missing = self._columns.names, self.options.missing
+        names, missing = self._columns.names, self._missing
         return read_columns(parts, self.origin, names, self.positions, missing)
 
     def texts_of(self, raw: RawTable) -> list[Field]:
         pairs = zip(self.texts, raw.verbatim, strict=True)
-        fields = (
-            as_text(self._columns.names[at], cells, self.options.missing) for at, cells in pairs
-        )
+        fields = (as_text(self._columns.names[at], cells, self._missing) for at, cells in pairs)
         weighted = self.roles.penalty_is_chosen
         return [
             replace(field, bag=field.bag and replace(field.bag, weighted=weighted))
@@ -281,7 +283,7 @@ class Selection:
             weight=None if self._weight is None else self._columns.names[self._weight],
             count=None if self._count is None else self._columns.names[self._count],
             width=None if self.header else width,
-            missing=list(self.options.missing),
+            missing=list(self._missing),
             decimal=self.origin.numbers.decimal,
             encoding=encoding,
         )
@@ -334,18 +336,15 @@ class Selection:
         return InputError("No column is left as a feature. The table needs one more column.")
 
 
-def refuse_for_libsvm(roles: Roles, options: ReadOptions) -> None:
-    given = {
-        **vars(roles),
-        **vars(options),
-        "classes": None,
-        "encoding": None,
-        "penalty_is_chosen": None,
-    }
+def refuse_for_libsvm(roles: Roles, options: Options) -> None:
+    """Refuses the options that name columns or lay out a table, since they would do nothing."""
+    allowed = {"classes", "encoding", "penalty_is_chosen"}
     if str(roles.target).lower() in (TARGET, "1"):
-        del given["target"]
-    for name in (name for name, value in given.items() if value):
-        raise InputError(f"--{name.replace('_', '-')} does not apply to a LIBSVM file.")
+        allowed.add("target")
+    given = vars(roles) | {name: getattr(options, name) for name in options.about("reading")}
+    for name, value in given.items():
+        if value and name not in allowed:
+            raise InputError("{flag} does not apply to a LIBSVM file.", flag=flag_of(name))
 
 
 def _counts_rows(column: RawColumn) -> bool:

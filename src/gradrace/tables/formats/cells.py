@@ -12,7 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.tables.formats.text import Block
-from gradrace.tables.options import SPACES
+from gradrace.tables.hints import SPACES
 
 Indices = NDArray[np.int64]
 

@@ -17,12 +17,13 @@ from gradrace.base.errors import InputError
 from gradrace.base.spill import Place, Spill
 from gradrace.base.wording import quoted
 from gradrace.facts.fact import Note
+from gradrace.options import Options
 from gradrace.tables.formats.cells import Grid
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.numbers import EXACT_BELOW, NumberReader, wordy
 from gradrace.tables.formats.table import MOST_CELLS, ColumnType, Part, Table
 from gradrace.tables.formats.totals import refuse_subtotals
-from gradrace.tables.options import ReadOptions, is_partitioned
+from gradrace.tables.hints import is_partitioned
 
 POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 _BLOCK_CELLS = 2**22
@@ -37,7 +38,7 @@ _NO_WORDS = pl.Series(dtype=pl.String)
 Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
 
 
-def parquet_table(path: Path, options: ReadOptions, notes: list[Note]) -> Table:
+def parquet_table(path: Path, options: Options, notes: list[Note]) -> Table:
     frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
     with _whole(path):
         rows, frame = frame.select(pl.len()).collect().item(), flattened(frame)
@@ -92,7 +93,7 @@ def _whole(path: Path) -> Iterator[None]:
         ) from None
 
 
-def frame_table(given: Any, options: ReadOptions, notes: list[Note]) -> Table:
+def frame_table(given: Any, options: Options, notes: list[Note]) -> Table:
     partitions = is_partitioned(given)
     like = given._meta if partitions else given
     first = flattened(like.lazy()).collect() if _is_nested(like) else _as_polars(like)
@@ -200,7 +201,7 @@ class FrameTable(Table):
         schema: pl.Schema,
         has_rows: bool,
         blocks: Blocks,
-        options: ReadOptions,
+        options: Options,
         notes: list[Note],
     ) -> None:
         if options.encoding or options.delimiter or options.header is not None:
@@ -219,7 +220,7 @@ class FrameTable(Table):
             )
             for at, kind in enumerate(schema.dtypes())
         }
-        self.numbers = NumberReader(options.decimal_mark(), ",", notes)
+        self.numbers = NumberReader(options.decimal, ",", notes)
 
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()

@@ -12,12 +12,13 @@ import polars as pl
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key, quoted
 from gradrace.facts.fact import Note
+from gradrace.options import Options
 from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
 from gradrace.tables.formats.frames import POLARS_ERRORS, frame_table
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import GZIP_ERRORS
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 
 _SAMPLE_BYTES = 2**16
 _OPENING = re.compile(r'[\[\s]*\{\s*"(?:[^"\\]|\\.)*"\s*:|\[\s*\[\s*[-\d"]')
@@ -48,7 +49,7 @@ def is_json(path: Path) -> bool:
     return bool(re.match(r"[ \t,]*(?:[\r\n{]|$)" if opens else r"\s*$|[ \r]*\n\s*[\[{]", rest))
 
 
-def json_table(path: Path, options: ReadOptions, hints: Hints, notes: list[Note]) -> Table:
+def json_table(path: Path, options: Options, hints: Hints, notes: list[Note]) -> Table:
     if options.header is not None:
         raise InputError("--header does not apply to JSON, whose keys name the columns.")
     data = _as_utf8(path, options.encoding)
@@ -81,7 +82,7 @@ def json_table(path: Path, options: ReadOptions, hints: Hints, notes: list[Note]
     late = len(places) - 1.5
     names = sorted(frame.columns, key=lambda name: (places.get(name, late), name))
     frame = pl.DataFrame(list(map(frame.get_column, names)))
-    return frame_table(frame, ReadOptions(decimal=options.decimal), notes)
+    return frame_table(frame, Options.of("fit", {"decimal": options.decimal}), notes)
 
 
 def _paths(value: Any, name: str = "") -> Iterator[str]:

@@ -18,7 +18,7 @@ from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.comments import are_comments, begin_with_mark, without_mark
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
-from gradrace.tables.options import SPACES, Hints
+from gradrace.tables.hints import SPACES, Hints
 
 MOST_COLUMNS = 100_000
 _SAMPLE_ROWS = 100

@@ -13,6 +13,8 @@ from typing import Any
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key, quoted_list
 from gradrace.facts.fact import Note
+from gradrace.options import Options
+from gradrace.tables.checks import checked
 from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
 from gradrace.tables.formats.json_records import is_json, json_table
@@ -21,7 +23,7 @@ from gradrace.tables.formats.several import files_of, joined, keys_of, naming, w
 from gradrace.tables.formats.table import Table
 from gradrace.tables.formats.text import open_text
 from gradrace.tables.formats.typed_text import delimited_table
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 
 STANDARD_INPUT = "-"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -31,9 +33,10 @@ _PARQUET = b"PAR1\x15"
 
 @contextmanager
 def open_table(
-    source: Any, options: ReadOptions, hints: Hints, notes: list[Note]
+    source: Any, options: Options, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
     """The source is a file, a folder, a glob, `-` for standard input, or a data frame."""
+    options = checked(options)
     if not isinstance(source, str | os.PathLike):
         yield frame_table(source, options, notes)
         return
@@ -68,7 +71,7 @@ def open_table(
 
 @contextmanager
 def _open_file(
-    source: Path, options: ReadOptions, hints: Hints, notes: list[Note]
+    source: Path, options: Options, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
     with _explained(source), ExitStack() as stack:
         path = _seekable(source, stack)

@@ -17,11 +17,11 @@ import polars as pl
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key, quoted_list
+from gradrace.options import Options
 from gradrace.tables.formats.frames import frame_table
 from gradrace.tables.formats.libsvm import Libsvm, Lines
 from gradrace.tables.formats.numbers import with_numbers
 from gradrace.tables.formats.table import LINES_IN_A_FILE, Columns, Part, Table
-from gradrace.tables.options import ReadOptions
 
 # Takes a file's place among the files.
 Opener = Callable[[int], AbstractContextManager[Table | Libsvm]]
@@ -182,7 +182,9 @@ class _Partition(Table):
         }
 
     def _repeated(self, rows: int) -> Table:
-        return frame_table(self._keys[np.zeros(rows, np.int64)], ReadOptions(decimal="."), [])
+        return frame_table(
+            self._keys[np.zeros(rows, np.int64)], Options.of("fit", {"decimal": "."}), []
+        )
 
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()

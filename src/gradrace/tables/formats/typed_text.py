@@ -9,6 +9,7 @@ import numpy as np
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key
 from gradrace.facts.fact import Note
+from gradrace.options import Options
 from gradrace.tables.formats import table
 from gradrace.tables.formats.body import Body
 from gradrace.tables.formats.cells import Grid, Records, split_records
@@ -19,7 +20,7 @@ from gradrace.tables.formats.preamble import without_preamble
 from gradrace.tables.formats.table import Part, Table
 from gradrace.tables.formats.text import Block, TextReader
 from gradrace.tables.formats.totals import refuse_labelled_total, refuse_subtotals
-from gradrace.tables.options import SPACES, Hints, ReadOptions
+from gradrace.tables.hints import SPACES, Hints
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
@@ -31,9 +32,9 @@ _SAMPLE_LINES, _MOST_HEAD_LINES = 100, 2000
 
 
 def delimited_table(
-    reader: TextReader, options: ReadOptions, hints: Hints, notes: list[Note]
+    reader: TextReader, options: Options, hints: Hints, notes: list[Note]
 ) -> Table | Libsvm:
-    if isinstance(header_line := options.header_line(), int):
+    if isinstance(header_line := options.header, int):
         reader.skip_to(header_line)
     heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
     filled = (block for block in heads if header_line or not block.text.isspace())
@@ -43,7 +44,7 @@ def delimited_table(
         return Libsvm(map(parsed, chain([head], rest)))
     if options.header is None and not hints.headerless:
         head = without_preamble(head, notes)
-    delimiter = options.delimiter_character() or _find_delimiter(head, hints)
+    delimiter = options.delimiter or _find_delimiter(head, hints)
     records = (split_records(block, delimiter) for block in chain([head], rest))
     found = TextTable(records, reader.share_read, delimiter, options, hints, notes)
     found.encoding = reader.encoding
@@ -56,14 +57,14 @@ class TextTable(Table):
         records: Iterator[Records],
         share_read: Callable[[], float],
         delimiter: str,
-        options: ReadOptions,
+        options: Options,
         hints: Hints,
         notes: list[Note],
     ) -> None:
         head = next(records)
-        layout = find_layout(head, delimiter, options.header_line(), hints, notes)
+        layout = find_layout(head, delimiter, options.header, hints, notes)
         self.header, self.width, self._body = layout.header, layout.width, Body(layout, notes)
-        self.numbers = NumberReader(options.decimal_mark(), delimiter, notes, hints.decimal)
+        self.numbers = NumberReader(options.decimal, delimiter, notes, hints.decimal)
         self._records, self._share_read = chain([head], records), share_read
         self._worded = sorted(set(range(self.width)) - set(layout.numeric))[:_MOST_LABEL_COLUMNS]
         self._levels = hints.levels

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.wording import name_key, quoted, quoted_list
 from gradrace.facts.fact import Note
+from gradrace.options import Options
 from gradrace.tables.formats.archive import ZIP_ERRORS, damaged
 from gradrace.tables.formats.cells import Grid, Indices, Records, records_of
 from gradrace.tables.formats.layout import find_layout
@@ -28,7 +29,7 @@ from gradrace.tables.formats.survey import (
 )
 from gradrace.tables.formats.table import ColumnType, Table
 from gradrace.tables.formats.typed_text import TextTable
-from gradrace.tables.options import Hints, ReadOptions
+from gradrace.tables.hints import Hints
 
 Flags = NDArray[np.bool_]
 
@@ -40,7 +41,7 @@ _DAY_ZERO, _FIRST_YEARS = datetime(1899, 12, 31), "^(?:1899|1900|1903|1904)-"
 _YEAR_MILLISECONDS = 366 * 86_400_000
 
 
-def sheet_table(path: Path, options: ReadOptions, hints: Hints, notes: list[Note]) -> Table:
+def sheet_table(path: Path, options: Options, hints: Hints, notes: list[Note]) -> Table:
     if options.encoding or options.delimiter:
         raise InputError("--encoding and --delimiter do not apply to a workbook.")
     try:
@@ -125,13 +126,13 @@ def _faults(sheet: _Sheet, hints: Hints) -> tuple[int, ...]:
     return lacks_target, prose, max(_ROWS_OF_A_TABLE - len(rows), 0)
 
 
-def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[Note]) -> Table:
+def _table_of(sheet: _Sheet, options: Options, hints: Hints, notes: list[Note]) -> Table:
     # As text, the library rounds numbers to nine places; as numbers, it drops the words.
     numbers, shown = sheet.cells_as("float"), sheet.text.cast(pl.Float64, strict=False)
     rounded = (shown != numbers).fill_null(False)
     exact = numbers.zip_with(rounded, pl.Series([None], dtype=pl.Float64)).cast(pl.String)
     cells = exact.zip_with(rounded, sheet.text).fill_null("").str.strip_chars()
-    by_row, first = np.arange(len(cells)).reshape(-1, sheet.height).T, options.header_line()
+    by_row, first = np.arange(len(cells)).reshape(-1, sheet.height).T, options.header
     first = first if isinstance(first, int) else 1
     numeric = numbers.is_not_null().to_numpy()
     instants = cells.str.contains(_INSTANT).to_numpy()
@@ -142,12 +143,12 @@ def _table_of(sheet: _Sheet, options: ReadOptions, hints: Hints, notes: list[Not
         return records_of(cells.gather(rows.ravel()), ones * rows.shape[1], ones, first)
 
     records = as_records(cells)
-    top = find_layout(records, ",", options.header_line(), hints, []).first_data_line
+    top = find_layout(records, ",", options.header, hints, []).first_data_line
     data_rows = records.lines[records.lines >= top] - 1
     if _fill_down(by_row, sheet.spans, data_rows, sheet.left):
         records = as_records(cells)
         notes.append("Gave the value of a merged cell to each of its rows.")
-    decimal = options.decimal_mark() or _decimal_of_text(cells, notes)
+    decimal = options.decimal or _decimal_of_text(cells, notes)
     if decimal == ",":
         # The numbers follow the text, so that 1.234 cannot be taken for thousands.
         commas = cells.str.replace(".", ",", literal=True)
