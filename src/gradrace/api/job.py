@@ -24,9 +24,8 @@ from gradrace.base.fingerprints import digest, fingerprint
 from gradrace.base.memory import machine_memory, memory_budget
 from gradrace.base.wording import number
 from gradrace.engine.advance import Resources
-from gradrace.engine.checkpoint import OLD_SPLITS, Checkpoint, inherited_settings
-from gradrace.engine.format_1 import OLD_DEFAULTS
 from gradrace.fitting.data import Storage
+from gradrace.migrations.releases import release_of
 from gradrace.options import BY_ROW, DECLARED, Options, flag_of, in_keywords
 from gradrace.problems.problem import Problem
 from gradrace.racing.search import Progress
@@ -121,8 +120,8 @@ class Job:
         if cluster and options.memory is None:
             # The chunks are then the same on any likely cluster, so that results are too.
             memory, chunk = min(cluster.memory, machine_memory()) // 2, _LARGEST_CHUNK
-        old = self._inherited = inherited_settings(path)
-        self.storage = Storage(memory, cluster, chunk, OLD_DEFAULTS in old, OLD_SPLITS in old)
+        self._release = release_of(path)
+        self.storage = Storage(memory, cluster, chunk, self._release.data)
 
     @contextmanager
     def resources(self, problem: Problem) -> Iterator[Resources]:
@@ -133,8 +132,10 @@ class Job:
 
             resources.spread = Spreader(self.storage.cluster)
         if self._checkpoint:
-            settings = self.request.identity() | problem.identity() | self._inherited
-            resources.checkpoint = Checkpoint(self._checkpoint, settings, problem.behaviour())
+            settings = self.request.identity() | problem.identity()
+            resources.checkpoint = self._release.checkpoint(
+                self._checkpoint, settings, problem.behaviour()
+            )
         try:
             yield resources
         finally:

@@ -54,7 +54,7 @@ def resolve(
         return _curve(source, options, notes, storage)
     if is_data(source, bool(options.about("columns", "reading"))):
         options.refuse("data without --formula", "formula")
-        return _data(source, options, notes, storage)
+        return storage.as_begun(_data(source, options, notes, storage))
     options.refuse("a formula", "columns", "reading", "model")
     if built_in := FORMULAS.get(_built_in_name(source)):
         return _formula(built_in.formula, built_in.start, options, notes)
@@ -116,14 +116,7 @@ def _data(source: Any, options: Options, notes: list[Note], storage: Storage) ->
         from gradrace.fitting.reading import read_data
 
         return read_data(source, options, notes, storage)
-    return Data(
-        examples,
-        None,
-        options,
-        notes,
-        old_defaults=storage.old_defaults,
-        old_splits=storage.old_splits,
-    )
+    return Data(examples, None, options, notes)
 
 
 def _curve(source: Any, options: Options, notes: list[Note], storage: Storage) -> CurveData:

@@ -17,6 +17,8 @@ from gradrace.base.files import replacing
 
 T = TypeVar("T")
 Arrays = dict[str, NDArray[Any]]
+# The arrays of one piece of work in a checkpoint.
+Entry = Mapping[str, NDArray[Any]]
 
 # The JSON is an array of bytes, since safetensors limits its header to 100 MB.
 _DESCRIPTION = "description"
@@ -102,3 +104,10 @@ def _digest(head: bytes, arrays: Arrays, first: tuple[str, ...] = ()) -> str:
     for name in (*first, *sorted(arrays.keys() - set(first))):
         digest.update(arrays[name].reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def within(entry: Entry, prefix: str) -> Arrays:
+    """Returns the arrays whose names begin with the prefix, under the rest of their names."""
+    return {
+        name.removeprefix(prefix): array for name, array in entry.items() if name.startswith(prefix)
+    }

@@ -15,17 +15,16 @@ from gradrace.diagnosis.linear import LinearDiagnosis
 from gradrace.diagnosis.networks import NetworkDiagnosis, NetworkRace
 from gradrace.diagnosis.verdict import Basin, Diagnosis
 from gradrace.engine.advance import Resources
-from gradrace.engine.format_1 import OLD_NETWORK_FIT, OLD_NETWORK_RATES
 from gradrace.options import Options
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Length, Network, Problem, Solvable
-from gradrace.racing.entrants import Entrant, Setup, entrants_for
+from gradrace.racing.entrants import Entrant, Setup
 from gradrace.racing.grid import moderate_rate
 from gradrace.racing.lanes import CheckedLaneTrainer, LaneTrainer, checks_for
+from gradrace.racing.planning import NetworkPlan
 from gradrace.racing.ranking import Budget, Difference, Ranking, Standing, Trial
-from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
 from gradrace.racing.search import Candidates, Progress, search
 from gradrace.racing.stopping import ToTheEnd
@@ -85,16 +84,13 @@ def race_network(
     score: Callable[[Array], float] | None = None,
 ) -> Outcome:
     """The built-in network. `score` is the user's own measure of its parameters."""
-    began, entrants_of = time.monotonic(), partial(entrants_for, ranking.problem)
-    if is_old := bool(resources.checkpoint and resources.checkpoint.has_old_defaults):
-        lineup, own_rates = _as_in_format_1(ranking, options, resources)
-    else:
-        lineup = Lineup.of(ranking, options, entrants_of)
-        own_rates = [each for each in lineup.entrants if each.rates]
+    began = time.monotonic()
+    dictated = resources.checkpoint and resources.checkpoint.network_plan(ranking, options)
+    lineup, own_rates, fewest_checks = dictated or NetworkPlan.of(ranking, options)
     # With its own rates and a length from the user, an entrant takes exactly those steps.
     exempt = {each.label for each in own_rates if ranking.budget.given and not options.budget}
     decides = len(exempt) < len(lineup.entrants)
-    fewest = 10 if decides and not is_old else 1
+    fewest = fewest_checks if decides else 1
     checks = checks_for(ranking, lineup.entrants[0].batch_sizes[0], decides, fewest)
     trainer = CheckedLaneTrainer(ranking, resources, score, checks)
     later = partial(
@@ -103,25 +99,6 @@ def race_network(
     slot = resources.slot("pace")
     race = NetworkRace.held(trainer, lineup, options, exempt, later, slot, progress, began)
     return Outcome(ranking, race.records, resources, race)
-
-
-def _as_in_format_1(
-    ranking: Ranking, options: Options, resources: Resources
-) -> tuple[Lineup, list[Entrant]]:
-    """The runs that such a checkpoint holds, and the entrants whose rates the user gave."""
-    if options.verb == "fit":
-        options = replace(options, optimizer=options.optimizer or OLD_NETWORK_FIT["optimizer"])
-        if not any(
-            one.rates or one.optimizer.description().get("schedule")
-            for one in entrants_for(ranking.problem, options)
-        ):
-            options = replace(options, schedule=options.schedule or OLD_NETWORK_FIT["schedule"])
-    named, grid = entrants_for(ranking.problem, options), LaneTrainer(ranking, resources).first_grid
-    entrants = [
-        replace(one, rates=one.rates or tuple(grid(one.first)[-OLD_NETWORK_RATES:]))
-        for one in named
-    ]
-    return Lineup(ranking, entrants, None, False), [one for one in named if one.rates]
 
 
 @dataclass(frozen=True)

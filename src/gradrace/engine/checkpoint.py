@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,16 @@ from typing import Any
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.files import remove_drafts
-from gradrace.base.stored import Format
-from gradrace.engine import format_1
-from gradrace.engine.format_1 import OLD_DEFAULTS, UNKNOWN, Entry, within
+from gradrace.base.stored import Entry, Format, within
+from gradrace.engine import format_1, format_2
+from gradrace.facts import checkpoints as facts
+from gradrace.facts.fact import Fact, Note, sentences
 from gradrace.problems.problem import Behaviour
-
-# A setting of every job that began with 0.4.0 or earlier, which must keep its held-out rows.
-OLD_SPLITS = "the way that 0.4.0 held out rows"
-
-
-def _from_2(description: Any, arrays: dict[str, Array]) -> None:
-    description["settings"][OLD_SPLITS] = "on"
-
 
 CHECKPOINT = Format(
     "checkpoint",
     "what --checkpoint writes; name a new file to start afresh",
-    (format_1.migrate, _from_2),
+    (format_1.migrate, format_2.migrate),
     last_in_header=1,
 )
 _SAMPLES = "samples of the function"
@@ -36,13 +29,14 @@ _SECONDS_APART, _SHARE_OF_TIME = 1.0, 0.1
 
 
 class Checkpoint:
+    """A file that a job saves its work to, and goes on from after an interruption."""
+
     def __init__(self, path: Path, settings: dict[str, str], behaviour: Behaviour | None) -> None:
         """`settings` is everything that the result depends on, as it would be shown to the user."""
         self._path, self._settings, self._behaviour = path, settings, behaviour
         self._due, self._changed, exists = 0.0, False, path.exists()
         stored, self.entries = CHECKPOINT.read(path, _contents) if exists else (settings, {})
-        self.unclaimed = format_1.Unclaimed(self.entries)
-        self.refuse(_differences(stored, settings))
+        self.refuse(self._differences(stored, settings))
         # Without samples, only taking a function's first steps again can confirm the job.
         self.in_doubt = bool(exists and behaviour and _SAMPLES not in self.entries)
         if behaviour and _SAMPLES in self.entries:
@@ -52,35 +46,50 @@ class Checkpoint:
         else:
             self._save()
 
-    @property
-    def has_old_defaults(self) -> bool:
-        return OLD_DEFAULTS in self._settings
-
-    def refuse(self, changes: list[str]) -> None:
+    def refuse(self, changes: Sequence[Note]) -> None:
+        """Raises an error if anything has changed since the checkpoint was made."""
         if changes:
             raise InputError(
-                f"the checkpoint {self._path} belongs to another job: {'; '.join(changes[:3])}. "
-                "Go back to that, or name a new file."
+                "the checkpoint {path} belongs to another job: {changes}. "
+                "Go back to that, or name a new file.",
+                path=self._path,
+                changes="; ".join(sentences(changes[:3])),
             )
 
+    def prepare(self, trainer: Any, wave: Any) -> None:
+        """Is called before a wave's entries are looked up, so that a migration can supply them."""
+
+    def network_plan(self, ranking: Any, options: Any) -> Any:
+        """Returns None, unless a migration dictates which runs a network's race has."""
+        return None
+
     def slot(self, name: str) -> Slot:
+        """Returns the entry of this name, to read and to write."""
         return Slot(self, name, self.entries.get(name))
 
     def together(self, names: Iterable[str]) -> list[Entry]:
-        """These entries if they were all written at the same check, and otherwise none."""
+        """Returns these entries if all were written at the same check, and otherwise none."""
         found = [self.entries.get(name, {}) for name in names]
         return found if all(found) and len({int(entry["check"]) for entry in found}) == 1 else []
 
     def write(self, entries: Mapping[str, Entry]) -> None:
-        """They reach the file together. Their arrays must not change afterwards."""
+        """Adds entries, which reach the file together. Their arrays must not change afterwards."""
         self.entries |= entries
         self._changed = True
         if time.monotonic() >= self._due:
             self._save()
 
     def close(self) -> None:
+        """Saves whatever has not reached the file yet."""
         if self._changed:
             self._save()
+
+    def _differences(self, stored: dict[str, str], settings: dict[str, str]) -> list[Fact]:
+        names = dict.fromkeys([*settings, *stored])
+        changed = [name for name in names if stored.get(name) != settings.get(name)]
+        # Other settings may change the data's checksum too, so that is named only if it is alone.
+        causes = [name for name in changed if not name.startswith("the data")] or changed
+        return [_change(name, stored.get(name), settings.get(name)) for name in causes]
 
     def _save(self) -> None:
         began, self._changed = time.monotonic(), False
@@ -92,7 +101,8 @@ class Checkpoint:
             for key, array in entry.items()
         }
         CHECKPOINT.write(self._path, {"settings": self._settings}, arrays)
-        self._due = (now := time.monotonic()) + max(_SECONDS_APART, (now - began) / _SHARE_OF_TIME)
+        now = time.monotonic()
+        self._due = now + max(_SECONDS_APART, (now - began) / _SHARE_OF_TIME)
 
 
 @dataclass(frozen=True)
@@ -108,10 +118,9 @@ class Slot:
         self.checkpoint.write({self.name: entry})
 
 
-def inherited_settings(path: Path | None) -> dict[str, str]:
-    """Returns the settings that mark a checkpoint as begun by an earlier release."""
-    stored = CHECKPOINT.read(path, _contents)[0] if path and path.exists() else {}
-    return {name: stored[name] for name in (OLD_DEFAULTS, OLD_SPLITS) if name in stored}
+def stored_settings(path: Path) -> dict[str, str]:
+    """Returns the settings of the job that a checkpoint belongs to."""
+    return CHECKPOINT.read(path, _contents)[0]
 
 
 def _contents(
@@ -121,12 +130,9 @@ def _contents(
     return dict(description["settings"]), {name: within(arrays, f"{name}/") for name in names}
 
 
-def _differences(stored: dict[str, str], settings: dict[str, str]) -> list[str]:
-    changes = [
-        f"{name} was {stored.get(name, 'not given')}, and is now {settings.get(name, 'not given')}"
-        for name in dict.fromkeys([*settings, *stored])
-        if stored.get(name) != settings.get(name)
-        and not (name.startswith("the checksum of") and stored.get(name) == UNKNOWN)
-    ]
-    # Other settings may change the data's checksum too, so that comes last and only alone.
-    return [change for change in changes if not change.startswith("the data")] or changes
+def _change(setting: str, before: str | None, now: str | None) -> Fact:
+    if before is not None and now is not None:
+        return facts.SettingChanged(setting=setting, before=before, now=now)
+    if before is not None:
+        return facts.SettingRemoved(setting=setting, before=before)
+    return facts.SettingAdded(setting=setting, now=str(now))

@@ -1,6 +1,7 @@
-"""All that is known of checkpoints in format 1, which numbered their entries in the order of work.
+"""Converts a checkpoint of format 1, in which 0.3.0 numbered its entries in the order of work.
 
-Opening such a file checks it and sets its entries aside. A job claims them as it comes to them.
+Opening such a file checks it and sets its entries aside. A job claims them as it comes to them,
+through `migrations/release_0_3.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,40 +10,45 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.base.stored import Entry, within
 
-Entry = Mapping[str, Array]
 # An array's type and shape.
 _Layout = tuple[str, tuple[int, ...]]
 
-# A job that format 1 began keeps its split, its classes and its Huber's delta.
-OLD_DEFAULTS = "the defaults of 0.3.0"
-# A network's search keeps its rates, the highest of a grid, and a fit of one its optimizers.
-OLD_NETWORK_RATES = 12
-OLD_NETWORK_FIT = {"optimizer": ["adam", "nesterov", "rmsprop"], "schedule": "cosine"}
+# A setting of every job that began with 0.3.0, which must keep that release's defaults.
+MARK = "the defaults of 0.3.0"
 # The value of a setting that was not noted, and so matches any.
-UNKNOWN = "unknown"
+_UNKNOWN = "unknown"
 _NOT_ALWAYS_NOTED = "your rule's code", "args", "your rank_by function"
 _PREFIX = "format 1, page "
 
 
 def migrate(description: Any, arrays: dict[str, Array]) -> None:
-    """Its checksum left out the arrays' types and shapes, so they must be what it always wrote."""
+    """Checks the arrays, sets them aside and marks the job.
+
+    The file's checksum left out their types and shapes, so those must be what 0.3.0 always wrote.
+    """
     for name, array in arrays.items():
         if (array.dtype.name, array.shape) not in _layouts(name, arrays):
             raise ValueError
     for name in list(arrays):
         arrays[_PREFIX + name] = arrays.pop(name)
-    unknown = {f"the checksum of {name}": UNKNOWN for name in _NOT_ALWAYS_NOTED}
-    description["settings"] = unknown | description["settings"] | {OLD_DEFAULTS: "on"}
+    unknown = {f"the checksum of {name}": _UNKNOWN for name in _NOT_ALWAYS_NOTED}
+    description["settings"] = unknown | description["settings"] | {MARK: "on"}
 
 
-def within(entry: Entry, prefix: str) -> dict[str, Array]:
+def unknown_settings(stored: Mapping[str, str]) -> set[str]:
+    """Returns the names of the checksums that the file did not note."""
     return {
-        name.removeprefix(prefix): array for name, array in entry.items() if name.startswith(prefix)
+        name
+        for name, value in stored.items()
+        if name.startswith("the checksum of") and value == _UNKNOWN
     }
 
 
 class Unclaimed:
+    """The numbered entries that no runs of the job have claimed yet."""
+
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         numbers = sorted(int(name.removeprefix(_PREFIX)) for name in entries if _PREFIX in name)
         pages = [entries[f"{_PREFIX}{number}"] for number in numbers]
@@ -55,7 +61,10 @@ class Unclaimed:
         ]
 
     def first(self, rates: Array) -> Entry | None:
-        """Runs that went to the end, at their first rates. These lie in the job's order."""
+        """Claims the next runs that went to the end at these first rates of a grid.
+
+        They were stored in the job's order.
+        """
         fitting = [np.array_equal(group["rates"], rates) for group in self._groups]
         if not any(fitting):
             return None
@@ -63,14 +72,20 @@ class Unclaimed:
         return found
 
     def grown(self, rates: Array) -> list[Entry]:
-        """The same at later rates. They lie in the order of a ranking, so may be anyone's."""
+        """Returns all saved runs at these rates of a grown grid.
+
+        They were stored in the order of a ranking, so they may be any entrant's.
+        """
         groups = (group for group in self._groups if np.array_equal(group["rates"], rates))
         return [group for group in groups if len(group["history"]) > 1]
 
     def wave(
         self, rates: Sequence[float], groups: Sequence[Sequence[int]], extension: int
     ) -> list[Entry]:
-        """Runs that were checked on the way. `groups` holds their places in the wave."""
+        """Claims the next wave of runs that were checked on the way, as an entry for each group.
+
+        `groups` holds the runs' places in the wave.
+        """
         page = self._checked.pop(0) if self._checked else None
         # Another release may have ranked the runs otherwise, and grown a grid by other rates.
         if not page or (extension and not np.array_equal(page.get("rates", ()), rates)):
@@ -87,6 +102,7 @@ class Unclaimed:
 
 
 def _layouts(name: str, arrays: dict[str, Array]) -> list[_Layout]:
+    """Returns each type and shape that 0.3.0 could have given the array of this name."""
     folder, _, kind = name.rpartition("/")
     kind, array = kind.partition(".")[0], arrays[name]
     length = len(array) if array.ndim else 0

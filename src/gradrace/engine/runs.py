@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.engine.format_1 import within
+from gradrace.base.stored import within
 from gradrace.engine.solvers import Solver
 from gradrace.problems.problem import Compiled, Sampling
 from gradrace.rules.rule import Rule

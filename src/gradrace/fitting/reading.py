@@ -8,9 +8,7 @@ from gradrace.facts.fact import Note
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.streamed import StreamedData
 from gradrace.fitting.tasks import Penalties
-from gradrace.losses.catalog import (
-    parse_loss,
-)
+from gradrace.losses.catalog import parse_loss
 from gradrace.options import Options
 from gradrace.tables.dataset import Dataset, read_dataset
 from gradrace.tables.formats.frames import frame_table
@@ -21,37 +19,47 @@ from gradrace.tables.stream import Stream, table_stream
 
 
 def read_data(source: Any, options: Options, notes: list[Note], storage: Storage) -> Data:
+    """Returns the data of a file or a data frame, which is streamed if it does not fit."""
     table = _read(source, _roles(options), options, notes, storage)
     if table.declares_classes and not (options.task or options.loss):
         options = replace(options, task="classification")
-    old: dict[str, Any] = {"old_defaults": storage.old_defaults, "old_splits": storage.old_splits}
     if isinstance(table, Stream):
-        return StreamedData(None, None, options, notes, table, storage, **old)
-    return Data(None, table, options, notes, **old)
+        return StreamedData(None, None, options, notes, table, storage)
+    return Data(None, table, options, notes)
 
 
 def _roles(options: Options) -> Roles:
+    """Returns what the options say of each column."""
     options.check_named_columns()
-    wanted, loss = Penalties.of(options).wanted, parse_loss(options.loss) if options.loss else None
-    tasks = options.task, loss and loss.link.task, options.log_target and "regression"
+    wanted = Penalties.of(options).wanted
+    chooses_l2 = bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform))
     return Roles(
         options.target,
         options.drop or [],
         options.weight,
         options.categorical or [],
-        True if "classification" in tasks else False if "regression" in tasks else None,
+        _asks_for_classes(options),
         options.text or [],
         options.group,
         options.time,
-        bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform)),
+        chooses_l2,
         options.count,
     )
+
+
+def _asks_for_classes(options: Options) -> bool | None:
+    """Returns whether the target is to be read as classes, or None if no option says."""
+    tasks = {options.task, parse_loss(options.loss).link.task if options.loss else None}
+    if "classification" in tasks:
+        return True
+    return False if "regression" in tasks or options.log_target else None
 
 
 def _read(
     source: Any, roles: Roles, options: Options, notes: list[Note], storage: Storage
 ) -> Dataset | Stream:
-    if not ((cluster := storage.cluster) and is_partitioned(source)):
+    cluster = storage.cluster
+    if not (cluster and is_partitioned(source)):
         return read_dataset(source, roles, options, notes, storage.memory)
     from gradrace.cluster.partitions import FramePieces
 

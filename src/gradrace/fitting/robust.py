@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from gradrace.inference.quantiles import weighted_quantile
 from gradrace.losses.catalog import (
     Squared,
 )
-from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import scores_of
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
@@ -77,28 +75,15 @@ def built(
     held_out: Rows | None,
     task: Task,
     names: Names,
-    delta: Literal["new", "old"] | None = "new",
+    find_delta: Callable[[LinearProblem, Objective], float] | None,
 ) -> DataProblem:
     """With a threshold for a loss such as Huber's, unless it is left until a penalty is chosen."""
     if task.loss.link.is_logarithm and not training.target_moments.means > 0:
         raise InputError(f"the {task.loss.name} loss needs a training row whose target is above 0.")
-    if task.loss.lacks_delta and delta:
+    if task.loss.lacks_delta and find_delta:
         plain = replace(task, loss=Squared(), l1=0.0, hidden=(), log_target=False)
         line = LinearProblem(training, None, plain, names)
         objective = replace(line.standard_objective, loss=task.loss)
-        found = huber_delta(line, objective) if delta == "new" else _old_delta(line)
+        found = find_delta(line, objective)
         task = replace(task, loss=replace(task.loss, delta=found))
     return problem_for(training, held_out, task, names)
-
-
-def _old_delta(line: LinearProblem) -> float:
-    """What a checkpoint of 0.3.0 began with: from the spread of the least-squares residuals."""
-    rows, model = line.training.first, Predictor.of(line, find_optimum(line).weights, standard=True)
-    errors = scores_of(model, rows)[:, 0] - rows.used_targets()
-    weights = np.broadcast_to(rows.used_weights(), errors.shape)
-
-    def median(values: Array) -> float:
-        return float(np.quantile(values, 0.5 - 1e-9, weights=weights, method="inverted_cdf"))
-
-    spread = 1.345 * 1.4826 * median(np.abs(errors - median(errors)))
-    return float(f"{max(spread, 1e-3 * line.baseline**0.5) or 1:.3g}")

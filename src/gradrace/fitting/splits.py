@@ -199,7 +199,7 @@ class Splitting:
     folds: int
 
     @classmethod
-    def of(cls, options: Options, rows: int, stops_early: bool, may_fold: bool) -> "Splitting":
+    def of(cls, options: Options, rows: int, stops_early: bool) -> "Splitting":
         """Unasked, rows are held out where a model scores itself, and for a network."""
         if options.group is not None and options.time is not None:
             raise InputError("give --group or --time, not both.")
@@ -225,7 +225,7 @@ class Splitting:
             return cls(by, 0.0, 0)
         small = rows < FEWEST_ROWS_FOR_ONE_SPLIT and by != "time"
         # A fifth of the groups may be one or two.
-        if may_fold and not stops_early and (small or by == "groups"):
+        if not stops_early and (small or by == "groups"):
             return cls(by, 0.0, FOLDS)
         return cls(by, _HELD_OUT, 0)
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.facts import data as facts
 from gradrace.facts.fact import Note
 from gradrace.fitting.penalties import Wanted
-from gradrace.losses.catalog import (
-    parse_loss,
-)
+from gradrace.losses.catalog import parse_loss
 from gradrace.options import AUTO, Options
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, hidden_sizes, task_for
@@ -23,11 +23,16 @@ _TEXT_L2 = 1e-3
 _NAMES_A_CLASS = re.compile(
     r"(?i)(^|[\W_])(labels?|class(es)?|category|cluster|digit|species)([\W_]?id)?$|(类别|分类|标签|类型|种类)$"
 )
-_FEW_LABELS, _FEW_VALUES, _ROWS_OF_A_CLASS = 26, 12, 3
+# Up to so many values, a target with such a name holds classes however they are numbered.
+_FEW_LABELS = 26
+# Up to so many values, a target with any other name gets a hint that it might.
+_FEW_VALUES = 12
+# Classes would have at least so many rows each, on average.
+_ROWS_OF_A_CLASS = 3
 
 
 class Penalties(NamedTuple):
-    """The fixed ones, of which None is the default, and the one that is to be chosen."""
+    """The strengths of the penalties, where None is the default, and the one to be chosen."""
 
     l2: float | None
     l1: float | None
@@ -35,22 +40,28 @@ class Penalties(NamedTuple):
 
     @classmethod
     def of(cls, options: Options) -> Penalties:
-        """Unasked, L2 is chosen for a linear model that is solved, unless it has L1."""
+        """Returns what the options ask for.
+
+        By default L2 is chosen for a linear model that is solved, unless it has an L1 penalty.
+        """
         l2, l1 = options.l2, options.l1
         stepped = options.optimizer is not None or options.hidden is not None
         # An estimator's default is written as auto.
         if l2 is None or (l2 == AUTO and (l1 or options.verb not in ("race", "fit"))):
             l2 = None if stepped or l1 or options.verb == "race" else AUTO
         given = {"l2": l2, "l1": l1}
-        if not (names := [name for name in given if isinstance(given[name], list | str)]):
+        names = [name for name in given if isinstance(given[name], list | str)]
+        if not names:
             return cls(l2, l1)
         name, *others = names
         if options.verb == "race":
-            raise InputError(f"a race takes one number for --{name}. `fit` can choose it.")
+            raise InputError(
+                "a race takes one number for --{name}. `fit` can choose it.", name=name
+            )
         if others:
             raise InputError("only one of --l2 and --l1 can be chosen. Give the other one number.")
         if options.hidden is not None:
-            raise InputError(f"a network takes one number for --{name}.")
+            raise InputError("a network takes one number for --{name}.", name=name)
         values = () if given[name] == AUTO else tuple(given[name])
         # With too few rows to choose from, or rows in batches, the middle of a list serves.
         given[name] = sorted(values)[len(values) // 2] if values else None
@@ -58,32 +69,37 @@ class Penalties(NamedTuple):
         return cls(given["l2"], given["l1"], None if options.verb == "partial_fit" else wanted)
 
 
-def task_of(
-    options: Options, answers: Examples, rows: int, notes: list[Note], guesses_classes: bool
-) -> Task:
-    (l2, l1, _), task = Penalties.of(options), options.task
+def task_of(options: Options, answers: Examples, guess: Callable[[], str | None]) -> Task:
+    """Returns what is to be learnt. `guess` may name the task where no option implies one."""
+    l2, l1, _ = Penalties.of(options)
+    task = options.task
     if options.log_target:
         named = parse_loss(options.loss) if options.loss else None
         if task == "classification" or (named and not named.link.is_identity):
             raise InputError("--log-target is for the squared, huber or quantile loss.")
         task = "regression"
-    if guesses_classes and not (task or options.loss):
-        task = _task_of_whole_numbers(answers, rows, notes, options.verb == "fit")
+    if not (task or options.loss):
+        task = guess()
     found = task_for(
         answers.targets, answers.target_name, task, options.loss, l2, l1 or 0.0, options.scale
     )
     if options.text and l2 is None and not found.classes:
         found = replace(found, l2=_TEXT_L2)
-    if (hidden := hidden_sizes(options.hidden)) and not options.fit_intercept:
+    hidden = hidden_sizes(options.hidden)
+    if hidden and not options.fit_intercept:
         raise InputError("--no-intercept is for linear models.")
     return replace(
         found, log_target=options.log_target, hidden=hidden, intercept=options.fit_intercept
     )
 
 
-def _task_of_whole_numbers(
+def task_of_whole_numbers(
     answers: Examples, rows: int, notes: list[Note], hints: bool
 ) -> str | None:
+    """Returns "classification" for whole numbers whose column is named as classes are.
+
+    With `hints`, a few whole numbers under any other name get a note.
+    """
     targets, name = answers.targets, answers.target_name
     if targets.dtype.kind == "U" or (targets[:100] % 1).any():
         return None
@@ -92,14 +108,8 @@ def _task_of_whole_numbers(
         return None
     numbered = values[0] in (0, 1) and values[-1] - values[0] == len(values) - 1
     if _NAMES_A_CLASS.search(name) and (len(values) <= _FEW_LABELS or numbered):
-        notes.append(
-            f"Took the {len(values)} whole numbers in {name!r} as classes. If they are "
-            "amounts, add --task regression"
-        )
+        notes.append(facts.WholeNumbersAreClasses(values=len(values), target=name))
         return "classification"
     if len(values) <= _FEW_VALUES and hints:
-        notes.append(
-            f"The target holds only {len(values)} whole numbers, and is taken as an amount. "
-            "If they name classes, add --task classification"
-        )
+        notes.append(facts.WholeNumbersAreAmounts(values=len(values)))
     return None

@@ -185,7 +185,7 @@ class Fitter:
     def _network(self) -> Trained:
         data, test = self.data, None
         problem, _ = self._for_optimizer(data.whole, "all rows")
-        if data.is_scored and not data.old_splits:
+        if data.sets_test_rows_aside:
             problem, test = with_test_rows(problem, data.splitting.by, data.options)
         ranking = Ranking.of(problem, data.options)
         outcome = race_network(ranking, data.options, self.resources, self.progress)

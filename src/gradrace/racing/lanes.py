@@ -13,11 +13,12 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.memory import in_bytes
+from gradrace.base.stored import Entry, within
 from gradrace.engine.advance import Resources, advance
-from gradrace.engine.format_1 import Entry, Unclaimed, within
 from gradrace.engine.matrices import matrices_of
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.engine.solvers import Solver
+from gradrace.facts.checkpoints import FunctionLeadsElsewhere
 from gradrace.kernels.lanes import FEWEST_IN_A_PACK
 from gradrace.problems.problem import Compiled, Sampling, Solvable
 from gradrace.racing import grid
@@ -156,15 +157,18 @@ class LaneTrainer(Trainer):
         return list(groups.values())
 
     def begin(self, wave: Wave) -> int:
-        self._groups, self._live = wave.groups, [(each, self._begun(each)) for each in wave.groups]
+        self._groups, self._live = (
+            wave.groups,
+            [(each, self.fresh_runs(each)) for each in wave.groups],
+        )
         if not (checkpoint := self._resources.checkpoint):
             return 0
+        checkpoint.prepare(self, wave)
         for place, (group, runs) in enumerate(self._live):
-            old = self._in_format_1(checkpoint.unclaimed, runs, wave.extension)
-            if entry := checkpoint.entries.get(self._name_of(group)) or old:
+            if entry := checkpoint.entries.get(self.entry_name(group)):
                 self._live[place] = group, (saved := runs.restored(entry))
-                if checkpoint.in_doubt and not self._leads_to(runs, saved):
-                    checkpoint.refuse(["the function, its args or its jac now lead elsewhere"])
+                if checkpoint.in_doubt and not self.leads_to(runs, saved):
+                    checkpoint.refuse([FunctionLeadsElsewhere()])
         return 0
 
     def train(self, check: int, progress: Callable[[float], None] | None) -> dict[Record, Reading]:
@@ -245,7 +249,7 @@ class LaneTrainer(Trainer):
         step = recipe.step
         return setup.entrant, setup.batch_size, step.update, step.position, *step.settings
 
-    def _begun(self, group: Sequence[Record]) -> Runs:
+    def fresh_runs(self, group: Sequence[Record]) -> Runs:
         spans = (list(runs) for _, runs in groupby(group, attrgetter("setup")))
         variants = [(self.recipe(span[0]), len(span)) for span in spans]
         return Runs.begin(self.problem, variants[0][0], [one.rate for one in group], variants)
@@ -258,14 +262,14 @@ class LaneTrainer(Trainer):
                 left.append(([group[place] for place in places], kept))
         return left
 
-    def _name_of(self, group: Sequence[Record]) -> str:
+    def entry_name(self, group: Sequence[Record]) -> str:
         return f"{self._name} {name_of(group, self.ranking.budget.amount)}".strip()
 
     @property
     def _saver(self) -> Callable[[Sequence[Runs]], None] | None:
         if not (checkpoint := self._resources.checkpoint):
             return None
-        names = list(map(self._name_of, self._groups))
+        names = list(map(self.entry_name, self._groups))
 
         def save(groups: Sequence[Runs]) -> None:
             entries = (runs.stored(runs.step < runs.recipe.budget) for runs in groups)
@@ -273,15 +277,7 @@ class LaneTrainer(Trainer):
 
         return save
 
-    def _in_format_1(self, unclaimed: Unclaimed, runs: Runs, extension: int) -> Entry | None:
-        """Where it is not certain whose the saved runs are, they are trained again."""
-        if not extension:
-            return unclaimed.first(runs.rates)
-        saved = unclaimed.grown(runs.rates)
-        same = [entry for entry in saved if self._leads_to(runs, runs.restored(entry))]
-        return same[0] if len(same) == 1 else None
-
-    def _leads_to(self, fresh: Runs, saved: Runs) -> bool:
+    def leads_to(self, fresh: Runs, saved: Runs) -> bool:
         """Whether the first steps are those that were saved."""
         if not (mark := min(len(saved.history) - 1, _MARKS_RETAKEN)):
             return True
@@ -321,7 +317,7 @@ class CheckedLaneTrainer(LaneTrainer):
         self._live = []
         for place, group in enumerate(wave.groups if check < self.checks else ()):
             if left := [record for record in group if not record.fate]:
-                runs = self._begun(left)
+                runs = self.fresh_runs(left)
                 self._live.append((left, runs.restored(entries[place]) if entries else runs))
         return check
 
@@ -343,7 +339,7 @@ class CheckedLaneTrainer(LaneTrainer):
         if check and (checkpoint := self._resources.checkpoint):
             left = {group[0]: runs for group, runs in self._left() if check < self.checks}
             checkpoint.write(
-                {self._name_of(each): _entry(each, left, check) for each in self._groups}
+                {self.entry_name(each): _entry(each, left, check) for each in self._groups}
             )
 
     def release(self, records: Sequence[Record]) -> None:
@@ -356,10 +352,8 @@ class CheckedLaneTrainer(LaneTrainer):
         """An entry for each group, or none at all."""
         if not (checkpoint := self._resources.checkpoint):
             return []
-        places = {record: place for place, record in enumerate(wave.records)}
-        groups = [[places[record] for record in group] for group in wave.groups]
-        old = checkpoint.unclaimed.wave([one.rate for one in wave.records], groups, wave.extension)
-        return checkpoint.together(map(self._name_of, wave.groups)) or old
+        checkpoint.prepare(self, wave)
+        return checkpoint.together(map(self.entry_name, wave.groups))
 
 
 def _entry(group: Sequence[Record], left: dict[Record, Runs], check: int) -> Entry:

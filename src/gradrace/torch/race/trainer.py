@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gradrace.base.memory import memory_budget
+from gradrace.base.stored import Entry
 from gradrace.engine.checkpoint import Checkpoint
-from gradrace.engine.format_1 import Entry
 from gradrace.options import Options
 from gradrace.racing.entrants import Setup
 from gradrace.racing.ranking import Ranking, grouped
