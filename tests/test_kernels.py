@@ -1,16 +1,21 @@
+import contextlib
 import ctypes
+import io
 import mmap
 import os
+import re
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import command, regression_data
 
 import gradrace
+from gradrace.api import progress
 from gradrace.kernels import lanes, machine, maths
 from gradrace.kernels.call import bind
 
@@ -109,16 +114,44 @@ def test_long_work_shows_progress_on_a_terminal_and_stops_at_ctrl_c(problem):
         [sys.executable, "-m", "gradrace", "race", *problem, "1e9"],
         stdout=subprocess.PIPE,
         stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         os.close(terminal)
         try:
-            assert b"racing [" in os.read(screen, 1000)
+            shown = b""
+            while not re.search(rb"racing .*\d%", shown):
+                shown += os.read(screen, 1000)
             process.send_signal(signal.SIGINT)
             assert (process.communicate(timeout=60)[0], process.returncode) == (b"", 130)
+            with contextlib.suppress(OSError):
+                while more := os.read(screen, 1000):
+                    shown += more
+            # The cursor, which the bar hid, is shown again.
+            assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l") >= 0
         finally:
             process.kill()
             os.close(screen)
+
+
+@pytest.mark.parametrize(("is_terminal", "logs"), [(True, False), (False, True), (False, False)])
+def test_progress_is_quiet_at_first_and_a_file_gets_few_lines(is_terminal, logs, monkeypatch):
+    stream, clock = io.StringIO(), SimpleNamespace(monotonic=lambda: 0.0)
+    stream.isatty = lambda: is_terminal
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", stream)
+    monkeypatch.setattr(progress, "time", clock)
+    with progress.progress_line(logs) as show:
+        assert bool(show) == (is_terminal or logs)
+        for second in range(200 if show else 0):
+            clock.monotonic = lambda now=second + 0.5: now
+            show(0, second / 200)
+            assert second or not stream.getvalue()
+            assert sys.stderr is stream
+    if logs:
+        # After 2.5, 5.5, 11.5, 23.5, 47.5, 95.5 and 155.5 seconds.
+        assert len(stream.getvalue().splitlines()) == 7 and "\x1b" not in stream.getvalue()
+    assert ("racing" in stream.getvalue()) == (is_terminal or logs)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")

@@ -443,8 +443,8 @@ SCRIPT = """
 import os, signal, sys, torch
 sys.path.insert(0, sys.argv[1])
 from test_torch_recipes import HELD, LOSS, race, shuffled, with_dropout
-import gradrace.api.job, gradrace.engine.checkpoint as saving
-gradrace.api.job._FIRST_LOGGED, saving._SECONDS_APART, saving._SHARE_OF_TIME = 0, 0, 1e9
+import gradrace.api.progress, gradrace.engine.checkpoint as saving
+gradrace.api.progress._FIRST_LOGGED, saving._SECONDS_APART, saving._SHARE_OF_TIME = 0, 0, 1e9
 steps = []
 def loss(output, target):
     steps.extend([0] * output.requires_grad)

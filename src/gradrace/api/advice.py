@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from gradrace.api.job import Request
+from gradrace.api.request import Request
 from gradrace.base.wording import counted, number
 from gradrace.diagnosis.outcome import Outcome, RacePlan
 from gradrace.problems.catalog import TABLES

@@ -6,8 +6,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from gradrace.api.job import Job, Request, progress_line
+from gradrace.api.job import Job
 from gradrace.api.model import Model, schema_of
+from gradrace.api.progress import progress_line
+from gradrace.api.request import Request
 from gradrace.api.sources import resolve
 from gradrace.base.errors import InputError
 from gradrace.facts.fact import Note, sentences

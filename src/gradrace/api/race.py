@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from gradrace.api.job import Job, Request, progress_line
+from gradrace.api.job import Job
+from gradrace.api.progress import progress_line
+from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.api.run import Models, RunModels, curve_model
 from gradrace.api.sources import resolve

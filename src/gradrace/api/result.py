@@ -16,7 +16,7 @@ import numpy as np
 
 from gradrace.api import trace
 from gradrace.api.advice import Advice, advise
-from gradrace.api.job import Request
+from gradrace.api.request import Request
 from gradrace.api.run import Models, Run
 from gradrace.base.wording import strict
 from gradrace.diagnosis.networks import Finding

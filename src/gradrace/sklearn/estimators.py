@@ -13,7 +13,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
-from gradrace.api.job import Job, Request
+from gradrace.api.job import Job
+from gradrace.api.request import Request
 from gradrace.base.arrays import Array, Numbered, width_of
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError

@@ -12,7 +12,9 @@ from typing import Any
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from gradrace.api.job import Job, Request, progress_line, with_keywords
+from gradrace.api.job import Job, with_keywords
+from gradrace.api.progress import progress_line
+from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, number, wrapped

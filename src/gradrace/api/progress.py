@@ -1,0 +1,104 @@
+"""Shows on standard error how far a race has come."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from gradrace.base.messages import say
+from gradrace.racing.search import Progress
+
+if TYPE_CHECKING:
+    import rich.progress
+
+# Work that ends sooner than this shows no bar, and the bar is redrawn at most this often.
+_QUIET_SECONDS, _REDRAW_SECONDS = 0.7, 0.05
+# A log gets its first line after so many seconds. The gaps then double, up to the longest.
+_FIRST_LOGGED, _LONGEST_GAP = 2, 60
+_BAR_WIDTH = 30
+
+
+@contextmanager
+def progress_line(logs: bool = False) -> Iterator[Progress | None]:
+    """Yields what draws a bar if standard error is a terminal.
+
+    Otherwise it yields None or, with `logs`, what writes a line now and then.
+    """
+    if sys.stderr and sys.stderr.isatty():
+        with closing(_Bar()) as bar:
+            yield bar.show
+    else:
+        yield _Log().show if logs and sys.stderr else None
+
+
+def _stage(extension: int) -> str:
+    return say("more rates ({round})", round=extension) if extension else say("racing")
+
+
+class _Bar:
+    """A bar that appears once the work has taken a while, and is wiped at its end."""
+
+    def __init__(self) -> None:
+        self._began, self._due = time.monotonic(), _QUIET_SECONDS
+        self._display: rich.progress.Progress | None = None
+
+    def show(self, extension: int, share: float) -> None:
+        seconds = time.monotonic() - self._began
+        if seconds < self._due:
+            return
+        self._due = seconds + _REDRAW_SECONDS
+        display = self._display = self._display or _new_display()
+        (task,) = display.task_ids
+        display.update(task, description=_stage(extension), completed=share, seconds=seconds)
+        display.start()
+        display.refresh()
+
+    def close(self) -> None:
+        if self._display:
+            self._display.stop()
+
+
+def _new_display() -> rich.progress.Progress:
+    # rich loads only now, so that a short command does not wait for it.
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+    display = Progress(
+        "{task.description}",
+        BarColumn(_BAR_WIDTH),
+        TaskProgressColumn(),
+        "{task.fields[seconds]:.0f} s",
+        console=Console(file=sys.stderr, force_jupyter=False),
+        transient=True,
+        # No thread is started, and the user's own output goes where it went before.
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    display.add_task("", total=1, seconds=0)
+    return display
+
+
+class _Log:
+    """Writes whole lines, ever further apart, for a file that someone may be following."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._due: float = _FIRST_LOGGED
+
+    def show(self, extension: int, share: float) -> None:
+        seconds = time.monotonic() - self._began
+        if seconds < self._due:
+            return
+        self._due = seconds + min(seconds, _LONGEST_GAP)
+        line = say(
+            "gradrace: {stage} [{bar}] {share:4.0%}  {seconds:.0f} s",
+            stage=_stage(extension),
+            bar=("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH),
+            share=share,
+            seconds=seconds,
+        )
+        print(line, file=sys.stderr, flush=True)
