@@ -22,7 +22,7 @@ from gradrace.fitting.training import Fitter, Trained
 from gradrace.losses.loss import Loss
 from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import Assessment, Trial, assess
+from gradrace.models.scoring import Assessment, Evaluation, assess
 
 _PERFECT_R2, _NEARLY = 0.9999, 0.97
 # A share of the constant's loss, and a log-likelihood, that chance could give.
@@ -49,7 +49,8 @@ class Findings:
         problem, solved = trained.problem, trained.solved
         reweighted = bool(fitter and fitter.data.options.class_weight is not None)
         in_sample = assess(
-            [Trial(trained.model, problem.loss, problem.training, problem.training)], reweighted
+            [Evaluation(trained.model, problem.loss, problem.training, problem.training)],
+            reweighted,
         )
         found = cls(
             trained, in_sample, assess(trained.trials, reweighted) if trained.trials else None

@@ -22,7 +22,7 @@ from gradrace.diagnosis.outcome import Outcome
 from gradrace.fitting.copies import hashed
 from gradrace.fitting.splits import FEWEST_ROWS_FOR_ONE_SPLIT, FOLDS, Folds, Split
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import Trial
+from gradrace.models.scoring import Evaluation
 from gradrace.options import Options
 from gradrace.problems.data import DataProblem
 from gradrace.problems.supervised import problem_for
@@ -88,7 +88,7 @@ def has_chosen(outcome: Outcome, run: Record) -> bool:
     return len(outcome.records) > 1 or run.entrant.label not in outcome.network.exempt
 
 
-def cross_validated(outcome: Outcome, run: Record, split: Split) -> Iterator[Trial]:
+def cross_validated(outcome: Outcome, run: Record, split: Split) -> Iterator[Evaluation]:
     """Yields a model of the run's recipe for each fold. The held-out rows still stop each one."""
     problem = outcome.problem
     assert isinstance(problem, DataProblem)
@@ -101,7 +101,7 @@ def cross_validated(outcome: Outcome, run: Record, split: Split) -> Iterator[Tri
             fold = problem_for(training, problem.held_out, problem.task, problem.names)
             again = _trained_again(outcome, run, fold, f"fold {number}")
             if not again.diverged:
-                yield Trial(Predictor.of(fold, again.position), problem.loss, training, test)
+                yield Evaluation(Predictor.of(fold, again.position), problem.loss, training, test)
 
 
 def _trained_again(outcome: Outcome, run: Record, problem: DataProblem, name: str) -> Record:

@@ -16,7 +16,7 @@ from gradrace.losses.catalog import (
     Huber,
 )
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import Assessment, Trial, assess, scores_of
+from gradrace.models.scoring import Assessment, Evaluation, assess, scores_of
 from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.rows.rows import Chunk, Rows
@@ -67,7 +67,8 @@ def find_wild_cells(solved: Solved, solve: Callable[[LinearProblem], Solved]) ->
         return None
     mended = solve(LinearProblem(tame, None, problem.task, problem.names))
     before, after = (
-        assess([Trial(fit.model, mended.objective.loss, tame, tame)]) for fit in (solved, mended)
+        assess([Evaluation(fit.model, mended.objective.loss, tame, tame)])
+        for fit in (solved, mended)
     )
     # Between two exact fits, rounding is no gain.
     gain = (before.loss - after.loss) / (max(before.loss, 1e-6 * before.baseline_loss) or math.inf)

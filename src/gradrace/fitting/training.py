@@ -19,7 +19,7 @@ from gradrace.fitting.solving import Method, Solved
 from gradrace.fitting.splits import Split
 from gradrace.kernels.threads import blas_on_one_thread
 from gradrace.models.predictor import Predictor
-from gradrace.models.scoring import Trial
+from gradrace.models.scoring import Evaluation
 from gradrace.problems.data import DataProblem, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import LARGE_MATRIX
@@ -40,7 +40,7 @@ class Trained:
     loss: float
     verdict: Verdict
     # Models that were trained in the same way without some rows.
-    trials: Sequence[Trial]
+    trials: Sequence[Evaluation]
     choice: Choice | None = None
     # Either an optimizer's run did the work, or the solver.
     run: Record | None = None
@@ -63,9 +63,11 @@ class Trained:
         return replace(self, trials=list(cross_validated(outcome, self.run, split)))
 
 
-def _trials(problem: DataProblem, model: Predictor) -> list[Trial]:
+def _trials(problem: DataProblem, model: Predictor) -> list[Evaluation]:
     return [
-        Trial(model, problem.loss, problem.training, held) for held in [problem.held_out] if held
+        Evaluation(model, problem.loss, problem.training, held)
+        for held in [problem.held_out]
+        if held
     ]
 
 
@@ -103,7 +105,7 @@ class Fitter:
         start = problem.to_standard(self.earlier.point(problem)) if self.earlier else None
         return self._method(name).solve(problem, self.data.whole.columns, start)
 
-    def on_latest(self, solved: Solved) -> Trial | None:
+    def on_latest(self, solved: Solved) -> Evaluation | None:
         """Where rows run in time order: the same objective without the latest, scored on them."""
         if not (problem := self.data.without_latest()):
             return None
@@ -140,7 +142,7 @@ class Fitter:
 
     def _solved(self) -> Trained:
         solved = self.solve(self.data.whole.problem, "all rows")
-        loss, trials = solved.objective.loss, list[Trial]()
+        loss, trials = solved.objective.loss, list[Evaluation]()
         for at, split in enumerate(self.data.splits()):
             problem, model = split.problem, solved.model
             assert isinstance(problem, LinearProblem)
@@ -192,14 +194,14 @@ class Fitter:
         run = _winner(outcome)
         trained = replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
         if test:
-            test_trial = Trial(trained.model, problem.loss, problem.training, test)
+            test_trial = Evaluation(trained.model, problem.loss, problem.training, test)
             return replace(trained, trials=[test_trial], test_rows=test.count * test.set_aside)
         return trained.scored_afresh(outcome, data.splitting.by) if data.is_scored else trained
 
     def _by_named(self) -> Trained:
         whole, choice = self._for_optimizer(self.data.whole, "all rows")
         outcome = self._plan(whole).hold(self._decaying(whole))
-        run, trials = _winner(outcome), list[Trial]()
+        run, trials = _winner(outcome), list[Evaluation]()
         for at, split in enumerate(self.data.splits()):
             problem, trial = whole, run
             if split is not self.data.whole:

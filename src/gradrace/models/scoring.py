@@ -19,7 +19,7 @@ _FEWEST_SAMPLED, _MOST_SAMPLED, _MOST_WORST = 2000, 200_000, 100
 _RARE = 0.5
 
 
-class Trial(NamedTuple):
+class Evaluation(NamedTuple):
     """A model, the rows that it learnt from, and those that it is scored on."""
 
     model: Predictor
@@ -61,7 +61,7 @@ def scores_of(model: Predictor, rows: Chunk) -> Array:
 
 
 @np.errstate(all="ignore")
-def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
+def assess(trials: Sequence[Evaluation], counts_rows: bool = False) -> Assessment:
     """Pools several folds. With `counts_rows`, precision and recall pass over the weights."""
     count, classes = sum(fold.rows.count for fold in trials), trials[0].model.classes
     # Of rows that are not in memory, the sample is no larger than a chunk.
@@ -113,7 +113,7 @@ def assess(trials: Sequence[Trial], counts_rows: bool = False) -> Assessment:
     return Assessment(count, plain, float(pooled[0]), float(pooled[1]), outcomes, worst, negative)
 
 
-def _constant(trial: Trial) -> tuple[Any, ...]:
+def _constant(trial: Evaluation) -> tuple[Any, ...]:
     """Learnt from the training rows: the classes' shares, or a score, a prediction and a target."""
     model, loss, training, rows = trial
     if model.classes:
