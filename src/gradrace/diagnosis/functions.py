@@ -21,6 +21,7 @@ from gradrace.diagnosis.survey import (
     visited_points,
 )
 from gradrace.diagnosis.verdict import Basin, Diagnosis, Minimum, Verdict, bouncing
+from gradrace.facts.fact import paragraph
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
 from gradrace.racing.records import Record, losses_at
@@ -117,7 +118,7 @@ class FunctionDiagnosis(Diagnosis):
 
     def blow_up(self, run: Record) -> str:
         said = super().blow_up(run)
-        return said if math.isfinite(run.loss) else " ".join([said, *self.function.failures()])
+        return said if math.isfinite(run.loss) else paragraph([said, *self.function.failures()])
 
     def _last_losses(self, runs: Sequence[Record]) -> list[float]:
         """The last loss that was a number, of those recorded before each run broke."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.facts.fact import Fact
 from gradrace.kernels.call import Call
 from gradrace.kernels.lanes import lanes_for
 from gradrace.kernels.threads import StopFlag
@@ -165,8 +166,8 @@ class Problem(ABC):
         """Empty where the parameters are too many, or have no names that a user could give."""
         return []
 
-    def failures(self) -> list[str]:
-        """A sentence for each place where the user's function raised an exception."""
+    def failures(self) -> Sequence[Fact]:
+        """Returns a note for each place where the user's function raised an exception."""
         return []
 
     def is_stochastic(self, batch_size: int | None) -> bool:

@@ -1,9 +1,6 @@
-"""A user's Python function as a problem: its finite differences, its exceptions and its samples."""
+"""A user's Python function as a problem, with finite differences for what it does not give."""
 
-import dis
 import math
-import re
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Self
@@ -13,28 +10,33 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import fingerprint
+from gradrace.base.messages import Plural, say
+from gradrace.facts.fact import Fact
 from gradrace.kernels.threads import StopFlag
+from gradrace.problems.call_samples import CallSamples
+from gradrace.problems.domain_errors import Place, described, is_domain_error, place_of
 from gradrace.problems.function import Function
 from gradrace.problems.problem import PythonStep, Sampling
 from gradrace.tracing.intervals import EPS, Interval
 
 Jacobian = Callable[..., Any] | bool | None
 
-# A second step size, whose result differs from the first by more than the error of either.
+# A difference is taken again with a step this much longer. The two differ by more than its error.
 _LONGER = 2.7
+# Steps that are this many times wider suffer less from rounding.
 _WIDE = 30
 _MOST_FAILURES_SHOWN = 3
 # Near the best relative steps for a first and for a second derivative in float64.
 _SLOPE_STEP, _CURVATURE_STEP = 6e-6, 1e-4
 # A variable's unit is the first of these over which the function is smooth, to this precision.
 _UNITS, _SMOOTH = 100.0 ** -np.arange(8), 1e-6
-# How `math` words it, before and since Python 3.14, and how a NaN is refused.
-_OUT_OF_DOMAIN = re.compile(r"math domain|^expected a .*(input|number)|\bnans?\b|\binfs?\b", re.I)
-_RAISE = dis.opmap["RAISE_VARARGS"]
 
 
 class PythonFunction(Function):
-    """The function is called on one thread, with a fresh array, and only inside the bounds."""
+    """A callable of an array. It is called on one thread, with a fresh array, inside the bounds.
+
+    `jac` is as in SciPy: the gradient's function, or True if `fun` returns the gradient too.
+    """
 
     in_python = True
 
@@ -50,15 +52,15 @@ class PythonFunction(Function):
         ends = box or (np.full(len(start), end) for end in (-math.inf, math.inf))
         self._box = Interval(*(end.tolist() for end in ends))
         # With jac=True, the last point and its gradient.
-        self._last: tuple[bytes, Any] = b"", None
+        self._last_call: tuple[bytes, Any] = b"", None
         self.calls = self.gradient_calls = 0
         # Called with the position after each step.
         self.on_step: Callable[[Array], None] | None = None
         # For a checkpoint, by the argument that gave them.
-        self._samples: dict[str, Samples] = {}
+        self._samples: dict[str, CallSamples] = {}
         # At the start an exception is the user's to see; later it may mark the edge of the domain.
         self._domain_errors: tuple[type[Exception], ...] = ()
-        self._failures: dict[str, str] = {}
+        self._failures: dict[Place, Fact] = {}
         super().__init__([f"x[{place}]" for place in range(len(start))], start, box)
         if jac:
             self.slope(self.start)
@@ -92,6 +94,10 @@ class PythonFunction(Function):
         pairs = zip(points.T, allowed, strict=True)
         return np.array([self._value(point) if ok else math.nan for point, ok in pairs])
 
+    def value_at(self, point: Array) -> float:
+        """Returns the value at one point, which is NaN outside the domain or the bounds."""
+        return float(self.evaluate(point[:, None])[0])
+
     @np.errstate(all="ignore")
     def gradient(self, points: Array) -> Array:
         slopes = np.reshape([self.slope(point) for point in points.T], points.shape[::-1]).T
@@ -105,7 +111,8 @@ class PythonFunction(Function):
 
     @np.errstate(all="ignore")
     def slope_bounds(self, points: Array) -> Interval:
-        slopes, errors = np.array([self._slope_and_error(x) for x in points.T]).transpose(1, 2, 0)
+        by_point = np.array([self._slope_and_error(point) for point in points.T])
+        slopes, errors = by_point[:, 0].T, by_point[:, 1].T
         held = self.held(points, np.where(np.abs(slopes) > errors, slopes, 0.0))
         return Interval.around(np.where(held, 0.0, slopes), np.where(held, 0.0, errors))
 
@@ -129,7 +136,8 @@ class PythonFunction(Function):
     def usual_budget(self) -> int:
         return 1000
 
-    def failures(self) -> list[str]:
+    def failures(self) -> Sequence[Fact]:
+        """Returns notes on the exceptions that were taken as the edge of the domain."""
         return list(self._failures.values())[:_MOST_FAILURES_SHOWN]
 
     def identity(self) -> dict[str, str]:
@@ -138,7 +146,7 @@ class PythonFunction(Function):
         return {"the checksum of args": fingerprint(arguments)} | super().identity()
 
     def behaviour(self) -> Self:
-        self._samples = {name: Samples(len(self.start)) for name in ("function", "jac")}
+        self._samples = {name: CallSamples(len(self.start)) for name in ("function", "jac")}
         return self
 
     def samples(self) -> dict[str, Array]:
@@ -151,17 +159,17 @@ class PythonFunction(Function):
     def changes_since(self, samples: Mapping[str, Array]) -> list[str]:
         asked: dict[str, Callable[[Array], Any]] = {"function": self._value, "jac": self.slope}
         return [
-            f"the {name} gave other results than it does now"
+            say("the {name} gave other results than it does now", name=name)
             for name, kept in self._samples.items()
             if not kept.resume({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
         ]
 
     def _call(self, function: Callable[..., Any], point: Array) -> Any:
-        """The function's result, or None outside its domain."""
+        """Returns the function's result, or None outside its domain."""
         try:
             result = function(point.copy(), *self._args)
         except self._domain_errors as error:
-            if not _is_domain_error(error):
+            if not is_domain_error(error):
                 raise
             self._note_failure(function, error)
             return None
@@ -172,23 +180,23 @@ class PythonFunction(Function):
         return result
 
     def _note_failure(self, function: Callable[..., Any], error: Exception) -> None:
-        if (place := _place_of(error)) in self._failures:
+        place = place_of(error)
+        if place in self._failures:
             return
         # A domain stays where it is. If the start fails now too, the cause is not the point.
         self.calls += function is self._fun
         self.gradient_calls += function is self._jac
         function(self.start.copy(), *self._args)
-        self._failures[place] = (
-            f"The function raised {error!r} {place}, which counts as leaving its domain."
-        )
+        self._failures[place] = described(error, place)
 
     def _value(self, point: Array) -> float:
         self.calls += 1
-        value = math.nan
-        if (result := self._call(self._fun, point)) is not None:
-            value = result[0] if self._jac is True else result
-            self._last = (point.tobytes(), result) if self._jac is True else self._last
-            value = float(value if isinstance(value, float) else _real("function", value, 1)[0])
+        result = self._call(self._fun, point)
+        if result is not None and self._jac is True:
+            self._last_call = point.tobytes(), result
+        value = (
+            math.nan if result is None else _as_value(result[0] if self._jac is True else result)
+        )
         if self._samples:
             self._samples["function"].note(point, value)
         return value
@@ -204,7 +212,7 @@ class PythonFunction(Function):
 
     @np.errstate(all="ignore")
     def _is_smooth_at_start(self, place: int, unit: float) -> bool:
-        """Whether steps in this unit give accurate differences, and suit the start's own size."""
+        """Returns whether steps in this unit give accurate differences, and suit the start."""
         start, low, high = self.start[place], self._box.low[place], self._box.high[place]
         step = _SLOPE_STEP * max(abs(start), unit)
         points = np.repeat(self.start[:, None], 4, axis=1)
@@ -212,6 +220,7 @@ class PythonFunction(Function):
         values = np.append(self.start_loss, self.evaluate(points[:, 1:]))
         first, second, third = (abs(np.diff(values, order)[0]) for order in (1, 2, 3))
         allowed = _SMOOTH * (first + second * _CURVATURE_STEP / _SLOPE_STEP)
+        # A start far below the unit, where the function curves sharply, shows a finer unit.
         if 0 < abs(start) < unit / 100 and second > _CURVATURE_STEP * first:
             return False
         # Equal values at a shorter step show rounding, and not smoothness.
@@ -222,52 +231,56 @@ class PythonFunction(Function):
         return np.asarray(np.maximum(np.abs(point), self._units))
 
     def slope(self, point: Array, sizes: Array | None = None) -> Array:
-        """The gradient. `sizes` are the variables' scales, where the caller knows them."""
+        """Returns the gradient. `sizes` are the variables' scales, where the caller knows them."""
         self.gradient_calls += 1
         if not math.isfinite(point.sum()):
             return np.full_like(point, np.nan)
         if not self._jac:
             steps = _SLOPE_STEP * (self._sizes(point) if sizes is None else sizes)
             return _derivatives(self._value, point, steps, self._box)
-        if self._jac is True and self._last[0] == point.tobytes():
-            result = self._last[1]
-        else:
-            self.calls += self._jac is True
-            result = self._call(self._jac if callable(self._jac) else self._fun, point)
-            self._last = b"", None
-        if result is None:
-            slope = np.full_like(point, np.nan)
-        else:
-            slope = _real("gradient", result[1] if self._jac is True else result, len(point))
+        slope = self._given_slope(point)
         if self._samples:
             self._samples["jac"].note(point, slope)
         return slope
 
+    def _given_slope(self, point: Array) -> Array:
+        if self._jac is True and self._last_call[0] == point.tobytes():
+            result = self._last_call[1]
+        else:
+            self.calls += self._jac is True
+            result = self._call(self._jac if callable(self._jac) else self._fun, point)
+            self._last_call = b"", None
+        if result is None:
+            return np.full_like(point, np.nan)
+        return _as_slope(result[1] if self._jac is True else result, len(point))
+
     def _curvature(self, point: Array, longer: float = 1.0) -> Array:
+        """Returns the Hessian by differences of the gradient, with steps so many times `longer`."""
         steps = longer * _CURVATURE_STEP * self._sizes(point)
         rows = _derivatives(self.slope, point, steps, self._box)
         return np.asarray((rows + rows.T) / 2)
 
     def _held_at(self, point: Array) -> Array:
+        """Flags the variables that clearly push against a bound."""
         if not (self.box and np.isfinite(point).all()):
             return np.zeros(len(point), bool)
         slope, error = self._slope_and_error(point)
         return self.held(point[:, None], (slope * (np.abs(slope) > error))[:, None])[:, 0]
 
     def _rounding(self, point: Array) -> Array:
-        """What rounding alone does to a finite difference, however well two of them agree."""
+        """Returns the error that rounding alone gives a finite difference."""
         return np.asarray(2 * EPS * abs(self._value(point)) / (_SLOPE_STEP * self._sizes(point)))
 
     def _differences(self, point: Array) -> tuple[Array, Array]:
-        """The gradient and its error. Where rounding is the larger part, wider steps do better."""
-        found, steps = [], _SLOPE_STEP * self._sizes(point)
-        for width in (1, _WIDE):
-            short, long = (
-                _derivatives(self._value, point, width * longer * steps, self._box)
-                for longer in (1, _LONGER)
-            )
-            found.append((short, np.abs(long - short) + self._rounding(point) / width))
-        (slope, error), (wide, wide_error) = found
+        """Returns the gradient by differences, and its error. Wide steps serve where better."""
+        steps = _SLOPE_STEP * self._sizes(point)
+
+        def at_width(width: int) -> tuple[Array, Array]:
+            short = _derivatives(self._value, point, width * steps, self._box)
+            long = _derivatives(self._value, point, width * _LONGER * steps, self._box)
+            return short, np.abs(long - short) + self._rounding(point) / width
+
+        (slope, error), (wide, wide_error) = at_width(1), at_width(_WIDE)
         better = (wide_error < error) & (np.abs(wide - slope) <= error)
         return np.where(better, wide, slope), np.where(better, wide_error, error)
 
@@ -292,7 +305,10 @@ class PythonFunction(Function):
         return float(error.max(where=error > allowed, initial=0.0))
 
     def _curvature_and_error(self, point: Array, radius: Array) -> tuple[Array, Array]:
-        """The error is sampled with another step size, and across the box where it is flattest."""
+        """Returns the Hessian, and how far it may differ within the radius.
+
+        That is sampled with another step size, and across the box where it is flattest.
+        """
         hessian, held = self._curvature(point), self._held_at(point)
         freed = self.freed(held, hessian)
         across_box = freed * np.outer(radius, radius) / radius.max() ** 2
@@ -309,11 +325,41 @@ class PythonFunction(Function):
         return freed, self.freed(held, error, 0.0)
 
 
-def _real(what: str, result: Any, size: int) -> Array:
+def _as_value(result: Any) -> float:
+    if isinstance(result, float):
+        return float(result)
     array = np.asarray(result)
-    if array.dtype.kind not in "biufc" or array.size != size:
-        wanted = "one number" if size == 1 else f"{size} numbers"
-        raise InputError(f"the {what} must return {wanted}, not {array.dtype} of {array.shape}.")
+    if not _holds_numbers(array, 1):
+        raise InputError(
+            "the function must return one number, not {dtype} of {shape}.",
+            dtype=array.dtype,
+            shape=array.shape,
+        )
+    return float(_real(array)[0])
+
+
+def _as_slope(result: Any, size: int) -> Array:
+    array = np.asarray(result)
+    if not _holds_numbers(array, size):
+        raise InputError(
+            Plural(
+                "size",
+                "the gradient must return one number, not {dtype} of {shape}.",
+                "the gradient must return {size} numbers, not {dtype} of {shape}.",
+            ),
+            size=size,
+            dtype=array.dtype,
+            shape=array.shape,
+        )
+    return _real(array)
+
+
+def _holds_numbers(array: Array, size: int) -> bool:
+    return array.dtype.kind in "biufc" and array.size == size
+
+
+def _real(array: Array) -> Array:
+    """Returns the numbers as a flat array of floats, with NaN for those that are not real."""
     if array.dtype.kind == "c":
         array = np.where(array.imag == 0, array.real, np.nan)
     return array.astype(np.float64).ravel()
@@ -322,7 +368,7 @@ def _real(what: str, result: Any, size: int) -> Array:
 def _derivatives(
     function: Callable[[Array], Any], point: Array, steps: Array, box: Interval
 ) -> Array:
-    """Finite differences within the box, a row for each variable.
+    """Returns finite differences within the box, with a row for each variable.
 
     They are central where there is room, and else one-sided of the same order.
     """
@@ -343,68 +389,3 @@ def _derivatives(
             change = 4 * (at(x + step) - here) - (at(x + 2 * step) - here)
             rows.append(change / (2 * step or 1.0))
     return np.array(rows)
-
-
-def _is_domain_error(error: Exception) -> bool:
-    """Arithmetic failed, or some code chose to refuse the point.
-
-    A ValueError from any other built-in operation, such as on unequal shapes, is a bug.
-    """
-    if isinstance(error, ArithmeticError) or _OUT_OF_DOMAIN.search(str(error)):
-        return True
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    assert last
-    code = last.tb_frame.f_code
-    # Cython's frames have no instructions to look at.
-    return code.co_filename.endswith(".pyx") or code.co_code[last.tb_lasti] == _RAISE
-
-
-def _place_of(error: Exception) -> str:
-    """The last line that ran in the function's own file, rather than one inside a library."""
-    _, *frames = ((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
-    for code, line in reversed(frames):
-        if code.co_filename == frames[0][0].co_filename:
-            return f"at line {line} of {code.co_filename}"
-    return "in compiled code"
-
-
-# So many calls are kept each time that their count grows e-fold, or fewer if they are large.
-_MOST_PER_FOLD, _NUMBERS_PER_FOLD = 32, 2**16
-
-
-class Samples:
-    """Some of a function's calls, by which a checkpoint tells whether it was edited."""
-
-    def __init__(self, variables: int) -> None:
-        self._per_fold = min(_NUMBERS_PER_FOLD // variables + 1, _MOST_PER_FOLD)
-        self._points: list[Array] = []
-        self._results: list[Array] = []
-        self._calls = self._due = 0
-
-    def note(self, point: Array, result: Array | float) -> None:
-        self._calls += 1
-        if self._calls >= self._due:
-            self._due = self._calls + 1 + self._calls // self._per_fold
-            self._points.append(point.copy())
-            self._results.append(np.array(result))
-
-    def stored(self) -> dict[str, Array]:
-        return {
-            "points": np.array(self._points),
-            "results": np.array(self._results),
-            "counts": np.array([self._calls, self._due]),
-        }
-
-    def resume(
-        self, stored: Mapping[str, Array], function: Callable[[Array], Array | float]
-    ) -> bool:
-        """Takes over the stored samples, and says whether the function still gives them."""
-        points, results = list(stored["points"]), list(stored["results"])
-        pairs = zip(points, results, strict=True)
-        with np.errstate(all="ignore"):
-            same = all(np.array_equal(function(at), result, equal_nan=True) for at, result in pairs)
-        self._points, self._results = points, results
-        self._calls, self._due = stored["counts"].tolist()
-        return same

@@ -1,4 +1,4 @@
-"""A linear model's optimum, by Newton's method on whitened columns."""
+"""Finds a linear model's optimum, by Newton's method with a line search."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,18 +10,25 @@ from gradrace.engine.checkpoint import Slot
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
+from gradrace.solvers.lbfgs import SUFFICIENT_DECREASE
 from gradrace.solvers.newton import MOST_MATRIX_SIZE, NewtonSteps
 
-_MOST_STEPS, _PATIENCE = 300, 60
-# Shares of the optimum: where the search ends, and what is enough if rounding stops it first.
+# What is left to gain, as a share of the value. The search aims for the first. The second is
+# enough to call the optimum checked, and to stop at if steps are costly or past `_PATIENCE`.
 _FINAL, _CHECKED = 1e-13, 1e-8
+_MOST_STEPS, _PATIENCE, _MOST_HALVINGS = 300, 60, 60
+# An optimum near 0 is measured against this share of the loss of a constant model.
+_LEAST_SCALE = 1e-6
 # A kink is rounded less and less, by this factor each time.
 _SHARPENING = 10
+# From so many columns on, conjugate gradients are tried first, with one product for every few.
 _FEWEST_COLUMNS, _COLUMNS_FOR_A_PRODUCT = 400, 8
 
 
 @dataclass(frozen=True)
 class Optimum:
+    """The lowest point of a linear model's objective that a search has found."""
+
     # In the user's units. Unless it is `checked`, this is only the lowest loss found.
     loss: float
     checked: bool
@@ -39,134 +46,149 @@ def find_optimum(
     objective: Objective | None = None,
     roughly: float = 0.0,
 ) -> Optimum:
-    """Of the problem's standard objective, or of another like it.
+    """Returns the optimum of the problem's standard objective, or of another `objective` like it.
 
     A `start`, on standardised columns, saves steps and does not change the answer. A search that
     needs the value only to the share `roughly` may end at any of the models that tie.
     """
-    objective = objective or problem.standard_objective
+    objective, effort = objective or problem.standard_objective, problem.effort(None)
     if not slot and _may_spare_the_matrix(objective):
-        # Where the columns are well conditioned, a few dozen passes cost less than one Hessian.
-        quick = NewtonSteps(
-            objective, problem.effort(None), objective.rows.columns // _COLUMNS_FOR_A_PRODUCT
-        )
-        first = np.zeros((objective.outputs, len(objective.penalties)))
-        first = (
-            first
-            if start is None
-            else _level(objective, start.reshape(first.shape).astype(np.float64))
-        )
-        if (found := _descend(problem, quick, first, None, roughly or _FINAL)).checked:
+        trial = NewtonSteps(objective, effort, objective.rows.columns // _COLUMNS_FOR_A_PRODUCT)
+        found = _descend(problem, trial, _first_weights(trial, start, roughly), None, roughly)
+        if found.checked:
             return found
         start = found.weights
-    solver = NewtonSteps(objective, problem.effort(None))
-    weights = np.zeros((objective.outputs, len(objective.penalties)))
-    if start is not None:
-        given = _level(objective, start.reshape(weights.shape).astype(np.float64))
-        # Without L2 there may be ties, and the way from 0 leads to the smallest of them.
-        if roughly or (objective.penalties.any() and not objective.l1_weights.any()):
-            weights = given
-        elif (
-            not objective.l1_weights.any() and (smallest := solver.basis.within(given)) is not None
-        ):
-            weights = smallest
+    newton = NewtonSteps(objective, effort)
+    weights = _first_weights(newton, start, roughly)
     if objective.loss.has_kink and not objective.loss.delta:
-        return _along_barriers(problem, solver, weights, roughly or _CHECKED)
-    return _descend(problem, solver, weights, slot, roughly or _FINAL)
+        return _by_smoothing(problem, newton, weights, roughly or _CHECKED)
+    return _descend(problem, newton, weights, slot, roughly)
 
 
 def _may_spare_the_matrix(objective: Objective) -> bool:
-    rows, is_ridge = (
-        objective.rows,
-        objective.penalties[:-1].all() and not objective.l1_weights.any(),
-    )
+    """Returns whether a few dozen passes may cost less than one Hessian."""
+    rows = objective.rows
+    is_ridge = objective.penalties[:-1].all() and not objective.l1_weights.any()
     is_large = _FEWEST_COLUMNS <= rows.columns < min(rows.count, MOST_MATRIX_SIZE)
     return bool(is_ridge and is_large and not rows.first.is_sparse and not objective.loss.has_kink)
 
 
-def _along_barriers(
-    problem: LinearProblem, solver: NewtonSteps, weights: Array, accuracy: float
+def _first_weights(newton: NewtonSteps, start: Array | None, roughly: float) -> Array:
+    """Returns the start, unless it could change which of several optima the search ends at."""
+    objective = newton.objective
+    zeros = np.zeros((objective.outputs, len(objective.penalties)))
+    if start is None:
+        return zeros
+    given = _centred(objective, start.reshape(zeros.shape).astype(np.float64))
+    has_l1 = objective.l1_weights.any()
+    if roughly or (objective.penalties.any() and not has_l1):
+        return given
+    # Without L2 there may be ties, and the way from 0 leads to the smallest of them.
+    smallest = None if has_l1 else newton.basis.smallest_like(given)
+    return zeros if smallest is None else smallest
+
+
+def _by_smoothing(
+    problem: LinearProblem, newton: NewtonSteps, weights: Array, accuracy: float
 ) -> Optimum:
-    """An interior-point method. With the kink rounded by δ, the optimum is within δ of the true."""
-    exact, steps = solver.objective, 0
-    units = exact.rows.scaling.units(exact.loss)
-    value, before = exact.at(weights)[0] * units.loss, None
-    delta = max(value, 1e-300)
+    """Returns the optimum of a loss with a kink, by an interior-point method.
+
+    With the kink rounded by δ, the optimum is within δ of the true one, so δ shrinks in stages.
+    """
+    exact = newton.objective
+    to_user_units = exact.rows.scaling.units(exact.loss).loss
+    value = exact.at(weights)[0] * to_user_units
+    delta, steps, previous = max(value, 1e-300), 0, None
     while True:
-        solver.objective = replace(exact, loss=replace(exact.loss, delta=delta))
-        scale = max(value, 1e-6 * problem.baseline, 1e-300)
-        found = _descend(problem, solver, weights, None, delta / scale / exact.rows.count / 100)
-        value, steps = exact.at(found.weights)[0] * units.loss, steps + found.steps
+        newton.objective = replace(exact, loss=replace(exact.loss, delta=delta))
+        scale = _scale_of(value, problem.baseline)
+        found = _descend(problem, newton, weights, None, delta / scale / exact.rows.count / 100)
+        value = exact.at(found.weights)[0] * to_user_units
+        steps += found.steps
         if delta <= accuracy * scale / _SHARPENING:
             return replace(found, loss=value, steps=steps)
-        # Near its end the path is straight.
-        ahead = 0 if before is None else (found.weights - before) / _SHARPENING
-        weights, before, delta = found.weights + ahead, found.weights, delta / _SHARPENING
+        # Near its end the path of optima is straight, so the next one can be foreseen.
+        ahead = 0 if previous is None else (found.weights - previous) / _SHARPENING
+        weights, previous = found.weights + ahead, found.weights
+        delta /= _SHARPENING
 
 
 def _descend(
-    problem: LinearProblem, solver: NewtonSteps, weights: Array, slot: Slot | None, final: float
+    problem: LinearProblem, newton: NewtonSteps, weights: Array, slot: Slot | None, accuracy: float
 ) -> Optimum:
-    objective = solver.objective
-    unit = 1 / objective.rows.scaling.units(objective.loss).loss
-    penalised = bool(objective.penalties.any() or objective.l1_weights.any())
-    left, separable, first = math.inf, False, 1
-    if slot and (earlier := slot.earlier):
-        weights, left, first = earlier["weights"], float(earlier["left"]), int(earlier["step"])
-        solver.restore(earlier)
+    """Takes Newton steps until what is left to gain is the share `accuracy` of the value."""
+    objective = newton.objective
+    to_standard_units = 1 / objective.rows.scaling.units(objective.loss).loss
+    left, separable, first_step = math.inf, False, 1
+    if slot and (saved := slot.earlier):
+        weights, left, first_step = saved["weights"], float(saved["left"]), int(saved["step"])
+        newton.restore(saved)
     value, gradient = objective.at(weights)
     # A problem whose loss was still to get its threshold knows no baseline.
-    baseline = problem.baseline * unit or objective.at(0 * weights)[0]
-    lightest = min(objective.rows.map(_lightest)) if problem.classes and not penalised else 1.0
-    for steps in range(first, _MOST_STEPS + 1):
+    baseline = problem.baseline * to_standard_units or objective.at(0 * weights)[0]
+    separable_below = _separable_below(problem, objective)
+    for step in range(first_step, _MOST_STEPS + 1):
         if slot:
-            slot.write(
-                {
-                    "weights": weights,
-                    "left": np.array(left),
-                    "step": np.array(steps),
-                    **solver.stored(),
-                }
-            )
-        scale = max(value, 1e-6 * baseline, 1e-300)
-        # Below this, every single row has its own class as the likeliest.
-        if separable := bool(
-            problem.classes and not penalised and value < lightest / 2 / objective.rows.count
-        ):
+            state = {"weights": weights, "left": np.array(left), "step": np.array(step)}
+            slot.write(state | newton.stored())
+        scale, separable = _scale_of(value, baseline), value < separable_below
+        if separable:
             break
-        move, solved = solver.move(weights, gradient, left / scale)
-        move = _level(objective, move)
-        shrinking = objective.l1_weights * (np.abs(weights) - np.abs(weights + move))
-        fall = float((shrinking - gradient * move).sum())
-        before, left = left, fall / 2 if solved else max(fall / 2, 2 * _CHECKED * scale)
-        for length in 0.5 ** np.arange(60 if left > _CHECKED * scale else 1):
-            trial, slopes = objective.at(weights + length * move)
-            # At the very end, the step still gains digits that the value cannot show.
-            allowed = (
-                value - 1e-4 * length * fall if left > _CHECKED * scale else value + _FINAL * scale
-            )
-            if trial < allowed:
-                weights, value, gradient = weights + length * move, trial, slopes
-                break
+        move, is_accurate = newton.move(weights, gradient, left / scale)
+        move = _centred(objective, move)
+        l1_saving = objective.l1_weights * (np.abs(weights) - np.abs(weights + move))
+        promised = float((l1_saving - gradient * move).sum())
+        left_before = left
+        left = promised / 2 if is_accurate else max(promised / 2, 2 * _CHECKED * scale)
+        if left > _CHECKED * scale:
+            reached = _line_search(objective, weights, move, value, promised, _MOST_HALVINGS)
         else:
-            # A rough step gains nothing at the optimum, which only a fine one can confirm.
-            if solved or left >= before:
-                break
-        if left <= max(final, _FINAL) * scale or (
-            left <= _CHECKED * scale and (steps > _PATIENCE or solver.costly)
-        ):
+            # At the very end, the step still gains digits that the value cannot show.
+            reached = _line_search(objective, weights, move, value + _FINAL * scale, 0.0, 1)
+        if reached:
+            weights, value, gradient = reached
+        elif is_accurate or left >= left_before:
+            # A rough step gains nothing at the optimum either, but only a fine one can confirm it.
             break
-    return Optimum(
-        value / unit, not separable and left <= _CHECKED * scale, separable, weights, steps
-    )
+        is_enough = left <= _CHECKED * scale and (step > _PATIENCE or newton.costly)
+        if is_enough or left <= max(accuracy, _FINAL) * scale:
+            break
+    checked = not separable and left <= _CHECKED * scale
+    return Optimum(value / to_standard_units, checked, separable, weights, step)
 
 
-def _lightest(rows: Chunk) -> float:
+def _line_search(
+    objective: Objective, weights: Array, move: Array, ceiling: float, promised: float, tries: int
+) -> tuple[Array, float, Array] | None:
+    """Halves the move until the value falls below the ceiling by enough of what is `promised`.
+
+    Returns the weights there with their value and gradient, or None if no length did.
+    """
+    for length in 0.5 ** np.arange(tries):
+        trial = weights + length * move
+        value, gradient = objective.at(trial)
+        if value < ceiling - SUFFICIENT_DECREASE * length * promised:
+            return trial, value, gradient
+    return None
+
+
+def _scale_of(value: float, baseline: float) -> float:
+    return max(value, _LEAST_SCALE * baseline, 1e-300)
+
+
+def _separable_below(problem: LinearProblem, objective: Objective) -> float:
+    """Returns the unpenalised loss below which every row has its own class as the likeliest."""
+    if not problem.classes or objective.penalties.any() or objective.l1_weights.any():
+        return -math.inf
+    return min(objective.rows.map(_lightest_weight)) / 2 / objective.rows.count
+
+
+def _lightest_weight(rows: Chunk) -> float:
     return float(rows.used_weights().min())
 
 
-def _level(objective: Objective, weights: Array) -> Array:
-    """Softmax is blind to a shift of all classes. Of those that tie, this one sums to 0."""
+def _centred(objective: Objective, weights: Array) -> Array:
+    """Returns weights that sum to 0 over the classes, since softmax ignores a shift of them all."""
     if not objective.loss.couples_outputs:
         return weights
     return np.asarray(weights - weights.mean(axis=0) * (objective.l1_weights == 0))

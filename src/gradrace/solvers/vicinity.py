@@ -16,7 +16,15 @@ from gradrace.tracing.intervals import EPS
 CURVATURE_STEP = 3e-5
 # A change in the value counts once it is this many roundings.
 _ROUNDINGS = 100
+# A variable's size, for finite differences, is at least this share of its length.
+_LEAST_SIZE = 0.01
+# So many random directions into a corner are probed.
 _MIXED_PROBES = 2
+# Without a slope, the function rises four times as far at twice the distance, and with one only
+# twice. This ratio tells the two apart.
+_RISE_WITH_A_SLOPE = 2.5
+# Lengths are measured with steps of this share, which up to so many tries correct by that factor.
+_MEASURING_STEP, _MEASURING_TRIES, _STEP_CORRECTION = 1e-3, 3, 1e4
 
 
 class Bottom(NamedTuple):
@@ -43,8 +51,9 @@ class Vicinity:
         self.function, self.share = function, share
         self.point, self.value = function.start, function.start_loss
         if point is not None:
-            self.point, self.value = point, float(function.evaluate(point[:, None])[0])
+            self.point, self.value = point, function.value_at(point)
         self.steps, self.most_steps, self._visit = 0, most_steps, visit
+        # A first guess, which `measure_lengths` improves.
         self.lengths = np.where(function.start, np.abs(function.start), 1.0)
 
     @property
@@ -56,27 +65,33 @@ class Vicinity:
         """The smallest change in the value that is clearly more than rounding."""
         return _ROUNDINGS * EPS * abs(self.value)
 
+    @property
+    def descent(self) -> float:
+        """The fall from the start, capped at 1: a very high start says nothing of the bottom."""
+        return min(abs(self.function.start_loss - self.value), 1.0)
+
     def move_to(self, point: Array, value: float) -> None:
         self.point, self.value, self.steps = point, value, self.steps + 1
         if self._visit:
             self._visit(point.copy())
 
     def values(self, moves: Array) -> Array:
-        """The function after each move, which is a column of `moves`."""
+        """Returns the function after each move, which is a column of `moves`."""
         return self.function.evaluate(self.point[:, None] + moves)
 
     def rises(self, moves: Array) -> Array:
+        """Returns how much higher than here the function is after each move."""
         return self.values(moves) - self.value
 
     def step_sizes(self, share: float, point: Array | None = None) -> Array:
-        """Steps for finite differences."""
+        """Returns steps for finite differences, as that share of each variable's size."""
         point = self.point if point is None else point
         sizes = np.fmax(np.abs(point), np.abs(self.function.start))
-        sizes = sizes.clip(0.01 * self.lengths, self.lengths)
+        sizes = sizes.clip(_LEAST_SIZE * self.lengths, self.lengths)
         return np.asarray(np.fmax(share * sizes, 1e3 * EPS * np.abs(point)))
 
     def tolerance(self, units: Array | float = 1.0) -> Array:
-        """How near the minimum each variable must be.
+        """Returns how near the minimum each variable must be.
 
         It is a share of the variable's size, which is at least `units`. It is finer where both
         the variable's way from the start and its length are shorter than that.
@@ -85,8 +100,17 @@ class Vicinity:
         sizes = np.fmin(np.fmax(np.abs(self.point), units), way)
         return np.asarray(self.share * sizes + 64 * EPS * np.abs(self.point))
 
+    def curved_tolerance(self) -> Array:
+        """Returns the tolerance for a bottom whose curvature has given the lengths.
+
+        A variable that ends near 0 keeps a large unit, if its start and its length both show one.
+        """
+        without_constant = np.sqrt(self.descent / (self.descent + abs(self.value) + 1e-300))
+        units = np.fmin(np.abs(self.function.start), self.lengths * without_constant)
+        return self.tolerance(np.fmax(units, 1.0))
+
     def inward(self, steps: Array) -> Array:
-        """The steps, each turned to where the bounds leave room for two."""
+        """Returns the steps, each turned to where the bounds leave room for two."""
         if not (box := self.function.box):
             return steps
         above, below = box.high - self.point, self.point - box.low
@@ -94,19 +118,19 @@ class Vicinity:
         return np.asarray(signs * np.fmin(steps, np.fmax(above, below) / 2.5))
 
     def on_bound(self) -> Array:
+        """Flags the variables that lie on a bound."""
         if not (box := self.function.box):
             return np.zeros(len(self.point), bool)
         return np.asarray((self.point == box.low) | (self.point == box.high))
 
     def held(self) -> Array:
-        """The variables that cannot move, or from whose bound the function slopes upwards."""
+        """Flags the variables that cannot move, or from whose bound the function slopes upwards."""
         held = self.on_bound()
         steps = self.inward(self.step_sizes(CURVATURE_STEP / 100))
         tried = held & (steps != 0)
         moves = np.diag(steps)[:, tried]
         near, far = self.rises(moves), self.rises(2 * moves)
-        # Without a slope it would rise four times as far at twice the distance.
-        held[tried] = (near > self.rounding) & (far < 2.5 * near)
+        held[tried] = (near > self.rounding) & (far < _RISE_WITH_A_SLOPE * near)
         if held[tried].sum() > 1:
             # In a corner, the function may rise along each edge and still fall between them.
             weights = np.random.default_rng(0).uniform(size=(len(near), _MIXED_PROBES))
@@ -117,20 +141,23 @@ class Vicinity:
 
     def measure_lengths(self) -> None:
         """Finds how far each variable must move for its curvature to change f by f's own size."""
-        steps, curvatures = self.lengths * 1e-3, np.full(len(self.point), np.nan)
+        steps, curvatures = self.lengths * _MEASURING_STEP, np.full(len(self.point), np.nan)
         size, unknown = abs(self.value), np.ones(len(steps), bool)
-        for _ in range(3):
+        for _ in range(_MEASURING_TRIES):
             moves = np.diag(self.inward(steps))[:, unknown]
             near, far = self.values(moves), self.values(2 * moves)
-            seconds, firsts = np.abs(far - 2 * near + self.value), np.abs(near - self.value)
-            size = size or float(np.nanmax([*firsts, 1e-300])) * 1e3
+            first_differences = np.abs(near - self.value)
+            second_differences = np.abs(far - 2 * near + self.value)
+            # A value of 0 has no size of its own, so its change over a whole length serves.
+            size = size or float(np.nanmax([*first_differences, 1e-300])) * 1e3
             noise = 1e3 * EPS * size
-            is_too_short = np.fmax(seconds, 1e-3 * firsts) < noise
-            is_too_long = ~(seconds < 1e3 * size)
+            is_too_short = np.fmax(second_differences, _MEASURING_STEP * first_differences) < noise
+            is_too_long = ~(second_differences < 1e3 * size)
             # Where no curvature shows, the slope gives the length.
-            changes = np.where(seconds < noise, np.fmax(seconds, firsts**2 / size), seconds)
+            by_slope = np.fmax(second_differences, first_differences**2 / size)
+            changes = np.where(second_differences < noise, by_slope, second_differences)
             curvatures[unknown] = changes / steps[unknown] ** 2
-            steps[unknown] *= np.where(is_too_short, 1e4, 1e-4)
+            steps[unknown] *= np.where(is_too_short, _STEP_CORRECTION, 1 / _STEP_CORRECTION)
             unknown[unknown] = is_too_short | is_too_long
             if not unknown.any():
                 break
@@ -139,7 +166,7 @@ class Vicinity:
 
 
 def lengths_at_start(function: PythonFunction, share: float) -> Array:
-    """Where the bottom is flat, its own curvature says nothing of the variables' scales."""
+    """Returns the variables' lengths at the start, for a bottom too flat to show its own."""
     start = Vicinity(function, share)
     start.measure_lengths()
     # A large constant stretches the measured lengths, so the start's own size caps them.

@@ -1,15 +1,22 @@
-"""Newton's method and L-BFGS as entrants of a race."""
+"""Newton's method and L-BFGS as entrants of a race, where the update rules are measured by them."""
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.engine.solvers import Solver, Visit
 from gradrace.problems.problem import Problem, Solvable
+from gradrace.solvers.lbfgs import run_lbfgsb
+from gradrace.solvers.spectra import spectra
+from gradrace.tracing.intervals import EPS
 
 _MOST_NEWTON_PARAMETERS = 2000
+# Newton's method ends at a step that is this share of the point's size.
 _AT_REST = 1e-13
-# Below this size, a step that is no shorter than the last is rounding noise.
+# Below this share, a step that is no shorter than the last is rounding noise.
 _NOISE = 1e-9
+# SciPy counts in 32 bits, and a line search takes at most so many calls.
+_MOST_LBFGS_STEPS, _CALLS_PER_STEP = 10**8, 20
 
 
 class Newton(Solver):
@@ -22,11 +29,13 @@ class Newton(Solver):
 
     def check(self, problem: Problem) -> None:
         super().check(problem)
-        if problem.size > (most := _MOST_NEWTON_PARAMETERS):
-            raise InputError(f"newton takes at most {most:,} parameters. Use lbfgs.")
+        if problem.size > _MOST_NEWTON_PARAMETERS:
+            raise InputError(
+                "newton takes at most {most:,} parameters. Use lbfgs.", most=_MOST_NEWTON_PARAMETERS
+            )
 
     def run(self, problem: Solvable, rate: float, steps: int, visit: Visit) -> None:
-        point, last = problem.start.astype(np.float64), np.inf
+        point, last_length = problem.start.astype(np.float64), np.inf
         for _ in range(steps):
             value, gradient = problem.value_and_gradient(point)
             hessian = problem.hessians(point[:, None])[0]
@@ -34,16 +43,22 @@ class Newton(Solver):
                 visit(point * np.nan)
                 return
             free = ~problem.held(point[:, None], gradient[:, None])[:, 0]
-            gradient, hessian = gradient * free, hessian * free * free[:, None]
-            # Scaled, the solve copes with columns of very different sizes.
-            scale = np.abs(np.diag(hessian)) ** -0.5
-            scale[~np.isfinite(scale)] = 1.0
-            move = scale * np.linalg.lstsq(hessian * scale * scale[:, None], scale * gradient)[0]
-            visit(point := problem.confine((point - rate * move)[:, None])[:, 0])
-            length, size = np.abs(move).max(), np.abs(point).max()
-            if length <= _AT_REST * size or last <= length <= _NOISE * size:
+            step = _shortest_newton_step(hessian * free * free[:, None], gradient * free)
+            point = problem.confine((point + rate * step)[:, None])[:, 0]
+            visit(point)
+            length, size = np.abs(step).max(), np.abs(point).max()
+            if length <= _AT_REST * size or last_length <= length <= _NOISE * size:
                 return
-            last = length
+            last_length = length
+
+
+def _shortest_newton_step(hessian: Array, gradient: Array) -> Array:
+    """Returns Newton's step, which does not move along directions whose curvature is rounding."""
+    spectrum = spectra(hessian[None])
+    sizes = np.abs(spectrum.eigenvalues)
+    is_flat = sizes <= len(gradient) * EPS * sizes.max()
+    curvatures = np.where(is_flat, np.inf, spectrum.eigenvalues)
+    return np.asarray(spectrum.newton_steps(gradient[None], curvatures)[0])
 
 
 class LBFGS(Solver):
@@ -55,17 +70,14 @@ class LBFGS(Solver):
         return str(self.__doc__)
 
     def run(self, problem: Solvable, rate: float, steps: int, visit: Visit) -> None:
-        from scipy.optimize import minimize
-
-        most = min(steps, 10**8)
-        minimize(
+        most_steps = min(steps, _MOST_LBFGS_STEPS)
+        run_lbfgsb(
             problem.value_and_gradient,
             problem.start.astype(np.float64),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=problem.box and np.transpose(problem.box),
-            callback=lambda point: visit(point),
-            options={"maxiter": most, "maxfun": 20 * most, "ftol": 0, "gtol": 0},
+            problem.box,
+            lambda point, _: visit(point),
+            most_steps,
+            most_calls=_CALLS_PER_STEP * most_steps,
         )
 
 
