@@ -1,32 +1,44 @@
-"""One step of one parameter group: its tensors sorted into batches, and its state kept up."""
+"""Sorts one parameter group's tensors into batches for a step, and keeps their state."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import attrgetter
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradrace.kernels.tensors import MASTER
-from gradrace.torch.optim.back_ends import (
-    HALVES,
-    MASTER_KEY,
-    counter,
-    filled_like,
-    state_dtype,
-)
-from gradrace.torch.optim.matrices import step_matrices
+from gradrace.torch.optim.back_ends import HALVES, MASTER_KEY, counter, filled_like, state_dtype
+from gradrace.torch.optim.matrix_step import Matrix, MatrixUpdate
 from gradrace.torch.optim.operations import run_as_tensor_operations
 from gradrace.torch.optim.plan import BackEnd, Batch, Plan, back_end_for, column_names
+from gradrace.torch.optim.sharding import PLAIN_TYPES, Sharding, local_part, placed_like
 
+# The steps that a parameter has taken, and then the numbers that the rule's clock carries for it.
 Counts: TypeAlias = tuple[float, ...]
+# The parameters, their gradients and then each state, with one tensor for each parameter.
+Columns: TypeAlias = list[list[Tensor]]
+
+
+class _Kind(NamedTuple):
+    """What parameters must have in common to step in one batch."""
+
+    dtype: torch.dtype
+    counts: Counts
+    # The shape that `update_matrix` sees. It is empty for a tensor that steps element by element.
+    matrix_shape: tuple[int, ...] = ()
+    sharding: Sharding | None = None
+    # Plain tensors that step element by element are sorted by device later, and only if need be.
+    device: torch.device | None = None
 
 
 @dataclass(frozen=True)
 class GroupStep:
+    """One step of one parameter group."""
+
     plan: Plan
     group: dict[str, Any]
     state: Mapping[Tensor, dict[str, Any]]
@@ -40,171 +52,230 @@ class GroupStep:
 
     @cached_property
     def starts(self) -> dict[str, float]:
+        """The starting value of each state that has a number for every element."""
         return {self.keys.get(name, name): start for name, start in self.plan.step.state.items()}
 
     @cached_property
-    def counted(self) -> dict[str, float]:
+    def counters(self) -> dict[str, float]:
+        """The starting value of each state that is one number for a whole parameter."""
         return {"step": 0.0, **self.plan.clock_carry} if self.counts_steps else {}
 
     def batches(self, params: list[Tensor]) -> list[Batch]:
-        """The parameters are distinct, and each has a gradient."""
-        rule, hidden, batches = self.plan.traced().rule, self.group.get("hidden", True), []
+        """Returns the batches that step these parameters, which are distinct and have gradients."""
+        batches = []
+        for kind, alike in self._sorted_by_kind(params).items():
+            if kind.matrix_shape:
+                batches.append(self._matrix_batch(alike, kind))
+            elif kind.sharding:
+                batches.append(self._sharded_batch(alike, kind))
+            elif _are_ordinary(columns := self._columns(alike)):
+                back_end = back_end_for(alike[0].device, kind.dtype)
+                batches.append(self._batch(back_end, columns, kind, alike))
+            else:
+                batches += self._unusual_batches(alike, kind)
+        return batches
+
+    def _sorted_by_kind(self, params: list[Tensor]) -> dict[_Kind, list[Tensor]]:
+        rule, hidden = self.plan.traced().rule, self.group.get("hidden", True)
         sees_matrices = hasattr(rule, "update_matrix")
+        # The keys are bare tuples at first, since those are quicker to make for many tensors.
         alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         for param, counts in zip(params, self._counts(params), strict=True):
             shape = self.shape_of(param) if sees_matrices and param.numel() else ()
-            is_matrix = shape and rule.takes_matrix(shape, hidden)
-            alike[param.dtype, counts, (shape, param.device) if is_matrix else None].append(param)
-        for (dtype, counts, matrix), same in alike.items():
-            finish = partial(self._count, same, counts)
-            if matrix:
-                batches.append(self._of_matrices(same, counts, matrix[0], finish))
-                continue
-            keys = [*self.starts, *([MASTER_KEY] if dtype in HALVES else [])]
-            grads: list[Any] = [param.grad for param in same]
-            columns = [same, grads, *([self._kept(param, key) for param in same] for key in keys)]
-            dtypes = [dtype, dtype, *(state_dtype(dtype) for _ in keys)]
-            if not dtype.is_complex and are_ordinary(columns, dtypes):
-                batches.append(
-                    self._batch(back_end_for(same[0].device, dtype), columns, counts, finish)
-                )
+            if shape and not rule.takes_matrix(shape, hidden):
+                shape = ()
+            if shape or type(param) not in PLAIN_TYPES:
+                alike[param.dtype, counts, shape, Sharding.of(param), param.device].append(param)
             else:
-                batches += self._of_unusual(same, grads, keys, counts)
-        return batches
+                alike[param.dtype, counts].append(param)
+        return {_Kind(*key): same for key, same in alike.items()}
 
     def _batch(
-        self, back_end: BackEnd, columns: list[list[Tensor]], counts: Counts, finish: Any
+        self, back_end: BackEnd, columns: Columns, kind: _Kind, params: list[Tensor]
     ) -> Batch:
-        named = dict(zip(column_names(self.plan.step, columns[0][0].dtype), columns, strict=True))
-        return Batch(self.plan, back_end, named, counts, self.group, finish)
+        """Returns a batch over the columns, which counts a step for `params` when it is done."""
+        named = dict(zip(column_names(self.plan.step, kind.dtype), columns, strict=True))
+        finish = partial(self._count_step, params, kind.counts)
+        return Batch(self.plan, back_end, named, kind.counts, self.group, finish, kind.sharding)
 
-    def _counts(self, params: list[Tensor]) -> list[Counts]:
-        """For each parameter, the steps so far and then the clock's carry."""
-        if not (self.counted or self.starts):
-            return [(0.0,)] * len(params)
-        states = [self.state[param] for param in params]
-        if not self.counted:
-            first = next(iter(self.starts))
-            return [(float(state.get(first) is not None),) for state in states]
-        for key, start in self.counted.items():
-            for state in states:
-                if key not in state:
-                    state[key] = counter(start)
-        counters = ([state[key] for state in states] for key in self.counted)
-        columns = (
-            map(Tensor.item, each) if _are_few(params) else torch.stack(each).tolist()
-            for each in counters
-        )
-        return list(zip(*columns, strict=True))
+    def _state_keys(self, dtype: torch.dtype) -> list[str]:
+        return [*self.starts, MASTER_KEY] if dtype in HALVES else [*self.starts]
 
-    def _count(self, params: list[Tensor], counts: Counts, carry: list[float]) -> None:
-        for key, value in zip(self.counted, (counts[0] + 1, *carry), strict=False):
-            counters = [self.state[param][key] for param in params]
-            if _are_few(params):
-                for each in counters:
-                    each.fill_(value)
-            else:
-                torch._foreach_copy_(counters, [counter(value)] * len(params))
-        torch.autograd.graph.increment_version(params)
-
-    def _of_matrices(
-        self, params: list[Tensor], counts: Counts, shape: tuple[int, ...], finish: Any
-    ) -> Batch:
-        if params[0].is_complex():
-            raise RuntimeError(f"{self.plan.kind.name} does not support complex matrices")
+    def _columns(self, params: list[Tensor]) -> Columns:
         grads: list[Any] = [param.grad for param in params]
-        if any(grad.is_sparse for grad in grads):
-            self.skips_zeros()
-            grads = [grad.to_dense() for grad in grads]
-        columns = {"param": params, "grad": grads}
-        if params[0].dtype in HALVES:
-            columns[MASTER] = [self._kept(param, MASTER_KEY) for param in params]
-        step = self.plan.traced().matrix(shape)
-        keys = {f"state.{name}": self.keys.get(name, name) for name in step.state}
-        states, clock = (
-            [self.state[param] for param in params],
-            self.plan.tick(step.staged.clock, params[0].dtype, counts),
-        )
-        instead = partial(step_matrices, step, shape, columns, states, keys, clock)
-        return Batch(
-            self.plan, run_as_tensor_operations, columns, counts, self.group, finish, instead
-        )
+        keys = self._state_keys(params[0].dtype)
+        return [params, grads, *([self._state_of(param, key) for param in params] for key in keys)]
 
-    def _kept(self, param: Tensor, key: str) -> Tensor:
+    def _state_of(self, param: Tensor, key: str) -> Tensor:
+        """Returns one of a parameter's state tensors, which is made on first use."""
         state = self.state[param]
         if state.get(key) is None:
-            state[key] = (
-                param.float() if key == MASTER_KEY else filled_like(param, self.starts[key])
-            )
+            is_master = key == MASTER_KEY
+            state[key] = param.float() if is_master else filled_like(param, self.starts[key])
         tensor: Tensor = state[key]
         return tensor
 
-    def _of_unusual(
-        self, params: list[Tensor], grads: list[Tensor], keys: list[str], counts: Counts
-    ) -> list[Batch]:
-        """For strided, sparse and complex tensors, tensor subclasses and mixed devices."""
+    def _counts(self, params: list[Tensor]) -> list[Counts]:
+        if not (self.counters or self.starts):
+            return [(0.0,)] * len(params)
+        states = [self.state[param] for param in params]
+        if not self.counters:
+            # Without a counter, having state is the sign that the first step is over.
+            first_key = next(iter(self.starts))
+            return [(float(state.get(first_key) is not None),) for state in states]
+        columns = []
+        for key, start in self.counters.items():
+            for state in states:
+                if key not in state:
+                    state[key] = counter(start)
+            held = [state[key] for state in states]
+            columns.append(
+                map(Tensor.item, held) if _are_few(params) else torch.stack(held).tolist()
+            )
+        return list(zip(*columns, strict=True))
+
+    def _count_step(self, params: list[Tensor], counts: Counts, carry: list[float]) -> None:
+        """Advances the counters, and tells autograd that the parameters have changed."""
+        for key, value in zip(self.counters, (counts[0] + 1, *carry), strict=False):
+            held = [self.state[param][key] for param in params]
+            if _are_few(params):
+                for each in held:
+                    each.fill_(value)
+            else:
+                torch._foreach_copy_(held, [counter(value)] * len(params))
+        torch.autograd.graph.increment_version(params)
+
+    def _sharded_batch(self, params: list[Tensor], kind: _Kind) -> Batch:
+        """Returns one batch over this process's shards of `DTensor`s.
+
+        It is never split by their layout, since all processes must communicate alike.
+        """
+        columns = self._columns(params)
+        columns[1] = _placed_gradients(params)
+        columns = [list(map(local_part, column)) for column in columns]
+        if kind.dtype.is_complex:
+            columns = [list(map(_as_real, column)) for column in columns]
+        back_end: BackEnd = run_as_tensor_operations
+        if _are_ordinary(columns):
+            back_end = back_end_for(columns[0][0].device, columns[0][0].dtype)
+        return self._batch(back_end, columns, kind, params)
+
+    def _matrix_batch(self, params: list[Tensor], kind: _Kind) -> Batch:
+        """Returns a batch that steps by `update_matrix`. Its columns serve only for reductions."""
+        if kind.dtype.is_complex:
+            raise RuntimeError(f"{self.plan.kind.name} does not support complex matrices")
+        grads = _placed_gradients(params)
+        if any(grad.is_sparse for grad in grads):
+            self.skips_zeros()  # This raises if the optimizer takes no sparse gradients.
+            grads = [grad.to_dense() for grad in grads]
+        columns = {"param": params, "grad": grads}
+        if kind.dtype in HALVES:
+            columns[MASTER] = [self._state_of(param, MASTER_KEY) for param in params]
+        step = self.plan.traced().matrix(kind.matrix_shape)
+
+        def clock(ahead: int) -> dict[str, float]:
+            return self.plan.tick(step.staged.clock, kind.dtype, [kind.counts[0] + ahead])
+
+        states = [self.state[param] for param in params]
+        matrices = list(map(Matrix, params, grads, states))
+        keys = {f"state.{name}": self.keys.get(name, name) for name in step.state}
+        return Batch(
+            self.plan,
+            run_as_tensor_operations,
+            {name: list(map(local_part, column)) for name, column in columns.items()},
+            kind.counts,
+            self.group,
+            partial(self._count_step, params, kind.counts),
+            kind.sharding,
+            MatrixUpdate(step, kind.matrix_shape, matrices, keys, clock),
+        )
+
+    def _unusual_batches(self, params: list[Tensor], kind: _Kind) -> list[Batch]:
+        """Returns batches for strided, sparse and complex tensors, subclasses and mixed devices."""
+        # A row holds one parameter's tensors, in the order of the columns.
         rows: dict[tuple[bool, torch.device, torch.dtype], list[list[Tensor]]] = defaultdict(list)
-        gathered = []
-        for param, grad in zip(params, grads, strict=True):
-            for key in keys:
-                kept = self.state[param][key]
-                self.state[param][key] = laid_out_like(param, kept, state_dtype(param.dtype), key)
-            whole = [param, *(self.state[param][key] for key in keys)]
+        # A sparse step works on copies of the places that have a gradient, which go back after it.
+        copies = []
+        for param in params:
+            grad: Any = param.grad
+            tensors = [param, *self._state_laid_out_like(param)]
             if grad.is_sparse and self.skips_zeros():
-                places = tuple((grad := grad.coalesce()).indices())
-                parts = [tensor[places].contiguous() for tensor in whole]
-                gathered.append((places, whole, parts))
+                grad = grad.coalesce()
+                places = tuple(grad.indices())
+                parts = [tensor[places].contiguous() for tensor in tensors]
+                copies.append((places, tensors, parts))
                 row = [parts[0], grad.values().contiguous(), *parts[1:]]
             else:
-                row = [param, laid_out_like(param, grad, grad.dtype, "the gradient"), *whole[1:]]
+                row = [param, _laid_out_like(param, grad, grad.dtype, "the gradient"), *tensors[1:]]
             if param.is_complex():
-                row = [torch.view_as_real(tensor.resolve_conj()) for tensor in row]
-            plain = set(map(type, row)) <= PLAIN_TYPES and grad.dtype is param.dtype
-            rows[plain and fills_its_memory(row[0]), param.device, grad.dtype].append(row)
+                row = list(map(_as_real, row))
+            is_plain = set(map(type, row)) <= PLAIN_TYPES and grad.dtype is param.dtype
+            rows[is_plain and _fills_its_memory(row[0]), param.device, grad.dtype].append(row)
 
         def finish(carry: list[float]) -> None:
-            for places, whole, parts in gathered:
-                for tensor, part in zip(whole, parts, strict=True):
+            for places, tensors, parts in copies:
+                for tensor, part in zip(tensors, parts, strict=True):
                     tensor[places] = part
-            self._count(params, counts, carry)
+            self._count_step(params, kind.counts, carry)
 
         batches = []
-        for (fusable, device, _), same in rows.items():
-            back_end = (
-                back_end_for(device, same[0][0].dtype) if fusable else run_as_tensor_operations
-            )
+        for (suits_kernel, device, _), same in rows.items():
             columns = list(map(list, zip(*same, strict=True)))
-            batches.append(self._batch(back_end, columns, counts, lambda _: None))
-        batches[-1].finish = finish
+            dtype = columns[0][0].dtype
+            back_end = back_end_for(device, dtype) if suits_kernel else run_as_tensor_operations
+            batches.append(self._batch(back_end, columns, kind, params))
+        # The step is counted once, after the last of the batches.
+        for batch in batches:
+            batch.finish = finish if batch is batches[-1] else lambda _: None
         return batches
+
+    def _state_laid_out_like(self, param: Tensor) -> list[Tensor]:
+        state, keys = self.state[param], self._state_keys(param.dtype)
+        for key in keys:
+            state[key] = _laid_out_like(param, state[key], state_dtype(param.dtype), key)
+        return [state[key] for key in keys]
+
+
+def _placed_gradients(params: list[Tensor]) -> list[Tensor]:
+    """Returns the gradients, all of one type, and each sharded as its parameter is."""
+    grads = [placed_like(param, param.grad) for param in params]
+    if len({grad.dtype for grad in grads}) > 1:
+        return [grad.to(state_dtype(params[0].dtype)) for grad in grads]
+    return grads
 
 
 def _are_few(params: list[Tensor]) -> bool:
-    """Whether a call for each of their counters takes less time than one for all."""
+    """Returns whether a call for each of their counters takes less time than one for all."""
     return len(params) < 16 and params[0].is_cpu
 
 
-PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj())
+
 
 _shape, _dtype, _device, _is_cpu = map(attrgetter, ("shape", "dtype", "device", "is_cpu"))
 
 
-def are_ordinary(columns: list[list[Tensor]], dtypes: list[torch.dtype]) -> bool:
-    """The usual case, checked column by column because that is quick for many small tensors."""
-    shapes, device = list(map(_shape, columns[0])), columns[0][0].device
-    return all(
+def _are_ordinary(columns: Columns) -> bool:
+    """Returns whether all are plain, real and contiguous, on one device and of the right type.
+
+    It checks column by column, because that is quick for many small tensors.
+    """
+    shapes, device, dtype = list(map(_shape, columns[0])), columns[0][0].device, columns[0][0].dtype
+    dtypes = [dtype, dtype] + [state_dtype(dtype)] * (len(columns) - 2)
+    return not dtype.is_complex and all(
         set(map(type, column)) <= PLAIN_TYPES
-        and set(map(_dtype, column)) == {dtype}
+        and set(map(_dtype, column)) == {expected}
         and (all(map(_is_cpu, column)) if column[0].is_cpu else len(set(map(_device, column))) == 1)
         and column[0].device == device
         and (column is columns[0] or list(map(_shape, column)) == shapes)
         and all(map(Tensor.is_contiguous, column))
-        for column, dtype in zip(columns, dtypes, strict=True)
+        for column, expected in zip(columns, dtypes, strict=True)
     )
 
 
-def laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """The tensor, or a copy whose elements lie in memory as the parameter's do."""
+def _laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Returns the tensor, or a copy whose elements lie in memory as the parameter's do."""
     if tensor.shape != param.shape:
         raise RuntimeError(
             f"{name} has shape {tuple(tensor.shape)}, but its parameter has {tuple(param.shape)}."
@@ -212,14 +283,14 @@ def laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype, name: str) 
     if (
         (tensor.dtype, tensor.device) == (dtype, param.device)
         and tensor.layout is torch.strided
-        and (tensor.stride() == param.stride() or not fills_its_memory(param))
+        and (tensor.stride() == param.stride() or not _fills_its_memory(param))
     ):
         return tensor
     return torch.empty_like(param, dtype=dtype).copy_(tensor.to_dense())
 
 
-def fills_its_memory(tensor: Tensor) -> bool:
-    """Whether it has neither gaps nor overlaps, in whatever order its dimensions are stored."""
+def _fills_its_memory(tensor: Tensor) -> bool:
+    """Returns whether it has neither gaps nor overlaps, in whatever order its axes are stored."""
     if tensor.is_contiguous():
         return True
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)

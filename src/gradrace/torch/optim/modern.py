@@ -158,7 +158,10 @@ class Prodigy(_Checked):
         slice_p: int = 1,
     ) -> None:
         if fsdp_in_use:
-            raise ValueError("fsdp_in_use=True is not supported. Use prodigyopt for that.")
+            raise ValueError(
+                "fsdp_in_use=True is not supported. Leave it out with fully_shard, whose shards "
+                "are found without it, or use prodigyopt with FullyShardedDataParallel."
+            )
         self._begin(params, locals() | {"d": d0})
 
     def add_param_group(self, param_group: Group) -> None:

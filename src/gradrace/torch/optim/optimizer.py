@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import ParamsT
+from torch.utils._pytree import tree_map_only
 
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
@@ -17,12 +18,20 @@ from gradrace.rules.rule import Rule
 from gradrace.rules.schedules import schedule_for
 from gradrace.torch.optim.back_ends import MASTER_KEY, counter, state_dtype
 from gradrace.torch.optim.group_step import GroupStep
-from gradrace.torch.optim.groups import divided, parameter_groups
+from gradrace.torch.optim.groups import divided, evaluated, parameter_groups
 from gradrace.torch.optim.matrices import routed
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.torch.optim.plan import Plan, step_together
+from gradrace.torch.optim.sharding import (
+    are_flattened_by_fsdp1,
+    fsdp1_error,
+    local_part,
+    placed_state,
+    refuse_clipping_under_fsdp1,
+)
 from gradrace.tracing.program import Program
 
+# Between `eval()` and `train()`, this state holds the weights that training goes on from.
 _TRAINING = "training_param"
 
 Group: TypeAlias = dict[str, Any]
@@ -30,7 +39,10 @@ RuleChoice: TypeAlias = tuple[type[Rule], dict[str, Any]]
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass says which rule a parameter group asks for, and what its state is called."""
+    """A torch optimizer that steps by one of gradrace's rules.
+
+    A subclass says which rule a parameter group asks for, and what its state is called.
+    """
 
     # The state dict's keys, where they differ from the rule's own names.
     state_keys: ClassVar[Mapping[str, str]] = {}
@@ -39,36 +51,46 @@ class FusedOptimizer(torch.optim.Optimizer):
     counts_steps: ClassVar[bool] = True
 
     @abstractmethod
-    def rule_for(self, group: Group) -> RuleChoice: ...
+    def rule_for(self, group: Group) -> RuleChoice:
+        """Returns the class of the rule that a group asks for, and its settings."""
 
     def rests_without_gradient(self, group: Group) -> bool:
-        """Whether a gradient of 0 changes nothing, so that a sparse step may skip its place."""
+        """Returns whether a gradient of 0 changes nothing, so that a sparse step may skip it."""
         return False
 
     def shape_of(self, group: Group, param: Tensor) -> tuple[int, ...]:
-        """As a rule for matrices is to see it."""
+        """Returns the shape in which `update_matrix` is to see a parameter."""
         return tuple(param.shape)
 
     def gradient_scale(self) -> float:
-        """With `fused=True`, GradScaler leaves the unscaling to the optimizer."""
+        """Returns the factor that unscales gradients, which `fused=True` leaves to this class."""
         scale = getattr(self, "grad_scale", None)
         return 1.0 if scale is None else 1 / float(scale)
 
     def add_param_group(self, param_group: Group) -> None:
         _refuse_unsupported({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        self._refuse_flat_pieces(self.param_groups[-1])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluated(closure)
         if not getattr(self, "found_inf", False):
             self._step_groups()
         return loss
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the state as torch does, except that on Apple's MPS the counters are numbers.
+
+        Trainers move a state dict's tensors to the parameters' device, and MPS has no float64.
+        """
+        saved = super().state_dict()
+        params = (param for group in self.param_groups for param in group["params"])
+        if any(param.device.type == "mps" for param in params):
+            saved["state"] = tree_map_only(Tensor, _number_if_counter, saved["state"])
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch casts state to the parameter's type; this puts the saved precision back."""
+        """Loads the state in the precision that it was saved in, which torch would not keep."""
         seen: list[dict[str, Any]] = []
         with (
             self.register_load_state_dict_pre_hook(lambda _, final: seen.append(final)),
@@ -86,8 +108,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                     if key in counters:
                         self.state[param][key] = counter(value)
                     elif isinstance(value, Tensor):
-                        dtype = state_dtype(param.dtype)
-                        self.state[param][key] = value.to(param.device, dtype, copy=True)
+                        copied = value.to(param.device, state_dtype(param.dtype), copy=True)
+                        self.state[param][key] = placed_state(param, copied)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
@@ -97,6 +119,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         scale, batches = self.gradient_scale(), []
         for group in self.param_groups:
             _refuse_unsupported(group)
+            self._refuse_flat_pieces(group)
             step = self._group_step(group, -scale if group.get("maximize") else scale)
             for params in _without_repeats([p for p in group["params"] if p.grad is not None]):
                 batches += step.batches(params) if params else []
@@ -106,6 +129,19 @@ class FusedOptimizer(torch.optim.Optimizer):
                     batches = []
         if batches:
             step_together(batches)
+
+    def _refuse_flat_pieces(self, group: Group) -> None:
+        """Raises an error under FSDP1, unless the rule treats every element on its own."""
+        if not are_flattened_by_fsdp1(group["params"]):
+            return
+        plan = self._group_step(group).plan
+        rule = plan.traced().rule
+        if rule.clip:
+            refuse_clipping_under_fsdp1(group["params"])
+        if plan.step.update.passes or hasattr(rule, "update_matrix"):
+            raise fsdp1_error(type(rule).__name__)
+        if rule.weight_decay and not rule.decay_biases:
+            raise fsdp1_error("decay_biases=False")
 
     def _group_step(self, group: Group, scale: float = 1.0) -> GroupStep:
         plan = Plan.of(*self.rule_for(group), float(group["lr"]), scale)
@@ -118,8 +154,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self.rests_without_gradient(group)
 
 
+def _number_if_counter(tensor: Tensor) -> Tensor | float:
+    is_counter = tensor.ndim == 0 and tensor.dtype is torch.float64
+    return tensor.item() if is_counter else tensor
+
+
 def _without_repeats(params: list[Tensor]) -> Iterator[list[Tensor]]:
-    """A parameter that is listed twice takes two steps, as in torch, but never both at once."""
+    """Yields lists of distinct parameters. One that is listed twice steps twice, as in torch."""
     while len(set(map(id, params))) < len(params):
         firsts = {id(param): place for place, param in reversed(list(enumerate(params)))}
         yield [params[place] for place in firsts.values()]
@@ -139,26 +180,29 @@ def _in_cuda_graph() -> bool:
 
 
 class ReportsElsewhere(FusedOptimizer):
-    """For a rule whose model is not the point where it takes its gradient."""
+    """An optimizer whose model may lie elsewhere than where it takes its gradient.
+
+    Schedule-free AdamW is one: its model is an average of the points that it has visited.
+    """
 
     @torch.no_grad()
     def eval(self) -> None:
         """Puts the model's own weights in place, to score or to save it."""
         for param, state, position in self._positions():
             if _TRAINING not in state:
-                state[_TRAINING] = weights = _weights(param, state)
-                param.copy_(position(weights))
+                state[_TRAINING] = weights = _full_precision_weights(param, state)
+                local_part(param).copy_(position(local_part(weights)))
 
     @torch.no_grad()
     def train(self) -> None:
         """Puts back the weights that training goes on from."""
         for param, state, position in self._positions():
-            if (weights := state.pop(_TRAINING, None)) is not None:
-                # Where a weight has been overwritten meanwhile, its new value stays.
+            if _TRAINING in state:
+                current, weights = local_part(param), local_part(state.pop(_TRAINING))
                 shown = position(weights)
-                param.copy_(
-                    torch.where(param == shown.to(param.dtype), weights, param - shown + weights)
-                )
+                # Where a weight has been overwritten meanwhile, its new value stays.
+                is_untouched = current == shown.to(param.dtype)
+                current.copy_(torch.where(is_untouched, weights, current - shown + weights))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if any(_TRAINING in state for state in self.state.values()):
@@ -166,22 +210,23 @@ class ReportsElsewhere(FusedOptimizer):
         return super().step(closure)
 
     def _positions(self) -> Iterator[tuple[Tensor, dict[str, Any], Callable[[Tensor], Tensor]]]:
+        """Yields each parameter that has stepped, its state, and a map to the model's weights."""
         for group in self.param_groups:
             plan = self._group_step(group).plan
-            staged, keys = (
-                plan.step.position,
-                {k: self.state_keys.get(k, k) for k in plan.step.state},
-            )
-            for param in group["params"] if plan.step.reports_elsewhere else ():
-                if not ((state := self.state.get(param)) and state.keys() >= set(keys.values())):
+            if not plan.step.reports_elsewhere:
+                continue
+            keys = {f"state.{name}": self.state_keys.get(name, name) for name in plan.step.state}
+            for param in group["params"]:
+                state = self.state.get(param)
+                if not (state and state.keys() >= set(keys.values())):
                     continue
-                counts = [
-                    float(state["step"]) - 1,
-                    *(float(state[key]) for key in plan.clock_carry),
-                ]
-                inputs: dict[str, Any] = {f"state.{name}": state[key] for name, key in keys.items()}
-                inputs |= plan.tick(staged.clock, param.dtype, counts)
-                yield param, state, partial(_position, staged.element, inputs)
+                carry = [float(state[key]) for key in plan.clock_carry]
+                counts = [float(state["step"]) - 1, *carry]
+                inputs: dict[str, Any] = {
+                    name: local_part(state[key]) for name, key in keys.items()
+                }
+                inputs |= plan.tick(plan.step.position.clock, param.dtype, counts)
+                yield param, state, partial(_position, plan.step.position.element, inputs)
 
 
 def _position(element: Program, inputs: dict[str, Any], weights: Tensor) -> Tensor:
@@ -189,9 +234,13 @@ def _position(element: Program, inputs: dict[str, Any], weights: Tensor) -> Tens
     return position
 
 
-def _weights(param: Tensor, state: dict[str, Any]) -> Tensor:
-    master = state.get(MASTER_KEY)
-    return param.detach().clone() if master is None else weights_of([param], [master])[0]
+def _full_precision_weights(param: Tensor, state: dict[str, Any]) -> Tensor:
+    """Returns a copy of the weights, with the digits that a half-precision parameter lacks."""
+    weights = param.detach().to(state_dtype(param.dtype), copy=True)
+    if MASTER_KEY in state:
+        (exact,) = weights_of([local_part(param)], [local_part(state[MASTER_KEY])])
+        local_part(weights).copy_(exact)
+    return weights
 
 
 class RuleOptimizer(ReportsElsewhere):
@@ -221,12 +270,9 @@ class RuleOptimizer(ReportsElsewhere):
         self.rule = rule
         if isinstance(params, torch.nn.Module):
             named = None if groups is None else parameter_groups(params, groups, rule.step_lr)
-            for key in {key for one in named or () for key in one} - {
-                "params",
-                "lr",
-                *rule.defaults(),
-            }:
-                raise InputError(f"{rule.name} has no setting {key!r}, which groups names.")
+            known = {"params", "lr", *rule.defaults()}
+            if unknown := [key for group in named or () for key in group if key not in known]:
+                raise InputError(f"{rule.name} has no setting {unknown[0]!r}, which groups names.")
             params = routed(params, named)
         elif groups is not None:
             raise InputError("groups by name need the whole model, and not its parameters.")
@@ -251,7 +297,7 @@ class RuleOptimizer(ReportsElsewhere):
 def scheduler(
     optimizer: torch.optim.Optimizer, schedule: str, steps: int, stop: int | None = None
 ) -> LambdaLR:
-    """One of gradrace's schedules over so many `steps`, such as "cosine:warmup=100".
+    """Returns one of gradrace's schedules over `steps` steps, such as "cosine:warmup=100".
 
     Step it after each step of the `optimizer`. After `stop` steps, the rate is 0.
     """

@@ -1,11 +1,12 @@
-"""A parameter group's rule, traced, and the batches of tensors that step by it."""
+"""Traces a parameter group's rule, and steps batches of tensors by it."""
 
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,16 +20,18 @@ from gradrace.rules.step import MatrixStep, Step
 from gradrace.rules.tracing import Target, retraced, trace_matrix, trace_step
 from gradrace.torch.optim.back_ends import HALVES, Job, run_in_triton, run_on_cpu, state_dtype
 from gradrace.torch.optim.operations import operate, run_as_tensor_operations
+from gradrace.torch.optim.sharding import Sharding
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import is_largest, is_run_wide
 
 BackEnd = Callable[[Job], dict[str, Any]]
 
+# The last trace of each kind of rule, which may serve again for other settings.
 _latest: dict[tuple[type[Rule], Target], tuple[Step, Rule]] = {}
 
 
 def back_end_for(device: torch.device, dtype: torch.dtype) -> BackEnd:
-    """For plain tensors that fill their memory."""
+    """Returns the fastest back end for plain tensors that fill their memory."""
     if dtype not in (torch.float32, torch.float64, *HALVES):
         raise TypeError(f"cannot optimise a parameter of type {dtype}.")
     if device.type == "cpu" and (dtype is not torch.float16 or converts_float16()):
@@ -40,15 +43,18 @@ def back_end_for(device: torch.device, dtype: torch.dtype) -> BackEnd:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
+    """A rule with its settings, whose programs are traced when they are first needed."""
+
     rule: Rule
     target: Target
 
     @cached_property
     def step(self) -> Step:
-        """A scheduler that changes a setting at every step seldom needs a new trace."""
+        """The element-wise step. An earlier trace is reused, as a scheduler may change settings."""
         key = type(self.rule), self.target
         step = retraced(*_latest[key], self.rule) if key in _latest else None
-        _latest[key] = (step := step or trace_step(self.rule, self.target)), self.rule
+        step = step or trace_step(self.rule, self.target)
+        _latest[key] = step, self.rule
         return step
 
     @lru_cache(maxsize=1024)  # noqa: B019
@@ -63,10 +69,12 @@ def _traced(kind: type[Rule], settings: tuple[Any, ...], target: Target) -> Trac
 
 @dataclass(frozen=True)
 class Plan:
+    """What one parameter group asks for at this step: a rule, its settings and its rate."""
+
     kind: type[Rule]
     settings: tuple[tuple[str, Any], ...]
     lr: float
-    # It multiplies the gradient.
+    # The factor on the gradient, which undoes GradScaler's scale and is negative to maximise.
     scale: float
 
     @classmethod
@@ -84,12 +92,12 @@ class Plan:
 
     @cached_property
     def clock_carry(self) -> dict[str, float]:
-        """Each parameter counts this itself. The rest of the carry is the group's."""
+        """The carry that each parameter keeps for itself. The group keeps the rest."""
         by_clock = dict(self.step.update.clock.outputs)
         return {name: at for name, at in self.step.carry.items() if f"state.{name}" in by_clock}
 
     def tick(self, clock: Program, dtype: torch.dtype, counts: Sequence[float]) -> dict[str, float]:
-        """`counts` holds the steps taken so far, and then the clock's carry."""
+        """Runs the clock. `counts` holds the steps taken so far, and then the clock's carry."""
         inputs = {**self.step.settings, "lr": self.lr, "grad_scale": self.scale}
         inputs |= {"t": counts[0] + 1, "tiny": torch.finfo(state_dtype(dtype)).tiny}
         inputs |= {
@@ -110,9 +118,11 @@ class Batch:
     group: MutableMapping[str, Any]
     # Called after the step, with the clock's new carry.
     finish: Callable[[list[float]], None]
-    # For matrices: takes the reductions over the run, and steps in place of the back end.
-    instead: Callable[[dict[str, Any]], None] | None = None
-    # The reductions so far.
+    # Where the columns hold shards, this says which processes have the other shards.
+    sharding: Sharding | None = None
+    # For matrices, this steps in place of the back end. It takes the reductions over the run.
+    update_matrices: Callable[[dict[str, Any]], None] | None = None
+    # The reductions over single tensors so far, each with a number for every parameter.
     totals: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -133,29 +143,35 @@ class Batch:
         return self.columns["param"][0]
 
     def local(self, number: Any) -> Any:
-        """In the form that its back end takes. One on a device stays there."""
+        """Returns a number in the form that the back end takes. One on a device stays there."""
         if self._like.is_cpu or not isinstance(number, Tensor):
             return float(number)
         return number.to(self._like.device, state_dtype(self._like.dtype))
 
     def reduce(self, depth: int) -> dict[str, Any]:
-        """Gives its own part of each reduction over the run."""
+        """Runs one pass, and returns this batch's part of each reduction over the run."""
         if depth >= len(self.update.passes):
             return {}
         program = self.update.passes[depth]
-        if self.instead:
+        if self.update_matrices:
             program = program.only(filter(is_run_wide, dict(program.outputs)))
-        found = self._run(program, True) if program.outputs else {}
-        self.totals |= {name: each for name, each in found.items() if not is_run_wide(name)}
-        wide = filter(is_run_wide, found)
-        return {name: found[name].max() if is_largest(name) else found[name].sum() for name in wide}
+        by_tensor = self._run(program, reduces=True) if program.outputs else {}
+        if self.sharding:
+            by_tensor = self.sharding.combined(by_tensor, state_dtype(self._like.dtype))
+        parts = {}
+        for name, values in by_tensor.items():
+            if is_run_wide(name):
+                parts[name] = values.max() if is_largest(name) else values.sum()
+            else:
+                self.totals[name] = values
+        return parts
 
     def step(self) -> dict[str, Any]:
-        """Gives the group's new carry."""
-        if self.instead:
-            self.instead({name: one for name, one in self.inputs.items() if is_run_wide(name)})
+        """Updates the parameters and their state, and returns the group's new carry."""
+        if self.update_matrices:
+            self.update_matrices({k: v for k, v in self.inputs.items() if is_run_wide(k)})
         else:
-            self._run(self.update.element, False)
+            self._run(self.update.element, reduces=False)
         self.finish(self.carry)
         carry = self.update.carry.run(self.inputs, operate, float) if self.update.carry else {}
         return {name.removeprefix("state."): value for name, value in carry.items()}
@@ -170,30 +186,32 @@ class Batch:
 
 @np.errstate(all="ignore")
 def step_together(batches: Sequence[Batch]) -> None:
-    """Reductions over the run take in all of them, whatever their group, type or device."""
+    """Steps the batches. A reduction over the run covers all, whatever their group or device."""
     for depth in range(max((len(batch.update.passes) for batch in batches), default=0)):
-        parts = [batch.reduce(depth) for batch in batches]
-        for name in {name: None for part in parts for name in part}:
-            found = [part[name] for part in parts if name in part]
-            total = reduce(lambda a, b: _combined(name, a, b), found)
+        parts: dict[str, list[Any]] = defaultdict(list)
+        for batch in batches:
+            for name, part in batch.reduce(depth).items():
+                parts[name].append(part)
+        for name, found in parts.items():
+            total = _combined(name, found)
             for batch in batches:
                 batch.inputs[name] = batch.local(total)
-    for batch, carry in [(batch, batch.step()) for batch in batches][::-1]:
-        batch.group.update(carry)
+    carries = [(batch.group, batch.step()) for batch in batches]
+    # Where a group has several batches, the first one's carry is kept.
+    for group, carry in reversed(carries):
+        group.update(carry)
 
 
-def _combined(name: str, a: Any, b: Any) -> Any:
-    both = isinstance(a, Tensor) and isinstance(b, Tensor)
-    a, b = (
-        one if isinstance(one, Tensor) else float(one) for one in (a, b.to(a.device) if both else b)
-    )
-    return operate("maximum" if is_largest(name) else "add", a, b)
+def _combined(name: str, parts: list[Any]) -> Any:
+    """Returns the sum or the maximum of the batches' parts, on a device if any part is on one."""
+    on_devices = [part for part in parts if isinstance(part, Tensor) and not part.is_cpu]
+    # A part from the CPU may be in float64, which not every device has, so it joins as a number.
+    numbers = [float(part) for part in parts if not isinstance(part, Tensor) or part.is_cpu]
+    tensors = [part.to(on_devices[0].device) for part in on_devices]
+    return reduce(partial(operate, "maximum" if is_largest(name) else "add"), numbers + tensors)
 
 
 def column_names(step: Step, dtype: torch.dtype) -> list[str]:
-    return [
-        "param",
-        "grad",
-        *(f"state.{name}" for name in step.state),
-        *[MASTER] * (dtype in HALVES),
-    ]
+    """Returns the names that a step's program gives to a batch's columns."""
+    names = ["param", "grad", *(f"state.{name}" for name in step.state)]
+    return [*names, MASTER] if dtype in HALVES else names
