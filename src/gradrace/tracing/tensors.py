@@ -23,31 +23,32 @@ def _reduced(op: str, x: Operand, over: Over) -> Value:
 
 
 def total(x: Operand, over: Over = "tensor") -> Value:
-    """The sum over a tensor's parameters, or over all of the run's."""
+    """Returns the sum over a tensor's parameters, or over all of the run's."""
     return _reduced("total", x, over)
 
 
 def largest(x: Operand, over: Over = "tensor") -> Value:
-    """The largest absolute value."""
+    """Returns the largest absolute value in a tensor, or in the whole run."""
     return _reduced("largest", x, over)
 
 
 def norm(x: Value, over: Over = "tensor") -> Value:
-    """The root of the sum of squares."""
+    """Returns the Euclidean norm of a tensor, or of the whole run."""
     return sqrt(total(x * x, over))
 
 
 def is_run_wide(name: str) -> bool:
-    """Whether a reduction, or the input that holds its result, covers the whole run."""
+    """Returns whether a reduction, or the input that holds its result, covers the whole run."""
     return name.startswith("run_")
 
 
 def is_largest(name: str) -> bool:
+    """Returns whether a reduction, or the input that holds its result, is a maximum."""
     return "_largest" in name
 
 
 def gram(x: Value, axis: int = 0) -> Value:
-    """The products of the slices along an axis. For a matrix's rows that is `x @ x.T`."""
+    """Returns the Gram matrix of the slices along an axis. For rows that is `x @ x.T`."""
     return Value("gram", (x, lift(axis)))
 
 
@@ -57,21 +58,22 @@ def along(x: Value, matrix: Value, axis: int) -> Value:
 
 
 def column_sums(x: Value) -> Value:
+    """Returns the sum of each column of a matrix."""
     return Value("column_sums", (x,))
 
 
 def reordered(x: Value, keys: Value, axis: int) -> Value:
-    """The slices along an axis, by falling keys."""
+    """Returns `x` with its slices along an axis sorted by their keys, largest first."""
     return Value("reordered", (x, keys, lift(axis)))
 
 
 def eigenvectors(x: Value) -> Value:
-    """A symmetric matrix's, as columns by falling eigenvalue."""
+    """Returns a symmetric matrix's eigenvectors as columns, largest eigenvalue first."""
     return Value("eigenvectors", (x,))
 
 
 def orthonormal(x: Value) -> Value:
-    """The Q of a QR decomposition."""
+    """Returns the Q of a QR decomposition."""
     return Value("orthonormal", (x,))
 
 
@@ -80,10 +82,16 @@ def rough(x: Value) -> Value:
     return Value("rough", (x,))
 
 
+def _axes(x: Any) -> int:
+    """Returns an array's number of axes, or 0 for a plain number."""
+    return getattr(x, "ndim", 0)
+
+
 class Batched:
     """Runs those operations on NumPy's or PyTorch's arrays, whose first axis is a batch.
 
-    A number is the same for the whole batch, and an array of one axis has a number for each.
+    A plain number applies to the whole batch, and an array of one axis has a number for each
+    member. `like` has the shape of the batch's parameters.
     """
 
     def __init__(self, library: Any, element_wise: Callable[..., Any], like: Any) -> None:
@@ -93,25 +101,26 @@ class Batched:
         if op in MATRIX_OPS:
             return getattr(self, op)(*args)
         if op in REDUCTIONS:
-            (x,) = args
-            if getattr(x, "ndim", 0) < 2:
-                x = self("add", x, self.library.zeros_like(self._like))
-            flat = x.reshape(len(x), -1)
-            return self.library.amax(abs(flat), 1) if is_largest(op) else flat.sum(1)
-        axes = max(getattr(arg, "ndim", 0) for arg in args)
-        aligned = (
-            arg.reshape(-1, *[1] * (axes - 1)) if getattr(arg, "ndim", 0) == 1 else arg
-            for arg in args
-        )
+            return self._reduce(op, *args)
+        # An array with one number for each member must broadcast along the first axis.
+        axes = max(map(_axes, args))
+        aligned = (arg.reshape(-1, *[1] * (axes - 1)) if _axes(arg) == 1 else arg for arg in args)
         return self._element_wise(op, *aligned)
 
+    def _reduce(self, op: str, x: Any) -> Any:
+        if _axes(x) < 2:
+            # A number stands for a whole tensor of it, so `total(1)` counts the elements.
+            x = self("add", x, self.library.zeros_like(self._like))
+        flat = x.reshape(len(x), -1)
+        return self.library.amax(abs(flat), 1) if is_largest(op) else flat.sum(1)
+
     def matmul(self, a: Any, b: Any) -> Any:
-        """State that has not been assigned yet is still a number."""
-        is_matrix = min(getattr(a, "ndim", 0), getattr(b, "ndim", 0)) > 1
+        # State that has not been assigned yet is still a number.
+        is_matrix = min(_axes(a), _axes(b)) > 1
         return a @ b if is_matrix else self("multiply", a, b)
 
     def transpose(self, x: Any) -> Any:
-        return x.mT if getattr(x, "ndim", 0) > 2 else x
+        return x.mT if _axes(x) > 2 else x
 
     def reshape(self, x: Any, *shape: float) -> Any:
         return x.reshape(len(x), *map(int, shape))
@@ -122,11 +131,11 @@ class Batched:
         return rows @ rows.mT
 
     def along(self, x: Any, matrix: Any, axis: float) -> Any:
-        if min(getattr(x, "ndim", 0), getattr(matrix, "ndim", 0)) < 2:
+        if min(_axes(x), _axes(matrix)) < 2:
             return self("multiply", x, matrix)
         if x.ndim == 3:
             return x @ matrix if axis else matrix.mT @ x
-        # The axes come round in a circle, so taking them all in turn copies nothing.
+        # The axes are rotated and not swapped, so multiplying each in turn needs no copy.
         places = list(range(1, x.ndim))
         turned = self.library.moveaxis(x, places[int(axis) :] + places[: int(axis)], places)
         product = turned.reshape(*turned.shape[:2], -1).mT @ matrix
@@ -155,5 +164,5 @@ class Batched:
         return x
 
     def _finite(self, x: Any) -> Any:
-        """A run that has blown up must not fail its batch. Its gradient still shows the break."""
+        """Zeroes NaN and infinity, so that one diverged run cannot fail its whole batch."""
         return self.library.nan_to_num(x, nan=0.0, posinf=0.0, neginf=0.0)

@@ -1,4 +1,4 @@
-"""Runs a step's arithmetic: as one kernel, on the CPU or in Triton."""
+"""Runs a step's arithmetic as one kernel, on the CPU or in Triton."""
 
 import ctypes
 import hashlib
@@ -23,21 +23,25 @@ HALVES = (torch.float16, torch.bfloat16)
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the type of the state for a parameter of this type."""
     return torch.float32 if dtype in HALVES else dtype
 
 
 def counter(value: Any) -> Tensor:
-    """One number for a whole tensor. It stays on the CPU, so reading it waits for no device."""
+    """Returns a number as a tensor on the CPU, where reading it waits for no device."""
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 
 def filled_like(param: Tensor, start: float) -> Tensor:
+    """Returns a new state tensor for the parameter, with every real number at `start`."""
     value = complex(start, start) if param.is_complex() else start
     return torch.full_like(param, value, dtype=state_dtype(param.dtype))
 
 
 @dataclass(frozen=True)
 class Job:
+    """An element-wise program, and the tensors that a back end is to run it on."""
+
     element: Program
     # Numbers or, on a device, tensors that hold one.
     coefficients: dict[str, Any]
@@ -46,7 +50,7 @@ class Job:
     columns: list[list[Tensor]]
     # Further inputs, each with a number for each parameter.
     totals: dict[str, Any] = field(default_factory=dict)
-    # The outputs are not stored but reduced, and given back in that form.
+    # If true, nothing is stored. Each output is reduced to one number for each parameter.
     reduces: bool = False
 
     @property
@@ -55,7 +59,7 @@ class Job:
         return self.element, precision, self.names, tuple(self.coefficients)
 
     def table(self) -> list[list[int]]:
-        """The lengths, and then the addresses for each name."""
+        """Returns a row of the tensors' lengths, and then a row of addresses for each column."""
         addresses = [list(map(Tensor.data_ptr, column)) for column in self.columns]
         return [list(map(Tensor.numel, self.columns[0])), *addresses]
 
@@ -65,7 +69,10 @@ _ELEMENTS_FOR_A_THREAD = 2**16
 
 @cache
 def _torch_openmp() -> Any:
-    """torch's own threads spin after each operation, so a second pool would fight them."""
+    """Returns the call that runs a function on torch's OpenMP threads, if there is one.
+
+    Those threads spin after each operation, so a second pool would compete with them.
+    """
     run = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if run:
         run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -73,6 +80,7 @@ def _torch_openmp() -> Any:
 
 
 def run_on_cpu(job: Job) -> dict[str, Any]:
+    """Runs the job in a compiled kernel, whose threads take chunks of the tensors in turn."""
     table = np.array(job.table(), np.int64)
     chunk_ends = np.append(0, np.cumsum(-(-table[0] // CHUNK)))
     partials = np.zeros((chunk_ends[-1] + 1, len(job.element.outputs))) if job.reduces else None
@@ -108,6 +116,7 @@ def run_on_cpu(job: Job) -> dict[str, Any]:
 
 @cache
 def kernel_for(*key: Any) -> Any:
+    """Returns the Triton kernel for a job's `kernel_key`."""
     import triton
 
     source = triton_source(*key)
@@ -126,11 +135,15 @@ def _upload(array: np.ndarray[Any, Any], device: torch.device) -> torch.Tensor:
 
 @lru_cache(maxsize=64)
 def _owners(blocks: tuple[int, ...], device: torch.device, stream: object) -> torch.Tensor:
-    """Kept for each stream, since only the stream that uploads it is sure to see it whole."""
+    """Returns which tensor each block belongs to.
+
+    It is cached for each stream, since only the stream that uploads it is sure to see it whole.
+    """
     return _upload(np.repeat(np.arange(len(blocks), dtype=np.int32), blocks), device)
 
 
 def run_in_triton(job: Job) -> dict[str, Any]:
+    """Runs a job that has no reductions as one Triton launch over all of its tensors."""
     param, table = job.columns[0][0], np.array(job.table(), np.int64)
     blocks = -(-table[0] // BLOCK)
     if not blocks.any():

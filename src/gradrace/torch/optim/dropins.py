@@ -14,7 +14,7 @@ from gradrace.torch.optim.optimizer import FusedOptimizer, Group, RuleChoice
 
 
 def _picked(group: Group, *same: str, **renamed: str) -> dict[str, Any]:
-    """The rule's settings from the group's keys."""
+    """Returns the rule's settings from a group, under the `same` names or `renamed`."""
     keys = {key: key for key in (*same, "weight_decay")} | renamed
     return {setting: group[key] for setting, key in keys.items()}
 

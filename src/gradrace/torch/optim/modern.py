@@ -12,7 +12,7 @@ from gradrace.torch.optim.optimizer import FusedOptimizer, Group, ReportsElsewhe
 
 
 class _Checked(FusedOptimizer):
-    """Its rule checks each group's settings as the group is added."""
+    """An optimizer whose rule checks each group's settings as the group is added."""
 
     state_keys: ClassVar = {"m": "exp_avg", "v": "exp_avg_sq", "momentum": "momentum_buffer"}
     takes_sparse_gradients = False
@@ -20,6 +20,7 @@ class _Checked(FusedOptimizer):
     foreign_key: ClassVar[str | None] = None
 
     def _begin(self, params: ParamsT, arguments: dict[str, Any]) -> None:
+        """Makes the defaults from a constructor's `locals()`."""
         left_out = "self", "params", "__class__"
         super().__init__(params, {k: v for k, v in arguments.items() if k not in left_out})
 
@@ -44,7 +45,7 @@ class _Checked(FusedOptimizer):
 
 
 def _picked(group: Group, *same: str, **renamed: str) -> dict[str, Any]:
-    """The rule's settings from the group's keys. None becomes 0, which stands for the default."""
+    """Returns the rule's settings from a group. None becomes 0, which stands for the default."""
     keys = {key: key for key in (*same, "eps", "weight_decay")} | renamed
     beta1, beta2 = group["betas"]
     settings = {name: 0.0 if group[key] is None else group[key] for name, key in keys.items()}
@@ -178,7 +179,7 @@ class Prodigy(_Checked):
         self._share(next(moved, {}))
 
     def _share(self, source: Group) -> None:
-        """All groups have one estimate, those that rest or join later too."""
+        """Copies the estimate of the distance to all groups, even those that took no step."""
         for group in self.param_groups:
             group.update({key: source[key] for key in modern.Prodigy.carry if key in source})
 

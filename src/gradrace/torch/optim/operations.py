@@ -5,7 +5,7 @@ Each operation covers all tensors at once, as in `torch.optim`'s foreach mode.
 
 import math
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ _FOREACH = {
 
 
 def operate(op: str, *args: Any) -> Any:
-    """On numbers and single tensors."""
+    """Applies one traced operation to numbers and single tensors."""
     if (like := next((arg for arg in args[::-1] if isinstance(arg, Tensor)), None)) is None:
         with np.errstate(all="ignore"):
             return NUMPY_OPS[op](*args).item()
@@ -58,7 +58,7 @@ def operate(op: str, *args: Any) -> Any:
 
 
 def _within(value: Any, dtype: torch.dtype) -> Any:
-    """torch refuses a number that overflows the tensor's type."""
+    """Turns a number that overflows float32 into infinity, since torch would refuse it."""
     overflows = isinstance(value, float) and dtype is not torch.float64 and abs(value) > 3.4e38
     return math.copysign(math.inf, value) if overflows else value
 
@@ -80,56 +80,68 @@ class _Term(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _for_lists(program: Program, lists: tuple[str, ...], numbers: tuple[str, ...]) -> Program:
-    """The same in fewer operations, each of which has a list of tensors first."""
+    """Returns the same arithmetic in fewer operations, each with a list of tensors first.
 
-    def rewritten(op: str, *terms: _Term) -> _Term:
-        first, last, is_list = terms[0], terms[-1], any(term.is_list for term in terms)
-        if all(term.value is None for term in terms):
-            return _Term(Value(op, tuple(term.whole for term in terms)), None)
-        if op == "multiply" and is_list:
-            scales = [term.scale for term in terms if term.scale is not None]
-            values = [term.value for term in sorted(terms, key=lambda term: not term.is_list)]
-            return _Term(
-                _product(scales), _product([one for one in values if one is not None]), True
-            )
-        if op == "divide" and first.is_list and first.value is not None:
-            return _Term(first.scale, first.value / last.whole, True)
-        if op in ("add", "subtract") and first.is_list and last.is_list and last.value is not None:
-            scale = lift(1.0) if last.scale is None else last.scale
-            scale, parts = scale if op == "add" else -scale, last.value.args
-            fused = {"multiply": "addcmul", "divide": "addcdiv"}.get(last.value.op)
-            if fused and all(map(has_list, parts)):
-                return _Term(None, Value(fused, (first.whole, *parts, scale)), True)
-            return _Term(None, Value("add_scaled", (first.whole, last.value, scale)), True)
-        if op == "sign" and is_list:
-            # The maximum is above any sign, unless it is NaN.
-            sign, top = (
-                Value("plain_sign", (first.whole,)),
-                Value("maximum", (first.whole, lift(1.0))),
-            )
-            return _Term(None, Value("minimum", (sign, top)), True)
-        if len(terms) == 2 and last.is_list and not first.is_list:
-            if op in ("add", "maximum", "minimum"):
-                return rewritten(op, last, first)
-            if op == "subtract":
-                return rewritten("add", _Term(None, -last.whole, True), first)
-            if op == "divide":
-                return rewritten(
-                    "multiply", _Term(None, Value("reciprocal", (last.whole,)), True), first
-                )
-        return _Term(None, Value(op, tuple(term.whole for term in terms)), is_list)
-
-    def has_list(value: Value) -> bool:
-        return any(each.name in lists for each in in_order([value]))
-
+    That is the form that torch's foreach calls take. `lists` and `numbers` name the inputs that
+    are lists of tensors and plain numbers.
+    """
     inputs = {
         name: _Term(variable(name), None)
         if name in numbers
         else _Term(None, variable(name), name in lists)
         for name in program.inputs
     }
-    terms = program.run(inputs, rewritten, lambda number: _Term(lift(number), None))
+    terms = program.run(inputs, partial(_rewritten, lists), lambda one: _Term(lift(one), None))
     return Program.record({name: term.whole for name, term in terms.items()})
+
+
+def _rewritten(lists: tuple[str, ...], op: str, *terms: _Term) -> _Term:
+    """Returns one operation's result, in the form that takes the fewest foreach calls."""
+    first, last, is_list = terms[0], terms[-1], any(term.is_list for term in terms)
+    if all(term.value is None for term in terms):
+        return _Term(Value(op, tuple(term.whole for term in terms)), None)
+    if op == "multiply" and is_list:
+        return _scaled_product(terms)
+    if op == "divide" and first.is_list and first.value is not None:
+        return _Term(first.scale, first.value / last.whole, True)
+    if op in ("add", "subtract") and first.is_list and last.is_list:
+        return _scaled_sum(lists, op, first, last)
+    if op == "sign" and is_list:
+        # torch's sign hides NaN. This maximum is above any sign unless it is NaN, which it keeps.
+        sign = Value("plain_sign", (first.whole,))
+        ceiling = Value("maximum", (first.whole, lift(1.0)))
+        return _Term(None, Value("minimum", (sign, ceiling)), True)
+    if len(terms) == 2 and last.is_list and not first.is_list:
+        # The operands change places, so that the list comes first.
+        if op in ("add", "maximum", "minimum"):
+            return _rewritten(lists, op, last, first)
+        if op == "subtract":
+            return _rewritten(lists, "add", _Term(None, -last.whole, True), first)
+        if op == "divide":
+            return _scaled_product([_Term(None, Value("reciprocal", (last.whole,)), True), first])
+    return _Term(None, Value(op, tuple(term.whole for term in terms)), is_list)
+
+
+def _scaled_product(terms: Sequence[_Term]) -> _Term:
+    """Multiplies the numbers apart from the tensors, and puts a list first."""
+    scales = [term.scale for term in terms if term.scale is not None]
+    lists_first = sorted(terms, key=lambda term: not term.is_list)
+    values = [term.value for term in lists_first if term.value is not None]
+    return _Term(_product(scales), _product(values), True)
+
+
+def _scaled_sum(lists: tuple[str, ...], op: str, first: _Term, last: _Term) -> _Term:
+    """Adds or subtracts two lists in one call, which takes the second's scale along.
+
+    If the second is a product or a quotient of two lists, the same call computes that too.
+    """
+    assert last.value is not None
+    scale = lift(1.0) if last.scale is None else last.scale
+    scale = scale if op == "add" else -scale
+    fused, parts = {"multiply": "addcmul", "divide": "addcdiv"}.get(last.value.op), last.value.args
+    if fused and all(any(each.name in lists for each in in_order([part])) for part in parts):
+        return _Term(None, Value(fused, (first.whole, *parts, scale)), True)
+    return _Term(None, Value("add_scaled", (first.whole, last.value, scale)), True)
 
 
 def _product(factors: list[Value]) -> Value | None:
@@ -137,13 +149,14 @@ def _product(factors: list[Value]) -> Value | None:
 
 
 def _for_each(value: Any, count: int) -> list[Any]:
-    """A tensor with one axis has a number for each of the others."""
+    """Returns an argument for each of `count` tensors. A vector holds a number for each."""
     if isinstance(value, list):
         return value
     return list(value.unbind()) if isinstance(value, Tensor) and value.ndim else [value] * count
 
 
 def _on_lists(op: str, args: list[Any], in_place: bool) -> list[Tensor]:
+    """Applies one operation to lists of tensors, as one foreach call where torch has one."""
     count = len(next(arg for arg in args if isinstance(arg, list)))
     if op not in _FOREACH or not isinstance(args[0], list):
         return list(map(partial(operate, op), *(_for_each(arg, count) for arg in args)))
@@ -163,7 +176,7 @@ def _on_lists(op: str, args: list[Any], in_place: bool) -> list[Tensor]:
 def _evaluated(
     program: Program, inputs: dict[str, Any], writable: Collection[str]
 ) -> dict[str, Any]:
-    """A list is overwritten once nothing else needs it, if it is a temporary or `writable`."""
+    """Runs the program. A temporary or `writable` list is overwritten at its last use."""
     values: list[Any] = []
     for (op, places, text), spent in zip(program.instructions, program.spent_after, strict=True):
         args = [values[place] for place in places]
@@ -181,17 +194,18 @@ def _evaluated(
 
 
 def _as_type_of(tensors: list[Tensor], like: list[Tensor]) -> list[Tensor]:
-    torch._foreach_copy_(copies := list(torch._foreach_abs(like)), tensors)
+    """Returns copies in the type of `like`."""
+    # There is no foreach cast or allocation, so `abs` serves to make the new tensors in one call.
+    copies = list(torch._foreach_abs(like))
+    torch._foreach_copy_(copies, tensors)
     return copies
 
 
 def weights_of(params: list[Tensor], masters: list[Tensor]) -> list[Tensor]:
-    """Each master weight, unless its half-precision parameter has been overwritten."""
-    rounded, weights = (
-        _as_type_of(_as_type_of(masters, params), masters),
-        _as_type_of(params, masters),
-    )
-    # 0 where they are equal, and else 1.
+    """Returns each float32 master weight, or the parameter's value where that was overwritten."""
+    rounded = _as_type_of(_as_type_of(masters, params), masters)
+    weights = _as_type_of(params, masters)
+    # There is no foreach `where`, so a mask does its work. It is 0 where they are equal, else 1.
     changed = torch._foreach_sign(torch._foreach_abs(torch._foreach_sub(rounded, weights)))
     torch._foreach_sub_(rounded, masters)
     torch._foreach_addcmul_(weights, rounded, torch._foreach_sub(changed, 1))
@@ -200,7 +214,10 @@ def weights_of(params: list[Tensor], masters: list[Tensor]) -> list[Tensor]:
 
 @lru_cache(maxsize=256)
 def _as_norms(program: Program) -> tuple[Program, dict[str, float]]:
-    """There is no multi-tensor sum, but there are norms. Gives their order, where one will do."""
+    """Rewrites reductions as norms where it can, since torch has a foreach norm but no sum.
+
+    Returns the program, and the order of the norm for each output that has become one.
+    """
     values, orders = program.replayed(), {}
     for name, value in values.items():
         is_square = value.op == "multiply" and value.args[0] is value.args[1]
@@ -212,6 +229,7 @@ def _as_norms(program: Program) -> tuple[Program, dict[str, float]]:
 
 
 def _reduced(values: list[Tensor], order: float | None) -> Tensor:
+    """Returns a number for each tensor: a norm, squared if its order is 2, or else the sum."""
     if order is None:
         above, below = torch._foreach_clamp_min(values, 0), torch._foreach_clamp_max(values, 0)
         return _reduced(list(above), 1) - _reduced(list(below), 1)
@@ -221,6 +239,7 @@ def _reduced(values: list[Tensor], order: float | None) -> Tensor:
 
 
 def run_as_tensor_operations(job: Job) -> dict[str, Any]:
+    """Runs the job, and returns its reductions if it is one that reduces."""
     tensors = dict(zip(job.names, job.columns, strict=True))
     params, masters, inputs = tensors["param"], tensors.get(MASTER), dict[str, Any](tensors)
     if masters:
@@ -236,6 +255,7 @@ def run_as_tensor_operations(job: Job) -> dict[str, Any]:
     others = {id(inputs[name]): name for name in results.keys() & inputs.keys()}
     for name, result in results.items():
         if not isinstance(result, list):
+            # A result that is one number is spread over tensors of the right shapes.
             results[name] = _on_lists(
                 "add", [list(torch._foreach_mul(inputs["grad"], 0)), result], True
             )
