@@ -1,232 +1,272 @@
-"""Verdicts on a formula or a Python function."""
+"""Verdicts on the runs of a formula or a Python function.
+
+A survey follows the way down from where each run ended, and proves what lies at its end. This
+module turns what the survey found into verdicts.
+"""
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, singledispatch
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import listed, number
-from gradrace.diagnosis.convexity import is_convex
+from gradrace.diagnosis.formula_survey import FormulaSurvey
 from gradrace.diagnosis.proofs import Kind
-from gradrace.diagnosis.survey import (
-    MOST_VARIABLES,
-    NEAR,
-    Survey,
-    WayDown,
-    critical_points,
-    visited_points,
-)
+from gradrace.diagnosis.python_survey import PythonSurvey
+from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Survey, WayDown
 from gradrace.diagnosis.verdict import Basin, Diagnosis, Minimum, Verdict, bouncing
-from gradrace.facts.fact import paragraph
+from gradrace.facts import verdicts as reasons
+from gradrace.facts.fact import Fact
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.function import Function
+from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.records import Record, losses_at
 
+# Of the runs that overflowed, so many are checked for a fall without limit.
 _MOST_SUSPECTS = 8
-_FEWEST_AT_ONCE = 4
+# A long formula's time goes into Python's calls, which so many points share at no cost.
+_SMALLEST_FORMULA_BATCH = 4
+# A reason gives the coordinates of a point that has no more variables than this.
 _MOST_VARIABLES_NAMED = 4
-_MOST_BATCHES, _SMALLEST_BATCH = 16, 100
-# A run that has not arrived belongs to a minimum once this share of the way down is left.
-_LEFT = 0.1
-_RESTING_PLACES = {Kind.SADDLE: "a saddle", Kind.MAXIMUM: "a maximum", Kind.SHELF: "a flat point"}
+# Basins need a verdict on every run. They are left out unless that takes few, cheap batches.
+_MOST_BATCHES_FOR_BASINS, _SMALLEST_BATCH_FOR_BASINS = 16, 100
+# A run that has not arrived belongs to a basin once only this share of the way down is left.
+_LEFT_IN_A_BASIN = 0.1
+# A distance below this is reported as rounding.
+_ROUNDING = 1e-50
+# Beyond these multiples of the start's size and loss, there is no room left to look ahead.
+_FARTHEST_POINT, _LARGEST_LOSS = 1e8, 1e100
+# The critical points that are no minimum.
+_RESTING_PLACES = {
+    Kind.SADDLE: reasons.Saddle(),
+    Kind.MAXIMUM: reasons.Maximum(),
+    Kind.SHELF: reasons.FlatPoint(),
+}
+
+
+@singledispatch
+def _survey_of(function: Function, near: float) -> Survey:
+    """Returns the survey that suits this kind of function."""
+    raise NotImplementedError(type(function))
+
+
+_survey_of.register(FormulaProblem, FormulaSurvey)
+_survey_of.register(PythonFunction, PythonSurvey)
 
 
 class FunctionDiagnosis(Diagnosis):
+    """Judges runs on a function. `near` is the relative distance that counts as having arrived."""
+
     def __init__(self, function: Function, runs: Sequence[Record], near: float = NEAR) -> None:
         super().__init__(function, runs)
-        self.function, self.survey = function, Survey(function, near)
-        # A long formula's time goes into Python's calls, which a few points share at no cost.
-        self.batch = max(self.survey.batch, 1 if function.in_python else _FEWEST_AT_ONCE)
+        self.function, self.survey = function, _survey_of(function, near)
+        self.batch = max(self.survey.batch, 1 if function.in_python else _SMALLEST_FORMULA_BATCH)
 
     @np.errstate(all="ignore")
     def judge(self, runs: Sequence[Record]) -> list[Verdict]:
-        verdicts = {run: self._of_broken(run) for run in runs if run.diverged}
-        verdicts |= {run: v for run in runs if not run.diverged and (v := self.grown(run))}
+        verdicts = {run: self._of_diverged(run) for run in runs if self.has_diverged(run)}
         sound = [run for run in runs if run not in verdicts]
-        if (size := len(self.function.start)) > MOST_VARIABLES:
-            reason = f"Checks stop at {MOST_VARIABLES} variables, and this has {size:,}."
-            verdicts |= {run: self._falling(run) or Verdict("undecided", reason) for run in sound}
+        if self.function.size > MOST_VARIABLES:
+            verdicts |= {run: self._of_unchecked(run) for run in sound}
         elif sound:
-            ends = np.column_stack([run.position for run in sound])
-            ways = dict(zip(sound, self.survey.ways_down(ends), strict=True))
-            verdicts |= {run: v for run in sound if (v := self._of_settled(run, ways[run]))}
-            moving = [run for run in sound if run not in verdicts]
-            bounces = self._bouncing(moving, [ways[run] for run in moving])
-            for run, does_bounce in zip(moving, bounces, strict=True):
-                verdicts[run] = self._of_moving(run, ways[run], does_bounce)
+            verdicts |= self._by_ways_down(sound)
         return [verdicts[run] for run in runs]
 
     @cached_property
     def unbounded(self) -> bool:
-        """Some run falls without limit, or the best finds no minimum and the function does."""
-        ends = {run: run.loss for run in self.runs if not run.diverged}
-        best = sorted(ends, key=ends.__getitem__)[:1]
-        broken = [run for run in self.runs if not math.isfinite(run.loss)]
-        depths = dict(zip(broken, self._last_losses(broken), strict=True))
-        suspects = sorted(broken, key=depths.__getitem__)[:_MOST_SUSPECTS]
+        """Whether some run falls without limit, or none finds a minimum and the function does."""
+        sound = [run for run in self.runs if not run.diverged]
+        best = sorted(sound, key=lambda run: run.loss)[:1]
+        overflowed = [run for run in self.runs if not math.isfinite(run.loss)]
+        last_loss = dict(zip(overflowed, self._last_losses(overflowed), strict=True))
+        suspects = sorted(overflowed, key=lambda run: last_loss[run])[:_MOST_SUSPECTS]
         verdicts = self.verdicts(best + suspects)
         if any(verdict.name == "unbounded" for verdict in verdicts):
             return True
+        if any(verdict.minimum for verdict in verdicts):
+            return False
         with np.errstate(all="ignore"):
-            return not any(v.minimum for v in verdicts) and self.survey.falls_somewhere()
+            return self.survey.falls_somewhere()
 
+    @np.errstate(all="ignore")
     def facts(self, shown: Sequence[Record]) -> dict[str, Any]:
-        if not isinstance(self.function, FormulaProblem):
-            return {"unbounded": self.unbounded}
-        with np.errstate(all="ignore"):
-            visited = visited_points(self.function, shown)
-            minima = [verdict.minimum for verdict in self.verdicts(shown) if verdict.minimum]
-            return {
-                "unbounded": self.unbounded,
-                "convex": is_convex(self.function, visited),
-                "critical_points": critical_points(self.survey, visited, minima),
-            }
+        minima = [verdict.minimum for verdict in self.verdicts(shown) if verdict.minimum]
+        return {"unbounded": self.unbounded, **self.survey.landscape(shown, minima)}
 
     def basins(self) -> list[Basin]:
-        """No basins are given where judging every run would be slow."""
-        runs = self.runs
-        if self.batch < _SMALLEST_BATCH or len(runs) > _MOST_BATCHES * self.batch or self.unbounded:
+        is_cheap = self.batch >= _SMALLEST_BATCH_FOR_BASINS
+        is_few = len(self.runs) <= _MOST_BATCHES_FOR_BASINS * self.batch
+        if not (is_cheap and is_few) or self.unbounded:
             return []
-        function, found = self.function, list[Basin]()
-        for run, verdict in zip(runs, self.verdicts(runs), strict=True):
-            if not (minimum := verdict.minimum):
-                continue
-            descent = abs(function.start_loss - minimum.value)
-            if verdict.name == "minimum" or (verdict.gap or 0) <= _LEFT * descent:
-                if not (basin := self._holding(found, minimum)):
-                    found.append(basin := Basin(minimum))
+        basins: list[Basin] = []
+        for run, verdict in zip(self.runs, self.verdicts(self.runs), strict=True):
+            if minimum := self._minimum_nearly_reached(verdict):
+                basin = self._basin_of(minimum, basins)
+                if basin is None:
+                    basin = Basin(minimum)
+                    basins.append(basin)
                 basin.runs.add(run)
-        if len(found) > 1:
-            with np.errstate(all="ignore"):
-                below = self.survey.ways_down(function.start[:, None])[0]
-            if home := self._holding(found, Minimum(below.goal, below.value, below.isolated)):
-                home.home = True
-        return sorted(found, key=lambda basin: (not basin.home, basin.minimum.value))
+        if len(basins) > 1:
+            self._mark_home(basins)
+        return sorted(basins, key=lambda basin: (not basin.home, basin.minimum.value))
 
-    def _holding(self, found: list[Basin], minimum: Minimum) -> Basin | None:
-        near = self.survey.tolerances(minimum.at[:, None])[:, 0]
-        for basin in found:
+    def _minimum_nearly_reached(self, verdict: Verdict) -> Minimum | None:
+        """Returns the verdict's minimum, unless much of the way down to it is still left."""
+        if not verdict.minimum or verdict.name == "minimum":
+            return verdict.minimum
+        descent = abs(self.function.start_loss - verdict.minimum.value)
+        return verdict.minimum if (verdict.gap or 0) <= _LEFT_IN_A_BASIN * descent else None
+
+    def _basin_of(self, minimum: Minimum, basins: list[Basin]) -> Basin | None:
+        """Returns the basin that has this minimum, if one does."""
+        tolerances = self.survey.tolerances(minimum.at[:, None])[:, 0]
+        for basin in basins:
             # A square or a convex quadratic has one lowest level, however far it stretches.
-            floor = not (basin.minimum.isolated or minimum.isolated)
-            if floor or (np.abs(basin.minimum.at - minimum.at) <= 2 * near).all():
+            on_one_floor = not (basin.minimum.isolated or minimum.isolated)
+            if on_one_floor or (np.abs(basin.minimum.at - minimum.at) <= 2 * tolerances).all():
                 return basin
         return None
 
-    def blow_up(self, run: Record) -> str:
-        said = super().blow_up(run)
-        return said if math.isfinite(run.loss) else paragraph([said, *self.function.failures()])
+    @np.errstate(all="ignore")
+    def _mark_home(self, basins: list[Basin]) -> None:
+        """Marks the basin that small steps from the start lead to."""
+        (way,) = self.survey.ways_down(self.function.start[:, None])
+        if home := self._basin_of(Minimum(way.goal, way.value, way.isolated), basins):
+            home.home = True
 
     def _last_losses(self, runs: Sequence[Record]) -> list[float]:
-        """The last loss that was a number, of those recorded before each run broke."""
-        wanted = [(run, range(len(run.marks))[-3:]) for run in runs]
-        curves = (curve[~np.isnan(curve)] for curve in losses_at(self.function, wanted))
+        """Returns the last recorded loss of each run that is not NaN."""
+        last_marks = [(run, range(len(run.marks))[-3:]) for run in runs]
+        curves = (curve[~np.isnan(curve)] for curve in losses_at(self.function, last_marks))
         return [float(curve[-1]) if len(curve) else math.inf for curve in curves]
 
-    def _of_broken(self, run: Record) -> Verdict:
-        overflowed = not math.isfinite(run.loss)
-        fell = overflowed and self._last_losses([run])[0] < self.function.start_loss
-        return (fell and self._falling(run)) or Verdict("diverged", self.blow_up(run))
+    def _of_diverged(self, run: Record) -> Verdict:
+        """Returns "diverged", or "unbounded" if the run overflowed on its way down."""
+        if math.isfinite(run.loss):
+            return Verdict("diverged", self.blow_up(run))
+        was_falling = self._last_losses([run])[0] < self.function.start_loss
+        if was_falling and (unbounded := self._if_unbounded(run)):
+            return unbounded
+        return Verdict("diverged", self.blow_up(run), *self.function.failures())
 
-    def _falling(self, run: Record, goal: Array | None = None) -> Verdict | None:
-        """`goal` is a point further down, from which the way on may be plainer."""
+    def _of_unchecked(self, run: Record) -> Verdict:
+        """Returns the verdict where the function has too many variables for a proof."""
+        too_many = reasons.TooManyVariables(limit=MOST_VARIABLES, variables=self.function.size)
+        return self._if_unbounded(run) or Verdict("undecided", too_many)
+
+    def _if_unbounded(self, run: Record, goal: Array | None = None) -> Verdict | None:
+        """Returns "unbounded" if the function falls without limit ahead of the run.
+
+        `goal` is a point further down, from which the fall may be easier to see.
+        """
+        points, losses = self._last_points(run)
+        if not len(losses) or run.loss > self.function.start_loss:
+            return None
+        point, earlier = points[:, -1], points[:, -4:][:, 0]
+        # A run that broke at a pole has left the domain.
+        falls = self.survey.falls_from(point, point - earlier, into_poles=not run.diverged)
+        if not falls and goal is not None:
+            falls = self.survey.falls_from(goal, goal - point)
+        if not falls:
+            return None
+        reached = run.loss if math.isfinite(run.loss) else losses[-1]
+        return Verdict("unbounded", reasons.FallsWithoutLimit(loss=reached))
+
+    def _last_points(self, run: Record) -> tuple[Array, Array]:
+        """Returns the run's last few points that are well short of overflow, and their losses."""
         function = self.function
         path = run.path if run.path is not None else np.column_stack([function.start, run.position])
-        # Near overflow there is no room left to look ahead.
-        path = path[:, np.abs(path).max(axis=0) <= 1e8 * function.reach][:, -8:]
-        losses = function.evaluate(path)
-        usable = np.flatnonzero(np.abs(losses) < 1e100 * (abs(function.start_loss) or 1))
-        if not len(usable) or run.loss > function.start_loss:
-            return None
-        point, before = path[:, usable[-1]], path[:, usable[-4:][0]]
-        # A run that broke at a pole has left the domain.
-        falls = self.survey.falls_from(point, point - before, into_poles=not run.diverged)
-        if not (falls or (goal is not None and self.survey.falls_from(goal, goal - point))):
-            return None
-        reached = number(run.loss if math.isfinite(run.loss) else losses[usable[-1]], 4)
-        return Verdict("unbounded", f"It got to {reached}, and f goes on down without limit.")
+        points = path[:, np.abs(path).max(axis=0) <= _FARTHEST_POINT * function.reach][:, -8:]
+        losses = function.evaluate(points)
+        usable = np.abs(losses) < _LARGEST_LOSS * (abs(function.start_loss) or 1)
+        return points[:, usable], losses[usable]
 
-    def _of_settled(self, run: Record, way: WayDown) -> Verdict | None:
+    def _by_ways_down(self, runs: Sequence[Record]) -> dict[Record, Verdict]:
+        """Judges runs that did not diverge, by what lies below the points where they ended."""
+        ends = np.column_stack([run.position for run in runs])
+        ways = dict(zip(runs, self.survey.ways_down(ends), strict=True))
+        verdicts = {}
+        for run, way in ways.items():
+            if verdict := self._if_final(run, way):
+                verdicts[run] = verdict
+        moving = [run for run in runs if run not in verdicts]
+        bounces = self._bouncing(moving, [ways[run] for run in moving])
+        for run, does_bounce in zip(moving, bounces, strict=True):
+            verdicts[run] = self._of_moving(run, ways[run], does_bounce)
+        return verdicts
+
+    def _if_final(self, run: Record, way: WayDown) -> Verdict | None:
+        """Returns a verdict that more steps would not change, if the run has earned one."""
         if way.arrived:
-            within = number(way.distance, 2) if way.distance > 1e-50 else "rounding"
-            reason = f"It is within {within} of {self._minimum_text(way)}."
-            return Verdict("minimum", reason, way.gap, _minimum(way))
-        if not _minimum(way) and (off := self.function.jac_error(run.position)):
-            reason = f"jac differs by {number(off, 2)} from the slope that the values show."
-            return Verdict("undecided", f"{reason} Check it.")
+            place = self._minimum_below(way)
+            reason: Fact = reasons.AtMinimum(minimum=place)
+            if way.distance > _ROUNDING:
+                reason = reasons.NearMinimum(distance=way.distance, minimum=place)
+            return Verdict("minimum", reason, gap=way.gap, minimum=way.minimum)
+        if not way.minimum and (error := self.function.jac_error(run.position)):
+            return Verdict("undecided", reasons.WrongJac(error=error))
         if way.resting in _RESTING_PLACES:
-            return Verdict(
-                "saddle",
-                f"It rests on {_RESTING_PLACES[way.resting]}{self._place(run.position)}, where "
-                f"f = {number(run.loss)}. Some direction still leads down.",
-            )
-        return self._falling(run, way.goal) if way.kind == Kind.UNKNOWN else None
+            place = self._located(_RESTING_PLACES[way.resting], run.position)
+            return Verdict("saddle", reasons.RestsAboveMinimum(place=place, value=run.loss))
+        return self._if_unbounded(run, way.goal) if way.kind == Kind.UNKNOWN else None
 
     def _bouncing(self, runs: Sequence[Record], ways: Sequence[WayDown]) -> list[bool]:
+        """Returns whether each run bounces around the goal of its way down."""
+
         def gaps(points: Array, owners: Array) -> Array:
             goals = np.column_stack([ways[owner].goal for owner in owners])
-            return self.survey.gaps(points, goals, np.array([ways[o].value for o in owners]))
+            values = np.array([ways[owner].value for owner in owners])
+            return self.survey.gaps(points, goals, values)
 
         return bouncing(self.problem, runs, [way.value for way in ways], gaps)
 
     def _of_moving(self, run: Record, way: WayDown, bounces: bool) -> Verdict:
-        minimum, distance = _minimum(way), number(way.distance, 2)
-        if minimum and bounces:
-            reason = f"It bounces around {self._minimum_text(way)}, and ended {distance} away."
-            return Verdict("oscillating", reason, way.gap, minimum)
-        if minimum:
-            reason = f"The budget ended {distance} short of {self._minimum_text(way)}."
-            return Verdict("slow", reason, way.gap, minimum)
-        loss, lower = number(run.loss), number(way.value)
+        """Returns the verdict on a run that had not come to rest when its budget ended."""
+        if way.minimum:
+            kind = reasons.BouncesAroundMinimum if bounces else reasons.ShortOfMinimum
+            reason = kind(distance=way.distance, minimum=self._minimum_below(way))
+            name = "oscillating" if bounces else "slow"
+            return Verdict(name, reason, gap=way.gap, minimum=way.minimum)
         if bounces and way.gap > 0:
-            reason = f"It bounces, and ended {number(way.gap, 2)} above ground nearby."
-            return Verdict("oscillating", reason)
+            return Verdict("oscillating", reasons.BouncesAboveGround(gap=way.gap))
         if way.kind in _RESTING_PLACES:
-            place = _RESTING_PLACES[way.kind] + self._place(way.goal)
-            reason = f"It is still {distance} from {place}, which is no minimum."
-            return Verdict("undecided" if way.kind == Kind.SHELF else "slow", reason)
+            place = self._located(_RESTING_PLACES[way.kind], way.goal)
+            name = "undecided" if way.kind == Kind.SHELF else "slow"
+            return Verdict(name, reasons.HeadsForNoMinimum(distance=way.distance, place=place))
         if way.gap > 0 and way.cut_short:
-            return Verdict("slow", f"It ended at {loss}, and the way down goes on to {lower}.")
-        return Verdict("undecided", self._doubt(run, way))
+            return Verdict("slow", reasons.WayGoesOn(loss=run.loss, lower=way.value))
+        return Verdict("undecided", *self._doubts(run, way))
 
-    def _doubt(self, run: Record, way: WayDown) -> str:
-        loss, slope = number(run.loss), np.abs(self.function.gradient(run.position[:, None])).max()
+    def _doubts(self, run: Record, way: WayDown) -> list[Fact]:
+        """Returns why nothing could be proved of the point below the run."""
         if way.kind == Kind.DEGENERATE:
-            return f"The Hessian is singular where f = {number(way.value)}, so it proves nothing."
+            return [reasons.SingularHessian(value=way.value)]
+        slope = np.abs(self.function.gradient(run.position[:, None])).max()
         if slope == 0:
-            return (
-                f"The gradient is 0 at f = {loss}, but that shows no minimum here: the ground is "
-                "flat or kinked, or its slope is lost in rounding."
-            )
-        reason = (
-            f"It ended at {loss} with a slope of {number(slope, 2)}, and no minimum could be "
-            "confirmed further down."
-        )
-        if not self.function.in_python:
-            return reason
-        return f"{reason} Within the tolerance, the values must rise all around beyond rounding."
+            return [reasons.ZeroGradient(loss=run.loss)]
+        unconfirmed = reasons.NoMinimumConfirmed(loss=run.loss, slope=slope)
+        return [unconfirmed, reasons.ValuesMustRise()] if self.function.in_python else [unconfirmed]
 
-    def _minimum_text(self, way: WayDown) -> str:
+    def _minimum_below(self, way: WayDown) -> Fact:
+        """Returns the minimum at the end of a way down, as a reason names it."""
         if way.kind == Kind.FLOOR:
-            return f"a valley floor of minima, where f = {number(way.value)}"
-        on_bound = np.equal(self.function.box or np.nan, way.goal[None]).any(axis=0)
-        bound = list(compress(self.function.variables, np.ravel(on_bound)))
-        edge = f", with {listed(bound)} on {'bounds' if bound[1:] else 'a bound'}" * bool(bound)
-        value = way.value
-        if ((tidy := self.survey.tidy(way.goal)) != way.goal).any():
+            return reasons.ValleyFloor(value=way.value)
+        value, tidy = way.value, self.survey.tidy(way.goal)
+        if (tidy != way.goal).any():
             value = float(np.fmin(self.function.evaluate(tidy[:, None])[0], value))
-        return f"the local minimum f = {number(value)}{self._place(way.goal)}{edge}"
+        place = self._located(reasons.LocalMinimum(value=value), way.goal)
+        if box := self.function.box:
+            is_on_bound = (way.goal == box.low) | (way.goal == box.high)
+            if variables := list(compress(self.function.variables, is_on_bound)):
+                return reasons.OnBounds(place=place, variables=variables)
+        return place
 
-    def _place(self, point: Array) -> str:
+    def _located(self, place: Fact, point: Array) -> Fact:
+        """Returns the place with its coordinates, unless they are too many to read."""
         if len(point) > _MOST_VARIABLES_NAMED:
-            return ""
-        return f" at {listed(self.function.variables, self.survey.tidy(point))}"
-
-
-def _minimum(way: WayDown) -> Minimum | None:
-    if way.kind not in (Kind.MINIMUM, Kind.FLOOR):
-        return None
-    return Minimum(way.goal, way.value, way.isolated)
+            return place
+        coordinates = dict(zip(self.function.variables, self.survey.tidy(point), strict=True))
+        return reasons.Located(place=place, point=coordinates)

@@ -1,8 +1,7 @@
-"""Verdicts on a linear model, against its optimum."""
+"""Verdicts on the runs of a linear model, which are compared with its optimum."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,34 +9,50 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import number
 from gradrace.diagnosis.conditioning import POOR_CONDITION, Conditioning, conditioning
 from gradrace.diagnosis.verdict import Diagnosis, Verdict, bouncing
+from gradrace.facts import verdicts as reasons
+from gradrace.facts.fact import Fact
 from gradrace.problems.linear import LinearProblem
 from gradrace.racing.records import Record
 from gradrace.rules.classic import GD
 from gradrace.solvers.optimum import Optimum, find_optimum
 
+# A run has reached the optimum if its loss is higher by no more than this share.
 WITHIN = 1e-3
-# Advice races on the same problem again.
+# As shares of the loss of a constant model: the gap that is reported as rounding, and the loss
+# that is reported as 0.
+ROUNDING_GAP, EXACT_FIT = 1e-14, 1e-20
+# The multiplications that the losses of one batch of runs may take.
+_EFFORT_FOR_A_BATCH = 2e9
+# Advice races on the same problem again, and need not solve it again.
 _optima: WeakKeyDictionary[LinearProblem, Optimum] = WeakKeyDictionary()
 
 
+def allowed_gap(optimum: float, baseline: float) -> float:
+    """Returns how far above the optimum a loss may lie. `baseline` is a constant model's loss."""
+    # No run could come within a share of an exact fit's loss, which is 0.
+    return WITHIN * max(optimum, 1e-6 * baseline)
+
+
 class LinearDiagnosis(Diagnosis):
+    """Judges runs on a linear model, whose loss is convex and can be solved for."""
+
     leaders_agree = True
 
     def __init__(self, model: LinearProblem, runs: Sequence[Record]) -> None:
         super().__init__(model, runs)
         self.model = model
-        self.batch = int(np.clip(2e9 / model.effort(None), 1, 256))
+        self.batch = int(np.clip(_EFFORT_FOR_A_BATCH / model.effort(None), 1, 256))
 
     @cached_property
     def optimum(self) -> Optimum:
+        """The solver's result. It starts from the best run, if that was on scaled data."""
         if self.model not in _optima:
             sound = [run for run in self.runs if run.loss < self.model.start_loss]
             best = min(sound, key=lambda run: run.loss, default=None)
-            scaled = self.model.task.scale
-            start = self.model.to_standard(best.position) if best and scaled else None
+            is_scaled = self.model.task.scale
+            start = self.model.to_standard(best.position) if best and is_scaled else None
             _optima[self.model] = find_optimum(self.model, start)
         return _optima[self.model]
 
@@ -51,8 +66,8 @@ class LinearDiagnosis(Diagnosis):
             "separable": self.optimum.separable,
             "stable_lr": self.conditioning.stable_lr,
             "condition": self.conditioning.condition,
-            "steep_columns": self.conditioning.steep,
-            "flat_columns": self.conditioning.flat,
+            "steep_columns": list(map(str, self.conditioning.steep)),
+            "flat_columns": list(map(str, self.conditioning.flat)),
         }
 
     def optimum_at(self) -> Array | None:
@@ -66,39 +81,40 @@ class LinearDiagnosis(Diagnosis):
             return self.model.evaluate(points) - best
 
         bounces = bouncing(self.model, short, [best] * len(short), gaps)
-        verdicts.update(zip(short, map(self._of_short, short, bounces), strict=True))
+        for run, does_bounce in zip(short, bounces, strict=True):
+            verdicts[run] = self._of_short(run, does_bounce)
         return [verdicts[run] for run in runs]
 
     def floor(self, run: Record) -> float | None:
-        """The loss alone decides it, which spares the passes that tell slow from oscillating."""
+        # The loss alone decides it, which spares the passes that tell slow from oscillating.
         verdict = self._by_loss(run)
         return verdict.floor_under(run) if verdict else None
 
     def _by_loss(self, run: Record) -> Verdict | None:
+        """Returns the verdict that the run's loss shows, or None if it is short of the optimum."""
         if run.diverged:
-            return Verdict("diverged", self.blow_up(run) + self._instability(run))
-        optimum, loss = self.optimum, number(run.loss, 7)
+            return self._of_diverged(run)
+        optimum, shown = self.optimum, self._shown_optimum
         if optimum.separable:
-            return Verdict(
-                "undecided",
-                f"The classes separate perfectly, so the loss of {loss} can always fall further: "
-                "there is no optimum. Add a penalty, such as --l2 1e-4.",
-            )
-        gap, best = max(run.loss - optimum.loss, 0.0), number(self._shown_optimum, 7)
-        if gap > (allowed := self._allowed_gap):
-            grown = self.grown(run)
-            return grown and replace(grown, reason=grown.reason + self._instability(run))
-        if not optimum.checked or run.loss < optimum.loss - allowed:
-            reason = f"Its loss {loss} is near the lowest found, {best}, which is not confirmed."
-            return Verdict("undecided", reason)
-        within = number(gap, 2) if gap > 1e-14 * self.model.baseline else "rounding"
-        return Verdict("minimum", f"Its loss is within {within} of the optimum, {best}.", gap)
+            return Verdict("undecided", reasons.NoOptimum(loss=run.loss))
+        gap = max(run.loss - optimum.loss, 0.0)
+        if gap > self._allowed_gap:
+            return self._of_diverged(run) if self.is_growing(run) else None
+        if not optimum.checked or run.loss < optimum.loss - self._allowed_gap:
+            return Verdict("undecided", reasons.NearUnconfirmedOptimum(loss=run.loss, lowest=shown))
+        if gap > ROUNDING_GAP * self.model.baseline:
+            return Verdict("minimum", reasons.NearOptimum(gap=gap, optimum=shown), gap=gap)
+        return Verdict("minimum", reasons.AtOptimum(optimum=shown), gap=gap)
 
     @cached_property
     def _allowed_gap(self) -> float:
-        """It never separates the runs that tie for the lead, so the winner needs no optimum."""
+        """How far above the optimum a run may end, and still have reached it.
+
+        It never separates the runs that tie for the lead, so the winner needs no optimum.
+        """
         best = self.optimum.loss
-        allowed = WITHIN * max(best, 1e-6 * self.model.baseline) + self._rounding
+        # A constant target has a baseline of 0, which float64 itself cannot reach.
+        allowed = allowed_gap(best, self.model.baseline) + 1e-28 * self.model.start_loss
         lowest = min((run.loss for run in self.runs if not run.diverged), default=math.inf)
         if lowest - best > allowed:
             return allowed
@@ -107,41 +123,34 @@ class LinearDiagnosis(Diagnosis):
             lowest += self.model.tolerance(lowest)
         return max(allowed, lowest - best)
 
-    @cached_property
-    def _rounding(self) -> float:
-        """A constant target has a baseline of 0, which float64 itself cannot reach."""
-        return 1e-28 * self.model.start_loss
-
     @property
     def _shown_optimum(self) -> float:
-        return self.optimum.loss if self.optimum.loss > 1e-20 * self.model.baseline else 0.0
+        return self.optimum.loss if self.optimum.loss > EXACT_FIT * self.model.baseline else 0.0
 
     def _of_short(self, run: Record, bounces: bool) -> Verdict:
-        best, gap = self._shown_optimum, run.loss - self.optimum.loss
+        """Returns the verdict on a run that ended above the optimum."""
+        gap = run.loss - self.optimum.loss
         digits = int(np.clip(2 + np.log10(run.loss / gap), 3, 7).round())
-        known = "that is" if self.optimum.checked else "that is at most"
-        reason = f"{number(run.loss, digits)} is not the optimum; {known} {number(best, digits)}."
+        kind = reasons.AboveOptimum if self.optimum.checked else reasons.AboveUnconfirmedOptimum
+        above = kind(loss=run.loss, optimum=self._shown_optimum, digits=digits)
         if bounces:
-            reason += " It bounces around it: a smaller or decaying rate would get further."
-        elif (shape := self.conditioning).condition <= POOR_CONDITION:
-            reason += " It was still on its way when the budget ended."
-        elif set(shape.flat) <= set(shape.steep) and len(shape.flat) > 1:
-            reason += (
-                f" {' and '.join(shape.flat)} nearly repeat each other (condition number "
-                f"{number(shape.condition, 2)}), so telling them apart takes very many steps."
-            )
-        else:
-            reason += (
-                f" The loss curves {number(shape.condition, 2)} times more sharply along "
-                f"{' and '.join(shape.steep)} than along {' and '.join(shape.flat)}, so steps that "
-                "are safe for the first barely move the second."
-            )
-        return Verdict("oscillating" if bounces else "slow", reason, gap)
+            return Verdict("oscillating", above, reasons.BouncesAroundOptimum(), gap=gap)
+        return Verdict("slow", above, self._cause_of_slowness, gap=gap)
 
-    def _instability(self, run: Record) -> str:
-        stable = self.conditioning.stable_lr
-        if type(run.setup.optimizer) is not GD or run.rate < stable:
-            return ""
-        if not self.model.loss.is_quadratic:
-            return f" At the start, gd is stable only below a rate of {number(stable, 5)}."
-        return f" gd is stable only below a rate of {number(stable, 5)}."
+    @cached_property
+    def _cause_of_slowness(self) -> Fact:
+        steep, flat = self.conditioning.steep, self.conditioning.flat
+        condition = self.conditioning.condition
+        if condition <= POOR_CONDITION:
+            return reasons.StillOnItsWay()
+        if len(flat) > 1 and all(column in steep for column in flat):
+            return reasons.CollinearColumns(columns=flat, condition=condition)
+        return reasons.UnevenCurvature(steep=steep, flat=flat, condition=condition)
+
+    def _of_diverged(self, run: Record) -> Verdict:
+        """Returns "diverged", and for gd the rate below which it would have been stable."""
+        limit = self.conditioning.stable_lr
+        if type(run.setup.optimizer) is not GD or run.rate < limit:
+            return Verdict("diverged", self.blow_up(run))
+        kind = reasons.UnstableRate if self.model.loss.is_quadratic else reasons.UnstableRateAtStart
+        return Verdict("diverged", self.blow_up(run), kind(limit=limit))
