@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.fitting.validation import Fits, Ridge
+from gradrace.fitting.validation import FoldFits, Ridge
 from gradrace.kernels.threads import for_each_matrix
 from gradrace.rows.rows import Chunk, Rows
 from gradrace.tables.columns.levels import has_lone_levels
@@ -103,7 +103,7 @@ def _filled(places: Array, rows: Chunk) -> list[Array]:
 class Penalised:
     # (lanes, columns + 1).
     penalties: Array
-    fits: Fits
+    fits: FoldFits
 
 
 def first_guess(validation: Ridge, priors: Priors) -> Penalised:

@@ -19,7 +19,14 @@ from gradrace.fitting import evidence
 from gradrace.fitting.evidence import Penalised, Priors
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.splits import Folds, Split, independent_rows
-from gradrace.fitting.validation import ByDescent, ByExpansion, ByNewton, Fits, Ridge, Validation
+from gradrace.fitting.validation import (
+    ByDescent,
+    ByExpansion,
+    ByNewton,
+    FoldFits,
+    Ridge,
+    Validation,
+)
 from gradrace.problems.data import class_weights
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
@@ -62,7 +69,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PenaltyChoice:
     """In the user's units. `strength` means what --l2 or --l1 would, for a column of numbers."""
 
     strength: float
@@ -87,7 +94,7 @@ class Choice:
         return {name: np.asarray(value) for name, value in vars(self).items()}
 
     @classmethod
-    def restored(cls, stored: Mapping[str, Array]) -> Choice:
+    def restored(cls, stored: Mapping[str, Array]) -> PenaltyChoice:
         values: dict[str, Any] = {
             name: each if each.ndim else each.item() for name, each in stored.items()
         }
@@ -107,7 +114,7 @@ def choose_penalty(
     split: Split,
     columns: Sequence[ColumnEncoding],
     near: Array | None = None,
-) -> Choice | None:
+) -> PenaltyChoice | None:
     """For the problem's standard objective, or one like it. None if the rows are too few.
 
     Weights that are `near` the optimum save steps, where every fit is solved to the end.
@@ -193,18 +200,18 @@ class _Search:
         self._objective = objective = validation.objective
         self._loss_unit = objective.rows.scaling.units(objective.loss).loss
 
-    def among(self, values: Sequence[float], units: Array) -> Choice:
+    def among(self, values: Sequence[float], units: Array) -> PenaltyChoice:
         """In a tie, the weaker."""
-        path, fits = dict[float, Fits](), None
+        path, fits = dict[float, FoldFits](), None
         for value in sorted(set(values), reverse=True):
             path[value] = fits = self._validation.solve(value * units, fits)
         best = min(sorted(path), key=lambda strength: path[strength].held_out)
         none = path.pop(0.0, None)
         return self._choice(best, best * units, path, none, path.get(best) or none)
 
-    def lasso(self, units: Array) -> Choice:
+    def lasso(self, units: Array) -> PenaltyChoice:
         """From the penalty that leaves no column, downwards."""
-        objective, path, fits = self._objective, dict[float, Fits](), None
+        objective, path, fits = self._objective, dict[float, FoldFits](), None
         slopes = np.abs(objective.at(np.zeros(self._validation.shape[1:]))[1]).max(axis=0)
         strongest = float((slopes[units > 0] / units[units > 0]).max(initial=0)) or 1.0
         for value in (_rounded(strongest / 1.5**step) for step in range(24)):
@@ -217,7 +224,9 @@ class _Search:
         best = max(value for value, tried in path.items() if self._nats(tried, lowest) <= 1)
         return self._choice(best, best * units, path, None, path[best])
 
-    def ridge(self, validation: Ridge, priors: Priors, units: Array, is_exact: bool) -> Choice:
+    def ridge(
+        self, validation: Ridge, priors: Priors, units: Array, is_exact: bool
+    ) -> PenaltyChoice:
         """`units` is the penalty at a strength of 1. `is_exact` says that the evidence is."""
         margin, determined = _CLEAR_NATS * is_exact, math.inf
         best = evidence.first_guess(validation, priors)
@@ -275,7 +284,7 @@ class _Search:
                 best = apart if gain > margin and gain > margin * self._tails(apart.fits) else best
         return best
 
-    def _tails(self, fits: Fits) -> float:
+    def _tails(self, fits: FoldFits) -> float:
         """How much more the squared errors vary than normal ones. A gain is that much less sure."""
         if not self._objective.loss.is_quadratic:
             return 1.0
@@ -307,7 +316,7 @@ class _Search:
                     break
         return path
 
-    def _is_worse(self, fits: Fits, lowest: Fits) -> bool:
+    def _is_worse(self, fits: FoldFits, lowest: FoldFits) -> bool:
         is_sure = self._nats(fits, lowest) > _CLEAR_NATS
         return is_sure and fits.held_out > (1 + _SMALL_GAIN) * lowest.held_out
 
@@ -331,7 +340,7 @@ class _Search:
 
     def _unpenalised(
         self, validation: Ridge, priors: Priors, best: Penalised, is_exact: bool
-    ) -> Fits | None:
+    ) -> FoldFits | None:
         """Not tried where it is hopeless and would take long."""
         _, outputs, size = validation.shape
         if (
@@ -341,13 +350,13 @@ class _Search:
             return validation.solve(1e-10 * priors.units, best.fits)
         return None
 
-    def _is_clearly_better(self, fits: Fits, none: Fits) -> bool:
+    def _is_clearly_better(self, fits: FoldFits, none: FoldFits) -> bool:
         gain = 1 - fits.held_out / (none.held_out or 1e-300)
         if not math.isfinite(gain) or (gain > _SMALL_GAIN and self._nats(none, fits) > _SURE_NATS):
             return True
         return gain > _CLEAR_GAIN and self._slopes >= _FEWEST_SLOPES_TO_SHRINK
 
-    def _has_optimum(self, fits: Fits, none: Fits) -> bool:
+    def _has_optimum(self, fits: FoldFits, none: FoldFits) -> bool:
         """Whether there is one without a penalty.
 
         Where some rows can be told apart perfectly there is none, and each Newton step moves their
@@ -369,7 +378,7 @@ class _Search:
         move, _ = solver.move(found.weights, plain.at(found.weights)[1], 1)
         return not found.separable and is_short(move)
 
-    def _nats(self, worse: Fits, better: Fits) -> float:
+    def _nats(self, worse: FoldFits, better: FoldFits) -> float:
         """The difference in the held-out rows' log-likelihood."""
         validation, loss = self._validation, self._objective.loss
         dispersion = loss.dispersion(better.held_out)
@@ -380,13 +389,13 @@ class _Search:
         self,
         strength: float,
         penalties: Array,
-        curve: Mapping[float, Fits],
-        none: Fits | None,
-        best: Fits | None,
-    ) -> Choice:
+        curve: Mapping[float, FoldFits],
+        none: FoldFits | None,
+        best: FoldFits | None,
+    ) -> PenaltyChoice:
         assert best
         tried, gram = sorted(curve), self._validation.gram
-        return Choice(
+        return PenaltyChoice(
             strength,
             penalties,
             np.array(tried),

@@ -11,7 +11,7 @@ import numpy as np
 from gradrace.base.arrays import Array, Numbered
 from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.copies import hashed
-from gradrace.fitting.penalties import Choice, Wanted, choose_penalty
+from gradrace.fitting.penalties import PenaltyChoice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
 from gradrace.fitting.splits import Split, separate_observations
 from gradrace.losses.catalog import (
@@ -36,7 +36,7 @@ class Solved:
     # The problem's standard objective, with what was chosen.
     objective: Objective
     optimum: Optimum
-    choice: Choice | None
+    choice: PenaltyChoice | None
 
     @property
     def model(self) -> Predictor:
@@ -88,7 +88,7 @@ class Method:
 
     def settled(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], near: Array | None = None
-    ) -> tuple[Objective, Choice | None]:
+    ) -> tuple[Objective, PenaltyChoice | None]:
         """Huber's delta and the penalty each depend on the other, so they take turns."""
         objective, loss = problem.standard_objective, problem.loss
         lacks_delta = loss.lacks_delta
@@ -119,9 +119,9 @@ class Method:
         columns: Sequence[ColumnEncoding],
         wanted: Wanted,
         near: Array | None = None,
-    ) -> Choice | None:
+    ) -> PenaltyChoice | None:
         if (slot := self.slot(f"penalty for {objective.loss.name}")) and slot.earlier:
-            return Choice.restored(slot.earlier)
+            return PenaltyChoice.restored(slot.earlier)
         if self.natural and isinstance(objective.rows, Chunk):
             objective = replace(objective, rows=_one_row_each(objective.rows))
         choice = choose_penalty(problem, objective, wanted, self.split, columns, near)

@@ -14,7 +14,7 @@ from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
 from gradrace.fitting.data import Data, Prepared
 from gradrace.fitting.network_scores import cross_validated, has_chosen, with_test_rows
-from gradrace.fitting.penalties import Choice
+from gradrace.fitting.penalties import PenaltyChoice
 from gradrace.fitting.solving import Method, Solved
 from gradrace.fitting.splits import Split
 from gradrace.kernels.threads import blas_on_one_thread
@@ -41,7 +41,7 @@ class Trained:
     verdict: Verdict
     # Models that were trained in the same way without some rows.
     trials: Sequence[Evaluation]
-    choice: Choice | None = None
+    choice: PenaltyChoice | None = None
     # Either an optimizer's run did the work, or the solver.
     run: Record | None = None
     outcome: Outcome | None = None
@@ -159,7 +159,9 @@ class Fitter:
             solved=solved,
         )
 
-    def _settled(self, problem: DataProblem, task: Task, choice: Choice | None) -> DataProblem:
+    def _settled(
+        self, problem: DataProblem, task: Task, choice: PenaltyChoice | None
+    ) -> DataProblem:
         if choice and (wanted := self.data.wanted):
             task = (
                 replace(task, l2=choice.strength)
@@ -168,7 +170,9 @@ class Fitter:
             )
         return problem.with_task(task)
 
-    def _for_optimizer(self, prepared: Prepared, name: str) -> tuple[DataProblem, Choice | None]:
+    def _for_optimizer(
+        self, prepared: Prepared, name: str
+    ) -> tuple[DataProblem, PenaltyChoice | None]:
         problem, choice = prepared.problem, None
         if self.data.wanted:
             assert isinstance(problem, LinearProblem)

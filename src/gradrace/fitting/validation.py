@@ -47,7 +47,7 @@ _WORK_OF_A_SCORE = 200
 
 
 @dataclass(frozen=True)
-class Fits:
+class FoldFits:
     # (lanes, outputs, columns + 1).
     weights: Array
     # Over the held-out rows of all folds.
@@ -84,23 +84,23 @@ class Validation(ABC):
         self.shape = used + 1, objective.outputs, len(objective.penalties)
 
     @abstractmethod
-    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+    def solve(self, penalties: Array, start: FoldFits | None, roughly: bool = False) -> FoldFits:
         """`penalties` has a row for each lane, or one for all. A rough fit is not scored."""
 
     @abstractmethod
-    def dispersion(self, fits: Fits) -> float: ...
+    def dispersion(self, fits: FoldFits) -> float: ...
 
 
 class Ridge(Validation):
     """Under L2, where the curvature says how much the data determine each weight."""
 
     @abstractmethod
-    def curvature(self, fits: Fits | None) -> Curvature: ...
+    def curvature(self, fits: FoldFits | None) -> Curvature: ...
 
-    def dispersion(self, fits: Fits) -> float:
+    def dispersion(self, fits: FoldFits) -> float:
         return 1.0 if self.objective.loss.has_classes else self.curvature(fits).dispersion
 
-    def recentre(self, penalties: Array, fits: Fits) -> bool:
+    def recentre(self, penalties: Array, fits: FoldFits) -> bool:
         """Brings an approximation nearer to these fits. Says whether they must be solved again."""
         return False
 
@@ -123,7 +123,7 @@ class ByExpansion(Ridge):
         self._expand(start)
         self.gram = self._hessians[-1] / 2 if self.is_exact else None
 
-    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+    def solve(self, penalties: Array, start: FoldFits | None, roughly: bool = False) -> FoldFits:
         lanes, outputs, size = self.shape
         tiled = np.tile(np.broadcast_to(penalties, (lanes, size)), outputs)
         systems, diagonal = self._hessians.copy(), np.arange(outputs * size)
@@ -134,9 +134,9 @@ class ByExpansion(Ridge):
         values, gradients, hessians = self._folds
         held = _quadratic(values, gradients, hessians, moves[:-1]).sum() / self.held_share
         losses = _quadratic(self._values, self._gradients, self._hessians, moves)
-        return Fits((centre + moves).reshape(self.shape), float(held), losses)
+        return FoldFits((centre + moves).reshape(self.shape), float(held), losses)
 
-    def curvature(self, fits: Fits | None) -> Curvature:
+    def curvature(self, fits: FoldFits | None) -> Curvature:
         lanes, outputs, size = self.shape
         if outputs > 1:
             blocks = self._hessians.reshape(lanes, outputs, size, outputs, size)
@@ -144,7 +144,7 @@ class ByExpansion(Ridge):
         exact = 2 * float(fits.losses[-1]) if fits and self.is_exact else self._dispersion
         return Curvature(self._hessians, exact)
 
-    def recentre(self, penalties: Array, fits: Fits) -> bool:
+    def recentre(self, penalties: Array, fits: FoldFits) -> bool:
         def penalised(loss: float, weights: Array) -> float:
             return loss + float((penalties[-1] * weights**2).sum()) / 2
 
@@ -176,10 +176,10 @@ class ByDescent(Ridge):
     def __init__(self, *args: Any, start: Array, has_matrix: bool) -> None:
         super().__init__(*args)
         self._start, self._has_matrix = start, has_matrix
-        self._known: tuple[Fits | None, Curvature] | None = None
+        self._known: tuple[FoldFits | None, Curvature] | None = None
         self._inverses: Array | None = None
 
-    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+    def solve(self, penalties: Array, start: FoldFits | None, roughly: bool = False) -> FoldFits:
         curvatures, dispersion = self._known[1] if self._known else self.curvature(start)
         penalties = np.broadcast_to(penalties, (self.shape[0], self.shape[2]))
         fits = start or self._at(np.broadcast_to(self._start, self.shape))
@@ -203,7 +203,7 @@ class ByDescent(Ridge):
                     break
         return fits
 
-    def curvature(self, fits: Fits | None) -> Curvature:
+    def curvature(self, fits: FoldFits | None) -> Curvature:
         if self._known and self._known[0] is fits:
             return self._known[1]
         objective, weights = self.objective, fits.weights[-1] if fits else self._start
@@ -249,11 +249,13 @@ class ByDescent(Ridge):
         diagonals += 1e-9 * diagonals.mean() + 1e-30
         return np.asarray(for_each_matrix(np.linalg.inv, sums))
 
-    def _at(self, weights: Array) -> Fits:
+    def _at(self, weights: Array) -> FoldFits:
         rows = self.objective.rows
         work = partial(_lane_sums, self.objective.loss, self._fold_of, weights)
         losses, held, gradients = (each / rows.count for each in rows.total(work))
-        return Fits(weights, float(held) / self.held_share, losses, np.ascontiguousarray(gradients))
+        return FoldFits(
+            weights, float(held) / self.held_share, losses, np.ascontiguousarray(gradients)
+        )
 
 
 class ByNewton(Validation):
@@ -269,7 +271,7 @@ class ByNewton(Validation):
             for fold in range(self.used)
         ]
 
-    def solve(self, penalties: Array, start: Fits | None, roughly: bool = False) -> Fits:
+    def solve(self, penalties: Array, start: FoldFits | None, roughly: bool = False) -> FoldFits:
         whole = replace(self.objective, **{self._varies: penalties})  # type: ignore[arg-type]
         plain = replace(whole, penalties=0 * penalties, l1_weights=0 * penalties)
         weights, held_out = np.zeros(self.shape), 0.0
@@ -280,9 +282,9 @@ class ByNewton(Validation):
                 weights[lane] = find_optimum(self._problem, begin, None, without_fold, 1e-5).weights
                 held_out += replace(plain, rows=held).at(weights[lane])[0] * (1 - self.shares[lane])
         weights[-1] = weights[:-1].mean(axis=0)
-        return Fits(weights, held_out / self.held_share, np.zeros(0))
+        return FoldFits(weights, held_out / self.held_share, np.zeros(0))
 
-    def dispersion(self, fits: Fits) -> float:
+    def dispersion(self, fits: FoldFits) -> float:
         return self.objective.loss.dispersion(fits.held_out)
 
 

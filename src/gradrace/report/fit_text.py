@@ -7,7 +7,7 @@ import numpy as np
 
 from gradrace.base.wording import columns, counted, listed, number, strict, wrapped
 from gradrace.fitting.findings import Findings, baseline
-from gradrace.fitting.penalties import Choice, Wanted
+from gradrace.fitting.penalties import PenaltyChoice, Wanted
 from gradrace.losses.catalog import (
     describe_loss,
     described_loss,
@@ -93,7 +93,7 @@ def _errors(findings: Findings) -> dict[str, Any]:
 
 
 def penalty_summary(
-    choice: Choice, wanted: Wanted, names: Sequence[str], encodings: Sequence[ColumnEncoding]
+    choice: PenaltyChoice, wanted: Wanted, names: Sequence[str], encodings: Sequence[ColumnEncoding]
 ) -> dict[str, Any]:
     strengths, by_column = choice.strengths, None
     if len(np.unique(strengths)) > 1:
