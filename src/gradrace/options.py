@@ -62,6 +62,13 @@ def _whole(low: int, high: int) -> Callable[[str, Any], int]:
     return partial(to_whole_number, low=low, high=high)
 
 
+def _switch(name: str, given: Any) -> bool:
+    """Only Python can give anything else, so the error names the keyword."""
+    if getattr(given, "ndim", 0) or given not in (True, False):
+        raise InputError(f"{name} takes True or False, not {given!r}.")
+    return bool(given)
+
+
 def _size(flag: str, given: Any) -> float:
     Range(0, 1e30).check(flag, size := to_number(flag, given))
     return size
@@ -253,7 +260,10 @@ class Options:
         "torch.race", None, "bfloat16 or float16, for autocast. Default: as where it is called."
     )
     pretrained: Any = _option(
-        "torch.race", None, "Whether to fine-tune, at low rates. Default: as its weights show."
+        "torch.race",
+        None,
+        "Whether to fine-tune, at low rates. Default: as its weights show.",
+        check=lambda _, given: _switch("pretrained", given),
     )
     device: Any = _option("torch.race", None, "Where to train.", identifies=False)
 
@@ -350,7 +360,7 @@ class Options:
             check, default = declared.check, declared.default
             checked[name] = check(flag_of(name), value) if check else value
             if isinstance(default, bool):
-                checked[name] = value = bool(value)
+                checked[name] = value = _switch(name, value)
             if type(checked[name]) is not type(default) or checked[name] != default:
                 given[name] = value if declared.as_typed else checked[name]
         return cls(verb, given, **checked)
