@@ -97,7 +97,7 @@ def test_the_headline_is_the_first_line_of_the_table(usual, tmp_path):
     assert all((place.label in headline) == place.tied for place in usual.ranking[1:])
     assert usual.plot("rates").get_ylabel() == "accuracy"
     usual.save(tmp_path / "race.html")
-    assert "def configure(model):" in (tmp_path / "race.html").read_text("utf-8")
+    assert "def configure(model, steps=60):" in (tmp_path / "race.html").read_text("utf-8")
 
 
 @pytest.mark.xdist_group("usual")

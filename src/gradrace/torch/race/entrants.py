@@ -61,6 +61,8 @@ class TorchOptimizer(Foreign):
             self.usual_rate = 0.007 if self.keywords.get("momentum") else 0.05
         # Learnt for one that refuses anything but matrices.
         self.matrices_only = False
+        # Learnt for one that has train() and eval(), as schedule-free ones have.
+        self.has_modes = False
 
     def description(self) -> dict[str, Any]:
         given = {key: value for key, value in self.keywords.items() if key != "lr"}
@@ -139,6 +141,7 @@ def built(optimizer: Optimizer, model: nn.Module, rate: float, groups: Groups) -
     """At a constant rate. The trainer applies any schedule."""
     if isinstance(optimizer, TorchOptimizer):
         made = optimizer.build(model, rate, groups)
+        optimizer.has_modes = hasattr(made, "eval")
         return clipped(made, optimizer.clip) if optimizer.clip else made
     rule = _steady(optimizer, rate)
     if _takes_model(rule, groups):
