@@ -142,8 +142,10 @@ class Cohort:
                 member.set_mode(False)
                 if member.has_average:
                     scorer.renew_statistics(member.model)
-                loss = scorer.means(member.model, scorer.probe)[0]
-                held = scorer.means(member.model, scorer.held) if scorer.held else (None, None)
+                loss = scorer.checked_means(member.model, scorer.probe)[0]
+                held: tuple[float | None, float | None] = None, None
+                if scorer.held:
+                    held = scorer.checked_means(member.model, scorer.held)
                 scored = (
                     checked_score(score(member.model)) if score and math.isfinite(loss) else None
                 )

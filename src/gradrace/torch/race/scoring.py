@@ -13,7 +13,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
+from gradrace.base.wording import number
+from gradrace.racing.floor import ImpossibleLossError
 from gradrace.torch.workload.batches import Batch, joined_rows
+from gradrace.torch.workload.entropies import Entropies, is_binary_entropy
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Scores, Workload
 
@@ -27,6 +30,8 @@ _MOST_BYTES = 2**29
 _USUAL_CHECKS, _MOST_CHECKS = 10, 200
 _FEW_MARKS = tuple(Fraction(tenths, 10) for tenths in (1, 3, 6, 10))
 _PARTS, _FEWEST_BATCHES = 16, 4
+# How far rounding may take a loss of 0 below it, in half precision.
+_ROUNDING = 1e-2
 
 
 class Scorer:
@@ -62,11 +67,37 @@ class Scorer:
         # A small model's calls cost more than its arithmetic, so it gets few and large batches.
         if self._splits and all(_are_rows(one) for one in (*self.probe, *self.held)):
             self.probe, self.held = (_merged(each, floor) for each in (self.probe, self.held))
+        self._may_have_floor = True
         self.is_sampled = sum(batch.rows for batch in self.held) < held_rows
 
     def means(self, model: nn.Module, batches: Iterable[Batch]) -> tuple[float, float | None]:
         """The loss, and the accuracy where there are classes."""
         return self._workload.scores(model, batches)[:2]
+
+    def checked_means(
+        self, model: nn.Module, batches: Sequence[Batch]
+    ) -> tuple[float, float | None]:
+        """As `means`, for a run, which fails if its loss lies below the least that it can be."""
+        loss, accuracy = self.means(model, batches)
+        if loss < -_ROUNDING and self._may_have_floor and self._is_impossible(model, batches):
+            raise ImpossibleLossError(
+                f"its loss fell to {number(loss, 3)}, but a cross-entropy is never negative. Check "
+                "that the targets lie between 0 and 1, and that a loss which takes logarithms of "
+                "probabilities is given those."
+            )
+        return loss, accuracy
+
+    @torch.no_grad()
+    def _is_impossible(self, model: nn.Module, batches: Sequence[Batch]) -> bool:
+        """Many losses may be negative, such as a density's. A cross-entropy in them may not."""
+        workload = self._workload
+        with Entropies() as entropies:
+            for batch in batches:
+                output = workload.run(model, batch)[1]
+        if entropies.calls:
+            return any(result.mean() < -_ROUNDING for _, result in entropies.calls)
+        self._may_have_floor = is_binary_entropy(workload.loss_fn, output, batch.target)
+        return self._may_have_floor
 
     def in_full(self, model: nn.Module) -> Scores:
         """On all the judging rows, in enough parts to show their noise."""

@@ -24,7 +24,6 @@ _LOADER_OPTIONS = (
 )
 COUNTING_SECONDS, _HELD_OUT_BATCHES = 30, 1000
 SPLIT_CURE = "Give split=, a function from a batch to (inputs, target)."
-# The output above which a binary loss sees the class 1.
 _THRESHOLDS = {
     nn.BCEWithLogitsLoss: 0.0,
     functional.binary_cross_entropy_with_logits: 0.0,
@@ -55,6 +54,13 @@ class Batch(NamedTuple):
 
     def cloned(self) -> "Batch":
         return Batch(*tree_map_only(Tensor, Tensor.clone, tuple(self)))
+
+    def with_target(self, target: Tensor) -> "Batch":
+        """Also among the inputs, where a model is handed its target."""
+        parts = tree_map_only(
+            Tensor, lambda one: target if one is self.target else one, tuple(self)
+        )
+        return Batch(*parts)
 
     def picked(self, places: Any) -> "Batch":
         """Some of its rows, where the rows are the first axis."""
@@ -215,34 +221,25 @@ def has_labels(target: Any) -> bool:
 
 
 def labelled(target: Tensor, loss_fn: Any) -> Tensor:
-    """False for padding, which the loss passes over."""
+    """False for the padding that the loss declares. `Workload.labels` knows all of it."""
     return target != getattr(loss_fn, "ignore_index", -100)
 
 
-def class_axis(output: Tensor | None, target: Any) -> int | None:
-    """Where the output has a score for each class, if the target holds classes."""
+def class_axes(output: Tensor | None, target: Any) -> list[int]:
+    """Those along which the output could have a score for each class, the likeliest first."""
     if output is None or not has_labels(target) or output.ndim != target.ndim + 1:
-        return None
-    axes = (1, output.ndim - 1) if output.ndim == 4 else (output.ndim - 1, 1)
+        return []
+    axes = dict.fromkeys((1, output.ndim - 1) if output.ndim == 4 else (output.ndim - 1, 1))
     fitting = [d for d in axes if (*output.shape[:d], *output.shape[d + 1 :]) == target.shape]
-    fitting = [d for d in fitting if output.shape[d] > max(int(target.max()), 1)]
-    return fitting[0] if fitting else None
+    return [axis for axis in fitting if output.shape[axis] > 1]
 
 
-def right_guesses(output: Any, target: Any, loss_fn: Any) -> tuple[int, int] | None:
-    """How many labels are right, and how many there are. None where these are not classes."""
-    if (logits := logits_of(output)) is None or not isinstance(target, Tensor):
-        return None
-    threshold = next(
-        (at for kind, at in _THRESHOLDS.items() if kind in (loss_fn, type(loss_fn))), None
-    )
-    if threshold is not None:
-        return int(((logits > threshold) == (target > 0.5)).sum()), target.numel()
-    if (axis := class_axis(logits, target)) is None:
-        return None
-    # As many classes as places leave the axis open, and torch's own losses take the second.
-    is_torchs = isinstance(loss_fn, nn.modules.loss._Loss) or loss_fn is functional.cross_entropy
-    counts = labelled(target, loss_fn)
-    return int(((logits.argmax(1 if is_torchs else axis) == target) & counts).sum()), int(
-        counts.sum()
-    )
+def class_axis(output: Tensor | None, target: Any) -> int | None:
+    """Where the output has a score for each class, if the target holds nothing but classes."""
+    axes = class_axes(output, target)
+    return next((d for d in axes if output is not None and output.shape[d] > target.max()), None)
+
+
+def binary_threshold(loss_fn: Any) -> float | None:
+    """The output above which the loss sees the class 1, if it is one of torch's binary ones."""
+    return next((at for kind, at in _THRESHOLDS.items() if kind in (loss_fn, type(loss_fn))), None)

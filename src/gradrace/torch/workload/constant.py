@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradrace.torch.workload.batches import Batch, class_axis, labelled, logits_of
+from gradrace.torch.workload.batches import Batch, labelled, logits_of
 from gradrace.torch.workload.workload import Workload
 
 
@@ -32,10 +32,10 @@ class Constant:
         target, loss_fn = batch.target, self.workload.loss_fn
         if loss_fn:
             return float(loss_fn(self.output(batch), target))
-        if self.axis is None:
+        if not self.workload.labels:
             return float(functional.mse_loss(self.output(batch).view_as(target), target))
-        target = target[:, 1:] if self.workload.shifts_labels else target
-        return -float(self.value[target[labelled(target, None)]].mean())
+        wanted = self.workload.labels.of_batch(batch)
+        return -float(self.value[wanted[wanted >= 0]].mean())
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def best_constant(
     """From the targets of these batches. None where the loss needs more than such an output."""
     first, targets = batches[0], [batch.target for batch in batches]
     loss, output = workload.run(model, first)
-    logits = logits_of(output) if workload.gives_scores else None
+    logits = logits_of(output)
     if logits is None or not isinstance(first.target, Tensor):
         return None
     # A loss may refuse anything else, on a GPU by ending the process.
@@ -53,11 +53,15 @@ def best_constant(
         bool(((logits >= 0) & (logits <= 1)).all()),
         logits.to(torch.promote_types(logits.dtype, torch.float32)),
     )
-    if (axis := class_axis(logits, first.target)) is not None:
-        labels = torch.cat([each[labelled(each, workload.loss_fn)] for each in targets]).long()
-        if not len(labels) or labels.min() < 0 or labels.max() >= (classes := logits.shape[axis]):
+    axis = None
+    if labels := workload.labels:
+        wanted, axis = torch.cat([labels.of_batch(batch).ravel() for batch in batches]), labels.axis
+        # Those who compare a model with the constant take each declared label for a class.
+        given = torch.cat([each.ravel() for each in targets])
+        is_odd = (given >= labels.classes) | ((given < 0) & labelled(given, workload.loss_fn))
+        if is_odd.any() or not len(wanted := wanted[wanted >= 0]):
             return None
-        counts = labels.bincount(minlength=classes).to(logits.dtype) + 1e-4
+        counts = wanted.bincount(minlength=labels.classes).to(logits.dtype) + 1e-4
         are_shares &= bool(workload.loss_fn) and bool((logits.sum(axis) - 1).abs().max() < 1e-2)
         values = [counts / counts.sum() if are_shares else (counts / counts.sum()).log()]
     elif logits.numel() == first.target.numel() and len({each.shape[1:] for each in targets}) == 1:
@@ -66,7 +70,9 @@ def best_constant(
         ):
             return None
         rows = torch.cat(targets).to(logits.dtype).reshape(-1, *logits.shape[1:])
-        values = [mean := rows.mean(0), rows.median(0).values]
+        # On CUDA, torch's own median is refused under deterministic algorithms.
+        median = rows.sort(0).values[(len(rows) - 1) // 2]
+        values = [mean := rows.mean(0), median]
         values += [] if are_shares else [mean.logit(1e-6), mean.clamp(min=1e-6).log()]
     else:
         return None

@@ -5,21 +5,23 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import KeyPath, tree_leaves, tree_map_only
 from torch.utils.data import Dataset, IterableDataset
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.torch.workload import batches
+from gradrace.torch.workload import batches, devices
 from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
 from gradrace.torch.workload.copies import copied, writes_to
+from gradrace.torch.workload.entropies import BINARY, Entropies, OnlyProbabilities, shielded
 from gradrace.torch.workload.graph import parameters_behind
+from gradrace.torch.workload.labels import Labels, find_labels, guess_labels
 from gradrace.torch.workload.loaders import borrowed
 from gradrace.torch.workload.randomness import (
     RandomState,
@@ -134,7 +136,8 @@ class Workload:
         if (sample := next(iter(training), None)) is None:
             raise InputError("train_loader has no batches.")
         self._split = split or (batches.usual_split if loss_fn else batches.whole_batch)
-        self._needs_grad = False
+        self._needs_grad = self._needs_probabilities = False
+        self._staying: frozenset[KeyPath] = frozenset()
         strays = parameters_behind(self._settle(trial, sample), trial)
         self._has_strays = bool(strays)
         if not set(map(id, strays)).isdisjoint(map(id, model.parameters())):
@@ -150,13 +153,14 @@ class Workload:
         self._starts[seed] = self._filled_in(model, seed), random
 
     def read(self, given: Any) -> Batch:
+        return devices.moved(self._arranged(given), self.device, self._staying)
+
+    def _arranged(self, given: Any) -> Batch:
+        if devices.moves_itself(given):
+            given = devices.to_device(given, self.device)
         inputs, target = self._split(given)
-        # A tensor that is both an input and the target stays one.
-        moved: dict[int, Tensor] = {}
-        parts = *self._way(inputs), target
-        return Batch(
-            *tree_map_only(Tensor, lambda t: moved.setdefault(id(t), t.to(self.device)), parts)
-        )
+        args, kwargs = self._way(inputs)
+        return Batch(args, kwargs, target)
 
     def model(self, seed: int) -> nn.Module:
         """One of its own, at its first weights."""
@@ -200,7 +204,8 @@ class Workload:
         """The loss and the output."""
         batch = self.private(batch)
         with self.autocast(), torch.enable_grad() if self._needs_grad else nullcontext():
-            output = model(*batch.args, **batch.kwargs)
+            with nullcontext() if self.loss_fn else self._guard():
+                output = model(*batch.args, **batch.kwargs)
             loss = self.loss(output, batch)
         return loss if torch.is_grad_enabled() else loss.detach(), output
 
@@ -210,13 +215,21 @@ class Workload:
         torch.autograd.backward(loss, inputs=own)
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
-        if self.loss_fn is None:
+        if (loss_fn := self.loss_fn) is None:
             loss = own_loss(output)
         else:
-            loss = self.loss_fn(logits_of(output) if self._takes_logits else output, batch.target)
+            output = logits_of(output) if self._takes_logits else output
+            if self._needs_probabilities:
+                with self._guard():
+                    loss = shielded(lambda mended: loss_fn(mended, batch.target), output)
+            else:
+                loss = loss_fn(output, batch.target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError("loss_fn(output, target) must give one number, as a tensor.")
         return loss.reshape(())
+
+    def _guard(self) -> AbstractContextManager[Any]:
+        return OnlyProbabilities() if self._needs_probabilities else nullcontext()
 
     @torch.no_grad()
     def scores(self, model: Callable[..., Any], batches: Iterable[Batch]) -> Scores:
@@ -236,48 +249,62 @@ class Workload:
         """What a batch's mean loss is the mean of: its labels if it has any, or else its rows."""
         if not batches.has_labels(batch.target):
             return batch.rows
-        counts = batches.labelled(batch.target, self.loss_fn)
-        return int((counts[:, 1:] if self.shifts_labels else counts).sum())
-
-    @cached_property
-    def gives_scores(self) -> bool:
-        """False for an output that only has the shape of class scores, such as an embedding."""
-        target = self.sample.target
-        with seeded(self.seed), torch.no_grad():
-            output = self.run(self.model(self.seed).eval(), self.sample)[1]
-        if (
-            not self.loss_fn
-            or (axis := batches.class_axis(logits := logits_of(output), target)) is None
-        ):
-            return True
-        assert logits is not None
-        even = torch.full_like(logits.detach().float(), 1 / logits.shape[axis]).requires_grad_()
-        try:
-            with torch.enable_grad(), self.autocast():
-                (slopes,) = torch.autograd.grad(self.loss_fn(even, target), even)
-        except Exception:
-            # The loss takes the whole output, whose scores are then known by their name.
-            return not isinstance(output, Tensor)
-        axes = {axis, 1} if logits.shape[1] == logits.shape[axis] else {axis}
-        counts = batches.labelled(target, self.loss_fn)
-        return any((slopes.argmin(at) == target)[counts].float().mean() > 0.7 for at in axes)
+        if self.labels:
+            return int((self.labels.of_batch(batch) >= 0).sum())
+        return int(batches.labelled(batch.target, self.loss_fn).sum())
 
     def right_guesses(self, output: Any, batch: Batch) -> tuple[int, int] | None:
-        if not self.gives_scores:
+        """How many labels are right, and how many there are. None where these are not classes."""
+        if (logits := logits_of(output)) is None or not isinstance(target := batch.target, Tensor):
             return None
-        if self.shifts_labels and (logits := logits_of(output)) is not None:
-            return batches.right_guesses(logits[:, :-1], batch.target[:, 1:], None)
-        return batches.right_guesses(output, batch.target, self.loss_fn)
+        if (threshold := batches.binary_threshold(self.loss_fn)) is not None:
+            return int(((logits > threshold) == (target > 0.5)).sum()), target.numel()
+        if not self.labels or self.labels.axis not in batches.class_axes(logits, target):
+            return None
+        wanted = self.labels.of_batch(batch)
+        return int((logits.argmax(self.labels.axis) == wanted).sum()), int((wanted >= 0).sum())
 
     @cached_property
+    def labels(self) -> Labels | None:
+        """How the loss reads the output as scores for classes, if it does."""
+        if not batches.has_labels(self.sample.target):
+            return None
+        with seeded(self.seed), torch.no_grad():
+            loss, output = self.run(model := self.model(self.seed).eval(), self.sample)
+        if (logits := logits_of(output)) is None:
+            return None
+        if not batches.class_axes(logits, self.sample.target):
+            return None
+        takes_scores = bool(self.loss_fn) and (output is logits or self._takes_logits)
+        try:
+            return find_labels(logits, self.sample, partial(self._slopes, model, takes_scores))
+        except Exception:
+            # Scores that come with other outputs are known by their name.
+            if output is logits or batches.class_axis(logits, self.sample.target) is None:
+                return None
+            return guess_labels(logits, self.sample, loss, self.loss_fn)
+
+    @property
     def shifts_labels(self) -> bool:
-        """Whether the model is given its inputs as labels, and so predicts each next one."""
-        target = self.sample.target
-        if self.loss_fn or not batches.has_labels(target) or target.ndim != 2:
-            return False
-        counts = batches.labelled(target, None)
-        others = [one for one in self.sample.inputs if one.shape == target.shape]
-        return sum(one[counts].equal(target[counts]) for one in others) > 1
+        """Whether each place of the output predicts the label of the next."""
+        return bool(self.labels and self.labels.shift)
+
+    def _slopes(self, model: nn.Module, takes_scores: bool, batch: Batch) -> Tensor:
+        """At nearly even scores if the loss takes ours, since the model's may leave it no slope."""
+
+        def even(*args: Any, **kwargs: Any) -> Tensor:
+            with torch.no_grad():
+                logits = logits_of(model(*args, **kwargs))
+            assert logits is not None
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            classes = logits.shape[batches.class_axes(logits, batch.target)[0]]
+            return ((1 + 1e-3 * torch.rand_like(logits)) / classes).requires_grad_()
+
+        with seeded(self.seed), torch.enable_grad():
+            loss, output = self.run(even if takes_scores else model, batch)
+            scores = logits_of(output)
+            assert scores is not None
+            return torch.autograd.grad(loss, scores)[0]
 
     def _start(self, seed: int) -> tuple[nn.Module, RandomState]:
         if seed not in self._starts:
@@ -314,20 +341,34 @@ class Workload:
     def _settle(self, trial: nn.Module, sample: Any) -> Tensor:
         """Finds out how to call the model and the loss, and what copies may share. Gives a loss."""
         frozen, errors = [param for param in trial.parameters() if not param.requires_grad], []
-        for way in batches.ways_to_call(trial, self._split(sample)[0]):
-            self._way = way
+        for _ in self._arrangements(trial, sample):
             try:
                 self.sample = self.read(sample)
                 if self.shared and writes_to(frozen, lambda: self._first_pass(trial)):
                     self.shared = set()
                     for param in frozen:
                         param.data = param.data.clone()
-                return self._first_pass(trial)
+                with Entropies() as entropies:
+                    loss = self._first_pass(trial)
             except InputError:
                 raise
             except Exception as error:
                 errors.append(error)
+            else:
+                self._needs_probabilities = any(name == BINARY for name, _ in entropies.calls)
+                return loss
         raise FirstBatchError(errors[0], sample) from errors[0]
+
+    def _arrangements(self, model: nn.Module, sample: Any) -> Iterator[None]:
+        """Sets up each way to read a batch in turn."""
+        has_moved = devices.moves_itself(sample)
+        for way in batches.ways_to_call(model, self._split(sample)[0]):
+            self._way = way
+            for staying in devices.ways_to_place(
+                self._arranged(sample), model, self.device, has_moved
+            ):
+                self._staying = staying
+                yield
 
     def _first_pass(self, model: nn.Module) -> Tensor:
         for training in (False, True):

@@ -1,0 +1,112 @@
+"""Accuracy counts the labels that the loss counts, against the outputs that it holds them to."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from gradrace.torch import race
+
+ONE = {"optimizer": "adam", "lr": 0.05, "halving": False, "budget": 1, "steps": 12}
+TEXT = torch.randint(1, 6, (48, 6), generator=torch.Generator().manual_seed(0))
+# The first batch has no padding.
+IS_PADDING = torch.arange(6) >= 6 - torch.arange(48)[:, None] // 12
+# The second place has one label for every token, so that no accuracy is 1.
+TAGS = TEXT.clamp(max=4).where(torch.arange(6) != 1, 2)
+
+
+def batches(*tensors):
+    return list(zip(*(tensor.split(12) for tensor in tensors), strict=True))
+
+
+def tagger():
+    return nn.Embedding(6, 6)
+
+
+def padded_with(label, **more):
+    return lambda out, y: functional.cross_entropy(out.mT, y, ignore_index=label, **more)
+
+
+def by_hand(out, y):
+    losses = -out.log_softmax(-1).gather(-1, y[..., None])[..., 0]
+    return losses[y != 5].mean()
+
+
+@pytest.mark.parametrize(
+    ("padding", "loss"),
+    [
+        (0, padded_with(0)),
+        (0, padded_with(0, label_smoothing=0.1)),
+        (255, padded_with(255)),
+        (-1, padded_with(-1)),
+        (5, by_hand),
+    ],
+)
+@pytest.mark.parametrize("order", [1, -1])
+def test_padding_is_not_counted(padding, loss, order):
+    labels = TAGS.masked_fill(IS_PADDING, padding)
+    loader = batches(TEXT, labels)[::order]
+    run = race(tagger, loss, loader, loader, **ONE).winner
+    out = run.model(TEXT)
+    assert run.accuracy == pytest.approx((out.argmax(-1) == TAGS)[~IS_PADDING].float().mean())
+    assert run.validation_loss == pytest.approx(loss(out, labels).item(), rel=1e-5)
+
+
+def test_a_mask_with_255_for_unlabelled_pixels():
+    images = torch.randn(48, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    masks = images.argmax(1).masked_fill(images[:, 0] > 1, 255)
+    loader, loss = batches(images, masks), nn.CrossEntropyLoss(ignore_index=255)
+    run = race(lambda: nn.Conv2d(3, 3, 1), loss, loader, loader, **ONE).winner
+    right = run.model(images).argmax(1) == masks
+    assert run.accuracy == pytest.approx(right[masks != 255].float().mean())
+
+
+def test_a_loss_of_the_hardest_places_leaves_all_counted():
+    def hardest(out, y):
+        return functional.cross_entropy(out.mT, y, reduction="none").ravel().topk(4)[0].mean()
+
+    run = race(tagger, hardest, batches(TEXT, TAGS), batches(TEXT, TAGS), **ONE).winner
+    assert run.accuracy == pytest.approx((run.model(TEXT).argmax(-1) == TAGS).float().mean())
+
+
+class OwnLoss(nn.Module):
+    def __init__(self, shift=0, is_attached=True):
+        super().__init__()
+        self.table, self.shift, self.is_attached = tagger(), shift, is_attached
+
+    def forward(self, input_ids, labels, mask):
+        logits = self.table(input_ids)
+        scores, wanted = logits[:, : 6 - self.shift], labels[:, self.shift :]
+        losses = functional.cross_entropy(scores.mT, wanted, reduction="none")
+        loss = losses[mask[:, self.shift :]].mean()
+        return {"loss": loss, "logits": logits if self.is_attached else logits.detach()}
+
+
+def as_dicts(labels, mask):
+    keys = "input_ids", "labels", "mask"
+    return [dict(zip(keys, one, strict=True)) for one in batches(TEXT, labels, mask)][::-1]
+
+
+@pytest.mark.parametrize("is_attached", [True, False])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_labels_that_equal_the_inputs_shift_only_if_the_loss_says_so(shift, is_attached):
+    loader = as_dicts(TEXT.clone(), TEXT > 0)
+    run = race(lambda: OwnLoss(shift, is_attached), None, loader, loader, **ONE).winner
+    right = run.model.table(TEXT).argmax(-1)[:, : 6 - shift] == TEXT[:, shift:]
+    assert run.accuracy == pytest.approx(right.float().mean())
+
+
+def test_a_loss_function_may_shift():
+    def next_token(out, y):
+        return functional.cross_entropy(out[:, :-1].mT, y[:, 1:])
+
+    run = race(tagger, next_token, batches(TEXT, TEXT), batches(TEXT, TEXT), **ONE).winner
+    right = run.model(TEXT).argmax(-1)[:, :-1] == TEXT[:, 1:]
+    assert run.accuracy == pytest.approx(right.float().mean())
+
+
+def test_a_mask_may_hide_padding_that_is_also_a_class():
+    loader = as_dicts(TAGS.masked_fill(IS_PADDING, 2), ~IS_PADDING)
+    run = race(OwnLoss, None, loader, loader, **ONE).winner
+    right = run.model.table(TEXT).argmax(-1) == TAGS
+    assert run.accuracy == pytest.approx(right[~IS_PADDING].float().mean())
