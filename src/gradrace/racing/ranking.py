@@ -89,7 +89,7 @@ class Trial:
 
 class Difference(NamedTuple):
     gain: float
-    # Two standard errors.
+    # Two standard errors, or infinity where nothing measured them.
     noise: float
 
     @classmethod
@@ -102,6 +102,10 @@ class Difference(NamedTuple):
     @property
     def is_real(self) -> bool:
         return abs(self.gain) > self.noise
+
+    @property
+    def is_measured(self) -> bool:
+        return self.noise != math.inf
 
 
 @dataclass(frozen=True)
@@ -254,35 +258,56 @@ class Ranking:
         return ours <= theirs
 
     def differences(self, trial: Trial, other: Trial) -> dict[str, Difference]:
-        """By each measure that decides: how much better one of a network's trials did."""
-        measures = [self.measure, *["validation-loss"] * self.is_lenient]
-        return {measure: self._difference(trial, other, measure) for measure in measures}
+        """By each measure that decides: how much better one of a network's trials did.
+
+        The loss decides between accuracies that count as the same, and must bear out a gain whose
+        own noise is unknown.
+        """
+        found = {self.measure: self.difference(trial, other, self.measure)}
+        if self.is_lenient or not found[self.measure].is_measured:
+            loss = "validation-loss" if self.problem.held_out_rows else "loss"
+            found[loss] = self.difference(trial, other, loss)
+        return found
 
     def is_better(self, trial: Trial, other: Trial) -> bool:
         """Beyond the noise, by the first measure in which they differ."""
-        real = (one.gain > 0 for one in self.differences(trial, other).values() if one.is_real)
-        return next(real, False)
+        for one in self.differences(trial, other).values():
+            if one.is_real or (not one.is_measured and one.gain <= 0):
+                return one.gain > 0
+        return False
 
-    def _difference(self, trial: Trial, other: Trial, measure: str) -> Difference:
+    def difference(self, trial: Trial, other: Trial, measure: str) -> Difference:
         """The noise is that of the rows, which both share, and that of any seeds."""
         ours, theirs = trial.typical, other.typical
         gain = theirs.result.by(measure) - ours.result.by(measure)
-        parts = [self._parts(run, measure) for run in (ours, theirs)]
-        if min(map(len, parts)) >= _FEWEST_PARTS:
-            variance = (Difference.of(gain, *parts).noise / 2) ** 2
-        else:
-            # Second differences of the last checks leave out a steady fall.
-            late = [reading.by(measure) for reading in ours.readings[-_LATE_CHECKS:]]
-            variance = np.mean(np.diff(late, 2) ** 2) / 3 if late[2:] else 0.0
+        variance = self._variance(ours, theirs, measure)
         mine = {run.seed: run.result.by(measure) for run in trial.runs if not run.diverged}
         paired = (run for run in other.runs if run.seed in mine and not run.diverged)
         if len(gains := [run.result.by(measure) - mine[run.seed] for run in paired]) > 1:
             variance += np.var(gains, ddof=1) / len(gains)
         return Difference(gain, 2 * math.sqrt(variance))
 
+    def _variance(self, ours: Record, theirs: Record, measure: str) -> float:
+        """Of the difference between two runs. Infinity where nothing shows it."""
+        if measure == "score":
+            # A function gives one number and no parts, but it may be a measure that has them.
+            for known in ("accuracy", "validation-loss"):
+                if factor := _score_factor([*ours.readings, *theirs.readings], known):
+                    return factor**2 * self._variance(ours, theirs, known)
+            return math.inf
+        parts = [self._parts(run, measure) for run in (ours, theirs)]
+        if min(map(len, parts)) >= _FEWEST_PARTS:
+            return (Difference.of(0, *parts).noise / 2) ** 2
+        # A training loss speaks of its own rows alone, so its noise is that from check to check.
+        late = [reading.by(measure) for reading in ours.readings[-_LATE_CHECKS:]]
+        if measure != "loss" or len(late) < 3:
+            return math.inf
+        # Second differences leave out a steady fall.
+        return float(np.mean(np.diff(late, 2) ** 2) / 3)
+
     def _parts(self, run: Record, measure: str) -> Array:
         assert isinstance(self.problem, Network)
-        if measure == "score" or (measure == "loss" and self.problem.held_out_rows):
+        if measure == "loss" and self.problem.held_out_rows:
             return np.zeros(0)
         if run.parts is None and run.recall:
             run.parts = self.problem.parts(run.learnt)
@@ -393,6 +418,16 @@ class Ranking:
         if isinstance(self.problem, Network):
             return not (other.order.dropped or self.is_better(leader, other))
         return len(leader.runs) + len(other.runs) > 2 and other.scores[0] <= leader.scores[-1]
+
+
+def _score_factor(readings: Sequence[Reading], measure: str) -> float | None:
+    """The factor that turns this measure into the user's score at every check, if there is one."""
+    pairs = np.array([(one.by("score"), one.by(measure)) for one in readings]).reshape(-1, 2)
+    scores, values = pairs[np.isfinite(pairs).all(1)].T
+    if len(set(values)) < 2:
+        return None
+    factor = float(scores @ values / (values @ values))
+    return factor if np.allclose(scores, factor * values, rtol=1e-4, atol=0) else None
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -2,13 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from gradrace.base.wording import counted, joined, number
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.racing.entrants import Setup
+from gradrace.racing.floor import fell_below_floor
 from gradrace.racing.ranking import Difference
 from gradrace.racing.records import Record
 
+_HELD_LOSS = "validation-loss"
 _FATES = {
     "dropped": "fell behind and stopped early",
     "diverged": "diverged",
@@ -97,6 +100,12 @@ def conclusion(outcome: Outcome) -> list[str]:
             "No winner, for the reason in the findings. The least bad run was "
             f"{named(run)}, with {joined(scores[::-1])}."
         ]
+    baseline = outcome.baseline.runs if outcome.baseline else []
+    if any(map(fell_below_floor, [*outcome.records, *baseline])):
+        return [
+            "No winner: the loss can fall below its floor, so a lower one is no better. The least "
+            f"bad run was {named(run)}, with {joined(scores[::-1])}."
+        ]
     lead = f"Winner, in a tie with {joined(tied)}" if tied else "Winner"
     return [
         f"{lead}: {named(run)}, with {joined(scores[::-1])} after {after}.",
@@ -115,22 +124,48 @@ def _against_baseline(outcome: Outcome) -> list[str]:
         return [f"It is the baseline: nothing {'else was tried' if is_alone else 'did better'}."]
     if not outcome.gain:
         return [f"The baseline, {name}, {'failed' if other.error else 'diverged'}."]
-    real = next((each.gain for each in outcome.gain.values() if each.is_real), 0)
-    lead = "It beats" if real > 0 else "It loses to" if real else "There is no real difference from"
-    figures = [_change(one, other.result.of(one), each) for one, each in outcome.gain.items()]
-    return [f"{lead} the baseline, {name}: {joined(figures)}."]
+    best, gains = outcome.standings[0].best, dict(outcome.gain)
+    assert best
+    if outcome.problem.held_out_rows and _HELD_LOSS not in gains:
+        # It decides nothing, but a win must not hide that it rose.
+        held = outcome.ranking.difference(best, baseline, _HELD_LOSS)
+        gains |= {_HELD_LOSS: held} if held.gain < -held.noise else {}
+    figures = [_change(one, other.result.of(one), each) for one, each in gains.items()]
+    return [_comparison(outcome.gain, gains, name, joined(figures))]
+
+
+def _comparison(
+    deciding: Mapping[str, Difference], shown: Mapping[str, Difference], name: str, figures: str
+) -> str:
+    first = next(iter(deciding))
+    if not deciding[first].is_measured:
+        return (
+            f"Beside the baseline, {name}, {figures}. The noise of the {_words(first)} could not "
+            "be measured, so that difference may be luck."
+        )
+    if not (real := next((one for one in deciding if deciding[one].is_real), None)):
+        if len(shown) > len(deciding):
+            return f"It is no better than the baseline, {name}: {figures}."
+        return f"There is no real difference from the baseline, {name}: {figures}."
+    if deciding[real].gain < 0:
+        return f"It loses to the baseline, {name}: {figures}."
+    if any(each.gain < 0 for each in shown.values()):
+        return f"Only in {_words(real)} is it better than the baseline, {name}: {figures}."
+    return f"It beats the baseline, {name}: {figures}."
 
 
 def _change(measure: str, theirs: float, difference: Difference) -> str:
     gain, noise = difference
     way = "higher" if (gain >= 0) == (measure in ("accuracy", "score")) else "lower"
     if measure == "accuracy":
-        size = f"{100 * abs(gain):.1f} ± {100 * noise:.1f} points"
-    elif measure == "score" or theirs <= 0:
-        size = f"{number(abs(gain), 3)} ± {number(noise, 2)}"
+        size, error, unit = f"{100 * abs(gain):.1f}", f"{100 * noise:.1f}", " points"
+    elif measure == "score" or theirs <= 0 or gain > theirs:
+        # A share means nothing where a loss can be negative.
+        size, error, unit = number(abs(gain), 3), number(noise, 2), ""
     else:
-        size = f"{abs(gain) / theirs:.1%} ± {noise / theirs:.1%}"
-    return f"its {_words(measure)} is {size} {way}"
+        size, error, unit = f"{abs(gain) / theirs:.1%}", f"{noise / theirs:.1%}", ""
+    amount = f"{size} ± {error}" if difference.is_measured else size
+    return f"its {_words(measure)} is {amount}{unit} {way}"
 
 
 def _words(measure: str) -> str:
