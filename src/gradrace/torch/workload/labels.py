@@ -101,7 +101,7 @@ def _agreement(labels: Labels, slopes: Tensor, target: Tensor) -> float:
 def _ignored(labels: Labels, sample: Batch, live: Tensor, slopes_of: Slopes) -> tuple[int, ...]:
     """Puts suspects in place of the labels, and acquits those that have a slope, until none has."""
     wanted, places = labels.wanted(sample.target), int(live.sum())
-    dead = wanted[~live & (wanted >= 0)].unique().tolist()
+    dead = wanted[~live & (wanted >= 0)].tolist()
     # The first batch may hold no padding, which usually lies at either end of a vocabulary.
     ends = (label for at in range(labels.classes) for label in (at, labels.classes - 1 - at))
     suspects = list(dict.fromkeys([*dead, *ends]))[: _FIRST_PASSES * places]
