@@ -14,7 +14,7 @@ import gradrace
 from gradrace.options import VIEWS
 from gradrace.report import figure as drawing
 from gradrace.report.ground import heights
-from gradrace.report.look import Look
+from gradrace.report.picture_options import PictureOptions
 from gradrace.report.views import charts_for
 from gradrace.rules.catalog import RULES
 
@@ -26,7 +26,7 @@ def new_axes(view="paths"):
 
 
 def charts_of(race, look):
-    return charts_for(race._pictures.subject(look), look)
+    return charts_for(race._pictures.drawn_race(look), look)
 
 
 def page_data(race, path, **look):
@@ -69,7 +69,7 @@ def test_the_ground_is_the_true_loss(axes):
     x, y = regression_data(columns=3)
     x = x * [1, 10, 0.1]
     race = gradrace.race((x, y), optimizer=["gd", "adam"], epochs=60)
-    (chart,) = charts_of(race, Look("paths", axes=axes))
+    (chart,) = charts_of(race, PictureOptions("paths", axes=axes))
     assert ("slice" if axes else "projection") in chart.title
     for row, column in [(20, 150), (90, 90), (170, 140), (150, 160)] if axes else ():
         params = race.winner.params.copy()
@@ -86,7 +86,7 @@ def test_the_ground_is_the_true_loss(axes):
 
 def test_a_diverging_run_leaves_the_axes_alone():
     alone, beside = (
-        charts_of(gradrace.race("booth", optimizer=names, steps=300), Look())
+        charts_of(gradrace.race("booth", optimizer=names, steps=300), PictureOptions())
         for names in (["gd:lr=0.05"], ["gd:lr=0.05", "momentum:lr=9"])
     )
     assert [(c.x, c.y) for c in alone] == [(c.x, c.y) for c in beside]
@@ -101,7 +101,7 @@ def test_contours_reach_into_a_steep_valley(shift):
 
 def test_the_arrows_are_a_step_of_momentum():
     race = gradrace.race("x^2 + 10y^2", start=[4, 1], steps=50)
-    momentum, nesterov = charts_of(race, Look("step"))
+    momentum, nesterov = charts_of(race, PictureOptions("step"))
     for chart in (momentum, nesterov):
         carried, pushed, total = (np.subtract(a.head, a.tail) for a in chart.arrows)
         rate = float(chart.title.split()[-1])
@@ -297,7 +297,7 @@ def test_a_projected_map_passes_through_the_optimum(tmp_path):
 def test_a_narrow_peak_is_drawn_to_its_top(monkeypatch, tmp_path):
     drawn = []
     monkeypatch.setattr(
-        "gradrace.api.pictures.save_figure", lambda charts, *_: drawn.extend(charts)
+        "gradrace.api.fit_pictures.save_figure", lambda charts, *_: drawn.extend(charts)
     )
     x = np.arange(30_000.0)
     y = 50 * np.exp(-((x - 12_345) ** 2) / 8) + np.random.default_rng(0).normal(size=len(x))

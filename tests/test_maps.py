@@ -12,8 +12,8 @@ from scipy.special import logsumexp
 import gradrace
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.report.landmarks import false_climb
-from gradrace.report.look import Look
 from gradrace.report.maps import Maps
+from gradrace.report.picture_options import PictureOptions
 
 PI = np.pi
 LOSSES = {
@@ -60,8 +60,11 @@ OPTIMIZERS = ["gd", "momentum", "adam"]
 
 
 def drawn(problem, look=None, **options):
-    look, race = look or Look("paths"), gradrace.race(problem, optimizer=OPTIMIZERS, **options)
-    maps = Maps(race._pictures.subject(look), look)
+    look, race = (
+        look or PictureOptions("paths"),
+        gradrace.race(problem, optimizer=OPTIMIZERS, **options),
+    )
+    maps = Maps(race._pictures.drawn_race(look), look)
     return maps, maps.chart("", maps.subject.traced)
 
 
@@ -142,7 +145,9 @@ def test_a_projection_passes_through_the_start(name):
 
 
 def test_a_slice_of_a_function_without_a_floor_passes_through_the_start():
-    _, chart = drawn("x^2 + y^2 - z^2", Look("paths", axes=("y", "x")), steps=1000, start=(1, 2, 3))
+    _, chart = drawn(
+        "x^2 + y^2 - z^2", PictureOptions("paths", axes=("y", "x")), steps=1000, start=(1, 2, 3)
+    )
     x, y = np.meshgrid(chart.ground.x, chart.ground.y)
     assert marked(chart, "start").tolist() == [[2, 1]]
     assert_contours(chart.ground.heights, chart.ground.ticks, x**2 + y**2 - 9)
@@ -177,7 +182,9 @@ def test_many_classes_have_their_true_start_and_contours():
         assert ((heights > height) == (np.array(losses) > float(label)))[is_clear].all()
 
 
-@pytest.mark.parametrize("look", [Look("paths"), Look("paths", xlim=(-7.5, 7.5), ylim=(-1.5, 9.5))])
+@pytest.mark.parametrize(
+    "look", [PictureOptions("paths"), PictureOptions("paths", xlim=(-7.5, 7.5), ylim=(-1.5, 9.5))]
+)
 def test_every_minimum_in_view_has_one_star(look):
     _, chart = drawn("rastrigin", look, steps=300)
     # Each coordinate of a minimum solves 2x + 20π sin(2πx) = 0 near a whole number.
@@ -200,7 +207,7 @@ def test_a_climb_is_false_only_where_the_loss_did_not_rise():
 def test_a_descent_that_seems_to_climb_is_marked():
     formula = "(1 - x)^2 + 100(y - x^2)^2 + (1 - y)^2 + 100(z - y^2)^2"
     race = gradrace.race(formula, start=(-1, 1, 1), optimizer="gd", lr=0.001, steps=30_000)
-    maps = Maps(race._pictures.subject(Look("paths")), Look())
+    maps = Maps(race._pictures.drawn_race(PictureOptions("paths")), PictureOptions())
     chart = maps.chart("", maps.subject.traced)
     (line,), (mark,) = chart.lines, marked(chart, "seems to climb")
     at = np.flatnonzero((line.x == mark[0]) & (line.y == mark[1]))[0]

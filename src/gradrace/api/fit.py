@@ -107,7 +107,7 @@ def fit(
         summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
     model = Model(findings.model, schema_of(whole, found.whole.schema), summary, job.request.inputs)
     if job.reports:
-        from gradrace.api.pictures import save_fit
+        from gradrace.api.fit_pictures import save_fit
 
         save_fit(model.to_dict(), fitter, findings, job)
     job.close()
@@ -128,7 +128,7 @@ def _fit_formula(job: Job, notes: list[Note]) -> Model:
     assert isinstance(data, CurveData)
     summary = curve_text.summarise(data, sentences(notes))
     if job.reports:
-        from gradrace.api.pictures import save_curve
+        from gradrace.api.fit_pictures import save_curve
 
         save_curve(summary, data, job)
     return Model(data.model, data.schema, summary, request.inputs)

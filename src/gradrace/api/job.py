@@ -18,7 +18,7 @@ from gradrace.fitting.data import Storage
 from gradrace.migrations.releases import release_of
 from gradrace.options import in_keywords
 from gradrace.problems.problem import Problem
-from gradrace.report.look import Look
+from gradrace.report.picture_options import PictureOptions
 from gradrace.tables.hints import is_partitioned
 
 if TYPE_CHECKING:
@@ -42,8 +42,10 @@ class Job:
                 name=shaping[0],
             )
         inputs = [request.source, options.validation]
-        self.look = Look.of(options)
-        self.reports = [self.look.check_file(one, inputs) for one in as_items(options.report or [])]
+        self.picture = PictureOptions.of(options)
+        self.reports = [
+            self.picture.check_file(one, inputs) for one in as_items(options.report or [])
+        ]
         memory, cluster = memory_budget(options.memory), _cluster(request)
         path = output_path(options.checkpoint, inputs) if options.checkpoint else None
         if path and path.resolve() in map(Path.resolve, self.reports):

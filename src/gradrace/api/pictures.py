@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradrace.api.job import Job
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.outcome import Outcome, RacePlan
 from gradrace.engine.advance import advance
@@ -23,17 +22,14 @@ from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
 from gradrace.report import network_text, race_text
 from gradrace.report.chart import Chart
-from gradrace.report.look import Look
+from gradrace.report.drawn_race import SPARE_EFFORT, DrawnRace
 from gradrace.report.output import plot, save_figure, save_page
-from gradrace.report.subject import SPARE_EFFORT, Subject
+from gradrace.report.picture_options import PictureOptions
 from gradrace.report.views import charts_for
 from gradrace.rules.classic import Momentum, Nesterov
 
 if TYPE_CHECKING:
-    from gradrace.fitting.curves import CurveData
-    from gradrace.fitting.findings import Findings
-    from gradrace.fitting.training import Fitter
-    from gradrace.report.page import Story
+    from gradrace.report.page import PageText
 
 # A rate that is too small gets this share of the way.
 _PART_OF_THE_WAY = 0.45
@@ -45,10 +41,10 @@ _TYPICAL_SLOPE = 0.5
 
 class Illustrations:
     def __init__(self, outcome: Outcome, problem: Solvable) -> None:
-        self._outcome, self._problem, self._bare = outcome, problem, Subject(outcome)
+        self._outcome, self._problem, self._bare = outcome, problem, DrawnRace(outcome)
         self._by_rule = [run for run in self._bare.shown if run.setup.rule]
 
-    def subject(self, view: str | None, whole_page: bool = False) -> Subject:
+    def drawn_race(self, view: str | None, whole_page: bool = False) -> DrawnRace:
         """The race with the runs that a view needs, or else the default figure or the page."""
         subject = self._bare
         if view in (None, "frequency") or whole_page:
@@ -217,30 +213,30 @@ class Pictures:
         problem = outcome.problem
         self._more = Illustrations(outcome, problem) if isinstance(problem, Solvable) else None
 
-    def subject(self, look: Look, whole_page: bool = False) -> Subject:
+    def drawn_race(self, look: PictureOptions, whole_page: bool = False) -> DrawnRace:
         outcome = self._outcome
         look.check_problem(outcome.problem, any(one.entrant.lists for one in outcome.standings))
-        return self._more.subject(look.view, whole_page) if self._more else Subject(outcome)
+        return self._more.drawn_race(look.view, whole_page) if self._more else DrawnRace(outcome)
 
-    def save(self, look: Look, path: Path) -> None:
+    def save(self, look: PictureOptions, path: Path) -> None:
         if path.suffix.lower() == ".html":
             save_page(self.page(look), path)
         else:
             unit = self._outcome.ranking.budget.unit
-            save_figure(charts_for(self.subject(look), look), self._title(look), unit, path)
+            save_figure(charts_for(self.drawn_race(look), look), self._title(look), unit, path)
 
-    def plot(self, look: Look, ax: Any) -> Any:
-        chart = charts_for(self.subject(look), look)[-1 if look.view == "step" else 0]
+    def plot(self, look: PictureOptions, ax: Any) -> Any:
+        chart = charts_for(self.drawn_race(look), look)[-1 if look.view == "step" else 0]
         return plot(chart if look.title is None else replace(chart, title=look.title), ax)
 
-    def page(self, look: Look, more: Sequence[Chart] = (), **words: Any) -> str:
+    def page(self, look: PictureOptions, more: Sequence[Chart] = (), **words: Any) -> str:
         """A fit's page has charts and words of its own, which come before its race."""
         from gradrace.report.page import page
 
-        return page(self.subject(look, True), look, replace(self.story(look), **words), more)
+        return page(self.drawn_race(look, True), look, replace(self.page_text(look), **words), more)
 
-    def story(self, look: Look, with_advice: bool = True) -> "Story":
-        from gradrace.report.page import Story
+    def page_text(self, look: PictureOptions, with_advice: bool = True) -> "PageText":
+        from gradrace.report.page import PageText
 
         outcome = self._outcome
         background = [
@@ -248,7 +244,7 @@ class Pictures:
             *race_text.about(outcome.problem, outcome).findings,
             *race_text.ranking_rule(outcome),
         ]
-        return Story(
+        return PageText(
             self._title(look),
             [*race_text.conclusion(outcome), *race_text.explained(outcome)],
             background,
@@ -260,47 +256,6 @@ class Pictures:
             findings=network_text.findings(outcome),
         )
 
-    def _title(self, look: Look) -> str:
+    def _title(self, look: PictureOptions) -> str:
         headline = race_text.about(self._outcome.problem, self._outcome).headline
         return headline if look.title is None else look.title
-
-
-def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings", job: Job) -> None:
-    """Draws a fit's predictions, its choice of a penalty and, in HTML, a race beside them."""
-    from gradrace.report import fit_text
-    from gradrace.report.model_charts import outcome_chart, penalty_chart
-
-    charts, trained = [outcome_chart(findings)], findings.trained
-    charts += [penalty_chart(chosen)] if (chosen := summary["penalty"]) and chosen["tried"] else []
-    title = job.look.title or f"{summary['task'].capitalize()} of {summary['target']}"
-    for path in job.reports:
-        if path.suffix.lower() != ".html":
-            save_figure(charts, title, "epochs", path)
-            continue
-        apart = ["This race is for comparison. The model above does not come from it."]
-        outcome = trained.outcome or fitter.full_race(trained)
-        pictures = Pictures(outcome, [] if trained.outcome else apart, job.request.command)
-        background = [fit_text.opening(summary), *summary["notes"]]
-        conclusion = fit_text.conclusion(summary)
-        words = {"title": title, "conclusion": conclusion, "background": background}
-        save_page(pictures.page(job.look, charts, **words), path)
-
-
-def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:
-    from gradrace.report import curve_text
-    from gradrace.report.curve_charts import fit_charts
-    from gradrace.report.page import Story, html_of
-
-    charts, title = fit_charts(data), job.look.title or summary["formula"]
-    story = Story(
-        title,
-        curve_text.conclusion(summary),
-        curve_text.opening(summary),
-        command=job.request.command,
-        parameters=curve_text.table(summary),
-    )
-    for path in job.reports:
-        if path.suffix.lower() == ".html":
-            save_page(html_of(story, {"groups": {"more": charts}}), path)
-        else:
-            save_figure(charts, title, "steps", path)

@@ -98,7 +98,7 @@ def race(
     found = resolve(problem, options, notes, job.storage)
     resolved, models = _with_models(found, notes)
     ranking, entrants = Ranking.of(resolved, options), entrants_for(resolved, options)
-    job.look.check_problem(resolved, options.tune or any(each.lists for each in entrants))
+    job.picture.check_problem(resolved, options.tune or any(each.lists for each in entrants))
     if options.trace:
         check_traceable(resolved)
     notes += _notes_on(resolved, entrants, options.seeds)
@@ -113,7 +113,7 @@ def race(
             outcome = plan.hold(entrants)
     result = Race(job.request, outcome, sentences([*notes, *resolved.failures()]), models)
     for file in job.reports:
-        result.save(file, **vars(job.look))
+        result.save(file, **vars(job.picture))
     return result
 
 

@@ -25,7 +25,7 @@ from gradrace.options import Options, documented, options_of
 from gradrace.problems.problem import Solvable
 from gradrace.racing.ranking import Difference, Standing
 from gradrace.racing.records import Record
-from gradrace.report.look import Look
+from gradrace.report.picture_options import PictureOptions
 
 if TYPE_CHECKING:
     import polars
@@ -245,7 +245,7 @@ class Race:
         title: str | None = None,
     ) -> None:
         """Writes a report. The ending of `file` chooses .html, .png, .svg, .pdf or .gif."""
-        look = Look.of(Options.of("race", locals()))
+        look = PictureOptions.of(Options.of("race", locals()))
         self._pictures.save(look, look.check_file(file, self._request.inputs))
 
     @_drawing
@@ -260,11 +260,11 @@ class Race:
         title: str | None = None,
     ) -> Any:
         """Draws a view on the Matplotlib axes `ax`, or on new ones, and returns them."""
-        return self._pictures.plot(Look.of(Options.of("race", locals())), ax)
+        return self._pictures.plot(PictureOptions.of(Options.of("race", locals())), ax)
 
     def _repr_html_(self) -> str:
         """In a frame of its own, the page's script and styles cannot touch the notebook's."""
-        page = html.escape(self._pictures.page(Look()))
+        page = html.escape(self._pictures.page(PictureOptions()))
         return (
             '<iframe sandbox="allow-scripts allow-downloads" title="gradrace report" '
             f'style="width: 100%; height: 860px; border: 0" srcdoc="{page}"></iframe>'
@@ -279,10 +279,10 @@ class Race:
     @cached_property
     def _traces(self) -> dict[Record, list[dict[str, Any]]]:
         """Of the runs that a picture shows."""
-        from gradrace.report.subject import Subject
+        from gradrace.report.drawn_race import DrawnRace
 
         count = self._request.options.trace
-        runs = [run for run in Subject(self._outcome).shown if run.setup.rule] if count else []
+        runs = [run for run in DrawnRace(self._outcome).shown if run.setup.rule] if count else []
         return {run: self._runs[run].trace(count or 0) for run in runs}
 
     def _advice_given(self) -> tuple[str, str] | None:

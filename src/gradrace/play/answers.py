@@ -18,11 +18,11 @@ from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.play.shown import as_on_the_page
+from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.live import MOST_PARAMETERS, MOST_STEPS, live
-from gradrace.report.look import Look
 from gradrace.report.maps import Maps
 from gradrace.report.page import as_json
-from gradrace.report.subject import Subject
+from gradrace.report.picture_options import PictureOptions
 
 MOST_CHARACTERS, _USUAL_STEPS = 2000, 1000
 _TEXTS = "text", "table", "target", "formula"
@@ -42,8 +42,8 @@ def answer(question: Any) -> str:
             return as_json({"verdicts": _verdicts(result._outcome, question.get("moved"))})
         if question.get("want") == "page":
             command = result.command.replace(str(Path(folder, "table")), "FILE")
-            return as_json({"page": result._pictures.page(Look(), command=command)})
-        story = result._pictures.story(Look(), with_advice=False)
+            return as_json({"page": result._pictures.page(PictureOptions(), command=command)})
+        story = result._pictures.page_text(PictureOptions(), with_advice=False)
         if not (found := _live(result._outcome)):
             raise InputError(
                 f"{story.background[0][:200]} The page takes up to "
@@ -58,9 +58,9 @@ def _live(whole: Outcome) -> dict[str, Any] | None:
     """What the page needs to draw the race's best runs, and to take them again."""
     if whole.problem.size > MOST_PARAMETERS:
         return None
-    shown = as_on_the_page(whole, Subject(whole).shown)
-    subject = Pictures(shown, [], "").subject(Look("paths"))
-    found = live(Maps(subject, Look()), any_table=True) if subject.traced else None
+    shown = as_on_the_page(whole, DrawnRace(whole).shown)
+    subject = Pictures(shown, [], "").drawn_race(PictureOptions("paths"))
+    found = live(Maps(subject, PictureOptions()), any_table=True) if subject.traced else None
     return found and found | {"allRows": whole.problem.rows}
 
 

@@ -22,7 +22,7 @@ from gradrace.api.sources import is_data
 from gradrace.base.errors import InputError
 from gradrace.play.worker import Worker
 from gradrace.problems.catalog import FORMULAS, TABLES
-from gradrace.report.page import Story, html_of
+from gradrace.report.page import PageText, html_of
 
 HOST, MOST_TABLE_BYTES = "127.0.0.1", 2 * 10**6
 _MOST_REQUEST_BYTES = MOST_TABLE_BYTES * 3 // 2
@@ -60,7 +60,7 @@ def application(first: dict[str, str], ask: Callable[[Any], str], token: str) ->
     app = flask.Flask(__name__, static_folder=None)
     app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
     data = {"first": first, "mostBytes": MOST_TABLE_BYTES, "tooLarge": _TOO_LARGE}
-    page = html_of(Story("gradrace"), data, served=True, built_in=[*FORMULAS, "line"])
+    page = html_of(PageText("gradrace"), data, served=True, built_in=[*FORMULAS, "line"])
 
     @app.before_request
     def require_token() -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, cycle, product
 
 from gradrace.base.arrays import Array
-from gradrace.report.look import Limits
+from gradrace.report.picture_options import Limits
 
 
 @dataclass(frozen=True)

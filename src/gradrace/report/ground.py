@@ -12,14 +12,13 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report.chart import Field
-from gradrace.report.look import Limits, axis_places
+from gradrace.report.picture_options import Limits, axis_places
 
 _SAMPLES_OF_A_PATH = 24
 FINE = 181
 _COARSEST = 9
 _MOST_EFFORT = 6e9
 _CELLS_AT_ONCE = 2**22
-_MARGIN = 0.13
 _MIDDLE_HEIGHT = 0.62
 
 
@@ -119,22 +118,6 @@ def _evenly(path: Array) -> Array:
     goals = np.linspace(0, way[-1], _SAMPLES_OF_A_PATH)
     picked = path[:, np.searchsorted(way, goals).clip(0, len(way) - 1)]
     return np.asarray(picked / (np.linalg.norm(picked, axis=0).max() or 1))
-
-
-def window(core: Array, paths: Sequence[Array], square: bool, stretch: float) -> list[Limits]:
-    """Limits that hold the core, and the paths within `stretch` times its size."""
-    low, high = core.min(axis=1), core.max(axis=1)
-    spans = high - low
-    fallback = np.maximum(np.abs(high), 1.0) if spans.max() <= 1e-9 * np.abs(core).max() else 0
-    spans = np.maximum(np.maximum(spans, spans.max() * (1 if square else 1e-3)), fallback)
-    points = np.column_stack([core, *paths])
-    room = stretch * spans
-    near = (points >= (low - room)[:, None]) & (points <= (high + room)[:, None])
-    points = points[:, near.all(axis=0)]
-    low, high = points.min(axis=1), points.max(axis=1)
-    middles, sizes = (low + high) / 2, np.maximum(high - low, fallback)
-    sizes = np.maximum(sizes, 0.75 * sizes.max() if square else 0.3 * spans) * (0.5 + _MARGIN)
-    return [(float(m - size), float(m + size)) for m, size in zip(middles, sizes, strict=True)]
 
 
 def field(problem: Compiled, plane: Plane, limits: Sequence[Limits], fine: int = FINE) -> Field:

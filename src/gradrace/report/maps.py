@@ -14,9 +14,10 @@ from gradrace.problems.problem import Compiled
 from gradrace.racing.records import Record
 from gradrace.report import ground
 from gradrace.report.chart import GREY, Axis, Chart, Field, Line, Points, Style
+from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.landmarks import false_climb, minima_in_view
-from gradrace.report.look import Limits, Look
-from gradrace.report.subject import Subject
+from gradrace.report.picture_options import Limits, PictureOptions
+from gradrace.report.window import window
 
 _LANDMARKS = {"minimum": "star", "saddle": "cross", "maximum": "triangle", "degenerate": "diamond"}
 _MOST_LANDMARKS = 30
@@ -31,7 +32,7 @@ _ALONG_A_CURVE = 600
 class Maps:
     """The plane, window and ground that all maps of one race share."""
 
-    def __init__(self, subject: Subject, look: Look) -> None:
+    def __init__(self, subject: DrawnRace, look: PictureOptions) -> None:
         assert isinstance(subject.problem, Compiled)
         self.subject, self.look, self.problem = subject, look, subject.problem
         self.facts, self.diagnosis = subject.outcome.facts, subject.outcome.diagnosis
@@ -85,7 +86,7 @@ class Maps:
             typical = np.quantile(lows, 0.4, axis=0), np.quantile(highs, 0.6, axis=0)
             core = np.column_stack([core, *typical])
         alike = not self.problem.rows or bool(self.plane and "projection" in self.plane.caveat)
-        found = ground.window(
+        found = window(
             core,
             paths,
             alike and not self._has_mixed_units(core),

@@ -9,7 +9,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.wording import counted, number
 from gradrace.fitting.findings import Findings
 from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Points, Style
-from gradrace.report.ground import window
+from gradrace.report.window import window
 
 _MOST_POINTS = 3000
 _MOST_CLASSES = 25

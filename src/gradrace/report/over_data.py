@@ -14,8 +14,8 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Compiled, Problem
 from gradrace.racing.records import Record
 from gradrace.report.chart import GREY, INK, ORANGE, Axis, Chart, Line, Points, Style
-from gradrace.report.ground import window
-from gradrace.report.subject import Subject
+from gradrace.report.drawn_race import DrawnRace
+from gradrace.report.window import window
 from gradrace.tracing.functions import sqrt
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
@@ -47,7 +47,7 @@ class OverData:
             return _of_one_feature(problem)
         return _boundary(problem) if problem.size == 3 and problem.classes else None
 
-    def with_runs(self, subject: Subject, runs: Sequence[Record]) -> Chart:
+    def with_runs(self, subject: DrawnRace, runs: Sequence[Record]) -> Chart:
         problem, lines = subject.problem, []
         assert isinstance(problem, Compiled)
         for run in runs:

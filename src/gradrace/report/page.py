@@ -13,22 +13,22 @@ import numpy as np
 
 from gradrace.base.wording import counted, number
 from gradrace.racing.records import Record
-from gradrace.report import curves, glossary, lessons
+from gradrace.report import glossary, lessons, loss_charts
 from gradrace.report.chart import CELLS, CONTOURS, GROUND, Chart, Field, Line
+from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.ground import height_at
 from gradrace.report.live import live
-from gradrace.report.look import Look
 from gradrace.report.maps import Maps
 from gradrace.report.over_data import OverData
+from gradrace.report.picture_options import PictureOptions
 from gradrace.report.settings import settings_charts
-from gradrace.report.subject import Subject
 from gradrace.report.views import frame_times, paths_title, with_limits
 
 _FRAMES, _FEW_POINTS = 160, 8
 
 
 @dataclass(frozen=True)
-class Story:
+class PageText:
     """The words of a report."""
 
     title: str
@@ -51,7 +51,9 @@ class Story:
 
 
 @np.errstate(all="ignore")
-def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ()) -> str:
+def page(
+    subject: DrawnRace, look: PictureOptions, story: PageText, more: Sequence[Chart] = ()
+) -> str:
     """The page's HTML. `more` is shown straight after the conclusion."""
     outcome, together = subject.outcome, subject.together
 
@@ -61,18 +63,18 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     groups: dict[str, list[Chart]] = {"more": list(more), "rates": []}
     trials = {(run.setup, run.rate) for run in outcome.records}
     if len(trials) > len({setup for setup, _ in trials}):
-        groups["rates"] = chart_for("rates", curves.rate_chart(subject))
+        groups["rates"] = chart_for("rates", loss_charts.rate_chart(subject))
     groups["settings"] = settings_charts(subject)
-    groups["frequency"] = curves.frequency_charts(subject)
-    groups["held"] = curves.held_out_charts(subject)
-    modes = [{"loss": chart_for("loss", curves.loss_chart(subject, subject.shown))}]
+    groups["frequency"] = loss_charts.frequency_charts(subject)
+    groups["held"] = loss_charts.held_out_charts(subject)
+    modes = [{"loss": chart_for("loss", loss_charts.loss_chart(subject, subject.shown))}]
     of_map = replace(look, xlim=None, ylim=None) if look.view in ("loss", "rates") else look
     maps, one_rate = Maps(subject, of_map) if subject.traced else None, None
     if maps:
         modes[0] |= _maps(maps, subject.traced)
         if together and together != subject.traced:
             one_rate = number(together[0].rate)
-            loss = chart_for("loss", curves.loss_chart(subject, together))
+            loss = chart_for("loss", loss_charts.loss_chart(subject, together))
             modes.append({"loss": loss, **_maps(maps, together)})
         groups |= {"four": lessons.four_rates(maps), "step": lessons.one_step(maps)}
     played = [chart for mode in modes for charts in mode.values() for chart in charts]
@@ -92,7 +94,7 @@ def page(subject: Subject, look: Look, story: Story, more: Sequence[Chart] = ())
     )
 
 
-def html_of(story: Story, data: dict[str, Any], **more: Any) -> str:
+def html_of(story: PageText, data: dict[str, Any], **more: Any) -> str:
     """With `served`, it is the page of `gradrace play`."""
     data = {"modes": [{}], "groups": {}, "times": [0], "live": None} | data
     data |= {"colours": GROUND, "cellColours": CELLS, "contours": CONTOURS}
@@ -122,7 +124,7 @@ def as_json(data: dict[str, Any]) -> str:
     return json.dumps(plain, separators=(",", ":"), allow_nan=False)
 
 
-def _gradient(subject: Subject, run: Record) -> str:
+def _gradient(subject: DrawnRace, run: Record) -> str:
     if not (rows := subject.problem.batch_rows(run.setup.batch_size)):
         return "g is noisy" if run.setup.batch_size else ""
     return f"g from {counted(rows, 'rows') if rows < subject.problem.rows else 'all rows'}"
@@ -133,7 +135,7 @@ def _maps(maps: Maps, runs: Sequence[Record]) -> dict[str, list[Chart]]:
     charts = {
         "paths": [paths, over.with_runs(maps.subject, runs)] if over else [paths],
         "alone": maps.each_alone(runs),
-        "sizes": curves.step_charts(maps.subject, runs),
+        "sizes": loss_charts.step_charts(maps.subject, runs),
     }
     if ground := paths.ground:
         marks = [

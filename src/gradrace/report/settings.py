@@ -11,13 +11,13 @@ from gradrace.base.wording import number
 from gradrace.racing.ranking import Trial, grouped
 from gradrace.racing.records import Record
 from gradrace.report.chart import INK, Axis, Chart, Field, Points, Style
-from gradrace.report.subject import Subject
+from gradrace.report.drawn_race import DrawnRace
 
 _MOST_CHARTS, _MOST_TICKS, _COLUMNS = 3, 16, 400
 _MOST_DECADES, _MARGIN = 12, 1.5
 
 
-def settings_charts(subject: Subject) -> list[Chart]:
+def settings_charts(subject: DrawnRace) -> list[Chart]:
     """Charts of the best entrants with lists. A cell has the best of any other listed settings."""
     outcome, charts = subject.outcome, []
     by_entrant = grouped(outcome.records, attrgetter("entrant"))
@@ -32,7 +32,7 @@ def settings_charts(subject: Subject) -> list[Chart]:
     return charts
 
 
-def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) -> Chart:
+def _chart(subject: DrawnRace, trials: Sequence[Trial], key: str, best: Record) -> Chart:
     measure = _measure(subject)
     rows = grouped(trials, lambda trial: trial.typical.setup.values[key])
     values = list(rows) if key == "schedule" else sorted(rows, key=_size)
@@ -64,7 +64,7 @@ def _chart(subject: Subject, trials: Sequence[Trial], key: str, best: Record) ->
     return chart
 
 
-def _measure(subject: Subject) -> str:
+def _measure(subject: DrawnRace) -> str:
     """Held-out rows decide a ranking by accuracy too."""
     ranking = subject.outcome.ranking
     return (
@@ -81,7 +81,7 @@ def _along(runs: Sequence[Record], edges: Array, measure: str) -> Array:
     return np.where(inside, losses[nearest], np.nan)
 
 
-def _heights(subject: Subject, losses: Array) -> tuple[Array, dict[float, str], str]:
+def _heights(subject: DrawnRace, losses: Array) -> tuple[Array, dict[float, str], str]:
     """Heights, even in the logarithm of the rise above the race's minimum or lowest loss."""
     measure, start = _measure(subject), subject.problem.start_loss
     every = np.array(

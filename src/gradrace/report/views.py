@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from gradrace.base.errors import InputError
-from gradrace.report import curves, lessons
+from gradrace.report import lessons, loss_charts
 from gradrace.report.chart import Chart
-from gradrace.report.look import Look
+from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.maps import Maps
 from gradrace.report.over_data import OverData
+from gradrace.report.picture_options import PictureOptions
 from gradrace.report.settings import settings_charts
-from gradrace.report.subject import Subject
 
 
 def paths_title(maps: Maps) -> str:
@@ -19,21 +19,21 @@ def paths_title(maps: Maps) -> str:
 
 
 @np.errstate(all="ignore")
-def charts_for(subject: Subject, look: Look) -> list[Chart]:
+def charts_for(subject: DrawnRace, look: PictureOptions) -> list[Chart]:
     if look.view == "frequency" and not subject.frequencies:
         raise InputError("the frequency view needs a linear model on sparse data, and a sound run.")
     if not (look.view or subject.traced):
-        beside = curves.frequency_charts(subject) or curves.held_out_charts(subject)[-1:]
+        beside = loss_charts.frequency_charts(subject) or loss_charts.held_out_charts(subject)[-1:]
         return [*charts_for(subject, replace(look, view="loss")), *beside]
     if look.view == "settings":
         return settings_charts(subject)
     if look.view in ("loss", "rates", "frequency"):
         if look.view == "frequency":
-            (chart,) = curves.frequency_charts(subject)
+            (chart,) = loss_charts.frequency_charts(subject)
         elif look.view == "rates":
-            chart = curves.rate_chart(subject)
+            chart = loss_charts.rate_chart(subject)
         else:
-            chart = curves.loss_chart(subject, subject.shown)
+            chart = loss_charts.loss_chart(subject, subject.shown)
         return [with_limits(chart, look)]
     if not subject.traced:
         raise InputError("no paths are kept for a model this large. Use the loss or rates view.")
@@ -50,13 +50,13 @@ def charts_for(subject: Subject, look: Look) -> list[Chart]:
     )
     if look.view:
         return [paths, *fitted]
-    loss = curves.loss_chart(subject, subject.shown)
+    loss = loss_charts.loss_chart(subject, subject.shown)
     if subject.few:
         return [*maps.each_alone(subject.traced), *fitted, loss]
     return [paths, *fitted, loss, *maps.each_alone(subject.traced)]
 
 
-def with_limits(chart: Chart, look: Look) -> Chart:
+def with_limits(chart: Chart, look: PictureOptions) -> Chart:
     for name, limits in (("x", look.xlim), ("y", look.ylim)):
         if limits:
             axis = getattr(chart, name)

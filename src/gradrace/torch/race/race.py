@@ -92,7 +92,7 @@ def race(
     notes += without_matrix(lineup.entrants, problem.tensors)
     result = Race(job.request, outcome, notes, partial(_model, workload))
     for file in job.reports:
-        result.save(file, **vars(job.look))
+        result.save(file, **vars(job.picture))
     return result
 
 
@@ -120,7 +120,7 @@ def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
     if ranking.measure == "accuracy" and not problem.held_out_rows:
         raise InputError("ranking by accuracy needs a validation_loader.")
     lineup = Lineup.of(ranking, options, partial(torch_entrants, problem))
-    job.look.check_problem(problem, any(each.lists for each in lineup.entrants))
+    job.picture.check_problem(problem, any(each.lists for each in lineup.entrants))
     exempt = () if options.halving else [entrant.label for entrant in lineup.entrants]
     findings, spent = _checked(problem, options)
     with job.resources(problem) as resources, progress_line(logs=True) as progress:

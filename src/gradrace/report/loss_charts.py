@@ -13,7 +13,7 @@ from gradrace.racing.entrants import Setup
 from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Record
 from gradrace.report.chart import Axis, Chart, Line, Points, Style
-from gradrace.report.subject import Subject
+from gradrace.report.drawn_race import DrawnRace
 
 _MOST_DECADES = 12
 _RECENT = 6
@@ -27,7 +27,7 @@ class _LossScale:
     floor: float
 
     @classmethod
-    def of(cls, subject: Subject, losses: Array, ends: Sequence[float]) -> "_LossScale":
+    def of(cls, subject: DrawnRace, losses: Array, ends: Sequence[float]) -> "_LossScale":
         """Above a known floor, a logarithm shows the last digits. A blow-up leaves the chart."""
         start, floor = subject.problem.start_loss, subject.floor
         losses = np.append(losses[np.abs(losses) < 1e300], start)
@@ -73,7 +73,7 @@ def _mark_off_scale(chart: Chart, line: Line, every: bool = False) -> None:
             chart.points.append(Points(line.x[places], y, style, label, 7, "", line.label, values))
 
 
-def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
+def loss_chart(subject: DrawnRace, runs: Sequence[Record]) -> Chart:
     curves, budget = subject.losses(runs), subject.outcome.ranking.budget
     every = np.concatenate([losses for _, losses in curves])
     scale = _LossScale.of(subject, every, [run.loss for run in runs])
@@ -97,7 +97,7 @@ def loss_chart(subject: Subject, runs: Sequence[Record]) -> Chart:
     return chart
 
 
-def held_out_charts(subject: Subject) -> list[Chart]:
+def held_out_charts(subject: DrawnRace) -> list[Chart]:
     """For networks: the held-out loss at each check, and then the measure that ranks them."""
     budget, charts = subject.outcome.ranking.budget, []
     for measure in dict.fromkeys(["validation-loss", subject.outcome.ranking.measure]):
@@ -125,7 +125,7 @@ def held_out_charts(subject: Subject) -> list[Chart]:
     return charts
 
 
-def rate_chart(subject: Subject) -> Chart:
+def rate_chart(subject: DrawnRace) -> Chart:
     """Each entrant at its best settings: the median seed, in a band from the best to the worst."""
     if subject.outcome.network:
         return _network_rate_chart(subject)
@@ -165,7 +165,7 @@ def rate_chart(subject: Subject) -> Chart:
     return chart
 
 
-def _network_rate_chart(subject: Subject) -> Chart:
+def _network_rate_chart(subject: DrawnRace) -> Chart:
     """By the measure that ranks. A run that was dropped had less time, so it is marked apart."""
     outcome, measure = subject.outcome, subject.outcome.ranking.measure
     runs = [trial.typical for trial in outcome.ranking.trials(outcome.records)]
@@ -202,7 +202,7 @@ def _network_rate_chart(subject: Subject) -> Chart:
     return chart
 
 
-def frequency_charts(subject: Subject) -> list[Chart]:
+def frequency_charts(subject: DrawnRace) -> list[Chart]:
     if not subject.frequencies:
         return []
     across, moves = subject.frequencies
@@ -216,7 +216,7 @@ def frequency_charts(subject: Subject) -> list[Chart]:
     return [Chart("Step size against feature frequency", shares, sizes, lines)]
 
 
-def step_charts(subject: Subject, runs: Sequence[Record]) -> list[Chart]:
+def step_charts(subject: DrawnRace, runs: Sequence[Record]) -> list[Chart]:
     """For a few parameters, how far each moved in each of the first steps, in the user's units."""
     problem, moves = subject.problem, {}
     assert isinstance(problem, Compiled)

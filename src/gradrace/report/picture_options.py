@@ -17,7 +17,7 @@ Limits = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Look:
+class PictureOptions:
     # None shows the paths beside the loss curves.
     view: str | None = None
     xlim: Limits | None = None
@@ -26,7 +26,7 @@ class Look:
     title: str | None = None
 
     @classmethod
-    def of(cls, options: Options) -> "Look":
+    def of(cls, options: Options) -> "PictureOptions":
         return cls(*(getattr(options, each.name) for each in fields(cls)))
 
     def check_file(self, file: str | os.PathLike[str], inputs: Iterable[object]) -> Path:

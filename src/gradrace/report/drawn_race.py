@@ -23,7 +23,7 @@ _FEWEST_LOSSES = 12
 
 
 @dataclass(frozen=True)
-class Subject:
+class DrawnRace:
     outcome: Outcome
     # The shown runs with their paths.
     traced: Sequence[Record] = ()
