@@ -12,6 +12,7 @@ from gradrace.api.progress import progress_line
 from gradrace.api.request import Request
 from gradrace.api.sources import resolve
 from gradrace.base.errors import InputError
+from gradrace.facts import data as facts
 from gradrace.facts.fact import Note, sentences
 from gradrace.fitting.data import Data
 from gradrace.fitting.findings import Findings
@@ -96,9 +97,9 @@ def fit(
             findings = Findings.of(trained := fitter.train(), fitter)
     whole, wanted = trained.problem, found.wanted
     if wanted and not trained.choice:
-        notes.append(f"There are too few rows or groups to choose --{wanted.name} by.")
+        notes.append(facts.TooFewRowsToChoosePenalty(penalty=wanted.name))
     if trained.solved and not job.reports and _STEPPING & options.given.keys():
-        notes.append("A linear model is solved, so rates and budgets matter only with --optimizer.")
+        notes.append(facts.SolvedWithoutSteps())
     summary = summarise(
         findings, sentences([*notes, *findings.warnings(found.place)]), found.splitting.by
     )
@@ -121,8 +122,9 @@ def _fit_formula(job: Job, notes: list[Note]) -> Model:
     request = job.request
     for name in sorted(request.options.given.keys() & _RACING):
         raise InputError(
-            f"{flag_of(name)} does not apply to a fit with --formula, which is solved by least "
-            "squares. `gradrace race` takes --formula too."
+            "{flag} does not apply to a fit with --formula, which is solved by least "
+            "squares. `gradrace race` takes --formula too.",
+            flag=flag_of(name),
         )
     data = resolve(request.source, request.options, notes, job.storage)
     assert isinstance(data, CurveData)

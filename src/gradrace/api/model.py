@@ -17,6 +17,8 @@ from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
+from gradrace.base.messages import say
+from gradrace.facts.data import PredictsExpression
 from gradrace.facts.fact import Note
 from gradrace.fitting.examples import checked_weights
 from gradrace.models.curve import FittedCurve
@@ -46,7 +48,10 @@ class _Batch(NamedTuple):
 
 
 def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
-    """The model's schema. Arrays get one too, and each column of numbers or dates its limits."""
+    """Returns the model's schema, with the range of each column of numbers or dates.
+
+    Arrays, which were read without a schema, get one too.
+    """
     names = problem.names
     if isinstance(names.columns, Numbered):
         return schema or Schema(names.target, numbered=names.columns)
@@ -105,13 +110,13 @@ class Model:
 
     @_documented
     def predict(self, data: Any, **options: Any) -> Array:
-        """A value or a class for each row of `data`: a file, a data frame or an array."""
+        """Returns a value or a class for each row of `data`: a file, a data frame or an array."""
         parts = [model.predict(rows) for model, rows, *_ in self._read(data, options)]
         return np.concatenate(parts)
 
     @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
-        """Probabilities for each row of `data`, with a column for each of `classes`."""
+        """Returns probabilities for each row of `data`, with a column for each of `classes`."""
         if not self._classes:
             raise InputError("a regression model has no probabilities. Use predict.")
         parts = [model.log_probabilities(rows) for model, rows, *_ in self._read(data, options)]
@@ -121,30 +126,26 @@ class Model:
     def predict_frame(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> pl.DataFrame:
-        """What `gradrace predict` writes for `data`: kept columns, `prediction`, `p_<class>`."""
+        """Returns what `gradrace predict` writes: kept columns, `prediction` and `p_<class>`."""
         return pl.concat(self.predict_frames(data, keep, interval, **options))
 
     @documented("predict")
     def predict_frames(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> Iterator[pl.DataFrame]:
-        """`predict_frame` in pieces, where `data` does not fit in memory."""
+        """Yields `predict_frame` in pieces, for `data` that does not fit in memory."""
         share = None if interval is None else self._checked_share(interval)
         if (weight := options.pop("weight", None)) is not None and not share:
             raise InputError("In predict, --weight shapes the intervals. Add --interval 0.9")
         weight = bool(share) if weight is None else weight
         for numbers, features, kept, weights in self._read(data, options, keep, weight):
             results = {"prediction": numbers.predict(features)}
-            if classes := self._classes:
-                shares = np.exp(numbers.log_probabilities(features)).T
-                for label, column in zip(classes, shares, strict=True):
-                    name = str(label).lower() if isinstance(label, bool) else label
-                    results[f"p_{name}"] = column
+            results |= self._probabilities(numbers, features)
             if share:
                 results["low"], results["high"] = numbers.interval(features, share, weights)
             for name in kept.keys() & results.keys():
                 raise InputError(
-                    f"--keep {name} would clash with a column of the output. Rename it."
+                    "--keep {name} would clash with a column of the output. Rename it.", name=name
                 )
             yield pl.DataFrame({**kept, **results}, nan_to_null=True)
 
@@ -154,7 +155,7 @@ class Model:
         save_model(path, self._numbers, self._schema, self._summary)
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns what `--json` prints."""
         if not hasattr(self, "_linear"):
             return dict(self._summary)
         one = len(self._linear.offsets) == 1
@@ -183,9 +184,19 @@ class Model:
     def _classes(self) -> Sequence[Any] | None:
         return None if isinstance(self._numbers, FittedCurve) else self._numbers.classes
 
+    def _probabilities(self, numbers: Any, features: Any) -> dict[str, Array]:
+        """Returns the output's column for each class, if there are classes."""
+        if not self._classes:
+            return {}
+        labels = (str(one).lower() if isinstance(one, bool) else one for one in self._classes)
+        shares = np.exp(numbers.log_probabilities(features)).T
+        return {f"p_{label}": column for label, column in zip(labels, shares, strict=True)}
+
     def _checked_share(self, interval: Any) -> float:
         if not 0 < (share := to_number("--interval", interval)) <= WIDEST:
-            raise InputError(f"--interval takes a share above 0 and up to {WIDEST}, such as 0.9.")
+            raise InputError(
+                "--interval takes a share above 0 and up to {widest}, such as 0.9.", widest=WIDEST
+            )
         if self._classes:
             raise InputError("--interval is for regression. Classes have their probabilities.")
         if isinstance(self._numbers, FittedCurve):
@@ -205,17 +216,17 @@ class Model:
     def _read(
         self, data: Any, keywords: dict[str, Any], keep: Columns | None = None, weight: Any = False
     ) -> Iterator[_Batch]:
-        """`weight` is a column, a value for each row, or True for training's column if present."""
+        """Yields the rows of `data` in batches, and then warns of what was unusual in them.
+
+        `weight` is a column, a value for each row, or True for training's column if it is there.
+        """
         for key in keywords.keys() - _READING:
-            raise InputError(f"unknown option {key!r}. {suggest(key, _READING)}")
+            raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, _READING))
         options = Options.of("predict", keywords | {"keep": keep})
         schema, surprises, notes = self._schema, Surprises(), list[Note]()
         is_frame = hasattr(data, "columns")
-        is_plain = (
-            is_frame
-            and not options.given
-            and (weight is False or (weight is True and not schema.weight))
-        )
+        needs_no_weights = weight is False or (weight is True and not schema.weight)
+        is_plain = is_frame and not options.given and needs_no_weights
         if not isinstance(weight, str | int):
             yield self._with_weights(list(self._read(data, keywords, keep)), weight)
             return
@@ -231,11 +242,9 @@ class Model:
             if not isinstance(weight, bool):
                 raise InputError("for arrays, weight needs one number for each row.")
             yield _Batch(self._numbers, self._counted(self._checked_array(data), surprises))
-        if (
-            isinstance(curve := self._numbers, FittedCurve)
-            and curve.equation.response.instructions[1:]
-        ):
-            notes.append(f"The predictions are of {curve.equation.left}.")
+        curve = self._numbers
+        if isinstance(curve, FittedCurve) and curve.equation.response.instructions[1:]:
+            notes.append(PredictsExpression(expression=curve.equation.left))
         for note in (*surprises.notes(), *notes):
             warnings.warn(str(note), stacklevel=4)
 
@@ -251,7 +260,7 @@ class Model:
             return self._numbers, self._counted(features, surprises)
         schema = self._schema
         features = schema.encode(rows, surprises)
-        check_finite("the data", features, schema.features)
+        check_finite(say("the data"), features, schema.features)
         schema.count_far(features, surprises)
         if not (unseen := unseen_levels(schema.columns, features)):
             return self._numbers, features
@@ -261,6 +270,7 @@ class Model:
         return self._numbers.with_sums(unseen[1]), features
 
     def _counted(self, features: Any, surprises: Surprises) -> Any:
+        """Returns the features, after counting the rows that lie far out or get no prediction."""
         self._schema.count_far(features, surprises)
         if isinstance(self._numbers, FittedCurve):
             surprises.unanswered += int(np.isnan(self._numbers.predict(features)).sum())
@@ -277,12 +287,16 @@ class Model:
             # A formula may use only some of the columns, and in another order.
             features = features[:, [names.index(column.name) for column in columns]]
         if features.shape[1] != (width := numbered.width if numbered else len(columns)):
-            raise InputError(f"the model has {width} features, but X has {features.shape[1]}.")
+            raise InputError(
+                "the model has {known} features, but X has {width}.",
+                known=width,
+                width=features.shape[1],
+            )
         features = numbered.narrowed(features) if numbered else features
         check_finite("X", features, self._schema.features)
         return features
 
 
 def load(file: str | os.PathLike[str]) -> Model:
-    """A model that `save` or `gradrace fit -o` wrote. Loading runs no code."""
+    """Returns a model that `save` or `gradrace fit -o` wrote. Loading runs no code."""
     return Model(*load_model(Path(file).expanduser()))

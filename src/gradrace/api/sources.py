@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gradrace.api.variables import box_of, check_inside, names_in, start_of
+from gradrace.api.variables import PARAMETERS, box_of, check_inside, names_in, start_of
 from gradrace.base.errors import InputError
 from gradrace.base.files import FILE_ENDING, is_glob
-from gradrace.base.wording import listed
+from gradrace.facts import data as facts
 from gradrace.facts.fact import Note
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.examples import array_examples
@@ -32,9 +32,13 @@ if TYPE_CHECKING:
 
 _PLACING = ("start", "bounds")
 _DIFFERENCES = ("2-point", "3-point", "cs")
+# These tell a file's name from a formula. A name, perhaps with folders, and no operator but - or /.
 _WORDS_ONLY = re.compile(r"[^\W\d][\w./\\-]*")
+# Three letters that are no product of x, y and z, or a letter that formulas do not use.
 _LONG_WORD = re.compile(r"(?![xyz]+\b)[^\W\d_]{3}|[^\x00-\x7fα-ω]")
+# Signs that come with a formula which was copied from a document.
 _PASTED = re.compile("[⁰¹²³⁴-⁹₀-₉¼½¾πｘ-ｚ𝑎-𝑧]")
+# One letter, or a product such as xy or x1x2.
 _VARIABLES_ONLY = re.compile(r"([^\W\d]|[xyz]+|([xyz]_?\d+)+)")
 
 
@@ -45,6 +49,7 @@ class Typed(str):
 def resolve(
     source: Any, options: Options, notes: list[Note], storage: Storage
 ) -> Function | Data | CurveData:
+    """Returns the function, the data or the data with a formula that the source stands for."""
     if callable(source):
         options.refuse("a Python function", "formula", "columns", "reading", "model", but=_PLACING)
         function = python_function(source, options.start, options.jac, options.args, options.bounds)
@@ -66,6 +71,7 @@ def _built_in_name(source: Any) -> str:
 
 
 def is_data(source: Any, has_file_options: bool) -> bool:
+    """Returns whether the source names data, and not a formula."""
     if not isinstance(source, str):
         return True
     if isinstance(source, Typed):
@@ -76,7 +82,7 @@ def is_data(source: Any, has_file_options: bool) -> bool:
 
 
 def _located(source: Any, options: Options) -> Any:
-    """A pair of arrays, a built-in table, a data frame or a path that exists."""
+    """Returns a pair of arrays, a built-in table, a data frame or a path that exists."""
     if isinstance(source, tuple | list) and len(source) == 2:
         options.refuse("arrays", "columns", "reading")
         return tuple(source)
@@ -85,7 +91,8 @@ def _located(source: Any, options: Options) -> Any:
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             "the problem must be a formula, a built-in name, a path, a data frame, a function or "
-            f"a pair (X, y), not {type(source).__name__}."
+            "a pair (X, y), not {kind}.",
+            kind=type(source).__name__,
         )
     # A file may share a built-in's name; naming one of its columns shows which is meant.
     table = TABLES.get(name := _built_in_name(source))
@@ -123,15 +130,9 @@ def _curve(source: Any, options: Options, notes: list[Note], storage: Storage) -
     from gradrace.fitting.curves import CurveData, of_arrays
     from gradrace.tables.measurements import read_measurements
 
-    taken = {
-        *_PLACING,
-        "formula",
-        "target",
-        "weight",
-        "count",
-        "loss",
-        *["scale"] * (options.verb == "race"),
-    }
+    taken = {*_PLACING, "formula", "target", "weight", "count", "loss"}
+    if options.verb == "race":
+        taken.add("scale")
     options.refuse("a fit with --formula", "formula", "columns", "model", but=taken)
     if options.scheduler:
         raise InputError("--scheduler does not apply to a fit with --formula.")
@@ -144,10 +145,8 @@ def _curve(source: Any, options: Options, notes: list[Note], storage: Storage) -
     else:
         rows = read_measurements(source, options, declared, notes, storage.memory)
     names = rows.equation.parameters
-    start, box = (
-        start_of(options.start, names, "parameter"),
-        box_of(options.bounds, names, "parameter"),
-    )
+    start = start_of(options.start, names, PARAMETERS)
+    box = box_of(options.bounds, names, PARAMETERS)
     check_inside(start, box, names)
     return CurveData(rows, start, box, replace(options, scale=options.scale and scalable))
 
@@ -158,13 +157,13 @@ def _exists(path: str | os.PathLike[str]) -> bool:
 
 
 def _matches(text: str) -> bool:
-    """Whether it is a glob that finds something."""
+    """Returns whether the text is a glob that finds something."""
     likely = ("/" in text or FILE_ENDING.search(text)) and is_glob(text)
     return bool(likely) and any(glob.iglob(os.path.expanduser(text), recursive=True))  # noqa: PTH111, PTH207
 
 
 def _is_file_name(text: str, file_options_given: bool) -> bool:
-    """Whether the text names a file, even one that is missing."""
+    """Returns whether the text names a file, even one that is missing."""
     if _VARIABLES_ONLY.fullmatch(text):
         return file_options_given
     if _exists(text) or FILE_ENDING.search(text) or _matches(text):
@@ -180,8 +179,9 @@ def _no_such_file(text: str) -> InputError:
     folder = Path(text).parent
     beside = [str(path) for path in folder.glob("*")] if _exists(folder) else []
     nearest = difflib.get_close_matches(text, [*FORMULAS, *TABLES, *beside], n=1, cutoff=0.8)
-    hint = f"Did you mean {nearest[0]}?" if nearest else "`gradrace list` shows the built-in names."
-    return InputError(f"no such file: {text}. {hint}")
+    if nearest:
+        return InputError("no such file: {file}. Did you mean {name}?", file=text, name=nearest[0])
+    return InputError("no such file: {file}. `gradrace list` shows the built-in names.", file=text)
 
 
 def _formula(text: str, usual: Any, options: Options, notes: list[Note]) -> Function:
@@ -189,24 +189,26 @@ def _formula(text: str, usual: Any, options: Options, notes: list[Note]) -> Func
     names = list(formula.variables)
     start, box = start_of(given, names), box_of(options.bounds, names)
     if given is None:
-        start, inside = np.ones(len(names)), ", or as near as its bounds allow" * bool(box)
-        notes.append(f"No --start was given, so every variable starts at 1{inside}.")
+        start = np.ones(len(names))
+        notes.append(facts.StartsNearOne() if box else facts.StartsAtOne())
     if missing := [name for name, value in zip(names, start, strict=True) if np.isnan(value)]:
-        raise InputError(f"--start lacks a value for {listed(missing)}.")
+        raise InputError("--start lacks a value for {names:list}.", names=missing)
     if options.start is not None:
         check_inside(start, box, names)
     return _noting_rest(FormulaProblem(formula, start.tolist(), options.noise or 0.0, box), notes)
 
 
 def _noting_rest(function: Function, notes: list[Note]) -> Function:
+    """Returns the function, with a note if its gradient is 0 at the start."""
     if not (function.start_gradient.any() or function.noise or function.box):
-        notes.append("The gradient is 0 at the start, so no run moves. Try another --start.")
+        notes.append(facts.FlatAtStart())
     return function
 
 
 def python_function(
     fun: Callable[..., Any], start: Any, jac: Any, args: Any, bounds: Any = None
 ) -> PythonFunction:
+    """Returns the problem of a function of an array, whose arguments are as in SciPy."""
     if start is None:
         raise InputError("a Python function needs a start, such as start=[0, 0].")
     try:

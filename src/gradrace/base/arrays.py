@@ -15,26 +15,28 @@ _FEWEST_TO_NARROW = 2000
 
 
 def is_sparse(values: Any) -> bool:
+    """Returns whether this is one of SciPy's sparse matrices, without loading SciPy."""
     return hasattr(values, "tocsr")
 
 
 def width_of(columns: Sequence[str]) -> int:
-    """How many columns there are, counting those that are not in use."""
+    """Returns how many columns there are, counting those that are not in use."""
     return columns.width if isinstance(columns, Numbered) else len(columns)
 
 
 @dataclass(frozen=True, eq=False)
 class Numbered(Sequence[str]):
-    """The names of the columns in use, out of `width`."""
+    """The names of columns that have only numbers: those in use, out of `width`."""
 
     width: int
-    # In rising order, where most columns are empty and so get no weight.
+    # The columns in use, in rising order. None means all. The others are empty, and get no weight.
     places: NDArray[Any] | None = None
     # The first column's number in a LIBSVM file.
     base: int | None = None
 
     @classmethod
     def of(cls, matrix: Any, base: int | None = None) -> Numbered:
+        """Returns a sparse matrix's columns, without the empty ones if those are very many."""
         width = matrix.shape[1]
         wasteful = width > max(matrix.nnz // 2, _FEWEST_TO_NARROW)
         return cls(width, np.union1d(matrix.indices, 0) if wasteful else None, base)
@@ -49,15 +51,17 @@ class Numbered(Sequence[str]):
         return str(place + (self.base or 0))
 
     def narrowed(self, features: Any) -> Any:
-        """The columns in use, of a matrix that has all of them."""
+        """Returns the columns in use, of a matrix that has all of them."""
         if self.places is None:
             return features
         if isinstance(features, np.ndarray):
             return features[:, self.places]
+        # A table of all columns is faster than a search, unless it dwarfs the matrix.
         if self.width <= 16 * features.nnz:
             known = np.full(self.width, -1, np.int32)
             known[self.places] = np.arange(len(self))
-            kept = (found := known[features.indices]) >= 0
+            found = known[features.indices]
+            kept = found >= 0
         else:
             found = np.searchsorted(self.places, features.indices).clip(max=len(self) - 1)
             kept = self.places[found] == features.indices
@@ -66,7 +70,7 @@ class Numbered(Sequence[str]):
         return type(features)(parts, shape=(features.shape[0], len(self)))
 
     def widened(self, values: NDArray[Any]) -> NDArray[Any]:
-        """The last axis spread over all columns, with 0 for those not in use."""
+        """Returns the values with their last axis spread over all columns, 0 for unused ones."""
         if self.places is None:
             return values
         wide = np.zeros((*values.shape[:-1], self.width))

@@ -24,13 +24,14 @@ class FitError(_WordedError, RuntimeError):
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a mistyped name, or else lists them."""
+    """Returns a sentence that offers the choice nearest to a mistyped name, or lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, cutoff=0.7)
     if nearest:
         # Swapped letters come first: adma is adam, not adamax.
         best = min(nearest, key=lambda choice: sorted(choice) != sorted(name.casefold()))
-        return f"Did you mean {by_folded[best]}?"
-    shown = list(by_folded.values())[:_MOST_CHOICES_SHOWN]
-    more = ", ..." if len(by_folded) > len(shown) else "."
-    return f"Choose from: {', '.join(shown)}{more}"
+        return say("Did you mean {choice}?", choice=by_folded[best])
+    shown = ", ".join(list(by_folded.values())[:_MOST_CHOICES_SHOWN])
+    if len(by_folded) > _MOST_CHOICES_SHOWN:
+        return say("Choose from: {choices}, ...", choices=shown)
+    return say("Choose from: {choices}.", choices=shown)

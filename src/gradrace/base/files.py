@@ -1,4 +1,4 @@
-"""Writing a file so that a failure loses nothing, and no input is harmed."""
+"""Writes files so that a failure loses nothing, and no input is harmed."""
 
 import fnmatch
 import glob
@@ -26,7 +26,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def is_glob(text: str) -> bool:
-    """Whether the text is a glob. A formula such as x*y/z**2 has the same signs, and is none."""
+    """Returns whether the text is a glob. A formula such as x*y/z**2 has the same signs."""
     if not set(text) & set("*?[") or text.count("/") + text.count("\\") > _DEEPEST_GLOB:
         return False
     if FILE_ENDING.search(text) or _NO_OPERATOR.search(text):
@@ -37,30 +37,36 @@ def is_glob(text: str) -> bool:
 def check_output(path: Path, inputs: Iterable[object] = ()) -> None:
     """Refuses a path that cannot or must not be written, before any work is done in vain."""
     if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder.")
+        raise InputError("cannot write {path}: it is a folder.", path=path)
     if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}.")
+        raise InputError(
+            "cannot write {path}: there is no folder {folder}.", path=path, folder=path.parent
+        )
     for name in _names(inputs) if path.exists() else ():
         if _matches(name, path) or any(_same(path, file) for file in _files(name)):
-            raise InputError(f"{path} is an input, and would be overwritten. Name another file.")
+            raise InputError(
+                "{path} is an input, and would be overwritten. Name another file.", path=path
+            )
 
 
 def output_path(name: str | os.PathLike[str], inputs: Sequence[object]) -> Path:
-    """The path of a file to write, which is no input and would not become one."""
-    check_output(path := Path(name).expanduser(), inputs)
+    """Returns the path of a file to write, if it is no input and would not become one."""
+    path = Path(name).expanduser()
+    check_output(path, inputs)
     if would_be_read(path, inputs):
-        raise InputError(f"{name} would be read as data next time. Put it elsewhere.")
+        raise InputError("{name} would be read as data next time. Put it elsewhere.", name=name)
     return path
 
 
 def would_be_read(path: Path, inputs: Iterable[object]) -> bool:
-    """Whether a file that is yet to be written would lie in a folder or a glob among the inputs."""
+    """Returns whether a new file would lie in a folder or a glob among the inputs."""
     # A link is read where it lies, and written where it leads.
     places = {path.absolute().parent.resolve() / path.name, path.resolve()}
     return any(_takes_in(name, place) for name in _names(inputs) for place in places)
 
 
 def _names(inputs: Iterable[object]) -> Iterator[str]:
+    """Yields the names of those inputs that are files, folders or globs."""
     for given in inputs:
         if isinstance(given, str | os.PathLike):
             name = os.fspath(given)
@@ -69,13 +75,14 @@ def _names(inputs: Iterable[object]) -> Iterator[str]:
 
 
 def _found(name: str) -> list[str]:
-    """What a name or a glob stands for."""
+    """Returns the paths that a name or a glob stands for."""
     if os.path.exists(name):  # noqa: PTH110
         return [name]
     return glob.glob(name, recursive=True) if is_glob(name) else []  # noqa: PTH207
 
 
 def _files(name: str) -> Iterator[str | Path]:
+    """Yields those paths, and all the files that are read from the folders among them."""
     for found in _found(name):
         yield found
         for folder, inner, files in os.walk(found, followlinks=True):
@@ -84,6 +91,7 @@ def _files(name: str) -> Iterator[str | Path]:
 
 
 def _takes_in(name: str, path: Path) -> bool:
+    """Returns whether reading the named folder or glob would include this path."""
     around = []
     for folder in path.parents:
         around.append(folder)
@@ -94,7 +102,7 @@ def _takes_in(name: str, path: Path) -> bool:
 
 
 def _matches(name: str, path: Path) -> bool:
-    """Whether the name, as a glob, would find the file."""
+    """Returns whether the name, as a glob, would find the file."""
     folders, last = os.path.split(name)
     if not fnmatch.fnmatch(path.name, last):
         return False
@@ -116,7 +124,7 @@ def _same(path: Path, other: str | Path) -> bool:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to open and write, which takes the file's place only once it is whole."""
+    """Yields a draft to open and write, which takes the file's place only once it is whole."""
     check_output(path)
     if path.exists() and not path.is_file():
         yield path
@@ -131,7 +139,9 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         named.replace(target)
     except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}.") from None
+        raise InputError(
+            "cannot write {path}: {cause}.", path=path, cause=error.strerror or error
+        ) from None
     finally:
         with suppress(OSError):
             named.unlink()
@@ -146,7 +156,10 @@ def remove_drafts(target: Path) -> None:
 
 @contextmanager
 def _draft(named: Path, mode: int) -> Iterator[Path]:
-    """Where the system allows, a draft is named only at the end, so a kill leaves nothing."""
+    """Yields a new file that has this name in the end.
+
+    Where the system allows, it has no name until then, so a killed process leaves nothing.
+    """
     with ExitStack() as stack:
         try:
             stack.callback(os.close, files := os.open(_OPEN_FILES, os.O_RDONLY))
@@ -167,10 +180,12 @@ _STALE_SECONDS = 7 * 24 * 3600
 
 
 def owned_name() -> str:
+    """Returns a new name for a temporary file, which tells the process that owns it."""
     return f"gradrace-{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
 
 
 def remove_leftovers(folder: Path, pattern: str) -> None:
+    """Removes the files of this pattern whose owners have ended."""
     with suppress(OSError):
         for path in folder.glob(pattern):
             with suppress(OSError):
@@ -190,6 +205,6 @@ def _is_left_over(path: Path) -> bool:
 
 
 def _machine() -> str:
-    """Containers may share a host's name, and still count their processes apart."""
+    """Returns a mark for this host. Containers that count their processes apart differ in it."""
     counting = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
     return f"{zlib.crc32(os.fsencode(platform.node() + counting)):08x}"

@@ -18,11 +18,15 @@ _DEEPEST = 30
 
 
 def digest(*values: Any) -> str:
+    """Returns a short checksum of values that JSON can hold."""
     return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:12]
 
 
 def fingerprint(value: Any, within: tuple[int, ...] = ()) -> str:
-    """An object of an unknown class counts by the class's name alone."""
+    """Returns a checksum of an object's contents, or of its class's name if that is unknown.
+
+    `within` holds the ids of the objects around it, so that a circle ends.
+    """
     if id(value) in within or len(within) > _DEEPEST:
         return ""
     inner = partial(fingerprint, within=(*within, id(value)))
@@ -38,11 +42,8 @@ def fingerprint(value: Any, within: tuple[int, ...] = ()) -> str:
     return digest(type(value).__name__, list(map(inner, _parts(value))))
 
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return list(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return [value.tolist()]
+def _code_parts(value: Any) -> list[Any] | None:
+    """Returns what a function or a piece of one consists of, or None for any other value."""
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
@@ -53,6 +54,17 @@ def _parts(value: Any) -> list[Any]:
         return [value.co_code, value.co_consts, value.co_names]
     if isinstance(value, CellType):
         return [] if value == CellType() else [value.cell_contents]
+    return None
+
+
+def _parts(value: Any) -> list[Any]:
+    """Returns the values that an object consists of."""
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return [value.tolist()]
+    if (parts := _code_parts(value)) is not None:
+        return parts
     if isinstance(value, SimpleNamespace):
         return [vars(value)]
     if is_dataclass(value) and not isinstance(value, type):

@@ -16,11 +16,12 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?)b?")
 
 @cache
 def machine_memory() -> int:
-    """The machine's memory or, if that is lower, its container's limit."""
+    """Returns the machine's memory or, if that is lower, its container's limit."""
     return min([int(psutil.virtual_memory().total), *container_limits(Path("/"))])
 
 
 def container_limits(root: Path) -> list[int]:
+    """Returns the memory limits of the control groups that this process is in."""
     limits = []
     groups, listing = root / "sys/fs/cgroup", root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
@@ -34,17 +35,23 @@ def container_limits(root: Path) -> list[int]:
 
 
 def memory_budget(given: Any) -> int:
-    """The budget in bytes: from a size such as 1GB, or else half of what there is."""
+    """Returns the budget in bytes, from a size such as 1GB, or else half of what there is."""
     if given is None:
         return machine_memory() // 2
     if not (match := _SIZE.fullmatch(str(given).strip().lower())):
-        raise InputError(f"--memory takes a size such as 500MB or 2GB, not {given!r}.")
-    unit = 1024 ** list(_UNITS).index(match[2]) if match[3] else _UNITS[match[2]]
-    if (size := int(float(match[1][:30]) * unit)) < LEAST_BUDGET:
-        raise InputError(f"--memory {given} is too little. Give a unit, as in 500MB or 2GB.")
+        raise InputError("--memory takes a size such as 500MB or 2GB, not {given!r}.", given=given)
+    amount, prefix, is_binary = match.groups()
+    unit = 1024 ** list(_UNITS).index(prefix) if is_binary else _UNITS[prefix]
+    # Hundreds of digits would overflow a float.
+    size = int(float(amount[:30]) * unit)
+    if size < LEAST_BUDGET:
+        raise InputError(
+            "--memory {given} is too little. Give a unit, as in 500MB or 2GB.", given=given
+        )
     return size
 
 
 def in_bytes(size: float) -> str:
+    """Returns a size as text, such as 1.5 GB."""
     unit = max((name for name, value in _UNITS.items() if value <= size), key=_UNITS.__getitem__)
     return f"{size / _UNITS[unit]:.3g} {unit.upper()}B"

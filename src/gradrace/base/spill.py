@@ -23,11 +23,14 @@ _open: "weakref.WeakSet[Spill]" = weakref.WeakSet()
 
 @dataclass(frozen=True)
 class Place:
+    """Where an array lies in a spill."""
+
     offset: int
     dtype: str
     shape: tuple[int, ...]
 
     def rows(self, first: int, stop: int) -> "Place":
+        """Returns the place of some of its rows."""
         row = math.prod(self.shape[1:]) * np.dtype(self.dtype).itemsize
         return Place(self.offset + first * row, self.dtype, (stop - first, *self.shape[1:]))
 
@@ -49,13 +52,14 @@ class Spill:
         _open.add(self)
 
     def published(self) -> Path:
-        """The shared file, with all of it on the disk, where another machine will look."""
+        """Returns the shared file's path, once all of it is on disk for other machines to read."""
         assert self.path
         with self._busy, explained():
             os.fsync(self._file.fileno())
         return self.path
 
     def put(self, array: NDArray[Any]) -> Place:
+        """Appends an array, and returns its place."""
         left = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         with self._busy, explained():
             place = Place(self._file.seek(0, os.SEEK_END), array.dtype.str, array.shape)
@@ -64,12 +68,13 @@ class Spill:
         return place
 
     def get(self, *places: Place) -> NDArray[Any]:
+        """Returns the arrays at these places, one below the other."""
         with self._busy:
             return read_places(self._file, *places)
 
 
 def read_places(file: Any, *places: Place) -> NDArray[Any]:
-    """The arrays at these places, one below the other."""
+    """Returns the arrays at these places in an open file, one below the other."""
     first = places[0]
     joined = np.empty((sum(place.shape[0] for place in places), *first.shape[1:]), first.dtype)
     room = joined.reshape(-1).view(np.uint8).data
@@ -89,7 +94,7 @@ def remove_all() -> None:
 
 
 def _for_the_group(path: Path) -> IO[bytes]:
-    """Workers may run under another account, so the user's umask does not apply."""
+    """Creates a file that its group may read, since workers may run under another account."""
     file = open(path, "xb+", 0, opener=partial(os.open, mode=0o600))  # noqa: SIM115
     # Some file systems have no permissions to set.
     with suppress(OSError):
@@ -107,12 +112,15 @@ def _discard(file: IO[bytes], path: Path | None, owner: int) -> None:
 
 @contextmanager
 def explained() -> Iterator[None]:
+    """Turns a failure to write a temporary file into an error for the user."""
     try:
         yield
     except BrokenPipeError:
         raise
     except OSError as error:
         raise InputError(
-            f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to a folder with more room."
+            "cannot write a temporary file in {folder}: {cause}. "
+            "Set TMPDIR to a folder with more room.",
+            folder=tempfile.gettempdir(),
+            cause=error.strerror,
         ) from None

@@ -28,9 +28,12 @@ _DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of stored file, with all its versions."""
+
     name: str
-    # Ends the sentence "A <name> is ...".
-    origin: str
+    # The errors for a file at {path} that is damaged, and for another program's safetensors.
+    damaged: str
+    foreign: str
     # From version 1 up, each turns a description and its arrays into the next version's, in place.
     migrations: tuple[Callable[[Any, Arrays], None], ...]
     # Up to this version the JSON lay in the header, and the checksum took only the arrays' bytes.
@@ -43,6 +46,7 @@ class Format:
         return len(self.migrations) + 1
 
     def write(self, path: Path, description: Any, given: Mapping[str, NDArray[Any]]) -> None:
+        """Writes a description, which is any JSON value, and arrays by their names."""
         arrays = {name: np.asarray(array, order="C") for name, array in given.items()}
         text = json.dumps(description, allow_nan=False, ensure_ascii=False)
         arrays[_DESCRIPTION] = np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
@@ -55,10 +59,14 @@ class Format:
             draft.write_bytes(safetensors.numpy.save(arrays, metadata))
 
     def read(self, path: Path, build: Callable[[Any, Arrays], T]) -> T:
-        """`build` and the migrations raise ValueError or the like where the contents do not fit."""
+        """Returns what `build` makes of the file's contents, migrated to the latest version.
+
+        `build` and the migrations raise ValueError or the like where the contents do not fit.
+        """
         try:
             with safetensors.safe_open(path, "numpy") as file:
-                version = self._version(path, metadata := file.metadata() or {})
+                metadata = file.metadata() or {}
+                version = self._version(path, metadata)
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if version > self.last_in_header:
                 checksum = self._checksum(version, arrays)
@@ -75,20 +83,22 @@ class Format:
         except InputError:
             raise
         except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
-        except (safetensors.SafetensorError, *_DAMAGE):
             raise InputError(
-                f"{path} is not a gradrace {self.name}, or is cut off or damaged. A {self.name} is "
-                f"{self.origin}."
+                "cannot read {path}: {cause}.", path=path, cause=error.strerror or error
             ) from None
+        except (safetensors.SafetensorError, *_DAMAGE):
+            raise InputError(self.damaged, path=path) from None
 
     def _version(self, path: Path, metadata: dict[str, str]) -> int:
         if metadata.get("format") != f"gradrace {self.name}":
-            raise InputError(f"{path} is a safetensors file, but not a gradrace {self.name}.")
+            raise InputError(self.foreign, path=path)
         if (version := int(metadata["format_version"])) > self.version:
             raise InputError(
-                f"{path} comes from a newer gradrace: its format is version {version}, and this "
-                f"one reads up to {self.version}. Upgrade gradrace."
+                "{path} comes from a newer gradrace: its format is version {version}, and this "
+                "one reads up to {latest}. Upgrade gradrace.",
+                path=path,
+                version=version,
+                latest=self.version,
             )
         if version < 1:
             raise ValueError

@@ -18,15 +18,17 @@ _MOST_CHARACTERS, _MOST_ITEMS = 40, 12
 
 
 def number(value: float, digits: int = 6) -> str:
-    """1e-5 rather than 1e-05, and 200 rather than 2e+02."""
-    mantissa, _, exponent = (text := f"{value + 0.0:.{digits}g}").partition("e")
+    """Returns a number as text: 1e-5 rather than 1e-05, and 200 rather than 2e+02."""
+    # Adding 0 turns -0 into 0.
+    text = f"{value + 0.0:.{digits}g}"
+    mantissa, _, exponent = text.partition("e")
     if exponent and 0 < int(exponent) < 6:
         return f"{float(text):.0f}"
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 
 def strict(value: Any) -> Any:
-    """JSON values, with None for a number that is not finite."""
+    """Returns the value as strict JSON takes it, with None for a number that is not finite."""
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -35,11 +37,12 @@ def strict(value: Any) -> Any:
 
 
 def counted(count: int, noun: str) -> str:
-    """The noun is given in the plural."""
+    """Returns a count with its noun, which is given in the plural."""
     return f"{count:,} {noun}" if count != 1 else f"1 {noun.removesuffix('s')}"
 
 
 def listed(names: Sequence[str], values: Iterable[float] | None = None) -> str:
+    """Returns the first names with commas between them, and with their values if given."""
     items = names
     if values is not None:
         items = [f"{name} = {number(value)}" for name, value in zip(names, values, strict=True)]
@@ -47,30 +50,33 @@ def listed(names: Sequence[str], values: Iterable[float] | None = None) -> str:
 
 
 def joined(items: Sequence[str]) -> str:
+    """Returns the items as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 def quoted(text: str) -> str:
+    """Returns the text in quotes, cut short if it is long."""
     return repr(text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "...")
 
 
 def quoted_list(texts: Sequence[str]) -> str:
+    """Returns the first texts in quotes, and how many more there are."""
     shown = ", ".join(quoted(text) for text in texts[:_MOST_ITEMS])
     return shown if len(texts) <= _MOST_ITEMS else f"{shown} and {len(texts) - _MOST_ITEMS} more"
 
 
 def name_key(name: str) -> str:
-    """Columns with one key differ only in letter case, spaces and underscores."""
+    """Returns a key that is equal for names that differ only in case, spaces and underscores."""
     return "".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
+    """Returns the text without control characters, which could steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else " " if c.isspace() else "?" for c in text)
 
 
 def wrapped(text: str, indent: str = "  ", width: int = WIDTH) -> list[str]:
-    """Breaks at spaces, but not within `x = 1`."""
+    """Returns the lines of a text. It breaks at spaces, but not within `x = 1`."""
     lines, line = [], ""
     for word in re.split(r"(?<! =) (?!= )", text):
         for piece in chop_cells(word, width - len(indent)):
@@ -85,7 +91,10 @@ def wrapped(text: str, indent: str = "  ", width: int = WIDTH) -> list[str]:
 def columns(
     rows: Sequence[Sequence[str]], right: Collection[int], flexible: int
 ) -> list[list[str]]:
-    """The lines of each row. Text too wide for the `flexible` column gets a line of its own."""
+    """Returns the lines of each row of a table. The columns in `right` align to the right.
+
+    Text that is too wide for the `flexible` column gets a line of its own.
+    """
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     room = WIDTH - (sum(widths) - widths[flexible]) - len(_GAP) * (len(widths) - 1)
     fitting = [width for row in rows if (width := cell_len(row[flexible])) <= room]

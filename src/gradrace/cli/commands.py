@@ -15,6 +15,7 @@ import typer
 import gradrace
 from gradrace.base.errors import InputError
 from gradrace.base.files import output_path, replacing
+from gradrace.base.messages import say
 from gradrace.options import flag_of, options_of
 
 Command = Callable[..., None]
@@ -26,13 +27,17 @@ def _output_option(text: str) -> Any:
 
 
 def _with_options(verb: str) -> Callable[[Command], Command]:
-    """Typer reads a signature, so this writes one with a parameter for each declared option."""
+    """Returns a decorator that gives a command a flag for each of its declared options.
+
+    Typer reads the flags from a signature, so it writes one.
+    """
     declared = {name: each for name, each in options_of(verb).items() if each.metavar is not None}
 
     def decorate(command: Command) -> Command:
         def run(**given: Any) -> None:
             for name, each in declared.items():
                 if isinstance(each.default, bool):
+                    # A switch that is set turns its option away from the default.
                     given[name] = given[name] != each.default
                 elif each.repeats == "joined" and given[name]:
                     given[name] = ",".join(given[name])
@@ -42,7 +47,8 @@ def _with_options(verb: str) -> Callable[[Command], Command]:
         for name, each in declared.items():
             is_switch, flag = isinstance(each.default, bool), flag_of(name)
             option = typer.Option(flag, metavar=each.metavar, help=each.help, show_default=False)
-            kind: Any = bool if is_switch else list[str] | None if each.repeats else str | None
+            text: Any = list[str] | None if each.repeats else str | None
+            kind = bool if is_switch else text
             parameter = Parameter(name, Parameter.KEYWORD_ONLY, annotation=Annotated[kind, option])
             parameters.append(parameter.replace(default=False if is_switch else None))
         run.__doc__ = command.__doc__
@@ -78,7 +84,7 @@ def fit_command(
     for flag, names in (("--report", options["report"]), ("--checkpoint", [options["checkpoint"]])):
         others = [Path(name).expanduser().resolve() for name in names or () if name]
         if path and path.resolve() in others:
-            raise InputError(f"-o and {flag} both name {path}.")
+            raise InputError("-o and {flag} both name {path}.", flag=flag, path=path)
     model = gradrace.fit(data, **options)
     if path:
         model.save(path)
@@ -87,7 +93,7 @@ def fit_command(
     else:
         from gradrace.base.wording import printable
 
-        saved = f"Saved as {path}" if path else "Add -o FILE to save it."
+        saved = say("Saved as {path}", path=path) if path else say("Add -o FILE to save it.")
         print(model, printable(saved), sep="\n\n")
 
 
@@ -157,15 +163,18 @@ def list_command(as_json: Json = False) -> None:
             details = wrapped(" ".join(settings), "", WIDTH - len(indent)) if settings else []
             print(f"  {name:{len(indent) - 2}}" + f"\n{indent}".join([*about, *details]))
         print()
-    print("Every optimizer also takes lr, weight_decay, decoupled, clip, schedule, warmup,")
-    print("batch_size and label, as in --optimizer adam:beta1=0.8:clip=1")
-    print("In a race, each value may be a list: --optimizer momentum:gamma=0.5,0.9,0.99")
+    print(
+        say(
+            "Every optimizer also takes lr, weight_decay, decoupled, clip, schedule, warmup,\n"
+            "batch_size and label, as in --optimizer adam:beta1=0.8:clip=1\n"
+            "In a race, each value may be a list: --optimizer momentum:gamma=0.5,0.9,0.99"
+        )
+    )
 
 
 def _sections() -> dict[str, dict[str, dict[str, Any]]]:
-    from gradrace.losses.catalog import (
-        all_losses,
-    )
+    """Returns what `gradrace list` shows, by section and by name."""
+    from gradrace.losses.catalog import all_losses
     from gradrace.problems.catalog import FORMULAS, TABLES
     from gradrace.rules.catalog import RULES
     from gradrace.rules.rule import Rule

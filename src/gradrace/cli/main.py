@@ -16,6 +16,8 @@ import typer
 
 import gradrace
 from gradrace.base.errors import FitError, InputError
+from gradrace.base.messages import say
+from gradrace.base.wording import printable
 from gradrace.cli.commands import (
     fit_command,
     list_command,
@@ -43,7 +45,10 @@ app.command("list")(list_command)
 
 
 class _Outlet(io.FileIO):
-    """A stream that keeps its failure for the end. Raised, it would be taken for another file's."""
+    """A stream that keeps its failure for the end.
+
+    If it were raised at once, it would be taken for the failure of another file.
+    """
 
     failure: OSError | None = None
 
@@ -58,7 +63,7 @@ class _Outlet(io.FileIO):
 
 @contextmanager
 def _watched_streams() -> Iterator[None]:
-    """A program whose words were lost does not end as a success."""
+    """Makes the program end with an error if its output could not be written."""
     if sys.stdin is None:
         _placeholder()
     output, errors = _watched("stdout", "replace"), _watched("stderr", "backslashreplace")
@@ -68,20 +73,30 @@ def _watched_streams() -> Iterator[None]:
         sys.stdout.flush()
         failure = output and output.failure
         if failure and not isinstance(failure, BrokenPipeError):
-            cause = failure.strerror if sys.__stdout__ else "it is closed"
-            print(f"error: cannot write to standard output: {cause}.", file=sys.stderr)
+            _show_error(_cannot_write(failure))
         sys.stderr.flush()
         if (failure := failure or (errors and errors.failure)) and not ending.code:
             sys.exit(CLOSED_PIPE if isinstance(failure, BrokenPipeError) else UNWRITTEN)
         raise
 
 
+def _cannot_write(failure: OSError) -> str:
+    if not sys.__stdout__:
+        return say("cannot write to standard output: it is closed.")
+    return say("cannot write to standard output: {cause}.", cause=failure.strerror)
+
+
+def _show_error(message: str) -> None:
+    print(printable(say("error: {message}", message=message)), file=sys.stderr)
+
+
 def _placeholder() -> int:
-    """A file that takes a closed stream's number, before another does. Writing to it fails."""
+    """Opens a file that takes a closed stream's number before another does. Writes to it fail."""
     return os.open(os.devnull, os.O_RDONLY)
 
 
 def _watched(name: str, errors: str) -> _Outlet | None:
+    """Puts an outlet behind the standard stream of this name, if that is a file or a pipe."""
     stream = getattr(sys, name)
     # A terminal does not fill up, and on Windows it is no plain file.
     if stream and (stream is not getattr(sys, f"__{name}__") or stream.isatty()):
@@ -120,7 +135,10 @@ def _program(
 
 
 def _protect_formulas(args: list[str], program: Any) -> list[str]:
-    """A leading space keeps `-cos(x)` from being read as the options -c, -o and -s."""
+    """Returns the arguments with a space before a formula that starts with a minus.
+
+    Otherwise `-cos(x)` would be read as the options -c, -o and -s.
+    """
     options = [option for command in program.commands.values() for option in command.params]
     takes_value = {
         name: not getattr(option, "is_flag", False) for option in options for name in option.opts
@@ -135,21 +153,20 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
 
 @_watched_streams()
 def main() -> None:
+    """Runs the command line."""
     # Imports make very many objects that all stay. Searching them for cycles, and again at the
     # exit, would take a fifth of a short command's time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-    warnings.formatwarning = lambda message, *_, **__: f"note: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: say("note: {note}\n", note=message)
     # What libraries log, such as Dask's lost connections, reaches the user as one error instead.
     logging.disable(logging.ERROR)
     program = typer.main.get_command(app)
     try:
         program(_protect_formulas(sys.argv[1:], program), prog_name="gradrace")
     except (InputError, FitError, MemoryError) as error:
-        from gradrace.base.wording import printable
-
-        cause = "out of memory. Give a lower --memory." if isinstance(error, MemoryError) else error
-        print(printable(f"error: {cause}"), file=sys.stderr)
+        is_memory = isinstance(error, MemoryError)
+        _show_error(say("out of memory. Give a lower --memory.") if is_memory else str(error))
         sys.exit(NO_MODEL if isinstance(error, FitError) else BAD_INPUT)
     except SystemExit as ending:
         if ending.code == INTERRUPTED:

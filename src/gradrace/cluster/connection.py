@@ -14,12 +14,15 @@ from typing import Any
 
 from gradrace.base.errors import InputError
 from gradrace.base.memory import machine_memory
+from gradrace.base.messages import say
 from gradrace.kernels.threads import one_thread
 
 _SECONDS_TO_CONNECT, _SECONDS_FOR_A_WORKER = 6, 8
 
 
 class Cluster:
+    """A Dask cluster that has at least one worker."""
+
     def __init__(self, scheduler: Any) -> None:
         """Takes an address or a client. A client of the user's is left open."""
         if find_spec("distributed") is None:
@@ -33,15 +36,17 @@ class Cluster:
             self.client = _connected(address.strip())
             self.close = weakref.finalize(self, self.client.close)
         else:
-            raise InputError(f"scheduler takes an address or a Dask client, not {scheduler!r}.")
+            raise InputError(
+                "scheduler takes an address or a Dask client, not {given!r}.", given=scheduler
+            )
         if self.client.status != "running":
             raise InputError("the Dask client is closed.")
         try:
             self.client.wait_for_workers(1, _SECONDS_FOR_A_WORKER)
         except TimeoutError:
-            address = self.client.scheduler.address
             raise InputError(
-                f"the scheduler has no workers. Start one: dask worker {address}"
+                "the scheduler has no workers. Start one: dask worker {address}",
+                address=self.client.scheduler.address,
             ) from None
         self._workers = self.client.scheduler_info(n_workers=-1)["workers"]
         workers = self._workers.values()
@@ -49,13 +54,13 @@ class Cluster:
         self.memory: int = min(worker["memory_limit"] or machine_memory() for worker in workers)
 
     def submit(self, work: Callable[..., Any], *args: Any, **placing: Any) -> Any:
-        """A future that Dask can work out again if its worker dies, unlike scattered data."""
+        """Returns a future that Dask can work out again if its worker dies."""
         with warnings.catch_warnings(), _explained():
             warnings.filterwarnings("ignore", "Sending large graph")
             return self.client.submit(_Task(work), *args, pure=False, **placing)
 
     def everywhere(self, value: Any) -> list[Any]:
-        """A copy for each worker. With only one, every task that needs it would queue there."""
+        """Returns a future of the value for each worker, so that tasks do not queue at one."""
         first = self.submit(partial(_itself, value))
         return [
             self.submit(_itself, first, workers=[worker], allow_other_workers=True)
@@ -63,7 +68,7 @@ class Cluster:
         ]
 
     def results(self, futures: Sequence[Any]) -> Iterator[Any]:
-        """The results in the order given. Each future is let go once its result is in."""
+        """Yields the results in the order given, and lets each future go once it is done."""
         waiting = list(reversed(futures))
         del futures
         while waiting:
@@ -79,11 +84,16 @@ class Cluster:
                 if future.done():
                     return future.result()
                 if not self.client.nthreads():
-                    warnings.warn("The cluster has no workers left. Waiting for one.", stacklevel=1)
+                    warnings.warn(
+                        say("The cluster has no workers left. Waiting for one."), stacklevel=1
+                    )
 
 
 def address_of(scheduler: Any) -> Any:
-    """The address of a cluster or a client. A closed one has none; anything else stays as it is."""
+    """Returns the address of a cluster or a client, or None if it is closed.
+
+    Anything else is returned as it is.
+    """
     if hasattr(scheduler, "scheduler_address"):
         return scheduler.scheduler_address
     if hasattr(scheduler, "scheduler"):
@@ -125,13 +135,15 @@ def _connected(address: str) -> Any:
         return outcome.result(_SECONDS_TO_CONNECT + 1)
     except (OSError, ValueError, EOFError):
         raise InputError(
-            f"no Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
-            "the address that it prints, such as tcp://10.0.0.5:8786."
+            "no Dask scheduler answers at {address}. Start one with `dask scheduler`, and give "
+            "the address that it prints, such as tcp://10.0.0.5:8786.",
+            address=address,
         ) from None
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
+    """Turns Dask's failures into errors for the user."""
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
     from distributed.comm import CommClosedError

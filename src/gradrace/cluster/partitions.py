@@ -1,4 +1,4 @@
-"""For data that does not fit on a worker: its partitions stay on the workers."""
+"""Keeps data that does not fit on one worker in partitions on all of them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _MOST_MIXED = 16
 
 
 class ClusterStore(Store):
-    """A handle is the future of a partition."""
+    """Chunks of rows on the workers. A chunk's handle is the future of its arrays."""
 
     parallel = True
 
@@ -41,6 +41,7 @@ class ClusterStore(Store):
         return _mapped(self._cluster, work, handles)
 
     def handle(self, share: Share) -> Any:
+        """Has a worker read its share of the spill, and returns that chunk's handle."""
         assert self._path
         return self._cluster.submit(partial(_read, self._path, share))
 
@@ -63,7 +64,7 @@ class FramePieces(Pieces):
         return _mapped(self._cluster, work, self._pieces)
 
     def dealt(self, divide: Callable[[int, Part], Sequence[Arrays]], sides: int) -> list[list[Any]]:
-        """For each side of the division, partitions that mix the shuffled pieces."""
+        """Returns, for each side that `divide` makes, chunks that mix the shuffled pieces."""
         submit = self._cluster.submit
         divided = [submit(partial(divide, at), piece) for at, piece in enumerate(self._pieces)]
         stride = -(-len(divided) // _MOST_MIXED)
@@ -87,13 +88,15 @@ def _read(path: Path, share: Share) -> Arrays:
             return share.read(partial(read_places, file))
     except FileNotFoundError:
         raise InputError(
-            f"a worker cannot see {path.parent}, where the rows wait. Set TMPDIR to a folder that "
-            "all machines share, or give a Dask data frame."
+            "a worker cannot see {folder}, where the rows wait. Set TMPDIR to a folder that "
+            "all machines share, or give a Dask data frame.",
+            folder=path.parent,
         ) from None
     except PermissionError:
         raise InputError(
-            f"a worker may not read {path}, where the rows wait. Run the workers under an account "
-            "in that file's group, or give a Dask data frame."
+            "a worker may not read {path}, where the rows wait. Run the workers under an account "
+            "in that file's group, or give a Dask data frame.",
+            path=path,
         ) from None
 
 

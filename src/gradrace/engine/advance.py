@@ -15,8 +15,7 @@ from gradrace.engine.runs import Runs
 from gradrace.engine.segments import Watch, run_segments
 from gradrace.engine.solvers import Solver
 from gradrace.engine.sparse_packs import period
-from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Compiled, Solvable
+from gradrace.problems.problem import Compiled
 
 # Between saves, segments grow from this share of the budget until one takes this long.
 _FIRST_SHARE, _SEGMENT_SECONDS = 2**-16, 0.3
@@ -34,6 +33,7 @@ class Resources:
     spread: Spread | None = None
 
     def slot(self, name: str) -> Slot | None:
+        """Returns the checkpoint's entry of this name, if there is a checkpoint."""
         return self.checkpoint.slot(name) if self.checkpoint else None
 
 
@@ -45,13 +45,14 @@ def advance(
     spread: Spread | None = None,
     save: Callable[[Sequence[Runs]], None] | None = None,
 ) -> list[Runs]:
-    """Each group of runs at its step in `until`, by default the end of its budget.
+    """Returns each group of runs at its step in `until`, by default the end of its budget.
 
     The groups are left as they were, also by Ctrl-C. `save` gets them after each segment, and going
     on from there changes no result. `spread` takes segments elsewhere.
     """
     goals = until or [runs.recipe.budget for runs in groups]
-    current, share = list(groups), _FIRST_SHARE if save and not problem.in_chunks else 1.0
+    current, chunked = list(groups), problem.chunked()
+    share = _FIRST_SHARE if save and not chunked else 1.0
     while moving := [place for place, runs in enumerate(current) if runs.step < goals[place]]:
         if solving := [at for at in moving if isinstance(current[at].recipe.optimizer, Solver)]:
             for place in solving:
@@ -60,8 +61,8 @@ def advance(
         before, began = [current[place] for place in moving], time.monotonic()
         stops = [_next_stop(problem, current[place], goals[place], share) for place in moving]
         watch = progress and _watcher(progress, before, len(groups))
-        if isinstance(problem, DataProblem) and problem.in_chunks:
-            after = run_in_chunks(problem, before, stops, watch)
+        if chunked:
+            after = run_in_chunks(problem, chunked, before, stops, watch)
         else:
             after = (spread or run_segments)(problem, before, stops, watch)
         for place, runs in zip(moving, _with_losses(problem, before, after), strict=True):
@@ -73,9 +74,13 @@ def advance(
 
 
 def _solved(problem: Compiled, before: Runs, goal: int) -> Runs:
-    """Each run is taken again from the start, since SciPy cannot hand over its state."""
+    """Returns a solver's runs at the goal.
+
+    Each is taken again from the start, since SciPy cannot hand over its state.
+    """
     recipe, count = before.recipe, len(before)
-    assert isinstance(problem, Solvable) and isinstance(recipe.optimizer, Solver)
+    solvable = problem.solvable()
+    assert solvable and isinstance(recipe.optimizer, Solver)
     wanted, taken = np.append(recipe.marks[recipe.marks <= goal], goal), np.full(count, goal)
     path = np.tile(problem.start[:, None], (len(wanted), 1, count))
     for run, rate in enumerate(before.rates):
@@ -89,7 +94,7 @@ def _solved(problem: Compiled, before: Runs, goal: int) -> Runs:
             path[np.searchsorted(wanted, step) :, :, run] = point
 
         with np.errstate(all="ignore"):
-            recipe.optimizer.run(problem, rate, goal, visit)
+            recipe.optimizer.run(solvable, rate, goal, visit)
     history = path[:-1] if recipe.keeps_path else np.array(list(map(problem.evaluate, path[:-1])))
     return replace(
         before, step=goal, taken=taken, params=path[-1], positions=path[-1], history=history
@@ -97,7 +102,7 @@ def _solved(problem: Compiled, before: Runs, goal: int) -> Runs:
 
 
 def _next_stop(problem: Compiled, runs: Runs, goal: int, share: float) -> int:
-    """The goal, a pause on the way, or the next mark where the loss must be recorded."""
+    """Returns the goal, a pause on the way, or the next mark at which a loss is recorded."""
     recipe = runs.recipe
     if share < 1:
         touches = problem.touches(recipe.sampling.batch_size)
@@ -108,12 +113,13 @@ def _next_stop(problem: Compiled, runs: Runs, goal: int, share: float) -> int:
 
 
 def _watcher(progress: Callable[[float], None], moving: list[Runs], count: int) -> Watch:
+    """Returns what reports the share of their budgets that all `count` groups have used."""
     budgets = [runs.recipe.budget for runs in moving]
     return lambda steps: progress((np.divide(steps, budgets).sum() + count - len(moving)) / count)
 
 
 def _with_losses(problem: Compiled, before: list[Runs], after: list[Runs]) -> list[Runs]:
-    """Without a path, the losses at a mark go into the history, in one pass over the rows."""
+    """Returns the runs with their losses in their history, if they keep no path and are at a mark."""
     marked = [
         runs
         for old, runs in zip(before, after, strict=True)

@@ -19,7 +19,9 @@ from gradrace.problems.problem import Behaviour
 
 CHECKPOINT = Format(
     "checkpoint",
-    "what --checkpoint writes; name a new file to start afresh",
+    "{path} is not a gradrace checkpoint, or is cut off or damaged. A checkpoint is what "
+    "--checkpoint writes; name a new file to start afresh.",
+    "{path} is a safetensors file, but not a gradrace checkpoint.",
     (format_1.migrate, format_2.migrate),
     last_in_header=1,
 )

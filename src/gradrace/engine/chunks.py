@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -14,8 +14,7 @@ from gradrace.base.errors import InputError
 from gradrace.engine.matrices import matrices_of
 from gradrace.engine.runs import Runs
 from gradrace.engine.segments import Watch, run_segments
-from gradrace.problems.data import DataProblem
-from gradrace.problems.problem import Gradient, PythonStep, Sampling, Tensor
+from gradrace.problems.problem import Chunked, Compiled, Gradient, PythonStep, Sampling, Tensor
 from gradrace.rows.chunked import ChunkedRows
 from gradrace.rows.rows import Chunk
 
@@ -24,23 +23,27 @@ _WHOLE = -1
 
 
 def run_in_chunks(
-    problem: DataProblem, groups: Sequence[Runs], stops: Sequence[int], watch: Watch | None
+    problem: Compiled,
+    chunked: Chunked,
+    groups: Sequence[Runs],
+    stops: Sequence[int],
+    watch: Watch | None,
 ) -> list[Runs]:
     """Moves the groups that are furthest behind, as far as one visit to the rows takes them."""
-    rows, moved = problem.training, list(groups)
-    assert isinstance(rows, ChunkedRows)
+    rows, moved = chunked.rows, list(groups)
     stages = [_Stage.of(problem, rows, runs) for runs in groups]
     turn = min(stage.turn for stage in stages)
     places = [place for place, stage in enumerate(stages) if stage.turn == turn]
     due, stages = [groups[place] for place in places], [stages[place] for place in places]
     ends = [min(stops[place], stage.end) for place, stage in zip(places, stages, strict=True)]
     if turn[1] == _WHOLE:
-        after = [_full_step(problem, runs) for runs in due]
+        after = [_full_step(problem, chunked, runs) for runs in due]
     elif rows.parallel:
-        after = _averaged(problem, rows, due, ends, stages)
+        _refuse_eigenvectors(problem, due)
+        after = _averaged(chunked, due, ends, stages)
     else:
         samplings = [stage.sampling(turn[1]) for stage in stages]
-        after = run_segments(problem.on(rows.chunk(turn[1])), due, ends, None, samplings)
+        after = run_segments(chunked.on(rows.chunk(turn[1])), due, ends, None, samplings)
     for place, runs in zip(places, after, strict=True):
         moved[place] = runs
     if watch:
@@ -56,7 +59,7 @@ class _Stage:
         self.start, self.end = start, end
 
     @classmethod
-    def of(cls, problem: DataProblem, rows: ChunkedRows, runs: Runs) -> _Stage:
+    def of(cls, problem: Compiled, rows: ChunkedRows, runs: Runs) -> _Stage:
         if not (batch := runs.recipe.sampling.batch_size):
             return cls(runs, runs.step, _WHOLE, runs.step, runs.step + 1)
         epoch, within = divmod(runs.step, length := problem.steps_per_epoch(batch))
@@ -68,13 +71,14 @@ class _Stage:
         return cls(runs, epoch, chunk, start, end)
 
     def sampling(self, chunk: int) -> Sampling:
-        """Seeded by the epoch and the chunk alone."""
+        """Returns how to draw batches from a chunk, seeded by the epoch and the chunk alone."""
         seed = np.random.SeedSequence([self._sampling.seed, self.turn[0], chunk]).generate_state(1)
         return Sampling(self._sampling.batch_size, int(seed[0]), self.start)
 
 
-def _full_step(problem: DataProblem, runs: Runs) -> Runs:
-    sums, given = problem.gradients(runs.params), _Given(problem)
+def _full_step(problem: Compiled, chunked: Chunked, runs: Runs) -> Runs:
+    """Returns the runs after one step on the gradient of all rows."""
+    sums, given = chunked.gradients(runs.params), _Given(problem)
     parts = []
     for first in range(len(runs)):
         given.gradient = sums[:, first]
@@ -102,27 +106,26 @@ class _Given(Gradient):
         return self._problem.stops_at_zero()
 
 
-def _averaged(
-    problem: DataProblem,
-    rows: ChunkedRows,
-    groups: list[Runs],
-    ends: list[int],
-    stages: list[_Stage],
-) -> list[Runs]:
-    """Each chunk trains from the same runs. Their models and state are averaged by its rows."""
+def _refuse_eigenvectors(problem: Gradient, groups: list[Runs]) -> None:
     for recipe in (runs.recipe for runs in groups):
         for _, shape in matrices_of(problem, recipe.rule).values():
-            if any(
-                step.op == "eigenvectors"
-                for step in recipe.matrix_step(shape).staged.element.instructions
-            ):
+            instructions = recipe.matrix_step(shape).staged.element.instructions
+            if any(instruction.op == "eigenvectors" for instruction in instructions):
                 raise InputError(
-                    f"{recipe.rule.name}'s eigenvectors cannot be averaged over workers. Raise "
-                    "--memory until the rows fit, or leave out --scheduler."
+                    "{rule}'s eigenvectors cannot be averaged over workers. Raise "
+                    "--memory until the rows fit, or leave out --scheduler.",
+                    rule=recipe.rule.name,
                 )
+
+
+def _averaged(
+    chunked: Chunked, groups: list[Runs], ends: list[int], stages: list[_Stage]
+) -> list[Runs]:
+    """Trains the same runs on each chunk, and returns their mean, weighted by the chunks' rows."""
+    rows = chunked.rows
     bare = [replace(runs, history=runs.history[:0]) for runs in groups]
     shares = np.divide(rows.sizes, rows.count).tolist()
-    trained = rows.map_numbered(partial(_on_chunk, problem, bare, ends, stages))
+    trained = rows.map_numbered(partial(_on_chunk, chunked.on, bare, ends, stages))
     means: list[Any] = [None] * len(groups)
     for share, of_chunk in zip(shares, trained, strict=True):
         means = [_added(mean, runs, share) for mean, runs in zip(means, of_chunk, strict=True)]
@@ -133,7 +136,7 @@ def _averaged(
 
 
 def _on_chunk(
-    problem: DataProblem,
+    problem_on: Callable[[Chunk], Gradient],
     groups: list[Runs],
     ends: list[int],
     stages: list[_Stage],
@@ -141,11 +144,13 @@ def _on_chunk(
     rows: Chunk,
 ) -> list[Runs]:
     samplings = [stage.sampling(number) for stage in stages]
-    return run_segments(problem.on(rows), groups, ends, None, samplings)
+    return run_segments(problem_on(rows), groups, ends, None, samplings)
 
 
 @np.errstate(all="ignore")
 def _added(mean: Runs | None, runs: Runs, share: float) -> Runs:
+    """Returns the mean so far with this share of the runs' parameters and state added."""
+
     def more(total: Array | None, part: Array) -> Array:
         return part * share if total is None else np.asarray(total + part * share)
 

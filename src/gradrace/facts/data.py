@@ -91,3 +91,8 @@ class StartsNearOne(Fact):
 
 class FlatAtStart(Fact):
     sentence = "The gradient is 0 at the start, so no run moves. Try another --start."
+
+
+class TrainedOnBatches(Fact):
+    loss: float
+    sentence = "Its loss on the last batch is {loss:.6g}; batches show no optimum."

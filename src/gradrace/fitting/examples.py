@@ -1,4 +1,4 @@
-"""A user's arrays and weights as examples to train on."""
+"""Turns a user's arrays and weights into examples to train on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import quoted_list
+from gradrace.base.messages import say
 from gradrace.options import Options
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, class_codes
@@ -22,13 +22,20 @@ from gradrace.tables.names import class_key
 def array_examples(
     x: Any, y: Any, weight: Any = None, count: Any = None, like: Numbered | None = None
 ) -> Examples:
-    """A sparse matrix keeps only the columns that it uses, or those of `like`."""
+    """Returns the rows that weigh anything.
+
+    A sparse matrix keeps only the columns that it uses, or those of `like`.
+    """
     features = as_features(x)
     rows, width = features.shape
     names: Sequence[str] = like or (Numbered.of(features) if is_sparse(features) else ())
     if isinstance(names, Numbered):
         if width != names.width:
-            raise InputError(f"training had {names.width:,} features, but this X has {width:,}.")
+            raise InputError(
+                "training had {known:,} features, but this X has {width:,}.",
+                known=names.width,
+                width=width,
+            )
         features = names.narrowed(features)
     else:
         names = tuple(map(str, getattr(x, "columns", range(width))))
@@ -51,7 +58,7 @@ def _array_weights(weight: Any, count: Any, rows: int) -> tuple[Array | None, Ar
 
 
 def array_keys(options: Options, rows: int) -> Array | None:
-    """Each row's group or time as a number, without the rows that weigh nothing."""
+    """Returns each row's group or time as a number, without the rows that weigh nothing."""
     group = options.group
     if (given := options.time if group is None else group) is None:
         return None
@@ -61,7 +68,7 @@ def array_keys(options: Options, rows: int) -> Array | None:
     ]
     kept = np.prod(factors, axis=0) > 0 if factors else np.ones(rows, bool)
     if values.shape != kept.shape:
-        raise InputError(f"for arrays, {name} needs one value for each row.")
+        raise InputError("for arrays, {option} needs one value for each row.", option=name)
     if group is not None and values.dtype.kind == "O":
         values = values.astype(str)
     if group is None and (values.dtype.kind not in "iufMm" or np.isnan(values).any()):
@@ -70,7 +77,7 @@ def array_keys(options: Options, rows: int) -> Array | None:
 
 
 def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
-    """With class weights in the row weights, and the target's logarithm if that is asked."""
+    """Returns the examples with class weights in their weights, and the target as trained on."""
     targets, weights = examples.targets, examples.weights
     # A class has no precision, so its weight is a number of trials, each an observation.
     counts = weights if task.classes else examples.counts
@@ -81,19 +88,23 @@ def for_training(examples: Examples, task: Task, class_weight: Any) -> Examples:
     if task.log_target:
         if targets.dtype.kind == "U" or not targets.min() > 0:
             raise InputError(
-                f"--log-target needs a target above 0, unlike {examples.target_name}. "
-                "For counts, use --loss poisson."
+                "--log-target needs a target above 0, unlike {target}. "
+                "For counts, use --loss poisson.",
+                target=examples.target_name,
             )
         targets = np.log(targets, dtype=np.float64)
     return replace(examples, targets=targets, weights=weights, counts=counts)
 
 
 def in_order_of(training: Examples, other: Examples) -> Examples:
+    """Returns the other examples with their columns in the order of training."""
     if list(other.columns) == list(training.columns):
         return other
     if differing := set(other.columns) ^ set(training.columns):
         listed = ", ".join(sorted(differing)[:10])
-        raise InputError(f"the validation and training columns differ in: {listed}.")
+        raise InputError(
+            "the validation and training columns differ in: {columns}.", columns=listed
+        )
     order = [other.columns.index(name) for name in training.columns]
     return replace(other, features=np.ascontiguousarray(other.features[:, order]))
 
@@ -101,23 +112,28 @@ def in_order_of(training: Examples, other: Examples) -> Examples:
 def checked_weights(
     given: Any, rows: int, may_be_zero: bool = False, name: str = "weight"
 ) -> Array:
+    """Returns a number from 0 up for each row. `name` is the option that gave them."""
     try:
         weights = np.array(given, np.float64)
     except (TypeError, ValueError):
         weights = np.zeros(0)
     if weights.shape != (rows,):
-        raise InputError(f"for arrays, {name} needs one number for each of the {rows:,} rows.")
+        raise InputError(
+            "for arrays, {option} needs one number for each of the {rows:,} rows.",
+            option=name,
+            rows=rows,
+        )
     if not (np.isfinite(weights).all() and weights.min() >= 0):
-        raise InputError(f"each {name} must be a finite number from 0 up.")
+        raise InputError("each {option} must be a finite number from 0 up.", option=name)
     if not (may_be_zero or weights.any()):
-        raise InputError(f"every {name} is zero.")
+        raise InputError("every {option} is zero.", option=name)
     return weights
 
 
 def with_class_weights(
     given: Any, targets: Array, classes: Sequence[Any] | None, weights: Array | None
 ) -> Array:
-    """`balanced` gives each class the same total weight."""
+    """Returns each row's weight times its class's. `balanced` gives all classes one total."""
     if not classes:
         raise InputError("--class-weight needs a target that holds classes.")
     codes = class_codes(targets, classes)
@@ -130,14 +146,17 @@ def with_class_weights(
         raise InputError("--class-weight takes balanced, or pairs such as yes=3,no=1.")
     factors = np.ones(len(classes))
     for label, factor in given.items():
-        factors[_class_number(label, classes)] = to_number("a class weight", factor)
+        factors[_class_number(label, classes)] = to_number(say("a class weight"), factor)
     if factors.min() <= 0:
         raise InputError("a class weight must be above 0.")
     return np.asarray(weights * factors[codes])
 
 
 def _class_number(label: Any, classes: Sequence[Any]) -> int:
-    """The exact label comes first, since an array may hold both 3.1 and 3.10 as classes."""
+    """Returns the place of the class that a label names.
+
+    An exact match comes first, since an array may hold both 3.1 and 3.10 as classes.
+    """
     name, names = str(label).strip(), list(map(str, classes))
     if label in classes:
         return classes.index(label)
@@ -145,9 +164,15 @@ def _class_number(label: Any, classes: Sequence[Any]) -> int:
         return names.index(name)
     alike = [known for known in names if class_key(known) == class_key(name)]
     if not alike:
-        raise InputError(f"--class-weight: there is no class {label}. {suggest(str(label), names)}")
+        raise InputError(
+            "--class-weight: there is no class {label}. {hint}",
+            label=label,
+            hint=suggest(str(label), names),
+        )
     if len(alike) > 1:
         raise InputError(
-            f"--class-weight: {label} could mean {quoted_list(alike)}. Spell it exactly."
+            "--class-weight: {label} could mean {classes:quoted}. Spell it exactly.",
+            label=label,
+            classes=alike,
         )
     return names.index(alike[0])

@@ -132,7 +132,9 @@ def thread_count() -> int:
         return 1
     asked = os.environ.get("GRADRACE_THREADS", "").strip()
     if asked and not (asked.isdecimal() and int(asked) > 0):
-        raise InputError(f"GRADRACE_THREADS must be a whole number above 0, not {asked!r}.")
+        raise InputError(
+            "GRADRACE_THREADS must be a whole number above 0, not {asked!r}.", asked=asked
+        )
     return int(asked) if asked else _share_of_cores()
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.checks import parse_spec, to_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import say
 from gradrace.losses.links import IDENTITY, LOG, LOGIT
 from gradrace.losses.loss import Loss, Row, RowLoss, Terms
 from gradrace.tracing.functions import exp, log, log1p, maximum, minimum, sqrt, where
@@ -101,11 +102,17 @@ class _Deviance(RowLoss):
     def check_targets(self, targets: Array, name: str) -> None:
         if self.variance_power == 2 and not targets.min() > 0:
             raise InputError(
-                f"the {self.name} loss needs a target above 0, unlike {name}. "
-                "For amounts that may be 0, use --loss tweedie:power=1.5"
+                "the {loss} loss needs a target above 0, unlike {target}. "
+                "For amounts that may be 0, use --loss tweedie:power=1.5",
+                loss=self.name,
+                target=name,
             )
         if not targets.min() >= 0:
-            raise InputError(f"the {self.name} loss needs a target from 0 up, unlike {name}.")
+            raise InputError(
+                "the {loss} loss needs a target from 0 up, unlike {target}.",
+                loss=self.name,
+                target=name,
+            )
 
 
 class Poisson(_Deviance):
@@ -198,14 +205,16 @@ def parse_loss(text: str) -> Loss:
     """Returns the loss that a user typed, such as huber or quantile:q=0.9."""
     (name, given), known = parse_spec(text), all_losses()
     if name not in known:
-        raise InputError(f"unknown loss {name!r}. {suggest(name, known)}")
+        raise InputError("unknown loss {name!r}. {hint}", name=name, hint=suggest(name, known))
     usual = known[name]()
     for key in given.keys() - usual.settings.keys():
-        cure = suggest(key, usual.settings) if usual.settings else "It has none."
-        raise InputError(f"the {name} loss has no setting {key!r}. {cure}")
+        hint = suggest(key, usual.settings) if usual.settings else say("It has none.")
+        raise InputError(
+            "the {name} loss has no setting {key!r}. {hint}", name=name, key=key, hint=hint
+        )
     loss = replace(usual, **{key: to_number(key, value) for key, value in given.items()})
     if "delta" in given and not 0 < loss.delta < np.inf:
-        raise InputError(f"the {name} loss takes a delta above 0, as in {name}:delta=2.")
+        raise InputError("the {name} loss takes a delta above 0, as in {name}:delta=2.", name=name)
     loss.check_settings()
     return loss
 

@@ -42,7 +42,9 @@ def _from_3(description: dict[str, Any], arrays: dict[str, Array]) -> None:
 
 MODEL = Format(
     "model",
-    "what `gradrace fit ... -o FILE` writes",
+    "{path} is not a gradrace model, or is cut off or damaged. A model is what "
+    "`gradrace fit ... -o FILE` writes.",
+    "{path} is a safetensors file, but not a gradrace model.",
     (_from_1, _from_2, _from_3),
     last_in_header=2,
     first=_ARRAYS,

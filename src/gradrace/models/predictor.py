@@ -10,16 +10,18 @@ import numpy as np
 
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.models.intervals import Intervals
-from gradrace.problems.data import DataProblem
+from gradrace.problems.data import Coefficients, DataProblem
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.network import NetworkProblem
 
 _CELLS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Scores are (x - centres) @ slopes.T + offsets, so a column near 1e9 keeps its digits."""
+    """A model's numbers, in the user's units.
+
+    Its scores are (x - centres) @ slopes.T + offsets, so that a column near 1e9 keeps its digits.
+    """
 
     centres: Array
     slopes: Array
@@ -32,23 +34,24 @@ class Predictor:
     intervals: Intervals | None = None
 
     @classmethod
-    def of(cls, problem: DataProblem, point: Array, standard: bool = False) -> Predictor:
-        """With `standard`, the point belongs to a linear problem's standard objective."""
-        rows, point = problem.training, point.astype(np.float64)
+    def of(cls, problem: DataProblem, point: Array) -> Predictor:
+        """Returns the model at a point of the problem."""
+        return cls._with(problem, problem.coefficients(point.astype(np.float64)))
+
+    @classmethod
+    def of_standard(cls, problem: LinearProblem, weights: Array) -> Predictor:
+        """Returns the model at some weights of the problem's standard objective."""
+        return cls._with(problem, problem.standard_coefficients(weights.astype(np.float64)))
+
+    @classmethod
+    def _with(cls, problem: DataProblem, coefficients: Coefficients) -> Predictor:
+        centres, slopes, offsets, layers = coefficients
         exponential = problem.task.log_target or problem.loss.link.is_logarithm
-        if isinstance(problem, NetworkProblem):
-            (first, *layers), scaling = problem.layers(point), rows.scaling
-            layers[-1] = layers[-1] * problem.units.score
-            layers[-1][-1] += problem.units.offset
-            slopes = np.ascontiguousarray(first[:-1].T * scaling.factors)
-            return cls(scaling.centres, slopes, first[-1], problem.labels, exponential, (*layers,))
-        assert isinstance(problem, LinearProblem)
-        scaling = (problem.standard_objective.rows if standard else rows).scaling
-        centres, slopes, offsets = scaling.centred(problem.loss, point.reshape(problem.outputs, -1))
-        return cls(centres, np.ascontiguousarray(slopes), offsets, problem.labels, exponential)
+        slopes = np.ascontiguousarray(slopes)
+        return cls(centres, slopes, offsets, problem.labels, exponential, layers)
 
     def point(self, problem: DataProblem) -> Array:
-        """The same model in the parameters of a problem, whose scaling may differ."""
+        """Returns the same model as a point of a problem, whose scaling may differ."""
         scaling, numbers = problem.training.scaling, (self.centres, self.slopes, self.offsets)
         if not self.layers:
             return scaling.weights(problem.loss, *numbers).ravel()
@@ -63,21 +66,26 @@ class Predictor:
         return np.asarray(self.offsets - self.slopes @ self.centres)
 
     def widened(self, columns: Numbered) -> Predictor:
+        """Returns the model on all columns, with 0 for those that were not in use."""
         centres, slopes = columns.widened(self.centres), columns.widened(self.slopes)
         return replace(self, centres=centres, slopes=slopes)
 
     def narrowed(self, columns: Numbered) -> Predictor:
+        """Returns the model on the columns in use alone."""
         centres, slopes = columns.narrowed(self.centres[None])[0], columns.narrowed(self.slopes)
         return replace(self, centres=centres, slopes=slopes)
 
     def with_sums(self, combinations: Any) -> Predictor:
-        """With one more feature for each row of a sparse matrix, which stands for that row."""
+        """Returns the model with one more feature for each row of a sparse matrix.
+
+        Such a feature acts as that row's combination of the present ones.
+        """
         slopes = np.hstack([self.slopes, (combinations @ self.slopes.T).T])
         centres = np.pad(self.centres, (0, combinations.shape[0]))
         return replace(self, centres=centres, slopes=slopes)
 
     def scores(self, features: Any) -> Array:
-        """(rows, outputs)."""
+        """Returns the scores as (rows, outputs), working on a few rows at a time."""
         sparse, count = is_sparse(features), features.shape[0]
         widest = max(
             1 if sparse else len(self.centres),
@@ -85,17 +93,18 @@ class Predictor:
         )
         slopes = np.ascontiguousarray(self.slopes.T) if sparse else self.slopes.T
         offsets, parts = self.intercepts if sparse else self.offsets, []
-        for first in range(0, count, step := _CELLS_AT_ONCE // widest + 1):
+        step = _CELLS_AT_ONCE // widest + 1
+        for first in range(0, count, step):
             rows = features if count <= step else features[first : first + step]
-            part = (
-                rows if sparse else np.subtract(rows, self.centres, order="C")
-            ) @ slopes + offsets
+            centred = rows if sparse else np.subtract(rows, self.centres, order="C")
+            part = centred @ slopes + offsets
             for layer in self.layers:
                 part = np.maximum(part, 0) @ layer[:-1] + layer[-1]
             parts.append(part)
         return np.concatenate(parts)
 
     def predict(self, features: Any) -> Array:
+        """Returns a value or a class for each row."""
         if self.classes:
             labels = np.array(self.classes)
             # NumPy would round whole numbers from 2**63 up.
@@ -110,12 +119,14 @@ class Predictor:
         return log_probabilities(self.scores(features))
 
     def interval(self, features: Any, share: float, weights: Array | None = None) -> list[Array]:
+        """Returns the low and the high ends of intervals that cover this share of targets."""
         assert self.intervals
         centred = None if self.intervals.leverage is None else features - self.centres
         return self.intervals.around(self.predict(features), centred, share, weights)
 
 
 def log_probabilities(scores: Array) -> Array:
+    """Returns each class's log-probability. A single score is the log-odds of the second."""
     if scores.shape[1] == 1:
         return np.asarray(-np.logaddexp(0, np.hstack([scores, -scores])))
     scores = scores - scores.max(axis=1, keepdims=True)

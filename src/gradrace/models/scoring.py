@@ -1,6 +1,6 @@
 """How good a model's predictions are, beside those of a constant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ from gradrace.models.predictor import Predictor, log_probabilities
 from gradrace.problems.data import class_weights
 from gradrace.rows.rows import Chunk, Rows, added
 
-_FEWEST_SAMPLED, _MOST_SAMPLED, _MOST_WORST = 2000, 200_000, 100
+_FEWEST_SAMPLED, _MOST_SAMPLED = 2000, 200_000
+# The worst rows are one in so many, up to a limit.
+_ROWS_FOR_A_WORST, _MOST_WORST = 20, 100
 # A class is rare below this share of an even one's.
 _RARE = 0.5
 
@@ -29,6 +31,8 @@ class Evaluation(NamedTuple):
 
 
 class Outcomes(NamedTuple):
+    """What was true and what was predicted, for each of some rows."""
+
     # Values in the user's units, or the codes of classes.
     truth: Array
     # Values, or each class's log-probability.
@@ -41,13 +45,15 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True)
 class Assessment:
+    """How well a model predicts, pooled over all folds."""
+
     rows: int
     # What is shown, by name.
     score: dict[str, Any]
     # The mean of the model's own loss, and of a constant's.
     loss: float
     baseline_loss: float
-    # Of all rows, or of very many some.
+    # Those of all rows or, if they are very many, of a sample.
     outcomes: Outcomes
     # The share of the squared error that lies in a few rows, and how many predictions are below 0.
     worst_share: float = 0.0
@@ -55,70 +61,129 @@ class Assessment:
 
 
 def scores_of(model: Predictor, rows: Chunk) -> Array:
+    """Returns the model's scores for the rows in use."""
     if rows.subset is None or 2 * rows.count > len(rows.targets):
         return np.asarray(model.scores(rows.features)[rows.used()])
     return model.scores(rows.features[rows.subset])
 
 
+class _Constant(NamedTuple):
+    """The best guess without features, learnt from the training rows of a regression."""
+
+    score: float
+    prediction: float
+    # Squares are summed about this value, which keeps their digits.
+    origin: float
+
+
+class _Fold(NamedTuple):
+    """What was added up over the rows of one evaluation."""
+
+    rows: int
+    sums: Array
+    sample: Outcomes
+    # From each chunk: its tallies of the classes, or its largest squared errors.
+    extras: Sequence[Array]
+
+
 @np.errstate(all="ignore")
-def assess(trials: Sequence[Evaluation], counts_rows: bool = False) -> Assessment:
-    """Pools several folds. With `counts_rows`, precision and recall pass over the weights."""
-    count, classes = sum(fold.rows.count for fold in trials), trials[0].model.classes
+def assess(evaluations: Sequence[Evaluation], counts_rows: bool = False) -> Assessment:
+    """Returns the scores of several folds together.
+
+    With `counts_rows`, precision and recall count rows and pass over their weights.
+    """
+    count = sum(each.rows.count for each in evaluations)
     # Of rows that are not in memory, the sample is no larger than a chunk.
-    every = (
-        count // min(max(*trials[0].rows.sizes, _FEWEST_SAMPLED) * len(trials), _MOST_SAMPLED) or 1
+    largest_chunk = max(*evaluations[0].rows.sizes, _FEWEST_SAMPLED)
+    every = count // min(largest_chunk * len(evaluations), _MOST_SAMPLED) or 1
+    if classes := evaluations[0].model.classes:
+        return _assess_classes(evaluations, classes, every, counts_rows)
+    return _assess_values(evaluations, every)
+
+
+def _assess_classes(
+    evaluations: Sequence[Evaluation], classes: Sequence[Any], every: int, counts_rows: bool
+) -> Assessment:
+    folds = []
+    for model, _, training, rows in evaluations:
+        shares = class_weights(training, len(classes))
+        folds.append(_fold(rows, partial(_of_classes, model, shares, counts_rows, every)))
+    count, means, by_fold = _means(folds)
+    samples = [fold.sample for fold in folds]
+    tallies = np.sum([tally for fold in folds for tally in fold.extras], axis=0)
+    score = _class_scores(means, tallies, samples, classes)
+    score = _finished(score, {"log_loss": by_fold[:, 0], "accuracy": by_fold[:, 2]})
+    return Assessment(count, score, float(means[0]), float(means[1]), _joined(samples))
+
+
+def _assess_values(evaluations: Sequence[Evaluation], every: int) -> Assessment:
+    constants = list(map(_constant, evaluations))
+    folds = [
+        _fold(rows, partial(_of_values, model, loss, constant, every))
+        for (model, loss, _, rows), constant in zip(evaluations, constants, strict=True)
+    ]
+    count, means, by_fold = _means(folds)
+    outcomes = _joined([fold.sample for fold in folds])
+    own_loss, baseline_loss, error, baseline, mean, squares, negative = means
+    variance = squares - mean**2 if np.ptp(outcomes.truth) else np.nan
+    score = {"rmse": error**0.5, "r2": 1 - error / variance}
+    score |= {"baseline_rmse": baseline**0.5, "baseline_r2": 1 - baseline / variance}
+    spreads = {"rmse": by_fold[:, 2] ** 0.5, "r2": by_fold[:, 2] / variance}
+    if evaluations[0].loss.has_kink:
+        score |= {"quantile_loss": own_loss, "baseline_quantile_loss": baseline_loss}
+        spreads["quantile_loss"] = by_fold[:, 0]
+    if evaluations[0].loss.estimates_delta:
+        sizes = [len(fold.sample.truth) for fold in folds]
+        guesses = np.repeat([constant.prediction for constant in constants], sizes)
+        score["median_error"] = _median_error(outcomes, outcomes.predicted)
+        score["baseline_median_error"] = _median_error(outcomes, guesses)
+    largest = np.sort(np.concatenate([errors for fold in folds for errors in fold.extras]))
+    few = min(max(count // _ROWS_FOR_A_WORST, 2), _MOST_WORST)
+    return Assessment(
+        count,
+        _finished(score, spreads),
+        float(own_loss),
+        float(baseline_loss),
+        outcomes,
+        worst_share=float(largest[-few:].sum() / (error * count)),
+        negative=round(negative * count),
     )
-    sums, samples, extras, constants = [], [], list[Array](), list(map(_constant, trials))
-    for trial, constant in zip(trials, constants, strict=True):
-        work = partial(_of_classes, counts_rows) if classes else _of_values
-        chunk_sums, sample, extra = zip(
-            *trial.rows.map(partial(work, trial.model, trial.loss, constant, every)),
-            strict=True,
-        )
-        sums.append(added(chunk_sums)[0])
-        samples.append(Outcomes(*map(np.concatenate, zip(*sample, strict=True))))
-        extras += extra
-    pooled, outcomes = (
-        np.sum(sums, axis=0) / count,
-        Outcomes(*map(np.concatenate, zip(*samples, strict=True))),
-    )
-    folds = np.array(sums) / [[fold.rows.count] for fold in trials]
-    if classes:
-        score = _class_scores(pooled, np.sum(extras, axis=0), samples, classes)
-        spreads, worst, negative = {"log_loss": folds[:, 0], "accuracy": folds[:, 2]}, 0.0, 0
-    else:
-        error, baseline, mean, squares, below = pooled[2:]
-        variance = squares - mean**2 if np.ptp(outcomes.truth) else np.nan
-        score = {"rmse": error**0.5, "r2": 1 - error / variance}
-        score |= {"baseline_rmse": baseline**0.5, "baseline_r2": 1 - baseline / variance}
-        spreads = {"rmse": folds[:, 2] ** 0.5, "r2": folds[:, 2] / variance}
-        if trials[0].loss.has_kink:
-            score |= {"quantile_loss": pooled[0], "baseline_quantile_loss": pooled[1]}
-            spreads["quantile_loss"] = folds[:, 0]
-        if trials[0].loss.estimates_delta:
-            means = np.repeat(
-                [fold[1] for fold in constants], [len(fold.truth) for fold in samples]
-            )
-            for name, guesses in (("", outcomes.predicted), ("baseline_", means)):
-                errors = np.abs(outcomes.truth - guesses)
-                score[f"{name}median_error"] = weighted_quantile(errors, outcomes.weights)
-        few = np.sort(np.concatenate(extras))[-min(max(count // 20, 2), _MOST_WORST) :]
-        worst, negative = float(few.sum() / (error * count)), round(below * count)
-    if len(trials) > 1:
-        score |= {f"{name}_spread": by_fold.std(ddof=1) for name, by_fold in spreads.items()}
-    plain = {
-        name: value.item() if isinstance(value, np.generic) else value
-        for name, value in score.items()
+
+
+def _fold(rows: Rows, work: Callable[[Chunk], tuple[list[Array], Outcomes, Array]]) -> _Fold:
+    sums, samples, extras = zip(*rows.map(work), strict=True)
+    return _Fold(rows.count, added(sums)[0], _joined(samples), extras)
+
+
+def _means(folds: Sequence[_Fold]) -> tuple[int, Array, Array]:
+    """Returns the number of rows, and the sums as means: over all folds, and within each."""
+    count, sums = sum(fold.rows for fold in folds), np.array([fold.sums for fold in folds])
+    return count, sums.sum(axis=0) / count, sums / [[fold.rows] for fold in folds]
+
+
+def _joined(samples: Sequence[Outcomes]) -> Outcomes:
+    return Outcomes(*map(np.concatenate, zip(*samples, strict=True)))
+
+
+def _median_error(outcomes: Outcomes, guesses: Array) -> float:
+    return weighted_quantile(np.abs(outcomes.truth - guesses), outcomes.weights)
+
+
+def _finished(score: dict[str, Any], by_fold: dict[str, Array]) -> dict[str, Any]:
+    """Returns the score in Python's own numbers, with its spread over folds if it has several."""
+    spreads = {
+        f"{name}_spread": each.std(ddof=1) for name, each in by_fold.items() if each[1:].size
     }
-    return Assessment(count, plain, float(pooled[0]), float(pooled[1]), outcomes, worst, negative)
+    return {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in (score | spreads).items()
+    }
 
 
-def _constant(trial: Evaluation) -> tuple[Any, ...]:
-    """Learnt from the training rows: the classes' shares, or a score, a prediction and a target."""
-    model, loss, training, rows = trial
-    if model.classes:
-        return (class_weights(training, len(model.classes)),)
-    best = loss.link.score(mean := float(training.target_moments.means))
+def _constant(evaluation: Evaluation) -> _Constant:
+    model, loss, training, rows = evaluation
+    mean = float(training.target_moments.means)
+    best = loss.link.score(mean)
     if loss.quantile:
         best = weighted_quantile(
             training.first.used_targets(), training.first.used_weights(), loss.quantile
@@ -133,17 +198,19 @@ def _constant(trial: Evaluation) -> tuple[Any, ...]:
         )
     # Any row of the table serves as the origin of the squares, if every fold has the same.
     origin = float(rows.first.targets[0]) if isinstance(rows, Chunk) else 0.0
-    return best, mean, np.exp(origin) if _is_of_logarithms(model, loss) else origin
+    return _Constant(best, mean, np.exp(origin) if _is_of_logarithms(model, loss) else origin)
 
 
 def _is_of_logarithms(model: Predictor, loss: Loss) -> bool:
+    """Returns whether the rows' targets are logarithms, as with --log-target."""
     return model.exponential and loss.link.is_identity
 
 
 @np.errstate(all="ignore")
 def _of_values(
-    model: Predictor, loss: Loss, constant: tuple[float, ...], every: int, rows: Chunk
+    model: Predictor, loss: Loss, constant: _Constant, every: int, rows: Chunk
 ) -> tuple[list[Array], Outcomes, Array]:
+    """Returns a chunk's sums for `_assess_values`, its sample, and its largest errors."""
     (best, mean, origin), scores = constant, scores_of(model, rows)
     targets = rows.used_targets().astype(np.float64)
     truth = np.exp(targets) if _is_of_logarithms(model, loss) else targets
@@ -159,13 +226,17 @@ def _of_values(
 
 @np.errstate(all="ignore")
 def _of_classes(
-    counts_rows: bool, model: Predictor, _: Loss, constant: tuple[Array], every: int, rows: Chunk
+    model: Predictor, shares: Array, counts_rows: bool, every: int, rows: Chunk
 ) -> tuple[list[Array], Outcomes, Array]:
-    (shares,), truth = constant, rows.used_targets()
+    """Returns a chunk's sums for `_class_scores`, its sample, and its tallies.
+
+    Those are how often each class was true, was guessed, and was guessed rightly.
+    """
+    truth = rows.used_targets()
     predicted = log_probabilities(scores_of(model, rows))
     guesses, weights = predicted.argmax(axis=1), np.broadcast_to(rows.used_weights(), rows.count)
-    surprises = -predicted[np.arange(len(truth)), truth], -np.log(shares)[truth]
-    sums = list(map(rows.weighted_sum, (*surprises, guesses == truth, shares.argmax() == truth)))
+    log_losses = -predicted[np.arange(len(truth)), truth], -np.log(shares)[truth]
+    sums = list(map(rows.weighted_sum, (*log_losses, guesses == truth, shares.argmax() == truth)))
     each = np.ones(rows.count) if counts_rows else weights
     pairs = (truth, each), (guesses, each), (truth, each * (guesses == truth))
     tallies = np.array([np.bincount(codes, counts, len(shares)) for codes, counts in pairs])
@@ -188,14 +259,15 @@ def _class_scores(
         ordered, pairs = np.sum(list(map(_ordered_pairs, folds)), axis=0)
         score |= {"auc": ordered / pairs, "baseline_auc": 0.5}
     actual, guessed, right = tallies
-    if actual[rare := int(np.where(actual, actual, np.inf).argmin())] < _RARE * actual.mean():
+    rare = int(np.where(actual, actual, np.inf).argmin())
+    if actual[rare] < _RARE * actual.mean():
         precision, recall = right[rare] / guessed[rare], right[rare] / actual[rare]
         score |= {"rare_class": classes[rare], "precision": precision, "recall": recall}
     return score
 
 
 def _ordered_pairs(outcomes: Outcomes) -> tuple[float, float]:
-    """Of the pairs of rows from both classes, those in the right order, and all."""
+    """Returns how many pairs of rows from both classes are in the right order, and of how many."""
     truth, predicted, weights, *_ = outcomes
     places = np.unique(predicted[:, 1] - predicted[:, 0], return_inverse=True)[1]
     low, high = (np.bincount(places, weights * (truth == code)) for code in (0, 1))

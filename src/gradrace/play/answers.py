@@ -29,13 +29,15 @@ _TEXTS = "text", "table", "target", "formula"
 
 
 def answer(question: Any) -> str:
-    """JSON. `want` is "race", "verdicts" or "page"."""
+    """Returns the JSON for a question, whose `want` is "race", "verdicts" or "page"."""
     if not isinstance(question, dict) or any(
         not isinstance(question.get(key, ""), str) for key in _TEXTS
     ):
         raise InputError("the request is not one that the page sends.")
     if max(len(question.get(key, "")) for key in _TEXTS if key != "table") > MOST_CHARACTERS:
-        raise InputError(f"the limit here is {MOST_CHARACTERS:,} characters. Use `gradrace race`.")
+        raise InputError(
+            "the limit here is {most:,} characters. Use `gradrace race`.", most=MOST_CHARACTERS
+        )
     with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
         result = _raced(question, Path(folder, "table"))
         if question.get("want") == "verdicts":
@@ -46,16 +48,18 @@ def answer(question: Any) -> str:
         story = result._pictures.page_text(PictureOptions(), with_advice=False)
         if not (found := _live(result._outcome)):
             raise InputError(
-                f"{story.background[0][:200]} The page takes up to "
-                f"{MOST_PARAMETERS} variables or {MOST_PARAMETERS - 1} features, and two classes. "
-                "For a table, name another target, or type a formula such as y = a*x + b with two "
-                "of its columns."
+                "{problem} The page takes up to {variables} variables or {features} features, and "
+                "two classes. For a table, name another target, or type a formula such as "
+                "y = a*x + b with two of its columns.",
+                problem=story.background[0][:200],
+                variables=MOST_PARAMETERS,
+                features=MOST_PARAMETERS - 1,
             )
         return as_json({"live": found, "story": replace(story, command=""), "words": story.words})
 
 
 def _live(whole: Outcome) -> dict[str, Any] | None:
-    """What the page needs to draw the race's best runs, and to take them again."""
+    """Returns what the page needs to draw the race's best runs, and to take them again."""
     if whole.problem.size > MOST_PARAMETERS:
         return None
     shown = as_on_the_page(whole, DrawnRace(whole).shown)
@@ -65,7 +69,7 @@ def _live(whole: Outcome) -> dict[str, Any] | None:
 
 
 def _verdicts(whole: Outcome, moved: Any) -> list[str]:
-    """A line for each of the page's runs. `moved` is their start, in the units of training."""
+    """Returns a line for each of the page's runs. `moved` is their start, as training sees it."""
     shown = as_on_the_page(whole, whole.records, moved)
     verdicts = shown.diagnosis.verdicts(shown.records)
     return [
@@ -75,7 +79,10 @@ def _verdicts(whole: Outcome, moved: Any) -> list[str]:
 
 
 def _raced(question: Mapping[str, Any], file: Path) -> Race:
-    """Only these keys reach the race, so that no question can name a file or an address."""
+    """Returns the race for a question.
+
+    Only a few of its keys are passed on, so that no question can name a file or an address.
+    """
     given: dict[str, Any] = {
         key: question[key] for key in _TEXTS[2:] if question.get(key, "").strip()
     }
@@ -83,9 +90,10 @@ def _raced(question: Mapping[str, Any], file: Path) -> Race:
     source: Any = Typed(question.get("text", ""))
     if question.get("table"):
         try:
-            (source := file).write_bytes(base64.b64decode(question["table"], validate=True))
+            file.write_bytes(base64.b64decode(question["table"], validate=True))
         except binascii.Error:
             raise InputError("the table did not arrive whole. Open it again.") from None
+        source = file
     is_table = is_data(source, False)
     length = question.get("length") or (None if is_table else _USUAL_STEPS)
     unit = "epochs" if is_table else "steps"

@@ -20,14 +20,19 @@ from werkzeug.exceptions import HTTPException
 
 from gradrace.api.sources import is_data
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.play.worker import Worker
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.report.page import PageText, html_of
 
 HOST, MOST_TABLE_BYTES = "127.0.0.1", 2 * 10**6
 _MOST_REQUEST_BYTES = MOST_TABLE_BYTES * 3 // 2
-_TOO_LARGE = f"the limit here is {MOST_TABLE_BYTES / 1e6:g} MB. For more, use `gradrace race`."
-_NO_TOKEN = "the token is missing or wrong. Open the whole address that `gradrace play` printed."
+_TOO_LARGE = say(
+    "the limit here is {most:g} MB. For more, use `gradrace race`.", most=MOST_TABLE_BYTES / 1e6
+)
+_NO_TOKEN = say(
+    "the token is missing or wrong. Open the whole address that `gradrace play` printed."
+)
 _HEADERS = {
     "Content-Security-Policy": "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -43,20 +48,23 @@ _FORWARDING_PAGE = """<!doctype html>
 
 
 def first_question(problem: str) -> dict[str, str]:
-    """A file that the command names is read here, and from then on is like one that was opened."""
+    """Returns what the page asks first. A file is sent along, as if the user had opened it."""
     if problem.lower() in TABLES or not is_data(problem, False):
         return {"text": problem}
     try:
         with (path := Path(problem).expanduser()).open("rb") as file:
             content = file.read(MOST_TABLE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read {problem}: {error.strerror}.") from None
+        raise InputError(
+            "cannot read {file}: {cause}.", file=problem, cause=error.strerror
+        ) from None
     if len(content) > MOST_TABLE_BYTES:
         raise InputError(_TOO_LARGE)
     return {"table": base64.b64encode(content).decode(), "file": path.name}
 
 
 def application(first: dict[str, str], ask: Callable[[Any], str], token: str) -> flask.Flask:
+    """Returns the web application, which shows the page and passes its questions to `ask`."""
     app = flask.Flask(__name__, static_folder=None)
     app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
     data = {"first": first, "mostBytes": MOST_TABLE_BYTES, "tooLarge": _TOO_LARGE}
@@ -73,7 +81,7 @@ def application(first: dict[str, str], ask: Callable[[Any], str], token: str) ->
         request, own = flask.request, f"http://{flask.request.host}"
         is_foreign = request.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
         if request.origin not in (None, own) or (is_foreign and request.method != "GET"):
-            flask.abort(403, "this server answers only its own page.")
+            flask.abort(403, say("this server answers only its own page."))
 
     @app.after_request
     def keep_private(response: flask.Response) -> flask.Response:
@@ -111,7 +119,7 @@ def opened_in_browser(address: str) -> Iterator[None]:
 
 
 def serve(problem: str, port: int, opens_browser: bool) -> None:
-    """Until Ctrl-C. Port 0 is any free one."""
+    """Serves the page until Ctrl-C. Port 0 is any free one."""
     first, worker = first_question(problem.strip()), Worker()
     token = secrets.token_hex(24)
     try:
@@ -123,9 +131,11 @@ def serve(problem: str, port: int, opens_browser: bool) -> None:
                 max_request_body_size=10 * _MOST_REQUEST_BYTES,
             )
         except OSError as error:
-            raise InputError(f"cannot listen on port {port}: {error.strerror}.") from None
+            raise InputError(
+                "cannot listen on port {port}: {cause}.", port=port, cause=error.strerror
+            ) from None
         address = f"http://{HOST}:{server.effective_port}/?token={token}"
-        print(f"The page is at {address}", "Ctrl-C stops it.", sep="\n", flush=True)
+        print(say("The page is at {address}\nCtrl-C stops it.", address=address), flush=True)
         with opened_in_browser(address) if opens_browser else contextlib.nullcontext():
             server.run()
     finally:

@@ -11,6 +11,7 @@ from typing import Any
 import psutil
 
 from gradrace.base.errors import FitError, InputError
+from gradrace.base.messages import say
 
 MOST_SECONDS = 20
 # A process that has grown by this much is replaced, and one that grows by that much is stopped.
@@ -19,6 +20,7 @@ _POLL_SECONDS = 0.05
 
 
 def _serve(pipe: Connection) -> None:
+    """Answers questions from the pipe, after one of its own that loads and compiles all."""
     # Ctrl-C is the server's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from gradrace.play.answers import answer
@@ -33,10 +35,13 @@ def _serve(pipe: Connection) -> None:
             except (InputError, FitError) as error:
                 pipe.send((False, str(error)))
             except Exception as error:
-                pipe.send((False, f"that could not be worked out ({type(error).__name__})."))
+                kind = type(error).__name__
+                pipe.send((False, say("that could not be worked out ({kind}).", kind=kind)))
 
 
 class _Process:
+    """One process that answers, and the pipe to it."""
+
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
@@ -52,6 +57,7 @@ class _Process:
         return bool(self._first_size)
 
     def growth(self) -> int:
+        """Returns how many bytes it has grown by since it was ready."""
         return int(psutil.Process(self._process.pid).memory_info().rss) - self._first_size
 
     def stop(self) -> None:
@@ -61,13 +67,14 @@ class _Process:
 
 
 class Worker:
-    """One question at a time. A process that is to be replaced serves until the next is ready."""
+    """Answers one question at a time. A process is replaced only once the next one is ready."""
 
     def __init__(self) -> None:
         self._lock, self._current = threading.Lock(), _Process()
         self._next: _Process | None = None
 
     def ask(self, question: Any) -> str:
+        """Returns the answer's JSON. A question that takes too much gets an error."""
         with self._lock:
             try:
                 if self._next and self._next.is_ready(wait=False):
@@ -75,11 +82,17 @@ class Worker:
                 is_answer, text = self._reply(question)
                 if not self._next and self._current.growth() > _RENEWING_BYTES:
                     self._next = _Process()
-            except (EOFError, OSError, MemoryError, psutil.Error) as error:
+            except TimeoutError:
                 self._renew()
-                limit = f"{MOST_SECONDS} seconds" if isinstance(error, TimeoutError) else "memory"
                 raise InputError(
-                    f"that needs more than the page's {limit}. Use `gradrace race` for it."
+                    "that needs more than the page's {seconds} seconds. "
+                    "Use `gradrace race` for it.",
+                    seconds=MOST_SECONDS,
+                ) from None
+            except (EOFError, OSError, MemoryError, psutil.Error):
+                self._renew()
+                raise InputError(
+                    "that needs more than the page's memory. Use `gradrace race` for it."
                 ) from None
         if not is_answer:
             raise InputError(text)

@@ -9,7 +9,6 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import fingerprint
-from gradrace.base.wording import listed
 from gradrace.curves.least_squares import Curve, Sample, names
 from gradrace.curves.solution import Solution
 from gradrace.kernels.call import Call, bind
@@ -66,8 +65,10 @@ class CurveProblem(Solvable):
             self._linear.baseline,
         )
         if not np.isfinite(self.start_loss):
-            place = listed(equation.parameters, self.params_of(self.start))
-            raise InputError(f"the formula is not finite on every row at the start ({place}).")
+            start = dict(zip(equation.parameters, self.params_of(self.start), strict=True))
+            raise InputError(
+                "the formula is not finite on every row at the start ({start:list}).", start=start
+            )
         self.ceiling = 100 * max(self.start_loss, self.baseline)
 
     def bind_gradient(

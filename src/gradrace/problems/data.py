@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -22,12 +22,13 @@ from gradrace.kernels.losses import add_penalties
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.losses.catalog import describe_loss
 from gradrace.losses.loss import Loss
-from gradrace.problems.problem import Compiled, Sampling, Scores
+from gradrace.problems.problem import Chunked, Compiled, Sampling, Scores
 from gradrace.rows.chunked import ChunkedRows
 from gradrace.rows.rows import Chunk, Rows
 
 _CELLS_AT_ONCE = 2**21
 _ROWS_IN_CACHE = 2**14
+# A run has blown up once its loss is so many times that at the start.
 _BLOW_UP = 100.0
 _TRUTHS = ["false", "true"]
 _MOST_NUMBERS_LISTED = 10_000
@@ -55,12 +56,24 @@ class Task:
 
 @dataclass(frozen=True)
 class Names:
+    """What the features and the target are called."""
+
     columns: Sequence[str]
     target: str
 
 
+class Coefficients(NamedTuple):
+    """A model in the user's units. Its first scores are (x - centres) @ slopes.T + offsets."""
+
+    centres: Array
+    slopes: Array
+    offsets: Array
+    # A network's further layers, each (inputs + 1, outputs).
+    layers: tuple[Array, ...] = ()
+
+
 def class_weights(rows: Rows, classes: int) -> Array:
-    """Each class's share of the rows' weight."""
+    """Returns each class's share of the rows' weight."""
     return np.asarray(rows.total(partial(_class_weights, classes))[0] / rows.count)
 
 
@@ -90,6 +103,8 @@ def _rows_digest(rows: Chunk) -> str:
 
 
 class DataProblem(Compiled):
+    """A model to be trained on rows, with a loss and penalties."""
+
     working_share = 1e-2
     # Whether it starts from an earlier model.
     warm_started = False
@@ -97,7 +112,7 @@ class DataProblem(Compiled):
     _epochs_by_size: tuple[tuple[float, int], ...]
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
-        """The rows come unscaled."""
+        """Takes unscaled rows, and scales them if the task asks for it."""
         self.task, self.names = task, names
         self.loss, self.classes, self.l2, self.l1 = task.loss, task.classes, task.l2, task.l1
         if not task.intercept:
@@ -116,11 +131,20 @@ class DataProblem(Compiled):
         self.ceiling = _BLOW_UP * self.start_loss
 
     @abstractmethod
-    def _scaled(self, rows: Rows) -> Rows: ...
+    def _scaled(self, rows: Rows) -> Rows:
+        """Returns the rows with the scaling that this kind of model trains on."""
 
     @abstractmethod
     def _sums(self, points: Array, rows: Chunk) -> Array:
-        """The loss and the right guesses at each point, summed over the rows, as (2, points)."""
+        """Returns the loss and the right guesses, summed over the rows, as (2, points)."""
+
+    @abstractmethod
+    def coefficients(self, point: Array) -> Coefficients:
+        """Returns the model at a point, which is in float64."""
+
+    def chunked(self) -> Chunked | None:
+        rows = self.training
+        return Chunked(rows, self.on, self.gradients) if isinstance(rows, ChunkedRows) else None
 
     def evaluate(self, points: Array) -> Array:
         return self.scores(points).loss
@@ -131,22 +155,24 @@ class DataProblem(Compiled):
             return Scores(loss + self._penalty(points) if self.l2 or self.l1 else loss, accuracy)
 
     def unpenalised(self, point: Array) -> float:
+        """Returns the training loss at a point, without the penalty."""
         return float(self._mean_scores(self.training, point[:, None]).loss[0])
 
     def held_out_scores(self, points: Array) -> Scores | None:
         return self._mean_scores(self.held_out, points) if self.held_out else None
 
     def with_task(self, task: Task) -> DataProblem:
-        """The problem of another task on the same rows."""
+        """Returns the problem of another task on the same rows."""
         if task == self.task:
             return self
         return type(self)(self.training, self.held_out, task, self.names)
 
     def start_at(self, point: Array) -> None:
+        """Makes all runs start from an earlier model."""
         self.start, self.warm_started = point.astype(self.dtype), True
 
     def on(self, chunk: Chunk) -> Self:
-        """The same problem, but stepping through these rows alone."""
+        """Returns the same problem, but stepping through these rows alone."""
         twin = copy.copy(self)
         if self.sparse_rows and (self.l2 or self.l1):
             chunk.moments = self.training.moments
@@ -167,6 +193,7 @@ class DataProblem(Compiled):
     def identity(self) -> dict[str, str]:
         sides, summary = [self.training, *filter(None, [self.held_out])], self.summary()
         checksum = digest([list(rows.map(_rows_digest)) for rows in sides], summary["columns"])
+        # Checkpoints store these names and texts, so neither may be reworded.
         size = f"{self.rows_read:,} rows of {summary['features']:,} features"
         return {
             "the number of chunks, which --memory sets,": str(len(self.training.sizes)),
@@ -175,7 +202,7 @@ class DataProblem(Compiled):
         }
 
     def gradients(self, points: Array) -> Array:
-        """The gradients over all rows, in the units of training, summed in the chunks' order."""
+        """Returns the gradients over all rows, summed in the order of the chunks."""
         bare = copy.copy(self)
         bare.l2 = bare.l1 = 0.0
         (sums,) = self.training.total(lambda rows: [bare.on(rows).gradient_sums(points)])
@@ -186,6 +213,7 @@ class DataProblem(Compiled):
         return grads
 
     def gradient_sums(self, points: Array) -> Array:
+        """Returns the gradients at the points, summed and not averaged over the rows."""
         sums, count = np.zeros(points.shape), points.shape[1]
 
         def add_up(group: lanes.Packing, stop: StopFlag) -> None:
@@ -201,7 +229,7 @@ class DataProblem(Compiled):
 
     @abstractmethod
     def penalties(self) -> tuple[Array, Array]:
-        """L2 and L1 on each parameter, in the units of training."""
+        """Returns the L2 and the L1 penalty on each parameter, in the units of training."""
 
     def is_stochastic(self, batch_size: int | None) -> bool:
         return bool(batch_size and batch_size < self.rows)
@@ -240,11 +268,15 @@ class DataProblem(Compiled):
         return self.rows + (self.held_out.count if self.held_out and self.held_out.set_aside else 0)
 
     def check_unchanged(self) -> None:
+        """Raises an error if the user's arrays, which are not copied, have been changed."""
         if self.training.first.fingerprint() != self._fingerprint:
             raise InputError("the arrays were changed after the race. Race on a copy to keep them.")
 
     def _penalty(self, points: Array) -> Array:
-        """Each run's penalty is summed apart, so neither other runs nor layout change a bit."""
+        """Returns the penalty at each point.
+
+        Each is summed apart, so that neither the other runs nor the layout change a bit of it.
+        """
         (l2, l1), step = self.penalties(), _CELLS_AT_ONCE // len(points) + 1
         parts = (points[:, first : first + step].T for first in range(0, points.shape[1], step))
         sizes = (np.abs(part, dtype=np.float64, order="C") for part in parts)
@@ -259,7 +291,7 @@ class DataProblem(Compiled):
         return Scores(loss, correct / rows.count if self.classes else None)
 
     def _losses_of_constants(self) -> tuple[float, float]:
-        """The loss where every score is 0, and that of the best constant model."""
+        """Returns the loss where every score is 0, and that of the best constant model."""
         rows, scaling = self.training, self.training.scaling
         if self.classes:
             shares = class_weights(rows, len(self.classes))

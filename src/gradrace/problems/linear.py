@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -11,20 +11,23 @@ from gradrace.base.errors import InputError
 from gradrace.kernels.call import Call
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems import linear_passes as passes
-from gradrace.problems.data import DataProblem, Names, Task
+from gradrace.problems.data import Coefficients, DataProblem, Names, Task
 from gradrace.problems.objective import Objective
 from gradrace.problems.problem import Listed, Sampling, Scale, Solvable, Touches
 from gradrace.rows.rows import Chunk, Rows
 from gradrace.rows.sparse import SparseRows
 
-_SAMPLE_ROWS, _MOST_NAMED = 2048, 2001
+# The curvature is estimated from so many rows, by so many rounds of the power method.
+_SAMPLE_ROWS, _POWER_ROUNDS = 2048, 20
+_MOST_NAMED = 2001
+# Losses that differ by less than this share count as the same.
 _SAME_LOSS = 1e-4
 # An entry of a sparse row costs about as much as this many cells of a dense one.
 _ENTRY_EFFORT = 8
 
 
 class LinearProblem(DataProblem, Solvable):
-    """Parameters are one row of weights and then an intercept for each output."""
+    """A linear model. Its parameters are, for each output, the weights and then an intercept."""
 
     _epochs_by_size = (1e4, 1000), (1.5e6, 100), (1e7, 20), (np.inf, 5)
 
@@ -48,11 +51,12 @@ class LinearProblem(DataProblem, Solvable):
             return None
         batch = min(batch_size or rows.count, rows.count)
         most, usual = (min(n * batch, rows.columns) + 1 for n in (rows.longest_row, self._entries))
-        return Touches(int(most) * self.outputs, usual * self.outputs, self._bind_listed)
+        bind = partial(self._bind_listed, rows)
+        return Touches(int(most) * self.outputs, usual * self.outputs, bind)
 
-    def _bind_listed(self, listed: Listed, sampling: Sampling, stop: StopFlag) -> Call:
-        rows = self.training.first
-        assert isinstance(rows, SparseRows)
+    def _bind_listed(
+        self, rows: SparseRows, listed: Listed, sampling: Sampling, stop: StopFlag
+    ) -> Call:
         if not self.task.intercept:
             raise InputError("on sparse rows, an optimizer always trains an intercept too.")
         penalties = self._sparse_penalties(sampling.batch_size) if self.l2 or self.l1 else None
@@ -84,8 +88,18 @@ class LinearProblem(DataProblem, Solvable):
     def hessians(self, points: Array) -> Array:
         return np.array([self.objective.hessian(p.reshape(self.outputs, -1)) for p in points.T])
 
+    def coefficients(self, point: Array) -> Coefficients:
+        weights = point.reshape(self.outputs, -1)
+        return Coefficients(*self.training.scaling.centred(self.loss, weights))
+
+    def standard_coefficients(self, weights: Array) -> Coefficients:
+        """Returns the model that these weights of `standard_objective` stand for."""
+        scaling = self.standard_objective.rows.scaling
+        return Coefficients(*scaling.centred(self.loss, weights.reshape(self.outputs, -1)))
+
     @cached_property
     def objective(self) -> Objective:
+        """The objective in the units of training. It shares no kernel with the race."""
         self.check_unchanged()
         return self._objective_on(self.training, self._penalised)
 
@@ -98,24 +112,26 @@ class LinearProblem(DataProblem, Solvable):
         return self._objective_on(*self._standard)
 
     def standard_objective_with(self, l2: float, l1: float) -> Objective:
-        """The standard objective under other penalties."""
+        """Returns the standard objective under other penalties."""
         return self._objective_on(*self._standard, (l2, l1))
 
     @cached_property
     def _standard(self) -> tuple[Rows, Array]:
+        """The standardised rows, and what turns a weight on them into the one that is penalised."""
         if self.is_standard:
             return self.training, self._penalised
         rows, factors = self.training.standardised(self.loss), self.training.scaling.factors
         return rows, rows.scaling.factors / np.where(factors, factors, 1) * self._penalised
 
     def from_standard(self, weights: Array) -> Array:
-        """The weights of `standard_objective` as a point of this problem."""
+        """Returns the weights of `standard_objective` as a point of this problem."""
         if self.is_standard:
             return weights.ravel()
         centred = self.standard_objective.rows.scaling.centred(self.loss, weights)
         return self.training.scaling.weights(self.loss, *centred).ravel()
 
     def to_standard(self, point: Array) -> Array:
+        """Returns a point of this problem as weights of `standard_objective`."""
         weights = point.reshape(self.outputs, -1).astype(np.float64)
         if self.is_standard:
             return weights
@@ -123,11 +139,12 @@ class LinearProblem(DataProblem, Solvable):
         return self.standard_objective.rows.scaling.weights(self.loss, *centred)
 
     def with_scaling(self) -> "LinearProblem":
+        """Returns the same problem on scaled columns."""
         task = replace(self.task, scale=True)
         return LinearProblem(self.training, self.held_out, task, self.names)
 
     def scale(self, batch_size: int | None) -> Scale:
-        slope, sharpest, trace = self._shape
+        slope, sharpest, trace = self._landscape
         batch = min(batch_size or self.rows, self.rows)
         # A small batch feels the curvature of single rows, whose mean is the trace.
         curvature = sharpest + (trace - sharpest) * (1 / batch - 1 / self.rows)
@@ -181,9 +198,9 @@ class LinearProblem(DataProblem, Solvable):
         return passes.dense_sums(rows, self._pass, points)
 
     def _sparse_penalties(self, batch_size: int | None) -> Array:
-        """A column pays only in the steps that touch it, and so the more the rarer it is.
+        """Returns each column's L2 and L1 penalties, and the part of L2 that is for idle steps.
 
-        For each: its L2 and L1 penalties, and how much of the first stands for idle steps.
+        A column is penalised only in the steps that touch it, so the rarer it is, the more.
         """
         from scipy.special import gammaln
 
@@ -199,7 +216,10 @@ class LinearProblem(DataProblem, Solvable):
     def _objective_on(
         self, rows: Rows, factors: Array, other: tuple[float, float] | None = None
     ) -> Objective:
-        """`factors` turn a weight on these rows into the one that is penalised."""
+        """Returns the objective on these rows, under `other` L2 and L1 penalties if given.
+
+        `factors` turn a weight on these rows into the one that is penalised.
+        """
         units = rows.scaling.units(self.loss)
         sizes = np.append(factors, 0.0) * units.score
         l2, l1 = other or (self.l2, self.l1)
@@ -207,11 +227,11 @@ class LinearProblem(DataProblem, Solvable):
         return Objective(rows, self.loss, self.outputs, *penalties)
 
     @cached_property
-    def _shape(self) -> tuple[float, float, float]:
-        """From a sample: the steepest slope at the start, the sharpest curvature, and the trace."""
+    def _landscape(self) -> tuple[float, float, float]:
+        """The steepest slope at the start, the sharpest curvature, and the Hessian's trace."""
         rows, targets, length = self.training.first.sample(_SAMPLE_ROWS)
         direction = np.random.default_rng(0).normal(size=(1, self.training.columns + 1))
-        for _ in range(20):
+        for _ in range(_POWER_ROUNDS):
             direction = (rows @ (direction / np.abs(direction).max()).T).T @ rows / len(targets)
         sharpest = self.loss.start_curvature * float(np.abs(direction).max())
         if not self.loss.link.is_identity:

@@ -14,7 +14,7 @@ from gradrace.base.errors import InputError
 from gradrace.kernels import lanes, network
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag, run_all
-from gradrace.problems.data import DataProblem, Names, Task
+from gradrace.problems.data import Coefficients, DataProblem, Names, Task
 from gradrace.problems.linear_passes import batches
 from gradrace.problems.problem import Network, Sampling, Scale, Tensor
 from gradrace.rows.rows import Chunk, Rows
@@ -29,7 +29,10 @@ _STRETCH_ROWS, _PARTS = 2**10, 32
 
 
 class NetworkProblem(DataProblem, Network):
-    """Parameters are each layer's (inputs + 1, units) in turn. The last layer starts at 0."""
+    """A dense network with ReLUs, whose last layer starts at 0.
+
+    Its parameters are each layer's (inputs + 1, units) in turn.
+    """
 
     working_share = 0.1
     # Matrices step by library calls, each of which takes as long as a hundred compiled steps.
@@ -43,8 +46,10 @@ class NetworkProblem(DataProblem, Network):
         self.shapes = [(a + 1, b) for a, b in pairwise((training.columns, *self.widths))]
         if (size := sum(map(math.prod, self.shapes))) > MOST_PARAMETERS:
             raise InputError(
-                f"this network has {size:,} parameters; the limit is {MOST_PARAMETERS:,}. "
-                "Use a smaller --hidden, or fewer features."
+                "this network has {size:,} parameters; the limit is {most:,}. "
+                "Use a smaller --hidden, or fewer features.",
+                size=size,
+                most=MOST_PARAMETERS,
             )
         self._starts: dict[int, Array] = {}
         self.start, self.size = self.start_for(0), size
@@ -54,7 +59,7 @@ class NetworkProblem(DataProblem, Network):
             self.input_size = float(np.sqrt((moments.variances + moments.means**2).mean())) or 1.0
 
     def start_for(self, seed: int) -> Array:
-        """Glorot's uniform weights."""
+        """Returns Glorot's uniform weights for this seed."""
         if self.warm_started:
             return self.start
         if seed not in self._starts:
@@ -65,13 +70,21 @@ class NetworkProblem(DataProblem, Network):
         return self._starts[seed]
 
     def layers(self, points: Array) -> list[Array]:
-        """Each as (inputs + 1, units), and then any further axes of the points."""
+        """Returns views of each layer, as (inputs + 1, units) and any further axes."""
         parts = np.split(points, np.cumsum(list(map(math.prod, self.shapes)))[:-1])
         pairs = zip(parts, self.shapes, strict=True)
         return [part.reshape(*shape, *points.shape[1:]) for part, shape in pairs]
 
+    def coefficients(self, point: Array) -> Coefficients:
+        first, *middle, last = self.layers(point)
+        last = last * self.units.score
+        last[-1] += self.units.offset
+        scaling = self.training.scaling
+        slopes = first[:-1].T * scaling.factors
+        return Coefficients(scaling.centres, slopes, first[-1], (*middle, last))
+
     def tensors(self) -> list[Tensor]:
-        """Each layer's weights, and then its biases."""
+        """Returns each layer's weights, and then its biases."""
         return [
             Tensor(shape, at < len(self.task.hidden))
             for at, (rows, units) in enumerate(self.shapes)
@@ -104,7 +117,7 @@ class NetworkProblem(DataProblem, Network):
         return self.l2 * self._weights().astype(float), self.l1 * self._weights().astype(float)
 
     def _weights(self) -> Array:
-        """1 for a weight, and 0 for a bias."""
+        """Returns 1 for each weight, and 0 for each bias."""
         flags = np.ones_like(self.start)
         for layer in self.layers(flags):
             layer[-1] = 0
@@ -118,9 +131,9 @@ class NetworkProblem(DataProblem, Network):
         return len(self.start) * ((batch_size or self.rows) + 10.0)
 
     def in_user_units(self, points: Array) -> Array:
-        """The scaling goes into the first layer and the last."""
-        points, scaling = points.astype(np.float64), self.training.scaling
-        first, *_, last = self.layers(points := np.ascontiguousarray(points))
+        """Returns the points with the scaling folded into the first layer and the last."""
+        points, scaling = points.astype(np.float64, order="C"), self.training.scaling
+        first, *_, last = self.layers(points)
         with np.errstate(all="ignore"):
             first[:-1] *= scaling.factors[:, None, None]
             first[-1] -= np.tensordot(scaling.centres, first[:-1], 1)

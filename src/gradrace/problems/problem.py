@@ -13,6 +13,8 @@ from gradrace.facts.fact import Fact
 from gradrace.kernels.call import Call
 from gradrace.kernels.lanes import lanes_for
 from gradrace.kernels.threads import StopFlag
+from gradrace.rows.chunked import ChunkedRows
+from gradrace.rows.rows import Chunk
 from gradrace.rules.catalog import RULES
 from gradrace.rules.classic import GD, SGD
 from gradrace.rules.rule import Optimizer, Rule
@@ -50,6 +52,8 @@ class Length(NamedTuple):
 
 
 class Scores(NamedTuple):
+    """The objective at each of some points, and the accuracy where there are classes."""
+
     loss: Array
     accuracy: Array | None = None
 
@@ -97,9 +101,11 @@ class Touches(NamedTuple):
 class Behaviour(Protocol):
     """A part of a job that a checkpoint can know only by the results that it gives."""
 
-    def samples(self) -> Mapping[str, Array]: ...
+    def samples(self) -> Mapping[str, Array]:
+        """Returns the results that it has given so far, to be stored."""
 
-    def changes_since(self, samples: Mapping[str, Array]) -> list[str]: ...
+    def changes_since(self, samples: Mapping[str, Array]) -> list[str]:
+        """Returns the ways in which it now differs from stored samples."""
 
 
 class Problem(ABC):
@@ -124,19 +130,19 @@ class Problem(ABC):
 
     @abstractmethod
     def summary(self) -> dict[str, Any]:
-        """JSON values that describe the problem."""
+        """Returns JSON values that describe the problem."""
 
     @abstractmethod
     def identity(self) -> dict[str, str]:
-        """What tells it from another problem, as it would be shown to the user."""
+        """Returns what tells it from another problem, as it would be shown to the user."""
 
     @abstractmethod
     def usual_budget(self) -> int:
-        """In epochs where there are rows, and else in steps."""
+        """Returns a run's default length: in epochs where there are rows, and else in steps."""
 
     @abstractmethod
     def params_of(self, learnt: Any) -> Array:
-        """What a run has learnt, as the user's parameters."""
+        """Returns what a run has learnt, as parameters in the user's units."""
 
     def behaviour(self) -> Behaviour | None:
         """Begins to take samples, if the problem needs them for a checkpoint."""
@@ -148,22 +154,25 @@ class Problem(ABC):
         return self.start_loss
 
     def tolerance(self, loss: float) -> float:
-        """How far above `loss` another may lie and count as the same."""
+        """Returns how far above `loss` another may lie and still count as the same."""
         return 0.0
 
     def batch_for(self, optimizer: Optimizer, given: int | None) -> int | None:
-        """The batch size to train at, or None for exact gradients. 0 asks for all rows."""
+        """Returns the batch size to train at, or None for exact gradients.
+
+        `given` is the user's choice, in which 0 stands for all rows.
+        """
         # A quarter of a tiny table, so that mbgd still differs from both gd and sgd.
         size = min(_USUAL_BATCH, max(self.rows // 4, 2)) if given is None else given
         size = self.fixed_batches.get(type(optimizer), size)
         return size if size and self.is_stochastic(size) else None
 
     def batch_rows(self, batch_size: int | None) -> int | None:
-        """The rows in one step."""
+        """Returns how many rows one step takes, or None for a problem without data."""
         return (batch_size or self.rows) if self.rows else None
 
     def parameter_names(self) -> list[str]:
-        """Empty where the parameters are too many, or have no names that a user could give."""
+        """Returns the parameters' names, or none if they are too many or have none."""
         return []
 
     def failures(self) -> Sequence[Fact]:
@@ -171,21 +180,22 @@ class Problem(ABC):
         return []
 
     def is_stochastic(self, batch_size: int | None) -> bool:
-        """Whether the seed makes a difference at this batch size."""
+        """Returns whether the seed makes a difference at this batch size."""
         return True
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
         return 1
 
     def code(self, optimizer: Optimizer, rate: float) -> str:
-        """The Python that builds this optimizer."""
+        """Returns the Python that builds this optimizer."""
         if not isinstance(optimizer, Rule):
             return repr(optimizer.name)
-        return "gradrace." * (type(optimizer) in RULES.values()) + repr(optimizer.with_rate(rate))
+        code = repr(optimizer.with_rate(rate))
+        return f"gradrace.{code}" if type(optimizer) in RULES.values() else code
 
 
 class Network(Problem):
-    """It has no known optimum, so runs are checked on the way, and judged on held-out rows."""
+    """A problem without a known optimum. Its runs are scored on the way, on held-out rows."""
 
     # The loss of the best output that ignores the inputs, as far as that is known.
     constant_loss: float
@@ -203,22 +213,25 @@ class Network(Problem):
 
     @abstractmethod
     def hidden_shapes(self) -> list[tuple[int, int]]:
-        """Those of the hidden matrices that train."""
+        """Returns the shapes of the hidden matrices that train."""
 
     @abstractmethod
     def effort(self, batch_size: int | None) -> float:
-        """The multiplications in one batch's forward pass."""
+        """Returns the number of multiplications in one batch's forward pass."""
 
     @abstractmethod
     def parts(self, learnt: Any) -> Array:
-        """(2, parts): what each part of the judging rows adds to the mean loss and the accuracy."""
+        """Returns what each part of the judging rows adds to the mean loss and accuracy.
+
+        Its shape is (2, parts).
+        """
 
     @abstractmethod
     def continued(self, learnt: Any) -> Self:
-        """The same problem, with runs that start from what was learnt."""
+        """Returns the same problem, with runs that start from what was learnt."""
 
     def recipe(self, optimizer: Optimizer, rate: float, run: Length) -> str | None:
-        """Python that trains such a run outside a race."""
+        """Returns Python that trains such a run outside a race, if there is any."""
         return None
 
 
@@ -237,34 +250,47 @@ class Gradient(ABC):
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call | PythonStep:
-        """A kernel that fills `grads` for a given step. Both are (packs, parameters, lanes)."""
+        """Returns a kernel that fills `grads` at `params` for a given step.
+
+        Both are (packs, parameters, lanes).
+        """
 
     def lanes(self, runs: int) -> int:
-        """How many of so many runs lie side by side."""
+        """Returns how many of so many runs lie side by side in one vector."""
         return 1 if self.in_python else lanes_for(runs, self.dtype)
 
     def tensors(self) -> Sequence[Tensor]:
-        """In order. Without any, the parameters are one vector."""
+        """Returns the tensors that the parameters form, in order, or none for one vector."""
         return ()
 
     def touches(self, batch_size: int | None) -> Touches | None:
-        """None where every step reads every parameter."""
+        """Returns which parameters a step reads, or None if it reads them all."""
         return None
 
     def stops_at_zero(self) -> Array | None:
-        """Under an L1 penalty, 1 for each parameter that a step may take to 0 but not across."""
+        """Returns, under an L1 penalty, 1 for each parameter that a step may not take across 0."""
         return None
 
     def target(self) -> Target:
-        """What a rule's step must allow for."""
+        """Returns what a rule's step must allow for."""
         has_biases = any(len(tensor.shape) > 1 for tensor in self.tensors())
         return Target(stops=self.stops_at_zero() is not None, has_biases=has_biases)
 
     def confine(self, points: Array) -> Array:
-        """The nearest points that are allowed."""
+        """Returns the nearest points within the bounds."""
         if self.box is None:
             return points
         return np.asarray(points.clip(self.box.low[:, None], self.box.high[:, None]))
+
+
+class Chunked(NamedTuple):
+    """How to train a problem whose rows come in chunks."""
+
+    rows: ChunkedRows
+    # Returns the same problem on one chunk.
+    on: Callable[[Chunk], Gradient]
+    # Returns the gradients over all the rows, at some points.
+    gradients: Callable[[Array], Array]
 
 
 class Compiled(Problem, Gradient):
@@ -274,29 +300,38 @@ class Compiled(Problem, Gradient):
 
     @abstractmethod
     def evaluate(self, points: Array) -> Array:
-        """The whole objective at each point, in float64 and in the user's units."""
+        """Returns the whole objective at each point, in float64 and in the user's units."""
 
     @abstractmethod
     def scale(self, batch_size: int | None) -> Scale:
-        """Where to place a grid of learning rates."""
+        """Returns the sizes that place a grid of learning rates."""
 
     @abstractmethod
     def effort(self, batch_size: int | None) -> float:
-        """The rough cost of one run's step or loss, counted in multiplications."""
+        """Returns the rough cost of one run's step or loss, counted in multiplications."""
 
     def start_for(self, seed: int) -> Array:
+        """Returns where a run with this seed starts."""
         return self.start
 
+    def chunked(self) -> Chunked | None:
+        """Returns how to train it chunk by chunk, or None if all that it needs is in memory."""
+        return None
+
+    def solvable(self) -> "Solvable | None":
+        """Returns the problem itself if it has an exact gradient and Hessian, and else None."""
+        return None
+
     def scores(self, points: Array) -> Scores:
-        """The objective, and the accuracy where there are classes."""
+        """Returns the objective at each point, and the accuracy where there are classes."""
         return Scores(self.evaluate(points))
 
     def held_out_scores(self, points: Array) -> Scores | None:
-        """Without the penalty, on the rows held out, if any are."""
+        """Returns the scores on the held-out rows, if there are any, without the penalty."""
         return None
 
     def in_user_units(self, points: Array) -> Array:
-        """One row for each point."""
+        """Returns the points in the user's units, with one row for each."""
         return np.array(points.T, np.float64)
 
     def params_of(self, learnt: Any) -> Array:
@@ -304,18 +339,21 @@ class Compiled(Problem, Gradient):
 
 
 class Solvable(Compiled):
-    """It has an exact gradient and Hessian, so solvers can run and an optimum can be checked."""
+    """A problem with an exact gradient and Hessian, so that it can be solved and checked."""
 
     @abstractmethod
     def value_and_gradient(self, point: Array) -> tuple[float, Array]:
-        """Of the whole objective, in float64 and in the units of training."""
+        """Returns the objective and its gradient, in float64 and in the units of training."""
 
     @abstractmethod
     def hessians(self, points: Array) -> Array:
-        """(points, parameters, parameters), in the units of training."""
+        """Returns the Hessians as (points, parameters, parameters), in the units of training."""
+
+    def solvable(self) -> Self:
+        return self
 
     def held(self, points: Array, slopes: Array) -> Array:
-        """Where a bound keeps a parameter from going downhill."""
+        """Returns a flag for each parameter that a bound keeps from going downhill."""
         if self.box is None:
             return np.zeros(points.shape, bool)
         low, high = (end.reshape(-1, *[1] * (points.ndim - 1)) for end in self.box)

@@ -10,12 +10,9 @@ import numpy as np
 from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.checks import as_items, to_whole_number
 from gradrace.base.errors import InputError, suggest
-from gradrace.losses.catalog import (
-    Logistic,
-    Softmax,
-    Squared,
-    parse_loss,
-)
+from gradrace.base.messages import say
+from gradrace.losses.catalog import Logistic, Softmax, Squared, parse_loss
+from gradrace.losses.loss import Loss
 from gradrace.problems.data import DataProblem, Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.network import NetworkProblem
@@ -29,11 +26,19 @@ from gradrace.tracing.intervals import EPS
 MOST_CLASSES = 1000
 MOST_LAYERS = 20
 TASKS = ("regression", "classification")
+_NOT_FOR_TASK = {
+    "regression": "the {loss} loss is not for regression.",
+    "classification": "the {loss} loss is not for classification.",
+}
+# Without a penalty, classes that separate perfectly would have no optimum.
 _CLASSIFICATION_L2 = 1e-4
+_MOST_CLASSES_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Features with their targets and weights, before any scaling."""
+
     # A NumPy or a CSR array.
     features: Any
     targets: Array
@@ -69,50 +74,74 @@ def task_for(
     l1: float,
     scale: bool,
 ) -> Task:
+    """Returns what is to be learnt from these targets. What is None is worked out from them."""
     if task is not None and task not in TASKS:
-        raise InputError(f"unknown task {task!r}. {suggest(str(task), TASKS)}")
+        raise InputError("unknown task {task!r}. {hint}", task=task, hint=suggest(str(task), TASKS))
     named = parse_loss(loss) if loss else None
-    if named and task not in (None, named.link.task):
-        raise InputError(f"the {named.name} loss is not for {task}.")
+    if named and task and task != named.link.task:
+        raise InputError(_NOT_FOR_TASK[task], loss=named.name)
     classes = _classes(targets, name, named.link.task if named else task)
-    chosen = named or (Squared() if not classes else Softmax() if classes[2:] else Logistic())
+    chosen = named or _usual_loss(classes)
     if classes and len(classes) > 2 and not chosen.couples_outputs:
         raise InputError(
-            f"the {chosen.name} loss is for two classes, not {len(classes)}. Use softmax."
+            "the {loss} loss is for two classes, not {classes}. Use softmax.",
+            loss=chosen.name,
+            classes=len(classes),
         )
     usual_l2 = _CLASSIFICATION_L2 if classes else 0.0
     return Task(chosen, classes, usual_l2 if l2 is None else l2, l1, scale)
 
 
+def _usual_loss(classes: Sequence[Any] | None) -> Loss:
+    if not classes:
+        return Squared()
+    return Softmax() if len(classes) > 2 else Logistic()
+
+
 def hidden_sizes(given: Any) -> tuple[int, ...]:
+    """Returns the sizes of the hidden layers that --hidden names."""
     if isinstance(given, str):
         given = given.replace("，", ",").strip("()[], ").split(",")
     sizes = [] if given is None else as_items(given)
     if len(sizes) > MOST_LAYERS:
-        raise InputError(f"--hidden names {len(sizes)} layers; the limit is {MOST_LAYERS}.")
-    return tuple(to_whole_number("a size in --hidden", size, 1, 10**6) for size in sizes)
+        raise InputError(
+            "--hidden names {layers} layers; the limit is {most}.",
+            layers=len(sizes),
+            most=MOST_LAYERS,
+        )
+    subject = say("a size in --hidden")
+    return tuple(to_whole_number(subject, size, 1, 10**6) for size in sizes)
 
 
 def problem_for(training: Rows, held_out: Rows | None, task: Task, names: Names) -> DataProblem:
+    """Returns the network's problem if the task has hidden layers, and else the linear one."""
     return (NetworkProblem if task.hidden else LinearProblem)(training, held_out, task, names)
 
 
 def _classes(targets: Array, name: str, task: str | None) -> list[Any] | None:
+    """Returns the target's classes in order, or None for regression."""
     text = targets.dtype.kind == "U"
     if task == "regression":
         if text:
-            raise InputError(f"regression needs numbers, but the target {name} holds text.")
+            raise InputError(
+                "regression needs numbers, but the target {name} holds text.", name=name
+            )
         return None
     two = not text and _two_valued(targets)
     if task is None and not (text or two):
         return None
     classes = np.unique([targets.min(), targets.max()] if two else targets).tolist()
     if len(classes) < 2:
-        raise InputError(f"the target {name} has one class only, so there is nothing to learn.")
+        raise InputError(
+            "the target {name} has one class only, so there is nothing to learn.", name=name
+        )
     if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"the target {name} has {len(classes):,} classes; the limit is {MOST_CLASSES:,}. "
-            "Is it the right --target?"
+            "the target {name} has {classes:,} classes; the limit is {most:,}. "
+            "Is it the right --target?",
+            name=name,
+            classes=len(classes),
+            most=MOST_CLASSES,
         )
     return [int(c) if isinstance(c, float) and c.is_integer() else c for c in classes]
 
@@ -123,6 +152,7 @@ def _two_valued(targets: Array) -> bool:
 
 
 def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
+    """Returns each target's place among the classes."""
     if len(classes) == 2 and targets.dtype.kind != "U" and not isinstance(classes[0], str):
         second = targets == np.array(classes[1])
         if (second | (targets == np.array(classes[0]))).all():
@@ -131,9 +161,14 @@ def class_codes(targets: Array, classes: Sequence[Any]) -> Array:
     codes = {label: code for code, label in enumerate(classes)}
     for label in labels.tolist():
         if label not in codes:
-            known = ", ".join(map(repr, classes[:5])) + ", ..." * bool(classes[5:])
+            known = list(map(repr, classes[:_MOST_CLASSES_SHOWN]))
+            if len(classes) > len(known):
+                known.append("...")
             raise InputError(
-                f"the validation rows have a class that training lacks: {label!r}. It has {known}."
+                "the validation rows have a class that training lacks: {label!r}. "
+                "It has {known:list}.",
+                label=label,
+                known=known,
             )
     return np.array([codes[label] for label in labels.tolist()], np.int32)[places]
 
@@ -168,6 +203,7 @@ def _columns_with_tiny_entries(rows: Chunk) -> Array:
 
 
 def rows_of(examples: Examples, classes: Sequence[Any] | None) -> Chunk:
+    """Returns the examples as unscaled rows, and refuses values that training cannot use."""
     if not classes and examples.targets.dtype.kind == "U":
         raise InputError("the validation target holds text, but the training target numbers.")
     features, targets = examples.features, examples.targets

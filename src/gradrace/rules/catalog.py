@@ -24,14 +24,15 @@ RULES: dict[str, type[Rule]] = {kind.name: kind for kind in DEFAULT_RULES} | _FO
 
 
 def find_named(name: str, among: Mapping[str, Kind]) -> Kind:
+    """Returns the optimizer of this name, or of a name that it is also known by."""
     key = name.lower().replace("_", "-")
     if (key := _ALSO_KNOWN_AS.get(key, key)) not in among:
-        raise InputError(f"unknown optimizer {name!r}. {suggest(name, among)}")
+        raise InputError("unknown optimizer {name!r}. {hint}", name=name, hint=suggest(name, among))
     return among[key]
 
 
 def optimizer(name: str, /, **settings: Any) -> Rule:
-    """A built-in optimizer for your own NumPy loop.
+    """Returns a built-in optimizer for your own NumPy loop.
 
     >>> adam = optimizer("adam", lr=0.1)
     >>> params, state = adam.step([1.0], [5.0], adam.init([1.0]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, ClassVar
 
 from gradrace.base.checks import Range
+from gradrace.facts import rules as facts
 from gradrace.rules.adaptive import Adam, _DividesByRoot, _Moments
 from gradrace.rules.classic import average
 from gradrace.rules.settings import Count, Decay, NonNegative, Positive
@@ -40,7 +41,7 @@ class Muon(Adam):
     """
 
     _symbols = "m = μm + (1−μ)g;  θ −= 0.2η √max(rows, columns) · orthogonalised(μm + (1−μ)g)"
-    _without_matrix = "AdamW"
+    _without_matrix = facts.NoMatrixSoAdamW
     momentum: Decay = 0.95
     nesterov: bool = True
     ns_steps: Count = 5
@@ -74,7 +75,7 @@ class SOAP(_Decoupled):
     """
 
     _symbols = "θ −= η L Adam(LᵀgR) Rᵀ, with L and R the eigenvectors of the mean ggᵀ and gᵀg"
-    _without_matrix = "Adam after a first step at rest"
+    _without_matrix = facts.NoMatrixSoAdam
     _default_lr = 3e-3
     beta1 = beta2 = 0.95
     # For the averages of the gradient's products, where 0 stands for beta2.

@@ -15,6 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from gradrace.base.checks import as_items, to_list, to_number, to_whole_number
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
+from gradrace.facts import rules as facts
+from gradrace.facts.fact import Fact
 from gradrace.rules.schedules import SCHEDULE_SETTINGS, Schedule, schedule_for, schedule_specs
 from gradrace.rules.settings import Configurable, NonNegative, Setting
 from gradrace.rules.step import MatrixStep, State, Step
@@ -24,7 +27,10 @@ from gradrace.tracing.value import Operand, Value
 
 @dataclass(frozen=True)
 class Idle:
-    """Only the rates of decay are stated. The move itself still comes from the rule's `update`."""
+    """How a rule's state decays over steps whose gradient is 0, as on sparse rows.
+
+    Only the rates of decay are stated. The move itself still comes from the rule's `update`.
+    """
 
     # What one idle step multiplies each state by. A state that is left out stays as it is.
     decays: Mapping[str, float] = field(default_factory=dict)
@@ -37,7 +43,7 @@ class Idle:
 
     @property
     def ratio(self) -> float:
-        """Of one idle move to the one before, apart from the schedule and bias corrections."""
+        """The ratio of one idle move to the one before, without schedule or bias corrections."""
         return self.drive if self.divisor is None else self.drive / max(self.divisor, 1e-300)
 
 
@@ -64,14 +70,15 @@ class Optimizer:
     lists: Mapping[str, Sequence[Any]] = {}
 
     def description(self) -> dict[str, Any]:
-        """Whatever differs from the defaults, as keys that would build it again."""
+        """Returns whatever differs from the defaults, as keywords that would build it again."""
         return {}
 
     @abstractmethod
-    def in_symbols(self) -> str: ...
+    def in_symbols(self) -> str:
+        """Returns its step as one line of mathematics."""
 
     def with_values(self, values: Mapping[str, Any]) -> Self:
-        """A copy with one value in place of each of its lists. They have been checked."""
+        """Returns a copy with one value, already checked, in place of each of its lists."""
         twin = copy.copy(self)
         vars(twin).update(values, lists={})
         if "schedule" in values:
@@ -107,8 +114,8 @@ class Rule(Configurable, Optimizer):
     # Decoupled weight decay is part of its own arithmetic.
     _decays_itself: ClassVar[bool] = False
     _symbols: ClassVar[str] = ""
-    # What it is where there is no matrix.
-    _without_matrix: ClassVar[str] = "only its `update`"
+    # The note that says what it is where there is no matrix.
+    _without_matrix: ClassVar[type[facts.NoMatrix]] = facts.NoMatrix
 
     def __init__(self, lr: Any = None, schedule: Any = None, **settings: object) -> None:
         """Without `lr`, a race tries a grid of rates and `step` uses the usual default.
@@ -122,16 +129,20 @@ class Rule(Configurable, Optimizer):
         self._take({"schedule": schedule_specs(schedule, timing)})
 
     def _is_timing(self, key: str) -> bool:
+        """Returns whether the keyword is a setting of the schedule, and not of the rule."""
         return key in SCHEDULE_SETTINGS and key not in self.defaults()
 
     def _listed(self, key: str, given: object) -> list[Setting]:
+        """Returns the checked values that were given for one setting."""
         is_free_text = isinstance(self.defaults().get(key), str) and key not in self.choices
-        return [self._checked(key, each) for each in (as_items if is_free_text else to_list)(given)]
+        values = as_items(given) if is_free_text else to_list(given)
+        return [self._checked(key, each) for each in values]
 
     def _take(self, given: Mapping[str, Sequence[Any]]) -> None:
+        """Sets each setting to its first value, and keeps the list if there are several."""
         for key, values in given.items():
             if not (values := list(dict.fromkeys(values))):
-                raise InputError(f"{self.name}'s list for {key} is empty.")
+                raise InputError("{rule}'s list for {key} is empty.", rule=self.name, key=key)
             setattr(self, key, schedule_for(values[0]) if key == "schedule" else values[0])
             others = {name: each for name, each in self.lists.items() if name != key}
             self.lists = others | ({key: values} if values[1:] else {})
@@ -143,51 +154,54 @@ class Rule(Configurable, Optimizer):
 
     @abstractmethod
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
-        """One parameter's new value at step `t`, counted from 1.
+        """Returns one parameter's new value at step `t`, counted from 1.
 
         Read and assign attributes of `state` to remember things; each starts at 0.
         """
 
     def takes_matrix(self, shape: tuple[int, ...], hidden: bool) -> bool:
-        """Whether a tensor goes to `update_matrix(param, grad, state, lr, t, shape)`.
+        """Returns whether a tensor goes to `update_matrix(param, grad, state, lr, t, shape)`.
 
         That method sees the whole tensor. `hidden` is false for an embedding or an output layer.
         """
         return hasattr(self, "update_matrix") and len(shape) > 1
 
-    def without_matrix(self) -> str:
-        return f"There is no matrix here for {self.name}, so it is {self._without_matrix}."
+    def without_matrix(self) -> Fact:
+        """Returns the note for a problem in which no tensor goes to `update_matrix`."""
+        return self._without_matrix(rule=self.name)
 
     def initial(self) -> Mapping[str, float]:
-        """Starting values for state that does not start at 0."""
+        """Returns the starting values of state that does not start at 0."""
         return {}
 
     def position(self, param: Value, state: State, lr: Value) -> Operand:
-        """The point to report, for a rule that takes its gradient somewhere else."""
+        """Returns the point to report, for a rule that takes its gradient somewhere else."""
         return param
 
     def _idle(self) -> Idle | None:
         return None
 
     def closed_form(self) -> Idle | None:
-        """How to take many idle steps at once. None where they must be replayed one by one."""
-        # A user's subclass may have changed the arithmetic that its parent describes.
-        defined = [
-            vars(base) for base in type(self).__mro__ if base.__module__.split(".")[0] != _HOME
-        ]
-        if any(callable(value) for names in defined[:-1] for value in names.values()):
-            return None
-        if not (idle := self._idle()) or max([idle.ratio, *idle.decays.values()]) > 1:
+        """Returns how to take many idle steps at once, or None if they must be taken singly."""
+        idle = None if self._has_users_methods() else self._idle()
+        if not idle or max([idle.ratio, *idle.decays.values()]) > 1:
             return None
         feeds_state = not self.decoupled and self._step().state
         return None if self.weight_decay and (feeds_state or idle.ratio == 1) else idle
 
+    def _has_users_methods(self) -> bool:
+        """Returns whether a user's subclass may have changed the built-in arithmetic."""
+        *bases, _ = type(self).__mro__
+        foreign = (base for base in bases if base.__module__.split(".")[0] != _HOME)
+        return any(callable(value) for base in foreign for value in vars(base).values())
+
     def init(self, params: ArrayLike, steps: int | None = None) -> OptimizerState:
-        """The state before the first step. A decaying schedule needs the budget, `steps`."""
+        """Returns the state before the first step. A decaying schedule needs all the `steps`."""
         array, step = _floats("params", params), self._step()
         if steps is None and "budget" in step.update.clock.inputs:
             raise InputError(
-                f"the {self.schedule.name} schedule needs the budget: call init(params, steps=N)."
+                "the {schedule} schedule needs the budget: call init(params, steps=N).",
+                schedule=self.schedule.name,
             )
         if steps is not None:
             steps = to_whole_number("steps", steps)
@@ -198,16 +212,31 @@ class Rule(Configurable, Optimizer):
     def step(
         self, params: ArrayLike, grads: ArrayLike, state: OptimizerState
     ) -> tuple[FloatArray, OptimizerState]:
-        """New parameters and state. The arguments are left as they were."""
+        """Returns the new parameters and state. The arguments are left as they were."""
         array, step = _floats("params", params), self._step()
         slopes = _floats("grads", grads)
         if slopes.shape != array.shape:
-            raise InputError(f"grads has shape {slopes.shape}, but params has {array.shape}.")
-        self._check_state(step, matrix := self._matrix(array, step), array, state)
-        if not matrix:
-            given = state.values, self.step_lr, state.t + 1, state.budget or 1
-            moved, values = _stepper()(step, array, slopes, *given)
-            return moved, OptimizerState(state.t + 1, values, state.budget)
+            raise InputError(
+                "grads has shape {grads}, but params has {params}.",
+                grads=slopes.shape,
+                params=array.shape,
+            )
+        matrix = self._matrix(array, step)
+        self._check_state(step, matrix, array, state)
+        if matrix:
+            return self._step_matrix(step, matrix, array, slopes, state)
+        given = state.values, self.step_lr, state.t + 1, state.budget or 1
+        moved, values = _stepper()(step, array, slopes, *given)
+        return moved, OptimizerState(state.t + 1, values, state.budget)
+
+    def _step_matrix(
+        self,
+        step: Step,
+        matrix: MatrixStep,
+        array: FloatArray,
+        slopes: FloatArray,
+        state: OptimizerState,
+    ) -> tuple[FloatArray, OptimizerState]:
         inputs = {**self._inputs(step, array, state, state.t + 1), "grad": slopes}
         flat = {"param": array.ravel(), "grad": slopes.ravel()}
         clocked = {**inputs, **flat, **step.update.clock.run_numpy(inputs)}
@@ -223,9 +252,13 @@ class Rule(Configurable, Optimizer):
         return moved, OptimizerState(state.t + 1, {**state.values, **later}, state.budget)
 
     def reported(self, params: ArrayLike, state: OptimizerState) -> FloatArray:
-        """`params` as a race reports them. They differ for textbook Nesterov and schedule-free."""
+        """Returns `params` as a race reports them.
+
+        They differ only for textbook Nesterov and for schedule-free.
+        """
         array, step = _floats("params", params), self._step()
-        self._check_state(step, matrix := self._matrix(array, step), array, state)
+        matrix = self._matrix(array, step)
+        self._check_state(step, matrix, array, state)
         if matrix:
             return array.copy()
         inputs = self._inputs(step, array, state, max(state.t, 1))
@@ -233,11 +266,11 @@ class Rule(Configurable, Optimizer):
         return reported
 
     def in_symbols(self) -> str:
-        """The step as a line of mathematics, or else the first line of the class's description."""
+        """Returns the step as a line of mathematics, or else the docstring's first line."""
         defined = vars(type(self))
         if "_symbols" not in defined:
-            return str(defined.get("__doc__") or "Your own rule.").split("\n")[0]
-        parts = ["g is clipped to a norm of clip"] if self.clip else []
+            return str(defined.get("__doc__") or say("Your own rule.")).split("\n")[0]
+        parts = [say("g is clipped to a norm of clip")] if self.clip else []
         if self.weight_decay and not self.decoupled:
             parts.append("g += λθ")
         elif self.weight_decay and not self._decays_itself:
@@ -249,13 +282,13 @@ class Rule(Configurable, Optimizer):
         return self._symbols
 
     def with_rate(self, lr: float | None) -> Self:
-        """A copy at another rate, or at none."""
+        """Returns a copy at another rate, or at none."""
         twin = copy.copy(self)
         twin._take({"lr": [lr]})
         return twin
 
     def with_schedule(self, schedule: Any) -> Self:
-        """A copy on another schedule or list of them, with the same warm-up."""
+        """Returns a copy on another schedule, or a list of them, with the same warm-up."""
         twin, earlier = copy.copy(self), map(schedule_for, self.lists.get("schedule", ()))
         warmups = [each.warmup for each in earlier] or [self.schedule.warmup]
         twin._take(
@@ -264,6 +297,7 @@ class Rule(Configurable, Optimizer):
         return twin
 
     def with_lists(self, lists: Mapping[str, Sequence[Any]]) -> Self:
+        """Returns a copy with these values for a race to try."""
         twin = copy.copy(self)
         twin._take({key: self._listed(key, values) for key, values in lists.items()})
         return twin
@@ -279,11 +313,14 @@ class Rule(Configurable, Optimizer):
         return {**self.changed_settings(), **timing, **lists}
 
     def refuse_lists(self) -> None:
+        """Raises an error if a setting has several values."""
         for key in self.lists:
-            raise InputError(f"{self.name}'s {key} is a list, which only a race can take.")
+            raise InputError(
+                "{rule}'s {key} is a list, which only a race can take.", rule=self.name, key=key
+            )
 
     def _step(self) -> Step:
-        """Traced again only when the user has changed a setting since the last step."""
+        """Returns the traced step. It is traced again only after a setting has changed."""
         self.refuse_lists()
         key = (self.setting_values(), self.schedule.setting_values())
         if vars(self).get("_traced_for") != key:
@@ -292,7 +329,10 @@ class Rule(Configurable, Optimizer):
         return self._traced
 
     def _matrix(self, params: FloatArray, step: Step) -> MatrixStep | None:
-        """An array on its own counts as a hidden layer."""
+        """Returns the step for a whole matrix, if the rule has one for this array.
+
+        An array on its own counts as a hidden layer.
+        """
         if not self.takes_matrix(params.shape, True):
             return None
         if params.shape not in (known := vars(self).setdefault("_matrices", {})):
@@ -303,17 +343,10 @@ class Rule(Configurable, Optimizer):
     def _check_state(
         self, step: Step, matrix: MatrixStep | None, params: FloatArray, state: OptimizerState
     ) -> None:
-        fits = isinstance(state, OptimizerState)
-        if fits and matrix:
-            fits = state.values.keys() <= matrix.state.keys()
-        elif fits := fits and state.values.keys() == step.names:
-            for name in step.state:
-                fits &= (
-                    getattr(value := state.values[name], "shape", None) == params.shape
-                    or np.shape(value) == params.shape
-                )
-        if not fits:
-            raise InputError(f"state must come from this {self.name}'s init, on the same params.")
+        if not (isinstance(state, OptimizerState) and _fits(state.values, step, matrix, params)):
+            raise InputError(
+                "state must come from this {rule}'s init, on the same params.", rule=self.name
+            )
 
     def _inputs(
         self, step: Step, params: FloatArray, state: OptimizerState, t: int
@@ -327,28 +360,46 @@ class Rule(Configurable, Optimizer):
         }
 
 
+def _fits(
+    values: Mapping[str, Any], step: Step, matrix: MatrixStep | None, params: FloatArray
+) -> bool:
+    """Returns whether a state's values have the names and the shapes that the step needs."""
+    if matrix:
+        return values.keys() <= matrix.state.keys()
+    if values.keys() != step.names:
+        return False
+    for name in step.state:
+        value = values[name]
+        # The attribute is asked first, since np.shape is slow beside a small step.
+        if getattr(value, "shape", None) != params.shape and np.shape(value) != params.shape:
+            return False
+    return True
+
+
 @cache
 def _stepper() -> Callable[..., tuple[FloatArray, dict[str, Any]]]:
-    """The kernels lie a layer above, and load only for those who call `step`."""
+    """Returns the compiled step. Kernels lie a layer above, and load only when needed."""
     from gradrace.kernels.stepping import stepped
 
     return stepped
 
 
 def checked_rates(given: Any) -> tuple[float, ...]:
+    """Returns learning rates, all above 0, from a number, a list or text with commas."""
+    subject = say("a learning rate")
     rates = tuple(
-        rate if type(rate) is float and 0 < rate < math.inf else to_number("a learning rate", rate)
+        rate if type(rate) is float and 0 < rate < math.inf else to_number(subject, rate)
         for rate in to_list(given)
     )
     if not rates:
         raise InputError("the list of learning rates is empty.")
     if min(rates) <= 0:
-        raise InputError(f"a learning rate must be above 0, not {min(rates):g}.")
+        raise InputError("a learning rate must be above 0, not {rate:g}.", rate=min(rates))
     return rates
 
 
 def _floats(name: str, values: ArrayLike) -> FloatArray:
-    """float32 stays as it is; everything else, integers too, becomes float64."""
+    """Returns the values as float64, unless they are float32 already."""
     if type(values) is np.ndarray and values.dtype is _FLOAT64:
         return values
     try:
@@ -356,5 +407,7 @@ def _floats(name: str, values: ArrayLike) -> FloatArray:
     except ValueError:
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
-        raise InputError(f"{name} must be one array of numbers. Keep a state for each array.")
+        raise InputError(
+            "{name} must be one array of numbers. Keep a state for each array.", name=name
+        )
     return array if array.dtype == np.float32 else array.astype(np.float64, copy=False)

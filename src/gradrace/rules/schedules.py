@@ -14,7 +14,7 @@ from gradrace.tracing.value import Operand, Value, apply, lift
 
 
 def _in_steps(length: float, budget: Value) -> Operand:
-    """A length below 1 is a share of the budget."""
+    """Returns a length in steps. One below 1 is taken as a share of the budget."""
     return apply("ceil", length * budget) if length < 1 else length
 
 
@@ -24,6 +24,7 @@ class Schedule(Configurable):
     warmup: NonNegative = 0.0
 
     def factor(self, t: Value, budget: Value) -> Operand:
+        """Returns what multiplies the rate at step `t`, counted from 1."""
         if not self.warmup:
             return self.decay(t - 1, budget)
         warmup = _in_steps(self.warmup, budget)
@@ -31,16 +32,16 @@ class Schedule(Configurable):
         return minimum(t / warmup, 1) * self.decay(elapsed, length)
 
     @abstractmethod
-    def decay(self, elapsed: Value, length: Value) -> Operand: ...
+    def decay(self, elapsed: Value, length: Value) -> Operand:
+        """Returns the factor after `elapsed` of the `length` steps that follow the warm-up."""
 
     def description(self) -> dict[str, Any]:
-        """Whatever differs from a constant rate."""
-        return (
-            {} if self.name == "constant" else {"schedule": self.name}
-        ) | self.changed_settings()
+        """Returns whatever differs from a constant rate."""
+        named: dict[str, Any] = {} if self.name == "constant" else {"schedule": self.name}
+        return named | self.changed_settings()
 
     def at(self, step: int, budget: int) -> float:
-        """The factor as a number."""
+        """Returns the factor at a step as a plain number."""
         return float(self.factor(lift(step), lift(budget)))
 
 
@@ -103,14 +104,17 @@ SCHEDULE_SETTINGS = frozenset(key for kind in SCHEDULES.values() for key in kind
 
 
 def schedule_for(spec: str) -> Schedule:
+    """Returns the schedule for text such as cosine:warmup=100."""
     name, settings = parse_spec(spec)
     if (key := name.lower().replace("_", "-")) not in SCHEDULES:
-        raise InputError(f"unknown schedule {name!r}. {suggest(key, SCHEDULES)}")
+        raise InputError(
+            "unknown schedule {name!r}. {hint}", name=name, hint=suggest(key, SCHEDULES)
+        )
     return SCHEDULES[key](**settings)
 
 
 def schedule_specs(given: Any, settings: Mapping[str, Any]) -> list[str]:
-    """Each single schedule that lists of names and of their settings stand for."""
+    """Returns the text of each single schedule that lists of names and settings stand for."""
     specs = []
     for spec in as_items("constant" if given is None else given):
         names, written = parse_spec(str(spec or "constant"))

@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import say
 from gradrace.tracing.value import variable
 
 Setting: TypeAlias = bool | float | str
@@ -39,7 +40,7 @@ class Configurable:
 
     @classmethod
     def defaults(cls) -> dict[str, Setting]:
-        """The settings with their defaults, the class's own before those it inherits."""
+        """Returns the settings with their defaults, the class's own before inherited ones."""
         return {key: getattr(cls, key) for key in cls._keys()}
 
     @classmethod
@@ -53,7 +54,7 @@ class Configurable:
         return {key: getattr(self, key) for key in self.defaults()}
 
     def setting_values(self) -> Any:
-        """Quickly, to tell whether any has changed."""
+        """Returns a value that changes whenever a setting does. It is cheap to get and compare."""
         return self._reader()(self)
 
     @classmethod
@@ -66,7 +67,7 @@ class Configurable:
         return {key: value for key, value in self.settings().items() if value != defaults[key]}
 
     def numeric_settings(self, prefix: str) -> dict[str, float]:
-        """The settings that compiled code reads at run time, by their input names."""
+        """Returns the settings that compiled code reads at run time, by their inputs' names."""
         return {
             f"{prefix}.{key}": float(value)
             for key, value in self.settings().items()
@@ -74,30 +75,49 @@ class Configurable:
         }
 
     def traced(self, prefix: str) -> Self:
-        """A copy whose numeric settings record what is done to them."""
+        """Returns a copy whose numeric settings record what is done to them."""
         twin = copy.copy(self)
         for name, value in self.numeric_settings(prefix).items():
             setattr(twin, name.removeprefix(f"{prefix}."), variable(name, known=value))
         return twin
 
     def _checked(self, key: str, value: Any) -> Setting:
-        if key not in (defaults := self.defaults()):
-            raise InputError(f"{self.name} has no setting {key!r}. {suggest(key, defaults)}")
-        title, default = f"{self.name}'s {key}", defaults[key]
-        if isinstance(default, bool):
-            if str(value).lower() not in _TRUTH:
-                raise InputError(f"{title} must be true or false, not {value!r}.")
-            return _TRUTH[str(value).lower()]
-        if isinstance(default, str):
-            if key in self.choices and value not in self.choices[key]:
-                raise InputError(
-                    f"{title} must be {' or '.join(self.choices[key])}, not {value!r}."
-                )
-            return str(value)
-        number = to_number(title, value)
-        for base in type(self).__mro__:
-            annotation = getattr(base, "__annotations__", {}).get(key)
-            for limit in getattr(annotation, "__metadata__", ()):
-                if isinstance(limit, Range):
-                    limit.check(title, number)
+        """Returns the value in the type of the setting's default, if it is allowed."""
+        defaults = self.defaults()
+        if key not in defaults:
+            hint = suggest(key, defaults)
+            raise InputError(
+                "{owner} has no setting {key!r}. {hint}", owner=self.name, key=key, hint=hint
+            )
+        name = say("{owner}'s {key}", owner=self.name, key=key)
+        if isinstance(defaults[key], bool):
+            return _to_truth(name, value)
+        if isinstance(defaults[key], str):
+            return _to_word(name, value, self.choices.get(key))
+        number = to_number(name, value)
+        for limit in self._ranges(key):
+            limit.check(name, number)
         return number
+
+    def _ranges(self, key: str) -> list[Range]:
+        """Returns the ranges that the setting is annotated with, in this class and its bases."""
+        annotations = (getattr(base, "__annotations__", {}).get(key) for base in type(self).__mro__)
+        extras = (extra for each in annotations for extra in getattr(each, "__metadata__", ()))
+        return [extra for extra in extras if isinstance(extra, Range)]
+
+
+def _to_truth(name: str, value: object) -> bool:
+    if str(value).lower() not in _TRUTH:
+        raise InputError("{name} must be true or false, not {value!r}.", name=name, value=value)
+    return _TRUTH[str(value).lower()]
+
+
+def _to_word(name: str, value: object, choices: tuple[str, ...] | None) -> str:
+    if choices is not None and value not in choices:
+        raise InputError(
+            "{name} must be {choices}, not {value!r}.",
+            name=name,
+            choices=" or ".join(choices),
+            value=value,
+        )
+    return str(value)

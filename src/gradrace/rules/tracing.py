@@ -15,7 +15,7 @@ from gradrace.tracing.program import Program, in_order, split
 from gradrace.tracing.tensors import MATRIX_OPS, REDUCTIONS, is_run_wide, largest, norm
 from gradrace.tracing.value import ASKED, Operand, Value, as_number, variable
 
-# A `Rule`, which itself steps by what is traced here.
+# A `Rule`, whose module imports this one.
 Rule = Any
 
 
@@ -40,7 +40,10 @@ _MOST_STEPS_KEPT = 512
 
 
 def trace_step(rule: Rule, target: Target = Target()) -> Step:  # noqa: B008
-    """A user's rule is traced each time, since it may read more than its settings."""
+    """Returns the rule's whole step as programs.
+
+    A built-in rule's is kept. A user's is traced each time, as it may read more than its settings.
+    """
     parts: Any = rule, getattr(rule, "schedule", None)
     if not all(type(part).__module__.startswith(f"{__package__}.") for part in parts):
         return _traced_step(rule, target)
@@ -54,7 +57,7 @@ def trace_step(rule: Rule, target: Target = Target()) -> Step:  # noqa: B008
 
 def _traced_step(rule: Rule, target: Target) -> Step:
     with _tracing(rule) as asked:
-        traced, lr = _begun(rule)
+        traced, lr = _recording(rule)
         position = {"param": traced.position(variable("param"), State(), lr)}
         outputs, carried = _recorded(traced, traced.update, lr, target)
         if target.has_biases and not rule.decay_biases and traced.weight_decay:
@@ -80,9 +83,12 @@ def _traced_step(rule: Rule, target: Target) -> Step:
 
 
 def trace_matrix(rule: Rule, step: Step, shape: tuple[int, ...], target: Target) -> MatrixStep:
-    """`step` is the rule's for its other tensors, whose reductions over the run this one shares."""
+    """Returns the rule's step for a matrix of this shape.
+
+    `step` is its step for other tensors, whose reductions over the run this one shares.
+    """
     with _tracing(rule):
-        traced, lr = _begun(rule)
+        traced, lr = _recording(rule)
         outputs, _ = _recorded(traced, lambda *args: traced.update_matrix(*args, shape), lr, target)
         varying = {"param", "grad", "stops", *target.per_run, *outputs}
         staged = _staged(outputs, {}, varying, set(filter(is_run_wide, REDUCTIONS)))
@@ -99,7 +105,10 @@ def trace_matrix(rule: Rule, step: Step, shape: tuple[int, ...], target: Target)
 
 
 def checksum_of(rule: Rule) -> Any:
-    """What tells one rule's code from another's. Checkpoints hold its text, so that must last."""
+    """Returns what tells one rule's code from another's.
+
+    Checkpoints hold a digest of its `repr`, so that must never change.
+    """
     step = trace_step(rule, Target(scaled=bool(rule.clip), clips=False))
     if not rule.takes_matrix((2, 2), True):
         return step
@@ -107,7 +116,7 @@ def checksum_of(rule: Rule) -> Any:
 
 
 def retraced(step: Step, like: Rule, rule: Rule) -> Step | None:
-    """The step of `like` for other numbers in its settings. None if they need a new trace."""
+    """Returns the step of `like` with `rule`'s settings, or None if those need a new trace."""
     settings = _numbers(rule)
     words = [
         {k: v for k, v in each.settings().items() if isinstance(v, bool | str)}
@@ -138,27 +147,31 @@ def _numbers(rule: Rule) -> dict[str, float]:
 
 @contextmanager
 def _tracing(rule: Rule) -> Iterator[list[Value]]:
-    """Gives the values that Python branches on meanwhile."""
+    """Explains errors in a rule, and yields a list of the values that Python branches on."""
     if "schedule" not in vars(rule):
-        raise InputError(f"the rule {rule.name} must call super().__init__().")
-    token = ASKED.set(asked := list[Value]())
+        raise InputError("the rule {rule} must call super().__init__().", rule=rule.name)
+    asked: list[Value] = []
+    token = ASKED.set(asked)
     try:
         yield asked
     except (InputError, TypeError, AttributeError) as error:
-        raise InputError(f"the rule {rule.name} cannot be compiled: {error}") from error
+        raise InputError(
+            "the rule {rule} cannot be compiled: {error}", rule=rule.name, error=error
+        ) from error
     finally:
         ASKED.reset(token)
 
 
-def _begun(original: Rule) -> tuple[Rule, Value]:
-    """The rule with settings that record, and its rate at this step."""
+def _recording(original: Rule) -> tuple[Rule, Value]:
+    """Returns the rule with settings that record, and its rate at this step."""
     rule = original.traced("rule")
     factor = rule.schedule.traced("schedule").factor(variable("t"), variable("budget"))
     return rule, variable("lr") * factor
 
 
 def _clipped(grad: Value, limit: Operand) -> Value:
-    """Dividing by the largest entry first keeps a huge gradient's norm from overflowing."""
+    """Returns the gradient, scaled down until its norm over the run is at most `limit`."""
+    # Dividing by the largest entry first keeps a huge gradient's norm from overflowing.
     unit = 1 / maximum(largest(grad, "run"), variable("tiny"))
     return grad * minimum(limit * unit / norm(grad * unit, "run"), 1)
 
@@ -166,7 +179,7 @@ def _clipped(grad: Value, limit: Operand) -> Value:
 def _recorded(
     rule: Rule, update: Callable[..., Any], lr: Value, target: Target
 ) -> tuple[dict[str, Value], dict[str, Value]]:
-    """The new parameter and state, and the new carry."""
+    """Records one update. Returns the new parameter with its state, and the new carry."""
     param, grad, state = variable("param"), variable("grad"), State()
     if target.scaled:
         grad = grad * variable("grad_scale")
@@ -235,9 +248,10 @@ def _inputs(value: Value) -> set[str]:
 
 
 def _check(update: Staged, reported: Staged, assigned: Collection[str]) -> None:
+    """Refuses arithmetic that no back end could run."""
     programs = [update.clock, update.element, *update.passes, reported.clock, reported.element]
     for op in MATRIX_OPS & {step.op for program in programs for step in program.instructions}:
-        raise InputError(f"{op} needs a whole matrix. Use it in update_matrix.")
+        raise InputError("{op} needs a whole matrix. Use it in update_matrix.", op=op)
     by_run = dict(update.carry.outputs) if update.carry else {}
     for name in update.carry.inputs if update.carry else ():
         if (
@@ -247,7 +261,8 @@ def _check(update: Staged, reported: Staged, assigned: Collection[str]) -> None:
         ):
             raise InputError(
                 "carry may depend on t, settings, lr and reductions over the run alone, "
-                f"not on {name}."
+                "not on {name}.",
+                name=name,
             )
     if reported.passes or by_run.keys() & set(reported.clock.inputs):
         raise InputError("position can use no reduction, nor any carry that depends on the rate.")
@@ -257,4 +272,4 @@ def _check(update: Staged, reported: Staged, assigned: Collection[str]) -> None:
 def _check_state(programs: Collection[Program], assigned: Collection[str]) -> None:
     for name in (name for program in programs for name in program.inputs):
         if name.startswith("state.") and name not in assigned:
-            raise InputError(f"{name} is read but never assigned.")
+            raise InputError("{name} is read but never assigned.", name=name)

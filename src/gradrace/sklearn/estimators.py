@@ -19,6 +19,7 @@ from gradrace.base.arrays import Array, Numbered, width_of
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.cluster.connection import address_of
+from gradrace.facts import data as facts
 from gradrace.fitting.data import Data
 from gradrace.fitting.examples import array_examples, checked_weights
 from gradrace.fitting.online import Online
@@ -36,12 +37,14 @@ _CURVE_POINTS = 30
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
+    """What the regressor and the classifier share."""
+
     _task: str
     _online: Online
     lr_: float | None
 
     def _labelled(self, y: Array) -> Array:
-        """The target as the race takes it."""
+        """Returns the target as training takes it."""
         return y
 
     def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
@@ -59,7 +62,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return int(check_random_state(self.random_state).randint(2**31))
 
     def _earlier(self, data: Data) -> Predictor | None:
-        """The model so far, if `warm_start` asks for it."""
+        """Returns the model so far, if `warm_start` asks for it."""
         if not (self.warm_start and hasattr(self, "loss_")):
             return None
         before, task, columns = self._task_learnt, data.task, data.answers.columns
@@ -72,6 +75,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self._model.narrowed(columns) if isinstance(columns, Numbered) else self._model
 
     def _fit(self, data: Data) -> Self:
+        """Trains on all rows, and sets the fitted attributes."""
         earlier = self._earlier(data)
         with Job(Request(None, data.options)).resources(data.divided.problem) as resources:
             fitter = Fitter(data, resources, None, earlier)
@@ -98,7 +102,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return self._adopt(online, trained.loss, trained.verdict.name, trained.verdict.reason)
 
     def _step(self, examples: Examples, data: Data) -> Self:
-        """One epoch on a batch. `data` settles the task, at the first call."""
+        """Trains for one epoch on a batch. At the first call, `data` settles the task."""
         if not hasattr(self, "loss_"):
             options = replace(data.options, verb="partial_fit", validation=0)
             self._task_learnt = replace(data, options=options).whole.problem.task
@@ -107,17 +111,18 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.loss_curve_ = getattr(self, "loss_curve_", [])
         self.loss_curve_.append(online.loss)
         self.n_iter_, self.l2_, self.l1_ = 1, self._task_learnt.l2, self._task_learnt.l1
-        reason = f"Its loss on the last batch is {online.loss:.6g}; batches show no optimum."
+        reason = str(facts.TrainedOnBatches(loss=online.loss))
         return self._adopt(online, online.loss, "undecided", reason)
 
     def _passes_over(self, sample_weight: Any, rows: int) -> bool:
-        """A batch without weight teaches nothing, though it counts as a call."""
+        """Returns whether the batch has no weight. It teaches nothing, but counts as a call."""
         if sample_weight is None or checked_weights(sample_weight, rows, may_be_zero=True).any():
             return False
         self._online = getattr(self, "_online", Online())
         return True
 
     def _adopt(self, online: Online, loss: float, verdict: str, reason: str) -> Self:
+        """Keeps the model, and shows it in the attributes that scikit-learn's users expect."""
         self._online, self.loss_, self.verdict_, self.reason_ = online, loss, verdict, reason
         if (model := self._model).layers:
             for name in ("coef_", "intercept_"):
@@ -141,7 +146,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return as_features(validate_data(self, x, reset=False, **_INPUT))
 
     def _plain(self, x: Any, y: Any = None) -> Array | None:
-        """Finite floats in the columns of training, which need none of the slower checks."""
+        """Returns x if it needs none of scikit-learn's slow checks, and otherwise None.
+
+        That is so for finite floats in the columns of training.
+        """
         names, known = getattr(x, "columns", None), getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and list(names) == list(known):
             x = x.to_numpy() if hasattr(x, "to_numpy") else None
@@ -149,12 +157,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             return None
         if type(x) is not np.ndarray or x.dtype != np.float64 or not hasattr(self, "loss_"):
             return None
-        fits = x.shape[1:] == (self.n_features_in_,) and len(x) and np.isfinite(x).all()
-        if y is not None:
-            fits = (
-                fits and type(y) is np.ndarray and y.shape == x.shape[:1] and y.dtype.kind in "fi"
-            )
-        return x if fits and (y is None or np.isfinite(y).all()) else None
+        if x.shape[1:] != (self.n_features_in_,) or not len(x) or not np.isfinite(x).all():
+            return None
+        return x if y is None or _is_plain_target(y, len(x)) else None
 
     def _validated_batch(self, x: Any, y: Any, **more: Any) -> tuple[Any, Array]:
         if y is not None and (plain := self._plain(x, y)) is not None:
@@ -165,14 +170,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     @classmethod
     @cache
     def _get_param_names(cls) -> list[str]:
-        """scikit-learn reads them from the signature at each call."""
+        """Returns the parameters' names, which scikit-learn would read afresh at each call."""
         return list(super()._get_param_names())
 
     def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
         return array_examples(x, self._labelled(y), sample_weight, like=Numbered(x.shape[1]))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A Dask client cannot be copied, so its scheduler's address stands in."""
+        """Returns plain values. A Dask client cannot be copied, so its address stands in."""
         state = stored.plain(dict(super().__getstate__()))
         return state | {"scheduler": address_of(self.scheduler)}
 
@@ -189,6 +194,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _is_plain_target(y: Any, rows: int) -> bool:
+    is_numbers = type(y) is np.ndarray and y.shape == (rows,) and y.dtype.kind in "fi"
+    return is_numbers and bool(np.isfinite(y).all())
 
 
 class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
@@ -231,11 +241,12 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         self.steps, self.epochs, self.batch_size, self.tune = steps, epochs, batch_size, tune
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on all rows, and returns the estimator."""
         x, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
         return self._fit(self._data(x, y, sample_weight))
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One epoch on these rows, going on from the model so far."""
+        """Trains for one epoch on these rows, going on from the model so far."""
         x, y = self._validated_batch(X, y, y_numeric=True)
         if self._passes_over(sample_weight, len(y)):
             return self
@@ -243,6 +254,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
 
     def predict(self, X: Any) -> Array:
+        """Returns the predicted value for each row."""
         features = self._features(X)
         return self._model.predict(features)
 
@@ -287,6 +299,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self.steps, self.epochs, self.batch_size, self.tune = steps, epochs, batch_size, tune
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on all rows, and returns the estimator."""
         x, y = validate_data(self, X, y, **_INPUT)
         check_classification_targets(y)
         weighted = y if sample_weight is None else y[checked_weights(sample_weight, len(y)) > 0]
@@ -294,7 +307,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self._fit(self._data(x, y, sample_weight, class_weight=self._class_weights()))
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One epoch on these rows. The first call needs `classes`, all that will ever come."""
+        """Trains for one epoch on these rows. The first call needs all the `classes` to come."""
         first = not hasattr(self, "_online")
         x, y = self._validated_batch(X, y)
         check_classification_targets(y)
@@ -317,6 +330,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
 
     def decision_function(self, X: Any) -> Array:
+        """Returns each class's score or, of two classes, the log-odds of the second."""
         features = self._features(X)
         scores = self._model.scores(features)
         if len(self.classes_) > 2:
@@ -324,13 +338,16 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
 
     def predict_log_proba(self, X: Any) -> Array:
+        """Returns the logarithms of `predict_proba`."""
         features = self._features(X)
         return self._model.log_probabilities(features)
 
     def predict_proba(self, X: Any) -> Array:
+        """Returns each row's probabilities, with a column for each of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> Array:
+        """Returns the likeliest class for each row."""
         codes = self.predict_log_proba(X).argmax(axis=1)
         return np.asarray(self.classes_[codes])
 
@@ -338,11 +355,13 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         return np.asarray(np.searchsorted(self.classes_, y))
 
     def _class_weights(self) -> Any:
-        """The class weights, keyed by each class's place in `classes_`."""
+        """Returns the class weights, keyed by each class's place in `classes_`."""
         if not isinstance(self.class_weight, dict):
             return self.class_weight
         places = {label: place for place, label in enumerate(self.classes_.tolist())}
         unweighted, unknown = places.keys() - self.class_weight, self.class_weight.keys() - places
         if unweighted and unknown:
-            raise InputError(f"class_weight names a class that is not among {list(places)}.")
+            raise InputError(
+                "class_weight names a class that is not among {classes}.", classes=list(places)
+            )
         return {places[label]: w for label, w in self.class_weight.items() if label in places}

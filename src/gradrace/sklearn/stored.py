@@ -10,10 +10,7 @@ from typing import Any
 
 from gradrace.base.errors import InputError
 from gradrace.fitting.online import Online
-from gradrace.losses.catalog import (
-    describe_loss,
-    described_loss,
-)
+from gradrace.losses.catalog import describe_loss, described_loss
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import Task
 from gradrace.rows.scaling import Moments
@@ -23,7 +20,7 @@ _KEY, _LEARNT = "_learnt", ("_online", "_task_learnt")
 
 
 def plain(attributes: dict[str, Any]) -> dict[str, Any]:
-    """An estimator's attributes, ready to be pickled."""
+    """Returns an estimator's attributes, ready to be pickled."""
     if "_online" not in attributes:
         return attributes
     online, task = map(attributes.get, _LEARNT)
@@ -31,6 +28,7 @@ def plain(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def restored(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Returns an estimator's attributes, from those that any release pickled."""
     if "fit_intercept" not in attributes:
         attributes = _from_0_3_0(attributes)
     if (learnt := attributes.get(_KEY)) is None:

@@ -18,7 +18,7 @@ MATRIX_OPS = frozenset(
 
 def _reduced(op: str, x: Operand, over: Over) -> Value:
     if over not in ("tensor", "run"):
-        raise InputError(f'over must be "tensor" or "run", not {over!r}.')
+        raise InputError('over must be "tensor" or "run", not {over!r}.', over=over)
     return Value(f"{over}_{op}", (as_number(x),))
 
 

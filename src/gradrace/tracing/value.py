@@ -196,7 +196,7 @@ def lift(operand: Operand) -> Value:
     if isinstance(operand, Value):
         return operand
     if not isinstance(operand, numbers.Real | np.bool_):
-        raise InputError(f"expected a number, not {type(operand).__name__}.")
+        raise InputError("expected a number, not {kind}.", kind=type(operand).__name__)
     return Value("constant", known=float(operand))
 
 
