@@ -119,7 +119,10 @@ def _watcher(progress: Callable[[float], None], moving: list[Runs], count: int) 
 
 
 def _with_losses(problem: Compiled, before: list[Runs], after: list[Runs]) -> list[Runs]:
-    """Returns the runs with their losses in their history, if they keep no path and are at a mark."""
+    """Returns the runs, with their losses added to the history of those at a mark.
+
+    Only runs that keep no path need this. One pass over the rows serves them all.
+    """
     marked = [
         runs
         for old, runs in zip(before, after, strict=True)

@@ -40,7 +40,7 @@ class Solved:
 
     @property
     def model(self) -> Predictor:
-        return Predictor.of(self.problem, self.optimum.weights, standard=True)
+        return Predictor.of_standard(self.problem, self.optimum.weights)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Method:
             or problem.loss.has_kink
         ):
             weights = find_optimum(problem, weights, self.slot("optimum"), objective).weights
-        return Predictor.of(problem, weights, standard=True)
+        return Predictor.of_standard(problem, weights)
 
     def settled(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], near: Array | None = None

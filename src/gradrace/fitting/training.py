@@ -112,7 +112,7 @@ class Fitter:
         assert isinstance(problem, LinearProblem)
         objective = replace(solved.objective, rows=problem.standard_objective.rows, gram=None)
         found = find_optimum(problem, solved.optimum.weights, None, objective, 1e-6)
-        (trial,) = _trials(problem, Predictor.of(problem, found.weights, standard=True))
+        (trial,) = _trials(problem, Predictor.of_standard(problem, found.weights))
         return trial._replace(loss=objective.loss)
 
     def full_race(self, trained: Trained) -> Outcome:

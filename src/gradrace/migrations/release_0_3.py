@@ -55,7 +55,7 @@ class Data03(Data04):
     def _huber_delta(self, linear: LinearProblem, objective: Objective) -> float:
         """Returns a threshold from the spread of the least-squares residuals."""
         rows = linear.training.first
-        model = Predictor.of(linear, find_optimum(linear).weights, standard=True)
+        model = Predictor.of_standard(linear, find_optimum(linear).weights)
         errors = scores_of(model, rows)[:, 0] - rows.used_targets()
         weights = np.broadcast_to(rows.used_weights(), errors.shape)
 

@@ -65,9 +65,9 @@ class CurveProblem(Solvable):
             self._linear.baseline,
         )
         if not np.isfinite(self.start_loss):
-            start = dict(zip(equation.parameters, self.params_of(self.start), strict=True))
+            place = dict(zip(equation.parameters, self.params_of(self.start), strict=True))
             raise InputError(
-                "the formula is not finite on every row at the start ({start:list}).", start=start
+                "the formula is not finite on every row at the start ({start:list}).", start=place
             )
         self.ceiling = 100 * max(self.start_loss, self.baseline)
 

@@ -164,7 +164,7 @@ def entrants_for(
 def without_matrix(entrants: Sequence[Entrant], tensors: Sequence[Tensor]) -> list[str]:
     """A note for each rule for matrices that finds none to take."""
     notes = (
-        rule.without_matrix()
+        str(rule.without_matrix())
         for each in entrants
         if (rule := each.first.rule) and rule.takes_matrix((2, 2), True)
         if not any(rule.takes_matrix(*tensor) for tensor in tensors)
