@@ -226,10 +226,12 @@ FAULTS = {
         "all held-out rows": lambda: leaking(cnn, *digits(), 1),
         "a tenth of them": lambda: leaking(transformer, *sentences(), 0.1),
     },
-    "cannot-memorise": {
-        "dead units": lambda: on_digits(dead),
+    "output-range": {
         "ReLU on a signed target": lambda: on_diabetes(end=nn.ReLU()),
         "sigmoid on a wide target": lambda: on_diabetes(end=nn.Sigmoid()),
+    },
+    "cannot-memorise": {
+        "dead units": lambda: on_digits(dead),
         "LayerNorm over one unit": lambda: on_digits(
             lambda: nn.Sequential(cnn(), nn.Linear(10, 1), nn.LayerNorm(1), nn.Linear(1, 10))
         ),

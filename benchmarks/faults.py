@@ -5,8 +5,7 @@ import time
 import torch
 
 import gradrace.torch
-from benchmarks import fault_cases_blind as blind
-from benchmarks.fault_cases import FAULTS, HEALTHY
+from benchmarks import fault_cases, fault_cases_tasks, fault_cases_varied
 from benchmarks.timing import against
 
 STEPS = 100
@@ -19,7 +18,7 @@ def training_seconds(make, loss, train, _):
     while taken < STEPS:
         for batch, taken in zip(train, range(taken + 1, STEPS + 1), strict=False):  # noqa: B007, B020
             optimizer.zero_grad()
-            (loss(model(batch[0]), batch[1]) if loss else model(**batch).loss).backward()
+            (loss(model(*batch[:-1]), batch[-1]) if loss else model(**batch).loss).backward()
             optimizer.step()
     return time.perf_counter() - began
 
@@ -55,7 +54,11 @@ def scored(title, faults, healthy):
 def main():
     from benchmarks.recipe_tasks import minilm
 
-    gradrace.torch.check(*HEALTHY["plain"]())
+    gradrace.torch.check(*fault_cases.HEALTHY["plain"]())
     pretrained = {"a pretrained transformer": lambda: minilm()[:4]}
-    scored("The set that the checks were developed on", FAULTS, HEALTHY | pretrained)
-    scored("A set planted without regard to how they work", blind.FAULTS, blind.HEALTHY)
+    print("The checks were developed on all three sets.")
+    scored(
+        "Small classifiers and regressions", fault_cases.FAULTS, fault_cases.HEALTHY | pretrained
+    )
+    scored("Varied models", fault_cases_varied.FAULTS, fault_cases_varied.HEALTHY)
+    scored("Whole tasks", fault_cases_tasks.FAULTS, fault_cases_tasks.HEALTHY)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, joined, number
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
 from gradrace.engine.checkpoint import Slot
@@ -28,7 +29,13 @@ _STEADY = 0.01
 # A trial's length, as shares of the run's, and in steps.
 _LONGEST_TRIAL, _SHORTEST_TRIAL, _FEWEST_STEPS = 0.25, 0.05, 4
 _CLEARLY = 1.25
-_FATAL = "broadcast", "no-signal"
+KINDS = (
+    *("non-finite", "no-gradient", "probabilities-as-logits", "broadcast", "target-range"),
+    *("output-range", "rows-mix", "sees-target", "random-in-eval", "unscaled", "sorted-batches"),
+    *("leak", "held-out-differs", "cannot-memorise", "no-signal", "not-checked"),
+)
+# With one of these, a race's scores do not say how good a model is.
+MISLEADING_KINDS = "broadcast", "target-range", "sees-target", "held-out-differs"
 _VERDICTS = {COOL_DOWN: "oscillating", LONGER: "slow", MORE_DECAY: "undecided"}
 
 
@@ -48,6 +55,21 @@ class Finding:
 
     def __str__(self) -> str:
         return " ".join(filter(None, (f"{self.kind}:", self.reason, self.cure)))
+
+
+def kinds_to_ignore(given: Any) -> frozenset[str]:
+    """The kinds of finding that a user expects, from one name or several."""
+    if given is None:
+        return frozenset()
+    kinds = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    for kind in kinds:
+        if kind not in KINDS:
+            raise InputError(
+                f"ignore got {kind!r}, which is no kind of finding. The kinds are {joined(KINDS)}."
+            )
+    if "non-finite" in kinds:
+        raise InputError("non-finite cannot be ignored, since nothing can train on such a loss.")
+    return frozenset(kinds)
 
 
 class Trials(NamedTuple):
@@ -121,8 +143,17 @@ class NetworkRace:
         return self.searched + self.trials().cost
 
     @property
+    def scores_mislead(self) -> bool:
+        kinds = {finding.kind for finding in self.findings}
+        # Scores that are read as logarithms of probabilities take a loss below its floor of 0.
+        if "probabilities-as-logits" in kinds and self.winner and self.winner.result.loss < 0:
+            return True
+        return not kinds.isdisjoint(MISLEADING_KINDS)
+
+    @property
     def can_learn(self) -> bool:
-        return not any(finding.kind in _FATAL for finding in self.findings)
+        """False where a finding explains the scores, so that no run is called a winner."""
+        return not (self.scores_mislead or any(one.kind == "no-signal" for one in self.findings))
 
     @cached_property
     def winner(self) -> Record | None:
@@ -200,8 +231,10 @@ class NetworkDiagnosis(Diagnosis):
             "stopped": f"It stopped early, after {self._time(run, -1)}.",
             "interrupted": f"It was cut short after {self._time(run, -1)}.",
         }.get(run.fate or "", "")
-        overfitting = self._overfitting(run)
-        if run is self._race.winner and (tried := self._race.trials().runs):
+        # A finding that explains the scores also explains a rise in them, or a trial's gain.
+        is_measured = not self._race.scores_mislead
+        overfitting = self._overfitting(run) if is_measured else ""
+        if is_measured and run is self._race.winner and (tried := self._race.trials().runs):
             name, reason = self._by_trials(run, tried)
             name = "undecided" if overfitting else name
         else:

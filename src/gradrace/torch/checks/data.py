@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,13 @@ from torch.nn import functional
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from gradrace.base.wording import joined, number
-from gradrace.torch.checks.subject import Cure, Subject, Suspicion
+from gradrace.torch.checks.cures import Cure
+from gradrace.torch.checks.subject import Subject, Suspicion
 from gradrace.torch.workload.batches import Batch, has_labels, joined_rows
 
 # Numbers of a size outside these are worth an experiment.
 _SMALL, _LARGE = 0.01, 15.0
-_MOST_COMPARED, _MOST_COLUMNS = 2000, 1024
+MOST_COMPARED, _MOST_COLUMNS = 2000, 1024
 # In standard errors: what chance does not explain.
 CLEAR = 3.0
 
@@ -124,7 +125,7 @@ def _shuffled(batches: list[Batch]) -> list[Batch]:
 def scale(subject: Subject) -> Iterator[Suspicion]:
     if not subject.has_rows:
         return
-    batches, sample = subject.spread(subject.training, _MOST_COMPARED), subject.sample
+    batches, sample = subject.spread(subject.training, MOST_COMPARED), subject.sample
     leaves = [tree_leaves((batch.args, batch.kwargs)) for batch in batches]
     names = ["the input"] * len(tree_leaves(sample.args))
     names += [f"the input {key}" for key, one in sample.kwargs.items() for _ in tree_leaves(one)]
@@ -134,8 +135,7 @@ def scale(subject: Subject) -> Iterator[Suspicion]:
         if is_feature and (odd := _odd_scale([each[place] for each in leaves])):
             fixes[place] = odd
             said.append(f"{names[place]} {odd.words}")
-    with torch.no_grad():
-        output = subject.run(subject.model().eval(), sample)[1]
+    output = subject.first_pass.output
     is_plain = has_loss and all(isinstance(one, Tensor) for one in (output, sample.target))
     is_regression = is_plain and output.numel() == sample.target.numel()
     if target := _odd_scale([batch.target for batch in batches]) if is_regression else None:
@@ -156,9 +156,8 @@ def scale(subject: Subject) -> Iterator[Suspicion]:
         return (shaped * target.size + target.centre).reshape(output.shape)
 
     if text := joined(said):
-        words = "Standardise " + joined(
-            ["the inputs"] * bool(fixes) + ["the target"] * bool(target)
-        )
+        parts = {"the inputs": fixes, "the target": target}
+        words = f"Standardise {joined([name for name, is_odd in parts.items() if is_odd])}"
         cure = Cure(words, inputs=standardised, output=in_units)
         yield Suspicion("unscaled", f"{text[0].upper()}{text[1:]}.", cure, is_fact=False)
 
@@ -170,20 +169,28 @@ class _Scale(NamedTuple):
     size: Tensor
 
 
+def _channel_axis(values: Tensor) -> int | None:
+    """That of a table's columns, an image's channels or a sequence's features."""
+    if values.ndim == 1:
+        return None
+    is_last = values.ndim > 2 and values.shape[-1] < values.shape[1]
+    return values.ndim - 1 if is_last and (values.ndim == 3 or values.shape[-1] <= 4) else 1
+
+
+def by_channel(values: Tensor, like: Tensor) -> Tensor:
+    """As a table with one column for each of the channels that `like` has."""
+    if (axis := _channel_axis(like)) is None:
+        return values.reshape(-1, 1)
+    return values.movedim(axis, -1).flatten(0, -2)
+
+
 def _odd_scale(parts: Sequence[Tensor]) -> _Scale | None:
     if not parts[0].is_floating_point() or parts[0].layout != torch.strided or not parts[0].numel():
         return None
     if len({part.shape[1:] for part in parts}) > 1:
         parts = parts[:1]
     values = torch.cat(list(parts)).float()
-    kept = (
-        None
-        if values.ndim == 1
-        else 2
-        if values.ndim == 3 and values.shape[2] < values.shape[1]
-        else 1
-    )
-    axes = [axis for axis in range(values.ndim) if axis != kept]
+    axes = [axis for axis in range(values.ndim) if axis != _channel_axis(values)]
     centre, spread = values.mean(axes, keepdim=True), values.std(axes, correction=0, keepdim=True)
     sizes = (centre.square() + spread.square()).sqrt().flatten()
     if not sizes.isfinite().all() or _SMALL <= sizes.max() <= _LARGE or not sizes.any():
@@ -215,32 +222,38 @@ def inputs_tell(subject: Subject) -> bool | None:
     """
     if not (subject.has_rows and subject.sample.inputs):
         return None
-    known = subject.spread(subject.training, _MOST_COMPARED)
-    held = subject.spread(subject.held, _MOST_COMPARED) if subject.held else []
-    count, y = sum(batch.rows for batch in known), targets_of([*known, *held])
-    if y is None or (x := _table([*known, *held])) is None:
+    known = subject.spread(subject.training, MOST_COMPARED)
+    held = subject.spread(subject.held, MOST_COMPARED) if subject.held else []
+    count, batches = sum(batch.rows for batch in known), [*known, *held]
+    # Near rows may have opposite targets, as in parity. Among tokens that happens by chance.
+    strength: Callable[[float], float] = abs
+    if (y := targets_of(batches)) is None and has_labels(subject.sample.target):
+        y, strength = _table([[batch.target] for batch in batches]), float
+    if y is None or (x := _table(list(map(features, batches)))) is None:
         return None
-    x = (x - x.mean(0)) / x.std(0).clamp(min=1e-3 * float(x.std(0).median()) + 1e-30)
+    x = (x - x.mean(0)) / x.std(0).clamp(min=1e-3 * float(x.std(0).quantile(0.5)) + 1e-30)
     x, y = x.clamp(-4, 4), y - y[:count].mean(0)
     distances = torch.cdist(x, x[:count]).fill_diagonal_(math.inf, wrap=False)
     nearest = distances.topk(min(32, count - 1), largest=False).indices
-    gram = x[:count].T @ x[:count] + 0.1 * count * torch.eye(x.shape[1])
+    gram = x[:count].T @ x[:count] + 0.1 * count * torch.eye(x.shape[1], dtype=x.dtype)
     hat = x @ torch.linalg.solve(gram, x[:count].T)
     # Each training row is guessed without itself.
     guesses = [hat.fill_diagonal_(0) @ y[:count], *(y[nearest[:, :k]].mean(1) for k in (1, 8, 32))]
     # There each pair of rows counts twice.
-    within = max(abs(association(one[:count], y[:count])) for one in guesses[1:]) / math.sqrt(2)
+    within = max(strength(association(one[:count], y[:count])) for one in guesses[1:]) / math.sqrt(
+        2
+    )
     within = max(within, association(guesses[0][:count], y[:count]) / math.sqrt(2))
     if not held:
         return within > CLEAR
-    beyond = max(abs(association(one[count:], y[count:])) for one in guesses)
+    beyond = max(strength(association(one[count:], y[count:])) for one in guesses)
     # A weak link may not show on a few held-out rows.
     is_too_few = within * math.sqrt(2 * (len(y) - count) / count) < 2 * CLEAR
     return beyond > CLEAR or (within > CLEAR and is_too_few)
 
 
-def _table(batches: Sequence[Batch]) -> Tensor | None:
-    parts = [[_as_numbers(one.to_dense().cpu()) for one in features(batch)] for batch in batches]
+def _table(batches: Sequence[Sequence[Tensor]]) -> Tensor | None:
+    parts = [[_as_numbers(one.to_dense().cpu()) for one in batch] for batch in batches]
     if len({tuple(one.shape[1] for one in row) for row in parts}) > 1:
         return None
     return _thinned(torch.cat([torch.cat(row, 1) for row in parts]))
@@ -254,4 +267,4 @@ def _as_numbers(values: Tensor) -> Tensor:
     width, tokens = _MOST_COLUMNS // 2, rows.long().abs()
     placed = (tokens + 37 * torch.arange(rows.shape[1])) % width + width
     places = torch.cat([tokens % width, placed], 1)
-    return torch.zeros(len(rows), 2 * width).scatter_(1, places, 1.0)
+    return torch.zeros(len(rows), 2 * width, dtype=torch.float32).scatter_(1, places, 1.0)

@@ -16,7 +16,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from gradrace.base.wording import counted, number
 from gradrace.racing.ranking import Difference
 from gradrace.torch.checks import data
-from gradrace.torch.checks.subject import Cure, Subject, Suspicion, on_batch
+from gradrace.torch.checks.cures import Cure
+from gradrace.torch.checks.losses import are_shares
+from gradrace.torch.checks.meetings import slopes_of
+from gradrace.torch.checks.subject import Subject, Suspicion, on_batch
 from gradrace.torch.checks.watching import ignores_inputs
 from gradrace.torch.workload.batches import (
     Batch,
@@ -37,6 +40,7 @@ _JUDGING_BATCHES, _JUDGING_ROWS = 9, 1000
 _TELLING = 0.25
 _FITTING_STEPS, _FITTING_RATES = 22, (2e-3, 0.1)
 _FEWEST_JUDGED = 50
+_LINKED_CLASSES, _LINKED_NUMBERS = 512, 4096
 
 
 class Experiments:
@@ -69,12 +73,8 @@ class Experiments:
         """The cure and what it gained, if it helped."""
         assert suspicion.cure
         cure, before = suspicion.cure, self._uncured
-        try:
-            after = self._scores(self._trained(cure), cure)
-            was = self._scores(before, cure if cure.mends_loss else _PLAIN)
-        except Exception:
-            # The model is not made for this change.
-            return None
+        after = self._scores(self._trained(cure), cure)
+        was = self._scores(before, cure if cure.mends_loss else _PLAIN)
         is_broken = math.isfinite(after.loss) and not math.isfinite(was.loss)
         margin = 0 if suspicion.is_fact else _TELLING * abs(was.loss)
         if not is_broken:
@@ -141,9 +141,11 @@ class Experiments:
                 return
         # Even an untrained model's outputs follow the targets, if the inputs do.
         is_linked = held.gain.gain > 1.5 * held.gain.noise or abs(held.link) > data.CLEAR
-        if not is_linked and not (tells := data.inputs_tell(subject)):
-            asked = " Nor do the nearest rows or a linear fit link the inputs to the target."
-            yield Suspicion("no-signal", said + asked * (tells is not None))
+        if not is_linked and data.inputs_tell(subject) is False:
+            yield Suspicion(
+                "no-signal",
+                f"{said} Nor do the nearest rows or a linear fit link the inputs to the target.",
+            )
 
     def memory(self, most_steps: int) -> Iterator[Suspicion]:
         """Any sound model can fit two rows. Far-apart targets also show its range."""
@@ -155,7 +157,10 @@ class Experiments:
             return
         has_classes = workload.right_guesses(constant.output(pair), pair)
         # Many targets in a row may share their weights, and smoothed labels leave some loss.
-        goal = level * (0.97 if pair.target[0].numel() > 16 else 0.85 if has_classes else 0.3)
+        left = 0.97 if pair.target[0].numel() > 16 else 0.85 if has_classes else 0.3
+        if not (floor := _floor(subject, pair)) < 0.9 * level:
+            return
+        goal = floor + left * (level - floor)
         # Rprop finds a step size for each weight, however small its gradient is.
         rprop = partial(torch.optim.Rprop, lr=1e-4, etas=(0.5, 1.7), step_sizes=(1e-8, 10))
         adams = (partial(torch.optim.Adam, lr=lr, betas=(0.5, 0.9)) for lr in _FITTING_RATES)
@@ -179,12 +184,13 @@ class Experiments:
         best = min(curves, key=lambda curve: curve[-1])
         # One that is still on its way may only be slow.
         if is_deaf or best[-4] - best[-1] < 0.02 * (best[-1] - goal):
-            yield Suspicion(
-                "cannot-memorise",
+            reason = (
                 f"No step size fits two training rows: their loss stays at {number(best[-1], 3)}, "
                 f"where one constant output has {number(level, 3)}."
-                + " The output is the same for both."
-                * is_deaf,
+            )
+            yield Suspicion(
+                "cannot-memorise",
+                f"{reason} The output is the same for both." if is_deaf else reason,
             )
 
     def _fitted(
@@ -215,23 +221,48 @@ def _ending(model: nn.Module, cure: Cure) -> Callable[..., Any]:
     return lambda *args, **kwargs: cure.output(model(*args, **kwargs))
 
 
+def _floor(subject: Subject, batch: Batch) -> float:
+    """The lowest loss that any output has. Ties in a ranking, for one, keep it above 0."""
+    with torch.no_grad():
+        start = subject.run(subject.stirred, batch)[1]
+    if not ((loss_fn := subject.workload.loss_fn) and isinstance(start, Tensor)):
+        return 0.0
+    free = start.clone().requires_grad_()
+    optimizer, lowest = torch.optim.Rprop([free], lr=0.05, etas=(0.5, 1.5)), math.inf
+    # Outputs that may be probabilities must stay so, or a GPU would end the process.
+    bounds = (1e-4, 1 - 1e-4) if are_shares(start) else (-math.inf, math.inf)
+    for _ in range(_FITTING_STEPS):
+        try:
+            loss = loss_fn(free, batch.target)
+        except (ValueError, RuntimeError):
+            # The output has left what the loss takes.
+            break
+        free.grad, lowest = slopes_of(loss, free), min(lowest, loss.item())
+        optimizer.step()
+        free.data.clamp_(*bounds)
+    return max(lowest, 0.0)
+
+
 def _two_rows(subject: Subject) -> Batch | None:
     if not (subject.has_rows and isinstance(subject.sample.target, Tensor)):
         return None
     batches = subject.training[:: len(subject.training) // 4 + 1]
     whole = joined_rows(batches) or subject.sample
-    rows = whole.target.reshape(whole.rows, -1).float()
-    first = int((rows - rows.mean(0)).norm(dim=1).argmax())
+    targets = whole.target.reshape(whole.rows, -1).float()
+    first = int((targets - targets.mean(0)).norm(dim=1).argmax())
     gaps = (
-        (rows != rows[first]).float().sum(1)
+        (targets != targets[first]).float().sum(1)
         if has_labels(whole.target)
-        else (rows - rows[first]).norm(dim=1)
+        else (targets - targets[first]).norm(dim=1)
     )
     differs = sum(
         (one != one[first]).reshape(whole.rows, -1).any(1) for one in data.features(whole)
     )
     second = int((gaps := gaps * (torch.as_tensor(differs) > 0)).argmax())
-    return whole.picked([first, second]) if gaps[second] > 0 else None
+    if not gaps[second] > 0:
+        return None
+    rows = 2 if subject.takes_few_rows else subject.sample.rows
+    return whole.picked(([first, second] * rows)[:rows])
 
 
 class Comparison(NamedTuple):
@@ -274,22 +305,38 @@ class Comparison(NamedTuple):
 
 
 def _link(workload: Workload, outputs: Sequence[Tensor], batches: Sequence[Batch]) -> float:
-    guesses, targets = [], []
-    for output, target in zip(outputs, (batch.target for batch in batches), strict=True):
-        if (axis := class_axis(output, target)) is None:
-            guesses.append(output.reshape(len(target), -1)[:, :256])
-            targets.append(target.reshape(len(target), -1)[:, :256])
-            continue
-        scores = output.movedim(axis, -1)
-        scores, target = (
-            (scores[:, :-1], target[:, 1:]) if workload.shifts_labels else (scores, target)
-        )
-        counts = labelled(target, workload.loss_fn)
-        guesses.append(functional.pad(scores[counts][:500, :512].float().softmax(-1), (0, 1)))
-        targets.append(
-            functional.one_hot(
-                target[counts][:500].long().clamp(max=guesses[-1].shape[1] - 1),
-                guesses[-1].shape[1],
-            )
-        )
-    return data.association(*(torch.cat(each).float().cpu() for each in (guesses, targets)))
+    """A row's positions count together, since they are not independent of each other."""
+    pairs = [
+        _as_rows(workload, output, batch.target)
+        for output, batch in zip(outputs, batches, strict=True)
+    ]
+    width = max(part.shape[1] for pair in pairs for part in pair)
+    guesses, targets = (
+        torch.cat(
+            [functional.pad(part.float(), (0, width - part.shape[1])) for part in parts]
+        ).cpu()
+        for parts in zip(*pairs, strict=True)
+    )
+    return data.association(guesses, targets)
+
+
+def _as_rows(workload: Workload, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The first numbers of each row's guess and target, with classes as indicators."""
+    rows = len(target)
+    if (axis := class_axis(output, target)) is None:
+        return output.reshape(rows, -1)[:, :256], target.reshape(rows, -1)[:, :256]
+    scores = output.movedim(axis, -1)
+    if workload.shifts_labels:
+        scores, target = scores[:, :-1], target[:, 1:]
+    classes = min(scores.shape[-1], _LINKED_CLASSES)
+    positions = _LINKED_NUMBERS // classes
+    target = target.reshape(rows, -1)[:, :positions]
+    shares = scores.reshape(rows, -1, scores.shape[-1])[:, :positions, :classes].float().softmax(-1)
+    counts = (labelled(target, workload.loss_fn) & (target < classes))[..., None]
+    right = functional.one_hot(target.long().clamp(0, classes - 1), classes)
+    # Without their means, rows of the same length would seem linked by their padding alone.
+    guesses, targets = (
+        ((one - (one * counts).sum(0) / counts.sum(0).clamp(min=1)) * counts).flatten(1)
+        for one in (shares, right)
+    )
+    return guesses, targets

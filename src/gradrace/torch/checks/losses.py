@@ -3,99 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from gradrace.base.wording import number
-from gradrace.torch.checks.subject import Cure, Subject, Suspicion
+from gradrace.torch.checks.cures import Cure
+from gradrace.torch.checks.meetings import WHOLE_LOSS, Meeting, is_loss
+from gradrace.torch.checks.subject import Subject, Suspicion, swapped
 from gradrace.torch.checks.watching import Calls
-from gradrace.torch.workload.batches import Batch, class_axis
+from gradrace.torch.workload.batches import class_axis
 
 _ARITHMETIC = {"add", "radd", "sub", "rsub", "subtract", "mul", "rmul", "div", "truediv", "rdiv"}
 _NEARLY = 1e-4
 
-Fix = Callable[[Tensor], Tensor]
-
-
-def _is_loss(name: str, args: Any) -> bool:
-    is_named = name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
-    return is_named and len(args) > 1 and all(isinstance(arg, Tensor) for arg in args[:2])
-
-
-@dataclass(frozen=True)
-class _Meeting:
-    """An output, a target and the function that compares them: loss_fn, or a call inside."""
-
-    name: str
-    function: Callable[[Tensor, Tensor], Tensor]
-    output: Tensor
-    target: Tensor
-    # Makes the cure that changes the output before it arrives.
-    cure: Callable[[str, Fix], Cure]
-
-    def loss(self, output: Tensor) -> float:
-        return float(self.function(output.to(self.output.dtype), self.target).mean())
-
-
-def _meetings(subject: Subject, model: Any) -> list[_Meeting]:
-    found = []
-
-    def note(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        if _is_loss(name, args):
-            found.append(
-                _Meeting(
-                    name,
-                    lambda output, target: function(output, target, *args[2:], **kwargs),
-                    args[0].clone(),
-                    args[1],
-                    partial(_cure_inside, name),
-                )
-            )
-        return function(*args, **kwargs)
-
-    with Calls(note):
-        output = subject.run(model, batch := subject.sample)[1]
-    loss_fn = subject.workload.loss_fn
-    if loss_fn and isinstance(output, Tensor) and isinstance(batch.target, Tensor):
-        found.append(_Meeting("the loss", loss_fn, output, batch.target, _cure_outside))
-    return found
-
-
-def _cure_outside(words: str, fix: Fix) -> Cure:
-    return Cure(words, output=fix, mends_loss=True)
-
-
-def _cure_inside(loss: str, words: str, fix: Fix) -> Cure:
-    def call(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*((fix(args[0]), *args[1:]) if name == loss else args), **kwargs)
-
-    return Cure(words, partial(Calls, call), mends_loss=True)
-
 
 @torch.no_grad()
-def loss_faults(subject: Subject) -> Iterator[Suspicion]:
-    yield from _broadcast(subject)
-    pairs = zip(
-        _meetings(subject, subject.model().eval()), _meetings(subject, subject.shaken), strict=False
-    )
-    for meeting, shaken in pairs:
-        # The loss may refuse an output of ours, and then it says nothing.
+def misread_outputs(subject: Subject) -> Iterator[Suspicion]:
+    shaken = subject.watch(subject.shaken, subject.sample).meetings
+    for meeting, other in zip(subject.first_pass.meetings, shaken, strict=False):
+        # A loss that refuses an output of ours is not of the sort that is looked for.
         with suppress(Exception):
-            if found := _misread(meeting, shaken.output):
+            if found := _misread(meeting, other.output):
                 yield found
                 return
 
 
-def _misread(meeting: _Meeting, shaken: Tensor) -> Suspicion | None:
+def is_softmax_loss(meeting: Meeting) -> bool:
+    """Whether raising every score alike leaves the loss as it is."""
+    if meeting.name != WHOLE_LOSS:
+        return meeting.name == "cross_entropy"
+    base = meeting.output / 2
+    return math.isclose(meeting.loss(base), meeting.loss(base + 0.4), rel_tol=1e-4)
+
+
+def _misread(meeting: Meeting, shaken: Tensor) -> Suspicion | None:
     """Every output given here lies in the range of the model's own, which a GPU may insist on."""
     output, target = (
         meeting.output.to(torch.promote_types(meeting.output.dtype, torch.float32)),
@@ -103,15 +51,15 @@ def _misread(meeting: _Meeting, shaken: Tensor) -> Suspicion | None:
     )
     if output.dtype != meeting.output.dtype:
         meeting = replace(meeting, output=output)
-    is_bounded = _are_shares(output) and _are_shares(shaken)
-    axis = class_axis(output, target)
-    if axis is None and target.shape == output.shape and output.ndim > 1 and _sum_to_one(target, 1):
+    is_bounded = are_shares(output) and are_shares(shaken)
+    axis = meeting.class_axis
+    if axis is None and target.shape == output.shape and output.ndim > 1 and sum_to_one(target, 1):
         axis = 1 if output.shape[1] > 1 else None
     if axis is not None:
-        is_softmax = is_bounded and _sum_to_one(shaken, axis)
+        is_softmax = is_bounded and sum_to_one(shaken, axis)
         base = output / 2 if is_bounded else output
         first, second, third = (meeting.loss(base + shift) for shift in (0, 0.2, 0.4))
-        rounding, perfect = 1e-4 * (abs(first) + 1), meeting.loss(_perfect(meeting, axis))
+        rounding, perfect = 1e-4 * (abs(first) + 1), meeting.loss(meeting.perfect(axis))
         # At a low temperature, scores from 0 to 1 are enough, and a perfect answer has no loss.
         even = meeting.loss(torch.full_like(output, 1 / output.shape[axis]))
         if is_bounded and abs(third - first) < rounding and 0.25 * even < perfect < even:
@@ -125,19 +73,22 @@ def _misread(meeting: _Meeting, shaken: Tensor) -> Suspicion | None:
             )
         is_linear = first - second > rounding and abs(first - 2 * second + third) < rounding / 10
         total = float((output.exp().sum(axis)).mean())
-        is_logarithm = bool((shaken <= 0).all() and (output <= 0).all()) and total < 1.01
+        is_logarithm = bool((shaken <= 0).all() and shaken.exp().sum(axis).max() < 1.01)
         if is_linear and not is_logarithm and perfect < 0:
             fix = _log if is_softmax else partial(torch.log_softmax, dim=axis)
+            words = (
+                "End the model with log_softmax in place of softmax"
+                if is_softmax
+                else "End the model with log_softmax over the classes"
+            )
             return Suspicion(
                 "probabilities-as-logits",
                 f"The values given to {meeting.name} are read as logarithms of probabilities, but "
                 f"those would sum to {number(total, 3)}, not 1. Raising them all by 0.2 lowers the "
                 f"loss by {number(first - second, 2)}.",
-                meeting.cure(
-                    "End the model with log_softmax" + " in place of softmax" * is_softmax, fix
-                ),
+                meeting.cure(words, fix),
             )
-    if not (is_bounded and target.numel() == output.numel() and _are_shares(target)):
+    if not (is_bounded and target.numel() == output.numel() and are_shares(target)):
         return None
     hard = replace(meeting, target=(target > 0.5).to(target.dtype))
     right = hard.target.reshape(output.shape).to(output.dtype)
@@ -152,18 +103,12 @@ def _misread(meeting: _Meeting, shaken: Tensor) -> Suspicion | None:
     )
 
 
-def _perfect(meeting: _Meeting, axis: int) -> Tensor:
-    target, classes = meeting.target, meeting.output.shape[axis]
-    labels = target.argmax(axis) if target.shape == meeting.output.shape else target.clamp(min=0)
-    return functional.one_hot(labels.long(), classes).movedim(-1, axis)
-
-
-def _are_shares(values: Tensor) -> bool:
+def are_shares(values: Tensor) -> bool:
     return bool(((values >= 0) & (values <= 1)).all())
 
 
-def _sum_to_one(values: Tensor, axis: int) -> bool:
-    return _are_shares(values) and bool((values.sum(axis) - 1).abs().max() < 1e-2)
+def sum_to_one(values: Tensor, axis: int) -> bool:
+    return are_shares(values) and bool((values.sum(axis) - 1).abs().max() < 1e-2)
 
 
 def _log(shares: Tensor) -> Tensor:
@@ -176,7 +121,7 @@ def _logit(shares: Tensor) -> Tensor:
 
 def _pairs_rows(name: str, args: Any, rows: int) -> bool:
     """Whether this call sets each row of one tensor beside every row of the other."""
-    if not (name in _ARITHMETIC or _is_loss(name, args)) or len(args) < 2:
+    if not (name in _ARITHMETIC or is_loss(name, args)) or len(args) < 2:
         return False
     if not all(isinstance(arg, Tensor) and arg.shape[:1] == (rows,) for arg in args[:2]):
         return False
@@ -186,7 +131,8 @@ def _pairs_rows(name: str, args: Any, rows: int) -> bool:
     return False
 
 
-def _broadcast(subject: Subject) -> Iterator[Suspicion]:
+@torch.no_grad()
+def broadcast(subject: Subject) -> Iterator[Suspicion]:
     batch, calls = subject.sample, list[Any]()
     if not isinstance(target := batch.target, Tensor) or batch.rows < 2:
         return
@@ -202,14 +148,13 @@ def _broadcast(subject: Subject) -> Iterator[Suspicion]:
     calls = [
         one
         for one in calls
-        if not (_is_loss(one[0], one[1:]) and class_axis(one[1], one[2]) is not None)
+        if not (is_loss(one[0], one[1:]) and class_axis(one[1], one[2]) is not None)
     ]
     if not calls:
         return
 
     def loss_with(other: Tensor) -> float:
-        parts = tree_map_only(Tensor, lambda one: other if one is target else one, tuple(batch))
-        return subject.run(subject.shaken, Batch(*parts))[0].item()
+        return subject.run(subject.shaken, swapped(batch, (target, other)))[0].item()
 
     name, output, other = calls[-1]
     is_blind = all(math.isclose(loss_with(target.roll(k, 0)), loss, rel_tol=1e-5) for k in (1, 2))

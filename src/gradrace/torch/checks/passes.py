@@ -4,7 +4,7 @@ outputs that depend on more than their row."""
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from gradrace.base.wording import counted, joined, number
-from gradrace.torch.checks.subject import Cure, Subject, Suspicion, on_batch
-from gradrace.torch.checks.watching import Calls, ignores_inputs, layers_of
+from gradrace.torch.checks.cures import Cure
+from gradrace.torch.checks.subject import Subject, Suspicion, on_batch
+from gradrace.torch.checks.watching import Calls, ignores_inputs, layer_name, layers_of, moved
 from gradrace.torch.workload.batches import Batch, has_labels, logits_of
 from gradrace.torch.workload.graph import floats_in, nodes_behind, parameters_behind
 
@@ -132,8 +133,8 @@ def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
         )
     if names := _without_gradient(model):
         # Behind a layer that starts at 0, a gradient arrives from the second step on.
-        _gradients(subject, moved := subject.jittered(0.03), subject.training[-1])
-        still = _without_gradient(moved)
+        _gradients(subject, later := subject.jittered(0.03), subject.training[-1])
+        still = _without_gradient(later)
         names = {name: param for name, param in names.items() if name in still}
     if not names:
         return
@@ -154,6 +155,20 @@ def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
             or change_by([name for name in names if name.split(".")[0] == part]) > tolerance
         }
         names = {k: v for k, v in names.items() if k.split(".")[0] in counting} or names
+    elif thrown := _thrown_away(subject, names):
+        yield Suspicion(
+            "no-gradient",
+            f"The result of {_named(thrown)} is worked out and then thrown away, so no gradient "
+            "reaches its weights.",
+        )
+        return
+    elif len(names) == sum(param.requires_grad for param in model.parameters()):
+        yield Suspicion(
+            "no-gradient",
+            f"No gradient reaches any weight, and the loss stays at {number(loss.item(), 3)} "
+            "when they change.",
+        )
+        return
     elif not ignores_inputs(output) or not (
         names := {k: v for k, v in names.items() if v.grad is not None}
     ):
@@ -169,6 +184,34 @@ def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
     helps = names.keys() - _without_gradient(model).keys()
     cure = Cure("Remove the detach() between them and the loss", mode) if helps else None
     yield Suspicion("no-gradient", f"{said}, though the loss changes when they do.", cure)
+
+
+def _thrown_away(subject: Subject, idle: Collection[str]) -> list[str]:
+    """The layers with these weights whose caller neither uses nor returns their result."""
+    model = subject.model()
+    unused = {id(param) for name, param in model.named_parameters() if name in idle}
+    weights = {
+        layer_name(name, module): {id(one) for one in module.parameters() if one.requires_grad}
+        for name, module in model.named_modules()
+    }
+    modules = {layer_name(name, module): module for name, module in model.named_modules()}
+    # For each layer that is running, the idle layers that it has called.
+    called, thrown = [list[str]()], list[str]()
+
+    def left(name: str, output: Any) -> None:
+        inner = called.pop()
+        if weights[name] and weights[name] <= unused:
+            called[-1] += [name] if any(one.requires_grad for one in floats_in(output)) else []
+        elif inner:
+            # A result may also be handed over as an attribute, of the output or of the layer.
+            attributes = {k: v for k, v in vars(modules[name]).items() if k != "_parameters"}
+            handed = output, getattr(output, "__dict__", None), attributes
+            used = {id(getattr(node, "variable", None)) for node in nodes_behind(handed)}
+            thrown.extend(layer for layer in inner if weights[layer].isdisjoint(used))
+
+    with layers_of(model, lambda *_: called.append([]), left):
+        subject.run(model, subject.sample)
+    return list(dict.fromkeys(thrown))
 
 
 def _without_detach(name: str, function: Any, args: Any, kwargs: Any) -> Any:
@@ -230,9 +273,8 @@ def _first_difference(
     def gap(one: Tensor, other: Tensor) -> float:
         if one.shape != other.shape or (rows and len(one) != rows) or not one[kept].numel():
             return 0.0
-        size = float((one[kept] - other[kept]).nan_to_num(0, 0, 0).abs().max())
-        rounding = min(200 * torch.finfo(one.dtype).eps, 0.05) * one.nan_to_num(0, 0, 0).abs().max()
-        return size if size > rounding else 0.0
+        gaps = (one - other).nan_to_num(0, 0, 0).abs()
+        return float((gaps * moved(one, other))[kept].max())
 
     if not (ours and (size := gap(ours[-1][1], theirs[-1][1]))):
         return None

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -12,32 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradrace.base.errors import InputError
+from gradrace.torch.checks.cures import Cure
+from gradrace.torch.checks.meetings import Change, Pass
 from gradrace.torch.workload.batches import Batch, shapes_of
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Workload
 
 _MOST_ROWS, _MOST_BYTES = 50_000, 2**28
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-@dataclass(frozen=True)
-class Cure:
-    """A change that can be tried without touching the user's code."""
-
-    words: str
-    # Is entered around the model and the loss.
-    mode: Callable[[], AbstractContextManager[Any]] = nullcontext
-    inputs: Callable[[Batch], Batch] = _same
-    output: Callable[[Any], Any] = _same
-    order: Callable[[list[Batch]], list[Batch]] = _same
-    # Whether it mends the loss itself, which must then judge the uncured model too.
-    mends_loss: bool = False
 
 
 class Suspicion(NamedTuple):
@@ -64,6 +47,17 @@ class Subject:
         """With weights far from their start, where no output is small or even by chance."""
         return self.jittered(1.0).eval()
 
+    @cached_property
+    def stirred(self) -> nn.Module:
+        """Near its start, but with no layer at 0, so that every path through it shows."""
+        return self.jittered(0.3).eval()
+
+    @cached_property
+    @torch.enable_grad()
+    def first_pass(self) -> Pass:
+        """That of the stirred model over the sample."""
+        return self.watch(self.stirred, self.sample)
+
     @torch.no_grad()
     def jittered(self, size: float, only: Callable[[str], bool] = bool) -> nn.Module:
         """Noise of that size beside each tensor's own."""
@@ -81,6 +75,10 @@ class Subject:
         with seeded(seed):
             return self.workload.run(model, batch)
 
+    def watch(self, model: nn.Module, batch: Batch, change: Change | None = None) -> Pass:
+        with seeded(0):
+            return Pass.of(self.workload, model, batch, change)
+
     @cached_property
     def has_rows(self) -> bool:
         """Whether every tensor in a batch has its rows along the first axis."""
@@ -91,22 +89,51 @@ class Subject:
         ]
         size = getattr(loader, "batch_size", None) or sample.rows
         is_whole = size == sample.rows or (size > sample.rows and len(self.training) == 1)
-        return is_whole and bool(tensors) and all(t.shape[:1] == (sample.rows,) for t in tensors)
+        if not (is_whole and tensors) or _is_time_first(sample):
+            return False
+        return all(tensor.shape[:1] == (sample.rows,) for tensor in tensors)
+
+    @cached_property
+    @torch.no_grad()
+    def takes_few_rows(self) -> bool:
+        """False where batches cannot be cut, as for a model that is built for one batch size."""
+        if not self.has_rows:
+            return False
+        try:
+            return bool(self.run(self.stirred, self.sample.picked(slice(2)))[0].isfinite())
+        except Exception:
+            return False
 
     def spread(self, batches: Sequence[Batch], rows: int, count: int = 8) -> list[Batch]:
         """About so many rows from all over, in at least `count` batches if they can be cut."""
-        wanted = max(rows // batches[0].rows, count * self.has_rows, 1)
+        wanted = max(rows // batches[0].rows, count if self.has_rows else 1)
         places = np.linspace(0, len(batches) - 1, min(wanted, len(batches))).round().astype(int)
         picked = [batches[place] for place in places]
-        if not self.has_rows:
+        if not self.takes_few_rows:
             return picked
         parts = -(-count // len(picked))
         stride = max(sum(batch.rows for batch in picked) // rows, 1) * parts
         return [
-            batch.picked(slice(first, None, stride))
+            _some_rows(batch, slice(first, None, stride))
             for batch in picked
             for first in range(min(parts, batch.rows))
         ]
+
+
+def _is_time_first(batch: Batch) -> bool:
+    """Whether each target is the next input along the first axis, and not along the second."""
+    target, given = batch.target, next(iter(batch.inputs), None)
+    if not isinstance(target, Tensor) or given is None or given.layout != torch.strided:
+        return False
+    if target.shape != given.shape or target.ndim < 2 or target.equal(given):
+        return False
+    return target[:-1].equal(given[1:]) and not target[:, :-1].equal(given[:, 1:])
+
+
+def _some_rows(batch: Batch, places: slice) -> Batch:
+    """A target that is among the inputs stays one tensor, which tells it from the others."""
+    tensors = (one for one in tree_leaves(tuple(batch)) if isinstance(one, Tensor))
+    return swapped(batch, *((one, one[places].contiguous()) for one in tensors))
 
 
 def _read(workload: Workload, loader: Any, most: int) -> list[Batch]:
@@ -117,6 +144,12 @@ def _read(workload: Workload, loader: Any, most: int) -> list[Batch]:
         if rows >= _MOST_ROWS or size >= _MOST_BYTES:
             break
     return batches
+
+
+def swapped(batch: Batch, *pairs: tuple[Tensor, Tensor]) -> Batch:
+    """With the second tensor of each pair wherever the first one stands."""
+    new = {id(old): tensor for old, tensor in pairs}
+    return Batch(*tree_map_only(Tensor, lambda one: new.get(id(one), one), tuple(batch)))
 
 
 def with_shapes(error: BaseException, batch: Any) -> BaseException:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradrace.torch.workload.batches import logits_of
@@ -50,6 +50,14 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "").strip("_")
         return self._handle(name, function, args, kwargs or {})
+
+
+def moved(before: Tensor, after: Tensor) -> Tensor:
+    """True for each value that changed by more than rounding explains."""
+    before, after = (one.detach().nan_to_num(0, 0, 0) for one in (before, after))
+    # A masked score is hugely negative, and says nothing about the size of the others.
+    size = before.abs().where(before > -1e4, 0).max()
+    return (before - after).abs() > min(200 * torch.finfo(before.dtype).eps, 0.05) * size
 
 
 def ignores_inputs(output: Any) -> bool:

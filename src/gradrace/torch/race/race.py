@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, number, wrapped
-from gradrace.diagnosis.networks import Finding, NetworkRace
+from gradrace.diagnosis.networks import Finding, NetworkRace, kinds_to_ignore
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.options import Options, documented, in_keywords
 from gradrace.racing.entrants import without_matrix
@@ -63,6 +63,7 @@ def race(
     seed: int = 0,
     seeds: int = 1,
     halving: bool = True,
+    ignore: str | Iterable[str] | None = None,
     split: Callable[[Any], tuple[Any, Any]] | None = None,
     device: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -76,16 +77,17 @@ def race(
     `make_model` gives a fresh model, and `loss_fn(output, target)` a batch's mean loss; None takes
     the model's own. Runs train on `train_loader`, for 5 epochs unless told otherwise, and are
     judged on `validation_loader` if there is one. An optimizer is a name, a `gradrace.Rule`, or
-    anything that is called as `make(params, lr=...)`.
+    anything that is called as `make(params, lr=...)`. `ignore` lists the kinds of finding that
+    are expected, as in `check`.
     """
     options, began = Options.of("torch.race", locals()), time.monotonic()
-    job = Job(Request(None, options))
+    job, ignored = Job(Request(None, options)), kinds_to_ignore(ignore)
     with apart(seed, precision, train_loader, validation_loader) as precisions:
         most = options.steps and options.steps * options.accumulate
         loaders = repeatable(train_loader, validation_loader, most, options.memory)
         workload = Workload(make_model, loss_fn, *loaders, split, device, precisions, options.seed)
         problem = TorchProblem(workload, options)
-        outcome = _held(job, problem, began)
+        outcome = _held(job, problem, began, ignored)
     assert outcome.network
     lineup = outcome.network.lineup
     notes = [*problem.notes, *map(in_keywords, lineup.notes)]
@@ -96,13 +98,16 @@ def race(
     return result
 
 
-def _checked(problem: TorchProblem, options: Options) -> tuple[list[Finding], float]:
+def _checked(
+    problem: TorchProblem, options: Options, ignored: Collection[str]
+) -> tuple[list[Finding], float]:
     """The findings, and the trainings that their trials took."""
     steps, allowed = Budget.of(problem, options).steps(problem, None), options.budget
-    trial = min(STEPS, steps // 3) * (not allowed or allowed.trainings >= 4 * options.seeds)
+    trial = min(STEPS, steps // 3) if not allowed or allowed.trainings >= 4 * options.seeds else 0
     suspects = () if math.isfinite(problem.start_loss) else problem.scorer.probe
+    trial = trial if trial >= STEPS / 2 else 0
     findings, taken = before_race(
-        problem.workload, steps * problem.accumulate, trial * (trial >= STEPS / 2), suspects
+        problem.workload, steps * problem.accumulate, trial, suspects, ignored
     )
     for finding in findings:
         if finding.kind == "non-finite":
@@ -114,7 +119,7 @@ def _checked(problem: TorchProblem, options: Options) -> tuple[list[Finding], fl
     return findings, taken / steps / problem.accumulate
 
 
-def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
+def _held(job: Job, problem: TorchProblem, began: float, ignored: Collection[str]) -> Outcome:
     options = job.request.options
     ranking = Ranking.of(problem, options)
     if ranking.measure == "accuracy" and not problem.held_out_rows:
@@ -122,7 +127,7 @@ def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
     lineup = Lineup.of(ranking, options, partial(torch_entrants, problem))
     job.picture.check_problem(problem, any(each.lists for each in lineup.entrants))
     exempt = () if options.halving else [entrant.label for entrant in lineup.entrants]
-    findings, spent = _checked(problem, options)
+    findings, spent = _checked(problem, options, ignored)
     with job.resources(problem) as resources, progress_line(logs=True) as progress:
         trainer = TorchTrainer(ranking, options, resources.checkpoint)
         later, slot = (
@@ -138,7 +143,8 @@ def _held(job: Job, problem: TorchProblem, began: float) -> Outcome:
     if run := found.winner:
         with suppress(KeyboardInterrupt):
             trainer.score_in_full(run)
-            found.findings += _no_signal(problem, run, found.records) if not found.halted else []
+            if found.can_learn and not found.halted and "no-signal" not in ignored:
+                found.findings += _no_signal(problem, run, found.records)
     return Outcome(ranking, found.records, resources, found)
 
 
@@ -154,11 +160,10 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
     if is_linked or held.gain.gain > 1.5 * held.gain.noise:
         return []
     lowest = min(one.loss for each in records for one in each.readings if math.isfinite(one.loss))
-    is_fitted = bool(lowest < 0.7 * held.level)
-    fits = f" On training rows some run reached {number(lowest, 3)}." * is_fitted
-    return [
-        Finding("no-signal", f"The best run has learnt nothing that carries over: {held}{fits}")
-    ]
+    reason = f"The best run has learnt nothing that carries over: {held}"
+    if lowest < 0.7 * held.level:
+        reason = f"{reason} On training rows some run reached {number(lowest, 3)}."
+    return [Finding("no-signal", reason)]
 
 
 def _model(workload: Workload, _: Outcome, run: Record) -> nn.Module:

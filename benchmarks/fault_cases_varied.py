@@ -347,9 +347,9 @@ FAULTS = {
         "oversampled_before_split": oversampled_before_split,
         "trained_on_everything": trained_on_everything,
     },
+    "output-range": {"relu_on_signed_target": relu_on_signed_target},
     "cannot-memorise": {
         "zero_initialised": zero_initialised,
-        "relu_on_signed_target": relu_on_signed_target,
         "layer_norm_on_one_output": lambda: case(
             lambda: mlp(8, 1, nn.LayerNorm(1)), MSE, column(curve())
         ),

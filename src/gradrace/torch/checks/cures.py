@@ -1,0 +1,24 @@
+"""A change that can be tried without touching the user's code."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from gradrace.torch.workload.batches import Batch
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class Cure:
+    words: str
+    # Is entered around the model and the loss.
+    mode: Callable[[], AbstractContextManager[Any]] = nullcontext
+    inputs: Callable[[Batch], Batch] = _same
+    output: Callable[[Any], Any] = _same
+    order: Callable[[list[Batch]], list[Batch]] = _same
+    # Whether it mends the loss itself, which must then judge the uncured model too.
+    mends_loss: bool = False

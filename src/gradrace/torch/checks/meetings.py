@@ -1,0 +1,162 @@
+"""One watched pass, and the places in it where an output meets a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gradrace.torch.checks.cures import Cure
+from gradrace.torch.checks.watching import Calls
+from gradrace.torch.workload.batches import Batch, class_axis
+from gradrace.torch.workload.graph import nodes_behind
+from gradrace.torch.workload.workload import Workload
+
+Fix = Callable[[Tensor], Tensor]
+# Gets a call's name and its result, and gives the result that the model goes on with.
+Change = Callable[[str, Any], Any]
+WHOLE_LOSS = "the loss"
+
+
+def is_loss(name: str, args: Any) -> bool:
+    is_named = name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+    return is_named and len(args) > 1 and all(isinstance(arg, Tensor) for arg in args[:2])
+
+
+def channel_axis(name: str) -> int | None:
+    """For a call that applies a layer's weights, the axis along which its units lie."""
+    is_convolution = name.startswith("conv") and name.endswith(("1d", "2d", "3d"))
+    return -1 if name == "linear" else 1 if is_convolution or name == "batch_norm" else None
+
+
+def slopes_of(value: Tensor, tensor: Tensor) -> Tensor:
+    """The gradient of a value's sum, which is zero where it does not depend on the tensor."""
+    if not (value.requires_grad and tensor.requires_grad):
+        return torch.zeros_like(tensor)
+    with torch.enable_grad():
+        total = value.sum()
+    return torch.autograd.grad(total, tensor, retain_graph=True, materialize_grads=True)[0]
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """An output, a target and the function that compares them: loss_fn, or a call inside."""
+
+    name: str
+    function: Callable[[Tensor, Tensor], Tensor]
+    output: Tensor
+    target: Tensor
+    # Makes the cure that changes the output before it arrives.
+    cure: Callable[[str, Fix], Cure]
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def class_axis(self) -> int | None:
+        if self.name in ("cross_entropy", "nll_loss"):
+            return min(1, self.output.ndim - 1)
+        return class_axis(self.output, self.target)
+
+    @torch.no_grad()
+    def loss(self, output: Tensor) -> float:
+        return float(self.function(output.to(self.output.dtype), self.target).mean())
+
+    @torch.enable_grad()
+    def slopes(self, target: Tensor) -> Tensor:
+        """The loss's gradient at the same output, for that target."""
+        output = self.output.detach().requires_grad_()
+        return slopes_of(self.function(output, target.detach()), output)
+
+    def perfect(self, axis: int) -> Tensor:
+        """One for each right class, and zero for the others."""
+        target, classes = self.target, self.output.shape[axis]
+        is_soft = target.shape == self.output.shape
+        labels = target.argmax(axis) if is_soft else target.clamp(0, classes - 1)
+        return functional.one_hot(labels.long(), classes).movedim(-1, axis)
+
+
+class Layer(NamedTuple):
+    """What a linear layer, a convolution or a BatchNorm gave."""
+
+    # Its place among the pass's layers.
+    place: int
+    result: Tensor
+    axis: int
+    node: Any
+
+
+@dataclass
+class Pass:
+    loss: Tensor
+    output: Any
+    meetings: list[Meeting]
+    layers: list[Layer]
+
+    @classmethod
+    def of(
+        cls, workload: Workload, model: nn.Module, batch: Batch, change: Change | None = None
+    ) -> Pass:
+        meetings, layers = list[Meeting](), list[Layer]()
+        normalised: list[tuple[Tensor, Tensor]] = []
+
+        def note(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+            if is_loss(name, args):
+                meetings.append(_meeting(name, function, args, kwargs, normalised))
+            result = function(*args, **kwargs)
+            result = change(name, result) if change else result
+            if (axis := channel_axis(name)) is not None:
+                layers.append(Layer(len(layers), result, axis, result.grad_fn))
+            if name == "log_softmax" and args:
+                normalised.append((result, args[0]))
+            return result
+
+        with Calls(note):
+            loss, output = workload.run(model, batch)
+        loss_fn, target = workload.loss_fn, batch.target
+        if loss_fn and isinstance(output, Tensor) and isinstance(target, Tensor):
+            meetings.append(Meeting(WHOLE_LOSS, loss_fn, output, target, _cure_outside))
+        return cls(
+            loss, output, [one for one in meetings if one.output.is_floating_point()], layers
+        )
+
+    def last_layer(self, meeting: Meeting) -> Layer | None:
+        behind = set(nodes_behind(meeting.output))
+        return next((layer for layer in reversed(self.layers) if layer.node in behind), None)
+
+    def counted(self, meeting: Meeting) -> Tensor:
+        """False for the outputs that the whole loss passes over, such as those for padding."""
+        return slopes_of(self.loss, meeting.output) != 0
+
+
+def _meeting(
+    name: str, function: Any, args: Any, kwargs: Any, normalised: list[tuple[Tensor, Tensor]]
+) -> Meeting:
+    def compare(output: Tensor, target: Tensor) -> Any:
+        return function(output, target, *args[2:], **kwargs)
+
+    scores = next((given for result, given in normalised if result is args[0]), None)
+    if name != "nll_loss" or scores is None or not args[0].allclose(scores.log_softmax(-1)):
+        return Meeting(name, compare, args[0], args[1], partial(_cure_inside, name), kwargs)
+    # Together these two calls are a cross-entropy.
+    return Meeting(
+        "cross_entropy",
+        lambda output, target: compare(output.log_softmax(-1), target),
+        scores,
+        args[1],
+        partial(_cure_inside, "log_softmax"),
+    )
+
+
+def _cure_outside(words: str, fix: Fix) -> Cure:
+    return Cure(words, output=fix, mends_loss=True)
+
+
+def _cure_inside(loss: str, words: str, fix: Fix) -> Cure:
+    def call(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+        return function(*((fix(args[0]), *args[1:]) if name == loss else args), **kwargs)
+
+    return Cure(words, partial(Calls, call), mends_loss=True)
