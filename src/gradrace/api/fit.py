@@ -19,7 +19,7 @@ from gradrace.fitting.findings import Findings
 from gradrace.fitting.training import Fitter
 from gradrace.options import Columns, Options, documented, flag_of
 from gradrace.racing.entrants import OptimizerSpec
-from gradrace.report.fit_text import penalty_summary, summarise
+from gradrace.report.fit_summary import penalty_summary, summarise
 
 _STEPPING = {"lr", "tune", "steps", "epochs", "batch_size", "schedule"}
 _RACING = {*_STEPPING, "optimizer", "budget", "baseline", "rank_by", "checkpoint"}

@@ -20,7 +20,7 @@ from gradrace.racing.grid import moderate_rate
 from gradrace.racing.lanes import can_keep_paths
 from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
-from gradrace.report import network_text, race_text
+from gradrace.report import network_text, problem_text, race_text
 from gradrace.report.chart import Chart
 from gradrace.report.drawn_race import SPARE_EFFORT, DrawnRace
 from gradrace.report.output import plot, save_figure, save_page
@@ -241,7 +241,7 @@ class Pictures:
         outcome = self._outcome
         background = [
             *race_text.opening(outcome, self._notes),
-            *race_text.about(outcome.problem, outcome).findings,
+            *problem_text.about(outcome.problem, outcome).findings,
             *race_text.ranking_rule(outcome),
         ]
         return PageText(
@@ -251,11 +251,11 @@ class Pictures:
             *race_text.table(outcome),
             self._command,
             (self._advice() if with_advice else None)
-            or race_text.about(outcome.problem, outcome).code,
+            or problem_text.about(outcome.problem, outcome).code,
             race_background=background,
             findings=network_text.findings(outcome),
         )
 
     def _title(self, look: PictureOptions) -> str:
-        headline = race_text.about(self._outcome.problem, self._outcome).headline
+        headline = problem_text.about(self._outcome.problem, self._outcome).headline
         return headline if look.title is None else look.title

@@ -309,7 +309,10 @@ class Race:
     def __repr__(self) -> str:
         from gradrace.report.race_text import describe
 
-        traces = (trace.describe(self._outcome.problem, *one) for one in self._traces.items())
+        traces = (
+            trace.describe(trace.check_traceable(self._outcome.problem), run, steps)
+            for run, steps in self._traces.items()
+        )
         return "\n\n".join([describe(self._outcome, self.notes, self._advice_given()), *traces])
 
 

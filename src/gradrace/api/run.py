@@ -40,7 +40,7 @@ class RunModels:
         from gradrace.fitting.findings import Findings
         from gradrace.fitting.network_scores import MANY_HELD_OUT
         from gradrace.fitting.training import Trained
-        from gradrace.report.fit_text import summarise
+        from gradrace.report.fit_summary import summarise
 
         trained = Trained.by(self.problem, run, outcome.diagnosis.verdict(run))
         # Many held-out rows hardly flatter the run that they chose, and training again takes long.
@@ -222,10 +222,10 @@ class Run:
 
         `lr` is the rate under its schedule, and `gradient_at` is where the gradient was taken.
         """
-        trace.check_traceable(self._outcome.problem)
+        problem = trace.check_traceable(self._outcome.problem)
         if not self._record.setup.rule:
             raise InputError(f"{self.label} is a solver, and has no steps of a rule to trace.")
-        return list(trace.first_steps(self._outcome.problem, self._record, steps))
+        return list(trace.first_steps(problem, self._record, steps))
 
     def to_dict(self, with_params: bool = True) -> dict[str, Any]:
         """Its part of `--json`. Without `with_params`, `params` is left out."""

@@ -1,4 +1,4 @@
-"""A run's first steps in numbers, for `--trace`."""
+"""Repeats a run's first steps and shows them in numbers, for `--trace`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.base.wording import columns, number, wrapped
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Runs
@@ -19,21 +20,24 @@ from gradrace.report.network_text import named
 _MOST_PARAMETERS = 20
 
 
-def check_traceable(problem: Problem) -> None:
+def check_traceable(problem: Problem) -> Solvable:
+    """Returns the problem if its runs can be traced, and otherwise raises an error."""
     is_small = 0 < len(problem.parameter_names()) <= _MOST_PARAMETERS and not problem.in_chunks
-    if not (isinstance(problem, Solvable) and is_small) or problem.touches(1):
-        raise InputError(
-            f"--trace needs a formula or a dense linear model, of up to {_MOST_PARAMETERS} weights."
-        )
+    if isinstance(problem, Solvable) and is_small and not problem.touches(1):
+        return problem
+    raise InputError(
+        "--trace needs a formula or a dense linear model, of up to {limit} weights.",
+        limit=_MOST_PARAMETERS,
+    )
 
 
-def first_steps(problem: Problem, run: Record, count: int) -> Iterator[dict[str, Any]]:
-    """Repeats a run's first steps, in the units of training.
+def first_steps(problem: Solvable, run: Record, count: int) -> Iterator[dict[str, Any]]:
+    """Repeats a run's first steps, and yields the numbers of each in the units of training.
 
     The position is the one that the race reports, before the step. The state is that after it.
     """
     rule = run.setup.rule
-    assert isinstance(problem, Solvable) and run.runs and rule
+    assert run.runs and rule
     recipe = replace(run.runs.recipe, optimizer=rule, marks=np.zeros(1, int), keeps_path=True)
     runs = Runs.begin(problem, recipe, [run.rate])
     for t in range(1, min(count, run.taken) + 1):
@@ -55,20 +59,24 @@ def first_steps(problem: Problem, run: Record, count: int) -> Iterator[dict[str,
 
 
 def _gradient(problem: Solvable, point: Array, sampling: Sampling, t: int) -> Array:
-    (packing,), found = lanes.packings(1, problem.lanes(1), 1), np.zeros(point.shape)
+    """Returns the gradient that step `t` sees at a point, from the race's own kernel."""
+    (packing,) = lanes.packings(1, problem.lanes(1), 1)
     params = packing.pack(point)
     grads = lanes.zeros(params.shape, params.dtype)
     call = problem.bind_gradient(params, grads, sampling, np.zeros(1, np.int64))
-    (call.before_update if isinstance(call, PythonStep) else call)(t)
+    if isinstance(call, PythonStep):
+        call.before_update(t)
+    else:
+        call(t)
+    found = np.zeros(point.shape)
     packing.unpack(grads, found)
     return found[:, 0]
 
 
-def describe(problem: Problem, run: Record, steps: Sequence[Mapping[str, Any]]) -> str:
-    """The steps as a table, with a row for each step and parameter."""
-    assert isinstance(problem, Solvable)
+def describe(problem: Solvable, run: Record, steps: Sequence[Mapping[str, Any]]) -> str:
+    """Returns the steps as a table, with a row for each step and parameter."""
     names, table = problem.parameter_names(), [_cells(run, step) for step in steps]
-    rows = [["step", "", *(table[0] if table else ())]]
+    rows = [[say("step"), "", *(table[0] if table else ())]]
     for step, cells in zip(steps, table, strict=True):
         for at, name in enumerate(names):
             numbers = (number(values[at]) for values in cells.values())
@@ -78,23 +86,28 @@ def describe(problem: Problem, run: Record, steps: Sequence[Mapping[str, Any]]) 
 
 
 def _cells(run: Record, step: Mapping[str, Any]) -> dict[str, Sequence[float]]:
-    """One step's numbers by their headings. Columns that would say nothing new are left out."""
+    """Returns one step's numbers by their headings, without columns that say nothing new."""
     assert run.runs and run.setup.rule
-    cells = {"position": step["position"]}
+    cells = {say("position"): step["position"]}
     if run.runs.recipe.reports_elsewhere:
-        cells["gradient at"] = step["gradient_at"]
-    cells["gradient"] = step["gradient"]
+        cells[say("gradient at")] = step["gradient_at"]
+    cells[say("gradient")] = step["gradient"]
     if run.setup.rule.schedule.description():
         cells["η"] = [step["lr"]] * len(step["position"])
-    return {**cells, **step["state"], "step taken": step["change"]}
+    return {**cells, **step["state"], say("step taken"): step["change"]}
 
 
 def _title(problem: Solvable, run: Record) -> str:
+    """Returns the run's name, and its update rule in symbols."""
     rule = run.setup.rule
     assert rule
-    lacks_matrix = rule.takes_matrix((2, 2), True)
-    title = f"{named(run)}:  {rule.without_matrix() if lacks_matrix else rule.in_symbols()}"
+    # Traced problems have only a vector of parameters, so a rule for matrices falls back.
+    update = rule.without_matrix() if rule.takes_matrix((2, 2), True) else rule.in_symbols()
     ones = np.ones((problem.size, 1))
     if np.array_equal(problem.in_user_units(ones).T, ones):
-        return title
-    return f"{title.removesuffix('.')}. The numbers are scaled; --no-scale gives your own units."
+        return say("{run}:  {update}", run=named(run), update=update)
+    return say(
+        "{run}:  {update}. The numbers are scaled; --no-scale gives your own units.",
+        run=named(run),
+        update=str(update).removesuffix("."),
+    )

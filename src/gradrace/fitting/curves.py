@@ -1,4 +1,4 @@
-"""A formula and the rows that it is fitted to: the checks, the best fit and the problem to race."""
+"""Joins a formula to the rows that it is fitted to, and gives the best fit or a problem to race."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, listed, number
+from gradrace.base.messages import Plural, say
 from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
@@ -30,15 +30,20 @@ from gradrace.tables.measurements import Measurements
 from gradrace.tables.schema import Schema
 from gradrace.tracing.intervals import Interval
 
+# The search for starting values takes too long on a larger formula.
 MOST_PARAMETERS, _MOST_OPERATIONS = 100, 2000
 
 
 def of_arrays(
     x: Any, y: Any, options: Options, declared: Collection[str], names: Sequence[str] = ()
 ) -> Measurements:
-    """One column is x, and several are x1, x2, ... The target has the left side's name, or is y."""
+    """Returns the rows of arrays, for the formula in `options`.
+
+    One column is named x, and several x1, x2, ... The target has the left side's name, or is y.
+    """
     examples = array_examples(x, y, options.weight, options.count)
-    if is_sparse(features := examples.features) or examples.targets.dtype.kind == "U":
+    features = examples.features
+    if is_sparse(features) or examples.targets.dtype.kind == "U":
         raise InputError("--formula needs X as a dense array, and numbers as y.")
     width, text = features.shape[1], str(options.formula)
     numbered = [f"x{at + 1}" for at in range(width)] if width > 1 else ["x"]
@@ -54,13 +59,19 @@ def of_arrays(
         examples.targets.astype(np.float64, copy=False),
         examples.weights,
         Schema(target, encodings),
-        "Row {} of the arrays".format,
+        _row_of_arrays,
         names,
         examples.counts,
     )
 
 
+def _row_of_arrays(row: int) -> str:
+    return say("Row {row} of the arrays", row=row)
+
+
 class CurveData:
+    """A formula with its rows. The best fit is solved for when it is first needed."""
+
     def __init__(
         self, rows: Measurements, start: Array, box: Interval | None, options: Options
     ) -> None:
@@ -70,29 +81,28 @@ class CurveData:
         self.task = task_for(rows.targets, "", "regression", options.loss, 0, 0, options.scale)
         self._check()
         left = self.equation.response.run_numpy({"x0": rows.targets})["0"]
-        for values, side in ((left, self.equation.left), (rows.columns, "a column")):
-            if not max(-values.min(), values.max()) <= LARGEST_VALUE:
-                row = np.atleast_2d(np.abs(values) <= LARGEST_VALUE).all(axis=0).argmin()
-                raise InputError(f"{self._row(int(row), True)}: {side} has no usable value there.")
-        check_range(self.equation.left, left)
-        for name, column in zip(self.equation.columns, rows.columns, strict=True):
-            check_range(name, column)
+        self._check_values(left)
         self.sample = Sample(rows.columns, left, rows.weights, rows.counts)
 
     @cached_property
     def solution(self) -> Solution:
+        """The best fit from many starts, with its checks."""
         try:
             return solve_from_any_origin(self.curve, self.sample, self._solve)
         except Undefined as error:
-            within = " within their bounds" * self.curve.is_bounded
-            raise InputError(
-                f"{self._row(error.args[0])}: {self.equation.right} has no finite value or slope "
-                f"there, for any parameters{within} that were tried. Remove such rows, or change "
-                "the formula."
-            ) from None
+            message = (
+                "{row}: {formula} has no finite value or slope there, for any parameters within "
+                "their bounds that were tried. Remove such rows, or change the formula."
+                if self.curve.is_bounded
+                else "{row}: {formula} has no finite value or slope there, for any parameters that "
+                "were tried. Remove such rows, or change the formula."
+            )
+            row = self._named_row(error.args[0])
+            raise InputError(message, row=row, formula=self.equation.right) from None
 
     @cached_property
     def model(self) -> FittedCurve:
+        """The best fit as a model, with what its prediction intervals need."""
         solution, end = self.solution, self.solution.end
         if not np.isfinite(solution.error_scale):
             return self.model_at(end.point)
@@ -100,6 +110,7 @@ class CurveData:
         freedom = math.ceil(rows.observations - end.rank)
         model = FittedCurve(self.equation, end.point, spread, solution.noise, freedom)
         relative = np.sqrt(rows.precisions / rows.mean_precision)
+        # Under a robust loss, a wild row shows that new rows may scatter more than the noise.
         scatters = np.ones(len(rows))
         if solution.delta and solution.noise:
             sizes = np.abs(rows.targets - model.predict(rows.columns.T)) * relative / solution.noise
@@ -112,15 +123,18 @@ class CurveData:
         )
 
     def model_at(self, point: Array) -> FittedCurve:
+        """Returns the model with these values of the parameters, which has no intervals."""
         return FittedCurve(self.equation, point, np.zeros((len(point), 0)))
 
     @cached_property
     def schema(self) -> Schema:
+        """How new rows are read, with the range of each column in training."""
         columns = self.sample.columns
         return self.rows.schema.with_limits(np.array([columns.min(axis=1), columns.max(axis=1)]))
 
     @cached_property
     def problem(self) -> CurveProblem:
+        """The problem that optimizers race on."""
         return CurveProblem(
             self.equation, self.curve, self.sample, self.solution, self.start, self.task
         )
@@ -130,23 +144,61 @@ class CurveData:
         return solve_robustly(*given, loss.delta) if loss.estimates_delta else solve(*given)
 
     def _check(self) -> None:
+        """Raises an error for a loss or a formula that cannot be fitted to so many rows."""
         names, rows = self.equation.parameters, len(self.rows.targets)
         if not isinstance(self.task.loss, Squared | Huber):
             raise InputError(
-                f"--formula takes the squared or huber loss, not {self.task.loss.name}."
+                "--formula takes the squared or huber loss, not {loss}.", loss=self.task.loss.name
             )
         if len(names) > MOST_PARAMETERS or len(self.curve.model.instructions) > _MOST_OPERATIONS:
             raise InputError(
-                f"the formula is too large: the limits are {MOST_PARAMETERS} parameters and "
-                f"{_MOST_OPERATIONS:,} operations."
+                "the formula is too large: the limits are {parameters} parameters and "
+                "{operations:,} operations.",
+                parameters=MOST_PARAMETERS,
+                operations=_MOST_OPERATIONS,
             )
-        if np.count_nonzero(np.less(*self.curve.box)) > rows:
+        free_parameters = np.count_nonzero(np.less(*self.curve.box))
+        if free_parameters > rows:
             raise InputError(
-                f"the formula has {counted(len(names), 'parameters')} ({listed(names)}), but there "
-                f"{'are' if rows > 1 else 'is'} only {counted(rows, 'rows')} to fit them to."
+                Plural(
+                    "rows",
+                    "the formula has {count:# parameters} ({names:list}), but there is only 1 row "
+                    "to fit them to.",
+                    "the formula has {count:# parameters} ({names:list}), but there are only "
+                    "{rows:# rows} to fit them to.",
+                ),
+                count=len(names),
+                names=names,
+                rows=rows,
             )
 
-    def _row(self, row: int, with_target: bool = False) -> str:
-        names, values = self.equation.columns, self.rows.columns[:, row]
-        target = f", {self.equation.target} = {number(self.rows.targets[row])}" * with_target
-        return f"{self.rows.place(row)} ({listed(names, values)}{target})"
+    def _check_values(self, left: Array) -> None:
+        """Raises an error unless the left side and the columns hold numbers of a usable size."""
+        if (row := _first_unusable(left)) is not None:
+            raise InputError(
+                "{row}: {side} has no usable value there.",
+                row=self._named_row(row, with_target=True),
+                side=self.equation.left,
+            )
+        if (row := _first_unusable(self.rows.columns)) is not None:
+            raise InputError(
+                "{row}: a column has no usable value there.",
+                row=self._named_row(row, with_target=True),
+            )
+        check_range(self.equation.left, left)
+        for name, column in zip(self.equation.columns, self.rows.columns, strict=True):
+            check_range(name, column)
+
+    def _named_row(self, row: int, with_target: bool = False) -> str:
+        """Returns where a row is, followed by its values."""
+        values = dict(zip(self.equation.columns, self.rows.columns[:, row], strict=True))
+        if with_target:
+            values[self.equation.target] = self.rows.targets[row]
+        return say("{place} ({values:list})", place=self.rows.place(row), values=values)
+
+
+def _first_unusable(values: Array) -> int | None:
+    """Returns the first row with NaN or a vast number. The rows lie along the last axis."""
+    if max(-values.min(), values.max()) <= LARGEST_VALUE:
+        return None
+    return int(np.atleast_2d(np.abs(values) <= LARGEST_VALUE).all(axis=0).argmin())

@@ -1,4 +1,4 @@
-"""From data to a trained model: a linear one is solved, and otherwise an optimizer trains it."""
+"""Trains a model on data. A linear model is solved, unless the user names an optimizer."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from gradrace.base.arrays import Array
 from gradrace.base.errors import FitError, InputError
-from gradrace.base.wording import number
 from gradrace.diagnosis.outcome import Outcome, RacePlan, race_network
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
+from gradrace.facts import fitting as facts
 from gradrace.fitting.data import Data, Prepared
 from gradrace.fitting.network_scores import cross_validated, has_chosen, with_test_rows
 from gradrace.fitting.penalties import PenaltyChoice
@@ -31,16 +34,22 @@ from gradrace.racing.search import Progress
 from gradrace.solvers.newton import is_wide
 from gradrace.solvers.optimum import Optimum, find_optimum
 
+# A run whose loss ends above this multiple of the start's has diverged.
+_WORSE_THAN_THE_START = 1.5
+
 
 @dataclass(frozen=True)
 class Trained:
-    # With the loss and the penalty that the model minimises, as far as one number can say.
+    """A trained model, and how it came about."""
+
+    # It has the loss and the penalty that the model minimises, as far as one number can say.
     problem: DataProblem
     model: Predictor
     loss: float
     verdict: Verdict
-    # Models that were trained in the same way without some rows.
+    # Models that were trained in the same way without some rows, each with those rows.
     trials: Sequence[Evaluation]
+    # How the penalty was chosen, if it was.
     choice: PenaltyChoice | None = None
     # Either an optimizer's run did the work, or the solver.
     run: Record | None = None
@@ -51,11 +60,17 @@ class Trained:
 
     @classmethod
     def by(cls, problem: DataProblem, run: Record, verdict: Verdict) -> Trained:
+        """Returns the model that a run has learnt."""
         model = Predictor.of(problem, run.position)
         return cls(problem, model, run.loss, verdict, _trials(problem, model), run=run)
 
+    def effect_sizes(self) -> Array:
+        """Returns how far one standard deviation of each feature moves a linear model's score."""
+        slopes = np.abs(self.model.slopes).max(axis=0)
+        return np.asarray(slopes * self.problem.training.moments.spreads)
+
     def scored_afresh(self, outcome: Outcome, split: Split) -> Trained:
-        """Returns a network with other trials, if its held-out rows had a say in it."""
+        """Returns a network scored on fresh splits, if its held-out rows helped to choose it."""
         # No training rows can stand in for the latest ones, or for a file of other rows.
         is_random = split != "time" and all(trial.rows.set_aside for trial in self.trials)
         if not (self.run and self.trials and is_random and has_chosen(outcome, self.run)):
@@ -64,15 +79,24 @@ class Trained:
 
 
 def _trials(problem: DataProblem, model: Predictor) -> list[Evaluation]:
-    return [
-        Evaluation(model, problem.loss, problem.training, held)
-        for held in [problem.held_out]
-        if held
-    ]
+    """Returns the model's evaluation on the problem's held-out rows, if it has any."""
+    if not problem.held_out:
+        return []
+    return [Evaluation(model, problem.loss, problem.training, problem.held_out)]
+
+
+def _linear(problem: DataProblem) -> LinearProblem:
+    """Returns the linear model's problem on the same rows, which alone the solver can take."""
+    if isinstance(problem, LinearProblem):
+        return problem
+    task = replace(problem.task, hidden=())
+    return LinearProblem(problem.training, problem.held_out, task, problem.names)
 
 
 @dataclass(frozen=True)
 class Fitter:
+    """Trains one model on some data, in the way that the data's options ask for."""
+
     data: Data
     resources: Resources
     progress: Progress | None = None
@@ -80,6 +104,7 @@ class Fitter:
     earlier: Predictor | None = None
 
     def train(self) -> Trained:
+        """Returns the model, trained on all rows and scored on splits of them."""
         if self.data.task.hidden:
             return self._network()
         if self.data.options.rank_by:
@@ -87,36 +112,43 @@ class Fitter:
         return self._solved() if self.data.options.optimizer is None else self._by_named()
 
     def on_threads(self) -> AbstractContextManager[None]:
-        """On small matrices BLAS's own threads only wait, above all where the cores are shared."""
+        """Returns a context that keeps BLAS on one thread, unless the matrices are large.
+
+        On small matrices BLAS's own threads only wait, above all where the cores are shared.
+        """
         rows = self.data.divided.problem.training
         return (
             blas_on_one_thread() if rows.columns <= LARGE_MATRIX or is_wide(rows) else nullcontext()
         )
 
     def check_options(self) -> None:
-        """Even those that a solved model will not need."""
-        Budget.of(problem := self.data.divided.problem, self.data.options)
+        """Raises an error for a bad option, even one that a solved model will not need."""
+        problem = self.data.divided.problem
+        Budget.of(problem, self.data.options)
         if self.data.options.given.keys() & {"lr", "batch_size", "schedule", "budget", "baseline"}:
             self._entrants(problem)
 
-    def solve(self, problem: DataProblem, name: str = "") -> Solved:
-        """A problem on all rows. Without a name it has no place in the checkpoint."""
-        assert isinstance(problem, LinearProblem)
+    def solve(self, problem: LinearProblem, name: str = "") -> Solved:
+        """Solves a problem on all its rows. Only work with a `name` is kept in the checkpoint."""
         start = problem.to_standard(self.earlier.point(problem)) if self.earlier else None
         return self._method(name).solve(problem, self.data.whole.columns, start)
 
     def on_latest(self, solved: Solved) -> Evaluation | None:
-        """Where rows run in time order: the same objective without the latest, scored on them."""
-        if not (problem := self.data.without_latest()):
+        """Returns the same fit without the latest rows, to be scored on them.
+
+        It is None unless the rows run in time order and were split at random.
+        """
+        earlier_rows = self.data.without_latest()
+        if not earlier_rows:
             return None
-        assert isinstance(problem, LinearProblem)
+        problem = _linear(earlier_rows)
         objective = replace(solved.objective, rows=problem.standard_objective.rows, gram=None)
         found = find_optimum(problem, solved.optimum.weights, None, objective, 1e-6)
         (trial,) = _trials(problem, Predictor.of_standard(problem, found.weights))
         return trial._replace(loss=objective.loss)
 
     def full_race(self, trained: Trained) -> Outcome:
-        """For a report, on the objective that `race` would have."""
+        """Races the usual optimizers for a report, on the objective that `race` would have."""
         whole = trained.problem
         task = replace(
             self.data.task, loss=whole.loss, intercept=whole.task.intercept or whole.sparse_rows
@@ -141,11 +173,11 @@ class Fitter:
         return entrants_for(problem, replace(options, schedule=options.schedule or schedule))
 
     def _solved(self) -> Trained:
-        solved = self.solve(self.data.whole.problem, "all rows")
+        """Solves a linear model on all rows, and again on each split to score it."""
+        solved = self.solve(_linear(self.data.whole.problem), "all rows")
         loss, trials = solved.objective.loss, list[Evaluation]()
         for at, split in enumerate(self.data.splits()):
-            problem, model = split.problem, solved.model
-            assert isinstance(problem, LinearProblem)
+            problem, model = _linear(split.problem), solved.model
             if problem is not solved.problem:
                 model = self._method(f"split {at}").to_score(problem, split.columns, solved)
             trials += _trials(problem, model)
@@ -162,33 +194,37 @@ class Fitter:
     def _settled(
         self, problem: DataProblem, task: Task, choice: PenaltyChoice | None
     ) -> DataProblem:
-        if choice and (wanted := self.data.wanted):
-            task = (
-                replace(task, l2=choice.strength)
-                if wanted.name == "l2"
-                else replace(task, l1=choice.strength)
-            )
+        """Returns the problem with this task, and with the penalty that was chosen if one was."""
+        if choice and self.data.wanted:
+            if self.data.wanted.name == "l2":
+                task = replace(task, l2=choice.strength)
+            else:
+                task = replace(task, l1=choice.strength)
         return problem.with_task(task)
 
     def _for_optimizer(
         self, prepared: Prepared, name: str
     ) -> tuple[DataProblem, PenaltyChoice | None]:
+        """Returns the problem that an optimizer trains on, with its penalty and its start."""
         problem, choice = prepared.problem, None
         if self.data.wanted:
-            assert isinstance(problem, LinearProblem)
-            objective, choice = self._method(name).settled(problem, prepared.columns)
+            objective, choice = self._method(name).settled(_linear(problem), prepared.columns)
             problem = self._settled(problem, replace(problem.task, loss=objective.loss), choice)
         if self.earlier:
             problem.start_at(self.earlier.point(problem))
         return problem, choice
 
     def _decaying(self, problem: DataProblem) -> list[Entrant]:
-        """Where the rate is ours to choose, so is a decay that takes the run below its noise."""
+        """Returns the entrants, with a cosine decay unless the user gave a rate or a schedule.
+
+        The decay takes a run below the noise of its mini-batches.
+        """
         entrants = self._entrants(problem)
         chosen = any(each.rates or "schedule" in each.optimizer.description() for each in entrants)
         return entrants if chosen else self._entrants(problem, "cosine")
 
     def _network(self) -> Trained:
+        """Races recipes for a network, and returns the winner's model."""
         data, test = self.data, None
         problem, _ = self._for_optimizer(data.whole, "all rows")
         if data.sets_test_rows_aside:
@@ -203,13 +239,15 @@ class Fitter:
         return trained.scored_afresh(outcome, data.splitting.by) if data.is_scored else trained
 
     def _by_named(self) -> Trained:
+        """Trains a linear model with the user's optimizer, and each split at the winning rate."""
         whole, choice = self._for_optimizer(self.data.whole, "all rows")
         outcome = self._plan(whole).hold(self._decaying(whole))
         run, trials = _winner(outcome), list[Evaluation]()
         for at, split in enumerate(self.data.splits()):
             problem, trial = whole, run
             if split is not self.data.whole:
-                problem, _ = self._for_optimizer(split, name := f"split {at}")
+                name = f"split {at}"
+                problem, _ = self._for_optimizer(split, name)
                 (trial,) = self._plan(problem, name).at_rates({run.setup: [run.rate]})
             if trial.diverged:
                 trials = []
@@ -220,27 +258,25 @@ class Fitter:
 
 
 def _winner(outcome: Outcome) -> Record:
-    if not (run := outcome.winner) or run.loss > 1.5 * outcome.problem.start_loss:
-        run = run or min(outcome.records, key=lambda run: run.rate)
-        raise FitError(
-            f"{run.entrant.label} diverged at lr {number(run.rate)}, so there is no model. "
-            f"{outcome.diagnosis.blow_up(run)} Try a smaller --lr, or leave it out."
-        )
-    return run
+    """Returns the race's best run, and raises an error if even that diverged."""
+    run = outcome.winner
+    if run and not run.loss > _WORSE_THAN_THE_START * outcome.problem.start_loss:
+        return run
+    run = run or min(outcome.records, key=lambda run: run.rate)
+    raise FitError(
+        "{optimizer} diverged at lr {rate:number}, so there is no model. {reason} Try a smaller "
+        "--lr, or leave it out.",
+        optimizer=run.entrant.label,
+        rate=run.rate,
+        reason=outcome.diagnosis.blow_up(run),
+    )
 
 
 def _verdict(optimum: Optimum) -> Verdict:
-    loss = number(max(optimum.loss, 0.0), 7)
+    """Returns the verdict on the solver's result."""
+    loss = max(optimum.loss, 0.0)
     if optimum.checked:
-        return Verdict(
-            "minimum", f"Newton's method finds nothing to gain below its loss of {loss}."
-        )
+        return Verdict("minimum", facts.NothingToGain(loss=loss))
     if optimum.separable:
-        return Verdict(
-            "undecided",
-            f"The classes separate perfectly, so its loss of {loss} can always fall further. "
-            "Leave out --l2, and a penalty is chosen.",
-        )
-    return Verdict(
-        "undecided", f"The solver stopped at a loss of {loss}, not confirmed as the optimum."
-    )
+        return Verdict("undecided", facts.ClassesSeparate(loss=loss))
+    return Verdict("undecided", facts.SolverStopped(loss=loss))

@@ -21,7 +21,9 @@ from gradrace.tracing.levels import SUM, is_worthwhile, run_levels
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import NUMPY_OPS, Value, lift, variable
 
+# A longer gradient is interpreted from a tape, since compiling it would take too long.
 _MOST_COMPILED_INSTRUCTIONS = 1000
+# From so many variables on, it pays to find the zeros of the Hessian.
 _FEWEST_TO_SHARE = 30
 _QUICK = {"input", "constant", "add", "subtract", "negative", "multiply", "chain", "divide", "abs"}
 # In quick operations: what any other costs, and the most that one run takes by default.
@@ -29,7 +31,11 @@ _CALL_COST, _MOST_USUAL_WORK = 40, 1.5e8
 
 
 class FormulaProblem(Function):
-    """A formula's programs name inputs and outputs by position, so formulas share kernels."""
+    """A formula, recorded as programs for its value, its gradient and its Hessian.
+
+    The programs name inputs and outputs by position, so formulas that differ only in their
+    variables' names share kernels.
+    """
 
     def __init__(
         self,
@@ -46,18 +52,22 @@ class FormulaProblem(Function):
         self.value_program = _record([self.value])
         # log(x) has a finite slope outside its domain, so the value must signal the break.
         self.slope_program = _record([*self._slopes[:-1], self._slopes[-1] + 0.0 * self.value])
-        long = len(self.slope_program.instructions) > _MOST_COMPILED_INSTRUCTIONS
-        self._tape = Tape.of(self.slope_program, len(start)) if long else None
+        is_long = len(self.slope_program.instructions) > _MOST_COMPILED_INSTRUCTIONS
+        self._tape = Tape.of(self.slope_program, len(start)) if is_long else None
         super().__init__(list(formula.variables), start, box)
+
+    def from_start(self, start: Sequence[float]) -> "FormulaProblem":
+        """Returns the same problem with another start."""
+        return FormulaProblem(self.formula, start, self.noise, self.box)
 
     @cached_property
     def curvature_program(self) -> Program:
-        """The Hessian times a vector, whose entries are the inputs v0, v1, ..."""
+        """The program for the Hessian times a vector, whose entries are the inputs v0, v1, ..."""
         terms = (variable(f"v{place}") * slope for place, slope in enumerate(self._slopes))
         return _record(gradient(sum(terms, lift(0.0)), self._inputs))
 
     def lanes(self, runs: int) -> int:
-        """An interpreted operation costs about the same however many runs share it."""
+        # An interpreted operation costs about the same however many runs share it.
         usual = super().lanes(runs)
         return 2 * usual if self._tape and runs > usual > 1 else usual
 
@@ -118,23 +128,30 @@ class FormulaProblem(Function):
         """
         if self.size < _FEWEST_TO_SHARE:
             return np.eye(self.size), np.ones((self.size, self.size), bool)
+        # Bit i of a slope's mask says whether that slope depends on variable i.
         bits = {str(at): 1 << at for at in range(self.size)}
         needs = _record(self._slopes).run(bits, lambda _, *args: reduce(or_, args), lambda _: 0)
         pattern = np.array(
             [[mask >> at & 1 for at in range(self.size)] for mask in needs.values()], bool
         )
-        clashes, colours = (pattern.T.astype(np.float32) @ pattern) > 0, np.zeros(self.size, int)
+        clashes = (pattern.T.astype(np.float32) @ pattern) > 0
+        # Each variable gets the first colour that no earlier variable that it clashes with has.
+        colours = np.zeros(self.size, int)
         for at in range(self.size):
-            colours[at] = np.isin(np.arange(at + 1), colours[:at][clashes[at, :at]]).argmin()
+            taken = colours[:at][clashes[at, :at]]
+            colours[at] = np.isin(np.arange(at + 1), taken).argmin()
         return np.eye(colours.max() + 1)[colours], pattern
 
     def _spread(self, products: Array) -> Array:
-        """From (variables, probes, points) to (points, variables, variables)."""
+        """Returns whole Hessians from their products with the probes.
+
+        The shape goes from (variables, probes, points) to (points, variables, variables).
+        """
         probes, pattern = self._probes
         return np.where(pattern, products.transpose(2, 0, 1)[..., probes.argmax(axis=1)], 0.0)
 
     def pinned(self, points: Array) -> Array:
-        """Where a bound holds a variable back, beyond any rounding."""
+        """Returns where a bound holds a variable back, beyond any rounding."""
         if not self.box:
             return np.zeros(points.shape, bool)
         low, high = bounds(self.slope_program, Interval.around(points))
@@ -143,12 +160,13 @@ class FormulaProblem(Function):
 
     @cached_property
     def without_bounds(self) -> "FormulaProblem":
+        """The same formula over its whole domain."""
         twin = copy.copy(self)
         twin.box = None
         return twin
 
     def enclosure(self, box: Interval) -> Enclosure:
-        """Bounds on the value. Where none are known, the function counts as not continuous."""
+        """Returns bounds on the value. Where none are known, it counts as not continuous."""
         results, continuous, smooth = enclose(self.value_program, _named_bounds(box))
         known = ~np.isnan(results["0"].low) & ~np.isnan(results["0"].high)
         return Enclosure(results, continuous & known, smooth & known)
@@ -157,11 +175,12 @@ class FormulaProblem(Function):
         return 3.0 * (self._work if self._tape else len(self.slope_program.instructions))
 
     def usual_budget(self) -> int:
-        """Fewer steps for a formula so long that a race would take minutes."""
+        # A formula so long that a race would take minutes gets fewer steps.
         return next((n for n in (10_000, 1000, 100) if n * self._work <= _MOST_USUAL_WORK), 30)
 
     @cached_property
     def _work(self) -> int:
+        """The cost of one gradient, counted in quick operations."""
         return sum(
             1 if step.op in _QUICK else _CALL_COST for step in self.slope_program.instructions
         )
@@ -178,7 +197,7 @@ class FormulaProblem(Function):
 
 
 def bounds(program: Program, box: Interval) -> Interval:
-    """The program's outputs over each box."""
+    """Returns bounds on the program's outputs over each box."""
     return _stacked_bounds(enclose(program, _named_bounds(box)).results, box.low.shape[1:])
 
 
@@ -187,6 +206,7 @@ def _record(values: Sequence[Value]) -> Program:
 
 
 def _named(rows: Any, prefix: str = "") -> dict[str, Any]:
+    """Returns the rows by their positions, which is how programs name inputs and outputs."""
     return {f"{prefix}{place}": row for place, row in enumerate(rows)}
 
 
@@ -203,6 +223,7 @@ def _stacked_bounds(results: dict[str, Interval], shape: tuple[int, ...]) -> Int
 
 
 def _run(program: Program, inputs: dict[str, Any], shape: tuple[int, ...]) -> Array:
+    """Returns the program's outputs in this shape. A long one takes like operations together."""
     if not is_worthwhile(program, shape):
         return _stacked(program.run_numpy(inputs).values(), shape)
 

@@ -1,4 +1,4 @@
-"""A function of a few variables: what formulas and Python callables share."""
+"""A function of a few variables as a problem. Formulas and Python callables share this base."""
 
 import math
 from abc import abstractmethod
@@ -10,15 +10,25 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import digest
-from gradrace.base.wording import listed
 from gradrace.problems.problem import Scale, Solvable
 from gradrace.tracing.intervals import Interval
 
+# A run has diverged once it lies above the start by this many times the function's variation.
 _BLOW_UP = 1e3
+# Two losses are the same if they differ by less than this share of the descent.
 _SAME_LOSS = 1e-9
 
 
 class Function(Solvable):
+    """A function to minimise, from a start and perhaps within bounds.
+
+    Its gradients and Hessians leave out the variables that a bound holds back.
+
+    Attributes:
+        noise: the standard deviation of the noise on a stochastic run's gradients.
+        reach: the size of the start and at least 1, which sets the scale of searches around it.
+    """
+
     underflows = True
     working_share = 1e-3
     noise = 0.0
@@ -26,49 +36,57 @@ class Function(Solvable):
     def __init__(
         self, variables: Sequence[str], start: Sequence[float], box: Interval | None = None
     ) -> None:
-        """Gradients and Hessians leave out the variables that a bound holds back."""
         self.variables, self.dtype, self.box = list(variables), np.dtype(np.float64), box
         self.start, self.size = self.confine(np.array(start, float)[:, None])[:, 0], len(start)
         self.start_loss = float(self.evaluate(self.start[:, None])[0])
         if not math.isfinite(self.start_loss):
-            raise self._outside("value")
+            raise InputError(
+                "the function has no finite value at the start ({start:list}). Give a --start "
+                "inside its domain.",
+                start=dict(zip(self.variables, self.start, strict=True)),
+            )
         self.reach = max(float(np.abs(self.start).max()), 1.0)
 
     @cached_property
     def start_gradient(self) -> Array:
-        if not np.isfinite(slopes := self.gradient(self.start[:, None])[:, 0]).all():
-            raise self._outside("gradient")
+        """The gradient at the start. It raises an error if that is not finite."""
+        slopes = self.gradient(self.start[:, None])[:, 0]
+        if not np.isfinite(slopes).all():
+            raise InputError(
+                "the function has no finite gradient at the start ({start:list}). Give a --start "
+                "inside its domain.",
+                start=dict(zip(self.variables, self.start, strict=True)),
+            )
         return slopes
 
     @cached_property
     def ceiling(self) -> float:  # type: ignore[override]
         return self.start_loss + _BLOW_UP * self._variation()
 
-    def _outside(self, what: str) -> InputError:
-        return InputError(
-            f"the function has no finite {what} at the start "
-            f"({listed(self.variables, self.start)}). Give a --start inside its domain."
-        )
-
     def allows(self, points: Array) -> Array:
+        """Returns whether each point lies within the bounds."""
         return np.asarray((self.confine(points) == points).all(axis=0))
 
     @staticmethod
     def freed(held: Array, hessians: Array, diagonal: float = 1.0) -> Array:
-        """`held` has the variables last, as `hessians` has."""
+        """Returns Hessians in which the `held` variables are cut off from all the others.
+
+        `held` has the variables along its last axis, as `hessians` has.
+        """
         apart = diagonal * np.eye(held.shape[-1])
         return np.where(held[..., None] | held[..., None, :], apart, hessians)
 
     @abstractmethod
-    def gradient(self, points: Array) -> Array: ...
+    def gradient(self, points: Array) -> Array:
+        """Returns the gradient at each point, as columns."""
 
     @abstractmethod
     def slope_bounds(self, points: Array) -> Interval:
-        """The gradient, with room for every error in working it out."""
+        """Returns bounds on the gradient that allow for every error in working it out."""
 
     @abstractmethod
     def curvature_bounds(self, points: Array, radii: Array) -> Interval:
-        """The Hessian over a box around each point. NaN where the function is not smooth."""
+        """Returns bounds on the Hessian over a box around each point, or NaN where not smooth."""
 
     def value_and_gradient(self, point: Array) -> tuple[float, Array]:
         return float(self.evaluate(point[:, None])[0]), self.gradient(point[:, None])[:, 0]
@@ -82,7 +100,7 @@ class Function(Solvable):
         return self.variables
 
     def jac_error(self, point: Array) -> float:
-        """How far a gradient that the user gave is from what the values show, where that is far."""
+        """Returns how far the user's gradient is from what the values show, or 0 if it is close."""
         return 0.0
 
     def is_stochastic(self, batch_size: int | None) -> bool:
@@ -101,7 +119,7 @@ class Function(Solvable):
 
     @cached_property
     def _line_minimum(self) -> float:
-        """How far downhill from the start the function first stops falling."""
+        """The distance downhill from the start at which the function first stops falling."""
         steepest = np.abs(self.start_gradient).max()
         if not steepest:
             return self.reach
@@ -112,12 +130,13 @@ class Function(Solvable):
             slopes = self.gradient(self.confine(self.start[:, None] + downhill * stretch))
             with np.errstate(all="ignore"):
                 along = (slopes * downhill).sum(axis=0)
-            if (stopped := ~(along < 0) & (along != -np.inf)).any():
+            stopped = ~(along < 0)
+            if stopped.any():
                 return float(stretch[stopped.argmax()])
         return self.reach
 
     def _variation(self) -> float:
-        """How much the function varies around its start."""
+        """Returns how much the function varies around its start."""
         directions = np.random.default_rng(0).choice([-1.0, 1.0], (len(self.start), 8))
         around = self.evaluate(self.confine(self.start[:, None] + self.reach * directions))
         with np.errstate(all="ignore"):

@@ -1,9 +1,9 @@
-"""A fitted formula over its data, and its residuals."""
+"""Charts of a fitted formula over its data, and of its residuals."""
 
 import numpy as np
 
 from gradrace.base.arrays import Array, is_uniform
-from gradrace.base.wording import counted
+from gradrace.base.messages import say
 from gradrace.curves.least_squares import Sample
 from gradrace.fitting.curves import CurveData
 from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Style
@@ -11,44 +11,55 @@ from gradrace.report.curve_text import LEVEL
 from gradrace.report.model_charts import predicted_against_actual
 from gradrace.report.over_data import data_chart, places_along, with_margin
 
+# The curve is drawn through so many points.
 _ALONG = 1500
 
 
 @np.errstate(all="ignore")
 def fit_charts(data: CurveData) -> list[Chart]:
+    """Returns a chart of the fit, and one of its residuals."""
     model, rows, equation = data.model, data.sample, data.equation
     fitted = model.predict(rows.columns.T)
-    across = (
-        (rows.columns[0], equation.columns[0]) if len(rows.columns) == 1 else (fitted, "fitted")
-    )
-    errors = (rows.targets - fitted) * (rows.precisions / rows.mean_precision) ** 0.5
-    name = "residual" + ", weighted" * (rows.weights is not None)
-    residuals = data_chart("Residuals", across[0], errors, (across[1], name))
-    residuals.lines.append(Line(np.array(residuals.x.limits), np.zeros(2), Style(GREY, "dash")))
-    if len(rows.columns) > 1:
-        scope = counted(len(rows), "rows")
-        return [predicted_against_actual(rows.targets, fitted, equation.left, scope), residuals]
-    return [_curve_chart(data, fitted), residuals]
+    residuals = _residual_chart(data, fitted)
+    if len(rows.columns) == 1:
+        return [_curve_chart(data, fitted), residuals]
+    title = say("Predicted against actual, on {rows:# rows}", rows=len(rows))
+    return [predicted_against_actual(rows.targets, fitted, equation.left, title), residuals]
+
+
+def _residual_chart(data: CurveData, fitted: Array) -> Chart:
+    """Returns the residuals against the one column, or else against the fitted values."""
+    rows = data.sample
+    x, x_title = fitted, say("fitted")
+    if len(rows.columns) == 1:
+        x, x_title = rows.columns[0], data.equation.columns[0]
+    residuals = (rows.targets - fitted) * (rows.precisions / rows.mean_precision) ** 0.5
+    y_title = say("residual") if rows.weights is None else say("residual, weighted")
+    chart = data_chart(say("Residuals"), x, residuals, (x_title, y_title))
+    chart.lines.append(Line(np.array(chart.x.limits), np.zeros(2), Style(GREY, "dash")))
+    return chart
 
 
 def _curve_chart(data: CurveData, fitted: Array) -> Chart:
+    """Returns the curve over its rows, with its confidence band and the interval for new rows."""
     model, rows, equation = data.model, data.sample, data.equation
     names = equation.columns[0], equation.left
-    chart = data_chart("The fitted curve", rows.columns[0], rows.targets, names)
+    chart = data_chart(say("The fitted curve"), rows.columns[0], rows.targets, names)
     x = _with_extremes(places_along(chart, rows.columns[0], _ALONG), rows.columns[0], fitted)
-    y, chart.legend = model.predict(x[:, None]), True
+    y = model.predict(x[:, None])
+    chart.legend = True
     if not model.freedom:
-        chart.lines.append(Line(x, y, Style(BLUE), "the fit"))
+        chart.lines.append(Line(x, y, Style(BLUE), say("the fit")))
         return chart
     ends = model.interval(x[:, None], LEVEL, _weights_along(rows, x))
-    edges, label = Style(BLUE, "dot"), f"{LEVEL:.0%} of new rows"
+    edges, label = Style(BLUE, "dot"), say("{level:.0%} of new rows", level=LEVEL)
     chart.lines += [Line(x, end, edges, label, width=0.9) for end in ends]
     # The axis makes room for the interval, but at most triples.
     (bottom, top), shown = chart.y.limits, np.nanquantile(ends, [0.02, 0.98])
     shown = shown.clip(2 * bottom - top, 2 * top - bottom)
     chart.y = Axis(chart.y.title, with_margin(np.append(rows.targets, shown)))
     low, high = model.confidence_band(x[:, None], LEVEL)
-    label = f"the fit, in its {LEVEL:.0%} band"
+    label = say("the fit, in its {level:.0%} band", level=LEVEL)
     chart.lines.append(Line(x, y, Style(BLUE), label, band=(low, high)))
     return chart
 

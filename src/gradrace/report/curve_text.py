@@ -1,4 +1,4 @@
-"""What is said about a fitted formula: as JSON values, and in words."""
+"""Sums up a fitted formula in JSON values, and describes that summary in words."""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import columns, counted, listed, number, strict, wrapped
+from gradrace.base.messages import say
+from gradrace.base.wording import columns, number, strict, wrapped
+from gradrace.facts.fact import sentences
+from gradrace.fitting.curve_findings import findings_on, verdict_on
 from gradrace.fitting.curves import CurveData
-from gradrace.report.curve_findings import findings
-from gradrace.report.race_text import objective
+from gradrace.report.problem_text import objective
+from gradrace.report.race_text import verdict_line
 
+# The confidence level of intervals and bands.
 LEVEL = 0.95
 
 
 def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) -> dict[str, Any]:
-    """What can be said of any values of the parameters, such as a run's."""
+    """Returns what can be said of any values of the parameters, such as a run's."""
     equation, sample, delta = data.equation, data.sample, data.solution.delta
     mean = np.average(sample.targets, weights=sample.weights)
     away = sample.targets - mean
@@ -47,6 +51,7 @@ def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) 
 
 
 def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
+    """Returns the summary of the best fit, with its errors, its verdict and its findings."""
     solution, model, names = data.solution, data.model, data.equation.parameters
     end, found, errors, rival = solution.end, solution.found, solution.errors, solution.rival
     widths = errors * (model.reach(LEVEL) if model.freedom else np.nan)
@@ -54,6 +59,7 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
         [max(value - width, low), min(value + width, high)] if np.isfinite(width) else None
         for value, width, low, high in np.transpose([end.point, widths, *data.curve.box]).tolist()
     ]
+    verdict = verdict_on(data)
     summary = summary_at(data, end.point, solution.rss, notes) | {
         "errors": dict(zip(names, errors.tolist(), strict=True)),
         "intervals": dict(zip(names, intervals, strict=True)),
@@ -69,70 +75,60 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
             "params": dict(zip(names, rival.points[0].tolist(), strict=True)),
             "rss": float(rival.misfits[0]),
         },
-        "verdict": "minimum" if end.is_minimum else "undecided",
-        "reason": _reason(data),
+        "verdict": verdict.name,
+        "reason": verdict.reason,
+        "findings": sentences(findings_on(data)),
     }
-    summary["findings"] = list(findings(data, summary))
     checked: dict[str, Any] = strict(summary)
     return checked
 
 
-def _reason(data: CurveData) -> str:
-    end, found = data.solution.end, data.solution.found
-    if data.solution.shifted and data.solution.shifted.overflowing.any():
-        return "This is not the best fit, which needs numbers that a float cannot hold."
-    if end.runaway.any():
-        return "The fit keeps improving, or stays as good, as parameters grow without limit."
-    if not end.is_level:
-        return (
-            "This is the best fit found, but its slope is not 0: it lies on a kink, at the edge of "
-            "the formula's domain, or far along a narrow valley."
-        )
-    if not end.is_minimum:
-        return "This is the best fit found. It is level, but could not be shown to be a minimum."
-    if not data.curve.others:
-        return "The formula is linear in its parameters, so no other fit is better."
-    return (
-        f"This is a checked local minimum, and the lowest found. Of {found.drawn:,} starts, the "
-        f"{found.followed:,} likeliest were followed to the end, and {found.agreeing:,} reached it."
-    )
-
-
 def opening(summary: Mapping[str, Any]) -> list[str]:
-    weighted = ", weighted" * summary["score"]["weighted"]
-    return [
-        summary["formula"],
-        f"Columns: {listed([summary['target'], *summary['columns']])}. "
-        f"Parameters: {listed(list(summary['params']))}. "
-        f"{counted(summary['rows'], 'rows')}{weighted}, {objective(summary['objective'])}.",
-        *summary["notes"],
-    ]
+    """Returns the paragraphs that say what was fitted."""
+    rows = "{count:# rows}, weighted" if summary["score"]["weighted"] else "{count:# rows}"
+    described = say(
+        "Columns: {columns:list}. Parameters: {parameters:list}. {details:list}.",
+        columns=[summary["target"], *summary["columns"]],
+        parameters=list(summary["params"]),
+        details=[say(rows, count=summary["rows"]), *objective(summary["objective"])],
+    )
+    return [summary["formula"], described, *summary["notes"]]
 
 
 def table(summary: Mapping[str, Any]) -> list[list[str]]:
-    rows = [["parameter", "value", "std. error", f"{LEVEL:.0%} interval"]]
+    """Returns a heading, and a row for each parameter."""
+    interval = say("{level:.0%} interval", level=LEVEL)
+    rows = [[say("parameter"), say("value"), say("std. error"), interval]]
     for name, value in summary["params"].items():
         error, ends = summary["errors"][name], summary["intervals"][name]
         # Enough digits to show the error beside a large value.
         digits = int(np.clip(3 + np.log10(abs(value) / error), 3, 15)) if error and value else 3
-        interval = " to ".join(number(end, digits + 1) for end in ends) if ends else "-"
+        interval = "-"
+        if ends:
+            low, high = (number(end, digits + 1) for end in ends)
+            interval = say("{low} to {high}", low=low, high=high)
         shown = number(value, max(digits, 6))
         rows.append([name, shown, "-" if error is None else number(error, 3), interval])
     return rows
 
 
 def conclusion(summary: Mapping[str, Any]) -> list[str]:
+    """Returns the paragraphs on how well the formula fits, with the verdict and the findings."""
     noise, r2 = summary.get("noise"), summary["score"]["r2"]
-    scatter = f"; rows scatter by {number(noise, 3)} around the curve" if noise else ""
-    explained = "" if r2 is None else f"; R² {number(r2, 4 + 2 * (r2 > 0.999))}"
+    figures = [say("Residual sum of squares {rss:7 digits}", rss=summary["rss"])]
+    if noise:
+        figures.append(say("rows scatter by {noise:3 digits} around the curve", noise=noise))
+    if r2 is not None:
+        figures.append(say("R² {r2:{digits} digits}", r2=r2, digits=6 if r2 > 0.999 else 4))
     return [
-        f"Residual sum of squares {number(summary['rss'], 7)}{scatter}{explained}.",
-        f"Verdict: {summary['verdict']}. {summary['reason']}",
+        say("{figures}.", figures="; ".join(figures)),
+        verdict_line(summary["verdict"], summary["reason"]),
         *summary.get("findings", ()),
     ]
 
 
 def describe(summary: Mapping[str, Any]) -> str:
+    """Returns the fit as text for a terminal."""
     parts = (
         map(wrapped, opening(summary)),
         columns(table(summary), {1, 2}, 0),

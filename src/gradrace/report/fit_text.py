@@ -1,24 +1,27 @@
-"""What is said about a fit: as JSON values, and in words."""
+"""Describes a fit in words.
 
-from collections.abc import Mapping, Sequence
+It reads nothing but the fit's summary, so a saved model prints as it did when it was new. The
+summaries of earlier versions lack some keys, which are therefore read with `get`.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from gradrace.base.wording import columns, counted, listed, number, strict, wrapped
-from gradrace.fitting.findings import Findings, baseline
-from gradrace.fitting.penalties import PenaltyChoice, Wanted
-from gradrace.losses.catalog import (
-    describe_loss,
-    described_loss,
-)
+from gradrace.base.messages import say
+from gradrace.base.wording import columns, listed, number, wrapped
+from gradrace.facts.fact import paragraph
+from gradrace.fitting.suspicions import baseline_of
+from gradrace.losses.catalog import described_loss
 from gradrace.racing.entrants import spec_text
-from gradrace.report.network_text import recipe
-from gradrace.report.race_text import network, objective
-from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.report.fit_summary import MOST_COEFFICIENTS
+from gradrace.report.problem_text import network, objective, task
+from gradrace.report.race_text import verdict_line
 
-_MOST_COEFFICIENTS = 40
+Summary = Mapping[str, Any]
+
+# The settings that a summary's recipe already puts in words.
 _IN_RECIPE = "schedule", "warmup", "weight_decay", "decay_biases", "clip"
+_LONGEST_HEADING = 40
 _MEASURES = {
     "accuracy": "accuracy",
     "log_loss": "log loss",
@@ -28,257 +31,261 @@ _MEASURES = {
     "rmse": "RMSE",
     "r2": "R²",
 }
+# By what the rows were split, and by whether there are folds.
+_HELD_OUT_ROWS = {
+    ("rows", False): "On {rows:# held-out rows}",
+    ("rows", True): "On {rows:# held-out rows}, in {folds} folds",
+    ("groups", False): "On {rows:# held-out rows} by group",
+    ("groups", True): "On {rows:# held-out rows}, in {folds} folds by group",
+    ("time", False): "On {rows:# latest rows}",
+    ("time", True): "On {rows:# latest rows}, in {folds} folds",
+}
 
 
-def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> dict[str, Any]:
-    trained, held = findings.trained, findings.held_out
-    whole, run, model = trained.problem, trained.run, trained.model
-    score: dict[str, Any] = {"on": "held-out" if held else "training", "rows": findings.shown.rows}
-    if held:
-        score |= {"split": split, "folds": len(trained.trials)}
-    if whole.training.first.weights is not None:
-        score["weighted"] = True
-    score |= findings.shown.score
-    if latest := findings.latest:
-        score["latest"] = {"rows": latest.rows, **latest.score}
-    described, newton_steps = whole.summary(), trained.solved and trained.solved.optimum.steps
-    steps = run and run.result.step
-    summary = {
-        "rows": whole.rows_read + trained.test_rows,
-        "training_rows": whole.rows,
-        **({"hidden": list(whole.task.hidden)} if model.layers else {}),
-        **{key: described[key] for key in ("features", "task", "target", "classes")},
-        "objective": describe_loss(whole.loss) | {"l2": whole.l2, "l1": whole.l1},
-        "penalty": None,
-        "fit_intercept": whole.task.intercept,
-        "log_target": whole.task.log_target,
-        "optimizer": run.setup.optimizer.name if run else "newton",
-        **({"settings": run.setup.settings} if run and (run.setup.values or model.layers) else {}),
-        **(
-            {"recipe": recipe(run.setup)}
-            if run and (model.layers or run.setup.settings) and run.setup.rule
-            else {}
-        ),
-        "lr": run.rate if run else None,
-        "steps": steps if run else newton_steps,
-        "newton_steps": newton_steps,
-        "loss": trained.loss,
-        "validation_loss": held and held.loss,
-        "verdict": trained.verdict.name,
-        "reason": trained.verdict.reason,
-        "score": score,
-        **_errors(findings),
-        "notes": list(notes),
-    }
-    if whole.sparse_rows and not model.layers and whole.training.columns > _MOST_COEFFICIENTS:
-        sizes = np.abs(model.slopes).max(axis=0) * whole.training.moments.spreads
-        places = np.argsort(-sizes, kind="stable")[: _MOST_COEFFICIENTS // 2]
-        summary["weightiest"] = [whole.names.columns[place] for place in places if sizes[place]]
-    checked: dict[str, Any] = strict(summary)
-    return checked
+def describe(summary: Summary, coef: Mapping[str, float] | None, intercept: Any) -> str:
+    """Returns the fit as text for a terminal. `coef` is None for a network or several outputs."""
+    parts = [
+        [wrapped(text) for text in (opening(summary), *summary["notes"])],
+        [wrapped(text) for text in _work(summary)],
+        [*columns(_score_table(summary), {1, 2, 3}, 0), *map(wrapped, _rare_class(summary))],
+    ]
+    if coef is not None:
+        parts.append([_coefficient_lines(summary, coef, intercept)])
+    elif not summary.get("hidden"):
+        parts.append([[say("--json lists each class's coefficients.")]])
+    return "\n\n".join("\n".join(line for lines in part for line in lines) for part in parts)
 
 
-def _errors(findings: Findings) -> dict[str, Any]:
-    """Laid out as the coefficients are."""
-    if not findings.errors:
-        return {"errors": None, "intercept_error": None}
-    problem, values = findings.trained.problem, findings.errors.values
-    slopes = [dict(zip(problem.names.columns, row, strict=False)) for row in values.tolist()]
-    parts = {"errors": slopes, "intercept_error": values[:, -1].tolist()}
-    labels = problem.labels or ()
-    return {
-        key: dict(zip(labels, by_class, strict=True)) if by_class[1:] else by_class[0]
-        for key, by_class in parts.items()
-    }
+def opening(summary: Summary) -> str:
+    """Returns the paragraph that says what was fitted."""
+    details = [
+        say("{count:# rows}", count=summary["rows"]),
+        say("{count:# features}", count=summary["features"]),
+        *objective(summary["objective"]),
+    ]
+    if not summary.get("fit_intercept", True):
+        details.append(say("no intercept"))
+    target = f"log({summary['target']})" if summary["log_target"] else summary["target"]
+    return paragraph([task(target, summary["classes"], details), *network(summary)])
 
 
-def penalty_summary(
-    choice: PenaltyChoice, wanted: Wanted, names: Sequence[str], encodings: Sequence[ColumnEncoding]
-) -> dict[str, Any]:
-    strengths, by_column = choice.strengths, None
-    if len(np.unique(strengths)) > 1:
-        firsts = np.cumsum([0, *(encoding.width for encoding in encodings)])[:-1]
-        of_columns = {
-            column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)
-        }
-        by_column = of_columns or dict(zip(names[:10_000], strengths, strict=False))
-    summary: dict[str, Any] = strict(
-        {
-            "name": wanted.name,
-            "strength": choice.strength,
-            "by_column": by_column and {name: float(value) for name, value in by_column.items()},
-            "folds": choice.folds,
-            "tried": choice.tried.tolist(),
-            "losses": choice.losses.tolist(),
-            "loss": choice.best,
-            "unpenalised_loss": choice.unpenalised,
-            "separates": choice.separates,
-        }
-    )
-    return summary
+def conclusion(summary: Summary) -> list[str]:
+    """Returns the paragraphs at the top of a page, which give the scores without a table."""
+    (scope, *measures), own, *others = _score_table(summary)
+
+    def scores(row: list[str]) -> list[str]:
+        pairs = zip(measures, row[1:], strict=True)
+        return [f"{measure} {value}" for measure, value in pairs if value != "-"]
+
+    compared = [
+        say("{name}, {scores:list}", name=row[0].strip(), scores=scores(row)) for row in others
+    ]
+    lines = [
+        say("{scope}: {scores:list}.", scope=scope, scores=scores(own)),
+        say("Beside that: {others}.", others="; ".join(compared)),
+        *_rare_class(summary),
+        *_work(summary),
+    ]
+    return [*lines, _coefficient_sentence(summary)] if summary.get("coef") else lines
 
 
-def opening(summary: Mapping[str, Any]) -> str:
-    classes, target = summary["classes"], summary["target"]
-    task = f"Classification ({len(classes)} classes)" if classes else "Regression"
-    size = f"{counted(summary['rows'], 'rows')}, {counted(summary['features'], 'features')}"
-    of = f"log({target})" if summary["log_target"] else target
-    origin = "" if summary.get("fit_intercept", True) else ", no intercept"
-    return f"{task} of {of}: {size}, {objective(summary['objective'])}{origin}.{network(summary)}"
+def _work(summary: Summary) -> list[str]:
+    """Returns the paragraphs on how the penalty was chosen and the model trained."""
+    penalty = [_penalty(summary)] if summary.get("penalty") else []
+    return [*penalty, _training(summary), verdict_line(summary["verdict"], summary["reason"])]
 
 
-def _penalty(summary: Mapping[str, Any]) -> str:
-    chosen = summary["penalty"]
-    name, best, none = chosen["name"], chosen["loss"], chosen["unpenalised_loss"]
-    if not chosen["strength"]:
-        if (summary["score"].get("r2") or 0) > 1 - 1e-9:
-            return "No penalty, since the fit is exact."
-        gain = f": the best gains {max(1 - best / none, 0):.1%}" if none else ""
-        return f"No penalty, since none is clearly better in cross-validation{gain}."
-    which = f"{name} = {number(chosen['strength'])}"
-    if chosen["by_column"]:
-        low, high = (number(end(chosen["by_column"].values())) for end in (min, max))
-        which = f"an {name} penalty for each column, from {low} to {high}"
-    losses = dict(zip(chosen["tried"], chosen["losses"], strict=True))
-    weakest = min(losses)
-    other, against = (
-        (none, "without one") if none else (losses[weakest], f"at {number(weakest, 2)}")
-    )
-    if chosen["separates"]:
-        cause = "can be told apart perfectly" if summary["classes"] else "of one kind all count 0"
-        return (
-            f"Cross-validation chose {which}. That gains little, but some rows {cause}, "
-            "so without a penalty their weights would grow for ever."
+def _training(summary: Summary) -> str:
+    steps, recipe = summary["newton_steps"] or summary["steps"], summary.get("recipe")
+    if summary["newton_steps"] is not None:
+        return say("Solved on all rows by Newton's method, in {steps:# steps}.", steps=steps)
+    settings = summary.get("settings", {})
+    if recipe:
+        settings = {key: value for key, value in settings.items() if key not in _IN_RECIPE}
+    rows = summary.get("training_rows", summary["rows"])
+    if rows == summary["rows"]:
+        template = (
+            "Trained on all rows by {optimizer} at lr {rate:number} alone, in {steps:# steps}."
         )
-    if not other or best >= other:
-        return f"Cross-validation chose {which}."
-    return (
-        f"Cross-validation chose {which}. In its own folds, that lowers the loss by "
-        f"{1 - best / other:.1%}, to {number(best, 4)} from {number(other, 4)} {against}."
+    else:
+        template = (
+            "Trained on {rows:# rows} by {optimizer} at lr {rate:number} alone, in {steps:# steps}."
+        )
+    trained = say(
+        template,
+        rows=rows,
+        optimizer=spec_text(summary["optimizer"], settings),
+        rate=summary["lr"],
+        steps=steps,
+    )
+    return paragraph([trained, say("It has {recipe}.", recipe=recipe)]) if recipe else trained
+
+
+def _penalty(summary: Summary) -> str:
+    """Returns the paragraph on which penalty cross-validation chose, and what that gained."""
+    penalty = summary["penalty"]
+    if not penalty["strength"]:
+        return _no_penalty(summary)
+    if strengths := penalty["by_column"]:
+        chosen = say(
+            "Cross-validation chose an {name} penalty for each column, from {low:number} to "
+            "{high:number}.",
+            name=penalty["name"],
+            low=min(strengths.values()),
+            high=max(strengths.values()),
+        )
+    else:
+        chosen = say(
+            "Cross-validation chose {name} = {strength:number}.",
+            name=penalty["name"],
+            strength=penalty["strength"],
+        )
+    if not penalty["separates"]:
+        return paragraph([chosen, *_gain_from(penalty)])
+    if summary["classes"]:
+        cause = say(
+            "That gains little, but some rows can be told apart perfectly, so without a penalty "
+            "their weights would grow for ever."
+        )
+    else:
+        cause = say(
+            "That gains little, but some rows of one kind all count 0, so without a penalty their "
+            "weights would grow for ever."
+        )
+    return paragraph([chosen, cause])
+
+
+def _no_penalty(summary: Summary) -> str:
+    best, unpenalised = summary["penalty"]["loss"], summary["penalty"]["unpenalised_loss"]
+    if (summary["score"].get("r2") or 0) > 1 - 1e-9:
+        return say("No penalty, since the fit is exact.")
+    if not unpenalised:
+        return say("No penalty, since none is clearly better in cross-validation.")
+    return say(
+        "No penalty, since none is clearly better in cross-validation: the best gains {gain:.1%}.",
+        gain=max(1 - best / unpenalised, 0),
     )
 
 
-def work(summary: Mapping[str, Any]) -> list[str]:
-    steps = counted(summary["newton_steps"] or summary["steps"], "steps")
-    if summary["newton_steps"] is None:
-        settings = summary.get("settings", {}).items()
-        others = {k: v for k, v in settings if not (summary.get("recipe") and k in _IN_RECIPE)}
-        optimizer = spec_text(summary["optimizer"], others)
-        run = f"{optimizer} at lr {number(summary['lr'])}"
-        trained = summary.get("training_rows", summary["rows"])
-        rows = "all rows" if trained == summary["rows"] else counted(trained, "rows")
-        how = f"Trained on {rows} by {run} alone, in {steps}."
-        how += f" It has {summary['recipe']}." if summary.get("recipe") else ""
+def _gain_from(penalty: Summary) -> list[str]:
+    """Returns a sentence on the gain over no penalty, or else over the weakest, if it has one."""
+    losses = dict(zip(penalty["tried"], penalty["losses"], strict=True))
+    best, weakest = penalty["loss"], min(losses)
+    other = penalty["unpenalised_loss"] or losses[weakest]
+    if not other or best >= other:
+        return []
+    if penalty["unpenalised_loss"]:
+        template = (
+            "In its own folds, that lowers the loss by {gain:.1%}, to {best:4 digits} from "
+            "{other:4 digits} without one."
+        )
     else:
-        how = f"Solved on all rows by Newton's method, in {steps}."
-    chosen = [_penalty(summary)] if summary.get("penalty") else []
-    return [*chosen, how, f"Verdict: {summary['verdict']}. {summary['reason']}"]
+        template = (
+            "In its own folds, that lowers the loss by {gain:.1%}, to {best:4 digits} from "
+            "{other:4 digits} at {weakest:2 digits}."
+        )
+    return [say(template, gain=1 - best / other, best=best, other=other, weakest=weakest)]
 
 
-def score_rows(summary: Mapping[str, Any]) -> list[list[str]]:
-    score, q = summary["score"], summary["objective"].get("q")
-    measures = ["quantile_loss"] if q else [key for key in _MEASURES if key in score]
+def _score_table(summary: Summary) -> list[list[str]]:
+    """Returns a heading, a row of the model's scores, and rows of scores to compare them with."""
+    score = summary["score"]
+    measures = [measure for measure in _MEASURES if measure in score]
+    if summary["objective"].get("q"):
+        measures = ["quantile_loss"]
 
-    def cells(scores: Mapping[str, Any], key: str, digits: int = 4) -> list[str]:
+    def row(name: str, scores: Summary, key: str = "{}", digits: int = 4) -> list[str]:
         values = (scores.get(key.format(measure)) for measure in measures)
-        return ["-" if value is None else number(value, digits) for value in values]
+        return [name, *("-" if value is None else number(value, digits) for value in values)]
 
-    kind = "latest" if score.get("split") == "time" else score["on"]
-    scope = f"On {counted(score['rows'], kind + ' rows')}"
-    scope += f", in {score['folds']} folds" if score.get("folds", 1) > 1 else ""
-    scope += " by group" * (score.get("split") == "groups")
-    scope += ", weighted" * score.get("weighted", False)
-    rows = [[scope, *map(_MEASURES.__getitem__, measures)], ["this model", *cells(score, "{}")]]
+    rows = [
+        [_scope(score), *(say(_MEASURES[measure]) for measure in measures)],
+        row(say("this model"), score),
+    ]
     if score.get("folds", 1) > 1:
-        rows.append(["  its spread over the folds", *cells(score, "{}_spread", 2)])
-    rows.append([baseline(described_loss(summary["objective"])), *cells(score, "baseline_{}")])
+        rows.append(row("  " + say("its spread over the folds"), score, "{}_spread", digits=2))
+    rows.append(row(str(baseline_of(described_loss(summary["objective"]))), score, "baseline_{}"))
     if latest := score.get("latest"):
-        rows.append([f"this model on the latest {latest['rows']:,} rows", *cells(latest, "{}")])
+        rows.append(row(say("this model on the latest {rows:,} rows", rows=latest["rows"]), latest))
     return rows
 
 
-def rare_class(summary: Mapping[str, Any]) -> list[str]:
-    if "rare_class" not in (score := summary["score"]):
+def _scope(score: Summary) -> str:
+    """Returns the heading that says on which rows the model was scored."""
+    folds = score.get("folds", 1)
+    if score["on"] == "training":
+        scope = say("On {rows:# training rows}", rows=score["rows"])
+    else:
+        template = _HELD_OUT_ROWS[score.get("split", "rows"), folds > 1]
+        scope = say(template, rows=score["rows"], folds=folds)
+    return say("{scope}, weighted", scope=scope) if score.get("weighted") else scope
+
+
+def _rare_class(summary: Summary) -> list[str]:
+    """Returns a sentence on how well a rare class is found, if there is one."""
+    score = summary["score"]
+    if "rare_class" not in score:
         return []
-    name, precision = score["rare_class"], score["precision"]
-    if precision is None:
-        return [
-            f"The rare class {name} is never predicted: its recall is 0, and it has no precision."
-        ]
-    return [
-        f"For the rare class {name}, precision is {number(precision, 3)} and recall "
-        f"{number(score['recall'], 3)}."
-    ]
+    if score["precision"] is None:
+        template = (
+            "The rare class {name} is never predicted: its recall is 0, and it has no precision."
+        )
+    else:
+        template = (
+            "For the rare class {name}, precision is {precision:3 digits} and recall "
+            "{recall:3 digits}."
+        )
+    name, precision, recall = score["rare_class"], score["precision"], score.get("recall")
+    return [say(template, name=name, precision=precision, recall=recall)]
 
 
-def describe(summary: Mapping[str, Any], coef: Mapping[str, float] | None, intercept: Any) -> str:
-    scores = columns(score_rows(summary), {1, 2, 3}, 0)
-    parts = [
-        [line for text in (opening(summary), *summary["notes"]) for line in wrapped(text)],
-        [line for text in work(summary) for line in wrapped(text)],
-        [line for row in (*scores, *map(wrapped, rare_class(summary))) for line in row],
-    ]
-    if coef is not None:
-        parts.append(_coefficients(summary, coef, intercept))
-    elif not summary.get("hidden"):
-        parts.append(["--json lists each class's coefficients."])
-    return "\n\n".join("\n".join(lines) for lines in parts)
-
-
-def _is_logarithmic(summary: Mapping[str, Any]) -> bool:
+def _is_logarithmic(summary: Summary) -> bool:
+    """Returns whether the coefficients act on the logarithm of the prediction."""
     return bool(summary["log_target"] or described_loss(summary["objective"]).link.is_logarithm)
 
 
-def _coefficients(
-    summary: Mapping[str, Any], coef: Mapping[str, float], intercept: float
-) -> list[str]:
-    unit, errors = "coefficient", summary.get("errors")
-    if classes := summary["classes"]:
-        unit = f"log-odds of {classes[1]}"
-    elif _is_logarithmic(summary):
-        unit = "log of prediction"
+def _coefficient_lines(summary: Summary, coef: Mapping[str, float], intercept: float) -> list[str]:
+    """Returns the table of coefficients, and what it leaves out."""
     names = summary.get("weightiest") or [
-        name for name, value in coef.items() if value or len(coef) <= _MOST_COEFFICIENTS
+        name for name, value in coef.items() if value or len(coef) <= MOST_COEFFICIENTS
     ]
-    shown = [(name, coef[name], errors and errors[name]) for name in names[:_MOST_COEFFICIENTS]]
-    last = [("(intercept)", intercept, summary.get("intercept_error"))]
-    rows = [
-        [name, number(value), "-" if error is None else number(error, 3)]
-        for name, value, error in shown + last * summary.get("fit_intercept", True)
-    ]
-    rows = [row[: 3 if errors else 2] for row in (["feature", unit[:40], "std. error"], *rows)]
-    which = "These count most. " if summary.get("weightiest") else ""
-    more = [f"{which}--json lists all {len(coef):,}."] if len(shown) < len(coef) else []
+    names, errors = names[:MOST_COEFFICIENTS], summary.get("errors")
+    shown = [(name, coef[name], errors[name] if errors else None) for name in names]
+    if summary.get("fit_intercept", True):
+        shown.append((say("(intercept)"), intercept, summary.get("intercept_error")))
+    rows = [[say("feature"), _coefficient_heading(summary)[:_LONGEST_HEADING], say("std. error")]]
+    for name, value, error in shown:
+        rows.append([name, number(value), "-" if error is None else number(error, 3)])
+    if not errors:
+        rows = [row[:2] for row in rows]
+    lines = [line for row in columns(rows, {1, 2}, 0) for line in row]
     if summary["objective"]["l1"]:
-        more.insert(
-            0, f"{sum(map(bool, coef.values())):,} of {len(coef):,} features have a weight."
-        )
-    return [*(line for row in columns(rows, {1, 2}, 0) for line in row), *more]
-
-
-def conclusion(summary: Mapping[str, Any]) -> list[str]:
-    """For the top of a page."""
-    (scope, *measures), *rows = score_rows(summary)
-    scores = []
-    for name, *values in rows:
-        pairs = (pair for pair in zip(measures, values, strict=True) if pair[1] != "-")
-        scores.append(f"{name.strip()}, {', '.join(map(' '.join, pairs))}")
-    lines = [
-        f"{scope}: {scores[0].removeprefix('this model, ')}.",
-        f"Beside that: {'; '.join(scores[1:])}.",
-        *rare_class(summary),
-        *work(summary),
-    ]
-    if coef := summary.get("coef"):
-        names, numbers = ["intercept", *coef], [summary["intercept"], *coef.values()]
-        shown = listed(names, numbers)
-        if classes := summary["classes"]:
-            lines.append(
-                f"Coefficients, as log-odds of {classes[1]} against {classes[0]}: {shown}. "
-                f"A positive one favours {classes[1]}."
-            )
-        elif _is_logarithmic(summary):
-            lines.append(f"Coefficients, for the logarithm of the prediction: {shown}.")
-        else:
-            lines.append(f"Coefficients: {shown}.")
+        used = sum(map(bool, coef.values()))
+        lines.append(say("{used:,} of {all:,} features have a weight.", used=used, all=len(coef)))
+    if summary.get("weightiest"):
+        lines.append(say("These count most. --json lists all {count:,}.", count=len(coef)))
+    elif len(names) < len(coef):
+        lines.append(say("--json lists all {count:,}.", count=len(coef)))
     return lines
+
+
+def _coefficient_heading(summary: Summary) -> str:
+    if classes := summary["classes"]:
+        return say("log-odds of {name}", name=classes[1])
+    return say("log of prediction") if _is_logarithmic(summary) else say("coefficient")
+
+
+def _coefficient_sentence(summary: Summary) -> str:
+    coef = summary["coef"]
+    values = listed([say("intercept"), *coef], [summary["intercept"], *coef.values()])
+    if classes := summary["classes"]:
+        return say(
+            "Coefficients, as log-odds of {second} against {first}: {values}. A positive one "
+            "favours {second}.",
+            first=classes[0],
+            second=classes[1],
+            values=values,
+        )
+    if _is_logarithmic(summary):
+        return say("Coefficients, for the logarithm of the prediction: {values}.", values=values)
+    return say("Coefficients: {values}.", values=values)

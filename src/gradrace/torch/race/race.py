@@ -26,7 +26,7 @@ from gradrace.racing.floor import fell_below_floor
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
-from gradrace.report.race_text import About, about
+from gradrace.report.problem_text import About, about
 from gradrace.torch.checks.check import STEPS, before_race
 from gradrace.torch.checks.data import CLEAR
 from gradrace.torch.checks.experiments import Comparison

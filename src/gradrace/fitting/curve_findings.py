@@ -1,0 +1,149 @@
+"""Judges a formula's best fit, and finds what else a user should know about it."""
+
+from collections.abc import Iterator
+from itertools import compress
+
+import numpy as np
+
+from gradrace.curves.checks import inspect
+from gradrace.curves.least_squares import with_box
+from gradrace.curves.levenberg_marquardt import descend
+from gradrace.curves.patterns import FEWEST_FOR_A_PATTERN, follow_a_pattern
+from gradrace.curves.search import is_same
+from gradrace.curves.solution import UNEQUAL, Shifted, row_lengths, sandwich
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.facts import curves as facts
+from gradrace.facts.fact import Fact
+from gradrace.fitting.curves import CurveData
+from gradrace.notation.equation import spelled, with_column_as
+
+
+def verdict_on(data: CurveData) -> Verdict:
+    """Returns the verdict on the best fit."""
+    return Verdict("minimum" if data.solution.end.is_minimum else "undecided", _reason(data))
+
+
+def _reason(data: CurveData) -> Fact:
+    end, found, shifted = data.solution.end, data.solution.found, data.solution.shifted
+    if shifted and shifted.overflowing.any():
+        return facts.BestFitOverflows()
+    if end.runaway.any():
+        return facts.ParametersRunAway()
+    if not end.is_level:
+        return facts.NotLevel()
+    if not end.is_minimum:
+        return facts.LevelButUnchecked()
+    if not data.curve.others:
+        return facts.LinearInParameters()
+    return facts.LowestOfManyStarts(
+        drawn=found.drawn, followed=found.followed, agreeing=found.agreeing
+    )
+
+
+def findings_on(data: CurveData) -> Iterator[Fact]:
+    """Yields what is odd about the best fit, beyond its verdict."""
+    solution = data.solution
+    if solution.shifted:
+        yield from _on_origin(data, solution.shifted)
+        if not solution.end.is_minimum:
+            # Whatever else is odd about this fit follows from the origin.
+            return
+    yield from _on_parameters(data)
+    yield from _on_residuals(data)
+    yield from _on_other_fits(data)
+    if not data.model.freedom:
+        yield facts.NoDegreesOfFreedom()
+
+
+def _on_origin(data: CurveData, shifted: Shifted) -> Iterator[Fact]:
+    """Yields the advice to measure a column from another origin, with the fit that this gives."""
+    equation, better = data.equation, shifted.solution
+    column = equation.columns[shifted.column]
+    origin = repr(abs(shifted.origin)).removesuffix(".0")
+    difference = f"{spelled(column)} {'-' if shifted.origin > 0 else '+'} {origin}"
+    if names := list(compress(equation.parameters, shifted.overflowing)):
+        yield facts.TooLargeForAFloat(parameters=names, column=column)
+    values = [
+        facts.ParameterValue(parameter=name, value=value)
+        for name, value in zip(equation.parameters, better.end.point, strict=True)
+    ]
+    yield facts.ShiftTheColumn(
+        column=spelled(column), shifted=difference, values=values, rss=better.rss
+    )
+    yield facts.ShiftedFormula(formula=with_column_as(equation, column, f"({difference})"))
+
+
+def _on_parameters(data: CurveData) -> Iterator[Fact]:
+    """Yields the parameters that the data does not determine, and those on a bound."""
+    parameters, end = data.equation.parameters, data.solution.end
+    if names := list(compress(parameters, end.runaway)):
+        yield facts.NoWorseAtInfinity(parameters=names)
+    is_idle = ~data.curve.slopes_at(end.point, data.solution.found.rows.columns).any(axis=1)
+    if names := list(compress(parameters, end.undetermined & is_idle)):
+        yield facts.MoveNoRow(parameters=names)
+    if names := list(compress(parameters, end.undetermined & ~is_idle & ~end.runaway)):
+        yield facts.Undetermined(parameters=names)
+        if bounds := _bounds_that_determine(data, names):
+            yield facts.DeterminedWithBounds(bounds=bounds)
+    is_held = end.on_bound & np.not_equal(*data.curve.box)
+    if values := dict(compress(zip(parameters, end.point, strict=True), is_held)):
+        yield facts.OnABound(values=values)
+
+
+def _bounds_that_determine(data: CurveData, names: list[str]) -> str | None:
+    """Returns a value for --bounds under which all parameters are determined, if there is one.
+
+    It fixes parameters at round values, one after the other, as long as that loses no fit.
+    """
+    rows, point, curve = data.solution.found.rows, data.solution.end.point, data.curve
+    misfit, fixed = float(curve.misfits(point[None], rows)[0]), list[str]()
+    for name in names:
+        place = data.equation.parameters.index(name)
+        low, high = np.array(curve.box)
+        value = float(np.clip(float(f"{point[place]:.3g}"), low[place], high[place]))
+        low[place] = high[place] = value
+        held = with_box(curve, low, high)
+        fits = descend(held, rows, point.clip(low, high)[None], 100, 1e-13)
+        if not is_same(fits.misfits, misfit, rows)[0]:
+            continue
+        end = inspect(held, rows, fits.points[0])
+        if end.rank < data.solution.end.rank:
+            continue
+        curve, point = held, end.point
+        fixed.append(f"{name}={value!r}:{value!r}")
+        if not end.undetermined.any():
+            return ",".join(fixed)
+    return None
+
+
+def _on_residuals(data: CurveData) -> Iterator[Fact]:
+    """Yields the signs in the residuals that the standard errors are too small."""
+    solution, few = data.solution, data.solution.found.rows
+    if follow_a_pattern(data.curve, few, solution.end.point):
+        yield facts.ResidualsFollowAPattern()
+        return
+    is_exact = not solution.rss**0.5 > 1e-9 * data.sample.size
+    if solution.delta or is_exact or len(few) < FEWEST_FOR_A_PATTERN:
+        return
+    robust_errors = row_lengths(sandwich(data.curve, few, solution.end))
+    robust_errors *= (len(few) / len(data.sample)) ** 0.5
+    understated = [
+        facts.ParameterError(parameter=data.equation.parameters[at], error=robust_errors[at])
+        for at in np.flatnonzero(robust_errors > UNEQUAL * solution.errors)
+    ]
+    if understated:
+        yield facts.UnequalScatter(errors=understated)
+
+
+def _on_other_fits(data: CurveData) -> Iterator[Fact]:
+    """Yields the other values of the parameters that a user might have expected."""
+    found, rival = data.solution.found, data.solution.rival
+    if rival:
+        values = dict(zip(data.equation.parameters, rival.points[0], strict=True))
+        yield facts.RivalFit(rss=rival.misfits[0], values=values)
+    if data.solution.has_twins:
+        yield facts.HasTwins()
+    gave_whole_start = not np.isnan(data.start[data.curve.others]).any()
+    own, best = found.from_start, found.fits.misfits[0]
+    if own and gave_whole_start and not is_same(own.misfits, best, found.rows).any():
+        yield facts.StartLeadsElsewhere()
