@@ -1,1 +1,7 @@
-"""CurveFits a formula to rows by least squares, from no start."""
+"""Fits a formula to rows by least squares, with no need for a start.
+
+`starts` draws starting values, and `search` follows the best of them by `levenberg_marquardt`.
+`second_look` searches again where the residuals hold more than noise. `solution` finishes the best
+fit, and has `checks` judge it. `robust` does the same for Huber's loss, and `origin` for a column
+that lies far from 0.
+"""

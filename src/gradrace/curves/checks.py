@@ -1,4 +1,4 @@
-"""What a fit's end point is: a checked minimum, or a place where parameters are not determined."""
+"""Tells whether a fit ends at a minimum, and which of its parameters the data do not determine."""
 
 from __future__ import annotations
 
@@ -7,20 +7,28 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Sample, with_box
-from gradrace.curves.levenberg_marquardt import CurveFits, descend, held_by_bounds
+from gradrace.curves.least_squares import TINY_NORM, Curve, Sample, with_box
+from gradrace.curves.levenberg_marquardt import descend, downhill_slopes, held_by_bounds
 from gradrace.curves.starts import Starts
 from gradrace.tracing.intervals import EPS
 
-# Of the largest singular value of the Jacobian, with columns of length 1.
-_SINGULAR = 2e-11
-# Of the variance of one residual: a gain that moves no parameter by a thousandth of its error.
+# A smaller singular value of the Jacobian, with columns of length 1, counts as 0. Elsewhere, one
+# must exceed the second to show a higher rank. Near the point, the third is enough.
+_SINGULAR, _REGULAR_ELSEWHERE, _REGULAR_NEARBY = 2e-11, 1e-7, 1e-13
+# A parameter is not determined if it has this large a part in the singular directions.
+_PART_IN_SINGULAR = 1e-5
+# As a share of one residual's variance, this gain moves no parameter by a thousandth of its error.
 _NEGLIGIBLE = 1e-6
+# A parameter whose error is so many times its size may be running away to 0 or infinity.
+_VAGUE = 30
+# To test that, it is multiplied and divided by this.
 _PUSH = 8.0
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What the checks found at a fit's end point."""
+
     point: Array
     misfit: float
     # Whether no step would gain anything, and whether the residual sum also rises all around.
@@ -35,106 +43,125 @@ class Inspection:
 
     @property
     def rank(self) -> int:
+        """The number of independent directions that the data determine."""
         return int(self.spread.shape[1])
 
 
 @np.errstate(all="ignore")
 def inspect(curve: Curve, rows: Sample, point: Array, fewer: Sample | None = None) -> Inspection:
-    """Curvature is tested on `fewer` rows, if there are too many."""
-    factor, back = curve.factors(point[None], rows)[0], np.argsort(curve.order)
-    residuals, columns = factor[-1], factor[:-1][back]
-    misfit, held = (
-        float(residuals @ residuals),
-        held_by_bounds(curve, point[None], factor[None])[0][back],
-    )
-    norms, free = np.linalg.norm(columns, axis=1), ~held
-    inverses = np.where(free & (norms > 1e-150), 1 / norms, 0)
-    left, sizes, right = np.linalg.svd((columns * inverses[:, None]).T, full_matrices=False)
+    """Checks the point. The costly tests use `fewer` rows, if those are given."""
+    fewer = fewer or rows
+    (factor,) = curve.factors(point[None], rows)
+    residuals, jacobian = factor[-1], factor[:-1][curve.unordered]
+    misfit = float(residuals @ residuals)
+    held = held_by_bounds(curve, point[None], factor[None])[0][curve.unordered]
+
+    norms, free = np.linalg.norm(jacobian, axis=1), ~held
+    inverses = np.where(free & (norms > TINY_NORM), 1 / norms, 0)
+    left, sizes, right = np.linalg.svd((jacobian * inverses[:, None]).T, full_matrices=False)
     rank = int((sizes > _SINGULAR).sum())
     spread = inverses[:, None] * right[:rank].T / sizes[:rank]
-    undetermined = free & (np.linalg.norm(right[rank:], axis=0) > 1e-5)
+    undetermined = free & (np.linalg.norm(right[rank:], axis=0) > _PART_IN_SINGULAR)
+
     # Terms that cancel round more than their sum shows.
-    rounding = 8 * EPS * (rows.size + float(np.abs(point) @ norms))
-    gain, freedom = np.sum((residuals @ left[:, :rank]) ** 2), max(len(rows) - rank, 1)
-    resolution = rounding**2 + min(2 * rounding * misfit**0.5, 0.01 * misfit / freedom)
-    is_level = bool(gain <= max(_NEGLIGIBLE / freedom, 1e-12) * misfit + resolution)
-    is_minimum = is_level and (
-        not undetermined.any() or _rank_is_usual(curve, fewer or rows, point, free, rank)
-    )
-    if is_minimum and rank and misfit**0.5 > 1e3 * rounding:
-        is_minimum = _curves_up(curve, fewer or rows, point, spread, (misfit / freedom) ** 0.5)
-    found = Inspection(
-        point, misfit, is_level, is_minimum, held, undetermined, held & False, spread
-    )
+    rounding = 8 * EPS * (rows.target_norm + float(np.abs(point) @ norms))
+    freedom = max(len(rows) - rank, 1)
+    gain = float(np.sum((residuals @ left[:, :rank]) ** 2))
+    is_minimum = is_level = _is_negligible(gain, misfit, freedom, rounding)
+    if is_minimum and undetermined.any():
+        is_minimum = _rank_is_usual(curve, fewer, point, free, rank)
+    is_exact = not misfit**0.5 > 1e3 * rounding
+    if is_minimum and rank and not is_exact:
+        is_minimum = _curves_up(curve, fewer, point, spread, (misfit / freedom) ** 0.5)
+    none = np.zeros(len(point), bool)
+    found = Inspection(point, misfit, is_level, is_minimum, held, undetermined, none, spread)
+
     errors = np.linalg.norm(spread, axis=1) * max(misfit / freedom, rounding**2) ** 0.5
-    if is_minimum and not (errors > 30 * np.abs(point))[curve.others].any():
+    if is_minimum and not (errors > _VAGUE * np.abs(point))[curve.others].any():
         return found
-    among = free & ~(undetermined & is_minimum) & ~_are_phases(curve, fewer or rows, point)
-    runaway = _runaway(curve, fewer or rows, point, among)
+    suspects = free & ~(undetermined & is_minimum) & ~_are_phases(curve, fewer, point)
+    runaway = _runaway(curve, fewer, point, suspects)
     return replace(found, runaway=runaway, is_minimum=is_minimum and not runaway.any())
 
 
+def _is_negligible(gain: float, misfit: float, freedom: int, rounding: float) -> bool:
+    """Returns whether a step's gain is lost in the noise of the data, or in rounding."""
+    resolution = rounding**2 + min(2 * rounding * misfit**0.5, 0.01 * misfit / freedom)
+    return bool(gain <= max(_NEGLIGIBLE / freedom, 1e-12) * misfit + resolution)
+
+
 def _rank_is_usual(curve: Curve, rows: Sample, point: Array, free: Array, rank: int) -> bool:
-    """Whether it is as low all around, as for a*b*x. The point then lies on a floor of minima."""
+    """Returns whether the Jacobian's rank is as low everywhere, as it is for a*b*x.
+
+    The point then lies on a floor of minima.
+    """
+
+    def jacobians(factors: Array) -> Array:
+        return np.asarray(factors[:, :-1][:, free[curve.order]])
+
+    def exceeds_rank(unit_columns: Array, least: float) -> bool:
+        ranks = (np.linalg.svd(unit_columns, compute_uv=False) > least).sum(axis=1)
+        return bool((ranks > rank).any())
+
     rng = np.random.default_rng(0)
     scatter = rng.uniform(-0.3, 0.3, (4, len(point))) * np.where(point, np.abs(point), 1) * free
     # Far out on the way to infinity, it is as low all around too, but not at ordinary values.
-    fresh = Starts(curve, rows, rows, np.tile(np.where(free, np.nan, point), (8, 1)), rng, {})
-    elsewhere = curve.factors(fresh.drawn(), rows)[:, :-1][:, free[curve.order]]
-    units = np.nan_to_num(
-        elsewhere / np.linalg.norm(elsewhere, axis=2, keepdims=True), False, 0, 0, 0
-    )
-    if ((np.linalg.svd(units, compute_uv=False) > 1e-7).sum(axis=1) > rank).any():
+    ordinary = Starts(curve, rows, rows, np.tile(np.where(free, np.nan, point), (8, 1)), rng, {})
+    elsewhere = jacobians(curve.factors(ordinary.drawn(), rows))
+    elsewhere = elsewhere / np.linalg.norm(elsewhere, axis=2, keepdims=True)
+    if exceeds_rank(np.nan_to_num(elsewhere, nan=0, posinf=0, neginf=0), _REGULAR_ELSEWHERE):
         return False
-    factors = curve.factors((point + scatter).clip(*curve.box), rows)[:, :-1]
-    columns = factors[np.isfinite(factors).all(axis=(1, 2))][:, free[curve.order]]
-    norms = np.linalg.norm(columns, axis=2, keepdims=True)
+    factors = curve.factors((point + scatter).clip(*curve.box), rows)
+    nearby = jacobians(factors[np.isfinite(factors[:, :-1]).all(axis=(1, 2))])
+    norms = np.linalg.norm(nearby, axis=2, keepdims=True)
     # A parameter that does nothing here may have underflowed.
-    if not len(columns) or not (norms > 1e-150).all():
+    if not len(nearby) or not (norms > TINY_NORM).all():
         return False
-    return bool(
-        ((np.linalg.svd(columns / norms, compute_uv=False) > 1e-13).sum(axis=1) <= rank).all()
-    )
+    return not exceeds_rank(nearby / norms, _REGULAR_NEARBY)
 
 
 def _curves_up(curve: Curve, rows: Sample, point: Array, spread: Array, noise: float) -> bool:
-    """The whole Hessian, by differences of exact gradients, along axes that make it near 1."""
-    axes, back = spread.T, np.argsort(curve.order)
-    reach = np.abs(axes / np.where(point, point, np.inf)).max(axis=1)
-    lengths = np.fmin(0.01 * noise, 1e-5 / reach).clip(
-        min=1e-9 / reach.clip(min=1e-300) * (reach > 0)
-    )
+    """Returns whether the whole Hessian is positive definite, and not only its Jacobian's part.
+
+    It is taken by differences of exact gradients, along axes that make it nearly the identity.
+    """
+    axes = spread.T
+    relative = np.abs(axes / np.where(point, point, np.inf)).max(axis=1)
+    # A step is short beside both the errors and the parameters, but stays clear of their rounding.
+    shortest = np.where(relative > 0, 1e-9 / relative.clip(min=1e-300), 0)
+    lengths = np.fmin(0.01 * noise, 1e-5 / relative).clip(min=shortest)
     lengths = np.fmin(lengths, noise)[:, None]
     factors = curve.factors(np.vstack([point + lengths * axes, point - lengths * axes]), rows)
-    slopes = -np.einsum("spr,sr->sp", factors[:, :-1], factors[:, -1])[:, back] @ spread
-    hessian = np.subtract(*np.split(slopes, 2)) / (2 * lengths)
+    ahead, behind = np.split(-downhill_slopes(factors)[:, curve.unordered] @ spread, 2)
+    hessian = (ahead - behind) / (2 * lengths)
     return bool(np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian + hessian.T)[0] > 0)
 
 
 def _are_phases(curve: Curve, rows: Sample, point: Array) -> Array:
-    """A whole turn of each leaves the curve as it is, and half a turn does not."""
-    here, turns = curve.values(point, rows.columns), np.pi * np.eye(len(point))
-    half, whole = (
-        np.array([np.abs(curve.values(moved, rows.columns) - here).max() for moved in points])
-        for points in (point + turns, point + 2 * turns)
-    )
-    return np.asarray(whole < 1e-4 * half)
+    """Flags the parameters of which a whole turn leaves the curve as it is, but half does not."""
+    fitted = curve.values(point, rows.columns)
+
+    def changes(angle: float) -> Array:
+        turned = point + angle * np.eye(len(point))
+        return np.array([np.abs(curve.values(one, rows.columns) - fitted).max() for one in turned])
+
+    return np.asarray(changes(2 * np.pi) < 1e-4 * changes(np.pi))
 
 
-def _runaway(curve: Curve, rows: Sample, point: Array, among: Array) -> Array:
-    """Those that grow, with no loss of fit, when some parameter is pushed towards 0 or infinity."""
-    (misfit,), found = curve.misfits(point[None], rows), np.zeros(len(point), bool)
-    allowed = (misfit**0.5 * (1 + 1e-7) + 1e-9 * rows.size) ** 2
-    for place in (place for place in curve.others if among[place] and point[place]):
-        for factor in (_PUSH, 1 / _PUSH):
+def _runaway(curve: Curve, rows: Sample, point: Array, suspects: Array) -> Array:
+    """Flags the suspects that grow, with no loss of fit, as one is pushed towards 0 or infinity."""
+    allowed = (curve.misfit(point, rows) ** 0.5 * (1 + 1e-7) + 1e-9 * rows.target_norm) ** 2
+    growing = np.zeros(len(point), bool)
+    for place in (place for place in curve.others if suspects[place] and point[place]):
+        for value in (point[place] * _PUSH, point[place] / _PUSH):
             low, high = (end.copy() for end in curve.box)
-            if not low[place] <= (value := point[place] * factor) <= high[place]:
+            if not low[place] <= value <= high[place]:
                 continue
             low[place] = high[place] = value
-            pushed: CurveFits = descend(
+            pushed = descend(
                 with_box(curve, low, high), rows, point.clip(low, high)[None], 40, 1e-12
             )
             if pushed.misfits[0] <= allowed:
-                found |= np.abs(pushed.points[0]) > _PUSH**0.5 * np.abs(point)
+                growing |= np.abs(pushed.points[0]) > _PUSH**0.5 * np.abs(point)
                 break
-    return found & among
+    return np.asarray(growing & suspects)

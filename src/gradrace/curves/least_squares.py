@@ -1,14 +1,17 @@
-"""Levenberg-Marquardt from many points side by side. Linear parameters are solved for directly.
+"""A formula as a least-squares problem on some rows, for many values of its parameters at once.
 
-Points are (points, parameters). A factor is the R of a QR decomposition, stored column by column:
-the Jacobian's columns, and last the residuals'.
+Points are (points, parameters). A misfit is a weighted residual sum of squares. A factor is the R
+of a QR decomposition, stored column by column: the Jacobian's columns, and last the residuals'.
+It holds all that a step needs, in a size that does not depend on the number of rows.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,19 +24,22 @@ from gradrace.kernels.threads import run_all, thread_count
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.functions import minimum, sqrt
 from gradrace.tracing.intervals import Interval
-from gradrace.tracing.program import Program
+from gradrace.tracing.program import Program, in_order
 from gradrace.tracing.value import Value, lift, variable
 
 _BLOCK_ROWS, _CELLS_AT_ONCE = 512, 2**16
-# In operations on a cell: from here on, threads are worth their start.
-_WORTH_THREADS = 2e7
-# Of a column's length, so that columns which repeat each other still give a step.
+# In operations on a cell: from the first on, threads are worth their start, and one task takes at
+# most the second.
+_WORTH_THREADS, _LARGEST_TASK = 2e7, 1e9
+# A shorter column counts as 0, since its squares underflow.
+TINY_NORM = 1e-150
+# As a share of a column's length. With it, columns that repeat each other still give a step.
 _LEAST_DAMPING = 1e-14
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Rows of a table."""
+    """Some rows of a table, with their targets and weights."""
 
     # (columns, rows).
     columns: Array
@@ -44,6 +50,10 @@ class Sample:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @property
+    def row_weights(self) -> Array:
+        return np.ones(len(self)) if self.weights is None else self.weights
 
     @property
     def row_repeats(self) -> Array:
@@ -64,27 +74,34 @@ class Sample:
         return 1.0 if self.weights is None else float(self.weights.sum()) / self.observations
 
     def picked(self, rows: Any, factors: Array | None = None) -> Sample:
-        """`factors` multiply the weights."""
+        """Returns these rows, with their weights multiplied by the `factors`."""
         weights = None if self.weights is None else self.weights[rows]
-        weights = weights if factors is None else factors if weights is None else weights * factors
+        if factors is not None:
+            weights = factors if weights is None else weights * factors
         repeats = None if self.repeats is None else self.repeats[rows]
         return Sample(self.columns[:, rows], self.targets[rows], weights, repeats)
 
-    @property
-    def row_weights(self) -> Array:
-        return np.ones(len(self)) if self.weights is None else self.weights
+    def outermost(self) -> Array:
+        """Returns the places of the rows with each column's lowest and highest value.
+
+        They give its span, and decide where a root or a logarithm is defined.
+        """
+        return np.concatenate([self.columns.argmin(axis=1), self.columns.argmax(axis=1)])
 
     @cached_property
-    def size(self) -> float:
-        """The length of the targets as a vector."""
+    def target_norm(self) -> float:
+        """The length of the weighted targets as a vector, which sets the scale of rounding."""
         scaled = self.targets if self.weights is None else self.targets * self.weights**0.5
         return float(np.linalg.norm(scaled))
 
     @cached_property
     def blocks(self) -> Array:
-        """(blocks, columns + 2, rows), with targets and roots of weights. Spare rows weigh 0."""
-        count, width = -(-len(self) // _BLOCK_ROWS), lanes.full_lanes(np.float64)
-        length = -(-len(self) // (count * width)) * width
+        """The rows as the kernel reads them: (blocks, columns + 2, rows of a block).
+
+        After the columns come the targets and the roots of the weights. Spare rows weigh 0.
+        """
+        count, lane_count = math.ceil(len(self) / _BLOCK_ROWS), lanes.full_lanes(np.float64)
+        length = math.ceil(len(self) / (count * lane_count)) * lane_count
         blocks = np.empty((count, len(self.columns) + 2, length))
         roots = np.broadcast_to(1.0 if self.weights is None else self.weights**0.5, len(self))
         whole, rest = divmod(len(self), length)
@@ -96,7 +113,7 @@ class Sample:
 
 
 class Curve:
-    """A model of the parameters p0, p1, ... and the columns x0, x1, ..."""
+    """A formula of `size` parameters, p0, p1, ..., and of `width` columns, x0, x1, ..."""
 
     def __init__(self, model: Program, size: int, width: int, box: Interval | None = None) -> None:
         self.model, self.size, self.width = model, size, width
@@ -111,24 +128,40 @@ class Curve:
 
     @cached_property
     def linear(self) -> list[int]:
-        """The most parameters that enter linearly together, and best those that scale it all."""
-        alone = [at for at in range(self.size) if self._degrees([at])[1] <= 1]
-        found: list[list[int]] = []
-        for first in alone:
-            if not any(first in chosen for chosen in found):
-                found.append(chosen := [first])
-                for other in alone:
-                    chosen += [other] * (other != first and self._degrees([*chosen, other])[1] <= 1)
-        return sorted(max(found, key=lambda one: (self._degrees(one)[0], len(one)), default=[]))
+        """The largest set of parameters that enter linearly together.
+
+        A set that scales the whole formula is preferred to any other.
+        """
+        linear_alone = [at for at in range(self.size) if self._are_linear([at])]
+        sets: list[list[int]] = []
+        for first in linear_alone:
+            if any(first in chosen for chosen in sets):
+                continue
+            chosen = [first]
+            for other in linear_alone:
+                if other != first and self._are_linear([*chosen, other]):
+                    chosen.append(other)
+            sets.append(chosen)
+        return sorted(max(sets, key=lambda one: (self._degrees(one)[0], len(one)), default=[]))
 
     @cached_property
     def others(self) -> list[int]:
+        """The parameters that are not linear, which a search must find."""
         return [at for at in range(self.size) if at not in self.linear]
 
     @cached_property
     def order(self) -> list[int]:
-        """Of the columns in a factor."""
+        """The parameters in the order of a factor's columns."""
         return [*self.linear, *self.others]
+
+    @cached_property
+    def unordered(self) -> Array:
+        """The indices that put a factor's columns back in the parameters' order."""
+        return np.argsort(self.order)
+
+    @cached_property
+    def has_waves(self) -> bool:
+        return any(node.op in ("sin", "cos") for node in in_order([self.value]))
 
     @cached_property
     def jacobian(self) -> Program:
@@ -137,36 +170,43 @@ class Curve:
     def values(self, point: Array, columns: Array) -> Array:
         return np.asarray(self._by_row(self.model, point, columns)[0])
 
+    def residuals(self, point: Array, rows: Sample) -> Array:
+        return np.asarray(rows.targets - self.values(point, rows.columns))
+
     def slopes_at(self, point: Array, columns: Array) -> Array:
-        """(parameters, rows)."""
+        """Returns the derivatives in the parameters, as (parameters, rows)."""
         return self._by_row(self.jacobian, point, columns)
 
     def factors(self, points: Array, rows: Sample) -> Array:
         return _factors(self._full, points, rows)
 
     def misfits(self, points: Array, rows: Sample, delta: float = 0.0) -> Array:
-        """The residual sum of squares at each point or, given a `delta`, of Huber's loss."""
+        """Returns the misfit at each point or, given a `delta`, twice the sum of Huber's loss."""
         given = np.column_stack([points, np.full(len(points), delta)]) if delta else points
         return sums_of_squares(_factors(self._huber if delta else self._plain, given, rows)[:, -1])
 
+    def misfit(self, point: Array, rows: Sample, delta: float = 0.0) -> float:
+        return float(self.misfits(point[None], rows, delta)[0])
+
     @np.errstate(all="ignore")
     def solved(self, points: Array, rows: Sample) -> tuple[Array, Array]:
-        """With the best linear parameters for the others, and the residual sums there."""
+        """Returns the points with the best linear parameters for the others, and their misfits."""
         factors, points = _factors(self._basis, points, rows), points.copy()
         low, high = (end[self.linear] for end in self.box)
         values = np.zeros((len(points), len(low))).clip(low, high)
         free = np.broadcast_to(low < high, values.shape)
 
-        def left() -> Array:
+        def residuals() -> Array:
             return np.asarray(factors[:, -1] - np.einsum("sp,spr->sr", values, factors[:, :-1]))
 
+        # A parameter that crosses a bound is held there, and the rest are solved for again.
         for _ in range(len(low)):
-            moved = values + steps(factors[:, :-1], left(), 0.0, free)
+            moved = values + damped_steps(factors[:, :-1], residuals(), 0.0, free)
             values, free = moved.clip(low, high), free & (moved >= low) & (moved <= high)
             if not self.is_bounded or not (np.abs(values - moved) > 0).any():
                 break
         points[:, self.linear] = values
-        return points, sums_of_squares(left())
+        return points, sums_of_squares(residuals())
 
     def _by_row(self, program: Program, point: Array, columns: Array) -> Array:
         found = np.empty((len(program.outputs), columns.shape[1]))
@@ -181,6 +221,7 @@ class Curve:
         return self.model.applied(self.inputs | changed)["0"]
 
     def _weighted(self, columns: Sequence[Value], value: Value) -> Program:
+        """Returns the program for a factor: these columns and the residual, each weighted."""
         target, root = names("x", self.width + 2)[-2:]
         outputs = (*columns, variable(target) - value)
         return Program.record({str(at): one * variable(root) for at, one in enumerate(outputs)})
@@ -195,7 +236,7 @@ class Curve:
 
     @cached_property
     def _huber(self) -> Program:
-        """The root of each row's loss. The threshold follows the parameters."""
+        """The root of each row's loss. The threshold is one more parameter, after the others."""
         target, root = map(variable, names("x", self.width + 2)[-2:])
         size = abs(target - self.value)
         inner = minimum(size, variable(f"p{self.size}"))
@@ -203,11 +244,15 @@ class Curve:
 
     @cached_property
     def _basis(self) -> Program:
+        """The linear parameters' columns, and the residual that is left when those are 0."""
         rest = self._value_with({f"p{at}": lift(0.0) for at in self.linear})
         return self._weighted([self.slopes[at] for at in self.linear], rest)
 
+    def _are_linear(self, parameters: Collection[int]) -> bool:
+        return self._degrees(parameters)[1] <= 1
+
     def _degrees(self, among: Collection[int]) -> tuple[int, int]:
-        """The lowest and the highest in these parameters. 2 stands for anything beyond 1."""
+        """Returns the lowest and the highest degree in these parameters. 2 stands for any more."""
 
         def operate(op: str, *args: tuple[int, int]) -> tuple[int, int]:
             lows, highs = zip(*args, strict=True)
@@ -215,10 +260,10 @@ class Curve:
                 return min(lows), max(highs)
             if op == "multiply" or (op == "divide" and not highs[1]):
                 return min(sum(lows), 2), min(sum(highs), 2)
-            return 0, 2 * any(highs)
+            return 0, 2 if any(highs) else 0
 
         chosen = {f"p{at}" for at in among}
-        inputs = {name: (int(name in chosen),) * 2 for name in self.inputs}
+        inputs = {name: (1, 1) if name in chosen else (0, 0) for name in self.inputs}
         return self.model.run(inputs, operate, lambda _: (0, 0))["0"]
 
 
@@ -227,18 +272,19 @@ def names(letter: str, count: int) -> list[str]:
 
 
 def sums_of_squares(vectors: Array) -> Array:
-    """Infinite where they are not finite."""
+    """Returns the sum along the last axis, which is infinite in place of NaN."""
     with np.errstate(all="ignore"):
         sums = np.einsum("...r,...r->...", vectors, vectors)
     return np.where(sums >= 0, sums, np.inf)
 
 
 def _factors(program: Program, points: Array, rows: Sample) -> Array:
+    """Returns the factor of the program's outputs at each point, from those of the blocks."""
     (count, width, length), size = rows.blocks.shape, len(program.outputs)
     most = max(_CELLS_AT_ONCE * 64 // (count * size * size), 1)
     if len(points) > most:
-        parts = (points[first : first + most] for first in range(0, len(points), most))
-        return np.concatenate([_factors(program, part, rows) for part in parts])
+        batches = (points[first : first + most] for first in range(0, len(points), most))
+        return np.concatenate([_factors(program, batch, rows) for batch in batches])
     out, tasks = np.zeros((len(points), count, size, size)), len(points) * count
     shared = {"params": np.ascontiguousarray(points), "size": points.shape[1], "out": out}
     shared |= {"blocks": rows.blocks, "count": count, "width": width, "length": length}
@@ -247,17 +293,18 @@ def _factors(program: Program, points: Array, rows: Sample) -> Array:
         space = np.empty((size, length))
         bind(kernels.factors, program, **shared, tasks=end - first, space=space)(first)
 
-    if (effort := tasks * length * (len(program.instructions) + size**2)) < _WORTH_THREADS:
+    effort = tasks * length * (len(program.instructions) + size**2)
+    if effort < _WORTH_THREADS:
         work(0, tasks)
     else:
-        ends = (
-            np.linspace(0, tasks, max(thread_count(), int(effort / 1e9)) + 1).astype(int).tolist()
-        )
-        run_all([partial(work, *pair) for pair in zip(ends, ends[1:], strict=False)])  # noqa: RUF007
+        parts = max(thread_count(), int(effort / _LARGEST_TASK))
+        ends = np.linspace(0, tasks, parts + 1).astype(int).tolist()
+        run_all([partial(work, first, end) for first, end in pairwise(ends)])
     return out[:, 0] if count == 1 else _triangles(out.swapaxes(1, 2).reshape(len(out), size, -1))
 
 
 def _triangles(columns: Array) -> Array:
+    """Returns the R of each matrix's QR decomposition. All are stored column by column."""
     items, count, length = columns.shape
     padded = np.zeros((items, count, length + -length % lanes.full_lanes(np.float64)))
     padded[..., :length], out = columns, np.zeros((items, count, count))
@@ -266,11 +313,12 @@ def _triangles(columns: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def steps(columns: Array, residuals: Array, damping: Array | float, free: Array) -> Array:
-    """The least-squares steps of the `free` parameters, each held back by its `damping`."""
+def damped_steps(columns: Array, residuals: Array, damping: Array | float, free: Array) -> Array:
+    """Returns the least-squares steps of the `free` parameters, each held back by its `damping`."""
     (items, size, length), places = columns.shape, np.arange(columns.shape[1])
     norms = np.sqrt(sums_of_squares(columns))
-    inverses = np.where(free & (norms > 1e-150), 1 / norms, 0)
+    inverses = np.where(free & (norms > TINY_NORM), 1 / norms, 0)
+    # Damping is a further row for each parameter, with a target of 0.
     stacked = np.zeros((items, size + 1, length + size))
     stacked[:, :size, :length], stacked[:, size, :length] = columns * inverses[..., None], residuals
     stacked[:, places, length + places] = np.fmin(
@@ -284,7 +332,7 @@ def steps(columns: Array, residuals: Array, damping: Array | float, free: Array)
 
 
 def with_box(curve: Curve, low: Array, high: Array) -> Curve:
-    """The same curve within other bounds. It shares the programs."""
+    """Returns the same curve within other bounds. It shares the programs."""
     twin = object.__new__(Curve)
     vars(twin).update(vars(curve), box=Interval(low, high), is_bounded=True)
     return twin

@@ -22,11 +22,14 @@ _DEPTH = 3
 _ALIASES, _ALIAS_HEIGHT = 4, 0.75
 # The spectrum reaches this many cycles over a column's span, or half the rows if that is more.
 _MOST_CYCLES = 2**19
+# To find a peak, a column is cut into cells, and windows of a few cells slide along it.
 _MOST_CELLS, _MOST_ROWS_IN_A_CELL, _CELLS_IN_A_WINDOW = 2**17, 128, 4
 
 
 @dataclass(frozen=True)
 class Leftover:
+    """A wave or a peak in the residuals."""
+
     # By how much the residual sum would fall if the formula took it up.
     gain: float
     # Its value on each row, without the noise.
@@ -75,13 +78,14 @@ def spectrum_for(curve: Curve, rows: Sample, leftover: Leftover) -> Spectrum | N
 
 
 def _is_significant(gain: float, variance: float, tries: int) -> bool:
+    """Returns whether the best of so many tries on pure noise would rarely gain as much."""
     return gain > 2 * variance * math.log(tries / _FALSE_ALARMS)
 
 
 def _peak(
     column: Array, weighted: Array, weights: Array | None, variance: float
 ) -> Leftover | None:
-    """Slides windows of every width along the column. A dip counts as a peak."""
+    """Returns the highest peak or dip that windows of any width find along the column."""
     if not np.ptp(column) > 0:
         return None
     cells = _cells_of(column)
@@ -93,7 +97,8 @@ def _peak(
         sums, sizes = _in_pairs(sums), _in_pairs(sizes)
     level = int(np.argmax([gains.max() for gains, _, _ in levels]))
     gains, sums, sizes = levels[level]
-    if not _is_significant(gain := float(gains.max()), variance, len(levels[0][0])):
+    gain, finest_gains = float(gains.max()), levels[0][0]
+    if not _is_significant(gain, variance, len(finest_gains)):
         return None
     # The shape is the mean residual of each cell, in and beside the windows that stand out.
     is_inside = _windows(_windows(gains >= gain / 2))[3:-6] > 0
@@ -114,10 +119,12 @@ def _cells_of(column: Array) -> Array:
 
 
 def _windows(values: Array) -> Array:
+    """Returns the sum in every window, also in those that overhang an end."""
     return np.convolve(values, np.ones(_CELLS_IN_A_WINDOW))
 
 
 def _in_pairs(values: Array) -> Array:
+    """Returns the sums of neighbouring pairs."""
     padded = np.append(values, np.zeros(len(values) % 2))
     return np.asarray(padded[::2] + padded[1::2])
 
@@ -136,7 +143,9 @@ def _wave_axes(curve: Curve, rows: Sample) -> list[Array]:
 
 
 def _wave(times: Array, weighted: Array, weights: Array, variance: float) -> Leftover | None:
-    if not 0 < (span := np.ptp(times)) < math.inf:
+    """Returns the strongest wave in the weighted residuals, if it stands out from the noise."""
+    span = np.ptp(times)
+    if not 0 < span < math.inf:
         return None
     shares = (times - times.min()) / span
     highest = highest_frequency(shares, max(_MOST_CYCLES, len(times) / 2))
@@ -152,6 +161,7 @@ def _wave(times: Array, weighted: Array, weights: Array, variance: float) -> Lef
         return None
     tops = local_maxima(heights, _ALIASES)
     tops = tops[heights[tops] >= _ALIAS_HEIGHT * heights.max()]
+    # A parabola through three bins gives the frequency between them.
     before, top, after = heights[tops - 1], heights[tops], heights[tops + 1]
     vertices = tops + (after - before) / (2 * (2 * top - before - after) + 1e-30)
     waves = [
@@ -164,6 +174,7 @@ def _wave(times: Array, weighted: Array, weights: Array, variance: float) -> Lef
 def _fitted_wave(
     shares: Array, weighted: Array, weights: Array, frequency: float, highest: float
 ) -> Leftover:
+    """Returns the wave of this frequency whose amplitude and phase fit best."""
     basis = np.array([np.cos(frequency * shares), np.sin(frequency * shares)])
     amplitudes = np.linalg.lstsq(basis * weights @ basis.T, basis @ weighted)[0]
     values = amplitudes @ basis

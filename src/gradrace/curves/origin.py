@@ -45,6 +45,7 @@ def solve_from_any_origin(
 
 
 def _is_sound(curve: Curve, solution: Solution) -> bool:
+    """Returns whether it is a minimum that determines all parameters and leaves no pattern."""
     end = solution.end
     if not end.is_minimum or end.undetermined.any():
         return False
@@ -64,11 +65,15 @@ def _moved(rows: Sample, column: int, by: float) -> Sample:
 def _better_of(
     curve: Curve, rows: Sample, plain: Solution, shifted: Solution, column: int, origin: float
 ) -> Solution:
+    """Returns the shifted fit if it is better and can be carried back, and else the plain one.
+
+    The plain one then says so, where a shift would help the user.
+    """
     # Huber's threshold depends on the fit, and both must be judged by one.
     delta, moved = min(plain.delta, shifted.delta), _moved(rows, column, -origin)
-    before = curve.misfits(plain.end.point[None], rows, delta)[0]
-    after = curve.misfits(shifted.end.point[None], moved, delta)[0]
-    margin = AS_GOOD * np.nan_to_num(shifted.error_scale) ** 2 + (1e-9 * rows.size) ** 2
+    before = curve.misfit(plain.end.point, rows, delta)
+    after = curve.misfit(shifted.end.point, moved, delta)
+    margin = AS_GOOD * np.nan_to_num(shifted.error_scale) ** 2 + (1e-9 * rows.target_norm) ** 2
     is_better = after < before - margin
     is_checked_only_there = shifted.end.is_minimum and not plain.end.is_minimum
     if not (is_better or (is_checked_only_there and after <= before + 1e-3 * margin)):
@@ -92,7 +97,8 @@ def _carried_solution(
 ) -> Solution | None:
     """Returns the same fit for the column as it is, or None if no parameters give it."""
     few, end, rival = shifted.found.rows, shifted.end, shifted.rival
-    rows, point = _moved(few, column, origin), _carried_back(curve, few, end.point, column, origin)
+    rows = _moved(few, column, origin)
+    point = _carried_back(curve, few, end.point, column, origin)
     if point is None or not np.isfinite(point).all() or (point != point.clip(*curve.box)).any():
         return None
     if (point != end.point)[end.on_bound].any():
@@ -120,11 +126,13 @@ def _carried_back(
 
     A parameter is NaN if a float cannot hold it. None means that the formula has no such curve.
     """
-    if (rates := _drift(curve, rows, point, column)) is None:
+    rates = _drift(curve, rows, point, column)
+    if rates is None:
         return None
     carried, fitted = point.copy(), curve.values(point, rows.columns)
     columns = _moved(rows, column, origin).columns
-    for place in (place for place in curve.others if rates[place]):
+    drifting = [place for place in curve.others if rates[place]]
+    for place in drifting:
         doubled = np.where(np.arange(curve.size) == place, 2 * point, point)
         faster = _drift(curve, rows, doubled, column)
         if faster is not None and math.isclose(faster[place], 2 * rates[place], rel_tol=1e-3):
@@ -138,7 +146,8 @@ def _carried_back(
     carried[linear] = 0
     basis = curve.slopes_at(carried, columns)[linear]
     sizes = np.abs(basis).max(axis=1)
-    if (is_lost := ~np.isfinite(sizes) | ~np.isfinite(np.abs(fitted).max() / sizes)).any():
+    is_lost = ~np.isfinite(sizes) | ~np.isfinite(np.abs(fitted).max() / sizes)
+    if is_lost.any():
         carried[linear[is_lost]] = np.nan
         return carried
     carried[linear] = _combination(basis, fitted - curve.values(carried, columns))
@@ -149,11 +158,12 @@ def _carried_back(
 
     if not is_the_same_curve(carried):
         return None
-    for place in (place for place in curve.others if rates[place]):
+    for place in drifting:
         # A phase has gained a great many whole turns.
         turned = carried.copy()
         turned[place] = math.remainder(carried[place], math.tau)
-        carried = turned if is_the_same_curve(turned) else carried
+        if is_the_same_curve(turned):
+            carried = turned
     return carried
 
 
@@ -170,7 +180,10 @@ def _drift(curve: Curve, rows: Sample, point: Array, column: int) -> Array | Non
 
 
 def _combination(basis: Array, wanted: Array) -> Array:
-    """Least squares on vectors whose squares may overflow. It gives NaN if one is not finite."""
+    """Returns the least-squares coefficients of vectors whose squares may overflow.
+
+    They are NaN if a vector is not finite.
+    """
     if not (np.isfinite(basis).all() and np.isfinite(wanted).all()):
         return np.full((len(basis), *wanted.shape[:-1]), np.nan)
     sizes = np.abs(basis).max(axis=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,19 +15,44 @@ from gradrace.curves.spectrum import Spectrum
 from gradrace.curves.starts import Starts
 from gradrace.tracing.program import in_order
 
-# Starts are tried on so few rows, and compared on so many, or on so many for each parameter.
-_TRYING_ROWS, JUDGING_ROWS, _ROWS_FOR_A_PARAMETER = 256, 16_384, 12
-# By the number of parameters that are not linear, up to 4: the starts that are drawn in a round,
-# those that take a few steps, and those that are followed to the end.
-_EFFORTS = (256, 16, 8), (768, 48, 12), (1536, 80, 16), (2048, 112, 16)
-_FEW_STEPS, _MANY_STEPS = 9, 60
-_MOST_ROUNDS, _LEADERS = 12, 4
+
+class _Effort(NamedTuple):
+    """How many starts a round draws, takes a few steps from, and follows to the end."""
+
+    drawn: int
+    stepped: int
+    followed: int
+
+
+# For 1, 2, 3 and more parameters that are not linear.
+_EFFORTS = _Effort(256, 16, 8), _Effort(768, 48, 12), _Effort(1536, 80, 16), _Effort(2048, 112, 16)
+# Starts are screened on so few rows, or on so many for each parameter if that is more.
+_SCREENING_ROWS, _ROWS_FOR_A_PARAMETER = 256, 12
+# End points are compared on at most so many rows.
+JUDGING_ROWS = 16_384
+# The most steps and the tolerance, for a first look at a start and for following it to the end.
+_FEW_STEPS, _LOOSE = 9, 1e-7
+_MANY_STEPS, _TIGHT = 60, 1e-10
+_MOST_ROUNDS = 12
+# So many of the best fits are varied in the next round.
+_LEADERS = 4
 # So many first starts that agree make a further round needless, where few parameters are drawn.
 _CONVINCING = 6
+# A fit is poor if it leaves this share of the targets' variance.
+_POOR = 0.05
+# A wave that leaves a pattern is searched for until so many rounds in a row find nothing.
+_PATIENCE_WITH_A_PATTERN = 3
+# A drifting wave is followed over these shares of the rows.
+_STRETCHES = 0.1, 0.17, 0.3, 0.55, 1
+# Of the leaders' variations: the share with a second gap, and the share that is shaken instead,
+# with the standard deviation of the shake's logarithm.
+_SECOND_GAP, _SHAKEN, _SHAKE = 0.3, 0.2, 0.2
 
 
 @dataclass(frozen=True)
 class Found:
+    """The result of a search."""
+
     # Every end point, from the best, as judged on `rows`.
     fits: CurveFits
     rows: Sample
@@ -50,18 +76,18 @@ class Hint:
 
 def screening_rows(curve: Curve) -> int:
     """Returns the number of rows on which starts are tried."""
-    return max(_TRYING_ROWS, _ROWS_FOR_A_PARAMETER * curve.size)
+    return max(_SCREENING_ROWS, _ROWS_FOR_A_PARAMETER * curve.size)
 
 
+@np.errstate(invalid="ignore")
 def is_same(misfits: Array, misfit: float, rows: Sample) -> Array:
-    """Residual sums that differ by no more than unfinished steps and rounding."""
-    with np.errstate(invalid="ignore"):
-        return np.asarray(
-            np.abs(misfits**0.5 - misfit**0.5) <= 1e-6 * misfit**0.5 + 1e-10 * rows.size
-        )
+    """Flags the residual sums that differ from `misfit` only by unfinished steps and rounding."""
+    allowed = 1e-6 * misfit**0.5 + 1e-10 * rows.target_norm
+    return np.asarray(np.abs(misfits**0.5 - misfit**0.5) <= allowed)
 
 
 def distinct(fits: CurveFits, rows: Sample, most: int) -> CurveFits:
+    """Returns the best few fits whose residual sums differ."""
     fits, places = fits.best(), list[int]()
     for place, misfit in enumerate(fits.misfits):
         if len(places) < most and not is_same(fits.misfits[places], misfit, rows).any():
@@ -70,130 +96,187 @@ def distinct(fits: CurveFits, rows: Sample, most: int) -> CurveFits:
 
 
 @np.errstate(all="ignore")
-def search(curve: Curve, every: Sample, start: Array, seed: int, hint: Hint | None = None) -> Found:
-    """`start` holds the values that the user gave, and NaN for the others."""
-    rng, size = np.random.default_rng(seed), curve.size
-    rows = every if len(every) <= JUDGING_ROWS else _thinned(every, JUDGING_ROWS, None, rng)
+def search(curve: Curve, rows: Sample, start: Array, seed: int, hint: Hint | None = None) -> Found:
+    """Searches for the best fit. `start` holds the values that the user gave, and otherwise NaN."""
+    rng = np.random.default_rng(seed)
+    rows = _evenly_thinned(rows, JUDGING_ROWS, rng)
     if not curve.others:
-        fits = descend(curve, rows, np.zeros((1, size)).clip(*curve.box), 5, 1e-12).best()
-        return Found(fits, rows, 1, 1, 1)
-    count, stepped, followed = _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
-    pool, tally = CurveFits(np.zeros((0, size)), np.zeros(0)), np.zeros(2, int)
-    # Even rounds share the targets' spectra, under 0. Each odd round has those of its residuals.
-    spectra: dict[int, dict[int, Spectrum]] = {}
-    errors, agreeing, fruitless, from_start = rows.targets - np.median(rows.targets), 0, 0, None
-    is_patterned, has_waves = (
-        False,
-        any(one.op in ("sin", "cos") for one in in_order([curve.value])),
-    )
-    if hint:
-        pool = CurveFits(*curve.solved(hint.point[None], rows)).best()
-    if hint and hint.spectrum:
-        spectra[0] = dict.fromkeys(map(id, in_order([curve.value])), hint.spectrum)
-    for done in range(_MOST_ROUNDS):
-        trying = _thinned(rows, screening_rows(curve), errors, rng)
-        kept = np.full((count, size), np.nan)
-        if len(pool.points):
-            kept[: count // 2] = _with_gaps(
-                curve, distinct(pool, rows, _LEADERS).points, count // 2, rng
+        zeros = np.zeros((1, curve.size)).clip(*curve.box)
+        return Found(descend(curve, rows, zeros, 5, 1e-12).best(), rows, 1, 1, 1)
+    return _Search(curve, rows, start, rng, hint).run()
+
+
+class _Search:
+    """Draws starts in rounds, until further rounds find nothing better."""
+
+    def __init__(
+        self, curve: Curve, rows: Sample, start: Array, rng: np.random.Generator, hint: Hint | None
+    ) -> None:
+        self._curve, self._rows, self._start, self._rng = curve, rows, start, rng
+        self._effort = _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
+        # All end points so far, and the residuals of the best.
+        self._pool = CurveFits(np.zeros((0, curve.size)), np.zeros(0))
+        self._residuals = rows.targets - np.median(rows.targets)
+        self._from_start: CurveFits | None = None
+        self._target_spectra: dict[int, Spectrum] = {}
+        if hint:
+            self._pool = CurveFits(*curve.solved(hint.point[None], rows)).best()
+        if hint and hint.spectrum:
+            self._target_spectra = dict.fromkeys(map(id, in_order([curve.value])), hint.spectrum)
+        self._drawn = self._followed = self._agreeing = self._fruitless_rounds = 0
+        self._misses_a_wave = False
+
+    def run(self) -> Found:
+        for number in range(_MOST_ROUNDS):
+            few = _thinned_by_residuals(
+                self._rows, screening_rows(self._curve), self._residuals, self._rng
             )
-        kept[count - count // 4 :] = start if not done else np.nan
-        signal = Sample(rows.columns, errors if done % 2 else rows.targets)
-        points = Starts(
-            curve, trying, signal, kept, rng, spectra.setdefault(done % 2 and done, {})
-        ).drawn()
-        screened = CurveFits(*curve.solved(points, trying))
-        # Changed leaders would crowd out the fresh starts.
-        halves = screened.picked(slice(count // 2)), screened.picked(slice(count // 2, None))
-        chosen = CurveFits.joined(*(half.best(stepped // 2) for half in halves))
-        if not done and not np.isnan(start).all():
-            own = screened.picked(slice(count - count // 4, None)).best(1).points
-            from_start = descend(curve, rows, own, 5 * _MANY_STEPS, 1e-12).best()
-            pool = pool.joined(from_start)
-        if not len(chosen.points):
-            continue
-        begun = descend(curve, trying, chosen.points, _FEW_STEPS, 1e-7).best(followed)
-        ended = descend(curve, trying, begun.points, _MANY_STEPS, 1e-10).best()
-        if trying is not rows and len(ended.points):
-            ended = _on_more_rows(curve, ended, trying, rows)
-        if is_patterned:
-            ended = ended.joined(_by_stretches(curve, rows, count, stepped, rng))
-        tally += count, len(ended.points)
-        before, pool = pool.misfits.min(initial=np.inf), pool.joined(ended).best()
+            screened = CurveFits(*self._curve.solved(self._starts(number, few), few))
+            if number == 0 and not np.isnan(self._start).all():
+                self._follow_users_start(screened)
+            promising = self._promising(screened)
+            if not len(promising):
+                continue
+            reached = self._add(self._ends(promising, few), is_first=number == 0)
+            is_convincing = number == 0 and few is self._rows and reached >= _CONVINCING
+            if len(self._pool.points) and self._is_done(is_convincing):
+                break
+        counts = self._drawn, self._followed, self._agreeing
+        return Found(self._pool.best(), self._rows, *counts, self._from_start)
+
+    def _starts(self, number: int, few: Sample) -> Array:
+        """Draws a round's starts.
+
+        The first half varies the best fits so far. In the first round, the last quarter keeps the
+        user's values.
+        """
+        curve, rows, count = self._curve, self._rows, self._effort.drawn
+        kept = np.full((count, curve.size), np.nan)
+        if len(self._pool.points):
+            leaders = distinct(self._pool, rows, _LEADERS).points
+            kept[: count // 2] = _varied(curve, leaders, count // 2, self._rng)
+        if number == 0:
+            kept[-(count // 4) :] = self._start
+        # Frequencies come from the targets and from the residuals in turn.
+        if number % 2:
+            signal, spectra = Sample(rows.columns, self._residuals), {}
+        else:
+            signal, spectra = Sample(rows.columns, rows.targets), self._target_spectra
+        return Starts(curve, few, signal, kept, self._rng, spectra).drawn()
+
+    def _follow_users_start(self, screened: CurveFits) -> None:
+        own = screened.picked(slice(-(self._effort.drawn // 4), None)).best(1).points
+        self._from_start = descend(self._curve, self._rows, own, 5 * _MANY_STEPS, 1e-12).best()
+        self._pool = self._pool.joined(self._from_start)
+
+    def _promising(self, screened: CurveFits) -> Array:
+        """Returns the best of each half, since varied leaders would crowd out the fresh starts."""
+        half, count = self._effort.drawn // 2, self._effort.stepped // 2
+        varied, fresh = screened.picked(slice(half)), screened.picked(slice(half, None))
+        return varied.best(count).joined(fresh.best(count)).points
+
+    def _ends(self, starts: Array, few: Sample) -> CurveFits:
+        """Follows the starts that do best in a few steps, and judges their ends on all rows."""
+        curve, rows = self._curve, self._rows
+        begun = descend(curve, few, starts, _FEW_STEPS, _LOOSE).best(self._effort.followed)
+        ends = descend(curve, few, begun.points, _MANY_STEPS, _TIGHT).best()
+        if few is not rows and len(ends.points):
+            ends = _on_more_rows(curve, ends, few, rows)
+        if self._misses_a_wave:
+            ends = ends.joined(_by_stretches(curve, rows, self._effort, self._rng))
+        return ends
+
+    def _add(self, ends: CurveFits, is_first: bool) -> int:
+        """Adds a round's ends to the pool, and returns how many of them reached the best."""
+        curve, rows = self._curve, self._rows
+        self._drawn += self._effort.drawn
+        self._followed += len(ends.points)
+        before = self._pool.misfits.min(initial=np.inf)
+        self._pool = pool = self._pool.joined(ends).best()
         if not len(pool.points):
-            continue
-        is_new = not (np.isfinite(before) and is_same(pool.misfits[:1], before, rows)[0])
-        reached = int(is_same(ended.misfits, pool.misfits[0], rows).sum())
-        # Later starts may be changes to the best itself, and so do not count as agreeing with it.
-        agreeing = max(reached, 1) if is_new or not done else agreeing
-        fruitless = 0 if is_new else fruitless + 1
-        errors = rows.targets - curve.values(pool.points[0], rows.columns)
-        is_poor = np.var(errors) > 0.05 * np.var(rows.targets)
-        is_patterned = has_waves and bool(is_poor) and is_strong_pattern(rows, errors)
-        if is_patterned and fruitless < 3:
-            continue
-        is_easy = not done and len(curve.others) <= 2 and reached >= _CONVINCING and trying is rows
-        is_exact = bool(is_same(pool.misfits[:1], 0.0, rows)[0])
-        patience = 1 + (len(curve.others) > 3 and agreeing < 3) + (len(curve.others) > 5)
-        if is_exact or is_easy or fruitless >= patience:
-            break
-    return Found(pool.best(), rows, int(tally[0]), int(tally[1]), agreeing, from_start)
+            return 0
+        is_better = not (np.isfinite(before) and is_same(pool.misfits[:1], before, rows)[0])
+        reached = int(is_same(ends.misfits, pool.misfits[0], rows).sum())
+        # Later starts may be variations of the best itself, and so do not count as agreeing.
+        if is_better or is_first:
+            self._agreeing = max(reached, 1)
+        self._fruitless_rounds = 0 if is_better else self._fruitless_rounds + 1
+        self._residuals = curve.residuals(pool.points[0], rows)
+        is_poor = bool(np.var(self._residuals) > _POOR * np.var(rows.targets))
+        self._misses_a_wave = (
+            curve.has_waves and is_poor and is_strong_pattern(rows, self._residuals)
+        )
+        return reached
+
+    def _is_done(self, is_convincing: bool) -> bool:
+        if self._misses_a_wave and self._fruitless_rounds < _PATIENCE_WITH_A_PATTERN:
+            return False
+        nonlinear = len(self._curve.others)
+        is_exact = is_same(self._pool.misfits[:1], 0.0, self._rows)[0]
+        if is_exact or (is_convincing and nonlinear <= 2):
+            return True
+        # The more parameters are drawn, the more easily a round misses a better valley.
+        patience = 1
+        if nonlinear > 3 and self._agreeing < 3:
+            patience += 1
+        if nonlinear > 5:
+            patience += 1
+        return self._fruitless_rounds >= patience
 
 
 def _by_stretches(
-    curve: Curve, rows: Sample, count: int, stepped: int, rng: np.random.Generator
+    curve: Curve, rows: Sample, effort: _Effort, rng: np.random.Generator
 ) -> CurveFits:
-    """A wave whose frequency drifts is easy on a short stretch, and can be followed from there."""
-    order = np.abs(rows.columns[0] - rng.choice(rows.columns[0])).argsort()
-    lengths = (max(int(share * len(rows)), 4 * curve.size) for share in (0.1, 0.17, 0.3, 0.55, 1))
+    """Fits a wave whose frequency drifts on a short stretch, and follows it onto longer ones."""
+    nearest_first = np.abs(rows.columns[0] - rng.choice(rows.columns[0])).argsort()
+    lengths = (max(int(share * len(rows)), 4 * curve.size) for share in _STRETCHES)
     stretches = [
-        _thinned(rows.picked(order[:length]), 2 * _TRYING_ROWS, None, rng) for length in lengths
+        _evenly_thinned(rows.picked(nearest_first[:length]), 2 * _SCREENING_ROWS, rng)
+        for length in lengths
     ]
-    first, unknown = stretches[0], np.full((count, curve.size), np.nan)
-    fits = CurveFits(
-        *curve.solved(Starts(curve, first, first, unknown, rng, {}).drawn(), first)
-    ).best(stepped)
+    shortest, unknown = stretches[0], np.full((effort.drawn, curve.size), np.nan)
+    starts = Starts(curve, shortest, shortest, unknown, rng, {}).drawn()
+    fits = CurveFits(*curve.solved(starts, shortest)).best(effort.stepped)
     for stretch in stretches:
-        fits = (
-            descend(curve, stretch, fits.points, 2 * _FEW_STEPS, 1e-7).best()
-            if len(fits.points)
-            else fits
-        )
-    return (
-        descend(curve, rows, fits.points[:1], _MANY_STEPS, 1e-10).best()
-        if len(fits.points)
-        else fits
-    )
+        if len(fits.points):
+            fits = descend(curve, stretch, fits.points, 2 * _FEW_STEPS, _LOOSE).best()
+    if not len(fits.points):
+        return fits
+    return descend(curve, rows, fits.points[:1], _MANY_STEPS, _TIGHT).best()
 
 
 def _on_more_rows(curve: Curve, fits: CurveFits, few: Sample, many: Sample) -> CurveFits:
-    """Those that ended alike share one descent. The few that then look best are taken on."""
+    """Continues the fits that look best on many rows. Those that ended alike share a descent."""
     leaders = distinct(fits, few, len(fits.points))
-    looks = curve.solved(leaders.points, many)[1]
-    leaders = leaders.picked(
-        np.argsort(looks)[: min(_LEADERS, max((looks <= 2 * looks.min()).sum(), 1))]
-    )
-    moved = descend(curve, many, leaders.points, _MANY_STEPS // 2, 1e-10)
+    _, misfits = curve.solved(leaders.points, many)
+    contenders = max((misfits <= 2 * misfits.min()).sum(), 1)
+    leaders = leaders.picked(np.argsort(misfits)[: min(_LEADERS, contenders)])
+    moved = descend(curve, many, leaders.points, _MANY_STEPS // 2, _TIGHT)
     counts = [is_same(fits.misfits, misfit, few).sum() for misfit in leaders.misfits]
     return moved.picked(np.repeat(np.arange(len(counts)), counts)).best()
 
 
-def _thinned(rows: Sample, count: int, errors: Array | None, rng: np.random.Generator) -> Sample:
-    """Half of them go where the errors are large, as at a narrow peak, and weigh less for that."""
+def _evenly_thinned(rows: Sample, count: int, rng: np.random.Generator) -> Sample:
+    """Returns about so many rows, one from each stretch of the table, and the outermost ones."""
     if len(rows) <= count:
         return rows
-    if errors is None:
-        places = (np.arange(count) + rng.random(count)) * (len(rows) / count)
-        # The ends of each column decide where a root or a logarithm is defined.
-        ends = rows.columns.argmin(axis=1), rows.columns.argmax(axis=1)
-        return rows.picked(np.union1d(places.astype(int).clip(max=len(rows) - 1), ends))
-    order = rows.columns[0].argsort(kind="stable")
-    misses = np.nan_to_num(rows.row_weights**0.5 * errors, nan=0, posinf=0, neginf=0)[order]
+    places = (np.arange(count) + rng.random(count)) * (len(rows) / count)
+    return rows.picked(np.union1d(places.astype(int).clip(max=len(rows) - 1), rows.outermost()))
+
+
+def _thinned_by_residuals(
+    rows: Sample, count: int, residuals: Array, rng: np.random.Generator
+) -> Sample:
+    """Returns an importance sample, half of which lies where the residuals are large."""
+    if len(rows) <= count:
+        return rows
+    order, weights = rows.columns[0].argsort(kind="stable"), rows.row_weights
+    misses = np.nan_to_num(weights**0.5 * residuals, nan=0, posinf=0, neginf=0)[order]
     misses /= np.abs(misses).max() or 1
-    # Neighbours that miss together stand out from the noise.
-    pooled = (np.convolve(misses, np.ones(width), "same") ** 2 / width for width in (1, 5, 25))
-    sizes = np.max(list(pooled), axis=0) ** 2
-    chances = rows.row_weights[order] / rows.row_weights.sum() + sizes / (sizes.sum() or 1)
+    # Neighbours that miss together, as at a narrow peak, stand out from the noise.
+    pooled = [np.convolve(misses, np.ones(width), "same") ** 2 / width for width in (1, 5, 25)]
+    sizes = np.max(pooled, axis=0) ** 2
+    chances = weights[order] / weights.sum() + sizes / (sizes.sum() or 1)
     ends = chances.cumsum() * (count / chances.sum())
     # One from each stretch of the first column.
     places = ends.searchsorted(np.arange(count) + rng.random(count)).clip(max=len(rows) - 1)
@@ -206,14 +289,19 @@ def terms_of(curve: Curve) -> list[list[bool]]:
     return [[f"p{at}" in names for at in range(curve.size)] for names in needs]
 
 
-def _with_gaps(curve: Curve, leaders: Array, count: int, rng: np.random.Generator) -> Array:
-    """Copies of the leaders, most with NaN for one or two parameters, or for those of one term."""
-    terms = terms_of(curve)
+def _varied(curve: Curve, leaders: Array, count: int, rng: np.random.Generator) -> Array:
+    """Returns copies of the leaders, most of them with gaps of NaN to be drawn again.
+
+    A gap is one parameter, or all those of one term.
+    """
     singles = np.eye(curve.size, dtype=bool)[curve.others]
-    gaps = np.array([*singles, *(term for term in terms * 3 if any(term))])
+    terms = [term for term in terms_of(curve) if any(term)]
+    # A term is three times as likely as a single parameter.
+    gaps = np.array([*singles, *terms, *terms, *terms])
     first, second = (gaps[rng.integers(len(gaps), size=count)] for _ in range(2))
-    is_open = first | (second & (rng.random((count, 1)) < 0.3))
+    is_open = first | (second & (rng.random((count, 1)) < _SECOND_GAP))
+    # Squaring favours the better leaders.
     copies = leaders[(len(leaders) * rng.random(count) ** 2).astype(int)]
     # Two terms that lie on top of each other and nearly cancel are parted by a shake.
-    shaken = (copies * np.exp(0.2 * rng.normal(size=copies.shape))).clip(*curve.box)
-    return np.where(rng.random((count, 1)) < 0.2, shaken, np.where(is_open, np.nan, copies))
+    shaken = (copies * np.exp(_SHAKE * rng.normal(size=copies.shape))).clip(*curve.box)
+    return np.where(rng.random((count, 1)) < _SHAKEN, shaken, np.where(is_open, np.nan, copies))

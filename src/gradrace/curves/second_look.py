@@ -15,6 +15,7 @@ from gradrace.curves.leftovers import Leftover, find_leftovers, spectrum_for
 from gradrace.curves.levenberg_marquardt import CurveFits, descend
 from gradrace.curves.search import Found, Hint, distinct, is_same, screening_rows, search
 
+# So many of a search's best fits are continued on all rows, for at most so many steps.
 _CANDIDATES, _MOST_STEPS = 2, 40
 # A candidate is tried on all rows if it takes up at least this share of the leftover.
 _LEAST_SHARE = 0.05
@@ -32,14 +33,13 @@ def look_again(curve: Curve, rows: Sample, point: Array, first: Found, seed: int
         if not (better := _improved(curve, rows, point, rng)):
             break
         drawn, followed = drawn + better.drawn, followed + better.followed
-        point, found = (
-            better.fits.points[0],
-            Found(better.fits, rows, drawn, followed, better.agreeing),
-        )
+        point = better.fits.points[0]
+        found = Found(better.fits, rows, drawn, followed, better.agreeing)
     return found
 
 
 def _improved(curve: Curve, rows: Sample, point: Array, rng: np.random.Generator) -> Found | None:
+    """Returns the first better fit that a search aimed at one of the leftovers finds."""
     fitted = curve.values(point, rows.columns)
     (misfit,) = misfits = curve.misfits(point[None], rows)
     if not np.isfinite(misfit) or is_same(misfits, 0.0, rows)[0]:
@@ -49,8 +49,9 @@ def _improved(curve: Curve, rows: Sample, point: Array, rng: np.random.Generator
         hint = Hint(point, spectrum_for(curve, rows, leftover))
         found = search(curve, few, np.full(curve.size, np.nan), int(rng.integers(2**32)), hint)
         leaders = distinct(found.fits, few, _CANDIDATES)
-        limit = (1 - _LEAST_SHARE) * curve.misfits(point[None], few)[0]
-        if not len(starts := leaders.points[leaders.misfits < limit]):
+        limit = (1 - _LEAST_SHARE) * curve.misfit(point, few)
+        starts = leaders.points[leaders.misfits < limit]
+        if not len(starts):
             continue
         fits = descend(curve, rows, starts, _MOST_STEPS, 1e-10)
         fits = fits.joined(CurveFits(point[None], misfits)).best()
@@ -77,8 +78,7 @@ def _focused(
     parts = (rows.row_weights * part for part in (np.abs(leftover.values), influence, 1))
     chances = np.sum([part / (part.sum() or 1) for part in parts], axis=0)
     chances /= chances.sum()
-    # The ends of each column give the span, and decide where a root or a logarithm is defined.
-    ends = np.concatenate([rows.columns.argmin(axis=1), rows.columns.argmax(axis=1)])
+    ends = rows.outermost()
     count = max(screening_rows(curve) - len(ends), len(ends))
     steps = (np.arange(count) + rng.random(count)) / count
     places = chances.cumsum().searchsorted(steps).clip(max=len(rows) - 1)

@@ -15,14 +15,20 @@ from gradrace.curves.search import Found, distinct, is_same, search
 from gradrace.curves.second_look import look_again
 from gradrace.curves.starts import Starts
 from gradrace.curves.twins import preferred
+from gradrace.inference.sandwich import RowTerms, sandwich_of_rows
 
-# In variances of one residual: the data cannot tell fits apart whose residual sums differ by less.
+# The data cannot tell fits apart whose misfits differ by less than so many variances of a residual.
 AS_GOOD = 4.0
 # Errors that allow for unequal scatter count once they are so many times the usual ones.
 UNEQUAL = 1.6
 # A sample stands for all rows if it holds its share of their information within this factor.
 _FAIR_SHARE = 1.5
-_FINALISTS, _WITNESSES, _MOST_SEARCHES = 3, 24, 3
+# So many fits are finished, if their misfits are within a factor of the best. The factor is wider
+# where the search saw all rows, since those are then few and finishing is cheap.
+_FINALISTS, _MARGIN_ON_ALL_ROWS, _MARGIN_ON_A_SAMPLE = 3, 1.5, 1.02
+# So many starts are drawn to find the row on which a formula is most often undefined.
+_WITNESSES = 24
+_MOST_SEARCHES = 3
 
 
 class Undefined(Exception):
@@ -30,6 +36,7 @@ class Undefined(Exception):
 
     @classmethod
     def at(cls, curve: Curve, rows: Sample, points: Array) -> Undefined:
+        """Returns the exception for the row on which most of these points fail."""
         failures = np.zeros(len(rows), int)
         for point in points:
             slopes = curve.slopes_at(point, rows.columns).sum(axis=0)
@@ -39,6 +46,8 @@ class Undefined(Exception):
 
 @dataclass(frozen=True)
 class Solution:
+    """A curve's best fit, with what is known of its errors."""
+
     end: Inspection
     found: Found
     # The plain residual sum of squares, with the rows' weights.
@@ -56,7 +65,7 @@ class Solution:
 
     @property
     def errors(self) -> Array:
-        """NaN where one is not determined."""
+        """The standard errors. A parameter that the data do not determine has NaN."""
         end, errors = self.end, row_lengths(self.end.spread) * self.error_scale
         is_open = end.on_bound | end.undetermined | end.runaway
         return np.where(is_open, np.nan, errors)
@@ -74,13 +83,13 @@ class Shifted:
 
 
 def row_lengths(matrix: Array) -> Array:
-    """Unlike a sum of squares, it does not overflow on a parameter of 1e200."""
+    """Returns each row's length. Unlike a sum of squares, it does not overflow on 1e200."""
     return np.asarray(np.hypot.reduce(matrix, axis=1, initial=0.0))
 
 
 @np.errstate(all="ignore")
 def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
-    """`start` has NaN for each parameter that the user left open."""
+    """Returns the least-squares fit. `start` has NaN for each parameter that the user left open."""
     best = _least_squares(curve, rows, searched(curve, rows, start, seed), start)
     if found := look_again(curve, rows, best.end.point, best.found, seed):
         best = _least_squares(curve, rows, found, start)
@@ -90,12 +99,15 @@ def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
             break
         found = searched(curve, rows, start, seed + further * 2**32)
         again = _least_squares(curve, rows, found, start)
-        best = again if again.rss < best.rss * (1 - 1e-6) else best
+        if again.rss < best.rss * (1 - 1e-6):
+            best = again
     return best
 
 
 def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
-    if not len((found := search(curve, rows, start, seed)).fits.points):
+    """Returns what a search finds, or raises `Undefined` if that is nothing."""
+    found = search(curve, rows, start, seed)
+    if not len(found.fits.points):
         rng, unknown = np.random.default_rng(seed), np.full((_WITNESSES, curve.size), np.nan)
         raise Undefined.at(curve, rows, Starts(curve, rows, rows, unknown, rng, {}).drawn())
     return found
@@ -103,100 +115,116 @@ def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
 
 @np.errstate(all="ignore")
 def sandwich(curve: Curve, rows: Sample, end: Inspection, delta: float = 0.0) -> Array:
-    """A root of the covariance that allows for unequal scatter (Huber 1967, White 1980)."""
-    errors = rows.targets - curve.values(end.point, rows.columns)
-    slopes = end.spread.T @ np.nan_to_num(curve.slopes_at(end.point, rows.columns))
-    pulls = slopes * rows.row_weights * (errors.clip(-delta, delta) if delta else errors)
-    pulls /= np.sqrt(rows.row_repeats)
-    # The rows within the threshold may be very few, so a wider band stands in for them.
-    band = (
-        max(
-            delta,
-            np.quantile(
-                np.abs(errors), 0.9, weights=(slopes**2).sum(axis=0) + 1e-300, method="inverted_cdf"
-            )
-            / 3,
-        )
-        if delta
-        else np.inf
-    )
-    bends = rows.row_weights * (np.abs(errors) <= band) * (delta / band if delta else 1)
-    moves = np.linalg.pinv(slopes * bends @ slopes.T) @ pulls
-    return np.asarray(end.spread @ np.transpose(np.linalg.qr(moves.T, mode="r")))
+    """Returns a root of the covariance that lets each row have a scatter of its own.
+
+    It is that of least squares or, given a `delta`, of Huber's loss.
+    """
+    residuals, curvatures = curve.residuals(end.point, rows), rows.row_weights
+    if delta:
+        # The rows within the threshold may be very few, so a wider band stands in for them.
+        leverages = (_whitened_jacobian(curve, rows, end) ** 2).sum(axis=1) + 1e-300
+        large = np.quantile(np.abs(residuals), 0.9, weights=leverages, method="inverted_cdf")
+        band = max(delta, large / 3)
+        curvatures = np.where(np.abs(residuals) <= band, curvatures * (delta / band), 0)
+        residuals = residuals.clip(-delta, delta)
+    squared_slopes = (rows.row_weights * residuals) ** 2 / rows.row_repeats
+    return sandwich_spread(curve, rows, end, curvatures, squared_slopes)
+
+
+def sandwich_spread(
+    curve: Curve, rows: Sample, end: Inspection, curvatures: Array, squared_slopes: Array
+) -> Array:
+    """Returns a root of the parameters' covariance, given what each row adds to the loss."""
+    terms = RowTerms(_whitened_jacobian(curve, rows, end), curvatures, squared_slopes)
+    covariance = sandwich_of_rows([terms], end.rank)
+    if not np.isfinite(covariance).all():
+        return np.full(end.spread.shape, np.nan)
+    variances, axes = np.linalg.eigh(covariance)
+    return np.asarray(end.spread @ (axes * np.sqrt(variances.clip(min=0))))
+
+
+def _whitened_jacobian(curve: Curve, rows: Sample, end: Inspection) -> Array:
+    """Returns each row's derivatives along the columns of `end.spread`, which have no units."""
+    return np.asarray(np.nan_to_num(curve.slopes_at(end.point, rows.columns)).T @ end.spread)
 
 
 def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> CurveFits:
-    """Down to rounding."""
-    points = points if is_near else descend(curve, rows, points, 400, 1e-13).points
-    return descend(curve, rows, points, 12 if is_near else 100, 1e-12 if is_near else 1e-15, True)
+    """Descends until only rounding is left to gain or, with `is_near`, for a few last steps."""
+    if is_near:
+        return descend(curve, rows, points, 12, 1e-12, is_near=True)
+    nearer = descend(curve, rows, points, 400, 1e-13).points
+    return descend(curve, rows, nearer, 100, 1e-15, is_near=True)
 
 
 def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> Solution:
-    few, fits = found.rows, found.fits
-    leaders = distinct(fits, few, _FINALISTS)
-    leaders = leaders.picked(leaders.misfits <= leaders.misfits[0] * (1.5 if few is rows else 1.02))
-    fits = finished(curve, few, leaders.points).joined(fits)
-    best = preferred(curve, found, fits, start)
-    finals = finished(curve, few, best[None]).joined(fits)
+    """Finishes and checks the best of what a search found, on all rows."""
+    few, finalists = found.rows, _finalists(curve, rows, found, start)
+    end = inspect(curve, rows, finalists.points[0], few)
     if few is not rows:
-        others = distinct(fits, few, len(leaders.points)).points[1:]
-        finals = finished(curve, rows, np.vstack([best, others]), True)
-        if not np.isfinite(finals.misfits[0]):
-            # The rows that were left out are not all in the formula's domain.
-            raise Undefined.at(curve, rows, best[None])
-        finals = (
-            finals if is_same(finals.misfits[:1], finals.misfits.min(), rows)[0] else finals.best()
-        )
-    end = inspect(curve, rows, finals.points[0], few)
-    if few is not rows and not end.is_level:
-        end = inspect(curve, rows, finished(curve, rows, end.point[None]).points[0], few)
-    if few is not rows and end.is_level and not _stands_for(curve, few, rows, end):
-        whole = CurveFits(end.point[None], np.array([end.misfit]))
-        found = replace(found, fits=whole, rows=rows, from_start=None)
-        return _least_squares(curve, rows, found, start)
+        if not end.is_level:
+            end = inspect(curve, rows, finished(curve, rows, end.point[None]).points[0], few)
+        if end.is_level and not _stands_for(curve, few, rows, end):
+            alone = CurveFits(end.point[None], np.array([end.misfit]))
+            found = replace(found, fits=alone, rows=rows, from_start=None)
+            return _least_squares(curve, rows, found, start)
     freedom = rows.observations - end.rank
     scale = math.sqrt(end.misfit / freedom) if freedom > 0 else math.nan
-    noise = scale / rows.mean_precision**0.5
-    solution = Solution(end, found, end.misfit, noise, scale)
-    return (
-        _with_rivals(curve, few, solution, finals.picked(slice(1, None)))
-        if end.is_minimum
-        else solution
-    )
+    solution = Solution(end, found, end.misfit, scale / rows.mean_precision**0.5, scale)
+    if not end.is_minimum or end.undetermined.any():
+        return solution
+    return _with_rivals(curve, few, solution, finalists.picked(slice(1, None)))
+
+
+def _finalists(curve: Curve, rows: Sample, found: Found, start: Array) -> CurveFits:
+    """Returns the best fits with their misfits on all rows, and the preferred one first."""
+    few = found.rows
+    leaders = distinct(found.fits, few, _FINALISTS)
+    margin = _MARGIN_ON_ALL_ROWS if few is rows else _MARGIN_ON_A_SAMPLE
+    leaders = leaders.picked(leaders.misfits <= leaders.misfits[0] * margin)
+    fits = finished(curve, few, leaders.points).joined(found.fits)
+    best = preferred(curve, found, fits, start)
+    if few is rows:
+        return finished(curve, rows, best[None]).joined(fits)
+    others = distinct(fits, few, len(leaders.points)).points[1:]
+    finalists = finished(curve, rows, np.vstack([best, others]), is_near=True)
+    if not np.isfinite(finalists.misfits[0]):
+        # The rows that were left out are not all in the formula's domain.
+        raise Undefined.at(curve, rows, best[None])
+    is_still_best = is_same(finalists.misfits[:1], finalists.misfits.min(), rows)[0]
+    return finalists if is_still_best else finalists.best()
 
 
 def _stands_for(curve: Curve, few: Sample, rows: Sample, end: Inspection) -> bool:
-    """Whether the few rows hold their share of what determines the fit. At a narrow peak, not."""
-    columns = curve.factors(end.point[None], few)[0, :-1][np.argsort(curve.order)]
-    sizes = np.linalg.svd(np.nan_to_num(end.spread.T @ columns), compute_uv=False)
+    """Returns whether the few rows hold their share of the information. At a narrow peak, no."""
+    jacobian = curve.factors(end.point[None], few)[0, :-1][curve.unordered]
+    sizes = np.linalg.svd(np.nan_to_num(end.spread.T @ jacobian), compute_uv=False)
     shares = sizes**2 * len(rows) / len(few)
     return bool(((shares > 1 / _FAIR_SHARE) & (shares < _FAIR_SHARE)).all())
 
 
-def _with_rivals(curve: Curve, rows: Sample, solution: Solution, finals: CurveFits) -> Solution:
-    """A rival lies in another valley: the way there rises by more than the data can hide."""
+def _with_rivals(curve: Curve, rows: Sample, solution: Solution, others: CurveFits) -> Solution:
+    """Notes the fits that are as good as the best, and have clearly other parameters.
+
+    A twin gives the same curve. A rival gives another curve, and is a minimum of its own.
+    """
     end, variance = solution.end, solution.error_scale**2
-    margin = AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.size) ** 2
-    close = finals.picked(finals.misfits <= end.misfit + margin).best()
-    if end.undetermined.any() or not len(close.points):
+    margin = AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.target_norm) ** 2
+    close = others.picked(others.misfits <= end.misfit + margin).best()
+    if not len(close.points):
         return solution
-    apart = np.abs(close.points - end.point) > 0.1 * np.nan_to_num(solution.errors) + 1e-5 * np.abs(
-        end.point
-    )
-    close, ours = close.picked(apart.any(axis=1)), curve.values(end.point, rows.columns)
-    has_twins = False
+    least_gaps = 0.1 * np.nan_to_num(solution.errors) + 1e-5 * np.abs(end.point)
+    close = close.picked((np.abs(close.points - end.point) > least_gaps).any(axis=1))
+    fitted, has_twins = curve.values(end.point, rows.columns), False
     for place, point in enumerate(close.points):
-        gaps = (curve.values(point, rows.columns) - ours) * rows.row_weights**0.5
-        if gaps @ gaps <= 0.01 * margin + (1e-6 * rows.size) ** 2:
-            has_twins |= bool(is_same(close.misfits[place : place + 1], end.misfit, rows)[0])
-        elif inspect(
-            curve, rows, (other := finished(curve, rows, point[None])).points[0]
-        ).is_minimum:
-            if (
-                not is_same(other.misfits, float(curve.misfits(end.point[None], rows)[0]), rows)[0]
-                or variance != variance
-            ):
-                return replace(solution, rival=close.picked([place]), has_twins=has_twins)
-        else:
+        gaps = (curve.values(point, rows.columns) - fitted) * rows.row_weights**0.5
+        if gaps @ gaps <= 0.01 * margin + (1e-6 * rows.target_norm) ** 2:
+            has_twins |= bool(is_same(close.misfits[[place]], end.misfit, rows)[0])
+            continue
+        other = finished(curve, rows, point[None])
+        if not inspect(curve, rows, other.points[0]).is_minimum:
             break
+        # Without spare rows every fit is exact, so equal misfits do not show the same valley.
+        leads_to_best = is_same(other.misfits, curve.misfit(end.point, rows), rows)[0]
+        if not leads_to_best or math.isnan(variance):
+            return replace(solution, rival=close.picked([place]), has_twins=has_twins)
     return replace(solution, has_twins=has_twins)

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 
+# So many peaks are kept. The spectrum has so many bins to a cycle, and reaches so many cycles.
 _PEAKS, _OVERSAMPLING, _MOST_CYCLES = 12, 8, 2**15
 # Uneven rows can show waves that are much faster than their mean spacing.
 _CYCLES_BETWEEN_ROWS = 30
@@ -29,15 +30,15 @@ def spectrum_of(times: Array, targets: Array) -> Spectrum:
     highest = highest_frequency(shares, _MOST_CYCLES)
     cells = 1 << math.ceil(math.log2(4 * highest * _OVERSAMPLING))
     places = (shares * (cells / _OVERSAMPLING)).round().astype(int)
-    level = targets - np.polyval(np.polyfit(shares, targets, 1), shares)
-    heights = np.abs(np.fft.rfft(np.bincount(places, level, cells)))
+    detrended = targets - np.polyval(np.polyfit(shares, targets, 1), shares)
+    heights = np.abs(np.fft.rfft(np.bincount(places, detrended, cells)))
     tops = local_maxima(heights[: int(highest * _OVERSAMPLING) + 2], _PEAKS)
     cycles = tops / _OVERSAMPLING if len(tops) else np.ones(1)
     return Spectrum(math.tau * cycles, math.tau * highest)
 
 
 def highest_frequency(shares: Array, most: float) -> float:
-    """In cycles over the span. `shares` are the rows' places, from 0 to 1."""
+    """Returns the most cycles that rows can show. `shares` are their places, from 0 to 1."""
     gaps = np.diff(np.sort(shares))
     gaps = gaps[gaps > 1e-9]
     # On an even grid, faster waves only repeat slower ones.
@@ -45,7 +46,7 @@ def highest_frequency(shares: Array, most: float) -> float:
 
 
 def local_maxima(heights: Array, most: int) -> Array:
-    """Returns the places of the highest ones, highest first."""
+    """Returns the places of up to `most` local maxima, the highest first."""
     tops = np.flatnonzero((heights[1:-1] >= heights[:-2]) & (heights[1:-1] >= heights[2:])) + 1
     if len(tops) > most:
         tops = tops[np.argpartition(-heights[tops], most)[:most]]

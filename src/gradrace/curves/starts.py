@@ -17,7 +17,10 @@ from gradrace.curves.spectrum import Spectrum, spectrum_of
 from gradrace.tracing.program import Program, in_order
 from gradrace.tracing.value import NUMPY_OPS, Value
 
+# The sizes of values are judged on so many random rows, and on the outermost ones.
 _PROBE_ROWS = 16
+# This share of the starts takes the two highest peaks of a spectrum as a product of two waves.
+_PRODUCTS_OF_WAVES = 0.05
 
 
 class Starts:
@@ -38,8 +41,7 @@ class Starts:
         """
         self._curve, self._signal, self._rng, self._spectra = curve, signal, rng, spectra
         self._points, self._count = kept.copy(), len(kept)
-        ends = [end(rows.columns, axis=1) for end in (np.argmin, np.argmax)]
-        probe = np.concatenate([*ends, rng.permutation(len(rows))[:_PROBE_ROWS]])
+        probe = np.concatenate([rows.outermost(), rng.permutation(len(rows))[:_PROBE_ROWS]])
         self._rows, self._values = rows, dict[int, Array]()
         self._columns = rows.columns[:, probe]
         # For each node, the inputs that it depends on.
@@ -47,25 +49,26 @@ class Starts:
         for node in in_order([curve.value]):
             own = frozenset([node.name] if node.name else ())
             self._needs[id(node)] = own.union(*(self._needs[id(arg)] for arg in node.args))
-        self._in_product, self._turn = rng.random((self._count, 1)) < 0.05, self._either(1, -1)
+        self._in_product = rng.random((self._count, 1)) < _PRODUCTS_OF_WAVES
+        self._turn = self._either(1, -1)
+        # The parameters that are still to be drawn.
         self._open = {name for name in curve.inputs if name[0] == "p"}
 
     @np.errstate(all="ignore")
     def drawn(self) -> Array:
+        """Returns the points, with every gap filled."""
         targets = self._rows.targets
-        sizes = self._either(
-            np.abs(targets).max(),
-            np.ptp(targets),
-            np.abs(self._rng.choice(targets, (self._count, 1))),
-        )
-        self._fill(
-            self._curve.value,
-            sizes * self._either(1, np.sign(np.median(targets)), np.sign(np.median(targets)), -1),
-        )
+        some_target = np.abs(self._rng.choice(targets, (self._count, 1)))
+        sizes = self._either(np.abs(targets).max(), np.ptp(targets), some_target)
+        usual_sign = np.sign(np.median(targets))
+        self._fill(self._curve.value, sizes * self._either(1, usual_sign, usual_sign, -1))
         return self._points
 
     def _fill(self, node: Value, size: Array, is_phase: bool = False) -> Array:
-        """Draws the open parameters in a node, so that it is about as large as `size`."""
+        """Draws the open parameters in a node, so that it is about as large as `size`.
+
+        Returns the node's values. `is_phase` says that it is part of a wave's angle.
+        """
         if self._is_open(node):
             if node.name:
                 self._choose(int(node.name[1:]), size)
@@ -74,13 +77,14 @@ class Starts:
         return self._value(node)
 
     def _choose(self, place: int, size: Array) -> None:
+        """Sets a parameter to the size, or to a value within its bounds if the size is not."""
         low, high = (end[place] for end in self._curve.box)
         values = np.broadcast_to(size, (self._count, 1))[:, 0]
         values = np.where(np.isfinite(values), values, self._rng.normal(size=self._count))
         if math.isfinite(high - low):
-            inside = (
-                low + (high - low) * self._rng.random(self._count) ** self._either(1, 1, 4)[:, 0]
-            )
+            # The power puts some draws close to the lower bound.
+            shares = self._rng.random(self._count) ** self._either(1, 1, 4)[:, 0]
+            inside = low + (high - low) * shares
         else:
             inside = low + np.abs(values) if math.isfinite(low) else high - np.abs(values)
         values = np.where((values >= low) & (values <= high), values, inside)
@@ -88,79 +92,90 @@ class Starts:
         self._open.remove(f"p{place}")
 
     def _hand_down(self, node: Value, size: Array, is_phase: bool) -> None:
-        op, (a, *_), b = node.op, node.args, node.args[-1]
+        """Gives each argument of an operation the size that leads to the wanted one."""
+        op, a, b = node.op, node.args[0], node.args[-1]
         if op in ("negative", "abs"):
             self._fill(a, size if op == "abs" or is_phase else -size, is_phase)
         elif op in ("add", "subtract", "maximum", "minimum"):
-            first, second = self._known_first(a, b)
-            beside = self._fill(first, size, is_phase)
-            if is_phase:
-                turn = self._rng.uniform(-math.pi, math.pi, (self._count, 1))
-                self._fill(
-                    second,
-                    size * self._either(1, self._spread(-2, 0)) if self._varies(second) else turn,
-                    True,
-                )
-            else:
-                self._fill(second, self._beside(first, beside, second, -1 if op == "add" else 1))
+            self._sum(a, b, size, is_phase, cancelling_sign=-1 if op == "add" else 1)
         elif op == "multiply" and a is b:
-            self._fill(a, np.abs(size) ** 0.5 * (self._spread(0, 1.2) if self._varies(a) else 1))
+            self._fill(
+                a, np.abs(size) ** 0.5 * (self._log_uniform(0, 1.2) if self._varies(a) else 1)
+            )
         elif op in ("multiply", "divide"):
-            first, second = self._known_first(a, b)
-            values = self._fill(first, self._spread(-0.5, 0.5) if is_phase else np.ones((1, 1)))
-            is_rate = is_phase and self._varies(first) and not self._varies(second)
-            ratio = self._frequencies(first) if is_rate else size / self._typical(first, values)
-            if op == "divide":
-                ratio = 1 / ratio if first is a else size * self._typical(first, values)
-            self._fill(second, ratio, is_phase and self._varies(second))
+            self._product(a, b, size, is_phase, divides=op == "divide")
         elif op == "power":
             self._power(a, b, size)
-        elif op in ("sqrt", "cbrt"):
-            self._fill(a, np.abs(size) ** (2 if op == "sqrt" else 3))
-        elif op in ("sin", "cos", "tan"):
-            self._fill(a, self._spread(-0.5, 2), self._varies(a))
-        elif op == "exp" and not self._varies(a):
-            self._fill(a, np.log(np.abs(size)))
         else:
+            self._function(node, size)
+
+    def _sum(self, a: Value, b: Value, size: Array, is_phase: bool, cancelling_sign: int) -> None:
+        first, second = self._known_first(a, b)
+        values = self._fill(first, size, is_phase)
+        if not is_phase:
+            self._fill(second, self._beside(first, values, second, cancelling_sign))
+            return
+        wanted = self._rng.uniform(-math.pi, math.pi, (self._count, 1))
+        if self._varies(second):
+            wanted = size * self._either(1, self._log_uniform(-2, 0))
+        self._fill(second, wanted, is_phase=True)
+
+    def _product(self, a: Value, b: Value, size: Array, is_phase: bool, divides: bool) -> None:
+        first, second = self._known_first(a, b)
+        values = self._fill(first, self._log_uniform(-0.5, 0.5) if is_phase else np.ones((1, 1)))
+        is_frequency = is_phase and self._varies(first) and not self._varies(second)
+        wanted = self._frequencies(first) if is_frequency else size / self._typical(first, values)
+        if divides:
+            wanted = 1 / wanted if first is a else size * self._typical(first, values)
+        self._fill(second, wanted, is_phase and self._varies(second))
+
+    def _function(self, node: Value, size: Array) -> None:
+        op, argument = node.op, node.args[0]
+        if op in ("sqrt", "cbrt"):
+            self._fill(argument, np.abs(size) ** (2 if op == "sqrt" else 3))
+        elif op in ("sin", "cos", "tan"):
+            self._fill(argument, self._log_uniform(-0.5, 2), is_phase=self._varies(argument))
+        elif op == "exp" and not self._varies(argument):
+            self._fill(argument, np.log(np.abs(size)))
+        else:
+            # Other functions bend where their argument is of the order of 1.
             signs = 1 if op.startswith("log") else self._either(1, -1)
-            for arg in node.args:
-                self._fill(
-                    arg, signs * self._spread(-1, 0 if op in ("arcsin", "arccos", "arctanh") else 2)
-                )
+            highest = 0 if op in ("arcsin", "arccos", "arctanh") else 2
+            for argument in node.args:
+                self._fill(argument, signs * self._log_uniform(-1, highest))
 
     def _power(self, base: Value, exponent: Value, size: Array) -> None:
         if self._varies(exponent) and not self._varies(base):
-            wanted = self._either(1, -1) * self._spread(-1, 1.7)
+            wanted = self._either(1, -1) * self._log_uniform(-1, 1.7)
             powers = self._fill(exponent, wanted)
             self._fill(base, np.exp(wanted / self._typical(exponent, powers)))
             return
         is_drawn = self._is_open(exponent)
-        powers = self._fill(exponent, self._either(1, -1) * self._spread(-1, 0.9))
+        powers = self._fill(exponent, self._either(1, -1) * self._log_uniform(-1, 0.9))
         matched = np.abs(size) ** (1 / self._typical(exponent, powers))
         is_free = is_drawn and self._varies(base)
-        self._fill(base, self._spread(-0.7, 2) if is_free else matched)
+        self._fill(base, self._log_uniform(-0.7, 2) if is_free else matched)
 
     def _known_first(self, a: Value, b: Value) -> tuple[Value, Value]:
-        """The side that has less freedom sets the scale for the other."""
+        """Returns first the side that has less freedom, since it sets the scale for the other."""
         first, second = sorted((a, b), key=lambda one: (self._is_open(one), not self._varies(one)))
         return first, second
 
     def _beside(self, first: Value, values: Array, second: Value, cancels: int) -> Array:
-        """A size for one term of a sum, given the other. `cancels` is the sign that undoes it."""
+        """Returns a size for a sum's second term. `cancels` is the sign that undoes the first."""
         largest, sign = np.abs(values).max(axis=1, keepdims=True), self._either(1, -1)
         if not self._varies(first) or self._varies(second):
-            return np.asarray(
-                self._either(sign, -cancels * np.sign(values[:, :1]))
-                * largest
-                * self._spread(-2, 2)
-            )
+            sign = self._either(sign, -cancels * np.sign(values[:, :1]))
+            return np.asarray(sign * largest * self._log_uniform(-2, 2))
+        # A constant beside a column is mostly a place among the column's values, as in t - c.
         low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
         anywhere = low + (high - low) * self._rng.random((self._count, 1))
-        at_row, gap = self._at_row(first), (high - low) * self._spread(-2.5, 1.5)
+        at_row, gap = self._at_row(first), (high - low) * self._log_uniform(-2.5, 1.5)
         places = anywhere, anywhere, at_row, at_row, low - gap, high + gap
-        return cancels * self._either(*places, -at_row, sign * largest * self._spread(-3, 1))
+        return cancels * self._either(*places, -at_row, sign * largest * self._log_uniform(-3, 1))
 
     def _typical(self, node: Value, values: Array) -> Array:
+        """Returns a size of the node over the rows: its span, its largest value or any value."""
         if not self._varies(node):
             return values[:, :1]
         span = np.ptp(values, axis=1, keepdims=True)
@@ -169,19 +184,19 @@ class Starts:
         )
 
     def _at_row(self, node: Value) -> Array:
-        """Its value on another row for each point."""
+        """Returns the node's value on a random row for each point."""
         rows = self._rng.integers(len(self._rows), size=self._count)
         return self._on(node, self._points.T, self._rows.columns[:, rows])[:, None]
 
     def _frequencies(self, node: Value) -> Array:
-        """In radians for each unit of the node: mostly the spectrum's peaks, and else any."""
+        """Returns radians for each unit of the node: mostly a spectrum's peaks, and else any."""
         if id(node) not in self._spectra:
             times = self._on(node, np.nan_to_num(self._points[0]), self._signal.columns)
             self._spectra[id(node)] = spectrum_of(times, self._signal.targets)
         peaks, fastest = self._spectra[id(node)]
         span = np.ptp(self._value(node), axis=1, keepdims=True)
         ranks = (len(peaks) * self._rng.random((self._count, 1)) ** 2).astype(int)
-        near = peaks[ranks] + self._rng.normal(size=(self._count, 1)) * self._spread(-1.5, 0.3)
+        near = peaks[ranks] + self._rng.normal(size=(self._count, 1)) * self._log_uniform(-1.5, 0.3)
         # A product of two waves shows their sum and their difference, so its factors take turns.
         self._turn = -self._turn
         halves = (peaks[0] + self._turn * peaks[min(1, len(peaks) - 1)]) / 2
@@ -190,13 +205,16 @@ class Starts:
         return np.asarray(np.abs(chosen).clip(max=fastest) / span)
 
     def _on(self, node: Value, params: Array, columns: Array) -> Array:
+        """Returns the node's values for these parameters and columns."""
         given = dict(zip(self._curve.inputs, (*params, *columns), strict=True))
         return np.broadcast_to(Program.record({"0": node}).run_numpy(given)["0"], columns.shape[1])
 
     def _value(self, node: Value) -> Array:
-        for each in in_order([node]) if id(node) not in self._values else ():
-            if id(each) not in self._values:
-                self._values[id(each)] = self._worked_out(each)
+        """Returns the node's values on the probe rows."""
+        if id(node) not in self._values:
+            for each in in_order([node]):
+                if id(each) not in self._values:
+                    self._values[id(each)] = self._worked_out(each)
         return self._values[id(node)]
 
     def _worked_out(self, node: Value) -> Array:
@@ -208,15 +226,18 @@ class Starts:
         return self._points[:, place, None] if node.name[0] == "p" else self._columns[None, place]
 
     def _is_open(self, node: Value) -> bool:
+        """Returns whether the node holds a parameter that is still to be drawn."""
         return not self._open.isdisjoint(self._needs[id(node)])
 
     def _varies(self, node: Value) -> bool:
+        """Returns whether the node depends on a column."""
         return any(name[0] == "x" for name in self._needs[id(node)])
 
-    def _spread(self, low: float, high: float) -> Array:
-        """Evenly between these powers of ten."""
+    def _log_uniform(self, low: float, high: float) -> Array:
+        """Draws a number for each point, between these powers of ten."""
         return np.asarray(np.exp(math.log(10) * self._rng.uniform(low, high, (self._count, 1))))
 
     def _either(self, *options: Array | float) -> Array:
+        """Picks one of the options for each point. A repeated option is likelier."""
         picks = self._rng.integers(len(options), size=(self._count, 1))
         return np.asarray(np.choose(picks, [np.asarray(option) for option in options]))

@@ -35,18 +35,19 @@ def preferred(curve: Curve, found: Found, fits: CurveFits, start: Array) -> Arra
         twins, misfits = curve.solved(changed, rows)
         choices = np.vstack([best, equals, twins[is_same(misfits, lowest, rows)]])
         distances = _distances(choices, start)
-        if not (nearest := int(np.argmax(distances <= distances.min() + _NEARER))):
+        nearest = int(np.argmax(distances <= distances.min() + _NEARER))
+        if nearest == 0:
             break
         best = choices[nearest]
     return best
 
 
 def _distances(points: Array, start: Array) -> Array:
-    """Each parameter that the user gave counts alike, whatever its unit."""
+    """Returns each point's distance to the start. Parameters count alike, whatever their units."""
     is_given = ~np.isnan(start)
     values, wanted = points[:, is_given], start[is_given]
     sizes = np.abs(np.vstack([values, wanted])).max(axis=0)
-    return np.asarray((np.abs(values - wanted) / (sizes + (sizes == 0))).sum(axis=1))
+    return np.asarray((np.abs(values - wanted) / np.where(sizes == 0, 1, sizes)).sum(axis=1))
 
 
 def _changes(curve: Curve, point: Array, start: Array) -> Iterator[Array]:
@@ -72,13 +73,14 @@ def _changes(curve: Curve, point: Array, start: Array) -> Iterator[Array]:
 
 
 def _plainest(curve: Curve, rows: Sample, equals: Array, lowest: float) -> Array:
-    """Prefers few negative values, and phases between -π and π."""
+    """Returns the twin with the fewest negative values, and with phases between -π and π."""
 
     def negatives(point: Array) -> tuple[int, int]:
+        """Counts the negative parameters: those that are not linear, and those that are."""
         return (point[curve.others] < 0).sum(), (point[curve.linear] < 0).sum()
 
     best = min(equals, key=negatives) if curve.others else equals[0]
-    fitted, tolerance = curve.values(best, rows.columns), 1e-4 * rows.size / len(rows) ** 0.5
+    fitted, tolerance = curve.values(best, rows.columns), 1e-4 * rows.target_norm / len(rows) ** 0.5
     for place in curve.others:
         value = best[place]
         half_turned = math.remainder(value + math.pi, math.tau)
@@ -87,10 +89,11 @@ def _plainest(curve: Curve, rows: Sample, equals: Array, lowest: float) -> Array
             if other == best[place] or (trial != trial.clip(*curve.box)).any():
                 continue
             (trial,), misfits = curve.solved(trial[None], rows)
-            saved = negatives(best)[1] - negatives(trial)[1]
+            fewer_negatives = negatives(best)[1] - negatives(trial)[1]
             is_tidier = abs(best[place]) > math.pi or other == abs(best[place])
+            is_plainer = fewer_negatives > 0 or (fewer_negatives == 0 and is_tidier)
             if (
-                (saved > 0 or (saved == 0 and is_tidier) or other == -value)
+                (is_plainer or other == -value)
                 and is_same(misfits, lowest, rows)[0]
                 and np.allclose(curve.values(trial, rows.columns), fitted, 0, tolerance)
             ):

@@ -122,7 +122,7 @@ def _on_residuals(data: CurveData) -> Iterator[Fact]:
     if follow_a_pattern(data.curve, few, solution.end.point):
         yield facts.ResidualsFollowAPattern()
         return
-    is_exact = not solution.rss**0.5 > 1e-9 * data.sample.size
+    is_exact = not solution.rss**0.5 > 1e-9 * data.sample.target_norm
     if solution.delta or is_exact or len(few) < FEWEST_FOR_A_PATTERN:
         return
     robust_errors = row_lengths(sandwich(data.curve, few, solution.end))

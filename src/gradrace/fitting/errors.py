@@ -7,20 +7,35 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array, is_uniform
-from gradrace.curves.robust import huber_terms
 from gradrace.fitting.robust import residuals
 from gradrace.fitting.solving import Solved
+from gradrace.inference.huber import huber_terms
 from gradrace.inference.quantiles import weighted_quantile
+from gradrace.inference.sandwich import (
+    RowTerms,
+    inverse_curvature,
+    sandwich_covariance,
+    sandwich_of_rows,
+)
 from gradrace.losses.loss import Loss
 from gradrace.problems.objective import Objective, sum_blocks, weighted_gram
 from gradrace.rows.rows import Block, Chunk
+from gradrace.rows.scaling import Scaling
 from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis
 
-_LARGEST_STRAY = _ON_IT = 1e-6
+# A coefficient is determined if no more than this share of it lies outside the rows' directions.
+_LARGEST_OUTSIDE = 1e-6
+# A row with a smaller residual, in the units of training, lies on a quantile's model.
+_ON_THE_MODEL = 1e-6
+# The groups' gradients may take so many numbers.
 _MOST_GROUP_SUMS = 2**25
+# A normal distribution's interquartile range, in standard deviations.
+_NORMAL_IQR = 1.34
 
 
 class Errors(NamedTuple):
+    """A linear model's standard errors."""
+
     # (outputs, columns + 1) in the user's units, with the intercept last. NaN if not determined.
     values: Array
     # For least squares, a row's leverage is the squared length of [x - centres, 1] @ this.
@@ -29,47 +44,61 @@ class Errors(NamedTuple):
 
 @np.errstate(all="ignore")
 def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
-    """As statsmodels gives them. None under a penalty, and where there are very many weights.
+    """Returns the errors that statsmodels gives, or None if the model has none.
 
-    `groups` are the sorted split keys of the groups, within which errors may go together.
+    It has none under a penalty, or with very many weights. `groups` are the sorted split keys of
+    the groups, within which residuals may go together.
     """
     objective, weights = solved.objective, solved.optimum.weights
-    if objective.penalties.any() or objective.l1_weights.any() or not solved.optimum.checked:
-        return None
-    if groups is not None and (
-        objective.loss.has_kink or len(groups) * weights.size > _MOST_GROUP_SUMS
-    ):
-        return None
-    if weights.size > MOST_MATRIX_SIZE or (axes := Basis.of(objective).directions) is None:
+    axes = Basis.of(objective).directions if _has_errors(solved, groups) else None
+    if axes is None:
         return None
     loss, scaling = objective.loss, objective.rows.scaling
-    rows = objective.rows.observations
-    # Each coefficient as a combination of the standardised weights.
-    combinations = np.diag(np.append(scaling.factors, scaling.ones))
-    combinations[-1, :-1] = -scaling.centres * scaling.factors
-    along = combinations @ axes
-    stray = combinations - along / (axes**2).sum(axis=0) @ axes.T
-    sizes = np.linalg.norm(combinations, axis=1)
-    known = (np.linalg.norm(stray, axis=1) <= _LARGEST_STRAY * sizes) & (sizes > 0)
-    if groups is not None:
-        covariance = _cluster_robust(objective, weights, axes, groups)
-    elif loss.has_fixed_dispersion:
-        # Each unit of weight then adds as much as a row does.
-        total_weight = scaling.units(loss).loss * objective.rows.moments.weight
-        covariance = _inverse(objective.hessian(weights, axes)) / total_weight
-    elif loss.link.is_identity:
-        covariance = _from_residuals(objective, weights, axes)
-    else:
-        covariance = _with_pearsons_dispersion(objective, weights, axes)
-    covariances = np.einsum("aiaj->aij", covariance.reshape((len(weights), axes.shape[1]) * 2))
-    variances = np.einsum("ij,ojk,ik->oi", along, covariances, along, optimize=True)
-    values = np.where(known, np.sqrt(variances) * scaling.units(loss).score, np.nan)
-    leverage = axes * np.append(scaling.factors, scaling.ones)[:, None] / rows**0.5
+    factors = np.append(scaling.factors, scaling.ones)
+    along_axes, is_determined = _coefficients_along(axes, scaling, factors)
+    outputs, rank = len(weights), axes.shape[1]
+    covariance = _covariance(objective, weights, axes, groups).reshape(outputs, rank, outputs, rank)
+    by_output = np.einsum("aiaj->aij", covariance)
+    variances = np.einsum("ij,ojk,ik->oi", along_axes, by_output, along_axes, optimize=True)
+    values = np.where(is_determined, np.sqrt(variances) * scaling.units(loss).score, np.nan)
+    leverage = axes * factors[:, None] / objective.rows.observations**0.5
     return Errors(values, leverage if loss.is_quadratic else None)
 
 
-def _inverse(curvature: Array) -> Array:
-    return np.asarray(np.linalg.pinv(curvature, rtol=1e-13, hermitian=True))
+def _has_errors(solved: Solved, groups: Array | None) -> bool:
+    objective, size = solved.objective, solved.optimum.weights.size
+    if objective.penalties.any() or objective.l1_weights.any() or not solved.optimum.checked:
+        return False
+    if groups is not None and (objective.loss.has_kink or len(groups) * size > _MOST_GROUP_SUMS):
+        return False
+    return size <= MOST_MATRIX_SIZE
+
+
+def _coefficients_along(axes: Array, scaling: Scaling, factors: Array) -> tuple[Array, Array]:
+    """Returns each of the user's coefficients in terms of the axes, and whether they determine it.
+
+    They do not for a category's level, say, which can be traded against the intercept.
+    """
+    in_standard_weights = np.diag(factors)
+    in_standard_weights[-1, :-1] = -scaling.centres * scaling.factors
+    along_axes = in_standard_weights @ axes
+    outside = in_standard_weights - along_axes / (axes**2).sum(axis=0) @ axes.T
+    sizes = np.linalg.norm(in_standard_weights, axis=1)
+    return along_axes, (np.linalg.norm(outside, axis=1) <= _LARGEST_OUTSIDE * sizes) & (sizes > 0)
+
+
+def _covariance(objective: Objective, weights: Array, axes: Array, groups: Array | None) -> Array:
+    """Returns the covariance of the weights along the axes, output by output."""
+    loss, rows = objective.loss, objective.rows
+    if groups is not None:
+        return _cluster_robust(objective, weights, axes, groups)
+    if loss.has_fixed_dispersion:
+        # Each unit of weight then adds as much as a row does.
+        total_weight = rows.scaling.units(loss).loss * rows.moments.weight
+        return np.asarray(inverse_curvature(objective.hessian(weights, axes)) / total_weight)
+    if loss.link.is_identity:
+        return _from_residuals(objective, weights, axes)
+    return _with_pearsons_dispersion(objective, weights, axes)
 
 
 def _with_pearsons_dispersion(objective: Objective, weights: Array, axes: Array) -> Array:
@@ -78,7 +107,8 @@ def _with_pearsons_dispersion(objective: Objective, weights: Array, axes: Array)
     information, chi_squared = objective.rows.total(
         partial(_information_and_chi_squared, objective.loss, weights, axes)
     )
-    return np.asarray(_inverse(information) * (chi_squared / freedom if freedom > 0 else np.nan))
+    dispersion = chi_squared / freedom if freedom > 0 else np.nan
+    return np.asarray(inverse_curvature(information) * dispersion)
 
 
 def _information_and_chi_squared(loss: Loss, weights: Array, axes: Array, rows: Chunk) -> list[Any]:
@@ -97,24 +127,21 @@ def _cluster_robust(objective: Objective, weights: Array, axes: Array, groups: A
     """Returns the covariance that lets errors go together within a group."""
     rows = max(objective.rows.observations, objective.rows.count)
     (sums,) = objective.rows.total(partial(_group_slopes, objective.loss, weights, axes, groups))
-    moves = (
-        sums.reshape(len(groups), -1)
-        @ _inverse(objective.hessian(weights, axes))
-        / objective.rows.count
-    )
+    gradients = sums.reshape(len(groups), -1) / objective.rows.count
+    covariance = sandwich_covariance(objective.hessian(weights, axes), gradients.T @ gradients)
     small_sample = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - axes.shape[1]])
-    return np.asarray(moves.T @ moves * small_sample.prod())
+    return np.asarray(covariance * small_sample.prod())
 
 
 def _group_slopes(
     loss: Loss, weights: Array, axes: Array, groups: Array, rows: Chunk
 ) -> list[Array]:
-    """Each group's gradient along the axes."""
+    """Returns each group's gradient along the axes."""
     sums = np.zeros((len(groups), len(weights), axes.shape[1]))
     places = np.searchsorted(groups, rows.split_keys)
     for block in rows.blocks():
-        x, y, counts = block.make()
-        slopes = loss.terms(x @ weights.T, y, rows.scaling.target_factor)[1] * counts
+        x, y, row_weights = block.make()
+        slopes = loss.terms(x @ weights.T, y, rows.scaling.target_factor).slopes * row_weights
         np.add.at(sums, places[block.picked], slopes[:, :, None] * (x @ axes)[:, None])
     return [sums]
 
@@ -133,7 +160,7 @@ def _from_residuals(objective: Objective, weights: Array, axes: Array) -> Array:
         sample = rows.first
         errors, delta = residuals(sample, weights), loss.delta * rows.scaling.target_factor
         terms = huber_terms(errors, _relative_precisions(sample), sample.used_counts(), delta, rank)
-        return _sandwich(sample, axes, *terms) / rows.observations
+        return _per_observation(sample, axes, *terms) / rows.observations
     squares, curvature, squared_curvature = np.divide(
         rows.total(partial(_sums, objective, weights)), rows.count
     )
@@ -145,6 +172,7 @@ def _from_residuals(objective: Objective, weights: Array, axes: Array) -> Array:
 
 
 def _sums(objective: Objective, weights: Array, rows: Chunk) -> list[Any]:
+    """Returns the weighted sums of the loss's squared slope, curvature and squared curvature."""
     errors = -residuals(rows, weights)[:, None]
     _, slopes, curvatures = objective.loss.terms(errors, np.zeros(1), rows.scaling.target_factor)
     return [rows.weighted_sum(terms[:, 0]) for terms in (slopes**2, curvatures, curvatures**2)]
@@ -155,22 +183,22 @@ def _relative_precisions(rows: Chunk) -> Array:
     return np.asarray(precisions / np.average(precisions, weights=rows.used_counts()))
 
 
-def _sandwich(sample: Chunk, axes: Array, curvatures: Array, squared_slopes: Array) -> Array:
+def _per_observation(sample: Chunk, axes: Array, curvatures: Array, squared_slopes: Array) -> Array:
     """Returns the covariance times the observations, from what each one adds to the loss."""
     shares = sample.used_counts() / sample.used_counts().sum()
-    bread, filling = np.zeros((2, axes.shape[1], axes.shape[1]))
-    for block in sample.blocks():
-        x = block.make()[0] @ axes
-        bread += x.T * (shares * curvatures)[block.picked] @ x
-        filling += x.T * (shares * squared_slopes)[block.picked] @ x
-    if not np.isfinite(bread).all():
-        return np.asarray(bread * np.nan)
-    inverse = np.linalg.pinv(bread, hermitian=True)
-    return np.asarray(inverse @ filling @ inverse)
+    curvatures, squared_slopes = shares * curvatures, shares * squared_slopes
+    blocks = (
+        RowTerms(block.make()[0] @ axes, curvatures[block.picked], squared_slopes[block.picked])
+        for block in sample.blocks()
+    )
+    return sandwich_of_rows(blocks, axes.shape[1])
 
 
 def _of_quantile(objective: Objective, weights: Array, axes: Array, q: float) -> Array:
-    """With the residuals' density at 0 from Epanechnikov's kernel and Hall and Sheather's width."""
+    """Returns the covariance of a quantile regression.
+
+    The residuals' density at 0 comes from Epanechnikov's kernel, with Hall and Sheather's width.
+    """
     sample, normal = objective.rows.first, NormalDist()
     rows, z = objective.rows.observations, normal.inv_cdf(q)
     reach = np.cbrt(1.5 * normal.pdf(z) ** 2 / (2 * z**2 + 1) * normal.inv_cdf(0.975) ** 2 / rows)
@@ -179,8 +207,11 @@ def _of_quantile(objective: Objective, weights: Array, axes: Array, q: float) ->
     precisions, counts = _relative_precisions(sample), sample.used_counts()
     errors = residuals(sample, weights) * np.sqrt(precisions)
     low, high = (weighted_quantile(errors, counts, share) for share in (0.25, 0.75))
-    width = min(1.0, (high - low) / 1.34) * (normal.inv_cdf(q + reach) - normal.inv_cdf(q - reach))
+    scale = min(1.0, (high - low) / _NORMAL_IQR)
+    width = scale * (normal.inv_cdf(q + reach) - normal.inv_cdf(q - reach))
     density = np.average(0.75 * (1 - (errors / width) ** 2).clip(0), weights=counts) / width
     # A row that lies on the model could count for either side.
-    sides = np.select([errors > _ON_IT, errors < -_ON_IT], [q**2, (1 - q) ** 2], q * (1 - q))
-    return _sandwich(sample, axes, density * precisions**1.5, sides * precisions**2) / rows
+    is_above, is_below = errors > _ON_THE_MODEL, errors < -_ON_THE_MODEL
+    squared_slopes = np.select([is_above, is_below], [q**2, (1 - q) ** 2], q * (1 - q))
+    terms = density * precisions**1.5, squared_slopes * precisions**2
+    return _per_observation(sample, axes, *terms) / rows
