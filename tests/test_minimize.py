@@ -73,6 +73,16 @@ def test_a_callback_can_stop_it(minimize, optimizer, steps):
     assert (result.fun, list(result.x)) == (seen[-1].fun, list(seen[-1].x))
 
 
+def test_a_rate_that_has_become_too_small_is_raised_on_the_way():
+    seen = []
+    options = {"jac": lambda x: 4 * x**3, "optimizer": "gd", "maxiter": 600, "tol": 1e-12}
+    result = gradrace.minimize(lambda x: x[0] ** 4, [1], callback=seen.append, **options)
+    path = np.ravel(seen)
+    rates = -np.diff(path) / (4 * path[:-1] ** 3)
+    assert len(seen) == 600
+    assert rates[[100, 300, 550]] / result.lr == pytest.approx([1, 2, 4], rel=1e-3)
+
+
 def test_tol(minimize):
     rough, fine = (
         minimize(bowl, [0, 0], jac=bowl_slope, optimizer="gd", lr=0.005, tol=tol)

@@ -58,6 +58,7 @@ def test_columns_of_a_file_in_memory_or_streamed(tmp_path, memory):
         {"loss": "quantile:q=0.7", "l2": 0},
         {"formula": "y = a*exp(b*x1) + c"},
         {"formula": "y = a*exp(b*x1) + c", "loss": "huber:delta=1"},
+        {"formula": "y = a*exp(b*x1) + c", "loss": "huber"},
     ],
 )
 def test_counts_give_the_errors_of_repeated_rows(options):
@@ -118,6 +119,17 @@ def test_errors_of_robust_fits_are_the_scatter_of_their_estimates(options):
         values = model.params if "formula" in options else model.coef
         scores.append((next(iter(values.values())) - 2) / next(iter(model.errors.values())))
     assert np.std(scores) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("weight", [None, np.full(200, 2.0)])
+def test_a_line_gets_one_huber_fit_as_a_formula_and_as_a_table(weight):
+    x, y = X[:, 0], SCORE + np.random.default_rng(1).standard_t(2, 200)
+    peer = sm.RLM(y, with_ones(x[:, None])).fit(tol=1e-12)
+    curve = gradrace.fit((x, y), formula="y = a*x + b", loss="huber", weight=weight)
+    table = gradrace.fit((x, y), loss="huber", l2=0, validation=0, weight=weight)
+    for model, found in ((curve, list(curve.errors.values())), (table, errors(table))):
+        assert model.objective["delta"] == pytest.approx(1.345 * peer.scale, rel=1e-4)
+        assert found == pytest.approx(peer.bse, rel=1e-3)
 
 
 def covered(model, rows, **options):

@@ -17,33 +17,42 @@ from gradrace.base.arrays import Array, is_sparse
 from gradrace.losses.loss import Loss
 from gradrace.rows.rows import Chunk
 
-_CELLS_AT_ONCE, _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2**16, 2000, 200
+_CELLS_AT_ONCE = 2**16
+# Copies are looked for in so many rows, and in so many columns.
+_SAMPLE_ROWS, _SAMPLE_COLUMNS = 2000, 200
 # A mean that fills a blank depends on the order of its sum, so a value's last bits do not count.
 _IGNORED_BITS = np.uint64(12)
-# Twins that a row may expect by chance, and the share of the target's variance among copies.
-_LIKELY, _CLOSE = 0.5, 0.02
+# A twin is another row with the same features. They are no copies if a row may expect so many.
+_LIKELY = 0.5
+# The targets of copies are close if their variance is at most this share of all targets'.
+_CLOSE = 0.02
+# The number of distinct rows grows by a factor when their targets count too. Beyond the first,
+# twins disagree on their class too often to be copies. Beyond the second, many differ in a number.
+_MIXED_CLASSES, _MANY_DIFFER = 1.2, 1.02
 # Fewer near copies than this share of the rows hardly flatter a score.
 _NOTABLE_SHARE = 0.02
+# A set of differing columns counts if so many pairs show it, and the commonest few are tried.
 _FEWEST_PAIRS, _MOST_PATTERNS = 5, 4
 # How often copies must have the same class or number, from 0 for chance to 1 for always.
 _SAME_CLASS, _SAME_NUMBER = 0.9, 0.5
 
 
 def _mixed(keys: Array) -> Array:
-    """SplitMix64's finisher."""
+    """Returns the keys with their bits mixed, as in the last step of SplitMix64."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
     return keys
 
 
 def _as_shares(keys: Array) -> Array:
+    """Returns a number from 0 to 1 for each key."""
     return np.asarray((_mixed(keys) >> np.uint64(11)) / 2.0**53)
 
 
 def _bits(values: Array) -> Array:
-    """0 for 0, so that a sparse row has the hash of a dense one."""
+    """Returns the leading bits of each value. 0 gives 0, so sparse and dense rows hash alike."""
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)
-    bits += np.uint64(1) << _IGNORED_BITS - np.uint64(1)
+    bits += np.uint64(1) << (_IGNORED_BITS - np.uint64(1))
     bits >>= _IGNORED_BITS
     # Round numbers differ in their high bits alone, which a product would lose.
     bits ^= bits >> np.uint64(26)
@@ -79,46 +88,60 @@ def _target_hashes(rows: Chunk) -> Array:
 
 
 def split_keys_of(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[Array, bool]:
-    """Also says whether rows coincide by nature, as in a table of a few categories.
+    """Returns each row's split key, and whether rows coincide by nature.
 
-    Those are no copies, so each gets a split key of its own. `total` counts the whole table's rows.
+    They do in a table of a few categories. Such rows are no copies, so each gets a split key of
+    its own. `total` counts the whole table's rows.
     """
-    keys = _row_hashes(rows)
-    whole = keys + _target_hashes(rows)
+    by_features = _row_hashes(rows)
+    with_target = by_features + _target_hashes(rows)
     picked = rows.spread_out(_SAMPLE_ROWS)
-    classes, twins = loss.has_classes, total * _chance_of_a_twin(rows, picked)
-    mixed = classes and len(np.unique(whole[picked])) > 1.2 * len(np.unique(keys[picked]))
-    if mixed or twins * _chance_of_a_tie(rows, picked, rows.targets[picked]) >= _LIKELY:
+
+    def target_adds_rows(among: Array, factor: float) -> bool:
+        return len(np.unique(with_target[among])) > factor * len(np.unique(by_features[among]))
+
+    expected_twins = total * _chance_of_a_twin(rows, picked)
+    expected_equals = expected_twins * _chance_of_a_tie(rows, picked, rows.targets[picked])
+    has_mixed_classes = loss.has_classes and target_adds_rows(picked, _MIXED_CLASSES)
+    if has_mixed_classes or expected_equals >= _LIKELY:
         return hashed(lines), True
-    if classes or twins >= _LIKELY:
-        return _as_shares(whole), False
+    if loss.has_classes or expected_twins >= _LIKELY:
+        return _as_shares(with_target), False
     # Copies often follow each other.
     picked = np.union1d(picked, picked[1:] - 1)
-    _, places, counts = np.unique(keys[picked], return_inverse=True, return_counts=True)
-    targets = rows.targets[picked].astype(np.float64)
-    away = targets - (np.bincount(places, targets) / counts)[places]
-    are_close = away @ away <= _CLOSE * targets.var() * (len(picked) - len(counts))
-    are_many = len(np.unique(whole[picked])) > 1.02 * len(counts)
     # Rows that differ only a little in their target are copies too. And a quantile's penalty is
     # sensitive to the folds, so those must not change with the target's units.
-    return _as_shares(keys if are_close and (are_many or loss.has_kink) else whole), False
+    ignores_target = _twins_are_close(by_features[picked], rows.targets[picked]) and (
+        target_adds_rows(picked, _MANY_DIFFER) or loss.has_kink
+    )
+    return _as_shares(by_features if ignores_target else with_target), False
+
+
+def _twins_are_close(hashes: Array, targets: Array) -> bool:
+    """Returns whether rows with equal hashes have nearly the same target."""
+    _, groups, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    targets = targets.astype(np.float64)
+    deviations = targets - (np.bincount(groups, targets) / sizes)[groups]
+    return bool(deviations @ deviations <= _CLOSE * targets.var() * (len(targets) - len(sizes)))
 
 
 def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
+    """Returns the chance that two of the picked rows, drawn by weight, have the same value."""
     weights = np.broadcast_to(rows.used_weights(picked), picked.shape)
     places = np.searchsorted(np.unique(values), values)
     return float(((np.bincount(places, weights) / weights.sum()) ** 2).sum())
 
 
 def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
-    """That two rows have the same features, were the columns independent."""
+    """Returns the chance that two rows have the same features, were the columns independent."""
     by_use = np.argsort(-rows.moments.stored, kind="stable")
     # Of the other columns, it counts only whether they are filled.
     filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
     chance = float(np.prod(filled**2 + (1 - filled) ** 2))
     sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
     for values in (sample.toarray() if is_sparse(sample) else sample).T:
-        if (chance := chance * _chance_of_a_tie(rows, picked, values)) < 1e-18:
+        chance *= _chance_of_a_tie(rows, picked, values)
+        if chance < 1e-18:
             break
     return chance
 
@@ -146,9 +169,10 @@ class NearCopies:
         ignored, found = np.zeros(len(widths), bool), None
         for pattern in sample.patterns():
             wider = ignored | pattern
-            if (same := sample.same_target(ignored, wider)) is not None:
-                same &= found is None or found.same_target
-                ignored, found = wider, cls(wider, np.repeat(wider, widths), same)
+            same_target = sample.same_target(ignored, wider)
+            if same_target is not None:
+                same_target &= found is None or found.same_target
+                ignored, found = wider, cls(wider, np.repeat(wider, widths), same_target)
         return found
 
     def split_keys(self, rows: Chunk) -> Array:
@@ -180,6 +204,7 @@ class _Sample:
     def patterns(self) -> list[Array]:
         """Returns flags for the sets of columns in which alike rows differ, commonest first."""
         cells, whole = self._cells, self._cells.sum(axis=0)
+        # For each column, how many more rows are alike once it is ignored.
         merged = _ties(whole - cells) - _ties(whole)
         counts = Counter[tuple[int, ...]](
             {(int(at),): int(merged[at]) for at in np.flatnonzero(merged)}
@@ -204,21 +229,20 @@ class _Sample:
         nearly all, they coincide by chance, or their targets differ as separate observations do.
         """
         distinct = np.unique(self._keys(ignored), return_index=True)[1]
-        targets, (first, second) = (
-            self._targets[distinct],
-            _equal_neighbours(self._keys(wider)[distinct]),
-        )
-        if len(first) < self._fewest_pairs or (len(distinct) - len(first)) ** 2 <= len(distinct):
+        targets = self._targets[distinct]
+        first, second = _equal_neighbours(self._keys(wider)[distinct])
+        are_nearly_all = (len(distinct) - len(first)) ** 2 <= len(distinct)
+        if len(first) < self._fewest_pairs or are_nearly_all:
             return None
-        twins = self._total * math.prod(map(_tie_chance, self._cells[~wider]))
-        gaps, chance = targets[first] - targets[second], _tie_chance(targets)
-        same = np.mean(gaps == 0)
+        expected_twins = self._total * math.prod(map(_unweighted_tie_chance, self._cells[~wider]))
+        gaps, chance = targets[first] - targets[second], _unweighted_tie_chance(targets)
+        share_equal = np.mean(gaps == 0)
         is_close = not self._has_classes and np.mean(gaps**2) <= 2 * _CLOSE * targets.var()
-        if is_close and same < 1 and twins < _LIKELY:
+        if is_close and share_equal < 1 and expected_twins < _LIKELY:
             return False
         needed = _SAME_CLASS if self._has_classes else _SAME_NUMBER
-        is_same = same - chance >= needed * (1 - chance)
-        return True if is_same and twins * chance < _LIKELY else None
+        is_same = share_equal - chance >= needed * (1 - chance)
+        return True if is_same and expected_twins * chance < _LIKELY else None
 
     def _keys(self, ignored: Array) -> Array:
         return np.asarray(self._cells[~ignored].sum(axis=0))
@@ -230,7 +254,7 @@ def _ties(values: Array) -> Array:
     return np.asarray(np.count_nonzero(ordered[..., 1:] == ordered[..., :-1], axis=-1))
 
 
-def _tie_chance(values: Array) -> float:
+def _unweighted_tie_chance(values: Array) -> float:
     return float(((np.unique(values, return_counts=True)[1] / len(values)) ** 2).sum())
 
 

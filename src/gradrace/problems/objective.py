@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,16 +17,23 @@ from gradrace.kernels.threads import StopFlag, blas_on_one_thread, run_all
 from gradrace.losses.loss import Loss
 from gradrace.rows.rows import Block, Chunk, Maker, Rows, added
 
+# Blocks are summed in so many parts whatever the number of threads, so the sum's bits are the same.
 _PARTS = 8
-# Fewer are not worth a thread. For a large result, BLAS makes better use of the cores.
+# Fewer blocks are not worth a thread.
 _FEWEST_BLOCKS = 4
+# For a result with more columns than this, BLAS makes better use of the cores than the parts do.
+LARGE_MATRIX = 400
+# Beyond this condition number, the Gram matrix has lost the smallest directions.
+_GRAM_CONDITION = 1e8
+# The mean square of scores that are nothing but rounding.
+_EMPTY = 1e-22
 
 # Takes a block, and its rows' places among those in use.
 Work = Callable[[Block, slice], Sequence[Any]]
 
 
 def sum_blocks(work: Work, makers: Sequence[Maker], large: bool = False) -> list[Any]:
-    """Each of the work's results, which may be `large` matrices."""
+    """Returns the sum over all blocks of each of the work's results, which may be `large`."""
 
     def part(numbers: Iterable[int], stop: StopFlag) -> list[Any]:
         going = takewhile(lambda _: not stop[0], numbers)
@@ -39,15 +46,15 @@ def sum_blocks(work: Work, makers: Sequence[Maker], large: bool = False) -> list
         return added(run_all([partial(part, share.tolist()) for share in shares]))
 
 
-# Beyond this condition number, the Gram matrix has lost the smallest directions.
-_GRAM_CONDITION = 1e8
-# The mean square of scores that are nothing but rounding.
-_EMPTY = 1e-22
-LARGE_MATRIX = 400
+class _Root(NamedTuple):
+    matrix: Array
+    is_well_conditioned: bool
 
 
 @dataclass(frozen=True)
 class Objective:
+    """The mean loss of some rows under a linear model, plus penalties on its weights."""
+
     rows: Rows
     loss: Loss
     outputs: int
@@ -60,7 +67,7 @@ class Objective:
 
     @np.errstate(all="ignore")
     def at(self, weights: Array) -> tuple[float, Array]:
-        """The value, and the gradient of all but the L1 penalty."""
+        """Returns the value, and the gradient of all but the L1 penalty."""
         value, gradient = self.rows.total(partial(_sums, self.loss, weights))
         pull, count = self.penalties * weights, self.rows.count
         penalty = float((pull * weights / 2 + self.l1_weights * np.abs(weights)).sum())
@@ -69,8 +76,8 @@ class Objective:
     def hessian(
         self, weights: Array, basis: Array | None = None, among: Array | None = None
     ) -> Array:
-        """The Hessian, output by output: along `basis`, or of the weights that `among` flags."""
-        if basis is not None and self._root[1] and basis.shape[1] > len(basis) / 2:
+        """Returns the Hessian, output by output: along `basis`, or `among` the flagged weights."""
+        if basis is not None and self._root.is_well_conditioned and basis.shape[1] > len(basis) / 2:
             # Turning the sum is cheaper than turning each row, and here loses nothing.
             turn = np.kron(np.eye(self.outputs), basis)
             return np.asarray(turn.T @ self.hessian(weights) @ turn)
@@ -83,7 +90,7 @@ class Objective:
         return np.asarray(total / self.rows.count + penalty)
 
     def hessian_product(self, weights: Array) -> Callable[[Array], Array]:
-        """The Hessian as a function of a move."""
+        """Returns the function that multiplies a move by the Hessian."""
         curvatures: dict[int, Array] | None = {} if isinstance(self.rows, Chunk) else None
 
         def product(move: Array) -> Array:
@@ -93,79 +100,88 @@ class Objective:
         return product
 
     def diagonal(self, weights: Array) -> Array:
-        """The Hessian's diagonal, unpenalised. For an intercept, it is a row's mean curvature."""
+        """Returns the unpenalised Hessian's diagonal. The intercept's is the mean curvature."""
         (total,) = self.rows.total(partial(_diagonal, self.loss, weights))
         return np.asarray(total / self.rows.count)
 
     @property
     def root(self) -> Array:
         """A matrix R for which RᵀR is the mean of xᵀx, accurate in the flattest directions too."""
-        return self._root[0]
+        return self._root.matrix
 
     @cached_property
-    def _root(self) -> tuple[Array, bool]:
-        """The root, and whether the columns are well conditioned."""
-        gram = self.rows.total(_gram)[0] / self.rows.count if self.gram is None else self.gram
+    def _root(self) -> _Root:
+        """The root from the Gram matrix if that is accurate, and else from a QR decomposition."""
+        rows = self.rows
+        gram = rows.total(_gram)[0] / rows.count if self.gram is None else self.gram
         used = np.diag(gram) > 0
-        sizes, directions = np.linalg.eigh(gram[np.ix_(used, used)])
-        axes, clear = np.zeros((len(gram), len(sizes))), sizes * _GRAM_CONDITION > sizes[-1]
-        axes[used] = directions
+        eigenvalues, eigenvectors = np.linalg.eigh(gram[np.ix_(used, used)])
+        axes = np.zeros((len(gram), len(eigenvalues)))
+        axes[used] = eigenvectors
+        is_clear = eigenvalues * _GRAM_CONDITION > eigenvalues[-1]
         # A category's indicators add up to the intercept, so some directions are simply empty.
-        unclear = partial(_squares_along, axes[:, ~clear])
-        if clear.all() or self.rows.total(unclear)[0] < _EMPTY * self.rows.count:
-            return (axes[:, clear] * np.sqrt(sizes[clear])).T, True
-        return reduce(_stacked, self.rows.map(_triangle)) / math.sqrt(self.rows.count), False
+        along_unclear = partial(_squares_along, axes[:, ~is_clear])
+        if is_clear.all() or rows.total(along_unclear)[0] < _EMPTY * rows.count:
+            return _Root((axes[:, is_clear] * np.sqrt(eigenvalues[is_clear])).T, True)
+        return _Root(reduce(_stacked, rows.map(_triangle)) / math.sqrt(rows.count), False)
 
 
 def _curvatures(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Array:
-    return loss.terms(block[0] @ weights.T, block[1], rows.scaling.target_factor)[2]
+    x, y, _ = block
+    return loss.terms(x @ weights.T, y, rows.scaling.target_factor).curvatures
 
 
 def _sums(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
-    def of(block: Block, _: slice) -> list[Any]:
-        x, y, counts = block
-        values, slopes = loss.terms(x @ weights.T, y, rows.scaling.target_factor)[:2]
-        return [(values * counts).sum(), (slopes * counts).T @ x]
+    """Returns the sums of the loss and of its gradient."""
 
-    return sum_blocks(of, rows.operators(len(weights)))
+    def of_block(block: Block, _: slice) -> list[Any]:
+        x, y, row_weights = block
+        values, slopes = loss.terms(x @ weights.T, y, rows.scaling.target_factor)[:2]
+        return [(values * row_weights).sum(), (slopes * row_weights).T @ x]
+
+    return sum_blocks(of_block, rows.operators(len(weights)))
 
 
 def _hessian(
     loss: Loss, weights: Array, basis: Array | None, among: Array | None, rows: Chunk
 ) -> list[Array]:
-    def of(block: Block, _: slice) -> list[Array]:
-        x, counts, curvatures = block[0], block[2], _curvatures(loss, weights, rows, block)
-        return [_block_hessian(loss, x if basis is None else x @ basis, curvatures, counts, among)]
+    def of_block(block: Block, _: slice) -> list[Array]:
+        x, row_weights = block[0], block[2]
+        curvatures = _curvatures(loss, weights, rows, block)
+        if basis is not None:
+            x = x @ basis
+        return [_block_hessian(loss, x, curvatures, row_weights, among)]
 
     is_plain = not loss.couples_outputs and basis is None and among is None
     size = weights.size if among is None else among.sum()
     makers = rows.squarable() if is_plain else rows.blocks()
-    return sum_blocks(of, makers, large=size > LARGE_MATRIX)
+    return sum_blocks(of_block, makers, large=size > LARGE_MATRIX)
 
 
 def _block_hessian(
-    loss: Loss, x: Array, curvatures: Array, counts: Array, among: Array | None = None
+    loss: Loss, x: Array, curvatures: Array, row_weights: Array, among: Array | None = None
 ) -> Array:
-    """A block's part of the Hessian."""
+    """Returns a block's part of the Hessian."""
     if among is None and not loss.couples_outputs:
-        return weighted_gram(x, curvatures * counts)
+        return weighted_gram(x, curvatures * row_weights)
     if among is None:
-        return softmax_hessian(x, curvatures, counts)
+        return softmax_hessian(x, curvatures, row_weights)
     outputs, columns = np.nonzero(among)
     ends = np.searchsorted(outputs, np.arange(len(among) + 1))
     total = np.zeros((len(columns),) * 2)
     for output, span in enumerate(map(slice, ends, ends[1:])):
-        part = x[:, columns[span]] * np.sqrt(curvatures[:, [output]] * counts)
+        part = x[:, columns[span]] * np.sqrt(curvatures[:, [output]] * row_weights)
         total[span, span] = part.T @ part
     if loss.couples_outputs:
-        shared = (curvatures * np.sqrt(counts))[:, outputs] * x[:, columns]
+        shared = (curvatures * np.sqrt(row_weights))[:, outputs] * x[:, columns]
         total -= shared.T @ shared
     return total
 
 
-def softmax_hessian(x: Array, probabilities: Array, counts: Array) -> Array:
+def softmax_hessian(x: Array, probabilities: Array, row_weights: Array) -> Array:
+    """Returns the sum over the rows of (diag(p) - ppᵀ) ⊗ xxᵀ, where p are the probabilities."""
     classes, size = probabilities.shape[1], x.shape[1]
-    x = x * np.sqrt(counts)
+    x = x * np.sqrt(row_weights)
     shared = (probabilities[:, :, None] * x[:, None]).reshape(len(x), -1)
     total = shared.T @ shared
     total *= -1
@@ -175,85 +191,92 @@ def softmax_hessian(x: Array, probabilities: Array, counts: Array) -> Array:
 
 
 def expansion(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
-    """In one pass: the sums of the loss, its gradient, its Hessian and its squared slopes."""
+    """Returns the sums of the loss, its gradient, its Hessian and its squared slopes, in a pass."""
 
     @np.errstate(all="ignore")
-    def of(block: Block, _: slice) -> list[Any]:
-        x, y, counts = block
+    def of_block(block: Block, _: slice) -> list[Any]:
+        x, y, row_weights = block
         values, slopes, curvatures = loss.terms(x @ weights.T, y, rows.scaling.target_factor)
-        plain = loss.is_quadratic
-        hessian = (
-            weighted_gram(x, counts) * curvatures[0, 0]
-            if plain
-            else _block_hessian(loss, x, curvatures, counts)
-        )
-        pulls = slopes * counts
-        return [(values * counts).sum(), (pulls.T @ x).ravel(), hessian, (pulls * slopes).sum()]
+        if loss.is_quadratic:
+            hessian = weighted_gram(x, row_weights) * curvatures[0, 0]
+        else:
+            hessian = _block_hessian(loss, x, curvatures, row_weights)
+        pulls = slopes * row_weights
+        return [
+            (values * row_weights).sum(),
+            (pulls.T @ x).ravel(),
+            hessian,
+            (pulls * slopes).sum(),
+        ]
 
     makers = rows.blocks() if loss.couples_outputs else rows.squarable()
-    return sum_blocks(of, makers, large=weights.size > LARGE_MATRIX)
+    return sum_blocks(of_block, makers, large=weights.size > LARGE_MATRIX)
 
 
 def _product(
     loss: Loss, weights: Array, known: dict[int, Array] | None, move: Array, rows: Chunk
 ) -> list[Array]:
-    """`known` keeps each block's curvature for the next product."""
+    """Returns the Hessian times the move. `known` keeps the curvatures for the next product."""
     curvatures = {} if known is None else known
 
-    def of(block: Block, picked: slice) -> list[Array]:
+    def of_block(block: Block, picked: slice) -> list[Array]:
         if picked.start not in curvatures:
             curvatures[picked.start] = _curvatures(loss, weights, rows, block)
-        (x, _, counts), curvature = block, curvatures[picked.start]
+        (x, _, row_weights), curvature = block, curvatures[picked.start]
         change = loss.curvature_times(curvature, x @ move.T)
-        return [(change * counts).T @ x]
+        return [(change * row_weights).T @ x]
 
-    return sum_blocks(of, rows.operators(len(weights)))
+    return sum_blocks(of_block, rows.operators(len(weights)))
 
 
 def _diagonal(loss: Loss, weights: Array, rows: Chunk) -> list[Array]:
-    def of(block: Block, _: slice) -> list[Array]:
-        x, counts, curvature = block[0], block[2], _curvatures(loss, weights, rows, block)
-        curved = (loss.own_curvatures(curvature) * counts).T
+    def of_block(block: Block, _: slice) -> list[Array]:
+        x, row_weights, curvature = block[0], block[2], _curvatures(loss, weights, rows, block)
+        curved = (loss.own_curvatures(curvature) * row_weights).T
         return [weighted_squares(curved, x)]
 
-    return sum_blocks(of, rows.operators(len(weights)))
+    return sum_blocks(of_block, rows.operators(len(weights)))
 
 
 def weighted_squares(weights: Array, x: Any) -> Array:
-    """Each column's weighted sum of squares. The last sums the weights, intercept or none."""
+    """Returns each column's weighted sum of squares. The last is always the sum of the weights."""
     if not isinstance(x, np.ndarray):
         return np.asarray(x.squares(weights))
     return np.column_stack([weights @ x[:, :-1] ** 2, weights.sum(axis=1)])
 
 
 def weighted_gram(x: Any, weights: Array) -> Array:
-    """xᵀx, with a column of the rows' weights, or one weight for all."""
+    """Returns xᵀWx. `weights` is a column with one for each row, or a single one for all."""
     if not isinstance(x, np.ndarray):
         return np.asarray(x.gram(np.broadcast_to(weights[:, 0], x.matrix.shape[0])))
     if len(weights) == 1:
         return np.asarray(x.T @ x * weights)
-    return np.asarray((z := x * np.sqrt(weights)).T @ z)
+    scaled = x * np.sqrt(weights)
+    return np.asarray(scaled.T @ scaled)
 
 
 def _gram(rows: Chunk) -> list[Array]:
-    def of(block: Block, _: slice) -> list[Array]:
+    def of_block(block: Block, _: slice) -> list[Array]:
         return [weighted_gram(block[0], block[2])]
 
-    return sum_blocks(of, rows.squarable(), large=rows.columns > LARGE_MATRIX)
+    return sum_blocks(of_block, rows.squarable(), large=rows.columns > LARGE_MATRIX)
 
 
 def _squares_along(axes: Array, rows: Chunk) -> list[Any]:
-    def of(block: Block, _: slice) -> list[Any]:
+    def of_block(block: Block, _: slice) -> list[Any]:
         return [((block[0] @ axes) ** 2 * block[2]).sum()]
 
-    return sum_blocks(of, rows.operators())
+    return sum_blocks(of_block, rows.operators())
 
 
 def _stacked(triangle: Array, more: Array) -> Array:
+    """Returns the R of the QR decomposition of both matrices, one above the other."""
     return np.asarray(np.linalg.qr(np.vstack([triangle, more]), mode="r"))
 
 
 def _triangle(rows: Chunk) -> Array:
+    """Returns the R of the weighted rows' QR decomposition."""
     size = rows.columns + 1
     blocks = (maker.make() for maker in rows.blocks(2 * size))
-    return reduce(_stacked, (x * np.sqrt(counts) for x, _, counts in blocks), np.zeros((0, size)))
+    weighted = (x * np.sqrt(row_weights) for x, _, row_weights in blocks)
+    return reduce(_stacked, weighted, np.zeros((0, size)))

@@ -129,4 +129,4 @@ def wide_lasso_move(
 def _smallest_subgradient(weights: Array, slopes: Array, l1_weights: Array) -> Array:
     """Returns the slopes with the penalty's. At 0, the penalty cancels as much as it can."""
     at_zero = np.sign(slopes) * np.maximum(np.abs(slopes) - l1_weights, 0)
-    return np.where(weights != 0, slopes + l1_weights * np.sign(weights), at_zero)
+    return np.asarray(np.where(weights != 0, slopes + l1_weights * np.sign(weights), at_zero))
