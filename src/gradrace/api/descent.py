@@ -17,7 +17,8 @@ from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
 from gradrace.engine.solvers import Visit
-from gradrace.facts.minimizing import AtLocalMinimum, NearLocalMinimum
+from gradrace.facts.minimizing import SomeLocalMinimum
+from gradrace.facts.verdicts import AtMinimum, NearMinimum
 from gradrace.problems.problem import Sampling
 from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.entrants import Entrant, Setup
@@ -70,13 +71,12 @@ def descend_by_lbfgs(
         bottom, stopped = None, True
     point = here.point
     if bottom:
-        distance = float(bottom.reach.max())
-        reason = (
-            NearLocalMinimum(distance=distance, value=here.value)
-            if distance
-            else AtLocalMinimum(value=here.value)
-        )
-        verdict, sizes = Verdict("minimum", str(reason)), here.step_sizes(1.0)
+        distance, minimum = float(bottom.reach.max()), SomeLocalMinimum(value=here.value)
+        if distance:
+            verdict = Verdict("minimum", NearMinimum(distance=distance, minimum=minimum))
+        else:
+            verdict = Verdict("minimum", AtMinimum(minimum=minimum))
+        sizes = here.step_sizes(1.0)
         return Ending(point.copy(), here.steps, verdict, setup.label, stopped, sizes=sizes)
 
     def verdict_at(end: Array) -> Verdict:

@@ -149,7 +149,7 @@ def _result(function: PythonFunction, ending: Ending) -> OptimizeResult:
     # These come first, since their calls count in `nfev` and may raise for the first time.
     value, slope = function.value_at(ending.point), function.slope(ending.point, ending.sizes)
     stop = [StoppedByCallback()] if ending.stopped else []
-    unsaid = [failure for failure in function.failures() if str(failure) not in str(verdict.reason)]
+    unsaid = [failure for failure in function.failures() if failure not in verdict.facts]
     return OptimizeResult(
         x=ending.point,
         fun=value,
@@ -159,7 +159,7 @@ def _result(function: PythonFunction, ending: Ending) -> OptimizeResult:
         njev=function.gradient_calls,
         success=verdict.name == "minimum" and not ending.stopped,
         status=_STOPPED if ending.stopped else _STATUS.index(verdict.name),
-        message=paragraph([*stop, verdict.reason, *unsaid]),
+        message=paragraph([*stop, *verdict.facts, *unsaid]),
         verdict=verdict.name,
         optimizer=ending.optimizer,
         lr=ending.first_rate,

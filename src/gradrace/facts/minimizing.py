@@ -3,15 +3,18 @@
 from gradrace.facts.fact import Fact
 
 
-class NearLocalMinimum(Fact):
-    distance: float
+class SomeLocalMinimum(Fact):
+    """A noun phrase for `NearMinimum` and `AtMinimum`, where no other minima were looked for."""
+
     value: float
-    sentence = "It is within {distance:2 digits} of a local minimum, f = {value:number}."
+    sentence = "a local minimum, f = {value:number}"
 
 
-class AtLocalMinimum(Fact):
-    value: float
-    sentence = "It is within rounding of a local minimum, f = {value:number}."
+class FunctionChanged(Fact):
+    """A clause in the refusal of a checkpoint. `argument` is "function" or "jac"."""
+
+    argument: str
+    sentence = "the {argument} gave other results than it does now"
 
 
 class StoppedByCallback(Fact):

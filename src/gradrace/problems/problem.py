@@ -104,7 +104,7 @@ class Behaviour(Protocol):
     def samples(self) -> Mapping[str, Array]:
         """Returns the results that it has given so far, to be stored."""
 
-    def changes_since(self, samples: Mapping[str, Array]) -> list[str]:
+    def changes_since(self, samples: Mapping[str, Array]) -> Sequence[Fact]:
         """Returns the ways in which it now differs from stored samples."""
 
 

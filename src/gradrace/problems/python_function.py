@@ -10,8 +10,9 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import fingerprint
-from gradrace.base.messages import Plural, say
+from gradrace.base.messages import Plural
 from gradrace.facts.fact import Fact
+from gradrace.facts.minimizing import FunctionChanged
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems.call_samples import CallSamples
 from gradrace.problems.domain_errors import Place, described, is_domain_error, place_of
@@ -156,10 +157,10 @@ class PythonFunction(Function):
             for key, array in kept.stored().items()
         }
 
-    def changes_since(self, samples: Mapping[str, Array]) -> list[str]:
+    def changes_since(self, samples: Mapping[str, Array]) -> Sequence[Fact]:
         asked: dict[str, Callable[[Array], Any]] = {"function": self._value, "jac": self.slope}
         return [
-            say("the {name} gave other results than it does now", name=name)
+            FunctionChanged(argument=name)
             for name, kept in self._samples.items()
             if not kept.resume({k: samples[f"{name}/{k}"] for k in kept.stored()}, asked[name])
         ]
