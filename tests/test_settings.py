@@ -4,6 +4,7 @@ import inspect
 import json
 import shlex
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from scipy import sparse
 
 import gradrace
-from gradrace.options import options_of
+from gradrace.options import Options, options_of
 from gradrace.rules.catalog import RULES
 from gradrace.sklearn import GDRegressor
 
@@ -226,3 +227,34 @@ def test_signatures_and_docstrings_follow_the_declarations(verb):
     declared = {name: each.default for name, each in options_of(verb).items()}
     assert written == declared
     assert all(name in function.__doc__ for name in parameters)
+
+
+def test_options_refuse_a_keyword_that_is_not_the_calls():
+    with pytest.raises(gradrace.InputError, match=r"'epoch'. Did you mean epochs\?"):
+        Options.of("race", {"problem": "x^2", "epoch": None}, besides=["problem"])
+    with pytest.raises(gradrace.InputError, match="unknown option 'cv'"):
+        Options.of("race", {}).changed(cv=3)
+    assert "Any" not in Options.__annotations__.values()
+
+
+def test_no_public_call_ignores_an_unknown_keyword(tmp_path):
+    x, y = np.arange(6.0)[:, None], np.arange(6.0)
+    model, race = gradrace.fit((x, y)), gradrace.race("x^2", optimizer="gd", lr=0.1, steps=2)
+    calls = [
+        partial(gradrace.race, "x^2"),
+        partial(gradrace.fit, (x, y)),
+        partial(gradrace.minimize, np.sum, [0.0]),
+        lambda **options: gradrace.minimize(np.sum, [0.0], options=options),
+        partial(gradrace.optimizer, "adam"),
+        gradrace.Adam,
+        gradrace.sklearn.GDRegressor,
+        gradrace.sklearn.GDClassifier().set_params,
+        partial(model.predict, x),
+        partial(model.predict_frame, x),
+        partial(model.predict_frames, x),
+        partial(race.save, tmp_path / "race.png"),
+        race.plot,
+    ]
+    for call in calls:
+        with pytest.raises((TypeError, ValueError), match="nonsense"):
+            call(nonsense=1)

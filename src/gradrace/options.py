@@ -8,21 +8,55 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 import re
 import textwrap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gradrace.base.checks import Range, as_items, to_list, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import say
 
+if TYPE_CHECKING:
+    import torch
+    from distributed import Client
+    from numpy.typing import ArrayLike
+
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 # What an option is about: a kind of problem, how a file is read, or a picture.
 Subject = Literal["", "formula", "function", "columns", "reading", "model", "picture"]
-Columns = str | int | Sequence[str | int]
+OneOrMore: TypeAlias = T | Sequence[T]
+File: TypeAlias = str | os.PathLike[str]
+# A column's name or its position.
+Column: TypeAlias = str | int
+Columns: TypeAlias = Column | Sequence[Column]
+# A table's column or, for arrays, a value for each row.
+ByRow: TypeAlias = "Column | ArrayLike"
+# One strength, a list to choose from, or AUTO.
+Penalty: TypeAlias = float | list[float] | str
+
+
+class Frame(Protocol):
+    """A data frame of any library."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+class NamedOptimizer(Protocol):
+    """An optimizer as an object, such as a `Rule` with its settings."""
+
+    def in_symbols(self) -> str: ...
+
+
+# A name with its settings, an object, or a class or function that builds one.
+OptimizerLike: TypeAlias = str | NamedOptimizer | Callable[..., Any]
+Optimizers: TypeAlias = OptimizerLike | Iterable[OptimizerLike] | Mapping[str, OptimizerLike]
 
 AUTO = "auto"
 VIEWS = ("paths", "surface", "loss", "rates", "settings", "step", "frequency")
@@ -35,6 +69,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 @dataclass(frozen=True)
 class Declared:
+    """What is known of one option, besides its name and its type."""
+
     # The calls that take it: race, fit, predict and torch.race.
     verbs: str
     # What follows its flag. A switch has "", and None is for Python alone.
@@ -54,6 +90,7 @@ class Declared:
 
 
 def _option(*args: Any, **more: Any) -> Any:
+    """Returns a field of `Options`, with a `Declared` of these arguments attached."""
     declared = Declared(*args, **more)
     return field(default=declared.default, metadata={"declared": declared})
 
@@ -63,22 +100,26 @@ def _whole(low: int, high: int) -> Callable[[str, Any], int]:
 
 
 def _switch(name: str, given: Any) -> bool:
-    """Only Python can give anything else, so the error names the keyword."""
+    """Returns a truth value. Only Python can give anything else, so the error names the keyword."""
     if getattr(given, "ndim", 0) or given not in (True, False):
-        raise InputError(f"{name} takes True or False, not {given!r}.")
+        raise InputError("{name} takes True or False, not {given!r}.", name=name, given=given)
     return bool(given)
 
 
 def _size(flag: str, given: Any) -> float:
-    Range(0, 1e30).check(flag, size := to_number(flag, given))
+    size = to_number(flag, given)
+    Range(0, 1e30).check(flag, size)
     return size
 
 
-def _penalty(flag: str, given: Any) -> float | list[float] | str:
+def _penalty(flag: str, given: Any) -> Penalty:
     if isinstance(given, str) and given.strip().lower() == AUTO:
         return AUTO
-    if not 0 < len(sizes := [_size(flag, each) for each in to_list(given)]) <= _MOST_PENALTIES:
-        raise InputError(f"{flag} takes auto, or from 1 to {_MOST_PENALTIES} numbers.")
+    sizes = [_size(flag, each) for each in to_list(given)]
+    if not 0 < len(sizes) <= _MOST_PENALTIES:
+        raise InputError(
+            "{flag} takes auto, or from 1 to {most} numbers.", flag=flag, most=_MOST_PENALTIES
+        )
     return sizes if sizes[1:] else sizes[0]
 
 
@@ -98,8 +139,10 @@ def _allowance(flag: str, given: Any) -> Allowance:
     elif re.fullmatch(r"\d+\.?\d*", text) and float(text) >= 1:
         return Allowance(float(text))
     raise InputError(
-        f"{flag} takes a number of trainings from 1, or a time such as 90s, 20min or 2h, "
-        f"not {given!r}."
+        "{flag} takes a number of trainings from 1, or a time such as 90s, 20min or 2h, "
+        "not {given!r}.",
+        flag=flag,
+        given=given,
     )
 
 
@@ -119,30 +162,31 @@ def _lower(_: str, given: Any) -> str:
 
 def _view(_: str, given: Any) -> str:
     if (view := str(given).lower()) not in VIEWS:
-        raise InputError(f"unknown view {view!r}. {suggest(view, VIEWS)}")
+        raise InputError("unknown view {view!r}. {hint}", view=view, hint=suggest(view, VIEWS))
     return view
 
 
 def _pair(flag: str, given: Any) -> list[Any]:
     if len(pair := to_list(given)) != 2:
-        raise InputError(f"{flag} takes two values with a comma between them.")
+        raise InputError("{flag} takes two values with a comma between them.", flag=flag)
     return pair
 
 
 def _limits(flag: str, given: Any) -> tuple[float, float]:
     low, high = (to_number(flag, value) for value in _pair(flag, given))
     if not (low < high and high - low < 1e300):
-        raise InputError(f"{flag} must go from a lower value to a higher one.")
+        raise InputError("{flag} must go from a lower value to a higher one.", flag=flag)
     return low, high
 
 
 def _axes(flag: str, given: Any) -> tuple[str, str]:
     first, second = (str(name).strip() for name in _pair(flag, given))
     if first == second:
-        raise InputError(f"{flag} names {first} twice.")
+        raise InputError("{flag} names {name} twice.", flag=flag, name=first)
     return first, second
 
 
+# The calls that take an option, and short ways to declare the usual kinds.
 _TRAIN, _ALL, _READ = "race fit", "race fit torch.race", "race fit predict"
 _RACES = "race torch.race"
 _column_list = partial(_option, _TRAIN, "A,B", subject="columns", check=_columns, repeats="joined")
@@ -159,14 +203,14 @@ class Options:
     # Those that are not at their default, as a command would show them.
     given: Mapping[str, Any]
 
-    optimizer: Any = _option(
+    optimizer: Optimizers | None = _option(
         _ALL,
         "NAME[:key=value...]",
         "Repeatable. A value may be a list, as in momentum:gamma=0.5,0.9. By default a race has "
         "the usual ones, and `all` adds the rest; a linear fit is solved without one.",
         repeats="listed",
     )
-    lr: Any = _option(
+    lr: ArrayLike | None = _option(
         _ALL, "A[,B...]", "Learning rates. Default: a grid for each optimizer.", repeats="joined"
     )
     tune: bool = _option(_ALL, "", "Also search each optimizer's settings.", default=False)
@@ -185,18 +229,18 @@ class Options:
         "What a network's race may spend: full trainings, or a time such as 20min. Default: 6.",
         check=_allowance,
     )
-    baseline: Any = _option(
+    baseline: OptimizerLike | Literal[False] | None = _option(
         _ALL,
         "NAME[:key=value...]",
         "The recipe that a network's winner is compared with, or none. Default: AdamW as usual.",
     )
-    batch_size: Any = _option(
+    batch_size: OneOrMore[int | str] | None = _option(
         _ALL, "N|full[,...]", "Rows in a step, but for gd and sgd. Default: 32, or the loader's."
     )
-    schedule: Any = _option(
+    schedule: OneOrMore[str] | None = _option(
         _ALL, "NAME[,...][:key=value...]", "How the rate changes, such as cosine:warmup=100."
     )
-    rank_by: Any = _option(
+    rank_by: str | Callable[[Any], float] | None = _option(
         _ALL, "MEASURE", "loss, validation-loss or accuracy. In Python, also a function of a model."
     )
     seed: int = _option(
@@ -220,10 +264,10 @@ class Options:
         "The model. Names that match columns are data, and the others are parameters.",
         check=lambda _, text: str(text),
     )
-    start: Any = _option(
+    start: str | ArrayLike | Mapping[str, float] | None = _option(
         _TRAIN, "A,B|x=A,y=B", "Where variables start. A fitted formula needs none.", "formula"
     )
-    bounds: Any = _option(
+    bounds: str | Mapping[str, Any] | Sequence[Any] | None = _option(
         _TRAIN,
         "x=0:1,y=2:",
         "Limits for variables, or for a fitted formula's parameters.",
@@ -232,10 +276,10 @@ class Options:
     noise: float | None = _option(
         "race", "SIGMA", "Noise on a formula's gradient.", "formula", check=_size, as_typed=False
     )
-    jac: Any = _option(
+    jac: Callable[..., Any] | bool | str | None = _option(
         "race", None, "A function's gradient, as in SciPy.", "function", identifies=False
     )
-    args: Any = _option(
+    args: object = _option(
         "race", None, "A function's further arguments.", "function", (), identifies=False
     )
     trace: int | None = _option(
@@ -246,68 +290,84 @@ class Options:
         identifies=False,
     )
     halving: bool = _option("torch.race", None, "Take every run to the end.", default=True)
-    split: Any = _option("torch.race", None, "A function from a batch to (inputs, target).")
+    split: Callable[[Any], tuple[Any, Any]] | None = _option(
+        "torch.race", None, "A function from a batch to (inputs, target)."
+    )
     clip: float | None = _option(
         "torch.race", None, "A limit to the gradient's norm, for every optimizer.", check=_size
     )
-    groups: Any = _option(
+    groups: Mapping[str, Any] | None = _option(
         "torch.race", None, 'Factors on the rate by name, as in {"encoder": 0.1}, or settings.'
     )
     accumulate: int = _option(
         "torch.race", None, "Batches to a step.", default=1, check=_whole(1, 10**6)
     )
-    precision: Any = _option(
+    precision: str | torch.dtype | None = _option(
         "torch.race", None, "bfloat16 or float16, for autocast. Default: as where it is called."
     )
-    pretrained: Any = _option(
+    pretrained: bool | None = _option(
         "torch.race",
         None,
         "Whether to fine-tune, at low rates. Default: as its weights show.",
         check=lambda _, given: _switch("pretrained", given),
     )
-    device: Any = _option("torch.race", None, "Where to train.", identifies=False)
+    device: str | int | torch.device | None = _option(
+        "torch.race", None, "Where to train.", identifies=False
+    )
+    ignore: str | Iterable[str] | None = _option(
+        "torch.race", None, "The kinds of finding that are expected.", identifies=False
+    )
 
-    target: Any = _option(_TRAIN, "COLUMN", "A name, or a position. Default: the last.", "columns")
-    drop: Any = _column_list("Columns to leave out.")
-    categorical: Any = _column_list("Columns to read as categories.")
-    text: Any = _column_list("Columns of free text, to read as words.")
-    weight: Any = _option(
+    target: Column | None = _option(
+        _TRAIN, "COLUMN", "A name, or a position. Default: the last.", "columns"
+    )
+    drop: list[Column] | None = _column_list("Columns to leave out.")
+    categorical: list[Column] | None = _column_list("Columns to read as categories.")
+    text: list[Column] | None = _column_list("Columns of free text, to read as words.")
+    weight: ByRow | None = _option(
         _READ,
         "COLUMN",
         "How precise each row is, or its exposure or number of trials. For arrays, a number for "
         "each row.",
         "model",
     )
-    count: Any = _model(
+    count: ByRow | None = _model(
         "COLUMN", "How many identical rows each row stands for. For arrays, a number for each row."
     )
-    keep: Any = _option(
+    keep: list[Column] | None = _option(
         "predict", "A,B", "Input columns to copy to the output.", check=_columns, repeats="joined"
     )
     interval: float | None = _option(
         "predict", "0.9", "Add low and high, to cover this share.", check=to_number
     )
-    encoding: Any = _reading("NAME", "The file's encoding, such as gbk.")
-    delimiter: Any = _reading("CHARACTER", "Between columns; also tab or space.")
-    decimal: Any = _reading("MARK", "The decimal mark: . or ,")
-    header: Any = _reading("N|none", "The line that holds the column names.")
-    sheet: Any = _reading("NAME|N", "A workbook's sheet. Default: the first with the table.")
-    missing: Any = _reading(
+    encoding: str | None = _reading("NAME", "The file's encoding, such as gbk.")
+    delimiter: str | None = _reading("CHARACTER", "Between columns; also tab or space.")
+    decimal: str | None = _reading("MARK", "The decimal mark: . or ,")
+    # A line's number may still be text until `tables/checks.py` has read it.
+    header: int | Literal["none"] | None = _reading(
+        "N|none", "The line that holds the column names."
+    )
+    sheet: int | str | None = _reading(
+        "NAME|N", "A workbook's sheet. Default: the first with the table."
+    )
+    missing: tuple[str, ...] | None = _reading(
         "WORD", "Repeatable: a word or number that means no value.", check=_words, repeats="listed"
     )
-    date_order: Any = _reading("dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=_lower)
+    date_order: str | None = _reading(
+        "dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=_lower
+    )
 
     task: str | None = _model("TASK", "regression or classification.", check=_lower)
     loss: str | None = _model(
         "NAME", "From `gradrace list`, such as huber or quantile:q=0.9.", check=_lower
     )
-    l2: Any = _model(
+    l2: Penalty | None = _model(
         "X|auto|X,Y...",
         "L2 penalty. By default a fit chooses it, and a race has 1e-4 for classes, else 0.",
         check=_penalty,
         as_typed=False,
     )
-    l1: Any = _model(
+    l1: Penalty | None = _model(
         "X|auto|X,Y...",
         "L1 penalty, which leaves columns out. A fit can choose it.",
         check=_penalty,
@@ -316,46 +376,64 @@ class Options:
     fit_intercept: bool = _option(
         "fit", "", "Fit without an intercept.", "model", True, flag="--no-intercept"
     )
-    hidden: Any = _model("64,32", "A network with these layers. Default: linear.")
-    class_weight: Any = _model("balanced|A=X,B=Y", "How much each class counts.")
+    hidden: str | OneOrMore[int] | None = _model(
+        "64,32", "A network with these layers. Default: linear."
+    )
+    class_weight: str | Mapping[Any, float] | None = _model(
+        "balanced|A=X,B=Y", "How much each class counts."
+    )
     log_target: bool = _model("", "Model the target's logarithm.", default=False)
-    validation: Any = _model(
+    validation: float | File | Frame | Sequence[ArrayLike] | None = _model(
         "FRACTION|FILE", "Rows to hold out. Default: 0.2 or folds, but none in a linear race."
     )
     cv: int | None = _option(
         "fit", "N", "Score by cross-validation in N folds.", "model", check=_whole(2, 100)
     )
-    group: Any = _option("fit", "COLUMN", "Rows that must be held out together.", "model")
-    time: Any = _option("fit", "COLUMN", "Hold out the latest rows.", "model")
+    group: ByRow | None = _option("fit", "COLUMN", "Rows that must be held out together.", "model")
+    time: ByRow | None = _option("fit", "COLUMN", "Hold out the latest rows.", "model")
     scale: bool = _model("", "Train on the data as it is.", default=True, flag="--no-scale")
 
-    checkpoint: Any = _option(
+    checkpoint: File | None = _option(
         _ALL, "FILE", "Save as it goes; the same command then goes on.", identifies=False
     )
-    memory: Any = _option(
+    memory: int | str | None = _option(
         f"{_ALL} predict",
         "1GB",
         "The most memory to use; larger data is streamed. Default: half of it.",
         identifies=False,
     )
-    scheduler: Any = _option(_TRAIN, "ADDRESS", "Run on this Dask cluster.", identifies=False)
-    report: Any = _picture(
+    scheduler: str | Client | None = _option(
+        _TRAIN, "ADDRESS", "Run on this Dask cluster.", identifies=False
+    )
+    report: OneOrMore[File] | None = _picture(
         _ALL, "FILE", "Repeatable: .html, .png, .svg, .pdf or, for a race, .gif.", repeats="listed"
     )
-    view: str | None = _picture(_RACES, "NAME", f"One of {', '.join(VIEWS)}.", check=_view)
-    xlim: Any = _picture("race", "LOW,HIGH", "The picture's horizontal range.", check=_limits)
-    ylim: Any = _picture("race", "LOW,HIGH", "The picture's vertical range.", check=_limits)
-    axes: Any = _picture("race", "A,B", "The two parameters that a map shows.", check=_axes)
+    view: str | None = _picture(
+        _RACES, "NAME", say("One of {views:list}.", views=VIEWS), check=_view
+    )
+    xlim: tuple[float, float] | None = _picture(
+        "race", "LOW,HIGH", "The picture's horizontal range.", check=_limits
+    )
+    ylim: tuple[float, float] | None = _picture(
+        "race", "LOW,HIGH", "The picture's vertical range.", check=_limits
+    )
+    axes: tuple[str, str] | None = _picture(
+        "race", "A,B", "The two parameters that a map shows.", check=_axes
+    )
     title: str | None = _picture(_ALL, "TEXT", "The picture's title.", check=lambda _, x: str(x))
 
     @classmethod
-    def of(cls, verb: str, keywords: Mapping[str, Any]) -> Options:
-        """None stands for the default, and keywords that are no options are passed over."""
+    def of(cls, verb: str, keywords: Mapping[str, Any], besides: Collection[str] = ()) -> Options:
+        """Returns the checked options of a call. None stands for an option's default.
+
+        `besides` names the call's other arguments, such as its data. Any other keyword is refused.
+        """
+        _refuse_unknown(verb, [key for key in keywords if key not in besides])
         given, checked = dict[str, Any](), dict[str, Any]()
         for name, declared in DECLARED.items():
             if (value := keywords.get(name)) is None:
                 continue
-            if hasattr(value, "__next__"):
+            if isinstance(value, Iterator):
                 value = list(value)
             check, default = declared.check, declared.default
             checked[name] = check(flag_of(name), value) if check else value
@@ -370,31 +448,37 @@ class Options:
         return range(self.seed, self.seed + self.seeds)
 
     def changed(self, **keywords: Any) -> Options:
-        """Another job, which must not take this one's checkpoint."""
-        return Options.of(self.verb, {**self.given, **keywords, "checkpoint": None})
+        """Returns the options of another job, which must not take this one's checkpoint."""
+        given = {**self.given, **keywords}
+        given.pop("checkpoint", None)
+        return Options.of(self.verb, given)
 
     def about(self, *subjects: Subject) -> list[str]:
-        """Those that were given. No noise and no held-out rows ask for nothing."""
+        """Returns the names of the given options on these subjects that ask for something."""
         return [
             name
             for name, value in self.given.items()
-            if DECLARED[name].subject in subjects
-            and not (
-                name in ("noise", "validation") and isinstance(value, int | float) and not value
-            )
+            if DECLARED[name].subject in subjects and not _asks_nothing(name, value)
         ]
 
-    def check_named_columns(self) -> None:
-        """Refuses values for each row, which only arrays take. A table's are named columns."""
-        for name in BY_ROW:
-            if not isinstance(getattr(self, name), str | int | None):
-                raise InputError(f"for a table, {name} names a column.")
+    def named_columns(self) -> dict[str, Column | None]:
+        """Returns the column that each of `BY_ROW` names. Only arrays take values for each row."""
+        columns = {name: getattr(self, name) for name in BY_ROW}
+        for name, column in columns.items():
+            if not isinstance(column, str | int | None):
+                raise InputError("for a table, {name} names a column.", name=name)
+        return columns
 
-    def refuse(self, what: str, *subjects: Subject, but: Collection[str] = ()) -> None:
-        """An option that would do nothing is an error, never ignored."""
+    def refuse(
+        self, error: str, *subjects: Subject, but: Collection[str] = (), **values: Any
+    ) -> None:
+        """Raises the error, with its {flag} filled in, for any option on these subjects.
+
+        An option that would do nothing is never ignored.
+        """
         for name in self.about(*subjects):
             if name not in but:
-                raise InputError(f"{flag_of(name)} does not apply to {what}.")
+                raise InputError(error, flag=flag_of(name), **values)
 
 
 DECLARED: dict[str, Declared] = {
@@ -403,28 +487,43 @@ DECLARED: dict[str, Declared] = {
 
 
 def flag_of(name: str) -> str:
+    """Returns the command's flag for an option."""
     return DECLARED[name].flag or f"--{name.replace('_', '-')}"
 
 
 def in_keywords(text: str) -> str:
-    """With Python's keywords in place of the command's flags."""
-    names = {flag_of(name): name for name in DECLARED}
-    return re.sub(
-        r"(?<![\w-])--[a-z][a-z\d-]*", lambda m: f"{names[m[0]]}=" if m[0] in names else m[0], text
-    )
+    """Returns the text with Python's keywords in place of the command's flags."""
+    keywords = {flag_of(name): f"{name}=" for name in DECLARED}
+    return re.sub(r"(?<![\w-])--[a-z][a-z\d-]*", lambda flag: keywords.get(flag[0], flag[0]), text)
 
 
 def options_of(verb: str) -> dict[str, Declared]:
+    """Returns the options that a public call takes."""
     return {name: declared for name, declared in DECLARED.items() if verb in declared.verbs.split()}
 
 
+def _refuse_unknown(verb: str, keywords: Iterable[str]) -> None:
+    # The estimators and `minimize` declare none of their own, and may pass on any.
+    known = options_of(verb) or DECLARED
+    for key in keywords:
+        if key not in known:
+            raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, known))
+
+
+def _asks_nothing(name: str, value: object) -> bool:
+    """Returns whether this is no noise, or no held-out rows, which suits any problem."""
+    return name in ("noise", "validation") and isinstance(value, int | float) and not value
+
+
 def documented(verb: str, *left_out: str) -> Callable[[Function], Function]:
-    """Lists the options at the end of a docstring."""
+    """Returns a decorator that lists a call's options at the end of its docstring."""
     lines = ["Options:"]
     for name, declared in options_of(verb).items():
         if name not in left_out:
+            # The help of a switch that is on by default says what turning it off does.
+            keyword = f"{name}=False" if declared.default is True else name
             lines += textwrap.wrap(
-                f"{name}{'=False' * (declared.default is True)}: {declared.help}",
+                f"{keyword}: {declared.help}",
                 92,
                 initial_indent=" " * 4,
                 subsequent_indent=" " * 8,

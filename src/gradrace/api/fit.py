@@ -82,7 +82,7 @@ def fit(
     >>> fit(([1, 2, 3], [5, 7, 9])).predict([[10]]).round(9)
     array([23.])
     """
-    options, notes = Options.of("fit", locals()), list[Note]()
+    options, notes = Options.of("fit", locals(), besides=["data"]), list[Note]()
     job = Job(Request(data, options))
     if any(file.suffix.lower() == ".gif" for file in job.reports):
         raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")

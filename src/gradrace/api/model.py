@@ -64,6 +64,11 @@ def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
     return schema.with_limits(reduce(wider, extremes))
 
 
+def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
+    for key in keywords.keys() - _READING:
+        raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, _READING))
+
+
 class Model:
     """A trained model. `print` shows the fit, and the keys of `to_dict()` are attributes too.
 
@@ -133,12 +138,16 @@ class Model:
     def predict_frames(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> Iterator[pl.DataFrame]:
-        """Yields `predict_frame` in pieces, for `data` that does not fit in memory."""
+        """Returns `predict_frame` piece by piece, for `data` that does not fit in memory."""
         share = None if interval is None else self._checked_share(interval)
         if (weight := options.pop("weight", None)) is not None and not share:
             raise InputError("In predict, --weight shapes the intervals. Add --interval 0.9")
-        weight = bool(share) if weight is None else weight
-        for numbers, features, kept, weights in self._read(data, options, keep, weight):
+        _refuse_unknown(options)
+        batches = self._read(data, options, keep, bool(share) if weight is None else weight)
+        return self._frames(batches, share)
+
+    def _frames(self, batches: Iterator[_Batch], share: float | None) -> Iterator[pl.DataFrame]:
+        for numbers, features, kept, weights in batches:
             results = {"prediction": numbers.predict(features)}
             results |= self._probabilities(numbers, features)
             if share:
@@ -220,8 +229,7 @@ class Model:
 
         `weight` is a column, a value for each row, or True for training's column if it is there.
         """
-        for key in keywords.keys() - _READING:
-            raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, _READING))
+        _refuse_unknown(keywords)
         options = Options.of("predict", keywords | {"keep": keep})
         schema, surprises, notes = self._schema, Surprises(), list[Note]()
         is_frame = hasattr(data, "columns")
@@ -238,7 +246,7 @@ class Model:
             for rows in schema.read(data, options, notes, kept, None, memory, surprises, weight):
                 yield _Batch(*self._encoded(rows, surprises), rows.kept, rows.weights)
         else:
-            options.refuse("an array", "reading")
+            options.refuse("{flag} does not apply to an array.", "reading")
             if not isinstance(weight, bool):
                 raise InputError("for arrays, weight needs one number for each row.")
             yield _Batch(self._numbers, self._counted(self._checked_array(data), surprises))

@@ -93,7 +93,7 @@ def race(
     >>> race("(x - 3)^2", start=0, optimizer="gd", lr=[0.1, 0.5, 2]).winner
     <Run gd lr=0.5 steps=10000 loss=0>
     """
-    options, notes = Options.of("race", locals()), list[Note]()
+    options, notes = Options.of("race", locals(), besides=["problem"]), list[Note]()
     job = Job(Request(problem, options))
     found = resolve(problem, options, notes, job.storage)
     resolved, models = _with_models(found, notes)

@@ -23,7 +23,7 @@ from gradrace.rules.tracing import checksum_of
 
 # In an object's repr, it differs from process to process.
 _ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+")
-_TORCH_ARGUMENTS = "make_model, loss_fn, train_loader, validation_loader"
+TORCH_ARGUMENTS = "make_model", "loss_fn", "train_loader", "validation_loader"
 # An option's text that is longer than this is cut to its start, and gets a checksum.
 _LONGEST_TEXT, _START_OF_TEXT = 200, 60
 
@@ -54,8 +54,8 @@ class Request:
             words = [word for key, value in shown.items() for word in _words(key, value)]
             return shlex.join(["gradrace", verb, source.strip(), *words])
         keywords = [f"{key}={_literal(key, value)}" for key, value in shown.items()]
-        first = _TORCH_ARGUMENTS if verb == "torch.race" else _literal("problem", source)
-        return f"gradrace.{verb}({', '.join([first, *keywords])})"
+        arguments = TORCH_ARGUMENTS if verb == "torch.race" else [_literal("problem", source)]
+        return f"gradrace.{verb}({', '.join([*arguments, *keywords])})"
 
     def identity(self) -> dict[str, str]:
         """Returns each option that the result depends on, as short text.

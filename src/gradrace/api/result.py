@@ -245,7 +245,7 @@ class Race:
         title: str | None = None,
     ) -> None:
         """Writes a report. The ending of `file` chooses .html, .png, .svg, .pdf or .gif."""
-        look = PictureOptions.of(Options.of("race", locals()))
+        look = PictureOptions.of(Options.of("race", locals(), besides=["self", "file"]))
         self._pictures.save(look, look.check_file(file, self._request.inputs))
 
     @_drawing
@@ -260,7 +260,8 @@ class Race:
         title: str | None = None,
     ) -> Any:
         """Draws a view on the Matplotlib axes `ax`, or on new ones, and returns them."""
-        return self._pictures.plot(PictureOptions.of(Options.of("race", locals())), ax)
+        look = PictureOptions.of(Options.of("race", locals(), besides=["self", "ax"]))
+        return self._pictures.plot(look, ax)
 
     def _repr_html_(self) -> str:
         """In a frame of its own, the page's script and styles cannot touch the notebook's."""

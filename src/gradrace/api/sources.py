@@ -51,16 +51,17 @@ def resolve(
 ) -> Function | Data | CurveData:
     """Returns the function, the data or the data with a formula that the source stands for."""
     if callable(source):
-        options.refuse("a Python function", "formula", "columns", "reading", "model", but=_PLACING)
+        error = "{flag} does not apply to a Python function."
+        options.refuse(error, "formula", "columns", "reading", "model", but=_PLACING)
         function = python_function(source, options.start, options.jac, options.args, options.bounds)
         return _noting_rest(function, notes)
-    options.refuse("anything but a Python function", "function")
+    options.refuse("{flag} does not apply to anything but a Python function.", "function")
     if options.formula is not None:
         return _curve(source, options, notes, storage)
     if is_data(source, bool(options.about("columns", "reading"))):
-        options.refuse("data without --formula", "formula")
+        options.refuse("{flag} does not apply to data without --formula.", "formula")
         return storage.as_begun(_data(source, options, notes, storage))
-    options.refuse("a formula", "columns", "reading", "model")
+    options.refuse("{flag} does not apply to a formula.", "columns", "reading", "model")
     if built_in := FORMULAS.get(_built_in_name(source)):
         return _formula(built_in.formula, built_in.start, options, notes)
     return _formula(source.strip(), None, options, notes)
@@ -84,7 +85,7 @@ def is_data(source: Any, has_file_options: bool) -> bool:
 def _located(source: Any, options: Options) -> Any:
     """Returns a pair of arrays, a built-in table, a data frame or a path that exists."""
     if isinstance(source, tuple | list) and len(source) == 2:
-        options.refuse("arrays", "columns", "reading")
+        options.refuse("{flag} does not apply to arrays.", "columns", "reading")
         return tuple(source)
     if hasattr(source, "columns"):
         return source
@@ -101,7 +102,7 @@ def _located(source: Any, options: Options) -> Any:
     if table and (
         isinstance(source, Typed) or not (options.about("columns", "reading") and _exists(source))
     ):
-        options.refuse(name, "columns", "reading")
+        options.refuse("{flag} does not apply to {table}.", "columns", "reading", table=name)
         return table
     path = source if _exists(source) else os.fspath(source).strip()
     if path != "-" and not (_exists(path) or _matches(os.fspath(path))):
@@ -133,7 +134,8 @@ def _curve(source: Any, options: Options, notes: list[Note], storage: Storage) -
     taken = {*_PLACING, "formula", "target", "weight", "count", "loss"}
     if options.verb == "race":
         taken.add("scale")
-    options.refuse("a fit with --formula", "formula", "columns", "model", but=taken)
+    error = "{flag} does not apply to a fit with --formula."
+    options.refuse(error, "formula", "columns", "model", but=taken)
     if options.scheduler:
         raise InputError("--scheduler does not apply to a fit with --formula.")
     declared, scalable = [*names_in(options.start), *names_in(options.bounds)], True

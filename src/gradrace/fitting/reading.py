@@ -30,20 +30,20 @@ def read_data(source: Any, options: Options, notes: list[Note], storage: Storage
 
 def _roles(options: Options) -> Roles:
     """Returns what the options say of each column."""
-    options.check_named_columns()
+    named = options.named_columns()
     wanted = Penalties.of(options).wanted
     chooses_l2 = bool(wanted and wanted.name == "l2" and not (wanted.values or wanted.uniform))
     return Roles(
         options.target,
         options.drop or [],
-        options.weight,
+        named["weight"],
         options.categorical or [],
         _asks_for_classes(options),
         options.text or [],
-        options.group,
-        options.time,
+        named["group"],
+        named["time"],
         chooses_l2,
-        options.count,
+        named["count"],
     )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from gradrace.facts import data as facts
 from gradrace.facts.fact import Note
 from gradrace.fitting.penalties import Wanted
 from gradrace.losses.catalog import parse_loss
-from gradrace.options import AUTO, Options
+from gradrace.options import AUTO, Options, Penalty
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, hidden_sizes, task_for
 
@@ -49,11 +49,12 @@ class Penalties(NamedTuple):
         # An estimator's default is written as auto.
         if l2 is None or (l2 == AUTO and (l1 or options.verb not in ("race", "fit"))):
             l2 = None if stepped or l1 or options.verb == "race" else AUTO
-        given = {"l2": l2, "l1": l1}
-        names = [name for name in given if isinstance(given[name], list | str)]
-        if not names:
-            return cls(l2, l1)
-        name, *others = names
+        given: dict[Literal["l2", "l1"], Penalty | None] = {"l2": l2, "l1": l1}
+        to_choose = [name for name, each in given.items() if isinstance(each, list | str)]
+        fixed = cls(_strength(l2), _strength(l1))
+        if not to_choose:
+            return fixed
+        name, *others = to_choose
         if options.verb == "race":
             raise InputError(
                 "a race takes one number for --{name}. `fit` can choose it.", name=name
@@ -62,11 +63,18 @@ class Penalties(NamedTuple):
             raise InputError("only one of --l2 and --l1 can be chosen. Give the other one number.")
         if options.hidden is not None:
             raise InputError("a network takes one number for --{name}.", name=name)
-        values = () if given[name] == AUTO else tuple(given[name])
-        # With too few rows to choose from, or rows in batches, the middle of a list serves.
-        given[name] = sorted(values)[len(values) // 2] if values else None
-        wanted = Wanted("l2" if name == "l2" else "l1", values, stepped)
-        return cls(given["l2"], given["l1"], None if options.verb == "partial_fit" else wanted)
+        if options.verb == "partial_fit":
+            return fixed
+        listed = given[name]
+        values = tuple(listed) if isinstance(listed, list) else ()
+        return fixed._replace(wanted=Wanted(name, values, stepped))
+
+
+def _strength(penalty: Penalty | None) -> float | None:
+    """Returns the strength to use where none can be chosen, which for a list is its middle."""
+    if isinstance(penalty, list):
+        return sorted(penalty)[len(penalty) // 2]
+    return None if isinstance(penalty, str) else penalty
 
 
 def task_of(options: Options, answers: Examples, guess: Callable[[], str | None]) -> Task:

@@ -26,7 +26,7 @@ from gradrace.fitting.online import Online
 from gradrace.fitting.training import Fitter
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import assess
-from gradrace.options import Options
+from gradrace.options import DECLARED, Options
 from gradrace.problems.supervised import Examples
 from gradrace.racing.records import losses_at
 from gradrace.rows.arrays import as_features
@@ -48,7 +48,9 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         return y
 
     def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
-        given = self.get_params() | {"task": self._task, "seed": self._seed()} | overrides
+        # The others are scikit-learn's own, such as warm_start, or a subclass's.
+        params = {name: value for name, value in self.get_params().items() if name in DECLARED}
+        given = params | {"task": self._task, "seed": self._seed()} | overrides
         # In scikit-learn, a weight of 3 means three copies of the row.
         counts = None if sample_weight is None else checked_weights(sample_weight, len(y))
         examples = array_examples(x, self._labelled(y), count=counts)

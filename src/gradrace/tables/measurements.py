@@ -45,8 +45,10 @@ def read_measurements(
 ) -> Measurements:
     """Rows with a blank are dropped: a filled one would lie off the curve."""
     text, missing = str(options.formula), options.missing or ()
-    options.check_named_columns()
-    hints = Hints(left_name(text) or (options.target and str(options.target)), missing=missing)
+    named = options.named_columns()
+    hints = Hints(
+        left_name(text) or (str(options.target) if options.target else None), missing=missing
+    )
     with open_table(source, options, hints, notes) as table:
         if isinstance(table, Libsvm):
             raise InputError("--formula needs named columns, which a LIBSVM file lacks.")
@@ -56,7 +58,7 @@ def read_measurements(
         positions.append(columns.position(equation.target, "--formula"))
         weight, count = (
             None if given is None else columns.position(given, flag)
-            for given, flag in ((options.weight, "--weight"), (options.count, "--count"))
+            for given, flag in ((named["weight"], "--weight"), (named["count"], "--count"))
         )
         wanted = [at for at in dict.fromkeys([*positions, weight, count]) if at is not None]
         parts, fitting = read_ahead(table.parts(wanted, []), memory)

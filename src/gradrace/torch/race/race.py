@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from gradrace.api.job import Job, with_keywords
 from gradrace.api.progress import progress_line
-from gradrace.api.request import Request
+from gradrace.api.request import TORCH_ARGUMENTS, Request
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, number, wrapped
@@ -80,8 +80,8 @@ def race(
     anything that is called as `make(params, lr=...)`. `ignore` lists the kinds of finding that
     are expected, as in `check`.
     """
-    options, began = Options.of("torch.race", locals()), time.monotonic()
-    job, ignored = Job(Request(None, options)), kinds_to_ignore(ignore)
+    options, began = Options.of("torch.race", locals(), besides=TORCH_ARGUMENTS), time.monotonic()
+    job, ignored = Job(Request(None, options)), kinds_to_ignore(options.ignore)
     with apart(seed, precision, train_loader, validation_loader) as precisions:
         most = options.steps and options.steps * options.accumulate
         loaders = repeatable(train_loader, validation_loader, most, options.memory)
