@@ -1,4 +1,4 @@
-"""A second set of planted training faults, and of healthy but unusual models."""
+"""Planted faults and healthy models of varied designs. Each gives the arguments of `check`."""
 
 from types import SimpleNamespace
 

@@ -129,3 +129,8 @@ def test_a_model_can_still_be_compiled_afterwards():
     assert not graphs
     make()(torch.zeros(4, 8))
     assert graphs
+
+
+@pytest.mark.parametrize("name", ["variational_autoencoder", "signs under a hinge", "preferences"])
+def test_autocast_raises_no_alarm(name):
+    assert check(*HEALTHY[name](), precision="bfloat16", seed=2) == []

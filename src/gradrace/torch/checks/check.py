@@ -74,6 +74,7 @@ def check(
     and `seed` are as in `race`. It works on copies, and costs about 100 training steps.
     `ignore` lists the kinds of finding that are expected, such as "random-in-eval" for a VAE.
 
+    >>> import torch
     >>> x = torch.randn(64, 3)
     >>> batches = list(zip(x.split(16), x.sum(1).split(16)))
     >>> [finding.kind for finding in check(nn.Linear(3, 1), nn.MSELoss(), batches)]

@@ -103,7 +103,7 @@ def _crossed_rows(subject: Subject) -> Suspicion | None:
     reordered = batch.picked(torch.arange(batch.rows).roll(1))
     runs = (batch, 0), (batch, 1), (reordered, 0)
     loss, again, other = (subject.run(subject.shaken, *run)[0] for run in runs)
-    rounding = max(1e-4, 4 * torch.finfo(subject.workload.precision or loss.dtype).eps)
+    rounding = max(1e-4, subject.rounding, 4 * torch.finfo(loss.dtype).eps)
     if loss != again or math.isclose(loss, other, rel_tol=rounding):
         return None
     return Suspicion(

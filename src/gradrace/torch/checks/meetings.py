@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,7 +53,6 @@ class Meeting:
     target: Tensor
     # Makes the cure that changes the output before it arrives.
     cure: Callable[[str, Fix], Cure]
-    keywords: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def class_axis(self) -> int | None:
@@ -119,9 +118,12 @@ class Pass:
         loss_fn, target = workload.loss_fn, batch.target
         if loss_fn and isinstance(output, Tensor) and isinstance(target, Tensor):
             meetings.append(Meeting(WHOLE_LOSS, loss_fn, output, target, _cure_outside))
-        return cls(
-            loss, output, [one for one in meetings if one.output.is_floating_point()], layers
-        )
+        meetings = [
+            replace(one, function=partial(_under_autocast, workload, one.function))
+            for one in meetings
+            if one.output.is_floating_point()
+        ]
+        return cls(loss, output, meetings, layers)
 
     def last_layer(self, meeting: Meeting) -> Layer | None:
         behind = set(nodes_behind(meeting.output))
@@ -132,6 +134,11 @@ class Pass:
         return slopes_of(self.loss, meeting.output) != 0
 
 
+def _under_autocast(workload: Workload, function: Any, output: Tensor, target: Tensor) -> Any:
+    with workload.autocast():
+        return function(output, target)
+
+
 def _meeting(
     name: str, function: Any, args: Any, kwargs: Any, normalised: list[tuple[Tensor, Tensor]]
 ) -> Meeting:
@@ -140,7 +147,7 @@ def _meeting(
 
     scores = next((given for result, given in normalised if result is args[0]), None)
     if name != "nll_loss" or scores is None or not args[0].allclose(scores.log_softmax(-1)):
-        return Meeting(name, compare, args[0], args[1], partial(_cure_inside, name), kwargs)
+        return Meeting(name, compare, args[0], args[1], partial(_cure_inside, name))
     # Together these two calls are a cross-entropy.
     return Meeting(
         "cross_entropy",

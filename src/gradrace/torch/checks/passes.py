@@ -131,9 +131,13 @@ def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
             f"The loss depends on {counted(sum(map(Tensor.numel, strays)), 'weights')}, of the "
             f"shapes {shapes}, that model.parameters() does not list, so no optimizer moves them.",
         )
-    if names := _without_gradient(model):
+    names, others = _without_gradient(model), [subject.training[-1]]
+    if names and subject.takes_few_rows and batch.rows > 2:
+        # Slopes of 1 and -1, as a hinge has, can cancel over an even number of rows.
+        others.append(batch.picked(slice(1 - batch.rows % 2, None)))
+    for other in others if names else ():
         # Behind a layer that starts at 0, a gradient arrives from the second step on.
-        _gradients(subject, later := subject.jittered(0.03), subject.training[-1])
+        _gradients(subject, later := subject.jittered(0.03), other)
         still = _without_gradient(later)
         names = {name: param for name, param in names.items() if name in still}
     if not names:
@@ -145,7 +149,7 @@ def _unreached(subject: Subject, model: nn.Module) -> Iterator[Suspicion]:
         return float((other - loss).abs().nan_to_num(math.inf))
 
     # An unused head must not be named beside a detached layer.
-    tolerance = 1e-5 * abs(loss.item())
+    tolerance = max(1e-5, subject.rounding) * abs(loss.item())
     if is_detached := change_by(names) > tolerance:
         tops = {name.split(".")[0] for name in names}
         counting = {

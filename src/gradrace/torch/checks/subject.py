@@ -39,6 +39,12 @@ class Subject:
             has_held = workload.validation is not None
             self.held = _read(workload, workload.validation, most_batches) if has_held else []
 
+    @property
+    def rounding(self) -> float:
+        """The share by which autocast's rounding alone may change a loss."""
+        precision = self.workload.precision
+        return 2 * torch.finfo(precision).eps if precision else 0.0
+
     def model(self) -> nn.Module:
         return self.workload.model(self.workload.seed)
 
