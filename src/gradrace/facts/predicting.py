@@ -51,3 +51,12 @@ class FarOutside(Fact):
         "Predicted {rows:# rows} far outside the training range, in {columns:quoted}. "
         "Such predictions may be far off."
     )
+
+
+class WithoutMultiplier(Fact):
+    column: str
+    multiplier: str
+    sentence = (
+        "Column {column:quoted} has numbers without the {multiplier} of other rows in training. "
+        "Took 5 as 5, and not as 5{multiplier}."
+    )

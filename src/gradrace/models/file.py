@@ -1,4 +1,4 @@
-"""The model file."""
+"""Saves and loads model files. Its migrations are all that knows of earlier formats."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -56,16 +56,21 @@ Contents = tuple[Predictor | FittedCurve, Schema, dict[str, Any]]
 def save_model(
     path: Path, model: Predictor | FittedCurve, schema: Schema, summary: dict[str, Any]
 ) -> None:
-    description, arrays = _of_curve(model) if isinstance(model, FittedCurve) else _of_layers(model)
-    stored = _plain(schema) | {"columns": list(map(_plain, schema.columns))}
+    """Writes the model with what it remembers of its table, and the summary of its fit."""
+    if isinstance(model, FittedCurve):
+        description, arrays = _describe_curve(model)
+    else:
+        description, arrays = _describe_predictor(model)
+    stored = _fields_of(schema) | {"columns": list(map(_fields_of, schema.columns))}
     if numbered := schema.numbered:
         stored["numbered"] = {"width": int(numbered.width), "base": numbered.base}
-        arrays |= {} if numbered.places is None else {"places": numbered.places}
+        if numbered.places is not None:
+            arrays["places"] = numbered.places
     MODEL.write(path, description | {"schema": stored, "summary": summary}, arrays)
 
 
-def _of_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The formula is text, which is parsed again."""
+def _describe_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Returns a fitted formula's description and arrays. The formula is stored as text."""
     equation = model.equation
     description = {
         "kind": "formula",
@@ -78,11 +83,12 @@ def _of_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array]]:
     return description, {name: getattr(model, name) for name in ("values", "spread", *_SCATTERS)}
 
 
-def _of_layers(model: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
+def _describe_predictor(model: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Returns the description and the arrays of a linear model or a network."""
     arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
     arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
     if intervals := model.intervals:
-        parts = _plain(intervals).items()
+        parts = _fields_of(intervals).items()
         arrays |= {
             f"intervals.{name}": np.asarray(part) for name, part in parts if part is not None
         }
@@ -92,26 +98,34 @@ def _of_layers(model: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
 
 def load_model(path: Path) -> Contents:
     if not path.is_file():
-        raise InputError(f"no such model file: {path}")
-    return MODEL.read(path, _contents)
+        raise InputError("no such model file: {path}", path=path)
+    return MODEL.read(path, _read_contents)
 
 
-def _plain(record: Any) -> dict[str, Any]:
+def _fields_of(record: Any) -> dict[str, Any]:
     return {field.name: getattr(record, field.name) for field in fields(record)}
 
 
-def _contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
-    stored = description["schema"]
-    stored["columns"] = [ColumnEncoding(**column) for column in stored["columns"]]
-    if numbered := stored["numbered"]:
-        if (places := arrays.pop("places", None)) is not None and places.ndim != 1:
-            raise ValueError
-        stored["numbered"] = Numbered(**numbered, places=places)
-    schema, read = Schema(**stored), _curve if description.get("kind") == "formula" else _layers
+def _read_contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
+    """Builds the model from the current format, and raises ValueError if its parts disagree."""
+    schema = _read_schema(description["schema"], arrays)
+    read = _read_curve if description.get("kind") == "formula" else _read_predictor
     return read(description, arrays, schema), schema, dict(description["summary"])
 
 
-def _curve(description: dict[str, Any], arrays: dict[str, Array], schema: Schema) -> FittedCurve:
+def _read_schema(stored: dict[str, Any], arrays: dict[str, Array]) -> Schema:
+    stored["columns"] = [ColumnEncoding(**column) for column in stored["columns"]]
+    if numbered := stored["numbered"]:
+        places = arrays.pop("places", None)
+        if places is not None and places.ndim != 1:
+            raise ValueError
+        stored["numbered"] = Numbered(**numbered, places=places)
+    return Schema(**stored)
+
+
+def _read_curve(
+    description: dict[str, Any], arrays: dict[str, Array], schema: Schema
+) -> FittedCurve:
     names, parameters = [column.name for column in schema.columns], description["parameters"]
     equation = parse_equation(description["formula"], [*names, schema.target], None, parameters)
     values, spread = arrays["values"], arrays["spread"]
@@ -125,33 +139,47 @@ def _curve(description: dict[str, Any], arrays: dict[str, Array], schema: Schema
     return FittedCurve(equation, values, spread, noise, freedom, mean_weight, *scatters)
 
 
-def _layers(description: dict[str, Any], arrays: dict[str, Array], schema: Schema) -> Predictor:
-    classes, first = description["classes"], [arrays.pop(name) for name in _ARRAYS]
-    parts: dict[str, Any] = {
-        name.removeprefix("intervals."): array if (array := arrays.pop(name)).ndim else float(array)
-        for name in list(arrays)
-        if name.startswith("intervals.")
-    }
+def _read_predictor(
+    description: dict[str, Any], arrays: dict[str, Array], schema: Schema
+) -> Predictor:
+    centres, slopes, offsets = (arrays.pop(name) for name in _ARRAYS)
+    intervals = _read_intervals(arrays)
+    # Only the layers are left.
     layers = tuple(arrays[f"layer{at}"] for at in range(len(arrays)))
-    model = Predictor(
-        first[0],
-        first[1],
-        first[2],
-        classes,
-        description["exponential"],
-        layers,
-        Intervals(**parts) if parts else None,
-    )
-    outputs, features = model.slopes.shape
-    sound = [
-        features == len(schema.features),
-        model.centres.shape == (features,) and model.offsets.shape == (outputs,),
-        all(column.width == len(column.buckets or column.fills) for column in schema.columns),
-        not schema.numbered or schema.numbered.width <= MOST_COLUMNS,
-    ]
-    for layer in layers:
-        inputs, following = layer.shape
-        sound, outputs = [*sound, inputs == outputs + 1], following
-    if not all(sound) or (len(classes) != max(outputs, 2) if classes else outputs != 1):
+    classes, exponential = description["classes"], description["exponential"]
+    model = Predictor(centres, slopes, offsets, classes, exponential, layers, intervals)
+    if not (_fits_schema(model, schema) and _layers_fit_together(model)):
         raise ValueError
     return model
+
+
+def _read_intervals(arrays: dict[str, Array]) -> Intervals | None:
+    """Takes the arrays of the prediction intervals out of `arrays`, if it has any."""
+    parts: dict[str, Any] = {}
+    for name in [name for name in arrays if name.startswith("intervals.")]:
+        array = arrays.pop(name)
+        parts[name.removeprefix("intervals.")] = array if array.ndim else float(array)
+    return Intervals(**parts) if parts else None
+
+
+def _fits_schema(model: Predictor, schema: Schema) -> bool:
+    _, features = model.slopes.shape
+    return (
+        features == len(schema.features)
+        and all(column.width == len(column.buckets or column.fills) for column in schema.columns)
+        and (not schema.numbered or schema.numbered.width <= MOST_COLUMNS)
+    )
+
+
+def _layers_fit_together(model: Predictor) -> bool:
+    """Returns whether each layer takes what the one before gives, and the last suits the target."""
+    outputs, features = model.slopes.shape
+    if model.centres.shape != (features,) or model.offsets.shape != (outputs,):
+        return False
+    for layer in model.layers:
+        inputs, following = layer.shape
+        # A layer has one more row, for its biases.
+        if inputs != outputs + 1:
+            return False
+        outputs = following
+    return len(model.classes) == max(outputs, 2) if model.classes else outputs == 1

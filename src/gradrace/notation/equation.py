@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import joined, name_key
+from gradrace.base.messages import Plural
+from gradrace.base.wording import name_key
 from gradrace.notation.parser import Parser, natural
 from gradrace.notation.spelling import Source, plain
 from gradrace.notation.tokens import (
@@ -19,6 +20,7 @@ from gradrace.notation.tokens import (
     cut,
     pieces_of,
     tokens_of,
+    unknown_function,
 )
 from gradrace.notation.vocabulary import FUNCTIONS, GREEK
 from gradrace.tracing.program import Program
@@ -30,12 +32,17 @@ _QUOTED = re.compile("|".join(f"{pair[0]}[^{pair[1]}]+{pair[1]}" for pair in _QU
 _STAND_IN = "QuotedName"
 _PLAIN_NAME = re.compile(r"[^\W\d_]\w*")
 _SYMBOL = re.compile(r"[^\W\d_]_?\d*")
+_STANDS_IN = re.compile(rf"{_STAND_IN}(\d+)")
+# This matches a factor that is written against e, as the A of Ae^(-kx).
+_TIMES_EULER = re.compile(r"[^\W\d_]\d?e\s*(\^|\*\*)\s*[-({]")
+# A name that is this similar to a column's is a mistyping of it: three of four letters agree.
 _NEAR = 0.74
+_SECOND_EQUALS = "There can be only one."
 
 
 @dataclass(frozen=True)
 class Equation:
-    """Its values take the parameters as p0, p1, ... and the columns as x0, x1, ..."""
+    """A parsed model. Its programs take the parameters as p0, p1, ... and the columns as x0, ..."""
 
     # How each side was understood. With the names, they can be parsed again.
     left: str
@@ -53,84 +60,113 @@ class Equation:
 
 
 def left_name(text: str) -> str | None:
-    """The name before the =, if that is all there is. It helps to find a file's header."""
+    """Returns the name before the =, if that is all there is. It helps to find a file's header."""
     left, equals, _ = text.replace("＝", "=").partition("=")
     left = left.strip()
-    return (
-        left[1:-1]
-        if _QUOTED.fullmatch(left)
-        else left
-        if equals and _PLAIN_NAME.fullmatch(left)
-        else None
-    )
+    if _QUOTED.fullmatch(left):
+        return left[1:-1]
+    return left if equals and _PLAIN_NAME.fullmatch(left) else None
 
 
 def parse_equation(
     text: str, columns: Sequence[str], target: str | None, declared: Collection[str] = ()
 ) -> Equation:
-    """`target` is for a formula without a left side. `declared` names are no mistyped columns."""
-    quoted: list[str] = []
+    """Parses a model of one column in terms of others.
 
-    def stand_in(match: re.Match[str]) -> str:
-        quoted.append(match[0][1:-1])
-        return f" {_STAND_IN}{len(quoted) - 1} "
-
-    source = plain(Source.of(text).replaced(_QUOTED.pattern, stand_in))
+    `target` serves for a formula without a left side. The `declared` names are parameters,
+    however like a column's name they are.
+    """
+    source, quoted = _with_stand_ins(text)
     equals = re.search(":?=|~", source.text)
     if not (equals or target):
         raise InputError('the formula needs a left side, which is the target: "y = a*x + b".')
-    spans = [
-        (equals.end() if equals else 0, len(source.text)),
-        (0, equals.start() if equals else 0),
-    ]
-    right, left = (cut(source, *span, "There can be only one.") for span in spans)
+    left_end, right_start = equals.span() if equals else (0, 0)
+    right = cut(source, right_start, len(source.text), _SECOND_EQUALS)
+    left = cut(source, 0, left_end, _SECOND_EQUALS)
     names = _Names(source, columns, quoted, declared, right, left)
-    if equals:
-        parser = Parser(source, tokens_of(left, names.read, spans[1][1]))
-        side, used = parser.whole(), list(parser.variables)
-        if len(used) != 1 or used[0] not in names.columns:
-            unknown = [name for name in used if name not in names.columns]
-            cure = f" {unknown[0]} is no column. {suggest(unknown[0], columns)}" if unknown else ""
-            raise InputError(f"the left side must be one column, or a function of one.{cure}")
-        answer, shown, response = (
-            names.columns[used[0]],
-            side.text,
-            _renamed(side.value, {used[0]: "x0"}),
-        )
+    if target and not equals:
+        shown, response = spelled(target), Program.record({"0": variable("x0")})
     else:
-        assert target
-        answer, shown, response = target, spelled(target), Program.record({"0": variable("x0")})
+        parser = Parser(source, tokens_of(left, names.read, left_end))
+        target, shown, response = _left_side(parser, names.columns, columns)
+
     parser = Parser(source, tokens_of(right, names.read, len(source.text)))
     whole = parser.whole()
     inputs = {name: names.columns[name] for name in parser.variables if name in names.columns}
     parameters = [name for name in parser.variables if name not in inputs]
-    if answer in inputs.values():
-        raise InputError(
-            f"{spelled(answer)} is the target, and cannot stand on the right side too."
-        )
-    if not parameters:
-        known = f"{joined(list(inputs))} {'are columns' if len(inputs) > 1 else 'is a column'}"
-        raise InputError(
-            f"the formula has no parameter to fit: {known if inputs else 'it is a number'}. "
-            'Add one, as in "y = a*x + b".'
-        )
-    if not inputs:
-        others = [name for name in columns if name != answer]
-        raise InputError(
-            f"the right side names no column, so {', '.join(parameters)} would all be parameters. "
-            f"The columns are: {', '.join(map(spelled, others[:20]))}"
-        )
+    _check_right_side(inputs, parameters, target, columns)
     # b1, b2, ... keep their numbers' order, and other names that in which they were written.
     if len({re.sub(r"_?\d+$", "", name) for name in parameters}) == 1:
         parameters.sort(key=natural)
     places = {name: f"x{at}" for at, name in enumerate(inputs)}
     places |= {name: f"p{at}" for at, name in enumerate(parameters)}
     model = _renamed(whole.value, places)
-    return Equation(shown, whole.text, answer, (*inputs.values(),), (*parameters,), response, model)
+    return Equation(shown, whole.text, target, (*inputs.values(),), (*parameters,), response, model)
+
+
+def _with_stand_ins(text: str) -> tuple[Source, list[str]]:
+    """Returns the plain source with a stand-in for each quoted name, and those names."""
+    quoted: list[str] = []
+
+    def stand_in(match: re.Match[str]) -> str:
+        quoted.append(match[0][1:-1])
+        return f" {_STAND_IN}{len(quoted) - 1} "
+
+    return plain(Source.of(text).replaced(_QUOTED.pattern, stand_in)), quoted
+
+
+def _left_side(
+    parser: Parser, named: dict[str, str], columns: Sequence[str]
+) -> tuple[str, str, Program]:
+    """Returns the target, the left side's text, and its program. `named` holds its columns."""
+    side = parser.whole()
+    used = list(parser.variables)
+    if unknown := [name for name in used if name not in named]:
+        raise InputError(
+            "the left side must be one column, or a function of one. {name} is no column. {cure}",
+            name=unknown[0],
+            cure=suggest(unknown[0], columns),
+        )
+    if len(used) != 1:
+        raise InputError("the left side must be one column, or a function of one.")
+    return named[used[0]], side.text, _renamed(side.value, {used[0]: "x0"})
+
+
+def _check_right_side(
+    inputs: dict[str, str], parameters: list[str], target: str, columns: Sequence[str]
+) -> None:
+    """Refuses a right side that has the target, or lacks a parameter or a column."""
+    if target in inputs.values():
+        raise InputError(
+            "{target} is the target, and cannot stand on the right side too.",
+            target=spelled(target),
+        )
+    if not (parameters or inputs):
+        raise InputError(
+            'the formula has no parameter to fit: it is a number. Add one, as in "y = a*x + b".'
+        )
+    if not parameters:
+        raise InputError(
+            Plural(
+                "names",
+                "the formula has no parameter to fit: {names:and} is a column. "
+                'Add one, as in "y = a*x + b".',
+                "the formula has no parameter to fit: {names:and} are columns. "
+                'Add one, as in "y = a*x + b".',
+            ),
+            names=list(inputs),
+        )
+    if not inputs:
+        raise InputError(
+            "the right side names no column, so {parameters:list} would all be parameters. "
+            "The columns are: {columns:list}",
+            parameters=parameters,
+            columns=[spelled(name) for name in columns if name != target],
+        )
 
 
 def spelled(column: str) -> str:
-    """As a formula names it."""
+    """Returns the column's name as a formula has it, in quotes if it needs them."""
     if _PLAIN_NAME.fullmatch(column) and plain(Source.of(column)).text == column:
         return column
     pair = next((pair for pair in _QUOTES if pair[1] not in column), _QUOTES[0])
@@ -174,77 +210,82 @@ class _Names:
             for name in map(self._name_in, right)
             if name and name_key(name) in self._by_key and (name in columns or name not in declared)
         ]
-        # By their spelling in the formula, those that it uses.
+        # The columns that the formula uses, by their spelling in it.
         self.columns: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
 
     def read(self, match: re.Match[str]) -> Iterator[Token]:
+        """Yields the word's token, or one for each factor if the word is a product."""
         word, at, text = match[0], match.start(), self._source.text
         bracket, power = BRACKET_NEXT.match(text, match.end()), POWER_NEXT.match(text, match.end())
-        if stand_in := re.fullmatch(rf"{_STAND_IN}(\d+)", word):
-            name = self._quoted[int(stand_in[1])]
-            if not (found := self._named(name, at)):
-                raise self._source.error(
-                    at, f"there is no column {name!r}. {suggest(name, self._all)}"
-                )
-            yield self._column(found, at)
-        elif word.lower() in FUNCTIONS and (bracket or (power and word not in self._all)):
+        is_column = word in self._all
+        if stand_in := _STANDS_IN.fullmatch(word):
+            yield self._quoted_column(self._quoted[int(stand_in[1])], at)
+        elif word.lower() in FUNCTIONS and (bracket or (power and not is_column)):
             yield Token("function", word.lower(), at)
-        elif word in self._declared and word not in self._all:
+        elif word in self._declared and not is_column:
             yield Token("variable", word, at)
-        elif (word == "e" and power and word not in self._all) or (
-            word.lower() in ("pi", "π") and word not in self._all
-        ):
+        elif ((word == "e" and power) or word.lower() in ("pi", "π")) and not is_column:
             yield Token("constant", word.lower(), at)
-        elif re.match(r"[^\W\d_]\d?e\s*(\^|\*\*)\s*[-({]", text[at:]) and not self._named(word, at):
-            # As in Ae^(-kx).
-            yield (
-                self._column(word[:-1], at)
-                if word[:-1] in self._all
-                else self._parameter(word[:-1], at)
-            )
+        elif _TIMES_EULER.match(text, at) and not self._named(word, at):
+            yield self._column_or_parameter(word[:-1], at)
             yield Token("constant", "e", at)
         elif found := self._loosely(word, at):
             yield self._column(found, at)
-        elif (
-            (factors := pieces_of(word))[1:]
-            and word not in GREEK
-            and set(factors[1:]) <= set(self._all)
-        ):
-            # bx is a product, but xc and x0 are names.
-            yield (
-                self._column(factors[0], at)
-                if factors[0] in self._all
-                else self._parameter(factors[0], at)
-            )
-            yield from (self._column(factor, at) for factor in factors[1:])
-        elif word.lower() in FUNCTIONS and word.lower() not in ("min", "max"):
-            raise self._source.error(at, f"{word} needs brackets around its argument.")
-        elif bracket and len(pieces_of(word)) != 1 and not self._near_column(word):
-            nearest = suggest(word, FUNCTIONS)
-            hint = nearest if nearest.endswith("?") else f"For a product, write {word}*(...)."
-            raise self._source.error(at, f"unknown function {word}. {hint}")
+        elif factors := self._factors(word):
+            yield from (self._column_or_parameter(factor, at) for factor in factors)
         else:
+            self._refuse_function(word, at, bool(bracket))
             yield self._parameter(word, at)
 
+    def _quoted_column(self, name: str, at: int) -> Token:
+        if found := self._named(name, at):
+            return self._column(found, at)
+        cure = suggest(name, self._all)
+        raise self._source.error(at, "there is no column {name!r}. {cure}", name=name, cure=cure)
+
+    def _factors(self, word: str) -> list[str]:
+        """Returns the factors of a product such as bx, or nothing for a name such as xc or x0."""
+        factors = pieces_of(word)
+        is_product = len(factors) > 1 and word not in GREEK and set(factors[1:]) <= set(self._all)
+        return factors if is_product else []
+
+    def _refuse_function(self, word: str, at: int, bracket: bool) -> None:
+        """Refuses a word that was meant as a function, but lacks its brackets or is unknown."""
+        if word.lower() in FUNCTIONS and word.lower() not in ("min", "max"):
+            raise self._source.error(at, "{name} needs brackets around its argument.", name=word)
+        if bracket and len(pieces_of(word)) != 1 and not self._near_column(word):
+            raise unknown_function(self._source, word, at)
+
+    def _column_or_parameter(self, word: str, at: int) -> Token:
+        return self._column(word, at) if word in self._all else self._parameter(word, at)
+
     def _name_in(self, match: re.Match[str]) -> str:
-        """Returns nothing for a sign, a number, a function or the e of e^x."""
+        """Returns the name in a match, or "" for a sign, a number, a function or the e of e^x."""
         word, text = match[0], self._source.text
-        if stand_in := re.fullmatch(rf"{_STAND_IN}(\d+)", word):
+        if stand_in := _STANDS_IN.fullmatch(word):
             return self._quoted[int(stand_in[1])]
         is_function = word.lower() in FUNCTIONS and BRACKET_NEXT.match(text, match.end())
         is_euler = word == "e" and POWER_NEXT.match(text, match.end())
         return "" if match.lastgroup != "word" or is_function or is_euler else word
 
     def _named(self, name: str, at: int) -> str | None:
-        found = self._by_key.get(name_key(name), [])
-        if (found := [one for one in found if one == name] or found)[1:]:
-            raise self._source.error(at, f"several columns are named {name!r}. Rename one.")
+        """Returns the column with this name, or else the only one that is spelled nearly so."""
+        alike = self._by_key.get(name_key(name), [])
+        found = [column for column in alike if column == name] or alike
+        if len(found) > 1:
+            raise self._source.error(
+                at, "several columns are named {name!r}. Rename one.", name=name
+            )
         return found[0] if found else None
 
     def _loosely(self, word: str, at: int) -> str | None:
-        """In another letter case too, unless the column is also there as it is spelt: t and T."""
-        if not (found := self._named(word, at)) or found == word:
+        """Returns the column that the word names, also in another letter case.
+
+        That does not hold if the formula also spells the column exactly, as with t beside T.
+        """
+        found = self._named(word, at)
+        if not found or found == word:
             return found
         if found in self._exact:
             return None
@@ -256,24 +297,29 @@ class _Names:
             return found
         raise self._source.error(
             at,
-            f"is {word} the column {spelled(found)}, or a parameter? For the column, write "
-            f"{spelled(found)}. For a parameter, rename it or name it in --start.",
+            "is {word} the column {column}, or a parameter? For the column, write {column}. "
+            "For a parameter, rename it or name it in --start.",
+            word=word,
+            column=spelled(found),
         )
 
     def _is_twin(self, word: str) -> bool:
-        """Whether the formula also spells that column as the table does, as with t beside T."""
+        """Returns whether the formula also spells that column exactly, as with t beside T."""
         return not self._exact.isdisjoint(self._by_key[name_key(word)])
 
     def _column(self, column: str, at: int) -> Token:
-        self.columns[name := spelled(column)] = column
+        name = spelled(column)
+        self.columns[name] = column
         return Token("variable", name, at)
 
     def _parameter(self, word: str, at: int) -> Token:
         if column := self._near_column(word):
             raise self._source.error(
                 at,
-                f"{word} is no column. Did you mean {spelled(column)}? "
+                "{word} is no column. Did you mean {column}? "
                 "For a parameter, rename it or name it in --start.",
+                word=word,
+                column=spelled(column),
             )
         return Token("variable", self._spellings.setdefault(canonical(word), word), at)
 
@@ -281,15 +327,15 @@ class _Names:
         return next((one for one in self._all if self._is_near(word, one)), None)
 
     def _is_near(self, word: str, column: str) -> bool:
+        """Returns whether the word is likely a mistyping of the column's name."""
         ours, theirs, is_used = name_key(word), name_key(column), column in self._exact
         stems = [re.sub(r"\d+$", "", name) for name in (ours, theirs)]
         if stems[0] == stems[1] and ours != theirs:
             # x3 beside x1 and x2 is missing. x0 and dose50 are parameters.
             is_numbered = stems[0] != ours and stems[1] != theirs
             return is_numbered and int(ours[len(stems[0]) :]) > 0 and word[0] == column[0]
-        if not is_used and (
-            ours == theirs or ours == name_key(re.split(r"[^\w]|(?<=\w\w)_", column)[0])
-        ):
+        first_word = name_key(re.split(r"[^\w]|(?<=\w\w)_", column)[0])
+        if not is_used and ours in (theirs, first_word):
             return True
         # One of two Chinese characters is as little as one of four letters.
         shortest, near = (2, 0.5) if word > "\u2e80" and not is_used else (3, _NEAR)

@@ -4,9 +4,10 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gradrace.base.errors import InputError
+from gradrace.base.messages import Template
 from gradrace.notation.spelling import APPLIED, FRACTION, Source, plain
 from gradrace.notation.tokens import Token, canonical, tokenize
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS
@@ -21,18 +22,39 @@ _SIMPLE_IN_BRACKETS = re.compile(r"\(([\w.]+)\)")
 
 @dataclass(frozen=True)
 class Formula:
+    """A parsed function to minimise. `text` shows how it was understood."""
+
     text: str
     value: Value
-    # As listed in f(y, x) =, or else in natural order: x2 before x10.
+    # They stand as listed in f(y, x) =, or else in natural order: x2 before x10.
     variables: dict[str, Value]
 
 
 class _Part(NamedTuple):
+    """A part of a formula: its recorded value, and its text as it was understood."""
+
     value: Value
     text: str
 
 
+class _Closing(NamedTuple):
+    """The sign that closes a bracket or a bar, and the errors for its absence."""
+
+    sign: str
+    never_comes: str
+    expected: str
+
+
+_CLOSINGS = {
+    "(": _Closing(
+        ")", "this bracket is never closed.", "expected an operator or a closing bracket."
+    ),
+    "|": _Closing("|", "this bar is never closed.", "expected an operator or a closing bar."),
+}
+
+
 def parse(text: str) -> Formula:
+    """Parses a function to minimise, which may have a heading such as f(x, y) =."""
     source = plain(Source.of(text))
     heading = _HEADING.match(source.text)
     listed = heading[2].split(",") if heading and heading[2] else []
@@ -41,18 +63,26 @@ def parse(text: str) -> Formula:
     whole = parser.whole()
     if not parser.variables:
         raise InputError("the formula has no variable to minimise over. Try x^2 + y^2.")
-    for token in parser.tokens if heading else ():
-        if token.kind == "variable" and declared and token.text not in declared:
-            message = f"{token.text} is not listed before the =. List it, or give it a value."
-            raise parser.error(message, token)
-        if token.kind == "variable" and heading and not declared and token.text == heading[1]:
-            raise parser.error(f"{token.text} stands on both sides of the =.", token)
+    if heading:
+        _check_against_heading(parser, heading[1], declared)
     names = declared or sorted(parser.variables, key=natural)
     variables = {name: parser.variables.get(name, variable(name)) for name in names}
     return Formula(whole.text, whole.value, variables)
 
 
+def _check_against_heading(parser: "Parser", function: str, declared: list[str]) -> None:
+    for token in parser.tokens:
+        if token.kind != "variable":
+            continue
+        if declared and token.text not in declared:
+            message = "{name} is not listed before the =. List it, or give it a value."
+            raise parser.error(message, token, name=token.text)
+        if not declared and token.text == function:
+            raise parser.error("{name} stands on both sides of the =.", token, name=token.text)
+
+
 def _bare(text: str) -> str:
+    """Returns the text without brackets that hold only a name or a number."""
     simple = _SIMPLE_IN_BRACKETS.fullmatch(text)
     return simple[1] if simple else text
 
@@ -63,11 +93,12 @@ def _as_exponent(text: str) -> str:
 
 
 def natural(name: str) -> list[tuple[int, str]]:
+    """Returns a key that sorts names by their numbers, so that x2 comes before x10."""
     return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", name)]
 
 
 class Parser:
-    """Recursive descent. A product without a sign binds like `*`, so 1/2x is (1/2)*x."""
+    """A recursive-descent parser. A product without a sign binds like `*`, so 1/2x is (1/2)*x."""
 
     def __init__(self, source: Source, tokens: list[Token]) -> None:
         self.source, self.tokens = source, tokens
@@ -80,10 +111,12 @@ class Parser:
     def token(self) -> Token:
         return self.tokens[self.place]
 
-    def error(self, message: str, token: Token | None = None) -> InputError:
-        return self.source.error((token or self.token).at, message)
+    def error(self, template: Template, token: Token | None = None, **values: Any) -> InputError:
+        """Returns an error that points at this token, or else at the next one."""
+        return self.source.error((token or self.token).at, template, **values)
 
     def take(self, *signs: str) -> Token | None:
+        """Moves past the next token and returns it, if it is one of these signs."""
         token = self.token
         if token.kind != "sign" or token.text not in signs:
             return None
@@ -129,6 +162,7 @@ class Parser:
         return _Part(value, "".join(texts))
 
     def _factor_follows(self) -> bool:
+        """Returns whether the next token begins a factor, although no * stands before it."""
         if self.token.kind == "number":
             return self.tokens[self.place - 1].text == ")"
         if self.token.text == "|":
@@ -138,7 +172,9 @@ class Parser:
     def _nested(self, read: Callable[[], _Part]) -> _Part:
         self.depth += 1
         if self.depth > MOST_NESTING:
-            raise self.error(f"the formula is nested deeper than the limit of {MOST_NESTING}.")
+            raise self.error(
+                "the formula is nested deeper than the limit of {limit}.", limit=MOST_NESTING
+            )
         part = read()
         self.depth -= 1
         return part
@@ -195,10 +231,12 @@ class Parser:
         elif applied:
             args = [self._nested(self.atom) if name.text in ("sqrt", "cbrt") else self._argument()]
         else:
-            raise self.error(f"{name.text} needs brackets around its argument.")
+            raise self.error("{name} needs brackets around its argument.", name=name.text)
         function = FUNCTIONS[name.text]
         if not function.fewest <= len(args) <= function.most:
-            raise self.error(f"{name.text} cannot take {len(args)} argument(s).", name)
+            raise self.error(
+                "{name} cannot take {count:# arguments}.", name, name=name.text, count=len(args)
+            )
         value = function.build(*(arg.value for arg in args))
         text = f"{name.text}({', '.join(arg.text for arg in args)})"
         if power:
@@ -206,7 +244,7 @@ class Parser:
         return _Part(self.checked(value, name), text)
 
     def _function_power(self) -> str:
-        """The 2 of sin^2(x). A negative one is refused: it may mean the inverse function."""
+        """Reads the 2 of sin^2(x). A negative power is refused: it may mean the inverse."""
         if not self.take("^"):
             return ""
         at = self.token
@@ -216,7 +254,7 @@ class Parser:
         return power
 
     def _argument(self) -> _Part:
-        """The 2x of LaTeX's sin 2x. It ends at a sign, another function or a further bracket."""
+        """Reads the 2x of LaTeX's sin 2x. It ends at a sign, a function or a further bracket."""
         value, text = self.signed()
         while self._factor_follows() and self.token.kind != "function":
             if self.token.kind == "sign" and value.op != "constant":
@@ -226,13 +264,15 @@ class Parser:
         return _Part(value, text)
 
     def _inside(self, opening: Token, commas: bool) -> list[_Part]:
+        """Reads up to the bracket or bar that closes this one, and returns what lay between."""
         self.open.append(opening.text)
-        parts, what = [self.sum()], "bar" if opening.text == "|" else "bracket"
+        parts = [self.sum()]
         while commas and self.take(","):
             parts.append(self.sum())
+        closing = _CLOSINGS[opening.text]
         if self.token.kind == "end":
-            raise self.error(f"this {what} is never closed.", opening)
-        if not self.take("|" if what == "bar" else ")"):
-            raise self.error(f"expected an operator or a closing {what}.")
+            raise self.error(closing.never_comes, opening)
+        if not self.take(closing.sign):
+            raise self.error(closing.expected)
         self.open.pop()
         return parts

@@ -6,10 +6,12 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rich.cells import cell_len
 
 from gradrace.base.errors import InputError
+from gradrace.base.messages import Template, say
 from gradrace.notation.vocabulary import FUNCTIONS, GREEK
 
 # After a function's name, this lets its argument go without brackets, as in LaTeX's \sin x.
@@ -52,11 +54,13 @@ class Source:
     def of(cls, typed: str) -> Source:
         if len(typed) > MOST_CHARACTERS:
             raise InputError(
-                f"the formula is longer than the limit of {MOST_CHARACTERS:,} characters."
+                "the formula is longer than the limit of {limit:,} characters.",
+                limit=MOST_CHARACTERS,
             )
         return cls(typed, typed, list(range(len(typed) + 1)))
 
     def replaced(self, pattern: str, new: str | Callable[[re.Match[str]], str]) -> Source:
+        """Returns the source with each match replaced, keeping track of where it came from."""
         pieces, origins, at = [], [], 0
         for match in re.finditer(pattern, self.text):
             piece = match.expand(new) if isinstance(new, str) else new(match)
@@ -65,16 +69,18 @@ class Source:
             at = match.end()
         return Source(self.typed, "".join(pieces) + self.text[at:], origins + self.origins[at:])
 
-    def error(self, at: int, message: str) -> InputError:
-        """An error that shows what was typed around one place, with a mark under that."""
+    def error(self, at: int, template: Template, /, **values: Any) -> InputError:
+        """Returns an error that also shows what was typed, with a mark under the place."""
         typed, at = self.typed, self.origins[at]
         before = ("..." if at > _CONTEXT else "") + typed[max(at - _CONTEXT, 0) : at]
         after = typed[at : at + _CONTEXT] + ("..." if len(typed) > at + _CONTEXT else "")
         before, after = ("".join(c if c.isprintable() else " " for c in s) for s in (before, after))
-        return InputError(f"{message}\n  {before}{after}\n  {' ' * cell_len(before)}^")
+        lines = [say(template, **values), f"  {before}{after}", f"  {' ' * cell_len(before)}^"]
+        return InputError("\n".join(lines))
 
 
 def plain(source: Source) -> Source:
+    """Returns the source with Unicode and LaTeX respelled as plain signs."""
     source = (
         source.replaced("[⁰¹²³⁴-⁹⁺⁻⁽⁾ⁿˣʸ]+", lambda m: f"^({_usual(m[0])})")
         .replaced("[₀-₉]+", lambda m: f"_{_usual(m[0])}")
@@ -91,8 +97,9 @@ def plain(source: Source) -> Source:
     )
     for command in re.finditer(r"\\([A-Za-z]+|.)", source.text):
         if command[1] not in _COMMANDS:
-            message = f"the LaTeX command {command[0]} is not understood."
-            raise source.error(command.start(), message)
+            raise source.error(
+                command.start(), "the LaTeX command {name} is not understood.", name=command[0]
+            )
     if root := re.search(r"\\sqrt\s*\[", source.text):
         raise source.error(root.start(), "write this root as a power, as in x^(1/4).")
     return source.replaced(r"\\([A-Za-z]+|.)", lambda m: _COMMANDS[m[1]]).replaced(r"[.,;]\s*$", "")
@@ -103,4 +110,5 @@ def _usual(text: str) -> str:
 
 
 def _upright(match: re.Match[str]) -> str:
+    """Respells what LaTeX sets upright, which is a function or a name."""
     return f"\\{match[1]} " if match[1] in FUNCTIONS else f" {match[1]}"

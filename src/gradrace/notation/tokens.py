@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from gradrace.base.errors import suggest
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import say
 from gradrace.notation.spelling import APPLIED, FRACTION, Source
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS, GREEK
 
@@ -25,25 +26,29 @@ Kind = Literal["number", "variable", "constant", "function", "sign", "end"]
 
 
 class Token(NamedTuple):
+    """A piece of a formula, and where it begins in the source's text."""
+
     kind: Kind
     text: str
     at: int
 
 
 def tokenize(source: Source, at: int, declared: Collection[str]) -> list[Token]:
-    """The tokens from `at` on. The `declared` names are variables, whatever they look like."""
+    """Returns the tokens from `at` on. The `declared` names are always variables."""
     matches = cut(source, at, len(source.text), "Give a function to minimise, not an equation.")
     words = _Words(source, [match for match in matches if match.lastgroup == "word"], declared)
     return tokens_of(matches, words.read, len(source.text))
 
 
 def cut(source: Source, at: int, end: int, for_equals: str) -> list[re.Match[str]]:
+    """Cuts the text into words, numbers, signs and spaces. `for_equals` cures a stray =."""
     formula, matches = source.text[:end], list[re.Match[str]]()
     while at < len(formula):
         match = _TOKEN.match(formula, at)
+        if not match and formula[at] == "=":
+            raise source.error(at, "'=' cannot be part of a formula. {cure}", cure=for_equals)
         if not match:
-            hint = f" {for_equals}" * (formula[at] == "=")
-            raise source.error(at, f"{formula[at]!r} cannot be part of a formula.{hint}")
+            raise source.error(at, "{sign!r} cannot be part of a formula.", sign=formula[at])
         matches.append(match)
         at = match.end()
     return matches
@@ -52,6 +57,7 @@ def cut(source: Source, at: int, end: int, for_equals: str) -> list[re.Match[str
 def tokens_of(
     matches: list[re.Match[str]], read: Callable[[re.Match[str]], Iterable[Token]], end: int
 ) -> list[Token]:
+    """Turns what `cut` found into tokens. `read` does so for each word."""
     tokens: list[Token] = []
     for match in matches:
         if match.lastgroup == "word":
@@ -64,14 +70,22 @@ def tokens_of(
 
 
 def canonical(name: str) -> str:
-    """`x_1` and `x1` are one variable."""
+    """Returns a variable's name without the mark of a subscript, since `x_1` is `x1`."""
     return re.sub(r"_(?=[0-9]+$)", "", name)
 
 
 def pieces_of(word: str) -> list[str]:
-    """The word as letters with their subscripts, or nothing if it is not made of such."""
+    """Returns the word as letters with their subscripts, or nothing if it is not made of such."""
     pieces = _PIECE.findall(word)
     return pieces if "".join(pieces) == word else []
+
+
+def unknown_function(source: Source, word: str, at: int) -> InputError:
+    """Returns the error for a word before a bracket, with the nearest function if there is one."""
+    cure = suggest(word, FUNCTIONS) if len(word) > 1 else ""
+    if not cure.endswith("?"):
+        cure = say("For a product, write {word}*(...).", word=word)
+    return source.error(at, "unknown function {word}. {cure}", word=word, cure=cure)
 
 
 class _Words:
@@ -81,6 +95,7 @@ class _Words:
         self, source: Source, words: list[re.Match[str]], declared: Collection[str]
     ) -> None:
         self.source, self.formula, self.declared = source, source.text, declared
+        # A word that stands somewhere without a bracket after it is no function.
         self.alone = {*declared} | {
             canonical(word[0]) for word in words if not BRACKET_NEXT.match(source.text, word.end())
         }
@@ -98,11 +113,26 @@ class _Words:
             yield Token("function", function, match.start() + len(word) - len(function))
 
     def _divide(self, match: re.Match[str]) -> tuple[list[str], str]:
-        """The word's factors, and the function that it ends in."""
+        """Returns the word's factors, and the function that it ends in or else ""."""
         word = match[0]
         if canonical(word) in self.declared:
             return [word], ""
         bracket = bool(BRACKET_NEXT.match(self.formula, match.end()))
+        if with_function := self._split_off_function(match, bracket):
+            return with_function
+        pieces = pieces_of(word)
+        unknown = sum(not self._known(piece) for piece in pieces)
+        if bracket and (unknown or not pieces) and canonical(word) not in self.alone:
+            raise unknown_function(self.source, word, match.start())
+        # `mx` and `axy` are products; `weight` is one name.
+        product = pieces and (len(pieces) <= 2 or unknown <= 1) and word.lower() != "pi"
+        return pieces if product else [word], ""
+
+    def _split_off_function(
+        self, match: re.Match[str], bracket: bool
+    ) -> tuple[list[str], str] | None:
+        """Returns the factors and the function of a word such as the xsin of xsin(y)."""
+        word = match[0]
         applied = bracket or bool(POWER_NEXT.match(self.formula, match.end()))
         for name in sorted(FUNCTIONS, key=len, reverse=True):
             head, found, tail = word.lower().partition(name)
@@ -112,17 +142,13 @@ class _Words:
             if applied and not tail and self._all_known(head):
                 return pieces_of(head), name
             if not bracket and self._all_known(head) and self._all_known(tail.lstrip("0123456789")):
-                message = f"{name} needs brackets around its argument, as in {name}({tail or 'x'})."
-                raise self.source.error(match.start() + len(head), message)
-        pieces = pieces_of(word)
-        unknown = sum(not self._known(piece) for piece in pieces)
-        if bracket and (unknown or not pieces) and canonical(word) not in self.alone:
-            nearest = suggest(word, FUNCTIONS) if len(word) > 1 else ""
-            hint = nearest if nearest.endswith("?") else f"For a product, write {word}*(...)."
-            raise self.source.error(match.start(), f"unknown function {word}. {hint}")
-        # `mx` and `axy` are products; `weight` is one name.
-        product = pieces and (len(pieces) <= 2 or unknown <= 1) and word.lower() != "pi"
-        return pieces if product else [word], ""
+                raise self.source.error(
+                    match.start() + len(head),
+                    "{name} needs brackets around its argument, as in {name}({argument}).",
+                    name=name,
+                    argument=tail or "x",
+                )
+        return None
 
     def _known(self, piece: str) -> bool:
         usual = piece[0] in "xyz" and piece not in GREEK

@@ -10,6 +10,8 @@ from gradrace.tracing.value import Value, apply
 
 
 class Function(NamedTuple):
+    """How to record a function's value, and how many arguments it takes."""
+
     build: Callable[..., Value]
     fewest: int = 1
     most: float = 1

@@ -20,7 +20,7 @@ from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.libsvm import TARGET, Libsvm, Lines, columns_for
 from gradrace.tables.formats.opening import open_table
 from gradrace.tables.formats.pieces import SpilledPieces, read_ahead
-from gradrace.tables.formats.table import Part
+from gradrace.tables.formats.table import Part, line_place
 from gradrace.tables.hints import Hints
 from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Roles, Selection, refuse_for_libsvm
@@ -31,11 +31,13 @@ _CELLS_AT_ONCE = 2**17
 
 @dataclass(frozen=True)
 class Dataset:
+    """Training data that fits in memory."""
+
     fields: list[Field]
-    # float64, or class names.
+    # Numbers or class names.
     target: NDArray[Any]
     weights: Floats | None
-    # Without encodings, which depend on the training rows.
+    # It has no encodings yet, since they depend on which rows are for training.
     schema: Schema
     # The features themselves, where they need no encoding.
     plain: Any
@@ -43,7 +45,7 @@ class Dataset:
     declares_classes: bool
     lines: Indices
     # Says where the row of a line is.
-    place: Callable[[int], str] = "Line {}".format
+    place: Callable[[int], str] = line_place
     boolean: bool = False
     # Each row's group or time, and the direction in which the rows run through time.
     keys: Floats | None = None
@@ -53,7 +55,7 @@ class Dataset:
     counts: Floats | None = None
 
     def encoded(self, rows: NDArray[np.bool_] | None = None) -> tuple[Any, Schema]:
-        """The features of all rows, by encodings learnt from the given ones."""
+        """Returns the features of all rows and their schema, learnt from the given rows."""
         chosen = slice(None) if rows is None else rows
         if self.plain is None:
             learnt = [Tally.of(field, chosen, self.weights).encoding() for field in self.fields]
@@ -80,7 +82,7 @@ class Dataset:
 
     @np.errstate(all="ignore")
     def _means(self, rows: NDArray[np.bool_] | None) -> list[float]:
-        """All columns' means in one pass over the rows, rather than a pass for each."""
+        """Returns all columns' means over the given rows, which it finds in one pass."""
         weights = np.ones(len(self.plain)) if self.weights is None else self.weights
         weights = weights if rows is None else weights * rows
         step = _CELLS_AT_ONCE // len(self.fields) + 1
@@ -93,7 +95,10 @@ class Dataset:
 def read_dataset(
     source: Any, roles: Roles, options: Options, notes: list[Note], memory: int | None = None
 ) -> Dataset | Stream:
-    """A stream if it would not fit in `memory`. `notes` hears what is guessed or dropped."""
+    """Reads training data, as a stream if it would not fit in `memory`.
+
+    Whatever is guessed or dropped is added to `notes`.
+    """
     hints = Hints(
         None if roles.target is None else str(roles.target), missing=options.missing or ()
     )
@@ -103,46 +108,48 @@ def read_dataset(
             refuse_for_libsvm(roles, options)
             lines, fitting = read_ahead(table.parts, memory)
             if fitting:
-                return _of_lines(list(lines))
+                return _libsvm_dataset(list(lines))
             return libsvm_stream(SpilledPieces(lines, memory))
         selection = Selection(table, roles, options)
         parts, fitting = read_ahead(selection.parts(table), memory)
         if fitting:
-            return _of_parts(selection, parts, notes)
+            return _table_dataset(selection, parts, notes)
         return table_stream(selection, SpilledPieces(parts, memory), notes)
 
 
-def _of_parts(selection: Selection, parts: Iterable[Part], notes: list[Note]) -> Dataset:
+def _table_dataset(selection: Selection, parts: Iterable[Part], notes: list[Note]) -> Dataset:
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights
     end = selection.origin.place(int(typed.lines[-1]))
-    if sums_of([typed.answers], end).ends_in_total():
-        sums_of([typed.answers, *fields], end).refuse_total()
-    usable = usable_rows(typed.answers, weights, notes)
+    # The target alone is quicker to sum, and mostly settles it.
+    if sums_of([typed.target], end).ends_in_total():
+        sums_of([typed.target, *fields], end).refuse_total()
+    usable = usable_rows(typed.target, weights, notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
     fields = selection.without_identifiers(fields, Field.level_counts, notes)
     notes += notes_on_features(fields, [int(np.isnan(field.values).sum()) for field in fields])
+    # If every feature is a column of numbers just as it was read, the matrix needs no copy.
     plain, pairs = raw.matrix[:, : len(fields)], zip(fields, raw.columns, strict=False)
     as_read = not selection.texts and all(field.values is read.numbers for field, read in pairs)
     return Dataset(
-        fields,
-        target_values(typed.answers.select(usable)),
-        None if weights is None else weights[usable],
-        selection.schema(typed.answers.name),
-        plain if as_read and not np.isnan(plain).any() else None,
-        typed.declares_classes,
-        typed.lines[usable],
-        selection.origin.place,
-        typed.boolean,
-        typed.by.values[usable] if typed.by else None,
-        typed.order,
-        selection.roles.penalty_is_chosen,
-        None if typed.counts is None else typed.counts[usable],
+        fields=fields,
+        target=target_values(typed.target.select(usable)),
+        weights=None if weights is None else weights[usable],
+        schema=selection.schema(typed.target.name),
+        plain=plain if as_read and not np.isnan(plain).any() else None,
+        declares_classes=typed.declares_classes,
+        lines=typed.lines[usable],
+        place=selection.origin.place,
+        boolean=typed.boolean,
+        keys=typed.split_keys.values[usable] if typed.split_keys else None,
+        order=typed.order,
+        penalty_is_chosen=selection.roles.penalty_is_chosen,
+        counts=None if typed.counts is None else typed.counts[usable],
     )
 
 
-def _of_lines(parts: list[Lines]) -> Dataset:
+def _libsvm_dataset(parts: list[Lines]) -> Dataset:
     lines = Lines.joined(parts)
     parts.clear()
     columns = columns_for(lines.indices.min(), lines.indices.max(), None)

@@ -8,8 +8,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, quoted, quoted_list
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import DroppedWithBlanks
 from gradrace.notation.equation import Equation, left_name, parse_equation
 from gradrace.options import Options
 from gradrace.tables.columns.encoding import ColumnEncoding
@@ -26,8 +26,10 @@ from gradrace.tables.schema import Schema
 
 @dataclass(frozen=True)
 class Measurements:
+    """The rows that a formula is fitted to."""
+
     equation: Equation
-    # (the equation's columns, rows).
+    # Its shape is (the equation's columns, rows).
     columns: Array
     targets: Array
     weights: Array | None
@@ -43,7 +45,10 @@ class Measurements:
 def read_measurements(
     source: Any, options: Options, declared: Collection[str], notes: list[Note], memory: int
 ) -> Measurements:
-    """Rows with a blank are dropped: a filled one would lie off the curve."""
+    """Reads the columns that the formula names.
+
+    Rows with a blank are dropped, since a filled one would lie off the curve.
+    """
     text, missing = str(options.formula), options.missing or ()
     named = options.named_columns()
     hints = Hints(
@@ -56,10 +61,8 @@ def read_measurements(
         equation = _equation(text, columns, options.target, declared, table.header is not None)
         positions = [columns.position(name, "--formula") for name in equation.columns]
         positions.append(columns.position(equation.target, "--formula"))
-        weight, count = (
-            None if given is None else columns.position(given, flag)
-            for given, flag in ((named["weight"], "--weight"), (named["count"], "--count"))
-        )
+        weight = columns.optional_position(named["weight"], "--weight")
+        count = columns.optional_position(named["count"], "--count")
         wanted = [at for at in dict.fromkeys([*positions, weight, count]) if at is not None]
         parts, fitting = read_ahead(table.parts(wanted, []), memory)
         if not fitting:
@@ -67,13 +70,13 @@ def read_measurements(
         raw = read_columns(parts, table.origin, columns.names, wanted, missing)
     cells = dict[int | None, RawColumn](zip(wanted, raw.columns, strict=True))
     origin = table.origin
-    *fields, answers = (_numbers(cells[at], options.date_order) for at in positions)
+    *fields, target = (_numbers(cells[at], options.date_order) for at in positions)
     lines = cells[positions[-1]].lines
-    sums_of([answers, *fields], origin.place(int(lines[-1]))).refuse_total()
-    weights, counts = row_weights(cells.get(weight), cells.get(count), answers)
-    usable = _complete(fields, usable_rows(answers, weights, notes), notes)
+    sums_of([target, *fields], origin.place(int(lines[-1]))).refuse_total()
+    weights, counts = row_weights(cells.get(weight), cells.get(count), target)
+    usable = _complete(fields, usable_rows(target, weights, notes), notes)
     schema = Schema(
-        answers.name,
+        target.name,
         [replace(ColumnEncoding.like(field), fills=[0.0]) for field in fields],
         weight=None if weight is None else columns.names[weight],
         width=None if table.header else table.width,
@@ -85,7 +88,7 @@ def read_measurements(
     return Measurements(
         equation,
         np.array([field.values[kept] for field in fields]),
-        answers.values[kept],
+        target.values[kept],
         None if weights is None else weights[kept],
         schema,
         _Places(origin.place, lines),
@@ -95,6 +98,8 @@ def read_measurements(
 
 @dataclass(frozen=True)
 class _Places:
+    """Says where a row is, given its place among the rows that were kept."""
+
     of_line: Callable[[int], str]
     lines: Array
 
@@ -116,13 +121,18 @@ def _equation(
             """--formula '"2" = a*"1" + b', or set --header."""
         ) from None
     if named not in (None, equation.target):
-        raise InputError(f"--target names {named}, but the formula's left side {equation.target}.")
+        raise InputError(
+            "--target names {named}, but the formula's left side {left}.",
+            named=named,
+            left=equation.target,
+        )
     return equation
 
 
 def _numbers(column: RawColumn, date_order: str | None) -> Field:
+    """Returns the column as numbers, and refuses dates and text."""
     if column.is_empty:
-        raise InputError(f"Column {quoted(column.name)} has no values.")
+        raise InputError("Column {column:quoted} has no values.", column=column.name)
     if not len(column.among_numbers().words) and not column.type.duration:
         # Such as 007 or 20240101 are quantities here, since the formula computes with them.
         return as_numbers(column)
@@ -130,22 +140,27 @@ def _numbers(column: RawColumn, date_order: str | None) -> Field:
         return field
     if field.kind == "date":
         raise InputError(
-            f"Column {quoted(column.name)} holds dates, and a formula needs numbers. Add a column "
-            "such as the days since the first."
+            "Column {column:quoted} holds dates, and a formula needs numbers. Add a column such "
+            "as the days since the first.",
+            column=column.name,
         )
     first = column.among_numbers()
     raise InputError(
-        f"{column.place(int(first.word_rows[0]))}: {quoted(first.words[0])} is text, and a "
-        "formula needs numbers."
+        "{place}: {word:quoted} is text, and a formula needs numbers.",
+        place=column.place(int(first.word_rows[0])),
+        word=first.words[0],
     )
 
 
 def _complete(fields: Sequence[Field], usable: Array, notes: list[Note]) -> Array:
+    """Returns which of the usable rows have no blank."""
     blanks = {field.name: np.isnan(field.values) & usable for field in fields}
-    if names := [name for name, blank in blanks.items() if blank.any()]:
-        dropped = np.any(list(blanks.values()), axis=0)
-        if not (usable := usable & ~dropped).any():
-            raise InputError(f"Every row has a blank in {quoted_list(names)}.")
-        rows = counted(int(dropped.sum()), "rows")
-        notes.append(f"Dropped {rows} with a blank in {quoted_list(names)}.")
-    return usable
+    names = [name for name, blank in blanks.items() if blank.any()]
+    if not names:
+        return usable
+    dropped = np.any(list(blanks.values()), axis=0)
+    complete = usable & ~dropped
+    if not complete.any():
+        raise InputError("Every row has a blank in {columns:quoted}.", columns=names)
+    notes.append(DroppedWithBlanks(rows=int(dropped.sum()), columns=names))
+    return complete

@@ -2,6 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+from functools import reduce
+
+from gradrace.base.messages import say
 
 _NUMBER = re.compile(
     r"(?:\+|(?P<minus>-))?(?:0(?=[0-9]))*+(?P<whole>[0-9]++)(?:\.(?P<part>[0-9]++))?"
@@ -9,7 +13,7 @@ _NUMBER = re.compile(
 
 
 def tidy_name(name: str) -> str:
-    """The name on one line, without control characters that a terminal would obey."""
+    """Returns the name on one line, without control characters that a terminal would obey."""
     if name.isprintable():
         return " ".join(name.split())
     visible = (" " if unicodedata.category(c) == "Cc" else c for c in name)
@@ -17,7 +21,10 @@ def tidy_name(name: str) -> str:
 
 
 def class_key(name: str) -> str:
-    """Classes with one key differ only in letter case or a final full stop, or are one number."""
+    """Returns a key that is the same for spellings of one class.
+
+    Those differ only in letter case or a final full stop, or are the same number.
+    """
     key = plain_form(name).casefold()
     if not (number := _NUMBER.fullmatch(key)):
         return key
@@ -25,4 +32,10 @@ def class_key(name: str) -> str:
 
 
 def plain_form(name: str) -> str:
+    """Returns the name without wide letters or a final full stop."""
     return unicodedata.normalize("NFKC", name).removesuffix(".")
+
+
+def either(choices: Sequence[str]) -> str:
+    """Returns the choices as a message offers them: a or b or c."""
+    return reduce(lambda first, second: say("{a} or {b}", a=first, b=second), choices)

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import name_key, quoted, quoted_list
+from gradrace.base.messages import Plural, say
+from gradrace.base.wording import name_key
 from gradrace.facts.fact import Note
 from gradrace.options import Options
 from gradrace.rows.arrays import LARGEST_VALUE
@@ -48,7 +49,10 @@ from gradrace.tables.surprises import Surprises
 
 @dataclass(frozen=True)
 class NewRows:
+    """Rows to predict or to validate on, with each column read as it was in training."""
+
     fields: list[Field]
+    # The columns to copy to the output, as they were typed.
     kept: dict[str, pl.Series]
     target: NDArray[Any] | None = None
     weights: Floats | None = None
@@ -59,6 +63,8 @@ class NewRows:
 
 @dataclass(frozen=True)
 class Schema:
+    """What a model remembers of its training table. Its fields are stored in model files."""
+
     target: str
     columns: list[ColumnEncoding] = field(default_factory=list)
     weight: str | None = None
@@ -77,6 +83,7 @@ class Schema:
 
     @property
     def counts_words(self) -> NDArray[np.bool_] | None:
+        """Which features are terms of a text, or None if there is no text."""
         texts = [column.kind == "text" for column in self.columns]
         return np.repeat(texts, [column.width for column in self.columns]) if any(texts) else None
 
@@ -85,7 +92,7 @@ class Schema:
 
     @cached_property
     def measured(self) -> dict[int, int]:
-        """The columns of numbers or dates, each with the place of its feature that can run far."""
+        """Maps each column of numbers or dates to the feature whose range `limits` bounds."""
         firsts = np.cumsum([0, *(column.width for column in self.columns)]).tolist()
         return {
             at: firsts[at]
@@ -94,7 +101,10 @@ class Schema:
         }
 
     def with_limits(self, extremes: Floats) -> Schema:
-        """Sets limits half the range beyond each end. Rounded, they give away no row's value."""
+        """Returns the schema with limits half the range beyond each end of `extremes`.
+
+        The limits are rounded, so that they give away no row's value.
+        """
         columns = list(self.columns)
         for at, (low, high) in zip(self.measured, extremes.T.tolist(), strict=True):
             reach = (high - low) / 2 or abs(low) / 2 or 1.0
@@ -104,59 +114,46 @@ class Schema:
         return self.with_columns(columns)
 
     def count_far(self, features: Any, surprises: Surprises) -> None:
+        """Counts the rows that lie beyond the limits of training."""
         known = {at: place for at, place in self.measured.items() if self.columns[at].limits}
         if not known:
             return
         values = features if len(known) == features.shape[1] else features[:, list(known.values())]
         values = values if isinstance(values, np.ndarray) else values.toarray()
         low, high = np.array([self.columns[at].limits for at in known]).T
-        if (
-            values.flags.f_contiguous
-            and (values.min(0) >= low).all()
-            and (values.max(0) <= high).all()
-        ):
+        # Where columns lie together in memory, their extremes are quicker to check.
+        by_column = values.flags.f_contiguous
+        if by_column and (values.min(0) >= low).all() and (values.max(0) <= high).all():
             return
         if (far := (values < low) | (values > high)).any():
             names = (self.columns[at].name for at in compress(known, far.any(axis=0)))
             surprises.far(int(far.any(axis=1).sum()), names)
 
     def plain_features(self, frame: Any) -> Floats | None:
-        """The features of a data frame that holds nothing but numbers, and so needs no reading."""
-        names = list(frame.columns)
-        if not self._plain_names or is_partitioned(frame) or len(set(names)) < len(names):
+        """Returns the features of a data frame of plain numbers, or None if it must be read."""
+        names, wanted = list(frame.columns), self._plain_names
+        if not wanted or is_partitioned(frame) or len(set(names)) < len(names):
             return None
-        kinds = {
-            str(dtype).lower().rstrip("0123456789") for dtype in set(getattr(frame, "dtypes", [""]))
-        }
-        if not (
-            set(names) >= set(self._plain_names)
-            and kinds <= {"float", "int"}
-            and hasattr(frame, "to_numpy")
-        ):
+        if not (set(names) >= set(wanted) and _has_only_numbers(frame)):
             return None
         cells = frame.to_numpy()
         if cells.dtype.kind not in "fi" or not len(cells):
             return None
-        if names != self._plain_names:
-            cells = cells.T[[names.index(name) for name in self._plain_names]].T
-        sums = (
-            Sums.of(list((cells := cells.astype(np.float64, copy=False)).T), "")
-            if cells[1:].size
-            else None
-        )
-        # A sum shows any blank, and any value that is too large.
-        sizes = np.abs(cells[-1]) + (np.abs(sums.above) if sums else 0)
-        is_sound = (sizes < LARGEST_VALUE).all() and not (sums and sums.ends_in_total(False))
-        return cells if is_sound else None
+        if names != wanted:
+            cells = cells.T[[names.index(name) for name in wanted]].T
+        features = cells.astype(np.float64, copy=False)
+        return features if _needs_no_mending(features) else None
 
     @cached_property
     def _plain_names(self) -> list[str]:
+        """The columns' names if all are plain numbers that are found by name, and else nothing."""
         is_plain = all(column.kind == "number" and not column.form for column in self.columns)
-        return [column.name for column in self.columns] * (
-            is_plain and not (self.width or self.missing)
-        )
+        if not is_plain or self.width or self.missing:
+            return []
+        return [column.name for column in self.columns]
 
     def encode(self, rows: NewRows, surprises: Surprises) -> Any:
+        """Returns the rows' features, and counts what training did not have."""
         if rows.lines and self.numbered:
             return rows.lines.matrix(self.numbered, surprises)
         numeric = (column for column in rows.fields if column.kind != "category")
@@ -164,7 +161,7 @@ class Schema:
         return encode(self.columns, rows.fields, surprises)
 
     def __contains__(self, level: object) -> bool:
-        """Whether some column has this category."""
+        """Returns whether some column has this category."""
         categories = (column for column in self.columns if column.kind == "category")
         places = ((column, column.levels.place(str(level))) for column in categories)
         return any(at >= 0 and column.parts[at] != POOLED_LEVEL for column, at in places)
@@ -180,59 +177,30 @@ class Schema:
         surprises: Surprises | None = None,
         weighted: bool | str | int = False,
     ) -> Iterator[NewRows]:
-        """New rows: all at once if they fit in `memory`, and else piece by piece.
+        """Yields new rows: all at once if they fit in `memory`, and else piece by piece.
 
         Given `classes`, the target and weights are read too, and rows without them dropped.
         Otherwise `weighted` names a column of weights, or asks for training's if it is there.
         """
-        names = [column.name for column in self.columns]
-        keys = frozenset(() if self.width else map(name_key, [*names, self.target]))
-        missing = [*self.missing, *(options.missing or ())]
-        hints = Hints(None, keys, self.decimal, self.encoding, bool(self.width), missing, self)
-        hints = replace(hints, lone_text=self.width == 2 and self.columns[0].kind == "text")
+        hints = self._hints(options)
         with open_table(source, options, hints, notes) as table:
             if isinstance(table, Libsvm) or self.numbered:
                 yield from self._read_libsvm(table, keep, classes is not None, memory)
                 return
-            columns = Columns(table)
-            extra = (
-                [] if classes is None else [self.target, *filter(None, [self.weight, self.count])]
-            )
-            positions = self._positions(table, columns, names + extra)
-            weight = self._weight_position(table, columns, weighted)
-            copied = list(dict.fromkeys(columns.position(column, "--keep") for column in keep))
-            used = dict(zip(names, positions, strict=False))
-            texts = {column.name: used[column.name] for column in self.columns if column.buckets}
-            plain = [at for at in positions if at not in texts.values()]
-            plain += [] if weight is None or weight in plain else [weight]
-            labels = [used[column.name] for column in self.columns if column.kind == "category"]
-            labels += positions[len(names) :][: bool(classes)]
-            orders, sums = dict[str, str | None](), None
-            for parts in in_groups(table.parts(plain, [*copied, *texts.values()], labels), memory):
-                raw = read_columns(parts, table.origin, columns.names, plain, missing)
-                others = (name for name in names if name not in texts)
-                cells: dict[str, RawColumn | Field] = dict(zip(others, raw.columns, strict=False))
-                for name, typed in zip(texts, raw.verbatim[len(copied) :], strict=True):
-                    cells[name] = as_text(name, typed, missing)
-                fields = read_known(self.columns, cells, options.date_order)
-                for read, known in zip(fields, self.columns, strict=True):
-                    refuse_other_order(read, orders.setdefault(read.name, read.calendar.order))
-                    if read.form and read.form != known.form and surprises:
-                        surprises.units[read.name] = read.form
-                if plain:
-                    last = sums_of(fields, table.origin.place(int(raw.columns[0].lines[-1])))
-                    sums = sums.joined(last) if sums else last
-                kept = dict(zip((columns.names[at] for at in copied), raw.verbatim, strict=False))
-                if classes is None:
-                    weights = None if weight is None else _weights(raw.columns[plain.index(weight)])
-                    yield NewRows(fields, kept, weights=weights)
-                else:
-                    answers = dict(zip(extra, raw.columns[len(cells) - len(texts) :], strict=True))
-                    yield self._answered(fields, answers, classes, notes)
-            if sums:
-                sums.refuse_total(has_target=False)
-            if surprises:
-                surprises.empty_rows += table.empty_rows
+            reader = _NewRowReader(self, table, hints.missing, options.date_order, classes)
+            yield from reader.rows(keep, weighted, memory, notes, surprises or Surprises())
+
+    def _hints(self, options: Options) -> Hints:
+        names = [*(column.name for column in self.columns), self.target]
+        return Hints(
+            names=frozenset(() if self.width else map(name_key, names)),
+            decimal=self.decimal,
+            encoding=self.encoding,
+            headerless=bool(self.width),
+            missing=[*self.missing, *(options.missing or ())],
+            levels=self,
+            lone_text=self.width == 2 and self.columns[0].kind == "text",
+        )
 
     def _read_libsvm(
         self, file: Table | Libsvm, keep: Sequence[Any], labelled: bool, memory: int
@@ -242,66 +210,180 @@ class Schema:
         if not self.numbered:
             raise InputError("The file is in LIBSVM form, but training had a table with columns.")
         if any(str(name).strip().lower() not in (TARGET, "1") for name in keep):
-            raise InputError(f"Of a LIBSVM file, --keep can copy only {TARGET}.")
+            raise InputError("Of a LIBSVM file, --keep can copy only {target}.", target=TARGET)
         for parts in in_groups(file.parts, memory):
             lines = Lines.joined(list(parts))
             labels = pl.Series(lines.labels, nan_to_null=True).cast(pl.String)
             kept = {TARGET: labels.str.strip_suffix(".0").fill_null("")} if keep else {}
             yield NewRows([], kept, lines.checked_labels() if labelled else None, lines=lines)
 
-    def _weight_position(
-        self, table: Table, columns: Columns, weighted: bool | str | int
-    ) -> int | None:
-        if not isinstance(weighted, bool):
-            return columns.position(weighted, "--weight")
-        if weighted and self.weight and (self.width or columns.named(self.weight)):
-            return self._positions(table, columns, [self.weight])[0]
-        return None
 
-    def _answered(
-        self, fields: list[Field], cells: dict[Any, RawColumn], classes: bool, notes: list[Note]
+def _has_only_numbers(frame: Any) -> bool:
+    if not (hasattr(frame, "dtypes") and hasattr(frame, "to_numpy")):
+        return False
+    kinds = {str(dtype).lower().rstrip("0123456789") for dtype in set(frame.dtypes)}
+    return kinds <= {"float", "int"}
+
+
+def _needs_no_mending(features: Floats) -> bool:
+    """Returns whether there is no blank, no value that is too large, and no row of totals."""
+    if len(features) == 1:
+        return bool((np.abs(features) < LARGEST_VALUE).all())
+    sums = Sums.of(list(features.T), "")
+    sizes = np.abs(sums.last) + np.abs(sums.above)
+    return bool((sizes < LARGEST_VALUE).all()) and not sums.ends_in_total(has_target=False)
+
+
+class _NewRowReader:
+    """Finds training's columns in an open table, and reads them as they were read there."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        table: Table,
+        missing: Sequence[str],
+        date_order: str | None,
+        classes: bool | None,
+    ) -> None:
+        self._schema, self._table, self._columns = schema, table, Columns(table)
+        self._missing, self._date_order, self._classes = missing, date_order, classes
+        names = [column.name for column in schema.columns]
+        if classes is not None:
+            names += [schema.target, *filter(None, [schema.weight, schema.count])]
+        positions = dict(zip(names, self._positions(names), strict=True))
+        # By name, the positions of the columns of free text, and of all the others.
+        self._texts = {
+            column.name: positions[column.name] for column in schema.columns if column.buckets
+        }
+        self._others = {name: at for name, at in positions.items() if name not in self._texts}
+        # The order of each column's dates, as the first piece showed it.
+        self._orders: dict[str, str | None] = {}
+
+    def rows(
+        self,
+        keep: Sequence[str | int],
+        weighted: bool | str | int,
+        memory: int,
+        notes: list[Note],
+        surprises: Surprises,
+    ) -> Iterator[NewRows]:
+        """Yields the rows, as `Schema.read` describes."""
+        table, names = self._table, self._columns.names
+        weight = self._weight_position(weighted)
+        copied = list(dict.fromkeys(self._columns.position(column, "--keep") for column in keep))
+        positions = list(self._others.values())
+        if weight is not None and weight not in positions:
+            positions.append(weight)
+        blocks = table.parts(positions, [*copied, *self._texts.values()], self._labels())
+        sums = None
+        for parts in in_groups(blocks, memory):
+            raw = read_columns(parts, table.origin, names, positions, self._missing)
+            cells = dict(zip(self._others, raw.columns, strict=False))
+            fields = self._fields(cells, raw.verbatim[len(copied) :], surprises)
+            if positions:
+                latest = sums_of(fields, table.origin.place(int(raw.columns[0].lines[-1])))
+                sums = sums.joined(latest) if sums else latest
+            if self._classes is not None:
+                yield self._with_targets(fields, cells, notes)
+                continue
+            kept = dict(zip((names[at] for at in copied), raw.verbatim, strict=False))
+            weights = None if weight is None else _weights(raw.columns[positions.index(weight)])
+            yield NewRows(fields, kept, weights=weights)
+        if sums:
+            sums.refuse_total(has_target=False)
+        surprises.empty_rows += table.empty_rows
+
+    def _labels(self) -> list[int]:
+        """Returns the positions of the columns whose numbers must keep their spelling."""
+        names = [column.name for column in self._schema.columns if column.kind == "category"]
+        if self._classes:
+            names.append(self._schema.target)
+        return [self._others[name] for name in names]
+
+    def _fields(
+        self, others: dict[str, RawColumn], texts: list[pl.Series], surprises: Surprises
+    ) -> list[Field]:
+        cells: dict[str, RawColumn | Field] = dict(others)
+        for name, typed in zip(self._texts, texts, strict=True):
+            cells[name] = as_text(name, typed, self._missing)
+        fields = read_known(self._schema.columns, cells, self._date_order)
+        for read, known in zip(fields, self._schema.columns, strict=True):
+            refuse_other_order(read, self._orders.setdefault(read.name, read.calendar.order))
+            if read.form and read.form != known.form:
+                surprises.units[read.name] = read.form
+        return fields
+
+    def _with_targets(
+        self, fields: list[Field], cells: dict[Any, RawColumn], notes: list[Note]
     ) -> NewRows:
         """Returns the rows that have a target. `cells` holds it, and any weights and counts."""
-        answers = cells[self.target]
-        target = as_categories(answers) if classes else read_target(answers, False, notes)
-        weights, counts = row_weights(cells.get(self.weight), cells.get(self.count), target)
+        schema = self._schema
+        column = cells[schema.target]
+        target = as_categories(column) if self._classes else read_target(column, False, notes)
+        weights, counts = row_weights(cells.get(schema.weight), cells.get(schema.count), target)
         usable = usable_rows(target, weights, notes)
         return NewRows(
-            [column.select(usable) for column in fields],
-            {},
-            target_values(target.select(usable)),
-            None if weights is None else weights[usable],
-            None if counts is None else counts[usable],
+            fields=[each.select(usable) for each in fields],
+            kept={},
+            target=target_values(target.select(usable)),
+            weights=None if weights is None else weights[usable],
+            counts=None if counts is None else counts[usable],
         )
 
-    def _positions(self, table: Table, columns: Columns, names: list[str]) -> list[int]:
-        if self.width:
-            if table.width == self.width:
-                return [int(name) - 1 for name in names]
-            if table.width == self.width - 1 and self.target not in names:
-                return [int(name) - 1 - (int(name) > int(self.target)) for name in names]
-            raise InputError(
-                f"The training file had no header, so columns go by position: this one needs "
-                f"{self.width} columns, or {self.width - 1} without the target, not {table.width}."
-            )
-        found = {name: columns.named(name) if table.header else [] for name in names}
+    def _weight_position(self, weighted: bool | str | int) -> int | None:
+        if not isinstance(weighted, bool):
+            return self._columns.position(weighted, "--weight")
+        name = self._schema.weight
+        if weighted and name and (self._schema.width or self._columns.named(name)):
+            return self._positions([name])[0]
+        return None
+
+    def _positions(self, names: list[str]) -> list[int]:
+        """Returns where the table has these columns of training."""
+        if self._schema.width:
+            return self._positions_without_header(names, self._schema.width)
+        has_header = bool(self._table.header)
+        found = {name: self._columns.named(name) if has_header else [] for name in names}
         if absent := [name for name, places in found.items() if not places]:
-            others = [name for name in columns.names if name not in names]
-            cure = suggest(absent[0], others) if table.header and others else ""
+            others = [name for name in self._columns.names if name not in names]
+            cure = suggest(absent[0], others) if has_header and others else ""
             if not cure.endswith("?"):
-                cure = "The file needs a header with the names from training."
+                cure = say("The file needs a header with the names from training.")
             raise InputError(
-                f"Missing column{'s' * bool(absent[1:])}: {quoted_list(absent)}. {cure}"
+                Plural(
+                    "names",
+                    "Missing column: {names:quoted}. {cure}",
+                    "Missing columns: {names:quoted}. {cure}",
+                ),
+                names=absent,
+                cure=cure,
             )
         for name, places in found.items():
-            if places[1:]:
-                raise InputError(f"Several columns are named {quoted(name)}. Keep one.")
-        return [places[0] for places in found.values()]
+            if len(places) > 1:
+                raise InputError("Several columns are named {name:quoted}. Keep one.", name=name)
+        return [found[name][0] for name in names]
+
+    def _positions_without_header(self, names: list[str], width: int) -> list[int]:
+        """Returns the positions that the names stand for. The target's column may be left out."""
+        target = self._schema.target
+        if self._table.width == width:
+            return [int(name) - 1 for name in names]
+        if self._table.width == width - 1 and target not in names:
+            return [int(name) - (2 if int(name) > int(target) else 1) for name in names]
+        raise InputError(
+            "The training file had no header, so columns go by position: this one needs {width} "
+            "columns, or {fewer} without the target, not {found}.",
+            width=width,
+            fewer=width - 1,
+            found=self._table.width,
+        )
 
 
 def _weights(column: RawColumn) -> Floats:
     """Returns the weights of new rows, with NaN where one is not known."""
     weights = as_numbers(column).values
     if (wrong := weights < 0).any():
-        raise InputError(f"{column.place(int(wrong.argmax()))}: a weight cannot be below 0.")
+        raise InputError(
+            "{place}: a weight cannot be below 0.", place=column.place(int(wrong.argmax()))
+        )
     return weights

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -29,20 +29,24 @@ from gradrace.tables.columns.target import is_usable, note_dropped, sums_of, tar
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.libsvm import TARGET, Lines, columns_for
 from gradrace.tables.formats.pieces import Pieces
-from gradrace.tables.formats.table import Part
+from gradrace.tables.formats.table import Part, line_place
 from gradrace.tables.formats.totals import Sums
 from gradrace.tables.schema import Schema
 from gradrace.tables.selection import Selection
 
 _SAMPLE_CELLS, _SAMPLE_ROWS = 2**21, (1000, 50_000)
-# More than a target may have classes.
+# A cell of free text counts for so many cells of the sample.
+_CELLS_OF_A_TEXT = 100
+# So many distinct values of the target are kept, which is more than it may have classes.
 _MOST_ANSWERS = 2000
 # A category that repeats less than this in the sample has millions of levels.
 _ALL_DISTINCT = 0.99
-_MOST_STRAYS = 20
+_MOST_STRAY_WORDS = 20
 
 
 class Encoded(NamedTuple):
+    """One piece's usable rows, ready for training."""
+
     features: Any
     targets: NDArray[Any]
     weights: Floats | None
@@ -54,7 +58,10 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """The target's distinct values, with the weight of each. Of very many, the outermost."""
+    """The target's distinct values, with the weight of each.
+
+    Where there are very many, only the lowest ones and the highest are kept.
+    """
 
     values: NDArray[Any]
     totals: Floats
@@ -74,6 +81,8 @@ class Answers:
 
 @dataclass(frozen=True)
 class Stream:
+    """Training data that is encoded piece by piece, each time that it is read."""
+
     pieces: Pieces
     schema: Schema
     rows: int
@@ -84,8 +93,18 @@ class Stream:
     # As in a `Dataset`.
     declares_classes: bool = False
     boolean: bool = False
-    place: Callable[[int], str] = "Line {}".format
+    place: Callable[[int], str] = line_place
     order: int = 0
+
+
+class _Rows(NamedTuple):
+    """One piece's columns, each read as the kind that the sample showed."""
+
+    fields: list[Field]
+    target: Field
+    weights: Floats | None
+    counts: Floats | None
+    split_keys: Field | None
 
 
 @dataclass(frozen=True)
@@ -95,56 +114,53 @@ class _Reader:
     selection: Selection
     columns: Sequence[ColumnEncoding]
     target: ColumnEncoding
-    by: ColumnEncoding | None
+    split_keys: ColumnEncoding | None
 
-    def read(
-        self, piece: Part
-    ) -> tuple[list[Field], Field, Floats | None, Floats | None, Field | None]:
-        """Returns the features, the target, the weights, the counts and the groups or times."""
+    def read(self, piece: Part) -> _Rows:
         raw, columns = self.selection.raw([piece]), [*self.columns, self.target]
         cells: dict[str, Any] = {column.name: column for column in raw.columns}
         cells |= {field.name: field for field in self.selection.texts_of(raw)}
-        *fields, answers = read_known(columns, cells, self.selection.options.date_order)
+        *fields, target = read_known(columns, cells, self.selection.options.date_order)
         for field, known in zip(fields, self.columns, strict=True):
             refuse_other_order(field, known.form)
-        return (
-            fields,
-            answers,
-            *self.selection.weights(raw, answers),
-            self.selection.by(raw, self.by),
-        )
+        weights, counts = self.selection.weights(raw, target)
+        split_keys = self.selection.split_keys(raw, self.split_keys)
+        return _Rows(fields, target, weights, counts, split_keys)
 
     def tally(self, number: int, piece: Part) -> _Tallies:
-        fields, answers, weights, _, _ = self.read(piece)
-        usable, counts = is_usable(answers, weights)
+        fields, target, weights, _, _ = self.read(piece)
+        usable, row_counts = is_usable(target, weights)
         rows = slice(None) if usable.all() else usable
-        tallies = [Tally.of(field, rows, weights) for field in (*fields, answers)]
-        numbers = Answers.of(answers.values[rows], None if weights is None else weights[rows])
+        tallies = [Tally.of(field, rows, weights) for field in (*fields, target)]
+        answers = Answers.of(target.values[rows], None if weights is None else weights[rows])
         end = self.selection.origin.place(int(piece.lines[-1]))
-        return _Tallies(tallies, numbers, counts, sums_of([answers, *fields], end))
+        return _Tallies(tallies, answers, row_counts, sums_of([target, *fields], end))
 
     def encode(self, piece: Part) -> Encoded:
-        fields, answers, weights, counts, by = self.read(piece)
-        if not (usable := is_usable(answers, weights)[0]).all():
-            fields, answers = [field.select(usable) for field in fields], answers.select(usable)
-        targets = target_values(answers)
+        fields, target, weights, counts, split_keys = self.read(piece)
+        usable, _ = is_usable(target, weights)
+        if not usable.all():
+            fields, target = [field.select(usable) for field in fields], target.select(usable)
+        targets = target_values(target)
         if self.target.parts and len(targets):
             targets = spelled_like(targets, self.target.levels)
-        features = encode(self.columns, fields, by_column=True)
         return Encoded(
-            features,
-            targets,
-            None if weights is None else weights[usable],
-            piece.lines[usable],
-            by.values[usable] if by else None,
-            None if counts is None else counts[usable],
+            features=encode(self.columns, fields, by_column=True),
+            targets=targets,
+            weights=None if weights is None else weights[usable],
+            lines=piece.lines[usable],
+            keys=split_keys.values[usable] if split_keys else None,
+            counts=None if counts is None else counts[usable],
         )
 
 
 class _Tallies(NamedTuple):
+    """All that is learnt from one piece, or from several that have been joined."""
+
     # The target's is the last.
     columns: list[Tally]
     answers: Answers
+    # The rows, as `is_usable` counts them.
     counts: NDArray[Any]
     sums: Sums
 
@@ -156,56 +172,58 @@ class _Tallies(NamedTuple):
 
 
 def table_stream(selection: Selection, pieces: Pieces, notes: list[Note]) -> Stream:
-    size = int(
-        np.clip(
-            _SAMPLE_CELLS // (len(selection.positions) + 100 * len(selection.texts)), *_SAMPLE_ROWS
-        )
-    )
-    typed = selection.typed([_sample(pieces.map(partial(_drawn, size)), size)], notes)
-    fields = selection.without_identifiers(typed.fields, _counts_if_distinct, notes)
-    kinds = [
+    """Passes over the pieces twice: for a sample that shows the kinds, and for the encodings."""
+    sample = selection.typed([_sample(selection, pieces)], notes)
+    fields = selection.without_identifiers(sample.fields, _counts_if_distinct, notes)
+    *kinds, target_kind = (
         replace(ColumnEncoding.like(field), parts=list(field.levels))
-        for field in (*fields, typed.answers)
-    ]
-    reader = _Reader(
-        selection, kinds[:-1], kinds[-1], ColumnEncoding.like(typed.by) if typed.by else None
+        for field in (*fields, sample.target)
     )
-    (*columns, target), answers, counts, sums = reduce(_Tallies.joined, pieces.map(reader.tally))
-    sums.refuse_total()
-    joined = {
-        tally.column.name: tally.join_spellings()
-        for tally in (*columns, target)
-        if isinstance(tally, Levels)
-    }
-    fields = [replace(field, joined=joined.get(field.name, ())) for field in fields]
-    note_dropped(typed.answers.name, counts, notes)
-    tallies, rows = {tally.column.name: tally for tally in columns}, int(counts[0])
-    levels = {name: tally for name, tally in tallies.items() if isinstance(tally, Levels)}
-    fields = _without_rare_levels(selection, fields, levels, notes)
-    notes += notes_on_features(fields, [tallies[field.name].blanks for field in fields])
-    encodings, labels = [tallies[field.name].encoding() for field in fields], target.encoding()
+    keys = sample.split_keys
+    reader = _Reader(selection, kinds, target_kind, ColumnEncoding.like(keys) if keys else None)
+
+    whole = reduce(_Tallies.joined, pieces.map(reader.tally))
+    whole.sums.refuse_total()
+    note_dropped(sample.target.name, whole.counts, notes)
+    *tallies, target_tally = whole.columns
+    rows = int(whole.counts[0])
+    encodings = _encodings(selection, fields, tallies, notes)
     if selection.roles.penalty_is_chosen:
         encodings = [encoding.evened(rows) for encoding in encodings]
-    if labels.kind == "category":
-        answers = Answers(np.array(labels.parts), np.array(labels.fills))
-    schema = selection.schema(labels.name).with_columns(encodings)
-    reader = replace(reader, columns=encodings, target=labels)
+    if isinstance(target_tally, Levels):
+        target_tally.join_spellings()
+    target, answers = target_tally.encoding(), whole.answers
+    if target.kind == "category":
+        answers = Answers(np.array(target.parts), np.array(target.fills))
     return Stream(
-        pieces,
-        schema,
-        rows,
-        answers,
-        reader.encode,
-        np.sort(typed.by.values if typed.by else []),
-        typed.declares_classes,
-        typed.boolean,
-        selection.origin.place,
-        typed.order,
+        pieces=pieces,
+        schema=selection.schema(target.name).with_columns(encodings),
+        rows=rows,
+        answers=answers,
+        encode=replace(reader, columns=encodings, target=target).encode,
+        times=np.sort(keys.values if keys else []),
+        declares_classes=sample.declares_classes,
+        boolean=sample.boolean,
+        place=selection.origin.place,
+        order=sample.order,
     )
+
+
+def _encodings(
+    selection: Selection, fields: list[Field], tallies: list[Tally], notes: list[Note]
+) -> list[ColumnEncoding]:
+    """Returns the encodings of the sample's fields by the tallies of all rows, less identifiers."""
+    by_name = {tally.column.name: tally for tally in tallies}
+    levels = {name: tally for name, tally in by_name.items() if isinstance(tally, Levels)}
+    joined = {name: tally.join_spellings() for name, tally in levels.items()}
+    fields = [replace(field, joined=joined.get(field.name, ())) for field in fields]
+    fields = _without_rare_levels(selection, fields, levels, notes)
+    notes += notes_on_features(fields, [by_name[field.name].blanks for field in fields])
+    return [by_name[field.name].encoding() for field in fields]
 
 
 def _counts_if_distinct(sample: Field) -> Indices | None:
-    """Where a sample's values repeat at all, only the whole file tells how often they do."""
+    """Returns the levels' counts if hardly any repeats. Otherwise only the whole file can tell."""
     counts = sample.level_counts()
     return counts if len(counts) >= _ALL_DISTINCT * counts.sum() else None
 
@@ -230,14 +248,27 @@ def _without_rare_levels(
     return fields
 
 
+def _sample(selection: Selection, pieces: Pieces) -> Part:
+    """Returns a random sample of all pieces' rows. Each row draws a lot, and the lowest win."""
+    cells_in_a_row = len(selection.positions) + _CELLS_OF_A_TEXT * len(selection.texts)
+    size = int(np.clip(_SAMPLE_CELLS // cells_in_a_row, *_SAMPLE_ROWS))
+
+    def joined(a: tuple[Part, Floats], b: tuple[Part, Floats]) -> tuple[Part, Floats]:
+        return _lowest_lots(Part.joined([a[0], b[0]]), np.append(a[1], b[1]), size)
+
+    rows, _ = reduce(joined, pieces.map(partial(_drawn, size)))
+    return rows
+
+
 def _drawn(size: int, number: int, piece: Part) -> tuple[Part, Floats]:
-    return _luckiest(piece, np.random.default_rng(number).random(len(piece.lines)), size)
+    return _lowest_lots(piece, np.random.default_rng(number).random(len(piece.lines)), size)
 
 
-def _luckiest(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
-    """The rows with the lowest lots, and for each column the first with a number or a word.
+def _lowest_lots(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
+    """Returns the rows with the lowest lots, and their lots.
 
-    Each stray word among numbers is there too, so that one refusal can list them all.
+    Each column's first number and first word are kept too, so that no column seems empty. So is
+    each stray word among numbers, so that one refusal can list them all.
     """
     rows, columns = np.divmod(part.word_places, max(part.numbers.shape[1], 1))
     with_word = rows[np.unique(columns, return_index=True)[1]]
@@ -247,24 +278,17 @@ def _luckiest(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
     among = among[np.isnan(part.numbers[rows[among], columns[among]])]
     strays = pl.DataFrame({"row": rows[among], "column": columns[among], "word": part.words[among]})
     strays = strays.unique(["column", "word"], keep="first", maintain_order=True)
-    with_stray = strays.group_by("column").head(_MOST_STRAYS)["row"].to_numpy()
+    with_stray = strays.group_by("column").head(_MOST_STRAY_WORDS)["row"].to_numpy()
     lowest = np.argpartition(lots, min(size, len(lots)) - 1)[:size]
     picked = reduce(np.union1d, [lowest, with_word, with_stray, first_numbers])
     return part.rows(picked), lots[picked]
 
 
-def _sample(drawn: Iterable[tuple[Part, Floats]], size: int) -> Part:
-    def joined(a: tuple[Part, Floats], b: tuple[Part, Floats]) -> tuple[Part, Floats]:
-        return _luckiest(Part.joined([a[0], b[0]]), np.append(a[1], b[1]), size)
-
-    return reduce(joined, drawn)[0]
-
-
 def libsvm_stream(pieces: Pieces) -> Stream:
+    """Passes over a LIBSVM file's pieces once, for its labels and the indices in use."""
     used, rows, answers = np.zeros(0, np.int32), 0, Answers(np.zeros(0), np.zeros(0))
-    for indices, labels in pieces.map(
-        lambda _, lines: (np.unique(lines.indices), lines.checked_labels())
-    ):
+    summaries = pieces.map(lambda _, lines: (np.unique(lines.indices), lines.checked_labels()))
+    for indices, labels in summaries:
         used, rows = np.union1d(used, indices), rows + len(labels)
         answers = answers.joined(Answers.of(labels, None))
     columns = columns_for(used[0], used[-1], used if 2 * len(used) < used[-1] else None)
@@ -273,10 +297,10 @@ def libsvm_stream(pieces: Pieces) -> Stream:
         Schema(TARGET, numbered=columns),
         rows,
         answers,
-        partial(_of_lines, columns),
+        partial(_encode_lines, columns),
         np.zeros(0),
     )
 
 
-def _of_lines(columns: Numbered, lines: Lines) -> Encoded:
+def _encode_lines(columns: Numbered, lines: Lines) -> Encoded:
     return Encoded(lines.matrix(columns), lines.labels, None, lines.numbers, None)

@@ -7,19 +7,21 @@ from dataclasses import dataclass, field
 from gradrace.facts import predicting as facts
 from gradrace.facts.fact import Fact
 
-# Of each column, so that a file of strangers takes no memory.
+# Only so many unseen levels of a column are kept, so that a file full of them takes no memory.
 _MOST_LEVELS_KEPT = 1000
 
 
 @dataclass
 class Surprises:
+    """Counts what new rows hold that training did not."""
+
     blanks: int = 0
     # Values of a LIBSVM file, at indices that training lacked.
     strays: int = 0
     empty_rows: int = 0
     # Rows that a fitted formula has no value for.
     unanswered: int = 0
-    # By column, where training had none.
+    # The unit of each column that had none in training.
     units: dict[str, str] = field(default_factory=dict)
     _far_rows: int = 0
     _far_columns: dict[str, None] = field(default_factory=dict)
@@ -28,7 +30,8 @@ class Surprises:
 
     def unseen(self, column: str, rows: int, levels: Iterable[str]) -> None:
         self._rows[column] += rows
-        if len(known := self._levels.setdefault(column, {})) < _MOST_LEVELS_KEPT:
+        known = self._levels.setdefault(column, {})
+        if len(known) < _MOST_LEVELS_KEPT:
             known |= dict.fromkeys(levels)
 
     def far(self, rows: int, columns: Iterable[str]) -> None:

@@ -1,6 +1,5 @@
 """Dates and times of day in their usual spellings, as seconds since 1970."""
 
-import calendar
 import re
 from collections.abc import Iterable
 from datetime import date
@@ -11,8 +10,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
 from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.names import either
 
 DAY = 86_400
 _MONTH_NAMES = (
@@ -28,7 +27,7 @@ _CLOCK = (
     r" ?(?P<half>[ap]m)? ?(?P<zone>(?:z|utc|gmt)?(?:(?P<east>[+-]\d\d?):?(?P<more>\d\d)?)?)$"
 )
 _DOTTED_CLOCK = r"^(\d{1,2})\.(\d\d)\.(00)$"
-# As Chinese Windows, Excel and SAS write them.
+# These turn the spellings of Chinese Windows, Excel and SAS into ordinary ones.
 _RESPELLED = {
     r" ?\(?(星期|周)[一二三四五六日天]\)?": " ",
     r"(\d)[时点](\d\d)分(\d\d)秒$": "$1:$2:$3",
@@ -47,11 +46,11 @@ _DATE = re.compile(
 )
 _SAMPLE = 200
 _SERIAL_OF_1970 = 25_569
-_YEAR = 365.2425 * DAY
+YEAR = 365.2425 * DAY
 _SHORT_YEAR = r"^\D*\d{1,2}\D+(\d{1,2}\D+)?\d\d日?\.?$"
 # Two-digit years must leave this many out, or nothing shows where their century turns.
 _LEAST_GAP = 15
-# A column of them lies about this year, give or take fifty.
+# A column of two-digit years is centred within fifty years of this one.
 _USUAL_YEAR = 1995
 
 
@@ -66,14 +65,15 @@ class Calendar(NamedTuple):
     first_year: int = 1969
 
     def about(self, seconds: NDArray[np.float64]) -> "Calendar":
-        """With its hundred years centred on these dates."""
+        """Returns the calendar with its hundred years centred on these dates."""
         middle = (np.fmin.reduce(seconds) + np.fmax.reduce(seconds)) / 2
-        return self._replace(first_year=round(1970 + np.nan_to_num(middle) / _YEAR) - 50)
+        return self._replace(first_year=round(1970 + np.nan_to_num(middle) / YEAR) - 50)
 
 
 def mostly_dates(column: RawColumn) -> bool:
+    """Returns whether most of the column's words are dates or times of day."""
     sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
-    days, clocks, offsets = _split(sample)
+    days, clocks, offsets = _split_off_clock(sample)
     # A zone has two offsets at most, for summer and winter.
     if sample.str.contains(_SLOT).all() and ((days == "").all() or len(np.unique(offsets)) > 2):
         return False
@@ -86,15 +86,36 @@ def mostly_dates(column: RawColumn) -> bool:
 def read_dates(
     column: RawColumn, asked: str | None, known: Calendar | None = None
 ) -> tuple[NDArray[np.float64], Calendar]:
-    """For each of the column's words, NaN where it is no date."""
+    """Returns each word as seconds, or NaN if it is no date, and the calendar that was used.
+
+    `asked` is the order that the user gave, and `known` is the calendar of training.
+    """
+    # Each distinct word is parsed once.
     words = column.words.unique(maintain_order=True)
     places = column.words.cast(pl.Enum(words)).to_physical().to_numpy()
-    days, clocks, offsets = _split(words)
+    days, clocks, offsets = _split_off_clock(words)
     days, clocks, offsets = days.gather(places), clocks[places], offsets[places]
+    day_numbers, calendar = _read_days(column, days, asked, known)
+    undated = (days == "").to_numpy()
+    # A day without a time begins at midnight, and a word with neither is no date.
+    seconds = day_numbers * DAY + np.where(clocks < 0, np.where(undated, np.nan, 0.0), clocks)
+    zoned = ~np.isnan(offsets + seconds) & ~undated
+    if zoned.any() and not known:
+        usual_offset = int(pl.Series(offsets[zoned]).mode().sort()[0])
+        calendar = calendar._replace(zone=column.type.zone or usual_offset)
+    if zoned.any() and calendar.zone is not None:
+        seconds[zoned] = _on_clock_of(calendar.zone, (seconds - offsets)[zoned])
+    return seconds, calendar
+
+
+def _read_days(
+    column: RawColumn, days: pl.Series, asked: str | None, known: Calendar | None
+) -> tuple[NDArray[np.float64], Calendar]:
+    """Returns each day's number since 1970, and the calendar with its order and century settled."""
     distinct = days.unique(maintain_order=True)
-    _, zone, first_year = known or Calendar()
+    likely, zone, first_year = known or Calendar()
     readings = {day: _readings(day, first_year) for day in distinct.to_list()}
-    order = _order(column, days, readings, asked, known and known.order)
+    order = _choose_order(column, days, readings, asked, likely)
 
     def chosen(by_order: dict[str, float]) -> float:
         return by_order.get("", by_order.get(order or "", np.nan))
@@ -103,18 +124,12 @@ def read_dates(
     if not known and (short := distinct.str.contains(_SHORT_YEAR).to_numpy()).any():
         first_year = _first_year(column, np.array(list(numbers.values())) * DAY, short)
         numbers |= {day: chosen(_readings(day, first_year)) for day in distinct.filter(short)}
-    whole = days.replace_strict(numbers | {"": 0.0}, return_dtype=pl.Float64).to_numpy()
-    undated = (days == "").to_numpy()
-    seconds = whole * DAY + np.where(clocks < 0, np.where(undated, np.nan, 0.0), clocks)
-    if (zoned := ~np.isnan(offsets + seconds) & ~undated).any():
-        if not known:
-            zone = column.type.zone or int(pl.Series(offsets[zoned]).mode().min())  # type: ignore[arg-type]
-        if zone is not None:
-            seconds[zoned] = _on_clock_of(zone, (seconds - offsets)[zoned])
-    return seconds, Calendar(order, zone, first_year)
+    by_row = days.replace_strict(numbers | {"": 0.0}, return_dtype=pl.Float64).to_numpy()
+    return by_row, Calendar(order, zone, first_year)
 
 
 def _on_clock_of(zone: str | int, instants: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Returns what the zone's clocks showed at these instants."""
     if isinstance(zone, int):
         return instants + zone
     utc = pl.Series(1000 * instants).cast(pl.Int64).cast(pl.Datetime("ms", "UTC"))
@@ -124,7 +139,11 @@ def _on_clock_of(zone: str | int, instants: NDArray[np.float64]) -> NDArray[np.f
 
 
 def _first_year(column: RawColumn, seconds: NDArray[np.float64], short: NDArray[np.bool_]) -> int:
-    """Two-digit years stay beside those in full, and else together."""
+    """Returns the first of the hundred years that two-digit years stand for.
+
+    They are placed around the years that are written in full. If there are none, the century turns
+    in the widest gap between them.
+    """
     dated = ~np.isnan(seconds)
     if (dated & ~short).any() or not dated.any():
         return Calendar().about(seconds[~short] if dated.any() else seconds).first_year
@@ -133,30 +152,34 @@ def _first_year(column: RawColumn, seconds: NDArray[np.float64], short: NDArray[
     gaps = np.diff(years, append=years[0] + 100)
     if gaps.max() < _LEAST_GAP:
         raise InputError(
-            f"Column {quoted(column.name)} has two-digit years from all through a century, so "
-            "nothing shows which come first. Write the years in full."
+            "Column {column:quoted} has two-digit years from all through a century, so nothing "
+            "shows which come first. Write the years in full.",
+            column=column.name,
         )
     middle = int(years[gaps.argmax()] - (100 - gaps.max()) // 2)
     return (middle - _USUAL_YEAR + 50) % 100 + _USUAL_YEAR - 100
 
 
 def compact_dates(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Numbers such as 20240305 as dates, with NaN for any other."""
+    """Returns numbers such as 20240305 as dates, with NaN for any other number."""
     sound = np.where((numbers > 1900e4) & (numbers < 2100e4) & (numbers % 1 == 0), numbers, 0)
     days = pl.Series(sound).cast(pl.Int64).cast(pl.String).str.to_date("%Y%m%d", strict=False)
     return np.asarray(days.cast(pl.Float64).to_numpy() * DAY)
 
 
 def serial_dates(numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-    """A spreadsheet's count of days, from 1954 to 2119, as dates. NaN for any other number."""
+    """Returns a spreadsheet's count of days as dates, with NaN outside 1954 to 2119."""
     likely = (numbers >= 20_000) & (numbers < 80_000)
     return np.where(likely, np.round((numbers - _SERIAL_OF_1970) * DAY), np.nan)
 
 
-def _split(words: pl.Series) -> tuple[pl.Series, NDArray[np.float64], NDArray[np.float64]]:
-    """The part that names the day, the time of day, and seconds east of Greenwich or NaN.
+def _split_off_clock(
+    words: pl.Series,
+) -> tuple[pl.Series, NDArray[np.float64], NDArray[np.float64]]:
+    """Returns the text that names the day, the time of day, and the offset from UTC.
 
-    The time is -1 where none is given, and NaN if it is wrong.
+    Times are in seconds. The time of day is -1 where none is given, and NaN if it is wrong. The
+    offset is NaN where none is given.
     """
     words = words.str.normalize("NFKC").str.replace(_DOTTED_CLOCK, "$1:$2:$3")
     if words.str.contains("|".join(_RESPELLED)).any():
@@ -179,7 +202,7 @@ def _split(words: pl.Series) -> tuple[pl.Series, NDArray[np.float64], NDArray[np
 
 
 def _readings(text: str, first_year: int = 1969) -> dict[str, float]:
-    """The day under each order in which it can be read; the key is "" where none is needed."""
+    """Returns the day under each order that can read it. The key is "" if no order is needed."""
     if len(text) > 40 or not (match := _DATE.fullmatch(_WEEKDAY.sub("", text))):
         return {}
     a, b, c = match.groups()
@@ -201,6 +224,7 @@ def _readings(text: str, first_year: int = 1969) -> dict[str, float]:
 
 
 def _day(year: str, month: str, day: str, first_year: int) -> float | None:
+    """Returns the number of days since 1970, or None if there is no such date."""
     if not (year.isdigit() and len(year) in (2, 4) and day.isdigit() and len(day) <= 2):
         return None
     number = int(year) if len(year) == 4 else first_year + (int(year) - first_year) % 100
@@ -208,22 +232,26 @@ def _day(year: str, month: str, day: str, first_year: int) -> float | None:
         when = date(number, _MONTHS.get(month) or int(month), int(day))
     except (ValueError, OverflowError):
         return None
-    return calendar.timegm(when.timetuple()) / DAY
+    return float((when - date(1970, 1, 1)).days)
 
 
 def _span(readings: Iterable[dict[str, float]], order: str) -> float:
-    """The days from the first date to the last, if they are read in this order."""
+    """Returns the days from the first date to the last, if they are read in this order."""
     days = [by_order[order] for by_order in readings if order in by_order]
     return max(days) - min(days) if days else np.inf
 
 
-def _order(
+def _choose_order(
     column: RawColumn,
     days: pl.Series,
     readings: dict[str, dict[str, float]],
     asked: str | None,
     likely: str | None,
 ) -> str | None:
+    """Returns the order of day, month and year, and refuses dates that leave it in doubt.
+
+    `asked` is the order that the user gave, and `likely` is that of training.
+    """
     doubtful = {
         day: by_order for day, by_order in readings.items() if by_order and "" not in by_order
     }
@@ -250,10 +278,12 @@ def _order(
         if len({by_order[order] for order in best if order in by_order}) > 1:
             at = int((days == day).arg_true()[0])
             # Training's order is no choice where some of these dates rule it out.
-            orders = (order for order in dict.fromkeys(best) if fits[order] == max(fits.values()))
-            options = " or ".join(f"--date-order {order}" for order in orders)
+            orders = [order for order in dict.fromkeys(best) if fits[order] == max(fits.values())]
             raise InputError(
-                f"{column.place(int(column.word_rows[at]))}: {quoted(column.words[at])} could have "
-                f"its day, month and year in more than one order. Say which: {options}"
+                "{place}: {word:quoted} could have its day, month and year in more than one order. "
+                "Say which: {options}",
+                place=column.place(int(column.word_rows[at])),
+                word=column.words[at],
+                options=either([f"--date-order {order}" for order in orders]),
             )
     return best[0]

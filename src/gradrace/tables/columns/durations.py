@@ -7,8 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
-from gradrace.tables.formats.raw import RawColumn
+from gradrace.tables.formats.raw import DURATION, RawColumn
 
 # A column's form says what 1:30 means in it.
 SECONDS, LONG, SHORT, MIXED = FORMS = "seconds", "h:mm:ss", "h:mm or m:ss", "[h:]m:ss"
@@ -35,7 +34,10 @@ _SAMPLE = 2000
 
 
 def duration_form(column: RawColumn) -> str | None:
-    """None unless most words are durations. Those that could be times of day need such a name."""
+    """Returns the form of the column's durations, or None if most words are no durations.
+
+    Words that could all be times of day count only if the column's name speaks of a duration.
+    """
     words = column.words.gather_every(len(column.words) // _SAMPLE + 1)
     if 2 * words.str.contains(r"^(-|PT?)?\d[^:]*(:|[a-zA-Z\p{Han}]$)").sum() <= len(words):
         return None
@@ -50,36 +52,42 @@ def duration_form(column: RawColumn) -> str | None:
     no_clock = past_a_day.any() or column.words.str.contains(r"^-|day|^\d+:\d\d\.").any()
     if not (no_clock or _NAMES_A_DURATION.search(column.name)):
         return None
-    if short.any() and not (long := ~short & ~np.isnan(seconds)).any():
-        return SHORT
+    long = ~short & ~np.isnan(seconds)
+    if not (short.any() and long.any()):
+        return SHORT if short.any() else LONG
     # A video's length is written 59:30 below an hour and 1:02:10 above.
-    return MIXED if short.any() and seconds[short].max() < 3600 <= seconds[long].min() else LONG
+    return MIXED if seconds[short].max() < 3600 <= seconds[long].min() else LONG
 
 
 def read_durations(column: RawColumn, form: str) -> NDArray[np.float64]:
+    """Returns the column in seconds, and refuses cells that are not durations of this form."""
     values = column.numbers.copy()
-    if form != SECONDS and not column.type.duration:
-        for row in np.flatnonzero(np.nan_to_num(values))[:1].tolist():
-            raise InputError(
-                f"{column.place(row)} holds durations, but {values[row]:.15g} has no unit. "
-                "Write it as h:mm:ss."
-            )
-    seconds, short, _ = _parsed(column.words)
-    if (unread := np.isnan(seconds)).any():
-        raise column.stray("a duration", unread)
-    if form != MIXED and (odd := short != (form == SHORT)).any():
-        at = int(odd.argmax())
+    bare_rows = np.flatnonzero(np.nan_to_num(values))
+    if len(bare_rows) and form != SECONDS and not column.type.duration:
         raise InputError(
-            f"{column.place(int(column.word_rows[at]))}: {quoted(column.words[at])} is not in the "
-            f"column's form, {SHORT if form == SHORT else LONG}, so 1:30 could be hours or "
-            "minutes. Write the whole column in one form."
+            "{place} holds durations, but {value:.15g} has no unit. Write it as h:mm:ss.",
+            place=column.place(int(bare_rows[0])),
+            value=values[bare_rows[0]],
+        )
+    seconds, short, _ = _parsed(column.words)
+    if np.isnan(seconds).any():
+        raise column.stray(DURATION, np.isnan(seconds))
+    other_form = short != (form == SHORT)
+    if form != MIXED and other_form.any():
+        at = int(other_form.argmax())
+        raise InputError(
+            "{place}: {word:quoted} is not in the column's form, {form}, so 1:30 could be hours or "
+            "minutes. Write the whole column in one form.",
+            place=column.place(int(column.word_rows[at])),
+            word=column.words[at],
+            form=SHORT if form == SHORT else LONG,
         )
     values[column.word_rows] = seconds
     return values
 
 
 def _parsed(words: pl.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_]]:
-    """Seconds or NaN, which have two parts and were taken for m:ss, and which are in words."""
+    """Returns each word's seconds or NaN, which were taken for m:ss, and which name their units."""
     parts = words.str.replace_all("：", ":").str.extract_groups(_CLOCK).struct.unnest()
     days, first, second, last = parts.drop("minus").cast(pl.Float64, strict=False).to_numpy().T
     sign = np.where(parts["minus"].is_null(), 1, -1)
@@ -89,6 +97,7 @@ def _parsed(words: pl.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_], N
     iso = words.str.contains(r"^P(\d+D)?T")
     plain = words.str.to_lowercase().str.replace_all("[pt]", "").zip_with(iso, words)
     amounts = plain.str.extract_groups(_WORDED).struct.unnest().cast(pl.Float64, strict=False)
-    worded = ~np.isnan(table := amounts.to_numpy()).all(axis=1)
-    seconds = np.where(worded, np.nan_to_num(table) @ list(_UNITS), seconds)
+    by_unit = amounts.to_numpy()
+    worded = ~np.isnan(by_unit).all(axis=1)
+    seconds = np.where(worded, np.nan_to_num(by_unit) @ list(_UNITS), seconds)
     return seconds, np.isnan(first) & ~np.isnan(last), worded

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
-from gradrace.tables.columns.dates import DAY, Calendar
+from gradrace.tables.columns.dates import DAY, YEAR, Calendar
 from gradrace.tables.columns.kinds import (
     Field,
     Kind,
@@ -24,21 +23,24 @@ from gradrace.tables.columns.kinds import (
     with_blank_zeros,
 )
 from gradrace.tables.columns.levels import BLANK_LEVEL, KnownLevels, has_lone_levels
-from gradrace.tables.columns.terms import tf_idf
+from gradrace.tables.columns.terms import Bag, tf_idf
 from gradrace.tables.formats.raw import RawColumn, read_all
 from gradrace.tables.surprises import Surprises
 
 Floats = NDArray[np.float64]
 
+# More features are kept sparse, if at most one in `_SPARSE_RATIO` of a row's is stored.
 _MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
-# In rows. A commoner level's effect is known a little better, and so counts a little more.
+# In an average over levels, one with n rows has the weight n / (n + _LEVEL_NOISE), since a
+# commoner level's effect is known a little better.
 _LEVEL_NOISE = 0.1
-_YEAR = 365.2425 * DAY
-PERIODS = {"year": _YEAR, "week": 7 * DAY, "day": DAY}
+PERIODS = {"year": YEAR, "week": 7 * DAY, "day": DAY}
 
 
 @dataclass(frozen=True)
 class ColumnEncoding:
+    """How one column becomes features. Its fields are stored in model files."""
+
     name: str
     kind: Kind
     # A number's currency, unit or form of duration, or the order of a date's parts.
@@ -58,7 +60,7 @@ class ColumnEncoding:
 
     @classmethod
     def like(cls, column: Field) -> ColumnEncoding:
-        """Without its parts and fills."""
+        """Returns an encoding of the column's kind and form, as yet without parts and fills."""
         order, zone, first_year = column.calendar
         return cls(
             column.name,
@@ -83,7 +85,11 @@ class ColumnEncoding:
         return [f"{self.name}{sign}{part}" for part in self.parts] or [self.name]
 
     def evened(self, rows: float) -> ColumnEncoding:
-        """With many lone levels, a new one gets the levels' average, and not the rows'."""
+        """Returns the encoding with a new level's fill set to the average over levels.
+
+        That is better than the average over rows where many levels have only one row. Any other
+        encoding stays as it is.
+        """
         counts = np.array(self.fills) * rows
         if self.kind != "category" or not has_lone_levels(np.count_nonzero(counts < 1.5), rows):
             return self
@@ -91,42 +97,48 @@ class ColumnEncoding:
         return replace(self, fills=(weights / weights.sum()).tolist())
 
     def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
-        values = column.values
-        unknown = np.isnan(values)
+        """Writes the column's features to `out`, which must hold zeros."""
         if self.kind == "category":
             places = self._places(column, surprises)
-            out[np.arange(len(places)), places], unknown = 1, places < 0
-        else:
-            for at, part in enumerate(self.parts or [""]):
-                out[:, at] = date_part(values, part) if part else values
-        out[unknown] = self.fills
+            out[np.arange(len(places)), places] = 1
+            out[places < 0] = self.fills
+            return
+        for at, part in enumerate(self.parts or [""]):
+            out[:, at] = date_part(column.values, part) if part else column.values
+        out[np.isnan(column.values)] = self.fills
 
     def entries(self, column: Field, surprises: Surprises) -> Any:
-        """As a CSR array, in which an unseen level has none. A number is stored even if it is 0."""
+        """Returns the features as a CSR array. An unseen level has no entry, but a 0 has one."""
         from scipy.sparse import csr_array
 
+        if column.bag:
+            return self._term_entries(column.bag, column.values)
         shape = rows, width = len(column.values), self.width
-        if bag := column.bag:
-            bag = (
-                bag if bag.weighted == bool(self.fills) else replace(bag, weighted=not bag.weighted)
-            )
-            counts = bag.counts if rows == len(bag.texts) else bag.counts[column.values.astype(int)]
-            counts = Numbered(bag.buckets, np.array(self.buckets)).narrowed(counts)
-            return tf_idf(counts, np.array(self.fills)) if self.fills else counts
         if self.kind == "category":
-            known = (places := self._places(column, surprises)) >= 0
+            places = self._places(column, surprises)
+            known = places >= 0
             starts = np.append(0, known.cumsum())
             return csr_array((np.ones(starts[-1]), places[known], starts), shape=shape)
-        self.write(column, cells := np.zeros(shape), surprises)
+        cells = np.zeros(shape)
+        self.write(column, cells, surprises)
         places, starts = np.tile(np.arange(width), rows), np.arange(rows + 1) * width
         return csr_array((cells.ravel(), places, starts), shape=shape)
+
+    def _term_entries(self, bag: Bag, rows: Floats) -> Any:
+        """Returns the terms of training that these texts have, weighted as they were there."""
+        is_weighted = bool(self.fills)
+        if bag.weighted != is_weighted:
+            bag = replace(bag, weighted=is_weighted)
+        counts = bag.counts if len(rows) == len(bag.texts) else bag.counts[rows.astype(int)]
+        counts = Numbered(bag.buckets, np.array(self.buckets)).narrowed(counts)
+        return tf_idf(counts, np.array(self.fills)) if is_weighted else counts
 
     @cached_property
     def levels(self) -> KnownLevels:
         return KnownLevels(self.parts, self.fills)
 
     def _places(self, column: Field, surprises: Surprises) -> NDArray[Any]:
-        """Each row's place among the levels of training, or -1."""
+        """Returns each row's place among the levels of training, or -1."""
         levels = [*column.levels, BLANK_LEVEL]
         codes = np.nan_to_num(column.values, nan=len(column.levels)).astype(int)
         places = np.array(list(map(self.levels.place, levels)))[codes]
@@ -137,7 +149,7 @@ class ColumnEncoding:
 
 
 def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
-    """With text, or where most of the features of a wide table would be 0."""
+    """Returns whether there is text, or most of the features of a wide table would be 0."""
     width = sum(encoding.width for encoding in encodings)
     stored = sum(1 if encoding.kind == "category" else encoding.width for encoding in encodings)
     return any(encoding.kind == "text" for encoding in encodings) or (
@@ -151,7 +163,7 @@ def encode(
     surprises: Surprises | None = None,
     by_column: bool = False,
 ) -> Any:
-    """An array, or a CSR array."""
+    """Returns the columns' features side by side, as an array or a CSR array."""
     surprises = surprises or Surprises()
     if goes_sparse(encodings):
         from scipy.sparse import hstack
@@ -169,7 +181,11 @@ def encode(
 
 
 def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[Any, Any] | None:
-    """Sparse features lack the averages that stand for unseen levels. These are their factors."""
+    """Returns two matrices whose product is what sparse features lack for unseen levels.
+
+    The first says which category of each row is unseen, and the second holds each category's
+    average features. Dense features lack nothing, and give None.
+    """
     if isinstance(features, np.ndarray) or not any(
         encoding.kind == "category" for encoding in encodings
     ):
@@ -187,11 +203,12 @@ def unseen_levels(encodings: Sequence[ColumnEncoding], features: Any) -> tuple[A
 
 
 def date_part(seconds: Floats, part: str) -> Floats:
+    """Returns one feature of dates: "days", "hours", or a wave such as "week sin"."""
     if part == "days":
         return seconds / DAY
     if part == "hours":
         # Training had times without a day, which may be durations. A day given later is dropped.
-        return np.where(np.abs(seconds) < _YEAR, seconds, seconds % DAY) / 3600
+        return np.where(np.abs(seconds) < YEAR, seconds, seconds % DAY) / 3600
     cycle, wave = part.split()
     # Weeks go by whole days, and the remainder comes first so that equal days give equal values.
     phase = (seconds // DAY * DAY if cycle == "week" else seconds) % PERIODS[cycle] / PERIODS[cycle]
@@ -203,7 +220,7 @@ def read_known(
     cells: Mapping[str, RawColumn | Field],
     date_order: str | None,
 ) -> list[Field]:
-    """A text comes as a field already."""
+    """Reads each column as the kind that it had in training. A text comes as a field already."""
     return read_all(partial(_read, column, cells[column.name], date_order) for column in columns)
 
 
@@ -219,15 +236,20 @@ def _read(known: ColumnEncoding, column: RawColumn | Field, date_order: str | No
 
 
 def refuse_other_order(field: Field, order: str | None) -> None:
-    if order and (found := field.calendar.order) not in (None, order):
+    """Refuses dates whose day and month stand in another order than elsewhere."""
+    found = field.calendar.order
+    if order and found not in (None, order):
         raise InputError(
-            f"Column {quoted(field.name)} has dates in the order {order} in one part, and "
-            f"{found} in another. Write them all in one order."
+            "Column {column:quoted} has dates in the order {order} in one part, and {found} in "
+            "another. Write them all in one order.",
+            column=field.name,
+            order=order,
+            found=found,
         )
 
 
 def spelled_like(labels: NDArray[Any], classes: KnownLevels) -> NDArray[Any]:
-    """Class names in training's spelling."""
+    """Returns the labels in the spelling that their classes had in training."""
     distinct, places = np.unique(labels, return_inverse=True)
     found = ((label, classes.place(label)) for label in distinct.tolist())
     return np.array([label if at < 0 else classes.names[at] for label, at in found])[places]

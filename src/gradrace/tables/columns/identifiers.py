@@ -13,7 +13,7 @@ _MAY_NAME_A_KEY = re.compile(
     r"(?i)(^|[\W_])key$|^(phone|mobile)$|^(index|idx|no|nr|row|rownames?|row.?(number|num)|#)\.?$"
     r"|^unnamed: \d+$|^(联系)?(手机|电话)$"
 )
-# So many levels are few, however short the table is.
+# Up to so many levels may be categories, however short the table is.
 _FEW_LEVELS = 20
 # A value that so many rows share, or such a share of them, is no coincidence.
 _COMMON_ROWS, _COMMON_SHARE = 10, 0.1
@@ -27,8 +27,8 @@ def may_name_a_key(name: str) -> bool:
     return names_a_key(name) or bool(_MAY_NAME_A_KEY.search(name))
 
 
-def numbers_rows(name: str, values: NDArray[np.float64]) -> bool:
-    """Whether these are distinct whole numbers under a name such as id."""
+def is_row_number(name: str, values: NDArray[np.float64]) -> bool:
+    """Returns whether these are distinct whole numbers under a name such as id."""
     named = may_name_a_key(name)
     if not (named or (name[-2:].lower() == "id" and len(name) > len("rapid"))):
         return False
@@ -40,7 +40,7 @@ def numbers_rows(name: str, values: NDArray[np.float64]) -> bool:
 
 
 def telling_levels(name: str, counts: NDArray[np.int64], most_distinct: float) -> NDArray[np.bool_]:
-    """Which levels new rows are likely to have, given how many rows have each.
+    """Returns which levels new rows are likely to have, given how many rows have each.
 
     All are, unless over `most_distinct` of the values differ. Then only the common ones are, such
     as a capital among villages. Among keys, a common value is a placeholder.

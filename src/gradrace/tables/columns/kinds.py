@@ -19,34 +19,34 @@ from gradrace.tables.columns.dates import (
     read_dates,
     serial_dates,
 )
-from gradrace.tables.columns.identifiers import may_name_a_key, names_a_key, numbers_rows
+from gradrace.tables.columns.identifiers import is_row_number, may_name_a_key, names_a_key
 from gradrace.tables.columns.levels import POOLED_LEVEL, usual_spellings
 from gradrace.tables.columns.terms import Bag
 from gradrace.tables.formats.amounts import TIMES, read_amounts, shared_unit, zero_is_placeholder
 from gradrace.tables.formats.numbers import EXACT_BELOW, look_numeric
-from gradrace.tables.formats.raw import BLANK_WORDS, RawColumn, StrayWords
+from gradrace.tables.formats.raw import BLANK_WORDS, DATE, NUMBER, RawColumn, StrayWords
 from gradrace.tables.names import class_key, tidy_name
 
 Kind = Literal["number", "date", "category", "text"]
 
-_SPOILT = (
+_SPOILT_NUMBER = (
     r"^([-+(<>~≈△▲↑↓]?[$€£¥]? ?-?\d+[.,]\d+|[$€£¥] ?-?\d[\d.,]*|\d[\d.]*[万亿]\d?)\D{0,8}$"
     r"|^\([$€£¥]?[\d.,]+\)$"
 )
 _MOST_STRAY_WORDS, _MOST_VERSIONS, _ROWS_OF_A_LEVEL = 10, 20, 3
 _NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
-# More digits than a float or a 64-bit count of nanoseconds has.
+# This matches more digits than a float or a 64-bit count of nanoseconds has.
 _LONG_CODE = r"^[0-9]{19,}[1-9]"
-# North America stands among such codes, and sodium among such symbols.
+# NA is North America among codes such as EU, and Na is sodium among symbols such as Cl.
 _LOOK_ALIKES = {"NA": r"^[A-Z]{2,5}$", "Na": r"^[A-Z][a-z]?$"}
 _ANSWERS = ["YES", "NO", "TRUE", "FALSE", "No"]
 
 
 @dataclass(frozen=True)
 class Field:
-    """A column with its kind. Values are numbers, seconds or places in `levels` or `bag`.
+    """A column that has been given its kind.
 
-    NaN is blank.
+    Its values are numbers, seconds, or places in `levels` or `bag`. NaN stands for a blank.
     """
 
     name: str
@@ -58,7 +58,7 @@ class Field:
     calendar: Calendar = field(default_factory=Calendar)
     # Spellings that were joined to another level.
     joined: tuple[str, ...] = ()
-    # Some cells were such as 1.2万 or (40).
+    # Some cells had a multiplier or an accountant's minus, as in 1.2万 or (40).
     multiplied: bool = False
     bag: Bag | None = None
     # A 0 without the column's unit stands for a missing value.
@@ -71,49 +71,62 @@ class Field:
         return np.bincount(self.values[self.values >= 0].astype(int), minlength=len(self.levels))
 
     def pooled(self, kept: NDArray[np.bool_]) -> "Field":
-        """With one level in place of all that are not kept."""
+        """Returns the field with one level in place of all that are not kept."""
         places = np.append(np.where(kept, kept.cumsum() - 1, kept.sum()), np.nan)
         values = places[np.nan_to_num(self.values, nan=-1).astype(int)]
         return replace(self, values=values, levels=(*compress(self.levels, kept), POOLED_LEVEL))
 
 
 def find_kind(column: RawColumn, date_order: str | None) -> Field:
-    """A few words among numbers are an error, and never make the column one of categories."""
+    """Returns the column as numbers, dates or categories, whichever its cells show.
+
+    A few words among numbers are an error, and never make the column one of categories.
+    """
     if column.is_mostly_words:
         return as_categories(column)
     plain = column.among_numbers()
     if not len(plain.words):
-        if len(column.words) and np.isnan(column.numbers).all():
-            return as_categories(column)
-        if _are_compact_dates(column) or _are_serial_dates(column):
-            return as_dates(plain, None)
-        if are_codes(column) or _are_keys(plain):
-            return as_categories(column)
-        return as_numbers(plain, durations.SECONDS if column.type.duration else None)
+        return _kind_without_words(column, plain)
     numbers = column.numbers[~np.isnan(column.numbers)]
     if form := durations.duration_form(plain):
         return as_numbers(plain, form)
     if len(plain.words) > len(numbers) and mostly_dates(plain):
         return as_dates(plain, date_order)
-    if (unit := shared_unit(plain)) is not None:
-        try:
-            field = as_numbers(plain, unit, known=False)
-            return (
-                with_blank_zeros(field, plain)
-                if zero_is_placeholder(plain, field.values, unit)
-                else field
-            )
-        except StrayWords:
-            if not _are_names(plain):
-                raise
-    elif not (_are_names(plain) or _are_lettered_keys(plain)) and _are_spoilt_numbers(
-        plain.words, numbers
-    ):
-        raise plain.stray("a number")
+    unit = shared_unit(plain)
+    if unit is not None:
+        return _as_amounts(plain, unit) or as_categories(column)
+    are_labels = _are_names(plain) or _are_lettered_keys(plain)
+    if not are_labels and _are_spoilt_numbers(plain.words, numbers):
+        raise plain.stray(NUMBER)
     return as_categories(column)
 
 
+def _kind_without_words(column: RawColumn, plain: RawColumn) -> Field:
+    """Reads a column of numbers and blanks. `plain` is the same without its words for a blank."""
+    if len(column.words) and np.isnan(column.numbers).all():
+        return as_categories(column)
+    if _are_compact_dates(column) or _are_serial_dates(column):
+        return as_dates(plain, None)
+    if are_codes(column) or _are_keys(plain):
+        return as_categories(column)
+    return as_numbers(plain, durations.SECONDS if column.type.duration else None)
+
+
+def _as_amounts(column: RawColumn, unit: str) -> Field | None:
+    """Returns the column as numbers in this unit, or None if its words turn out to be names."""
+    try:
+        amounts = as_numbers(column, unit, known=False)
+    except StrayWords:
+        if _are_names(column):
+            return None
+        raise
+    if zero_is_placeholder(column, amounts.values, unit):
+        return with_blank_zeros(amounts, column)
+    return amounts
+
+
 def as_numbers(column: RawColumn, form: str | None = None, known: bool = True) -> Field:
+    """Reads the column as numbers in this form. A `known` form is that of training."""
     column = column.among_numbers()
     if form in durations.FORMS:
         return Field(column.name, "number", durations.read_durations(column, str(form)), form=form)
@@ -129,31 +142,47 @@ def with_blank_zeros(field: Field, column: RawColumn) -> Field:
 
 
 def as_dates(column: RawColumn, asked: str | None, known: Calendar | None = None) -> Field:
+    """Reads the column as dates, in the order that was `asked` for or by the `known` calendar."""
     column, numeric = column.among_numbers(), ~np.isnan(column.numbers)
     values = compact_dates(column.numbers) if numeric.any() else column.numbers.copy()
     values = np.fmin(values, serial_dates(column.numbers))
     if (wrong := numeric & np.isnan(values)).any():
-        typed = f"{column.numbers[row := int(wrong.argmax())]:.15g}"
-        # A 0 that means no date would mean no value in every other column too.
-        cure = f" or, if it means no date, add --missing {typed}" * (set(typed) == {"9"})
-        raise InputError(f"{column.place(row)}: {typed} is not a date. Mend the cell{cure or '.'}")
+        raise _not_a_date(column, int(wrong.argmax()))
     calendar = known or Calendar(asked)
     if len(column.words):
         values[column.word_rows], calendar = read_dates(column, asked, known)
         if (unread := np.isnan(values[column.word_rows])).any():
-            raise column.stray("a date", unread)
+            raise column.stray(DATE, unread)
     return Field(
         column.name, "date", values, calendar=calendar if known else calendar.about(values)
     )
 
 
+def _not_a_date(column: RawColumn, row: int) -> InputError:
+    place, number = column.place(row), f"{column.numbers[row]:.15g}"
+    # --missing holds for all columns, so it is offered for 99999999 but not for 0.
+    if set(number) == {"9"}:
+        return InputError(
+            "{place}: {number} is not a date. Mend the cell or, if it means no date, add "
+            "--missing {number}",
+            place=place,
+            number=number,
+        )
+    return InputError("{place}: {number} is not a date. Mend the cell.", place=place, number=number)
+
+
 def as_categories(column: RawColumn, known: Container[str] | None = None) -> Field:
-    """Against `known` levels, each spelling stays apart: they decide which it joins."""
+    """Reads the column as categories, and joins stray spellings to the usual one.
+
+    Given the `known` levels of training, every spelling stays apart, since they decide which level
+    it joins.
+    """
     column = _without_blanks(column, known).with_codes()
     numeric = ~np.isnan(column.numbers)
     distinct, codes = np.unique(column.numbers[numeric], return_inverse=True)
     words = column.words.unique(maintain_order=True)
     spellings = [*map(_spelled, distinct.tolist()), *map(tidy_name, words.to_list())]
+    # Each row's place among the spellings, or -1 for a blank.
     cells = np.full(len(numeric), -1)
     cells[numeric] = codes
     if len(words):
@@ -169,14 +198,15 @@ def as_categories(column: RawColumn, known: Container[str] | None = None) -> Fie
     return Field(column.name, "category", values, tuple(place), joined=joined)
 
 
-def as_text(name: str, cells: pl.Series, missing: Sequence[str]) -> Field:
+def as_text(name: str, cells: pl.Series, missing: Sequence[str], weighted: bool = False) -> Field:
+    """Returns the cells as a bag of words, with the words for a blank made empty."""
     blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *(w.strip().lower() for w in missing)])
     texts = pl.select(pl.when(blank).then(pl.lit("")).otherwise(cells)).to_series()
-    return Field(name, "text", np.arange(len(cells), dtype=np.float64), bag=Bag(texts))
+    return Field(name, "text", np.arange(len(cells), dtype=np.float64), bag=Bag(texts, weighted))
 
 
 def are_codes(column: RawColumn) -> bool:
-    """Whether numbers that repeat are written as no quantity is: as text, as 007, or as 3.10."""
+    """Returns whether repeated numbers are written as no quantity is: as text, 007 or 3.10."""
     if not len(column.codes):
         return False
     numbers = column.numbers[~np.isnan(column.numbers)]
@@ -197,7 +227,10 @@ def are_codes(column: RawColumn) -> bool:
 
 
 def _without_blanks(column: RawColumn, known: Container[str] | None) -> RawColumn:
-    """A word such as NA is a level where training, the column's type or its company says so."""
+    """Removes the words for a blank, but for those that are levels.
+
+    A word such as NA is a level where training, the column's type or its other words say so.
+    """
     words = column.words.unique()
     blank = words.str.to_lowercase().is_in(BLANK_WORDS)
     others = words.filter(~blank)
@@ -227,7 +260,7 @@ def _are_compact_dates(column: RawColumn) -> bool:
 
 
 def _are_serial_dates(column: RawColumn) -> bool:
-    """Only its name tells them from other numbers."""
+    """Returns whether the numbers are a spreadsheet's days, which only the name can tell."""
     if not _NAMES_A_DATE.search(column.name):
         return False
     filled = column.numbers[~np.isnan(column.numbers)]
@@ -235,7 +268,7 @@ def _are_serial_dates(column: RawColumn) -> bool:
 
 
 def _are_names(column: RawColumn) -> bool:
-    """A few that recur, with digits but no numbers, such as the engines 1.5L and 1.5T, or (1)."""
+    """Returns whether the cells are a few recurring names with digits, such as 1.5L and 1.5T."""
     words = column.words.unique()
     few = len(words) <= min(_MOST_STRAY_WORDS, len(column.words) // 2)
     if not (few and np.isnan(column.numbers).all()):
@@ -246,24 +279,27 @@ def _are_names(column: RawColumn) -> bool:
 
 
 def _are_keys(column: RawColumn) -> bool:
-    """Whether whole numbers are no quantities, since they are named so or are very long."""
+    """Returns whether whole numbers are no quantities, since they are named so or very long."""
     long = len(column.codes) > 0 and column.codes.str.contains(_LONG_CODE).any()
     if not (long or names_a_key(column.name)) or np.nan_to_num(column.numbers % 1).any():
         return False
     # Distinct ones are left out anyway, which is quicker while they are numbers.
-    return not numbers_rows(column.name, column.numbers)
+    return not is_row_number(column.name, column.numbers)
 
 
 def _are_lettered_keys(column: RawColumn) -> bool:
-    """Long ones or so named, of which some have a letter: an identity card's may end in X."""
+    """Returns whether the cells are keys of which some have a letter, such as a final X."""
     numbers = column.numbers[~np.isnan(column.numbers)]
     named = may_name_a_key(column.name) or (numbers >= EXACT_BELOW).all()
     return bool(named and column.words.str.contains(r"^[A-Za-z\d-]*\d{3}[A-Za-z\d-]*$").all())
 
 
 def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:
+    """Returns whether the column was meant to hold numbers, and its words are faults."""
     sample, distinct = words.head(2000), words.str.to_lowercase().n_unique()
-    if 2 * (look_numeric(sample) | sample.str.contains(_SPOILT).to_numpy()).sum() > len(sample):
+    if 2 * (look_numeric(sample) | sample.str.contains(_SPOILT_NUMBER).to_numpy()).sum() > len(
+        sample
+    ):
         return True
     if distinct > _MOST_STRAY_WORDS and 10 * len(words) > len(numbers):
         # Codes, such as ticket numbers, of which some happen to be all digits.

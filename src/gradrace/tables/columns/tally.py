@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
 from gradrace.tables.columns.dates import DAY
 from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding, Floats, date_part
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL, usual_spellings
+from gradrace.tables.columns.terms import Bag
 
 MOST_LEVELS = 2_000_000
 _FEWEST_DAYS_FOR_CYCLES = 30
@@ -31,49 +31,33 @@ _DATE_PARTS = [
 
 @dataclass
 class Tally(ABC):
-    # Without its parts and fills.
+    """The sums and counts over some rows of a column from which its encoding follows."""
+
+    # The column's encoding, as yet without its parts and fills.
     column: ColumnEncoding
     blanks: int
 
     @staticmethod
     def of(column: Field, rows: NDArray[np.bool_] | slice, weights: Floats | None) -> Tally:
+        """Returns the tally of these rows that suits the column's kind."""
         values, weights = column.values[rows], None if weights is None else weights[rows]
         blank = np.isnan(values)
-        shared = ColumnEncoding.like(column), int(blank.sum())
-        if bag := column.bag:
-            counts = bag.counts[values.astype(int)]
-            each = None if weights is None else np.repeat(weights, np.diff(counts.indptr))
-            totals = np.asarray(np.bincount(counts.indices, each), np.float64)
-            weight = float(len(values) if weights is None else weights.sum())
-            used = np.flatnonzero(totals)
-            return _Words(*shared, used, totals[used], weight, len(values), bag.weighted, bag.names)
+        like, blanks = ColumnEncoding.like(column), int(blank.sum())
+        if column.bag:
+            return _tally_words(like, column.bag, values, weights)
         if column.kind == "category":
             codes = np.where(blank, len(column.levels), values).astype(int)
             names = (*column.levels, BLANK_LEVEL)
-            pairs = (
-                zip(names, np.bincount(codes, row_weights).tolist(), strict=False)
-                for row_weights in (weights, None)
-            )
-            return Levels(
-                *shared, *(Counter({name: n for name, n in totals if n}) for totals in pairs)
-            )
-        if blank.any():
+            totals, counts = _by_level(names, codes, weights), _by_level(names, codes, None)
+            return Levels(like, blanks, totals, counts)
+        if blanks:
             values, weights = values[~blank], None if weights is None else weights[~blank]
-        weight = float(len(values) if weights is None else weights.sum())
-        if column.kind == "number":
-            return _Means(*shared, weight, np.array([_mean(values, weights)]))
-        means = np.array([_mean(date_part(values, part), weights) for part in _DATE_PARTS])
-        ends = np.array(
-            [
-                [times.min(initial=np.inf), -times.max(initial=-np.inf)]
-                for times in (values, values % DAY)
-            ]
-        )
-        return _Dates(
-            *shared, weight, means, ends, np.unique(values // DAY)[:_FEWEST_DAYS_FOR_CYCLES]
-        )
+        if column.kind == "date":
+            return _tally_dates(like, blanks, values, weights)
+        return _Means(like, blanks, _total(values, weights), np.array([_mean(values, weights)]))
 
     def add(self, later: Self) -> None:
+        """Adds the tally of later rows to this one."""
         self.blanks += later.blanks
 
     @abstractmethod
@@ -82,6 +66,8 @@ class Tally(ABC):
 
 @dataclass
 class _Means(Tally):
+    """The tally of a column of numbers: its features' means, and the weight behind them."""
+
     weight: float
     means: Floats
 
@@ -98,37 +84,41 @@ class _Means(Tally):
 
 @dataclass
 class _Dates(_Means):
-    # The lowest value and minus the highest: of the moments, and of their times of day.
-    ends: Floats
+    """The tally of a column of dates."""
+
+    # Each holds the extreme of the dates, and then that of their times of day.
+    lowest: Floats
+    highest: Floats
+    # The first few distinct days.
     days: Floats
 
     def add(self, later: Self) -> None:
         super().add(later)
-        self.ends = np.minimum(self.ends, later.ends)
+        self.lowest = np.minimum(self.lowest, later.lowest)
+        self.highest = np.maximum(self.highest, later.highest)
         self.days = np.union1d(self.days, later.days)[:_FEWEST_DAYS_FOR_CYCLES]
 
     def encoding(self) -> ColumnEncoding:
-        """The trend, and each cycle that enough rows go round."""
-        span, clock = -self.ends.sum(axis=1)
-        cycles = ["day"] if clock > 0 else []
+        """Returns an encoding with the trend, and with each cycle that the rows go round."""
+        span, span_of_clock = self.highest - self.lowest
+        has_times = span_of_clock > 0
+        cycles = ["day"] if has_times else []
         if len(self.days) >= _FEWEST_DAYS_FOR_CYCLES:
             cycles += [name for name in ("week", "year") if span >= 0.9 * PERIODS[name]]
-        waves = [part for part in _DATE_PARTS if part.split()[0] in cycles]
-        undated = self.ends[0, 0] >= 0 and -self.ends[0, 1] <= DAY
-        parts = (
-            ["hours"] * bool(undated) + waves
-            if clock > 0 and (undated or span < DAY)
-            else ["days", *waves]
-        )
-        return replace(
-            self.column,
-            parts=parts,
-            fills=[float(self.means[_DATE_PARTS.index(part)]) for part in parts],
-        )
+        parts = [part for part in _DATE_PARTS if part.split()[0] in cycles]
+        undated = self.lowest[0] >= 0 and self.highest[0] <= DAY
+        if has_times and undated:
+            parts.insert(0, "hours")
+        elif not has_times or span >= DAY:
+            parts.insert(0, "days")
+        fills = [float(self.means[_DATE_PARTS.index(part)]) for part in parts]
+        return replace(self.column, parts=parts, fills=fills)
 
 
 @dataclass
 class Levels(Tally):
+    """The tally of a column of categories."""
+
     # Each spelling's weight, and its rows.
     totals: Counter[str]
     counts: Counter[str]
@@ -140,8 +130,9 @@ class Levels(Tally):
         self._check()
 
     def join_spellings(self) -> tuple[str, ...]:
-        """As in a column that is read whole. Gives those that were joined to another."""
-        self._merge(usual := usual_spellings(self.counts))
+        """Joins stray spellings to the usual one, as `as_categories` does, and returns them."""
+        usual = usual_spellings(self.counts)
+        self._merge(usual)
         return tuple(sorted(usual.keys() - self.totals.keys()))
 
     def pool(self, levels: Sequence[str]) -> None:
@@ -164,13 +155,17 @@ class Levels(Tally):
     def _check(self) -> None:
         if len(self.totals) > MOST_LEVELS:
             raise InputError(
-                f"Column {quoted(self.column.name)} has more than {MOST_LEVELS:,} categories, "
-                "the limit. Leave it out with --drop, or hash it with --text."
+                "Column {column:quoted} has more than {limit:,} categories, the limit. Leave it "
+                "out with --drop, or hash it with --text.",
+                column=self.column.name,
+                limit=MOST_LEVELS,
             )
 
 
 @dataclass
 class _Words(Tally):
+    """The tally of a column of text."""
+
     # The buckets in use, and the weight of the rows that have each.
     used: NDArray[np.int64]
     totals: Floats
@@ -186,23 +181,59 @@ class _Words(Tally):
         self.names = later.names | self.names
 
     def encoding(self) -> ColumnEncoding:
-        if not len(used := self.used):
-            raise InputError(f"Column {quoted(self.column.name)} has no words. Take it off --text.")
-        totals, rarities = self.totals, []
+        used, totals, rarities = self.used, self.totals, []
+        if not len(used):
+            raise InputError(
+                "Column {column:quoted} has no words. Take it off --text.", column=self.column.name
+            )
         if self.weighted:
-            if (
-                len(used) > _MOST_SINGLE_TERMS
-                and (kept := totals > 1.5 * self.weight / self.rows).any()
-            ):
-                used, totals = used[kept], totals[kept]
+            in_several_rows = totals > 1.5 * self.weight / self.rows
+            if len(used) > _MOST_SINGLE_TERMS and in_several_rows.any():
+                used, totals = used[in_several_rows], totals[in_several_rows]
             rarities = (1 + np.log((1 + self.weight) / (1 + totals))).round(4).tolist()
         names = [self.names.get(bucket) or f"#{bucket}" for bucket in used.tolist()]
         return replace(self.column, parts=names, buckets=used.tolist(), fills=rarities)
 
 
+def _tally_words(like: ColumnEncoding, bag: Bag, rows: Floats, weights: Floats | None) -> _Words:
+    counts = bag.counts[rows.astype(int)]
+    term_weights = None if weights is None else np.repeat(weights, np.diff(counts.indptr))
+    totals = np.asarray(np.bincount(counts.indices, term_weights), np.float64)
+    used = np.flatnonzero(totals)
+    weight = _total(rows, weights)
+    return _Words(like, 0, used, totals[used], weight, len(rows), bag.weighted, bag.names)
+
+
+def _tally_dates(
+    like: ColumnEncoding, blanks: int, seconds: Floats, weights: Floats | None
+) -> _Dates:
+    dates_and_times = seconds, seconds % DAY
+    return _Dates(
+        like,
+        blanks,
+        weight=_total(seconds, weights),
+        means=np.array([_mean(date_part(seconds, part), weights) for part in _DATE_PARTS]),
+        lowest=np.array([each.min(initial=np.inf) for each in dates_and_times]),
+        highest=np.array([each.max(initial=-np.inf) for each in dates_and_times]),
+        days=np.unique(seconds // DAY)[:_FEWEST_DAYS_FOR_CYCLES],
+    )
+
+
+def _by_level(
+    names: Sequence[str], codes: NDArray[np.int64], weights: Floats | None
+) -> Counter[str]:
+    """Returns the total weight of each level that has any."""
+    totals = zip(names, np.bincount(codes, weights).tolist(), strict=False)
+    return Counter({name: total for name, total in totals if total})
+
+
+def _total(values: Floats, weights: Floats | None) -> float:
+    return float(len(values) if weights is None else weights.sum())
+
+
 @np.errstate(all="ignore")
 def _mean(values: Floats, weights: Floats | None) -> float:
-    """From the first value, so that a constant column gets exactly its constant."""
-    return (
-        float(values[0] + np.average(values - values[0], weights=weights)) if len(values) else 0.0
-    )
+    """Returns the mean, measured from the first value so that a constant column gets it exactly."""
+    if not len(values):
+        return 0.0
+    return float(values[0] + np.average(values - values[0], weights=weights))

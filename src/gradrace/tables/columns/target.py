@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, quoted, quoted_list
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import DroppedWithoutTarget, DroppedWithoutWeight
 from gradrace.tables.columns.durations import SECONDS
 from gradrace.tables.columns.encoding import Floats
 from gradrace.tables.columns.kinds import Field, are_codes, as_categories, as_numbers, find_kind
@@ -17,10 +17,15 @@ from gradrace.tables.formats.raw import RawColumn, needing_every_cell
 from gradrace.tables.formats.totals import Sums
 
 MOST_CLASS_NAME_CHARACTERS = 200
+_BAD_WEIGHT = "{place}: a weight must be a number from 0 up."
+_BAD_COUNT = "{place}: a count must be a number from 0 up."
 
 
 def read_target(column: RawColumn, classes: bool | None, notes: list[Note]) -> Field:
-    """`classes` is None where the user did not say. Labels such as 007 keep their spelling."""
+    """Reads the target as classes or as numbers. `classes` is None if the user did not say.
+
+    Labels such as 007 keep their spelling.
+    """
     spelled = column.type.text or len(column.codes)
     if not len(column.among_numbers().words) and not np.isnan(column.numbers).all():
         # With classes, a sign such as - may be one of them.
@@ -31,14 +36,18 @@ def read_target(column: RawColumn, classes: bool | None, notes: list[Note]) -> F
         return as_numbers(column, SECONDS if column.type.duration else None)
     field = as_categories(column) if classes else find_kind(column, None)
     if len(field.levels) == 1 and field.joined:
+        spellings = [*field.levels, *field.joined]
         raise InputError(
-            f"The classes {quoted_list([*field.levels, *field.joined])} of {quoted(column.name)} "
-            "count as spellings of one. Give them names that differ in more than case or zeros."
+            "The classes {spellings:quoted} of {column:quoted} count as spellings of one. Give "
+            "them names that differ in more than case or zeros.",
+            spellings=spellings,
+            column=column.name,
         )
     if field.kind == "date" or max(map(len, field.levels), default=0) > MOST_CLASS_NAME_CHARACTERS:
         raise InputError(
-            f"Column {quoted(column.name)} holds dates or long text, and not numbers or class "
-            "names. Choose another column with --target."
+            "Column {column:quoted} holds dates or long text, and not numbers or class names. "
+            "Choose another column with --target.",
+            column=column.name,
         )
     notes += notes_on_spelling([field])
     return field
@@ -50,11 +59,12 @@ def _two_valued(column: RawColumn) -> bool:
 
 
 def target_values(field: Field) -> NDArray[Any]:
+    """Returns each row's class name, or its number."""
     return np.array(field.levels)[field.values.astype(int)] if field.levels else field.values
 
 
 def sums_of(fields: Sequence[Field], end: str) -> Sums:
-    """A column that holds no numbers counts as blank."""
+    """Returns what it takes to find a final row of totals. Only columns of numbers count."""
     blank = np.full(1, np.nan)
     return Sums.of([field.values if field.kind == "number" else blank for field in fields], end)
 
@@ -64,40 +74,43 @@ def row_weights(
 ) -> tuple[Floats | None, Floats | None]:
     """Returns what each row weighs in the loss, and its count, which is a factor of that."""
     needed = ~np.isnan(target.values)
-    weights = None if precisions is None else _from_zero_up(precisions, needed, "weight")
+    weights = None if precisions is None else _from_zero_up(precisions, needed, _BAD_WEIGHT)
     if counts is None:
         return weights, None
-    repeats = _from_zero_up(counts, needed, "count")
+    repeats = _from_zero_up(counts, needed, _BAD_COUNT)
     return repeats if weights is None else weights * repeats, repeats
 
 
-def _from_zero_up(column: RawColumn, needed: NDArray[np.bool_], name: str) -> Floats:
+def _from_zero_up(column: RawColumn, needed: NDArray[np.bool_], refusal: str) -> Floats:
+    """Returns the column's numbers, and refuses a blank or a negative one in the needed rows."""
     with needing_every_cell():
         values = as_numbers(column).values
     if (wrong := needed & ~(values >= 0)).any():
-        raise InputError(
-            f"{column.place(int(wrong.argmax()))}: a {name} must be a number from 0 up."
-        )
+        raise InputError(refusal, place=column.place(int(wrong.argmax())))
     return values
 
 
 def is_usable(target: Field, weights: Floats | None) -> tuple[NDArray[np.bool_], NDArray[Any]]:
-    """Also counts the rows: those usable, those without a target, and those that weigh nothing."""
+    """Returns which rows are usable, and how many are usable, lack a target, and weigh nothing."""
     answered = ~np.isnan(target.values)
     usable = answered if weights is None else answered & (weights != 0)
     return usable, np.array([usable.sum(), (~answered).sum(), (answered & ~usable).sum()])
 
 
 def note_dropped(target: str, counts: NDArray[Any], notes: list[Note]) -> None:
-    usable, unanswered, idle = counts.tolist()
-    if not usable + idle:
+    """Notes the rows that `is_usable` counted as dropped, and refuses if none is left."""
+    usable, unanswered, weightless = counts.tolist()
+    if not usable + weightless:
         raise InputError(
-            f"The target, {quoted(target)}, has no values. Choose another with --target."
+            "The target, {target:quoted}, has no values. Choose another with --target.",
+            target=target,
         )
     if not usable:
         raise InputError("Every weight or count is 0.")
-    for count, cause in ((unanswered, "without a target"), (idle, "with a weight or count of 0")):
-        notes += [f"Dropped {counted(count, 'rows')} {cause}."] if count else []
+    if unanswered:
+        notes.append(DroppedWithoutTarget(rows=unanswered))
+    if weightless:
+        notes.append(DroppedWithoutWeight(rows=weightless))
 
 
 def usable_rows(target: Field, weights: Floats | None, notes: list[Note]) -> NDArray[np.bool_]:

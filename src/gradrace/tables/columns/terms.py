@@ -32,7 +32,10 @@ _FEWEST_WORDS_IN_PROSE = 5
 
 @dataclass(frozen=True)
 class _Terms:
-    """Each occurrence's row and bucket, and its first and second word. A single word has none."""
+    """Each occurrence of a term: its row, its bucket, and its words' places in `words`.
+
+    A term of one word has -1 as its second.
+    """
 
     rows: NDArray[Any]
     buckets: NDArray[Any]
@@ -63,8 +66,10 @@ class _Terms:
 
 @dataclass(frozen=True, eq=False)
 class Bag:
+    """A column of texts, whose terms are counted when they are first needed."""
+
     texts: pl.Series
-    # By TF-IDF. Otherwise a term only is or is not there.
+    # Terms are weighted by TF-IDF. Otherwise a term only is or is not there.
     weighted: bool = False
 
     @property
@@ -73,7 +78,9 @@ class Bag:
 
     @cached_property
     def counts(self) -> Any:
-        """(texts, buckets): how often a text has a term of that bucket; unweighted, at most 1."""
+        """A sparse matrix of how often each text has a term of each bucket. Unweighted, it is 0 or
+        1.
+        """
         from scipy.sparse import csr_array, vstack
 
         width = self.buckets
@@ -90,9 +97,10 @@ class Bag:
 
     @cached_property
     def names(self) -> dict[int, str]:
-        """By bucket, from a sample: a common term that makes up most of it."""
+        """A name for each bucket that one common term mostly fills, going by a sample."""
         every = int(self.texts.str.len_chars().sum()) // _CHARACTERS_TO_NAME_FROM + 1
-        terms = _Terms.of(texts := self.texts.gather_every(every), self.buckets)
+        texts = self.texts.gather_every(every)
+        terms = _Terms.of(texts, self.buckets)
         keys = terms.firsts * (len(terms.words) + 1) + terms.seconds + 1
         distinct, kinds = np.unique(keys, return_inverse=True)
         # Any occurrence will do, and the first would take a slower sort.
@@ -117,7 +125,7 @@ class Bag:
 
 
 def tf_idf(counts: Any, rarities: NDArray[np.float64]) -> Any:
-    """The logarithm of each count, plus 1, times its term's rarity. Each row has the length 1."""
+    """Returns 1 plus each count's logarithm, times its term's rarity, in rows of length 1."""
     values = (1 + np.log(counts.data, dtype=np.float64)) * rarities[counts.indices]
     rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
     values /= np.sqrt(np.bincount(rows, values**2))[rows]
@@ -125,7 +133,7 @@ def tf_idf(counts: Any, rarities: NDArray[np.float64]) -> Any:
 
 
 def is_prose(cells: Sequence[str]) -> bool:
-    """Whether the cells have several words each."""
+    """Returns whether the cells have several words each."""
     sample = pl.Series(cells[:: len(cells) // 200 + 1], dtype=pl.String)
     return sample.str.count_matches(_WORD).sum() > _FEWEST_WORDS_IN_PROSE * len(sample)
 

@@ -10,40 +10,44 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted_list
+from gradrace.base.messages import say
 
 MOST_UNZIPPED_BYTES = 2 * 10**9
 # A RuntimeError stands for a password, or for a method of compression that Python lacks.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, UnicodeError)
-_OF_A_WORKBOOK = {"[Content_Types].xml", "xl/workbook.xml", "xl/workbook.bin", "mimetype"}
+_WORKBOOK_MEMBERS = {"[Content_Types].xml", "xl/workbook.xml", "xl/workbook.bin", "mimetype"}
 
 
 def is_archive(path: Path) -> bool:
-    """Whether a zip file is an archive. Most workbooks are zip files too."""
-    with _whole(path), zipfile.ZipFile(path) as archive:
+    """Returns whether a zip file is an archive. Most workbooks are zip files too."""
+    with _refusing_damage(path), zipfile.ZipFile(path) as archive:
         if sum(member.file_size for member in archive.infolist()) > MOST_UNZIPPED_BYTES:
             raise InputError(
-                f"Unzipped, {path.name} passes the limit of {MOST_UNZIPPED_BYTES:,} bytes. "
-                "Save the table as CSV, plain or gzipped."
+                "Unzipped, {file} passes the limit of {limit:,} bytes. Save the table as CSV, "
+                "plain or gzipped.",
+                file=path.name,
+                limit=MOST_UNZIPPED_BYTES,
             )
-        return _OF_A_WORKBOOK.isdisjoint(archive.namelist())
+        return _WORKBOOK_MEMBERS.isdisjoint(archive.namelist())
 
 
 @contextmanager
 def unzipped(path: Path) -> Iterator[Path]:
-    """A private copy of its one file, whose own name might point anywhere."""
+    """Yields a private copy of the archive's one file, whose own name might point anywhere."""
     with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
-        copy = Path(folder, f"the file in {path.name[:50]}")
-        with _whole(path), zipfile.ZipFile(path) as archive:
+        copy = Path(folder, say("the file in {archive}", archive=path.name[:50]))
+        with _refusing_damage(path), zipfile.ZipFile(path) as archive:
             filled = (entry for entry in archive.infolist() if entry.file_size)
             members = [entry for entry in filled if not _is_hidden(entry)]
             if not members:
-                raise InputError(f"{path.name} holds no file with anything in it.")
+                raise InputError("{file} holds no file with anything in it.", file=path.name)
             if members[1:]:
-                names = quoted_list([entry.filename for entry in members])
+                names = [entry.filename for entry in members]
                 raise InputError(
-                    f"{path.name} holds several files: {names}. "
-                    "Unzip it, and name one of them or their folder."
+                    "{file} holds several files: {names:quoted}. Unzip it, and name one of them "
+                    "or their folder.",
+                    file=path.name,
+                    names=names,
                 )
             with archive.open(members[0]) as member, copy.open("wb") as file:
                 shutil.copyfileobj(member, file)
@@ -59,7 +63,7 @@ def _is_hidden(member: zipfile.ZipInfo) -> bool:
 
 
 @contextmanager
-def _whole(path: Path) -> Iterator[None]:
+def _refusing_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except ZIP_ERRORS:
@@ -68,6 +72,7 @@ def _whole(path: Path) -> Iterator[None]:
 
 def damaged(path: Path) -> InputError:
     return InputError(
-        f"{path.name} is a damaged or locked workbook or archive, or of a kind that cannot be "
-        "read. Save the table as xlsx or CSV."
+        "{file} is a damaged or locked workbook or archive, or of a kind that cannot be read. "
+        "Save the table as xlsx or CSV.",
+        file=path.name,
     )

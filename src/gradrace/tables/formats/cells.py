@@ -18,28 +18,28 @@ Indices = NDArray[np.int64]
 
 _QUOTED = r'"(?:[^"]|"")*"'
 _NUMBER = r"^[-+$(]?\d[\d.,:/-]*[%)]?$"
-# No text holds it, since byte-order marks are taken out first.
+# This hides a stray quotation mark. No text holds it, since byte-order marks are taken out first.
 _MASK = "\ufeff"
 _SAMPLE_ROWS, _MOST_ITEMS = 200, 20
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Rows of equal width."""
+    """Rows of equal width. Their cells lie in one series, row after row."""
 
     cells: pl.Series
     lines: Indices
     width: int
 
     def columns(self, positions: list[int]) -> pl.Series:
-        """The cells of these columns, row after row."""
+        """Returns the cells of these columns, row after row."""
         if positions == list(range(self.width)):
             return self.cells
         row_starts = np.arange(len(self.lines))[:, None] * self.width
         return self.cells.gather((row_starts + np.array(positions, dtype=np.int64)).ravel())
 
     def columns_with(self, cell_flags: pl.Series) -> NDArray[np.bool_]:
-        """Which columns have a flagged cell."""
+        """Returns which columns have a flagged cell."""
         return np.asarray(cell_flags.to_numpy().reshape(len(self.lines), -1).any(axis=0))
 
 
@@ -50,7 +50,7 @@ class Records:
     cells: pl.Series
     starts: Indices
     lengths: Indices
-    # Without the blank cells at the end.
+    # The lengths without the blank cells at the end of each row.
     used_lengths: Indices
     lines: Indices
     # Where the first row that runs over several lines begins.
@@ -66,7 +66,7 @@ class Records:
         return self.cells.slice(int(self.starts[index]), int(self.lengths[index])).to_list()
 
     def column(self, at: int) -> pl.Series:
-        """Each row's cell at this position, which is empty in a row that is too short."""
+        """Returns each row's cell at this position, or "" where a row is too short."""
         cells = self.cells.gather(self.starts + np.minimum(at, self.lengths - 1))
         short = np.flatnonzero(self.lengths <= at)
         return cells.scatter(short, "") if len(short) else cells
@@ -75,7 +75,7 @@ class Records:
         return (self.lengths < width) | (self.used_lengths > width)
 
     def after(self, earlier: "Records") -> "Records":
-        """These rows below some that were left over from the block before."""
+        """Returns these rows below some that were left over from the block before."""
         if not len(earlier):
             return self
         first = int(earlier.starts[0])
@@ -96,7 +96,7 @@ class Records:
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
     def equal_to(self, cells: list[str]) -> NDArray[np.bool_]:
-        """Which rows are these cells, and blank after them."""
+        """Returns which rows are these cells, and blank after them."""
         rows = np.flatnonzero(self.used_lengths == len(cells))
         for at in reversed(range(len(cells))):
             rows = rows[(self.cells.gather(self.starts[rows] + at) == cells[at]).to_numpy()]
@@ -105,7 +105,7 @@ class Records:
         return np.bincount(rows, minlength=len(self)) > 0
 
     def grid(self, width: int) -> Grid:
-        """No row may be ragged."""
+        """Returns the rows cut to this width. None of them may be ragged."""
         size, first = len(self) * width, int(self.starts[0])
         if self.starts[-1] + width == first + size:
             return Grid(self.cells.slice(first, size), self.lines, width)
@@ -114,6 +114,7 @@ class Records:
 
 
 def split_records(block: Block, delimiter: str) -> Records:
+    """Splits a block of text into rows of cells."""
     text = block.text.replace("\ufeff", "")
     if text.isspace():
         none = np.zeros(0, np.int64)
@@ -124,54 +125,66 @@ def split_records(block: Block, delimiter: str) -> Records:
         lengths = rows.list.len().to_numpy().astype(np.int64)
         cells = rows.explode().str.strip_chars()
         return records_of(cells, lengths, np.ones_like(lengths), block.first_line)
+    return _split_with_quotes(text, delimiter, block.first_line)
+
+
+def _split_with_quotes(text: str, delimiter: str, first_line: int) -> Records:
+    """Splits the text again and again, each time with more stray quotation marks hidden."""
     cells, lengths, line_counts = _split_by_pattern(text, delimiter)
     masked: list[int] = []
-    while line_counts.max() > 1 and (
-        stray := _stray_quotes(text, delimiter, cells, lengths, line_counts)
-    ):
+    while line_counts.max() > 1:
+        stray = _stray_quotes(text, delimiter, cells, lengths, line_counts)
+        if not stray:
+            break
         lines = text.split("\n")
         for at in stray:
             lines[at] = lines[at].replace('"', _MASK)
         text, masked = "\n".join(lines), masked + stray
         cells, lengths, line_counts = _split_by_pattern(text, delimiter)
-    cells = cells.str.replace_all(_MASK, '"', literal=True) if masked else cells
-    records = records_of(cells, lengths, line_counts, block.first_line)
-    return replace(records, stray_line=block.first_line + min(masked)) if masked else records
+    if not masked:
+        return records_of(cells, lengths, line_counts, first_line)
+    cells = cells.str.replace_all(_MASK, '"', literal=True)
+    records = records_of(cells, lengths, line_counts, first_line)
+    return replace(records, stray_line=first_line + min(masked))
 
 
 def _stray_quotes(
     text: str, delimiter: str, cells: pl.Series, lengths: Indices, line_counts: Indices
 ) -> list[int]:
-    """The lines whose quotation mark is plain text: those that it would swallow are whole rows.
+    """Returns the lines whose quotation mark is plain text, since it would swallow whole rows.
 
     The lines of a numbered list or an address may look like rows too. So in a file that quotes
     other cells for a reason, it counts for nothing that a few lines begin with a whole number.
     """
-    if not (whole := (line_counts == 1) & (lengths > 1)).any():
+    on_one_line = (line_counts == 1) & (lengths > 1)
+    if not on_one_line.any():
         return []
-    width, firsts = int(np.bincount(lengths[whole]).argmax()), np.cumsum(line_counts) - line_counts
+    width = int(np.bincount(lengths[on_one_line]).argmax())
+    first_lines = np.cumsum(line_counts) - line_counts
+    # These are the rows that the lines would give if quotation marks meant nothing.
     lines = pl.Series([text[:-1]]).str.split("\n")[0]
     rows = lines.str.extract_all(r"\S+") if delimiter == SPACES else lines.str.split(delimiter)
     fitting = (rows.list.len() == width).to_numpy()
-    # Their lines would be no rows without the quotation marks.
-    needed = ~np.logical_and.reduceat(fitting | (lines == "").to_numpy(), firsts)
-    quoting = (needed & (lengths == width)).any()
-    suspects = ~needed & (line_counts > 1)
-    starts = (np.cumsum(lengths) - lengths)[whole & (lengths == width)][-_SAMPLE_ROWS:]
-    stray = []
-    for first, count in zip(firsts[suspects].tolist(), line_counts[suspects].tolist(), strict=True):
+    needs_quotes = ~np.logical_and.reduceat(fitting | (lines == "").to_numpy(), first_lines)
+    quotes_for_a_reason = (needs_quotes & (lengths == width)).any()
+    suspects = np.flatnonzero(~needs_quotes & (line_counts > 1))
+    sound_starts = (np.cumsum(lengths) - lengths)[on_one_line & (lengths == width)][-_SAMPLE_ROWS:]
+
+    def swallows_rows(first: int, count: int) -> bool:
         swallowed = rows.slice(first, count).filter(fitting[first : first + count])
         numbered = swallowed.list.first().str.contains(r"^\s*\d+\s*$").all()
-        may_be_a_list = quoting and numbered and count <= _MOST_ITEMS
-        columns = range(1 if may_be_a_list else 0, min(width, _SAMPLE_ROWS))
-        pairs = ((cells.gather(starts + at), swallowed.list.get(at)) for at in columns)
-        if any(_are_alike(*pair) for pair in pairs):
-            stray.append(first)
-    return stray
+        may_be_a_list = quotes_for_a_reason and numbered and count <= _MOST_ITEMS
+        return any(
+            _are_alike(cells.gather(sound_starts + at), swallowed.list.get(at))
+            for at in range(1 if may_be_a_list else 0, min(width, _SAMPLE_ROWS))
+        )
+
+    spans = zip(first_lines[suspects].tolist(), line_counts[suspects].tolist(), strict=True)
+    return [first for first, count in spans if swallows_rows(first, count)]
 
 
 def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
-    """Whether the cells would be at home in a column of numbers or of labels."""
+    """Returns whether the cells would be at home in this column of numbers or of labels."""
     stripped = cells.str.strip_chars()
     if 2 * column.str.contains(_NUMBER).sum() > len(column) - 2:
         return bool(stripped.str.contains(f"{_NUMBER}|^$").all() and (stripped != "").sum() > 1)
@@ -182,6 +195,7 @@ def _are_alike(column: pl.Series, cells: pl.Series) -> bool:
 def records_of(
     cells: pl.Series, lengths: Indices, line_counts: Indices, first_line: int
 ) -> Records:
+    """Returns the rows that are not empty, given how many cells and lines each row has."""
     starts = np.cumsum(lengths) - lengths
     lines = first_line + np.cumsum(line_counts) - line_counts
     filled_ends = (cells != "").to_numpy() * np.arange(1, len(cells) + 1)
@@ -193,7 +207,7 @@ def records_of(
 
 
 def _split_by_pattern(text: str, delimiter: str) -> tuple[pl.Series, Indices, Indices]:
-    """The cells, and for each row the number of its cells and of its lines."""
+    """Returns the cells, and for each row the number of its cells and of its lines."""
     # A token is a cell and the character that ends it. Stray quotation marks are plain text.
     if delimiter == SPACES:
         token = rf"[ \t]*(?:{_QUOTED}|[^ \t\n]*)(?:[ \t]*\n|[ \t])"

@@ -18,6 +18,7 @@ _MOST_COLUMNS_CHECKED = 5
 
 
 def begin_with_mark(records: Records) -> NDArray[np.bool_]:
+    """Returns which rows begin with # or %, unless that is a cell's value or a column's name."""
     first = records.column(0)
     if not (marked := first.str.contains(r"^(#|%+( |$))")).any():
         return np.zeros(len(records), bool)
@@ -29,16 +30,15 @@ def begin_with_mark(records: Records) -> NDArray[np.bool_]:
 
 
 def are_comments(records: Records, width: int, numeric: Sequence[int]) -> NDArray[np.bool_]:
-    """Which rows begin with # and do not fit the table, as a colour such as #ff0000 would."""
+    """Returns which rows begin with # and do not fit the table, as the colour #ff0000 would."""
     comments = begin_with_mark(records)
     if not comments.any():
         return comments
     rows = records.select(comments)
     misfit = rows.are_ragged(width)
     for at in numeric[:_MOST_COLUMNS_CHECKED]:
-        misfit |= (
-            are_names(rows.column(at)) if at else rows.column(0).str.contains(_TEXT).to_numpy()
-        )
+        cells = rows.column(at)
+        misfit |= cells.str.contains(_TEXT).to_numpy() if at == 0 else are_names(cells)
     if 0 not in numeric:
         # Among labels, only a # that stands apart from its text is sure to begin a comment.
         apart = rows.column(0).str.contains(r"^[#%]+(\s|$)").to_numpy()
@@ -49,7 +49,7 @@ def are_comments(records: Records, width: int, numeric: Sequence[int]) -> NDArra
 
 
 def without_mark(cells: list[str], spaced: bool) -> list[str]:
-    """A commented header's names. Between spaces, the mark may be a cell of its own."""
+    """Returns a commented header's names. Between spaces, the mark may be a cell of its own."""
     if spaced and cells[1:] and not cells[0].strip("#%"):
         return cells[1:]
     name = _MARK.sub("", cells[0])

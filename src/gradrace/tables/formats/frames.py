@@ -15,10 +15,9 @@ from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.base.spill import Place, Spill
-from gradrace.base.wording import quoted
 from gradrace.facts.fact import Note
 from gradrace.options import Options
-from gradrace.tables.formats.cells import Grid
+from gradrace.tables.formats.cells import Grid, Indices
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.numbers import EXACT_BELOW, NumberReader, wordy
 from gradrace.tables.formats.table import MOST_CELLS, ColumnType, Part, Table
@@ -30,6 +29,8 @@ _BLOCK_CELLS = 2**22
 # A file's columns are decoded a few at a time, since a row group may be larger than the memory.
 _COLUMNS_AT_ONCE = 16
 _MOST_LABELS = 1000
+# A cell that is kept as text counts for so many cells of numbers, since it may be long.
+_CELLS_OF_A_TEXT = 100
 _OFFSET = re.compile(r"([-+])(\d\d):(\d\d)")
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _NO_WORDS = pl.Series(dtype=pl.String)
@@ -39,19 +40,20 @@ Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
 
 
 def parquet_table(path: Path, options: Options, notes: list[Note]) -> Table:
+    """Opens a Parquet file. Its rows are decoded block by block."""
     frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
-    with _whole(path):
+    with _refusing_damage(path):
         rows, frame = frame.select(pl.len()).collect().item(), flattened(frame)
         schema = frame.collect_schema()
         indexes = _saved_indexes(pl.read_parquet_metadata(path.absolute()))
     if rows * len(schema) > MOST_CELLS:
-        raise InputError(f"The file has more than {MOST_CELLS:,} cells, the limit.")
+        raise InputError("The file has more than {limit:,} cells, the limit.", limit=MOST_CELLS)
 
     def blocks(positions: list[int], step: int) -> Iterator[pl.DataFrame]:
         firsts = range(0, len(positions), _COLUMNS_AT_ONCE)
         groups = [pl.nth(positions[at : at + _COLUMNS_AT_ONCE]) for at in firsts]
         for first in range(0, rows, step):
-            with _whole(path):
+            with _refusing_damage(path):
                 parts = [frame.select(group).slice(first, step).collect() for group in groups]
                 columns = [_with_offset(column) for part in parts for column in part]
             yield pl.DataFrame(columns)
@@ -65,7 +67,7 @@ def parquet_table(path: Path, options: Options, notes: list[Note]) -> Table:
 
 
 def _saved_indexes(metadata: dict[str, str]) -> list[Any]:
-    """The columns that hold a frame's index, as pandas and Dask record them."""
+    """Returns the columns that hold a frame's index, as pandas and Dask record them."""
     try:
         return list(json.loads(metadata["pandas"])["index_columns"])
     except (LookupError, TypeError, ValueError):
@@ -73,7 +75,7 @@ def _saved_indexes(metadata: dict[str, str]) -> list[Any]:
 
 
 def _with_offset(column: pl.Series) -> pl.Series:
-    """Polars has no zone for an offset such as +05:30, so such instants are written out here."""
+    """Writes out instants with an offset such as +05:30, for which Polars has no zone."""
     if not (offset := _OFFSET.fullmatch(getattr(column.dtype, "time_zone", None) or "")):
         return column
     sign, hours, minutes = offset.groups()
@@ -82,18 +84,19 @@ def _with_offset(column: pl.Series) -> pl.Series:
 
 
 @contextmanager
-def _whole(path: Path) -> Iterator[None]:
+def _refusing_damage(path: Path) -> Iterator[None]:
     # Without this, Polars panics at a zone that is an offset.
     os.environ.setdefault("POLARS_IGNORE_TIMEZONE_PARSE_ERROR", "1")
     try:
         yield
     except POLARS_ERRORS:
         raise InputError(
-            f"{path.name} is a cut-off or damaged Parquet file. Get a new copy."
+            "{file} is a cut-off or damaged Parquet file. Get a new copy.", file=path.name
         ) from None
 
 
 def frame_table(given: Any, options: Options, notes: list[Note]) -> Table:
+    """Opens a data frame of Polars, pandas, Dask or a like library."""
     partitions = is_partitioned(given)
     like = given._meta if partitions else given
     first = flattened(like.lazy()).collect() if _is_nested(like) else _as_polars(like)
@@ -113,7 +116,7 @@ def _is_nested(given: Any) -> bool:
 
 
 def _computed(frame: Any) -> Iterator[pl.DataFrame]:
-    """A Dask frame's partitions. Work that they share, such as a shuffle, is done once."""
+    """Yields a Dask frame's partitions. Work that they share, such as a shuffle, is done once."""
     import dask
 
     on_cluster = hasattr(dask.base.get_scheduler(), "__self__")
@@ -132,7 +135,7 @@ def _computed(frame: Any) -> Iterator[pl.DataFrame]:
 
 
 def _foreign_types(given: Any) -> Iterator[ColumnType]:
-    """The column types of another library's frame, whose cells `_as_polars` turns into text."""
+    """Yields the column types of another library's frame, which `_as_polars` would lose."""
     import narwhals
 
     known = {narwhals.String: str, narwhals.Boolean: bool}
@@ -151,7 +154,7 @@ def _foreign_types(given: Any) -> Iterator[ColumnType]:
 
 
 def _named_zone(dtype: Any) -> str | None:
-    """A fixed offset shows in the cells themselves."""
+    """Returns a zone's name. A fixed offset needs none, since it shows in the cells."""
     zone = getattr(dtype, "time_zone", None)
     return zone if zone and re.fullmatch(r"[A-Z]\w+(/[\w+-]+)+", zone) else None
 
@@ -165,11 +168,14 @@ def _as_polars(given: Any) -> pl.DataFrame:
     try:
         frame = narwhals.from_native(given, eager_only=True)
     except (TypeError, narwhals.exceptions.NarwhalsError) as error:
-        raise InputError(f"cannot read this {type(given).__name__} as a table: {error}") from None
+        raise InputError(
+            "cannot read this {kind} as a table: {error}", kind=type(given).__name__, error=error
+        ) from None
     return pl.DataFrame([_as_series(column) for column in frame.iter_columns()])
 
 
 def _as_series(column: Any) -> pl.Series:
+    """Converts one column of a Narwhals frame. What is not a number becomes text."""
     import narwhals
 
     name, stored = str(column.name), getattr(column.to_native(), "dtype", None)
@@ -194,7 +200,9 @@ def _as_series(column: Any) -> pl.Series:
 
 
 class FrameTable(Table):
-    unit = "Row"
+    """A table whose blocks of rows come as Polars data frames."""
+
+    has_lines = False
 
     def __init__(
         self,
@@ -211,10 +219,10 @@ class FrameTable(Table):
         self._blocks, self.header, self.width = blocks, schema.names(), len(schema)
         self.types = {
             at: ColumnType(
-                kind in (pl.String, pl.Categorical, pl.Enum),
-                kind in (pl.Categorical, pl.Enum),
-                kind == pl.Boolean,
-                kind == pl.Duration,
+                text=kind in (pl.String, pl.Categorical, pl.Enum),
+                categorical=kind in (pl.Categorical, pl.Enum),
+                boolean=kind == pl.Boolean,
+                duration=kind == pl.Duration,
                 opaque=_is_opaque(kind),
                 zone=_named_zone(kind),
             )
@@ -225,51 +233,66 @@ class FrameTable(Table):
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
-        needed, done = list(dict.fromkeys([*positions, *verbatim])), 0
-        # A cell of text may be long.
-        for block in self._blocks(needed, _BLOCK_CELLS // (len(needed) + 100 * len(verbatim)) + 1):
+        needed = list(dict.fromkeys([*positions, *verbatim]))
+        block_rows = _BLOCK_CELLS // (len(needed) + _CELLS_OF_A_TEXT * len(verbatim)) + 1
+        rows_done = 0
+        for block in self._blocks(needed, block_rows):
             columns = dict(zip(needed, block.get_columns(), strict=True))
-            lines, done = np.arange(block.height) + done + 1, done + block.height
+            lines = np.arange(block.height) + rows_done + 1
             numbers, words, places = np.empty((len(positions), len(lines))), [], []
-            for place, column in enumerate(columns[at] for at in positions):
-                if column.dtype == pl.Duration:
-                    column = column.dt.total_microseconds() / 1e6
+            for place, at in enumerate(positions):
+                column = _in_seconds(columns[at])
                 if column.dtype.is_numeric():
-                    numbers[place] = column.cast(pl.Float64).to_numpy()
-                    rows = np.flatnonzero(np.isinf(numbers[place]))
-                    numbers[place, rows] = np.nan
-                    if column.dtype.is_integer():
-                        rows = np.flatnonzero(numbers[place] >= EXACT_BELOW)
-                    words.append(_text(column.gather(rows)) if len(rows) else _NO_WORDS)
+                    found, rows = _read_numeric(column, numbers[place])
                 else:
-                    at, cells = positions[place], _text(column)
-                    numbers[place], filled = np.nan, (cells != "").to_numpy()
-                    if cells.unique().str.contains(r"^[\PLeE]*\d[\PLeE]*$").any():
-                        numbers[place] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
-                        may_be_labels = at in labels or _has_few_values(numbers[place])
-                        if not (self.types[at].text and may_be_labels):
-                            filled = wordy(cells, numbers[place])
-                    rows = np.flatnonzero(filled)
-                    words.append(cells.filter(filled))
+                    found, rows = self._read_text(at, column, lines, at in labels, numbers[place])
+                words.append(found)
                 places.append(rows * len(positions) + place)
             typed = [_text(columns[at]) for at in verbatim]
             if not positions:
                 yield Part.of_text(lines, typed)
-                continue
-            if lines[0] == 1:
-                texts = (column for at, column in columns.items() if self.types[at].text)
-                names = (column.cast(pl.String).fill_null("") for column in texts)
-                refuse_subtotals(names, numbers.T, lines, self.unit)
-            yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
+            else:
+                if rows_done == 0:
+                    texts = (column for at, column in columns.items() if self.types[at].text)
+                    names = (column.cast(pl.String).fill_null("") for column in texts)
+                    refuse_subtotals(names, numbers.T, lines, self.origin.place)
+                yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
+            rows_done += block.height
+
+    def _read_text(
+        self, at: int, column: pl.Series, lines: Indices, is_label: bool, out: NDArray[np.float64]
+    ) -> tuple[pl.Series, Indices]:
+        """Writes the numbers among the text to `out`, and returns the words and their rows."""
+        cells = _text(column)
+        out[:], is_word = np.nan, (cells != "").to_numpy()
+        if cells.unique().str.contains(r"^[\PLeE]*\d[\PLeE]*$").any():
+            out[:] = self.numbers.read(Grid(cells, lines, 1))[:, 0]
+            # Numbers that may be labels are kept as words too, with their spelling.
+            if not (self.types[at].text and (is_label or _has_few_values(out))):
+                is_word = wordy(cells, out)
+        return cells.filter(is_word), np.flatnonzero(is_word)
+
+
+def _read_numeric(column: pl.Series, out: NDArray[np.float64]) -> tuple[pl.Series, Indices]:
+    """Writes the numbers to `out`. Returns as words those that it cannot hold, and their rows."""
+    out[:] = column.cast(pl.Float64).to_numpy()
+    rows = np.flatnonzero(np.isinf(out))
+    out[rows] = np.nan
+    if column.dtype.is_integer():
+        rows = np.flatnonzero(out >= EXACT_BELOW)
+    return _text(column.gather(rows)) if len(rows) else _NO_WORDS, rows
+
+
+def _in_seconds(column: pl.Series) -> pl.Series:
+    return column.dt.total_microseconds() / 1e6 if column.dtype == pl.Duration else column
 
 
 def _has_few_values(numbers: NDArray[np.float64]) -> bool:
-    """Such text may be labels, so its numbers are kept as codes too."""
     return len(np.unique(numbers[: 10 * _MOST_LABELS])) <= _MOST_LABELS
 
 
 def _is_opaque(kind: pl.DataType) -> bool:
-    """A list of words is read as text."""
+    """Returns whether such cells are neither numbers nor text. A list of words is text."""
     return (kind.is_nested() and kind != pl.List(pl.String)) or kind in (pl.Binary, pl.Object)
 
 
@@ -278,8 +301,8 @@ def _text(column: pl.Series) -> pl.Series:
         column = column.list.join(", ")
     if _is_opaque(column.dtype):
         raise InputError(
-            f"Column {quoted(column.name)} holds {column.dtype}. Save its values as plain columns."
+            "Column {column:quoted} holds {kind}. Save its values as plain columns.",
+            column=column.name,
+            kind=column.dtype,
         )
-    if column.dtype == pl.Duration:
-        column = column.dt.total_microseconds() / 1e6
-    return column.cast(pl.String).fill_null("").str.strip_chars()
+    return _in_seconds(column).cast(pl.String).fill_null("").str.strip_chars()

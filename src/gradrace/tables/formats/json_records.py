@@ -4,20 +4,22 @@ import gzip
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import name_key, quoted
+from gradrace.base.wording import name_key
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import RecordsUnderKey
 from gradrace.options import Options
 from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
 from gradrace.tables.formats.frames import POLARS_ERRORS, frame_table
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.table import Table
-from gradrace.tables.formats.text import GZIP_ERRORS
+from gradrace.tables.formats.text import GZIP_ERRORS, damaged_gzip
 from gradrace.tables.hints import Hints
 
 _SAMPLE_BYTES = 2**16
@@ -33,7 +35,10 @@ _CURE = (
 
 
 def is_json(path: Path) -> bool:
-    """A delimited file may start with a bracket too, but other cells follow on that line."""
+    """Returns whether the file is JSON.
+
+    A delimited file may start with a bracket too, but other cells follow on that line.
+    """
     try:
         start = _first_bytes(path, _SAMPLE_BYTES)
     except GZIP_ERRORS:
@@ -50,43 +55,56 @@ def is_json(path: Path) -> bool:
 
 
 def json_table(path: Path, options: Options, hints: Hints, notes: list[Note]) -> Table:
+    """Opens a file of JSON records, which is read whole."""
     if options.header is not None:
         raise InputError("--header does not apply to JSON, whose keys name the columns.")
     data = _as_utf8(path, options.encoding)
-    data = _NAN.sub(b"null", data) if b"NaN" in data else data
-    lines = data.startswith(b"{") and _NEXT_RECORD.search(data)
+    if b"NaN" in data:
+        data = _NAN.sub(b"null", data)
     if data[:1] == b"[" and not re.match(rb"\[\s*[{\]]", data):
         raise _no_records(path)
     try:
-        first = (
-            json.JSONDecoder().raw_decode(data[data.find(b"{") :].decode())[0]
-            if b"{" in data
-            else {}
-        )
-        if data[:1] == b"{" and not (lines or _is_one_record(first, hints)):
-            key = _key_of_records(first, path)
-            notes.append(f"Read the records under the key {quoted(key)}.")
-            data, first = json.dumps(first[key]).encode(), first[key][0]
-        frame = (pl.read_ndjson if lines else pl.read_json)(data, infer_schema_length=None)
-        frame = flattened(frame.lazy()).collect()
+        frame, first_record = _parsed(path, data, hints, notes)
     except InputError:
         raise
     except (*POLARS_ERRORS, ValueError, RecursionError) as error:
-        cause = str(error).partition("\n")[0][:100]
         raise InputError(
-            f"{path.name} is cut off, has Infinity, mixes kinds of value under one key, or is "
-            f"not JSON throughout ({cause}). {_CURE}"
+            "{file} is cut off, has Infinity, mixes kinds of value under one key, or is not JSON "
+            "throughout ({cause}). {cure}",
+            file=path.name,
+            cause=str(error).partition("\n")[0][:100],
+            cure=_CURE,
         ) from None
-    # The library shuffles the keys. The first record's last stays last, as the default target.
-    places = {name: at for at, name in enumerate(_paths(first))}
-    late = len(places) - 1.5
-    names = sorted(frame.columns, key=lambda name: (places.get(name, late), name))
-    frame = pl.DataFrame(list(map(frame.get_column, names)))
-    return frame_table(frame, Options.of("fit", {"decimal": options.decimal}), notes)
+    ordered = _in_order_of(first_record, frame)
+    return frame_table(ordered, replace(options, encoding=None), notes)
+
+
+def _parsed(path: Path, data: bytes, hints: Hints, notes: list[Note]) -> tuple[pl.DataFrame, Any]:
+    """Returns the records as a flat frame, and the first of them as Python reads it."""
+    is_object = data.startswith(b"{")
+    is_lines = is_object and _NEXT_RECORD.search(data)
+    first = {}
+    if b"{" in data:
+        first, _ = json.JSONDecoder().raw_decode(data[data.find(b"{") :].decode())
+    if is_object and not (is_lines or _is_one_record(first, hints)):
+        key = _key_of_records(first, path)
+        notes.append(RecordsUnderKey(key=key))
+        data, first = json.dumps(first[key]).encode(), first[key][0]
+    frame = (pl.read_ndjson if is_lines else pl.read_json)(data, infer_schema_length=None)
+    return flattened(frame.lazy()).collect(), first
+
+
+def _in_order_of(record: Any, frame: pl.DataFrame) -> pl.DataFrame:
+    """Returns the frame with its columns in the record's order, which Polars does not keep."""
+    places = {name: at for at, name in enumerate(_paths(record))}
+    # Keys that this record lacks go before its last, which stays the default target.
+    before_last = len(places) - 1.5
+    names = sorted(frame.columns, key=lambda name: (places.get(name, before_last), name))
+    return pl.DataFrame(list(map(frame.get_column, names)))
 
 
 def _paths(value: Any, name: str = "") -> Iterator[str]:
-    """The names that a record's values may get as columns, in the record's order."""
+    """Yields the names that a record's values may get as columns, in the record's order."""
     if name:
         yield name
     parts = value.items() if isinstance(value, dict) else ()
@@ -95,14 +113,17 @@ def _paths(value: Any, name: str = "") -> Iterator[str]:
 
 
 def _is_one_record(document: dict[str, Any], hints: Hints) -> bool:
-    """One with nested values may be a table in another layout, unless it has a model's columns."""
+    """Returns whether the document is a single row.
+
+    One with nested values may be a table in another layout, unless it has a model's columns.
+    """
     nested = any(isinstance(value, dict | list) for value in document.values())
     keys = (name_key(name) for name in _paths(document) if name not in document)
     return not nested or not hints.names.isdisjoint(keys)
 
 
 def _key_of_records(document: dict[str, Any], path: Path) -> str:
-    """Web services wrap their list of records, as in {"count": 2, "data": [...]}."""
+    """Returns the key that wraps the list of records, as in {"count": 2, "data": [...]}."""
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     keys = [key for key, items in lists.items() if all(isinstance(each, dict) for each in items)]
     if len(keys) != 1:
@@ -111,28 +132,40 @@ def _key_of_records(document: dict[str, Any], path: Path) -> str:
 
 
 def _no_records(path: Path) -> InputError:
-    return InputError(f"{path.name} is JSON, but holds no list of records, or several. {_CURE}")
+    return InputError(
+        "{file} is JSON, but holds no list of records, or several. {cure}",
+        file=path.name,
+        cure=_CURE,
+    )
 
 
 def _as_utf8(path: Path, encoding: str | None) -> bytes:
     try:
-        if len(data := _first_bytes(path, MOST_UNZIPPED_BYTES + 1)) > MOST_UNZIPPED_BYTES:
+        data = _first_bytes(path, MOST_UNZIPPED_BYTES + 1)
+        if len(data) > MOST_UNZIPPED_BYTES:
             raise InputError(
-                f"JSON is read whole, and {path.name} passes the limit of "
-                f"{MOST_UNZIPPED_BYTES:,} bytes. Split it into a folder of files."
+                "JSON is read whole, and {file} passes the limit of {limit:,} bytes. Split it "
+                "into a folder of files.",
+                file=path.name,
+                limit=MOST_UNZIPPED_BYTES,
             )
         encoding = encoding or json.detect_encoding(data)
         return _without_remarks(data.decode(encoding)).encode()
     except GZIP_ERRORS:
-        raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
+        raise damaged_gzip(path) from None
     except (UnicodeError, LookupError):
         raise InputError(
-            f"{path} is not {encoding} text. Name its encoding with --encoding, such as gbk."
+            "{path} is not {encoding} text. Name its encoding with --encoding, such as gbk.",
+            path=path,
+            encoding=encoding,
         ) from None
 
 
 def _without_remarks(text: str) -> str:
-    """No line of JSON begins as a comment or a Markdown fence does, and no string spans lines."""
+    """Removes comments and Markdown fences.
+
+    No line of JSON begins as they do, and no string of JSON spans lines.
+    """
     text = "\n" + text.lstrip("\ufeff").replace("\r", "\n")
     return _REMARK.sub("", text).lstrip()
 

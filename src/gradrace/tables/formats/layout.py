@@ -11,8 +11,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, name_key, quoted
-from gradrace.facts.fact import Note
+from gradrace.base.messages import say
+from gradrace.base.wording import name_key
+from gradrace.facts import reading as facts
+from gradrace.facts.fact import Fact, Note
 from gradrace.tables.formats.amounts import UNITS, look_like_amounts
 from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.comments import are_comments, begin_with_mark, without_mark
@@ -23,14 +25,14 @@ from gradrace.tables.hints import SPACES, Hints
 MOST_COLUMNS = 100_000
 _SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 30_000
-_NO_NAMES = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
-# Not blanks until the user says so, but no names either.
-_UNSAID = frozenset({"unknown", "missing", "pending", "tbd", "n.a.", "nd", "nil", "error"})
+_BLANKS = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
+# These are not blanks until the user says so, but they are no names of columns either.
+_LIKELY_BLANKS = frozenset({"unknown", "missing", "pending", "tbd", "n.a.", "nd", "nil", "error"})
 _UNIT = re.compile(
     r"[\[(（].*[])）]|.*[/°²³%‰$€£¥µ].*|[万亿]?[元人个次件吨年月天]|[A-Z]{3}"
     r"|deg.?[CFK]?|[kMGhmn]?(Pa|Hz|Wh|V|W)|pp[mb]"
 )
-# Such as 12k, <0.5 or 7 kg, but not the units 1000 t and 1/s.
+# This matches values such as 12k, <0.5 or 7 kg, but not the units 1000 t and 1/s.
 _VALUE = re.compile(r"(?!1,?000|'?000|1/)[-+(<>]?\d[\d.,]*\D{0,4}")
 _BRACKETED = re.compile(r"\(.+\)|\[.+]")
 _YEARS = range(1800, 2101)
@@ -39,6 +41,8 @@ _FEWEST_WORDS_IN_PROSE = 4
 
 @dataclass(frozen=True)
 class Layout:
+    """What the first rows of a file show of its table."""
+
     header: list[str] | None
     width: int
     first_data_line: int
@@ -49,11 +53,14 @@ class Layout:
     # The columns that hold numbers, and how many cells a usual row fills.
     numeric: list[int]
     filled: int
+    # Words that stand for a blank, or are likely to, in lower case.
     no_values: frozenset[str]
 
 
 @dataclass(frozen=True)
 class _Row:
+    """One of a file's first rows, with the positions of its numbers and its words."""
+
     line: int
     cells: list[str]
     numbers: set[int]
@@ -78,8 +85,11 @@ def find_layout(
     hints: Hints,
     notes: list[Note],
 ) -> Layout:
+    """Finds the header and the first row of data in a file's first block."""
     if isinstance(header_line, int) and header_line not in records.lines[:1]:
-        raise InputError(f"--header {header_line} names a line that is empty or past the end.")
+        raise InputError(
+            "--header {line} names a line that is empty or past the end.", line=header_line
+        )
     if not len(records):
         raise InputError("The file is empty.")
     if header_line is None and hints.headerless:
@@ -90,53 +100,49 @@ def find_layout(
         header = sample.naming_most(hints.names) or sample.find_header(hints.target)
     else:
         header = None if header_line == "none" else sample.rows[0]
-    tiers, names = sample.tiers(header, hints.names) if header else ([], [])
+    header_rows, names = sample.header_rows(header, hints.names) if header else ([], [])
+    first = sample.first_data_row(header_rows)
+    names, width = sample.names_and_width(names, first)
 
-    below = [row for row in sample.rows if not tiers or row.line > tiers[-1].line]
-    if not below:
-        raise InputError("The file has a header but no rows of data.")
-    first = next((row for row in below if not sample.is_caption(row)), below[0])
-    skipped = [row for row in sample.rows if row.line < first.line and row not in tiers]
     above = records.lines[records.lines < first.line].tolist()
-    # A model keeps its notes, so they do not quote a title.
-    if lines := sorted(set(above) - {row.line for row in tiers}):
-        more = f" and {counted(len(lines) - 1, 'more lines')}" if lines[1:] else ""
-        notes.append(f"Skipped line {lines[0]}{more} above the data.")
-    if tiers[1:]:
-        notes.append(f"Joined lines {tiers[0].line} and {tiers[1].line} into the columns' names.")
+    notes += _notes_on_lines_above(above, [row.line for row in header_rows])
+    if header_line is None and not header_rows:
+        notes.append(facts.NoHeader())
+    elif header_line is None and not (sample.numeric or hints.names or sample.named):
+        notes.append(facts.GuessedHeader(line=header_rows[0].line))
 
-    lengths = [row.used_length for row in below if row.line >= first.line]
-    if not tiers:
-        if header_line is None:
-            notes.append("Found no header, so columns are numbered from 1.")
-        width = min(max(lengths), sample.length)
-    else:
-        if not sample.numeric and header_line is None and not (hints.names or sample.named):
-            notes.append(
-                f"Took line {tiers[0].line} as the header. If it is data, add --header none"
-            )
-        # R gives its row names no header.
-        if sample.length == len(names) + 1 and 2 * lengths.count(sample.length) > len(lengths):
-            names = ["", *names] if sample.has_row_names(first) else names
-        width = min(len(names), max(*lengths, *(at + 1 for at, name in enumerate(names) if name)))
-    places = np.searchsorted(records.lines, [row.line for row in (*tiers, *skipped)]).tolist()
-    top = [records.row(at)[: records.used_lengths[at]] for at in places] if tiers else []
+    captions = [row for row in sample.rows if row.line < first.line and row not in header_rows]
+    top_lines = [row.line for row in (*header_rows, *captions)] if header_rows else []
+    top_places = np.searchsorted(records.lines, top_lines).tolist()
     return Layout(
-        names[:width] or None,
-        width,
-        first.line,
-        above[-1] if above else first.line,
-        top,
-        sorted(at for at in sample.numeric if at < width),
-        sample.filled,
-        sample.no_names | _UNSAID,
+        header=names[:width] or None,
+        width=width,
+        first_data_line=first.line,
+        last_line_above=above[-1] if above else first.line,
+        top=[records.row(at)[: records.used_lengths[at]] for at in top_places],
+        numeric=sorted(at for at in sample.numeric if at < width),
+        filled=sample.filled,
+        no_values=sample.blanks | _LIKELY_BLANKS,
     )
+
+
+def _notes_on_lines_above(above: list[int], header_lines: list[int]) -> list[Fact]:
+    """Returns what became of the lines above the data. A model keeps it, so it quotes no title."""
+    notes: list[Fact] = []
+    skipped = sorted(set(above) - set(header_lines))
+    if len(skipped) == 1:
+        notes.append(facts.SkippedLineAbove(line=skipped[0]))
+    elif skipped:
+        notes.append(facts.SkippedLinesAbove(line=skipped[0], more=len(skipped) - 1))
+    if len(header_lines) > 1:
+        notes.append(facts.JoinedHeader(upper=header_lines[0], lower=header_lines[1]))
+    return notes
 
 
 def _comments(
     records: Records, delimiter: str, header_line: int | Literal["none"] | None, hints: Hints
 ) -> NDArray[np.bool_]:
-    """Which rows are comments, but for the one that may be the header."""
+    """Returns which rows are comments, but for the one that may be the header."""
     marked = begin_with_mark(records)
     if marked.all() or not marked.any():
         return np.zeros(len(records), bool)
@@ -146,7 +152,7 @@ def _comments(
         comments[0] = False
     elif header_line is None:
         top = records.select(slice(max(marked.argmin() - _SAMPLE_ROWS, 0), marked.argmin()))
-        rows = _read_rows(top, len(top), delimiter, plain.no_names) if len(top) else []
+        rows = _read_rows(top, len(top), delimiter, plain.blanks) if len(top) else []
         if header := plain.last_naming(rows, delimiter == SPACES):
             comments[records.lines == header.line] = False
     return comments
@@ -158,10 +164,14 @@ class _Sample:
     def __init__(self, records: Records, delimiter: str, missing: Sequence[str]) -> None:
         longest = int(records.lengths[:_SAMPLE_ROWS].max())
         if longest > MOST_COLUMNS:
-            raise InputError(f"The file has {longest:,} columns; the limit is {MOST_COLUMNS:,}.")
+            raise InputError(
+                "The file has {columns:,} columns; the limit is {limit:,}.",
+                columns=longest,
+                limit=MOST_COLUMNS,
+            )
         count = min(len(records), _SAMPLE_ROWS, max(20, _SAMPLE_CELLS // longest))
-        self.no_names = _NO_NAMES | {word.strip().lower() for word in missing}
-        self.rows = _read_rows(records, count, delimiter, self.no_names)
+        self.blanks = _BLANKS | {word.strip().lower() for word in missing}
+        self.rows = _read_rows(records, count, delimiter, self.blanks)
         # Whether the header was found by the target's name.
         self.named = False
         self._has_commented_row = any(row.commented for row in self.rows)
@@ -170,6 +180,7 @@ class _Sample:
         self.length = max(lengths, key=lambda length: (lengths.count(length), length))
         self.filled = int(np.median([row.filled for row in body]))
         self._used_length = int(np.median([row.used_length for row in body]))
+        # A column holds numbers unless it has twice as many words.
         votes = np.zeros(longest, dtype=np.int64)
         for row in body:
             votes[list(row.numbers)] += 2
@@ -177,7 +188,7 @@ class _Sample:
         self.numeric = set(np.flatnonzero(votes > 0).tolist())
 
     def last_naming(self, comments: list[_Row], spaced: bool) -> _Row | None:
-        """The last comment with a name for each column.
+        """Returns the last comment that has a name for each column.
 
         Any sentence splits at spaces, so there only units and rules may stand below it.
         """
@@ -192,8 +203,26 @@ class _Sample:
                 break
         return None
 
-    def is_caption(self, row: _Row) -> bool:
-        """A title, a comment, a rule, units or more names.
+    def first_data_row(self, header_rows: list[_Row]) -> _Row:
+        below = [row for row in self.rows if not header_rows or row.line > header_rows[-1].line]
+        if not below:
+            raise InputError("The file has a header but no rows of data.")
+        return next((row for row in below if not self._is_caption(row)), below[0])
+
+    def names_and_width(self, names: list[str], first: _Row) -> tuple[list[str], int]:
+        """Returns the header's names, lined up with the data, and the number of columns in use."""
+        lengths = [row.used_length for row in self.rows if row.line >= first.line]
+        if not names:
+            return names, min(max(lengths), self.length)
+        lacks_one = self.length == len(names) + 1 and 2 * lengths.count(self.length) > len(lengths)
+        if lacks_one and self._has_row_names(first):
+            # R gives its row names no header.
+            names = ["", *names]
+        named_length = max((at + 1 for at, name in enumerate(names) if name), default=0)
+        return names, min(len(names), max(*lengths, named_length))
+
+    def _is_caption(self, row: _Row) -> bool:
+        """Returns whether the row is a title, a comment, a rule, units or more names.
 
         A row that only lacks its numbers is none: passing over it would shift every prediction.
         """
@@ -205,7 +234,7 @@ class _Sample:
         words = self._words_among_numbers(row)
         if row.used_length == 1 and row.words:
             return len(row.cells) < self.length or bool(words and self.filled > 1)
-        if any(word.lower() in _UNSAID or _VALUE.fullmatch(word) for word in words):
+        if any(word.lower() in _LIKELY_BLANKS or _VALUE.fullmatch(word) for word in words):
             return False
         ragged = len(row.cells) < self._used_length or row.used_length > self.length
         return _are_units(words) or len(set(words)) > 1 or (ragged and bool(words))
@@ -213,8 +242,11 @@ class _Sample:
     def _words_among_numbers(self, row: _Row) -> list[str]:
         return [row.cells[at] for at in row.words & self.numeric]
 
-    def tiers(self, header: _Row, keys: Collection[str]) -> tuple[list[_Row], list[str]]:
-        """The rows that name the columns, and the names. Two may, where neither does alone."""
+    def header_rows(self, header: _Row, keys: Collection[str]) -> tuple[list[_Row], list[str]]:
+        """Returns the rows that name the columns, and the names.
+
+        Two rows may name them together, where the upper one names groups and neither does alone.
+        """
         at, width = self.rows.index(header), self._used_length
 
         def is_whole(row: _Row) -> bool:
@@ -239,12 +271,15 @@ class _Sample:
                 return [upper, lower], names
         return [header], header.cells
 
-    def has_row_names(self, first: _Row) -> bool:
+    def _has_row_names(self, first: _Row) -> bool:
+        """Returns whether the first column tells each row from the others."""
         names = [row.cells[0] for row in self.rows if row.line >= first.line]
         whole = all(map(str.isdecimal, names))
         return len(set(names)) == len(names) and (whole or 0 not in self.numeric)
 
     def naming_most(self, keys: Collection[str]) -> _Row | None:
+        """Returns the row that has the most of the expected names, if any row has one."""
+
         def matches(row: _Row) -> int:
             return sum(name_key(cell) in keys for cell in row.cells)
 
@@ -252,6 +287,7 @@ class _Sample:
         return best if best and matches(best) else None
 
     def find_header(self, target_name: str | None) -> _Row | None:
+        """Returns the header, or None if the table has none. Refuses to guess where in doubt."""
         data_at = next((at for at, row in enumerate(self.rows) if self._is_data(row)), None)
         top = self.rows if data_at is None else self.rows[: data_at + 2]
         if named := [row for row in top if self._names_target(row, target_name)]:
@@ -259,22 +295,29 @@ class _Sample:
             return max(named, key=self._merit)
         if years := next(filter(self._holds_years, top), None):
             return years
+        return self._header_above_numbers(data_at) if self.numeric else self._header_among_words()
+
+    def _header_among_words(self) -> _Row | None:
+        """Returns the fullest row of a table without numbers, unless it is like the others."""
+        fullest = max(self.rows, key=lambda row: row.filled)
+        if self.length == 1 or not fullest.words:
+            is_data = all(self._recurs(fullest, at) for at in fullest.words)
+        else:
+            is_data = self._is_one_of_the_rows(fullest)
+        return None if is_data else fullest
+
+    def _header_above_numbers(self, data_at: int | None) -> _Row | None:
+        """Returns the best of the rows above the data that have words in the columns of numbers."""
         above = [row for row in self.rows[:data_at] if row.words & self.numeric]
         wide = [row for row in above if 2 * row.filled > self.filled]
         fitting = [row for row in wide if len(row.cells) >= self._used_length] or wide
-        if not self.numeric:
-            fullest = max(self.rows, key=lambda row: row.filled)
-            if self.length == 1 or not fullest.words:
-                return None if all(self._recurs(fullest, at) for at in fullest.words) else fullest
-            return None if self._is_one_of_the_rows(fullest) else fullest
         if not fitting:
             first = self.rows[data_at or 0]
             if _counts_up(first) and len(first.numbers) >= 3:
                 raise _ambiguous_header(first)
             return None
         header = max(fitting, key=lambda row: (self._merit(row), row.filled, _may_name(row)))
-        words = len(header.words & self.numeric)
-        if words <= len(header.numbers) and not _counts_up(header):
+        if len(header.words & self.numeric) <= len(header.numbers) and not _counts_up(header):
             raise _ambiguous_header(header)
         return header
 
@@ -284,7 +327,7 @@ class _Sample:
         return row.used_length <= self.length, plain and self._has_commented_row
 
     def _is_one_of_the_rows(self, row: _Row) -> bool:
-        """Whether, among words, the row has a label that recurs, or is as wordy as the others."""
+        """Returns whether the row has a label that recurs, or is as wordy as the others."""
 
         def is_prose(cell: str) -> bool:
             chinese = len(re.findall("[\u4e00-\u9fff]", cell))
@@ -300,7 +343,7 @@ class _Sample:
         return any(map(fits_its_column, row.words)) or (not others and len(self.rows) > 1)
 
     def _holds_years(self, row: _Row) -> bool:
-        """Whether its numbers are years in order, above numbers that are none."""
+        """Returns whether the row's numbers are years in order, above numbers that are none."""
 
         def years(other: _Row) -> list[int]:
             cells = (other.cells[at] for at in sorted(other.numbers))
@@ -329,13 +372,11 @@ class _Sample:
         return bool(places) and (places[0] in self.numeric or not self._recurs(row, places[0]))
 
     def _recurs(self, row: _Row, at: int) -> bool:
-        """A class name comes again in its column; a title or a column's name does not."""
+        """Returns whether the cell comes again in its column, as a class does but no name."""
         return sum(other.cells[at : at + 1] == [row.cells[at]] for other in self.rows) > 1
 
 
-def _read_rows(
-    records: Records, count: int, delimiter: str, no_names: frozenset[str]
-) -> list[_Row]:
+def _read_rows(records: Records, count: int, delimiter: str, blanks: frozenset[str]) -> list[_Row]:
     typed = [records.row(index) for index in range(count)]
     unmarked = [
         without_mark(cells, delimiter == SPACES) if marked else cells
@@ -349,19 +390,20 @@ def _read_rows(
     flags, rows = np.split(look_numeric(head) | look_like_amounts(head), ends), []
     for index, (cells, numeric) in enumerate(zip(unmarked, flags, strict=True)):
         numbers = set(np.flatnonzero(numeric).tolist())
-        named = (at for at, cell in enumerate(cells) if cell and cell.lower() not in no_names)
+        named = (at for at, cell in enumerate(cells) if cell and cell.lower() not in blanks)
         words = {at for at in named if at not in numbers}
         rows.append(_Row(int(records.lines[index]), cells, numbers, words, commented[index]))
     return rows
 
 
 def _are_units(words: list[str], share: float = 0.5) -> bool:
+    """Returns whether more than this share of the words are units."""
     units = [word for word in words if word.lower() in UNITS or _UNIT.fullmatch(word)]
     return len(units) > share * len(words)
 
 
 def _with_units_joined(cells: list[str]) -> list[str]:
-    """Between spaces, "time (s)" is one name. A row of data keeps its cells."""
+    """Returns a header's cells with "time (s)" as one name. A row of data keeps its cells."""
     if any(re.match(r"[-+.]?\d", cell) for cell in cells):
         return cells
     names = cells[:1]
@@ -378,7 +420,7 @@ def _may_name(row: _Row) -> bool:
 
 
 def _counts_up(row: _Row) -> bool:
-    """Whether the row's numbers run 0, 1, 2 or through years, as names of columns do."""
+    """Returns whether the row's numbers run 0, 1, 2 or through years, as names of columns do."""
     cells = [row.cells[at] for at in sorted(row.numbers)]
     if len(cells) < 2 or not all(cell.isdecimal() and len(cell) < 7 for cell in cells):
         return False
@@ -387,9 +429,12 @@ def _counts_up(row: _Row) -> bool:
 
 
 def _ambiguous_header(row: _Row) -> InputError:
-    question = (
-        f"Line {row.line} ({quoted(', '.join(row.cells))}) could be column names or data. "
-        f"Say which: --header {row.line} or --header none."
+    question = say(
+        "Line {line} ({cells:quoted}) could be column names or data. "
+        "Say which: --header {line} or --header none.",
+        line=row.line,
+        cells=", ".join(row.cells),
     )
-    mending = "If it is data, mend its words too."
-    return InputError(f"{question} {mending}" if row.words and not _counts_up(row) else question)
+    if row.words and not _counts_up(row):
+        return InputError("{question} If it is data, mend its words too.", question=question)
+    return InputError(question)

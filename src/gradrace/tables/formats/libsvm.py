@@ -14,19 +14,28 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import MOST_COLUMNS, Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
 from gradrace.tables.formats.text import Block
 from gradrace.tables.surprises import Surprises
 
 TARGET = "label"
 _PAIR = re.compile(r"(?:-?\d+|qid):[^\s:;|]*")
 _LINES_SHOWN = 50
-_MARK = "\ufeff"
+_BYTE_ORDER_MARK = "\ufeff"
+
+_NO_LABEL = (
+    "Line {line} of the LIBSVM file: {word:quoted} is not a label, which is one number. "
+    "If the file is a table, set --delimiter."
+)
+_NO_PAIR = "Line {line} of the LIBSVM file: {word:quoted} is not a pair such as 3:0.5."
+_INDEX_TOO_HIGH = (
+    "Line {line} of the LIBSVM file: {word:quoted} has an index past the limit of {limit:,}."
+)
+_REPEATED_INDEX = "Line {line} of the LIBSVM file: {word:quoted} repeats an index."
 
 
 def looks_like_libsvm(text: str) -> bool:
-    """Most words after the first on a line are pairs, and no line of names stands above them."""
-    start = text[:200_000].removeprefix(_MARK)
+    """Returns whether most words after a line's first are pairs, with no header above them."""
+    start = text[:200_000].removeprefix(_BYTE_ORDER_MARK)
     lines = (line.partition("#")[0].split() for line in start.split("\n"))
     if not (rows := list(islice(filter(None, lines), _LINES_SHOWN))):
         return False
@@ -41,9 +50,11 @@ def looks_like_libsvm(text: str) -> bool:
 class Lines:
     """Rows as they were written, with the file's own indices."""
 
+    # Each row's line in the file.
     numbers: NDArray[np.int64]
-    # NaN where a line has none.
+    # NaN where a line has no label.
     labels: NDArray[np.float64]
+    # How many of the `indices` and `values` belong to each row.
     lengths: NDArray[np.int64]
     indices: NDArray[np.int32]
     values: NDArray[np.float64]
@@ -54,6 +65,7 @@ class Lines:
 
     @property
     def weight(self) -> int:
+        """Roughly how many bytes the rows take once they are encoded."""
         return 24 * (len(self.values) + len(self.labels))
 
     def arrays(self) -> list[NDArray[Any]]:
@@ -65,26 +77,31 @@ class Lines:
 
     def checked_labels(self) -> NDArray[np.float64]:
         if (absent := np.isnan(self.labels)).any():
-            raise InputError(f"Line {self.numbers[absent.argmax()]} has no label before its pairs.")
+            raise InputError(
+                "Line {line} has no label before its pairs.", line=self.numbers[absent.argmax()]
+            )
         return self.labels
 
     def matrix(self, columns: Numbered, surprises: Surprises | None = None) -> Any:
-        """A matrix of the columns that a model uses. Features that training lacked count as 0."""
+        """Returns a matrix of the columns that a model uses. Indices that it lacks are left out."""
         from scipy.sparse import csr_array
 
         places = self.indices - np.int32(self._base(columns))
         known = (places >= 0) & (places < columns.width)
         starts = np.append(0, self.lengths.cumsum())
-        if (unknown := int((~known).sum())) and surprises:
-            surprises.strays += unknown
-        starts = np.append(0, known.cumsum())[starts] if unknown else starts
-        starts = starts.astype(np.int32 if len(places) < 2**31 else np.int64)
-        parts = (self.values[known], places[known]) if unknown else (self.values, places)
-        matrix = csr_array((*parts, starts), shape=(len(self.lengths), columns.width))
+        values, index_type = self.values, np.int32 if len(places) < 2**31 else np.int64
+        if not known.all():
+            if surprises:
+                surprises.strays += int((~known).sum())
+            values, places = values[known], places[known]
+            starts = np.append(0, known.cumsum())[starts]
+        shape = len(self.lengths), columns.width
+        matrix = csr_array((values, places, starts.astype(index_type)), shape=shape)
         matrix.sort_indices()
         return columns.narrowed(matrix)
 
     def _base(self, columns: Numbered) -> int:
+        """Returns the index of the first column, which is 0 or 1."""
         if columns.base is not None or not len(self.indices):
             return columns.base or 0
         if self.indices.min() == 0 or self.indices.max() == columns.width:
@@ -96,7 +113,7 @@ class Lines:
 
 
 def columns_for(lowest: int, highest: int, used: NDArray[Any] | None) -> Numbered:
-    """Indices count from 1, unless the training file has a 0."""
+    """Returns the columns for these indices. They count from 1, unless the file has a 0."""
     base = min(int(lowest), 1)
     return Numbered(max(int(highest) + 1 - base, 1), None if used is None else used - base, base)
 
@@ -109,35 +126,35 @@ class Libsvm:
 
 
 def parsed(block: Block) -> Lines:
-    texts = pl.Series([block.text.removeprefix(_MARK)]).str.split("\n").explode()
+    """Parses a block of a LIBSVM file, and refuses the first word that has no place in one."""
+    texts = pl.Series([block.text.removeprefix(_BYTE_ORDER_MARK)]).str.split("\n").explode()
     words = texts.str.replace(r"#.*", "").str.replace(r"\sqid:\S*", "").str.extract_all(r"\S+")
     counts = words.list.len().to_numpy().astype(np.int64)
     numbers = np.flatnonzero(counts) + block.first_line
     words, counts = words.filter(counts > 0).explode(empty_as_null=False), counts[counts > 0]
-    firsts, owners = counts.cumsum() - counts, np.repeat(numbers, counts)
+    firsts, line_of_word = counts.cumsum() - counts, np.repeat(numbers, counts)
     halves = words.str.splitn(":", 2).struct
     left, right = halves.field("field_0"), halves.field("field_1")
     labelled = right.is_null().to_numpy()[firsts]
     paired = np.ones(len(words), bool)
     paired[firsts[labelled]] = False
 
-    def refuse(wrong: NDArray[np.bool_], places: NDArray[Any], cause: str) -> None:
+    def refuse(wrong: NDArray[np.bool_], places: NDArray[Any], message: str) -> None:
         if wrong.any():
             at = int(places[wrong.argmax()])
-            raise InputError(f"Line {owners[at]} of the LIBSVM file: {quoted(words[at])} {cause}.")
+            raise InputError(message, line=line_of_word[at], word=words[at], limit=MOST_COLUMNS - 1)
 
     labels = left.gather(firsts).cast(pl.Float64, strict=False).to_numpy().copy()
-    no_label = "is not a label, which is one number. If the file is a table, set --delimiter"
-    refuse(labelled & ~np.isfinite(labels), firsts, no_label)
+    refuse(labelled & ~np.isfinite(labels), firsts, _NO_LABEL)
     labels[~labelled] = np.nan
     places = np.flatnonzero(paired)
     indices = left.gather(places).cast(pl.Float64, strict=False).to_numpy()
     values = right.gather(places).cast(pl.Float64, strict=False).to_numpy()
     sound = np.isfinite(values) & (indices >= 0) & (indices == np.floor(indices))
-    refuse(~sound, places, "is not a pair such as 3:0.5")
-    refuse(indices >= MOST_COLUMNS, places, f"has an index past the limit of {MOST_COLUMNS - 1:,}")
-    keys = (owners[places] - block.first_line) * float(MOST_COLUMNS) + indices
+    refuse(~sound, places, _NO_PAIR)
+    refuse(indices >= MOST_COLUMNS, places, _INDEX_TOO_HIGH)
+    keys = (line_of_word[places] - block.first_line) * float(MOST_COLUMNS) + indices
     if not (np.diff(keys) > 0).all():
         order = np.argsort(keys, kind="stable")
-        refuse(np.diff(keys[order]) == 0, places[order[1:]], "repeats an index")
+        refuse(np.diff(keys[order]) == 0, places[order[1:]], _REPEATED_INDEX)
     return Lines(numbers, labels, counts - labelled, indices.astype(np.int32), values)

@@ -21,6 +21,7 @@ def flattened(frame: pl.LazyFrame) -> pl.LazyFrame:
 
 
 def _parts(frame: pl.LazyFrame, column: pl.Expr, kind: pl.DataType) -> dict[str, pl.Expr]:
+    """Returns the parts of a nested column by their keys, or nothing if it stays whole."""
     if isinstance(kind, pl.Struct):
         return {field.name: column.struct[at] for at, field in enumerate(kind.fields)}
     if not (isinstance(kind, pl.List | pl.Array) and kind.inner.is_numeric()):

@@ -7,13 +7,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
-from gradrace.facts.fact import Note
+from gradrace.facts import reading as facts
+from gradrace.facts.fact import Fact, Note
 from gradrace.tables.formats.cells import Grid
 
 # From here on, different whole numbers may be rounded to the same.
 EXACT_BELOW = 2.0**53
 _SAMPLE_CELLS = 20_000
+# A spreadsheet keeps so many digits of a number.
+_MOST_DIGITS = 15
 
 # Not Unicode's own normal form, which would turn 10² into 102.
 _PLAIN_CHARACTERS = dict(
@@ -22,6 +24,7 @@ _PLAIN_CHARACTERS = dict(
 
 
 def _pattern(decimal: str, thousands: str) -> str:
+    """Returns a regular expression for a number with these marks."""
     grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands} '][0-9]{{3}})+"
     digits = rf"(?:(?:{grouped}|[0-9]+)(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)"
     return rf"^[+-]?{digits}(?:[eE][+-]?[0-9]+)?$"
@@ -36,14 +39,17 @@ def _plain(cells: pl.Series) -> pl.Series:
 
 
 def look_numeric(cells: pl.Series) -> NDArray[np.bool_]:
-    """Which cells are numbers under either decimal mark."""
+    """Returns which cells are numbers under either decimal mark."""
     return _plain(cells).str.contains("|".join(_PATTERNS.values())).to_numpy()
 
 
 def wordy(
     cells: pl.Series, numbers: NDArray[np.float64], labels: NDArray[np.bool_] | None = None
 ) -> NDArray[np.bool_]:
-    """Which cells a number does not stand for whole: words, 007, and among `labels` 3.10."""
+    """Returns which cells must be kept as text, since a number would lose something.
+
+    Those are words, codes such as 007, and among `labels` also spellings such as 3.10.
+    """
     lengths = cells.str.len_bytes().to_numpy()
     flags = np.isnan(numbers) & (lengths > 0)
     if labels is not None:
@@ -57,13 +63,17 @@ def wordy(
 
 
 def spelled_twice(grid: Grid, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
-    """Which columns have a fraction in two spellings, as 3.1 and 3.10, going by a sample."""
+    """Returns which columns have a fraction in two spellings, as 3.1 and 3.10, in a sample."""
     step = max(numbers.size // _SAMPLE_CELLS, 1)
     places = np.arange(numbers.size).reshape(numbers.shape)[::step].ravel()
-    places = places[(values := numbers.ravel()[places]) > np.floor(values)]
+    values = numbers.ravel()[places]
+    places = places[values > np.floor(values)]
     padded = grid.cells.gather(places).str.ends_with("0").to_numpy()
+    if not padded.any():
+        return np.zeros(grid.width, bool)
+    # A complex number holds a cell's column and its value, so that one search compares both.
     keys = places % grid.width + 1j * numbers.ravel()[places]
-    twins = keys[padded][np.isin(keys[padded], keys[~padded])] if padded.any() else keys[:0]
+    twins = keys[padded][np.isin(keys[padded], keys[~padded])]
     return np.isin(np.arange(grid.width), twins.real)
 
 
@@ -81,12 +91,13 @@ class NumberReader:
         self._delimiter = delimiter
         self._notes = notes
 
-    def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.append(text)
+    def note(self, fact: Fact) -> None:
+        """Adds a note once, however many blocks of rows give rise to it."""
+        if fact not in self._notes:
+            self._notes.append(fact)
 
     def read(self, grid: Grid) -> NDArray[np.float64]:
-        """A matrix, with NaN for whatever is not a finite number."""
+        """Returns the cells as a matrix, with NaN for whatever is not a finite number."""
         cells = grid.cells
         self.decimal = self.decimal or self._find_decimal(grid)
         if self.decimal == ",":
@@ -101,6 +112,7 @@ class NumberReader:
         return values.reshape(len(grid.lines), grid.width)
 
     def _read_respelled(self, cells: pl.Series) -> NDArray[np.float64]:
+        """Returns the numbers among cells with thousands separators or wide digits."""
         decimal = self.decimal or "."
         plain = _plain(cells)
         valid = plain.str.contains(_PATTERNS[decimal])
@@ -108,10 +120,11 @@ class NumberReader:
         values = _cast(ungrouped.str.replace(",", ".", literal=True))
         values[~valid.to_numpy()] = np.nan
         if (valid & (ungrouped != plain)).any():
-            self.note(f"Read thousands separators: 1{_THOUSANDS[decimal]}234 is 1234.")
+            self.note(facts.ThousandsSeparators(separator=_THOUSANDS[decimal]))
         return values
 
     def _find_decimal(self, grid: Grid) -> str | None:
+        """Returns the decimal mark that these cells show, or None if they show none."""
         cells = grid.cells
         marked = cells.str.contains("[.,．]").arg_true().to_numpy()
         plain = _plain(cells.gather(marked))
@@ -119,7 +132,7 @@ class NumberReader:
         with_comma = plain.str.contains(_PATTERNS[","])
         points, commas = (with_point & ~with_comma).sum(), (with_comma & ~with_point).sum()
         if commas > points:
-            self._notes.append("Read commas as decimal marks.")
+            self._notes.append(facts.DecimalCommas())
             return ","
         if points:
             return "."
@@ -135,16 +148,17 @@ class NumberReader:
         elif self._likely == "," or (self._likely and not self._leans_to_comma(cells[doubtful])):
             return self._likely
         raise InputError(
-            f"Line {grid.lines[doubtful // grid.width]}: {quoted(cells[doubtful])} could have a "
-            "decimal mark or a thousands separator. Say which the decimal mark is: "
-            "--decimal . or --decimal ,"
+            "Line {line}: {cell:quoted} could have a decimal mark or a thousands separator. Say "
+            "which the decimal mark is: --decimal . or --decimal ,",
+            line=grid.lines[doubtful // grid.width],
+            cell=cells[doubtful],
         )
 
     def _leans_to_comma(self, cell: str) -> bool:
         return self._delimiter == ";" and "," in cell
 
     def _first_doubtful(self, grid: Grid, either: NDArray[np.int64]) -> int | None:
-        """Of cells like 1.234 and 1,234, the first that is not plainly a decimal point."""
+        """Returns the first cell such as 1.234 or 1,234 whose mark may not be decimal."""
         cells = grid.cells
         has_comma = cells.gather(either).str.contains(",", literal=True).to_numpy()
         if has_comma.any():
@@ -157,12 +171,11 @@ class NumberReader:
         return int(doubtful[0]) if len(doubtful) else None
 
 
-# As many as a spreadsheet keeps.
-_MOST_DIGITS = 15
-
-
 def with_numbers(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
-    """Empty text becomes null. 007, a long code, and 3.10 beside 3.1 keep their columns text."""
+    """Returns the rows with the named columns of text as numbers, where that loses nothing.
+
+    Empty text becomes null. A column stays text if it has 007, a long code, or 3.10 beside 3.1.
+    """
     places = [at for at, name in enumerate(rows.collect_schema()) if name in names]
     columns = []
     for cells in (pl.nth(at).replace("", None) for at in places):
@@ -173,12 +186,12 @@ def with_numbers(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
         shortest = whole | spelled_so.fill_null(cells.is_null())
         fixed = short & cells.str.contains(r"^-?(?:0|[1-9][0-9]*)\.[0-9]+$")
         decimals = cells.str.len_bytes() - cells.str.find(".", literal=True)
-        facts = rows.select(
+        verdicts = rows.select(
             filled=cells.count() > 0,
             whole=whole.all(),
             exact=shortest.all() | (fixed.all() & (decimals.min() == decimals.max())),
         )
-        filled, is_whole, is_exact = facts.collect(engine="streaming").row(0)
+        filled, is_whole, is_exact = verdicts.collect(engine="streaming").row(0)
         kind = pl.Int64 if is_whole else pl.Float64
         columns.append(cells.cast(kind) if filled and is_exact else cells)
     return rows.with_columns(columns)

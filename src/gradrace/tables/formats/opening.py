@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import name_key, quoted_list
+from gradrace.base.wording import name_key
+from gradrace.facts import reading as facts
 from gradrace.facts.fact import Note
 from gradrace.options import Options
 from gradrace.tables.checks import checked
@@ -35,7 +36,7 @@ _PARQUET = b"PAR1\x15"
 def open_table(
     source: Any, options: Options, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
-    """The source is a file, a folder, a glob, `-` for standard input, or a data frame."""
+    """Opens a file, a folder, a glob, `-` for standard input, or a data frame."""
     options = checked(options)
     if not isinstance(source, str | os.PathLike):
         yield frame_table(source, options, notes)
@@ -53,19 +54,22 @@ def open_table(
         with naming(files[0]) if several else nullcontext():
             table = stack.enter_context(open_file(0, hints, notes))
         if several and isinstance(table, Table):
+            # The other files are expected to be like the first.
             names = frozenset(map(name_key, table.header or ()))
-            hints = replace(hints, names=names or hints.names, headerless=not names)
-            hints = replace(hints, encoding=table.encoding)
+            hints = replace(
+                hints, names=names or hints.names, headerless=not names, encoding=table.encoding
+            )
 
         def open_other(at: int) -> AbstractContextManager[Table | Libsvm]:
             decimal = table.numbers.decimal if isinstance(table, Table) else None
             return open_file(at, replace(hints, decimal=decimal or hints.decimal), [])
 
         if several:
-            notes.append(f"Read {len(files):,} files as one table.")
-        if keys.width:
-            used = "Took as columns" if isinstance(table, Table) else "Passed over"
-            notes.append(f"{used} the keys in the folders' names: {quoted_list(keys.columns)}.")
+            notes.append(facts.SeveralFiles(files=len(files)))
+        if keys.width and isinstance(table, Table):
+            notes.append(facts.FolderKeysAsColumns(keys=keys.columns))
+        elif keys.width:
+            notes.append(facts.FolderKeysPassedOver(keys=keys.columns))
         yield joined(table, files, open_other) if several else table
 
 
@@ -78,7 +82,7 @@ def _open_file(
         if _starts_with(path, _ZIP) and is_archive(path):
             path = stack.enter_context(unzipped(path))
             if _starts_with(path, _ZIP) and is_archive(path):
-                raise InputError(f"{source} holds another archive. Unzip it first.")
+                raise InputError("{source} holds another archive. Unzip it first.", source=source)
         if _starts_with(path, (*_ZIP, _XLS)):
             from gradrace.tables.formats.workbook import sheet_table
 
@@ -101,21 +105,28 @@ def _starts_with(path: Path, signatures: bytes | tuple[bytes, ...]) -> bool:
 
 @contextmanager
 def _explained(source: object) -> Iterator[None]:
+    """Turns the system's errors into an InputError that names the source."""
     try:
         yield
     except FileNotFoundError:
-        raise InputError(f"no such file: {source}") from None
+        raise InputError("no such file: {source}", source=source) from None
     except OSError as error:
-        raise InputError(f"Cannot read {source}: {error.strerror or error}.") from None
+        raise InputError(
+            "Cannot read {source}: {cause}.", source=source, cause=error.strerror or error
+        ) from None
     except MemoryError:
-        raise InputError(f"{source} does not fit in memory. Give a lower --memory.") from None
+        raise InputError(
+            "{source} does not fit in memory. Give a lower --memory.", source=source
+        ) from None
 
 
 def _seekable(path: Path, stack: ExitStack) -> Path:
-    """A pipe can be read only once, so it is kept in a private file while it is in use."""
+    """Returns a file that can be read twice. A pipe is copied to a private file for that."""
     if str(path) != STANDARD_INPUT and not path.is_fifo():
         if path.exists() and not path.is_file():
-            raise InputError(f"{path} is not a regular file. Save the data to a file first.")
+            raise InputError(
+                "{path} is not a regular file. Save the data to a file first.", path=path
+            )
         return path
     if str(path) == STANDARD_INPUT and sys.stdin is None:
         raise InputError("Cannot read standard input: it is closed.")

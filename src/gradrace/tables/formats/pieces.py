@@ -22,9 +22,11 @@ _PIECES_IN_BUDGET = 24
 
 
 class Pieces(ABC):
+    """A table's pieces, wherever they are kept."""
+
     @abstractmethod
     def map(self, work: Callable[[int, Any], T]) -> Iterator[T]:
-        """The result for each piece and its number, in order. The work may run elsewhere."""
+        """Yields `work(number, piece)` for each piece in order. The work may run elsewhere."""
 
 
 class SpilledPieces(Pieces):
@@ -45,12 +47,13 @@ class SpilledPieces(Pieces):
 
 
 def in_pieces(parts: Iterable[Piece], memory: int) -> Iterator[Piece]:
-    """The parts, with small ones joined."""
+    """Yields the parts, with small ones joined."""
     size = min(max(memory // _PIECES_IN_BUDGET, _SMALLEST_PIECE), _LARGEST_PIECE)
     waiting, weight = list[Piece](), 0
     for part in parts:
         waiting.append(part)
-        if (weight := weight + part.weight) >= size / 2:
+        weight += part.weight
+        if weight >= size / 2:
             yield type(part).joined(waiting)
             waiting, weight = [], 0
     if waiting:
@@ -62,16 +65,18 @@ def fits(weight: float, memory: int) -> bool:
 
 
 def read_ahead(parts: Iterator[Piece], memory: int) -> tuple[Iterator[Piece], bool]:
-    """The same parts, and whether they fit in memory. To tell, it reads no more than would."""
+    """Returns the same parts, and whether they fit in memory. It reads no more than fits."""
     held, weight = deque[Piece](), 0
     for part in parts:
         held.append(part)
-        if not fits(weight := weight + part.weight, memory):
+        weight += part.weight
+        if not fits(weight, memory):
             break
+    # Each part is let go as it is handed on, so that its memory is freed.
     return chain((held.popleft() for _ in range(len(held))), parts), fits(weight, memory)
 
 
 def in_groups(parts: Iterator[Piece], memory: int) -> Iterable[Iterable[Piece]]:
-    """All the parts in one group if they fit in memory, and else a piece in each."""
+    """Returns all the parts as one group if they fit in memory, and else a group a piece."""
     parts, fitting = read_ahead(parts, memory)
     return [parts] if fitting else ([piece] for piece in in_pieces(parts, memory))

@@ -6,6 +6,7 @@ from statistics import median_low
 import polars as pl
 
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import SkippedPreamble
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.text import Block
 
@@ -34,5 +35,5 @@ def without_preamble(head: Block, notes: list[Note]) -> Block:
     cells = pl.Series(mark.join(late).split(mark)).str.strip_chars(' "')
     if 2 * settings <= len(above) or 2 * look_numeric(cells).sum() < len(cells):
         return head
-    notes.append(f"Skipped a preamble of {start:,} lines.")
+    notes.append(SkippedPreamble(lines=start))
     return Block(head.text.split("\n", start)[-1], head.first_line + start)

@@ -21,7 +21,6 @@ import polars as pl
 import psutil
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
 from gradrace.tables.formats.cells import Indices
 
 # So many empty cells cost little.
@@ -38,7 +37,7 @@ _WITHOUT_A_PLAIN_ADDRESS = (
     r'[<:]c(?:[>\t\r\n]| (?:[^r]|r[^=]|r=[^"]|r="(?:[^A-Z]|[A-Z]{4}|[A-Z]+[0-9]{8})))'
 )
 _XLS_DIMENSIONS = re.compile(rb"\x00\x02\x0e\x00(.{12})\x00\x00", re.DOTALL)
-_TRIAL = """
+_TRIAL_SCRIPT = """
 import contextlib, sys, fastexcel
 with contextlib.suppress(Exception), open(sys.argv[1], "rb") as file:
     book = fastexcel.read_excel(file.read())
@@ -70,7 +69,7 @@ def survey_book(path: Path, content: bytes) -> None:
 
 
 def survey_sheet(path: Path, sheet: str) -> list[Span]:
-    """An xlsx sheet's merged cells. Refuses one that would take far more memory than its data."""
+    """Returns an xlsx sheet's merged cells. Refuses a sheet that would take far too much memory."""
     if not zipfile.is_zipfile(path):
         return []
     spans: list[Span] = []
@@ -84,11 +83,11 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
         beyond, doubtful = "", False
         for text in _texts(archive, member):
             beyond = beyond or _beyond_claim(text, archive.getinfo(member).file_size)
-            doubtful = doubtful or _holds(text, f"{_WITHOUT_A_PLAIN_ADDRESS}|{beyond}")
+            doubtful = doubtful or _contains(text, f"{_WITHOUT_A_PLAIN_ADDRESS}|{beyond}")
             for letters, first, last in _DOWN_A_COLUMN.findall(text):
                 spans.append(Span(_column_of(letters), int(first) - 1, int(last)))
         texts = _texts(archive, member)
-        if doubtful and any(_holds(text, _WITHOUT_A_PLAIN_ADDRESS) for text in texts):
+        if doubtful and any(_contains(text, _WITHOUT_A_PLAIN_ADDRESS) for text in texts):
             _try_loading(path, size, sheet)
         elif doubtful:
             refuse_stray(sheet, *np.hstack(list(map(_filled_places, _texts(archive, member)))))
@@ -96,21 +95,23 @@ def survey_sheet(path: Path, sheet: str) -> list[Span]:
 
 
 def _texts(archive: zipfile.ZipFile, member: str) -> Iterator[str]:
-    """A member's text in pieces, which overlap so that each tag is whole in one."""
+    """Yields a member's text in pieces, which overlap so that each tag is whole in one."""
     with archive.open(member) as file:
         text = ""
         while more := file.read(_BYTES_AT_ONCE):
-            yield (text := text[-_LONGEST_TAG:] + more.decode("latin-1"))
+            text = text[-_LONGEST_TAG:] + more.decode("latin-1")
+            yield text
 
 
-def _holds(text: str, pattern: str) -> bool:
+def _contains(text: str, pattern: str) -> bool:
     return bool(pl.Series([text]).str.contains(pattern)[0])
 
 
 def _beyond_claim(start: str, size: int) -> str:
-    """A pattern for cells outside a harmless area: about that which the sheet claims, if it is so.
+    """Returns a pattern for cells outside the area that the sheet claims, if that is small.
 
-    Searching for one is much faster than listing every cell.
+    If it is large, a small area stands in. Searching for such a cell is much faster than listing
+    every cell.
     """
     letters, digits = claim.groups() if (claim := _DIMENSION.search(start)) else _SMALL_AREA
     columns = _column_of(letters[0].ljust(len(letters), "Z")) + 1
@@ -120,7 +121,7 @@ def _beyond_claim(start: str, size: int) -> str:
 
 
 def _after(claimed: str, signs: str) -> str:
-    """A pattern for what is as long and begins with a later sign, or is longer."""
+    """Returns a pattern for what is longer, or as long and begins with a later sign."""
     later, length = f"[{signs}--{signs[0]}-{claimed[0]}]", len(claimed)
     return f"{later}[{signs}]{{{length - 1}}}|[{signs}]{{{length + 1}}}"
 
@@ -134,14 +135,19 @@ def refuse_stray(sheet: str, rows: Indices, columns: Indices) -> None:
     fair = min(2 * used_height * used_width, _MOST_CELLS_FOR_A_VALUE * len(rows))
     if height * width > SPARE_CELLS + fair:
         at = (rows if height * used_width >= width * used_height else columns).argmax()
+        address, cells = f"{_letters_of(int(columns[at]))}{rows[at] + 1}", height * width
         raise InputError(
-            f"The cell {_letters_of(int(columns[at]))}{rows[at] + 1} of the sheet {quoted(sheet)} "
-            f"lies far out, so that {height * width:,} cells would be read, nearly all empty. "
-            "Delete it (it may hold only a space), or copy the table to a new sheet."
+            "The cell {address} of the sheet {sheet:quoted} lies far out, so that {cells:,} cells "
+            "would be read, nearly all empty. Delete it (it may hold only a space), or copy the "
+            "table to a new sheet.",
+            address=address,
+            sheet=sheet,
+            cells=cells,
         )
 
 
 def _filled_places(text: str) -> Indices:
+    """Returns the rows and the columns, from 0, of the cells that hold something."""
     tags = pl.Series([text]).str.extract_all(_FILLED)[0].str.slice(len('c r="'), len("XFD1048576"))
     addresses = tags.str.splitn('"', 2).struct.field("field_0")
     letters = addresses.str.strip_chars_end("0123456789")
@@ -159,8 +165,8 @@ def _letters_of(column: int) -> str:
 
 
 def _try_loading(path: Path, size: int, *sheets: str) -> None:
-    """Where the cells' places cannot be read off, another process takes the risk."""
-    command = [sys.executable, "-P", "-c", _TRIAL, str(path), *sheets]
+    """Lets another process try to load the sheets, and refuses them if it takes too much memory."""
+    command = [sys.executable, "-P", "-c", _TRIAL_SCRIPT, str(path), *sheets]
     with psutil.Popen(command, stderr=subprocess.DEVNULL) as trial:
         while trial.poll() is None:
             with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
@@ -169,12 +175,14 @@ def _try_loading(path: Path, size: int, *sheets: str) -> None:
                 trial.wait(0.01)
     if trial.returncode:
         raise InputError(
-            f"{path.name} takes far more memory than its data needs: a sheet has a stray cell far "
-            "out, which Ctrl+End finds. Delete it, or save the table as xlsx or CSV."
+            "{file} takes far more memory than its data needs: a sheet has a stray cell far out, "
+            "which Ctrl+End finds. Delete it, or save the table as xlsx or CSV.",
+            file=path.name,
         )
 
 
 def _member(archive: zipfile.ZipFile, sheet: str) -> str | None:
+    """Returns the name of the file in the archive that holds the sheet."""
     try:
         book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
         links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))

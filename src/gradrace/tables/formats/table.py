@@ -12,10 +12,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import name_key, quoted
+from gradrace.base.messages import say
+from gradrace.base.wording import name_key
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import NumberReader
-from gradrace.tables.names import tidy_name
+from gradrace.tables.names import either, tidy_name
 
 MOST_CELLS = 10**12
 # Where a table spans several files, a line's number also says which.
@@ -40,6 +41,7 @@ class Part:
 
     @classmethod
     def of_text(cls, lines: Indices, verbatim: list[pl.Series]) -> Part:
+        """Returns a part that has only columns as they were typed."""
         no_words = pl.Series(dtype=pl.String)
         return cls(lines, np.zeros((len(lines), 0)), no_words, lines[:0], verbatim)
 
@@ -58,12 +60,13 @@ class Part:
 
     @property
     def weight(self) -> int:
-        """Roughly its bytes once it is encoded."""
+        """Roughly how many bytes it takes once it is encoded."""
         characters = sum(int(column.estimated_size()) for column in self.verbatim)
         cells = self.numbers.size + len(self.lines) + _FEATURES_OF_A_WORD * len(self.words)
         return 8 * cells + _BYTES_OF_A_CHARACTER * characters
 
     def rows(self, picked: Indices) -> Part:
+        """Returns the part with only these rows."""
         width, places = max(self.numbers.shape[1], 1), np.full(len(self.lines), -1)
         places[picked] = np.arange(len(picked))
         rows, columns = np.divmod(self.word_places, width)
@@ -73,7 +76,7 @@ class Part:
         return Part(self.lines[picked], self.numbers[picked], words, word_places, typed)
 
     def arrays(self) -> list[NDArray[Any]]:
-        """What `from_arrays` takes."""
+        """Returns the part as plain arrays, from which `from_arrays` makes it again."""
         frames = (column.to_frame() for column in (self.words, *self.verbatim))
         texts = (np.frombuffer(frame.write_ipc(None).getvalue(), np.uint8) for frame in frames)
         return [self.lines, self.numbers.T, self.word_places, *texts]
@@ -106,13 +109,17 @@ class ColumnType:
     zone: str | None = None
 
 
+def line_place(line: int) -> str:
+    return say("Line {line}", line=line)
+
+
 @dataclass(frozen=True)
 class Origin:
     """What it takes to read a table's cells further, and to say where one is."""
 
     numbers: NumberReader
-    # What a message calls the number of a row.
-    unit: str
+    # A text file has lines, and a workbook or a data frame has rows.
+    has_lines: bool
     files: Sequence[str]
     types: Mapping[int, ColumnType]
 
@@ -125,38 +132,46 @@ class Origin:
         return self.types.get(position) or ColumnType()
 
     def place(self, line: int) -> str:
+        """Returns where a row is, as in "Line 7" or "Row 7 of a.xlsx"."""
         file, within = divmod(line, LINES_IN_A_FILE)
-        return f"{self.unit} {within}" + (f" of {self.files[file]}" if self.files else "")
+        if self.files and self.has_lines:
+            return say("Line {line} of {file}", line=within, file=self.files[file])
+        if self.files:
+            return say("Row {row} of {file}", row=within, file=self.files[file])
+        return line_place(within) if self.has_lines else say("Row {row}", row=within)
 
 
 class Table(ABC):
+    """An open table of any kind, whose rows are read in blocks."""
+
     header: list[str] | None
     width: int
     numbers: NumberReader
-    unit = "Line"
+    has_lines = True
     files: Sequence[str] = ()
     encoding: str | None = None
     # By position.
     types: Mapping[int, ColumnType] = {}
-    # Between the rows of data that have been read.
+    # How many empty rows lay between the rows of data that have been read.
     empty_rows = 0
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.numbers, self.unit, self.files, self.types)
+        return Origin(self.numbers, self.has_lines, self.files, self.types)
 
     @abstractmethod
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
-        """The blocks of rows, of which there is at least one. They can be read once.
+        """Yields the blocks of rows, of which there is at least one. They can be read once.
 
-        At the positions among `labels`, a number such as 3.10 keeps its spelling too.
+        The columns at `positions` are read as numbers and words, and those at `verbatim` as they
+        were typed. In the columns at `labels`, a number such as 3.10 keeps its spelling too.
         """
 
 
-def _loose(name: str) -> str:
-    """One reader takes the # of a commented header for a part of the first name, another not."""
+def _loose_key(name: str) -> str:
+    """Returns a name's key without a leading #, which only some readers keep in a header."""
     return name_key(name.lstrip("#") or name)
 
 
@@ -169,37 +184,52 @@ class Columns:
         self._has_header = table.header is not None
         self._by_key: dict[str, list[int]] = {}
         for at, name in enumerate(self.names):
-            self._by_key.setdefault(_loose(name), []).append(at)
+            self._by_key.setdefault(_loose_key(name), []).append(at)
 
     def named(self, name: str) -> list[int]:
-        loose = self._by_key.get(_loose(name), [])
+        """Returns the positions of the columns whose names come nearest to this spelling."""
+        loose = self._by_key.get(_loose_key(name), [])
         alike = [at for at in loose if name_key(self.names[at]) == name_key(name)]
         return [at for at in loose if self.names[at] == name] or alike or loose
 
     def positions(self, column: str | int, option: str) -> list[int]:
-        """As `position`, but the name of a nested column stands for all its parts."""
+        """Works like `position`, but the name of a nested column stands for all its parts."""
         parts = [at for at, name in enumerate(self.names) if name.startswith(f"{column}.")]
         if parts and not (self.named(str(column)) or str(column).isdecimal()):
             return parts
         return [self.position(column, option)]
 
+    def optional_position(self, column: str | int | None, option: str) -> int | None:
+        return None if column is None else self.position(column, option)
+
     def position(self, column: str | int, option: str) -> int:
+        """Returns the position, from 0, of the one column that the user gave for an option."""
         typed = tidy_name(str(column))
         matches = self.named(typed)
         if len(matches) == 1:
             return matches[0]
         if matches:
-            positions = " or ".join(str(at + 1) for at in matches[:10])
             raise InputError(
-                f"{option} {quoted(typed)} fits several columns. Give a position: {positions}."
+                "{option} {name:quoted} fits several columns. Give a position: {positions}.",
+                option=option,
+                name=typed,
+                positions=either([str(at + 1) for at in matches[:10]]),
             )
         count = len(self.names)
         if typed.isdecimal() and len(typed) < 12 and 1 <= int(typed) <= count:
             return int(typed) - 1
         if typed.lstrip("-").isdecimal():
-            cure = f"Positions run from 1 to {count}."
+            cure = say("Positions run from 1 to {count}.", count=count)
         elif self._has_header:
             cure = suggest(typed, self.names)
         else:
-            cure = f"The file has no header: give a position from 1 to {count}, or set --header."
-        raise InputError(f"{option}: there is no column {quoted(typed)}. {cure}")
+            cure = say(
+                "The file has no header: give a position from 1 to {count}, or set --header.",
+                count=count,
+            )
+        raise InputError(
+            "{option}: there is no column {name:quoted}. {cure}",
+            option=option,
+            name=typed,
+            cure=cure,
+        )

@@ -13,6 +13,7 @@ import charset_normalizer
 
 from gradrace.base.errors import InputError
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import GuessedEncoding
 
 BLOCK_CHARACTERS = 2_000_000
 MOST_LINE_CHARACTERS = 4_000_000
@@ -20,17 +21,19 @@ MOST_CHARACTERS = 10**13
 GZIP_ERRORS = (EOFError, zlib.error, gzip.BadGzipFile)
 _ENCODING_SAMPLE_BYTES = 1_000_000
 
+# The error for each other kind of file, by its first bytes.
 _OTHER_FORMATS = {
-    b"\x93NUMPY": "a NumPy array file",
-    b"%PDF-": "a PDF document",
-    b"\xfd7zXZ": "an xz archive",
-    b"BZh91AY": "a bzip2 archive",
+    b"\x93NUMPY": "{path} is a NumPy array file, not delimited text. Save it as CSV.",
+    b"%PDF-": "{path} is a PDF document, not delimited text. Save it as CSV.",
+    b"\xfd7zXZ": "{path} is an xz archive, not delimited text. Save it as CSV.",
+    b"BZh91AY": "{path} is a bzip2 archive, not delimited text. Save it as CSV.",
 }
 
 
 @dataclass(frozen=True)
 class Block:
-    # Whole lines, each ending in a line feed.
+    """Whole lines of text, each of which ends in a line feed."""
+
     text: str
     first_line: int
 
@@ -52,6 +55,7 @@ class TextReader:
             self._next_line += 1
 
     def read_block(self, extra_lines: int = 0) -> Block | None:
+        """Returns the next block, which ends outside any quoted cell, or None at the end."""
         text = self._stream.read(BLOCK_CHARACTERS)
         for _ in range(1 + extra_lines):
             text += self._rest_of_line(text)
@@ -61,7 +65,9 @@ class TextReader:
             return None
         self._characters += len(text)
         if self._characters > MOST_CHARACTERS:
-            raise InputError(f"The file holds more than {MOST_CHARACTERS:,} characters, the limit.")
+            raise InputError(
+                "The file holds more than {limit:,} characters, the limit.", limit=MOST_CHARACTERS
+            )
         block = Block(text if text.endswith("\n") else text + "\n", self._next_line)
         self._next_line += block.text.count("\n")
         return block
@@ -72,8 +78,10 @@ class TextReader:
         if len(rest) > room and not rest.endswith("\n"):
             line = self._next_line + before.count("\n")
             raise InputError(
-                f"Line {line} is longer than the limit of {MOST_LINE_CHARACTERS:,} characters. "
-                "A table has one row on each line."
+                "Line {line} is longer than the limit of {limit:,} characters. A table has one "
+                "row on each line.",
+                line=line,
+                limit=MOST_LINE_CHARACTERS,
             )
         return rest
 
@@ -93,34 +101,40 @@ class TextReader:
 def open_text(
     path: Path, encoding: str | None, likely: str | None, notes: list[Note]
 ) -> Iterator[TextReader]:
-    """Open plain or gzipped text. Failures while it is read become InputError too."""
+    """Opens plain or gzipped text. Failures while it is read become InputError too."""
     guess = None
     try:
         with path.open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             sample = source.read(_ENCODING_SAMPLE_BYTES)
             source.seek(0)
-            for signature, kind in _OTHER_FORMATS.items():
+            for signature, message in _OTHER_FORMATS.items():
                 if sample.startswith(signature):
-                    raise InputError(f"{path} is {kind}, not delimited text. Save it as CSV.")
+                    raise InputError(message, path=path)
             if encoding is None:
                 encoding = _guess_encoding(path, sample, likely)
                 if encoding != "utf-8":
-                    guess = f"Guessed the encoding {encoding}; if names look wrong, set --encoding."
+                    guess = GuessedEncoding(encoding=encoding)
                     notes.append(guess)
             with _decoded(source, encoding) as stream:
                 yield TextReader(stream, file)
     except InputError as error:
         if guess is None:
             raise
-        raise InputError(f"{error}\n{guess}") from None
+        raise InputError("{error}\n{guess}", error=error, guess=guess) from None
     except GZIP_ERRORS:
-        raise InputError(f"{path} is a cut-off or damaged gzip file. Get a new copy.") from None
+        raise damaged_gzip(path) from None
     except UnicodeError:
         raise InputError(
-            f"{path} is not {encoding} text throughout. Name its encoding with --encoding, "
-            "such as cp1252 or gbk."
+            "{path} is not {encoding} text throughout. Name its encoding with --encoding, such as "
+            "cp1252 or gbk.",
+            path=path,
+            encoding=encoding,
         ) from None
+
+
+def damaged_gzip(path: Path) -> InputError:
+    return InputError("{path} is a cut-off or damaged gzip file. Get a new copy.", path=path)
 
 
 def _guess_encoding(path: Path, sample: bytes, likely: str | None) -> str:
@@ -138,7 +152,8 @@ def _guess_encoding(path: Path, sample: bytes, likely: str | None) -> str:
     match = charset_normalizer.from_bytes(sample, cp_isolation=["ascii", *candidates]).best()
     if match is None:
         raise InputError(
-            f"{path} does not look like text. Save it as CSV, or name its --encoding if it is text."
+            "{path} does not look like text. Save it as CSV, or name its --encoding if it is text.",
+            path=path,
         )
     return "utf-8" if match.encoding == "ascii" else match.encoding.replace("_", "-")
 
@@ -148,5 +163,6 @@ def _decoded(source: gzip.GzipFile | io.BufferedReader, encoding: str) -> io.Tex
         return io.TextIOWrapper(source, encoding)
     except (LookupError, ValueError):
         raise InputError(
-            f"--encoding {encoding!r} is not a known encoding. Try utf-8, cp1252 or gbk."
+            "--encoding {encoding!r} is not a known encoding. Try utf-8, cp1252 or gbk.",
+            encoding=encoding,
         ) from None

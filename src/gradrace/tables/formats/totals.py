@@ -1,6 +1,6 @@
 """Rows of totals, which would pass for data."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +8,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
 from gradrace.tables.formats.cells import Grid, Indices
+from gradrace.tables.formats.table import line_place
 
 _TOTALS_LABEL = (
     r"(?i)^((grand )?totals?|subtotal|sum|summe|gesamt|average|avg|mean"
@@ -18,11 +18,13 @@ _TOTALS_LABEL = (
 # A spreadsheet puts the group's name first, as in East Total.
 _SUBTOTAL = r"(?i)(\b(sub-?)?totals?|[合总小共] *计|汇总)[:：]?$"
 _THE_WHOLE = rf"{_SUBTOTAL}|^(全[国省市区县]|world|all)$"
+# Fewer values may add up to another by chance.
 _FEWEST_SUMMED = 5
+_RECENT_ROWS = 100
 
 
 def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
-    """A final row of totals would pass for data when its label is in a column of names.
+    """Refuses a final row of totals whose label stands in a column of names.
 
     `levels` are those of training, among which a word such as average is a category.
     """
@@ -31,49 +33,60 @@ def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
     for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
         word, label = final_row[at], final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
         if label and (last.columns([at]) == word).sum() == 1 and word not in levels:
-            raise _total(f"Line {last.lines[-1]}", word)
+            raise _total(line_place(int(last.lines[-1])), word)
 
 
 def refuse_ragged_total(cells: Sequence[str], line: int) -> None:
-    """A row of totals often leaves out the cells that have no sum."""
+    """Refuses a short row of totals, which leaves out the cells that have no sum."""
     row = pl.Series(cells, dtype=pl.String)
     for label in row.filter(row.str.contains(r"\p{L}")).head(2):
         if pl.Series([label]).str.contains(f"{_TOTALS_LABEL}|{_SUBTOTAL}")[0]:
-            raise _total(f"Line {line}", label)
+            raise _total(line_place(line), label)
 
 
 def _total(place: str, label: str) -> InputError:
     return InputError(
-        f"{place} ({quoted(label)}) is a total: it sums up the rows above it and is not data. "
-        "Remove that line, and any like it."
+        "{place} ({label:quoted}) is a total: it sums up the rows above it and is not data. "
+        "Remove that line, and any like it.",
+        place=place,
+        label=label,
     )
 
 
 @np.errstate(all="ignore")
 def refuse_subtotals(
-    labels: Iterable[pl.Series], numbers: NDArray[np.float64], lines: Indices, unit: str
+    labels: Iterable[pl.Series],
+    numbers: NDArray[np.float64],
+    lines: Indices,
+    place: Callable[[int], str],
 ) -> None:
-    """Refuses rows with such labels that hold the sums of their groups above, or of all groups.
-
-    That must be so in most columns of `numbers`, or in the last, which is the target's.
-    """
+    """Refuses rows that are labelled as subtotals, and do hold the sums of the rows above."""
     for cells in labels:
-        _refuse_leading_total(cells, numbers, f"{unit} {lines[0]}")
-        if not len(rows := cells.str.contains(_SUBTOTAL).arg_true().to_numpy()):
-            continue
-        plain = np.nan_to_num(numbers)
-        claimed, plain[rows] = plain[rows], 0
-        running = plain.cumsum(axis=0)[rows]
-        of_group = np.diff(running, axis=0, prepend=0)
-        sums = np.isclose(claimed, [of_group, running], atol=0).any(axis=0)
-        telling = claimed.any(axis=0) & (np.count_nonzero(plain[: rows[-1]], axis=0) > 1)
-        summed = sums.all(axis=0) & telling
-        if summed[-1:].any() or 2 * summed.sum() > telling.sum():
-            raise _total(f"{unit} {lines[rows[0]]}", cells[int(rows[0])])
+        _refuse_leading_total(cells, numbers, place(int(lines[0])))
+        rows = cells.str.contains(_SUBTOTAL).arg_true().to_numpy()
+        if len(rows) and _hold_sums(numbers, rows):
+            raise _total(place(int(lines[rows[0]])), cells[int(rows[0])])
+
+
+def _hold_sums(numbers: NDArray[np.float64], rows: NDArray[np.integer]) -> bool:
+    """Returns whether each of the rows sums up its group above, or all the groups above.
+
+    That must be so in most columns, or in the last, which is the target's.
+    """
+    data = np.nan_to_num(numbers)
+    claimed = data[rows]
+    data[rows] = 0
+    of_all_groups = data.cumsum(axis=0)[rows]
+    of_own_group = np.diff(of_all_groups, axis=0, prepend=0)
+    is_sum = np.isclose(claimed, [of_own_group, of_all_groups], atol=0).any(axis=0)
+    # A column with only one value above its sum shows nothing.
+    telling = claimed.any(axis=0) & (np.count_nonzero(data[: rows[-1]], axis=0) > 1)
+    summed = is_sum.all(axis=0) & telling
+    return bool(summed[-1:].any() or 2 * summed.sum() > telling.sum())
 
 
 def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place: str) -> None:
-    """A yearbook puts the nation above its provinces, which add up to it only roughly."""
+    """Refuses a first row that roughly sums up the others, as a nation does its provinces."""
     if not labels.head(1).str.contains(_THE_WHOLE).any() or (labels == labels[0]).sum() > 1:
         return
     parts = numbers[1:]
@@ -81,8 +94,9 @@ def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place
     telling = ((parts > 0).sum(axis=0) >= _FEWEST_SUMMED) & ~(parts < 0).any(axis=0)
     if (telling & np.isclose(numbers[0], np.nansum(parts, axis=0), rtol=0.05, atol=0)).any():
         raise InputError(
-            f"{place} ({quoted(labels[0])}) sums up the rows below it and is not data. "
-            "Remove that line."
+            "{place} ({label:quoted}) sums up the rows below it and is not data. Remove that line.",
+            place=place,
+            label=labels[0],
         )
 
 
@@ -90,18 +104,21 @@ def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place
 class Sums:
     """Finds a last row without a label, whose numbers are the sums of those above, or blank."""
 
-    # Of each column of numbers.
+    # For each column, the sum of all rows but the last, and the last row's value.
     above: NDArray[np.float64]
     last: NDArray[np.float64]
-    # Its values that are not 0, among the last hundred.
+    # For each column, how many of the last rows hold something other than 0.
     recent: NDArray[np.int64]
+    # Where the last row is.
     place: str
 
     @classmethod
     @np.errstate(all="ignore")
     def of(cls, columns: Sequence[NDArray[np.float64]], place: str) -> "Sums":
         last = np.array([column[-1] for column in columns])
-        recent = np.array([np.count_nonzero(np.abs(column[-100:]) > 0) for column in columns])
+        recent = np.array(
+            [np.count_nonzero(np.abs(column[-_RECENT_ROWS:]) > 0) for column in columns]
+        )
         above = np.array([column[:-1].sum() for column in columns])
         for at in np.flatnonzero(np.isnan(above)).tolist():
             above[at] = np.nansum(columns[at][:-1])
@@ -114,7 +131,10 @@ class Sums:
 
     @np.errstate(all="ignore")
     def ends_in_total(self, has_target: bool = True) -> bool:
-        """The target comes first. Without it, one column alone may sum up by chance."""
+        """Returns whether the last row is a total. The target, if there is one, comes first.
+
+        Without a target, one column alone may sum up by chance, so more is needed.
+        """
         summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
         telling = summed & (self.recent >= _FEWEST_SUMMED)
         blank = (np.isnan(self.last) & (self.recent > 0)).any()
@@ -124,5 +144,6 @@ class Sums:
     def refuse_total(self, has_target: bool = True) -> None:
         if self.ends_in_total(has_target):
             raise InputError(
-                f"{self.place} sums up the rows above it and is not data. Remove that line."
+                "{place} sums up the rows above it and is not data. Remove that line.",
+                place=self.place,
             )

@@ -34,7 +34,9 @@ _SAMPLE_LINES, _MOST_HEAD_LINES = 100, 2000
 def delimited_table(
     reader: TextReader, options: Options, hints: Hints, notes: list[Note]
 ) -> Table | Libsvm:
-    if isinstance(header_line := options.header, int):
+    """Opens text as a table with delimiters, or as a LIBSVM file if it looks like one."""
+    header_line = options.header
+    if isinstance(header_line, int):
         reader.skip_to(header_line)
     heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
     filled = (block for block in heads if header_line or not block.text.isspace())
@@ -52,6 +54,8 @@ def delimited_table(
 
 
 class TextTable(Table):
+    """A table that is found among rows of text cells."""
+
     def __init__(
         self,
         records: Iterator[Records],
@@ -66,7 +70,9 @@ class TextTable(Table):
         self.header, self.width, self._body = layout.header, layout.width, Body(layout, notes)
         self.numbers = NumberReader(options.decimal, delimiter, notes, hints.decimal)
         self._records, self._share_read = chain([head], records), share_read
-        self._worded = sorted(set(range(self.width)) - set(layout.numeric))[:_MOST_LABEL_COLUMNS]
+        self._label_columns = sorted(set(range(self.width)) - set(layout.numeric))[
+            :_MOST_LABEL_COLUMNS
+        ]
         self._levels = hints.levels
 
     def parts(
@@ -78,12 +84,13 @@ class TextTable(Table):
             if not positions:
                 yield Part.of_text(grid.lines, typed)
                 continue
-            used = Grid(cells := grid.columns(positions), grid.lines, len(positions))
+            cells = grid.columns(positions)
+            used = Grid(cells, grid.lines, len(positions))
             numbers = self.numbers.read(used)
-            if not number:
+            if number == 0:
                 spelled |= spelled_twice(used, numbers)
-                names = (grid.columns([at]) for at in self._worded)
-                refuse_subtotals(names, numbers, grid.lines, self.unit)
+                names = (grid.columns([at]) for at in self._label_columns)
+                refuse_subtotals(names, numbers, grid.lines, self.origin.place)
             flags = np.tile(spelled, len(numbers)) if spelled.any() else None
             places = np.flatnonzero(wordy(cells, numbers.ravel(), flags))
             yield Part(grid.lines, numbers, cells.gather(places), places, typed)
@@ -91,10 +98,12 @@ class TextTable(Table):
     def _grids(self) -> Iterator[Grid]:
         cells = 0
         for grid in self._body.grids(self._records):
-            if (cells := cells + len(grid.cells)) > table.MOST_CELLS * self._share_read():
+            cells += len(grid.cells)
+            if cells > table.MOST_CELLS * self._share_read():
                 raise InputError(
-                    f"Going by its start, the file has more than {table.MOST_CELLS:,} cells, the "
-                    "limit. Use a sample of its rows."
+                    "Going by its start, the file has more than {limit:,} cells, the limit. Use a "
+                    "sample of its rows.",
+                    limit=table.MOST_CELLS,
                 )
             yield grid
         if not cells:
@@ -104,7 +113,7 @@ class TextTable(Table):
 
 
 def _find_delimiter(head: Block, hints: Hints) -> str:
-    """The delimiter that gives the most expected names, or else even rows and many numbers."""
+    """Returns the delimiter that gives the most expected names, or else the best score."""
     lines = head.text.lstrip("\ufeff\n").split("\n", _MOST_HEAD_LINES)[:_MOST_HEAD_LINES]
     plain = [line for line in lines if not line.startswith(("#", "% "))]
     # Comments say nothing of the delimiter, unless they are all there is below the header.
@@ -124,7 +133,7 @@ def _block_of(lines: list[str]) -> Block:
 
 
 def _sets_off_labels(sample: Block, delimiter: str) -> bool:
-    """Whether each line is a label and a text. A text may hold the mark too."""
+    """Returns whether each line is a label and a text. A text may hold the mark too."""
     records = split_records(sample, delimiter)
     if not len(records) or (records.lengths != 2).any():
         return False
@@ -137,13 +146,17 @@ def _sets_off_labels(sample: Block, delimiter: str) -> bool:
     if any(column.str.contains(r"^[-\d?]*$").all() for column in labels):
         return True
     raise InputError(
-        f"Each line could be a label and a text with {delimiter!r} between them, or a text alone. "
-        f"Say which: --delimiter {delimiter!r} or --delimiter tab"
+        "Each line could be a label and a text with {delimiter!r} between them, or a text alone. "
+        "Say which: --delimiter {delimiter!r} or --delimiter tab",
+        delimiter=delimiter,
     )
 
 
 def _names_found(sample: Block, delimiter: str, expected: Collection[str]) -> int:
-    """Only rows about as long as the data count, since a title may mention the names too."""
+    """Returns how many of the expected names the delimiter sets apart.
+
+    Only rows about as long as the data count, since a title may mention the names too.
+    """
     records = split_records(sample, delimiter)
     if not len(records):
         return 0
@@ -154,6 +167,7 @@ def _names_found(sample: Block, delimiter: str, expected: Collection[str]) -> in
 
 
 def _delimiter_score(sample: Block, delimiter: str) -> float:
+    """Returns a score that is higher the more even the rows are, and the more numbers they hold."""
     records = split_records(sample, delimiter)
     # The later half, because titles above the table say nothing about it.
     half = len(records) // 2

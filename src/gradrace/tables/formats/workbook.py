@@ -13,7 +13,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import name_key, quoted, quoted_list
+from gradrace.base.wording import name_key
+from gradrace.facts import reading as facts
 from gradrace.facts.fact import Note
 from gradrace.options import Options
 from gradrace.tables.formats.archive import ZIP_ERRORS, damaged
@@ -42,16 +43,17 @@ _YEAR_MILLISECONDS = 366 * 86_400_000
 
 
 def sheet_table(path: Path, options: Options, hints: Hints, notes: list[Note]) -> Table:
+    """Opens the sheet that was asked for, or else the one that looks most like the table."""
     if options.encoding or options.delimiter:
         raise InputError("--encoding and --delimiter do not apply to a workbook.")
     try:
         # From bytes, the kind of workbook is told by its content and not by its name.
-        survey_book(path, content := path.read_bytes())
+        content = path.read_bytes()
+        survey_book(path, content)
         book = fastexcel.read_excel(content)
         sheet, names = _chosen_sheet(path, book, options.sheet, hints), book.sheet_names
         if options.sheet is None and names[1:]:
-            among = quoted_list(names)
-            notes.append(f"Read the sheet {quoted(sheet.name)}, of {among}; see --sheet.")
+            notes.append(facts.ChosenSheet(sheet=sheet.name, sheets=names))
         return _table_of(sheet, options, hints, notes)
     except (fastexcel.FastExcelError, *ZIP_ERRORS):
         raise damaged(path) from None
@@ -80,25 +82,23 @@ class _Sheet:
 
     @cached_property
     def true_numbers(self) -> Flags:
-        """Numbers have a truth value, unlike text such as '1.5'. It takes another pass to ask."""
+        """Which cells are numbers, and not text such as '1.5'. Only numbers have a truth value."""
         return self.cells_as("boolean").is_not_null().to_numpy()
 
 
 def _chosen_sheet(
     path: Path, book: fastexcel.ExcelReader, asked: int | str | None, hints: Hints
 ) -> _Sheet:
-    names, best = book.sheet_names, None
-    if asked is not None:
-        typed = str(asked)
-        by_name = [name for name in names if name_key(name) == name_key(typed)]
-        by_place = [name for at, name in enumerate(names, 1) if str(at) == typed]
-        if not (by_name or by_place):
-            raise InputError(f"--sheet: there is no {quoted(typed)}. {suggest(typed, names)}")
-        names = (by_name or by_place)[:1]
+    """Returns the first sheet without faults, or else the one whose faults are mildest."""
+    names = book.sheet_names if asked is None else [_sheet_name(book.sheet_names, str(asked))]
+    best: tuple[tuple[int, ...], _Sheet] | None = None
     for name in names:
         sheet = _Sheet(path, book, name)
-        if sheet.height and (len(names) == 1 or (sheet.visible and sheet.height > 1)):
-            if not any(faults := _faults(sheet, hints) if names[1:] else ()):
+        if len(names) == 1 and sheet.height:
+            return sheet
+        if sheet.visible and sheet.height > 1:
+            faults = _faults(sheet, hints)
+            if not any(faults):
                 return sheet
             if best is None or faults < best[0]:
                 best = faults, sheet
@@ -107,8 +107,19 @@ def _chosen_sheet(
     return best[1]
 
 
+def _sheet_name(names: list[str], typed: str) -> str:
+    """Returns the sheet that the user gave by its name, or else by its place from 1."""
+    found = [name for name in names if name_key(name) == name_key(typed)]
+    found += [name for at, name in enumerate(names, 1) if str(at) == typed]
+    if not found:
+        raise InputError(
+            "--sheet: there is no {name:quoted}. {cure}", name=typed, cure=suggest(typed, names)
+        )
+    return found[0]
+
+
 def _faults(sheet: _Sheet, hints: Hints) -> tuple[int, ...]:
-    """A sheet's faults, gravest first: it lacks the columns, or it looks like a cover."""
+    """Returns a sheet's faults, gravest first: it lacks the columns, is prose, or is short."""
     head = [list(filter(None, row)) for row in sheet.frame.head(_HEAD_ROWS).iter_rows()]
 
     def most_in_a_row(keys: frozenset[str]) -> int:
@@ -127,19 +138,19 @@ def _faults(sheet: _Sheet, hints: Hints) -> tuple[int, ...]:
 
 
 def _table_of(sheet: _Sheet, options: Options, hints: Hints, notes: list[Note]) -> Table:
-    # As text, the library rounds numbers to nine places; as numbers, it drops the words.
-    numbers, shown = sheet.cells_as("float"), sheet.text.cast(pl.Float64, strict=False)
-    rounded = (shown != numbers).fill_null(False)
-    exact = numbers.zip_with(rounded, pl.Series([None], dtype=pl.Float64)).cast(pl.String)
-    cells = exact.zip_with(rounded, sheet.text).fill_null("").str.strip_chars()
-    by_row, first = np.arange(len(cells)).reshape(-1, sheet.height).T, options.header
-    first = first if isinstance(first, int) else 1
+    """Reads a sheet's cells as text, by the same rules as a delimited file's."""
+    numbers = sheet.cells_as("float")
+    cells = _with_all_digits(sheet.text, numbers)
+    # For each row and column, the place of its cell in `cells`.
+    by_row = np.arange(len(cells)).reshape(-1, sheet.height).T
+    first = options.header if isinstance(options.header, int) else 1
     numeric = numbers.is_not_null().to_numpy()
     instants = cells.str.contains(_INSTANT).to_numpy()
     cells = _with_times(sheet, cells, instants)
 
     def as_records(cells: pl.Series) -> Records:
-        ones = np.ones(len(rows := by_row[first - 1 :]), np.int64)
+        rows = by_row[first - 1 :]
+        ones = np.ones(len(rows), np.int64)
         return records_of(cells.gather(rows.ravel()), ones * rows.shape[1], ones, first)
 
     records = as_records(cells)
@@ -147,7 +158,7 @@ def _table_of(sheet: _Sheet, options: Options, hints: Hints, notes: list[Note]) 
     data_rows = records.lines[records.lines >= top] - 1
     if _fill_down(by_row, sheet.spans, data_rows, sheet.left):
         records = as_records(cells)
-        notes.append("Gave the value of a merged cell to each of its rows.")
+        notes.append(facts.FilledMergedCells())
     decimal = options.decimal or _decimal_of_text(cells, notes)
     if decimal == ",":
         # The numbers follow the text, so that 1.234 cannot be taken for thousands.
@@ -157,24 +168,35 @@ def _table_of(sheet: _Sheet, options: Options, hints: Hints, notes: list[Note]) 
     hints = replace(hints, decimal=None) if hints.decimal == "," else hints
     options = replace(options, decimal=decimal)
     table = TextTable(iter([records]), lambda: 1.0, ",", options, hints, notes)
-    table.unit = "Row"
+    table.has_lines = False
     table.types = _types(sheet, by_row[data_rows, : table.width], numeric, instants)
     return table
 
 
+def _with_all_digits(text: pl.Series, numbers: pl.Series) -> pl.Series:
+    """Returns the cells as text. The library's own text rounds numbers to nine places."""
+    rounded = (text.cast(pl.Float64, strict=False) != numbers).fill_null(False)
+    exact = numbers.zip_with(rounded, pl.Series([None], dtype=pl.Float64)).cast(pl.String)
+    return exact.zip_with(rounded, text).fill_null("").str.strip_chars()
+
+
 def _decimal_of_text(cells: pl.Series, notes: list[Note]) -> str | None:
-    """Only numbers that were typed as text can have a comma."""
+    """Returns the decimal mark of numbers that were typed as text, if some have a comma."""
     reader = NumberReader(None, ",", [])
     if look_numeric(cells.filter(cells.str.contains(",", literal=True))).any():
         # Doubt counts only in the columns that are used, and comes again there.
         with suppress(InputError):
             reader.read(Grid(cells, np.arange(len(cells)), 1))
-    notes += ["Read commas in text as decimal marks."] if reader.decimal == "," else []
+    if reader.decimal == ",":
+        notes.append(facts.DecimalCommasInText())
     return reader.decimal
 
 
 def _types(sheet: _Sheet, data: Indices, numeric: Flags, instants: Flags) -> dict[int, ColumnType]:
-    """`data` holds the places of the table's cells. `numeric` takes in text such as '007'."""
+    """Returns each column's type.
+
+    `data` holds the places of the table's cells. `numeric` also flags text such as '007'.
+    """
 
     def found(pattern: str, places: Indices) -> Flags:
         cells = sheet.text.gather(places.ravel())
@@ -194,7 +216,7 @@ def _types(sheet: _Sheet, data: Indices, numeric: Flags, instants: Flags) -> dic
 
 
 def _with_times(sheet: _Sheet, cells: pl.Series, instants: Flags) -> pl.Series:
-    """The cells with times as H:MM:SS, where the library gives dates at the calendar's start."""
+    """Returns the cells with times as H:MM:SS. The library gives them as dates near 1900."""
     if not instants.any():
         return cells
     late = instants & ~cells.str.contains(_FIRST_YEARS).to_numpy()

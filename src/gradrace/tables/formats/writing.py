@@ -8,7 +8,6 @@ from typing import IO, Any
 import polars as pl
 
 from gradrace.base.errors import InputError
-from gradrace.base.wording import quoted
 from gradrace.tables.formats.numbers import look_numeric, with_numbers
 
 SHEET_ROWS, SHEET_COLUMNS, CELL_CHARACTERS = 2**20, 2**14, 2**15 - 1
@@ -24,16 +23,18 @@ _OTHER_FORMATS = (
 
 
 def ending_of(path: Path | None) -> str:
-    """The ending decides the format. One that promises none gets CSV."""
-    if (ending := path.suffix.lower() if path else "") in _OTHER_FORMATS:
+    """Returns the ending, which decides the format. An ending that promises none gets CSV."""
+    ending = path.suffix.lower() if path else ""
+    if ending in _OTHER_FORMATS:
         raise InputError(
-            f"predict writes no {ending} file. Name a .csv, .tsv, .xlsx, .parquet or .jsonl file."
+            "predict writes no {ending} file. Name a .csv, .tsv, .xlsx, .parquet or .jsonl file.",
+            ending=ending,
         )
     return ending
 
 
 def write_frames(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> bool:
-    """Says whether Excel needs a byte-order mark to take the file for UTF-8."""
+    """Writes the frames, and returns whether Excel needs a byte-order mark to read them."""
     if ending in _TYPED:
         _write_typed(_within_a_sheet(frames) if ending == ".xlsx" else frames, file, ending)
         return False
@@ -52,7 +53,7 @@ def _csv_text(frame: pl.DataFrame, header: bool, delimiter: str) -> str:
 
 
 def _inert(cells: pl.Series) -> pl.Series:
-    """An apostrophe makes a spreadsheet take the cell for text."""
+    """Puts an apostrophe before each cell that a spreadsheet would run as a formula."""
     cells = cells.alias("")  # Polars takes a name such as ^a$ for a pattern.
     risky = cells.str.contains(_FORMULA) & ~pl.Series(look_numeric(cells))
     return ("'" + cells).zip_with(risky, cells).replace("", None)
@@ -75,20 +76,26 @@ def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -
 
 
 def _within_a_sheet(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    rows, cure = 1, "Write .csv or .parquet instead."
+    """Yields the frames for as long as a sheet can hold them."""
+    rows = 1
     for frame in frames:
-        if (rows := rows + frame.height) > SHEET_ROWS or frame.width > SHEET_COLUMNS:
+        rows += frame.height
+        if rows > SHEET_ROWS or frame.width > SHEET_COLUMNS:
             raise InputError(
-                f"A sheet holds at most {SHEET_ROWS - 1:,} rows below its header, and "
-                f"{SHEET_COLUMNS:,} columns. {cure}"
+                "A sheet holds at most {rows:,} rows below its header, and {columns:,} columns. "
+                "Write .csv or .parquet instead.",
+                rows=SHEET_ROWS - 1,
+                columns=SHEET_COLUMNS,
             )
         for column in frame.get_columns():
             is_text = column.dtype == pl.String
             long = is_text and (column.alias("").str.len_chars() > CELL_CHARACTERS).any()
             if long or len(column.name) > CELL_CHARACTERS:
                 raise InputError(
-                    f"Column {quoted(column.name)} has a cell of more than {CELL_CHARACTERS:,} "
-                    f"characters, which a sheet cannot hold. {cure}"
+                    "Column {column:quoted} has a cell of more than {limit:,} characters, which a "
+                    "sheet cannot hold. Write .csv or .parquet instead.",
+                    column=column.name,
+                    limit=CELL_CHARACTERS,
                 )
         yield frame
 
@@ -110,7 +117,8 @@ def _write_sheet(rows: pl.LazyFrame, file: IO[bytes]) -> None:
         sheet.write_row(line, 0, rows.collect_schema().names())
         for first in range(0, rows.select(pl.len()).collect().item(), _ROWS_AT_ONCE):
             for cells in rows.slice(first, _ROWS_AT_ONCE).collect().iter_rows():
-                sheet.write_row(line := line + 1, 0, cells)
+                line += 1
+                sheet.write_row(line, 0, cells)
         try:
             book.close()
         except xlsxwriter.exceptions.FileCreateError as error:
