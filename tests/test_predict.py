@@ -107,6 +107,21 @@ def test_a_version_1_file_opens(write):
     assert "Regression of price" in str(model)
 
 
+def test_a_model_whose_units_hold_multipliers_predicts_as_it_did(write):
+    """It was fitted to y = 2a + b + c + d - 2.5, with cells such as 3.5万元, $2.5k, 4万 and 3 W."""
+    model = gradrace.load(FIXTURE.with_name("version2-units.model"))
+    new = write("a,b,c,d\n3.5万元,$2.5k,4万,3w\n7,$1K,2.5万,2 W\n")
+    assert model.predict(new) == pytest.approx([14, 17])
+    with pytest.raises(gradrace.InputError, match="'4亿' is not a number"):
+        model.predict(write("a,b,c,d\n3.5万元,$2.5k,4亿,3 W\n"))
+
+
+def test_watts_are_not_taken_for_a_multiplier(write):
+    rows = "".join(f"{n}.5 W,{2 * n + 1}\n" for n in range(30))
+    model = gradrace.fit(write(f"power,y\n{rows}", "train.csv"), l2=0)
+    assert model.predict(write("power\n4w\n7 W\n")) == pytest.approx([8, 14])
+
+
 def test_other_files_are_refused(tmp_path):
     whole, arrays = FIXTURE.read_bytes(), {"w": np.zeros(2)}
     for content, message in [

@@ -9,7 +9,7 @@ import pytest
 from helpers import read_table
 
 from gradrace.base.errors import InputError
-from gradrace.tables.formats import layout, table, text
+from gradrace.tables.formats import header, table, text
 
 GOOD = "a,b,y\n1.5,2,3\n4,5,6\n7,8,9\n"
 
@@ -125,7 +125,7 @@ def test_faults_in_later_blocks_are_found(refusal, monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(layout, "MOST_COLUMNS"), (table, "MOST_CELLS"), (text, "MOST_CHARACTERS")],
+    [(header, "MOST_COLUMNS"), (table, "MOST_CELLS"), (text, "MOST_CHARACTERS")],
 )
 def test_limits(refusal, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 2)

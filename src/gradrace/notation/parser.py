@@ -124,6 +124,7 @@ class Parser:
         return token
 
     def checked(self, value: Value, token: Token) -> Value:
+        """Returns the value, unless it is a constant that is not finite."""
         if value.op == "constant" and not math.isfinite(float(value)):
             raise self.error("this gives a number that is too large or not defined.", token)
         return value
@@ -201,6 +202,7 @@ class Parser:
         return _Part(self.checked(value, sign), f"{base.text}^{shown}")
 
     def atom(self) -> _Part:
+        """Reads a number, a name, a call, a fraction, or whatever brackets or bars enclose."""
         token = self.token
         if self.take("("):
             (inner,) = self._inside(token, commas=False)
@@ -225,6 +227,7 @@ class Parser:
         return _Part(self.checked(lift(number), token), token.text)
 
     def _call(self, name: Token) -> _Part:
+        """Reads a function's arguments, and any power between its name and them."""
         applied, power = self.take(APPLIED), self._function_power()
         if opening := self.take("("):
             args = self._inside(opening, commas=True)

@@ -118,6 +118,7 @@ def read_dataset(
 
 
 def _table_dataset(selection: Selection, parts: Iterable[Part], notes: list[Note]) -> Dataset:
+    """Reads all rows, and leaves out the rows and the columns that training cannot use."""
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights
     end = selection.origin.place(int(typed.lines[-1]))

@@ -110,6 +110,7 @@ class _Places:
 def _equation(
     text: str, columns: Columns, target: Any, declared: Collection[str], has_header: bool
 ) -> Equation:
+    """Parses the formula, whose left side must agree with any --target."""
     named = None if target is None else columns.names[columns.position(target, "--target")]
     try:
         equation = parse_equation(text, columns.names, named, declared)
@@ -159,7 +160,7 @@ def _complete(fields: Sequence[Field], usable: Array, notes: list[Note]) -> Arra
     if not names:
         return usable
     dropped = np.any(list(blanks.values()), axis=0)
-    complete = usable & ~dropped
+    complete: Array = usable & ~dropped
     if not complete.any():
         raise InputError("Every row has a blank in {columns:quoted}.", columns=names)
     notes.append(DroppedWithBlanks(rows=int(dropped.sum()), columns=names))

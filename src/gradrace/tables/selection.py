@@ -339,6 +339,7 @@ class Selection:
         return field.pooled(telling) if telling.any() and not is_prose(field.levels) else None
 
     def _no_features(self, columns: int) -> InputError:
+        """Returns the error for a table with nothing to learn from, with its likely cause."""
         if columns < 2:
             return InputError(
                 "The file has only one column with values, and a target needs features beside it. "

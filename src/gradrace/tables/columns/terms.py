@@ -45,6 +45,7 @@ class _Terms:
 
     @classmethod
     def of(cls, texts: pl.Series, buckets: int) -> _Terms:
+        """Finds the texts' terms, and hashes each into one of so many buckets."""
         plain = texts.str.normalize("NFKC").str.to_lowercase().str.replace_all("’", "'")
         found = plain.str.extract_all(_WORD)
         rows = np.repeat(np.arange(len(texts)), found.list.len().to_numpy())

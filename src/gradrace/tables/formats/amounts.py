@@ -112,7 +112,7 @@ def _is_money(unit: str) -> bool:
 
 def _could_multiply(unit: str) -> bool:
     """Returns whether a unit could be taken for a multiplier, as watts for w or metres for M."""
-    letters = unit.strip("$€£¥￥元")
+    letters = unit.lstrip("$€£¥￥").removesuffix("元")
     is_multiplier = bool(letters) and letters in map(str.lower, _MULTIPLIERS)
     return is_multiplier or any(multiplier in unit for multiplier in _CHINESE_MULTIPLIERS)
 

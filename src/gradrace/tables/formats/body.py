@@ -202,6 +202,7 @@ class Body:
         return np.asarray(unlike & (set_off | first.str.contains(r"\p{L}").to_numpy()))
 
     def _refuse_ragged(self, records: Records) -> None:
+        """Refuses the first row that has more or fewer cells than the table has columns."""
         width = self._layout.width
         if not (ragged := records.are_ragged(width)).any():
             return

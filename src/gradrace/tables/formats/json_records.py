@@ -83,7 +83,7 @@ def _parsed(path: Path, data: bytes, hints: Hints, notes: list[Note]) -> tuple[p
     """Returns the records as a flat frame, and the first of them as Python reads it."""
     is_object = data.startswith(b"{")
     is_lines = is_object and _NEXT_RECORD.search(data)
-    first = {}
+    first: Any = {}
     if b"{" in data:
         first, _ = json.JSONDecoder().raw_decode(data[data.find(b"{") :].decode())
     if is_object and not (is_lines or _is_one_record(first, hints)):
@@ -140,6 +140,7 @@ def _no_records(path: Path) -> InputError:
 
 
 def _as_utf8(path: Path, encoding: str | None) -> bytes:
+    """Returns the whole file in UTF-8, unzipped and without comments."""
     try:
         data = _first_bytes(path, MOST_UNZIPPED_BYTES + 1)
         if len(data) > MOST_UNZIPPED_BYTES:

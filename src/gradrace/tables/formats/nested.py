@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from gradrace.tables.formats.layout import MOST_COLUMNS
+from gradrace.tables.formats.header import MOST_COLUMNS
 
 
 def flattened(frame: pl.LazyFrame) -> pl.LazyFrame:

@@ -77,6 +77,7 @@ def open_table(
 def _open_file(
     source: Path, options: Options, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
+    """Opens one file by the kind that its first bytes show."""
     with _explained(source), ExitStack() as stack:
         path = _seekable(source, stack)
         if _starts_with(path, _ZIP) and is_archive(path):

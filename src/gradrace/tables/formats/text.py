@@ -138,6 +138,7 @@ def damaged_gzip(path: Path) -> InputError:
 
 
 def _guess_encoding(path: Path, sample: bytes, likely: str | None) -> str:
+    """Returns the encoding of a file that begins with `sample`. `likely` is that of training."""
     line_end = max(sample.rfind(b"\n"), sample.rfind(b"\r"))
     if len(sample) == _ENCODING_SAMPLE_BYTES and line_end > 0:
         # An even cut at a line end splits no character, in UTF-16 either.

@@ -96,6 +96,7 @@ class TextTable(Table):
             yield Part(grid.lines, numbers, cells.gather(places), places, typed)
 
     def _grids(self) -> Iterator[Grid]:
+        """Yields the rows of data, and refuses too many, none, or a total at their end."""
         cells = 0
         for grid in self._body.grids(self._records):
             cells += len(grid.cells)

@@ -60,6 +60,7 @@ def _inert(cells: pl.Series) -> pl.Series:
 
 
 def _write_typed(frames: Iterable[pl.DataFrame], file: IO[bytes], ending: str) -> None:
+    """Writes a format whose columns have types. Copied columns become numbers where they can."""
     # A column's type depends on its last row too, so the pieces wait on disk.
     with tempfile.TemporaryDirectory(prefix="gradrace-") as folder:
         pieces: list[Path] = []
@@ -104,7 +105,7 @@ def _write_sheet(rows: pl.LazyFrame, file: IO[bytes]) -> None:
     import xlsxwriter
 
     def write_text(sheet: Any, row: int, column: int, text: str, *_: object) -> Any:
-        """Left to itself, the library makes formulas and links, and takes <r>...</r> for markup."""
+        # Left to itself, the library makes formulas and links, and takes <r>...</r> for markup.
         if text.startswith("<r>"):
             return sheet.write_rich_string(row, column, text[0], text[1], text[2:])
         return sheet.write_string(row, column, text)
