@@ -1,10 +1,13 @@
-"""Hands a race or a fit to the report layer, after racing the further runs that pictures need."""
+"""Writes the reports that a fit was asked for."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradrace.api.job import Job
 from gradrace.api.pictures import Pictures
+from gradrace.base.messages import say
+from gradrace.facts.fact import sentences
+from gradrace.facts.races import RaceIsForComparison
 from gradrace.report.output import save_figure, save_page
 
 if TYPE_CHECKING:
@@ -12,43 +15,50 @@ if TYPE_CHECKING:
     from gradrace.fitting.findings import Findings
     from gradrace.fitting.training import Fitter
 
+_TITLES = {"regression": "Regression of {target}", "classification": "Classification of {target}"}
+
 
 def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings", job: Job) -> None:
-    """Draws a fit's predictions, its choice of a penalty and, in HTML, a race beside them."""
+    """Draws a model's predictions and its choice of a penalty. A page shows a race as well."""
     from gradrace.report import fit_text
     from gradrace.report.model_charts import outcome_chart, penalty_chart
 
-    charts, trained = [outcome_chart(findings)], findings.trained
-    charts += [penalty_chart(chosen)] if (chosen := summary["penalty"]) and chosen["tried"] else []
-    title = job.picture.title or f"{summary['task'].capitalize()} of {summary['target']}"
+    charts, trained, penalty = [outcome_chart(findings)], findings.trained, summary["penalty"]
+    if penalty and penalty["tried"]:
+        charts.append(penalty_chart(penalty))
+    title = job.picture.title or say(_TITLES[summary["task"]], target=summary["target"])
     for path in job.reports:
         if path.suffix.lower() != ".html":
             save_figure(charts, title, "epochs", path)
             continue
-        apart = ["This race is for comparison. The model above does not come from it."]
         outcome = trained.outcome or fitter.full_race(trained)
-        pictures = Pictures(outcome, [] if trained.outcome else apart, job.request.command)
-        background = [fit_text.opening(summary), *summary["notes"]]
-        conclusion = fit_text.conclusion(summary)
-        words = {"title": title, "conclusion": conclusion, "background": background}
-        save_page(pictures.page(job.picture, charts, **words), path)
+        notes = [] if trained.outcome else sentences([RaceIsForComparison()])
+        page = Pictures(outcome, notes, job.request.command).page(
+            job.picture,
+            charts,
+            title=title,
+            conclusion=fit_text.conclusion(summary),
+            background=[fit_text.opening(summary), *summary["notes"]],
+        )
+        save_page(page, path)
 
 
 def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:
+    """Draws a fitted formula and its residuals. A page shows its parameters as well."""
     from gradrace.report import curve_text
     from gradrace.report.curve_charts import fit_charts
     from gradrace.report.page import PageText, html_of
 
     charts, title = fit_charts(data), job.picture.title or summary["formula"]
-    story = PageText(
+    text = PageText(
         title,
-        curve_text.conclusion(summary),
-        curve_text.opening(summary),
+        conclusion=curve_text.conclusion(summary),
+        background=curve_text.opening(summary),
         command=job.request.command,
         parameters=curve_text.table(summary),
     )
     for path in job.reports:
         if path.suffix.lower() == ".html":
-            save_page(html_of(story, {"groups": {"more": charts}}), path)
+            save_page(html_of(text, {"groups": {"more": charts}}), path)
         else:
             save_figure(charts, title, "steps", path)

@@ -13,6 +13,8 @@ from gradrace.report.picture_options import Limits
 
 @dataclass(frozen=True)
 class Style:
+    """How a line or a marker looks."""
+
     colour: str
     dash: str = "solid"
     marker: str = "circle"
@@ -20,6 +22,8 @@ class Style:
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a chart."""
+
     title: str
     limits: Limits
     log: bool = False
@@ -29,6 +33,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Line:
+    """A line through points. It may stand still, grow, or move as the race is played."""
+
     x: Array
     y: Array
     style: Style
@@ -40,7 +46,7 @@ class Line:
     # Instead of growing, it is redrawn: `y`, and perhaps `x`, has a row for each time.
     sweeps: bool = False
     band: tuple[Array, Array] | None = None
-    # Above a field, the height at each point.
+    # On a chart with a height map, the height at each point.
     heights: Array | None = None
     # What each point stands for, where that is not `y`.
     values: Array | None = None
@@ -48,6 +54,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Points:
+    """Markers that are not joined by a line."""
+
     x: Array
     y: Array
     style: Style
@@ -62,6 +70,8 @@ class Points:
 
 @dataclass(frozen=True)
 class Arrow:
+    """An arrow, which the legend names."""
+
     tail: tuple[float, float]
     head: tuple[float, float]
     colour: str
@@ -69,7 +79,7 @@ class Arrow:
 
 
 @dataclass(frozen=True, eq=False)
-class Field:
+class HeightMap:
     """The loss over a grid, as heights from 0 to 1 whose even steps make good contours."""
 
     x: Array
@@ -83,29 +93,35 @@ class Field:
 
 @dataclass
 class Chart:
+    """One pair of axes, and all that is drawn on them."""
+
     title: str
     x: Axis
     y: Axis
     lines: list[Line] = field(default_factory=list)
     points: list[Points] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
-    ground: Field | None = None
+    height_map: HeightMap | None = None
     # A grid of whole numbers, each shown in its cell.
     counts: Array | None = None
     as_surface: bool = False
     # One of a row of thumbnails, without labels on its axes.
     small: bool = False
-    # Whether its lines' labels need a legend, since they are no entrants.
+    # Whether its lines need a legend of their own, because they are not entrants.
     legend: bool = False
+    # A thumbnail's title in short lines, for a figure that has no room for it in one.
+    title_lines: tuple[str, ...] = ()
 
 
-INK, GREY = "#1b1f24", "#7a828c"
+INK, GREY, PALE_GREY, WHITE = "#1b1f24", "#7a828c", "#c9ced4", "#ffffff"
 ORANGE, SKY, GREEN, BLUE = "#E69F00", "#56B4E9", "#009E73", "#0072B2"
 VERMILION, PINK, WINE, INDIGO = "#D55E00", "#CC79A7", "#882255", "#332288"
-# From low ground to high.
-GROUND = ("#aebccb", "#d9e0e7", "#fdfdfb")
-CELLS = ("#08306b", "#4292c6", "#c6dbef", "#fee8c8")
+# From a low loss to a high one.
+HEIGHT_COLOURS = ("#aebccb", "#d9e0e7", "#fdfdfb")
+CELL_COLOURS = ("#08306b", "#4292c6", "#c6dbef", "#fee8c8")
 CONTOURS = 16
+# A curve of up to so many points gets a dot at each.
+MOST_DOTS = 11
 
 _COLOURS = (VERMILION, BLUE, GREEN, PINK, ORANGE, INDIGO, SKY, WINE)
 _STROKES = (("solid", "circle"), ("dash", "square"), ("dot", "diamond"), ("dashdot", "triangle"))
@@ -136,13 +152,18 @@ _USUAL = {
 
 
 def styles(names: Mapping[str, str]) -> dict[str, Style]:
-    """A style for each label, by its optimizer. A built-in one's first is the same in any race."""
+    """Returns a style for each label, given the name of its optimizer.
+
+    The first label of a built-in optimizer gets the same style in every race.
+    """
     chosen = dict[str, Style]()
     for label, name in names.items():
-        if (usual := _USUAL.get(name)) and usual not in chosen.values():
+        usual = _USUAL.get(name)
+        if usual and usual not in chosen.values():
             chosen[label] = usual
     every = [Style(colour, *stroke) for stroke, colour in product(_STROKES, _COLOURS)]
     taken = {style.colour for style in chosen.values()}
     free = [style for style in every if style not in chosen.values()]
-    spare = chain(sorted(free, key=lambda s: (s.dash != "solid", s.colour in taken)), cycle(every))
+    free.sort(key=lambda style: (style.dash != "solid", style.colour in taken))
+    spare = chain(free, cycle(every))
     return {label: chosen.get(label) or next(spare) for label in names}

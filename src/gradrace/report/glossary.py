@@ -1,8 +1,11 @@
-"""The words and signs that a page uses, explained."""
+"""Explains the words of a page's ranking, and the signs in its update rules."""
 
-import re
 from collections.abc import Iterable
 
+from gradrace.base.messages import say
+from gradrace.diagnosis.outcome import Outcome
+from gradrace.racing.ranking import Standing
+from gradrace.report.race_text import sections
 from gradrace.rules.rule import Optimizer
 
 _WORDS = {
@@ -24,26 +27,47 @@ _WORDS = {
     "mbgd": "Mini-batch gradient descent: each step uses a few rows.",
 }
 _SIGNS = {
-    "θ": "a parameter",
-    "g": "its gradient",
-    "η": "the learning rate",
-    "γ": "gamma, the share of its speed that it keeps",
-    "μ": "the share of its speed that it keeps",
-    "β₁": "beta1, how slowly the mean gradient forgets",
-    "β₂": "beta2, how slowly the mean squared gradient forgets",
-    "ρ": "rho, how slowly a mean of squares forgets",
-    "ε": "eps, a tiny number that prevents division by 0",
-    "λ": "the weight decay",
-    "ᵗ": "to the power of the step's number",
+    "θ": "θ is a parameter",
+    "g": "g is its gradient",
+    "η": "η is the learning rate",
+    "γ": "γ is gamma, the share of its speed that it keeps",
+    "μ": "μ is the share of its speed that it keeps",
+    "β₁": "β₁ is beta1, how slowly the mean gradient forgets",
+    "β₂": "β₂ is beta2, how slowly the mean squared gradient forgets",
+    "ρ": "ρ is rho, how slowly a mean of squares forgets",
+    "ε": "ε is eps, a tiny number that prevents division by 0",
+    "λ": "λ is the weight decay",
+    "ᵗ": "ᵗ is to the power of the step's number",
 }
 
 
-def words_in(cells: Iterable[str]) -> dict[str, str]:
-    used = {re.sub(r"^best |:.*", "", cell) for cell in cells}
-    return {word: meaning for word, meaning in _WORDS.items() if word in used}
+def words_in(outcome: Outcome) -> dict[str, str]:
+    """Returns the meanings of the columns, verdicts and optimizers in a race's ranking."""
+    standings = [standing for _, section in sections(outcome) for standing in section]
+    # An entrant's label is an optimizer's name, and then any settings after a colon.
+    used = {"lr", *(standing.entrant.label.partition(":")[0] for standing in standings)}
+    if outcome.diagnosis.unbounded:
+        used |= {"steps", *(outcome.diagnosis.verdict(run).name for run in outcome.shown)}
+    else:
+        if outcome.baseline:
+            standings.append(Standing(outcome.baseline.typical.entrant, outcome.baseline))
+        used |= {"rates that work", outcome.ranking.budget.unit}
+        used |= {_ending(outcome, standing) for standing in standings}
+    return {say(word): say(meaning) for word, meaning in _WORDS.items() if word in used}
+
+
+def _ending(outcome: Outcome, standing: Standing) -> str:
+    """Returns the name of the way in which an entrant's best run ended."""
+    if not standing.best or standing.best.order.unsound:
+        return "failed" if standing.entrant.label in outcome.errors else "diverged"
+    run = standing.best.typical
+    return "dropped" if run.fate == "dropped" else outcome.diagnosis.verdict(run).name
 
 
 def signs_in(optimizers: Iterable[Optimizer]) -> str:
-    text = " ".join(optimizer.in_symbols() for optimizer in optimizers)
-    known = "; ".join(f"{sign} is {meaning}" for sign, meaning in _SIGNS.items() if sign in text)
-    return known and f"{known}. Other letters are what a rule remembers."
+    """Returns the key to the signs in these optimizers' update rules. It may be empty."""
+    formulas = " ".join(optimizer.in_symbols() for optimizer in optimizers)
+    meanings = [say(meaning) for sign, meaning in _SIGNS.items() if sign in formulas]
+    if not meanings:
+        return ""
+    return say("{key}. Other letters are what a rule remembers.", key="; ".join(meanings))

@@ -1,107 +1,128 @@
-"""Pictures that explain: what the rate does, and how one step is put together."""
+"""Charts that teach: what the learning rate does, and how one step is put together."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import number
-from gradrace.report.chart import BLUE, GREY, INK, VERMILION, Arrow, Chart, Line, Points, Style
+from gradrace.base.messages import say
+from gradrace.report.chart import BLUE, GREY, INK, VERMILION, WHITE, Arrow, Chart, Line, Points, Style
+from gradrace.report.drawn_race import RateExample
 from gradrace.report.maps import Maps
+from gradrace.report.window import limits_around
 from gradrace.rules.classic import Momentum, Nesterov
 
+_RATE_TITLES = {
+    RateExample.TOO_SMALL: "Too small: {label} at {rate:3 digits}",
+    RateExample.GOOD: "Good: {label} at {rate:3 digits}",
+    RateExample.MODERATE: "Moderate: {label} at {rate:3 digits}",
+    RateExample.TOO_LARGE: "Too large: {label} at {rate:3 digits}",
+    RateExample.DIVERGING: "Diverging: {label} at {rate:3 digits}",
+}
+# Paths that cross less than this share of the map would all look alike.
+_SHORTEST_VISIBLE = 0.05
+# A close-up may magnify one axis so many times more than the other.
 _MOST_STRETCH = 8
-# Of the map: shorter paths would all look alike.
-_VISIBLE = 0.05
 
 
-def four_rates(maps: Maps) -> list[Chart]:
-    subject, charts = maps.subject, []
-    sound = [np.asarray(run.path) for run in subject.four_rates.values() if not run.diverged]
-    spans = [np.ptp(maps.coordinates(path), axis=1) / np.ptp(maps.limits, axis=1) for path in sound]
-    if np.max(spans, initial=0) < _VISIBLE:
+def rate_examples(maps: Maps) -> list[Chart]:
+    """Returns maps of one optimizer at rates from too small to diverging."""
+    examples, charts = maps.paths.rate_examples, []
+    paths = [maps.coordinates(np.asarray(run.path)) for run in examples.values() if not run.diverged]
+    shares = [np.ptp(path, axis=1) / np.ptp(maps.limits, axis=1) for path in paths]
+    if np.max(shares, initial=0) < _SHORTEST_VISIBLE:
         return []
-    for name, run in subject.four_rates.items():
-        charts.append(maps.chart(f"{name}: {run.setup.label} at {number(run.rate, 3)}", [run]))
-        if name in ("Too large", "Diverging") and not subject.outcome.diagnosis.unbounded:
+    for example, run in examples.items():
+        chart = maps.chart(say(_RATE_TITLES[example], label=run.setup.label, rate=run.rate), [run])
+        overshoots = example in (RateExample.TOO_LARGE, RateExample.DIVERGING)
+        if overshoots and not maps.race.outcome.diagnosis.unbounded:
             # A long zigzag in a full line would be a blot.
-            charts[-1].lines[-1] = replace(charts[-1].lines[-1], width=0.6)
+            chart.lines[-1] = replace(chart.lines[-1], width=0.6)
+        charts.append(chart)
     return charts
 
 
 def one_step(maps: Maps) -> list[Chart]:
-    """Momentum and Nesterov at one rate and one early step, where the arrows of both part."""
-    best, chosen = 0.0, []
-    for runs in zip(*maps.subject.first_steps, strict=True):
+    """Returns close-ups of Momentum and Nesterov, at the rate and step that show them best."""
+    best_clarity, chosen = 0.0, []
+    for runs in zip(*maps.paths.first_steps, strict=True):
         if any(run.diverged or run.path is None for run in runs):
             continue
         paths = [maps.coordinates(np.asarray(run.path)) for run in runs]
-        rules = [rule for run in runs if isinstance(rule := run.setup.rule, Momentum)]
+        rules = [run.setup.rule for run in runs if isinstance(run.setup.rule, Momentum)]
         clarity = np.min([_clarity(maps, path, rules[0].gamma) for path in paths], axis=0)
-        if clarity.max() > best:
-            best, chosen = (
-                clarity.max(),
-                [
-                    (*pair, runs[0].rate, int(clarity.argmax()))
-                    for pair in zip(paths, rules, strict=True)
-                ],
-            )
-    return [_step_chart(maps, *one) for one in chosen]
+        if clarity.max() > best_clarity:
+            best_clarity, rate, index = clarity.max(), runs[0].rate, int(clarity.argmax())
+            chosen = [(path, rule, rate, index) for path, rule in zip(paths, rules, strict=True)]
+    return [_step_chart(maps, *arguments) for arguments in chosen]
 
 
-def _sides(maps: Maps, corners: Array) -> Array:
-    """A window's half widths, given (axes, corners, ...). It may stretch one axis a little."""
+def _half_widths(maps: Maps, corners: Array) -> Array:
+    """Returns the half widths of a close-up that holds `corners`, which is (axes, corners, ...)."""
     spans = np.ptp(maps.limits, axis=1).reshape(-1, *[1] * (corners.ndim - 2))
     shares = np.ptp(corners, axis=1) / spans
     return np.asarray(0.8 * spans * np.maximum(shares, shares.max(axis=0) / _MOST_STRETCH))
 
 
 def _clarity(maps: Maps, path: Array, gamma: float) -> Array:
-    """For each step after the first: is its triangle of arrows open, as drawn, and on the map?"""
+    """Returns a score for each step after the first, for how well its arrows can be told apart.
+
+    A step scores well if it comes early, lies on the map, and its arrows form an open triangle.
+    """
     low, high = np.array(maps.limits).T[:, :, None]
     before, here, after = path[:, :-2], path[:, 1:-1], path[:, 2:]
     ahead = here + gamma * (here - before)
-    unit = _sides(maps, np.stack([before, here, ahead, after, here + after - ahead], axis=1))
-    carried, taken = (ahead - here) / unit, (after - here) / unit
-    shortest = np.linalg.norm([carried, taken - carried, taken], axis=1).min(axis=0)
-    area = np.abs(carried[0] * taken[-1] - carried[-1] * taken[0])
+    corners = np.stack([before, here, ahead, after, here + after - ahead], axis=1)
+    unit = _half_widths(maps, corners)
+    momentum, step = (ahead - here) / unit, (after - here) / unit
+    shortest = np.linalg.norm([momentum, step - momentum, step], axis=1).min(axis=0)
+    area = np.abs(momentum[0] * step[-1] - momentum[-1] * step[0])
     on_map = np.logical_and.accumulate(((path >= low) & (path <= high)).all(axis=0))[2:]
     early = 0.97 ** np.arange(len(area))
     return np.asarray(np.nan_to_num(shortest * (area + 1e-3) * early * np.where(on_map, 1, 0.01)))
 
 
-def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, at: int) -> Chart:
-    steps = np.diff(path)
-    carried = rule.gamma * steps[:, :-1]
-    pushed = steps[:, 1:] - carried
-    before, here, after = path[:, at : at + 3].T
-    ahead, nesterov = here + carried[:, at], isinstance(rule, Nesterov)
-    corners = np.column_stack([before, here, ahead, after, here + pushed[:, at]])
-    sides = _sides(maps, corners)
+def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, index: int) -> Chart:
+    """Returns a close-up of the step that follows the one from `path[:, index]`."""
+    before, here, after = path[:, index : index + 3].T
+    momentum = rule.gamma * (here - before)
+    gradient_step = after - here - momentum
+    ahead, is_nesterov = here + momentum, isinstance(rule, Nesterov)
+    corners = np.column_stack([before, here, ahead, after, here + gradient_step])
     middles = (corners.min(axis=1) + corners.max(axis=1)) / 2
-    limits = [(float(m - side), float(m + side)) for m, side in zip(middles, sides, strict=True)]
-    chart = maps.blank(f"{rule.name}, step {at + 2}, at rate {number(rate, 3)}", limits)
-    low, high = chart.y.limits
+    title = say(
+        "{rule}, step {step}, at rate {rate:3 digits}", rule=rule.name, step=index + 2, rate=rate
+    )
+    chart = maps.blank(title, limits_around(middles, _half_widths(maps, corners)))
 
-    def spot(point: Array, lane: int | None = None) -> tuple[float, float]:
+    def position(point: Array, lane: int | None = None) -> tuple[float, float]:
         """For one variable, points lie on the curve and arrows in lanes above it."""
         if maps.plane:
             return float(point[0]), float(point[1])
-        on_curve = float(maps.problem.evaluate(point[None])[0])
-        return float(point[0]), on_curve if lane is None else high - (high - low) * lane / 14
+        if lane is None:
+            return float(point[0]), float(maps.problem.evaluate(point[None])[0])
+        low, high = chart.y.limits
+        return float(point[0]), high - (high - low) * lane / 14
 
-    foot = ahead if nesterov else here
+    def add_guide(*points: Array) -> None:
+        if maps.plane:
+            x, y = np.array(points).T
+            chart.lines.append(Line(x, y, Style(GREY, "dot"), width=1.2))
+
+    def add_marker(point: Array, marker: str, note: str) -> None:
+        x, y = np.array(position(point))[:, None]
+        chart.points.append(Points(x, y, Style(WHITE, marker=marker), note=note))
+
+    tail = ahead if is_nesterov else here
     chart.arrows = [
-        Arrow(spot(here, 1), spot(ahead, 1), BLUE, "momentum"),
-        Arrow(spot(foot, 2), spot(foot + pushed[:, at], 2), VERMILION, "gradient step"),
-        Arrow(spot(here, 3), spot(after, 3), INK, "their sum"),
+        Arrow(position(here, 1), position(ahead, 1), BLUE, say("momentum")),
+        Arrow(position(tail, 2), position(tail + gradient_step, 2), VERMILION, say("gradient step")),
+        Arrow(position(here, 3), position(after, 3), INK, say("their sum")),
     ]
-    guides = [[before, here]] + ([] if nesterov else [[ahead, after, here + pushed[:, at]]])
-    for guide in guides if maps.plane else ():
-        across, up = np.array(guide).T
-        chart.lines.append(Line(across, up, Style(GREY, "dot"), width=1.2))
-    marks = [("now", here, "circle"), ("look-ahead point", ahead, "diamond")]
-    for note, point, marker in marks if nesterov else marks[:1]:
-        x, y = np.array(spot(point))[:, None]
-        chart.points.append(Points(x, y, Style("#ffffff", marker=marker), note=note))
+    add_guide(before, here)
+    add_marker(here, "circle", say("now"))
+    if is_nesterov:
+        add_marker(ahead, "diamond", say("look-ahead point"))
+    else:
+        add_guide(ahead, after, here + gradient_step)
     return chart

@@ -1,69 +1,59 @@
-"""What a page needs to run the optimizers itself: the traced programs, printed as JavaScript.
+"""Gathers what a page needs to run the optimizers itself, with their programs as JavaScript.
 
 Shuffles and noise come from the race's own kernels, so the page's paths are the race's.
 """
 
 import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.kernels.call import bind
 from gradrace.kernels.random import ORDER_LENGTH, fill_noise, fill_order
-from gradrace.problems.curve import CurveProblem
-from gradrace.problems.formula import FormulaProblem
-from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Compiled
 from gradrace.racing.entrants import spec_text
 from gradrace.racing.records import Record
-from gradrace.report.chart import Style
-from gradrace.report.ground import user_units
 from gradrace.report.maps import Maps
-from gradrace.report.over_data import MOST_ROWS, OverData
+from gradrace.report.over_data import OverData
+from gradrace.report.planes import Plane, user_units
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import Staged, Step
 from gradrace.rules.tracing import trace_step
 from gradrace.tracing.javascript import printed
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import is_largest
-from gradrace.tracing.value import lift, variable
 
 MOST_PARAMETERS, _MOST_INSTRUCTIONS = 12, 2000
 MOST_STEPS = 10_000
 # Rows that one run may visit, so that all of them follow within a frame or two.
 _MOST_VISITS = 30_000
-
-
-class Objective(NamedTuple):
-    # From p0, p1, ... and a row's x0, x1, ...: its slopes by position, and its `loss`.
-    program: Program
-    rows: Array
+_FOR_EACH_PARAMETER = "for (let i = 0; i < param.length; i++)"
 
 
 def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
-    """A page holds the rows only of a table that it draws anyway, unless `any_table` is set."""
-    subject, problem, over = maps.subject, maps.problem, OverData.of(maps.problem)
-    runs = [run for run in subject.shown if run.setup.rule]
-    if not runs or problem.size > MOST_PARAMETERS or (problem.rows and not (over or any_table)):
+    """Returns the data that live.js runs on, or None if the problem does not suit it.
+
+    A page holds the rows only of a table that it draws anyway, unless `any_table` is set.
+    """
+    problem, over_data = maps.problem, maps.kind.over_data
+    rules = {run: run.setup.rule for run in maps.race.shown if run.setup.rule}
+    would_reveal_rows = problem.rows and not (over_data or any_table)
+    if not rules or problem.size > MOST_PARAMETERS or would_reveal_rows:
         return None
-    if (
-        not (objective := _objective(problem))
-        or len(objective.program.instructions) > _MOST_INSTRUCTIONS
-    ):
+    objective = maps.kind.live_objective()
+    if not objective or len(objective.program.instructions) > _MOST_INSTRUCTIONS:
         return None
-    rows, budget, seed = len(objective.rows), subject.outcome.ranking.budget, runs[0].seed
-    most = min(_MOST_VISITS // rows, MOST_STEPS // 10) if problem.rows else MOST_STEPS
-    in_steps = problem.rows and budget.unit == "steps"
-    length = (
-        -(-budget.amount // problem.steps_per_epoch(runs[0].setup.batch_size))
-        if in_steps
-        else budget.amount
-    )
-    backdrop = maps.blank("")
-    maps.mark(backdrop)
+
+    first, rows = next(iter(rules)), len(objective.rows)
+    if problem.rows:
+        longest = min(_MOST_VISITS // rows, MOST_STEPS // 10)
+        draws = _shuffles(rows, longest, first.seed)
+    else:
+        longest = MOST_STEPS
+        draws = _noise(problem.size, longest, first.seed)
+    length, blank = _raced_length(maps, first), maps.blank("")
     matrix, shift = user_units(problem)
     return {
         "names": problem.parameter_names(),
@@ -71,100 +61,56 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
         "box": problem.box and np.array(problem.box).clip(-1e308, 1e308).tolist(),
         "units": {"matrix": matrix.tolist(), "shift": shift.tolist()},
         "scaled": bool((matrix != np.eye(len(matrix))).any()),
-        "plane": maps.plane
-        and {key: np.asarray(one).tolist() for key, one in vars(maps.plane).items()},
-        "map": replace(backdrop, points=backdrop.points[:-1]),
-        "over": over
-        and {
-            "chart": over.chart,
-            "along": over.along.tolist(),
-            "line": _function(over.line, ("x", "y")),
-        },
+        "plane": maps.plane and _plane(maps.plane),
+        "map": replace(blank, points=maps.landmark_points(blank)),
+        "over": over_data and _over_data(over_data),
         "slopes": _function(objective.program, map(str, range(problem.size))),
         "loss": _function(objective.program, ["loss"]),
         "rows": objective.rows.tolist(),
         "allRows": problem.rows,
-        "floor": subject.floor if rows >= problem.rows else None,
+        "floor": maps.race.minimum if rows >= problem.rows else None,
         "headroom": problem.ceiling - problem.start_loss,
-        "length": min(length, most),
+        "length": min(length, longest),
         "raced": length,
-        "longest": most,
-        "noise": problem.noise if isinstance(problem, FormulaProblem) else None,
-        "draws": _packed(
-            _orders(rows, most, seed) if problem.rows else _noise(problem.size, most, seed)
-        ),
-        "entrants": [
-            _entrant(problem, run, subject.label(run), subject.style(run)) for run in runs
-        ],
+        "longest": longest,
+        "noise": maps.kind.noise(),
+        "draws": _as_base64(draws),
+        "entrants": [_entrant(maps, run, rule) for run, rule in rules.items()],
     }
 
 
-def _objective(problem: Compiled) -> Objective | None:
-    point = [variable(f"p{at}") for at in range(problem.size)]
-    if isinstance(problem, FormulaProblem):
-        given = {str(at): one for at, one in enumerate(point)}
-        loss = problem.value_program.applied(given)["0"]
-        return Objective(
-            Program.record(problem.slope_program.applied(given) | {"loss": loss}),
-            np.zeros((1, 0)),
-        )
-    if isinstance(problem, CurveProblem):
-        picked = np.linspace(0, problem.rows - 1, min(problem.rows, MOST_ROWS)).astype(int)
-        sample, width = problem.sample.picked(picked), problem.curve.width
-        given = {f"c{at}": lift(value) for at, value in enumerate(problem.constants.tolist())}
-        terms = problem.row_program.applied(given | {"target": variable(f"x{width}")})
-        program = Program.record(
-            {name: term * variable(f"x{width + 1}") for name, term in terms.items()}
-        )
-        return Objective(
-            program,
-            np.vstack(
-                [sample.columns, sample.targets, sample.row_weights / sample.row_weights.mean()]
-            ).T,
-        )
-    if (
-        not isinstance(problem, LinearProblem)
-        or problem.sparse_rows
-        or problem.l1
-        or not problem.loss.program
-    ):
-        return None
-    chunk = problem.training.first
-    features, targets, weights = chunk.block(chunk.spread_out(MOST_ROWS))
-    *cells, target, weight = (variable(f"x{at}") for at in range(problem.size + 2))
-    score = sum((one * cell for one, cell in zip(point, cells, strict=True)), lift(0.0))
-    delta = lift(problem.loss.delta * chunk.scaling.target_factor)
-    row = problem.loss.program.applied({"score": score, "target": target, "delta": delta})
-    pulls = [one * l2 for one, l2 in zip(point, problem.penalties()[0].tolist(), strict=True)]
-    terms = {str(at): weight * row["slope"] * cells[at] + pulls[at] for at in range(problem.size)}
-    penalty = sum((one * pull / 2 for one, pull in zip(point, pulls, strict=True)), lift(0.0))
-    terms["loss"] = (weight * row["value"] + penalty) * problem.units.loss
-    return Objective(
-        Program.record(terms), np.column_stack([features, targets, weights + 0 * targets[:, None]])
-    )
+def _raced_length(maps: Maps, run: Record) -> int:
+    """Returns the race's budget in the page's unit: epochs where there are rows, or else steps."""
+    budget = maps.race.outcome.ranking.budget
+    if maps.problem.rows and budget.unit == "steps":
+        return -(-budget.amount // maps.problem.steps_per_epoch(run.setup.batch_size))
+    return budget.amount
 
 
-def _function(program: Program, names: Iterable[str]) -> str:
-    """The body of (p, x, out), which adds the named outputs to `out`."""
-    lines, outputs = printed(program.only(names), "v", lambda name: f"{name[0]}[{int(name[1:])}]")
-    return lines + "".join(f"out[{at}] += {one};" for at, one in enumerate(outputs.values()))
+def _plane(plane: Plane) -> dict[str, Any]:
+    return {
+        "names": plane.names,
+        "origin": plane.origin.tolist(),
+        "centre": plane.centre.tolist(),
+        "directions": plane.directions.tolist(),
+        "readings": plane.projection.tolist(),
+        "caveat": plane.caveat,
+    }
 
 
-def _entrant(problem: Compiled, run: Record, label: str, style: Style) -> dict[str, Any]:
-    rule = run.setup.rule
-    assert rule
+def _over_data(over_data: OverData) -> dict[str, Any]:
+    line = _function(over_data.line, ("x", "y"))
+    return {"chart": over_data.chart, "along": over_data.along.tolist(), "line": line}
+
+
+def _entrant(maps: Maps, run: Record, rule: Rule) -> dict[str, Any]:
+    problem = maps.problem
     step = trace_step(rule, problem.target())
     carry = {f"state.{name}": start for name, start in step.carry.items()}
-    scalars = {
-        "t": 0.0,
-        "lr": run.rate,
-        "grad_scale": 1.0,
-        **step.constants(np.float64, 0),
-        **carry,
-    }
+    scalars = {"t": 0.0, "lr": run.rate, "grad_scale": 1.0} | step.constants(np.float64, 0) | carry
     return {
-        "label": label,
-        "style": style,
+        "label": maps.race.label(run),
+        "style": maps.race.style(run),
         "spec": spec_text(rule.name, rule.description()),
         "symbols": rule.in_symbols(),
         "batch": run.setup.batch_size if problem.rows else None,
@@ -179,63 +125,88 @@ def _entrant(problem: Compiled, run: Record, label: str, style: Style) -> dict[s
 
 
 def _sliders(rule: Rule, step: Step) -> list[str]:
-    """The settings that the programs read, and that change neither a branch nor the first state."""
-    names = (name for name in step.settings if name.startswith("rule.") and step.settings[name] > 0)
+    """Returns the rule's settings that the page can vary without tracing the step again."""
+
+    def keeps_first_state(name: str, value: float) -> bool:
+        changed = rule.with_values({name.removeprefix("rule."): value / 2})
+        return changed.initial() == rule.initial()
+
     return [
         name
-        for name in names
-        if name in step.update.clock.inputs
+        for name, value in step.settings.items()
+        if name.startswith("rule.")
+        and value > 0
+        and name in step.update.clock.inputs
         and name not in step.decisive
-        and rule.with_values({name[5:]: step.settings[name] / 2}).initial() == rule.initial()
+        and keeps_first_state(name, value)
     ]
 
 
+def _function(program: Program, names: Iterable[str]) -> str:
+    """Returns the body of a function of (p, x, out), which adds the named outputs to `out`."""
+    lines, outputs = printed(program.only(names), "v", lambda name: f"{name[0]}[{int(name[1:])}]")
+    return lines + "".join(f"out[{at}] += {value};" for at, value in enumerate(outputs.values()))
+
+
 def _step_function(staged: Staged, scalars: Sequence[str], state: Sequence[str]) -> str:
-    """The body of (c, param, grad, state, out). `c` holds the scalars, in order."""
-    places = {name: f"c[{at}]" for at, name in enumerate(scalars)}
-    places |= {f"state.{name}": f"state[{at}][i]" for at, name in enumerate(state)}
-    places |= {"param": "param[i]", "grad": "grad[i]"}
-    known, each = dict(places), "for (let i = 0; i < param.length; i++)"
-    source: Callable[[str], str] = known.__getitem__
-    text, results = printed(staged.clock, "k", source)
-    known |= {name: value for name, value in results.items() if name not in places}
+    """Returns the body of a function of (c, param, grad, state, out). `c` holds the scalars."""
+    arguments = {name: f"c[{index}]" for index, name in enumerate(scalars)}
+    arguments |= {f"state.{name}": f"state[{index}][i]" for index, name in enumerate(state)}
+    arguments |= {"param": "param[i]", "grad": "grad[i]"}
+    # The JavaScript for each value that a later program may read.
+    known = dict(arguments)
+
+    body, scalar_results = printed(staged.clock, "k", known.__getitem__)
+    known |= {name: value for name, value in scalar_results.items() if name not in arguments}
     for program in staged.passes:
-        lines, terms = printed(program, "r", source)
-        for name, term in terms.items():
-            known[name] = total = f"total{len(known)}"
-            text += f"let {total} = 0;"
-            lines += (
-                f"{total} = Math.max({total}, Math.abs({term}));"
-                if is_largest(name)
-                else f"{total} += {term};"
-            )
-        text += f"{each} {{{lines}}}"
+        body += _reductions(program, known)
     if staged.carry:
-        lines, carried = printed(staged.carry, "q", source)
-        text, results = text + lines, results | carried
-    lines, moved = printed(staged.element, "e", source)
-    targets = places | {"param": "out[i]"}
-    text += (
-        f"{each} {{{lines}{''.join(f'{targets[name]} = {one};' for name, one in moved.items())}}}"
-    )
-    return text + "".join(
-        f"{places[name]} = {one};" for name, one in results.items() if name in places
-    )
+        lines, carried = printed(staged.carry, "q", known.__getitem__)
+        body += lines
+        scalar_results = scalar_results | carried
+
+    lines, results = printed(staged.element, "e", known.__getitem__)
+    lines += _assignments(results, arguments | {"param": "out[i]"})
+    body += f"{_FOR_EACH_PARAMETER} {{{lines}}}"
+    kept = {name: value for name, value in scalar_results.items() if name in arguments}
+    return body + _assignments(kept, arguments)
+
+
+def _reductions(program: Program, known: dict[str, str]) -> str:
+    """Returns a loop that reduces each output over the parameters, and adds those to `known`."""
+    lines, terms = printed(program, "r", known.__getitem__)
+    declarations = ""
+    for name, term in terms.items():
+        known[name] = total = f"total{len(known)}"
+        declarations += f"let {total} = 0;"
+        if is_largest(name):
+            lines += f"{total} = Math.max({total}, Math.abs({term}));"
+        else:
+            lines += f"{total} += {term};"
+    return f"{declarations}{_FOR_EACH_PARAMETER} {{{lines}}}"
+
+
+def _assignments(values: dict[str, str], targets: dict[str, str]) -> str:
+    return "".join(f"{targets[name]} = {value};" for name, value in values.items())
 
 
 def _noise(size: int, steps: int, seed: int) -> Array:
-    bind(fill_noise, seed=seed, size=size, out=(out := np.zeros(steps * size)))(steps)
-    return out
+    """Returns the noise that the race adds to the gradient, one step after another."""
+    noise = np.zeros(steps * size)
+    bind(fill_noise, seed=seed, size=size, out=noise)(steps)
+    return noise
 
 
-def _orders(rows: int, epochs: int, seed: int) -> Array:
-    order, window, found = np.zeros(ORDER_LENGTH, np.int64), np.zeros(2, np.int64), []
+def _shuffles(rows: int, epochs: int, seed: int) -> Array:
+    """Returns the order in which the race takes the rows, one epoch after another."""
+    order, window, orders = np.zeros(ORDER_LENGTH, np.int64), np.zeros(2, np.int64), []
     fill = bind(fill_order, count=rows, subset=None, order=order, window=window)
-    for window[0] in range(1, epochs + 1):
+    for epoch in range(1, epochs + 1):
+        window[0] = epoch
         fill(seed)
-        found.append(order[:rows].astype(np.uint16))
-    return np.concatenate(found)
+        orders.append(order[:rows].astype(np.uint16))
+    return np.concatenate(orders)
 
 
-def _packed(array: Array) -> str:
+def _as_base64(array: Array) -> str:
     return base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()

@@ -14,18 +14,21 @@ _SETTINGS: dict[Any, Any] = {"pdf.fonttype": 42, "svg.hashsalt": "gradrace"}
 
 
 def save_page(text: str, path: Path) -> None:
+    """Writes a page's HTML."""
     with replacing(path) as draft:
         draft.write_text(text, "utf-8", "replace")
 
 
 def save_figure(charts: list[Chart], title: str, unit: str, path: Path) -> None:
+    """Writes the charts as one picture. A GIF counts its time in `unit`: steps or epochs."""
     from matplotlib import rc_context
 
-    from gradrace.report.figure import new_figure, save_animation
+    from gradrace.report.animation import save_animation
+    from gradrace.report.figure import new_figure
 
     form = path.suffix.lower().removeprefix(".")
     with replacing(path) as draft, rc_context(_SETTINGS), warnings.catch_warnings():
-        # `figure.py` has said it once, and which font to install.
+        # `fonts.py` has already warned once, and named a font to install.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         if form == "gif":
             save_animation(charts, title, unit, draft)
@@ -35,6 +38,7 @@ def save_figure(charts: list[Chart], title: str, unit: str, path: Path) -> None:
 
 
 def plot(chart: Chart, ax: Any) -> Any:
+    """Draws a chart on the user's Matplotlib axes, or on new ones, and returns them."""
     from gradrace.report.figure import add_legend, draw
 
     if ax is None:

@@ -1,6 +1,4 @@
-"""Each run's model over the data: a curve over one column, or a boundary between two classes."""
-
-from __future__ import annotations
+"""Charts runs' models over the data: a curve over one column, or a boundary between two classes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,150 +6,178 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.wording import number
+from gradrace.base.messages import say
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Compiled, Problem
+from gradrace.problems.problem import Solvable
 from gradrace.racing.records import Record
-from gradrace.report.chart import GREY, INK, ORANGE, Axis, Chart, Line, Points, Style
-from gradrace.report.drawn_race import DrawnRace
+from gradrace.report.chart import GREY, INK, ORANGE, PALE_GREY, Axis, Chart, Line, Points, Style
+from gradrace.report.drawn_race import DrawnRace, spread_indices
+from gradrace.report.picture_options import Limits
 from gradrace.report.window import window
+from gradrace.rules.classic import GD
 from gradrace.tracing.functions import sqrt
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
 
+# Of a larger table, a chart shows a sample that includes so many of the highest and lowest rows.
 MOST_ROWS, _EXTREMES = 1000, 20
-_ALONG, _MOST_PLACES = 160, 120
-# A curve's earlier places are drawn faintly where this much of its error was left.
+# A curve has so many points, and is redrawn at so many of a run's steps.
+_CURVE_POINTS, _MOST_FRAMES = 160, 120
+# One run's curve is also drawn faintly at the steps where this much of its error was left.
 _ERROR_SHARES = (1, 0.7, 0.45, 0.25, 0.1)
 
 
 @dataclass(frozen=True)
 class OverData:
+    """A chart of the data, and the means to draw a model on it."""
+
+    problem: Solvable
     chart: Chart
     # Gives a line's x and y, from the user's parameters p0, p1, ... and each x0 of `along`.
     line: Program
     along: Array
 
-    @classmethod
-    def of(cls, problem: Problem) -> OverData | None:
-        if isinstance(problem, CurveProblem) and problem.curve.width == 1:
-            rows, equation = problem.sample, problem.equation
-            names = equation.columns[0], equation.left
-            chart = data_chart("The curve over the data", rows.columns[0], rows.targets, names)
-            line = Program.record({"x": variable("x0"), "y": problem.curve.value})
-            return cls(chart, line, places_along(chart, rows.columns[0], _ALONG))
-        if not isinstance(problem, LinearProblem) or problem.outputs > 1 or problem.sparse_rows:
-            return None
-        if problem.size == 2:
-            return _of_one_feature(problem)
-        return _boundary(problem) if problem.size == 3 and problem.classes else None
+    def with_runs(self, race: DrawnRace, runs: Sequence[Record]) -> Chart:
+        """Returns the chart with each run's model, which moves as the race is played."""
+        lines = [self._model_line(race, run) for run in runs]
+        plainest = next((at for at, run in enumerate(runs) if run.setup.label == GD.name), 0)
+        return replace(self.chart, lines=[*_earlier_stages(lines[plainest]), *lines])
 
-    def with_runs(self, subject: DrawnRace, runs: Sequence[Record]) -> Chart:
-        problem, lines = subject.problem, []
-        assert isinstance(problem, Compiled)
-        for run in runs:
-            most = len(run.marks) if len(self.along) == 2 else _MOST_PLACES
-            picked = np.unique(np.linspace(0, len(run.marks) - 1, most).astype(int))
-            params = problem.in_user_units(np.asarray(run.path)[:, picked]).T[..., None]
-            given = {f"p{at}": values for at, values in enumerate(params)} | {"x0": self.along}
-            x, y = self.line.run_numpy(given).values()
-            style, label, times = subject.style(run), subject.label(run), subject.times(run)[picked]
-            lines.append(Line(x, y.clip(-1e30, 1e30), style, label, times, sweeps=True))
-        best = next((line for line in lines if line.label == "gd"), lines[0])
-        errors = np.nan_to_num(np.abs(best.y - best.y[-1]).max(axis=1))
-        earlier = np.unique([np.argmax(errors <= errors.max() * share) for share in _ERROR_SHARES])
-        x, faint = np.broadcast_to(best.x, best.y.shape), Style("#c9ced4")
-        return replace(
-            self.chart, lines=[*(Line(x[at], best.y[at], faint, width=1) for at in earlier), *lines]
-        )
+    def _model_line(self, race: DrawnRace, run: Record) -> Line:
+        is_straight = len(self.along) == 2
+        steps = spread_indices(len(run.marks), len(run.marks) if is_straight else _MOST_FRAMES)
+        params = self.problem.in_user_units(np.asarray(run.path)[:, steps]).T[..., None]
+        inputs = {f"p{index}": values for index, values in enumerate(params)}
+        x, y = self.line.run_numpy(inputs | {"x0": self.along}).values()
+        style, label, times = race.style(run), race.label(run), race.times(run)[steps]
+        return Line(x, y.clip(-1e30, 1e30), style, label, times, sweeps=True)
+
+
+def _earlier_stages(line: Line) -> list[Line]:
+    """Returns faint copies of a moving line, at a few stages on its way."""
+    errors = np.nan_to_num(np.abs(line.y - line.y[-1]).max(axis=1))
+    stages = np.unique([np.argmax(errors <= errors.max() * share) for share in _ERROR_SHARES])
+    x = np.broadcast_to(line.x, line.y.shape)
+    return [Line(x[stage], line.y[stage], Style(PALE_GREY), width=1) for stage in stages]
 
 
 def data_chart(title: str, x: Array, y: Array, names: tuple[str, str]) -> Chart:
-    """An axis that spans decades is logarithmic, if most rows would otherwise crowd at its end."""
-    ranks = np.random.default_rng(0).permutation(len(x))
-    if len(x) > MOST_ROWS:
-        # The highest and lowest rows are what a fit may have missed.
-        ranks[np.argpartition(y, [_EXTREMES, -_EXTREMES])[np.r_[-_EXTREMES:_EXTREMES]]] = -1
-    picked, positive = (
-        np.flatnonzero(ranks < MOST_ROWS - 2 * _EXTREMES * (len(x) > MOST_ROWS)),
-        x[x > 0],
-    )
-    low, high = float(positive.min(initial=np.inf)), float(x.max())
-    across = Axis(names[0], with_margin(x))
-    if x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12:
-        zero = low / 10 * (len(positive) < len(x))
-        name = names[0] + f" (0 is drawn at {number(zero, 2)})" * bool(zero)
-        across, x = Axis(name, ((zero or low) / 1.3, high * 1.3), log=True), np.maximum(x, zero)
-    some = f" ({len(picked):,} of {len(x):,} rows)" * (len(picked) < len(x))
+    """Returns a scatter plot of the rows, or of a sample of them. `names` are the axes' titles."""
+    picked = _rows_to_draw(y)
+    if len(picked) < len(x):
+        title = say(
+            "{title} ({drawn:,} of {rows:,} rows)", title=title, drawn=len(picked), rows=len(x)
+        )
+    across, x = _data_axis(names[0], x)
     dots = Points(x[picked], y[picked], Style(GREY), size=6 if len(x) < 100 else 3.5)
-    return Chart(title + some, across, Axis(names[1], with_margin(y)), points=[dots])
+    return Chart(title, across, Axis(names[1], with_margin(y)), points=[dots])
 
 
-def with_margin(values: Array) -> tuple[float, float]:
+def _rows_to_draw(y: Array) -> Array:
+    if len(y) <= MOST_ROWS:
+        return np.arange(len(y))
+    is_picked = np.random.default_rng(0).permutation(len(y)) < MOST_ROWS - 2 * _EXTREMES
+    # The highest and lowest rows are what a fit may have missed.
+    order = np.argpartition(y, [_EXTREMES, -_EXTREMES])
+    is_picked[order[:_EXTREMES]] = is_picked[order[-_EXTREMES:]] = True
+    return np.flatnonzero(is_picked)
+
+
+def _data_axis(name: str, x: Array) -> tuple[Axis, Array]:
+    """Returns an axis for a column, and where to draw each value on it.
+
+    The axis is logarithmic if the values span decades, and most would crowd at its low end.
+    """
+    positive = x[x > 0]
+    low, high = float(positive.min(initial=np.inf)), float(x.max())
+    if not (x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12):
+        return Axis(name, with_margin(x)), x
+    if len(positive) < len(x):
+        low /= 10
+        name = say("{name} (0 is drawn at {zero:2 digits})", name=name, zero=low)
+    return Axis(name, (low / 1.3, high * 1.3), log=True), np.maximum(x, low)
+
+
+def with_margin(values: Array) -> Limits:
+    """Returns limits that hold the values, with a narrow margin."""
     low, high = window(values[None], [], square=False, stretch=0)[0]
     return low + 0.06 * (high - low), high - 0.06 * (high - low)
 
 
 def places_along(chart: Chart, x: Array, count: int) -> Array:
+    """Returns values over the range of `x` that look evenly spaced on the chart."""
     if chart.x.log:
         return np.geomspace(1.3 * chart.x.limits[0], x.max(), count)
     return np.linspace(x.min(), x.max(), count)
 
 
-def _sample(problem: LinearProblem) -> tuple[Array, Array]:
-    rows = problem.training.first
-    picked = rows.used(rows.spread_out(MOST_ROWS))
-    return rows.raw(picked).T.astype(float), rows.targets[picked].astype(float)
+def curve_over_data(problem: CurveProblem) -> OverData:
+    """Returns the picture of a fitted formula of one column."""
+    x, y = problem.sample.columns[0], problem.sample.targets
+    names = problem.equation.columns[0], problem.equation.left
+    chart = data_chart(say("The curve over the data"), x, y, names)
+    line = Program.record({"x": variable("x0"), "y": problem.curve.value})
+    return OverData(problem, chart, line, places_along(chart, x, _CURVE_POINTS))
 
 
-def _of_one_feature(problem: LinearProblem) -> OverData:
+def line_over_data(problem: LinearProblem) -> OverData:
+    """Returns the picture of a linear model of one feature."""
     (x,), y = _sample(problem)
-    score, link, target = (
-        variable("p0") * variable("x0") + variable("p1"),
-        problem.loss.link,
-        problem.names.target,
-    )
-    value = link.prediction(score)
-    up = f"chance of {problem.labels[1]}" if problem.labels else target
-    up = f"log({up})" if problem.task.log_target else up
-    chart = data_chart(
-        f"The {'line' if link.is_identity else 'curve'} over the data",
-        x,
-        y,
-        (problem.names.columns[0], up),
-    )
+    link = problem.loss.link
+    title = say("The line over the data") if link.is_identity else say("The curve over the data")
+    chart = data_chart(title, x, y, (problem.names.columns[0], _target_title(problem)))
     is_straight = link.is_identity and not chart.x.log
-    along = np.array(chart.x.limits) if is_straight else places_along(chart, x, _ALONG)
-    return OverData(chart, Program.record({"x": variable("x0"), "y": value}), along)
+    along = np.array(chart.x.limits) if is_straight else places_along(chart, x, _CURVE_POINTS)
+    prediction = link.prediction(variable("p0") * variable("x0") + variable("p1"))
+    return OverData(problem, chart, Program.record({"x": variable("x0"), "y": prediction}), along)
 
 
-def _boundary(problem: LinearProblem) -> OverData:
-    (x, y), codes = _sample(problem)
-    across, up = (
-        Axis(name, with_margin(one))
-        for name, one in zip(problem.names.columns, (x, y), strict=True)
+def _target_title(problem: LinearProblem) -> str:
+    if problem.labels:
+        return say("chance of {label}", label=problem.labels[1])
+    if problem.task.log_target:
+        return say("log({target})", target=problem.names.target)
+    return problem.names.target
+
+
+def boundary_over_data(problem: LinearProblem) -> OverData:
+    """Returns the picture of a linear model that tells two classes apart by two features."""
+    (x, y), classes = _sample(problem)
+    x_name, y_name = problem.names.columns
+    chart = Chart(
+        say("The boundary over the data"),
+        Axis(x_name, with_margin(x)),
+        Axis(y_name, with_margin(y)),
     )
     styles = Style(f"{INK}a0"), Style(f"{ORANGE}d0", marker="triangle")
     size = 6 if len(x) < 100 else 4
-    dots = [
-        Points(x[codes == code], y[codes == code], style, f"{problem.names.target} = {label}", size)
-        for code, (style, label) in enumerate(zip(styles, problem.labels or (), strict=True))
-    ]
-    # In units of the window: from its nearest point to the middle, out to both sides.
-    (mid_x, wide), (mid_y, high) = (
-        (sum(ends) / 2, ends[1] - ends[0]) for ends in (across.limits, up.limits)
-    )
-    first, second, intercept = (variable(f"p{at}") for at in range(3))
-    length = sqrt((first * wide) ** 2 + (second * high) ** 2)
-    a, b, away = (
-        first * wide / length,
-        second * high / length,
-        (first * mid_x + second * mid_y + intercept) / length,
-    )
-    line = {
-        "x": mid_x - wide * (a * away + b * variable("x0")),
-        "y": mid_y - high * (b * away - a * variable("x0")),
-    }
-    chart = Chart("The boundary over the data", across, up, points=dots)
-    return OverData(chart, Program.record(line), np.array([-1.0, 1.0]))
+    for code, (style, label) in enumerate(zip(styles, problem.labels or (), strict=True)):
+        legend = say("{target} = {label}", target=problem.names.target, label=label)
+        chart.points.append(Points(x[classes == code], y[classes == code], style, legend, size))
+    line = _boundary_program(chart.x.limits, chart.y.limits)
+    return OverData(problem, chart, line, np.array([-1.0, 1.0]))
+
+
+def _boundary_program(xlim: Limits, ylim: Limits) -> Program:
+    """Returns a program for the points at which the score p0*x + p1*y + p2 is 0.
+
+    It works in units of the window. Its input x0 is the distance along that line, from the
+    point that is nearest to the window's middle.
+    """
+    middle_x, width = sum(xlim) / 2, xlim[1] - xlim[0]
+    middle_y, height = sum(ylim) / 2, ylim[1] - ylim[0]
+    slope_x, slope_y, intercept = (variable(f"p{index}") for index in range(3))
+    length = sqrt((slope_x * width) ** 2 + (slope_y * height) ** 2)
+    normal_x, normal_y = slope_x * width / length, slope_y * height / length
+    distance = (slope_x * middle_x + slope_y * middle_y + intercept) / length
+    x = middle_x - width * (normal_x * distance + normal_y * variable("x0"))
+    y = middle_y - height * (normal_y * distance - normal_x * variable("x0"))
+    return Program.record({"x": x, "y": y})
+
+
+def _sample(problem: LinearProblem) -> tuple[Array, Array]:
+    """Returns the columns and the targets of some training rows, in the user's units."""
+    rows = problem.training.first
+    picked = rows.used(rows.spread_out(MOST_ROWS))
+    return rows.raw(picked).T.astype(float), rows.targets[picked].astype(float)
