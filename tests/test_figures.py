@@ -12,8 +12,8 @@ from PIL import Image
 
 import gradrace
 from gradrace.options import VIEWS
-from gradrace.report import figure as drawing
-from gradrace.report.ground import heights
+from gradrace.report import fonts
+from gradrace.report.height_maps import heights
 from gradrace.report.picture_options import PictureOptions
 from gradrace.report.views import charts_for
 from gradrace.rules.catalog import RULES
@@ -25,12 +25,12 @@ def new_axes(view="paths"):
     return Figure().add_subplot(projection="3d" if view == "surface" else None)
 
 
-def charts_of(race, look):
-    return charts_for(race._pictures.drawn_race(look), look)
+def charts_of(race, picture):
+    return charts_for(race._pictures.drawn_race(picture), picture)
 
 
-def page_data(race, path, **look):
-    race.save(path / "race.html", **look)
+def page_data(race, path, **picture):
+    race.save(path / "race.html", **picture)
     text = (path / "race.html").read_text("utf-8")
     return json.loads(re.search(r'application/json">(.*?)</script>', text)[1])
 
@@ -73,15 +73,15 @@ def test_the_ground_is_the_true_loss(axes):
     assert ("slice" if axes else "projection") in chart.title
     for row, column in [(20, 150), (90, 90), (170, 140), (150, 160)] if axes else ():
         params = race.winner.params.copy()
-        params[[2, 0]] = chart.ground.x[column], chart.ground.y[row]
+        params[[2, 0]] = chart.height_map.x[column], chart.height_map.y[row]
         loss = np.mean((x @ params[:3] + params[3] - y) ** 2)
-        places, values = zip(*chart.ground.ticks.items(), strict=True)
-        above = chart.ground.heights[row, column] > np.array(places)
+        places, values = zip(*chart.height_map.ticks.items(), strict=True)
+        above = chart.height_map.heights[row, column] > np.array(places)
         assert list(above) == [loss > float(value) for value in values]
-    lowest = np.unravel_index(chart.ground.heights.argmin(), chart.ground.heights.shape)
+    lowest = np.unravel_index(chart.height_map.heights.argmin(), chart.height_map.heights.shape)
     end = chart.lines[0].x[-1], chart.lines[0].y[-1]
-    assert abs(chart.ground.x[lowest[1]] - end[0]) < 0.03 * np.ptp(chart.ground.x)
-    assert abs(chart.ground.y[lowest[0]] - end[1]) < 0.03 * np.ptp(chart.ground.y)
+    assert abs(chart.height_map.x[lowest[1]] - end[0]) < 0.03 * np.ptp(chart.height_map.x)
+    assert abs(chart.height_map.y[lowest[0]] - end[1]) < 0.03 * np.ptp(chart.height_map.y)
 
 
 def test_a_diverging_run_leaves_the_axes_alone():
@@ -190,15 +190,15 @@ def test_users_text_stays_text_in_a_figure(tmp_path):
 
 def test_chinese_names_are_drawn_or_the_font_is_named_once(tmp_path, monkeypatch):
     race = gradrace.race("价格^2 + 数量^2", optimizer="gd", steps=5)
-    monkeypatch.setattr(drawing.font_manager, "findSystemFonts", list)
-    for cached in (drawing._family_with, drawing._say_once):
+    monkeypatch.setattr(fonts.font_manager, "findSystemFonts", list)
+    for cached in (fonts._family_with, fonts._warn_once):
         cached.cache_clear()
     with pytest.warns(UserWarning, match="Noto Sans CJK") as said:
         race.save(tmp_path / "race.png")
     assert len(said) == 1
     monkeypatch.undo()
-    drawing._family_with.cache_clear()
-    if not any(has_letters(path, "价格数量") for path in drawing.font_manager.findSystemFonts()):
+    fonts._family_with.cache_clear()
+    if not any(has_letters(path, "价格数量") for path in fonts.font_manager.findSystemFonts()):
         pytest.skip("no Chinese font is installed")
     with warnings.catch_warnings(action="error"):
         race.plot("paths", new_axes()).figure.savefig(tmp_path / "race.pdf")
@@ -208,7 +208,7 @@ def test_the_command_draws_chinese_classes_or_names_the_font(tmp_path):
     table = "x,y\n" + "".join(f"{x},{'否是'[x > 5]}\n" for x in range(12))
     done = command("fit", "-", "--report", tmp_path / "fit.png", stdin=table)
     assert done.returncode == 0 and (tmp_path / "fit.png").stat().st_size > 10_000
-    if any(has_letters(path, "否是") for path in drawing.font_manager.findSystemFonts()):
+    if any(has_letters(path, "否是") for path in fonts.font_manager.findSystemFonts()):
         assert done.stderr == ""
     else:
         assert done.stderr.startswith("note: No installed font") and done.stderr.count("\n") == 1
@@ -216,7 +216,7 @@ def test_the_command_draws_chinese_classes_or_names_the_font(tmp_path):
 
 def has_letters(path, letters):
     with contextlib.suppress(OSError, RuntimeError):
-        return set(map(ord, letters)) <= drawing.FT2Font(path).get_charmap().keys()
+        return set(map(ord, letters)) <= fonts.FT2Font(path).get_charmap().keys()
 
 
 @pytest.mark.parametrize(

@@ -59,13 +59,18 @@ PROJECTED = {
 OPTIMIZERS = ["gd", "momentum", "adam"]
 
 
-def drawn(problem, look=None, **options):
-    look, race = (
-        look or PictureOptions("paths"),
+def maps_of(race, picture):
+    drawn_race = race._pictures.drawn_race(picture)
+    return Maps(drawn_race, drawn_race.paths, picture)
+
+
+def drawn(problem, picture=None, **options):
+    picture, race = (
+        picture or PictureOptions("paths"),
         gradrace.race(problem, optimizer=OPTIMIZERS, **options),
     )
-    maps = Maps(race._pictures.drawn_race(look), look)
-    return maps, maps.chart("", maps.subject.traced)
+    maps = maps_of(race, picture)
+    return maps, maps.chart("", maps.paths.runs)
 
 
 def start_of(name, size=2):
@@ -100,7 +105,7 @@ def test_every_built_in_problem_is_covered():
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_plane_has_its_true_start_and_contours(name):
     _, chart = drawn(name, steps=1000)
-    (start,), ground = marked(chart, "start"), chart.ground
+    (start,), ground = marked(chart, "start"), chart.height_map
     assert list(start) == start_of(name)
     assert all([line.x[0], line.y[0]] == start_of(name) for line in chart.lines)
     for at, (low, high) in zip(start, (chart.x.limits, chart.y.limits), strict=True):
@@ -132,14 +137,14 @@ def test_a_curve_has_its_true_start_and_heights():
 
 def points_of(maps, chart):
     """The points below the start's mark and below the whole ground."""
-    grid = np.reshape(np.meshgrid(chart.ground.x, chart.ground.y), (2, -1))
+    grid = np.reshape(np.meshgrid(chart.height_map.x, chart.height_map.y), (2, -1))
     return maps.plane.points(marked(chart, "start").T)[:, 0], maps.plane.points(grid)
 
 
 @pytest.mark.parametrize("name", PROJECTED)
 def test_a_projection_passes_through_the_start(name):
     maps, chart = drawn(name, steps=1000)
-    (start, points), ground = points_of(maps, chart), chart.ground
+    (start, points), ground = points_of(maps, chart), chart.height_map
     assert list(start) == start_of(name, 3) and np.ptp(ground.x) < 100
     assert_contours(ground.heights.ravel(), ground.ticks, PROJECTED[name](*points))
 
@@ -148,9 +153,9 @@ def test_a_slice_of_a_function_without_a_floor_passes_through_the_start():
     _, chart = drawn(
         "x^2 + y^2 - z^2", PictureOptions("paths", axes=("y", "x")), steps=1000, start=(1, 2, 3)
     )
-    x, y = np.meshgrid(chart.ground.x, chart.ground.y)
+    x, y = np.meshgrid(chart.height_map.x, chart.height_map.y)
     assert marked(chart, "start").tolist() == [[2, 1]]
-    assert_contours(chart.ground.heights, chart.ground.ticks, x**2 + y**2 - 9)
+    assert_contours(chart.height_map.heights, chart.height_map.ticks, x**2 + y**2 - 9)
 
 
 @pytest.mark.parametrize("name", ["line", "diabetes"])
@@ -159,34 +164,35 @@ def test_a_regression_has_its_true_start_and_contours(name):
     start, points = points_of(maps, chart)
     params = maps.problem.in_user_units(points)
     if name == "line":
-        params = np.reshape(np.meshgrid(chart.ground.x, chart.ground.y), (2, -1)).T
+        params = np.reshape(np.meshgrid(chart.height_map.x, chart.height_map.y), (2, -1)).T
     rows = np.column_stack([features, np.ones(len(targets)), targets])
     params = np.column_stack([params, -np.ones(len(params))])
     losses = ((params @ (rows.T @ rows)) * params).sum(axis=1) / len(rows)
     assert start == pytest.approx(0, abs=1e-12)
-    assert_contours(chart.ground.heights.ravel(), chart.ground.ticks, losses)
+    assert_contours(chart.height_map.heights.ravel(), chart.height_map.ticks, losses)
 
 
 def test_many_classes_have_their_true_start_and_contours():
     (features, targets, _), (maps, chart) = TABLES["digits"].load(), drawn("digits", epochs=2, l2=0)
     start, points = points_of(maps, chart)
     picked = np.random.default_rng(0).choice(points.shape[1], 60)
-    heights, losses = chart.ground.heights.ravel()[picked], []
+    heights, losses = chart.height_map.heights.ravel()[picked], []
     for weights in maps.problem.in_user_units(points[:, picked]).reshape(-1, 10, 65):
         scores = features @ weights[:, :-1].T + weights[:, -1]
         losses.append(np.mean(logsumexp(scores, axis=1) - scores[range(len(targets)), targets]))
     assert not start.any()
-    for height, label in chart.ground.ticks.items():
+    for height, label in chart.height_map.ticks.items():
         # So costly a ground is interpolated, which may be off by a part of one contour's band.
         is_clear = np.abs(heights - height) > 0.03
         assert ((heights > height) == (np.array(losses) > float(label)))[is_clear].all()
 
 
 @pytest.mark.parametrize(
-    "look", [PictureOptions("paths"), PictureOptions("paths", xlim=(-7.5, 7.5), ylim=(-1.5, 9.5))]
+    "picture",
+    [PictureOptions("paths"), PictureOptions("paths", xlim=(-7.5, 7.5), ylim=(-1.5, 9.5))],
 )
-def test_every_minimum_in_view_has_one_star(look):
-    _, chart = drawn("rastrigin", look, steps=300)
+def test_every_minimum_in_view_has_one_star(picture):
+    _, chart = drawn("rastrigin", picture, steps=300)
     # Each coordinate of a minimum solves 2x + 20π sin(2πx) = 0 near a whole number.
     roots = [
         brentq(lambda x: x + 10 * PI * np.sin(2 * PI * x), n - 0.2, n + 0.2) for n in range(-20, 21)
@@ -207,8 +213,8 @@ def test_a_climb_is_false_only_where_the_loss_did_not_rise():
 def test_a_descent_that_seems_to_climb_is_marked():
     formula = "(1 - x)^2 + 100(y - x^2)^2 + (1 - y)^2 + 100(z - y^2)^2"
     race = gradrace.race(formula, start=(-1, 1, 1), optimizer="gd", lr=0.001, steps=30_000)
-    maps = Maps(race._pictures.drawn_race(PictureOptions("paths")), PictureOptions())
-    chart = maps.chart("", maps.subject.traced)
+    maps = maps_of(race, PictureOptions("paths"))
+    chart = maps.chart("", maps.paths.runs)
     (line,), (mark,) = chart.lines, marked(chart, "seems to climb")
     at = np.flatnonzero((line.x == mark[0]) & (line.y == mark[1]))[0]
     assert (np.diff(race.winner.losses[: at + 1]) <= 0).all()

@@ -158,7 +158,7 @@ class ExtraRuns:
     def _nearly_diverging(
         self, like: Record, finite: Sequence[Record], diverging: Record
     ) -> list[Record]:
-        """Returns runs from the narrow range of rates, just below diverging, in which they zigzag."""
+        """Returns runs from the narrow range of rates, short of diverging, where they zigzag."""
         last = max(run.rate for run in finite if run.rate < diverging.rate)
         runs = self._train_if_quick(like, np.geomspace(last, diverging.rate, 34)[1:-1].tolist())
         return [run for run in runs if not run.diverged]
@@ -178,7 +178,7 @@ class ExtraRuns:
     def _too_large(
         self, finite: Sequence[Record], good: Record, diverging: Record | None
     ) -> Record | None:
-        """Returns the run at the highest rate short of diverging, if possible one that did worse."""
+        """Returns the run at the highest rate short of diverging, preferring one that did worse."""
         is_unbounded, limit = self._outcome.diagnosis.unbounded, good.rate * 100
         if diverging:
             limit = diverging.rate / 4 if is_unbounded else diverging.rate

@@ -1,9 +1,9 @@
-"""`gradrace.race`."""
+"""The public call `gradrace.race`."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import ArrayLike
 
@@ -14,16 +14,18 @@ from gradrace.api.result import Race
 from gradrace.api.run import Models, RunModels, curve_model
 from gradrace.api.sources import resolve
 from gradrace.api.trace import check_traceable
-from gradrace.base.wording import listed
+from gradrace.base.arrays import Array
 from gradrace.diagnosis.outcome import RacePlan, race_network
 from gradrace.facts.fact import Note, sentences
+from gradrace.facts.races import NoShortCutOverIdleSteps, SameAsGradientDescent, SeedsRepeatNothing
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
 from gradrace.problems.function import Function
-from gradrace.problems.problem import Compiled, Network, Solvable
+from gradrace.problems.problem import Compiled, Network
 from gradrace.problems.python_function import Jacobian
 from gradrace.racing.entrants import Entrant, OptimizerSpec, entrants_for, without_matrix
 from gradrace.racing.ranking import Ranking
+from gradrace.rules.classic import MBGD, SGD
 
 if TYPE_CHECKING:
     from gradrace.fitting.curves import CurveData
@@ -96,7 +98,7 @@ def race(
     options, notes = Options.of("race", locals(), besides=["problem"]), list[Note]()
     job = Job(Request(problem, options))
     found = resolve(problem, options, notes, job.storage)
-    resolved, models = _with_models(found, notes)
+    resolved, models, score = _to_race(found, notes, rank_by)
     ranking, entrants = Ranking.of(resolved, options), entrants_for(resolved, options)
     job.picture.check_problem(resolved, options.tune or any(each.lists for each in entrants))
     if options.trace:
@@ -104,8 +106,6 @@ def race(
     notes += _notes_on(resolved, entrants, options.seeds)
     with job.resources(resolved) as resources, progress_line() as progress:
         if isinstance(resolved, Network):
-            assert isinstance(models, RunModels)
-            score = partial(models.score, rank_by) if callable(rank_by) else None
             outcome = race_network(ranking, options, resources, progress, score)
             notes += outcome.network.lineup.notes if outcome.network else []
         else:
@@ -117,28 +117,42 @@ def race(
     return result
 
 
-def _with_models(
-    found: "Function | Data | CurveData", notes: list[Note]
-) -> tuple[Compiled, Models | None]:
-    if isinstance(found, Data):
-        return found.divided.problem, RunModels(*found.divided, notes)
-    if isinstance(found, Function):
-        return found, None
-    return found.problem, partial(curve_model, found, notes)
+class _Raced(NamedTuple):
+    """The problem that is raced, with the means to make and to score its runs' models."""
+
+    problem: Compiled
+    models: Models | None = None
+    # The user's own measure, as a function of the parameters.
+    score: Callable[[Array], float] | None = None
 
 
-def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> list[str]:
-    notes, exact = [], [each for each in entrants if not any(each.batch_sizes)]
-    alike = [each.optimizer.name for each in exact if each.optimizer.name in ("sgd", "mbgd")]
-    if alike and not problem.rows:
-        notes.append(f"A formula has no rows, so without --noise {alike[0]} is the same as gd.")
-    firsts = [each.first for each in entrants] if problem.touches(1) else []
-    if replayed := [one.entrant.label for one in firsts if one.rule and not one.rule.closed_form()]:
-        notes.append(
-            f"No short cut over idle steps is known for {listed(replayed)}, so there each step "
-            f"costs as much as on dense rows of {problem.size:,} weights."
-        )
+def _to_race(
+    source: "Function | Data | CurveData",
+    notes: list[Note],
+    rank_by: str | Callable[[Any], float] | None,
+) -> _Raced:
+    if isinstance(source, Function):
+        return _Raced(source)
+    if isinstance(source, Data):
+        models = RunModels(*source.divided, notes)
+        score = partial(models.score, rank_by) if callable(rank_by) else None
+        return _Raced(models.problem, models, score)
+    return _Raced(source.problem, partial(curve_model, source, notes))
+
+
+def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> list[Note]:
+    """Returns notes on entrants and seeds that will not do what the user may expect."""
+    notes: list[Note] = []
+    exact = [each.optimizer.name for each in entrants if not any(each.batch_sizes)]
+    same_as_gd = [name for name in exact if name in (SGD.name, MBGD.name)]
+    if same_as_gd and not problem.rows:
+        notes.append(SameAsGradientDescent(optimizer=same_as_gd[0]))
+    if problem.touches(1):
+        rules = {each.label: each.first.rule for each in entrants}
+        if slow := [label for label, rule in rules.items() if rule and not rule.closed_form()]:
+            notes.append(NoShortCutOverIdleSteps(entrants=slow, weights=problem.size))
     notes += without_matrix(entrants, problem.tensors())
-    if seeds > 1 and isinstance(problem, Solvable) and len(exact) == len(entrants):
-        notes.append("Nothing here is random, so --seeds repeats nothing.")
+    # A network's first weights depend on the seed, even where its gradients are exact.
+    if seeds > 1 and len(exact) == len(entrants) and not isinstance(problem, Network):
+        notes.append(SeedsRepeatNothing())
     return notes

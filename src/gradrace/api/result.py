@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import html
-import json
+import math
 import os
 import pickle
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from gradrace.api import trace
 from gradrace.api.advice import Advice, advise
@@ -32,10 +30,13 @@ if TYPE_CHECKING:
 
     from gradrace.api.pictures import Pictures
 
+# JSON and frames list the parameters of each run, or of the winner alone, up to these sizes.
 _MOST_PARAMS_LISTED, _MOST_WINNER_PARAMS = 200, 100_000
-_ADVICE = "changes", "command", "loss", "verdict"
-_LOOK = "view", "xlim", "ylim", "axes", "title"
-_drawing = documented("race", *(name for name in options_of("race") if name not in _LOOK))
+_ADVICE_KEYS = "changes", "command", "loss", "verdict"
+_PICTURE_OPTIONS = [each.name for each in fields(PictureOptions)]
+_with_picture_options_documented = documented(
+    "race", *(name for name in options_of("race") if name not in _PICTURE_OPTIONS)
+)
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,8 @@ class Race:
     def __init__(
         self, request: Request, outcome: Outcome, notes: Sequence[str], models: Models | None = None
     ) -> None:
-        self._request, self._outcome, ranking = request, outcome, outcome.ranking
-        self._models = models
+        self._request, self._outcome, self._models = request, outcome, models
+        ranking = outcome.ranking
         self.runs: list[Run] = list(map(Run, outcome.records, repeat(outcome), repeat(models)))
         self.budget: dict[str, int] = {ranking.budget.unit: ranking.budget.amount}
         self.rank_by: str = ranking.measure
@@ -104,14 +105,15 @@ class Race:
 
     @property
     def cost(self) -> float:
-        """The steps of all runs, in full trainings. For a network it includes any trials."""
+        """The steps of all runs, counted in full trainings, with any trials of a network."""
         outcome = self._outcome
         return outcome.network.cost if outcome.network else outcome.ranking.cost(outcome.records)
 
     @cached_property
     def baseline(self) -> Run | None:
         """The run that a network's winner is compared with."""
-        if not (trial := self._outcome.baseline):
+        trial = self._outcome.baseline
+        if not trial:
             return None
         return self._runs.get(trial.typical) or Run(trial.typical, self._outcome, self._models)
 
@@ -170,70 +172,52 @@ class Race:
         return self._request.command
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints. Numbers that are not finite are None."""
+        """Returns what `--json` prints. Numbers that are not finite are None."""
         problem = self._outcome.problem
-        size = max(problem.size, self.problem.get("features", 0))
-        size = size if isinstance(problem, Solvable) else np.inf
+        # A network's parameters are never listed.
+        size = math.inf
+        if isinstance(problem, Solvable):
+            size = max(problem.size, self.problem.get("features", 0))
         document: dict[str, Any] = {
             "problem": self.problem,
             "budget": self.budget,
             "rank_by": self.rank_by,
             "notes": self.notes,
-            "ranking": _lines(self.ranking),
-            "groups": [vars(group) | {"ranking": _lines(group.ranking)} for group in self.groups],
+            "ranking": list(map(_place_as_dict, self.ranking)),
+            "groups": list(map(_group_as_dict, self.groups)),
             "runs": [run.to_dict(size <= _MOST_PARAMS_LISTED) for run in self.runs],
             "winner": self.winner and self.winner.to_dict(size <= _MOST_WINNER_PARAMS),
-            "advice": self.advice and {key: getattr(self.advice, key) for key in _ADVICE},
+            "advice": self.advice and {key: getattr(self.advice, key) for key in _ADVICE_KEYS},
         }
         if self._request.options.trace:
-            traces = self._traces.items()
             document["trace"] = [
-                {"label": r.setup.label, "lr": r.rate, "steps": s} for r, s in traces
+                {"label": run.setup.label, "lr": run.rate, "steps": steps}
+                for run, steps in self._traces.items()
             ]
         if network := self._outcome.network:
             document |= {
                 "findings": list(map(vars, self.findings)),
                 "cost": self.cost,
                 "halted": network.halted,
-                "baseline": self.baseline and self.baseline.to_dict(False),
+                "baseline": self.baseline and self.baseline.to_dict(with_params=False),
                 "gain": {measure: each._asdict() for measure, each in self.gain.items()},
                 "recipe": self.winner and self.winner.recipe,
             }
         return {key: strict(value) for key, value in document.items()}
 
     def to_frame(self, history: bool = False) -> polars.DataFrame:
-        """A Polars frame with a row for each run or, with `history`, for each recorded step."""
-        import polars
+        """Returns a Polars frame with a row for each run or, with `history`, each recorded step."""
+        from gradrace.api.frames import history_frame, runs_frame
 
-        runs, names = self.runs, self._outcome.problem.parameter_names()
-        texts = [json.dumps(run.settings) for run in runs]
-        if history:
-            keys = "optimizer", "label", "lr", "seed"
-            columns = {key: [getattr(run, key) for run in runs] for key in keys}
-            if any(record.setup.values for record in self._outcome.records):
-                columns["settings"] = texts
-            steps = [run.history_steps for run in runs]
-            frame = polars.DataFrame(columns)[np.repeat(np.arange(len(runs)), [*map(len, steps)])]
-            losses = np.concatenate([run.losses for run in runs])
-            frame = frame.with_columns(step=np.concatenate(steps), loss=losses)
-            points = [run.path for run in runs if run.path is not None]
-        else:
-            rows = [
-                run.to_dict(False) | {"settings": text}
-                for run, text in zip(runs, texts, strict=True)
-            ]
-            frame = polars.DataFrame(rows, infer_schema_length=None).cast(
-                {polars.Null: polars.Float64}
-            )
-            points = [run.params[None] for run in runs if names]
-        if points and 0 < len(names) <= _MOST_PARAMS_LISTED:
-            for name, column in zip(names, np.concatenate(points).T, strict=True):
-                while name in frame.columns:
-                    name += "_"
-                frame = frame.with_columns(polars.Series(name, column))
-        return frame
+        names = self._outcome.problem.parameter_names()
+        if len(names) > _MOST_PARAMS_LISTED:
+            names = []
+        if not history:
+            return runs_frame(self.runs, names)
+        has_lists = any(record.setup.values for record in self._outcome.records)
+        return history_frame(self.runs, names, with_settings=has_lists)
 
-    @_drawing
+    @_with_picture_options_documented
     def save(
         self,
         file: str | os.PathLike[str],
@@ -245,10 +229,10 @@ class Race:
         title: str | None = None,
     ) -> None:
         """Writes a report. The ending of `file` chooses .html, .png, .svg, .pdf or .gif."""
-        look = PictureOptions.of(Options.of("race", locals(), besides=["self", "file"]))
-        self._pictures.save(look, look.check_file(file, self._request.inputs))
+        options = PictureOptions.of(Options.of("race", locals(), besides=["self", "file"]))
+        self._pictures.save(options, options.check_file(file, self._request.inputs))
 
-    @_drawing
+    @_with_picture_options_documented
     def plot(
         self,
         view: str = "paths",
@@ -260,11 +244,11 @@ class Race:
         title: str | None = None,
     ) -> Any:
         """Draws a view on the Matplotlib axes `ax`, or on new ones, and returns them."""
-        look = PictureOptions.of(Options.of("race", locals(), besides=["self", "ax"]))
-        return self._pictures.plot(look, ax)
+        options = PictureOptions.of(Options.of("race", locals(), besides=["self", "ax"]))
+        return self._pictures.plot(options, ax)
 
     def _repr_html_(self) -> str:
-        """In a frame of its own, the page's script and styles cannot touch the notebook's."""
+        """Returns the page in a frame, so that its scripts and styles cannot touch a notebook."""
         page = html.escape(self._pictures.page(PictureOptions()))
         return (
             '<iframe sandbox="allow-scripts allow-downloads" title="gradrace report" '
@@ -279,14 +263,17 @@ class Race:
 
     @cached_property
     def _traces(self) -> dict[Record, list[dict[str, Any]]]:
-        """Of the runs that a picture shows."""
+        """The first steps of the runs that a picture would show, if --trace asked for them."""
         from gradrace.report.drawn_race import DrawnRace
 
-        count = self._request.options.trace
-        runs = [run for run in DrawnRace(self._outcome).shown if run.setup.rule] if count else []
-        return {run: self._runs[run].trace(count or 0) for run in runs}
+        steps = self._request.options.trace
+        if not steps:
+            return {}
+        shown = DrawnRace(self._outcome).shown
+        return {run: self._runs[run].trace(steps) for run in shown if run.setup.rule}
 
     def _advice_given(self) -> tuple[str, str] | None:
+        """Returns the advice as a sentence and its command."""
         return (self.advice.sentence, self.advice.command) if self.advice else None
 
     @cached_property
@@ -299,10 +286,11 @@ class Race:
         return Place(label, run, standing.working_rates, standing.work, standing.tied)
 
     def __getstate__(self) -> bytes:
-        """A race holds its user's functions and classes, which plain pickle may not find."""
+        """Uses cloudpickle, as plain pickle may not find the user's functions and classes."""
         import cloudpickle
 
-        return bytes(cloudpickle.dumps({k: v for k, v in vars(self).items() if k != "_pictures"}))
+        state = {name: value for name, value in vars(self).items() if name != "_pictures"}
+        return bytes(cloudpickle.dumps(state))
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
@@ -317,20 +305,18 @@ class Race:
         return "\n\n".join([describe(self._outcome, self.notes, self._advice_given()), *traces])
 
 
-def _lines(ranking: list[Place]) -> list[dict[str, Any]]:
-    return [
-        {
-            "label": place.label,
-            **(
-                {"settings": place.run.settings}
-                if place.run and place.run._record.setup.values
-                else {}
-            ),
-            "lr": place.run and place.run.lr,
-            "loss": place.run and place.run.loss,
-            "working_rates": place.working_rates,
-            "work": place.work,
-            "tied": place.tied,
-        }
-        for place in ranking
-    ]
+def _place_as_dict(place: Place) -> dict[str, Any]:
+    run, line = place.run, dict[str, Any](label=place.label)
+    if run and run._record.setup.values:
+        line["settings"] = run.settings
+    return line | {
+        "lr": run and run.lr,
+        "loss": run and run.loss,
+        "working_rates": place.working_rates,
+        "work": place.work,
+        "tied": place.tied,
+    }
+
+
+def _group_as_dict(group: Group) -> dict[str, Any]:
+    return vars(group) | {"ranking": list(map(_place_as_dict, group.ranking))}

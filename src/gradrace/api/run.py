@@ -25,12 +25,13 @@ if TYPE_CHECKING:
     from gradrace.fitting.curves import CurveData
     from gradrace.tables.schema import Schema
 
+# Makes the model that a run of a race has learnt.
 Models = Callable[[Outcome, Record], Any]
 
 
 @dataclass(frozen=True)
 class RunModels:
-    """Makes a run on data into a model. The table reader loads only if one is asked for."""
+    """Makes models from runs on data. The table reader is imported only when one is needed."""
 
     problem: DataProblem
     schema: Schema | None
@@ -47,11 +48,11 @@ class RunModels:
         if outcome.network and self.problem.held_out_rows < MANY_HELD_OUT:
             trained = trained.scored_afresh(outcome, "rows")
         findings = Findings.of(trained)
-        return self._model(
-            findings.model, summarise(findings, sentences([*self.notes, *findings.warnings()]))
-        )
+        notes = sentences([*self.notes, *findings.warnings()])
+        return self._model(findings.model, summarise(findings, notes))
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
+        """Returns the user's own measure of the model that has these parameters."""
         summary = {"classes": self.problem.labels}
         return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
 
@@ -68,14 +69,13 @@ class RunModels:
 
 
 def curve_model(data: CurveData, notes: list[Note], outcome: Outcome, run: Record) -> Model:
-    """A run's own values. Errors and intervals belong to the best fit, which `fit` gives."""
+    """Returns a formula at a run's own values. It has no errors, which only a best fit has."""
     from gradrace.api.model import Model
     from gradrace.report.curve_text import summary_at
 
     point = data.problem.params_of(run.position)
-    summary = summary_at(
-        data, point, float(data.curve.misfits(point[None], data.sample)[0]), sentences(notes)
-    )
+    misfit = float(data.curve.misfits(point[None], data.sample)[0])
+    summary = summary_at(data, point, misfit, sentences(notes))
     verdict = outcome.diagnosis.verdict(run)
     summary |= {"verdict": verdict.name, "reason": verdict.reason}
     return Model(data.model_at(point), data.schema, summary)
@@ -99,7 +99,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that differ from the optimizer's defaults, and those that had a list."""
+        """The settings that differ from the optimizer's defaults, or that had a list of values."""
         return self._record.setup.settings
 
     @property
@@ -109,22 +109,22 @@ class Run:
 
     @property
     def batch_size(self) -> int | None:
-        """Rows in each step; None for a formula."""
+        """The rows in each step, or None for a formula."""
         return self._outcome.problem.batch_rows(self._record.setup.batch_size)
 
     @property
     def seed(self) -> int:
-        """For its shuffles, its noise and a network's first weights."""
+        """The seed for its shuffles, its noise and a network's first weights."""
         return self._record.seed
 
     @property
     def steps(self) -> int:
-        """Those that it took: fewer than the budget if it broke or was stopped."""
+        """The steps that it took. They are fewer than the budget if it diverged or was stopped."""
         return self._record.taken
 
     @property
     def epochs(self) -> float | None:
-        """Its steps as passes over the data; None for a formula."""
+        """Its steps as passes over the data, or None for a formula."""
         problem, batch_size = self._outcome.problem, self._record.setup.batch_size
         return self.steps / problem.steps_per_epoch(batch_size) if problem.rows else None
 
@@ -135,22 +135,22 @@ class Run:
 
     @property
     def validation_loss(self) -> float | None:
-        """On the held-out rows, without any penalty."""
+        """The loss on the held-out rows, without any penalty."""
         return self._record.result.validation_loss
 
     @property
     def accuracy(self) -> float | None:
-        """For classes: on the held-out rows if there are any, and else on the training rows."""
+        """A classifier's accuracy on the held-out rows or, if there are none, on the others."""
         return self._record.result.accuracy
 
     @property
     def score(self) -> float | None:
-        """By the function given as `rank_by`."""
+        """The value of the function that was given as `rank_by`."""
         return self._record.result.score
 
     @property
     def verdict(self) -> str:
-        """minimum, saddle, unbounded, diverged, oscillating, slow or undecided."""
+        """One of minimum, saddle, unbounded, diverged, oscillating, slow or undecided."""
         return self._verdict.name
 
     @property
@@ -165,7 +165,7 @@ class Run:
 
     @cached_property
     def model(self) -> Any:
-        """What it learnt from data. None if it diverged, or if a network lost to another run."""
+        """The model that it learnt from data, unless it diverged or is a network that lost."""
         if not self._models or self._record.diverged or self._record.learnt is None:
             return None
         return self._models(self._outcome, self._record)
@@ -191,18 +191,16 @@ class Run:
 
     @property
     def history_steps(self) -> Array:
-        """The steps that `path` and `losses` belong to: each at first, then ever fewer."""
+        """The steps that `path` and `losses` belong to: every one at first, then ever fewer."""
         return self._record.marks.copy()
 
     @cached_property
     def path(self) -> Array | None:
-        """`params` at each of `history_steps`; None where a race was too large to keep them."""
+        """Its `params` at each of `history_steps`, or None if the race was too large for that."""
         path, problem = self._record.path, self._outcome.problem
-        return (
-            problem.in_user_units(path)
-            if path is not None and isinstance(problem, Solvable)
-            else None
-        )
+        if path is None or not isinstance(problem, Solvable):
+            return None
+        return problem.in_user_units(path)
 
     @cached_property
     def losses(self) -> Array:
@@ -212,31 +210,37 @@ class Run:
 
     @property
     def validation_losses(self) -> Array | None:
-        """For a network, at each of `history_steps` but the first."""
+        """A network's held-out loss at each of `history_steps` but the first."""
         if not self._record.readings or self.validation_loss is None:
             return None
         return np.array([reading.validation_loss for reading in self._record.readings])
 
     def trace(self, steps: int) -> list[dict[str, Any]]:
-        """Its first `steps`: the `position`, `loss`, `gradient`, `state` and `change` of each.
+        """Returns the `position`, `loss`, `gradient`, `state` and `change` of its first `steps`.
 
         `lr` is the rate under its schedule, and `gradient_at` is where the gradient was taken.
         """
         problem = trace.check_traceable(self._outcome.problem)
         if not self._record.setup.rule:
-            raise InputError(f"{self.label} is a solver, and has no steps of a rule to trace.")
+            raise InputError(
+                "{label} is a solver, and has no steps of a rule to trace.", label=self.label
+            )
         return list(trace.first_steps(problem, self._record, steps))
 
     def to_dict(self, with_params: bool = True) -> dict[str, Any]:
-        """Its part of `--json`. Without `with_params`, `params` is left out."""
+        """Returns its part of `--json`. Without `with_params`, `params` is left out."""
         names = (
             *("optimizer", "label", "lr", "settings", "batch_size", "seed", "steps", "epochs"),
             *("loss", "validation_loss", "accuracy", "verdict", "reason", "gap"),
         )
-        more: dict[str, Any] = {"params": self.params.tolist()} if with_params else {}
-        if not (record := self._record).runs:
-            more |= {"score": self.score, "ended": record.fate or "finished", "code": self.code}
-        return {name: getattr(self, name) for name in names} | more
+        document = {name: getattr(self, name) for name in names}
+        if with_params:
+            document["params"] = self.params.tolist()
+        # A run that was trained outside gradrace's own engine, as in PyTorch, has more to tell.
+        if not self._record.runs:
+            ended = self._record.fate or "finished"
+            document |= {"score": self.score, "ended": ended, "code": self.code}
+        return document
 
     @property
     def _verdict(self) -> Verdict:

@@ -21,7 +21,7 @@ from gradrace.play.shown import as_on_the_page
 from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.live import MOST_PARAMETERS, MOST_STEPS, live
 from gradrace.report.maps import Maps
-from gradrace.report.page import as_json
+from gradrace.report.page_data import as_json
 from gradrace.report.picture_options import PictureOptions
 
 MOST_CHARACTERS, _USUAL_STEPS = 2000, 1000
@@ -63,8 +63,10 @@ def _live(whole: Outcome) -> dict[str, Any] | None:
     if whole.problem.size > MOST_PARAMETERS:
         return None
     shown = as_on_the_page(whole, DrawnRace(whole).shown)
-    subject = Pictures(shown, [], "").drawn_race(PictureOptions("paths"))
-    found = live(Maps(subject, PictureOptions()), any_table=True) if subject.traced else None
+    drawn = Pictures(shown, [], "").drawn_race(PictureOptions("paths"))
+    if not drawn.paths:
+        return None
+    found = live(Maps(drawn, drawn.paths, PictureOptions()), any_table=True)
     return found and found | {"allRows": whole.problem.rows}
 
 

@@ -12,7 +12,21 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from gradrace.base.messages import say
-from gradrace.report.chart import CELL_COLOURS, CONTOURS, GREY, HEIGHT_COLOURS, INK, PALE_GREY, WHITE, Axis, Chart, HeightMap, Line, Points, Style
+from gradrace.report.chart import (
+    CELL_COLOURS,
+    CONTOURS,
+    GREY,
+    HEIGHT_COLOURS,
+    INK,
+    PALE_GREY,
+    WHITE,
+    Axis,
+    Chart,
+    HeightMap,
+    Line,
+    Points,
+    Style,
+)
 from gradrace.report.fonts import text_style
 from gradrace.report.height_maps import height_at
 

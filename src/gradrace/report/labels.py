@@ -37,7 +37,10 @@ MEASURES = {
         "Validation loss against learning rate",
     ),
     "accuracy": MeasureLabels(
-        "accuracy", "Accuracy", "Accuracy, on {rows:,} of the rows", "Accuracy against learning rate"
+        "accuracy",
+        "Accuracy",
+        "Accuracy, on {rows:,} of the rows",
+        "Accuracy against learning rate",
     ),
     "score": MeasureLabels(
         "score", "Score", "Score, on {rows:,} of the rows", "Score against learning rate"

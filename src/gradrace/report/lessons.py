@@ -6,7 +6,18 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.messages import say
-from gradrace.report.chart import BLUE, GREY, INK, VERMILION, WHITE, Arrow, Chart, Line, Points, Style
+from gradrace.report.chart import (
+    BLUE,
+    GREY,
+    INK,
+    VERMILION,
+    WHITE,
+    Arrow,
+    Chart,
+    Line,
+    Points,
+    Style,
+)
 from gradrace.report.drawn_race import RateExample
 from gradrace.report.maps import Maps
 from gradrace.report.window import limits_around
@@ -28,7 +39,9 @@ _MOST_STRETCH = 8
 def rate_examples(maps: Maps) -> list[Chart]:
     """Returns maps of one optimizer at rates from too small to diverging."""
     examples, charts = maps.paths.rate_examples, []
-    paths = [maps.coordinates(np.asarray(run.path)) for run in examples.values() if not run.diverged]
+    paths = [
+        maps.coordinates(np.asarray(run.path)) for run in examples.values() if not run.diverged
+    ]
     shares = [np.ptp(path, axis=1) / np.ptp(maps.limits, axis=1) for path in paths]
     if np.max(shares, initial=0) < _SHORTEST_VISIBLE:
         return []
@@ -116,7 +129,9 @@ def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, index: int
     tail = ahead if is_nesterov else here
     chart.arrows = [
         Arrow(position(here, 1), position(ahead, 1), BLUE, say("momentum")),
-        Arrow(position(tail, 2), position(tail + gradient_step, 2), VERMILION, say("gradient step")),
+        Arrow(
+            position(tail, 2), position(tail + gradient_step, 2), VERMILION, say("gradient step")
+        ),
         Arrow(position(here, 3), position(after, 3), INK, say("their sum")),
     ]
     add_guide(before, here)

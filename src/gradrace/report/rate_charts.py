@@ -46,7 +46,8 @@ def _add_final_losses(
 ) -> None:
     by_rate = grouped(runs, attrgetter("rate"))
     rates = np.array(sorted(by_rate)[:: len(by_rate) // _MOST_RATES + 1])
-    best, median, worst = np.array([_best_median_worst(by_rate[rate]) for rate in rates]).T
+    losses: Array = np.array([_best_median_worst(by_rate[rate]) for rate in rates])
+    best, median, worst = losses[:, 0], losses[:, 1], losses[:, 2]
     diverged, band = median == np.inf, None
     if (best != worst).any():
         band = scale.positions(best), scale.positions(np.where(diverged, best, worst))

@@ -53,7 +53,7 @@ class LossScale:
         return cls(Axis(title, limits, log=True), offset)
 
     def positions(self, losses: Array) -> Array:
-        """Returns where to draw the losses. Those far off the scale come nearer, but stay off it."""
+        """Returns where to draw the losses. Any far off the scale come nearer, but stay off it."""
         low, high = self.axis.limits
         if self.axis.log:
             return np.asarray((losses - self.offset).clip(low / 1e9, high * 1e9))
@@ -82,7 +82,9 @@ def add_line(chart: Chart, line: Line, mark_each_point: bool = False) -> None:
         if len(marked):
             x, y = line.x[marked], np.full(len(marked), edge)
             style = Style(line.style.colour, marker=marker)
-            chart.points.append(Points(x, y, style, label, 7, owner=line.label, values=values[marked]))
+            chart.points.append(
+                Points(x, y, style, label, 7, owner=line.label, values=values[marked])
+            )
 
 
 def margin_for(low: float, high: float) -> float:

@@ -39,7 +39,9 @@ def settings_charts(race: DrawnRace) -> list[Chart]:
     for standing in varied[:_MOST_CHARTS]:
         runs = by_entrant[standing.entrant]
         best = standing.best.typical if standing.best else runs[0]
-        counts = {key: len({run.setup.values[key] for run in runs}) for key in standing.entrant.lists}
+        counts = {
+            key: len({run.setup.values[key] for run in runs}) for key in standing.entrant.lists
+        }
         typical = [trial.typical for trial in outcome.ranking.trials(runs)]
         charts.append(_chart(race, typical, max(counts, key=counts.__getitem__), best))
     return charts
