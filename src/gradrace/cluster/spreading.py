@@ -18,6 +18,8 @@ from gradrace.problems.problem import Compiled
 
 
 class Spreader:
+    """Trains groups of runs on a cluster's workers, in place of `run_segments`."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._sent: WeakKeyDictionary[Compiled, Any] = WeakKeyDictionary()
@@ -47,13 +49,13 @@ class Spreader:
 
 
 def _cost(problem: Compiled, runs: Runs, stop: int) -> float:
-    """The cost of one run. An update costs about as much as a few more rows would."""
+    """Returns the cost of one run. An update costs about as much as a few more rows would."""
     effort = problem.effort(runs.recipe.sampling.batch_size) + 4 * problem.effort(1)
     return (stop - runs.step) * effort
 
 
 def _shares(problem: Compiled, runs: int, threads: int) -> list[Any]:
-    """Runs that would share a pack still do, since a run alone rounds differently."""
+    """Returns the runs of each task. Packs stay packs, since a run alone rounds differently."""
     lanes = problem.lanes(runs)
     most = runs if lanes == 1 else min(-(-runs // lanes), runs // FEWEST_IN_A_PACK)
     return np.array_split(np.arange(runs), min(threads, most))

@@ -34,7 +34,7 @@ class Checkpoint:
     """A file that a job saves its work to, and goes on from after an interruption."""
 
     def __init__(self, path: Path, settings: dict[str, str], behaviour: Behaviour | None) -> None:
-        """`settings` is everything that the result depends on, as it would be shown to the user."""
+        """Opens the file, or begins it. `settings` is all that the result depends on, as text."""
         self._path, self._settings, self._behaviour = path, settings, behaviour
         self._due, self._changed, exists = 0.0, False, path.exists()
         stored, self.entries = CHECKPOINT.read(path, _contents) if exists else (settings, {})

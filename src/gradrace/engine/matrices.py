@@ -14,7 +14,10 @@ from gradrace.rules.rule import Rule
 
 
 def matrices_of(problem: Gradient, rule: Rule) -> dict[int, tuple[slice, tuple[int, ...]]]:
-    """By their place among the tensors: the parameters and the shape of those that it takes."""
+    """Returns the parameters and the shape of each tensor that the rule takes as a matrix.
+
+    The keys are their places among the problem's tensors.
+    """
     found, first = {}, 0
     for place, (shape, hidden) in enumerate(problem.tensors()):
         span = slice(first, first := first + math.prod(shape))
@@ -40,7 +43,7 @@ class Matrices:
         }
 
     def moved(self, t: int, arrays: Mapping[str, Array]) -> dict[int, Array]:
-        """Their new values. The `arrays` are (packs, parameters, lanes), and stay as they are."""
+        """Returns their new values. The `arrays`, (packs, parameters, lanes), stay as they are."""
         flat = {
             name: arrays[name].swapaxes(1, 2).reshape(-1, arrays[name].shape[1])[: self._count]
             for name in ("param", "grad", "stops", "is_weight")

@@ -87,7 +87,7 @@ class Packs:
             into.carry[name][packing.first : packing.stop] = np.repeat(values, self._lengths)
 
     def _settle_scalars(self, dtype: Any) -> None:
-        """The clock's inputs, for each span of neighbouring runs whose settings are the same."""
+        """Sets the clock's inputs, for each span of neighbouring runs with the same settings."""
         runs, packing = self._runs, self.packing
         mine, width = slice(packing.first, packing.stop), packing.packs * packing.lanes
         starts, settings = np.zeros(1, np.int64), [each[mine] for each in runs.settings.values()]
@@ -145,7 +145,7 @@ class Packs:
             self.gradient, self.update = PythonStep(whole_step, lambda _: None), None
 
     def _listed(self, touches: Touches) -> tuple[Array, Array]:
-        """Room for the parameters that a step on sparse rows reads, and for their gradients."""
+        """Returns room for the parameters that a step on sparse rows reads, and their gradients."""
         room = touches.most + LISTED_AT_ONCE
         grads = lanes.zeros((room, self.packing.lanes), self._rates.dtype)
         self.signals = grads[:1]
@@ -154,7 +154,7 @@ class Packs:
     def _scattered(
         self, touches: Touches, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call:
-        """For a rule that must move every parameter in every step, though the rows are sparse."""
+        """Returns a dense gradient on sparse rows, for a rule that always moves every parameter."""
         touched, listed = self._listed(touches)
         given = Listed(self._arrays["param"], self._stride, touched, listed, None, self._rates)
         gradient = touches.bind(given, sampling, stop)

@@ -51,7 +51,7 @@ class Recipe:
         return {}
 
     def for_other(self, optimizer: Rule | Solver, **changes: Any) -> Recipe:
-        """A copy that is traced again only if it must be."""
+        """Returns a copy for another optimizer, which is traced again only if it must be."""
         twin = replace(self, optimizer=optimizer, **changes)
         if isinstance(optimizer, Rule) and isinstance(self.optimizer, Rule):
             step = (
@@ -103,7 +103,10 @@ class Runs:
         rates: Sequence[float],
         variants: Sequence[tuple[Recipe, int]] = (),
     ) -> Runs:
-        """`variants` gives the settings of so many runs each. Their programs are the recipe's."""
+        """Returns runs at their start, one for each rate.
+
+        `variants` gives the settings of so many runs each. Their programs are the recipe's.
+        """
         count, start = len(rates), problem.start_for(recipe.sampling.seed)
         params = np.broadcast_to(start[:, None], (len(start), count))
         recipes, counts = zip(*variants or [(recipe, count)], strict=True)
@@ -136,7 +139,7 @@ class Runs:
         return len(self.rates)
 
     def blank(self, by_run: bool) -> Runs:
-        """Room for the same runs at a later step. `by_run` keeps each run's numbers together."""
+        """Returns room for the same runs at a later step. `by_run` keeps each run together."""
 
         def room() -> Array:
             return np.empty(self.params.shape, self.params.dtype, "F" if by_run else "C")
@@ -152,12 +155,12 @@ class Runs:
         )
 
     def without_parameters(self) -> Runs:
-        """All that ranking needs."""
+        """Returns the runs with only what ranking needs."""
         nothing = np.zeros((0, len(self)), self.params.dtype)
         return replace(self, params=nothing, positions=nothing, state={}, shaped={})
 
     def stored(self, to_go_on: bool = True) -> dict[str, Array]:
-        """All but the recipe. Runs that will not go on need no state."""
+        """Returns the arrays for a checkpoint. Runs that will not go on need no state."""
         arrays = {"step": np.array(self.step), "rates": self.rates, "taken": self.taken}
         arrays |= {"positions": self.positions, "history": self.history}
         if to_go_on and self.step:
@@ -168,7 +171,7 @@ class Runs:
         return arrays
 
     def restored(self, stored: Mapping[str, Array]) -> Runs:
-        """These runs, as far as an earlier process got with them."""
+        """Returns these runs, as far as an earlier process got with them."""
         if (
             not np.array_equal(stored["rates"], self.rates)
             or stored["positions"].shape != self.params.shape

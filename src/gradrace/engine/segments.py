@@ -38,7 +38,7 @@ def run_segments(
     watch: Watch | None = None,
     samplings: Sequence[Sampling] | None = None,
 ) -> list[Runs]:
-    """Paths are recorded on the way, but not losses."""
+    """Returns each group at its stop. Paths are recorded on the way, but losses are not."""
     share = -(-thread_count() // len(groups))
     drawn = samplings or [runs.recipe.sampling for runs in groups]
     segments = [
@@ -66,6 +66,8 @@ def run_segments(
 
 
 class _Segment:
+    """One group's steps up to a stop, divided into tasks for the threads."""
+
     def __init__(
         self, problem: Gradient, before: Runs, until: int, sampling: Sampling, threads: int
     ) -> None:
@@ -156,7 +158,10 @@ class _Segment:
         return replace(after, step=self.until, history=history, shaped=self._shaped())
 
     def _shaped(self) -> dict[str, Array]:
-        """A pack whose runs all broke at once may lack the shapes that the others have reached."""
+        """Returns the matrices' state of all packs, joined.
+
+        A pack whose runs all broke at once may lack the shapes that the others have reached.
+        """
         joined = {}
         for name in {name: None for state in self.shaped for name in state}:
             like = max((state[name] for state in self.shaped if name in state), key=np.ndim)

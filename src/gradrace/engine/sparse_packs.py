@@ -23,7 +23,10 @@ _DIVISOR_CHANGE, _FADED = 0.1, 1e-7
 
 
 def period(size: int, touches: Touches) -> int:
-    """At each multiple of this step all weights are up to date, so a stop changes no bit."""
+    """Returns the steps between two points at which all weights are brought up to date.
+
+    A stop at such a point changes no bit.
+    """
     steps = size / touches.usual / _SETTLING_SHARE
     return int(np.clip(2 ** math.ceil(math.log2(steps)), *_PERIODS))
 
@@ -118,7 +121,10 @@ class SparsePack(Packs):
 
 
 def _leaps(form: Idle | None) -> dict[str, int]:
-    """A divisor's eps spoils the geometric series, the more the further the divisor shrinks."""
+    """Returns the longest leap over idle steps, and the steps after which any leap will do.
+
+    A divisor's eps spoils the geometric series, the more the further the divisor shrinks.
+    """
     if not (form and form.drive):
         return {"longest": 1, "horizon": 1}
     fading, shrinking = (max(-math.log(rate), 1e-12) for rate in (form.ratio, form.divisor or 1))

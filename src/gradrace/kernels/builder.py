@@ -39,7 +39,7 @@ class Num:
         self.k, self.ir, self.dtype, self.lanes = k, value, np.dtype(dtype), lanes
 
     def like(self, other: Term) -> Num:
-        """`other` with this number's type and lanes."""
+        """Returns `other` with this number's type and lanes."""
         if not isinstance(other, Num):
             return self.k.constant(other, self.dtype, self.lanes)
         if other.dtype != self.dtype:
@@ -67,11 +67,11 @@ class Num:
         return self._cast(cast, target)
 
     def view(self, dtype: Any) -> Num:
-        """The same bits as another type."""
+        """Returns the same bits as another type."""
         return self._cast("bitcast", np.dtype(dtype))
 
     def sum(self) -> Num:
-        """The sum over the lanes, as a tree, so its order is fixed."""
+        """Returns the sum over the lanes, added as a tree so that its order is fixed."""
         if self.lanes == 1:
             return self
         if self.lanes == 2:
@@ -87,7 +87,7 @@ class Num:
         return Num(self.k, self.k.ir.extract_element(self.ir, _INDEX(index)), self.dtype)
 
     def any(self) -> Num:
-        """Of a condition's lanes."""
+        """Returns whether a condition holds in any lane."""
         bits = ir.IntType(self.lanes)
         return Num(
             self.k, self.k.ir.icmp_unsigned("!=", self.k.ir.bitcast(self.ir, bits), bits(0)), BOOL
@@ -132,7 +132,7 @@ class Num:
         return self.like(other) / self
 
     def __floordiv__(self, other: Term) -> Num:
-        """Of integers that are not negative, as is the remainder."""
+        """Divides integers. Like `%`, it is only for those that are not negative."""
         return self._binary(other, "", "udiv")
 
     def __mod__(self, other: Term) -> Num:
@@ -182,12 +182,12 @@ class Num:
 
 
 def suffix(x: Num) -> str:
-    """How the name of an intrinsic spells a floating-point type."""
+    """Returns the suffix by which an intrinsic's name spells this floating-point type."""
     return f"{f'v{x.lanes}' if x.lanes > 1 else ''}f{8 * x.dtype.itemsize}"
 
 
 def align(*terms: Term) -> list[Num]:
-    """The terms with one type and the widest lanes among them."""
+    """Returns the terms with one type, and with the most lanes that any of them has."""
     widest = max((term for term in terms if isinstance(term, Num)), key=lambda term: term.lanes)
     return [widest.like(term) for term in terms]
 
@@ -231,7 +231,7 @@ class Pointer:
         self.k.call(name, None, value.ir, self.ir, _INDEX(1), used.ir)
 
     def gather(self, offsets: Sequence[Num]) -> Num:
-        """A lane for each offset. The processor's own gathers are no faster."""
+        """Loads one lane from each offset. The processor's own gathers are no faster."""
         if len(offsets) == 1:
             return self[offsets[0]]
         vector = llvm_type(self.dtype, len(offsets))(ir.Undefined)
@@ -266,7 +266,7 @@ class Pointer:
         )
 
     def prefetch(self, level: int = 2) -> None:
-        """Into the first or the second level of the cache."""
+        """Asks for this address to be loaded into the cache's first or second level."""
         for_reading, locality, as_data = _INDEX(0), _INDEX(4 - level), _INDEX(1)
         self.k.call("llvm.prefetch.p0", None, self.ir, for_reading, locality, as_data)
 
@@ -307,7 +307,7 @@ class Builder:
         return Num(self, llvm_type(kind)(value), kind).spread(lanes)
 
     def ramp(self, lanes: int) -> Num:
-        """0, 1, 2 and so on."""
+        """Returns a vector that holds 0, 1, 2 and so on."""
         return Num(self, llvm_type(INT, lanes)(list(range(lanes))), INT, lanes)
 
     def integer(self, term: Term) -> Num:
@@ -344,7 +344,7 @@ class Builder:
         self.ir.position_at_end(after)
 
     def range(self, start: Term, stop: Term, step: Term = 1) -> Iterator[Num]:
-        """A loop at run time: the Python body runs once, with the counter as a `Num`."""
+        """Emits a loop. The Python body runs once, with the counter as a `Num`."""
         counter = Variable(self.integer(start))
         with self.repeat_while(lambda: counter.value < stop):
             index = counter.value
@@ -352,7 +352,7 @@ class Builder:
             counter.value = index + step
 
     def switch(self, choice: Num, count: int) -> Iterator[int]:
-        """The Python body runs for each case below `count`; the kernel runs the chosen one."""
+        """Emits a case for each number below `count`. The kernel runs only the chosen one."""
         after = self.function.append_basic_block()
         jump = self.ir.switch(choice.ir, after)
         for case in range(count):

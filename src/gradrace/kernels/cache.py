@@ -27,12 +27,15 @@ def _compiler_digest() -> bytes:
 
 
 def name_for(description: str) -> str:
-    """Rules and formulas arrive as programs, so an edit to one or its helper changes the name."""
+    """Returns the name that a kernel is stored under.
+
+    Its description holds its programs, so an edit to a rule or its helper changes the name.
+    """
     return "k" + hashlib.sha256(_compiler_digest() + description.encode()).hexdigest()[:40]
 
 
 def fetch(name: str, compile_code: Callable[[], bytes]) -> bytes:
-    """The stored code, or else fresh code, which is stored if the folder allows it."""
+    """Returns the stored code, or else fresh code, which is stored if the folder allows it."""
     path = folder() / f"{name}.kernel"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()

@@ -23,7 +23,10 @@ _SHORTEST = 1e-150
 def _fill(
     k: Builder, program: Program, params: Pointer, block: Pointer, length: Num, out: Pointer
 ) -> None:
-    """The rows lie in the lanes. `block` is (columns, length), and `out` (outputs, length)."""
+    """Runs the program on a block of rows, one row in each lane.
+
+    `block` is (columns, length), and `out` is (outputs, length).
+    """
     lanes = full_lanes(np.float64)
     fixed = {name: params[int(name[1:])] for name in program.inputs if name[0] == "p"}
     for row in k.range(0, length, lanes):
@@ -34,7 +37,10 @@ def _fill(
 
 
 def _orthogonalise(k: Builder, columns: Pointer, count: Num, length: Num, factor: Pointer) -> None:
-    """Modified Gram-Schmidt, whose R is as accurate as Householder's. It overwrites `columns`."""
+    """Writes the R of a QR factorisation to `factor`, and overwrites `columns`.
+
+    It is modified Gram-Schmidt, whose R is as accurate as Householder's.
+    """
     lanes = full_lanes(np.float64)
 
     def dot(a: Pointer, b: Pointer) -> Num:
@@ -70,7 +76,7 @@ def factors(
     space: Pointer,
     out: Pointer,
 ) -> None:
-    """For each point and then each of `count` blocks, the R of the outputs, column by column."""
+    """Writes the R of the program's outputs, for each point and each of `count` blocks of rows."""
     outputs = k.integer(len(program.outputs))
     for task in k.range(first, first + tasks):
         block = blocks + task % count * width * length
@@ -81,7 +87,7 @@ def factors(
 def triangles(
     k: Builder, items: Num, *, columns: Pointer, count: Num, length: Num, out: Pointer
 ) -> None:
-    """The R of each of so many matrices."""
+    """Writes the R of a QR factorisation for each of `items` matrices."""
     for item in k.range(0, items):
         _orthogonalise(
             k, columns + item * count * length, count, length, out + item * count * count

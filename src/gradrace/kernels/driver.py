@@ -61,7 +61,10 @@ def drive(
 
 
 def without_denormals(k: Builder, until: Num, *, work: Callee, settings: Pointer) -> None:
-    """A run that falls to 0 would linger among the denormal numbers, which x86 is slow at."""
+    """Calls `work` with denormal numbers taken as 0.
+
+    A run that falls to 0 would otherwise linger among them, and x86 is slow at them.
+    """
     k.call("llvm.x86.sse.stmxcsr", None, settings.ir)
     settings[1] = settings[0] | _FLUSH_TO_ZERO
     k.call("llvm.x86.sse.ldmxcsr", None, (settings + 1).ir)

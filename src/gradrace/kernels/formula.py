@@ -62,7 +62,7 @@ class Tape:
         )
 
     def arguments(self, lanes: int) -> dict[str, Any]:
-        """What `play` reads, with working space for one thread."""
+        """Returns what `play` reads, with working space for one thread."""
         values = lane_arrays.zeros((len(self.values), lanes), np.float64)
         values[...] = self.values[:, None]
         return {"code": self.code, "words": self.code.size, "values": values, "out": self.outputs}
@@ -118,7 +118,10 @@ def formula_gradient(
     seed: Num,
     stop: Pointer,
 ) -> None:
-    """The program's inputs and outputs are both named by the parameter's position."""
+    """Fills `grads` with a formula's gradient at step `t`.
+
+    The program's inputs and outputs are both named by the parameter's position.
+    """
     confined(k, box, params, size, packs, lanes)
     for first in k.range(0, packs * size * lanes, size * lanes):
         pack_params, slopes = params + first, grads + first

@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 
 
 def _coefficients(staged: Staged) -> list[str]:
-    """Those that change from step to step."""
+    """Returns the names of the clock's results that change from step to step."""
     clock = staged.clock
     inputs = {name: name == "t" or name.startswith("state.") for name in clock.inputs}
     varies = clock.run(inputs, lambda _, *args: any(args), lambda _: False)
@@ -46,11 +46,12 @@ def _coefficients(staged: Staged) -> list[str]:
 
 
 def step_width(staged: Staged) -> int:
+    """Returns the number of fields in a row of the table of steps."""
     return len(STEP_FIELDS) + len(_coefficients(staged))
 
 
 def spans(length: int, ratio: float, decays: Sequence[float], dtype: Any) -> NDArray[np.float64]:
-    """The table of spans up to `length`."""
+    """Returns the table of spans, with a row for each length up to `length`."""
     steps = np.arange(length + 1.0)
     with np.errstate(all="ignore"):
         fades = ratio**steps
@@ -62,6 +63,7 @@ def spans(length: int, ratio: float, decays: Sequence[float], dtype: Any) -> NDA
 
 
 def _idle_step(staged: Staged, given: Mapping[str, Num], like: Num, rest: float) -> dict[str, Num]:
+    """Emits one step with a gradient of 0. State that is not given has the value `rest`."""
     inputs = {name: like.like(rest if "." in name else 0) for name in staged.element.inputs}
     return maths.emit(staged.element, {**inputs, **given}, like)
 
@@ -148,6 +150,7 @@ class _Weight:
         return _idle_step(self.staged, {**self.fixed, **clock, **given, "lr": self.lr}, self.lr, 0)
 
     def replay(self, at: Num) -> None:
+        """Takes one idle step as it is."""
         now = {name: each.value for name, each in self.values.items()}
         for name, result in self.step(at, now).items():
             self.values[name].value = result
@@ -160,6 +163,7 @@ class _Weight:
             (self.steps + ((start + (centre if shape.divides else 1)) * width + field)).prefetch(1)
 
     def leap(self, shape: Shape, start: Num, length: Num) -> None:
+        """Takes `length` idle steps at once, by the closed form."""
         dtype, param = self.lr.dtype, self.values["param"]
         before, after = self.row(start), self.row(start + length)
         state = self._decayed(shape, lambda field: self._power(shape, length, field))
@@ -199,7 +203,10 @@ class _Weight:
         return _Row(self.spans, length * (len(SPAN_FIELDS) + len(shape.decaying)))
 
     def _power(self, shape: Shape, length: Num, field: int) -> Num:
-        """From two rows, so that only a few of them are ever read, and those stay in the cache."""
+        """Returns a decay over `length` steps, as the product of two rows of the table.
+
+        In that way only a few rows are ever read, and those stay in the cache.
+        """
         low = length & _NEAR_SPANS - 1
         return self._span(shape, low)[field] * self._span(shape, length - low)[field]
 
@@ -215,13 +222,14 @@ class _Weight:
         return state
 
     def _log_kept(self, shrink: Num) -> Num:
+        """Returns the logarithm of the share of a weight that one step of weight decay leaves."""
         lost = self.lr * shrink.astype(self.lr.dtype)
         return select(lost < 1, maths.log1p(-lost), maths.log(lost - 1 + self.tiny))
 
     def _cut_short(
         self, shape: Shape, start: Num, length: Num, ended: Num, scale: Num, times: Variable
     ) -> None:
-        """For the lanes whose state reaches 0 on the way."""
+        """Ends the move early in the lanes whose state reaches 0 on the way."""
         assert shape.lasts_while
         k, size = start.k, maths.absolute(self.values[shape.lasts_while].value)
         stops = (ended == 0) & (size > 0)

@@ -27,12 +27,12 @@ def lanes_for(runs: int, dtype: Any) -> int:
 
 
 def snug_lanes(runs: int, dtype: Any) -> int:
-    """For kernels that wait on memory, where a spare lane costs as much as a used one."""
+    """Returns few lanes, for kernels that wait on memory and so pay in full for a spare one."""
     return min(1 << (runs - 1).bit_length(), full_lanes(dtype) // 2)
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
-    """Aligned to a cache line, and followed by zeros that a last whole vector may overhang."""
+    """Returns zeros that are aligned to a cache line, with room for a last vector to overhang."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT + 2 * machine.vector_bytes(), np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
@@ -59,7 +59,7 @@ class Packing:
         return packed
 
     def fill(self, packed: NDArray[Any], array: NDArray[Any]) -> None:
-        """Spare lanes repeat the last run."""
+        """Copies this packing's runs into their lanes. Spare lanes repeat the last run."""
         whole, rest = self._parts(array)
         packed[..., : whole.shape[-3], :, :] = whole
         if count := rest.shape[-1]:

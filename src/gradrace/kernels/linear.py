@@ -62,7 +62,7 @@ def batch_gradient(
     l1: Num,
     stop: Pointer,
 ) -> None:
-    """The mean gradient over the batch of step `t`."""
+    """Fills `grads` with the mean gradient over the batch of step `t`."""
     rows, units = Rows(k, **table), packs * outputs
     unit_size = (rows.columns + 1) * lanes
     epoch, first, end = rows.batch(t, batch_size, skipped)

@@ -14,7 +14,7 @@ def row_loss(
     target: Num,
     delta: Num,
 ) -> dict[str, Num]:
-    """One row's `value` and `correct`. Its scores are replaced by the loss's slopes in them.
+    """Returns one row's `value` and `correct`, and replaces its scores by the loss's slopes.
 
     A loss is a program of `score` and `target`, or None for softmax, which couples the outputs.
     """
@@ -62,7 +62,7 @@ def add_penalties(
     size: Num,
     runs: Num,
 ) -> None:
-    """To gradients of (size, runs)."""
+    """Adds the penalties' slopes to gradients of shape (size, runs)."""
     for index in k.range(0, size):
         for at in k.range(index * runs, (index + 1) * runs):
             grads[at] = penalised(grads[at], params[at], l2[index], l1[index])

@@ -24,13 +24,13 @@ def is_x86() -> bool:
 
 
 def converts_float16() -> bool:
-    """Only x86 processors list this feature, and only the oldest of them lack it."""
+    """Returns whether the processor converts float16 itself, as all but the oldest x86 do."""
     return bool(_features().get("f16c", True))
 
 
 @cache
 def identity() -> str:
-    """Everything about this machine that compiled code depends on."""
+    """Returns everything about this machine that compiled code depends on."""
     return f"{llvmlite.__version__} {llvm.get_process_triple()} {_features().flatten()}"
 
 
@@ -41,7 +41,7 @@ def _target_machine() -> Any:
 
 
 def compile_module(source: str) -> bytes:
-    """LLVM's language into object code. No pass may reorder floating-point arithmetic."""
+    """Compiles LLVM's language into object code, without reordering floating-point arithmetic."""
     machine = _target_machine()
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -49,7 +49,7 @@ def minimum(a: Num, b: Term) -> Num:
 
 
 def gathered(reduction: str, so_far: Num, more: Num) -> Num:
-    """A reduction's running result with one more value."""
+    """Returns a reduction's running result with one more value taken in."""
     more = more.astype(so_far.dtype)
     return maximum(absolute(more), so_far) if is_largest(reduction) else so_far + more
 
@@ -59,7 +59,7 @@ def across_lanes(reduction: str, parts: Num) -> Num:
 
 
 def library(name: str, *args: Num) -> Num:
-    """A function of the C library, lane by lane, in float64."""
+    """Calls a function of the C library, lane by lane, in float64."""
     x, double = args[0], np.dtype(np.float64)
     if x.lanes == 1:
         value = x.k.call(name, llvm_type(double), *(arg.astype(double).ir for arg in args))
@@ -88,7 +88,7 @@ def _polynomial(x: Num, coefficients: list[float]) -> Num:
 
 
 def exp(x: Num) -> Num:
-    """In vector instructions: 2ⁿ times a Taylor series of the remainder."""
+    """Returns eˣ in vector instructions, as 2ⁿ times a Taylor series of the remainder."""
     info, size = np.finfo(x.dtype), x.dtype.itemsize
     whole, reach = np.dtype(f"i{size}"), (info.maxexp + info.nmant + 2) * math.log(2)
     x = select(x > reach, reach, select(x < -reach, -reach, x))
@@ -104,7 +104,7 @@ def exp(x: Num) -> Num:
 
 
 def log(x: Num) -> Num:
-    """In vector instructions: n ln 2 plus the artanh series of a mantissa near 1."""
+    """Returns ln x in vector instructions, as n ln 2 plus the artanh series of a mantissa."""
     info, size = np.finfo(x.dtype), x.dtype.itemsize
     whole, denormal = np.dtype(f"i{size}"), x < float(info.tiny)
     bits = select(denormal, x * 2.0**info.nmant, x).view(whole)

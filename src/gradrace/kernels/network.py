@@ -21,13 +21,19 @@ from gradrace.tracing.program import Program
 
 
 def working_space(widths: tuple[int, ...]) -> int:
-    """In lanes: each layer's outputs and slopes for a block, and one layer's weights, turned."""
+    """Returns the number of vectors that a network's kernels work in.
+
+    They hold each layer's outputs and slopes for a block of rows, and one layer's weights
+    transposed.
+    """
     turned = max(inputs * units for inputs, units in pairwise(widths))
     return BLOCK_ROWS * sum(2 * units + 1 for units in widths) + turned
 
 
 @dataclass(frozen=True)
 class _Layer:
+    """One dense layer, with where its weights, its outputs and their slopes lie."""
+
     k: Builder
     lanes: int
     inputs: Num
@@ -49,7 +55,11 @@ class _Layer:
         right: Callable[[Num, Num], Pointer],
         finish: Callable[[Num, Num, Num], None],
     ) -> None:
-        """For each m below `count` and unit, finishes the sum of left(m, i) * right(i, unit)."""
+        """Multiplies two matrices.
+
+        For each m below `count` and each unit, `finish` gets the sum of left(m, i) * right(i,
+        unit).
+        """
         k, dtype = self.k, self.outputs.dtype
         # With 32 registers, a tile may be four vectors wide.
         vectors = 4 if machine.vector_bytes() == 64 else 2
@@ -128,7 +138,7 @@ class _Layer:
 def _layers(
     rows: Rows, widths: tuple[int, ...], lanes: int, space: Pointer
 ) -> tuple[list[_Layer], Pointer]:
-    """And the working space that is left."""
+    """Returns the layers, laid out in the working space, and what is left of that space."""
     k, layers = rows.k, list[_Layer]()
 
     def from_rows(row: Num, column: Num) -> Num:
@@ -181,7 +191,7 @@ def batch_gradient(
     l1: Num,
     stop: Pointer,
 ) -> None:
-    """The mean gradient over the batch of step `t`. `widths` ends with the outputs."""
+    """Fills `grads` with the mean gradient of step `t`. `widths` ends with the outputs."""
     rows = Rows(k, **table)
     layers, turned = _layers(rows, widths, lanes, space)
     epoch, first, end = rows.batch(t, batch_size, skipped)

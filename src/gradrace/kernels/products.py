@@ -23,7 +23,10 @@ def sum_products(
     factors: Callable[[Num, Num], tuple[Num, Num]],
     finish: Callable[[Num, Num], None],
 ) -> None:
-    """For each m below `count`, finishes the sum of factors(m, i) over the i that `terms` gives."""
+    """Emits sums of products.
+
+    For each m below `count`, `finish` gets the sum of factors(m, i) over the i that `terms` gives.
+    """
     for first, height in k.chunks(count, *_TILES):
         tile = [first + offset for offset in range(height)]
         sums = [Variable(zero) for _ in tile]

@@ -18,14 +18,14 @@ _SMALLEST_SHIFT = 3
 
 
 def _scramble(x: Num) -> Num:
-    """The SplitMix64 finaliser (Steele, Lea and Flood 2014)."""
+    """Returns the bits mixed by SplitMix64's finaliser (Steele, Lea and Flood 2014)."""
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB
     return x ^ (x >> 31)
 
 
 def key(seed: Num, *counters: Num | int) -> Num:
-    """64 random bits for this seed and these counters."""
+    """Returns 64 random bits for this seed and these counters."""
     bits = _scramble(seed.astype(_BITS) + _GOLDEN)
     for counter in counters:
         bits = _scramble(bits + (seed.k.integer(counter).astype(_BITS) + 1) * _GOLDEN)
@@ -33,7 +33,7 @@ def key(seed: Num, *counters: Num | int) -> Num:
 
 
 def normal(bits: Num) -> Num:
-    """A standard normal number, by the Box-Muller transform."""
+    """Returns a standard normal number, by the Box-Muller transform."""
     high, low = ((half.astype(np.float64) + 0.5) / 2**32 for half in (bits >> 32, bits & 2**32 - 1))
     return maths.sqrt(maths.log(high) * -2) * maths.library("cos", low * math.tau)
 
@@ -78,7 +78,7 @@ class Shuffle:
 
 
 def _mix(value: Num, bits: Num) -> Num:
-    """32 well-mixed bits, at half the cost of a full scramble."""
+    """Returns 32 well-mixed bits, at half the cost of a full scramble."""
     x = (value + bits) * _GOLDEN
     return ((x ^ (x >> 32)) * _GOLDEN) >> 32
 
@@ -94,7 +94,10 @@ _SHUFFLED_AT_ONCE = 16
 def fill_order(
     k: Builder, seed: Num, *, count: Num, subset: Pointer | None, order: Pointer, window: Pointer
 ) -> None:
-    """Row numbers for the window's epoch and first position. Epoch 0 is the table's own order."""
+    """Fills `order` with the row numbers for the window's epoch, from its first position on.
+
+    Epoch 0 is the table's own order.
+    """
     epoch, first = window[0], window[1]
     shuffle = random.Shuffle(k, count, random.key(seed, epoch))
     for place in k.range(0, maths.minimum(count - first, ORDER_LENGTH), _SHUFFLED_AT_ONCE):
@@ -106,6 +109,8 @@ def fill_order(
 
 @dataclass(frozen=True)
 class Order:
+    """A table's targets and weights, and the shuffled order in which a kernel takes its rows."""
+
     k: Builder
     count: Num
     subset: Pointer | None
@@ -122,14 +127,14 @@ class Order:
     fill_order: Callee
 
     def batch(self, t: Num, size: Num, skipped: Num) -> tuple[Num, Num, Num]:
-        """Step `t`'s epoch, first position and end. An epoch's last batch may be short."""
+        """Returns step `t`'s epoch, first position and end. An epoch's last batch may be short."""
         batches = (self.count + size - 1) // size
         epoch = select(batches > 1, (t - skipped - 1) // batches + 1, 0)
         first = (t - skipped - 1) % batches * size
         return epoch, first, maths.minimum(first + size, self.count)
 
     def locate(self, first: Num, epoch: Num, seed: Num) -> Pointer:
-        """Row numbers from position `first` on."""
+        """Returns a pointer to the row numbers from position `first` on."""
         k, start = self.k, self.window[1]
         outside = (first < start) | (first + BLOCK_ROWS > start + WINDOW_ROWS)
         with k.when((self.window[0] != epoch) | outside):

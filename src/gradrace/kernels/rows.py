@@ -43,7 +43,7 @@ class Rows(Order):
             yield position, count, order + BLOCK_ROWS
 
     def _look_up_pages(self, order: Pointer, position: Num, count: Num) -> None:
-        """A block's pages are asked for early, and in one burst, so that the look-ups overlap."""
+        """Touches a block's pages early and in one burst, so that their look-ups overlap."""
         next_block = BLOCK_ROWS - 1 - (position + BLOCK_ROWS - 1) % BLOCK_ROWS
         with self.k.when(next_block < count):
             for place in self.k.range(2 * BLOCK_ROWS, 3 * BLOCK_ROWS):

@@ -34,6 +34,7 @@ class Entries(Order):
     columns: Num
 
     def of(self, row: Num) -> Iterator[Num]:
+        """Emits a loop over the entries of a row."""
         return self.k.range(self.starts[row], self.k.integer(self.starts[row + 1]))
 
     def column(self, entry: Num) -> Num:
@@ -43,7 +44,7 @@ class Entries(Order):
         return self.k.integer(self.starts[row + 1] - self.starts[row])
 
     def in_vectors(self, row: Num) -> Iterator[tuple[Num, int]]:
-        """Entries and widths that cover the row, some of them twice."""
+        """Emits loops that yield entries and widths which cover the row, some entries twice."""
         k, length, start = self.k, self.length(row), self.k.integer(self.starts[row])
         for at in k.range(0, select(length >= _VECTOR, length, 0), _VECTOR):
             yield start + maths.minimum(at, length - _VECTOR), _VECTOR
@@ -59,6 +60,7 @@ class Entries(Order):
         value: Callable[[Num], Num],
         dtype: Any,
     ) -> Num:
+        """Returns a row's score. `value` reads an entry."""
         start = self.k.integer(self.starts[row])
         sums = [Variable(self.k.constant(0, dtype, lanes)) for _ in range(_SUMS)]
         for at, width in self.k.chunks(self.length(row), _SUMS, 1):
@@ -69,11 +71,13 @@ class Entries(Order):
         return sum((total.value for total in sums), intercept)
 
     def fetch_weights(self, row: Num, params: Pointer, stride: int) -> None:
+        """Asks the cache for the weights that a row will read."""
         for entry, width in self.in_vectors(row):
             for offset in range(width):
                 _prefetch(params + self.column(entry + offset) * stride, stride)
 
     def fetch_ahead(self, order: Pointer) -> None:
+        """Asks the cache for the rows that come soon after this place in the order."""
         far, near = order[_PLACE_AHEAD], order[_ENTRIES_AHEAD]
         for array in (self.starts, self.targets, *filter(None, [self.weights])):
             (array + far).prefetch()
@@ -118,86 +122,159 @@ def batch_gradient(
     Their gradients go to `grads` in the same order, an intercept first. Without `slots` the batch
     is one row. Otherwise `slots` is 0 for each column, and `sums` is where gradients add up.
     """
-    rows, dtype, listed = Entries(k, **table), params.dtype, touched + 1
+    rows, listed = Entries(k, **table), touched + 1
     size = rows.columns + 1
     epoch, first, end = rows.batch(t, batch_size, skipped)
-    share = 1 / (end - first).astype(dtype)
+    share = 1 / (end - first).astype(params.dtype)
+    batch = _Batch(
+        rows=rows,
+        locate=lambda position: rows.locate(position, epoch, seed),
+        first=first,
+        end=end,
+        share=share,
+        scaling=scaling,
+        params=params,
+        size=size,
+        outputs=outputs,
+        lanes=lanes,
+        stride=stride,
+        listed=listed,
+        slots=slots,
+        sums=sums,
+        grads=grads,
+    )
+    used = batch.list_parameters()
+    touched[0] = (used * outputs).astype(touched.dtype)
+    if catch_up:
+        catch_up(t - 1)
+    batch.clear_sums(used)
+    for position in k.range(first, end):
+        k.return_if(stop.is_set())
+        row = batch.score(position, scores)
+        row_loss(loss, scores, lanes, outputs, lanes, rows.target(row, params.dtype), rows.delta)
+        batch.add_gradients(row, scores, used)
+    batch.store_sums(used)
+    if penalties:
+        batch.add_penalties(penalties, gains, used)
 
-    def value(entry: Num) -> Num:
-        raw = rows.values[entry].astype(dtype)
+
+@dataclass(frozen=True)
+class _Batch:
+    """Emits the stages of `batch_gradient`, whose arguments most of these fields are."""
+
+    rows: Entries
+    # Returns the row numbers from a position on. The batch has the positions `first` to `end`.
+    locate: Callable[[Num], Pointer]
+    first: Num
+    end: Num
+    # Each row's share of the batch.
+    share: Num
+    scaling: Pointer | None
+    params: Pointer
+    # The number of parameters for each output.
+    size: Num
+    outputs: Num
+    lanes: int
+    stride: int
+    listed: Pointer
+    slots: Pointer | None
+    sums: Pointer | None
+    grads: Pointer
+
+    def value(self, entry: Num) -> Num:
+        """Returns an entry's value, scaled."""
+        rows, scaling = self.rows, self.scaling
+        raw = rows.values[entry].astype(self.params.dtype)
         if scaling is None:
             return raw
         return (raw - scaling[rows.column(entry) * 2]) * scaling[rows.column(entry) * 2 + 1]
 
-    count = Variable(k.integer(1))
-    listed[0] = rows.columns.astype(listed.dtype)
-    for position in k.range(first, end):
-        rows.fetch_ahead(order := rows.locate(position, epoch, seed))
-        if slots is None:
-            start = k.integer(rows.starts[order[0]])
-            for entry, width in rows.in_vectors(order[0]):
-                listed[entry - start + 1] = rows.indices.load(entry, width).astype(listed.dtype)
-            count.value += rows.length(order[0])
-            continue
-        for entry in rows.of(order[0]):
-            column = rows.column(entry)
-            listed[count.value] = column.astype(listed.dtype)
-            new = (slot := slots[column]) == 0
-            slots[column] = select(new, count.value.astype(slots.dtype), slot)
-            _prefetch(params + column * stride, stride)
-            count.value += new.astype(np.int64)
-    used = count.value
-    for output in k.range(1, outputs):
-        for at in k.range(0, used):
-            listed[output * used + at] = listed[at] + (output * size).astype(listed.dtype)
-    touched[0] = (used * outputs).astype(touched.dtype)
-    if catch_up:
-        catch_up(t - 1)
-    if sums:
-        for at in k.range(0, used * outputs * lanes, lanes):
-            sums[at] = k.constant(0, sums.dtype, lanes)
-
-    for position in k.range(first, end):
-        k.return_if(stop.is_set())
-        row = (order := rows.locate(position, epoch, seed))[0]
-        if slots:
-            rows.fetch_ahead(order)
-        for output in k.range(0, outputs):
-            output_params = params + output * size * stride
-            scores[output * lanes] = rows.score(row, output_params, stride, lanes, value, dtype)
+    def list_parameters(self) -> Num:
+        """Lists the parameters that the batch reads, and returns their number for each output."""
+        rows, k, listed, slots = self.rows, self.rows.k, self.listed, self.slots
+        count = Variable(k.integer(1))
+        listed[0] = rows.columns.astype(listed.dtype)
+        for position in k.range(self.first, self.end):
+            rows.fetch_ahead(order := self.locate(position))
             if slots is None:
-                rows.fetch_weights(order[_WEIGHTS_AHEAD], output_params, stride)
-        row_loss(loss, scores, lanes, outputs, lanes, rows.target(row, dtype), rows.delta)
+                start = k.integer(rows.starts[order[0]])
+                for entry, width in rows.in_vectors(order[0]):
+                    listed[entry - start + 1] = rows.indices.load(entry, width).astype(listed.dtype)
+                count.value += rows.length(order[0])
+                continue
+            for entry in rows.of(order[0]):
+                column = rows.column(entry)
+                listed[count.value] = column.astype(listed.dtype)
+                slot = slots[column]
+                is_new = slot == 0
+                slots[column] = select(is_new, count.value.astype(slots.dtype), slot)
+                _prefetch(self.params + column * self.stride, self.stride)
+                count.value += is_new.astype(np.int64)
+        used = count.value
+        for output in k.range(1, self.outputs):
+            for at in k.range(0, used):
+                listed[output * used + at] = listed[at] + (output * self.size).astype(listed.dtype)
+        return used
+
+    def clear_sums(self, used: Num) -> None:
+        if self.sums:
+            k = self.rows.k
+            for at in k.range(0, used * self.outputs * self.lanes, self.lanes):
+                self.sums[at] = k.constant(0, self.sums.dtype, self.lanes)
+
+    def score(self, position: Num, scores: Pointer) -> Num:
+        """Fills in the scores of the row at a position, and returns that row's number."""
+        rows, lanes, stride, dtype = self.rows, self.lanes, self.stride, self.params.dtype
+        order = self.locate(position)
+        row = order[0]
+        if self.slots:
+            rows.fetch_ahead(order)
+        for output in rows.k.range(0, self.outputs):
+            params = self.params + output * self.size * stride
+            scores[output * lanes] = rows.score(row, params, stride, lanes, self.value, dtype)
+            if self.slots is None:
+                rows.fetch_weights(order[_WEIGHTS_AHEAD], params, stride)
+        return row
+
+    def add_gradients(self, row: Num, slopes: Pointer, used: Num) -> None:
+        """Adds one row's gradients, given the loss's slope in each of its scores."""
+        rows, k, lanes, dtype = self.rows, self.rows.k, self.lanes, self.params.dtype
+        grads, sums, slots = self.grads, self.sums, self.slots
         before = k.integer(rows.starts[row]) - 1
-        for output in k.range(0, outputs):
-            slope = scores.load(output * lanes, lanes) * (share * rows.weight(row, dtype))
+        for output in k.range(0, self.outputs):
+            slope = slopes.load(output * lanes, lanes) * (self.share * rows.weight(row, dtype))
             _add(grads, sums, output * used * lanes, slope)
-            if slots is None and scaling is None and lanes == 1:
+            if slots is None and self.scaling is None and lanes == 1:
                 for entry, width in rows.in_vectors(row):
                     values = rows.values.load(entry, width).astype(dtype)
                     grads[output * used + entry - before] = slope * values
                 continue
             for entry in rows.of(row):
                 place = k.integer(slots[rows.column(entry)]) if slots else entry - before
-                _add(grads, sums, (output * used + place) * lanes, slope * value(entry))
+                _add(grads, sums, (output * used + place) * lanes, slope * self.value(entry))
 
-    if slots and sums:
-        for at in k.range(1, used):
-            slots[listed[at]] = 0
-        for at in k.range(0, used * outputs * lanes, lanes):
-            grads[at] = sums.load(at, lanes).astype(dtype)
-    if penalties:
-        for output in k.range(0, outputs):
+    def store_sums(self, used: Num) -> None:
+        """Moves the sums into `grads`, and empties the slots for the next batch."""
+        if self.slots and self.sums:
+            k, lanes = self.rows.k, self.lanes
+            for at in k.range(1, used):
+                self.slots[self.listed[at]] = 0
+            for at in k.range(0, used * self.outputs * lanes, lanes):
+                self.grads[at] = self.sums.load(at, lanes).astype(self.params.dtype)
+
+    def add_penalties(self, penalties: Pointer, gains: Pointer, used: Num) -> None:
+        k, lanes, listed, grads = self.rows.k, self.lanes, self.listed, self.grads
+        for output in k.range(0, self.outputs):
             for at in k.range(1, used):
                 ahead = k.integer(listed[maths.minimum(at + _PENALTIES_AHEAD, used - 1)])
                 (penalties + ahead * 3).prefetch()
                 column, place = k.integer(listed[at]), (output * used + at) * lanes
-                l2, l1, saved_up = (penalties[column * 3 + part] for part in range(3))
-                weight = params.load((output * size + column) * stride, lanes)
-                # A rare column pays for its idle steps at once. The divisor keeps that stable,
-                # and, being the same at every step, does not move the optimum.
+                l2, l1, idle_l2 = (penalties[column * 3 + part] for part in range(3))
+                weight = self.params.load((output * self.size + column) * self.stride, lanes)
+                # A rare column is penalised for its idle steps at once. The divisor keeps that
+                # stable and, being the same at every step, does not move the optimum.
                 slope = penalised(grads.load(place, lanes), weight, l2, l1)
-                grads[place] = slope / (1 + gains.load(0, lanes) * saved_up)
+                grads[place] = slope / (1 + gains.load(0, lanes) * idle_l2)
 
 
 def _add(grads: Pointer, sums: Pointer | None, at: Term, term: Num) -> None:
@@ -244,7 +321,10 @@ def loss_sums(
 
 
 def column_sums(k: Builder, _: Num, *, table: Mapping[str, Any], sums: Pointer) -> None:
-    """`sums` is (columns, 5): an origin, then the entries' number, weight, sum and squares."""
+    """Adds up each column's entries into `sums`, which is (columns, 5).
+
+    Each row of it holds an origin, then the entries' number, weight, sum and squares about that.
+    """
     rows = Entries(k, **table)
     for position in k.range(0, rows.count):
         row = rows.used(position)

@@ -70,7 +70,7 @@ def stepped(
     t: int,
     budget: int,
 ) -> tuple[NDArray[Any], dict[str, Any]]:
-    """New parameters, and new state and carry."""
+    """Takes one step on a user's arrays. Returns new parameters, and new state and carry."""
     if params.size > _MOST_KEPT_SIZE:
         bound = _Bound(step, np.require(grads, params.dtype, ["C", "A"]), lr, budget)
         carry = bound.take(params, values, t)

@@ -51,10 +51,11 @@ def update_tensors(
     totals: Pointer,
     partials: Pointer | None,
 ) -> None:
-    """Any number of threads may run this at once: each takes chunks until none is left.
+    """Applies the element program to many arrays.
 
-    `totals` has a row of further inputs for each array. With `partials`, the program's outputs are
-    not stored but reduced, into a row for each chunk.
+    Any number of threads may run this at once: each takes chunks until none is left. `totals` has a
+    row of further inputs for each array. With `partials`, the program's outputs are not stored but
+    reduced, into a row for each chunk.
     """
     stored = np.dtype(_STORED.get(precision, precision))
     dtype = np.dtype(np.float32) if precision in HALF_PRECISIONS else stored

@@ -72,7 +72,7 @@ def _run(
 
 @atexit.register
 def _finish() -> None:
-    """A daemon thread's kernels must return before their code and their arrays are freed."""
+    """Stops the running kernels and waits for them, before the exit frees their code and arrays."""
     _exiting.set()
     for hurry in (left := dict(_running)).values():
         hurry()
@@ -98,7 +98,7 @@ def _cores() -> int:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For a task whose thread was dealt out by someone else, such as a Dask worker."""
+    """Keeps a task on its own thread, where someone else deals threads out, as Dask does."""
     token = _alone.set(True)
     try:
         yield
@@ -115,7 +115,7 @@ def _libraries() -> Any:
 
 @contextmanager
 def blas_on_one_thread() -> Iterator[None]:
-    """The limit holds for the whole process, so the last caller to leave lifts it."""
+    """Limits BLAS to one thread. That holds for the process, so the last to leave lifts it."""
     with _limiting:
         _limits.append(_limits[0] if _limits else _libraries().limit(limits=1, user_api="blas"))
     try:
@@ -146,7 +146,10 @@ def _first_environment() -> dict[str, str]:
 
 
 def _share_of_cores() -> int:
-    """joblib, like other schedulers, tells each worker its share through OpenMP's variable."""
+    """Returns how many cores this process may use.
+
+    joblib, like other schedulers, tells each worker its share through OpenMP's variable.
+    """
     # A local Dask cluster sets both variables here too, though it means them for its workers.
     by_dask = "MALLOC_TRIM_THRESHOLD_" in os.environ and "distributed.nanny" in sys.modules
     environment = _first_environment() if by_dask else os.environ
@@ -156,7 +159,10 @@ def _share_of_cores() -> int:
 
 @lru_cache(maxsize=_POOLS_KEPT)
 def _workers(threads: int, process: int, caller: int) -> Workers:
-    """Starting threads takes longer than a small race. A fork or another caller gets its own."""
+    """Returns threads that are kept for reuse. A fork or another caller gets its own.
+
+    Starting threads takes longer than a small race.
+    """
     return Workers(threads)
 
 
@@ -165,9 +171,10 @@ def run_all(
     on_wait: Callable[[], None] | None = None,
     effort: float = math.inf,
 ) -> list[T]:
-    """The tasks' results in order. The calling thread only waits, so it hears Ctrl-C at once.
+    """Returns the tasks' results in order. The calling thread only waits, so it hears Ctrl-C.
 
-    `effort` counts multiplications. A few are done on the calling thread, as others wake slowly.
+    `effort` counts multiplications. If it is small, the calling thread does the work itself, since
+    others are slow to wake.
     """
     if effort < _WORTH_A_THREAD:
         results = []
@@ -199,7 +206,7 @@ def run_all(
 
 
 def for_each_matrix(work: Callable[..., Any], *stacks: NDArray[Any]) -> Any:
-    """As `work(*stacks)`, with large matrices side by side, each on one thread.
+    """Returns `work(*stacks)`, with large matrices done side by side, each on one thread.
 
     LAPACK's own threads gain little, and on a busy machine make it many times slower.
     """

@@ -48,7 +48,7 @@ _NARROW = {
 def triton_source(
     element: Program, precision: str, names: tuple[str, ...], coefficients: tuple[str, ...]
 ) -> str:
-    """A module that defines `kernel`. No name or text from the rule appears in it."""
+    """Returns a module's source that defines `kernel`. No name or text from the rule is in it."""
     real = "tl.float64" if precision == "float64" else "tl.float32"
     stored = "tl.uint16" if precision == "bfloat16" else f"tl.{precision}"
     kinds = [stored if name in ("param", "grad") else real for name in names]

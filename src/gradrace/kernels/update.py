@@ -29,7 +29,7 @@ class Spans(TypedDict):
 
 
 def tick(staged: Staged, t: Num, scalars: Mapping[str, Pointer]) -> dict[str, Num]:
-    """The clock's results for step `t`, in float64."""
+    """Returns the clock's results for step `t`, in float64."""
     now = t.astype(np.float64)
     inputs = {name: pointer[0] for name, pointer in scalars.items()}
     return maths.emit(staged.clock, {**inputs, "t": now}, now)
@@ -165,7 +165,7 @@ class _PackStep:
                         places[name].store_where(used, new)
 
     def _each_tensor(self) -> Iterator[tuple[Num, Num, Num, dict[str, Num]]]:
-        """Its place, its span, and the inputs that hold all through it."""
+        """Emits a loop over the tensors. It yields each one's number, start, end and inputs."""
         k = self.size.k
         if not self.tensors:
             yield k.integer(0), k.integer(0), self.size, self.shared
@@ -183,7 +183,10 @@ class _PackStep:
         return self.tensors["totals"] + place * self.lanes
 
     def _vectors(self, first: Num, end: Num) -> Iterator[tuple[dict[str, Pointer], Num | None]]:
-        """With a mask for the last vector, since PyTorch's arrays have no room to spare."""
+        """Emits a loop over vectors of parameters. It yields their arrays, and perhaps a mask.
+
+        The last vector needs the mask, since PyTorch's arrays have no room to spare.
+        """
         k, lanes, width = self.size.k, self.lanes, self.width
         for at in k.range(first * lanes, end * lanes - (width - 1), width):
             yield {name: array + at for name, array in self.arrays.items()}, None
@@ -211,7 +214,10 @@ def _apply(
 
 
 def listed_in_vectors(listed: Pointer, count: Num, width: int) -> Iterator[list[Num]]:
-    """A run alone fills a vector with parameters. The last is repeated to fill the last vector."""
+    """Emits a loop over the listed parameters, `width` at a time, for a run that is alone.
+
+    The last one is repeated to fill the last vector.
+    """
     listed[count] = listed[count - 1].spread(width)
     for place in count.k.range(0, count, width):
         yield [count.k.integer(listed[place + lane]) for lane in range(width)]

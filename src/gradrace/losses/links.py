@@ -13,6 +13,8 @@ from gradrace.tracing.value import Value, variable
 
 
 class Link(ABC):
+    """What turns a model's score into its prediction, and back."""
+
     task: ClassVar[str] = "regression"
     # Whether a score is the prediction itself, or its logarithm.
     is_identity: ClassVar[bool] = False
@@ -44,6 +46,8 @@ class Link(ABC):
 
 
 class Identity(Link):
+    """The score is the prediction."""
+
     is_identity = True
 
     def prediction(self, score: Value) -> Value:
@@ -57,6 +61,8 @@ class Identity(Link):
 
 
 class Log(Link):
+    """The score is the prediction's logarithm."""
+
     is_logarithm = True
 
     def prediction(self, score: Value) -> Value:
@@ -73,6 +79,8 @@ class Log(Link):
 
 
 class Logit(Link):
+    """The score is the log-odds of a class."""
+
     task = "classification"
 
     def prediction(self, score: Value) -> Value:

@@ -82,5 +82,5 @@ class FittedCurve:
         return self.noise * float(np.quantile(sizes, share)) / self.reach(share)
 
     def reach(self, share: float) -> float:
-        """How many standard errors to each side cover that share."""
+        """Returns how many standard errors to each side cover that share."""
         return float(student(np.array(0.5 + share / 2), self.freedom))

@@ -22,7 +22,7 @@ Table = LinearProblem | CurveProblem
 
 
 def as_on_the_page(whole: Outcome, runs: Sequence[Record], start: Any = None) -> Outcome:
-    """These runs of a race, taken again if the page's rows or start differ from the race's."""
+    """Returns these runs of a race, taken again if the page has other rows or another start."""
     if not isinstance(problem := whole.problem, Table):
         return whole
     if problem.rows > MOST_ROWS:

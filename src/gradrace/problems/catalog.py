@@ -7,12 +7,16 @@ import numpy as np
 
 
 class BuiltInFormula(NamedTuple):
+    """A classic test function, with its usual start."""
+
     formula: str
     start: tuple[float, ...]
     about: str
 
 
 class BuiltInTable(NamedTuple):
+    """A table that comes with gradrace or with scikit-learn."""
+
     # Gives the features, the target and the column names.
     load: Callable[[], tuple[Any, Any, list[str]]]
     task: str

@@ -105,7 +105,7 @@ class CurveProblem(Solvable):
         return float(loss / unit), slopes @ self._stretch / unit
 
     def hessians(self, points: Array) -> Array:
-        """By differences of exact gradients."""
+        """Returns the Hessians, by differences of exact gradients."""
 
         def at(point: Array) -> Array:
             steps = np.diag(
@@ -207,7 +207,7 @@ class CurveProblem(Solvable):
         return shifts, stretch
 
     def _start(self, given: Array) -> Array:
-        """Linear parameters start as in a linear race, and the others off their best values."""
+        """Returns the start. Linear parameters start as in a linear race, others off their best."""
         best, curve = self.best.end.point, self.curve
         slopes = curve.slopes_at(best, self.sample.columns)
         spread = np.std(self.sample.targets) / np.sqrt((slopes**2).mean(axis=1) + 1e-300)

@@ -142,7 +142,7 @@ class NetworkProblem(DataProblem, Network):
         return points.T
 
     def _scaled(self, rows: Rows) -> Rows:
-        """A column that is nearly always the same, such as a corner pixel, must not tower."""
+        """Returns the rows standardised, with rare extremes kept small, as a corner pixel's are."""
         moments = rows.moments
         reach = np.maximum(rows.extremes[1] - moments.means, moments.means - rows.extremes[0])
         sizes = np.maximum(moments.spreads, reach / _FARTHEST) * (moments.spreads > 0)
@@ -173,7 +173,7 @@ class NetworkProblem(DataProblem, Network):
             return np.asarray(self._stretch_sums(points, _STRETCH_ROWS, rows).sum(axis=0))
 
     def _stretch_sums(self, points: Array, fewest_rows: int, rows: Chunk) -> Array:
-        """(stretches, 2, points)."""
+        """Returns the loss and the right guesses of each stretch, as (stretches, 2, points)."""
         stretches = rows.stretches(fewest_rows)
         totals = np.zeros((len(stretches), 2, points.shape[1]))
         groups = lanes.packings(points.shape[1], self.lanes(points.shape[1]), 1)

@@ -21,6 +21,8 @@ _TYPICAL_ROWS, _TYPICAL_CELLS = 2**14, 2**21
 
 
 class Arrays(NamedTuple):
+    """The plain arrays of one chunk, as a store holds them."""
+
     features: Any
     # Numbers, or the codes of classes.
     targets: Array
@@ -40,14 +42,16 @@ class Store(ABC):
 
     @abstractmethod
     def map(self, work: Callable[[int, Arrays], T], handles: Sequence[Any]) -> Iterator[T]:
-        """The result for each chunk and its place among these, in order."""
+        """Yields the work's result for each chunk, in order. It also gets the chunk's number."""
 
     def load(self, handle: Any, coming: Any) -> Arrays:
-        """One chunk. `coming` is likely to be asked for next."""
+        """Returns one chunk. `coming` is likely to be asked for next."""
         return next(self.map(lambda _, arrays: arrays, [handle]))
 
 
 class ChunkedRows(Rows):
+    """Rows that lie in a store, on disk or on workers, and are visited chunk by chunk."""
+
     set_aside = True
 
     def __init__(
@@ -107,7 +111,7 @@ class ChunkedRows(Rows):
         return partial(_chunk, self.scaling, self.counts_words, self.mean_weight, self._picker)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Work that travels to a chunk takes along what is known of the rows, but no rows."""
+        """Leaves the rows out, so that work which travels to a chunk takes only what is known."""
         one_row = self._typical.rows(slice(1))
         return vars(self) | {"store": None, "handles": (), "_typical": one_row}
 

@@ -20,7 +20,7 @@ _FEWEST_CELLS_FOR_A_KERNEL = 2**12
 
 
 def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
-    """Those fields of a kernel's `Rows` that do not depend on how the features are stored."""
+    """Returns those fields of a kernel's `Rows` that do not depend on how features are stored."""
     width = lanes.full_lanes(dtype)
     # Rows an odd number of lines apart do not crowd into the same sets of the cache.
     line = CACHE_LINE // np.dtype(dtype).itemsize
@@ -42,6 +42,8 @@ def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
 
 
 class DenseRows(Chunk):
+    """Rows in memory whose features are a NumPy array."""
+
     @property
     def values(self) -> Array:
         return np.asarray(self.features)
@@ -94,7 +96,7 @@ class DenseRows(Chunk):
 
     @np.errstate(all="ignore")
     def _sums_from(self, origin: Array) -> Array:
-        """Of each column's distances from the origin, and of their squares."""
+        """Returns the sums of each column's distances from the origin, and of their squares."""
         if self.count * self.columns < _FEWEST_CELLS_FOR_A_KERNEL:
             away = self.raw(self.used()) - origin
             pulls = away if self.weights is None else away * self.weights[self.used(), None]

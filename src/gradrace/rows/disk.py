@@ -92,7 +92,7 @@ class Share:
 
 
 def _dealt(rows: int, shares: int, count: int) -> int:
-    """How many of so many rows, dealt in turn to `count`, go to the first `shares`."""
+    """Returns how many rows go to the first `shares`, if all are dealt in turn to `count`."""
     return rows // count * shares + min(rows % count, shares)
 
 

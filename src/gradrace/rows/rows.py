@@ -34,6 +34,8 @@ _CELLS_IN_FINGERPRINT = 2**16
 
 
 class Maker(NamedTuple):
+    """A block of rows that is made only when it is needed."""
+
     # Its rows' places among those in use.
     picked: slice
     make: Callable[[], Block]
@@ -67,7 +69,7 @@ class Rows(ABC):
 
     @abstractmethod
     def map(self, work: Callable[[Chunk], T]) -> Iterator[T]:
-        """The result for each chunk, in order. The work may be sent to another process."""
+        """Yields the work's result for each chunk, in order. It may be sent to another process."""
 
     @property
     @abstractmethod
@@ -81,7 +83,7 @@ class Rows(ABC):
 
     @abstractmethod
     def where(self, picker: Picker) -> Rows | None:
-        """Some of these rows, scaled alike. None if that leaves none."""
+        """Returns the rows that the picker flags, scaled alike, or None if there are none."""
 
     @property
     def count(self) -> int:
@@ -92,7 +94,7 @@ class Rows(ABC):
         return len(self.scaling.factors)
 
     def total(self, work: Callable[[Chunk], Iterable[Any]]) -> list[Any]:
-        """Each of the work's results, summed over the chunks."""
+        """Returns each of the work's results, summed over the chunks."""
         return added(self.map(work))
 
     @cached_property
@@ -119,7 +121,7 @@ class Rows(ABC):
         return twin
 
     def standardised(self, loss: Loss, sizes: Array | None = None) -> Self:
-        """The rows, centred and of unit spread. The target is scaled as far as its loss allows.
+        """Returns the rows centred and of unit spread, with the target scaled as its loss allows.
 
         Without an intercept nothing is centred, and the spread is measured from 0.
         """
@@ -131,7 +133,7 @@ class Rows(ABC):
 
     @np.errstate(all="ignore")
     def for_training(self, loss: Loss) -> Self:
-        """The rows standardised, but a sparse column keeps its zeros, and the rest get the size 1.
+        """Returns the rows standardised. A sparse column keeps its zeros, and the rest get size 1.
 
         Penalties still act as on standardised columns, so storage does not move the optimum.
         """
@@ -207,14 +209,14 @@ class Chunk(Rows):
 
     @abstractmethod
     def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
-        """The fields of a kernel's `Rows`, with working space for one thread."""
+        """Returns the fields of a kernel's `Rows`, with working space for one thread."""
 
     @abstractmethod
     def raw(self, rows: Array | slice) -> Array:
-        """A few rows of the features, as an array."""
+        """Returns the unscaled features of a few rows, as an array."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy may be scaled otherwise, so it starts without blocks."""
+        """Leaves the blocks out, since a copy may be scaled otherwise."""
         return {**vars(self), "_kept": {}}
 
     def used(self, picked: Array | slice = slice(None)) -> Array | slice:
@@ -237,7 +239,7 @@ class Chunk(Rows):
         return self.tags[self.used(), column]
 
     def used_weights(self, picked: Array | slice = slice(None)) -> Array:
-        """The rows' weights, with a mean of 1 over all the data. Without weights, a single 1."""
+        """Returns the rows' weights, with a mean of 1 over all the data, or else a single 1."""
         if self.weights is None:
             return np.ones(1)
         return np.asarray(self.weights[self.used(picked)] * self.weight_factor)
@@ -287,7 +289,7 @@ class Chunk(Rows):
         return reduce(wider, (np.array([t.min(axis=1), t.max(axis=1)], float) for t in turned))
 
     def order(self, delta: float) -> dict[str, Any]:
-        """The fields of a kernel's `Order`."""
+        """Returns the fields of a kernel's `Order`."""
         shuffled = {
             "count": self.count,
             "subset": self.subset,
@@ -306,7 +308,10 @@ class Chunk(Rows):
         }
 
     def stretches(self, fewest_rows: int = _FEWEST_STRETCH_ROWS) -> list[tuple[int, int]]:
-        """Each stretch's first row and length. They depend on the rows alone, so sums repeat."""
+        """Returns the first row and the length of each stretch that is summed on its own.
+
+        They depend on the rows alone, so a sum is the same on any number of threads.
+        """
         length = max(fewest_rows, -(-self.count // _MOST_STRETCHES))
         return [(first, length) for first in range(0, self.count, length)]
 
@@ -315,7 +320,7 @@ class Chunk(Rows):
         return np.linspace(0, self.count - 1, min(most, self.count)).astype(np.int64)
 
     def block(self, picked: Array | slice) -> Block:
-        """Some rows, scaled in float64."""
+        """Returns some rows, scaled, in float64."""
         raw, scaling = self.raw(self.used(picked)), self.scaling
         scaled = np.empty((len(raw), self.columns + 1))
         scaled[:, :-1], scaled[:, -1] = raw, scaling.ones
@@ -328,12 +333,12 @@ class Chunk(Rows):
         return np.asarray(targets * self.scaling.target_factor)
 
     def blocks(self, fewest_rows: int = _FEWEST_BLOCK_ROWS, scores: int = 1) -> list[Maker]:
-        """All rows, a few hundred or thousand at a time, and fewer if each gets many `scores`."""
+        """Returns all rows, a few hundred or thousand at a time, or fewer if `scores` is large."""
         step = max(_BLOCK_CELLS // (self.columns + 1), fewest_rows)
         return self._makers(self.block, min(step, _most_rows(scores)), self._keeps_blocks)
 
     def operators(self, scores: int = 1) -> list[Maker]:
-        """Like `blocks`, but the rows need only multiply."""
+        """Returns `blocks` in any form that can multiply a matrix, which may be cheaper."""
         if self._keeps_blocks or (np.abs(self.scaling.centres * self.scaling.factors) > FAR).any():
             return self.blocks(scores=scores)
         # Few rows in a block would leave the time to Python.
@@ -343,7 +348,7 @@ class Chunk(Rows):
         )
 
     def squarable(self) -> list[Maker]:
-        """Like `blocks`, but the rows need only multiply, by themselves too."""
+        """Returns `operators` that can also multiply themselves."""
         return self.blocks()
 
     def _operator(self, picked: Array | slice) -> Block:
@@ -371,7 +376,7 @@ class Chunk(Rows):
         return small and not (self.is_sparse or self.mean_weight)
 
     def sample(self, most: int) -> tuple[Any, Array, float]:
-        """Evenly spaced rows that multiply, their targets, and a row's mean squared length."""
+        """Returns evenly spaced rows, their targets, and a row's mean squared length."""
         rows, targets, _ = self.block(self.spread_out(min(most, 2**21 // self.columns + 1)))
         return rows, targets, float((rows**2).sum()) / len(rows)
 

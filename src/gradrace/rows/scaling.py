@@ -33,7 +33,10 @@ class Moments:
     def from_sums(
         cls, count: int, weight: float, origin: Array, sums: Array, squares: Array, stored: Array
     ) -> Moments:
-        """Measured from an `origin` among its values, a column near 1e9 keeps its small spread."""
+        """Returns the moments from sums about an `origin`.
+
+        If that lies among its values, a column near 1e9 keeps its small spread.
+        """
         mean = sums / weight
         return cls(count, weight, origin + mean, np.maximum(squares / weight - mean**2, 0), stored)
 
@@ -81,7 +84,7 @@ class Scaling:
     def of(
         cls, centres: Array, sizes: Array, target: Moments, loss: Loss, dtype: Any, ones: float
     ) -> Scaling:
-        """The scaling is rounded to the training precision, so all paths use the same numbers."""
+        """Returns a scaling, rounded to the training precision so that all code uses the same."""
         varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
         factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
         mean, spread = float(target.means), float(target.spreads)
@@ -91,7 +94,7 @@ class Scaling:
 
     @cached_property
     def keeps_values(self) -> bool:
-        """As for words and indicators, which are 1 anyway."""
+        """Returns whether scaling changes nothing, as for words and indicators."""
         return self.plain or bool(np.abs(self.factors - 1).max() < 1e-11 and not self.centres.any())
 
     def units(self, loss: Loss) -> Units:
@@ -99,13 +102,13 @@ class Scaling:
         return Units(*loss.link.score_units(self.target_centre, size), size**loss.degree)
 
     def centred(self, loss: Loss, weights: Array) -> tuple[Array, Array, Array]:
-        """Centres, slopes and offsets in the user's units, of weights that end in the intercept."""
+        """Returns centres, slopes and offsets in the user's units. Weights end in intercepts."""
         units = self.units(loss)
         slopes = weights[..., :-1] * self.factors * units.score
         return self.centres, slopes, weights[..., -1] * units.score * self.ones + units.offset
 
     def weights(self, loss: Loss, centres: Array, slopes: Array, offsets: Array) -> Array:
-        """The weights whose scores, in the user's units, are (x - centres) @ slopes.T + offsets."""
+        """Returns the weights whose scores are (x - centres) @ slopes.T + offsets to the user."""
         units = self.units(loss)
         offsets = offsets + slopes @ (self.centres - centres) - units.offset
         weights = np.divide(slopes, self.factors, np.zeros_like(slopes), where=self.factors > 0)
@@ -118,7 +121,7 @@ _FEWEST_ENTRIES_FOR_THREADS, _MOST_VECTORS_APART = 2**20, 3
 
 
 def _product(matrix: Any, vectors: Array) -> Array:
-    """SciPy takes a few vectors faster one by one, and then each can have a thread."""
+    """Returns the product. SciPy is faster on a few vectors one by one, each on a thread."""
     large = getattr(matrix, "nnz", 0) >= _FEWEST_ENTRIES_FOR_THREADS
     if not (large and 1 < vectors.shape[1] <= _MOST_VECTORS_APART):
         return np.asarray(matrix @ vectors)
@@ -150,7 +153,7 @@ class Scaled:
         return np.hstack([columns * self.factors, total * self.ones])
 
     def gram(self, weights: Array) -> Array:
-        """xᵀx of sparse rows, each with its weight."""
+        """Returns xᵀx of sparse rows, each with its weight."""
         matrix, total = self.matrix, weights.sum()
         weighted = copy.copy(self._by_column)
         weighted.data = weighted.data * weights[weighted.indices]
@@ -166,7 +169,7 @@ class Scaled:
         return self.matrix.T.tocsr()
 
     def squares(self, weights: Array) -> Array:
-        """As `weights @ self`, with each entry squared."""
+        """Returns `weights @ self`, but with each entry squared."""
         total, plain = weights.sum(axis=1, keepdims=True), (self.matrix.T @ weights.T).T
         squared = ((self.matrix**2).T @ weights.T).T
         columns = squared - self.centres * (2 * plain - total * self.centres)

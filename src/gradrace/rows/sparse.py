@@ -31,7 +31,7 @@ class SparseRows(Chunk):
         return cells
 
     def entries(self, delta: float = 0.0) -> dict[str, Any]:
-        """The fields of a kernel's `Entries`."""
+        """Returns the fields of a kernel's `Entries`."""
         return {**self.order(delta), **self._arrays("values"), "columns": self.columns}
 
     def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from gradrace.tracing.value import Value
 
 
 class _DividesByRoot(Rule):
+    """The base of rules that divide their step by the root of squared gradients."""
+
     eps: NonNegative = 1e-8
     eps_root: NonNegative = 0.0
 
@@ -22,7 +24,7 @@ class _DividesByRoot(Rule):
         return ";  ".join([self._symbols, *self._variations()])
 
     def _variations(self) -> Iterator[str]:
-        """How the settings change the usual formula."""
+        """Yields each way in which the settings change the usual formula."""
         if self.eps_root:
             yield "eps_root is added under the root"
 
@@ -110,11 +112,13 @@ class Adadelta(Rule):
 
 
 class _Moments(Rule):
+    """The base of rules that keep moving averages of the gradient and of its square."""
+
     beta1: Decay = 0.9
     beta2: Decay = 0.999
 
     def mean(self, grad: Value, state: State, t: Value) -> Value:
-        """The gradient's moving average, corrected for its start at 0."""
+        """Returns the gradient's moving average, corrected for its start at 0."""
         state.m = average(state.m, grad, self.beta1)
         return state.m / (1 - self.beta1**t)
 

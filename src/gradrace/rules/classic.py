@@ -10,7 +10,7 @@ from gradrace.tracing.value import Operand, Value
 
 
 def average(old: Value, new: Value, decay: float) -> Value:
-    """An exponential moving average, one step on."""
+    """Returns an exponential moving average, one step on."""
     return decay * old + (1 - decay) * new
 
 

@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 
 
 class _Decoupled(_Moments, _DividesByRoot):
+    """The base of rules that apply decoupled weight decay within their own step."""
+
     decoupled = True
     _decays_itself = True
 

@@ -27,7 +27,7 @@ class State:
         return variable(f"state.{name}")
 
     def __getitem__(self, name: str) -> Value:
-        """For names that are worked out, such as one for each axis."""
+        """Returns state whose name is worked out, such as one for each axis."""
         value: Value = getattr(self, name)
         return value
 
@@ -65,7 +65,10 @@ class Staged:
     def totals(
         self, inputs: Mapping[str, Any], like: NDArray[Any], run_wide: bool = False
     ) -> dict[str, Any]:
-        """The reductions over an array whose last axis is a whole run. `inputs` has the clock's."""
+        """Returns the reductions over an array whose last axis is a whole run.
+
+        `inputs` must include the clock's results.
+        """
         found: dict[str, Any] = {}
         for program in self.passes:
             program = program.only(
@@ -82,7 +85,7 @@ class Staged:
 
     @np.errstate(all="ignore")
     def run_numpy(self, inputs: Mapping[str, Any], like: NDArray[Any]) -> dict[str, Any]:
-        """For a run that is one tensor."""
+        """Returns the outputs for a run that consists of one tensor."""
         given = {**inputs, **(scalars := self.clock.run_numpy(inputs))}
         if self.passes:
             flat = {name: np.ravel(value) for name, value in given.items()}
@@ -123,7 +126,7 @@ class MatrixStep:
     state: Mapping[str, float]
 
     def now(self, inputs: Mapping[str, Any]) -> tuple[Program, dict[str, Any]]:
-        """This step's program, and all its inputs.
+        """Returns this step's program, and all its inputs.
 
         `inputs` holds the clock's results, the run's reductions, and any state so far.
         """
@@ -132,7 +135,7 @@ class MatrixStep:
 
     @np.errstate(all="ignore")
     def run_numpy(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The arrays' first axis is a batch whose settings are the same."""
+        """Returns the outputs. The arrays' first axis is a batch whose settings are the same."""
         like = inputs["param"]
         clock = {name: float(one) for name, one in self.staged.clock.run_numpy(inputs).items()}
         program, given = self.now({**inputs, **clock})
@@ -148,6 +151,8 @@ class MatrixStep:
 
 @dataclass(frozen=True)
 class Step:
+    """A rule's whole step as programs, with its settings and the start of its state."""
+
     update: Staged
     position: Staged
     # Starting values by name: one for each parameter, and one for the whole run.
@@ -167,5 +172,5 @@ class Step:
         return len(self.position.element.instructions) > 1
 
     def constants(self, dtype: Any, budget: int) -> dict[str, float]:
-        """The clock's inputs that stay the same all through a run."""
+        """Returns the clock's inputs that stay the same all through a run."""
         return {**self.settings, "budget": float(budget), "tiny": float(np.finfo(dtype).tiny)}

@@ -24,7 +24,7 @@ class Unbounded(Exception):
 
 
 def as_typed(constant: float) -> Fraction:
-    """A constant counts as the decimal that was typed, so that 0.1 + 0.2 is 0.3."""
+    """Returns a constant as the decimal that was typed, so that 0.1 + 0.2 is 0.3."""
     return Fraction(str(constant))
 
 

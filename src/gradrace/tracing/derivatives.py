@@ -13,7 +13,10 @@ def _power_slopes(result: Value, base: Value, exponent: Value) -> tuple[Operand,
 
 
 def _first_share(first_wins: Value, a: Value, b: Value) -> tuple[Operand, ...]:
-    """A tie is split evenly, so that max(x, -x) has the slope of |x|."""
+    """Returns the slopes of a maximum or a minimum in its two arguments.
+
+    A tie is split evenly, so that max(x, -x) has the slope of |x|.
+    """
     share = where(a == b, 0.5, where(first_wins, 1.0, 0.0))
     return share, 1.0 - share
 
@@ -59,7 +62,7 @@ _SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
 
 
 def gradient(result: Value, variables: Sequence[Value]) -> list[Value]:
-    """The slope of `result` in each variable. Its cost is a few times that of `result`."""
+    """Returns the slope of `result` in each variable, at a few times the cost of `result`."""
     slope_in: dict[int, Value] = {id(result): lift(1.0)}
     for value in reversed(in_order([result])):
         if not value.args or id(value) not in slope_in:

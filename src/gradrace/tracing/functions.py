@@ -32,20 +32,20 @@ def floor(x: Operand) -> Value:
 
 
 def sign(x: Operand) -> Value:
-    """-1, 0 or 1. NaN stays NaN."""
+    """Returns -1, 0 or 1. NaN stays NaN."""
     return apply("sign", x)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """The larger of two. NaN in either gives NaN."""
+    """Returns the larger of two values, or NaN if either is NaN."""
     return apply("maximum", a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """The smaller of two. NaN in either gives NaN."""
+    """Returns the smaller of two values, or NaN if either is NaN."""
     return apply("minimum", a, b)
 
 
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Value:
-    """A choice made for each parameter. Both branches are computed."""
+    """Chooses a value for each parameter. Both branches are computed."""
     return apply("where", condition, if_true, if_false)

@@ -23,6 +23,8 @@ _KINKS, _JUMPS = ("abs", "maximum", "minimum"), ("sign", "floor", "ceil")
 
 
 class Interval(NamedTuple):
+    """The numbers from `low` to `high`. Both may be arrays, for many intervals at once."""
+
     low: Any
     high: Any
 
@@ -44,6 +46,8 @@ class Interval(NamedTuple):
 
 
 class Enclosure(NamedTuple):
+    """Bounds on a program's outputs over a box of inputs."""
+
     results: dict[str, Interval]
     # Whether no step of the program has a jump in the box, and whether none has a kink either.
     continuous: Any
@@ -87,7 +91,7 @@ def _power(base: Interval, exponent: Interval) -> Interval:
 
 
 def _passes(x: Interval, offset: float, period: float) -> Any:
-    """Whether x may hold offset plus a multiple of the period."""
+    """Returns whether x may hold `offset` plus a multiple of the period."""
     slack = 8 * EPS * (x.magnitude + 1)
     return np.floor((x.high + slack - offset) / period) >= (x.low - slack - offset) / period
 
@@ -148,7 +152,10 @@ _WELL_ROUNDED = {"add", "subtract", "multiply", "chain"}
 
 
 def operate(op: str, *args: Interval) -> Interval:
-    """Widened by more than its rounding error, in a way that keeps each end's sign."""
+    """Returns bounds on an operation's result.
+
+    They are widened by more than its rounding error, in a way that keeps each end's sign.
+    """
     low, high = _OPERATIONS[op](*args) if op in _OPERATIONS else _monotone(op, *args)
     if op in _EXACT:
         return Interval(low, high)
@@ -160,7 +167,7 @@ def operate(op: str, *args: Interval) -> Interval:
 
 
 def _with_underflow(result: Interval, op: str, args: tuple[Interval, ...]) -> Interval:
-    """A later step may magnify what was lost, so a result near 0 is not taken for 0."""
+    """Returns the result, widened where it underflowed, since a later step may magnify that."""
     if not (lost := result.magnitude < _TINY).any():
         return result
     for factor in () if op == "exp" else args:
@@ -171,7 +178,7 @@ def _with_underflow(result: Interval, op: str, args: tuple[Interval, ...]) -> In
 
 
 def _total(terms: Any, signs: Any) -> Any:
-    """A chain of additions, widened by more than all its roundings."""
+    """Returns bounds on a chain of additions, widened by more than all its roundings."""
     sums = np.where(signs > 0, terms, -terms[..., ::-1]).cumsum(axis=0)
     errors = 2 * EPS * np.abs(np.where(np.isfinite(sums), sums, 0)[1:]).sum(axis=0)
     ends = sums[-1] + errors * [-1, 1]
@@ -183,7 +190,10 @@ def exactly(number: float) -> Interval:
 
 
 def enclose(program: Program, inputs: Mapping[str, Interval]) -> Enclosure:
-    """`where` is taken to join its branches smoothly, as in the functions that formulas use."""
+    """Returns bounds on the program's outputs, for inputs within these intervals.
+
+    `where` is taken to join its branches smoothly, as in the functions that formulas use.
+    """
     kinked: Any = np.False_
     jumps: Any = np.False_
 

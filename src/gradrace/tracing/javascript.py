@@ -23,7 +23,10 @@ _RENAMED = {"maximum": "max", "minimum": "min", "power": "pow"}
 def printed(
     program: Program, prefix: str, source_of: Callable[[str], str]
 ) -> tuple[str, dict[str, str]]:
-    """The statements, and the constant that holds each output. `source_of` reads an input."""
+    """Returns a program as JavaScript statements, and the constant that holds each output.
+
+    `source_of` returns the source that reads an input.
+    """
     lines: list[str] = []
 
     def kept(source: str) -> str:

@@ -17,7 +17,10 @@ SUM = "sum"
 
 
 def is_worthwhile(program: Program, shape: tuple[int, ...]) -> bool:
-    """On large arrays Python's calls no longer count, and all values would not fit in memory."""
+    """Returns whether running by levels is faster than running one operation at a time.
+
+    On large arrays Python's calls no longer count, and all the values would not fit in memory.
+    """
     count = len(program.instructions)
     return count >= _FEWEST_INSTRUCTIONS and count * math.prod(shape) <= _MOST_CELLS
 
@@ -25,9 +28,10 @@ def is_worthwhile(program: Program, shape: tuple[int, ...]) -> bool:
 def run_levels(
     program: Program, inputs: Mapping[str, Any], shape: tuple[int, ...], operate: Callable[..., Any]
 ) -> Any:
-    """The outputs, as an array of (outputs, *shape). Each argument of `operate` is such a stack.
+    """Returns the outputs, as an array of shape (outputs, *shape).
 
-    A chain of additions comes as `operate(SUM, terms, signs)`, its terms on a further first axis.
+    Each argument of `operate` is such a stack. A chain of additions comes as `operate(SUM, terms,
+    signs)`, with its terms on a further first axis.
     """
     places, constants, groups = _plan(program)
     values = np.empty((len(program.instructions), *shape))

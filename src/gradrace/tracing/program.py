@@ -18,6 +18,8 @@ _COEFFICIENT = "coefficient"
 
 
 class Instruction(NamedTuple):
+    """One operation. Its arguments are the places of earlier instructions."""
+
     op: str
     args: tuple[int, ...]
     # An input's name, or a constant in hexadecimal, which keeps -0.0 and NaN comparable.
@@ -25,7 +27,7 @@ class Instruction(NamedTuple):
 
 
 def in_order(outputs: Iterable[Value]) -> list[Value]:
-    """Every value that the outputs depend on, arguments first, without recursion."""
+    """Returns every value that the outputs depend on, arguments first, without recursion."""
     ordered: dict[int, Value] = {}
     pending = list(outputs)[::-1]
     while pending:
@@ -46,12 +48,12 @@ class Program:
     outputs: tuple[tuple[str, int], ...]
 
     def __hash__(self) -> int:
-        """By its length and its end, since each kernel that is bound looks its programs up."""
+        """Hashes only its length and its end, since every kernel's call looks programs up."""
         return hash((len(self.instructions), self.instructions[-3:], len(self.outputs)))
 
     @classmethod
     def record(cls, outputs: Mapping[str, Operand]) -> Program:
-        """The operations behind the named values, each distinct one listed once."""
+        """Returns the operations behind the named values, with each distinct one listed once."""
         results = {name: as_number(value) for name, value in outputs.items()}
         places: dict[Instruction, int] = {}
         place_of: dict[int, int] = {}
@@ -91,23 +93,23 @@ class Program:
     def replayed(
         self, operate: Callable[..., Value] = lambda op, *args: Value(op, args)
     ) -> dict[str, Value]:
-        """Its outputs as recorded values again, so that it can be rewritten."""
+        """Returns its outputs as recorded values again, so that it can be rewritten."""
         return self.run({name: variable(name) for name in self.inputs}, operate, lift)
 
     def applied(self, given: Mapping[str, Value]) -> dict[str, Value]:
-        """Its outputs as recorded values, with these in place of some inputs."""
+        """Returns its outputs as recorded values, with these in place of some inputs."""
         inputs = {name: given[name] if name in given else variable(name) for name in self.inputs}
         return self.run(inputs, lambda op, *args: Value(op, args), lift)
 
     def only(self, names: Iterable[str]) -> Program:
-        """The part that gives these outputs."""
+        """Returns the part of it that gives these outputs."""
         if (key := ("only", *names)) not in self._parts:
             values = self.replayed()
             self._parts[key] = Program.record({name: values[name] for name in key[1:]})
         return self._parts[key]
 
     def for_step(self, coefficients: Mapping[str, Any]) -> Program:
-        """Without the branches that these results of the clock rule out, or unchanged outputs."""
+        """Returns it without unchanged outputs, and without branches that the clock rules out."""
         truths = {name: bool(coefficients[name]) for name in self._switches}
         if (key := tuple(truths.items())) not in self._parts:
 
@@ -144,7 +146,7 @@ class Program:
 
 
 def _switch_of(condition: Value) -> str:
-    """The name of the clock's result that a condition stands for, if it does."""
+    """Returns the name of the clock's result that a condition stands for, if there is one."""
     if condition.op != "not_equal" or condition.args[1].known != 0:
         return ""
     return name if (name := condition.args[0].name).startswith(_COEFFICIENT) else ""

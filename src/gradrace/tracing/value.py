@@ -187,12 +187,12 @@ class Value:
 
 
 def variable(name: str, known: float | None = None) -> Value:
-    """An input of the calculation."""
+    """Returns an input of the calculation."""
     return Value("input", name=name, known=known)
 
 
 def lift(operand: Operand) -> Value:
-    """The operand itself, or a number as a constant."""
+    """Returns a value as it is, and a number as a constant."""
     if isinstance(operand, Value):
         return operand
     if not isinstance(operand, numbers.Real | np.bool_):
@@ -201,7 +201,7 @@ def lift(operand: Operand) -> Value:
 
 
 def as_number(operand: Operand) -> Value:
-    """A condition as 1 or 0; anything else unchanged."""
+    """Returns a condition as 1 or 0, and any other value as it is."""
     value = lift(operand)
     return apply("where", value, 1.0, 0.0) if value.op in CONDITIONS else value
 
@@ -225,7 +225,7 @@ def apply(op: str, *operands: Operand) -> Value:
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    """Small fixed powers become products, which vectorise and are exact where `pow` is."""
+    """Returns a power. Small fixed ones become products, which vectorise and lose no accuracy."""
     if exponent.op != "constant" or base.op == "constant":
         return apply("power", base, exponent)
     power = float(exponent)
