@@ -9,8 +9,6 @@ import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from rich.cells import cell_len, chop_cells
-
 MOST_LISTED = 16
 WIDTH = 80
 _GAP = "  "
@@ -77,6 +75,9 @@ def printable(text: str) -> str:
 
 def wrapped(text: str, indent: str = "  ", width: int = WIDTH) -> list[str]:
     """Returns the lines of a text. It breaks at spaces, but not within `x = 1`."""
+    # Every error needs this module, and `gradrace --help` should not wait for rich.
+    from rich.cells import cell_len, chop_cells
+
     lines, line = [], ""
     for word in re.split(r"(?<! =) (?!= )", text):
         for piece in chop_cells(word, width - len(indent)):
@@ -95,6 +96,8 @@ def columns(
 
     Text that is too wide for the `flexible` column gets a line of its own.
     """
+    from rich.cells import cell_len, chop_cells
+
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     room = WIDTH - (sum(widths) - widths[flexible]) - len(_GAP) * (len(widths) - 1)
     fitting = [width for row in rows if (width := cell_len(row[flexible])) <= room]
