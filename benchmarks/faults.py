@@ -5,7 +5,7 @@ import time
 import torch
 
 import gradrace.torch
-from benchmarks import fault_cases, fault_cases_tasks, fault_cases_varied
+from benchmarks import fault_cases, fault_cases_held_out, fault_cases_tasks, fault_cases_varied
 from benchmarks.timing import against
 
 STEPS = 100
@@ -56,9 +56,14 @@ def main():
 
     gradrace.torch.check(*fault_cases.HEALTHY["plain"]())
     pretrained = {"a pretrained transformer": lambda: minilm()[:4]}
-    print("The checks were developed on all three sets.")
+    print("The checks were developed on the first three sets.")
     scored(
         "Small classifiers and regressions", fault_cases.FAULTS, fault_cases.HEALTHY | pretrained
     )
     scored("Varied models", fault_cases_varied.FAULTS, fault_cases_varied.HEALTHY)
     scored("Whole tasks", fault_cases_tasks.FAULTS, fault_cases_tasks.HEALTHY)
+    scored(
+        "Written without sight of the checks",
+        fault_cases_held_out.FAULTS,
+        fault_cases_held_out.HEALTHY,
+    )
