@@ -153,3 +153,15 @@ def test_users_text_stays_text_in_a_command(tmp_path):
     (path := tmp_path / "a $(b).csv").write_text("x,y; rm\n1,2\n2,4.5\n3,6\n")
     words = shlex.split(gradrace.race(path, target="y; rm", delimiter=",").command)
     assert words == ["gradrace", "race", str(path), "--target", "y; rm", "--delimiter", ","]
+
+
+def test_a_verdict_holds_the_numbers_that_its_reason_gives():
+    x = np.random.default_rng(0).normal(size=(50, 2))
+    y = x @ [1.0, 2.0] + np.sin(np.arange(50))
+    race = gradrace.race((x, y), optimizer="gd", lr=[1e-3, 10], epochs=5, scale=False)
+    slow, diverged = (run._verdict for run in sorted(race.runs, key=lambda run: run.lr))
+    above, cause = slow.facts
+    assert above.optimum == pytest.approx(least_squares(x, y)) and above.loss > above.optimum
+    assert slow.reason == f"{above} {cause}"
+    sharpest = np.linalg.eigvalsh(2 * with_ones(x).T @ with_ones(x) / 50)[-1]
+    assert diverged.facts[-1].limit == pytest.approx(2 / sharpest)
