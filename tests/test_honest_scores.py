@@ -99,6 +99,14 @@ def test_near_copies_with_close_targets_with_classes_and_streamed(tmp_path):
     assert "streamed" in " ".join(streamed.notes) and streamed.score["r2"] < 0.5
 
 
+def test_copies_that_each_have_another_cell_edited_stay_on_one_side():
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(80, 40)).repeat(5, axis=0), rng.normal(size=80).repeat(5)
+    x[np.arange(400), rng.integers(40, size=400)] = rng.normal(size=400)
+    model = gradrace.fit((x, noise))
+    assert model.score["r2"] < 0.1 and "only a few cells" in " ".join(model.notes)
+
+
 @pytest.mark.parametrize("classes", [False, True])
 def test_repeated_measurements_are_no_copies(classes):
     rng = np.random.default_rng(0)

@@ -45,6 +45,13 @@ class NearCopiesStayTogether(Fact):
     )
 
 
+class EditedCopiesStayTogether(Fact):
+    sentence = (
+        "Rows with the same target that differ in only a few cells are taken to be copies, and "
+        "are held out together."
+    )
+
+
 class InValidationFile(Fact):
     note: Note
     sentence = "In the validation file: {note}"

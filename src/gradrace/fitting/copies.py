@@ -33,6 +33,9 @@ _MIXED_CLASSES, _MANY_DIFFER = 1.2, 1.02
 _NOTABLE_SHARE = 0.02
 # A set of differing columns counts if so many pairs show it, and the commonest few are tried.
 _FEWEST_PAIRS, _MOST_PATTERNS = 5, 4
+# Copies with scattered edits differ in at most this share of the columns, and are alike so many
+# times as often as random rows are.
+_MOST_EDITED, _BEYOND_CHANCE = 0.25, 10
 # How often copies must have the same class or number, from 0 for chance to 1 for always.
 _SAME_CLASS, _SAME_NUMBER = 0.9, 0.5
 
@@ -173,6 +176,9 @@ class NearCopies:
             if same_target is not None:
                 same_target &= found is None or found.same_target
                 ignored, found = wider, cls(wider, np.repeat(wider, widths), same_target)
+        if sample.has_scattered_edits(ignored):
+            # No set of columns is the same in all copies, so the target alone must tell them.
+            return cls(np.ones(len(widths), bool), np.ones(rows.columns, bool), same_target=True)
         return found
 
     def split_keys(self, rows: Chunk) -> Array:
@@ -243,6 +249,25 @@ class _Sample:
         needed = _SAME_CLASS if self._has_classes else _SAME_NUMBER
         is_same = share_equal - chance >= needed * (1 - chance)
         return True if is_same and expected_twins * chance < _LIKELY else None
+
+    def has_scattered_edits(self, ignored: Array) -> bool:
+        """Returns whether most rows with one target are alike, apart from a cell here and there."""
+        if self._has_classes:
+            return False
+        distinct = np.unique(self._keys(ignored), return_index=True)[1]
+        cells = self._cells[~ignored][:, distinct]
+        first, second = _equal_neighbours(self._targets[distinct])
+
+        def count_alike(others: Array) -> int:
+            differing = np.count_nonzero(cells[:, first] != cells[:, others], axis=0)
+            return int(np.count_nonzero(differing <= _MOST_EDITED * len(cells)))
+
+        alike = count_alike(second)
+        if alike < max(self._fewest_pairs, _SAME_NUMBER * len(first)):
+            return False
+        # In a table that is mostly 0, any two rows are alike.
+        by_chance = count_alike(np.random.default_rng(0).integers(len(distinct), size=len(first)))
+        return by_chance <= alike / _BEYOND_CHANCE
 
     def _keys(self, ignored: Array) -> Array:
         return np.asarray(self._cells[~ignored].sum(axis=0))

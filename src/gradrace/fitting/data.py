@@ -310,7 +310,9 @@ class Data:
         if copies := NearCopies.of(rows, widths, self.rows, self.task.loss):
             names = [column.name for column in columns] or self.answers.columns
             self.notes.append(
-                facts.NearCopiesStayTogether(columns=list(compress(names, copies.columns)))
+                facts.EditedCopiesStayTogether()
+                if copies.columns.all()
+                else facts.NearCopiesStayTogether(columns=list(compress(names, copies.columns)))
             )
         return copies
 
