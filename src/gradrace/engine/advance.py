@@ -62,7 +62,7 @@ def advance(
         stops = [_next_stop(problem, current[place], goals[place], share) for place in moving]
         watch = progress and _watcher(progress, before, len(groups))
         if chunked:
-            after = run_in_chunks(problem, chunked, before, stops, watch)
+            after = run_in_chunks(chunked, before, stops, watch)
         else:
             after = (spread or run_segments)(problem, before, stops, watch)
         for place, runs in zip(moving, _with_losses(problem, before, after), strict=True):

@@ -23,21 +23,20 @@ _WHOLE = -1
 
 
 def run_in_chunks(
-    problem: Compiled,
     chunked: Chunked,
     groups: Sequence[Runs],
     stops: Sequence[int],
     watch: Watch | None,
 ) -> list[Runs]:
     """Moves the groups that are furthest behind, as far as one visit to the rows takes them."""
-    rows, moved = chunked.rows, list(groups)
+    problem, rows, moved = chunked.problem, chunked.rows, list(groups)
     stages = [_Stage.of(problem, rows, runs) for runs in groups]
     turn = min(stage.turn for stage in stages)
     places = [place for place, stage in enumerate(stages) if stage.turn == turn]
     due, stages = [groups[place] for place in places], [stages[place] for place in places]
     ends = [min(stops[place], stage.end) for place, stage in zip(places, stages, strict=True)]
     if turn[1] == _WHOLE:
-        after = [_full_step(problem, chunked, runs) for runs in due]
+        after = [_full_step(chunked, runs) for runs in due]
     elif rows.parallel:
         _refuse_eigenvectors(problem, due)
         after = _averaged(chunked, due, ends, stages)
@@ -76,9 +75,9 @@ class _Stage:
         return Sampling(self._sampling.batch_size, int(seed[0]), self.start)
 
 
-def _full_step(problem: Compiled, chunked: Chunked, runs: Runs) -> Runs:
+def _full_step(chunked: Chunked, runs: Runs) -> Runs:
     """Returns the runs after one step on the gradient of all rows."""
-    sums, given = chunked.gradients(runs.params), _Given(problem)
+    sums, given = chunked.gradients(runs.params), _Given(chunked.problem)
     parts = []
     for first in range(len(runs)):
         given.gradient = sums[:, first]

@@ -144,7 +144,9 @@ class DataProblem(Compiled):
 
     def chunked(self) -> Chunked | None:
         rows = self.training
-        return Chunked(rows, self.on, self.gradients) if isinstance(rows, ChunkedRows) else None
+        if not isinstance(rows, ChunkedRows):
+            return None
+        return Chunked(self, rows, self.on, self.gradients)
 
     def evaluate(self, points: Array) -> Array:
         return self.scores(points).loss

@@ -284,8 +284,9 @@ class Gradient(ABC):
 
 
 class Chunked(NamedTuple):
-    """How to train a problem whose rows come in chunks."""
+    """A problem whose rows come in chunks, and how to train on them."""
 
+    problem: "Compiled"
     rows: ChunkedRows
     # Returns the same problem on one chunk.
     on: Callable[[Chunk], Gradient]
