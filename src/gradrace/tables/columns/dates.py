@@ -1,7 +1,7 @@
 """Dates and times of day in their usual spellings, as seconds since 1970."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import date
 from typing import NamedTuple
 
@@ -205,6 +205,7 @@ def _readings(text: str, first_year: int = 1969) -> dict[str, float]:
     """Returns the day under each order that can read it. The key is "" if no order is needed."""
     if len(text) > 40 or not (match := _DATE.fullmatch(_WEEKDAY.sub("", text))):
         return {}
+    # Each order maps to the three parts as year, month and day.
     a, b, c = match.groups()
     if c is None:
         # A month alone: 2024-03, March 2024, 03/2024.
@@ -257,33 +258,36 @@ def _choose_order(
     }
     if asked or not doubtful:
         return asked or likely
-    fits = {
+    dates_read = {
         order: sum(order in by_order for by_order in doubtful.values())
         for order in ("dmy", "mdy", "ymd")
     }
-    best = [order for order, count in fits.items() if count == max(fits.values())]
+    best = [order for order, count in dates_read.items() if count == max(dates_read.values())]
     if likely in best:
         return likely
-    if likely:
-        # Against the order in training, dates that read either way are in doubt again.
-        best.append(likely)
-    # A two-digit year seldom comes first. It is in question where the dates then lie closer.
-    spans = {order: _span(doubtful.values(), order) for order in best}
-    if not ("ymd" in best and spans["ymd"] == min(spans.values()) < max(spans.values())):
+    # Against the order in training, dates that read either way are in doubt again.
+    rivals = [*best, likely] if likely else best
+    if not _may_begin_with_year(doubtful.values(), rivals):
         # Dots go with the day first.
         if not likely and "dmy" in best and all("." in day for day in doubtful):
             return "dmy"
-        best = [order for order in best if order != "ymd"] or best
+        rivals = [order for order in rivals if order != "ymd"] or rivals
     for day, by_order in doubtful.items():
-        if len({by_order[order] for order in best if order in by_order}) > 1:
+        if len({by_order[order] for order in rivals if order in by_order}) > 1:
             at = int((days == day).arg_true()[0])
-            # Training's order is no choice where some of these dates rule it out.
-            orders = [order for order in dict.fromkeys(best) if fits[order] == max(fits.values())]
+            # Training's order is no choice, since some of these dates rule it out.
+            choices = [f"--date-order {order}" for order in rivals if order in best]
             raise InputError(
                 "{place}: {word:quoted} could have its day, month and year in more than one order. "
                 "Say which: {options}",
                 place=column.place(int(column.word_rows[at])),
                 word=column.words[at],
-                options=either([f"--date-order {order}" for order in orders]),
+                options=either(choices),
             )
-    return best[0]
+    return rivals[0]
+
+
+def _may_begin_with_year(readings: Collection[dict[str, float]], orders: list[str]) -> bool:
+    """Returns whether the dates lie closest with a two-digit year first, which is seldom meant."""
+    spans = {order: _span(readings, order) for order in orders}
+    return "ymd" in spans and spans["ymd"] == min(spans.values()) < max(spans.values())

@@ -82,14 +82,16 @@ class _Amounts(NamedTuple):
         if (negative := words.str.contains(_NEGATIVE)).any():
             words = words.str.replace_all(r"[()]| ?-$", "").zip_with(negative, words)
         parts = words.str.extract_groups(_AMOUNT_PARTS).struct.unnest().fill_null("")
-        times, after = parts["short"] + parts["long"], parts["after"]
+        multipliers, after = parts["short"] + parts["long"], parts["after"]
         # Alone, m is metres.
-        millions = (after == "m") & ((parts["before"] != "") | times.is_in(["k", "K", "bn"]).any())
+        millions = (after == "m") & (
+            (parts["before"] != "") | multipliers.is_in(["k", "K", "bn"]).any()
+        )
         if millions.any():
-            times = times.scatter(millions.arg_true(), "M")
+            multipliers = multipliers.scatter(millions.arg_true(), "M")
             after = after.scatter(millions.arg_true(), "")
         units = (parts["before"] + parts["money"] + after).str.to_lowercase()
-        return cls(parts["minus"] + parts["digits"], times, units.replace(_SIGNS), negative)
+        return cls(parts["minus"] + parts["digits"], multipliers, units.replace(_SIGNS), negative)
 
     @property
     def usual_unit(self) -> str:
@@ -121,23 +123,28 @@ def shared_unit(column: RawColumn) -> str | None:
     """Returns the unit of a column's amounts, which may be empty, or None for other words."""
     sample = column.words.gather_every(len(column.words) // _SAMPLE + 1)
     # A 0 is the same in every unit.
-    found, bare = _Amounts.of(sample), np.count_nonzero(np.nan_to_num(column.numbers))
+    bare = np.count_nonzero(np.nan_to_num(column.numbers))
+    found = _Amounts.of(sample)
     # Versions, addresses and telephone numbers have digits and marks too.
-    if 5 * look_numeric(found.digits).sum() < 4 * len(sample):
+    if not _is_nearly_all(int(look_numeric(found.digits).sum()), len(sample)):
         return None
     fractions = sample.str.contains(r"\d[.,]\d").any()
     if _are_guarded(sample).any() and not fractions:
         # Whole numbers are guarded because they are codes.
         return None
-    unit, times = found.usual_unit, set(found.multipliers.unique()) - {""}
+    unit, multipliers = found.usual_unit, set(found.multipliers.unique()) - {""}
     # A few whole numbers with a suffix, such as 1A, 2班 or 3B, are the names of categories.
     measured = fractions or sample.n_unique() > _MOST_NAMES
     if not unit:
-        return "" if measured or not np.isnan(column.numbers).all() or times - {"B"} else None
-    if unit in UNITS or _is_money(unit) or times & _CHINESE_MULTIPLIERS.keys():
+        return "" if measured or not np.isnan(column.numbers).all() or multipliers - {"B"} else None
+    if unit in UNITS or _is_money(unit) or multipliers & _CHINESE_MULTIPLIERS.keys():
         return unit
-    alike = 5 * (found.units == unit).sum() >= 4 * len(sample)
+    alike = _is_nearly_all(int((found.units == unit).sum()), len(sample))
     return unit if measured and alike and _WITH_UNIT_PER_BARE * bare <= len(column.words) else None
+
+
+def _is_nearly_all(count: int, total: int) -> bool:
+    return 5 * count >= 4 * total
 
 
 def zero_is_placeholder(column: RawColumn, values: NDArray[np.float64], unit: str) -> bool:
