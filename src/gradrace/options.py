@@ -64,6 +64,8 @@ VIEWS = ("paths", "surface", "loss", "rates", "settings", "step", "frequency")
 BY_ROW = ("weight", "count", "group", "time")
 _MOST_PENALTIES = 200
 _DURATION = r"(\d*\.?\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
+_NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "spaces": " "}
+_NAMED_DELIMITERS |= {"comma": ",", "semicolon": ";", "pipe": "|"}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -158,6 +160,43 @@ def _words(_: str, given: Any) -> tuple[str, ...]:
 
 def _lower(_: str, given: Any) -> str:
     return str(given).lower()
+
+
+def _delimiter(flag: str, given: Any) -> str:
+    """Returns the character, which for any run of spaces and tabs is one space."""
+    character = _NAMED_DELIMITERS.get(str(given).lower(), str(given))
+    if len(character) != 1 or character in '"\r\n.+-' or character.isalnum():
+        raise InputError(
+            "{flag} {given!r} cannot separate columns. "
+            "Give one character such as ';', or tab, or space.",
+            flag=flag,
+            given=given,
+        )
+    return character
+
+
+def _decimal_mark(flag: str, given: Any) -> str:
+    if given not in (".", ","):
+        raise InputError("{flag} takes . or , and not {given!r}.", flag=flag, given=given)
+    return str(given)
+
+
+def _header_line(flag: str, given: Any) -> int | Literal["none"]:
+    typed = str(given).strip().lower()
+    if typed == "none":
+        return "none"
+    if not (typed.isdecimal() and len(typed) < 12 and int(typed) >= 1):
+        raise InputError(
+            "{flag} takes a line number from 1, or none, not {given!r}.", flag=flag, given=given
+        )
+    return int(typed)
+
+
+def _date_order(flag: str, given: Any) -> str:
+    order = str(given).lower()
+    if order not in ("dmy", "mdy", "ymd"):
+        raise InputError("{flag} takes dmy, mdy or ymd, and not {order!r}.", flag=flag, order=order)
+    return order
 
 
 def _view(_: str, given: Any) -> str:
@@ -341,11 +380,12 @@ class Options:
         "predict", "0.9", "Add low and high, to cover this share.", check=to_number
     )
     encoding: str | None = _reading("NAME", "The file's encoding, such as gbk.")
-    delimiter: str | None = _reading("CHARACTER", "Between columns; also tab or space.")
-    decimal: str | None = _reading("MARK", "The decimal mark: . or ,")
-    # A line's number may still be text until `tables/checks.py` has read it.
+    delimiter: str | None = _reading(
+        "CHARACTER", "Between columns; also tab or space.", check=_delimiter
+    )
+    decimal: str | None = _reading("MARK", "The decimal mark: . or ,", check=_decimal_mark)
     header: int | Literal["none"] | None = _reading(
-        "N|none", "The line that holds the column names."
+        "N|none", "The line that holds the column names.", check=_header_line
     )
     sheet: int | str | None = _reading(
         "NAME|N", "A workbook's sheet. Default: the first with the table."
@@ -354,7 +394,7 @@ class Options:
         "WORD", "Repeatable: a word or number that means no value.", check=_words, repeats="listed"
     )
     date_order: str | None = _reading(
-        "dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=_lower
+        "dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=_date_order
     )
 
     task: str | None = _model("TASK", "regression or classification.", check=_lower)

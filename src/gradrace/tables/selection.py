@@ -14,7 +14,6 @@ from gradrace.base.errors import InputError
 from gradrace.facts import columns as facts
 from gradrace.facts.fact import Note
 from gradrace.options import Options, flag_of
-from gradrace.tables.checks import checked
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
 from gradrace.tables.columns.identifiers import is_row_number, telling_levels
 from gradrace.tables.columns.kinds import Field, as_categories, as_text, find_kind
@@ -117,7 +116,7 @@ class Selection:
         self.roles, self.origin, self._missing = roles, table.origin, options.missing or ()
         # A selection is sent to a cluster's workers, and other options may hold whole arrays.
         reading = {name: options.given[name] for name in options.about("reading")}
-        self.options = checked(Options.of(options.verb, reading))
+        self.options = Options.of(options.verb, reading)
         self.header, self._width, self._encoding = table.header, table.width, table.encoding
         self._columns = columns = Columns(table)
 

@@ -15,7 +15,6 @@ from gradrace.base.wording import name_key
 from gradrace.facts import reading as facts
 from gradrace.facts.fact import Note
 from gradrace.options import Options
-from gradrace.tables.checks import checked
 from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
 from gradrace.tables.formats.json_records import is_json, json_table
@@ -37,7 +36,6 @@ def open_table(
     source: Any, options: Options, hints: Hints, notes: list[Note]
 ) -> Iterator[Table | Libsvm]:
     """Opens a file, a folder, a glob, `-` for standard input, or a data frame."""
-    options = checked(options)
     if not isinstance(source, str | os.PathLike):
         yield frame_table(source, options, notes)
         return
