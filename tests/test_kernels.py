@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import command, regression_data
+from helpers import command
 
 import gradrace
 from gradrace.api import progress
@@ -46,7 +46,9 @@ def test_vector_functions_against_numpy(name, dtype):
 
 
 def test_new_rates_settings_budgets_and_data_compile_nothing(monkeypatch):
-    assert gradrace.race(regression_data(), optimizer="adam", lr=[1, 2, 3], epochs=2).winner
+    # A smaller table's moments come from NumPy, and would leave that kernel unloaded.
+    x = np.random.default_rng(0).normal(size=(1000, 12))
+    assert gradrace.race((x, x[:, 0]), optimizer="adam", lr=[1, 2, 3], epochs=2).winner
     monkeypatch.setattr(machine, "load", lambda *_: pytest.fail("a kernel was compiled"))
     race = gradrace.race(
         "diabetes", optimizer="adam:beta1=0.5", lr=np.geomspace(1e-3, 1, 30), seed=4
