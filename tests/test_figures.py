@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import gradrace
-from gradrace.options import VIEWS
+from gradrace.base.option_values import VIEWS
 from gradrace.report import fonts
 from gradrace.report.height_maps import heights
 from gradrace.report.picture_options import PictureOptions

@@ -277,9 +277,10 @@ def test_an_error_that_does_not_depend_on_the_point_is_raised():
         gradrace.race(tiring, start=[0, 0])
 
 
-def test_scipy_method_ignores_what_it_does_not_know():
+def test_scipy_method_warns_of_what_it_does_not_know():
     options = {"gtol": 1e-3, "return_all": False, "maxiter": 7, "lr": 0.01}
-    found = scipy.optimize.minimize(bowl, [0, 0], method=gradrace.scipy_method, options=options)
+    with pytest.warns(scipy.optimize.OptimizeWarning, match="options 'gtol', 'return_all'.$"):
+        found = scipy.optimize.minimize(bowl, [0, 0], method=gradrace.scipy_method, options=options)
     assert found.nit == 7
 
 

@@ -4,8 +4,9 @@ import io
 import json
 import pickle
 import re
-import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -93,14 +94,14 @@ def test_checkpoints_go_on_from_where_they_were(folder, case, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_pytorch_checkpoint_is_taken_for_its_job(tmp_path, monkeypatch, capsys):
+def test_a_pytorch_checkpoint_is_taken_for_its_job(tmp_path, monkeypatch):
     folder = FOLDERS[1]
     for name in ("torch.checkpoint", "rows.csv"):
         shutil.copyfile(folder / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
-    runpy.run_path(str(folder / "torch_job.py"))
-    assert float(capsys.readouterr().out) == pytest.approx(expected(folder)["torch_loss"], rel=1e-4)
+    job = [sys.executable, folder / "torch_job.py"]
+    printed = subprocess.run(job, capture_output=True, text=True, check=True).stdout
+    assert float(printed) == pytest.approx(expected(folder)["torch_loss"], rel=1e-4)
 
 
 def test_grown_grids_go_back_to_their_own_entrants(tmp_path):

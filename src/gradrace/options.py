@@ -7,19 +7,19 @@ The command line, the docstrings, `race.command` and a checkpoint's identity all
 from __future__ import annotations
 
 import inspect
-import math
 import os
 import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
-from gradrace.base.checks import Range, as_items, to_list, to_number, to_whole_number
+from gradrace.base import option_values as values
+from gradrace.base.checks import to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.messages import say
+from gradrace.base.option_values import VIEWS, Allowance, Penalty
 
 if TYPE_CHECKING:
     import torch
@@ -37,8 +37,6 @@ Column: TypeAlias = str | int
 Columns: TypeAlias = Column | Sequence[Column]
 # A table's column or, for arrays, a value for each row.
 ByRow: TypeAlias = "Column | ArrayLike"
-# One strength, a list to choose from, or AUTO.
-Penalty: TypeAlias = float | list[float] | str
 
 
 class Frame(Protocol):
@@ -58,15 +56,8 @@ class NamedOptimizer(Protocol):
 OptimizerLike: TypeAlias = str | NamedOptimizer | Callable[..., Any]
 Optimizers: TypeAlias = OptimizerLike | Iterable[OptimizerLike] | Mapping[str, OptimizerLike]
 
-AUTO = "auto"
-VIEWS = ("paths", "surface", "loss", "rates", "settings", "step", "frequency")
 # For arrays, these have a value for each row.
 BY_ROW = ("weight", "count", "group", "time")
-_MOST_PENALTIES = 200
-_DURATION = r"(\d*\.?\d+) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) *"
-_NAMED_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "spaces": " "}
-_NAMED_DELIMITERS |= {"comma": ",", "semicolon": ";", "pipe": "|"}
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
@@ -97,138 +88,12 @@ def _option(*args: Any, **more: Any) -> Any:
     return field(default=declared.default, metadata={"declared": declared})
 
 
-def _whole(low: int, high: int) -> Callable[[str, Any], int]:
-    return partial(to_whole_number, low=low, high=high)
-
-
-def _switch(name: str, given: Any) -> bool:
-    """Returns a truth value. Only Python can give anything else, so the error names the keyword."""
-    if getattr(given, "ndim", 0) or given not in (True, False):
-        raise InputError("{name} takes True or False, not {given!r}.", name=name, given=given)
-    return bool(given)
-
-
-def _size(flag: str, given: Any) -> float:
-    size = to_number(flag, given)
-    Range(0, 1e30).check(flag, size)
-    return size
-
-
-def _penalty(flag: str, given: Any) -> Penalty:
-    if isinstance(given, str) and given.strip().lower() == AUTO:
-        return AUTO
-    sizes = [_size(flag, each) for each in to_list(given)]
-    if not 0 < len(sizes) <= _MOST_PENALTIES:
-        raise InputError(
-            "{flag} takes auto, or from 1 to {most} numbers.", flag=flag, most=_MOST_PENALTIES
-        )
-    return sizes if sizes[1:] else sizes[0]
-
-
-class Allowance(NamedTuple):
-    """What a network's race may spend, over all its runs."""
-
-    trainings: float = math.inf
-    seconds: float = math.inf
-
-
-def _allowance(flag: str, given: Any) -> Allowance:
-    text = f"{given.total_seconds()}s" if isinstance(given, timedelta) else str(given).lower()
-    if re.fullmatch(f"(?:{_DURATION})+", text := text.strip()):
-        seconds = sum(float(size) * _SECONDS[unit[0]] for size, unit in re.findall(_DURATION, text))
-        if seconds > 0:
-            return Allowance(seconds=seconds)
-    elif re.fullmatch(r"\d+\.?\d*", text) and float(text) >= 1:
-        return Allowance(float(text))
-    raise InputError(
-        "{flag} takes a number of trainings from 1, or a time such as 90s, 20min or 2h, "
-        "not {given!r}.",
-        flag=flag,
-        given=given,
-    )
-
-
-def _columns(_: str, given: Any) -> list[str | int]:
-    if isinstance(given, str):
-        return [name for name in given.replace("，", ",").split(",") if name.strip()]
-    return as_items(given)
-
-
-def _words(_: str, given: Any) -> tuple[str, ...]:
-    return tuple(map(str, as_items(given)))
-
-
-def _lower(_: str, given: Any) -> str:
-    return str(given).lower()
-
-
-def _delimiter(flag: str, given: Any) -> str:
-    """Returns the character, which for any run of spaces and tabs is one space."""
-    character = _NAMED_DELIMITERS.get(str(given).lower(), str(given))
-    if len(character) != 1 or character in '"\r\n.+-' or character.isalnum():
-        raise InputError(
-            "{flag} {given!r} cannot separate columns. "
-            "Give one character such as ';', or tab, or space.",
-            flag=flag,
-            given=given,
-        )
-    return character
-
-
-def _decimal_mark(flag: str, given: Any) -> str:
-    if given not in (".", ","):
-        raise InputError("{flag} takes . or , and not {given!r}.", flag=flag, given=given)
-    return str(given)
-
-
-def _header_line(flag: str, given: Any) -> int | Literal["none"]:
-    typed = str(given).strip().lower()
-    if typed == "none":
-        return "none"
-    if not (typed.isdecimal() and len(typed) < 12 and int(typed) >= 1):
-        raise InputError(
-            "{flag} takes a line number from 1, or none, not {given!r}.", flag=flag, given=given
-        )
-    return int(typed)
-
-
-def _date_order(flag: str, given: Any) -> str:
-    order = str(given).lower()
-    if order not in ("dmy", "mdy", "ymd"):
-        raise InputError("{flag} takes dmy, mdy or ymd, and not {order!r}.", flag=flag, order=order)
-    return order
-
-
-def _view(_: str, given: Any) -> str:
-    if (view := str(given).lower()) not in VIEWS:
-        raise InputError("unknown view {view!r}. {hint}", view=view, hint=suggest(view, VIEWS))
-    return view
-
-
-def _pair(flag: str, given: Any) -> list[Any]:
-    if len(pair := to_list(given)) != 2:
-        raise InputError("{flag} takes two values with a comma between them.", flag=flag)
-    return pair
-
-
-def _limits(flag: str, given: Any) -> tuple[float, float]:
-    low, high = (to_number(flag, value) for value in _pair(flag, given))
-    if not (low < high and high - low < 1e300):
-        raise InputError("{flag} must go from a lower value to a higher one.", flag=flag)
-    return low, high
-
-
-def _axes(flag: str, given: Any) -> tuple[str, str]:
-    first, second = (str(name).strip() for name in _pair(flag, given))
-    if first == second:
-        raise InputError("{flag} names {name} twice.", flag=flag, name=first)
-    return first, second
-
-
 # The calls that take an option, and short ways to declare the usual kinds.
 _TRAIN, _ALL, _READ = "race fit", "race fit torch.race", "race fit predict"
 _RACES = "race torch.race"
-_column_list = partial(_option, _TRAIN, "A,B", subject="columns", check=_columns, repeats="joined")
+_column_list = partial(
+    _option, _TRAIN, "A,B", subject="columns", check=values.columns, repeats="joined"
+)
 _reading = partial(_option, _READ, subject="reading")
 _model = partial(_option, _TRAIN, subject="model")
 _picture = partial(_option, subject="picture", identifies=False)
@@ -257,16 +122,16 @@ class Options:
         _ALL,
         "N",
         "Each run's length in steps. Default for a formula: 10000, unless it is very long.",
-        check=_whole(1, 10**12),
+        check=values.whole(1, 10**12),
     )
     epochs: int | None = _option(
-        _ALL, "N", "Each run's length in passes over the data.", check=_whole(1, 10**9)
+        _ALL, "N", "Each run's length in passes over the data.", check=values.whole(1, 10**9)
     )
     budget: Allowance | None = _option(
         _ALL,
         "N|TIME",
         "What a network's race may spend: full trainings, or a time such as 20min. Default: 6.",
-        check=_allowance,
+        check=values.allowance,
     )
     baseline: OptimizerLike | Literal[False] | None = _option(
         _ALL,
@@ -287,7 +152,7 @@ class Options:
         "N",
         "For shuffles, noise, first weights and held-out rows. Default: 0.",
         default=0,
-        check=_whole(0, 2**62),
+        check=values.whole(0, 2**62),
         as_typed=False,
     )
     seeds: int = _option(
@@ -295,7 +160,7 @@ class Options:
         "N",
         "Repeat each stochastic run and rank by the median.",
         default=1,
-        check=_whole(1, 1000),
+        check=values.whole(1, 1000),
         as_typed=False,
     )
     formula: str | None = _model(
@@ -313,7 +178,12 @@ class Options:
         "formula",
     )
     noise: float | None = _option(
-        "race", "SIGMA", "Noise on a formula's gradient.", "formula", check=_size, as_typed=False
+        "race",
+        "SIGMA",
+        "Noise on a formula's gradient.",
+        "formula",
+        check=values.size,
+        as_typed=False,
     )
     jac: Callable[..., Any] | bool | str | None = _option(
         "race", None, "A function's gradient, as in SciPy.", "function", identifies=False
@@ -325,7 +195,7 @@ class Options:
         "race",
         "N",
         "Print the first N steps: position, gradient, state and the step taken.",
-        check=_whole(1, 1000),
+        check=values.whole(1, 1000),
         identifies=False,
     )
     halving: bool = _option("torch.race", None, "Take every run to the end.", default=True)
@@ -333,13 +203,16 @@ class Options:
         "torch.race", None, "A function from a batch to (inputs, target)."
     )
     clip: float | None = _option(
-        "torch.race", None, "A limit to the gradient's norm, for every optimizer.", check=_size
+        "torch.race",
+        None,
+        "A limit to the gradient's norm, for every optimizer.",
+        check=values.size,
     )
     groups: Mapping[str, Any] | None = _option(
         "torch.race", None, 'Factors on the rate by name, as in {"encoder": 0.1}, or settings.'
     )
     accumulate: int = _option(
-        "torch.race", None, "Batches to a step.", default=1, check=_whole(1, 10**6)
+        "torch.race", None, "Batches to a step.", default=1, check=values.whole(1, 10**6)
     )
     precision: str | torch.dtype | None = _option(
         "torch.race", None, "bfloat16 or float16, for autocast. Default: as where it is called."
@@ -348,7 +221,7 @@ class Options:
         "torch.race",
         None,
         "Whether to fine-tune, at low rates. Default: as its weights show.",
-        check=lambda _, given: _switch("pretrained", given),
+        check=lambda _, given: values.switch("pretrained", given),
     )
     device: str | int | torch.device | None = _option(
         "torch.race", None, "Where to train.", identifies=False
@@ -374,43 +247,50 @@ class Options:
         "COLUMN", "How many identical rows each row stands for. For arrays, a number for each row."
     )
     keep: list[Column] | None = _option(
-        "predict", "A,B", "Input columns to copy to the output.", check=_columns, repeats="joined"
+        "predict",
+        "A,B",
+        "Input columns to copy to the output.",
+        check=values.columns,
+        repeats="joined",
     )
     interval: float | None = _option(
         "predict", "0.9", "Add low and high, to cover this share.", check=to_number
     )
     encoding: str | None = _reading("NAME", "The file's encoding, such as gbk.")
     delimiter: str | None = _reading(
-        "CHARACTER", "Between columns; also tab or space.", check=_delimiter
+        "CHARACTER", "Between columns; also tab or space.", check=values.delimiter
     )
-    decimal: str | None = _reading("MARK", "The decimal mark: . or ,", check=_decimal_mark)
+    decimal: str | None = _reading("MARK", "The decimal mark: . or ,", check=values.decimal_mark)
     header: int | Literal["none"] | None = _reading(
-        "N|none", "The line that holds the column names.", check=_header_line
+        "N|none", "The line that holds the column names.", check=values.header_line
     )
     sheet: int | str | None = _reading(
         "NAME|N", "A workbook's sheet. Default: the first with the table."
     )
     missing: tuple[str, ...] | None = _reading(
-        "WORD", "Repeatable: a word or number that means no value.", check=_words, repeats="listed"
+        "WORD",
+        "Repeatable: a word or number that means no value.",
+        check=values.words,
+        repeats="listed",
     )
     date_order: str | None = _reading(
-        "dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=_date_order
+        "dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=values.date_order
     )
 
-    task: str | None = _model("TASK", "regression or classification.", check=_lower)
+    task: str | None = _model("TASK", "regression or classification.", check=values.lower)
     loss: str | None = _model(
-        "NAME", "From `gradrace list`, such as huber or quantile:q=0.9.", check=_lower
+        "NAME", "From `gradrace list`, such as huber or quantile:q=0.9.", check=values.lower
     )
     l2: Penalty | None = _model(
         "X|auto|X,Y...",
         "L2 penalty. By default a fit chooses it, and a race has 1e-4 for classes, else 0.",
-        check=_penalty,
+        check=values.penalty,
         as_typed=False,
     )
     l1: Penalty | None = _model(
         "X|auto|X,Y...",
         "L1 penalty, which leaves columns out. A fit can choose it.",
-        check=_penalty,
+        check=values.penalty,
         as_typed=False,
     )
     fit_intercept: bool = _option(
@@ -427,7 +307,7 @@ class Options:
         "FRACTION|FILE", "Rows to hold out. Default: 0.2 or folds, but none in a linear race."
     )
     cv: int | None = _option(
-        "fit", "N", "Score by cross-validation in N folds.", "model", check=_whole(2, 100)
+        "fit", "N", "Score by cross-validation in N folds.", "model", check=values.whole(2, 100)
     )
     group: ByRow | None = _option("fit", "COLUMN", "Rows that must be held out together.", "model")
     time: ByRow | None = _option("fit", "COLUMN", "Hold out the latest rows.", "model")
@@ -449,16 +329,16 @@ class Options:
         _ALL, "FILE", "Repeatable: .html, .png, .svg, .pdf or, for a race, .gif.", repeats="listed"
     )
     view: str | None = _picture(
-        _RACES, "NAME", say("One of {views:list}.", views=VIEWS), check=_view
+        _RACES, "NAME", say("One of {views:list}.", views=VIEWS), check=values.view
     )
     xlim: tuple[float, float] | None = _picture(
-        "race", "LOW,HIGH", "The picture's horizontal range.", check=_limits
+        "race", "LOW,HIGH", "The picture's horizontal range.", check=values.limits
     )
     ylim: tuple[float, float] | None = _picture(
-        "race", "LOW,HIGH", "The picture's vertical range.", check=_limits
+        "race", "LOW,HIGH", "The picture's vertical range.", check=values.limits
     )
     axes: tuple[str, str] | None = _picture(
-        "race", "A,B", "The two parameters that a map shows.", check=_axes
+        "race", "A,B", "The two parameters that a map shows.", check=values.axes
     )
     title: str | None = _picture(_ALL, "TEXT", "The picture's title.", check=lambda _, x: str(x))
 
@@ -478,7 +358,7 @@ class Options:
             check, default = declared.check, declared.default
             checked[name] = check(flag_of(name), value) if check else value
             if isinstance(default, bool):
-                checked[name] = value = _switch(name, value)
+                checked[name] = value = values.switch(name, value)
             if type(checked[name]) is not type(default) or checked[name] != default:
                 given[name] = value if declared.as_typed else checked[name]
         return cls(verb, given, **checked)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from gradrace.api.sources import python_function
 from gradrace.base.arrays import Array
 from gradrace.base.checks import Range, to_number, to_whole_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import say
 from gradrace.diagnosis.survey import NEAR
 from gradrace.engine.solvers import Visit
 from gradrace.facts.fact import paragraph
@@ -104,7 +106,13 @@ def scipy_method(
 
     Use it as `scipy.optimize.minimize(..., method=scipy_method, options={"optimizer": "adam"})`.
     """
-    # SciPy may pass any keyword that it gains later, and asks methods to ignore those.
+    from scipy import optimize
+
+    # SciPy passes its own keywords too. Like its methods, this one warns of any others.
+    passed_by_scipy = inspect.signature(optimize.minimize).parameters
+    if unknown := [key for key in options if key not in _KEYWORDS and key not in passed_by_scipy]:
+        message = say("gradrace does not know the options {keys:quoted}.", keys=unknown)
+        warnings.warn(message, optimize.OptimizeWarning, stacklevel=3)
     known = {key: value for key, value in options.items() if key in _KEYWORDS}
     return minimize(fun, x0, args, **known)
 

@@ -23,14 +23,22 @@ class FitError(_WordedError, RuntimeError):
     """A fit that produced no usable model."""
 
 
+def did_you_mean(name: str, choices: Iterable[str]) -> str | None:
+    """Returns a sentence that offers the choice nearest to a mistyped name, if one is near."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, cutoff=0.7)
+    if not nearest:
+        return None
+    # Swapped letters come first: adma is adam, not adamax.
+    best = min(nearest, key=lambda choice: sorted(choice) != sorted(name.casefold()))
+    return say("Did you mean {choice}?", choice=by_folded[best])
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """Returns a sentence that offers the choice nearest to a mistyped name, or lists them."""
     by_folded = {choice.casefold(): choice for choice in choices}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, cutoff=0.7)
-    if nearest:
-        # Swapped letters come first: adma is adam, not adamax.
-        best = min(nearest, key=lambda choice: sorted(choice) != sorted(name.casefold()))
-        return say("Did you mean {choice}?", choice=by_folded[best])
+    if question := did_you_mean(name, by_folded.values()):
+        return question
     shown = ", ".join(list(by_folded.values())[:_MOST_CHOICES_SHOWN])
     if len(by_folded) > _MOST_CHOICES_SHOWN:
         return say("Choose from: {choices}, ...", choices=shown)

@@ -11,6 +11,7 @@ Besides Python's own formats, a placeholder may have one of these:
 | {name:quoted}      | a name, or a list of them, in quotes and cut if long    |
 | {names:list}       | a, b, c. A mapping of numbers gives a = 1, b = 2        |
 | {names:and}        | a, b and c                                              |
+| {names:or}         | a or b or c                                             |
 | {word:shell}       | a word that is safe to paste into a shell               |
 """
 
@@ -49,6 +50,8 @@ class _Formatter(Formatter):
                 return listed(list(map(str, value)), values)
             case ["and"]:
                 return joined(list(map(str, value)))
+            case ["or"]:
+                return " or ".join(map(str, value))
             case ["shell"]:
                 return shlex.quote(str(value))
         return format(value, format_spec)

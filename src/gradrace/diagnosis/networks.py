@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.base.option_values import Allowance
 from gradrace.base.wording import counted, joined, number
 from gradrace.diagnosis.verdict import Diagnosis, Verdict
 from gradrace.engine.checkpoint import Slot
-from gradrace.options import Allowance, Options
+from gradrace.options import Options
 from gradrace.problems.problem import Network, Problem
 from gradrace.racing.halving import Halving
 from gradrace.racing.ranking import Budget, Ranking, Trial

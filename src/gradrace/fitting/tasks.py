@@ -10,11 +10,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradrace.base.errors import InputError
+from gradrace.base.option_values import AUTO, Penalty
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Note
 from gradrace.fitting.penalties import Wanted
 from gradrace.losses.catalog import parse_loss
-from gradrace.options import AUTO, Options, Penalty
+from gradrace.options import Options
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, hidden_sizes, task_for
 

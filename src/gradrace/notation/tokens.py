@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from gradrace.base.errors import InputError, suggest
+from gradrace.base.errors import InputError, did_you_mean
 from gradrace.base.messages import say
 from gradrace.notation.spelling import APPLIED, FRACTION, Source
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS, GREEK
@@ -82,8 +82,8 @@ def pieces_of(word: str) -> list[str]:
 
 def unknown_function(source: Source, word: str, at: int) -> InputError:
     """Returns the error for a word before a bracket, with the nearest function if there is one."""
-    cure = suggest(word, FUNCTIONS) if len(word) > 1 else ""
-    if not cure.endswith("?"):
+    cure = did_you_mean(word, FUNCTIONS) if len(word) > 1 else None
+    if not cure:
         cure = say("For a product, write {word}*(...).", word=word)
     return source.error(at, "unknown function {word}. {cure}", word=word, cure=cure)
 

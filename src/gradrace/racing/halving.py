@@ -14,8 +14,8 @@ import numpy as np
 
 from gradrace.base.checks import check_run_count
 from gradrace.base.errors import InputError
+from gradrace.base.option_values import Allowance
 from gradrace.engine.checkpoint import Slot
-from gradrace.options import Allowance
 from gradrace.problems.problem import Network
 from gradrace.racing.entrants import Setup
 from gradrace.racing.ranking import Trial, grouped

@@ -115,9 +115,9 @@ def _to_truth(name: str, value: object) -> bool:
 def _to_word(name: str, value: object, choices: tuple[str, ...] | None) -> str:
     if choices is not None and value not in choices:
         raise InputError(
-            "{name} must be {choices}, not {value!r}.",
+            "{name} must be {choices:or}, not {value!r}.",
             name=name,
-            choices=" or ".join(choices),
+            choices=choices,
             value=value,
         )
     return str(value)

@@ -2,10 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
-from functools import reduce
-
-from gradrace.base.messages import say
 
 _NUMBER = re.compile(
     r"(?:\+|(?P<minus>-))?(?:0(?=[0-9]))*+(?P<whole>[0-9]++)(?:\.(?P<part>[0-9]++))?"
@@ -34,8 +30,3 @@ def class_key(name: str) -> str:
 def plain_form(name: str) -> str:
     """Returns the name without wide letters or a final full stop."""
     return unicodedata.normalize("NFKC", name).removesuffix(".")
-
-
-def either(choices: Sequence[str]) -> str:
-    """Returns the choices as a message offers them: a or b or c."""
-    return reduce(lambda first, second: say("{a} or {b}", a=first, b=second), choices)

@@ -15,7 +15,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
-from gradrace.base.errors import InputError, suggest
+from gradrace.base.errors import InputError, did_you_mean
 from gradrace.base.messages import Plural, say
 from gradrace.base.wording import name_key
 from gradrace.facts.fact import Note
@@ -346,8 +346,8 @@ class _NewRowReader:
         found = {name: self._columns.named(name) if has_header else [] for name in names}
         if absent := [name for name, places in found.items() if not places]:
             others = [name for name in self._columns.names if name not in names]
-            cure = suggest(absent[0], others) if has_header and others else ""
-            if not cure.endswith("?"):
+            cure = did_you_mean(absent[0], others) if has_header else None
+            if not cure:
                 cure = say("The file needs a header with the names from training.")
             raise InputError(
                 Plural(

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.tables.formats.raw import RawColumn
-from gradrace.tables.names import either
 
 DAY = 86_400
 _MONTH_NAMES = (
@@ -279,10 +278,10 @@ def _choose_order(
             choices = [f"--date-order {order}" for order in rivals if order in best]
             raise InputError(
                 "{place}: {word:quoted} could have its day, month and year in more than one order. "
-                "Say which: {options}",
+                "Say which: {options:or}",
                 place=column.place(int(column.word_rows[at])),
                 word=column.words[at],
-                options=either(choices),
+                options=choices,
             )
     return rivals[0]
 

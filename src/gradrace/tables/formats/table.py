@@ -16,7 +16,7 @@ from gradrace.base.messages import say
 from gradrace.base.wording import name_key
 from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import NumberReader
-from gradrace.tables.names import either, tidy_name
+from gradrace.tables.names import tidy_name
 
 MOST_CELLS = 10**12
 # Where a table spans several files, a line's number also says which.
@@ -210,10 +210,10 @@ class Columns:
             return matches[0]
         if matches:
             raise InputError(
-                "{option} {name:quoted} fits several columns. Give a position: {positions}.",
+                "{option} {name:quoted} fits several columns. Give a position: {positions:or}.",
                 option=option,
                 name=typed,
-                positions=either([str(at + 1) for at in matches[:10]]),
+                positions=[at + 1 for at in matches[:10]],
             )
         count = len(self.names)
         if typed.isdecimal() and len(typed) < 12 and 1 <= int(typed) <= count:
