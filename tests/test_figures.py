@@ -303,3 +303,11 @@ def test_a_narrow_peak_is_drawn_to_its_top(monkeypatch, tmp_path):
     y = 50 * np.exp(-((x - 12_345) ** 2) / 8) + np.random.default_rng(0).normal(size=len(x))
     gradrace.fit((x, y), formula="y = a*exp(-(x-m)^2/(2s^2))", report=tmp_path / "a.png")
     assert drawn[0].lines[-1].y.max() == pytest.approx(50, abs=2)
+
+
+def test_a_page_finds_a_good_rate_beyond_the_users_own(tmp_path):
+    race = gradrace.race("x^2 + 10y^2", start=[2, 1], optimizer="gd", lr=0.01, steps=300)
+    charts = page_data(race, tmp_path)["groups"]["four"]
+    (good,) = (chart for chart in charts if chart["title"].startswith("Good"))
+    # The steeper direction has a curvature of 20, so gd diverges above a rate of 0.1.
+    assert 0.01 < float(good["title"].split()[-1]) < 0.1

@@ -133,8 +133,8 @@ class ExtraRuns:
             return {}
         is_unbounded, good = self._outcome.diagnosis.unbounded, chosen
         if chosen.entrant.rates and not is_unbounded:
-            # The user's own rates may all be poor.
-            best = self._outcome.standings_of(finite)[0].best
+            # The user's own rates may all be poor. Extra runs have no verdicts to rank them by.
+            best = self._outcome.ranking.standings(finite)[0].best
             good = best.typical if best else finite[0]
         diverging = self._first_diverging(runs, good)
         if diverging and not is_unbounded:
