@@ -7,11 +7,14 @@ from scipy.optimize import least_squares
 
 import gradrace
 from gradrace.curves.least_squares import Curve, Sample
-from gradrace.curves.leftovers import find_leftovers
+from gradrace.curves.leftovers import doubtful_spaces, find_leftovers
 from gradrace.notation.equation import parse_equation
 
 WAVE = "a*sin(w*x + p) + c"
 PEAK = "a*exp(-(x - m)^2/(2*s^2)) + c"
+PLANE = "a*sin(k*u + w*v + p) + c"
+CHIRP = "a*sin(w*x + k*x^2 + p) + c"
+BURST = "a*exp(-(x - m)^2/(2*s^2))*sin(w*x + p) + c"
 TURN = 2 * np.pi
 
 
@@ -45,6 +48,26 @@ def lorentzian(x, a, m, s, c):
 
 def two_peaks(x, a, m, s, c, b, n, r):
     return peak(x, a, m, s, c) + peak(x, b, n, r, 0)
+
+
+def chirp(x, a, w, k, p, c):
+    return wave(x, a, w + k * x, p, c)
+
+
+def burst(x, a, m, s, w, p, c):
+    return peak(x, a, m, s, 0) * wave(x, 1, w, p, 0) + c
+
+
+def plane(x, a, k, w, p, c):
+    return a * np.sin(k * x[0] + w * x[1] + p) + c
+
+
+def scattered(curve, truth, rows):
+    """Returns random places in three columns, the noisy targets, and a table of both."""
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 64, (3, rows))
+    y = curve(x, *truth) + rng.normal(size=rows)
+    return x, y, pl.DataFrame({"u": x[0], "v": x[1], "z": x[2], "y": y})
 
 
 def places(spacing, rows, rng):
@@ -108,6 +131,77 @@ def test_with_weights_or_outliers(right, curve, truth, options):
     assert model.verdict == "minimum"
 
 
+@pytest.mark.parametrize(
+    ("right", "curve", "truth", "rows"),
+    [
+        (PLANE, plane, [3, 0.2, 0.3, 1, 0], 4096),
+        (PLANE, plane, [3, 1.1, -0.7, 1, 0], 150),
+        (
+            PLANE + " + b*u",
+            lambda x, *point: plane(x, *point[:-1]) + point[-1] * x[0],
+            [0.5, 2, -2.5, 1, 0, 2],
+            4096,
+        ),
+        (
+            "a*sin(k*u + w*v + q*z)",
+            lambda x, a, k, w, q: plane(x, a, k, w, q * x[2], 0),
+            [3, 1.1, -0.7, 0.5],
+            2000,
+        ),
+        (
+            "a*sin(k*u + p)*sin(w*v + q)",
+            lambda x, a, k, p, w, q: wave(x[0], a, k, p, 0) * wave(x[1], 1, w, q, 0),
+            [3, 1.1, 1, 0.7, 2],
+            2000,
+        ),
+        (
+            "a*sin(2*pi*(u*cos(t) + v*sin(t))/L + p)",
+            lambda x, a, t, length, p: plane(x * TURN / length, a, np.cos(t), np.sin(t), p, 0),
+            [3, 2, 5, 1],
+            2000,
+        ),
+    ],
+)
+def test_a_wave_across_scattered_columns_is_found(right, curve, truth, rows):
+    x, y, table = scattered(curve, truth, rows)
+    peer = least_squares(lambda point: curve(x, *point) - y, truth, x_scale="jac", method="lm")
+    model = gradrace.fit(table, formula=f"y = {right}")
+    assert model.rss == pytest.approx(2 * peer.cost, abs=0.01)
+    assert model.verdict == "minimum"
+    assert not any("pattern" in finding for finding in model.findings)
+
+
+@pytest.mark.parametrize(
+    ("right", "curve", "truth", "spacing"),
+    [
+        (CHIRP, chirp, [1, 0.1, 5e-6, 1, 0], "even"),
+        (BURST, burst, [3, 41_234, 15, 0.9, 1, 0], "uneven"),
+    ],
+)
+def test_a_wave_that_only_a_window_shows_is_found(right, curve, truth, spacing):
+    rng = np.random.default_rng(0)
+    x = places(spacing, 60_000, rng)
+    noise = rng.normal(size=len(x))
+    model = gradrace.fit((x, curve(x, *truth) + noise), formula=f"y = {right}")
+    # The best fit is at least as good as the true values.
+    assert model.rss <= noise @ noise
+    assert model.verdict == "minimum"
+
+
+def test_a_wave_that_the_formula_cannot_take_up_is_reported():
+    *_, table = scattered(plane, [3, 2, -2.5, 1, 0], 2000)
+    model = gradrace.fit(table, formula=f"y = {PLANE}", bounds="k=0:0.5")
+    assert any("pattern" in finding for finding in model.findings)
+
+
+def test_a_strong_wave_that_is_fitted_needs_no_further_scan():
+    x, y, _ = scattered(plane, [3, 2, -2.5, 1, 0], 2000)
+    curve = Curve(parse_equation(f"y = {PLANE}", ["u", "v", "y"], None).model, 5, 2)
+    rows = Sample(x[:2], y)
+    assert not doubtful_spaces(curve, rows, np.array([3, 2, -2.5, 1, 0]))
+    assert doubtful_spaces(curve, rows, np.array([0.1, 1, 1, 1, 0]))
+
+
 def test_a_bound_picks_the_weaker_of_two_waves():
     x = np.arange(40_000.0)
     y = 0.2 * np.sin(x) + 0.5 * np.sin(2 * x) + np.random.default_rng(3).normal(size=len(x))
@@ -122,7 +216,7 @@ def test_noise_is_no_leftover():
     for _ in range(20):
         weights = rng.uniform(0.1, 10, len(x))
         noise = rng.normal(size=len(x)) / weights**0.5
-        assert not list(find_leftovers(curve, Sample(x[None], noise, weights), noise))
+        assert not list(find_leftovers(curve, Sample(x[None], noise, weights), np.ones(4), noise))
     faint = noise + 0.1 * np.sin(x)
-    (found,) = find_leftovers(curve, Sample(x[None], faint, weights), faint)
+    (found,) = find_leftovers(curve, Sample(x[None], faint, weights), np.ones(4), faint)
     assert found.spectrum.peaks[0] / np.ptp(x) == pytest.approx(1, rel=1e-3)

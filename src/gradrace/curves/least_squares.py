@@ -168,14 +168,14 @@ class Curve:
         return Program.record({str(at): slope for at, slope in enumerate(self.slopes)})
 
     def values(self, point: Array, columns: Array) -> Array:
-        return np.asarray(self._by_row(self.model, point, columns)[0])
+        return np.asarray(self.by_row(self.model, point, columns)[0])
 
     def residuals(self, point: Array, rows: Sample) -> Array:
         return np.asarray(rows.targets - self.values(point, rows.columns))
 
     def slopes_at(self, point: Array, columns: Array) -> Array:
         """Returns the derivatives in the parameters, as (parameters, rows)."""
-        return self._by_row(self.jacobian, point, columns)
+        return self.by_row(self.jacobian, point, columns)
 
     def factors(self, points: Array, rows: Sample) -> Array:
         return _factors(self._full, points, rows)
@@ -208,7 +208,8 @@ class Curve:
         points[:, self.linear] = values
         return points, sums_of_squares(residuals())
 
-    def _by_row(self, program: Program, point: Array, columns: Array) -> Array:
+    def by_row(self, program: Program, point: Array, columns: Array) -> Array:
+        """Returns the values of a program of the curve's inputs, as (outputs, rows)."""
         found = np.empty((len(program.outputs), columns.shape[1]))
         for first in range(0, columns.shape[1], _CELLS_AT_ONCE):
             part = slice(first, first + _CELLS_AT_ONCE)

@@ -10,20 +10,38 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.scans import Wave, fitted_wave, is_significant, local_wave, plane_wave
 from gradrace.curves.spectrum import Spectrum, highest_frequency, local_maxima
-from gradrace.tracing.program import Program, in_order
+from gradrace.curves.waves import (
+    axes_of,
+    is_any_weak,
+    spaces_of,
+    unsteady_waves,
+    values_of,
+    waves_in,
+)
 from gradrace.tracing.value import Value
 
-# Pure noise passes for a wave or a peak about this often.
-_FALSE_ALARMS = 1e-3
 # So many times the strongest leftover is set aside, to look beneath it.
 _DEPTH = 3
 # Gaps in a column give a wave aliases of almost its own height, so several peaks are compared.
 _ALIASES, _ALIAS_HEIGHT = 4, 0.75
 # The spectrum reaches this many cycles over a column's span, or half the rows if that is more.
 _MOST_CYCLES = 2**19
+# A spectrum along several axes has so many bins for each row, within these limits.
+_BINS_FOR_A_ROW, _FEWEST_BINS, _MOST_BINS = 256, 2**18, 2**22
 # To find a peak, a column is cut into cells, and windows of a few cells slide along it.
 _MOST_CELLS, _MOST_ROWS_IN_A_CELL, _CELLS_IN_A_WINDOW = 2**17, 128, 4
+
+
+@dataclass(frozen=True)
+class Direction:
+    """How a wave in the residuals runs."""
+
+    axes: list[Value]
+    # Radians for each unit of each axis, and the same for the next strongest wave, if any.
+    frequencies: Array
+    partner: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -34,28 +52,49 @@ class Leftover:
     gain: float
     # Its value on each row, without the noise.
     values: Array
-    # The frequency, if it is a wave.
+    # The frequency, if it is a steady wave along one axis.
     spectrum: Spectrum | None = None
+    # How it runs, if it is any other wave.
+    direction: Direction | None = None
+    # If it is a local wave: each row's distance from its middle, which is 1 where it ends.
+    distances: Array | None = None
 
 
-def find_leftovers(curve: Curve, rows: Sample, residuals: Array) -> Iterator[Leftover]:
-    """Yields the highest peak along each column and the strongest wave, largest gain first.
+def find_leftovers(
+    curve: Curve, rows: Sample, point: Array, residuals: Array
+) -> Iterator[Leftover]:
+    """Yields the highest peak along each column and the strongest waves, largest gain first.
 
     The formula may be unable to take these up, as under a bound, so weaker ones follow.
     """
-    total = len(rows) if rows.weights is None else rows.weights.sum()
+    weights, axes = rows.row_weights, _wave_axes(curve, rows)
+    spaces, local_axes = doubtful_spaces(curve, rows, point), _doubtful_axes(curve, rows, point)
     for _ in range(_DEPTH):
         weighted = residuals if rows.weights is None else residuals * rows.weights
-        variance = float(weighted @ weighted / total)
-        peaks = (_peak(column, weighted, rows.weights, variance) for column in rows.columns)
-        waves = (
-            _wave(times, weighted, rows.row_weights, variance) for times in _wave_axes(curve, rows)
+        variance = float(weighted @ weighted / weights.sum())
+        leftovers = (
+            *(_peak(column, weighted, rows.weights, variance) for column in rows.columns),
+            *(_wave(times, weighted, weights, variance) for times in axes),
+            *(_plane(curve, rows, space, weighted, variance) for space in spaces),
+            *(_local(curve, rows, axis, weighted, variance) for axis in local_axes),
         )
-        found = sorted(filter(None, (*peaks, *waves)), key=lambda leftover: -leftover.gain)
+        found = sorted(filter(None, leftovers), key=lambda leftover: -leftover.gain)
         if not found:
             return
         yield from found
         residuals = residuals - found[0].values
+
+
+def doubtful_spaces(curve: Curve, rows: Sample, point: Array) -> list[list[Value]]:
+    """Returns the sets of several axes to scan together. Strong waves are spared that cost."""
+    spaces = [axes for axes in spaces_of(curve) if len(axes) > 1]
+    return spaces if spaces and is_any_weak(curve, waves_in(curve.value), rows, point) else []
+
+
+def _doubtful_axes(curve: Curve, rows: Sample, point: Array) -> list[Value]:
+    """Returns the axes to scan in windows. Strong waves and steady ones are spared that cost."""
+    waves = unsteady_waves(curve)
+    return axes_of(waves) if waves and is_any_weak(curve, waves, rows, point) else []
 
 
 def spectrum_for(curve: Curve, rows: Sample, leftover: Leftover) -> Spectrum | None:
@@ -77,11 +116,6 @@ def spectrum_for(curve: Curve, rows: Sample, leftover: Leftover) -> Spectrum | N
     return Spectrum(np.concatenate([left.peaks, other.peaks, left.peaks / 2]), left.highest)
 
 
-def _is_significant(gain: float, variance: float, tries: int) -> bool:
-    """Returns whether the best of so many tries on pure noise would rarely gain as much."""
-    return gain > 2 * variance * math.log(tries / _FALSE_ALARMS)
-
-
 def _peak(
     column: Array, weighted: Array, weights: Array | None, variance: float
 ) -> Leftover | None:
@@ -98,7 +132,7 @@ def _peak(
     level = int(np.argmax([gains.max() for gains, _, _ in levels]))
     gains, sums, sizes = levels[level]
     gain, finest_gains = float(gains.max()), levels[0][0]
-    if not _is_significant(gain, variance, len(finest_gains)):
+    if not is_significant(gain, variance, len(finest_gains)):
         return None
     # The shape is the mean residual of each cell, in and beside the windows that stand out.
     is_inside = _windows(_windows(gains >= gain / 2))[3:-6] > 0
@@ -131,15 +165,36 @@ def _in_pairs(values: Array) -> Array:
 
 def _wave_axes(curve: Curve, rows: Sample) -> list[Array]:
     """Returns the values along which the formula's waves run: x for sin(w*x), or log(x)."""
-    inputs: dict[int, set[str]] = {}
-    for node in in_order([curve.value]):
-        inputs[id(node)] = set(node.name[:1]).union(*(inputs[id(arg)] for arg in node.args))
-    angles = [node.args[0] for node in in_order([curve.value]) if node.op in ("sin", "cos")]
-    axes: dict[int, Value] = {}
-    for node in (node for node in in_order(angles) if "p" in inputs[id(node)]):
-        axes |= {id(arg): arg for arg in node.args if inputs[id(arg)] == {"x"}}
-    columns = dict(zip(list(curve.inputs)[curve.size :], rows.columns, strict=True))
-    return [Program.record({"0": axis}).run_numpy(columns)["0"] for axis in axes.values()]
+    axes = axes_of(waves_in(curve.value))
+    return list(values_of(curve, axes, rows)) if axes else []
+
+
+def _plane(
+    curve: Curve, rows: Sample, axes: list[Value], weighted: Array, variance: float
+) -> Leftover | None:
+    """Returns the strongest wave along these axes, with the next if the formula has several."""
+    places, weights = values_of(curve, axes, rows), rows.row_weights
+    bins = min(max(_BINS_FOR_A_ROW * len(rows), _FEWEST_BINS), _MOST_BINS)
+    if not (wave := plane_wave(places, weighted, weights, variance, bins)):
+        return None
+    partner: Wave | None = None
+    if len(waves_in(curve.value)) > 1:
+        partner = plane_wave(places, weighted - weights * wave.values, weights, variance, bins)
+    if not partner:
+        return Leftover(wave.gain, wave.values, direction=Direction(axes, wave.frequencies))
+    direction = Direction(axes, wave.frequencies, partner.frequencies)
+    return Leftover(wave.gain + partner.gain, wave.values + partner.values, direction=direction)
+
+
+def _local(
+    curve: Curve, rows: Sample, axis: Value, weighted: Array, variance: float
+) -> Leftover | None:
+    """Returns the strongest wave that a window finds along the axis."""
+    (times,) = values_of(curve, [axis], rows)
+    if not (wave := local_wave(times, weighted, rows.row_weights, variance)):
+        return None
+    direction = Direction([axis], wave.frequencies)
+    return Leftover(wave.gain, wave.values, direction=direction, distances=wave.distances)
 
 
 def _wave(times: Array, weighted: Array, weights: Array, variance: float) -> Leftover | None:
@@ -157,7 +212,7 @@ def _wave(times: Array, weighted: Array, weights: Array, variance: float) -> Lef
     unit = np.abs(gridded).max()
     heights = np.abs(np.fft.rfft((gridded / unit).astype(np.float32), length, norm="forward"))
     rough_gain = 2 * (float(heights.max()) * unit * length) ** 2 / weights.sum()
-    if not _is_significant(rough_gain, variance, cells):
+    if not is_significant(rough_gain, variance, cells):
         return None
     tops = local_maxima(heights, _ALIASES)
     tops = tops[heights[tops] >= _ALIAS_HEIGHT * heights.max()]
@@ -175,7 +230,5 @@ def _fitted_wave(
     shares: Array, weighted: Array, weights: Array, frequency: float, highest: float
 ) -> Leftover:
     """Returns the wave of this frequency whose amplitude and phase fit best."""
-    basis = np.array([np.cos(frequency * shares), np.sin(frequency * shares)])
-    amplitudes = np.linalg.lstsq(basis * weights @ basis.T, basis @ weighted)[0]
-    values = amplitudes @ basis
-    return Leftover(float(values @ weighted), values, Spectrum(np.array([frequency]), highest))
+    gain, values = fitted_wave(frequency * shares, weighted, weights)
+    return Leftover(gain, values, Spectrum(np.array([frequency]), highest))

@@ -1,29 +1,54 @@
-"""Tests whether neighbouring residuals are alike, which shows that a formula is wrong."""
+"""Tests whether the residuals follow a pattern, which shows that a formula is wrong."""
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.scans import plane_wave
+from gradrace.curves.waves import spaces_of, values_of
 
 FEWEST_FOR_A_PATTERN = 20
 # A correlation of neighbours that counts once it is two standard errors higher still.
 _STRONG = 0.4
 # A weaker correlation that counts if it lies so many standard errors above 0.
 _WEAK, _SIGNIFICANT = 0.15, 3.0
+# A spectrum of the residuals has so many bins for each row and axis, up to a limit.
+_BINS_FOR_A_ROW, _MOST_BINS = 16, 2**18
+# A wave in it counts if it holds this share of the residual sum, and twice what noise could.
+_PLAIN_SHARE = 0.02
 
 
 def follow_a_pattern(curve: Curve, rows: Sample, point: Array) -> bool:
-    """Returns whether the residuals at this point are more than noise, along some column."""
+    """Returns whether the residuals at this point are more than noise."""
     residuals = curve.residuals(point, rows)
     if len(rows) < FEWEST_FOR_A_PATTERN or not np.linalg.norm(residuals) > 1e-9 * rows.target_norm:
         return False
-    return is_strong_pattern(rows, residuals) or any(map(_is_wave, _in_order(rows, residuals)))
+    if is_strong_pattern(rows, residuals) or any(map(_is_wave, _in_order(rows, residuals))):
+        return True
+    return _has_spectral_peak(curve, rows, residuals)
 
 
 def is_strong_pattern(rows: Sample, residuals: Array) -> bool:
     """Returns whether most of the residuals' size is a pattern."""
     centred = (ordered - ordered.mean() for ordered in _in_order(rows, residuals))
     return bool(max(map(_correlation, centred)) > _STRONG + 2 / len(rows) ** 0.5)
+
+
+@np.errstate(all="ignore")
+def _has_spectral_peak(curve: Curve, rows: Sample, residuals: Array) -> bool:
+    """Returns whether a wave is left along the axes of the formula's waves.
+
+    Neighbours in a column do not show one that is fast, or that runs across several columns.
+    """
+    weights = rows.row_weights
+    weighted = weights * residuals
+    variance = float(weighted @ weighted / weights.sum())
+    for axes in spaces_of(curve):
+        bins = min(_BINS_FOR_A_ROW * len(axes) * len(rows), _MOST_BINS)
+        wave = plane_wave(values_of(curve, axes, rows), weighted, weights, 2 * variance, bins)
+        if wave and wave.gain > _PLAIN_SHARE * (weighted @ residuals):
+            return True
+    return False
 
 
 def _is_wave(residuals: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,6 +73,8 @@ class Hint:
     point: Array
     # The frequencies that all rows show, and the few rows of a search cannot.
     spectrum: Spectrum | None
+    # Starts that are aimed at a wave, with NaN where a value is to be drawn.
+    aimed: Array | None = None
 
 
 def screening_rows(curve: Curve) -> int:
@@ -119,6 +122,7 @@ class _Search:
         self._residuals = rows.targets - np.median(rows.targets)
         self._from_start: CurveFits | None = None
         self._target_spectra: dict[int, Spectrum] = {}
+        self._aimed = hint.aimed if hint else None
         if hint:
             self._pool = CurveFits(*curve.solved(hint.point[None], rows)).best()
         if hint and hint.spectrum:
@@ -147,14 +151,16 @@ class _Search:
     def _starts(self, number: int, few: Sample) -> Array:
         """Draws a round's starts.
 
-        The first half varies the best fits so far. In the first round, the last quarter keeps the
-        user's values.
+        The first half varies the best fits so far. The next quarter follows a hint's aimed starts.
+        In the first round, the last quarter keeps the user's values.
         """
         curve, rows, count = self._curve, self._rows, self._effort.drawn
         kept = np.full((count, curve.size), np.nan)
         if len(self._pool.points):
             leaders = distinct(self._pool, rows, _LEADERS).points
             kept[: count // 2] = _varied(curve, leaders, count // 2, self._rng)
+        if self._aimed is not None:
+            kept[count // 2 : -(count // 4)] = np.resize(self._aimed, (count // 4, curve.size))
         if number == 0:
             kept[-(count // 4) :] = self._start
         # Frequencies come from the targets and from the residuals in turn.
@@ -237,12 +243,18 @@ def _by_stretches(
     shortest, unknown = stretches[0], np.full((effort.drawn, curve.size), np.nan)
     starts = Starts(curve, shortest, shortest, unknown, rng, {}).drawn()
     fits = CurveFits(*curve.solved(starts, shortest)).best(effort.stepped)
-    for stretch in stretches:
-        if len(fits.points):
-            fits = descend(curve, stretch, fits.points, 2 * _FEW_STEPS, _LOOSE).best()
+    fits = followed_outwards(curve, fits, stretches)
     if not len(fits.points):
         return fits
     return descend(curve, rows, fits.points[:1], _MANY_STEPS, _TIGHT).best()
+
+
+def followed_outwards(curve: Curve, fits: CurveFits, stretches: Iterable[Sample]) -> CurveFits:
+    """Continues the fits on each stretch of rows in turn, so that a wave keeps its phase."""
+    for stretch in stretches:
+        if len(fits.points):
+            fits = descend(curve, stretch, fits.points, 2 * _FEW_STEPS, _LOOSE).best()
+    return fits
 
 
 def _on_more_rows(curve: Curve, fits: CurveFits, few: Sample, many: Sample) -> CurveFits:
