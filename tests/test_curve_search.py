@@ -189,7 +189,7 @@ def test_a_wave_that_only_a_window_shows_is_found(right, curve, truth, spacing):
 
 
 def test_a_wave_that_the_formula_cannot_take_up_is_reported():
-    *_, table = scattered(plane, [3, 2, -2.5, 1, 0], 2000)
+    *_, table = scattered(plane, [3, 9, -11, 1, 0], 2000)
     model = gradrace.fit(table, formula=f"y = {PLANE}", bounds="k=0:0.5")
     assert any("pattern" in finding for finding in model.findings)
 

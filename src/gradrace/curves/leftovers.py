@@ -91,6 +91,11 @@ def doubtful_spaces(curve: Curve, rows: Sample, point: Array) -> list[list[Value
     return spaces if spaces and is_any_weak(curve, waves_in(curve.value), rows, point) else []
 
 
+def thorough_bins(rows: Sample) -> int:
+    """Returns the size of a spectrum along several axes."""
+    return min(max(_BINS_FOR_A_ROW * len(rows), _FEWEST_BINS), _MOST_BINS)
+
+
 def _doubtful_axes(curve: Curve, rows: Sample, point: Array) -> list[Value]:
     """Returns the axes to scan in windows. Strong waves and steady ones are spared that cost."""
     waves = unsteady_waves(curve)
@@ -174,7 +179,7 @@ def _plane(
 ) -> Leftover | None:
     """Returns the strongest wave along these axes, with the next if the formula has several."""
     places, weights = values_of(curve, axes, rows), rows.row_weights
-    bins = min(max(_BINS_FOR_A_ROW * len(rows), _FEWEST_BINS), _MOST_BINS)
+    bins = thorough_bins(rows)
     if not (wave := plane_wave(places, weighted, weights, variance, bins)):
         return None
     partner: Wave | None = None

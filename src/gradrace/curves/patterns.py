@@ -4,6 +4,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.leftovers import doubtful_spaces, thorough_bins
 from gradrace.curves.scans import plane_wave
 from gradrace.curves.waves import spaces_of, values_of
 
@@ -12,8 +13,8 @@ FEWEST_FOR_A_PATTERN = 20
 _STRONG = 0.4
 # A weaker correlation that counts if it lies so many standard errors above 0.
 _WEAK, _SIGNIFICANT = 0.15, 3.0
-# A spectrum of the residuals has so many bins for each row and axis, up to a limit.
-_BINS_FOR_A_ROW, _MOST_BINS = 16, 2**18
+# A quick spectrum of the residuals has so many bins for each row and axis, up to a limit.
+_BINS_FOR_A_ROW, _MOST_BINS = 16, 2**17
 # A wave in it counts if it holds this share of the residual sum, and twice what noise could.
 _PLAIN_SHARE = 0.02
 
@@ -25,7 +26,7 @@ def follow_a_pattern(curve: Curve, rows: Sample, point: Array) -> bool:
         return False
     if is_strong_pattern(rows, residuals) or any(map(_is_wave, _in_order(rows, residuals))):
         return True
-    return _has_spectral_peak(curve, rows, residuals)
+    return _has_spectral_peak(curve, rows, point, residuals)
 
 
 def is_strong_pattern(rows: Sample, residuals: Array) -> bool:
@@ -35,7 +36,7 @@ def is_strong_pattern(rows: Sample, residuals: Array) -> bool:
 
 
 @np.errstate(all="ignore")
-def _has_spectral_peak(curve: Curve, rows: Sample, residuals: Array) -> bool:
+def _has_spectral_peak(curve: Curve, rows: Sample, point: Array, residuals: Array) -> bool:
     """Returns whether a wave is left along the axes of the formula's waves.
 
     Neighbours in a column do not show one that is fast, or that runs across several columns.
@@ -43,8 +44,10 @@ def _has_spectral_peak(curve: Curve, rows: Sample, residuals: Array) -> bool:
     weights = rows.row_weights
     weighted = weights * residuals
     variance = float(weighted @ weighted / weights.sum())
+    is_doubtful = bool(doubtful_spaces(curve, rows, point))
     for axes in spaces_of(curve):
-        bins = min(_BINS_FOR_A_ROW * len(axes) * len(rows), _MOST_BINS)
+        quick_bins = min(_BINS_FOR_A_ROW * len(axes) * len(rows), _MOST_BINS)
+        bins = thorough_bins(rows) if is_doubtful else quick_bins
         wave = plane_wave(values_of(curve, axes, rows), weighted, weights, 2 * variance, bins)
         if wave and wave.gain > _PLAIN_SHARE * (weighted @ residuals):
             return True

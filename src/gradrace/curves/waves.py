@@ -40,7 +40,7 @@ def axes_of(waves: Iterable[Value]) -> list[Value]:
 def spaces_of(curve: Curve) -> list[list[Value]]:
     """Returns the axes of each wave, and of each product of waves, with one axis for a column."""
     products = (node for node in in_order([curve.value]) if _is_product_of_waves(node))
-    spaces = {}
+    spaces: dict[frozenset[int], list[Value]] = {}
     for node in (*waves_in(curve.value), *products):
         by_columns = {names_in(axis, "x"): axis for axis in reversed(axes_of(waves_in(node)))}
         axes = list(by_columns.values())
