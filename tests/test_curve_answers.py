@@ -144,3 +144,10 @@ def test_a_missing_term_is_told_from_unequal_scatter():
         false_alarms += "pattern" in findings(decay(SINCE, 8, 0.2, 0.3) * (1 + 0.05 * noise))
     # Unequal scatter passes for a pattern about once in a hundred times.
     assert false_alarms <= 1
+
+
+def test_a_fast_wave_is_drawn_by_its_first_cycles(tmp_path):
+    x = np.arange(20_000.0)
+    y = 3 * np.sin(2 * np.pi * x / 24) + np.random.default_rng(0).normal(size=len(x))
+    gradrace.fit((x, y), formula="y = a*sin(w*x + p)", report=tmp_path / "a.svg")
+    assert "The first cycles of the fitted curve" in (tmp_path / "a.svg").read_text("utf-8")

@@ -13,6 +13,8 @@ from gradrace.report.over_data import data_chart, places_along, with_margin
 
 # The curve is drawn through so many points.
 _ALONG = 1500
+# Of a curve with more peaks and troughs than the first, only so many are drawn.
+_MOST_TURNS, _TURNS_SHOWN = 300, 20
 
 
 @np.errstate(all="ignore")
@@ -22,7 +24,9 @@ def fit_charts(data: CurveData) -> list[Chart]:
     fitted = model.predict(rows.columns.T)
     residuals = _residual_chart(data, fitted)
     if len(rows.columns) == 1:
-        return [_curve_chart(data, fitted), residuals]
+        if (start := _first_cycles(rows, fitted)) is None:
+            return [_curve_chart(data, rows, say("The fitted curve")), residuals]
+        return [_curve_chart(data, start, say("The first cycles of the fitted curve")), residuals]
     title = say("Predicted against actual, on {rows:# rows}", rows=len(rows))
     return [predicted_against_actual(rows.targets, fitted, equation.left, title), residuals]
 
@@ -40,11 +44,21 @@ def _residual_chart(data: CurveData, fitted: Array) -> Chart:
     return chart
 
 
-def _curve_chart(data: CurveData, fitted: Array) -> Chart:
+def _first_cycles(rows: Sample, fitted: Array) -> Sample | None:
+    """Returns the first rows of a wave so fast that, drawn whole, it would be a solid block."""
+    order = rows.columns[0].argsort(kind="stable")
+    changes = np.diff(fitted[order])
+    moving = np.flatnonzero(np.abs(changes) > 1e-3 * np.abs(changes).max(initial=0))
+    turns = moving[1:][np.diff(np.sign(changes[moving])) != 0]
+    return rows.picked(order[: turns[_TURNS_SHOWN] + 1]) if len(turns) > _MOST_TURNS else None
+
+
+def _curve_chart(data: CurveData, rows: Sample, title: str) -> Chart:
     """Returns the curve over its rows, with its confidence band and the interval for new rows."""
-    model, rows, equation = data.model, data.sample, data.equation
+    model, equation = data.model, data.equation
+    fitted = model.predict(rows.columns.T)
     names = equation.columns[0], equation.left
-    chart = data_chart(say("The fitted curve"), rows.columns[0], rows.targets, names)
+    chart = data_chart(title, rows.columns[0], rows.targets, names)
     x = _with_extremes(places_along(chart, rows.columns[0], _ALONG), rows.columns[0], fitted)
     y = model.predict(x[:, None])
     chart.legend = True

@@ -116,7 +116,9 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
     """Returns the paragraphs on how well the formula fits, with the verdict and the findings."""
     noise, r2 = summary.get("noise"), summary["score"]["r2"]
     figures = [say("Residual sum of squares {rss:7 digits}", rss=summary["rss"])]
-    if noise:
+    if noise and summary["score"]["weighted"]:
+        figures.append(say("a row of the mean weight scatters by {noise:3 digits}", noise=noise))
+    elif noise:
         figures.append(say("rows scatter by {noise:3 digits} around the curve", noise=noise))
     if r2 is not None:
         figures.append(say("R² {r2:{digits} digits}", r2=r2, digits=6 if r2 > 0.999 else 4))
