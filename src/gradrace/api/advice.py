@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gradrace.api.request import Request
-from gradrace.diagnosis.outcome import Outcome, RacePlan
+from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts import advice as facts
 from gradrace.facts.fact import Fact, sentences
 from gradrace.problems.catalog import TABLES
@@ -20,10 +20,12 @@ from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Solvable
 from gradrace.racing import tuning
+from gradrace.racing.effort import is_cheap
 from gradrace.racing.entrants import Entrant, spec_text
-from gradrace.racing.lanes import is_cheap
-from gradrace.racing.ranking import Budget, Standing
+from gradrace.racing.planning import RacePlan
+from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
+from gradrace.racing.standings import Standing, standings_of
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
 
@@ -110,10 +112,10 @@ def advise(request: Request, outcome: Outcome) -> Advice | None:
         return None
     if outcome.diagnosis.unbounded or outcome.ranking.measure != "loss":
         return None
-    return _cure(request, problem, outcome) or _tuning(request, outcome)
+    return _cure(request, problem, outcome) or _tuning(request, problem, outcome)
 
 
-def _tuning(request: Request, outcome: Outcome) -> Advice | None:
+def _tuning(request: Request, problem: Solvable, outcome: Outcome) -> Advice | None:
     """Returns the advice to tune, if an entrant lost only because of its default settings.
 
     No entrant depends on the others, so they are tuned from the top until two swap places.
@@ -124,11 +126,12 @@ def _tuning(request: Request, outcome: Outcome) -> Advice | None:
 
     @cache
     def tuned(entrant: Entrant) -> Outcome:
-        return RacePlan(outcome.ranking, outcome.resources, seeds, True).hold([entrant])
+        plan = RacePlan(outcome.ranking.on(problem), outcome.resources, seeds, tune=True)
+        return Outcome.of(plan, [entrant])
 
     leaders = [standing for standing in outcome.standings[:_TUNED_PLACES] if standing.best]
     for ahead, behind in pairwise(leaders):
-        if not tuning.tuned(outcome.problem, behind.entrant, 8).lists:
+        if not tuning.tuned(outcome.problem, behind.entrant, tuning.CHEAP_EFFORT).lists:
             continue
         challenger = tuned(behind.entrant)
         (now,) = challenger.standings
@@ -171,7 +174,7 @@ def _gains(outcome: Outcome, tuned_work: int, behind: Standing, ahead: Standing)
 def _arrives_first(run: Record, own: Outcome, rival: Outcome) -> bool:
     """Returns whether a run reaches the minimum, and ranks above the best run of another race."""
     floors = {best: race.diagnosis.floor(best) for race in (rival, own) for best in race.shown}
-    first = own.ranking.standings(list(floors), floor=floors.get)[0]
+    first = standings_of(own.ranking, list(floors), floor=floors.get)[0]
     return first.entrant is run.entrant and floors[run] is not None
 
 
@@ -182,7 +185,7 @@ def _cure(request: Request, problem: Solvable, outcome: Outcome) -> Advice | Non
     """
     run = outcome.winner or min(outcome.records, key=lambda run: run.rate)
     entrant = run.setup.alone(run.entrant.rates and [run.rate])
-    plan = RacePlan(outcome.ranking, outcome.resources, [run.seed])
+    plan = RacePlan(outcome.ranking.on(problem), outcome.resources, [run.seed])
     first = best = _Attempt(request, problem, plan, entrant).ended(outcome, run)
     tried: list[Fact] = []
     while best.verdict not in ("minimum", "undecided"):
@@ -272,7 +275,7 @@ def _tried(cure: _Attempt, first: _Attempt) -> _Attempt | None:
         if cure.changes[-1] != _RETUNE:
             candidates.append(_as_command(cure, first.rate))
     if not any(attempt.verdict == "minimum" for attempt in candidates):
-        tuned = cure.plan.hold([cure.entrant])
+        tuned = Outcome.of(cure.plan, [cure.entrant])
         allowed = [run for run in tuned.records if run.rate <= highest]
         if allowed and tuned.winner and (best := tuned.standings_of(allowed)[0].best):
             candidates.append(_as_command(cure, best.typical.rate))
@@ -282,7 +285,7 @@ def _tried(cure: _Attempt, first: _Attempt) -> _Attempt | None:
 def _as_command(cure: _Attempt, rate: float) -> _Attempt:
     """Runs a cure at one rate, exactly as the command that is offered will run it."""
     setup, entrant = cure.entrant.first, replace(cure.entrant, rates=(rate,))
-    outcome, rule = cure.plan.hold([entrant]), setup.rule
+    outcome, rule = Outcome.of(cure.plan, [entrant]), setup.rule
     named = spec_text(setup.optimizer.name, setup.optimizer.description())
     is_users_own = rule and type(rule) not in RULES.values()
     batched = outcome.problem.rows and rule and type(rule) not in outcome.problem.fixed_batches

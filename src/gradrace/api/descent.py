@@ -12,7 +12,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.bottoms import descend_to_bottom
 from gradrace.diagnosis.functions import FunctionDiagnosis
-from gradrace.diagnosis.outcome import RacePlan
+from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Recipe, Runs
@@ -24,6 +24,7 @@ from gradrace.problems.python_function import PythonFunction
 from gradrace.racing.entrants import Entrant, Setup
 from gradrace.racing.lanes import MOST_MARKS, read, thinned
 from gradrace.racing.look_ahead import better_rate
+from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.records import Record
 from gradrace.racing.stopping import ToTheEnd
@@ -155,7 +156,7 @@ class RuleDescent:
         if len(entrants) == 1 and not first.lists and first.rates and len(first.rates) == 1:
             return first.first, first.rates[0]
         ranking = Ranking(self._function, Budget(min(self._steps, _PILOT_STEPS), "steps"))
-        outcome = RacePlan(ranking).hold(entrants)
+        outcome = Outcome.of(RacePlan(ranking), entrants)
         run = next(iter(outcome.shown), None) or min(outcome.records, key=lambda run: run.rate)
         return run.setup, run.rate
 

@@ -9,14 +9,16 @@ from operator import attrgetter
 import numpy as np
 
 from gradrace.api.feature_steps import feature_steps
-from gradrace.diagnosis.outcome import Outcome, RacePlan
+from gradrace.diagnosis.outcome import Outcome
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Solvable
 from gradrace.racing.entrants import Entrant, Setup
 from gradrace.racing.grid import moderate_rate
 from gradrace.racing.lanes import can_keep_paths
+from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
+from gradrace.racing.standings import standings_of
 from gradrace.report.drawn_race import SPARE_EFFORT, DrawnRace, FeatureSteps, Paths, RateExample
 from gradrace.rules.classic import GD, Momentum, Nesterov
 
@@ -71,7 +73,8 @@ class ExtraRuns:
 
     def _train(self, like: Record, rates: Sequence[float]) -> list[Record]:
         """Returns runs at these rates, with the setup and the seed of `like`."""
-        plan = RacePlan(self._outcome.ranking, self._outcome.resources, [like.seed])
+        ranking = self._outcome.ranking.on(self._problem)
+        plan = RacePlan(ranking, self._outcome.resources, [like.seed])
         return plan.at_rates({like.setup: rates})
 
     def _train_if_quick(self, like: Record, rates: Sequence[float]) -> list[Record]:
@@ -134,7 +137,7 @@ class ExtraRuns:
         is_unbounded, good = self._outcome.diagnosis.unbounded, chosen
         if chosen.entrant.rates and not is_unbounded:
             # The user's own rates may all be poor. Extra runs have no verdicts to rank them by.
-            best = self._outcome.ranking.standings(finite)[0].best
+            best = standings_of(self._outcome.ranking, finite)[0].best
             good = best.typical if best else finite[0]
         diverging = self._first_diverging(runs, good)
         if diverging and not is_unbounded:
@@ -193,7 +196,7 @@ class ExtraRuns:
         rates = [float(f"{moderate * 2.0**power:.2g}") for power in range(-1, 9)]
         if _FIRST_STEPS.amount * self._problem.effort(None) * len(rates) > 6 * SPARE_EFFORT:
             return []
-        ranking = replace(self._outcome.ranking, budget=_FIRST_STEPS)
+        ranking = self._outcome.ranking.on(self._problem, _FIRST_STEPS)
         plan = RacePlan(ranking, self._outcome.resources)
         rules = Momentum(), Nesterov(form="textbook")
         setups = (Entrant(rule.name, rule, (None,), None).first for rule in rules)

@@ -15,15 +15,18 @@ from gradrace.api.run import Models, RunModels, curve_model
 from gradrace.api.sources import resolve
 from gradrace.api.trace import check_traceable
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.outcome import RacePlan, race_network
+from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts.fact import Note, sentences
 from gradrace.facts.races import NoShortCutOverIdleSteps, SameAsGradientDescent, SeedsRepeatNothing
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
 from gradrace.problems.function import Function
+from gradrace.problems.network import NetworkProblem
 from gradrace.problems.problem import Compiled, Network
 from gradrace.problems.python_function import Jacobian
 from gradrace.racing.entrants import Entrant, OptimizerSpec, entrants_for, without_matrix
+from gradrace.racing.network_race import race_network
+from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import Ranking
 from gradrace.rules.classic import MBGD, SGD
 
@@ -105,12 +108,14 @@ def race(
         check_traceable(resolved)
     notes += _notes_on(resolved, entrants, options.seeds)
     with job.resources(resolved) as resources, progress_line() as progress:
-        if isinstance(resolved, Network):
-            outcome = race_network(ranking, options, resources, progress, score)
-            notes += outcome.network.lineup.notes if outcome.network else []
+        outcome: Outcome
+        if isinstance(resolved, NetworkProblem):
+            held = race_network(ranking.on(resolved), options, resources, progress, score)
+            outcome = Outcome.of_network(held, resources)
+            notes += held.lineup.notes
         else:
             plan = RacePlan(ranking, resources, options.seed_range, options.tune, progress)
-            outcome = plan.hold(entrants)
+            outcome = Outcome.of(plan, entrants)
     result = Race(job.request, outcome, sentences([*notes, *resolved.failures()]), models)
     for file in job.reports:
         result.save(file, **vars(job.picture))

@@ -17,12 +17,13 @@ from gradrace.api.advice import Advice, advise
 from gradrace.api.request import Request
 from gradrace.api.run import Models, Run
 from gradrace.base.wording import strict
-from gradrace.diagnosis.networks import Finding
+from gradrace.diagnosis.findings import Finding
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.options import Options, documented, options_of
 from gradrace.problems.problem import Solvable
-from gradrace.racing.ranking import Difference, Standing
+from gradrace.racing.noise import Difference
 from gradrace.racing.records import Record
+from gradrace.racing.standings import Standing
 from gradrace.report.picture_options import PictureOptions
 
 if TYPE_CHECKING:
@@ -120,7 +121,7 @@ class Race:
     @property
     def findings(self) -> list[Finding]:
         """In PyTorch, what keeps the model from learning, or its scores from being true."""
-        return list(self._outcome.network.findings) if self._outcome.network else []
+        return list(self._outcome.findings)
 
     @property
     def gain(self) -> dict[str, Difference]:

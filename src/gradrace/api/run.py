@@ -46,7 +46,7 @@ class RunModels:
         trained = Trained.by(self.problem, run, outcome.diagnosis.verdict(run))
         # Many held-out rows hardly flatter the run that they chose, and training again takes long.
         if outcome.network and self.problem.held_out_rows < MANY_HELD_OUT:
-            trained = trained.scored_afresh(outcome, "rows")
+            trained = trained.scored_afresh(outcome.network, outcome.resources, "rows")
         findings = Findings.of(trained)
         notes = sentences([*self.notes, *findings.warnings()])
         return self._model(findings.model, summarise(findings, notes))

@@ -1,140 +1,97 @@
-"""Holds a race, and has what came of it: the runs with their verdicts and their standings."""
+"""What came of a race: the runs with their verdicts and their standings."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic
 
-from gradrace.base.arrays import Array
 from gradrace.diagnosis.curves import CurveDiagnosis
+from gradrace.diagnosis.findings import Finding, explains_scores
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.diagnosis.linear import LinearDiagnosis
-from gradrace.diagnosis.networks import NetworkDiagnosis, NetworkRace
+from gradrace.diagnosis.networks import NetworkDiagnosis
 from gradrace.diagnosis.verdict import Basin, Diagnosis
 from gradrace.engine.advance import Resources
-from gradrace.options import Options
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.function import Function
 from gradrace.problems.linear import LinearProblem
-from gradrace.problems.problem import Length, Network, Problem, Solvable
-from gradrace.racing.entrants import Entrant, Setup
-from gradrace.racing.grid import moderate_rate
-from gradrace.racing.lanes import CheckedLaneTrainer, LaneTrainer, checks_for
-from gradrace.racing.planning import NetworkPlan
-from gradrace.racing.ranking import Budget, Difference, Ranking, Standing, Trial
+from gradrace.problems.problem import Compiled, Length, Network
+from gradrace.racing.entrants import Entrant
+from gradrace.racing.floor import fell_below_floor
+from gradrace.racing.network_race import NetworkRace
+from gradrace.racing.noise import Difference, differences
+from gradrace.racing.planning import RacePlan
+from gradrace.racing.ranking import P_co, Ranking, Trial
 from gradrace.racing.records import Record
-from gradrace.racing.search import Candidates, Progress, search
-from gradrace.racing.stopping import ToTheEnd
+from gradrace.racing.standings import Standing, standings_of, unranked
 
-_SHORT_RUN = Budget(100, "steps")
+# Runs are ranked within at most so many local minima, besides the winner's.
 _MOST_GROUPS = 4
 
 
 @dataclass(frozen=True)
-class RacePlan:
-    """All that is settled before a problem with a known optimum is raced."""
+class Outcome(Generic[P_co]):
+    """A race's runs. Their standings and verdicts are worked out when they are first read."""
 
-    ranking: Ranking
-    resources: Resources = field(default_factory=Resources)
-    seeds: Sequence[int] = (0,)
-    tune: bool = False
-    progress: Progress | None = None
-    # In a checkpoint, it tells this problem from others of the same job.
-    name: str = ""
+    ranking: Ranking[P_co]
+    records: list[Record]
+    resources: Resources
+    # For a network: the rest of its race, and what the checks of a user's model found.
+    network: NetworkRace | None = None
+    findings: Sequence[Finding] = ()
 
-    def hold(self, entrants: Sequence[Entrant]) -> Outcome:
-        """On an unbounded function, tuning would reward the wildest rate, so it is undone."""
-        outcome, problem = self._searched(entrants), self.ranking.problem
+    @staticmethod
+    def of(plan: RacePlan, entrants: Sequence[Entrant]) -> Outcome[Compiled]:
+        """Returns the outcome of a plan, or of its untuned form if the loss falls without limit."""
+        outcome = Outcome(plan.ranking, plan.race(entrants), plan.resources)
         if all(entrant.rates for entrant in entrants) or not outcome.diagnosis.unbounded:
             return outcome
-        assert isinstance(problem, Solvable)
-
-        def untuned(entrant: Entrant) -> Entrant:
-            if entrant.rates or not (rule := (first := entrant.first).rule):
-                return entrant
-            rate = moderate_rate(rule, problem.scale(first.batch_size))
-            return replace(entrant, rates=(rate,))
-
-        budget = self.ranking.budget if self.ranking.budget.given else _SHORT_RUN
-        short = replace(self, ranking=replace(self.ranking, budget=budget), tune=False)
-        outcome = short._searched(list(map(untuned, entrants)))
+        plan, entrants = plan.untuned(entrants)
+        outcome = Outcome(plan.ranking, plan.race(entrants), plan.resources)
         outcome.diagnosis.unbounded = True
         return outcome
 
-    def at_rates(self, rates: Mapping[Setup, Sequence[float]]) -> list[Record]:
-        """These runs alone, each to the end."""
-        trainer = LaneTrainer(self.ranking, self.resources, self.name)
-        stopping = ToTheEnd(self.ranking.problem.ceiling)
-        return search(trainer, Candidates(rates, self.seeds), stopping, self.progress)
-
-    def _searched(self, entrants: Sequence[Entrant]) -> Outcome:
-        ranking, trainer = self.ranking, LaneTrainer(self.ranking, self.resources, self.name)
-        first = ToTheEnd.with_grids(trainer, trainer.first_grid, entrants, self.seeds, self.tune)
-        return Outcome(ranking, search(trainer, *first, self.progress), self.resources)
-
-
-def race_network(
-    ranking: Ranking,
-    options: Options,
-    resources: Resources,
-    progress: Progress | None,
-    score: Callable[[Array], float] | None = None,
-) -> Outcome:
-    """The built-in network. `score` is the user's own measure of its parameters."""
-    began = time.monotonic()
-    dictated = resources.checkpoint and resources.checkpoint.network_plan(ranking, options)
-    lineup, own_rates, fewest_checks = dictated or NetworkPlan.of(ranking, options)
-    # With its own rates and a length from the user, an entrant takes exactly those steps.
-    exempt = {each.label for each in own_rates if ranking.budget.given and not options.budget}
-    decides = len(exempt) < len(lineup.entrants)
-    fewest = fewest_checks if decides else 1
-    checks = checks_for(ranking, lineup.entrants[0].batch_sizes[0], decides, fewest)
-    trainer = CheckedLaneTrainer(ranking, resources, score, checks)
-    later = partial(
-        CheckedLaneTrainer, resources=Resources(resources.memory), score=score, checks=1
-    )
-    slot = resources.slot("pace")
-    race = NetworkRace.held(trainer, lineup, options, exempt, later, slot, progress, began)
-    return Outcome(ranking, race.records, resources, race)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    ranking: Ranking
-    records: list[Record]
-    resources: Resources
-    network: NetworkRace | None = None
+    @staticmethod
+    def of_network(
+        race: NetworkRace, resources: Resources, findings: Sequence[Finding] = ()
+    ) -> Outcome[Network]:
+        """Returns the outcome of a network's race."""
+        return Outcome(race.ranking, race.records, resources, race, findings)
 
     @property
-    def problem(self) -> Problem:
+    def problem(self) -> P_co:
         return self.ranking.problem
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
+        """The judge of this kind of problem."""
         if self.network:
-            return NetworkDiagnosis(self.problem, self.network)
-        if isinstance(self.problem, LinearProblem):
-            return LinearDiagnosis(self.problem, self.records)
-        if isinstance(self.problem, CurveProblem):
-            return CurveDiagnosis(self.problem, self.records)
-        assert isinstance(self.problem, Function)
-        return FunctionDiagnosis(self.problem, self.records)
+            return NetworkDiagnosis(self.network, self.findings)
+        match self.problem:
+            case LinearProblem() as linear:
+                return LinearDiagnosis(linear, self.records)
+            case CurveProblem() as curve:
+                return CurveDiagnosis(curve, self.records)
+            case Function() as function:
+                return FunctionDiagnosis(function, self.records)
+        raise TypeError(f"There is no diagnosis for a {type(self.problem).__name__}.")
 
     @cached_property
     def standings(self) -> list[Standing]:
+        """The lines of the table, best first."""
         if self.diagnosis.unbounded:
-            return self.ranking.unranked(self.records)
+            return unranked(self.ranking, self.records)
         return self.standings_of(self.records)
 
     def standings_of(
         self, runs: Sequence[Record], barred: Container[Record] = ()
     ) -> list[Standing]:
-        """Some of its runs, ranked with regard to their verdicts where the loss is the measure."""
+        """Returns the standings among some runs. Where the loss ranks them, verdicts count too."""
         has_minima = self.ranking.measure == "loss" and not self.network
-        return self.ranking.standings(runs, barred, self.diagnosis.floor if has_minima else None)
+        floor = self.diagnosis.floor if has_minima else None
+        return standings_of(self.ranking, runs, barred, floor)
 
     @property
     def shown(self) -> list[Record]:
@@ -143,46 +100,66 @@ class Outcome:
 
     @cached_property
     def winner(self) -> Record | None:
+        """The best run. There is none if all diverged, or if a lower loss is no better."""
         if self.diagnosis.leaders_agree and len({run.seed for run in self.records}) == 1:
             # No verdict can change the first place, so nothing has to be solved.
             return next((one.typical for one in self.ranking.ranked_bests(self.records)), None)
         return self.shown[0] if self.shown and not self.diagnosis.unbounded else None
 
+    @property
+    def is_below_floor(self) -> bool:
+        """Whether any of a network's runs reached a loss that ought to be impossible."""
+        return self.network is not None and any(map(fell_below_floor, self.network.all_runs))
+
+    @property
+    def can_learn(self) -> bool:
+        """False where a finding explains a network's scores, so that no winner is announced."""
+        return not (self.network and explains_scores(self.findings, self.network.leader))
+
     @cached_property
     def facts(self) -> dict[str, Any]:
+        """JSON values for what was found out about the problem."""
         return self.diagnosis.facts(self.shown)
 
     @cached_property
     def groups(self) -> dict[Basin, list[Standing]]:
         """Where runs ended in different local minima, those in each are ranked among themselves."""
-        groups, basins = {}, self.diagnosis.basins()
-        for at, basin in enumerate(basins if basins[1:] else ()):
-            if at < _MOST_GROUPS or self.winner in basin.runs:
-                standings = self.standings_of(self.records, set(self.records) - basin.runs)
+        basins = self.diagnosis.basins()
+        if len(basins) < 2:
+            return {}
+        groups = {}
+        for index, basin in enumerate(basins):
+            if index < _MOST_GROUPS or self.winner in basin.runs:
+                standings = self.standings_of(self.records, barred=set(self.records) - basin.runs)
                 if placed := [standing for standing in standings if standing.best]:
                     groups[basin] = placed
         return groups if len(groups) > 1 else {}
 
     @cached_property
     def baseline(self) -> Trial | None:
+        """The trial that a network's winner is compared with."""
         runs = self.network.baseline if self.network else []
         return next(iter(self.ranking.trials(runs)), None)
 
     @cached_property
     def gain(self) -> dict[str, Difference]:
-        """The winner's over the baseline, if that is another run and a sound one."""
+        """By measure, the winner's gain over the baseline, if that is another run and sound."""
         best, baseline = self.standings[0].best, self.baseline
-        if not (best and baseline) or baseline.order.unsound or best.typical in baseline.runs:
+        if not (self.network and self.winner and best and baseline):
             return {}
-        return self.ranking.differences(best, baseline)
+        if baseline.order.unsound or best.typical in baseline.runs:
+            return {}
+        return differences(self.network.ranking, best, baseline)
 
     def recipe(self, run: Record) -> str | None:
-        if not isinstance(problem := self.problem, Network):
+        """Returns Python that trains a network's run outside a race, if there is any."""
+        network = self.problem.network()
+        if not network:
             return None
-        size = run.setup.batch_size
-        steps = self.ranking.budget.steps(problem, size)
+        steps = self.ranking.steps_of(run.setup)
         kept = steps if run.diverged else run.result.step
-        return problem.recipe(run.setup.optimizer, run.rate, Length(steps, kept, size, run.seed))
+        length = Length(steps, kept, run.setup.batch_size, run.seed)
+        return network.recipe(run.setup.optimizer, run.rate, length)
 
     @property
     def errors(self) -> dict[str, Exception]:

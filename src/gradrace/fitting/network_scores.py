@@ -18,21 +18,22 @@ from itertools import islice
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.outcome import Outcome
+from gradrace.engine.advance import Resources
 from gradrace.fitting.copies import hashed
 from gradrace.fitting.splits import FEWEST_ROWS_FOR_ONE_SPLIT, FOLDS, Folds, Split
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Evaluation
 from gradrace.options import Options
 from gradrace.problems.data import DataProblem
-from gradrace.problems.supervised import problem_for
+from gradrace.problems.network import NetworkProblem
+from gradrace.racing.checked_lanes import CheckedLaneTrainer
+from gradrace.racing.effort import USUAL_CHECKS, checks_for
 from gradrace.racing.entrants import entrants_for
 from gradrace.racing.halving import Halving
-from gradrace.racing.lanes import CheckedLaneTrainer, checks_for
+from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.ranking import Budget
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
-from gradrace.racing.search import search
 from gradrace.rows.rows import Chunk, Rows
 
 # Half of these are enough to choose by, and to score by.
@@ -40,26 +41,33 @@ MANY_HELD_OUT = 2000
 
 
 def with_test_rows(
-    problem: DataProblem, split: Split, options: Options
-) -> tuple[DataProblem, Rows | None]:
+    problem: NetworkProblem, split: Split, options: Options
+) -> tuple[NetworkProblem, Rows | None]:
     """Returns the problem to race, and any rows that are kept out of it to score the winner."""
-    if not (held_out := problem.held_out) or _is_one_run(problem, options):
+    held_out = problem.held_out
+    if not held_out or _is_one_run(problem, options):
         return problem, None
+    test: Rows | None
     if not held_out.set_aside:
-        classes = len(problem.classes or ())
-        folds = Folds.of(problem.training, FOLDS, split, classes, options.seed + 1)
-        training, choosing = map(problem.training.where, next(folds.pickers(), (_none, _none)))
-        test: Rows | None = held_out
+        folds = _folds(problem, split, options.seed)
+        trains, chooses = next(folds.pickers(), (_none, _none))
+        training, choosing = problem.training.where(trains), problem.training.where(chooses)
+        test = held_out
     elif split == "time" or held_out.count >= MANY_HELD_OUT:
-        middle, training = float(np.median(_order(split, held_out.first))), problem.training
-        choosing, test = (
-            held_out.where(partial(_is_test, split, middle, x)) for x in (False, True)
-        )
+        middle = float(np.median(_order(split, held_out.first)))
+        training = problem.training
+        choosing = held_out.where(partial(_is_in_half, split, middle, False))
+        test = held_out.where(partial(_is_in_half, split, middle, True))
     else:
         return problem, None
     if not (training and choosing and test):
         return problem, None
-    return problem_for(training, choosing, problem.task, problem.names), test
+    return NetworkProblem(training, choosing, problem.task, problem.names), test
+
+
+def _folds(problem: DataProblem, split: Split, seed: int) -> Folds:
+    """Returns folds of the training rows, by another seed than that which held rows out."""
+    return Folds.of(problem.training, FOLDS, split, len(problem.classes or ()), seed + 1)
 
 
 def _is_one_run(problem: DataProblem, options: Options) -> bool:
@@ -78,42 +86,43 @@ def _order(split: Split, rows: Chunk) -> Array:
     return rows.split_keys if split == "time" else hashed(rows.split_keys, 2**32)
 
 
-def _is_test(split: Split, middle: float, wanted: bool, rows: Chunk) -> Array:
-    return np.asarray((_order(split, rows) >= middle) == wanted)
+def _is_in_half(split: Split, middle: float, later: bool, rows: Chunk) -> Array:
+    """Returns a flag for each row of the later half, or else of the earlier one."""
+    return np.asarray((_order(split, rows) >= middle) == later)
 
 
-def has_chosen(outcome: Outcome, run: Record) -> bool:
+def has_chosen(race: NetworkRace, run: Record) -> bool:
     """Returns whether the held-out rows picked this run among others, or the step to keep."""
-    assert outcome.network
-    return len(outcome.records) > 1 or run.entrant.label not in outcome.network.exempt
+    return len(race.records) > 1 or run.entrant.label not in race.exempt
 
 
-def cross_validated(outcome: Outcome, run: Record, split: Split) -> Iterator[Evaluation]:
+def cross_validated(
+    problem: DataProblem, race: NetworkRace, run: Record, split: Split, resources: Resources
+) -> Iterator[Evaluation]:
     """Yields a model of the run's recipe for each fold. The held-out rows still stop each one."""
-    problem = outcome.problem
-    assert isinstance(problem, DataProblem)
-    rows, classes = problem.training, len(problem.classes or ())
-    folds = Folds.of(rows, FOLDS, split, classes, run.seed + 1)
     is_small = problem.rows_read < FEWEST_ROWS_FOR_ONE_SPLIT
-    pickers = islice(folds.pickers(), FOLDS if is_small or split == "groups" else 1)
+    count = FOLDS if is_small or split == "groups" else 1
+    pickers = islice(_folds(problem, split, run.seed).pickers(), count)
     for number, (trains, is_test) in enumerate(pickers):
-        if (training := rows.where(trains)) and (test := rows.where(is_test)):
-            fold = problem_for(training, problem.held_out, problem.task, problem.names)
-            again = _trained_again(outcome, run, fold, f"fold {number}")
+        training, test = problem.training.where(trains), problem.training.where(is_test)
+        if training and test:
+            fold = NetworkProblem(training, problem.held_out, problem.task, problem.names)
+            again = _trained_again(race, run, fold, resources, f"fold {number}")
             if not again.diverged:
                 yield Evaluation(Predictor.of(fold, again.position), problem.loss, training, test)
 
 
-def _trained_again(outcome: Outcome, run: Record, problem: DataProblem, name: str) -> Record:
-    assert outcome.network
-    ranking, size = outcome.ranking, run.setup.batch_size
+def _trained_again(
+    race: NetworkRace, run: Record, fold: NetworkProblem, resources: Resources, name: str
+) -> Record:
+    """Returns a run of the same recipe on the fold. `name` tells it apart in a checkpoint."""
     # The same number of steps keeps the schedule and the weight decay as they were chosen.
-    budget = Budget(ranking.budget.steps(outcome.problem, size), "steps")
-    measure = "validation-loss" if ranking.measure == "score" else ranking.measure
-    checks = checks_for(ranking, size, decides=True, fewest=10)
-    ranking = replace(ranking, problem=problem, budget=budget, measure=measure)
-    trainer = CheckedLaneTrainer(ranking, outcome.resources, None, checks, name)
+    ranking = race.ranking.on(fold, Budget(race.ranking.steps_of(run.setup), "steps"))
+    if ranking.measure == "score":
+        ranking = replace(ranking, measure="validation-loss")
+    checks = checks_for(race.ranking, run.setup.batch_size, decides=True, fewest=USUAL_CHECKS)
+    trainer = CheckedLaneTrainer(ranking, resources, None, checks, name)
     entrant = run.setup.alone([run.rate])
-    exempt = [entrant.label] if run.entrant.label in outcome.network.exempt else []
-    halving = Halving(trainer, Lineup(ranking, [entrant], None, False), [run.seed], None, exempt)
-    return search(trainer, halving.first(), halving, None)[0]
+    exempt = [entrant.label] if run.entrant.label in race.exempt else []
+    (again,) = Halving(trainer, Lineup(ranking, [entrant]), [run.seed], None, exempt).run()
+    return again

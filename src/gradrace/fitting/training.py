@@ -10,7 +10,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import FitError, InputError
-from gradrace.diagnosis.outcome import Outcome, RacePlan, race_network
+from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
@@ -25,9 +25,12 @@ from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Evaluation
 from gradrace.problems.data import DataProblem, Task
 from gradrace.problems.linear import LinearProblem
+from gradrace.problems.network import NetworkProblem
 from gradrace.problems.objective import LARGE_MATRIX
 from gradrace.problems.supervised import problem_for
 from gradrace.racing.entrants import Entrant, entrants_for
+from gradrace.racing.network_race import NetworkRace, race_network
+from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.records import Record
 from gradrace.racing.search import Progress
@@ -69,13 +72,14 @@ class Trained:
         slopes = np.abs(self.model.slopes).max(axis=0)
         return np.asarray(slopes * self.problem.training.moments.spreads)
 
-    def scored_afresh(self, outcome: Outcome, split: Split) -> Trained:
+    def scored_afresh(self, race: NetworkRace, resources: Resources, split: Split) -> Trained:
         """Returns a network scored on fresh splits, if its held-out rows helped to choose it."""
         # No training rows can stand in for the latest ones, or for a file of other rows.
         is_random = split != "time" and all(trial.rows.set_aside for trial in self.trials)
-        if not (self.run and self.trials and is_random and has_chosen(outcome, self.run)):
+        if not (self.run and self.trials and is_random and has_chosen(race, self.run)):
             return self
-        return replace(self, trials=list(cross_validated(outcome, self.run, split)))
+        trials = cross_validated(self.problem, race, self.run, split, resources)
+        return replace(self, trials=list(trials))
 
 
 def _trials(problem: DataProblem, model: Predictor) -> list[Evaluation]:
@@ -105,8 +109,9 @@ class Fitter:
 
     def train(self) -> Trained:
         """Returns the model, trained on all rows and scored on splits of them."""
-        if self.data.task.hidden:
-            return self._network()
+        problem = self.data.whole.problem
+        if isinstance(problem, NetworkProblem):
+            return self._network(problem)
         if self.data.options.rank_by:
             raise InputError("a linear fit ends at its optimum, so --rank-by needs --hidden.")
         return self._solved() if self.data.options.optimizer is None else self._by_named()
@@ -155,7 +160,7 @@ class Fitter:
         )
         rows = whole.training.with_scaling(replace(whole.training.scaling, ones=1.0))
         problem = problem_for(rows, None, task, whole.names)
-        return self._plan(problem).hold(self._entrants(problem))
+        return Outcome.of(self._plan(problem), self._entrants(problem))
 
     def _method(self, name: str) -> Method:
         def slot(work: str) -> Slot | None:
@@ -223,25 +228,29 @@ class Fitter:
         chosen = any(each.rates or "schedule" in each.optimizer.description() for each in entrants)
         return entrants if chosen else self._entrants(problem, "cosine")
 
-    def _network(self) -> Trained:
+    def _network(self, problem: NetworkProblem) -> Trained:
         """Races recipes for a network, and returns the winner's model."""
         data, test = self.data, None
-        problem, _ = self._for_optimizer(data.whole, "all rows")
+        if self.earlier:
+            problem.start_at(self.earlier.point(problem))
         if data.sets_test_rows_aside:
             problem, test = with_test_rows(problem, data.splitting.by, data.options)
         ranking = Ranking.of(problem, data.options)
-        outcome = race_network(ranking, data.options, self.resources, self.progress)
+        race = race_network(ranking, data.options, self.resources, self.progress)
+        outcome = Outcome.of_network(race, self.resources)
         run = _winner(outcome)
         trained = replace(Trained.by(problem, run, outcome.diagnosis.verdict(run)), outcome=outcome)
         if test:
             test_trial = Evaluation(trained.model, problem.loss, problem.training, test)
             return replace(trained, trials=[test_trial], test_rows=test.count * test.set_aside)
-        return trained.scored_afresh(outcome, data.splitting.by) if data.is_scored else trained
+        if not data.is_scored:
+            return trained
+        return trained.scored_afresh(race, self.resources, data.splitting.by)
 
     def _by_named(self) -> Trained:
         """Trains a linear model with the user's optimizer, and each split at the winning rate."""
         whole, choice = self._for_optimizer(self.data.whole, "all rows")
-        outcome = self._plan(whole).hold(self._decaying(whole))
+        outcome = Outcome.of(self._plan(whole), self._decaying(whole))
         run, trials = _winner(outcome), list[Evaluation]()
         for at, split in enumerate(self.data.splits()):
             problem, trial = whole, run

@@ -19,10 +19,13 @@ from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import scores_of
 from gradrace.options import Options
 from gradrace.problems.linear import LinearProblem
+from gradrace.problems.network import NetworkProblem
 from gradrace.problems.objective import Objective
+from gradrace.problems.problem import Compiled
+from gradrace.racing.checked_lanes import CheckedLaneTrainer
 from gradrace.racing.entrants import entrants_for
-from gradrace.racing.lanes import CheckedLaneTrainer, LaneTrainer
-from gradrace.racing.planning import NetworkPlan
+from gradrace.racing.lanes import LaneTrainer
+from gradrace.racing.network_race import NetworkPlan
 from gradrace.racing.ranking import Ranking
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
@@ -109,7 +112,7 @@ class NumberedCheckpoint(Checkpoint):
         matching = {name: value for name, value in settings.items() if name in unknown}
         return super()._differences(known | matching, settings)
 
-    def prepare(self, trainer: LaneTrainer, wave: Wave) -> None:
+    def prepare(self, trainer: LaneTrainer[Compiled], wave: Wave) -> None:
         """Gives the numbered entries that belong to this wave their names."""
         names = list(map(trainer.entry_name, wave.groups))
         if isinstance(trainer, CheckedLaneTrainer):
@@ -121,7 +124,9 @@ class NumberedCheckpoint(Checkpoint):
             if entry := self._claim(trainer, group, wave.extension):
                 self.entries.setdefault(name, entry)
 
-    def _claim(self, trainer: LaneTrainer, group: list[Record], extension: int) -> Entry | None:
+    def _claim(
+        self, trainer: LaneTrainer[Compiled], group: list[Record], extension: int
+    ) -> Entry | None:
         """Returns the group's saved runs, or None where it is not certain which they are."""
         runs = trainer.fresh_runs(group)
         if not extension:
@@ -136,7 +141,7 @@ class NumberedCheckpoint(Checkpoint):
         rates = [record.rate for record in wave.records]
         return self._unclaimed.wave(rates, groups, wave.extension)
 
-    def network_plan(self, ranking: Ranking, options: Options) -> NetworkPlan:
+    def network_plan(self, ranking: Ranking[NetworkProblem], options: Options) -> NetworkPlan:
         """Returns the race that such a checkpoint holds: fixed rates, and no baseline."""
         if options.verb == "fit":
             options = _with_defaults_of_a_fit(ranking, options)

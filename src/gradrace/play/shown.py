@@ -12,9 +12,10 @@ import numpy as np
 
 from gradrace.base.errors import InputError
 from gradrace.curves.solution import solve
-from gradrace.diagnosis.outcome import Outcome, RacePlan
+from gradrace.diagnosis.outcome import Outcome
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.linear import LinearProblem
+from gradrace.racing.planning import RacePlan
 from gradrace.racing.records import Record
 from gradrace.report.over_data import MOST_ROWS
 
@@ -32,7 +33,7 @@ def as_on_the_page(whole: Outcome, runs: Sequence[Record], start: Any = None) ->
     if problem is whole.problem:
         return whole
     entrants = [replace(run.entrant, rates=(run.rate,)) for run in runs]
-    return RacePlan(replace(whole.ranking, problem=problem)).hold(entrants)
+    return Outcome.of(RacePlan(whole.ranking.on(problem)), entrants)
 
 
 def _on_a_sample(problem: Table) -> Table:

@@ -144,6 +144,22 @@ class Problem(ABC):
     def params_of(self, learnt: Any) -> Array:
         """Returns what a run has learnt, as parameters in the user's units."""
 
+    @abstractmethod
+    def effort(self, batch_size: int | None) -> float:
+        """Returns the rough cost of one run's step or loss, counted in multiplications."""
+
+    def compiled(self) -> "Compiled | None":
+        """Returns the problem itself if its objective is known at any point, and else None."""
+        return None
+
+    def solvable(self) -> "Solvable | None":
+        """Returns the problem itself if it has an exact gradient and Hessian, and else None."""
+        return None
+
+    def network(self) -> "Network | None":
+        """Returns the problem itself if it is a network, and else None."""
+        return None
+
     def behaviour(self) -> Behaviour | None:
         """Begins to take samples, if the problem needs them for a checkpoint."""
         return None
@@ -230,6 +246,9 @@ class Network(Problem):
     def continued(self, learnt: Any) -> Self:
         """Returns the same problem, with runs that start from what was learnt."""
 
+    def network(self) -> Self:
+        return self
+
     def recipe(self, optimizer: Optimizer, rate: float, run: Length) -> str | None:
         """Returns Python that trains such a run outside a race, if there is any."""
         return None
@@ -307,10 +326,6 @@ class Compiled(Problem, Gradient):
     def scale(self, batch_size: int | None) -> Scale:
         """Returns the sizes that place a grid of learning rates."""
 
-    @abstractmethod
-    def effort(self, batch_size: int | None) -> float:
-        """Returns the rough cost of one run's step or loss, counted in multiplications."""
-
     def start_for(self, seed: int) -> Array:
         """Returns where a run with this seed starts."""
         return self.start
@@ -319,9 +334,8 @@ class Compiled(Problem, Gradient):
         """Returns how to train it chunk by chunk, or None if all that it needs is in memory."""
         return None
 
-    def solvable(self) -> "Solvable | None":
-        """Returns the problem itself if it has an exact gradient and Hessian, and else None."""
-        return None
+    def compiled(self) -> Self:
+        return self
 
     def scores(self, points: Array) -> Scores:
         """Returns the objective at each point, and the accuracy where there are classes."""

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 from gradrace.base.checks import as_items, parse_spec, to_list, to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.engine.solvers import Solver
+from gradrace.facts.fact import Fact
 from gradrace.options import Options
-from gradrace.problems.problem import Network, Problem, Tensor
+from gradrace.problems.problem import Problem, Tensor
 from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_named
 from gradrace.rules.classic import MBGD, SGD
 from gradrace.rules.rule import Optimizer, Rule, checked_rates
@@ -38,14 +39,15 @@ class Entrant:
 
     label: str
     optimizer: Optimizer
-    # None stands for exact gradients.
+    # The batch sizes to try, in which None stands for exact gradients.
     batch_sizes: tuple[int | None, ...]
-    # None where the race places a grid.
+    # The user's rates, or None where the race places a grid.
     rates: tuple[float, ...] | None
-    # The keys that the user wrote, or the label if there is one.
+    # The settings that the user wrote after the optimizer's name, such as a label.
     written: Mapping[str, Any] = field(default_factory=dict)
-    # Under --tune, as many plain grids as its runs are worth, and the settings that were listed.
+    # Under --tune, it gets as many runs as so many plain grids have.
     effort: int = 0
+    # The settings for which --tune chose lists.
     tuned: tuple[str, ...] = ()
     # The settings that options gave to all entrants, which a network's race must leave alone.
     fixed: tuple[str, ...] = ()
@@ -53,8 +55,9 @@ class Entrant:
 
     @property
     def lists(self) -> dict[str, Sequence[Any]]:
+        """The values to try for each setting that has several, apart from the rate."""
         lists = {key: values for key, values in self.optimizer.lists.items() if key != "lr"}
-        return lists | ({"batch_size": self.batch_sizes} if self.batch_sizes[1:] else {})
+        return lists | {"batch_size": self.batch_sizes} if len(self.batch_sizes) > 1 else lists
 
     @property
     def setup_count(self) -> int:
@@ -62,16 +65,19 @@ class Entrant:
 
     @property
     def setups(self) -> list[Setup]:
+        """One setup for each combination of values from its lists."""
         lists = self.lists
         return [self.setup(dict(zip(lists, one, strict=True))) for one in product(*lists.values())]
 
     @property
     def first(self) -> Setup:
+        """The setup with the first value of each list."""
         return self.setup({key: values[0] for key, values in self.lists.items()})
 
     def setup(self, values: Mapping[str, Any]) -> Setup:
-        """With one value for each of its lists. The same values give the same object."""
-        if (key := tuple(values.items())) not in self._setups:
+        """Returns the setup with these values. The same values give the same object."""
+        key = tuple(values.items())
+        if key not in self._setups:
             settings = dict(values)
             batch_size = settings.pop("batch_size", self.batch_sizes[0])
             optimizer = self.optimizer.with_values(settings)
@@ -91,7 +97,7 @@ class Setup:
 
     @property
     def rule(self) -> Rule | None:
-        """None for a solver, and for another library's optimizer."""
+        """Its update rule, or None for a solver and for another library's optimizer."""
         return self.optimizer if isinstance(self.optimizer, Rule) else None
 
     @property
@@ -105,7 +111,7 @@ class Setup:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that differ from the optimizer's defaults, and those that had a list."""
+        """The settings that differ from the optimizer's defaults, and those that had a list."""
         values = self._shown_values
         if "schedule" in values:
             schedule = schedule_for(values["schedule"])
@@ -115,24 +121,39 @@ class Setup:
 
     @property
     def label(self) -> str:
-        """The entrant's, with these values in place of its lists."""
+        """The entrant's label, with these values in place of its lists."""
         entrant, values = self.entrant, self._shown_values
         if not values:
             return entrant.label
         if "label" in entrant.written:
             return spec_text(entrant.label, values)
-        single = {key: each for key, each in entrant.written.items() if not to_list(each)[1:]}
+        single = {key: each for key, each in entrant.written.items() if len(to_list(each)) < 2}
         return spec_text(self.optimizer.name, single | values)
 
     @property
     def _shown_values(self) -> dict[str, Any]:
         return {key: "full" if value is None else value for key, value in self.values.items()}
 
+    def changed(self, **settings: Any) -> Setup:
+        """Returns the same entrant's setup with these settings changed."""
+        entrant, merged = self.entrant, {**self.values, **settings}
+        listed = {key: merged[key] for key in entrant.lists}
+        # Sorted and without the entrant's own values, so that equal settings give one object.
+        others = {
+            key: merged[key]
+            for key in sorted(merged)
+            if key not in listed and merged[key] != getattr(entrant.optimizer, key)
+        }
+        return entrant.setup(listed | others)
+
     def alone(self, rates: Sequence[float] | None = None) -> Entrant:
+        """Returns an entrant that has only this setup, at these rates or else in a grid."""
         return Entrant(self.label, self.optimizer, (self.batch_size,), tuple(rates or ()) or None)
 
 
 def spec_text(name: str, keys: Mapping[str, Any]) -> str:
+    """Returns a name with its settings as users write them, such as momentum:gamma=0.5,0.9."""
+
     def text(value: Any) -> str:
         return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
@@ -142,50 +163,64 @@ def spec_text(name: str, keys: Mapping[str, Any]) -> str:
 def entrants_for(
     problem: Problem, options: Options, usual: Sequence[type[Rule]] = DEFAULT_RULES
 ) -> list[Entrant]:
-    """An entrant's own keys override the options that all share."""
-    if not isinstance(problem, Network):
-        for name in options.given.keys() & {"budget", "baseline"}:
+    """Returns the entrants that the options name, or else those of the `usual` rules that suit.
+
+    An entrant's own settings override the options that all share.
+    """
+    for name in ("budget", "baseline"):
+        if name in options.given and not problem.network():
             raise InputError(
-                f"--{name} applies to networks only. For a run's length, give --steps."
+                "--{name} applies to networks only. For a run's length, give --steps.", name=name
             )
-    specs = options.optimizer
-    if not (listed := _suited(problem, usual) if specs is None else as_items(specs)):
+    specs = _suited(problem, usual) if options.optimizer is None else as_items(options.optimizer)
+    if not specs:
         raise InputError("the list of optimizers is empty.")
-    expanded = [each for spec in listed for each in _expand(problem, spec)]
-    entrants = [_entrant(problem, spec, options) for spec in expanded]
+    expanded = [each for spec in specs for each in _expand(problem, spec)]
+    return _with_unique_labels([_entrant(problem, spec, options) for spec in expanded])
+
+
+def _with_unique_labels(entrants: Sequence[Entrant]) -> list[Entrant]:
     seen: Counter[str] = Counter()
-    for place, entrant in enumerate(entrants):
+    unique = []
+    for entrant in entrants:
         seen[entrant.label] += 1
-        if seen[entrant.label] > 1:
-            entrants[place] = replace(entrant, label=f"{entrant.label} #{seen[entrant.label]}")
-    return entrants
+        count = seen[entrant.label]
+        unique.append(replace(entrant, label=f"{entrant.label} #{count}") if count > 1 else entrant)
+    return unique
 
 
-def without_matrix(entrants: Sequence[Entrant], tensors: Sequence[Tensor]) -> list[str]:
-    """A note for each rule for matrices that finds none to take."""
-    notes = (
-        str(rule.without_matrix())
-        for each in entrants
-        if (rule := each.first.rule) and rule.takes_matrix((2, 2), True)
-        if not any(rule.takes_matrix(*tensor) for tensor in tensors)
-    )
-    return list(dict.fromkeys(notes))
+def without_matrix(entrants: Sequence[Entrant], tensors: Sequence[Tensor]) -> list[Fact]:
+    """Returns a note for each rule for matrices that finds none to take."""
+    notes: list[Fact] = []
+    for entrant in entrants:
+        rule = entrant.first.rule
+        if not (rule and rule.takes_matrix((2, 2), True)):
+            continue
+        finds_one = any(rule.takes_matrix(*tensor) for tensor in tensors)
+        if not finds_one and rule.without_matrix() not in notes:
+            notes.append(rule.without_matrix())
+    return notes
 
 
 def _suited(problem: Problem, rules: Iterable[type[Rule]]) -> list[str]:
-    """Without rows there are no mini-batches, and without noise sgd would only repeat gd."""
-    alike = () if problem.rows else (MBGD,) if problem.is_stochastic(1) else (MBGD, SGD)
+    """Returns the names of the rules, without those that would only repeat gd on this problem."""
+    alike: list[type[Rule]] = []
+    if not problem.rows:
+        alike = [MBGD] if problem.is_stochastic(1) else [MBGD, SGD]
     return [rule.name for rule in rules if rule not in alike]
 
 
 def _expand(problem: Problem, spec: Any) -> Sequence[Any]:
+    """Returns every suitable rule for the name `all`, and else the one optimizer."""
     if not isinstance(spec, str):
         return [spec]
     name, colon, keys = spec.partition(":")
     if name.strip().lower() == "all":
         return [f"{each}{colon}{keys}" for each in _suited(problem, RULES.values())]
     if "," in name:
-        raise InputError(f"name one optimizer at a time, not {name!r}: repeat --optimizer.")
+        raise InputError(
+            "name one optimizer at a time, not {name!r}: repeat --optimizer.", name=name
+        )
     return [spec]
 
 
@@ -196,22 +231,15 @@ def _entrant(problem: Problem, spec: Any, options: Options) -> Entrant:
         spec = find_named(name, {**RULES, **SOLVERS})
     if isinstance(spec, Solver):
         return _solver(problem, spec, written, options.lr)
-    keys = dict(written)
-    label, lr, batch_size = (keys.pop(key, None) for key in ("label", "lr", "batch_size"))
-    if isinstance(spec, type) and issubclass(spec, Rule):
-        if options.schedule is not None:
-            keys.setdefault("schedule", options.schedule)
-        optimizer: Optimizer = spec(**keys)
-    elif isinstance(spec, Optimizer):
-        optimizer, written = copy.copy(spec), spec.description()
-        if isinstance(spec, Rule) and options.schedule is not None and not _has_schedule(spec):
-            optimizer = spec.with_schedule(options.schedule)
-    else:
-        raise InputError(f"an optimizer is a name or a gradrace.Rule, not {spec!r}.")
-    if not (getattr(optimizer, "decay_biases", True) or isinstance(problem, Network)):
+    settings = dict(written)
+    label, lr, batch_size = (settings.pop(key, None) for key in ("label", "lr", "batch_size"))
+    optimizer = _optimizer(spec, settings, options)
+    if isinstance(spec, Optimizer):
+        written = spec.description()
+    if not (getattr(optimizer, "decay_biases", True) or problem.network()):
         raise InputError("decay_biases applies to networks only.")
-    rates = (lr, optimizer.lists.get("lr"), optimizer.lr, options.lr)
-    lr = next((given for given in rates if given is not None), None)
+    by_precedence = (lr, optimizer.lists.get("lr"), optimizer.lr, options.lr)
+    lr = next((given for given in by_precedence if given is not None), None)
     return Entrant(
         label or spec_text(optimizer.name, written),
         optimizer,
@@ -221,14 +249,28 @@ def _entrant(problem: Problem, spec: Any, options: Options) -> Entrant:
     )
 
 
+def _optimizer(spec: Any, settings: dict[str, Any], options: Options) -> Optimizer:
+    """Returns a new optimizer from a class or an object. The shared schedule is its default."""
+    if isinstance(spec, type) and issubclass(spec, Rule):
+        if options.schedule is not None:
+            settings.setdefault("schedule", options.schedule)
+        return spec(**settings)
+    if isinstance(spec, Rule) and options.schedule is not None and not _has_schedule(spec):
+        return spec.with_schedule(options.schedule)
+    if isinstance(spec, Optimizer):
+        return copy.copy(spec)
+    raise InputError("an optimizer is a name or a gradrace.Rule, not {given!r}.", given=spec)
+
+
 def _has_schedule(rule: Rule) -> bool:
     schedules = [rule.schedule, *map(schedule_for, rule.lists.get("schedule", ()))]
     return any(schedule.name != "constant" for schedule in schedules)
 
 
 def _solver(problem: Problem, solver: Solver, keys: dict[str, Any], shared_lr: Any) -> Entrant:
-    for key in sorted(keys.keys() - ({"label", "lr"} if solver.has_rate else {"label"})):
-        raise InputError(f"{solver.name} has no setting {key!r}.")
+    known = {"label", "lr"} if solver.has_rate else {"label"}
+    if unknown := keys.keys() - known:
+        raise InputError("{solver} has no setting {key!r}.", solver=solver.name, key=min(unknown))
     solver.check(problem)
     lr = keys.get("lr", shared_lr) if solver.has_rate else None
     label = keys.get("label") or spec_text(solver.name, keys)
@@ -238,7 +280,9 @@ def _solver(problem: Problem, solver: Solver, keys: dict[str, Any], shared_lr: A
 def _batch_sizes(
     problem: Problem, optimizer: Optimizer, written: Any, shared: Any
 ) -> tuple[int | None, ...]:
-    if (given := shared if written is None else written) is None:
+    """Returns the batch sizes that are `written` after the name, or else the `shared` ones."""
+    given = shared if written is None else written
+    if given is None:
         return (problem.batch_for(optimizer, None),)
     if not problem.rows:
         raise InputError("a formula has no rows to batch. For a noisy gradient, use --noise.")
@@ -249,5 +293,9 @@ def _batch_sizes(
     if not sizes:
         raise InputError("the list of batch sizes is empty.")
     if written is not None and type(optimizer) in problem.fixed_batches:
-        raise InputError(f"{optimizer.name} has a fixed batch. Use mbgd:batch_size={written}.")
+        raise InputError(
+            "{optimizer} has a fixed batch. Use mbgd:batch_size={size}.",
+            optimizer=optimizer.name,
+            size=written,
+        )
     return tuple(dict.fromkeys(problem.batch_for(optimizer, size) for size in sizes))

@@ -9,5 +9,6 @@ class ImpossibleLossError(InputError):
 
 
 def fell_below_floor(run: Record) -> bool:
+    """Returns whether the run ended with an `ImpossibleLossError`."""
     # A checkpoint keeps only the name of an error's class.
     return type(run.error).__name__ == ImpossibleLossError.__name__

@@ -14,38 +14,48 @@ from gradrace.rules.step import Step
 from gradrace.rules.tracing import trace_step
 from gradrace.tracing.value import NUMPY_OPS
 
+# A grid begins with so many rates, and grows by so many at a time, at most so often.
 FIRST_RATES = 16
 MORE_RATES = 8
 MOST_EXTENSIONS = 3
 # Where runs are cheap, every grid grows this often, whether or not its best rate is at an edge.
 REFINEMENTS = 2
 
-_QUICK = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
-_ROUND = (1, 2, 5)
+# Rates lie on a ladder with these rungs in each decade. Rung 0 is the rate 1.
+_MANTISSAS = (1, 2, 5)
+_DECADE = len(_MANTISSAS)
+# The ladder ends before a float does.
+_HIGHEST_RUNG, _LOWEST_RUNG = 290 * _DECADE - 1, -290 * _DECADE
+# A rule's typical step is measured over so many steps.
 _PROBE_STEPS = 30
 # The highest rate steps this many times further than the problem's safe distance.
 _OVERSHOOT = 30.0
+# A rate that is not tuned steps this share of that distance.
 _MODERATE = 0.03
-_RUNGS = range(-290 * len(_ROUND), 290 * len(_ROUND))
+# A coarse grid has so many rates.
+_COARSE_RATES = 4
+_PYTHON_OPS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
 def rate_at(rung: int) -> float:
-    decade, place = divmod(min(max(rung, _RUNGS[0]), _RUNGS[-1]), len(_ROUND))
-    return float(f"{_ROUND[place]}e{decade}")
+    """Returns the rate on this rung of the ladder 1, 2, 5, 10 and so on."""
+    decade, place = divmod(min(max(rung, _LOWEST_RUNG), _HIGHEST_RUNG), _DECADE)
+    return float(f"{_MANTISSAS[place]}e{decade}")
 
 
 def rung_of(rate: float) -> int:
-    return round(len(_ROUND) * math.log10(min(max(rate, 1e-280), 1e280)))
+    """Returns the rung of the ladder that is nearest to this rate."""
+    return round(_DECADE * math.log10(min(max(rate, 1e-280), 1e280)))
 
 
 def _operate(op: str, *args: float) -> Any:
-    """On single numbers, Python's arithmetic is many times as fast as NumPy's."""
-    return _QUICK.get(op, NUMPY_OPS[op])(*args)
+    # On single numbers, Python's arithmetic is many times as fast as NumPy's.
+    return _PYTHON_OPS.get(op, NUMPY_OPS[op])(*args)
 
 
 @np.errstate(all="ignore")
 def _stride(step: Step, gradient: float) -> float:
-    """A typical step at rate 1 under a steady gradient. It needs no knowledge of the rule."""
+    """Returns the length of a typical step at rate 1, by running the rule on a steady gradient."""
     inputs = {
         **step.constants(np.float64, _PROBE_STEPS),
         **{f"state.{name}": start for name, start in {**step.state, **step.carry}.items()},
@@ -65,64 +75,74 @@ def _stride(step: Step, gradient: float) -> float:
 
 
 def unit_rate(rule: Rule, step: Step, scale: Scale) -> float:
-    """The rate at which a step is as long as the problem's safe distance."""
-    return (
-        rule._default_lr if rule._sizes_itself else scale.distance / _stride(step, scale.gradient)
-    )
+    """Returns the rate at which a step is as long as the problem's safe distance."""
+    if rule._sizes_itself:
+        return rule._default_lr
+    return scale.distance / _stride(step, scale.gradient)
 
 
 def first_grid(rule: Rule, step: Step, scale: Scale) -> list[float]:
+    """Returns the rates that a race begins with, rising to one that is surely too high."""
     top = rung_of(_OVERSHOOT * unit_rate(rule, step, scale))
     return [rate_at(rung) for rung in range(top - FIRST_RATES + 1, top + 1)]
 
 
 def coarse(rates: Sequence[float]) -> list[float]:
-    """Four of a first grid, a decade apart. The rest are tried only beside the best."""
-    return list(rates[-4 : -14 : -len(_ROUND)])[::-1]
+    """Returns a few rates of a first grid, a decade apart, from a decade below its top."""
+    return [rates[-1 - decades * _DECADE] for decades in range(_COARSE_RATES, 0, -1)]
 
 
 def beside(rates: Sequence[float], best: float | None) -> list[float]:
-    """In a coarse grid: the next decade at an edge, and the rungs that the best still lacks."""
+    """Returns the next rates for a coarse grid, on each side where the best has no neighbour.
+
+    They fill the decade on that side, or at an edge reach the next one. If no run survived, they
+    are a new coarse grid below.
+    """
+    rungs = set(map(rung_of, rates))
     if best is None:
-        return [rate_at(rung_of(min(rates)) - decades * len(_ROUND)) for decades in (1, 2, 3, 4)]
-    rungs, middle = set(map(rung_of, rates)), rung_of(best)
-    ways = [way for way in (-1, 1) if middle + way not in rungs]
-    further = {way: (1, 2) if middle + way * len(_ROUND) in rungs else (1, 3) for way in ways}
-    return [
-        rate_at(rung)
-        for way in ways
-        for n in further[way]
-        if (rung := middle + way * n) not in rungs
-    ]
+        return [rate_at(min(rungs) - decades * _DECADE) for decades in range(1, _COARSE_RATES + 1)]
+    middle, more = rung_of(best), []
+    for side in (-1, 1):
+        if middle + side not in rungs:
+            is_at_edge = middle + side * _DECADE not in rungs
+            more += [middle + side, middle + side * (_DECADE if is_at_edge else 2)]
+    return [rate_at(rung) for rung in more if rung not in rungs]
 
 
 def moderate_rate(rule: Rule, scale: Scale) -> float:
-    """Steps that are short beside the problem's own scale, for a rate that is not tuned."""
+    """Returns a rate whose steps are short beside the problem's own scale."""
     return rate_at(rung_of(_MODERATE * unit_rate(rule, trace_step(rule), scale)))
 
 
 def at_edge(rates: Sequence[float], best: float | None) -> bool:
+    """Returns whether the best rate may lie outside the grid. `best` is None if all diverged."""
     return best is None or best in (min(rates), max(rates))
 
 
 def more_rates(rates: Sequence[float], best: float | None) -> list[float]:
-    """Beyond the edge where the best rate lies, and below all if none survived.
+    """Returns rates beyond the edge where the best lies, or below all if no run survived.
 
-    An entrant whose best lies inside gets as many rates, between the best and its neighbours.
+    Where the best lies inside, they lie between it and its neighbours.
     """
     if best is None or best == min(rates):
         return [rate_at(rung_of(min(rates)) - further) for further in range(1, MORE_RATES + 1)]
     if best == max(rates):
         return [rate_at(rung_of(best) + further) for further in range(1, MORE_RATES + 1)]
-    neighbours = max(rate for rate in rates if rate < best), min(r for r in rates if r > best)
-    between = [np.geomspace(best, other, MORE_RATES // 2 + 2)[1:-1] for other in neighbours]
+    below = max(rate for rate in rates if rate < best)
+    above = min(rate for rate in rates if rate > best)
+    between = [np.geomspace(best, other, MORE_RATES // 2 + 2)[1:-1] for other in (below, above)]
     return rounded(np.concatenate(between), rates)
 
 
 def rounded(rates: Array, tried: Sequence[float] = ()) -> list[float]:
-    """To as few digits as keep them apart from each other and from those tried."""
+    """Returns the rates with as few digits as keep them apart, also from those `tried`."""
     for digits in range(2, 17):
-        short = {float(f"{rate:.{digits}g}") for rate in rates} - set(tried)
+        short = {to_digits(rate, digits) for rate in rates} - set(tried)
         if len(short) == len(rates):
             break
     return sorted(short)
+
+
+def to_digits(value: float, digits: int) -> float:
+    """Returns the value rounded to so many significant digits."""
+    return float(f"{value:.{digits}g}")

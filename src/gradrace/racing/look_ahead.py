@@ -28,7 +28,7 @@ def better_rate(problem: Compiled, setup: Setup, run: Runs, until: int) -> float
     return min(records, key=lambda record: record.result.by("loss")).rate
 
 
-class _CopyTrainer(Trainer):
+class _CopyTrainer(Trainer[Compiled]):
     """Trains each candidate as a copy of one run, with that run's position and state."""
 
     marks = (Fraction(1),)

@@ -1,39 +1,54 @@
-"""What a race is judged by, and the one ranking of its runs. It needs no known optimum."""
+"""What a race is judged by, and the one order of its runs. It needs no known optimum."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.wording import counted, number
+from gradrace.facts.fact import Fact
+from gradrace.facts.networks import EpochCount, PartialEpochs, StepCount
 from gradrace.options import Options
-from gradrace.problems.problem import Compiled, Network, Problem, Solvable
-from gradrace.racing.entrants import Entrant
+from gradrace.problems.problem import Problem
+from gradrace.racing.entrants import Setup
 from gradrace.racing.records import Reading, Record, losses_at
 
+# The kind of problem that is raced. A bare `Ranking` is one of any problem.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    P_co = typing_extensions.TypeVar("P_co", bound=Problem, default=Problem, covariant=True)
+else:
+    # Before Python 3.13, only a type checker knows a type variable's default.
+    P_co = TypeVar("P_co", bound=Problem, covariant=True)
+P = TypeVar("P", bound=Problem)
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-# The loss at the minimum that a run has reached, or None if it has reached none.
+# Returns the loss at the minimum that a run has reached, or None if it has reached none.
 Floor = Callable[[Record], float | None]
 
 MEASURES = ("loss", "validation-loss", "accuracy")
-_FEWEST_CHECKS, _LATE_CHECKS, _FEWEST_PARTS = 8, 4, 4
-_CHEAP_CELLS = 2e7
+# To time a run, its loss is worked out at as many marks as so many multiplications pay for,
+_TIMING_EFFORT = 2e7
+# and at least at so many.
+_FEWEST_TIMED_MARKS = 8
 # Losses that differ by this share look different in the table.
 _VISIBLE = 1e-3
+# Accuracies that differ by one row count as the same. The excess allows for rounding.
+_ONE_ROW = 1.01
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The length of each run."""
+
     amount: int
     unit: Literal["steps", "epochs"]
     # Whether the user set it.
@@ -41,6 +56,7 @@ class Budget:
 
     @classmethod
     def of(cls, problem: Problem, options: Options) -> Budget:
+        """Returns the length that the options ask for, or else the problem's usual one."""
         if options.steps and options.epochs:
             raise InputError("give --steps or --epochs, not both.")
         if options.steps:
@@ -58,8 +74,9 @@ class Budget:
 
 
 class Order(NamedTuple):
-    """Lower is better."""
+    """The key by which runs are sorted. Lower is better, and earlier fields go first."""
 
+    # It diverged, or has no score.
     unsound: float
     # A check whose training loss is worse than no training owes any good showing to luck.
     astray: float
@@ -67,6 +84,11 @@ class Order(NamedTuple):
     score: float
     # Accuracies are often equal, and then the loss decides.
     loss: float
+
+    @property
+    def faults(self) -> tuple[float, float, float]:
+        """The flags that put a run behind others, whatever its score."""
+        return self[:3]
 
 
 _LAST = Order(True, True, False, math.inf, math.inf)
@@ -84,361 +106,245 @@ class Trial:
 
     @property
     def typical(self) -> Record:
+        """The run of the median seed."""
         return self.runs[(len(self.runs) - 1) // 2]
 
 
-class Difference(NamedTuple):
-    gain: float
-    # Two standard errors, or infinity where nothing measured them.
-    noise: float
+class Merit(NamedTuple):
+    """What compares the best trial of one entrant with that of another."""
 
-    @classmethod
-    def of(cls, gain: float, ours: Array, theirs: Array) -> Difference:
-        """From what each part of the same rows adds to the two scores."""
-        with np.errstate(all="ignore"):
-            variance = (ours - theirs).var(ddof=1) * len(ours) if ours[1:].size else 0.0
-        return cls(gain, 2 * math.sqrt(variance))
-
-    @property
-    def is_real(self) -> bool:
-        return abs(self.gain) > self.noise
-
-    @property
-    def is_measured(self) -> bool:
-        return self.noise != math.inf
+    # The steps or epochs, as in the budget, after which its loss stayed at its final level.
+    work: int
+    # The lowest score among the trials that it was chosen from.
+    lowest: float
 
 
 @dataclass(frozen=True)
-class Standing:
-    """An entrant at its best settings and rate. `best` is None where every run diverged."""
+class Ranking(Generic[P_co]):
+    """A problem, the length of its runs, and the measure by which they are ordered."""
 
-    entrant: Entrant
-    best: Trial | None = None
-    # Steps or epochs, as in the budget, after which the loss stayed at its final level.
-    work: int | None = None
-    working_rates: tuple[float, float] | None = None
-    # It is within the noise of the leader.
-    tied: bool = False
-
-
-@dataclass(frozen=True)
-class Ranking:
-    problem: Problem
+    problem: P_co
     budget: Budget
     # One of MEASURES, or `score` for the user's own function.
     measure: str = "loss"
     # Whether accuracies within the noise count as the same, so that the loss decides.
     is_lenient: bool = False
 
-    @classmethod
-    def of(cls, problem: Problem, options: Options) -> Ranking:
+    @staticmethod
+    def of(problem: P, options: Options) -> Ranking[P]:
+        """Returns the ranking that the options ask for, or else the one that suits the problem."""
         budget, given = Budget.of(problem, options), options.rank_by
         if callable(given):
-            if isinstance(problem, Solvable):
+            if not problem.network():
                 raise InputError("a function can rank networks only. Name a measure.")
-            return cls(problem, budget, "score")
-        usual = "loss"
-        if isinstance(problem, Network) and problem.held_out_rows:
-            by_accuracy = problem.has_classes and not problem.has_tokens
-            usual = "accuracy" if by_accuracy else "validation-loss"
-        if (measure := str(given or usual).lower().replace("_", "-")) not in MEASURES:
-            raise InputError(f"cannot rank by {given!r}. {suggest(measure, MEASURES)}")
-        if measure == "validation-loss" and not problem.held_out_rows:
-            raise InputError("ranking by validation-loss needs data and --validation, such as 0.2.")
-        if measure == "accuracy" and not problem.has_classes:
-            raise InputError("ranking by accuracy needs a target that holds classes.")
-        return cls(problem, budget, measure, measure == "accuracy" and not given)
+            return Ranking(problem, budget, "score")
+        measure = _checked_measure(problem, given) if given else _usual_measure(problem)
+        return Ranking(problem, budget, measure, is_lenient=measure == "accuracy" and not given)
 
-    def standings(
-        self, records: Sequence[Record], barred: Container[Record] = (), floor: Floor | None = None
-    ) -> list[Standing]:
-        """Best first. Equal losses are told apart by work, and the rest by their score.
+    def on(self, problem: P, budget: Budget | None = None) -> Ranking[P]:
+        """Returns a ranking by the same measure, for this problem and perhaps another length."""
+        return Ranking(problem, budget or self.budget, self.measure, self.is_lenient)
 
-        Given `floor`, a run that reached a minimum goes before any that only came close to it.
-        """
-        trials = grouped(self.trials(records, barred), attrgetter("typical.entrant"))
-        bests, ranked = self.bests(trials.values(), floor), []
-        in_order = self._ranked(bests)
-        for best in self._arrivals_first(in_order, floor) if floor and bests else in_order:
-            entrant = best.typical.entrant
-            working = self._working(trials.pop(entrant), best)
-            ranked.append(Standing(entrant, best, bests[best][0], working))
-        ranked[1:] = [replace(other, tied=self._ties(ranked[0], other)) for other in ranked[1:]]
-        return ranked + [Standing(each[0].typical.entrant) for each in trials.values()]
+    @property
+    def judging_loss(self) -> str:
+        """The measure that is the loss on the held-out rows if there are any, else in training."""
+        return "validation-loss" if self.problem.held_out_rows else "loss"
 
-    def ranked_bests(self, records: Sequence[Record]) -> list[Trial]:
-        """Each entrant's best trial, in the order of the standings."""
-        trials = grouped(self.trials(records), attrgetter("typical.entrant"))
-        return self._ranked(self.bests(trials.values()))
+    def steps_of(self, setup: Setup) -> int:
+        """Returns the steps in a full run of this setup."""
+        return self.budget.steps(self.problem, setup.batch_size)
 
-    def _ranked(self, bests: Mapping[Trial, tuple[int, float]]) -> list[Trial]:
-        goal, flags, goals = -math.inf, None, {}
-        for trial in sorted(bests, key=lambda trial: (trial.order[:3], bests[trial][1])):
-            # Entrants whose scores count as the same share a goal.
-            if (lowest := bests[trial][1]) > goal or trial.order[:3] != flags:
-                goal, flags = self._goal(lowest), trial.order[:3]
-            goals[trial] = goal
-        return sorted(bests, key=lambda one: self._key(one, goals[one], bests[one][0]))
+    def share_done(self, run: Record) -> float:
+        """Returns the share of its full length that the run has taken."""
+        return run.taken / self.steps_of(run.setup)
 
-    def _arrivals_first(self, trials: list[Trial], floor: Floor) -> list[Trial]:
-        """Moves each trial that reached no minimum behind those whose minimum is as low as it."""
-        if len(trials) == 1:
-            return trials
-        floors = [floor(trial.typical) for trial in trials]
+    def cost(self, runs: Iterable[Record]) -> float:
+        """Returns the steps of these runs, counted in full trainings."""
+        return math.fsum(map(self.share_done, runs))
 
-        def place(at: int) -> tuple[int, bool]:
-            if floors[at] is not None:
-                return at, False
-            goal = self._goal(trials[at].typical.loss)
-            as_low = (other for other, low in enumerate(floors) if low is not None and low <= goal)
-            return max([at, *as_low]), True
-
-        return [trials[at] for at in sorted(range(len(trials)), key=place)]
-
-    def unranked(self, records: Sequence[Record]) -> list[Standing]:
-        """Each entrant at its middle rate, for a function on which a lower loss means nothing."""
-        trials = grouped(self.trials(records), attrgetter("typical.entrant"))
-        return [Standing(entrant, _middle_first(each)[0]) for entrant, each in trials.items()]
+    def length(self, run: Record, steps: int) -> Fact:
+        """Returns so many of a run's steps in the budget's unit."""
+        if self.budget.unit == "steps":
+            return StepCount(steps=steps)
+        epochs = steps / self._steps_per_unit(run)
+        return PartialEpochs(epochs=epochs) if epochs % 1 else EpochCount(epochs=int(epochs))
 
     def trials(
         self, records: Sequence[Record], barred: Container[Record] = (), checks: int = 0
     ) -> list[Trial]:
-        """By setup and rising rate. With `checks`, as they stood after so many."""
+        """Returns the runs as trials, by setup and rising rate.
+
+        Runs that are `barred` count as diverged. With `checks`, runs count as they stood after so
+        many checks.
+        """
         trials = []
         for of_setup in grouped(records, attrgetter("setup")).values():
-            for _, seeds in sorted(grouped(of_setup, attrgetter("rate")).items()):
-                orders = {
-                    one: _LAST if one in barred else self._order(one, checks) for one in seeds
-                }
-                if len(seeds) == 1:
-                    (order,) = orders.values()
-                else:
-                    seeds.sort(key={one: at.score for one, at in orders.items()}.__getitem__)
-                    order = Order(*map(statistics.median, zip(*orders.values(), strict=True)))
-                    dropped = max(each.dropped for each in orders.values())
-                    order = order._replace(unsound=order.score == math.inf, dropped=dropped)
-                trials.append(Trial(seeds, [orders[one].score for one in seeds], order))
+            for _, runs in sorted(grouped(of_setup, attrgetter("rate")).items()):
+                orders = [_LAST if run in barred else self._order(run, checks) for run in runs]
+                trials.append(_trial_of(runs, orders))
         return trials
 
-    def bests(
-        self, fields: Iterable[list[Trial]], floor: Floor | None = None
-    ) -> dict[Trial, tuple[int, float]]:
-        """The best of each list that has a sound trial, with its work and the list's lowest score.
+    def contenders(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Returns the sound trials whose scores count as the same as the best."""
+        best = min(trial.order for trial in trials)
+        if best.unsound:
+            return []
+        faults, limit = best.faults, self.tie_limit(best.score)
+        return [one for one in trials if one.order.score <= limit and one.order.faults == faults]
 
-        No list depends on the others. They only share passes over the data.
+    def bests(
+        self, groups: Iterable[list[Trial]], floor: Floor | None = None
+    ) -> dict[Trial, Merit]:
+        """Returns the best trial of each group that has a sound one.
+
+        No group depends on the others. They are taken together only to share passes over the data.
+        Given `floor`, a trial that reached a minimum goes before one that only came close to it.
         """
-        contenders = []
-        for trials in fields:
-            if near := self.contenders(trials):
-                lowest = min(trial.order.score for trial in near)
-                contenders.append((near, lowest, self._goal(lowest)))
-        work = self._work([(one, goal) for near, _, goal in contenders for one in near])
+        shortlists = [trials for trials in map(self.contenders, groups) if trials]
+        lowest = [min(trial.order.score for trial in trials) for trials in shortlists]
+        limits = {
+            trial: limit
+            for trials, limit in zip(shortlists, map(self.tie_limit, lowest), strict=True)
+            for trial in trials
+        }
+        work = self._work(limits)
         bests = {}
-        for near, score, goal in contenders:
-            keys = {one: self._key(one, goal, work[one]) for one in _middle_first(near)}
-            in_order = sorted(keys, key=keys.__getitem__)
-            best = in_order[0]
-            if floor and len(in_order) > 1:
-                best = _first_arrival(in_order, floor)
-            bests[best] = work[best], score
+        for trials, score in zip(shortlists, lowest, strict=True):
+            in_order = middle_first(trials)
+            in_order.sort(key=lambda trial: self._sort_key(trial, limits[trial], work[trial]))
+            best = _first_arrival(in_order, floor) if floor and len(trials) > 1 else in_order[0]
+            bests[best] = Merit(work[best], score)
         return bests
 
-    def contenders(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The sound ones whose scores count as the same as the best."""
-        if (lowest := min(trial.order for trial in trials)).unsound:
-            return []
-        return [one for one in trials if one.order[:4] <= (*lowest[:3], self._goal(lowest.score))]
+    def ranked(self, bests: Mapping[Trial, Merit]) -> list[Trial]:
+        """Returns the trials from best to worst. Equal losses are told apart by their work."""
+        limits = {}
+        limit, faults = -math.inf, None
+        for trial in sorted(bests, key=lambda trial: (trial.order.faults, bests[trial].lowest)):
+            # Trials whose scores count as the same share a limit.
+            if bests[trial].lowest > limit or trial.order.faults != faults:
+                limit, faults = self.tie_limit(bests[trial].lowest), trial.order.faults
+            limits[trial] = limit
+        return sorted(bests, key=lambda one: self._sort_key(one, limits[one], bests[one].work))
+
+    def ranked_bests(self, records: Sequence[Record]) -> list[Trial]:
+        """Returns each entrant's best trial, from best to worst."""
+        trials = grouped(self.trials(records), attrgetter("typical.entrant"))
+        return self.ranked(self.bests(trials.values()))
 
     def is_as_good(self, reading: Reading, other: Reading) -> bool:
-        """Of two checks."""
-        ours, theirs = self.order_of(reading), self.order_of(other)
+        """Returns whether one check is at least as good as another."""
+        ours, theirs = self._order_of_check(reading), self._order_of_check(other)
         low, high = sorted((ours.score, theirs.score))
-        if self.is_lenient and ours[:3] == theirs[:3] and high <= self._goal(low):
+        if self.is_lenient and ours.faults == theirs.faults and high <= self.tie_limit(low):
             return ours.loss <= theirs.loss
         return ours <= theirs
 
-    def differences(self, trial: Trial, other: Trial) -> dict[str, Difference]:
-        """By each measure that decides: how much better one of a network's trials did.
+    def tie_limit(self, score: float) -> float:
+        """Returns the highest score that counts as the same as this one."""
+        if self.is_lenient and math.isfinite(score):
+            accuracy, rows = -score, self.problem.held_out_rows
+            standard_error = math.sqrt(max(accuracy * (1 - accuracy), 0) / rows)
+            return score + max(standard_error, _ONE_ROW / rows)
+        return score + (self.problem.tolerance(score) if self.measure == "loss" else 0)
 
-        The loss decides between accuracies that count as the same, and must bear out a gain whose
-        own noise is unknown.
-        """
-        found = {self.measure: self.difference(trial, other, self.measure)}
-        if self.is_lenient or not found[self.measure].is_measured:
-            loss = "validation-loss" if self.problem.held_out_rows else "loss"
-            found[loss] = self.difference(trial, other, loss)
-        return found
-
-    def is_better(self, trial: Trial, other: Trial) -> bool:
-        """Beyond the noise, by the first measure in which they differ."""
-        for one in self.differences(trial, other).values():
-            if one.is_real or (not one.is_measured and one.gain <= 0):
-                return one.gain > 0
-        return False
-
-    def difference(self, trial: Trial, other: Trial, measure: str) -> Difference:
-        """The noise is that of the rows, which both share, and that of any seeds."""
-        ours, theirs = trial.typical, other.typical
-        gain = theirs.result.by(measure) - ours.result.by(measure)
-        variance = self._variance(ours, theirs, measure)
-        mine = {run.seed: run.result.by(measure) for run in trial.runs if not run.diverged}
-        paired = (run for run in other.runs if run.seed in mine and not run.diverged)
-        if len(gains := [run.result.by(measure) - mine[run.seed] for run in paired]) > 1:
-            variance += np.var(gains, ddof=1) / len(gains)
-        return Difference(gain, 2 * math.sqrt(variance))
-
-    def _variance(self, ours: Record, theirs: Record, measure: str) -> float:
-        """Of the difference between two runs. Infinity where nothing shows it."""
-        if measure == "score":
-            # A function gives one number and no parts, but it may be a measure that has them.
-            for known in ("accuracy", "validation-loss"):
-                if factor := _score_factor([*ours.readings, *theirs.readings], known):
-                    return factor**2 * self._variance(ours, theirs, known)
-            return math.inf
-        parts = [self._parts(run, measure) for run in (ours, theirs)]
-        if min(map(len, parts)) >= _FEWEST_PARTS:
-            return (Difference.of(0, *parts).noise / 2) ** 2
-        # A training loss speaks of its own rows alone, so its noise is that from check to check.
-        late = [reading.by(measure) for reading in ours.readings[-_LATE_CHECKS:]]
-        if measure != "loss" or len(late) < 3:
-            return math.inf
-        # Second differences leave out a steady fall.
-        return float(np.mean(np.diff(late, 2) ** 2) / 3)
-
-    def _parts(self, run: Record, measure: str) -> Array:
-        assert isinstance(self.problem, Network)
-        if measure == "loss" and self.problem.held_out_rows:
-            return np.zeros(0)
-        if run.parts is None and run.recall:
-            run.parts = self.problem.parts(run.learnt)
-        return np.zeros(0) if run.parts is None else run.parts[int(measure == "accuracy")]
-
-    def order_of(self, reading: Reading) -> Order:
-        """Of one check."""
+    def _order_of_check(self, reading: Reading) -> Order:
         score, loss = reading.by(self.measure), reading.by("loss")
         # On a few held-out rows, a run that is far too sure of itself may have a loss of 0.
         held = loss if reading.validation_loss is None else reading.by("validation-loss")
         return Order(score == math.inf, loss > self.problem.worst_loss, 0, score, max(loss, held))
 
-    def _order(self, record: Record, checks: int) -> Order:
-        if record.diverged:
+    def _order(self, run: Record, checks: int) -> Order:
+        if run.diverged:
             return _LAST
-        if not record.readings:
-            score = record.result.by(self.measure)
-            return Order(score == math.inf, False, False, score, record.loss)
-        best = min(map(self.order_of, record.readings[:checks] or [record.result]))
-        dropped = record.fate == "dropped" and len(record.readings) < (checks or math.inf)
-        return best._replace(dropped=dropped)
+        if not run.readings:
+            score = run.result.by(self.measure)
+            return Order(score == math.inf, False, False, score, run.loss)
+        best = min(map(self._order_of_check, run.readings[:checks] if checks else [run.result]))
+        was_dropped = run.fate == "dropped" and (not checks or len(run.readings) < checks)
+        return best._replace(dropped=was_dropped)
 
-    def _goal(self, lowest: float) -> float:
-        """The highest score that counts as the same."""
-        if self.is_lenient and math.isfinite(right := -lowest):
-            rows = self.problem.held_out_rows
-            return lowest + max(math.sqrt(max(right * (1 - right), 0) / rows), 1.01 / rows)
-        return lowest + (self.problem.tolerance(lowest) if self.measure == "loss" else 0)
+    def _sort_key(self, trial: Trial, limit: float, work: int) -> tuple[float, ...]:
+        """Returns a key in which trials with the same tie limit have the same score."""
+        order = trial.order
+        if self.is_lenient:
+            tie_break = order.loss
+        elif self.measure == "loss" and not trial.typical.readings:
+            tie_break = work
+        else:
+            tie_break = 0
+        return *order.faults, limit, tie_break, order.score, order.loss
 
-    def _key(self, trial: Trial, goal: float, work: int) -> tuple[float, ...]:
-        is_timed = self.measure == "loss" and not trial.typical.readings
-        tie_break = trial.order.loss if self.is_lenient else work * is_timed
-        return *trial.order[:3], goal, tie_break, *trial.order[3:]
+    def _work(self, limits: Mapping[Trial, float]) -> dict[Trial, int]:
+        """Returns each trial's steps or epochs until its loss stayed at or below its tie limit.
 
-    def _work(self, trials: Sequence[tuple[Trial, float]]) -> dict[Trial, int]:
-        """Up to the check that was kept, or else until the loss stayed at or below the goal."""
+        For a run that was checked on the way, they count up to the check that it kept.
+        """
         work, timed = {}, []
-        for trial, goal in trials:
-            if (run := trial.typical).readings:
+        for trial in limits:
+            run = trial.typical
+            if run.readings:
                 work[trial] = math.ceil(run.result.step / self._steps_per_unit(run))
-                continue
-            level = goal if self.measure == "loss" else run.loss + self.problem.tolerance(run.loss)
-            timed.append((trial, level, self._whole_units(run)))
-        curves = losses_at(self.problem, [(one.typical, places[:-1]) for one, _, places in timed])
-        for (trial, level, places), curve in zip(timed, curves, strict=True):
-            above, run = np.flatnonzero(~(curve <= level)), trial.typical
-            step = int(run.marks[places[above[-1] + 1 if len(above) else 0]])
-            work[trial] = step // self._steps_per_unit(run)
+            else:
+                timed.append((trial, self._marks_to_time(run)))
+        curves = losses_at(self.problem, [(trial.typical, marks[:-1]) for trial, marks in timed])
+        for (trial, marks), losses in zip(timed, curves, strict=True):
+            run, level = trial.typical, limits[trial]
+            if self.measure != "loss":
+                level = run.loss + self.problem.tolerance(run.loss)
+            above = np.flatnonzero(~(losses <= level))
+            settled = marks[above[-1] + 1 if len(above) else 0]
+            work[trial] = int(run.marks[settled]) // self._steps_per_unit(run)
         return work
-
-    def cost(self, runs: Iterable[Record]) -> float:
-        """Their steps, in full trainings."""
-        steps = partial(self.budget.steps, self.problem)
-        return math.fsum(run.taken / steps(run.setup.batch_size) for run in runs)
-
-    def length(self, run: Record, steps: int) -> str:
-        """So many of a run's steps, in words and in the budget's unit."""
-        amount = steps / self._steps_per_unit(run)
-        unit = self.budget.unit
-        return f"{number(amount, 3)} {unit}" if amount % 1 else counted(int(amount), unit)
 
     def _steps_per_unit(self, run: Record) -> int:
         return self.budget.steps_per_unit(self.problem, run.setup.batch_size)
 
-    def _whole_units(self, run: Record) -> Array:
-        """The marks at whole units of the budget, thinned where each costs a long pass."""
-        assert isinstance(self.problem, Compiled)
-        places = np.flatnonzero(run.marks % self._steps_per_unit(run) == 0)
-        cells = self.problem.rows and self.problem.effort(None)
-        most = max(_FEWEST_CHECKS, int(_CHEAP_CELLS / max(cells, 1)))
+    def _marks_to_time(self, run: Record) -> Array:
+        """Returns the indices of the marks at whole units, thinned where a loss is costly."""
+        marks = np.flatnonzero(run.marks % self._steps_per_unit(run) == 0)
+        effort = self.problem.effort(None) if self.problem.rows else 0
+        most = max(_FEWEST_TIMED_MARKS, int(_TIMING_EFFORT / max(effort, 1)))
         if self.budget.unit == "epochs":
+            # A pass for every second epoch costs less than the run itself did.
             most = max(most, self.budget.amount // 2)
-        return places[:: -math.ceil(len(places) / most)][::-1]
-
-    def _working(self, trials: list[Trial], best: Trial) -> tuple[float, float] | None:
-        """The unbroken range of rates around the best that descend almost as far."""
-        # A network's changes to its leader count with the setup that they came from.
-        keys, values = best.typical.entrant.lists, best.typical.setup.values
-        alike = (
-            one for one in trials if all(one.typical.setup.values[k] == values[k] for k in keys)
-        )
-        by_rate = {trial.typical.rate: trial for trial in (*alike, best)}
-        trials = [by_rate[rate] for rate in sorted(by_rate)]
-        share = 1 - self.problem.working_share
-
-        def descent(trial: Trial, other: Trial) -> float:
-            """Within the checks that both had."""
-            readings = trial.typical.readings[: len(other.typical.readings)]
-            lowest = min(one.by("loss") for one in readings or [trial.typical.result])
-            return -math.inf if trial.order.unsound else self.problem.start_loss - lowest
-
-        def works(at: int) -> bool:
-            inside = 0 <= at < len(trials)
-            return inside and 0 < descent(trials[at], best) >= share * descent(best, trials[at])
-
-        low = high = trials.index(best)
-        if not works(low):
-            return None
-        while works(low - 1):
-            low -= 1
-        while works(high + 1):
-            high += 1
-        return trials[low].typical.rate, trials[high].typical.rate
-
-    def _ties(self, first: Standing, second: Standing) -> bool:
-        leader, other = first.best, second.best
-        assert leader and other
-        if isinstance(self.problem, Network):
-            return not (other.order.dropped or self.is_better(leader, other))
-        return len(leader.runs) + len(other.runs) > 2 and other.scores[0] <= leader.scores[-1]
+        stride = math.ceil(len(marks) / most)
+        # Counting from the end keeps the last mark.
+        return marks[::-stride][::-1]
 
 
-def _score_factor(readings: Sequence[Reading], measure: str) -> float | None:
-    """The factor that turns this measure into the user's score at every check, if there is one."""
-    pairs = np.array([(one.by("score"), one.by(measure)) for one in readings]).reshape(-1, 2)
-    scores, values = pairs[np.isfinite(pairs).all(1)].T
-    if len(set(values)) < 2:
-        return None
-    factor = float(scores @ values / (values @ values))
-    return factor if np.allclose(scores, factor * values, rtol=1e-4, atol=0) else None
+def _usual_measure(problem: Problem) -> str:
+    network = problem.network()
+    if not (network and network.held_out_rows):
+        return "loss"
+    return "accuracy" if network.has_classes and not network.has_tokens else "validation-loss"
 
 
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
+def _checked_measure(problem: Problem, given: object) -> str:
+    measure = str(given).lower().replace("_", "-")
+    if measure not in MEASURES:
+        suggestion = suggest(measure, MEASURES)
+        raise InputError("cannot rank by {given!r}. {hint}", given=given, hint=suggestion)
+    if measure == "validation-loss" and not problem.held_out_rows:
+        raise InputError("ranking by validation-loss needs data and --validation, such as 0.2.")
+    if measure == "accuracy" and not problem.has_classes:
+        raise InputError("ranking by accuracy needs a target that holds classes.")
+    return measure
+
+
+def _trial_of(runs: list[Record], orders: list[Order]) -> Trial:
+    """Returns the trial of these seeds, given the order of each."""
+    if len(runs) == 1:
+        return Trial(runs, [orders[0].score], orders[0])
+    median = Order(*map(statistics.median, zip(*orders, strict=True)))
+    dropped = max(order.dropped for order in orders)
+    median = median._replace(unsound=median.score == math.inf, dropped=dropped)
+    scores = {run: order.score for run, order in zip(runs, orders, strict=True)}
+    return Trial(sorted(runs, key=scores.__getitem__), sorted(scores.values()), median)
 
 
 def _first_arrival(trials: Sequence[Trial], floor: Floor) -> Trial:
-    """The first that reached a minimum, or else the first.
+    """Returns the first trial that reached a minimum, or else the first of all.
 
     Near a loss of 0, one that ends visibly higher than the first has only arrived by chance.
     """
@@ -447,7 +353,16 @@ def _first_arrival(trials: Sequence[Trial], floor: Floor) -> Trial:
     return next((trial for trial in as_low if floor(trial.typical) is not None), trials[0])
 
 
-def _middle_first(trials: list[Trial]) -> list[Trial]:
-    """Among rates that are equal in every way, the middle one is the safest."""
-    places = sorted(range(len(trials)), key=lambda place: abs(2 * place + 1 - len(trials)))
+def middle_first(trials: list[Trial]) -> list[Trial]:
+    """Returns the trials from the middle outwards. Among equal rates the middle one is safest."""
+    middle = (len(trials) - 1) / 2
+    places = sorted(range(len(trials)), key=lambda place: abs(place - middle))
     return [trials[place] for place in places]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Returns the items under their keys, in the order in which they came."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,8 +16,9 @@ from gradrace.problems.problem import Compiled, Problem
 from gradrace.racing.entrants import Entrant, Setup
 
 Fate = Literal["dropped", "stopped", "diverged", "failed", "interrupted"]
-# Checkpoints hold a place in this.
+# Checkpoints store a fate as its index here.
 _FATES: tuple[Fate | None, ...] = (None, "dropped", "stopped", "diverged", "failed")
+# Losses are worked out for about so many bytes of points at a time.
 _BYTES_AT_ONCE = 2**25
 
 
@@ -33,11 +34,12 @@ class Reading(NamedTuple):
     score: float | None = None
 
     def of(self, measure: str) -> float:
+        """Returns its value by this measure, or NaN if it has none."""
         value = getattr(self, measure.replace("-", "_"))
         return math.nan if value is None else float(value)
 
     def by(self, measure: str) -> float:
-        """Lower is better."""
+        """Returns its value by this measure as a key to sort by, so that lower is better."""
         value = getattr(self, measure.replace("-", "_"))
         if value is None or not math.isfinite(value):
             return math.inf
@@ -46,6 +48,8 @@ class Reading(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Record:
+    """One run: a setup at one rate and one seed, and all that is known of its training."""
+
     setup: Setup
     rate: float
     seed: int
@@ -59,7 +63,7 @@ class Record:
     # The arrays that it shares with other runs, where those hold its history.
     runs: Runs | None = None
     index: int = 0
-    # Gives what it learnt, where `runs` does not hold that.
+    # Returns what it learnt, where `runs` does not hold that.
     recall: Callable[[], Any] | None = None
     # The loss at each mark, and which of them are known: all would cost more than the training.
     curve: tuple[Array, Array] | None = None
@@ -80,11 +84,12 @@ class Record:
 
     @property
     def taken(self) -> int:
+        """The number of steps that it has taken."""
         return (self.readings[-1] if self.readings else self.result).step
 
     @property
     def kept(self) -> int:
-        """The place of its result among its readings."""
+        """The index of its result among its readings."""
         return next((at for at, one in enumerate(self.readings) if one.step == self.result.step), 0)
 
     @property
@@ -102,6 +107,7 @@ class Record:
 
     @property
     def position(self) -> Array:
+        """Its parameters, in the units of training."""
         return np.asarray(self.learnt)
 
     @property
@@ -114,13 +120,13 @@ class Record:
 
     @property
     def path(self) -> Array | None:
-        """(parameters, marks), where that was kept."""
+        """Its positions as (parameters, marks), or None if they were not kept."""
         if not (self.runs and self.runs.recipe.keeps_path):
             return None
         return self.runs.history[: len(self.marks), :, self.index].T
 
     def stored(self) -> dict[str, Array]:
-        """What its checks found, for a checkpoint."""
+        """Returns what its checks found, as arrays for a checkpoint."""
         rows = [[np.nan if value is None else value for value in one] for one in self.readings]
         return {
             "readings": np.reshape(np.array(rows, float), (-1, len(Reading._fields))),
@@ -129,6 +135,7 @@ class Record:
         }
 
     def restore(self, stored: Mapping[str, Array]) -> None:
+        """Takes its checks and its fate from what `stored` returned."""
         rows = np.where(stored["present"], stored["readings"], np.array(None)).tolist()
         self.readings = tuple(Reading(int(step), *others) for step, *others in rows)
         kept, fate = stored["marks"].tolist()
@@ -138,45 +145,62 @@ class Record:
 
 
 def checked_score(value: Any) -> float:
-    if not math.isfinite(score := float(value)):
-        raise InputError(f"the rank_by function gave {score}, and not a finite number.")
+    """Returns what the user's own measure gave, which must be a finite number."""
+    score = float(value)
+    if not math.isfinite(score):
+        raise InputError("the rank_by function gave {score}, and not a finite number.", score=score)
     return score
 
 
 def losses_at(problem: Problem, wanted: Sequence[tuple[Record, Any]]) -> list[Array]:
-    """Each run's losses at the marks with these indices. The points share passes over the data."""
-    at_once, batch, size = _BYTES_AT_ONCE // (8 * problem.size) + 1, [], 0
-    asked = [(record, np.asarray(places, np.int64)) for record, places in wanted]
-    for record, places in asked:
-        missing = places[~_curve(problem, record)[1][places]]
-        for first in range(0, len(missing), at_once):
-            batch.append((record, missing[first : first + at_once]))
-            if (size := size + len(batch[-1][1])) >= at_once:
-                _evaluate(problem, batch)
+    """Returns each run's losses at the marks with these indices."""
+    asked = [(record, np.asarray(marks, np.int64)) for record, marks in wanted]
+    # Other problems' runs keep no path, so all their losses are known.
+    if compiled := problem.compiled():
+        for batch in _unknown_in_batches(compiled, asked):
+            _evaluate(compiled, batch)
+    return [_curve(problem, record)[0][marks] for record, marks in asked]
+
+
+def _unknown_in_batches(
+    problem: Problem, asked: Sequence[tuple[Record, Array]]
+) -> Iterator[list[tuple[Record, Array]]]:
+    """Yields the marks whose loss is unknown, in batches that share one pass over the data."""
+    at_once = _BYTES_AT_ONCE // (8 * problem.size) + 1
+    batch, size = [], 0
+    for record, marks in asked:
+        _, is_known = _curve(problem, record)
+        unknown = marks[~is_known[marks]]
+        for first in range(0, len(unknown), at_once):
+            part = unknown[first : first + at_once]
+            batch.append((record, part))
+            size += len(part)
+            if size >= at_once:
+                yield batch
                 batch, size = [], 0
-    _evaluate(problem, batch)
-    return [_curve(problem, record)[0][places] for record, places in asked]
+    if batch:
+        yield batch
 
 
 def _curve(problem: Problem, record: Record) -> tuple[Array, Array]:
+    """Returns the run's loss at each mark, and a flag for each that says whether it is known."""
     if not record.curve:
-        if not (runs := record.runs):
+        runs, is_known = record.runs, True
+        if not runs:
             losses = np.array([problem.start_loss, *(one.loss for one in record.readings)])
         elif runs.recipe.keeps_path:
-            losses = np.zeros(len(runs.history))
+            losses, is_known = np.zeros(len(runs.history)), False
         else:
             losses = runs.history[:, record.index]
-        record.curve = losses, np.full(len(losses), not (runs and runs.recipe.keeps_path))
+        record.curve = losses, np.full(len(losses), is_known)
     return record.curve
 
 
-def _evaluate(problem: Problem, batch: Sequence[tuple[Record, Array]]) -> None:
-    if not batch:
-        return
-    assert isinstance(problem, Compiled)
-    points = [one.runs.history[places, :, one.index] for one, places in batch if one.runs]
+def _evaluate(problem: Compiled, batch: Sequence[tuple[Record, Array]]) -> None:
+    """Works out the losses at these marks from the runs' paths, and notes them in the curves."""
+    points = [one.runs.history[marks, :, one.index] for one, marks in batch if one.runs]
     found, first = problem.evaluate(np.concatenate(points).T), 0
-    for record, places in batch:
-        losses, known = _curve(problem, record)
-        losses[places], known[places] = found[first : first + len(places)], True
-        first += len(places)
+    for record, marks in batch:
+        losses, is_known = _curve(problem, record)
+        losses[marks], is_known[marks] = found[first : first + len(marks)], True
+        first += len(marks)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gradrace.base.messages import say
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.racing.ranking import Standing
+from gradrace.racing.standings import Standing
 from gradrace.report.race_text import sections
 from gradrace.rules.rule import Optimizer
 

@@ -11,8 +11,8 @@ from gradrace.diagnosis.verdict import Basin
 from gradrace.facts.fact import paragraph
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.data import DataProblem
-from gradrace.racing.ranking import Standing
 from gradrace.racing.records import Record
+from gradrace.racing.standings import Standing
 from gradrace.report import network_text
 from gradrace.report.network_text import label_of, measures_of, named
 from gradrace.report.problem_text import about
@@ -175,7 +175,7 @@ def conclusion(outcome: Outcome) -> list[str]:
         gentlest = min(outcome.records, key=lambda run: run.rate)
         first = say("Every run diverged, even {run}.", run=named(gentlest))
         return [paragraph([first, outcome.diagnosis.verdict(gentlest).reason])]
-    if outcome.network and not outcome.network.can_learn:
+    if not outcome.can_learn:
         return network_text.conclusion(outcome)
     verdict = outcome.diagnosis.verdict(winner)
     judged = verdict_line(verdict.name, verdict.reason)
@@ -306,15 +306,14 @@ def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -
         return ["-", label, "-", say("none"), *("-" for _ in measures), "-", ending]
     run = standing.best.typical
     if run.readings:
-        digits, length = 4, outcome.ranking.length(run, run.result.step).split()[0]
+        digits, length = 4, str(outcome.ranking.length(run, run.result.step)).split()[0]
     else:
         digits, length = 6, f"{standing.work:,}"
-    can_learn = not outcome.network or outcome.network.can_learn
     return [
         "=" if standing.tied else rank,
         label_of(outcome, run),
         _rate(run),
-        _working_rates(standing) if run.setup.has_rate and can_learn else "-",
+        _working_rates(standing) if run.setup.has_rate and outcome.can_learn else "-",
         *(number(run.result.of(measure), digits) for measure in measures),
         length,
         say("dropped") if run.fate == "dropped" else outcome.diagnosis.verdict(run).name,

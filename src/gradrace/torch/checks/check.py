@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradrace.api.job import with_keywords
-from gradrace.diagnosis.networks import MISLEADING_KINDS, Finding, kinds_to_ignore
-from gradrace.racing.recipes import likeliest_rate
+from gradrace.diagnosis.findings import MISLEADING_KINDS, Finding, kinds_to_ignore
+from gradrace.racing.defaults import likeliest_rate
 from gradrace.torch.checks import data, influence, losses, ranges
 from gradrace.torch.checks.experiments import Experiments
 from gradrace.torch.checks.layout import layout_faults

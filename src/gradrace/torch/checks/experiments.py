@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from gradrace.base.wording import counted, number
-from gradrace.racing.ranking import Difference
+from gradrace.racing.noise import Difference
 from gradrace.torch.checks import data
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.losses import are_shares

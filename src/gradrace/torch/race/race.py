@@ -18,11 +18,13 @@ from gradrace.api.request import TORCH_ARGUMENTS, Request
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
 from gradrace.base.wording import counted, number, wrapped
-from gradrace.diagnosis.networks import Finding, NetworkRace, kinds_to_ignore
+from gradrace.diagnosis.findings import Finding, explains_scores, kinds_to_ignore
 from gradrace.diagnosis.outcome import Outcome
+from gradrace.facts.fact import sentences
 from gradrace.options import Options, documented, in_keywords
 from gradrace.racing.entrants import without_matrix
 from gradrace.racing.floor import fell_below_floor
+from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
@@ -90,8 +92,8 @@ def race(
         outcome = _held(job, problem, began, ignored)
     assert outcome.network
     lineup = outcome.network.lineup
-    notes = [*problem.notes, *map(in_keywords, lineup.notes)]
-    notes += without_matrix(lineup.entrants, problem.tensors)
+    notes = [*problem.notes, *map(in_keywords, sentences(lineup.notes))]
+    notes += sentences(without_matrix(lineup.entrants, problem.tensors))
     result = Race(job.request, outcome, notes, partial(_model, workload))
     for file in job.reports:
         result.save(file, **vars(job.picture))
@@ -139,13 +141,12 @@ def _held(job: Job, problem: TorchProblem, began: float, ignored: Collection[str
         )
     if all(record.error and not fell_below_floor(record) for record in found.records):
         raise found.records[0].error or InputError("every run failed.")
-    found.findings = findings
-    if run := found.winner:
+    if run := found.leader:
         with suppress(KeyboardInterrupt):
             trainer.score_in_full(run)
-            if found.can_learn and not found.halted and "no-signal" not in ignored:
-                found.findings += _no_signal(problem, run, found.records)
-    return Outcome(ranking, found.records, resources, found)
+            if not (explains_scores(findings, run) or found.halted or "no-signal" in ignored):
+                findings += _no_signal(problem, run, found.records)
+    return Outcome.of_network(found, resources, findings)
 
 
 def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) -> list[Finding]:
@@ -186,6 +187,6 @@ def _about(problem: TorchProblem, outcome: Outcome) -> About:
         + (f" and {checked:,} of the held-out rows." if checked < held_out else ".")
         + ("" if summary["turns"] else " Runs trained side by side."),
     ]
-    if not ((run := outcome.winner) and outcome.network and outcome.network.can_learn):
+    if not ((run := outcome.winner) and outcome.can_learn):
         return About(name, opening)
     return About(name, opening, code=("Its recipe:", outcome.recipe(run) or ""))

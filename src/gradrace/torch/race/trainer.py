@@ -28,12 +28,13 @@ from gradrace.torch.workload.workload import Weights
 _COPIES, _MATRIX_COPIES = 5, 9
 
 
-class TorchTrainer(Trainer):
+class TorchTrainer(Trainer[TorchProblem]):
     survives_interrupts = True
 
-    def __init__(self, ranking: Ranking, options: Options, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, ranking: Ranking[TorchProblem], options: Options, checkpoint: Checkpoint | None
+    ) -> None:
         problem = ranking.problem
-        assert isinstance(problem, TorchProblem)
         self.ranking, self._problem, self._checkpoint = ranking, problem, checkpoint
         self._score = options.rank_by if callable(options.rank_by) else None
         self.marks = [Fraction(1)] if problem.weights else problem.scorer.marks

@@ -1,0 +1,108 @@
+"""Trains the winner of a network's race further, in several ways, to see what would help it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from gradrace.problems.problem import Network
+from gradrace.racing import variants
+from gradrace.racing.entrants import Entrant
+from gradrace.racing.grid import to_digits
+from gradrace.racing.halving import Halving
+from gradrace.racing.ranking import Budget, Ranking, Trial
+from gradrace.racing.recipes import Lineup
+from gradrace.racing.records import Record
+from gradrace.racing.search import OutOfTime, Progress, Trainer
+
+# A follow-up's length lies between these shares of the run's, and is at least so many steps.
+_SHORTEST, _LONGEST, _FEWEST_STEPS = 0.05, 0.25, 4
+# The optimizer's state begins afresh, and so needs a warm-up over this share of the follow-up.
+_WARMUP = 0.1
+# A rate has decayed once it is below this share of its peak. It then goes back up to the second.
+_DECAYED, _RESTART = 0.2, 0.3
+# More weight decay shrinks a weight by a factor of at least exp of this, over the follow-up.
+_LEAST_SHRINKING = 0.3
+
+# Takes what a run has learnt and a length. Returns a trainer whose runs go on from there, are
+# scored once, and save nothing.
+Continuing = Callable[[Any, Budget], Trainer[Network]]
+
+
+class Change(Enum):
+    """The ways of going on from a run's model."""
+
+    COOL_DOWN = auto()
+    LONGER = auto()
+    MORE_DECAY = auto()
+
+
+class FollowUps(NamedTuple):
+    """The changes that were tried on the winner, and their cost in trainings."""
+
+    # A change without a trial was tried in the search itself.
+    trials: dict[Change, Trial | None]
+    cost: float = 0.0
+
+
+def follow_up(
+    ranking: Ranking[Network],
+    winner: Record,
+    others: Sequence[Record],
+    trainings: float,
+    continuing: Continuing,
+    watch: Progress | None,
+) -> FollowUps:
+    """Goes on from the winner's model with each change, within so many trainings."""
+    known: dict[Change, Trial | None] = {}
+    if any(_has_more_decay(other, winner) for other in others):
+        known[Change.MORE_DECAY] = None
+    length = ranking.steps_of(winner.setup)
+    changes = [change for change in _entrants(winner, length, length) if change not in known]
+    steps = int(min(trainings / len(changes), _LONGEST) * length)
+    if steps < max(_SHORTEST * length, _FEWEST_STEPS):
+        return FollowUps({})
+    entrants = [_entrants(winner, length, steps)[change] for change in changes]
+    trainer = continuing(winner.learnt, Budget(steps, "steps"))
+    # Another seed, since the same one would repeat the first batches.
+    seeds, labels = [winner.seed + 1], [entrant.label for entrant in entrants]
+    halving = Halving(trainer, Lineup(trainer.ranking, entrants), seeds, None, exempt=labels)
+    try:
+        runs = halving.run(watch)
+    except (KeyboardInterrupt, OutOfTime):
+        if isinstance(halving.halted, KeyboardInterrupt) and not trainer.survives_interrupts:
+            raise
+        runs = []
+    tried = {} if halving.halted else dict(zip(changes, ranking.trials(runs), strict=True))
+    return FollowUps(tried | known, halving.ledger.cost * steps / length)
+
+
+def _entrants(run: Record, length: int, steps: int) -> dict[Change, Entrant]:
+    """Returns an entrant for each way to go on for `steps`, from a run of this full `length`."""
+    setup, rule = run.setup, run.setup.rule
+    share_of_peak = setup.schedule.at(run.result.step, length)
+    has_decayed = share_of_peak < _DECAYED
+    rate = to_digits(run.rate * (_RESTART if has_decayed else share_of_peak), 2)
+
+    def going_on(schedule: str, **settings: Any) -> Entrant:
+        return setup.changed(schedule=f"{schedule}:warmup={_WARMUP}", **settings).alone([rate])
+
+    if has_decayed:
+        entrants = {Change.LONGER: going_on("linear")}
+    else:
+        entrants = {Change.COOL_DOWN: going_on("linear"), Change.LONGER: going_on("constant")}
+    if rule and not rule._sizes_itself and run.result.validation_loss is not None:
+        present = rule.weight_decay if rule.decoupled else 0.0
+        decay = max(variants.MORE_DECAY * present, _LEAST_SHRINKING / (rate * steps))
+        entrants[Change.MORE_DECAY] = going_on(
+            "linear", weight_decay=to_digits(decay, 1), decoupled=True, decay_biases=False
+        )
+    return entrants
+
+
+def _has_more_decay(other: Record, run: Record) -> bool:
+    """Returns whether the other is the same run with more weight decay, and was not dropped."""
+    ours, theirs = run.setup.rule, other.setup.rule
+    is_alike = other.entrant is run.entrant and other.rate == run.rate and other.fate != "dropped"
+    return bool(is_alike and ours and theirs and theirs.weight_decay > ours.weight_decay)
