@@ -130,6 +130,21 @@ def test_near_separable_classes():
     assert losses[0] < 0.6 * losses[1]
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("rows", [60, 150])
+def test_a_few_near_separable_rows_do_not_get_too_weak_a_penalty(rows):
+    x, y = load_breast_cancer(return_X_y=True)
+    tuned = LogisticRegressionCV(scoring="neg_log_loss", max_iter=1000)
+    losses = []
+    for seed in range(100, 108):
+        few, others = train_test_split(np.arange(len(y)), train_size=rows, random_state=seed)
+        models = GDClassifier(), make_pipeline(StandardScaler(), tuned)
+        chances = (model.fit(x[few], y[few]).predict_proba(x[others]) for model in models)
+        losses.append([log_loss(y[others], each) for each in chances])
+    ours, theirs = np.mean(losses, axis=0)
+    assert ours < theirs
+
+
 def test_text_has_the_weights_of_tf_idf(tmp_path):
     rng = np.random.default_rng(0)
     texts = [

@@ -1,16 +1,16 @@
-"""How strongly to penalise each column, by the marginal likelihood of the training rows."""
+"""Proposes an L2 strength for each group of features, by the marginal likelihood (the evidence)."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.fitting.validation import FoldFits, Ridge
+from gradrace.fitting.validation import FoldFits, RidgeValidation
 from gradrace.kernels.threads import for_each_matrix
 from gradrace.rows.rows import Chunk, Rows
 from gradrace.tables.columns.levels import has_lone_levels
@@ -18,164 +18,172 @@ from gradrace.tables.columns.levels import has_lone_levels
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
 
-_SAMPLE_ROWS = 500
-_MOST_ROUNDS, _MOST_NEWTON_STEPS, _LARGEST_CHANGE = 12, 30, 30.0
-# Updates end when none promises this much for each group, or that much at all.
-_NATS_FOR_A_GROUP, _NATS_LEFT = 0.005, 0.1
-# Strengths, over the curvature of one standardised column.
-_WEAKEST, _STRONGEST = 1e-10, 1e5
-# Up to here the inverse of the Hessian says how well each weight is determined.
+# Up to here the Hessian is inverted to tell how well each weight is determined.
 MOST_EXACT_COLUMNS = 300
+# One round changes a strength by at most this factor.
+_LARGEST_CHANGE = 30.0
+# The rounds end when none promises this much log-likelihood for each group, or so much in all.
+_NATS_FOR_A_GROUP, _NATS_LEFT = 0.005, 0.1
+# The range of a strength, as a multiple of the curvature of one standardised column.
+_WEAKEST, _STRONGEST = 1e-10, 1e5
+# A column with no 0 in so many rows is taken to be mostly filled.
+_SAMPLE_ROWS = 500
+_CELLS_AT_ONCE = 2**18
+# The labels of the first two groups. Each category or text has one of its own after them.
+_NUMBERS, _MOSTLY_ZERO = 0, 1
 
 
 @dataclass(frozen=True)
 class Priors:
-    """What is known of the features beforehand."""
+    """What is known of the features before looking at the target."""
 
     # The penalty on each standardised weight at a strength of 1, and 0 for the intercept.
     units: Array
-    # Features of one group are alike: a category's levels, a text's terms, or the numbers.
+    # Each feature's group: a category's levels, a text's terms, or columns of numbers.
     groups: Array
     # Flags the columns of numbers that are mostly filled.
     dense: Array
+    # Whether many levels have one row, so that new rows will often bring new levels.
     has_lone_levels: bool = False
 
     @classmethod
     def of(cls, rows: Rows, columns: Sequence[ColumnEncoding]) -> Priors:
-        """A feature that is mostly 0 is penalised on the scale of its other values.
+        """Returns priors that penalise a feature that is mostly 0 on the scale of its other values.
 
-        Standardised, a rare one would get a weight as free as a common one's from a few rows.
+        If it were standardised, a few rows could give a rare feature a large weight.
         """
         factors, moments = rows.scaling.factors, rows.moments
-        has_terms = [column.kind in ("category", "text") for column in columns]
-        widths = [column.width for column in columns]
-        groups = (
-            np.repeat((np.arange(len(has_terms)) + 2) * has_terms, widths)
-            if has_terms
-            else np.zeros(rows.columns)
-        )
-        numbers = groups == 0
-        filled = _filled_shares(rows, numbers)
+        labels = np.full(rows.columns, _NUMBERS)
+        if columns:
+            of_columns = [
+                _MOSTLY_ZERO + 1 + at if column.kind in ("category", "text") else _NUMBERS
+                for at, column in enumerate(columns)
+            ]
+            labels = np.repeat(of_columns, [column.width for column in columns])
+        is_number = labels == _NUMBERS
+        filled = _filled_shares(rows, is_number)
+        is_dense = is_number & (filled >= 0.5)
+        labels[is_number & ~is_dense] = _MOSTLY_ZERO
         with np.errstate(all="ignore"):
-            squares = np.where(numbers, (moments.variances + moments.means**2) / filled, 1.0)
-            rare = ~numbers | (filled < 0.5)
-            units = np.where(rare & (factors > 0), factors**2 * squares, 1.0)
-        groups = np.unique(np.where(numbers & rare, 1, groups), return_inverse=True)[1]
-        lone = np.count_nonzero(~numbers & (moments.means * moments.count < 1.5))
-        return cls(np.append(units, 0.0), groups, ~rare, has_lone_levels(lone, moments.count))
+            mean_squares = np.where(is_number, (moments.variances + moments.means**2) / filled, 1.0)
+            units = np.where(~is_dense & (factors > 0), factors**2 * mean_squares, 1.0)
+        lone = np.count_nonzero(~is_number & (moments.means * moments.count < 1.5))
+        return cls(
+            np.append(units, 0.0), _numbered(labels), is_dense, has_lone_levels(lone, moments.count)
+        )
+
+    @classmethod
+    def uniform(cls, units: Array) -> Priors:
+        """Returns priors under which all features share one strength."""
+        columns = len(units) - 1
+        positive = np.where(units[:-1], units[:-1], 1)
+        return cls(np.append(positive, 0), np.zeros(columns, np.int64), np.zeros(columns, bool))
 
     @property
     def by_column(self) -> Array:
-        """Groups in which each dense column stands alone.
+        """Returns finer groups, in which each dense column stands alone.
 
-        One that is mostly 0 has too few rows to set its strength, and would be fitted to them.
+        A column that is mostly 0 has too few rows to set a strength of its own.
         """
-        labels = np.where(self.dense, -1 - np.arange(len(self.groups)), self.groups)
-        return np.asarray(np.unique(labels, return_inverse=True)[1])
+        return _numbered(np.where(self.dense, -1 - np.arange(len(self.groups)), self.groups))
+
+
+def _numbered(labels: Array) -> Array:
+    """Returns the labels renumbered from 0, in the same order."""
+    return np.asarray(np.unique(labels, return_inverse=True)[1])
 
 
 def _filled_shares(rows: Rows, among: Array) -> Array:
-    """The share of each column that is not 0. It is counted only where it may be under a half."""
-    moments, shares = rows.moments, np.ones(rows.columns)
-    # By Cauchy and Schwarz it is at least the squared mean over the mean square.
+    """Returns the share of each column that is not 0, or 1 where it is surely over a half."""
+    moments, shares, first = rows.moments, np.ones(rows.columns), rows.first
+    # By Cauchy and Schwarz the share is at least the squared mean over the mean square.
     places = np.flatnonzero(among & (moments.variances > moments.means**2))
-    if not (first := rows.first).is_sparse:
+    if not first.is_sparse:
         sample = first.raw(first.used(first.spread_out(_SAMPLE_ROWS)))[:, places]
         places = places[(sample == 0).any(axis=0)]
     if len(places):
-        shares[places] = rows.total(partial(_filled, places))[0] / rows.count
+        shares[places] = rows.total(partial(_filled_rows, places))[0] / rows.count
     return shares.round(12)
 
 
-def _filled(places: Array, rows: Chunk) -> list[Array]:
+def _filled_rows(places: Array, rows: Chunk) -> list[Array]:
+    """Returns the total weight of the rows that are not 0, for each of these columns."""
     weights = np.zeros(len(rows.targets))
     weights[rows.used()] = rows.used_weights()
     if rows.is_sparse:
         return [(weights @ (rows.features != 0))[places]]
-    step = 2**18 // rows.columns + 1
-    parts = (slice(first, first + step) for first in range(0, len(weights), step))
-    return [
-        np.sum([weights[part] @ (rows.features[part][:, places] != 0) for part in parts], axis=0)
-    ]
+    totals, step = np.zeros(len(places)), _CELLS_AT_ONCE // rows.columns + 1
+    for first in range(0, len(weights), step):
+        part = slice(first, first + step)
+        totals += weights[part] @ (rows.features[part][:, places] != 0)
+    return [totals]
 
 
-@dataclass(frozen=True)
-class Penalised:
-    # (lanes, columns + 1).
+class Penalised(NamedTuple):
+    """A penalty for each lane and weight, with the fits under it."""
+
     penalties: Array
     fits: FoldFits
 
 
-def first_guess(validation: Ridge, priors: Priors) -> Penalised:
-    """As if the features together explained about as much as the noise."""
-    curvatures = validation.curvature(None).lanes[-1]
-    curvatures = (curvatures.diagonal() if curvatures.ndim > 1 else curvatures)[:-1]
-    strength = (curvatures / priors.units[:-1]).sum() / validation.rows or 1.0
-    penalties = np.tile(strength * priors.units, (validation.shape[0], 1))
-    return centred(validation, Penalised(penalties, validation.solve(penalties, None)))
-
-
-def centred(validation: Ridge, current: Penalised) -> Penalised:
-    for _ in range(_MOST_NEWTON_STEPS):
-        if not validation.recentre(current.penalties, current.fits):
-            break
-        current = Penalised(current.penalties, validation.solve(current.penalties, current.fits))
-    return current
-
-
 @np.errstate(over="ignore")
 def by_evidence(
-    validation: Ridge, priors: Priors, groups: Array, start: Penalised, rounds: int = _MOST_ROUNDS
-) -> tuple[Penalised, float]:
-    """MacKay's updates of each group's strength. Also gives the parameters that the data determine.
+    validation: RidgeValidation, priors: Priors, groups: Array, start: Penalised, rounds: int
+) -> Penalised:
+    """Returns the strengths for these groups that MacKay's updates lead to.
 
-    Several groups could be fitted to a fold's noise, so then each lane finds its own strengths.
+    Each lane finds its own strengths, so the held-out loss tells whether they only fit noise.
     """
-    units, count = priors.units[:-1], int(groups.max()) + 1
-    lanes = slice(None) if count > 1 else slice(-1, None)
-    sums = partial(_group_sums, groups, count)
-    rows, free = validation.rows * validation.shares[lanes, None], max(validation.shape[1] - 1, 1)
-    penalties, fits = start.penalties, start.fits
+    units = priors.units[:-1]
+    widths = np.bincount(groups)
+    # Softmax has one class more than it has free weights for each feature.
+    free_outputs = max(validation.outputs - 1, 1)
+    enough = min(_NATS_FOR_A_GROUP * len(widths), _NATS_LEFT)
+    penalties, fits = start
     for _ in range(rounds):
         curvatures, dispersion = validation.curvature(fits)
-        strengths = sums(penalties[lanes, :-1] / units) / sums(np.ones((1, len(units))))
-        determined = sums(_determined(curvatures[lanes], penalties[lanes], rows))
-        used = determined.sum(axis=1, keepdims=True) + 1
+        strengths = _group_sums(groups, penalties[:, :-1] / units) / widths
+        determined = _group_sums(groups, _determined_shares(curvatures, penalties))
         if not validation.objective.loss.has_classes:
-            dispersion *= validation.rows / max(validation.rows - used[-1, 0], 1)
-        sizes = sums((fits.weights[lanes, :, :-1] ** 2).sum(axis=1) * units)
-        wanted = dispersion * free * determined / (validation.rows * sizes + 1e-300)
-        usual = curvatures[-1].diagonal().max() if curvatures.ndim > 2 else curvatures[-1].max()
-        changes = np.clip(wanted / strengths, 1 / _LARGEST_CHANGE, _LARGEST_CHANGE)
-        changes = np.clip(strengths * changes, _WEAKEST * usual, _STRONGEST * usual) / strengths
+            # The residuals understate the noise by the degrees of freedom that the fit has used.
+            dispersion *= validation.rows / max(validation.rows - determined[-1].sum() - 1, 1)
+        squares = _group_sums(groups, (fits.weights[:, :, :-1] ** 2).sum(axis=1) * units)
+        updated = dispersion * free_outputs * determined / (validation.rows * squares + 1e-300)
+        updated = updated.clip(strengths / _LARGEST_CHANGE, strengths * _LARGEST_CHANGE)
+        scale = _diagonals(curvatures)[-1].max()
+        factors = updated.clip(_WEAKEST * scale, _STRONGEST * scale) / strengths
         # A group that has faded, or that no penalty touches, may go on changing to no effect.
-        loose = np.minimum(determined, sums(np.ones((1, len(units)))) - determined)
-        if (np.log(changes) ** 2 * loose).max() / 4 < min(_NATS_FOR_A_GROUP * count, _NATS_LEFT):
+        sensitivity = np.minimum(determined, widths - determined)
+        if (np.log(factors) ** 2 * sensitivity).max() / 4 < enough:
             break
-        penalties = penalties * np.column_stack([changes[:, groups], np.ones(len(changes))])
-        fits = validation.solve(penalties, fits, roughly=True)
-    return Penalised(penalties, validation.solve(penalties, fits)), float(used[-1, 0])
+        penalties = penalties * np.column_stack([factors[:, groups], np.ones(len(factors))])
+        fits = validation.solve(penalties, fits)
+    return Penalised(penalties, fits)
 
 
-def _group_sums(groups: Array, count: int, values: Array) -> Array:
-    return np.array([np.bincount(groups, lane, count) for lane in values])
+def first_guess(validation: RidgeValidation, priors: Priors) -> Penalised:
+    """Returns the strength at which all features together would explain as much as the noise."""
+    curvatures = _diagonals(validation.curvature(None).lanes)[-1]
+    strength = (curvatures[:-1] / priors.units[:-1]).sum() / validation.rows or 1.0
+    penalties = np.tile(strength * priors.units, (validation.lanes, 1))
+    return Penalised(penalties, validation.solve(penalties, None))
 
 
-def _determined(curvatures: Array, penalties: Array, rows: Array) -> Array:
-    """From 0 to 1: how far each weight comes from the data rather than from the penalty."""
-    if curvatures.ndim > 2 and curvatures.shape[1] <= MOST_EXACT_COLUMNS + 1:
-        systems = curvatures + (penalties + 1e-13)[:, None] * np.eye(curvatures.shape[1])
-        inverses = for_each_matrix(np.linalg.inv, systems)
-        return np.asarray(1 - penalties * inverses.diagonal(0, 1, 2))[:, :-1].clip(0)
-    diagonals, low, high = (
-        curvatures.diagonal(0, 1, 2) if curvatures.ndim > 2 else curvatures,
-        0 * rows,
-        0 * rows + 1,
-    )
-    # The other weights use up a share of the rows, as in a random design. Bisection finds it.
-    for _ in range(8):
-        left = (low + high) / 2
-        shares = left * diagonals[:, :-1] / (left * diagonals[:, :-1] + penalties[:, :-1])
-        too_many = shares.sum(axis=1, keepdims=True) > (1 - left) * rows
-        low, high = np.where(too_many, low, left), np.where(too_many, left, high)
-    return np.asarray(shares)
+def _group_sums(groups: Array, by_lane: Array) -> Array:
+    return np.array([np.bincount(groups, values) for values in by_lane])
+
+
+def _diagonals(curvatures: Array) -> Array:
+    return curvatures.diagonal(0, 1, 2) if curvatures.ndim > 2 else curvatures
+
+
+def _determined_shares(curvatures: Array, penalties: Array) -> Array:
+    """Returns how far each weight comes from the data rather than the penalty, from 0 to 1."""
+    size = curvatures.shape[1]
+    if curvatures.ndim > 2 and size <= MOST_EXACT_COLUMNS + 1:
+        systems = curvatures + (penalties + 1e-13)[:, None] * np.eye(size)
+        variances = _diagonals(for_each_matrix(np.linalg.inv, systems))
+        return np.asarray(1 - penalties * variances)[:, :-1].clip(0)
+    # Here the columns are taken to be uncorrelated.
+    diagonals = _diagonals(curvatures)[:, :-1]
+    return np.asarray(diagonals / (diagonals + penalties[:, :-1]))

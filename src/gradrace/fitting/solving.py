@@ -1,4 +1,4 @@
-"""A linear model's default fit: what the loss and the penalty must learn, then the optimum."""
+"""A linear model's default fit: it chooses the penalty and Huber's threshold, and then solves."""
 
 from __future__ import annotations
 
@@ -14,9 +14,7 @@ from gradrace.fitting.copies import hashed
 from gradrace.fitting.penalties import PenaltyChoice, Wanted, choose_penalty
 from gradrace.fitting.robust import huber_delta, residual_scale
 from gradrace.fitting.splits import Split, separate_observations
-from gradrace.losses.catalog import (
-    Squared,
-)
+from gradrace.losses.catalog import Squared
 from gradrace.losses.loss import Loss
 from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
@@ -27,13 +25,16 @@ from gradrace.solvers.optimum import Optimum, find_optimum
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
 
+# Up to so many features are matched by name, to start one fit from another.
 _MOST_MATCHED = 600
 
 
 @dataclass(frozen=True)
 class Solved:
+    """A linear model at its optimum."""
+
     problem: LinearProblem
-    # The problem's standard objective, with what was chosen.
+    # The problem's standard objective, with the penalty and the threshold that were chosen.
     objective: Objective
     optimum: Optimum
     choice: PenaltyChoice | None
@@ -45,74 +46,74 @@ class Solved:
 
 @dataclass(frozen=True)
 class Method:
-    # None where the penalties are given.
+    """How a linear model is fitted, on all rows and on each split alike."""
+
+    # The penalty to choose, or None where the user gave it.
     wanted: Wanted | None
     split: Split
     # Whether rows coincide by nature, so that a row's count stands for separate observations.
     natural: bool
-    # Gives the place in a checkpoint for a part of the work.
+    # Returns the place in a checkpoint for the part of the work with this name.
     slot: Callable[[str], Slot | None]
 
     def solve(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], start: Array | None = None
     ) -> Solved:
+        """Returns the optimum. A `start` only saves steps."""
         objective, choice = self.settled(problem, columns)
-        start = choice.weights if start is None and choice else start
+        if start is None and choice:
+            start = choice.weights
         optimum = find_optimum(problem, start, self.slot("optimum"), objective)
         return Solved(problem, objective, optimum, choice)
 
     def to_score(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], like: Solved
     ) -> Predictor:
-        """A model that is only scored need not be the optimum to the last digit."""
-        near, names = None, problem.names.columns
-        if len(names) <= _MOST_MATCHED:
-            # A level that only held-out rows have is no feature here.
-            places = {
-                name: at for at, name in enumerate(like.problem.names.columns[: _MOST_MATCHED * 2])
-            }
-            if all(name in places for name in names):
-                kept = Numbered(len(places), np.array([places[name] for name in names]))
-                near = problem.to_standard(like.model.narrowed(kept).point(problem))
-        objective, choice = self.settled(problem, columns, near)
+        """Returns a split's model, which is only scored and need not be exact to the last digit.
+
+        `like` is the fit on all rows.
+        """
+        objective, choice = self.settled(problem, columns, _weights_from(like, problem))
         weights = choice.weights if choice else None
-        # Cross-validation had another delta, and under L1 no lane on all rows.
-        if (
-            weights is None
-            or objective.l1_weights.any()
-            or objective.loss != problem.loss
-            or problem.loss.has_kink
-        ):
+        # Cross-validation's fit serves as it is, unless it had another loss or, under L1, no lane
+        # on all rows.
+        has_other_loss = objective.loss != problem.loss or problem.loss.has_kink
+        if weights is None or has_other_loss or objective.l1_weights.any():
             weights = find_optimum(problem, weights, self.slot("optimum"), objective).weights
         return Predictor.of_standard(problem, weights)
 
     def settled(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], near: Array | None = None
     ) -> tuple[Objective, PenaltyChoice | None]:
-        """Huber's delta and the penalty each depend on the other, so they take turns."""
-        objective, loss = problem.standard_objective, problem.loss
-        lacks_delta = loss.lacks_delta
-        if self.wanted and (lacks_delta or loss.has_kink):
-            pilot = self._chosen(problem, replace(objective, loss=Squared()), columns, Wanted("l2"))
-            pilot_objective = replace(objective, penalties=pilot.penalties) if pilot else objective
-            if loss.has_kink:
-                # Cross-validation needs a smooth loss, and rounding this little hardly moves it.
-                scale = residual_scale(objective, pilot.weights if pilot else None)
-                loss = loss.smoothed(scale)
-            else:
-                loss = _with_delta(problem, pilot_objective, roughly=True)
-        choice = None
-        if self.wanted and (
-            choice := self._chosen(
-                problem, replace(objective, loss=loss), columns, self.wanted, near
-            )
-        ):
-            objective = choice.applied(objective, self.wanted)
-        if lacks_delta:
+        """Returns the objective with its penalty and Huber's threshold, and the penalty's record.
+
+        Each of the two depends on the other. So the penalty is chosen under a rough threshold, and
+        the exact threshold is then found under that penalty.
+        """
+        objective, choice = problem.standard_objective, None
+        if self.wanted:
+            to_validate = replace(objective, loss=self._loss_to_validate(problem, columns))
+            choice = self._choose(problem, to_validate, columns, self.wanted, near)
+            if choice:
+                objective = choice.applied(objective, self.wanted)
+        if problem.loss.lacks_delta:
             objective = replace(objective, loss=_with_delta(problem, objective))
         return objective, choice
 
-    def _chosen(
+    def _loss_to_validate(self, problem: LinearProblem, columns: Sequence[ColumnEncoding]) -> Loss:
+        """Returns the loss with no kink and no open threshold, from a least-squares pilot fit."""
+        objective, loss = problem.standard_objective, problem.loss
+        if not (loss.lacks_delta or loss.has_kink):
+            return loss
+        pilot = self._choose(problem, replace(objective, loss=Squared()), columns, Wanted("l2"))
+        if loss.has_kink:
+            # Rounding the kink on the scale of the residuals hardly moves the optimum.
+            return loss.smoothed(residual_scale(objective, pilot.weights if pilot else None))
+        if pilot:
+            objective = replace(objective, penalties=pilot.penalties)
+        return _with_delta(problem, objective, roughly=True)
+
+    def _choose(
         self,
         problem: LinearProblem,
         objective: Objective,
@@ -120,7 +121,9 @@ class Method:
         wanted: Wanted,
         near: Array | None = None,
     ) -> PenaltyChoice | None:
-        if (slot := self.slot(f"penalty for {objective.loss.name}")) and slot.earlier:
+        """Returns the penalty that the checkpoint holds, or else chooses one and stores it."""
+        slot = self.slot(f"penalty for {objective.loss.name}")
+        if slot and slot.earlier:
             return PenaltyChoice.restored(slot.earlier)
         if self.natural and isinstance(objective.rows, Chunk):
             objective = replace(objective, rows=_one_row_each(objective.rows))
@@ -130,7 +133,22 @@ class Method:
         return choice
 
 
+def _weights_from(solved: Solved, problem: LinearProblem) -> Array | None:
+    """Returns the solved weights for another problem, or None if its features cannot be matched."""
+    names = problem.names.columns
+    if len(names) > _MOST_MATCHED:
+        return None
+    # A split has fewer features, since it lacks the levels that only its held-out rows have.
+    solved_names = solved.problem.names.columns[: 2 * _MOST_MATCHED]
+    places = {name: at for at, name in enumerate(solved_names)}
+    if not all(name in places for name in names):
+        return None
+    kept = Numbered(len(places), np.array([places[name] for name in names]))
+    return problem.to_standard(solved.model.narrowed(kept).point(problem))
+
+
 def _with_delta(problem: LinearProblem, objective: Objective, roughly: bool = False) -> Loss:
+    """Returns the objective's loss with the threshold that suits its residuals."""
     return replace(objective.loss, delta=huber_delta(problem, objective, roughly))
 
 
