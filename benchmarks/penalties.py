@@ -15,17 +15,23 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import gradrace
-from benchmarks.penalty_tasks import KEPT_OUT_OF_TUNING, TUNED_ON
+from benchmarks.penalty_tasks import KEPT_OUT_OF_TUNING, SUBSAMPLES, SUBSAMPLES_KEPT_OUT, TUNED_ON
 from benchmarks.timing import against
 
 LARGE, MOST_TEST_ROWS = 10_000, 30_000
+SETS = {
+    "Tuned on": TUNED_ON,
+    "Kept out of tuning": KEPT_OUT_OF_TUNING,
+    "Subsamples": SUBSAMPLES,
+    "Subsamples kept out": SUBSAMPLES_KEPT_OUT,
+}
 
 
 def peer(frame, classes, has_blanks=False):
     x = frame.drop(columns="y")
     numbers = list(x.select_dtypes("number"))
     words = [name for name in x if name not in (*numbers, "text")]
-    scaled = make_pipeline(*[SimpleImputer()] * has_blanks, StandardScaler())
+    scaled = make_pipeline(SimpleImputer(), StandardScaler()) if has_blanks else StandardScaler()
     parts = [
         ("numbers", scaled, numbers),
         ("levels", OneHotEncoder(handle_unknown="ignore"), words),
@@ -71,7 +77,7 @@ def main(only=()):
     for task in (TUNED_ON["Boston"], TUNED_ON["Titanic"]):
         ours(frame := task.load(), task.classes), peer(frame, task.classes, True)
     print("The default fit: our test loss over the peer's, and the peer's time over ours")
-    for title, tasks in (("Tuned on", TUNED_ON), ("Kept out of tuning", KEPT_OUT_OF_TUNING)):
+    for title, tasks in SETS.items():
         ratios = []
         print(title)
         for name, task in tasks.items():
@@ -79,7 +85,7 @@ def main(only=()):
                 continue
             (loss, theirs), (seconds, their_seconds) = measured(task)
             ratios.append(loss / theirs)
-            goal = f" ({against(their_seconds / seconds, 2)})" * (task.rows >= LARGE)
+            goal = f" ({against(their_seconds / seconds, 2)})" if task.rows >= LARGE else ""
             print(
                 f"  {name:26} {task.kind:15} {task.rows:7,} rows: loss {ratios[-1]:.3f}; "
                 f"{seconds:6.2f} s against {their_seconds:6.2f} s, "

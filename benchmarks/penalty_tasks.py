@@ -221,7 +221,9 @@ def real(name, *dropped):
 
 
 def houses():
-    return real("ames", "Id").assign(y=lambda frame: np.log(frame.y))
+    frame = real("ames", "Id")
+    # In a small sample, styles such as "2Story" would be read as numbers with a unit.
+    return frame.assign(HouseStyle="style " + frame.HouseStyle, y=np.log(frame.y))
 
 
 def bikes(*categories):
@@ -255,7 +257,7 @@ def subsamples(name, kind, load, sizes, classes=False):
     return {f"{name}, {rows:,}": Task(kind, load, rows, classes) for rows in sizes}
 
 
-# A rule of the search stays only if taking it away hurts on these.
+# These decided which rules of the search stay.
 SUBSAMPLES = {
     **subsamples("houses", "categories", houses, (60, 400)),
     **subsamples("bikes", "numbers", bikes, (40, 200)),
@@ -274,7 +276,7 @@ SUBSAMPLES = {
     **subsamples("digits", "softmax", bundled(datasets.load_digits), (150,), True),
     **subsamples("made-up opinions", "text", partial(made_up_texts, True), (600,), True),
 }
-# No table here had a say in which rules stay.
+# These had no say in that.
 SUBSAMPLES_KEPT_OUT = {
     **subsamples("diamonds", "categories", partial(real, "diamond"), (50, 300, 3000)),
     **subsamples("pol", "mostly 0", partial(real, "pol"), (60, 300, 2000)),
