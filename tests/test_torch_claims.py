@@ -131,6 +131,28 @@ def test_a_recipe_takes_another_length_and_warns_past_its_end():
         train(*parts, 1)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "stop", "warns"),
+    [
+        ("cosine:warmup=2", None, 1),
+        ("step", None, 1),
+        ("constant", 3, 1),
+        ("constant:warmup=2", None, 0),
+        ("inverse-sqrt", None, 0),
+        ("step:every=2", None, 0),
+    ],
+)
+def test_a_scheduler_warns_once_past_its_end_if_it_has_one(schedule, stop, warns):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    parts = model, optimizer, gradrace.torch.scheduler(optimizer, schedule, 6, stop)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(*parts, 6)
+        assert not caught
+        train(*parts, 3)
+    assert len(caught) == warns
+
+
 def test_the_recipe_of_a_schedule_free_class_sets_its_modes():
     kind = pytest.importorskip("schedulefree").AdamWScheduleFree
     run = race(network, LOSS, *loaders(), **ONE | {"optimizer": kind}).winner

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
+from gradrace.base.messages import say
 from gradrace.rules import adaptive, classic
 from gradrace.torch.optim.back_ends import counter, filled_like
 from gradrace.torch.optim.optimizer import FusedOptimizer, Group, RuleChoice
@@ -143,7 +144,7 @@ class Lion(_DenseOnly):
         fused: bool | None = None,
     ) -> None:
         if not lr >= 0:
-            raise ValueError(f"lr must be at least 0, not {lr}.")
+            raise ValueError(say("lr must be at least 0, not {lr}.", lr=lr))
         classic.Lion(beta1=float(betas[0]), beta2=float(betas[1]), weight_decay=weight_decay)
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
         super().__init__(params, defaults)

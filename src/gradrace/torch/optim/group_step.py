@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from gradrace.base.messages import say
 from gradrace.kernels.tensors import MASTER
 from gradrace.torch.optim.back_ends import HALVES, MASTER_KEY, counter, filled_like, state_dtype
 from gradrace.torch.optim.matrix_step import Matrix, MatrixUpdate
@@ -163,7 +164,9 @@ class GroupStep:
     def _matrix_batch(self, params: list[Tensor], kind: _Kind) -> Batch:
         """Returns a batch that steps by `update_matrix`. Its columns serve only for reductions."""
         if kind.dtype.is_complex:
-            raise RuntimeError(f"{self.plan.kind.name} does not support complex matrices")
+            raise RuntimeError(
+                say("{rule} does not support complex matrices", rule=self.plan.kind.name)
+            )
         grads = _placed_gradients(params)
         if any(grad.is_sparse for grad in grads):
             self.skips_zeros()  # This raises if the optimizer takes no sparse gradients.
@@ -278,7 +281,12 @@ def _laid_out_like(param: Tensor, tensor: Tensor, dtype: torch.dtype, name: str)
     """Returns the tensor, or a copy whose elements lie in memory as the parameter's do."""
     if tensor.shape != param.shape:
         raise RuntimeError(
-            f"{name} has shape {tuple(tensor.shape)}, but its parameter has {tuple(param.shape)}."
+            say(
+                "{name} has shape {shape}, but its parameter has {wanted}.",
+                name=name,
+                shape=tuple(tensor.shape),
+                wanted=tuple(param.shape),
+            )
         )
     if (
         (tensor.dtype, tensor.device) == (dtype, param.device)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gradrace.base.checks import Range, to_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import say
 from gradrace.torch.optim.sharding import (
     Sharding,
     gathered,
@@ -43,11 +44,12 @@ def parameter_groups(model: nn.Module, groups: Mapping[str, Any], lr: float) -> 
         if not names:
             parts = [name for name, _ in model.named_modules() if name]
             raise InputError(
-                f"in groups, {key!r} fits no trainable parameter that is left. "
-                + suggest(str(key), parts or left)
+                "in groups, {key!r} fits no trainable parameter that is left. {hint}",
+                key=key,
+                hint=suggest(str(key), parts or left),
             )
         settings = dict(given) if isinstance(given, Mapping) else {"lr_factor": given}
-        title = f"the factor for {key!r}"
+        title = say("the factor for {key!r}", key=key)
         factor = to_number(title, settings.pop("lr_factor", 1))
         Range(0).check(title, factor)
         found.append({"params": [left.pop(name) for name in names], "lr": lr * factor, **settings})

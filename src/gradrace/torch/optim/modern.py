@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from gradrace.base.messages import say
 from gradrace.rules import modern
 from gradrace.torch.optim.matrices import routed
 from gradrace.torch.optim.optimizer import FusedOptimizer, Group, ReportsElsewhere, RuleChoice
@@ -27,7 +28,7 @@ class _Checked(FusedOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         group = {**self.defaults, **param_group}
         if not group["lr"] >= 0:
-            raise ValueError(f"lr must be at least 0, not {group['lr']}.")
+            raise ValueError(say("lr must be at least 0, not {lr}.", lr=group["lr"]))
         kind, settings = self.rule_for(group)
         kind(
             **{key: float(one) if isinstance(one, Tensor) else one for key, one in settings.items()}
@@ -38,8 +39,11 @@ class _Checked(FusedOptimizer):
         parts = *state_dict["param_groups"], *state_dict["state"].values()
         if any(self.foreign_key in part for part in parts):
             raise ValueError(
-                f"this state is from another library's {type(self).__name__}, which keeps other "
-                "quantities. Go on with that class, or start this one afresh."
+                say(
+                    "this state is from another library's {name}, which keeps other "
+                    "quantities. Go on with that class, or start this one afresh.",
+                    name=type(self).__name__,
+                )
             )
         super().load_state_dict(state_dict)
 

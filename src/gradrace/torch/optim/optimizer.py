@@ -1,6 +1,7 @@
 """The step that every optimizer here shares."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -14,8 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.rules.rule import Rule
-from gradrace.rules.schedules import schedule_for
+from gradrace.rules.schedules import Schedule, schedule_for
 from gradrace.torch.optim.back_ends import MASTER_KEY, counter, state_dtype
 from gradrace.torch.optim.group_step import GroupStep
 from gradrace.torch.optim.groups import divided, evaluated, parameter_groups
@@ -30,6 +32,7 @@ from gradrace.torch.optim.sharding import (
     refuse_clipping_under_fsdp1,
 )
 from gradrace.tracing.program import Program
+from gradrace.tracing.value import lift
 
 # Between `eval()` and `train()`, this state holds the weights that training goes on from.
 _TRAINING = "training_param"
@@ -150,7 +153,9 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _skips_zeros(self, group: Group) -> bool:
         if not self.takes_sparse_gradients:
-            raise RuntimeError(f"{type(self).__name__} does not support sparse gradients")
+            raise RuntimeError(
+                say("{name} does not support sparse gradients", name=type(self).__name__)
+            )
         return self.rests_without_gradient(group)
 
 
@@ -171,7 +176,7 @@ def _without_repeats(params: list[Tensor]) -> Iterator[list[Tensor]]:
 def _refuse_unsupported(group: Group) -> None:
     for key in ("differentiable", "capturable"):
         if group.get(key):
-            raise ValueError(f"{key}=True is not supported. Use torch.optim for that.")
+            raise ValueError(say("{key}=True is not supported. Use torch.optim for that.", key=key))
 
 
 def _in_cuda_graph() -> bool:
@@ -262,7 +267,7 @@ class RuleOptimizer(ReportsElsewhere):
     ) -> None:
         if not isinstance(rule, Rule):
             raise InputError(
-                f"give a rule with its settings, such as MyRule(lr=0.01), not {rule!r}."
+                "give a rule with its settings, such as MyRule(lr=0.01), not {given!r}.", given=rule
             )
         rule.refuse_lists()
         if rule.schedule.name != "constant" or rule.schedule.warmup:
@@ -272,7 +277,11 @@ class RuleOptimizer(ReportsElsewhere):
             named = None if groups is None else parameter_groups(params, groups, rule.step_lr)
             known = {"params", "lr", *rule.defaults()}
             if unknown := [key for group in named or () for key in group if key not in known]:
-                raise InputError(f"{rule.name} has no setting {unknown[0]!r}, which groups names.")
+                raise InputError(
+                    "{rule} has no setting {key!r}, which groups names.",
+                    rule=rule.name,
+                    key=unknown[0],
+                )
             params = routed(params, named)
         elif groups is not None:
             raise InputError("groups by name need the whole model, and not its parameters.")
@@ -299,8 +308,23 @@ def scheduler(
 ) -> LambdaLR:
     """Returns one of gradrace's schedules over `steps` steps, such as "cosine:warmup=100".
 
-    Step it after each step of the `optimizer`. After `stop` steps, the rate is 0.
+    Step it after each step of the `optimizer`. After `stop` steps, the rate is 0. It warns if
+    training goes on beyond `steps`, unless the schedule has no end.
     """
     shape, steps = schedule_for(schedule), to_whole_number("steps", steps)
     last = math.inf if stop is None else stop
-    return LambdaLR(optimizer, lambda taken: shape.at(taken + 1, steps) * (taken < last))
+    has_end = stop is not None or _depends_on_length(shape, steps)
+
+    def factor(taken: int) -> float:
+        if has_end and taken == steps + 1:
+            message = say("The schedule ended after {steps} steps. Raise steps.", steps=steps)
+            warnings.warn(message, stacklevel=1)
+        return shape.at(taken + 1, steps) if taken < last else 0.0
+
+    return LambdaLR(optimizer, factor)
+
+
+def _depends_on_length(schedule: Schedule, steps: int) -> bool:
+    """Returns whether the rate after so many steps would be another in a much longer run."""
+    here, longer = (schedule.decay(lift(steps), lift(length)) for length in (steps, 100 * steps))
+    return float(here) != float(longer)

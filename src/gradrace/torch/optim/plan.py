@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradrace.base.messages import say
 from gradrace.kernels.machine import converts_float16
 from gradrace.kernels.tensors import MASTER
 from gradrace.rules.rule import Rule
@@ -33,7 +34,7 @@ _latest: dict[tuple[type[Rule], Target], tuple[Step, Rule]] = {}
 def back_end_for(device: torch.device, dtype: torch.dtype) -> BackEnd:
     """Returns the fastest back end for plain tensors that fill their memory."""
     if dtype not in (torch.float32, torch.float64, *HALVES):
-        raise TypeError(f"cannot optimise a parameter of type {dtype}.")
+        raise TypeError(say("cannot optimise a parameter of type {dtype}.", dtype=dtype))
     if device.type == "cpu" and (dtype is not torch.float16 or converts_float16()):
         return run_on_cpu
     if device.type == "cuda" and os.environ.get("GRADRACE_TRITON") == "1":

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradrace.base.messages import say
 from gradrace.tracing.tensors import is_largest
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
@@ -121,8 +122,12 @@ def are_flattened_by_fsdp1(params: Iterable[Tensor]) -> bool:
 def fsdp1_error(feature: str) -> ValueError:
     """Returns the error for a feature that needs more than one element of a tensor at a time."""
     return ValueError(
-        f"{feature} needs whole tensors, but FullyShardedDataParallel (FSDP1) gives an optimizer "
-        "only flat pieces of them. Shard the model with torch.distributed.fsdp.fully_shard instead."
+        say(
+            "{feature} needs whole tensors, but FullyShardedDataParallel (FSDP1) gives an "
+            "optimizer only flat pieces of them. "
+            "Shard the model with torch.distributed.fsdp.fully_shard instead.",
+            feature=feature,
+        )
     )
 
 

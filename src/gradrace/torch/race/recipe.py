@@ -6,21 +6,12 @@ from typing import Any
 
 import torch
 
-from gradrace.base.wording import counted
+from gradrace.base.messages import say
 from gradrace.problems.problem import Length
 from gradrace.racing.entrants import spec_text
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.entrants import Groups, TorchOptimizer, code_for
-
-# The schedules that are the same in a run of any length.
-_ENDLESS = "constant", "inverse-sqrt"
-_ON_OVERRUN = """
-    def on_step(*_):
-        if scheduler.last_epoch == steps:
-            warnings.warn(f"The schedule ended after {steps} steps. Raise steps.")
-
-    optimizer.register_step_pre_hook(on_step)"""
 
 
 def recipe_for(
@@ -33,7 +24,7 @@ def recipe_for(
     is_hugging_face: bool,
     is_on_cpu: bool,
 ) -> str:
-    """It defines `configure(model, steps)`, which gives the optimizer and the scheduler."""
+    """Returns source that defines `configure(model, steps)`, for an optimizer and a scheduler."""
     assert isinstance(optimizer, Rule | TorchOptimizer)
     code, module = code_for(optimizer, rate, groups)
     schedule = spec_text(optimizer.schedule.name, optimizer.schedule.changed_settings())
@@ -45,9 +36,6 @@ def recipe_for(
         body.append(f"    stop = {run.kept} if steps == {run.steps} else None  # Its best check.")
         arguments += ", stop"
     body.append(f"    scheduler = gradrace.torch.scheduler({arguments})")
-    if run.kept < run.steps or optimizer.schedule.name not in _ENDLESS:
-        body.append(_ON_OVERRUN)
-        modules.add("warnings")
     notes = " ".join(_notes(optimizer, run, accumulate, precision))
     lines = [
         *(f"import {name}" for name in sorted(modules - {"", "gradrace", "torch.optim"})),
@@ -65,27 +53,34 @@ def recipe_for(
 def _notes(
     optimizer: Rule | TorchOptimizer, run: Length, accumulate: int, precision: Any
 ) -> Iterator[str]:
-    each = counted(run.batch_size or 0, "rows")
+    """Yields the sentences of the comment that says how to use the recipe."""
     if accumulate > 1:
-        each = f"{accumulate} batches of {each}, with the mean of their losses"
-    yield (
-        f"After torch.manual_seed({run.seed}), make the model, and train for "
-        f"{counted(run.kept, 'steps')} of {each}. For another length, give steps."
-    )
+        template = (
+            "After torch.manual_seed({seed}), make the model, and train for {steps:# steps} of "
+            "{batches} batches of {rows:# rows}, with the mean of their losses."
+        )
+    else:
+        template = (
+            "After torch.manual_seed({seed}), make the model, and train for {steps:# steps} of "
+            "{rows:# rows}."
+        )
+    yield say(template, seed=run.seed, steps=run.kept, batches=accumulate, rows=run.batch_size or 0)
+    yield "For another length, give steps."
     yield "Step the scheduler after each step of the optimizer."
     if precision:
-        yield f"Run the model and the loss inside torch.autocast with {precision}."
+        yield say("Run the model and the loss inside torch.autocast with {dtype}.", dtype=precision)
     if precision is torch.float16:
         yield "Use a GradScaler, and call its unscale_() before each step."
-    if (
-        trace_step(optimizer).reports_elsewhere
-        if isinstance(optimizer, Rule)
-        else optimizer.has_modes
-    ):
+    if isinstance(optimizer, Rule):
+        has_modes = trace_step(optimizer).reports_elsewhere
+    else:
+        has_modes = optimizer.has_modes
+    if has_modes:
         yield "Call optimizer.eval() before you score or save, and optimizer.train() to go on."
 
 
 def _for_trainer(run: Length, accumulate: int, precision: Any, is_on_cpu: bool) -> list[str]:
+    """Returns comment lines that show the recipe in Hugging Face's Trainer."""
     given = {"max_steps": run.kept, "per_device_train_batch_size": run.batch_size}
     given["max_grad_norm"] = 0
     if accumulate > 1:
