@@ -5,9 +5,11 @@ import torch
 from torch import nn
 
 import gradrace
+from benchmarks import fault_cases_held_out as later
 from benchmarks import fault_cases_tasks as tasks
 from benchmarks import fault_cases_varied as varied
 from gradrace.torch import check, race
+from gradrace.torch.checks.links import association
 
 FAULTS = {
     name: (kind, case)
@@ -46,6 +48,91 @@ def test_a_planted_fault_is_named_alone(name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_model_raises_no_alarm(name):
     assert check(*HEALTHY[name]()) == []
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "words"),
+    [
+        (later.mean_over_empty_document, "non-finite", "div gives 16 values of NaN"),
+        (later.item_bias_keeps_its_axis, "broadcast", "(32,) meets one of the shape (32, 1)"),
+        (later.reshape_in_place_of_transpose, "rows-mix", "(32, 8, 4) into (8, 32, 4)"),
+    ],
+)
+def test_a_fault_is_named_once_and_by_its_cause(case, kind, words):
+    (finding,) = check(*case())
+    assert finding.kind == kind and words in finding.reason
+
+
+class Standardised(nn.Linear):
+    def forward(self, x):
+        return super().forward((x - x.mean(1, keepdim=True)) / x.std(1, keepdim=True))
+
+
+def table():
+    x = torch.randn(320, 6, generator=torch.Generator().manual_seed(0))
+    return x, x[:, :3].argmax(1)
+
+
+def loaders(x, y):
+    batches = list(zip(x.split(16), y.split(16), strict=True))
+    return batches[:15], batches[15:]
+
+
+@pytest.mark.parametrize("row", [100, 280])
+def test_one_constant_row_in_either_loader_is_found(row):
+    x, y = table()
+    x[row] = 0.5
+    (finding,) = check(Standardised(6, 3), nn.CrossEntropyLoss(), *loaders(x, y))
+    assert finding.kind == "non-finite" and "div gives 6 values of NaN" in finding.reason
+
+
+def test_a_batch_without_any_label_is_no_fault():
+    x, y = table()
+    y[32:48] = -100
+    assert kinds(nn.Linear(6, 3), nn.CrossEntropyLoss(), *loaders(x, y)) == []
+
+
+def test_scores_for_pairs_of_rows_are_no_broadcast():
+    class Pairs(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            return scores - scores[:, 0]
+
+    def ranking(gaps, y):
+        return nn.functional.softplus(-gaps * (y[:, None] - y).sign()).mean()
+
+    x, _ = table()
+    assert "broadcast" not in kinds(Pairs(6, 1), ranking, *loaders(x, x.sum(1)))
+
+
+@pytest.mark.parametrize("row", [3, 100, 280])
+@pytest.mark.parametrize(("label", "words"), [(3, "from 0 to 3"), (-1, "from -1 to 2")])
+def test_a_label_that_torch_refuses_is_a_finding(row, label, words):
+    x, y = table()
+    y[row], y[50] = label, -100
+    arguments = nn.Linear(6, 3), nn.CrossEntropyLoss(), *loaders(x, y)
+    (finding,) = check(*arguments)
+    assert finding.kind == "target-range" and words in finding.reason
+    with pytest.raises(gradrace.InputError, match=words):
+        check(*arguments, ignore="target-range")
+
+
+def test_signs_under_bce_loss_are_a_finding_and_stop_a_race():
+    x, _ = table()
+    model = nn.Sequential(nn.Linear(6, 1), nn.Sigmoid())
+    arguments = model, nn.BCELoss(), *loaders(x, x[:, :1].sign())
+    assert kinds(*arguments) == ["target-range"]
+    with pytest.raises(gradrace.InputError, match="binary_cross_entropy run from -1 to 1"):
+        race(*arguments)
+
+
+@pytest.mark.parametrize("columns", [5, 200])
+def test_chance_pairings_have_an_association_of_one_standard_error(columns):
+    generator = torch.Generator().manual_seed(0)
+    guesses, targets = torch.randn(2, 100, 5, generator=generator).repeat(1, 1, columns // 5)
+    orders = (torch.randperm(100, generator=generator) for _ in range(400))
+    scores = torch.tensor([association(guesses[order], targets) for order in orders])
+    assert scores.std().item() == pytest.approx(1, abs=0.12)
 
 
 def test_a_check_that_cannot_run_says_so():

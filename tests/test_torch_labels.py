@@ -5,7 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from gradrace.torch import race
+from gradrace.torch import check, race
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.constant import best_constant
+from gradrace.torch.workload.workload import Workload
 
 ONE = {"optimizer": "adam", "lr": 0.05, "halving": False, "budget": 1, "steps": 12}
 TEXT = torch.randint(1, 6, (48, 6), generator=torch.Generator().manual_seed(0))
@@ -50,6 +53,32 @@ def test_padding_is_not_counted(padding, loss, order):
     out = run.model(TEXT)
     assert run.accuracy == pytest.approx((out.argmax(-1) == TAGS)[~IS_PADDING].float().mean())
     assert run.validation_loss == pytest.approx(loss(out, labels).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("padding", [255, -1])
+def test_the_best_constant_has_the_entropy_of_the_counted_labels(padding):
+    labels = TAGS.masked_fill(IS_PADDING, padding)
+    workload = Workload(tagger, padded_with(padding), [(TEXT, labels)], None, None, None, {})
+    constant = best_constant(workload, workload.model(0), [workload.sample])
+    shares = TAGS[~IS_PADDING].bincount() / (~IS_PADDING).sum()
+    entropy = torch.special.entr(shares).sum().item()
+    assert constant.loss(workload.sample) == pytest.approx(entropy, rel=1e-4)
+
+
+@pytest.mark.parametrize("padding", [255, -1])
+def test_random_labels_with_padding_have_no_signal(padding):
+    text, noise = torch.randint(6, (2, 480, 6), generator=torch.Generator().manual_seed(1))
+    is_padding = torch.arange(6) > 2 + torch.arange(480)[:, None] % 4
+    for tags, expected in ((noise, ["no-signal"]), (5 - text, [])):
+        loader = batches(text, tags.masked_fill(is_padding, padding))
+        findings = check(tagger, padded_with(padding), loader[:30], loader[30:])
+        assert [finding.kind for finding in findings] == expected
+
+
+def test_a_target_among_the_inputs_stays_one_tensor():
+    batch = Batch((TEXT,), {"labels": TEXT}, TEXT)
+    for other in (batch.cloned(), batch.picked(slice(5)), batch.swapped((TEXT, TAGS))):
+        assert other.args[0] is other.kwargs["labels"] is other.target is not TEXT
 
 
 def test_a_mask_with_255_for_unlabelled_pixels():

@@ -11,41 +11,51 @@ from torch import Tensor, nn
 
 from gradrace.api.job import with_keywords
 from gradrace.diagnosis.findings import MISLEADING_KINDS, Finding, kinds_to_ignore
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact, paragraph
 from gradrace.racing.defaults import likeliest_rate
-from gradrace.torch.checks import data, influence, losses, ranges
+from gradrace.torch.checks import data, influence, layout, losses, ranges
+from gradrace.torch.checks.broadcasts import broadcast
+from gradrace.torch.checks.eval_mode import eval_faults
 from gradrace.torch.checks.experiments import Experiments
-from gradrace.torch.checks.layout import layout_faults
-from gradrace.torch.checks.passes import eval_faults, gradient_faults
+from gradrace.torch.checks.gradients import gradient_faults
+from gradrace.torch.checks.memorising import cannot_memorise
+from gradrace.torch.checks.non_finite import non_finite
+from gradrace.torch.checks.scale import unscaled
 from gradrace.torch.checks.shift import held_out_differs
-from gradrace.torch.checks.subject import Subject, Suspicion, with_shapes
+from gradrace.torch.checks.specimen import Specimen, Suspicion, with_shapes
 from gradrace.torch.workload.batches import Batch, repeatable
+from gradrace.torch.workload.entropies import RefusedTargetsError
 from gradrace.torch.workload.matrices import has_learnt, trained_matrices
 from gradrace.torch.workload.workload import FirstBatchError, Workload, apart
 
-# The steps of one experiment, and the cures that are tried, so that all take under 100 steps.
+# The steps of one experiment, the cures that are tried, and the steps after which no further
+# experiment begins. Together they keep a check under 100 steps.
 STEPS, _MOST_CURES, _MOST_STEPS = 20, 2, 70
 _MOST_BATCHES = 400
 
-Check = Callable[[Subject], Iterable[Suspicion]]
-# Each check, by what it looks at. They give the model batches and weights of their own.
-_CHECKS: dict[str, Check] = {
-    "the targets' range": ranges.target_range,
-    "the shapes in the loss": losses.broadcast,
-    "what the loss takes": losses.misread_outputs,
-    "the outputs' range": ranges.output_range,
-    "the data's scale": data.scale,
-    "the rows' order": data.order,
-    "reshapes": layout_faults,
-    "eval mode": eval_faults,
-    "targets among the inputs": influence.sees_target,
-    "unread positions": influence.unread_positions,
-    "shared rows": data.leak,
-    "the held-out scale": held_out_differs,
-}
+Check = Callable[[Specimen], Iterable[Suspicion]]
+# Each check, with what it looks at. Of two that find the same kind, the first says more.
+_CHECKS: list[tuple[Fact, Check]] = [
+    (facts.TargetRange(), ranges.target_range),
+    (facts.LossShapes(), broadcast),
+    (facts.LossArguments(), losses.misread_outputs),
+    (facts.OutputRange(), ranges.output_range),
+    (facts.DataScale(), unscaled),
+    (facts.RowOrder(), data.order),
+    (facts.Reshapes(), layout.layout_faults),
+    (facts.EvalMode(), eval_faults),
+    (facts.Reshapes(), layout.crossed_rows),
+    (facts.TargetsAmongInputs(), influence.sees_target),
+    (facts.UnreadPositions(), influence.unread_positions),
+    (facts.SharedRows(), data.leak),
+    (facts.HeldOutScale(), held_out_differs),
+]
 # A finding of the first kind brings about signs of the others, whose advice would mislead.
 _EXPLAINS = {
     "target-range": {"unscaled", "output-range", "probabilities-as-logits"},
     "probabilities-as-logits": {"output-range"},
+    "broadcast": {"rows-mix"},
     "rows-mix": {"sees-target"},
 }
 # With one of these, a failure to learn says nothing more.
@@ -88,15 +98,17 @@ def check(
         loaders = repeatable(train_loader, validation_loader, _MOST_BATCHES, None)
         try:
             workload = Workload(make_model, loss_fn, *loaders, split, device, precisions, seed)
+            specimen = Specimen(workload, _MOST_BATCHES)
+            findings, experiments = _examined(specimen, STEPS, ignored)
         except FirstBatchError as error:
             raise with_shapes(error.cause, error.batch) from None
-        subject = Subject(workload, _MOST_BATCHES)
-        findings, experiments = _examined(subject, STEPS, ignored)
+        except RefusedTargetsError as error:
+            # Nothing else can be checked, so an empty list would be untrue.
+            if "target-range" in ignored:
+                raise
+            return [Finding("target-range", str(error.fact))]
         if experiments and not any(one.kind in _EXPLAINS_FAILURE or one.cure for one in findings):
-            failures = _attempted("fitting two rows", partial(experiments.memory, _MOST_STEPS))
-            if all(one.kind == "not-checked" or one.kind in ignored for one in failures):
-                failures += _attempted("the link from inputs to targets", experiments.signal)
-            findings += [Finding(one.kind, one.reason) for one in failures]
+            findings += map(_finding, _failures_to_learn(specimen, experiments, ignored))
     return [one for one in findings if one.kind not in ignored]
 
 
@@ -107,63 +119,91 @@ def before_race(
     suspects: Sequence[Batch],
     ignored: Collection[str] = (),
 ) -> tuple[list[Finding], int]:
-    """The facts, and a trial of any cure. Also gives the steps that were trained."""
+    """Returns the findings that a race begins with, and the steps that trials of cures took."""
     with warnings.catch_warnings(action="ignore"):
-        subject = Subject(workload, min(steps, _MOST_BATCHES))
-        findings, experiments = _examined(subject, trial_steps, ignored, suspects)
+        specimen = Specimen(workload, min(steps, _MOST_BATCHES))
+        findings, experiments = _examined(specimen, trial_steps, ignored, suspects)
     kept = [one for one in findings if one.kind not in ignored]
     return kept, experiments.steps_taken if experiments else 0
 
 
 def _examined(
-    subject: Subject, steps: int, ignored: Collection[str], suspects: Sequence[Batch] = ()
+    specimen: Specimen, steps: int, ignored: Collection[str], suspects: Sequence[Batch] = ()
 ) -> tuple[list[Finding], Experiments | None]:
-    suspicions = list(gradient_faults(subject, suspects))
-    if any(one.kind == "non-finite" for one in suspicions):
-        causes = _attempted("the targets' range", partial(ranges.target_range, subject))
-        suspicions = [*(one for one in causes if one.kind == "target-range"), *suspicions]
-        return [Finding(one.kind, one.reason) for one in suspicions], None
-    for topic, look in _CHECKS.items():
-        suspicions += _attempted(topic, partial(look, subject))
-    suspicions = [one for one in suspicions if one.kind not in ignored]
-    explained = {kind for one in suspicions for kind in _EXPLAINS.get(one.kind, ())}
-    suspicions = [one for one in suspicions if one.kind not in explained]
+    """Runs the checks that need no training, and then tries each cure for so many steps."""
+    if origin := non_finite(specimen, suspects):
+        causes = _attempted(facts.TargetRange(), partial(ranges.target_range, specimen))
+        findings = [_finding(one) for one in causes if one.kind == "target-range"]
+        return [*findings, Finding("non-finite", str(origin))], None
+    suspicions = _suspicions(specimen, ignored)
     if not steps:
-        return [Finding(one.kind, one.reason) for one in suspicions if one.is_fact], None
-    matrices = trained_matrices(subject.model())
+        return [_finding(one) for one in suspicions if one.is_certain], None
+    matrices = trained_matrices(specimen.model())
     shapes = [(len(one), one[0].numel()) for one in matrices]
-    experiments = Experiments(subject, steps, likeliest_rate(shapes, steps, has_learnt(matrices)))
+    experiments = Experiments(specimen, steps, likeliest_rate(shapes, steps, has_learnt(matrices)))
     return list(_with_cures(suspicions, experiments)), experiments
 
 
+def _suspicions(specimen: Specimen, ignored: Collection[str]) -> list[Suspicion]:
+    """Returns what the checks find, without repeats and without signs of another finding."""
+    suspicions = list(gradient_faults(specimen))
+    for topic, look in _CHECKS:
+        skipped = {*ignored, *(one.kind for one in suspicions if one.kind != "not-checked")}
+        found = _attempted(topic, partial(look, specimen))
+        suspicions += [one for one in found if one.kind not in skipped]
+    explained = {kind for one in suspicions for kind in _EXPLAINS.get(one.kind, ())}
+    return [one for one in suspicions if one.kind not in explained and one.kind not in ignored]
+
+
 def _with_cures(suspicions: Sequence[Suspicion], experiments: Experiments) -> Iterator[Finding]:
+    """Tries a few cures. Yields the suspicions that are certain, or that a cure bears out."""
     # With targets that the loss is not made for, a lower loss is no gain.
     is_measurable = all(one.kind != "target-range" for one in suspicions)
     curable = [one for one in suspicions if one.cure and is_measurable]
     # Those that stand or fall by their trial come first.
-    tried = sorted(curable, key=lambda one: one.is_fact)[:_MOST_CURES]
+    tried = sorted(curable, key=lambda one: one.is_certain)[:_MOST_CURES]
     for suspicion in suspicions:
-        cure = None
+        gain = None
         try:
-            cure = experiments.gain_from(suspicion) if suspicion in tried else None
+            if suspicion.cure and suspicion in tried:
+                gain = experiments.gain_from(suspicion.cure, suspicion.is_certain)
         except Exception as error:
-            if not suspicion.is_fact:
-                yield Finding("not-checked", _failure(f"a cure for {suspicion.kind}", error))
-        if suspicion.is_fact or cure:
-            yield Finding(suspicion.kind, suspicion.reason, cure)
+            if not suspicion.is_certain:
+                yield _finding(_not_checked(facts.CureFor(kind=suspicion.kind), error))
+        if suspicion.is_certain or gain:
+            yield _finding(suspicion, gain)
 
 
-def _attempted(topic: str, look: Callable[[], Iterable[Suspicion]]) -> list[Suspicion]:
-    """What a check finds. One that fails says so, since silence would mean a healthy model."""
+def _failures_to_learn(
+    specimen: Specimen, experiments: Experiments, ignored: Collection[str]
+) -> list[Suspicion]:
+    """Trains on two rows, and if that works, looks for any signal in the data."""
+    fit_two_rows = partial(cannot_memorise, specimen, experiments, _MOST_STEPS)
+    failures = _attempted(facts.FittingTwoRows(), fit_two_rows)
+    if all(one.kind == "not-checked" or one.kind in ignored for one in failures):
+        failures += _attempted(facts.LinkToTargets(), experiments.no_signal)
+    return failures
+
+
+def _finding(suspicion: Suspicion, gain: Fact | None = None) -> Finding:
+    """Words a suspicion. Its cure is named only with what that gained."""
+    advice = suspicion.cure.advice if suspicion.cure else None
+    cure = paragraph([advice, gain]) if advice and gain else None
+    return Finding(suspicion.kind, paragraph(suspicion.reason), cure)
+
+
+def _attempted(topic: Fact, look: Callable[[], Iterable[Suspicion]]) -> list[Suspicion]:
+    """Returns what a check finds. One that fails says so, as silence would mean a healthy model."""
     found = []
     try:
         for suspicion in look():
             found.append(suspicion)
     except Exception as error:
-        found.append(Suspicion("not-checked", _failure(topic, error)))
+        found.append(_not_checked(topic, error))
     return found
 
 
-def _failure(topic: str, error: Exception) -> str:
+def _not_checked(topic: Fact, error: Exception) -> Suspicion:
     message = str(error).strip().partition("\n")[0]
-    return f"The check of {topic} could not run. It met {type(error).__name__}: {message}"
+    failure = facts.CheckFailed(topic=topic, error=type(error).__name__, message=message)
+    return Suspicion("not-checked", [failure])

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from gradrace.facts.fact import Fact
 from gradrace.torch.workload.batches import Batch
 
 
@@ -14,8 +15,11 @@ def _same(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Cure:
-    words: str
-    # Is entered around the model and the loss.
+    """Changes to a training's calls, inputs, output or order of batches."""
+
+    # The advice that a user gets if it helps. The run without a cure has none.
+    advice: Fact | None = None
+    # A context that is entered around the model and the loss.
     mode: Callable[[], AbstractContextManager[Any]] = nullcontext
     inputs: Callable[[Batch], Batch] = _same
     output: Callable[[Any], Any] = _same

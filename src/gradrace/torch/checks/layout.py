@@ -10,23 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradrace.base.wording import counted, number
+from gradrace.facts import checks as facts
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.meetings import Meeting, Pass, slopes_of
-from gradrace.torch.checks.subject import Subject, Suspicion
+from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.checks.watching import Calls
 from gradrace.torch.workload.batches import has_labels
 
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as"}
 
 
-def layout_faults(subject: Subject) -> Iterator[Suspicion]:
-    if found := _swapped_axes(subject) or _scattered_classes(subject) or _crossed_rows(subject):
+def layout_faults(specimen: Specimen) -> Iterator[Suspicion]:
+    """Finds a reshape that mixes values from different places."""
+    if found := _swapped_axes(specimen) or _scattered_classes(specimen):
         yield found
 
 
 def _permutation(name: str, given: Any, result: Any) -> list[int] | None:
-    """The order of axes that gives a reshape's result, if it has the same sizes in a new order."""
+    """Returns the order of axes that gives a reshape's result, if it only reorders the sizes."""
     if name not in _RESHAPES or not given or given[0].is_nested or result.ndim < 3:
         return None
     before, after = list(given[0].shape), list(result.shape)
@@ -38,7 +39,8 @@ def _permutation(name: str, given: Any, result: Any) -> list[int] | None:
     return [axes.pop([before[axis] for axis in axes].index(size)) for size in after]
 
 
-def _swapped_axes(subject: Subject) -> Suspicion | None:
+def _swapped_axes(specimen: Specimen) -> Suspicion | None:
+    """Finds a reshape into the same sizes in another order."""
     swaps = []
 
     def transposed(name: str, function: Any, args: Any, kwargs: Any) -> Any:
@@ -49,35 +51,27 @@ def _swapped_axes(subject: Subject) -> Suspicion | None:
         return args[0].permute(order).contiguous()
 
     with torch.no_grad(), Calls(transposed):
-        subject.run(subject.stirred, subject.sample)
+        specimen.run(specimen.near_start, specimen.sample)
     if not swaps:
         return None
     name, before, after, order = swaps[0]
-    return Suspicion(
-        "rows-mix",
-        f"A {name} turns the shape {before} into {after}. That keeps the values in their order, "
-        "so it does not swap the axes, but mixes values from different places.",
-        Cure(f"Use permute{order} in its place", partial(Calls, transposed)),
-    )
+    reason = facts.ReshapeForTranspose(operation=name, before=before, after=after)
+    cure = Cure(facts.UsePermute(order=order), partial(Calls, transposed))
+    return Suspicion("rows-mix", [reason], cure)
 
 
-def _scattered_classes(subject: Subject) -> Suspicion | None:
-    """Where the last layer has a unit for each class, one class's scores come from one unit."""
-    watched = subject.first_pass
+def _scattered_classes(specimen: Specimen) -> Suspicion | None:
+    """Finds a class whose scores come from several of the last layer's units for classes."""
+    watched = specimen.first_pass
     # The whole loss may move the axes itself, before a call that is listed first.
     for meeting in watched.meetings[:1]:
         if units := _units_behind_a_class(watched, meeting):
-            return Suspicion(
-                "rows-mix",
-                f"The last layer has one unit for each class, but the scores that {meeting.name} "
-                f"takes for one class come from {counted(units, 'units')}. A reshape on the way "
-                "has mixed classes with positions, where the axes had to be swapped.",
-            )
+            return Suspicion("rows-mix", [facts.ClassesScattered(loss=meeting.title, units=units)])
     return None
 
 
 def _units_behind_a_class(watched: Pass, meeting: Meeting) -> int | None:
-    """None unless they are several."""
+    """Returns how many units the first class's scores come from, or None unless several."""
     axis, layer = meeting.class_axis, watched.last_layer(meeting)
     if axis is None or not layer or layer.result.shape[layer.axis] != meeting.output.shape[axis]:
         return None
@@ -92,25 +86,22 @@ def _units_behind_a_class(watched: Pass, meeting: Meeting) -> int | None:
 
 
 @torch.no_grad()
-def _crossed_rows(subject: Subject) -> Suspicion | None:
-    """A loss over labelled positions does not depend on the order of a batch's rows."""
-    batch, target = subject.sample, subject.sample.target
-    if not (subject.has_rows and has_labels(target) and batch.rows > 2 and target[0].numel() > 1):
-        return None
-    if not any(_scores_each(one, target) for one in subject.first_pass.meetings):
-        return None
+def crossed_rows(specimen: Specimen) -> Iterator[Suspicion]:
+    """Finds a loss over labelled positions that depends on the order of a batch's rows."""
+    batch, target = specimen.sample, specimen.sample.target
+    if not (specimen.has_rows and has_labels(target) and batch.rows > 2 and target[0].numel() > 1):
+        return
+    if not any(_scores_each(one, target) for one in specimen.first_pass.meetings):
+        return
     # Reversing the rows would map some wrong pairings onto themselves.
     reordered = batch.picked(torch.arange(batch.rows).roll(1))
-    runs = (batch, 0), (batch, 1), (reordered, 0)
-    loss, again, other = (subject.run(subject.shaken, *run)[0] for run in runs)
-    rounding = max(1e-4, subject.rounding, 4 * torch.finfo(loss.dtype).eps)
-    if loss != again or math.isclose(loss, other, rel_tol=rounding):
-        return None
-    return Suspicion(
-        "rows-mix",
-        f"A batch's loss changes from {number(float(loss), 5)} to {number(float(other), 5)} when "
-        "its rows are put in another order, so outputs meet the targets of other rows.",
-    )
+    model = specimen.far_from_start
+    loss, other = specimen.run(model, batch)[0], specimen.run(model, reordered)[0]
+    is_random = loss != specimen.run(model, batch, seed=1)[0]
+    rounding = max(1e-4, specimen.rounding, 4 * torch.finfo(loss.dtype).eps)
+    if not (is_random or math.isclose(loss, other, rel_tol=rounding)):
+        reason = facts.LossDependsOnRowOrder(before=float(loss), after=float(other))
+        yield Suspicion("rows-mix", [reason])
 
 
 def _scores_each(meeting: Meeting, target: Tensor) -> bool:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.watching import Calls
 from gradrace.torch.workload.batches import Batch, class_axis
@@ -20,22 +22,26 @@ from gradrace.torch.workload.workload import Workload
 Fix = Callable[[Tensor], Tensor]
 # Gets a call's name and its result, and gives the result that the model goes on with.
 Change = Callable[[str, Any], Any]
-WHOLE_LOSS = "the loss"
+# The name of the meeting in the user's own loss function, as opposed to a call of torch's.
+WHOLE_LOSS = "loss_fn"
 
 
 def is_loss(name: str, args: Any) -> bool:
+    """Returns whether this is a call of one of torch's losses, on an output and a target."""
     is_named = name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
     return is_named and len(args) > 1 and all(isinstance(arg, Tensor) for arg in args[:2])
 
 
 def channel_axis(name: str) -> int | None:
-    """For a call that applies a layer's weights, the axis along which its units lie."""
+    """Returns the axis of a layer's units, if this call applies a layer's weights."""
     is_convolution = name.startswith("conv") and name.endswith(("1d", "2d", "3d"))
-    return -1 if name == "linear" else 1 if is_convolution or name == "batch_norm" else None
+    if is_convolution or name == "batch_norm":
+        return 1
+    return -1 if name == "linear" else None
 
 
 def slopes_of(value: Tensor, tensor: Tensor) -> Tensor:
-    """The gradient of a value's sum, which is zero where it does not depend on the tensor."""
+    """Returns the gradient of a value's sum, which is 0 if it does not depend on the tensor."""
     if not (value.requires_grad and tensor.requires_grad):
         return torch.zeros_like(tensor)
     with torch.enable_grad():
@@ -52,7 +58,12 @@ class Meeting:
     output: Tensor
     target: Tensor
     # Makes the cure that changes the output before it arrives.
-    cure: Callable[[str, Fix], Cure]
+    cure: Callable[[Fact, Fix], Cure]
+
+    @property
+    def title(self) -> facts.LossName:
+        """What a finding calls this loss."""
+        return facts.TheLoss() if self.name == WHOLE_LOSS else self.name
 
     @property
     def class_axis(self) -> int | None:
@@ -66,12 +77,12 @@ class Meeting:
 
     @torch.enable_grad()
     def slopes(self, target: Tensor) -> Tensor:
-        """The loss's gradient at the same output, for that target."""
+        """Returns the loss's gradient at the same output, for that target."""
         output = self.output.detach().requires_grad_()
         return slopes_of(self.function(output, target.detach()), output)
 
     def perfect(self, axis: int) -> Tensor:
-        """One for each right class, and zero for the others."""
+        """Returns 1 for each right class, and 0 for the others."""
         target, classes = self.target, self.output.shape[axis]
         is_soft = target.shape == self.output.shape
         labels = target.argmax(axis) if is_soft else target.clamp(0, classes - 1)
@@ -90,6 +101,8 @@ class Layer(NamedTuple):
 
 @dataclass
 class Pass:
+    """A forward pass, with the losses and the layers that were called in it."""
+
     loss: Tensor
     output: Any
     meetings: list[Meeting]
@@ -126,11 +139,12 @@ class Pass:
         return cls(loss, output, meetings, layers)
 
     def last_layer(self, meeting: Meeting) -> Layer | None:
+        """Returns the last layer with weights that the meeting's output comes from."""
         behind = set(nodes_behind(meeting.output))
         return next((layer for layer in reversed(self.layers) if layer.node in behind), None)
 
     def counted(self, meeting: Meeting) -> Tensor:
-        """False for the outputs that the whole loss passes over, such as those for padding."""
+        """Returns False for the outputs that the whole loss passes over, such as padding's."""
         return slopes_of(self.loss, meeting.output) != 0
 
 
@@ -142,6 +156,8 @@ def _under_autocast(workload: Workload, function: Any, output: Tensor, target: T
 def _meeting(
     name: str, function: Any, args: Any, kwargs: Any, normalised: list[tuple[Tensor, Tensor]]
 ) -> Meeting:
+    """Returns the meeting in a call of a loss. `normalised` holds log_softmax's calls so far."""
+
     def compare(output: Tensor, target: Tensor) -> Any:
         return function(output, target, *args[2:], **kwargs)
 
@@ -158,12 +174,17 @@ def _meeting(
     )
 
 
-def _cure_outside(words: str, fix: Fix) -> Cure:
-    return Cure(words, output=fix, mends_loss=True)
+def _cure_outside(advice: Fact, fix: Fix) -> Cure:
+    """Returns the cure that applies `fix` to the model's output."""
+    return Cure(advice, output=fix, mends_loss=True)
 
 
-def _cure_inside(loss: str, words: str, fix: Fix) -> Cure:
+def _cure_inside(loss: str, advice: Fact, fix: Fix) -> Cure:
+    """Returns the cure that applies `fix` to the first argument of each call of `loss`."""
+
     def call(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        return function(*((fix(args[0]), *args[1:]) if name == loss else args), **kwargs)
+        if name == loss:
+            args = fix(args[0]), *args[1:]
+        return function(*args, **kwargs)
 
-    return Cure(words, partial(Calls, call), mends_loss=True)
+    return Cure(advice, partial(Calls, call), mends_loss=True)

@@ -12,18 +12,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradrace.base.wording import number
-from gradrace.torch.checks.losses import are_shares, is_softmax_loss, sum_to_one
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact
+from gradrace.torch.checks.losses import is_softmax_loss
 from gradrace.torch.checks.meetings import WHOLE_LOSS, Fix, Meeting, Pass, channel_axis, slopes_of
-from gradrace.torch.checks.subject import Subject, Suspicion, swapped
+from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.constant import are_shares, sum_to_one
+from gradrace.torch.workload.entropies import span_of
 from gradrace.torch.workload.graph import floats_in
 
-# The targets that torch's losses are defined for, where they do not refuse others themselves.
-_DOMAINS = {
-    "binary_cross_entropy_with_logits": (0, 1, "from 0 to 1"),
-    "cross_entropy": (0, 1, "from 0 to 1"),
-    "poisson_nll_loss": (0, math.inf, "of 0 or more"),
+# The highest target of those losses of torch's that silently take any. The lowest is 0.
+_HIGHEST_TARGETS = {
+    "binary_cross_entropy_with_logits": 1,
+    "cross_entropy": 1,
+    "poisson_nll_loss": math.inf,
 }
 _ROUNDING = 1e-3
 # A last layer's output that drives any activation to its bound.
@@ -32,52 +35,44 @@ _HUGE = 1e4
 _LOGITS_KEEP, _VALUES_KEEP = 0.15, 0.05
 
 
-def target_range(subject: Subject) -> Iterator[Suspicion]:
-    batch = _with_widest_targets(subject)
-    is_sample = batch is subject.sample
-    watched = subject.first_pass if is_sample else subject.watch(subject.stirred, batch)
+def target_range(specimen: Specimen) -> Iterator[Suspicion]:
+    """Finds targets that the loss is not made for."""
+    batch = _with_widest_targets(specimen)
+    is_sample = batch is specimen.sample
+    watched = specimen.first_pass if is_sample else specimen.watch(specimen.near_start, batch)
     for meeting in watched.meetings:
         if reason := _outside_domain(watched, meeting) or _below_floor(meeting):
             yield Suspicion("target-range", reason)
             return
-    if reason := _zeros_say_nothing(subject, batch, watched):
-        yield Suspicion("target-range", reason)
+    if _needs_signs(specimen, batch, watched):
+        yield Suspicion("target-range", [facts.TargetsNeedSigns()])
 
 
-def _with_widest_targets(subject: Subject) -> Batch:
+def _with_widest_targets(specimen: Specimen) -> Batch:
     def width(batch: Batch) -> float:
         if not isinstance(target := batch.target, Tensor) or not target.numel():
             return 0
         return float(target.max()) - float(target.min())
 
-    return max([subject.sample, *subject.training, *subject.held], key=width)
+    return max([specimen.sample, *specimen.training, *specimen.held], key=width)
 
 
-def _span(values: Tensor) -> str:
-    return f"from {number(float(values.min()), 3)} to {number(float(values.max()), 3)}"
-
-
-def _outside_domain(watched: Pass, meeting: Meeting) -> str | None:
-    if meeting.name not in _DOMAINS or meeting.target.shape != meeting.output.shape:
+def _outside_domain(watched: Pass, meeting: Meeting) -> list[Fact] | None:
+    """Finds targets that one of torch's losses takes, but is not defined for."""
+    if meeting.name not in _HIGHEST_TARGETS or meeting.target.shape != meeting.output.shape:
         return None
-    low, high, allowed = _DOMAINS[meeting.name]
-    target = meeting.target.detach()
-    is_outside = (target < low - _ROUNDING) | (target > high + _ROUNDING)
+    target, highest = meeting.target.detach(), _HIGHEST_TARGETS[meeting.name]
+    is_outside = (target < -_ROUNDING) | (target > highest + _ROUNDING)
     # A value such as -1 may mark a missing target, which the loss then masks.
     if is_outside.any() and (is_outside & watched.counted(meeting)).any():
-        return (
-            f"The targets given to {meeting.name} run {_span(target)}, but it is defined for "
-            f"targets {allowed}. With others, a lower loss does not mean a better model."
-        )
+        outside = facts.TargetsAreNotShares if highest == 1 else facts.TargetsAreNegative
+        return [outside(loss=meeting.name, **span_of(target)), facts.LowerLossMisleads()]
     if meeting.name == "cross_entropy" and (sums := target.sum(meeting.class_axis)).max() > 1.05:
-        return (
-            "cross_entropy reads targets of the output's shape as probabilities, but their sums "
-            f"over the classes run {_span(sums)}, where each should be 1."
-        )
+        return [facts.TargetsDoNotSumToOne(**span_of(sums))]
     return None
 
 
-def _below_floor(meeting: Meeting) -> str | None:
+def _below_floor(meeting: Meeting) -> list[Fact] | None:
     """Finds a hand-written loss that is made for targets from 0 to 1, and gets others."""
     target = meeting.target.detach()
     if meeting.name != WHOLE_LOSS or target.numel() != meeting.output.numel():
@@ -101,21 +96,17 @@ def _below_floor(meeting: Meeting) -> str | None:
         evens = (torch.full_like(outputs[0], float(one)) for one in outputs[0].aminmax())
         asks_both = all(mended.loss(even) > mended.loss(outputs[0]) for even in evens)
         if keeps_falling and has_floor and asks_both:
-            return (
-                f"The targets run {_span(target)}, and ever more extreme outputs take the loss "
-                f"to {number(second, 3)} and below. With targets from 0 to 1 it stays above 0, "
-                "so it is made for those."
-            )
+            return [facts.LossHasNoFloor(loss=second, **span_of(target))]
     return None
 
 
-def _zeros_say_nothing(subject: Subject, batch: Batch, watched: Pass) -> str | None:
-    """A hinge multiplies the output by the target, and so needs -1 and 1."""
+def _needs_signs(specimen: Specimen, batch: Batch, watched: Pass) -> bool:
+    """Returns whether the loss learns nothing from a target of 0 but does from -1, as a hinge."""
     target = batch.target
-    if not (subject.has_rows and isinstance(target, Tensor) and target.numel() == batch.rows):
-        return None
+    if not (specimen.has_rows and isinstance(target, Tensor) and target.numel() == batch.rows):
+        return False
     if target.dtype == torch.bool or set(target.flatten().tolist()) != {0, 1}:
-        return None
+        return False
 
     def teaches(one: Pass) -> Tensor:
         outputs = [*floats_in(one.output), *(meeting.output for meeting in one.meetings)]
@@ -128,38 +119,33 @@ def _zeros_say_nothing(subject: Subject, batch: Batch, watched: Pass) -> str | N
     # Among torch's losses for classes, -1 would be an error.
     has_classes = any(meeting.class_axis is not None for meeting in watched.meetings)
     if has_classes or before[is_zero].any():
-        return None
-    signed = swapped(batch, (target, 2 * target - 1))
-    if not teaches(subject.watch(subject.stirred, signed))[is_zero].any():
-        return None
-    return (
-        "The targets are 0 and 1, and the loss is made for -1 and 1: rows whose target is 0 "
-        "give no gradient, and they do give one when it is -1."
-    )
+        return False
+    signed = batch.swapped((target, 2 * target - 1))
+    return bool(teaches(specimen.watch(specimen.near_start, signed))[is_zero].any())
 
 
-def output_range(subject: Subject) -> Iterator[Suspicion]:
-    for place, meeting in enumerate(subject.first_pass.meetings):
+def output_range(specimen: Specimen) -> Iterator[Suspicion]:
+    """Finds a last activation that keeps the outputs from where the loss wants them."""
+    for place, meeting in enumerate(specimen.first_pass.meetings):
         if found := _shares_for_several_labels(meeting):
-            yield Suspicion("output-range", found)
+            yield Suspicion("output-range", [found])
             return
-        if not (reach := _reach(subject, place)):
+        if not (reach := _reach(specimen, place)):
             continue
         if found := _cuts_logits(meeting, reach) or _misses_values(meeting, reach):
-            yield Suspicion("output-range", f"{_bounds(reach)} {found}")
+            yield Suspicion("output-range", [_bounds(reach), found])
             return
 
 
-def _shares_for_several_labels(meeting: Meeting) -> str | None:
+def _shares_for_several_labels(meeting: Meeting) -> Fact | None:
+    """Finds a softmax whose targets have several classes at once."""
     output, target = meeting.output, meeting.target
-    if output.ndim < 2 or output.shape != target.shape or not sum_to_one(output, 1):
+    if output.ndim < 2 or output.shape != target.shape:
         return None
-    if not are_shares(target) or (share := float((target.sum(1) > 1.5).float().mean())) < 0.1:
+    if not (sum_to_one(output, 1) and are_shares(target)):
         return None
-    return (
-        f"The outputs sum to 1 over the classes, as after a softmax, but {share:.0%} of a batch's "
-        "targets have several classes at once."
-    )
+    share = float((target.sum(1) > 1.5).float().mean())
+    return facts.SoftmaxForSeveralLabels(share=share) if share >= 0.1 else None
 
 
 class _Reach(NamedTuple):
@@ -170,14 +156,14 @@ class _Reach(NamedTuple):
     is_flat: bool
 
 
-def _reach(subject: Subject, place: int) -> _Reach | None:
-    """None unless an activation with a bound is all that follows the last layer."""
-    lowest = _given(subject, place, lambda result: torch.full_like(result, -_HUGE))
+def _reach(specimen: Specimen, place: int) -> _Reach | None:
+    """Returns the outputs' bounds, if only a bounded activation follows the last layer."""
+    lowest = _loss_input(specimen, place, lambda result: torch.full_like(result, -_HUGE))
     if lowest is None or (lowest == -_HUGE).all() or not (lowest == lowest[:1]).all():
         return None
-    middle = _given(subject, place, torch.zeros_like)
-    highest = _given(subject, place, lambda result: torch.full_like(result, _HUGE))
-    mixed = _given(subject, place, lambda result: torch.randn_like(result).sign() * _HUGE)
+    middle = _loss_input(specimen, place, torch.zeros_like)
+    highest = _loss_input(specimen, place, lambda result: torch.full_like(result, _HUGE))
+    mixed = _loss_input(specimen, place, lambda result: torch.randn_like(result).sign() * _HUGE)
     if middle is None or highest is None or mixed is None:
         return None
     # An activation takes each value by itself, unlike a normalisation or a similarity.
@@ -185,17 +171,20 @@ def _reach(subject: Subject, place: int) -> _Reach | None:
         return None
     bounds = torch.stack(torch.stack([lowest, middle, highest]).aminmax(dim=0))
     low, high = bounds.where(bounds.abs() < _HUGE / 10, bounds.sign() * math.inf)
-    usual = subject.first_pass.meetings[place].output
+    usual = specimen.first_pass.meetings[place].output
     if not usual.clamp(low, high).allclose(usual, atol=_ROUNDING):
         return None
     is_bounded = low.isfinite().any() or high.isfinite().any()
     return _Reach(low, high, lowest.equal(middle)) if is_bounded else None
 
 
-def _given(subject: Subject, place: int, fill: Fix) -> Tensor | None:
-    """What reaches a meeting if the last layer gives these values, and no other weights count."""
-    before, places = subject.first_pass.meetings[place], count()
-    layer = subject.first_pass.last_layer(before)
+def _loss_input(specimen: Specimen, place: int, fill: Fix) -> Tensor | None:
+    """Returns what reaches a meeting if the last layer gives these values.
+
+    Returns None if other weights have a say in it too.
+    """
+    before, places = specimen.first_pass.meetings[place], count()
+    layer = specimen.first_pass.last_layer(before)
     if not layer or layer.node is before.output.grad_fn:
         return None
 
@@ -204,7 +193,7 @@ def _given(subject: Subject, place: int, fill: Fix) -> Tensor | None:
         return fill(result) if is_last else result
 
     try:
-        output = subject.watch(subject.stirred, subject.sample, filled).meetings[place].output
+        output = specimen.watch(specimen.near_start, specimen.sample, filled).meetings[place].output
     except (ValueError, RuntimeError, IndexError, AssertionError):
         # The layer's values must be moderate, as those for a distribution's scale must.
         return None
@@ -212,17 +201,17 @@ def _given(subject: Subject, place: int, fill: Fix) -> Tensor | None:
     return output if is_alike and not (output.requires_grad or output.isnan().any()) else None
 
 
-def _bounds(reach: _Reach) -> str:
-    low, high, _ = reach
-    least, most = (number(float(one), 3) for one in (low.min(), high.max()))
-    if high.max().isinf():
-        return f"Whatever the last layer gives, no output is below {least}."
-    if low.min().isinf():
-        return f"Whatever the last layer gives, no output is above {most}."
-    return f"Whatever the last layer gives, the outputs lie between {least} and {most}."
+def _bounds(reach: _Reach) -> Fact:
+    low, high = float(reach.low.min()), float(reach.high.max())
+    if math.isinf(high):
+        return facts.OutputsBoundedBelow(low=low)
+    if math.isinf(low):
+        return facts.OutputsBoundedAbove(high=high)
+    return facts.OutputsBounded(low=low, high=high)
 
 
-def _cuts_logits(meeting: Meeting, reach: _Reach) -> str | None:
+def _cuts_logits(meeting: Meeting, reach: _Reach) -> Fact | None:
+    """Finds bounds that keep logits from giving a confident answer."""
     low, high, is_flat = reach
     if low.min() != low.max() or high.min() != high.max():
         return None
@@ -233,22 +222,17 @@ def _cuts_logits(meeting: Meeting, reach: _Reach) -> str | None:
     else:
         return None
     if is_flat:
-        return (
-            f"They are the logits of {meeting.name}, and one that is cut off there gets no "
-            "gradient to come back with."
-        )
+        return facts.LogitsCutOff(loss=meeting.title)
     answers = [torch.where(is_right, size, -size) for size in (0.0, 0.5, 1.0, 2.0, 4.0, 8.0)]
     even, *free = map(meeting.loss, answers)
     best = min(meeting.loss(answer.clamp(low, high)) for answer in answers)
     if not best - min(free) > _LOGITS_KEEP * (even - min(free)) > 0:
         return None
-    return (
-        f"They are the logits of {meeting.name}, so even a perfect answer has a loss of "
-        f"{number(best, 3)}."
-    )
+    return facts.LogitsTooSmall(loss=meeting.title, lowest=best)
 
 
-def _misses_values(meeting: Meeting, reach: _Reach) -> str | None:
+def _misses_values(meeting: Meeting, reach: _Reach) -> Fact | None:
+    """Finds targets of a regression that lie beyond the bounds."""
     target = meeting.target.detach()
     if not target.is_floating_point() or target.numel() != meeting.output.numel():
         return None
@@ -264,8 +248,5 @@ def _misses_values(meeting: Meeting, reach: _Reach) -> str | None:
         is_distance = abs(exact) <= _ROUNDING * blind < meeting.loss(target / 2)
         if is_distance and best > _VALUES_KEEP * blind:
             share = float((nearest != target).float().mean())
-            return (
-                f"A batch's targets run {_span(target)}, and {share:.0%} of them are out of "
-                f"reach, so its loss cannot fall below {number(best, 3)}."
-            )
+            return facts.TargetsOutOfReach(share=share, lowest=best, **span_of(target))
     return None

@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradrace.base.wording import number
-from gradrace.torch.checks.data import MOST_COMPARED, by_channel, features
-from gradrace.torch.checks.subject import Subject, Suspicion
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact
+from gradrace.torch.checks.data import MOST_COMPARED, features
+from gradrace.torch.checks.scale import by_channel
+from gradrace.torch.checks.specimen import Specimen, Suspicion
+from gradrace.torch.workload.batches import Batch
 
 # A gap is a ratio of spreads, or a shift in training spreads. Augmentation stays below the first,
 # and a trend in time below the second.
@@ -19,45 +22,39 @@ _FEWEST_VALUES, _MOST_VALUES = 20, 1_000_000
 
 
 class _Gap(NamedTuple):
-    # That of the median column, and of the widest.
+    """How far held-out values lie from the training values."""
+
+    # The gaps of the median column and of the widest.
     usual: float
     widest: float
-    words: str
+    moments: Fact
 
 
-def held_out_differs(subject: Subject) -> Iterator[Suspicion]:
-    if not (subject.held and subject.has_rows):
+def held_out_differs(specimen: Specimen) -> Iterator[Suspicion]:
+    """Finds held-out inputs or targets that were prepared in another way."""
+    if not (specimen.held and specimen.has_rows):
         return
-    training, held = (
-        subject.spread(batches, MOST_COMPARED) for batches in (subject.training, subject.held)
-    )
-    places = range(min(len(features(batch)) for batch in (*training, *held)))
-    inputs = [
-        gap
-        for place in places
-        if (gap := _gap(*([features(one)[place] for one in part] for part in (training, held))))
-    ]
-    target = _gap(*([one.target for one in part] for part in (training, held)))
+    training = specimen.spread(specimen.training, MOST_COMPARED)
+    held = specimen.spread(specimen.held, MOST_COMPARED)
+    target = _gap([batch.target for batch in training], [batch.target for batch in held])
     # Inputs and targets that move together are a drift in the data, and no slip in preparing it.
     drifts = bool(target and target.usual > _CLEAR_GAP**0.5)
-    for gap in inputs:
-        if gap.widest > _GROSS_GAP or (gap.usual > _CLEAR_GAP and not drifts):
-            yield _finding("inputs", gap)
+    for ours, theirs in zip(_by_input(training), _by_input(held), strict=False):
+        gap = _gap(ours, theirs)
+        if gap and (gap.widest > _GROSS_GAP or (gap.usual > _CLEAR_GAP and not drifts)):
+            yield Suspicion("held-out-differs", [facts.HeldOutInputsDiffer(), gap.moments])
             return
     if target and target.usual > _GROSS_GAP:
-        yield _finding("targets", target)
+        yield Suspicion("held-out-differs", [facts.HeldOutTargetsDiffer(), target.moments])
 
 
-def _finding(part: str, gap: _Gap) -> Suspicion:
-    return Suspicion(
-        "held-out-differs",
-        f"The held-out {part} are on another scale than the training {part}, so held-out scores "
-        f"do not measure the model. {gap.words}",
-    )
+def _by_input(batches: Sequence[Batch]) -> Iterator[Sequence[Tensor]]:
+    """Yields the tensors of each input in turn, one for each batch."""
+    return zip(*map(features, batches), strict=False)
 
 
 def _gap(training: Sequence[Tensor], held: Sequence[Tensor]) -> _Gap | None:
-    """None unless these are measured numbers."""
+    """Returns the gap between these tensors, or None unless they hold measured numbers."""
     parts = [*training, *held]
     if not all(isinstance(one, Tensor) and one.layout == torch.strided for one in parts):
         return None
@@ -71,34 +68,40 @@ def _gap(training: Sequence[Tensor], held: Sequence[Tensor]) -> _Gap | None:
         return None
     # A column that mostly holds one value, as an indicator does, has no scale to compare.
     is_measured = _mostly_varies(ours) & _mostly_varies(theirs)
-    if (
-        is_measured.float().mean() < 0.25
-        and min(len(torch.unique(one)) for one in (ours, theirs)) > 2
-    ):
+    if is_measured.float().mean() < 0.25 and _has_many_values(ours) and _has_many_values(theirs):
         ours, theirs = ours.reshape(-1, 1), theirs.reshape(-1, 1)
         is_measured = ours.new_ones(1, dtype=torch.bool)
     if not is_measured.any():
         return None
-    spread, other = ((one - one.mean(0)).abs().mean(0) for one in (ours, theirs))
+    gaps = _column_gaps(ours, theirs).where(is_measured, 0).nan_to_num(0)
+    moments = _moments(ours, theirs, int(gaps.argmax()))
+    return _Gap(float(gaps[is_measured].median()), float(gaps.max()), moments)
+
+
+def _column_gaps(training: Tensor, held: Tensor) -> Tensor:
+    """Returns the ratio of each column's spreads, or its shift in spreads if that is greater."""
+    spread, other = ((one - one.mean(0)).abs().mean(0) for one in (training, held))
+    by_means = (other / spread).log().abs()
+    by_quartiles = (_quartile_range(held) / _quartile_range(training)).log().abs()
     # A few extreme values move a mean, and leave the quartiles. A change of units moves both.
-    ratios = (other / spread).log().abs()
-    quartiles = [_quartile_range(one) for one in (ours, theirs)]
-    ratios = ratios.minimum((quartiles[1] / quartiles[0]).log().abs().nan_to_num(torch.inf))
-    shifts = (_median(theirs) - _median(ours)).abs() / ours.std(0)
-    gaps = ratios.exp().maximum(shifts).where(is_measured, 0).nan_to_num(0)
-    column = int(gaps.argmax())
-    here, there = (_moments(one[:, column]) for one in (theirs, ours))
-    words = (
-        f"In column or channel {column} they have {here}, against {there} in training."
-        if len(gaps) > 1
-        else f"They have {here}, against {there} in training."
-    )
-    return _Gap(float(gaps[is_measured].median()), float(gaps.max()), words)
+    ratios = by_means.minimum(by_quartiles.nan_to_num(torch.inf)).exp()
+    return ratios.maximum((_median(held) - _median(training)).abs() / training.std(0))
 
 
-def _moments(values: Tensor) -> str:
-    mean, deviation = (number(float(one), 3) for one in (values.mean(), values.std()))
-    return f"a mean of {mean} and a standard deviation of {deviation}"
+def _moments(training: Tensor, held: Tensor, column: int) -> Fact:
+    moments = {
+        "mean": float(held[:, column].mean()),
+        "deviation": float(held[:, column].std()),
+        "training_mean": float(training[:, column].mean()),
+        "training_deviation": float(training[:, column].std()),
+    }
+    if training.shape[1] == 1:
+        return facts.HeldOutMoments(**moments)
+    return facts.HeldOutMomentsOfColumn(column=column, **moments)
+
+
+def _has_many_values(values: Tensor) -> bool:
+    return len(torch.unique(values)) > 2
 
 
 def _sampled(parts: Sequence[Tensor]) -> Tensor:

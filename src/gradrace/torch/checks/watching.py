@@ -5,38 +5,50 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact
 from gradrace.torch.workload.batches import logits_of
 from gradrace.torch.workload.graph import floats_in
 
 
-def layer_name(name: str, module: nn.Module) -> str:
-    return f"the layer {name} ({type(module).__name__})" if name else "the model's own forward"
+class NamedLayer(NamedTuple):
+    """A module, and its name in the model. The model itself has an empty name."""
+
+    name: str
+    module: nn.Module
+
+    @property
+    def place(self) -> Fact:
+        if not self.name:
+            return facts.OwnForward()
+        return facts.Layer(name=self.name, kind=type(self.module).__name__)
+
+
+Hook = Callable[[NamedLayer, Any], None]
 
 
 @contextmanager
-def layers_of(
-    model: nn.Module, entered: Callable[[str, Any], None], left: Callable[[str, Any], None]
-) -> Iterator[None]:
-    """Calls these with each layer's name, and its input or output. TorchScript's stay hidden."""
+def layers_of(model: nn.Module, entered: Hook, left: Hook) -> Iterator[None]:
+    """Calls the hooks with each layer and its input or output. TorchScript hides its layers."""
 
-    def before(name: str, _: Any, given: Any) -> None:
-        entered(name, given)
+    def before(layer: NamedLayer, _: Any, given: Any) -> None:
+        entered(layer, given)
 
-    def after(name: str, _: Any, __: Any, output: Any) -> None:
-        left(name, output)
+    def after(layer: NamedLayer, _: Any, __: Any, output: Any) -> None:
+        left(layer, output)
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                title = layer_name(name, module)
-                hooks.enter_context(module.register_forward_pre_hook(partial(before, title)))
-                hooks.enter_context(module.register_forward_hook(partial(after, title)))
+                layer = NamedLayer(name, module)
+                hooks.enter_context(module.register_forward_pre_hook(partial(before, layer)))
+                hooks.enter_context(module.register_forward_hook(partial(after, layer)))
         yield
 
 
@@ -53,7 +65,7 @@ class Calls(TorchFunctionMode):
 
 
 def moved(before: Tensor, after: Tensor) -> Tensor:
-    """True for each value that changed by more than rounding explains."""
+    """Returns True for each value that changed by more than rounding explains."""
     before, after = (one.detach().nan_to_num(0, 0, 0) for one in (before, after))
     # A masked score is hugely negative, and says nothing about the size of the others.
     size = before.abs().where(before > -1e4, 0).max()
@@ -61,8 +73,9 @@ def moved(before: Tensor, after: Tensor) -> Tensor:
 
 
 def ignores_inputs(output: Any) -> bool:
-    """Whether it is the same in every row, to the last bits."""
-    if (logits := logits_of(output)) is None or len(logits) < 2 or not floats_in(logits):
+    """Returns whether the output is the same in every row, to the last bits."""
+    logits = logits_of(output)
+    if logits is None or len(logits) < 2 or not floats_in(logits):
         return False
     rounding = 2 * min(torch.finfo(logits.dtype).eps, 1e-7) * logits.abs().max()
     return bool((logits - logits[:1]).abs().max() <= rounding)

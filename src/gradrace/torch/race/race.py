@@ -17,10 +17,11 @@ from gradrace.api.progress import progress_line
 from gradrace.api.request import TORCH_ARGUMENTS, Request
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, number, wrapped
+from gradrace.base.wording import counted, wrapped
 from gradrace.diagnosis.findings import Finding, explains_scores, kinds_to_ignore
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.facts.fact import sentences
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact, paragraph, sentences
 from gradrace.options import Options, documented, in_keywords
 from gradrace.racing.entrants import without_matrix
 from gradrace.racing.floor import fell_below_floor
@@ -30,8 +31,8 @@ from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
 from gradrace.report.problem_text import About, about
 from gradrace.torch.checks.check import STEPS, before_race
+from gradrace.torch.checks.comparison import Comparison
 from gradrace.torch.checks.data import CLEAR
-from gradrace.torch.checks.experiments import Comparison
 from gradrace.torch.race.entrants import torch_entrants
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
@@ -158,13 +159,15 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
         return []
     # The best of many runs on the same rows is lucky by more than the usual noise.
     is_linked = held.link > CLEAR + 1 and (held.gain.gain > 0 or problem.has_classes)
-    if is_linked or held.gain.gain > 1.5 * held.gain.noise:
+    if is_linked or held.beats_constant:
         return []
     lowest = min(one.loss for each in records for one in each.readings if math.isfinite(one.loss))
-    reason = f"The best run has learnt nothing that carries over: {held}"
-    if lowest < 0.7 * held.level:
-        reason = f"{reason} On training rows some run reached {number(lowest, 3)}."
-    return [Finding("no-signal", reason)]
+    reason: list[Fact] = [
+        facts.BestRunLearntNothing(rows=held.rows, loss=held.loss, constant=held.constant_loss)
+    ]
+    if lowest < 0.7 * held.constant_loss:
+        reason.append(facts.LowestTrainingLoss(loss=lowest))
+    return [Finding("no-signal", paragraph(reason))]
 
 
 def _model(workload: Workload, _: Outcome, run: Record) -> nn.Module:

@@ -22,8 +22,10 @@ _LOADER_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "drop_last", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
 )
-COUNTING_SECONDS, _HELD_OUT_BATCHES = 30, 1000
-SPLIT_CURE = "Give split=, a function from a batch to (inputs, target)."
+# How long a loader without a length is read to count its batches.
+COUNTING_SECONDS = 30
+# The batches that are kept of a validation loader that can be read only once.
+_HELD_OUT_BATCHES = 1000
 _THRESHOLDS = {
     nn.BCEWithLogitsLoss: 0.0,
     functional.binary_cross_entropy_with_logits: 0.0,
@@ -33,6 +35,8 @@ _THRESHOLDS = {
 
 
 class Batch(NamedTuple):
+    """The arguments of the model's `forward`, and the target that the loss gets."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     # None where a model works out its own loss from its inputs alone.
@@ -52,24 +56,31 @@ class Batch(NamedTuple):
         leaves = tree_leaves(tuple(self))
         return sum(one.numel() * one.element_size() for one in leaves if isinstance(one, Tensor))
 
-    def cloned(self) -> "Batch":
-        return Batch(*tree_map_only(Tensor, Tensor.clone, tuple(self)))
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        """Returns the batch with each tensor changed. One that it holds twice stays one tensor.
 
-    def with_target(self, target: Tensor) -> "Batch":
-        """Also among the inputs, where a model is handed its target."""
-        parts = tree_map_only(
-            Tensor, lambda one: target if one is self.target else one, tuple(self)
-        )
-        return Batch(*parts)
+        That is how a target among the inputs, as in an autoencoder, is told from the others.
+        """
+        tensors = {id(leaf): leaf for leaf in tree_leaves(tuple(self)) if isinstance(leaf, Tensor)}
+        changed = {key: change(tensor) for key, tensor in tensors.items()}
+        return Batch(*tree_map_only(Tensor, lambda tensor: changed[id(tensor)], tuple(self)))
+
+    def cloned(self) -> "Batch":
+        return self.mapped(Tensor.clone)
+
+    def swapped(self, *pairs: tuple[Tensor, Tensor]) -> "Batch":
+        """Returns the batch with the second tensor of each pair wherever the first one stands."""
+        replacements = {id(old): new for old, new in pairs}
+        return self.mapped(lambda tensor: replacements.get(id(tensor), tensor))
 
     def picked(self, places: Any) -> "Batch":
-        """Some of its rows, where the rows are the first axis."""
+        """Returns some of its rows, which are taken to lie along the first axis."""
         rows = self.rows
 
         def pick(tensor: Tensor) -> Tensor:
             return tensor[places].contiguous() if tensor.shape[:1] == (rows,) else tensor
 
-        return Batch(*tree_map_only(Tensor, pick, tuple(self)))
+        return self.mapped(pick)
 
 
 def _has_rows(value: Any) -> bool:
@@ -77,7 +88,7 @@ def _has_rows(value: Any) -> bool:
 
 
 def joined_rows(batches: Sequence[Batch]) -> Batch | None:
-    """As one batch, if they have the same form."""
+    """Returns the batches as one, or None if their rows differ in shape."""
     flat = [tree_flatten(tuple(batch))[0] for batch in batches]
     if len({tuple(getattr(leaf, "shape", ())[1:] for leaf in leaves) for leaves in flat}) > 1:
         return None
@@ -92,7 +103,7 @@ def joined_rows(batches: Sequence[Batch]) -> Batch | None:
 
 
 def shapes_of(value: Any) -> str:
-    """As in ((32, 8) float32, (32,) int64)."""
+    """Returns the shapes and types in a batch, as in [(32, 8) float32, (32,) int64]."""
     if isinstance(value, Tensor):
         return f"{tuple(value.shape)} {str(value.dtype).removeprefix('torch.')}"
     if isinstance(value, Mapping):
@@ -103,11 +114,17 @@ def shapes_of(value: Any) -> str:
 
 
 def usual_split(batch: Any) -> tuple[Any, Any]:
-    """The target is the last of a tuple, or has a usual key. Inputs alone are their own target."""
+    """Returns the inputs and the target, which is the last of a tuple or has a usual key.
+
+    A batch that holds only inputs is its own target.
+    """
     if isinstance(batch, Mapping):
-        if len(keys := [key for key in batch if str(key).lower() in _TARGET_KEYS]) != 1:
+        keys = [key for key in batch if str(key).lower() in _TARGET_KEYS]
+        if len(keys) != 1:
             raise InputError(
-                f"cannot tell the target among the batch's keys {list(batch)}. {SPLIT_CURE}"
+                "cannot tell the target among the batch's keys {keys}. "
+                "Give split=, a function from a batch to (inputs, target).",
+                keys=list(batch),
             )
         return {key: value for key, value in batch.items() if key != keys[0]}, batch[keys[0]]
     if not isinstance(batch, tuple | list):
@@ -116,7 +133,7 @@ def usual_split(batch: Any) -> tuple[Any, Any]:
 
 
 def whole_batch(batch: Any) -> tuple[Any, Any]:
-    """For a model that works out its own loss, and so takes the target too."""
+    """Returns the inputs and the target for a model that takes both and gives its own loss."""
     if isinstance(batch, Mapping):
         targets = (batch[key] for key in batch if str(key).lower() in _TARGET_KEYS)
         return dict(batch), next(targets, None)
@@ -124,7 +141,7 @@ def whole_batch(batch: Any) -> tuple[Any, Any]:
 
 
 def ways_to_call(model: nn.Module, inputs: Any) -> list[Callable[[Any], tuple[Any, Any]]]:
-    """Functions from the inputs to the arguments of `forward`, the likeliest first."""
+    """Returns functions from the inputs to the arguments of `forward`, the likeliest first."""
     if schema := getattr(model.forward, "schema", None):
         taken, any_key = {argument.name for argument in schema.arguments[1:]}, False
     else:
@@ -140,25 +157,27 @@ def ways_to_call(model: nn.Module, inputs: Any) -> list[Callable[[Any], tuple[An
         if len(tensors := [key for key in inputs if isinstance(inputs[key], Tensor)]) == 1:
             ways.append(lambda given: ((given[tensors[0]],), {}))
     elif isinstance(inputs, tuple | list):
-        ways.insert(len(taken) < 2, lambda given: (tuple(given), {}))
+        # The parts are likelier to be separate arguments if `forward` takes several.
+        ways.insert(0 if len(taken) > 1 else 1, lambda given: (tuple(given), {}))
     return ways
 
 
+def _candidates(output: Any, name: str) -> Sequence[Any]:
+    """Returns the part of a model's output that has this name, or else all its parts."""
+    named = output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+    if named is not None:
+        return [named]
+    return output if isinstance(output, tuple | list) else [output]
+
+
 def logits_of(output: Any) -> Tensor | None:
-    """The tensor that a model's output is about."""
-    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    found = (
-        [named] if named is not None else output if isinstance(output, tuple | list) else [output]
-    )
-    return next(filter(_has_rows, found), None)
+    """Returns the tensor of predictions in a model's output."""
+    return next(filter(_has_rows, _candidates(output, "logits")), None)
 
 
 def own_loss(output: Any) -> Any:
-    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    found = (
-        [named] if named is not None else output if isinstance(output, tuple | list) else [output]
-    )
-    for loss in found:
+    """Returns the loss in the output of a model that works out its own."""
+    for loss in _candidates(output, "loss"):
         if isinstance(loss, Tensor) and loss.numel() == 1:
             return loss
     raise InputError(
@@ -167,7 +186,10 @@ def own_loss(output: Any) -> Any:
 
 
 def counted(loader: Any, rows_of: Callable[[Any], int], most: int) -> tuple[int, int] | None:
-    """Its batches and its rows. None if it has no length, and more than `most` batches."""
+    """Returns a loader's batches and rows.
+
+    Returns None if it has no length, and goes on beyond `most` batches or the time allowed.
+    """
     if isinstance(getattr(loader, "sampler", None), Sized) and getattr(loader, "batch_size", None):
         return len(loader), min(len(loader.sampler), len(loader) * loader.batch_size)
     sizes, deadline = [], time.monotonic() + COUNTING_SECONDS
@@ -181,7 +203,7 @@ def counted(loader: Any, rows_of: Callable[[Any], int], most: int) -> tuple[int,
 
 
 def repeatable(training: Any, validation: Any, most: int | None, memory: Any) -> tuple[Any, Any]:
-    """Every run needs the same batches, so up to `most` of a generator's are kept."""
+    """Returns loaders that can be read again, by keeping up to `most` of a generator's batches."""
     room = memory_budget(memory) // 4
     if isinstance(training, Iterator):
         if not most:
@@ -196,19 +218,19 @@ def _recorded(name: str, batches: Iterable[Any], room: int) -> list[Any]:
     kept = []
     for batch in batches:
         kept.append(batch)
-        if (
-            room := room
-            - Batch((dict(batch) if isinstance(batch, Mapping) else batch,), {}, None).nbytes
-        ) < 0:
+        tensors = dict(batch) if isinstance(batch, Mapping) else batch
+        room -= Batch((tensors,), {}, None).nbytes
+        if room < 0:
             raise InputError(
-                f"{name} can be read only once, and its batches do not fit in memory. "
-                "Give a DataLoader, or another object that can be iterated again."
+                "{name} can be read only once, and its batches do not fit in memory. "
+                "Give a DataLoader, or another object that can be iterated again.",
+                name=name,
             )
     return kept
 
 
 def with_batch_size(loader: Any, size: int) -> Any:
-    """A loader of the same rows in the same order."""
+    """Returns a loader of the same rows in the same order, in batches of this size."""
     if type(loader) is not DataLoader or loader.batch_size is None:
         raise InputError("to set the batch size, train_loader must be a DataLoader that has one.")
     kept = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
@@ -217,16 +239,17 @@ def with_batch_size(loader: Any, size: int) -> Any:
 
 
 def has_labels(target: Any) -> bool:
+    """Returns whether the target is a tensor of whole numbers."""
     return isinstance(target, Tensor) and not (target.is_floating_point() or target.is_complex())
 
 
 def labelled(target: Tensor, loss_fn: Any) -> Tensor:
-    """False for the padding that the loss declares. `Workload.labels` knows all of it."""
+    """Returns False for the padding that the loss declares. `Workload.labels` knows all of it."""
     return target != getattr(loss_fn, "ignore_index", -100)
 
 
 def class_axes(output: Tensor | None, target: Any) -> list[int]:
-    """Those along which the output could have a score for each class, the likeliest first."""
+    """Returns the axes along which the output could score classes, the likeliest first."""
     if output is None or not has_labels(target) or output.ndim != target.ndim + 1:
         return []
     axes = dict.fromkeys((1, output.ndim - 1) if output.ndim == 4 else (output.ndim - 1, 1))
@@ -235,11 +258,11 @@ def class_axes(output: Tensor | None, target: Any) -> list[int]:
 
 
 def class_axis(output: Tensor | None, target: Any) -> int | None:
-    """Where the output has a score for each class, if the target holds nothing but classes."""
+    """Returns the axis of the output's class scores, if every label has a score there."""
     axes = class_axes(output, target)
     return next((d for d in axes if output is not None and output.shape[d] > target.max()), None)
 
 
 def binary_threshold(loss_fn: Any) -> float | None:
-    """The output above which the loss sees the class 1, if it is one of torch's binary ones."""
+    """Returns the output above which one of torch's binary losses sees the class 1."""
     return next((at for kind, at in _THRESHOLDS.items() if kind in (loss_fn, type(loss_fn))), None)

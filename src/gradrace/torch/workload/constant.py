@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradrace.torch.workload.batches import Batch, labelled, logits_of
+from gradrace.torch.workload.batches import Batch, logits_of
+from gradrace.torch.workload.labels import Labels
 from gradrace.torch.workload.workload import Workload
 
 
 @dataclass(frozen=True)
 class Constant:
+    """An output that is the same for every row."""
+
     workload: Workload
     # One row of the output. For classes it is one score for each, which lie along `axis`.
     value: Tensor
@@ -42,43 +45,73 @@ class Constant:
 def best_constant(
     workload: Workload, model: nn.Module, batches: Sequence[Batch]
 ) -> Constant | None:
-    """From the targets of these batches. None where the loss needs more than such an output."""
-    first, targets = batches[0], [batch.target for batch in batches]
+    """Returns the best constant for these targets, or None if the loss takes no such output."""
+    first = batches[0]
     loss, output = workload.run(model, first)
     logits = logits_of(output)
     if logits is None or not isinstance(first.target, Tensor):
         return None
-    # A loss may refuse anything else, on a GPU by ending the process.
-    are_shares, logits = (
-        bool(((logits >= 0) & (logits <= 1)).all()),
-        logits.to(torch.promote_types(logits.dtype, torch.float32)),
-    )
-    axis = None
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     if labels := workload.labels:
-        wanted, axis = torch.cat([labels.of_batch(batch).ravel() for batch in batches]), labels.axis
-        # Those who compare a model with the constant take each declared label for a class.
-        given = torch.cat([each.ravel() for each in targets])
-        is_odd = (given >= labels.classes) | ((given < 0) & labelled(given, workload.loss_fn))
-        if is_odd.any() or not len(wanted := wanted[wanted >= 0]):
-            return None
-        counts = wanted.bincount(minlength=labels.classes).to(logits.dtype) + 1e-4
-        are_shares &= bool(workload.loss_fn) and bool((logits.sum(axis) - 1).abs().max() < 1e-2)
-        values = [counts / counts.sum() if are_shares else (counts / counts.sum()).log()]
-    elif logits.numel() == first.target.numel() and len({each.shape[1:] for each in targets}) == 1:
-        if not workload.loss_fn and not loss.isclose(
-            functional.mse_loss(logits.view_as(first.target), first.target).to(loss)
-        ):
-            return None
-        rows = torch.cat(targets).to(logits.dtype).reshape(-1, *logits.shape[1:])
-        # On CUDA, torch's own median is refused under deterministic algorithms.
-        median = rows.sort(0).values[(len(rows) - 1) // 2]
-        values = [mean := rows.mean(0), median]
-        values += [] if are_shares else [mean.logit(1e-6), mean.clamp(min=1e-6).log()]
+        values = _class_scores(workload, labels, logits, batches)
+    elif _is_regression(workload, loss, logits, batches):
+        values = _typical_targets(logits, batches)
     else:
         return None
-    losses = {}
-    for place, value in enumerate(values):
+    best, lowest = None, math.inf
+    for value in values:
+        constant = Constant(workload, value, labels.axis if labels else None)
+        # The loss may refuse a value.
         with suppress(Exception):
-            losses[place] = sum(map(Constant(workload, value, axis).loss, batches))
-    finite = [place for place in losses if math.isfinite(losses[place])]
-    return Constant(workload, values[min(finite, key=losses.__getitem__)], axis) if finite else None
+            total = sum(map(constant.loss, batches))
+            if math.isfinite(total) and total < lowest:
+                best, lowest = constant, total
+    return best
+
+
+def are_shares(values: Tensor) -> bool:
+    """Returns whether all values lie between 0 and 1."""
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def sum_to_one(values: Tensor, axis: int) -> bool:
+    """Returns whether the values are probabilities along this axis."""
+    return are_shares(values) and bool((values.sum(axis) - 1).abs().max() < 1e-2)
+
+
+def _class_scores(
+    workload: Workload, labels: Labels, logits: Tensor, batches: Sequence[Batch]
+) -> list[Tensor]:
+    """Returns the classes' frequencies, as logarithms unless the model gives probabilities."""
+    wanted = torch.cat([labels.of_batch(batch).ravel() for batch in batches])
+    wanted = wanted[wanted >= 0]
+    if not len(wanted):
+        return []
+    counts = wanted.bincount(minlength=labels.classes).to(logits.dtype) + 1e-4
+    shares = counts / counts.sum()
+    return [shares if workload.loss_fn and sum_to_one(logits, labels.axis) else shares.log()]
+
+
+def _is_regression(
+    workload: Workload, loss: Tensor, logits: Tensor, batches: Sequence[Batch]
+) -> bool:
+    """Returns whether each output has one target, under a loss that can be worked out here."""
+    target = batches[0].target
+    if logits.numel() != target.numel() or len({one.target.shape[1:] for one in batches}) > 1:
+        return False
+    if workload.loss_fn:
+        return True
+    return bool(loss.isclose(functional.mse_loss(logits.view_as(target), target).to(loss)))
+
+
+def _typical_targets(logits: Tensor, batches: Sequence[Batch]) -> list[Tensor]:
+    """Returns the outputs that are best under the usual losses."""
+    rows = torch.cat([batch.target for batch in batches]).to(logits.dtype)
+    rows = rows.reshape(-1, *logits.shape[1:])
+    mean = rows.mean(0)
+    # On CUDA, torch's own median is refused under deterministic algorithms.
+    median = rows.sort(0).values[(len(rows) - 1) // 2]
+    # A loss of probabilities may refuse anything else, on a GPU by ending the process.
+    if are_shares(logits):
+        return [mean, median]
+    return [mean, median, mean.logit(1e-6), mean.clamp(min=1e-6).log()]

@@ -11,8 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from gradrace.base.errors import InputError
+from gradrace.facts import checks as facts
+from gradrace.facts.fact import Fact
+
 BINARY = "binary_cross_entropy"
 _ENTROPIES = {BINARY, "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div"}
+_LOSSES_OF_LABELS = functional.cross_entropy, functional.nll_loss, functional.multi_margin_loss
 
 
 class Entropies(TorchFunctionMode):
@@ -27,6 +32,57 @@ class Entropies(TorchFunctionMode):
         if (name := getattr(function, "__name__", "")) in _ENTROPIES:
             self.calls.append((name, result.detach()))
         return result
+
+
+class RefusedTargetsError(InputError):
+    """Targets that one of torch's losses does not take."""
+
+    fact: Fact
+
+
+class OnlyValidTargets(TorchFunctionMode):
+    """Raises `RefusedTargetsError` before a loss would fail on its targets.
+
+    Torch's own error says less, and on a GPU it leaves the device unusable.
+    """
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if fact := _refusal(function, args, kwargs):
+            error = RefusedTargetsError("the loss cannot take its targets. {reason}", reason=fact)
+            error.fact = fact
+            raise error
+        return function(*args, **kwargs)
+
+
+def _refusal(function: Any, args: Any, kwargs: Any) -> Fact | None:
+    """Returns why this call would refuse its targets, if it would."""
+    takes_labels = any(function is loss for loss in _LOSSES_OF_LABELS)
+    if not (takes_labels or function is functional.binary_cross_entropy):
+        return None
+    output, target = args[:2]
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or target.is_meta:
+        return None
+    name = function.__name__
+    if not takes_labels:
+        if not ((target < 0) | (target > 1)).any():
+            return None
+        return facts.TargetsAreNotShares(loss=name, **span_of(target))
+    if target.is_floating_point() or output.ndim != target.ndim + 1:
+        return None
+    labels = target.long()
+    if function is not functional.multi_margin_loss:
+        labels = labels[labels != kwargs.get("ignore_index", -100)]
+    classes = output.shape[min(1, output.ndim - 1)]
+    if not ((labels < 0) | (labels >= classes)).any():
+        return None
+    low, high = int(labels.min()), int(labels.max())
+    return facts.LabelsOutOfRange(loss=name, low=low, high=high, last=classes - 1)
+
+
+def span_of(values: Tensor) -> dict[str, float]:
+    """Returns the lowest and the highest value, as the fields of a fact."""
+    return {"low": float(values.detach().min()), "high": float(values.detach().max())}
 
 
 class OnlyProbabilities(TorchFunctionMode):
@@ -46,15 +102,19 @@ class OnlyProbabilities(TorchFunctionMode):
 def shielded(
     loss_of: Callable[[Any], Tensor], output: Any, is_bad: Callable[[Tensor], Tensor] = Tensor.isnan
 ) -> Tensor:
-    """NaN if the output has bad values, which the loss does not see. It waits for no device."""
+    """Returns the loss, or NaN if the output has bad values, which the loss then never sees.
+
+    It does not wait for the device.
+    """
     if not isinstance(output, Tensor):
         return loss_of(output)
-    loss = loss_of(output.masked_fill(bad := is_bad(output), 0.5))
+    bad = is_bad(output)
+    loss = loss_of(output.masked_fill(bad, 0.5))
     return loss * torch.where(bad.any(), torch.nan, 1.0).to(loss)
 
 
 def is_binary_entropy(loss_fn: Any, output: Any, target: Any) -> bool:
-    """Whether a loss that is written out by hand has its values, on logits or on probabilities."""
+    """Returns whether a hand-written loss is a binary cross-entropy, of logits or of shares."""
     # The loss need not take an output of our own.
     with suppress(Exception):
         given = torch.linspace(0.2, 0.8, output.numel()).to(output).reshape(output.shape)

@@ -9,12 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 
 def floats_in(value: Any) -> list[Tensor]:
+    """Returns the dense floating-point tensors in a nested value."""
     leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
     return [leaf for leaf in leaves if leaf.is_floating_point() and leaf.layout == torch.strided]
 
 
 def nodes_behind(value: Any, known: Container[Any] = ()) -> list[Any]:
-    """Those of the autograd graph that these tensors come from, as far back as the `known`."""
+    """Returns the autograd nodes that these tensors come from, as far back as the `known`."""
     found = dict.fromkeys(
         t.grad_fn for t in floats_in(value) if t.grad_fn and t.grad_fn not in known
     )
@@ -28,9 +29,7 @@ def nodes_behind(value: Any, known: Container[Any] = ()) -> list[Any]:
 
 
 def parameters_behind(value: Any, but: nn.Module) -> list[nn.Parameter]:
-    """Those that these tensors depend on, apart from a model's own."""
-    own, leaves = (
-        set(map(id, but.parameters())),
-        (getattr(node, "variable", None) for node in nodes_behind(value)),
-    )
+    """Returns the parameters that these tensors depend on, apart from a model's own."""
+    own = set(map(id, but.parameters()))
+    leaves = (getattr(node, "variable", None) for node in nodes_behind(value))
     return [one for one in leaves if isinstance(one, nn.Parameter) and id(one) not in own]

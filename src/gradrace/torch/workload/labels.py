@@ -15,6 +15,7 @@ from gradrace.torch.workload.batches import Batch, class_axes, labelled
 # The slope of the loss on a batch, by each of the model's outputs.
 Slopes = Callable[[Batch], Tensor]
 
+# The share of places at which the slopes must point to the label, for outputs to be class scores.
 _AGREEMENT = 0.7
 # The passes in search of padding, and how many of them may be spent on untried labels.
 _MOST_PASSES, _FIRST_PASSES = 8, 4
@@ -34,7 +35,7 @@ class Labels:
     unmasked: Callable[[Batch], Tensor] | None = None
 
     def wanted(self, target: Tensor) -> Tensor:
-        """The label for each place of the output, or -1 where there is none."""
+        """Returns the label for each place of the output, or -1 where there is none."""
         wanted = target.long().where(self.are_classes(target), -1)
         return functional.pad(wanted[:, 1:], (0, 1), value=-1) if self.shift else wanted
 
@@ -44,17 +45,20 @@ class Labels:
         return (labels >= 0) & (labels < self.classes) & ~ignored
 
     def of_batch(self, batch: Batch) -> Tensor:
-        """As `wanted`, with -1 at masked places too."""
+        """Returns the same as `wanted`, with -1 at masked places too."""
         wanted = self.wanted(batch.target)
         return wanted.where(self.unmasked(batch), -1) if self.unmasked else wanted
 
     def live(self, slopes: Tensor) -> Tensor:
-        """The places that the loss depends on. A mean of no labels has NaN for its slopes."""
+        """Returns True at the places that the loss depends on.
+
+        The mean over no labels has slopes of NaN, which count as none.
+        """
         return slopes.nan_to_num().ne(0).any(self.axis)
 
 
 def find_labels(logits: Tensor, sample: Batch, slopes_of: Slopes) -> Labels | None:
-    """None for an output that only has the shape of class scores, such as an embedding."""
+    """Returns how the loss reads the scores, or None if they only have the shape of scores."""
     slopes = slopes_of(sample)
     shares = {one: _agreement(one, slopes, sample.target) for one in _readings(logits, sample)}
     labels = max(shares, key=shares.__getitem__)
@@ -70,7 +74,7 @@ def find_labels(logits: Tensor, sample: Batch, slopes_of: Slopes) -> Labels | No
 
 
 def guess_labels(logits: Tensor, sample: Batch, loss: Tensor, loss_fn: object) -> Labels:
-    """Where the loss has no slope by the scores: the reading whose cross-entropy is nearest."""
+    """Returns the reading whose cross-entropy is nearest to a loss that gives no slopes."""
 
     def distance(labels: Labels) -> float:
         scores, wanted = logits.movedim(labels.axis, 1).float(), labels.wanted(sample.target)
@@ -83,13 +87,14 @@ def guess_labels(logits: Tensor, sample: Batch, loss: Tensor, loss_fn: object) -
 
 
 def _readings(logits: Tensor, sample: Batch) -> list[Labels]:
+    """Returns each way in which the shapes allow the output to be read as class scores."""
     shifts = (0, 1) if sample.target.ndim == 2 else (0,)
     axes = class_axes(logits, sample.target)
     return [Labels(axis, logits.shape[axis], shift) for shift in shifts for axis in axes]
 
 
 def _agreement(labels: Labels, slopes: Tensor, target: Tensor) -> float:
-    """The share of the live places at which the loss is most eager to raise the label's score."""
+    """Returns the share of live places where the loss most wants the label's score to rise."""
     wanted = labels.wanted(target)
     agrees = slopes.argmin(labels.axis) == wanted
     if labels.classes > 2:
@@ -99,7 +104,11 @@ def _agreement(labels: Labels, slopes: Tensor, target: Tensor) -> float:
 
 
 def _ignored(labels: Labels, sample: Batch, live: Tensor, slopes_of: Slopes) -> tuple[int, ...]:
-    """Puts suspects in place of the labels, and acquits those that have a slope, until none has."""
+    """Returns the labels that the loss passes over.
+
+    Each pass puts suspected labels in the target, and clears those that get a slope. The search
+    ends when none of those that were tried gets one.
+    """
     wanted, places = labels.wanted(sample.target), int(live.sum())
     dead = wanted[~live & (wanted >= 0)].tolist()
     # The first batch may hold no padding, which usually lies at either end of a vocabulary.
@@ -111,20 +120,27 @@ def _ignored(labels: Labels, sample: Batch, live: Tensor, slopes_of: Slopes) -> 
         for chosen in (live, ~live & (wanted >= 0)):
             turns = torch.arange(int(chosen.sum())) % len(tried)
             target[chosen.roll(labels.shift, -1)] = target.new_tensor(tried)[turns]
-        is_live = labels.live(slopes_of(sample.with_target(target.to(sample.target.dtype))))
-        if not (acquitted := set(labels.wanted(target)[is_live].tolist())):
+        trial = sample.swapped((sample.target, target.to(sample.target.dtype)))
+        is_live = labels.live(slopes_of(trial))
+        counted = set(labels.wanted(target)[is_live].tolist())
+        if not counted:
             return tuple(tried)
-        if not (suspects := [label for label in suspects if label not in acquitted]):
+        suspects = [label for label in suspects if label not in counted]
+        if not suspects:
             break
     return ()
 
 
 def _with_mask(labels: Labels, sample: Batch, live: Tensor, slopes_of: Slopes) -> Labels:
-    """A mask leaves out the same places whatever their labels. A choice of the hardest does not."""
+    """Returns the reading with the loss's mask, if it has one.
+
+    A mask leaves out the same places whatever their labels are, unlike a loss that picks the
+    hardest places.
+    """
 
     def unmasked(batch: Batch, label: int) -> Tensor:
         target = batch.target.masked_fill(labels.are_classes(batch.target), label)
-        return labels.live(slopes_of(batch.with_target(target)))
+        return labels.live(slopes_of(batch.swapped((batch.target, target))))
 
     counted = labels.wanted(sample.target)[live]
     low, high = int(counted[counted >= 0].min()), int(counted.max())

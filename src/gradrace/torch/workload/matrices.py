@@ -17,13 +17,14 @@ def trained_matrices(model: nn.Module) -> list[nn.Parameter]:
 
 @torch.no_grad()
 def has_learnt(matrices: list[nn.Parameter]) -> bool:
-    """Whether some directions stand out in its matrices, as they do in no random start."""
+    """Returns whether some directions stand out in the matrices, as in no random start."""
     wide = [one.flatten(1) for one in matrices if min(len(one), one[0].numel()) >= _NARROWEST]
     ratios = []
     for matrix in wide[:: len(wide) // 9 + 1]:
-        centred = (sample := matrix[:512, :512].cpu().float()) - sample.mean()
-        if (
-            edge := centred.std() * sum(side**0.5 for side in centred.shape)
-        ) > 0 and edge.isfinite():
+        corner = matrix[:512, :512].cpu().float()
+        centred = corner - corner.mean()
+        # This is the largest singular value of a random matrix with the same spread.
+        edge = centred.std() * sum(side**0.5 for side in centred.shape)
+        if edge > 0 and edge.isfinite():
             ratios.append(float(torch.linalg.matrix_norm(centred, 2) / edge))
     return bool(ratios) and statistics.median(ratios) > _STRUCTURED

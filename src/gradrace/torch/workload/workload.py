@@ -19,7 +19,13 @@ from gradrace.base.errors import InputError
 from gradrace.torch.workload import batches, devices
 from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
 from gradrace.torch.workload.copies import copied, writes_to
-from gradrace.torch.workload.entropies import BINARY, Entropies, OnlyProbabilities, shielded
+from gradrace.torch.workload.entropies import (
+    BINARY,
+    Entropies,
+    OnlyProbabilities,
+    OnlyValidTargets,
+    shielded,
+)
 from gradrace.torch.workload.graph import parameters_behind
 from gradrace.torch.workload.labels import Labels, find_labels, guess_labels
 from gradrace.torch.workload.loaders import borrowed
@@ -45,6 +51,8 @@ class Weights(NamedTuple):
 
 
 class Scores(NamedTuple):
+    """A model's mean loss and accuracy over some batches."""
+
     loss: float
     accuracy: float | None
     # (2, batches): what each adds to those two.
@@ -52,11 +60,16 @@ class Scores(NamedTuple):
 
 
 class FirstBatchError(InputError):
+    """The user's model or loss failed on the first batch, however that was handed over."""
+
     def __init__(self, cause: Exception, batch: Any) -> None:
         super().__init__(
-            f"the model or its loss failed on the first batch, {shapes_of(batch)}, with "
-            f"{type(cause).__name__}: {cause}\n"
-            f"If it got the wrong part of the batch: {batches.SPLIT_CURE}"
+            "the model or its loss failed on the first batch, {shapes}, with {kind}: {cause}\n"
+            "If it got the wrong part of the batch: "
+            "Give split=, a function from a batch to (inputs, target).",
+            shapes=shapes_of(batch),
+            kind=type(cause).__name__,
+            cause=cause,
         )
         self.cause, self.batch = cause, batch
 
@@ -72,7 +85,9 @@ def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.
     """
     name = str(precision).lower().removeprefix("torch.").removesuffix("-mixed")
     if precision is not None and name not in _PRECISIONS:
-        raise InputError(f"precision must be bfloat16, float16 or float32, not {precision!r}.")
+        raise InputError(
+            "precision must be bfloat16, float16 or float32, not {given!r}.", given=precision
+        )
     kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
     active = {
         kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
@@ -96,7 +111,27 @@ def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.
                 torch.set_autocast_enabled(kind, True)
 
 
+def _check_arguments(loss_fn: Any, training: Any, validation: Any) -> None:
+    """Raises an error for a loss or a loader of the wrong sort."""
+    if not (loss_fn is None or callable(loss_fn)):
+        raise InputError("loss_fn must be a function, or None for the model's own loss.")
+    if isinstance(loss_fn, type):
+        raise InputError(
+            "loss_fn is a class. Call it first, as in {name}().", name=loss_fn.__name__
+        )
+    for name, loader in (("train_loader", training), ("validation_loader", validation)):
+        if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
+            raise InputError(
+                "{name} is a Dataset, which gives single rows. Put it in a DataLoader.", name=name
+            )
+
+
 class Workload:
+    """A user's model, loss and loaders, with all that a first batch shows of how they fit.
+
+    It makes copies of the model and runs them. The user's own model is never changed.
+    """
+
     def __init__(
         self,
         make_model: Any,
@@ -108,23 +143,22 @@ class Workload:
         precisions: Mapping[str, torch.dtype | None],
         seed: int = 0,
     ) -> None:
-        if not (loss_fn is None or callable(loss_fn)):
-            raise InputError("loss_fn must be a function, or None for the model's own loss.")
-        if isinstance(loss_fn, type):
-            raise InputError(f"loss_fn is a class. Call it first, as in {loss_fn.__name__}().")
-        for name, loader in (("train_loader", training), ("validation_loader", validation)):
-            if isinstance(loader, Dataset) and not isinstance(loader, IterableDataset):
-                raise InputError(
-                    f"{name} is a Dataset, which gives single rows. Put it in a DataLoader."
-                )
+        _check_arguments(loss_fn, training, validation)
         self._make_model, self._device, self.loss_fn = make_model, device, loss_fn
         self.training, self.validation, self.seed = training, validation, seed
         self._loaders_at_start = RandomState.now(generators_of(training, validation)).generators
         self.generators = [generator for generator, _ in self._loaders_at_start]
         # By seed, the model that runs copy, and the random state once it was made.
         self._starts: dict[int, tuple[nn.Module, RandomState]] = {}
-        self._remakes, self._takes_logits, self._spoils_batches = False, False, True
-        running, (model, random) = len(generators_in_use()), self._made(seed)
+        # Whether each run needs a new call of make_model, because a copy would share layers.
+        self._remakes = False
+        # Whether the loss takes only the logits of an output that has several parts.
+        self._takes_logits = False
+        # Whether the model changes its batch in place. That is assumed until a pass has shown it.
+        self._spoils_batches = True
+        running = len(generators_in_use())
+        model, random = self._made(seed)
+        # The names of the frozen parameters, which all copies share.
         self.shared = {name for name, p in model.named_parameters() if not p.requires_grad}
         trial = self._protected(model)
         if len(generators_in_use()) > running:
@@ -141,18 +175,22 @@ class Workload:
         strays = parameters_behind(self._settle(trial, sample), trial)
         self._has_strays = bool(strays)
         if not set(map(id, strays)).isdisjoint(map(id, model.parameters())):
-            again = self._made(seed)[0]
-            if {id(p) for p in again.parameters() if p.requires_grad} & {
-                *map(id, model.parameters())
-            }:
-                raise InputError(
-                    "a copy of the model still uses layers of the original, through a function "
-                    "that holds them. Give a make_model that builds those layers afresh."
-                )
+            self._require_fresh_layers(model)
             self._remakes = True
         self._starts[seed] = self._filled_in(model, seed), random
 
+    def _require_fresh_layers(self, model: nn.Module) -> None:
+        """Raises an error unless a second call of make_model gives other weights to train."""
+        again = self._made(self.seed)[0]
+        trained = {id(param) for param in again.parameters() if param.requires_grad}
+        if not trained.isdisjoint(map(id, model.parameters())):
+            raise InputError(
+                "a copy of the model still uses layers of the original, through a function "
+                "that holds them. Give a make_model that builds those layers afresh."
+            )
+
     def read(self, given: Any) -> Batch:
+        """Returns a loader's batch as the model and the loss take it, on their device."""
         return devices.moved(self._arranged(given), self.device, self._staying)
 
     def _arranged(self, given: Any) -> Batch:
@@ -163,7 +201,7 @@ class Workload:
         return Batch(args, kwargs, target)
 
     def model(self, seed: int) -> nn.Module:
-        """One of its own, at its first weights."""
+        """Returns a new copy of the model, with the first weights of this seed."""
         start = self._start(seed)[0]
         if not self._remakes:
             return copied(start, self.shared).train()
@@ -173,11 +211,11 @@ class Workload:
         return model.train()
 
     def random_state(self, seed: int) -> RandomState:
-        """As a plain program would have it, once it had set the seed and made the model."""
+        """Returns the random state of a plain program that has set the seed and made the model."""
         return self._start(seed)[1]
 
     def weights_of(self, model: nn.Module, seed: int, copy: bool = False) -> Weights:
-        """With `copy`, on the CPU."""
+        """Returns the tensors that training may change. With `copy`, they are copied to the CPU."""
         named = dict(model.named_parameters())
         frozen = {id(named[name]) for name in self.shared}
         state = {k: v for k, v in model.state_dict(keep_vars=True).items() if id(v) not in frozen}
@@ -188,7 +226,9 @@ class Workload:
         return Weights(seed, tree_map_only(Tensor, kept, state))
 
     def model_with(self, weights: Weights) -> nn.Module:
-        (model := self.model(weights.seed)).load_state_dict(weights.tensors, strict=False)
+        """Returns a new copy of the model with these weights, in eval mode."""
+        model = self.model(weights.seed)
+        model.load_state_dict(weights.tensors, strict=False)
         return model.eval()
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -197,11 +237,11 @@ class Workload:
         return torch.autocast(self.device.type, self.precision, cache_enabled=False)
 
     def private(self, batch: Batch) -> Batch:
-        """A model may change its inputs in place, which the next run must not see."""
+        """Returns a batch that the model may change in place, unseen by the next run."""
         return batch.cloned() if self._spoils_batches else batch
 
     def run(self, model: Callable[..., Any], batch: Batch) -> tuple[Tensor, Any]:
-        """The loss and the output."""
+        """Returns the loss and the output of a forward pass."""
         batch = self.private(batch)
         with self.autocast(), torch.enable_grad() if self._needs_grad else nullcontext():
             with nullcontext() if self.loss_fn else self._guard():
@@ -210,7 +250,7 @@ class Workload:
         return loss if torch.is_grad_enabled() else loss.detach(), output
 
     def backward(self, loss: Tensor, model: nn.Module) -> None:
-        """Parameters outside the model, as a loss may have, are the user's, and get no gradient."""
+        """Takes the gradient for the model alone, and not for any parameters that the loss has."""
         own = [p for p in model.parameters() if p.requires_grad] if self._has_strays else None
         torch.autograd.backward(loss, inputs=own)
 
@@ -233,6 +273,7 @@ class Workload:
 
     @torch.no_grad()
     def scores(self, model: Callable[..., Any], batches: Iterable[Batch]) -> Scores:
+        """Returns the mean loss and accuracy over the batches, each by its weight."""
         sums = []
         for batch in batches:
             if weight := self.weight(batch):
@@ -246,7 +287,7 @@ class Workload:
         return Scores(mean, accuracy if counts[1].any() else None, parts)
 
     def weight(self, batch: Batch) -> int:
-        """What a batch's mean loss is the mean of: its labels if it has any, or else its rows."""
+        """Returns what a batch's loss is the mean over: its counted labels, or else its rows."""
         if not batches.has_labels(batch.target):
             return batch.rows
         if self.labels:
@@ -254,7 +295,7 @@ class Workload:
         return int(batches.labelled(batch.target, self.loss_fn).sum())
 
     def right_guesses(self, output: Any, batch: Batch) -> tuple[int, int] | None:
-        """How many labels are right, and how many there are. None where these are not classes."""
+        """Returns how many labels are right and how many there are, or None without classes."""
         if (logits := logits_of(output)) is None or not isinstance(target := batch.target, Tensor):
             return None
         if (threshold := batches.binary_threshold(self.loss_fn)) is not None:
@@ -270,7 +311,8 @@ class Workload:
         if not batches.has_labels(self.sample.target):
             return None
         with seeded(self.seed), torch.no_grad():
-            loss, output = self.run(model := self.model(self.seed).eval(), self.sample)
+            model = self.model(self.seed).eval()
+            loss, output = self.run(model, self.sample)
         if (logits := logits_of(output)) is None:
             return None
         if not batches.class_axes(logits, self.sample.target):
@@ -284,13 +326,12 @@ class Workload:
                 return None
             return guess_labels(logits, self.sample, loss, self.loss_fn)
 
-    @property
-    def shifts_labels(self) -> bool:
-        """Whether each place of the output predicts the label of the next."""
-        return bool(self.labels and self.labels.shift)
-
     def _slopes(self, model: nn.Module, takes_scores: bool, batch: Batch) -> Tensor:
-        """At nearly even scores if the loss takes ours, since the model's may leave it no slope."""
+        """Returns the gradient of the loss by the scores.
+
+        If the loss takes scores of ours, they are nearly even, since the model's may be so extreme
+        that they have no slope.
+        """
 
         def even(*args: Any, **kwargs: Any) -> Tensor:
             with torch.no_grad():
@@ -313,6 +354,7 @@ class Workload:
         return self._starts[seed]
 
     def _made(self, seed: int) -> tuple[nn.Module, RandomState]:
+        """Returns the model that the user's function makes with this seed, and the random state."""
         with seeded(seed, self.generators):
             # A loader's own generator keeps the seed that its user gave it.
             for generator, state in self._loaders_at_start if seed == 0 else ():
@@ -321,17 +363,19 @@ class Workload:
             model = given if isinstance(given, nn.Module) or not callable(given) else given()
             random = RandomState.now([*generators_in_use(), *self.generators])
         if not isinstance(model, nn.Module):
-            raise InputError(f"make_model must give an nn.Module, not {type(model).__name__}.")
+            raise InputError(
+                "make_model must give an nn.Module, not {kind}.", kind=type(model).__name__
+            )
         if not any(param.requires_grad for param in model.parameters()):
             raise InputError("the model has no parameters to train.")
         return model, random
 
     def _protected(self, model: nn.Module) -> nn.Module:
-        """A copy on the device, since the user's function may not make every layer afresh."""
+        """Returns a copy on the device, since make_model may not make every layer afresh."""
         return (model if self._remakes else copied(model, self.shared)).to(self._device)
 
     def _filled_in(self, model: nn.Module, seed: int) -> nn.Module:
-        """Lazy layers get their weights from a first batch."""
+        """Returns a copy whose lazy layers have got their weights from the first batch."""
         model = self._protected(model)
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             with seeded(seed), torch.no_grad():
@@ -339,17 +383,16 @@ class Workload:
         return model
 
     def _settle(self, trial: nn.Module, sample: Any) -> Tensor:
-        """Finds out how to call the model and the loss, and what copies may share. Gives a loss."""
-        frozen, errors = [param for param in trial.parameters() if not param.requires_grad], []
+        """Finds out how to call the model and the loss, and returns the first batch's loss."""
+        frozen = [param for param in trial.parameters() if not param.requires_grad]
+        errors: list[Exception] = []
         for _ in self._arrangements(trial, sample):
             try:
                 self.sample = self.read(sample)
-                if self.shared and writes_to(frozen, lambda: self._first_pass(trial)):
-                    self.shared = set()
-                    for param in frozen:
-                        param.data = param.data.clone()
-                with Entropies() as entropies:
-                    loss = self._first_pass(trial)
+                with OnlyValidTargets():
+                    self._stop_sharing_if_written(frozen, trial)
+                    with Entropies() as entropies:
+                        loss = self._first_pass(trial)
             except InputError:
                 raise
             except Exception as error:
@@ -358,6 +401,13 @@ class Workload:
                 self._needs_probabilities = any(name == BINARY for name, _ in entropies.calls)
                 return loss
         raise FirstBatchError(errors[0], sample) from errors[0]
+
+    def _stop_sharing_if_written(self, frozen: list[nn.Parameter], trial: nn.Module) -> None:
+        """Gives each copy its own frozen parameters, if a pass changes them in place."""
+        if self.shared and writes_to(frozen, lambda: self._first_pass(trial)):
+            self.shared = set()
+            for param in frozen:
+                param.data = param.data.clone()
 
     def _arrangements(self, model: nn.Module, sample: Any) -> Iterator[None]:
         """Sets up each way to read a batch in turn."""
@@ -371,6 +421,7 @@ class Workload:
                 yield
 
     def _first_pass(self, model: nn.Module) -> Tensor:
+        """Runs the first batch in both modes, notes what the model does, and returns the loss."""
         for training in (False, True):
             batch = self.sample.cloned()
             with self.autocast():
@@ -398,11 +449,13 @@ class Workload:
 
 
 class _Scripted(bytes):
+    """A saved TorchScript module, which unpickles as the module."""
+
     def __reduce__(self) -> Any:
         return torch.jit.load, (io.BytesIO(self),)
 
 
 def _stored(model: nn.Module) -> Any:
-    """TorchScript refuses to be pickled."""
+    """Returns the model in a form that can be pickled, which TorchScript itself cannot."""
     is_script = isinstance(model, torch.jit.ScriptModule)
     return _Scripted(model.save_to_buffer()) if is_script else model  # type: ignore[operator]

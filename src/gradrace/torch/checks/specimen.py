@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,27 +12,34 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
+from gradrace.facts.fact import Fact
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.meetings import Change, Pass
 from gradrace.torch.workload.batches import Batch, shapes_of
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Workload
 
+# The most that is read of each loader.
 _MOST_ROWS, _MOST_BYTES = 50_000, 2**28
 
 
 class Suspicion(NamedTuple):
+    """What a check has found, before any cure has been tried."""
+
     kind: str
-    reason: str
+    reason: Sequence[Fact]
     cure: Cure | None = None
     # Whether it stands even if the cure does not help.
-    is_fact: bool = True
+    is_certain: bool = True
 
 
-class Subject:
+class Specimen:
+    """The model under examination, with the first batches of each loader."""
+
     def __init__(self, workload: Workload, most_batches: int) -> None:
         self.workload, self.sample = workload, workload.sample
         with seeded(workload.seed, workload.generators):
@@ -49,24 +57,24 @@ class Subject:
         return self.workload.model(self.workload.seed)
 
     @cached_property
-    def shaken(self) -> nn.Module:
-        """With weights far from their start, where no output is small or even by chance."""
+    def far_from_start(self) -> nn.Module:
+        """The model with weights far from their start, so that no output is small by chance."""
         return self.jittered(1.0).eval()
 
     @cached_property
-    def stirred(self) -> nn.Module:
-        """Near its start, but with no layer at 0, so that every path through it shows."""
+    def near_start(self) -> nn.Module:
+        """The model near its start but with no layer at 0, so that every path through it shows."""
         return self.jittered(0.3).eval()
 
     @cached_property
     @torch.enable_grad()
     def first_pass(self) -> Pass:
-        """That of the stirred model over the sample."""
-        return self.watch(self.stirred, self.sample)
+        """The watched pass of `near_start` over the first batch."""
+        return self.watch(self.near_start, self.sample)
 
     @torch.no_grad()
     def jittered(self, size: float, only: Callable[[str], bool] = bool) -> nn.Module:
-        """Noise of that size beside each tensor's own."""
+        """Returns the model with noise on its weights, of this size relative to each tensor."""
         model = self.model()
         with seeded(self.workload.seed + 1):
             for name, param in model.named_parameters():
@@ -77,9 +85,17 @@ class Subject:
         return model
 
     def run(self, model: Callable[..., Any], batch: Batch, seed: int = 0) -> tuple[Tensor, Any]:
-        """With the same random numbers each time."""
+        """Returns the loss and the output, with the same random numbers each time."""
         with seeded(seed):
             return self.workload.run(model, batch)
+
+    def take_gradient(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Gives the model's parameters their gradients on this batch, and returns the loss."""
+        model.zero_grad()
+        loss = self.run(model, batch)[0]
+        if loss.requires_grad:
+            self.workload.backward(loss, model)
+        return loss.detach()
 
     def watch(self, model: nn.Module, batch: Batch, change: Change | None = None) -> Pass:
         with seeded(0):
@@ -102,44 +118,38 @@ class Subject:
     @cached_property
     @torch.no_grad()
     def takes_few_rows(self) -> bool:
-        """False where batches cannot be cut, as for a model that is built for one batch size."""
+        """Whether batches can be cut, which a model built for one batch size does not allow."""
         if not self.has_rows:
             return False
         try:
-            return bool(self.run(self.stirred, self.sample.picked(slice(2)))[0].isfinite())
+            return bool(self.run(self.near_start, self.sample.picked(slice(2)))[0].isfinite())
         except Exception:
             return False
 
     def spread(self, batches: Sequence[Batch], rows: int, count: int = 8) -> list[Batch]:
-        """About so many rows from all over, in at least `count` batches if they can be cut."""
+        """Returns about so many rows from all over, in at least `count` batches if it can."""
         wanted = max(rows // batches[0].rows, count if self.has_rows else 1)
         places = np.linspace(0, len(batches) - 1, min(wanted, len(batches))).round().astype(int)
         picked = [batches[place] for place in places]
         if not self.takes_few_rows:
             return picked
-        parts = -(-count // len(picked))
+        parts = math.ceil(count / len(picked))
         stride = max(sum(batch.rows for batch in picked) // rows, 1) * parts
         return [
-            _some_rows(batch, slice(first, None, stride))
+            batch.picked(slice(first, None, stride))
             for batch in picked
             for first in range(min(parts, batch.rows))
         ]
 
 
 def _is_time_first(batch: Batch) -> bool:
-    """Whether each target is the next input along the first axis, and not along the second."""
+    """Returns whether each target is the next input along the first axis, and not the second."""
     target, given = batch.target, next(iter(batch.inputs), None)
     if not isinstance(target, Tensor) or given is None or given.layout != torch.strided:
         return False
     if target.shape != given.shape or target.ndim < 2 or target.equal(given):
         return False
     return target[:-1].equal(given[1:]) and not target[:, :-1].equal(given[:, 1:])
-
-
-def _some_rows(batch: Batch, places: slice) -> Batch:
-    """A target that is among the inputs stays one tensor, which tells it from the others."""
-    tensors = (one for one in tree_leaves(tuple(batch)) if isinstance(one, Tensor))
-    return swapped(batch, *((one, one[places].contiguous()) for one in tensors))
 
 
 def _read(workload: Workload, loader: Any, most: int) -> list[Batch]:
@@ -152,15 +162,9 @@ def _read(workload: Workload, loader: Any, most: int) -> list[Batch]:
     return batches
 
 
-def swapped(batch: Batch, *pairs: tuple[Tensor, Tensor]) -> Batch:
-    """With the second tensor of each pair wherever the first one stands."""
-    new = {id(old): tensor for old, tensor in pairs}
-    return Batch(*tree_map_only(Tensor, lambda one: new.get(id(one), one), tuple(batch)))
-
-
 def with_shapes(error: BaseException, batch: Any) -> BaseException:
-    """The same error, whose message ends with the batch's shapes."""
-    note = f"The batch's shapes: {shapes_of(batch)}"
+    """Returns the same error, with the batch's shapes at the end of its message."""
+    note = say("The batch's shapes: {shapes}", shapes=shapes_of(batch))
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"{error.args[0]}\n{note}",)
     else:
@@ -170,12 +174,16 @@ def with_shapes(error: BaseException, batch: Any) -> BaseException:
 
 @contextmanager
 def on_batch(batch: Batch) -> Iterator[None]:
-    """For a batch as the user's loader gives it, on which an error is the user's to see."""
+    """Adds the shapes to an error on one of the user's own batches, which the user is to see."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        given = [*batch.args, *[batch.kwargs] * bool(batch.kwargs)]
-        with_shapes(error, given + [batch.target] * (batch.target is not None))
+        parts = list(batch.args)
+        if batch.kwargs:
+            parts.append(batch.kwargs)
+        if batch.target is not None:
+            parts.append(batch.target)
+        with_shapes(error, parts)
         raise
