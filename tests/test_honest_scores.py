@@ -6,7 +6,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import gradrace
-from gradrace.fitting import validation
+from gradrace.fitting.validation_descent import ByDescent
 
 pytestmark = pytest.mark.filterwarnings("ignore:Predicted .* far outside")
 QUICK = {"optimizer": "adam", "lr": [0.01, 0.03, 0.1], "epochs": 30}
@@ -124,10 +124,8 @@ def test_repeated_measurements_are_no_copies(classes):
 
 
 def test_many_classes_take_few_passes_and_reach_the_optimum(monkeypatch):
-    passes, evaluate = [], validation.ByDescent._at
-    monkeypatch.setattr(
-        validation.ByDescent, "_at", lambda *given: passes.append(1) or evaluate(*given)
-    )
+    passes, evaluate = [], ByDescent._evaluate
+    monkeypatch.setattr(ByDescent, "_evaluate", lambda *given: passes.append(1) or evaluate(*given))
     y = np.arange(250) % 50
     x = (y + np.random.default_rng(0).uniform(-3, 3, 250))[:, None]
     model = gradrace.fit((x, y), task="classification")
