@@ -87,9 +87,23 @@ def by_hand(out, y):
 def test_a_negative_cross_entropy_never_wins(loss, targets):
     options = {"optimizer": "adamw", "steps": 40, "budget": 3}
     found = race(partial(network, 1), loss, *loaders(targets[:, None]), **options)
-    assert not found.winner or min(found.winner.loss, found.winner.validation_loss) > -0.011
+    assert found.winner is None and not found.gain and "No winner" in said(found)
     assert "a cross-entropy is never negative" in said(found) and found.to_dict()
     assert "Winner" not in said(found) and "% lower" not in said(found)
+
+
+@pytest.mark.parametrize(("rates", "sound"), [([1e-7, 0.1], 1), ([0.03, 0.1], 0)])
+def test_text_and_result_agree_that_nothing_wins_below_the_floor(rates, sound, tmp_path):
+    options = {"optimizer": "adamw", "lr": rates, "steps": 40, "ignore": "target-range"}
+    data = loaders((2.0 * Y - 1)[:, None])
+    found = race(partial(network, 1), nn.BCEWithLogitsLoss(), *data, **options)
+    assert len(found.runs) - found.failures == sound
+    assert found.winner is None and found.to_dict()["winner"] is None
+    assert "No winner: the loss can fall below its floor" in said(found)
+    assert ("The least bad run was adamw at lr 1e-7" in said(found)) == bool(sound)
+    assert "Every run diverged" not in said(found)
+    found.save(tmp_path / "race.html")
+    assert "No winner" in (tmp_path / "race.html").read_text("utf-8")
 
 
 def test_a_density_may_have_a_negative_loss():

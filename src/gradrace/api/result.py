@@ -145,7 +145,7 @@ class Race:
 
     @property
     def winner(self) -> Run | None:
-        """The best run, or None when all diverged or the function is unbounded."""
+        """The best run. None if all diverged, or if the loss is unbounded or below its floor."""
         return self._runs[self._outcome.winner] if self._outcome.winner else None
 
     @cached_property

@@ -101,6 +101,8 @@ class Outcome(Generic[P_co]):
     @cached_property
     def winner(self) -> Record | None:
         """The best run. There is none if all diverged, or if a lower loss is no better."""
+        if self.is_below_floor:
+            return None
         if self.diagnosis.leaders_agree and len({run.seed for run in self.records}) == 1:
             # No verdict can change the first place, so nothing has to be solved.
             return next((one.typical for one in self.ranking.ranked_bests(self.records)), None)

@@ -171,6 +171,8 @@ def conclusion(outcome: Outcome) -> list[str]:
     winner = outcome.winner
     if outcome.diagnosis.unbounded:
         return _on_unbounded(outcome)
+    if outcome.is_below_floor:
+        return network_text.conclusion(outcome)
     if not winner:
         gentlest = min(outcome.records, key=lambda run: run.rate)
         first = say("Every run diverged, even {run}.", run=named(gentlest))
