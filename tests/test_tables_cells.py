@@ -406,7 +406,6 @@ def test_digits_and_marks_that_are_no_amounts_are_categories(table, levels):
     [
         "192.168.0.{}".format,
         "138 0013 80{:02}".format,
-        "30.{0},120.{0}".format,
         lambda n: f"110101199001{n:02}001" + "X123456789"[n % 10],
     ],
 )
@@ -465,3 +464,16 @@ def test_new_messages_may_come_without_their_labels(write, text, width):
     with opened as found:
         rows = sum(len(part.lines) for part in found.parts([], [0]))
         assert (found.width, rows) == (width, text.count("\n") + 1)
+
+
+@pytest.mark.parametrize("role", ["weight", "count"])
+def test_a_validation_file_needs_no_weights(write, role):
+    rows = [f"{x},{2 * x + x % 3}" for x in range(12)]
+    training = write("x,y,w\n" + "".join(f"{row},{at % 4 + 1}\n" for at, row in enumerate(rows)))
+    bare = write("x,y\n" + "\n".join(rows), "bare.csv")
+    ones = write("x,y,w\n" + "".join(f"{row},1\n" for row in rows), "ones.csv")
+    fits = [
+        gradrace.fit(training, target="y", validation=path, **{role: "w"}) for path in (bare, ones)
+    ]
+    assert fits[0].validation_loss == pytest.approx(fits[1].validation_loss)
+    assert "Found no 'w'" in " ".join(fits[0].notes)

@@ -185,3 +185,73 @@ def test_what_the_csv_module_writes_comes_back_exactly(tmp_path_factory, rows, d
 def test_a_blank_in_the_first_row_does_not_make_it_a_header(read, blank):
     found = read(f"1,{blank.upper()},3\n2,5,4\n3,6,8\n4,1,9\n")
     assert numbers(found) == [[1, 4, 3], [2, 5, 4], [3, 6, 8], [4, 1, 9]]
+
+
+MEASURED = np.round(np.random.default_rng(0).uniform(1, 9, 30), 2)
+
+
+def with_measurements(cells):
+    return "x,z,y\n" + "".join(f'"{cell}",{at % 7},{at}\n' for at, cell in enumerate(cells))
+
+
+@pytest.mark.parametrize(
+    ("form", "factor"),
+    [
+        ("{}.{} ± 0.1", 1),
+        ("{},{}±0,25", 1),
+        ("{}.{} +/- 2%", 1),
+        ("{}.{}e-3 ± 1e-5", 1e-3),
+        ("{}.{}00D+03", 1e3),
+        ("-{}.{}d-2", -1e-2),
+        ("{},{},000", 1e5),
+        ("₹1,0{},{},000", None),
+    ],
+)
+def test_uncertainties_fortran_and_indian_numbers(read, form, factor):
+    cells = [form.format(*f"{value:.2f}".split(".")) for value in MEASURED]
+    expected = MEASURED * factor if factor else 1e7 + MEASURED * 1e5
+    assert read(with_measurements(cells), "y").features[:, 0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}(3)",
+        "{} ± 0.1e3",
+        "{}×10^3",
+        "{} ± 0.1 kg",
+        "({} ± 0.1)e3",
+        "12°30'{}N",
+        "Rs. 1,20{}",
+        "30.5,12{}",
+    ],
+)
+def test_measurements_in_an_unknown_form_are_no_identifiers(read, form):
+    with pytest.raises(ValueError, match=r"(?s)Line 2, column 'x'.* is not a number.*--drop x"):
+        read(with_measurements(map(form.format, MEASURED)), "y")
+
+
+@pytest.mark.parametrize("form", ["10.0.{}", "E1{}", "3D{:.0f}-{}", "{} Turbo Sport"])
+def test_codes_with_points_are_still_identifiers(read, form):
+    cells = [form.format(value, value) for value in MEASURED]
+    assert read(with_measurements(cells), "y").columns == ("z",)
+
+
+@pytest.mark.parametrize("content", [CLEAN, EUROPEAN, CLEAN.replace("area", '"area"')])
+def test_whole_lines_in_quotes(read, content):
+    lines = content.replace('"', '""').splitlines()
+    data = read("".join(map('"{}"\n'.format, lines)), "y")
+    assert (numbers(data), data.columns) == (NUMBERS, ("area", "price"))
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "Houses we sold\narea price y\n",
+        "HOUSES WE SOLD\n\narea price y\n",
+        "area price y\nsqm euros score\n",
+    ],
+)
+def test_a_title_with_a_word_for_each_column(read, top):
+    data = read(top + BODY.replace(",", " "))
+    assert (numbers(data), data.columns) == (NUMBERS, ("area", "price"))

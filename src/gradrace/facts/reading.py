@@ -53,6 +53,14 @@ class ThousandsSeparators(Fact):
     sentence = "Read thousands separators: 1{separator}234 is 1234."
 
 
+class UncertaintiesLeftOut(Fact):
+    sentence = "Read values without their uncertainty: 7.4 ± 0.1 is 7.4."
+
+
+class QuotedLines(Fact):
+    sentence = "Removed the quotation marks around each whole line."
+
+
 class SkippedPreamble(Fact):
     lines: int
     sentence = "Skipped a preamble of {lines:,} lines."
@@ -133,6 +141,11 @@ class DroppedWithoutTarget(Fact):
 class DroppedWithoutWeight(Fact):
     rows: int
     sentence = "Dropped {rows:# rows} with a weight or count of 0."
+
+
+class ScoredWithoutWeights(Fact):
+    columns: Sequence[str]
+    sentence = "Found no {columns:quoted}, so scored the rows without those weights or counts."
 
 
 class DroppedWithBlanks(Fact):

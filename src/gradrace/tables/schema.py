@@ -19,6 +19,7 @@ from gradrace.base.errors import InputError, did_you_mean
 from gradrace.base.messages import Plural, say
 from gradrace.base.wording import name_key
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import ScoredWithoutWeights
 from gradrace.options import Options
 from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.encoding import (
@@ -179,7 +180,7 @@ class Schema:
     ) -> Iterator[NewRows]:
         """Yields new rows: all at once if they fit in `memory`, and else piece by piece.
 
-        Given `classes`, the target and weights are read too, and rows without them dropped.
+        Given `classes`, the target and any weights are read too, and rows without them dropped.
         Otherwise `weighted` names a column of weights, or asks for training's if it is there.
         """
         hints = self._hints(options)
@@ -248,8 +249,10 @@ class _NewRowReader:
         self._schema, self._table, self._columns = schema, table, Columns(table)
         self._missing, self._date_order, self._classes = missing, date_order, classes
         names = [column.name for column in schema.columns]
+        weights = [] if classes is None else list(filter(None, [schema.weight, schema.count]))
+        self._absent_weights = [name for name in weights if not self._has(name)]
         if classes is not None:
-            names += [schema.target, *filter(None, [schema.weight, schema.count])]
+            names += [schema.target, *filter(self._has, weights)]
         positions = dict(zip(names, self._positions(names), strict=True))
         # By name, the positions of the columns of free text, and of all the others.
         self._texts = {
@@ -269,6 +272,8 @@ class _NewRowReader:
     ) -> Iterator[NewRows]:
         """Yields the rows, as `Schema.read` describes."""
         table, names = self._table, self._columns.names
+        if self._absent_weights:
+            notes.append(ScoredWithoutWeights(columns=self._absent_weights))
         weight = self._weight_position(weighted)
         copied = list(dict.fromkeys(self._columns.position(column, "--keep") for column in keep))
         positions = list(self._others.values())
@@ -334,9 +339,13 @@ class _NewRowReader:
         if not isinstance(weighted, bool):
             return self._columns.position(weighted, "--weight")
         name = self._schema.weight
-        if weighted and name and (self._schema.width or self._columns.named(name)):
+        if weighted and name and self._has(name):
             return self._positions([name])[0]
         return None
+
+    def _has(self, name: str) -> bool:
+        """Returns whether the table has this column of training. One without a header must."""
+        return bool(self._schema.width or self._columns.named(name))
 
     def _positions(self, names: list[str]) -> list[int]:
         """Returns where the table has these columns of training."""

@@ -19,10 +19,21 @@ from gradrace.tables.columns.dates import (
     read_dates,
     serial_dates,
 )
-from gradrace.tables.columns.identifiers import is_row_number, may_name_a_key, names_a_key
+from gradrace.tables.columns.identifiers import (
+    is_row_number,
+    may_name_a_key,
+    names_a_key,
+    telling_levels,
+)
 from gradrace.tables.columns.levels import POOLED_LEVEL, usual_spellings
 from gradrace.tables.columns.terms import Bag
-from gradrace.tables.formats.amounts import TIMES, read_amounts, shared_unit, zero_is_placeholder
+from gradrace.tables.formats.amounts import (
+    TIMES,
+    is_nearly_all,
+    read_amounts,
+    shared_unit,
+    zero_is_placeholder,
+)
 from gradrace.tables.formats.numbers import EXACT_BELOW, look_numeric
 from gradrace.tables.formats.raw import BLANK_WORDS, DATE, NUMBER, RawColumn, StrayWords
 from gradrace.tables.names import class_key, tidy_name
@@ -32,6 +43,12 @@ Kind = Literal["number", "date", "category", "text"]
 _SPOILT_NUMBER = (
     r"^([-+(<>~≈△▲↑↓]?[$€£¥]? ?-?\d+[.,]\d+|[$€£¥] ?-?\d[\d.,]*|\d[\d.]*[万亿]\d?)\D{0,8}$"
     r"|^\([$€£¥]?[\d.,]+\)$"
+)
+# A cell that begins with a fraction or with grouped digits, perhaps after a short sign or word.
+# Versions and addresses such as 1.2.3 have more marks, and codes such as E11.9 a letter in front.
+_MEASUREMENT = (
+    r"^(\D{0,4}[^\d\p{L}-]|-)?(\d+[^\d\p{L}.,]){0,3}"
+    r"(\d*\.\d+($|[^\d.])|\d+,\d+($|[^\d,])|\d+(,\d{2,4})+($|[^\d,]))"
 )
 _MOST_STRAY_WORDS, _MOST_VERSIONS, _ROWS_OF_A_LEVEL = 10, 20, 3
 _NAMES_A_DATE = re.compile(r"(?i)^(?!.*to.date$)(.*[\W_])?date(time)?$|日期$")
@@ -98,7 +115,10 @@ def find_kind(column: RawColumn, date_order: str | None) -> Field:
     are_labels = _are_names(plain) or _are_lettered_keys(plain)
     if not are_labels and _are_spoilt_numbers(plain.words, numbers):
         raise plain.stray(NUMBER)
-    return as_categories(column)
+    categories = as_categories(column)
+    if not are_labels and _are_unread_measurements(plain.words, categories):
+        raise plain.stray(NUMBER)
+    return categories
 
 
 def _kind_without_words(column: RawColumn, plain: RawColumn) -> Field:
@@ -292,6 +312,16 @@ def _are_lettered_keys(column: RawColumn) -> bool:
     numbers = column.numbers[~np.isnan(column.numbers)]
     named = may_name_a_key(column.name) or (numbers >= EXACT_BELOW).all()
     return bool(named and column.words.str.contains(r"^[A-Za-z\d-]*\d{3}[A-Za-z\d-]*$").all())
+
+
+def _are_unread_measurements(words: pl.Series, categories: Field) -> bool:
+    """Returns whether the words are numbers in an unknown form that would pass for names."""
+    sample = words.head(2000)
+    has_few_letters = sample.str.count_matches(r"\p{L}") <= sample.str.count_matches(r"\d")
+    measured = int((sample.str.contains(_MEASUREMENT) & has_few_letters).sum())
+    if may_name_a_key(categories.name) or not is_nearly_all(measured, len(sample)):
+        return False
+    return not telling_levels(categories.name, categories.level_counts(), 1 / 2).all()
 
 
 def _are_spoilt_numbers(words: pl.Series, numbers: NDArray[np.float64]) -> bool:

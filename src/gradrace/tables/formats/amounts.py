@@ -126,7 +126,7 @@ def shared_unit(column: RawColumn) -> str | None:
     bare = np.count_nonzero(np.nan_to_num(column.numbers))
     found = _Amounts.of(sample)
     # Versions, addresses and telephone numbers have digits and marks too.
-    if not _is_nearly_all(int(look_numeric(found.digits).sum()), len(sample)):
+    if not is_nearly_all(int(look_numeric(found.digits).sum()), len(sample)):
         return None
     fractions = sample.str.contains(r"\d[.,]\d").any()
     if _are_guarded(sample).any() and not fractions:
@@ -139,11 +139,11 @@ def shared_unit(column: RawColumn) -> str | None:
         return "" if measured or not np.isnan(column.numbers).all() or multipliers - {"B"} else None
     if unit in UNITS or _is_money(unit) or multipliers & _CHINESE_MULTIPLIERS.keys():
         return unit
-    alike = _is_nearly_all(int((found.units == unit).sum()), len(sample))
+    alike = is_nearly_all(int((found.units == unit).sum()), len(sample))
     return unit if measured and alike and _WITH_UNIT_PER_BARE * bare <= len(column.words) else None
 
 
-def _is_nearly_all(count: int, total: int) -> bool:
+def is_nearly_all(count: int, total: int) -> bool:
     return 5 * count >= 4 * total
 
 

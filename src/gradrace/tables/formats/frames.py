@@ -20,6 +20,7 @@ from gradrace.options import Options
 from gradrace.tables.formats.cells import Grid, Indices
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.numbers import EXACT_BELOW, NumberReader, wordy
+from gradrace.tables.formats.summaries import KEPT_ROWS, MOST_LABEL_COLUMNS, Summaries
 from gradrace.tables.formats.table import MOST_CELLS, ColumnType, Part, Table
 from gradrace.tables.formats.totals import refuse_subtotals
 from gradrace.tables.hints import is_partitioned
@@ -235,7 +236,7 @@ class FrameTable(Table):
     ) -> Iterator[Part]:
         needed = list(dict.fromkeys([*positions, *verbatim]))
         block_rows = _BLOCK_CELLS // (len(needed) + _CELLS_OF_A_TEXT * len(verbatim)) + 1
-        rows_done = 0
+        rows_done, summaries = 0, Summaries()
         for block in self._blocks(needed, block_rows):
             columns = dict(zip(needed, block.get_columns(), strict=True))
             lines = np.arange(block.height) + rows_done + 1
@@ -252,12 +253,17 @@ class FrameTable(Table):
             if not positions:
                 yield Part.of_text(lines, typed)
             else:
+                texts = [column for at, column in columns.items() if self.types[at].text]
+                last_labels = (
+                    _text(column.tail(KEPT_ROWS)) for column in texts[:MOST_LABEL_COLUMNS]
+                )
+                summaries.add(numbers.T, lines, last_labels)
                 if rows_done == 0:
-                    texts = (column for at, column in columns.items() if self.types[at].text)
                     names = (column.cast(pl.String).fill_null("") for column in texts)
                     refuse_subtotals(names, numbers.T, lines, self.origin.place)
                 yield Part(lines, numbers.T, pl.concat(words), np.concatenate(places), typed)
             rows_done += block.height
+        summaries.refuse(self.origin.place)
 
     def _read_text(
         self, at: int, column: pl.Series, lines: Indices, is_label: bool, out: NDArray[np.float64]

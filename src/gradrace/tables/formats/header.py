@@ -72,6 +72,7 @@ class Sample:
         self.rows = read_rows(records, count, delimiter, self.blanks)
         # Whether the header was found by the target's name.
         self.named = False
+        self._is_spaced = delimiter == SPACES
         self._has_commented_row = any(row.commented for row in self.rows)
         body = self.rows[count // 2 :]
         lengths = [len(row.cells) for row in body]
@@ -214,6 +215,9 @@ class Sample:
             if _counts_up(first) and len(first.numbers) >= 3:
                 raise _ambiguous_header(first)
             return None
+        # Any title splits at spaces, and may have a word for each column by chance.
+        while self._is_spaced and len(fitting) > 1 and _is_title_above(*fitting[:2]):
+            del fitting[0]
         header = max(fitting, key=lambda row: (self._merit(row), row.filled, _may_name(row)))
         if len(header.words & self.numeric) <= len(header.numbers) and not _counts_up(header):
             raise _ambiguous_header(header)
@@ -312,6 +316,17 @@ def _with_units_joined(cells: list[str]) -> list[str]:
         else:
             names.append(cell)
     return names
+
+
+def _is_title_above(upper: Row, lower: Row) -> bool:
+    """Returns whether a row is set off or written as a sentence, above one that may be a header."""
+    if lower.numbers or lower.filled != upper.filled or _are_units(lower.cells, share=0):
+        return False
+    first, *others = upper.cells
+    is_sentence = (
+        first.istitle() and len(first) > 1 and not all(cell[:1].isupper() for cell in others)
+    )
+    return is_sentence or lower.line > upper.line + 1
 
 
 def _may_name(row: Row) -> bool:

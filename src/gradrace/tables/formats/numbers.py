@@ -21,13 +21,22 @@ _MOST_DIGITS = 15
 _PLAIN_CHARACTERS = dict(
     zip("０１２３４５６７８９．＋－−\u00a0\u202f\u2009’", "0123456789.+--   '", strict=True)
 )
+_PLUS_MINUS = r" ?(?:±|\+/-) ?"
 
 
 def _pattern(decimal: str, thousands: str) -> str:
     """Returns a regular expression for a number with these marks."""
     grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands} '][0-9]{{3}})+"
+    # In India, the digits above the thousands go in pairs.
+    in_pairs = rf"[1-9][0-9]?(?:[{thousands}][0-9]{{2}})+[{thousands}][0-9]{{3}}"
+    grouped = f"{grouped}|{in_pairs}" if thousands == "," else grouped
     digits = rf"(?:(?:{grouped}|[0-9]+)(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)"
-    return rf"^[+-]?{digits}(?:[eE][+-]?[0-9]+)?$"
+    # Fortran writes D for E. Without a decimal mark, a cell such as 3D10 is a code.
+    fortran = rf"[0-9]*[{decimal}][0-9]+[dD][+-]?[0-9]+"
+    exponent = "[eE][+-]?[0-9]+"
+    # In 1.2 ± 0.1e3 the exponent may be meant for both, so that is no plain number.
+    uncertain = rf"{digits}(?:{_PLUS_MINUS}{digits}%?|{exponent}{_PLUS_MINUS}{digits}{exponent})"
+    return rf"^[+-]?(?:{digits}(?:{exponent})?|{fortran}|{uncertain})$"
 
 
 _THOUSANDS = {".": ",", ",": "."}
@@ -112,14 +121,20 @@ class NumberReader:
         return values.reshape(len(grid.lines), grid.width)
 
     def _read_respelled(self, cells: pl.Series) -> NDArray[np.float64]:
-        """Returns the numbers among cells with thousands separators or wide digits."""
+        """Returns the numbers among cells with such forms as 1,234, 2.9D+03 or 7.4 ± 0.1."""
         decimal = self.decimal or "."
         plain = _plain(cells)
         valid = plain.str.contains(_PATTERNS[decimal])
+        values = np.full(len(cells), np.nan)
+        if not valid.any():
+            return values
+        plain = plain.filter(valid)
+        if plain.str.contains(_PLUS_MINUS).any():
+            self.note(facts.UncertaintiesLeftOut())
+            plain = plain.str.replace(f"{_PLUS_MINUS}.*", "")
         ungrouped = plain.str.replace_all(f"[{_THOUSANDS[decimal]} ']", "")
-        values = _cast(ungrouped.str.replace(",", ".", literal=True))
-        values[~valid.to_numpy()] = np.nan
-        if (valid & (ungrouped != plain)).any():
+        values[valid.to_numpy()] = _cast(ungrouped.str.replace_many({",": ".", "d": "e", "D": "e"}))
+        if (ungrouped != plain).any():
             self.note(facts.ThousandsSeparators(separator=_THOUSANDS[decimal]))
         return values
 

@@ -136,7 +136,8 @@ class Sums:
         Without a target, one column alone may sum up by chance, so more is needed.
         """
         summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
-        telling = summed & (self.recent >= _FEWEST_SUMMED)
+        # Centred data add up to 0, which is no sign of a total.
+        telling = summed & (self.recent >= _FEWEST_SUMMED) & (self.last != 0)
         blank = (np.isnan(self.last) & (self.recent > 0)).any()
         enough = telling[0] if has_target else telling.sum() > 1 or (telling.any() and blank)
         return bool(enough and (summed | np.isnan(self.last)).all())

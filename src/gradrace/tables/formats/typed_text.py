@@ -1,14 +1,17 @@
 """Tables whose cells are text, among titles and empty rows: delimited files and worksheets."""
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 
 import numpy as np
+import polars as pl
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key
 from gradrace.facts.fact import Note
+from gradrace.facts.reading import QuotedLines
 from gradrace.options import Options
 from gradrace.tables.formats import table
 from gradrace.tables.formats.body import Body
@@ -17,6 +20,7 @@ from gradrace.tables.formats.layout import find_layout
 from gradrace.tables.formats.libsvm import Libsvm, looks_like_libsvm, parsed
 from gradrace.tables.formats.numbers import NumberReader, look_numeric, spelled_twice, wordy
 from gradrace.tables.formats.preamble import without_preamble
+from gradrace.tables.formats.summaries import KEPT_ROWS, MOST_LABEL_COLUMNS, Summaries
 from gradrace.tables.formats.table import Part, Table
 from gradrace.tables.formats.text import Block, TextReader
 from gradrace.tables.formats.totals import refuse_labelled_total, refuse_subtotals
@@ -24,10 +28,9 @@ from gradrace.tables.hints import SPACES, Hints
 
 # However wide the rows, the first block shows a header and some data.
 _HEAD_EXTRA_LINES = 4
-# The label of a subtotal stands in one of the first columns of words.
-_MOST_LABEL_COLUMNS = 5
 # In a tie the earlier wins: commas and spaces also occur inside cells.
 _DELIMITERS = ("\t", ";", "|", ",", SPACES, "，")
+_QUOTED_LINE = re.compile(r'^"((?:[^"\n]|"")*)"$', re.MULTILINE)
 _SAMPLE_LINES, _MOST_HEAD_LINES = 100, 2000
 
 
@@ -41,9 +44,12 @@ def delimited_table(
     heads = iter(partial(reader.read_block, _HEAD_EXTRA_LINES), None)
     filled = (block for block in heads if header_line or not block.text.isspace())
     head = next(filled, Block("\n", 1))
-    rest = iter(reader.read_block, None)
+    rest: Iterator[Block] = iter(reader.read_block, None)
     if options.delimiter is None and options.header is None and looks_like_libsvm(head.text):
         return Libsvm(map(parsed, chain([head], rest)))
+    if _has_rows_in_quotes(head, options.delimiter, hints):
+        notes.append(QuotedLines())
+        head, rest = _unquoted(head), map(_unquoted, rest)
     if options.header is None and not hints.headerless:
         head = without_preamble(head, notes)
     delimiter = options.delimiter or _find_delimiter(head, hints)
@@ -71,14 +77,14 @@ class TextTable(Table):
         self.numbers = NumberReader(options.decimal, delimiter, notes, hints.decimal)
         self._records, self._share_read = chain([head], records), share_read
         self._label_columns = sorted(set(range(self.width)) - set(layout.numeric))[
-            :_MOST_LABEL_COLUMNS
+            :MOST_LABEL_COLUMNS
         ]
         self._levels = hints.levels
 
     def parts(
         self, positions: list[int], verbatim: list[int], labels: Collection[int] = ()
     ) -> Iterator[Part]:
-        spelled = np.isin(positions, list(labels))
+        spelled, summaries = np.isin(positions, list(labels)), Summaries()
         for number, grid in enumerate(self._grids()):
             typed = [grid.columns([at]) for at in verbatim]
             if not positions:
@@ -91,9 +97,16 @@ class TextTable(Table):
                 spelled |= spelled_twice(used, numbers)
                 names = (grid.columns([at]) for at in self._label_columns)
                 refuse_subtotals(names, numbers, grid.lines, self.origin.place)
+            summaries.add(numbers, grid.lines, self._last_labels(grid))
             flags = np.tile(spelled, len(numbers)) if spelled.any() else None
             places = np.flatnonzero(wordy(cells, numbers.ravel(), flags))
             yield Part(grid.lines, numbers, cells.gather(places), places, typed)
+        summaries.refuse(self.origin.place)
+
+    def _last_labels(self, grid: Grid) -> list[pl.Series]:
+        """Returns the last cells of the columns where a row's label may stand."""
+        cells = grid.cells.tail(KEPT_ROWS * grid.width)
+        return [cells.gather_every(grid.width, at) for at in sorted({0, *self._label_columns})]
 
     def _grids(self) -> Iterator[Grid]:
         """Yields the rows of data, and refuses too many, none, or a total at their end."""
@@ -111,6 +124,26 @@ class TextTable(Table):
             raise InputError("The file has a header but no rows of data.")
         self.empty_rows = self._body.empty_rows
         refuse_labelled_total(grid, self._levels)
+
+
+def _has_rows_in_quotes(head: Block, delimiter: str | None, hints: Hints) -> bool:
+    """Returns whether each line is one quoted cell that holds a whole row of several cells."""
+    lines = list(filter(None, head.text.lstrip("\ufeff").split("\n", _SAMPLE_LINES)[:-1]))
+    if hints.lone_text or len(lines) < 2 or not all(map(_QUOTED_LINE.fullmatch, lines)):
+        return False
+    sample = _unquoted(_block_of(lines))
+    cells = pl.Series(sample.text.split("\n")[:-1])
+    # New rows may have one column only, of numbers such as 1,5 or under a name such as "my text".
+    if look_numeric(cells).all() or name_key(cells[0]) in hints.names:
+        return False
+    lengths = split_records(sample, delimiter or _find_delimiter(sample, hints)).lengths
+    return bool(len(lengths) and np.median(lengths) > 1)
+
+
+def _unquoted(block: Block) -> Block:
+    """Returns the block without the quotation marks that enclose whole lines."""
+    text = _QUOTED_LINE.sub(lambda line: line[1].replace('""', '"'), block.text.lstrip("\ufeff"))
+    return Block(text, block.first_line)
 
 
 def _find_delimiter(head: Block, hints: Hints) -> str:
