@@ -477,3 +477,10 @@ def test_a_validation_file_needs_no_weights(write, role):
     ]
     assert fits[0].validation_loss == pytest.approx(fits[1].validation_loss)
     assert "Found no 'w'" in " ".join(fits[0].notes)
+
+
+@pytest.mark.parametrize("cells", [["7 kg", "9 kg"], ["Smith, Ann", "Lee, Bo"]])
+def test_one_quoted_column_of_new_rows_is_not_split(write, cells):
+    model = gradrace.fit(write('"{}",1\n"{}",3\n'.format(*cells) * 4), l2=0, header="none")
+    new = write('"{}"\n"{}"\n'.format(*cells), "new.csv")
+    assert model.predict(new) == pytest.approx([1, 3], abs=1e-3)

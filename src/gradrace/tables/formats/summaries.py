@@ -106,7 +106,7 @@ class _Statistics:
         if name != "median":
             values = self._values.get(name, np.nan)
         elif self._is_whole:
-            values = np.ma.median(np.ma.masked_invalid(self._kept), axis=1).filled(np.nan)
+            values = np.array([_median(column) for column in self._kept])
         else:
             # The rows are gone, but no median lies further from the mean than one deviation.
             values, slack = self._values["mean"], slack + self.deviation
@@ -115,6 +115,11 @@ class _Statistics:
 
 class Summaries:
     """Watches a table's blocks of rows go by, and then checks whether its last rows are data."""
+
+    # These have a row or an entry for each watched column, and are set by the first block.
+    _kept: Floats
+    _earlier: _Moments
+    _origin: Floats
 
     def __init__(self) -> None:
         self._columns: Indices | None = None
@@ -165,6 +170,11 @@ class Summaries:
                     "not data. Remove that line, and any like it below.",
                     place=place(int(self._lines[first + at])),
                 )
+
+
+def _median(column: Floats) -> float:
+    filled = column[~np.isnan(column)]
+    return float(np.median(filled)) if len(filled) else np.nan
 
 
 def _last_digits(values: Floats) -> Floats:

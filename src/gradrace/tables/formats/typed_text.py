@@ -136,8 +136,12 @@ def _has_rows_in_quotes(head: Block, delimiter: str | None, hints: Hints) -> boo
     # New rows may have one column only, of numbers such as 1,5 or under a name such as "my text".
     if look_numeric(cells).all() or name_key(cells[0]) in hints.names:
         return False
-    lengths = split_records(sample, delimiter or _find_delimiter(sample, hints)).lengths
-    return bool(len(lengths) and np.median(lengths) > 1)
+    delimiter = delimiter or _find_delimiter(sample, hints)
+    # Without a header, that column may also hold cells such as "7 kg" or "Smith, Ann".
+    if hints.headerless and delimiter == SPACES:
+        return False
+    records = split_records(sample, delimiter)
+    return bool(look_numeric(records.cells).any() and np.median(records.lengths) > 1)
 
 
 def _unquoted(block: Block) -> Block:
