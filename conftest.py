@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+# A released script is a fixture, and has no examples to run.
+collect_ignore = ["tests/released"]
+
 IN_PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
 if IN_PARALLEL:
     # Each test process has a core, so BLAS threads would only spin on the others'.

@@ -107,6 +107,16 @@ def test_copies_that_each_have_another_cell_edited_stay_on_one_side():
     assert model.score["r2"] < 0.1 and "only a few cells" in " ".join(model.notes)
 
 
+def test_common_kinds_that_decide_the_target_are_no_copies():
+    rng = np.random.default_rng(0)
+    kind, seats = rng.zipf(1.3, 600) % 90, rng.integers(50, 400, 90)
+    fleet = {"model": [f"m{at}" for at in kind], "length": np.sqrt(seats % 7)[kind]}
+    model = gradrace.fit(
+        pl.DataFrame(fleet | {"year": rng.integers(40, size=600), "y": seats[kind]})
+    )
+    assert "copies" not in " ".join(model.notes) and model.score["r2"] > 0.8
+
+
 @pytest.mark.parametrize("classes", [False, True])
 def test_repeated_measurements_are_no_copies(classes):
     rng = np.random.default_rng(0)

@@ -36,6 +36,8 @@ _FEWEST_PAIRS, _MOST_PATTERNS = 5, 4
 # Copies with scattered edits differ in at most this share of the columns, and are alike so many
 # times as often as random rows are.
 _MOST_EDITED, _BEYOND_CHANCE = 0.25, 10
+# Groups are kinds if a typical row's is this many times the mean size, and there are this few.
+_SKEWED, _MOST_KINDS = 1.5, 100
 # How often copies must have the same class or number, from 0 for chance to 1 for always.
 _SAME_CLASS, _SAME_NUMBER = 0.9, 0.5
 
@@ -238,7 +240,7 @@ class _Sample:
         targets = self._targets[distinct]
         first, second = _equal_neighbours(self._keys(wider)[distinct])
         are_nearly_all = (len(distinct) - len(first)) ** 2 <= len(distinct)
-        if len(first) < self._fewest_pairs or are_nearly_all:
+        if len(first) < self._fewest_pairs or are_nearly_all or _are_kinds(self._keys(wider)):
             return None
         expected_twins = self._total * math.prod(map(_unweighted_tie_chance, self._cells[~wider]))
         gaps, chance = targets[first] - targets[second], _unweighted_tie_chance(targets)
@@ -271,6 +273,16 @@ class _Sample:
 
     def _keys(self, ignored: Array) -> Array:
         return np.asarray(self._cells[~ignored].sum(axis=0))
+
+
+def _are_kinds(keys: Array) -> bool:
+    """Returns whether a few large groups of equal keys hold most rows, beside many small ones.
+
+    So do the models in a fleet of planes. New rows will be of the same kinds, unlike with copies.
+    """
+    sizes = np.unique(keys, return_counts=True)[1]
+    typical = (sizes**2).sum() / len(keys)
+    return bool(typical > _SKEWED * sizes.mean() and len(keys) / typical < _MOST_KINDS)
 
 
 def _ties(values: Array) -> Array:

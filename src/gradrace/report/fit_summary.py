@@ -72,7 +72,9 @@ def _score(findings: Findings, split: str) -> dict[str, Any]:
     score: dict[str, Any] = {"on": "training", "rows": findings.shown.rows}
     if findings.held_out:
         score |= {"on": "held-out", "split": split, "folds": len(findings.trained.trials)}
-    if findings.trained.problem.training.first.weights is not None:
+    trained = findings.trained
+    scored = trained.trials[0].rows if trained.trials else trained.problem.training
+    if scored.first.weights is not None:
         score["weighted"] = True
     score |= findings.shown.score
     if findings.latest:
