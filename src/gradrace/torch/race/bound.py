@@ -1,7 +1,8 @@
 """Steps a small model on the CPU by calls that are bound once.
 
 A `torch.optim.Optimizer` checks its groups and state afresh at each step, which on a small model
-takes ten times as long as the arithmetic.
+takes far longer than the arithmetic. Without this module, a sweep of rates on a small network
+takes 1.5 to 2.5 times as long.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,11 +22,11 @@ from gradrace.torch.optim.optimizer import RuleOptimizer
 
 
 def bound(optimizer: Any) -> Any:
-    """The same steps by bound calls, if it is simple enough, and else the optimizer itself."""
+    """Returns a `BoundOptimizer` that takes the same steps, or the optimizer if none can."""
     if not isinstance(optimizer, RuleOptimizer):
         return optimizer
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    plain = all(
+    are_plain = all(
         param.is_cpu and param.dtype in (torch.float32, torch.float64) and param.is_contiguous()
         for param in params
     )
@@ -34,7 +35,7 @@ def bound(optimizer: Any) -> Any:
     is_simple = not any(
         one.update.passes or one.update.carry or one.reports_elsewhere for one in steps
     )
-    return BoundOptimizer(optimizer, steps) if plain and is_simple else optimizer
+    return BoundOptimizer(optimizer, steps) if are_plain and is_simple else optimizer
 
 
 @lru_cache(maxsize=64)
@@ -43,6 +44,8 @@ def _traced(kind: Callable[..., Rule], settings: tuple[tuple[str, Any], ...]) ->
 
 
 class BoundOptimizer:
+    """Stands in for a `RuleOptimizer` whose rule treats each element on its own."""
+
     def __init__(self, optimizer: RuleOptimizer, steps: Sequence[Step]) -> None:
         self.param_groups, self.zero_grad = optimizer.param_groups, optimizer.zero_grad
         self._steps = [
@@ -65,9 +68,11 @@ class BoundOptimizer:
 
 
 class _TensorStep:
+    """The update kernel, bound to one parameter and its state."""
+
     def __init__(self, param: Tensor, step: Step, group: dict[str, Any]) -> None:
-        self._group = group
-        self._param, self._staged, like = param, step.update, param.detach().numpy()
+        self._param, self._staged, self._group = param, step.update, group
+        like = param.detach().numpy()
         self._state = {f"state.{name}": np.full_like(like, at) for name, at in step.state.items()}
         carry = {f"state.{name}": np.array([start], float) for name, start in step.carry.items()}
         scalars = {name: np.array([value]) for name, value in step.constants(like.dtype, 1).items()}
@@ -76,20 +81,25 @@ class _TensorStep:
             "scalars": scalars | carry,
             "rates": self._rates,
             "size": like.size,
+            "packs": 1,
+            "touched": None,
         }
-        self._fixed |= {"packs": 1, "touched": None}
-        self._bound: tuple[tuple[int, int], Call] | None = None
+        # The call, and the addresses of the parameter and the gradient that it is bound to.
+        self._call: Call | None = None
+        self._addresses = 0, 0
         # All that changes from step to step.
         self.memory = {"steps": self._taken, **self._state, **carry}
 
     def take(self) -> None:
-        if (grad := self._param.grad) is None:
+        param = self._param
+        if param.grad is None:
             return
-        param, grad = self._param, grad.to_dense().contiguous()
-        places = param.data_ptr(), grad.data_ptr()
-        if not self._bound or self._bound[0] != places:
+        grad = param.grad.to_dense().contiguous()
+        addresses = param.data_ptr(), grad.data_ptr()
+        if self._call is None or addresses != self._addresses:
             arrays = {"param": param.detach().numpy(), "grad": grad.numpy(), **self._state}
-            self._bound = places, bind(update, self._staged, 1, 1, arrays=arrays, **self._fixed)
+            self._call = bind(update, self._staged, 1, 1, arrays=arrays, **self._fixed)
+            self._addresses = addresses
         self._rates[0] = self._group["lr"]
         self._taken[()] = taken = int(self._taken) + 1
-        self._bound[1](taken)
+        self._call(taken)

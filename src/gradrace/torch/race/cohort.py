@@ -21,17 +21,24 @@ from gradrace.torch.race.stack import Stack
 from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.randomness import RandomState, generators_on, seeded
 
+# A tensor whose absolute values sum to this much has diverged.
 _BLOWN_UP = 1e15
 # A shared pass rounds differently from the user's own loop, so it is kept for where it pays well.
 FEWEST_SIDE_BY_SIDE, _FEWEST_LEFT = 6, 3
 
 
 def can_share_pass(record: Record) -> bool:
-    """In a sweep of the user's rates. Rounding would pick the bases of a rule for matrices."""
+    """Returns whether a run may train side by side with others.
+
+    Those in a sweep of the user's rates may. A rule for matrices may not, since rounding would
+    pick its bases.
+    """
     return bool(record.entrant.rates) and not hasattr(record.setup.optimizer, "update_matrix")
 
 
 class Member:
+    """One run's model and optimizer."""
+
     def __init__(self, problem: TorchProblem, record: Record, side_by_side: bool) -> None:
         self.record, self.model = record, problem.model(record.seed)
         self.schedule, workload = record.setup.schedule, problem.workload
@@ -44,17 +51,24 @@ class Member:
         self.has_average = (
             trace_step(rule).reports_elsewhere if rule else hasattr(self.optimizer, "eval")
         )
-        self.optimizer = bound(self.optimizer) if self.side_by_side else self.optimizer
+        if self.side_by_side:
+            self.optimizer = bound(self.optimizer)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         is_half = workload.precision is torch.float16 and not self.takes_closure
         self.scaler = torch.amp.GradScaler(workload.device.type) if is_half else None
 
     def scale_rates(self, factor: float) -> None:
+        """Sets each group's rate to this multiple of its first one."""
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
 
+    def has_blown_up(self) -> bool:
+        """Returns whether any of its weights are huge, or are no numbers at all."""
+        sizes = (param.detach().abs().sum() for param in self.model.parameters())
+        return not all(size < _BLOWN_UP for size in sizes)
+
     def set_mode(self, training: bool) -> None:
-        """Schedule-free optimizers have modes too."""
+        """Sets the mode of the model, and of an optimizer that has modes too."""
         self.model.train(training)
         if self.has_average:
             (self.optimizer.train if training else self.optimizer.eval)()
@@ -62,6 +76,7 @@ class Member:
 
 @contextmanager
 def _failing_alone(record: Record) -> Iterator[None]:
+    """Notes an error in the run's record, so that the other runs go on."""
     try:
         yield
     except Exception as error:
@@ -69,6 +84,8 @@ def _failing_alone(record: Record) -> Iterator[None]:
 
 
 class Cohort:
+    """Runs that take the same batches in step."""
+
     def __init__(self, problem: TorchProblem, records: Sequence[Record], steps: int) -> None:
         self.problem, self.records, self.steps, self.step = problem, records, steps, 0
         self._workload, self.seed = problem.workload, records[0].seed
@@ -89,7 +106,7 @@ class Cohort:
         self.feed = Feed(self._workload, loader, problem.accumulate, self._generators)
 
     def state(self) -> dict[str, Any]:
-        """Of the runs that go on."""
+        """Returns all that a checkpoint needs of the runs that go on."""
         members = {
             self.records.index(one.record): [
                 self._workload.weights_of(one.model, self.seed).tensors,
@@ -107,12 +124,14 @@ class Cohort:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Goes on from what `state` returned."""
         for member in self.members:
             if saved := state["members"].get(self.records.index(member.record)):
-                member.model.load_state_dict(saved[0], strict=False)
-                member.optimizer.load_state_dict(saved[1])
+                weights, optimizer_state, scaler_state = saved
+                member.model.load_state_dict(weights, strict=False)
+                member.optimizer.load_state_dict(optimizer_state)
                 if member.scaler:
-                    member.scaler.load_state_dict(saved[2])
+                    member.scaler.load_state_dict(scaler_state)
         self.step, done = state["steps"]
         began, self._random = (
             RandomState.of_plain(one, self._generators) for one in state["random"]
@@ -121,6 +140,7 @@ class Cohort:
         self.feed.resume(max(state.get("epoch", 0), 0), began, done)
 
     def train(self, until: int, progress: Callable[[float], None] | None) -> None:
+        """Trains all members up to this step."""
         self._regroup()
         self._random.restore()
         for member in self.members:
@@ -136,29 +156,34 @@ class Cohort:
         self._random = RandomState.now(self._generators)
 
     def read(self, score: Callable[[nn.Module], float] | None) -> dict[Record, Reading]:
-        scorer, readings = self.problem.scorer, {}
+        """Scores each member, and returns the readings."""
+        readings = {}
         for member in self.members:
             with _failing_alone(member.record), seeded(self.seed, self._workload.generators):
-                member.set_mode(False)
-                if member.has_average:
-                    scorer.renew_statistics(member.model)
-                loss = scorer.checked_means(member.model, scorer.probe)[0]
-                held: tuple[float | None, float | None] = None, None
-                if scorer.held:
-                    held = scorer.checked_means(member.model, scorer.held)
-                scored = (
-                    checked_score(score(member.model)) if score and math.isfinite(loss) else None
-                )
-                readings[member.record] = Reading(self.step, loss, held[0], held[1], scored)
-        failed, self._failed = [*self._failed, *self.members], []
-        for member in (member for member in failed if member.record.error):
-            # A loss may raise an error for weights that have blown up.
-            sizes = (param.detach().abs().sum() for param in member.model.parameters())
-            if not all(size < _BLOWN_UP for size in sizes):
-                member.record.error, readings[member.record] = None, Reading(self.step, math.nan)
+                readings[member.record] = self._reading(member, score)
+        for member in (*self._failed, *self.members):
+            # A loss may raise an error for weights that have blown up, which is only divergence.
+            if member.record.error and member.has_blown_up():
+                member.record.error = None
+                readings[member.record] = Reading(self.step, math.nan)
+        self._failed = []
         return readings
 
+    def _reading(self, member: Member, score: Callable[[nn.Module], float] | None) -> Reading:
+        scorer = self.problem.scorer
+        member.set_mode(False)
+        if member.has_average:
+            scorer.renew_statistics(member.model)
+        loss = scorer.checked_means(member.model, scorer.probe)[0]
+        held_out_loss = accuracy = users_score = None
+        if scorer.held:
+            held_out_loss, accuracy = scorer.checked_means(member.model, scorer.held)
+        if score and math.isfinite(loss):
+            users_score = checked_score(score(member.model))
+        return Reading(self.step, loss, held_out_loss, accuracy, users_score)
+
     def _regroup(self) -> None:
+        """Lets go of the runs that have ended, and stacks those that still share a pass."""
         self.members = [one for one in self.members if not (one.record.fate or one.record.error)]
         self._together = [member for member in self.members if member.side_by_side]
         if len(self._together) < _FEWEST_LEFT:
@@ -167,7 +192,7 @@ class Cohort:
             self._stack = Stack([member.model for member in self._together], self._workload)
 
     def _step(self, batches: list[Batch]) -> None:
-        """Every run draws the random numbers that it would in a loop of its own."""
+        """Takes one step. Each run draws the random numbers that it would in a loop of its own."""
         schedules = {member.schedule for member in self.members}
         factors = {one: one.at(self.step + 1, self.steps) for one in schedules if one.description()}
         for member in (member for member in self.members if member.schedule in factors):
@@ -192,16 +217,19 @@ class Cohort:
                     self._step_alone(member, batches, rewind)
 
     def _step_alone(self, member: Member, batches: list[Batch], rewind: Callable[[], None]) -> None:
+        """Takes one run's step in a pass of its own. `rewind` puts back the random state."""
+
         def closure() -> Tensor:
             rewind()
             member.optimizer.zero_grad()
             losses = []
             for batch in batches:
                 loss = self._workload.run(member.model, batch)[0]
-                losses.append(loss := loss / len(batches) if batches[1:] else loss)
-                self._workload.backward(
-                    member.scaler.scale(loss) if member.scaler else loss, member.model
-                )
+                if len(batches) > 1:
+                    loss = loss / len(batches)
+                losses.append(loss)
+                scaled = member.scaler.scale(loss) if member.scaler else loss
+                self._workload.backward(scaled, member.model)
             return sum(losses[1:], losses[0])
 
         if member.takes_closure:

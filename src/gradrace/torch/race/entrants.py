@@ -13,6 +13,7 @@ from torch import nn
 
 from gradrace.base.checks import as_items
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.options import Options
 from gradrace.problems.problem import Problem
 from gradrace.racing.entrants import Entrant, Foreign, entrants_for
@@ -41,28 +42,32 @@ _IN_TORCH = {
 
 
 class TorchOptimizer(Foreign):
-    """Anything that is called as `make(params, lr=...)`."""
+    """A user's optimizer: anything that is called as `make(params, lr=...)`."""
 
     def __init__(self, make: Callable[..., Any], schedule: Any) -> None:
-        self.make, self.keywords = (
-            (make.func, make.keywords) if isinstance(make, partial) else (make, {})
-        )
-        # The same arithmetic, in a class that takes convolution kernels and routes a whole model.
-        self.make = Muon if self.make is getattr(torch.optim, "Muon", None) else self.make
+        self.make, self.keywords = make, dict[str, Any]()
+        if isinstance(make, partial):
+            self.make, self.keywords = make.func, make.keywords
+        if self.make is getattr(torch.optim, "Muon", None):
+            # Ours has the same arithmetic, but takes convolution kernels and a whole model.
+            self.make = Muon
         self.title = getattr(self.make, "__name__", "optimizer").strip("<>")
         self.name, self.lr = self.title.lower(), self.keywords.get("lr")
-        first, *others = specs = schedule_specs(schedule, {})
-        self.schedule, self.lists = schedule_for(first), {"schedule": specs} if others else {}
-        default = getattr(inspect.signature(self.make).parameters.get("lr"), "default", None)
-        self.usual_rate = (
-            float(default) if isinstance(default, float | int) and default > 0 else 1e-3
-        )
-        if self.make is torch.optim.SGD:
-            self.usual_rate = 0.007 if self.keywords.get("momentum") else 0.05
-        # Learnt for one that refuses anything but matrices.
+        specs = schedule_specs(schedule, {})
+        self.schedule = schedule_for(specs[0])
+        self.lists = {"schedule": specs} if len(specs) > 1 else {}
+        self.usual_rate = self._usual_rate()
+        # Set once it has been built: whether it refuses anything but matrices,
         self.matrices_only = False
-        # Learnt for one that has train() and eval(), as schedule-free ones have.
+        # and whether it has train() and eval(), as schedule-free optimizers have.
         self.has_modes = False
+
+    def _usual_rate(self) -> float:
+        """Returns the rate that a search starts from, which is mostly the class's own default."""
+        if self.make is torch.optim.SGD:
+            return 0.007 if self.keywords.get("momentum") else 0.05
+        default = getattr(inspect.signature(self.make).parameters.get("lr"), "default", None)
+        return float(default) if isinstance(default, float | int) and default > 0 else 1e-3
 
     def description(self) -> dict[str, Any]:
         given = {key: value for key, value in self.keywords.items() if key != "lr"}
@@ -73,9 +78,10 @@ class TorchOptimizer(Foreign):
         return plain | clipping | (dict(self.lists) or self.schedule.description())
 
     def in_symbols(self) -> str:
-        return f"Your {self.title}."
+        return say("Your {name}.", name=self.title)
 
     def build(self, model: nn.Module, rate: float, groups: Groups) -> Any:
+        """Returns the optimizer for a model. If it takes only matrices, AdamW gets the rest."""
         keywords = {**self.keywords, "lr": rate}
         if self.make is Muon:
             if groups:
@@ -95,32 +101,51 @@ class TorchOptimizer(Foreign):
         return Chained(matrices, torch.optim.AdamW([param for param in params if param.ndim != 2]))
 
     def code(self, rate: float, groups: Groups) -> tuple[str, str]:
-        """The expression, and the module that it needs."""
-        home, name = getattr(self.make, "__module__", ""), self.title
-        home = "torch.optim" if getattr(torch.optim, name, None) is self.make else home
-        home = "gradrace.torch" if home.startswith("gradrace.torch") else home
-        is_local = home == "__main__" or "<" in getattr(self.make, "__qualname__", "")
-        call = name.replace("lambda", "make_optimizer") if is_local else f"{home}.{name}"
-        keywords = "".join(f", {k}={value!r}" for k, value in {**self.keywords, "lr": rate}.items())
-        given = "model" if self.make is Muon else "model.parameters()"
-        if groups:
-            given = f"gradrace.torch.parameter_groups(model, {groups!r}, {rate!r})"
-        code, some = f"{call}({given}{keywords})", "[p for p in model.parameters() if p.ndim {} 2]"
+        """Returns the expression that builds it, and the module that this needs."""
+        module = self._module()
+        call = (
+            f"{module}.{self.title}" if module else self.title.replace("lambda", "make_optimizer")
+        )
+        settings = {**self.keywords, "lr": rate}
+        keywords = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         if self.matrices_only:
-            both = f"{call}({some.format('==')}{keywords}), torch.optim.AdamW({some.format('!=')})"
-            code = f"gradrace.torch.Chained({both})"
-        code = f"gradrace.torch.clipped({code}, {self.clip!r})" if self.clip else code
-        return code, "" if is_local else home
+            matrices = f"{call}([p for p in model.parameters() if p.ndim == 2], {keywords})"
+            others = "torch.optim.AdamW([p for p in model.parameters() if p.ndim != 2])"
+            code = f"gradrace.torch.Chained({matrices}, {others})"
+        elif groups:
+            params = f"gradrace.torch.parameter_groups(model, {groups!r}, {rate!r})"
+            code = f"{call}({params}, {keywords})"
+        else:
+            params = "model" if self.make is Muon else "model.parameters()"
+            code = f"{call}({params}, {keywords})"
+        if self.clip:
+            code = f"gradrace.torch.clipped({code}, {self.clip!r})"
+        return code, module
+
+    def _module(self) -> str:
+        """Returns the public module to import it from, or an empty text if there is none."""
+        if getattr(torch.optim, self.title, None) is self.make:
+            return "torch.optim"
+        module = _importable_module(self.make)
+        return "gradrace.torch" if module.startswith("gradrace.torch") else module
+
+
+def _importable_module(thing: Any) -> str:
+    """Returns its module, or an empty text if it was defined in a script or inside a function."""
+    module = getattr(thing, "__module__", "")
+    is_local = module == "__main__" or "<" in getattr(thing, "__qualname__", "")
+    return "" if is_local else module
 
 
 def torch_entrants(problem: Problem, options: Options) -> list[Entrant]:
-    """A mapping gives each optimizer its label."""
+    """Returns the race's entrants. If the optimizers come as a mapping, its keys label them."""
     specs = options.optimizer
     given = specs.values() if isinstance(specs, Mapping) else as_items(specs)
     listed = [_spec(each, options.schedule) for each in given]
     entrants = entrants_for(problem, replace(options, optimizer=listed))
-    for optimizer in (one.optimizer for one in entrants if "clip" not in one.written):
-        vars(optimizer).update({"clip": options.clip} if options.clip else {})
+    for entrant in entrants:
+        if options.clip and "clip" not in entrant.written:
+            vars(entrant.optimizer)["clip"] = options.clip
     if not isinstance(specs, Mapping):
         return entrants
     pairs = zip(entrants, map(str, specs), strict=True)
@@ -128,17 +153,19 @@ def torch_entrants(problem: Problem, options: Options) -> list[Entrant]:
 
 
 def _spec(given: Any, schedule: Any) -> Any:
+    """Returns an optimizer as `entrants_for` takes it."""
     if isinstance(given, str | Rule) or (isinstance(given, type) and issubclass(given, Rule)):
         return given
     if not callable(given):
         raise InputError(
-            f"an optimizer is a name, a rule, or a class such as torch.optim.Adam, not {given!r}."
+            "an optimizer is a name, a rule, or a class such as torch.optim.Adam, not {given!r}.",
+            given=given,
         )
     return TorchOptimizer(given, schedule)
 
 
 def built(optimizer: Optimizer, model: nn.Module, rate: float, groups: Groups) -> Any:
-    """At a constant rate. The trainer applies any schedule."""
+    """Returns the optimizer for a model, at a constant rate. The trainer applies any schedule."""
     if isinstance(optimizer, TorchOptimizer):
         made = optimizer.build(model, rate, groups)
         optimizer.has_modes = hasattr(made, "eval")
@@ -150,22 +177,26 @@ def built(optimizer: Optimizer, model: nn.Module, rate: float, groups: Groups) -
 
 
 def code_for(optimizer: Optimizer, rate: float, groups: Groups) -> tuple[str, str]:
-    """The expression that does what `built` does, and any further module that it needs."""
+    """Returns the expression that does what `built` does, and any further module that it needs."""
     if isinstance(optimizer, TorchOptimizer):
         return optimizer.code(rate, groups)
     rule = _steady(optimizer, rate)
-    built_in, home = type(rule) in RULES.values(), type(rule).__module__
+    built_in = type(rule) in RULES.values()
     if built_in and rule.name in _IN_TORCH and not (rule.description() or groups):
         name, more = _IN_TORCH[rule.name]
         return f"torch.optim.{name}(model.parameters(), lr={rate!r}{more})", ""
-    is_local = home == "__main__" or "<" in type(rule).__qualname__
-    home = "gradrace" if built_in else "" if is_local else home
-    given = "model" if _takes_model(rule, groups) else "model.parameters()"
-    arguments = f"{given}, {home}{'.' * bool(home)}{rule!r}" + f", groups={groups!r}" * bool(groups)
-    return f"gradrace.torch.RuleOptimizer({arguments})", home
+    module = "gradrace" if built_in else _importable_module(type(rule))
+    arguments = [
+        "model" if _takes_model(rule, groups) else "model.parameters()",
+        f"{module}.{rule!r}" if module else repr(rule),
+    ]
+    if groups:
+        arguments.append(f"groups={groups!r}")
+    return f"gradrace.torch.RuleOptimizer({', '.join(arguments)})", module
 
 
 def _steady(optimizer: Optimizer, rate: float) -> Rule:
+    """Returns the rule at this rate, without its schedule."""
     assert isinstance(optimizer, Rule)
     return optimizer.with_values({"schedule": "constant", "lr": rate})
 

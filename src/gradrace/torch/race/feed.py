@@ -13,6 +13,8 @@ from gradrace.torch.workload.workload import Workload
 
 
 class Feed:
+    """Reads a loader step by step, and remembers enough to go on after a checkpoint."""
+
     def __init__(
         self, workload: Workload, loader: Any, accumulate: int, generators: Sequence[Generator]
     ) -> None:
@@ -26,7 +28,7 @@ class Feed:
         self.epoch_began = RandomState.now(generators)
 
     def take(self) -> list[Batch]:
-        """An epoch's last step may have fewer batches."""
+        """Returns the batches of the next step. An epoch's last step may have fewer."""
         if not (batches := self._next_step()):
             self._begin(self.epoch + 1)
             if not (batches := self._next_step()):

@@ -18,6 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import digest
+from gradrace.facts import torch_races as facts
+from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.problems import problem
 from gradrace.problems.problem import Length, Network
@@ -34,15 +36,16 @@ from gradrace.torch.workload.matrices import has_learnt, trained_matrices
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Weights, Workload
 
+# A run has diverged once its loss has risen by so many times the start's.
 _BLOW_UP = 100.0
 # A loader without a length is counted up to so many batches: for epochs, and where steps are given.
 _MOST_COUNTED, _FEW_COUNTED = 20_000, 200
-# Of the best constant's loss. No random start tells classes apart so well.
-_KNOWING = 0.6
+# A model is pretrained if it starts below this share of the best constant's loss on classes.
+_PRETRAINED_SHARE = 0.6
 
 
 def _multiplications(workload: Workload, model: nn.Module) -> float:
-    """Those of the first batch's forward pass."""
+    """Returns the number of multiplications in the first batch's forward pass."""
     # The counter's hooks make a compiled model warn, and fail on one that takes a gradient itself.
     flops = FlopCounterMode(display=False)
     with suppress(RuntimeError), warnings.catch_warnings(action="ignore"), flops:
@@ -51,62 +54,89 @@ def _multiplications(workload: Workload, model: nn.Module) -> float:
 
 
 class TorchProblem(Network):
+    """A workload with what a race must know of it: its sizes, its start, and how it is scored."""
+
     fixed_batches: Mapping[type, int] = {}
     working_share = 0.1
     # Why runs cannot train side by side, if they cannot.
-    turns: str | None = None
+    turns: Fact | None = None
     took_turns_at_times = False
     # What runs start from, in place of their seed's first weights.
     weights: Weights | None = None
 
     def __init__(self, workload: Workload, options: Options) -> None:
         self.workload, self.accumulate, self.groups = workload, options.accumulate, options.groups
-        self._steps, self._batch_rows, self.notes = options.steps, workload.sample.rows, list[str]()
-        model, sample = workload.model(workload.seed).eval(), workload.sample
+        self._steps, self._batch_rows = options.steps, workload.sample.rows
+        self.notes: list[Fact] = []
+        self.trifling_effort = 1e9 if workload.device.type == "cpu" else 1e12
+        model = workload.model(workload.seed).eval()
+        # Groups that fit no parameter are refused here, before any training.
         parameter_groups(model, self.groups or {}, 1)
+        self._measure_model(model)
+        self._count_training_rows()
+        self._plan_scoring(Budget.of(self, options).steps(self, None))
+        self._measure_start(model)
+        if options.pretrained is None:
+            self.is_pretrained = self._seems_pretrained(model)
+        else:
+            self.is_pretrained = bool(options.pretrained)
+
+    def _measure_model(self, model: nn.Module) -> None:
+        """Notes the model's size, the cost of a row, and what sort of targets it has."""
+        workload, sample = self.workload, self.workload.sample
         trained = [param for param in model.parameters() if param.requires_grad]
-        self.size, self.parameters = (
-            sum(p.numel() for p in ps) for ps in (trained, model.parameters())
-        )
+        self.size = sum(param.numel() for param in trained)
+        self.parameters = sum(param.numel() for param in model.parameters())
         hidden = trained_matrices(model)
         self._hidden = [(len(param), param[0].numel()) for param in hidden]
         self.tensors = [
-            problem.Tensor(tuple(p.shape), any(p is h for h in hidden)) for p in trained
+            problem.Tensor(tuple(param.shape), any(param is matrix for matrix in hidden))
+            for param in trained
         ]
         self.is_hugging_face = hasattr(model, "save_pretrained")
-        self.trifling_effort = 1e9 if workload.device.type == "cpu" else 1e12
         output = workload.run(model, sample)[1]
         self._row_effort = max(_multiplications(workload, model) / sample.rows, min(self.size, 1e6))
         self.has_classes = workload.right_guesses(output, sample) is not None
         rows_in = len(sample.inputs[0]) if sample.inputs else sample.rows
         self.has_tokens = has_labels(sample.target) and sample.target.numel() > rows_in
-        del output
+
+    def _count_training_rows(self) -> None:
+        loader, sample = self.workload.training, self.workload.sample
+        batches, self.rows = self._counted(loader, sample.rows)
         # By batch size, where None is the loader's own: the loader, and its batches in an epoch.
-        batches, self.rows = self._counted(workload.training, sample.rows)
-        self._loaders: dict[int | None, tuple[Any, int]] = {None: (workload.training, batches)}
-        leaves = [leaf for leaf in tree_leaves(sample.target) if isinstance(leaf, Tensor)]
-        self.targets = self.rows * max(
-            sum(map(Tensor.numel, leaves or sample.inputs)) // sample.rows, 1
-        )
-        steps = Budget.of(self, options).steps(self, None)
+        self._loaders: dict[int | None, tuple[Any, int]] = {None: (loader, batches)}
+        targets = [leaf for leaf in tree_leaves(sample.target) if isinstance(leaf, Tensor)]
+        per_row = sum(map(Tensor.numel, targets or sample.inputs)) // sample.rows
+        self.targets = self.rows * max(per_row, 1)
+
+    def _plan_scoring(self, steps: int) -> None:
+        """Counts the held-out rows, and makes the scorer for runs of so many steps."""
         held = self._held_out(max(_FEW_COUNTED // 2, steps // 2))
-        self.held_out_rows, epochs = held[1], steps // self.steps_per_epoch(None)
-        seen = steps * self.batch_rows(None)
-        self.scorer = scorer = Scorer(workload, held, steps, seen, epochs, self._row_effort)
-        self._checked_rows = [sum(one.rows for one in each) for each in (scorer.probe, scorer.held)]
-        with seeded(workload.seed):
-            self.start_loss = scorer.means(model, scorer.probe)[0]
+        self.held_out_rows = held[1]
+        epochs, trained_rows = steps // self.steps_per_epoch(None), steps * self.batch_rows(None)
+        self.scorer = Scorer(self.workload, held, steps, trained_rows, epochs, self._row_effort)
+        checked = self.scorer.probe, self.scorer.held
+        self._checked_rows = [sum(batch.rows for batch in batches) for batches in checked]
+
+    def _measure_start(self, model: nn.Module) -> None:
+        """Notes the losses of the untrained model and of the best constant."""
+        probe = self.scorer.probe
+        with seeded(self.workload.seed):
+            self.start_loss = self.scorer.means(model, probe)[0]
         self.ceiling = self.start_loss + _BLOW_UP * max(abs(self.start_loss), 1)
-        is_sound = math.isfinite(self.start_loss)
-        constant = best_constant(workload, model, scorer.probe) if is_sound else None
-        levels = [constant.loss(batch) for batch in scorer.probe] if constant else []
-        self.constant_loss = statistics.fmean(levels or [self.start_loss])
-        tells_classes = self.has_classes and 0 <= self.start_loss < _KNOWING * self.constant_loss
-        said = options.pretrained
-        self.is_pretrained = tells_classes or has_learnt(hidden) if said is None else bool(said)
+        self.constant_loss = self.start_loss
+        if math.isfinite(self.start_loss):
+            constant = best_constant(self.workload, model, probe)
+            if constant:
+                self.constant_loss = statistics.fmean(map(constant.loss, probe))
+
+    def _seems_pretrained(self, model: nn.Module) -> bool:
+        if self.has_classes and 0 <= self.start_loss < _PRETRAINED_SHARE * self.constant_loss:
+            return True
+        return has_learnt(trained_matrices(model))
 
     def model(self, seed: int) -> nn.Module:
-        """One of its own, as a run starts with it."""
+        """Returns a new copy of the model, as a run of this seed starts with it."""
         workload = self.workload
         return (workload.model_with(self.weights) if self.weights else workload.model(seed)).train()
 
@@ -116,7 +146,7 @@ class TorchProblem(Network):
         return twin
 
     def parts(self, learnt: Weights) -> Array:
-        """The trainer notes them as each run ends. One that it did not has none."""
+        """Returns no parts, since the trainer notes those of each run as it ends."""
         return np.zeros((2, 0))
 
     def hidden_shapes(self) -> list[tuple[int, int]]:
@@ -136,7 +166,8 @@ class TorchProblem(Network):
     def batch_for(self, optimizer: Optimizer, given: int | None) -> int | None:
         if given is None:
             return None
-        if (size := min(given or self.rows, self.rows)) == self._batch_rows:
+        size = min(given or self.rows, self.rows)
+        if size == self._batch_rows:
             self._loaders[size] = self._loaders[None]
         if size not in self._loaders:
             loader = with_batch_size(self.workload.training, size)
@@ -147,13 +178,13 @@ class TorchProblem(Network):
         return (batch_size or self._batch_rows) * self.accumulate
 
     def steps_per_epoch(self, batch_size: int | None) -> int:
-        return -(-self._loaders[batch_size][1] // self.accumulate)
+        return math.ceil(self._loaders[batch_size][1] / self.accumulate)
 
     def usual_budget(self) -> int:
         return 5
 
     def params_of(self, learnt: Any) -> Array:
-        """They stay in the model."""
+        """Returns no parameters, since they stay in the model."""
         return np.zeros(0)
 
     def code(self, optimizer: Optimizer, rate: float) -> str:
@@ -173,19 +204,18 @@ class TorchProblem(Network):
         )
 
     def identity(self) -> dict[str, str]:
-        """The loaders count by their sizes and their first batches."""
+        """Returns what a checkpoint must match. Loaders count by their sizes and first batches."""
         model, batches = self.model(self.workload.seed), [*self.scorer.probe, *self.scorer.held]
         tensors = (leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor))
         weights = digest(repr(model), list(map(checksum, model.state_dict().values())))
         # Code in `forward`, such as functional dropout, shows only in what training does.
         with seeded(0):
-            if (loss := self.workload.run(model, self.workload.sample)[0]).requires_grad:
+            loss = self.workload.run(model, self.workload.sample)[0]
+            if loss.requires_grad:
                 self.workload.backward(loss, model)
-        slope = sum(
-            float(p.grad.to_dense().float().norm())
-            for p in model.parameters()
-            if p.grad is not None
-        )
+        grads = (param.grad for param in model.parameters() if param.grad is not None)
+        slope = sum(float(grad.to_dense().float().norm()) for grad in grads)
+        # Stored checkpoints are compared with these texts, so they must stay as they are.
         rows = f"{self.rows:,} rows and {self.held_out_rows:,} held out"
         return {
             "the model": f"{self.workload.name} (checksum {weights})",
@@ -196,6 +226,7 @@ class TorchProblem(Network):
         }
 
     def summary(self) -> dict[str, Any]:
+        turns = self.turns or (facts.SharedPassFailed() if self.took_turns_at_times else None)
         return {
             "kind": "torch",
             "name": self.workload.name,
@@ -208,8 +239,7 @@ class TorchProblem(Network):
             "classes": self.has_classes,
             "loss_rows": self._checked_rows[0],
             "checked_rows": self._checked_rows[1],
-            "turns": self.turns
-            or ("a shared pass failed at times" if self.took_turns_at_times else None),
+            "turns": str(turns) if turns else None,
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -218,26 +248,28 @@ class TorchProblem(Network):
         return vars(self) | {"_loaders": loaders, "scorer": None}
 
     def _counted(self, loader: Any, batch_rows: int) -> tuple[int, int]:
-        """Its batches and its rows. A stream's are those that a run takes."""
+        """Returns a loader's batches and rows. For a stream, they are those that a run takes."""
         found = counted(loader, self._rows_in, _FEW_COUNTED if self._steps else _MOST_COUNTED)
         self._is_stream = not found
         if found:
             return found
         if not self._steps:
             raise InputError(
-                f"train_loader has no length, and had not ended after {_MOST_COUNTED:,} batches or "
-                f"{COUNTING_SECONDS} seconds. Give steps= in place of epochs=."
+                "train_loader has no length, and had not ended after {batches:,} batches or "
+                "{seconds} seconds. Give steps= in place of epochs=.",
+                batches=_MOST_COUNTED,
+                seconds=COUNTING_SECONDS,
             )
-        return (batches := self._steps * self.accumulate), batches * batch_rows
+        batches = self._steps * self.accumulate
+        return batches, batches * batch_rows
 
     def _held_out(self, most: int) -> tuple[int, int]:
+        """Returns the held-out batches and rows, taking `most` batches of an endless loader."""
         if (loader := self.workload.validation) is None:
             return 0, 0
         if not (found := counted(loader, self._rows_in, most)):
             found = most, sum(map(self._rows_in, islice(loader, most)))
-            self.notes.append(
-                f"validation_loader has no length, so its first {most:,} batches judge."
-            )
+            self.notes.append(facts.ValidationHasNoLength(batches=most))
         if not found[0]:
             raise InputError("validation_loader has no batches.")
         return found

@@ -17,7 +17,8 @@ from gradrace.api.progress import progress_line
 from gradrace.api.request import TORCH_ARGUMENTS, Request
 from gradrace.api.result import Race
 from gradrace.base.errors import InputError
-from gradrace.base.wording import counted, wrapped
+from gradrace.base.messages import say
+from gradrace.base.wording import wrapped
 from gradrace.diagnosis.findings import Finding, explains_scores, kinds_to_ignore
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts import checks as facts
@@ -29,15 +30,21 @@ from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
-from gradrace.report.problem_text import About, about
+from gradrace.report.problem_text import about
 from gradrace.torch.checks.check import STEPS, before_race
 from gradrace.torch.checks.comparison import Comparison
 from gradrace.torch.checks.data import CLEAR
+from gradrace.torch.race.about import about_model
 from gradrace.torch.race.entrants import torch_entrants
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
 from gradrace.torch.workload.batches import repeatable
 from gradrace.torch.workload.workload import Workload, apart
+
+# A loss below this share of the best constant's shows that a model has learnt something.
+_LEARNT = 0.7
+
+about.register(TorchProblem, about_model)
 
 
 @documented("torch.race")
@@ -90,10 +97,10 @@ def race(
         loaders = repeatable(train_loader, validation_loader, most, options.memory)
         workload = Workload(make_model, loss_fn, *loaders, split, device, precisions, options.seed)
         problem = TorchProblem(workload, options)
-        outcome = _held(job, problem, began, ignored)
+        outcome = _outcome(job, problem, began, ignored)
     assert outcome.network
     lineup = outcome.network.lineup
-    notes = [*problem.notes, *map(in_keywords, sentences(lineup.notes))]
+    notes = [*sentences(problem.notes), *map(in_keywords, sentences(lineup.notes))]
     notes += sentences(without_matrix(lineup.entrants, problem.tensors))
     result = Race(job.request, outcome, notes, partial(_model, workload))
     for file in job.reports:
@@ -101,28 +108,39 @@ def race(
     return result
 
 
-def _checked(
+def _first_findings(
     problem: TorchProblem, options: Options, ignored: Collection[str]
 ) -> tuple[list[Finding], float]:
-    """The findings, and the trainings that their trials took."""
-    steps, allowed = Budget.of(problem, options).steps(problem, None), options.budget
-    trial = min(STEPS, steps // 3) if not allowed or allowed.trainings >= 4 * options.seeds else 0
+    """Runs the checks. Returns their findings, and how many trainings their trials cost."""
+    steps = Budget.of(problem, options).steps(problem, None)
     suspects = () if math.isfinite(problem.start_loss) else problem.scorer.probe
-    trial = trial if trial >= STEPS / 2 else 0
+    batches = steps * problem.accumulate
     findings, taken = before_race(
-        problem.workload, steps * problem.accumulate, trial, suspects, ignored
+        problem.workload, batches, _trial_steps(steps, options), suspects, ignored
     )
     for finding in findings:
         if finding.kind == "non-finite":
-            raise InputError(f"the loss or its gradient is not finite. {finding.reason}")
+            raise InputError(
+                "the loss or its gradient is not finite. {reason}", reason=finding.reason
+            )
         # A long race need not be waited for.
-        print(*wrapped(f"gradrace: {finding}"), sep="\n", file=sys.stderr, flush=True)
+        lines = wrapped(say("gradrace: {finding}", finding=finding))
+        print(*lines, sep="\n", file=sys.stderr, flush=True)
     if suspects:
         raise InputError("the loss on the first batches is not finite in eval mode.")
     return findings, taken / steps / problem.accumulate
 
 
-def _held(job: Job, problem: TorchProblem, began: float, ignored: Collection[str]) -> Outcome:
+def _trial_steps(steps: int, options: Options) -> int:
+    """Returns the length of a cure's trial, which is 0 if the runs or the budget are too small."""
+    if options.budget and options.budget.trainings < 4 * options.seeds:
+        return 0
+    trial = min(STEPS, steps // 3)
+    return trial if trial >= STEPS / 2 else 0
+
+
+def _outcome(job: Job, problem: TorchProblem, began: float, ignored: Collection[str]) -> Outcome:
+    """Checks the model, holds the race, and judges its leader."""
     options = job.request.options
     ranking = Ranking.of(problem, options)
     if ranking.measure == "accuracy" and not problem.held_out_rows:
@@ -130,13 +148,11 @@ def _held(job: Job, problem: TorchProblem, began: float, ignored: Collection[str
     lineup = Lineup.of(ranking, options, partial(torch_entrants, problem))
     job.picture.check_problem(problem, any(each.lists for each in lineup.entrants))
     exempt = () if options.halving else [entrant.label for entrant in lineup.entrants]
-    findings, spent = _checked(problem, options, ignored)
+    findings, spent = _first_findings(problem, options, ignored)
     with job.resources(problem) as resources, progress_line(logs=True) as progress:
         trainer = TorchTrainer(ranking, options, resources.checkpoint)
-        later, slot = (
-            partial(TorchTrainer, options=options, checkpoint=None),
-            resources.slot("pace"),
-        )
+        later = partial(TorchTrainer, options=options, checkpoint=None)
+        slot = resources.slot("pace")
         found = NetworkRace.held(
             trainer, lineup, options, exempt, later, slot, progress, began, spent
         )
@@ -151,8 +167,11 @@ def _held(job: Job, problem: TorchProblem, began: float, ignored: Collection[str
 
 
 def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) -> list[Finding]:
+    """Returns a finding if the best run is no better than a constant on the held-out rows."""
+    if not problem.held_out_rows:
+        return []
     # A loss that is far below the constant's needs no further pass.
-    if not problem.held_out_rows or run.result.by("validation-loss") < 0.7 * problem.constant_loss:
+    if run.result.by("validation-loss") < _LEARNT * problem.constant_loss:
         return []
     workload, batches = problem.workload, list(problem.scorer.in_parts(sampled=True))
     if not (held := Comparison.of(workload, workload.model_with(run.learnt), batches)):
@@ -165,7 +184,7 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
     reason: list[Fact] = [
         facts.BestRunLearntNothing(rows=held.rows, loss=held.loss, constant=held.constant_loss)
     ]
-    if lowest < 0.7 * held.constant_loss:
+    if lowest < _LEARNT * held.constant_loss:
         reason.append(facts.LowestTrainingLoss(loss=lowest))
     return [Finding("no-signal", paragraph(reason))]
 
@@ -173,23 +192,3 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
 def _model(workload: Workload, _: Outcome, run: Record) -> nn.Module:
     with apart(run.seed, None):
         return workload.model_with(run.learnt)
-
-
-@about.register
-def _about(problem: TorchProblem, outcome: Outcome) -> About:
-    summary, held_out = problem.summary(), problem.held_out_rows
-    name, checked = summary["name"], summary["checked_rows"]
-    trained = f", of which {problem.size:,} train," * (problem.size < problem.parameters)
-    rows = counted(problem.rows, "rows") if summary["rows"] else "a stream of batches"
-    opening = [
-        f"{name}: {counted(problem.parameters, 'parameters')}{trained} on {summary['device']}, "
-        f"{rows}."
-        + (f" {held_out:,} more rows are held out." if held_out else "")
-        + " Its weights have been trained before, so rates are low." * problem.is_pretrained,
-        f"Checks on the way take {summary['loss_rows']:,} training rows"
-        + (f" and {checked:,} of the held-out rows." if checked < held_out else ".")
-        + ("" if summary["turns"] else " Runs trained side by side."),
-    ]
-    if not ((run := outcome.winner) and outcome.can_learn):
-        return About(name, opening)
-    return About(name, opening, code=("Its recipe:", outcome.recipe(run) or ""))

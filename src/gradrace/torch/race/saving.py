@@ -16,11 +16,12 @@ _TREE = "tree"
 
 
 def flattened(state: Any) -> dict[str, Array]:
-    """Copies of its tensors and arrays, and the rest as JSON."""
+    """Returns copies of the state's tensors and arrays, and its other parts as JSON."""
     arrays: dict[str, Array] = {}
 
     def put(array: Array) -> str:
-        arrays[name := str(len(arrays))] = array.copy()
+        name = str(len(arrays))
+        arrays[name] = array.copy()
         return name
 
     def tagged(value: Any) -> Any:
@@ -29,13 +30,8 @@ def flattened(state: Any) -> dict[str, Array]:
             content = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
             # Products round differently in another layout, so that is kept too.
             strides = torch.empty_like(value.to_dense(), device="meta").stride()
-            return [
-                "tensor",
-                put(content.numpy()),
-                str(value.dtype)[6:],
-                [*value.shape],
-                [*strides],
-            ]
+            kind = str(value.dtype).removeprefix("torch.")
+            return ["tensor", put(content.numpy()), kind, [*value.shape], [*strides]]
         if isinstance(value, np.ndarray | np.generic):
             return ["array", put(np.asarray(value))]
         if isinstance(value, Mapping):
@@ -44,13 +40,17 @@ def flattened(state: Any) -> dict[str, Array]:
             return ["list" if isinstance(value, list) else "tuple", *map(tagged, value)]
         if isinstance(value, bool | int | float | str | None):
             return value
-        raise InputError(f"a checkpoint cannot hold a {type(value).__name__}, as this state does.")
+        raise InputError(
+            "a checkpoint cannot hold a {kind}, as this state does.", kind=type(value).__name__
+        )
 
     tree = json.dumps(tagged(state)).encode()
     return arrays | {_TREE: np.frombuffer(tree, np.uint8)}
 
 
 def unflattened(arrays: Mapping[str, Array]) -> Any:
+    """Returns the state that `flattened` was given."""
+
     def built(value: Any) -> Any:
         match value:
             case ["tensor", name, kind, shape, strides]:
@@ -67,4 +67,5 @@ def unflattened(arrays: Mapping[str, Array]) -> Any:
 
 
 def checksum(state: Any) -> str:
+    """Returns a short text that changes with any value in the state."""
     return fingerprint(flattened(state))

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
+from gradrace.facts import torch_races as facts
+from gradrace.facts.fact import Fact
 from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.copies import copied
 from gradrace.torch.workload.randomness import generators_on
@@ -20,7 +22,7 @@ _MOST_PARAMETERS_ELSEWHERE = 10**7
 
 
 class Stack:
-    """Each model's tensors become slices of the stack's, so its own optimizer steps them."""
+    """Models whose tensors are slices of one stack, which their own optimizers still step."""
 
     def __init__(self, models: Sequence[nn.Module], workload: Workload) -> None:
         self.models, self._workload = models, workload
@@ -59,18 +61,22 @@ class Stack:
                 member.grad = None if grad is None else kept.copy_(grad[place])
 
 
-def obstacle(workload: Workload, model: nn.Module) -> str | None:
-    """Why copies of this model should take turns. A trial pass must match the plain one."""
+def obstacle(workload: Workload, model: nn.Module) -> Fact | None:
+    """Returns why copies of this model should take turns, or None if they can share a pass."""
     device, size = workload.device, sum(param.numel() for param in model.parameters())
     if size > _MOST_PARAMETERS.get(device.type, _MOST_PARAMETERS_ELSEWHERE):
-        return "the model is large"
+        return facts.LargeModel()
     if workload.precision:
-        return "they use mixed precision"
-    if device.type == "cpu" and any(
-        isinstance(module, nn.modules.conv._ConvNd) for module in model.modules()
-    ):
-        return "convolutions are faster that way on a CPU"
-    plain, generators = workload.model(workload.seed), generators_on(device)
+        return facts.MixedPrecision()
+    has_convolutions = any(isinstance(one, nn.modules.conv._ConvNd) for one in model.modules())
+    if has_convolutions and device.type == "cpu":
+        return facts.ConvolutionsOnCpu()
+    return _trial_failure(workload, model)
+
+
+def _trial_failure(workload: Workload, model: nn.Module) -> Fact | None:
+    """Returns what went wrong, unless a shared pass gives the same results as a plain one."""
+    plain, generators = workload.model(workload.seed), generators_on(workload.device)
     states = [generator.get_state() for generator in generators]
     workload.backward(workload.run(plain, workload.sample)[0], plain)
     drew = any(not one.get_state().equal(was) for one, was in zip(generators, states, strict=True))
@@ -78,16 +84,18 @@ def obstacle(workload: Workload, model: nn.Module) -> str | None:
         stack = Stack([workload.model(workload.seed) for _ in range(2)], workload)
         stack.backward(workload.sample)
     except Exception:
-        return "the model cannot run under torch.vmap"
+        return facts.FailsUnderVmap()
     ours, theirs, start = (_results(one) for one in (stack.models[1], plain, model))
     for mine, expected, before in zip(ours, theirs, start, strict=True):
         # Where random numbers were drawn, all that can be compared is what changed.
-        if not (mine.equal(before) == expected.equal(before) if drew else _close(mine, expected)):
-            return "the model behaves differently under torch.vmap"
+        agrees = mine.equal(before) == expected.equal(before) if drew else _close(mine, expected)
+        if not agrees:
+            return facts.DiffersUnderVmap()
     return None
 
 
 def _results(model: nn.Module) -> list[Tensor]:
+    """Returns all that a pass changes: the gradients and the buffers."""
     grads = [
         torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in model.parameters()
     ]

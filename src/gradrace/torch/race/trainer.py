@@ -13,6 +13,7 @@ from torch import Tensor
 from gradrace.base.memory import memory_budget
 from gradrace.base.stored import Entry
 from gradrace.engine.checkpoint import Checkpoint
+from gradrace.facts import torch_races as facts
 from gradrace.options import Options
 from gradrace.racing.entrants import Setup
 from gradrace.racing.ranking import Ranking, grouped
@@ -29,6 +30,8 @@ _COPIES, _MATRIX_COPIES = 5, 9
 
 
 class TorchTrainer(Trainer[TorchProblem]):
+    """Trains a wave of runs as cohorts, and keeps each run's best weights."""
+
     survives_interrupts = True
 
     def __init__(
@@ -42,13 +45,15 @@ class TorchTrainer(Trainer[TorchProblem]):
         self._memory, self._has_tried_sharing = options.memory, False
 
     def room(self, setup: Setup) -> int:
-        """From a run's weights and, side by side, what its backward pass keeps."""
-        problem, (budget, weights, passing) = self._problem, self._sizes
+        """Returns how many runs fit in memory, by their weights and what their passes keep."""
+        problem = self._problem
+        budget, weights, passing = self._sizes
         passing *= problem.batch_rows(setup.batch_size) / problem.batch_rows(None)
         weights *= _MATRIX_COPIES if hasattr(setup.optimizer, "update_matrix") else _COPIES
         if FEWEST_SIDE_BY_SIDE * (weights + passing) > budget:
-            problem.turns, self._has_tried_sharing = "they do not fit in memory together", True
-        return max(int((budget - passing) / (weights + passing * (not problem.turns))), 1)
+            problem.turns, self._has_tried_sharing = facts.TooLargeTogether(), True
+        per_run = weights if problem.turns else weights + passing
+        return max(int((budget - passing) / per_run), 1)
 
     def groups(self, records: Sequence[Record]) -> list[list[Record]]:
         return list(grouped(records, lambda one: (one.seed, one.setup.batch_size)).values())
@@ -79,7 +84,8 @@ class TorchTrainer(Trainer[TorchProblem]):
         with suppress(KeyboardInterrupt):
             for cohort in self._cohorts:
                 cohort.members = [one for one in cohort.members if not one.record.fate]
-                readings |= cohort.read(self._score) if cohort.step else {}
+                if cohort.step:
+                    readings |= cohort.read(self._score)
         return readings
 
     def keep(self, check: int) -> None:
@@ -94,7 +100,7 @@ class TorchTrainer(Trainer[TorchProblem]):
             self._checkpoint.write(dict(zip(self._names, entries, strict=True)))
 
     def release(self, records: Sequence[Record]) -> None:
-        """Runs that were not dropped are now scored on all the held-out rows."""
+        """Ends the cohorts, and scores the runs that were not dropped on all held-out rows."""
         # A failed run's traceback keeps its cohort alive.
         while self._cohorts:
             self._cohorts.pop().feed.close()
@@ -103,6 +109,7 @@ class TorchTrainer(Trainer[TorchProblem]):
                 self.score_in_full(record)
 
     def score_in_full(self, record: Record) -> None:
+        """Scores a run's best weights on all the judging rows, unless that has been done."""
         scorer = self._problem.scorer
         if record.parts is None and record.recall and not record.diverged:
             loss, accuracy, parts = scorer.in_full(self._problem.workload.model_with(record.learnt))
@@ -114,20 +121,23 @@ class TorchTrainer(Trainer[TorchProblem]):
         return next(cohort.step for cohort in self._cohorts if record in cohort.records)
 
     def _consider_sharing(self, wave: Wave) -> None:
-        problem, most = self._problem, max(sum(map(can_share_pass, one)) for one in wave.groups)
+        """Decides whether runs share their passes, at the first wave that has enough of them."""
         if self._has_tried_sharing:
             return
+        problem = self._problem
+        most = max(sum(map(can_share_pass, group)) for group in wave.groups)
         if most < FEWEST_SIDE_BY_SIDE:
-            problem.turns = "they are not a sweep of given rates"
+            problem.turns = facts.NotASweep()
             return
         self._has_tried_sharing, workload = True, problem.workload
-        problem.turns = "they accumulate gradients"
-        if problem.accumulate == 1:
+        if problem.accumulate > 1:
+            problem.turns = facts.Accumulating()
+        else:
             problem.turns = obstacle(workload, workload.model(workload.seed))
 
     @cached_property
     def _sizes(self) -> tuple[float, float, float]:
-        """In bytes: the budget, the weights that train, and what one batch's two passes hold."""
+        """The bytes of the memory budget, of the weights that train, and of one batch's passes."""
         workload, kept = self._problem.workload, dict[int, int]()
         model = workload.model(workload.seed)
 
@@ -148,6 +158,7 @@ class TorchTrainer(Trainer[TorchProblem]):
         return [name_of(cohort.records, cohort.steps) for cohort in self._cohorts]
 
     def _entry(self, cohort: Cohort, check: int) -> Entry:
+        """Returns the checkpoint's entry for a cohort."""
         records = [
             (
                 record.stored(),
@@ -165,6 +176,8 @@ class TorchTrainer(Trainer[TorchProblem]):
             if weights:
                 record.recall = partial(Weights, record.seed, weights)
             if error:
-                record.error = record.error or type(error[0], (Exception,), {})(error[1])
+                # Only the name of its class was stored, so a class of that name stands in.
+                kind, message = error
+                record.error = record.error or type(kind, (Exception,), {})(message)
         if state["cohort"]:
             cohort.restore(state["cohort"])

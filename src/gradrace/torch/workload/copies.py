@@ -13,24 +13,12 @@ from torch.utils._pytree import tree_leaves
 
 
 def copied(model: nn.Module, shared: Collection[str] = ()) -> nn.Module:
-    """The parameters with the `shared` names keep their memory.
+    """Returns a copy of the model, in which the parameters with `shared` names keep their memory.
 
     A plain deep copy refuses a derived weight, takes a slice's whole stack along, and leaves a
     lambda with the layers of the original.
     """
-    held = (original for module in model.modules() for original in vars(module).values())
-    derived = [one for one in held if isinstance(one, Tensor) and not one.is_leaf]
-    kept = {id(param) for name, param in model.named_parameters() if name in shared}
-    copies: dict[int, Any] = {}
-    for original in (*model.parameters(), *model.buffers(), *derived):
-        if not nn.parameter.is_lazy(original) and type(original) in (Tensor, nn.Parameter):
-            tensor = original.detach() if id(original) in kept else original.detach().clone()
-            is_parameter = isinstance(original, nn.Parameter)
-            copies[id(original)] = (
-                nn.Parameter(tensor, original.requires_grad) if is_parameter else tensor
-            )
-        elif id(original) in kept:
-            copies[id(original)] = original
+    copies = _tensor_copies(model, shared)
     closures = {function: _with_new_cells(function) for function in _closures_in(model)}
     copies |= {id(function): twin for function, twin in closures.items()}
     twin = copy.deepcopy(model, copies)
@@ -44,10 +32,29 @@ def copied(model: nn.Module, shared: Collection[str] = ()) -> nn.Module:
     return twin
 
 
+def _tensor_copies(model: nn.Module, shared: Collection[str]) -> dict[int, Any]:
+    """Returns a copy of each plain tensor by the original's id, as `copy.deepcopy` takes them."""
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    derived = [one for one in attributes if isinstance(one, Tensor) and not one.is_leaf]
+    kept = {id(param) for name, param in model.named_parameters() if name in shared}
+    copies: dict[int, Any] = {}
+    for original in (*model.parameters(), *model.buffers(), *derived):
+        if not nn.parameter.is_lazy(original) and type(original) in (Tensor, nn.Parameter):
+            tensor = original.detach() if id(original) in kept else original.detach().clone()
+            if isinstance(original, nn.Parameter):
+                tensor = nn.Parameter(tensor, original.requires_grad)
+            copies[id(original)] = tensor
+        elif id(original) in kept:
+            copies[id(original)] = original
+    return copies
+
+
 def _closures_in(model: nn.Module) -> Iterator[FunctionType]:
+    """Yields the functions that the model holds, at any depth, and that have captured values."""
     seen, waiting = set[int](), [model]
     while waiting:
-        if id(item := waiting.pop()) in seen or isinstance(item, Tensor | type | ModuleType):
+        item = waiting.pop()
+        if id(item) in seen or isinstance(item, Tensor | type | ModuleType):
             continue
         seen.add(id(item))
         if not isinstance(item, FunctionType):
@@ -59,6 +66,7 @@ def _closures_in(model: nn.Module) -> Iterator[FunctionType]:
 
 
 def _with_new_cells(function: FunctionType) -> FunctionType:
+    """Returns a copy of a function, whose captured values can be replaced."""
     cells = tuple(CellType(*gc.get_referents(cell)) for cell in function.__closure__ or ())
     twin = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
     twin.__kwdefaults__, twin.__dict__ = function.__kwdefaults__, dict(vars(function))
@@ -66,10 +74,12 @@ def _with_new_cells(function: FunctionType) -> FunctionType:
 
 
 class _Written(Exception):
-    pass
+    """An operation was about to write to a guarded tensor."""
 
 
 class _Guard(TorchDispatchMode):
+    """Raises `_Written` before any operation writes to the memory of these tensors."""
+
     def __init__(self, tensors: Collection[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._places = set(map(_place, tensors)) - {None}
@@ -86,12 +96,16 @@ class _Guard(TorchDispatchMode):
 
 
 def _place(tensor: Any) -> int | None:
+    """Returns the address of a dense tensor's memory."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (tensor.untyped_storage().data_ptr() or None) if is_plain else None
 
 
 def writes_to(tensors: Collection[Tensor], work: Callable[[], Any]) -> bool:
-    """As a model does to a teacher that it averages. It is stopped before it has."""
+    """Returns whether the work would change these tensors, and stops it before it does.
+
+    A model that keeps a running average of its weights in a frozen teacher does that.
+    """
     try:
         with _Guard(tensors):
             work()

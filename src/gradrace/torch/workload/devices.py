@@ -20,12 +20,12 @@ def _can_move(value: Any) -> bool:
 
 
 def moves_itself(value: Any) -> bool:
-    """As a `PackedSequence` and a batch of graphs do, which know what to leave behind."""
+    """Returns whether it has a `to` of its own, as a `PackedSequence` or a batch of graphs has."""
     return _can_move(value) and not isinstance(value, Tensor)
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    """An object's `to` may work in place, so it is called on a copy."""
+    """Returns the value on the device. An object's `to` may work in place, so it gets a copy."""
     if isinstance(value, Tensor):
         return value.to(device)
     result = (twin := copy.copy(value)).to(device)
@@ -33,6 +33,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def moved(batch: Batch, device: torch.device, staying: Collection[KeyPath]) -> Batch:
+    """Returns the batch on the device, apart from the tensors at the `staying` paths."""
     # A tensor that is both an input and the target stays one.
     done: dict[int, Any] = {}
 
@@ -49,7 +50,7 @@ def moved(batch: Batch, device: torch.device, staying: Collection[KeyPath]) -> B
 def ways_to_place(
     batch: Batch, model: nn.Module, device: torch.device, has_moved: bool
 ) -> list[frozenset[KeyPath]]:
-    """Choices of the tensors to leave where they are, the likeliest first.
+    """Returns choices of the tensors to leave where they are, the likeliest first.
 
     Packing needs the lengths of sequences on the CPU, and a mask needs them on the device, so
     only a trial can tell. A batch that `has_moved` itself has made its own choice.
@@ -63,7 +64,7 @@ def ways_to_place(
 
 
 def _name_at(path: KeyPath, model: nn.Module) -> str:
-    """Its keys, or for an argument that goes by position, its name in `forward`."""
+    """Returns a tensor's keys in the batch, and its name in `forward` if it goes by position."""
     part, place = (getattr(key, "idx", None) for key in (*path, None)[:2])
     if part != 0 or place is None or isinstance(model, torch.jit.ScriptModule):
         return keystr(path)

@@ -8,7 +8,7 @@ from typing import Any
 
 
 def parts_of(*loaders: Any) -> list[Any]:
-    """The loaders, their samplers and their data sets, each once."""
+    """Returns the loaders, their samplers and their data sets, each once."""
     keys = "sampler", "batch_sampler", "dataset"
     inner = [getattr(loader, key, None) for loader in loaders for key in keys]
     parts = [*loaders, *inner, *(getattr(part, "sampler", None) for part in inner)]
@@ -16,7 +16,7 @@ def parts_of(*loaders: Any) -> list[Any]:
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """Without it, a `DistributedSampler` repeats one order in every epoch."""
+    """Tells a loader's parts the epoch. Otherwise a `DistributedSampler` repeats one order."""
     for part in parts_of(loader):
         if hasattr(part, "set_epoch"):
             part.set_epoch(epoch)
@@ -24,7 +24,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 @contextmanager
 def borrowed(*loaders: Any) -> Iterator[None]:
-    """Afterwards the loaders are at the epoch that they were at, and have no new workers."""
+    """Afterwards puts the loaders back at the epoch that they were at, with no new workers."""
     with ExitStack() as afterwards:
         afterwards.callback(_end_workers, set(multiprocessing.active_children()))
         for part in parts_of(*loaders):
@@ -39,12 +39,12 @@ def borrowed(*loaders: Any) -> Iterator[None]:
 
 
 def _epoch_of(part: Any) -> int:
-    """There is no agreed way to ask. These are the names in torch, datasets and accelerate."""
+    """Returns its epoch, by the names that torch, datasets and accelerate have for it."""
     values = (getattr(part, name, None) for name in ("epoch", "_epoch", "iteration"))
     return next((value for value in values if isinstance(value, int)), 0)
 
 
 def _end_workers(earlier: set[Any]) -> None:
-    """Workers end with their iterator, which the traceback of a caught error may hold."""
+    """Ends new workers by collecting their iterator, which a caught error's traceback may hold."""
     if not earlier.issuperset(multiprocessing.active_children()):
         gc.collect()

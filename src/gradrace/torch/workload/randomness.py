@@ -35,16 +35,14 @@ Generator = torch.Generator | _Accelerator
 
 
 def generators_on(device: torch.device) -> list[Generator]:
-    """Those that a model there draws from."""
-    is_plain = device.type in ("cpu", "meta")
-    return [
-        torch.default_generator,
-        *([] if is_plain else [_Accelerator(device.type, device.index or 0)]),
-    ]
+    """Returns the generators that a model on this device draws from."""
+    if device.type in ("cpu", "meta"):
+        return [torch.default_generator]
+    return [torch.default_generator, _Accelerator(device.type, device.index or 0)]
 
 
 def generators_in_use() -> list[Generator]:
-    """Asking an accelerator for its state would start it, so only those that run are listed."""
+    """Returns the generators of the devices that run. Asking any other would start it."""
     if kind := torch.accelerator.current_accelerator():
         module = torch.get_device_module(kind.type)
         if getattr(module, "is_initialized", module.is_available)():
@@ -54,13 +52,15 @@ def generators_in_use() -> list[Generator]:
 
 
 def generators_of(*loaders: Any) -> list[torch.Generator]:
-    """Those that were given to the loaders, their samplers or their data sets."""
+    """Returns the generators that were given to the loaders, their samplers or their data sets."""
     given = [getattr(part, "generator", None) for part in parts_of(*loaders)]
     return list(dict.fromkeys(one for one in given if isinstance(one, torch.Generator)))
 
 
 @dataclass(frozen=True)
 class RandomState:
+    """The state of Python's and NumPy's global generators, and of some of torch's."""
+
     python: Any
     numpy: Any
     generators: Sequence[tuple[Generator, torch.Tensor]]
@@ -71,6 +71,7 @@ class RandomState:
         return cls(random.getstate(), np.random.get_state(), states)
 
     def plain(self) -> list[Any]:
+        """Returns the states without their generators, for a checkpoint."""
         return [self.python, self.numpy, [state for _, state in self.generators]]
 
     @classmethod
@@ -86,7 +87,7 @@ class RandomState:
 
 @contextmanager
 def seeded(seed: int, more: Sequence[Generator] = ()) -> Iterator[None]:
-    """Afterwards everything is as it was before."""
+    """Seeds the global generators and these `more`, and afterwards puts back their state."""
     generators = [*generators_in_use(), *more]
     before = RandomState.now(generators)
     try:
