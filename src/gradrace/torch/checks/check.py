@@ -99,7 +99,7 @@ def check(
         try:
             workload = Workload(make_model, loss_fn, *loaders, split, device, precisions, seed)
             specimen = Specimen(workload, _MOST_BATCHES)
-            findings, experiments = _examined(specimen, STEPS, ignored)
+            origin = non_finite(specimen, thorough=True)
         except FirstBatchError as error:
             raise with_shapes(error.cause, error.batch) from None
         except RefusedTargetsError as error:
@@ -107,6 +107,7 @@ def check(
             if "target-range" in ignored:
                 raise
             return [Finding("target-range", str(error.fact))]
+        findings, experiments = _examined(specimen, origin, STEPS, ignored)
         if experiments and not any(one.kind in _EXPLAINS_FAILURE or one.cure for one in findings):
             findings += map(_finding, _failures_to_learn(specimen, experiments, ignored))
     return [one for one in findings if one.kind not in ignored]
@@ -122,16 +123,21 @@ def before_race(
     """Returns the findings that a race begins with, and the steps that trials of cures took."""
     with warnings.catch_warnings(action="ignore"):
         specimen = Specimen(workload, min(steps, _MOST_BATCHES))
-        findings, experiments = _examined(specimen, trial_steps, ignored, suspects)
+        # A race's budget has no room for the backward passes of a thorough search.
+        origin = non_finite(specimen, suspects, thorough=False)
+        findings, experiments = _examined(specimen, origin, trial_steps, ignored)
     kept = [one for one in findings if one.kind not in ignored]
     return kept, experiments.steps_taken if experiments else 0
 
 
 def _examined(
-    specimen: Specimen, steps: int, ignored: Collection[str], suspects: Sequence[Batch] = ()
+    specimen: Specimen, origin: Fact | None, steps: int, ignored: Collection[str]
 ) -> tuple[list[Finding], Experiments | None]:
-    """Runs the checks that need no training, and then tries each cure for so many steps."""
-    if origin := non_finite(specimen, suspects):
+    """Runs the checks that need no training, and then tries each cure for so many steps.
+
+    `origin` is where a NaN or an infinity begins, if there is one. Little can be checked then.
+    """
+    if origin:
         causes = _attempted(facts.TargetRange(), partial(ranges.target_range, specimen))
         findings = [_finding(one) for one in causes if one.kind == "target-range"]
         return [*findings, Finding("non-finite", str(origin))], None

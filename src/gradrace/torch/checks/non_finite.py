@@ -24,10 +24,13 @@ from gradrace.torch.workload.graph import floats_in, nodes_behind
 _MOST_EXTREMES = 8
 
 
-def non_finite(specimen: Specimen, suspects: Sequence[Batch] = ()) -> Fact | None:
+def non_finite(
+    specimen: Specimen, suspects: Sequence[Batch] = (), *, thorough: bool
+) -> Fact | None:
     """Returns the origin of a NaN or an infinity, on the batches that are likeliest to have one.
 
-    `suspects` are further batches to try. Targets that torch refuses raise `RefusedTargetsError`.
+    `suspects` are further batches to try. Only a `thorough` search takes the gradients of extreme
+    batches. Targets that torch refuses raise `RefusedTargetsError`.
     """
     model, training = specimen.model(), specimen.training
     spoilt = [one for one in (*training, *specimen.held) if _count_non_finite(tuple(one))]
@@ -37,7 +40,7 @@ def non_finite(specimen: Specimen, suspects: Sequence[Batch] = ()) -> Fact | Non
             return _origin(specimen, batch)
     for batches, is_training in ((training[:-1], True), (specimen.held, False)):
         for batch in _extremes(batches, specimen.workload.loss_fn):
-            with torch.set_grad_enabled(is_training):
+            with torch.set_grad_enabled(is_training and thorough):
                 is_finite = _is_finite(specimen, model.train(is_training), batch)
             # A batch of nothing but padding has no mean loss, and is never scored.
             if not is_finite and (specimen.workload.weight(batch) or _has_bad_gradient(model)):
