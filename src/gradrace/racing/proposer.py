@@ -24,10 +24,9 @@ _FOR_VERDICT = 0.3
 _LEAST_BUDGET_FOR_VERDICT = 5
 # Changes to the leader get one training for every so many beyond the first few.
 _TRAININGS_PER_VARIANT, _BUDGET_WITHOUT_VARIANTS = 2.5, 3
-# They must leave so many trainings for the baseline and the first rung,
-_FOR_START = 2
-# and so many for the finalists: in all where the race chose the entrants, and else for each setup.
-_FOR_USUAL_FINALISTS, _FOR_NAMED_FINALIST = 1.5, 1.2
+# Where the user named the entrants, they must leave so many trainings for the baseline and the
+# first rung, and so many for each setup's best rate to reach the end.
+_FOR_START, _FOR_FINALIST = 2, 1.2
 # Under a time limit, a step of Muon or SOAP is taken to last so many of the baseline's.
 _MATRIX_SLOWDOWN = 1.5
 
@@ -119,12 +118,11 @@ class Proposer:
         """Returns the whole trainings that are kept back for changes to the leader."""
         if not any(map(self._may_vary, rates)):
             return 0.0
-        # Where the user named the entrants, each one's best rate should reach the end.
-        is_usual = self._lineup.is_usual
-        for_finalists = _FOR_USUAL_FINALISTS if is_usual else _FOR_NAMED_FINALIST * len(rates)
-        spare = trainings - _FOR_START - for_finalists - for_verdict
-        wanted = (trainings - _BUDGET_WITHOUT_VARIANTS) // _TRAININGS_PER_VARIANT
-        return max(min(wanted, math.floor(spare)), 0)
+        kept = (trainings - _BUDGET_WITHOUT_VARIANTS) // _TRAININGS_PER_VARIANT
+        if not self._lineup.is_usual:
+            spare = trainings - _FOR_START - _FOR_FINALIST * len(rates) - for_verdict
+            kept = min(kept, math.floor(spare))
+        return max(kept, 0)
 
     def _next_proposal(self) -> Proposal | None:
         """Returns a dropped run whose betters have diverged, or else a change to a leader."""

@@ -17,16 +17,15 @@ from gradrace.rules.adaptive import AdamW
 
 # A rate is multiplied or divided by the first of these, and by the second when little else is left.
 _COARSE, _FINE = 2, 1.4
-# Two rates count as the same if their logarithms differ by no more than this.
+# Two rates count as the same if their logarithms differ by no more than this. Without it, a large
+# budget goes on rates that are nearly those already tried.
 _SAME_RATE = 0.25
 # Weight decay is raised by the first of these factors, and lowered by the second.
 MORE_DECAY, _LESS_DECAY = 3, 10
 # The share of a run that a longer warm-up takes.
 _LONG_WARMUP = 0.2
-# A run overfits if its best check came within this share of its steps,
+# A run overfits if its best check came within this share of its steps.
 _EARLY_BEST = 0.7
-# or if its held-out loss is this many times its training loss.
-_OVERFIT = 1.3
 
 
 def variants_of(
@@ -53,14 +52,12 @@ def variants_of(
 
 
 def _overfits(run: Record) -> bool:
-    held_out_loss = run.result.validation_loss
-    if held_out_loss is None:
-        return False
-    return run.result.step < _EARLY_BEST * run.taken or held_out_loss > _OVERFIT * run.loss > 0
+    has_held_out_rows = run.result.validation_loss is not None
+    return has_held_out_rows and run.result.step < _EARLY_BEST * run.taken
 
 
 class _Changes:
-    """Makes changes to one run. Each method returns None where its change is ruled out."""
+    """Makes changes to one run. A change that is ruled out is None."""
 
     def __init__(self, ranking: Ranking[Network], leader: Record, ended: Sequence[Record]) -> None:
         self._ranking, self._setup, self._rate = ranking, leader.setup, leader.rate
