@@ -14,7 +14,7 @@ test: .venv/.dev
 # The slow tests, and those that `make test` skips without Chromium, Triton or a Chinese font.
 test-extras: .venv/.dev .venv/.ci
 	$(PYTEST) -m slow
-	$(PYTEST) tests/test_page.py tests/test_figures.py tests/test_torch_back_ends.py \
+	$(PYTEST) tests/report tests/torch/optim/test_torch_back_ends.py \
 		-k "test_page or chinese or triton"
 
 lint: .venv/.dev

@@ -10,10 +10,10 @@ from gradrace.api.job import Job
 from gradrace.api.model import Model, schema_of
 from gradrace.api.progress import progress_line
 from gradrace.api.request import Request
-from gradrace.api.sources import resolve
+from gradrace.api.sources import curve_data, resolve
 from gradrace.base.errors import InputError
 from gradrace.facts import data as facts
-from gradrace.facts.fact import Note, sentences
+from gradrace.facts.fact import Fact, sentences
 from gradrace.fitting.data import Data
 from gradrace.fitting.findings import Findings
 from gradrace.fitting.training import Fitter
@@ -82,7 +82,7 @@ def fit(
     >>> fit(([1, 2, 3], [5, 7, 9])).predict([[10]]).round(9)
     array([23.])
     """
-    options, notes = Options.of("fit", locals(), besides=["data"]), list[Note]()
+    options, notes = Options.of("fit", locals(), besides=["data"]), list[Fact]()
     job = Job(Request(data, options))
     if any(file.suffix.lower() == ".gif" for file in job.reports):
         raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
@@ -115,8 +115,7 @@ def fit(
     return model
 
 
-def _fit_formula(job: Job, notes: list[Note]) -> Model:
-    from gradrace.fitting.curves import CurveData
+def _fit_formula(job: Job, notes: list[Fact]) -> Model:
     from gradrace.report import curve_text
 
     request = job.request
@@ -126,8 +125,7 @@ def _fit_formula(job: Job, notes: list[Note]) -> Model:
             "squares. `gradrace race` takes --formula too.",
             flag=flag_of(name),
         )
-    data = resolve(request.source, request.options, notes, job.storage)
-    assert isinstance(data, CurveData)
+    data = curve_data(request.source, request.options, notes, job.storage)
     summary = curve_text.summarise(data, sentences(notes))
     if job.reports:
         from gradrace.api.fit_pictures import save_curve

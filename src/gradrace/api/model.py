@@ -19,7 +19,7 @@ from gradrace.base.files import check_output
 from gradrace.base.memory import memory_budget
 from gradrace.base.messages import say
 from gradrace.facts.data import PredictsExpression
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.fitting.examples import checked_weights
 from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
@@ -231,7 +231,7 @@ class Model:
         """
         _refuse_unknown(keywords)
         options = Options.of("predict", keywords | {"keep": keep})
-        schema, surprises, notes = self._schema, Surprises(), list[Note]()
+        schema, surprises, notes = self._schema, Surprises(), list[Fact]()
         is_frame = hasattr(data, "columns")
         needs_no_weights = weight is False or (weight is True and not schema.weight)
         is_plain = is_frame and not options.given and needs_no_weights

@@ -16,7 +16,7 @@ from gradrace.api.sources import resolve
 from gradrace.api.trace import check_traceable
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.facts.fact import Note, sentences
+from gradrace.facts.fact import Fact, sentences
 from gradrace.facts.races import NoShortCutOverIdleSteps, SameAsGradientDescent, SeedsRepeatNothing
 from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
@@ -98,7 +98,7 @@ def race(
     >>> race("(x - 3)^2", start=0, optimizer="gd", lr=[0.1, 0.5, 2]).winner
     <Run gd lr=0.5 steps=10000 loss=0>
     """
-    options, notes = Options.of("race", locals(), besides=["problem"]), list[Note]()
+    options, notes = Options.of("race", locals(), besides=["problem"]), list[Fact]()
     job = Job(Request(problem, options))
     found = resolve(problem, options, notes, job.storage)
     resolved, models, score = _to_race(found, notes, rank_by)
@@ -133,7 +133,7 @@ class _Raced(NamedTuple):
 
 def _to_race(
     source: "Function | Data | CurveData",
-    notes: list[Note],
+    notes: list[Fact],
     rank_by: str | Callable[[Any], float] | None,
 ) -> _Raced:
     if isinstance(source, Function):
@@ -145,9 +145,9 @@ def _to_race(
     return _Raced(source.problem, partial(curve_model, source, notes))
 
 
-def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> list[Note]:
+def _notes_on(problem: Compiled, entrants: Sequence[Entrant], seeds: int) -> list[Fact]:
     """Returns notes on entrants and seeds that will not do what the user may expect."""
-    notes: list[Note] = []
+    notes: list[Fact] = []
     exact = [each.optimizer.name for each in entrants if not any(each.batch_sizes)]
     same_as_gd = [name for name in exact if name in (SGD.name, MBGD.name)]
     if same_as_gd and not problem.rows:

@@ -14,7 +14,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
-from gradrace.facts.fact import Note, sentences
+from gradrace.facts.fact import Fact, sentences
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
@@ -35,7 +35,7 @@ class RunModels:
 
     problem: DataProblem
     schema: Schema | None
-    notes: list[Note]
+    notes: list[Fact]
 
     def __call__(self, outcome: Outcome, run: Record) -> Model:
         from gradrace.fitting.findings import Findings
@@ -68,7 +68,7 @@ class RunModels:
         return Model(numbers, self._schema, summary)
 
 
-def curve_model(data: CurveData, notes: list[Note], outcome: Outcome, run: Record) -> Model:
+def curve_model(data: CurveData, notes: list[Fact], outcome: Outcome, run: Record) -> Model:
     """Returns a formula at a run's own values. It has no errors, which only a best fit has."""
     from gradrace.api.model import Model
     from gradrace.report.curve_text import summary_at

@@ -17,7 +17,7 @@ from gradrace.api.variables import PARAMETERS, box_of, check_inside, names_in, s
 from gradrace.base.errors import InputError
 from gradrace.base.files import FILE_ENDING, is_glob
 from gradrace.facts import data as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.examples import array_examples
 from gradrace.notation.parser import parse
@@ -47,7 +47,7 @@ class Typed(str):
 
 
 def resolve(
-    source: Any, options: Options, notes: list[Note], storage: Storage
+    source: Any, options: Options, notes: list[Fact], storage: Storage
 ) -> Function | Data | CurveData:
     """Returns the function, the data or the data with a formula that the source stands for."""
     if callable(source):
@@ -57,7 +57,7 @@ def resolve(
         return _noting_rest(function, notes)
     options.refuse("{flag} does not apply to anything but a Python function.", "function")
     if options.formula is not None:
-        return _curve(source, options, notes, storage)
+        return curve_data(source, options, notes, storage)
     if is_data(source, bool(options.about("columns", "reading"))):
         options.refuse("{flag} does not apply to data without --formula.", "formula")
         return storage.as_begun(_data(source, options, notes, storage))
@@ -110,7 +110,7 @@ def _located(source: Any, options: Options) -> Any:
     return path
 
 
-def _data(source: Any, options: Options, notes: list[Note], storage: Storage) -> Data:
+def _data(source: Any, options: Options, notes: list[Fact], storage: Storage) -> Data:
     if isinstance(source := _located(source, options), BuiltInTable):
         features, targets, columns = source.load()
         examples = array_examples(features, targets, options.weight, options.count)
@@ -127,7 +127,8 @@ def _data(source: Any, options: Options, notes: list[Note], storage: Storage) ->
     return Data(examples, None, options, notes)
 
 
-def _curve(source: Any, options: Options, notes: list[Note], storage: Storage) -> CurveData:
+def curve_data(source: Any, options: Options, notes: list[Fact], storage: Storage) -> CurveData:
+    """Returns the rows that the source stands for, with the formula to fit to them."""
     from gradrace.fitting.curves import CurveData, of_arrays
     from gradrace.tables.measurements import read_measurements
 
@@ -186,7 +187,7 @@ def _no_such_file(text: str) -> InputError:
     return InputError("no such file: {file}. `gradrace list` shows the built-in names.", file=text)
 
 
-def _formula(text: str, usual: Any, options: Options, notes: list[Note]) -> Function:
+def _formula(text: str, usual: Any, options: Options, notes: list[Fact]) -> Function:
     formula, given = parse(text), usual if options.start is None else options.start
     names = list(formula.variables)
     start, box = start_of(given, names), box_of(options.bounds, names)
@@ -200,7 +201,7 @@ def _formula(text: str, usual: Any, options: Options, notes: list[Note]) -> Func
     return _noting_rest(FormulaProblem(formula, start.tolist(), options.noise or 0.0, box), notes)
 
 
-def _noting_rest(function: Function, notes: list[Note]) -> Function:
+def _noting_rest(function: Function, notes: list[Fact]) -> Function:
     """Returns the function, with a note if its gradient is 0 at the start."""
     if not (function.start_gradient.any() or function.noise or function.box):
         notes.append(facts.FlatAtStart())

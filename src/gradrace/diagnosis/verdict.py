@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.facts import verdicts as reasons
-from gradrace.facts.fact import Fact, Note, paragraph
+from gradrace.facts.fact import Fact, paragraph
 from gradrace.problems.problem import Problem
 from gradrace.racing.records import Record, losses_at
 
@@ -45,7 +45,7 @@ class Verdict:
     """
 
     def __init__(
-        self, name: str, *facts: Note, gap: float | None = None, minimum: Minimum | None = None
+        self, name: str, *facts: Fact, gap: float | None = None, minimum: Minimum | None = None
     ) -> None:
         self.name, self.facts, self.gap, self.minimum = name, facts, gap, minimum
 

@@ -14,7 +14,7 @@ from gradrace.base.files import remove_drafts
 from gradrace.base.stored import Entry, Format, within
 from gradrace.engine import format_1, format_2
 from gradrace.facts import checkpoints as facts
-from gradrace.facts.fact import Fact, Note, sentences
+from gradrace.facts.fact import Fact, sentences
 from gradrace.problems.problem import Behaviour
 
 CHECKPOINT = Format(
@@ -48,7 +48,7 @@ class Checkpoint:
         else:
             self._save()
 
-    def refuse(self, changes: Sequence[Note]) -> None:
+    def refuse(self, changes: Sequence[Fact]) -> None:
         """Raises an error if anything has changed since the checkpoint was made."""
         if changes:
             raise InputError(

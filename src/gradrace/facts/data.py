@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gradrace.facts.fact import Fact, Note
+from gradrace.facts.fact import Fact
 
 
 class WholeNumbersAreClasses(Fact):
@@ -53,7 +53,7 @@ class EditedCopiesStayTogether(Fact):
 
 
 class InValidationFile(Fact):
-    note: Note
+    note: Fact
     sentence = "In the validation file: {note}"
 
 

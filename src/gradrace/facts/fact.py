@@ -27,12 +27,11 @@ class Fact:
         return type(other) is type(self) and vars(other) == vars(self)
 
 
-Note = Fact | str
-
-
-def sentences(facts: Iterable[Note]) -> list[str]:
+def sentences(facts: Iterable[Fact]) -> list[str]:
+    """Returns the wording of each fact."""
     return [str(fact) for fact in facts]
 
 
-def paragraph(facts: Iterable[Note]) -> str:
-    return " ".join(sentences(facts))
+def paragraph(parts: Iterable[Fact | str]) -> str:
+    """Returns facts, or sentences that are worded already, side by side."""
+    return " ".join(map(str, parts))

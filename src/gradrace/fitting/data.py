@@ -14,7 +14,7 @@ from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.base.errors import InputError
 from gradrace.base.messages import say
 from gradrace.facts import data as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.fitting.copies import NearCopies
 from gradrace.fitting.examples import array_examples, array_keys, for_training, in_order_of
 from gradrace.fitting.penalties import Wanted
@@ -84,7 +84,7 @@ class Data:
     arrays: Examples | None
     dataset: Dataset | None
     options: Options
-    notes: list[Note]
+    notes: list[Fact]
     _: KW_ONLY
     # These rows are the single observations of a table of counts.
     is_separated: bool = False
@@ -373,7 +373,7 @@ class Data:
         from gradrace.tables.columns.encoding import spelled_like
         from gradrace.tables.columns.levels import KnownLevels
 
-        read_notes: list[Note] = []
+        read_notes: list[Fact] = []
         classes = training.targets.dtype.kind == "U"
         try:
             (rows,) = schema.read(given, self.options, read_notes, classes=classes)

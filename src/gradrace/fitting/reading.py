@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.streamed import StreamedData
 from gradrace.fitting.tasks import Penalties
@@ -18,7 +18,7 @@ from gradrace.tables.selection import Roles, Selection
 from gradrace.tables.stream import Stream, table_stream
 
 
-def read_data(source: Any, options: Options, notes: list[Note], storage: Storage) -> Data:
+def read_data(source: Any, options: Options, notes: list[Fact], storage: Storage) -> Data:
     """Returns the data of a file or a data frame, which is streamed if it does not fit."""
     table = _read(source, _roles(options), options, notes, storage)
     if table.declares_classes and not (options.task or options.loss):
@@ -56,7 +56,7 @@ def _asks_for_classes(options: Options) -> bool | None:
 
 
 def _read(
-    source: Any, roles: Roles, options: Options, notes: list[Note], storage: Storage
+    source: Any, roles: Roles, options: Options, notes: list[Fact], storage: Storage
 ) -> Dataset | Stream:
     cluster = storage.cluster
     if not (cluster and is_partitioned(source)):

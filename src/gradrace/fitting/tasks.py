@@ -12,7 +12,7 @@ import numpy as np
 from gradrace.base.errors import InputError
 from gradrace.base.option_values import AUTO, Penalty
 from gradrace.facts import data as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.fitting.penalties import Wanted
 from gradrace.losses.catalog import parse_loss
 from gradrace.options import Options
@@ -103,7 +103,7 @@ def task_of(options: Options, answers: Examples, guess: Callable[[], str | None]
 
 
 def task_of_whole_numbers(
-    answers: Examples, rows: int, notes: list[Note], hints: bool
+    answers: Examples, rows: int, notes: list[Fact], hints: bool
 ) -> str | None:
     """Returns "classification" for whole numbers whose column is named as classes are.
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.memory import memory_budget
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, encode
 from gradrace.tables.columns.kinds import Field
@@ -93,7 +93,7 @@ class Dataset:
 
 
 def read_dataset(
-    source: Any, roles: Roles, options: Options, notes: list[Note], memory: int | None = None
+    source: Any, roles: Roles, options: Options, notes: list[Fact], memory: int | None = None
 ) -> Dataset | Stream:
     """Reads training data, as a stream if it would not fit in `memory`.
 
@@ -117,7 +117,7 @@ def read_dataset(
         return table_stream(selection, SpilledPieces(parts, memory), notes)
 
 
-def _table_dataset(selection: Selection, parts: Iterable[Part], notes: list[Note]) -> Dataset:
+def _table_dataset(selection: Selection, parts: Iterable[Part], notes: list[Fact]) -> Dataset:
     """Reads all rows, and leaves out the rows and the columns that training cannot use."""
     typed = selection.typed(parts, notes)
     fields, raw, weights = typed.fields, typed.raw, typed.weights

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import DroppedWithBlanks
 from gradrace.notation.equation import Equation, left_name, parse_equation
 from gradrace.options import Options
@@ -43,7 +43,7 @@ class Measurements:
 
 
 def read_measurements(
-    source: Any, options: Options, declared: Collection[str], notes: list[Note], memory: int
+    source: Any, options: Options, declared: Collection[str], notes: list[Fact], memory: int
 ) -> Measurements:
     """Reads the columns that the formula names.
 
@@ -153,7 +153,7 @@ def _numbers(column: RawColumn, date_order: str | None) -> Field:
     )
 
 
-def _complete(fields: Sequence[Field], usable: Array, notes: list[Note]) -> Array:
+def _complete(fields: Sequence[Field], usable: Array, notes: list[Fact]) -> Array:
     """Returns which of the usable rows have no blank."""
     blanks = {field.name: np.isnan(field.values) & usable for field in fields}
     names = [name for name, blank in blanks.items() if blank.any()]

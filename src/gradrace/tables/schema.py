@@ -18,7 +18,7 @@ from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError, did_you_mean
 from gradrace.base.messages import Plural, say
 from gradrace.base.wording import name_key
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import ScoredWithoutWeights
 from gradrace.options import Options
 from gradrace.rows.arrays import LARGEST_VALUE
@@ -171,7 +171,7 @@ class Schema:
         self,
         source: Any,
         options: Options,
-        notes: list[Note],
+        notes: list[Fact],
         keep: Sequence[str | int] = (),
         classes: bool | None = None,
         memory: int = sys.maxsize,
@@ -267,7 +267,7 @@ class _NewRowReader:
         keep: Sequence[str | int],
         weighted: bool | str | int,
         memory: int,
-        notes: list[Note],
+        notes: list[Fact],
         surprises: Surprises,
     ) -> Iterator[NewRows]:
         """Yields the rows, as `Schema.read` describes."""
@@ -319,7 +319,7 @@ class _NewRowReader:
         return fields
 
     def _with_targets(
-        self, fields: list[Field], cells: dict[Any, RawColumn], notes: list[Note]
+        self, fields: list[Field], cells: dict[Any, RawColumn], notes: list[Fact]
     ) -> NewRows:
         """Returns the rows that have a target. `cells` holds it, and any weights and counts."""
         schema = self._schema

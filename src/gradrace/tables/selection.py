@@ -12,7 +12,7 @@ import numpy as np
 
 from gradrace.base.errors import InputError
 from gradrace.facts import columns as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.options import Options, flag_of
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats, read_known
 from gradrace.tables.columns.identifiers import is_row_number, telling_levels
@@ -199,7 +199,7 @@ class Selection:
             return _group_numbers(column)
         return _times(column, known, self.options.date_order)
 
-    def typed(self, parts: Iterable[Part], notes: list[Note]) -> Typed:
+    def typed(self, parts: Iterable[Part], notes: list[Fact]) -> Typed:
         """Reads the rows, and finds each column's kind."""
         raw = self.raw(parts)
         by_position = dict(zip(self.positions, raw.columns, strict=True))
@@ -221,7 +221,7 @@ class Selection:
         )
 
     def _features_and_target(
-        self, columns: dict[int, RawColumn], notes: list[Note]
+        self, columns: dict[int, RawColumn], notes: list[Fact]
     ) -> tuple[list[int], int]:
         """Leaves out empty columns and indexes. The target is the last column unless named."""
         empty = [at for at in self._used if columns[at].is_empty]
@@ -246,7 +246,7 @@ class Selection:
         return features, target
 
     def _read(
-        self, columns: dict[int, RawColumn], features: list[int], target: int, notes: list[Note]
+        self, columns: dict[int, RawColumn], features: list[int], target: int, notes: list[Fact]
     ) -> list[Field]:
         """Returns the features and then the target. An error offers only cures that would work."""
 
@@ -278,7 +278,7 @@ class Selection:
         except InputError as error:
             return isinstance(error, StrayWords) and bool(error.option)
 
-    def _read_target(self, at: int, column: RawColumn, notes: list[Note]) -> Field:
+    def _read_target(self, at: int, column: RawColumn, notes: list[Fact]) -> Field:
         classes = at in self._categorical or self.roles.classes
         try:
             return read_target(column, classes, notes)
@@ -305,7 +305,7 @@ class Selection:
         )
 
     def without_identifiers(
-        self, fields: list[Field], level_counts: LevelCounts, notes: list[Note]
+        self, fields: list[Field], level_counts: LevelCounts, notes: list[Fact]
     ) -> list[Field]:
         """Leaves out what names rows, and pools the rare levels of a column that nearly does."""
         thinned = [self._without_rare_levels(field, level_counts) for field in fields]

@@ -12,7 +12,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
@@ -171,7 +171,7 @@ class _Tallies(NamedTuple):
         return _Tallies(self.columns, answers, self.counts + later.counts, sums)
 
 
-def table_stream(selection: Selection, pieces: Pieces, notes: list[Note]) -> Stream:
+def table_stream(selection: Selection, pieces: Pieces, notes: list[Fact]) -> Stream:
     """Passes over the pieces twice: for a sample that shows the kinds, and for the encodings."""
     sample = selection.typed([_sample(selection, pieces)], notes)
     fields = selection.without_identifiers(sample.fields, _counts_if_distinct, notes)
@@ -210,7 +210,7 @@ def table_stream(selection: Selection, pieces: Pieces, notes: list[Note]) -> Str
 
 
 def _encodings(
-    selection: Selection, fields: list[Field], tallies: list[Tally], notes: list[Note]
+    selection: Selection, fields: list[Field], tallies: list[Tally], notes: list[Fact]
 ) -> list[ColumnEncoding]:
     """Returns the encodings of the sample's fields by the tallies of all rows, less identifiers."""
     by_name = {tally.column.name: tally for tally in tallies}
@@ -229,7 +229,7 @@ def _counts_if_distinct(sample: Field) -> Indices | None:
 
 
 def _without_rare_levels(
-    selection: Selection, fields: list[Field], tallies: dict[str, Levels], notes: list[Note]
+    selection: Selection, fields: list[Field], tallies: dict[str, Levels], notes: list[Fact]
 ) -> list[Field]:
     """Judges categories by all their rows, and pools the tallies where it pools the levels."""
 

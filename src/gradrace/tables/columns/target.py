@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import DroppedWithoutTarget, DroppedWithoutWeight
 from gradrace.tables.columns.durations import SECONDS
 from gradrace.tables.columns.encoding import Floats
@@ -21,7 +21,7 @@ _BAD_WEIGHT = "{place}: a weight must be a number from 0 up."
 _BAD_COUNT = "{place}: a count must be a number from 0 up."
 
 
-def read_target(column: RawColumn, classes: bool | None, notes: list[Note]) -> Field:
+def read_target(column: RawColumn, classes: bool | None, notes: list[Fact]) -> Field:
     """Reads the target as classes or as numbers. `classes` is None if the user did not say.
 
     Labels such as 007 keep their spelling.
@@ -97,7 +97,7 @@ def is_usable(target: Field, weights: Floats | None) -> tuple[NDArray[np.bool_],
     return usable, np.array([usable.sum(), (~answered).sum(), (answered & ~usable).sum()])
 
 
-def note_dropped(target: str, counts: NDArray[Any], notes: list[Note]) -> None:
+def note_dropped(target: str, counts: NDArray[Any], notes: list[Fact]) -> None:
     """Notes the rows that `is_usable` counted as dropped, and refuses if none is left."""
     usable, unanswered, weightless = counts.tolist()
     if not usable + weightless:
@@ -113,7 +113,7 @@ def note_dropped(target: str, counts: NDArray[Any], notes: list[Note]) -> None:
         notes.append(DroppedWithoutWeight(rows=weightless))
 
 
-def usable_rows(target: Field, weights: Floats | None, notes: list[Note]) -> NDArray[np.bool_]:
+def usable_rows(target: Field, weights: Floats | None, notes: list[Fact]) -> NDArray[np.bool_]:
     usable, counts = is_usable(target, weights)
     note_dropped(target.name, counts, notes)
     return usable

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gradrace.base.errors import InputError
 from gradrace.base.messages import say
 from gradrace.facts import reading as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.tables.formats.amounts import UNIT_OR_MULTIPLIER
 from gradrace.tables.formats.cells import Grid, Indices, Records
 from gradrace.tables.formats.comments import are_comments
@@ -38,7 +38,7 @@ _SKIPPED_KINDS = (
 class Body:
     """Sorts the lines below the header into rows of data and lines to skip."""
 
-    def __init__(self, layout: Layout, notes: list[Note]) -> None:
+    def __init__(self, layout: Layout, notes: list[Fact]) -> None:
         self._layout, self._notes = layout, notes
         # How many empty rows lay between the rows of data that have been read.
         self.empty_rows = 0

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.base.spill import Place, Spill
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.tables.formats.cells import Grid, Indices
 from gradrace.tables.formats.nested import flattened
@@ -40,7 +40,7 @@ _NO_WORDS = pl.Series(dtype=pl.String)
 Blocks = Callable[[list[int], int], Iterator[pl.DataFrame]]
 
 
-def parquet_table(path: Path, options: Options, notes: list[Note]) -> Table:
+def parquet_table(path: Path, options: Options, notes: list[Fact]) -> Table:
     """Opens a Parquet file. Its rows are decoded block by block."""
     frame = pl.scan_parquet(path.absolute(), glob=False, hive_partitioning=False)
     with _refusing_damage(path):
@@ -96,7 +96,7 @@ def _refusing_damage(path: Path) -> Iterator[None]:
         ) from None
 
 
-def frame_table(given: Any, options: Options, notes: list[Note]) -> Table:
+def frame_table(given: Any, options: Options, notes: list[Fact]) -> Table:
     """Opens a data frame of Polars, pandas, Dask or a like library."""
     partitions = is_partitioned(given)
     like = given._meta if partitions else given
@@ -211,7 +211,7 @@ class FrameTable(Table):
         has_rows: bool,
         blocks: Blocks,
         options: Options,
-        notes: list[Note],
+        notes: list[Fact],
     ) -> None:
         if options.encoding or options.delimiter or options.header is not None:
             raise InputError("--encoding, --delimiter and --header apply to text files only.")

@@ -12,7 +12,7 @@ import polars as pl
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import RecordsUnderKey
 from gradrace.options import Options
 from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
@@ -54,7 +54,7 @@ def is_json(path: Path) -> bool:
     return bool(re.match(r"[ \t,]*(?:[\r\n{]|$)" if opens else r"\s*$|[ \r]*\n\s*[\[{]", rest))
 
 
-def json_table(path: Path, options: Options, hints: Hints, notes: list[Note]) -> Table:
+def json_table(path: Path, options: Options, hints: Hints, notes: list[Fact]) -> Table:
     """Opens a file of JSON records, which is read whole."""
     if options.header is not None:
         raise InputError("--header does not apply to JSON, whose keys name the columns.")
@@ -79,7 +79,7 @@ def json_table(path: Path, options: Options, hints: Hints, notes: list[Note]) ->
     return frame_table(ordered, replace(options, encoding=None), notes)
 
 
-def _parsed(path: Path, data: bytes, hints: Hints, notes: list[Note]) -> tuple[pl.DataFrame, Any]:
+def _parsed(path: Path, data: bytes, hints: Hints, notes: list[Fact]) -> tuple[pl.DataFrame, Any]:
     """Returns the records as a flat frame, and the first of them as Python reads it."""
     is_object = data.startswith(b"{")
     is_lines = is_object and _NEXT_RECORD.search(data)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.facts import reading as facts
-from gradrace.facts.fact import Fact, Note
+from gradrace.facts.fact import Fact
 from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.comments import are_comments, begin_with_mark
 from gradrace.tables.formats.header import LIKELY_BLANKS, SAMPLE_ROWS, Sample, read_rows
@@ -38,7 +38,7 @@ def find_layout(
     delimiter: str,
     header_line: int | Literal["none"] | None,
     hints: Hints,
-    notes: list[Note],
+    notes: list[Fact],
 ) -> Layout:
     """Finds the header and the first row of data in a file's first block."""
     if isinstance(header_line, int) and header_line not in records.lines[:1]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
 from gradrace.facts import reading as facts
-from gradrace.facts.fact import Fact, Note
+from gradrace.facts.fact import Fact
 from gradrace.tables.formats.cells import Grid
 
 # From here on, different whole numbers may be rounded to the same.
@@ -94,7 +94,7 @@ class NumberReader:
     """Reads a file's numbers, all with one decimal mark: the first rows that show one decide."""
 
     def __init__(
-        self, decimal: str | None, delimiter: str, notes: list[Note], likely: str | None = None
+        self, decimal: str | None, delimiter: str, notes: list[Fact], likely: str | None = None
     ) -> None:
         self.decimal, self._likely = decimal, likely
         self._delimiter = delimiter

@@ -13,7 +13,7 @@ from typing import Any
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key
 from gradrace.facts import reading as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.tables.formats.archive import is_archive, unzipped
 from gradrace.tables.formats.frames import frame_table, parquet_table
@@ -33,7 +33,7 @@ _PARQUET = b"PAR1\x15"
 
 @contextmanager
 def open_table(
-    source: Any, options: Options, hints: Hints, notes: list[Note]
+    source: Any, options: Options, hints: Hints, notes: list[Fact]
 ) -> Iterator[Table | Libsvm]:
     """Opens a file, a folder, a glob, `-` for standard input, or a data frame."""
     if not isinstance(source, str | os.PathLike):
@@ -44,7 +44,7 @@ def open_table(
     keys, several = keys_of(root, files), len(files) > 1
 
     @contextmanager
-    def open_file(at: int, hints: Hints, notes: list[Note]) -> Iterator[Table | Libsvm]:
+    def open_file(at: int, hints: Hints, notes: list[Fact]) -> Iterator[Table | Libsvm]:
         with _open_file(files[at], options, hints, notes) as file:
             yield with_keys(file, keys[at]) if keys.width and isinstance(file, Table) else file
 
@@ -73,7 +73,7 @@ def open_table(
 
 @contextmanager
 def _open_file(
-    source: Path, options: Options, hints: Hints, notes: list[Note]
+    source: Path, options: Options, hints: Hints, notes: list[Fact]
 ) -> Iterator[Table | Libsvm]:
     """Opens one file by the kind that its first bytes show."""
     with _explained(source), ExitStack() as stack:

@@ -5,7 +5,7 @@ from statistics import median_low
 
 import polars as pl
 
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import SkippedPreamble
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.text import Block
@@ -17,7 +17,7 @@ _MOST_LINES, _LATE_LINES = 5000, 20
 _LINES_KEPT = 2
 
 
-def without_preamble(head: Block, notes: list[Note]) -> Block:
+def without_preamble(head: Block, notes: list[Fact]) -> Block:
     """Cuts off lines of words, with at most a key and a value, above a wider table of numbers."""
     lines = head.text.split("\n", _MOST_LINES)[:-1]
     late = [line for line in lines if line.strip()][-_LATE_LINES:] or [""]

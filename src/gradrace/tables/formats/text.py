@@ -12,7 +12,7 @@ from pathlib import Path
 import charset_normalizer
 
 from gradrace.base.errors import InputError
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import GuessedEncoding
 
 BLOCK_CHARACTERS = 2_000_000
@@ -99,7 +99,7 @@ class TextReader:
 
 @contextmanager
 def open_text(
-    path: Path, encoding: str | None, likely: str | None, notes: list[Note]
+    path: Path, encoding: str | None, likely: str | None, notes: list[Fact]
 ) -> Iterator[TextReader]:
     """Opens plain or gzipped text. Failures while it is read become InputError too."""
     guess = None

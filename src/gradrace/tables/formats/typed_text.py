@@ -10,7 +10,7 @@ import polars as pl
 
 from gradrace.base.errors import InputError
 from gradrace.base.wording import name_key
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.facts.reading import QuotedLines
 from gradrace.options import Options
 from gradrace.tables.formats import table
@@ -35,7 +35,7 @@ _SAMPLE_LINES, _MOST_HEAD_LINES = 100, 2000
 
 
 def delimited_table(
-    reader: TextReader, options: Options, hints: Hints, notes: list[Note]
+    reader: TextReader, options: Options, hints: Hints, notes: list[Fact]
 ) -> Table | Libsvm:
     """Opens text as a table with delimiters, or as a LIBSVM file if it looks like one."""
     header_line = options.header
@@ -69,7 +69,7 @@ class TextTable(Table):
         delimiter: str,
         options: Options,
         hints: Hints,
-        notes: list[Note],
+        notes: list[Fact],
     ) -> None:
         head = next(records)
         layout = find_layout(head, delimiter, options.header, hints, notes)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.wording import name_key
 from gradrace.facts import reading as facts
-from gradrace.facts.fact import Note
+from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.tables.formats.archive import ZIP_ERRORS, damaged
 from gradrace.tables.formats.cells import Grid, Indices, Records, records_of
@@ -42,7 +42,7 @@ _DAY_ZERO, _FIRST_YEARS = datetime(1899, 12, 31), "^(?:1899|1900|1903|1904)-"
 _YEAR_MILLISECONDS = 366 * 86_400_000
 
 
-def sheet_table(path: Path, options: Options, hints: Hints, notes: list[Note]) -> Table:
+def sheet_table(path: Path, options: Options, hints: Hints, notes: list[Fact]) -> Table:
     """Opens the sheet that was asked for, or else the one that looks most like the table."""
     if options.encoding or options.delimiter:
         raise InputError("--encoding and --delimiter do not apply to a workbook.")
@@ -137,7 +137,7 @@ def _faults(sheet: _Sheet, hints: Hints) -> tuple[int, ...]:
     return lacks_target, prose, max(_ROWS_OF_A_TABLE - len(rows), 0)
 
 
-def _table_of(sheet: _Sheet, options: Options, hints: Hints, notes: list[Note]) -> Table:
+def _table_of(sheet: _Sheet, options: Options, hints: Hints, notes: list[Fact]) -> Table:
     """Reads a sheet's cells as text, by the same rules as a delimited file's."""
     numbers = sheet.cells_as("float")
     cells = _with_all_digits(sheet.text, numbers)
@@ -180,7 +180,7 @@ def _with_all_digits(text: pl.Series, numbers: pl.Series) -> pl.Series:
     return exact.zip_with(rounded, text).fill_null("").str.strip_chars()
 
 
-def _decimal_of_text(cells: pl.Series, notes: list[Note]) -> str | None:
+def _decimal_of_text(cells: pl.Series, notes: list[Fact]) -> str | None:
     """Returns the decimal mark of numbers that were typed as text, if some have a comma."""
     reader = NumberReader(None, ",", [])
     if look_numeric(cells.filter(cells.str.contains(",", literal=True))).any():

@@ -20,7 +20,7 @@ from gradrace.cli.main import app
 from gradrace.engine import advance
 from gradrace.sklearn import GDRegressor
 
-FOLDERS = sorted((Path(__file__).parent / "released").iterdir())
+FOLDERS = sorted((Path(__file__).parents[1] / "released").iterdir())
 
 
 def expected(folder):

@@ -18,6 +18,7 @@ def test_two_processes(tmp_path):
     """One pair of processes runs every case, since starting them takes most of the time."""
     script = Path(__file__).with_name("sharded_cases.py")
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
     pair = [subprocess.Popen([sys.executable, script, rank, tmp_path], env=env) for rank in "01"]
     try:
         assert [process.wait(timeout=140) for process in pair] == [0, 0]

@@ -19,7 +19,7 @@ from scipy import sparse
 import gradrace
 from gradrace.engine import checkpoint as saving
 
-FIXTURE = Path(__file__).parent / "models" / "version1.checkpoint"
+FIXTURE = Path(__file__).parents[1] / "stored" / "version1.checkpoint"
 X, Y = regression_data(rows=600)
 WIDE = sparse.random_array((600, 2000), density=0.01, rng=np.random.default_rng(0), format="csr")
 JOBS = {

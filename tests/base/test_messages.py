@@ -61,6 +61,15 @@ def test_each_templates_placeholders_are_the_values_that_it_gets():
     assert not wrong
 
 
+def test_no_message_is_glued_from_pieces():
+    glued = [
+        place
+        for place, template, _ in worded_calls()
+        if isinstance(template, ast.JoinedStr | ast.BinOp)
+    ]
+    assert not glued
+
+
 @pytest.mark.parametrize(
     ("template", "value", "expected"),
     [

@@ -18,7 +18,7 @@ TRAINING = "id;size;town;zip;day;price\n" + "".join(
     f"{n};{n},5;{town};{n % 2 + 1};{13 + day}/01/1970;{2 * n + 1 + 10 * (town == 'Oslo') + day}\n"
     for n, town, day in ROWS
 )
-FIXTURE = Path(__file__).parent / "models" / "version1.model"
+FIXTURE = Path(__file__).parents[1] / "stored" / "version1.model"
 
 
 @pytest.fixture

@@ -23,8 +23,8 @@ from gradrace.models.predictor import Predictor
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
-HERE = Path(__file__).parent
-OLD = sorted([*HERE.glob("models/*"), *HERE.glob("released/*/*.model")])
+HERE = Path(__file__).parents[1]
+OLD = sorted([*HERE.glob("stored/*"), *HERE.glob("released/*/*.model")])
 OLD += [HERE / "released" / "0.3.0" / "network-rates.checkpoint"]
 BYTES = {"F64": 8, "I64": 8, "U64": 8, "F32": 4, "I32": 4, "U32": 4, "BF16": 2, "U8": 1, "BOOL": 1}
 
