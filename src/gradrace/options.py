@@ -12,7 +12,7 @@ import re
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 from gradrace.base import option_values as values
@@ -417,7 +417,8 @@ def in_keywords(text: str) -> str:
     return re.sub(r"(?<![\w-])--[a-z][a-z\d-]*", lambda flag: keywords.get(flag[0], flag[0]), text)
 
 
-def options_of(verb: str) -> dict[str, Declared]:
+@cache
+def options_of(verb: str) -> Mapping[str, Declared]:
     """Returns the options that a public call takes."""
     return {name: declared for name, declared in DECLARED.items() if verb in declared.verbs.split()}
 

@@ -127,7 +127,10 @@ def _tuning(request: Request, problem: Solvable, outcome: Outcome) -> Advice | N
     @cache
     def tuned(entrant: Entrant) -> Outcome:
         plan = RacePlan(outcome.ranking.on(problem), outcome.resources, seeds, tune=True)
-        return Outcome.of(plan, [entrant])
+        tried = Outcome.of(plan, [entrant])
+        # Of its hundreds of runs, only the best will be asked for its verdict.
+        tried.diagnosis.batch = 1
+        return tried
 
     leaders = [standing for standing in outcome.standings[:_TUNED_PLACES] if standing.best]
     for ahead, behind in pairwise(leaders):
