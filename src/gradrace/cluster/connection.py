@@ -1,4 +1,4 @@
-"""A connection to a Dask scheduler, and pure tasks on it."""
+"""A connection to a Dask scheduler. Tasks have no side effects, so Dask may repeat them."""
 
 from __future__ import annotations
 
@@ -54,13 +54,18 @@ class Cluster:
         self.memory: int = min(worker["memory_limit"] or machine_memory() for worker in workers)
 
     def submit(self, work: Callable[..., Any], *args: Any, **placing: Any) -> Any:
-        """Returns a future that Dask can work out again if its worker dies."""
+        """Returns a future that Dask can work out again if its worker dies.
+
+        `placing` holds Dask's keywords for choosing a worker.
+        """
         with warnings.catch_warnings(), _explained():
             warnings.filterwarnings("ignore", "Sending large graph")
+            # With pure=True, Dask would hash the work and its arguments to name the task.
             return self.client.submit(_Task(work), *args, pure=False, **placing)
 
     def everywhere(self, value: Any) -> list[Any]:
         """Returns a future of the value for each worker, so that tasks do not queue at one."""
+        # The value is sent once, hidden in a task. Workers then copy it from one another.
         first = self.submit(partial(_itself, value))
         return [
             self.submit(_itself, first, workers=[worker], allow_other_workers=True)

@@ -51,14 +51,14 @@ class _Shape:
     power: tuple[_Shape, float] | None = None
 
     @property
-    def positive(self) -> bool:
+    def nonnegative(self) -> bool:
         return bool(self.values.low >= 0)
 
     def has_convex_size(self) -> bool:
         """Returns whether the absolute value of this part is convex."""
         is_linear = self.convex and self.concave
-        is_negative = bool(self.values.high <= 0)
-        return is_linear or (self.concave and is_negative) or (self.convex and self.positive)
+        nonpositive = bool(self.values.high <= 0)
+        return is_linear or (self.concave and nonpositive) or (self.convex and self.nonnegative)
 
 
 def _constant(number: float) -> _Shape:
@@ -83,12 +83,12 @@ def _raised(values: Interval, base: _Shape, power: float) -> _Shape:
     """Returns the shape of `base` to a constant power."""
     whole = float(power).is_integer()
     if power >= 1:
-        convex = base.has_convex_size() if power % 2 == 0 else base.convex and base.positive
+        convex = base.has_convex_size() if power % 2 == 0 else base.convex and base.nonnegative
         squares = power == 2 and base.convex and base.concave
         return _Shape(values, convex, squares=squares, power=(base, power) if whole else None)
     if power > 0:
         return _Shape(values, convex=base.squares and power >= 0.5, concave=base.concave)
-    return _Shape(values, convex=base.concave and (base.positive or not whole))
+    return _Shape(values, convex=base.concave and (base.nonnegative or not whole))
 
 
 def _compose(op: str, *args: _Shape) -> _Shape:
@@ -171,9 +171,10 @@ def _by_dominant_hessian(formula: FormulaProblem) -> bool:
     """Returns whether the Hessian is diagonally dominant everywhere, which is Gershgorin's test."""
     if (size := len(formula.start)) > _MOST_HESSIAN_VARIABLES:
         return False
-    hessian = formula.curvature_bounds(np.zeros((size, 1)), np.full((size, 1), np.inf))
-    others = np.where(np.eye(size), 0, hessian.magnitude[0]).sum(axis=1)
-    return bool((hessian.low[0].diagonal() >= others).all())
+    centre, radius = np.zeros((size, 1)), np.full((size, 1), np.inf)
+    hessian = formula.curvature_bounds(centre, radius)
+    off_diagonal = np.where(np.eye(size), 0, hessian.magnitude[0]).sum(axis=1)
+    return bool((hessian.low[0].diagonal() >= off_diagonal).all())
 
 
 def _has_counter_example(formula: FormulaProblem, visited: Array) -> bool:
@@ -186,13 +187,14 @@ def _has_counter_example(formula: FormulaProblem, visited: Array) -> bool:
     left, middle, right = (bounds(formula.value_program, Interval.around(x)) for x in points)
     is_under = middle.low - 1e-15 * middle.magnitude > (left.high + right.high) / 2
     first, last = formula.slope_bounds(points[0]), formula.slope_bounds(points[2])
+    # For each variable, an upper bound on its share of the slope's rise from one end to the other.
     rise = np.maximum((last.high - first.low) * halves, (last.low - first.high) * halves)
     slope_falls = rise.sum(axis=0) < -1e-12 * np.abs(rise).sum(axis=0)
     return bool(is_under.any() or slope_falls.any())
 
 
 def _random_chords(formula: FormulaProblem, visited: Array) -> tuple[Array, Array]:
-    """Returns the centres of chords of many lengths, and the way from each centre to its end."""
+    """Returns the centres of chords of many lengths, and the vector from each centre to one end."""
     size, rng = formula.size, np.random.default_rng(0)
     count = int(min(_MOST_CHORDS, _WORK_FOR_CHORDS / len(formula.slope_program.instructions) + 8))
     places = np.column_stack([visited, formula.start, np.zeros(size)])

@@ -33,7 +33,8 @@ def _reason(data: CurveData) -> Fact:
         return facts.NotLevel()
     if not end.is_minimum:
         return facts.LevelButUnchecked()
-    if not data.curve.others:
+    nonlinear_parameters = data.curve.others
+    if not nonlinear_parameters:
         return facts.LinearInParameters()
     return facts.LowestOfManyStarts(
         drawn=found.drawn, followed=found.followed, agreeing=found.agreeing
@@ -103,7 +104,7 @@ def _bounds_that_determine(data: CurveData, names: list[str]) -> str | None:
         value = float(np.clip(float(f"{point[place]:.3g}"), low[place], high[place]))
         low[place] = high[place] = value
         held = with_box(curve, low, high)
-        fits = descend(held, rows, point.clip(low, high)[None], 100, 1e-13)
+        fits = descend(held, rows, point.clip(low, high)[None], most=100, tolerance=1e-13)
         if not is_same(fits.misfits, misfit, rows)[0]:
             continue
         end = inspect(held, rows, fits.points[0])
@@ -118,15 +119,18 @@ def _bounds_that_determine(data: CurveData, names: list[str]) -> str | None:
 
 def _on_residuals(data: CurveData) -> Iterator[Fact]:
     """Yields the signs in the residuals that the standard errors are too small."""
-    solution, few = data.solution, data.solution.found.rows
-    if follow_a_pattern(data.curve, few, solution.end.point):
+    # Of a large table, the search used only some of the rows.
+    solution, searched_rows = data.solution, data.solution.found.rows
+    if follow_a_pattern(data.curve, searched_rows, solution.end.point):
         yield facts.ResidualsFollowAPattern()
         return
     is_exact = not solution.rss**0.5 > 1e-9 * data.sample.target_norm
-    if solution.delta or is_exact or len(few) < FEWEST_FOR_A_PATTERN:
+    is_huber = bool(solution.delta)
+    if is_huber or is_exact or len(searched_rows) < FEWEST_FOR_A_PATTERN:
         return
-    robust_errors = row_lengths(sandwich(data.curve, few, solution.end))
-    robust_errors *= (len(few) / len(data.sample)) ** 0.5
+    robust_errors = row_lengths(sandwich(data.curve, searched_rows, solution.end))
+    # Errors shrink with the square root of the number of rows.
+    robust_errors *= (len(searched_rows) / len(data.sample)) ** 0.5
     understated = [
         facts.ParameterError(parameter=data.equation.parameters[at], error=robust_errors[at])
         for at in np.flatnonzero(robust_errors > UNEQUAL * solution.errors)
@@ -144,6 +148,6 @@ def _on_other_fits(data: CurveData) -> Iterator[Fact]:
     if data.solution.has_twins:
         yield facts.HasTwins()
     gave_whole_start = not np.isnan(data.start[data.curve.others]).any()
-    own, best = found.from_start, found.fits.misfits[0]
-    if own and gave_whole_start and not is_same(own.misfits, best, found.rows).any():
+    users_fit, best = found.from_start, found.fits.misfits[0]
+    if users_fit and gave_whole_start and not is_same(users_fit.misfits, best, found.rows).any():
         yield facts.StartLeadsElsewhere()

@@ -12,7 +12,8 @@ from gradrace.kernels.builder import Builder, Num, Term, align, llvm_type, selec
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import is_largest
 
-# ln 2 in two parts, the first so short that its product with an exponent is exact.
+# ln 2 in two parts, the first so short that its product with an exponent is exact. The keys
+# are the bytes in a float.
 _LN2_HIGH = {4: 0.693359375, 8: float.fromhex("0x1.62e42feep-1")}
 _LN2_LOW = {4: math.log(2) - 0.693359375, 8: float.fromhex("0x1.a39ef35793c76p-33")}
 
@@ -41,6 +42,7 @@ def is_finite(x: Num) -> Num:
 
 
 def maximum(a: Num, b: Term) -> Num:
+    """Returns the larger, or NaN if either is NaN, as NumPy does."""
     return select((a > b) | (a != a), a, b)
 
 
@@ -49,7 +51,10 @@ def minimum(a: Num, b: Term) -> Num:
 
 
 def gathered(reduction: str, so_far: Num, more: Num) -> Num:
-    """Returns a reduction's running result with one more value taken in."""
+    """Returns a reduction's running result with one more value taken in.
+
+    A reduction is either a sum or the largest absolute value.
+    """
     more = more.astype(so_far.dtype)
     return maximum(absolute(more), so_far) if is_largest(reduction) else so_far + more
 
@@ -90,11 +95,13 @@ def _polynomial(x: Num, coefficients: list[float]) -> Num:
 def exp(x: Num) -> Num:
     """Returns eˣ in vector instructions, as 2ⁿ times a Taylor series of the remainder."""
     info, size = np.finfo(x.dtype), x.dtype.itemsize
-    whole, reach = np.dtype(f"i{size}"), (info.maxexp + info.nmant + 2) * math.log(2)
-    x = select(x > reach, reach, select(x < -reach, -reach, x))
+    integer = np.dtype(f"i{size}")
+    # Beyond this limit, the result is infinity or 0 anyway.
+    limit = (info.maxexp + info.nmant + 2) * math.log(2)
+    x = select(x > limit, limit, select(x < -limit, -limit, x))
     rounder = x.like(1.5 * 2.0**info.nmant)  # Adding it leaves an integer in the low bits.
     shifted = multiply_add(x, 1 / math.log(2), rounder)
-    n, exponent = shifted - rounder, shifted.view(whole) - rounder.view(whole)
+    n, exponent = shifted - rounder, shifted.view(integer) - rounder.view(integer)
     rest = multiply_add(n, -_LN2_LOW[size], multiply_add(n, -_LN2_HIGH[size], x))
     result = _polynomial(rest, [1 / math.factorial(i) for i in range(14 if size == 8 else 8)])
     # In two halves, so that overflow and gradual underflow come out as they should.
@@ -106,9 +113,10 @@ def exp(x: Num) -> Num:
 def log(x: Num) -> Num:
     """Returns ln x in vector instructions, as n ln 2 plus the artanh series of a mantissa."""
     info, size = np.finfo(x.dtype), x.dtype.itemsize
-    whole, denormal = np.dtype(f"i{size}"), x < float(info.tiny)
-    bits = select(denormal, x * 2.0**info.nmant, x).view(whole)
-    exponent = (bits - x.like(math.sqrt(0.5)).view(whole)) >> info.nmant
+    integer, denormal = np.dtype(f"i{size}"), x < float(info.tiny)
+    bits = select(denormal, x * 2.0**info.nmant, x).view(integer)
+    # Counting from √½ puts the mantissa between √½ and √2, where the series converges fastest.
+    exponent = (bits - x.like(math.sqrt(0.5)).view(integer)) >> info.nmant
     mantissa = (bits - (exponent << info.nmant)).view(x.dtype)
     n = exponent.astype(np.int32).astype(x.dtype) - select(denormal, x.like(info.nmant), 0)
     s = (mantissa - 1) / (mantissa + 1)
@@ -119,12 +127,14 @@ def log(x: Num) -> Num:
 
 
 def log1p(x: Num) -> Num:
+    """Returns ln(1 + x), corrected to first order for what rounding 1 + x loses."""
     rounded = x + 1
     lost = (x - (rounded - 1)) / rounded
     return log(rounded) + select(is_finite(lost), lost, 0)
 
 
 def _chain(outer: Num, inner: Num) -> Num:
+    """Returns the chain rule's product, in which NaN, as from 0 times infinity, becomes 0."""
     product = outer * inner
     return select(product == product, product, 0)
 

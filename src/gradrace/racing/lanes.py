@@ -31,7 +31,7 @@ from gradrace.rules.rule import Rule
 
 C_co = TypeVar("C_co", bound=Compiled, covariant=True)
 
-# A run's history has between so many marks.
+# The fewest and the most marks in a run's history. A mark is a step at which the loss is kept.
 _FEWEST_MARKS, MOST_MARKS = 32, 400
 # Paths are kept if they all fit in so many bytes, and have at most so many parameters.
 _PATH_BYTES, _WIDEST_PATH = 48 * 2**20, 2**15
@@ -48,7 +48,7 @@ _MARKS_RETAKEN = 3
 
 
 def thinned(end: int, most: int) -> Array:
-    """Returns at most `most` whole numbers from 0 to `end`: each at first, then ever fewer."""
+    """Returns at most `most` whole numbers from 0 to `end`: all at first, then ever fewer."""
     if end < most:
         return np.arange(end + 1)
     dense = most // 4
@@ -82,6 +82,7 @@ def read(problem: Compiled, groups: Sequence[Runs]) -> list[Reading]:
 class LaneTrainer(Trainer[C_co]):
     """Scores runs at their end alone, and keeps their history in the engine's arrays."""
 
+    # The shares of a run at which the search scores it. A history's marks are another thing.
     marks: Sequence[Fraction] = (Fraction(1),)
     shares_passes = True
 
@@ -145,6 +146,7 @@ class LaneTrainer(Trainer[C_co]):
         return min(marks, MOST_MARKS), True
 
     def begin(self, wave: Wave) -> int:
+        """Starts or restores the runs. Returns check 0, since their only check is at the end."""
         self._groups = wave.groups
         self._live = [(group, self.fresh_runs(group)) for group in wave.groups]
         checkpoint = self._resources.checkpoint
@@ -168,6 +170,7 @@ class LaneTrainer(Trainer[C_co]):
         return dict(zip(records, read(self.problem, moved), strict=True))
 
     def keep(self, check: int) -> None:
+        """Points each record at its lane of the trained arrays."""
         for group, runs in self._live:
             for index, record in enumerate(group):
                 record.runs, record.index = runs, index
@@ -176,9 +179,10 @@ class LaneTrainer(Trainer[C_co]):
         self._live = []
 
     def release(self, records: Sequence[Record]) -> None:
-        """Frees the runs' state. Where even their positions are too many, the best keep theirs.
+        """Frees the runs' arrays, if they take too much memory.
 
-        The others are trained again if anyone asks.
+        As many of the best runs as fit keep a copy of their final position. The others are trained
+        again if anyone asks for theirs.
         """
         spare = max(min(self._resources.memory // 4, _KEPT_BYTES), _TRIFLE)
         room = spare // self.problem.start.nbytes
@@ -192,6 +196,7 @@ class LaneTrainer(Trainer[C_co]):
                 again = partial(_trained_again, self.problem, self.recipe(record), record.rate)
                 record.recall = cache(partial(again, len(record.runs)))
             elif not record.recall:
+                # `recall` must be a function, and an array's `view` is one that returns it.
                 record.recall = record.position.copy().view
             record.runs = bare[record.runs]
 
@@ -246,6 +251,7 @@ class LaneTrainer(Trainer[C_co]):
         if matrices_of(self.problem, recipe.rule):
             return setup
         step = recipe.step
+        # Only the names of the settings are in the key. Their values may differ between lanes.
         return setup.entrant, setup.batch_size, step.update, step.position, *step.settings
 
     def fresh_runs(self, group: Sequence[Record]) -> Runs:
@@ -255,7 +261,7 @@ class LaneTrainer(Trainer[C_co]):
         return Runs.begin(self.problem, variants[0][0], [one.rate for one in group], variants)
 
     def _running(self) -> list[tuple[list[Record], Runs]]:
-        """Returns the live groups without the runs that have a fate."""
+        """Returns the live groups without the runs that have been ended early."""
         left = []
         for group, runs in self._live:
             if places := [place for place, record in enumerate(group) if not record.fate]:
@@ -291,7 +297,7 @@ class LaneTrainer(Trainer[C_co]):
 
 
 def _trained_again(problem: Compiled, recipe: Recipe, rate: float, company: int) -> Array:
-    """Returns the final position of a run that has let it go."""
+    """Returns the final position of a run whose arrays were freed, by training it again."""
     # A run alone rounds differently from one in a pack, so it gets as much company as it had.
     begun = Runs.begin(problem, recipe, [rate] * min(company, FEWEST_IN_A_PACK))
     return advance(problem, [begun])[0].positions[:, 0].copy()

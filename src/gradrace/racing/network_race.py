@@ -1,4 +1,7 @@
-"""Holds a network's race: the search within its budget, and the follow-ups on its winner."""
+"""Runs a network's race: the search within its budget, and the follow-ups on its winner.
+
+Costs are counted in trainings. One training is one run of the full length.
+"""
 
 from __future__ import annotations
 
@@ -58,9 +61,10 @@ class NetworkRace:
     left: float
     # What ended the search early, if anything did.
     halted: Literal["time", "Ctrl-C"] | None
-    # The labels of the entrants that hand back their last model, and not their best.
+    # The labels of the entrants that are exempt from early stopping. They also hand back their
+    # last model, and not their best.
     exempt: Collection[str]
-    # None once the follow-ups have been run.
+    # Makes a trainer that goes on from a trained model. None once the follow-ups have been run.
     _continuing: Continuing | None
     _follow_ups: FollowUps = field(default_factory=lambda: FollowUps({}))
 
@@ -99,8 +103,8 @@ class NetworkRace:
             exempt=exempt,
             _continuing=partial(_continued, trainer.ranking, trainer_for),
         )
-        # Given rates on the built-in network are often raced for their losses alone, so there the
-        # follow-ups wait until someone asks.
+        # A user who gives rates for the built-in network often wants only their losses, so the
+        # follow-ups then wait until someone asks. Only that network's trainer shares passes.
         can_wait = trainer.shares_passes and exempt and not options.budget
         if not can_wait:
             race.follow_ups(watch)
@@ -159,17 +163,19 @@ def race_network(
 ) -> NetworkRace:
     """Races the built-in network. `score` is the user's own measure of its parameters."""
     began = time.monotonic()
+    # A checkpoint from an earlier release must go on with the runs that that release planned.
     dictated = resources.checkpoint and resources.checkpoint.network_plan(ranking, options)
     plan = dictated or NetworkPlan.of(ranking, options)
     lineup, exempt = plan.lineup, set[str]()
     if ranking.budget.given and not options.budget:
         # With its own rates and a length from the user, an entrant takes exactly those steps.
         exempt = {entrant.label for entrant in plan.with_own_rates}
-    decides = len(exempt) < len(lineup.entrants)
-    fewest = plan.fewest_checks if decides else 1
-    checks = checks_for(ranking, lineup.entrants[0].batch_sizes[0], decides, fewest)
+    may_stop_early = len(exempt) < len(lineup.entrants)
+    fewest = plan.fewest_checks if may_stop_early else 1
+    checks = checks_for(ranking, lineup.entrants[0].batch_sizes[0], may_stop_early, fewest)
     trainer = CheckedLaneTrainer(ranking, resources, score, checks)
     unsaved = Resources(resources.memory)
     trainer_for = partial(CheckedLaneTrainer, resources=unsaved, score=score, checks=1)
+    # Under a time limit, the checkpoint keeps the measured speed of training here.
     slot = resources.slot("pace")
     return NetworkRace.held(trainer, lineup, options, exempt, trainer_for, slot, progress, began)

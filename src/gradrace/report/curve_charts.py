@@ -13,8 +13,10 @@ from gradrace.report.over_data import data_chart, places_along, with_margin
 
 # The curve is drawn through so many points.
 _ALONG = 1500
-# Of a curve with more peaks and troughs than the first, only so many are drawn.
-_MOST_TURNS, _TURNS_SHOWN = 300, 20
+# A curve with more peaks and troughs than this is too dense to draw whole.
+_MOST_TURNS = 300
+# Only this many of them are then drawn.
+_TURNS_SHOWN = 20
 
 
 @np.errstate(all="ignore")
@@ -45,7 +47,10 @@ def _residual_chart(data: CurveData, fitted: Array) -> Chart:
 
 
 def _first_cycles(rows: Sample, fitted: Array) -> Sample | None:
-    """Returns the first rows of a wave so fast that, drawn whole, it would be a solid block."""
+    """Returns the first rows of a wave so fast that, drawn whole, it would be a solid block.
+
+    For any other curve it returns None.
+    """
     order = rows.columns[0].argsort(kind="stable")
     changes = np.diff(fitted[order])
     moving = np.flatnonzero(np.abs(changes) > 1e-3 * np.abs(changes).max(initial=0))
@@ -79,15 +84,18 @@ def _curve_chart(data: CurveData, rows: Sample, title: str) -> Chart:
 
 
 def _with_extremes(grid: Array, x: Array, fitted: Array) -> Array:
-    """Adds the rows where the curve is lowest and highest between two places of the grid.
+    """Returns the grid, and in each of its gaps the x of the lowest and highest fitted value.
 
     A narrow peak or a fast wave would otherwise fall between them.
     """
     inside = np.flatnonzero(x >= grid[0])
     gaps = np.searchsorted(grid, x[inside])
     order = np.lexsort((fitted[inside], gaps))
-    firsts = np.flatnonzero(np.diff(gaps[order], prepend=-1))
-    return np.union1d(grid, x[inside[order[np.append(firsts, firsts - 1)]]])
+    # Rows are now sorted by gap and then by height, so each gap begins with its lowest. The row
+    # before that is the highest of the previous gap, and -1 wraps round to that of the last.
+    lowest = np.flatnonzero(np.diff(gaps[order], prepend=-1))
+    highest = lowest - 1
+    return np.union1d(grid, x[inside[order[np.append(lowest, highest)]]])
 
 
 def _weights_along(rows: Sample, x: Array) -> Array | None:
@@ -97,10 +105,10 @@ def _weights_along(rows: Sample, x: Array) -> Array | None:
     """
     if is_uniform(rows.precisions):
         return None
-    places, own = np.unique(rows.columns[0], return_inverse=True)
+    places, place_of_row = np.unique(rows.columns[0], return_inverse=True)
     logarithms = np.log(rows.precisions)
-    in_order = logarithms[own.argsort(kind="stable")]
+    in_order = logarithms[place_of_row.argsort(kind="stable")]
     if np.mean(np.diff(in_order) ** 2) > logarithms.var():
         return None
-    variances = np.bincount(own, 1 / rows.precisions) / np.bincount(own)
+    variances = np.bincount(place_of_row, 1 / rows.precisions) / np.bincount(place_of_row)
     return np.asarray(1 / np.interp(x, places, variances))

@@ -29,7 +29,7 @@ from gradrace.tables.surprises import Surprises
 
 Floats = NDArray[np.float64]
 
-# More features are kept sparse, if at most one in `_SPARSE_RATIO` of a row's is stored.
+# A table with more features than this is sparse, if a row stores under one in `_SPARSE_RATIO`.
 _MOST_DENSE_FEATURES, _SPARSE_RATIO = 300, 10
 # In an average over levels, one with n rows has the weight n / (n + _LEVEL_NOISE), since a
 # commoner level's effect is known a little better.
@@ -85,9 +85,10 @@ class ColumnEncoding:
         return [f"{self.name}{sign}{part}" for part in self.parts] or [self.name]
 
     def evened(self, rows: float) -> ColumnEncoding:
-        """Returns the encoding with a new level's fill set to the average over levels.
+        """Returns the encoding with fills that give every level nearly the same weight.
 
-        That is better than the average over rows where many levels have only one row. Any other
+        An unseen level is predicted as an average of the known ones, usually weighted by their
+        rows. Where many levels have only one row, equal weights predict it better. Any other
         encoding stays as it is.
         """
         counts = np.array(self.fills) * rows
@@ -108,7 +109,11 @@ class ColumnEncoding:
         out[np.isnan(column.values)] = self.fills
 
     def entries(self, column: Field, surprises: Surprises) -> Any:
-        """Returns the features as a CSR array. An unseen level has no entry, but a 0 has one."""
+        """Returns the features as a CSR array.
+
+        A number is stored even if it is 0. An unseen level stores nothing, and `unseen_levels`
+        makes up for that.
+        """
         from scipy.sparse import csr_array
 
         if column.bag:
@@ -125,7 +130,10 @@ class ColumnEncoding:
         return csr_array((cells.ravel(), places, starts), shape=shape)
 
     def _term_entries(self, bag: Bag, rows: Floats) -> Any:
-        """Returns the terms of training that these texts have, weighted as they were there."""
+        """Returns the terms of training that these texts have, weighted as they were there.
+
+        `rows` are places in the bag. Terms that training did not have are left out.
+        """
         is_weighted = bool(self.fills)
         if bag.weighted != is_weighted:
             bag = replace(bag, weighted=is_weighted)
@@ -163,7 +171,10 @@ def encode(
     surprises: Surprises | None = None,
     by_column: bool = False,
 ) -> Any:
-    """Returns the columns' features side by side, as an array or a CSR array."""
+    """Returns the columns' features side by side, as an array or a CSR array.
+
+    With `by_column`, a dense array is in Fortran's order.
+    """
     surprises = surprises or Surprises()
     if goes_sparse(encodings):
         from scipy.sparse import hstack

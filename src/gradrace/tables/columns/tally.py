@@ -20,7 +20,7 @@ from gradrace.tables.columns.terms import Bag
 
 MOST_LEVELS = 2_000_000
 _FEWEST_DAYS_FOR_CYCLES = 30
-# Among more terms, those of one row alone are left out.
+# A text with more terms than this leaves out those that occur in only one row.
 _MOST_SINGLE_TERMS = 50_000
 _DATE_PARTS = [
     "days",
@@ -86,10 +86,10 @@ class _Means(Tally):
 class _Dates(_Means):
     """The tally of a column of dates."""
 
-    # Each holds the extreme of the dates, and then that of their times of day.
+    # Each is a pair in seconds: the extreme date, and the extreme time of day.
     lowest: Floats
     highest: Floats
-    # The first few distinct days.
+    # The earliest distinct days, kept only to tell whether there are enough for cycles.
     days: Floats
 
     def add(self, later: Self) -> None:
@@ -106,6 +106,7 @@ class _Dates(_Means):
         if len(self.days) >= _FEWEST_DAYS_FOR_CYCLES:
             cycles += [name for name in ("week", "year") if span >= 0.9 * PERIODS[name]]
         parts = [part for part in _DATE_PARTS if part.split()[0] in cycles]
+        # Times that came without a day are read as lying on day 0.
         undated = self.lowest[0] >= 0 and self.highest[0] <= DAY
         if has_times and undated:
             parts.insert(0, "hours")
@@ -169,9 +170,12 @@ class _Words(Tally):
     # The buckets in use, and the weight of the rows that have each.
     used: NDArray[np.int64]
     totals: Floats
+    # The total weight of all rows, and their number.
     weight: float
     rows: int
-    weighted: bool
+    # Whether terms are weighted by TF-IDF. This is not about the rows' weights.
+    uses_tf_idf: bool
+    # A term that falls into each bucket, where one is known.
     names: dict[int, str]
 
     def add(self, later: Self) -> None:
@@ -186,7 +190,8 @@ class _Words(Tally):
             raise InputError(
                 "Column {column:quoted} has no words. Take it off --text.", column=self.column.name
             )
-        if self.weighted:
+        if self.uses_tf_idf:
+            # A term in several rows has more weight than one and a half average rows.
             in_several_rows = totals > 1.5 * self.weight / self.rows
             if len(used) > _MOST_SINGLE_TERMS and in_several_rows.any():
                 used, totals = used[in_several_rows], totals[in_several_rows]
@@ -196,6 +201,7 @@ class _Words(Tally):
 
 
 def _tally_words(like: ColumnEncoding, bag: Bag, rows: Floats, weights: Floats | None) -> _Words:
+    """Returns the tally of texts. A text column's values, `rows`, are places in its bag."""
     counts = bag.counts[rows.astype(int)]
     term_weights = None if weights is None else np.repeat(weights, np.diff(counts.indptr))
     totals = np.asarray(np.bincount(counts.indices, term_weights), np.float64)

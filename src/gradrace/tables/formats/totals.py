@@ -1,4 +1,4 @@
-"""Rows of totals, which would pass for data."""
+"""Finds and refuses rows of totals, which would otherwise pass for data."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ _TOTALS_LABEL = (
 )
 # A spreadsheet puts the group's name first, as in East Total.
 _SUBTOTAL = r"(?i)(\b(sub-?)?totals?|[合总小共] *计|汇总)[:：]?$"
+# Labels for the whole that the other rows are parts of, such as World.
 _THE_WHOLE = rf"{_SUBTOTAL}|^(全[国省市区县]|world|all)$"
 # Fewer values may add up to another by chance.
 _FEWEST_SUMMED = 5
@@ -26,19 +27,21 @@ _RECENT_ROWS = 100
 def refuse_labelled_total(last: Grid, levels: Container[str]) -> None:
     """Refuses a final row of totals whose label stands in a column of names.
 
-    `levels` are those of training, among which a word such as average is a category.
+    `last` is the file's last block of rows. `levels` are the categories known from training: a
+    word such as "average" is data if it is among them, or if its column holds it more than once.
     """
     final_row = last.cells.tail(last.width)
-    # After another word it is a remark or a grade, and no label.
+    # Only the first cell with a letter can be a label. A later one is a remark or a grade.
     for at in final_row.str.contains(r"\p{L}").arg_true().head(1):
-        word, label = final_row[at], final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
-        if label and (last.columns([at]) == word).sum() == 1 and word not in levels:
+        word, is_label = final_row[at], final_row.slice(at, 1).str.contains(_TOTALS_LABEL)[0]
+        if is_label and (last.columns([at]) == word).sum() == 1 and word not in levels:
             raise _total(line_place(int(last.lines[-1])), word)
 
 
 def refuse_ragged_total(cells: Sequence[str], line: int) -> None:
     """Refuses a short row of totals, which leaves out the cells that have no sum."""
     row = pl.Series(cells, dtype=pl.String)
+    # The label is one of the first two cells with a letter.
     for label in row.filter(row.str.contains(r"\p{L}")).head(2):
         if pl.Series([label]).str.contains(f"{_TOTALS_LABEL}|{_SUBTOTAL}")[0]:
             raise _total(line_place(line), label)
@@ -71,7 +74,7 @@ def refuse_subtotals(
 def _hold_sums(numbers: NDArray[np.float64], rows: NDArray[np.integer]) -> bool:
     """Returns whether each of the rows sums up its group above, or all the groups above.
 
-    That must be so in most columns, or in the last, which is the target's.
+    That must be so in most columns, or in the file's last, which is the target by default.
     """
     data = np.nan_to_num(numbers)
     claimed = data[rows]
@@ -80,9 +83,9 @@ def _hold_sums(numbers: NDArray[np.float64], rows: NDArray[np.integer]) -> bool:
     of_own_group = np.diff(of_all_groups, axis=0, prepend=0)
     is_sum = np.isclose(claimed, [of_own_group, of_all_groups], atol=0).any(axis=0)
     # A column with only one value above its sum shows nothing.
-    telling = claimed.any(axis=0) & (np.count_nonzero(data[: rows[-1]], axis=0) > 1)
-    summed = is_sum.all(axis=0) & telling
-    return bool(summed[-1:].any() or 2 * summed.sum() > telling.sum())
+    is_evidence = claimed.any(axis=0) & (np.count_nonzero(data[: rows[-1]], axis=0) > 1)
+    summed = is_sum.all(axis=0) & is_evidence
+    return bool(summed[-1:].any() or 2 * summed.sum() > is_evidence.sum())
 
 
 def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place: str) -> None:
@@ -91,8 +94,8 @@ def _refuse_leading_total(labels: pl.Series, numbers: NDArray[np.float64], place
         return
     parts = numbers[1:]
     # Numbers of both signs may add up to another by chance.
-    telling = ((parts > 0).sum(axis=0) >= _FEWEST_SUMMED) & ~(parts < 0).any(axis=0)
-    if (telling & np.isclose(numbers[0], np.nansum(parts, axis=0), rtol=0.05, atol=0)).any():
+    is_evidence = ((parts > 0).sum(axis=0) >= _FEWEST_SUMMED) & ~(parts < 0).any(axis=0)
+    if (is_evidence & np.isclose(numbers[0], np.nansum(parts, axis=0), rtol=0.05, atol=0)).any():
         raise InputError(
             "{place} ({label:quoted}) sums up the rows below it and is not data. Remove that line.",
             place=place,
@@ -107,7 +110,8 @@ class Sums:
     # For each column, the sum of all rows but the last, and the last row's value.
     above: NDArray[np.float64]
     last: NDArray[np.float64]
-    # For each column, how many of the last rows hold something other than 0.
+    # For each column, how many of the last `_RECENT_ROWS` rows of each piece hold neither 0 nor
+    # a blank. It cheaply shows that there were enough values to sum.
     recent: NDArray[np.int64]
     # Where the last row is.
     place: str
@@ -137,9 +141,12 @@ class Sums:
         """
         summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
         # Centred data add up to 0, which is no sign of a total.
-        telling = summed & (self.recent >= _FEWEST_SUMMED) & (self.last != 0)
-        blank = (np.isnan(self.last) & (self.recent > 0)).any()
-        enough = telling[0] if has_target else telling.sum() > 1 or (telling.any() and blank)
+        is_evidence = summed & (self.recent >= _FEWEST_SUMMED) & (self.last != 0)
+        if has_target:
+            enough = is_evidence[0]
+        else:
+            leaves_a_blank = (np.isnan(self.last) & (self.recent > 0)).any()
+            enough = is_evidence.sum() > 1 or (is_evidence.any() and leaves_a_blank)
         return bool(enough and (summed | np.isnan(self.last)).all())
 
     def refuse_total(self, has_target: bool = True) -> None:
