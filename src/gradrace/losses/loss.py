@@ -38,6 +38,7 @@ class Loss(ABC):
 
     A loss's name is its class's, in lower case, and its settings are its fields. The attributes
     that have no default here must be stated by each loss, since a wrong guess would go unnoticed.
+    A loss with settings of its own must be a frozen dataclass again, with a default for each.
     """
 
     # A width in the target's units, such as Huber's threshold. Kernels read it as they run, so a
@@ -51,9 +52,11 @@ class Loss(ABC):
     is_quadratic: ClassVar[bool] = False
     # Whether the second derivative jumps, so that a nearby point's may be far off.
     curvature_jumps: ClassVar[bool] = False
-    # Whether the slope jumps. A `delta` above 0 must then round the kink off.
+    # Whether the slope jumps. A `delta` above 0 must then round the kink off. Scores and their
+    # wording take such a loss for a quantile loss, so it must state its `quantile` too.
     has_kink: ClassVar[bool] = False
     # Whether `delta` is a setting that comes from the residuals unless the user gives it.
+    # Scores and standard errors take such a loss for Huber's, with `delta` as its threshold.
     estimates_delta: ClassVar[bool] = False
     # Whether the mean fixes the variance, as for counts. Otherwise the residuals measure it.
     has_fixed_dispersion: ClassVar[bool] = False
@@ -70,7 +73,10 @@ class Loss(ABC):
 
     @property
     def quantile(self) -> float | None:
-        """The quantile of the target that the loss predicts, or None if it predicts the mean."""
+        """The quantile of the target that serves as the baseline, or None for the mean.
+
+        The baseline is the constant prediction that a model must beat. There is no third choice.
+        """
         return None
 
     @property
@@ -145,7 +151,12 @@ class RowLoss(Loss):
 
     @abstractmethod
     def row(self, score: Value, target: Value, delta: Value) -> Row:
-        """Returns one row's loss, in the arithmetic of `gradrace.ops`."""
+        """Returns one row's loss and its derivatives in the score.
+
+        The arguments are recorded values, so branch with `where` from `tracing/functions.py`, and
+        not with `if`. Settings are plain numbers. Under the identity link, the loss must depend on
+        `score - target` alone, since standard errors evaluate it on the residuals.
+        """
 
     @cached_property
     def program(self) -> Program:
