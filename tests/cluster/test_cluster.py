@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import dask.dataframe as dd
 import numpy as np
@@ -28,6 +29,13 @@ pytestmark = pytest.mark.xdist_group("cluster")
 X, Y = regression_data(rows=500)
 THREADS = thread_count()
 LARGE = {"target": "kind", "drop": "price", "memory": "1MB"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def environment():
+    """Dask limits threads through this process's environment, which later tests would inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 def started(workers):

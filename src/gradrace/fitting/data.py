@@ -303,7 +303,8 @@ class Data:
 
     def near_copies(self, rows: Chunk, schema: Schema | None) -> NearCopies | None:
         """Looks for rows that differ in only a few columns, and notes them."""
-        if self.splitting.by != "rows" or self.is_separated:
+        is_split = self.splitting.share or self.splitting.folds or self.wanted
+        if self.splitting.by != "rows" or self.is_separated or not is_split:
             return None
         columns = schema.columns if schema else []
         widths = [column.width for column in columns]

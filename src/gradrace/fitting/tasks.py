@@ -85,7 +85,9 @@ def task_of(options: Options, answers: Examples, guess: Callable[[], str | None]
     if options.log_target:
         named = parse_loss(options.loss) if options.loss else None
         if task == "classification" or (named and not named.link.is_identity):
-            raise InputError("--log-target is for the squared, huber or quantile loss.")
+            raise InputError(
+                "--log-target is for losses that predict an amount directly, such as squared."
+            )
         task = "regression"
     if not (task or options.loss):
         task = guess()

@@ -221,7 +221,9 @@ def parse_loss(text: str) -> Loss:
 
 def describe_loss(loss: Loss) -> dict[str, Any]:
     """Returns its name and its settings as plain values, for JSON and for pickles."""
-    return {"loss": loss.name, **{key: value for key, value in loss.settings.items() if value}}
+    # A delta of 0 is one that is still to be estimated.
+    settings = {key: value for key, value in loss.settings.items() if value or key != "delta"}
+    return {"loss": loss.name, **settings}
 
 
 def described_loss(description: Mapping[str, Any]) -> Loss:

@@ -191,7 +191,7 @@ def _score_table(summary: Summary) -> list[list[str]]:
     """Returns a heading, a row of the model's scores, and rows of scores to compare them with."""
     score = summary["score"]
     measures = [measure for measure in _MEASURES if measure in score]
-    if summary["objective"].get("q"):
+    if "quantile_loss" in score:
         measures = ["quantile_loss"]
 
     def row(name: str, scores: Summary, key: str = "{}", digits: int = 4) -> list[str]:
