@@ -138,6 +138,8 @@ def test_a_recipe_takes_another_length_and_warns_past_its_end():
     options = {"optimizer": "adam", "lr": 0.03, "schedule": "linear", "steps": 30}
     run = race(network, LOSS, *loaders(), rank_by=lambda model: LOSS(model(X), Y).item(), **options)
     assert train(*configured(run.winner), 30)[-5] == 0
+    whole = train(*configured(run.winner, steps=30), 30)
+    assert whole == pytest.approx(0.03 * (1 - np.arange(30) / 30))
     parts = configured(run.winner, steps=50)
     with warnings.catch_warnings(action="error"):
         assert train(*parts, 50) == pytest.approx(0.03 * (1 - np.arange(50) / 50))

@@ -32,8 +32,15 @@ def recipe_for(
     arguments, body = f"optimizer, {schedule!r}, steps", [f"    optimizer = {code}"]
     if isinstance(optimizer, TorchOptimizer) and optimizer.has_modes:
         body.append("    optimizer.train()")
+    usual_steps: int | None = run.steps
     if run.kept < run.steps:
-        body.append(f"    stop = {run.kept} if steps == {run.steps} else None  # Its best check.")
+        # Only a call without steps stops early, whatever length another asks for.
+        usual_steps = None
+        body += [
+            "    stop = None",
+            "    if steps is None:",
+            f"        steps, stop = {run.steps}, {run.kept}  # It stops at its best check.",
+        ]
         arguments += ", stop"
     body.append(f"    scheduler = gradrace.torch.scheduler({arguments})")
     notes = " ".join(_notes(optimizer, run, accumulate, precision))
@@ -41,7 +48,7 @@ def recipe_for(
         *(f"import {name}" for name in sorted(modules - {"", "gradrace", "torch.optim"})),
         "",
         *textwrap.wrap(notes, 80, initial_indent="# ", subsequent_indent="# "),
-        f"def configure(model, steps={run.steps}):",
+        f"def configure(model, steps={usual_steps}):",
         *body,
         "    return optimizer, scheduler",
     ]
