@@ -95,5 +95,9 @@ class DiffersUnderVmap(Fact):
     sentence = "the model behaves differently under torch.vmap"
 
 
+class LossHasState(Fact):
+    sentence = "the loss has a state, which each run needs for itself"
+
+
 class SharedPassFailed(Fact):
     sentence = "a shared pass failed at times"

@@ -139,3 +139,90 @@ def test_a_mask_may_hide_padding_that_is_also_a_class():
     run = race(OwnLoss, None, loader, loader, **ONE).winner
     right = run.model.table(TEXT).argmax(-1) == TAGS
     assert run.accuracy == pytest.approx(right[~IS_PADDING].float().mean())
+
+
+def z_loss(out):
+    return 1e-2 * out.logsumexp(-1).square().mean()
+
+
+def to_prior(out):
+    return -0.1 * (out.log_softmax(-1) * torch.arange(6.0).softmax(0)).mean()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("term", [z_loss, to_prior])
+@pytest.mark.parametrize("padding", [0, 5, -100])
+def test_a_term_over_all_places_leaves_padding_uncounted(padding, term, order, sign):
+    def loss(out, y):
+        return padded_with(padding)(sign * out, y) + term(sign * out)
+
+    loader = batches(TEXT, TAGS.masked_fill(IS_PADDING, padding))[::order]
+    workload = Workload(tagger, loss, loader, None, None, None, {})
+    model = workload.model(0)
+    right = (sign * model(TEXT)).argmax(-1) == TAGS
+    accuracy = workload.scores(model, map(workload.read, loader)).accuracy
+    assert accuracy == pytest.approx(right[~IS_PADDING].float().mean())
+
+
+class OwnZLoss(OwnLoss):
+    def forward(self, input_ids, labels, mask):
+        output = super().forward(input_ids, labels, mask)
+        return output | {"loss": output["loss"] + z_loss(output["logits"])}
+
+
+def test_a_mask_is_found_beside_a_term_over_all_places():
+    loader = as_dicts(TAGS.masked_fill(IS_PADDING, 2), ~IS_PADDING)
+    run = race(OwnZLoss, None, loader, loader, **ONE).winner
+    right = run.model.table(TEXT).argmax(-1) == TAGS
+    assert run.accuracy == pytest.approx(right[~IS_PADDING].float().mean())
+
+
+def spread_over_neighbours(out, y):
+    shares = (-(torch.arange(6) - y[..., None]).square() / 4).softmax(-1)
+    return functional.cross_entropy(out.mT, shares.mT)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [spread_over_neighbours, padded_with(-100, weight=torch.tensor([1, 1e-5, 1, 1e-2, 1, 1]))],
+)
+def test_labels_that_pull_weakly_still_count(loss):
+    run = race(tagger, loss, batches(TEXT, TAGS), batches(TEXT, TAGS), **ONE).winner
+    assert run.accuracy == pytest.approx((run.model(TEXT).argmax(-1) == TAGS).float().mean())
+
+
+@pytest.mark.parametrize("classes", [2, 6])
+def test_the_nearest_class_wins_where_outputs_are_distances(classes):
+    def loss(distances, y):
+        return functional.cross_entropy(-distances.mT, y)
+
+    loader = batches(TEXT, tags := TAGS % classes)
+    run = race(lambda: nn.Embedding(6, classes), loss, loader, loader, **ONE).winner
+    assert run.accuracy == pytest.approx((run.model(TEXT).argmin(-1) == tags).float().mean())
+    workload = Workload(lambda: run.model, loss, [(TEXT, tags)], None, None, None, {})
+    constant = best_constant(workload, run.model, [workload.sample])
+    entropy = torch.special.entr(tags.ravel().bincount() / tags.numel()).sum().item()
+    assert constant.loss(workload.sample) == pytest.approx(entropy, rel=1e-4)
+
+
+def test_there_is_no_accuracy_where_neither_end_of_the_scores_wins():
+    def loss(out, y):
+        return functional.cross_entropy(-out.square().mT, y)
+
+    loader = batches(TEXT, TAGS)
+    assert race(tagger, loss, loader, loader, **ONE).winner.accuracy is None
+
+
+@pytest.mark.parametrize("void", [0, 255])
+def test_a_mask_may_have_a_channel(void):
+    def loss(out, y):
+        return functional.cross_entropy(out, y[:, 0], ignore_index=void)
+
+    images = torch.randn(48, 3, 3, 3, generator=torch.Generator().manual_seed(0))
+    masks = images.argmax(1, keepdim=True).masked_fill(images[:, :1] > 1, void)
+    loader = batches(images, masks)
+    found = race(lambda: nn.Conv2d(3, 3, 1), loss, loader, loader, **ONE)
+    right = found.winner.model(images).argmax(1, keepdim=True) == masks
+    assert found.winner.accuracy == pytest.approx(right[masks != void].float().mean())
+    assert "not-checked" not in [finding.kind for finding in found.findings]

@@ -26,8 +26,9 @@ from gradrace.torch.checks.shift import held_out_differs
 from gradrace.torch.checks.specimen import Specimen, Suspicion, with_shapes
 from gradrace.torch.workload.batches import Batch, repeatable
 from gradrace.torch.workload.entropies import RefusedTargetsError
+from gradrace.torch.workload.isolation import apart
 from gradrace.torch.workload.matrices import has_learnt, trained_matrices
-from gradrace.torch.workload.workload import FirstBatchError, Workload, apart
+from gradrace.torch.workload.workload import FirstBatchError, Workload
 
 # The steps of one experiment, the cures that are tried, and the steps after which no further
 # experiment begins. Together they keep a check under 100 steps.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from gradrace.torch.workload.batches import (
     Batch,
     logits_of,
 )
-from gradrace.torch.workload.constant import best_constant
+from gradrace.torch.workload.constant import are_shares, best_constant
 from gradrace.torch.workload.labels import Labels
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Workload
@@ -36,6 +37,8 @@ class Comparison(NamedTuple):
     gain: Difference
     # How far its outputs follow the targets, in standard errors.
     link: float
+    # The sum of squares of class targets about their shares, which rare classes make small.
+    class_variety: float | None
 
     @classmethod
     @torch.no_grad()
@@ -59,16 +62,30 @@ class Comparison(NamedTuple):
         levels = np.array(list(map(constant.loss, batches))) * weights / weights.sum()
         gain = Difference.of(levels.sum() - scores.loss, scores.parts[0], levels)
         rows = sum(batch.rows for batch in batches)
-        return cls(rows, scores.loss, levels.sum(), gain, _link(workload, outputs, batches))
+        guesses, targets = _paired_rows(workload, outputs, batches)
+        has_classes = workload.labels or are_shares(targets)
+        variety = float((targets - targets.mean(0)).square().sum()) if has_classes else None
+        return cls(rows, scores.loss, levels.sum(), gain, association(guesses, targets), variety)
 
     @property
     def beats_constant(self) -> bool:
         """Whether the model's gain over the constant is clearly more than noise."""
         return self.gain.gain > 1.5 * self.gain.noise
 
+    def link_expected_from(self, other: Comparison) -> float:
+        """Returns the link that these rows should show, if they follow the other rows' rule.
 
-def _link(workload: Workload, outputs: Sequence[Tensor], batches: Sequence[Batch]) -> float:
-    """Returns how far the outputs follow the targets, in standard errors.
+        Rows with few of a class show less of it, as beside a sampler that balances the classes.
+        """
+        if self.class_variety is None or not other.class_variety:
+            return other.link
+        return other.link * math.sqrt(min(self.class_variety / other.class_variety, 1))
+
+
+def _paired_rows(
+    workload: Workload, outputs: Sequence[Tensor], batches: Sequence[Batch]
+) -> tuple[Tensor, Tensor]:
+    """Returns the outputs and the targets as two matrices, to measure their link on.
 
     A row's positions count together, since they are not independent of each other.
     """
@@ -84,7 +101,7 @@ def _link(workload: Workload, outputs: Sequence[Tensor], batches: Sequence[Batch
         return torch.cat(padded).cpu()
 
     guesses, targets = zip(*pairs, strict=True)
-    return association(stacked(guesses), stacked(targets))
+    return stacked(guesses), stacked(targets)
 
 
 def _value_rows(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +118,7 @@ def _class_rows(labels: Labels, output: Tensor, batch: Batch) -> tuple[Tensor, T
     positions = _LINKED_NUMBERS // classes
     wanted = labels.of_batch(batch).reshape(rows, -1)[:, :positions]
     scores = output.movedim(labels.axis, -1).reshape(rows, -1, labels.classes)
-    shares = scores[:, :positions, :classes].float().softmax(-1)
+    shares = (labels.sign * scores[:, :positions, :classes].float()).softmax(-1)
     counts = ((wanted >= 0) & (wanted < classes))[..., None]
     right = functional.one_hot(wanted.clamp(0, classes - 1), classes)
     # Without their means, rows of the same length would seem linked by their padding alone.

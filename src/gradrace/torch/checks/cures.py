@@ -1,5 +1,6 @@
 """A change that can be tried without touching the user's code."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -26,3 +27,5 @@ class Cure:
     order: Callable[[list[Batch]], list[Batch]] = _same
     # Whether it mends the loss itself, which must then judge the uncured model too.
     mends_loss: bool = False
+    # A loss below this shows that the cure has broken the loss.
+    floor: float = -math.inf

@@ -64,6 +64,8 @@ class Experiments:
         uncured = self._uncured
         after = self._scores(self._trained(cure), cure)
         before = self._scores(uncured, cure if cure.mends_loss else _NO_CURE)
+        if after.loss < cure.floor:
+            return None
         margin = 0 if is_certain else _NEEDED_GAIN * abs(before.loss)
         return self._gain(before, after) if _has_helped(before, after, margin) else None
 
@@ -85,7 +87,7 @@ class Experiments:
                 optimizer.param_groups[0]["lr"] = self._rate * min(warm_up, 1, cool_down)
                 with on_batch(batch):
                     with cure.mode():
-                        loss = self._workload.run(_cured(model, cure), cure.inputs(batch))[0]
+                        loss = self._workload.run(_cured(model, cure), cure.inputs(batch), model)[0]
                     self.step(optimizer, model, loss)
         # After so few steps, BatchNorm's running statistics would still be those of the start.
         has_large_batches = min(batch.rows for batch in self._judging) > 3
@@ -125,7 +127,10 @@ class Experiments:
         if not (held.gain.gain < -held.gain.noise and self._unseen):
             return None
         unseen = Comparison.of(self._workload, self._uncured, self._unseen)
-        if not (unseen and unseen.beats_constant and held.link < unseen.link / 2):
+        if not (unseen and unseen.beats_constant):
+            return None
+        expected = held.link_expected_from(unseen)
+        if not (expected > CLEAR and held.link < expected / 2):
             return None
         return facts.LoadersDisagree(loss=unseen.loss, constant=unseen.constant_loss)
 

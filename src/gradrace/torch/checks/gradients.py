@@ -62,7 +62,7 @@ def _size(parameters: Parameters) -> int:
 
 def _unlisted_weights(specimen: Specimen, model: nn.Module, loss: Tensor) -> Fact | None:
     """Finds parameters that the loss depends on, and that the model does not list."""
-    loss_fn = specimen.workload.loss_fn
+    loss_fn = specimen.workload.losses.given
     parts = loss_fn.modules() if isinstance(loss_fn, nn.Module) else ()
     # A network inside the loss that is in eval mode, as for a perceptual loss, is meant to rest.
     resting = {id(param) for part in parts if not part.training for param in part.parameters()}

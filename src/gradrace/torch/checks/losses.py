@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradrace.facts import checks as facts
-from gradrace.torch.checks.meetings import WHOLE_LOSS, Meeting
+from gradrace.torch.checks.meetings import WHOLE_LOSS, Meeting, slopes_of
 from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.workload.constant import are_shares, sum_to_one
 
@@ -20,6 +20,8 @@ from gradrace.torch.workload.constant import are_shares, sum_to_one
 _NEARLY = 1e-4
 # What is added to every score, to see how the loss responds.
 _SHIFT = 0.2
+# Slopes that cancel over the classes, down to this share of their size, are those of a softmax.
+_CANCELS = 0.01
 _KIND = "probabilities-as-logits"
 
 
@@ -30,8 +32,9 @@ def misread_outputs(specimen: Specimen) -> Iterator[Suspicion]:
     for meeting, other in zip(specimen.first_pass.meetings, distant, strict=False):
         # A loss that refuses an output of ours is not of the sort that is looked for.
         with suppress(Exception):
-            if found := _misread(meeting, other.output):
-                yield found
+            if found := _misread(specimen, meeting, other.output):
+                # These losses are cross-entropies, which are never negative.
+                yield found._replace(cure=found.cure and replace(found.cure, floor=0))
                 return
 
 
@@ -43,18 +46,38 @@ def is_softmax_loss(meeting: Meeting) -> bool:
     return math.isclose(meeting.loss(base), meeting.loss(base + 0.4), rel_tol=1e-4)
 
 
-def _misread(meeting: Meeting, distant: Tensor) -> Suspicion | None:
+def _misread(specimen: Specimen, meeting: Meeting, distant: Tensor) -> Suspicion | None:
     """Probes one loss. `distant` is its output under weights that are far from the start.
 
     Every probe lies in the range of the model's own outputs, which a GPU may insist on.
     """
+    is_normalised = partial(_is_normalised, specimen, meeting)
     output = meeting.output.to(torch.promote_types(meeting.output.dtype, torch.float32))
     meeting = replace(meeting, output=output)
     is_bounded = are_shares(output) and are_shares(distant)
     axis = _axis_of_classes(meeting)
-    if axis is not None and (found := _misread_classes(meeting, distant, axis, is_bounded)):
+    if axis is not None and (
+        found := _misread_classes(meeting, distant, axis, is_bounded, is_normalised)
+    ):
         return found
     return _second_sigmoid(meeting) if is_bounded else None
+
+
+def _is_normalised(specimen: Specimen, meeting: Meeting) -> bool:
+    """Returns whether the whole loss gains nothing if the scores behind a meeting all rise alike.
+
+    A focal loss is one such, although what it hands to nll_loss are no logarithms of probabilities.
+    """
+    watched = specimen.first_pass
+    scores = [(one.output, one.class_axis) for one in watched.meetings if one.name == WHOLE_LOSS]
+    if layer := watched.last_layer(meeting):
+        scores.append((layer.result, layer.axis))
+    for values, axis in scores:
+        if axis is not None:
+            slopes = slopes_of(watched.loss, values).float()
+            if slopes.sum(axis).abs().sum() < (_CANCELS + specimen.rounding) * slopes.abs().sum():
+                return True
+    return False
 
 
 def _axis_of_classes(meeting: Meeting) -> int | None:
@@ -67,7 +90,11 @@ def _axis_of_classes(meeting: Meeting) -> int | None:
 
 
 def _misread_classes(
-    meeting: Meeting, distant: Tensor, axis: int, is_bounded: bool
+    meeting: Meeting,
+    distant: Tensor,
+    axis: int,
+    is_bounded: bool,
+    is_normalised: Callable[[], bool],
 ) -> Suspicion | None:
     """Raises all scores alike. A softmax ignores that, and a loss of logarithms falls in a line."""
     output = meeting.output
@@ -87,7 +114,7 @@ def _misread_classes(
         return Suspicion(_KIND, [facts.SigmoidBeforeSoftmax(loss=meeting.title), floor], cure)
     is_linear = first - second > rounding and abs(first - 2 * second + third) < rounding / 10
     are_logarithms = bool((distant <= 0).all() and distant.exp().sum(axis).max() < 1.01)
-    if not (is_linear and perfect < 0) or are_logarithms:
+    if not (is_linear and perfect < 0) or are_logarithms or (not is_softmax and is_normalised()):
         return None
     total = float(output.exp().sum(axis).mean())
     reason = facts.NotLogProbabilities(

@@ -58,6 +58,9 @@ def _gap(training: Sequence[Tensor], held: Sequence[Tensor]) -> _Gap | None:
     parts = [*training, *held]
     if not all(isinstance(one, Tensor) and one.layout == torch.strided for one in parts):
         return None
+    # Probabilities of classes in training cannot be compared with held-out labels.
+    if len({one.ndim for one in parts}) > 1:
+        return None
     if not (training[0].is_floating_point() and training[0].numel()):
         return None
     columns = [by_channel(one, training[0]) for one in parts]

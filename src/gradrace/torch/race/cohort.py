@@ -128,7 +128,7 @@ class Cohort:
         for member in self.members:
             if saved := state["members"].get(self.records.index(member.record)):
                 weights, optimizer_state, scaler_state = saved
-                member.model.load_state_dict(weights, strict=False)
+                self._workload.load(member.model, weights)
                 member.optimizer.load_state_dict(optimizer_state)
                 if member.scaler:
                     member.scaler.load_state_dict(scaler_state)

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -85,6 +86,11 @@ class TorchProblem(Network):
         """Notes the model's size, the cost of a row, and what sort of targets it has."""
         workload, sample = self.workload, self.workload.sample
         trained = [param for param in model.parameters() if param.requires_grad]
+        if workload.precision is torch.float16 and any(p.dtype is torch.float16 for p in trained):
+            raise InputError(
+                "a precision of float16 needs the weights that train in float32, since a "
+                "GradScaler cannot unscale float16 gradients. Leave out the model's .half()."
+            )
         self.size = sum(param.numel() for param in trained)
         self.parameters = sum(param.numel() for param in model.parameters())
         hidden = trained_matrices(model)

@@ -39,7 +39,8 @@ from gradrace.torch.race.entrants import torch_entrants
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
 from gradrace.torch.workload.batches import repeatable
-from gradrace.torch.workload.workload import Workload, apart
+from gradrace.torch.workload.isolation import apart
+from gradrace.torch.workload.workload import Workload
 
 # A loss below this share of the best constant's shows that a model has learnt something.
 _LEARNT = 0.7

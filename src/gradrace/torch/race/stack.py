@@ -48,7 +48,7 @@ class Stack:
             def model(*args: Any, **kwargs: Any) -> Any:
                 return functional_call(self._template, tensors, args, kwargs)
 
-            return self._workload.run(model, batch)[0]
+            return self._workload.run(model, batch, self._template)[0]
 
         losses = vmap(loss, randomness="same")(self.tensors)
         trained = {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
@@ -78,7 +78,12 @@ def _trial_failure(workload: Workload, model: nn.Module) -> Fact | None:
     """Returns what went wrong, unless a shared pass gives the same results as a plain one."""
     plain, generators = workload.model(workload.seed), generators_on(workload.device)
     states = [generator.get_state() for generator in generators]
-    workload.backward(workload.run(plain, workload.sample)[0], plain)
+
+    def plain_pass() -> None:
+        workload.backward(workload.run(plain, workload.sample)[0], plain)
+
+    if workload.losses.is_changed_by(plain, plain_pass):
+        return facts.LossHasState()
     drew = any(not one.get_state().equal(was) for one, was in zip(generators, states, strict=True))
     try:
         stack = Stack([workload.model(workload.seed) for _ in range(2)], workload)

@@ -28,7 +28,9 @@ class Constant:
     def output(self, batch: Batch) -> Tensor:
         if self.axis is None:
             return self.value.expand(batch.rows, *self.value.shape).contiguous()
-        return self.value.expand(*batch.target.shape, -1).movedim(-1, self.axis).contiguous()
+        labels = self.workload.labels
+        places = labels.by_place(batch.target) if labels else batch.target
+        return self.value.expand(*places.shape, -1).movedim(-1, self.axis).contiguous()
 
     @torch.no_grad()
     def loss(self, batch: Batch) -> float:
@@ -38,7 +40,7 @@ class Constant:
         if not self.workload.labels:
             return float(functional.mse_loss(self.output(batch).view_as(target), target))
         wanted = self.workload.labels.of_batch(batch)
-        return -float(self.value[wanted[wanted >= 0]].mean())
+        return -self.workload.labels.sign * float(self.value[wanted[wanted >= 0]].mean())
 
 
 @torch.no_grad()
@@ -89,6 +91,8 @@ def _class_scores(
         return []
     counts = wanted.bincount(minlength=labels.classes).to(logits.dtype) + 1e-4
     shares = counts / counts.sum()
+    if labels.sign < 0:
+        return [-shares.log()]
     return [shares if workload.loss_fn and sum_to_one(logits, labels.axis) else shares.log()]
 
 

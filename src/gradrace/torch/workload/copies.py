@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -12,13 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 
-def copied(model: nn.Module, shared: Collection[str] = ()) -> nn.Module:
+def copied(
+    model: nn.Module, shared: Collection[str] = (), same: Iterable[Tensor] = ()
+) -> nn.Module:
     """Returns a copy of the model, in which the parameters with `shared` names keep their memory.
 
-    A plain deep copy refuses a derived weight, takes a slice's whole stack along, and leaves a
-    lambda with the layers of the original.
+    The `same` tensors are not copied at all. A plain deep copy refuses a derived weight, takes a
+    slice's whole stack along, and leaves a lambda with the layers of the original.
     """
-    copies = _tensor_copies(model, shared)
+    copies = _tensor_copies(model, shared, same)
     closures = {function: _with_new_cells(function) for function in _closures_in(model)}
     copies |= {id(function): twin for function, twin in closures.items()}
     twin = copy.deepcopy(model, copies)
@@ -32,13 +34,17 @@ def copied(model: nn.Module, shared: Collection[str] = ()) -> nn.Module:
     return twin
 
 
-def _tensor_copies(model: nn.Module, shared: Collection[str]) -> dict[int, Any]:
+def _tensor_copies(
+    model: nn.Module, shared: Collection[str], same: Iterable[Tensor]
+) -> dict[int, Any]:
     """Returns a copy of each plain tensor by the original's id, as `copy.deepcopy` takes them."""
     attributes = (value for module in model.modules() for value in vars(module).values())
     derived = [one for one in attributes if isinstance(one, Tensor) and not one.is_leaf]
     kept = {id(param) for name, param in model.named_parameters() if name in shared}
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = {id(tensor): tensor for tensor in same}
     for original in (*model.parameters(), *model.buffers(), *derived):
+        if id(original) in copies:
+            continue
         if not nn.parameter.is_lazy(original) and type(original) in (Tensor, nn.Parameter):
             tensor = original.detach() if id(original) in kept else original.detach().clone()
             if isinstance(original, nn.Parameter):

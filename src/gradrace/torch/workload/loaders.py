@@ -2,9 +2,16 @@
 
 import gc
 import multiprocessing
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
+
+import numpy as np
+
+# How deep a data set's own generators are sought, and the longest list that is looked into.
+_DEPTH, _LONGEST_LIST = 5, 100
 
 
 def parts_of(*loaders: Any) -> list[Any]:
@@ -24,9 +31,19 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 @contextmanager
 def borrowed(*loaders: Any) -> Iterator[None]:
-    """Afterwards puts the loaders back at the epoch that they were at, with no new workers."""
+    """Afterwards puts the loaders back at the epoch that they were at, with no new workers.
+
+    Their own generators of NumPy's and Python's get their state back too.
+    """
     with ExitStack() as afterwards:
         afterwards.callback(_end_workers, set(multiprocessing.active_children()))
+        for held in _held_by(parts_of(*loaders)):
+            if isinstance(held, np.random.Generator):
+                afterwards.callback(setattr, held.bit_generator, "state", held.bit_generator.state)
+            elif isinstance(held, np.random.RandomState):
+                afterwards.callback(held.set_state, held.get_state(legacy=False))
+            elif type(held) is random.Random:
+                afterwards.callback(held.setstate, held.getstate())
         for part in parts_of(*loaders):
             if hasattr(part, "set_epoch"):
                 afterwards.callback(part.set_epoch, _epoch_of(part))
@@ -36,6 +53,25 @@ def borrowed(*loaders: Any) -> Iterator[None]:
                 afterwards.callback(setattr, part, "_iterator", part._iterator)
                 part._iterator = None
         yield
+
+
+def _held_by(parts: list[Any]) -> list[Any]:
+    """Returns these objects and what they hold, such as a subset's data set and its transforms."""
+    found: dict[int, Any] = {}
+    for _ in range(_DEPTH + 1):
+        new = {id(one): one for one in parts if id(one) not in found}
+        found |= new
+        parts = [inner for one in new.values() for inner in _contents(one)]
+    return list(found.values())
+
+
+def _contents(value: Any) -> list[Any]:
+    """Returns the items of a short list, or the attributes of an object."""
+    if isinstance(value, list | tuple):
+        return list(value) if len(value) <= _LONGEST_LIST else []
+    if isinstance(value, type | ModuleType) or not hasattr(value, "__dict__"):
+        return []
+    return list(vars(value).values())
 
 
 def _epoch_of(part: Any) -> int:

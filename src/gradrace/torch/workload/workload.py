@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,20 +27,15 @@ from gradrace.torch.workload.entropies import (
     shielded,
 )
 from gradrace.torch.workload.graph import parameters_behind
-from gradrace.torch.workload.labels import Labels, find_labels, guess_labels
-from gradrace.torch.workload.loaders import borrowed
+from gradrace.torch.workload.labels import Labels, find_labels, guess_labels, readings
+from gradrace.torch.workload.losses import Losses
 from gradrace.torch.workload.randomness import (
     RandomState,
     generators_in_use,
     generators_of,
     seeded,
 )
-
-_PRECISIONS = {
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-    **dict.fromkeys(("float32", "fp32"), None),
-}
+from gradrace.torch.workload.slopes import LossSlopes
 
 
 class Weights(NamedTuple):
@@ -74,43 +69,6 @@ class FirstBatchError(InputError):
         self.cause, self.batch = cause, batch
 
 
-@contextmanager
-def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.dtype | None]]:
-    """Sets the caller's random state, modes and loaders aside. Gives autocast's type, by device.
-
-    Inside the caller's autocast, the optimizers' own products would lose their precision, and the
-    cast weights would be cached, and so never change. Nothing is compiled, since Dynamo's marks on
-    the user's code would last: it gives up on code that it meets under a dispatch mode, or in too
-    many variants.
-    """
-    name = str(precision).lower().removeprefix("torch.").removesuffix("-mixed")
-    if precision is not None and name not in _PRECISIONS:
-        raise InputError(
-            "precision must be bfloat16, float16 or float32, not {given!r}.", given=precision
-        )
-    kinds = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
-    active = {
-        kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)
-    }
-    generators = generators_of(*loaders)
-    theirs = RandomState.now(generators)
-    with (
-        borrowed(*loaders),
-        seeded(seed),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        try:
-            for kind in active:
-                torch.set_autocast_enabled(kind, False)
-            yield {**active} if precision is None else dict.fromkeys(kinds, _PRECISIONS[name])
-        finally:
-            theirs.restore()
-            for kind in active:
-                torch.set_autocast_enabled(kind, True)
-
-
 def _check_arguments(loss_fn: Any, training: Any, validation: Any) -> None:
     """Raises an error for a loss or a loader of the wrong sort."""
     if not (loss_fn is None or callable(loss_fn)):
@@ -132,6 +90,9 @@ class Workload:
     It makes copies of the model and runs them. The user's own model is never changed.
     """
 
+    # An unpickled workload has no loss.
+    losses = Losses(None)
+
     def __init__(
         self,
         make_model: Any,
@@ -144,7 +105,8 @@ class Workload:
         seed: int = 0,
     ) -> None:
         _check_arguments(loss_fn, training, validation)
-        self._make_model, self._device, self.loss_fn = make_model, device, loss_fn
+        self._make_model, self._device, self.losses = make_model, device, Losses(loss_fn)
+        self.loss_fn = self.losses.spare
         self.training, self.validation, self.seed = training, validation, seed
         self._loaders_at_start = RandomState.now(generators_of(training, validation)).generators
         self.generators = [generator for generator, _ in self._loaders_at_start]
@@ -223,13 +185,18 @@ class Workload:
         def kept(tensor: Tensor) -> Tensor:
             return tensor.detach().to("cpu", copy=True) if copy else tensor.detach()
 
-        return Weights(seed, tree_map_only(Tensor, kept, state))
+        return Weights(seed, tree_map_only(Tensor, kept, state | self.losses.state(model)))
 
     def model_with(self, weights: Weights) -> nn.Module:
         """Returns a new copy of the model with these weights, in eval mode."""
         model = self.model(weights.seed)
-        model.load_state_dict(weights.tensors, strict=False)
+        self.load(model, weights.tensors)
         return model.eval()
+
+    def load(self, model: nn.Module, tensors: Mapping[str, Any]) -> None:
+        """Gives a model and its loss the tensors that `weights_of` returned."""
+        model.load_state_dict(tensors, strict=False)
+        self.losses.restore(model, tensors)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision is None:
@@ -240,13 +207,18 @@ class Workload:
         """Returns a batch that the model may change in place, unseen by the next run."""
         return batch.cloned() if self._spoils_batches else batch
 
-    def run(self, model: Callable[..., Any], batch: Batch) -> tuple[Tensor, Any]:
-        """Returns the loss and the output of a forward pass."""
+    def run(
+        self, model: Callable[..., Any], batch: Batch, owner: nn.Module | None = None
+    ) -> tuple[Tensor, Any]:
+        """Returns the loss and the output of a forward pass.
+
+        If `model` is a function that stands for a module, that `owner` lends its loss.
+        """
         batch = self.private(batch)
         with self.autocast(), torch.enable_grad() if self._needs_grad else nullcontext():
             with nullcontext() if self.loss_fn else self._guard():
                 output = model(*batch.args, **batch.kwargs)
-            loss = self.loss(output, batch)
+            loss = self._loss(model if owner is None else owner, output, batch)
         return loss if torch.is_grad_enabled() else loss.detach(), output
 
     def backward(self, loss: Tensor, model: nn.Module) -> None:
@@ -254,8 +226,8 @@ class Workload:
         own = [p for p in model.parameters() if p.requires_grad] if self._has_strays else None
         torch.autograd.backward(loss, inputs=own)
 
-    def loss(self, output: Any, batch: Batch) -> Tensor:
-        if (loss_fn := self.loss_fn) is None:
+    def _loss(self, model: Any, output: Any, batch: Batch) -> Tensor:
+        if (loss_fn := self.losses.of(model)) is None:
             loss = own_loss(output)
         else:
             output = logits_of(output) if self._takes_logits else output
@@ -300,10 +272,10 @@ class Workload:
             return None
         if (threshold := batches.binary_threshold(self.loss_fn)) is not None:
             return int(((logits > threshold) == (target > 0.5)).sum()), target.numel()
-        if not self.labels or self.labels.axis not in batches.class_axes(logits, target):
+        if not self.labels or not self.labels.fits(logits, target):
             return None
         wanted = self.labels.of_batch(batch)
-        return int((logits.argmax(self.labels.axis) == wanted).sum()), int((wanted >= 0).sum())
+        return int((self.labels.predicted(logits) == wanted).sum()), int((wanted >= 0).sum())
 
     @cached_property
     def labels(self) -> Labels | None:
@@ -315,37 +287,17 @@ class Workload:
             loss, output = self.run(model, self.sample)
         if (logits := logits_of(output)) is None:
             return None
-        if not batches.class_axes(logits, self.sample.target):
+        if not readings(logits, self.sample.target):
             return None
         takes_scores = bool(self.loss_fn) and (output is logits or self._takes_logits)
+        slopes = LossSlopes(self.run, model, self.seed, takes_scores, self.sample, logits)
         try:
-            return find_labels(logits, self.sample, partial(self._slopes, model, takes_scores))
+            return find_labels(logits, self.sample, slopes.at_even_scores, slopes.at_own_scores)
         except Exception:
             # Scores that come with other outputs are known by their name.
             if output is logits or batches.class_axis(logits, self.sample.target) is None:
                 return None
             return guess_labels(logits, self.sample, loss, self.loss_fn)
-
-    def _slopes(self, model: nn.Module, takes_scores: bool, batch: Batch) -> Tensor:
-        """Returns the gradient of the loss by the scores.
-
-        If the loss takes scores of ours, they are nearly even, since the model's may be so extreme
-        that they have no slope.
-        """
-
-        def even(*args: Any, **kwargs: Any) -> Tensor:
-            with torch.no_grad():
-                logits = logits_of(model(*args, **kwargs))
-            assert logits is not None
-            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-            classes = logits.shape[batches.class_axes(logits, batch.target)[0]]
-            return ((1 + 1e-3 * torch.rand_like(logits)) / classes).requires_grad_()
-
-        with seeded(self.seed), torch.enable_grad():
-            loss, output = self.run(even if takes_scores else model, batch)
-            scores = logits_of(output)
-            assert scores is not None
-            return torch.autograd.grad(loss, scores)[0]
 
     def _start(self, seed: int) -> tuple[nn.Module, RandomState]:
         if seed not in self._starts:
@@ -427,12 +379,12 @@ class Workload:
             with self.autocast():
                 output = model.train(training)(*batch.args, **batch.kwargs)
                 try:
-                    loss = self.loss(output, batch)
+                    loss = self._loss(model, output, batch)
                 except (TypeError, AttributeError):
                     if isinstance(output, Tensor) or logits_of(output) is None:
                         raise
                     self._takes_logits = True
-                    loss = self.loss(output, batch)
+                    loss = self._loss(model, output, batch)
         leaves = [leaf for leaf in tree_leaves(tuple(batch)) if isinstance(leaf, Tensor)]
         self._spoils_batches = any(leaf._version or leaf.requires_grad for leaf in leaves)
         # It takes a gradient of its own, as a force field does.
