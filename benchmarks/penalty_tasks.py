@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import polars as pl
 from sklearn import datasets
 from sklearn.preprocessing import PolynomialFeatures
 
@@ -183,7 +184,7 @@ TUNED_ON = {
 }
 KEPT_OUT_OF_TUNING = {
     "power plant": Task(
-        "tall", lambda: table(pd.read_excel(DATA / "Folds5x2_pp.xlsx"), "EP"), 7000
+        "tall", lambda: table(pl.read_excel(DATA / "Folds5x2_pp.xlsx").to_pandas(), "EP"), 7000
     ),
     "diabetes, squared terms": Task("small", squares_of_diabetes, 300),
     "the same, 70 rows": Task("p near n", squares_of_diabetes, 70),
