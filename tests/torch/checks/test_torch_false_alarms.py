@@ -60,3 +60,25 @@ def test_a_softmax_inside_the_loss_is_still_found():
 def test_soft_training_targets_go_with_held_out_labels():
     training, held = loaders(functional.one_hot(Y) * 0.9 + 0.025)[0], loaders(Y)[1]
     assert findings(nn.CrossEntropyLoss(), training, held) == []
+
+
+@pytest.mark.parametrize("batch", [8, 32])
+@pytest.mark.parametrize("runs_along_time", [True, False])
+def test_outputs_may_have_time_first_whatever_the_batch_size(batch, runs_along_time):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.gru, self.out = nn.Embedding(12, 8), nn.GRU(8, 8), nn.Linear(8, 12)
+
+        def forward(self, tokens):
+            return self.out(self.gru(self.embed(tokens.T if runs_along_time else tokens))[0])
+
+    def loss(out, y):
+        return functional.cross_entropy(
+            (out if runs_along_time else out.transpose(0, 1)).permute(1, 2, 0), y
+        )
+
+    tokens = torch.randint(0, 12, (512, 8), generator=torch.Generator().manual_seed(0))
+    batches = list(zip(tokens.split(batch), ((tokens * 5 + 1) % 12).split(batch), strict=True))
+    kinds = [finding.kind for finding in check(Tagger, loss, batches[:-4], batches[-4:])]
+    assert kinds == ([] if runs_along_time else ["rows-mix"])

@@ -42,6 +42,11 @@ def eval_faults(specimen: Specimen) -> Iterator[Suspicion]:
     # Scores for each pair of rows are meant to depend on both.
     if logits.shape == (rows, rows) and len(batch.inputs) > 1:
         return
+    # Where time is as long as the batch, one row fewer tells whether the rows come first.
+    if rows in logits.shape[1:] and rows > 2 and specimen.takes_few_rows:
+        fewer = _stages(specimen, model, batch.picked(slice(rows - 1)), seed=0)
+        if len(fewer[-1].values) != rows - 1:
+            return
     for is_kept in (torch.arange(rows) < rows // 2, torch.arange(rows) >= rows // 2):
         # The other half of the batch becomes copies of the first row that is kept.
         places = torch.arange(rows).where(is_kept, is_kept.nonzero()[0])
