@@ -106,7 +106,8 @@ def split_keys_of(rows: Chunk, lines: Array, total: float, loss: Loss) -> tuple[
         return len(np.unique(with_target[among])) > factor * len(np.unique(by_features[among]))
 
     expected_twins = total * _chance_of_a_twin(rows, picked)
-    expected_equals = expected_twins * _chance_of_a_tie(rows, picked, rows.targets[picked])
+    same_target = _chance_of_a_tie(rows.targets[picked], rows.used_weights(picked))
+    expected_equals = expected_twins * same_target
     has_mixed_classes = loss.has_classes and target_adds_rows(picked, _MIXED_CLASSES)
     if has_mixed_classes or expected_equals >= _LIKELY:
         return hashed(lines), True
@@ -130,9 +131,9 @@ def _twins_are_close(hashes: Array, targets: Array) -> bool:
     return bool(deviations @ deviations <= _CLOSE * targets.var() * (len(targets) - len(sizes)))
 
 
-def _chance_of_a_tie(rows: Chunk, picked: Array, values: Array) -> float:
-    """Returns the chance that two of the picked rows, drawn by weight, have the same value."""
-    weights = np.broadcast_to(rows.used_weights(picked), picked.shape)
+def _chance_of_a_tie(values: Array, weights: Array | float = 1.0) -> float:
+    """Returns the chance that two of the values, drawn by weight, are the same."""
+    weights = np.broadcast_to(weights, values.shape)
     places = np.searchsorted(np.unique(values), values)
     return float(((np.bincount(places, weights) / weights.sum()) ** 2).sum())
 
@@ -144,8 +145,9 @@ def _chance_of_a_twin(rows: Chunk, picked: Array) -> float:
     filled = rows.moments.stored[by_use[_SAMPLE_COLUMNS:]] / rows.moments.count
     chance = float(np.prod(filled**2 + (1 - filled) ** 2))
     sample = rows.features[np.ix_(picked, by_use[:_SAMPLE_COLUMNS])]
+    weights = rows.used_weights(picked)
     for values in (sample.toarray() if is_sparse(sample) else sample).T:
-        chance *= _chance_of_a_tie(rows, picked, values)
+        chance *= _chance_of_a_tie(values, weights)
         if chance < 1e-18:
             break
     return chance
@@ -242,8 +244,8 @@ class _Sample:
         are_nearly_all = (len(distinct) - len(first)) ** 2 <= len(distinct)
         if len(first) < self._fewest_pairs or are_nearly_all or _are_kinds(self._keys(wider)):
             return None
-        expected_twins = self._total * math.prod(map(_unweighted_tie_chance, self._cells[~wider]))
-        gaps, chance = targets[first] - targets[second], _unweighted_tie_chance(targets)
+        expected_twins = self._total * math.prod(map(_chance_of_a_tie, self._cells[~wider]))
+        gaps, chance = targets[first] - targets[second], _chance_of_a_tie(targets)
         share_equal = np.mean(gaps == 0)
         is_close = not self._has_classes and np.mean(gaps**2) <= 2 * _CLOSE * targets.var()
         if is_close and share_equal < 1 and expected_twins < _LIKELY:
@@ -289,10 +291,6 @@ def _ties(values: Array) -> Array:
     """Returns how many values along the last axis repeat an earlier one."""
     ordered = np.sort(values)
     return np.asarray(np.count_nonzero(ordered[..., 1:] == ordered[..., :-1], axis=-1))
-
-
-def _unweighted_tie_chance(values: Array) -> float:
-    return float(((np.unique(values, return_counts=True)[1] / len(values)) ** 2).sum())
 
 
 def _equal_neighbours(values: Array) -> tuple[Array, Array]:
