@@ -36,3 +36,15 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip("the real data files are absent: set GRADRACE_TEST_DATA to their folder")
     return folder
+
+
+@pytest.fixture
+def write(tmp_path):
+    """A function that writes text to a temporary file, and returns its path."""
+
+    def write(text, name="table.csv", encoding="utf-8"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, encoding)
+        return tmp_path / name
+
+    return write

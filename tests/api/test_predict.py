@@ -22,15 +22,6 @@ FIXTURE = Path(__file__).parents[1] / "stored" / "version1.model"
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(text, name="new.csv"):
-        (tmp_path / name).write_text(text, "utf-8")
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
 def model(write):
     return gradrace.fit(write(TRAINING, "train.csv"), target="price", categorical="zip")
 

@@ -18,15 +18,6 @@ from gradrace.tables.hints import Hints
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(text, name="table.csv"):
-        (tmp_path / name).write_text(text, "utf-8")
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
 def table(write):
     def table(cells, name="x", y=None, file="table.csv"):
         y = np.arange(len(cells)) ** 2 + 0.5 if y is None else y

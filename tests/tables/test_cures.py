@@ -82,16 +82,6 @@ def assert_offers_work(*command, rows=ROWS - 1):
         assert fit["rows"] >= rows and fit["features"] and fit["verdict"] == "minimum"
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(text, name="table.csv", encoding="utf-8"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text, encoding)
-        return tmp_path / name
-
-    return write
-
-
 @pytest.mark.parametrize("case", CURABLE)
 def test_each_offer_leads_to_a_sound_fit(write, case):
     assert_offers_work(write(CURABLE[case]))
