@@ -9,6 +9,8 @@ NAMES = (
     "steps",
     "sparse",
     "networks",
+    "network_steps",
+    "best",
     "recipes",
     "faults",
     "curves",

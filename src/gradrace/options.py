@@ -130,7 +130,8 @@ class Options:
     budget: Allowance | None = _option(
         _ALL,
         "N|TIME",
-        "What a network's race may spend: full trainings, or a time such as 20min. Default: 6.",
+        "What a network's race may spend: full trainings, or a time such as 20min. Default: 6. "
+        "With --model best, the recipes to train or a time.",
         check=values.allowance,
     )
     baseline: OptimizerLike | Literal[False] | None = _option(
@@ -277,6 +278,15 @@ class Options:
         "dmy|mdy|ymd", "How to read dates such as 01/02/2024.", check=values.date_order
     )
 
+    model: str = _option(
+        "fit",
+        "linear|best",
+        "With best, networks are blended with the linear model. Default: linear.",
+        "model",
+        "linear",
+        check=values.model,
+        as_typed=False,
+    )
     task: str | None = _model("TASK", "regression or classification.", check=values.lower)
     loss: str | None = _model(
         "NAME", "From `gradrace list`, such as huber or quantile:q=0.9.", check=values.lower
@@ -366,6 +376,10 @@ class Options:
     @property
     def seed_range(self) -> range:
         return range(self.seed, self.seed + self.seeds)
+
+    @property
+    def wants_best(self) -> bool:
+        return self.model == "best"
 
     def changed(self, **keywords: Any) -> Options:
         """Returns the options of another job, which must not take this one's checkpoint."""

@@ -235,3 +235,20 @@ print(gradrace.fit(dd.read_csv(sys.argv[1]), epochs=1, **{LARGE!r}).verdict, len
     words = [sys.executable, "-c", program, table]
     done = subprocess.run(words, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["minimum", "0"], done.stderr
+
+
+def test_the_best_model_is_the_same_on_a_cluster(client):
+    curved, options = X[:, 0] * X[:, 1], {"model": "best", "budget": 2}
+    before = len(client.get_task_stream())
+    spread, local = (gradrace.fit((X, curved), scheduler=own, **options) for own in (client, None))
+    assert spread.model == "blend" and spread.predict(X).tolist() == local.predict(X).tolist()
+    assert len(client.get_task_stream()) > before + 6
+
+
+def test_the_best_model_trains_on_rows_that_stay_on_the_workers(client):
+    x = np.random.default_rng(0).normal(size=(20_000, 3))
+    whole = pd.DataFrame(x, columns=list("abc")).assign(y=np.abs(x[:, 0]) + x[:, 1] * x[:, 2])
+    frame = dd.from_pandas(whole, npartitions=4)
+    model = gradrace.fit(frame, model="best", budget=1, scheduler=client, memory="1MB")
+    assert "workers" in " ".join(model.notes)
+    assert np.std(model.predict(whole) - whole.y) < 0.25 * whole.y.std()

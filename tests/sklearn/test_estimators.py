@@ -17,7 +17,13 @@ from gradrace.kernels.threads import thread_count
 from gradrace.sklearn import GDClassifier, GDRegressor
 
 
-@pytest.mark.parametrize("estimator", [GDRegressor(), GDClassifier()], ids=str)
+BEST = [
+    pytest.param(kind(model="best", budget=1), marks=pytest.mark.slow)
+    for kind in (GDRegressor, GDClassifier)
+]
+
+
+@pytest.mark.parametrize("estimator", [GDRegressor(), GDClassifier(), *BEST], ids=str)
 def test_scikit_learns_checks(estimator):
     results = check_estimator(estimator, on_skip=None, on_fail=None)
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []

@@ -45,6 +45,7 @@ def fit(
     sheet: int | str | None = None,
     missing: str | float | Sequence[str | float] | None = None,
     date_order: str | None = None,
+    model: str = "linear",
     task: str | None = None,
     loss: str | None = None,
     l2: float | str | Sequence[float] | None = None,
@@ -90,29 +91,30 @@ def fit(
         return _fit_formula(job, notes)
     if not isinstance(found := resolve(data, options, notes, job.storage), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
-    with job.resources(found.divided.problem) as resources, progress_line() as progress:
-        fitter = Fitter(found, resources, progress)
+    with job.resources(found.first_problem) as resources, progress_line() as progress:
+        fitter = Fitter(found, resources, progress, began=job.began)
         fitter.check_options()
         with fitter.on_threads():
             findings = Findings.of(trained := fitter.train(), fitter)
     whole, wanted = trained.problem, found.wanted
-    if wanted and not trained.choice:
+    if wanted and not (trained.choice or trained.blend):
         notes.append(facts.TooFewRowsToChoosePenalty(penalty=wanted.name))
     if trained.solved and not job.reports and _STEPPING & options.given.keys():
         notes.append(facts.SolvedWithoutSteps())
     summary = summarise(
         findings, sentences([*notes, *findings.warnings(found.place)]), found.splitting.by
     )
-    if wanted and trained.choice:
+    if wanted and trained.choice and not trained.blend:
         columns = whole.names.columns, found.whole.columns
         summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
-    model = Model(findings.model, schema_of(whole, found.whole.schema), summary, job.request.inputs)
+    schema = schema_of(whole, found.whole.schema)
+    fitted = Model(findings.model, schema, summary, job.request.inputs)
     if job.reports:
         from gradrace.api.fit_pictures import save_fit
 
-        save_fit(model.to_dict(), fitter, findings, job)
+        save_fit(fitted.to_dict(), fitter, findings, job)
     job.close()
-    return model
+    return fitted
 
 
 def _fit_formula(job: Job, notes: list[Fact]) -> Model:

@@ -31,6 +31,9 @@ def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings",
         if path.suffix.lower() != ".html":
             save_figure(charts, title, "epochs", path)
             continue
+        if trained.blend:
+            save_page(_without_race(summary, title, charts, job), path)
+            continue
         outcome = trained.outcome or fitter.full_race(trained)
         notes = [] if trained.outcome else sentences([RaceIsForComparison()])
         page = Pictures(outcome, notes, job.request.command).page(
@@ -41,6 +44,15 @@ def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings",
             background=[fit_text.opening(summary), *summary["notes"]],
         )
         save_page(page, path)
+
+
+def _without_race(summary: Mapping[str, Any], title: str, charts: Any, job: Job) -> str:
+    from gradrace.report import fit_text
+    from gradrace.report.page import PageText, html_of
+
+    background = [fit_text.opening(summary), *summary["notes"]]
+    text = PageText(title, fit_text.conclusion(summary), background, command=job.request.command)
+    return html_of(text, {"groups": {"more": charts}})
 
 
 def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:

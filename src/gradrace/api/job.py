@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
@@ -36,6 +37,8 @@ class Job:
 
     def __init__(self, request: Request) -> None:
         self.request, options = request, request.options
+        # A time limit counts from here.
+        self.began = time.monotonic()
         if not options.report and (shaping := options.about("picture")):
             raise InputError(
                 "--{name} shapes a picture. Ask for one, as with --report race.png.",

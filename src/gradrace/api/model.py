@@ -21,6 +21,7 @@ from gradrace.base.messages import say
 from gradrace.facts.data import PredictsExpression
 from gradrace.facts.fact import Fact
 from gradrace.fitting.examples import checked_weights
+from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
 from gradrace.models.intervals import WIDEST
@@ -73,6 +74,7 @@ class Model:
     """A trained model. `print` shows the fit, and the keys of `to_dict()` are attributes too.
 
     Attributes:
+        model: linear, network or blend. After `model="best"`, `recipes` lists what was tried.
         task, target, classes, log_target, fit_intercept, hidden: what it predicts, and its form.
         rows, training_rows, features: how much was read, and what it was trained on.
         objective: its loss and penalties. `loss` is that objective's value.
@@ -88,7 +90,7 @@ class Model:
 
     def __init__(
         self,
-        numbers: Predictor | FittedCurve,
+        numbers: Predictor | Blend | FittedCurve,
         schema: Schema,
         summary: dict[str, Any],
         inputs: Sequence[object] = (),
@@ -179,13 +181,13 @@ class Model:
             return "<Model in training>"
         if isinstance(self._numbers, FittedCurve):
             return curve_text.describe(self._summary)
-        if self._numbers.layers or len(self._numbers.offsets) > 1:
+        if not hasattr(self, "_linear") or len(self._linear.offsets) > 1:
             return describe(self._summary, None, None)
         return describe(self._summary, self.coef, self.intercept)
 
     @property
     def _linear(self) -> Predictor:
-        if isinstance(self._numbers, FittedCurve) or self._numbers.layers:
+        if not isinstance(self._numbers, Predictor) or self._numbers.layers:
             raise AttributeError("only a linear model has coefficients")
         return self._numbers
 
@@ -238,7 +240,9 @@ class Model:
         if not isinstance(weight, str | int):
             yield self._with_weights(list(self._read(data, keywords, keep)), weight)
             return
-        if is_plain and (plain := schema.plain_features(data)) is not None:
+        # A formula gives no prediction for a row with a blank.
+        filling = None if isinstance(self._numbers, FittedCurve) else surprises
+        if is_plain and (plain := schema.plain_features(data, filling)) is not None:
             yield _Batch(self._numbers, self._counted(plain, surprises))
         elif is_frame or isinstance(data, str | os.PathLike):
             memory = memory_budget(options.memory)

@@ -15,6 +15,7 @@ from gradrace.base.errors import InputError
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts.fact import Fact, sentences
+from gradrace.models.blend import Blend
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
@@ -62,7 +63,7 @@ class RunModels:
 
         return schema_of(self.problem, self.schema)
 
-    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
+    def _model(self, numbers: Predictor | Blend, summary: dict[str, Any]) -> Model:
         from gradrace.api.model import Model
 
         return Model(numbers, self._schema, summary)

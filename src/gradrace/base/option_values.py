@@ -97,6 +97,18 @@ def lower(_: str, given: Any) -> str:
     return str(given).lower()
 
 
+def model(flag: str, given: Any) -> str:
+    """Returns the kind of model that a fit is to give."""
+    if (name := str(given).strip().lower()) not in ("linear", "best"):
+        raise InputError(
+            "{flag} takes linear or best, not {given!r}. For one plain network, give "
+            "--hidden 64,32.",
+            flag=flag,
+            given=given,
+        )
+    return name
+
+
 def delimiter(flag: str, given: Any) -> str:
     """Returns the character, which for any run of spaces and tabs is one space."""
     character = _NAMED_DELIMITERS.get(str(given).lower(), str(given))

@@ -72,7 +72,7 @@ class _Stage:
     def sampling(self, chunk: int) -> Sampling:
         """Returns how to draw batches from a chunk, seeded by the epoch and the chunk alone."""
         seed = np.random.SeedSequence([self._sampling.seed, self.turn[0], chunk]).generate_state(1)
-        return Sampling(self._sampling.batch_size, int(seed[0]), self.start)
+        return replace(self._sampling, seed=int(seed[0]), skipped=self.start)
 
 
 def _full_step(chunked: Chunked, runs: Runs) -> Runs:

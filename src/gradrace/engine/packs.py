@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.engine.matrices import Matrices, matrices_of
+from gradrace.engine.matrices import (
+    CompiledMatrices,
+    LibraryMatrices,
+    has_compiled_matrices,
+    matrices_of,
+)
 from gradrace.engine.runs import Runs
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
@@ -49,7 +54,11 @@ class Packs:
         self._stride = self._arrays["param"].strides[1] // problem.dtype.itemsize
         self._settle_scalars(problem.dtype)
         has_matrix = matrices_of(problem, runs.recipe.rule)
-        self.matrices = Matrices(problem, runs, packing) if has_matrix else None
+        self.matrices: CompiledMatrices | LibraryMatrices | None = None
+        if has_matrix:
+            is_compiled = has_compiled_matrices(problem, runs.recipe)
+            kind = CompiledMatrices if is_compiled else LibraryMatrices
+            self.matrices = kind(problem, runs, packing)
         self._tensors = None
         if (tensors := problem.tensors()) and (has_matrix or self._step.update.passes):
             names = sum(len(program.outputs) for program in self._step.update.passes)
@@ -58,6 +67,9 @@ class Packs:
                 "starts": np.cumsum([0, *(math.prod(tensor.shape) for tensor in tensors)]),
                 "moves": np.array([at not in has_matrix for at in range(len(tensors))], np.int64),
                 "totals": np.zeros((len(tensors), names, packing.lanes)),
+                "shared": self.matrices.shared
+                if isinstance(self.matrices, CompiledMatrices)
+                else {},
             }
         with np.errstate(over="ignore"):
             self._rates = packing.pack(runs.rates[None], problem.dtype)
@@ -129,7 +141,9 @@ class Packs:
         arrays = {**self._arrays, "grad": grads}
         more = {"tensors": self._tensors, "carry": named(self._lane_carry)}
         self.update = step = self._call(update, self._step.update, arrays, touched=None, **more)
-        if matrices := self.matrices:
+        if isinstance(matrices := self.matrices, CompiledMatrices):
+            self.update = matrices.after(step, arrays)
+        elif matrices:
             gradient = (
                 self.gradient.before_update
                 if isinstance(self.gradient, PythonStep)

@@ -58,6 +58,8 @@ class Recipe:
                 self.step if optimizer is self.rule else retraced(self.step, self.rule, optimizer)
             )
             vars(twin).update({"step": step} if step else {})
+            if optimizer is self.rule:
+                vars(twin)["_matrix_steps"] = self._matrix_steps
         return twin
 
     @property

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.engine.matrices import matrices_of
+from gradrace.engine.matrices import has_compiled_matrices, matrices_of
 from gradrace.engine.packs import Packs
 from gradrace.engine.runs import Runs
 from gradrace.engine.sparse_packs import SparsePack
@@ -81,6 +81,8 @@ class _Segment:
         if sparse:
             # A sparse run does the same arithmetic in any company, so idle threads can share them.
             self.lanes = lanes.snug_lanes(-(-count // threads), problem.dtype)
+        if has_compiled_matrices(problem, before.recipe):
+            self.lanes = 1
         packs = -(-count // self.lanes)
         most = 1 if sparse else _BYTES_IN_CACHE // (size * self.lanes * problem.dtype.itemsize)
         self.packings = lanes.packings(count, self.lanes, min(most, -(-packs // threads)))

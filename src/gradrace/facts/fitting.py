@@ -28,6 +28,51 @@ class SolverStopped(Fact):
     sentence = "The solver stopped at a loss of {loss:7 digits}, not confirmed as the optimum."
 
 
+class BlendHasNoOptimum(Fact):
+    sentence = "A blend of networks has no optimum to check, so its held-out score is its measure."
+
+
+# Why --model best hands back the linear model.
+
+
+class LinearIsAsGood(Fact):
+    sentence = (
+        "The linear model is as good as any blend with networks on held-out rows, so it is the "
+        "model that you get."
+    )
+
+
+class BlendGainsTooLittle(Fact):
+    gain: float
+    sentence = (
+        "The linear model is as good as a blend with networks, so it is the model that you get. "
+        "The blend's held-out loss is {gain:.1%} lower, which is too little to count on."
+    )
+
+
+class NoNetworksTrained(Fact):
+    rows: int
+    sentence = (
+        "The linear model is the model that you get. Networks need {rows} independent rows or "
+        "groups, a column other than text, and something that the linear model leaves unexplained."
+    )
+
+
+class MissedPattern(Fact):
+    columns: Sequence[str]
+    sentence = (
+        "The model's errors follow a clear pattern in {columns:quoted}, which a linear model "
+        "cannot learn. --model best will probably predict better."
+    )
+
+
+class MissedCurve(Fact):
+    sentence = (
+        "The model's errors follow a clear curve along its own predictions, which a linear model "
+        "cannot learn. --model best will probably predict better."
+    )
+
+
 # Baselines.
 
 

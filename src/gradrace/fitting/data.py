@@ -173,8 +173,25 @@ class Data:
         return self._all_rows
 
     @property
+    def first_problem(self) -> DataProblem:
+        """The problem that is prepared first, which stands for the data in a checkpoint."""
+        needs_no_split = self.options.wants_best and not self.has_own_split
+        return self._all_rows.problem if needs_no_split else self.divided.problem
+
+    @property
+    def has_own_split(self) -> bool:
+        """Whether the user says which rows are to score the model."""
+        options, splitting = self.options, self.splitting
+        is_named = (
+            splitting.by == "time" or options.cv is not None or options.validation is not None
+        )
+        return is_named and bool(splitting.share != 0 or splitting.folds)
+
+    @property
     def whole(self) -> Prepared:
         """The problem on all rows. A network's keeps its held-out rows, which stop its training."""
+        if self.options.wants_best:
+            return self._all_rows
         if self.task.hidden or self.divided.problem.rows == self.rows:
             return self.divided
         return self._all_rows
@@ -268,7 +285,8 @@ class Data:
     @cached_property
     def _encoded(self) -> tuple[Chunk, Examples, Schema | None]:
         """The same rows, with their tags if any may be held out."""
-        if self.is_scored or self.wanted or self.splitting.share or self.task.hidden:
+        has_folds = self.wanted or self.options.wants_best
+        if self.is_scored or has_folds or self.splitting.share or self.task.hidden:
             self._plain[0].tags = self._tags[0]
         return self._plain
 
@@ -304,6 +322,7 @@ class Data:
     def near_copies(self, rows: Chunk, schema: Schema | None) -> NearCopies | None:
         """Looks for rows that differ in only a few columns, and notes them."""
         is_split = self.splitting.share or self.splitting.folds or self.wanted
+        is_split = is_split or self.options.wants_best
         if self.splitting.by != "rows" or self.is_separated or not is_split:
             return None
         columns = schema.columns if schema else []

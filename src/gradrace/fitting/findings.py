@@ -8,11 +8,14 @@ from functools import reduce
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.facts.fact import Fact
 from gradrace.fitting import suspicions
 from gradrace.fitting.errors import Errors, standard_errors
 from gradrace.fitting.outliers import Outliers, WildCells, find_outliers, find_wild_cells
+from gradrace.fitting.residual_patterns import missed_pattern
 from gradrace.fitting.training import Fitter, Trained
+from gradrace.models.blend import Blend
 from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
 from gradrace.models.predictor import Predictor
 from gradrace.models.scoring import Assessment, Evaluation, assess
@@ -35,21 +38,26 @@ class Findings:
     wild_cells: WildCells | None = None
     # The number of groups, where the rows are split by groups.
     groups: int = 0
+    # Beside a blend, the linear model's scores on the same rows.
+    linear: Assessment | None = None
 
     @classmethod
     def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
         """Scores a model. Given its fitter, a solved model is looked into further."""
         problem, solved = trained.problem, trained.solved
         reweighted = bool(fitter and fitter.data.options.class_weight is not None)
-        on_own_rows = Evaluation(trained.model, problem.loss, problem.training, problem.training)
-        in_sample = assess([on_own_rows], reweighted)
         held_out = assess(trained.trials, reweighted) if trained.trials else None
+        if held_out and trained.blend and trained.comparison:
+            # Networks fit their own rows too well for those to tell anything.
+            linear = assess(trained.comparison.linear_trials, reweighted)
+            return cls(
+                trained, held_out, held_out, groups=_count(_groups(trained, fitter)), linear=linear
+            )
+        on_own_rows = Evaluation(trained.scorer, problem.loss, problem.training, problem.training)
+        in_sample = assess([on_own_rows], reweighted)
         if not (fitter and solved):
             return cls(trained, in_sample, held_out)
-        latest, groups = fitter.on_latest(solved), None
-        if fitter.data.splitting.by == "groups":
-            in_chunks = problem.training.map(lambda rows: np.unique(rows.split_keys))
-            groups = reduce(np.union1d, in_chunks)
+        latest, groups = fitter.on_latest(solved), _groups(trained, fitter)
         # The row of a wild feature may look like a wild target too, so features come first.
         wild_cells = find_wild_cells(solved, fitter.solve)
         return cls(
@@ -60,7 +68,7 @@ class Findings:
             errors=None if reweighted else standard_errors(solved, groups),
             outliers=None if wild_cells else find_outliers(solved, in_sample, fitter.solve),
             wild_cells=wild_cells,
-            groups=0 if groups is None else len(groups),
+            groups=_count(groups),
         )
 
     @property
@@ -69,9 +77,9 @@ class Findings:
         return self.held_out or self.in_sample
 
     @property
-    def model(self) -> Predictor:
+    def model(self) -> Predictor | Blend:
         """The trained model, with prediction intervals where its errors allow them."""
-        model = self.trained.model
+        model = self.trained.scorer
         return model if model.classes else replace(model, intervals=self._intervals())
 
     def _intervals(self) -> Intervals | None:
@@ -81,7 +89,7 @@ class Findings:
         widening, freedom_used = 1.0, 1
         if not self.held_out:
             # A model's errors on its own rows are too small, and with few rows they say nothing.
-            if model.layers or weights >= problem.rows - 1:
+            if not self.trained.is_linear or weights >= problem.rows - 1:
                 return None
             widening = math.sqrt((problem.rows + weights) / (problem.rows - weights))
             freedom_used = weights
@@ -105,6 +113,7 @@ class Findings:
         """Returns all that looks wrong with the model."""
         trained, columns = self.trained, self.trained.problem.names.columns
         found = [
+            suspicions.why_linear(trained),
             suspicions.wild_values(self.wild_cells, name_row) if self.wild_cells else None,
             suspicions.wild_targets(self.outliers, columns, name_row) if self.outliers else None,
             suspicions.lone_classes(trained),
@@ -112,5 +121,18 @@ class Findings:
             suspicions.drift(trained, self.held_out, self.latest),
             suspicions.perfect_fit(trained, self.in_sample, self.held_out),
             suspicions.negative_predictions(trained, self.in_sample),
+            missed_pattern(trained) if trained.is_linear and not trained.comparison else None,
         ]
         return [warning for warning in found if warning]
+
+
+def _groups(trained: Trained, fitter: Fitter | None) -> Array | None:
+    """Returns the split key of each group, where the rows are split by groups."""
+    if not fitter or fitter.data.splitting.by != "groups":
+        return None
+    in_chunks = trained.problem.training.map(lambda rows: np.unique(rows.split_keys))
+    return np.asarray(reduce(np.union1d, in_chunks))
+
+
+def _count(groups: Array | None) -> int:
+    return 0 if groups is None else len(groups)

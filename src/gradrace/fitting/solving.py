@@ -19,7 +19,7 @@ from gradrace.losses.loss import Loss
 from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
-from gradrace.rows.rows import Chunk
+from gradrace.rows.rows import Chunk, Rows
 from gradrace.solvers.optimum import Optimum, find_optimum
 
 if TYPE_CHECKING:
@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 # Up to so many features are matched by name, to start one fit from another.
 _MOST_MATCHED = 600
+# A strength that is chosen on so many rows owes next to nothing to any one fold.
+_ROWS_FOR_A_STRENGTH = 50
+# A fold's model may miss its optimum by this share of the loss.
+_ROUGHLY = 1e-5
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,25 @@ class Method:
             weights = find_optimum(problem, weights, self.slot("optimum"), objective).weights
         return Predictor.of_standard(problem, weights)
 
+    def without_fold(
+        self, solved: Solved, training: Rows, columns: Sequence[ColumnEncoding], count: float
+    ) -> Predictor:
+        """Returns the solved model as it would be on these rows alone, of `count` in all.
+
+        The penalty stays, unless it has so many strengths that it could remember the other rows.
+        """
+        whole, objective = solved.problem, solved.objective
+        strengths = len(np.unique(solved.choice.strengths)) if solved.choice else 0
+        if strengths > max(count / _ROWS_FOR_A_STRENGTH, 1):
+            return self.to_score(
+                LinearProblem(training, None, whole.task, whole.names), columns, solved
+            )
+        objective = replace(
+            objective, rows=training.with_scaling(objective.rows.scaling), gram=None
+        )
+        found = find_optimum(whole, solved.optimum.weights, None, objective, _ROUGHLY)
+        return Predictor.of_standard(whole, found.weights)
+
     def settled(
         self, problem: LinearProblem, columns: Sequence[ColumnEncoding], near: Array | None = None
     ) -> tuple[Objective, PenaltyChoice | None]:
@@ -126,7 +149,7 @@ class Method:
         if slot and slot.earlier:
             return PenaltyChoice.restored(slot.earlier)
         if self.natural and isinstance(objective.rows, Chunk):
-            objective = replace(objective, rows=_one_row_each(objective.rows))
+            objective = replace(objective, rows=one_row_each(objective.rows))
         choice = choose_penalty(problem, objective, wanted, self.split, columns, near)
         if slot and choice:
             slot.write(choice.stored())
@@ -152,7 +175,7 @@ def _with_delta(problem: LinearProblem, objective: Objective, roughly: bool = Fa
     return replace(objective.loss, delta=huber_delta(problem, objective, roughly))
 
 
-def _one_row_each(rows: Chunk) -> Chunk:
+def one_row_each(rows: Chunk) -> Chunk:
     """Returns a table of counts with a row for each observation."""
     if rows.weights is None or not (found := separate_observations(rows)):
         return rows

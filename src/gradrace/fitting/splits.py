@@ -206,9 +206,10 @@ class Folds:
         trains = np.greater if in_time else np.not_equal
         # The earliest fold has no past.
         for fold in range(self.count - 1 if in_time else self.count):
-            yield partial(self._picks, trains, fold), partial(self._picks, np.equal, fold)
+            yield partial(self.picks, trains, fold), partial(self.picks, np.equal, fold)
 
-    def _picks(self, compare: Any, fold: int, rows: Chunk) -> Array:
+    def picks(self, compare: Any, fold: int, rows: Chunk) -> Array:
+        """Flags the rows whose fold compares with this one as asked."""
         return np.asarray(compare(self(rows), fold))
 
 
@@ -253,6 +254,11 @@ class Splitting:
         if not stops_early and (small or by == "groups"):
             return cls(by, 0.0, FOLDS)
         return cls(by, _HELD_OUT, 0)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether the user gave other rows to score the model."""
+        return self.share is None
 
     def tags(
         self,

@@ -8,6 +8,7 @@ import numpy as np
 from gradrace.base.wording import MOST_LISTED
 from gradrace.facts import fitting as facts
 from gradrace.facts.fact import Fact
+from gradrace.fitting.ensemble_rows import FEWEST_ROWS
 from gradrace.fitting.outliers import Outliers, WildCells, least_target
 from gradrace.fitting.training import Trained
 from gradrace.losses.loss import Loss
@@ -33,6 +34,17 @@ def baseline_of(loss: Loss) -> Fact:
     if loss.has_kink:
         return facts.AlwaysTheQuantile()
     return facts.AlwaysTheMedian() if loss.quantile else facts.AlwaysTheMean()
+
+
+def why_linear(trained: Trained) -> Fact | None:
+    """Says why --model best hands back the linear model, if it does."""
+    if trained.blend or not (comparison := trained.comparison):
+        return None
+    if not comparison.standings:
+        return facts.NoNetworksTrained(rows=FEWEST_ROWS)
+    if comparison.gain < _LEAST_GAIN:
+        return facts.LinearIsAsGood()
+    return facts.BlendGainsTooLittle(gain=comparison.gain)
 
 
 def wild_values(found: WildCells, name_row: RowNamer) -> Fact:
@@ -124,7 +136,7 @@ def perfect_fit(
     """Warns of a fit that is too good to be true, and gives the likeliest cause."""
     problem, model, shown = trained.problem, trained.model, (held_out or in_sample).score
     # A network can learn any rows by heart, so only its held-out score can be too good.
-    judged = shown if model.layers else in_sample.score
+    judged = in_sample.score if trained.is_linear else shown
     if not (judged.get("r2", 0) > _PERFECT_R2 or judged.get("accuracy") == 1):
         return None
     overfits = held_out and not shown.get("r2", shown.get("accuracy", 0)) >= _NEARLY_PERFECT

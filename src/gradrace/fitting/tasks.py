@@ -15,7 +15,7 @@ from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact
 from gradrace.fitting.penalties import Wanted
 from gradrace.losses.catalog import parse_loss
-from gradrace.options import Options
+from gradrace.options import Options, flag_of
 from gradrace.problems.data import Task
 from gradrace.problems.supervised import Examples, hidden_sizes, task_for
 
@@ -30,6 +30,19 @@ _FEW_LABELS = 26
 _FEW_VALUES = 12
 # Classes would have at least so many rows each, on average.
 _ROWS_OF_A_CLASS = 3
+_NOT_FOR_BEST = (
+    "hidden",
+    "optimizer",
+    "lr",
+    "tune",
+    "steps",
+    "epochs",
+    "batch_size",
+    "schedule",
+    "baseline",
+    "rank_by",
+    "fit_intercept",
+)
 
 
 class Penalties(NamedTuple):
@@ -80,6 +93,8 @@ def _strength(penalty: Penalty | None) -> float | None:
 
 def task_of(options: Options, answers: Examples, guess: Callable[[], str | None]) -> Task:
     """Returns what is to be learnt. `guess` may name the task where no option implies one."""
+    if options.wants_best:
+        _refuse_for_best(options)
     l2, l1, _ = Penalties.of(options)
     task = options.task
     if options.log_target:
@@ -102,6 +117,16 @@ def task_of(options: Options, answers: Examples, guess: Callable[[], str | None]
     return replace(
         found, log_target=options.log_target, hidden=hidden, intercept=options.fit_intercept
     )
+
+
+def _refuse_for_best(options: Options) -> None:
+    for name in _NOT_FOR_BEST:
+        if name in options.given:
+            raise InputError(
+                "{flag} does not apply to --model best, which chooses its own networks and trains "
+                "them itself. To let it search longer, give --budget.",
+                flag=flag_of(name),
+            )
 
 
 def task_of_whole_numbers(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,13 +16,16 @@ from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
 from gradrace.facts import fitting as facts
+from gradrace.fitting.best import Comparison, Contest, Search
 from gradrace.fitting.data import Data, Prepared
+from gradrace.fitting.ensemble_rows import with_limits
 from gradrace.fitting.network_scores import cross_validated, has_chosen, with_test_rows
 from gradrace.fitting.penalties import PenaltyChoice
 from gradrace.fitting.solving import Method, Solved
 from gradrace.fitting.splits import Split
 from gradrace.kernels.threads import blas_on_one_thread
-from gradrace.models.predictor import Predictor
+from gradrace.models.blend import Blend
+from gradrace.models.predictor import Predictor, Scorer
 from gradrace.models.scoring import Evaluation
 from gradrace.problems.data import DataProblem, Task
 from gradrace.problems.linear import LinearProblem
@@ -60,6 +64,19 @@ class Trained:
     solved: Solved | None = None
     # Rows that only scored a network, and so are no part of its problem.
     test_rows: int = 0
+    # Under --model best: the blend that is handed back in place of the linear `model`, if it is
+    # better, and how the two compared.
+    blend: Blend | None = None
+    comparison: Comparison | None = None
+
+    @property
+    def scorer(self) -> Predictor | Blend:
+        """The model that is handed back."""
+        return self.blend or self.model
+
+    @property
+    def is_linear(self) -> bool:
+        return not (self.blend or self.model.layers)
 
     @classmethod
     def by(cls, problem: DataProblem, run: Record, verdict: Verdict) -> Trained:
@@ -82,7 +99,7 @@ class Trained:
         return replace(self, trials=list(trials))
 
 
-def _trials(problem: DataProblem, model: Predictor) -> list[Evaluation]:
+def _trials(problem: DataProblem, model: Scorer) -> list[Evaluation]:
     """Returns the model's evaluation on the problem's held-out rows, if it has any."""
     if not problem.held_out:
         return []
@@ -106,28 +123,38 @@ class Fitter:
     progress: Progress | None = None
     # A model to start from.
     earlier: Predictor | None = None
+    # When a time limit began, by the monotonic clock.
+    began: float = field(default_factory=time.monotonic)
 
     def train(self) -> Trained:
         """Returns the model, trained on all rows and scored on splits of them."""
         problem = self.data.whole.problem
         if isinstance(problem, NetworkProblem):
             return self._network(problem)
+        if self.data.options.wants_best:
+            return self._best()
         if self.data.options.rank_by:
             raise InputError("a linear fit ends at its optimum, so --rank-by needs --hidden.")
-        return self._solved() if self.data.options.optimizer is None else self._by_named()
+        return (
+            self._solved(self._on_all_rows())
+            if self.data.options.optimizer is None
+            else self._by_named()
+        )
 
     def on_threads(self) -> AbstractContextManager[None]:
         """Returns a context that keeps BLAS on one thread, unless the matrices are large.
 
         On small matrices BLAS's own threads only wait, above all where the cores are shared.
         """
-        rows = self.data.divided.problem.training
+        rows = self.data.first_problem.training
         return (
             blas_on_one_thread() if rows.columns <= LARGE_MATRIX or is_wide(rows) else nullcontext()
         )
 
     def check_options(self) -> None:
         """Raises an error for a bad option, even one that a solved model will not need."""
+        if self.data.options.wants_best:
+            return
         problem = self.data.divided.problem
         Budget.of(problem, self.data.options)
         if self.data.options.given.keys() & {"lr", "batch_size", "schedule", "budget", "baseline"}:
@@ -177,9 +204,11 @@ class Fitter:
         options = self.data.options
         return entrants_for(problem, replace(options, schedule=options.schedule or schedule))
 
-    def _solved(self) -> Trained:
-        """Solves a linear model on all rows, and again on each split to score it."""
-        solved = self.solve(_linear(self.data.whole.problem), "all rows")
+    def _on_all_rows(self) -> Solved:
+        return self.solve(_linear(self.data.whole.problem), "all rows")
+
+    def _solved(self, solved: Solved) -> Trained:
+        """Returns the linear model on all rows, which it solves again on each split to score it."""
         loss, trials = solved.objective.loss, list[Evaluation]()
         for at, split in enumerate(self.data.splits()):
             problem, model = _linear(split.problem), solved.model
@@ -195,6 +224,49 @@ class Fitter:
             solved.choice,
             solved=solved,
         )
+
+    def _best(self) -> Trained:
+        """Returns the blend if it is better than the linear model, and else that."""
+        data, solved = self.data, self._on_all_rows()
+        splits = list(data.splits()) if data.has_own_split else []
+        # A validation file needs no second search, since it takes no rows away.
+        searches = 1 if data.splitting.is_given else 1 + len(splits)
+        options = data.options
+        search = Search(self.resources, options.seed, options.budget, self.began, self.progress)
+        search = search.first_of(searches)
+        contest = search.run(solved, data.whole.columns, self._method(""), "all rows")
+        if not (contest and (blend := contest.blend)):
+            limited = with_limits(solved.model, solved.problem.training)
+            comparison = Comparison.of(contest, ())
+            return replace(self._solved(solved), model=limited, comparison=comparison)
+        if splits or data.splitting.by == "time":
+            trials, linear_trials = self._best_on(splits, contest, search)
+        else:
+            trials, linear_trials = contest.trials(), contest.linear_trials()
+        return Trained(
+            self._settled(solved.problem, contest.rows.task, solved.choice),
+            blend.linear,
+            contest.training_loss(blend),
+            Verdict("undecided", facts.BlendHasNoOptimum()),
+            trials,
+            blend=blend,
+            comparison=Comparison.of(contest, linear_trials),
+        )
+
+    def _best_on(
+        self, splits: Sequence[Prepared], contest: Contest, search: Search
+    ) -> tuple[list[Evaluation], list[Evaluation]]:
+        """Returns the trials of the best model and of the linear one, on the user's own splits."""
+        trials: tuple[list[Evaluation], list[Evaluation]] = [], []
+        for at, (problem, columns) in enumerate((one.problem, one.columns) for one in splits):
+            models = contest.models
+            if not self.data.splitting.is_given:
+                solved = self._method(name := f"split {at}").solve(_linear(problem), columns)
+                again = search.repeating(contest, at + 1)
+                models = again.models(solved, columns, self._method(""), name)
+            for found, model in zip(trials, models, strict=True):
+                found += (one._replace(loss=contest.rows.loss) for one in _trials(problem, model))
+        return trials
 
     def _settled(
         self, problem: DataProblem, task: Task, choice: PenaltyChoice | None

@@ -6,7 +6,7 @@ Python code that uses a `Builder` runs once, at compile time. Operators on a `Nu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
@@ -82,6 +82,15 @@ class Num:
             for picked in (range(half), range(half, self.lanes))
         )
         return (Num(self.k, low, self.dtype, half) + Num(self.k, high, self.dtype, half)).sum()
+
+    def interleaved(self, other: Num) -> tuple[Num, Num]:
+        """Returns two vectors that hold the lanes of this one and of the other in turns."""
+        turns = [lane + side * self.lanes for lane in range(self.lanes) for side in (0, 1)]
+        low, high = (
+            self.k.ir.shuffle_vector(self.ir, other.ir, ir.VectorType(_INDEX, self.lanes)(half))
+            for half in (turns[: self.lanes], turns[self.lanes :])
+        )
+        return Num(self.k, low, self.dtype, self.lanes), Num(self.k, high, self.dtype, self.lanes)
 
     def lane(self, index: int) -> Num:
         return Num(self.k, self.k.ir.extract_element(self.ir, _INDEX(index)), self.dtype)
@@ -226,7 +235,11 @@ class Pointer:
         value = self.k.call(name, zeros.ir.type, self.ir, _INDEX(1), used.ir, zeros.ir)
         return Num(self.k, value, self.dtype, used.lanes)
 
-    def store_where(self, used: Num, value: Num) -> None:
+    def store_where(self, used: Num | None, value: Num) -> None:
+        """Stores the lanes that are used, which without a mask are all."""
+        if used is None:
+            self[0] = value
+            return
         name = f"llvm.masked.store.{suffix(value)}.p0"
         self.k.call(name, None, value.ir, self.ir, _INDEX(1), used.ir)
 
@@ -324,6 +337,34 @@ class Builder:
                 function.attributes.add("readnone")
         return self.ir.call(module.globals[name], args)
 
+    def subroutine(
+        self, emit: Callable[..., None], *static: Hashable, **arguments: Pointer | Term
+    ) -> None:
+        """Calls `emit(k, *static, **arguments)` as a function of its own, which is emitted once.
+
+        A plain number among the arguments is passed as an integer.
+        """
+        given = [
+            one if isinstance(one, Pointer | Num) else self.integer(one)
+            for one in arguments.values()
+        ]
+        name, module = (
+            f"{emit.__name__} {static} {[one.dtype.str for one in given]}",
+            self.function.module,
+        )
+        if name not in module.globals:
+            kind = ir.FunctionType(ir.VoidType(), [one.ir.type for one in given])
+            function = ir.Function(module, kind, name)
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            k = Builder(function)
+            inside = [
+                type(one)(k, arg, one.dtype) for one, arg in zip(given, function.args, strict=True)
+            ]
+            emit(k, *static, **dict(zip(arguments, inside, strict=True)))
+            k.ir.ret_void()
+        self.ir.call(module.globals[name], [one.ir for one in given])
+
     def when(self, condition: Num) -> AbstractContextManager[Any]:
         block: AbstractContextManager[Any] = self.ir.if_then(condition.ir)
         return block
@@ -361,6 +402,13 @@ class Builder:
             yield case
             self.ir.branch(after)
         self.ir.position_at_end(after)
+
+    def vectors(self, count: Num, width: int) -> Iterator[tuple[Num, Num | None]]:
+        """Covers `count` items with vectors. It yields each start, and for the last one a mask."""
+        for start in self.range(0, count - (width - 1), width):
+            yield start, None
+        with self.when((rest := count % width) > 0):
+            yield count - rest, self.ramp(width) < rest
 
     def chunks(self, count: Num, *widths: int) -> Iterator[tuple[Num, int]]:
         """Covers `count` items with the widest chunks that fit: (start, width) for each loop."""

@@ -21,6 +21,11 @@ def full_lanes(dtype: Any) -> int:
     return 2 * machine.vector_bytes() // int(np.dtype(dtype).itemsize)
 
 
+def vector_lanes(dtype: Any) -> int:
+    """Returns how many numbers fill one vector register."""
+    return full_lanes(dtype) // 2
+
+
 def lanes_for(runs: int, dtype: Any) -> int:
     """Depends on the number of runs alone, so that threads cannot change a result."""
     return 1 if runs < FEWEST_IN_A_PACK else full_lanes(dtype)

@@ -1,247 +1,413 @@
-"""Kernels for multilayer networks with ReLU units.
+"""Kernels for networks: an optional embedding of the columns, and then dense layers.
 
-A layer's parameters are (inputs + 1, units, lanes), the biases last. A pack fills a vector with its
-runs, and a run alone with neighbouring units. Either way each sum has the same order.
+A dense layer's parameters are (inputs + 1, units, lanes), the biases last. A pack fills a vector
+with its runs, and a run alone with neighbouring units. Either way each sum has the same order.
+The sizes are read at run time, so a new table or a new width compiles nothing.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrace.kernels import machine, maths
-from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable, select
+from gradrace.kernels import maths, matrices, random
+from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.embedding import ENTRY, Lookup, Tables
+from gradrace.kernels.lanes import vector_lanes, zeros
 from gradrace.kernels.losses import penalised, row_loss
-from gradrace.kernels.products import sum_products
-from gradrace.kernels.random import BLOCK_ROWS
+from gradrace.kernels.matrices import Matrix, Sizes
 from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 
+# A block of rows should hold about so many numbers on its way, to stay in the processor's cache.
+_BLOCK_NUMBERS = 2**17
+# It is made of at most so many of the blocks in which rows are gathered.
+_MOST_GATHERED = 6
+# Each part of the working space begins at a multiple of so many numbers, which is a cache line.
+_ALIGNED = 16
 
-def working_space(widths: tuple[int, ...]) -> int:
-    """Returns the number of vectors that a network's kernels work in.
 
-    They hold each layer's outputs and slopes for a block of rows, and one layer's weights
-    transposed.
+class Form(NamedTuple):
+    """What is compiled into a network's kernels."""
+
+    # The number of dense layers, with the output layer.
+    depth: int
+    # Gives the `value` and the `slope` at `x`.
+    activation: Program
+    lanes: int = 1
+    # Whether each row ends in scores to which the network's are added.
+    has_offsets: bool = False
+
+
+def working_arrays(
+    form: Form, widths: Sequence[int], columns: Any, dtype: Any, rows: int
+) -> dict[str, Any]:
+    """Returns the kernels' `layout`, with working space for one thread and so many rows.
+
+    `widths` begins with the first dense layer's inputs. `columns` holds the first entry of each
+    embedded column and then the end, or is None without an embedding.
     """
-    turned = max(inputs * units for inputs, units in pairwise(widths))
-    return BLOCK_ROWS * sum(2 * units + 1 for units in widths) + turned
+    gathered = _BLOCK_NUMBERS // (sum(widths) * form.lanes * random.BLOCK_ROWS)
+    needed = -(-rows // random.BLOCK_ROWS)
+    height = random.BLOCK_ROWS * max(min(gathered, needed, _MOST_GATHERED), 1)
+    outputs, lookup = widths[1:], None
+    if columns is not None:
+        outputs, cells = widths, (height, len(columns) - 1)
+        lookup = {"columns": cells[1], "firsts": columns}
+        lookup |= {"places": zeros(cells, np.int32), "fractions": zeros(cells, dtype)}
+    transposes = sum(inputs * units + _ALIGNED for inputs, units in pairwise(outputs))
+    entries = height * (2 * sum(outputs) + widths[-1] + 2) + transposes + _ALIGNED
+    space = zeros((entries, form.lanes), dtype)
+    return {"widths": np.array(widths), "height": height, "space": space, "lookup": lookup}
+
+
+class _Space:
+    """Hands out the working space."""
+
+    def __init__(self, first: Pointer, lanes: int) -> None:
+        self._free, self._lanes = first, lanes
+
+    def matrix(self, rows: Num | int, columns: Num | int) -> Matrix:
+        taken, size = self._free, self._free.k.integer(rows * columns)
+        self._free += (size + (_ALIGNED - 1)) // _ALIGNED * (_ALIGNED * self._lanes)
+        return Matrix(taken, columns, 1, self._lanes)
 
 
 @dataclass(frozen=True)
-class _Layer:
-    """One dense layer, with where its weights, its outputs and their slopes lie."""
+class _Dense:
+    """One dense layer, with room for a block's outputs and their slopes."""
 
-    k: Builder
-    lanes: int
     inputs: Num
-    units: int
+    units: Num
     # Where its parameters begin.
     offset: Num
-    # Takes a row and an input.
-    given: Callable[[Num, Num], Num]
-    # (BLOCK_ROWS, units + 1) with a last column of ones, and (BLOCK_ROWS, units).
-    outputs: Pointer
-    slopes: Pointer
+    outputs: Matrix
+    # On the way forward, the activation's slope. On the way back, the loss's.
+    slopes: Matrix
+    # Room for the weights transposed, where slopes are to pass down through them.
+    transposed: Matrix | None
 
-    def multiply(
-        self,
-        count: Num,
-        length: Term,
-        units: int,
-        left: Callable[[Num, Num], Num],
-        right: Callable[[Num, Num], Pointer],
-        finish: Callable[[Num, Num, Num], None],
+    def weights(self, params: Pointer) -> Matrix:
+        lanes = self.outputs.lanes
+        return Matrix(params + self.offset * lanes, self.units, 1, lanes)
+
+    def biases(self, params: Pointer) -> Matrix:
+        """Returns the biases, as a matrix whose rows are all the same."""
+        return self.weights(params).from_corner(self.inputs, 0)._replace(row_stride=0)
+
+    def downward(self, params: Pointer) -> Matrix:
+        """Returns the transposed weights."""
+        return self.transposed or self.weights(params).transposed
+
+
+class _Network:
+    """Emits the passes of one block of rows through the layers."""
+
+    def __init__(
+        self, k: Builder, form: Form, widths: Pointer, height: Num, space: Pointer, lookup: Any
     ) -> None:
-        """Multiplies two matrices.
+        """`height` is the most rows in a block."""
+        self.k, self.form, self.height = k, form, height
+        self.lookup = Lookup(k, **lookup) if lookup else None
+        self.width, self.dtype = vector_lanes(space.dtype), space.dtype
+        self._zero = k.constant(0, self.dtype, self.width)
+        room, offset = _Space(space, form.lanes), k.integer(0)
+        if lookup:
+            self._embedded, self._embedded_slopes = (room.matrix(height, widths[0]) for _ in "ab")
+        self.layers: list[_Dense] = []
+        for place in range(form.depth):
+            inputs, units = widths[place], widths[place + 1]
+            outputs, slopes = room.matrix(height, units), room.matrix(height, units)
+            needs_copy = form.lanes == 1 and (place or lookup)
+            transposed = room.matrix(units, inputs) if needs_copy else None
+            self.layers.append(_Dense(inputs, units, offset, outputs, slopes, transposed))
+            offset += (inputs + 1) * units
+        self.size, self.scores = offset, self.layers[-1].outputs
+        self._by_output = room.matrix(self.layers[-1].units, height)
+        self.results = {name: room.matrix(height, 1) for name in ("value", "correct")}
+        self._one = Matrix(room.matrix(1, 1).first, 0, 0, form.lanes)
+        self._one.first[0] = k.constant(1, self.dtype, form.lanes)
 
-        For each m below `count` and each unit, `finish` gets the sum of left(m, i) * right(i,
-        unit).
-        """
-        k, dtype = self.k, self.outputs.dtype
-        # With 32 registers, a tile may be four vectors wide.
-        vectors = 4 if machine.vector_bytes() == 64 else 2
-        span = 1 if self.lanes > 1 else vectors * machine.vector_bytes() // dtype.itemsize
-
-        def tiles(unit: Num, width: int) -> None:
-            sum_products(
-                k,
-                count,
-                lambda _: k.range(0, length),
-                k.constant(0, dtype, width * self.lanes),
-                lambda m, i: (left(m, i), right(i, unit).load(0, width * self.lanes)),
-                lambda m, total: finish(m, unit, total),
+    def forward(
+        self,
+        block: Matrix,
+        count: Num,
+        params: Pointer,
+        tables: Pointer | None,
+        dropout: _Dropout | None = None,
+        keeps_slopes: bool = False,
+    ) -> None:
+        """Leaves the rows' scores in `scores`."""
+        if self.lookup and tables:
+            self.lookup.forward(tables, self._embedded.first, count)
+        for place, layer in enumerate(self.layers):
+            sizes, given = Sizes(count, layer.units, layer.inputs), self._inputs(place, block)
+            matrices.multiply(
+                layer.outputs, given, layer.weights(params), sizes, layer.biases(params)
             )
+            if layer is not self.layers[-1]:
+                self._activate(place, count, dropout, keeps_slopes)
+        if self.form.has_offsets and self.lookup:
+            for row in self.k.range(0, count):
+                for unit in self.k.range(0, self.layers[-1].units):
+                    self.scores.at(row, unit)[0] += block.at(row, self.lookup.columns + unit)[0]
 
-        for unit in k.range(0, units - span + 1, span) if units >= span else ():
-            tiles(unit, span)
-        if rest := units % span:
-            tiles(k.integer(units - rest), rest)
+    def _inputs(self, place: int, block: Matrix) -> Matrix:
+        if place:
+            return self.layers[place - 1].outputs
+        return self._embedded if self.lookup else block
 
-    def weights(self, params: Pointer, source: Num, unit: Term) -> Pointer:
-        return params + (self.offset + source * self.units + unit) * self.lanes
+    def _activate(
+        self, place: int, count: Num, dropout: _Dropout | None, keeps_slopes: bool
+    ) -> None:
+        layer = self.layers[place]
+        factors = dropout and dropout.factors(place, self._zero)
+        for at in self.k.range(0, count * layer.units * self.form.lanes, self.width):
+            x = layer.outputs.first.load(at, self.width)
+            found = maths.emit(self.form.activation, {"x": x}, x)
+            if factors:
+                factor = factors(at)
+                found = {name: each * factor for name, each in found.items()}
+            layer.outputs.first[at] = found["value"]
+            if keeps_slopes:
+                layer.slopes.first[at] = found["slope"]
 
-    def output(self, row: Num, unit: Term) -> Pointer:
-        return self.outputs + (row * (self.units + 1) + unit) * self.lanes
+    def apply_loss(self, rows: Rows, loss: Program | None, count: Num, share: Num | None) -> None:
+        """Leaves each row's weighted `results` or, given a row's `share`, the scores' slopes."""
+        k, lanes, last = self.k, self.form.lanes, self.layers[-1]
+        # A run alone fills the vector with rows, so their scores must lie side by side.
+        at_once = self.width if lanes == 1 else 1
+        scores = self._by_output.transposed if lanes == 1 else self.scores
+        if lanes == 1:
+            matrices.transpose(self._by_output, self.scores, count, last.units)
+        slopes = scores if lanes == 1 else last.slopes
+        for row in k.range(0, count, at_once):
+            targets, stride = (
+                rows.block_targets.load(row, at_once),
+                self.height if lanes == 1 else lanes,
+            )
+            found = row_loss(
+                loss, scores.at(row), stride, last.units, self.width, targets, rows.delta
+            )
+            weight = rows.block_weights.load(row, at_once) if rows.weights else targets.like(1)
+            if share is None:
+                for name, results in self.results.items():
+                    results.at(row)[0] = found[name] * weight
+                continue
+            for unit in k.range(0, last.units):
+                slopes.at(row, unit)[0] = scores.at(row, unit).load(0, self.width) * (
+                    share * weight
+                )
+        if lanes == 1 and share is not None:
+            matrices.transpose(last.slopes, self._by_output, last.units, count)
 
-    def slope(self, row: Num, unit: Term) -> Pointer:
-        return self.slopes + (row * self.units + unit) * self.lanes
+    def penalise_scores(self, rows: Rows, count: Num, strength: Num) -> None:
+        """Adds the slope of a penalty on the squared scores."""
+        last = self.layers[-1]
+        for row in self.k.range(0, count):
+            for unit in self.k.range(0, last.units):
+                last.slopes.at(row, unit)[0] += self.scores.at(row, unit)[0] * rows.weighted(
+                    strength, row
+                )
 
-    def forward(self, params: Pointer, count: Num, last: bool) -> None:
-        def finish(row: Num, unit: Num, total: Num) -> None:
-            if last:
-                self.slope(row, unit)[0] = total
-            else:
-                self.output(row, unit)[0] = maths.maximum(total, 0)
+    def transpose_weights(self, params: Pointer) -> None:
+        for layer in self.layers:
+            if layer.transposed:
+                matrices.transpose(
+                    layer.transposed, layer.weights(params), layer.inputs, layer.units
+                )
 
-        def weights(source: Num, unit: Num) -> Pointer:
-            return self.weights(params, source, unit)
+    def backward(
+        self,
+        block: Matrix,
+        count: Num,
+        params: Pointer,
+        grads: Pointer,
+        is_first: Num,
+        tables: Tables | None,
+    ) -> None:
+        """Adds the block's gradient to `grads`, which counts as 0 for the batch's first block."""
+        for place, layer in reversed(list(enumerate(self.layers))):
+            given = self._inputs(place, block)
+            # Summing the same few rows at a time keeps the bits, whatever the block's height.
+            for top in self.k.range(0, count, random.BLOCK_ROWS):
+                some = maths.minimum(count - top, random.BLOCK_ROWS)
+                operands = given.from_corner(top, 0), layer.slopes.from_corner(top, 0)
+                is_fresh = is_first & (top == 0)
+                for adds, applies in ((False, is_fresh), (True, ~is_fresh)):
+                    with self.k.when(applies):
+                        self._gradient(layer, *operands, some, grads, adds)
+            sizes, downward = Sizes(count, layer.inputs, layer.units), layer.downward(params)
+            if place:
+                matrices.multiply_into(self.layers[place - 1].slopes, layer.slopes, downward, sizes)
+            elif self.lookup and tables:
+                matrices.multiply(self._embedded_slopes, layer.slopes, downward, sizes)
+                self.lookup.backward(tables.table_grads, self._embedded_slopes.first, count)
 
-        self.multiply(count, self.inputs + 1, self.units, self.given, weights, finish)
+    def _gradient(
+        self, layer: _Dense, given: Matrix, slopes: Matrix, count: Num, grads: Pointer, adds: bool
+    ) -> None:
+        def product(
+            out: Matrix, left: Matrix, right: Matrix, rows: Num | int, columns: Num
+        ) -> None:
+            matrices.multiply(out, left, right, Sizes(rows, columns, count), out if adds else None)
 
-    def add_gradient(self, grads: Pointer, count: Num, fresh: Num) -> None:
-        def finish(source: Num, unit: Num, total: Num) -> None:
-            unit_grads = self.weights(grads, source, unit)
-            with self.k.when(fresh):
-                unit_grads[0] = total
-            with self.k.when(~fresh):
-                unit_grads[0] = total + unit_grads.load(0, total.lanes)
-
-        def given(source: Num, row: Num) -> Num:
-            return self.given(row, source)
-
-        self.multiply(self.inputs + 1, count, self.units, given, self.slope, finish)
-
-    def backward(self, params: Pointer, count: Num, below: "_Layer", turned: Pointer) -> None:
-        if self.lanes == 1:
-            for source in self.k.range(0, below.units):
-                for unit in self.k.range(0, self.units):
-                    turned[unit * below.units + source] = self.weights(params, source, unit)[0]
-
-        def weights(unit: Num, source: Num) -> Pointer:
-            if self.lanes == 1:
-                return turned + (unit * below.units + source)
-            return self.weights(params, source, unit)
-
-        def slope(row: Num, unit: Num) -> Num:
-            return self.slope(row, unit).load(0, self.lanes)
-
-        def finish(row: Num, source: Num, total: Num) -> None:
-            active = below.output(row, source).load(0, total.lanes) > 0
-            below.slope(row, source)[0] = select(active, total, 0)
-
-        self.multiply(count, self.units, below.units, slope, weights, finish)
-
-
-def _layers(
-    rows: Rows, widths: tuple[int, ...], lanes: int, space: Pointer
-) -> tuple[list[_Layer], Pointer]:
-    """Returns the layers, laid out in the working space, and what is left of that space."""
-    k, layers = rows.k, list[_Layer]()
-
-    def from_rows(row: Num, column: Num) -> Num:
-        return rows.block[row * rows.block_stride + column]
-
-    def from_layer(below: _Layer) -> Callable[[Num, Num], Num]:
-        return lambda row, unit: below.output(row, unit).load(0, lanes)
-
-    inputs, offset = rows.columns, k.integer(0)
-    for units in widths:
-        given = from_layer(layers[-1]) if layers else from_rows
-        slopes = space + BLOCK_ROWS * (units + 1) * lanes
-        layers.append(layer := _Layer(k, lanes, inputs, units, offset, given, space, slopes))
-        for row in k.range(0, BLOCK_ROWS):
-            layer.output(row, units)[0] = k.constant(1, space.dtype, lanes)
-        space = slopes + BLOCK_ROWS * units * lanes
-        inputs, offset = k.integer(units), offset + (inputs + 1) * units
-    return layers, space
+        weights = layer.weights(grads)
+        product(layer.biases(grads), self._one, slopes, 1, layer.units)
+        # One unit would leave most of a vector idle, but its weights are also one row.
+        as_row = (layer.units == 1) & (self.form.lanes == 1)
+        if self.form.lanes == 1:
+            with self.k.when(as_row):
+                product(weights, slopes.transposed, given, 1, layer.inputs)
+        with self.k.when(~as_row):
+            product(weights, given.transposed, slopes, layer.inputs, layer.units)
 
 
-def _losses(
-    rows: Rows, layers: list[_Layer], loss: Program | None, params: Pointer, count: Num
-) -> Iterator[tuple[Num, dict[str, Num]]]:
-    """Takes the block through the network, and leaves the loss's slopes in the last layer."""
-    k, last = rows.k, layers[-1]
-    for layer in layers:
-        layer.forward(params, count, layer is last)
-    for row in k.range(0, count):
-        scores, target, units = last.slope(row, 0), rows.block_targets[row], k.integer(last.units)
-        yield row, row_loss(loss, scores, last.lanes, units, last.lanes, target, rows.delta)
+class _Dropout(NamedTuple):
+    """Silences a random share of the hidden units, and scales the others up to make good."""
+
+    rate: Num
+    bits: Num
+
+    def factors(self, layer: int, like: Num) -> Callable[[Num], Num]:
+        """Returns a function from the place of a vector of units to their factors."""
+        bits = random.key(self.bits, layer)
+        limit = (self.rate * 2**32).astype(np.int64).astype(np.uint32)
+        kept = like.like((1 / (1 - self.rate)).astype(like.dtype))
+
+        def at(first: Num) -> Num:
+            places = like.k.ramp(like.lanes).astype(np.uint32) + first.astype(np.uint32)
+            return select(random.uniform_bits(bits, places) >= limit, kept, 0)
+
+        return at
 
 
 def batch_gradient(
     k: Builder,
     t: Num,
+    form: Form,
     loss: Program | None,
-    widths: tuple[int, ...],
-    lanes: int,
     *,
     table: Mapping[str, Any],
+    layout: Mapping[str, Any],
+    tables: Mapping[str, Any] | None,
     params: Pointer,
     grads: Pointer,
-    space: Pointer,
     size: Num,
     packs: Num,
     batch_size: Num,
     seed: Num,
     skipped: Num,
+    dropout: Num | None,
+    score_penalty: Num | None,
     l2: Num,
     l1: Num,
     stop: Pointer,
 ) -> None:
-    """Fills `grads` with the mean gradient of step `t`. `widths` ends with the outputs."""
-    rows = Rows(k, **table)
-    layers, turned = _layers(rows, widths, lanes, space)
+    """Fills `grads` with the mean gradient of step `t`. An embedding's parameters come first."""
+    rows, embedding = Rows(k, **table), Tables(k, **tables) if tables else None
+    network = _Network(k, form, **layout)
+    block, dense = Matrix(rows.block, rows.block_stride), size - network.size
     epoch, first, end = rows.batch(t, batch_size, skipped)
-    share, last = 1 / (end - first).astype(grads.dtype), layers[-1]
-    for position, count, _ in rows.blocks(first, end, epoch, seed):
+    if embedding:
+        embedding.fill(params)
+    network.transpose_weights(params + dense)
+    for position in k.range(first, end, network.height):
         k.return_if(stop.is_set())
-        for at in k.range(0, packs * size * lanes, size * lanes):
-            for row, _ in _losses(rows, layers, loss, params + at, count):
-                for unit in k.range(0, last.units):
-                    row_slope = last.slope(row, unit)
-                    row_slope[0] = row_slope.load(0, lanes) * rows.weighted(share, row)
-            for place, layer in reversed(list(enumerate(layers))):
-                layer.add_gradient(grads + at, count, position == first)
-                if place:
-                    layer.backward(params + at, count, layers[place - 1], turned)
-
+        count = maths.minimum(end - position, network.height)
+        rows.gather(position, position + count, epoch, seed)
+        if network.lookup:
+            network.lookup.locate(block, count)
+        noise = None if dropout is None else _Dropout(dropout, random.key(seed, t, position))
+        for pack in k.range(0, packs):
+            own, own_grads = (
+                array + (pack * size + dense) * form.lanes for array in (params, grads)
+            )
+            network.forward(block, count, own, embedding.tables if embedding else None, noise, True)
+            network.apply_loss(rows, loss, count, share := 1 / (end - first).astype(grads.dtype))
+            if score_penalty is not None:
+                network.penalise_scores(rows, count, share * score_penalty.astype(grads.dtype))
+            network.backward(block, count, own, own_grads, position == first, embedding)
+    if embedding:
+        embedding.gradient(params, grads)
     with k.when((l2 > 0) | (l1 > 0)):
         for pack in k.range(0, packs):
-            for layer in layers:
-                start, weights = (pack * size + layer.offset) * lanes, layer.inputs * layer.units
-                for at, width in k.chunks(weights * lanes, *((lanes,) if lanes > 1 else (16, 1))):
-                    slope, weight = (array.load(start + at, width) for array in (grads, params))
-                    grads[start + at] = penalised(slope, weight, l2, l1)
+            for layer in network.layers:
+                start = (pack * size + dense + layer.offset) * form.lanes
+                for at, used in k.vectors(layer.inputs * layer.units * form.lanes, network.width):
+                    slope, weight = (one.load(start + at, network.width) for one in (grads, params))
+                    (grads + start + at).store_where(used, penalised(slope, weight, l2, l1))
 
 
 def loss_sums(
     k: Builder,
     first: Num,
+    form: Form,
     loss: Program | None,
-    widths: tuple[int, ...],
-    lanes: int,
     *,
     table: Mapping[str, Any],
+    layout: Mapping[str, Any],
+    tables: Mapping[str, Any] | None,
     params: Pointer,
-    space: Pointer,
     sums: Pointer,
     size: Num,
-    packs: Num,
     length: Num,
     stop: Pointer,
 ) -> None:
-    """Adds up the loss and the right guesses of `length` rows, into (packs, 2, lanes)."""
-    rows, zero = Rows(k, **table), k.integer(0)
-    layers, _ = _layers(rows, widths, lanes, space)
-    for _, count, _ in rows.blocks(first, maths.minimum(first + length, rows.count), zero, zero):
+    """Adds up one pack's loss and right guesses on `length` rows, into (2, lanes)."""
+    rows, embedding = Rows(k, **table), Tables(k, **tables) if tables else None
+    network = _Network(k, form, **layout)
+    block, end = Matrix(rows.block, rows.block_stride), maths.minimum(first + length, rows.count)
+    if embedding:
+        embedding.fill(params)
+    for position in k.range(first, end, network.height):
         k.return_if(stop.is_set())
-        for pack in k.range(0, packs):
-            pack_sums = sums + pack * 2 * lanes
-            totals = [Variable(pack_sums.load(at, lanes)) for at in (0, lanes)]
-            for row, results in _losses(rows, layers, loss, params + pack * size * lanes, count):
-                for name, total in zip(("value", "correct"), totals, strict=True):
-                    total.value += rows.weighted(results[name], row).astype(np.float64)
-            pack_sums[0], pack_sums[lanes] = totals[0].value, totals[1].value
+        count = maths.minimum(end - position, network.height)
+        rows.gather(position, position + count, k.integer(0), k.integer(0))
+        if network.lookup:
+            network.lookup.locate(block, count)
+        network.forward(
+            block, count, params + (size - network.size), embedding.tables if embedding else None
+        )
+        network.apply_loss(rows, loss, count, None)
+        for place, results in enumerate(network.results.values()):
+            total = Variable(sums.load(place * form.lanes, form.lanes))
+            for row in k.range(0, count):
+                total.value += results.at(row).load(0, form.lanes).astype(np.float64)
+            sums[place * form.lanes] = total.value
+
+
+def summed_scores(
+    k: Builder,
+    count: Num,
+    form: Form,
+    *,
+    positions: Pointer,
+    stride: Num,
+    layout: Mapping[str, Any],
+    members: Pointer,
+    member_count: Num,
+    out: Pointer,
+    stop: Pointer,
+) -> None:
+    """Adds the scores of trained networks to `out`. Each member is its tables, then its layers."""
+    network = _Network(k, form, **layout)
+    finder = network.lookup
+    assert finder
+    table_size, outputs = k.integer(finder.firsts[finder.columns]) * ENTRY, network.layers[-1].units
+    for first in k.range(0, count, network.height):
+        k.return_if(stop.is_set())
+        height, block = (
+            maths.minimum(count - first, network.height),
+            Matrix(positions + first * stride, stride),
+        )
+        finder.locate(block, height)
+        for member in k.range(0, member_count):
+            tables = members + member * (table_size + network.size)
+            network.forward(block, height, tables + table_size, tables)
+            for at in k.range(0, height * outputs):
+                out[first * outputs + at] += network.scores.first[at]

@@ -42,6 +42,12 @@ def noise_at(seed: Num, t: Num, index: Num) -> Num:
     return normal(key(seed, t, index))
 
 
+def uniform_bits(bits: Num, places: Num) -> Num:
+    """Returns 32 random bits for each place. They are cheaper than those of `key`, and weaker."""
+    x = (places.astype(np.uint32) + bits.astype(np.uint32)) * 0x9E3779B1
+    return (x ^ (x >> 15)) * 0x85EBCA6B
+
+
 def fill_noise(k: Builder, steps: Num, *, seed: Num, size: Num, out: Pointer) -> None:
     for at in k.range(0, steps * size):
         out[at] = noise_at(seed, at // size + 1, at % size)

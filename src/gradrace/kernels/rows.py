@@ -1,7 +1,7 @@
 """Gathers a user's rows into a small block, scaling them on the way instead of in a copy."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradrace.kernels import maths
 from gradrace.kernels.builder import Num, Pointer
@@ -32,15 +32,31 @@ class Rows(Order):
     ) -> Iterator[tuple[Num, Num, Pointer]]:
         """Gathers each block in turn, and gives its position, its length and the rows after it."""
         for position in self.k.range(first, end, BLOCK_ROWS):
-            count = maths.minimum(end - position, BLOCK_ROWS)
-            order = self.locate(position, epoch, seed)
-            self._look_up_pages(order, position, count)
-            (self._scatter if self.starts else self._gather)(order, count)
-            for place in self.k.range(0, count):
-                self.block_targets[place] = self.target(order[place], self.block.dtype)
-                if self.weights:
-                    self.block_weights[place] = self.weight(order[place], self.block.dtype)
-            yield position, count, order + BLOCK_ROWS
+            yield position, *self._fill(position, end, epoch, seed)
+
+    def gather(self, first: Num, end: Num, epoch: Num, seed: Num) -> None:
+        """Gathers all the rows from `first` up to `end` into a block that is tall enough."""
+        for position in self.k.range(first, end, BLOCK_ROWS):
+            place = position - first
+            below = replace(
+                self,
+                block=self.block + place * self.block_stride,
+                block_targets=self.block_targets + place,
+                block_weights=self.block_weights + place,
+            )
+            below._fill(position, end, epoch, seed)
+
+    def _fill(self, position: Num, end: Num, epoch: Num, seed: Num) -> tuple[Num, Pointer]:
+        """Gathers up to `BLOCK_ROWS` rows. Returns their count, and the rows after them."""
+        count = maths.minimum(end - position, BLOCK_ROWS)
+        order = self.locate(position, epoch, seed)
+        self._look_up_pages(order, position, count)
+        (self._scatter if self.starts else self._gather)(order, count)
+        for place in self.k.range(0, count):
+            self.block_targets[place] = self.target(order[place], self.block.dtype)
+            if self.weights:
+                self.block_weights[place] = self.weight(order[place], self.block.dtype)
+        return count, order + BLOCK_ROWS
 
     def _look_up_pages(self, order: Pointer, position: Num, count: Num) -> None:
         """Touches a block's pages early and in one burst, so that their look-ups overlap."""

@@ -70,6 +70,8 @@ class Tensors(TypedDict):
     moves: Pointer
     # Room for the reductions over each tensor, in float64.
     totals: Pointer
+    # Where the reductions over the whole run are left, for the tensors that step elsewhere.
+    shared: Mapping[str, Pointer]
 
 
 def update(
@@ -104,6 +106,8 @@ def update(
         step = _PackStep(staged, mine, shared, size, lanes, tensors)
         for program in staged.passes:
             step.reduce(program)
+        for name, place in tensors["shared"].items() if tensors else ():
+            place[0] = step.shared[name]
         if touched:
             _apply_listed(staged, mine, step.shared, touched + 1, size, lanes, stride)
         else:
@@ -159,10 +163,7 @@ class _PackStep:
                 for name, new in maths.emit(
                     self.staged.element, given | loaded, loaded["grad"]
                 ).items():
-                    if used is None:
-                        places[name][0] = new
-                    else:
-                        places[name].store_where(used, new)
+                    places[name].store_where(used, new)
 
     def _each_tensor(self) -> Iterator[tuple[Num, Num, Num, dict[str, Num]]]:
         """Emits a loop over the tensors. It yields each one's number, start, end and inputs."""

@@ -1,6 +1,6 @@
 """Saves and loads model files. Its migrations are all that knows of earlier formats."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +8,13 @@ import numpy as np
 
 from gradrace.base.arrays import MOST_COLUMNS, Array, Numbered
 from gradrace.base.errors import InputError
-from gradrace.base.stored import Format
+from gradrace.base.stored import Format, within
+from gradrace.models.blend import Blend, Ensemble
 from gradrace.models.curve import FittedCurve
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor
 from gradrace.notation.equation import parse_equation
+from gradrace.rows.bins import Bins
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
@@ -40,25 +42,33 @@ def _from_3(description: dict[str, Any], arrays: dict[str, Array]) -> None:
         arrays |= {name: np.ones(1) for name in _SCATTERS}
 
 
+def _from_4(description: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """Version 4 had no blends, and no limits on a linear model's features."""
+    if description.get("kind") != "formula":
+        description["summary"].setdefault("model", description.get("kind", "linear"))
+
+
 MODEL = Format(
     "model",
     "{path} is not a gradrace model, or is cut off or damaged. A model is what "
     "`gradrace fit ... -o FILE` writes.",
     "{path} is a safetensors file, but not a gradrace model.",
-    (_from_1, _from_2, _from_3),
+    (_from_1, _from_2, _from_3, _from_4),
     last_in_header=2,
     first=_ARRAYS,
 )
 
-Contents = tuple[Predictor | FittedCurve, Schema, dict[str, Any]]
+Contents = tuple[Predictor | Blend | FittedCurve, Schema, dict[str, Any]]
 
 
 def save_model(
-    path: Path, model: Predictor | FittedCurve, schema: Schema, summary: dict[str, Any]
+    path: Path, model: Predictor | Blend | FittedCurve, schema: Schema, summary: dict[str, Any]
 ) -> None:
     """Writes the model with what it remembers of its table, and the summary of its fit."""
     if isinstance(model, FittedCurve):
         description, arrays = _describe_curve(model)
+    elif isinstance(model, Blend):
+        description, arrays = describe_blend(model)
     else:
         description, arrays = _describe_predictor(model)
     stored = _fields_of(schema) | {"columns": list(map(_fields_of, schema.columns))}
@@ -87,6 +97,8 @@ def _describe_predictor(model: Predictor) -> tuple[dict[str, Any], dict[str, Arr
     """Returns the description and the arrays of a linear model or a network."""
     arrays = {name: np.asarray(getattr(model, name), np.float64) for name in _ARRAYS}
     arrays |= {f"layer{at}": layer for at, layer in enumerate(model.layers)}
+    if model.limits is not None:
+        arrays["limits"] = model.limits
     if intervals := model.intervals:
         parts = _fields_of(intervals).items()
         arrays |= {
@@ -94,6 +106,16 @@ def _describe_predictor(model: Predictor) -> tuple[dict[str, Any], dict[str, Arr
         }
     kind = "network" if model.layers else "linear"
     return {"kind": kind, "classes": model.classes, "exponential": model.exponential}, arrays
+
+
+def describe_blend(model: Blend) -> tuple[dict[str, Any], dict[str, Array]]:
+    """Returns a blend's description and arrays, which include those of its linear model."""
+    description, arrays = _describe_predictor(replace(model.linear, intervals=model.intervals))
+    ensembles = list(map(_fields_of, model.ensembles))
+    own = {f"members{at}": ensemble.pop("members") for at, ensemble in enumerate(ensembles)}
+    own |= {"weights": model.weights, "biases": model.biases, **_fields_of(model.bins)}
+    arrays |= {f"blend.{name}": array for name, array in own.items()}
+    return description | {"kind": "blend", "ensembles": ensembles}, arrays
 
 
 def load_model(path: Path) -> Contents:
@@ -109,8 +131,15 @@ def _fields_of(record: Any) -> dict[str, Any]:
 def _read_contents(description: dict[str, Any], arrays: dict[str, Array]) -> Contents:
     """Builds the model from the current format, and raises ValueError if its parts disagree."""
     schema = _read_schema(description["schema"], arrays)
-    read = _read_curve if description.get("kind") == "formula" else _read_predictor
-    return read(description, arrays, schema), schema, dict(description["summary"])
+    kind, summary = description.get("kind"), dict(description["summary"])
+    if kind == "formula":
+        return _read_curve(description, arrays, schema), schema, summary
+    model = (
+        read_blend(description, arrays) if kind == "blend" else _read_predictor(description, arrays)
+    )
+    if not _fits_schema(model.linear if isinstance(model, Blend) else model, schema):
+        raise ValueError
+    return model, schema, summary
 
 
 def _read_schema(stored: dict[str, Any], arrays: dict[str, Array]) -> Schema:
@@ -139,16 +168,31 @@ def _read_curve(
     return FittedCurve(equation, values, spread, noise, freedom, mean_weight, *scatters)
 
 
-def _read_predictor(
-    description: dict[str, Any], arrays: dict[str, Array], schema: Schema
-) -> Predictor:
+def _read_predictor(description: dict[str, Any], arrays: dict[str, Array]) -> Predictor:
     centres, slopes, offsets = (arrays.pop(name) for name in _ARRAYS)
-    intervals = _read_intervals(arrays)
+    intervals, limits = _read_intervals(arrays), arrays.pop("limits", None)
     # Only the layers are left.
     layers = tuple(arrays[f"layer{at}"] for at in range(len(arrays)))
     classes, exponential = description["classes"], description["exponential"]
-    model = Predictor(centres, slopes, offsets, classes, exponential, layers, intervals)
-    if not (_fits_schema(model, schema) and _layers_fit_together(model)):
+    model = Predictor(centres, slopes, offsets, classes, exponential, layers, intervals, limits)
+    if not (_layers_fit_together(model) and (limits is None or limits.shape == (2, len(centres)))):
+        raise ValueError
+    return model
+
+
+def read_blend(description: dict[str, Any], arrays: dict[str, Array]) -> Blend:
+    """Returns the blend that `describe_blend` gave these for, or raises ValueError."""
+    own = within(arrays, "blend.")
+    others = {name: array for name, array in arrays.items() if not name.startswith("blend.")}
+    linear = _read_predictor(description, others)
+    ensembles = [
+        Ensemble(**stored | {"widths": tuple(stored["widths"]), "members": own[f"members{at}"]})
+        for at, stored in enumerate(description["ensembles"])
+    ]
+    bins = Bins(**{field.name: own[field.name] for field in fields(Bins)})
+    plain = replace(linear, intervals=None)
+    model = Blend(bins, ensembles, plain, own["weights"], own["biases"], linear.intervals)
+    if not model.is_sound():
         raise ValueError
     return model
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,9 +17,54 @@ from gradrace.problems.linear import LinearProblem
 _CELLS_AT_ONCE = 2**18
 
 
+class Scorer(ABC):
+    """Any model that gives each row of features its scores, and predicts from those."""
+
+    classes: Sequence[Any] | None
+    # The prediction is the exponential of the score.
+    exponential: bool
+    intervals: Intervals | None
+
+    @abstractmethod
+    def scores(self, features: Any) -> Array:
+        """Returns the scores as (rows, outputs)."""
+
+    @abstractmethod
+    def with_sums(self, combinations: Any) -> Self:
+        """Returns the model with one more feature for each row of a sparse matrix.
+
+        Such a feature acts as that row's combination of the present ones.
+        """
+
+    def predict(self, features: Any) -> Array:
+        """Returns a value or a class for each row."""
+        if self.classes:
+            labels = np.array(self.classes)
+            # NumPy would round whole numbers from 2**63 up.
+            if labels.tolist() != list(self.classes):
+                labels = np.array(self.classes, object)
+            return np.asarray(labels[self.log_probabilities(features).argmax(axis=1)])
+        scores = self.scores(features)[:, 0]
+        with np.errstate(over="ignore"):
+            return np.exp(scores) if self.exponential else scores
+
+    def log_probabilities(self, features: Any) -> Array:
+        return log_probabilities(self.scores(features))
+
+    def interval(self, features: Any, share: float, weights: Array | None = None) -> list[Array]:
+        """Returns the low and the high ends of intervals that cover this share of targets."""
+        assert self.intervals
+        centred = None if self.intervals.leverage is None else self._centred(features)
+        return self.intervals.around(self.predict(features), centred, share, weights)
+
+    def _centred(self, features: Any) -> Array:
+        """Returns the features as a leverage takes them. Only a linear model has one."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Predictor:
-    """A model's numbers, in the user's units.
+class Predictor(Scorer):
+    """A linear model's or a plain network's numbers, in the user's units.
 
     Its scores are (x - centres) @ slopes.T + offsets, so that a column near 1e9 keeps its digits.
     """
@@ -27,11 +73,12 @@ class Predictor:
     slopes: Array
     offsets: Array
     classes: Sequence[Any] | None
-    # The prediction is the exponential of the score.
     exponential: bool
     # In a network those scores pass through these, each (inputs + 1, outputs) and after a ReLU.
     layers: tuple[Array, ...] = ()
     intervals: Intervals | None = None
+    # Each feature's lowest and highest value. One that lies beyond counts as that value.
+    limits: Array | None = None
 
     @classmethod
     def of(cls, problem: DataProblem, point: Array) -> Predictor:
@@ -68,24 +115,23 @@ class Predictor:
     def widened(self, columns: Numbered) -> Predictor:
         """Returns the model on all columns, with 0 for those that were not in use."""
         centres, slopes = columns.widened(self.centres), columns.widened(self.slopes)
-        return replace(self, centres=centres, slopes=slopes)
+        limits = None if self.limits is None else columns.widened(self.limits)
+        return replace(self, centres=centres, slopes=slopes, limits=limits)
 
     def narrowed(self, columns: Numbered) -> Predictor:
         """Returns the model on the columns in use alone."""
         centres, slopes = columns.narrowed(self.centres[None])[0], columns.narrowed(self.slopes)
-        return replace(self, centres=centres, slopes=slopes)
+        limits = None if self.limits is None else columns.narrowed(self.limits)
+        return replace(self, centres=centres, slopes=slopes, limits=limits)
 
-    def with_sums(self, combinations: Any) -> Predictor:
-        """Returns the model with one more feature for each row of a sparse matrix.
-
-        Such a feature acts as that row's combination of the present ones.
-        """
+    def with_sums(self, combinations: Any) -> Self:
         slopes = np.hstack([self.slopes, (combinations @ self.slopes.T).T])
         centres = np.pad(self.centres, (0, combinations.shape[0]))
-        return replace(self, centres=centres, slopes=slopes)
+        open_ended = np.tile([[-np.inf], [np.inf]], combinations.shape[0])
+        limits = None if self.limits is None else np.hstack([self.limits, open_ended])
+        return replace(self, centres=centres, slopes=slopes, limits=limits)
 
     def scores(self, features: Any) -> Array:
-        """Returns the scores as (rows, outputs), working on a few rows at a time."""
         sparse, count = is_sparse(features), features.shape[0]
         widest = max(
             1 if sparse else len(self.centres),
@@ -96,6 +142,7 @@ class Predictor:
         step = _CELLS_AT_ONCE // widest + 1
         for first in range(0, count, step):
             rows = features if count <= step else features[first : first + step]
+            rows = self._within_limits(rows)
             centred = rows if sparse else np.subtract(rows, self.centres, order="C")
             part = centred @ slopes + offsets
             for layer in self.layers:
@@ -103,26 +150,16 @@ class Predictor:
             parts.append(part)
         return np.concatenate(parts)
 
-    def predict(self, features: Any) -> Array:
-        """Returns a value or a class for each row."""
-        if self.classes:
-            labels = np.array(self.classes)
-            # NumPy would round whole numbers from 2**63 up.
-            if labels.tolist() != list(self.classes):
-                labels = np.array(self.classes, object)
-            return np.asarray(labels[self.log_probabilities(features).argmax(axis=1)])
-        scores = self.scores(features)[:, 0]
-        with np.errstate(over="ignore"):
-            return np.exp(scores) if self.exponential else scores
+    def _within_limits(self, rows: Any) -> Any:
+        if self.limits is None:
+            return rows
+        if not is_sparse(rows):
+            return np.minimum(np.maximum(rows, self.limits[0]), self.limits[1])
+        values = rows.data.clip(*self.limits[:, rows.indices])
+        return type(rows)((values, rows.indices, rows.indptr), rows.shape)
 
-    def log_probabilities(self, features: Any) -> Array:
-        return log_probabilities(self.scores(features))
-
-    def interval(self, features: Any, share: float, weights: Array | None = None) -> list[Array]:
-        """Returns the low and the high ends of intervals that cover this share of targets."""
-        assert self.intervals
-        centred = None if self.intervals.leverage is None else features - self.centres
-        return self.intervals.around(self.predict(features), centred, share, weights)
+    def _centred(self, features: Any) -> Array:
+        return np.asarray(features - self.centres)
 
 
 def log_probabilities(scores: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.inference.quantiles import weighted_quantile
 from gradrace.losses.loss import Loss
-from gradrace.models.predictor import Predictor, log_probabilities
+from gradrace.models.predictor import Scorer, log_probabilities
 from gradrace.problems.data import class_weights
 from gradrace.rows.rows import Chunk, Rows, added
 
@@ -24,7 +24,7 @@ _RARE = 0.5
 class Evaluation(NamedTuple):
     """A model, the rows that it learnt from, and those that it is scored on."""
 
-    model: Predictor
+    model: Scorer
     loss: Loss
     training: Rows
     rows: Rows
@@ -60,7 +60,7 @@ class Assessment:
     negative: int = 0
 
 
-def scores_of(model: Predictor, rows: Chunk) -> Array:
+def scores_of(model: Scorer, rows: Chunk) -> Array:
     """Returns the model's scores for the rows in use."""
     if rows.subset is None or 2 * rows.count > len(rows.targets):
         return np.asarray(model.scores(rows.features)[rows.used()])
@@ -201,14 +201,14 @@ def _constant(evaluation: Evaluation) -> _Constant:
     return _Constant(best, mean, np.exp(origin) if _is_of_logarithms(model, loss) else origin)
 
 
-def _is_of_logarithms(model: Predictor, loss: Loss) -> bool:
+def _is_of_logarithms(model: Scorer, loss: Loss) -> bool:
     """Returns whether the rows' targets are logarithms, as with --log-target."""
     return model.exponential and loss.link.is_identity
 
 
 @np.errstate(all="ignore")
 def _of_values(
-    model: Predictor, loss: Loss, constant: _Constant, every: int, rows: Chunk
+    model: Scorer, loss: Loss, constant: _Constant, every: int, rows: Chunk
 ) -> tuple[list[Array], Outcomes, Array]:
     """Returns a chunk's sums for `_assess_values`, its sample, and its largest errors."""
     (best, mean, origin), scores = constant, scores_of(model, rows)
@@ -226,7 +226,7 @@ def _of_values(
 
 @np.errstate(all="ignore")
 def _of_classes(
-    model: Predictor, shares: Array, counts_rows: bool, every: int, rows: Chunk
+    model: Scorer, shares: Array, counts_rows: bool, every: int, rows: Chunk
 ) -> tuple[list[Array], Outcomes, Array]:
     """Returns a chunk's sums for `_class_scores`, its sample, and its tallies.
 

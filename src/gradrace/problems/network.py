@@ -12,6 +12,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.kernels import lanes, network
+from gradrace.kernels.activations import ACTIVATIONS
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.problems.data import Coefficients, DataProblem, Names, Task
@@ -35,15 +36,18 @@ class NetworkProblem(DataProblem, Network):
     """
 
     working_share = 0.1
-    # Matrices step by library calls, each of which takes as long as a hundred compiled steps.
+    # On small batches, a step on whole matrices costs many times the model's own arithmetic.
     trifling_effort, most_matrix_steps = 3e7, 1200
     _epochs_by_size = (3e6, 200), (1e8, 60), (2e9, 20), (np.inf, 5)
+    # The share of the hidden units that a row silences, and a penalty on the squared scores.
+    _dropout: float | None = None
+    _score_penalty: float | None = None
 
     def __init__(self, training: Rows, held_out: Rows | None, task: Task, names: Names) -> None:
         super().__init__(training, held_out, task, names)
         self.dtype = np.dtype(np.float32) if task.single_precision else self.dtype
         self.widths = (*task.hidden, self.outputs)
-        self.shapes = [(a + 1, b) for a, b in pairwise((training.columns, *self.widths))]
+        self.shapes = [(a + 1, b) for a, b in pairwise((self.inputs, *self.widths))]
         if (size := sum(map(math.prod, self.shapes))) > MOST_PARAMETERS:
             raise InputError(
                 "this network has {size:,} parameters; the limit is {most:,}. "
@@ -58,16 +62,24 @@ class NetworkProblem(DataProblem, Network):
             moments = training.moments
             self.input_size = float(np.sqrt((moments.variances + moments.means**2).mean())) or 1.0
 
+    @property
+    def inputs(self) -> int:
+        """The number of values that the first dense layer takes."""
+        return self.training.columns
+
     def start_for(self, seed: int) -> Array:
-        """Returns Glorot's uniform weights for this seed."""
         if self.warm_started:
             return self.start
         if seed not in self._starts:
-            rng, layers = np.random.default_rng(seed), [np.zeros(own) for own in self.shapes]
-            for layer in layers[:-1]:
-                layer[:] = rng.uniform(-1, 1, layer.shape) * math.sqrt(6 / sum(layer.shape))
+            layers = self._random_layers(np.random.default_rng(seed))
             self._starts[seed] = np.concatenate([own.ravel() for own in layers], dtype=self.dtype)
         return self._starts[seed]
+
+    def _random_layers(self, rng: np.random.Generator) -> list[Array]:
+        """Returns Glorot's uniform weights for the hidden layers, and zeros for the last."""
+        *hidden, last = self.shapes
+        drawn = [rng.uniform(-1, 1, shape) * math.sqrt(6 / sum(shape)) for shape in hidden]
+        return [*drawn, np.zeros(last)]
 
     def layers(self, points: Array) -> list[Array]:
         """Returns views of each layer, as (inputs + 1, units) and any further axes."""
@@ -98,13 +110,17 @@ class NetworkProblem(DataProblem, Network):
     def bind_gradient(
         self, params: Array, grads: Array, sampling: Sampling, stop: StopFlag
     ) -> Call:
-        rows = self.training.first
+        rows = self._rows_for(sampling)
         return bind(
             network.batch_gradient,
-            *self._static(params),
+            self._form(params.shape[-1]),
+            self.loss.program,
             **self._arguments(rows, params),
             grads=grads,
+            packs=len(params),
             **batches(rows, sampling),
+            dropout=self._dropout,
+            score_penalty=self._score_penalty,
             l2=float(self.l2),
             l1=float(self.l1),
             stop=stop,
@@ -183,7 +199,8 @@ class NetworkProblem(DataProblem, Network):
             shared = self._arguments(rows, params)
             bind(
                 network.loss_sums,
-                *self._static(params),
+                self._form(params.shape[-1]),
+                self.loss.program,
                 **shared,
                 sums=sums,
                 length=length,
@@ -198,15 +215,27 @@ class NetworkProblem(DataProblem, Network):
                 group.unpack(next(parts), total)
         return totals
 
-    def _static(self, params: Array) -> tuple[Any, ...]:
-        return self.loss.program, self.widths, params.shape[-1]
+    def _rows_for(self, sampling: Sampling) -> Chunk:
+        """Returns the rows that a run trains on."""
+        return self.training.first
+
+    def _form(self, lanes: int) -> network.Form:
+        return network.Form(len(self.widths), ACTIVATIONS["relu"], lanes)
+
+    def _embedding(self) -> tuple[Array | None, dict[str, Any] | None]:
+        """Returns each embedded column's first entry and the kernel's tables, if it has any."""
+        return None, None
 
     def _arguments(self, rows: Chunk, params: Array) -> dict[str, Any]:
-        packs, size, width = params.shape
+        (firsts, tables), form = self._embedding(), self._form(params.shape[-1])
+        layout = network.working_arrays(
+            form, (self.inputs, *self.widths), firsts, self.dtype, rows.count
+        )
+        table = rows.table(self.dtype, self.loss.delta, layout["height"])
         return {
-            "table": rows.table(self.dtype, self.loss.delta),
+            "table": table,
+            "layout": layout,
+            "tables": tables,
             "params": params,
-            "space": lanes.zeros((network.working_space(self.widths), width), self.dtype),
-            "size": size,
-            "packs": packs,
+            "size": self.size,
         }

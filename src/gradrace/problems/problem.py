@@ -32,6 +32,8 @@ class Sampling:
     seed: int = 0
     # Steps that were taken on other data, before this data's first epoch.
     skipped: int = 0
+    # The fold that a member of an ensemble leaves out.
+    fold: int | None = None
 
 
 class Scale(NamedTuple):

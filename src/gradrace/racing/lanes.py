@@ -205,12 +205,15 @@ class LaneTrainer(Trainer[C_co]):
         key = record.setup, record.seed
         if key not in self._recipes:
             bare = self._bare(record.setup)
-            sampling = Sampling(record.setup.batch_size, record.seed)
+            sampling = self._sampling(record)
             marks, keeps_path = self._marks(record.setup.batch_size)
             self._recipes[key] = bare.for_other(
                 bare.optimizer, sampling=sampling, marks=marks, keeps_path=keeps_path
             )
         return self._recipes[key]
+
+    def _sampling(self, record: Record) -> Sampling:
+        return Sampling(record.setup.batch_size, record.seed)
 
     def _bare(self, setup: Setup) -> Recipe:
         """Returns the setup's recipe without a seed or a history. It is traced once."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.wording import strict
+from gradrace.fitting.best import Comparison
 from gradrace.fitting.findings import Findings
 from gradrace.fitting.penalties import PenaltyChoice, Wanted
 from gradrace.fitting.training import Trained
@@ -23,6 +24,7 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
     problem, is_network = trained.problem, bool(trained.model.layers)
     described = problem.summary()
     summary = {
+        "model": "blend" if trained.blend else "network" if is_network else "linear",
         "rows": problem.rows_read + trained.test_rows,
         "training_rows": problem.rows,
         **({"hidden": list(problem.task.hidden)} if is_network else {}),
@@ -38,9 +40,10 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
         "reason": trained.verdict.reason,
         "score": _score(findings, split),
         **_errors(findings),
+        **({"recipes": _recipes(trained.comparison)} if trained.comparison else {}),
         "notes": list(notes),
     }
-    if problem.sparse_rows and not is_network and problem.training.columns > MOST_COEFFICIENTS:
+    if problem.sparse_rows and trained.is_linear and problem.training.columns > MOST_COEFFICIENTS:
         sizes = trained.effect_sizes()
         largest = np.argsort(-sizes, kind="stable")[: MOST_COEFFICIENTS // 2]
         summary["weightiest"] = [problem.names.columns[at] for at in largest if sizes[at]]
@@ -52,6 +55,8 @@ def _work(trained: Trained) -> dict[str, Any]:
     """Returns what trained the model, and in how many steps."""
     run, is_network = trained.run, bool(trained.model.layers)
     newton_steps = trained.solved.optimum.steps if trained.solved else None
+    if trained.blend:
+        return {"optimizer": "muon", "lr": None, "steps": None, "newton_steps": None}
     if not run:
         return {
             "optimizer": "newton",
@@ -67,6 +72,20 @@ def _work(trained: Trained) -> dict[str, Any]:
     return work | {"lr": run.rate, "steps": run.result.step, "newton_steps": newton_steps}
 
 
+def _recipes(comparison: Comparison) -> list[dict[str, Any]]:
+    """Returns what --model best tried, with the linear model last."""
+    return [
+        {
+            "name": recipe.name if recipe else "linear",
+            "hidden": list(recipe.design.hidden) if recipe else [],
+            "members": comparison.members if recipe else 1,
+            "validation_loss": loss,
+            "weight": weight,
+        }
+        for recipe, weight, loss in comparison.standings
+    ]
+
+
 def _score(findings: Findings, split: str) -> dict[str, Any]:
     """Returns the model's scores, and the rows that they were taken on."""
     score: dict[str, Any] = {"on": "training", "rows": findings.shown.rows}
@@ -77,6 +96,8 @@ def _score(findings: Findings, split: str) -> dict[str, Any]:
     if scored.first.weights is not None:
         score["weighted"] = True
     score |= findings.shown.score
+    if findings.linear:
+        score["linear"] = findings.linear.score
     if findings.latest:
         score["latest"] = {"rows": findings.latest.rows, **findings.latest.score}
     return score

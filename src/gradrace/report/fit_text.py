@@ -51,6 +51,8 @@ def describe(summary: Summary, coef: Mapping[str, float] | None, intercept: Any)
     ]
     if coef is not None:
         parts.append([_coefficient_lines(summary, coef, intercept)])
+    elif _is_blend(summary):
+        parts.append(columns(_recipe_table(summary), {2, 3}, 0))
     elif not summary.get("hidden"):
         parts.append([[say("--json lists each class's coefficients.")]])
     return "\n\n".join("\n".join(line for lines in part for line in lines) for part in parts)
@@ -91,8 +93,35 @@ def conclusion(summary: Summary) -> list[str]:
 
 def _work(summary: Summary) -> list[str]:
     """Returns the paragraphs on how the penalty was chosen and the model trained."""
+    if _is_blend(summary):
+        return [_blend(summary)]
     penalty = [_penalty(summary)] if summary.get("penalty") else []
     return [*penalty, _training(summary), verdict_line(summary["verdict"], summary["reason"])]
+
+
+def _is_blend(summary: Summary) -> bool:
+    return summary.get("model") == "blend"
+
+
+def _blend(summary: Summary) -> str:
+    """Returns the paragraph on what a blend is made of."""
+    *recipes, linear = summary["recipes"]
+    count = sum(each["members"] for each in recipes if each["weight"])
+    if linear["weight"]:
+        template = "The model blends {count:# small networks}, trained by Muon, with a linear one."
+    else:
+        template = "The model blends {count:# small networks}, trained by Muon."
+    return say(template, count=count)
+
+
+def _recipe_table(summary: Summary) -> list[list[str]]:
+    """Returns each recipe with its share of a blend, and the loss of one of its networks alone."""
+    total = sum(each["weight"] for each in summary["recipes"])
+    rows = [[say("recipe"), say("hidden units"), say("held-out loss alone"), say("share")]]
+    for each in summary["recipes"]:
+        units, loss = " + ".join(map(str, each["hidden"])) or "-", each["validation_loss"]
+        rows.append([each["name"], units, number(loss, 4), f"{each['weight'] / total:.0%}"])
+    return rows
 
 
 def _training(summary: Summary) -> str:
@@ -204,6 +233,8 @@ def _score_table(summary: Summary) -> list[list[str]]:
     ]
     if score.get("folds", 1) > 1:
         rows.append(row("  " + say("its spread over the folds"), score, "{}_spread", digits=2))
+    if linear := score.get("linear"):
+        rows.append(row(say("the linear model"), linear))
     rows.append(row(str(baseline_of(described_loss(summary["objective"]))), score, "baseline_{}"))
     if latest := score.get("latest"):
         rows.append(row(say("this model on the latest {rows:,} rows", rows=latest["rows"]), latest))

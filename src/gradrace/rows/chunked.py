@@ -121,6 +121,38 @@ class ChunkedRows(Rows):
         return twin
 
 
+def recoded(rows: Rows, features_of: Callable[[Chunk], Array], columns: int) -> Rows:
+    """Returns the same rows with other features, unscaled. Chunks get them as they are loaded."""
+    if not isinstance(rows, ChunkedRows):
+        return _chunk(Scaling.none(columns), None, None, None, _recoded(features_of, rows.first))
+    store = _Recoding(rows.store, rows._maker, features_of)
+    return ChunkedRows(store, rows.handles, rows.sizes, columns, rows.mean_weight, None)
+
+
+def _recoded(features_of: Callable[[Chunk], Array], rows: Chunk) -> Arrays:
+    others = Arrays(None, rows.targets, rows.weights, rows.tags, rows.counts).rows(rows.used())
+    return others._replace(features=features_of(rows))
+
+
+class _Recoding(Store):
+    """Another store's chunks, with features that are worked out from theirs."""
+
+    def __init__(
+        self, store: Store, make: Callable[[Arrays], Chunk], features_of: Callable[[Chunk], Array]
+    ) -> None:
+        self._store, self.parallel = store, store.parallel
+        self._recode: Callable[[Arrays], Arrays] = lambda arrays: _recoded(
+            features_of, make(arrays)
+        )
+
+    def map(self, work: Callable[[int, Arrays], T], handles: Sequence[Any]) -> Iterator[T]:
+        recode = self._recode
+        return self._store.map(lambda number, arrays: work(number, recode(arrays)), handles)
+
+    def load(self, handle: Any, coming: Any) -> Arrays:
+        return self._recode(self._store.load(handle, coming))
+
+
 def _typical(make: Callable[[Arrays], Chunk], _: int, arrays: Arrays) -> Arrays:
     rows = make(arrays)
     most = _TYPICAL_CELLS * len(arrays.targets) // max(arrays.features.size, 1) + 1
@@ -138,7 +170,7 @@ def _both(first: Picker | None, second: Picker, rows: Chunk) -> Array:
 def _chunk(
     scaling: Scaling,
     counts_words: Array | None,
-    mean_weight: float,
+    mean_weight: float | None,
     picker: Picker | None,
     arrays: Arrays,
 ) -> Chunk:

@@ -19,13 +19,13 @@ _SAMPLE_ROWS, _MOST_FILLED = 200, 0.1
 _FEWEST_CELLS_FOR_A_KERNEL = 2**12
 
 
-def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
+def block_fields(rows: Chunk, dtype: Any, delta: float, height: int) -> dict[str, Any]:
     """Returns those fields of a kernel's `Rows` that do not depend on how features are stored."""
     width = lanes.full_lanes(dtype)
     # Rows an odd number of lines apart do not crowd into the same sets of the cache.
     line = CACHE_LINE // np.dtype(dtype).itemsize
     stride = (-(-(rows.columns // width + 1) * width // line) | 1) * line
-    block = lanes.zeros((min(BLOCK_ROWS, rows.count), stride), dtype)
+    block = lanes.zeros((min(height, rows.count), stride), dtype)
     block[:, rows.columns] = rows.scaling.ones
     # A value near 1e9 is centred before it is rounded to float32.
     exact = np.promote_types(dtype, rows.dtype)
@@ -36,8 +36,8 @@ def block_fields(rows: Chunk, dtype: Any, delta: float) -> dict[str, Any]:
         "factors": np.ascontiguousarray(rows.scaling.factors, exact),
         "block": block,
         "block_stride": stride,
-        "block_targets": np.zeros(BLOCK_ROWS, dtype),
-        "block_weights": np.zeros(BLOCK_ROWS, dtype),
+        "block_targets": np.zeros(height, dtype),
+        "block_weights": np.zeros(height, dtype),
     }
 
 
@@ -82,10 +82,10 @@ class DenseRows(Chunk):
         scaled = Scaled(matrix, scaling.centres - shifts, scaling.factors, scaling.ones)
         return self._as_block(scaled, picked)
 
-    def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
+    def table(self, dtype: Any, delta: float = 0.0, height: int = BLOCK_ROWS) -> dict[str, Any]:
         down, across = (step // self.features.itemsize for step in self.features.strides)
         strides = {"row_stride": down, "column_stride": across}
-        return {**block_fields(self, dtype, delta), "features": self.features, **strides}
+        return {**block_fields(self, dtype, delta, height), "features": self.features, **strides}
 
     @cached_property
     def own_moments(self) -> Moments:

@@ -14,7 +14,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.kernels.call import bind
-from gradrace.kernels.random import ORDER_LENGTH, fill_order
+from gradrace.kernels.random import BLOCK_ROWS, ORDER_LENGTH, fill_order
 from gradrace.losses.loss import Loss
 from gradrace.rows.scaling import FAR, Moments, Scaled, Scaling
 
@@ -208,8 +208,8 @@ class Chunk(Rows):
         """Every number that is stored for the features."""
 
     @abstractmethod
-    def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
-        """Returns the fields of a kernel's `Rows`, with working space for one thread."""
+    def table(self, dtype: Any, delta: float = 0.0, height: int = BLOCK_ROWS) -> dict[str, Any]:
+        """Returns the fields of a kernel's `Rows`, with one thread's block of `height` rows."""
 
     @abstractmethod
     def raw(self, rows: Array | slice) -> Array:

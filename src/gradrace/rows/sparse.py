@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.kernels.call import bind
+from gradrace.kernels.random import BLOCK_ROWS
 from gradrace.kernels.sparse import column_sums
 from gradrace.rows.dense import block_fields
 from gradrace.rows.rows import Block, Chunk, Maker
@@ -34,9 +35,9 @@ class SparseRows(Chunk):
         """Returns the fields of a kernel's `Entries`."""
         return {**self.order(delta), **self._arrays("values"), "columns": self.columns}
 
-    def table(self, dtype: Any, delta: float = 0.0) -> dict[str, Any]:
+    def table(self, dtype: Any, delta: float = 0.0, height: int = BLOCK_ROWS) -> dict[str, Any]:
         strides = {"row_stride": 0, "column_stride": 0}
-        return {**block_fields(self, dtype, delta), **self._arrays("features"), **strides}
+        return {**block_fields(self, dtype, delta, height), **self._arrays("features"), **strides}
 
     @cached_property
     def longest_row(self) -> int:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gradrace.tracing.matrix_plan import Plan, plan_for
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import Batched, is_largest, is_run_wide
 from gradrace.tracing.value import NUMPY_OPS, Operand, Value, variable
@@ -119,11 +120,19 @@ class Reducing(Staged):
 
 @dataclass(frozen=True)
 class MatrixStep:
-    """For one shape of tensor. Its state may take any shape, so it is run by library calls."""
+    """For one shape of tensor. Its state may take any shape."""
 
     staged: Staged
     # What each state is until it is first assigned.
     state: Mapping[str, float]
+    # Checkpoints hold a checksum of this class's text, which never had the shape.
+    shape: tuple[int, ...] = field(repr=False)
+
+    @cached_property
+    def plan(self) -> tuple[Plan, dict[str, float]] | None:
+        """The passes for a kernel and their constants, or None if only a library can run it."""
+        arrays = {"param", "grad", "stops", *(f"state.{name}" for name in self.state)}
+        return plan_for(self.staged.element, self.shape, arrays)
 
     def now(self, inputs: Mapping[str, Any]) -> tuple[Program, dict[str, Any]]:
         """Returns this step's program, and all its inputs.

@@ -101,7 +101,7 @@ def trace_matrix(rule: Rule, step: Step, shape: tuple[int, ...], target: Target)
                 "update does too, from the gradient and the parameters."
             )
         _check_state([staged.clock, staged.element], outputs)
-    return MatrixStep(Staged(staged.clock, staged.element), _first_state(rule, outputs))
+    return MatrixStep(Staged(staged.clock, staged.element), _first_state(rule, outputs), shape)
 
 
 def checksum_of(rule: Rule) -> Any:

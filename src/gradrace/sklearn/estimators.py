@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, check_random_state, validate_data
 
@@ -24,7 +25,8 @@ from gradrace.fitting.data import Data
 from gradrace.fitting.examples import array_examples, checked_weights
 from gradrace.fitting.online import Online
 from gradrace.fitting.training import Fitter
-from gradrace.models.predictor import Predictor
+from gradrace.models.blend import Blend
+from gradrace.models.predictor import Predictor, Scorer
 from gradrace.models.scoring import assess
 from gradrace.options import DECLARED, Options
 from gradrace.problems.supervised import Examples
@@ -41,6 +43,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     _task: str
     _online: Online
+    # Where it is set, it predicts in place of the linear model in `_online`.
+    _blend: Blend | None = None
     lr_: float | None
 
     def _labelled(self, y: Array) -> Array:
@@ -65,6 +69,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _earlier(self, data: Data) -> Predictor | None:
         """Returns the model so far, if `warm_start` asks for it."""
+        if self.warm_start and data.options.wants_best:
+            raise InputError('model="best" trains from the start, so it takes no warm_start.')
         if not (self.warm_start and hasattr(self, "loss_")):
             return None
         before, task, columns = self._task_learnt, data.task, data.answers.columns
@@ -79,7 +85,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _fit(self, data: Data) -> Self:
         """Trains on all rows, and sets the fitted attributes."""
         earlier = self._earlier(data)
-        with Job(Request(None, data.options)).resources(data.divided.problem) as resources:
+        with Job(Request(None, data.options)).resources(data.first_problem) as resources:
             fitter = Fitter(data, resources, None, earlier)
             fitter.check_options()
             with fitter.on_threads():
@@ -95,11 +101,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             self.loss_curve_ = [whole.start_loss, trained.loss]
             self.optimizer_, self.lr_, self.settings_ = "newton", None, {}
             self.n_iter_ = trained.solved.optimum.steps
+        else:
+            self.loss_curve_ = [whole.start_loss, trained.loss]
+            self.optimizer_, self.lr_, self.settings_, self.n_iter_ = "muon", None, {}, 1
+        columns = whole.names.columns
+        self._blend = trained.blend and trained.blend.widened(columns)
+        self.model_ = "blend" if trained.blend else "linear" if trained.is_linear else "network"
         self.l2_, self.l1_ = whole.l2, whole.l1
         self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
         online = Online.of(trained.model, whole)
         self._task_learnt = whole.task
-        if trained.verdict.name not in ("minimum", whole.task.hidden and "undecided"):
+        if trained.verdict.name not in ("minimum", trained.is_linear or "undecided"):
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
         return self._adopt(online, trained.loss, trained.verdict.name, trained.verdict.reason)
 
@@ -112,6 +124,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         online, self.optimizer_, self.lr_ = earlier.after(examples, self._task_learnt, data.options)
         self.loss_curve_ = getattr(self, "loss_curve_", [])
         self.loss_curve_.append(online.loss)
+        self._blend, self.model_ = None, "network" if self._task_learnt.hidden else "linear"
         self.n_iter_, self.l2_, self.l1_ = 1, self._task_learnt.l2, self._task_learnt.l1
         reason = str(facts.TrainedOnBatches(loss=online.loss))
         return self._adopt(online, online.loss, "undecided", reason)
@@ -126,9 +139,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt(self, online: Online, loss: float, verdict: str, reason: str) -> Self:
         """Keeps the model, and shows it in the attributes that scikit-learn's users expect."""
         self._online, self.loss_, self.verdict_, self.reason_ = online, loss, verdict, reason
+        for name in ("coef_", "intercept_", "coefs_", "intercepts_"):
+            self.__dict__.pop(name, None)
+        if self._blend:
+            return self
         if (model := self._model).layers:
-            for name in ("coef_", "intercept_"):
-                self.__dict__.pop(name, None)
             self.coefs_ = [model.slopes.T, *(layer[:-1] for layer in model.layers)]
             self.intercepts_ = [model.intercepts, *(layer[-1] for layer in model.layers)]
             return self
@@ -140,6 +155,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _model(self) -> Predictor:
         assert self._online.model
         return self._online.model
+
+    def _scorer(self, x: Any) -> tuple[Scorer, Any]:
+        """Returns the model that predicts, and the features as it takes them."""
+        features = self._features(x)
+        return self._blend or self._model, features
+
+    def _learns_by_batches(self) -> bool:
+        return str(self.model).lower() != "best"
 
     def _features(self, x: Any) -> Any:
         if (plain := self._plain(x)) is not None:
@@ -215,6 +238,8 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        model: str = "linear",
+        budget: float | str | None = None,
         loss: str = "squared",
         l2: Any = "auto",
         l1: Any = 0.0,
@@ -236,7 +261,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         scheduler: Any = None,
     ) -> None:
         self.fit_intercept, self.warm_start = fit_intercept, warm_start
-        self.random_state = random_state
+        self.model, self.budget, self.random_state = model, budget, random_state
         self.loss, self.l2, self.l1, self.log_target = loss, l2, l1, log_target
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
@@ -247,6 +272,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         x, y = validate_data(self, X, y, y_numeric=True, **_INPUT)
         return self._fit(self._data(x, y, sample_weight))
 
+    @available_if(_Estimator._learns_by_batches)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Trains for one epoch on these rows, going on from the model so far."""
         x, y = self._validated_batch(X, y, y_numeric=True)
@@ -257,8 +283,8 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """Returns the predicted value for each row."""
-        features = self._features(X)
-        return self._model.predict(features)
+        model, features = self._scorer(X)
+        return model.predict(features)
 
 
 class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
@@ -273,6 +299,8 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        model: str = "linear",
+        budget: float | str | None = None,
         loss: str | None = None,
         l2: Any = "auto",
         l1: Any = 0.0,
@@ -294,7 +322,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         scheduler: Any = None,
     ) -> None:
         self.fit_intercept, self.warm_start = fit_intercept, warm_start
-        self.random_state = random_state
+        self.model, self.budget, self.random_state = model, budget, random_state
         self.loss, self.l2, self.l1, self.class_weight = loss, l2, l1, class_weight
         self.hidden, self.scale, self.validation, self.seed = hidden, scale, validation, seed
         self.optimizer, self.lr, self.schedule, self.scheduler = optimizer, lr, schedule, scheduler
@@ -308,6 +336,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         self.classes_ = np.unique(weighted)
         return self._fit(self._data(x, y, sample_weight, class_weight=self._class_weights()))
 
+    @available_if(_Estimator._learns_by_batches)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Trains for one epoch on these rows. The first call needs all the `classes` to come."""
         first = not hasattr(self, "_online")
@@ -333,16 +362,16 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def decision_function(self, X: Any) -> Array:
         """Returns each class's score or, of two classes, the log-odds of the second."""
-        features = self._features(X)
-        scores = self._model.scores(features)
+        model, features = self._scorer(X)
+        scores = model.scores(features)
         if len(self.classes_) > 2:
             return scores
         return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
 
     def predict_log_proba(self, X: Any) -> Array:
         """Returns the logarithms of `predict_proba`."""
-        features = self._features(X)
-        return self._model.log_probabilities(features)
+        model, features = self._scorer(X)
+        return model.log_probabilities(features)
 
     def predict_proba(self, X: Any) -> Array:
         """Returns each row's probabilities, with a column for each of `classes_`."""

@@ -11,11 +11,12 @@ from typing import Any
 from gradrace.base.errors import InputError
 from gradrace.fitting.online import Online
 from gradrace.losses.catalog import describe_loss, described_loss
+from gradrace.models.file import describe_blend, read_blend
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import Task
 from gradrace.rows.scaling import Moments
 
-VERSION = 2
+VERSION = 3
 _KEY, _LEARNT = "_learnt", ("_online", "_task_learnt")
 
 
@@ -24,13 +25,17 @@ def plain(attributes: dict[str, Any]) -> dict[str, Any]:
     if "_online" not in attributes:
         return attributes
     online, task = map(attributes.get, _LEARNT)
-    return _without(attributes, _LEARNT) | {_KEY: _plain(online, task)}
+    blend = attributes.get("_blend")
+    learnt = _plain(online, task) | {"blend": blend and describe_blend(blend)}
+    return _without(attributes, [*_LEARNT, "_blend"]) | {_KEY: learnt}
 
 
 def restored(attributes: dict[str, Any]) -> dict[str, Any]:
     """Returns an estimator's attributes, from those that any release pickled."""
     if "fit_intercept" not in attributes:
         attributes = _from_0_3_0(attributes)
+    # Up to 0.4.0 there were no such parameters.
+    attributes = {"model": "linear", "budget": None} | attributes
     if (learnt := attributes.get(_KEY)) is None:
         return attributes
     if learnt["version"] > VERSION:
@@ -42,7 +47,9 @@ def restored(attributes: dict[str, Any]) -> dict[str, Any]:
     if task:
         loss = _loss_from_1(*task["loss"]) if learnt["version"] == 1 else task["loss"]
         task = Task(**task | {"loss": described_loss(loss)})
-    return _without(attributes, [_KEY]) | {"_online": Online(**online), "_task_learnt": task}
+    blend = read_blend(*learnt["blend"]) if learnt.get("blend") else None
+    parts = {"_online": Online(**online), "_task_learnt": task, "_blend": blend}
+    return _without(attributes, [_KEY]) | parts
 
 
 def _without(attributes: dict[str, Any], names: Any) -> dict[str, Any]:

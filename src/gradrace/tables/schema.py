@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,10 +21,12 @@ from gradrace.facts.fact import Fact
 from gradrace.facts.reading import ScoredWithoutWeights
 from gradrace.options import Options
 from gradrace.rows.arrays import LARGEST_VALUE
+from gradrace.rows.scaling import outer_limits
 from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
     encode,
+    one_row,
     read_known,
     refuse_other_order,
 )
@@ -45,6 +46,7 @@ from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns, Table
 from gradrace.tables.formats.totals import Sums
 from gradrace.tables.hints import Hints, is_partitioned
+from gradrace.tables.names import tidy_name
 from gradrace.tables.surprises import Surprises
 
 
@@ -102,26 +104,19 @@ class Schema:
         }
 
     def with_limits(self, extremes: Floats) -> Schema:
-        """Returns the schema with limits half the range beyond each end of `extremes`.
-
-        The limits are rounded, so that they give away no row's value.
-        """
+        """Returns the schema with limits that lie a little beyond these `extremes`."""
         columns = list(self.columns)
-        for at, (low, high) in zip(self.measured, extremes.T.tolist(), strict=True):
-            reach = (high - low) / 2 or abs(low) / 2 or 1.0
-            step = 10.0 ** math.floor(math.log10(reach) - 1)
-            ends = math.floor((low - reach) / step), math.ceil((high + reach) / step)
-            columns[at] = replace(columns[at], limits=[end * step for end in ends])
+        for at, limits in zip(self.measured, outer_limits(extremes).T.tolist(), strict=True):
+            columns[at] = replace(columns[at], limits=limits)
         return self.with_columns(columns)
 
     def count_far(self, features: Any, surprises: Surprises) -> None:
         """Counts the rows that lie beyond the limits of training."""
-        known = {at: place for at, place in self.measured.items() if self.columns[at].limits}
+        known, (low, high) = self._limits
         if not known:
             return
         values = features if len(known) == features.shape[1] else features[:, list(known.values())]
         values = values if isinstance(values, np.ndarray) else values.toarray()
-        low, high = np.array([self.columns[at].limits for at in known]).T
         # Where columns lie together in memory, their extremes are quicker to check.
         by_column = values.flags.f_contiguous
         if by_column and (values.min(0) >= low).all() and (values.max(0) <= high).all():
@@ -130,10 +125,24 @@ class Schema:
             names = (self.columns[at].name for at in compress(known, far.any(axis=0)))
             surprises.far(int(far.any(axis=1).sum()), names)
 
-    def plain_features(self, frame: Any) -> Floats | None:
-        """Returns the features of a data frame of plain numbers, or None if it must be read."""
-        names, wanted = list(frame.columns), self._plain_names
-        if not wanted or is_partitioned(frame) or len(set(names)) < len(names):
+    @cached_property
+    def _limits(self) -> tuple[dict[int, int], Floats]:
+        """That part of `measured` which has limits, and the low and the high ones."""
+        known = {at: place for at, place in self.measured.items() if self.columns[at].limits}
+        return known, np.reshape([self.columns[at].limits for at in known], (-1, 2)).T
+
+    def plain_features(self, frame: Any, surprises: Surprises | None) -> Floats | None:
+        """Returns the features of a data frame that needs no reading, or else None.
+
+        That is a frame of plain numbers, or one row as `one_row` takes it.
+        """
+        names, wanted = [tidy_name(str(name)) for name in list(frame.columns)], self._plain_names
+        if is_partitioned(frame) or len(set(names)) < len(names) or self.width or self.missing:
+            return None
+        if self.columns and hasattr(frame, "to_numpy") and len(frame) == 1:
+            row = frame.row(0) if isinstance(frame, pl.DataFrame) else frame.to_numpy()[0].tolist()
+            return one_row(self.columns, dict(zip(names, row, strict=True)), surprises)
+        if not wanted:
             return None
         if not (set(names) >= set(wanted) and _has_only_numbers(frame)):
             return None
@@ -147,11 +156,9 @@ class Schema:
 
     @cached_property
     def _plain_names(self) -> list[str]:
-        """The columns' names if all are plain numbers that are found by name, and else nothing."""
+        """The columns' names if all are plain numbers, and else nothing."""
         is_plain = all(column.kind == "number" and not column.form for column in self.columns)
-        if not is_plain or self.width or self.missing:
-            return []
-        return [column.name for column in self.columns]
+        return [column.name for column in self.columns] if is_plain else []
 
     def encode(self, rows: NewRows, surprises: Surprises) -> Any:
         """Returns the rows' features, and counts what training did not have."""
@@ -228,8 +235,6 @@ def _has_only_numbers(frame: Any) -> bool:
 
 def _needs_no_mending(features: Floats) -> bool:
     """Returns whether there is no blank, no value that is too large, and no row of totals."""
-    if len(features) == 1:
-        return bool((np.abs(features) < LARGEST_VALUE).all())
     sums = Sums.of(list(features.T), "")
     sizes = np.abs(sums.last) + np.abs(sums.above)
     return bool((sizes < LARGEST_VALUE).all()) and not sums.ends_in_total(has_target=False)

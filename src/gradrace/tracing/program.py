@@ -110,7 +110,7 @@ class Program:
 
     def for_step(self, coefficients: Mapping[str, Any]) -> Program:
         """Returns it without unchanged outputs, and without branches that the clock rules out."""
-        truths = {name: bool(coefficients[name]) for name in self._switches}
+        truths = {name: bool(coefficients[name]) for name in self.switches}
         if (key := tuple(truths.items())) not in self._parts:
 
             def operate(op: str, *args: Value) -> Value:
@@ -125,7 +125,8 @@ class Program:
         return self._parts[key]
 
     @cached_property
-    def _switches(self) -> list[str]:
+    def switches(self) -> list[str]:
+        """The clock's results that choose between two branches."""
         choices = (value for value in in_order(self.replayed().values()) if value.op == "where")
         return list(dict.fromkeys(filter(None, (_switch_of(value.args[0]) for value in choices))))
 
