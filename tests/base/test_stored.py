@@ -90,7 +90,7 @@ def test_an_old_model_is_saved_again_in_the_present_format(tmp_path, old):
     assert gradrace.load(path).to_dict() == model.to_dict()
     assert b"captions" not in path.read_bytes()
     with safetensors.safe_open(path, "numpy") as file:
-        assert file.metadata()["format_version"] == str(MODEL.version) == "4"
+        assert file.metadata()["format_version"] == str(MODEL.version) == "5"
 
 
 WRITER = """

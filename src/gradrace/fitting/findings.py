@@ -40,6 +40,8 @@ class Findings:
     groups: int = 0
     # Beside a blend, the linear model's scores on the same rows.
     linear: Assessment | None = None
+    # Whether it is a plain linear fit, which --model best might improve on.
+    looks_for_pattern: bool = False
 
     @classmethod
     def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
@@ -55,8 +57,9 @@ class Findings:
             )
         on_own_rows = Evaluation(trained.scorer, problem.loss, problem.training, problem.training)
         in_sample = assess([on_own_rows], reweighted)
+        is_plain = bool(fitter and trained.is_linear and not trained.comparison)
         if not (fitter and solved):
-            return cls(trained, in_sample, held_out)
+            return cls(trained, in_sample, held_out, looks_for_pattern=is_plain)
         latest, groups = fitter.on_latest(solved), _groups(trained, fitter)
         # The row of a wild feature may look like a wild target too, so features come first.
         wild_cells = find_wild_cells(solved, fitter.solve)
@@ -68,6 +71,7 @@ class Findings:
             errors=None if reweighted else standard_errors(solved, groups),
             outliers=None if wild_cells else find_outliers(solved, in_sample, fitter.solve),
             wild_cells=wild_cells,
+            looks_for_pattern=is_plain,
             groups=_count(groups),
         )
 
@@ -121,7 +125,7 @@ class Findings:
             suspicions.drift(trained, self.held_out, self.latest),
             suspicions.perfect_fit(trained, self.in_sample, self.held_out),
             suspicions.negative_predictions(trained, self.in_sample),
-            missed_pattern(trained) if trained.is_linear and not trained.comparison else None,
+            missed_pattern(trained) if self.looks_for_pattern else None,
         ]
         return [warning for warning in found if warning]
 

@@ -6,12 +6,16 @@ held-out ones would.
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.facts import fitting as facts
 from gradrace.facts.fact import Fact
 from gradrace.fitting.training import Trained
+from gradrace.models.predictor import Predictor
+from gradrace.rows.rows import Chunk
 
 _FEWEST_ROWS, _MOST_ROWS, _MOST_FEATURES, _MOST_OUTPUTS = 30, 4000, 30, 4
 # The sample has at most so many cells, since reading a wide table's rows takes time.
@@ -23,25 +27,25 @@ _REACH, _BINS = 3.0, 12
 _CLEAR_PRODUCT, _CLEAR_BINS = 23.0, 38.0
 # It must also explain this share of the residuals' variance.
 _LEAST_SHARE = 0.01
+# Its multiples spread evenly, and keep step with no cycle in the rows.
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 @np.errstate(all="ignore")
 def missed_pattern(trained: Trained) -> Fact | None:
     """Returns a note that names the clearest pattern in a linear model's residuals, if any."""
-    problem, rows = trained.problem, trained.problem.training.first
-    width = _MOST_FEATURES if rows.is_sparse else rows.columns
-    picked = rows.spread_out(min(_MOST_ROWS, _MOST_CELLS // width))
+    problem, rows = trained.problem, trained.problem.training
     looked_at = _features_to_look_at(trained)
-    if len(picked) < _FEWEST_ROWS or not len(looked_at):
+    if rows.count < _FEWEST_ROWS or not len(looked_at):
         return None
-    features = rows.features[rows.used(picked)]
-    scores, targets = trained.model.scores(features), rows.targets[rows.used(picked)]
+    width = _MOST_FEATURES if problem.sparse_rows else rows.columns
+    share = min(_MOST_ROWS, _MOST_CELLS // width + _FEWEST_ROWS) / rows.count
+    samples = rows.map(partial(_sample, trained.model, looked_at, share))
+    cells, scores, targets, weights, split_keys = map(np.concatenate, zip(*samples, strict=True))
     terms = problem.loss.terms(scores, targets)
     if not terms.values.mean() > 1e-10 * problem.baseline:
         return None
-    cells = features[:, looked_at].toarray() if rows.is_sparse else features[:, looked_at]
     values = _standardised(np.column_stack([cells, scores[:, :1]]))
-    weights = rows.used_weights(picked)[:, None]
     curvatures = problem.loss.own_curvatures(terms.curvatures)
     if not curvatures.all():
         curvatures = np.ones_like(curvatures)
@@ -49,11 +53,24 @@ def missed_pattern(trained: Trained) -> Fact | None:
     tests = [_clearest(values, *pair) for _, pair in zip(range(_MOST_OUTPUTS), pairs, strict=False)]
     clarity, excess, places = max(tests)
     # Rows of one group, like copies of one row, may share their error.
-    repeats = len(picked) / len(np.unique(rows.split_keys[picked]))
-    if not (clarity > repeats and excess > _LEAST_SHARE * len(picked)):
+    repeats = len(cells) / len(np.unique(split_keys))
+    if not (clarity > repeats and excess > _LEAST_SHARE * len(cells)):
         return None
     names = [problem.names.columns[looked_at[at]] for at in places if at < len(looked_at)]
     return facts.MissedPattern(columns=names) if names else facts.MissedCurve()
+
+
+def _sample(model: Predictor, looked_at: Array, share: float, rows: Chunk) -> list[Array]:
+    """Returns some rows' cells, scores, targets, weights and split keys.
+
+    They are picked by their lines, so a table gives the same sample however it is stored.
+    """
+    picked = np.flatnonzero(rows.lines * _GOLDEN_RATIO % 1 < share)
+    features = rows.features[rows.used(picked)]
+    cells = features[:, looked_at].toarray() if rows.is_sparse else features[:, looked_at]
+    scores = model.scores(features) if len(picked) else np.zeros((0, len(model.offsets)))
+    weights = np.broadcast_to(rows.used_weights(picked), len(picked))[:, None]
+    return [cells, scores, rows.targets[rows.used(picked)], weights, rows.split_keys[picked]]
 
 
 def _features_to_look_at(trained: Trained) -> Array:
