@@ -10,7 +10,7 @@ import numpy as np
 
 import gradrace
 from benchmarks.commands import DATA
-from benchmarks.table_tasks import HEADLINE, KEPT_OUT_OF_TUNING
+from benchmarks.table_tasks import ALSO_TUNED_ON, HEADLINE, KEPT_OUT_OF_TUNING
 from benchmarks.timing import against
 
 # Tuning used the splits from 0 to 3.
@@ -125,7 +125,7 @@ def beside_optuna():
     print(f"With {BUDGET_FACTOR} times the default's time: our error over tuned LightGBM's")
     ratios = []
     for name in SEARCHED:
-        task = (HEADLINE | KEPT_OUT_OF_TUNING)[name]
+        task = (HEADLINE | ALSO_TUNED_ON | KEPT_OUT_OF_TUNING)[name]
         split = task.split(SEED)
         usual, seconds = ours(*split)
         longer, taken = ours(*split, budget=f"{BUDGET_FACTOR * seconds:.2f}s")

@@ -117,6 +117,14 @@ def test_common_kinds_that_decide_the_target_are_no_copies():
     assert "copies" not in " ".join(model.notes) and model.score["r2"] > 0.8
 
 
+def test_rows_whose_target_follows_a_shared_number_are_no_copies():
+    rng = np.random.default_rng(0)
+    route, miles = np.arange(4000) % 400, rng.uniform(100, 3000, 400)
+    flights = {"miles": miles[route], "gate": rng.normal(size=400)[route], "day": rng.random(4000)}
+    model = gradrace.fit(pl.DataFrame(flights | {"y": miles[route] / 8 + rng.normal(0, 9, 4000)}))
+    assert "copies" not in " ".join(model.notes)
+
+
 @pytest.mark.parametrize("classes", [False, True])
 def test_repeated_measurements_are_no_copies(classes):
     rng = np.random.default_rng(0)

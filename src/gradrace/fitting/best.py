@@ -172,6 +172,8 @@ class Search:
     # It is this one, counted from 0, of so many searches in a fit.
     turn: int = 0
     turns: int = 1
+    # The recipes to train, where an earlier search has settled them.
+    recipes: Sequence[Recipe] = ()
 
     def first_of(self, turns: int) -> Search:
         """Returns the search on all rows, which leaves time for the others."""
@@ -179,8 +181,9 @@ class Search:
         return replace(self, allowance=allowance, turns=turns)
 
     def repeating(self, contest: Contest, turn: int) -> Search:
-        """Returns a search that tries as many recipes as were tried for this contest."""
-        return replace(self, allowance=Allowance(len(contest.entries)), turn=turn)
+        """Returns a search that tries the recipes of this contest, however long they take."""
+        recipes = [entry.recipe for entry in contest.entries]
+        return replace(self, allowance=None, turn=turn, recipes=recipes)
 
     def models(
         self, solved: Solved, columns: Sequence[ColumnEncoding], method: Method, name: str
@@ -198,20 +201,19 @@ class Search:
         rows = EnsembleRows.of(solved, columns, method, self.seed)
         if not rows:
             return None
-        recipes, entries = list(map(rows.adapted, self._recipes())), list[Entry]()
+        recipes, entries = list(map(rows.adapted, self.recipes or self._recipes())), list[Entry]()
         efforts = np.array([recipe.effort(rows.member_rows, rows.inputs) for recipe in recipes])
-        # The seconds that the whole list would take, as far as they are known.
-        shares, pace = efforts / efforts.sum(), 0.0
-        for place, recipe in enumerate(recipes):
-            started = time.monotonic()
-            if entries and started + pace * shares[place] > self._deadline:
-                break
-            watch = partial(self._watch, bool(entries), shares[:place].sum(), shares[place])
+        shares, done, began = efforts / efforts.sum(), 0.0, time.monotonic()
+        for place, (recipe, share) in enumerate(zip(recipes, shares, strict=True)):
+            now = time.monotonic()
+            if entries and now + (now - began) * share / done > self._deadline:
+                continue
             try:
+                watch = partial(self._watch, bool(entries), done, share)
                 entries += self._trained(rows, recipe, place, name, watch)
             except OutOfTime:
                 break
-            pace = (time.monotonic() - started) / shares[place]
+            done += share
         return Contest(rows, entries) if entries else None
 
     def _recipes(self) -> Iterator[Recipe]:

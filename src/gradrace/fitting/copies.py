@@ -26,6 +26,8 @@ _IGNORED_BITS = np.uint64(12)
 _LIKELY = 0.5
 # The targets of copies are close if their variance is at most this share of all targets'.
 _CLOSE = 0.02
+# One column all but settles the target if neighbours in it leave at most this share.
+_SMOOTH = 0.1
 # The number of distinct rows grows by a factor when their targets count too. Beyond the first,
 # twins disagree on their class too often to be copies. Beyond the second, many differ in a number.
 _MIXED_CLASSES, _MANY_DIFFER = 1.2, 1.02
@@ -207,6 +209,7 @@ class _Sample:
             running = np.zeros((rows.columns + 1, size), np.uint64)
             np.cumsum(_bits(features).T * factors[:, None], axis=0, out=running[1:])
             self._cells = np.diff(running[np.cumsum([0, *widths])], axis=0)
+        self._features, self._firsts = features, np.cumsum([0, *widths])
         self._targets = rows.targets[picked].astype(np.float64)
         self._total, self._has_classes = total, has_classes
         self._fewest_pairs = max(_NOTABLE_SHARE * size**2 / total, _FEWEST_PAIRS)
@@ -248,11 +251,24 @@ class _Sample:
         gaps, chance = targets[first] - targets[second], _chance_of_a_tie(targets)
         share_equal = np.mean(gaps == 0)
         is_close = not self._has_classes and np.mean(gaps**2) <= 2 * _CLOSE * targets.var()
-        if is_close and share_equal < 1 and expected_twins < _LIKELY:
+        if is_close and share_equal < 1 and expected_twins < _LIKELY and not self._is_smooth(wider):
             return False
         needed = _SAME_CLASS if self._has_classes else _SAME_NUMBER
         is_same = share_equal - chance >= needed * (1 - chance)
         return True if is_same and expected_twins * chance < _LIKELY else None
+
+    def _is_smooth(self, ignored: Array) -> bool:
+        """Returns whether rows that are only neighbours in some number have close targets too.
+
+        Flights on one route take nearly the same time, but so do all that go about as far. A model
+        needs no memory for that.
+        """
+        distinct = np.unique(self._keys(ignored), return_index=True)[1]
+        numbers = self._firsts[:-1][(np.diff(self._firsts) == 1) & ~ignored]
+        cells = self._features[distinct][:, numbers]
+        orders = (cells.toarray() if is_sparse(cells) else cells).argsort(axis=0, kind="stable")
+        gaps = np.diff(self._targets[distinct][orders], axis=0)
+        return bool((np.mean(gaps**2, axis=0) <= 2 * _SMOOTH * self._targets.var()).any())
 
     def has_scattered_edits(self, ignored: Array) -> bool:
         """Returns whether most rows with one target are alike, apart from a cell here and there."""

@@ -79,9 +79,9 @@ class Recipe:
 USUAL_RECIPES = (
     Recipe("plain", Design((64, 64), "smooth", 0.08, 1.0), 0.04, 0.2, 20, 300, multiplies=True),
     Recipe("gentle", Design((64,), "smooth", 0.3, 0.2), 0.02, 0.5, 5, 100, multiplies=True),
-    Recipe("deep", Design((48, 48, 48), "relu", 0.03, 0.8), 0.04, 0.15, 20, 350),
+    Recipe("deep", Design((48, 48, 48), "relu", 0.0, 0.8), 0.04, 0.1, 24, 400),
     Recipe("wide", Design((128,), "smooth", 0.3, 0.5), 0.03, 0.3, 10, 200, multiplies=True),
-    Recipe("correction", Design((32, 32), "smooth", 0.1, 0.3, True), 0.02, 0.5, 5, 100),
+    Recipe("correction", Design((32, 32), "relu", 0.05, 0.6, True), 0.04, 0.2, 15, 200),
 )
 
 

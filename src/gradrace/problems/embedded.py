@@ -108,7 +108,7 @@ class EmbeddedNetwork(NetworkProblem):
         task = replace(task, hidden=design.hidden, single_precision=True, l2=0.0, l1=0.0)
         super().__init__(rows, None, replace(task, scale=True, intercept=True), Names((), ""))
         self.size += self._embedding_size
-        self._dropout = design.dropout
+        self._dropout = float(design.dropout)
         # Without this, the scores of rows that are easy to tell apart would grow for ever.
         self._score_penalty = _SCORE_PRIOR / rows.count if task.classes else None
 

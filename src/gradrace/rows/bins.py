@@ -14,8 +14,10 @@ from gradrace.kernels import lanes
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.rows.rows import Rows
 
-# A number gets about the root of the rows' count in bins, within these limits.
-_FEWEST_BINS, _MOST_BINS = 24, 128
+# A number gets a bin for so many rows, within these limits.
+_ROWS_FOR_A_BIN, _FEWEST_BINS, _MOST_BINS = 24, 24, 400
+# All numbers together get at most so many, since each bin takes time at every step.
+_BINS_IN_ALL = 4000
 # Knots are placed by a sample of at most so many rows, and so many cells.
 _SAMPLE_ROWS, _SAMPLE_CELLS = 2**16, 2**23
 # The commonest levels of a category get an entry each, and the rest share one.
@@ -62,7 +64,10 @@ class Bins:
             return None
         numbers = [source.first for source in sources if not source.levels]
         cells = dict(zip(numbers, _sampled(rows, numbers), strict=True))
-        most_bins = int(np.clip(rows.count**0.5, _FEWEST_BINS, _MOST_BINS))
+        most_bins = max(
+            min(rows.count // _ROWS_FOR_A_BIN, _MOST_BINS, _BINS_IN_ALL // (len(numbers) or 1)),
+            _FEWEST_BINS,
+        )
         features, codes, knots, blanks = [], [], [], []
         for first, levels, fill in sources:
             if levels:
