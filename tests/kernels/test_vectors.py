@@ -27,11 +27,12 @@ if sys.argv[1] == "avx2":
 source, code = call._source, {}
 
 def recorded(name, kernel, *rest):
-    text = source(name, kernel, *rest)
-    module = llvm.parse_assembly(text)
+    text, called = source(name, kernel, *rest)
     own = f"{kernel.__module__.split('.')[-1]}.{kernel.__name__}"
-    code[own] = code.get(own, "") + machine._target_machine().emit_assembly(module)
-    return text
+    for part in (text, *(each.source() for each in called)):
+        module = llvm.parse_assembly(part)
+        code[own] = code.get(own, "") + machine._target_machine().emit_assembly(module)
+    return text, called
 
 call._source = recorded
 rng = np.random.default_rng(0)
@@ -43,9 +44,13 @@ races = [
     gradrace.race((x, y), **options),
     gradrace.race((sparse.csr_array(x), y), **options),
     gradrace.race((x, y), hidden=70, **options),
+    gradrace.race((x, y), hidden=(19, 45), **options | {"optimizer": "muon", "steps": 9}),
 ]
 losses = [run.loss for race in races for run in race.runs]
-json.dump({"losses": losses, "code": code, "bytes": machine.vector_bytes()}, sys.stdout)
+curved = rng.normal(size=(600, 3))
+r2 = gradrace.fit((curved, curved[:, 0] * curved[:, 1]), model="best", budget=1).score["r2"]
+json.dump({"losses": losses, "code": code, "r2": r2, "bytes": machine.vector_bytes()},
+    sys.stdout)
 """
 HOT = [
     "update.update",
@@ -75,6 +80,7 @@ def test_on_this_processor_and_with_avx2_alone(tmp_path):
     if not get_host_cpu_features().get("avx"):
         pytest.skip("this processor has no AVX")
     assert narrow["losses"] == pytest.approx(own["losses"], rel=1e-10)
+    assert min(own["r2"], narrow["r2"]) > 0.9
     assert narrow["bytes"] == 32 and not any("zmm" in text for text in narrow["code"].values())
     for result in (own, narrow):
         register = {32: "ymm", 64: "zmm"}[result["bytes"]]

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from llvmlite import ir
+
+from gradrace.kernels import cache, machine
 
 Term: TypeAlias = "Num | float"
 
@@ -303,11 +305,44 @@ class Variable:
         self._initial.k.ir.store(self._initial.like(new).ir, self._slot)
 
 
+class Subroutine(NamedTuple):
+    """A function that several kernels call."""
+
+    emit: Callable[..., None]
+    static: tuple[Hashable, ...]
+    # Each argument's name, whether it is a `Pointer` or a `Num`, and its type of number.
+    arguments: tuple[tuple[str, Any, np.dtype[Any]], ...]
+
+    @property
+    def symbol(self) -> str:
+        name = f"{self.emit.__module__}.{self.emit.__qualname__}"
+        return cache.name_for(f"{name} {self[1:]!r} {machine.vector_bytes()}")
+
+    def declared_in(self, module: Any) -> Any:
+        types = [
+            llvm_type(dtype) if kind is Num else ir.PointerType()
+            for _, kind, dtype in self.arguments
+        ]
+        return ir.Function(module, ir.FunctionType(ir.VoidType(), types), self.symbol)
+
+    def source(self) -> str:
+        """Returns its definition in LLVM's language. It may call no other subroutine."""
+        k = Builder(self.declared_in(ir.Module()))
+        pairs = zip(self.arguments, k.function.args, strict=True)
+        self.emit(
+            k, *self.static, **{name: kind(k, arg, dtype) for (name, kind, dtype), arg in pairs}
+        )
+        k.ir.ret_void()
+        return str(k.function.module)
+
+
 class Builder:
     """Emits the body of one function."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
+        # Those that it calls, each with its declaration.
+        self.subroutines: dict[Subroutine, Any] = {}
         self.ir = ir.IRBuilder(function.append_basic_block())
         body = function.append_basic_block()
         self.ir.branch(body)
@@ -340,30 +375,19 @@ class Builder:
     def subroutine(
         self, emit: Callable[..., None], *static: Hashable, **arguments: Pointer | Term
     ) -> None:
-        """Calls `emit(k, *static, **arguments)` as a function of its own, which is emitted once.
+        """Calls `emit(k, *static, **arguments)` as a function that all kernels share.
 
         A plain number among the arguments is passed as an integer.
         """
-        given = [
-            one if isinstance(one, Pointer | Num) else self.integer(one)
-            for one in arguments.values()
-        ]
-        name, module = (
-            f"{emit.__name__} {static} {[one.dtype.str for one in given]}",
-            self.function.module,
-        )
-        if name not in module.globals:
-            kind = ir.FunctionType(ir.VoidType(), [one.ir.type for one in given])
-            function = ir.Function(module, kind, name)
-            function.linkage = "internal"
-            function.attributes.add("noinline")
-            k = Builder(function)
-            inside = [
-                type(one)(k, arg, one.dtype) for one, arg in zip(given, function.args, strict=True)
-            ]
-            emit(k, *static, **dict(zip(arguments, inside, strict=True)))
-            k.ir.ret_void()
-        self.ir.call(module.globals[name], [one.ir for one in given])
+        given = {
+            name: one if isinstance(one, Pointer | Num) else self.integer(one)
+            for name, one in arguments.items()
+        }
+        kinds = tuple((name, type(one), one.dtype) for name, one in given.items())
+        called = Subroutine(emit, static, kinds)
+        if called not in self.subroutines:
+            self.subroutines[called] = called.declared_in(self.function.module)
+        self.ir.call(self.subroutines[called], [one.ir for one in given.values()])
 
     def when(self, condition: Num) -> AbstractContextManager[Any]:
         block: AbstractContextManager[Any] = self.ir.if_then(condition.ir)

@@ -1,6 +1,7 @@
 """Binds a kernel to its arguments, compiling it the first time that their types are seen."""
 
 import ctypes
+import json
 import struct
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -13,7 +14,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from gradrace.kernels import cache, machine
-from gradrace.kernels.builder import INT, KERNEL_TYPE, Builder, Num, Pointer, Term
+from gradrace.kernels.builder import INT, KERNEL_TYPE, Builder, Num, Pointer, Subroutine, Term
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _addresses: dict[Hashable, int] = {}
@@ -52,10 +53,7 @@ def bind(kernel: Callable[..., None], *static: Hashable, **arguments: Any) -> Ca
     with _compiling:
         if key not in _addresses:
             name = cache.name_for(f"{kernel.__module__}.{kernel.__qualname__} {key[1:]!r}")
-            code = cache.fetch(
-                name, lambda: machine.compile_module(_source(name, kernel, static, types))
-            )
-            _addresses[key] = machine.load(code, name)
+            _addresses[key] = _linked(name, cache.fetch(name, partial(_compiled, name, *key[:3])))
     return Call(_addresses[key], np.array(record, np.int64), arguments)
 
 
@@ -83,15 +81,37 @@ def _flatten(arguments: Mapping[str, Any], record: list[int]) -> tuple[tuple[str
     return tuple(types)
 
 
-def _source(name: str, kernel: Callable[..., None], static: tuple[Any, ...], types: Any) -> str:
-    module = ir.Module()
-    k = Builder(ir.Function(module, KERNEL_TYPE, name))
+def _source(
+    name: str, kernel: Callable[..., None], static: tuple[Any, ...], types: Any
+) -> tuple[str, list[Subroutine]]:
+    """Returns the kernel in LLVM's language, and the subroutines that it calls."""
+    k = Builder(ir.Function(ir.Module(), KERNEL_TYPE, name))
     record, index = k.function.args
     words = Pointer(k, record, INT)
     arguments = _unpack(k, types, (words[place] for place in range(2**31)))
     kernel(k, Num(k, index, INT), *static, **arguments)
     k.ir.ret_void()
-    return str(module)
+    return str(k.function.module), list(k.subroutines)
+
+
+def _compiled(name: str, *definition: Any) -> bytes:
+    """Returns the object code of the kernel's subroutines and then its own, each under its name."""
+    source, called = _source(name, *definition)
+    codes = {each.symbol: cache.fetch(each.symbol, partial(_subroutine, each)) for each in called}
+    codes[name] = machine.compile_module(source)
+    return json.dumps({symbol: code.hex() for symbol, code in codes.items()}).encode()
+
+
+def _subroutine(called: Subroutine) -> bytes:
+    return machine.compile_module(called.source())
+
+
+def _linked(name: str, compiled: bytes) -> int:
+    """Loads whatever of a kernel's code this process lacks, and returns the kernel's address."""
+    for symbol, code in json.loads(compiled).items():
+        if symbol == name or symbol not in _addresses:
+            _addresses[symbol] = machine.load(bytes.fromhex(code), symbol)
+    return _addresses[name]
 
 
 def _unpack(k: Builder, kind: Any, words: Iterator[Num]) -> Any:
