@@ -16,7 +16,6 @@ from sklearn.utils.estimator_checks import check_estimator
 from gradrace.kernels.threads import thread_count
 from gradrace.sklearn import GDClassifier, GDRegressor
 
-
 BEST = [
     pytest.param(kind(model="best", budget=1), marks=pytest.mark.slow)
     for kind in (GDRegressor, GDClassifier)
