@@ -16,7 +16,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 from gradrace.base import option_values as values
-from gradrace.base.checks import to_number
+from gradrace.base.checks import as_items, to_number
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.messages import say
 from gradrace.base.option_values import VIEWS, Allowance, Penalty
@@ -78,6 +78,8 @@ class Declared:
     flag: str = ""
     # A command shows it as it was typed, and not as it was understood.
     as_typed: bool = True
+    # Turns the understood value into what a command shows, where a shell cannot take it as typed.
+    as_words: Callable[[Any], list[str]] | None = None
     # A checkpoint belongs to another job once this text changes.
     identifies: bool = True
 
@@ -86,6 +88,28 @@ def _option(*args: Any, **more: Any) -> Any:
     """Returns a field of `Options`, with a `Declared` of these arguments attached."""
     declared = Declared(*args, **more)
     return field(default=declared.default, metadata={"declared": declared})
+
+
+def _levels_by_column(flag: str, given: Any) -> dict[str, str]:
+    """Returns a level for each column, from a mapping or from texts such as arm=ctrl."""
+    if isinstance(given, Mapping):
+        return {str(column): str(level) for column, level in given.items()}
+    levels = dict[str, str]()
+    for text in map(str, as_items(given)):
+        column, _, level = (part.strip() for part in text.partition("="))
+        if not (column and level):
+            raise InputError(
+                "{flag} takes a column and one of its levels, as in arm=ctrl, not {text:quoted}.",
+                flag=flag,
+                text=text,
+            )
+        if levels.setdefault(column, level) != level:
+            raise InputError("{flag} names {column:quoted} twice.", flag=flag, column=column)
+    return levels
+
+
+def _as_pairs(levels: Mapping[str, str]) -> list[str]:
+    return [f"{column}={level}" for column, level in levels.items()]
 
 
 # The calls that take an option, and short ways to declare the usual kinds.
@@ -312,6 +336,16 @@ class Options:
     class_weight: str | Mapping[Any, float] | None = _model(
         "balanced|A=X,B=Y", "How much each class counts."
     )
+    reference: dict[str, str] | None = _option(
+        "fit",
+        "COLUMN=LEVEL",
+        "Repeatable: the level that a category's others are compared with. Default: the commonest.",
+        "model",
+        check=_levels_by_column,
+        repeats="listed",
+        as_words=_as_pairs,
+        identifies=False,
+    )
     log_target: bool = _model("", "Model the target's logarithm.", default=False)
     validation: float | File | Frame | Sequence[ArrayLike] | None = _model(
         "FRACTION|FILE", "Rows to hold out. Default: 0.2 or folds, but none in a linear race."
@@ -369,6 +403,8 @@ class Options:
             checked[name] = check(flag_of(name), value) if check else value
             if isinstance(default, bool):
                 checked[name] = value = values.switch(name, value)
+            if declared.as_words:
+                value = declared.as_words(checked[name])
             if type(checked[name]) is not type(default) or checked[name] != default:
                 given[name] = value if declared.as_typed else checked[name]
         return cls(verb, given, **checked)

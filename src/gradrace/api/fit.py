@@ -53,6 +53,7 @@ def fit(
     fit_intercept: bool = True,
     hidden: int | str | Sequence[int] | None = None,
     class_weight: str | Mapping[Any, float] | None = None,
+    reference: str | Sequence[str] | Mapping[str, Any] | None = None,
     log_target: bool = False,
     validation: Any = None,
     cv: int | None = None,
