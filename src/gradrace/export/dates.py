@@ -130,14 +130,15 @@ def _three_numbers(graph: Graph, cells: Tensor, separators: str) -> list[Tensor]
 
 def _cut(graph: Graph, cells: Tensor, separators: str) -> tuple[Tensor, Tensor]:
     """Returns each text before and after its first separator. A text may have only one kind."""
-    before, after = cells, text("")
+    before: Tensor = cells
+    after: Tensor = text("")
     for separator in separators:
         # A split is as wide as the text with the most pieces, so an added row gives it two.
         padded = graph.node("Concat", text(f"0{separator}0").reshape(1, 1), before, axis=0)
-        pieces, _ = graph.node_with_results(
+        split, _ = graph.node_with_results(
             2, "StringSplit", padded, delimiter=separator, maxsplit=1
         )
-        pieces = graph.node("Slice", pieces, *_ALL_BUT_FIRST)
+        pieces = graph.node("Slice", split, *_ALL_BUT_FIRST)
         before, more = (graph.node("Gather", pieces, np.int64(at), axis=2) for at in (0, 1))
         after = graph.node("StringConcat", after, more)
     return before, after

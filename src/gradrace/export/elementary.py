@@ -96,7 +96,7 @@ def _erf(x: Value) -> Value:
     fitted = Chebyshev.interpolate(lambda t: erfcx(1 / t - 3), _ERF_TAIL_DEGREE, ends)
     powers = fitted.convert(domain=ends, kind=Polynomial)
     shift, scale = map(float, powers.mapparms())
-    tail = exp(-size * size) * _polynomial(shift + scale / (size + 3), powers.coef.tolist())
+    tail = exp(-size * size) * _polynomial(shift + scale / (size + 3), list(powers.coef.real))
     return sign(x) * where(size < 1, near_zero, 1 - tail)
 
 

@@ -54,7 +54,8 @@ def features_of(graph: Graph, schema: Schema) -> Features:
         used = matrix if numbered.places is None else graph.columns(matrix, numbered.places)
         return Features(used, np.arange(len(numbered)))
     _refuse_other_kinds(schema.columns)
-    plain, plain_places, blocks, date_places, categories = [], [], [], [], []
+    plain, blocks, categories = [], [], []
+    plain_places, date_places = list[int](), list[int]()
     firsts = accumulate((column.width for column in schema.columns), initial=0)
     for column, first in zip(schema.columns, firsts, strict=False):
         places = range(first, first + column.width)

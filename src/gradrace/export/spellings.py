@@ -39,9 +39,8 @@ def level_places(column: ColumnEncoding, missing: Sequence[str]) -> tuple[dict[s
     The place after the last level stands for a level that training lacked.
     """
     levels, places = column.levels, column.width + 1
-    declared = {word.lower() for word in _variants(missing)}
-    numbers = blank_numbers(missing)
-    declared |= set(_variants(map(repr, numbers)))
+    declared = {word.strip().lower() for word in missing}
+    declared |= set(_variants(map(repr, blank_numbers(missing))))
 
     def place(word: str) -> int:
         is_usual_blank = word.lower() in BLANK_WORDS and word not in levels
