@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 import safetensors.numpy
 from helpers import command
@@ -240,3 +242,29 @@ def test_empty_rows_between_the_others_are_counted(model, write):
 def test_a_percentage_where_training_had_none(model, write):
     with pytest.raises(gradrace.InputError, match=r"Write 15% as 0\.15"):
         model.predict(write("size,town,zip,day\n15%,北京,1,1970-01-13\n"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("library", [pl.DataFrame, pd.DataFrame])
+def test_a_row_is_predicted_alike_alone_in_a_frame_and_in_a_file(library, tmp_path):
+    rng, days = np.random.default_rng(0), np.datetime64("2020-01-01") + np.arange(0, 600, 3)
+    cells = {
+        "size": np.where(np.arange(200) % 7 == 1, np.nan, rng.normal(size=200)),
+        "rooms": rng.integers(1, 6, 200),
+        "town": rng.choice(["Oslo", "北京", "New York"], 200),
+        "new": rng.random(200) < 0.4,
+        "sold": days,
+        "built": rng.permutation(days).astype(str),
+    }
+    target = {"y": rng.normal(size=200)}
+    for names in (["size", "rooms"], list(cells)):
+        own = {name: cells[name] for name in names}
+        model = gradrace.fit(library(own | target), l2=1e-3)
+        new = {name: values[:6] for name, values in own.items()}
+        if "town" in new:
+            new["town"] = ["Oslo", "OSLO", "Bergen", "n/a", " New York", "北京"]
+        pl.DataFrame(new).write_csv(path := tmp_path / "new.csv")
+        frame, expected = library(new), model.predict(path)
+        np.testing.assert_allclose(model.predict(frame), expected, atol=1e-12)
+        singly = [model.predict(frame[at : at + 1])[0] for at in range(6)]
+        np.testing.assert_allclose(singly, expected, atol=1e-12)

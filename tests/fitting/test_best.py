@@ -308,3 +308,36 @@ def test_a_linear_fit_sees_no_pattern_where_there_is_none(seed):
     assert not advises_best((x, scores + x[:, 0] * rng.standard_t(3, 3000)))
     assert not advises_best((x, scores + rng.logistic(size=3000) > 3))
     assert not advises_best((x, scores + rng.normal(size=3000)), l2=1.0)
+
+
+def test_a_trend_in_a_date_goes_on_without_being_named():
+    frame, days = curved(1500)[0], np.arange(1500)
+    frame = frame.with_columns(
+        day=np.datetime64("2020-01-01") + days, y=pl.col("a").abs() + days / 50
+    )
+    model = best(frame[:1000], budget=2)
+    assert rmse(model.predict(frame[1000:]), frame["y"][1000:]) < 0.3
+    assert "--time" in " ".join(model.notes)
+
+
+def test_the_limits_spare_a_long_tail_and_later_times():
+    rng = np.random.default_rng(0)
+    x = rng.lognormal(size=(2080, 3))
+    y = x @ [1, 0.5, -1] + NOISE * rng.normal(size=2080)
+    assert rmse(best((x[:80], y[:80])).predict(x[80:]), y[80:]) < 1.3 * NOISE
+    x[:, 0] = np.arange(2080)
+    y = x[:, 0] / 50 + NOISE * rng.normal(size=2080)
+    assert rmse(best((x[:300], y[:300]), time=x[:300, 0]).predict(x[300:]), y[300:]) < 2 * NOISE
+
+
+@pytest.mark.parametrize("loss", ["huber", "quantile"])
+def test_a_wild_target_does_not_spoil_a_robust_loss(loss):
+    (training, _), (test, truth) = curved(1200), curved(500, 1)
+    training[5, "y"] = 1e6
+    assert rmse(best(training, loss=loss).predict(test), truth) < NOISE
+
+
+def test_two_groups_score_the_blend():
+    frame = curved(800)[0].with_columns(shop=np.arange(800) % 2)
+    score = best(frame, target="y", group="shop", budget=1).score
+    assert score["rmse"] < 0.7 * score["linear"]["rmse"]

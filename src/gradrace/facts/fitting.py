@@ -58,6 +58,13 @@ class NoNetworksTrained(Fact):
     )
 
 
+class ScoredBetweenDates(Fact):
+    sentence = (
+        "The rows run in the order of a date, and the score is of rows that lie between others. "
+        "To predict later rows, name that column with --time."
+    )
+
+
 class MissedPattern(Fact):
     columns: Sequence[str]
     sentence = (

@@ -20,7 +20,8 @@ from gradrace.base.arrays import Array
 from gradrace.base.option_values import Allowance
 from gradrace.engine.advance import Resources
 from gradrace.fitting.blending import HeldOut, Weights
-from gradrace.fitting.ensemble_rows import EnsembleRows, with_limits
+from gradrace.fitting.ensemble_rows import EnsembleRows
+from gradrace.fitting.extrapolation import with_limits
 from gradrace.fitting.portfolio import USUAL_RECIPES, Recipe, all_recipes
 from gradrace.fitting.solving import Method, Solved
 from gradrace.models.blend import Blend, Ensemble
@@ -81,13 +82,12 @@ class Contest:
 
     def trials(self) -> list[Evaluation]:
         """Returns, for each fold, the model that the other folds chose of its own members."""
-        trials = []
+        trials, parts = [], self.held_out.by_part
         for fold, linear in enumerate(self.linear_trials()):
             model: Scorer = linear.model
-            if fold in self.held_out.by_part and self.held_out.beats_linear(fold):
-                model = self._blended(
-                    self.held_out.by_part[fold], self.rows.fold_linears[fold], fold
-                )
+            # One other fold cannot tell which model is better.
+            if fold in parts and (len(parts) < 3 or self.held_out.beats_linear(fold)):
+                model = self._blended(parts[fold], self.rows.fold_linears[fold], fold)
             trials.append(linear._replace(model=model))
         return trials
 
@@ -191,7 +191,7 @@ class Search:
         """Returns the model that the search would hand back, and the linear one."""
         if contest := self.run(solved, columns, method, name):
             return contest.models
-        linear = with_limits(solved.model, solved.problem.training)
+        linear = with_limits(solved, columns, method.split)
         return linear, linear
 
     def run(
@@ -243,7 +243,7 @@ class Search:
         """Returns the recipe's entry, or none if a member diverged."""
         problem, size = rows.problem(recipe), rows.member_rows
         seed = int(np.random.SeedSequence([self.seed, place]).generate_state(1)[0])
-        entrant, steps = recipe.entrant(size), recipe.steps(size)
+        entrant, steps = recipe.entrant(size), recipe.steps(size, rows.inputs)
         members = train_members(problem, entrant, steps, seed, self.resources, name, watch)
         if not members:
             return []

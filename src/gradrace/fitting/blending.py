@@ -146,7 +146,8 @@ class _Search:
             constraints=constraints,
             options=options,
         )
-        return np.asarray(found.x if np.isfinite(found.fun) else start)
+        # The last bits depend on how many threads SciPy's BLAS has.
+        return np.asarray(found.x.round(5) if np.isfinite(found.fun) else start)
 
     @np.errstate(all="ignore")
     def _loss_at(self, point: Array) -> tuple[float, Array]:

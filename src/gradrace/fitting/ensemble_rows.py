@@ -11,6 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.blending import HeldOut
+from gradrace.fitting.extrapolation import has_trend, with_limits
 from gradrace.fitting.portfolio import Recipe
 from gradrace.fitting.solving import Method, Solved, one_row_each
 from gradrace.fitting.splits import Folds, independent_rows
@@ -26,7 +27,7 @@ from gradrace.problems.embedded import EmbeddedNetwork, Spread
 from gradrace.rows.bins import Bins, Source
 from gradrace.rows.chunked import recoded
 from gradrace.rows.rows import Chunk, Picker, Rows
-from gradrace.rows.scaling import Scaling, outer_limits
+from gradrace.rows.scaling import Scaling
 
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
@@ -43,6 +44,9 @@ _SPREAD_ROWS = 2**14
 _PARTS_IN_TIME = 3
 # An amount whose spread is a smaller share of its mean is hardly changed by a logarithm.
 _LEAST_VARIATION = 0.2
+# Under a robust loss, this share of the targets at each end may be wild, and so is one that lies
+# so many standard deviations from the linear model.
+_WILD_SHARE, _WILD = 0.05, 10.0
 
 
 class _Judged(NamedTuple):
@@ -54,15 +58,6 @@ class _Judged(NamedTuple):
     weights: Array
     split_keys: Array
     folds: Array
-
-
-def with_limits(model: Predictor, rows: Rows) -> Predictor:
-    """Returns a linear model that takes a wild value for one just beyond the range of its rows."""
-    limits = outer_limits(rows.extremes)
-    if rows.counts_words is not None:
-        # A term's weight in a text is never wild, however small it was in training.
-        limits[:, rows.counts_words] = [[-np.inf], [np.inf]]
-    return replace(model, limits=limits)
 
 
 @dataclass(frozen=True)
@@ -77,6 +72,8 @@ class EnsembleRows:
     # For each fold: the rows without it and within it, and the linear model of the former.
     sides: Sequence[tuple[Rows, Rows]]
     fold_linears: Sequence[Predictor]
+    # Whether there is a trend to carry on, or a column that the networks cannot read, such as text.
+    needs_linear: bool
 
     @classmethod
     def of(
@@ -94,13 +91,15 @@ class EnsembleRows:
         is_exact = solved.optimum.loss <= _EXACT * problem.baseline and count > 2 * rows.columns
         if is_exact or not bins or len(sides) < max(folds.count, 2):
             return None
-        linear = with_limits(solved.model, rows)
+        linear = with_limits(solved, columns, method.split)
         fold_linears = [
             replace(method.without_fold(solved, training, columns, count), limits=linear.limits)
             for training, _ in sides
         ]
         task = replace(problem.task, loss=solved.objective.loss)
-        return cls(rows, task, folds, bins, linear, sides, fold_linears)
+        in_time = method.split == "time" or has_trend(solved, columns)
+        needs_linear = in_time or rows.counts_words is not None or bins.is_full
+        return cls(rows, task, folds, bins, linear, sides, fold_linears, needs_linear)
 
     @property
     def loss(self) -> Loss:
@@ -117,8 +116,7 @@ class EnsembleRows:
 
     def adapted(self, recipe: Recipe) -> Recipe:
         """Returns the recipe as it suits this table."""
-        # Only the linear model can carry a trend on, or read every column.
-        if self.folds.split == "time" or self._hides_columns:
+        if self.needs_linear:
             recipe = replace(recipe, design=replace(recipe.design, corrects_linear=True))
         multiplies = recipe.multiplies and not recipe.design.corrects_linear and self._is_amount
         return replace(recipe, multiplies=multiplies)
@@ -127,9 +125,9 @@ class EnsembleRows:
         """Returns the problem of an adapted recipe."""
         # Poisson's loss aims at the mean, as the squared error does, but through a logarithm.
         task = replace(self.task, loss=Poisson()) if recipe.multiplies else self.task
-        moments, corrects = self.rows.target_moments, recipe.design.corrects_linear
-        spread = self._linear_error if corrects else float(moments.spreads)
-        centre, size = task.loss.link.target_scaling(float(moments.means), spread, True)
+        corrects, targets = recipe.design.corrects_linear, self._judged.targets
+        spread = self._size_of(targets - self.linear_scores[:, 0] if corrects else targets)
+        centre, size = task.loss.link.target_scaling(self._centre, spread, True)
         columns = self._coded.columns
         scaling = Scaling(np.zeros(columns), np.ones(columns), centre, 1 / (size or 1.0))
         units = scaling.units(task.loss)
@@ -160,6 +158,10 @@ class EnsembleRows:
             parts = split_keys.argsort(kind="stable").argsort() * _PARTS_IN_TIME // len(parts)
             # Rows of one time are taken to be as independent as any neighbours are.
             split_keys = np.arange(len(parts))
+        if self.loss.quantile:
+            # Such a loss pulls no harder from further away, but would drown the other rows' gains.
+            reach = _WILD * self._size_of(targets)
+            targets = targets.clip(scores[-1, :, 0] - reach, scores[-1, :, 0] + reach)
         weights = weights / weights.mean()
         return HeldOut(
             self.loss,
@@ -177,14 +179,9 @@ class EnsembleRows:
     def _constant(self) -> Array:
         """The scores of the mean, or of each class's share."""
         if not self.task.classes:
-            return np.array([self.loss.link.score(float(self.rows.target_moments.means))])
+            return np.array([self.loss.link.score(self._centre)])
         logs = np.log(class_weights(self.rows, len(self.task.classes)))
         return np.asarray(logs - logs.mean() if self.loss.couples_outputs else logs[1:] - logs[0])
-
-    @cached_property
-    def _hides_columns(self) -> bool:
-        """Whether only the linear model sees some columns, such as those of text."""
-        return self.rows.counts_words is not None or self.bins.is_full
 
     @cached_property
     def _is_amount(self) -> bool:
@@ -196,8 +193,17 @@ class EnsembleRows:
         return bool(varies and min(self.rows.map(lambda rows: rows.used_targets().min())) >= 0)
 
     @cached_property
-    def _linear_error(self) -> float:
-        return float(np.std(self._judged.targets - self.linear_scores[:, 0]))
+    def _centre(self) -> float:
+        """The target's mean or, under a robust loss, its median."""
+        if self.loss.quantile:
+            return float(np.median(self.rows.first.used_targets()))
+        return float(self.rows.target_moments.means)
+
+    def _size_of(self, values: Array) -> float:
+        """Returns their standard deviation. Under a robust loss, wild ones hardly count in it."""
+        if self.loss.quantile:
+            values = values.clip(*np.quantile(values, [_WILD_SHARE, 1 - _WILD_SHARE]))
+        return float(values.std()) or float(self.rows.target_moments.spreads)
 
     @cached_property
     def _coded(self) -> Rows:

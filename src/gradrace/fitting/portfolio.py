@@ -21,6 +21,8 @@ _USUAL_BATCH, _SMALLEST_BATCH, _FEWEST_BATCHES = 256, 8, 4
 # Beyond that, batches grow and epochs fall with this power of the rows. Each row then tells less
 # that is new, and the steps still become more.
 _GROWTH = 0.4
+# A wide table gets at least this share of the steps.
+_SHORTEST = 0.2
 # A further pass through the recipes trains at most so many times as long, and so many as wide.
 _MOST_LONGER, _MOST_WIDER = 16, 4
 
@@ -50,16 +52,19 @@ class Recipe:
         )
         return Entrant(self.name, rule, (_batch_size(rows),), (self.rate,))
 
-    def steps(self, rows: int) -> int:
-        epochs = self.epochs / _excess(rows)
-        return max(self.fewest_steps, math.ceil(epochs * rows / _batch_size(rows)))
+    def steps(self, rows: int, inputs: int) -> int:
+        """Returns a member's steps. With more inputs than rows, it soon knows those by heart."""
+        epochs, share = self.epochs / _excess(rows), min(max(rows / inputs, _SHORTEST), 1)
+        return math.ceil(share * max(self.fewest_steps, epochs * rows / _batch_size(rows)))
 
     def effort(self, rows: int, inputs: int) -> float:
         """Returns the rough cost of a member, in multiplications of its forward passes."""
         widths = inputs, *self.design.hidden
         weights = sum(a * b for a, b in zip(widths, self.design.hidden, strict=False))
         # Orthogonalising a matrix costs about as much as three more rows for each of its units.
-        return self.steps(rows) * weights * (_batch_size(rows) + 3.0 * min(self.design.hidden))
+        return (
+            self.steps(rows, inputs) * weights * (_batch_size(rows) + 3.0 * min(self.design.hidden))
+        )
 
     def enlarged(self, turn: int) -> Recipe:
         """Returns the recipe for a further pass through the list: longer, or else wider."""

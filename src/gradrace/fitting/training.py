@@ -18,7 +18,7 @@ from gradrace.engine.checkpoint import Slot
 from gradrace.facts import fitting as facts
 from gradrace.fitting.best import Comparison, Contest, Search
 from gradrace.fitting.data import Data, Prepared
-from gradrace.fitting.ensemble_rows import with_limits
+from gradrace.fitting.extrapolation import with_limits
 from gradrace.fitting.network_scores import cross_validated, has_chosen, with_test_rows
 from gradrace.fitting.penalties import PenaltyChoice
 from gradrace.fitting.solving import Method, Solved
@@ -236,13 +236,15 @@ class Fitter:
         search = search.first_of(searches)
         contest = search.run(solved, data.whole.columns, self._method(""), "all rows")
         if not (contest and (blend := contest.blend)):
-            limited = with_limits(solved.model, solved.problem.training)
+            limited = with_limits(solved, data.whole.columns, data.splitting.by)
             comparison = Comparison.of(contest, ())
             return replace(self._solved(solved), model=limited, comparison=comparison)
         if splits or data.splitting.by == "time":
             trials, linear_trials = self._best_on(splits, contest, search)
         else:
             trials, linear_trials = contest.trials(), contest.linear_trials()
+            if data.table and data.table.order:
+                data.notes.append(facts.ScoredBetweenDates())
         return Trained(
             self._settled(solved.problem, contest.rows.task, solved.choice),
             blend.linear,

@@ -53,15 +53,16 @@ class Moments:
         return Moments(self.count + other.count, weight, means, variances, stored)
 
 
-def outer_limits(extremes: Array) -> Array:
+def outer_limits(extremes: Array, stretch: Array | float = 1.0) -> Array:
     """Returns limits half the range beyond each column's lowest and highest value.
 
-    They are rounded, so that they give away no row's value.
+    `stretch` moves each further out. They are rounded, so that they give away no row's value.
     """
     low, high = extremes
     reach = np.where(high > low, high - low, np.where(low, np.abs(low), 2.0)) / 2
     step = 10.0 ** np.floor(np.log10(reach) - 1)
-    return np.asarray([np.floor((low - reach) / step), np.ceil((high + reach) / step)] * step)
+    below, above = np.broadcast_to(reach * stretch, extremes.shape)
+    return np.asarray([np.floor((low - below) / step), np.ceil((high + above) / step)] * step)
 
 
 class Units(NamedTuple):

@@ -26,12 +26,12 @@ from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
     encode,
-    one_row,
     read_known,
     refuse_other_order,
 )
 from gradrace.tables.columns.kinds import Field, as_categories, as_numbers, as_text
 from gradrace.tables.columns.levels import POOLED_LEVEL
+from gradrace.tables.columns.one_row import one_row
 from gradrace.tables.columns.target import (
     read_target,
     row_weights,
@@ -235,9 +235,10 @@ def _has_only_numbers(frame: Any) -> bool:
 
 def _needs_no_mending(features: Floats) -> bool:
     """Returns whether there is no blank, no value that is too large, and no row of totals."""
-    sums = Sums.of(list(features.T), "")
-    sizes = np.abs(sums.last) + np.abs(sums.above)
-    return bool((sizes < LARGEST_VALUE).all()) and not sums.ends_in_total(has_target=False)
+    # A blank makes both extremes NaN.
+    if not -LARGEST_VALUE < features.min() <= features.max() < LARGEST_VALUE:
+        return False
+    return not Sums.of(list(features.T), "").ends_in_total(has_target=False)
 
 
 class _NewRowReader:

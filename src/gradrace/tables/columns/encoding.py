@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError
-from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.dates import DAY, YEAR, Calendar
 from gradrace.tables.columns.kinds import (
     Field,
@@ -189,36 +188,6 @@ def encode(
     features = np.zeros((rows, ends[-1]), order="F" if by_column else "C")
     for encoding, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
         encoding.write(column, features[:, first:end], surprises)
-    return features
-
-
-def one_row(
-    encodings: Sequence[ColumnEncoding], cells: Mapping[str, Any], surprises: Surprises | None
-) -> Floats | None:
-    """Returns the features of one row of plain numbers and known levels, or else None.
-
-    A service predicts row by row, and reading a whole table takes milliseconds for each column.
-    A blank number is filled only if there are `surprises` to count it.
-    """
-    features, first, blanks = np.zeros((1, sum(each.width for each in encodings))), 0, 0
-    for encoding in encodings:
-        cell = cells.get(encoding.name, ...)
-        if encoding.kind == "category":
-            spelling = str(cell) if type(cell) is int else cell
-            if type(spelling) is not str or spelling not in encoding.levels:
-                return None
-            features[0, first + encoding.levels.place(spelling)] = 1
-        elif encoding.kind != "number" or encoding.form or encoding.zero_is_blank:
-            return None
-        elif type(cell) in (int, float) and abs(cell) < LARGEST_VALUE:
-            features[0, first] = cell
-        elif surprises and (cell is None or (type(cell) is float and math.isnan(cell))):
-            features[0, first], blanks = encoding.fills[0], blanks + 1
-        else:
-            return None
-        first += encoding.width
-    if surprises:
-        surprises.blanks += blanks
     return features
 
 
