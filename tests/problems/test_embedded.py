@@ -145,3 +145,9 @@ def test_the_compiled_muon_step_matches_the_librarys(hidden, settings, monkeypat
     for module in ("packs", "segments"):
         monkeypatch.setattr(f"gradrace.engine.{module}.has_compiled_matrices", lambda *_: False)
     np.testing.assert_allclose(compiled, trained(), rtol=1e-8, atol=1e-10)
+
+
+def test_values_that_differ_only_by_rounding_share_a_knot():
+    cosines = np.cos(2 * np.pi * (np.arange(700) % 7) / 7)[:, None]
+    bins = Bins.of(DenseRows(cosines, np.zeros(700), Scaling.none(1)), [Source(0)])
+    assert len(np.unique(cosines)) > bins.knot_counts[0] == 4

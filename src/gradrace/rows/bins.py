@@ -25,6 +25,7 @@ _MOST_LEVELS = 4096
 # Of more columns than this, those that are least often 0 are taken.
 _MOST_COLUMNS = 1000
 _CELLS_AT_ONCE = 2**17
+_ROUNDING = 1e-14
 
 
 class Source(NamedTuple):
@@ -213,6 +214,12 @@ def _knots(values: Array, most_bins: int) -> Array:
     So a column that is mostly 0 keeps the detail of its other values.
     """
     knots, counts = np.unique(values, return_counts=True)
+    # Values that differ only by rounding, as two weekdays' cosines may, are one.
+    usual = np.median(np.abs(knots))
+    firsts = np.flatnonzero(
+        np.diff(knots, prepend=-np.inf) > _ROUNDING * np.maximum(np.abs(knots), usual)
+    )
+    knots, counts = knots[firsts], np.add.reduceat(counts, firsts)
     if len(knots) > most_bins + 1:
         ranks = np.sqrt(counts).cumsum()
         wanted = np.linspace(ranks[0], ranks[-1], most_bins + 1)
