@@ -1,13 +1,19 @@
 """Standard errors of a linear model without a penalty."""
 
-from functools import partial
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array, is_uniform
+from gradrace.facts import coefficients as facts
+from gradrace.facts.fact import Fact
 from gradrace.fitting.robust import residuals
+from gradrace.fitting.separation import Limit, can_separate
 from gradrace.fitting.solving import Solved
 from gradrace.inference.huber import huber_terms
 from gradrace.inference.quantiles import weighted_quantile
@@ -20,11 +26,12 @@ from gradrace.inference.sandwich import (
 from gradrace.losses.loss import Loss
 from gradrace.problems.objective import Objective, sum_blocks, weighted_gram
 from gradrace.rows.rows import Block, Chunk
-from gradrace.rows.scaling import Scaling
-from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis
+from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis, is_wide
 
 # A coefficient is determined if no more than this share of it lies outside the rows' directions.
 _LARGEST_OUTSIDE = 1e-6
+# Nor may more than this share lie along separated directions, which are known less exactly.
+_LARGEST_SEPARATED = 1e-5
 # A row with a smaller residual, in the units of training, lies on a quantile's model.
 _ON_THE_MODEL = 1e-6
 # The groups' gradients may take so many numbers.
@@ -33,82 +40,150 @@ _MOST_GROUP_SUMS = 2**25
 _NORMAL_IQR = 1.34
 
 
-class Errors(NamedTuple):
-    """A linear model's standard errors."""
+@dataclass(frozen=True)
+class Errors:
+    """The uncertainty of a linear model's coefficients, and so of any sum of them."""
 
-    # (outputs, columns + 1) in the user's units, with the intercept last. NaN if not determined.
-    values: Array
-    # For least squares, a row's leverage is the squared length of [x - centres, 1] @ this.
-    leverage: Array | None
+    objective: Objective
+    # The directions of the standardised weights that the rows span, as columns.
+    axes: Array
+    # That of the weights along the axes, output by output.
+    covariance: Array
+    # The degrees of freedom of Student's t. They are infinite where the loss fixes the dispersion.
+    freedom: float
+    # Only a loss that can separate rows has one.
+    limit: Limit | None
+
+    @cached_property
+    def values(self) -> Array:
+        """The errors as (outputs, columns + 1), with the intercept last. NaN if not determined."""
+        outputs = self.objective.outputs
+        # Softmax's coefficients are reported less their mean over the classes.
+        mixes = np.eye(outputs) - 1 / outputs if outputs > 1 else np.eye(1)
+        return self._of_sums(self._coefficients, mixes)
+
+    @property
+    def leverage(self) -> Array | None:
+        """For least squares, a row's leverage is the squared length of [x - centres, 1] @ this."""
+        if not self.objective.loss.is_quadratic:
+            return None
+        factors = self._coefficients.diagonal()[:, None]
+        return np.asarray(self.axes * factors / self.objective.rows.observations**0.5)
+
+    def of_differences(self, features: Sequence[int], bases: Sequence[int], mixes: Array) -> Array:
+        """Returns the errors of the features' coefficients less those of their bases.
+
+        Each row of `mixes` combines the outputs, and gives one row of the result.
+        """
+        return self._of_sums(self._coefficients[features] - self._coefficients[bases], mixes)
+
+    @cached_property
+    def _coefficients(self) -> Array:
+        """Each of the user's coefficients, as a row of factors on the standardised weights."""
+        scaling = self.objective.rows.scaling
+        coefficients = np.diag(np.append(scaling.factors, scaling.ones))
+        coefficients[-1, :-1] = -scaling.centres * scaling.factors
+        return coefficients
+
+    @np.errstate(all="ignore")
+    def _of_sums(self, sums: Array, mixes: Array) -> Array:
+        """Returns the errors of some sums of the standardised weights, in the user's units."""
+        outputs, rank = self.objective.outputs, self.axes.shape[1]
+        along_axes = sums @ self.axes
+        half_mixed = (mixes @ self.covariance.reshape(outputs, -1)).reshape(-1, rank, outputs, rank)
+        mixed = np.einsum("miaj,ma->mij", half_mixed, mixes)
+        variances = np.vecdot(along_axes @ mixed, along_axes)
+        unit = self.objective.rows.scaling.units(self.objective.loss).score
+        is_determined = self._is_determined(sums, along_axes, mixes)
+        return np.where(is_determined, np.sqrt(variances) * unit, np.nan)
+
+    def _is_determined(self, sums: Array, along_axes: Array, mixes: Array) -> Array:
+        """Flags the sums that the rows determine.
+
+        A level's own coefficient is not one, since it can be traded against the intercept.
+        """
+        outside = sums - along_axes / (self.axes**2).sum(axis=0) @ self.axes.T
+        sizes = np.linalg.norm(sums, axis=1)
+        is_spanned = (np.linalg.norm(outside, axis=1) <= _LARGEST_OUTSIDE * sizes) & (sizes > 0)
+        if not (self.limit and self.limit.separates):
+            return np.asarray(is_spanned)
+        separated = self.limit.separated.reshape(self.objective.outputs, self.axes.shape[1], -1)
+        parts = np.linalg.norm(along_axes @ np.tensordot(mixes, separated, 1), axis=2)
+        is_finite = parts <= _LARGEST_SEPARATED * np.linalg.norm(along_axes, axis=1)
+        return np.asarray(is_spanned & is_finite)
 
 
 @np.errstate(all="ignore")
-def standard_errors(solved: Solved, groups: Array | None) -> Errors | None:
-    """Returns the errors that statsmodels gives, or None if the model has none.
+def standard_errors(solved: Solved, groups: Array | None, limit: Limit | None) -> Errors | Fact:
+    """Returns the errors that statsmodels gives, or else the reason why the model has none.
 
-    It has none under a penalty, or with very many weights. `groups` are the sorted split keys of
-    the groups, within which residuals may go together.
+    `groups` are the sorted split keys of the groups, within which residuals may go together.
+    A `limit` stands in for a solution whose penalty only keeps some weights finite.
     """
-    objective, weights = solved.objective, solved.optimum.weights
-    axes = Basis.of(objective).directions if _has_errors(solved, groups) else None
-    if axes is None:
-        return None
-    loss, scaling = objective.loss, objective.rows.scaling
-    factors = np.append(scaling.factors, scaling.ones)
-    along_axes, is_determined = _coefficients_along(axes, scaling, factors)
-    outputs, rank = len(weights), axes.shape[1]
-    covariance = _covariance(objective, weights, axes, groups).reshape(outputs, rank, outputs, rank)
-    by_output = np.einsum("aiaj->aij", covariance)
-    variances = np.einsum("ij,ojk,ik->oi", along_axes, by_output, along_axes, optimize=True)
-    values = np.where(is_determined, np.sqrt(variances) * scaling.units(loss).score, np.nan)
-    leverage = axes * factors[:, None] / objective.rows.observations**0.5
-    return Errors(values, leverage if loss.is_quadratic else None)
+    objective, weights = limit.objective if limit else solved.objective, solved.optimum.weights
+    if reason := _why_none(solved, objective, groups):
+        return reason
+    if can_separate(objective.loss) and not (limit := limit or Limit.of(objective, weights)):
+        return facts.NoErrorsWithoutOptimum()
+    weights, axes = (limit.weights, limit.axes) if limit else (weights, _axes(objective))
+    freedom = objective.rows.observations - axes.shape[1] if groups is None else len(groups) - 1
+    return Errors(
+        objective,
+        axes,
+        _covariance(objective, weights, axes, groups, limit),
+        math.inf if objective.loss.has_fixed_dispersion else freedom,
+        limit,
+    )
 
 
-def _has_errors(solved: Solved, groups: Array | None) -> bool:
-    objective, size = solved.objective, solved.optimum.weights.size
-    if objective.penalties.any() or objective.l1_weights.any() or not solved.optimum.checked:
-        return False
-    if groups is not None and (objective.loss.has_kink or len(groups) * size > _MOST_GROUP_SUMS):
-        return False
-    return size <= MOST_MATRIX_SIZE
+def _why_none(solved: Solved, objective: Objective, groups: Array | None) -> Fact | None:
+    """Says why a model has no errors. A reason that no option can remove comes first."""
+    size, group_count = solved.optimum.weights.size, 0 if groups is None else len(groups)
+    if size > MOST_MATRIX_SIZE or is_wide(objective.rows) or group_count * size > _MOST_GROUP_SUMS:
+        return facts.TooLargeForErrors()
+    if group_count and objective.loss.has_kink:
+        return facts.NoErrorsForGroupedQuantile()
+    if objective.l1_weights.any():
+        return facts.NoErrorsUnderL1()
+    if objective.penalties.any():
+        return facts.NoErrorsUnderL2()
+    return None if solved.optimum.checked else facts.NoErrorsWithoutOptimum()
 
 
-def _coefficients_along(axes: Array, scaling: Scaling, factors: Array) -> tuple[Array, Array]:
-    """Returns each of the user's coefficients in terms of the axes, and whether they determine it.
-
-    They do not for a category's level, say, which can be traded against the intercept.
-    """
-    in_standard_weights = np.diag(factors)
-    in_standard_weights[-1, :-1] = -scaling.centres * scaling.factors
-    along_axes = in_standard_weights @ axes
-    outside = in_standard_weights - along_axes / (axes**2).sum(axis=0) @ axes.T
-    sizes = np.linalg.norm(in_standard_weights, axis=1)
-    return along_axes, (np.linalg.norm(outside, axis=1) <= _LARGEST_OUTSIDE * sizes) & (sizes > 0)
+def _axes(objective: Objective) -> Array:
+    axes = Basis.of(objective).directions
+    assert axes is not None, "only a wide or a penalised objective has none"
+    return axes
 
 
-def _covariance(objective: Objective, weights: Array, axes: Array, groups: Array | None) -> Array:
+def _covariance(
+    objective: Objective, weights: Array, axes: Array, groups: Array | None, limit: Limit | None
+) -> Array:
     """Returns the covariance of the weights along the axes, output by output."""
     loss, rows = objective.loss, objective.rows
     if groups is not None:
-        return _cluster_robust(objective, weights, axes, groups)
+        hessian = limit.hessian if limit else objective.hessian(weights, axes)
+        return _cluster_robust(objective, weights, axes, groups, hessian)
     if loss.has_fixed_dispersion:
+        inverse = limit.inverse if limit else inverse_curvature(objective.hessian(weights, axes))
         # Each unit of weight then adds as much as a row does.
-        total_weight = rows.scaling.units(loss).loss * rows.moments.weight
-        return np.asarray(inverse_curvature(objective.hessian(weights, axes)) / total_weight)
+        return np.asarray(inverse / (rows.scaling.units(loss).loss * rows.moments.weight))
     if loss.link.is_identity:
         return _from_residuals(objective, weights, axes)
-    return _with_pearsons_dispersion(objective, weights, axes)
+    determined = limit.determined if limit else np.eye(axes.shape[1])
+    return _with_pearsons_dispersion(objective, weights, axes, determined)
 
 
-def _with_pearsons_dispersion(objective: Objective, weights: Array, axes: Array) -> Array:
+def _with_pearsons_dispersion(
+    objective: Objective, weights: Array, axes: Array, determined: Array
+) -> Array:
     """Returns the covariance of a generalised linear model whose rows show their own variance."""
     freedom = objective.rows.observations - axes.shape[1]
     information, chi_squared = objective.rows.total(
-        partial(_information_and_chi_squared, objective.loss, weights, axes)
+        partial(_information_and_chi_squared, objective.loss, weights, axes @ determined)
     )
     dispersion = chi_squared / freedom if freedom > 0 else np.nan
-    return np.asarray(inverse_curvature(information) * dispersion)
+    return np.asarray(determined @ inverse_curvature(information) @ determined.T * dispersion)
 
 
 def _information_and_chi_squared(loss: Loss, weights: Array, axes: Array, rows: Chunk) -> list[Any]:
@@ -123,13 +198,16 @@ def _information_and_chi_squared(loss: Loss, weights: Array, axes: Array, rows: 
     return sum_blocks(of, rows.blocks())
 
 
-def _cluster_robust(objective: Objective, weights: Array, axes: Array, groups: Array) -> Array:
+def _cluster_robust(
+    objective: Objective, weights: Array, axes: Array, groups: Array, hessian: Array
+) -> Array:
     """Returns the covariance that lets errors go together within a group."""
     rows = max(objective.rows.observations, objective.rows.count)
     (sums,) = objective.rows.total(partial(_group_slopes, objective.loss, weights, axes, groups))
     gradients = sums.reshape(len(groups), -1) / objective.rows.count
-    covariance = sandwich_covariance(objective.hessian(weights, axes), gradients.T @ gradients)
-    small_sample = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - axes.shape[1]])
+    covariance = sandwich_covariance(hessian, gradients.T @ gradients)
+    free_weights = axes.shape[1] * max(objective.outputs - 1, 1)
+    small_sample = np.divide([len(groups), rows - 1], [len(groups) - 1, rows - free_weights])
     return np.asarray(covariance * small_sample.prod())
 
 

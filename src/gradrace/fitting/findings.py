@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.diagnosis.verdict import Verdict
+from gradrace.facts import coefficients as facts
 from gradrace.facts.fact import Fact
 from gradrace.fitting import suspicions
 from gradrace.fitting.errors import Errors, standard_errors
 from gradrace.fitting.outliers import Outliers, WildCells, find_outliers, find_wild_cells
 from gradrace.fitting.residual_patterns import missed_pattern
+from gradrace.fitting.separation import Limit, is_tractable
+from gradrace.fitting.solving import Solved
 from gradrace.fitting.training import Fitter, Trained
 from gradrace.models.blend import Blend
 from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
@@ -42,6 +46,11 @@ class Findings:
     linear: Assessment | None = None
     # Whether it is a plain linear fit, which --model best might improve on.
     looks_for_pattern: bool = False
+    # Why a linear model has no standard errors.
+    why_no_errors: Fact | None = None
+    # The note on the features that separate some rows, if any do.
+    separation: Fact | None = None
+    name_row: suspicions.RowNamer = str
 
     @classmethod
     def of(cls, trained: Trained, fitter: Fitter | None = None) -> Findings:
@@ -55,24 +64,35 @@ class Findings:
             return cls(
                 trained, held_out, held_out, groups=_count(_groups(trained, fitter)), linear=linear
             )
+        limit = None
+        if fitter and solved:
+            trained, limit = _penalised_only_where_separated(trained, solved)
         on_own_rows = Evaluation(trained.scorer, problem.loss, problem.training, problem.training)
         in_sample = assess([on_own_rows], reweighted)
         is_plain = bool(fitter and trained.is_linear and not trained.comparison)
         if not (fitter and solved):
-            return cls(trained, in_sample, held_out, looks_for_pattern=is_plain)
+            why = facts.NoErrorsFromOptimizer() if trained.is_linear else None
+            return cls(trained, in_sample, held_out, looks_for_pattern=is_plain, why_no_errors=why)
         latest, groups = fitter.on_latest(solved), _groups(trained, fitter)
         # The row of a wild feature may look like a wild target too, so features come first.
         wild_cells = find_wild_cells(solved, fitter.solve)
+        found: Errors | Fact = facts.NoErrorsUnderClassWeights()
+        if not reweighted:
+            found = standard_errors(solved, groups, limit)
+        errors = found if isinstance(found, Errors) else None
         return cls(
             trained,
             in_sample,
             held_out,
             latest=assess([latest], reweighted) if latest else None,
-            errors=None if reweighted else standard_errors(solved, groups),
+            errors=errors,
             outliers=None if wild_cells else find_outliers(solved, in_sample, fitter.solve),
             wild_cells=wild_cells,
             looks_for_pattern=is_plain,
             groups=_count(groups),
+            why_no_errors=found if isinstance(found, Fact) else None,
+            separation=_separation(trained, limit, errors),
+            name_row=fitter.data.place,
         )
 
     @property
@@ -113,11 +133,20 @@ class Findings:
             return replace(intervals, leverage=leverage)
         return intervals
 
-    def warnings(self, name_row: suspicions.RowNamer = str) -> list[Fact]:
+    def notes(self) -> list[Fact]:
+        """Returns all that there is to say about the model, with the warnings."""
+        found = [suspicions.why_linear(self.trained), *self.warnings(), self.separation]
+        return [note for note in found if note]
+
+    def warnings(self) -> list[Fact]:
         """Returns all that looks wrong with the model."""
-        trained, columns = self.trained, self.trained.problem.names.columns
+        return self._warnings
+
+    @cached_property
+    def _warnings(self) -> list[Fact]:
+        trained, name_row = self.trained, self.name_row
+        columns = trained.problem.names.columns
         found = [
-            suspicions.why_linear(trained),
             suspicions.wild_values(self.wild_cells, name_row) if self.wild_cells else None,
             suspicions.wild_targets(self.outliers, columns, name_row) if self.outliers else None,
             suspicions.lone_classes(trained),
@@ -128,6 +157,45 @@ class Findings:
             missed_pattern(trained) if self.looks_for_pattern else None,
         ]
         return [warning for warning in found if warning]
+
+
+def _penalised_only_where_separated(
+    trained: Trained, solved: Solved
+) -> tuple[Trained, Limit | None]:
+    """Returns the model with no penalty on the weights that the rows determine, and their limit.
+
+    That is only for a model whose penalty stayed because some weights would grow for ever. The
+    models that scored it were made in the same way, by `ridge.py`.
+    """
+    choice, penalised = solved.choice, solved.objective
+    if not (choice and choice.separates and is_tractable(penalised)):
+        return trained, None
+    objective = replace(penalised, penalties=0 * penalised.penalties)
+    limit = Limit.of(objective, choice.weights)
+    if not limit or (weights := limit.finite_weights(penalised.penalties)) is None:
+        return trained, None
+    loss = objective.at(weights)[0] * objective.rows.scaling.units(objective.loss).loss
+    freed = replace(
+        trained,
+        problem=trained.problem.with_task(replace(trained.problem.task, l2=0.0)),
+        model=replace(Predictor.of_standard(solved.problem, weights), limits=trained.model.limits),
+        loss=loss,
+        verdict=Verdict("minimum", facts.NothingFiniteToGain(loss=loss)),
+        choice=replace(choice, strength=0.0, strengths=np.zeros(0)),
+    )
+    return freed, limit
+
+
+def _separation(trained: Trained, penalised: Limit | None, errors: Errors | None) -> Fact | None:
+    """Names the features that separate some rows. `penalised` is the limit, if they are finite."""
+    limit = penalised or (errors.limit if errors else None)
+    if not (limit and limit.separates):
+        return None
+    features = [trained.problem.names.columns[at] for at in limit.separating_features()]
+    kind = facts.ClassNeverOccurs if trained.model.classes else facts.TargetIsAlwaysZero
+    if penalised:
+        return facts.SeparatedAndPenalised(cause=kind(features=features))
+    return facts.SeparatedAndUnbounded(cause=kind(features=features))
 
 
 def _groups(trained: Trained, fitter: Fitter | None) -> Array | None:

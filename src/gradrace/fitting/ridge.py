@@ -4,11 +4,12 @@
 2. The marginal likelihood proposes a strength for each group of features, and then for each column.
    A proposal is kept if it does better on the held-out rows, and is then scaled in the same way.
 3. The penalty is dropped unless it is clearly better than none, or the model needs one.
+4. If some weights would then grow for ever, they alone keep it: see `separation.py`.
 """
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -20,9 +21,11 @@ from gradrace.fitting.evidence import (
     by_evidence,
     first_guess,
 )
+from gradrace.fitting.separation import Limit, can_separate, is_tractable
 from gradrace.fitting.validation import FoldFits, RidgeValidation
 from gradrace.fitting.validation_expansion import ByExpansion
 from gradrace.problems.linear import LinearProblem
+from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk
 from gradrace.solvers.newton import NewtonSteps
 from gradrace.solvers.optimum import find_optimum
@@ -49,6 +52,8 @@ _MANY_FEATURES, _AMPLE_ROWS = 8, 10
 _ROWS_TO_TRY_NONE, _ROWS_TO_TRY_NONE_IF_WIDE = 2, 20
 # This strength stands for none, and keeps the systems regular.
 _NO_STRENGTH = 1e-10
+# A weak prior on an indicator's coefficient has this standard deviation, in log-odds or logarithms.
+_WEAK_PRIOR = 2.5
 # A loss below this, on the standardised target, is only rounding.
 _EXACT = 1e-12
 
@@ -63,7 +68,8 @@ class RidgeResult:
     # The fits without a penalty, if that was tried.
     unpenalised: FoldFits | None
     is_needed: bool
-    # Whether it is needed only because some weights would grow for ever without it.
+    # Whether it is needed only because some weights would grow for ever without it. If others
+    # would not, `best` ends in weights on all rows that are penalised only where they separate.
     separates: bool = False
 
 
@@ -84,10 +90,14 @@ class RidgeSearch:
         plain = self._unpenalised(best.fits)
         if plain and self._is_exact(plain):
             return RidgeResult(best, others, plain, is_needed=False)
-        if not plain or self._helps(best.fits, plain):
+        if not plain or self._must_stay(best.fits, plain):
             return RidgeResult(best, others, plain, is_needed=True)
-        separates = not self._has_optimum(plain)
-        return RidgeResult(best, others, plain, is_needed=separates, separates=separates)
+        if self._is_clearly_better(best.fits, plain):
+            fairer = self._with_finite_indicators(best.fits)
+            if not fairer or self._is_clearly_better(best.fits, fairer):
+                return RidgeResult(best, others, plain, is_needed=True)
+            plain = replace(plain, held_out=fairer.held_out)
+        return self._for_separation(RidgeResult(best, others, plain, is_needed=False), plain)
 
     @property
     def _is_narrow(self) -> bool:
@@ -160,20 +170,46 @@ class RidgeSearch:
             return False
         return self.validation.rows > self.free_weights or plain.held_out < _EXACT
 
-    def _helps(self, best: FoldFits, plain: FoldFits) -> bool:
-        """Says whether new rows are likely to be predicted better with the penalty than without."""
+    def _must_stay(self, best: FoldFits, plain: FoldFits) -> bool:
+        """Says whether the model needs the penalty, whatever the held-out losses are."""
         validation = self.validation
         # A model that passes through every row has learnt their noise.
         if plain.losses[-1] <= _EXACT:
             return True
         # Without a penalty, nothing says what a new level is worth.
-        if self.priors.has_lone_levels:
+        if self.priors.has_lone_levels and not self._has_few_lone_rows():
             return True
         has_few_rows = validation.rows < _AMPLE_ROWS * validation.size
         changes_fit = best.losses[-1] >= (1 + _SMALL_SHARE) * plain.losses[-1]
-        if validation.size > _MANY_FEATURES and has_few_rows and changes_fit:
-            return True
-        return self._is_clearly_better(best, plain)
+        return bool(validation.size > _MANY_FEATURES and has_few_rows and changes_fit)
+
+    def _has_few_lone_rows(self) -> bool:
+        """Says whether levels of one row are too few to be worth the other coefficients' errors."""
+        objective = self.validation.objective
+        moments = objective.rows.moments
+        lone = np.count_nonzero(self._indicators & (moments.means * moments.count < 1.5))
+        return is_tractable(objective) and bool(lone < _CLEAR_SHARE * moments.count)
+
+    @cached_property
+    def _indicators(self) -> Array:
+        """Flags the features that are only ever 0 or 1, which their moments show."""
+        moments = self.validation.objective.rows.moments
+        return np.isclose(moments.variances, moments.means * (1 - moments.means), atol=0)
+
+    def _with_finite_indicators(self, start: FoldFits) -> FoldFits | None:
+        """Returns the fits under nothing but a weak prior on the indicators, if any can separate.
+
+        A rare level often separates once a fold is taken away. The held-out rows then punish a
+        weight that grows for ever, which no model that is handed back has.
+        """
+        validation, objective = self.validation, self.validation.objective
+        if not (
+            can_separate(objective.loss) and is_tractable(objective) and self._indicators.any()
+        ):
+            return None
+        strength = validation.curvature(None).dispersion / validation.rows / _WEAK_PRIOR**2
+        weak = np.where(self._indicators, strength * objective.rows.scaling.factors**2, 0)
+        return validation.solve(np.append(weak, 0) + _NO_STRENGTH * self.priors.units, start)
 
     def _is_clearly_better(self, best: FoldFits, plain: FoldFits) -> bool:
         """Says whether the held-out loss is much lower with the penalty, or surely a bit lower."""
@@ -186,28 +222,45 @@ class RidgeSearch:
         slopes = (self.free_weights - intercepts) * max(validation.outputs - 1, 1)
         return gain > _CLEAR_SHARE and slopes >= _FEWEST_SLOPES_TO_SHRINK
 
-    def _has_optimum(self, plain: FoldFits) -> bool:
-        """Says whether the loss has a minimum without a penalty.
+    def _for_separation(self, dropped: RidgeResult, plain: FoldFits) -> RidgeResult:
+        """Returns the result without a penalty, unless some weights need one to stay finite."""
+        objective, best = self.validation.objective, dropped.best
+        unpenalised = replace(objective, penalties=0 * objective.penalties)
+        if (unsettled := self._unsettled(unpenalised, plain)) is None:
+            return dropped
+        kept = replace(dropped, is_needed=True, separates=True)
+        if not (
+            limit := is_tractable(objective) and Limit.of(unpenalised, unsettled, roughly=True)
+        ):
+            return kept
+        if not limit.separates:
+            return dropped
+        if (finite := limit.finite_weights(best.penalties[-1])) is None:
+            return kept
+        fits = replace(best.fits, weights=np.concatenate([best.fits.weights[:-1], [finite]]))
+        return replace(kept, best=best._replace(fits=fits))
+
+    def _unsettled(self, unpenalised: Objective, plain: FoldFits) -> Array | None:
+        """Returns weights that may be growing for ever, or None if the loss has a minimum.
 
         Where some rows can be told apart perfectly it has none, and each Newton step moves their
         scores by about 1.
         """
-        validation, objective = self.validation, self.validation.objective
-        if objective.loss.link.is_identity:
-            return True
+        validation = self.validation
+        if not can_separate(unpenalised.loss):
+            return None
 
         def is_short(move: Array) -> bool:
-            return max(objective.rows.map(partial(_largest_change, move))) < 0.5
+            return max(unpenalised.rows.map(partial(_largest_change, move))) < 0.5
 
         # An expansion's fit is one Newton step from its centre.
         if isinstance(validation, ByExpansion) and is_short(plain.weights[-1] - validation.centre):
-            return True
+            return None
         # That step may be long merely because it undoes the penalty, so look again further on.
-        unpenalised = replace(objective, penalties=0 * objective.penalties)
         found = find_optimum(self.problem, plain.weights[-1], None, unpenalised, 1e-3)
         newton = NewtonSteps(unpenalised, self.problem.effort(None))
         move, _ = newton.move(found.weights, unpenalised.at(found.weights)[1], 1)
-        return not found.separable and is_short(move)
+        return None if is_short(move) and not found.separable else found.weights
 
 
 def _largest_change(move: Array, rows: Chunk) -> float:

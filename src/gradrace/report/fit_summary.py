@@ -1,16 +1,22 @@
 """Sums up a fit in JSON values. A model stores this summary, and its text is made from it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from gradrace.base.arrays import Array
 from gradrace.base.wording import strict
+from gradrace.facts.fact import sentences
 from gradrace.fitting.best import Comparison
+from gradrace.fitting.contrasts import contrasts_of
 from gradrace.fitting.findings import Findings
 from gradrace.fitting.penalties import PenaltyChoice, Wanted
 from gradrace.fitting.training import Trained
+from gradrace.inference.p_values import p_value
 from gradrace.losses.catalog import describe_loss
+from gradrace.report.fit_fills import by_class, fills_summary
 from gradrace.report.network_text import recipe
 from gradrace.tables.columns.encoding import ColumnEncoding
 
@@ -18,8 +24,17 @@ from gradrace.tables.columns.encoding import ColumnEncoding
 MOST_COEFFICIENTS = 40
 
 
-def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> dict[str, Any]:
-    """Returns the summary of a fit. `split` says by what its rows were held out."""
+def summarise(
+    findings: Findings,
+    notes: Sequence[str],
+    split: str = "rows",
+    columns: Sequence[ColumnEncoding] | None = None,
+    references: Mapping[str, int] | None = None,
+) -> dict[str, Any]:
+    """Returns the summary of a fit. `split` says by what its rows were held out.
+
+    `contrasts` and `fills` need the table's `columns`, of which arrays have none.
+    """
     trained, held_out = findings.trained, findings.held_out
     problem, is_network = trained.problem, bool(trained.model.layers)
     described = problem.summary()
@@ -40,9 +55,17 @@ def summarise(findings: Findings, notes: Sequence[str], split: str = "rows") -> 
         "reason": trained.verdict.reason,
         "score": _score(findings, split),
         **_errors(findings),
+        "contrasts": None,
+        "reference_class": None,
+        "fills": None,
         **({"recipes": _recipes(trained.comparison)} if trained.comparison else {}),
+        "warnings": sentences(findings.warnings()),
         "notes": list(notes),
     }
+    if trained.is_linear and columns is not None:
+        summary["contrasts"] = _contrasts(findings, columns, references or {})
+        summary["reference_class"] = problem.labels[0] if problem.labels else None
+        summary["fills"] = fills_summary(trained.model, columns, problem.names.columns)
     if problem.sparse_rows and trained.is_linear and problem.training.columns > MOST_COEFFICIENTS:
         sizes = trained.effect_sizes()
         largest = np.argsort(-sizes, kind="stable")[: MOST_COEFFICIENTS // 2]
@@ -104,19 +127,55 @@ def _score(findings: Findings, split: str) -> dict[str, Any]:
 
 
 def _errors(findings: Findings) -> dict[str, Any]:
-    """Returns the standard errors, laid out as the coefficients are."""
-    if not findings.errors:
-        return {"errors": None, "intercept_error": None}
-    problem, values = findings.trained.problem, findings.errors.values
+    """Returns the standard errors and the p-values, laid out as the coefficients are."""
+    model, errors = findings.trained.model, findings.errors
+    if not errors:
+        nothing = dict.fromkeys(["errors", "intercept_error", "p_values", "intercept_p_value"])
+        reason = findings.why_no_errors
+        return nothing | {"why_no_errors": str(reason) if reason else None}
+    names = findings.trained.problem.names.columns
 
-    def by_class(outputs: list[Any]) -> Any:
-        if len(outputs) == 1:
-            return outputs[0]
-        return dict(zip(problem.labels or (), outputs, strict=True))
+    def by_feature(values: Array) -> Any:
+        rows = [dict(zip(names, row, strict=True)) for row in values[:, :-1].tolist()]
+        return by_class(rows, model.classes)
 
-    # The intercept's error comes last in each row, and has no name.
-    slopes = [dict(zip(problem.names.columns, row, strict=False)) for row in values.tolist()]
-    return {"errors": by_class(slopes), "intercept_error": by_class(values[:, -1].tolist())}
+    estimates = np.column_stack([model.slopes, model.intercepts])
+    p_values = _p_values(estimates, errors.values, errors.freedom)
+    return {
+        "errors": by_feature(errors.values),
+        "intercept_error": by_class(errors.values[:, -1].tolist(), model.classes),
+        "p_values": by_feature(p_values),
+        "intercept_p_value": by_class(p_values[:, -1].tolist(), model.classes),
+        "why_no_errors": None,
+    }
+
+
+def _p_values(estimates: Array, errors: Array, freedom: float) -> Array:
+    pairs = zip(estimates.ravel().tolist(), errors.ravel().tolist(), strict=True)
+    return np.reshape([p_value(*pair, freedom) for pair in pairs], estimates.shape)
+
+
+def _contrasts(
+    findings: Findings, columns: Sequence[ColumnEncoding], references: Mapping[str, int]
+) -> dict[Any, Any]:
+    """Returns each level against its reference. Softmax has a set for each class but the first."""
+    model, errors = findings.trained.model, findings.errors
+    found = contrasts_of(model.slopes, errors, columns, references)
+    p_values = _p_values(found.values, found.errors, errors.freedom if errors else math.inf)
+    numbers = {"value": found.values, "error": found.errors, "p": p_values}
+    if model.classes:
+        with np.errstate(over="ignore"):
+            numbers["odds_ratio"] = np.exp(found.values)
+    by_output = [
+        {
+            feature: {"against": against, **dict(zip(numbers, row, strict=True))}
+            for feature, against, row in zip(found.features, found.against, rows, strict=True)
+        }
+        for rows in np.stack(list(numbers.values()), axis=-1).tolist()
+    ]
+    if model.classes and len(model.slopes) > 1:
+        return dict(zip(model.classes[1:], by_output, strict=True))
+    return by_output[0]
 
 
 def penalty_summary(

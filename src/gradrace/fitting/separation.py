@@ -1,0 +1,217 @@
+"""Fits in which some rows can be told apart perfectly, as when all rows of a level have one class.
+
+Without a penalty the loss then falls for ever along some directions of the weights, which are
+called separated. The other directions are determined: they converge to a limit, in which the
+separated rows have no say. So a rare level need cost only its own coefficient and error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.losses.loss import Loss
+from gradrace.problems.objective import Objective
+from gradrace.rows.rows import Chunk
+from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis, is_wide
+
+# A direction is flat if it has less than this share of the curvature of a typical one.
+_FLAT = 1e-11
+# A flat direction with more than this slope is not separated. Its rows are far on the wrong side.
+_LEAST_SLOPE = 1e-8
+# A Newton step takes a factor of e from a separated direction's curvature, so this many flatten it.
+_LEAP = 32
+# The size of a step is the root of the rows' squared changes of score, summed. Only a step above
+# the first size can be separating rows. Below the second the search ends.
+_LONG_STEP, _LAST_STEP = 0.3, 1e-4
+_MOST_STEPS, _MOST_HALVINGS = 60, 30
+# Losses that differ by less than this share are equal but for rounding.
+_ROUNDING = 1e-14
+# The most multiplications for one Hessian, of which the search takes several.
+_MOST_HESSIAN_WORK = 1e11
+# A row is separated if a unit along the separated directions changes its score by more than this.
+_LEAST_CHANGE = 1e-3
+# A feature is named if it has this share of the largest part in the separated directions.
+_NAMED_SHARE = 0.25
+
+
+def can_separate(loss: Loss) -> bool:
+    """Returns whether a row's loss can fall for ever, as it does for a class or a target of 0."""
+    return not loss.link.is_identity and loss.variance_power < 2
+
+
+def is_tractable(objective: Objective) -> bool:
+    """Returns whether the weights are few enough for their limit to be found quickly."""
+    rows, size = objective.rows, objective.outputs * len(objective.penalties)
+    is_small = size <= MOST_MATRIX_SIZE and rows.count * size**2 <= _MOST_HESSIAN_WORK
+    return is_small and not is_wide(rows)
+
+
+class _Bottom(NamedTuple):
+    """Where a descent ends, with the eigenvalues and eigenvectors of the Hessian there."""
+
+    weights: Array
+    curvatures: Array
+    curved: Array
+    flat: Array
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The point that a fit without a penalty approaches. If nothing separates, it is the optimum.
+
+    Directions are orthonormal columns. Their coordinates lie along `axes`, output by output.
+    """
+
+    objective: Objective
+    axes: Array
+    # They lie so far along the separated directions that the loss is flat there.
+    weights: Array
+    # The curvature along each determined direction.
+    curvatures: Array
+    determined: Array
+    separated: Array
+
+    @classmethod
+    def of(cls, objective: Objective, start: Array, roughly: bool = False) -> Limit | None:
+        """Returns the limit of an objective without a penalty, or None if nothing is determined.
+
+        A limit that is found `roughly` predicts well, but does not serve for standard errors.
+        """
+        if (axes := Basis.of(objective).directions) is None:
+            return None
+        outputs, rank = objective.outputs, axes.shape[1]
+        # Softmax is blind to a shift of all classes, which must not pass for a separated direction.
+        shifts = np.kron(np.full((outputs, outputs), 1 / outputs), np.eye(rank)) * (outputs > 1)
+        bottom = _descend(
+            objective,
+            start,
+            np.kron(np.eye(outputs), axes),
+            lambda weights: objective.hessian(weights, axes) + shifts,
+            _LONG_STEP if roughly else _LAST_STEP,
+        )
+        if not bottom or bottom.flat.shape[1] == max(outputs - 1, 1) * rank:
+            return None
+        return cls(objective, axes, *bottom)
+
+    @property
+    def separates(self) -> bool:
+        return bool(self.separated.size)
+
+    @property
+    def hessian(self) -> Array:
+        """The Hessian along the axes, with nothing left along the separated directions."""
+        return np.asarray(self.determined * self.curvatures @ self.determined.T)
+
+    @property
+    def inverse(self) -> Array:
+        """The Hessian's pseudo-inverse."""
+        return np.asarray(self.determined / self.curvatures @ self.determined.T)
+
+    def separating_features(self) -> list[int]:
+        """Returns the places of the features that do most to set the separated rows apart."""
+        directions = self._separated_weights()
+        orthonormal, _ = np.linalg.qr(directions.reshape(self.weights.size, -1))
+        parts = (orthonormal**2).sum(axis=1).reshape(self.weights.shape).max(axis=0)[:-1]
+        return [int(at) for at in np.flatnonzero(parts >= _NAMED_SHARE * parts.max())]
+
+    def finite_weights(self, penalties: Array) -> Array | None:
+        """Returns weights whose separated part minimises the loss under these L2 penalties.
+
+        Their determined part stays at the limit. It is None if none separate or the search fails.
+        """
+        if not self.separates:
+            return None
+        rows, separated = self.objective.rows, self._separated_weights()
+        # Only the separated rows change on the way, so the others need no pass.
+        if not (apart := rows.where(partial(_is_changed_by, separated))):
+            return None
+        share = apart.count / rows.count * rows.first.weight_factor / apart.first.weight_factor
+        objective = replace(self.objective, rows=apart, penalties=penalties / share, gram=None)
+        # Ties are free as well, since the penalty on a level depends on where the intercept lies.
+        spanned, ties = np.split(np.linalg.qr(self.axes, "complete")[0], [self.axes.shape[1]], 1)
+        free = np.hstack(
+            [separated.reshape(self.weights.size, -1), np.kron(np.eye(objective.outputs), ties)]
+        )
+        free, _ = np.linalg.qr(free)
+        start = _least_penalised(self.weights, free, penalties)
+        bottom = _descend(
+            objective,
+            start,
+            free,
+            lambda weights: free.T @ objective.hessian(weights) @ free,
+            _LAST_STEP,
+        )
+        return bottom.weights @ spanned @ spanned.T if bottom else None
+
+    def _separated_weights(self) -> Array:
+        """Returns the separated directions as (outputs, columns + 1, directions)."""
+        along_axes = self.separated.reshape(self.objective.outputs, self.axes.shape[1], -1)
+        return np.asarray(self.axes @ along_axes)
+
+
+def _is_changed_by(directions: Array, rows: Chunk) -> Array:
+    """Flags the rows whose scores change along any of the directions."""
+    side_by_side = np.hstack(list(directions))
+    changes = (np.abs(block.make()[0] @ side_by_side).max(axis=1) for block in rows.operators())
+    return np.concatenate(list(changes)) > _LEAST_CHANGE
+
+
+def _least_penalised(weights: Array, free: Array, penalties: Array) -> Array:
+    """Returns the weights, moved along the free directions to where the penalty is lowest."""
+    roots = np.sqrt(np.tile(penalties, len(weights)))
+    move, *_ = np.linalg.lstsq(free * roots[:, None], -roots * weights.ravel())
+    return np.asarray(weights + (free @ move).reshape(weights.shape))
+
+
+def _descend(
+    objective: Objective,
+    weights: Array,
+    directions: Array,
+    hessian_at: Callable[[Array], Array],
+    last_step: float,
+) -> _Bottom | None:
+    """Takes Newton steps along those of the directions that are not flat. None is a failure."""
+    value, gradient = objective.at(weights)
+    for _ in range(_MOST_STEPS):
+        if not np.isfinite(hessian := hessian_at(weights)).all():
+            return None
+        curvatures, vectors = np.linalg.eigh(hessian)
+        is_curved = curvatures > _FLAT * max(curvatures[-1], objective.loss.start_curvature)
+        slopes = gradient.ravel() @ directions @ vectors
+        if np.abs(slopes[~is_curved]).max(initial=0) > _LEAST_SLOPE:
+            return None
+        curvatures, curved = curvatures[is_curved], vectors[:, is_curved]
+        step = curved @ (-slopes[is_curved] / curvatures)
+        move = (directions @ step).reshape(weights.shape)
+        size = math.sqrt(objective.rows.count) * float(np.linalg.norm(step))
+        if size < last_step:
+            return _Bottom(weights + move, curvatures, curved, vectors[:, ~is_curved])
+        if not (reached := _line_search(objective, weights, move, value, size > _LONG_STEP)):
+            return None
+        weights, value, gradient = reached
+    return None
+
+
+def _line_search(
+    objective: Objective, weights: Array, move: Array, value: float, may_leap: bool
+) -> tuple[Array, float, Array] | None:
+    """Returns lower weights along the move, with their value and gradient.
+
+    Once the determined part has settled, the move is a separated direction, and a leap is best.
+    """
+
+    def at(length: float) -> tuple[Array, float, Array]:
+        return weights + length * move, *objective.at(weights + length * move)
+
+    for length in 0.5 ** np.arange(_MOST_HALVINGS):
+        if (reached := at(length))[1] <= value * (1 + _ROUNDING):
+            leap = at(_LEAP) if may_leap and length == 1 else reached
+            return leap if leap[1] <= reached[1] * (1 + _ROUNDING) else reached
+    return None
