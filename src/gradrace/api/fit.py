@@ -14,6 +14,7 @@ from gradrace.api.sources import curve_data, resolve
 from gradrace.base.errors import InputError
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact, sentences
+from gradrace.fitting.contrasts import named_references
 from gradrace.fitting.data import Data
 from gradrace.fitting.findings import Findings
 from gradrace.fitting.training import Fitter
@@ -95,16 +96,17 @@ def fit(
     with job.resources(found.first_problem) as resources, progress_line() as progress:
         fitter = Fitter(found, resources, progress, began=job.began)
         fitter.check_options()
+        references = named_references(options, found.whole.columns)
         with fitter.on_threads():
-            findings = Findings.of(trained := fitter.train(), fitter)
+            findings = Findings.of(fitter.train(), fitter)
+    trained = findings.trained
     whole, wanted = trained.problem, found.wanted
     if wanted and not (trained.choice or trained.blend):
         notes.append(facts.TooFewRowsToChoosePenalty(penalty=wanted.name))
     if trained.solved and not job.reports and _STEPPING & options.given.keys():
         notes.append(facts.SolvedWithoutSteps())
-    summary = summarise(
-        findings, sentences([*notes, *findings.warnings(found.place)]), found.splitting.by
-    )
+    all_notes = sentences([*notes, *findings.notes()])
+    summary = summarise(findings, all_notes, found.splitting.by, found.whole.columns, references)
     if wanted and trained.choice and not trained.blend:
         columns = whole.names.columns, found.whole.columns
         summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
