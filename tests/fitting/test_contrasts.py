@@ -204,6 +204,26 @@ def test_levels_of_one_row_cost_only_their_own_errors():
     assert model.contrasts["arm=one"]["error"] is None
 
 
+def test_where_most_rows_separate_the_penalty_stays():
+    model = fit(np.where(X > 1, 2, FLAGS), task="classification")
+    assert model.objective["l2"] > 0 and model.errors is None
+
+
+def test_streamed_rows_separate_alike(tmp_path):
+    rng = np.random.default_rng(1)
+    x, rare = rng.normal(size=(6000, 30)), np.arange(6000) < RARE
+    y = rare | (x[:, 0] + rng.logistic(size=6000) > 0)
+    frame = pl.DataFrame(x).with_columns(rare=rare * 1.0, w=rng.uniform(1, 3, 6000), y=y)
+    frame.write_parquet(path := tmp_path / "rows.parquet")
+    streamed, whole = (
+        gradrace.fit(path, weight="w", validation=0, memory=m) for m in ("2MB", None)
+    )
+    assert "streamed" in " ".join(streamed.notes)
+    assert streamed.errors.pop("rare") is whole.errors.pop("rare") is None
+    assert streamed.coef == pytest.approx(whole.coef, rel=1e-5)
+    assert streamed.errors == pytest.approx(whole.errors, rel=1e-5)
+
+
 def test_a_rare_indicator_in_an_array():
     rare = np.arange(ROWS) < RARE
     y = np.where(rare, 0, FLAGS)

@@ -194,7 +194,8 @@ class RidgeSearch:
     def _indicators(self) -> Array:
         """Flags the features that are only ever 0 or 1, which their moments show."""
         moments = self.validation.objective.rows.moments
-        return np.isclose(moments.variances, moments.means * (1 - moments.means), atol=0)
+        if_binary = moments.means * (1 - moments.means)
+        return np.asarray(np.isclose(moments.variances, if_binary, atol=0))
 
     def _with_finite_indicators(self, start: FoldFits) -> FoldFits | None:
         """Returns the fits under nothing but a weak prior on the indicators, if any can separate.
@@ -203,9 +204,8 @@ class RidgeSearch:
         weight that grows for ever, which no model that is handed back has.
         """
         validation, objective = self.validation, self.validation.objective
-        if not (
-            can_separate(objective.loss) and is_tractable(objective) and self._indicators.any()
-        ):
+        may_separate = can_separate(objective.loss) and self._indicators.any()
+        if not (may_separate and is_tractable(objective)):
             return None
         strength = validation.curvature(None).dispersion / validation.rows / _WEAK_PRIOR**2
         weak = np.where(self._indicators, strength * objective.rows.scaling.factors**2, 0)
@@ -229,9 +229,8 @@ class RidgeSearch:
         if (unsettled := self._unsettled(unpenalised, plain)) is None:
             return dropped
         kept = replace(dropped, is_needed=True, separates=True)
-        if not (
-            limit := is_tractable(objective) and Limit.of(unpenalised, unsettled, roughly=True)
-        ):
+        limit = Limit.of(unpenalised, unsettled, roughly=True) if is_tractable(objective) else None
+        if not limit:
             return kept
         if not limit.separates:
             return dropped
@@ -259,8 +258,12 @@ class RidgeSearch:
         # That step may be long merely because it undoes the penalty, so look again further on.
         found = find_optimum(self.problem, plain.weights[-1], None, unpenalised, 1e-3)
         newton = NewtonSteps(unpenalised, self.problem.effort(None))
-        move, _ = newton.move(found.weights, unpenalised.at(found.weights)[1], 1)
-        return None if is_short(move) and not found.separable else found.weights
+        value, gradient = unpenalised.at(found.weights)
+        move, _ = newton.move(found.weights, gradient, 1)
+        if is_short(move) and not found.separable:
+            return None
+        further = found.weights + move
+        return further if unpenalised.at(further)[0] < value else found.weights
 
 
 def _largest_change(move: Array, rows: Chunk) -> float:

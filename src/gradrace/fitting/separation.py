@@ -25,8 +25,8 @@ from gradrace.solvers.newton import MOST_MATRIX_SIZE, Basis, is_wide
 _FLAT = 1e-11
 # A flat direction with more than this slope is not separated. Its rows are far on the wrong side.
 _LEAST_SLOPE = 1e-8
-# A Newton step takes a factor of e from a separated direction's curvature, so this many flatten it.
-_LEAP = 32
+# Along a separated direction, this multiple of the step that follows Newton's flattens the loss.
+_LEAP = 90
 # The size of a step is the root of the rows' squared changes of score, summed. Only a step above
 # the first size can be separating rows. Below the second the search ends.
 _LONG_STEP, _LAST_STEP = 0.3, 1e-4
@@ -37,6 +37,8 @@ _ROUNDING = 1e-14
 _MOST_HESSIAN_WORK = 1e11
 # A row is separated if a unit along the separated directions changes its score by more than this.
 _LEAST_CHANGE = 1e-3
+# Where more than this share of the rows is separated, the whole model needs its penalty.
+_MOST_SEPARATED = 0.5
 # A feature is named if it has this share of the largest part in the separated directions.
 _NAMED_SHARE = 0.25
 
@@ -124,13 +126,15 @@ class Limit:
     def finite_weights(self, penalties: Array) -> Array | None:
         """Returns weights whose separated part minimises the loss under these L2 penalties.
 
-        Their determined part stays at the limit. It is None if none separate or the search fails.
+        Their determined part stays at the limit. The result is None unless some rows are separated
+        and most are not.
         """
         if not self.separates:
             return None
         rows, separated = self.objective.rows, self._separated_weights()
         # Only the separated rows change on the way, so the others need no pass.
-        if not (apart := rows.where(partial(_is_changed_by, separated))):
+        apart = rows.where(partial(_is_changed_by, separated))
+        if not apart or apart.count > _MOST_SEPARATED * rows.count:
             return None
         share = apart.count / rows.count * rows.first.weight_factor / apart.first.weight_factor
         objective = replace(self.objective, rows=apart, penalties=penalties / share, gram=None)
@@ -170,48 +174,62 @@ def _least_penalised(weights: Array, free: Array, penalties: Array) -> Array:
     return np.asarray(weights + (free @ move).reshape(weights.shape))
 
 
+class _Point(NamedTuple):
+    weights: Array
+    value: float
+    gradient: Array
+
+    @classmethod
+    def at(cls, objective: Objective, weights: Array) -> _Point:
+        return cls(weights, *objective.at(weights))
+
+    def is_as_low_as(self, other: _Point) -> bool:
+        return self.value <= other.value * (1 + _ROUNDING)
+
+
 def _descend(
     objective: Objective,
-    weights: Array,
+    start: Array,
     directions: Array,
     hessian_at: Callable[[Array], Array],
     last_step: float,
 ) -> _Bottom | None:
     """Takes Newton steps along those of the directions that are not flat. None is a failure."""
-    value, gradient = objective.at(weights)
+
+    def move_of(step: Array) -> Array:
+        return np.asarray(directions @ step).reshape(start.shape)
+
+    point = _Point.at(objective, start)
     for _ in range(_MOST_STEPS):
-        if not np.isfinite(hessian := hessian_at(weights)).all():
+        if not np.isfinite(hessian := hessian_at(point.weights)).all():
             return None
         curvatures, vectors = np.linalg.eigh(hessian)
         is_curved = curvatures > _FLAT * max(curvatures[-1], objective.loss.start_curvature)
-        slopes = gradient.ravel() @ directions @ vectors
-        if np.abs(slopes[~is_curved]).max(initial=0) > _LEAST_SLOPE:
+        curvatures, curved, flat = (
+            curvatures[is_curved],
+            vectors[:, is_curved],
+            vectors[:, ~is_curved],
+        )
+        slopes = point.gradient.ravel() @ directions
+        if np.abs(slopes @ flat).max(initial=0) > _LEAST_SLOPE:
             return None
-        curvatures, curved = curvatures[is_curved], vectors[:, is_curved]
-        step = curved @ (-slopes[is_curved] / curvatures)
-        move = (directions @ step).reshape(weights.shape)
+        step = -curved @ (slopes @ curved / curvatures)
         size = math.sqrt(objective.rows.count) * float(np.linalg.norm(step))
         if size < last_step:
-            return _Bottom(weights + move, curvatures, curved, vectors[:, ~is_curved])
-        if not (reached := _line_search(objective, weights, move, value, size > _LONG_STEP)):
+            return _Bottom(point.weights + move_of(step), curvatures, curved, flat)
+        if not (lower := _line_search(objective, point, move_of(step))):
             return None
-        weights, value, gradient = reached
+        point = lower
+        if size > _LONG_STEP:
+            # Once the determined part has settled, only separated directions still slope.
+            step = -curved @ (point.gradient.ravel() @ directions @ curved / curvatures)
+            leap = _Point.at(objective, point.weights + _LEAP * move_of(step))
+            point = leap if leap.is_as_low_as(point) else point
     return None
 
 
-def _line_search(
-    objective: Objective, weights: Array, move: Array, value: float, may_leap: bool
-) -> tuple[Array, float, Array] | None:
-    """Returns lower weights along the move, with their value and gradient.
-
-    Once the determined part has settled, the move is a separated direction, and a leap is best.
-    """
-
-    def at(length: float) -> tuple[Array, float, Array]:
-        return weights + length * move, *objective.at(weights + length * move)
-
-    for length in 0.5 ** np.arange(_MOST_HALVINGS):
-        if (reached := at(length))[1] <= value * (1 + _ROUNDING):
-            leap = at(_LEAP) if may_leap and length == 1 else reached
-            return leap if leap[1] <= reached[1] * (1 + _ROUNDING) else reached
-    return None
+def _line_search(objective: Objective, point: _Point, move: Array) -> _Point | None:
+    """Halves the move until it leads no higher."""
+    lengths = 0.5 ** np.arange(_MOST_HALVINGS)
+    trials = (_Point.at(objective, point.weights + length * move) for length in lengths)
+    return next((trial for trial in trials if trial.is_as_low_as(point)), None)
