@@ -49,8 +49,9 @@ class RunModels:
         if outcome.network and self.problem.held_out_rows < MANY_HELD_OUT:
             trained = trained.scored_afresh(outcome.network, outcome.resources, "rows")
         findings = Findings.of(trained)
+        columns = self.schema.columns if self.schema else ()
         notes = sentences([*self.notes, *findings.warnings()])
-        return self._model(findings.model, summarise(findings, notes))
+        return self._model(findings.model, summarise(findings, notes, columns=columns))
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
         """Returns the user's own measure of the model that has these parameters."""

@@ -9,15 +9,12 @@ from functools import cached_property, reduce
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts import coefficients as facts
 from gradrace.facts.fact import Fact
 from gradrace.fitting import suspicions
 from gradrace.fitting.errors import Errors, standard_errors
 from gradrace.fitting.outliers import Outliers, WildCells, find_outliers, find_wild_cells
 from gradrace.fitting.residual_patterns import missed_pattern
-from gradrace.fitting.separation import Limit, is_tractable
-from gradrace.fitting.solving import Solved
 from gradrace.fitting.training import Fitter, Trained
 from gradrace.models.blend import Blend
 from gradrace.models.intervals import HeldOutErrors, Intervals, steadied
@@ -64,9 +61,6 @@ class Findings:
             return cls(
                 trained, held_out, held_out, groups=_count(_groups(trained, fitter)), linear=linear
             )
-        limit = None
-        if fitter and solved:
-            trained, limit = _penalised_only_where_separated(trained, solved)
         on_own_rows = Evaluation(trained.scorer, problem.loss, problem.training, problem.training)
         in_sample = assess([on_own_rows], reweighted)
         is_plain = bool(fitter and trained.is_linear and not trained.comparison)
@@ -78,7 +72,7 @@ class Findings:
         wild_cells = find_wild_cells(solved, fitter.solve)
         found: Errors | Fact = facts.NoErrorsUnderClassWeights()
         if not reweighted:
-            found = standard_errors(solved, groups, limit)
+            found = standard_errors(solved, groups, trained.limit)
         errors = found if isinstance(found, Errors) else None
         return cls(
             trained,
@@ -91,7 +85,7 @@ class Findings:
             looks_for_pattern=is_plain,
             groups=_count(groups),
             why_no_errors=found if isinstance(found, Fact) else None,
-            separation=_separation(trained, limit, errors),
+            separation=_separation(trained, errors),
             name_row=fitter.data.place,
         )
 
@@ -159,41 +153,14 @@ class Findings:
         return [warning for warning in found if warning]
 
 
-def _penalised_only_where_separated(
-    trained: Trained, solved: Solved
-) -> tuple[Trained, Limit | None]:
-    """Returns the model with no penalty on the weights that the rows determine, and their limit.
-
-    That is only for a model whose penalty stayed because some weights would grow for ever. The
-    models that scored it were made in the same way, by `ridge.py`.
-    """
-    choice, penalised = solved.choice, solved.objective
-    if not (choice and choice.separates and is_tractable(penalised)):
-        return trained, None
-    objective = replace(penalised, penalties=0 * penalised.penalties)
-    limit = Limit.of(objective, choice.weights)
-    if not limit or (weights := limit.finite_weights(penalised.penalties)) is None:
-        return trained, None
-    loss = objective.at(weights)[0] * objective.rows.scaling.units(objective.loss).loss
-    freed = replace(
-        trained,
-        problem=trained.problem.with_task(replace(trained.problem.task, l2=0.0)),
-        model=replace(Predictor.of_standard(solved.problem, weights), limits=trained.model.limits),
-        loss=loss,
-        verdict=Verdict("minimum", facts.NothingFiniteToGain(loss=loss)),
-        choice=replace(choice, strength=0.0, strengths=np.zeros(0)),
-    )
-    return freed, limit
-
-
-def _separation(trained: Trained, penalised: Limit | None, errors: Errors | None) -> Fact | None:
-    """Names the features that separate some rows. `penalised` is the limit, if they are finite."""
-    limit = penalised or (errors.limit if errors else None)
+def _separation(trained: Trained, errors: Errors | None) -> Fact | None:
+    """Names the features that separate some rows."""
+    limit = trained.limit or (errors.limit if errors else None)
     if not (limit and limit.separates):
         return None
     features = [trained.problem.names.columns[at] for at in limit.separating_features()]
     kind = facts.ClassNeverOccurs if trained.model.classes else facts.TargetIsAlwaysZero
-    if penalised:
+    if trained.limit:
         return facts.SeparatedAndPenalised(cause=kind(features=features))
     return facts.SeparatedAndUnbounded(cause=kind(features=features))
 

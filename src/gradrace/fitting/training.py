@@ -16,11 +16,13 @@ from gradrace.diagnosis.verdict import Verdict
 from gradrace.engine.advance import Resources
 from gradrace.engine.checkpoint import Slot
 from gradrace.facts import fitting as facts
+from gradrace.facts.coefficients import NothingFiniteToGain
 from gradrace.fitting.best import Comparison, Contest, Search
 from gradrace.fitting.data import Data, Prepared
 from gradrace.fitting.extrapolation import with_limits
 from gradrace.fitting.network_scores import cross_validated, has_chosen, with_test_rows
 from gradrace.fitting.penalties import PenaltyChoice
+from gradrace.fitting.separation import Limit, is_tractable
 from gradrace.fitting.solving import Method, Solved
 from gradrace.fitting.splits import Split
 from gradrace.kernels.threads import blas_on_one_thread
@@ -62,6 +64,8 @@ class Trained:
     run: Record | None = None
     outcome: Outcome | None = None
     solved: Solved | None = None
+    # Where only the weights that separate some rows have a penalty: the limit of the others.
+    limit: Limit | None = None
     # Rows that only scored a network, and so are no part of its problem.
     test_rows: int = 0
     # Under --model best: the blend that is handed back in place of the linear `model`, if it is
@@ -215,7 +219,7 @@ class Fitter:
             if problem is not solved.problem:
                 model = self._method(f"split {at}").to_score(problem, split.columns, solved)
             trials += _trials(problem, model)
-        return Trained(
+        trained = Trained(
             self._settled(solved.problem, replace(solved.problem.task, loss=loss), solved.choice),
             solved.model,
             max(solved.optimum.loss, 0.0),
@@ -224,6 +228,7 @@ class Fitter:
             solved.choice,
             solved=solved,
         )
+        return _penalised_only_where_separated(trained, solved)
 
     def _best(self) -> Trained:
         """Returns the blend if it is better than the linear model, and else that."""
@@ -236,9 +241,10 @@ class Fitter:
         search = search.first_of(searches)
         contest = search.run(solved, data.whole.columns, self._method(""), "all rows")
         if not (contest and (blend := contest.blend)):
-            limited = with_limits(solved, data.whole.columns, data.splitting.by)
-            comparison = Comparison.of(contest, ())
-            return replace(self._solved(solved), model=limited, comparison=comparison)
+            trained = self._solved(solved)
+            limits = with_limits(solved, data.whole.columns, data.splitting.by).limits
+            limited = replace(trained.model, limits=limits)
+            return replace(trained, model=limited, comparison=Comparison.of(contest, ()))
         if splits or data.splitting.by == "time":
             trials, linear_trials = self._best_on(splits, contest, search)
         else:
@@ -338,6 +344,31 @@ class Fitter:
             trials += _trials(problem, Predictor.of(problem, trial.position))
         trained = Trained.by(whole, run, outcome.diagnosis.verdict(run))
         return replace(trained, trials=trials, choice=choice, outcome=outcome)
+
+
+def _penalised_only_where_separated(trained: Trained, solved: Solved) -> Trained:
+    """Returns the model with no penalty on the weights that the rows determine.
+
+    That is only for a model whose penalty stayed because some weights would grow for ever. The
+    models that scored it were made in the same way, by `ridge.py`.
+    """
+    choice, penalised = solved.choice, solved.objective
+    if not (choice and choice.separates and is_tractable(penalised)):
+        return trained
+    objective = replace(penalised, penalties=0 * penalised.penalties)
+    limit = Limit.of(objective, choice.weights)
+    if not limit or (weights := limit.finite_weights(penalised.penalties)) is None:
+        return trained
+    loss = objective.at(weights)[0] * objective.rows.scaling.units(objective.loss).loss
+    return replace(
+        trained,
+        problem=trained.problem.with_task(replace(trained.problem.task, l2=0.0)),
+        model=Predictor.of_standard(solved.problem, weights),
+        loss=loss,
+        limit=limit,
+        verdict=Verdict("minimum", NothingFiniteToGain(loss=loss)),
+        choice=replace(choice, strength=0.0, strengths=np.zeros(0)),
+    )
 
 
 def _winner(outcome: Outcome) -> Record:
