@@ -281,6 +281,15 @@ class Options:
     interval: float | None = _option(
         "predict", "0.9", "Add low and high, to cover this share.", check=to_number
     )
+    threshold: float | None = _option(
+        "predict",
+        "0.5",
+        "For two classes, the probability from which the second is predicted.",
+        check=to_number,
+    )
+    explain: bool = _option(
+        "predict", "", "Add what each column contributes to each prediction.", default=False
+    )
     encoding: str | None = _reading("NAME", "The file's encoding, such as gbk.")
     delimiter: str | None = _reading(
         "CHARACTER", "Between columns; also tab or space.", check=values.delimiter

@@ -8,9 +8,11 @@ from numpy.typing import ArrayLike
 
 from gradrace.api.job import Job
 from gradrace.api.model import Model, schema_of
+from gradrace.api.model_files import refuse_text
 from gradrace.api.progress import progress_line
 from gradrace.api.request import Request
 from gradrace.api.sources import curve_data, resolve
+from gradrace.api.studies import study_of
 from gradrace.base.errors import InputError
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact, sentences
@@ -85,8 +87,12 @@ def fit(
     >>> fit(([1, 2, 3], [5, 7, 9])).predict([[10]]).round(9)
     array([23.])
     """
-    options, notes = Options.of("fit", locals(), besides=["data"]), list[Fact]()
-    job = Job(Request(data, options))
+    return fit_with(data, Options.of("fit", locals(), besides=["data"]))
+
+
+def fit_with(data: Any, options: Options, for_onnx: bool = False) -> Model:
+    """Does what `fit` does. `for_onnx` refuses, before any training, what cannot be exported."""
+    job, notes = Job(Request(data, options)), list[Fact]()
     if any(file.suffix.lower() == ".gif" for file in job.reports):
         raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
     if options.formula is not None:
@@ -96,6 +102,7 @@ def fit(
     with job.resources(found.first_problem) as resources, progress_line() as progress:
         fitter = Fitter(found, resources, progress, began=job.began)
         fitter.check_options()
+        refuse_text(found.whole.columns if for_onnx else ())
         references = named_references(options, found.whole.columns)
         with fitter.on_threads():
             findings = Findings.of(fitter.train(), fitter)
@@ -103,7 +110,7 @@ def fit(
     whole, wanted = trained.problem, found.wanted
     if wanted and not (trained.choice or trained.blend):
         notes.append(facts.TooFewRowsToChoosePenalty(penalty=wanted.name))
-    if trained.solved and not job.reports and _STEPPING & options.given.keys():
+    if trained.solved and _STEPPING & options.given.keys():
         notes.append(facts.SolvedWithoutSteps())
     all_notes = sentences([*notes, *findings.notes()])
     summary = summarise(findings, all_notes, found.splitting.by, found.whole.columns, references)
@@ -111,12 +118,13 @@ def fit(
         columns = whole.names.columns, found.whole.columns
         summary["penalty"] = penalty_summary(trained.choice, wanted, *columns)
     schema = schema_of(whole, found.whole.schema)
-    fitted = Model(findings.model, schema, summary, job.request.inputs)
+    study = study_of(findings, found, schema)
+    job.close()
+    fitted = Model(study.model, schema, summary, job.request.inputs, study)
     if job.reports:
         from gradrace.api.fit_pictures import save_fit
 
-        save_fit(fitted.to_dict(), fitter, findings, job)
-    job.close()
+        save_fit(fitted.to_dict(), study, findings, job)
     return fitted
 
 

@@ -4,55 +4,24 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradrace.api.job import Job
-from gradrace.api.pictures import Pictures
-from gradrace.base.messages import say
-from gradrace.facts.fact import sentences
-from gradrace.facts.races import RaceIsForComparison
 from gradrace.report.output import save_figure, save_page
 
 if TYPE_CHECKING:
+    from gradrace.explaining.study import Study
     from gradrace.fitting.curves import CurveData
     from gradrace.fitting.findings import Findings
-    from gradrace.fitting.training import Fitter
-
-_TITLES = {"regression": "Regression of {target}", "classification": "Classification of {target}"}
 
 
-def save_fit(summary: Mapping[str, Any], fitter: "Fitter", findings: "Findings", job: Job) -> None:
-    """Draws a model's predictions and its choice of a penalty. A page shows a race as well."""
-    from gradrace.report import fit_text
-    from gradrace.report.model_charts import outcome_chart, penalty_chart
+def save_fit(summary: Mapping[str, Any], study: "Study", findings: "Findings", job: Job) -> None:
+    """Writes a model's page, or a figure of its main charts."""
+    from gradrace.report.fit_page import FitReport
 
-    charts, trained, penalty = [outcome_chart(findings)], findings.trained, summary["penalty"]
-    if penalty and penalty["tried"]:
-        charts.append(penalty_chart(penalty))
-    title = job.picture.title or say(_TITLES[summary["task"]], target=summary["target"])
+    report = FitReport(summary, study, findings.shown.outcomes, job.picture.title)
     for path in job.reports:
-        if path.suffix.lower() != ".html":
-            save_figure(charts, title, "epochs", path)
-            continue
-        if trained.blend:
-            save_page(_without_race(summary, title, charts, job), path)
-            continue
-        outcome = trained.outcome or fitter.full_race(trained)
-        notes = [] if trained.outcome else sentences([RaceIsForComparison()])
-        page = Pictures(outcome, notes, job.request.command).page(
-            job.picture,
-            charts,
-            title=title,
-            conclusion=fit_text.conclusion(summary),
-            background=[fit_text.opening(summary), *summary["notes"]],
-        )
-        save_page(page, path)
-
-
-def _without_race(summary: Mapping[str, Any], title: str, charts: Any, job: Job) -> str:
-    from gradrace.report import fit_text
-    from gradrace.report.page import PageText, html_of
-
-    background = [fit_text.opening(summary), *summary["notes"]]
-    text = PageText(title, fit_text.conclusion(summary), background, command=job.request.command)
-    return html_of(text, {"groups": {"more": charts}})
+        if path.suffix.lower() == ".html":
+            save_page(report.page(job.request.command), path)
+        else:
+            save_figure(report.main_charts(), report.title, "epochs", path)
 
 
 def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:

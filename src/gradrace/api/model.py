@@ -3,49 +3,43 @@
 from __future__ import annotations
 
 import os
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial, reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
+from gradrace.api import answers
+from gradrace.api.batches import SHAPING, BatchReader, refuse_unknown
+from gradrace.api.model_files import check_model_path, check_onnx_path, is_onnx
 from gradrace.base.arrays import Array, Numbered
-from gradrace.base.checks import to_number
-from gradrace.base.errors import InputError, suggest
+from gradrace.base.errors import InputError
 from gradrace.base.files import check_output
-from gradrace.base.memory import memory_budget
-from gradrace.base.messages import say
-from gradrace.facts.data import PredictsExpression
-from gradrace.facts.fact import Fact
-from gradrace.fitting.examples import checked_weights
+from gradrace.base.option_values import switch
+from gradrace.explaining.explainer import Explainer, NotMeasured, never_measured
+from gradrace.explaining.inputs import Inputs
+from gradrace.export.onnx_model import write_onnx
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
-from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
-from gradrace.options import Columns, Options, documented, options_of
+from gradrace.options import Columns, documented
 from gradrace.problems.data import DataProblem
-from gradrace.rows.arrays import as_features, check_finite
 from gradrace.rows.rows import Chunk, wider
-from gradrace.tables.columns.encoding import ColumnEncoding, unseen_levels
-from gradrace.tables.schema import NewRows, Schema
-from gradrace.tables.surprises import Surprises
+from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.schema import Schema
 
-_OF_FRAMES = "keep", "interval", "weight"
-_READING = [name for name in options_of("predict") if name not in _OF_FRAMES]
-_documented = documented("predict", *_OF_FRAMES)
+if TYPE_CHECKING:
+    from gradrace.explaining.study import Study
 
-
-class _Batch(NamedTuple):
-    """Some new rows, and the model that takes their features."""
-
-    model: Any
-    features: Any
-    kept: Mapping[str, pl.Series] = {}
-    weights: Array | None = None
+_documented = documented("predict", *SHAPING)
+# The keys of a summary that are worked out from rows, and only when one of them is asked for.
+_MEASURED = "importance", "importance_error", "importance_rows", "stand_ins", "typical_change"
+_OF_TWO_CLASSES = "thresholds", "calibration"
+# In a stored summary, this key holds the effects and what contributions are measured from.
+_EXPLANATIONS = "explanations"
 
 
 def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
@@ -65,11 +59,6 @@ def schema_of(problem: DataProblem, schema: Schema | None) -> Schema:
     return schema.with_limits(reduce(wider, extremes))
 
 
-def _refuse_unknown(keywords: Mapping[str, Any]) -> None:
-    for key in keywords.keys() - _READING:
-        raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, _READING))
-
-
 class Model:
     """A trained model. `print` shows the fit, and the keys of `to_dict()` are attributes too.
 
@@ -83,7 +72,12 @@ class Model:
         verdict, reason: whether it reached the optimum.
         score, validation_loss: how well it predicts, on held-out rows if there were any.
         errors, intercept_error: standard errors, or None under a penalty.
-        notes: what was dropped, filled, guessed or found suspicious.
+        contrasts, p_values: each level's difference from its reference, and each p-value.
+        importance, importance_error: each column's rise in loss when shuffled, and its noise.
+        stand_ins: groups of columns that carry the same information.
+        thresholds, calibration: for two classes, what each threshold gives, and how true the
+            probabilities are.
+        notes: what was dropped, filled, guessed or found suspicious. `warnings` has the last.
         params, errors, intervals: for a fitted formula, by parameter. None where not determined.
         rss, noise, agreeing_starts: its residual sum, a row's scatter, and the starts that agreed.
     """
@@ -94,15 +88,35 @@ class Model:
         schema: Schema,
         summary: dict[str, Any],
         inputs: Sequence[object] = (),
+        study: Study | None = None,
     ) -> None:
         files = (source for source in inputs if isinstance(source, str | os.PathLike))
         self._inputs = [Path(file).expanduser().absolute() for file in files]
-        self._numbers, self._schema, self._summary = numbers, schema, summary
+        self._numbers, self._schema, self._study = numbers, schema, study
+        self._summary = {key: value for key, value in summary.items() if key != _EXPLANATIONS}
+        self._explanations = summary.get(_EXPLANATIONS, {})
+        self._reader = BatchReader(numbers, schema, summary.get("array_columns", ()))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._summary:
+        if not name.startswith("_") and name in self._summary:
+            return self._summary[name]
+        if name not in (*_MEASURED, *_OF_TWO_CLASSES):
             raise AttributeError(f"a Model has no attribute {name!r}")
-        return self._summary[name]
+        if name in _OF_TWO_CLASSES and len(self._classes or ()) != 2:
+            raise NotMeasured("only a model of two classes has `{name}`.", name=name)
+        if name not in (measured := self._explainer().summary):
+            raise never_measured()
+        return measured[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Holds what was worked out from the rows, and none of them."""
+        names = "_inputs", "_numbers", "_schema"
+        return {name: getattr(self, name) for name in names} | {"_summary": self._to_store()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Model.__init__(
+            self, *(state[name] for name in ("_numbers", "_schema", "_summary", "_inputs"))
+        )
 
     @property
     def coef(self) -> dict[Any, Any]:
@@ -115,18 +129,20 @@ class Model:
         """The intercept, in the user's units. Softmax has one for each class."""
         return self._by_output(self._linear.intercepts.tolist())
 
-    @_documented
-    def predict(self, data: Any, **options: Any) -> Array:
+    @documented("predict", *(name for name in SHAPING if name != "threshold"))
+    def predict(self, data: Any, *, threshold: float | None = None, **options: Any) -> Array:
         """Returns a value or a class for each row of `data`: a file, a data frame or an array."""
-        parts = [model.predict(rows) for model, rows, *_ in self._read(data, options)]
-        return np.concatenate(parts)
+        threshold = answers.checked_threshold(self._classes, threshold)
+        batches = self._reader.read(data, options)
+        return np.concatenate([answers.predictions(batch, threshold) for batch in batches])
 
     @_documented
     def predict_proba(self, data: Any, **options: Any) -> Array:
         """Returns probabilities for each row of `data`, with a column for each of `classes`."""
         if not self._classes:
             raise InputError("a regression model has no probabilities. Use predict.")
-        parts = [model.log_probabilities(rows) for model, rows, *_ in self._read(data, options)]
+        batches = self._reader.read(data, options)
+        parts = [model.log_probabilities(rows) for model, rows, *_ in batches]
         return np.asarray(np.exp(np.concatenate(parts)))
 
     @documented("predict")
@@ -141,37 +157,58 @@ class Model:
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> Iterator[pl.DataFrame]:
         """Returns `predict_frame` piece by piece, for `data` that does not fit in memory."""
-        share = None if interval is None else self._checked_share(interval)
+        share = answers.checked_share(self._numbers, interval)
+        threshold = answers.checked_threshold(self._classes, options.pop("threshold", None))
+        explains = switch("explain", options.pop("explain", None) or False)
         if (weight := options.pop("weight", None)) is not None and not share:
             raise InputError("In predict, --weight shapes the intervals. Add --interval 0.9")
-        _refuse_unknown(options)
-        batches = self._read(data, options, keep, bool(share) if weight is None else weight)
-        return self._frames(batches, share)
+        refuse_unknown(options)
+        explainer = self._explainer().for_rows() if explains else None
+        batches = self._reader.read(data, options, keep, bool(share) if weight is None else weight)
+        return (answers.frame(batch, share, threshold, explainer) for batch in batches)
 
-    def _frames(self, batches: Iterator[_Batch], share: float | None) -> Iterator[pl.DataFrame]:
-        for numbers, features, kept, weights in batches:
-            results = {"prediction": numbers.predict(features)}
-            results |= self._probabilities(numbers, features)
-            if share:
-                results["low"], results["high"] = numbers.interval(features, share, weights)
-            for name in kept.keys() & results.keys():
-                raise InputError(
-                    "--keep {name} would clash with a column of the output. Rename it.", name=name
-                )
-            yield pl.DataFrame({**kept, **results}, nan_to_null=True)
+    @_documented
+    def explain(self, data: Any, **options: Any) -> pl.DataFrame:
+        """Returns `base` and each input column's contribution, for each row of `data`.
+
+        A row adds up to its prediction, or to the logarithm where the model predicts that. For two
+        classes it adds up to the log-odds of the second, and for more to those of the predicted
+        class against the next likeliest.
+        """
+        explainer = self._explainer().for_rows()
+        batches = self._reader.read(data, options)
+        return pl.concat([pl.DataFrame(answers.contributions(explainer, one)) for one in batches])
+
+    def effect(self, column: str) -> pl.DataFrame:
+        """Returns the mean prediction, as `effect`, if every row had each `value` in this column.
+
+        For two classes that is the second's probability. More classes have a row each, and `class`.
+        """
+        return answers.effect_frame(self._explainer().effect(str(column)), self._classes)
 
     def save(self, file: str | os.PathLike[str]) -> None:
-        """Writes the model to `file`, for `gradrace.load` and `gradrace predict`."""
-        check_output(path := Path(file).expanduser(), self._inputs)
-        save_model(path, self._numbers, self._schema, self._summary)
+        """Writes the model for `gradrace.load` and `gradrace predict`, or exports it as .onnx."""
+        if is_onnx(path := Path(file).expanduser()):
+            self.export(path)
+            return
+        check_model_path(path)
+        check_output(path, self._inputs)
+        save_model(path, self._numbers, self._schema, self._to_store())
+
+    def export(self, file: str | os.PathLike[str]) -> None:
+        """Writes the model as ONNX, which takes the raw columns. It needs `gradrace[onnx]`."""
+        check_onnx_path(path := Path(file).expanduser())
+        check_output(path, self._inputs)
+        write_onnx(path, self._numbers, self._schema)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
+        summary = self._whole_summary()
         if not hasattr(self, "_linear"):
-            return dict(self._summary)
+            return summary
         one = len(self._linear.offsets) == 1
         names = ("coef", "intercept") if one else ("class_coef", "class_intercept")
-        return {**self._summary, **dict(zip(names, (self.coef, self.intercept), strict=True))}
+        return summary | dict(zip(names, (self.coef, self.intercept), strict=True))
 
     def __repr__(self) -> str:
         from gradrace.report import curve_text
@@ -181,9 +218,27 @@ class Model:
             return "<Model in training>"
         if isinstance(self._numbers, FittedCurve):
             return curve_text.describe(self._summary)
-        if not hasattr(self, "_linear") or len(self._linear.offsets) > 1:
-            return describe(self._summary, None, None)
-        return describe(self._summary, self.coef, self.intercept)
+        return describe(self.to_dict(), self._schema.columns)
+
+    def _whole_summary(self) -> dict[str, Any]:
+        return self._summary | (self._explainer().summary if self._study else {})
+
+    def _to_store(self) -> dict[str, Any]:
+        """Returns the summary with all else that a model without its rows needs."""
+        explanations = self._explainer().to_store() if self._study else self._explanations
+        return self._whole_summary() | ({_EXPLANATIONS: explanations} if explanations else {})
+
+    def _explainer(self) -> Explainer:
+        if not self._explainer_of_table:
+            raise NotMeasured("a fitted formula is explained by its parameters, in `params`.")
+        return self._explainer_of_table
+
+    @cached_property
+    def _explainer_of_table(self) -> Explainer | None:
+        if isinstance(self._numbers, FittedCurve):
+            return None
+        inputs = Inputs(self._schema.columns, self._schema.numbered)
+        return Explainer(self._numbers, inputs, self._explanations, self._study)
 
     @property
     def _linear(self) -> Predictor:
@@ -195,118 +250,9 @@ class Model:
     def _classes(self) -> Sequence[Any] | None:
         return None if isinstance(self._numbers, FittedCurve) else self._numbers.classes
 
-    def _probabilities(self, numbers: Any, features: Any) -> dict[str, Array]:
-        """Returns the output's column for each class, if there are classes."""
-        if not self._classes:
-            return {}
-        labels = (str(one).lower() if isinstance(one, bool) else one for one in self._classes)
-        shares = np.exp(numbers.log_probabilities(features)).T
-        return {f"p_{label}": column for label, column in zip(labels, shares, strict=True)}
-
-    def _checked_share(self, interval: Any) -> float:
-        if not 0 < (share := to_number("--interval", interval)) <= WIDEST:
-            raise InputError(
-                "--interval takes a share above 0 and up to {widest}, such as 0.9.", widest=WIDEST
-            )
-        if self._classes:
-            raise InputError("--interval is for regression. Classes have their probabilities.")
-        if isinstance(self._numbers, FittedCurve):
-            if not self._numbers.freedom:
-                raise InputError("--interval needs a fit with more rows than parameters.")
-        elif not self._numbers.intervals:
-            raise InputError(
-                "this model has no record of its errors on unseen rows. Fit it again, with enough "
-                "rows to hold some out."
-            )
-        return share
-
     def _by_output(self, values: list[Any]) -> Any:
         classes = self._classes or ()
         return dict(zip(classes, values, strict=True)) if values[1:] else values[0]
-
-    def _read(
-        self, data: Any, keywords: dict[str, Any], keep: Columns | None = None, weight: Any = False
-    ) -> Iterator[_Batch]:
-        """Yields the rows of `data` in batches, and then warns of what was unusual in them.
-
-        `weight` is a column, a value for each row, or True for training's column if it is there.
-        """
-        _refuse_unknown(keywords)
-        options = Options.of("predict", keywords | {"keep": keep})
-        schema, surprises, notes = self._schema, Surprises(), list[Fact]()
-        is_frame = hasattr(data, "columns")
-        needs_no_weights = weight is False or (weight is True and not schema.weight)
-        is_plain = is_frame and not options.given and needs_no_weights
-        if not isinstance(weight, str | int):
-            yield self._with_weights(list(self._read(data, keywords, keep)), weight)
-            return
-        # A formula gives no prediction for a row with a blank.
-        filling = None if isinstance(self._numbers, FittedCurve) else surprises
-        if is_plain and (plain := schema.plain_features(data, filling)) is not None:
-            yield _Batch(self._numbers, self._counted(plain, surprises))
-        elif is_frame or isinstance(data, str | os.PathLike):
-            memory = memory_budget(options.memory)
-            kept = options.keep or []
-            for rows in schema.read(data, options, notes, kept, None, memory, surprises, weight):
-                yield _Batch(*self._encoded(rows, surprises), rows.kept, rows.weights)
-        else:
-            options.refuse("{flag} does not apply to an array.", "reading")
-            if not isinstance(weight, bool):
-                raise InputError("for arrays, weight needs one number for each row.")
-            yield _Batch(self._numbers, self._counted(self._checked_array(data), surprises))
-        curve = self._numbers
-        if isinstance(curve, FittedCurve) and curve.equation.response.instructions[1:]:
-            notes.append(PredictsExpression(expression=curve.equation.left))
-        for note in (*surprises.notes(), *notes):
-            warnings.warn(str(note), stacklevel=4)
-
-    def _with_weights(self, batches: list[_Batch], weight: Any) -> _Batch:
-        if batches[1:]:
-            raise InputError("for a table that does not fit in memory, weight names a column.")
-        return batches[0]._replace(weights=checked_weights(weight, batches[0].features.shape[0]))
-
-    def _encoded(self, rows: NewRows, surprises: Surprises) -> tuple[Any, Any]:
-        """Returns the model and its features. Unseen levels give both a few more."""
-        if isinstance(self._numbers, FittedCurve):
-            features = np.column_stack([field.values for field in rows.fields])
-            return self._numbers, self._counted(features, surprises)
-        schema = self._schema
-        features = schema.encode(rows, surprises)
-        check_finite(say("the data"), features, schema.features)
-        schema.count_far(features, surprises)
-        if not (unseen := unseen_levels(schema.columns, features)):
-            return self._numbers, features
-        from scipy.sparse import csr_array, hstack
-
-        features = hstack([features, csr_array(unseen[0])], format="csr")
-        return self._numbers.with_sums(unseen[1]), features
-
-    def _counted(self, features: Any, surprises: Surprises) -> Any:
-        """Returns the features, after counting the rows that lie far out or get no prediction."""
-        self._schema.count_far(features, surprises)
-        if isinstance(self._numbers, FittedCurve):
-            surprises.unanswered += int(np.isnan(self._numbers.predict(features)).sum())
-        return features
-
-    def _checked_array(self, data: Any) -> Any:
-        columns = self._schema.columns
-        if any(column.kind != "number" for column in columns):
-            raise InputError(
-                "this model has categories, dates or text. Give a file or a data frame."
-            )
-        features, numbered = as_features(data), self._schema.numbered
-        if features.shape[1] == len(names := self._summary.get("array_columns", ())):
-            # A formula may use only some of the columns, and in another order.
-            features = features[:, [names.index(column.name) for column in columns]]
-        if features.shape[1] != (width := numbered.width if numbered else len(columns)):
-            raise InputError(
-                "the model has {known} features, but X has {width}.",
-                known=width,
-                width=features.shape[1],
-            )
-        features = numbered.narrowed(features) if numbered else features
-        check_finite("X", features, self._schema.features)
-        return features
 
 
 def load(file: str | os.PathLike[str]) -> Model:

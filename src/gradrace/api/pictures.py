@@ -9,7 +9,6 @@ from gradrace.api.extra_runs import ExtraRuns
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.problems.problem import Solvable
 from gradrace.report import glossary, network_text, problem_text, race_text
-from gradrace.report.chart import Chart
 from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.output import plot, save_figure, save_page
 from gradrace.report.picture_options import PictureOptions
@@ -56,12 +55,12 @@ class Pictures:
         chart = charts[-1] if options.view == "step" else charts[0]
         return plot(chart if options.title is None else replace(chart, title=options.title), ax)
 
-    def page(self, options: PictureOptions, more: Sequence[Chart] = (), **words: Any) -> str:
-        """Returns the page's HTML. A fit gives charts to show first, and fields of `PageText`."""
+    def page(self, options: PictureOptions, **words: Any) -> str:
+        """Returns the page's HTML. `words` replace fields of its `PageText`."""
         from gradrace.report.page import page
 
         race = self.drawn_race(options, whole_page=True)
-        return page(race, options, replace(self.page_text(options), **words), more)
+        return page(race, options, replace(self.page_text(options), **words))
 
     def page_text(self, options: PictureOptions, with_advice: bool = True) -> "PageText":
         """Returns the words of the race's page."""
@@ -84,7 +83,6 @@ class Pictures:
             sections=sections,
             command=self._command,
             advice=advice or about.code,
-            race_background=background,
             findings=network_text.findings(outcome),
             words=glossary.words_in(outcome),
         )

@@ -16,7 +16,7 @@ import gradrace
 from gradrace.base.errors import InputError
 from gradrace.base.files import output_path, replacing
 from gradrace.base.messages import say
-from gradrace.options import flag_of, options_of
+from gradrace.options import Options, flag_of, options_of
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -75,17 +75,24 @@ def race_command(
 @_with_options("fit")
 def fit_command(
     data: Annotated[str, typer.Argument(help="A data file, - for standard input, or a built-in.")],
-    output: Annotated[str | None, _output_option("Where to save the model.")] = None,
+    output: Annotated[
+        str | None, _output_option("Where to save the model. A name in .onnx exports it.")
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Fit a model to a table, with no scaling, tuning or clean-up."""
+    from gradrace.api.fit import fit_with
+    from gradrace.api.model_files import check_before_fit, is_onnx
+
     path = None if output is None else output_path(output, [data, options["validation"]])
     for flag, names in (("--report", options["report"]), ("--checkpoint", [options["checkpoint"]])):
         others = [Path(name).expanduser().resolve() for name in names or () if name]
         if path and path.resolve() in others:
             raise InputError("-o and {flag} both name {path}.", flag=flag, path=path)
-    model = gradrace.fit(data, **options)
+    if path:
+        check_before_fit(path)
+    model = fit_with(data, Options.of("fit", options), for_onnx=bool(path and is_onnx(path)))
     if path:
         model.save(path)
     if as_json:
@@ -124,6 +131,17 @@ def predict_command(
         with replacing(path) as draft, draft.open("wb") as file:
             file.write(codecs.BOM_UTF8 if needs_mark else b"")
             shutil.copyfileobj(rows, file)
+
+
+def export_command(
+    model: Annotated[str, typer.Argument(help="A model file from `gradrace fit`.")],
+    output: Annotated[str, _output_option("The .onnx file to write.")],
+) -> None:
+    """Write a model as ONNX, which other programs can run on the raw columns."""
+    from gradrace.base.wording import printable
+
+    gradrace.load(model).export(path := output_path(output, [model]))
+    print(printable(say("Saved as {path}", path=path)))
 
 
 def play_command(

@@ -19,6 +19,7 @@ from gradrace.base.errors import FitError, InputError
 from gradrace.base.messages import say
 from gradrace.base.wording import printable
 from gradrace.cli.commands import (
+    export_command,
     fit_command,
     list_command,
     play_command,
@@ -40,6 +41,7 @@ app = typer.Typer(
 app.command("race")(race_command)
 app.command("fit")(fit_command)
 app.command("predict")(predict_command)
+app.command("export")(export_command)
 app.command("play")(play_command)
 app.command("list")(list_command)
 

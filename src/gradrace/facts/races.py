@@ -21,7 +21,3 @@ class NoShortCutOverIdleSteps(Fact):
 
 class SeedsRepeatNothing(Fact):
     sentence = "Nothing here is random, so --seeds repeats nothing."
-
-
-class RaceIsForComparison(Fact):
-    sentence = "This race is for comparison. The model above does not come from it."

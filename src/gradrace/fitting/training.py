@@ -33,7 +33,6 @@ from gradrace.problems.data import DataProblem, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.network import NetworkProblem
 from gradrace.problems.objective import LARGE_MATRIX
-from gradrace.problems.supervised import problem_for
 from gradrace.racing.entrants import Entrant, entrants_for
 from gradrace.racing.network_race import NetworkRace, race_network
 from gradrace.racing.planning import RacePlan
@@ -182,16 +181,6 @@ class Fitter:
         found = find_optimum(problem, solved.optimum.weights, None, objective, 1e-6)
         (trial,) = _trials(problem, Predictor.of_standard(problem, found.weights))
         return trial._replace(loss=objective.loss)
-
-    def full_race(self, trained: Trained) -> Outcome:
-        """Races the usual optimizers for a report, on the objective that `race` would have."""
-        whole = trained.problem
-        task = replace(
-            self.data.task, loss=whole.loss, intercept=whole.task.intercept or whole.sparse_rows
-        )
-        rows = whole.training.with_scaling(replace(whole.training.scaling, ones=1.0))
-        problem = problem_for(rows, None, task, whole.names)
-        return Outcome.of(self._plan(problem), self._entrants(problem))
 
     def _method(self, name: str) -> Method:
         def slot(work: str) -> Slot | None:

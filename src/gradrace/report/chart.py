@@ -3,9 +3,11 @@
 The colours are Okabe and Ito's and Paul Tol's, chosen for colour-blind readers.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle, product
+
+import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.report.picture_options import Limits
@@ -78,6 +80,27 @@ class Arrow:
     label: str
 
 
+@dataclass(frozen=True)
+class Bars:
+    """Level bars, from the top down. A race's page, which Plotly draws, has none."""
+
+    labels: Sequence[str]
+    # Where each bar's parts end, as (bars, parts). The first part begins at `origin`.
+    ends: Array
+    colours: Sequence[str]
+    origin: float = 0.0
+    # Written beside each bar.
+    texts: Sequence[str] = ()
+    # The parts' names, for a legend.
+    names: Sequence[str] = ()
+    # How far a whisker reaches to each side of a bar's end.
+    errors: Array | None = None
+
+    @property
+    def starts(self) -> Array:
+        return np.column_stack([np.full(len(self.ends), self.origin), self.ends[:, :-1]])
+
+
 @dataclass(frozen=True, eq=False)
 class HeightMap:
     """The loss over a grid, as heights from 0 to 1 whose even steps make good contours."""
@@ -111,6 +134,10 @@ class Chart:
     legend: bool = False
     # A thumbnail's title in short lines, for a figure that has no room for it in one.
     title_lines: tuple[str, ...] = ()
+    bars: Bars | None = None
+    # A chart with a caption stands alone: the caption says which rows it shows, and its legend
+    # lies inside it.
+    caption: str = ""
 
 
 INK, GREY, PALE_GREY, WHITE = "#1b1f24", "#7a828c", "#c9ced4", "#ffffff"
@@ -123,7 +150,7 @@ CONTOURS = 16
 # A curve of up to so many points gets a dot at each.
 MOST_DOTS = 11
 
-_COLOURS = (VERMILION, BLUE, GREEN, PINK, ORANGE, INDIGO, SKY, WINE)
+COLOURS = (VERMILION, BLUE, GREEN, PINK, ORANGE, INDIGO, SKY, WINE)
 _STROKES = (("solid", "circle"), ("dash", "square"), ("dot", "diamond"), ("dashdot", "triangle"))
 _USUAL = {
     "gd": Style(INK),
@@ -161,7 +188,7 @@ def styles(names: Mapping[str, str]) -> dict[str, Style]:
         usual = _USUAL.get(name)
         if usual and usual not in chosen.values():
             chosen[label] = usual
-    every = [Style(colour, *stroke) for stroke, colour in product(_STROKES, _COLOURS)]
+    every = [Style(colour, *stroke) for stroke, colour in product(_STROKES, COLOURS)]
     taken = {style.colour for style in chosen.values()}
     free = [style for style in every if style not in chosen.values()]
     free.sort(key=lambda style: (style.dash != "solid", style.colour in taken))

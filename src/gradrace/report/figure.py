@@ -1,11 +1,13 @@
 """Draws charts with Matplotlib, without pyplot and without touching its settings."""
 
+import io
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib import patheffects
+from matplotlib import patheffects, rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
@@ -21,6 +23,7 @@ from gradrace.report.chart import (
     PALE_GREY,
     WHITE,
     Axis,
+    Bars,
     Chart,
     HeightMap,
     Line,
@@ -40,7 +43,11 @@ _COLOURS = LinearSegmentedColormap.from_list("heights", HEIGHT_COLOURS)
 # In inches.
 _CHART_WIDTH, _CHART_HEIGHT = 5.4, 4.7
 MARKER_ZORDER = 5
-_LONGEST_LABEL = 40
+_LONGEST_LABEL, _LONGEST_BAR_LABEL = 40, 22
+# In inches. On a phone such a chart keeps about its size.
+_PAGE_CHART_SIZE = 4.0, 3.1
+_PAGE_SETTINGS: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "gradrace"}
+_SVG_METADATA = "Creator", "Date", "Format", "Type"
 _MOST_LARGE_IN_A_ROW, _MOST_SMALL_IN_A_ROW = 3, 11
 
 
@@ -70,7 +77,8 @@ def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player
         players += draw(chart, parts[0].add_subplot(rows, columns, index, projection=projection))
     for index, chart in enumerate(small, 1):
         players += draw(chart, parts[-1].add_subplot(small_rows, small_columns, index))
-    add_legend(large, figure, loc="outside lower center", ncols=int(width / 1.5))
+    sharing = [chart for chart in large if not chart.caption]
+    add_legend(sharing, figure, loc="outside lower center", ncols=int(width / 1.5))
     figure.suptitle(_short(title, int(width * 10)), **text_style(title, fontsize=13))
     return figure, players
 
@@ -100,10 +108,14 @@ def _legend_entries(charts: Sequence[Chart]) -> dict[str, Line2D]:
     entries: dict[str, Line2D] = {}
     for chart in charts:
         for line in chart.lines:
-            sample = Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, 5))
+            size = 5 if line.dots or not chart.caption else 0
+            sample = Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, size))
             entries.setdefault(line.label, sample)
         for arrow in chart.arrows:
             entries.setdefault(arrow.label, Line2D([], [], color=arrow.colour, linewidth=2.2))
+        if bars := chart.bars:
+            for name, colour in zip(bars.names, bars.colours, strict=False):
+                entries.setdefault(name, Line2D([], [], color=colour, linewidth=6))
     for points in (points for chart in charts for points in chart.points if not points.note):
         style = points.style if _is_data(points) else Style(WHITE, marker=points.style.marker)
         entries.setdefault(points.label, Line2D([], [], linestyle="", **_dot(style, 9, INK)))
@@ -118,7 +130,7 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
         ax.set_title(title, **text_style(title, fontsize=9))
         ax.set(xlim=chart.x.limits, ylim=chart.y.limits, xticks=[], yticks=[])
     else:
-        title = _short(chart.title, 70)
+        title = "\n".join(_short(line, 70) for line in (chart.title, chart.caption) if line)
         ax.set_title(title, **text_style(title, fontsize=11))
         _draw_axis(chart.x, "x", ax)
         _draw_axis(chart.y, "y", ax)
@@ -132,7 +144,35 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
     for arrow in chart.arrows:
         shape = {"arrowstyle": "-|>", "color": arrow.colour, "lw": 2.2, "shrinkA": 0, "shrinkB": 0}
         ax.annotate("", arrow.head, arrow.tail, arrowprops={**shape, "mutation_scale": 16})
+    if chart.bars:
+        _draw_bars(chart.bars, ax)
+    if chart.caption:
+        add_legend([chart], ax, fontsize=9, framealpha=0.85)
     return [player for player in players if player]
+
+
+def inline_svg(chart: Chart) -> str:
+    """Returns the chart as an element of a page, which shows its title and its caption itself."""
+    figure, text = Figure(_PAGE_CHART_SIZE, layout="constrained"), io.StringIO()
+    with rc_context(_PAGE_SETTINGS), warnings.catch_warnings():
+        # The text stays text, so the browser's fonts draw it.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|No installed font")
+        draw(chart, ax := figure.add_subplot())
+        ax.set_title("")
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(_SVG_METADATA))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _draw_bars(bars: Bars, ax: Any) -> None:
+    places, starts = np.arange(len(bars.labels)), bars.starts
+    for start, end, colour in zip(starts.T, bars.ends.T, bars.colours, strict=True):
+        ax.barh(places, end - start, 0.7, start, color=colour)
+    if bars.errors is not None:
+        ax.errorbar(bars.ends[:, -1], places, xerr=bars.errors, fmt="none", color=INK, linewidth=1)
+    labels = [_short(label, _LONGEST_BAR_LABEL) for label in bars.labels]
+    ax.set_yticks(places, labels, **text_style("".join(labels)))
+    ax.axvline(bars.origin, color=GREY, linewidth=0.8)
+    ax.grid(False, axis="y")
 
 
 def _draw_axis(axis: Axis, name: str, ax: Any) -> None:

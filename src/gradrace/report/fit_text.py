@@ -1,27 +1,32 @@
 """Describes a fit in words.
 
-It reads nothing but the fit's summary, so a saved model prints as it did when it was new. The
+It reads only what a model stores, so a saved model prints as it did when it was new. The
 summaries of earlier versions lack some keys, which are therefore read with `get`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 from gradrace.base.messages import say
-from gradrace.base.wording import columns, listed, number, wrapped
+from gradrace.base.wording import columns, number, wrapped
 from gradrace.facts.fact import paragraph
 from gradrace.fitting.suspicions import baseline_of
 from gradrace.losses.catalog import described_loss
 from gradrace.racing.entrants import spec_text
+from gradrace.report.coefficients import CoefficientTable
 from gradrace.report.fit_summary import MOST_COEFFICIENTS
 from gradrace.report.problem_text import network, objective, task
 from gradrace.report.race_text import verdict_line
+from gradrace.tables.columns.encoding import ColumnEncoding
 
 Summary = Mapping[str, Any]
 
 # The settings that a summary's recipe already puts in words.
 _IN_RECIPE = "schedule", "warmup", "weight_decay", "decay_biases", "clip"
-_LONGEST_HEADING = 40
+_LONGEST_HEADING, _LONGEST_BAR = 22, 16
+# So many columns are ranked, and so many groups of stand-ins are named.
+_MOST_RANKED, _MOST_GROUPS = 15, 3
 _MEASURES = {
     "accuracy": "accuracy",
     "log_loss": "log loss",
@@ -42,20 +47,64 @@ _HELD_OUT_ROWS = {
 }
 
 
-def describe(summary: Summary, coef: Mapping[str, float] | None, intercept: Any) -> str:
-    """Returns the fit as text for a terminal. `coef` is None for a network or several outputs."""
+def describe(summary: Summary, encodings: Sequence[ColumnEncoding]) -> str:
+    """Returns the fit as text for a terminal: how good it is, what it learnt, and how."""
+    warnings = (say("Warning: {warning}", warning=each) for each in summary.get("warnings", ()))
     parts = [
-        [wrapped(text) for text in (opening(summary), *summary["notes"])],
-        [wrapped(text) for text in _work(summary)],
-        [*columns(_score_table(summary), {1, 2, 3}, 0), *map(wrapped, _rare_class(summary))],
+        [wrapped(opening(summary))],
+        [*columns(score_table(summary), {1, 2, 3}, 0), *map(wrapped, rare_class(summary))],
+        list(map(wrapped, warnings)),
+        _ranking(summary),
+        _coefficients(summary, encodings),
+        list(map(wrapped, plain_notes(summary))),
+        list(map(wrapped, work(summary))),
+        columns(recipe_table(summary), {2, 3}, 0) if is_blend(summary) else [],
     ]
-    if coef is not None:
-        parts.append([_coefficient_lines(summary, coef, intercept)])
-    elif _is_blend(summary):
-        parts.append(columns(_recipe_table(summary), {2, 3}, 0))
-    elif not summary.get("hidden"):
-        parts.append([[say("--json lists each class's coefficients.")]])
-    return "\n\n".join("\n".join(line for lines in part for line in lines) for part in parts)
+    texts = ("\n".join(line for lines in part for line in lines) for part in parts)
+    return "\n\n".join(filter(None, texts))
+
+
+def _ranking(summary: Summary) -> list[list[str]]:
+    """Returns the lines on which columns matter most."""
+    if not (importance := summary.get("importance")):
+        return []
+    longest, noise = max(importance.values()), summary["importance_error"]
+    rows = [[say("column"), say("rise in loss if shuffled"), say("noise"), ""]]
+    for name, rise in islice(importance.items(), _MOST_RANKED):
+        bar = "█" * round(_LONGEST_BAR * (rise / longest)) if rise > 0 else ""
+        rows.append([name, number(rise, 3), number(noise[name], 2), bar])
+    remarks = stand_ins(summary)
+    if len(importance) > _MOST_RANKED:
+        remarks.insert(0, say("--json ranks {count:# columns}.", count=len(importance)))
+    return [*columns(rows, {1, 2}, 0), *map(wrapped, remarks)]
+
+
+def stand_ins(summary: Summary) -> list[str]:
+    """Returns a sentence for each of the first groups of columns that stand in for each other."""
+    return [
+        say(
+            "{columns:quoted} stand in for each other, so judge them together: shuffled as one, "
+            "they raise the loss by {importance:3 digits}.",
+            **group,
+        )
+        for group in summary["stand_ins"][:_MOST_GROUPS]
+    ]
+
+
+def _coefficients(summary: Summary, encodings: Sequence[ColumnEncoding]) -> list[list[str]]:
+    if "class_coef" in summary:
+        return [[say("--json lists each class's coefficients.")]]
+    if "coef" not in summary:
+        return []
+    table = CoefficientTable(summary, encodings, MOST_COEFFICIENTS)
+    rows = table.rows()
+    rows[0][1] = rows[0][1][:_LONGEST_HEADING]
+    return [*columns(rows, range(1, len(rows[0])), 0), *map(wrapped, table.remarks())]
+
+
+def plain_notes(summary: Summary) -> list[str]:
+    """Returns the notes that are no warnings."""
+    return [note for note in summary["notes"] if note not in summary.get("warnings", ())]
 
 
 def opening(summary: Summary) -> str:
@@ -71,35 +120,15 @@ def opening(summary: Summary) -> str:
     return paragraph([task(target, summary["classes"], details), *network(summary)])
 
 
-def conclusion(summary: Summary) -> list[str]:
-    """Returns the paragraphs at the top of a page, which give the scores without a table."""
-    (scope, *measures), own, *others = _score_table(summary)
-
-    def scores(row: list[str]) -> list[str]:
-        pairs = zip(measures, row[1:], strict=True)
-        return [f"{measure} {value}" for measure, value in pairs if value != "-"]
-
-    compared = [
-        say("{name}, {scores:list}", name=row[0].strip(), scores=scores(row)) for row in others
-    ]
-    lines = [
-        say("{scope}: {scores:list}.", scope=scope, scores=scores(own)),
-        say("Beside that: {others}.", others="; ".join(compared)),
-        *_rare_class(summary),
-        *_work(summary),
-    ]
-    return [*lines, _coefficient_sentence(summary)] if summary.get("coef") else lines
-
-
-def _work(summary: Summary) -> list[str]:
+def work(summary: Summary) -> list[str]:
     """Returns the paragraphs on how the penalty was chosen and the model trained."""
-    if _is_blend(summary):
+    if is_blend(summary):
         return [_blend(summary)]
     penalty = [_penalty(summary)] if summary.get("penalty") else []
     return [*penalty, _training(summary), verdict_line(summary["verdict"], summary["reason"])]
 
 
-def _is_blend(summary: Summary) -> bool:
+def is_blend(summary: Summary) -> bool:
     return summary.get("model") == "blend"
 
 
@@ -114,7 +143,7 @@ def _blend(summary: Summary) -> str:
     return say(template, count=count)
 
 
-def _recipe_table(summary: Summary) -> list[list[str]]:
+def recipe_table(summary: Summary) -> list[list[str]]:
     """Returns each recipe with its share of a blend, and the loss of one of its networks alone."""
     total = sum(each["weight"] for each in summary["recipes"])
     rows = [[say("recipe"), say("hidden units"), say("held-out loss alone"), say("share")]]
@@ -216,7 +245,7 @@ def _gain_from(penalty: Summary) -> list[str]:
     return [say(template, gain=1 - best / other, best=best, other=other, weakest=weakest)]
 
 
-def _score_table(summary: Summary) -> list[list[str]]:
+def score_table(summary: Summary) -> list[list[str]]:
     """Returns a heading, a row of the model's scores, and rows of scores to compare them with."""
     score = summary["score"]
     measures = [measure for measure in _MEASURES if measure in score]
@@ -252,7 +281,7 @@ def _scope(score: Summary) -> str:
     return say("{scope}, weighted", scope=scope) if score.get("weighted") else scope
 
 
-def _rare_class(summary: Summary) -> list[str]:
+def rare_class(summary: Summary) -> list[str]:
     """Returns a sentence on how well a rare class is found, if there is one."""
     score = summary["score"]
     if "rare_class" not in score:
@@ -268,55 +297,3 @@ def _rare_class(summary: Summary) -> list[str]:
         )
     name, precision, recall = score["rare_class"], score["precision"], score.get("recall")
     return [say(template, name=name, precision=precision, recall=recall)]
-
-
-def _is_logarithmic(summary: Summary) -> bool:
-    """Returns whether the coefficients act on the logarithm of the prediction."""
-    return bool(summary["log_target"] or described_loss(summary["objective"]).link.is_logarithm)
-
-
-def _coefficient_lines(summary: Summary, coef: Mapping[str, float], intercept: float) -> list[str]:
-    """Returns the table of coefficients, and what it leaves out."""
-    names = summary.get("weightiest") or [
-        name for name, value in coef.items() if value or len(coef) <= MOST_COEFFICIENTS
-    ]
-    names, errors = names[:MOST_COEFFICIENTS], summary.get("errors")
-    shown = [(name, coef[name], errors[name] if errors else None) for name in names]
-    if summary.get("fit_intercept", True):
-        shown.append((say("(intercept)"), intercept, summary.get("intercept_error")))
-    rows = [[say("feature"), _coefficient_heading(summary)[:_LONGEST_HEADING], say("std. error")]]
-    for name, value, error in shown:
-        rows.append([name, number(value), "-" if error is None else number(error, 3)])
-    if not errors:
-        rows = [row[:2] for row in rows]
-    lines = [line for row in columns(rows, {1, 2}, 0) for line in row]
-    if summary["objective"]["l1"]:
-        used = sum(map(bool, coef.values()))
-        lines.append(say("{used:,} of {all:,} features have a weight.", used=used, all=len(coef)))
-    if summary.get("weightiest"):
-        lines.append(say("These count most. --json lists all {count:,}.", count=len(coef)))
-    elif len(names) < len(coef):
-        lines.append(say("--json lists all {count:,}.", count=len(coef)))
-    return lines
-
-
-def _coefficient_heading(summary: Summary) -> str:
-    if classes := summary["classes"]:
-        return say("log-odds of {name}", name=classes[1])
-    return say("log of prediction") if _is_logarithmic(summary) else say("coefficient")
-
-
-def _coefficient_sentence(summary: Summary) -> str:
-    coef = summary["coef"]
-    values = listed([say("intercept"), *coef], [summary["intercept"], *coef.values()])
-    if classes := summary["classes"]:
-        return say(
-            "Coefficients, as log-odds of {second} against {first}: {values}. A positive one "
-            "favours {second}.",
-            first=classes[0],
-            second=classes[1],
-            values=values,
-        )
-    if _is_logarithmic(summary):
-        return say("Coefficients, for the logarithm of the prediction: {values}.", values=values)
-    return say("Coefficients: {values}.", values=values)

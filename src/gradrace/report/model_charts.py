@@ -1,24 +1,28 @@
-"""Charts of a fit's predictions against the truth, and of its loss against the penalty."""
+"""Charts of a fit's predictions against the truth, of its thresholds, and of its penalty."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.messages import say
-from gradrace.fitting.findings import Findings
+from gradrace.explaining.thresholds import Odds
+from gradrace.models.scoring import Outcomes
 from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Points, Style
 from gradrace.report.window import window
 
-_MOST_POINTS = 3000
+_MOST_POINTS, _MOST_POINTS_OF_A_FIT = 3000, 1000
 _MOST_CLASSES = 25
-# By whether the model has classes, and by whether the rows were held out.
-_TITLES = {
-    (False, False): "Predicted against actual, on {rows:# training rows}",
-    (False, True): "Predicted against actual, on {rows:# held-out rows}",
-    (True, False): "Confusion matrix, on {rows:# training rows}",
-    (True, True): "Confusion matrix, on {rows:# held-out rows}",
+_CURVE_POINTS = 200
+_PERCENTS = {share: f"{share:.0%}" for share in (0, 0.25, 0.5, 0.75, 1)}
+# By whether the rows were held out, and by whether a chart shows only some of them.
+_ROWS = {
+    (False, False): "On {rows:# training rows}",
+    (False, True): "On {count:,} of the {rows:# training rows}",
+    (True, False): "On {rows:# held-out rows}",
+    (True, True): "On {count:,} of the {rows:# held-out rows}",
 }
 
 
@@ -37,30 +41,86 @@ def predicted_against_actual(truth: Array, predicted: Array, target: str, title:
     )
 
 
-def _confusion(truth: Array, predicted: Array, classes: Sequence[Any], title: str) -> Chart:
+def rows_caption(count: int, score: Mapping[str, Any]) -> str:
+    """Returns the words for so many of the rows that a fit was scored on."""
+    template = _ROWS[score["on"] == "held-out", count < score["rows"]]
+    return say(template, count=count, rows=score["rows"])
+
+
+def outcome_chart(outcomes: Outcomes, summary: Mapping[str, Any]) -> Chart:
+    """Returns the chart that compares a model's predictions with the truth."""
+    if summary["classes"]:
+        return _confusion(outcomes, summary)
+    picked = np.random.default_rng(0).permutation(len(outcomes.truth))[:_MOST_POINTS_OF_A_FIT]
+    truth, predicted = outcomes.truth[picked], outcomes.predicted[picked]
+    title = say("Predicted against actual")
+    chart = predicted_against_actual(truth, predicted, summary["target"], title)
+    return replace(
+        chart,
+        lines=[replace(chart.lines[0], label=say("no error"))],
+        points=[replace(chart.points[0], label=say("a row"))],
+        caption=rows_caption(len(picked), summary["score"]),
+    )
+
+
+def _confusion(outcomes: Outcomes, summary: Mapping[str, Any]) -> Chart:
     """Returns the confusion matrix of the commonest classes."""
-    counts = np.zeros((len(classes), len(classes)), int)
-    np.add.at(counts, (truth, predicted), 1)
+    classes, truth, guesses = summary["classes"], outcomes.truth, outcomes.predicted.argmax(axis=1)
+    counts = np.zeros((len(classes), len(classes)))
+    np.add.at(counts, (truth, guesses), outcomes.counts)
     shown = np.sort(np.argsort(-counts.sum(axis=1), kind="stable")[:_MOST_CLASSES])
+    title = say("Confusion matrix")
     if len(shown) < len(classes):
-        title = say("{title}, {count} commonest classes", title=title, count=len(shown))
+        title = say("Confusion matrix of the {count} commonest classes", count=len(shown))
     ticks, end = {float(at): str(classes[code]) for at, code in enumerate(shown)}, len(shown) - 0.5
+    rows = int((np.isin(truth, shown) & np.isin(guesses, shown)).sum())
     return Chart(
         title,
         Axis(say("predicted"), (-0.5, end), ticks=ticks),
         Axis(say("actual"), (end, -0.5), ticks=ticks),
-        counts=counts[np.ix_(shown, shown)],
+        counts=counts[np.ix_(shown, shown)].round().astype(int),
+        caption=rows_caption(rows, summary["score"]),
     )
 
 
-def outcome_chart(findings: Findings) -> Chart:
-    """Returns the chart that compares a model's predictions with the truth."""
-    (truth, predicted, *_), trained = findings.shown.outcomes, findings.trained
-    classes = trained.model.classes
-    title = say(_TITLES[bool(classes), bool(findings.held_out)], rows=len(truth))
-    if classes:
-        return _confusion(truth, predicted.argmax(axis=1), classes, title)
-    return predicted_against_actual(truth, predicted, trained.problem.names.target, title)
+def threshold_charts(odds: Odds, summary: Mapping[str, Any]) -> list[Chart]:
+    """Returns the ROC curve, precision against recall, and the calibration of two classes."""
+    rates, usual, ends = odds.curve(_CURVE_POINTS), odds.at(np.array([0.5])), np.array([0.0, 1.0])
+    caption = rows_caption(len(odds.truth), summary["score"])
+
+    def chart(title: str, axes: tuple[str, str], own: Line, other: Line) -> Chart:
+        x, y = (Axis(name, (-0.03, 1.03), ticks=_PERCENTS) for name in axes)
+        return Chart(title, x, y, [own, other], caption=caption)
+
+    def model(x: Array, y: Array) -> Line:
+        return Line(x, y, Style(BLUE), say("this model"), width=2)
+
+    def dashed(y: Array, label: str) -> Line:
+        return Line(ends, y, Style(GREY, "dash"), label)
+
+    roc = chart(
+        say("ROC curve"),
+        (say("false alarms"), say("recall")),
+        model(rates.false_positive_rate, rates.recall),
+        dashed(ends, say("guessing")),
+    )
+    precision = chart(
+        say("Precision and recall"),
+        (say("recall"), say("precision")),
+        model(rates.recall, rates.precision),
+        dashed(np.full(2, odds.share), say("guessing")),
+    )
+    roc.points.append(Points(usual.false_positive_rate, usual.recall, Style(BLUE), note="0.5"))
+    if usual.flagged.all():
+        precision.points.append(Points(usual.recall, usual.precision, Style(BLUE), note="0.5"))
+    bins = np.array([[each["predicted"], each["observed"]] for each in summary["calibration"]])
+    calibration = chart(
+        say("Calibration"),
+        (say("predicted probability"), say("how often it came true")),
+        replace(model(*bins.T), dots=True),
+        dashed(ends, say("exactly true")),
+    )
+    return [roc, precision, calibration]
 
 
 def penalty_chart(penalty: Mapping[str, Any]) -> Chart:
@@ -87,6 +147,7 @@ def penalty_chart(penalty: Mapping[str, Any]) -> Chart:
         Axis(name, (strengths.min() / 2, strengths.max() * 2), log=True),
         Axis(say("held-out loss"), (low - margin, high + margin)),
         [Line(strengths, losses, Style(BLUE), dots=True)],
+        caption=say("In {folds:# folds} of the training rows", folds=penalty["folds"]),
     )
     if unpenalised is not None and not is_far:
         label = say("no penalty") if penalty["strength"] else say("no penalty, chosen")

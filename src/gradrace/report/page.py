@@ -45,8 +45,6 @@ class PageText:
     command: str = ""
     # A sentence, and the command or the code that it introduces.
     advice: tuple[str, str] | None = None
-    # In a fit's page, what is said of its race.
-    race_background: Sequence[str] = ()
     findings: Sequence[str] = ()
     # A table that belongs to the model.
     parameters: Sequence[Sequence[str]] = ()
@@ -55,12 +53,10 @@ class PageText:
 
 
 @np.errstate(all="ignore")
-def page(
-    race: DrawnRace, options: PictureOptions, text: PageText, more: Sequence[Chart] = ()
-) -> str:
-    """Returns the HTML of a race's page. `more` is shown straight after the conclusion."""
+def page(race: DrawnRace, options: PictureOptions, text: PageText) -> str:
+    """Returns the HTML of a race's page."""
     outcome, maps, one_rate = race.outcome, _maps(race, options), None
-    groups = {"more": list(more), **_comparisons(race, options)}
+    groups = _comparisons(race, options)
     # The reader can switch between modes: each entrant at its best rate, or all at one rate.
     modes = [_loss_section(race, race.shown, options)]
     if maps:

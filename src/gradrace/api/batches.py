@@ -1,0 +1,141 @@
+"""Reads new rows for a model, from a file, a data frame or an array."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError, suggest
+from gradrace.base.memory import memory_budget
+from gradrace.base.messages import say
+from gradrace.facts.data import PredictsExpression
+from gradrace.facts.fact import Fact
+from gradrace.fitting.examples import checked_weights
+from gradrace.models.blend import Blend
+from gradrace.models.curve import FittedCurve
+from gradrace.models.predictor import Predictor
+from gradrace.options import Columns, Options, options_of
+from gradrace.rows.arrays import as_features, check_finite
+from gradrace.tables.columns.encoding import unseen_levels
+from gradrace.tables.schema import NewRows, Schema
+from gradrace.tables.surprises import Surprises
+
+# These options of `predict` shape its output. The others say how to read the rows.
+SHAPING = "keep", "interval", "weight", "threshold", "explain"
+_READING = [name for name in options_of("predict") if name not in SHAPING]
+
+
+class Batch(NamedTuple):
+    """Some new rows, and the model that takes their features."""
+
+    model: Any
+    features: Any
+    kept: Mapping[str, pl.Series] = {}
+    weights: Array | None = None
+
+
+def refuse_unknown(keywords: Mapping[str, Any]) -> None:
+    """Raises an error for any keyword that does not say how to read rows."""
+    for key in keywords.keys() - _READING:
+        raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, _READING))
+
+
+@dataclass(frozen=True)
+class BatchReader:
+    """Turns new rows into features, as the model's training rows were."""
+
+    numbers: Predictor | Blend | FittedCurve
+    schema: Schema
+    # For a formula that was fitted to an array, the names of all that array's columns.
+    array_columns: Sequence[str]
+
+    def read(
+        self, data: Any, keywords: dict[str, Any], keep: Columns | None = None, weight: Any = False
+    ) -> Iterator[Batch]:
+        """Yields the rows of `data` in batches, and then warns of what was unusual in them.
+
+        `weight` is a column, a value for each row, or True for training's column if it is there.
+        """
+        refuse_unknown(keywords)
+        options = Options.of("predict", keywords | {"keep": keep})
+        schema, surprises, notes = self.schema, Surprises(), list[Fact]()
+        is_frame = hasattr(data, "columns")
+        needs_no_weights = weight is False or (weight is True and not schema.weight)
+        is_plain = is_frame and not options.given and needs_no_weights
+        if not isinstance(weight, str | int):
+            yield self._with_weights(list(self.read(data, keywords, keep)), weight)
+            return
+        # A formula gives no prediction for a row with a blank.
+        filling = None if isinstance(self.numbers, FittedCurve) else surprises
+        if is_plain and (plain := schema.plain_features(data, filling)) is not None:
+            yield Batch(self.numbers, self._counted(plain, surprises))
+        elif is_frame or isinstance(data, str | os.PathLike):
+            memory = memory_budget(options.memory)
+            kept = options.keep or []
+            for rows in schema.read(data, options, notes, kept, None, memory, surprises, weight):
+                yield Batch(*self._encoded(rows, surprises), rows.kept, rows.weights)
+        else:
+            options.refuse("{flag} does not apply to an array.", "reading")
+            if not isinstance(weight, bool):
+                raise InputError("for arrays, weight needs one number for each row.")
+            yield Batch(self.numbers, self._counted(self._checked_array(data), surprises))
+        curve = self.numbers
+        if isinstance(curve, FittedCurve) and curve.equation.response.instructions[1:]:
+            notes.append(PredictsExpression(expression=curve.equation.left))
+        for note in (*surprises.notes(), *notes):
+            warnings.warn(str(note), stacklevel=4)
+
+    def _with_weights(self, batches: list[Batch], weight: Any) -> Batch:
+        if batches[1:]:
+            raise InputError("for a table that does not fit in memory, weight names a column.")
+        return batches[0]._replace(weights=checked_weights(weight, batches[0].features.shape[0]))
+
+    def _encoded(self, rows: NewRows, surprises: Surprises) -> tuple[Any, Any]:
+        """Returns the model and its features. Unseen levels give both a few more."""
+        if isinstance(self.numbers, FittedCurve):
+            features = np.column_stack([field.values for field in rows.fields])
+            return self.numbers, self._counted(features, surprises)
+        schema = self.schema
+        features = schema.encode(rows, surprises)
+        check_finite(say("the data"), features, schema.features)
+        schema.count_far(features, surprises)
+        if not (unseen := unseen_levels(schema.columns, features)):
+            return self.numbers, features
+        from scipy.sparse import csr_array, hstack
+
+        features = hstack([features, csr_array(unseen[0])], format="csr")
+        return self.numbers.with_sums(unseen[1]), features
+
+    def _counted(self, features: Any, surprises: Surprises) -> Any:
+        """Returns the features, after counting the rows that lie far out or get no prediction."""
+        self.schema.count_far(features, surprises)
+        if isinstance(self.numbers, FittedCurve):
+            surprises.unanswered += int(np.isnan(self.numbers.predict(features)).sum())
+        return features
+
+    def _checked_array(self, data: Any) -> Any:
+        columns = self.schema.columns
+        if any(column.kind != "number" for column in columns):
+            raise InputError(
+                "this model has categories, dates or text. Give a file or a data frame."
+            )
+        features, numbered = as_features(data), self.schema.numbered
+        if features.shape[1] == len(names := self.array_columns):
+            # A formula may use only some of the columns, and in another order.
+            features = features[:, [names.index(column.name) for column in columns]]
+        if features.shape[1] != (width := numbered.width if numbered else len(columns)):
+            raise InputError(
+                "the model has {known} features, but X has {width}.",
+                known=width,
+                width=features.shape[1],
+            )
+        features = numbered.narrowed(features) if numbered else features
+        check_finite("X", features, self.schema.features)
+        return features

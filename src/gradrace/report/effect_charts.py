@@ -1,0 +1,185 @@
+"""Charts of which columns matter to a model, and of their effects."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.base.messages import say
+from gradrace.base.wording import number
+from gradrace.explaining.effects import Effect
+from gradrace.report.chart import BLUE, COLOURS, GREY, PALE_GREY, Axis, Bars, Chart, Line, Style
+from gradrace.report.model_charts import rows_caption
+from gradrace.report.picture_options import Limits
+
+_MOST_RANKED, _MOST_LEVELS, _MOST_CLASSES = 15, 10, 6
+# A number with so few values gets a bar for each.
+_MOST_VALUES_AS_BARS = 4
+_DATE_TICKS = 3
+# A whisker reaches so many standard errors to each side.
+WHISKER = 2
+
+
+def amount(value: float, digits: int = 3) -> str:
+    """Returns a rounded number, with commas between its thousands."""
+    rounded = float(f"{value:.{digits}g}")
+    is_whole = 1000 <= abs(rounded) < 1e15 and rounded.is_integer()
+    return f"{rounded:,.0f}" if is_whole else number(value, digits)
+
+
+def importance_chart(summary: Mapping[str, Any]) -> Chart:
+    """Returns a bar for each of the most important columns."""
+    names = list(islice(summary["importance"], _MOST_RANKED))
+    rises = np.array([summary["importance"][name] for name in names])
+    errors = WHISKER * np.array([summary["importance_error"][name] for name in names])
+    title = say("Rise in loss when a column is shuffled")
+    if len(names) < len(summary["importance"]):
+        title = say("Rise in loss when shuffled, for the first {count} columns", count=len(names))
+    texts = [number(rise, 3) for rise in rises]
+    return Chart(
+        title,
+        Axis(say("rise in loss"), _around([0, *(rises - errors), *(rises + errors)], 0.01)),
+        _bar_axis(len(names)),
+        bars=Bars(names, rises[:, None], [BLUE], texts=texts, errors=errors),
+        caption=rows_caption(summary["importance_rows"], summary["score"]),
+    )
+
+
+def _bar_axis(count: int) -> Axis:
+    return Axis("", (count - 0.5, -0.5))
+
+
+def _around(values: Any, margin: float) -> Limits:
+    """Returns limits that hold the values, with this share of their range on each side."""
+    low, high = float(np.min(values)), float(np.max(values))
+    room = margin * (high - low) if high - low > 1e-9 * abs(high) else margin * abs(high) or 1.0
+    return low - room, high + room
+
+
+@dataclass(frozen=True)
+class EffectCharts:
+    """The effects of some columns, by their names. All share one scale, so that they compare."""
+
+    effects: Mapping[str, Effect]
+    summary: Mapping[str, Any]
+
+    def charts(self) -> list[Chart]:
+        """Returns bars for each category, and a curve for each number or date."""
+        return [
+            self._bars(name, effect) if _has_bars(effect) else self._curve(name, effect)
+            for name, effect in self.effects.items()
+        ]
+
+    @property
+    def measure(self) -> str:
+        """The words for what an effect is."""
+        classes, target = self.summary["classes"], self.summary["target"]
+        if not classes:
+            return say("predicted {target}", target=target)
+        if self._names:
+            return say("probability, in %")
+        if isinstance(classes[1], str):
+            return say("probability of {name}, in %", name=classes[1])
+        return say("probability of {target} = {name}, in %", target=target, name=classes[1])
+
+    @cached_property
+    def _outputs(self) -> Array:
+        """The places of the outputs that are drawn: the only one, or the commonest classes."""
+        average = next(iter(self.effects.values())).average
+        return np.sort(np.argsort(np.negative(average), kind="stable")[:_MOST_CLASSES])
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """The classes that are drawn, where there are several."""
+        return (
+            [str(self.summary["classes"][at]) for at in self._outputs]
+            if self._outputs[1:].size
+            else []
+        )
+
+    def _drawn(self, predictions: Sequence[Any]) -> Array:
+        factor = 100 if self.summary["classes"] else 1
+        return np.asarray(np.array(predictions)[..., self._outputs] * factor)
+
+    @cached_property
+    def _limits(self) -> Limits:
+        shown = [self._drawn([*_shown(each)[1], each.average]) for each in self.effects.values()]
+        return _around(np.concatenate(shown), 0.05)
+
+    def _curve(self, name: str, effect: Effect) -> Chart:
+        # A point that is not a number breaks the line.
+        x = np.insert(np.array(effect.values), effect.gaps, np.nan)
+        curves = np.insert(self._drawn(effect.predictions), effect.gaps, np.nan, axis=0).T
+        axis = _axis_of(name, effect)
+        lines = [
+            Line(
+                x, y, Style(colour), label, width=2, dots=effect.kind != "date" or bool(effect.gaps)
+            )
+            for y, colour, label in zip(curves, self._colours, self._names or [""], strict=True)
+        ]
+        if not self._names:
+            level = np.repeat(self._drawn(effect.average), 2)
+            lines.append(Line(np.array(axis.limits), level, Style(GREY, "dash"), say("average")))
+        return Chart(name, axis, Axis(self.measure, self._limits), lines, caption=_caption(effect))
+
+    def _bars(self, name: str, effect: Effect) -> Chart:
+        labels, predictions = _shown(effect)
+        ends, limits = self._drawn(predictions), self._limits
+        if self._names:
+            colours, names, ends = self._colours, self._names, ends.cumsum(axis=1)
+            if len(names) < len(effect.average):
+                colours, names = [*colours, PALE_GREY], [*names, say("other classes")]
+                ends = np.column_stack([ends, np.full(len(ends), 100)])
+            bars, limits = Bars(labels, ends, colours, names=names), (0, 100)
+        else:
+            order = np.argsort(-ends[:, 0]) if effect.kind == "category" else np.arange(len(ends))
+            texts, (average,) = map(self._text, ends[order, 0]), self._drawn(effect.average)
+            bars = Bars([labels[at] for at in order], ends[order], [BLUE], average, list(texts))
+        if len(labels) < len(effect.values):
+            name = say("{name}, its {count} commonest levels", name=name, count=len(labels))
+        axes = Axis(self.measure, limits), _bar_axis(len(labels))
+        return Chart(name, *axes, bars=bars, caption=_caption(effect))
+
+    @property
+    def _colours(self) -> Sequence[str]:
+        return COLOURS[: len(self._names)] or [BLUE]
+
+    def _text(self, value: float) -> str:
+        if self.summary["classes"]:
+            return f"{number(value, 2 if value < 99 else 4)}%"
+        low, high = self._limits
+        # Enough digits to tell the bars apart, however far from 0 they lie.
+        return amount(value, 3 + max(int(math.log10(max(-low, high) / (high - low))), 0))
+
+
+def _has_bars(effect: Effect) -> bool:
+    is_short = effect.kind == "number" and len(effect.values) <= _MOST_VALUES_AS_BARS
+    return effect.kind == "category" or is_short
+
+
+def _shown(effect: Effect) -> tuple[list[str], list[list[float]]]:
+    """Returns the values that are drawn, as text, and their predictions."""
+    if effect.kind == "category":
+        return effect.values[:_MOST_LEVELS], effect.predictions[:_MOST_LEVELS]
+    return list(map(number, effect.values)), effect.predictions
+
+
+def _axis_of(name: str, effect: Effect) -> Axis:
+    limits = _around(effect.values, 0.04)
+    if effect.kind == "time":
+        return Axis(say("{name}, in hours", name=name), limits)
+    if effect.kind != "date":
+        return Axis(name, limits)
+    days = np.linspace(*limits, 2 * _DATE_TICKS + 1)[1::2].round().tolist()
+    return Axis(name, limits, ticks={day: str(np.datetime64(int(day), "D")) for day in days})
+
+
+def _caption(effect: Effect) -> str:
+    return say("The mean over {rows:# training rows}", rows=effect.rows)
