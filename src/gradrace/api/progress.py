@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from gradrace.base.messages import say
-from gradrace.racing.search import Progress
+from gradrace.options import Options
+from gradrace.racing.watching import Check, Watcher
 
 if TYPE_CHECKING:
     import rich.progress
@@ -22,20 +23,38 @@ _BAR_WIDTH = 30
 
 
 @contextmanager
-def progress_line(logs: bool = False) -> Iterator[Progress | None]:
+def watching(options: Options) -> Iterator[Watcher | None]:
+    """Yields the watcher of a race that may be long, and whose progress a log gets too."""
+    with progress_line(logs=True) as watcher:
+        yield watcher
+
+
+@contextmanager
+def progress_line(logs: bool = False) -> Iterator[Watcher | None]:
     """Yields what draws a bar if standard error is a terminal.
 
     Otherwise it yields None or, with `logs`, what writes a line now and then.
     """
     if sys.stderr and sys.stderr.isatty():
         with closing(_Bar()) as bar:
-            yield bar.show
+            yield Watcher(bar.show)
     else:
-        yield _Log().show if logs and sys.stderr else None
+        yield Watcher(_Log().show) if logs and sys.stderr else None
 
 
 def _stage(extension: int) -> str:
     return say("more rates ({round})", round=extension) if extension else say("racing")
+
+
+def _standing(leader: Check | None) -> str:
+    """Returns the words that name the leader and its loss, or none before the first check."""
+    if not leader:
+        return ""
+    if leader.validation_loss is None:
+        template = "{label} leads at lr {lr:g}, with training loss {loss:4 digits}"
+        return say(template, label=leader.label, lr=leader.lr, loss=leader.loss)
+    template = "{label} leads at lr {lr:g}, with held-out loss {loss:4 digits}"
+    return say(template, label=leader.label, lr=leader.lr, loss=leader.validation_loss)
 
 
 class _Bar:
@@ -45,14 +64,15 @@ class _Bar:
         self._began, self._due = time.monotonic(), _QUIET_SECONDS
         self._display: rich.progress.Progress | None = None
 
-    def show(self, extension: int, share: float) -> None:
+    def show(self, extension: int, share: float, leader: Check | None) -> None:
         seconds = time.monotonic() - self._began
         if seconds < self._due:
             return
         self._due = seconds + _REDRAW_SECONDS
         display = self._display = self._display or _new_display()
         (task,) = display.task_ids
-        display.update(task, description=_stage(extension), completed=share, seconds=seconds)
+        fields = {"seconds": seconds, "leader": _standing(leader)}
+        display.update(task, description=_stage(extension), completed=share, **fields)
         display.start()
         display.refresh()
 
@@ -64,13 +84,15 @@ class _Bar:
 def _new_display() -> rich.progress.Progress:
     # rich loads only now, so that a short command does not wait for it.
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
     display = Progress(
         "{task.description}",
         BarColumn(_BAR_WIDTH),
         TaskProgressColumn(),
         "{task.fields[seconds]:.0f} s",
+        # A label is the user's text, and so no markup.
+        TextColumn("{task.fields[leader]}", markup=False),
         console=Console(file=sys.stderr, force_jupyter=False),
         transient=True,
         # No thread is started, and the user's own output goes where it went before.
@@ -78,7 +100,7 @@ def _new_display() -> rich.progress.Progress:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    display.add_task("", total=1, seconds=0)
+    display.add_task("", total=1, seconds=0, leader="")
     return display
 
 
@@ -89,16 +111,17 @@ class _Log:
         self._began = time.monotonic()
         self._due: float = _FIRST_LOGGED
 
-    def show(self, extension: int, share: float) -> None:
+    def show(self, extension: int, share: float, leader: Check | None) -> None:
         seconds = time.monotonic() - self._began
         if seconds < self._due:
             return
         self._due = seconds + min(seconds, _LONGEST_GAP)
         line = say(
-            "gradrace: {stage} [{bar}] {share:4.0%}  {seconds:.0f} s",
+            "gradrace: {stage} [{bar}] {share:4.0%}  {seconds:.0f} s  {leader}",
             stage=_stage(extension),
             bar=("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH),
             share=share,
             seconds=seconds,
+            leader=_standing(leader),
         )
-        print(line, file=sys.stderr, flush=True)
+        print(line.rstrip(), file=sys.stderr, flush=True)
