@@ -172,6 +172,8 @@ def test_random_quadratics():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_bounds_hold_every_sample(name):
     arguments = "x, y" if FUNCTIONS[name].fewest == 2 else "x - y/4"
+    three = {"if": "0 < x <= 2 or y > 1, sqrt(x + 3), x - y", "voigt": "x, y^2, y^2/2"}
+    arguments = three.get(name, arguments)
     start = [1.5 if "cosh" in name else 0.5, 0.3]
     formula, rng = (
         FormulaProblem(parse(f"{name}({arguments})^3 y"), start),

@@ -176,7 +176,7 @@ X, Y = sympy.symbols("x y", real=True)
 
 
 @pytest.mark.parametrize("as_long_formula", [False, True])
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if FUNCTIONS[name].fewest < 3])
 def test_each_function_and_its_compiled_slope_against_sympy(monkeypatch, name, as_long_formula):
     if as_long_formula:
         monkeypatch.setattr("gradrace.problems.formula._MOST_COMPILED_INSTRUCTIONS", 0)
@@ -248,7 +248,19 @@ def test_random_formulas_against_sympy(pair):
 @settings(max_examples=600)
 @given(
     st.lists(
-        st.sampled_from([*"xye2.+-*/^(),_ é²|{}=√", "\\frac", "\\sin ", "sin", "max", "1e9", "pi"]),
+        st.sampled_from(
+            [
+                *"xye2.+-*/^(),_ é²|{}=√<≥&",
+                "if(",
+                " or ",
+                "\\frac",
+                "\\sin ",
+                "sin",
+                "max",
+                "1e9",
+                "pi",
+            ]
+        ),
         max_size=12,
     )
 )

@@ -4,5 +4,6 @@
 `second_look` searches again where the residuals hold more than noise, which `leftovers` and
 `scans` find, and `aiming` turns into starts. `waves` reads the formula for them.
 `solution` finishes the best fit, and has `checks` judge it. `robust` does the same for Huber's
-loss, and `origin` for a column that lies far from 0.
+loss, and `origin` for a column that lies far from 0. `piecewise` places the breakpoints that
+`thresholds` reads from the formula, and `widths` bounds the widths of Voigt profiles.
 """

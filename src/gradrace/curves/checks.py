@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,19 @@ _VAGUE = 30
 _PUSH = 8.0
 
 
+class Jump(NamedTuple):
+    """A parameter at which the curve jumps. It has no standard error."""
+
+    place: int
+    # Its values at the rows on either side, and the range of all places that fit about as well.
+    gap: tuple[float, float]
+    interval: tuple[float, float]
+
+    def moved(self, by: float) -> Jump:
+        gap, interval = ((low + by, high + by) for low, high in (self.gap, self.interval))
+        return Jump(self.place, gap, interval)
+
+
 @dataclass(frozen=True)
 class Inspection:
     """What the checks found at a fit's end point."""
@@ -40,6 +54,9 @@ class Inspection:
     runaway: Array
     # For residuals of variance 1, the parameters' covariance is this times its transpose.
     spread: Array
+    # The size of the rounding errors in the residuals, as the length of a vector.
+    rounding: float
+    jumps: tuple[Jump, ...] = ()
 
     @property
     def rank(self) -> int:
@@ -48,9 +65,8 @@ class Inspection:
 
 
 @np.errstate(all="ignore")
-def inspect(curve: Curve, rows: Sample, point: Array, fewer: Sample | None = None) -> Inspection:
-    """Checks the point. The costly tests use `fewer` rows, if those are given."""
-    fewer = fewer or rows
+def first_look(curve: Curve, rows: Sample, point: Array) -> Inspection:
+    """Returns what the Jacobian alone shows, which never proves a minimum."""
     (factor,) = curve.factors(point[None], rows)
     residuals, jacobian = factor[-1], factor[:-1][curve.unordered]
     misfit = float(residuals @ residuals)
@@ -67,19 +83,26 @@ def inspect(curve: Curve, rows: Sample, point: Array, fewer: Sample | None = Non
     rounding = 8 * EPS * (rows.target_norm + float(np.abs(point) @ norms))
     freedom = max(len(rows) - rank, 1)
     gain = float(np.sum((residuals @ left[:, :rank]) ** 2))
-    is_minimum = is_level = _is_negligible(gain, misfit, freedom, rounding)
-    if is_minimum and undetermined.any():
-        is_minimum = _rank_is_usual(curve, fewer, point, free, rank)
-    is_exact = not misfit**0.5 > 1e3 * rounding
-    if is_minimum and rank and not is_exact:
-        is_minimum = _curves_up(curve, fewer, point, spread, (misfit / freedom) ** 0.5)
-    none = np.zeros(len(point), bool)
-    found = Inspection(point, misfit, is_level, is_minimum, held, undetermined, none, spread)
+    is_level, none = _is_negligible(gain, misfit, freedom, rounding), np.zeros(len(point), bool)
+    return Inspection(point, misfit, is_level, False, held, undetermined, none, spread, rounding)
 
-    errors = np.linalg.norm(spread, axis=1) * max(misfit / freedom, rounding**2) ** 0.5
+
+@np.errstate(all="ignore")
+def inspect(curve: Curve, rows: Sample, point: Array, fewer: Sample | None = None) -> Inspection:
+    """Checks the point. The costly tests use `fewer` rows, if those are given."""
+    fewer, found = fewer or rows, first_look(curve, rows, point)
+    free, noise = ~found.on_bound, (found.misfit / max(len(rows) - found.rank, 1)) ** 0.5
+    is_minimum = found.is_level
+    if is_minimum and found.undetermined.any():
+        is_minimum = _rank_is_usual(curve, fewer, point, free, found.rank)
+    is_exact = not found.misfit**0.5 > 1e3 * found.rounding
+    if is_minimum and found.rank and not is_exact:
+        is_minimum = _curves_up(curve, fewer, point, found.spread, noise)
+
+    errors = np.linalg.norm(found.spread, axis=1) * max(noise, found.rounding)
     if is_minimum and not (errors > _VAGUE * np.abs(point))[curve.others].any():
-        return found
-    suspects = free & ~(undetermined & is_minimum) & ~_are_phases(curve, fewer, point)
+        return replace(found, is_minimum=True)
+    suspects = free & ~(found.undetermined & is_minimum) & ~_are_phases(curve, fewer, point)
     runaway = _runaway(curve, fewer, point, suspects)
     return replace(found, runaway=runaway, is_minimum=is_minimum and not runaway.any())
 
@@ -129,7 +152,10 @@ def _curves_up(curve: Curve, rows: Sample, point: Array, spread: Array, noise: f
     relative = np.abs(axes / np.where(point, point, np.inf)).max(axis=1)
     # A step is short beside both the errors and the parameters, but stays clear of their rounding.
     shortest = np.where(relative > 0, 1e-9 / relative.clip(min=1e-300), 0)
-    lengths = np.fmin(0.01 * noise, 1e-5 / relative).clip(min=shortest)
+    # It stays within the bounds too, since a kink or the edge of the domain may lie on them.
+    room = np.minimum(point - curve.box.low, curve.box.high - point)
+    longest = np.fmin(1e-5 / relative, np.fmin.reduce(room / np.abs(axes), axis=1) / 2)
+    lengths = np.fmin(0.01 * noise, longest).clip(min=shortest)
     lengths = np.fmin(lengths, noise)[:, None]
     factors = curve.factors(np.vstack([point + lengths * axes, point - lengths * axes]), rows)
     ahead, behind = np.split(-downhill_slopes(factors)[:, curve.unordered] @ spread, 2)

@@ -225,7 +225,8 @@ class Curve:
         """Returns the program for a factor: these columns and the residual, each weighted."""
         target, root = names("x", self.width + 2)[-2:]
         outputs = (*columns, variable(target) - value)
-        return Program.record({str(at): one * variable(root) for at, one in enumerate(outputs)})
+        weighted = {str(at): one * variable(root) for at, one in enumerate(outputs)}
+        return Program.record(weighted).expanded
 
     @cached_property
     def _full(self) -> Program:
@@ -241,7 +242,7 @@ class Curve:
         target, root = map(variable, names("x", self.width + 2)[-2:])
         size = abs(target - self.value)
         inner = minimum(size, variable(f"p{self.size}"))
-        return Program.record({"0": sqrt(inner * (2 * size - inner)) * root})
+        return Program.record({"0": sqrt(inner * (2 * size - inner)) * root}).expanded
 
     @cached_property
     def _basis(self) -> Program:
@@ -259,6 +260,8 @@ class Curve:
             lows, highs = zip(*args, strict=True)
             if op in ("add", "subtract", "negative"):
                 return min(lows), max(highs)
+            if op == "where" and not highs[0]:
+                return min(lows[1:]), max(highs[1:])
             if op == "multiply" or (op == "divide" and not highs[1]):
                 return min(sum(lows), 2), min(sum(highs), 2)
             return 0, 2 if any(highs) else 0

@@ -59,11 +59,14 @@ def descend(
     most: int,
     tolerance: float,
     is_near: bool = False,
+    frozen: Array | None = None,
 ) -> CurveFits:
     """Takes up to `most` steps from each start, until one would gain less than a share `tolerance`.
 
-    With `is_near`, all parameters step together, and the first step is not damped.
+    With `is_near`, all parameters step together, and the first step is not damped. `frozen` flags
+    parameters that keep their starting values. They must not be linear ones.
     """
+    movable = np.array(True) if frozen is None else ~frozen[curve.order]
     projected = 0 if is_near else len(curve.linear)
 
     def completed(points: Array) -> Array:
@@ -81,7 +84,8 @@ def descend(
         # A parameter's scale is the effect that the linear ones cannot make up for. It never
         # shrinks, or a step could run wild.
         scales[going] = np.maximum(scales[going], sums_of_squares(here[:, :-1, projected:]))
-        steps, promised = _steps(curve, points[going], here, damping[going, None] * scales[going])
+        penalties = damping[going, None] * scales[going]
+        steps, promised = _steps(curve, points[going], here, penalties, movable)
         goes_on = _is_worth_taking(promised, tolerance * before, damping[going], rounding)
         going, steps, promised, before = (
             each[goes_on] for each in (going, steps, promised, before)
@@ -99,10 +103,20 @@ def descend(
     return CurveFits(points, misfits)
 
 
-def _steps(curve: Curve, points: Array, factors: Array, penalties: Array) -> tuple[Array, Array]:
+def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> CurveFits:
+    """Descends until only rounding is left to gain or, with `is_near`, for a few last steps."""
+    if is_near:
+        return descend(curve, rows, points, 12, 1e-12, is_near=True)
+    nearer = descend(curve, rows, points, 400, 1e-13).points
+    return descend(curve, rows, nearer, 100, 1e-15, is_near=True)
+
+
+def _steps(
+    curve: Curve, points: Array, factors: Array, penalties: Array, movable: Array
+) -> tuple[Array, Array]:
     """Returns the step from each point, and what it would gain if the curve were linear."""
     jacobians, residuals = factors[:, :-1], factors[:, -1]
-    free = ~held_by_bounds(curve, points, factors) if curve.is_bounded else np.array(True)
+    free = movable & ~held_by_bounds(curve, points, factors) if curve.is_bounded else movable
     steps = damped_steps(jacobians, residuals, np.sqrt(penalties), free)
     change = np.einsum("sp,spr->sr", steps, jacobians)
     return steps[:, curve.unordered], np.einsum("sr,sr->s", change, 2 * residuals - change)

@@ -1,4 +1,4 @@
-"""CurveFits a column that lies far from 0, such as years or Unix time, from its first value.
+"""Fits a column that lies far from 0, such as years or Unix time, from its first value.
 
 On such a column, the a of a*exp(-b*x) is enormous, and the p of sin(w*x + p) all but repeats w.
 Many formulas give the same curves wherever the origin lies. They are fitted to the shifted column,
@@ -116,7 +116,9 @@ def _carried_solution(
         rival = None if other is None else CurveFits(other[None], rival.misfits)
     fits = CurveFits(point[None], shifted.found.fits.misfits[:1])
     found = replace(shifted.found, fits=fits, rows=rows, from_start=None)
-    return replace(shifted, end=replace(end, point=point, spread=spread), found=found, rival=rival)
+    jumps = tuple(jump.moved((point - end.point)[jump.place]) for jump in end.jumps)
+    end = replace(end, point=point, spread=spread, jumps=jumps)
+    return replace(shifted, end=end, found=found, rival=rival)
 
 
 def _carried_back(

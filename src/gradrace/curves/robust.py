@@ -8,12 +8,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from gradrace.base.arrays import Array
-from gradrace.curves.checks import inspect
+from gradrace.curves.checks import Inspection, first_look, inspect
 from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.levenberg_marquardt import descend
+from gradrace.curves.piecewise import Piecewise
 from gradrace.curves.search import Found
 from gradrace.curves.second_look import look_again
 from gradrace.curves.solution import UNEQUAL, Solution, sandwich, sandwich_spread, searched
+from gradrace.curves.thresholds import Thresholds
 from gradrace.curves.twins import preferred
 from gradrace.inference.huber import NORMAL_MEDIAN, RobustScale, huber_terms, huber_threshold
 
@@ -26,6 +28,8 @@ _SETTLED = 1e-7
 _MOST_REWEIGHTINGS, _STEPS_PER_REWEIGHTING = 300, 8
 # Before there is a fit, each row is compared with the median of so many rows around it.
 _NEIGHBOURS = 7
+# Breakpoints are moved across the rows so many times, each with the weights of the last fit.
+_SCANS = 3
 
 
 class _RobustFit(NamedTuple):
@@ -38,13 +42,13 @@ class _RobustFit(NamedTuple):
 @np.errstate(all="ignore")
 def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: float) -> Solution:
     """Returns the best fit by Huber's loss. If the threshold `delta` is 0, it is estimated."""
-    point, delta, found = _best_robust_fit(curve, rows, start, seed, delta)
-    residuals = curve.residuals(point, rows)
-    end = inspect(curve, _reweighted(rows, residuals, delta), point)
+    fit = _best_robust_fit(curve, rows, start, seed, delta)
+    end, delta = _checked(curve, rows, fit, delta)
+    found, residuals = fit.found, curve.residuals(end.point, rows)
     rss, freedom = float(rows.row_weights @ residuals**2), rows.observations - end.rank
     if freedom <= 0:
         return Solution(end, found, rss, math.nan, math.nan, delta)
-    unweighted = inspect(curve, rows, point, found.rows).spread
+    unweighted = first_look(curve, rows, end.point).spread
     if unweighted.shape == end.spread.shape:
         end = replace(end, spread=unweighted)
 
@@ -58,6 +62,24 @@ def solve_robustly(curve: Curve, rows: Sample, start: Array, seed: int, delta: f
     noise = _noise(residuals * np.sqrt(rows.precisions / rows.mean_precision), rows, freedom)
     scale = noise * rows.mean_precision**0.5 or 1.0
     return Solution(replace(end, spread=spread / scale), found, rss, noise, scale, delta)
+
+
+def _checked(
+    curve: Curve, rows: Sample, fit: _RobustFit, given_delta: float
+) -> tuple[Inspection, float]:
+    """Returns the checks of the fit and Huber's threshold, once any breakpoints are in place."""
+    point, delta, thresholds = fit.point, fit.delta, Thresholds(curve)
+
+    def weighted() -> Sample:
+        return _reweighted(rows, curve.residuals(point, rows), delta)
+
+    if not thresholds.breakpoints:
+        return inspect(curve, weighted(), point), delta
+    for _ in range(_SCANS):
+        (point,) = Piecewise(curve, thresholds, weighted()).best_from(point).points
+        point, delta = _reweighted_fit(thresholds.confined(rows, point), rows, point, given_delta)
+    piecewise = Piecewise(curve, thresholds, weighted())
+    return piecewise.inspect(piecewise.centred(point)), delta
 
 
 def _best_robust_fit(

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, inspect
 from gradrace.curves.least_squares import Curve, Sample
-from gradrace.curves.levenberg_marquardt import CurveFits, descend
+from gradrace.curves.levenberg_marquardt import CurveFits, finished
+from gradrace.curves.piecewise import Piecewise
 from gradrace.curves.search import Found, distinct, is_same, search
 from gradrace.curves.second_look import look_again
 from gradrace.curves.starts import Starts
+from gradrace.curves.thresholds import Thresholds
 from gradrace.curves.twins import preferred
 from gradrace.inference.sandwich import RowTerms, sandwich_of_rows
 
@@ -148,16 +151,10 @@ def _whitened_jacobian(curve: Curve, rows: Sample, end: Inspection) -> Array:
     return np.asarray(np.nan_to_num(curve.slopes_at(end.point, rows.columns)).T @ end.spread)
 
 
-def finished(curve: Curve, rows: Sample, points: Array, is_near: bool = False) -> CurveFits:
-    """Descends until only rounding is left to gain or, with `is_near`, for a few last steps."""
-    if is_near:
-        return descend(curve, rows, points, 12, 1e-12, is_near=True)
-    nearer = descend(curve, rows, points, 400, 1e-13).points
-    return descend(curve, rows, nearer, 100, 1e-15, is_near=True)
-
-
 def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> Solution:
     """Finishes and checks the best of what a search found, on all rows."""
+    if (thresholds := Thresholds(curve)).breakpoints:
+        return _piecewise(curve, thresholds, rows, found, start)
     few, finalists = found.rows, _finalists(curve, rows, found, start)
     end = inspect(curve, rows, finalists.points[0], few)
     if few is not rows:
@@ -167,12 +164,39 @@ def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> So
             alone = CurveFits(end.point[None], np.array([end.misfit]))
             found = replace(found, fits=alone, rows=rows, from_start=None)
             return _least_squares(curve, rows, found, start)
-    freedom = rows.observations - end.rank
-    scale = math.sqrt(end.misfit / freedom) if freedom > 0 else math.nan
-    solution = Solution(end, found, end.misfit, scale / rows.mean_precision**0.5, scale)
+    solution = _solution_at(end, rows, found)
     if not end.is_minimum or end.undetermined.any():
         return solution
     return _with_rivals(curve, few, solution, finalists.picked(slice(1, None)))
+
+
+def _solution_at(end: Inspection, rows: Sample, found: Found) -> Solution:
+    freedom = rows.observations - end.rank
+    scale = math.sqrt(end.misfit / freedom) if freedom > 0 else math.nan
+    return Solution(end, found, end.misfit, scale / rows.mean_precision**0.5, scale)
+
+
+def _piecewise(
+    curve: Curve, thresholds: Thresholds, rows: Sample, found: Found, start: Array
+) -> Solution:
+    """Moves the breakpoints of the best fits across the rows, and checks where that leads."""
+    few = found.rows
+    on_few, on_all = Piecewise(curve, thresholds, few), Piecewise(curve, thresholds, rows)
+    leaders = distinct(found.fits, few, min(len(curve.others), _FINALISTS))
+    fits = reduce(CurveFits.joined, map(on_few.best_from, leaders.points), found.fits).best()
+    agreeing = int(is_same(found.fits.misfits, fits.misfits[0], few).sum())
+    found = replace(found, fits=fits, agreeing=int(np.clip(agreeing, 1, found.followed)))
+    point = preferred(curve, found, fits, start)
+    best = on_all.settled(point) if few is rows else on_all.best_from(point)
+    if not np.isfinite(best.misfits[0]):
+        raise Undefined.at(curve, rows, point[None])
+    end = on_all.inspect(on_all.centred(best.points[0]), few)
+    solution = _solution_at(end, rows, found)
+    if few is not rows or not end.is_minimum or end.undetermined.any():
+        return solution
+    # The next gap often has a minimum of its own, which is no rival if the errors reach it.
+    is_far = (np.abs(fits.points - end.point) > AS_GOOD**0.5 * solution.errors).any(axis=1)
+    return _with_rivals(curve, rows, solution, fits.picked(is_far))
 
 
 def _finalists(curve: Curve, rows: Sample, found: Found, start: Array) -> CurveFits:

@@ -14,8 +14,8 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.spectrum import Spectrum, spectrum_of
-from gradrace.tracing.program import Program, in_order
-from gradrace.tracing.value import NUMPY_OPS, Value
+from gradrace.tracing.program import Program, in_order, on_arrays
+from gradrace.tracing.value import Value
 
 # The sizes of values are judged on so many random rows, and on the outermost ones.
 _PROBE_ROWS = 16
@@ -106,6 +106,12 @@ class Starts:
             self._product(a, b, size, is_phase, divides=op == "divide")
         elif op == "power":
             self._power(a, b, size)
+        elif op == "where":
+            # The condition comes first, so that a breakpoint lands among the column's values.
+            for argument in node.args:
+                self._fill(argument, size, is_phase and argument is not a)
+        elif op == "voigt":
+            self._peak(a, node.args[1:])
         else:
             self._function(node, size)
 
@@ -143,6 +149,14 @@ class Starts:
             highest = 0 if op in ("arcsin", "arccos", "arctanh") else 2
             for argument in node.args:
                 self._fill(argument, signs * self._log_uniform(-1, highest))
+
+    def _peak(self, offset: Value, widths: tuple[Value, ...]) -> None:
+        """Draws a peak's place, and then widths that are a fraction of the span around it."""
+        offsets = self._fill(offset, self._log_uniform(0, 2))
+        span = np.ptp(offsets, axis=1, keepdims=True) if self._varies(offset) else np.abs(offsets)
+        whole_width = span * self._log_uniform(-2.3, -0.5)
+        for width in widths:
+            self._fill(width, whole_width * self._log_uniform(-0.7, 0))
 
     def _power(self, base: Value, exponent: Value, size: Array) -> None:
         if self._varies(exponent) and not self._varies(base):
@@ -219,7 +233,7 @@ class Starts:
 
     def _worked_out(self, node: Value) -> Array:
         if node.args:
-            return np.asarray(NUMPY_OPS[node.op](*(self._values[id(arg)] for arg in node.args)))
+            return np.asarray(on_arrays(node.op, *(self._values[id(arg)] for arg in node.args)))
         if not node.name:
             return np.full((1, 1), node.known)
         place = int(node.name[1:])

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.checks import inspect
-from gradrace.curves.solution import finished
+from gradrace.curves.levenberg_marquardt import finished
 from gradrace.diagnosis.linear import EXACT_FIT, ROUNDING_GAP, WITHIN, allowed_gap
 from gradrace.diagnosis.verdict import Diagnosis, Verdict, bouncing
 from gradrace.facts import verdicts as reasons

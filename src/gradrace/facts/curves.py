@@ -40,6 +40,35 @@ class LowestOfManyStarts(Fact):
     )
 
 
+class LowestAcrossRows(Fact):
+    drawn: int
+    parameters: Sequence[str]
+    sentence = (
+        "This is a checked local minimum, and the lowest found from {drawn:,} starts and by moving "
+        "{parameters:and} across the rows."
+    )
+
+
+# Dates and times.
+
+
+class CountsDays(Fact):
+    column: str
+    origin: str
+    sentence = "In the formula, {column:quoted} counts the days since {origin}."
+
+
+class CountsHours(Fact):
+    column: str
+    origin: str
+    sentence = "In the formula, {column:quoted} counts the hours since {origin}."
+
+
+class CountsSeconds(Fact):
+    column: str
+    sentence = "In the formula, the durations in {column:quoted} are seconds."
+
+
 # A column that lies far from 0.
 
 
@@ -88,6 +117,17 @@ class MoveNoRow(Fact):
     sentence = (
         "A small change in {parameters:and} moves no row's value, as where a step lies between two "
         "rows, so no error can be given."
+    )
+
+
+class JumpsBetweenRows(Fact):
+    parameter: str
+    low: float
+    high: float
+    sentence = (
+        "The curve jumps at {parameter}, which lies between the rows at {low:12 digits} and "
+        "{high:12 digits} and has no standard error. Its interval spans all places that fit about "
+        "as well. The other errors take its place as known."
     )
 
 

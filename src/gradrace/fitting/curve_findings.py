@@ -11,6 +11,7 @@ from gradrace.curves.levenberg_marquardt import descend
 from gradrace.curves.patterns import FEWEST_FOR_A_PATTERN, follow_a_pattern
 from gradrace.curves.search import is_same
 from gradrace.curves.solution import UNEQUAL, Shifted, row_lengths, sandwich
+from gradrace.curves.thresholds import Thresholds
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts import curves as facts
 from gradrace.facts.fact import Fact
@@ -36,6 +37,9 @@ def _reason(data: CurveData) -> Fact:
     nonlinear_parameters = data.curve.others
     if not nonlinear_parameters:
         return facts.LinearInParameters()
+    if places := Thresholds(data.curve).breakpoints:
+        names = [data.equation.parameters[place] for place in places]
+        return facts.LowestAcrossRows(drawn=found.drawn, parameters=names)
     return facts.LowestOfManyStarts(
         drawn=found.drawn, followed=found.followed, agreeing=found.agreeing
     )
@@ -79,12 +83,16 @@ def _on_parameters(data: CurveData) -> Iterator[Fact]:
     parameters, end = data.equation.parameters, data.solution.end
     if names := list(compress(parameters, end.runaway)):
         yield facts.NoWorseAtInfinity(parameters=names)
+    for place, (low, high), _ in end.jumps:
+        yield facts.JumpsBetweenRows(parameter=parameters[place], low=low, high=high)
+    jumping = [parameters[jump.place] for jump in end.jumps]
+    undetermined = end.undetermined & ~np.isin(parameters, jumping)
     is_idle = ~data.curve.slopes_at(end.point, data.solution.found.rows.columns).any(axis=1)
-    if names := list(compress(parameters, end.undetermined & is_idle)):
+    if names := list(compress(parameters, undetermined & is_idle)):
         yield facts.MoveNoRow(parameters=names)
-    if names := list(compress(parameters, end.undetermined & ~is_idle & ~end.runaway)):
+    if names := list(compress(parameters, undetermined & ~is_idle & ~end.runaway)):
         yield facts.Undetermined(parameters=names)
-        if bounds := _bounds_that_determine(data, names):
+        if bounds := _bounds_that_determine(data, [*jumping, *names]):
             yield facts.DeterminedWithBounds(bounds=bounds)
     is_held = end.on_bound & np.not_equal(*data.curve.box)
     if values := dict(compress(zip(parameters, end.point, strict=True), is_held)):

@@ -17,6 +17,7 @@ from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
+from gradrace.curves.widths import with_positive_widths
 from gradrace.fitting.examples import array_examples
 from gradrace.losses.catalog import Huber, Squared
 from gradrace.models.curve import FittedCurve, typical_values
@@ -77,6 +78,7 @@ class CurveData:
     ) -> None:
         """`start` has NaN for each parameter that the user left open."""
         self.rows, self.equation, self.start, self.options = rows, rows.equation, start, options
+        box = with_positive_widths(self.equation.model, len(start), box)
         self.curve = Curve(self.equation.model, len(start), len(rows.columns), box)
         self.task = task_for(rows.targets, "", "regression", options.loss, 0, 0, options.scale)
         self._check()
@@ -129,8 +131,9 @@ class CurveData:
     @cached_property
     def schema(self) -> Schema:
         """How new rows are read, with the range of each column in training."""
-        columns = self.sample.columns
-        return self.rows.schema.with_limits(np.array([columns.min(axis=1), columns.max(axis=1)]))
+        columns, schema = self.sample.columns, self.rows.schema
+        extremes = np.array([columns.min(axis=1), columns.max(axis=1)])
+        return schema.with_limits(extremes[:, list(schema.measured)])
 
     @cached_property
     def problem(self) -> CurveProblem:

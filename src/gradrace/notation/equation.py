@@ -10,6 +10,7 @@ from difflib import SequenceMatcher
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.messages import Plural
 from gradrace.base.wording import name_key
+from gradrace.notation.differential import refuse_derivatives
 from gradrace.notation.parser import Parser, natural
 from gradrace.notation.spelling import Source, plain
 from gradrace.notation.tokens import (
@@ -37,7 +38,9 @@ _STANDS_IN = re.compile(rf"{_STAND_IN}(\d+)")
 _TIMES_EULER = re.compile(r"[^\W\d_]\d?e\s*(\^|\*\*)\s*[-({]")
 # A name that is this similar to a column's is a mistyping of it: three of four letters agree.
 _NEAR = 0.74
-_SECOND_EQUALS = "There can be only one."
+_SECOND_EQUALS = "There can be only one. In a condition, write ==."
+# This matches the sign between the two sides, and no comparison such as <=.
+_EQUALS = re.compile(r":=|(?<![<>=!])=(?!=)|~")
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,9 @@ def parse_equation(
     `target` serves for a formula without a left side. The `declared` names are parameters,
     however like a column's name they are.
     """
+    _refuse_differential(text, columns, declared)
     source, quoted = _with_stand_ins(text)
-    equals = re.search(":?=|~", source.text)
+    equals = _EQUALS.search(source.text)
     if not (equals or target):
         raise InputError('the formula needs a left side, which is the target: "y = a*x + b".')
     left_end, right_start = equals.span() if equals else (0, 0)
@@ -104,6 +108,19 @@ def parse_equation(
     return Equation(shown, whole.text, target, (*inputs.values(),), (*parameters,), response, model)
 
 
+def _refuse_differential(text: str, columns: Sequence[str], declared: Collection[str]) -> None:
+    """Refuses a differential equation. This comes first, since y' would open a quoted name."""
+    keys = {name_key(name) for name in (*columns, _STAND_IN)} - {""}
+
+    def is_column(name: str) -> bool:
+        return name_key(name) in keys
+
+    def stand_in(match: re.Match[str]) -> str:
+        return f" {_STAND_IN} " if is_column(match[0][1:-1]) else match[0]
+
+    refuse_derivatives(Source.of(text).replaced(_QUOTED.pattern, stand_in), is_column, declared)
+
+
 def _with_stand_ins(text: str) -> tuple[Source, list[str]]:
     """Returns the plain source with a stand-in for each quoted name, and those names."""
     quoted: list[str] = []
@@ -121,14 +138,17 @@ def _left_side(
     """Returns the target, the left side's text, and its program. `named` holds its columns."""
     side = parser.whole()
     used = list(parser.variables)
-    if unknown := [name for name in used if name not in named]:
+    if used and named.keys().isdisjoint(used):
         raise InputError(
             "the left side must be one column, or a function of one. {name} is no column. {cure}",
-            name=unknown[0],
-            cure=suggest(unknown[0], columns),
+            name=used[0],
+            cure=suggest(used[0], columns),
         )
     if len(used) != 1:
-        raise InputError("the left side must be one column, or a function of one.")
+        raise InputError(
+            "the left side must be one column, or a function of one without parameters. An "
+            "implicit equation is not supported, so solve it for one column."
+        )
     return named[used[0]], side.text, _renamed(side.value, {used[0]: "x0"})
 
 
@@ -138,7 +158,8 @@ def _check_right_side(
     """Refuses a right side that has the target, or lacks a parameter or a column."""
     if target in inputs.values():
         raise InputError(
-            "{target} is the target, and cannot stand on the right side too.",
+            "{target} is the target, and cannot stand on the right side too. An implicit equation "
+            "is not supported, so solve it for {target} or for another column.",
             target=spelled(target),
         )
     if not (parameters or inputs):
@@ -252,7 +273,9 @@ class _Names:
 
     def _refuse_function(self, word: str, at: int, bracket: bool) -> None:
         """Refuses a word that was meant as a function, but lacks its brackets or is unknown."""
-        if word.lower() in FUNCTIONS and word.lower() not in ("min", "max"):
+        if word == "if":
+            raise self._source.error(at, "write a condition as if(x < c, a, b).")
+        if word.lower() in FUNCTIONS and word.lower() not in ("min", "max", "if"):
             raise self._source.error(at, "{name} needs brackets around its argument.", name=word)
         if bracket and len(pieces_of(word)) != 1 and not self._near_column(word):
             raise unknown_function(self._source, word, at)

@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 from gradrace.base.errors import InputError
@@ -11,7 +13,8 @@ from gradrace.base.messages import Template
 from gradrace.notation.spelling import APPLIED, FRACTION, Source, plain
 from gradrace.notation.tokens import Token, canonical, tokenize
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS
-from gradrace.tracing.value import Value, lift, variable
+from gradrace.tracing.conditions import COMPARISONS, compared
+from gradrace.tracing.value import CONDITIONS, Value, apply, lift, variable
 
 MOST_NESTING = 64
 
@@ -131,12 +134,37 @@ class Parser:
 
     def whole(self) -> _Part:
         whole = self.sum()
+        if self.token.text in COMPARISONS:
+            raise self.error("a comparison belongs in a condition, as in if(x < c, a, b).")
         if self.token.kind != "end":
             closing = self.token.text == ")"
             raise self.error(
                 "this bracket was never opened." if closing else "expected an operator."
             )
         return whole
+
+    def condition(self, connective: str = "or") -> _Part:
+        """Reads comparisons that `and` and `or` join, or else a plain sum. `and` binds tighter."""
+        read = self._comparison if connective == "and" else partial(self.condition, "and")
+        value, text = read()
+        while sign := self.take(connective):
+            other = read()
+            if not {value.op, other.value.op} <= CONDITIONS:
+                raise self.error(
+                    "this needs a comparison on each side, as in x > 0 and x < 1.", sign
+                )
+            value, text = apply(connective, value, other.value), f"{text} {connective} {other.text}"
+        return _Part(value, text)
+
+    def _comparison(self) -> _Part:
+        """Reads a sum, a comparison of two, or a chain such as a < x <= b."""
+        left, text = self.sum()
+        links = []
+        while sign := self.take(*COMPARISONS):
+            right = self.sum()
+            links.append(compared(left, sign.text, right.value))
+            left, text = right.value, f"{text} {sign.text} {right.text}"
+        return _Part(reduce(and_, links) if links else left, text)
 
     def sum(self) -> _Part:
         value, text = self.product()
@@ -209,6 +237,8 @@ class Parser:
             return _Part(inner.value, f"({inner.text})")
         if self.take("|"):
             (inner,) = self._inside(token, commas=False)
+            if inner.value.op in CONDITIONS:
+                raise self.error("to join two conditions, write or.", token)
             if inner.value.op == "constant":
                 raise self.error("these bars can be paired in two ways. Use abs(...).", token)
             return _Part(abs(inner.value), f"abs({inner.text})")
@@ -236,6 +266,8 @@ class Parser:
         else:
             raise self.error("{name} needs brackets around its argument.", name=name.text)
         function = FUNCTIONS[name.text]
+        if name.text == "if" and (len(args) != 3 or args[0].value.op not in CONDITIONS):
+            raise self.error("if takes a comparison and two values, as in if(x < c, a, b).", name)
         if not function.fewest <= len(args) <= function.most:
             raise self.error(
                 "{name} cannot take {count:# arguments}.", name, name=name.text, count=len(args)
@@ -269,9 +301,9 @@ class Parser:
     def _inside(self, opening: Token, commas: bool) -> list[_Part]:
         """Reads up to the bracket or bar that closes this one, and returns what lay between."""
         self.open.append(opening.text)
-        parts = [self.sum()]
+        parts = [self.condition()]
         while commas and self.take(","):
-            parts.append(self.sum())
+            parts.append(self.condition())
         closing = _CLOSINGS[opening.text]
         if self.token.kind == "end":
             raise self.error(closing.never_comes, opening)

@@ -24,6 +24,11 @@ _SIGNS = {
     **dict.fromkeys("−–—‐‑", "-"),
     **dict.fromkeys("×·⋅∙•∗・\N{INVISIBLE TIMES}", "*"),
     **dict.fromkeys("÷∕⁄", "/"),
+    **dict.fromkeys("≤≦⩽", "<="),
+    **dict.fromkeys("≥≧⩾", ">="),
+    "≠": "!=",
+    "∧": " and ",
+    "∨": " or ",
     "∣": "|",
     **dict.fromkeys("$\N{ZERO WIDTH SPACE}\ufeff", ""),
     **dict(zip("【】。、ˆ", "[].,^", strict=True)),
@@ -38,6 +43,8 @@ _COMMANDS = {
     **dict.fromkeys(("frac", "dfrac", "tfrac"), FRACTION),
     **dict.fromkeys(("left", "right", "big", "bigl", "bigr", "Big", "Bigl", "Bigr"), ""),
     **dict.fromkeys(("quad", "qquad", "displaystyle", *",;:! ()[]"), " "),
+    **{"lt": "<", "le": "<=", "leq": "<=", "gt": ">", "ge": ">=", "geq": ">="},
+    **{"ne": "!=", "neq": "!=", "land": " and ", "lor": " or "},
     **{"div": "/", "{": "(", "}": ")"},
 }
 

@@ -8,19 +8,21 @@ from gradrace.base.errors import InputError, did_you_mean
 from gradrace.base.messages import say
 from gradrace.notation.spelling import APPLIED, FRACTION, Source
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS, GREEK
+from gradrace.tracing.conditions import COMPARISONS
 
 _LETTER = r"[^\W\d_]"
 _TOKEN = re.compile(
     rf"""(?P<space>\s+)
     |(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)
     |(?P<word>{_LETTER}(?:{_LETTER}|[0-9_])*)
-    |(?P<sign>\*\*|[-+*/^(),\[\]{{}}|{APPLIED}{FRACTION}])""",
+    |(?P<sign>\*\*|[<>=!]=|<>|&&|[-<>&+*/^(),\[\]{{}}|{APPLIED}{FRACTION}])""",
     re.VERBOSE,
 )
 _PIECE = re.compile(rf"(?:{'|'.join(sorted(GREEK))}|pi|[A-Za-zα-ω])(?:_?[0-9]+)?")
 BRACKET_NEXT = re.compile(rf"\s*[(\[{{{APPLIED}]")
 POWER_NEXT = re.compile(r"\s*(\^|\*\*)")
 _SIGNS = {"**": "^", "[": "(", "]": ")", "{": "(", "}": ")"}
+_SIGNS |= {"<>": "!=", "&": "and", "&&": "and"}
 
 Kind = Literal["number", "variable", "constant", "function", "sign", "end"]
 
@@ -60,13 +62,21 @@ def tokens_of(
     """Turns what `cut` found into tokens. `read` does so for each word."""
     tokens: list[Token] = []
     for match in matches:
-        if match.lastgroup == "word":
+        if match[0].lower() in ("and", "or") and _follows_a_comparison(tokens):
+            tokens.append(Token("sign", match[0].lower(), match.start()))
+        elif match.lastgroup == "word":
             tokens.extend(read(match))
         elif match.lastgroup == "number":
             tokens.append(Token("number", match[0], match.start()))
         elif match.lastgroup == "sign":
             tokens.append(Token("sign", _SIGNS.get(match[0], match[0]), match.start()))
     return [*tokens, Token("end", "", end)]
+
+
+def _follows_a_comparison(tokens: list[Token]) -> bool:
+    """Returns whether `and` or `or` can come next. Anywhere else, such a word is a name."""
+    compares = any(token.kind == "sign" and token.text in COMPARISONS for token in tokens)
+    return compares and (tokens[-1].kind != "sign" or tokens[-1].text in (")", "|"))
 
 
 def canonical(name: str) -> str:

@@ -51,6 +51,8 @@ FUNCTIONS: dict[str, Function] = {
     "relu": Function(lambda x: maximum(x, 0)),
     "sigmoid": Function(_sigmoid),
     "softplus": Function(_softplus),
+    "voigt": Function(partial(apply, "voigt"), 3, 3),
+    "if": Function(where, 3, 3),
 }
 
 CONSTANTS = {"pi": math.pi, "π": math.pi, "e": math.e}

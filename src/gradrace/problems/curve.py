@@ -244,4 +244,4 @@ class CurveProblem(Solvable):
         # Unlike the clipped error, 0 times the value is NaN outside the formula's domain.
         pull, slopes = factor * inner + 0.0 * value, gradient(value, point)
         outputs = {str(at): pull * slope for at, slope in enumerate(slopes)}
-        return Program.record(outputs | {"loss": inner * (2 * error - inner)})
+        return Program.record(outputs | {"loss": inner * (2 * error - inner)}).expanded

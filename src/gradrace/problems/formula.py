@@ -15,6 +15,7 @@ from gradrace.kernels.threads import StopFlag
 from gradrace.notation.parser import Formula
 from gradrace.problems.function import Function
 from gradrace.problems.problem import Sampling
+from gradrace.tracing.conditions import with_guarded_branches
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.intervals import Enclosure, Interval, enclose
 from gradrace.tracing.levels import SUM, is_worthwhile, run_levels
@@ -47,8 +48,8 @@ class FormulaProblem(Function):
         self.formula, self.noise = formula, noise
         self._inputs = [variable(str(place)) for place in range(len(start))]
         given = dict(zip(formula.variables, self._inputs, strict=True))
-        self.value = Program.record({"value": formula.value}).applied(given)["value"]
-        self._slopes = gradient(self.value, self._inputs)
+        self.value = Program.record({"value": formula.value}).expanded.applied(given)["value"]
+        self._slopes = gradient(with_guarded_branches(self.value), self._inputs)
         self.value_program = _record([self.value])
         # log(x) has a finite slope outside its domain, so the value must signal the break.
         self.slope_program = _record([*self._slopes[:-1], self._slopes[-1] + 0.0 * self.value])
@@ -118,7 +119,13 @@ class FormulaProblem(Function):
         smooth = self.enclosure(box).smooth
         ends = _stacked_bounds(results, (self._probes[0].shape[1], points.shape[1]))
         found = (self._spread(np.where(smooth, end, np.nan)) for end in ends)
-        return Interval(*(self.freed(held.T, end) if self.box else end for end in found))
+        if not self.box:
+            return Interval(*found)
+        # The slope on a bound says nothing if the formula jumps just inside it.
+        whole = Interval(*map(self.confine, Interval.around(points, radii)))
+        continuous = enclose(self.value_program, _named_bounds(whole)).continuous
+        is_known = np.reshape(continuous, (-1, 1, 1))
+        return Interval(*(np.where(is_known, self.freed(held.T, end), np.nan) for end in found))
 
     @cached_property
     def _probes(self) -> tuple[Array, Array]:

@@ -1,5 +1,8 @@
 """Charts of a fitted formula over its data, and of its residuals."""
 
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
 import numpy as np
 
 from gradrace.base.arrays import Array, is_uniform
@@ -10,6 +13,8 @@ from gradrace.report.chart import BLUE, GREY, Axis, Chart, Line, Style
 from gradrace.report.curve_text import LEVEL
 from gradrace.report.model_charts import predicted_against_actual
 from gradrace.report.over_data import data_chart, places_along, with_margin
+from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.elapsed import SECONDS_IN, as_date, seconds_at
 
 # The curve is drawn through so many points.
 _ALONG = 1500
@@ -17,6 +22,9 @@ _ALONG = 1500
 _MOST_TURNS = 300
 # Only this many of them are then drawn.
 _TURNS_SHOWN = 20
+# Dates are long, so an axis has room for only so many.
+_MOST_DATES = 5
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 @np.errstate(all="ignore")
@@ -25,12 +33,51 @@ def fit_charts(data: CurveData) -> list[Chart]:
     model, rows, equation = data.model, data.sample, data.equation
     fitted = model.predict(rows.columns.T)
     residuals = _residual_chart(data, fitted)
-    if len(rows.columns) == 1:
-        if (start := _first_cycles(rows, fitted)) is None:
-            return [_curve_chart(data, rows, say("The fitted curve")), residuals]
-        return [_curve_chart(data, start, say("The first cycles of the fitted curve")), residuals]
-    title = say("Predicted against actual, on {rows:# rows}", rows=len(rows))
-    return [predicted_against_actual(rows.targets, fitted, equation.left, title), residuals]
+    if len(rows.columns) > 1:
+        title = say("Predicted against actual, on {rows:# rows}", rows=len(rows))
+        return [predicted_against_actual(rows.targets, fitted, equation.left, title), residuals]
+    if (start := _first_cycles(rows, fitted)) is None:
+        curve = _curve_chart(data, rows, say("The fitted curve"))
+    else:
+        curve = _curve_chart(data, start, say("The first cycles of the fitted curve"))
+    (column,) = data.rows.schema.columns
+    return [replace(chart, x=_with_dates(chart.x, column)) for chart in (curve, residuals)]
+
+
+def _with_dates(axis: Axis, column: ColumnEncoding) -> Axis:
+    """Returns the axis with round dates or times as its ticks, if the column holds such."""
+    if column.origin is None:
+        return axis
+    ticks = {} if axis.log else _date_ticks(axis, column)
+    if ticks:
+        return replace(axis, ticks=ticks)
+    template = (
+        "{title}, in days since {origin}"
+        if column.parts == ["days"]
+        else "{title}, in hours since {origin}"
+    )
+    return replace(axis, title=say(template, title=axis.title, origin=as_date(column, 0.0)))
+
+
+def _date_ticks(axis: Axis, column: ColumnEncoding) -> dict[float, str]:
+    """Returns a few round dates with their places, or nothing if the calendar has none there."""
+    from matplotlib.dates import AutoDateLocator, num2date
+
+    try:
+        first, last = (_EPOCH + timedelta(seconds=seconds_at(column, end)) for end in axis.limits)
+        days = AutoDateLocator(UTC, minticks=3).tick_values(first, last)
+    except (OverflowError, ValueError):
+        return {}
+    moments = [moment for moment in num2date(days, UTC) if first <= moment <= last]
+    moments = moments[:: -(-len(moments) // _MOST_DATES) or 1]
+    unit, origin = SECONDS_IN[column.parts[0]], seconds_at(column, 0.0)
+    places = [((moment - _EPOCH).total_seconds() - origin) / unit for moment in moments]
+    labels = [as_date(column, place) for place in places]
+    if any(" " in label for label in labels):
+        # With the year, or with a day that never changes, dates with times would not fit.
+        day_from = len("2024-03-05 ") if first.date() == last.date() else len("2024-")
+        labels = [(label if " " in label else f"{label} 00:00")[day_from:] for label in labels]
+    return dict(zip(places, labels, strict=True))
 
 
 def _residual_chart(data: CurveData, fitted: Array) -> Chart:

@@ -10,6 +10,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.messages import say
 from gradrace.base.wording import columns, number, strict, wrapped
 from gradrace.facts.fact import sentences
+from gradrace.fitting.curve_dates import parameters_as_dates, time_scales
 from gradrace.fitting.curve_findings import findings_on, verdict_on
 from gradrace.fitting.curves import CurveData
 from gradrace.report.problem_text import objective
@@ -27,6 +28,7 @@ def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) 
     total = float(away @ (away if sample.weights is None else away * sample.weights))
     weight = len(sample) if sample.weights is None else float(sample.weights.sum())
     score = {"rmse": (rss / weight) ** 0.5, "r2": 1 - rss / total if total else None}
+    scales = time_scales(data)
     return {
         "rows": len(sample),
         "task": "regression",
@@ -39,6 +41,7 @@ def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) 
         "params": dict(zip(equation.parameters, point.tolist(), strict=True)),
         "errors": dict.fromkeys(equation.parameters),
         "intervals": dict.fromkeys(equation.parameters),
+        **({"time_scales": scales, "dates": parameters_as_dates(data, point)} if scales else {}),
         "rss": rss,
         "score": {
             "on": "training",
@@ -59,6 +62,8 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
         [max(value - width, low), min(value + width, high)] if np.isfinite(width) else None
         for value, width, low, high in np.transpose([end.point, widths, *data.curve.box]).tolist()
     ]
+    for jump in end.jumps:
+        intervals[jump.place] = list(map(float, jump.interval))
     verdict = verdict_on(data)
     summary = summary_at(data, end.point, solution.rss, notes) | {
         "errors": dict(zip(names, errors.tolist(), strict=True)),
@@ -103,6 +108,10 @@ def table(summary: Mapping[str, Any]) -> list[list[str]]:
         error, ends = summary["errors"][name], summary["intervals"][name]
         # Enough digits to show the error beside a large value.
         digits = int(np.clip(3 + np.log10(abs(value) / error), 3, 15)) if error and value else 3
+        if ends and error is None:
+            # A jump has no error, and the ends of its interval must still differ.
+            size = max(map(abs, ends)) / (ends[1] - ends[0])
+            digits = int(np.clip(3 + np.log10(size), 3, 15))
         interval = "-"
         if ends:
             low, high = (number(end, digits + 1) for end in ends)
@@ -123,6 +132,10 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
     if r2 is not None:
         figures.append(say("R² {r2:{digits} digits}", r2=r2, digits=6 if r2 > 0.999 else 4))
     return [
+        *(
+            say("{parameter} stands for {date}.", parameter=name, date=date)
+            for name, date in summary.get("dates", {}).items()
+        ),
         say("{figures}.", figures="; ".join(figures)),
         verdict_line(summary["verdict"], summary["reason"]),
         *summary.get("findings", ()),

@@ -1,7 +1,8 @@
-"""The columns that a formula names, read as numbers."""
+"""The columns that a formula names, read as numbers. `elapsed` makes numbers of dates."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from gradrace.facts.fact import Fact
 from gradrace.facts.reading import DroppedWithBlanks
 from gradrace.notation.equation import Equation, left_name, parse_equation
 from gradrace.options import Options
-from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables import elapsed
+from gradrace.tables.columns.dates import compact_dates
 from gradrace.tables.columns.kinds import Field, as_numbers, find_kind
 from gradrace.tables.columns.target import row_weights, sums_of, usable_rows
 from gradrace.tables.formats.libsvm import Libsvm
@@ -22,6 +24,9 @@ from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns
 from gradrace.tables.hints import Hints
 from gradrace.tables.schema import Schema
+
+# So many rows show whether a column of numbers may hold dates such as 20240305.
+_FIRST_ROWS = 50
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,8 @@ def read_measurements(
         if isinstance(table, Libsvm):
             raise InputError("--formula needs named columns, which a LIBSVM file lacks.")
         columns = Columns(table)
-        equation = _equation(text, columns, options.target, declared, table.header is not None)
+        parse = partial(_equation, columns, options.target, declared, table.header is not None)
+        equation = parse(undated := elapsed.without_dates(text, columns.names))
         positions = [columns.position(name, "--formula") for name in equation.columns]
         positions.append(columns.position(equation.target, "--formula"))
         weight = columns.optional_position(named["weight"], "--weight")
@@ -70,14 +76,22 @@ def read_measurements(
         raw = read_columns(parts, table.origin, columns.names, wanted, missing)
     cells = dict[int | None, RawColumn](zip(wanted, raw.columns, strict=True))
     origin = table.origin
-    *fields, target = (_numbers(cells[at], options.date_order) for at in positions)
+    fields = [_numbers_or_dates(cells[at], options.date_order) for at in positions[:-1]]
+    target = _numbers(cells[positions[-1]], options.date_order)
     lines = cells[positions[-1]].lines
     sums_of([target, *fields], origin.place(int(lines[-1]))).refuse_total()
     weights, counts = row_weights(cells.get(weight), cells.get(count), target)
     usable = _complete(fields, usable_rows(target, weights, notes), notes)
+    if not usable.all():
+        fields = [field.select(usable) for field in fields]
+    encodings = elapsed.encodings_of(fields)
+    notes += elapsed.notes_on(encodings)
+    if undated != text:
+        dated = next((each for each in encodings if each.parts == ["days"]), None)
+        equation = parse(elapsed.with_dates_as_days(text, columns.names, dated) if dated else text)
     schema = Schema(
         target.name,
-        [replace(ColumnEncoding.like(field), fills=[0.0]) for field in fields],
+        encodings,
         weight=None if weight is None else columns.names[weight],
         width=None if table.header else table.width,
         missing=list(missing),
@@ -87,7 +101,9 @@ def read_measurements(
     kept, lines = slice(None) if usable.all() else usable, lines[usable]
     return Measurements(
         equation,
-        np.array([field.values[kept] for field in fields]),
+        np.array(
+            [each.elapsed(field).values for each, field in zip(encodings, fields, strict=True)]
+        ),
         target.values[kept],
         None if weights is None else weights[kept],
         schema,
@@ -108,7 +124,7 @@ class _Places:
 
 
 def _equation(
-    text: str, columns: Columns, target: Any, declared: Collection[str], has_header: bool
+    columns: Columns, target: Any, declared: Collection[str], has_header: bool, text: str
 ) -> Equation:
     """Parses the formula, whose left side must agree with any --target."""
     named = None if target is None else columns.names[columns.position(target, "--target")]
@@ -130,19 +146,29 @@ def _equation(
     return equation
 
 
+def _numbers_or_dates(column: RawColumn, date_order: str | None) -> Field:
+    """Returns a column of the formula's right side, and refuses text."""
+    has_words = len(column.among_numbers().words) > 0
+    if has_words or np.isfinite(compact_dates(column.numbers[:_FIRST_ROWS])).any():
+        # On a named zone's clock, an hour would go missing when summer time begins.
+        unzoned = replace(column, type=replace(column.type, zone=None))
+        if (field := find_kind(unzoned, date_order)).kind != "category":
+            return field
+    return _numbers(column, date_order)
+
+
 def _numbers(column: RawColumn, date_order: str | None) -> Field:
     """Returns the column as numbers, and refuses dates and text."""
     if column.is_empty:
         raise InputError("Column {column:quoted} has no values.", column=column.name)
     if not len(column.among_numbers().words) and not column.type.duration:
-        # Such as 007 or 20240101 are quantities here, since the formula computes with them.
+        # Codes such as 007 are quantities here, since the formula computes with them.
         return as_numbers(column)
     if (field := find_kind(column, date_order)).kind == "number":
         return field
     if field.kind == "date":
         raise InputError(
-            "Column {column:quoted} holds dates, and a formula needs numbers. Add a column such "
-            "as the days since the first.",
+            "Column {column:quoted} holds dates, which can stand only on a formula's right side.",
             column=column.name,
         )
     first = column.among_numbers()

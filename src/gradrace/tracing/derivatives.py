@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from gradrace.tracing.functions import cos, log, sign, sqrt, where
-from gradrace.tracing.program import in_order
-from gradrace.tracing.value import Operand, Value, apply, lift
+from gradrace.tracing.program import COMPOSITES, Program, in_order
+from gradrace.tracing.value import Operand, Value, apply, lift, variable
 
 
 def _power_slopes(result: Value, base: Value, exponent: Value) -> tuple[Operand, ...]:
@@ -21,6 +22,14 @@ def _first_share(first_wins: Value, a: Value, b: Value) -> tuple[Operand, ...]:
     return share, 1.0 - share
 
 
+def _composite_slopes(op: str, result: Value, *args: Value) -> tuple[Operand, ...]:
+    """Returns the slopes of the arithmetic that a composite operation stands for."""
+    given = {str(at): arg for at, arg in enumerate(args)}
+    inputs = list(map(variable, given))
+    slopes = dict(zip(given, gradient(COMPOSITES[op](*inputs), inputs), strict=True))
+    return tuple(Program.record(slopes).applied(given).values())
+
+
 # For each operation: its result and arguments to the slope in each argument.
 _SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "add": lambda r, a, b: (1.0, 1.0),
@@ -33,7 +42,6 @@ _SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "abs": lambda r, a: (sign(a),),
     "maximum": lambda r, a, b: _first_share(a > b, a, b),
     "minimum": lambda r, a, b: _first_share(a < b, a, b),
-    "where": lambda r, c, a, b: (0.0, where(c, 1.0, 0.0), where(c, 0.0, 1.0)),
     "sign": lambda r, a: (0.0,),
     "floor": lambda r, a: (0.0,),
     "ceil": lambda r, a: (0.0,),
@@ -58,6 +66,7 @@ _SLOPES: dict[str, Callable[..., tuple[Operand, ...]]] = {
     "arccosh": lambda r, a: (1.0 / sqrt((a - 1.0) * (a + 1.0)),),
     "arctanh": lambda r, a: (1.0 / ((1.0 - a) * (1.0 + a)),),
     "erf": lambda r, a: (2.0 / math.sqrt(math.pi) * apply("exp", -(a * a)),),
+    **{op: partial(_composite_slopes, op) for op in COMPOSITES},
 }
 
 
@@ -67,13 +76,20 @@ def gradient(result: Value, variables: Sequence[Value]) -> list[Value]:
     for value in reversed(in_order([result])):
         if not value.args or id(value) not in slope_in:
             continue
-        slopes = _SLOPES[value.op](value, *value.args)
-        for arg, slope in zip(value.args, map(lift, slopes), strict=True):
-            if arg.op == "constant" or _is(slope, 0.0):
-                continue
-            term = _times(slope_in[id(value)], slope)
-            slope_in[id(arg)] = slope_in[id(arg)] + term if id(arg) in slope_in else term
-    return [slope_in.get(id(variable), lift(0.0)) for variable in variables]
+        for arg, term in _handed_back(value, slope_in[id(value)]):
+            if arg.op != "constant":
+                slope_in[id(arg)] = slope_in[id(arg)] + term if id(arg) in slope_in else term
+    return [slope_in.get(id(each), lift(0.0)) for each in variables]
+
+
+def _handed_back(value: Value, outer: Value) -> list[tuple[Value, Value]]:
+    """Returns an operation's arguments with their shares of `outer`, the slope in its result."""
+    if value.op == "where":
+        # Unlike a product with 0, a choice also drops a slope that is undefined.
+        condition, if_true, if_false = value.args
+        return [(if_true, where(condition, outer, 0.0)), (if_false, where(condition, 0.0, outer))]
+    slopes = zip(value.args, map(lift, _SLOPES[value.op](value, *value.args)), strict=True)
+    return [(arg, _times(outer, slope)) for arg, slope in slopes if not _is(slope, 0.0)]
 
 
 def _is(value: Value, number: float) -> bool:

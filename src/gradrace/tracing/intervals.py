@@ -14,7 +14,7 @@ import numpy as np
 
 from gradrace.tracing.levels import SUM, is_worthwhile, run_levels
 from gradrace.tracing.program import Program
-from gradrace.tracing.value import NUMPY_OPS
+from gradrace.tracing.value import CONDITIONS, NUMPY_OPS
 
 EPS = float(np.finfo(np.float64).eps)
 _TINY, _HUGE = 1e-300, 1e308
@@ -145,9 +145,12 @@ _OPERATIONS: dict[str, Callable[..., Interval]] = {
     "less_equal": lambda a, b: _truth(a.high <= b.low, a.low > b.high),
     "equal": _equal,
     "not_equal": lambda a, b: Interval(*(1 - end for end in reversed(_equal(a, b)))),
+    "and": partial(_monotone, "minimum"),
+    "or": partial(_monotone, "maximum"),
+    "not": lambda x: Interval(1 - x.high, 1 - x.low),
     "where": _where,
 }
-_EXACT = {*_KINKS, *_JUMPS, "negative", "where", "less", "less_equal", "equal", "not_equal"}
+_EXACT = {*_KINKS, *_JUMPS, "negative", "where", *CONDITIONS}
 _WELL_ROUNDED = {"add", "subtract", "multiply", "chain"}
 
 
@@ -192,7 +195,8 @@ def exactly(number: float) -> Interval:
 def enclose(program: Program, inputs: Mapping[str, Interval]) -> Enclosure:
     """Returns bounds on the program's outputs, for inputs within these intervals.
 
-    `where` is taken to join its branches smoothly, as in the functions that formulas use.
+    `where` is taken to join its branches smoothly, as in the functions that formulas use. A
+    user's condition holds a `sign`, which shows where it may jump.
     """
     kinked: Any = np.False_
     jumps: Any = np.False_

@@ -11,8 +11,13 @@ import numpy as np
 
 from gradrace.tracing.tensors import REDUCTIONS
 from gradrace.tracing.value import CONDITIONS, NUMPY_OPS, Operand, Value, as_number, lift, variable
+from gradrace.tracing.voigt import voigt_profile
 
 T = TypeVar("T")
+
+# These are recorded as one operation, so that a formula's structure shows. They run as the
+# arithmetic that their function records, so no back end needs to know them.
+COMPOSITES: dict[str, Callable[..., Value]] = {"voigt": voigt_profile}
 
 _COEFFICIENT = "coefficient"
 
@@ -67,6 +72,21 @@ class Program:
     def inputs(self) -> tuple[str, ...]:
         return tuple(text for op, _, text in self.instructions if op == "input")
 
+    @property
+    def expanded(self) -> Program:
+        """The same calculation, with each of the `COMPOSITES` written out."""
+        return self._written_out or self
+
+    @cached_property
+    def _written_out(self) -> Program | None:
+        if not any(step.op in COMPOSITES for step in self.instructions):
+            return None
+
+        def operate(op: str, *args: Value) -> Value:
+            return COMPOSITES[op](*args) if op in COMPOSITES else Value(op, args)
+
+        return Program.record(self.replayed(operate))
+
     def run(
         self,
         inputs: Mapping[str, T],
@@ -74,6 +94,11 @@ class Program:
         constant: Callable[[float], T],
     ) -> dict[str, T]:
         """Runs on any kind of value, given `operate(op, *args)` and a maker of constants."""
+        return self.expanded._run(inputs, operate, constant)
+
+    def _run(
+        self, inputs: Mapping[str, T], operate: Callable[..., T], constant: Callable[[float], T]
+    ) -> dict[str, T]:
         values: list[Any] = []
         for (op, args, text), spent in zip(self.instructions, self.spent_after, strict=True):
             if args:
@@ -94,12 +119,12 @@ class Program:
         self, operate: Callable[..., Value] = lambda op, *args: Value(op, args)
     ) -> dict[str, Value]:
         """Returns its outputs as recorded values again, so that it can be rewritten."""
-        return self.run({name: variable(name) for name in self.inputs}, operate, lift)
+        return self._run({name: variable(name) for name in self.inputs}, operate, lift)
 
     def applied(self, given: Mapping[str, Value]) -> dict[str, Value]:
         """Returns its outputs as recorded values, with these in place of some inputs."""
         inputs = {name: given[name] if name in given else variable(name) for name in self.inputs}
-        return self.run(inputs, lambda op, *args: Value(op, args), lift)
+        return self._run(inputs, lambda op, *args: Value(op, args), lift)
 
     def only(self, names: Iterable[str]) -> Program:
         """Returns the part of it that gives these outputs."""
@@ -144,6 +169,14 @@ class Program:
             if place not in kept:
                 spent[at].append(place)
         return spent
+
+
+def on_arrays(op: str, *arrays: Any) -> Any:
+    """Returns the result of one operation on arrays."""
+    if op not in COMPOSITES:
+        return NUMPY_OPS[op](*arrays)
+    inputs = {str(at): array for at, array in enumerate(arrays)}
+    return Program.record({"0": COMPOSITES[op](*map(variable, inputs))}).run_numpy(inputs)["0"]
 
 
 def _switch_of(condition: Value) -> str:

@@ -215,7 +215,7 @@ def apply(op: str, *operands: Operand) -> Value:
     """Records one operation. Arithmetic on constants alone is done on the spot."""
     conditions = CONDITION_ARGUMENTS.get(op, 0)
     args = (*map(_as_condition, operands[:conditions]), *map(as_number, operands[conditions:]))
-    if any(arg.known is None for arg in args):
+    if op not in NUMPY_OPS or any(arg.known is None for arg in args):
         return Value(op, args)
     with np.errstate(all="ignore"):
         known = float(NUMPY_OPS[op](*(np.float64(arg.known) for arg in args)))

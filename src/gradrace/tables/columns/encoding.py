@@ -57,6 +57,8 @@ class ColumnEncoding:
     # Beyond these, a number or a date's days lie far outside those of training.
     limits: list[float] = field(default_factory=list)
     zero_is_blank: bool = False
+    # In a formula, a date's one part is counted from here, in seconds since 1970 or midnight.
+    origin: float | None = None
 
     @classmethod
     def like(cls, column: Field) -> ColumnEncoding:
@@ -97,6 +99,21 @@ class ColumnEncoding:
         weights = counts / (counts + _LEVEL_NOISE)
         return replace(self, fills=(weights / weights.sum()).tolist())
 
+    def elapsed(self, column: Field) -> Field:
+        """Returns dates as the numbers that a formula takes, and any other column as it is."""
+        if self.origin is None or column.kind != "date":
+            return column
+        values = self.since_origin(date_part(column.values, self.parts[0]))
+        return replace(column, kind="number", values=values)
+
+    def since_origin(self, part: Any) -> Any:
+        """Returns the days since 1970, or the hours since midnight, as counted from the origin."""
+        if not self.origin:
+            return part
+        if self.parts == ["days"]:
+            return part - self.origin / DAY
+        return (part - self.origin / 3600) % 24
+
     def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
         """Writes the column's features to `out`, which must hold zeros."""
         if self.kind == "category":
@@ -104,8 +121,11 @@ class ColumnEncoding:
             out[np.arange(len(places)), places] = 1
             out[places < 0] = self.fills
             return
-        for at, part in enumerate(self.parts or [""]):
-            out[:, at] = date_part(column.values, part) if part else column.values
+        if self.origin is not None:
+            out[:, 0] = self.elapsed(column).values
+        else:
+            for at, part in enumerate(self.parts or [""]):
+                out[:, at] = date_part(column.values, part) if part else column.values
         out[np.isnan(column.values)] = self.fills
 
     def entries(self, column: Field, surprises: Surprises) -> Any:
@@ -239,7 +259,7 @@ def _read(known: ColumnEncoding, column: RawColumn | Field, date_order: str | No
     if isinstance(column, Field):
         return column
     if known.kind == "date":
-        return as_dates(column, date_order, known.calendar)
+        return known.elapsed(as_dates(column, date_order, known.calendar))
     if known.kind == "category":
         return as_categories(column, known.levels)
     numbers = as_numbers(column, known.form)
