@@ -85,6 +85,16 @@ def test_both_edges_of_a_pulse_are_found(condition):
         assert model.verdict == "minimum"
 
 
+def test_two_faint_jumps_are_in_the_best_pair_of_gaps():
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        x, (first, second) = np.sort(rng.uniform(0, 10, 40)), np.sort(rng.uniform(1, 9, 2))
+        y = rng.normal(size=40) + 1.5 * (x > first) + 2 * rng.normal() * (x > second)
+        model = gradrace.fit((x, y), formula="y = if(x < u, a, if(x < v, b, c))")
+        best = min(rss(y, x**0, x > u, x > v) for u, v in combinations(x, 2))
+        assert (model.verdict, model.rss) == ("minimum", pytest.approx(best))
+
+
 def test_two_hinges():
     def hinges(x, a, b, c, u, d, v):
         return a + b * x + c * np.maximum(x - u, 0) + d * np.maximum(x - v, 0)

@@ -8,8 +8,9 @@ the best fits are finished with each breakpoint bounded to its gap.
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
-from itertools import cycle, islice
+from functools import partial, reduce
+from itertools import combinations, cycle, islice
+from math import isqrt
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, Jump, first_look, inspect
 from gradrace.curves.least_squares import Curve, Sample, with_box
 from gradrace.curves.levenberg_marquardt import CurveFits, descend, finished
-from gradrace.curves.search import distinct
+from gradrace.curves.search import JUDGING_ROWS, distinct
 from gradrace.curves.thresholds import Thresholds
 
 # A scan tries as many gaps as make so many rows in all, but no fewer than the second number.
 _ROWS_IN_A_SCAN, _FEWEST_GAPS = 400_000, 6
-# It always tries so many gaps on each side of the breakpoint.
+# Pairs of gaps are screened on so many rows in all, and so many of them are then followed.
+_ROWS_FOR_PAIRS, _PAIRS_FOLLOWED = 4_000_000, 24
+# A scan always tries so many gaps on each side of the breakpoint.
 _NEIGHBOURS = 3
 # The most steps from each gap, and their tolerance.
 _STEPS, _TOLERANCE = 8, 1e-8
@@ -46,14 +49,17 @@ class Piecewise:
 
     def best_from(self, point: Array) -> CurveFits:
         """Returns the best fit that moving the breakpoints across the rows leads to."""
-        best, directions, fruitless = self.settled(point), self._thresholds.directions, 0
-        for direction in islice(cycle(directions), _MOST_SCANS * len(directions)):
-            ends = distinct(self._scan(best.points[0], direction), self._rows, _FINALISTS)
+        scans = [partial(self._scan, direction=each) for each in self._thresholds.directions]
+        if len(scans) > 1 and len(self._rows) <= JUDGING_ROWS:
+            scans.append(partial(self._scan_pairs))
+        best, fruitless = self.settled(point), 0
+        for scan in islice(cycle(scans), _MOST_SCANS * len(scans)):
+            ends = distinct(scan(best.points[0]), self._rows, _FINALISTS)
             found = reduce(CurveFits.joined, map(self.settled, ends.points), best).best(1)
             fruitless += 1
             if self._is_better(found, best):
                 best, fruitless = found, 0
-            if fruitless == len(directions):
+            if fruitless == len(scans):
                 break
         return best
 
@@ -147,8 +153,28 @@ class Piecewise:
 
     def _scan(self, point: Array, direction: Array) -> CurveFits:
         """Returns the fits that start in the gaps along this direction."""
+        distances = self._gaps_to_try(point, direction, _ROWS_IN_A_SCAN // len(self._rows))
+        return self._followed((point + np.outer(distances, direction)).clip(*self._curve.box))
+
+    def _scan_pairs(self, point: Array) -> CurveFits:
+        """Returns the best fits from moving along two directions at once.
+
+        Two breakpoints may both lie wrong, so that moving either alone makes the fit worse.
+        """
+        directions = self._thresholds.directions
+        pairs = list(combinations(range(len(directions)), 2))
+        count = isqrt(_ROWS_FOR_PAIRS // (len(self._rows) * len(pairs)))
+        moves = [np.outer(self._gaps_to_try(point, each, count), each) for each in directions]
+        grids = (moves[one][:, None] + moves[other] for one, other in pairs)
+        starts = point + np.vstack([grid.reshape(-1, len(point)) for grid in grids])
+        if len(starts):
+            screened = CurveFits(*self._curve.solved(starts.clip(*self._curve.box), self._rows))
+            starts = screened.best(_PAIRS_FOLLOWED).points
+        return self._followed(starts)
+
+    def _followed(self, starts: Array) -> CurveFits:
+        """Returns where a few steps lead, first with the breakpoints held and then freely."""
         curve, rows = self._curve, self._rows
-        starts = (point + np.outer(self._gaps_to_try(point, direction), direction)).clip(*curve.box)
         if not len(starts):
             return CurveFits(starts, np.zeros(0))
         # A step that carries a jump across a row fails, and would stall the other parameters too.
@@ -156,12 +182,12 @@ class Piecewise:
         held = descend(curve, rows, starts, _STEPS, _TOLERANCE, frozen=is_breakpoint)
         return descend(curve, rows, held.points, _STEPS, _TOLERANCE)
 
-    def _gaps_to_try(self, point: Array, direction: Array) -> Array:
-        """Returns the distances to the middles of all gaps or, if they are many, of a choice."""
+    def _gaps_to_try(self, point: Array, direction: Array, count: int) -> Array:
+        """Returns the distances to the middles of all gaps, or of about `count` of them."""
         distances, places = self._thresholds.crossings(self._rows, point, direction)
         edges, edge_of = np.unique(distances, return_inverse=True)
         middles = (edges[1:] + edges[:-1]) / 2
-        count = max(_ROWS_IN_A_SCAN // len(self._rows), _FEWEST_GAPS)
+        count = max(count, _FEWEST_GAPS)
         if len(middles) <= count:
             return np.asarray(middles)
         changes = self._changes_at(point, direction, distances, places)

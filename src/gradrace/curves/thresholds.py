@@ -153,5 +153,14 @@ def _thresholds_in(curve: Curve) -> list[Value]:
             continue
         is_even = len(parameters) == 1 and not names_in(gradient(threshold, parameters)[0], "p")
         if node.op == "sign" or is_even:
-            found[Program.record({"0": threshold})] = threshold
+            found |= {Program.record({"0": edge}): edge for edge in _edges_of(threshold)}
     return list(found.values())
+
+
+def _edges_of(threshold: Value) -> list[Value]:
+    """Returns abs(u) - w as its two edges, u - w and u + w, and any other threshold as it is."""
+    if threshold.op == "subtract":
+        for one, other in (threshold.args, threshold.args[::-1]):
+            if one.op == "abs":
+                return [one.args[0] - other, one.args[0] + other]
+    return [threshold]

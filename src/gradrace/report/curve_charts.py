@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +25,7 @@ _MOST_TURNS = 300
 # Only this many of them are then drawn.
 _TURNS_SHOWN = 20
 # Dates are long, so an axis has room for only so many.
-_MOST_DATES = 5
+_MOST_DATES = 4
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -61,14 +63,14 @@ def _with_dates(axis: Axis, column: ColumnEncoding) -> Axis:
 
 def _date_ticks(axis: Axis, column: ColumnEncoding) -> dict[float, str]:
     """Returns a few round dates with their places, or nothing if the calendar has none there."""
-    from matplotlib.dates import AutoDateLocator, num2date
+    dates: Any = import_module("matplotlib.dates")
 
     try:
         first, last = (_EPOCH + timedelta(seconds=seconds_at(column, end)) for end in axis.limits)
-        days = AutoDateLocator(UTC, minticks=3).tick_values(first, last)
+        days = dates.AutoDateLocator(UTC, minticks=3).tick_values(first, last)
     except (OverflowError, ValueError):
         return {}
-    moments = [moment for moment in num2date(days, UTC) if first <= moment <= last]
+    moments = [moment for moment in dates.num2date(days, UTC) if first <= moment <= last]
     moments = moments[:: -(-len(moments) // _MOST_DATES) or 1]
     unit, origin = SECONDS_IN[column.parts[0]], seconds_at(column, 0.0)
     places = [((moment - _EPOCH).total_seconds() - origin) / unit for moment in moments]
