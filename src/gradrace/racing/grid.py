@@ -1,9 +1,7 @@
 """Grids of learning rates, placed from the problem's scale and the rule's own behaviour."""
 
 import math
-import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +10,6 @@ from gradrace.problems.problem import Scale
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import Step
 from gradrace.rules.tracing import trace_step
-from gradrace.tracing.value import NUMPY_OPS
 
 # A grid begins with so many rates, and grows by so many at a time, at most so often.
 FIRST_RATES = 16
@@ -34,7 +31,6 @@ _OVERSHOOT = 30.0
 _MODERATE = 0.03
 # A coarse grid has so many rates.
 _COARSE_RATES = 4
-_PYTHON_OPS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
 def rate_at(rung: int) -> float:
@@ -46,11 +42,6 @@ def rate_at(rung: int) -> float:
 def rung_of(rate: float) -> int:
     """Returns the rung of the ladder that is nearest to this rate."""
     return round(_DECADE * math.log10(min(max(rate, 1e-280), 1e280)))
-
-
-def _operate(op: str, *args: float) -> Any:
-    # On single numbers, Python's arithmetic is many times as fast as NumPy's.
-    return _PYTHON_OPS.get(op, NUMPY_OPS[op])(*args)
 
 
 @np.errstate(all="ignore")
@@ -66,9 +57,9 @@ def _stride(step: Step, gradient: float) -> float:
         inputs |= {"param": 0.0, "t": float(t)}
         # In one parameter alone, a reduction is its argument.
         for program in (update.clock, *update.passes):
-            inputs |= program.run(inputs, _operate, float)
-        carry = update.carry.run(inputs, _operate, float) if update.carry else {}
-        inputs |= update.element.run(inputs, _operate, float) | carry
+            inputs |= program.run_numbers(inputs)
+        carry = update.carry.run_numbers(inputs) if update.carry else {}
+        inputs |= update.element.run_numbers(inputs) | carry
         strides.append(abs(float(inputs["param"])))
     moved = [stride for stride in strides if 0 < stride < math.inf]
     return math.exp(np.log(moved).mean()) if moved else 1.0

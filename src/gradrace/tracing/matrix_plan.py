@@ -40,37 +40,45 @@ class _NoPlan(Exception):
 
 
 def plan_for(
-    program: Program, shape: tuple[int, ...], arrays: Collection[str]
+    program: Program,
+    shape: tuple[int, ...],
+    arrays: Collection[str],
+    held: Mapping[str, Sides] | None = None,
 ) -> tuple[Plan, dict[str, float]] | None:
     """Returns the plan and the constants that it reads, or None if the program can have none.
 
     `arrays` names the inputs that are as large as the parameter. All others are single numbers.
+    `held` gives the sides of those that are known to be matrices by now, whatever their size.
     """
-    # State that only some steps assign may still be a plain number when a product meets it.
     if len(shape) != 2 or program.switches:
         return None
-    simplifier = _Simplifier(shape, arrays)
+    sides: dict[str, Sides] = dict.fromkeys(arrays, _OF_PARAMETER) | dict(held or {})
+    # State that only some steps assign may still be a plain number when a product meets it.
+    unsure = {name for name in arrays if name.startswith("state.")} - set(held or ())
+    simplifier = _Simplifier(shape, sides, unsure)
     try:
         inputs: dict[str, Any] = {name: simplifier.input(name) for name in program.inputs}
         results = program.run(inputs, simplifier.operate, float)
-        if any(simplifier.sides_of(result) != _OF_PARAMETER for result in results.values()):
+        if any(simplifier.sides_of(one) != sides.get(name) for name, one in results.items()):
             return None
     except _NoPlan:
         return None
-    passes = _passes(Program.record(results), arrays)
+    passes = _passes(Program.record(results), sides)
     return Plan(passes, _buffers(passes, arrays)), simplifier.constants
 
 
 class _Simplifier:
     """Rewrites a program in a few kinds of product, with inputs in place of its constants."""
 
-    def __init__(self, shape: tuple[int, ...], arrays: Collection[str]) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], arrays: Mapping[str, Sides], unsure: Collection[str]
+    ) -> None:
         self.constants: dict[str, float] = {}
-        self._shape, self._arrays = shape, arrays
+        self._shape, self._arrays, self._unsure = shape, arrays, unsure
         self._known: dict[int, tuple[Value, Sides, bool]] = {}
 
     def input(self, name: str) -> Value:
-        return self._noted(variable(name), _OF_PARAMETER if name in self._arrays else ())
+        return self._noted(variable(name), self._arrays.get(name, ()))
 
     def sides_of(self, value: Any) -> Sides:
         return self._known[id(value)][1] if isinstance(value, Value) else ()
@@ -79,9 +87,7 @@ class _Simplifier:
         if op not in MATRIX_OPS | REDUCTIONS:
             return self._element_wise(op, x, *others)
         sides = self.sides_of(x)
-        if not sides or any(
-            one.name.startswith("state.") for one in (x, *others) if self.sides_of(one)
-        ):
+        if not sides or any(one.name in self._unsure for one in (x, *others) if self.sides_of(one)):
             raise _NoPlan
         if op == "rough" or (op == "reshape" and others == tuple(self._shape[at] for at in sides)):
             return x  # type: ignore[no-any-return]
@@ -134,10 +140,10 @@ def _product_sides(op: str, left: Sides, right: Sides = ()) -> Sides:
     return left[0], right[1]
 
 
-def _passes(program: Program, arrays: Collection[str]) -> tuple[Pass, ...]:
+def _passes(program: Program, arrays: Mapping[str, Sides]) -> tuple[Pass, ...]:
     """Returns a pass for each product and reduction, and for the arithmetic that leads to it."""
     operands = {at for op, args, _ in program.instructions if op in _PRODUCTS for at in args}
-    sides: dict[str, Sides] = dict.fromkeys(arrays, _OF_PARAMETER)
+    sides = dict(arrays)
     passes, values = list[Pass](), list[Value]()
 
     def add_arithmetic(op: Any, outputs: Mapping[str, Value]) -> Sides:
@@ -160,7 +166,9 @@ def _passes(program: Program, arrays: Collection[str]) -> tuple[Pass, ...]:
         elif args:
             value = Value(op, args)
         values.append(value)
-    add_arithmetic("map", {name: values[place] for name, place in program.outputs})
+    for own in dict.fromkeys(arrays[name] for name, _ in program.outputs):
+        alike = {name: values[place] for name, place in program.outputs if arrays[name] == own}
+        add_arithmetic("map", alike)
     return tuple(passes)
 
 

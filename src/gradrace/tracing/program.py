@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,8 @@ T = TypeVar("T")
 COMPOSITES: dict[str, Callable[..., Value]] = {"voigt": voigt_profile}
 
 _COEFFICIENT = "coefficient"
+# On single numbers, Python's arithmetic is many times as fast as NumPy's.
+_NUMBER_OPS = NUMPY_OPS | {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
 
 
 class Instruction(NamedTuple):
@@ -114,6 +117,11 @@ class Program:
         with np.errstate(all="ignore"):
             arrays = {name: np.asarray(inputs[name], dtype) for name in self.inputs}
             return self.run(arrays, lambda op, *args: NUMPY_OPS[op](*args), np.dtype(dtype).type)
+
+    @np.errstate(all="ignore")
+    def run_numbers(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Runs on single numbers, with the same results as `run_numpy`."""
+        return self.run(inputs, lambda op, *args: _NUMBER_OPS[op](*args), float)
 
     def replayed(
         self, operate: Callable[..., Value] = lambda op, *args: Value(op, args)

@@ -81,37 +81,71 @@ def _torch_openmp() -> Any:
 
 def run_on_cpu(job: Job) -> dict[str, Any]:
     """Runs the job in a compiled kernel, whose threads take chunks of the tensors in turn."""
-    table = np.array(job.table(), np.int64)
-    chunk_ends = np.append(0, np.cumsum(-(-table[0] // CHUNK)))
-    partials = np.zeros((chunk_ends[-1] + 1, len(job.element.outputs))) if job.reduces else None
-    call = bind(
-        update_tensors,
-        *job.kernel_key,
-        tuple(job.totals),
-        totals=np.array(list(job.totals.values()), np.float64).T.copy(),
-        partials=partials,
-        table=table.T.copy(),
-        chunk_ends=chunk_ends,
-        chunks=chunk_ends[-1],
-        next_chunk=np.zeros(1, np.int64),
-        coefficients=np.array(list(map(float, job.coefficients.values()))),
-    )
-    threads = min(torch.get_num_threads(), int(table[0].sum()) // _ELEMENTS_FOR_A_THREAD)
-    if threads <= 1:
-        call()
-    elif parallel := _torch_openmp():
-        parallel(call.address, call.record.ctypes.data, threads, 0)
-    else:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(call, range(threads)))
-    if partials is None:
-        return {}
-    with np.errstate(all="ignore"):
-        return {
-            name: (np.maximum if is_largest(name) else np.add).reduceat(column, chunk_ends[:-1])
-            * (table[0] > 0)
-            for (name, _), column in zip(job.element.outputs, partials.T, strict=True)
-        }
+    return _CpuCall(job).run(job)
+
+
+class RepeatedOnCpu:
+    """Does what `run_on_cpu` does, for jobs whose tensors keep their sizes from step to step."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Program, _CpuCall] = {}
+
+    def __call__(self, job: Job) -> dict[str, Any]:
+        if not (call := self._calls.get(job.element)):
+            call = self._calls[job.element] = _CpuCall(job)
+        return call.run(job)
+
+
+class _CpuCall:
+    """The kernel for a job, bound to arrays that each run fills with its addresses and numbers."""
+
+    def __init__(self, job: Job) -> None:
+        self._lengths = np.array(list(map(Tensor.numel, job.columns[0])), np.int64)
+        self._chunk_ends = np.append(0, np.cumsum(-(-self._lengths // CHUNK)))
+        self._most_threads = int(self._lengths.sum()) // _ELEMENTS_FOR_A_THREAD
+        tensors, chunks = len(self._lengths), self._chunk_ends[-1]
+        self._table = np.zeros((tensors, 1 + len(job.columns)), np.int64)
+        self._totals = np.zeros((tensors, len(job.totals)))
+        self._partials = np.zeros((chunks + 1, len(job.element.outputs))) if job.reduces else None
+        self._next_chunk = np.zeros(1, np.int64)
+        self._coefficients = np.zeros(len(job.coefficients))
+        self._total_names = tuple(job.totals)
+        self._call = bind(
+            update_tensors,
+            *job.kernel_key,
+            self._total_names,
+            totals=self._totals,
+            partials=self._partials,
+            table=self._table,
+            chunk_ends=self._chunk_ends,
+            chunks=chunks,
+            next_chunk=self._next_chunk,
+            coefficients=self._coefficients,
+        )
+
+    def run(self, job: Job) -> dict[str, Any]:
+        self._table.T[:] = job.table()
+        for column, name in enumerate(self._total_names):
+            self._totals[:, column] = job.totals[name]
+        self._coefficients[:] = list(map(float, job.coefficients.values()))
+        self._next_chunk[0] = 0
+        call, threads = self._call, min(torch.get_num_threads(), self._most_threads)
+        if threads <= 1:
+            call()
+        elif parallel := _torch_openmp():
+            parallel(call.address, call.record.ctypes.data, threads, 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(call, range(threads)))
+        if self._partials is None:
+            return {}
+        starts, has_elements = self._chunk_ends[:-1], self._lengths > 0
+        with np.errstate(all="ignore"):
+            return {
+                name: (np.maximum if is_largest(name) else np.add).reduceat(column, starts)
+                * has_elements
+                for (name, _), column in zip(job.element.outputs, self._partials.T, strict=True)
+            }
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradrace.torch.optim.back_ends import Job, run_on_cpu
+from gradrace.torch.optim.back_ends import HALVES, Job, run_on_cpu
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import MATRIX_OPS, REDUCTIONS
 from gradrace.tracing.value import CONDITIONS, Value, lift, variable
@@ -52,9 +52,10 @@ def _operate(kernels: dict[str, _Kernel], operate: Any, op: str, *args: Any) -> 
     program, spare = kernels[op]
     inputs = {str(at): arg for at, arg in enumerate(args)}
     tensors = {name: arg for name, arg in inputs.items() if getattr(arg, "ndim", 0) > 1}
-    layouts = {(each.shape, each.is_contiguous()) for each in tensors.values()}
+    layouts = {(each.shape, each.is_contiguous(), each.dtype) for each in tensors.values()}
     like = next(iter(tensors.values()), None)
-    if like is None or layouts != {(like.shape, True)} or like.numel() < _FEWEST_FUSED:
+    is_large = like is not None and like.numel() >= _FEWEST_FUSED and like.dtype not in HALVES
+    if like is None or not is_large or layouts != {(like.shape, True, like.dtype)}:
         return program.run(inputs, operate, float)["param"]
     result: Tensor = tensors[str(spare)] if str(spare) in tensors else torch.empty_like(like)
     numbers = {name: float(arg) for name, arg in inputs.items() if name not in tensors}

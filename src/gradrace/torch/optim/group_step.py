@@ -1,7 +1,7 @@
 """Sorts one parameter group's tensors into batches for a step, and keeps their state."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import attrgetter
@@ -13,7 +13,7 @@ from torch import Tensor
 from gradrace.base.messages import say
 from gradrace.kernels.tensors import MASTER
 from gradrace.torch.optim.back_ends import HALVES, MASTER_KEY, counter, filled_like, state_dtype
-from gradrace.torch.optim.matrix_step import Matrix, MatrixUpdate
+from gradrace.torch.optim.matrix_step import MatrixUpdate
 from gradrace.torch.optim.operations import run_as_tensor_operations
 from gradrace.torch.optim.plan import BackEnd, Batch, Plan, back_end_for, column_names
 from gradrace.torch.optim.sharding import PLAIN_TYPES, Sharding, local_part, placed_like
@@ -96,7 +96,7 @@ class GroupStep:
     ) -> Batch:
         """Returns a batch over the columns, which counts a step for `params` when it is done."""
         named = dict(zip(column_names(self.plan.step, kind.dtype), columns, strict=True))
-        finish = partial(self._count_step, params, kind.counts)
+        finish = partial(self._count_step, params)
         return Batch(self.plan, back_end, named, kind.counts, self.group, finish, kind.sharding)
 
     def _state_keys(self, dtype: torch.dtype) -> list[str]:
@@ -135,9 +135,9 @@ class GroupStep:
             )
         return list(zip(*columns, strict=True))
 
-    def _count_step(self, params: list[Tensor], counts: Counts, carry: list[float]) -> None:
+    def _count_step(self, params: list[Tensor], counts: Sequence[float]) -> None:
         """Advances the counters, and tells autograd that the parameters have changed."""
-        for key, value in zip(self.counters, (counts[0] + 1, *carry), strict=False):
+        for key, value in zip(self.counters, counts, strict=False):
             held = [self.state[param][key] for param in params]
             if _are_few(params):
                 for each in held:
@@ -175,12 +175,7 @@ class GroupStep:
         if kind.dtype in HALVES:
             columns[MASTER] = [self._state_of(param, MASTER_KEY) for param in params]
         step = self.plan.traced().matrix(kind.matrix_shape)
-
-        def clock(ahead: int) -> dict[str, float]:
-            return self.plan.tick(step.staged.clock, kind.dtype, [kind.counts[0] + ahead])
-
         states = [self.state[param] for param in params]
-        matrices = list(map(Matrix, params, grads, states))
         keys = {f"state.{name}": self.keys.get(name, name) for name in step.state}
         return Batch(
             self.plan,
@@ -188,9 +183,9 @@ class GroupStep:
             {name: list(map(local_part, column)) for name, column in columns.items()},
             kind.counts,
             self.group,
-            partial(self._count_step, params, kind.counts),
+            partial(self._count_step, params),
             kind.sharding,
-            MatrixUpdate(step, kind.matrix_shape, matrices, keys, clock),
+            MatrixUpdate(step, kind.matrix_shape, params, grads, states, keys),
         )
 
     def _unusual_batches(self, params: list[Tensor], kind: _Kind) -> list[Batch]:
@@ -215,11 +210,11 @@ class GroupStep:
             is_plain = set(map(type, row)) <= PLAIN_TYPES and grad.dtype is param.dtype
             rows[is_plain and _fills_its_memory(row[0]), param.device, grad.dtype].append(row)
 
-        def finish(carry: list[float]) -> None:
+        def finish(counts: Sequence[float]) -> None:
             for places, tensors, parts in copies:
                 for tensor, part in zip(tensors, parts, strict=True):
                     tensor[places] = part
-            self._count_step(params, kind.counts, carry)
+            self._count_step(params, counts)
 
         batches = []
         for (suits_kernel, device, _), same in rows.items():

@@ -1,17 +1,21 @@
-"""Runs a rule's `update_matrix` on whole matrices, by PyTorch's own matrix operations."""
+"""Runs a rule's `update_matrix` on whole matrices, by a kernel or by PyTorch's operations."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradrace.kernels.threads import run_all
 from gradrace.rules.step import MatrixStep
 from gradrace.torch.optim.back_ends import MASTER_KEY, state_dtype
 from gradrace.torch.optim.fusion import is_worth_fusing, run_fused
+from gradrace.torch.optim.matrix_kernel import MatrixKernel, kernel_for, padded
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.torch.optim.sharding import (
+    PLAIN_TYPES,
     gathered,
     is_distributed,
     local_part,
@@ -23,6 +27,11 @@ from gradrace.tracing.tensors import Batched
 
 # On a CPU, matrices of one shape are stacked into one call up to this many elements.
 _MOST_STACKED = 2**19
+# On a CPU that has bfloat16, a rule may use it for matrices with so many elements.
+_FEWEST_ROUGH = 2**18
+
+# Takes a rule's clock, and returns its results so many steps after this one.
+Tick = Callable[[Program, int], Mapping[str, float]]
 
 
 class TorchOperations(Batched):
@@ -32,13 +41,28 @@ class TorchOperations(Batched):
         super().__init__(torch, operate, like)
 
     def rough(self, x: Tensor) -> Tensor:
-        return x.bfloat16() if x.is_cuda and x.dtype is torch.float32 else x
+        is_faster = x.is_cuda or (x.is_cpu and x[0].numel() >= _FEWEST_ROUGH and _has_bfloat16())
+        return x.bfloat16() if is_faster and x.dtype is torch.float32 else x
+
+    def gram(self, x: Tensor, axis: float) -> Tensor:
+        if x.dtype is torch.bfloat16 and x.ndim == 3 and len(x) == 1:
+            # A batched product in bfloat16 would first copy the transpose.
+            rows = x[0].T if axis else x[0]
+            return (rows @ rows.T)[None]
+        product: Tensor = super().gram(x, axis)
+        return product
 
     def eigenvectors(self, x: Tensor) -> Tensor:
         return _factorised(super().eigenvectors, x)
 
     def orthonormal(self, x: Tensor) -> Tensor:
         return _factorised(super().orthonormal, x)
+
+
+def _has_bfloat16() -> bool:
+    """Returns whether the processor multiplies in bfloat16. Older releases of torch cannot say."""
+    features = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def _factorised(factorise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -56,34 +80,66 @@ class Matrix(NamedTuple):
     state: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class MatrixUpdate:
     """One step for matrices of the same shape, type and device that have taken as many steps."""
 
     step: MatrixStep
     # The shape in which the rule sees each parameter.
     shape: tuple[int, ...]
-    matrices: Sequence[Matrix]
+    params: Sequence[Tensor]
+    grads: Sequence[Tensor]
+    states: Sequence[dict[str, Any]]
     # For each of the program's state inputs, its key in the state dict.
     keys: Mapping[str, str]
-    # Gives the results of the rule's clock, so many steps after this one.
-    clock: Callable[[int], Mapping[str, float]]
 
-    def __call__(self, totals: Mapping[str, Any]) -> None:
+    def __call__(self, totals: Mapping[str, Any], tick: Tick) -> None:
         """Takes the step. `totals` holds the reductions over all parameters, as for clipping."""
-        numbers = {**self.clock(0), **totals}
+        numbers = {**tick(self.step.staged.clock, 0), **totals}
+        if kernel := self._kernel(numbers):
+            self._step_compiled(kernel, numbers)
+            return
         for stack in self._stacks():
             tensors = self._inputs(stack)
             results = _run(*self.step.now(numbers | tensors))
             moved = results.pop("param", None)
-            results |= self._expanded_numbers(results, {**totals, **tensors})
+            results |= self._expanded_numbers(results, {**totals, **tensors}, tick)
             self._store_state(stack, results, borrowed=[tensors["param"], tensors["grad"]])
             if moved is not None:
                 _store_weights(stack, moved)
 
+    def _kernel(self, numbers: Mapping[str, Any]) -> MatrixKernel | None:
+        """Returns the kernel for this step, if there is one. A first step makes the state."""
+        param, state = self.params[0], self.states[0]
+        if not (param.is_cpu and param.dtype is torch.float32 and param.shape == self.shape):
+            return None
+        are_plain = set(map(type, self.params)) <= PLAIN_TYPES
+        if not (are_plain and all(key in state for key in self.keys.values())):
+            return None
+        shapes = tuple((name, tuple(state[key].shape)) for name, key in self.keys.items())
+        return kernel_for(self.step.staged.element.for_step(numbers), self.shape, shapes)
+
+    def _step_compiled(self, kernel: MatrixKernel, numbers: Mapping[str, Any]) -> None:
+        """Steps each matrix on one thread, so that their number changes no bit."""
+        keys = self.keys.values()
+
+        def step_all(matrices: Iterable[Matrix], _: Any = None) -> None:
+            for param, grad, state in matrices:
+                for key in keys:
+                    state[key] = padded(state[key])
+                kernel.step(param, grad, [state[key] for key in keys], numbers)
+
+        matrices = list(map(Matrix, self.params, self.grads, self.states))
+        threads = min(torch.get_num_threads(), len(matrices))
+        if threads == 1:
+            step_all(matrices)
+        else:
+            shares = [partial(step_all, matrices[first::threads]) for first in range(threads)]
+            run_all(shares, effort=kernel.effort * len(kernel.plan.passes) * len(matrices))
+
     def _stacks(self) -> Iterator[Sequence[Matrix]]:
         """Yields the sets of matrices that share each call."""
-        param = self.matrices[0].param
+        param, matrices = self.params[0], list(map(Matrix, self.params, self.grads, self.states))
         if is_distributed(param):
             # Gathering many at once would use up the memory that sharding saves.
             size = 1
@@ -91,9 +147,9 @@ class MatrixUpdate:
             # Stacking copies the matrices, which costs more than it saves on large ones.
             size = max(_MOST_STACKED // param.numel(), 1)
         else:
-            size = len(self.matrices)
-        for first in range(0, len(self.matrices), size):
-            yield self.matrices[first : first + size]
+            size = len(matrices)
+        for first in range(0, len(matrices), size):
+            yield matrices[first : first + size]
 
     def _inputs(self, stack: Sequence[Matrix]) -> dict[str, Tensor]:
         """Returns the weights, gradients and state, each with a first axis for the stack."""
@@ -112,7 +168,7 @@ class MatrixUpdate:
         return inputs
 
     def _expanded_numbers(
-        self, state: Mapping[str, Any], inputs: Mapping[str, Any]
+        self, state: Mapping[str, Any], inputs: Mapping[str, Any], tick: Tick
     ) -> dict[str, Tensor]:
         """Returns each state that came out as a bare number, in the shape of its next value.
 
@@ -124,7 +180,9 @@ class MatrixUpdate:
             return {}
         like = inputs["param"]
         filled = {name: like.new_zeros(len(like)) + state[name] for name in names}
-        program, given = self.step.now({**inputs, **state, **filled, **self.clock(1)})
+        program, given = self.step.now(
+            {**inputs, **state, **filled, **tick(self.step.staged.clock, 1)}
+        )
         changing = program.only(name for name, _ in program.outputs if name in filled)
         operations = TorchOperations(like)
         for name, following in changing.run(given, operations, float).items():

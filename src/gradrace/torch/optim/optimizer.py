@@ -23,7 +23,7 @@ from gradrace.torch.optim.group_step import GroupStep
 from gradrace.torch.optim.groups import divided, evaluated, parameter_groups
 from gradrace.torch.optim.matrices import routed
 from gradrace.torch.optim.operations import operate, weights_of
-from gradrace.torch.optim.plan import Plan, step_together
+from gradrace.torch.optim.plan import Batch, Plan, step_together
 from gradrace.torch.optim.sharding import (
     are_flattened_by_fsdp1,
     fsdp1_error,
@@ -119,19 +119,28 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step_groups(self) -> None:
         if _in_cuda_graph():
             raise RuntimeError("a gradrace step cannot be captured in a CUDA graph.")
-        scale, batches = self.gradient_scale(), []
+        waiting = []
+        for batches in self._batches_by_group():
+            waiting += batches
+            # Only a reduction over the run makes one batch wait for the others.
+            if batches and not batches[0].update.passes:
+                step_together(waiting)
+                waiting = []
+        if waiting:
+            step_together(waiting)
+
+    def batches(self) -> list[Batch]:
+        """Returns all the batches of the next step, where no parameter is listed twice."""
+        return [batch for batches in self._batches_by_group() for batch in batches]
+
+    def _batches_by_group(self) -> Iterator[list[Batch]]:
+        scale = self.gradient_scale()
         for group in self.param_groups:
             _refuse_unsupported(group)
             self._refuse_flat_pieces(group)
             step = self._group_step(group, -scale if group.get("maximize") else scale)
             for params in _without_repeats([p for p in group["params"] if p.grad is not None]):
-                batches += step.batches(params) if params else []
-                # Only a reduction over the run makes one batch wait for the others.
-                if not step.plan.step.update.passes:
-                    step_together(batches)
-                    batches = []
-        if batches:
-            step_together(batches)
+                yield step.batches(params) if params else []
 
     def _refuse_flat_pieces(self, group: Group) -> None:
         """Raises an error under FSDP1, unless the rule treats every element on its own."""

@@ -20,6 +20,7 @@ from gradrace.rules.rule import Rule
 from gradrace.rules.step import MatrixStep, Step
 from gradrace.rules.tracing import Target, retraced, trace_matrix, trace_step
 from gradrace.torch.optim.back_ends import HALVES, Job, run_in_triton, run_on_cpu, state_dtype
+from gradrace.torch.optim.matrix_step import MatrixUpdate
 from gradrace.torch.optim.operations import operate, run_as_tensor_operations
 from gradrace.torch.optim.sharding import Sharding
 from gradrace.tracing.program import Program
@@ -83,6 +84,12 @@ class Plan:
         plain = {k: v if isinstance(v, bool | str) else float(v) for k, v in settings.items()}
         return cls(kind, tuple(plain.items()), lr, scale)
 
+    def at(self, lr: float) -> Plan:
+        """Returns the same plan at another rate, with all that it has worked out."""
+        twin = object.__new__(Plan)
+        vars(twin).update(vars(self), lr=lr)
+        return twin
+
     def traced(self, flushes: bool = True) -> Traced:
         kind: Any = self.kind
         return _traced(kind, self.settings, Target((), self.scale != 1, flushes=flushes))
@@ -104,7 +111,7 @@ class Plan:
         inputs |= {
             f"state.{name}": at for name, at in zip(self.clock_carry, counts[1:], strict=False)
         }
-        return {name: float(value) for name, value in clock.run_numpy(inputs).items()}
+        return {name: float(value) for name, value in clock.run_numbers(inputs).items()}
 
 
 @dataclass(eq=False)
@@ -117,12 +124,12 @@ class Batch:
     columns: dict[str, list[Tensor]]
     counts: Sequence[float]
     group: MutableMapping[str, Any]
-    # Called after the step, with the clock's new carry.
-    finish: Callable[[list[float]], None]
+    # Called after the step, with the new counts.
+    finish: Callable[[Sequence[float]], None]
     # Where the columns hold shards, this says which processes have the other shards.
     sharding: Sharding | None = None
-    # For matrices, this steps in place of the back end. It takes the reductions over the run.
-    update_matrices: Callable[[dict[str, Any]], None] | None = None
+    # For matrices, this steps in place of the back end.
+    update_matrices: MatrixUpdate | None = None
     # The reductions over single tensors so far, each with a number for every parameter.
     totals: dict[str, Any] = field(default_factory=dict)
 
@@ -131,9 +138,27 @@ class Batch:
             self.back_end = run_as_tensor_operations
         # Flushing has no multi-tensor form, and only a CPU is slow at denormal numbers.
         self.update = self.plan.traced(self.back_end is not run_as_tensor_operations).step.update
-        self.inputs: dict[str, Any] = self.plan.tick(
-            self.update.clock, self._like.dtype, self.counts
-        )
+        self._tick()
+
+    def advance(self) -> None:
+        """Makes it ready for the following step, with its parameters' new gradients and rate."""
+        self.plan, self.counts = self.plan.at(float(self.group["lr"])), self.next_counts
+        self.columns["grad"] = [param.grad for param in self.columns["param"]]  # type: ignore[misc]
+        if self.update_matrices:
+            self.update_matrices.grads = self.columns["grad"]
+        self._tick()
+
+    @property
+    def next_counts(self) -> list[float]:
+        """The counts once it has taken its step."""
+        return [self.counts[0] + 1, *self.carry]
+
+    def _tick(self) -> None:
+        """Works out the numbers that all its parameters share at this step."""
+        # Matrices have a clock of their own, and need this one only for reductions.
+        self.inputs: dict[str, Any] = {}
+        if self.update.passes or not self.update_matrices:
+            self.inputs |= self.plan.tick(self.update.clock, self._like.dtype, self.counts)
         self.carry = [self.inputs.pop(f"state.{name}") for name in self.plan.clock_carry]
         for name, start in self.plan.step.carry.items():
             if name not in self.plan.clock_carry:
@@ -170,12 +195,16 @@ class Batch:
     def step(self) -> dict[str, Any]:
         """Updates the parameters and their state, and returns the group's new carry."""
         if self.update_matrices:
-            self.update_matrices({k: v for k, v in self.inputs.items() if is_run_wide(k)})
+            totals = {name: one for name, one in self.inputs.items() if is_run_wide(name)}
+            self.update_matrices(totals, self._matrix_clock)
         else:
             self._run(self.update.element, reduces=False)
-        self.finish(self.carry)
+        self.finish(self.next_counts)
         carry = self.update.carry.run(self.inputs, operate, float) if self.update.carry else {}
         return {name.removeprefix("state."): value for name, value in carry.items()}
+
+    def _matrix_clock(self, clock: Program, ahead: int) -> dict[str, float]:
+        return self.plan.tick(clock, self._like.dtype, [self.counts[0] + ahead])
 
     def _run(self, program: Program, reduces: bool) -> dict[str, Any]:
         program, columns = program.for_step(self.inputs), self.columns

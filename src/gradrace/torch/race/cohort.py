@@ -6,15 +6,17 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradrace.racing.records import Reading, Record, checked_score
+from gradrace.rules.schedules import schedule_for
 from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.bound import bound
-from gradrace.torch.race.entrants import built
+from gradrace.torch.race.entrants import built, schedule_text
 from gradrace.torch.race.feed import Feed
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.stack import Stack
@@ -41,7 +43,9 @@ class Member:
 
     def __init__(self, problem: TorchProblem, record: Record, side_by_side: bool) -> None:
         self.record, self.model = record, problem.model(record.seed)
-        self.schedule, workload = record.setup.schedule, problem.workload
+        schedule, workload = record.setup.schedule, problem.workload
+        # The schedule as text, which is empty for a constant rate.
+        self.schedule = schedule_text(schedule) if schedule.description() else ""
         self.optimizer = built(record.setup.optimizer, self.model, record.rate, problem.groups)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.takes_closure = closure is not None and closure.default is closure.empty
@@ -51,11 +55,11 @@ class Member:
         self.has_average = (
             trace_step(rule).reports_elsewhere if rule else hasattr(self.optimizer, "eval")
         )
-        if self.side_by_side:
-            self.optimizer = bound(self.optimizer)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         is_half = workload.precision is torch.float16 and not self.takes_closure
         self.scaler = torch.amp.GradScaler(workload.device.type) if is_half else None
+        if not self.scaler:
+            self.optimizer = bound(self.optimizer)
 
     def scale_rates(self, factor: float) -> None:
         """Sets each group's rate to this multiple of its first one."""
@@ -72,6 +76,12 @@ class Member:
         self.model.train(training)
         if self.has_average:
             (self.optimizer.train if training else self.optimizer.eval)()
+
+
+@lru_cache(maxsize=2**14)
+def _factor(schedule: str, step: int, steps: int) -> float:
+    """Returns a schedule's factor, which takes longer to work out than a small model's step."""
+    return schedule_for(schedule).at(step, steps)
 
 
 @contextmanager
@@ -193,10 +203,9 @@ class Cohort:
 
     def _step(self, batches: list[Batch]) -> None:
         """Takes one step. Each run draws the random numbers that it would in a loop of its own."""
-        schedules = {member.schedule for member in self.members}
-        factors = {one: one.at(self.step + 1, self.steps) for one in schedules if one.description()}
-        for member in (member for member in self.members if member.schedule in factors):
-            member.scale_rates(factors[member.schedule])
+        for member in self.members:
+            if member.schedule:
+                member.scale_rates(_factor(member.schedule, self.step + 1, self.steps))
         states = [(generator, generator.get_state()) for generator in self._on_device]
 
         def rewind() -> None:

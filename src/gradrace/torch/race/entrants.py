@@ -16,10 +16,10 @@ from gradrace.base.errors import InputError
 from gradrace.base.messages import say
 from gradrace.options import Options
 from gradrace.problems.problem import Problem
-from gradrace.racing.entrants import Entrant, Foreign, entrants_for
+from gradrace.racing.entrants import Entrant, Foreign, entrants_for, spec_text
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Optimizer, Rule
-from gradrace.rules.schedules import schedule_for, schedule_specs
+from gradrace.rules.schedules import Schedule, schedule_for, schedule_specs
 from gradrace.torch.optim.groups import Chained, clipped, parameter_groups
 from gradrace.torch.optim.modern import Muon
 from gradrace.torch.optim.optimizer import RuleOptimizer
@@ -193,6 +193,11 @@ def code_for(optimizer: Optimizer, rate: float, groups: Groups) -> tuple[str, st
     if groups:
         arguments.append(f"groups={groups!r}")
     return f"gradrace.torch.RuleOptimizer({', '.join(arguments)})", module
+
+
+def schedule_text(schedule: Schedule) -> str:
+    """Returns a schedule as users write it, such as cosine:warmup=100."""
+    return spec_text(schedule.name, schedule.changed_settings())
 
 
 def _steady(optimizer: Optimizer, rate: float) -> Rule:

@@ -8,10 +8,9 @@ import torch
 
 from gradrace.base.messages import say
 from gradrace.problems.problem import Length
-from gradrace.racing.entrants import spec_text
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.tracing import trace_step
-from gradrace.torch.race.entrants import Groups, TorchOptimizer, code_for
+from gradrace.torch.race.entrants import Groups, TorchOptimizer, code_for, schedule_text
 
 
 def recipe_for(
@@ -27,7 +26,7 @@ def recipe_for(
     """Returns source that defines `configure(model, steps)`, for an optimizer and a scheduler."""
     assert isinstance(optimizer, Rule | TorchOptimizer)
     code, module = code_for(optimizer, rate, groups)
-    schedule = spec_text(optimizer.schedule.name, optimizer.schedule.changed_settings())
+    schedule = schedule_text(optimizer.schedule)
     modules = {"gradrace.torch", module, *(["torch"] if "torch.optim." in code else [])}
     arguments, body = f"optimizer, {schedule!r}, steps", [f"    optimizer = {code}"]
     if isinstance(optimizer, TorchOptimizer) and optimizer.has_modes:
