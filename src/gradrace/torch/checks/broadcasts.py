@@ -14,10 +14,9 @@ from torch import Tensor
 
 from gradrace.facts import checks as facts
 from gradrace.torch.checks.cures import Cure
-from gradrace.torch.checks.meetings import is_loss
 from gradrace.torch.checks.specimen import Specimen, Suspicion
-from gradrace.torch.checks.watching import Calls
 from gradrace.torch.workload.batches import class_axis
+from gradrace.torch.workload.calls import Calls, is_loss
 from gradrace.torch.workload.graph import nodes_behind
 
 _DIFFERENCES = {"sub", "rsub", "subtract"}

@@ -7,13 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradrace.api.job import with_keywords
 from gradrace.diagnosis.findings import MISLEADING_KINDS, Finding, kinds_to_ignore
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact, paragraph
+from gradrace.options import Options
 from gradrace.racing.defaults import likeliest_rate
+from gradrace.torch.adapters.choice import DEFAULT_SEED, adapted, given_keywords
 from gradrace.torch.checks import data, influence, layout, losses, ranges
 from gradrace.torch.checks.broadcasts import broadcast
 from gradrace.torch.checks.eval_mode import eval_faults
@@ -28,6 +30,7 @@ from gradrace.torch.workload.batches import Batch, repeatable
 from gradrace.torch.workload.entropies import RefusedTargetsError
 from gradrace.torch.workload.isolation import apart
 from gradrace.torch.workload.matrices import has_learnt, trained_matrices
+from gradrace.torch.workload.training import Training
 from gradrace.torch.workload.workload import FirstBatchError, Workload
 
 # The steps of one experiment, the cures that are tried, and the steps after which no further
@@ -68,37 +71,55 @@ _EXPLAINS_FAILURE = {
 
 @with_keywords
 def check(
-    make_model: Callable[[], nn.Module],
-    loss_fn: Callable[[Any, Any], Tensor] | None,
-    train_loader: Any,
+    make_model: Any,
+    loss_fn: Callable[[Any, Any], Tensor] | None = None,
+    train_loader: Any = None,
     validation_loader: Any = None,
     *,
     split: Callable[[Any], tuple[Any, Any]] | None = None,
     device: Any = None,
     precision: Any = None,
-    seed: int = 0,
+    seed: int = DEFAULT_SEED,
     ignore: str | Iterable[str] | None = None,
 ) -> list[Finding]:
     """Says why a model does not learn. Each finding has a `kind`, a `reason` and maybe a `cure`.
 
     `make_model`, `loss_fn`, `train_loader`, `validation_loader`, `split`, `device`, `precision`
-    and `seed` are as in `race`. It works on copies, and costs about 100 training steps.
-    `ignore` lists the kinds of finding that are expected, such as "random-in-eval" for a VAE.
+    and `seed` are as in `race`, so it takes a `Trainer` or a `LightningModule` too. It works on
+    copies, and costs about 100 training steps. `ignore` lists the kinds of finding that are
+    expected, such as "random-in-eval" for a VAE.
 
     >>> import torch
+    >>> from torch import nn
     >>> x = torch.randn(64, 3)
     >>> batches = list(zip(x.split(16), x.sum(1).split(16)))
     >>> [finding.kind for finding in check(nn.Linear(3, 1), nn.MSELoss(), batches)]
     ['broadcast']
     """
-    ignored = kinds_to_ignore(ignore)
+    keywords, ignored = given_keywords(locals()), kinds_to_ignore(ignore)
+    training = Training(make_model, loss_fn, train_loader, validation_loader)
+    # Nothing here trains by the framework's optimizer, or ranks by its metric.
+    if framework := adapted(training, keywords | {"baseline": "none", "rank_by": "loss"}):
+        training, keywords = framework.training, dict(framework.keywords)
+    return _checked(training, Options.of("torch.race", keywords), ignored)
+
+
+def _checked(training: Training, options: Options, ignored: Collection[str]) -> list[Finding]:
     with (
-        apart(seed, precision, train_loader, validation_loader) as precisions,
+        apart(options.seed, options.precision, *training.loaders) as precisions,
         warnings.catch_warnings(action="ignore"),
     ):
-        loaders = repeatable(train_loader, validation_loader, _MOST_BATCHES, None)
+        loaders = repeatable(*training.loaders, _MOST_BATCHES, None)
         try:
-            workload = Workload(make_model, loss_fn, *loaders, split, device, precisions, seed)
+            workload = Workload(
+                training.make_model,
+                training.loss_fn,
+                *loaders,
+                options.split,
+                options.device,
+                precisions,
+                options.seed,
+            )
             specimen = Specimen(workload, _MOST_BATCHES)
             origin = non_finite(specimen, thorough=True)
         except FirstBatchError as error:

@@ -48,8 +48,7 @@ class Comparison(NamedTuple):
         """Returns the comparison on these batches, or None if they have no best constant."""
         outputs: list[Any] = []
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            output = model(*args, **kwargs)
+        def noted(output: Any) -> Any:
             outputs.append(logits_of(output))
             return output
 
@@ -57,7 +56,7 @@ class Comparison(NamedTuple):
         with seeded(workload.seed):
             if not (constant := best_constant(workload, model, batches)):
                 return None
-            scores = workload.scores(watched, batches)
+            scores = workload.scores(model, batches, noted)
         weights = np.array(list(map(workload.weight, batches)))
         levels = np.array(list(map(constant.loss, batches))) * weights / weights.sum()
         gain = Difference.of(levels.sum() - scores.loss, scores.parts[0], levels)

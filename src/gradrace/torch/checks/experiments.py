@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -87,7 +87,7 @@ class Experiments:
                 optimizer.param_groups[0]["lr"] = self._rate * min(warm_up, 1, cool_down)
                 with on_batch(batch):
                     with cure.mode():
-                        loss = self._workload.run(_cured(model, cure), cure.inputs(batch), model)[0]
+                        loss = self._workload.run(model, cure.inputs(batch), then=cure.output)[0]
                     self.step(optimizer, model, loss)
         # After so few steps, BatchNorm's running statistics would still be those of the start.
         has_large_batches = min(batch.rows for batch in self._judging) > 3
@@ -97,7 +97,7 @@ class Experiments:
 
     def _scores(self, model: nn.Module, cure: Cure) -> Scores:
         with seeded(self._workload.seed), cure.mode():
-            return self._workload.scores(_cured(model, cure), map(cure.inputs, self._judging))
+            return self._workload.scores(model, map(cure.inputs, self._judging), cure.output)
 
     def no_signal(self) -> Iterator[Suspicion]:
         """Finds a model that learns nothing about held-out rows.
@@ -148,11 +148,6 @@ class Experiments:
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     """Returns the parameters that are not frozen."""
     return [param for param in model.parameters() if param.requires_grad]
-
-
-def _cured(model: nn.Module, cure: Cure) -> Callable[..., Any]:
-    """Returns the model with the cure's change to its output."""
-    return lambda *args, **kwargs: cure.output(model(*args, **kwargs))
 
 
 def _has_helped(before: Scores, after: Scores, margin: float) -> bool:

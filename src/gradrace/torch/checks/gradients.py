@@ -14,7 +14,8 @@ from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.specimen import Specimen, Suspicion
-from gradrace.torch.checks.watching import Calls, NamedLayer, ignores_inputs, layers_of
+from gradrace.torch.checks.watching import NamedLayer, ignores_inputs, layers_of
+from gradrace.torch.workload.calls import Calls
 from gradrace.torch.workload.graph import floats_in, nodes_behind, parameters_behind
 
 _MOST_NAMED = 4

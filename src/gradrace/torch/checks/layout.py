@@ -14,8 +14,8 @@ from gradrace.facts import checks as facts
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.meetings import Meeting, Pass, slopes_of
 from gradrace.torch.checks.specimen import Specimen, Suspicion
-from gradrace.torch.checks.watching import Calls
 from gradrace.torch.workload.batches import has_labels
+from gradrace.torch.workload.calls import Calls
 
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as"}
 

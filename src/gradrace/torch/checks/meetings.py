@@ -14,8 +14,8 @@ from torch.nn import functional
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.cures import Cure
-from gradrace.torch.checks.watching import Calls
 from gradrace.torch.workload.batches import Batch, class_axis
+from gradrace.torch.workload.calls import Calls, is_loss
 from gradrace.torch.workload.graph import nodes_behind
 from gradrace.torch.workload.workload import Workload
 
@@ -24,12 +24,6 @@ Fix = Callable[[Tensor], Tensor]
 Change = Callable[[str, Any], Any]
 # The name of the meeting in the user's own loss function, as opposed to a call of torch's.
 WHOLE_LOSS = "loss_fn"
-
-
-def is_loss(name: str, args: Any) -> bool:
-    """Returns whether this is a call of one of torch's losses, on an output and a target."""
-    is_named = name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
-    return is_named and len(args) > 1 and all(isinstance(arg, Tensor) for arg in args[:2])
 
 
 def channel_axis(name: str) -> int | None:

@@ -15,8 +15,9 @@ from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.data import features
 from gradrace.torch.checks.specimen import Specimen, on_batch
-from gradrace.torch.checks.watching import Calls, layers_of
+from gradrace.torch.checks.watching import layers_of
 from gradrace.torch.workload.batches import Batch, has_labels, labelled
+from gradrace.torch.workload.calls import Calls
 from gradrace.torch.workload.entropies import OnlyValidTargets
 from gradrace.torch.workload.graph import floats_in, nodes_behind
 

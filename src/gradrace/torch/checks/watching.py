@@ -1,4 +1,4 @@
-"""Ways to see inside a pass: its layers, and its calls of torch's functions."""
+"""Ways to see inside a pass: its layers, and which of its values move."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
@@ -50,18 +49,6 @@ def layers_of(model: nn.Module, entered: Hook, left: Hook) -> Iterator[None]:
                 hooks.enter_context(module.register_forward_pre_hook(partial(before, layer)))
                 hooks.enter_context(module.register_forward_hook(partial(after, layer)))
         yield
-
-
-class Calls(TorchFunctionMode):
-    """Hands each call of a torch function to `handle(name, function, args, kwargs)`."""
-
-    def __init__(self, handle: Callable[[str, Any, Any, Any], Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "").strip("_")
-        return self._handle(name, function, args, kwargs or {})
 
 
 def moved(before: Tensor, after: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ class Feed:
         self, workload: Workload, loader: Any, accumulate: int, generators: Sequence[Generator]
     ) -> None:
         self._read, self._accumulate, self._generators = workload.read, accumulate, generators
+        self._own_step = workload.own_step
         # Persistent workers belong to one iterator, and each seed needs its own.
         self._loader = copy.copy(loader)
         if getattr(loader, "persistent_workers", False):
@@ -33,6 +34,9 @@ class Feed:
             self._begin(self.epoch + 1)
             if not (batches := self._next_step()):
                 raise InputError("train_loader ran dry. It must give its batches in every epoch.")
+        if self._own_step:
+            first = self.within_epoch * self._accumulate
+            batches = self._own_step.marked(batches, self.epoch, first)
         self.within_epoch += 1
         return batches
 

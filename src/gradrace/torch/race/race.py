@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from gradrace.api.job import with_keywords
-from gradrace.api.request import TORCH_ARGUMENTS
 from gradrace.api.result import Race
 from gradrace.options import Options, documented
+from gradrace.torch.adapters.choice import DEFAULT_ACCUMULATE, DEFAULT_SEED, adapted, given_keywords
+from gradrace.torch.race.adapted import AdaptedRace
 from gradrace.torch.race.setup import run_race
 from gradrace.torch.workload.training import Training
 
@@ -18,9 +20,9 @@ from gradrace.torch.workload.training import Training
 @documented("torch.race")
 @with_keywords
 def race(
-    make_model: Callable[[], nn.Module],
-    loss_fn: Callable[[Any, Any], Tensor] | None,
-    train_loader: Any,
+    make_model: Any,
+    loss_fn: Callable[[Any, Any], Tensor] | None = None,
+    train_loader: Any = None,
     validation_loader: Any = None,
     *,
     epochs: int | None = None,
@@ -34,11 +36,11 @@ def race(
     schedule: str | Sequence[str] | None = None,
     clip: float | None = None,
     groups: Mapping[str, Any] | None = None,
-    accumulate: int = 1,
+    accumulate: int = DEFAULT_ACCUMULATE,
     precision: Any = None,
     pretrained: bool | None = None,
     rank_by: str | Callable[[nn.Module], float] | None = None,
-    seed: int = 0,
+    seed: int = DEFAULT_SEED,
     seeds: int = 1,
     halving: bool = True,
     ignore: str | Iterable[str] | None = None,
@@ -57,6 +59,15 @@ def race(
     judged on `validation_loader` if there is one. An optimizer is a name, a `gradrace.Rule`, or
     anything that is called as `make(params, lr=...)`. `ignore` lists the kinds of finding that
     are expected, as in `check`.
+
+    A Hugging Face `Trainer` takes the place of all four arguments, and a `LightningModule` trains
+    through its `training_step` if `loss_fn` is None. Their own optimizer is then the baseline.
     """
-    options = Options.of("torch.race", locals(), besides=TORCH_ARGUMENTS)
-    return run_race(Training(make_model, loss_fn, train_loader, validation_loader), options)
+    keywords = given_keywords(locals())
+    training = Training(make_model, loss_fn, train_loader, validation_loader)
+    options = Options.of("torch.race", keywords)
+    if not (framework := adapted(training, keywords)):
+        return run_race(training, options)
+    # The result tells of the call that the user made.
+    make_result = partial(AdaptedRace, framework, options)
+    return run_race(framework.training, Options.of("torch.race", framework.keywords), make_result)

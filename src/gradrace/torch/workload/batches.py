@@ -229,12 +229,13 @@ def _recorded(name: str, batches: Iterable[Any], room: int) -> list[Any]:
     return kept
 
 
-def with_batch_size(loader: Any, size: int) -> Any:
-    """Returns a loader of the same rows in the same order, in batches of this size."""
+def with_batch_size(loader: Any, size: int, sampler: Any = None) -> Any:
+    """Returns a loader of the same rows in batches of this size, in its order or the sampler's."""
     if type(loader) is not DataLoader or loader.batch_size is None:
         raise InputError("to set the batch size, train_loader must be a DataLoader that has one.")
     kept = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-    sampler = None if isinstance(loader.dataset, IterableDataset) else loader.sampler
+    if sampler is None and not isinstance(loader.dataset, IterableDataset):
+        sampler = loader.sampler
     return DataLoader(loader.dataset, size, sampler=sampler, **kept)
 
 

@@ -24,6 +24,9 @@ class Constant:
     # One row of the output. For classes it is one score for each, which lie along `axis`.
     value: Tensor
     axis: int | None
+    # A framework's own loss cannot be given this output. It is taken to be so many times the
+    # cross-entropy, as it is for the model's.
+    scale: float = 1.0
 
     def output(self, batch: Batch) -> Tensor:
         if self.axis is None:
@@ -40,7 +43,8 @@ class Constant:
         if not self.workload.labels:
             return float(functional.mse_loss(self.output(batch).view_as(target), target))
         wanted = self.workload.labels.of_batch(batch)
-        return -self.workload.labels.sign * float(self.value[wanted[wanted >= 0]].mean())
+        entropy = -self.workload.labels.sign * float(self.value[wanted[wanted >= 0]].mean())
+        return self.scale * entropy
 
 
 @torch.no_grad()
@@ -60,15 +64,24 @@ def best_constant(
         values = _typical_targets(logits, batches)
     else:
         return None
+    scale = _times_entropy(loss, logits, labels, first) if labels and workload.own_step else 1.0
     best, lowest = None, math.inf
     for value in values:
-        constant = Constant(workload, value, labels.axis if labels else None)
+        constant = Constant(workload, value, labels.axis if labels else None, scale)
         # The loss may refuse a value.
         with suppress(Exception):
             total = sum(map(constant.loss, batches))
             if math.isfinite(total) and total < lowest:
                 best, lowest = constant, total
     return best
+
+
+def _times_entropy(loss: Tensor, logits: Tensor, labels: Labels, batch: Batch) -> float:
+    """Returns the loss as a multiple of the plain cross-entropy of the same scores."""
+    scores = labels.sign * logits.movedim(labels.axis, -1).reshape(-1, labels.classes)
+    wanted = labels.of_batch(batch).ravel().clamp(min=-1)
+    ratio = float(loss / functional.cross_entropy(scores, wanted, ignore_index=-1))
+    return ratio if 0 < ratio < math.inf else 1.0
 
 
 def are_shares(values: Tensor) -> bool:

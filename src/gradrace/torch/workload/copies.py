@@ -5,11 +5,26 @@ import gc
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+# The copies that runs and checks are using.
+_IN_USE: WeakSet[nn.Module] = WeakSet()
+
+
+def remembered(model: nn.Module) -> nn.Module:
+    """Returns the same model, which `model_holding` can find for as long as it lives."""
+    _IN_USE.add(model)
+    return model
+
+
+def model_holding(param: Tensor) -> nn.Module:
+    """Returns the remembered model that has this parameter."""
+    return next(model for model in list(_IN_USE) if any(param is p for p in model.parameters()))
 
 
 def copied(

@@ -18,7 +18,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.torch.workload import batches, devices
 from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
-from gradrace.torch.workload.copies import copied, writes_to
+from gradrace.torch.workload.copies import copied, remembered, writes_to
 from gradrace.torch.workload.entropies import (
     BINARY,
     Entropies,
@@ -29,6 +29,7 @@ from gradrace.torch.workload.entropies import (
 from gradrace.torch.workload.graph import parameters_behind
 from gradrace.torch.workload.labels import Labels, find_labels, guess_labels, readings
 from gradrace.torch.workload.losses import Losses
+from gradrace.torch.workload.own_step import HeldOut, HeldOutLoader, OwnStep
 from gradrace.torch.workload.randomness import (
     RandomState,
     generators_in_use,
@@ -36,6 +37,9 @@ from gradrace.torch.workload.randomness import (
     seeded,
 )
 from gradrace.torch.workload.slopes import LossSlopes
+
+# A change to a model's output.
+Change = Callable[[Any], Any]
 
 
 class Weights(NamedTuple):
@@ -106,8 +110,11 @@ class Workload:
     ) -> None:
         _check_arguments(loss_fn, training, validation)
         self._make_model, self._device, self.losses = make_model, device, Losses(loss_fn)
-        self.loss_fn = self.losses.spare
+        self.own_step = loss_fn if isinstance(loss_fn, OwnStep) else None
+        self.loss_fn = None if self.own_step else self.losses.spare
         self.training, self.validation, self.seed = training, validation, seed
+        if self.own_step and validation is not None:
+            self.validation = HeldOutLoader(validation)
         self._loaders_at_start = RandomState.now(generators_of(training, validation)).generators
         self.generators = [generator for generator, _ in self._loaders_at_start]
         # By seed, the model that runs copy, and the random state once it was made.
@@ -131,7 +138,7 @@ class Workload:
         self.precision = precisions.get(self.device.type)
         if (sample := next(iter(training), None)) is None:
             raise InputError("train_loader has no batches.")
-        self._split = split or (batches.usual_split if loss_fn else batches.whole_batch)
+        self._split = split or (batches.usual_split if self.loss_fn else batches.whole_batch)
         self._needs_grad = self._needs_probabilities = False
         self._staying: frozenset[KeyPath] = frozenset()
         strays = parameters_behind(self._settle(trial, sample), trial)
@@ -153,6 +160,8 @@ class Workload:
 
     def read(self, given: Any) -> Batch:
         """Returns a loader's batch as the model and the loss take it, on their device."""
+        if isinstance(given, HeldOut):
+            return given.marked(self.read)
         return devices.moved(self._arranged(given), self.device, self._staying)
 
     def _arranged(self, given: Any) -> Batch:
@@ -166,11 +175,11 @@ class Workload:
         """Returns a new copy of the model, with the first weights of this seed."""
         start = self._start(seed)[0]
         if not self._remakes:
-            return copied(start, self.shared).train()
+            return remembered(copied(start, self.shared)).train()
         model, firsts = self._filled_in(self._made(seed)[0], seed), dict(start.named_parameters())
         for name, param in model.named_parameters():
             param.data = firsts[name].data if name in self.shared else firsts[name].data.clone()
-        return model.train()
+        return remembered(model).train()
 
     def random_state(self, seed: int) -> RandomState:
         """Returns the random state of a plain program that has set the seed and made the model."""
@@ -208,16 +217,22 @@ class Workload:
         return batch.cloned() if self._spoils_batches else batch
 
     def run(
-        self, model: Callable[..., Any], batch: Batch, owner: nn.Module | None = None
+        self,
+        model: Callable[..., Any],
+        batch: Batch,
+        owner: nn.Module | None = None,
+        then: Change | None = None,
     ) -> tuple[Tensor, Any]:
         """Returns the loss and the output of a forward pass.
 
-        If `model` is a function that stands for a module, that `owner` lends its loss.
+        If `model` is a function that stands for a module, that `owner` lends its loss. The
+        output goes through `then` on its way to the loss.
         """
         batch = self.private(batch)
         with self.autocast(), torch.enable_grad() if self._needs_grad else nullcontext():
             with nullcontext() if self.loss_fn else self._guard():
-                output = model(*batch.args, **batch.kwargs)
+                output = self._forward(model, batch)
+                output = then(output) if then else output
             loss = self._loss(model if owner is None else owner, output, batch)
         return loss if torch.is_grad_enabled() else loss.detach(), output
 
@@ -226,8 +241,13 @@ class Workload:
         own = [p for p in model.parameters() if p.requires_grad] if self._has_strays else None
         torch.autograd.backward(loss, inputs=own)
 
+    def _forward(self, model: Callable[..., Any], batch: Batch) -> Any:
+        if self.own_step and (step := self.losses.of(model)):
+            return step(model, batch)
+        return model(*batch.args, **batch.kwargs)
+
     def _loss(self, model: Any, output: Any, batch: Batch) -> Tensor:
-        if (loss_fn := self.losses.of(model)) is None:
+        if self.own_step or (loss_fn := self.losses.of(model)) is None:
             loss = own_loss(output)
         else:
             output = logits_of(output) if self._takes_logits else output
@@ -244,12 +264,14 @@ class Workload:
         return OnlyProbabilities() if self._needs_probabilities else nullcontext()
 
     @torch.no_grad()
-    def scores(self, model: Callable[..., Any], batches: Iterable[Batch]) -> Scores:
+    def scores(
+        self, model: Callable[..., Any], batches: Iterable[Batch], then: Change | None = None
+    ) -> Scores:
         """Returns the mean loss and accuracy over the batches, each by its weight."""
         sums = []
         for batch in batches:
             if weight := self.weight(batch):
-                loss, output = self.run(model, batch)
+                loss, output = self.run(model, batch, then=then)
                 right, labels = self.right_guesses(output, batch) or (0, 0)
                 sums.append((float(loss) * weight, right, weight, labels))
         amounts, counts = np.reshape(sums, (-1, 2, 2)).transpose(1, 2, 0)
@@ -364,7 +386,8 @@ class Workload:
     def _arrangements(self, model: nn.Module, sample: Any) -> Iterator[None]:
         """Sets up each way to read a batch in turn."""
         has_moved = devices.moves_itself(sample)
-        for way in batches.ways_to_call(model, self._split(sample)[0]):
+        own_way = [self.own_step.steps.arguments] if self.own_step else []
+        for way in own_way or batches.ways_to_call(model, self._split(sample)[0]):
             self._way = way
             for staying in devices.ways_to_place(
                 self._arranged(sample), model, self.device, has_moved
@@ -377,7 +400,7 @@ class Workload:
         for training in (False, True):
             batch = self.sample.cloned()
             with self.autocast():
-                output = model.train(training)(*batch.args, **batch.kwargs)
+                output = self._forward(model.train(training), batch)
                 try:
                     loss = self._loss(model, output, batch)
                 except (TypeError, AttributeError):
