@@ -8,11 +8,12 @@ import polars
 
 from gradrace.api.run import Run
 from gradrace.base.arrays import Array
+from gradrace.racing.model_settings import plain_value
 
 
 def runs_frame(runs: Sequence[Run], names: Sequence[str]) -> polars.DataFrame:
     """Returns a row for each run. The parameters get columns if their `names` are given."""
-    rows = [run.to_dict(with_params=False) | {"settings": json.dumps(run.settings)} for run in runs]
+    rows = [run.to_dict(with_params=False) | _as_json(run) for run in runs]
     frame = polars.DataFrame(rows, infer_schema_length=None).cast({polars.Null: polars.Float64})
     return _with_params(frame, names, [run.params[None] for run in runs]) if names else frame
 
@@ -25,6 +26,8 @@ def history_frame(
     columns = {key: [getattr(run, key) for run in runs] for key in keys}
     if with_settings:
         columns["settings"] = [json.dumps(run.settings) for run in runs]
+    if runs[0].model_settings:
+        columns["model_settings"] = [_as_json(run)["model_settings"] for run in runs]
     steps = [run.history_steps for run in runs]
     run_of_each_row = np.repeat(np.arange(len(runs)), [len(each) for each in steps])
     frame = polars.DataFrame(columns)[run_of_each_row].with_columns(
@@ -32,6 +35,14 @@ def history_frame(
     )
     paths = [run.path for run in runs if run.path is not None]
     return _with_params(frame, names, paths) if names and paths else frame
+
+
+def _as_json(run: Run) -> dict[str, str]:
+    """Returns the run's settings, and any of its model, as text that fits in a column."""
+    texts = {"settings": json.dumps(run.settings)}
+    if run.model_settings:
+        texts["model_settings"] = json.dumps(plain_value(run.model_settings))
+    return texts
 
 
 def _with_params(

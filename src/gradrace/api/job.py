@@ -53,12 +53,12 @@ class Job:
         path = output_path(options.checkpoint, inputs) if options.checkpoint else None
         if path and path.resolve() in map(Path.resolve, self.reports):
             raise InputError("--checkpoint and --report both name {file}.", file=options.checkpoint)
-        self._checkpoint, self._release = path, release_of(path)
+        self._checkpoint, self.release = path, release_of(path)
         chunk = min(max(memory // _CHUNKS_IN_BUDGET, _SMALLEST_CHUNK), _LARGEST_CHUNK)
         if cluster and options.memory is None:
             # The chunks are then the same on any likely cluster, so that results are too.
             memory, chunk = min(cluster.memory, machine_memory()) // 2, _LARGEST_CHUNK
-        self.storage = Storage(memory, cluster, chunk, self._release.data)
+        self.storage = Storage(memory, cluster, chunk, self.release.data)
 
     @contextmanager
     def resources(self, problem: Problem) -> Iterator[Resources]:
@@ -74,7 +74,7 @@ class Job:
             resources.spread = Spreader(self.storage.cluster)
         if self._checkpoint:
             settings = self.request.identity() | problem.identity()
-            resources.checkpoint = self._release.checkpoint(
+            resources.checkpoint = self.release.checkpoint(
                 self._checkpoint, settings, problem.behaviour()
             )
         try:

@@ -21,6 +21,7 @@ from gradrace.diagnosis.findings import Finding
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.options import Options, documented, options_of
 from gradrace.problems.problem import Solvable
+from gradrace.racing.model_settings import plain_value
 from gradrace.racing.noise import Difference
 from gradrace.racing.records import Record
 from gradrace.racing.standings import Standing
@@ -310,6 +311,8 @@ def _place_as_dict(place: Place) -> dict[str, Any]:
     run, line = place.run, dict[str, Any](label=place.label)
     if run and run._record.setup.values:
         line["settings"] = run.settings
+    if run and run.model_settings:
+        line["model_settings"] = plain_value(run.model_settings)
     return line | {
         "lr": run and run.lr,
         "loss": run and run.loss,

@@ -19,6 +19,7 @@ from gradrace.models.blend import Blend
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
+from gradrace.racing.model_settings import plain_value
 from gradrace.racing.records import Record, checked_score, losses_at
 
 if TYPE_CHECKING:
@@ -103,6 +104,12 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """The settings that differ from the optimizer's defaults, or that had a list of values."""
         return self._record.setup.settings
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        """In PyTorch, the keywords that `make_model` was called with."""
+        model = self._record.setup.model
+        return dict(model.values) if model else {}
 
     @property
     def lr(self) -> float:
@@ -236,6 +243,8 @@ class Run:
             *("loss", "validation_loss", "accuracy", "verdict", "reason", "gap"),
         )
         document = {name: getattr(self, name) for name in names}
+        if self.model_settings:
+            document["model_settings"] = plain_value(self.model_settings)
         if with_params:
             document["params"] = self.params.tolist()
         # A run that was trained outside gradrace's own engine, as in PyTorch, has more to tell.

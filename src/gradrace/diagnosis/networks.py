@@ -29,6 +29,11 @@ _OVERFIT = 0.05
 _NEGLIGIBLE, _NEGLIGIBLE_HELD_OUT = 1e-3, 1e-2
 # Each change does part of what those before it do, and so must gain this many times as much.
 _CLEARLY = 1.25
+# Three times the length tends to gain about this share of what the last threefold length did.
+_DIMINISHING = 1 / 4
+# Length has paid if it gained this share of the whole descent, or this share of the loss that is
+# left. After smaller gains, longer runs gained nothing.
+_OF_DESCENT, _OF_LOSS = 0.025, 0.1
 
 # For each change: its name, the verdict where it helps, and the reason for that verdict.
 _CHANGES: dict[Change, tuple[Fact, str, type[Fact]]] = {
@@ -75,17 +80,62 @@ class NetworkDiagnosis(Diagnosis):
             # A finding that explains the scores also explains a rise in them, or a change's gain.
             return Verdict(*self._by_trend(run), *ending)
         overfitting = self._overfitting(run)
-        if run is self._race.leader and (tried := self._race.follow_ups().trials):
-            name, reason = self._by_follow_ups(run, tried)
-            return Verdict("undecided" if overfitting else name, reason, *overfitting, *ending)
+        if run is self._race.leader and (found := self._by_follow_ups(run, bool(overfitting))):
+            name, evidence = found
+            return Verdict("undecided" if overfitting else name, *evidence, *overfitting, *ending)
         name, reason = self._by_trend(run)
         if name == "slow" and overfitting:
             # More training would lower its loss, but would not help.
             return Verdict("undecided", *overfitting, *ending)
         return Verdict(name, reason, *overfitting, *ending)
 
-    def _by_follow_ups(self, run: Record, tried: Mapping[Change, Trial | None]) -> tuple[str, Fact]:
-        """Returns the verdict that the most helpful change implies, and its reason."""
+    def _by_follow_ups(self, run: Record, overfits: bool) -> tuple[str, list[Fact]] | None:
+        """Returns the verdict that the trials on the winner imply and its reasons, if any ran."""
+        tried, _, shorter = self._race.follow_ups()
+        name, evidence = self._by_changes(run, tried) if tried else ("undecided", [])
+        if shorter and not shorter.order.unsound and not overfits:
+            if not (pays := self._length_pays(run, shorter)):
+                return name, [*evidence, reasons.LengthGainsLittle(steps=shorter.typical.taken)]
+            # That no other change helps says nothing of the length, and would only confuse.
+            helps = [one for one in evidence if not isinstance(one, reasons.NoChangeHelps)]
+            return "slow", [*pays, *helps]
+        return (name, evidence) if evidence else None
+
+    def _length_pays(self, run: Record, shorter: Trial) -> list[Fact]:
+        """Returns facts if the winner gained notably over a shorter run of its recipe."""
+        ranking = self._race.ranking
+        (winner,) = ranking.trials([run])
+        if not noise.is_better(ranking, winner, shorter):
+            return []
+        gains = noise.differences(ranking, winner, shorter)
+        # Losses tell more of length than accuracies do, and come last.
+        measure = [measure for measure, one in gains.items() if one.is_real and one.gain > 0][-1]
+        gain, full = gains[measure].gain, run.result.of(measure)
+        least = min(_OF_DESCENT * (self.problem.start_loss - full), _OF_LOSS * abs(full))
+        if measure == ranking.judging_loss and gain < least:
+            return []
+        fact = reasons.LengthStillPays(
+            steps=shorter.typical.taken,
+            measure=reasons.MEASURE_NAMES[measure],
+            shorter=shorter.typical.result.of(measure),
+            full=full,
+        )
+        return [fact, *self._better_than_tuning(run, measure, _DIMINISHING * gain)]
+
+    def _better_than_tuning(self, winner: Record, measure: str, gain: float) -> list[Fact]:
+        """Returns a fact if this gain from length exceeds the winner's lead over its runner-up.
+
+        That lead is what the last of the tuning gained, and further tuning tends to gain less.
+        """
+        others = [run for run in self._race.records if run is not winner and not run.fate]
+        rivals = [run for run in others if run.seed == winner.seed]
+        leads = [run.result.by(measure) - winner.result.by(measure) for run in rivals]
+        return [reasons.LengthBeatsTuning()] if leads and gain > min(leads) else []
+
+    def _by_changes(
+        self, run: Record, tried: Mapping[Change, Trial | None]
+    ) -> tuple[str, list[Fact]]:
+        """Returns the verdict that the most helpful change implies, and its reasons."""
         ranking = self._race.ranking
         (before,) = ranking.trials([run])
         helpful = {
@@ -95,7 +145,7 @@ class NetworkDiagnosis(Diagnosis):
         }
         if not helpful:
             names = [_CHANGES[change][0] for change in tried]
-            return "undecided", reasons.NoChangeHelps(tried=names)
+            return "undecided", [reasons.NoChangeHelps(tried=names)]
         gains = {
             change: noise.differences(ranking, trial, before) for change, trial in helpful.items()
         }
@@ -103,12 +153,15 @@ class NetworkDiagnosis(Diagnosis):
         measure = next(measure for measure, gain in gains[best].items() if gain.is_real)
         after = helpful[best].typical
         _, name, reason = _CHANGES[best]
-        return name, reason(
+        fact = reason(
             steps=after.taken,
             measure=reasons.MEASURE_NAMES[measure],
             before=run.result.of(measure),
             after=after.result.of(measure),
         )
+        if best is not Change.LONGER:
+            return name, [fact]
+        return name, [fact, *self._better_than_tuning(run, measure, gains[best][measure].gain)]
 
     def _by_trend(self, run: Record) -> tuple[str, Fact]:
         """Returns the verdict that the last training losses imply, and its reason."""

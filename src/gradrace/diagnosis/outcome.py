@@ -160,7 +160,7 @@ class Outcome(Generic[P_co]):
             return None
         steps = self.ranking.steps_of(run.setup)
         kept = steps if run.diverged else run.result.step
-        length = Length(steps, kept, run.setup.batch_size, run.seed)
+        length = Length(steps, kept, run.setup.batch_size, run.seed, run.setup.model)
         return network.recipe(run.setup.optimizer, run.rate, length)
 
     @property

@@ -73,6 +73,31 @@ class OptimizersLeftOut(Fact):
     )
 
 
+# The settings of a model.
+
+
+class ModelsTried(Fact):
+    tried: int
+    combinations: int
+    first: str
+    sentence = (
+        "Of the model's {combinations:,} combinations of settings, {tried:,} raced. Rates were "
+        "first tried on the one with {first}, and costs are counted in its trainings."
+    )
+
+
+class ModelFailed(Fact):
+    settings: str
+    error_type: str
+    error: str
+    sentence = "The model with {settings} was left out. It failed with {error_type}: {error}"
+
+
+class ValuesNotTried(Fact):
+    settings: Sequence[str]
+    sentence = "The budget was too small to try {settings:and}."
+
+
 # How a run ended.
 
 
@@ -165,6 +190,29 @@ class LongerRunHelps(Fact):
         "A longer run was tried, and helps: {steps:# more steps} took its {measure} from "
         "{before:4 digits} to {after:4 digits}."
     )
+
+
+class LengthStillPays(Fact):
+    steps: int
+    measure: Fact
+    shorter: float
+    full: float
+    sentence = (
+        "A longer run is likely to help, since length still pays: a run of {steps:# steps} with "
+        "the same recipe ended with {measure} {shorter:4 digits}, against {full:4 digits}."
+    )
+
+
+class LengthGainsLittle(Fact):
+    steps: int
+    sentence = (
+        "More length is unlikely to gain much: a run of only {steps:# steps} with the same recipe "
+        "was not clearly worse."
+    )
+
+
+class LengthBeatsTuning(Fact):
+    sentence = "So a longer run is a better use of your time than a larger search."
 
 
 class MoreDecayHelps(Fact):

@@ -38,6 +38,10 @@ class Pretrained(Fact):
     sentence = "Its weights have been trained before, so rates are low."
 
 
+class Adapted(Fact):
+    sentence = "It trains low-rank adapters, so rates are placed for those."
+
+
 class CheckedOnTraining(Fact):
     training: int
     sentence = "Checks on the way take {training:,} training rows."

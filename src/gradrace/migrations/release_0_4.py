@@ -1,8 +1,12 @@
-"""How 0.4.0 held out rows, where that differs from today."""
+"""How 0.4.0 held out rows and planned a race, where that differs from today."""
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.data import Data
 from gradrace.fitting.streamed import StreamedData
+from gradrace.options import Options
+from gradrace.problems.problem import Network
+from gradrace.racing.ranking import Ranking
+from gradrace.racing.recipes import EntrantMaker, Lineup
 from gradrace.rows.rows import Chunk
 from gradrace.tables.schema import Schema
 
@@ -32,3 +36,14 @@ class StreamedData04(Data04, StreamedData):
 
 
 DATA_CLASSES: dict[type[Data], type[Data]] = {Data: Data04, StreamedData: StreamedData04}
+
+
+class Lineup04(Lineup):
+    """It knew no adapters, and chose and pruned runs in fine-tuning as it did from scratch."""
+
+    knows_fine_tuning = False
+
+    @classmethod
+    def of(cls, ranking: Ranking[Network], options: Options, entrants_of: EntrantMaker) -> Lineup:
+        ranking.problem.adapted_shapes = ()
+        return super().of(ranking, options, entrants_of)

@@ -7,6 +7,7 @@ from gradrace.engine import format_1, format_2
 from gradrace.engine.checkpoint import Checkpoint, stored_settings
 from gradrace.fitting.data import Data
 from gradrace.problems.problem import Behaviour
+from gradrace.racing.recipes import Lineup
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Release:
     checkpoint_class: type[Checkpoint] = Checkpoint
     # For each of today's kinds of data, the subclass that stands in for it.
     data_classes: dict[type[Data], type[Data]] = field(default_factory=dict)
+    # Who takes part in a PyTorch race.
+    lineup_class: type[Lineup] = Lineup
 
     def data(self, data: Data) -> Data:
         """Returns data that has not been used yet, as that release would divide it."""
@@ -42,5 +45,7 @@ def release_of(checkpoint: Path | None) -> Release:
     from gradrace.migrations import release_0_3, release_0_4
 
     if format_1.MARK in marks:
-        return Release(marks, release_0_3.NumberedCheckpoint, release_0_3.DATA_CLASSES)
-    return Release(marks, Checkpoint, release_0_4.DATA_CLASSES)
+        return Release(
+            marks, release_0_3.NumberedCheckpoint, release_0_3.DATA_CLASSES, release_0_4.Lineup04
+        )
+    return Release(marks, Checkpoint, release_0_4.DATA_CLASSES, release_0_4.Lineup04)

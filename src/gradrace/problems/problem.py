@@ -51,6 +51,8 @@ class Length(NamedTuple):
     kept: int
     batch_size: int | None
     seed: int
+    # In PyTorch, its choice of the model's settings.
+    model: Any = None
 
 
 class Scores(NamedTuple):
@@ -219,7 +221,10 @@ class Network(Problem):
     constant_loss: float
     # How many numbers its training rows give it to learn.
     targets: int
-    is_pretrained = False
+    # Whether its weights show that it has been trained before.
+    has_learnt = False
+    # The shapes of the frozen matrices that low-rank adapters change, as in LoRA.
+    adapted_shapes: Sequence[tuple[int, int]] = ()
     # Whether each row has many labels, as a language model's has.
     has_tokens = False
     # How much larger than a standardised column its inputs are.
@@ -228,6 +233,11 @@ class Network(Problem):
     trifling_effort = 1e9
     # Where a run has more steps, Muon and SOAP get larger batches.
     most_matrix_steps = math.inf
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether it is fine-tuned, as a whole or through adapters, and so needs low rates."""
+        return self.has_learnt or bool(self.adapted_shapes)
 
     @abstractmethod
     def hidden_shapes(self) -> list[tuple[int, int]]:

@@ -17,18 +17,18 @@ from gradrace.racing.entrants import Entrant, Foreign, Setup
 from gradrace.racing.ranking import Ranking
 from gradrace.rules.adaptive import AdamW
 from gradrace.rules.modern import ScheduleFree
-from gradrace.rules.rule import Rule
+from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.schedules import schedule_for
 from gradrace.rules.tracing import trace_step
 
-# The rates at which AdamW is commonly run, from scratch and on a pretrained model.
-USUAL_RATE, FINE_TUNING_RATE = 1e-3, 5e-5
+# The rates at which AdamW is commonly run, from scratch, on a pretrained model and on adapters.
+USUAL_RATE, _FINE_TUNING_RATE, _ADAPTER_RATE = 1e-3, 5e-5, 2e-4
 # The norm at which gradients are commonly clipped.
 USUAL_CLIP = 1.0
 # The share of a run that its warm-up takes.
 _WARMUP = 0.05
 # A grid's distances from its middle, in the order in which a growing budget takes them. From
-# scratch they count half decades, and in fine-tuning rungs of 1, 2, 5, 10.
+# scratch and on adapters they count half decades, and in fine-tuning rungs of 1, 2, 5, 10.
 PLACES = 0, 1, -1, -2, 2, -3, 3, -4
 _FINE_TUNING_PLACES = 0, 1, -1, 2, -2, -3
 # Adam's likeliest rate is this one for so many steps and so wide a layer.
@@ -41,6 +41,10 @@ _FEWEST_STEPS, _LEAST_WIDTH, _LOWEST_RATE = 100, 32, 3e-4
 _FINE_TUNING_DIVISOR, _FINE_TUNING_RANGE = 50, (3e-5, 1e-4)
 # There, Muon's and SOAP's steps do so many times less than Adam's at the same rate.
 _FINE_TUNING_MATRIX_FACTOR = 5
+# Adapters take so many times the rate that their base would, with any of those optimizers.
+_ADAPTER_FACTOR = 10
+# A tuned rate falls with these powers of the width and of the steps, when it is carried over.
+_WIDER_POWER, _LONGER_POWER = 0.75, 0.25
 # A typical entry of a network's gradient, which converts Adam's rate to that of SGD and its kin.
 _TYPICAL_GRADIENT = 0.02
 # The strength of the decay, as `weight_decay_for` takes it, where a network can memorise its rows
@@ -124,10 +128,37 @@ def likeliest_rate(shapes: Sequence[tuple[int, int]], steps: int, is_pretrained:
     return min(max(rate / _FINE_TUNING_DIVISOR, lowest), highest)
 
 
+def usual_rate(problem: Network) -> float:
+    """Returns the rate at which AdamW is commonly run on such a model."""
+    if problem.adapted_shapes:
+        return _ADAPTER_RATE
+    return _FINE_TUNING_RATE if problem.is_pretrained else USUAL_RATE
+
+
+def length_ratio(steps: int, before: int) -> float:
+    """Returns how many times longer a run is than another. Very short runs all count alike."""
+    return max(steps, _FEWEST_STEPS) / max(before, _FEWEST_STEPS)
+
+
+def rate_factor(wider: float, longer: float) -> float:
+    """Returns the factor on a tuned rate, for a model and a run so many times wider and longer."""
+    return float(wider**-_WIDER_POWER * longer**-_LONGER_POWER)
+
+
+def follows_size(optimizer: Optimizer) -> bool:
+    """Returns whether its rate depends on the model. One that finds its own steps stays near 1."""
+    if isinstance(optimizer, Foreign):
+        return optimizer.usual_rate < 1
+    return isinstance(optimizer, Rule) and not optimizer._sizes_itself
+
+
 def _middle_rate(ranking: Ranking[Network], setup: Setup) -> float:
     """Returns the middle of the setup's grid, as a rate for Adam."""
     problem = ranking.problem
-    rate = likeliest_rate(problem.hidden_shapes(), ranking.steps_of(setup), problem.is_pretrained)
+    steps = ranking.steps_of(setup)
+    if problem.adapted_shapes:
+        return _ADAPTER_FACTOR * likeliest_rate(problem.adapted_shapes, steps, True)
+    rate = likeliest_rate(problem.hidden_shapes(), steps, problem.is_pretrained)
     if problem.is_pretrained and hasattr(setup.optimizer, "update_matrix"):
         return _FINE_TUNING_MATRIX_FACTOR * rate
     return rate
@@ -148,7 +179,7 @@ def rates_for(ranking: Ranking[Network], setup: Setup) -> list[float]:
     """Returns the setup's whole grid of rates, with the likeliest first."""
     problem = ranking.problem
     middle = rate_like_adam(setup, _middle_rate(ranking, setup), problem.input_size)
-    if problem.is_pretrained:
+    if problem.is_pretrained and not problem.adapted_shapes:
         return [grid.rate_at(grid.rung_of(middle) + place) for place in _FINE_TUNING_PLACES]
     return [to_half_decade(middle * 10 ** (place / 2)) for place in PLACES]
 

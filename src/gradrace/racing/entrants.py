@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from gradrace.engine.solvers import Solver
 from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.problems.problem import Problem, Tensor
+from gradrace.racing.model_settings import ModelChoice
 from gradrace.rules.catalog import DEFAULT_RULES, RULES, find_named
 from gradrace.rules.classic import MBGD, SGD
 from gradrace.rules.rule import Optimizer, Rule, checked_rates
@@ -51,6 +53,8 @@ class Entrant:
     tuned: tuple[str, ...] = ()
     # The settings that options gave to all entrants, which a network's race must leave alone.
     fixed: tuple[str, ...] = ()
+    # In PyTorch, the model's settings that it starts with, if the user gave any.
+    model: ModelChoice | None = None
     _setups: dict[Any, Setup] = field(default_factory=dict, init=False)
 
     @property
@@ -74,14 +78,15 @@ class Entrant:
         """The setup with the first value of each list."""
         return self.setup({key: values[0] for key, values in self.lists.items()})
 
-    def setup(self, values: Mapping[str, Any]) -> Setup:
+    def setup(self, values: Mapping[str, Any], model: ModelChoice | None = None) -> Setup:
         """Returns the setup with these values. The same values give the same object."""
-        key = tuple(values.items())
+        model = model or self.model
+        key = model, *values.items()
         if key not in self._setups:
             settings = dict(values)
             batch_size = settings.pop("batch_size", self.batch_sizes[0])
             optimizer = self.optimizer.with_values(settings)
-            self._setups[key] = Setup(self, optimizer, batch_size, values)
+            self._setups[key] = Setup(self, optimizer, batch_size, values, model)
         return self._setups[key]
 
 
@@ -94,6 +99,12 @@ class Setup:
     batch_size: int | None
     # Its value from each of the entrant's lists.
     values: Mapping[str, Any]
+    model: ModelChoice | None = None
+
+    @cached_property
+    def cost(self) -> float:
+        """What a full run costs in trainings, which is 1 unless it has a model of another size."""
+        return self.model.cost(self.optimizer.name) if self.model else 1
 
     @property
     def rule(self) -> Rule | None:
@@ -121,7 +132,13 @@ class Setup:
 
     @property
     def label(self) -> str:
-        """The entrant's label, with these values in place of its lists."""
+        """The entrant's label with these values in place of its lists, and the model's settings."""
+        return (
+            f"{self._optimizer_label} ({self.model.label})" if self.model else self._optimizer_label
+        )
+
+    @property
+    def _optimizer_label(self) -> str:
         entrant, values = self.entrant, self._shown_values
         if not values:
             return entrant.label
@@ -144,11 +161,16 @@ class Setup:
             for key in sorted(merged)
             if key not in listed and merged[key] != getattr(entrant.optimizer, key)
         }
-        return entrant.setup(listed | others)
+        return entrant.setup(listed | others, self.model)
+
+    def with_model(self, model: ModelChoice) -> Setup:
+        """Returns the same setup for other settings of the model."""
+        return self.entrant.setup(self.values, model)
 
     def alone(self, rates: Sequence[float] | None = None) -> Entrant:
         """Returns an entrant that has only this setup, at these rates or else in a grid."""
-        return Entrant(self.label, self.optimizer, (self.batch_size,), tuple(rates or ()) or None)
+        given = tuple(rates or ()) or None
+        return Entrant(self.label, self.optimizer, (self.batch_size,), given, model=self.model)
 
 
 def spec_text(name: str, keys: Mapping[str, Any]) -> str:

@@ -71,7 +71,7 @@ class Halving(Stopping):
         """Yields waves of whole trials. Checkpoints rely on their members and their order."""
         trials = _middle_rates_first(records)
         per_wave = max(min(trainer.room(runs[0].setup) // len(runs) for runs in trials), 1)
-        can_all_finish = len(trials) <= max(self.ledger.available, 1)
+        can_all_finish = sum(runs[0].setup.cost for runs in trials) <= max(self.ledger.available, 1)
         self._pruner.start_round(records, needs_split=len(trials) > per_wave and not can_all_finish)
         self.ledger.enter(records)
         for first in range(0, len(trials), per_wave):

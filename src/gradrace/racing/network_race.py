@@ -151,7 +151,8 @@ def _continued(
     learnt: Any,
     budget: Budget,
 ) -> Trainer[Network]:
-    return trainer_for(ranking.on(ranking.problem.continued(learnt), budget))
+    problem = ranking.problem if learnt is None else ranking.problem.continued(learnt)
+    return trainer_for(ranking.on(problem, budget))
 
 
 def race_network(

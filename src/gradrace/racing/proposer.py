@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from gradrace.base.errors import InputError
 from gradrace.engine.checkpoint import Slot
 from gradrace.racing.entrants import Setup
 from gradrace.racing.ledger import SLACK, Ledger
+from gradrace.racing.model_search import ModelSearch
 from gradrace.racing.pruner import Pruner
 from gradrace.racing.recipes import Lineup, Proposal
 from gradrace.racing.records import Record
@@ -29,14 +31,22 @@ _TRAININGS_PER_VARIANT, _BUDGET_WITHOUT_VARIANTS = 2.5, 3
 _FOR_START, _FOR_FINALIST = 2, 1.2
 # Under a time limit, a step of Muon or SOAP is taken to last so many of the baseline's.
 _MATRIX_SLOWDOWN = 1.5
+# Where the model has settings, the rates get this share of what the baseline leaves. Of the rest,
+# this share is kept back from the sample of models for changes to the leader.
+_SHARE_FOR_RATES, _SHARE_FOR_CHANGES = 0.4, 1 / 3
 
 
 class Proposer:
-    """Proposes the baseline, then a sweep of rates, and then changes to the leader one by one."""
+    """Proposes the baseline, then a sweep of rates, and then changes to the leader one by one.
+
+    If the model has settings, a sample of those follows the rates, with the best recipe so far.
+    """
 
     def __init__(self, lineup: Lineup, pruner: Pruner, ledger: Ledger, slot: Slot | None) -> None:
         """Under a time limit, `slot` keeps the measured pace in the checkpoint."""
         self._lineup, self._pruner, self._ledger, self._slot = lineup, pruner, ledger, slot
+        self._models = ModelSearch(lineup.models, pruner) if lineup.models else None
+        self._changes_made = 0
 
     def rounds(self) -> Iterator[Rates]:
         """Yields each round's rates. The caller trains them before it asks for the next."""
@@ -51,19 +61,67 @@ class Proposer:
             rates = self._affordable_rates(trainings)
             yield from self._baseline()
         for_verdict = self._kept_for_verdict(trainings, rates)
-        ledger.reserve = self._kept_for_variants(trainings, rates, for_verdict) + for_verdict
-        yield from self._sweep(rates)
+        if self._models and rates and self._for_rates(trainings):
+            yield from self._rates_then_models(self._models, rates, trainings, for_verdict)
+        else:
+            ledger.reserve = self._kept_for_variants(trainings, rates, for_verdict) + for_verdict
+            yield from self._sweep(rates)
         ledger.reserve = for_verdict
-        while ledger.available >= 1 and (proposal := self._next_proposal()):
+        while proposal := next(filter(self._can_pay_for, self._next_proposals()), None):
+            self._changes_made += 1
             yield {proposal.setup: [proposal.rate]}
+
+    def _can_pay_for(self, proposal: Proposal) -> bool:
+        return proposal.setup.cost <= self._ledger.available
+
+    def _for_rates(self, trainings: float) -> float:
+        """Returns the trainings for the rates, or 0 if none would be left for other models."""
+        rest, first_share = trainings - bool(self._lineup.baseline), self._pruner.first_share
+        share = min(_SHARE_FOR_RATES * rest, rest - 1 - first_share, USUAL_TRAININGS)
+        return share if self._models and share >= first_share else 0
+
+    def _rates_then_models(
+        self, models: ModelSearch, rates: Rates, trainings: float, for_verdict: float
+    ) -> Iterator[Rates]:
+        """Yields the rates on the first model, and then the best recipe on a sample of models."""
+        ledger, pruner = self._ledger, self._pruner
+        planned = trainings - bool(self._lineup.baseline) - self._for_rates(trainings) - for_verdict
+        recipes = [Proposal(setup, rate) for setup, each in rates.items() for rate in each]
+        recipe, has_ended = recipes[0], False
+        if len(recipes) > 1:
+            ledger.reserve = max(planned, 1) + for_verdict
+            # The sample takes a run to the end, so the rates need not, unless it could not be paid.
+            can_begin_again = self._least_cost(rates) + pruner.first_share <= trainings
+            yield from self._sweep(rates, needs_finalist=not can_begin_again)
+            if not (best := self._best_so_far()):
+                return
+            recipe, has_ended = Proposal(best.setup, best.rate), best.fate != "dropped"
+        ledger.reserve = for_verdict
+        # A resumed search must go on with the same candidates, whatever the clock says.
+        allowed = planned if ledger.is_timed else ledger.available
+        ledger.reserve += max(math.floor(_SHARE_FOR_CHANGES * allowed), 0)
+        sample = models.sample(recipe, has_ended, allowed)
+        yield from self._sweep({proposal.setup: [proposal.rate] for proposal in sample})
+
+    def _best_so_far(self) -> Record | None:
+        """Returns the run that was best at the last check that any but the baseline reached."""
+        runs = self._contestants()
+        others = (run for run in runs if not (run.diverged or self._lineup.is_baseline(run)))
+        check = max((len(run.readings) for run in others), default=0)
+        trials = self._pruner.as_they_stood(runs, check)
+        return next((trial.typical for trial in trials if not trial.order.unsound), None)
+
+    def _contestants(self) -> list[Record]:
+        """Returns the latest runs, without a baseline that is there only for comparison."""
+        return [run for run in self._ledger.latest() if run.entrant in self._lineup.entrants]
 
     def _baseline(self) -> Iterator[Rates]:
         if baseline := self._lineup.baseline:
             yield {baseline.setup: [baseline.rate]}
 
-    def _sweep(self, rates: Rates) -> Iterator[Rates]:
+    def _sweep(self, rates: Rates, needs_finalist: bool = True) -> Iterator[Rates]:
         """Yields the rates, and then those that must begin again because the round was split."""
-        self._pruner.start_halving()
+        self._pruner.start_halving(needs_finalist)
         while rates:
             yield rates
             restarts: dict[Setup, list[float]] = {}
@@ -91,8 +149,11 @@ class Proposer:
             raise InputError(
                 "with {seeds} seeds, --budget must be at least that.", seeds=self._ledger.seeds
             )
-        rates = {setup: list(each) for setup, each in self._lineup.first_rates(trainings).items()}
-        while self._least_cost(rates) > trainings:
+        share = trainings
+        if for_rates := self._for_rates(trainings):
+            share = bool(self._lineup.baseline) + for_rates + 1 - self._pruner.first_share + SLACK
+        rates = {setup: list(each) for setup, each in self._lineup.first_rates(share).items()}
+        while self._least_cost(rates) > share:
             chosen = [setup for setup in rates if rates[setup] and not setup.entrant.rates]
             if not chosen:
                 break
@@ -124,20 +185,24 @@ class Proposer:
             kept = min(kept, math.floor(spare))
         return max(kept, 0)
 
-    def _next_proposal(self) -> Proposal | None:
-        """Returns a dropped run whose betters have diverged, or else a change to a leader."""
-        ranking = self._lineup.ranking
-        runs = [run for run in self._ledger.latest() if run.entrant in self._lineup.entrants]
-        ended = [run for run in runs if run.fate != "dropped"]
+    def _next_proposals(self) -> Iterator[Proposal]:
+        """Yields any dropped run whose betters have diverged, and then changes to the leaders."""
+        ranking, runs = self._lineup.ranking, self._contestants()
+        # A run that has plainly failed would do no better if it began again.
+        failed = [run for run in runs if self._pruner.has_plainly_failed(run, self._ledger)]
+        ended = [run for run in runs if run.fate != "dropped" or run in failed]
         leaders = [trial.typical for trial in ranking.ranked_bests(runs)]
         for leader in leaders:
-            if leader.fate == "dropped" and _lost_to_diverging_run(leader, ended):
-                return Proposal(leader.setup, leader.rate)
-        for leader in leaders:
-            if leader.fate != "dropped" and self._may_vary(leader.setup):
-                for variant in variants_of(ranking, leader, ended):
-                    return variant
-        return None
+            if leader not in ended and _lost_to_diverging_run(leader, ended):
+                yield Proposal(leader.setup, leader.rate)
+        for leader in (leader for leader in leaders if leader.fate != "dropped"):
+            recipes = variants_of(ranking, leader, ended) if self._may_vary(leader.setup) else []
+            if not (self._models and leader is leaders[0]):
+                yield from recipes
+                continue
+            # Changes to the model and to the recipe take turns.
+            models = self._models.changes(leader, runs, ended)
+            yield from chain(recipes, models) if self._changes_made % 2 else chain(models, recipes)
 
     def _may_vary(self, setup: Setup) -> bool:
         """Returns whether the race may change this setup's rate and settings."""
@@ -153,7 +218,11 @@ def usual_trainings(lineup: Lineup, pruner: Pruner, spent: float, shares_passes:
     if shares_passes and not lineup.is_usual:
         # Runs are cheap here, so each setup that the user named can take a rate to the end.
         needed = max(needed, 2 * len(rates))
-    return max(USUAL_TRAININGS, needed)
+    needed = max(USUAL_TRAININGS, needed)
+    if lineup.models:
+        optimizers = [entrant.optimizer.name for entrant in lineup.entrants]
+        needed += ModelSearch(lineup.models, pruner).usual_trainings(optimizers)
+    return needed
 
 
 def _lost_to_diverging_run(dropped: Record, ended: Sequence[Record]) -> bool:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from itertools import chain, zip_longest
+from itertools import accumulate, chain, zip_longest
 
 import numpy as np
 
@@ -27,6 +28,11 @@ _FEWEST_CHECKS_WAITED = 10
 _LEARNT = 0.9
 # Before that, a run whose loss is within this factor of the lowest is not yet unstable.
 _STABLE = 1.25
+# In fine-tuning losses move far less, so this share of them takes the place of those two.
+_NOTABLE = 0.02
+# There, a run has plainly failed if its training loss has fallen by less than this share of the
+# best run's fall at the same check, and misses that by this share of the loss at the start.
+_LEAST_DESCENT, _MARGIN = 0.25, 0.05
 
 
 class Pruner:
@@ -46,6 +52,12 @@ class Pruner:
         # The runs of the present round that may be pruned.
         self._rivals: list[Record] = []
         self._is_split = False
+        self._needs_finalist = True
+
+    @property
+    def first_share(self) -> float:
+        """The share of its length that every run takes, up to the first rung."""
+        return self._share_at(self._rungs[0]) if self._rungs else 1
 
     def may_prune(self, setup: Setup) -> bool:
         """Returns whether such runs may end early, and hand back their best model."""
@@ -58,12 +70,14 @@ class Pruner:
     def least_cost(self, rates: Rates) -> float:
         """Returns the trainings that these take, if all but one are dropped at the first rung."""
         dropped = max(self.count_prunable(rates) - 1, 0)
-        first_rung = self._share_at(self._rungs[0]) if self._rungs else 1
-        return sum(map(len, rates.values())) - dropped * (1 - first_rung)
+        return sum(map(len, rates.values())) - dropped * (1 - self.first_share)
 
-    def start_halving(self) -> None:
-        """From now on, runs are compared at each rung."""
-        self._rungs_ahead = list(self._rungs)
+    def start_halving(self, needs_finalist: bool = True) -> None:
+        """From now on, runs are compared at each rung.
+
+        With `needs_finalist`, one reaches the end even if that takes from the ledger's reserve.
+        """
+        self._rungs_ahead, self._needs_finalist = list(self._rungs), needs_finalist
 
     def stop_halving(self) -> None:
         """From now on, no run is dropped for falling behind."""
@@ -98,8 +112,35 @@ class Pruner:
     def to_drop(self, scored: Collection[Record], check: int, ledger: Ledger) -> list[Record]:
         """Returns the runs, among those just scored, that are not to go beyond this check."""
         running = [run for run in scored if not run.fate and run in self._rivals]
+        failed = [run for run in running if self.has_plainly_failed(run, ledger)]
+        others = [run for run in running if run not in failed]
+        return [*failed, *self._behind(others, check, ledger)]
+
+    def has_plainly_failed(self, run: Record, ledger: Ledger) -> bool:
+        """Returns whether fine-tuning had done a run harm at its last check, or next to no good.
+
+        It is compared with the other runs at that check. All seeds of a recipe count as one.
+        """
+        check = len(run.readings)
+        is_under_way = 0 < check < len(self._marks)
+        if not (self._lineup.is_fine_tuning and is_under_way) or self._lineup.is_baseline(run):
+            return False
+        reached = [one for one in ledger.begun if len(one.readings) >= check]
+        trials = self.as_they_stood(reached, check)
+        start = self._ranking.problem.start_loss
+        descents = {
+            trial: start
+            - statistics.median(one.readings[check - 1].by("loss") for one in trial.runs)
+            for trial in trials
+        }
+        own = next(trial for trial in trials if run in trial.runs)
+        least = _LEAST_DESCENT * max(0, *descents.values()) - _MARGIN * abs(start)
+        return own is not trials[0] and descents[own] < least
+
+    def _behind(self, running: Sequence[Record], check: int, ledger: Ledger) -> list[Record]:
+        """Returns the runs that the budget cannot take beyond this check."""
         if self._is_split:
-            return running if check == self._rungs_ahead[0] else []
+            return list(running) if check == self._rungs_ahead[0] else []
         if not self._rungs_ahead or check == len(self._marks):
             return []
         # Steps may turn out slower than planned, so a time limit is looked at after the rungs too.
@@ -113,24 +154,33 @@ class Pruner:
         """Returns the trials of a split round that are to begin again, and moves on one rung."""
         if not self._is_split:
             return []
-        return self._survivors(self._rivals, self._rungs_ahead.pop(0), ledger)
+        sound = [run for run in self._rivals if not self.has_plainly_failed(run, ledger)]
+        return self._survivors(sound, self._rungs_ahead.pop(0), ledger)
 
     def _survivors(self, runs: Sequence[Record], check: int, ledger: Ledger) -> list[Trial]:
         """Returns the most promising trials, as many as the budget can take further."""
         trials = self._by_promise(runs, check)
         if not trials:
             return []
-        count = min(self._affordable(trials, check, ledger), len(trials))
-        return trials[: max(int(count), 1)]
+        # Any of those that go on may be a finalist, so the costliest of them counts for all.
+        costs = accumulate((trial.typical.setup.cost for trial in trials), max)
+        count = sum(
+            place <= self._affordable(trials, check, ledger, cost)
+            for place, cost in enumerate(costs, 1)
+        )
+        return trials[: max(count, self._needs_finalist or check not in self._rungs)]
 
-    def _by_promise(self, runs: Sequence[Record], check: int) -> list[Trial]:
-        """Returns the sound trials in the order in which they deserve a place."""
+    def as_they_stood(self, runs: Sequence[Record], check: int) -> list[Trial]:
+        """Returns the trials from best to worst, by what they had reached at this check."""
         ranking = self._ranking
         if ranking.measure == "accuracy":
             # While accuracies are at chance, and long after, losses say more.
             ranking = replace(ranking, measure=ranking.judging_loss)
-        sound = [trial for trial in ranking.trials(runs, (), check) if not trial.order.unsound]
-        trials = sorted(sound, key=lambda trial: trial.order)
+        return sorted(ranking.trials(runs, (), check), key=lambda trial: trial.order)
+
+    def _by_promise(self, runs: Sequence[Record], check: int) -> list[Trial]:
+        """Returns the sound trials in the order in which they deserve a place."""
+        trials = [trial for trial in self.as_they_stood(runs, check) if not trial.order.unsound]
         if check < self._rungs[-1] or not self._lineup.is_usual:
             trials = _leaders_first(trials, lambda run: run.setup)
             trials = _leaders_first(trials, lambda run: run.entrant)
@@ -144,19 +194,27 @@ class Pruner:
         problem = self._ranking.problem
         plateau = min(problem.constant_loss, problem.start_loss)
         lowest = min(trial.order.loss for trial in trials)
-        if self._ranking.measure == "score" or plateau <= 0 or lowest < _LEARNT * plateau:
+        has_learnt, limit = lowest < _LEARNT * plateau, _STABLE * lowest
+        if self._lineup.is_fine_tuning:
+            trained = min(trial.typical.readings[-1].loss for trial in trials)
+            has_learnt = trained < (1 - _NOTABLE) * problem.start_loss
+            limit = (1 + _NOTABLE) * lowest
+        if self._ranking.measure == "score" or plateau <= 0 or has_learnt:
             return trials
-        stable = [trial for trial in trials if trial.order.loss < _STABLE * lowest]
+        stable = [trial for trial in trials if trial.order.loss < limit]
         stable.sort(key=lambda trial: -trial.typical.rate)
         highest = _leaders_first(stable, lambda run: run.setup)
         in_turns = chain.from_iterable(zip_longest(highest, trials))
         return [trial for trial in dict.fromkeys(in_turns) if trial]
 
-    def _affordable(self, trials: Sequence[Trial], check: int, ledger: Ledger) -> float:
-        """Returns how many of the trials the budget can take to the next rung, or to the end."""
+    def _affordable(
+        self, trials: Sequence[Trial], check: int, ledger: Ledger, cost: float
+    ) -> float:
+        """Returns how many trials of this cost can be taken to the next rung, or to the end."""
         share_done = self._ranking.share_done
         exempt = [run for run in ledger.begun if not (run.fate or self.may_prune(run.setup))]
         spare = ledger.available - sum(1 - share_done(run) for run in exempt) / ledger.seeds
+        spare /= cost
         done = 0.0 if self._is_split else min(share_done(trial.typical) for trial in trials)
         later_rungs = [rung for rung in self._rungs if rung > check]
         if not later_rungs:
@@ -165,6 +223,7 @@ class Pruner:
         to_rung = next_rung - done
         to_end = 1.0 if self._is_split else 1 - next_rung
         finalists = _count_finalists(len(trials), to_rung, to_end, spare)
+        finalists = max(finalists, self._needs_finalist)
         return (spare - finalists * to_end) / max(to_rung, SLACK)
 
     def _share_at(self, check: int) -> float:
@@ -188,7 +247,7 @@ def _count_finalists(trials: int, to_rung: float, to_end: float, spare: float) -
         after_first_cut = math.sqrt(finalists * trials)
         return after_first_cut * to_rung + finalists * to_end
 
-    return max((count for count in range(1, trials + 1) if cost(count) <= spare), default=1)
+    return max((count for count in range(1, trials + 1) if cost(count) <= spare), default=0)
 
 
 def _leaders_first(trials: list[Trial], key: Callable[[Record], Hashable]) -> list[Trial]:

@@ -160,7 +160,7 @@ class Ranking(Generic[P_co]):
 
     def cost(self, runs: Iterable[Record]) -> float:
         """Returns the steps of these runs, counted in full trainings."""
-        return math.fsum(map(self.share_done, runs))
+        return math.fsum(self.share_done(run) * run.setup.cost for run in runs)
 
     def length(self, run: Record, steps: int) -> Fact:
         """Returns so many of a run's steps in the budget's unit."""

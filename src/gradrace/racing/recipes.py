@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from gradrace.base.errors import InputError
 from gradrace.facts.fact import Fact
@@ -13,17 +13,16 @@ from gradrace.options import Options
 from gradrace.problems.problem import Network
 from gradrace.racing import defaults, grid, tuning
 from gradrace.racing.entrants import Entrant, Setup, entrants_for
+from gradrace.racing.model_settings import ModelSpace
+from gradrace.racing.model_size import PASSES_PER_STEP, matrix_efforts
 from gradrace.racing.ranking import Ranking
 from gradrace.racing.records import Record
 from gradrace.rules.adaptive import AdamW
-from gradrace.rules.modern import SOAP
 
 # A sweep has so many rates for each training in the budget, and at least so many for each setup.
 _RATES_PER_TRAINING, _FEWEST_RATES = 2, 3
 # Muon and SOAP sit out where their own arithmetic is so many times that of the model's two passes.
 _COSTLIEST_MATRICES = 3
-# A forward and a backward pass together cost about so many forward passes.
-_PASSES_PER_STEP = 3
 
 # Makes entrants of the optimizers that the options name. PyTorch's race knows more kinds of them.
 EntrantMaker = Callable[[Options], list[Entrant]]
@@ -47,13 +46,18 @@ class Lineup:
     # Whether the race chose the entrants, so that only the best of them matters.
     is_usual: bool = False
     notes: Sequence[Fact] = ()
+    # The settings of the model that are to be searched, if there are any.
+    models: ModelSpace | None = None
+    # A migration may turn off all that `is_fine_tuning` stands for.
+    knows_fine_tuning: ClassVar[bool] = True
 
     @classmethod
     def of(cls, ranking: Ranking[Network], options: Options, entrants_of: EntrantMaker) -> Lineup:
         """Returns the lineup that the options ask for, with defaults for all that they leave."""
         names, notes = options.optimizer, list[Fact]()
         if names is None:
-            names, notes = _usual_optimizers(ranking, options)
+            is_fine_tuning = cls.knows_fine_tuning and ranking.problem.is_pretrained
+            names, notes = _usual_optimizers(ranking, options, is_fine_tuning)
         named = entrants_of(replace(options, optimizer=names))
         entrants = [defaults.with_defaults(ranking, entrant, options) for entrant in named]
         if options.tune:
@@ -66,6 +70,11 @@ class Lineup:
             baseline = _given_baseline(ranking.problem, entrants, entrants_of(alone))
             entrants.append(baseline.setup.entrant)
         return cls(ranking, entrants, baseline, options.optimizer is None, notes)
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        """Whether the model starts out good, so that small gains count and any loss is telling."""
+        return self.knows_fine_tuning and self.ranking.problem.is_pretrained
 
     @property
     def fewest_recipes(self) -> int:
@@ -82,7 +91,8 @@ class Lineup:
         """
         setups = [setup for entrant in self.entrants for setup in entrant.setups]
         wanted = min(_RATES_PER_TRAINING * trainings / len(setups), len(defaults.PLACES))
-        count = max(round(wanted), _FEWEST_RATES)
+        # In fine-tuning, one of the likeliest rates is the baseline's.
+        count = max(round(wanted), _FEWEST_RATES + self.is_fine_tuning)
         rates = {
             setup: setup.entrant.rates or defaults.rates_for(self.ranking, setup)[:count]
             for setup in setups
@@ -106,7 +116,7 @@ def _usual_baseline(
     if not adamw:
         alone = replace(options, optimizer="adamw", lr=None, schedule=None)
         adamw = defaults.with_defaults(ranking, entrants_of(alone)[0], alone)
-    rate = grid.to_digits(_adams_usual_rate(ranking.problem) / ranking.problem.input_size, 1)
+    rate = grid.to_digits(defaults.usual_rate(ranking.problem) / ranking.problem.input_size, 1)
     return Proposal(adamw.first.changed(weight_decay=AdamW.weight_decay), rate)
 
 
@@ -119,23 +129,24 @@ def _given_baseline(problem: Network, entrants: list[Entrant], named: list[Entra
     given, *others = named
     if others or given.optimizer.lists or len(given.rates or ()) > 1:
         raise InputError("--baseline takes one recipe, without lists.")
-    (rate,) = given.rates or [defaults.rate_like_adam(given.first, _adams_usual_rate(problem))]
+    (rate,) = given.rates or [defaults.rate_like_adam(given.first, defaults.usual_rate(problem))]
     is_label_taken = any(entrant.label == given.label for entrant in entrants)
     label = f"{given.label} (baseline)" if is_label_taken else given.label
     entrant = replace(given, label=label, rates=(rate,), batch_sizes=given.batch_sizes[:1])
     return Proposal(entrant.first, rate)
 
 
-def _adams_usual_rate(problem: Network) -> float:
-    return defaults.FINE_TUNING_RATE if problem.is_pretrained else defaults.USUAL_RATE
-
-
-def _usual_optimizers(ranking: Ranking[Network], options: Options) -> tuple[list[str], list[Fact]]:
+def _usual_optimizers(
+    ranking: Ranking[Network], options: Options, is_fine_tuning: bool
+) -> tuple[list[str], list[Fact]]:
     """Returns the optimizers that race by default, and a note if any are too costly."""
     problem = ranking.problem
     batch, keys = _batch_for_matrices(ranking, options)
-    efforts = _matrix_efforts(problem.hidden_shapes())
-    step_effort = _PASSES_PER_STEP * problem.effort(batch)
+    efforts = matrix_efforts(problem.hidden_shapes())
+    if is_fine_tuning:
+        # There SOAP did no better than Muon, in twice the time or more.
+        del efforts["soap"]
+    step_effort = PASSES_PER_STEP * problem.effort(batch)
     costly = {
         name: effort / step_effort
         for name, effort in efforts.items()
@@ -171,16 +182,3 @@ def _batch_for_matrices(ranking: Ranking[Network], options: Options) -> tuple[in
         while budget.steps(problem, batch) > most_steps and 4 * batch <= problem.rows:
             batch *= 2
     return batch, "" if batch == usual else f":batch_size={batch}"
-
-
-def _matrix_efforts(shapes: Sequence[tuple[int, int]]) -> dict[str, float]:
-    """Returns the multiplications in one step of Muon and of SOAP, on matrices of these shapes."""
-    muon = soap = 0.0
-    for short, long in map(sorted, shapes):
-        # Five rounds of three products.
-        muon += 5 * short * short * (2 * long + short)
-        for side in (short, long):
-            if side <= SOAP.longest:
-                # Five products, and now and then a QR decomposition.
-                soap += 5 * short * long * side + side**3 / 2
-    return {"muon": muon, "soap": soap}

@@ -93,7 +93,10 @@ def name_of(group: Sequence[Record], budget: int) -> str:
         (setup.entrant.label, setup.settings, setup.batch_size, [(r.rate, r.seed) for r in runs])
         for setup, runs in grouped(group, attrgetter("setup")).items()
     ]
-    return f"{group[0].setup.optimizer.name.replace('/', ' ')} {digest(setups, budget)}"
+    first = group[0].setup
+    # A group has one model. Without settings, the name is the one that released versions gave.
+    model = [first.model.places] if first.model else []
+    return f"{first.optimizer.name.replace('/', ' ')} {digest(setups, budget, *model)}"
 
 
 @dataclass(frozen=True)

@@ -105,11 +105,13 @@ def _working_rates(
 
 
 def _has_same_lists(run: Record, other: Record) -> bool:
-    """Returns whether two runs of one entrant took the same value from each of its lists.
+    """Returns whether two runs of one entrant have the same model, and values from its lists.
 
     So a network's changes to its leader count with the setup that they came from.
     """
     ours, theirs = run.setup.values, other.setup.values
+    if run.setup.model is not other.setup.model:
+        return False
     return run.setup is other.setup or all(ours[key] == theirs[key] for key in run.entrant.lists)
 
 

@@ -34,7 +34,7 @@ def variants_of(
     """Returns changes to the leader, the likeliest first, apart from those that have `ended`."""
     change = _Changes(ranking, leader, ended)
     higher, lower = change.rate_if_unexplored(_COARSE), change.rate_if_unexplored(1 / _COARSE)
-    if _overfits(leader):
+    if overfits(leader):
         first = [change.more_decay(), lower, higher]
     else:
         first = [higher, change.less_decay(), lower, change.more_decay()]
@@ -51,7 +51,8 @@ def variants_of(
     return [variant for variant in (*first, *later) if variant and variant not in tried]
 
 
-def _overfits(run: Record) -> bool:
+def overfits(run: Record) -> bool:
+    """Returns whether the run was at its best on the held-out rows well before its end."""
     has_held_out_rows = run.result.validation_loss is not None
     return has_held_out_rows and run.result.step < _EARLY_BEST * run.taken
 

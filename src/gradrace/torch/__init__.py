@@ -21,6 +21,7 @@ from gradrace.torch.optim.dropins import (
 from gradrace.torch.optim.groups import Chained, clipped, parameter_groups
 from gradrace.torch.optim.modern import SOAP, AdamWScheduleFree, Lamb, Muon, Prodigy
 from gradrace.torch.optim.optimizer import RuleOptimizer, scheduler
+from gradrace.torch.optim.scaling import rescaled
 from gradrace.torch.race.race import race
 
 __all__ = [
@@ -45,5 +46,6 @@ __all__ = [
     "clipped",
     "parameter_groups",
     "race",
+    "rescaled",
     "scheduler",
 ]

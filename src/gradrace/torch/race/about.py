@@ -34,7 +34,9 @@ def _model_and_rows(problem: TorchProblem) -> Iterator[Fact]:
     )
     if problem.held_out_rows:
         yield facts.RowsHeldOut(rows=problem.held_out_rows)
-    if problem.is_pretrained:
+    if problem.adapted_shapes:
+        yield facts.Adapted()
+    elif problem.is_pretrained:
         yield facts.Pretrained()
 
 

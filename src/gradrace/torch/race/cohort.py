@@ -1,4 +1,4 @@
-"""Runs with one seed and batch size. They start alike, and each batch is loaded once for all."""
+"""Runs with one model, seed and batch size. They start alike, and share each loaded batch."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from gradrace.base.messages import say
 from gradrace.options import Options
 from gradrace.problems.problem import Problem
 from gradrace.racing.entrants import Entrant, Foreign, entrants_for, spec_text
+from gradrace.racing.model_settings import ModelChoice
 from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.schedules import Schedule, schedule_for, schedule_specs
@@ -137,12 +138,13 @@ def _importable_module(thing: Any) -> str:
     return "" if is_local else module
 
 
-def torch_entrants(problem: Problem, options: Options) -> list[Entrant]:
+def torch_entrants(problem: Problem, model: ModelChoice | None, options: Options) -> list[Entrant]:
     """Returns the race's entrants. If the optimizers come as a mapping, its keys label them."""
     specs = options.optimizer
     given = specs.values() if isinstance(specs, Mapping) else as_items(specs)
     listed = [_spec(each, options.schedule) for each in given]
-    entrants = entrants_for(problem, replace(options, optimizer=listed))
+    named = entrants_for(problem, replace(options, optimizer=listed))
+    entrants = [replace(entrant, model=model) for entrant in named]
     for entrant in entrants:
         if options.clip and "clip" not in entrant.written:
             vars(entrant.optimizer)["clip"] = options.clip

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import statistics
-import warnings
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -14,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
@@ -24,16 +22,25 @@ from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.problems import problem
 from gradrace.problems.problem import Length, Network
+from gradrace.racing.model_settings import ModelChoice
 from gradrace.racing.ranking import Budget
 from gradrace.rules.rule import Optimizer
 from gradrace.torch.optim.groups import parameter_groups
+from gradrace.torch.optim.scaling import width_of
 from gradrace.torch.race.entrants import code_for
+from gradrace.torch.race.models import Models
 from gradrace.torch.race.recipe import recipe_for
 from gradrace.torch.race.saving import checksum
 from gradrace.torch.race.scoring import Scorer
 from gradrace.torch.workload.batches import COUNTING_SECONDS, counted, has_labels, with_batch_size
 from gradrace.torch.workload.constant import best_constant
-from gradrace.torch.workload.matrices import has_learnt, trained_matrices
+from gradrace.torch.workload.matrices import (
+    adapted_shapes,
+    has_learnt,
+    multiplications,
+    shapes_of,
+    trained_matrices,
+)
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Weights, Workload
 
@@ -43,15 +50,6 @@ _BLOW_UP = 100.0
 _MOST_COUNTED, _FEW_COUNTED = 20_000, 200
 # A model is pretrained if it starts below this share of the best constant's loss on classes.
 _PRETRAINED_SHARE = 0.6
-
-
-def _multiplications(workload: Workload, model: nn.Module) -> float:
-    """Returns the number of multiplications in the first batch's forward pass."""
-    # The counter's hooks make a compiled model warn, and fail on one that takes a gradient itself.
-    flops = FlopCounterMode(display=False)
-    with suppress(RuntimeError), warnings.catch_warnings(action="ignore"), flops:
-        workload.run(model, workload.sample)
-    return flops.get_total_flops() / 2
 
 
 class TorchProblem(Network):
@@ -65,7 +63,9 @@ class TorchProblem(Network):
     # What runs start from, in place of their seed's first weights.
     weights: Weights | None = None
 
-    def __init__(self, workload: Workload, options: Options) -> None:
+    def __init__(self, workload: Workload, options: Options, models: Models | None = None) -> None:
+        """Where the model has settings, `workload` is the first of the `models`."""
+        self.models = models
         self.workload, self.accumulate, self.groups = workload, options.accumulate, options.groups
         self._steps, self._batch_rows = options.steps, workload.sample.rows
         self.notes: list[Fact] = []
@@ -78,9 +78,11 @@ class TorchProblem(Network):
         self._plan_scoring(Budget.of(self, options).steps(self, None))
         self._measure_start(model)
         if options.pretrained is None:
-            self.is_pretrained = self._seems_pretrained(model)
+            self.has_learnt = self._seems_pretrained(model)
         else:
-            self.is_pretrained = bool(options.pretrained)
+            self.has_learnt = bool(options.pretrained)
+        if options.pretrained is not False:
+            self.adapted_shapes = adapted_shapes(model)
 
     def _measure_model(self, model: nn.Module) -> None:
         """Notes the model's size, the cost of a row, and what sort of targets it has."""
@@ -94,14 +96,16 @@ class TorchProblem(Network):
         self.size = sum(param.numel() for param in trained)
         self.parameters = sum(param.numel() for param in model.parameters())
         hidden = trained_matrices(model)
-        self._hidden = [(len(param), param[0].numel()) for param in hidden]
+        self._hidden = shapes_of(hidden)
+        self._width = width_of(model)
         self.tensors = [
             problem.Tensor(tuple(param.shape), any(param is matrix for matrix in hidden))
             for param in trained
         ]
         self.is_hugging_face = hasattr(model, "save_pretrained")
         output = workload.run(model, sample)[1]
-        self._row_effort = max(_multiplications(workload, model) / sample.rows, min(self.size, 1e6))
+        products = multiplications(partial(workload.run, model, sample))
+        self._row_effort = max(products / sample.rows, min(self.size, 1e6))
         self.has_classes = workload.right_guesses(output, sample) is not None
         rows_in = len(sample.inputs[0]) if sample.inputs else sample.rows
         self.has_tokens = has_labels(sample.target) and sample.target.numel() > rows_in
@@ -147,8 +151,18 @@ class TorchProblem(Network):
         return (workload.model_with(self.weights) if self.weights else workload.model(seed)).train()
 
     def continued(self, learnt: Weights) -> Self:
+        return self._changed(weights=learnt)
+
+    def for_model(self, choice: ModelChoice | None) -> Self:
+        """Returns the problem as runs with these settings see it. The scored rows stay the same."""
+        if not (self.models and choice) or choice is self.models.space.first:
+            return self
+        workload = self.models.workload(choice)
+        return self._changed(workload=workload, scorer=self.scorer and self.scorer.on(workload))
+
+    def _changed(self, **attributes: Any) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), weights=learnt)
+        vars(twin).update(vars(self), **attributes)
         return twin
 
     def parts(self, learnt: Weights) -> Array:
@@ -207,6 +221,7 @@ class TorchProblem(Network):
             precision,
             self.is_hugging_face,
             self.workload.device.type == "cpu",
+            run.model.size.width if run.model else self._width,
         )
 
     def identity(self) -> dict[str, str]:
@@ -239,6 +254,7 @@ class TorchProblem(Network):
             "parameters": self.parameters,
             "trained_parameters": self.size,
             "pretrained": self.is_pretrained,
+            "adapters": len(self.adapted_shapes),
             "device": str(self.workload.device),
             "rows": None if self._is_stream else self.rows,
             "validation_rows": self.held_out_rows,

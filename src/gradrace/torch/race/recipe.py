@@ -8,6 +8,8 @@ import torch
 
 from gradrace.base.messages import say
 from gradrace.problems.problem import Length
+from gradrace.racing.defaults import follows_size
+from gradrace.racing.model_settings import value_text
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.entrants import Groups, TorchOptimizer, code_for, schedule_text
@@ -22,6 +24,7 @@ def recipe_for(
     precision: Any,
     is_hugging_face: bool,
     is_on_cpu: bool,
+    width: int,
 ) -> str:
     """Returns source that defines `configure(model, steps)`, for an optimizer and a scheduler."""
     assert isinstance(optimizer, Rule | TorchOptimizer)
@@ -41,6 +44,12 @@ def recipe_for(
             f"        steps, stop = {run.steps}, {run.kept}  # It stops at its best check.",
         ]
         arguments += ", stop"
+    if follows_size(optimizer):
+        body += [
+            "    # This adjusts the rate and the decay to another width or length.",
+            f"    gradrace.torch.rescaled(optimizer, model, steps, from_width={width}, "
+            f"from_steps={run.steps})",
+        ]
     body.append(f"    scheduler = gradrace.torch.scheduler({arguments})")
     notes = " ".join(_notes(optimizer, run, accumulate, precision))
     lines = [
@@ -71,6 +80,9 @@ def _notes(
             "{rows:# rows}."
         )
     yield say(template, seed=run.seed, steps=run.kept, batches=accumulate, rows=run.batch_size or 0)
+    if run.model:
+        settings = ", ".join(f"{key}={value_text(one)}" for key, one in run.model.values.items())
+        yield say("Make the model with {settings}.", settings=settings)
     yield "For another length, give steps."
     yield "Step the scheduler after each step of the optimizer."
     if precision:

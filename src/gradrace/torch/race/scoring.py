@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -81,6 +82,12 @@ class Scorer:
             self.probe, self.held = (_merged(each, cheap_rows) for each in (self.probe, self.held))
         self._may_have_floor = True
         self.is_sampled = sum(batch.rows for batch in self.held) < held_rows
+
+    def on(self, workload: Workload) -> Scorer:
+        """Returns a scorer with the same rows, for the model of another workload."""
+        twin = copy.copy(self)
+        twin._workload = workload
+        return twin
 
     def means(self, model: nn.Module, batches: Iterable[Batch]) -> tuple[float, float | None]:
         """Returns the loss, and the accuracy where there are classes."""

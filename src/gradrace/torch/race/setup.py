@@ -5,7 +5,9 @@ import sys
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -23,9 +25,9 @@ from gradrace.facts.fact import Fact, paragraph, sentences
 from gradrace.options import Options, in_keywords
 from gradrace.racing.entrants import without_matrix
 from gradrace.racing.floor import fell_below_floor
+from gradrace.racing.model_settings import ModelSpace
 from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.ranking import Budget, Ranking
-from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
 from gradrace.racing.watching import watched
 from gradrace.report.problem_text import about
@@ -34,6 +36,7 @@ from gradrace.torch.checks.comparison import Comparison
 from gradrace.torch.checks.data import CLEAR
 from gradrace.torch.race.about import about_model
 from gradrace.torch.race.entrants import torch_entrants
+from gradrace.torch.race.models import Models
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.trainer import TorchTrainer
 from gradrace.torch.workload.batches import repeatable
@@ -54,23 +57,28 @@ def run_race(training: Training, options: Options, make_result: Callable[..., Ra
     with apart(options.seed, options.precision, *training.loaders) as precisions:
         most = options.steps and options.steps * options.accumulate
         loaders = repeatable(*training.loaders, most, options.memory)
-        workload = Workload(
-            training.make_model,
-            training.loss_fn,
-            *loaders,
-            options.split,
-            options.device,
-            precisions,
-            options.seed,
-        )
-        problem = TorchProblem(workload, options)
+
+        def workload_for(make_model: Any) -> Workload:
+            given = options.split, options.device, precisions, options.seed
+            return Workload(make_model, training.loss_fn, *loaders, *given)
+
+        if lists := getattr(options, "model_settings", None):
+            space = ModelSpace(lists, options.seed)
+            models = Models(training.make_model, space, workload_for)
+            problem = TorchProblem(models.first, options, models)
+        else:
+            problem = TorchProblem(workload_for(training.make_model), options)
         outcome = _outcome(job, problem, began, ignored)
     assert outcome.network
     lineup = outcome.network.lineup
     notes = sentences([*training.notes, *problem.notes])
     notes += map(in_keywords, sentences(lineup.notes))
     notes += sentences(without_matrix(lineup.entrants, problem.tensors))
-    result = make_result(job.request, outcome, notes, partial(_model, workload))
+    if problem.models:
+        runs = outcome.network.all_runs
+        notes += sentences(problem.models.space.notes(run.setup.model for run in runs))
+        problem.models.keep_only([run.setup.model for run in runs if run.recall])
+    result = make_result(job.request, outcome, notes, partial(_model, problem))
     for file in job.reports:
         result.save(file, **vars(job.picture))
     return result
@@ -113,13 +121,16 @@ def _outcome(job: Job, problem: TorchProblem, began: float, ignored: Collection[
     ranking = Ranking.of(problem, options)
     if ranking.measure == "accuracy" and not problem.held_out_rows:
         raise InputError("ranking by accuracy needs a validation_loader.")
-    lineup = Lineup.of(ranking, options, partial(torch_entrants, problem))
+    space = problem.models.space if problem.models else None
+    entrants_of = partial(torch_entrants, problem, space.first if space else None)
+    # A checkpoint from an earlier release must go on with the runs that that release planned.
+    lineup = replace(job.release.lineup_class.of(ranking, options, entrants_of), models=space)
     job.picture.check_problem(problem, any(each.lists for each in lineup.entrants))
     exempt = () if options.halving else [entrant.label for entrant in lineup.entrants]
     findings, spent = _first_findings(problem, options, ignored)
     with job.resources(problem) as resources, watching(options) as progress:
         trainer = TorchTrainer(ranking, options, resources.checkpoint)
-        later = partial(TorchTrainer, options=options, checkpoint=None)
+        later = partial(TorchTrainer, options=options, checkpoint=None, scores_once=True)
         slot = resources.slot("pace")
         found = NetworkRace.held(
             watched(trainer, progress), lineup, options, exempt, later, slot, progress, began, spent
@@ -130,7 +141,7 @@ def _outcome(job: Job, problem: TorchProblem, began: float, ignored: Collection[
         with suppress(KeyboardInterrupt):
             trainer.score_in_full(run)
             if not (explains_scores(findings, run) or found.halted or "no-signal" in ignored):
-                findings += _no_signal(problem, run, found.records)
+                findings += _no_signal(problem.for_model(run.setup.model), run, found.records)
     return Outcome.of_network(found, resources, findings)
 
 
@@ -157,6 +168,6 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
     return [Finding("no-signal", paragraph(reason))]
 
 
-def _model(workload: Workload, _: Outcome, run: Record) -> nn.Module:
+def _model(problem: TorchProblem, _: Outcome, run: Record) -> nn.Module:
     with apart(run.seed, None):
-        return workload.model_with(run.learnt)
+        return problem.for_model(run.setup.model).workload.model_with(run.learnt)

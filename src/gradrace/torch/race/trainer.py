@@ -1,9 +1,11 @@
 """The trainer for PyTorch models."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import cached_property, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from gradrace.engine.checkpoint import Checkpoint
 from gradrace.facts import torch_races as facts
 from gradrace.options import Options
 from gradrace.racing.entrants import Setup
+from gradrace.racing.model_settings import ModelChoice
 from gradrace.racing.ranking import Ranking, grouped
 from gradrace.racing.records import Reading, Record
 from gradrace.racing.search import Trainer, Wave, name_of
@@ -23,7 +26,7 @@ from gradrace.torch.race.cohort import FEWEST_SIDE_BY_SIDE, Cohort, can_share_pa
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.saving import flattened, unflattened
 from gradrace.torch.race.stack import obstacle
-from gradrace.torch.workload.workload import Weights
+from gradrace.torch.workload.workload import Weights, Workload
 
 # Weights, gradients, two moments, and the best weights so far. SOAP has four more matrices.
 _COPIES, _MATRIX_COPIES = 5, 9
@@ -35,19 +38,29 @@ class TorchTrainer(Trainer[TorchProblem]):
     survives_interrupts = True
 
     def __init__(
-        self, ranking: Ranking[TorchProblem], options: Options, checkpoint: Checkpoint | None
+        self,
+        ranking: Ranking[TorchProblem],
+        options: Options,
+        checkpoint: Checkpoint | None,
+        scores_once: bool = False,
     ) -> None:
         problem = ranking.problem
         self.ranking, self._problem, self._checkpoint = ranking, problem, checkpoint
         self._score = options.rank_by if callable(options.rank_by) else None
-        self.marks = [Fraction(1)] if problem.weights else problem.scorer.marks
+        self.marks = [Fraction(1)] if scores_once else problem.scorer.marks
         self._cohorts: list[Cohort] = []
+        # The cohorts' names in the checkpoint, and how often each has begun.
+        self._names: list[str] = []
+        self._attempts: Counter[str] = Counter()
+        self._sizes: dict[ModelChoice | None, tuple[float, float]] = {}
         self._memory, self._has_tried_sharing = options.memory, False
 
     def room(self, setup: Setup) -> int:
         """Returns how many runs fit in memory, by their weights and what their passes keep."""
         problem = self._problem
-        budget, weights, passing = self._sizes
+        if setup.model not in self._sizes:
+            self._sizes[setup.model] = _sizes_of(problem.for_model(setup.model).workload)
+        budget, (weights, passing) = self._budget, self._sizes[setup.model]
         passing *= problem.batch_rows(setup.batch_size) / problem.batch_rows(None)
         weights *= _MATRIX_COPIES if hasattr(setup.optimizer, "update_matrix") else _COPIES
         if FEWEST_SIDE_BY_SIDE * (weights + passing) > budget:
@@ -56,7 +69,9 @@ class TorchTrainer(Trainer[TorchProblem]):
         return max(int((budget - passing) / per_run), 1)
 
     def groups(self, records: Sequence[Record]) -> list[list[Record]]:
-        return list(grouped(records, lambda one: (one.seed, one.setup.batch_size)).values())
+        return list(
+            grouped(records, attrgetter("seed", "setup.batch_size", "setup.model")).values()
+        )
 
     def begin(self, wave: Wave) -> int:
         problem = self._problem
@@ -64,7 +79,8 @@ class TorchTrainer(Trainer[TorchProblem]):
         self._cohorts = []
         for group in wave.groups:
             steps = self.ranking.budget.steps(problem, group[0].setup.batch_size)
-            self._cohorts.append(Cohort(problem, group, steps))
+            self._cohorts.append(Cohort(problem.for_model(group[0].setup.model), group, steps))
+        self._names = list(map(self._new_name, self._cohorts))
         entries = self._checkpoint.together(self._names) if self._checkpoint else []
         for cohort, entry in zip(self._cohorts, entries, strict=False):
             self._restore(cohort, unflattened(entry))
@@ -93,7 +109,8 @@ class TorchTrainer(Trainer[TorchProblem]):
             record = member.record
             if record.is_at_its_best and (check or record.taken == self._step_of(record)):
                 seed = self._problem.weights.seed if self._problem.weights else record.seed
-                weights = self._problem.workload.weights_of(member.model, seed, copy=True)
+                workload = self._problem.for_model(record.setup.model).workload
+                weights = workload.weights_of(member.model, seed, copy=True)
                 record.recall = partial(Weights, *weights)
         if self._checkpoint and check:
             entries = (self._entry(cohort, check) for cohort in self._cohorts)
@@ -110,9 +127,10 @@ class TorchTrainer(Trainer[TorchProblem]):
 
     def score_in_full(self, record: Record) -> None:
         """Scores a run's best weights on all the judging rows, unless that has been done."""
-        scorer = self._problem.scorer
         if record.parts is None and record.recall and not record.diverged:
-            loss, accuracy, parts = scorer.in_full(self._problem.workload.model_with(record.learnt))
+            problem = self._problem.for_model(record.setup.model)
+            scorer = problem.scorer
+            loss, accuracy, parts = scorer.in_full(problem.workload.model_with(record.learnt))
             if scorer.is_sampled:
                 record.result = record.result._replace(validation_loss=loss, accuracy=accuracy)
             record.parts = parts
@@ -136,26 +154,18 @@ class TorchTrainer(Trainer[TorchProblem]):
             problem.turns = obstacle(workload, workload.model(workload.seed))
 
     @cached_property
-    def _sizes(self) -> tuple[float, float, float]:
-        """The bytes of the memory budget, of the weights that train, and of one batch's passes."""
-        workload, kept = self._problem.workload, dict[int, int]()
-        model = workload.model(workload.seed)
+    def _budget(self) -> float:
+        """The bytes of memory that the runs may take."""
+        device = self._problem.workload.device
+        on_gpu = device.type == "cuda" and self._memory is None
+        free = torch.cuda.mem_get_info(device)[0] if on_gpu else 0
+        return 0.8 * free or memory_budget(self._memory)
 
-        def note(tensor: Tensor) -> Tensor:
-            kept[id(tensor)] = tensor.numel() * tensor.element_size()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            workload.run(model, workload.sample)
-        on_gpu = workload.device.type == "cuda" and self._memory is None
-        free = torch.cuda.mem_get_info(workload.device)[0] if on_gpu else 0
-        own = [param for name, param in model.named_parameters() if name not in workload.shared]
-        weights = sum(param.numel() * max(param.element_size(), 4) for param in own)
-        return 0.8 * free or memory_budget(self._memory), weights, 2 * sum(kept.values())
-
-    @property
-    def _names(self) -> list[str]:
-        return [name_of(cohort.records, cohort.steps) for cohort in self._cohorts]
+    def _new_name(self, cohort: Cohort) -> str:
+        """Returns a cohort's name. Runs that begin again must not find their first attempt."""
+        name = name_of(cohort.records, cohort.steps)
+        self._attempts[name] += 1
+        return name if self._attempts[name] == 1 else f"{name} #{self._attempts[name]}"
 
     def _entry(self, cohort: Cohort, check: int) -> Entry:
         """Returns the checkpoint's entry for a cohort."""
@@ -181,3 +191,19 @@ class TorchTrainer(Trainer[TorchProblem]):
                 record.error = record.error or type(kind, (Exception,), {})(message)
         if state["cohort"]:
             cohort.restore(state["cohort"])
+
+
+def _sizes_of(workload: Workload) -> tuple[float, float]:
+    """Returns the bytes of the weights that train, and of one batch's passes."""
+    model, kept = workload.model(workload.seed), dict[int, int]()
+
+    def note(tensor: Tensor) -> Tensor:
+        kept[id(tensor)] = tensor.numel() * tensor.element_size()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        workload.run(model, workload.sample)
+    own = [param for name, param in model.named_parameters() if name not in workload.shared]
+    return sum(param.numel() * max(param.element_size(), 4) for param in own), 2 * sum(
+        kept.values()
+    )

@@ -185,6 +185,20 @@ class Workload:
         """Returns the random state of a plain program that has set the seed and made the model."""
         return self._start(seed)[1]
 
+    def rewind_loaders(self) -> None:
+        """Puts the loaders' own generators back to where their user left them."""
+        for generator, state in self._loaders_at_start:
+            generator.set_state(state)
+
+    def share_weights_with(self, other: Workload) -> None:
+        """Frees those of its first weights that the other has too, such as a pretrained base."""
+        theirs = dict(other._start(other.seed)[0].named_parameters())
+        for name, param in self._start(self.seed)[0].named_parameters():
+            same = theirs.get(name)
+            is_plain = type(param) is type(same) is nn.Parameter
+            if same is not None and is_plain and _are_alike(param, same) and param.equal(same):
+                param.data = same.data
+
     def weights_of(self, model: nn.Module, seed: int, copy: bool = False) -> Weights:
         """Returns the tensors that training may change. With `copy`, they are copied to the CPU."""
         named = dict(model.named_parameters())
@@ -331,8 +345,8 @@ class Workload:
         """Returns the model that the user's function makes with this seed, and the random state."""
         with seeded(seed, self.generators):
             # A loader's own generator keeps the seed that its user gave it.
-            for generator, state in self._loaders_at_start if seed == 0 else ():
-                generator.set_state(state)
+            if seed == 0:
+                self.rewind_loaders()
             given = self._make_model
             model = given if isinstance(given, nn.Module) or not callable(given) else given()
             random = RandomState.now([*generators_in_use(), *self.generators])
@@ -421,6 +435,12 @@ class Workload:
         state = {key: getattr(self, key) for key in kept} | {"_starts": starts}
         remade = {"_make_model": self._make_model, "generators": [], "_loaders_at_start": []}
         return state | (remade if self._remakes else {})
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    """Returns whether two dense tensors have the same type, device and order in memory."""
+    are_dense = a.layout is b.layout is torch.strided
+    return are_dense and (a.dtype, a.device, a.stride()) == (b.dtype, b.device, b.stride())
 
 
 class _Scripted(bytes):
