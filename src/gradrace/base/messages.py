@@ -20,6 +20,8 @@ from collections.abc import Mapping, Sized
 from string import Formatter
 from typing import Any, NamedTuple
 
+from gradrace.base.language import language as language
+from gradrace.base.language import speaking as speaking
 from gradrace.base.wording import counted, joined, listed, number, quoted, quoted_list
 
 
@@ -57,6 +59,11 @@ class _Formatter(Formatter):
         return format(value, format_spec)
 
 
+def translated(template: str) -> str:
+    """Returns the template in the present language, with its placeholders still to be filled."""
+    return template
+
+
 def say(template: Template, /, **values: Any) -> str:
     """Returns the message with its placeholders filled in. Values are never read as templates.
 
@@ -69,4 +76,4 @@ def say(template: Template, /, **values: Any) -> str:
         amount = values[template.by]
         is_one = (len(amount) if isinstance(amount, Sized) else amount) == 1
         template = template.one if is_one else template.many
-    return _Formatter().vformat(template, (), values)
+    return _Formatter().vformat(translated(template), (), values)
