@@ -1,6 +1,5 @@
 """A model file is what its name promises."""
 
-import polars as pl
 import pytest
 from typer.testing import CliRunner
 
@@ -29,18 +28,8 @@ def test_every_way_to_onnx_writes_the_same(write, tmp_path):
         model.export(saved)
 
 
-@pytest.mark.parametrize(
-    ("name", "more", "message"),
-    [("a.pkl", [], "a.model"), ("a.onnx", ["--text", "note"], "onnx|ONNX")],
-)
-def test_what_cannot_be_written_is_refused_before_training(write, monkeypatch, name, more, message):
+def test_text_is_refused_for_onnx_before_training(write, monkeypatch):
     monkeypatch.setattr(Fitter, "train", lambda _: pytest.fail("it trained"))
     rows = write(TABLE)
-    with pytest.raises(gradrace.InputError, match=message):
-        run("fit", rows, "-o", rows.with_name(name), *more)
-
-
-def test_save_refuses_another_format(tmp_path):
-    model = gradrace.fit(pl.DataFrame({"x": [1, 2, 3], "y": [2, 4, 7]}))
-    with pytest.raises(gradrace.InputError, match=r"no \.json file"):
-        model.save(tmp_path / "a.json")
+    with pytest.raises(gradrace.InputError, match=r"onnx|ONNX"):
+        run("fit", rows, "-o", rows.with_name("a.onnx"), "--text", "note")

@@ -110,14 +110,14 @@ def test_text_blanks_and_unseen_levels(options):
     )
 
 
-def test_models_without_rows_explain_what_they_can():
+def test_a_races_model_is_explained_and_an_old_one_says_why_not():
     raced = gradrace.race((A[:, None], 2 * A), optimizer="gd").winner.model
     assert raced.explain([[1.0]]).row(0) == pytest.approx((2 * A.mean(), 2 - 2 * A.mean()), 1e-4)
     old = gradrace.load(Path(__file__).parents[1] / "stored" / "version2-network.model")
     assert not hasattr(old, "importance")
-    for ask in (lambda: raced.importance, lambda: old.explain([[1.0]])):
-        with pytest.raises(gradrace.InputError, match="fit it again"):
-            ask()
+    assert raced.importance["0"] > 0
+    with pytest.raises(gradrace.InputError, match="fit it again"):
+        old.explain([[1.0]])
 
 
 def test_the_command_keeps_names_apart_and_inert(tmp_path):

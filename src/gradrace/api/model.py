@@ -13,7 +13,7 @@ import polars as pl
 
 from gradrace.api import answers
 from gradrace.api.batches import SHAPING, BatchReader, refuse_unknown
-from gradrace.api.model_files import check_model_path, check_onnx_path, is_onnx
+from gradrace.api.model_files import check_onnx_path, is_onnx
 from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
 from gradrace.base.files import check_output
@@ -191,7 +191,6 @@ class Model:
         if is_onnx(path := Path(file).expanduser()):
             self.export(path)
             return
-        check_model_path(path)
         check_output(path, self._inputs)
         save_model(path, self._numbers, self._schema, self._to_store())
 

@@ -7,29 +7,9 @@ from gradrace.base.errors import InputError
 from gradrace.export.onnx_model import require_onnx
 from gradrace.tables.columns.encoding import ColumnEncoding
 
-# Endings of formats that gradrace does not write. Programs would misread its model under them.
-_OTHER_FORMATS = (
-    *(".pkl", ".pickle", ".joblib", ".pt", ".pth", ".h5", ".hdf5", ".keras", ".pb", ".tflite"),
-    *(".pmml", ".mlmodel", ".npy", ".npz", ".mat", ".rds", ".json", ".jsonl", ".yaml", ".yml"),
-    *(".xml", ".csv", ".tsv", ".xls", ".xlsx", ".parquet", ".html", ".pdf", ".png", ".svg"),
-    *(".zip", ".gz"),
-)
-
 
 def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
-
-
-def check_model_path(path: Path) -> None:
-    """Refuses a name that promises another format than gradrace's own."""
-    if (ending := path.suffix.lower()) in _OTHER_FORMATS:
-        raise InputError(
-            "a model is no {ending} file. Name it {own} for gradrace, or {exported} for other "
-            "programs.",
-            ending=ending,
-            own=path.with_suffix(".model").name,
-            exported=path.with_suffix(".onnx").name,
-        )
 
 
 def check_onnx_path(path: Path) -> None:
@@ -42,7 +22,6 @@ def check_before_fit(path: Path) -> None:
     """Refuses a file that no model could be saved as."""
     if is_onnx(path):
         require_onnx()
-    check_model_path(path)
 
 
 def refuse_text(columns: Sequence[ColumnEncoding]) -> None:

@@ -15,7 +15,6 @@ from gradrace.base.errors import InputError
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts.fact import Fact, sentences
-from gradrace.models.blend import Blend
 from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
@@ -40,6 +39,8 @@ class RunModels:
     notes: list[Fact]
 
     def __call__(self, outcome: Outcome, run: Record) -> Model:
+        from gradrace.api.model import Model
+        from gradrace.api.studies import study_of
         from gradrace.fitting.findings import Findings
         from gradrace.fitting.network_scores import MANY_HELD_OUT
         from gradrace.fitting.training import Trained
@@ -52,7 +53,9 @@ class RunModels:
         findings = Findings.of(trained)
         columns = self.schema.columns if self.schema else ()
         notes = sentences([*self.notes, *findings.warnings()])
-        return self._model(findings.model, summarise(findings, notes, columns=columns))
+        summary = summarise(findings, notes, columns=columns)
+        study = study_of(findings, None, self._schema)
+        return Model(findings.model, self._schema, summary, study=study)
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
         """Returns the user's own measure of the model that has these parameters."""
@@ -65,7 +68,7 @@ class RunModels:
 
         return schema_of(self.problem, self.schema)
 
-    def _model(self, numbers: Predictor | Blend, summary: dict[str, Any]) -> Model:
+    def _model(self, numbers: Predictor, summary: dict[str, Any]) -> Model:
         from gradrace.api.model import Model
 
         return Model(numbers, self._schema, summary)

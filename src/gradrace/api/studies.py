@@ -22,8 +22,11 @@ from gradrace.tables.schema import Schema
 _FEWEST_TO_SHUFFLE = 20
 
 
-def study_of(findings: Findings, data: Data, schema: Schema) -> Study:
-    """Returns the model with samples of its rows. Nothing is worked out from them yet."""
+def study_of(findings: Findings, data: Data | None, schema: Schema) -> Study:
+    """Returns the model with samples of its rows. Nothing is worked out from them yet.
+
+    A race's model has no `data`, since all its trials share their columns.
+    """
     model, problem, trials = findings.model, findings.trained.problem, findings.trained.trials
     inputs, training = Inputs(schema.columns, schema.numbered), Sample.of(problem.training)
     pairs = zip(trials, _inputs_by_trial(trials, inputs, data), strict=True)
@@ -32,7 +35,7 @@ def study_of(findings: Findings, data: Data, schema: Schema) -> Study:
     if len(model.classes or ()) == 2:
         truth, predicted, weights, _, counts = findings.shown.outcomes
         # Class weights say what matters to the user, and not how many rows there are.
-        weights = weights if data.options.class_weight is None else counts
+        weights = counts if data and data.options.class_weight is not None else weights
         odds = Odds(predicted[:, 1], truth, weights)
     return Study(
         model,
@@ -45,9 +48,11 @@ def study_of(findings: Findings, data: Data, schema: Schema) -> Study:
     )
 
 
-def _inputs_by_trial(trials: Sequence[Evaluation], inputs: Inputs, data: Data) -> list[Inputs]:
+def _inputs_by_trial(
+    trials: Sequence[Evaluation], inputs: Inputs, data: Data | None
+) -> list[Inputs]:
     """Returns each trial's columns. One that lacks some levels or terms has fewer features."""
-    if all(trial.rows.columns == inputs.firsts[-1] for trial in trials):
+    if not data or all(trial.rows.columns == inputs.firsts[-1] for trial in trials):
         return [inputs] * len(trials)
     return [Inputs(split.columns) for split in data.splits()]
 

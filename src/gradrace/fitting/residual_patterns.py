@@ -45,7 +45,9 @@ def missed_pattern(trained: Trained) -> Fact | None:
     terms = problem.loss.terms(scores, targets)
     if not terms.values.mean() > 1e-10 * problem.baseline:
         return None
-    values = _standardised(np.column_stack([cells, scores[:, :1]]))
+    # A penalty makes a classifier cautious, which bends its errors along its scores on purpose.
+    is_cautious = problem.has_classes and (problem.l2 or problem.l1)
+    values = _standardised(cells if is_cautious else np.column_stack([cells, scores[:, :1]]))
     curvatures = problem.loss.own_curvatures(terms.curvatures)
     if not curvatures.all():
         curvatures = np.ones_like(curvatures)
