@@ -120,6 +120,7 @@ _column_list = partial(
 )
 _reading = partial(_option, _READ, subject="reading")
 _model = partial(_option, _TRAIN, subject="model")
+_curve = partial(_option, "fit", subject="formula")
 _picture = partial(_option, subject="picture", identifies=False)
 
 
@@ -188,10 +189,32 @@ class Options:
         check=values.whole(1, 1000),
         as_typed=False,
     )
-    formula: str | None = _model(
+    formula: str | list[str] | None = _model(
         '"y = a*exp(-b*x)"',
-        "The model. Names that match columns are data, and the others are parameters.",
-        check=lambda _, text: str(text),
+        "The model. Names that match columns are data, and the others are parameters. "
+        "A fit compares several.",
+        check=values.formulas,
+        repeats="listed",
+        as_typed=False,
+    )
+    nested: bool = _curve(
+        "", "Each formula is a special case of the next larger one: add F-tests.", default=False
+    )
+    by: Column | None = _curve("COLUMN", "Fit the formula to each level of this column alone.")
+    sigma: ByRow | None = _option(
+        "fit predict",
+        "COLUMN",
+        "For a formula, each row's known standard deviation. It may be a formula of columns.",
+        "formula",
+    )
+    derive: tuple[str, ...] | None = _curve(
+        '"half_life = ln(2)/k"',
+        "Repeatable: a quantity that follows from a formula's parameters.",
+        check=values.words,
+        repeats="listed",
+    )
+    profile: bool = _curve(
+        "", "Take a formula's intervals from the profile of the residual sum.", default=False
     )
     start: str | ArrayLike | Mapping[str, float] | None = _option(
         _TRAIN, "A,B|x=A,y=B", "Where variables start. A fitted formula needs none.", "formula"
@@ -265,7 +288,7 @@ class Options:
         _READ,
         "COLUMN",
         "How precise each row is, or its exposure or number of trials. For arrays, a number for "
-        "each row.",
+        "each row. With --formula, it may be a formula of columns.",
         "model",
     )
     count: ByRow | None = _model(
@@ -289,6 +312,12 @@ class Options:
     )
     explain: bool = _option(
         "predict", "", "Add what each column contributes to each prediction.", default=False
+    )
+    inverse: bool = _option(
+        "predict",
+        "",
+        "For a formula of one column, read that column from the target.",
+        default=False,
     )
     encoding: str | None = _reading("NAME", "The file's encoding, such as gbk.")
     delimiter: str | None = _reading(
@@ -385,15 +414,29 @@ class Options:
         _RACES, "NAME", say("One of {views:list}.", views=VIEWS), check=values.view
     )
     xlim: tuple[float, float] | None = _picture(
-        "race", "LOW,HIGH", "The picture's horizontal range.", check=values.limits
+        _TRAIN, "LOW,HIGH", "The picture's horizontal range.", check=values.limits
     )
     ylim: tuple[float, float] | None = _picture(
-        "race", "LOW,HIGH", "The picture's vertical range.", check=values.limits
+        _TRAIN, "LOW,HIGH", "The picture's vertical range.", check=values.limits
+    )
+    xlabel: str | None = _picture("fit", "TEXT", "A formula's horizontal label.", check=values.text)
+    ylabel: str | None = _picture("fit", "TEXT", "A formula's vertical label.", check=values.text)
+    xscale: str | None = _picture(
+        "fit", "linear|log", "A formula's horizontal scale.", check=values.scale
+    )
+    yscale: str | None = _picture(
+        "fit", "linear|log", "A formula's vertical scale.", check=values.scale
+    )
+    residuals: bool = _picture(
+        "fit", "", "Leave out a formula's residuals.", default=True, flag="--no-residuals"
+    )
+    terms: bool = _picture(
+        "fit", "", "Leave out the separate terms of a sum.", default=True, flag="--no-terms"
     )
     axes: tuple[str, str] | None = _picture(
         "race", "A,B", "The two parameters that a map shows.", check=values.axes
     )
-    title: str | None = _picture(_ALL, "TEXT", "The picture's title.", check=lambda _, x: str(x))
+    title: str | None = _picture(_ALL, "TEXT", "The picture's title.", check=values.text)
 
     @classmethod
     def of(cls, verb: str, keywords: Mapping[str, Any], besides: Collection[str] = ()) -> Options:

@@ -28,7 +28,7 @@ from gradrace.tables.schema import NewRows, Schema
 from gradrace.tables.surprises import Surprises
 
 # These options of `predict` shape its output. The others say how to read the rows.
-SHAPING = "keep", "interval", "weight", "threshold", "explain"
+SHAPING = "keep", "interval", "weight", "sigma", "threshold", "explain", "inverse"
 _READING = [name for name in options_of("predict") if name not in SHAPING]
 
 

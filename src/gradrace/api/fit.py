@@ -32,7 +32,12 @@ _RACING = {*_STEPPING, "optimizer", "budget", "baseline", "rank_by", "checkpoint
 def fit(
     data: Any,
     *,
-    formula: str | None = None,
+    formula: str | Sequence[str] | None = None,
+    nested: bool = False,
+    by: str | int | None = None,
+    sigma: str | ArrayLike | None = None,
+    derive: str | Sequence[str] | None = None,
+    profile: bool = False,
     start: str | float | Sequence[float] | Mapping[str, float] | None = None,
     bounds: str | Mapping[str, Any] | Sequence[Any] | None = None,
     target: str | int | None = None,
@@ -78,6 +83,14 @@ def fit(
     memory: int | str | None = None,
     scheduler: Any = None,
     report: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    xlim: Sequence[float] | None = None,
+    ylim: Sequence[float] | None = None,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    xscale: str | None = None,
+    yscale: str | None = None,
+    residuals: bool = True,
+    terms: bool = True,
     title: str | None = None,
 ) -> Model:
     """Fits a model to a file, a data frame, a built-in table or (X, y).
@@ -97,6 +110,9 @@ def fit_with(data: Any, options: Options, for_onnx: bool = False) -> Model:
         raise InputError("nothing moves in a fit's report. Use .html, .png, .svg or .pdf.")
     if options.formula is not None:
         return _fit_formula(job, notes)
+    options.refuse(
+        "In a fit, {flag} shapes a formula's figure.", "picture", but=("report", "title")
+    )
     if not isinstance(found := resolve(data, options, notes, job.storage), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
     with job.resources(found.first_problem) as resources, progress_line() as progress:

@@ -17,7 +17,7 @@ from gradrace.base.memory import machine_memory, memory_budget
 from gradrace.engine.advance import Resources
 from gradrace.fitting.data import Storage
 from gradrace.migrations.releases import release_of
-from gradrace.options import in_keywords
+from gradrace.options import flag_of, in_keywords
 from gradrace.problems.problem import Problem
 from gradrace.report.picture_options import PictureOptions
 from gradrace.tables.hints import is_partitioned
@@ -41,8 +41,8 @@ class Job:
         self.began = time.monotonic()
         if not options.report and (shaping := options.about("picture")):
             raise InputError(
-                "--{name} shapes a picture. Ask for one, as with --report race.png.",
-                name=shaping[0],
+                "{flag} shapes a picture. Ask for one, as with --report race.png.",
+                flag=flag_of(shaping[0]),
             )
         inputs = [request.source, options.validation]
         self.picture = PictureOptions.of(options)

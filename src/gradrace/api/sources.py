@@ -132,7 +132,10 @@ def curve_data(source: Any, options: Options, notes: list[Fact], storage: Storag
     from gradrace.fitting.curves import CurveData, of_arrays
     from gradrace.tables.measurements import read_measurements
 
+    if isinstance(options.formula, list):
+        raise InputError("A race takes one --formula. To compare several, use `gradrace fit`.")
     taken = {*_PLACING, "formula", "target", "weight", "count", "loss"}
+    taken |= {"nested", "by", "sigma", "derive", "profile"}
     if options.verb == "race":
         taken.add("scale")
     error = "{flag} does not apply to a fit with --formula."

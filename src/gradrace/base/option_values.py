@@ -92,6 +92,25 @@ def words(_: str, given: Any) -> tuple[str, ...]:
     return tuple(map(str, as_items(given)))
 
 
+def text(_: str, given: Any) -> str:
+    """Returns the value as text."""
+    return str(given)
+
+
+def formulas(flag: str, given: Any) -> str | list[str]:
+    """Returns one formula, or a list of several."""
+    if not (texts := list(map(str, as_items(given)))):
+        raise InputError("{flag} needs at least one formula.", flag=flag)
+    return texts if texts[1:] else texts[0]
+
+
+def scale(flag: str, given: Any) -> str:
+    """Returns the scale of an axis."""
+    if (name := str(given).strip().lower()) not in ("linear", "log"):
+        raise InputError("{flag} takes linear or log, not {given!r}.", flag=flag, given=given)
+    return name
+
+
 def lower(_: str, given: Any) -> str:
     """Returns the text in lower case."""
     return str(given).lower()
