@@ -322,7 +322,7 @@ def test_a_trend_in_a_date_goes_on_without_being_named():
 
 def test_the_limits_spare_a_long_tail_and_later_times():
     rng = np.random.default_rng(0)
-    x = rng.lognormal(size=(2080, 3))
+    x = rng.lognormal(sigma=1.5, size=(2080, 3))
     y = x @ [1, 0.5, -1] + NOISE * rng.normal(size=2080)
     assert rmse(best((x[:80], y[:80])).predict(x[80:]), y[80:]) < 1.3 * NOISE
     x[:, 0] = np.arange(2080)

@@ -58,6 +58,10 @@ class NoNetworksTrained(Fact):
     )
 
 
+class NetworksKnowBlanks(Fact):
+    sentence = "The networks can tell a filled blank from a number, and learn what a blank means."
+
+
 class ScoredBetweenDates(Fact):
     sentence = (
         "The rows run in the order of a date, and the score is of rows that lie between others. "

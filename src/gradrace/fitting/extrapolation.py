@@ -28,12 +28,18 @@ _SAMPLE_ROWS = 1000
 _NOTABLE_TREND = 0.2
 
 
-def with_limits(solved: Solved, columns: Sequence[ColumnEncoding], split: Split) -> Predictor:
-    """Returns the linear model with limits, so that a wild value gives no wild prediction."""
+def with_limits(
+    solved: Solved, columns: Sequence[ColumnEncoding], split: Split, is_alone: bool = False
+) -> Predictor:
+    """Returns the linear model with limits, so that a wild value gives no wild prediction.
+
+    One that `is_alone`, since no network could improve on it, is trusted further along a tail.
+    """
     rows = solved.problem.training
     sides = np.abs(rows.extremes - rows.moments.means)
     with np.errstate(all="ignore"):
         stretch = np.nan_to_num(sides / sides[::-1], nan=1.0).clip(1, _FURTHEST_IN_A_TAIL)
+    stretch **= 1 + is_alone
     stretch[:, _times(rows, columns, split)] = _AHEAD_IN_TIME
     limits = outer_limits(rows.extremes, stretch)
     if rows.counts_words is not None:

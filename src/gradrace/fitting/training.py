@@ -231,9 +231,11 @@ class Fitter:
         contest = search.run(solved, data.whole.columns, self._method(""), "all rows")
         if not (contest and (blend := contest.blend)):
             trained = self._solved(solved)
-            limits = with_limits(solved, data.whole.columns, data.splitting.by).limits
+            limits = with_limits(solved, data.whole.columns, data.splitting.by, True).limits
             limited = replace(trained.model, limits=limits)
             return replace(trained, model=limited, comparison=Comparison.of(contest, ()))
+        if not np.isnan(blend.bins.blanks).all():
+            data.notes.append(facts.NetworksKnowBlanks())
         if splits or data.splitting.by == "time":
             trials, linear_trials = self._best_on(splits, contest, search)
         else:
