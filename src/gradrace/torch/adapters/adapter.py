@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -70,6 +71,8 @@ def _batches_in(loader: Any, batch_size: Any, most: int) -> int | None:
         if str(size).lower() == "full":
             return 1
         loader = with_batch_size(loader, to_whole_number("the batch size", size))
+    with suppress(TypeError):
+        return len(loader)
     found = counted(loader, lambda _: 1, most)
     return found[0] if found else None
 

@@ -34,7 +34,7 @@ def adapted(given: Training, keywords: Mapping[str, Any]) -> Adapted | None:
     options = Options.of("torch.race", keywords)
     if is_trainer(given.make_model):
         return from_trainer(given, keywords)
-    if module := lightning_module(given.make_model, options):
+    if (module := lightning_module(given.make_model, options)) is not None:
         with apart(options.seed, None, *given.loaders):
             return from_module(module, given, keywords)
     if given.train_loader is None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -237,7 +237,7 @@ def _takes_index(step: Any) -> bool:
     return len(positional) > 1 or any(one.kind is one.VAR_POSITIONAL for one in positional)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.numel() == 1 and value.is_floating_point()
 
 

@@ -96,7 +96,8 @@ def check(
     >>> [finding.kind for finding in check(nn.Linear(3, 1), nn.MSELoss(), batches)]
     ['broadcast']
     """
-    keywords, ignored = given_keywords(locals()), kinds_to_ignore(ignore)
+    keywords = given_keywords(locals())
+    ignored = kinds_to_ignore(keywords.get("ignore"))
     training = Training(make_model, loss_fn, train_loader, validation_loader)
     # Nothing here trains by the framework's optimizer, or ranks by its metric.
     if framework := adapted(training, keywords | {"baseline": "none", "rank_by": "loss"}):

@@ -63,7 +63,7 @@ class OwnStep(nn.Module):
     def __init__(self, steps: Steps) -> None:
         super().__init__()
         # What a function has captured is not copied with the module, and `steps` may hold data.
-        self._steps = lambda: steps
+        self._steps: Callable[[], Steps] = lambda: steps
         self.register_buffer("epoch", torch.tensor(0))
         self.register_buffer("step", torch.tensor(0))
 
