@@ -16,6 +16,7 @@ from gradrace.api.result import Race
 from gradrace.api.sources import Typed, is_data
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.play.shown import as_on_the_page
 from gradrace.report.drawn_race import DrawnRace
@@ -75,7 +76,12 @@ def _verdicts(whole: Outcome, moved: Any) -> list[str]:
     shown = as_on_the_page(whole, whole.records, moved)
     verdicts = shown.diagnosis.verdicts(shown.records)
     return [
-        f"{run.setup.optimizer.name}: {verdict.name}. {verdict.reason}"
+        say(
+            "{label}: {verdict}. {reason}",
+            label=run.setup.optimizer.name,
+            verdict=say(verdict.name),
+            reason=verdict.reason,
+        )
         for run, verdict in zip(shown.records, verdicts, strict=True)
     ]
 

@@ -20,19 +20,13 @@ from werkzeug.exceptions import HTTPException
 
 from gradrace.api.sources import is_data
 from gradrace.base.errors import InputError
-from gradrace.base.messages import say
+from gradrace.base.messages import language, say, speaking
 from gradrace.play.worker import Worker
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.report.page import PageText, html_of
 
 HOST, MOST_TABLE_BYTES = "127.0.0.1", 2 * 10**6
 _MOST_REQUEST_BYTES = MOST_TABLE_BYTES * 3 // 2
-_TOO_LARGE = say(
-    "the limit here is {most:g} MB. For more, use `gradrace race`.", most=MOST_TABLE_BYTES / 1e6
-)
-_NO_TOKEN = say(
-    "the token is missing or wrong. Open the whole address that `gradrace play` printed."
-)
 _HEADERS = {
     "Content-Security-Policy": "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -43,8 +37,14 @@ _FORWARDING_PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="refresh" content="0; url={address}">
 <title>gradrace</title>
-<a href="{address}">Open gradrace</a>
+<a href="{address}">gradrace</a>
 """
+
+
+def _too_large() -> str:
+    return say(
+        "the limit here is {most:g} MB. For more, use `gradrace race`.", most=MOST_TABLE_BYTES / 1e6
+    )
 
 
 def first_question(problem: str) -> dict[str, str]:
@@ -59,7 +59,7 @@ def first_question(problem: str) -> dict[str, str]:
             "cannot read {file}: {cause}.", file=problem, cause=error.strerror
         ) from None
     if len(content) > MOST_TABLE_BYTES:
-        raise InputError(_TOO_LARGE)
+        raise InputError(_too_large())
     return {"table": base64.b64encode(content).decode(), "file": path.name}
 
 
@@ -67,14 +67,18 @@ def application(first: dict[str, str], ask: Callable[[Any], str], token: str) ->
     """Returns the web application, which shows the page and passes its questions to `ask`."""
     app = flask.Flask(__name__, static_folder=None)
     app.config.update(TRUSTED_HOSTS=[HOST, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
-    data = {"first": first, "mostBytes": MOST_TABLE_BYTES, "tooLarge": _TOO_LARGE}
+    data = {"first": first, "mostBytes": MOST_TABLE_BYTES, "tooLarge": _too_large()}
     page = html_of(PageText("gradrace"), data, served=True, built_in=[*FORMULAS, "line"])
 
     @app.before_request
     def require_token() -> None:
         given = flask.request.args.get("token", "")
         if not secrets.compare_digest(given.encode(), token.encode()):
-            flask.abort(403, _NO_TOKEN)
+            reason = say(
+                "the token is missing or wrong. "
+                "Open the whole address that `gradrace play` printed."
+            )
+            flask.abort(403, reason)
 
     @app.before_request
     def own_page_only() -> None:
@@ -101,8 +105,12 @@ def application(first: dict[str, str], ask: Callable[[Any], str], token: str) ->
 
     @app.errorhandler(HTTPException)
     def refuse(error: HTTPException) -> tuple[dict[str, Any], int]:
-        return {"error": _TOO_LARGE if error.code == 413 else error.description}, error.code or 400
+        return {
+            "error": _too_large() if error.code == 413 else error.description
+        }, error.code or 400
 
+    # Requests are handled on other threads, which do not know the caller's language.
+    app.wsgi_app = speaking(language())(app.wsgi_app)  # type: ignore[method-assign]
     return app
 
 

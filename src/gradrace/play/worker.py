@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from gradrace.base.errors import FitError, InputError
-from gradrace.base.messages import say
+from gradrace.base.messages import language, say, speaking
 
 MOST_SECONDS = 20
 # A process that has grown by this much is replaced, and one that grows by that much is stopped.
@@ -19,14 +19,14 @@ _RENEWING_BYTES, _MOST_BYTES = 2**26, 2**31
 _POLL_SECONDS = 0.05
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, lang: str) -> None:
     """Answers questions from the pipe, after one of its own that loads and compiles all."""
     # Ctrl-C is the server's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     from gradrace.play.answers import answer
 
     answer({"text": "x^2 + y^2"})
-    with contextlib.suppress(EOFError, OSError):
+    with speaking(lang), contextlib.suppress(EOFError, OSError):
         pipe.send(None)
         while True:
             question = pipe.recv()
@@ -45,7 +45,7 @@ class _Process:
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, language()), daemon=True)
         self._process.start()
         theirs.close()
         self._first_size = 0

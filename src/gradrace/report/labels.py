@@ -9,7 +9,6 @@ class UnitLabels(NamedTuple):
     """The labels of one unit of time. `clock` is a template for an animation's counter."""
 
     axis: str
-    singular: str
     clock: str
 
 
@@ -23,8 +22,8 @@ class MeasureLabels(NamedTuple):
 
 
 UNITS = {
-    "steps": UnitLabels("steps", "step", "step {count}"),
-    "epochs": UnitLabels("epochs", "epoch", "epoch {count}"),
+    "steps": UnitLabels("steps", "step {count}"),
+    "epochs": UnitLabels("epochs", "epoch {count}"),
 }
 MEASURES = {
     "loss": MeasureLabels(

@@ -8,18 +8,18 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from gradrace.base.messages import say
+from gradrace.base.messages import language, say
 from gradrace.base.wording import number
 from gradrace.racing.records import Record
 from gradrace.report import glossary, lessons
 from gradrace.report.chart import CELL_COLOURS, CONTOURS, HEIGHT_COLOURS, Chart, HeightMap, Line
 from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.height_maps import height_at
-from gradrace.report.labels import UNITS
 from gradrace.report.live import live
 from gradrace.report.loss_charts import held_out_charts, loss_chart
 from gradrace.report.maps import Maps
 from gradrace.report.page_data import as_json
+from gradrace.report.page_words import page_words
 from gradrace.report.picture_options import PictureOptions
 from gradrace.report.rate_charts import rate_chart
 from gradrace.report.settings_charts import settings_charts
@@ -72,7 +72,7 @@ def page(race: DrawnRace, options: PictureOptions, text: PageText) -> str:
         "groups": groups,
         "times": frame_times(animated, _FRAMES),
         "live": maps and live(maps),
-        "unit": say(UNITS[outcome.ranking.budget.unit].singular),
+        "unit": outcome.ranking.budget.unit,
     }
     return html_of(
         text,
@@ -93,6 +93,7 @@ def html_of(text: PageText, data: dict[str, Any], **more: Any) -> str:
     """Fills in the page's template. With `served`, the result is the page of `gradrace play`."""
     data = {"modes": [{}], "groups": {}, "times": [0], "live": None} | data
     data |= {"colours": HEIGHT_COLOURS, "cellColours": CELL_COLOURS, "contours": CONTOURS}
+    data["words"] = words = page_words()
     parts = [*data["groups"].items(), *data["modes"][0].items(), ("live", data["live"])]
     assets = files("gradrace.report") / "assets"
     scripts = ["charts.js", "page.js", "runs.js", "live.js"]
@@ -101,6 +102,8 @@ def html_of(text: PageText, data: dict[str, Any], **more: Any) -> str:
     template = jinja2.Template((assets / "page.html").read_text("utf-8"), autoescape=True)
     html: str = template.render(
         story=text,
+        words=words,
+        language=language(),
         has={name for name, part in parts if part},
         # With no < left in it, the data cannot end its script element.
         data=as_json(data).replace("<", r"\u003c"),

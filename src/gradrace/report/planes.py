@@ -35,11 +35,10 @@ _TITLES = {
     PlaneKind.SLICE_AT_BEST: "Paths: a slice, with the other parameters at their best",
     PlaneKind.PROJECTION: "Paths: a projection on the paths' two main directions",
 }
-# The page's own sentences have a place for these.
 _DESCRIPTIONS = {
-    PlaneKind.SLICE_AT_START: "a slice, with the other parameters at their start",
-    PlaneKind.SLICE_AT_BEST: "a slice, with the other parameters at their best",
-    PlaneKind.PROJECTION: "a projection on the paths' two main directions",
+    PlaneKind.SLICE_AT_START: "The map is a slice, with the other parameters at their start.",
+    PlaneKind.SLICE_AT_BEST: "The map is a slice, with the other parameters at their best.",
+    PlaneKind.PROJECTION: "The map is a projection on the paths' two main directions.",
 }
 
 

@@ -1,5 +1,8 @@
 // Turns a chart, as report/chart.py describes it, into Plotly's traces and layout.
 const DATA = JSON.parse(document.getElementById("data").textContent);
+// Fills in one of the templates of report/page_words.py.
+const say = (name, values = {}) => DATA.words[name].replace(/\{(\w+)\}/g, (_, key) => values[key]);
+const paragraph = (...sentences) => sentences.filter(Boolean).join(" ");
 const INK = "#1b1f24";
 const MARKERS = { triangle: "triangle-up", down: "triangle-down", cross: "x", ring: "circle-open" };
 const scale = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
@@ -27,7 +30,7 @@ function marker(style, size) {
 
 function groundTrace(chart, small) {
   const ground = DATA.grounds[chart.ground];
-  const colorbar = { ...ticks(ground.ticks), title: { text: "loss" }, thickness: 12, outlinewidth: 0 };
+  const colorbar = { ...ticks(ground.ticks), title: { text: say("loss") }, thickness: 12, outlinewidth: 0 };
   if (ground.cells) {
     const { x, y, heights: z } = ground;
     return { type: "heatmap", x, y, z, zmin: 0, zmax: 1, colorscale: scale(DATA.cellColours), colorbar, hoverinfo: "skip" };
@@ -89,8 +92,9 @@ function countsTrace(z) {
 
 function pointTrace(points, opacity) {
   const named = points.label && !points.note && !points.owner && (points.style.colour === "#ffffff" || points.size < 7);
+  const { owner: line, label } = points;
   return {
-    x: points.x, y: points.y, name: asText([points.owner, points.label].filter(Boolean).join(", ")),
+    x: points.x, y: points.y, name: asText(line && label ? say("marker_of_line", { line, marker: label }) : line || label),
     mode: points.note ? "markers+text" : "markers", text: points.note, textposition: "top center",
     marker: marker(points.style, points.size * 1.25), hoverinfo: points.label ? "name+x+y" : "x+y",
     showlegend: Boolean(named), opacity, hoverlabel: { namelength: -1 }, ...hover(points.values),
@@ -113,7 +117,7 @@ function layout(chart, titled) {
     modebar: { orientation: titled ? "v" : "h" },
   };
   if (chart.as_surface) {
-    const zaxis = { title: { text: "loss" }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
+    const zaxis = { title: { text: say("loss") }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
     const scene = {
       xaxis: axis(chart.x, true, asSolidText), yaxis: axis(chart.y, true, asSolidText), zaxis,
       aspectratio: { x: 1.25, y: 1.25, z: 0.7 },
@@ -172,11 +176,15 @@ function tracesOf(chart, { time, opacityOf, small }) {
   ].map((trace) => (trace.opacity === 0 ? { ...trace, visible: false } : trace));
 }
 
+// The page's words for Plotly's own buttons.
+const BUTTON_WORDS = { Zoom: say("zoom"), Pan: say("pan"), "Reset axes": say("reset_view"), "Reset camera to last save": say("reset_view") };
+const OWN_WORDS = { locale: "page", locales: { page: { dictionary: BUTTON_WORDS } }, showTips: false };
+
 // `opacityOf` gives an entrant's opacity from its label, and 0 hides it.
 function drawChart(element, chart, options) {
-  const save = { name: "Download", title: "Download as PNG", icon: Plotly.Icons.camera, click: () => download(element, element.chart) };
+  const save = { name: "Download", title: say("download"), icon: Plotly.Icons.camera, click: () => download(element, element.chart) };
   const buttons = [[save, ...(chart.as_surface ? ["resetCameraLastSave3d"] : ["zoom2d", "pan2d", "resetScale2d"])]];
-  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small, scrollZoom: false };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small, scrollZoom: false, ...OWN_WORDS };
   // A new config would have Plotly build the whole chart again.
   Object.assign(element, { chart, config: element.config ?? config });
   return Plotly.react(element, tracesOf(chart, options), layout(chart, options.titled), element.config);

@@ -12,6 +12,7 @@ function make(tag, properties = {}, ...children) {
 }
 
 const tableRow = (cells, tag = "td") => make("tr", {}, ...cells.map((cell) => make(tag, {}, cell)));
+const counted = (count) => count.toLocaleString("en");
 const ruleOf = (entrant) => entrant.spec.split(":")[0];
 const times = (matrix, vector) => matrix.map((row) => row.reduce((sum, value, at) => sum + value * vector[at], 0));
 const plus = (a, b, factor = 1) => Array.from(a, (value, at) => value + factor * b[at]);
@@ -120,15 +121,19 @@ class Playground {
     });
     byId("live").hidden = false;
     this.over.element.hidden = !live.over;
-    byId("live-note").textContent = [
-      live.plane?.caveat && `The map is ${live.plane.caveat}.`,
-      live.box && "What lies beyond the bounds is blank.",
-      live.raced > live.length && `These runs take ${live.length} of the race's ${live.raced} ${live.allRows ? "epochs" : "steps"}.`,
-      live.allRows > live.rows.length && `These runs use ${live.rows.length} of the ${live.allRows} rows.`,
-    ].filter(Boolean).join(" ");
+    byId("live-note").textContent = paragraph(
+      live.plane?.caveat,
+      live.box && say("beyond_bounds"),
+      live.raced > live.length && say(`fewer_${this.unit}`, { count: live.length, raced: live.raced }),
+      live.allRows > live.rows.length && say("fewer_rows", { count: live.rows.length, rows: live.allRows }),
+    );
     this.backdrops();
     this.listen();
     this.restore();
+  }
+
+  get unit() {
+    return this.live.allRows ? "epochs" : "steps";
   }
 
   get chosen() {
@@ -215,7 +220,7 @@ class Playground {
   slider(label, key, low, high, { log = false, whole = false } = {}) {
     const [bend, unbend] = log ? [Math.log10, (value) => 10 ** value] : [Number, Number];
     const range = make("input", { type: "range", min: bend(low), max: bend(high), step: (bend(high) - bend(low)) / 300, ariaLabel: label });
-    const box = make("input", { type: "number", step: "any", min: 0, value: this.now[key], ariaLabel: `${label}, as a number` });
+    const box = make("input", { type: "number", step: "any", min: 0, value: this.now[key], ariaLabel: say("as_a_number", { label }) });
     const set = (value) => this.change({ [key]: whole ? Math.min(Math.max(Math.round(value), 1), high) : value });
     range.value = bend(this.now[key]);
     range.oninput = () => {
@@ -240,9 +245,9 @@ class Playground {
         this.change({ chosen: at });
         this.buildSliders();
       };
-      return make("div", {}, make("input", { type: "checkbox", ariaLabel: `Show ${label}`, onchange: () => toggle(label) }), button);
+      return make("div", {}, make("input", { type: "checkbox", ariaLabel: say("show_runner", { label }), onchange: () => toggle(label) }), button);
     }));
-    byId("starts").replaceChildren("Start", ...live.names.map((name, at) => {
+    byId("starts").replaceChildren(say("start"), ...live.names.map((name, at) => {
       const box = make("input", { type: "number", step: "any" });
       box.oninput = () => {
         if (!Number.isFinite(box.valueAsNumber)) return;
@@ -266,10 +271,10 @@ class Playground {
     this.trainer.gradient(chosen, 1, live.start, 0, slopes);
     const loudest = Number(Math.max(Math.hypot(...slopes) || 1, 2 * usual.noise).toPrecision(1));
     byId("sliders").replaceChildren(
-      this.slider("rate", `${at}.lr`, rate / 1e4, rate * 100, { log: true }),
+      this.slider(say("rate"), `${at}.lr`, rate / 1e4, rate * 100, { log: true }),
       ...settings,
-      ...(live.allRows ? [] : [this.slider("noise", "noise", 0, loudest)]),
-      this.slider(live.allRows ? "epochs" : "steps", "length", 1, live.longest, { log: true, whole: true }),
+      ...(live.allRows ? [] : [this.slider(say("noise"), "noise", 0, loudest)]),
+      this.slider(say(this.unit), "length", 1, live.longest, { log: true, whole: true }),
     );
   }
 
@@ -327,25 +332,25 @@ class Playground {
       const [box, button] = byId("runners").children[at].children, isShown = shown.includes(entrant);
       box.checked = isShown;
       button.ariaPressed = entrant === chosen;
-      button.lastChild.textContent = isShown ? `rate ${short(this.values(entrant).lr, 3)}, ${this.standing(entrant, reached(entrant))}` : "";
+      button.lastChild.textContent = isShown ? this.standing(entrant, reached(entrant)) : "";
     });
     byId("starts").querySelectorAll("input").forEach((box, at) => {
       if (box !== document.activeElement) box.value = Number(this.inUserUnits(now.start)[at].toPrecision(6));
     });
     byId("at").value = Math.log(step + 1) / Math.log(budget + 1);
-    byId("live-clock").value = `step ${step.toLocaleString("en")} of ${budget.toLocaleString("en")}`;
+    byId("live-clock").value = say("step_of", { count: counted(step), budget: counted(budget) });
   }
 
-  // A run's loss after a step. As in a race, it has diverged once that is far above the start's.
+  // A run's rate, and its loss after a step. As in a race, it has diverged once that is far above the start's.
   standing(entrant, step) {
     const { live, trainer } = this, run = this.runOf(entrant);
-    const first = trainer.loss(run.at(0)), loss = trainer.loss(run.at(step));
+    const first = trainer.loss(run.at(0)), loss = trainer.loss(run.at(step)), rate = short(this.values(entrant).lr, 3);
     const headroom = Math.max(live.headroom ?? 0, BLOW_UP * Math.abs(first));
     if (!Number.isFinite(loss) || (run.taken < run.budget && step === run.taken)) {
       const lastFinite = run.losses.findLast(([, value]) => Number.isFinite(value))?.[1];
-      return lastFinite < first - headroom ? "unbounded" : "diverged";
+      return say(lastFinite < first - headroom ? "runner_unbounded" : "runner_diverged", { rate });
     }
-    return loss > first + headroom ? "diverged" : `loss ${short(loss, 3)}`;
+    return say(loss > first + headroom ? "runner_diverged" : "runner_loss", { rate, loss: short(loss, 3) });
   }
 
   curve(point) {
@@ -365,8 +370,8 @@ class Playground {
     const top = Math.ceil(Math.log10(first - floor) + 0.3), bottom = Math.floor(Math.log10(Math.max(least - floor, 10 ** (top - 12))) / 2) * 2;
     const unit = 2 ** Math.ceil(Math.log2((first - least) / 4 || 1));
     const limits = log ? [10 ** bottom, 10 ** top] : [Math.floor(least / unit - 0.2) * unit, Math.ceil(first / unit + 0.5) * unit];
-    const y = { title: log && floor ? `loss above ${short(floor, 6)}` : "loss", limits: limits.every(Number.isFinite) ? limits : [0, 1], log };
-    const x = { title: live.allRows ? "epochs" : "steps", limits: [0, this.now.length], log: false };
+    const y = { title: log && floor ? say("loss_above", { floor: short(floor, 6) }) : say("loss"), limits: limits.every(Number.isFinite) ? limits : [0, 1], log };
+    const x = { title: say(this.unit), limits: [0, this.now.length], log: false };
     if (this.now.length > 100) Object.assign(x, { limits: [0.7, this.now.length * 1.1], log: true });
     const chart = { title: "", x, y, lines: [], points: [], arrows: [], ground: null };
     if (JSON.stringify(chart) !== JSON.stringify(board.chart)) board.show(chart);
@@ -385,14 +390,19 @@ class Playground {
   drawStep(step) {
     const { live, map, chosen } = this, whole = this.runOf(chosen), shown = this.now.step === Infinity ? 1 : Math.max(Math.min(step, whole.taken), 1);
     const { from, grad, remembered, to } = this.trainer.run(chosen, this.values(chosen), this.now, shown).last;
-    const columns = [["position", from], ["gradient", grad], ...remembered, ["step taken", plus(to, from, -1)], ["new position", to]];
+    const columns = [[say("position"), from], [say("gradient"), grad], ...remembered, [say("step_taken"), plus(to, from, -1)], [say("new_position"), to]];
     byId("numbers").replaceChildren(
-      tableRow([`step ${shown}`, ...columns.map(([name]) => name)], "th"),
+      tableRow([say("clock_steps", { count: counted(shown) }), ...columns.map(([name]) => name)], "th"),
       ...live.names.map((name, at) => tableRow([name, ...columns.map(([, values]) => short(values[at], 5))])),
     );
-    const arrows = this.now.step === Infinity ? "" : " The red arrow points down the gradient, and the black one is the step.";
-    byId("symbols").textContent = `${chosen.label}:  ${chosen.symbols}.${arrows}${this.now.noise && !chosen.noisy ? " Its gradient is exact, so the noise does not reach it." : ""}${live.scaled ? " These numbers are in the scaled units of training." : ""}`;
-    if (!arrows || state.hidden.has(chosen.label)) return;
+    const hasArrows = this.now.step !== Infinity;
+    byId("symbols").textContent = paragraph(
+      say("rule_in_symbols", chosen),
+      hasArrows && say("arrows"),
+      this.now.noise && !chosen.noisy && say("exact_gradient"),
+      live.scaled && say("scaled_units"),
+    );
+    if (!hasArrows || state.hidden.has(chosen.label)) return;
     const level = (point) => (live.plane ? this.onMap(point) : [point[0], this.onMap(from)[1]]);
     const tail = map.pixel(level(from)), head = map.pixel(level(to));
     const way = plus(map.pixel(level(plus(from, grad, -1e-6 * (Math.hypot(...from) || 1) / Math.hypot(...grad)))), tail, -1);

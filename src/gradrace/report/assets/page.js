@@ -38,8 +38,8 @@ function refresh(touches = () => true) {
   const time = DATA.times[state.frame];
   if (play) {
     slider.value = state.frame;
-    clock.value = `${DATA.unit} ${time.toLocaleString("en", { maximumFractionDigits: time < 10 ? 2 : 0 })}`;
-    play.textContent = state.playing ? "Pause" : "Play";
+    clock.value = say(`clock_${DATA.unit}`, { count: time.toLocaleString("en", { maximumFractionDigits: time < 10 ? 2 : 0 }) });
+    play.textContent = say(state.playing ? "pause" : "play");
   }
   for (const panel of panels.filter(touches)) {
     const chart = chartOf(panel), ofOne = ["alone", "four"].includes(panel.name);
@@ -113,7 +113,7 @@ function freeTheScrolling(surface) {
     }, 100));
   }
   if (matchMedia("(pointer: coarse)").matches) {
-    const cover = Object.assign(document.createElement("button"), { className: "cover", textContent: "Tap to turn it" });
+    const cover = Object.assign(document.createElement("button"), { className: "cover", textContent: say("tap_to_turn") });
     cover.onclick = () => cover.remove();
     surface.append(cover);
   }

@@ -3,20 +3,20 @@
 let problem = {}, racedFrom;
 let asked = 0;
 
-function say(text, isError = false) {
+function showStatus(text, isError = false) {
   Object.assign(byId("status"), { textContent: text, className: isError ? "error" : "" });
 }
 
 // The answer, or null if there was none, or if a later question has replaced this one.
 async function ask(question) {
   const own = ++asked, headers = { "Content-Type": "application/json" };
-  say("Working…");
+  showStatus(say("working"));
   // The query holds the token, without which the server answers nothing.
   const answer = await fetch(`ask${location.search}`, { method: "POST", headers, body: JSON.stringify(question) })
     .then((response) => response.json())
-    .catch(() => ({ error: "the server does not answer. Start `gradrace play` again." }));
+    .catch(() => ({ error: say("no_server") }));
   if (own !== asked) return null;
-  say(answer.error ?? "", Boolean(answer.error));
+  showStatus(answer.error ?? "", Boolean(answer.error));
   return answer.error ? null : answer;
 }
 
@@ -28,7 +28,6 @@ function tell({ story, words }) {
   byId("background").replaceChildren(...story.background.flatMap((line) => [line, make("br")]));
   const titled = (title) => (title ? [make("tr", {}, make("th", { className: "group", colSpan: story.heading.length }, title))] : []);
   const rows = story.sections.flatMap(([title, section]) => [...titled(title), ...section.map((row) => tableRow(row))]);
-  document.querySelector("#ranking table").className = story.heading.includes("rates that work") ? "ranked" : "";
   document.querySelector("#ranking table").replaceChildren(make("thead", {}, tableRow(story.heading, "th")), ...rows);
   document.querySelector("#ranking dl").replaceChildren(...Object.entries(words).flatMap(([word, meaning]) => [make("dt", {}, word), make("dd", {}, meaning)]));
 }
@@ -39,7 +38,7 @@ async function show(wanted, raced = {}, changes = new URLSearchParams()) {
   if (!answer) return;
   [problem, racedFrom] = [wanted, raced.start];
   DATA.grounds = answer.grounds;
-  const { table, file, ...typed } = wanted;
+  const { table, ...typed } = wanted;
   playground = new Playground(answer.live, { problem: JSON.stringify({ ...typed, ...raced }) });
   playground.restore(changes);
   tell(answer);
@@ -75,7 +74,7 @@ let opened = DATA.first.table ? DATA.first : null;
 function fromForm() {
   const model = byId("model").value.trim();
   byId("of-table").hidden = !opened;
-  byId("text").placeholder = opened ? `now the table ${opened.file}` : "x^2 + 10y^2";
+  byId("text").placeholder = opened ? say("table_in_use", opened) : "x^2 + 10y^2";
   return opened ? { ...opened, [/[=＝]/.test(model) ? "formula" : "target"]: model } : { text: byId("text").value };
 }
 
@@ -90,9 +89,9 @@ byId("file").onchange = ({ target }) => {
   // A browser reports no change when the file that it holds is chosen again.
   target.value = "";
   if (!file) return;
-  if (file.size > DATA.mostBytes) return say(DATA.tooLarge, true);
+  if (file.size > DATA.mostBytes) return showStatus(DATA.tooLarge, true);
   const reader = new FileReader();
-  reader.onerror = () => say(`${file.name} could not be read.`, true);
+  reader.onerror = () => showStatus(say("unreadable", { file: file.name }), true);
   reader.onload = () => {
     if (file.name !== opened?.file) byId("model").value = "";
     opened = { table: reader.result.slice(reader.result.indexOf(",") + 1), file: file.name };
@@ -109,7 +108,7 @@ byId("check").onclick = async () => {
   playground.change({ step: Infinity });
   const runs = shownRuns(), answer = await ask({ ...runs, want: "verdicts" });
   if (!answer) return;
-  if (JSON.stringify(runs) !== JSON.stringify(shownRuns())) return say("The runs changed during the check. Check them again.");
+  if (JSON.stringify(runs) !== JSON.stringify(shownRuns())) return showStatus(say("runs_changed"));
   byId("verdicts").replaceChildren(...paragraphs(answer.verdicts));
 };
 
@@ -129,14 +128,14 @@ async function fromAddress() {
   try {
     stored = JSON.parse(given.get("problem")) ?? {};
   } catch {
-    say("The address is damaged, so this is the first problem.", true);
+    showStatus(say("damaged_address"), true);
   }
-  const { text, target, formula, ...raced } = stored, fits = text || opened;
+  const { text, target, formula, file, ...raced } = stored, fits = text || opened;
   if (text) opened = null;
   byId("text").value = text ?? DATA.first.text ?? "";
   byId("model").value = (fits && (formula ?? target)) ?? "";
   await (fits ? show(fromForm(), raced, given) : show(fromForm()));
-  if (!fits && given.has("problem")) say("An address holds no table. Open the file again.");
+  if (!fits && file) showStatus(say("table_missing", stored));
 }
 
 addEventListener("hashchange", fromAddress);
