@@ -1,13 +1,14 @@
-"""Shows on standard error how far a race has come."""
+"""Shows on standard error how far a race has come and who leads, and tells the user's logs."""
 
 from __future__ import annotations
 
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
+from gradrace.api.run_logs import RunLogs
 from gradrace.base.messages import say
 from gradrace.options import Options
 from gradrace.racing.watching import Check, Watcher
@@ -23,44 +24,62 @@ _BAR_WIDTH = 30
 
 
 @contextmanager
-def watching(options: Options) -> Iterator[Watcher | None]:
-    """Yields the watcher of a race that may be long, and whose progress a log gets too."""
-    with progress_line(logs=True) as watcher:
+def watching(options: Options) -> Iterator[Watcher]:
+    """Yields the watcher of a PyTorch race, which also serves `on_check` and `log_dir`."""
+    with ExitStack() as afterwards:
+        display = _display(logs=True, is_race=True)
+        watcher = Watcher(afterwards.enter_context(closing(display)).show if display else None)
+        if options.log_dir is not None:
+            logs = afterwards.enter_context(closing(RunLogs(options.log_dir)))
+            watcher.listeners.append(logs.write)
+        if options.on_check is not None:
+            if display:
+                # The function may print, and the bar comes back afterwards.
+                watcher.listeners.append(lambda _: display.close())
+            watcher.listeners.append(options.on_check)
         yield watcher
 
 
 @contextmanager
-def progress_line(logs: bool = False) -> Iterator[Watcher | None]:
+def progress_line(logs: bool = False, is_race: bool = True) -> Iterator[Watcher | None]:
     """Yields what draws a bar if standard error is a terminal.
 
     Otherwise it yields None or, with `logs`, what writes a line now and then.
     """
+    display = _display(logs, is_race)
+    with closing(display) if display else nullcontext():
+        yield Watcher(display.show) if display else None
+
+
+def _display(logs: bool, is_race: bool) -> _Bar | _Log | None:
+    activity = say("racing") if is_race else say("training")
     if sys.stderr and sys.stderr.isatty():
-        with closing(_Bar()) as bar:
-            yield Watcher(bar.show)
-    else:
-        yield Watcher(_Log().show) if logs and sys.stderr else None
+        return _Bar(activity)
+    return _Log(activity) if logs and sys.stderr else None
 
 
-def _stage(extension: int) -> str:
-    return say("more rates ({round})", round=extension) if extension else say("racing")
+def _stage(activity: str, extension: int) -> str:
+    return say("more rates ({round})", round=extension) if extension else activity
 
 
 def _standing(leader: Check | None) -> str:
     """Returns the words that name the leader and its loss, or none before the first check."""
     if not leader:
         return ""
+    # Its settings would push the loss off the line.
+    label = leader.label.partition(":")[0]
     if leader.validation_loss is None:
-        template = "{label} leads at lr {lr:g}, with training loss {loss:4 digits}"
-        return say(template, label=leader.label, lr=leader.lr, loss=leader.loss)
-    template = "{label} leads at lr {lr:g}, with held-out loss {loss:4 digits}"
-    return say(template, label=leader.label, lr=leader.lr, loss=leader.validation_loss)
+        template = "leader {label} at {lr:3 digits}, training loss {loss:4 digits}"
+        return say(template, label=label, lr=leader.lr, loss=leader.loss)
+    template = "leader {label} at {lr:3 digits}, held-out loss {loss:4 digits}"
+    return say(template, label=label, lr=leader.lr, loss=leader.validation_loss)
 
 
 class _Bar:
     """A bar that appears once the work has taken a while, and is wiped at its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
         self._began, self._due = time.monotonic(), _QUIET_SECONDS
         self._display: rich.progress.Progress | None = None
 
@@ -71,8 +90,9 @@ class _Bar:
         self._due = seconds + _REDRAW_SECONDS
         display = self._display = self._display or _new_display()
         (task,) = display.task_ids
-        fields = {"seconds": seconds, "leader": _standing(leader)}
-        display.update(task, description=_stage(extension), completed=share, **fields)
+        fields: dict[str, Any] = {"seconds": seconds, "leader": _standing(leader)}
+        stage = _stage(self._activity, extension)
+        display.update(task, description=stage, completed=share, **fields)
         display.start()
         display.refresh()
 
@@ -107,7 +127,8 @@ def _new_display() -> rich.progress.Progress:
 class _Log:
     """Writes whole lines, ever further apart, for a file that someone may be following."""
 
-    def __init__(self) -> None:
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
         self._began = time.monotonic()
         self._due: float = _FIRST_LOGGED
 
@@ -118,10 +139,13 @@ class _Log:
         self._due = seconds + min(seconds, _LONGEST_GAP)
         line = say(
             "gradrace: {stage} [{bar}] {share:4.0%}  {seconds:.0f} s  {leader}",
-            stage=_stage(extension),
+            stage=_stage(self._activity, extension),
             bar=("#" * int(share * _BAR_WIDTH)).ljust(_BAR_WIDTH),
             share=share,
             seconds=seconds,
             leader=_standing(leader),
         )
         print(line.rstrip(), file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        """Does nothing, since its lines stay."""

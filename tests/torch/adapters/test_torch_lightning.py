@@ -202,6 +202,23 @@ def test_a_loss_function_replaces_the_steps_and_the_race_says_so():
     assert "not through its training_step" in notes and "ReduceLROnPlateau" in notes
 
 
+def test_a_compiled_module_trains_through_its_own_step():
+    race = gradrace.torch.race(lambda: torch.compile(Module()), None, TRAIN, HELD, **FEW_RUNS)
+    assert_same_weights(race.baseline.model._orig_mod, fitted(Module))
+
+
+def test_a_module_with_settings_is_known_even_if_the_first_fail():
+    def make(width):
+        module = Module()
+        module.body, module.head = nn.Linear(4, width), nn.Linear(width, 2)
+        return module
+
+    settings = {"width": [-1, 4, 8]}
+    race = gradrace.torch.race(make, None, TRAIN, HELD, model_settings=settings, budget=3)
+    assert race.baseline.lr == 0.02 and not race.failed
+    assert race.winner.model.head.in_features == race.winner.model_settings["width"]
+
+
 def test_a_small_loss_does_not_pass_for_a_pretrained_models():
     def scaled(self, batch):
         return 0.1 * functional.cross_entropy(self.scores(batch[0]), batch[1])

@@ -246,6 +246,21 @@ def test_arguments_alone_repeat_a_run_of_adamw(trainer_of):
     assert_same_weights(adamw.model, again.model, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "model_init",
+    [partial(classifier, width=16), lambda trial: classifier(**trial or {})],
+    ids=["keywords", "trial"],
+)
+def test_model_init_gets_the_settings(model_init, trainer_of):
+    checks, settings = [], {"width": [4, 8]}
+    keywords = {"model_settings": settings, "on_check": checks.append, "optimizer": "adamw"}
+    race = gradrace.torch.race(trainer_of(model_init, init=True), **keywords, budget=3)
+    assert {check.model_settings["width"] for check in checks} == {4, 8} and not race.failed
+    assert race.winner.model.config.hidden_size == race.winner.model_settings["width"]
+    with pytest.raises(InputError, match="model_init"):
+        gradrace.torch.race(trainer_of(), model_settings=settings)
+
+
 def test_of_several_evaluation_sets_the_metrics_own_judges(trainer_of):
     sets = {"eval_dataset": {"near": rows(8, 1), "far": rows(16, 2)}}
     race = gradrace.torch.race(trainer_of(given=sets, metric_for_best_model="far_loss"), **FEW_RUNS)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -41,6 +42,8 @@ from gradrace.torch.workload.training import Training
 
 # A run has so many epochs unless the user says otherwise, as in any PyTorch race.
 _USUAL_EPOCHS = 5
+# So many choices of model_settings are tried, to see what kind of model they give.
+_MOST_TRIED_SETTINGS = 100
 # Hooks that are there to change training, and that only Lightning's own loop can call.
 _REFUSED_HOOKS = (
     *("backward", "on_before_backward", "on_after_backward", "configure_gradient_clipping"),
@@ -63,11 +66,17 @@ def lightning_module(make_model: Any, options: Options) -> nn.Module | None:
         return None
     model = make_model
     if callable(make_model) and not isinstance(make_model, nn.Module):
-        choices = getattr(options, "model_settings", None) or {}
-        # The race makes the same call, and has the words for what may go wrong with it.
-        with suppress(Exception), seeded(options.seed):
-            model = make_model(**{name: as_items(each)[0] for name, each in choices.items()})
+        model = _first_model(make_model, options.model_settings or {}, options.seed)
     return own_copy(model) if module_class(uncompiled(model)) else None
+
+
+def _first_model(make_model: Any, settings: Mapping[str, Any], seed: int) -> Any:
+    """Returns the model of the first settings that work, or None if there are none."""
+    for values in islice(product(*map(as_items, settings.values())), _MOST_TRIED_SETTINGS):
+        # The race makes the same calls, and has the words for what may go wrong with them.
+        with suppress(Exception), seeded(seed):
+            return make_model(**dict(zip(settings, values, strict=True)))
+    return None
 
 
 def from_module(probe: nn.Module, given: Training, keywords: Mapping[str, Any]) -> Adapted:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import nn
@@ -15,7 +15,6 @@ from gradrace.api.result import Race
 from gradrace.api.run import Models, Run
 from gradrace.base.errors import InputError
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.options import Options
 from gradrace.racing.records import Record
 from gradrace.torch.adapters.adapter import Adapted
 from gradrace.torch.adapters.own_optimizer import OwnOptimizer
@@ -99,16 +98,14 @@ class AdaptedRace(Race):
     def __init__(
         self,
         adapted: Adapted,
-        given: Options,
         request: Request,
         outcome: Outcome,
         notes: Sequence[str],
         models: Models,
     ) -> None:
-        """`given` are the user's own options, and `request` has the framework's too."""
         parts = {field.name: getattr(outcome, field.name) for field in fields(outcome)}
         outcome = _AdaptedOutcome(**parts, own=adapted.own, arguments=adapted.arguments)
-        super().__init__(replace(request, options=given), outcome, notes, models)
+        super().__init__(request, outcome, notes, models)
         self._is_trainer = adapted.arguments is not None
         kind = TrainerRun if self._is_trainer else AdaptedRun
         self.runs = [kind(record, outcome, models) for record in outcome.records]

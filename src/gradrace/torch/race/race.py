@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from gradrace.api.job import with_keywords
+from gradrace.api.request import Request
 from gradrace.api.result import Race
+from gradrace.api.run_logs import RunLogs
+from gradrace.base.errors import InputError
 from gradrace.options import Options, documented
+from gradrace.racing.watching import Check
 from gradrace.torch.adapters.choice import DEFAULT_ACCUMULATE, DEFAULT_SEED, adapted, given_keywords
 from gradrace.torch.race.adapted import AdaptedRace
 from gradrace.torch.race.setup import run_race
@@ -36,6 +39,7 @@ def race(
     schedule: str | Sequence[str] | None = None,
     clip: float | None = None,
     groups: Mapping[str, Any] | None = None,
+    model_settings: Mapping[str, Sequence[Any]] | None = None,
     accumulate: int = DEFAULT_ACCUMULATE,
     precision: Any = None,
     pretrained: bool | None = None,
@@ -44,6 +48,8 @@ def race(
     seeds: int = 1,
     halving: bool = True,
     ignore: str | Iterable[str] | None = None,
+    on_check: Callable[[Check], Any] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
     split: Callable[[Any], tuple[Any, Any]] | None = None,
     device: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -66,8 +72,21 @@ def race(
     keywords = given_keywords(locals())
     training = Training(make_model, loss_fn, train_loader, validation_loader)
     options = Options.of("torch.race", keywords)
+    _check_logging(options)
+    # The result keeps the user's own call, but no logger, which may be impossible to pickle.
+    request = Request(None, Options.of("torch.race", keywords | {"on_check": None}))
     if not (framework := adapted(training, keywords)):
-        return run_race(training, options)
-    # The result tells of the call that the user made.
-    make_result = partial(AdaptedRace, framework, options)
-    return run_race(framework.training, Options.of("torch.race", framework.keywords), make_result)
+        return run_race(training, options, lambda _, *parts: Race(request, *parts))
+    return run_race(
+        framework.training,
+        Options.of("torch.race", framework.keywords),
+        lambda _, *parts: AdaptedRace(framework, request, *parts),
+    )
+
+
+def _check_logging(options: Options) -> None:
+    """Raises an error for logs that cannot be written, before anything has been trained."""
+    if not (options.on_check is None or callable(options.on_check)):
+        raise InputError("on_check must be a function that takes one record, such as print.")
+    if options.log_dir is not None:
+        RunLogs(options.log_dir).close()
