@@ -277,6 +277,18 @@ class Options:
     ignore: str | Iterable[str] | None = _option(
         "torch.race", None, "The kinds of finding that are expected.", identifies=False
     )
+    model_settings: Mapping[str, Sequence[Any]] | None = _option(
+        "torch.race", None, "For each keyword of make_model, the values to choose from."
+    )
+    on_check: Callable[[Any], Any] | None = _option(
+        "torch.race",
+        None,
+        "A function that gets each run's scores at each check.",
+        identifies=False,
+    )
+    log_dir: File | None = _option(
+        "torch.race", None, "A folder in which to write each run for TensorBoard.", identifies=False
+    )
 
     target: Column | None = _option(
         _TRAIN, "COLUMN", "A name, or a position. Default: the last.", "columns"
