@@ -115,7 +115,7 @@ def fit_with(data: Any, options: Options, for_onnx: bool = False) -> Model:
     )
     if not isinstance(found := resolve(data, options, notes, job.storage), Data):
         raise InputError("fit needs a table. To minimise a formula, use `gradrace race`.")
-    with job.resources(found.first_problem) as resources, progress_line() as progress:
+    with job.resources(found.first_problem) as resources, progress_line(is_race=False) as progress:
         fitter = Fitter(found, resources, progress, began=job.began)
         fitter.check_options()
         refuse_text(found.whole.columns if for_onnx else ())
