@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.errors import InputError
 from gradrace.facts import networks as facts
 from gradrace.facts.fact import Fact
 from gradrace.racing.model_size import ModelSize
@@ -58,7 +59,7 @@ class ModelSpace:
     first: ModelChoice
 
     def __init__(self, lists: Mapping[str, Sequence[Any]], seed: int) -> None:
-        self.lists, self._seed = lists, seed
+        self.lists, self._seed = _checked(lists), seed
         self.failures: dict[Places, Exception] = {}
         self._choices: dict[Places, ModelChoice] = {}
         self._measure: Callable[[Places], ModelSize] | None = None
@@ -157,6 +158,25 @@ class ModelSpace:
     def __getstate__(self) -> dict[str, Any]:
         """A pickled race makes no further models."""
         return vars(self) | {"_measure": None, "failures": {}}
+
+
+def _checked(given: Any) -> dict[str, list[Any]]:
+    """Returns the user's values for each keyword as a list."""
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise InputError('model_settings must be a dict of lists, as in {"dropout": [0, 0.2]}.')
+    for key, values in given.items():
+        is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes)
+        if not (is_list or np.ndim(values)) or not len(values):
+            raise InputError(
+                "in model_settings, {key!r} needs a list of one or more values, not {given!r}.",
+                key=key,
+                given=values,
+            )
+    # NumPy's numbers become Python's, since some of torch's layers refuse them.
+    return {
+        key: values.tolist() if isinstance(values, np.ndarray) else list(values)
+        for key, values in given.items()
+    }
 
 
 def _beside(values: Sequence[Any], place: int) -> list[int]:

@@ -72,7 +72,7 @@ class Scorer:
         rows = min(max(allowed / len(self.marks), cheap_rows), rows_in_memory)
         probed = min(probed, int(max(rows - held_rows, rows / 4)))
         with seeded(workload.seed, workload.generators):
-            self.probe = list(_first(map(workload.read, workload.training), probed))
+            self.probe = list(first_rows(map(workload.read, workload.training), probed))
             self._as_loaded = self.probe
             self._can_split = _has_mean_loss(workload)
             share = min((rows - probed) / max(held_rows, 1), 1)
@@ -198,7 +198,7 @@ def _merged(batches: list[Batch], rows: int) -> list[Batch]:
     return merged if len(merged) == len(spans) else batches
 
 
-def _first(batches: Iterable[Batch], rows: float) -> Iterator[Batch]:
+def first_rows(batches: Iterable[Batch], rows: float) -> Iterator[Batch]:
     """Yields batches until they hold so many rows."""
     for batch in batches:
         yield batch

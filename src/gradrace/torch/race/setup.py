@@ -38,6 +38,7 @@ from gradrace.torch.race.about import about_model
 from gradrace.torch.race.entrants import torch_entrants
 from gradrace.torch.race.models import Models
 from gradrace.torch.race.problem import TorchProblem
+from gradrace.torch.race.scoring import first_rows
 from gradrace.torch.race.trainer import TorchTrainer
 from gradrace.torch.workload.batches import repeatable
 from gradrace.torch.workload.isolation import apart
@@ -46,6 +47,8 @@ from gradrace.torch.workload.workload import Workload
 
 # A loss below this share of the best constant's shows that a model has learnt something.
 _LEARNT = 0.7
+# Before a race says that nothing was learnt, it looks at so many held-out rows if it has them.
+_TELLING_ROWS = 1000
 
 about.register(TorchProblem, about_model)
 
@@ -152,12 +155,13 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
     # A loss that is far below the constant's needs no further pass.
     if run.result.by("validation-loss") < _LEARNT * problem.constant_loss:
         return []
-    workload, batches = problem.workload, list(problem.scorer.in_parts(sampled=True))
-    if not (held := Comparison.of(workload, workload.model_with(run.learnt), batches)):
-        return []
-    # The best of many runs on the same rows is lucky by more than the usual noise.
-    is_linked = held.link > CLEAR + 1 and (held.gain.gain > 0 or problem.has_classes)
-    if is_linked or held.beats_constant:
+    workload, scorer = problem.workload, problem.scorer
+    model = workload.model_with(run.learnt)
+    held = Comparison.of(workload, model, list(scorer.in_parts(sampled=True)))
+    if held and not _has_signal(problem, held) and scorer.is_sampled and held.rows < _TELLING_ROWS:
+        # A small sample may hide a real gain in its noise.
+        held = Comparison.of(workload, model, list(first_rows(scorer.in_parts(), _TELLING_ROWS)))
+    if not held or _has_signal(problem, held):
         return []
     lowest = min(one.loss for each in records for one in each.readings if math.isfinite(one.loss))
     reason: list[Fact] = [
@@ -166,6 +170,12 @@ def _no_signal(problem: TorchProblem, run: Record, records: Sequence[Record]) ->
     if lowest < _LEARNT * held.constant_loss:
         reason.append(facts.LowestTrainingLoss(loss=lowest))
     return [Finding("no-signal", paragraph(reason))]
+
+
+def _has_signal(problem: TorchProblem, held: Comparison) -> bool:
+    # The best of many runs on the same rows is lucky by more than the usual noise.
+    is_linked = held.link > CLEAR + 1 and (held.gain.gain > 0 or problem.has_classes)
+    return is_linked or held.beats_constant
 
 
 def _model(problem: TorchProblem, _: Outcome, run: Record) -> nn.Module:
