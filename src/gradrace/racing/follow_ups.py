@@ -66,31 +66,40 @@ def follow_up(
 ) -> FollowUps:
     """Tries a shorter run and each change to the winner, within so many trainings."""
     length, trainings = ranking.steps_of(winner.setup), trainings / winner.setup.cost
-    shorter, cost = None, 0.0
-    if _has_decayed(winner, length) and trainings >= _SHORTER[0]:
-        steps = int(min(trainings, _SHORTER[1]) * length)
-        if steps >= _FEWEST_STEPS:
-            trainer = continuing(None, Budget(steps, "steps"))
-            trials, runs = _trained(
-                trainer, [winner.setup.alone([winner.rate])], winner.seed, watch
-            )
-            shorter, cost = next(iter(trials), None), runs * steps / length
-            trainings -= steps / length
-            if not shorter:
-                return FollowUps({}, cost)
+    steps = int(min(trainings, _SHORTER[1]) * length)
+    if not _has_decayed(winner, length) or trainings < _SHORTER[0] or steps < _FEWEST_STEPS:
+        return _changes(winner, others, length, trainings, continuing, watch)
+    trainer = continuing(None, Budget(steps, "steps"))
+    trials, runs = _trained(trainer, [winner.setup.alone([winner.rate])], winner.seed, watch)
+    share = steps / length
+    if not trials:
+        return FollowUps({}, runs * share)
+    changes = _changes(winner, others, length, trainings - share, continuing, watch)
+    return FollowUps(changes.trials, changes.cost + runs * share, trials[0])
+
+
+def _changes(
+    winner: Record,
+    others: Sequence[Record],
+    length: int,
+    trainings: float,
+    continuing: Continuing,
+    watch: Progress | None,
+) -> FollowUps:
+    """Goes on from the winner's model with each change. `length` is that of a full run."""
     known: dict[Change, Trial | None] = {}
     if any(_has_more_decay(other, winner) for other in others):
         known[Change.MORE_DECAY] = None
     changes = [change for change in _entrants(winner, length, length) if change not in known]
     steps = int(min(trainings / max(len(changes), 1), _LONGEST) * length)
     if not changes or steps < max(_SHORTEST * length, _FEWEST_STEPS):
-        return FollowUps(known if shorter else {}, cost, shorter)
+        return FollowUps({})
     entrants = [_entrants(winner, length, steps)[change] for change in changes]
     trainer = continuing(winner.learnt, Budget(steps, "steps"))
     # Another seed, since the same one would repeat the first batches.
     trials, runs = _trained(trainer, entrants, winner.seed + 1, watch)
     tried = dict(zip(changes, trials, strict=False))
-    return FollowUps(tried | known, cost + runs * steps / length, shorter)
+    return FollowUps(tried | known, runs * steps / length)
 
 
 def _trained(
@@ -109,8 +118,9 @@ def _trained(
 
 
 def _has_decayed(run: Record, length: int) -> bool:
-    """Returns whether its rate was far below its peak at its best check."""
-    return run.setup.schedule.at(run.result.step, length) < _DECAYED
+    """Returns whether its rate was far below its peak at its best check, or soon after."""
+    step = run.result.step if variants.overfits(run) else run.taken
+    return run.setup.schedule.at(step, length) < _DECAYED
 
 
 def _entrants(run: Record, length: int, steps: int) -> dict[Change, Entrant]:

@@ -34,6 +34,8 @@ _MATRIX_SLOWDOWN = 1.5
 # Where the model has settings, the rates get this share of what the baseline leaves. Of the rest,
 # this share is kept back from the sample of models for changes to the leader.
 _SHARE_FOR_RATES, _SHARE_FOR_CHANGES = 0.4, 1 / 3
+# The rates leave room for so many models to reach the first rung, and for one to reach the end.
+_FEWEST_MODELS = 3
 
 
 class Proposer:
@@ -77,7 +79,8 @@ class Proposer:
     def _for_rates(self, trainings: float) -> float:
         """Returns the trainings for the rates, or 0 if none would be left for other models."""
         rest, first_share = trainings - bool(self._lineup.baseline), self._pruner.first_share
-        share = min(_SHARE_FOR_RATES * rest, rest - 1 - first_share, USUAL_TRAININGS)
+        for_models = 1 + _FEWEST_MODELS * first_share
+        share = min(_SHARE_FOR_RATES * rest, rest - for_models, USUAL_TRAININGS)
         return share if self._models and share >= first_share else 0
 
     def _rates_then_models(

@@ -86,9 +86,10 @@ class _BoundKernel:
     def __init__(self, kernel: MatrixKernel, memory: np.ndarray[Any, Any]) -> None:
         size, plan = kernel.buffer_size, kernel.plan
         param, grad = (memory[at : at + math.prod(kernel.shape)] for at in (0, size))
-        self._param, self._grad = (
-            torch.from_numpy(one).view(kernel.shape) for one in (param, grad)
-        )
+        # Tensors that were made in inference mode could not be written to outside it.
+        with torch.inference_mode(False):
+            self._param = torch.from_numpy(param).view(kernel.shape)
+            self._grad = torch.from_numpy(grad).view(kernel.shape)
         made = {name for each in plan.passes for name in (*each.reads, *each.writes)}
         inputs = (name for each in plan.passes if each.program for name in each.program.inputs)
         self._names = sorted(set(inputs) - made - set(kernel.constants))

@@ -65,8 +65,8 @@ def run_race(training: Training, options: Options, make_result: Callable[..., Ra
             given = options.split, options.device, precisions, options.seed
             return Workload(make_model, training.loss_fn, *loaders, *given)
 
-        if lists := getattr(options, "model_settings", None):
-            space = ModelSpace(lists, options.seed)
+        if options.model_settings:
+            space = ModelSpace(options.model_settings, options.seed)
             models = Models(training.make_model, space, workload_for)
             problem = TorchProblem(models.first, options, models)
         else:
