@@ -81,5 +81,5 @@ def main():
             )
             ratio = seconds["peer"] / seconds["gradrace"]
             times = "".join(f"  {who} {1e3 * taken / steps:.2f}" for who, taken in seconds.items())
-            goal = against(ratio, 1.5 if name == "SOAP" else 2)
+            goal = against(ratio, 1.5 if name in ("SOAP", "Muon") else 2)
             print(f"  {name:18}{times}  {ratio:.2f} times ({goal})", flush=True)

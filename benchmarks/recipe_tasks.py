@@ -1,7 +1,8 @@
 """Networks to find a recipe for. Each has training, validation and test rows."""
 
+import copy
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
@@ -16,13 +17,14 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset
 from benchmarks.commands import DATA
 
 MINILM, PYTHIA = "sentence-transformers/all-MiniLM-L6-v2", "EleutherAI/pythia-14m"
-# Six rates that an engineer would try.
-FROM_SCRATCH = 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2
-FINE_TUNING = 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4
+# Six rates that an engineer would try, in that order.
+FROM_SCRATCH = 3e-3, 1e-2, 1e-3, 3e-2, 3e-4, 1e-4
+FINE_TUNING = 1e-4, 5e-5, 2e-4, 5e-4, 2e-5, 1e-3
+LORA = 1e-3, 3e-4, 3e-3, 1e-4, 1e-2, 3e-2
 
 
 class Task(NamedTuple):
-    make: Callable[[], nn.Module]
+    make: Callable[..., nn.Module]
     # None for a model that has a loss of its own.
     loss: Any
     train: DataLoader
@@ -30,6 +32,13 @@ class Task(NamedTuple):
     test: DataLoader
     steps: int
     rates: tuple[float, ...] = FROM_SCRATCH
+    model_settings: dict[str, list[Any]] | None = None
+    # Makes the model at twice its width.
+    wider: Callable[[], nn.Module] | None = None
+
+    @property
+    def is_fine_tuning(self):
+        return self.rates is not FROM_SCRATCH
 
 
 def loaders(columns, sizes, batch, held_batch=500):
@@ -42,9 +51,11 @@ def loaders(columns, sizes, batch, held_batch=500):
     return DataLoader(parts[0], batch, shuffle=True, drop_last=True), *held
 
 
-def mlp(*widths):
-    layers = [one for pair in pairwise(widths) for one in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers[:-1])
+def mlp(*widths, activation=nn.ReLU, dropout=0):
+    layers = []
+    for pair in pairwise(widths[:-1]):
+        layers += [nn.Linear(*pair), activation(), *([nn.Dropout(dropout)] if dropout else [])]
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 
 
 @cache
@@ -73,7 +84,7 @@ def cnn():
             *(nn.MaxPool2d(2), nn.Flatten(), *mlp(784, 48, 10)),
         )
 
-    return Task(make, nn.CrossEntropyLoss(), *loaders(digits(), (3000, 1000, 1000), 64), 230)
+    return Task(make, nn.CrossEntropyLoss(), *loaders(digits(), (3000, 1000, 1000), 64), 140)
 
 
 def table():
@@ -109,7 +120,35 @@ def letters(count, length):
 def language_model():
     text = letters(6000, 33)
     parts = loaders((text[:, :-1], text[:, 1:]), (5000, 200, 800), 16, 100)
-    return Task(Transformer, nn.CrossEntropyLoss(), *parts, 300)
+    return Task(Transformer, nn.CrossEntropyLoss(), *parts, 150)
+
+
+def small_digits():
+    """The race also chooses the width and the dropout."""
+    x, y = digits()
+    parts = loaders((nn.functional.avg_pool2d(x, 3).flatten(1), y), (2000, 1000, 2000), 64)
+
+    def make(width, dropout):
+        return mlp(81, width, width, 10, dropout=dropout)
+
+    settings = {"width": [64, 32, 128], "dropout": [0, 0.1, 0.3]}
+    return Task(make, nn.CrossEntropyLoss(), *parts, 250, model_settings=settings)
+
+
+def power_plant():
+    """The race also chooses the width, the depth and the activation."""
+    table = standardised(pl.read_excel(DATA / "Folds5x2_pp.xlsx"))
+    parts = loaders((table[:, :-1], table[:, -1:]), (5000, 2000, 2500), 64, 2000)
+
+    def make(width, depth, activation):
+        return mlp(4, *[width] * depth, 1, activation=activation)
+
+    settings = {
+        "width": [32, 16, 64],
+        "depth": [2, 1, 3],
+        "activation": [nn.ReLU, nn.Tanh, nn.GELU],
+    }
+    return Task(make, nn.MSELoss(), *parts, 400, model_settings=settings)
 
 
 def encoded(name, texts, length):
@@ -127,19 +166,79 @@ def sentences(count):
     return reviews().filter(pl.col("text").str.len_chars() < 90)[:count]
 
 
-def minilm():
+def with_own_tokens(ids):
+    """The tokens that occur, and the ids renumbered. A vocabulary of those alone trains fast."""
+    return ids.unique(return_inverse=True)
+
+
+def with_lora(model, modules, **options):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=8, lora_alpha=16, target_modules=modules, **options))
+
+
+def classifier(texts, labels):
+    """Returns a maker of the first two layers of MiniLM with a new head, and its loaders."""
     from transformers import AutoModelForSequenceClassification as Classifier
 
-    rows = sentences(1520)
-    columns = encoded(MINILM, rows["text"], 18) | {"labels": torch.tensor(rows["label"].to_list())}
-    parts = loaders(columns, (640, 200, 680), 16, 100)
-    return Task(lambda: Classifier.from_pretrained(MINILM), None, *parts, 40, FINE_TUNING)
+    columns = encoded(MINILM, texts, 10) | {"labels": torch.tensor(labels)}
+    tokens, columns["input_ids"] = with_own_tokens(columns["input_ids"])
+    base = Classifier.from_pretrained(MINILM, num_hidden_layers=2)
+    kept = base.get_input_embeddings().weight[tokens]
+    base.set_input_embeddings(nn.Embedding.from_pretrained(kept, freeze=False))
+
+    def make():
+        model = copy.deepcopy(base)
+        model.classifier.reset_parameters()
+        return model
+
+    return make, loaders(columns, (320, 100, 400), 8, 100)
+
+
+def critics_and_viewers(first):
+    """Critics' lines and the starts of viewers' reviews, with their labels."""
+    long = reviews().filter(pl.col("text").str.len_chars() > 400)["text"][first : first + 410]
+    texts = (*sentences(first + 410)["text"][first:], *long)
+    return [text[:90].lower() for text in texts], [0] * 410 + [1] * 410
+
+
+def minilm():
+    make, parts = classifier(*critics_and_viewers(0))
+    return Task(make, None, *parts, 40, FINE_TUNING)
+
+
+def minilm_lora():
+    base, parts = classifier(*critics_and_viewers(410))
+    return Task(
+        lambda: with_lora(base(), "all-linear", task_type="SEQ_CLS"), None, *parts, 40, LORA
+    )
+
+
+def predictor(texts):
+    """Returns a maker of Pythia, and its loaders."""
+    from transformers import AutoModelForCausalLM
+
+    columns = encoded(PYTHIA, texts, 12)
+    tokens, ids = with_own_tokens(columns["input_ids"])
+    columns |= {"input_ids": ids, "labels": ids.masked_fill(columns["attention_mask"] == 0, -100)}
+    base = AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32, use_cache=False)
+    for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+        layer.weight = nn.Parameter(layer.weight[tokens].detach())
+    base.config.vocab_size = len(tokens)
+    return lambda: copy.deepcopy(base), loaders(columns, (320, 100, 300), 8, 50)
+
+
+def pythia_lora():
+    make, parts = predictor(sentences(720)["text"])
+    modules = ["query_key_value", "dense_h_to_4h"]
+    return Task(lambda: with_lora(make(), modules), None, *parts, 40, LORA)
 
 
 def autoencoder():
     x = digits()[0].flatten(1)
     parts = loaders((x, x), (3000, 1000, 1000), 64)
-    return Task(lambda: mlp(784, 96, 24, 96, 784), nn.MSELoss(), *parts, 230)
+    make, wider = (partial(mlp, 784, 4 * code, code, 4 * code, 784) for code in (24, 48))
+    return Task(make, nn.MSELoss(), *parts, 140, wider=wider)
 
 
 def census():
@@ -147,35 +246,29 @@ def census():
     frame = frame.with_columns(pl.nth(2, 4, 10, 11, 12).cast(pl.String).str.strip_chars().cast(int))
     x, y = standardised(frame[:, :-1]), frame[:, -1].str.contains(">").to_numpy()
     parts = loaders((x, torch.tensor(y).long()), (8000, 4000, 16_000), 64, 2000)
-    return Task(lambda: mlp(x.shape[1], 64, 32, 2), nn.CrossEntropyLoss(), *parts, 500)
+    make, wider = (partial(mlp, x.shape[1], width, width // 2, 2) for width in (64, 128))
+    return Task(make, nn.CrossEntropyLoss(), *parts, 500, wider=wider)
 
 
 class Recurrent(nn.Module):
-    def __init__(self):
+    def __init__(self, width=48):
         super().__init__()
-        self.gru, self.head = nn.GRU(56, 48, batch_first=True), nn.Linear(48, 10)
+        self.gru, self.head = nn.GRU(56, width, batch_first=True), nn.Linear(width, 10)
 
     def forward(self, images):
         return self.head(self.gru(images.view(-1, 14, 56))[1][0])
 
 
 def recurrent():
-    return Task(Recurrent, nn.CrossEntropyLoss(), *loaders(digits(), (3000, 1000, 1000), 64), 230)
+    parts = loaders(digits(), (3000, 1000, 1000), 64)
+    return Task(Recurrent, nn.CrossEntropyLoss(), *parts, 140, wider=partial(Recurrent, 96))
 
 
 def pythia():
-    from transformers import AutoModelForCausalLM
-
-    columns = encoded(PYTHIA, sentences(840)["text"], 16)
-    columns["labels"] = columns["input_ids"].masked_fill(columns["attention_mask"] == 0, -100)
-    parts = loaders(columns, (320, 120, 400), 8, 20)
-
-    def make():
-        return AutoModelForCausalLM.from_pretrained(PYTHIA, dtype=torch.float32)
-
+    make, parts = predictor(sentences(1440)["text"][720:])
     return Task(make, None, *parts, 40, FINE_TUNING)
 
 
 # The search was developed on the first, and the others were run only when it was done.
-TUNED = cnn, table, language_model, minilm
-KEPT_OUT = autoencoder, census, recurrent, pythia
+TUNED = cnn, table, language_model, small_digits, minilm, pythia_lora
+KEPT_OUT = autoencoder, census, recurrent, power_plant, pythia, minilm_lora

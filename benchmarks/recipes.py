@@ -1,170 +1,122 @@
-"""The PyTorch race's recipe beside AdamW's grid and Optuna's, on test rows that chose nothing."""
+"""The PyTorch race beside grids of AdamW and Muon and beside Optuna, at equal time.
 
-import copy
-import itertools
-import math
+Times are one thread's processor time. Losses are on test rows that chose nothing.
+"""
+
+import contextlib
+import io
 import time
+from collections import deque
+from functools import partial
 
 import numpy as np
 import torch
 
+import gradrace.torch
 from benchmarks.commands import DATA
-from benchmarks.recipe_tasks import FINE_TUNING, KEPT_OUT, TUNED
+from benchmarks.recipe_peers import by_torch, grid, mean_loss, stepping, tpe
+from benchmarks.recipe_tasks import KEPT_OUT, TUNED
 from benchmarks.timing import against
 
-SEEDS, TRAININGS = range(3), 6
-# The shares of a run after which the peers score it, and keep it if it is their best so far.
-CHECKS = 0.1, 0.3, 0.6, 1.0
+SEEDS = range(3)
+PEERS = {"AdamW": partial(grid, "adamw"), "Muon": partial(grid, "muon"), "Optuna": tpe}
+# In fine-tuning the race has half of its usual budget, and each peer has twice the race's time.
+FINE_TUNING_BUDGET = 3
 
 
-def batch_loss(task, model, batch):
-    """The loss, and what it is the mean of."""
-    if task.loss:
-        return task.loss(model(batch[0]), batch[1]), len(batch[1])
-    labels = batch["labels"]
-    return model(**batch).loss, int((labels[:, 1:] >= 0).sum()) if labels.ndim > 1 else len(labels)
-
-
-@torch.no_grad()
-def mean_loss(task, model, loader):
-    with torch.random.fork_rng():
-        pairs = [batch_loss(task, model.eval(), batch) for batch in loader]
-    return sum(float(loss) * count for loss, count in pairs) / sum(count for _, count in pairs)
-
-
-def adamw_run(task, seed, rate, decay=0.01, warmup=0.05):
-    """Yields its steps so far, its validation loss and its model at each check."""
-    torch.manual_seed(seed)
-    model, rising = task.make(), math.ceil(warmup * task.steps)
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": decay},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, rate, fused=True)
-
-    def factor(step):
-        falling = max(step - rising, 0) / (task.steps - rising)
-        return min((step + 1) / rising, 1) * (1 + math.cos(math.pi * falling)) / 2
-
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-    batches = itertools.chain.from_iterable(itertools.repeat(task.train))
-    for step, batch in enumerate(itertools.islice(batches, task.steps), 1):
-        optimizer.zero_grad()
-        batch_loss(task, model.train(), batch)[0].backward()
-        if task.rates is FINE_TUNING:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-        scheduler.step()
-        if step in {int(share * task.steps) for share in CHECKS}:
-            yield step, np.nan_to_num(mean_loss(task, model, task.held), nan=math.inf), model
-
-
-def grid(task, seed):
-    lowest, best = math.inf, None
-    for rate in task.rates:
-        for _, loss, model in adamw_run(task, seed, rate):
-            if loss < lowest:
-                lowest, best = loss, copy.deepcopy(model)
-    return best
-
-
-def tpe(task, seed):
-    import optuna
-
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    study = optuna.create_study(
-        sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=seed),
-        pruner=optuna.pruners.SuccessiveHalvingPruner(int(CHECKS[0] * task.steps), 3),
-    )
-    left, lowest, best = TRAININGS * task.steps, math.inf, None
-    while True:
-        trial, state = study.ask(), optuna.trial.TrialState.COMPLETE
-        settings = (
-            trial.suggest_float("rate", task.rates[0], 3 * task.rates[-1], log=True),
-            trial.suggest_float("decay", 1e-3, 1, log=True),
-            trial.suggest_float("warmup", 0.01, 0.2, log=True),
+def raced(task, seed, steps=None):
+    """Returns the race's winner, and the seconds that it took."""
+    began = time.process_time()
+    with contextlib.redirect_stderr(io.StringIO()):
+        found = gradrace.torch.race(
+            *(task.make, task.loss, task.train, task.held),
+            steps=steps or task.steps,
+            seed=seed,
+            budget=FINE_TUNING_BUDGET if task.is_fine_tuning else None,
+            model_settings=task.model_settings,
         )
-        for step, loss, model in adamw_run(task, seed, *settings):
-            if step > left:
-                return best
-            if loss < lowest:
-                lowest, best = loss, copy.deepcopy(model)
-            trial.report(loss, step)
-            if step < task.steps and trial.should_prune():
-                state = optuna.trial.TrialState.PRUNED
-                break
-        study.tell(trial, None if step < task.steps else loss, state)
-        left -= step
+    assert found.winner.model
+    return found.winner, time.process_time() - began
 
 
-def race(task, seed, budget=TRAININGS):
-    import gradrace.torch
-
-    arguments = task.make, task.loss, task.train, task.held
-    found = gradrace.torch.race(*arguments, steps=task.steps, seed=seed, budget=budget)
-    assert found.cost <= budget + 1e-6
-    return found.winner.model
-
-
-def race_of_three(task, seed):
-    return race(task, seed, 3)
+def by_recipe(task, winner, make, steps, is_adjusted=True):
+    """Returns the test loss of the winner's recipe, for another model or length."""
+    lines = [line for line in winner.recipe.splitlines() if is_adjusted or "rescaled" not in line]
+    exec("\n".join(lines), names := {})
+    torch.manual_seed(winner.seed)
+    optimizer, scheduler = names["configure"](model := make(), steps)
+    deque(stepping(task, model, [optimizer], [scheduler], steps), 0)
+    return mean_loss(task, model, task.test)
 
 
-def measured(contender, task, seed):
-    """The test loss, the seconds, and the share of them that the race spent on scoring."""
-    from gradrace.torch.race.scoring import Scorer
+def scaled(task, winner):
+    """Returns three test losses at twice the width and length.
 
-    scoring, originals = [0.0], {name: getattr(Scorer, name) for name in ("means", "in_full")}
-
-    def timed(method):
-        def call(*args):
-            began, result = time.perf_counter(), method(*args)
-            scoring.append(time.perf_counter() - began)
-            return result
-
-        return call
-
-    for name, method in originals.items():
-        setattr(Scorer, name, timed(method))
-    began, model = time.perf_counter(), contender(task, seed)
-    seconds = time.perf_counter() - began
-    for name, method in originals.items():
-        setattr(Scorer, name, method)
-    return mean_loss(task, model, task.test), seconds, sum(scoring) / seconds
+    They are those of the recipe, of the recipe as it was found, and of Muon at its usual rate.
+    """
+    steps = 2 * task.steps
+    losses = [by_recipe(task, winner, task.wider, steps, each) for each in (True, False)]
+    torch.manual_seed(winner.seed)
+    model = task.wider()
+    deque(stepping(task, model, *by_torch(model, steps, "muon", task.rates[0]), steps), 0)
+    return [*losses, mean_loss(task, model, task.test)]
 
 
-CONTENDERS = grid, tpe, race, race_of_three
-
-
-def report(title, results):
-    """`results` has (contenders, seeds, 3) for each task."""
-    print(f"{title}: test loss over the grid's, with the standard error over {len(SEEDS)} seeds")
-    print(f"  {'':15}{'grid':>8}{'TPE':>14}{'race, 6':>14}{'race, 3':>14}   time  checks")
-    means = []
-    for name, figures in results.items():
-        losses, seconds, scoring = np.moveaxis(figures, 2, 0)
-        ratios = losses[1:] / losses[0]
-        means.append(ratios.mean(axis=1))
-        errors = ratios.std(axis=1, ddof=1) / len(SEEDS) ** 0.5
-        cells = "".join(f"{m:8.3f} ±{e:.2f}" for m, e in zip(means[-1], errors, strict=True))
-        spent = f"{seconds[2].sum() / seconds[0].sum():7.2f}{scoring[2].mean():8.0%}"
-        print(f"  {name:15}{losses[0].mean():8.4f}{cells}{spent}")
-    peer, six, three = np.mean(means, axis=0)
-    print(
-        f"  mean: at six {six:.3f} ({against(six, 0.95, False)}); TPE {peer:.3f} "
-        f"({against(peer / six, 1)}); at three {three:.3f} ({against(three, 1, False)})"
+def compared(name, task):
+    """Prints a task's line, and returns the race's loss over tuned AdamW's and the best peer's."""
+    # This compiles the kernels and imports the modules, which a user pays for only once.
+    raced(task, 0, steps=12)
+    winners, seconds = zip(*(raced(task, seed) for seed in SEEDS), strict=True)
+    ours = np.array([mean_loss(task, winner.model, task.test) for winner in winners])
+    allowed = np.array(seconds) * (2 if task.is_fine_tuning else 1)
+    theirs = np.array(
+        [
+            [mean_loss(task, peer(task, seed, allowed[seed]), task.test) for seed in SEEDS]
+            for peer in PEERS.values()
+        ]
     )
+    means = theirs.mean(1)
+    error = np.std(ours / theirs[means.argmin()], ddof=1) / len(SEEDS) ** 0.5
+    ratios = ours.mean() / means[0], ours.mean() / means.min()
+    losses = "".join(f"{loss:9.4g}" for loss in (ours.mean(), *means))
+    print(f"  {name:15}{np.mean(seconds):7.1f}{losses}{ratios[0]:12.3f}", end="")
+    print(f"{ratios[1]:11.3f} ±{error:.3f}", flush=True)
+    if task.wider:
+        report_transfer(task, winners, ours)
+    return ratios
+
+
+def report_transfer(task, winners, losses):
+    """Prints how the recipes do on a larger job, and whether their verdicts on length held."""
+    recipe, unadjusted, muon = np.mean([scaled(task, winner) for winner in winners], axis=0)
+    print(f"    twice as wide and long: {recipe:.4g}, unadjusted {unadjusted:.4g}, Muon {muon:.4g}")
+    longer = [by_recipe(task, winner, task.make, 3 * task.steps) for winner in winners]
+    cells = (
+        f"{winner.verdict} {after / before:.3f}"
+        for winner, before, after in zip(winners, losses, longer, strict=True)
+    )
+    print(f"    the verdict, and the loss's share at three times the length: {', '.join(cells)}")
+
+
+def report(title, makers):
+    peers = "".join(f"{name:>9}" for name in PEERS)
+    print(f"{title:17}seconds     race{peers}  over AdamW  over best")
+    ratios = {False: [], True: []}
+    for make in makers:
+        task = make()
+        ratios[task.is_fine_tuning].append(compared(make.__name__, task))
+    for is_fine_tuning, kind, goal in ((False, "from scratch", 0.9), (True, "fine-tuning", 1)):
+        if ratios[is_fine_tuning]:
+            adamw, best = np.mean(ratios[is_fine_tuning], axis=0)
+            verdict = against(best, goal, at_least=False)
+            print(f"  {kind}: {adamw:.3f} of AdamW's, {best:.3f} of the best peer's ({verdict})")
 
 
 def main():
     if not DATA.is_dir():
         print("Recipes: skipped, since GRADRACE_TEST_DATA names no folder")
         return
-    for title, makers in (("Tuned on", TUNED), ("Kept out", KEPT_OUT)):
-        results = {}
-        for make in makers:
-            task = make()
-            results[make.__name__] = np.array(
-                [[measured(contender, task, seed) for seed in SEEDS] for contender in CONTENDERS]
-            )
-        report(title, results)
+    torch.set_num_threads(1)
+    print(__doc__)
+    report("Tuned on", TUNED)
+    report("Kept out", KEPT_OUT)
