@@ -138,7 +138,7 @@ def _words(key: str, value: Any) -> list[str]:
 
 def _variable_for(key: str, value: Any) -> str | None:
     """Returns the name that stands in for a value that is too large to write out."""
-    if key == "args" or (key in BY_ROW and not isinstance(value, str | int)):
+    if key == "args" or (key in (*BY_ROW, "sigma") and not isinstance(value, str | int | float)):
         return key
     if key == "scheduler" and not isinstance(value, str):
         return "client"

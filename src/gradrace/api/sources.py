@@ -18,6 +18,7 @@ from gradrace.base.errors import InputError
 from gradrace.base.files import FILE_ENDING, is_glob
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact
+from gradrace.facts.laboratory import SigmaOfLeftSide
 from gradrace.fitting.data import Data, Storage
 from gradrace.fitting.examples import array_examples
 from gradrace.notation.parser import parse
@@ -150,6 +151,8 @@ def curve_data(source: Any, options: Options, notes: list[Fact], storage: Storag
         rows = of_arrays(source[0], source[1], options, declared)
     else:
         rows = read_measurements(source, options, declared, notes, storage.memory)
+    if options.sigma is not None and rows.equation.response.instructions[1:]:
+        notes.append(SigmaOfLeftSide(side=rows.equation.left))
     names = rows.equation.parameters
     start = start_of(options.start, names, PARAMETERS)
     box = box_of(options.bounds, names, PARAMETERS)

@@ -14,9 +14,14 @@ from gradrace.curves.solution import UNEQUAL, Shifted, row_lengths, sandwich
 from gradrace.curves.thresholds import Thresholds
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts import curves as facts
+from gradrace.facts import laboratory
 from gradrace.facts.fact import Fact
 from gradrace.fitting.curves import CurveData
+from gradrace.fitting.estimates import chi_squared
 from gradrace.notation.equation import spelled, with_column_as
+
+# A χ² contradicts the given errors if chance gives one so far out less often than this.
+_UNLIKELY = 0.005
 
 
 def verdict_on(data: CurveData) -> Verdict:
@@ -54,7 +59,9 @@ def findings_on(data: CurveData) -> Iterator[Fact]:
             # Whatever else is odd about this fit follows from the origin.
             return
     yield from _on_parameters(data)
-    yield from _on_residuals(data)
+    on_errors = list(_on_known_errors(data))
+    yield from on_errors
+    yield from _on_residuals(data, has_wrong_scale=bool(on_errors))
     yield from _on_other_fits(data)
     if not data.model.freedom:
         yield facts.NoDegreesOfFreedom()
@@ -125,7 +132,19 @@ def _bounds_that_determine(data: CurveData, names: list[str]) -> str | None:
     return None
 
 
-def _on_residuals(data: CurveData) -> Iterator[Fact]:
+def _on_known_errors(data: CurveData) -> Iterator[Fact]:
+    """Yields the news that χ² contradicts the errors that were given."""
+    if not (data.knows_errors and data.freedom):
+        return
+    test = chi_squared(data.solution.rss, data.freedom)
+    chance, factor = test["chi2_p"] or 0.0, (data.solution.rss / data.freedom) ** 0.5
+    if chance < _UNLIKELY:
+        yield laboratory.ScattersMoreThanSigma(factor=factor)
+    elif chance > 1 - _UNLIKELY:
+        yield laboratory.ScattersLessThanSigma(factor=factor)
+
+
+def _on_residuals(data: CurveData, has_wrong_scale: bool) -> Iterator[Fact]:
     """Yields the signs in the residuals that the standard errors are too small."""
     # Of a large table, the search used only some of the rows.
     solution, searched_rows = data.solution, data.solution.found.rows
@@ -134,7 +153,7 @@ def _on_residuals(data: CurveData) -> Iterator[Fact]:
         return
     is_exact = not solution.rss**0.5 > 1e-9 * data.sample.target_norm
     is_huber = bool(solution.delta)
-    if is_huber or is_exact or len(searched_rows) < FEWEST_FOR_A_PATTERN:
+    if is_huber or is_exact or has_wrong_scale or len(searched_rows) < FEWEST_FOR_A_PATTERN:
         return
     robust_errors = row_lengths(sandwich(data.curve, searched_rows, solution.end))
     # Errors shrink with the square root of the number of rows.

@@ -18,9 +18,11 @@ from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
 from gradrace.curves.widths import with_positive_widths
+from gradrace.fitting.derived import quantities_of
 from gradrace.fitting.examples import array_examples
 from gradrace.losses.catalog import Huber, Squared
-from gradrace.models.curve import FittedCurve, typical_values
+from gradrace.models.curve import KNOWN_NOISE, FittedCurve, typical_values
+from gradrace.models.outline import Outline
 from gradrace.notation.equation import left_name, parse_equation
 from gradrace.options import Options
 from gradrace.problems.curve import CurveProblem
@@ -29,6 +31,7 @@ from gradrace.rows.arrays import LARGEST_VALUE, check_finite, check_range
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.measurements import Measurements
 from gradrace.tables.schema import Schema
+from gradrace.tables.weighting import array_weights, weighting_of
 from gradrace.tracing.intervals import Interval
 
 # The search for starting values takes too long on a larger formula.
@@ -42,15 +45,22 @@ def of_arrays(
 
     One column is named x, and several x1, x2, ... The target has the left side's name, or is y.
     """
-    examples = array_examples(x, y, options.weight, options.count)
+    examples = array_examples(x, y)
     features = examples.features
     if is_sparse(features) or examples.targets.dtype.kind == "U":
         raise InputError("--formula needs X as a dense array, and numbers as y.")
     width, text = features.shape[1], str(options.formula)
     numbered = [f"x{at + 1}" for at in range(width)] if width > 1 else ["x"]
     names = list(names or (examples.columns if hasattr(x, "columns") else numbered))
+    target, weights = left_name(text) or "y", options.weight
+    if weighting := weighting_of(options, [*names, target]):
+        given = dict(zip([*names, target], [*features.T, examples.targets], strict=True))
+        weights = weighting.checked_weights(given, np.ones(len(features), bool), _row_of_arrays)
+    elif options.sigma is not None:
+        weights = array_weights(options.sigma, len(features))
+    examples = array_examples(x, y, weights, options.count)
+    features = examples.features
     check_finite("X", features, names)
-    target = left_name(text) or "y"
     equation = parse_equation(text, [*names, target], target, declared)
     columns = features.T[[names.index(name) for name in equation.columns]]
     encodings = [ColumnEncoding(name, "number", fills=[0.0]) for name in equation.columns]
@@ -63,6 +73,7 @@ def of_arrays(
         _row_of_arrays,
         names,
         examples.counts,
+        weighting=weighting,
     )
 
 
@@ -81,6 +92,8 @@ class CurveData:
         box = with_positive_widths(self.equation.model, len(start), box)
         self.curve = Curve(self.equation.model, len(start), len(rows.columns), box)
         self.task = task_for(rows.targets, "", "regression", options.loss, 0, 0, options.scale)
+        self.knows_errors = options.sigma is not None
+        self.quantities = quantities_of(options.derive or (), self.equation.parameters)
         self._check()
         left = self.equation.response.run_numpy({"x0": rows.targets})["0"]
         self._check_values(left)
@@ -90,7 +103,7 @@ class CurveData:
     def solution(self) -> Solution:
         """The best fit from many starts, with its checks."""
         try:
-            return solve_from_any_origin(self.curve, self.sample, self._solve)
+            solution = solve_from_any_origin(self.curve, self.sample, self._solve)
         except Undefined as error:
             message = (
                 "{row}: {formula} has no finite value or slope there, for any parameters within "
@@ -101,6 +114,14 @@ class CurveData:
             )
             row = self._named_row(error.args[0])
             raise InputError(message, row=row, formula=self.equation.right) from None
+        if not self.knows_errors:
+            return solution
+        return replace(solution, error_scale=1.0, noise=self.sample.mean_precision**-0.5)
+
+    @property
+    def freedom(self) -> int:
+        """The degrees of freedom of the residuals."""
+        return max(math.ceil(self.sample.observations - self.solution.end.rank), 0)
 
     @cached_property
     def model(self) -> FittedCurve:
@@ -109,8 +130,8 @@ class CurveData:
         if not np.isfinite(solution.error_scale):
             return self.model_at(end.point)
         spread, rows = end.spread * solution.error_scale, self.sample
-        freedom = math.ceil(rows.observations - end.rank)
-        model = FittedCurve(self.equation, end.point, spread, solution.noise, freedom)
+        freedom = KNOWN_NOISE if self.knows_errors else self.freedom
+        model = replace(self.model_at(end.point), spread=spread, noise=solution.noise)
         relative = np.sqrt(rows.precisions / rows.mean_precision)
         # Under a robust loss, a wild row shows that new rows may scatter more than the noise.
         scatters = np.ones(len(rows))
@@ -119,6 +140,8 @@ class CurveData:
             scatters = np.where(sizes > WILD, sizes, 1.0)
         return replace(
             model,
+            freedom=freedom,
+            weighting=self.rows.weighting,
             mean_weight=rows.mean_precision,
             scatters=typical_values(scatters, rows.row_repeats),
             mixed_scatters=typical_values(scatters / relative, rows.row_repeats),
@@ -126,7 +149,11 @@ class CurveData:
 
     def model_at(self, point: Array) -> FittedCurve:
         """Returns the model with these values of the parameters, which has no intervals."""
-        return FittedCurve(self.equation, point, np.zeros((len(point), 0)))
+        return FittedCurve(self.equation, point, np.zeros((len(point), 0)), outline=self._outline)
+
+    @cached_property
+    def _outline(self) -> Outline:
+        return Outline.of(self.sample.columns)
 
     @cached_property
     def schema(self) -> Schema:
@@ -153,6 +180,9 @@ class CurveData:
             raise InputError(
                 "--formula takes the squared or huber loss, not {loss}.", loss=self.task.loss.name
             )
+        if isinstance(self.task.loss, Huber):
+            error = "{flag} needs least squares, and cannot go with --loss huber."
+            self.options.refuse(error, "formula", but=("start", "bounds", "by", "derive"))
         if len(names) > MOST_PARAMETERS or len(self.curve.model.instructions) > _MOST_OPERATIONS:
             raise InputError(
                 "the formula is too large: the limits are {parameters} parameters and "

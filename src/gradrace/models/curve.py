@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,9 +11,13 @@ import numpy as np
 from gradrace.base.arrays import Array, is_uniform
 from gradrace.curves.least_squares import Curve
 from gradrace.models.intervals import student
+from gradrace.models.outline import Outline
 from gradrace.notation.equation import Equation
+from gradrace.tables.weighting import Weighting
 
 _MOST_SCATTERS, _ERRORS_OF_A_SCATTER = 200, 2000
+# Noise that was given, and not estimated, has so many degrees of freedom that t is normal.
+KNOWN_NOISE = 10**9
 
 
 def typical_values(values: Array, counts: Array) -> Array:
@@ -40,6 +45,9 @@ class FittedCurve:
     # for a row of the mean weight, and exceed 1 for outliers. The second also mix all weights.
     scatters: Array = field(default_factory=lambda: np.ones(1))
     mixed_scatters: Array = field(default_factory=lambda: np.ones(1))
+    # The formula that gave the rows their weights, and roughly where those rows lay.
+    weighting: Weighting | None = None
+    outline: Outline | None = None
 
     @cached_property
     def _curve(self) -> Curve:
@@ -57,11 +65,40 @@ class FittedCurve:
         `weights` are the new rows' own. Where one is NaN or 0, or there are none, the interval
         is for a row like those of training.
         """
-        noise = np.array(self._equivalent_noise(self.mixed_scatters, share))
-        if weights is not None:
-            own = self._equivalent_noise(self.scatters, share) * np.sqrt(self.mean_weight / weights)
-            noise = np.where(weights > 0, own, noise)
-        return self.confidence_band(features, share, noise)
+        return self.confidence_band(features, share, self.noise_by_weight(share)(weights))
+
+    def noise_by_weight(self, share: float) -> Callable[[Array | None], Array]:
+        """Returns a function from new rows' weights to their noise, for this share."""
+        usual, of_mean = (
+            self._equivalent_noise(each, share) for each in (self.mixed_scatters, self.scatters)
+        )
+
+        @np.errstate(all="ignore")
+        def noise(weights: Array | None) -> Array:
+            if weights is None:
+                return np.array(usual)
+            return np.where(weights > 0, of_mean * np.sqrt(self.mean_weight / weights), usual)
+
+        return noise
+
+    def own_weights(self, features: Array, column: Array | None = None) -> Array | None:
+        """Returns new rows' weights, as training made its own, or None if they cannot be told.
+
+        `column` is the one that the weights need besides the formula's. The target is taken to be
+        as predicted.
+        """
+        if not self.weighting:
+            return column
+        equation = self.equation
+        known = dict(zip(equation.columns, features.T, strict=False))
+        if not equation.response.instructions[1:]:
+            known[equation.target] = self.predict(features)
+        further = self.weighting.lone_column_besides([*equation.columns, equation.target])
+        if further and column is not None:
+            known[further] = column
+        if known.keys() >= set(self.weighting.columns):
+            return self.weighting.weights(known, len(features))
+        return None
 
     @np.errstate(all="ignore")
     def confidence_band(

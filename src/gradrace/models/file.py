@@ -12,11 +12,13 @@ from gradrace.base.stored import Format, within
 from gradrace.models.blend import Blend, Ensemble
 from gradrace.models.curve import FittedCurve
 from gradrace.models.intervals import Intervals
+from gradrace.models.outline import Outline
 from gradrace.models.predictor import Predictor
 from gradrace.notation.equation import parse_equation
 from gradrace.rows.bins import Bins
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
+from gradrace.tables.weighting import Weighting
 
 _ARRAYS = ("centres", "slopes", "offsets")
 _SCATTERS = ("scatters", "mixed_scatters")
@@ -90,6 +92,15 @@ def _describe_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array
         "freedom": model.freedom,
         "mean_weight": model.mean_weight,
     }
+    if weighting := model.weighting:
+        text, columns = weighting.expression.text, weighting.columns
+        description["weighting"] = {
+            "text": text,
+            "columns": columns,
+            "is_sigma": weighting.is_sigma,
+        }
+    if model.outline:
+        description["outline"] = _fields_of(model.outline)
     return description, {name: getattr(model, name) for name in ("values", "spread", *_SCATTERS)}
 
 
@@ -165,7 +176,12 @@ def _read_curve(
     mean_weight, scatters = float(description["mean_weight"]), [arrays[name] for name in _SCATTERS]
     if not all(each.ndim == 1 and len(each) for each in scatters):
         raise ValueError
-    return FittedCurve(equation, values, spread, noise, freedom, mean_weight, *scatters)
+    model = FittedCurve(equation, values, spread, noise, freedom, mean_weight, *scatters)
+    if stored := description.get("weighting"):
+        model = replace(model, weighting=Weighting.parsed(**stored))
+    if stored := description.get("outline"):
+        model = replace(model, outline=Outline(**stored).checked(len(names)))
+    return model
 
 
 def _read_predictor(description: dict[str, Any], arrays: dict[str, Array]) -> Predictor:

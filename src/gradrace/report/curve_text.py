@@ -13,6 +13,7 @@ from gradrace.facts.fact import sentences
 from gradrace.fitting.curve_dates import parameters_as_dates, time_scales
 from gradrace.fitting.curve_findings import findings_on, verdict_on
 from gradrace.fitting.curves import CurveData
+from gradrace.fitting.estimates import chi_squared, covariance_of, estimates_of
 from gradrace.report.problem_text import objective
 from gradrace.report.race_text import verdict_line
 
@@ -57,19 +58,17 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
     """Returns the summary of the best fit, with its errors, its verdict and its findings."""
     solution, model, names = data.solution, data.model, data.equation.parameters
     end, found, errors, rival = solution.end, solution.found, solution.errors, solution.rival
-    widths = errors * (model.reach(LEVEL) if model.freedom else np.nan)
-    intervals = [
-        [max(value - width, low), min(value + width, high)] if np.isfinite(width) else None
-        for value, width, low, high in np.transpose([end.point, widths, *data.curve.box]).tolist()
-    ]
-    for jump in end.jumps:
-        intervals[jump.place] = list(map(float, jump.interval))
-    verdict = verdict_on(data)
+    estimates, verdict = estimates_of(data, LEVEL), verdict_on(data)
     summary = summary_at(data, end.point, solution.rss, notes) | {
-        "errors": dict(zip(names, errors.tolist(), strict=True)),
-        "intervals": dict(zip(names, intervals, strict=True)),
+        "params": {name: each.value for name, each in estimates.items()},
+        "errors": {name: each.error for name, each in estimates.items()},
+        "intervals": {name: each.interval for name, each in estimates.items()},
+        "derived": [quantity.name for quantity in data.quantities],
+        "profile": data.options.profile,
+        "covariance": covariance_of(names, model.spread, errors),
+        **(chi_squared(solution.rss, data.freedom) if data.knows_errors else {}),
         "noise": model.noise if model.freedom else None,
-        "degrees_of_freedom": model.freedom,
+        "degrees_of_freedom": data.freedom,
         "starts": found.followed,
         "agreeing_starts": found.agreeing,
         "undetermined": list(compress(names, end.undetermined & ~end.runaway)),
@@ -91,10 +90,12 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
 def opening(summary: Mapping[str, Any]) -> list[str]:
     """Returns the paragraphs that say what was fitted."""
     rows = "{count:# rows}, weighted" if summary["score"]["weighted"] else "{count:# rows}"
+    if "chi2" in summary:
+        rows = "{count:# rows}, with known errors"
     described = say(
         "Columns: {columns:list}. Parameters: {parameters:list}. {details:list}.",
         columns=[summary["target"], *summary["columns"]],
-        parameters=list(summary["params"]),
+        parameters=[name for name in summary["params"] if name not in summary.get("derived", ())],
         details=[say(rows, count=summary["rows"]), *objective(summary["objective"])],
     )
     return [summary["formula"], described, *summary["notes"]]
@@ -102,21 +103,22 @@ def opening(summary: Mapping[str, Any]) -> list[str]:
 
 def table(summary: Mapping[str, Any]) -> list[list[str]]:
     """Returns a heading, and a row for each parameter."""
-    interval = say("{level:.0%} interval", level=LEVEL)
+    heading = "{level:.0%} profile interval" if summary.get("profile") else "{level:.0%} interval"
+    interval = say(heading, level=LEVEL)
     rows = [[say("parameter"), say("value"), say("std. error"), interval]]
     for name, value in summary["params"].items():
         error, ends = summary["errors"][name], summary["intervals"][name]
         # Enough digits to show the error beside a large value.
         digits = int(np.clip(3 + np.log10(abs(value) / error), 3, 15)) if error and value else 3
-        if ends and error is None:
+        if ends and error is None and None not in ends and ends[0] < ends[1]:
             # A jump has no error, and the ends of its interval must still differ.
             size = max(map(abs, ends)) / (ends[1] - ends[0])
             digits = int(np.clip(3 + np.log10(size), 3, 15))
         interval = "-"
         if ends:
-            low, high = (number(end, digits + 1) for end in ends)
+            low, high = (say("open") if end is None else number(end, digits + 1) for end in ends)
             interval = say("{low} to {high}", low=low, high=high)
-        shown = number(value, max(digits, 6))
+        shown = "-" if value is None else number(value, max(digits, 6))
         rows.append([name, shown, "-" if error is None else number(error, 3), interval])
     return rows
 
@@ -125,7 +127,9 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
     """Returns the paragraphs on how well the formula fits, with the verdict and the findings."""
     noise, r2 = summary.get("noise"), summary["score"]["r2"]
     figures = [say("Residual sum of squares {rss:7 digits}", rss=summary["rss"])]
-    if noise and summary["score"]["weighted"]:
+    if "chi2" in summary:
+        figures = [_chi_squared(summary)]
+    elif noise and summary["score"]["weighted"]:
         figures.append(say("a row of the mean weight scatters by {noise:3 digits}", noise=noise))
     elif noise:
         figures.append(say("rows scatter by {noise:3 digits} around the curve", noise=noise))
@@ -140,6 +144,19 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
         verdict_line(summary["verdict"], summary["reason"]),
         *summary.get("findings", ()),
     ]
+
+
+def _chi_squared(summary: Mapping[str, Any]) -> str:
+    if summary["chi2_p"] is None:
+        return say("χ² {chi2:5 digits}", chi2=summary["chi2"])
+    return say(
+        "χ² {chi2:5 digits} on {freedom:# degrees} of freedom (reduced {reduced:3 digits}, "
+        "p = {p:3 digits})",
+        chi2=summary["chi2"],
+        freedom=summary["degrees_of_freedom"],
+        reduced=summary["reduced_chi2"],
+        p=summary["chi2_p"],
+    )
 
 
 def describe(summary: Mapping[str, Any]) -> str:

@@ -1,5 +1,7 @@
 """The columns that a formula names, read as numbers. `elapsed` makes numbers of dates."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +26,7 @@ from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns
 from gradrace.tables.hints import Hints
 from gradrace.tables.schema import Schema
+from gradrace.tables.weighting import Weighting, refuse_error_as_weight, weighting_of
 
 # So many rows show whether a column of numbers may hold dates such as 20240305.
 _FIRST_ROWS = 50
@@ -45,6 +48,8 @@ class Measurements:
     array_columns: Sequence[str] = ()
     # How many observations each row stands for. They are a factor of `weights` already.
     counts: Array | None = None
+    # The formula behind `weights`, if they were not given as they are.
+    weighting: Weighting | None = None
 
 
 def read_measurements(
@@ -67,9 +72,15 @@ def read_measurements(
         equation = parse(undated := elapsed.without_dates(text, columns.names))
         positions = [columns.position(name, "--formula") for name in equation.columns]
         positions.append(columns.position(equation.target, "--formula"))
-        weight = columns.optional_position(named["weight"], "--weight")
+        weighting = weighting_of(options, columns.names, columns.named)
+        weight = None if weighting else columns.optional_position(named["weight"], "--weight")
+        if weight is not None:
+            refuse_error_as_weight(columns.names[weight], equation.target)
+        weighing = list(map(columns.names.index, weighting.columns)) if weighting else []
         count = columns.optional_position(named["count"], "--count")
-        wanted = [at for at in dict.fromkeys([*positions, weight, count]) if at is not None]
+        wanted = [
+            at for at in dict.fromkeys([*positions, weight, count, *weighing]) if at is not None
+        ]
         parts, fitting = read_ahead(table.parts(wanted, []), memory)
         if not fitting:
             raise InputError("the formula's columns do not fit in memory. Give a higher --memory.")
@@ -81,6 +92,10 @@ def read_measurements(
     lines = cells[positions[-1]].lines
     sums_of([target, *fields], origin.place(int(lines[-1]))).refuse_total()
     weights, counts = row_weights(cells.get(weight), cells.get(count), target)
+    if weighting:
+        given, place = [cells[at] for at in weighing], _Places(origin.place, lines)
+        weights = _weights_by(weighting, given, [target, *fields], place)
+        weights = weights if counts is None else weights * counts
     usable = _complete(fields, usable_rows(target, weights, notes), notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
@@ -89,10 +104,13 @@ def read_measurements(
     if undated != text:
         dated = next((each for each in encodings if each.parts == ["days"]), None)
         equation = parse(elapsed.with_dates_as_days(text, columns.names, dated) if dated else text)
+    weight_column = None if weight is None else columns.names[weight]
+    if weighting:
+        weight_column = weighting.lone_column_besides([*equation.columns, equation.target])
     schema = Schema(
         target.name,
         encodings,
-        weight=None if weight is None else columns.names[weight],
+        weight=weight_column,
         width=None if table.header else table.width,
         missing=list(missing),
         decimal=origin.numbers.decimal,
@@ -109,7 +127,18 @@ def read_measurements(
         schema,
         _Places(origin.place, lines),
         counts=None if counts is None else counts[kept],
+        weighting=weighting,
     )
+
+
+def _weights_by(
+    weighting: Weighting, cells: Sequence[RawColumn], fields: Sequence[Field], place: _Places
+) -> Array:
+    """Returns each row's weight from the formula's `cells`. A row with a blank field needs none."""
+    is_complete = ~np.any([np.isnan(field.values) for field in fields], axis=0)
+    values = [_numbers(column, None).values for column in cells]
+    columns = dict(zip(weighting.columns, values, strict=True))
+    return np.nan_to_num(weighting.checked_weights(columns, is_complete, place), nan=1.0)
 
 
 @dataclass(frozen=True)
