@@ -65,3 +65,32 @@ def test_every_class_has_its_coefficients(tmp_path):
     for label in labels:
         assert f"{model.coef[label][HOSTILE]:.6g}" in text["coefficients"]
     assert "other classes" in text["effects"] and "against class0" in text["coefficients"]
+
+
+def test_a_date_shows_the_cycles_that_matter_and_a_long_tail_its_decades(tmp_path):
+    days = pl.Series(np.datetime64("2022-01-01") + np.arange(len(A)))
+    income = np.exp(1.5 * B) * 1e4
+    y = 5 * (days.dt.weekday() // 6) + A + income / 1e5
+    _, text = page_of(tmp_path, y, TABLE.drop("kind").with_columns(day=days, income=income))
+    assert "day, by weekday" in text["effects"] and "Saturday" in text["effects"]
+    assert "by month" not in text["effects"]
+    assert {"1,000", "10,000", "100,000"} <= set(text["effects"].split())
+    assert re.search(r"relies most on 'day', '.+' and 'income'\.", text["importance"])
+    assert text["conclusion"].index("had not seen") < text["conclusion"].index("Always guessing")
+
+
+def test_a_blank_is_marked_for_every_class(tmp_path):
+    table = TABLE.drop("kind").with_columns(b=np.where(B > 0.5, np.nan, NOISE))[:400]
+    y = np.where(B > 0.5, "gone", np.where(A + NOISE > 0, "high", "low"))[:400]
+    _, text = page_of(tmp_path, y, table, model="best", budget=1)
+    assert text["effects"].count("(blank)") == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"l2": 0}])
+def test_a_reference_that_separates_gets_advice_that_works(options):
+    levels = np.array(["a"] * 800 + ["b"] * 697 + ["rare"] * 3)
+    table = pl.DataFrame({"c": levels, "x": A, "y": (A + 2 * NOISE > 0) | (levels == "rare")})
+    text = " ".join(str(gradrace.fit(table, reference="c=rare", **options)).split())
+    advised = gradrace.fit(table, reference=re.search(r"--reference (\S+)", text)[1], **options)
+    assert text.count("×") == 1
+    assert advised.contrasts["c=b"]["error"] > 0 and "--reference" not in str(advised)

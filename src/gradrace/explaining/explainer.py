@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.wording import name_key, strict
 from gradrace.explaining.contributions import Background, Walker, contributions
+from gradrace.explaining.cycles import Cycle, cycles_of
 from gradrace.explaining.effects import Effect
 from gradrace.explaining.inputs import Input, Inputs
 from gradrace.explaining.stages import Stages
@@ -66,8 +67,8 @@ class Explainer:
             return self._study.summary()
 
     def effect(self, name: str) -> Effect:
-        """Returns the effect of the column with this name."""
-        return self._effects.get(name) or self._effect(self._column(name))
+        """Returns the effect of the column, or of the cycle of a date, that has this name."""
+        return self._effects.get(name) or self._effect(self._subject(name))
 
     def contributions(self, model: Predictor | Blend, features: Any) -> tuple[Array, Array]:
         """Returns the rows' bases and contributions. `model` may have more features than usual."""
@@ -93,27 +94,32 @@ class Explainer:
             return self._stored
         with _working():
             columns = [column for column in self._study.described if column.kind != "text"]
-            effects = {column.name: self._effect(column)._asdict() for column in columns}
+            subjects = [*columns, *self._cycles(columns)]
+            effects = {subject.name: self._effect(subject)._asdict() for subject in subjects}
             stored: dict[str, Any] = {"effects": effects}
             if len(self.inputs) <= _MOST_EXPLAINED_COLUMNS:
                 stored["background"] = strict(self._background._asdict())
         return stored
 
-    def _column(self, name: str) -> Input:
-        names = self.inputs.names
-        if name in names:
-            return self.inputs[names.index(name)]  # type: ignore[no-any-return]
-        for at, each in enumerate(names):
-            if name_key(each) == name_key(name):
-                return self.inputs[at]  # type: ignore[no-any-return]
+    def _cycles(self, columns: Iterable[Input]) -> list[Cycle]:
+        return [cycle for column in columns for cycle in cycles_of(column, self.inputs)]
+
+    def _subject(self, name: str) -> Input | Cycle:
+        """Returns the column or the cycle that has this name, or else one that is like it."""
+        cycles = self._cycles(self.inputs if self.inputs.encodings else ())
+        names = [*self.inputs.names, *(cycle.name for cycle in cycles)]
+        alike = (at for at, each in enumerate(names) if name_key(each) == name_key(name))
+        at = names.index(name) if name in names else next(alike, None)
+        if at is not None:
+            return self.inputs[at] if at < len(self.inputs) else cycles[at - len(self.inputs)]
         raise InputError(
             "the model has no column {name:quoted}. {hint}", name=name, hint=suggest(name, names)
         )
 
-    def _effect(self, column: Input) -> Effect:
+    def _effect(self, column: Input | Cycle) -> Effect:
         if column.name in self._effects:
             return self._effects[column.name]
-        if column.kind == "text":
+        if isinstance(column, Input) and column.kind == "text":
             raise InputError(
                 "{name:quoted} is free text, which has no effect to draw.", name=column.name
             )

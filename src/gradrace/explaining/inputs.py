@@ -65,6 +65,15 @@ class Input:
             return np.asarray(np.arctan2(cells[:, 0], cells[:, 1]) / math.tau % 1 * DAY / _HOUR)
         return cells[:, 0]
 
+    def blanks(self, features: Any) -> Array:
+        """Flags the rows of a number or a date that hold the means which fill blanks."""
+        fills, block = self.encoding.fills, features[:, self.places]
+        cells = block.toarray() if is_sparse(block) else block
+        is_filled = (cells == fills).all(axis=1) if fills else np.zeros(len(cells), bool)
+        if is_filled.all() or all(map(_could_be_a_value, fills, cells[~is_filled].T)):
+            return np.zeros(len(cells), bool)
+        return np.asarray(is_filled)
+
     def entries(self, values: Array) -> tuple[Array, Array]:
         """Returns the places and the values of the features that these cells have, a row for each.
 
@@ -81,6 +90,14 @@ class Input:
             for part in self.encoding.parts
         ]
         return np.tile(self.places, (len(values), 1)), np.column_stack(parts)
+
+
+def _could_be_a_value(mean: float, others: Array) -> bool:
+    """Returns whether a mean is as round as the other cells, like the 2 of 1, 2 and 3."""
+    if mean != float(f"{mean:.6g}"):
+        return False
+    decimals = len(np.format_float_positional(mean).partition(".")[2])
+    return not decimals or bool((others != others.round(decimals - 1)).any())
 
 
 def _is_quick(part: str) -> bool:
@@ -122,6 +139,11 @@ class Inputs(Sequence[Input]):
         """Returns rows that have these values in some columns, and features of 0 in the others."""
         entries = [self[at].entries(own) for at, own in values.items()]
         places, cells = map(np.hstack, zip(*entries, strict=True))
+        return self.features_with(places, cells)
+
+    def features_with(self, places: Array, cells: Array) -> Any:
+        """Returns a row for each row of `cells`, which has those at these places and else 0."""
+        places = np.broadcast_to(places, cells.shape)
         rows = np.broadcast_to(np.arange(len(places))[:, None], places.shape)
         shape = len(places), int(self.firsts[-1])
         if math.prod(shape) > _MOST_DENSE_CELLS:

@@ -12,7 +12,8 @@ import numpy as np
 from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.wording import strict
 from gradrace.explaining.contributions import Background, typical_rows
-from gradrace.explaining.effects import POINTS, Effect, effect_of
+from gradrace.explaining.cycles import Cycle
+from gradrace.explaining.effects import POINTS, Effect, Effects
 from gradrace.explaining.importance import Fold, Rise, Shuffler
 from gradrace.explaining.inputs import Input, Inputs
 from gradrace.explaining.samples import Sample, evenly
@@ -74,10 +75,9 @@ class Study:
         return [self.inputs[at] for at in list(self._rises)[:MOST_DESCRIBED_COLUMNS]]
 
     @np.errstate(all="ignore")
-    def effect(self, column: Input) -> Effect:
-        """Returns the effect of a column that is not text."""
-        at = int(np.searchsorted(self.inputs.firsts, column.first))
-        return effect_of(self._stages, self.inputs, at, self._by_column, self._averaged)
+    def effect(self, subject: Input | Cycle) -> Effect:
+        """Returns the effect of a column that is not text, or of a date's cycle."""
+        return self._effects.of(subject)
 
     def background(self) -> Background:
         """Returns what contributions are measured from."""
@@ -100,6 +100,10 @@ class Study:
     @cached_property
     def _scores(self) -> Array:
         return self.model.scores(self._features)
+
+    @cached_property
+    def _effects(self) -> Effects:
+        return Effects(self._stages, self.inputs, self._by_column, self._averaged)
 
     @cached_property
     def _averaged(self) -> Coded:

@@ -19,6 +19,8 @@ RowNamer = Callable[[int], object]
 
 # A fit is perfect above this R², and it generalises if its held-out score is at least the second.
 _PERFECT_R2, _NEARLY_PERFECT = 0.9999, 0.97
+# A leak leaves at most this much of the held-out R² or accuracy, or else one row, to be missed.
+_R2_LEFT_BY_A_LEAK, _ACCURACY_LEFT_BY_A_LEAK = 0.001, 0.005
 # A model must gain this share of the baseline's loss, and this much log-likelihood, or its gain
 # could be chance.
 _LEAST_GAIN, _LEAST_NATS = 0.01, 2.0
@@ -147,8 +149,18 @@ def perfect_fit(
         return facts.PerfectOnFewRows()
     if overfits:
         return facts.PerfectOnNoise()
+    if held_out and not _could_be_leak(held_out):
+        return None
     weightiest = int(trained.effect_sizes().argmax())
     return facts.PerfectByLeak(column=problem.names.columns[weightiest])
+
+
+def _could_be_leak(held_out: Assessment) -> bool:
+    """Returns whether the held-out rows are all but perfect, as a leak would make them."""
+    if "r2" in held_out.score:
+        return bool(1 - held_out.score["r2"] <= _R2_LEFT_BY_A_LEAK)
+    missed = 1 - held_out.score["accuracy"]
+    return bool(missed <= _ACCURACY_LEFT_BY_A_LEAK or round(missed * held_out.rows) <= 1)
 
 
 def negative_predictions(trained: Trained, in_sample: Assessment) -> Fact | None:

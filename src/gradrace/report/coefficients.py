@@ -11,7 +11,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from gradrace.base.messages import say
-from gradrace.base.wording import number
+from gradrace.base.wording import number, quoted
 from gradrace.losses.catalog import described_loss
 from gradrace.tables.columns.encoding import ColumnEncoding
 
@@ -64,6 +64,16 @@ class CoefficientTable:
             )
         if self._references:
             remarks.append(say("Levels and the intercept are measured from the reference levels."))
+        remarks += [
+            say(
+                "The reference {level:quoted} separates its rows from the others, so differences "
+                "from it mean little and have no errors. With --reference {choice:shell} the other "
+                "levels get them.",
+                level=level,
+                choice=choice,
+            )
+            for level, choice in self._poor_references.items()
+        ]
         if objective["l1"]:
             used = sum(map(bool, self._coef.values()))
             remarks.append(say("{used:,} of {all:,} features have a weight.", used=used, all=count))
@@ -109,6 +119,34 @@ class CoefficientTable:
         return column.fills.index(max(column.fills)) if level is None else column.parts.index(level)
 
     @cached_property
+    def _poor_references(self) -> dict[str, str]:
+        """For each reference that separates rows, its column's commonest level that does not."""
+        better = {}
+        for column in self.encodings:
+            if column.name not in self._references or not self.summary.get("errors"):
+                continue
+            names, reference = column.features, self._references[column.name]
+            if not (self._separates(names[reference]) and self._lacks_errors(column)):
+                continue
+            sound = [at for at, name in enumerate(names) if not self._separates(name)]
+            # One sound level alone would have nothing to be compared with.
+            if len(sound) > 1:
+                better[names[reference]] = names[max(sound, key=column.fills.__getitem__)]
+        return better
+
+    def _separates(self, feature: str) -> bool:
+        """Returns whether a note names this level, as the one on separated rows does."""
+        return any(quoted(feature) in note for note in self.summary["notes"])
+
+    def _lacks_errors(self, column: ColumnEncoding) -> bool:
+        """Returns whether none of a column's contrasts has an error, for some class at least."""
+        contrasts = self.summary.get("contrasts") or {}
+        return any(
+            all(own[name]["error"] is None for name in column.features if name in own)
+            for own in ([contrasts] if self.output is None else contrasts.values())
+        )
+
+    @cached_property
     def _terms(self) -> list[_Term]:
         ranked = self.summary.get("importance", ())
         has_room = len(self._coef) <= self.most
@@ -144,10 +182,11 @@ class CoefficientTable:
         places = heapq.nlargest(limit, range(len(names)), size)
         if reference is None:
             return [self._term(names[at]) for at in places]
-        return [
-            _Term(names[reference], None),
-            *(self._level(names[at], origin) for at in places[1:]),
-        ]
+        levels = [self._level(names[at], origin) for at in places[1:]]
+        if names[reference] in self._poor_references:
+            # Only the penalty, or where the solver stopped, would set these ratios.
+            levels = [level._replace(effect=None) for level in levels]
+        return [_Term(names[reference], None), *levels]
 
     def _term(self, name: str) -> _Term:
         (errors, p_values, _), value = self._statistics, self._coef[name]

@@ -9,9 +9,13 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
+import numpy as np
 
 from gradrace.base.messages import Plural, say
-from gradrace.base.wording import number
+from gradrace.base.wording import number, quoted
+from gradrace.explaining.cycles import cycles_of
+from gradrace.explaining.effects import Effect
+from gradrace.explaining.inputs import Input
 from gradrace.explaining.study import Study
 from gradrace.facts.fact import paragraph
 from gradrace.models.scoring import Outcomes
@@ -25,6 +29,8 @@ from gradrace.report.model_charts import outcome_chart, penalty_chart, threshold
 
 _TITLES = {"regression": "Regression of {target}", "classification": "Classification of {target}"}
 _MOST_EFFECTS, _MOST_NAMED, _CHARTS_IN_A_FIGURE = 9, 3, 6
+# A date's cycle is drawn if its effect spans this share of the date's widest.
+_LEAST_CYCLE = 0.2
 # All tables of coefficients together have at most so many rows, unless a class would get fewer.
 _MOST_COEFFICIENTS, _FEWEST_OF_A_CLASS = 3000, 20
 
@@ -103,8 +109,17 @@ class FitReport:
         drawable = [column for column in self.study.described if column.kind != "text"]
         clear = sum(column.name in self._clear for column in drawable)
         shown = drawable[: min(max(clear, _MOST_NAMED), _MOST_EFFECTS)]
-        effects = {column.name: self.study.effect(column) for column in shown}
+        effects = dict(pair for column in shown for pair in self._effects_of(column))
         return EffectCharts(effects, self.summary)
+
+    def _effects_of(self, column: Input) -> list[tuple[str, Effect]]:
+        """Returns a column's effect and those of its cycles that matter, with the widest first."""
+        cycles = cycles_of(column, self.study.inputs) if column.name in self._clear else []
+        effects = {each.name: self.study.effect(each) for each in (column, *cycles)}
+        spans = {name: np.ptp(each.predictions, axis=0).max() for name, each in effects.items()}
+        least = _LEAST_CYCLE * max(spans.values())
+        names = [name for name, span in spans.items() if span > least or name == column.name]
+        return [(name, effects[name]) for name in sorted(names, key=lambda name: -spans[name])]
 
     @cached_property
     def _threshold_charts(self) -> list[Chart]:
@@ -121,10 +136,10 @@ class FitReport:
             leaders = say(
                 Plural(
                     "names",
-                    "The model relies on {names:quoted}.",
-                    "The model relies most on {names:quoted}.",
+                    "The model relies on {names:and}.",
+                    "The model relies most on {names:and}.",
                 ),
-                names=self._clear[:_MOST_NAMED],
+                names=list(map(quoted, self._clear[:_MOST_NAMED])),
             )
         about = say(
             "Each bar shows how much worse it predicts when one column is shuffled. The thin line "
@@ -143,8 +158,8 @@ class FitReport:
             return None
         about = say(
             "Each chart shows the average prediction if every row had that value, and kept its "
-            "other columns. All share one scale, and only values that rows have are drawn. They "
-            "show what the model has learnt, which need not be cause and effect."
+            "other columns. The curves share one scale, and only values that rows have are drawn. "
+            "They show what the model has learnt, which need not be cause and effect."
         )
         return Section("effects", say("In which direction"), [about], self._effects.charts())
 

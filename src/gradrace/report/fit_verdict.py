@@ -13,9 +13,12 @@ from gradrace.report.effect_charts import amount
 
 
 def how_good(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
-    """Returns the main sentence, and then those that qualify it."""
+    """Returns the main sentence, and then those that qualify it.
+
+    The guess to compare with comes last, so that every "it" before that means the model.
+    """
     score = summary["score"]
-    sentences = _of_classes(summary) if summary["classes"] else _of_amounts(summary, outcomes)
+    of_model = _of_classes(summary) if summary["classes"] else _of_amounts(summary, outcomes)
     if score["on"] == "training":
         template = (
             "That is on the {rows:# rows} that it learnt from. None were held out, so expect worse "
@@ -25,10 +28,10 @@ def how_good(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
         template = "That was measured on the latest {rows:# rows}, which it had not seen."
     else:
         template = "That was measured on {rows:# rows} that it had not seen."
-    sentences.append(say(template, rows=score["rows"]))
+    sentences = [*of_model, say(template, rows=score["rows"])]
     if score.get("weighted"):
         sentences.append(say("Each row counts by its weight."))
-    return sentences
+    return [*sentences, *_of_guessing(summary, outcomes)]
 
 
 def percent(share: float) -> str:
@@ -45,10 +48,6 @@ def _of_classes(summary: Mapping[str, Any]) -> list[str]:
             "The model gets {target:quoted} right for {share} of rows.",
             target=summary["target"],
             share=percent(score["accuracy"]),
-        ),
-        say(
-            "Always guessing the commonest class is right for {share}.",
-            share=percent(score["baseline_accuracy"]),
         ),
     ]
     if "rare_class" not in score:
@@ -68,7 +67,7 @@ def _of_classes(summary: Mapping[str, Any]) -> list[str]:
 
 def _of_amounts(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
     truth, predicted, weights, *_ = outcomes
-    if (quantile := summary["objective"].get("q", 0.5)) != 0.5:
+    if (quantile := _quantile(summary)) != 0.5:
         return [
             say(
                 "The model aims at a value that {target:quoted} stays below in {aim} of rows, and "
@@ -78,7 +77,7 @@ def _of_amounts(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
                 share=percent(float(np.average(truth <= predicted, weights=weights))),
             )
         ]
-    misses, usual = np.abs(predicted - truth), weighted_quantile(truth, weights)
+    misses = np.abs(predicted - truth)
     return [
         say(
             "The model misses {target:quoted} by {miss} on average.",
@@ -86,12 +85,24 @@ def _of_amounts(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
             miss=amount(float(np.average(misses, weights=weights))),
         ),
         say(
-            "Always guessing {usual} misses by {miss}.",
-            usual=amount(usual, 4),
-            miss=amount(float(np.average(np.abs(truth - usual), weights=weights))),
-        ),
-        say(
             "Nine in ten of its predictions are within {miss}.",
             miss=amount(weighted_quantile(misses, weights, 0.9)),
         ),
     ]
+
+
+def _of_guessing(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
+    """Returns a sentence on how well a constant guess does, unless the aim is a quantile."""
+    if summary["classes"]:
+        share = percent(summary["score"]["baseline_accuracy"])
+        return [say("Always guessing the commonest class is right for {share}.", share=share)]
+    if _quantile(summary) != 0.5:
+        return []
+    truth, _, weights, *_ = outcomes
+    usual = weighted_quantile(truth, weights)
+    miss = amount(float(np.average(np.abs(truth - usual), weights=weights)))
+    return [say("Always guessing {usual} misses by {miss}.", usual=amount(usual, 4), miss=miss)]
+
+
+def _quantile(summary: Mapping[str, Any]) -> float:
+    return float(summary["objective"].get("q", 0.5))
