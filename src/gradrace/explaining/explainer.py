@@ -94,7 +94,7 @@ class Explainer:
             return self._stored
         with _working():
             columns = [column for column in self._study.described if column.kind != "text"]
-            subjects = [*columns, *self._cycles(columns)]
+            subjects: list[Input | Cycle] = [*columns, *self._cycles(columns)]
             effects = {subject.name: self._effect(subject)._asdict() for subject in subjects}
             stored: dict[str, Any] = {"effects": effects}
             if len(self.inputs) <= _MOST_EXPLAINED_COLUMNS:

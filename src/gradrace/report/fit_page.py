@@ -115,7 +115,8 @@ class FitReport:
     def _effects_of(self, column: Input) -> list[tuple[str, Effect]]:
         """Returns a column's effect and those of its cycles that matter, with the widest first."""
         cycles = cycles_of(column, self.study.inputs) if column.name in self._clear else []
-        effects = {each.name: self.study.effect(each) for each in (column, *cycles)}
+        effects = {column.name: self.study.effect(column)}
+        effects |= {cycle.name: self.study.effect(cycle) for cycle in cycles}
         spans = {name: np.ptp(each.predictions, axis=0).max() for name, each in effects.items()}
         least = _LEAST_CYCLE * max(spans.values())
         names = [name for name, span in spans.items() if span > least or name == column.name]
