@@ -21,6 +21,7 @@ from gradrace.base.wording import printable
 from gradrace.cli.commands import (
     export_command,
     fit_command,
+    lesson_command,
     list_command,
     play_command,
     predict_command,
@@ -43,6 +44,7 @@ app.command("fit")(fit_command)
 app.command("predict")(predict_command)
 app.command("export")(export_command)
 app.command("play")(play_command)
+app.command("lesson")(lesson_command)
 app.command("list")(list_command)
 
 
@@ -133,6 +135,7 @@ def _program(
       gradrace predict housing.model new.csv -o predictions.csv
       gradrace fit decay.csv --formula "signal = a*exp(-b*time) + c"
       gradrace play
+      gradrace lesson -o lesson.html
     """
 
 

@@ -1,0 +1,1 @@
+"""The lesson on gradient descent: one offline page, in English and Chinese."""
