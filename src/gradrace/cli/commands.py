@@ -161,6 +161,28 @@ def play_command(
     serve(problem, port, browser)
 
 
+def lesson_command(
+    output: Annotated[str, _output_option("The page. Default: lesson.html.")] = "lesson.html",
+    lang: Annotated[
+        str | None, typer.Option(metavar="en|zh", help="The language that it opens in.")
+    ] = None,
+) -> None:
+    """Write a lesson on gradient descent as one offline page, in English and Chinese."""
+    from gradrace.base.language import LANGUAGES, speaking
+    from gradrace.base.wording import printable
+    from gradrace.lesson.page import page
+    from gradrace.report.output import save_page
+
+    if lang not in (None, *LANGUAGES):
+        raise InputError("--lang must be en or zh, not {name:quoted}.", name=lang)
+    with speaking(lang):
+        path = output_path(output, [])
+        if path.suffix.lower() not in (".html", ".htm"):
+            raise InputError("the lesson is a web page, so {path} must end in .html.", path=path)
+        save_page(page(), path)
+        print(printable(say("Saved as {path}", path=path)))
+
+
 def list_command(as_json: Json = False) -> None:
     """Show the optimizers, schedules, losses and built-in problems."""
     from gradrace.base.wording import WIDTH, number, wrapped
