@@ -9,7 +9,7 @@ import pytest
 import gradrace
 from gradrace import InputError
 from gradrace.report.chart import Axis
-from gradrace.report.curve_charts import _with_dates
+from gradrace.report.date_axes import with_dates
 
 STEPS = np.arange(40.0)
 Y = 100 / (1 + np.exp(-0.3 * (STEPS - 20))) + 0.1 * np.random.default_rng(0).normal(size=40)
@@ -95,6 +95,6 @@ def test_a_date_in_the_formula_is_no_sum():
 
 
 def test_the_axis_shows_dates():
-    ticks = _with_dates(Axis("t", (-2, 41)), fit(DAYS)._schema.columns[0]).ticks
+    ticks = with_dates(Axis("t", (-2, 41)), fit(DAYS)._schema.columns[0]).ticks
     assert 2 <= len(ticks) <= 5
     assert all(label == str(DAYS[0] + timedelta(place)) for place, label in ticks.items())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from gradrace.explaining.contributions import likeliest
 from gradrace.explaining.effects import Effect
 from gradrace.explaining.explainer import Explainer
 from gradrace.models.blend import Blend
-from gradrace.models.curve import FittedCurve
+from gradrace.models.curve import KNOWN_NOISE, FittedCurve
 from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
 
@@ -42,6 +42,22 @@ def checked_share(model: Predictor | Blend | FittedCurve, interval: Any) -> floa
             "rows to hold some out."
         )
     return share
+
+
+def checked_weight(
+    model: Predictor | Blend | FittedCurve, share: float | None, weight: Any, sigma: Any
+) -> Any:
+    """Returns the new rows' weight or sigma as it was given, or else whether to use training's."""
+    if sigma is not None and weight is not None:
+        raise InputError("--sigma sets the weights already, to 1/σ². Leave out --weight.")
+    if sigma is not None and not (isinstance(model, FittedCurve) and model.freedom == KNOWN_NOISE):
+        raise InputError("In predict, --sigma is for a formula that was fitted with --sigma.")
+    if (given := weight if sigma is None else sigma) is None:
+        return bool(share)
+    if not share:
+        flag = "--weight" if sigma is None else "--sigma"
+        raise InputError("In predict, {flag} shapes the intervals. Add --interval 0.9", flag=flag)
+    return given
 
 
 def checked_threshold(classes: Sequence[Any] | None, given: Any) -> float | None:
@@ -87,11 +103,16 @@ def frame(
         if classes and len(classes) > 2:
             results["runner_up"] = _labels(classes)[likeliest(model.scores(features))[:, 1]]
         results |= contributions(explainer, batch, taken=[*kept, *results])
-    for name in kept.keys() & results.keys():
+    return with_kept(batch, results)
+
+
+def with_kept(batch: Batch, results: Mapping[str, Any]) -> pl.DataFrame:
+    """Returns the columns that were to be copied, followed by the results."""
+    for name in batch.kept.keys() & results.keys():
         raise InputError(
             "--keep {name} would clash with a column of the output. Rename it.", name=name
         )
-    return pl.DataFrame({**kept, **results}, nan_to_null=True)
+    return pl.DataFrame({**batch.kept, **results}, nan_to_null=True)
 
 
 def contributions(

@@ -26,10 +26,11 @@ from gradrace.rows.arrays import as_features, check_finite
 from gradrace.tables.columns.encoding import unseen_levels
 from gradrace.tables.schema import NewRows, Schema
 from gradrace.tables.surprises import Surprises
+from gradrace.tables.weighting import weights_of_sigmas
 
 # These options of `predict` shape its output. The others say how to read the rows.
 SHAPING = "keep", "interval", "weight", "sigma", "threshold", "explain", "inverse"
-_READING = [name for name in options_of("predict") if name not in SHAPING]
+READING = [name for name in options_of("predict") if name not in SHAPING]
 
 
 class Batch(NamedTuple):
@@ -43,8 +44,22 @@ class Batch(NamedTuple):
 
 def refuse_unknown(keywords: Mapping[str, Any]) -> None:
     """Raises an error for any keyword that does not say how to read rows."""
-    for key in keywords.keys() - _READING:
-        raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, _READING))
+    for key in keywords.keys() - READING:
+        raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, READING))
+
+
+def given_weights(batch: Batch, is_sigma: bool) -> Batch:
+    """Returns the batch with weights in place of any standard deviations that were read."""
+    if not is_sigma or batch.weights is None:
+        return batch
+    return batch._replace(weights=weights_of_sigmas(batch.weights))
+
+
+def trained_weights(batch: Batch) -> Batch:
+    """Returns the batch with the weights that a fitted formula's own weighting gives its rows."""
+    if not isinstance(batch.model, FittedCurve):
+        return batch
+    return batch._replace(weights=batch.model.own_weights(batch.features, batch.weights))
 
 
 @dataclass(frozen=True)

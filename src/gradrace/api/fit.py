@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
@@ -14,6 +14,7 @@ from gradrace.api.request import Request
 from gradrace.api.sources import curve_data, resolve
 from gradrace.api.studies import study_of
 from gradrace.base.errors import InputError
+from gradrace.base.wording import strict
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact, sentences
 from gradrace.fitting.contrasts import named_references
@@ -23,6 +24,9 @@ from gradrace.fitting.training import Fitter
 from gradrace.options import Columns, Options, documented, flag_of
 from gradrace.racing.entrants import OptimizerSpec
 from gradrace.report.fit_summary import penalty_summary, summarise
+
+if TYPE_CHECKING:
+    from gradrace.fitting.curves import CurveData
 
 _STEPPING = {"lr", "tune", "steps", "epochs", "batch_size", "schedule"}
 _RACING = {*_STEPPING, "optimizer", "budget", "baseline", "rank_by", "checkpoint"}
@@ -154,10 +158,23 @@ def _fit_formula(job: Job, notes: list[Fact]) -> Model:
             "squares. `gradrace race` takes --formula too.",
             flag=flag_of(name),
         )
-    data = curve_data(request.source, request.options, notes, job.storage)
-    summary = curve_text.summarise(data, sentences(notes))
+    data, comparison = _best_formula(job, notes)
+    summary = curve_text.summarise(data, sentences(notes)) | comparison
     if job.reports:
         from gradrace.api.fit_pictures import save_curve
 
         save_curve(summary, data, job)
-    return Model(data.model, data.schema, summary, request.inputs)
+    return Model(data.model, data.schema, summary, request.inputs, rows=data.sample)
+
+
+def _best_formula(job: Job, notes: list[Fact]) -> tuple["CurveData", dict[str, Any]]:
+    """Returns the only formula or the best one, and what their comparison adds to a summary."""
+    from gradrace.api.rival_formulas import best_formula
+
+    source, options = job.request.source, job.request.options
+    if isinstance(options.formula, list):
+        best, records = best_formula(source, options, notes, job.storage)
+        return best, {"comparison": strict(records)}
+    if options.nested:
+        raise InputError("--nested compares formulas, so give --formula twice or more.")
+    return curve_data(source, options, notes, job.storage), {}

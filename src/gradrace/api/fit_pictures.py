@@ -27,14 +27,16 @@ def save_fit(summary: Mapping[str, Any], study: "Study", findings: "Findings", j
 def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:
     """Draws a fitted formula and its residuals. A page shows its parameters as well."""
     from gradrace.report import curve_text
-    from gradrace.report.curve_charts import fit_charts
+    from gradrace.report.curve_charts import FigureOptions, fit_charts
     from gradrace.report.page import PageText, html_of
 
-    charts, title = fit_charts(data), job.picture.title or summary["formula"]
+    options, records = job.request.options, summary.get("comparison", ())
+    charts = fit_charts(data.model, data.schema, data.sample, FigureOptions.of(options))
+    title = summary["formula"] if options.title is None else options.title
     text = PageText(
-        title,
-        conclusion=curve_text.conclusion(summary),
-        background=curve_text.opening(summary),
+        title or summary["formula"],
+        conclusion=[*curve_text.conclusion(summary), *curve_text.choice(records)],
+        background=[*curve_text.opening(summary), *curve_text.rivals(records)],
         command=job.request.command,
         parameters=curve_text.table(summary),
     )

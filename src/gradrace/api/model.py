@@ -12,7 +12,14 @@ import numpy as np
 import polars as pl
 
 from gradrace.api import answers
-from gradrace.api.batches import SHAPING, BatchReader, refuse_unknown
+from gradrace.api.batches import (
+    SHAPING,
+    BatchReader,
+    given_weights,
+    refuse_unknown,
+    trained_weights,
+)
+from gradrace.api.inverse import InverseReader
 from gradrace.api.model_files import check_onnx_path, is_onnx
 from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
@@ -32,6 +39,7 @@ from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
 
 if TYPE_CHECKING:
+    from gradrace.curves.least_squares import Sample
     from gradrace.explaining.study import Study
 
 _documented = documented("predict", *SHAPING)
@@ -80,6 +88,10 @@ class Model:
         notes: what was dropped, filled, guessed or found suspicious. `warnings` has the last.
         params, errors, intervals: for a fitted formula, by parameter. None where not determined.
         rss, noise, agreeing_starts: its residual sum, a row's scatter, and the starts that agreed.
+        derived, covariance: the names in `params` that `derive` added, and how the others covary.
+        chi2, reduced_chi2, chi2_p: with `sigma`, how well the scatter agrees with the known errors.
+        comparison: for several formulas, each one's residual sum, AICc and F-test.
+        time_scales, dates: how a formula counts its columns of dates, and its parameters as dates.
     """
 
     def __init__(
@@ -89,10 +101,13 @@ class Model:
         summary: dict[str, Any],
         inputs: Sequence[object] = (),
         study: Study | None = None,
+        rows: Sample | None = None,
     ) -> None:
         files = (source for source in inputs if isinstance(source, str | os.PathLike))
         self._inputs = [Path(file).expanduser().absolute() for file in files]
         self._numbers, self._schema, self._study = numbers, schema, study
+        # A fitted formula keeps its rows for `plot`, and never stores them.
+        self._rows = rows
         self._summary = {key: value for key, value in summary.items() if key != _EXPLANATIONS}
         self._explanations = summary.get(_EXPLANATIONS, {})
         self._reader = BatchReader(numbers, schema, summary.get("array_columns", ()))
@@ -160,12 +175,43 @@ class Model:
         share = answers.checked_share(self._numbers, interval)
         threshold = answers.checked_threshold(self._classes, options.pop("threshold", None))
         explains = switch("explain", options.pop("explain", None) or False)
-        if (weight := options.pop("weight", None)) is not None and not share:
-            raise InputError("In predict, --weight shapes the intervals. Add --interval 0.9")
+        inverts = switch("inverse", options.pop("inverse", None) or False)
+        sigma = options.pop("sigma", None)
+        weight = answers.checked_weight(self._numbers, share, options.pop("weight", None), sigma)
         refuse_unknown(options)
         explainer = self._explainer().for_rows() if explains else None
-        batches = self._reader.read(data, options, keep, bool(share) if weight is None else weight)
+        if inverts:
+            reader = InverseReader.of(self._numbers, self._schema)
+            return reader.frames(data, options, keep, share, weight, sigma is not None)
+        weigh = (
+            trained_weights
+            if weight is True
+            else partial(given_weights, is_sigma=sigma is not None)
+        )
+        batches = map(weigh, self._reader.read(data, options, keep, weight))
         return (answers.frame(batch, share, threshold, explainer) for batch in batches)
+
+    @documented("predict", "keep", "threshold", "explain", "inverse")
+    def inverse(self, y: Any, interval: float | None = None, **options: Any) -> Any:
+        """Returns the x that gives each `y`, for a formula of one column. `y` may be a table.
+
+        Where there is no such x, or there are several, it gives NaN and warns. With an `interval`,
+        it returns a frame of `prediction`, `low`, `high` and `note`, and otherwise an array.
+        """
+        frame = self.predict_frame(y, interval=interval, inverse=True, **options)
+        return frame["prediction"].to_numpy(writable=True) if interval is None else frame
+
+    def plot(self, data: Any = None, *, ax: Any = None, **options: Any) -> Any:
+        """Draws a fitted formula over its rows, or over `data`, and returns Matplotlib's axes.
+
+        `ax` is where to draw the curve, or a pair of axes for the curve and the residuals. A loaded
+        model holds no rows, so without `data` it draws the curve alone. The options are those of
+        `fit` for reading a file, and title, xlabel, ylabel, xlim, ylim, xscale, yscale, residuals
+        and terms.
+        """
+        from gradrace.api.curve_plots import plot_curve
+
+        return plot_curve(self._numbers, self._reader, self._rows, data, ax, options)
 
     @_documented
     def explain(self, data: Any, **options: Any) -> pl.DataFrame:

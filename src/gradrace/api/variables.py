@@ -41,14 +41,14 @@ PARAMETERS = Wording(
 
 def names_in(given: Any) -> list[str]:
     """Returns the names that `--start` or `--bounds` gives values for."""
-    return [str(name).strip() for name, _ in _pairs(given) or ()]
+    return [str(name).strip() for name, _ in named_values(given) or ()]
 
 
 def start_of(given: Any, names: Sequence[str], wording: Wording = VARIABLES) -> Array:
     """Returns the start of each name, which is NaN if none was given."""
     if given is None:
         return np.full(len(names), np.nan)
-    if (pairs := _pairs(given)) is not None:
+    if (pairs := named_values(given)) is not None:
         start = dict.fromkeys(names, np.nan)
         for name, value in _by_name("--start", pairs, names, wording).items():
             start[name] = to_number(say("the start of {name}", name=name), value)
@@ -64,7 +64,7 @@ def box_of(given: Any, names: Sequence[str], wording: Wording = VARIABLES) -> In
     """Returns the bounds of each name. It also takes SciPy's `Bounds`, and its list of pairs."""
     if given is None:
         return None
-    if (pairs := _pairs(given)) is not None:
+    if (pairs := named_values(given)) is not None:
         by_name = _by_name("--bounds", pairs, names, wording)
         ranges = [by_name.get(name, (None, None)) for name in names]
     else:
@@ -103,7 +103,7 @@ def _parts(text: str) -> list[str]:
     return unicodedata.normalize("NFKC", text).replace("−", "-").strip("()[] ").split(",")
 
 
-def _pairs(given: Any) -> Iterable[tuple[Any, Any]] | None:
+def named_values(given: Any) -> Iterable[tuple[Any, Any]] | None:
     """Returns the names and their values, or None if the values were given in order."""
     if isinstance(given, str) and any("=" in part for part in _parts(given)):
         return [part.partition("=")[::2] for part in _parts(given)]

@@ -5,11 +5,8 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.fitting.curves import CurveData
 from gradrace.tables.columns.dates import DAY
-from gradrace.tables.elapsed import as_date
+from gradrace.tables.elapsed import FARTHEST, as_date
 from gradrace.tracing.program import in_order
-
-# A parameter that lies more days or hours from the origin has run away, and is no date.
-_FARTHEST = 500_000
 
 
 def time_scales(data: CurveData) -> dict[str, dict[str, str]]:
@@ -34,7 +31,7 @@ def parameters_as_dates(data: CurveData, point: Array) -> dict[str, str]:
             continue
         place, column = (int(name[1:]) for name in names)
         encoding = data.rows.schema.columns[column]
-        if encoding.origin is None or not abs(point[place]) < _FARTHEST:
+        if encoding.origin is None or not abs(point[place]) < FARTHEST:
             continue
         begins_at_midnight = encoding.parts == ["days"] and not encoding.origin % DAY
         are_whole_days = begins_at_midnight and not np.any(data.sample.columns[column] % 1)

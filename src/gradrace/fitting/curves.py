@@ -118,6 +118,15 @@ class CurveData:
             return solution
         return replace(solution, error_scale=1.0, noise=self.sample.mean_precision**-0.5)
 
+    def on_rows(self, kept: Array) -> CurveData:
+        """Returns the same formula with only the flagged rows."""
+        return CurveData(self.rows.among(kept), self.start, self.curve.box, self.options)
+
+    @property
+    def free_parameters(self) -> int:
+        """The number of parameters that their bounds do not fix."""
+        return int(np.count_nonzero(np.less(*self.curve.box)))
+
     @property
     def freedom(self) -> int:
         """The degrees of freedom of the residuals."""
@@ -190,8 +199,7 @@ class CurveData:
                 parameters=MOST_PARAMETERS,
                 operations=_MOST_OPERATIONS,
             )
-        free_parameters = np.count_nonzero(np.less(*self.curve.box))
-        if free_parameters > rows:
+        if self.free_parameters > rows:
             raise InputError(
                 Plural(
                     "rows",

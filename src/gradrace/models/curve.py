@@ -50,12 +50,12 @@ class FittedCurve:
     outline: Outline | None = None
 
     @cached_property
-    def _curve(self) -> Curve:
+    def curve(self) -> Curve:
         return Curve(self.equation.model, len(self.values), len(self.equation.columns))
 
     @np.errstate(all="ignore")
     def predict(self, features: Array) -> Array:
-        values = self._curve.values(self.values, features.T)
+        values = self.curve.values(self.values, features.T)
         return np.where(np.isfinite(values) & ~np.isnan(features).any(axis=1), values, np.nan)
 
     @np.errstate(all="ignore")
@@ -81,17 +81,21 @@ class FittedCurve:
 
         return noise
 
-    def own_weights(self, features: Array, column: Array | None = None) -> Array | None:
+    def own_weights(
+        self, features: Array, column: Array | None = None, targets: Array | None = None
+    ) -> Array | None:
         """Returns new rows' weights, as training made its own, or None if they cannot be told.
 
-        `column` is the one that the weights need besides the formula's. The target is taken to be
-        as predicted.
+        `column` is the one that the weights need besides the formula's. Without `targets`, those
+        are taken to be as predicted.
         """
         if not self.weighting:
             return column
         equation = self.equation
         known = dict(zip(equation.columns, features.T, strict=False))
-        if not equation.response.instructions[1:]:
+        if targets is not None:
+            known[equation.target] = targets
+        elif not equation.response.instructions[1:]:
             known[equation.target] = self.predict(features)
         further = self.weighting.lone_column_besides([*equation.columns, equation.target])
         if further and column is not None:
@@ -105,7 +109,7 @@ class FittedCurve:
         self, features: Array, share: float, noise: Array | float = 0.0
     ) -> list[Array]:
         """Returns the ends for the curve itself, from its slopes at the fit, plus any `noise`."""
-        slopes = self.spread.T @ np.nan_to_num(self._curve.slopes_at(self.values, features.T))
+        slopes = self.spread.T @ np.nan_to_num(self.curve.slopes_at(self.values, features.T))
         widths = self.reach(share) * np.sqrt((slopes**2).sum(axis=0) + noise**2)
         middles = self.predict(features)
         return [middles - widths, middles + widths]

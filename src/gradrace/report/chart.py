@@ -68,6 +68,8 @@ class Points:
     # The label of the line that they belong to, and what each stands for where that is not `y`.
     owner: str = ""
     values: Array | None = None
+    # How far an error bar reaches above and below each.
+    errors: Array | None = None
 
 
 @dataclass(frozen=True)

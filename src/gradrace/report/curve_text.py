@@ -1,6 +1,6 @@
 """Sums up a fitted formula in JSON values, and describes that summary in words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -19,6 +19,8 @@ from gradrace.report.race_text import verdict_line
 
 # The confidence level of intervals and bands.
 LEVEL = 0.95
+# The data hardly prefer one formula to another whose AICc is within this of its own.
+_AS_GOOD_AN_AICC = 2.0
 
 
 def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) -> dict[str, Any]:
@@ -159,11 +161,62 @@ def _chi_squared(summary: Mapping[str, Any]) -> str:
     )
 
 
+def comparison_table(records: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Returns a heading, and a row for each formula that was compared."""
+    rows = [
+        ["", say("formula"), say("parameters"), say("residual sum"), say("AICc"), say("weight")]
+    ]
+    for place, record in enumerate(records, 1):
+        aicc = "-" if record["aicc"] is None else format(record["aicc"], ".2f")
+        figures = number(record["rss"], 5), aicc, format(record["akaike_weight"], ".1%")
+        rows.append([str(place), record["formula"], str(record["parameters"]), *figures])
+    return rows
+
+
+def rivals(records: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns `comparison_table` as a line for each formula."""
+    template = "Formula {place}, {formula}, has a residual sum of {rss} and an AICc of {aicc}."
+    return [
+        say(template, place=place, formula=formula, rss=rss, aicc=aicc)
+        for place, formula, _, rss, aicc, _ in comparison_table(records)[1:]
+    ]
+
+
+def choice(records: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Returns the paragraphs that say which formula is best, and what the F-tests give."""
+    formulas, paragraphs = [record["formula"] for record in records], []
+    for place, record in enumerate(records, 1):
+        if record["best"]:
+            paragraphs.insert(0, say("Formula {place} is the best by AICc.", place=place))
+        elif (gap := record["delta_aicc"]) is not None and gap < _AS_GOOD_AN_AICC:
+            paragraphs.append(say("Formula {place} is about as good as the best.", place=place))
+        if not record["is_minimum"]:
+            paragraphs.append(say("Formula {place} reached no checked minimum.", place=place))
+        if test := record["f_test"]:
+            paragraphs.append(
+                say(
+                    "Formula {smaller} is a special case of formula {place}. The F-test of what "
+                    "that adds gives F({freedom:list}) = {f:4 digits}, p = {p:3 digits}.",
+                    smaller=formulas.index(test["against"]) + 1,
+                    place=place,
+                    freedom=test["degrees_of_freedom"],
+                    f=test["f"],
+                    p=test["p"],
+                )
+            )
+    return paragraphs
+
+
 def describe(summary: Mapping[str, Any]) -> str:
     """Returns the fit as text for a terminal."""
-    parts = (
+    parts: list[Iterable[list[str]]] = [
         map(wrapped, opening(summary)),
         columns(table(summary), {1, 2}, 0),
         map(wrapped, conclusion(summary)),
-    )
+    ]
+    if records := summary.get("comparison"):
+        parts[:0] = (
+            columns(comparison_table(records), {2, 3, 4, 5}, 1),
+            map(wrapped, choice(records)),
+        )
     return "\n\n".join("\n".join(line for lines in part for line in lines) for part in parts)

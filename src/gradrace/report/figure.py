@@ -177,7 +177,7 @@ def _draw_bars(bars: Bars, ax: Any) -> None:
 
 def _draw_axis(axis: Axis, name: str, ax: Any) -> None:
     """Sets up the axis that `name` gives as x or y."""
-    getattr(ax, f"set_{name}label")(_short(axis.title), **text_style(axis.title))
+    getattr(ax, f"set_{name}label")(_short(axis.title, 70), **text_style(axis.title))
     if axis.log:
         ax.set(**{f"{name}scale": "log"})
     elif name == "x" and max(map(abs, axis.limits)) >= 1e5:
@@ -210,6 +210,9 @@ def _draw_points(points: Points, ax: Any, small: bool) -> None:
     zorder = 1.5 if _is_data(points) else MARKER_ZORDER
     edge = INK if points.style.colour == WHITE else "white"
     dot = _dot(points.style, points.size * (0.65 if small else 1), edge)
+    if points.errors is not None:
+        bars = {"color": points.style.colour, "linewidth": 0.9, "capsize": 2, "zorder": zorder}
+        ax.errorbar(points.x, points.y, points.errors, fmt="none", **bars)
     ax.plot(points.x, points.y, linestyle="", zorder=zorder, **dot)
     if points.note and not small:
         halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]

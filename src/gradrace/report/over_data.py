@@ -64,17 +64,18 @@ def _earlier_stages(line: Line) -> list[Line]:
 
 def data_chart(title: str, x: Array, y: Array, names: tuple[str, str]) -> Chart:
     """Returns a scatter plot of the rows, or of a sample of them. `names` are the axes' titles."""
-    picked = _rows_to_draw(y)
+    picked = rows_to_draw(y)
     if len(picked) < len(x):
         title = say(
             "{title} ({drawn:,} of {rows:,} rows)", title=title, drawn=len(picked), rows=len(x)
         )
-    across, x = _data_axis(names[0], x)
+    across, x = data_axis(names[0], x)
     dots = Points(x[picked], y[picked], Style(GREY), size=6 if len(x) < 100 else 3.5)
     return Chart(title, across, Axis(names[1], with_margin(y)), points=[dots])
 
 
-def _rows_to_draw(y: Array) -> Array:
+def rows_to_draw(y: Array) -> Array:
+    """Returns the places of all rows or, of a large table, those of a sample."""
     if len(y) <= MOST_ROWS:
         return np.arange(len(y))
     is_picked = np.random.default_rng(0).permutation(len(y)) < MOST_ROWS - 2 * _EXTREMES
@@ -84,16 +85,19 @@ def _rows_to_draw(y: Array) -> Array:
     return np.flatnonzero(is_picked)
 
 
-def _data_axis(name: str, x: Array) -> tuple[Axis, Array]:
+def data_axis(name: str, x: Array, is_log: bool | None = None) -> tuple[Axis, Array]:
     """Returns an axis for a column, and where to draw each value on it.
 
-    The axis is logarithmic if the values span decades, and most would crowd at its low end.
+    Unless `is_log` decides, the axis is logarithmic if the values span decades, and most would
+    crowd at its low end.
     """
     positive = x[x > 0]
     low, high = float(positive.min(initial=np.inf)), float(x.max())
-    if not (x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12):
+    if is_log is None:
+        is_log = bool(x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12)
+    if not (is_log and len(positive)):
         return Axis(name, with_margin(x)), x
-    if len(positive) < len(x):
+    if (x == 0).any():
         low /= 10
         name = say("{name} (0 is drawn at {zero:2 digits})", name=name, zero=low)
     return Axis(name, (low / 1.3, high * 1.3), log=True), np.maximum(x, low)

@@ -20,6 +20,8 @@ from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.columns.kinds import Field
 
 SECONDS_IN = {"days": DAY, "hours": 3600}
+# A number of more days or hours than this has run away, and is no date.
+FARTHEST = 500_000
 # This matches a date in a formula, which may have a time and may stand in quotes.
 _DATE = re.compile(
     r"""(?<![\w.])(?P<quote>["']?)(?P<date>(?:(?P<year>\d{4})(?P<mark>[-/])\d\d?(?P=mark)\d\d?"""

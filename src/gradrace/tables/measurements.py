@@ -51,6 +51,22 @@ class Measurements:
     # The formula behind `weights`, if they were not given as they are.
     weighting: Weighting | None = None
 
+    @property
+    def lines(self) -> Array:
+        """A number for each row that is the same whichever formula it was read for."""
+        return self.place.lines if isinstance(self.place, _Places) else np.arange(len(self.targets))
+
+    def among(self, kept: Array) -> Measurements:
+        """Returns the rows that are flagged."""
+        return replace(
+            self,
+            columns=self.columns[:, kept],
+            targets=self.targets[kept],
+            weights=None if self.weights is None else self.weights[kept],
+            place=_Places(self.place, np.flatnonzero(kept)),
+            counts=None if self.counts is None else self.counts[kept],
+        )
+
 
 def read_measurements(
     source: Any, options: Options, declared: Collection[str], notes: list[Fact], memory: int

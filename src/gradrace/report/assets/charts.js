@@ -98,6 +98,7 @@ function pointTrace(points, opacity) {
     mode: points.note ? "markers+text" : "markers", text: points.note, textposition: "top center",
     marker: marker(points.style, points.size * 1.25), hoverinfo: points.label ? "name+x+y" : "x+y",
     showlegend: Boolean(named), opacity, hoverlabel: { namelength: -1 }, ...hover(points.values),
+    ...(points.errors && { error_y: { array: points.errors, color: points.style.colour, thickness: 1, width: 2 } }),
   };
 }
 

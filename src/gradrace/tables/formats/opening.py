@@ -119,6 +119,13 @@ def _explained(source: object) -> Iterator[None]:
         ) from None
 
 
+def readable_twice(source: str | os.PathLike[str], stack: ExitStack) -> str | os.PathLike[str]:
+    """Returns the source, or for a pipe a copy that lasts as long as the stack."""
+    path = Path(source)
+    is_pipe = str(path) == STANDARD_INPUT or (os.path.lexists(path) and path.is_fifo())
+    return _seekable(path, stack) if is_pipe else source
+
+
 def _seekable(path: Path, stack: ExitStack) -> Path:
     """Returns a file that can be read twice. A pipe is copied to a private file for that."""
     if str(path) != STANDARD_INPUT and not path.is_fifo():

@@ -1,0 +1,167 @@
+"""Reads a fitted curve backwards: the x that gives a y, as for a calibration curve."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.models.curve import FittedCurve
+
+# The curve's turns are looked for at so many places within the range of the fit.
+_PLACES = 4001
+# Beyond that range it is followed at these multiples of the range.
+_BEYOND = np.geomspace(1e-6, 1e9, 600)
+# So many halvings narrow any bracket to the precision of a float.
+_HALVINGS = 64
+# Where the curve still misses by this share of a bracket's height, it jumps past the target.
+_JUMP = 1e-6
+# An interval's end is looked for from this share of the range on, in so many steps of this factor.
+_FIRST_STEP, _STEPS, _GROWTH = 1e-12, 120, 1.5
+
+
+class Readings(NamedTuple):
+    """For each y, how many x give it, and the lowest and the highest of those."""
+
+    counts: Array
+    first: Array
+    last: Array
+
+    @property
+    def values(self) -> Array:
+        """The x of each y that has exactly one, and otherwise NaN."""
+        return np.where(self.counts == 1, self.first, np.nan)
+
+
+@dataclass(frozen=True)
+class Inverse:
+    """A curve along one of its columns, with the range that it was fitted on."""
+
+    model: FittedCurve
+    # A row of features, of which the one at `place` varies.
+    row: Array
+    place: int
+    span: tuple[float, float]
+
+    @np.errstate(all="ignore")
+    def read(self, y: Array) -> Readings:
+        """Finds each y within the range. Failing that, it follows the curve outwards."""
+        found = self._crossings(self._grid, y)
+        if (lost := (found.counts == 0) & ~np.isnan(y)).any():
+            low, high = self.span
+            before, after = self._onwards(low, -1)[::-1], self._onwards(high, 1)
+            further = self._crossings(np.concatenate([before, [np.nan], after]), y[lost])
+            for whole, part in zip(found, further, strict=True):
+                whole[lost] = part
+        return found
+
+    @np.errstate(all="ignore")
+    def interval(
+        self, x: Array, y: Array, share: float, weights: Callable[[Array], Array | None]
+    ) -> list[Array]:
+        """Returns how far around each x the interval for a new row still holds its y.
+
+        `weights` gives the rows' weights from their features. An end that is open is infinite.
+        """
+        noise = self.model.noise_by_weight(share)
+
+        def holds(places: Array) -> Array:
+            features = self._features(places)
+            low, high = self.model.confidence_band(features, share, noise(weights(features)))
+            return np.asarray((low <= y) & (y <= high))
+
+        step = _FIRST_STEP * (self.span[1] - self.span[0])
+        return [_last_place(holds, x, sign * step) for sign in (-1, 1)]
+
+    def _features(self, x: Array) -> Array:
+        features = np.tile(self.row, (len(x), 1))
+        features[:, self.place] = x
+        return features
+
+    def _heights(self, x: Array) -> Array:
+        return self.model.predict(self._features(x))
+
+    @cached_property
+    def _grid(self) -> Array:
+        """Places over the range, evenly spaced on a linear and on a logarithmic axis."""
+        low, high = self.span
+        grid = np.linspace(low, high, _PLACES)
+        if low >= 0 and high > 0:
+            grid = np.union1d(grid, np.geomspace(low or 1e-15 * high, high, _PLACES))
+        return grid
+
+    def _onwards(self, end: float, sign: int) -> Array:
+        """Returns places from an end of the range outwards, up to a turn, a pole or a gap."""
+        width = self.span[1] - self.span[0]
+        steps = width * _BEYOND
+        if sign * end < 0:
+            # On the way lies 0, near which a formula of log(x) or x^b needs ever shorter steps.
+            steps = np.union1d(steps, abs(end) * (1 - np.geomspace(1e-15, 0.99, len(steps))))
+        places = end + sign * np.append(0, steps)
+        heights = self._heights(np.append(end - sign * width / _PLACES, places))
+        changes = np.diff(heights)
+        direction = np.sign(changes[np.argmax(np.abs(changes) > 0)])
+        # Where the curve has all but levelled out, rounding makes it wobble.
+        goes_on = direction * changes >= -1e-12 * np.abs(heights[1:])
+        return np.asarray(places[np.logical_and.accumulate(goes_on)])
+
+    def _crossings(self, grid: Array, y: Array) -> Readings:
+        """Returns where the curve passes through each y, between neighbours of the grid."""
+        heights = self._heights(grid)
+        counts, first, last = np.zeros(len(y), int), *np.full((2, len(y)), np.nan)
+        directions = np.sign(np.diff(heights))
+        turns = np.flatnonzero(directions[1:] != directions[:-1]) + 1
+        for start, stop in pairwise([0, *turns, len(directions)] if len(directions) else []):
+            part = slice(start, stop + 1)
+            if np.isnan(directions[start]):
+                continue
+            rows, low, high = self._on_slope(grid[part], heights[part], y)
+            # Two slopes share the place where they meet.
+            counts[rows] += (low != last[rows]).astype(int) + (high != low)
+            first[rows], last[rows] = np.fmin(first[rows], low), high
+        return Readings(counts, first, last)
+
+    def _on_slope(self, grid: Array, heights: Array, y: Array) -> tuple[Array, Array, Array]:
+        """Returns which y lie on a stretch that never turns, and their first and last x there."""
+        sign = np.sign(heights[-1] - heights[0])
+        if not sign:
+            rows = np.flatnonzero(y == heights[0])
+            return rows, np.full(len(rows), grid[0]), np.full(len(rows), grid[-1])
+        rows = np.flatnonzero((sign * y >= sign * heights[0]) & (sign * y <= sign * heights[-1]))
+        y = y[rows]
+        after = np.searchsorted(sign * heights, sign * y).clip(1, len(grid) - 1)
+        x = _boundary(lambda x: sign * self._heights(x) <= sign * y, grid[after - 1], grid[after])
+        x = np.where(heights[after] == y, grid[after], x)
+        x = np.where(heights[after - 1] == y, grid[after - 1], x)
+        allowed = _JUMP * np.abs(heights[after] - heights[after - 1]) + 1e-12 * np.abs(y)
+        is_met = np.abs(self._heights(x) - y) <= allowed
+        return rows[is_met], x[is_met], x[is_met]
+
+
+def _boundary(holds: Callable[[Array], Array], inside: Array, outside: Array) -> Array:
+    """Returns the last place from `inside` towards `outside` at which the condition holds."""
+    for _ in range(_HALVINGS if len(inside) else 0):
+        middle = (inside + outside) / 2
+        is_inside = holds(middle)
+        inside, outside = np.where(is_inside, middle, inside), np.where(is_inside, outside, middle)
+    return inside
+
+
+def _last_place(holds: Callable[[Array], Array], start: Array, step: float) -> Array:
+    """Returns how far the condition holds from each start, in the direction of the step."""
+    inside, outside, is_open = start, start, ~np.isnan(start)
+    for reach in step * _GROWTH ** np.arange(_STEPS):
+        if not is_open.any():
+            break
+        outside = np.where(is_open, start + reach, outside)
+        is_open &= holds(outside)
+        inside = np.where(is_open, outside, inside)
+    ends = _boundary(holds, inside, outside)
+    # A formula that is defined from 0 on ends there, and not a rounding error away.
+    ends = np.where(np.abs(ends) < 1e-15 * np.abs(start), 0.0, ends)
+    return np.where(is_open, np.sign(step) * np.inf, ends)
