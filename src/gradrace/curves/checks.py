@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.curves.grouped import Blocks, GroupedCurve
 from gradrace.curves.least_squares import TINY_NORM, Curve, Sample, with_box
-from gradrace.curves.levenberg_marquardt import descend, downhill_slopes, held_by_bounds
+from gradrace.curves.levenberg_marquardt import algebra_of, descend, downhill_slopes
+from gradrace.curves.sharing import alone, groups_of
 from gradrace.curves.starts import Starts
 from gradrace.tracing.intervals import EPS
 
@@ -67,22 +69,20 @@ class Inspection:
 @np.errstate(all="ignore")
 def first_look(curve: Curve, rows: Sample, point: Array) -> Inspection:
     """Returns what the Jacobian alone shows, which never proves a minimum."""
-    (factor,) = curve.factors(point[None], rows)
-    residuals, jacobian = factor[-1], factor[:-1][curve.unordered]
-    misfit = float(residuals @ residuals)
-    held = held_by_bounds(curve, point[None], factor[None])[0][curve.unordered]
+    algebra = algebra_of(curve, rows)
+    factors = algebra.factors(point[None], rows)
+    misfit = float(algebra.misfits(factors)[0])
+    held = algebra.held_by_bounds(point[None], factors)[0]
 
-    norms, free = np.linalg.norm(jacobian, axis=1), ~held
+    norms, free = np.sqrt(algebra.scales(factors, is_projected=False)[0]), ~held
     inverses = np.where(free & (norms > TINY_NORM), 1 / norms, 0)
-    left, sizes, right = np.linalg.svd((jacobian * inverses[:, None]).T, full_matrices=False)
-    rank = int((sizes > _SINGULAR).sum())
-    spread = inverses[:, None] * right[:rank].T / sizes[:rank]
-    undetermined = free & (np.linalg.norm(right[rank:], axis=0) > _PART_IN_SINGULAR)
+    spread, singular_parts, gain = algebra.decomposed(factors[0], inverses, _SINGULAR)
+    spread *= inverses[:, None]
+    undetermined, rank = free & (singular_parts > _PART_IN_SINGULAR), spread.shape[1]
 
     # Terms that cancel round more than their sum shows.
     rounding = 8 * EPS * (rows.target_norm + float(np.abs(point) @ norms))
     freedom = max(len(rows) - rank, 1)
-    gain = float(np.sum((residuals @ left[:, :rank]) ** 2))
     is_level, none = _is_negligible(gain, misfit, freedom, rounding), np.zeros(len(point), bool)
     return Inspection(point, misfit, is_level, False, held, undetermined, none, spread, rounding)
 
@@ -102,8 +102,12 @@ def inspect(curve: Curve, rows: Sample, point: Array, fewer: Sample | None = Non
     errors = np.linalg.norm(found.spread, axis=1) * max(noise, found.rounding)
     if is_minimum and not (errors > _VAGUE * np.abs(point))[curve.others].any():
         return replace(found, is_minimum=True)
-    suspects = free & ~(found.undetermined & is_minimum) & ~_are_phases(curve, fewer, point)
-    runaway = _runaway(curve, fewer, point, suspects)
+    suspects = free & ~(found.undetermined & is_minimum)
+    if isinstance(curve, GroupedCurve):
+        is_vague = found.undetermined | (errors > np.abs(point))
+        runaway = _runaway_in_groups(curve, fewer, point, suspects, is_vague)
+    else:
+        runaway = _runaway(curve, fewer, point, suspects)
     return replace(found, runaway=runaway, is_minimum=is_minimum and not runaway.any())
 
 
@@ -128,6 +132,8 @@ def _rank_is_usual(curve: Curve, rows: Sample, point: Array, free: Array, rank: 
 
     rng = np.random.default_rng(0)
     scatter = rng.uniform(-0.3, 0.3, (4, len(point))) * np.where(point, np.abs(point), 1) * free
+    if isinstance(curve, GroupedCurve):
+        return _grouped_rank_is_usual(curve, rows, (point + scatter).clip(*curve.box), free, rank)
     # Far out on the way to infinity, it is as low all around too, but not at ordinary values.
     ordinary = Starts(curve, rows, rows, np.tile(np.where(free, np.nan, point), (8, 1)), rng, {})
     elsewhere = jacobians(curve.factors(ordinary.drawn(), rows))
@@ -143,11 +149,31 @@ def _rank_is_usual(curve: Curve, rows: Sample, point: Array, free: Array, rank: 
     return not exceeds_rank(nearby / norms, _REGULAR_NEARBY)
 
 
+def _grouped_rank_is_usual(
+    curve: GroupedCurve, rows: Sample, nearby: Array, free: Array, rank: int
+) -> bool:
+    """Returns whether every parameter acts at the points nearby, and the rank is no higher."""
+    blocks = Blocks(curve, rows)
+    factors = blocks.factors(nearby)
+    factors = factors[np.isfinite(blocks.misfits(factors))]
+    norms = np.sqrt(blocks.scales(factors, is_projected=False))
+    if not len(factors) or not (norms[:, free] > TINY_NORM).all():
+        return False
+    return all(
+        blocks.decomposed(factor, inverses, _REGULAR_NEARBY).spread.shape[1] <= rank
+        for factor, inverses in zip(factors, np.where(free, 1 / norms, 0), strict=True)
+    )
+
+
 def _curves_up(curve: Curve, rows: Sample, point: Array, spread: Array, noise: float) -> bool:
     """Returns whether the whole Hessian is positive definite, and not only its Jacobian's part.
 
     It is taken by differences of exact gradients, along axes that make it nearly the identity.
     """
+    if isinstance(curve, GroupedCurve):
+        # Differences would take two passes over the rows for each of very many parameters.
+        taken = spread.T @ curve.residual_curvature(point, rows) @ spread
+        return bool(np.isfinite(taken).all() and np.linalg.eigvalsh(taken)[-1] < 1)
     axes = spread.T
     relative = np.abs(axes / np.where(point, point, np.inf)).max(axis=1)
     # A step is short beside both the errors and the parameters, but stays clear of their rounding.
@@ -163,31 +189,51 @@ def _curves_up(curve: Curve, rows: Sample, point: Array, spread: Array, noise: f
     return bool(np.isfinite(hessian).all() and np.linalg.eigvalsh(hessian + hessian.T)[0] > 0)
 
 
-def _are_phases(curve: Curve, rows: Sample, point: Array) -> Array:
+def _are_phases(curve: Curve, rows: Sample, point: Array, among: Array) -> Array:
     """Flags the parameters of which a whole turn leaves the curve as it is, but half does not."""
     fitted = curve.values(point, rows.columns)
 
     def changes(angle: float) -> Array:
-        turned = point + angle * np.eye(len(point))
+        turned = point + angle * np.eye(len(point))[among]
         return np.array([np.abs(curve.values(one, rows.columns) - fitted).max() for one in turned])
 
-    return np.asarray(changes(2 * np.pi) < 1e-4 * changes(np.pi))
+    are_phases = among.copy()
+    are_phases[among] = changes(2 * np.pi) < 1e-4 * changes(np.pi)
+    return are_phases
 
 
-def _runaway(curve: Curve, rows: Sample, point: Array, suspects: Array) -> Array:
+def _runaway_in_groups(
+    curve: GroupedCurve, rows: Sample, point: Array, suspects: Array, is_vague: Array
+) -> Array:
+    """Pushes the vague shared parameters with all groups, and each vague group's own alone."""
+    is_shared = np.isin(np.arange(curve.size), curve.border)
+    runaway = _runaway(curve, rows, point, suspects & is_vague, pushed=is_shared)
+    held, held_rows = alone(curve, rows, point)
+    for own, members in zip(curve.own, groups_of(curve, rows), strict=True):
+        if (suspects & is_vague & ~curve.is_linear)[own].any():
+            own_point, own_suspects = held.box.low.copy(), curve.is_own.copy()
+            own_point[curve.is_own], own_suspects[curve.is_own] = point[own], suspects[own]
+            group = held_rows.picked(members)
+            runaway[own] |= _runaway(held, group, own_point, own_suspects)[curve.is_own]
+    return runaway
+
+
+def _runaway(curve: Curve, rows: Sample, point: Array, suspects: Array, pushed: Array | bool = True) -> Array:
     """Flags the suspects that grow, with no loss of fit, as one is pushed towards 0 or infinity."""
+    suspects = suspects & ~_are_phases(curve, rows, point, suspects)
+    can_be_pushed = suspects & pushed & (point != 0)
     allowed = (curve.misfit(point, rows) ** 0.5 * (1 + 1e-7) + 1e-9 * rows.target_norm) ** 2
     growing = np.zeros(len(point), bool)
-    for place in (place for place in curve.others if suspects[place] and point[place]):
+    for place in (place for place in curve.others if can_be_pushed[place]):
         for value in (point[place] * _PUSH, point[place] / _PUSH):
             low, high = (end.copy() for end in curve.box)
             if not low[place] <= value <= high[place]:
                 continue
             low[place] = high[place] = value
-            pushed = descend(
+            moved = descend(
                 with_box(curve, low, high), rows, point.clip(low, high)[None], 40, 1e-12
             )
-            if pushed.misfits[0] <= allowed:
-                growing |= np.abs(pushed.points[0]) > _PUSH**0.5 * np.abs(point)
+            if moved.misfits[0] <= allowed:
+                growing |= np.abs(moved.points[0]) > _PUSH**0.5 * np.abs(point)
                 break
     return np.asarray(growing & suspects)

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -27,14 +27,30 @@ from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import Program, in_order
 from gradrace.tracing.value import Value, lift, variable
 
-_BLOCK_ROWS, _CELLS_AT_ONCE = 512, 2**16
+BLOCK_ROWS, _CELLS_AT_ONCE = 512, 2**16
 # In operations on a cell: from the first on, threads are worth their start, and one task takes at
 # most the second.
 _WORTH_THREADS, _LARGEST_TASK = 2e7, 1e9
 # A shorter column counts as 0, since its squares underflow.
 TINY_NORM = 1e-150
 # As a share of a column's length. With it, columns that repeat each other still give a step.
-_LEAST_DAMPING = 1e-14
+LEAST_DAMPING = 1e-14
+
+
+class Rows(Protocol):
+    """The rows that points are judged on: a `Sample` for all, or a `Stack` with some for each."""
+
+    @property
+    def blocks(self) -> Array: ...
+
+    @property
+    def owners(self) -> Array | None:
+        """Each point's one block, or None if every point takes all blocks."""
+
+    @property
+    def target_norm(self) -> Array | float: ...
+
+    def for_points(self, places: Array | slice) -> Self: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +97,13 @@ class Sample:
         repeats = None if self.repeats is None else self.repeats[rows]
         return Sample(self.columns[:, rows], self.targets[rows], weights, repeats)
 
+    @property
+    def owners(self) -> None:
+        return None
+
+    def for_points(self, places: Array | slice) -> Self:
+        return self
+
     def outermost(self) -> Array:
         """Returns the places of the rows with each column's lowest and highest value.
 
@@ -100,7 +123,7 @@ class Sample:
 
         After the columns come the targets and the roots of the weights. Spare rows weigh 0.
         """
-        count, lane_count = math.ceil(len(self) / _BLOCK_ROWS), lanes.full_lanes(np.float64)
+        count, lane_count = math.ceil(len(self) / BLOCK_ROWS), lanes.full_lanes(np.float64)
         length = math.ceil(len(self) / (count * lane_count)) * lane_count
         blocks = np.empty((count, len(self.columns) + 2, length))
         roots = np.broadcast_to(1.0 if self.weights is None else self.weights**0.5, len(self))
@@ -164,6 +187,10 @@ class Curve:
         return any(node.op in ("sin", "cos") for node in in_order([self.value]))
 
     @cached_property
+    def has_angles(self) -> bool:
+        return self.has_waves or any(step.op == "tan" for step in self.model.instructions)
+
+    @cached_property
     def jacobian(self) -> Program:
         return Program.record({str(at): slope for at, slope in enumerate(self.slopes)})
 
@@ -177,10 +204,10 @@ class Curve:
         """Returns the derivatives in the parameters, as (parameters, rows)."""
         return self.by_row(self.jacobian, point, columns)
 
-    def factors(self, points: Array, rows: Sample) -> Array:
+    def factors(self, points: Array, rows: Rows) -> Array:
         return _factors(self._full, points, rows)
 
-    def misfits(self, points: Array, rows: Sample, delta: float = 0.0) -> Array:
+    def misfits(self, points: Array, rows: Rows, delta: float = 0.0) -> Array:
         """Returns the misfit at each point or, given a `delta`, twice the sum of Huber's loss."""
         given = np.column_stack([points, np.full(len(points), delta)]) if delta else points
         return sums_of_squares(_factors(self._huber if delta else self._plain, given, rows)[:, -1])
@@ -189,7 +216,7 @@ class Curve:
         return float(self.misfits(point[None], rows, delta)[0])
 
     @np.errstate(all="ignore")
-    def solved(self, points: Array, rows: Sample) -> tuple[Array, Array]:
+    def solved(self, points: Array, rows: Rows) -> tuple[Array, Array]:
         """Returns the points with the best linear parameters for the others, and their misfits."""
         factors, points = _factors(self._basis, points, rows), points.copy()
         low, high = (end[self.linear] for end in self.box)
@@ -207,6 +234,11 @@ class Curve:
                 break
         points[:, self.linear] = values
         return points, sums_of_squares(residuals())
+
+    def pushes_on_bounds(self, points: Array, downhill: Array) -> Array:
+        """Flags the parameters that lie on a bound, and would go beyond it on the way down."""
+        is_low, is_high = points <= self.box.low, points >= self.box.high
+        return np.asarray((is_low & (downhill <= 0)) | (is_high & (downhill >= 0)))
 
     def by_row(self, program: Program, point: Array, columns: Array) -> Array:
         """Returns the values of a program of the curve's inputs, as (outputs, rows)."""
@@ -271,6 +303,9 @@ class Curve:
         return self.model.run(inputs, operate, lambda _: (0, 0))["0"]
 
 
+AnyCurve = TypeVar("AnyCurve", bound=Curve)
+
+
 def names(letter: str, count: int) -> list[str]:
     return [f"{letter}{at}" for at in range(count)]
 
@@ -282,16 +317,18 @@ def sums_of_squares(vectors: Array) -> Array:
     return np.where(sums >= 0, sums, np.inf)
 
 
-def _factors(program: Program, points: Array, rows: Sample) -> Array:
+def _factors(program: Program, points: Array, rows: Rows) -> Array:
     """Returns the factor of the program's outputs at each point, from those of the blocks."""
     (count, width, length), size = rows.blocks.shape, len(program.outputs)
+    count = count if rows.owners is None else 1
     most = max(_CELLS_AT_ONCE * 64 // (count * size * size), 1)
     if len(points) > most:
-        batches = (points[first : first + most] for first in range(0, len(points), most))
-        return np.concatenate([_factors(program, batch, rows) for batch in batches])
+        batches = (slice(first, first + most) for first in range(0, len(points), most))
+        return np.concatenate([_factors(program, points[at], rows.for_points(at)) for at in batches])
     out, tasks = np.zeros((len(points), count, size, size)), len(points) * count
     shared = {"params": np.ascontiguousarray(points), "size": points.shape[1], "out": out}
     shared |= {"blocks": rows.blocks, "count": count, "width": width, "length": length}
+    shared["owners"] = rows.owners
 
     def work(first: int, end: int, _: Any = None) -> None:
         space = np.empty((size, length))
@@ -304,10 +341,10 @@ def _factors(program: Program, points: Array, rows: Sample) -> Array:
         parts = max(thread_count(), int(effort / _LARGEST_TASK))
         ends = np.linspace(0, tasks, parts + 1).astype(int).tolist()
         run_all([partial(work, first, end) for first, end in pairwise(ends)])
-    return out[:, 0] if count == 1 else _triangles(out.swapaxes(1, 2).reshape(len(out), size, -1))
+    return out[:, 0] if count == 1 else triangles(out.swapaxes(1, 2).reshape(len(out), size, -1))
 
 
-def _triangles(columns: Array) -> Array:
+def triangles(columns: Array) -> Array:
     """Returns the R of each matrix's QR decomposition. All are stored column by column."""
     items, count, length = columns.shape
     padded = np.zeros((items, count, length + -length % lanes.full_lanes(np.float64)))
@@ -326,17 +363,17 @@ def damped_steps(columns: Array, residuals: Array, damping: Array | float, free:
     stacked = np.zeros((items, size + 1, length + size))
     stacked[:, :size, :length], stacked[:, size, :length] = columns * inverses[..., None], residuals
     stacked[:, places, length + places] = np.fmin(
-        np.fmax(damping * inverses, _LEAST_DAMPING), 1e100
+        np.fmax(damping * inverses, LEAST_DAMPING), 1e100
     )
-    factors = _triangles(stacked)
+    factors = triangles(stacked)
     solution = np.linalg.solve(
         factors[:, :size, :size].swapaxes(1, 2), factors[:, size, :size, None]
     )
     return np.asarray(solution[..., 0] * inverses)
 
 
-def with_box(curve: Curve, low: Array, high: Array) -> Curve:
+def with_box(curve: AnyCurve, low: Array, high: Array) -> AnyCurve:
     """Returns the same curve within other bounds. It shares the programs."""
-    twin = object.__new__(Curve)
-    vars(twin).update(vars(curve), box=Interval(low, high), is_bounded=True)
+    twin = object.__new__(type(curve))
+    vars(twin).update(vars(curve), box=Interval(low, high), is_bounded=bool(np.isfinite([low, high]).any()))
     return twin

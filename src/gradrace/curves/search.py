@@ -17,7 +17,7 @@ from gradrace.curves.starts import Starts
 from gradrace.tracing.program import in_order
 
 
-class _Effort(NamedTuple):
+class Effort(NamedTuple):
     """How many starts a round draws, takes a few steps from, and follows to the end."""
 
     drawn: int
@@ -26,17 +26,17 @@ class _Effort(NamedTuple):
 
 
 # For 1, 2, 3 and more parameters that are not linear.
-_EFFORTS = _Effort(256, 16, 8), _Effort(768, 48, 12), _Effort(1536, 80, 16), _Effort(2048, 112, 16)
+_EFFORTS = Effort(256, 16, 8), Effort(768, 48, 12), Effort(1536, 80, 16), Effort(2048, 112, 16)
 # Starts are screened on so few rows, or on so many for each parameter if that is more.
 _SCREENING_ROWS, _ROWS_FOR_A_PARAMETER = 256, 12
 # End points are compared on at most so many rows.
 JUDGING_ROWS = 16_384
 # The most steps and the tolerance, for a first look at a start and for following it to the end.
-_FEW_STEPS, _LOOSE = 9, 1e-7
-_MANY_STEPS, _TIGHT = 60, 1e-10
+FEW_STEPS, LOOSE = 9, 1e-7
+MANY_STEPS, TIGHT = 60, 1e-10
 _MOST_ROUNDS = 12
 # So many of the best fits are varied in the next round.
-_LEADERS = 4
+LEADERS = 4
 # So many first starts that agree make a further round needless, where few parameters are drawn.
 _CONVINCING = 6
 # A fit is poor if it leaves this share of the targets' variance.
@@ -75,6 +75,11 @@ class Hint:
     spectrum: Spectrum | None
     # Starts that are aimed at a wave, with NaN where a value is to be drawn.
     aimed: Array | None = None
+
+
+def effort_for(curve: Curve) -> Effort:
+    """Returns the size of a round, for a curve with parameters that are not linear."""
+    return _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
 
 
 def screening_rows(curve: Curve) -> int:
@@ -116,7 +121,7 @@ class _Search:
         self, curve: Curve, rows: Sample, start: Array, rng: np.random.Generator, hint: Hint | None
     ) -> None:
         self._curve, self._rows, self._start, self._rng = curve, rows, start, rng
-        self._effort = _EFFORTS[min(len(curve.others), len(_EFFORTS)) - 1]
+        self._effort = effort_for(curve)
         # All end points so far, and the residuals of the best.
         self._pool = CurveFits(np.zeros((0, curve.size)), np.zeros(0))
         self._residuals = rows.targets - np.median(rows.targets)
@@ -157,8 +162,8 @@ class _Search:
         curve, rows, count = self._curve, self._rows, self._effort.drawn
         kept = np.full((count, curve.size), np.nan)
         if len(self._pool.points):
-            leaders = distinct(self._pool, rows, _LEADERS).points
-            kept[: count // 2] = _varied(curve, leaders, count // 2, self._rng)
+            leaders = distinct(self._pool, rows, LEADERS).points
+            kept[: count // 2] = varied(curve, leaders, count // 2, self._rng)
         if self._aimed is not None:
             kept[count // 2 : -(count // 4)] = np.resize(self._aimed, (count // 4, curve.size))
         if number == 0:
@@ -172,20 +177,20 @@ class _Search:
 
     def _follow_users_start(self, screened: CurveFits) -> None:
         own = screened.picked(slice(-(self._effort.drawn // 4), None)).best(1).points
-        self._from_start = descend(self._curve, self._rows, own, 5 * _MANY_STEPS, 1e-12).best()
+        self._from_start = descend(self._curve, self._rows, own, 5 * MANY_STEPS, 1e-12).best()
         self._pool = self._pool.joined(self._from_start)
 
     def _promising(self, screened: CurveFits) -> Array:
         """Returns the best of each half, since varied leaders would crowd out the fresh starts."""
         half, count = self._effort.drawn // 2, self._effort.stepped // 2
-        varied, fresh = screened.picked(slice(half)), screened.picked(slice(half, None))
-        return varied.best(count).joined(fresh.best(count)).points
+        changed, fresh = screened.picked(slice(half)), screened.picked(slice(half, None))
+        return changed.best(count).joined(fresh.best(count)).points
 
     def _ends(self, starts: Array, few: Sample) -> CurveFits:
         """Follows the starts that do best in a few steps, and judges their ends on all rows."""
         curve, rows = self._curve, self._rows
-        begun = descend(curve, few, starts, _FEW_STEPS, _LOOSE).best(self._effort.followed)
-        ends = descend(curve, few, begun.points, _MANY_STEPS, _TIGHT).best()
+        begun = descend(curve, few, starts, FEW_STEPS, LOOSE).best(self._effort.followed)
+        ends = descend(curve, few, begun.points, MANY_STEPS, TIGHT).best()
         if few is not rows and len(ends.points):
             ends = _on_more_rows(curve, ends, few, rows)
         if self._misses_a_wave:
@@ -231,7 +236,7 @@ class _Search:
 
 
 def _by_stretches(
-    curve: Curve, rows: Sample, effort: _Effort, rng: np.random.Generator
+    curve: Curve, rows: Sample, effort: Effort, rng: np.random.Generator
 ) -> CurveFits:
     """Fits a wave whose frequency drifts on a short stretch, and follows it onto longer ones."""
     nearest_first = np.abs(rows.columns[0] - rng.choice(rows.columns[0])).argsort()
@@ -246,14 +251,14 @@ def _by_stretches(
     fits = followed_outwards(curve, fits, stretches)
     if not len(fits.points):
         return fits
-    return descend(curve, rows, fits.points[:1], _MANY_STEPS, _TIGHT).best()
+    return descend(curve, rows, fits.points[:1], MANY_STEPS, TIGHT).best()
 
 
 def followed_outwards(curve: Curve, fits: CurveFits, stretches: Iterable[Sample]) -> CurveFits:
     """Continues the fits on each stretch of rows in turn, so that a wave keeps its phase."""
     for stretch in stretches:
         if len(fits.points):
-            fits = descend(curve, stretch, fits.points, 2 * _FEW_STEPS, _LOOSE).best()
+            fits = descend(curve, stretch, fits.points, 2 * FEW_STEPS, LOOSE).best()
     return fits
 
 
@@ -262,8 +267,8 @@ def _on_more_rows(curve: Curve, fits: CurveFits, few: Sample, many: Sample) -> C
     leaders = distinct(fits, few, len(fits.points))
     _, misfits = curve.solved(leaders.points, many)
     contenders = max((misfits <= 2 * misfits.min()).sum(), 1)
-    leaders = leaders.picked(np.argsort(misfits)[: min(_LEADERS, contenders)])
-    moved = descend(curve, many, leaders.points, _MANY_STEPS // 2, _TIGHT)
+    leaders = leaders.picked(np.argsort(misfits)[: min(LEADERS, contenders)])
+    moved = descend(curve, many, leaders.points, MANY_STEPS // 2, TIGHT)
     counts = [is_same(fits.misfits, misfit, few).sum() for misfit in leaders.misfits]
     return moved.picked(np.repeat(np.arange(len(counts)), counts)).best()
 
@@ -301,7 +306,7 @@ def terms_of(curve: Curve) -> list[list[bool]]:
     return [[f"p{at}" in names for at in range(curve.size)] for names in needs]
 
 
-def _varied(curve: Curve, leaders: Array, count: int, rng: np.random.Generator) -> Array:
+def varied(curve: Curve, leaders: Array, count: int, rng: np.random.Generator) -> Array:
     """Returns copies of the leaders, most of them with gaps of NaN to be drawn again.
 
     A gap is one parameter, or all those of one term.

@@ -15,6 +15,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.aiming import aimed_starts
+from gradrace.curves.grouped import GroupedCurve
 from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.leftovers import Leftover, doubtful_spaces, find_leftovers, spectrum_for
 from gradrace.curves.levenberg_marquardt import CurveFits, descend
@@ -39,7 +40,8 @@ _GROWTH = 1.7
 @np.errstate(all="ignore")
 def look_again(curve: Curve, rows: Sample, point: Array, first: Found, seed: int) -> Found | None:
     """Returns a better fit than `point`, which is where the `first` search led on all rows."""
-    if not curve.others:
+    # The search of a grouped curve has looked again at each group.
+    if not curve.others or isinstance(curve, GroupedCurve):
         return None
     # A search that saw all rows has still taken its frequencies from one column at a time.
     if len(rows) <= screening_rows(curve) and not doubtful_spaces(curve, rows, point):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -10,11 +11,15 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.checks import Inspection, inspect
+from gradrace.curves.grouped import GroupedCurve
 from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.levenberg_marquardt import CurveFits, finished
 from gradrace.curves.piecewise import Piecewise
 from gradrace.curves.search import Found, distinct, is_same, search
 from gradrace.curves.second_look import look_again
+from gradrace.curves.sharing import search_shared
+from gradrace.curves.side_by_side import search_side_by_side
+from gradrace.curves.stack import Stack
 from gradrace.curves.starts import Starts
 from gradrace.curves.thresholds import Thresholds
 from gradrace.curves.twins import preferred
@@ -98,7 +103,7 @@ def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
         best = _least_squares(curve, rows, found, start)
     for further in range(1, _MOST_SEARCHES):
         # A search that ends at no minimum has often missed the right valley.
-        if best.end.is_minimum:
+        if best.end.is_minimum or _runs_away_within_groups(curve, best.end):
             break
         found = searched(curve, rows, start, seed + further * 2**32)
         again = _least_squares(curve, rows, found, start)
@@ -107,9 +112,34 @@ def solve(curve: Curve, rows: Sample, start: Array, seed: int) -> Solution:
     return best
 
 
+def _runs_away_within_groups(curve: Curve, end: Inspection) -> bool:
+    """Returns whether only groups' own parameters run away. Each has been searched alone."""
+    if not isinstance(curve, GroupedCurve):
+        return False
+    return bool(end.runaway.any() and not end.runaway[curve.border].any())
+
+
+@np.errstate(all="ignore")
+def solve_side_by_side(
+    curve: Curve, groups: Sequence[Sample], start: Array, seed: int
+) -> dict[int, Solution]:
+    """Returns the least-squares fits of the groups that can be searched together, by their places."""
+    if Thresholds(curve).breakpoints or not (each := search_side_by_side(curve, groups, start, seed)):
+        return {}
+    bests = np.array([preferred(curve, found, found.fits, start) for found in each.values()])
+    ends = finished(curve, Stack.of([groups[at] for at in each]), bests)
+    return {
+        at: _checked(curve, groups[at], found, inspect(curve, groups[at], point), found.fits)
+        for (at, found), point in zip(each.items(), ends.points, strict=True)
+    }
+
+
 def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
     """Returns what a search finds, or raises `Undefined` if that is nothing."""
-    found = search(curve, rows, start, seed)
+    if isinstance(curve, GroupedCurve):
+        found = search_shared(curve, rows, start, seed)
+    else:
+        found = search(curve, rows, start, seed)
     if not len(found.fits.points):
         rng, unknown = np.random.default_rng(seed), np.full((_WITNESSES, curve.size), np.nan)
         raise Undefined.at(curve, rows, Starts(curve, rows, rows, unknown, rng, {}).drawn())
@@ -164,10 +194,15 @@ def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> So
             alone = CurveFits(end.point[None], np.array([end.misfit]))
             found = replace(found, fits=alone, rows=rows, from_start=None)
             return _least_squares(curve, rows, found, start)
+    return _checked(curve, rows, found, end, finalists.picked(slice(1, None)))
+
+
+def _checked(curve: Curve, rows: Sample, found: Found, end: Inspection, others: CurveFits) -> Solution:
+    """Returns the solution at this end, with any of the other fits that rivals it."""
     solution = _solution_at(end, rows, found)
     if not end.is_minimum or end.undetermined.any():
         return solution
-    return _with_rivals(curve, few, solution, finalists.picked(slice(1, None)))
+    return _with_rivals(curve, found.rows, solution, others)
 
 
 def _solution_at(end: Inspection, rows: Sample, found: Found) -> Solution:

@@ -17,6 +17,8 @@ from gradrace.curves.search import Found, is_same, terms_of
 _NEARER = 1e-3
 # With more parameters than this that are not linear, pairs of them are not changed together.
 _MOST_FOR_PAIRS = 12
+# With more than this, as groups have, none are. Each group's own search has heeded the start.
+_MOST_FOR_CHANGES = 100
 
 
 def preferred(curve: Curve, found: Found, fits: CurveFits, start: Array) -> Array:
@@ -27,7 +29,7 @@ def preferred(curve: Curve, found: Found, fits: CurveFits, start: Array) -> Arra
     rows, lowest = found.rows, float(fits.misfits.min())
     fits = found.from_start.joined(fits) if found.from_start else fits
     equals = fits.points[is_same(fits.misfits, lowest, rows)]
-    if np.isnan(start).all():
+    if np.isnan(start).all() or len(curve.others) > _MOST_FOR_CHANGES:
         return _plainest(curve, rows, np.vstack([fits.best(1).points, equals]), lowest)
     best = _plainest(curve, rows, equals, lowest)
     for _ in curve.others:
@@ -84,7 +86,8 @@ def _plainest(curve: Curve, rows: Sample, equals: Array, lowest: float) -> Array
     for place in curve.others:
         value = best[place]
         half_turned = math.remainder(value + math.pi, math.tau)
-        for other in (math.remainder(value, math.tau), abs(value), half_turned):
+        turned = math.remainder(value, math.tau), abs(value), half_turned
+        for other in turned if curve.has_angles else [abs(value)]:
             trial = np.where(np.arange(len(best)) == place, other, best)
             if other == best[place] or (trial != trial.clip(*curve.box)).any():
                 continue

@@ -69,6 +69,7 @@ def factors(
     params: Pointer,
     size: Num,
     blocks: Pointer,
+    owners: Pointer | None,
     count: Num,
     width: Num,
     length: Num,
@@ -76,10 +77,13 @@ def factors(
     space: Pointer,
     out: Pointer,
 ) -> None:
-    """Writes the R of the program's outputs, for each point and each of `count` blocks of rows."""
+    """Writes the R of the program's outputs, for each point and each of `count` blocks of rows.
+
+    Given `owners`, each point has only the one block that is named there.
+    """
     outputs = k.integer(len(program.outputs))
     for task in k.range(first, first + tasks):
-        block = blocks + task % count * width * length
+        block = blocks + (task % count if owners is None else owners[task]) * width * length
         _fill(k, program, params + task // count * size, block, length, space)
         _orthogonalise(k, space, outputs, length, out + task * outputs * outputs)
 

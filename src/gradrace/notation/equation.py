@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from gradrace.base.errors import InputError, suggest
@@ -56,6 +56,12 @@ class Equation:
     # The left side takes the target as x0.
     response: Program
     model: Program
+    # The column of each parameter that is written as A[run]. `with_levels` gives it its values.
+    subscripts: dict[str, str] = field(default_factory=dict, hash=False)
+
+    @property
+    def grouping_columns(self) -> list[str]:
+        return list(dict.fromkeys(self.subscripts.values()))
 
     @property
     def text(self) -> str:
@@ -85,9 +91,9 @@ def parse_equation(
     if not (equals or target):
         raise InputError('the formula needs a left side, which is the target: "y = a*x + b".')
     left_end, right_start = equals.span() if equals else (0, 0)
-    right = cut(source, right_start, len(source.text), _SECOND_EQUALS)
+    right, subscripts = _without_subscripts(cut(source, right_start, len(source.text), _SECOND_EQUALS))
     left = cut(source, 0, left_end, _SECOND_EQUALS)
-    names = _Names(source, columns, quoted, declared, right, left)
+    names = _Names(source, columns, quoted, declared, right, left, subscripts)
     if target and not equals:
         shown, response = spelled(target), Program.record({"0": variable("x0")})
     else:
@@ -99,13 +105,45 @@ def parse_equation(
     inputs = {name: names.columns[name] for name in parser.variables if name in names.columns}
     parameters = [name for name in parser.variables if name not in inputs]
     _check_right_side(inputs, parameters, target, columns)
+    _check_subscripts(parameters, names.grouped, target)
     # b1, b2, ... keep their numbers' order, and other names that in which they were written.
     if len({re.sub(r"_?\d+$", "", name) for name in parameters}) == 1:
         parameters.sort(key=natural)
     places = {name: f"x{at}" for at, name in enumerate(inputs)}
     places |= {name: f"p{at}" for at, name in enumerate(parameters)}
     model = _renamed(whole.value, places)
-    return Equation(shown, whole.text, target, (*inputs.values(),), (*parameters,), response, model)
+    used = tuple(inputs.values()), tuple(parameters)
+    return Equation(shown, whole.text, target, *used, response, model, names.grouped)
+
+
+def _without_subscripts(
+    matches: list[re.Match[str]],
+) -> tuple[list[re.Match[str]], dict[int, re.Match[str]]]:
+    """Takes the [run] out of each A[run], and returns what it holds by the position of the A."""
+    matches, subscripts = [one for one in matches if one.lastgroup != "space"], {}
+    for at in reversed(range(len(matches) - 3)):
+        if len(four := matches[at : at + 4]) < 4:
+            continue
+        name, opening, inside, closing = four
+        is_name = name.lastgroup == "word" and name[0].lower() not in (*FUNCTIONS, "pi", "π")
+        if is_name and (opening[0], closing[0]) == ("[", "]"):
+            subscripts[name.start()] = inside
+            del matches[at + 1 : at + 4]
+    return matches, subscripts
+
+
+def _check_subscripts(parameters: list[str], grouped: dict[str, str], target: str) -> None:
+    """Refuses a parameter that is written in two ways, or that follows the target."""
+    if target in grouped.values():
+        raise InputError("{target} is the target, and cannot group the rows.", target=target)
+    spellings = dict[str, str]()
+    for name in parameters:
+        if (other := spellings.setdefault(name.partition("[")[0], name)) != name:
+            raise InputError(
+                "the formula has both {first} and {second}. Write them alike, or rename one.",
+                first=other,
+                second=name,
+            )
 
 
 def _refuse_differential(text: str, columns: Sequence[str], declared: Collection[str]) -> None:
@@ -217,6 +255,7 @@ class _Names:
         declared: Collection[str],
         right: Sequence[re.Match[str]],
         left: Sequence[re.Match[str]],
+        subscripts: Mapping[int, re.Match[str]],
     ) -> None:
         self._source, self._all, self._quoted, self._declared = source, columns, quoted, declared
         self._by_key: dict[str, list[str]] = {}
@@ -228,19 +267,23 @@ class _Names:
         # The names on the right side that could be columns, in some letter case.
         self._candidates = [
             name
-            for name in map(self._name_in, right)
+            for name in map(self._name_in, (one for one in right if one.start() not in subscripts))
             if name and name_key(name) in self._by_key and (name in columns or name not in declared)
         ]
         # The columns that the formula uses, by their spelling in it.
         self.columns: dict[str, str] = {}
         self._spellings: dict[str, str] = {}
+        # The column of each parameter that is written as A[run].
+        self._subscripts, self.grouped = subscripts, dict[str, str]()
 
     def read(self, match: re.Match[str]) -> Iterator[Token]:
         """Yields the word's token, or one for each factor if the word is a product."""
         word, at, text = match[0], match.start(), self._source.text
         bracket, power = BRACKET_NEXT.match(text, match.end()), POWER_NEXT.match(text, match.end())
         is_column = word in self._all
-        if stand_in := _STANDS_IN.fullmatch(word):
+        if at in self._subscripts:
+            yield self._grouped(word, at, self._subscripts[at])
+        elif stand_in := _STANDS_IN.fullmatch(word):
             yield self._quoted_column(self._quoted[int(stand_in[1])], at)
         elif word.lower() in FUNCTIONS and (bracket or (power and not is_column)):
             yield Token("function", word.lower(), at)
@@ -258,6 +301,28 @@ class _Names:
         else:
             self._refuse_function(word, at, bool(bracket))
             yield self._parameter(word, at)
+
+    def _grouped(self, word: str, at: int, inside: re.Match[str]) -> Token:
+        """Returns the parameter that has a value for each level of the column in its brackets."""
+        if word in self._all or _STANDS_IN.fullmatch(word):
+            raise self._source.error(
+                at,
+                "this is a column, and only a parameter can have a value for each level. "
+                "Rename the parameter, or write * for a product.",
+            )
+        name = self._name_in(inside)
+        if not (column := name and self._named(name, inside.start())):
+            raise self._source.error(
+                inside.start(),
+                "{word}[...] takes the column whose levels each get their own {word}, and there "
+                "is no column {name!r}. For a product, write *. {cure}",
+                word=word,
+                name=name or inside[0],
+                cure=suggest(name, self._all),
+            )
+        text = f"{self._spellings.setdefault(canonical(word), word)}[{spelled(column)}]"
+        self.grouped[text] = column
+        return Token("variable", text, at)
 
     def _quoted_column(self, name: str, at: int) -> Token:
         if found := self._named(name, at):
