@@ -24,6 +24,7 @@ from gradrace.models.predictor import Predictor
 from gradrace.options import Columns, Options, options_of
 from gradrace.rows.arrays import as_features, check_finite
 from gradrace.tables.columns.encoding import unseen_levels
+from gradrace.tables.groups import formula_values
 from gradrace.tables.schema import NewRows, Schema
 from gradrace.tables.surprises import Surprises
 from gradrace.tables.weighting import weights_of_sigmas
@@ -115,7 +116,8 @@ class BatchReader:
     def _encoded(self, rows: NewRows, surprises: Surprises) -> tuple[Any, Any]:
         """Returns the model and its features. Unseen levels give both a few more."""
         if isinstance(self.numbers, FittedCurve):
-            features = np.column_stack([field.values for field in rows.fields])
+            pairs = zip(self.schema.columns, rows.fields, strict=True)
+            features = np.column_stack([formula_values(*pair, surprises) for pair in pairs])
             return self.numbers, self._counted(features, surprises)
         schema = self.schema
         features = schema.encode(rows, surprises)

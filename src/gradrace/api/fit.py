@@ -158,6 +158,10 @@ def _fit_formula(job: Job, notes: list[Fact]) -> Model:
             "squares. `gradrace race` takes --formula too.",
             flag=flag_of(name),
         )
+    if request.options.by is not None:
+        from gradrace.api.separate_fits import fit_separately
+
+        return fit_separately(job, notes)
     data, comparison = _best_formula(job, notes)
     summary = curve_text.summarise(data, sentences(notes)) | comparison
     if job.reports:

@@ -256,13 +256,13 @@ class Model:
         return summary | dict(zip(names, (self.coef, self.intercept), strict=True))
 
     def __repr__(self) -> str:
-        from gradrace.report import curve_text
+        from gradrace.report import curve_text, group_text
         from gradrace.report.fit_text import describe
 
         if "score" not in self._summary:
             return "<Model in training>"
         if isinstance(self._numbers, FittedCurve):
-            return curve_text.describe(self._summary)
+            return (group_text if "by" in self._summary else curve_text).describe(self._summary)
         return describe(self.to_dict(), self._schema.columns)
 
     def _whole_summary(self) -> dict[str, Any]:

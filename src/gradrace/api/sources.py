@@ -29,7 +29,10 @@ from gradrace.problems.function import Function
 from gradrace.problems.python_function import PythonFunction
 
 if TYPE_CHECKING:
+    from gradrace.base.arrays import Array
     from gradrace.fitting.curves import CurveData
+    from gradrace.tables.measurements import Measurements
+    from gradrace.tracing.intervals import Interval
 
 _PLACING = ("start", "bounds")
 _DIFFERENCES = ("2-point", "3-point", "cs")
@@ -130,7 +133,18 @@ def _data(source: Any, options: Options, notes: list[Fact], storage: Storage) ->
 
 def curve_data(source: Any, options: Options, notes: list[Fact], storage: Storage) -> CurveData:
     """Returns the rows that the source stands for, with the formula to fit to them."""
-    from gradrace.fitting.curves import CurveData, of_arrays
+    from gradrace.fitting.curves import CurveData
+
+    if options.by is not None:
+        raise InputError("--by does not apply to a race. Write a parameter as in A[run].")
+    return CurveData(*curve_inputs(source, options, notes, storage))
+
+
+def curve_inputs(
+    source: Any, options: Options, notes: list[Fact], storage: Storage
+) -> tuple[Measurements, Array, Interval | None, Options]:
+    """Returns the rows with their formula, and the start, bounds and options of their fit."""
+    from gradrace.fitting.curves import of_arrays
     from gradrace.tables.measurements import read_measurements
 
     if isinstance(options.formula, list):
@@ -157,7 +171,7 @@ def curve_data(source: Any, options: Options, notes: list[Fact], storage: Storag
     start = start_of(options.start, names, PARAMETERS)
     box = box_of(options.bounds, names, PARAMETERS)
     check_inside(start, box, names)
-    return CurveData(rows, start, box, replace(options, scale=options.scale and scalable))
+    return rows, start, box, replace(options, scale=options.scale and scalable)
 
 
 def _exists(path: str | os.PathLike[str]) -> bool:

@@ -113,16 +113,24 @@ def named_values(given: Any) -> Iterable[tuple[Any, Any]] | None:
 def _by_name(
     flag: str, pairs: Iterable[tuple[Any, Any]], names: Sequence[str], wording: Wording
 ) -> dict[str, Any]:
-    known, values = {canonical(name): name for name in names}, {}
+    known, values, for_all = {canonical(name): name for name in names}, {}, {}
     for key, value in pairs:
         typed = str(key).strip()
+        # A stands for each of A[first], A[second], ... that is not named itself.
+        if family := [
+            one
+            for one in names
+            if canonical(one.partition("[")[0]) == canonical(typed) and "[" in one
+        ]:
+            for_all |= dict.fromkeys(family, value)
+            continue
         if not (name := known.get(canonical(typed))):
             hint = suggest(typed, names)
             raise InputError(wording.unknown_name, flag=flag, typed=typed, hint=hint)
         if name in values:
             raise InputError("{flag} gives {name} twice.", flag=flag, name=name)
         values[name] = value
-    return values
+    return for_all | values
 
 
 def _range(name: str, given: Any) -> tuple[float, float]:

@@ -218,7 +218,9 @@ def _runaway_in_groups(
     return runaway
 
 
-def _runaway(curve: Curve, rows: Sample, point: Array, suspects: Array, pushed: Array | bool = True) -> Array:
+def _runaway(
+    curve: Curve, rows: Sample, point: Array, suspects: Array, pushed: Array | bool = True
+) -> Array:
     """Flags the suspects that grow, with no loss of fit, as one is pushed towards 0 or infinity."""
     suspects = suspects & ~_are_phases(curve, rows, point, suspects)
     can_be_pushed = suspects & pushed & (point != 0)

@@ -82,6 +82,13 @@ class GroupedCurve(Curve):
         slopes[self.places(columns), rows] = self.of_base(self.base.jacobian, point, columns)
         return slopes
 
+    def variances(self, point: Array, spread: Array, columns: Array) -> Array:
+        slopes = np.nan_to_num(self.of_base(self.base.jacobian, point, columns))
+        cells, cell_of_row = np.unique(self.places(columns), axis=1, return_inverse=True)
+        # A root of each cell's own covariance is no wider than the base has parameters.
+        roots = np.linalg.qr(spread[cells.T].swapaxes(1, 2), mode="r")
+        return sums_of_squares(np.einsum("rap,pr->ra", roots[cell_of_row.ravel()], slopes))
+
     def of_base(self, program: Program, point: Array, columns: Array) -> Array:
         """Runs a program of the base's inputs, with each row's own parameters."""
         inputs = *point[self.places(columns)], *columns[: self.base.width]

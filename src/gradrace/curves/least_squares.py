@@ -204,6 +204,11 @@ class Curve:
         """Returns the derivatives in the parameters, as (parameters, rows)."""
         return self.by_row(self.jacobian, point, columns)
 
+    def variances(self, point: Array, spread: Array, columns: Array) -> Array:
+        """Returns the variance of each row's value, given a root of the parameters' covariance."""
+        slopes = spread.T @ np.nan_to_num(self.slopes_at(point, columns))
+        return np.asarray((slopes**2).sum(axis=0))
+
     def factors(self, points: Array, rows: Rows) -> Array:
         return _factors(self._full, points, rows)
 
@@ -324,7 +329,9 @@ def _factors(program: Program, points: Array, rows: Rows) -> Array:
     most = max(_CELLS_AT_ONCE * 64 // (count * size * size), 1)
     if len(points) > most:
         batches = (slice(first, first + most) for first in range(0, len(points), most))
-        return np.concatenate([_factors(program, points[at], rows.for_points(at)) for at in batches])
+        return np.concatenate(
+            [_factors(program, points[at], rows.for_points(at)) for at in batches]
+        )
     out, tasks = np.zeros((len(points), count, size, size)), len(points) * count
     shared = {"params": np.ascontiguousarray(points), "size": points.shape[1], "out": out}
     shared |= {"blocks": rows.blocks, "count": count, "width": width, "length": length}
@@ -362,9 +369,7 @@ def damped_steps(columns: Array, residuals: Array, damping: Array | float, free:
     # Damping is a further row for each parameter, with a target of 0.
     stacked = np.zeros((items, size + 1, length + size))
     stacked[:, :size, :length], stacked[:, size, :length] = columns * inverses[..., None], residuals
-    stacked[:, places, length + places] = np.fmin(
-        np.fmax(damping * inverses, LEAST_DAMPING), 1e100
-    )
+    stacked[:, places, length + places] = np.fmin(np.fmax(damping * inverses, LEAST_DAMPING), 1e100)
     factors = triangles(stacked)
     solution = np.linalg.solve(
         factors[:, :size, :size].swapaxes(1, 2), factors[:, size, :size, None]
@@ -375,5 +380,7 @@ def damped_steps(columns: Array, residuals: Array, damping: Array | float, free:
 def with_box(curve: AnyCurve, low: Array, high: Array) -> AnyCurve:
     """Returns the same curve within other bounds. It shares the programs."""
     twin = object.__new__(type(curve))
-    vars(twin).update(vars(curve), box=Interval(low, high), is_bounded=bool(np.isfinite([low, high]).any()))
+    vars(twin).update(
+        vars(curve), box=Interval(low, high), is_bounded=bool(np.isfinite([low, high]).any())
+    )
     return twin

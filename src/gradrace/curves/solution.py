@@ -123,8 +123,9 @@ def _runs_away_within_groups(curve: Curve, end: Inspection) -> bool:
 def solve_side_by_side(
     curve: Curve, groups: Sequence[Sample], start: Array, seed: int
 ) -> dict[int, Solution]:
-    """Returns the least-squares fits of the groups that can be searched together, by their places."""
-    if Thresholds(curve).breakpoints or not (each := search_side_by_side(curve, groups, start, seed)):
+    """Returns the fits of the groups that can be searched together, by their places."""
+    each = {} if Thresholds(curve).breakpoints else search_side_by_side(curve, groups, start, seed)
+    if not each:
         return {}
     bests = np.array([preferred(curve, found, found.fits, start) for found in each.values()])
     ends = finished(curve, Stack.of([groups[at] for at in each]), bests)
@@ -197,7 +198,9 @@ def _least_squares(curve: Curve, rows: Sample, found: Found, start: Array) -> So
     return _checked(curve, rows, found, end, finalists.picked(slice(1, None)))
 
 
-def _checked(curve: Curve, rows: Sample, found: Found, end: Inspection, others: CurveFits) -> Solution:
+def _checked(
+    curve: Curve, rows: Sample, found: Found, end: Inspection, others: CurveFits
+) -> Solution:
     """Returns the solution at this end, with any of the other fits that rivals it."""
     solution = _solution_at(end, rows, found)
     if not end.is_minimum or end.undetermined.any():

@@ -2,21 +2,27 @@
 
 import numpy as np
 
+from gradrace.notation.equation import Equation
+from gradrace.notation.groups import GroupedEquation
 from gradrace.tracing.intervals import Interval
-from gradrace.tracing.program import Program, in_order
+from gradrace.tracing.program import in_order
 from gradrace.tracing.value import Value
 
 
-def with_positive_widths(model: Program, size: int, box: Interval | None) -> Interval | None:
+def with_positive_widths(equation: Equation, box: Interval | None) -> Interval | None:
     """Returns the bounds with a lower one of 0 for each parameter that is such a width.
 
     A width of 0 is a pure Gaussian or Lorentzian, and may well be the best fit. A search comes to
     rest on a bound, which it cannot do at the edge of a formula's domain.
     """
-    profiles = (node for node in in_order(model.replayed().values()) if node.op == "voigt")
+    base, size = equation, len(equation.parameters)
+    families = np.arange(size)
+    if isinstance(equation, GroupedEquation):
+        base, families = equation.base, equation.families
+    profiles = (node for node in in_order(base.model.replayed().values()) if node.op == "voigt")
     widths = (_unscaled(width) for node in profiles for width in node.args[1:])
-    places = [int(width.name[1:]) for width in widths if width.name.startswith("p")]
-    if not places:
+    places = np.isin(families, [int(one.name[1:]) for one in widths if one.name.startswith("p")])
+    if not places.any():
         return box
     low, high = np.array(box or (np.full(size, -np.inf), np.full(size, np.inf)))
     low[places] = np.minimum(np.maximum(low[places], 0), high[places])

@@ -13,11 +13,13 @@ import numpy as np
 from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.errors import InputError
 from gradrace.base.messages import Plural, say
-from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.grouped import curve_of
+from gradrace.curves.least_squares import Sample
 from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
 from gradrace.curves.widths import with_positive_widths
+from gradrace.fitting.curve_limits import check_size
 from gradrace.fitting.derived import quantities_of
 from gradrace.fitting.examples import array_examples
 from gradrace.losses.catalog import Huber, Squared
@@ -33,9 +35,6 @@ from gradrace.tables.measurements import Measurements
 from gradrace.tables.schema import Schema
 from gradrace.tables.weighting import array_weights, weighting_of
 from gradrace.tracing.intervals import Interval
-
-# The search for starting values takes too long on a larger formula.
-MOST_PARAMETERS, _MOST_OPERATIONS = 100, 2000
 
 
 def of_arrays(
@@ -62,6 +61,8 @@ def of_arrays(
     features = examples.features
     check_finite("X", features, names)
     equation = parse_equation(text, [*names, target], target, declared)
+    if equation.subscripts or options.by is not None:
+        raise InputError("Groups need a column of levels, so give a data frame or a file.")
     columns = features.T[[names.index(name) for name in equation.columns]]
     encodings = [ColumnEncoding(name, "number", fills=[0.0]) for name in equation.columns]
     return Measurements(
@@ -89,8 +90,9 @@ class CurveData:
     ) -> None:
         """`start` has NaN for each parameter that the user left open."""
         self.rows, self.equation, self.start, self.options = rows, rows.equation, start, options
-        box = with_positive_widths(self.equation.model, len(start), box)
-        self.curve = Curve(self.equation.model, len(start), len(rows.columns), box)
+        check_size(self.equation, options)
+        box = with_positive_widths(self.equation, box)
+        self.curve = curve_of(self.equation, box)
         self.task = task_for(rows.targets, "", "regression", options.loss, 0, 0, options.scale)
         self.knows_errors = options.sigma is not None
         self.quantities = quantities_of(options.derive or (), self.equation.parameters)
@@ -120,7 +122,9 @@ class CurveData:
 
     def on_rows(self, kept: Array) -> CurveData:
         """Returns the same formula with only the flagged rows."""
-        return CurveData(self.rows.among(kept), self.start, self.curve.box, self.options)
+        return CurveData(
+            self.rows.picked(np.flatnonzero(kept)), self.start, self.curve.box, self.options
+        )
 
     @property
     def free_parameters(self) -> int:
@@ -162,14 +166,12 @@ class CurveData:
 
     @cached_property
     def _outline(self) -> Outline:
-        return Outline.of(self.sample.columns)
+        return Outline.of(self.sample.columns[: self.equation.width])
 
     @cached_property
     def schema(self) -> Schema:
         """How new rows are read, with the range of each column in training."""
-        columns, schema = self.sample.columns, self.rows.schema
-        extremes = np.array([columns.min(axis=1), columns.max(axis=1)])
-        return schema.with_limits(extremes[:, list(schema.measured)])
+        return self.rows.schema_with_limits()
 
     @cached_property
     def problem(self) -> CurveProblem:
@@ -192,13 +194,6 @@ class CurveData:
         if isinstance(self.task.loss, Huber):
             error = "{flag} needs least squares, and cannot go with --loss huber."
             self.options.refuse(error, "formula", but=("start", "bounds", "by", "derive"))
-        if len(names) > MOST_PARAMETERS or len(self.curve.model.instructions) > _MOST_OPERATIONS:
-            raise InputError(
-                "the formula is too large: the limits are {parameters} parameters and "
-                "{operations:,} operations.",
-                parameters=MOST_PARAMETERS,
-                operations=_MOST_OPERATIONS,
-            )
         if self.free_parameters > rows:
             raise InputError(
                 Plural(

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from gradrace.base.arrays import Array, is_uniform
+from gradrace.curves.grouped import curve_of
 from gradrace.curves.least_squares import Curve
 from gradrace.models.intervals import student
 from gradrace.models.outline import Outline
@@ -51,7 +52,7 @@ class FittedCurve:
 
     @cached_property
     def curve(self) -> Curve:
-        return Curve(self.equation.model, len(self.values), len(self.equation.columns))
+        return curve_of(self.equation)
 
     @np.errstate(all="ignore")
     def predict(self, features: Array) -> Array:
@@ -109,8 +110,8 @@ class FittedCurve:
         self, features: Array, share: float, noise: Array | float = 0.0
     ) -> list[Array]:
         """Returns the ends for the curve itself, from its slopes at the fit, plus any `noise`."""
-        slopes = self.spread.T @ np.nan_to_num(self.curve.slopes_at(self.values, features.T))
-        widths = self.reach(share) * np.sqrt((slopes**2).sum(axis=0) + noise**2)
+        variances = self.curve.variances(self.values, self.spread, features.T)
+        widths = self.reach(share) * np.sqrt(variances + noise**2)
         middles = self.predict(features)
         return [middles - widths, middles + widths]
 

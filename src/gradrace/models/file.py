@@ -11,10 +11,12 @@ from gradrace.base.errors import InputError
 from gradrace.base.stored import Format, within
 from gradrace.models.blend import Blend, Ensemble
 from gradrace.models.curve import FittedCurve
+from gradrace.models.grouped import SeparateCurves
 from gradrace.models.intervals import Intervals
 from gradrace.models.outline import Outline
 from gradrace.models.predictor import Predictor
 from gradrace.notation.equation import parse_equation
+from gradrace.notation.groups import with_levels
 from gradrace.rows.bins import Bins
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
@@ -101,7 +103,11 @@ def _describe_curve(model: FittedCurve) -> tuple[dict[str, Any], dict[str, Array
         }
     if model.outline:
         description["outline"] = _fields_of(model.outline)
-    return description, {name: getattr(model, name) for name in ("values", "spread", *_SCATTERS)}
+    arrays = {name: getattr(model, name) for name in ("values", "spread", *_SCATTERS)}
+    if isinstance(model, SeparateCurves):
+        description |= {"by": equation.columns[-1], "parameters": model.equation.base.parameters}
+        arrays |= {f"groups.{name}": array for name, array in model.to_store().items()}
+    return description, arrays
 
 
 def _describe_predictor(model: Predictor) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -167,10 +173,16 @@ def _read_curve(
     description: dict[str, Any], arrays: dict[str, Array], schema: Schema
 ) -> FittedCurve:
     names, parameters = [column.name for column in schema.columns], description["parameters"]
-    equation = parse_equation(description["formula"], [*names, schema.target], None, parameters)
+    levels = {column.name: column.parts for column in schema.columns if column.kind == "category"}
+    known = list(dict.fromkeys([*names, schema.target]))
+    declared = [name.partition("[")[0] for name in parameters]
+    equation = with_levels(parse_equation(description["formula"], known, None, declared), levels)
+    by, size = description.get("by"), len(parameters)
+    if by is not None:
+        names, size = names[:-1], size * len(levels[by])
     values, spread = arrays["values"], arrays["spread"]
     is_same = [*equation.parameters] == parameters and [*equation.columns] == names
-    if not (is_same and values.shape == spread.shape[:-1] == (len(parameters),)):
+    if not (is_same and values.shape == spread.shape[:-1] == (size,)):
         raise ValueError
     noise, freedom = float(description["noise"]), int(description["freedom"])
     mean_weight, scatters = float(description["mean_weight"]), [arrays[name] for name in _SCATTERS]
@@ -180,7 +192,9 @@ def _read_curve(
     if stored := description.get("weighting"):
         model = replace(model, weighting=Weighting.parsed(**stored))
     if stored := description.get("outline"):
-        model = replace(model, outline=Outline(**stored).checked(len(names)))
+        model = replace(model, outline=Outline(**stored).checked(equation.width))
+    if by is not None:
+        return SeparateCurves.from_stored(model, by, levels[by], within(arrays, "groups."))
     return model
 
 

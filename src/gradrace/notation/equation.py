@@ -60,6 +60,11 @@ class Equation:
     subscripts: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
+    def width(self) -> int:
+        """The number of columns that the formula computes with."""
+        return len(self.columns)
+
+    @property
     def grouping_columns(self) -> list[str]:
         return list(dict.fromkeys(self.subscripts.values()))
 
@@ -91,7 +96,9 @@ def parse_equation(
     if not (equals or target):
         raise InputError('the formula needs a left side, which is the target: "y = a*x + b".')
     left_end, right_start = equals.span() if equals else (0, 0)
-    right, subscripts = _without_subscripts(cut(source, right_start, len(source.text), _SECOND_EQUALS))
+    right, subscripts = _without_subscripts(
+        cut(source, right_start, len(source.text), _SECOND_EQUALS)
+    )
     left = cut(source, 0, left_end, _SECOND_EQUALS)
     names = _Names(source, columns, quoted, declared, right, left, subscripts)
     if target and not equals:

@@ -31,6 +31,10 @@ class GroupedEquation(Equation):
     # For each of the base's parameters, the place of its grouping column, or SHARED.
     follows: tuple[int, ...]
 
+    @property
+    def width(self) -> int:
+        return len(self.base.columns)
+
     @cached_property
     def families(self) -> Array:
         """For each parameter, the place of the base's parameter that it is a value of."""

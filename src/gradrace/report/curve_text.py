@@ -89,16 +89,21 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
     return checked
 
 
-def opening(summary: Mapping[str, Any]) -> list[str]:
-    """Returns the paragraphs that say what was fitted."""
+def counted_rows(summary: Mapping[str, Any]) -> str:
+    """Returns how many rows were fitted, and how they were weighted."""
     rows = "{count:# rows}, weighted" if summary["score"]["weighted"] else "{count:# rows}"
     if "chi2" in summary:
         rows = "{count:# rows}, with known errors"
+    return say(rows, count=summary["rows"])
+
+
+def opening(summary: Mapping[str, Any]) -> list[str]:
+    """Returns the paragraphs that say what was fitted."""
     described = say(
         "Columns: {columns:list}. Parameters: {parameters:list}. {details:list}.",
         columns=[summary["target"], *summary["columns"]],
         parameters=[name for name in summary["params"] if name not in summary.get("derived", ())],
-        details=[say(rows, count=summary["rows"]), *objective(summary["objective"])],
+        details=[counted_rows(summary), *objective(summary["objective"])],
     )
     return [summary["formula"], described, *summary["notes"]]
 

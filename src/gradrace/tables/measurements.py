@@ -14,10 +14,11 @@ from gradrace.base.errors import InputError
 from gradrace.facts.fact import Fact
 from gradrace.facts.reading import DroppedWithBlanks
 from gradrace.notation.equation import Equation, left_name, parse_equation
+from gradrace.notation.groups import with_levels
 from gradrace.options import Options
-from gradrace.tables import elapsed
+from gradrace.tables import elapsed, groups
 from gradrace.tables.columns.dates import compact_dates
-from gradrace.tables.columns.kinds import Field, as_numbers, find_kind
+from gradrace.tables.columns.kinds import Field, as_categories, as_numbers, find_kind
 from gradrace.tables.columns.target import row_weights, sums_of, usable_rows
 from gradrace.tables.formats.libsvm import Libsvm
 from gradrace.tables.formats.opening import open_table
@@ -50,22 +51,30 @@ class Measurements:
     counts: Array | None = None
     # The formula behind `weights`, if they were not given as they are.
     weighting: Weighting | None = None
+    # The column of --by, which is no column of the equation.
+    by: Field | None = None
+
+    def picked(self, places: Array) -> Measurements:
+        """Returns the rows at these places."""
+        return replace(
+            self,
+            columns=self.columns[:, places],
+            targets=self.targets[places],
+            weights=None if self.weights is None else self.weights[places],
+            place=_Places(self.place, places),
+            counts=None if self.counts is None else self.counts[places],
+            by=self.by and self.by.select(places),
+        )
+
+    def schema_with_limits(self) -> Schema:
+        """Returns how new rows are read, with the range of each column in these."""
+        extremes = np.array([self.columns.min(axis=1), self.columns.max(axis=1)])
+        return self.schema.with_limits(extremes[:, list(self.schema.measured)])
 
     @property
     def lines(self) -> Array:
         """A number for each row that is the same whichever formula it was read for."""
         return self.place.lines if isinstance(self.place, _Places) else np.arange(len(self.targets))
-
-    def among(self, kept: Array) -> Measurements:
-        """Returns the rows that are flagged."""
-        return replace(
-            self,
-            columns=self.columns[:, kept],
-            targets=self.targets[kept],
-            weights=None if self.weights is None else self.weights[kept],
-            place=_Places(self.place, np.flatnonzero(kept)),
-            counts=None if self.counts is None else self.counts[kept],
-        )
 
 
 def read_measurements(
@@ -94,10 +103,10 @@ def read_measurements(
             refuse_error_as_weight(columns.names[weight], equation.target)
         weighing = list(map(columns.names.index, weighting.columns)) if weighting else []
         count = columns.optional_position(named["count"], "--count")
-        wanted = [
-            at for at in dict.fromkeys([*positions, weight, count, *weighing]) if at is not None
-        ]
-        parts, fitting = read_ahead(table.parts(wanted, []), memory)
+        grouping = _grouping_positions(equation, columns, options.by)
+        used = [*positions, weight, count, *weighing, *grouping]
+        wanted = [at for at in dict.fromkeys(used) if at is not None]
+        parts, fitting = read_ahead(table.parts(wanted, [], grouping), memory)
         if not fitting:
             raise InputError("the formula's columns do not fit in memory. Give a higher --memory.")
         raw = read_columns(parts, table.origin, columns.names, wanted, missing)
@@ -112,9 +121,14 @@ def read_measurements(
         given, place = [cells[at] for at in weighing], _Places(origin.place, lines)
         weights = _weights_by(weighting, given, [target, *fields], place)
         weights = weights if counts is None else weights * counts
-    usable = _complete(fields, usable_rows(target, weights, notes), notes)
+    levelled = [as_categories(cells[at]) for at in grouping]
+    usable = _complete([*fields, *levelled], usable_rows(target, weights, notes), notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
+        levelled = [field.select(usable) for field in levelled]
+    # Under --by, a level without rows gets a verdict of its own.
+    by = None if options.by is None else levelled[0]
+    levelled = levelled if by else list(map(groups.without_empty_levels, levelled))
     encodings = elapsed.encodings_of(fields)
     notes += elapsed.notes_on(encodings)
     if undated != text:
@@ -125,7 +139,7 @@ def read_measurements(
         weight_column = weighting.lone_column_besides([*equation.columns, equation.target])
     schema = Schema(
         target.name,
-        encodings,
+        [*encodings, *map(groups.encoding_of, levelled)],
         weight=weight_column,
         width=None if table.header else table.width,
         missing=list(missing),
@@ -133,18 +147,35 @@ def read_measurements(
         encoding=table.encoding,
     )
     kept, lines = slice(None) if usable.all() else usable, lines[usable]
+    fields = [each.elapsed(field) for each, field in zip(encodings, fields, strict=True)]
     return Measurements(
-        equation,
-        np.array(
-            [each.elapsed(field).values for each, field in zip(encodings, fields, strict=True)]
-        ),
+        with_levels(equation, {field.name: field.levels for field in levelled}),
+        np.array([field.values for field in (fields if by else [*fields, *levelled])]),
         target.values[kept],
         None if weights is None else weights[kept],
         schema,
         _Places(origin.place, lines),
         counts=None if counts is None else counts[kept],
         weighting=weighting,
+        by=by,
     )
+
+
+def _grouping_positions(equation: Equation, columns: Columns, by: str | int | None) -> list[int]:
+    """Returns the positions of the columns that group the rows, in the formula or by --by."""
+    if by is None:
+        return [columns.position(name, "--formula") for name in equation.grouping_columns]
+    if equation.subscripts:
+        raise InputError(
+            "--by gives each level its own value of every parameter, so it cannot go with "
+            "{parameter}. To share some parameters, leave --by out and write the others like that.",
+            parameter=next(iter(equation.subscripts)),
+        )
+    if columns.names[position := columns.position(by, "--by")] == equation.target:
+        raise InputError(
+            "{target} is the target, and cannot group the rows.", target=equation.target
+        )
+    return [position]
 
 
 def _weights_by(

@@ -6,9 +6,15 @@ from dataclasses import dataclass, field
 
 from gradrace.facts import predicting as facts
 from gradrace.facts.fact import Fact
+from gradrace.facts.groups import LevelsWithoutAFit
 
 # Only so many unseen levels of a column are kept, so that a file full of them takes no memory.
 _MOST_LEVELS_KEPT = 1000
+
+
+def _keep(known: dict[str, None], levels: Iterable[str]) -> None:
+    if len(known) < _MOST_LEVELS_KEPT:
+        known |= dict.fromkeys(levels)
 
 
 @dataclass
@@ -27,12 +33,15 @@ class Surprises:
     _far_columns: dict[str, None] = field(default_factory=dict)
     _rows: Counter[str] = field(default_factory=Counter)
     _levels: dict[str, dict[str, None]] = field(default_factory=dict)
+    _unfitted: dict[str, dict[str, None]] = field(default_factory=dict)
 
     def unseen(self, column: str, rows: int, levels: Iterable[str]) -> None:
         self._rows[column] += rows
-        known = self._levels.setdefault(column, {})
-        if len(known) < _MOST_LEVELS_KEPT:
-            known |= dict.fromkeys(levels)
+        _keep(self._levels.setdefault(column, {}), levels)
+
+    def unfitted(self, column: str, levels: Iterable[str]) -> None:
+        """Notes levels for which a fitted formula has no parameters."""
+        _keep(self._unfitted.setdefault(column, {}), levels)
 
     def far(self, rows: int, columns: Iterable[str]) -> None:
         self._far_rows += rows
@@ -50,6 +59,10 @@ class Surprises:
         notes += [
             facts.UnseenLevels(column=name, rows=rows, levels=list(self._levels[name]))
             for name, rows in self._rows.items()
+        ]
+        notes += [
+            LevelsWithoutAFit(column=name, levels=list(levels))
+            for name, levels in self._unfitted.items()
         ]
         if self._far_rows:
             notes.append(facts.FarOutside(rows=self._far_rows, columns=list(self._far_columns)))

@@ -1,0 +1,91 @@
+"""Fits a formula to each level of a column alone, as `--by` asks."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.base.errors import InputError
+from gradrace.curves.least_squares import Sample
+from gradrace.curves.solution import Solution, solve_side_by_side
+from gradrace.curves.stack import rows_by_code
+from gradrace.fitting.curves import CurveData
+from gradrace.models.grouped import SeparateCurves
+from gradrace.models.outline import Outline
+from gradrace.options import Options
+from gradrace.tables.measurements import Measurements
+from gradrace.tables.schema import Schema
+from gradrace.tracing.intervals import Interval
+
+
+class Group(CurveData):
+    """One level's rows, which are a fit like any other."""
+
+    # What the search of all groups together found for it.
+    searched: Solution | None = None
+
+    def _solve(self, rows: Sample) -> Solution:
+        return self.searched if self.searched and rows is self.sample else super()._solve(rows)
+
+
+class SeparateFits:
+    """The fits of all levels. One that fails is noted, and does not stop the others."""
+
+    def __init__(
+        self, rows: Measurements, start: Array, box: Interval | None, options: Options
+    ) -> None:
+        assert rows.by
+        self.rows, self.equation, self.options = rows, rows.equation, options
+        self.column, self.levels = rows.by.name, rows.by.levels
+        members = rows_by_code(rows.by.values.astype(int), len(self.levels))
+        self.sizes = dict(zip(self.levels, map(len, members), strict=True))
+        self.groups: dict[str, Group] = {}
+        # For each level without a fit, the reason.
+        self.failures: dict[str, InputError] = {}
+        for level, places in zip(self.levels, members, strict=True):
+            try:
+                if not len(places):
+                    raise InputError("None of its rows is usable.")
+                self.groups[level] = Group(rows.picked(places), start, box, options)
+            except InputError as error:
+                self.failures[level] = error
+        self._solve()
+
+    def _solve(self) -> None:
+        groups = list(self.groups.values())
+        for group in groups:
+            # One curve serves all, and so is analysed once.
+            group.curve = groups[0].curve
+        if groups and not (first := groups[0]).task.loss.estimates_delta:
+            samples = [group.sample for group in groups]
+            solved = solve_side_by_side(first.curve, samples, first.start, self.options.seed)
+            for at, solution in solved.items():
+                groups[at].searched = solution
+        for level, group in list(self.groups.items()):
+            try:
+                _ = group.solution
+            except InputError as error:
+                self.failures[level] = error
+                del self.groups[level]
+        if not self.groups:
+            level = max(self.levels, key=self.sizes.__getitem__)
+            raise InputError(
+                "No level of {column:quoted} could be fitted. For {level:quoted}: {reason}",
+                column=self.column,
+                level=level,
+                reason=self.failures[level],
+            )
+
+    @cached_property
+    def model(self) -> SeparateCurves:
+        fits = [self.groups[one].model if one in self.groups else None for one in self.levels]
+        model = SeparateCurves.of(self.equation, self.column, self.levels, fits)
+        outline = Outline.of(np.hstack([group.sample.columns for group in self.groups.values()]))
+        return replace(model, weighting=self.rows.weighting, outline=outline)
+
+    @cached_property
+    def schema(self) -> Schema:
+        return self.rows.schema_with_limits()

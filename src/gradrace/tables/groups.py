@@ -1,0 +1,36 @@
+"""The columns whose levels group a formula's rows, as `A[run]` and `--by` name them."""
+
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+
+from gradrace.base.arrays import Array
+from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.columns.kinds import Field
+from gradrace.tables.surprises import Surprises
+
+
+def without_empty_levels(field: Field) -> Field:
+    """Returns a column without blanks, with only the levels that have rows."""
+    has_rows = field.level_counts() > 0
+    codes = (has_rows.cumsum() - 1.0)[field.values.astype(int)]
+    return replace(field, values=codes, levels=tuple(compress(field.levels, has_rows)))
+
+
+def encoding_of(field: Field) -> ColumnEncoding:
+    """Returns what a model remembers of a grouping column."""
+    shares = field.level_counts() / len(field.values)
+    return ColumnEncoding(field.name, "category", parts=list(field.levels), fills=shares.tolist())
+
+
+def formula_values(known: ColumnEncoding, field: Field, surprises: Surprises) -> Array:
+    """Returns a new column as a formula takes it. A level is its code, or NaN if it is unseen."""
+    if known.kind != "category":
+        return field.values
+    codes = np.array([*map(known.levels.place, field.levels), np.nan])
+    places = np.nan_to_num(field.values, nan=-1).astype(int)
+    if (is_unseen := codes[places] < 0).any():
+        levels = (field.levels[at] for at in np.unique(places[is_unseen]))
+        surprises.unfitted(known.name, levels)
+    return np.where(is_unseen, np.nan, codes[places])
