@@ -11,6 +11,7 @@ HESSIAN = np.array([[2.0, 1.0], [1.0, 6.0]])
 VARIANTS = [
     "nesterov:form=textbook",
     "nesterov:form=textbook:dampening=0.3:schedule=cosine:warmup=2",
+    "nesterov:form=textbook:rate_inside=true:schedule=cosine",
     "momentum:gamma=0.3,0.6:clip=1",
     "rmsprop:centered=true:momentum=0.5:weight_decay=0.1",
     "adagrad:lr_decay=0.2:initial_accumulator=0.1,2",
@@ -81,6 +82,8 @@ def test_adam_as_in_the_paper():
     ("optimizer", "part"),
     [
         ("momentum:dampening=0.5", "(1 − dampening)g"),
+        ("momentum:rate_inside=true", "v = γv + ηg; θ −= v"),
+        ("nesterov:rate_inside=true:form=textbook", "g is taken at θ − γv; v = γv + ηg"),
         ("gd:weight_decay=0.1", "g += λθ"),
         ("adamw", "θ −= ηλθ"),
         ("gd:clip=1", "clipped"),
@@ -91,3 +94,15 @@ def test_adam_as_in_the_paper():
 def test_the_formula_follows_the_settings(optimizer, part):
     race = gradrace.race("x^2", optimizer=optimizer, lr=0.1, steps=2, trace=1)
     assert part in " ".join(str(race).split())
+
+
+@pytest.mark.parametrize(("rule", "looks_ahead"), [("momentum", 0), ("nesterov:form=textbook", 1)])
+def test_momentum_with_the_rate_inside(rule, looks_ahead):
+    optimizer = f"{rule}:gamma=0.8:rate_inside=true:schedule=inverse-sqrt"
+    race = gradrace.race(FORMULA, start=START, optimizer=optimizer, lr=0.05, steps=8)
+    position, v = np.array(START), np.zeros(2)
+    for t, step in enumerate(race.runs[0].trace(8), 1):
+        assert step["position"] == pytest.approx(position)
+        v = 0.8 * v + 0.05 / t**0.5 * HESSIAN @ (position - looks_ahead * 0.8 * v)
+        assert step["state"]["v"] == pytest.approx(v)
+        position = position - v

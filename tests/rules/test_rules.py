@@ -200,3 +200,27 @@ def test_step_refuses_what_does_not_fit():
         adam.step(np.ones(3), np.ones(3), gradrace.Momentum().init(np.ones(3)))
     with pytest.raises(gradrace.InputError, match="steps=N"):
         gradrace.Adam(schedule="cosine").init([1.0])
+
+
+@pytest.mark.parametrize("name", ["rmsprop", "adadelta"])
+def test_gamma_is_another_name_for_rho(name):
+    by_gamma, by_rho = (gradrace.optimizer(f"{name}:{key}=0.5") for key in ("gamma", "rho"))
+    assert by_gamma.rho == 0.5 and (walk(by_gamma, GRADIENTS) == walk(by_rho, GRADIENTS)).all()
+    race = gradrace.race("x^2", optimizer=f"{name}:gamma=0.5,0.7", lr=0.1, steps=3)
+    assert sorted(run.settings["rho"] for run in race.runs) == [0.5, 0.7]
+    with pytest.raises(gradrace.InputError, match="another name for rho"):
+        gradrace.optimizer(name, gamma=0.5, rho=0.6)
+
+
+@pytest.mark.parametrize("rule", ["momentum", "nesterov:form=textbook"])
+def test_the_rate_inside_momentum_on_sparse_rows(rule):
+    from scipy import sparse
+
+    rows = sparse.random(200, 300, 0.01, "csr", random_state=0)
+    target = rows @ np.random.default_rng(0).normal(size=300)
+    options = {"lr": 0.05, "epochs": 2, "batch_size": 1, "scale": False, "schedule": "cosine"}
+    lazy, dense = (
+        gradrace.race((x, target), optimizer=f"{rule}:rate_inside=true", **options).runs[0].params
+        for x in (rows, rows.toarray())
+    )
+    assert lazy == pytest.approx(dense, abs=1e-6)

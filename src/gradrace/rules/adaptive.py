@@ -63,6 +63,7 @@ class RMSprop(_DividesByRoot):
     """
 
     _symbols = "s = ρs + (1−ρ)g²;  θ −= ηg / (√s + ε)"
+    _other_names: ClassVar = {"gamma": "rho"}
     rho: Share = 0.9
     momentum: NonNegative = 0.0
     centered: bool = False
@@ -97,6 +98,7 @@ class Adadelta(Rule):
     """
 
     _symbols = "s = ρs + (1−ρ)g²;  d = g√(u+ε) / √(s+ε);  u = ρu + (1−ρ)d²;  θ −= ηd"
+    _other_names: ClassVar = {"gamma": "rho"}
     rho: Share = 0.9
     eps: NonNegative = 1e-6
     _default_lr = 1.0

@@ -41,12 +41,15 @@ class MBGD(GD):
 class Momentum(Rule):
     """Builds up speed along steady gradients.
 
-    Polyak 1964.
+    Polyak 1964. With `rate_inside`, v holds the step itself: v = γv + ηg. The two forms take the
+    same path unless the rate changes.
     """
 
     _symbols = "v = γv + g;  θ −= ηv"
+    _symbols_with_rate_inside: ClassVar[str] = "v = γv + ηg;  θ −= v"
     gamma: NonNegative = 0.9
     dampening: Share = 0.0
+    rate_inside: bool = False
 
     def velocity(self, grad: Value, state: State, t: Value) -> Value:
         # As in torch.optim, the first gradient is not dampened.
@@ -54,14 +57,20 @@ class Momentum(Rule):
         return state.v
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        if self.rate_inside:
+            return param - self.velocity(lr * grad, state, t)
         return param - lr * self.velocity(grad, state, t)
 
     def _idle(self) -> Idle:
         return Idle({"v": self.gamma}, self.gamma)
 
     def _update_in_symbols(self) -> str:
+        symbols = self._symbols_with_rate_inside if self.rate_inside else self._symbols
+        if not self.dampening:
+            return symbols
         dampened = "γv + (1 − dampening)g after the first step;"
-        return self._symbols.replace("γv + g;", dampened) if self.dampening else self._symbols
+        with_rate = "γv + (1 − dampening)ηg after the first step;"
+        return symbols.replace("γv + g;", dampened).replace("γv + ηg;", with_rate)
 
 
 class Nesterov(Momentum):
@@ -72,19 +81,30 @@ class Nesterov(Momentum):
     """
 
     _symbols = "v = γv + g;  θ −= η(g + γv)"
+    _symbols_with_rate_inside = "v = γv + ηg;  θ −= ηg + γv"
     form: str = "lookahead"
     choices: ClassVar = {"form": ("lookahead", "textbook")}
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
+        if self.rate_inside:
+            return param - (lr * grad + self.gamma * self.velocity(lr * grad, state, t))
         return param - lr * (grad + self.gamma * self.velocity(grad, state, t))
 
     def position(self, param: Value, state: State, lr: Value) -> Operand:
-        return param + lr * self.gamma * state.v if self.form == "textbook" else param
+        if self.form == "lookahead":
+            return param
+        if self.rate_inside:
+            return param + self.gamma * state.v
+        return param + lr * self.gamma * state.v
 
     def _update_in_symbols(self) -> str:
         symbols = super()._update_in_symbols()
         if self.form == "lookahead":
             return symbols
+        if self.rate_inside and self.dampening:
+            return f"{symbols};  the position is θ + γv"
+        if self.rate_inside:
+            return "g is taken at θ − γv;  v = γv + ηg;  θ −= v"
         if self.dampening or self.schedule.description():
             return f"{symbols};  the position is θ + ηγv"
         return "g is taken at θ − ηγv;  v = γv + g;  θ −= ηv"

@@ -125,7 +125,7 @@ class Rule(Configurable, Optimizer):
         timing = {key: settings.pop(key) for key in list(settings) if self._is_timing(key)}
         self.lr = None
         self._take({} if lr is None else {"lr": checked_rates(lr)})
-        self._take({key: self._listed(key, given) for key, given in settings.items()})
+        self._take({key: self._listed(key, given) for key, given in self._renamed(settings)})
         self._take({"schedule": schedule_specs(schedule, timing)})
 
     def _is_timing(self, key: str) -> bool:

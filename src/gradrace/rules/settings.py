@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
@@ -29,6 +29,8 @@ class Configurable:
 
     name: ClassVar[str]
     choices: ClassVar[dict[str, tuple[str, ...]]] = {}
+    # The settings that textbooks also know by another name, by that name.
+    _other_names: ClassVar[Mapping[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -49,6 +51,23 @@ class Configurable:
         keys = (key for base in cls.__mro__ for key in vars(base))
         public = [key for key in keys if key[0] != "_" and key != "name"]
         return [key for key in public if isinstance(getattr(cls, key), numbers.Real | str)]
+
+    @classmethod
+    def setting_named(cls, name: str) -> str:
+        """Returns the setting that this name stands for, which is mostly the name itself."""
+        return name if name in cls._keys() else cls._other_names.get(name, name)
+
+    def _renamed(self, given: Mapping[str, object]) -> Iterable[tuple[str, object]]:
+        """Yields the given values under their settings' own names."""
+        for name, value in given.items():
+            if (key := self.setting_named(name)) != name and key in given:
+                raise InputError(
+                    "{owner}'s {name} is another name for {key}. Give only one of them.",
+                    owner=self.name,
+                    name=name,
+                    key=key,
+                )
+            yield key, value
 
     def settings(self) -> dict[str, Setting]:
         return {key: getattr(self, key) for key in self.defaults()}
