@@ -13,7 +13,7 @@ from PIL import Image
 import gradrace
 from gradrace.base.option_values import VIEWS
 from gradrace.report import fonts
-from gradrace.report.height_maps import heights
+from gradrace.report.height_maps import height_at, heights
 from gradrace.report.picture_options import PictureOptions
 from gradrace.report.views import charts_for
 from gradrace.rules.catalog import RULES
@@ -311,3 +311,35 @@ def test_a_page_finds_a_good_rate_beyond_the_users_own(tmp_path):
     (good,) = (chart for chart in charts if chart["title"].startswith("Good"))
     # The steeper direction has a curvature of 20, so gd diverges above a rate of 0.1.
     assert 0.01 < float(good["title"].split()[-1]) < 0.1
+
+
+LINE_X = np.random.default_rng(0).uniform(10, 40, 30)
+
+
+@pytest.mark.parametrize("problem", ["x^2 + 10y^2 + xy", "line", (LINE_X, LINE_X > 20)])
+def test_the_gradient_is_drawn_at_right_angles_to_the_contours(problem):
+    race = gradrace.race(problem, optimizer="gd", steps=50)
+    chart, ax = charts_of(race, PictureOptions("step"))[-1], race.plot("step", new_axes())
+    ax.figure.draw_without_rendering()
+    arrow, ground = chart.arrows[1], chart.height_map
+    drawn = np.diff(ax.transData.transform([arrow.tail, arrow.head]), axis=0)[0]
+    # The heights' slope on the screen, at the look-ahead point.
+    at = ax.transData.transform([chart.points[-1].x[0], chart.points[-1].y[0]])
+    around = ax.transData.inverted().transform(
+        at + 5 * np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
+    )
+    downhill = np.diff(height_at(ground, around.T).reshape(2, 2), axis=0)[0]
+    assert drawn / np.hypot(*drawn) == pytest.approx(downhill / np.hypot(*downhill), abs=0.02)
+
+
+def test_a_networks_page_explains_epochs_and_a_rate_at_the_edge():
+    def story(rates):
+        race = gradrace.race(
+            (LINE_X, np.sin(LINE_X / 9)), hidden=4, optimizer="gd", lr=rates, epochs=30
+        )
+        return race._pictures.page_text(PictureOptions())
+
+    at_edge = story([1e-5, 1e-3])
+    assert "For gd, the best rate is the highest" in at_edge.conclusion[-1]
+    assert "when the scores beside it were measured" in at_edge.words["epochs"]
+    assert "that was tried" not in " ".join(story([1e-5, 0.05, 1e4]).conclusion)

@@ -192,8 +192,8 @@ class ExtraRuns:
     @cached_property
     def _first_steps(self) -> list[list[Record]]:
         """The first steps of Momentum and Nesterov at many rates, on exact gradients."""
-        moderate = moderate_rate(Momentum(), self._problem.scale(None))
-        rates = [float(f"{moderate * 2.0**power:.2g}") for power in range(-1, 9)]
+        moderate = moderate_rate(GD(), self._problem.scale(None))
+        rates = [float(f"{moderate * 2.0**power:.2g}") for power in range(-4, 6)]
         if _FIRST_STEPS.amount * self._problem.effort(None) * len(rates) > 6 * SPARE_EFFORT:
             return []
         ranking = self._outcome.ranking.on(self._problem, _FIRST_STEPS)

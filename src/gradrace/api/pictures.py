@@ -10,6 +10,7 @@ from gradrace.diagnosis.outcome import Outcome
 from gradrace.problems.problem import Solvable
 from gradrace.report import glossary, network_text, problem_text, race_text
 from gradrace.report.drawn_race import DrawnRace
+from gradrace.report.grid_edges import rates_at_edges
 from gradrace.report.output import plot, save_figure, save_page
 from gradrace.report.picture_options import PictureOptions
 from gradrace.report.views import charts_for
@@ -77,7 +78,11 @@ class Pictures:
         advice = self._advice() if with_advice else None
         return PageText(
             title=self._title(options),
-            conclusion=[*race_text.conclusion(outcome), *race_text.explained(outcome)],
+            conclusion=[
+                *race_text.conclusion(outcome),
+                *race_text.explained(outcome),
+                *rates_at_edges(outcome),
+            ],
             background=background,
             heading=heading,
             sections=sections,

@@ -130,6 +130,8 @@ class Chart:
     # A grid of whole numbers, each shown in its cell.
     counts: Array | None = None
     as_surface: bool = False
+    # A unit is equally long on both axes, so that angles are true.
+    equal_axes: bool = False
     # One of a row of thumbnails, without labels on its axes.
     small: bool = False
     # Whether its lines need a legend of their own, because they are not entrants.

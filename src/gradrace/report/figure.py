@@ -137,6 +137,8 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
     if chart.as_surface and chart.height_map:
         _draw_surface(chart, chart.height_map, ax)
         return []
+    if chart.equal_axes:
+        ax.set_aspect("equal")
     _draw_background(chart, ax)
     players = [_draw_line(line, ax, 0.7 if chart.small else 1) for line in chart.lines]
     for points in chart.points:

@@ -26,6 +26,13 @@ _WORDS = {
     "sgd": "Stochastic gradient descent: each step uses one row.",
     "mbgd": "Mini-batch gradient descent: each step uses a few rows.",
 }
+# A network's runs are scored at checks on the way, and the table has the check that counts.
+_WORDS_OF_A_NETWORK = {
+    "steps": "How many it had taken when the scores beside it were measured. A run that goes on "
+    "may get worse, so this can be before its end.",
+    "epochs": "How many passes over all rows it had made when the scores beside it were measured. "
+    "A run that goes on may get worse, so this can be before its end.",
+}
 _SIGNS = {
     "θ": "θ is a parameter",
     "g": "g is its gradient",
@@ -53,7 +60,8 @@ def words_in(outcome: Outcome) -> dict[str, str]:
             standings.append(Standing(outcome.baseline.typical.entrant, outcome.baseline))
         used |= {"rates that work", outcome.ranking.budget.unit}
         used |= {_ending(outcome, standing) for standing in standings}
-    return {say(word): say(meaning) for word, meaning in _WORDS.items() if word in used}
+    words = _WORDS | _WORDS_OF_A_NETWORK if outcome.network else _WORDS
+    return {say(word): say(meaning) for word, meaning in words.items() if word in used}
 
 
 def _ending(outcome: Outcome, standing: Standing) -> str:

@@ -32,8 +32,11 @@ _RATE_TITLES = {
 }
 # Paths that cross less than this share of the map would all look alike.
 _SHORTEST_VISIBLE = 0.05
-# A close-up may magnify one axis so many times more than the other.
-_MOST_STRETCH = 8
+# A close-up reaches this share of its arrows' extent to each side of their middle.
+_CLOSE_UP = 0.8
+# Arrows at an angle with a smaller sine would hide each other. They are then drawn side by side,
+# this share of the close-up's width apart.
+_IN_LINE, _LANE_WIDTH = 0.05, 0.03
 
 
 def rate_examples(maps: Maps) -> list[Chart]:
@@ -57,7 +60,7 @@ def rate_examples(maps: Maps) -> list[Chart]:
 
 def one_step(maps: Maps) -> list[Chart]:
     """Returns close-ups of Momentum and Nesterov, at the rate and step that show them best."""
-    best_clarity, chosen = 0.0, []
+    maps, best_clarity, chosen = maps.in_training_units(), 0.0, []
     for runs in zip(*maps.paths.first_steps, strict=True):
         if any(run.diverged or run.path is None for run in runs):
             continue
@@ -70,11 +73,10 @@ def one_step(maps: Maps) -> list[Chart]:
     return [_step_chart(maps, *arguments) for arguments in chosen]
 
 
-def _half_widths(maps: Maps, corners: Array) -> Array:
-    """Returns the half widths of a close-up that holds `corners`, which is (axes, corners, ...)."""
-    spans = np.ptp(maps.limits, axis=1).reshape(-1, *[1] * (corners.ndim - 2))
-    shares = np.ptp(corners, axis=1) / spans
-    return np.asarray(0.8 * spans * np.maximum(shares, shares.max(axis=0) / _MOST_STRETCH))
+def _half_widths(corners: Array) -> Array:
+    """Returns the half widths of a square that holds `corners`, which is (axes, corners, ...)."""
+    extents = np.ptp(corners, axis=1)
+    return np.broadcast_to(_CLOSE_UP * extents.max(axis=0), extents.shape)
 
 
 def _clarity(maps: Maps, path: Array, gamma: float) -> Array:
@@ -86,13 +88,21 @@ def _clarity(maps: Maps, path: Array, gamma: float) -> Array:
     before, here, after = path[:, :-2], path[:, 1:-1], path[:, 2:]
     ahead = here + gamma * (here - before)
     corners = np.stack([before, here, ahead, after, here + after - ahead], axis=1)
-    unit = _half_widths(maps, corners)
+    unit = _half_widths(corners)
     momentum, step = (ahead - here) / unit, (after - here) / unit
     shortest = np.linalg.norm([momentum, step - momentum, step], axis=1).min(axis=0)
     area = np.abs(momentum[0] * step[-1] - momentum[-1] * step[0])
     on_map = np.logical_and.accumulate(((path >= low) & (path <= high)).all(axis=0))[2:]
     early = 0.97 ** np.arange(len(area))
     return np.asarray(np.nan_to_num(shortest * (area + 1e-3) * early * np.where(on_map, 1, 0.01)))
+
+
+def _to_the_next_lane(first: Array, second: Array) -> Array:
+    """Returns the shift that parts two arrows which lie in one line, and else none."""
+    lengths = np.linalg.norm([first, second], axis=1)
+    if abs(first[0] * second[-1] - first[-1] * second[0]) >= _IN_LINE * lengths.prod():
+        return np.zeros(2)
+    return np.asarray(_LANE_WIDTH * np.array([first[-1], -first[0]]) / lengths[0])
 
 
 def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, index: int) -> Chart:
@@ -106,12 +116,14 @@ def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, index: int
     title = say(
         "{rule}, step {step}, at rate {rate:3 digits}", rule=rule.name, step=index + 2, rate=rate
     )
-    chart = maps.blank(title, limits_around(middles, _half_widths(maps, corners)))
+    chart = maps.blank(title, limits_around(middles, _half_widths(corners)))
+    sideways = _to_the_next_lane(momentum, gradient_step) * np.ptp(chart.x.limits)
 
     def position(point: Array, lane: int | None = None) -> tuple[float, float]:
         """For one variable, points lie on the curve and arrows in lanes above it."""
         if maps.plane:
-            return float(point[0]), float(point[1])
+            x, y = point + (lane - 1 if lane else 0) * sideways
+            return float(x), float(y)
         if lane is None:
             return float(point[0]), float(maps.problem.evaluate(point[None])[0])
         low, high = chart.y.limits
@@ -140,4 +152,4 @@ def _step_chart(maps: Maps, path: Array, rule: Momentum, rate: float, index: int
         add_marker(ahead, "diamond", say("look-ahead point"))
     else:
         add_guide(ahead, after, here + gradient_step)
-    return chart
+    return replace(chart, equal_axes=bool(maps.plane))

@@ -53,6 +53,14 @@ class Maps:
         if len(self.problem.start) > 1:
             self.plane = plane_for(paths, self.kind.axis_titles(), options.axes, self._goal())
 
+    def in_training_units(self) -> "Maps":
+        """Returns maps with the angles that an optimizer sees. Most maps have those already."""
+        if not self.plane or (plane := self.plane.in_training_units()) is self.plane:
+            return self
+        maps = Maps(self.race, self.paths, replace(self._options, xlim=None, ylim=None))
+        maps.plane = plane
+        return maps
+
     def _goal(self) -> Array | None:
         """Returns the optimum if it is known, or else the best run's end, if there is a lowest."""
         if (optimum := self._diagnosis.optimum_at()) is not None:

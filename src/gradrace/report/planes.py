@@ -66,6 +66,22 @@ class Plane:
         moves = self.directions @ (coordinates - self.centre[:, None])
         return np.asarray(self.origin[:, None] + moves)
 
+    def in_training_units(self) -> "Plane":
+        """Returns the plane in coordinates that keep the lengths and angles that an optimizer sees.
+
+        Where training scales the parameters, a gradient is at right angles to contours only there.
+        """
+        if np.allclose(self.directions.T @ self.directions, np.eye(2)):
+            return self
+        # An intercept moves alone, while a slope moves the scaled intercept too. So the direction
+        # that moves the fewest parameters comes first, and the axes stay those of training.
+        order = np.count_nonzero(self.directions, axis=0).argsort(kind="stable")
+        basis, triangle = np.linalg.qr(self.directions[:, order])
+        directions = (basis * np.sign(triangle.diagonal()))[:, order]
+        across, up = (say("{name}, as scaled for training", name=name) for name in self.names)
+        centre = directions.T @ self.origin
+        return Plane(self.kind, (across, up), self.origin, centre, directions, directions.T)
+
     @property
     def caveat(self) -> str:
         """Says what the plane leaves out. It is empty if the plane is the whole space."""
