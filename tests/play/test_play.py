@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import tempfile
 import time
 import urllib.request
 from pathlib import Path
@@ -177,3 +178,48 @@ def test_a_trace_has_the_batches_of_its_run():
     assert -0.01 * slopes == pytest.approx(np.diff(race.runs[0].path[:16], axis=0))
     with pytest.raises(InputError, match="--trace needs"):
         gradrace.race("line", hidden=4, trace=1)
+
+
+def encoded(content):
+    return base64.b64encode(content).decode()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rosenbrok", "Did you mean rosenbrock?"),
+        ("double well", "Did you mean double-well?"),
+        ("banana", "no built-in problem 'banana'"),
+        ("log(x - 3)", "Give a “Start” inside its domain"),
+    ],
+)
+def test_text_that_cannot_be_raced(client, text, message):
+    assert message in client.post(ASK, json={"text": text}).json["error"]
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        {"text": "xyz"},
+        {"text": "x - y"},
+        {"text": "log(x - 3)^2", "start": "5"},
+        {"table": encoded(b"id,x,y\nab1,1,2\nab2,2,5\nab3,3,6\nab4,5,9\n")},
+        {"table": encoded("重量,价格\n1,2\n2,5\n3,6\n".encode("gbk"))},
+    ],
+)
+def test_the_page_names_no_option(client, question):
+    story = client.post(ASK, json=question | {"optimizer": ["gd"], "length": 5}).json["story"]
+    assert story["background"] and "--" not in " ".join(story["background"] + story["conclusion"])
+
+
+@pytest.mark.parametrize("content", [b"x\n1\n2\n", b"\x1f\x8b\x08 cut", b"PAR1 cut", b"PK\x03\x04"])
+def test_an_error_names_no_option_and_no_temporary_file(client, content):
+    error = client.post(ASK, json={"table": encoded(content), "file": "mine.csv"}).json["error"]
+    assert "--" not in error and tempfile.gettempdir() not in error
+
+
+def test_a_saved_pages_commands_name_the_users_file(client):
+    question = {"table": encoded(b"x,y\n1,2\n2,5\n3,6\n"), "file": "my table.csv", "want": "page"}
+    page = client.post(ASK, json=question | {"optimizer": ["gd:lr=1e-6"], "length": 5}).json["page"]
+    # One command repeats the race, and the other is the advice to raise the rate.
+    assert page.count("gradrace race &#39;my table.csv&#39;") == 2

@@ -330,3 +330,125 @@ def test_play_reads_a_mended_file_again(open_page, tmp_path):
         table.write_text("x,y\n1,2\n2,5\n3,6\n")
         page.set_input_files("#file", table)
         page.locator("h1", has_text="Regression of y").wait_for(timeout=60_000)
+
+
+def in_view(page, selector):
+    box, view = page.locator(selector).bounding_box(), page.viewport_size
+    across = box["x"] >= 0 and box["x"] + box["width"] <= view["width"]
+    return across and box["y"] >= 0 and box["y"] + box["height"] <= view["height"]
+
+
+def test_a_phone_shows_every_column_and_a_tap_shows_a_value(open_page, tmp_path):
+    optimizers = ["gd", f"adam:label={'long_' * 14}"]
+    gradrace.race("x^2 + 10y^2", optimizer=optimizers, steps=50, report=tmp_path / "race.html")
+    page = open_page(tmp_path / "race.html", ["--disable-3d-apis"], **PHONE)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    page.locator("#ranking").scroll_into_view_if_needed()
+    for heading in ("rates that work", "verdict"):
+        assert in_view(page, f"#ranking th:text-is('{heading}')")
+
+    ranges = "(chart) => [chart.layout.xaxis.range, chart.layout.yaxis.range]"
+    for chart in (page.locator("#rates > div"), page.locator("#paths > div")):
+        chart.evaluate("(chart) => chart.scrollIntoView({ block: 'center' })")
+        before, point = chart.evaluate(ranges), chart.locator(".point").first.bounding_box()
+        for _ in range(2):
+            page.touchscreen.tap(point["x"] + 6, point["y"] + 6)
+            chart.locator(".hovertext").wait_for(timeout=5000)
+        assert chart.evaluate(ranges) == before
+
+
+def test_keys_turn_the_surface_follow_a_line_and_keep_the_start_on_the_map(open_page, bowl):
+    page = open_page(bowl)
+    surface, eye = page.locator("#surface > div"), "(chart) => chart.layout.scene.camera.eye"
+    before = surface.evaluate(eye)
+    surface.press("ArrowLeft")
+    turned = surface.evaluate(eye)
+    assert turned["x"] > before["x"] and turned["z"] == pytest.approx(before["z"])
+    page.evaluate("refresh()")
+    assert surface.evaluate(eye) == pytest.approx(turned)
+
+    page.locator("#time").press("Tab")
+    lines = "document.querySelector('#paths > div').data.filter((trace) => trace.meta)"
+    page.locator("#paths").scroll_into_view_if_needed()
+    page.wait_for_function(f"() => {lines}.filter((line) => line.opacity === 1).length === 1")
+
+    for key in ["ArrowRight"] * 12 + ["ArrowUp"] * 25:
+        page.locator("#live-map").press(key)
+    corner = page.evaluate("[playground.map.chart.x.limits[1], playground.map.chart.y.limits[1]]")
+    start = page.evaluate("playground.now.start")
+    assert start == pytest.approx(corner, abs=2e-3) and all(np.less_equal(start, corner))
+
+
+def test_the_numbers_are_of_the_clocks_step_and_a_shared_rate_stays(open_page, bowl):
+    page = open_page(bowl)
+    page.click("#runners button:has-text('gd')")
+    assert numbers(page)["new position"][0] == pytest.approx(2 * 0.96**900, rel=1e-4, abs=0)
+    assert page.inner_text("#live-clock") == "step 900 of 900"
+    assert page.locator("#numbers th").first.inner_text() == "step 900"
+    page.click("#first")
+    assert numbers(page) == {"position": [2, 1], "gradient": [4, 20]}
+
+    rate, rates = page.get_by_label("rate, as a number"), page.locator("#runners span")
+    page.check("#same")
+    rate.fill("0.007")
+    page.click("#runners button:has-text('adam')")
+    numbers(page)
+    assert rate.input_value() == "0.007"
+    assert all("rate 0.007," in text for text in rates.all_inner_texts())
+    page.uncheck("#same")
+    numbers(page)
+    assert all("rate 0.02," in text for text in rates.all_inner_texts())
+
+
+def test_the_map_zooms_out_to_a_zigzag(open_page, bowl, tmp_path):
+    gradrace.race("x^2", optimizer="gd", steps=30, report=tmp_path / "race.html")
+    page = open_page(tmp_path / "race.html")
+    page.get_by_label("rate, as a number").fill("0.95")
+    assert page.evaluate("playground.map.chart.x.limits[0]") > -0.9
+    page.click("#whole-path")
+    page.wait_for_function("() => playground.map.chart.x.limits[0] < -0.9")
+    curve = page.evaluate("playground.map.chart.lines[0]")
+    assert curve["y"] == pytest.approx(np.square(curve["x"]))
+
+    page = open_page(bowl)
+    width = np.ptp(page.evaluate("playground.map.chart.x.limits"))
+    page.locator("#live-map").press("-")
+    page.wait_for_function("() => location.hash.includes('bounds=')")
+    page.reload()
+    ground = page.evaluate("DATA.grounds[playground.map.chart.ground]")
+    x, y = np.meshgrid(ground["x"], ground["y"])
+    assert np.ptp(x) == pytest.approx(2 * width)
+    by_loss = np.ravel(ground["heights"])[(x**2 + 10 * y**2).ravel().argsort()]
+    assert np.diff(by_loss).min() > -1e-3
+
+
+def test_play_keeps_a_table_and_what_was_chosen(open_page, tmp_path):
+    (first := tmp_path / "first.csv").write_text("x,one\n1,2\n2,5\n3,6\n")
+    (second := tmp_path / "second.csv").write_text("x,two\n1,7\n2,5\n3,1\n5,0\n")
+    with served(first) as address:
+        page = open_page(address, **PHONE)
+        page.locator("h1", has_text="Regression of one").wait_for(timeout=90_000)
+        page.set_input_files("#file", second)
+        page.locator("h1", has_text="Regression of two").wait_for(timeout=60_000)
+        page.get_by_label("Show sgd").tap()
+        page.tap("#runners button:has-text('adagrad')")
+        page.get_by_label("rate, as a number").fill("0.125")
+        page.wait_for_function("() => location.hash.includes('0.125')")
+        page.reload()
+        page.locator("h1", has_text="Regression of two").wait_for(timeout=60_000)
+        with page.expect_download() as download:
+            page.tap("#save")
+        download.value.save_as(tmp_path / "saved.html")
+        # Another tab has no copy of the table.
+        other = open_page(page.url)
+        other.locator("#status.error", has_text="Open second.csv again").wait_for(timeout=60_000)
+
+        page.get_by_label("rate, as a number").fill("0")
+        page.tap("#check")
+        page.locator("#status.error").wait_for(timeout=60_000)
+        assert page.evaluate("scrollY") > 300 and in_view(page, "#status")
+    saved = open_page(tmp_path / "saved.html", ["--disable-3d-apis"])
+    chosen = saved.inner_text("#runners button[aria-pressed=true]")
+    assert "adagrad" in chosen and "rate 0.125," in chosen
+    assert saved.locator("#entrants button[aria-pressed=false]").all_inner_texts() == ["sgd"]
+    assert "gradrace race second.csv" in saved.locator("pre").last.inner_text()

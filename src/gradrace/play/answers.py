@@ -2,11 +2,12 @@
 
 import base64
 import binascii
+import shlex
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from gradrace.api.race import race
 from gradrace.api.result import Race
 from gradrace.api.sources import Typed, is_data
 from gradrace.base.checks import to_whole_number
-from gradrace.base.errors import InputError
+from gradrace.base.errors import FitError, InputError
 from gradrace.base.messages import say
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.play.shown import as_on_the_page
+from gradrace.play.wording import error_for_the_page, for_the_page, refuse_unknown_name
 from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.live import MOST_PARAMETERS, MOST_STEPS, live
 from gradrace.report.maps import Maps
@@ -26,7 +28,7 @@ from gradrace.report.page_data import as_json
 from gradrace.report.picture_options import PictureOptions
 
 MOST_CHARACTERS, _USUAL_STEPS = 2000, 1000
-_TEXTS = "text", "table", "target", "formula"
+_TEXTS = "text", "table", "file", "target", "formula"
 
 
 def answer(question: Any) -> str:
@@ -40,23 +42,60 @@ def answer(question: Any) -> str:
             "the limit here is {most:,} characters. Use `gradrace race`.", most=MOST_CHARACTERS
         )
     with tempfile.TemporaryDirectory() as folder, np.errstate(all="ignore"):
-        result = _raced(question, Path(folder, "table"))
-        if question.get("want") == "verdicts":
-            return as_json({"verdicts": _verdicts(result._outcome, question.get("moved"))})
-        if question.get("want") == "page":
-            command = result.command.replace(str(Path(folder, "table")), "FILE")
-            return as_json({"page": result._pictures.page(PictureOptions(), command=command)})
-        story = result._pictures.page_text(PictureOptions(), with_advice=False)
-        if not (found := _live(result._outcome)):
-            raise InputError(
-                "{problem} The page takes up to {variables} variables or {features} features, and "
-                "two classes. For a table, name another target, or type a formula such as "
-                "y = a*x + b with two of its columns.",
-                problem=story.background[0][:200],
-                variables=MOST_PARAMETERS,
-                features=MOST_PARAMETERS - 1,
-            )
-        return as_json({"live": found, "story": replace(story, command=""), "words": story.words})
+        table = _Upload(Path(folder, "table"), question.get("file") or "FILE")
+        try:
+            return as_json(_reply(question, _raced(question, table.path), table))
+        except (InputError, FitError) as error:
+            raise InputError(error_for_the_page(table.named_in(str(error)))) from None
+
+
+class _Upload(NamedTuple):
+    """Where the user's table lies while it is raced, and the name by which the user knows it."""
+
+    path: Path
+    name: str
+
+    def named_in(self, text: str) -> str:
+        return text.replace(str(self.path), self.name)
+
+    def named_in_command(self, command: str) -> str:
+        return command.replace(shlex.quote(str(self.path)), shlex.quote(self.name))
+
+
+def _reply(question: Mapping[str, Any], result: Race, table: _Upload) -> dict[str, Any]:
+    """Returns what the question wants to know of its race."""
+    if question.get("want") == "verdicts":
+        verdicts = _verdicts(result._outcome, question.get("moved"))
+        return {"verdicts": list(map(for_the_page, verdicts))}
+    if question.get("want") == "page":
+        return {"page": _page_to_save(result, table)}
+    story = result._pictures.page_text(PictureOptions(), with_advice=False)
+    conclusion, background = (
+        [kept for line in lines if (kept := for_the_page(table.named_in(line)))]
+        for lines in (story.conclusion, story.background)
+    )
+    if not (found := _live(result._outcome)):
+        raise InputError(
+            "{problem} The page takes up to {variables} variables or {features} features, and "
+            "two classes. For a table, name another target, or type a formula such as "
+            "y = a*x + b with two of its columns.",
+            problem=background[0][:200],
+            variables=MOST_PARAMETERS,
+            features=MOST_PARAMETERS - 1,
+        )
+    story = replace(story, conclusion=conclusion, background=background, command="")
+    return {"live": found, "story": story, "words": story.words}
+
+
+def _page_to_save(result: Race, table: _Upload) -> str:
+    """Returns the race's report. Its commands name the user's own file."""
+    story = result._pictures.page_text(PictureOptions())
+    return result._pictures.page(
+        PictureOptions(),
+        background=list(map(table.named_in, story.background)),
+        command=table.named_in_command(story.command),
+        advice=story.advice and (story.advice[0], table.named_in_command(story.advice[1])),
+    )
 
 
 def _live(whole: Outcome) -> dict[str, Any] | None:
@@ -92,7 +131,7 @@ def _raced(question: Mapping[str, Any], file: Path) -> Race:
     Only a few of its keys are passed on, so that no question can name a file or an address.
     """
     given: dict[str, Any] = {
-        key: question[key] for key in _TEXTS[2:] if question.get(key, "").strip()
+        key: question[key] for key in ("target", "formula") if question.get(key, "").strip()
     }
     given |= {key: question.get(key) for key in ("start", "noise", "optimizer")}
     source: Any = Typed(question.get("text", ""))
@@ -102,6 +141,8 @@ def _raced(question: Mapping[str, Any], file: Path) -> Race:
         except binascii.Error:
             raise InputError("the table did not arrive whole. Open it again.") from None
         source = file
+    else:
+        refuse_unknown_name(source)
     is_table = is_data(source, False)
     length = question.get("length") or (None if is_table else _USUAL_STEPS)
     unit = "epochs" if is_table else "steps"

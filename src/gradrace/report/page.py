@@ -96,7 +96,7 @@ def html_of(text: PageText, data: dict[str, Any], **more: Any) -> str:
     data["words"] = words = page_words()
     parts = [*data["groups"].items(), *data["modes"][0].items(), ("live", data["live"])]
     assets = files("gradrace.report") / "assets"
-    scripts = ["charts.js", "page.js", "runs.js", "live.js"]
+    scripts = ["charts.js", "page.js", "runs.js", "board.js", "zoom.js", "live.js"]
     if "served" in more:
         scripts.append("play.js")
     template = jinja2.Template((assets / "page.html").read_text("utf-8"), autoescape=True)

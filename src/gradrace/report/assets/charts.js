@@ -5,12 +5,18 @@ const say = (name, values = {}) => DATA.words[name].replace(/\{(\w+)\}/g, (_, ke
 const paragraph = (...sentences) => sentences.filter(Boolean).join(" ");
 const INK = "#1b1f24";
 const MARKERS = { triangle: "triangle-up", down: "triangle-down", cross: "x", ring: "circle-open" };
+// The surface and its labels need about this width, as a multiple of their height.
+const WIDTH_FOR_LABELS = 1.75;
+const LONGEST_SOLID_TITLE = 20;
+// A finger shows the value of a point up to so many pixels away.
+const FINGER_REACH = 60;
+const isTouched = matchMedia("(pointer: coarse)").matches;
 const scale = (colours) => colours.map((colour, at) => [at / (colours.length - 1), colour]);
 
 // Plotly reads tags in labels, so a user's text is escaped.
 const asText = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 // In three dimensions it shows escapes as they are, but takes nothing for a tag that begins so.
-const asSolidText = (text) => text.replace(/</g, "<\u200a");
+const asSolidText = (text) => (text.length > LONGEST_SOLID_TITLE ? `${text.slice(0, LONGEST_SOLID_TITLE - 1)}…` : text).replace(/</g, "<\u200a");
 const short = (value, digits = 4) => {
   if (!Number.isFinite(value)) return "–";
   const size = Math.abs(value), rounded = Number(value.toPrecision(digits));
@@ -111,20 +117,26 @@ function axis(given, plain, escaped = asText) {
   };
 }
 
-function layout(chart, titled) {
+// A chart that is narrow for its height sees the surface from further away, so that the labels fit.
+function camera(element) {
+  const away = Math.max(1.12, (WIDTH_FOR_LABELS * element.clientHeight) / element.clientWidth || 0);
+  return { eye: { x: 0.6 * away, y: -1.45 * away, z: 1.15 * away }, center: { x: 0, y: 0, z: -0.2 } };
+}
+
+function layout(chart, titled, element) {
   const shared = {
     font: { family: "system-ui, sans-serif", size: 13, color: INK }, uirevision: "kept",
     title: { text: titled ? asText(chart.title) : "", font: { size: innerWidth < 500 ? 12 : 15 }, y: 0.97 }, hovermode: "closest",
-    modebar: { orientation: titled ? "v" : "h" },
+    ...(isTouched && { hoverdistance: FINGER_REACH }), modebar: { orientation: titled ? "v" : "h" },
   };
   if (chart.as_surface) {
     const zaxis = { title: { text: say("loss") }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
     const scene = {
       xaxis: axis(chart.x, true, asSolidText), yaxis: axis(chart.y, true, asSolidText), zaxis,
       aspectratio: { x: 1.25, y: 1.25, z: 0.7 },
-      camera: { eye: { x: 0.6, y: -1.45, z: 1.15 }, center: { x: 0, y: 0, z: -0.25 } },
+      camera: element.layout?.scene.camera ?? camera(element),
     };
-    return { ...shared, scene, margin: { l: 0, r: 0, t: 0, b: 0 } };
+    return { ...shared, font: { ...shared.font, size: innerWidth < 500 ? 11 : 13 }, scene, margin: { l: 0, r: 0, t: 0, b: 0 } };
   }
   const annotations = chart.arrows.map((arrow) => ({
     x: arrow.head[0], y: arrow.head[1], ax: arrow.tail[0], ay: arrow.tail[1], axref: "x", ayref: "y",
@@ -135,10 +147,16 @@ function layout(chart, titled) {
     const [xaxis, yaxis] = [chart.x, chart.y].map((given) => ({ range: [...given.limits], visible: false }));
     return { ...shared, xaxis, yaxis, showlegend: false, margin: { l: 4, r: 4, t: 32, b: 4 } };
   }
+  const [xaxis, yaxis] = [axis(chart.x, plain), axis(chart.y, plain)];
+  if (chart.equal_axes) {
+    xaxis.constrain = yaxis.constrain = "domain";
+    yaxis.scaleanchor = "x";
+  }
   return {
     // A chart that could be dragged from the first would keep a finger from scrolling.
-    ...shared, dragmode: false, annotations, xaxis: axis(chart.x, plain), yaxis: axis(chart.y, plain), showlegend: true,
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
+    ...shared, dragmode: false, annotations, xaxis, yaxis, showlegend: true,
+    // Under a finger, Plotly's buttons always cover the right corner.
+    legend: { orientation: "h", x: isTouched ? 0 : 1, xanchor: isTouched ? "left" : "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
     margin: { l: 60, r: titled ? 32 : 20, t: titled ? (innerWidth < 500 ? 84 : 62) : 28, b: 48 },
   };
 }
@@ -185,8 +203,8 @@ const OWN_WORDS = { locale: "page", locales: { page: { dictionary: BUTTON_WORDS 
 function drawChart(element, chart, options) {
   const save = { name: "Download", title: say("download"), icon: Plotly.Icons.camera, click: () => download(element, element.chart) };
   const buttons = [[save, ...(chart.as_surface ? ["resetCameraLastSave3d"] : ["zoom2d", "pan2d", "resetScale2d"])]];
-  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small, scrollZoom: false, ...OWN_WORDS };
+  const config = { responsive: true, displaylogo: false, modeBarButtons: buttons, staticPlot: chart.small, scrollZoom: false, doubleClick: "reset", ...OWN_WORDS };
   // A new config would have Plotly build the whole chart again.
   Object.assign(element, { chart, config: element.config ?? config });
-  return Plotly.react(element, tracesOf(chart, options), layout(chart, options.titled), element.config);
+  return Plotly.react(element, tracesOf(chart, options), layout(chart, options.titled, element), element.config);
 }

@@ -1,9 +1,10 @@
-// The live section. Plotly draws each backdrop once, and the paths go on a canvas above it.
-const DASHES = { solid: [], dash: [8, 4], dot: [2, 3], dashdot: [9, 3, 2, 3] };
+// The live section, in which the reader moves the start, the rates and the settings.
 const GRADIENT = "#b3400a";
 const MOST_DRAWN = 1200, MOST_DOTTED = 60, LOSSES_DRAWN = 150;
 // The race's own limit is for its own start. From a higher one, a loss may grow by this factor.
 const BLOW_UP = 100;
+// One press of a zoom button changes the window by this factor.
+const ZOOM = 2;
 
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
@@ -24,100 +25,16 @@ function thinned(last, most) {
   return [...steps, last];
 }
 
-class Board {
-  constructor(id) {
-    this.element = byId(id);
-    [this.backdrop, this.canvas] = this.element.children;
-  }
-
-  show(chart) {
-    const wide = this.element.clientWidth > 500, showscale = wide && chart.ground !== null;
-    const traces = tracesOf(chart, { time: Infinity, opacityOf: () => 1, small: !showscale });
-    const shape = layout(chart, false);
-    this.chart = chart;
-    this.margin = shape.margin = { l: chart.y.log || Math.max(...chart.y.limits.map(Math.abs)) > 999 ? 92 : 58, r: showscale ? 84 : 10, t: 26, b: 44, autoexpand: false };
-    shape.xaxis.automargin = shape.yaxis.automargin = false;
-    shape.uirevision = undefined;
-    Plotly.react(this.backdrop, traces, shape, { staticPlot: true, responsive: true });
-  }
-
-  get area() {
-    const { l, r, t, b } = this.margin;
-    return [l, t, this.element.clientWidth - l - r, this.element.clientHeight - t - b];
-  }
-
-  // Clears the canvas. Then `pixel` turns a chart's coordinates into the canvas's.
-  begin() {
-    const { canvas, element } = this, [left, top, width, height] = this.area;
-    canvas.width = element.clientWidth * devicePixelRatio;
-    canvas.height = element.clientHeight * devicePixelRatio;
-    const pen = (this.pen = canvas.getContext("2d"));
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.rect(left, top, width, height);
-    pen.clip();
-    pen.lineJoin = "round";
-    const [across, up] = [this.chart.x, this.chart.y].map(({ limits, log }) => {
-      const bend = log ? (value) => Math.log(Math.max(value, 1e-300)) : (value) => value, [low, high] = limits.map(bend);
-      return (value) => (bend(value) - low) / (high - low);
-    });
-    this.pixel = ([x, y]) => {
-      const a = across(x) - 0.5, b = up(y) - 0.5, far = Math.max(1, Math.abs(a) / 40, Math.abs(b) / 40);
-      return [left + width * (0.5 + a / far), top + height * (0.5 - b / far)];
-    };
-  }
-
-  coordinates(event) {
-    const box = this.element.getBoundingClientRect(), [left, top, width, height] = this.area;
-    const shares = [(event.clientX - box.left - left) / width, 1 - (event.clientY - box.top - top) / height];
-    return [this.chart.x, this.chart.y].map(({ limits: [low, high] }, at) => low + (high - low) * Math.min(Math.max(shares[at], 0), 1));
-  }
-
-  line(points, { colour, dash }, width, dots = []) {
-    const { pen } = this;
-    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: width });
-    pen.setLineDash(DASHES[dash]);
-    pen.beginPath();
-    // Dashes along a line that runs far off would take long to draw.
-    let before = null;
-    for (const point of points) {
-      const at = this.pixel(point), far = Math.abs(at[0]) + Math.abs(at[1]) > 4000;
-      if (Number.isFinite(at[0] + at[1])) pen[!before || (far && before.far) ? "moveTo" : "lineTo"](...at);
-      before = Number.isFinite(at[0] + at[1]) && { far };
-    }
-    pen.stroke();
-    for (const [at, dot] of dots.entries()) {
-      pen.beginPath();
-      pen.arc(...this.pixel(dot), at === dots.length - 1 ? 5 : 2.5, 0, 2 * Math.PI);
-      pen.fill();
-    }
-  }
-
-  arrow(tail, head, colour) {
-    const { pen } = this, [x, y] = head, turn = Math.atan2(y - tail[1], x - tail[0]);
-    if (!(Math.hypot(x - tail[0], y - tail[1]) > 4)) return;
-    Object.assign(pen, { strokeStyle: colour, lineWidth: 2.5 });
-    pen.setLineDash([]);
-    pen.beginPath();
-    pen.moveTo(...tail);
-    pen.lineTo(x, y);
-    for (const side of [-0.45, 0.45]) {
-      pen.moveTo(x, y);
-      pen.lineTo(x - 11 * Math.cos(turn + side), y - 11 * Math.sin(turn + side));
-    }
-    pen.stroke();
-  }
-}
-
 class Playground {
   constructor(live, extras = {}) {
     Object.assign(this, { live, extras, trainer: new Trainer(live), runs: new Map() });
     [this.map, this.over, this.losses] = ["live-map", "live-over", "live-loss"].map((id) => new Board(id));
     this.addLine = live.over && Function("p", "x", "out", live.over.line);
-    this.usual = { start: live.start, length: live.length, noise: live.noise ?? 0, chosen: 0, step: Infinity, same: 0 };
+    const bounds = [...live.map.x.limits, ...(live.plane ? live.map.y.limits : [])];
+    // While `same` is set, all run at `sharedRate`, and each keeps its own rate for later.
+    this.usual = { start: live.start, length: live.length, noise: live.noise ?? 0, chosen: 0, step: Infinity, same: 0, sharedRate: 0, bounds };
     live.entrants.forEach((entrant, at) => {
       for (const name of ["lr", ...entrant.sliders]) this.usual[`${at}.${name}`] = entrant.scalars[name];
-      // A page that `gradrace play` saved begins at the rates that were set there.
-      this.usual[`${at}.lr`] = Number(new URLSearchParams(document.body.dataset.rates).get(ruleOf(entrant))) || entrant.scalars.lr;
     });
     byId("live").hidden = false;
     this.over.element.hidden = !live.over;
@@ -127,7 +44,6 @@ class Playground {
       live.raced > live.length && say(`fewer_${this.unit}`, { count: live.length, raced: live.raced }),
       live.allRows > live.rows.length && say("fewer_rows", { count: live.rows.length, rows: live.allRows }),
     );
-    this.backdrops();
     this.listen();
     this.restore();
   }
@@ -141,8 +57,31 @@ class Playground {
   }
 
   backdrops() {
-    this.map.show(this.live.map);
+    this.map.show(this.mapChart());
     if (this.live.over) this.over.show(this.live.over.chart);
+    this.drawnBounds = String(this.now.bounds);
+  }
+
+  mapChart() {
+    const { live: { map, plane }, now: { bounds }, trainer } = this, limits = limitsOf(bounds);
+    if (String(bounds) === String(this.usual.bounds)) return map;
+    const lossAt = (coordinates) => {
+      const point = plane ? plus(plane.origin, times(plane.directions, plus(coordinates, plane.centre, -1))) : coordinates;
+      return trainer.confine([...point]).every((value, at) => value === point[at]) ? trainer.loss(point) : NaN;
+    };
+    return plane ? planeIn(map, limits, lossAt, trainer.rows.length) : curveIn(map, limits[0], lossAt);
+  }
+
+  // Zooms about the end of the chosen path if that is in view, so that the place of interest stays there.
+  zoom(factor) {
+    const limits = limitsOf(this.now.bounds), end = this.pathOf(this.chosen, this.runOf(this.chosen).taken).at(-1);
+    const aboutEnd = factor < 1 && limits.every((each, at) => isWithin(end[at], each));
+    const bounds = limits.flatMap((each, at) => widened(each, factor, aboutEnd ? end[at] : undefined));
+    if (isWindow(bounds)) this.change({ bounds });
+  }
+
+  pathOf(entrant, last) {
+    return thinned(last, MOST_DRAWN).map((step) => this.onMap(this.runOf(entrant).at(step)));
   }
 
   // The address holds whatever differs from the race.
@@ -156,8 +95,33 @@ class Playground {
     now.length = Math.min(Math.ceil(now.length) || 1, live.longest);
     now.chosen = Math.min(Math.floor(now.chosen), live.entrants.length - 1);
     now.step = Math.floor(now.step);
+    if (!isWindow(now.bounds)) now.bounds = this.usual.bounds;
+    this.backdrops();
     this.build();
     setHidden(given.getAll("hide"));
+  }
+
+  // What was chosen, by the rules' names, since another race of the same problem has another order.
+  choices() {
+    const { live, now } = this, { same, sharedRate, step, bounds, start } = now;
+    const moved = Object.entries({ same, sharedRate, step, bounds, start }).filter(([key, value]) => String(value) !== String(this.usual[key]));
+    return {
+      ...Object.fromEntries(moved),
+      chosen: ruleOf(this.chosen),
+      hidden: live.entrants.filter(({ label }) => state.hidden.has(label)).map(ruleOf),
+      rates: Object.fromEntries(live.entrants.map((entrant, at) => [ruleOf(entrant), now[`${at}.lr`]])),
+    };
+  }
+
+  adopt({ chosen, hidden = [], rates = {}, ...others }) {
+    const given = new URLSearchParams(others);
+    this.live.entrants.forEach((entrant, at) => {
+      const rule = ruleOf(entrant);
+      if (rule === chosen) given.set("chosen", at);
+      if (rule in rates) given.set(`${at}.lr`, rates[rule]);
+      if (hidden.includes(rule)) given.append("hide", entrant.label);
+    });
+    this.restore(given);
   }
 
   remember() {
@@ -184,7 +148,7 @@ class Playground {
   values(entrant) {
     const at = this.live.entrants.indexOf(entrant), { now } = this;
     const values = Object.fromEntries(entrant.sliders.map((name) => [name, now[`${at}.${name}`]]));
-    return { ...values, lr: now[`${now.same ? now.chosen : at}.lr`] };
+    return { ...values, lr: now.same ? now.sharedRate : now[`${at}.lr`] };
   }
 
   // A run is taken again only when something that it depends on has changed.
@@ -206,12 +170,12 @@ class Playground {
     return plane ? plus(times(plane.readings, plus(point, plane.origin, -1)), plane.centre) : [point[0], this.trainer.loss(point)];
   }
 
-  // Off the map's plane, the start stays where it is.
+  // The start never leaves the map. Off the map's plane, it stays where it is.
   startAt(coordinates) {
     const { plane } = this.live, { start } = this.now, { x, y } = this.map.chart;
     const tidy = [x, y].map(({ limits: [low, high] }, at) => {
-      const digits = 3 - Math.floor(Math.log10(high - low));
-      return digits > 0 && digits < 99 ? Number(coordinates[at].toFixed(digits)) : coordinates[at];
+      const unit = 10 ** (Math.floor(Math.log10(high - low)) - 3);
+      return unit * Math.min(Math.max(Math.round(coordinates[at] / unit), Math.ceil(low / unit)), Math.floor(high / unit));
     });
     const moved = plane ? plus(start, times(plane.directions, plus(tidy, this.onMap(start), -1))) : tidy.slice(0, 1);
     this.change({ start: this.trainer.confine(moved.map((value) => Number(value.toPrecision(12)))) });
@@ -240,7 +204,7 @@ class Playground {
     byId("runners").replaceChildren(...live.entrants.map(({ label, style }, at) => {
       const swatch = make("i");
       swatch.style.cssText = `width: 22px; border-top: 3px ${style.dash === "solid" ? "solid" : "dashed"} ${style.colour}`;
-      const button = make("button", { type: "button" }, swatch, label, make("span"));
+      const button = make("button", { type: "button" }, swatch, make("div", {}, label), make("span"));
       button.onclick = () => {
         this.change({ chosen: at });
         this.buildSliders();
@@ -262,7 +226,7 @@ class Playground {
   }
 
   buildSliders() {
-    const { live, usual, chosen } = this, at = this.now.chosen, rate = usual[`${at}.lr`];
+    const { live, now, usual, chosen } = this, at = now.chosen, rate = usual[`${at}.lr`], rateKey = now.same ? "sharedRate" : `${at}.lr`;
     const settings = chosen.sliders.map((name) => {
       const key = `${at}.${name}`, value = usual[key], label = name.slice("rule.".length);
       return value >= 0.05 && value < 1 ? this.slider(label, key, 0, 0.999) : this.slider(label, key, value / 1e4, value * 1e4, { log: true });
@@ -271,7 +235,7 @@ class Playground {
     this.trainer.gradient(chosen, 1, live.start, 0, slopes);
     const loudest = Number(Math.max(Math.hypot(...slopes) || 1, 2 * usual.noise).toPrecision(1));
     byId("sliders").replaceChildren(
-      this.slider(say("rate"), `${at}.lr`, rate / 1e4, rate * 100, { log: true }),
+      this.slider(say("rate"), rateKey, Math.min(rate / 1e4, now[rateKey] || Infinity), Math.max(rate * 100, now[rateKey]), { log: true }),
       ...settings,
       ...(live.allRows ? [] : [this.slider(say("noise"), "noise", 0, loudest)]),
       this.slider(say(this.unit), "length", 1, live.longest, { log: true, whole: true }),
@@ -279,6 +243,16 @@ class Playground {
   }
 
   listen() {
+    this.listenToMap();
+    this.listenToStepper();
+    byId("same").onchange = (event) => {
+      this.change({ same: +event.target.checked, sharedRate: event.target.checked ? this.values(this.chosen).lr : 0 });
+      this.buildSliders();
+    };
+    byId("reset").onclick = () => this.restore(new URLSearchParams());
+  }
+
+  listenToMap() {
     const map = this.map.element, place = (event) => this.startAt(this.map.coordinates(event));
     // A finger on the map scrolls the page, so it starts a run by a tap, or by the handle.
     map.onpointerdown = (event) => {
@@ -289,12 +263,20 @@ class Playground {
     map.onpointermove = (event) => map.hasPointerCapture(event.pointerId) && place(event);
     map.onclick = place;
     map.onkeydown = (event) => {
-      const way = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] }[event.key];
+      const way = ARROW_KEYS[event.key], factor = { "+": 1 / ZOOM, "=": 1 / ZOOM, "-": ZOOM }[event.key];
+      if (event.ctrlKey || event.metaKey || event.altKey) return;
+      if (factor) this.zoom(factor);
       if (!way) return;
       event.preventDefault();
       const moves = [this.map.chart.x, this.map.chart.y].map(({ limits: [low, high] }, at) => (way[at] * (high - low)) / 50);
       this.startAt(plus(this.onMap(this.now.start), moves));
     };
+    byId("zoom-in").onclick = () => this.zoom(1 / ZOOM);
+    byId("zoom-out").onclick = () => this.zoom(ZOOM);
+    byId("whole-path").onclick = () => this.change({ bounds: windowAround(this.usual.bounds, this.pathOf(this.chosen, this.runOf(this.chosen).taken)) });
+  }
+
+  listenToStepper() {
     const budget = () => this.runOf(this.chosen).budget, step = () => Math.min(this.now.step, budget());
     const goTo = (wanted) => this.change({ step: wanted >= budget() ? Infinity : Math.max(wanted, 0) });
     byId("first").onclick = () => goTo(0);
@@ -306,8 +288,6 @@ class Playground {
       if (way) goTo(step() + way);
       return !way;
     };
-    byId("same").onchange = (event) => this.change({ same: +event.target.checked });
-    byId("reset").onclick = () => this.restore(new URLSearchParams());
   }
 
   draw() {
@@ -315,10 +295,11 @@ class Playground {
     const epoch = step / trainer.stepsPerEpoch(chosen), boards = [map, ...(live.over ? [this.over] : [])];
     const shown = live.entrants.filter((entrant) => !state.hidden.has(entrant.label)).sort((a, b) => (a === chosen) - (b === chosen));
     const reached = (entrant) => Math.min(Math.floor(epoch * trainer.stepsPerEpoch(entrant) + 1e-9), this.runOf(entrant).taken);
+    if (this.drawnBounds !== String(now.bounds)) this.backdrops();
     boards.forEach((board) => board.begin());
     for (const entrant of shown) {
       const run = this.runOf(entrant), last = reached(entrant), width = entrant === chosen ? 2.4 : 1.3;
-      const path = thinned(last, MOST_DRAWN).map((at) => this.onMap(run.at(at)));
+      const path = this.pathOf(entrant, last);
       boards.forEach((board) => (board.pen.globalAlpha = entrant === chosen ? 1 : 0.55));
       map.line(path, entrant.style, width, last <= MOST_DOTTED || !live.plane ? path.slice(-200) : path.slice(-1));
       if (live.over) this.over.line(this.curve(run.at(last)), entrant.style, width);
@@ -386,18 +367,21 @@ class Playground {
     }
   }
 
-  // One step of the chosen optimizer, in numbers and as arrows.
+  // The step that the clock shows of the chosen optimizer, in numbers and as arrows. Step 0 has only its start.
   drawStep(step) {
-    const { live, map, chosen } = this, whole = this.runOf(chosen), shown = this.now.step === Infinity ? 1 : Math.max(Math.min(step, whole.taken), 1);
-    const { from, grad, remembered, to } = this.trainer.run(chosen, this.values(chosen), this.now, shown).last;
-    const columns = [[say("position"), from], [say("gradient"), grad], ...remembered, [say("step_taken"), plus(to, from, -1)], [say("new_position"), to]];
+    const { live, map, chosen } = this, whole = this.runOf(chosen), shown = Math.min(step, whole.taken);
+    const run = shown === whole.budget ? whole : this.trainer.run(chosen, this.values(chosen), this.now, Math.max(shown, 1));
+    const { from, grad, remembered, to } = run.last;
+    const outcome = [...remembered, [say("step_taken"), plus(to, from, -1)], [say("new_position"), to]];
+    const columns = [[say("position"), from], [say("gradient"), grad], ...(shown ? outcome : [])];
     byId("numbers").replaceChildren(
       tableRow([say("clock_steps", { count: counted(shown) }), ...columns.map(([name]) => name)], "th"),
       ...live.names.map((name, at) => tableRow([name, ...columns.map(([, values]) => short(values[at], 5))])),
     );
-    const hasArrows = this.now.step !== Infinity;
+    const hasArrows = this.now.step !== Infinity && shown > 0;
     byId("symbols").textContent = paragraph(
       say("rule_in_symbols", chosen),
+      shown < step && say("ended_early", { count: counted(shown) }),
       hasArrows && say("arrows"),
       this.now.noise && !chosen.noisy && say("exact_gradient"),
       live.scaled && say("scaled_units"),
@@ -420,4 +404,10 @@ addEventListener("resize", () => {
   playground?.change({});
 });
 if (DATA.live) playground = new Playground(DATA.live);
+// A page that `gradrace play` saved begins with what was chosen there.
+if (document.body.dataset.choices && !location.hash) {
+  const choices = JSON.parse(decodeURIComponent(document.body.dataset.choices)), labels = [...document.querySelectorAll("#entrants button")].map(({ dataset }) => dataset.label);
+  if (playground) playground.adopt(choices);
+  else setHidden(labels.filter((label) => choices.hidden.includes(ruleOf({ spec: label }))));
+}
 playground?.change({});

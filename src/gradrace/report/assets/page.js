@@ -1,5 +1,8 @@
 // The controls of the race as it was run. A chart is redrawn only while it is on the screen.
 const FRAME_MS = 70;
+const ARROW_KEYS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
+// In radians: how far a key turns the surface, and how steeply it can be seen from above or below.
+const TURN = 0.15, STEEPEST = 1.45;
 const byId = (id) => document.getElementById(id);
 const state = { mode: 0, frame: DATA.times.length - 1, hidden: new Set(), followed: null, playing: 0, turning: false };
 const [play, slider, clock] = ["play", "time", "clock"].map(byId);
@@ -93,14 +96,45 @@ for (const choice of document.querySelectorAll("input[name=mode]")) {
 
 for (const button of document.querySelectorAll("#entrants button")) {
   const label = button.dataset.label;
-  const follow = (followed) => (event) => {
-    if (event.pointerType !== "mouse") return;
+  const follow = (followed) => {
     state.followed = state.hidden.has(label) ? null : followed;
     refresh();
   };
-  button.onpointerenter = follow(label);
-  button.onpointerleave = follow(null);
+  button.onpointerenter = (event) => event.pointerType === "mouse" && follow(label);
+  button.onpointerleave = (event) => event.pointerType === "mouse" && follow(null);
+  button.onfocus = () => button.matches(":focus-visible") && follow(label);
+  button.onblur = () => state.followed === label && follow(null);
   button.onclick = () => toggle(label);
+}
+
+function turnByKeys(surface) {
+  Object.assign(surface, { tabIndex: 0, role: "application", ariaLabel: say("surface_keys") });
+  surface.onkeydown = (event) => {
+    if (!ARROW_KEYS[event.key]) return;
+    event.preventDefault();
+    const [across, up] = ARROW_KEYS[event.key], { camera } = surface.layout.scene, { x, y, z } = camera.eye;
+    const distance = Math.hypot(x, y, z), azimuth = Math.atan2(y, x) - across * TURN;
+    const elevation = Math.min(Math.max(Math.asin(z / distance) + up * TURN, -STEEPEST), STEEPEST), level = distance * Math.cos(elevation);
+    const eye = { x: level * Math.cos(azimuth), y: level * Math.sin(azimuth), z: distance * Math.sin(elevation) };
+    Plotly.relayout(surface, { "scene.camera": { ...camera, eye } });
+  };
+}
+
+// A finger cannot point, so a tap shows the value. It never reaches Plotly, which would take it for a zoom.
+function showValuesOnTap(element) {
+  const isForReading = (event) => !element.layout.dragmode && !event.target.closest(".modebar");
+  let isFinger = false;
+  for (const kind of ["pointerdown", "pointermove"]) {
+    element.addEventListener(kind, (event) => (isFinger = event.pointerType !== "mouse"), { capture: true });
+  }
+  for (const kind of ["touchstart", "mousedown", "mousemove", "click"]) {
+    element.addEventListener(kind, (event) => {
+      if (!(isFinger && isForReading(event))) return;
+      event.stopPropagation();
+      const area = element.querySelector(".nsewdrag").getBoundingClientRect();
+      if (kind === "click") Plotly.Fx.hover(element, { xpx: event.clientX - area.left, ypx: event.clientY - area.top }, "xy");
+    }, { capture: true, passive: true });
+  }
 }
 
 function freeTheScrolling(surface) {
@@ -112,7 +146,7 @@ function freeTheScrolling(surface) {
       refresh(() => false);
     }, 100));
   }
-  if (matchMedia("(pointer: coarse)").matches) {
+  if (isTouched) {
     const cover = Object.assign(document.createElement("button"), { className: "cover", textContent: say("tap_to_turn") });
     cover.onclick = () => cover.remove();
     surface.append(cover);
@@ -133,7 +167,8 @@ addEventListener("DOMContentLoaded", async () => {
     await new Promise((done) => setTimeout(done));
     await draw(panel);
     watcher.observe(panel.element);
-    if (panel.name === "surface") freeTheScrolling(panel.element);
+    if (panel.name === "surface") [freeTheScrolling, turnByKeys].forEach((add) => add(panel.element));
+    else if (!chartOf(panel).small) showValuesOnTap(panel.element);
   }
   document.body.dataset.ready = "true";
 });

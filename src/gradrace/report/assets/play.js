@@ -3,8 +3,29 @@
 let problem = {}, racedFrom;
 let asked = 0;
 
+// The status stays in view wherever the page is scrolled, until it is replaced or tapped away.
 function showStatus(text, isError = false) {
   Object.assign(byId("status"), { textContent: text, className: isError ? "error" : "" });
+}
+byId("status").onclick = () => getSelection().isCollapsed && showStatus("");
+
+// An address holds a table's name and checksum. The table itself is kept for the life of the tab.
+const checksum = (table) => [...table].reduce((sum, letter) => (Math.imul(sum, 31) + letter.charCodeAt(0)) | 0, 0);
+
+function keepTable({ table, file }) {
+  try {
+    sessionStorage.setItem("table", JSON.stringify({ table, file }));
+  } catch {
+    // Without storage, a reload asks for the file again.
+  }
+}
+
+function keptTable() {
+  try {
+    return JSON.parse(sessionStorage.getItem("table"));
+  } catch {
+    return null;
+  }
 }
 
 // The answer, or null if there was none, or if a later question has replaced this one.
@@ -33,15 +54,18 @@ function tell({ story, words }) {
 }
 
 // `raced` is what the race was asked beyond the problem. The address holds both, but for a table.
-async function show(wanted, raced = {}, changes = new URLSearchParams()) {
+// Returns whether it is now shown.
+async function show(wanted, raced = {}) {
   const answer = await ask({ ...wanted, ...raced, want: "race" });
-  if (!answer) return;
-  [problem, racedFrom] = [wanted, raced.start];
+  if (!answer) return false;
+  [problem, racedFrom] = [wanted, raced.start ?? wanted.start];
   DATA.grounds = answer.grounds;
   const { table, ...typed } = wanted;
-  playground = new Playground(answer.live, { problem: JSON.stringify({ ...typed, ...raced }) });
-  playground.restore(changes);
+  if (table) keepTable(wanted);
+  playground = new Playground(answer.live, { problem: JSON.stringify({ ...typed, ...raced, ...(table && { sum: checksum(table) }) }) });
+  playground.restore(new URLSearchParams());
   tell(answer);
+  return true;
 }
 
 // An optimizer with the page's settings, as `--optimizer` takes it.
@@ -57,7 +81,6 @@ function specOf(entrant, withRate) {
 function raceOptions() {
   const { live, now } = playground, movable = !live.allRows || problem.formula;
   const optimizer = live.entrants.map((entrant) => specOf(entrant, false));
-  if (!movable && String(now.start) !== String(live.start)) playground.change({ start: live.start });
   return { optimizer, length: now.length, ...(now.noise && { noise: now.noise }), ...(movable && { start: playground.inUserUnits(now.start) }) };
 }
 
@@ -75,7 +98,8 @@ function fromForm() {
   const model = byId("model").value.trim();
   byId("of-table").hidden = !opened;
   byId("text").placeholder = opened ? say("table_in_use", opened) : "x^2 + 10y^2";
-  return opened ? { ...opened, [/[=＝]/.test(model) ? "formula" : "target"]: model } : { text: byId("text").value };
+  const start = byId("from").value.trim() || undefined;
+  return opened ? { ...opened, [/[=＝]/.test(model) ? "formula" : "target"]: model, start } : { text: byId("text").value, start };
 }
 
 byId("ask").onsubmit = (event) => {
@@ -95,13 +119,16 @@ byId("file").onchange = ({ target }) => {
   reader.onload = () => {
     if (file.name !== opened?.file) byId("model").value = "";
     opened = { table: reader.result.slice(reader.result.indexOf(",") + 1), file: file.name };
-    byId("text").value = "";
+    byId("text").value = byId("from").value = "";
     show(fromForm());
   };
   reader.readAsDataURL(file);
 };
 
-byId("race").onclick = () => show(problem, raceOptions(), new URLSearchParams([...state.hidden].map((label) => ["hide", label])));
+byId("race").onclick = async () => {
+  const { chosen, hidden } = playground.choices();
+  if (await show(problem, raceOptions())) playground.adopt({ chosen, hidden });
+};
 
 byId("check").onclick = async () => {
   // A verdict is about the end of a run.
@@ -113,29 +140,44 @@ byId("check").onclick = async () => {
 };
 
 byId("save").onclick = async () => {
-  const answer = await ask({ ...problem, ...raceOptions(), want: "page" });
+  const options = raceOptions(), choices = playground.choices();
+  // The saved page is a new race, whose map may lie in another plane, and which already has any start that it was given.
+  if (playground.live.plane?.caveat) delete choices.bounds;
+  if (options.start) delete choices.start;
+  const answer = await ask({ ...problem, ...options, want: "page" });
   if (!answer) return;
-  const rates = playground.live.entrants.map((entrant) => [ruleOf(entrant), playground.values(entrant).lr]);
-  const page = answer.page.replace("<body>", `<body data-rates="${new URLSearchParams(rates)}">`);
+  const page = answer.page.replace("<body>", `<body data-choices="${encodeURIComponent(JSON.stringify(choices))}">`);
   const href = URL.createObjectURL(new Blob([page], { type: "text/html" }));
   make("a", { href, download: "gradrace.html" }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 };
 
-async function fromAddress() {
-  const given = new URLSearchParams(location.hash.slice(1));
-  let stored = {};
+// The problem that the address names, or null if the address is damaged.
+function storedProblem(given) {
   try {
-    stored = JSON.parse(given.get("problem")) ?? {};
+    return JSON.parse(given.get("problem")) ?? {};
   } catch {
-    showStatus(say("damaged_address"), true);
+    return null;
   }
-  const { text, target, formula, file, ...raced } = stored, fits = text || opened;
-  if (text) opened = null;
-  byId("text").value = text ?? DATA.first.text ?? "";
-  byId("model").value = (fits && (formula ?? target)) ?? "";
-  await (fits ? show(fromForm(), raced, given) : show(fromForm()));
-  if (!fits && file) showStatus(say("table_missing", stored));
+}
+
+async function showFirst(reason) {
+  opened = DATA.first.table ? DATA.first : null;
+  byId("text").value = DATA.first.text ?? "";
+  byId("model").value = byId("from").value = "";
+  if ((await show(fromForm())) && reason) showStatus(reason, true);
+}
+
+async function fromAddress() {
+  const given = new URLSearchParams(location.hash.slice(1)), stored = storedProblem(given);
+  if (!stored) return showFirst(say("damaged_address"));
+  const { text, target, formula, file, sum, ...raced } = stored;
+  opened = [keptTable(), DATA.first].find((one) => one?.table && one.file === file && checksum(one.table) === sum) ?? null;
+  if (!text && !opened) return showFirst(file && say("table_missing", { file }));
+  byId("text").value = text ?? "";
+  byId("model").value = formula ?? target ?? "";
+  byId("from").value = typeof raced.start === "string" ? raced.start : "";
+  if (await show(fromForm(), raced)) playground.restore(given);
 }
 
 addEventListener("hashchange", fromAddress);
