@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 from gradrace.base import option_values as values
 from gradrace.base.checks import as_items, to_number
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.language_choice import checked_language
 from gradrace.base.messages import say
 from gradrace.base.option_values import VIEWS, Allowance, Penalty
 
@@ -449,6 +450,14 @@ class Options:
         "race", "A,B", "The two parameters that a map shows.", check=values.axes
     )
     title: str | None = _picture(_ALL, "TEXT", "The picture's title.", check=values.text)
+    lang: str | None = _option(
+        _READ,
+        "en|zh",
+        "The language of the output. Default: GRADRACE_LANG, or else en.",
+        check=checked_language,
+        as_typed=False,
+        identifies=False,
+    )
 
     @classmethod
     def of(cls, verb: str, keywords: Mapping[str, Any], besides: Collection[str] = ()) -> Options:

@@ -106,7 +106,7 @@ class BatchReader:
         if isinstance(curve, FittedCurve) and curve.equation.response.instructions[1:]:
             notes.append(PredictsExpression(expression=curve.equation.left))
         for note in (*surprises.notes(), *notes):
-            warnings.warn(str(note), stacklevel=4)
+            warnings.warn(str(note), stacklevel=5)
 
     def _with_weights(self, batches: list[Batch], weight: Any) -> Batch:
         if batches[1:]:

@@ -14,6 +14,7 @@ from gradrace.api.request import Request
 from gradrace.api.sources import curve_data, resolve
 from gradrace.api.studies import study_of
 from gradrace.base.errors import InputError
+from gradrace.base.language_choice import takes_language
 from gradrace.base.wording import strict
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact, sentences
@@ -33,6 +34,7 @@ _RACING = {*_STEPPING, "optimizer", "budget", "baseline", "rank_by", "checkpoint
 
 
 @documented("fit")
+@takes_language
 def fit(
     data: Any,
     *,
@@ -96,6 +98,7 @@ def fit(
     residuals: bool = True,
     terms: bool = True,
     title: str | None = None,
+    lang: str | None = None,
 ) -> Model:
     """Fits a model to a file, a data frame, a built-in table or (X, y).
 

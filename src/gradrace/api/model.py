@@ -24,6 +24,8 @@ from gradrace.api.model_files import check_onnx_path, is_onnx
 from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
 from gradrace.base.files import check_output
+from gradrace.base.language import language
+from gradrace.base.language_choice import in_own_language, takes_language
 from gradrace.base.option_values import switch
 from gradrace.explaining.explainer import Explainer, NotMeasured, never_measured
 from gradrace.explaining.inputs import Inputs
@@ -109,6 +111,7 @@ class Model:
         # A fitted formula keeps its rows for `plot`, and never stores them.
         self._rows = rows
         self._summary = {key: value for key, value in summary.items() if key != _EXPLANATIONS}
+        self._language = language()
         self._explanations = summary.get(_EXPLANATIONS, {})
         self._reader = BatchReader(numbers, schema, summary.get("array_columns", ()))
 
@@ -117,6 +120,10 @@ class Model:
             return self._summary[name]
         if name not in (*_MEASURED, *_OF_TWO_CLASSES):
             raise AttributeError(f"a Model has no attribute {name!r}")
+        return self._measured(name)
+
+    @in_own_language
+    def _measured(self, name: str) -> Any:
         if name in _OF_TWO_CLASSES and len(self._classes or ()) != 2:
             raise NotMeasured("only a model of two classes has `{name}`.", name=name)
         if name not in (measured := self._explainer().summary):
@@ -145,6 +152,7 @@ class Model:
         return self._by_output(self._linear.intercepts.tolist())
 
     @documented("predict", *(name for name in SHAPING if name != "threshold"))
+    @in_own_language
     def predict(self, data: Any, *, threshold: float | None = None, **options: Any) -> Array:
         """Returns a value or a class for each row of `data`: a file, a data frame or an array."""
         threshold = answers.checked_threshold(self._classes, threshold)
@@ -152,6 +160,7 @@ class Model:
         return np.concatenate([answers.predictions(batch, threshold) for batch in batches])
 
     @_documented
+    @in_own_language
     def predict_proba(self, data: Any, **options: Any) -> Array:
         """Returns probabilities for each row of `data`, with a column for each of `classes`."""
         if not self._classes:
@@ -161,6 +170,7 @@ class Model:
         return np.asarray(np.exp(np.concatenate(parts)))
 
     @documented("predict")
+    @in_own_language
     def predict_frame(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> pl.DataFrame:
@@ -168,6 +178,7 @@ class Model:
         return pl.concat(self.predict_frames(data, keep, interval, **options))
 
     @documented("predict")
+    @in_own_language
     def predict_frames(
         self, data: Any, keep: Columns | None = None, interval: float | None = None, **options: Any
     ) -> Iterator[pl.DataFrame]:
@@ -214,6 +225,7 @@ class Model:
         return plot_curve(self._numbers, self._reader, self._rows, data, ax, options)
 
     @_documented
+    @in_own_language
     def explain(self, data: Any, **options: Any) -> pl.DataFrame:
         """Returns `base` and each input column's contribution, for each row of `data`.
 
@@ -225,6 +237,7 @@ class Model:
         batches = self._reader.read(data, options)
         return pl.concat([pl.DataFrame(answers.contributions(explainer, one)) for one in batches])
 
+    @in_own_language
     def effect(self, column: str) -> pl.DataFrame:
         """Returns the mean prediction, as `effect`, if every row had each `value` in this column.
 
@@ -232,6 +245,7 @@ class Model:
         """
         return answers.effect_frame(self._explainer().effect(str(column)), self._classes)
 
+    @in_own_language
     def save(self, file: str | os.PathLike[str]) -> None:
         """Writes the model for `gradrace.load` and `gradrace predict`, or exports it as .onnx."""
         if is_onnx(path := Path(file).expanduser()):
@@ -240,12 +254,14 @@ class Model:
         check_output(path, self._inputs)
         save_model(path, self._numbers, self._schema, self._to_store())
 
+    @in_own_language
     def export(self, file: str | os.PathLike[str]) -> None:
         """Writes the model as ONNX, which takes the raw columns. It needs `gradrace[onnx]`."""
         check_onnx_path(path := Path(file).expanduser())
         check_output(path, self._inputs)
         write_onnx(path, self._numbers, self._schema)
 
+    @in_own_language
     def to_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints."""
         summary = self._whole_summary()
@@ -255,6 +271,7 @@ class Model:
         names = ("coef", "intercept") if one else ("class_coef", "class_intercept")
         return summary | dict(zip(names, (self.coef, self.intercept), strict=True))
 
+    @in_own_language
     def __repr__(self) -> str:
         from gradrace.report import curve_text, group_text
         from gradrace.report.fit_text import describe
@@ -300,6 +317,7 @@ class Model:
         return dict(zip(classes, values, strict=True)) if values[1:] else values[0]
 
 
-def load(file: str | os.PathLike[str]) -> Model:
-    """Returns a model that `save` or `gradrace fit -o` wrote. Loading runs no code."""
+@takes_language
+def load(file: str | os.PathLike[str], *, lang: str | None = None) -> Model:
+    """Returns a model that `save` or `gradrace fit -o` wrote, to speak `lang`. It runs no code."""
     return Model(*load_model(Path(file).expanduser()))

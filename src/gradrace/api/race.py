@@ -15,6 +15,7 @@ from gradrace.api.run import Models, RunModels, curve_model
 from gradrace.api.sources import resolve
 from gradrace.api.trace import check_traceable
 from gradrace.base.arrays import Array
+from gradrace.base.language_choice import takes_language
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts.fact import Fact, sentences
 from gradrace.facts.races import NoShortCutOverIdleSteps, SameAsGradientDescent, SeedsRepeatNothing
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 
 @documented("race")
+@takes_language
 def race(
     problem: Any,
     *,
@@ -88,6 +90,7 @@ def race(
     ylim: str | Sequence[float] | None = None,
     axes: str | Sequence[str] | None = None,
     title: str | None = None,
+    lang: str | None = None,
 ) -> Race:
     """Races optimizers over many learning rates.
 

@@ -16,6 +16,8 @@ from gradrace.api import trace
 from gradrace.api.advice import Advice, advise
 from gradrace.api.request import Request
 from gradrace.api.run import Models, Run
+from gradrace.base.language import language
+from gradrace.base.language_choice import in_own_language
 from gradrace.base.wording import strict
 from gradrace.diagnosis.findings import Finding
 from gradrace.diagnosis.outcome import Outcome
@@ -90,10 +92,14 @@ class Race:
         notes: what was guessed or skipped.
     """
 
+    # A pickle from an earlier version has none, and speaks the present language.
+    _language: str | None = None
+
     def __init__(
         self, request: Request, outcome: Outcome, notes: Sequence[str], models: Models | None = None
     ) -> None:
         self._request, self._outcome, self._models = request, outcome, models
+        self._language = language()
         ranking = outcome.ranking
         self.runs: list[Run] = list(map(Run, outcome.records, repeat(outcome), repeat(models)))
         self.budget: dict[str, int] = {ranking.budget.unit: ranking.budget.amount}
@@ -112,6 +118,7 @@ class Race:
         return outcome.network.cost if outcome.network else outcome.ranking.cost(outcome.records)
 
     @cached_property
+    @in_own_language
     def baseline(self) -> Run | None:
         """The run that a network's winner is compared with."""
         trial = self._outcome.baseline
@@ -135,6 +142,7 @@ class Race:
         return self._outcome.errors
 
     @cached_property
+    @in_own_language
     def problem(self) -> dict[str, Any]:
         """What was raced on, and what was found out about it, such as its optimum."""
         return self._outcome.problem.summary() | self._outcome.facts
@@ -164,6 +172,7 @@ class Race:
         ]
 
     @cached_property
+    @in_own_language
     def advice(self) -> Advice | None:
         """A change that was tried and did better: a cure for a failure, or tuned settings."""
         return advise(self._request, self._outcome)
@@ -173,6 +182,7 @@ class Race:
         """The command, or the Python call, that runs this race again."""
         return self._request.command
 
+    @in_own_language
     def to_dict(self) -> dict[str, Any]:
         """Returns what `--json` prints. Numbers that are not finite are None."""
         problem = self._outcome.problem
@@ -207,6 +217,7 @@ class Race:
             }
         return {key: strict(value) for key, value in document.items()}
 
+    @in_own_language
     def to_frame(self, history: bool = False) -> polars.DataFrame:
         """Returns a Polars frame with a row for each run or, with `history`, each recorded step."""
         from gradrace.api.frames import history_frame, runs_frame
@@ -220,6 +231,7 @@ class Race:
         return history_frame(self.runs, names, with_settings=has_lists)
 
     @_with_picture_options_documented
+    @in_own_language
     def save(
         self,
         file: str | os.PathLike[str],
@@ -235,6 +247,7 @@ class Race:
         self._pictures.save(options, options.check_file(file, self._request.inputs))
 
     @_with_picture_options_documented
+    @in_own_language
     def plot(
         self,
         view: str = "paths",
@@ -249,6 +262,7 @@ class Race:
         options = PictureOptions.of(Options.of("race", locals(), besides=["self", "ax"]))
         return self._pictures.plot(options, ax)
 
+    @in_own_language
     def _repr_html_(self) -> str:
         """Returns the page in a frame, so that its scripts and styles cannot touch a notebook."""
         page = html.escape(self._pictures.page(PictureOptions()))
@@ -297,6 +311,7 @@ class Race:
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(pickle.loads(state))
 
+    @in_own_language
     def __repr__(self) -> str:
         from gradrace.report.race_text import describe
 

@@ -12,6 +12,8 @@ import numpy as np
 from gradrace.api import trace
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.language import language
+from gradrace.base.language_choice import in_own_language
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts.fact import Fact, sentences
@@ -90,8 +92,12 @@ def curve_model(data: CurveData, notes: list[Fact], outcome: Outcome, run: Recor
 class Run:
     """One optimizer with one value for each setting, one rate and one seed, in the user's units."""
 
+    # A pickle from an earlier version has none, and speaks the present language.
+    _language: str | None = None
+
     def __init__(self, record: Record, outcome: Outcome, models: Models | None) -> None:
         self._record, self._outcome, self._models = record, outcome, models
+        self._language = language()
 
     @property
     def optimizer(self) -> str:
@@ -166,6 +172,7 @@ class Run:
         return self._verdict.name
 
     @property
+    @in_own_language
     def reason(self) -> str:
         """The evidence for the verdict."""
         return self._verdict.reason
@@ -176,6 +183,7 @@ class Run:
         return self._verdict.gap
 
     @cached_property
+    @in_own_language
     def model(self) -> Any:
         """The model that it learnt from data, unless it diverged or is a network that lost."""
         if not self._models or self._record.diverged or self._record.learnt is None:
@@ -227,6 +235,7 @@ class Run:
             return None
         return np.array([reading.validation_loss for reading in self._record.readings])
 
+    @in_own_language
     def trace(self, steps: int) -> list[dict[str, Any]]:
         """Returns the `position`, `loss`, `gradient`, `state` and `change` of its first `steps`.
 

@@ -4,7 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-from gradrace.base.messages import Template, say
+from gradrace.base.messages import Template, say, translated
+from gradrace.base.wording import punctuation
 
 _MOST_CHOICES_SHOWN = 20
 
@@ -12,7 +13,7 @@ _MOST_CHOICES_SHOWN = 20
 class _WordedError(Exception):
     def __init__(self, message: Template, /, **values: Any) -> None:
         """With `values` the message is a template, as `say` takes it. Otherwise it is plain."""
-        super().__init__(say(message, **values) if values else message)
+        super().__init__(say(message, **values) if values else translated(str(message)))
 
 
 class InputError(_WordedError, ValueError):
@@ -39,7 +40,7 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     if question := did_you_mean(name, by_folded.values()):
         return question
-    shown = ", ".join(list(by_folded.values())[:_MOST_CHOICES_SHOWN])
+    shown = punctuation().item.join(list(by_folded.values())[:_MOST_CHOICES_SHOWN])
     if len(by_folded) > _MOST_CHOICES_SHOWN:
         return say("Choose from: {choices}, ...", choices=shown)
     return say("Choose from: {choices}.", choices=shown)

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -15,8 +16,10 @@ import typer
 import gradrace
 from gradrace.base.errors import InputError
 from gradrace.base.files import output_path, replacing
+from gradrace.base.language import VARIABLE, speaking
+from gradrace.base.language_choice import chosen_language
 from gradrace.base.messages import say
-from gradrace.options import Options, flag_of, options_of
+from gradrace.options import DECLARED, Options, flag_of, options_of
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -41,7 +44,8 @@ def _with_options(verb: str) -> Callable[[Command], Command]:
                     given[name] = given[name] != each.default
                 elif each.repeats == "joined" and given[name]:
                     given[name] = ",".join(given[name])
-            command(**given)
+            with speaking(chosen_language(given["lang"])):
+                command(**given)
 
         *parameters, _ = signature(command).parameters.values()
         for name, each in declared.items():
@@ -150,9 +154,13 @@ def play_command(
     ] = "rosenbrock",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 0,
     browser: Annotated[bool, typer.Option(help="Open the page.")] = True,
+    lang: Annotated[str | None, typer.Option(metavar="en|zh", help=DECLARED["lang"].help)] = None,
 ) -> None:
     """Try the optimizers in a live page, on your own formula or table."""
     import signal
+
+    # The server's threads and the process that answers for it all read the language from here.
+    os.environ[VARIABLE] = chosen_language(lang)
 
     from gradrace.play.server import serve
 

@@ -16,6 +16,7 @@ import typer
 
 import gradrace
 from gradrace.base.errors import FitError, InputError
+from gradrace.base.language import language_named, speaking
 from gradrace.base.messages import say
 from gradrace.base.wording import printable
 from gradrace.cli.commands import (
@@ -156,9 +157,20 @@ def _protect_formulas(args: list[str], program: Any) -> list[str]:
     return [f" {arg}" if is_formula(arg, before) else arg for before, arg in pairwise(["", *args])]
 
 
-@_watched_streams()
+def _language_in(args: list[str]) -> str | None:
+    """Returns the language that --lang names. Errors need it, whether or not a command starts."""
+    words = [word for arg in args for word in arg.split("=", 1)]
+    names = [name for flag, name in pairwise(words) if flag == "--lang"]
+    return language_named(names[-1]) if names else None
+
+
 def main() -> None:
     """Runs the command line."""
+    with speaking(_language_in(sys.argv[1:])), _watched_streams():
+        _run()
+
+
+def _run() -> None:
     # Imports make very many objects that all stay. Searching them for cycles, and again at the
     # exit, would take a fifth of a short command's time.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

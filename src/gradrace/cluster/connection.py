@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from gradrace.base.errors import InputError
+from gradrace.base.language import in_present_language
 from gradrace.base.memory import machine_memory
 from gradrace.base.messages import say
 from gradrace.kernels.threads import one_thread
@@ -61,7 +62,9 @@ class Cluster:
         with warnings.catch_warnings(), _explained():
             warnings.filterwarnings("ignore", "Sending large graph")
             # With pure=True, Dask would hash the work and its arguments to name the task.
-            return self.client.submit(_Task(work), *args, pure=False, **placing)
+            return self.client.submit(
+                _Task(in_present_language(work)), *args, pure=False, **placing
+            )
 
     def everywhere(self, value: Any) -> list[Any]:
         """Returns a future of the value for each worker, so that tasks do not queue at one."""

@@ -14,7 +14,7 @@ from gradrace.base.files import remove_drafts
 from gradrace.base.stored import Entry, Format, within
 from gradrace.engine import format_1, format_2
 from gradrace.facts import checkpoints as facts
-from gradrace.facts.fact import Fact, sentences
+from gradrace.facts.fact import Fact
 from gradrace.problems.problem import Behaviour
 
 CHECKPOINT = Format(
@@ -52,10 +52,10 @@ class Checkpoint:
         """Raises an error if anything has changed since the checkpoint was made."""
         if changes:
             raise InputError(
-                "the checkpoint {path} belongs to another job: {changes}. "
+                "the checkpoint {path} belongs to another job: {changes:semicolons}. "
                 "Go back to that, or name a new file.",
                 path=self._path,
-                changes="; ".join(sentences(changes[:3])),
+                changes=changes[:3],
             )
 
     def prepare(self, trainer: Any, wave: Any) -> None:

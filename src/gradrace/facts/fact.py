@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, dataclass_transform
 
 from gradrace.base.messages import Template, say
+from gradrace.base.wording import separated
 
 
 # Making hundreds of real dataclasses would add a tenth of a second to every command.
@@ -34,4 +35,4 @@ def sentences(facts: Iterable[Fact]) -> list[str]:
 
 def paragraph(parts: Iterable[Fact | str]) -> str:
     """Returns facts, or sentences that are worded already, side by side."""
-    return " ".join(map(str, parts))
+    return separated(map(str, parts), " ")

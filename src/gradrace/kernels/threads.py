@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.language import in_present_language
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ class Workers:
             ).start()
             self._unstarted -= 1
         future, for_main = Future[T](), threading.current_thread() is threading.main_thread()
-        self._tasks.put(partial(_run, future, task, hurry, for_main))
+        self._tasks.put(partial(_run, future, in_present_language(task), hurry, for_main))
         return future
 
 

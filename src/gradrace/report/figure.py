@@ -30,7 +30,7 @@ from gradrace.report.chart import (
     Points,
     Style,
 )
-from gradrace.report.fonts import text_style
+from gradrace.report.fonts import MissingFontWarning, text_style
 from gradrace.report.height_maps import height_at
 
 # Shows a line as it is at some time of the race, and returns the artists that changed.
@@ -158,7 +158,8 @@ def inline_svg(chart: Chart) -> str:
     figure, text = Figure(_PAGE_CHART_SIZE, layout="constrained"), io.StringIO()
     with rc_context(_PAGE_SETTINGS), warnings.catch_warnings():
         # The text stays text, so the browser's fonts draw it.
-        warnings.filterwarnings("ignore", "Glyph .* missing from|No installed font")
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        warnings.simplefilter("ignore", MissingFontWarning)
         draw(chart, ax := figure.add_subplot())
         ax.set_title("")
         figure.savefig(text, format="svg", metadata=dict.fromkeys(_SVG_METADATA))

@@ -14,6 +14,10 @@ from gradrace.base.messages import say
 _LIKELY = ("cjk", "wqy", "msyh", "simhei", "pingfang", "hiragino", "heiti", "sourcehan", "unicode")
 
 
+class MissingFontWarning(UserWarning):
+    """No installed font can draw some letters of a figure."""
+
+
 def text_style(text: str, **style: Any) -> dict[str, Any]:
     """Returns Matplotlib keywords that draw all of the text's letters, and none as mathematics."""
     return {"parse_math": False, "usetex": False, "fontfamily": _families_for(text), **style}
@@ -57,4 +61,4 @@ def _warn_once() -> None:
         "No installed font has all the letters in this figure. For Chinese, install Noto Sans CJK "
         "(on Debian or Ubuntu: apt install fonts-noto-cjk)."
     )
-    warnings.warn(message, stacklevel=2)
+    warnings.warn(message, MissingFontWarning, stacklevel=2)

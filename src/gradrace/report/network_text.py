@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gradrace.base.messages import say
 from gradrace.base.wording import joined
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.facts.fact import Fact
+from gradrace.facts.fact import Fact, paragraph
 from gradrace.facts.networks import MEASURE_NAMES, TrainingLoss
 from gradrace.racing.entrants import Setup
 from gradrace.racing.network_race import NetworkRace
@@ -66,7 +66,7 @@ def effort(outcome: Outcome) -> list[str]:
     """Returns paragraphs on how many runs there were, how they ended, and what they cost."""
     race = outcome.network
     assert race
-    return [" ".join([_runs(race, len(outcome.standings)), _cost(race)]), *_halt(race)]
+    return [paragraph([_runs(race, len(outcome.standings)), _cost(race)]), *_halt(race)]
 
 
 def _runs(race: NetworkRace, entrants: int) -> str:

@@ -210,7 +210,7 @@ def _critical_points(points: list[dict[str, Any]]) -> str:
         say(_CRITICAL_POINT[one["kind"]], value=one["value"], point=list(map(number, one["at"])))
         for one in points
     )
-    return say("Critical points in the region visited: {points}.", points="; ".join(shown))
+    return say("Critical points in the region visited: {points:semicolons}.", points=shown)
 
 
 def _end_point(outcome: Outcome) -> list[str]:

@@ -23,6 +23,15 @@ _LONGEST_ERROR = 400
 # Where runs ended in more minima, the table has a section for only two of them.
 _MOST_SECTIONS = 3
 
+_VERDICTS = {
+    "minimum": "minimum",
+    "saddle": "saddle",
+    "unbounded": "unbounded",
+    "diverged": "diverged",
+    "oscillating": "oscillating",
+    "slow": "slow",
+    "undecided": "undecided",
+}
 # These are chosen by the budget's unit.
 _LENGTH = {"steps": "{amount:# steps} a run", "epochs": "{amount:# epochs} a run"}
 _UNIT_HEADING = {"steps": "steps", "epochs": "epochs"}
@@ -190,9 +199,14 @@ def conclusion(outcome: Outcome) -> list[str]:
     return [*lines, judged, *_other_minimum(outcome), *about(outcome.problem, outcome).ending]
 
 
+def verdict_word(name: str) -> str:
+    """Returns a verdict's name in the present language."""
+    return say(_VERDICTS.get(name, name))
+
+
 def verdict_line(name: str, reason: str) -> str:
     """Returns a verdict as races and fits print it."""
-    return say("Verdict: {name}. {reason}", name=name, reason=reason)
+    return say("Verdict: {name}. {reason}", name=verdict_word(name), reason=reason)
 
 
 def _on_unbounded(outcome: Outcome) -> list[str]:
@@ -297,7 +311,7 @@ def _falling_row(outcome: Outcome, run: Record) -> list[str]:
     """Returns a row of the table for a function that has no minimum."""
     loss = say("overflow") if math.isnan(run.loss) else number(run.loss)
     verdict = outcome.diagnosis.verdict(run)
-    return [run.setup.label, _rate(run), loss, f"{run.taken:,}", verdict.name]
+    return [run.setup.label, _rate(run), loss, f"{run.taken:,}", verdict_word(verdict.name)]
 
 
 def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -> list[str]:
@@ -318,7 +332,9 @@ def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -
         _working_rates(standing) if run.setup.has_rate and outcome.can_learn else "-",
         *(number(run.result.of(measure), digits) for measure in measures),
         length,
-        say("dropped") if run.fate == "dropped" else outcome.diagnosis.verdict(run).name,
+        say("dropped")
+        if run.fate == "dropped"
+        else verdict_word(outcome.diagnosis.verdict(run).name),
     ]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from gradrace.api.job import with_keywords
+from gradrace.base.language import ENGLISH, speaking
 from gradrace.diagnosis.findings import MISLEADING_KINDS, Finding, kinds_to_ignore
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact, paragraph
@@ -69,6 +70,7 @@ _EXPLAINS_FAILURE = {
 }
 
 
+@speaking(ENGLISH)
 @with_keywords
 def check(
     make_model: Any,

@@ -12,6 +12,7 @@ from gradrace.api.request import Request
 from gradrace.api.result import Race
 from gradrace.api.run_logs import RunLogs
 from gradrace.base.errors import InputError
+from gradrace.base.language import ENGLISH, speaking
 from gradrace.options import Options, documented
 from gradrace.racing.watching import Check
 from gradrace.torch.adapters.choice import DEFAULT_ACCUMULATE, DEFAULT_SEED, adapted, given_keywords
@@ -21,6 +22,7 @@ from gradrace.torch.workload.training import Training
 
 
 @documented("torch.race")
+@speaking(ENGLISH)
 @with_keywords
 def race(
     make_model: Any,
