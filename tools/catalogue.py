@@ -55,7 +55,7 @@ class Module:
     def texts(self, node: ast.AST, seen: frozenset[ast.AST] = frozenset()) -> Iterator[Message]:
         """Yields each literal text that an expression may stand for."""
         match node:
-            case ast.Constant(str(text)) if text:
+            case ast.Constant(str(text)) if re.search(r"\w", text):
                 yield text, ""
             case ast.Call(ast.Name("Plural"), [_, ast.Constant(one), ast.Constant(many)]):
                 yield one, many
@@ -109,7 +109,7 @@ def _parts(node: ast.AST) -> list[ast.AST]:
             return [whole]
         case ast.Call(ast.Attribute(whole, "get" | "items" | "values")):
             return [whole]
-        case ast.Call(ast.Name(record), fields) if record[0].isupper():
+        case ast.Call(ast.Name(record), fields) if record.lstrip("_")[:1].isupper():
             return list(fields)
     return []
 

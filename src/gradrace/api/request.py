@@ -15,6 +15,7 @@ import numpy as np
 
 from gradrace.base.checks import as_items
 from gradrace.base.fingerprints import digest, fingerprint
+from gradrace.base.messages import translatable
 from gradrace.base.wording import number
 from gradrace.options import BY_ROW, DECLARED, Options, flag_of
 from gradrace.rules.catalog import RULES
@@ -62,7 +63,7 @@ class Request:
 
         Checkpoints store these names and texts, so neither may be reworded.
         """
-        options, texts = self.options, {"the command": self.options.verb}
+        options, texts = self.options, {translatable("the command"): self.options.verb}
         for key, value in options.given.items():
             if DECLARED[key].identifies:
                 texts[flag_of(key)] = _identifying_text(key, _plain(value))

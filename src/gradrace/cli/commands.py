@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -16,7 +15,7 @@ import typer
 import gradrace
 from gradrace.base.errors import InputError
 from gradrace.base.files import output_path, replacing
-from gradrace.base.language import VARIABLE, speaking
+from gradrace.base.language import speaking
 from gradrace.base.language_choice import chosen_language
 from gradrace.base.messages import say
 from gradrace.options import DECLARED, Options, flag_of, options_of
@@ -159,14 +158,12 @@ def play_command(
     """Try the optimizers in a live page, on your own formula or table."""
     import signal
 
-    # The server's threads and the process that answers for it all read the language from here.
-    os.environ[VARIABLE] = chosen_language(lang)
-
     from gradrace.play.server import serve
 
     # Being told to stop then cleans up, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    serve(problem, port, browser)
+    with speaking(chosen_language(lang)):
+        serve(problem, port, browser)
 
 
 def lesson_command(

@@ -11,6 +11,7 @@ from typing import Any
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.files import remove_drafts
+from gradrace.base.messages import translated
 from gradrace.base.stored import Entry, Format, within
 from gradrace.engine import format_1, format_2
 from gradrace.facts import checkpoints as facts
@@ -133,6 +134,7 @@ def _contents(
 
 
 def _change(setting: str, before: str | None, now: str | None) -> Fact:
+    setting = translated(setting)
     if before is not None and now is not None:
         return facts.SettingChanged(setting=setting, before=before, now=now)
     if before is not None:

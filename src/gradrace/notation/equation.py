@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from gradrace.base.errors import InputError, suggest
-from gradrace.base.messages import Plural
+from gradrace.base.messages import Plural, translatable
 from gradrace.base.wording import name_key
 from gradrace.notation.differential import refuse_derivatives
 from gradrace.notation.parser import Parser, natural
@@ -38,7 +38,7 @@ _STANDS_IN = re.compile(rf"{_STAND_IN}(\d+)")
 _TIMES_EULER = re.compile(r"[^\W\d_]\d?e\s*(\^|\*\*)\s*[-({]")
 # A name that is this similar to a column's is a mistyping of it: three of four letters agree.
 _NEAR = 0.74
-_SECOND_EQUALS = "There can be only one. In a condition, write ==."
+_SECOND_EQUALS = translatable("There can be only one. In a condition, write ==.")
 # This matches the sign between the two sides, and no comparison such as <=.
 _EQUALS = re.compile(r":=|(?<![<>=!])=(?!=)|~")
 

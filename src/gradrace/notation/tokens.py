@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from gradrace.base.errors import InputError, did_you_mean
-from gradrace.base.messages import say
+from gradrace.base.messages import say, translatable
 from gradrace.notation.spelling import APPLIED, FRACTION, Source
 from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS, GREEK
 from gradrace.tracing.conditions import COMPARISONS
@@ -25,6 +25,7 @@ _SIGNS = {"**": "^", "[": "(", "]": ")", "{": "(", "}": ")"}
 _SIGNS |= {"<>": "!=", "&": "and", "&&": "and"}
 
 Kind = Literal["number", "variable", "constant", "function", "sign", "end"]
+_NO_EQUATION = translatable("Give a function to minimise, not an equation.")
 
 
 class Token(NamedTuple):
@@ -37,7 +38,7 @@ class Token(NamedTuple):
 
 def tokenize(source: Source, at: int, declared: Collection[str]) -> list[Token]:
     """Returns the tokens from `at` on. The `declared` names are always variables."""
-    matches = cut(source, at, len(source.text), "Give a function to minimise, not an equation.")
+    matches = cut(source, at, len(source.text), _NO_EQUATION)
     words = _Words(source, [match for match in matches if match.lastgroup == "word"], declared)
     return tokens_of(matches, words.read, len(source.text))
 
@@ -48,7 +49,7 @@ def cut(source: Source, at: int, end: int, for_equals: str) -> list[re.Match[str
     while at < len(formula):
         match = _TOKEN.match(formula, at)
         if not match and formula[at] == "=":
-            raise source.error(at, "'=' cannot be part of a formula. {cure}", cure=for_equals)
+            raise source.error(at, "'=' cannot be part of a formula. {cure}", cure=say(for_equals))
         if not match:
             raise source.error(at, "{sign!r} cannot be part of a formula.", sign=formula[at])
         matches.append(match)

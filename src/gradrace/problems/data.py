@@ -16,6 +16,7 @@ import numpy as np
 from gradrace.base.arrays import Array, width_of
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import digest
+from gradrace.base.messages import translatable
 from gradrace.kernels import lanes
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.losses import add_penalties
@@ -198,7 +199,9 @@ class DataProblem(Compiled):
         # Checkpoints store these names and texts, so neither may be reworded.
         size = f"{self.rows_read:,} rows of {summary['features']:,} features"
         return {
-            "the number of chunks, which --memory sets,": str(len(self.training.sizes)),
+            translatable("the number of chunks, which --memory sets,"): str(
+                len(self.training.sizes)
+            ),
             "averaging over workers": "on" if self.in_parallel else "off",
             "the data": f"{size} with checksum {checksum}",
         }

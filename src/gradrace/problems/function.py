@@ -10,6 +10,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import digest
+from gradrace.base.messages import translatable
 from gradrace.problems.problem import Scale, Solvable
 from gradrace.tracing.intervals import Interval
 
@@ -94,7 +95,11 @@ class Function(Solvable):
     def identity(self) -> dict[str, str]:
         summary = self.summary()
         name = summary.get("formula") or summary["name"]
-        return {"the function": f"{name[:200]} (checksum {digest(summary, self.start_loss)})"}
+        return {
+            translatable(
+                "the function"
+            ): f"{name[:200]} (checksum {digest(summary, self.start_loss)})"
+        }
 
     def parameter_names(self) -> list[str]:
         return self.variables

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from gradrace.base.checks import as_items, parse_spec, to_list, to_whole_number
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.engine.solvers import Solver
 from gradrace.facts.fact import Fact
 from gradrace.options import Options
@@ -309,7 +310,7 @@ def _batch_sizes(
     if not problem.rows:
         raise InputError("a formula has no rows to batch. For a noisy gradient, use --noise.")
     sizes = [
-        0 if str(size).lower() == "full" else to_whole_number("the batch size", size)
+        0 if str(size).lower() == "full" else to_whole_number(say("the batch size"), size)
         for size in to_list(given)
     ]
     if not sizes:

@@ -147,7 +147,7 @@ def conclusion(summary: Mapping[str, Any]) -> list[str]:
             say("{parameter} stands for {date}.", parameter=name, date=date)
             for name, date in summary.get("dates", {}).items()
         ),
-        say("{figures}.", figures="; ".join(figures)),
+        say("{figures:semicolons}.", figures=figures),
         verdict_line(summary["verdict"], summary["reason"]),
         *summary.get("findings", ()),
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from gradrace.base.messages import Plural, say
+from gradrace.base.messages import Plural, language, say
 from gradrace.base.wording import number, quoted
 from gradrace.explaining.cycles import cycles_of
 from gradrace.explaining.effects import Effect
@@ -27,6 +28,7 @@ from gradrace.report.figure import inline_svg
 from gradrace.report.fit_verdict import how_good, percent
 from gradrace.report.model_charts import outcome_chart, penalty_chart, threshold_charts
 
+_FLAG = re.compile(r"(?<![\w-])(--[a-z][a-z\d-]*)", re.ASCII)
 _TITLES = {"regression": "Regression of {target}", "classification": "Classification of {target}"}
 _MOST_EFFECTS, _MOST_NAMED, _CHARTS_IN_A_FIGURE = 9, 3, 6
 # A date's cycle is drawn if its effect spans this share of the date's widest.
@@ -86,6 +88,8 @@ class FitReport:
         assets = files("gradrace.report") / "assets"
         template = jinja2.Template((assets / "fit.html").read_text("utf-8"), autoescape=True)
         html: str = template.render(
+            language=language(),
+            split_at_flags=_FLAG.split,
             title=self.title,
             headline=headline,
             conclusion=paragraph(others),

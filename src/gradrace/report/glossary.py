@@ -78,4 +78,4 @@ def signs_in(optimizers: Iterable[Optimizer]) -> str:
     meanings = [say(meaning) for sign, meaning in _SIGNS.items() if sign in formulas]
     if not meanings:
         return ""
-    return say("{key}. Other letters are what a rule remembers.", key="; ".join(meanings))
+    return say("{key:semicolons}. Other letters are what a rule remembers.", key=meanings)

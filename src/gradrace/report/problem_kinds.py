@@ -70,7 +70,7 @@ class _Linear(ProblemKind):
     def axis_titles(self) -> list[str]:
         intercept = self.problem.size - 1
         return [
-            name if index == intercept else say("slope of {name}", name=name)
+            say("intercept") if index == intercept else say("slope of {name}", name=name)
             for index, name in enumerate(self.problem.parameter_names())
         ]
 

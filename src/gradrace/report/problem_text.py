@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import singledispatch
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from gradrace.base.messages import Plural, say
 from gradrace.base.wording import MOST_LISTED, listed, number
 from gradrace.diagnosis.conditioning import POOR_CONDITION
 from gradrace.diagnosis.outcome import Outcome
-from gradrace.facts.fact import paragraph
+from gradrace.facts.fact import Fact, paragraph
+from gradrace.facts.verdicts import Located
 from gradrace.losses.catalog import described_loss
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.data import DataProblem
@@ -219,9 +220,18 @@ def _end_point(outcome: Outcome) -> list[str]:
     if not run:
         return []
     point = listed(outcome.problem.parameter_names(), outcome.problem.params_of(run.position))
-    if point in outcome.diagnosis.verdict(run).reason:
+    if point in _points_named(outcome.diagnosis.verdict(run).facts):
         return []
     return [say("It ends at {point}.", point=point)]
+
+
+def _points_named(facts: Iterable[object]) -> Iterator[str]:
+    """Yields each point that these facts, or the facts within them, give the coordinates of."""
+    for fact in facts:
+        if isinstance(fact, Located):
+            yield listed(list(fact.point), fact.point.values())
+        elif isinstance(fact, Fact):
+            yield from _points_named(vars(fact).values())
 
 
 def _coefficients(problem: LinearProblem, outcome: Outcome) -> list[str]:
@@ -229,7 +239,7 @@ def _coefficients(problem: LinearProblem, outcome: Outcome) -> list[str]:
     names = problem.parameter_names()
     if not (outcome.winner and 0 < len(names) <= MOST_LISTED):
         return []
-    values = listed(names, problem.params_of(outcome.winner.position))
+    values = listed([*names[:-1], say("intercept")], problem.params_of(outcome.winner.position))
     if problem.labels:
         return [
             say("Coefficients for class {name}: {values}.", name=problem.labels[1], values=values)

@@ -8,7 +8,7 @@ from gradrace.base.messages import say
 from gradrace.base.wording import columns, listed, number, printable, wrapped
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Basin
-from gradrace.facts.fact import paragraph
+from gradrace.facts.fact import Fact, paragraph
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.data import DataProblem
 from gradrace.racing.records import Record
@@ -322,7 +322,7 @@ def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -
         return ["-", label, "-", say("none"), *("-" for _ in measures), "-", ending]
     run = standing.best.typical
     if run.readings:
-        digits, length = 4, str(outcome.ranking.length(run, run.result.step)).split()[0]
+        digits, length = 4, _amount(outcome.ranking.length(run, run.result.step))
     else:
         digits, length = 6, f"{standing.work:,}"
     return [
@@ -336,6 +336,12 @@ def _row(outcome: Outcome, rank: str, standing: Standing, measures: list[str]) -
         if run.fate == "dropped"
         else verdict_word(outcome.diagnosis.verdict(run).name),
     ]
+
+
+def _amount(length: Fact) -> str:
+    """Returns the number of a run's steps or epochs, without its unit."""
+    (amount,) = vars(length).values()
+    return number(amount, 3) if amount % 1 else f"{amount:,}"
 
 
 def _working_rates(standing: Standing) -> str:

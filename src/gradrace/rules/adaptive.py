@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
+from gradrace.base.messages import say, translatable, translated
 from gradrace.rules.classic import average
 from gradrace.rules.rule import Idle, Rule
 from gradrace.rules.settings import Decay, NonNegative, Share
@@ -21,12 +22,12 @@ class _DividesByRoot(Rule):
         return sqrt(squares + self.eps_root if self.eps_root else squares) + self.eps
 
     def _update_in_symbols(self) -> str:
-        return ";  ".join([self._symbols, *self._variations()])
+        return ";  ".join([translated(self._symbols), *self._variations()])
 
     def _variations(self) -> Iterator[str]:
         """Yields each way in which the settings change the usual formula."""
         if self.eps_root:
-            yield "eps_root is added under the root"
+            yield say("eps_root is added under the root")
 
 
 class Adagrad(_DividesByRoot):
@@ -53,7 +54,7 @@ class Adagrad(_DividesByRoot):
     def _variations(self) -> Iterator[str]:
         yield from super()._variations()
         if self.lr_decay:
-            yield "η is divided by 1 + (t − 1) lr_decay"
+            yield say("η is divided by 1 + (t − 1) lr_decay")
 
 
 class RMSprop(_DividesByRoot):
@@ -86,9 +87,9 @@ class RMSprop(_DividesByRoot):
     def _variations(self) -> Iterator[str]:
         yield from super()._variations()
         if self.centered:
-            yield "the root is of s − m², with m = ρm + (1−ρ)g"
+            yield say("the root is of s − m², with m = ρm + (1−ρ)g")
         if self.momentum:
-            yield "the step is ηv instead, with v = momentum·v + g / (root + ε)"
+            yield say("the step is ηv instead, with v = momentum·v + g / (root + ε)")
 
 
 class Adadelta(Rule):
@@ -154,7 +155,7 @@ class Adam(_Moments, _DividesByRoot):
     def _variations(self) -> Iterator[str]:
         yield from super()._variations()
         if self.amsgrad:
-            yield "the root is of the largest v so far"
+            yield say("the root is of the largest v so far")
 
 
 class AdamW(Adam):
@@ -163,7 +164,7 @@ class AdamW(Adam):
     Loshchilov and Hutter 2019.
     """
 
-    _symbols = "as Adam"
+    _symbols = translatable("as Adam")
     weight_decay = 0.01
     decoupled = True
 
@@ -174,7 +175,7 @@ class AMSGrad(Adam):
     Reddi, Kale and Kumar 2018.
     """
 
-    _symbols = "as Adam"
+    _symbols = translatable("as Adam")
     amsgrad = True
 
 
@@ -203,7 +204,7 @@ class NAdam(_Moments, _DividesByRoot):
     Dozat 2016.
     """
 
-    _symbols = (
+    _symbols = translatable(
         "as Adam, with μₜ₊₁m/(1−μ₁…μₜ₊₁) + (1−μₜ)g/(1−μ₁…μₜ) above;  μₜ = β₁(1 − ½·0.96^(tψ))"
     )
     psi: NonNegative = 0.004
@@ -224,7 +225,9 @@ class RAdam(_Moments, _DividesByRoot):
     Liu et al. 2020.
     """
 
-    _symbols = "as Adam, times a factor for the variance of v;  θ −= η m/(1−β₁ᵗ) at first"
+    _symbols = translatable(
+        "as Adam, times a factor for the variance of v;  θ −= η m/(1−β₁ᵗ) at first"
+    )
 
     def update(self, param: Value, grad: Value, state: State, lr: Value, t: Value) -> Value:
         mean, squares = self.mean(grad, state, t), self.mean_square(grad, state)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from gradrace.base.messages import say
 from gradrace.rules.rule import Idle, Rule
 from gradrace.rules.settings import NonNegative, Share
 from gradrace.rules.step import State
@@ -68,8 +69,8 @@ class Momentum(Rule):
         symbols = self._symbols_with_rate_inside if self.rate_inside else self._symbols
         if not self.dampening:
             return symbols
-        dampened = "γv + (1 − dampening)g after the first step;"
-        with_rate = "γv + (1 − dampening)ηg after the first step;"
+        dampened = say("γv + (1 − dampening)g after the first step;")
+        with_rate = say("γv + (1 − dampening)ηg after the first step;")
         return symbols.replace("γv + g;", dampened).replace("γv + ηg;", with_rate)
 
 
@@ -102,12 +103,12 @@ class Nesterov(Momentum):
         if self.form == "lookahead":
             return symbols
         if self.rate_inside and self.dampening:
-            return f"{symbols};  the position is θ + γv"
+            return say("{symbols};  the position is θ + γv", symbols=symbols)
         if self.rate_inside:
-            return "g is taken at θ − γv;  v = γv + ηg;  θ −= v"
+            return say("g is taken at θ − γv;  v = γv + ηg;  θ −= v")
         if self.dampening or self.schedule.description():
-            return f"{symbols};  the position is θ + ηγv"
-        return "g is taken at θ − ηγv;  v = γv + g;  θ −= ηv"
+            return say("{symbols};  the position is θ + ηγv", symbols=symbols)
+        return say("g is taken at θ − ηγv;  v = γv + g;  θ −= ηv")
 
 
 class Lion(Rule):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, ClassVar
 
 from gradrace.base.checks import Range
+from gradrace.base.messages import say, translatable
 from gradrace.facts import rules as facts
 from gradrace.rules.adaptive import Adam, _DividesByRoot, _Moments
 from gradrace.rules.classic import average
@@ -33,7 +34,7 @@ class _Decoupled(_Moments, _DividesByRoot):
     def _variations(self) -> Iterator[str]:
         yield from super()._variations()
         if self.decoupled and self.weight_decay and "λθ" not in self._symbols:
-            yield "λθ is added to the direction of the step"
+            yield say("λθ is added to the direction of the step")
 
 
 class Muon(Adam):
@@ -42,7 +43,9 @@ class Muon(Adam):
     Jordan et al. 2024. The default scaling, from Liu et al. 2025, lets both share a rate.
     """
 
-    _symbols = "m = μm + (1−μ)g;  θ −= 0.2η √max(rows, columns) · orthogonalised(μm + (1−μ)g)"
+    _symbols = translatable(
+        "m = μm + (1−μ)g;  θ −= 0.2η √max(rows, columns) · orthogonalised(μm + (1−μ)g)"
+    )
     _without_matrix = facts.NoMatrixSoAdamW
     momentum: Decay = 0.95
     nesterov: bool = True
@@ -76,7 +79,9 @@ class SOAP(_Decoupled):
     Vyas et al. 2024.
     """
 
-    _symbols = "θ −= η L Adam(LᵀgR) Rᵀ, with L and R the eigenvectors of the mean ggᵀ and gᵀg"
+    _symbols = translatable(
+        "θ −= η L Adam(LᵀgR) Rᵀ, with L and R the eigenvectors of the mean ggᵀ and gᵀg"
+    )
     _without_matrix = facts.NoMatrixSoAdam
     _default_lr = 3e-3
     beta1 = beta2 = 0.95
@@ -138,7 +143,7 @@ class Prodigy(_Decoupled):
     Mishchenko and Defazio 2024.
     """
 
-    _symbols = "Adam on dg at the rate ηd;  d = max(d, Σηd²⟨g, θ₀ − θ⟩ / ‖Σηd²g‖₁)"
+    _symbols = translatable("Adam on dg at the rate ηd;  d = max(d, Σηd²⟨g, θ₀ − θ⟩ / ‖Σηd²g‖₁)")
     _default_lr, _sizes_itself = 1.0, True
     # For the two sums behind d, where 0 stands for the root of beta2.
     beta3: Decay = 0.0
@@ -181,7 +186,7 @@ class ScheduleFree(_Decoupled):
     """
 
     name: ClassVar[str] = "schedule-free"  # type: ignore[misc]
-    _symbols = "z −= ηg / (√v̂ + ε);  x averages z;  g is taken at β₁x + (1−β₁)z"
+    _symbols = translatable("z −= ηg / (√v̂ + ε);  x averages z;  g is taken at β₁x + (1−β₁)z")
     _default_lr = 2.5e-3
     beta1: Annotated[float, Range(1e-3, 1.0, high_allowed=False)] = 0.9
     warmup_steps: NonNegative = 0

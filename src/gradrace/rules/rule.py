@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gradrace.base.checks import as_items, to_list, to_number, to_whole_number
 from gradrace.base.errors import InputError
-from gradrace.base.messages import say
+from gradrace.base.messages import say, translated
 from gradrace.facts import rules as facts
 from gradrace.facts.fact import Fact
 from gradrace.rules.schedules import SCHEDULE_SETTINGS, Schedule, schedule_for, schedule_specs
@@ -279,7 +279,7 @@ class Rule(Configurable, Optimizer):
 
     def _update_in_symbols(self) -> str:
         """A rule whose settings change its formula overrides this."""
-        return self._symbols
+        return translated(self._symbols)
 
     def with_rate(self, lr: float | None) -> Self:
         """Returns a copy at another rate, or at none."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.engine.solvers import Solver, Visit
 from gradrace.problems.problem import Problem, Solvable
 from gradrace.solvers.lbfgs import run_lbfgsb
@@ -25,7 +26,7 @@ class Newton(Solver):
     name = "newton"
 
     def in_symbols(self) -> str:
-        return "θ −= ηH⁻¹g, with H the Hessian"
+        return say("θ −= ηH⁻¹g, with H the Hessian")
 
     def check(self, problem: Problem) -> None:
         super().check(problem)
@@ -67,7 +68,7 @@ class LBFGS(Solver):
     name, has_rate = "lbfgs", False
 
     def in_symbols(self) -> str:
-        return str(self.__doc__)
+        return say("SciPy's L-BFGS, which finds its own step sizes.")
 
     def run(self, problem: Solvable, rate: float, steps: int, visit: Visit) -> None:
         most_steps = min(steps, _MOST_LBFGS_STEPS)

@@ -7,6 +7,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.tables.formats.raw import DURATION, RawColumn
 
 # A column's form says what 1:30 means in it.
@@ -80,7 +81,7 @@ def read_durations(column: RawColumn, form: str) -> NDArray[np.float64]:
             "minutes. Write the whole column in one form.",
             place=column.place(int(column.word_rows[at])),
             word=column.words[at],
-            form=SHORT if form == SHORT else LONG,
+            form=say("h:mm or m:ss") if form == SHORT else LONG,
         )
     values[column.word_rows] = seconds
     return values

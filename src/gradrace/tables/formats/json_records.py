@@ -11,6 +11,7 @@ from typing import Any
 import polars as pl
 
 from gradrace.base.errors import InputError
+from gradrace.base.messages import translated
 from gradrace.base.wording import name_key
 from gradrace.facts.fact import Fact
 from gradrace.facts.reading import RecordsUnderKey
@@ -73,7 +74,7 @@ def json_table(path: Path, options: Options, hints: Hints, notes: list[Fact]) ->
             "throughout ({cause}). {cure}",
             file=path.name,
             cause=str(error).partition("\n")[0][:100],
-            cure=_CURE,
+            cure=translated(_CURE),
         ) from None
     ordered = _in_order_of(first_record, frame)
     return frame_table(ordered, replace(options, encoding=None), notes)
@@ -135,7 +136,7 @@ def _no_records(path: Path) -> InputError:
     return InputError(
         "{file} is JSON, but holds no list of records, or several. {cure}",
         file=path.name,
-        cure=_CURE,
+        cure=translated(_CURE),
     )
 
 

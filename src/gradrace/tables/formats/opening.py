@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gradrace.base.errors import InputError
+from gradrace.base.messages import say
 from gradrace.base.wording import name_key
 from gradrace.facts import reading as facts
 from gradrace.facts.fact import Fact
@@ -136,7 +137,7 @@ def _seekable(path: Path, stack: ExitStack) -> Path:
         return path
     if str(path) == STANDARD_INPUT and sys.stdin is None:
         raise InputError("Cannot read standard input: it is closed.")
-    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "standard input")
+    copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), say("standard input"))
     pipe = sys.stdin.buffer if str(path) == STANDARD_INPUT else stack.enter_context(path.open("rb"))
     with copy.open("wb") as file:
         shutil.copyfileobj(pipe, file)
