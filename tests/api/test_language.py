@@ -47,7 +47,7 @@ def test_a_result_keeps_its_language_and_the_next_call_is_english():
     chinese, english = gradrace.race(FORMULA, lang="zh", **RACE), gradrace.race(FORMULA, **RACE)
     assert not HAN.search(str(english))
     for race in (chinese, pickle.loads(pickle.dumps(chinese))):
-        assert not english_words(str(race), "adam", "gradrace", "race")
+        assert not english_words(str(race), "adam", "beta", "gradrace", "race")
         assert HAN.search(race.winner.reason)
     assert without_sentences(chinese.to_dict()) == without_sentences(english.to_dict())
 
