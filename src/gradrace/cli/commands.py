@@ -173,14 +173,11 @@ def lesson_command(
     ] = None,
 ) -> None:
     """Write a lesson on gradient descent as one offline page, in English and Chinese."""
-    from gradrace.base.language import LANGUAGES, speaking
     from gradrace.base.wording import printable
     from gradrace.lesson.page import page
     from gradrace.report.output import save_page
 
-    if lang not in (None, *LANGUAGES):
-        raise InputError("--lang must be en or zh, not {name:quoted}.", name=lang)
-    with speaking(lang):
+    with speaking(chosen_language(lang)):
         path = output_path(output, [])
         if path.suffix.lower() not in (".html", ".htm"):
             raise InputError("the lesson is a web page, so {path} must end in .html.", path=path)
