@@ -69,3 +69,17 @@ def test_a_prepared_step_changes_no_bit(spec):
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
     states = (optimizer.state_dict()["state"] for optimizer in (plain, prepared))
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_a_sweep_goes_on_from_the_state_that_version_0_4_saved():
+    ours, theirs = torch.ones(3), torch.ones(3)
+    ours.grad = theirs.grad = torch.tensor([1.0, -2.0, 0.5])
+    peer = torch.optim.Adam([theirs], lr=0.1)
+    peer.step()
+    state, optimizer = peer.state[theirs], bound(RuleOptimizer([ours], gradrace.Adam(lr=0.1)))
+    moments = {"state.m": state["exp_avg"].numpy(), "state.v": state["exp_avg_sq"].numpy()}
+    optimizer.load_state_dict([{"steps": torch.tensor(1).numpy(), **moments}])
+    ours.copy_(theirs).grad.fill_(3)
+    for each in (optimizer, peer):
+        each.step()
+    torch.testing.assert_close(ours, theirs)

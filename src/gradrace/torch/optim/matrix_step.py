@@ -61,7 +61,7 @@ class TorchOperations(Batched):
 
 def _has_bfloat16() -> bool:
     """Returns whether the processor multiplies in bfloat16. Older releases of torch cannot say."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 

@@ -59,11 +59,11 @@ def run_race(training: Training, options: Options, make_result: Callable[..., Ra
     job, ignored = Job(Request(None, options)), kinds_to_ignore(options.ignore)
     with apart(options.seed, options.precision, *training.loaders) as precisions:
         most = options.steps and options.steps * options.accumulate
-        loaders = repeatable(*training.loaders, most, options.memory)
+        train, held = repeatable(*training.loaders, most, options.memory)
 
         def workload_for(make_model: Any) -> Workload:
             given = options.split, options.device, precisions, options.seed
-            return Workload(make_model, training.loss_fn, *loaders, *given)
+            return Workload(make_model, training.loss_fn, train, held, *given)
 
         if options.model_settings:
             space = ModelSpace(options.model_settings, options.seed)
