@@ -275,7 +275,7 @@ class Race:
     def _pictures(self) -> Pictures:
         from gradrace.api.pictures import Pictures
 
-        return Pictures(self._outcome, self.notes, self.command, self._advice_given)
+        return Pictures(self._outcome, self.notes, self.command, self._next_command)
 
     @cached_property
     def _traces(self) -> dict[Record, list[dict[str, Any]]]:
@@ -291,6 +291,12 @@ class Race:
     def _advice_given(self) -> tuple[str, str] | None:
         """Returns the advice as a sentence and its command."""
         return (self.advice.sentence, self.advice.command) if self.advice else None
+
+    def _next_command(self) -> tuple[str, str] | None:
+        """Returns the advice or, for a network, the command that trains its winner alone."""
+        from gradrace.api.winning_recipe import winning_recipe
+
+        return self._advice_given() or winning_recipe(self._request, self._outcome)
 
     @cached_property
     def _runs(self) -> dict[Record, Run]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.problems.problem import Scale
+from gradrace.rules.classic import GD, Momentum
 from gradrace.rules.rule import Rule
 from gradrace.rules.step import Step
 from gradrace.rules.tracing import trace_step
@@ -101,7 +102,13 @@ def beside(rates: Sequence[float], best: float | None) -> list[float]:
 
 
 def moderate_rate(rule: Rule, scale: Scale) -> float:
-    """Returns a rate whose steps are short beside the problem's own scale."""
+    """Returns a rate whose steps are short beside the problem's own scale.
+
+    Momentum gets plain descent's rate, since a lower one would cancel the speed that it builds up.
+    """
+    if isinstance(rule, Momentum):
+        schedule, rule = rule.schedule, GD()
+        rule.schedule = schedule
     return rate_at(rung_of(_MODERATE * unit_rate(rule, trace_step(rule), scale)))
 
 

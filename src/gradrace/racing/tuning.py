@@ -43,7 +43,7 @@ def tuned(problem: Problem, entrant: Entrant, effort: int) -> Entrant:
     rule = entrant.optimizer
     if not isinstance(rule, Rule):
         return replace(entrant, effort=effort)
-    given = {*entrant.written, *rule.description()}
+    given = {*map(rule.setting_named, entrant.written), *rule.description()}
     room = effort // entrant.setup_count
     if room >= 2 and _is_noisy(problem, entrant) and "schedule" not in given:
         rule, room = rule.with_schedule("constant,cosine"), room // 2
