@@ -82,7 +82,9 @@ def test_a_count_repeats_a_row_with_known_errors():
     assert counted.chi2_p == pytest.approx(repeated.chi2_p)
 
 
-@pytest.mark.parametrize("name", ["sigma", "SD", "y_err", "StdDev", "sem (mV)", "dy", "误差", "var"])
+@pytest.mark.parametrize(
+    "name", ["sigma", "SD", "y_err", "StdDev", "sem (mV)", "dy", "误差", "var"]
+)
 def test_a_weight_that_is_named_like_an_error_is_refused(name):
     rows = table().rename({"sigma": name})
     with pytest.raises(InputError, match=r"least precise.*--sigma"):

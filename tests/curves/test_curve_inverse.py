@@ -27,7 +27,7 @@ def test_a_line_gives_fiellers_interval():
 def test_a_saturating_curve_has_no_x_beyond_its_pole():
     model = gradrace.fit((X, 8 * X / (2 + X) + NOISE), formula="y = V*x/(K + x)")
     top, half = model.params.values()
-    with pytest.warns(UserWarning) as caught:  # noqa: PT030
+    with pytest.warns(UserWarning) as caught:
         x = model.inverse([4, 7.5, 9, np.nan])
     assert x[:2] == pytest.approx([half * y / (top - y) for y in (4, 7.5)])
     assert np.isnan(x[2:]).all()
@@ -64,17 +64,20 @@ def test_a_date_is_read_back():
     assert frame["date"].to_list() == ["2024-03-03 12:00"]
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the range")
 def test_intervals_cover_under_relative_noise():
     rng, x = np.random.default_rng(1), np.geomspace(0.1, 100, 400)
 
     def signals():
         return (1 + 50 * x / (40 + x)) * rng.normal(1, 0.02, len(x))
 
-    model = gradrace.fit((x, signals()), formula="y = c + V*x/(K + x)", weight="1/y^2")
-    with pytest.warns(UserWarning, match="outside"):
+    covered = []
+    for _ in range(8):
+        model = gradrace.fit((x, signals()), formula="y = c + V*x/(K + x)", weight="1/y^2")
         frame = model.inverse(signals(), interval=0.9)
-    covered = (frame["low"].to_numpy() < x) & (x < frame["high"].to_numpy())
-    assert covered.reshape(2, -1).mean(axis=1) == pytest.approx([0.9, 0.9], abs=0.06)
+        covered.append((frame["low"].to_numpy() < x) & (x < frame["high"].to_numpy()))
+    # Both the weak half of the signals and the strong half.
+    assert np.reshape(covered, (8, 2, -1)).mean(axis=(0, 2)) == pytest.approx([0.9, 0.9], abs=0.03)
 
 
 def test_other_models_have_no_inverse():

@@ -16,7 +16,7 @@ from gradrace.explaining.contributions import likeliest
 from gradrace.explaining.effects import Effect
 from gradrace.explaining.explainer import Explainer
 from gradrace.models.blend import Blend
-from gradrace.models.curve import KNOWN_NOISE, FittedCurve
+from gradrace.models.curve import FittedCurve
 from gradrace.models.intervals import WIDEST
 from gradrace.models.predictor import Predictor
 
@@ -50,7 +50,7 @@ def checked_weight(
     """Returns the new rows' weight or sigma as it was given, or else whether to use training's."""
     if sigma is not None and weight is not None:
         raise InputError("--sigma sets the weights already, to 1/σ². Leave out --weight.")
-    if sigma is not None and not (isinstance(model, FittedCurve) and model.freedom == KNOWN_NOISE):
+    if sigma is not None and not (isinstance(model, FittedCurve) and model.knows_noise):
         raise InputError("In predict, --sigma is for a formula that was fitted with --sigma.")
     if (given := weight if sigma is None else sigma) is None:
         return bool(share)

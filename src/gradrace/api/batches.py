@@ -49,6 +49,12 @@ def refuse_unknown(keywords: Mapping[str, Any]) -> None:
         raise InputError("unknown option {key!r}. {hint}", key=key, hint=suggest(key, READING))
 
 
+def formula_features(schema: Schema, rows: NewRows, surprises: Surprises) -> Array:
+    """Returns new rows as a fitted formula takes them."""
+    pairs = zip(schema.columns, rows.fields, strict=True)
+    return np.column_stack([formula_values(*pair, surprises) for pair in pairs])
+
+
 def given_weights(batch: Batch, is_sigma: bool) -> Batch:
     """Returns the batch with weights in place of any standard deviations that were read."""
     if not is_sigma or batch.weights is None:
@@ -116,8 +122,7 @@ class BatchReader:
     def _encoded(self, rows: NewRows, surprises: Surprises) -> tuple[Any, Any]:
         """Returns the model and its features. Unseen levels give both a few more."""
         if isinstance(self.numbers, FittedCurve):
-            pairs = zip(self.schema.columns, rows.fields, strict=True)
-            features = np.column_stack([formula_values(*pair, surprises) for pair in pairs])
+            features = formula_features(self.schema, rows, surprises)
             return self.numbers, self._counted(features, surprises)
         schema = self.schema
         features = schema.encode(rows, surprises)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.api.batches import READING, BatchReader
+from gradrace.api.batches import READING, BatchReader, formula_features
 from gradrace.base.errors import InputError, suggest
 from gradrace.curves.least_squares import Sample
 from gradrace.fitting.examples import array_examples
@@ -18,6 +18,7 @@ from gradrace.report.chart import Axis, Chart
 from gradrace.report.curve_charts import FigureOptions, fit_charts
 from gradrace.report.output import plot
 from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.surprises import Surprises
 
 _SHAPING = ["title", *(each.name for each in fields(FigureOptions))]
 # In inches, and the heights of the curve's axes and the residuals'.
@@ -87,7 +88,7 @@ def _read_rows(
         target = ColumnEncoding(schema.target, "number", fills=[0.0])
         whole = replace(schema, columns=[*schema.columns, target])
         (read,) = whole.read(data, Options.of("predict", keywords), [], weighted=True)
-        table, column = np.column_stack([field.values for field in read.fields]), read.weights
+        table, column = formula_features(whole, read, Surprises()), read.weights
         features, targets = table[:, :-1], table[:, -1]
     elif isinstance(data, tuple | list) and len(data) == 2:
         (batch,) = reader.read(data[0], keywords)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gradrace.explaining.study import Study
     from gradrace.fitting.curves import CurveData
     from gradrace.fitting.findings import Findings
+    from gradrace.fitting.separate_fits import SeparateFits
 
 
 def save_fit(summary: Mapping[str, Any], study: "Study", findings: "Findings", job: Job) -> None:
@@ -24,21 +25,22 @@ def save_fit(summary: Mapping[str, Any], study: "Study", findings: "Findings", j
             save_figure(report.main_charts(), report.title, "epochs", path)
 
 
-def save_curve(summary: Mapping[str, Any], data: "CurveData", job: Job) -> None:
+def save_curve(summary: Mapping[str, Any], data: "CurveData | SeparateFits", job: Job) -> None:
     """Draws a fitted formula and its residuals. A page shows its parameters as well."""
-    from gradrace.report import curve_text
+    from gradrace.report import curve_text, group_text
     from gradrace.report.curve_charts import FigureOptions, fit_charts
     from gradrace.report.page import PageText, html_of
 
     options, records = job.request.options, summary.get("comparison", ())
     charts = fit_charts(data.model, data.schema, data.sample, FigureOptions.of(options))
     title = summary["formula"] if options.title is None else options.title
+    words = group_text if "by" in summary else curve_text
     text = PageText(
         title or summary["formula"],
-        conclusion=[*curve_text.conclusion(summary), *curve_text.choice(records)],
-        background=[*curve_text.opening(summary), *curve_text.rivals(records)],
+        conclusion=[*words.conclusion(summary), *curve_text.choice(records)],
+        background=[*words.opening(summary), *curve_text.rivals(records)],
         command=job.request.command,
-        parameters=curve_text.table(summary),
+        parameters=words.table(summary),
     )
     for path in job.reports:
         if path.suffix.lower() == ".html":

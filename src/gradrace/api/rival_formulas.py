@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -47,10 +47,10 @@ def best_formula(
     notes += own_notes[place]
     if lost := len(fits[place].sample) - len(best.sample):
         notes.append(facts.ComparedOnSharedRows(rows=lost))
-    definitions = _derivable(options.derive or (), best, fits)
+    definitions = _derivable(options.derive or (), best, shared)
     if lacking := [text for text in options.derive or () if text not in definitions]:
         notes.append(facts.NotDerived(definitions=lacking))
-    best.quantities = quantities_of(definitions, best.equation.parameters)
+    best.quantities = quantities_of(definitions, best.equation)
     return best, records
 
 
@@ -94,17 +94,18 @@ def _on_shared_rows(fits: Sequence[CurveData]) -> list[CurveData]:
 
 
 def _derivable(definitions: Sequence[str], best: CurveData, fits: Sequence[CurveData]) -> list[str]:
-    """Returns the definitions that the best formula has the parameters for.
-
-    It refuses those that all formulas together lack one for.
-    """
-    everyone = dict.fromkeys(name for data in fits for name in data.equation.parameters)
-    quantities_of(definitions, list(everyone))
-    usable: list[str] = []
+    """Returns the definitions that suit the best formula, and refuses one that suits none."""
+    suited = {id(data): _suited(definitions, data) for data in fits}
     for definition in definitions:
-        try:
-            quantities_of([*usable, definition], best.equation.parameters)
-        except InputError:
-            continue
-        usable.append(definition)
-    return usable
+        if not any(definition in own for own in suited.values()):
+            quantities_of([*suited[id(best)], definition], best.equation)
+    return suited[id(best)]
+
+
+def _suited(definitions: Sequence[str], data: CurveData) -> list[str]:
+    suited: list[str] = []
+    for definition in definitions:
+        with suppress(InputError):
+            quantities_of([*suited, definition], data.equation)
+            suited.append(definition)
+    return suited

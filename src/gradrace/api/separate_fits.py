@@ -5,6 +5,7 @@ from gradrace.api.model import Model
 from gradrace.api.sources import curve_inputs
 from gradrace.base.errors import InputError
 from gradrace.facts.fact import Fact, sentences
+from gradrace.fitting.derived import quantities_of
 from gradrace.fitting.separate_fits import SeparateFits
 from gradrace.report import group_text
 
@@ -17,6 +18,18 @@ def fit_separately(job: Job, notes: list[Fact]) -> Model:
             "--by takes one --formula. To compare formulas over groups, write their parameters "
             "as in A[run]."
         )
-    fits = SeparateFits(*curve_inputs(request.source, request.options, notes, job.storage))
+    rows, start, box, options = curve_inputs(request.source, request.options, notes, job.storage)
+    if any("[" in definition for definition in options.derive or ()):
+        raise InputError(
+            "With --by, --derive works on each level alone, so name parameters without a level. "
+            "To combine levels, leave out --by and write each parameter as in A[run]."
+        )
+    # A faulty definition is no failure of any one level.
+    quantities_of(options.derive or (), rows.equation)
+    fits = SeparateFits(rows, start, box, options)
     summary = group_text.summarise(fits, sentences(notes))
-    return Model(fits.model, fits.schema, summary, request.inputs)
+    if job.reports:
+        from gradrace.api.fit_pictures import save_curve
+
+        save_curve(summary, fits, job)
+    return Model(fits.model, fits.schema, summary, request.inputs, rows=fits.sample)

@@ -15,8 +15,8 @@ from gradrace.fitting.curves import CurveData
 
 # A formula contains another if it can follow that one's curve to this share of its size.
 _SAME_CURVE = 1e-9
-# That is tried on at most so many rows.
-_MOST_ROWS = 400
+# That is tried on at most so many rows for each parameter.
+_ROWS_OF_A_PARAMETER = 200
 # Residuals within so many times their rounding count as none, so that exact fits tie.
 _EXACT = 1e3
 
@@ -53,7 +53,9 @@ class Candidate:
         data, theirs = self.data, other.data
         if not theirs.solution.end.is_minimum:
             return False
-        picked = np.random.default_rng(0).permutation(len(data.sample))[:_MOST_ROWS]
+        picked = np.random.default_rng(0).permutation(len(data.sample))[
+            : _ROWS_OF_A_PARAMETER * self.size
+        ]
         curve = theirs.model.predict(theirs.sample.columns.T[picked])
         rows = replace(data.sample.picked(picked), targets=curve)
         try:

@@ -36,6 +36,8 @@ from gradrace.tables.schema import Schema
 from gradrace.tables.weighting import array_weights, weighting_of
 from gradrace.tracing.intervals import Interval
 
+_MOST_PROFILED = 100
+
 
 def of_arrays(
     x: Any, y: Any, options: Options, declared: Collection[str], names: Sequence[str] = ()
@@ -95,7 +97,7 @@ class CurveData:
         self.curve = curve_of(self.equation, box)
         self.task = task_for(rows.targets, "", "regression", options.loss, 0, 0, options.scale)
         self.knows_errors = options.sigma is not None
-        self.quantities = quantities_of(options.derive or (), self.equation.parameters)
+        self.quantities = quantities_of(options.derive or (), self.equation)
         self._check()
         left = self.equation.response.run_numpy({"x0": rows.targets})["0"]
         self._check_values(left)
@@ -194,6 +196,12 @@ class CurveData:
         if isinstance(self.task.loss, Huber):
             error = "{flag} needs least squares, and cannot go with --loss huber."
             self.options.refuse(error, "formula", but=("start", "bounds", "by", "derive"))
+        if self.options.profile and len(names) > _MOST_PROFILED:
+            raise InputError(
+                "--profile fits everything again many times for each parameter, so it takes at "
+                "most {most} parameters. --by takes any number of groups.",
+                most=_MOST_PROFILED,
+            )
         if self.free_parameters > rows:
             raise InputError(
                 Plural(

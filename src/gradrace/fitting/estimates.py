@@ -10,10 +10,11 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.curves.profiles import Profiles
 from gradrace.fitting.curves import CurveData
-from gradrace.fitting.derived import Quantity
 
 # Without an error, the first step along a profile is this share of the parameter's size.
 _FIRST_STEP = 0.1
+# The covariance of more parameters than this would fill megabytes.
+_MOST_IN_FULL = 100
 
 
 @dataclass(frozen=True)
@@ -42,25 +43,16 @@ def estimates_of(data: CurveData, level: float) -> dict[str, Estimate]:
         estimates[name] = Estimate(value, error, jumps[0] if jumps else interval)
     # A parameter that its bounds fix is known exactly.
     errors = np.where(np.equal(*data.curve.box), 0.0, errors)
-    spread = end.spread * data.solution.error_scale
-    return estimates | derived(data.quantities, end.point, spread, errors, reach, profiles)
-
-
-def derived(
-    quantities: Sequence[Quantity],
-    point: Array,
-    spread: Array,
-    errors: Array,
-    reach: float,
-    profiles: Profiles | None = None,
-) -> dict[str, Estimate]:
-    """Returns each quantity's estimate. Its interval reaches so many errors to each side."""
-    estimates = {}
-    for quantity in quantities:
-        value, error = quantity.estimate(point, spread, errors)
+    spread, of_parameters = end.spread * data.solution.error_scale, [*estimates.values()]
+    for quantity in data.quantities:
+        value, error = quantity.estimate(end.point, spread, errors)
         interval = around(value, reach * error)
-        if profiles and error > 0:
-            interval = profiles.of_quantity(quantity.value, value, reach * error)
+        if profiles and quantity.places:
+            own = of_parameters[quantity.places[0]].interval
+            if image := own and quantity.image_of(own):
+                interval = image
+            elif error > 0:
+                interval = profiles.of_quantity(quantity.value, value, reach * error)
         estimates[quantity.name] = Estimate(value, error, interval)
     return estimates
 
@@ -84,10 +76,17 @@ def _profiles(data: CurveData, reach: float) -> Profiles | None:
 def covariance_of(
     names: Sequence[str], spread: Array, errors: Array
 ) -> dict[str, dict[str, float]]:
-    """Returns the covariance of each two parameters, which is NaN where one has no error."""
+    """Returns the covariance of each two parameters, which is NaN where one has no error.
+
+    Of very many parameters, it leaves out the pairs that belong to different levels.
+    """
     matrix = np.where(np.isnan(np.add.outer(errors, errors)), np.nan, spread @ spread.T)
-    rows = (dict(zip(names, row, strict=True)) for row in matrix.tolist())
-    return dict(zip(names, rows, strict=True))
+    levels = np.array([name.partition("[")[2] if names[_MOST_IN_FULL:] else "" for name in names])
+    covariance = {}
+    for name, level, row in zip(names, levels, matrix, strict=True):
+        kept = np.flatnonzero((levels == level) | (levels == "") | (level == ""))
+        covariance[name] = {names[at]: float(row[at]) for at in kept}
+    return covariance
 
 
 def chi_squared(misfit: float, freedom: int) -> dict[str, float | None]:

@@ -87,5 +87,14 @@ class SeparateFits:
         return replace(model, weighting=self.rows.weighting, outline=outline)
 
     @cached_property
+    def sample(self) -> Sample:
+        """The rows of all levels, with the level as a last column."""
+        rows = self.rows
+        assert rows.by
+        left = self.equation.response.run_numpy({"x0": rows.targets})["0"]
+        whole = Sample(np.vstack([rows.columns, rows.by.values]), left, rows.weights, rows.counts)
+        return whole.picked(np.isfinite(left))
+
+    @cached_property
     def schema(self) -> Schema:
         return self.rows.schema_with_limits()

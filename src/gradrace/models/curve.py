@@ -50,6 +50,11 @@ class FittedCurve:
     weighting: Weighting | None = None
     outline: Outline | None = None
 
+    @property
+    def knows_noise(self) -> bool:
+        """Whether the rows' errors were given, and not estimated."""
+        return self.freedom >= KNOWN_NOISE
+
     @cached_property
     def curve(self) -> Curve:
         return curve_of(self.equation)

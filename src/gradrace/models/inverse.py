@@ -40,12 +40,9 @@ class Readings(NamedTuple):
 
 @dataclass(frozen=True)
 class Inverse:
-    """A curve along one of its columns, with the range that it was fitted on."""
+    """A curve of one column, with the range that it was fitted on."""
 
     model: FittedCurve
-    # A row of features, of which the one at `place` varies.
-    row: Array
-    place: int
     span: tuple[float, float]
 
     @np.errstate(all="ignore")
@@ -71,20 +68,15 @@ class Inverse:
         noise = self.model.noise_by_weight(share)
 
         def holds(places: Array) -> Array:
-            features = self._features(places)
+            features = places[:, None]
             low, high = self.model.confidence_band(features, share, noise(weights(features)))
             return np.asarray((low <= y) & (y <= high))
 
         step = _FIRST_STEP * (self.span[1] - self.span[0])
         return [_last_place(holds, x, sign * step) for sign in (-1, 1)]
 
-    def _features(self, x: Array) -> Array:
-        features = np.tile(self.row, (len(x), 1))
-        features[:, self.place] = x
-        return features
-
     def _heights(self, x: Array) -> Array:
-        return self.model.predict(self._features(x))
+        return self.model.predict(x[:, None])
 
     @cached_property
     def _grid(self) -> Array:

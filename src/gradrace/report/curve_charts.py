@@ -13,7 +13,7 @@ from gradrace.base.messages import say
 from gradrace.base.wording import number
 from gradrace.curves.least_squares import Sample
 from gradrace.curves.terms import separate_terms
-from gradrace.models.curve import KNOWN_NOISE, FittedCurve
+from gradrace.models.curve import FittedCurve
 from gradrace.options import Options
 from gradrace.report.chart import BLUE, COLOURS, GREY, Axis, Chart, Line, Points, Style
 from gradrace.report.curve_series import Layout, Series
@@ -155,7 +155,7 @@ class _Drawing:
 
     def _errors(self, rows: Sample) -> Array | None:
         """Returns the rows' known standard deviations, if they have any."""
-        is_known = self.model.freedom == KNOWN_NOISE and rows.weights is not None
+        is_known = self.model.knows_noise and rows.weights is not None
         return rows.precisions**-0.5 if is_known else None
 
     def _with_rows(self, chart: Chart, y: Array, errors: Array | None = None) -> Chart:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -86,21 +87,14 @@ def _from_outline(model: FittedCurve, columns: list[ColumnEncoding]) -> tuple[in
     """Returns the column that runs across, some values that outline it, and the settings."""
     if not (outline := model.outline):
         raise InputError("This model does not say where its rows lay. Give `plot` some data.")
-    levels = [
-        [0.0] if at == outline.across else own or _codes(column)
-        for at, (column, own) in enumerate(zip(columns, outline.levels, strict=True))
-    ]
-    counts = [len(own) for column, own in zip(columns, levels, strict=True) if not _codes(column)]
-    if not 0 < np.prod(counts) <= MOST_LEVELS:
+    levels = [[0.0] if at == outline.across else own for at, own in enumerate(outline.levels)]
+    if not 0 < math.prod(map(len, levels)) <= MOST_LEVELS:
         raise InputError("This formula has too many columns for a curve. Give `plot` some data.")
+    # The columns that group the rows come last, and hold each level's place.
+    levels += [np.arange(float(len(one.parts))).tolist() for one in columns[len(levels) :]]
     low, least, middle, high = outline.marks[outline.across]
     values = np.array([low, least, middle, middle, middle, high])
     return outline.across, values, np.array(list(product(*levels)))
-
-
-def _codes(column: ColumnEncoding) -> list[float]:
-    """Returns the number of each level of a category, and nothing for any other column."""
-    return list(map(float, range(len(column.parts)))) if column.kind == "category" else []
 
 
 def _label(columns: list[ColumnEncoding], setting: Array, across: int) -> str:

@@ -39,6 +39,7 @@ from gradrace.tables.formats.raw import (
 from gradrace.tables.formats.table import Columns, Part, Table
 from gradrace.tables.names import class_key
 from gradrace.tables.schema import Schema
+from gradrace.tables.weighting import refuse_error_as_weight
 
 Column = str | int
 # How many rows have each of a field's levels, or None if that is not known yet.
@@ -123,6 +124,9 @@ class Selection:
         self._dropped = {at for column in roles.drop for at in columns.positions(column, "--drop")}
         self._target = columns.optional_position(roles.target, "--target")
         self._weight = columns.optional_position(roles.weight, "--weight")
+        if self._weight is not None:
+            target = columns.names[-1 if self._target is None else self._target]
+            refuse_error_as_weight(columns.names[self._weight], target, takes_formulas=False)
         self._count = columns.optional_position(roles.count, "--count")
         categorical = {columns.position(column, "--categorical") for column in roles.categorical}
         self._categorical = categorical | {

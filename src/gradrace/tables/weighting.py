@@ -103,7 +103,7 @@ def weighting_of(
     return Weighting.parsed(text, columns, is_sigma)
 
 
-def refuse_error_as_weight(column: str, target: str) -> None:
+def refuse_error_as_weight(column: str, target: str, takes_formulas: bool = True) -> None:
     """Refuses a column of weights that is named like an error, since it would weight backwards."""
     words = [word.lower() for word in _WORDS.findall(column)]
     if column.startswith("1/") or any(map(_WEIGHT.fullmatch, words)):
@@ -115,6 +115,14 @@ def refuse_error_as_weight(column: str, target: str) -> None:
         sigma, weight = name, f"1/{name}^2"
     else:
         return
+    if not takes_formulas:
+        raise InputError(
+            "Column {column:quoted} is named like an error, and --weight would make the least "
+            "precise rows count most. Give a column that holds {weight} or, if this one does hold "
+            "weights, rename it.",
+            column=column,
+            weight=weight,
+        )
     raise InputError(
         "Column {column:quoted} is named like an error, and --weight would make the least precise "
         "rows count most. For known errors, give --sigma {sigma:shell}. For errors that are known "
