@@ -20,7 +20,7 @@ _BOWL = "x^2 + 3y^2"
 _MAP, _GAP, _LOSS, _DATA, _MOVES = map(Panel, ("map", "gap", "loss", "data", "moves"))
 # The free race's functions. Each has its window, and points near its lowest minima.
 _MENU = {
-    "rosenbrock": ([(-2, 2), (-1, 2)], [(1, 1)]),
+    "rosenbrock": ([(-2, 2), (-0.7, 1.8)], [(1, 1)]),
     "himmelblau": ([(-5, 5), (-4.5, 4.5)], [(3, 2), (-2.8, 3.1), (-3.8, -3.3), (3.6, -1.8)]),
     "beale": ([(-1, 4), (-1.5, 2)], [(3, 0.5)]),
     "booth": ([(-3, 5), (-1, 5)], [(1, 3)]),
@@ -166,7 +166,7 @@ def momentum() -> Chapter:
 
     same = Scene(
         "x^2 + 50y^2",
-        runners(0.005, gd="gd", **heavy),
+        runners(0.005, gd="gd", momentum=heavy["momentum"]),
         length=400,
         window=[(-5.5, 1.5), (-1.5, 1.5)],
         start=(-5, 1),
@@ -213,9 +213,9 @@ def adagrad() -> Chapter:
     has_feature = np.arange(100) < 2
     rare = Scene(
         Table(has_feature.astype(float), 2.0 + 3 * has_feature),
-        {"gd": Runner("gd"), "adagrad": Runner("adagrad")},
+        {"gd": Runner("gd"), "adagrad": Runner("adagrad:batch_size=full")},
         length=15,
-        window=[(-0.5, 4.5), (-0.3, 3.8)],
+        window=[(-0.5, 4.5), (-0.3, 4.2)],
     )
     stall = _far_from_the_bottom({"adagrad": Runner("adagrad", 0.1)})
     run = stall.tracks["adagrad"]
@@ -228,8 +228,8 @@ def adagrad() -> Chapter:
         "learnt": {name: each.path[-1, 0] for name, each in rare.tracks.items()},
         "rate": run.rate,
         "stall_steps": stall.length,
-        "first_move": run.moves[0, 0],
-        "last_move": run.moves[-1, 0],
+        "first_move": run.moves[0],
+        "last_move": run.moves[-1],
         "start": run.path[0],
         "end": run.path[-1],
     }
@@ -252,8 +252,8 @@ def adam() -> Chapter:
         "beta2": rule.beta2,
         "start_loss": forget.problem.start_loss,
         "ends": {name: run.losses[-1] for name, run in forget.tracks.items()},
-        "first": {name: run.moves[0, 0] for name, run in bias.tracks.items()},
-        "longest": {name: run.moves[:, 0].max() for name, run in bias.tracks.items()},
+        "first": {name: run.moves[0] for name, run in bias.tracks.items()},
+        "longest": {name: run.moves.max() for name, run in bias.tracks.items()},
     }
     return Chapter({"forget": forget, "bias": bias}, numbers)
 

@@ -9,7 +9,7 @@ import re
 from collections import deque
 
 _TOKEN = re.compile(r"\\[a-z]+|\d+(?:\.\d+)?(?:×10[⁻⁰¹²³⁴-⁹]+)?|\S")
-_FORMULA = re.compile(r"\$\$(?P<displayed>.+?)\$\$|\$(?P<inline>.+?)\$", re.DOTALL)
+_FORMULA = re.compile(r"\$\$(?P<displayed>.+?)\$\$|\$(?P<inline>.+?)\$(?P<stop>[,.:，。：；、]?)")
 _SCRIPTS = {"_": "msub", "^": "msup", "_^": "msubsup"}
 
 
@@ -18,7 +18,9 @@ def with_mathml(text: str) -> str:
 
     def typeset(match: re.Match[str]) -> str:
         if match["inline"]:
-            return f"<math>{_formula(match['inline'])}</math>"
+            # Without the span, a line could begin with the comma or the full stop that follows.
+            math = f"<math>{_formula(match['inline'])}</math>"
+            return f'<span class="unbroken">{math}{match["stop"]}</span>'
         equations = map(_formula, match["displayed"].split(r"\\"))
         maths = "".join(f'<math displaystyle="true">{each}</math>' for each in equations)
         return f'<div class="formula">{maths}</div>'
@@ -63,7 +65,7 @@ def _atom(tokens: deque[str]) -> str:
             return f"<msqrt>{_atom(tokens)}</msqrt>"
         case r"\hat":
             return f'<mover accent="true">{_atom(tokens)}<mo stretchy="false">ˆ</mo></mover>'
-        case "(" | ")" | "|":
+        case "(" | ")" | "|" | "/":
             return f'<mo stretchy="false" lspace="0" rspace="0">{token}</mo>'
         case "∇":
             return '<mi mathvariant="normal">∇</mi>'

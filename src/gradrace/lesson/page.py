@@ -13,6 +13,8 @@ from gradrace.lesson.chapters import CHAPTERS, Chapter
 from gradrace.lesson.figures import scene_data
 from gradrace.lesson.mathml import with_mathml
 
+# A line does not break within a point.
+_COMMA = ",\N{NO-BREAK SPACE}"
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
@@ -54,11 +56,11 @@ def page() -> str:
 def as_text(value: Any, digits: int = 3) -> Any:
     """Returns a number or a point as a textbook prints it, and anything else as it is.
 
-    >>> as_text(np.array([-0.20482, 3.3554e-5]))
-    '(−0.205, 3.36×10⁻⁵)'
+    >>> as_text(-3.3554e-5)
+    '−3.36×10⁻⁵'
     """
     if isinstance(value, np.ndarray):
-        return f"({', '.join(as_text(float(each), digits) for each in value)})"
+        return f"({_COMMA.join(as_text(float(each), digits) for each in value)})"
     if not isinstance(value, float):
         return value
     mantissa, _, exponent = number(value, digits).partition("e")

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +24,9 @@ from gradrace.solvers.yardsticks import Newton
 
 # An optimizer without a rate gets its best of these, which lie about a tenth apart.
 RATES = sorted({float(f"{rate:.2g}") for rate in np.geomspace(1e-5, 1e3, 193)})
+# Rates are compared by their highest loss over this last share of the run, since a run that
+# swings could be passing the minimum just as it ends.
+_JUDGED_SHARE = 0.1
 _NEWTON_STEPS = 50
 
 
@@ -45,7 +47,7 @@ class Panel(NamedTuple):
 
 
 class Runner(NamedTuple):
-    """An optimizer in a scene. Without a rate, it gets the one at which it ends lowest."""
+    """An optimizer in a scene. Without a rate, it gets the best one that keeps it on the map."""
 
     optimizer: OptimizerSpec
     rate: float | None = None
@@ -66,8 +68,8 @@ class Track:
 
     @property
     def moves(self) -> Array:
-        """How far each step changes each parameter."""
-        return np.abs(np.diff(self.path, axis=0))
+        """The largest change of a parameter in each step."""
+        return np.asarray(np.abs(np.diff(self.path, axis=0)).max(axis=1))
 
     def steps_to_stay_below(self, loss: float) -> int:
         """Returns the step from which the loss stays below a level, until the run ends."""
@@ -145,9 +147,17 @@ class Scene:
         )
         plan = RacePlan(Ranking.of(self.problem, options))
         records = plan.race(entrants_for(self.problem, options))
-        best = min([run for run in records if not run.diverged] or records, key=attrgetter("loss"))
+        best = records[0] if runner.rate else min(records, key=self._late_loss)
         path = self._every_position(best)
         return Track(best, path, self.problem.evaluate(path.T))
+
+    def _late_loss(self, run: Record) -> float:
+        """Returns a run's highest loss near its end, or infinity if it leaves the window."""
+        path, (low, high) = run.path, np.transpose(self.window)
+        if run.diverged or path is None or (path.T.clip(low, high) != path.T).any():
+            return np.inf
+        is_late = run.marks >= (1 - _JUDGED_SHARE) * run.taken
+        return float(self.problem.evaluate(path[:, is_late]).max())
 
     def _every_position(self, run: Record) -> Array:
         """Repeats a run and keeps every step, since a race keeps only some of the later ones."""

@@ -5,6 +5,7 @@ const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9
 const SECONDS_TO_PLAY = 6;
 // A rate's slider reaches so many powers of ten to each side of the scene's own rate.
 const RATE_DECADES = 1.5;
+const ROUND_NUMBERS = [1, 1.1, 1.2, 1.3, 1.5, 1.6, 1.8, 2, 2.2, 2.5, 2.8, 3, 3.3, 3.6, 4, 4.5, 5, 5.5, 6, 7, 8, 9];
 // An arrow key moves the start by this share of the frame.
 const KEY_SHARE = 0.025;
 const KEY_MOVES = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowDown: [0, -1], ArrowUp: [0, 1] };
@@ -19,6 +20,14 @@ function element(tag, properties = {}, ...children) {
 const filled = (template, values) => template.replace(/\{(\w+)\}/g, (_, name) => values[name]);
 const slider = (ariaLabel, min, max, step, value, onChange) =>
   element("input", { type: "range", ariaLabel, min, max, step, value, oninput: (event) => onChange(+event.target.value) });
+
+// Returns the rates that a slider offers: a scene's own, and round ones on each side of it.
+function ratesAround(usual) {
+  const powers = [-2, -1, 0, 1, 2].map((offset) => Math.floor(Math.log10(usual)) + offset);
+  const round = powers.flatMap((power) => ROUND_NUMBERS.map((number) => Number(`${number}e${power}`)));
+  const near = round.filter((rate) => Math.abs(Math.log10(rate / usual)) <= RATE_DECADES);
+  return [...new Set([usual, ...near])].sort((a, b) => a - b);
+}
 
 class Figure {
   constructor(scenes) {
@@ -59,7 +68,8 @@ class Figure {
   // Returns the ends of a run's latest step, where its gradient was taken, and that gradient's own push.
   latestStep({ entrant, path, now }) {
     const step = Math.max(now, 1), { from: takenAt, grad } = this.runOf(entrant, step).last;
-    return { from: path[step - 1], to: path[step], takenAt: [...takenAt], push: [...grad].map((part) => -this.rates.get(entrant) * part) };
+    const push = [...grad].map((part) => -this.rates.get(entrant) * part);
+    return { from: path[step - 1], to: path[step], takenAt: [...takenAt], push };
   }
 
   // Builds the figure within an element, in the language of `words`.
@@ -99,6 +109,8 @@ class Figure {
     // A solver's path was found when the page was written, so its start cannot move.
     if (!MOVABLE.includes(kind) || this.scene.solved.length) return panel;
     Object.assign(canvas, { tabIndex: 0, role: "application", ariaLabel: filled(this.words.labels.movable, { title }) });
+    // The focus can jump here before the figure has been drawn.
+    canvas.onfocus = () => this.drawPanels();
     canvas.onclick = (event) => this.moveStart(panel.plot.pointAt(event.offsetX, event.offsetY), panel.plot);
     canvas.onkeydown = (event) => {
       if (!(event.key in KEY_MOVES)) return;
@@ -146,9 +158,9 @@ class Figure {
   }
 
   buildRateSlider(entrant, name) {
-    const usual = entrant.scalars.lr, decades = Math.log10(this.rates.get(entrant) / usual);
-    return slider(filled(this.words.labels.rateOf, { name }), -RATE_DECADES, RATE_DECADES, 0.02, decades, (chosen) => {
-      this.rates.set(entrant, chosen ? +(usual * 10 ** chosen).toPrecision(2) : usual);
+    const rates = ratesAround(entrant.scalars.lr), label = filled(this.words.labels.rateOf, { name });
+    return slider(label, 0, rates.length - 1, 1, rates.indexOf(this.rates.get(entrant)), (chosen) => {
+      this.rates.set(entrant, rates[chosen]);
       this.retrain();
     });
   }
@@ -193,7 +205,12 @@ class Figure {
       rateSlider.ariaValueText = rate.value = run.entrant ? `η = ${numberText(this.rates.get(run.entrant))}` : "";
       loss.value = isLost ? labels.diverged : filled(labels.loss, { loss: numberText(value) });
     }
+    if (this.isInSight) this.drawPanels();
+  }
+
+  drawPanels() {
     for (const panel of this.panels) {
+      if (panel.canvas.clientWidth <= MARGIN.left + MARGIN.right) continue;
       const runs = this.runs.filter(({ name }) => !this.hidden.has(name) && (panel.only ?? name) === name);
       panel.plot = PANELS[panel.kind](panel.canvas, this, runs);
     }

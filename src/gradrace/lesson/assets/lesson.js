@@ -5,6 +5,16 @@ const figures = Object.fromEntries(Object.entries(lesson.figures).map(([name, sc
 const switches = document.querySelectorAll("header button");
 let language;
 
+// Only the figures near the screen are drawn, so the page opens at once.
+const watcher = new IntersectionObserver((changes) => {
+  for (const { target, isIntersecting } of changes) {
+    const figure = figures[target.closest("section").dataset.chapter];
+    if (figure.host !== target) continue;
+    figure.isInSight = isIntersecting;
+    figure.draw();
+  }
+}, { rootMargin: "300px" });
+
 function speak(code) {
   const words = lesson.words[code];
   language = code;
@@ -41,5 +51,7 @@ function followAddress() {
 for (const button of switches) button.onclick = () => switchTo(button.dataset.language);
 addEventListener("hashchange", followAddress);
 addEventListener("resize", () => Object.values(figures).forEach((figure) => figure.draw()));
+addEventListener("beforeprint", () => Object.values(figures).forEach((figure) => figure.drawPanels()));
 followAddress();
+for (const host of document.querySelectorAll("figure")) watcher.observe(host);
 document.body.dataset.ready = "";

@@ -1,21 +1,26 @@
 // The kinds of drawing in a figure. Each takes a canvas, the figure and the runs to show, and returns its plot.
 // A run has a `path` of points, their `losses`, and the step that it has reached `now`.
 
-const GRADIENT_COLOUR = "#c1272d";
+const GRADIENT_COLOUR = "#117733";
 // A longer path gets no dot at each step.
 const MOST_DOTS = 60;
+const RECENT_EPOCHS = 2;
 // A logarithmic axis spans at most so many powers of ten.
 const MOST_DECADES = 10;
 
 const plus = (a, b, factor = 1) => a.map((value, i) => value + factor * b[i]);
 const halfway = (a, b) => plus(a, plus(b, a, -1), 0.5);
+const pale = (colour) => `${colour}40`;
 const soFar = (run, points) => points.slice(0, run.now + 1);
 
 function trail(plot, points, colour) {
   plot.line(points, colour);
   if (points.length <= MOST_DOTS) for (const point of points) plot.dot(point, colour, 2.2);
-  plot.dot(points.at(-1), "#fff", 6);
-  plot.dot(points.at(-1), colour, 4.5);
+}
+
+function head(plot, point, colour) {
+  plot.dot(point, "#fff", 6);
+  plot.dot(point, colour, 4.5);
 }
 
 function markLandmarks(plot, { scene, trainer }) {
@@ -40,29 +45,27 @@ function contourPlot(canvas, figure, [x, y]) {
 function timePlot(canvas, figure, runs, valuesOf, y, log) {
   const title = figure.words.labels[figure.countsEpochs ? "epoch" : "step"];
   const plot = new Plot(canvas, { x: [0, figure.scene.length], y, titles: [title, ""], log });
+  const belowFrame = y[0] - 10 * (y[1] - y[0]);
   for (const run of runs) {
-    const points = valuesOf(run).map((value, step) => [step / run.stepsPerEpoch, Math.max(value, log ? y[0] : -Infinity)]);
+    const points = valuesOf(run).map((value, step) => [step / run.stepsPerEpoch, Math.max(value, belowFrame)]);
     const drawn = (some) => some.filter(([, value]) => !Number.isNaN(value));
-    plot.line(drawn(points), `${run.colour}38`);
+    plot.line(drawn(points), pale(run.colour));
     plot.line(drawn(soFar(run, points)), run.colour);
     plot.dot(points[run.now], run.colour, 3.5);
   }
   return plot;
 }
 
-// A run that diverges leaves the top of the frame, so that the others stay readable.
-function logPlot(canvas, figure, runs, valuesOf) {
-  const logs = (run) => valuesOf(run).map((value) => Math.log10(Math.max(value, 0)));
-  const all = runs.flatMap(logs).filter(Number.isFinite), first = runs.map((run) => logs(run).find(Number.isFinite) ?? 0);
-  const [low, high] = all.length ? limitsOf(all, 0.04) : [-1, 0];
-  const top = Math.max(Math.min(high, Math.max(...first) + 2), low + 1);
-  return timePlot(canvas, figure, runs, logs, [Math.min(Math.max(low, top - MOST_DECADES), top - 1.2), top], true);
-}
-
 const PANELS = {
   map(canvas, figure, runs) {
     const plot = contourPlot(canvas, figure, figure.scene.window);
-    for (const run of runs) trail(plot, soFar(run, run.path), run.colour);
+    for (const run of runs) plot.line(run.path, pale(run.colour));
+    for (const run of runs) {
+      // A noisy path would bury its own end, so only its latest epochs stand out.
+      const recent = run.stepsPerEpoch > 1 ? RECENT_EPOCHS * run.stepsPerEpoch : Infinity;
+      trail(plot, soFar(run, run.path).slice(-recent - 1), run.colour);
+    }
+    for (const run of runs) head(plot, run.path[run.now], run.colour);
     plot.dot(figure.start, INK, 3.5);
     return plot;
   },
@@ -74,6 +77,7 @@ const PANELS = {
       const step = Math.max(run.now, 1), [from, to] = run.path.slice(step - 1);
       plot.line(contourPieces(canvas.survey.grid, run.losses[step - 1]), INK, { width: 1.4, apart: true });
       trail(plot, run.path.slice(0, step), run.colour);
+      head(plot, from, run.colour);
       if (!to) continue;
       const move = plus(to, from, -1), pixel = (plot.x[1] - plot.x[0]) / plot.width;
       const down = move.map((part) => (pixel * part) / Math.hypot(...move)), along = [-down[1], down[0]];
@@ -101,7 +105,7 @@ const PANELS = {
       plot.dot(takenAt, GRADIENT_COLOUR, 5);
       if (run.now > 1) plot.label(labels.inertia, halfway(from, coasted), GREY, [-26, 6]);
       plot.label("−ηg", halfway(takenAt, plus(takenAt, push)), GRADIENT_COLOUR, [20, -8]);
-      plot.label(labels.lookAhead, takenAt, GRADIENT_COLOUR, [-20, takenAt[1] < from[1] ? 18 : -16]);
+      plot.label(labels.lookAhead, takenAt, GRADIENT_COLOUR, takenAt[1] < halfway(from, coasted)[1] ? [-62, 10] : [0, -16]);
     }
     return plot;
   },
@@ -113,7 +117,11 @@ const PANELS = {
     const plot = new Plot(canvas, { x, y: limitsOf(graph.map(([, height]) => height), 0.08), titles: ["x", "f"] });
     plot.line(graph, "#9db4c6");
     markLandmarks(plot, figure);
-    for (const run of runs) trail(plot, soFar(run, run.path).map(([place], step) => [place, run.losses[step]]), run.colour);
+    for (const run of runs) {
+      const points = soFar(run, run.path).map(([place], step) => [place, run.losses[step]]);
+      trail(plot, points, run.colour);
+      head(plot, points.at(-1), run.colour);
+    }
     return plot;
   },
 
@@ -127,7 +135,7 @@ const PANELS = {
     };
     for (const run of runs) {
       const line = lineOf(run.path[run.now]);
-      for (const earlier of soFar(run, run.path).slice(0, 8)) plot.line(x.map(lineOf(earlier)), `${run.colour}30`, { width: 1 });
+      for (const earlier of soFar(run, run.path).slice(0, 8)) plot.line(x.map(lineOf(earlier)), pale(run.colour), { width: 1 });
       plot.line(points.flatMap((point) => [point, line(point[0])]), run.colour, { width: 1, dash: [2, 2], apart: true });
       plot.line(x.map(line), run.colour, { width: 2.4 });
     }
@@ -137,16 +145,26 @@ const PANELS = {
 
   loss(canvas, figure, runs) {
     const { floor, length } = figure.scene, first = figure.trainer.loss(figure.start);
-    const y = limitsOf([first, floor ?? -Math.abs(first)], 0.08);
-    const plot = timePlot(canvas, figure, runs, (run) => run.losses, y, false);
+    const log = floor > 0, height = log ? Math.log10 : (loss) => loss;
+    const y = limitsOf([first, floor ?? -Math.abs(first)].map(height), 0.15);
+    const plot = timePlot(canvas, figure, runs, (run) => run.losses.map(height), y, log);
     if (floor === null) return plot;
-    plot.line([[0, floor], [length, floor]], GREY, { dash: [5, 4], width: 1 });
-    plot.label(figure.words.labels.minimum, [0, floor], GREY, [34, -9]);
+    plot.line([0, length].map((time) => [time, height(floor)]), GREY, { dash: [5, 4], width: 1 });
+    plot.label(figure.words.labels.minimum, [length, height(floor)], GREY, [-36, 9]);
     return plot;
   },
 
-  gap: (canvas, figure, runs) => logPlot(canvas, figure, runs, (run) => run.losses.map((loss) => loss - figure.scene.floor)),
+  // A run that diverges leaves the top of the frame, so that the others stay readable.
+  gap(canvas, figure, runs) {
+    const logGap = (loss) => Math.log10(Math.max(loss - figure.scene.floor, 0)), logGaps = (run) => run.losses.map(logGap);
+    const first = Math.max(logGap(figure.trainer.loss(figure.start)), -MOST_DECADES);
+    const [low, high] = limitsOf([first, first - 1, ...runs.flatMap(logGaps)], 0.04), top = Math.min(high, first + 2);
+    return timePlot(canvas, figure, runs, logGaps, [Math.max(low, top - MOST_DECADES), top], true);
+  },
 
-  moves: (canvas, figure, runs) =>
-    logPlot(canvas, figure, runs, ({ path }) => path.map(([x], step) => (step ? Math.abs(x - path[step - 1][0]) : NaN))),
+  moves(canvas, figure, runs) {
+    const largestChange = (from, to) => Math.max(...plus(to, from, -1).map(Math.abs));
+    const moves = ({ path }) => path.map((point, step) => (step ? largestChange(path[step - 1], point) : NaN));
+    return timePlot(canvas, figure, runs, moves, limitsOf([0, ...runs.flatMap(moves)], 0.05), false);
+  },
 };
