@@ -19,7 +19,7 @@ from gradrace.tracing.value import Value
 _BOWL = "x^2 + 3y^2"
 _MAP, _GAP, _LOSS, _DATA, _MOVES = map(Panel, ("map", "gap", "loss", "data", "moves"))
 # The free race's functions. Each has its window, and points near its lowest minima.
-_MENU = {
+_MENU: dict[str, tuple[list[tuple[float, float]], list[tuple[float, float]]]] = {
     "rosenbrock": ([(-2, 2), (-0.7, 1.8)], [(1, 1)]),
     "himmelblau": ([(-5, 5), (-4.5, 4.5)], [(3, 2), (-2.8, 3.1), (-3.8, -3.3), (3.6, -1.8)]),
     "beale": ([(-1, 4), (-1.5, 2)], [(3, 0.5)]),

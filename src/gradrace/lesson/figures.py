@@ -7,7 +7,7 @@ import numpy as np
 from gradrace.lesson.scenes import Scene, Table, Track
 from gradrace.problems.formula import FormulaProblem
 from gradrace.report.live import _as_base64, _function, _shuffles, _step_function
-from gradrace.report.live_objectives import of_formula, of_linear_model
+from gradrace.report.live_objectives import LiveObjective, of_formula, of_linear_model
 from gradrace.report.planes import user_units
 from gradrace.rules.tracing import trace_step
 
@@ -46,8 +46,10 @@ def _table(scene: Scene, table: Table) -> dict[str, Any]:
 
 def _live(scene: Scene) -> dict[str, Any]:
     problem = scene.problem
-    is_formula = isinstance(problem, FormulaProblem)
-    objective = of_formula(problem) if is_formula else of_linear_model(problem)
+    if isinstance(problem, FormulaProblem):
+        objective: LiveObjective | None = of_formula(problem)
+    else:
+        objective = of_linear_model(problem)
     assert objective
     tracks = {name: track for name, track in scene.tracks.items() if track.record.setup.rule}
     seeds = [track.record.seed for track in tracks.values() if track.record.setup.batch_size]
