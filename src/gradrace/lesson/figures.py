@@ -6,7 +6,7 @@ import numpy as np
 
 from gradrace.lesson.scenes import Scene, Table, Track
 from gradrace.problems.formula import FormulaProblem
-from gradrace.report.live import _as_base64, _function, _shuffles, _step_function
+from gradrace.report.live import as_base64, script_function, shuffles, step_function
 from gradrace.report.live_objectives import LiveObjective, of_formula, of_linear_model
 from gradrace.report.planes import user_units
 from gradrace.rules.tracing import trace_step
@@ -55,11 +55,11 @@ def _live(scene: Scene) -> dict[str, Any]:
     seeds = [track.record.seed for track in tracks.values() if track.record.setup.batch_size]
     return {
         "start": problem.start.tolist(),
-        "slopes": _function(objective.program, map(str, range(problem.size))),
-        "loss": _function(objective.program, ["loss"]),
+        "slopes": script_function(objective.program, map(str, range(problem.size))),
+        "loss": script_function(objective.program, ["loss"]),
         "rows": objective.rows.tolist(),
         "allRows": problem.rows,
-        "draws": _as_base64(_shuffles(problem.rows, scene.length, seeds[0])) if seeds else "",
+        "draws": as_base64(shuffles(problem.rows, scene.length, seeds[0])) if seeds else "",
         "entrants": [_entrant(scene, name, track) for name, track in tracks.items()],
     }
 
@@ -75,6 +75,6 @@ def _entrant(scene: Scene, name: str, track: Track) -> dict[str, Any]:
         "scalars": scalars,
         "state": step.state,
         "carry": [],
-        "update": _step_function(step.update, list(scalars), list(step.state)),
-        "position": _step_function(step.position, list(scalars), list(step.state)),
+        "update": step_function(step.update, list(scalars), list(step.state)),
+        "position": step_function(step.position, list(scalars), list(step.state)),
     }

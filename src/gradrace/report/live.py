@@ -49,7 +49,7 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
     first, rows = next(iter(rules)), len(objective.rows)
     if problem.rows:
         longest = min(_MOST_VISITS // rows, MOST_STEPS // 10)
-        draws = _shuffles(rows, longest, first.seed)
+        draws = shuffles(rows, longest, first.seed)
     else:
         longest = MOST_STEPS
         draws = _noise(problem.size, longest, first.seed)
@@ -64,8 +64,8 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
         "plane": maps.plane and _plane(maps.plane),
         "map": replace(blank, points=maps.landmark_points(blank)),
         "over": over_data and _over_data(over_data),
-        "slopes": _function(objective.program, map(str, range(problem.size))),
-        "loss": _function(objective.program, ["loss"]),
+        "slopes": script_function(objective.program, map(str, range(problem.size))),
+        "loss": script_function(objective.program, ["loss"]),
         "rows": objective.rows.tolist(),
         "allRows": problem.rows,
         "floor": maps.race.minimum if rows >= problem.rows else None,
@@ -74,7 +74,7 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
         "raced": length,
         "longest": longest,
         "noise": maps.kind.noise(),
-        "draws": _as_base64(draws),
+        "draws": as_base64(draws),
         "entrants": [_entrant(maps, run, rule) for run, rule in rules.items()],
     }
 
@@ -99,7 +99,7 @@ def _plane(plane: Plane) -> dict[str, Any]:
 
 
 def _over_data(over_data: OverData) -> dict[str, Any]:
-    line = _function(over_data.line, ("x", "y"))
+    line = script_function(over_data.line, ("x", "y"))
     return {"chart": over_data.chart, "along": over_data.along.tolist(), "line": line}
 
 
@@ -119,8 +119,8 @@ def _entrant(maps: Maps, run: Record, rule: Rule) -> dict[str, Any]:
         "state": step.state,
         "carry": list(carry),
         "sliders": _sliders(rule, step),
-        "update": _step_function(step.update, list(scalars), list(step.state)),
-        "position": _step_function(step.position, list(scalars), list(step.state)),
+        "update": step_function(step.update, list(scalars), list(step.state)),
+        "position": step_function(step.position, list(scalars), list(step.state)),
     }
 
 
@@ -142,13 +142,13 @@ def _sliders(rule: Rule, step: Step) -> list[str]:
     ]
 
 
-def _function(program: Program, names: Iterable[str]) -> str:
+def script_function(program: Program, names: Iterable[str]) -> str:
     """Returns the body of a function of (p, x, out), which adds the named outputs to `out`."""
     lines, outputs = printed(program.only(names), "v", lambda name: f"{name[0]}[{int(name[1:])}]")
     return lines + "".join(f"out[{at}] += {value};" for at, value in enumerate(outputs.values()))
 
 
-def _step_function(staged: Staged, scalars: Sequence[str], state: Sequence[str]) -> str:
+def step_function(staged: Staged, scalars: Sequence[str], state: Sequence[str]) -> str:
     """Returns the body of a function of (c, param, grad, state, out). `c` holds the scalars."""
     arguments = {name: f"c[{index}]" for index, name in enumerate(scalars)}
     arguments |= {f"state.{name}": f"state[{index}][i]" for index, name in enumerate(state)}
@@ -197,7 +197,7 @@ def _noise(size: int, steps: int, seed: int) -> Array:
     return noise
 
 
-def _shuffles(rows: int, epochs: int, seed: int) -> Array:
+def shuffles(rows: int, epochs: int, seed: int) -> Array:
     """Returns the order in which the race takes the rows, one epoch after another."""
     order, window, orders = np.zeros(ORDER_LENGTH, np.int64), np.zeros(2, np.int64), []
     fill = bind(fill_order, count=rows, subset=None, order=order, window=window)
@@ -208,5 +208,5 @@ def _shuffles(rows: int, epochs: int, seed: int) -> Array:
     return np.concatenate(orders)
 
 
-def _as_base64(array: Array) -> str:
+def as_base64(array: Array) -> str:
     return base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()
