@@ -266,6 +266,38 @@ def test_a_formula_gives_nan_where_predict_does(export):
     assert_matches(session, model, new)
 
 
+@pytest.mark.parametrize(
+    "times",
+    [
+        [f"2023-03-{day:02}" for day in range(1, 21)],
+        [f"{(22 + quarter // 4) % 24:02}:{quarter % 4 * 15:02}" for quarter in range(20)],
+    ],
+)
+def test_a_formula_of_dates_or_times(export, times):
+    steps = np.arange(20)
+    frame = pl.DataFrame({"t": times, "y": 3 * np.exp(-steps / 7) + 0.01 * np.sin(steps)})
+    model = gradrace.fit(frame, formula="y = a*exp(-t/tau)")
+    session, new = export(model), pl.DataFrame({"t": [*times[::3], None]})
+    assert np.isnan(run(session, new)[0]).tolist() == [*[False] * 7, True]
+    assert_matches(session, model, new)
+
+
+@pytest.mark.parametrize(
+    ("formula", "by"),
+    [("y = A[run]*exp(-t/tau) + c[day]", None), ("y = if(t < 0, 0, A*exp(-t/tau))", "run")],
+)
+def test_a_formula_with_groups(export, formula, by):
+    t, runs = np.tile(np.arange(8.0), 3), np.repeat(["north", "北京", "lone"], 8)
+    y = np.repeat([5, 3, 8], 8) * np.exp(-t / 2) + 0.01 * np.sin(np.arange(24))
+    frame = pl.DataFrame({"run": runs, "day": np.arange(24) % 2, "t": t, "y": y})[:17]
+    model = gradrace.fit(frame, formula=formula, by=by)
+    levels = ["北京", "North", "lone", "new", None]
+    new = pl.DataFrame({"run": levels, "day": [0, 1, 0, 1, 0], "t": [1, 2, -1, -1, 2]})
+    session = export(model)
+    assert np.isnan(run(session, new)[0]).tolist() == [False, False, bool(by), True, True]
+    assert_matches(session, model, new)
+
+
 def test_a_column_may_have_the_name_of_an_output(export):
     x = np.random.default_rng(0).normal(size=(100, 4))
     frame = pl.DataFrame(x, ["prediction", "prediction_", "probabilities", "t1"])

@@ -21,6 +21,7 @@ from gradrace.fitting.examples import checked_weights
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.predictor import Predictor
+from gradrace.notation.groups import GroupedEquation
 from gradrace.options import Columns, Options, options_of
 from gradrace.rows.arrays import as_features, check_finite
 from gradrace.tables.columns.encoding import unseen_levels
@@ -90,7 +91,7 @@ class BatchReader:
         schema, surprises, notes = self.schema, Surprises(), list[Fact]()
         is_frame = hasattr(data, "columns")
         needs_no_weights = weight is False or (weight is True and not schema.weight)
-        is_plain = is_frame and not options.given and needs_no_weights
+        is_plain = is_frame and not options.given and needs_no_weights and not self._has_groups
         if not isinstance(weight, str | int):
             yield self._with_weights(list(self.read(data, keywords, keep)), weight)
             return
@@ -113,6 +114,12 @@ class BatchReader:
             notes.append(PredictsExpression(expression=curve.equation.left))
         for note in (*surprises.notes(), *notes):
             warnings.warn(str(note), stacklevel=5)
+
+    @property
+    def _has_groups(self) -> bool:
+        """Whether levels are read as a formula's codes, and not as a feature for each."""
+        numbers = self.numbers
+        return isinstance(numbers, FittedCurve) and isinstance(numbers.equation, GroupedEquation)
 
     def _with_weights(self, batches: list[Batch], weight: Any) -> Batch:
         if batches[1:]:

@@ -135,8 +135,6 @@ def curve_data(source: Any, options: Options, notes: list[Fact], storage: Storag
     """Returns the rows that the source stands for, with the formula to fit to them."""
     from gradrace.fitting.curves import CurveData
 
-    if options.by is not None:
-        raise InputError("--by does not apply to a race. Write a parameter as in A[run].")
     return CurveData(*curve_inputs(source, options, notes, storage))
 
 

@@ -117,11 +117,7 @@ def _by_name(
     for key, value in pairs:
         typed = str(key).strip()
         # A stands for each of A[first], A[second], ... that is not named itself.
-        if family := [
-            one
-            for one in names
-            if canonical(one.partition("[")[0]) == canonical(typed) and "[" in one
-        ]:
+        if family := [one for one in names if one.startswith(f"{typed}[")]:
             for_all |= dict.fromkeys(family, value)
             continue
         if not (name := known.get(canonical(typed))):

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.grouped import Blocks, GroupedCurve
-from gradrace.curves.least_squares import TINY_NORM, Curve, Sample, with_box
+from gradrace.curves.least_squares import TINY_NORM, Curve, Sample
 from gradrace.curves.levenberg_marquardt import algebra_of, descend, downhill_slopes
 from gradrace.curves.sharing import alone, groups_of
 from gradrace.curves.starts import Starts
@@ -225,17 +225,15 @@ def _runaway(
     suspects = suspects & ~_are_phases(curve, rows, point, suspects)
     can_be_pushed = suspects & pushed & (point != 0)
     allowed = (curve.misfit(point, rows) ** 0.5 * (1 + 1e-7) + 1e-9 * rows.target_norm) ** 2
-    growing = np.zeros(len(point), bool)
-    for place in (place for place in curve.others if can_be_pushed[place]):
-        for value in (point[place] * _PUSH, point[place] / _PUSH):
-            low, high = (end.copy() for end in curve.box)
-            if not low[place] <= value <= high[place]:
-                continue
-            low[place] = high[place] = value
-            moved = descend(
-                with_box(curve, low, high), rows, point.clip(low, high)[None], 40, 1e-12
-            )
-            if moved.misfits[0] <= allowed:
-                growing |= np.abs(moved.points[0]) > _PUSH**0.5 * np.abs(point)
-                break
-    return np.asarray(growing & suspects)
+    places = np.repeat([place for place in curve.others if can_be_pushed[place]], 2).astype(int)
+    frozen = np.arange(len(point)) == places[:, None]
+    starts = np.where(frozen, point * np.resize([_PUSH, 1 / _PUSH], (len(places), 1)), point)
+    is_inside = (starts == starts.clip(*curve.box)).all(axis=1)
+    if not is_inside.any():
+        return np.zeros(len(point), bool)
+    ends = descend(curve, rows, starts[is_inside], 40, 1e-12, frozen=frozen[is_inside])
+    is_as_good = ends.misfits <= allowed
+    # Where both ways are as good, the one towards infinity counts.
+    firsts = np.unique(places[is_inside][is_as_good], return_index=True)[1]
+    growing = np.abs(ends.points[is_as_good][firsts]) > _PUSH**0.5 * np.abs(point)
+    return np.asarray(growing.any(axis=0) & suspects)

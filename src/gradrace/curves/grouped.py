@@ -82,6 +82,23 @@ class GroupedCurve(Curve):
         slopes[self.places(columns), rows] = self.of_base(self.base.jacobian, point, columns)
         return slopes
 
+    def moves_a_row(self, point: Array, columns: Array) -> Array:
+        has_slope = self.of_base(self.base.jacobian, point, columns) != 0
+        return np.bincount(self.places(columns)[has_slope], minlength=self.size) > 0
+
+    def shared_robust_errors(self, point: Array, spread: Array, rows: Sample) -> Array:
+        """Returns the border's errors if each row has a scatter of its own, and 0 for the rest.
+
+        A group has too few rows to show that of its own parameters.
+        """
+        slopes = np.nan_to_num(self.of_base(self.base.jacobian, point, rows.columns))
+        pulls = rows.row_weights * self.residuals(point, rows) / rows.row_repeats**0.5
+        places, errors = self.places(rows.columns), np.zeros(self.size)
+        for place in self.border:
+            influences = ((spread @ spread[place])[places] * slopes).sum(axis=0)
+            errors[place] = np.linalg.norm(influences * pulls)
+        return errors * (rows.observations / max(rows.observations - spread.shape[1], 1)) ** 0.5
+
     def variances(self, point: Array, spread: Array, columns: Array) -> Array:
         slopes = np.nan_to_num(self.of_base(self.base.jacobian, point, columns))
         cells, cell_of_row = np.unique(self.places(columns), axis=1, return_inverse=True)

@@ -204,6 +204,10 @@ class Curve:
         """Returns the derivatives in the parameters, as (parameters, rows)."""
         return self.by_row(self.jacobian, point, columns)
 
+    def moves_a_row(self, point: Array, columns: Array) -> Array:
+        """Flags the parameters in which some row has a slope."""
+        return np.asarray(self.slopes_at(point, columns).any(axis=1))
+
     def variances(self, point: Array, spread: Array, columns: Array) -> Array:
         """Returns the variance of each row's value, given a root of the parameters' covariance."""
         slopes = spread.T @ np.nan_to_num(self.slopes_at(point, columns))

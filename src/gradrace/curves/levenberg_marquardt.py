@@ -58,9 +58,9 @@ def descend(
     """Takes up to `most` steps from each start, until one would gain less than a share `tolerance`.
 
     With `is_near`, all parameters step together, and the first step is not damped. `frozen` flags
-    parameters that keep their starting values. They must not be linear ones.
+    parameters that keep their starting values, in all starts or in each. They must not be linear.
     """
-    movable = np.ones(curve.size, bool) if frozen is None else ~frozen
+    movable = np.broadcast_to(True if frozen is None else ~frozen, starts.shape)
     is_projected = bool(curve.linear) and not is_near
     algebra = algebra_of(curve, rows)
 
@@ -80,7 +80,7 @@ def descend(
         # A parameter's scale never shrinks, or a step could run wild.
         scales[going] = np.maximum(scales[going], algebra.scales(here, is_projected))
         penalties = damping[going, None] * scales[going]
-        steps, promised = algebra.steps(points[going], here, penalties, movable)
+        steps, promised = algebra.steps(points[going], here, penalties, movable[going])
         goes_on = _is_worth_taking(promised, tolerance * before, damping[going], rounding[going])
         going, steps, promised, before = (
             each[goes_on] for each in (going, steps, promised, before)

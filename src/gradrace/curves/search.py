@@ -40,7 +40,7 @@ LEADERS = 4
 # So many first starts that agree make a further round needless, where few parameters are drawn.
 _CONVINCING = 6
 # A fit is poor if it leaves this share of the targets' variance.
-_POOR = 0.05
+POOR = 0.05
 # A wave that leaves a pattern is searched for until so many rounds in a row find nothing.
 _PATIENCE_WITH_A_PATTERN = 3
 # A drifting wave is followed over these shares of the rows.
@@ -213,7 +213,7 @@ class _Search:
             self._agreeing = max(reached, 1)
         self._fruitless_rounds = 0 if is_better else self._fruitless_rounds + 1
         self._residuals = curve.residuals(pool.points[0], rows)
-        is_poor = bool(np.var(self._residuals) > _POOR * np.var(rows.targets))
+        is_poor = bool(np.var(self._residuals) > POOR * np.var(rows.targets))
         self._misses_a_wave = (
             curve.has_waves and is_poor and is_strong_pattern(rows, self._residuals)
         )

@@ -25,6 +25,7 @@ from gradrace.curves.search import (
     distinct,
     effort_for,
     is_same,
+    screening_rows,
     search,
 )
 from gradrace.curves.second_look import look_again
@@ -96,18 +97,32 @@ class _SharedSearch:
         curve, rows, effort = self._curve, self._rows, effort_for(self._base)
         block_cells = (curve.own.shape[1] + len(curve.border) + 1) * (curve.base.size + 1)
         count = int(np.clip(_CELLS_FOR_STARTS // (len(curve.own) * block_cells), 8, effort.drawn))
-        drawn = CurveFits(*curve.solved(self._drawn(count), rows))
+        few = self._thinned()
+        drawn = CurveFits(*curve.solved(self._drawn(count), few))
         promising = drawn.best(max(count * effort.stepped // effort.drawn, LEADERS)).points
         fitted = np.vstack([np.zeros((0, curve.size)), *self._from_fits()]).clip(*curve.box)
-        begun = descend(curve, rows, np.vstack([fitted, promising]), FEW_STEPS, LOOSE)
+        begun = descend(curve, few, np.vstack([fitted, promising]), FEW_STEPS, LOOSE)
         is_few = len(curve.own) <= _FEW_GROUPS
         followed = begun.best(effort.followed if is_few else LEADERS).points
+        if few is not rows:
+            # The few rows may have lost a narrow peak, which the fitted starts still hold.
+            followed = (
+                CurveFits(*curve.solved(np.vstack([followed, fitted]), rows)).best(LEADERS).points
+            )
         fits = descend(curve, rows, followed, MANY_STEPS, TIGHT).best()
         for leader in distinct(fits, rows, _VALLEYS if is_few else 1).points:
             fits = self._regrouped(leader).joined(fits)
         fits = fits.best()
         agreeing = int(is_same(fits.misfits, fits.misfits.min(initial=np.inf), rows).sum())
         return Found(fits, rows, count + len(fitted), len(fits.points), agreeing)
+
+    def _thinned(self) -> Sample:
+        """Returns as many rows of each group as starts are screened on."""
+        most = screening_rows(self._base)
+        if max(map(len, self._members)) <= most:
+            return self._rows
+        some = [self._rng.permutation(places)[:most] for places in self._members]
+        return self._rows.picked(np.sort(np.concatenate(some)))
 
     def _drawn(self, count: int) -> Array:
         """Draws starts that are the same in all groups, apart from the user's values."""

@@ -19,6 +19,7 @@ from gradrace.curves.search import (
     LEADERS,
     LOOSE,
     MANY_STEPS,
+    POOR,
     TIGHT,
     Effort,
     Found,
@@ -88,7 +89,12 @@ class _Searches:
         return int(is_same(misfits, misfits.min(initial=np.inf), self._groups[group]).sum())
 
     def _is_doubtful(self, group: int) -> bool:
-        return self._agreeing(group) <= _CONVINCING * len(self._pools[group].points)
+        """Returns whether its starts disagree, or its fit is so poor that it has rivals."""
+        misfits, rows = self._pools[group].misfits, self._groups[group]
+        if self._agreeing(group) <= _CONVINCING * len(misfits):
+            return True
+        away = rows.targets - np.average(rows.targets, weights=rows.weights)
+        return bool(misfits[0] > POOR * (rows.row_weights @ away**2))
 
     def _own_starts(self, groups: Array, count: int) -> Array:
         """Draws each group's starts. Half vary its best fits, and a quarter keep the user's."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gradrace.notation.equation import Equation
-from gradrace.notation.groups import GroupedEquation
+from gradrace.notation.groups import ungrouped
 from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import in_order
 from gradrace.tracing.value import Value
@@ -15,10 +15,7 @@ def with_positive_widths(equation: Equation, box: Interval | None) -> Interval |
     A width of 0 is a pure Gaussian or Lorentzian, and may well be the best fit. A search comes to
     rest on a bound, which it cannot do at the edge of a formula's domain.
     """
-    base, size = equation, len(equation.parameters)
-    families = np.arange(size)
-    if isinstance(equation, GroupedEquation):
-        base, families = equation.base, equation.families
+    (base, families), size = ungrouped(equation), len(equation.parameters)
     profiles = (node for node in in_order(base.model.replayed().values()) if node.op == "voigt")
     widths = (_unscaled(width) for node in profiles for width in node.args[1:])
     places = np.isin(families, [int(one.name[1:]) for one in widths if one.name.startswith("p")])

@@ -60,7 +60,7 @@ def features_of(graph: Graph, schema: Schema) -> Features:
     for column, first in zip(schema.columns, firsts, strict=False):
         places = range(first, first + column.width)
         if column.kind == "category":
-            levels = _levels(graph, column, schema.missing)
+            levels = level_codes(graph, column, schema.missing)
             categories.append(Category(np.array(places), np.array(column.fills), levels))
         elif column.kind == "date":
             blocks += date_features(graph, column, schema.missing)
@@ -94,7 +94,8 @@ def _filled(cell: Value, fill: Value, *placeholders: Value) -> Value:
     return where(is_blank, fill, cell)
 
 
-def _levels(graph: Graph, column: ColumnEncoding, missing: Sequence[str]) -> Tensor:
+def level_codes(graph: Graph, column: ColumnEncoding, missing: Sequence[str]) -> Tensor:
+    """Declares a column of categories, and returns each row's level as `Category` has it."""
     cells = graph.input(column.name, str)
     return graph.columns(graph.look_up(cells, *level_places(column, missing)), 0)
 

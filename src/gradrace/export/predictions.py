@@ -11,16 +11,15 @@ import onnx
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.export.arithmetic import compute, translate
-from gradrace.export.features import features_of, filled, input_names
-from gradrace.export.graph import Graph, Output, Tensor
+from gradrace.export.features import features_of, input_names
+from gradrace.export.formulas import formula_values
+from gradrace.export.graph import Graph, Output
 from gradrace.export.scores import blend_scores, predictor_scores
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
+from gradrace.models.grouped import SeparateCurves
 from gradrace.models.predictor import Predictor
 from gradrace.tables.schema import Schema
-from gradrace.tracing.functions import where
-from gradrace.tracing.value import Value
 
 
 def as_onnx(numbers: object, schema: Schema) -> onnx.ModelProto:
@@ -28,15 +27,15 @@ def as_onnx(numbers: object, schema: Schema) -> onnx.ModelProto:
     graph = Graph(_checked_names(schema))
     metadata = {"target": schema.target}
     # A subclass may predict in another way, so only these very classes are taken.
-    if type(numbers) is FittedCurve:
-        outputs = {"prediction": Output(_formula(graph, numbers, schema), float)}
+    if type(numbers) is FittedCurve or type(numbers) is SeparateCurves:
+        outputs = {"prediction": Output(formula_values(graph, numbers, schema), float)}
         metadata["formula"] = numbers.equation.text
     elif type(numbers) is Predictor or type(numbers) is Blend:
         outputs = _predictions(graph, numbers, schema)
         if numbers.classes:
             metadata["classes"] = json.dumps(list(numbers.classes), ensure_ascii=False)
     else:
-        raise _unknown_kind()
+        raise InputError("This kind of model cannot be exported to ONNX.")
     model = graph.model(outputs)
     model.producer_name, model.producer_version = "gradrace", version("gradrace")
     onnx.helper.set_model_props(model, metadata)
@@ -53,10 +52,6 @@ def _checked_names(schema: Schema) -> list[str]:
                 name=name,
             )
     return names
-
-
-def _unknown_kind() -> InputError:
-    return InputError("This kind of model cannot be exported to ONNX.")
 
 
 def _predictions(graph: Graph, model: Predictor | Blend, schema: Schema) -> dict[str, Output]:
@@ -86,33 +81,3 @@ def _labels(classes: Sequence[Any]) -> Array:
     if labels.dtype.kind in "biuf" and labels.tolist() == list(classes):
         return labels
     return np.array(list(map(str, classes)), object)
-
-
-def _formula(graph: Graph, curve: FittedCurve, schema: Schema) -> Tensor:
-    """Returns the formula's value for each row, with NaN where it has none."""
-    inputs: dict[str, Any] = {f"p{at}": value for at, value in enumerate(curve.values)}
-    cells = []
-    for at, column in enumerate(schema.columns):
-        if column.kind != "number":
-            raise InputError(
-                "A formula can be exported to ONNX only if its columns hold numbers, and "
-                "{column:quoted} does not.",
-                column=column.name,
-            )
-        graph.input(column.name, float)
-        cells.append(filled(graph, [column], schema.missing, np.array(np.nan)))
-        inputs[f"x{at}"] = cells[-1]
-    equation = curve.equation
-    has_own_columns = input_names(schema) == list(equation.columns)
-    has_own_values = curve.values.shape == (len(equation.parameters),)
-    if not (has_own_columns and has_own_values and inputs.keys() >= set(equation.model.inputs)):
-        raise _unknown_kind()
-    (values,) = translate(graph, equation.model, inputs).values()
-    return graph.columns(compute(graph, _where_defined, values, *cells), 0)
-
-
-def _where_defined(value: Value, *cells: Value) -> Value:
-    is_defined = abs(value) < np.inf
-    for cell in cells:
-        is_defined &= cell == cell
-    return where(is_defined, value, np.nan)

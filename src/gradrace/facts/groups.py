@@ -20,6 +20,11 @@ class SomeGroupsAtAMinimum(Fact):
     )
 
 
+class AboutEveryGroup(Fact):
+    finding: str
+    sentence = "For every group: {finding}"
+
+
 class AboutGroups(Fact):
     levels: Sequence[str]
     finding: str

@@ -4,6 +4,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.curves import CurveData
+from gradrace.notation.groups import ungrouped
 from gradrace.tables.columns.dates import DAY
 from gradrace.tables.elapsed import FARTHEST, as_date
 from gradrace.tracing.program import in_order
@@ -23,18 +24,19 @@ def parameters_as_dates(data: CurveData, point: Array) -> dict[str, str]:
 
     It is rounded to a day if the column holds whole days, and otherwise to a second.
     """
-    dates = {}
-    for node in in_order([data.curve.value]):
+    dates, (base, families) = {}, ungrouped(data.equation)
+    for node in in_order(base.model.replayed().values()):
         names = sorted(arg.name for arg in node.args)
         is_comparison = node.op in ("subtract", "maximum", "minimum")
         if not (is_comparison and [name[:1] for name in names] == ["p", "x"]):
             continue
-        place, column = (int(name[1:]) for name in names)
+        family, column = (int(name[1:]) for name in names)
         encoding = data.rows.schema.columns[column]
-        if encoding.origin is None or not abs(point[place]) < FARTHEST:
+        if encoding.origin is None:
             continue
         begins_at_midnight = encoding.parts == ["days"] and not encoding.origin % DAY
         are_whole_days = begins_at_midnight and not np.any(data.sample.columns[column] % 1)
-        name = data.equation.parameters[place]
-        dates[name] = as_date(encoding, point[place], DAY if are_whole_days else 1)
+        for place in np.flatnonzero((families == family) & (np.abs(point) < FARTHEST)):
+            name = data.equation.parameters[place]
+            dates[name] = as_date(encoding, point[place], DAY if are_whole_days else 1)
     return dates

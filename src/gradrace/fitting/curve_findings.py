@@ -6,6 +6,7 @@ from itertools import compress
 import numpy as np
 
 from gradrace.curves.checks import inspect
+from gradrace.curves.grouped import GroupedCurve
 from gradrace.curves.least_squares import with_box
 from gradrace.curves.levenberg_marquardt import descend
 from gradrace.curves.patterns import FEWEST_FOR_A_PATTERN, follow_a_pattern
@@ -18,10 +19,13 @@ from gradrace.facts import laboratory
 from gradrace.facts.fact import Fact
 from gradrace.fitting.curves import CurveData
 from gradrace.fitting.estimates import chi_squared
+from gradrace.fitting.unused_columns import on_unused_columns
 from gradrace.notation.equation import spelled, with_column_as
 
 # A χ² contradicts the given errors if chance gives one so far out less often than this.
 _UNLIKELY = 0.005
+# Each parameter that is tried for --bounds takes a fit, and groups may leave hundreds open.
+_MOST_TO_FIX = 24
 
 
 def verdict_on(data: CurveData) -> Verdict:
@@ -59,9 +63,11 @@ def findings_on(data: CurveData) -> Iterator[Fact]:
             # Whatever else is odd about this fit follows from the origin.
             return
     yield from _on_parameters(data)
+    unused = list(on_unused_columns([data], data.rows.unused()))
+    yield from unused
     on_errors = list(_on_known_errors(data))
     yield from on_errors
-    yield from _on_residuals(data, has_wrong_scale=bool(on_errors))
+    yield from _on_residuals(data, has_wrong_scale=bool(on_errors or unused))
     yield from _on_other_fits(data)
     if not data.model.freedom:
         yield facts.NoDegreesOfFreedom()
@@ -94,12 +100,14 @@ def _on_parameters(data: CurveData) -> Iterator[Fact]:
         yield facts.JumpsBetweenRows(parameter=parameters[place], low=low, high=high)
     jumping = [parameters[jump.place] for jump in end.jumps]
     undetermined = end.undetermined & ~np.isin(parameters, jumping)
-    is_idle = ~data.curve.slopes_at(end.point, data.solution.found.rows.columns).any(axis=1)
+    is_idle = ~data.curve.moves_a_row(end.point, data.solution.found.rows.columns)
     if names := list(compress(parameters, undetermined & is_idle)):
         yield facts.MoveNoRow(parameters=names)
     if names := list(compress(parameters, undetermined & ~is_idle & ~end.runaway)):
         yield facts.Undetermined(parameters=names)
-        if bounds := _bounds_that_determine(data, [*jumping, *names]):
+        if len(names) <= _MOST_TO_FIX and (
+            bounds := _bounds_that_determine(data, [*jumping, *names])
+        ):
             yield facts.DeterminedWithBounds(bounds=bounds)
     is_held = end.on_bound & np.not_equal(*data.curve.box)
     if values := dict(compress(zip(parameters, end.point, strict=True), is_held)):
@@ -155,7 +163,12 @@ def _on_residuals(data: CurveData, has_wrong_scale: bool) -> Iterator[Fact]:
     is_huber = bool(solution.delta)
     if is_huber or is_exact or has_wrong_scale or len(searched_rows) < FEWEST_FOR_A_PATTERN:
         return
-    robust_errors = row_lengths(sandwich(data.curve, searched_rows, solution.end))
+    if isinstance(data.curve, GroupedCurve):
+        robust_errors = data.curve.shared_robust_errors(
+            solution.end.point, solution.end.spread, searched_rows
+        )
+    else:
+        robust_errors = row_lengths(sandwich(data.curve, searched_rows, solution.end))
     # Errors shrink with the square root of the number of rows.
     robust_errors *= (len(searched_rows) / len(data.sample)) ** 0.5
     understated = [

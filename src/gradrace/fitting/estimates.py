@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.curves.grouped import GroupedCurve
 from gradrace.curves.profiles import Profiles
+from gradrace.fitting.curve_limits import MOST_PARAMETERS
 from gradrace.fitting.curves import CurveData
 
 # Without an error, the first step along a profile is this share of the parameter's size.
@@ -70,6 +72,21 @@ def _profiles(data: CurveData, reach: float) -> Profiles | None:
     if not (data.options.profile and rise > (1e3 * end.rounding) ** 2):
         return None
     return Profiles(data.curve, data.sample, end.point, rise)
+
+
+def covariance_of_fit(data: CurveData) -> dict[str, dict[str, float]]:
+    """Returns the parameters' covariance. Of very many groups, it leaves out that between them."""
+    curve, names = data.curve, data.equation.parameters
+    spread, errors = data.model.spread, data.solution.errors
+    if not isinstance(curve, GroupedCurve) or curve.size <= MOST_PARAMETERS:
+        return covariance_of(names, spread, errors)
+    covariance: dict[str, dict[str, float]] = {name: {} for name in names}
+    for own in curve.own:
+        places = np.union1d(own, curve.border)
+        block = covariance_of([names[at] for at in places], spread[places], errors[places])
+        for name, row in block.items():
+            covariance[name] |= row
+    return covariance
 
 
 @np.errstate(all="ignore")

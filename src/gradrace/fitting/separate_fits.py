@@ -41,15 +41,17 @@ class SeparateFits:
         self.rows, self.equation, self.options = rows, rows.equation, options
         self.column, self.levels = rows.by.name, rows.by.levels
         members = rows_by_code(rows.by.values.astype(int), len(self.levels))
-        self.sizes = dict(zip(self.levels, map(len, members), strict=True))
+        self.members = dict(zip(self.levels, members, strict=True))
         self.groups: dict[str, Group] = {}
         # For each level without a fit, the reason.
         self.failures: dict[str, InputError] = {}
-        for level, places in zip(self.levels, members, strict=True):
+        for level, places in self.members.items():
             try:
                 if not len(places):
                     raise InputError("None of its rows is usable.")
-                self.groups[level] = Group(rows.picked(places), start, box, options)
+                self.groups[level] = Group(
+                    replace(rows.picked(places), unused=list), start, box, options
+                )
             except InputError as error:
                 self.failures[level] = error
         self._solve()
@@ -71,7 +73,7 @@ class SeparateFits:
                 self.failures[level] = error
                 del self.groups[level]
         if not self.groups:
-            level = max(self.levels, key=self.sizes.__getitem__)
+            level = max(self.levels, key=lambda level: len(self.members[level]))
             raise InputError(
                 "No level of {column:quoted} could be fitted. For {level:quoted}: {reason}",
                 column=self.column,
@@ -83,8 +85,13 @@ class SeparateFits:
     def model(self) -> SeparateCurves:
         fits = [self.groups[one].model if one in self.groups else None for one in self.levels]
         model = SeparateCurves.of(self.equation, self.column, self.levels, fits)
-        outline = Outline.of(np.hstack([group.sample.columns for group in self.groups.values()]))
+        outline = Outline.of(self.sample.columns[:-1])
         return replace(model, weighting=self.rows.weighting, outline=outline)
+
+    @property
+    def places(self) -> Array:
+        """The places of the fitted groups' rows among all, one group after the other."""
+        return np.concatenate([self.members[level] for level in self.groups])
 
     @cached_property
     def sample(self) -> Sample:

@@ -52,6 +52,13 @@ class GroupedEquation(Equation):
         return np.asarray(self.firsts[:, None] + codes[follows] * (follows != SHARED)[:, None])
 
 
+def ungrouped(equation: Equation) -> tuple[Equation, Array]:
+    """Returns the equation of one group, and for each parameter its place in that."""
+    if isinstance(equation, GroupedEquation):
+        return equation.base, equation.families
+    return equation, np.arange(len(equation.parameters))
+
+
 def of_level(parameter: str, level: str) -> str:
     """Returns the name of a level's own value: A[first], for A or for A[run]."""
     return f"{parameter.partition('[')[0]}[{level}]"

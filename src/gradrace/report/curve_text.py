@@ -13,7 +13,7 @@ from gradrace.facts.fact import sentences
 from gradrace.fitting.curve_dates import parameters_as_dates, time_scales
 from gradrace.fitting.curve_findings import findings_on, verdict_on
 from gradrace.fitting.curves import CurveData
-from gradrace.fitting.estimates import chi_squared, covariance_of, estimates_of
+from gradrace.fitting.estimates import chi_squared, covariance_of_fit, estimates_of
 from gradrace.report.problem_text import objective
 from gradrace.report.race_text import verdict_line
 
@@ -59,7 +59,7 @@ def summary_at(data: CurveData, point: Array, rss: float, notes: Sequence[str]) 
 def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
     """Returns the summary of the best fit, with its errors, its verdict and its findings."""
     solution, model, names = data.solution, data.model, data.equation.parameters
-    end, found, errors, rival = solution.end, solution.found, solution.errors, solution.rival
+    end, found, rival = solution.end, solution.found, solution.rival
     estimates, verdict = estimates_of(data, LEVEL), verdict_on(data)
     summary = summary_at(data, end.point, solution.rss, notes) | {
         "params": {name: each.value for name, each in estimates.items()},
@@ -67,7 +67,7 @@ def summarise(data: CurveData, notes: Sequence[str]) -> dict[str, Any]:
         "intervals": {name: each.interval for name, each in estimates.items()},
         "derived": [quantity.name for quantity in data.quantities],
         "profile": data.options.profile,
-        "covariance": covariance_of(names, model.spread, errors),
+        "covariance": covariance_of_fit(data),
         **(chi_squared(solution.rss, data.freedom) if data.knows_errors else {}),
         "noise": model.noise if model.freedom else None,
         "degrees_of_freedom": data.freedom,

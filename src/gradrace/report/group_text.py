@@ -12,6 +12,7 @@ from gradrace.facts import groups as facts
 from gradrace.facts.fact import Fact, sentences
 from gradrace.fitting.estimates import chi_squared
 from gradrace.fitting.separate_fits import SeparateFits
+from gradrace.fitting.unused_columns import on_unused_columns
 from gradrace.notation.groups import of_level
 from gradrace.report import curve_text
 from gradrace.report.problem_text import objective
@@ -52,6 +53,7 @@ def summarise(fits: SeparateFits, notes: Sequence[str]) -> dict[str, Any]:
     if "dates" in first:
         dates = (_for_level(one["dates"], level) for level, one in each.items())
         summary["dates"] = {name: date for one in dates for name, date in one.items()}
+    unused = on_unused_columns(list(fits.groups.values()), fits.rows.unused(), fits.places)
     checked = sum(group["verdict"] == "minimum" for group in groups.values())
     reason: Fact = facts.SomeGroupsAtAMinimum(groups=len(groups), checked=checked)
     if checked == len(groups):
@@ -64,7 +66,7 @@ def summarise(fits: SeparateFits, notes: Sequence[str]) -> dict[str, Any]:
             "notes": list(notes),
             "verdict": "minimum" if checked == len(groups) else "undecided",
             "reason": str(reason),
-            "findings": sentences(_findings(groups)),
+            "findings": sentences([*unused, *_findings(groups)]),
         }
     )
 
@@ -78,7 +80,7 @@ def _of_group(fits: SeparateFits, level: str, summary: Mapping[str, Any] | None)
         return {key: summary[key] for key in _OWN if key in summary}
     reason = str(fits.failures[level])
     return {
-        "rows": fits.sizes[level],
+        "rows": len(fits.members[level]),
         "verdict": "failed",
         "reason": reason,
         "findings": [],
@@ -114,7 +116,10 @@ def _findings(groups: Mapping[str, Mapping[str, Any]]) -> Iterator[Fact]:
         for finding in group["findings"]:
             levels_of.setdefault(finding, []).append(level)
     for finding, levels in list(levels_of.items())[:_MOST_FINDINGS]:
-        yield facts.AboutGroups(levels=levels, finding=finding)
+        if len(levels) == len(groups):
+            yield facts.AboutEveryGroup(finding=finding)
+        else:
+            yield facts.AboutGroups(levels=levels, finding=finding)
     if len(levels_of) > _MOST_FINDINGS:
         yield facts.MoreAboutGroups(count=len(levels_of) - _MOST_FINDINGS)
 

@@ -7,8 +7,20 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.tables.columns.encoding import ColumnEncoding
-from gradrace.tables.columns.kinds import Field
+from gradrace.tables.columns.kinds import Field, as_categories
+from gradrace.tables.formats.raw import RawColumn
 from gradrace.tables.surprises import Surprises
+
+
+def as_levels(column: RawColumn) -> Field:
+    """Reads a grouping column. Numbers stand in their order, and names in that of the table."""
+    field = as_categories(column)
+    if not len(column.words):
+        return field
+    # Every level has a row, and the blanks come last.
+    order = np.unique(field.values, return_index=True)[1][: len(field.levels)].argsort()
+    codes = np.append(order.argsort(), np.nan)[np.nan_to_num(field.values, nan=-1).astype(int)]
+    return replace(field, values=codes, levels=tuple(field.levels[at] for at in order))
 
 
 def without_empty_levels(field: Field) -> Field:

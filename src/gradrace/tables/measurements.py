@@ -18,7 +18,7 @@ from gradrace.notation.groups import with_levels
 from gradrace.options import Options
 from gradrace.tables import elapsed, groups
 from gradrace.tables.columns.dates import compact_dates
-from gradrace.tables.columns.kinds import Field, as_categories, as_numbers, find_kind
+from gradrace.tables.columns.kinds import Field, as_numbers, find_kind
 from gradrace.tables.columns.target import row_weights, sums_of, usable_rows
 from gradrace.tables.formats.libsvm import Libsvm
 from gradrace.tables.formats.opening import open_table
@@ -27,6 +27,7 @@ from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns
 from gradrace.tables.hints import Hints
 from gradrace.tables.schema import Schema
+from gradrace.tables.unused import read_unused
 from gradrace.tables.weighting import Weighting, refuse_error_as_weight, weighting_of
 
 # So many rows show whether a column of numbers may hold dates such as 20240305.
@@ -53,6 +54,8 @@ class Measurements:
     weighting: Weighting | None = None
     # The column of --by, which is no column of the equation.
     by: Field | None = None
+    # Reads the table's other columns, on these rows.
+    unused: Callable[[], list[Field]] = list
 
     def picked(self, places: Array) -> Measurements:
         """Returns the rows at these places."""
@@ -64,6 +67,7 @@ class Measurements:
             place=_Places(self.place, places),
             counts=None if self.counts is None else self.counts[places],
             by=self.by and self.by.select(places),
+            unused=lambda: [field.select(places) for field in self.unused()],
         )
 
     def schema_with_limits(self) -> Schema:
@@ -106,6 +110,7 @@ def read_measurements(
         grouping = _grouping_positions(equation, columns, options.by)
         used = [*positions, weight, count, *weighing, *grouping]
         wanted = [at for at in dict.fromkeys(used) if at is not None]
+        others = [at for at in range(len(columns.names)) if at not in wanted]
         parts, fitting = read_ahead(table.parts(wanted, [], grouping), memory)
         if not fitting:
             raise InputError("the formula's columns do not fit in memory. Give a higher --memory.")
@@ -121,7 +126,7 @@ def read_measurements(
         given, place = [cells[at] for at in weighing], _Places(origin.place, lines)
         weights = _weights_by(weighting, given, [target, *fields], place)
         weights = weights if counts is None else weights * counts
-    levelled = [as_categories(cells[at]) for at in grouping]
+    levelled = [groups.as_levels(cells[at]) for at in grouping]
     usable = _complete([*fields, *levelled], usable_rows(target, weights, notes), notes)
     if not usable.all():
         fields = [field.select(usable) for field in fields]
@@ -158,6 +163,7 @@ def read_measurements(
         counts=None if counts is None else counts[kept],
         weighting=weighting,
         by=by,
+        unused=partial(read_unused, source, options, hints, others, lines),
     )
 
 
