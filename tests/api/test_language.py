@@ -4,10 +4,15 @@ import pickle
 import re
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
+from matplotlib.font_manager import findSystemFonts
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
 from rich.cells import cell_len
 
 import gradrace
@@ -33,6 +38,13 @@ def without_sentences(value):
         worded = "reason", "notes", "warnings", "why_no_errors", "command"
         return {k: "..." if k in worded else without_sentences(v) for k, v in value.items()}
     return list(map(without_sentences, value)) if isinstance(value, list) else value
+
+
+def warnings_of(work):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        work()
+    return caught
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +121,11 @@ def test_a_worker_thread_speaks_its_callers_language():
     [
         (["fit", "none.csv", "--lang", "zh"], "错误：找不到文件：none.csv"),
         (["predict", "none.model", "none.csv", "--lang=zh"], "错误：找不到模型文件"),
+        (
+            ["race", "x^2", "--stpes", "5", "--lang", "zh"],
+            "错误：没有 --stpes 这个选项。你是想写 --steps",
+        ),
+        (["fit", "--lang", "zh"], "错误：data 缺失或无效。"),
         (["race", "x^2", "--lang", "fr"], "error: --lang takes en or zh, not 'fr'."),
     ],
 )
@@ -141,6 +158,17 @@ def test_chinese_lines_are_full_and_break_at_no_mark_or_flag(width):
     assert all(width - len(" --no-scale") < cell_len(line) <= width for line in lines[:-1])
     assert not any(line[0] in "，。；）”" or line[-1] in "（“" for line in lines)
     assert any("--no-scale" in line for line in lines)
+
+
+@pytest.mark.parametrize("view", ["paths", "surface", "rates", "step"])
+def test_a_chinese_figure_has_a_font_for_every_letter(view):
+    if not any(FT2Font(path).get_char_index(ord("起")) for path in findSystemFonts()):
+        pytest.skip("needs a Chinese font")
+    race = gradrace.race(FORMULA, lang="zh", **RACE)
+    figure = Figure()
+    race.plot(view, figure.add_subplot(projection="3d" if view == "surface" else None))
+    assert HAN.search("".join(text.get_text() for text in figure.findobj(Text)))
+    assert not warnings_of(figure.draw_without_rendering)
 
 
 def test_english_reads_no_catalogue():

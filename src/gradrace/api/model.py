@@ -203,6 +203,7 @@ class Model:
         return (answers.frame(batch, share, threshold, explainer) for batch in batches)
 
     @documented("predict", "keep", "threshold", "explain", "inverse")
+    @in_own_language
     def inverse(self, y: Any, interval: float | None = None, **options: Any) -> Any:
         """Returns the x that gives each `y`, for a formula of one column. `y` may be a table.
 
@@ -212,6 +213,7 @@ class Model:
         frame = self.predict_frame(y, interval=interval, inverse=True, **options)
         return frame["prediction"].to_numpy(writable=True) if interval is None else frame
 
+    @in_own_language
     def plot(self, data: Any = None, *, ax: Any = None, **options: Any) -> Any:
         """Draws a fitted formula over its rows, or over `data`, and returns Matplotlib's axes.
 

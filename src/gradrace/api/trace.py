@@ -75,7 +75,8 @@ def _gradient(problem: Solvable, point: Array, sampling: Sampling, t: int) -> Ar
 
 def describe(problem: Solvable, run: Record, steps: Sequence[Mapping[str, Any]]) -> str:
     """Returns the steps as a table, with a row for each step and parameter."""
-    names, table = problem.parameter_names(), [_cells(run, step) for step in steps]
+    names = [say("intercept") if n == "intercept" else n for n in problem.parameter_names()]
+    table = [_cells(run, step) for step in steps]
     rows = [[say("step"), "", *(table[0] if table else ())]]
     for step, cells in zip(steps, table, strict=True):
         for at, name in enumerate(names):

@@ -28,6 +28,7 @@ from gradrace.cli.commands import (
     predict_command,
     race_command,
 )
+from gradrace.cli.usage import TranslatedCommand
 
 UNWRITTEN, CLOSED_PIPE = 2, 141
 BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
@@ -40,13 +41,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("race")(race_command)
-app.command("fit")(fit_command)
-app.command("predict")(predict_command)
-app.command("export")(export_command)
-app.command("play")(play_command)
-app.command("lesson")(lesson_command)
-app.command("list")(list_command)
+app.command("race", cls=TranslatedCommand)(race_command)
+app.command("fit", cls=TranslatedCommand)(fit_command)
+app.command("predict", cls=TranslatedCommand)(predict_command)
+app.command("export", cls=TranslatedCommand)(export_command)
+app.command("play", cls=TranslatedCommand)(play_command)
+app.command("lesson", cls=TranslatedCommand)(lesson_command)
+app.command("list", cls=TranslatedCommand)(list_command)
 
 
 class _Outlet(io.FileIO):

@@ -8,6 +8,7 @@ from PIL import Image
 
 from gradrace.report.chart import Chart
 from gradrace.report.figure import MARKER_ZORDER, new_figure
+from gradrace.report.fonts import text_style
 from gradrace.report.labels import clock_text
 from gradrace.report.views import frame_times
 
@@ -40,7 +41,7 @@ def _frames(charts: list[Chart], title: str, unit: str) -> list[Image.Image]:
     background, frames = canvas.copy_from_bbox(figure.bbox), []
     for time in frame_times(charts, _FRAMES):
         canvas.restore_region(background)
-        clock.set_text(clock_text(unit, time))
+        clock.set(text=(now := clock_text(unit, time)), **text_style(now))
         moved = [artist for play in players for artist in play(time)]
         for artist in sorted([*moved, *markers, clock], key=lambda each: each.get_zorder()):
             figure.draw_artist(artist)

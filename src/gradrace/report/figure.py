@@ -221,6 +221,7 @@ def _draw_points(points: Points, ax: Any, small: bool) -> None:
         halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
         style = {"ha": "center", "path_effects": halo, "zorder": 7}
         at = points.x[0], points.y[0]
+        style = text_style(points.note, **style)
         ax.annotate(points.note, at, (0, 9), textcoords="offset points", **style)
 
 

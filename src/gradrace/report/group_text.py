@@ -16,7 +16,7 @@ from gradrace.fitting.unused_columns import on_unused_columns
 from gradrace.notation.groups import of_level
 from gradrace.report import curve_text
 from gradrace.report.problem_text import objective
-from gradrace.report.race_text import verdict_line
+from gradrace.report.race_text import verdict_line, verdict_word
 
 # Of a single fit's summary: the keys that all groups share, those with a value for each parameter,
 # those that list parameters, and those that `groups` keeps for each level.
@@ -150,7 +150,7 @@ def table(summary: Mapping[str, Any]) -> list[list[str]]:
         cells = [_estimate(summary, of_level(name, level)) for name in names]
         figure = group.get("chi2") if has_chi2 else group.get("score", {}).get("r2")
         shown = "-" if figure is None else number(figure, 4)
-        rows.append([level, f"{group['rows']:,}", *cells, shown, group["verdict"]])
+        rows.append([level, f"{group['rows']:,}", *cells, shown, verdict_word(group["verdict"])])
     return rows
 
 

@@ -1,0 +1,36 @@
+"""Words a mistake in a command's arguments, since Typer's own errors are only in English."""
+
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from gradrace.base.errors import InputError, did_you_mean
+from gradrace.base.language import ENGLISH, language
+from gradrace.base.messages import say
+from gradrace.facts.fact import paragraph
+
+
+class TranslatedCommand(TyperCommand):
+    """A command whose errors of usage are in the present language."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.TyperException as error:
+            if language() == ENGLISH:
+                raise
+            see_help = say("`{command} -h` shows its usage.", command=ctx.command_path)
+            raise InputError(paragraph([*self._described(error), see_help])) from None
+
+    def _described(self, error: Exception) -> list[str]:
+        """Returns sentences on the mistake. Typer exports few of its errors, so fields tell."""
+        if flag := getattr(error, "option_name", None):
+            flags = [name for parameter in self.params for name in parameter.opts]
+            if flag in flags:
+                return [say("{flag} lacks its value, or has one but takes none.", flag=flag)]
+            hint = did_you_mean(flag, flags)
+            return [say("there is no option {flag}.", flag=flag), *filter(None, [hint])]
+        if isinstance(error, typer.BadParameter) and error.param:
+            return [say("{name} is missing or not valid.", name=error.param.opts[0])]
+        return [say("there are too many arguments. Put a formula in quotes.")]
