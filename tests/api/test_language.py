@@ -35,7 +35,7 @@ def english_words(text, *names):
 def without_sentences(value):
     """A JSON document with a mark in place of each worded text."""
     if isinstance(value, dict):
-        worded = "reason", "notes", "warnings", "why_no_errors", "command"
+        worded = "reason", "notes", "warnings", "why_no_errors", "changes", "command"
         return {k: "..." if k in worded else without_sentences(v) for k, v in value.items()}
     return list(map(without_sentences, value)) if isinstance(value, list) else value
 

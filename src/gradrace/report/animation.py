@@ -41,7 +41,8 @@ def _frames(charts: list[Chart], title: str, unit: str) -> list[Image.Image]:
     background, frames = canvas.copy_from_bbox(figure.bbox), []
     for time in frame_times(charts, _FRAMES):
         canvas.restore_region(background)
-        clock.set(text=(now := clock_text(unit, time)), **text_style(now))
+        now = clock_text(unit, time)
+        clock.set(text=now, **text_style(now))
         moved = [artist for play in players for artist in play(time)]
         for artist in sorted([*moved, *markers, clock], key=lambda each: each.get_zorder()):
             figure.draw_artist(artist)

@@ -307,7 +307,8 @@ def _draw_surface(chart: Chart, height_map: HeightMap, ax: Any) -> None:
         dot = _dot(points.style, points.size, INK)
         ax.plot(points.x, points.y, z, linestyle="", zorder=4, **dot)
     ax.set_zticks(list(height_map.ticks), list(height_map.ticks.values()))
-    ax.set(zlabel=say("loss"), zlim=(0, 1))
+    ax.set_zlabel(say("loss"), **text_style(say("loss")))
+    ax.set(zlim=(0, 1))
     ax.view_init(elev=42, azim=-62)
     for axis in (ax.xaxis, ax.yaxis):
         axis.get_major_locator().set_params(nbins=5)
