@@ -172,7 +172,7 @@ class UnequalScatter(Fact):
     errors: Sequence[ParameterError]
     sentence = (
         "Some rows scatter much more than others. Allowing for that, the standard error is "
-        "{errors:list}. If you know each row's σ, give 1/σ² as --weight."
+        "{errors:list}. If you know each row's σ, give it as --sigma."
     )
 
 

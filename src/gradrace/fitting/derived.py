@@ -109,7 +109,7 @@ def _families(equation: Equation, known: Mapping[str, Value]) -> dict[str, _Fami
     """Returns each parameter that has levels, both as A and as A[run]."""
     if not isinstance(equation, GroupedEquation):
         return {}
-    families = {}
+    families = dict[str, _Family]()
     for name, column in equation.base.subscripts.items():
         levels = equation.levels[equation.base.grouping_columns.index(column)]
         family = _Family(column, {level: known[of_level(name, level)] for level in levels})

@@ -102,7 +102,7 @@ def covariance_of(
     covariance = {}
     for name, level, row in zip(names, levels, matrix, strict=True):
         kept = np.flatnonzero((levels == level) | (levels == "") | (level == ""))
-        covariance[name] = {names[at]: float(row[at]) for at in kept}
+        covariance[name] = {names[at]: float(row[at]) for at in kept.tolist()}
     return covariance
 
 

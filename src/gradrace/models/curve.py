@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -130,4 +130,9 @@ class FittedCurve:
 
     def reach(self, share: float) -> float:
         """Returns how many standard errors to each side cover that share."""
-        return float(student(np.array(0.5 + share / 2), self.freedom))
+        return _reach(share, self.freedom)
+
+
+@lru_cache(maxsize=64)
+def _reach(share: float, freedom: int) -> float:
+    return float(student(np.array(0.5 + share / 2), freedom))

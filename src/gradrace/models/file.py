@@ -188,7 +188,9 @@ def _read_curve(
     mean_weight, scatters = float(description["mean_weight"]), [arrays[name] for name in _SCATTERS]
     if not all(each.ndim == 1 and len(each) for each in scatters):
         raise ValueError
-    model = FittedCurve(equation, values, spread, noise, freedom, mean_weight, *scatters)
+    model = FittedCurve(
+        equation, values, spread, noise, freedom, mean_weight, scatters[0], scatters[1]
+    )
     if stored := description.get("weighting"):
         model = replace(model, weighting=Weighting.parsed(**stored))
     if stored := description.get("outline"):

@@ -22,7 +22,7 @@ _HALVINGS = 64
 # Where the curve still misses by this share of a bracket's height, it jumps past the target.
 _JUMP = 1e-6
 # An interval's end is looked for from this share of the range on, in so many steps of this factor.
-_FIRST_STEP, _STEPS, _GROWTH = 1e-12, 120, 1.5
+_FIRST_STEP, _STEPS, _GROWTH = 1e-12, 70, 2.0
 
 
 class Readings(NamedTuple):
@@ -139,6 +139,8 @@ def _boundary(holds: Callable[[Array], Array], inside: Array, outside: Array) ->
     """Returns the last place from `inside` towards `outside` at which the condition holds."""
     for _ in range(_HALVINGS if len(inside) else 0):
         middle = (inside + outside) / 2
+        if not ((middle != inside) & (np.abs(middle - outside) > 0)).any():
+            break
         is_inside = holds(middle)
         inside, outside = np.where(is_inside, middle, inside), np.where(is_inside, outside, middle)
     return inside

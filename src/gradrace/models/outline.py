@@ -33,7 +33,7 @@ class Outline:
             some = columns[:, np.random.default_rng(0).choice(columns.shape[1], _ROWS_LOOKED_AT)]
         values = [np.unique(column) for column in some]
         across = int(np.argmax(list(map(len, values))))
-        levels = [
+        levels: list[list[float]] = [
             each.tolist() if at != across and len(each) <= MOST_LEVELS else []
             for at, each in enumerate(values)
         ]

@@ -189,7 +189,7 @@ def rivals(records: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def choice(records: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns the paragraphs that say which formula is best, and what the F-tests give."""
-    formulas, paragraphs = [record["formula"] for record in records], []
+    formulas, paragraphs = [record["formula"] for record in records], list[str]()
     for place, record in enumerate(records, 1):
         if record["best"]:
             paragraphs.insert(0, say("Formula {place} is the best by AICc.", place=place))
