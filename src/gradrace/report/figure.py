@@ -108,7 +108,9 @@ def _legend_entries(charts: Sequence[Chart]) -> dict[str, Line2D]:
     entries: dict[str, Line2D] = {}
     for chart in charts:
         for line in chart.lines:
-            size = 5 if line.dots or not chart.caption else 0
+            # An entrant's line always has its marker, and another only if some points share it.
+            is_shared = any(points.style == line.style for points in chart.points)
+            size = 5 if line.dots or (is_shared if chart.legend else not chart.caption) else 0
             sample = Line2D([], [], **_stroke(line.style, 1.8), **_dot(line.style, size))
             entries.setdefault(line.label, sample)
         for arrow in chart.arrows:
