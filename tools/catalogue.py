@@ -101,7 +101,7 @@ def _name_of(node: ast.AST) -> str:
 def _parts(node: ast.AST) -> list[ast.AST]:
     """Returns the parts of an expression that its value may come from."""
     match node:
-        case ast.IfExp(_, one, other):
+        case ast.IfExp(_, one, other) | ast.BinOp(one, ast.BitOr(), other):
             return [one, other]
         case ast.Dict(_, parts) | ast.Tuple(parts) | ast.List(parts) | ast.BoolOp(_, parts):
             return list(parts)

@@ -4,10 +4,20 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-from gradrace.base.messages import Template, say, translated
+from gradrace.base.messages import Template, say, translatable, translated
 from gradrace.base.wording import punctuation
 
 _MOST_CHOICES_SHOWN = 20
+# The system's own words for the usual failures of a file or a port.
+_SYSTEM_CAUSES = (
+    translatable("No such file or directory"),
+    translatable("Permission denied"),
+    translatable("Is a directory"),
+    translatable("Not a directory"),
+    translatable("No space left on device"),
+    translatable("Read-only file system"),
+    translatable("Address already in use"),
+)
 
 
 class _WordedError(Exception):
@@ -22,6 +32,12 @@ class InputError(_WordedError, ValueError):
 
 class FitError(_WordedError, RuntimeError):
     """A fit that produced no usable model."""
+
+
+def cause_of(error: OSError) -> str:
+    """Returns the system's words for a failure, in the present language if it is a usual one."""
+    cause = error.strerror or str(error)
+    return translated(cause) if cause in _SYSTEM_CAUSES else cause
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str | None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from gradrace.base.errors import InputError
+from gradrace.base.errors import InputError, cause_of
 
 FILE_ENDING = re.compile(
     r"[^.]\.[A-Za-z][A-Za-z0-9]+$|[^\d.]\.[A-Za-z]$|^(\.{0,2}|~)/|^[A-Za-z]:\\"
@@ -140,7 +140,7 @@ def replacing(path: Path) -> Iterator[Path]:
         named.replace(target)
     except OSError as error:
         raise InputError(
-            "cannot write {path}: {cause}.", path=path, cause=error.strerror or error
+            "cannot write {path}: {cause}.", path=path, cause=cause_of(error)
         ) from None
     finally:
         with suppress(OSError):

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gradrace.base.errors import InputError
+from gradrace.base.errors import InputError, cause_of
 from gradrace.base.files import owned_name, remove_leftovers
 
 _open: "weakref.WeakSet[Spill]" = weakref.WeakSet()
@@ -122,5 +122,5 @@ def explained() -> Iterator[None]:
             "cannot write a temporary file in {folder}: {cause}. "
             "Set TMPDIR to a folder with more room.",
             folder=tempfile.gettempdir(),
-            cause=error.strerror,
+            cause=cause_of(error),
         ) from None

@@ -12,7 +12,7 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from gradrace.base.errors import InputError
+from gradrace.base.errors import InputError, cause_of
 from gradrace.base.files import replacing
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Format:
             raise
         except OSError as error:
             raise InputError(
-                "cannot read {path}: {cause}.", path=path, cause=error.strerror or error
+                "cannot read {path}: {cause}.", path=path, cause=cause_of(error)
             ) from None
         except (safetensors.SafetensorError, *_DAMAGE):
             raise InputError(self.damaged, path=path) from None

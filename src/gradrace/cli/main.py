@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 import gradrace
-from gradrace.base.errors import FitError, InputError
+from gradrace.base.errors import FitError, InputError, cause_of
 from gradrace.base.language import language_named, speaking
 from gradrace.base.messages import say
 from gradrace.base.wording import printable
@@ -89,7 +89,7 @@ def _watched_streams() -> Iterator[None]:
 def _cannot_write(failure: OSError) -> str:
     if not sys.__stdout__:
         return say("cannot write to standard output: it is closed.")
-    return say("cannot write to standard output: {cause}.", cause=failure.strerror)
+    return say("cannot write to standard output: {cause}.", cause=cause_of(failure))
 
 
 def _show_error(message: str) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError, suggest
+from gradrace.base.messages import translatable
 from gradrace.base.wording import name_key
 from gradrace.notation.parser import Parser
 from gradrace.notation.spelling import Source, plain
@@ -60,7 +61,9 @@ def parse_expression(text: str, known: Sequence[str], unknown_name: str) -> Expr
         else:
             raise InputError(unknown_name, name=word, hint=suggest(word, known))
 
-    matches = cut(source, 0, len(source.text), "Write only what stands to the right of it.")
+    matches = cut(
+        source, 0, len(source.text), translatable("Write only what stands to the right of it.")
+    )
     parser = Parser(source, tokens_of(matches, read, len(source.text)))
     program = Program.record({"0": parser.whole().value})
     return Expression(text, tuple(parser.variables), program)

@@ -19,7 +19,7 @@ import waitress
 from werkzeug.exceptions import HTTPException
 
 from gradrace.api.sources import is_data
-from gradrace.base.errors import InputError
+from gradrace.base.errors import InputError, cause_of
 from gradrace.base.messages import language, say, speaking
 from gradrace.play.worker import Worker
 from gradrace.problems.catalog import FORMULAS, TABLES
@@ -56,7 +56,7 @@ def first_question(problem: str) -> dict[str, str]:
             content = file.read(MOST_TABLE_BYTES + 1)
     except OSError as error:
         raise InputError(
-            "cannot read {file}: {cause}.", file=problem, cause=error.strerror
+            "cannot read {file}: {cause}.", file=problem, cause=cause_of(error)
         ) from None
     if len(content) > MOST_TABLE_BYTES:
         raise InputError(_too_large())
@@ -140,7 +140,7 @@ def serve(problem: str, port: int, opens_browser: bool) -> None:
             )
         except OSError as error:
             raise InputError(
-                "cannot listen on port {port}: {cause}.", port=port, cause=error.strerror
+                "cannot listen on port {port}: {cause}.", port=port, cause=cause_of(error)
             ) from None
         address = f"http://{HOST}:{server.effective_port}/?token={token}"
         print(say("The page is at {address}\nCtrl-C stops it.", address=address), flush=True)

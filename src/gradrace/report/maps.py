@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.messages import say
+from gradrace.base.messages import say, translatable
 from gradrace.diagnosis.functions import FunctionDiagnosis
 from gradrace.racing.records import Record
 from gradrace.report.chart import GREY, WHITE, Axis, Chart, HeightMap, Line, Points, Style
@@ -22,10 +22,10 @@ from gradrace.report.window import pulled_in
 
 # The label and the marker of each kind of critical point.
 _LANDMARKS = {
-    "minimum": ("minimum", "star"),
-    "saddle": ("saddle", "cross"),
-    "maximum": ("maximum", "triangle"),
-    "degenerate": ("degenerate", "diamond"),
+    "minimum": (translatable("minimum"), "star"),
+    "saddle": (translatable("saddle"), "cross"),
+    "maximum": (translatable("maximum"), "triangle"),
+    "degenerate": (translatable("degenerate"), "diamond"),
 }
 # With more landmarks in view, only the minima are marked. With more minima, their stars shrink.
 _MOST_LANDMARKS, _MOST_LARGE_STARS = 30, 6

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gradrace.base.errors import InputError
+from gradrace.base.errors import InputError, cause_of
 from gradrace.base.messages import say
 from gradrace.base.wording import name_key
 from gradrace.facts import reading as facts
@@ -112,7 +112,7 @@ def _explained(source: object) -> Iterator[None]:
         raise InputError("no such file: {source}", source=source) from None
     except OSError as error:
         raise InputError(
-            "Cannot read {source}: {cause}.", source=source, cause=error.strerror or error
+            "Cannot read {source}: {cause}.", source=source, cause=cause_of(error)
         ) from None
     except MemoryError:
         raise InputError(
