@@ -225,7 +225,11 @@ class Parser:
         value = FUNCTIONS["exp"].build(exponent.value) if euler else base.value**exponent.value
         if "constant" not in (base.value.op, exponent.value.op):
             # A negative base has a power only at isolated points, which are no part of the domain.
-            value = value + 0.0 * FUNCTIONS["sqrt"].build(base.value)
+            # A product has a quotient's sign and stays finite, as (EC50/dose)^h needs at dose 0.
+            signed = (
+                base.value.args[0] * base.value.args[1] if base.value.op == "divide" else base.value
+            )
+            value = value + 0.0 * FUNCTIONS["sqrt"].build(signed)
         shown = _as_exponent(exponent.text)
         return _Part(self.checked(value, sign), f"{base.text}^{shown}")
 
