@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -39,6 +40,8 @@ class ModelChoice:
     values: Mapping[str, Any]
     # The settings that have several values, as text such as "dropout=0.2, width=64".
     label: str
+    # All the settings as text, with no value cut short.
+    keywords: str
     size: ModelSize
     # The size of the first choice, whose training is the unit of cost.
     unit: ModelSize
@@ -67,8 +70,12 @@ class ModelSpace:
     def begin(self, first: Places, measure: Callable[[Places], ModelSize]) -> None:
         """Sets the first choice. `measure` makes the model for any choice, and returns its size."""
         self._measure, size = measure, measure(first)
-        self.first = ModelChoice(first, self.values(first), self.label(first), size, size)
-        self._choices[first] = self.first
+        self.first = self._choices[first] = self._new_choice(first, size, size)
+
+    def _new_choice(self, places: Places, size: ModelSize, unit: ModelSize) -> ModelChoice:
+        named = zip(self.lists, places, strict=True)
+        keywords = ", ".join(self._keyword(key, at, None) for key, at in named)
+        return ModelChoice(places, self.values(places), self.label(places), keywords, size, unit)
 
     @property
     def combinations(self) -> int:
@@ -90,9 +97,15 @@ class ModelSpace:
 
     def label(self, places: Places) -> str:
         """Returns the values that tell this choice from the others, as text."""
-        values = self.values(places)
-        varying = {key: one for key, one in values.items() if len(self.lists[key]) > 1}
-        return keywords_text(varying or values)
+        named = list(zip(self.lists, places, strict=True))
+        varying = [(key, at) for key, at in named if len(self.lists[key]) > 1]
+        return ", ".join(self._keyword(key, at) for key, at in varying or named)
+
+    def _keyword(self, key: str, place: int, longest: int | None = _LONGEST_TEXT) -> str:
+        """Returns one setting as text. A value that reads like another also gets its index."""
+        texts = [_cut_short(value_text(value), longest) for value in self.lists[key]]
+        text = texts[place]
+        return f"{key}={text}" if texts.count(text) == 1 else f"{key}[{place}]={text}"
 
     def choice(self, places: Places) -> ModelChoice | None:
         """Returns the choice with these values, or None if no model can be made with them."""
@@ -104,8 +117,7 @@ class ModelSpace:
                 # Its traceback would keep the model alive.
                 self.failures[places] = error.with_traceback(None)
             else:
-                values, label = self.values(places), self.label(places)
-                self._choices[places] = ModelChoice(places, values, label, size, self.first.size)
+                self._choices[places] = self._new_choice(places, size, self.first.size)
         return self._choices.get(places)
 
     def spread(self) -> Iterator[Places]:
@@ -136,21 +148,26 @@ class ModelSpace:
             for other in _beside(values, choice.places[index]):
                 yield index, (*choice.places[:index], other, *choice.places[index + 1 :])
 
-    def notes(self, trained: Iterable[ModelChoice | None]) -> list[Fact]:
-        """Returns what the user should know once these choices have been trained."""
-        tried = {choice.places for choice in trained if choice}
+    def notes(self, runs: Iterable[tuple[ModelChoice | None, Exception | None]]) -> list[Fact]:
+        """Returns what the user should know after these runs, each a choice and any error."""
+        ended = [(choice.places, error) for choice, error in runs if choice]
+        tried = {places for places, error in ended if not error}
+        never_ran = {places: error for places, error in ended if error and places not in tried}
+        failures = self.failures | never_ran
         notes: list[Fact] = []
         if self.varying:
             counts = {"tried": len(tried), "combinations": self.combinations}
             notes.append(facts.ModelsTried(first=self.first.label, **counts))
-        for places, error in islice(self.failures.items(), _MOST_FAILURES_NOTED):
+        for places, error in islice(failures.items(), _MOST_FAILURES_NOTED):
+            # An error that wraps the user's own keeps that as its `cause`.
+            error = getattr(error, "cause", error)
             cause = {"error_type": type(error).__name__, "error": str(error).partition("\n")[0]}
             notes.append(facts.ModelFailed(settings=self.label(places), **cause))
-        met = {value for places in (*tried, *self.failures) for value in enumerate(places)}
+        met = {value for places in (*tried, *failures) for value in enumerate(places)}
         untried = [
-            keywords_text({key: value})
+            self._keyword(key, at)
             for index, (key, values) in enumerate(self.lists.items())
-            for at, value in enumerate(values)
+            for at in range(len(values))
             if (index, at) not in met
         ]
         return [*notes, facts.ValuesNotTried(settings=untried)] if untried else notes
@@ -189,6 +206,15 @@ def _beside(values: Sequence[Any], place: int) -> list[int]:
     return [*rising[max(rank - 1, 0) : rank], *rising[rank + 1 : rank + 2]]
 
 
+def with_new_containers(value: Any) -> Any:
+    """Returns the value with its lists, dicts and sets copied, which `make_model` may change."""
+    if type(value) is dict:
+        return {key: with_new_containers(each) for key, each in value.items()}
+    if type(value) in (list, tuple, set):
+        return type(value)(map(with_new_containers, value))
+    return value
+
+
 def plain_value(value: Any) -> Any:
     """Returns a value as JSON can hold it. Any other object becomes its name, or its `repr`."""
     if isinstance(value, np.generic):
@@ -204,6 +230,10 @@ def plain_value(value: Any) -> Any:
 
 def value_text(value: Any) -> str:
     """Returns a value on one line, much as the user wrote it."""
+    if isinstance(value, partial):
+        keywords = (f"{key}={value_text(each)}" for key, each in value.keywords.items())
+        arguments = [*map(value_text, (value.func, *value.args)), *keywords]
+        return f"partial({', '.join(arguments)})"
     name = getattr(value, "__name__", None)
     if isinstance(name, str):
         return name
@@ -211,10 +241,5 @@ def value_text(value: Any) -> str:
     return " ".join(_ADDRESS.sub("", repr(shown)).split())
 
 
-def keywords_text(values: Mapping[str, Any]) -> str:
-    """Returns settings as the keywords of a call, with very long values cut short."""
-    texts = {key: value_text(value) for key, value in values.items()}
-    return ", ".join(
-        f"{key}={text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + '...'}"
-        for key, text in texts.items()
-    )
+def _cut_short(text: str, longest: int | None) -> str:
+    return text if longest is None or len(text) <= longest else text[:longest] + "..."

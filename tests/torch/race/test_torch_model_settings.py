@@ -179,5 +179,64 @@ def test_a_checkpoint_goes_on_with_the_same_runs(tmp_path, memory):
         with contextlib.suppress(Killed):
             found = run(model_settings=SETTINGS, checkpoint=tmp_path / "saved")
     assert deaths and found.to_dict() == expected.to_dict()
+    steps = itertools.repeat(0)
     with pytest.raises(gradrace.InputError, match="belongs to another job"):
         run(model_settings=SETTINGS | {"dropout": [0.5, 0.1]}, checkpoint=tmp_path / "saved")
+
+
+SHORT = {"steps": 10, "optimizer": "adam", "lr": 0.01, "halving": False}
+
+
+def test_a_checkpoint_refuses_another_function_of_the_same_name(tmp_path):
+    run = partial(race, network, LOSS, TRAIN, HELD, checkpoint=tmp_path / "saved", **SHORT)
+    first = run(model_settings={"activation": [nn.ReLU, lambda: nn.Tanh()]})
+    again = run(model_settings={"activation": [nn.ReLU, lambda: nn.Tanh()]})
+    assert again.to_dict() == first.to_dict()
+    with pytest.raises(gradrace.InputError, match="the checksum of model_settings"):
+        run(model_settings={"activation": [nn.ReLU, lambda: nn.Identity()]})
+
+
+def test_a_model_that_changes_its_settings_gets_them_afresh():
+    def make(sizes, activation):
+        sizes.insert(0, 4)
+        layers = [nn.Linear(*pair) for pair in itertools.pairwise([*sizes, 1])]
+        return nn.Sequential(*layers, activation())
+
+    settings = {"sizes": [[8]], "activation": [nn.Identity, nn.Tanh]}
+    found = race(make, LOSS, TRAIN, HELD, model_settings=settings, **SHORT)
+    assert settings["sizes"] == [[8]] == [found.winner.model_settings["sizes"]]
+    assert [len(run.model) for run in found.runs] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("values", "text"),
+    [
+        ([lambda: nn.Threshold(9, 0), lambda: nn.GELU()], "activation[1]=<lambda>"),
+        ([partial(nn.Threshold, 9, 0), partial(nn.ELU, alpha=2)], "=partial(ELU, alpha=2)"),
+    ],
+)
+def test_the_text_tells_which_value_won(values, text):
+    found = race(network, LOSS, TRAIN, HELD, model_settings={"activation": values}, **SHORT)
+    assert found.winner.model_settings["activation"] is values[1]
+    assert f"{text}) at lr" in said(found)
+    assert text in " ".join(found.winner.recipe.replace("#", "").split())
+
+
+@pytest.mark.parametrize("values", [[True, False], [False, True]])
+def test_a_setting_that_fails_in_the_backward_pass_is_left_out(values):
+    def make(inplace):
+        return network(activation=lambda: nn.Sequential(nn.Sigmoid(), nn.ReLU(inplace)))
+
+    found = race(make, LOSS, TRAIN, HELD, model_settings={"inplace": values}, **SHORT)
+    assert found.winner.model_settings == {"inplace": False} and not found.failed
+    assert "with inplace=True was left out. It failed with RuntimeError: one of" in said(found)
+
+
+def test_a_note_names_the_setting_and_its_own_error():
+    def make(depth):
+        return nn.Sequential(*[nn.Linear(4, 4) for _ in range(depth)], nn.Linear(4 + depth // 2, 1))
+
+    settings = {"depth": [1, 0, 2]}
+    found = race(make, LOSS, TRAIN, HELD, model_settings=settings, groups={"1": 0.5}, **SHORT)
+    assert "depth=2 was left out. It failed with RuntimeError: mat1 and mat2" in said(found)
+    assert "depth=0 was left out. It failed with InputError: in groups" in said(found)

@@ -18,6 +18,7 @@ from gradrace.base.errors import InputError
 from gradrace.facts import frameworks as facts
 from gradrace.facts.fact import Fact
 from gradrace.options import Options
+from gradrace.racing.model_settings import with_new_containers
 from gradrace.torch.adapters.adapter import (
     Adapted,
     Length,
@@ -75,7 +76,7 @@ def _first_model(make_model: Any, settings: Mapping[str, Any], seed: int) -> Any
     for values in islice(product(*map(as_items, settings.values())), _MOST_TRIED_SETTINGS):
         # The race makes the same calls, and has the words for what may go wrong with them.
         with suppress(Exception), seeded(seed):
-            return make_model(**dict(zip(settings, values, strict=True)))
+            return make_model(**dict(zip(settings, with_new_containers(values), strict=True)))
     return None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gradrace.base.errors import InputError
-from gradrace.racing.model_settings import ModelChoice, ModelSpace, Places
+from gradrace.racing.model_settings import ModelChoice, ModelSpace, Places, with_new_containers
 from gradrace.racing.model_size import ModelSize
 from gradrace.torch.optim.scaling import width_of
 from gradrace.torch.workload.matrices import multiplications, shapes_of, trained_matrices
@@ -50,13 +50,19 @@ class Models:
         kept = {choice.places for choice in choices if choice}
         self._workloads = {key: one for key, one in self._workloads.items() if key in kept}
 
-    def _maker(self, places: Places) -> Callable[[], nn.Module]:
-        return partial(self._make_model, **self.space.values(places))
+    def _new_workload(self, places: Places) -> Workload:
+        """Returns the choice's workload, once its model has given a gradient."""
+        workload = self._workload_for(partial(_model, self._make_model, self.space.values(places)))
+        with seeded(workload.seed, workload.generators):
+            model = workload.model(workload.seed)
+            if (loss := workload.run(model, workload.sample)[0]).requires_grad:
+                workload.backward(loss, model)
+        return workload
 
     def _first_that_works(self) -> tuple[Places, Workload]:
         for places in islice(self.space.spread(), _MOST_FIRST_TRIES):
             try:
-                return places, self._workload_for(self._maker(places))
+                return places, self._new_workload(places)
             except Exception as error:
                 self.space.failures[places] = error
         places, cause = next(iter(self.space.failures.items()))
@@ -76,7 +82,7 @@ class Models:
         with seeded(first.seed, first.generators):
             if not (workload := self._workloads.get(places)):
                 first.rewind_loaders()
-                workload = self._workload_for(self._maker(places))
+                workload = self._new_workload(places)
                 workload.share_weights_with(first)
             size = _size_of(workload, first.sample)
         self._workloads[places] = workload
@@ -85,6 +91,10 @@ class Models:
     def __getstate__(self) -> dict[str, Any]:
         """A pickled race keeps its models, and nothing that may hold data."""
         return vars(self) | {"_make_model": None, "_workload_for": None}
+
+
+def _model(make_model: Callable[..., Any], settings: dict[str, Any]) -> Any:
+    return make_model(**with_new_containers(settings))
 
 
 class _Operations(TorchFunctionMode):

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.base.fingerprints import digest
+from gradrace.base.fingerprints import digest, fingerprint
 from gradrace.facts import torch_races as facts
 from gradrace.facts.fact import Fact
 from gradrace.options import Options
@@ -238,13 +238,17 @@ class TorchProblem(Network):
         slope = sum(float(grad.to_dense().float().norm()) for grad in grads)
         # Stored checkpoints are compared with these texts, so they must stay as they are.
         rows = f"{self.rows:,} rows and {self.held_out_rows:,} held out"
-        return {
+        texts = {
             "the model": f"{self.workload.name} (checksum {weights})",
             "the loss at the start": f"{self.start_loss:.5g}",
             "the first step's loss and slope": f"{loss.item():.4g} and {slope:.3g}",
             "the precision": str(self.workload.precision or "the model's"),
             "the data": f"{rows}, with checksum {digest(list(map(checksum, tensors)))}",
         }
+        if self.models:
+            # Their names alone do not tell one lambda from another.
+            texts["the checksum of model_settings"] = fingerprint(self.models.space.lists)
+        return texts
 
     def summary(self) -> dict[str, Any]:
         turns = self.turns or (facts.SharedPassFailed() if self.took_turns_at_times else None)

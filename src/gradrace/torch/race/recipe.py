@@ -9,7 +9,6 @@ import torch
 from gradrace.base.messages import say
 from gradrace.problems.problem import Length
 from gradrace.racing.defaults import follows_size
-from gradrace.racing.model_settings import value_text
 from gradrace.rules.rule import Optimizer, Rule
 from gradrace.rules.tracing import trace_step
 from gradrace.torch.race.entrants import Groups, TorchOptimizer, code_for, schedule_text
@@ -81,8 +80,7 @@ def _notes(
         )
     yield say(template, seed=run.seed, steps=run.kept, batches=accumulate, rows=run.batch_size or 0)
     if run.model:
-        settings = ", ".join(f"{key}={value_text(one)}" for key, one in run.model.values.items())
-        yield say("Make the model with {settings}.", settings=settings)
+        yield say("Make the model with {settings}.", settings=run.model.keywords)
     yield "For another length, give steps."
     yield "Step the scheduler after each step of the optimizer."
     if precision:

@@ -79,7 +79,7 @@ def run_race(training: Training, options: Options, make_result: Callable[..., Ra
     notes += sentences(without_matrix(lineup.entrants, problem.tensors))
     if problem.models:
         runs = outcome.network.all_runs
-        notes += sentences(problem.models.space.notes(run.setup.model for run in runs))
+        notes += sentences(problem.models.space.notes((run.setup.model, run.error) for run in runs))
         problem.models.keep_only([run.setup.model for run in runs if run.recall])
     result = make_result(job.request, outcome, notes, partial(_model, problem))
     for file in job.reports:
