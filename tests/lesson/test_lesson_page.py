@@ -116,6 +116,17 @@ def test_touch_and_the_switch_of_language(open_lesson):
     assert page.locator("#zh").is_visible()
 
 
+def test_the_narrow_parabolas_have_a_scale(open_lesson):
+    page = open_lesson("#en-rate", **PHONE)
+    written = page.evaluate("""() => {
+        const texts = [];
+        figures.rate.panels[0].canvas.getContext("2d").fillText = (text) => texts.push(text);
+        figures.rate.drawPanels();
+        return texts;
+    }""")
+    assert written[: written.index("x")] == ["−2", "0", "2"]
+
+
 @pytest.mark.parametrize("place", ["#en", "#zh"])
 def test_every_scene_fits_a_phone_and_survives_its_sliders(open_lesson, place):
     page = open_lesson(place, **PHONE)

@@ -200,6 +200,7 @@ def momentum() -> Chapter:
         "rate": same.tracks["gd"].rate,
         "same": steps_needed(same),
         "best": steps_needed(best),
+        "bowl": arrows.source,
     }
     return Chapter({"same_rate": same, "best_rates": best, "arrows": arrows}, numbers)
 
@@ -227,6 +228,7 @@ def adagrad() -> Chapter:
         "weight": rare.landmarks[0].at[0],
         "learnt": {name: each.path[-1, 0] for name, each in rare.tracks.items()},
         "rate": run.rate,
+        "bowl": stall.source,
         "stall_steps": stall.length,
         "first_move": run.moves[0],
         "last_move": run.moves[-1],
@@ -248,6 +250,7 @@ def adam() -> Chapter:
         "steps": forget.length,
         "rho": RMSprop().rho,
         "eps": adadelta.eps,
+        "adadelta_rate": forget.tracks["adadelta"].rate,
         "beta1": rule.beta1,
         "beta2": rule.beta2,
         "start_loss": forget.problem.start_loss,

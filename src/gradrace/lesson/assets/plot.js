@@ -4,6 +4,8 @@ const INK = "#1b1f24", GREY = "#6b7580";
 const MARGIN = { left: 46, right: 8, top: 8, bottom: 34 };
 // A canvas drops a line whose end is much farther away than this many pixels.
 const FARTHEST = 1e6;
+// Asking for so many ticks always gives at least two.
+const SURE_COUNT = 5;
 
 const superscript = (whole) => [...String(whole)].map((sign) => "⁻⁰¹²³⁴⁵⁶⁷⁸⁹"["-0123456789".indexOf(sign)]).join("");
 
@@ -13,12 +15,13 @@ function numberText(value) {
   return text.replace("-", "−");
 }
 
-// Returns round numbers within the limits, about `count` of them.
+// Returns round numbers within the limits, about `count` of them. One alone would give no scale.
 function ticks([low, high], count, least = 0) {
   const rough = Math.max((high - low) / count, least), power = 10 ** Math.floor(Math.log10(rough));
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.ceil(low / gap);
-  return Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, at) => (first + at) * gap);
+  const found = Array.from({ length: Math.floor(high / gap) - first + 1 }, (_, at) => (first + at) * gap);
+  return found.length < 2 && count < SURE_COUNT ? ticks([low, high], SURE_COUNT, least) : found;
 }
 
 // Returns the limits that hold all the values, with a share of their span to spare on each side.
