@@ -15,9 +15,11 @@ from helpers import command, served
 
 import gradrace
 from gradrace import InputError
+from gradrace.base.language import speaking
 from gradrace.play import worker
 from gradrace.play.answers import answer
 from gradrace.play.server import application
+from gradrace.play.wording import for_the_page
 
 ASK = "/ask?token=sesame"
 
@@ -195,6 +197,11 @@ def encoded(content):
 )
 def test_text_that_cannot_be_raced(client, text, message):
     assert message in client.post(ASK, json={"text": text}).json["error"]
+
+
+def test_a_field_in_a_chinese_sentence_has_no_spaces_around_it():
+    with speaking("zh"):
+        assert for_the_page("请用 --start 给出 2 个值。") == "请用“起点”给出 2 个值。"
 
 
 @pytest.mark.parametrize(

@@ -249,6 +249,8 @@ def test_play(open_page, tmp_path):
         page.get_by_label("rate, as a number").fill("0.34")
         page.click("#check")
         page.locator("#verdicts p", has_text="gd: diverged").wait_for()
+        page.evaluate("dispatchEvent(new Event('resize'))")
+        assert "gd: diverged" in page.inner_text("#verdicts")
         page.wait_for_function("() => location.hash.includes('lr=0.34')")
         again = open_page(page.url)
         again.locator("#runners button", has_text="rate 0.34").wait_for()

@@ -5,13 +5,14 @@ import re
 
 from gradrace.base.errors import InputError
 from gradrace.base.messages import say
+from gradrace.base.wording import run_together
 from gradrace.facts.fact import paragraph
 from gradrace.notation.parser import parse
 from gradrace.options import DECLARED, flag_of
 from gradrace.problems.catalog import FORMULAS, TABLES
 
 # After a quote, such a word is the user's own.
-_FLAG = re.compile(r"(?<![A-Za-z\d'\"-])--[a-z][a-z\d-]*")
+_FLAG = re.compile(r"(?<![A-Za-z\d'\"-])(--[a-z][a-z\d-]*)")
 _SENTENCE_END = re.compile(r"(?<=[.?!]\s)|(?<=[。？！])")
 _WORDS_ONLY = re.compile(r"[^\W\d]+([\s-]+[^\W\d]+)*")
 # A shorter word is taken for a variable, as in `x - y`.
@@ -44,7 +45,9 @@ def _with_fields(text: str) -> str:
         "--formula": say("formula"),
         "--noise": say("noise"),
     }
-    return _FLAG.sub(lambda flag: f"“{fields[flag[0]]}”" if flag[0] in fields else flag[0], text)
+    pieces = _FLAG.split(text)
+    pieces[1::2] = [f"“{fields[flag]}”" if flag in fields else flag for flag in pieces[1::2]]
+    return run_together(pieces)
 
 
 def _names_an_option(text: str) -> bool:

@@ -137,12 +137,16 @@ class Playground {
   change(changes) {
     Object.assign(this.now, changes);
     byId("verdicts").replaceChildren();
+    this.drawSoon();
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => playground === this && this.remember(), 150);
+  }
+
+  drawSoon() {
     this.frame ??= requestAnimationFrame(() => {
       this.frame = null;
       if (playground === this) this.draw();
     });
-    clearTimeout(this.timer);
-    this.timer = setTimeout(() => playground === this && this.remember(), 150);
   }
 
   values(entrant) {
@@ -399,9 +403,10 @@ class Playground {
 let playground = null;
 addEventListener("hidden", () => playground?.change({}));
 addEventListener("hashchange", () => DATA.first || playground?.restore());
+// The runs stay the same, and so do their verdicts. A phone may resize whenever it is scrolled.
 addEventListener("resize", () => {
   playground?.backdrops();
-  playground?.change({});
+  playground?.drawSoon();
 });
 if (DATA.live) playground = new Playground(DATA.live);
 // A page that `gradrace play` saved begins with what was chosen there.
