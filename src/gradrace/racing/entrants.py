@@ -34,6 +34,8 @@ class Foreign(Optimizer):
     schedule: Schedule
     clip = 0.0
     usual_rate: float
+    # Whether it follows a scheduler of the user's by itself, which `schedule` does not show.
+    has_own_schedule = False
 
 
 @dataclass(frozen=True, eq=False)

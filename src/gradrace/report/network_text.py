@@ -116,6 +116,8 @@ def _halt(race: NetworkRace) -> list[str]:
 def recipe(setup: Setup) -> str:
     """Returns the setup's schedule, weight decay and clipping, as a list in words."""
     parts, rule = [_schedule(setup.schedule)], setup.rule
+    if getattr(setup.optimizer, "has_own_schedule", False):
+        parts = [say("your own schedule")]
     if rule and rule.weight_decay and rule.decay_biases:
         parts.append(say("weight decay of {decay:number}", decay=rule.weight_decay))
     elif rule and rule.weight_decay:

@@ -293,3 +293,11 @@ def test_check_sees_a_fault_in_compute_loss(trainer_of):
 
     findings = gradrace.torch.check(trainer_of(given={"compute_loss_func": on_probabilities}))
     assert "probabilities-as-logits" in [finding.kind for finding in findings]
+
+
+def test_a_trainers_own_schedule_is_not_called_constant(trainer_of):
+    race = gradrace.torch.race(
+        trainer_of(), optimizer="sgd", lr=1e-3, rank_by="loss", ignore="no-signal"
+    )
+    assert race.winner is race.baseline
+    assert "It has your own schedule and clipping at 1." in " ".join(str(race).split())

@@ -41,6 +41,7 @@ class OwnOptimizer:
         build: builds it, or is None in a race that was unpickled.
         rate: the highest of its groups' rates, before any schedule.
         settings: what it has other than by default, for its label.
+        has_schedule: whether a scheduler of its own sets its rate.
         left_out: the names of the parameters that could train, and that it was not given.
         notes: what the user must know of how it is run.
         is_named: whether a `Trainer`'s arguments alone say what it is.
@@ -58,6 +59,7 @@ class OwnOptimizer:
                 name=self.__name__,
             )
         self.settings = _changed_settings(optimizer)
+        self.has_schedule = not all(map(follows_metric, schedulers))
         if schedulers:
             self.settings["scheduler"] = type(schedulers[0]).__name__
         given = {id(param) for group in optimizer.param_groups for param in group["params"]}

@@ -58,6 +58,7 @@ class TorchOptimizer(Foreign):
         self.schedule = schedule_for(specs[0])
         self.lists = {"schedule": specs} if len(specs) > 1 else {}
         self.usual_rate = self._usual_rate()
+        self.has_own_schedule = getattr(self.make, "has_schedule", False)
         # Set once it has been built: whether it refuses anything but matrices,
         self.matrices_only = False
         # and whether it has train() and eval(), as schedule-free optimizers have.
