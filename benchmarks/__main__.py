@@ -14,6 +14,7 @@ NAMES = (
     "recipes",
     "faults",
     "curves",
+    "curve_groups",
     "minimizing",
     "interfaces",
     "commands",

@@ -189,6 +189,19 @@ def test_groups_in_other_units_are_searched_together():
     assert np.less_equal([group["rss"] for group in model.groups.values()], noises).all()
 
 
+def test_two_peaks_in_each_of_many_groups():
+    rng, x = np.random.default_rng(8), np.linspace(0, 10, 40)
+    heights, middles, widths = (
+        rng.uniform(*ends, (2, 14, 1)) for ends in ((1, 3), (1, 9), (0.4, 0.8))
+    )
+    noise = rng.normal(0, 0.05, (14, 40))
+    y = (heights * np.exp(-(((x - middles) / widths) ** 2))).sum(axis=0) + noise
+    frame = pl.DataFrame({"g": np.arange(14).repeat(40), "x": np.tile(x, 14), "y": y.ravel()})
+    formula = "y = a*exp(-((x - m)/w)^2) + b*exp(-((x - n)/v)^2)"
+    groups = gradrace.fit(frame, formula=formula, by="g").groups.values()
+    assert np.less_equal([group["rss"] for group in groups], (noise**2).sum(axis=1)).all()
+
+
 def test_a_group_that_cannot_be_fitted_does_not_stop_the_rest(tmp_path):
     good = runs(rows=8).select("run", "t", y=pl.col("y").abs())
     levels = ["lone", "blank", "blank", *["negative"] * 3]

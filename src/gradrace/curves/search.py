@@ -38,7 +38,7 @@ _MOST_ROUNDS = 12
 # So many of the best fits are varied in the next round.
 LEADERS = 4
 # So many first starts that agree make a further round needless, where few parameters are drawn.
-_CONVINCING = 6
+_CONVINCING, FEW_TO_DRAW = 6, 2
 # A fit is poor if it leaves this share of the targets' variance.
 POOR = 0.05
 # A wave that leaves a pattern is searched for until so many rounds in a row find nothing.
@@ -224,7 +224,7 @@ class _Search:
             return False
         nonlinear = len(self._curve.others)
         is_exact = is_same(self._pool.misfits[:1], 0.0, self._rows)[0]
-        if is_exact or (is_convincing and nonlinear <= 2):
+        if is_exact or (is_convincing and nonlinear <= FEW_TO_DRAW):
             return True
         # The more parameters are drawn, the more easily a round misses a better valley.
         patience = 1

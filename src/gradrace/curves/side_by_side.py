@@ -16,6 +16,7 @@ from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.levenberg_marquardt import CurveFits, descend
 from gradrace.curves.search import (
     FEW_STEPS,
+    FEW_TO_DRAW,
     LEADERS,
     LOOSE,
     MANY_STEPS,
@@ -89,9 +90,10 @@ class _Searches:
         return int(is_same(misfits, misfits.min(initial=np.inf), self._groups[group]).sum())
 
     def _is_doubtful(self, group: int) -> bool:
-        """Returns whether its starts disagree, or its fit is so poor that it has rivals."""
+        """Returns whether it needs a whole round. A poor fit always does, since it has rivals."""
         misfits, rows = self._pools[group].misfits, self._groups[group]
-        if self._agreeing(group) <= _CONVINCING * len(misfits):
+        is_convincing = self._agreeing(group) > _CONVINCING * len(misfits)
+        if not is_convincing or len(self._curve.others) > FEW_TO_DRAW:
             return True
         away = rows.targets - np.average(rows.targets, weights=rows.weights)
         return bool(misfits[0] > POOR * (rows.row_weights @ away**2))
@@ -133,11 +135,9 @@ class _Searches:
         """Returns the best of each half, since varied leaders would crowd out the fresh starts."""
         stack = self._stack.for_points(groups.repeat(starts.shape[1]))
         points, misfits = self._curve.solved(starts.reshape(-1, self._curve.size), stack)
-        halves = CurveFits(
-            points.reshape(2 * len(groups), -1, self._curve.size),
-            misfits.reshape(2 * len(groups), -1),
-        )
-        return _best(halves, count // 2).reshape(len(groups), -1, self._curve.size)
+        fits = CurveFits(points.reshape(starts.shape), misfits.reshape(len(groups), -1))
+        halves = np.array_split(np.arange(starts.shape[1]), 2)
+        return np.hstack([_best(fits.picked((slice(None), half)), count // 2) for half in halves])
 
     def _descended(self, groups: Array, starts: Array, most: int, tolerance: float) -> CurveFits:
         stack = self._stack.for_points(groups.repeat(starts.shape[1]))
