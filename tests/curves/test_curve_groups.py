@@ -13,6 +13,8 @@ from scipy.stats import t as student
 import gradrace
 from gradrace import InputError
 from gradrace.notation.equation import parse_equation
+from gradrace.report.curve_charts import FigureOptions, fit_charts
+from gradrace.report.group_panels import in_panels
 
 DECAY = "y = A[run]*exp(-t/tau)"
 HILL = "y = Bottom + (Top - Bottom)/(1 + (dose/EC50)^h)"
@@ -250,6 +252,23 @@ def test_one_saved_model_predicts_by_level(options, tmp_path):
     width = student.ppf(0.95, freedom) * (variance + 3 * fit["rss"] / freedom) ** 0.5
     middle = a * np.exp(-2 / tau)
     assert frames[0].row(1) == pytest.approx((middle, middle - width, middle + width), rel=1e-5)
+
+
+def test_a_plate_is_drawn_with_a_panel_for_each_well():
+    frame, _ = plate(96)
+    # A step that overshoots on both sides is fitted ever better by a steeper curve.
+    dose = pl.col("dose")
+    step = pl.when(dose > 2e-7).then(50 + 1e-6 / dose).otherwise(-2e7 * dose)
+    frame = frame.with_columns(y=pl.when(well="w13").then(step).otherwise("y"))
+    model = gradrace.fit(frame, formula=HILL, by="well")
+    overlaid, _ = fit_charts(model._numbers, model._schema, model._rows, FigureOptions())
+    chart = in_panels(overlaid, model._numbers, model._rows, model.to_dict())
+    assert list(chart.y.ticks.values()) == [f"w{12 * row}" for row in range(8)]
+    (dots,) = chart.points
+    _, counts = np.unique(np.round([dots.x, dots.y]), axis=1, return_counts=True)
+    assert counts.tolist() == [len(DOSES)] * 96
+    red = chart.lines[1]
+    assert (2, -1) in zip(red.x.round(), red.y.round(), strict=True)
 
 
 def test_optimizers_race_on_a_shared_fit():

@@ -29,10 +29,12 @@ def save_curve(summary: Mapping[str, Any], data: "CurveData | SeparateFits", job
     """Draws a fitted formula and its residuals. A page shows its parameters as well."""
     from gradrace.report import curve_text, group_text
     from gradrace.report.curve_charts import FigureOptions, fit_charts
+    from gradrace.report.group_panels import in_panels
     from gradrace.report.page import PageText, html_of
 
     options, records = job.request.options, summary.get("comparison", ())
     charts = fit_charts(data.model, data.schema, data.sample, FigureOptions.of(options))
+    charts[0] = in_panels(charts[0], data.model, data.sample, summary)
     title = summary["formula"] if options.title is None else options.title
     words = group_text if "by" in summary else curve_text
     text = PageText(

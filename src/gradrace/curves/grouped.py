@@ -97,7 +97,7 @@ class GroupedCurve(Curve):
         for place in self.border:
             influences = ((spread @ spread[place])[places] * slopes).sum(axis=0)
             errors[place] = np.linalg.norm(influences * pulls)
-        return errors * (rows.observations / max(rows.observations - spread.shape[1], 1)) ** 0.5
+        return errors * math.sqrt(rows.observations / max(rows.observations - spread.shape[1], 1))
 
     def variances(self, point: Array, spread: Array, columns: Array) -> Array:
         slopes = np.nan_to_num(self.of_base(self.base.jacobian, point, columns))

@@ -142,7 +142,7 @@ class _SharedSearch:
             # The groups then have only the shared values to offer.
             members = [members[at] for at in self._rng.permutation(len(members))[:_LENDERS]]
         bests = self._each(self._base, self._pooled, members, self._base_start)
-        is_found = ~np.isnan(bests).any(axis=1)
+        is_found = np.asarray(~np.isnan(bests).any(axis=1))
         if not is_found.any():
             return
         middle = np.median(bests[is_found], axis=0)

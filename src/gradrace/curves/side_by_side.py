@@ -76,7 +76,7 @@ class _Searches:
         first = Effort(*(round(count * share) for count, share in zip(usual, shares, strict=True)))
         self._round(everyone, self._own_starts(everyone, first.drawn), first)
         improved = self._round(everyone, self._borrowed_starts(), _BORROWED)
-        doubtful = np.union1d(improved, np.flatnonzero(list(map(self._is_doubtful, everyone))))
+        doubtful = np.union1d(improved, everyone[list(map(self._is_doubtful, everyone.tolist()))])
         for _ in range(_MOST_ROUNDS):
             if len(doubtful):
                 doubtful = self._round(doubtful, self._own_starts(doubtful, usual.drawn), usual)

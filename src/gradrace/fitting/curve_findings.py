@@ -105,9 +105,7 @@ def _on_parameters(data: CurveData) -> Iterator[Fact]:
         yield facts.MoveNoRow(parameters=names)
     if names := list(compress(parameters, undetermined & ~is_idle & ~end.runaway)):
         yield facts.Undetermined(parameters=names)
-        if len(names) <= _MOST_TO_FIX and (
-            bounds := _bounds_that_determine(data, [*jumping, *names])
-        ):
+        if bounds := _bounds_that_determine(data, [*jumping, *names]):
             yield facts.DeterminedWithBounds(bounds=bounds)
     is_held = end.on_bound & np.not_equal(*data.curve.box)
     if values := dict(compress(zip(parameters, end.point, strict=True), is_held)):
@@ -119,6 +117,9 @@ def _bounds_that_determine(data: CurveData, names: list[str]) -> str | None:
 
     It fixes parameters at round values, one after the other, as long as that loses no fit.
     """
+    # Under --by, bounds that suit one group would hold for all.
+    if len(names) > _MOST_TO_FIX or data.options.by is not None:
+        return None
     rows, point, curve = data.solution.found.rows, data.solution.end.point, data.curve
     misfit, fixed = float(curve.misfits(point[None], rows)[0]), list[str]()
     for name in names:

@@ -82,7 +82,7 @@ def covariance_of_fit(data: CurveData) -> dict[str, dict[str, float]]:
         return covariance_of(names, spread, errors)
     covariance: dict[str, dict[str, float]] = {name: {} for name in names}
     for own in curve.own:
-        places = np.union1d(own, curve.border)
+        places = np.union1d(own, curve.border).tolist()
         block = covariance_of([names[at] for at in places], spread[places], errors[places])
         for name, row in block.items():
             covariance[name] |= row

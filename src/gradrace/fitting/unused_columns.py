@@ -61,13 +61,13 @@ class _Explained(NamedTuple):
 class _Residuals:
     """Rows of a fit. All arrays have the rows last, and `values` and `slopes` are weighted."""
 
+    # The share of the rows that the fit's parameters use up.
+    used_up: float
     values: Array
     slopes: Array
     roots: Array
     targets: Array
     columns: Array
-    # The share of the rows that the fit's parameters use up.
-    used_up: float
 
     @classmethod
     @np.errstate(all="ignore")
@@ -80,16 +80,16 @@ class _Residuals:
         roots, columns = rows.row_weights**0.5, rows.columns[: data.equation.width]
         slopes = np.where(np.isfinite(slopes), slopes, 0) * roots
         values = curve.residuals(end.point, rows) * roots
-        return cls(values, slopes, roots, rows.targets, columns, end.rank / len(rows))
+        return cls(end.rank / len(rows), values, slopes, roots, rows.targets, columns)
 
     def picked(self, rows: Array) -> _Residuals:
-        return _Residuals(*(array[..., rows] for array in self._arrays), self.used_up)
+        return _Residuals(self.used_up, *(array[..., rows] for array in self._arrays))
 
     @classmethod
     def joined(cls, parts: Sequence[_Residuals]) -> _Residuals:
         arrays = map(np.hstack, zip(*(part._arrays for part in parts), strict=True))
         sizes = [len(part.values) for part in parts]
-        return cls(*arrays, float(np.average([part.used_up for part in parts], weights=sizes)))
+        return cls(float(np.average([part.used_up for part in parts], weights=sizes)), *arrays)
 
     @property
     def _arrays(self) -> tuple[Array, Array, Array, Array, Array]:
@@ -120,7 +120,8 @@ def on_unused_columns(
     """
     if not fields or all(fit.solution.rss**0.5 <= 1e-9 * fit.sample.target_norm for fit in fits):
         return
-    residuals, found = _Residuals.joined(list(map(_Residuals.of, fits))), []
+    residuals = _Residuals.joined(list(map(_Residuals.of, fits)))
+    found: list[tuple[_Explained, Fact]] = []
     # A fit that has groups already gets no advice on how to form them.
     has_groups = fits[0].options.by is not None or isinstance(fits[0].curve, GroupedCurve)
     parameters = () if has_groups else fits[0].equation.parameters
