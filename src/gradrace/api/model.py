@@ -281,7 +281,8 @@ class Model:
         if "score" not in self._summary:
             return "<Model in training>"
         if isinstance(self._numbers, FittedCurve):
-            return (group_text if "by" in self._summary else curve_text).describe(self._summary)
+            in_words = group_text.describe if "by" in self._summary else curve_text.describe
+            return in_words(self._summary)
         return describe(self.to_dict(), self._schema.columns)
 
     def _whole_summary(self) -> dict[str, Any]:

@@ -113,7 +113,8 @@ def named_values(given: Any) -> Iterable[tuple[Any, Any]] | None:
 def _by_name(
     flag: str, pairs: Iterable[tuple[Any, Any]], names: Sequence[str], wording: Wording
 ) -> dict[str, Any]:
-    known, values, for_all = {canonical(name): name for name in names}, {}, {}
+    known, values = {canonical(name): name for name in names}, {}
+    for_all: dict[str, Any] = {}
     for key, value in pairs:
         typed = str(key).strip()
         # A stands for each of A[first], A[second], ... that is not named itself.
