@@ -283,6 +283,7 @@ def test_optimizers_race_on_a_shared_fit():
         ("y = A[rnu]*exp(-t/tau)", {}, "no column 'rnu'"),
         ("y = A[1]*exp(-t/tau)", {}, "no column '1'"),
         ("y = a*t[run]", {}, "this is a column"),
+        ("y = A[run]*log(t - 1)", {}, r"Row 1 \(t = 0\):"),
         ("y = A[y]*t", {}, "cannot group"),
         ("y = A[run]*t + A", {}, r"both A\[run\] and A"),
         (DECAY, {"by": "code"}, "cannot go with"),

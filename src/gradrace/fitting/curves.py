@@ -235,7 +235,9 @@ class CurveData:
 
     def _named_row(self, row: int, with_target: bool = False) -> str:
         """Returns where a row is, followed by its values."""
-        values = dict(zip(self.equation.columns, self.rows.columns[:, row], strict=True))
+        # A grouping column's code would mean nothing to a user.
+        numbers = self.rows.columns[: self.equation.width, row]
+        values = dict(zip(self.equation.columns, numbers, strict=False))
         if with_target:
             values[self.equation.target] = self.rows.targets[row]
         return say("{place} ({values:list})", place=self.rows.place(row), values=values)
