@@ -15,6 +15,7 @@ from gradrace.engine.runs import Runs
 from gradrace.kernels import lanes
 from gradrace.problems.problem import Problem, PythonStep, Sampling, Solvable
 from gradrace.racing.records import Record
+from gradrace.report.labels import parameter_labels
 from gradrace.report.network_text import named
 
 _MOST_PARAMETERS = 20
@@ -75,7 +76,7 @@ def _gradient(problem: Solvable, point: Array, sampling: Sampling, t: int) -> Ar
 
 def describe(problem: Solvable, run: Record, steps: Sequence[Mapping[str, Any]]) -> str:
     """Returns the steps as a table, with a row for each step and parameter."""
-    names = [say("intercept") if n == "intercept" else n for n in problem.parameter_names()]
+    names = parameter_labels(problem)
     table = [_cells(run, step) for step in steps]
     rows = [[say("step"), "", *(table[0] if table else ())]]
     for step, cells in zip(steps, table, strict=True):

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gradrace.base.messages import say
+from gradrace.problems.problem import Problem
 
 
 class UnitLabels(NamedTuple):
@@ -51,3 +52,8 @@ def clock_text(unit: str, time: float) -> str:
     """Returns what an animation's counter shows at this time."""
     count = f"{time:,.0f}" if time >= 10 or time.is_integer() else f"{time:.2f}"
     return say(UNITS[unit].clock, count=count)
+
+
+def parameter_labels(problem: Problem) -> list[str]:
+    """Returns the parameters' names as a user reads them."""
+    return [say("intercept") if name == "intercept" else name for name in problem.parameter_names()]

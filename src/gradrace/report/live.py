@@ -15,6 +15,7 @@ from gradrace.kernels.call import bind
 from gradrace.kernels.random import ORDER_LENGTH, fill_noise, fill_order
 from gradrace.racing.entrants import spec_text
 from gradrace.racing.records import Record
+from gradrace.report.labels import parameter_labels
 from gradrace.report.maps import Maps
 from gradrace.report.over_data import OverData
 from gradrace.report.planes import Plane, user_units
@@ -56,7 +57,7 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
     length, blank = _raced_length(maps, first), maps.blank("")
     matrix, shift = user_units(problem)
     return {
-        "names": problem.parameter_names(),
+        "names": parameter_labels(problem),
         "start": problem.start.tolist(),
         "box": problem.box and np.array(problem.box).clip(-1e308, 1e308).tolist(),
         "units": {"matrix": matrix.tolist(), "shift": shift.tolist()},

@@ -10,6 +10,7 @@ from gradrace.problems.problem import Solvable
 from gradrace.racing.records import Record
 from gradrace.report.chart import MOST_DOTS, Axis, Chart, Line
 from gradrace.report.drawn_race import DrawnRace
+from gradrace.report.labels import parameter_labels
 from gradrace.report.scales import add_line
 
 _MOST_PARAMETERS = 4
@@ -45,7 +46,7 @@ def step_charts(race: DrawnRace, problem: Solvable, runs: Sequence[Record]) -> l
     across = Axis(say("step"), (0.5, longest + 0.5))
     up = _distance_axis(np.concatenate([move[chosen].ravel() for move in moves.values()]))
     bottom, top = up.limits
-    names, charts = problem.parameter_names(), []
+    names, charts = parameter_labels(problem), []
     for index in chosen:
         title = names[index] if names else say("parameter {number}", number=index + 1)
         chart = Chart(title, across, up)
