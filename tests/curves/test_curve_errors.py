@@ -188,3 +188,10 @@ def test_intervals_cover_the_truth():
         ends = gradrace.fit(table(seed), formula=DECAY, **options).intervals
         covered += [ends[name][0] < value < ends[name][1] for name, value in truth.items()]
     assert 0.9 < np.mean(covered) < 0.99
+
+
+@pytest.mark.parametrize("weight", ["sigma^2", "sigma/sqrt(n)"])
+def test_a_weight_that_grows_with_an_error_is_refused(weight):
+    with pytest.raises(InputError, match="grows with 'sigma'"):
+        gradrace.fit(table(), formula=DECAY, weight=weight)
+    assert gradrace.fit(table(), formula=DECAY, weight=f"1*({weight})").verdict == "minimum"

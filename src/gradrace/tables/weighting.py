@@ -100,18 +100,45 @@ def weighting_of(
         return Weighting.parsed(column, columns, is_sigma)
     if places or text.lstrip("-").isdecimal():
         return None
-    return Weighting.parsed(text, columns, is_sigma)
+    weighting = Weighting.parsed(text, columns, is_sigma)
+    _refuse_backward_formula(weighting.expression)
+    return weighting
+
+
+@np.errstate(all="ignore")
+def _refuse_backward_formula(weight: Expression) -> None:
+    """Refuses a weight that grows with a column named like an error, unless it begins with 1*."""
+    if weight.text.replace(" ", "").startswith("1*"):
+        return
+    for column in filter(_power_of_deviation, weight.names):
+        values = {name: np.array([2.0, 3.0 if name == column else 2.0]) for name in weight.names}
+        before, after = np.broadcast_to(weight.at(values), 2)
+        if after > before:
+            raise InputError(
+                "--weight {text:shell} grows with {column:quoted}, which is named like an error, "
+                "so the least precise rows would count most. Give the standard deviation as "
+                "--sigma, or 1 over its square as --weight. If you do mean these weights, give "
+                "--weight {plain:shell}.",
+                text=weight.text,
+                column=column,
+                plain=f"1*({weight.text})",
+            )
+
+
+def _power_of_deviation(column: str) -> int:
+    """Returns 1 for a name like that of a standard deviation, 2 for a variance, and else 0."""
+    words = [word.lower() for word in _WORDS.findall(column)]
+    if column.startswith("1/") or any(map(_WEIGHT.fullmatch, words)):
+        return 0
+    return 2 if any(map(_VARIANCE.fullmatch, words)) else int(any(map(_DEVIATION.fullmatch, words)))
 
 
 def refuse_error_as_weight(column: str, target: str, takes_formulas: bool = True) -> None:
     """Refuses a column of weights that is named like an error, since it would weight backwards."""
-    words = [word.lower() for word in _WORDS.findall(column)]
-    if column.startswith("1/") or any(map(_WEIGHT.fullmatch, words)):
-        return
-    name = spelled(column)
-    if any(map(_VARIANCE.fullmatch, words)):
+    name, power = spelled(column), _power_of_deviation(column)
+    if power == 2:
         sigma, weight = f"sqrt({name})", f"1/{name}"
-    elif any(map(_DEVIATION.fullmatch, words)) or column in (f"d{target}", f"{target}err"):
+    elif power == 1 or column in (f"d{target}", f"{target}err"):
         sigma, weight = name, f"1/{name}^2"
     else:
         return
