@@ -86,3 +86,15 @@ def test_other_models_have_no_inverse():
         gradrace.fit(data, formula="y = a*x1 + b*x2").inverse([1])
     with pytest.raises(InputError, match="--formula"):
         gradrace.fit(data).inverse([1])
+
+
+@pytest.mark.filterwarnings("ignore:For .* lies outside")
+def test_an_interval_near_saturation_ends_before_the_pole():
+    x = np.geomspace(0.02, 1, 21)
+    model = gradrace.fit((x, 8 * x / (0.05 + x) + 4 * NOISE), formula="y = V*x/(K + x)")
+    y = model.params["V"] * (1 - np.geomspace(1e-2, 1e-5, 9))
+    frame = model.inverse(y, interval=0.95)
+    assert np.isposinf(frame["high"].to_numpy()).all()
+    low = frame["low"].to_numpy()
+    assert ((low > 0.05) & (low < 1)).all()
+    assert model.predict_frame(low[:, None], interval=0.95)["high"].to_numpy() == pytest.approx(y)

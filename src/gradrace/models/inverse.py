@@ -23,6 +23,8 @@ _HALVINGS = 64
 _JUMP = 1e-6
 # An interval's end is looked for from this share of the range on, in so many steps of this factor.
 _FIRST_STEP, _STEPS, _GROWTH = 1e-12, 70, 2.0
+# Those steps also stop at one in so many of the places within the range.
+_STOP_EVERY = 250
 
 
 class Readings(NamedTuple):
@@ -73,7 +75,8 @@ class Inverse:
             return np.asarray((low <= y) & (y <= high))
 
         step = _FIRST_STEP * (self.span[1] - self.span[0])
-        return [_last_place(holds, x, sign * step) for sign in (-1, 1)]
+        stops = np.union1d(self._grid[::_STOP_EVERY], self.span)
+        return [_last_place(holds, x, sign * step, stops) for sign in (-1, 1)]
 
     def _heights(self, x: Array) -> Array:
         return self.model.predict(x[:, None])
@@ -146,16 +149,23 @@ def _boundary(holds: Callable[[Array], Array], inside: Array, outside: Array) ->
     return inside
 
 
-def _last_place(holds: Callable[[Array], Array], start: Array, step: float) -> Array:
-    """Returns how far the condition holds from each start, in the direction of the step."""
+def _last_place(holds: Callable[[Array], Array], start: Array, step: float, stops: Array) -> Array:
+    """Returns how far the condition holds from each start, in the direction of the step.
+
+    No step passes one of the `stops`. From far away, it could otherwise leap over all the rows
+    and a pole, to where the condition holds again.
+    """
     inside, outside, is_open = start, start, ~np.isnan(start)
-    for reach in step * _GROWTH ** np.arange(_STEPS):
-        if not is_open.any():
-            break
-        outside = np.where(is_open, start + reach, outside)
+    sign, steps_taken = np.sign(step), np.zeros(len(start))
+    ahead = np.append(np.sort(sign * stops), np.inf)
+    while (goes_on := is_open & (steps_taken < _STEPS)).any():
+        stop = ahead[np.searchsorted(ahead[:-1], sign * inside, side="right")]
+        whole_step = sign * (start + step * _GROWTH**steps_taken)
+        steps_taken += whole_step <= stop
+        outside = np.where(goes_on, sign * np.fmin(whole_step, stop), outside)
         is_open &= holds(outside)
         inside = np.where(is_open, outside, inside)
     ends = _boundary(holds, inside, outside)
     # A formula that is defined from 0 on ends there, and not a rounding error away.
     ends = np.where(np.abs(ends) < 1e-15 * np.abs(start), 0.0, ends)
-    return np.where(is_open, np.sign(step) * np.inf, ends)
+    return np.where(is_open, sign * np.inf, ends)
