@@ -21,6 +21,7 @@ from gradrace.curves.sharing import search_shared
 from gradrace.curves.side_by_side import search_side_by_side
 from gradrace.curves.stack import Stack
 from gradrace.curves.starts import Starts
+from gradrace.curves.term_order import blocks_in_one_order
 from gradrace.curves.thresholds import Thresholds
 from gradrace.curves.twins import preferred
 from gradrace.inference.sandwich import RowTerms, sandwich_of_rows
@@ -135,6 +136,13 @@ def solve_side_by_side(
     }
 
 
+@np.errstate(all="ignore")
+def solve_at_twin(curve: Curve, rows: Sample, found: Found, twin: Array) -> Solution:
+    """Returns the fit at other values that give the same curve, without a new search."""
+    fits = finished(curve, found.rows, twin[None]).joined(found.fits).best()
+    return _least_squares(curve, rows, replace(found, fits=fits), twin)
+
+
 def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
     """Returns what a search finds, or raises `Undefined` if that is nothing."""
     if isinstance(curve, GroupedCurve):
@@ -245,6 +253,8 @@ def _finalists(curve: Curve, rows: Sample, found: Found, start: Array) -> CurveF
     leaders = leaders.picked(leaders.misfits <= leaders.misfits[0] * margin)
     fits = finished(curve, few, leaders.points).joined(found.fits)
     best = preferred(curve, found, fits, start)
+    if isinstance(curve, GroupedCurve):
+        best = blocks_in_one_order(curve, few, best, start)
     if few is rows:
         return finished(curve, rows, best[None]).joined(fits)
     others = distinct(fits, few, len(leaders.points)).points[1:]

@@ -67,11 +67,20 @@ def _changes(curve: Curve, point: Array, start: Array) -> Iterator[Array]:
             yield changed([place], wanted + math.remainder(phase - wanted, math.tau))
     for first, second in combinations(curve.others[:_MOST_FOR_PAIRS], 2):
         yield changed([first, second], -point[[first, second]])
-        yield changed([first, second], point[[second, first]])
+    yield from point[swaps_of(curve)]
+
+
+def swaps_of(curve: Curve) -> Array:
+    """Returns orders of the parameters in which two that are not linear, or two terms, swap."""
     terms = [np.flatnonzero(term).tolist() for term in terms_of(curve)]
+    pairs = list(combinations([[place] for place in curve.others[:_MOST_FOR_PAIRS]], 2))
     for ours, theirs in combinations(terms[:_MOST_FOR_PAIRS], 2):
         if len(ours) == len(theirs) > 1:
-            yield changed(ours + theirs, point[theirs + ours])
+            pairs.append((ours, theirs))
+    orders = np.tile(np.arange(curve.size), (len(pairs), 1))
+    for order, (ours, theirs) in zip(orders, pairs, strict=True):
+        order[ours + theirs] = theirs + ours
+    return orders
 
 
 def _plainest(curve: Curve, rows: Sample, equals: Array, lowest: float) -> Array:

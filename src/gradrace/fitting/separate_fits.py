@@ -10,8 +10,9 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.curves.least_squares import Sample
-from gradrace.curves.solution import Solution, solve_side_by_side
+from gradrace.curves.solution import Solution, solve_at_twin, solve_side_by_side
 from gradrace.curves.stack import rows_by_code
+from gradrace.curves.term_order import in_one_order
 from gradrace.fitting.curves import CurveData
 from gradrace.models.grouped import SeparateCurves
 from gradrace.models.outline import Outline
@@ -55,6 +56,7 @@ class SeparateFits:
             except InputError as error:
                 self.failures[level] = error
         self._solve()
+        self._order_terms()
 
     def _solve(self) -> None:
         groups = list(self.groups.values())
@@ -80,6 +82,23 @@ class SeparateFits:
                 level=level,
                 reason=self.failures[level],
             )
+
+    def _order_terms(self) -> None:
+        """Replaces each fit whose terms are in another order than the first checked one's."""
+        levels = [level for level, group in self.groups.items() if not group.solution.shifted]
+        levels.sort(key=lambda level: not self.groups[level].solution.end.is_minimum)
+        if len(levels) < 2:
+            return
+        groups = [self.groups[level] for level in levels]
+        curve, points = groups[0].curve, np.array([group.solution.end.point for group in groups])
+        twins = in_one_order(curve, [group.sample for group in groups], points, groups[0].start)
+        for at in np.flatnonzero((twins != points).any(axis=1)):
+            old = groups[at]
+            new = self.groups[levels[at]] = Group(old.rows, twins[at], curve.box, self.options)
+            new.curve, new.sample = curve, old.sample
+            # A robust fit searches again, and of equally good fits takes the nearest to its start.
+            if not old.task.loss.estimates_delta:
+                new.searched = solve_at_twin(curve, new.sample, old.solution.found, twins[at])
 
     @cached_property
     def model(self) -> SeparateCurves:
