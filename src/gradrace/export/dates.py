@@ -62,7 +62,7 @@ def _part(graph: Graph, seconds: Tensor, part: str) -> Tensor:
 def _tabulated(graph: Graph, seconds: Tensor, part: str, step: int) -> Tensor:
     """Returns a wave at the last whole step, with the very bits that `date_part` gives.
 
-    The sines of 5:00 and of 7:00 differ only by rounding, and yet a blend's bins tell them apart.
+    A blend tells a blank by its exact value, so a last bit may matter.
     """
     period = PERIODS[part.split()[0]]
     steps = compute(graph, lambda time: floor(time / step) % (period / step), seconds)

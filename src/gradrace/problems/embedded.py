@@ -156,6 +156,10 @@ class EmbeddedNetwork(NetworkProblem):
         )
         bind(embedding.fill_tables, tables=tables, params=point)()
         entries = tables["tables"][: firsts[-1]].astype(np.float64)
+        for column, knots, _ in self._spread.bins.numbers:
+            # In float32 a bin ends only nearly where the next one begins.
+            bins = entries[firsts[column] : firsts[column] + len(knots)]
+            bins[:-1, VALUES:] = np.diff(bins[:, :VALUES], axis=0)
         for column in np.flatnonzero(self._spread.bins.knot_counts == 0):
             own = slice(firsts[column], firsts[column + 1])
             if not self._spread.means[own][0]:

@@ -67,7 +67,9 @@ def lightning_module(make_model: Any, options: Options) -> nn.Module | None:
         return None
     model = make_model
     if callable(make_model) and not isinstance(make_model, nn.Module):
-        model = _first_model(make_model, options.model_settings or {}, options.seed)
+        # Other settings than a mapping are refused later, with the right words.
+        settings = options.model_settings if isinstance(options.model_settings, Mapping) else {}
+        model = _first_model(make_model, settings, options.seed)
     return own_copy(model) if module_class(uncompiled(model)) else None
 
 
