@@ -8,7 +8,7 @@ import pytest
 from helpers import command
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCKS = {
     f"{page.name}-{number}": block
     for page in PAGES
