@@ -86,6 +86,30 @@ def test_a_leading_minus_sign(run, formula):
     assert (status, problem["formula"][0], problem["start"]) == (0, "-", [-0.5])
 
 
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("fit line -o a --output=b", "-o can be given only once, but it has the values 'a', 'b'"),
+        ("fit 房价.csv --target 面积 --target 价格", "--target can be given only once"),
+        ("race x^2+y^2 --bounds x=1: --bounds y=2:", "--bounds can be given only once"),
+        ("predict a 房价.csv --interval 0.5 --interval 0.9", "--interval can be given only once"),
+        ("export a -o a.onnx -o b.onnx", "-o can be given only once"),
+        ("lesson -o a.html -o b.html", "-o can be given only once"),
+    ],
+)
+def test_a_second_value_for_an_option_is_refused(run, tmp_path, args, message):
+    before = set(tmp_path.iterdir())
+    status, output, errors = run(*args.split())
+    assert (status, output, set(tmp_path.iterdir())) == (2, "", before)
+    assert message in errors
+
+
+def test_an_option_may_be_repeated_where_nothing_is_lost(run):
+    args = "race line --json --json --steps 3 --steps 3 --optimizer gd --lr 0.01 --lr 0.02"
+    runs = strict_json(run(*args.split())[1])["runs"]
+    assert sorted(each["lr"] for each in runs) == [0.01, 0.02]
+
+
 def test_a_start_by_name(run):
     output = run("race", "x10^2 + x_2^2", "--start", "x_10=3, x2=-1", "--steps", "1", "--json")[1]
     assert strict_json(output)["problem"]["start"] == [-1, 3]
