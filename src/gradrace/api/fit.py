@@ -8,7 +8,6 @@ from numpy.typing import ArrayLike
 
 from gradrace.api.job import Job
 from gradrace.api.model import Model, schema_of
-from gradrace.api.model_files import refuse_text
 from gradrace.api.progress import progress_line
 from gradrace.api.request import Request
 from gradrace.api.sources import curve_data, resolve
@@ -16,6 +15,7 @@ from gradrace.api.studies import study_of
 from gradrace.base.errors import InputError
 from gradrace.base.language_choice import takes_language
 from gradrace.base.wording import strict
+from gradrace.export.onnx_model import refuse_text
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact, sentences
 from gradrace.fitting.contrasts import named_references

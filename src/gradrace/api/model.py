@@ -20,7 +20,6 @@ from gradrace.api.batches import (
     trained_weights,
 )
 from gradrace.api.inverse import InverseReader
-from gradrace.api.model_files import check_onnx_path, is_onnx
 from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
 from gradrace.base.files import check_output
@@ -29,7 +28,7 @@ from gradrace.base.language_choice import in_own_language, takes_language
 from gradrace.base.option_values import switch
 from gradrace.explaining.explainer import Explainer, NotMeasured, never_measured
 from gradrace.explaining.inputs import Inputs
-from gradrace.export.onnx_model import write_onnx
+from gradrace.export.onnx_model import is_onnx, write_onnx
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
@@ -77,17 +76,29 @@ class Model:
         task, target, classes, log_target, fit_intercept, hidden: what it predicts, and its form.
         rows, training_rows, features: how much was read, and what it was trained on.
         objective: its loss and penalties. `loss` is that objective's value.
-        penalty: how the penalty was chosen, if it was.
+        penalty: None, or the chosen `strength`, any separate strengths `by_column`, those that
+            were `tried` with their held-out `losses`, and the `unpenalised_loss`.
         optimizer, settings, lr, steps, newton_steps: what did the work.
         verdict, reason: whether it reached the optimum.
         score, validation_loss: how well it predicts, on held-out rows if there were any.
-        errors, intercept_error: standard errors, or None under a penalty.
-        contrasts, p_values: each level's difference from its reference, and each p-value.
-        importance, importance_error: each column's rise in loss when shuffled, and its noise.
-        stand_ins: groups of columns that carry the same information.
-        thresholds, calibration: for two classes, what each threshold gives, and how true the
-            probabilities are.
-        notes: what was dropped, filled, guessed or found suspicious. `warnings` has the last.
+        coef, intercept: for softmax, `to_dict()` calls them `class_coef` and `class_intercept`.
+        errors, intercept_error: the standard errors, laid out like `coef` and `intercept`.
+        p_values, intercept_p_value: the two-sided tests that each of those is 0.
+        why_no_errors: the reason why the errors and p-values are None, such as a penalty.
+        contrasts: for each level of a category, its difference from the reference level.
+        reference_class: the class that the log-odds in `contrasts` are measured against.
+        fills: what stands in for blanks and unseen levels, and all else that it takes to work out
+            a prediction from `coef` and `intercept`.
+        importance, importance_error: each column's rise in loss when shuffled, and its standard
+            error. They are measured on `importance_rows` rows, for at most 1,000 columns.
+        stand_ins: groups of `columns` that carry the same information, each with its `importance`
+            when shuffled as one. They are looked for among the 50 most important columns.
+        typical_change: each number's standard deviation, or the step between its two values.
+        thresholds, calibration: for two classes, what each threshold gives, and the `predicted`
+            and `observed` share of the second class in up to ten bins of rows. Both follow
+            `weight` and `count`, but not `class_weight`.
+        warnings: the reasons to doubt the model.
+        notes: what was dropped, filled or guessed, and the warnings too.
         params, errors, intervals: for a fitted formula, by parameter. None where not determined.
         rss, noise, agreeing_starts: its residual sum, a row's scatter, and the starts that agreed.
         derived, covariance: the names in `params` that `derive` added, and how the others covary.
@@ -233,7 +244,11 @@ class Model:
 
         A row adds up to its prediction, or to the logarithm where the model predicts that. For two
         classes it adds up to the log-odds of the second, and for more to those of the predicted
-        class against the next likeliest.
+        class against the next likeliest. `base` is the mean of that over the training rows.
+
+        The contributions are interventional SHAP values. They are exact for a linear model, and
+        for the others have a small sampling error where columns act together. A row always gets
+        the same ones. A contribution whose name is taken is named like `base_contribution`.
         """
         explainer = self._explainer().for_rows()
         batches = self._reader.read(data, options)
@@ -244,6 +259,12 @@ class Model:
         """Returns the mean prediction, as `effect`, if every row had each `value` in this column.
 
         For two classes that is the second's probability. More classes have a row each, and `class`.
+        A last `value` of null stands for a blank, where the model predicts blanks differently.
+
+        The values are up to 25 quantiles of a number, the 200 commonest levels of a category, up
+        to 100 dates, or the hours of a time of day. Free text has none. For a column of dates
+        named `day`, the cycles are asked for as `day:weekday` (1 is Monday), `day:hour` and
+        `day:month`. A saved model has the effects of its 100 most important columns.
         """
         return answers.effect_frame(self._explainer().effect(str(column)), self._classes)
 
@@ -259,7 +280,8 @@ class Model:
     @in_own_language
     def export(self, file: str | os.PathLike[str]) -> None:
         """Writes the model as ONNX, which takes the raw columns. It needs `gradrace[onnx]`."""
-        check_onnx_path(path := Path(file).expanduser())
+        if not is_onnx(path := Path(file).expanduser()):
+            raise InputError("a model is exported as ONNX, so {path} must end in .onnx.", path=path)
         check_output(path, self._inputs)
         write_onnx(path, self._numbers, self._schema)
 

@@ -18,6 +18,7 @@ from gradrace.base.files import output_path, replacing
 from gradrace.base.language import speaking
 from gradrace.base.language_choice import chosen_language
 from gradrace.base.messages import say
+from gradrace.base.wording import WIDTH, number, printable, wrapped
 from gradrace.options import DECLARED, Options, flag_of, options_of
 
 Command = Callable[..., None]
@@ -86,23 +87,21 @@ def fit_command(
 ) -> None:
     """Fit a model to a table, with no scaling, tuning or clean-up."""
     from gradrace.api.fit import fit_with
-    from gradrace.api.model_files import check_before_fit, is_onnx
+    from gradrace.export.onnx_model import is_onnx, require_onnx
 
     path = None if output is None else output_path(output, [data, options["validation"]])
     for flag, names in (("--report", options["report"]), ("--checkpoint", [options["checkpoint"]])):
         others = [Path(name).expanduser().resolve() for name in names or () if name]
         if path and path.resolve() in others:
             raise InputError("-o and {flag} both name {path}.", flag=flag, path=path)
-    if path:
-        check_before_fit(path)
-    model = fit_with(data, Options.of("fit", options), for_onnx=bool(path and is_onnx(path)))
+    if for_onnx := bool(path and is_onnx(path)):
+        require_onnx()
+    model = fit_with(data, Options.of("fit", options), for_onnx)
     if path:
         model.save(path)
     if as_json:
         print(json.dumps(model.to_dict(), allow_nan=False))
     else:
-        from gradrace.base.wording import printable
-
         saved = say("Saved as {path}", path=path) if path else say("Add -o FILE to save it.")
         print(model, printable(saved), sep="\n\n")
 
@@ -141,8 +140,6 @@ def export_command(
     output: Annotated[str, _output_option("The .onnx file to write.")],
 ) -> None:
     """Write a model as ONNX, which other programs can run on the raw columns."""
-    from gradrace.base.wording import printable
-
     gradrace.load(model).export(path := output_path(output, [model]))
     print(printable(say("Saved as {path}", path=path)))
 
@@ -173,7 +170,6 @@ def lesson_command(
     ] = None,
 ) -> None:
     """Write a lesson on gradient descent as one offline page, in English and Chinese."""
-    from gradrace.base.wording import printable
     from gradrace.lesson.page import page
     from gradrace.report.output import save_page
 
@@ -187,7 +183,6 @@ def lesson_command(
 
 def list_command(as_json: Json = False) -> None:
     """Show the optimizers, schedules, losses and built-in problems."""
-    from gradrace.base.wording import WIDTH, number, wrapped
 
     def typed(value: object) -> str:
         return number(value, 4) if isinstance(value, float) else str(value).lower()

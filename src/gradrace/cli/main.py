@@ -30,8 +30,8 @@ from gradrace.cli.commands import (
 )
 from gradrace.cli.usage import TranslatedCommand
 
-UNWRITTEN, CLOSED_PIPE = 2, 141
-BAD_INPUT, NO_MODEL, INTERRUPTED = 2, 3, 130
+# The program's exit statuses.
+BAD_INPUT, UNWRITTEN, NO_MODEL, INTERRUPTED, CLOSED_PIPE = 2, 2, 3, 130, 141
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 app = typer.Typer(

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.base.errors import InputError
-from gradrace.base.messages import Plural
 from gradrace.export.arithmetic import compute
 from gradrace.export.dates import date_features
 from gradrace.export.graph import Graph, Tensor
-from gradrace.export.spellings import blank_numbers, level_places
+from gradrace.export.spellings import level_places
 from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.formats.raw import blank_numbers
 from gradrace.tables.schema import Schema
 from gradrace.tracing.functions import where
 from gradrace.tracing.value import Value
@@ -53,7 +52,6 @@ def features_of(graph: Graph, schema: Schema) -> Features:
         matrix = graph.input(_MATRIX, float, int(numbered.width))
         used = matrix if numbered.places is None else graph.columns(matrix, numbered.places)
         return Features(used, np.arange(len(numbered)))
-    _refuse_other_kinds(schema.columns)
     plain, blocks, categories = [], [], []
     plain_places, date_places = list[int](), list[int]()
     firsts = accumulate((column.width for column in schema.columns), initial=0)
@@ -98,17 +96,3 @@ def level_codes(graph: Graph, column: ColumnEncoding, missing: Sequence[str]) ->
     """Declares a column of categories, and returns each row's level as `Category` has it."""
     cells = graph.input(column.name, str)
     return graph.columns(graph.look_up(cells, *level_places(column, missing)), 0)
-
-
-def _refuse_other_kinds(columns: Sequence[ColumnEncoding]) -> None:
-    if names := [each.name for each in columns if each.kind not in ("number", "date", "category")]:
-        raise InputError(
-            Plural(
-                "names",
-                "Column {names:quoted} holds free text, which cannot be exported to ONNX. "
-                "Fit the model without it, with --drop.",
-                "Columns {names:quoted} hold free text, which cannot be exported to ONNX. "
-                "Fit the model without them, with --drop.",
-            ),
-            names=names,
-        )

@@ -8,23 +8,16 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import numpy as np
-import polars as pl
 
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL
-from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS, blank_numbers
 from gradrace.tables.names import class_key, plain_form, tidy_name
 
 # Rarer levels than these are known by their exact spelling alone, which keeps the file small.
 _MOST_VARIED_LEVELS = 10_000
 # These are blanks as pandas and spreadsheets write them, which no change of case would give.
 _MIXED_CASE_BLANKS = ("NaN", "NaT")
-
-
-def blank_numbers(missing: Sequence[str]) -> list[float]:
-    """Returns the numbers among the values of --missing."""
-    with_points = pl.Series(missing, dtype=pl.String).str.replace(",", ".")
-    return with_points.cast(pl.Float64, strict=False).drop_nulls().to_list()
 
 
 def blank_dates(missing: Sequence[str]) -> list[str]:

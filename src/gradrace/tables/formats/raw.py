@@ -219,14 +219,19 @@ def read_columns(
     return RawTable(list(starmap(column, enumerate(positions))), whole.numbers, whole.verbatim)
 
 
+def blank_numbers(missing: Sequence[str]) -> list[float]:
+    """Returns the numbers among the values of --missing."""
+    with_points = pl.Series(missing, dtype=pl.String).str.replace(",", ".")
+    return with_points.cast(pl.Float64, strict=False).drop_nulls().to_list()
+
+
 def _joined_with_blanks(
     parts: Iterable[Part], width: int, missing: Sequence[str]
 ) -> tuple[Part, NDArray[np.bool_]]:
     """Returns the parts as one without what is `missing`, and which of its words are codes."""
     is_single = isinstance(parts, list) and len(parts) == 1
     blank_words = [word.strip().lower() for word in missing]
-    with_points = pl.Series(missing, dtype=pl.String).str.replace(",", ".")
-    blank_numbers = with_points.cast(pl.Float64, strict=False).drop_nulls()
+    placeholders = blank_numbers(missing)
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, cells_before = bytearray(), 0
     lines, words, places, is_code, verbatim = [], [], [], [], []
@@ -236,7 +241,7 @@ def _joined_with_blanks(
         numbers, word_places = part.numbers, part.word_places[kept.to_numpy()]
         places.append(word_places + cells_before)
         is_code.append(~np.isnan(numbers[np.divmod(word_places, width)]))
-        for blank in blank_numbers:
+        for blank in placeholders:
             numbers = np.where(numbers == blank, np.nan, numbers)
         if not is_single:
             values += numbers.tobytes()
