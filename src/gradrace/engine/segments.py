@@ -14,7 +14,7 @@ from gradrace.engine.packs import Packs
 from gradrace.engine.runs import Runs
 from gradrace.engine.sparse_packs import SparsePack
 from gradrace.kernels import lanes, machine
-from gradrace.kernels.call import bind
+from gradrace.kernels.call import Call, bind
 from gradrace.kernels.driver import drive, without_denormals
 from gradrace.kernels.threads import (
     StopFlag,
@@ -41,9 +41,7 @@ def run_segments(
     """Returns each group at its stop. Paths are recorded on the way, but losses are not."""
     share = -(-thread_count() // len(groups))
     drawn = samplings or [runs.recipe.sampling for runs in groups]
-    segments = [
-        _Segment(problem, *parts, share) for parts in zip(groups, stops, drawn, strict=True)
-    ]
+    segments = [Segment(problem, *parts, share) for parts in zip(groups, stops, drawn, strict=True)]
     # Those with the most steps go first, so that no core is left with a long tail.
     by_length = sorted(segments, key=lambda segment: segment.before.step - segment.until)
     tasks = [
@@ -65,7 +63,7 @@ def run_segments(
     return [segment.result() for segment in segments]
 
 
-class _Segment:
+class Segment:
     """One group's steps up to a stop, divided into tasks for the threads."""
 
     def __init__(
@@ -106,7 +104,8 @@ class _Segment:
         steps = (self.until - self.before.step) * len(self.before)
         return steps * self.problem.effort(self.sampling.batch_size)
 
-    def run(self, index: int, stop: StopFlag) -> None:
+    def bound(self, index: int, stop: StopFlag) -> tuple[Packs, Call]:
+        """Returns a task's runs as the kernels hold them, and the call that steps them."""
         before, packing = self.before, self.packings[index]
         packs = self.kind(self.problem, before, packing, self.sampling, self.until, stop)
         gradient = packs.gradient
@@ -127,7 +126,14 @@ class _Segment:
             path_width=self.path.shape[-1],
             stop=stop,
         )
-        if isinstance(gradient, PythonStep):
+        if self.problem.underflows and machine.is_x86() and not isinstance(gradient, PythonStep):
+            return packs, bind(without_denormals, work=drive_until, settings=np.zeros(2, np.int32))
+        return packs, drive_until
+
+    def run(self, index: int, stop: StopFlag) -> None:
+        before, packing = self.before, self.packings[index]
+        packs, drive_until = self.bound(index, stop)
+        if isinstance(gradient := packs.gradient, PythonStep):
             packing.fill(packs.positions, before.positions)
             with np.errstate(all="ignore"):
                 for t in range(before.step + 1, self.until + 1):
@@ -136,8 +142,6 @@ class _Segment:
                     if self.steps[index, 0] < t:
                         break
                     gradient.after_update(packs.positions)
-        elif self.problem.underflows and machine.is_x86():
-            bind(without_denormals, work=drive_until, settings=np.zeros(2, np.int32))(self.until)
         else:
             drive_until(self.until)
         self.steps[index, 0] = self.until

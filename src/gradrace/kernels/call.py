@@ -33,6 +33,19 @@ class Call:
         """Runs without the interpreter lock."""
         self._entry(index)
 
+    def assign(self, values: Mapping[str, Any]) -> None:
+        """Gives new values to the arguments of these names, also inside dicts, without binding.
+
+        An array is overwritten in place. A name that the kernel does not take is passed over.
+        """
+        for name, storage in self._storage:
+            if name in values:
+                storage[...] = values[name]
+
+    @cached_property
+    def _storage(self) -> list[tuple[str, NDArray[Any]]]:
+        return list(_storage_of(self.arguments, self.record, []))
+
     @cached_property
     def _entry(self) -> Callable[[int], None]:
         return partial(_ENTRY(self.address), self.record.ctypes.data)
@@ -79,6 +92,22 @@ def _flatten(arguments: Mapping[str, Any], record: list[int]) -> tuple[tuple[str
             record.append(int(value))
         types.append((name, kind))
     return tuple(types)
+
+
+def _storage_of(
+    arguments: Mapping[str, Any], record: NDArray[np.int64], passed: list[int]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Yields the name of each array or number, with the memory that the kernel reads it from."""
+    for name, value in arguments.items():
+        if isinstance(value, dict):
+            yield from _storage_of(value, record, passed)
+            continue
+        word = record[len(passed) :][:1]
+        ((_, kind),) = _flatten({name: value}, passed)
+        if isinstance(value, np.ndarray):
+            yield name, value
+        elif kind in ("integer", "real"):
+            yield name, word.view(np.float64) if kind == "real" else word
 
 
 def _source(

@@ -116,11 +116,8 @@ class DataProblem(Compiled):
         """Takes unscaled rows, and scales them if the task asks for it."""
         self.task, self.names = task, names
         self.loss, self.classes, self.l2, self.l1 = task.loss, task.classes, task.l2, task.l1
-        if not task.intercept:
-            training = training.with_scaling(replace(training.scaling, ones=0.0))
-        self.training = self._scaled(training) if task.scale else training
+        self.train_on(training)
         self.held_out = held_out and held_out.with_scaling(self.training.scaling)
-        self.units = self.training.scaling.units(self.loss)
         self.outputs = self.loss.outputs(len(self.classes or ()))
         self.dtype, self.rows = training.first.dtype, training.count
         self.held_out_rows, self.has_classes = held_out.count if held_out else 0, bool(task.classes)
@@ -130,6 +127,21 @@ class DataProblem(Compiled):
         self._fingerprint = training.first.fingerprint()
         self.start_loss, self.baseline = self._losses_of_constants()
         self.ceiling = _BLOW_UP * self.start_loss
+
+    def train_on(self, rows: Rows) -> None:
+        """Scales the rows and makes them the training rows. It renews only them and the units."""
+        if not self.task.intercept:
+            rows = rows.with_scaling(replace(rows.scaling, ones=0.0))
+        self.training = self._scaled(rows) if self.task.scale else rows
+        self.units = self.training.scaling.units(self.loss)
+
+    def scaled_penalties(self) -> tuple[float, float]:
+        """Returns the strengths of L2 and L1 as the gradient's kernel takes them."""
+        return self.l2, self.l1
+
+    @abstractmethod
+    def bind_sums(self, point: Array, stop: StopFlag) -> Call:
+        """Returns a call that adds the loss of all dense rows at its `params` to its `sums`."""
 
     @abstractmethod
     def _scaled(self, rows: Rows) -> Rows:
@@ -155,7 +167,7 @@ class DataProblem(Compiled):
     def scores(self, points: Array) -> Scores:
         loss, accuracy = self._mean_scores(self.training, points)
         with np.errstate(all="ignore"):
-            return Scores(loss + self._penalty(points) if self.l2 or self.l1 else loss, accuracy)
+            return Scores(loss + self.penalty(points) if self.l2 or self.l1 else loss, accuracy)
 
     def unpenalised(self, point: Array) -> float:
         """Returns the training loss at a point, without the penalty."""
@@ -277,7 +289,7 @@ class DataProblem(Compiled):
         if self.training.first.fingerprint() != self._fingerprint:
             raise InputError("the arrays were changed after the race. Race on a copy to keep them.")
 
-    def _penalty(self, points: Array) -> Array:
+    def penalty(self, points: Array) -> Array:
         """Returns the penalty at each point.
 
         Each is summed apart, so that neither the other runs nor the layout change a bit of it.

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
+from gradrace.kernels import lanes
 from gradrace.kernels.call import Call
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems import linear_passes as passes
@@ -45,6 +46,14 @@ class LinearProblem(DataProblem, Solvable):
     ) -> Call:
         rows = self.training.first
         return passes.dense_gradient(rows, self._pass, params, grads, sampling, stop)
+
+    def bind_sums(self, point: Array, stop: StopFlag) -> Call:
+        params = lanes.Packing(0, 1, lanes.full_lanes(np.float64)).pack(point, np.float64)
+        return passes.bind_dense_sums(self.training.first, self._pass, params, self.rows, stop)
+
+    def scaled_penalties(self) -> tuple[float, float]:
+        units = self.units
+        return self.l2 * units.score**2 / units.loss, self.l1 * units.score / units.loss
 
     def touches(self, batch_size: int | None) -> Touches | None:
         if not isinstance(rows := self.training.first, SparseRows):
@@ -178,9 +187,7 @@ class LinearProblem(DataProblem, Solvable):
 
     @property
     def _pass(self) -> passes.Pass:
-        units = self.units
-        l2, l1 = self.l2 * units.score**2 / units.loss, self.l1 * units.score / units.loss
-        return passes.Pass(self.loss, self.outputs, l2, l1)
+        return passes.Pass(self.loss, self.outputs, *self.scaled_penalties())
 
     @property
     def _penalised(self) -> Array:

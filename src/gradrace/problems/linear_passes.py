@@ -64,6 +64,13 @@ def dense_gradient(
     )
 
 
+def bind_dense_sums(rows: Chunk, model: Pass, params: Array, length: int, stop: StopFlag) -> Call:
+    """Returns the call that adds the scores of `length` rows to its argument `sums`."""
+    packs, _, width = params.shape
+    given = _dense_arguments(rows, model, params) | {"sums": lanes.zeros((packs, 2, width), float)}
+    return bind(linear.loss_sums, model.loss.program, width, **given, length=length, stop=stop)
+
+
 def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
     # Never in one lane, so that a point's loss does not depend on its company.
     width = lanes.full_lanes(np.float64)
@@ -72,11 +79,9 @@ def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
     totals, stretches = np.zeros((2, points.shape[1])), rows.stretches()
 
     def add_up(group: lanes.Packing, first: int, length: int, stop: StopFlag) -> Array:
-        sums = lanes.zeros((group.packs, 2, width), np.float64)
-        shared = _dense_arguments(rows, model, group.pack(points, np.float64))
-        program = model.loss.program
-        bind(linear.loss_sums, program, width, **shared, sums=sums, length=length, stop=stop)(first)
-        return sums
+        call = bind_dense_sums(rows, model, group.pack(points, np.float64), length, stop)
+        call(first)
+        return np.asarray(call.arguments["sums"])
 
     tasks = [partial(add_up, group, *span) for group in groups for span in stretches]
     parts = iter(run_all(tasks, effort=rows.count * points.size))

@@ -195,18 +195,9 @@ class NetworkProblem(DataProblem, Network):
         groups = lanes.packings(points.shape[1], self.lanes(points.shape[1]), 1)
 
         def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
-            sums = lanes.zeros((1, 2, params.shape[-1]), np.float64)
-            shared = self._arguments(rows, params)
-            bind(
-                network.loss_sums,
-                self._form(params.shape[-1]),
-                self.loss.program,
-                **shared,
-                sums=sums,
-                length=length,
-                stop=stop,
-            )(first)
-            return sums
+            call = self._bind_sums(rows, params, length, stop)
+            call(first)
+            return np.asarray(call.arguments["sums"])
 
         packed = [group.pack(points, self.dtype) for group in groups]
         parts = iter(run_all([partial(add_up, own, *part) for own in packed for part in stretches]))
@@ -214,6 +205,21 @@ class NetworkProblem(DataProblem, Network):
             for total in totals:
                 group.unpack(next(parts), total)
         return totals
+
+    def bind_sums(self, point: Array, stop: StopFlag) -> Call:
+        params = lanes.Packing(0, 1, 1).pack(point, self.dtype)
+        return self._bind_sums(self.training.first, params, self.rows, stop)
+
+    def _bind_sums(self, rows: Chunk, params: Array, length: int, stop: StopFlag) -> Call:
+        return bind(
+            network.loss_sums,
+            self._form(params.shape[-1]),
+            self.loss.program,
+            **self._arguments(rows, params),
+            sums=lanes.zeros((1, 2, params.shape[-1]), np.float64),
+            length=length,
+            stop=stop,
+        )
 
     def _rows_for(self, sampling: Sampling) -> Chunk:
         """Returns the rows that a run trains on."""

@@ -300,9 +300,15 @@ class Chunk(Rows):
             **shuffled,
             "fill_order": bind(fill_order, **shuffled),
             "targets": self.targets,
+            "weights": self.weights,
+            **self.scalars(delta),
+        }
+
+    def scalars(self, delta: float) -> dict[str, float]:
+        """Returns those fields of a kernel's `Order` that scale the targets and the weights."""
+        return {
             "target_centre": self.scaling.target_centre,
             "target_factor": self.scaling.target_factor,
-            "weights": self.weights,
             "weight_factor": self.weight_factor,
             "delta": delta * self.scaling.target_factor,
         }
