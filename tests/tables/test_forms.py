@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradrace.tables.formats import text
-from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS
 
 HEADER = "area,price,y\n"
 BODY = "12.5,1250000,-3\n80.25,980,4.5\n7,43500.5,6\n0.125,17,8\n"
@@ -181,7 +181,7 @@ def test_what_the_csv_module_writes_comes_back_exactly(tmp_path_factory, rows, d
     assert numbers(data) == [[x, y] for _, x, y in rows]
 
 
-@pytest.mark.parametrize("blank", [*BLANK_WORDS, *BLANK_IN_NUMBERS])
+@pytest.mark.parametrize("blank", BLANK_IN_NUMBERS)
 def test_a_blank_in_the_first_row_does_not_make_it_a_header(read, blank):
     found = read(f"1,{blank.upper()},3\n2,5,4\n3,6,8\n4,1,9\n")
     assert numbers(found) == [[1, 4, 3], [2, 5, 4], [3, 6, 8], [4, 1, 9]]

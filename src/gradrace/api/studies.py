@@ -1,4 +1,4 @@
-"""Copies, from a fit that is about to let go of its rows, the few that explaining will need."""
+"""Copies the few rows that explaining a model will need, before the fit frees its table."""
 
 from collections.abc import Sequence
 

@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
-from gradrace.tables.columns.dates import DAY
-from gradrace.tables.columns.encoding import ColumnEncoding, date_part
+from gradrace.tables.columns.dates import DAY, HOUR
+from gradrace.tables.columns.encoding import ColumnEncoding, date_part, first_features
 
-_HOUR = 3600
 # Rows that are made up are sparse if they would have more cells than this.
 _MOST_DENSE_CELLS = 2**22
 # Its multiples fill the unit interval evenly, however many are taken.
@@ -51,7 +50,7 @@ class Input:
         """The places of its features, without a date's weekly and daily cycles."""
         if self.kind != "date":
             return self.places
-        return self.places[[not _is_quick(part) for part in self.encoding.parts]]
+        return self.places[[not _is_weekly_or_daily(part) for part in self.encoding.parts]]
 
     def values(self, features: Any) -> Array:
         """Returns the value of each row's cell."""
@@ -62,7 +61,7 @@ class Input:
             return np.asarray(block @ np.arange(block.shape[1], dtype=float)).round()
         cells = np.asarray(block.toarray() if is_sparse(block) else block, np.float64)
         if self.encoding.parts[:1] == ["day sin"]:
-            return np.asarray(np.arctan2(cells[:, 0], cells[:, 1]) / math.tau % 1 * DAY / _HOUR)
+            return np.asarray(np.arctan2(cells[:, 0], cells[:, 1]) / math.tau % 1 * DAY / HOUR)
         return cells[:, 0]
 
     def blanks(self, features: Any) -> Array:
@@ -83,10 +82,11 @@ class Input:
             return self.first + values.astype(int)[:, None], np.ones((len(values), 1))
         if self.kind in ("number", "text"):
             return np.full((len(values), 1), self.first), values[:, None]
-        seconds = values * (DAY if self.kind == "date" else _HOUR)
+        seconds = values * (DAY if self.kind == "date" else HOUR)
         spread = np.arange(len(values)) * _GOLDEN_RATIO % 1 * 7 * DAY
+        cyclic = spread if self.kind == "date" else seconds
         parts = [
-            date_part(spread if self.kind == "date" and _is_quick(part) else seconds, part)
+            date_part(cyclic if _is_weekly_or_daily(part) else seconds, part)
             for part in self.encoding.parts
         ]
         return np.tile(self.places, (len(values), 1)), np.column_stack(parts)
@@ -100,7 +100,7 @@ def _could_be_a_value(mean: float, others: Array) -> bool:
     return not decimals or bool((others != others.round(decimals - 1)).any())
 
 
-def _is_quick(part: str) -> bool:
+def _is_weekly_or_daily(part: str) -> bool:
     return part.split()[0] in ("day", "week")
 
 
@@ -129,7 +129,7 @@ class Inputs(Sequence[Input]):
         """Each column's first feature, and then the number of features."""
         if self._numbered:
             return np.arange(len(self) + 1)
-        return np.cumsum([0, *(encoding.width for encoding in self.encodings)])
+        return np.array(first_features(self.encodings))
 
     def summed(self, by_feature: Array) -> Array:
         """Returns the sum over each column's features, which lie along the first axis."""

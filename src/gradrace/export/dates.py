@@ -12,7 +12,7 @@ from gradrace.base.messages import say
 from gradrace.export.arithmetic import compute
 from gradrace.export.graph import Graph, Tensor, text
 from gradrace.export.spellings import blank_dates
-from gradrace.tables.columns.dates import DAY, YEAR
+from gradrace.tables.columns.dates import DAY, HOUR, YEAR
 from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding, date_part
 from gradrace.tracing.functions import floor, where
 from gradrace.tracing.value import Value, apply
@@ -44,7 +44,7 @@ def _part(graph: Graph, seconds: Tensor, part: str) -> Tensor:
         return compute(graph, lambda time: time / DAY, seconds)
     if part == "hours":
         return compute(
-            graph, lambda time: where(abs(time) < YEAR, time, time % DAY) / 3600, seconds
+            graph, lambda time: where(abs(time) < YEAR, time, time % DAY) / HOUR, seconds
         )
     cycle, wave = part.split()
     if cycle == "week":
@@ -80,7 +80,7 @@ def _seconds(graph: Graph, cells: Tensor, column: ColumnEncoding) -> Tensor:
     days = compute(graph, partial(_days, column.form), *_three_numbers(graph, date, _SEPARATORS))
     seconds = compute(
         graph,
-        lambda days, hour, minute, second: days * DAY + (3600 * hour + 60 * minute + second),
+        lambda days, hour, minute, second: days * DAY + (HOUR * hour + 60 * minute + second),
         days,
         *_three_numbers(graph, clock, ":"),
     )

@@ -1,7 +1,6 @@
 """Declares a table's columns as the graph's inputs, and turns them into features."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from gradrace.export.arithmetic import compute
 from gradrace.export.dates import date_features
 from gradrace.export.graph import Graph, Tensor
 from gradrace.export.spellings import level_places
-from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.columns.encoding import ColumnEncoding, first_features
 from gradrace.tables.formats.raw import blank_numbers
 from gradrace.tables.schema import Schema
 from gradrace.tracing.functions import where
@@ -54,8 +53,7 @@ def features_of(graph: Graph, schema: Schema) -> Features:
         return Features(used, np.arange(len(numbered)))
     plain, blocks, categories = [], [], []
     plain_places, date_places = list[int](), list[int]()
-    firsts = accumulate((column.width for column in schema.columns), initial=0)
-    for column, first in zip(schema.columns, firsts, strict=False):
+    for column, first in zip(schema.columns, first_features(schema.columns), strict=False):
         places = range(first, first + column.width)
         if column.kind == "category":
             levels = level_codes(graph, column, schema.missing)

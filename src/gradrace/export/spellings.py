@@ -11,7 +11,7 @@ import numpy as np
 
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL
-from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS, blank_numbers
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS, blank_numbers, blank_words
 from gradrace.tables.names import class_key, plain_form, tidy_name
 
 # Rarer levels than these are known by their exact spelling alone, which keeps the file small.
@@ -22,7 +22,7 @@ _MIXED_CASE_BLANKS = ("NaN", "NaT")
 
 def blank_dates(missing: Sequence[str]) -> list[str]:
     """Returns the spellings that stand for a blank among dates."""
-    words = _variants(["", *BLANK_WORDS, *_MIXED_CASE_BLANKS, *BLANK_IN_NUMBERS, *missing])
+    words = _variants(["", *BLANK_IN_NUMBERS, *_MIXED_CASE_BLANKS, *missing])
     return [padded for word in words for padded in _with_spaces(word)]
 
 
@@ -32,8 +32,7 @@ def level_places(column: ColumnEncoding, missing: Sequence[str]) -> tuple[dict[s
     The place after the last level stands for a level that training lacked.
     """
     levels, places = column.levels, column.width + 1
-    declared = {word.strip().lower() for word in missing}
-    declared |= set(_variants(map(repr, blank_numbers(missing))))
+    declared = {*blank_words(missing), *_variants(map(repr, blank_numbers(missing)))}
 
     def place(word: str) -> int:
         is_usual_blank = word.lower() in BLANK_WORDS and word not in levels

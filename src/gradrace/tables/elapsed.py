@@ -15,11 +15,11 @@ from gradrace.base.errors import InputError
 from gradrace.facts import curves as facts
 from gradrace.facts.fact import Fact
 from gradrace.tables.columns import durations
-from gradrace.tables.columns.dates import DAY
+from gradrace.tables.columns.dates import DAY, HOUR, are_times_of_day
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.columns.kinds import Field
 
-SECONDS_IN = {"days": DAY, "hours": 3600}
+SECONDS_IN = {"days": DAY, "hours": HOUR}
 # A number of more days or hours than this has run away, and is no date.
 FARTHEST = 500_000
 # This matches a date in a formula, which may have a time and may stand in quotes.
@@ -34,22 +34,22 @@ def encodings_of(fields: Sequence[Field]) -> list[ColumnEncoding]:
 
     All columns of dates share one origin, so that a difference of two is right.
     """
-    dates = [field for field in fields if field.kind == "date" and not _are_times_of_day(field)]
+    dates = [field for field in fields if field.kind == "date" and not _has_no_days(field)]
     earliest = min((float(field.values.min()) for field in dates), default=None)
 
     def encoding_of(field: Field) -> ColumnEncoding:
         encoding = replace(ColumnEncoding.like(field), fills=[0.0])
         if field.kind != "date":
             return encoding
-        if _are_times_of_day(field):
+        if _has_no_days(field):
             return replace(encoding, parts=["hours"], origin=_start_of_day(field.values))
         return replace(encoding, parts=["days"], origin=earliest)
 
     return list(map(encoding_of, fields))
 
 
-def _are_times_of_day(field: Field) -> bool:
-    return bool(field.values.min() >= 0 and field.values.max() <= DAY)
+def _has_no_days(field: Field) -> bool:
+    return are_times_of_day(field.values.min(), field.values.max())
 
 
 def _start_of_day(seconds: Array) -> float:

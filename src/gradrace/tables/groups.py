@@ -19,7 +19,7 @@ def as_levels(column: RawColumn) -> Field:
         return field
     # Every level has a row, and the blanks come last.
     order = np.unique(field.values, return_index=True)[1][: len(field.levels)].argsort()
-    codes = np.append(order.argsort(), np.nan)[np.nan_to_num(field.values, nan=-1).astype(int)]
+    codes = np.append(order.argsort(), np.nan)[field.level_places()]
     return replace(field, values=codes, levels=tuple(field.levels[at] for at in order))
 
 
@@ -41,7 +41,7 @@ def formula_values(known: ColumnEncoding, field: Field, surprises: Surprises) ->
     if known.kind != "category":
         return field.values
     codes = np.array([*map(known.levels.place, field.levels), np.nan])
-    places = np.nan_to_num(field.values, nan=-1).astype(int)
+    places = field.level_places()
     if (is_unseen := codes[places] < 0).any():
         levels = (field.levels[at] for at in np.unique(places[is_unseen]))
         surprises.unfitted(known.name, levels)

@@ -26,6 +26,7 @@ from gradrace.tables.columns.encoding import (
     ColumnEncoding,
     Floats,
     encode,
+    first_features,
     read_known,
     refuse_other_order,
 )
@@ -96,7 +97,7 @@ class Schema:
     @cached_property
     def measured(self) -> dict[int, int]:
         """Maps each column of numbers or dates to the feature whose range `limits` bounds."""
-        firsts = np.cumsum([0, *(column.width for column in self.columns)]).tolist()
+        firsts = first_features(self.columns)
         return {
             at: firsts[at]
             for at, column in enumerate(self.columns)

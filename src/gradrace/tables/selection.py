@@ -375,8 +375,7 @@ def _group_numbers(column: RawColumn) -> Field:
     """Returns a number for each row's group that is the same in every piece. A blank gets -1."""
     groups = as_categories(column, ())
     numbers = [zlib.crc32(class_key(level).encode()) for level in groups.levels]
-    places = np.nan_to_num(groups.values, nan=-1).astype(int)
-    return Field(groups.name, "number", np.array([*numbers, -1.0])[places])
+    return Field(groups.name, "number", np.array([*numbers, -1.0])[groups.level_places()])
 
 
 def _times(column: RawColumn, known: ColumnEncoding | None, date_order: str | None) -> Field:

@@ -249,23 +249,23 @@ def _without_rare_levels(
 
 
 def _sample(selection: Selection, pieces: Pieces) -> Part:
-    """Returns a random sample of all pieces' rows. Each row draws a lot, and the lowest win."""
+    """Returns a sample of all pieces' rows: those that have drawn the lowest random keys."""
     cells_in_a_row = len(selection.positions) + _CELLS_OF_A_TEXT * len(selection.texts)
     size = int(np.clip(_SAMPLE_CELLS // cells_in_a_row, *_SAMPLE_ROWS))
 
     def joined(a: tuple[Part, Floats], b: tuple[Part, Floats]) -> tuple[Part, Floats]:
-        return _lowest_lots(Part.joined([a[0], b[0]]), np.append(a[1], b[1]), size)
+        return _lowest_keys(Part.joined([a[0], b[0]]), np.append(a[1], b[1]), size)
 
     rows, _ = reduce(joined, pieces.map(partial(_drawn, size)))
     return rows
 
 
 def _drawn(size: int, number: int, piece: Part) -> tuple[Part, Floats]:
-    return _lowest_lots(piece, np.random.default_rng(number).random(len(piece.lines)), size)
+    return _lowest_keys(piece, np.random.default_rng(number).random(len(piece.lines)), size)
 
 
-def _lowest_lots(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
-    """Returns the rows with the lowest lots, and their lots.
+def _lowest_keys(part: Part, keys: Floats, size: int) -> tuple[Part, Floats]:
+    """Returns the rows with the lowest keys, and their keys.
 
     Each column's first number and first word are kept too, so that no column seems empty. So is
     each stray word among numbers, so that one refusal can list them all.
@@ -279,9 +279,9 @@ def _lowest_lots(part: Part, lots: Floats, size: int) -> tuple[Part, Floats]:
     strays = pl.DataFrame({"row": rows[among], "column": columns[among], "word": part.words[among]})
     strays = strays.unique(["column", "word"], keep="first", maintain_order=True)
     with_stray = strays.group_by("column").head(_MOST_STRAY_WORDS)["row"].to_numpy()
-    lowest = np.argpartition(lots, min(size, len(lots)) - 1)[:size]
+    lowest = np.argpartition(keys, min(size, len(keys)) - 1)[:size]
     picked = reduce(np.union1d, [lowest, with_word, with_stray, first_numbers])
-    return part.rows(picked), lots[picked]
+    return part.rows(picked), keys[picked]
 
 
 def libsvm_stream(pieces: Pieces) -> Stream:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from gradrace.base.errors import InputError
 from gradrace.options import Options
 from gradrace.tables.columns.kinds import Field, as_categories, find_kind
 from gradrace.tables.formats.libsvm import Libsvm
-from gradrace.tables.formats.opening import STANDARD_INPUT, open_table
+from gradrace.tables.formats.opening import is_pipe, open_table
 from gradrace.tables.formats.pieces import in_groups
 from gradrace.tables.formats.raw import RawColumn, read_columns
 from gradrace.tables.formats.table import Columns
@@ -31,8 +30,7 @@ def read_unused(
 
     They are read in a pass of their own, so that nothing in them can change or stop the fit.
     """
-    is_path = isinstance(source, str | os.PathLike)
-    if not places or (is_path and (str(source) == STANDARD_INPUT or _is_pipe(source))):
+    if not places or (isinstance(source, str | os.PathLike) and is_pipe(source)):
         return []
     wanted = list(places)[:_MOST_COLUMNS]
     with suppress(InputError), open_table(source, options, hints, []) as table:
@@ -42,10 +40,6 @@ def read_unused(
         filled = (column for column in raw.columns if not column.is_empty)
         return [_on_lines(column, lines, options.date_order) for column in filled]
     return []
-
-
-def _is_pipe(source: str | os.PathLike[str]) -> bool:
-    return os.path.lexists(source) and Path(source).is_fifo()
 
 
 def _on_lines(column: RawColumn, lines: Array, date_order: str | None) -> Field:

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from gradrace.base.errors import InputError
 from gradrace.tables.formats.raw import RawColumn
 
-DAY = 86_400
+# In seconds.
+HOUR, DAY = 3600, 86_400
+YEAR = 365.2425 * DAY
 _MONTH_NAMES = (
     "january february march april may june july august september october november december"
 )
@@ -45,7 +47,6 @@ _DATE = re.compile(
 )
 _SAMPLE = 200
 _SERIAL_OF_1970 = 25_569
-YEAR = 365.2425 * DAY
 _SHORT_YEAR = r"^\D*\d{1,2}\D+(\d{1,2}\D+)?\d\d日?\.?$"
 # Two-digit years must leave this many out, or nothing shows where their century turns.
 _LEAST_GAP = 15
@@ -67,6 +68,11 @@ class Calendar(NamedTuple):
         """Returns the calendar with its hundred years centred on these dates."""
         middle = (np.fmin.reduce(seconds) + np.fmax.reduce(seconds)) / 2
         return self._replace(first_year=round(1970 + np.nan_to_num(middle) / YEAR) - 50)
+
+
+def are_times_of_day(earliest: float, latest: float) -> bool:
+    """Returns whether dates in this range came without a day. Such times are read as on day 0."""
+    return bool(earliest >= 0 and latest <= DAY)
 
 
 def mostly_dates(column: RawColumn) -> bool:
@@ -194,9 +200,9 @@ def _split_off_clock(
     days = words.str.replace(_CLOCK, "").str.to_lowercase()
     # Without a day it may be a duration.
     sound = ((hour <= 24) | (days == "").to_numpy()) & (minute < 60)
-    clocks = np.where(sound, 3600 * hour + 60 * minute, np.nan)
+    clocks = np.where(sound, HOUR * hour + 60 * minute, np.nan)
     clocks = np.where(np.isnan(hour), -1.0, clocks + np.nan_to_num(second))
-    offsets = 3600 * np.nan_to_num(east) + 60 * np.copysign(np.nan_to_num(more), east)
+    offsets = HOUR * np.nan_to_num(east) + 60 * np.copysign(np.nan_to_num(more), east)
     return days, clocks, np.where(parts.field("zone").fill_null("") == "", np.nan, offsets)
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from gradrace.base.arrays import Numbered
 from gradrace.base.errors import InputError
-from gradrace.tables.columns.dates import DAY, YEAR, Calendar
+from gradrace.tables.columns.dates import DAY, HOUR, YEAR, Calendar
 from gradrace.tables.columns.kinds import (
     Field,
     Kind,
@@ -112,7 +113,7 @@ class ColumnEncoding:
             return part
         if self.parts == ["days"]:
             return part - self.origin / DAY
-        return (part - self.origin / 3600) % 24
+        return (part - self.origin / HOUR) % 24
 
     def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
         """Writes the column's features to `out`, which must hold zeros."""
@@ -176,6 +177,11 @@ class ColumnEncoding:
         return np.asarray(places)
 
 
+def first_features(encodings: Sequence[ColumnEncoding]) -> list[int]:
+    """Returns the place of each column's first feature, and then the number of features."""
+    return list(accumulate((encoding.width for encoding in encodings), initial=0))
+
+
 def goes_sparse(encodings: Sequence[ColumnEncoding]) -> bool:
     """Returns whether there is text, or most of the features of a wide table would be 0."""
     width = sum(encoding.width for encoding in encodings)
@@ -204,7 +210,7 @@ def encode(
             for encoding, column in zip(encodings, columns, strict=True)
         ]
         return hstack(parts, format="csr", dtype=np.float64)
-    ends, rows = np.cumsum([0, *(encoding.width for encoding in encodings)]), len(columns[0].values)
+    ends, rows = first_features(encodings), len(columns[0].values)
     features = np.zeros((rows, ends[-1]), order="F" if by_column else "C")
     for encoding, column, first, end in zip(encodings, columns, ends, ends[1:], strict=False):
         encoding.write(column, features[:, first:end], surprises)
@@ -239,7 +245,7 @@ def date_part(seconds: Floats, part: str) -> Floats:
         return seconds / DAY
     if part == "hours":
         # Training had times without a day, which may be durations. A day given later is dropped.
-        return np.where(np.abs(seconds) < YEAR, seconds, seconds % DAY) / 3600
+        return np.where(np.abs(seconds) < YEAR, seconds, seconds % DAY) / HOUR
     cycle, wave = part.split()
     # Weeks go by whole days, and the remainder comes first so that equal days give equal values.
     phase = (seconds // DAY * DAY if cycle == "week" else seconds) % PERIODS[cycle] / PERIODS[cycle]

@@ -35,7 +35,14 @@ from gradrace.tables.formats.amounts import (
     zero_is_placeholder,
 )
 from gradrace.tables.formats.numbers import EXACT_BELOW, look_numeric
-from gradrace.tables.formats.raw import BLANK_WORDS, DATE, NUMBER, RawColumn, StrayWords
+from gradrace.tables.formats.raw import (
+    BLANK_WORDS,
+    DATE,
+    NUMBER,
+    RawColumn,
+    StrayWords,
+    blank_words,
+)
 from gradrace.tables.names import class_key, tidy_name
 
 Kind = Literal["number", "date", "category", "text"]
@@ -84,13 +91,17 @@ class Field:
     def select(self, rows: NDArray[np.bool_]) -> "Field":
         return replace(self, values=self.values[rows])
 
+    def level_places(self) -> NDArray[np.int64]:
+        """Returns each row's place in `levels`, or -1 for a blank."""
+        return np.nan_to_num(self.values, nan=-1).astype(np.int64)
+
     def level_counts(self) -> NDArray[np.int64]:
         return np.bincount(self.values[self.values >= 0].astype(int), minlength=len(self.levels))
 
     def pooled(self, kept: NDArray[np.bool_]) -> "Field":
         """Returns the field with one level in place of all that are not kept."""
         places = np.append(np.where(kept, kept.cumsum() - 1, kept.sum()), np.nan)
-        values = places[np.nan_to_num(self.values, nan=-1).astype(int)]
+        values = places[self.level_places()]
         return replace(self, values=values, levels=(*compress(self.levels, kept), POOLED_LEVEL))
 
 
@@ -220,7 +231,7 @@ def as_categories(column: RawColumn, known: Container[str] | None = None) -> Fie
 
 def as_text(name: str, cells: pl.Series, missing: Sequence[str], weighted: bool = False) -> Field:
     """Returns the cells as a bag of words, with the words for a blank made empty."""
-    blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *(w.strip().lower() for w in missing)])
+    blank = cells.str.to_lowercase().is_in([*BLANK_WORDS, *blank_words(missing)])
     texts = pl.select(pl.when(blank).then(pl.lit("")).otherwise(cells)).to_series()
     return Field(name, "text", np.arange(len(cells), dtype=np.float64), bag=Bag(texts, weighted))
 

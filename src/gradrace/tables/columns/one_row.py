@@ -15,7 +15,7 @@ import numpy as np
 from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats
 from gradrace.tables.columns.kinds import Field
-from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS
 from gradrace.tables.names import tidy_name
 from gradrace.tables.surprises import Surprises
 
@@ -84,7 +84,7 @@ def _seconds(encoding: ColumnEncoding, cell: Any) -> float | None:
     return float((cell - _EPOCH).total_seconds())
 
 
-_BLANKS = frozenset(BLANK_WORDS + BLANK_IN_NUMBERS)
+_BLANKS = frozenset(BLANK_IN_NUMBERS)
 _READERS: Mapping[str, Any] = {
     "number": _number,
     "category": _level,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.base.errors import InputError
-from gradrace.tables.columns.dates import DAY
+from gradrace.tables.columns.dates import DAY, are_times_of_day
 from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding, Floats, date_part
 from gradrace.tables.columns.kinds import Field
 from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL, usual_spellings
@@ -106,9 +106,7 @@ class _Dates(_Means):
         if len(self.days) >= _FEWEST_DAYS_FOR_CYCLES:
             cycles += [name for name in ("week", "year") if span >= 0.9 * PERIODS[name]]
         parts = [part for part in _DATE_PARTS if part.split()[0] in cycles]
-        # Times that came without a day are read as lying on day 0.
-        undated = self.lowest[0] >= 0 and self.highest[0] <= DAY
-        if has_times and undated:
+        if has_times and are_times_of_day(self.lowest[0], self.highest[0]):
             parts.insert(0, "hours")
         elif not has_times or span >= DAY:
             parts.insert(0, "days")

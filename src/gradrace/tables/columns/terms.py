@@ -79,9 +79,7 @@ class Bag:
 
     @cached_property
     def counts(self) -> Any:
-        """A sparse matrix of how often each text has a term of each bucket. Unweighted, it is 0 or
-        1.
-        """
+        """How often each text has a term of each bucket. Unless weighted, that is at most 1."""
         from scipy.sparse import csr_array, vstack
 
         width = self.buckets

@@ -10,7 +10,7 @@ from gradrace.base.errors import InputError
 from gradrace.facts.predicting import WithoutMultiplier
 from gradrace.tables.formats.cells import Grid
 from gradrace.tables.formats.numbers import look_numeric
-from gradrace.tables.formats.raw import AMOUNT, BLANK_IN_NUMBERS, BLANK_WORDS, NUMBER, RawColumn
+from gradrace.tables.formats.raw import AMOUNT, BLANK_IN_NUMBERS, NUMBER, RawColumn
 
 _CHINESE_MULTIPLIERS = {
     "万亿": 1e12,
@@ -231,7 +231,7 @@ def _values_of_words(
 def _lack_their_number(words: pl.Series, unit: str) -> NDArray[np.bool_]:
     """Returns which words are blanks with the unit appended, as "null bhp" or "bhp"."""
     rest = words.str.to_lowercase().replace(_SIGNS).str.strip_suffix(unit).str.strip_prefix(unit)
-    return rest.str.strip_chars().is_in(["", *BLANK_WORDS, *BLANK_IN_NUMBERS]).to_numpy()
+    return rest.str.strip_chars().is_in(["", *BLANK_IN_NUMBERS]).to_numpy()
 
 
 def _stray(column: RawColumn, unread: NDArray[np.bool_], found: _Amounts, unit: str) -> InputError:

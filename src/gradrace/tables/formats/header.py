@@ -15,13 +15,13 @@ from gradrace.tables.formats.amounts import UNITS, look_like_amounts
 from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.comments import begin_with_mark, without_mark
 from gradrace.tables.formats.numbers import look_numeric
-from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, BLANK_WORDS
+from gradrace.tables.formats.raw import BLANK_IN_NUMBERS, blank_words
 from gradrace.tables.hints import SPACES
 
 MOST_COLUMNS = 100_000
 SAMPLE_ROWS = 100
 _SAMPLE_CELLS = 30_000
-_BLANKS = frozenset({*BLANK_WORDS, *BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
+_BLANKS = frozenset({*BLANK_IN_NUMBERS, "inf", "-inf", "infinity"})
 # These are not blanks until the user says so, but they are no names of columns either.
 LIKELY_BLANKS = frozenset({"unknown", "missing", "pending", "tbd", "n.a.", "nd", "nil", "error"})
 _UNIT = re.compile(
@@ -56,7 +56,7 @@ class Row:
         return max((at + 1 for at, cell in enumerate(self.cells) if cell), default=0)
 
 
-class Sample:
+class FirstRows:
     """The first rows, judged against the later half of them, which is surely data."""
 
     def __init__(self, records: Records, delimiter: str, missing: Sequence[str]) -> None:
@@ -68,7 +68,7 @@ class Sample:
                 limit=MOST_COLUMNS,
             )
         count = min(len(records), SAMPLE_ROWS, max(20, _SAMPLE_CELLS // longest))
-        self.blanks = _BLANKS | {word.strip().lower() for word in missing}
+        self.blanks = _BLANKS.union(blank_words(missing))
         self.rows = read_rows(records, count, delimiter, self.blanks)
         # Whether the header was found by the target's name.
         self.named = False

@@ -1,6 +1,5 @@
 """JSON Lines, and a JSON array of records."""
 
-import gzip
 import json
 import re
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from gradrace.tables.formats.archive import MOST_UNZIPPED_BYTES
 from gradrace.tables.formats.frames import POLARS_ERRORS, frame_table
 from gradrace.tables.formats.nested import flattened
 from gradrace.tables.formats.table import Table
-from gradrace.tables.formats.text import GZIP_ERRORS, damaged_gzip
+from gradrace.tables.formats.text import GZIP_ERRORS, damaged_gzip, decompressed
 from gradrace.tables.hints import Hints
 
 _SAMPLE_BYTES = 2**16
@@ -174,6 +173,5 @@ def _without_remarks(text: str) -> str:
 
 def _first_bytes(path: Path, count: int) -> bytes:
     with path.open("rb") as file:
-        if file.peek(2)[:2] == b"\x1f\x8b":
-            return gzip.GzipFile(fileobj=file).read(count)
-        return file.read(min(count, path.stat().st_size))
+        source = decompressed(file)
+        return source.read(min(count, path.stat().st_size) if source is file else count)

@@ -11,7 +11,7 @@ from gradrace.facts import reading as facts
 from gradrace.facts.fact import Fact
 from gradrace.tables.formats.cells import Records
 from gradrace.tables.formats.comments import are_comments, begin_with_mark
-from gradrace.tables.formats.header import LIKELY_BLANKS, SAMPLE_ROWS, Sample, read_rows
+from gradrace.tables.formats.header import LIKELY_BLANKS, SAMPLE_ROWS, FirstRows, read_rows
 from gradrace.tables.hints import SPACES, Hints
 
 
@@ -50,7 +50,7 @@ def find_layout(
     if header_line is None and hints.headerless:
         header_line = "none"
     comments = _comments(records, delimiter, header_line, hints)
-    sample = Sample(records.select(~comments), delimiter, hints.missing)
+    sample = FirstRows(records.select(~comments), delimiter, hints.missing)
     if header_line is None:
         header = sample.naming_most(hints.names) or sample.find_header(hints.target)
     else:
@@ -101,7 +101,7 @@ def _comments(
     marked = begin_with_mark(records)
     if marked.all() or not marked.any():
         return np.zeros(len(records), bool)
-    plain = Sample(records.select(~marked), delimiter, hints.missing)
+    plain = FirstRows(records.select(~marked), delimiter, hints.missing)
     comments = are_comments(records, plain.length, sorted(plain.numeric))
     if isinstance(header_line, int):
         comments[0] = False

@@ -64,7 +64,7 @@ class Lines:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     @property
-    def weight(self) -> int:
+    def encoded_bytes(self) -> int:
         """Roughly how many bytes the rows take once they are encoded."""
         return 24 * (len(self.values) + len(self.labels))
 

@@ -120,16 +120,20 @@ def _explained(source: object) -> Iterator[None]:
         ) from None
 
 
+def is_pipe(source: str | os.PathLike[str]) -> bool:
+    """Returns whether the source is standard input or a named pipe, which can be read only once."""
+    path = Path(source)
+    return str(path) == STANDARD_INPUT or (os.path.lexists(path) and path.is_fifo())
+
+
 def readable_twice(source: str | os.PathLike[str], stack: ExitStack) -> str | os.PathLike[str]:
     """Returns the source, or for a pipe a copy that lasts as long as the stack."""
-    path = Path(source)
-    is_pipe = str(path) == STANDARD_INPUT or (os.path.lexists(path) and path.is_fifo())
-    return _seekable(path, stack) if is_pipe else source
+    return _seekable(Path(source), stack) if is_pipe(source) else source
 
 
 def _seekable(path: Path, stack: ExitStack) -> Path:
     """Returns a file that can be read twice. A pipe is copied to a private file for that."""
-    if str(path) != STANDARD_INPUT and not path.is_fifo():
+    if not is_pipe(path):
         if path.exists() and not path.is_file():
             raise InputError(
                 "{path} is not a regular file. Save the data to a file first.", path=path

@@ -48,32 +48,32 @@ class SpilledPieces(Pieces):
 
 def in_pieces(parts: Iterable[Piece], memory: int) -> Iterator[Piece]:
     """Yields the parts, with small ones joined."""
-    size = min(max(memory // _PIECES_IN_BUDGET, _SMALLEST_PIECE), _LARGEST_PIECE)
-    waiting, weight = list[Piece](), 0
+    piece_size = min(max(memory // _PIECES_IN_BUDGET, _SMALLEST_PIECE), _LARGEST_PIECE)
+    waiting, size = list[Piece](), 0
     for part in parts:
         waiting.append(part)
-        weight += part.weight
-        if weight >= size / 2:
+        size += part.encoded_bytes
+        if size >= piece_size / 2:
             yield type(part).joined(waiting)
-            waiting, weight = [], 0
+            waiting, size = [], 0
     if waiting:
         yield type(waiting[0]).joined(waiting)
 
 
-def fits(weight: float, memory: int) -> bool:
-    return _COPIES * weight <= memory
+def fits(size: float, memory: int) -> bool:
+    return _COPIES * size <= memory
 
 
 def read_ahead(parts: Iterator[Piece], memory: int) -> tuple[Iterator[Piece], bool]:
     """Returns the same parts, and whether they fit in memory. It reads no more than fits."""
-    held, weight = deque[Piece](), 0
+    held, size = deque[Piece](), 0
     for part in parts:
         held.append(part)
-        weight += part.weight
-        if not fits(weight, memory):
+        size += part.encoded_bytes
+        if not fits(size, memory):
             break
     # Each part is let go as it is handed on, so that its memory is freed.
-    return chain((held.popleft() for _ in range(len(held))), parts), fits(weight, memory)
+    return chain((held.popleft() for _ in range(len(held))), parts), fits(size, memory)
 
 
 def in_groups(parts: Iterator[Piece], memory: int) -> Iterable[Iterable[Piece]]:

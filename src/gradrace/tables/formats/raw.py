@@ -20,9 +20,11 @@ from gradrace.tables.formats.cells import Indices
 from gradrace.tables.formats.numbers import look_numeric
 from gradrace.tables.formats.table import ColumnType, Origin, Part, joined_columns
 
-# These mean "no value" in any column. The second kind can also be a class, such as the - of +/-.
+# These mean "no value" in any column.
 BLANK_WORDS = ("?", "na", "n/a", "#n/a", "nan", "null", "<na>", "nat")
+# Among numbers or dates so do some more, which elsewhere may be a class, such as the - of +/-.
 BLANK_IN_NUMBERS = (
+    *BLANK_WORDS,
     *("-", "--", "—", "——", "–", "－", "/", ".", "..", "none", "\\n"),
     *("---", "...", "…", "(null)", "[null]", "(空)", "(跳过)"),
     *("未知", "不详", "不明", "缺失", "缺失值", "缺测", "空", "空值"),
@@ -75,7 +77,7 @@ def are_names(cells: pl.Series) -> NDArray[np.bool_]:
     flags = (cells >= "A").to_numpy().copy()
     if flags.any():
         words = cells.filter(flags)
-        blank = words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS)
+        blank = words.str.to_lowercase().is_in(BLANK_IN_NUMBERS)
         flags[flags] = words.str.contains(r"^\p{L}") & ~blank
     return flags
 
@@ -117,7 +119,7 @@ class RawColumn:
         """Returns the column without the words that mean "no value" among numbers or dates."""
         if not len(self.words):
             return self
-        return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
+        return self.without(self.words.str.to_lowercase().is_in(BLANK_IN_NUMBERS))
 
     def without_blanks(self) -> RawColumn:
         return self.without(self.words.str.to_lowercase().is_in(BLANK_WORDS))
@@ -128,7 +130,7 @@ class RawColumn:
         if not (len(self.words) and np.isnan(self.numbers[0]) and np.isnan(self.numbers).all()):
             return False
         sample = self.words.gather_every(len(self.words) // 500 + 1)
-        sample = sample.filter(~sample.str.to_lowercase().is_in(BLANK_WORDS + BLANK_IN_NUMBERS))
+        sample = sample.filter(~sample.str.to_lowercase().is_in(BLANK_IN_NUMBERS))
         return all(2 * s.str.contains(r"\d").sum() < len(s) for s in (sample, sample.unique()))
 
     @property
@@ -219,6 +221,11 @@ def read_columns(
     return RawTable(list(starmap(column, enumerate(positions))), whole.numbers, whole.verbatim)
 
 
+def blank_words(missing: Sequence[str]) -> list[str]:
+    """Returns the values of --missing in lower case, as cells are compared with them."""
+    return [word.strip().lower() for word in missing]
+
+
 def blank_numbers(missing: Sequence[str]) -> list[float]:
     """Returns the numbers among the values of --missing."""
     with_points = pl.Series(missing, dtype=pl.String).str.replace(",", ".")
@@ -230,13 +237,12 @@ def _joined_with_blanks(
 ) -> tuple[Part, NDArray[np.bool_]]:
     """Returns the parts as one without what is `missing`, and which of its words are codes."""
     is_single = isinstance(parts, list) and len(parts) == 1
-    blank_words = [word.strip().lower() for word in missing]
-    placeholders = blank_numbers(missing)
+    declared, placeholders = blank_words(missing), blank_numbers(missing)
     # A bytearray grows in place, where joining blocks at the end would need twice the memory.
     values, cells_before = bytearray(), 0
     lines, words, places, is_code, verbatim = [], [], [], [], []
     for part in parts:
-        kept = ~(part.words.str.to_lowercase() if missing else part.words).is_in(blank_words)
+        kept = ~(part.words.str.to_lowercase() if missing else part.words).is_in(declared)
         words.append(part.words.filter(kept))
         numbers, word_places = part.numbers, part.word_places[kept.to_numpy()]
         places.append(word_places + cells_before)

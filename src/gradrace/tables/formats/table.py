@@ -59,7 +59,7 @@ class Part:
         )
 
     @property
-    def weight(self) -> int:
+    def encoded_bytes(self) -> int:
         """Roughly how many bytes it takes once it is encoded."""
         characters = sum(int(column.estimated_size()) for column in self.verbatim)
         cells = self.numbers.size + len(self.lines) + _FEATURES_OF_A_WORD * len(self.words)

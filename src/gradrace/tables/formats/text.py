@@ -105,7 +105,7 @@ def open_text(
     guess = None
     try:
         with path.open("rb") as file:
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            source = decompressed(file)
             sample = source.read(_ENCODING_SAMPLE_BYTES)
             source.seek(0)
             for signature, message in _OTHER_FORMATS.items():
@@ -131,6 +131,11 @@ def open_text(
             path=path,
             encoding=encoding,
         ) from None
+
+
+def decompressed(file: io.BufferedReader) -> gzip.GzipFile | io.BufferedReader:
+    """Returns a reader of the file's contents, which is the file itself unless it is gzipped."""
+    return gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
 
 
 def damaged_gzip(path: Path) -> InputError:
