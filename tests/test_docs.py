@@ -9,23 +9,47 @@ from helpers import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
-BLOCKS = {
-    f"{page.name}-{number}": block
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
+
+
+def sessions(page):
+    """Returns the commands that share a folder: all of a guide, or one block of another page."""
+    found = blocks(page, "console")
+    return ["".join(found)] if found and page.parent.name == "guides" else found
+
+
+SESSIONS = {
+    f"{page.name}-{number}": session
     for page in PAGES
-    for number, block in enumerate(re.findall(r"```console\n(.*?)```", page.read_text(), re.S))
+    for number, session in enumerate(sessions(page))
+}
+# The code in the manual that writes each of these tables.
+MAKERS = {
+    name: code
+    for page in PAGES
+    for code in blocks(page, "python")
+    for name in re.findall(r'(?:_csv|savetxt)\("(\w+\.csv)"', code)
+    if f'read_csv("{name}"' not in code
 }
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", SESSIONS)
 def test_commands(name, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for example in re.split(r"^\$ gradrace ", BLOCKS[name], flags=re.M)[1:]:
+    outputs = re.findall(r"-o (\S+)", SESSIONS[name])
+    for example in re.split(r"^\$ gradrace ", SESSIONS[name], flags=re.M)[1:]:
         typed, *shown = example.splitlines()
         args = shlex.split(typed)
         for arg in args:
-            if arg.endswith(".csv") and arg not in re.findall(r"-o (\S+)", BLOCKS[name]):
-                (tmp_path / arg).unlink(missing_ok=True)
-                (tmp_path / arg).symlink_to(request.getfixturevalue("data_dir").resolve() / arg)
+            if not arg.endswith(".csv") or arg in outputs or Path(arg).exists():
+                continue
+            if arg in MAKERS:
+                exec(MAKERS[arg], {})
+            else:
+                Path(arg).symlink_to(request.getfixturevalue("data_dir").resolve() / arg)
         result = command(*args)
         assert result.returncode == (2 if example.count("\nerror:") else 0), result.stderr
         printed = " ".join((result.stdout + result.stderr).split())
