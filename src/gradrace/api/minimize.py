@@ -53,10 +53,37 @@ def minimize(
     maxiter: int | None = None,
     disp: bool = False,
 ) -> OptimizeResult:
-    """Minimises a function of an array, with SciPy's conventions. `success` means checked.
+    """Minimises a function of an array, with SciPy's conventions, and checks the minimum.
 
-    By default it takes L-BFGS and then Newton steps. For a named rule without `lr`, a short race
-    picks the rate, which is then adjusted on the way.
+    By default it measures each variable's scale, takes L-BFGS steps in those units, and finishes
+    with Newton's method. Any optimizer stops once it has reached a checked minimum.
+
+    Args:
+        fun: a function of a 1-D array, and then of `args`.
+        x0: where to start.
+        args: further arguments for `fun` and `jac`.
+        jac: the gradient as a function, or True if `fun` returns the value and the gradient.
+            Without it, central differences are used. If it contradicts the function's values,
+            there is no success.
+        bounds: a (low, high) pair for each variable, or SciPy's `Bounds`. The function is never
+            called outside them.
+        constraints: not supported. Giving any raises an error.
+        tol: how near the minimum each variable must be, as a share of its size. Default: 1e-5.
+        callback: called after each step with x, or with an `OptimizeResult` if its argument is
+            named `intermediate_result`. It may raise `StopIteration` to end the run.
+        options: any of these keywords in a dict, as SciPy takes them. An unknown key is an error.
+        optimizer: a name with its settings, or a `Rule`. From a list, a short race picks one.
+            Default: "lbfgs", or "adam" if `lr` or `schedule` is given.
+        lr: one learning rate, which is kept, or several to pick from. Without it, a race of 200
+            steps picks the first rate, which is then halved or doubled as the run goes on.
+        schedule: how the rate changes over `maxiter` steps, such as "cosine".
+        maxiter: the most steps. Default: 10,000. A short race comes on top, and counts in `nfev`.
+        disp: whether to print the result.
+
+    Returns:
+        SciPy's `OptimizeResult`, with `verdict`, `optimizer` and `lr` added. `success` is true
+        only for the verdict minimum. `status` is 0 to 6 for minimum, slow, oscillating, saddle,
+        unbounded, diverged and undecided, and 99 if the callback stopped the run.
 
     >>> result = minimize(lambda x: (x[0] - 3) ** 2, [0.0])
     >>> result.success, result.verdict, result.x.round(4)
