@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
 from sklearn.utils.estimator_checks import check_estimator
 
+from gradrace import FitError
 from gradrace.kernels.threads import thread_count
 from gradrace.sklearn import GDClassifier, GDRegressor
 
@@ -62,6 +64,65 @@ def test_partial_fit_is_the_race_one_epoch_at_a_time():
         stepwise.partial_fit(x, y)
     with pytest.warns(UserWarning, match="not the optimum"):
         assert stepwise.coef_ == pytest.approx(GDRegressor(epochs=9, **options).fit(x, y).coef_)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        (GDRegressor, "f8", {"loss": "huber", "fit_intercept": False, "batch_size": 8}),
+        (GDRegressor, "f4", {"optimizer": "prodigy", "l2": 0.1}),
+        (GDRegressor, "f8", {"hidden": 4, "l1": 0.01}),
+        (GDClassifier, "f8", {"class_weight": {0: 2, 1: 1}, "scale": False}),
+    ],
+)
+def test_kept_kernels_change_no_bit_and_no_array(kind, dtype, options, monkeypatch):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(3, 2, (200, 5)).astype(dtype), rng.uniform(0.1, 2, 200)
+    y, more = x.sum(axis=1), {}
+    if kind is GDClassifier:
+        y, more = (y > 15).astype(int), {"classes": [0, 1]}
+    given = x.copy(), y.copy()
+
+    def history():
+        model, copies = kind(**copy.deepcopy(options)), []
+        for first in range(0, 200, 24):
+            rows = slice(first, first + 24)
+            copies.append(
+                copy.copy(model.partial_fit(x[rows], y[rows], **more, sample_weight=weights[rows]))
+            )
+            if first == 48:
+                model.set_params(lr=0.01)
+            if first == 96:
+                getattr(model, "class_weight", {})[0] = 5
+            if first == 144:
+                model = pickle.loads(pickle.dumps(model))
+        scores = "decision_function" if more else "predict"
+        return [model.loss_curve_, *(getattr(each, scores)(x).tolist() for each in copies)]
+
+    kept = history()
+    monkeypatch.setattr("gradrace.fitting.online._MOST_ROWS_KEPT", 0)
+    assert kept == history()
+    assert all(map(np.array_equal, given, (x, y)))
+
+
+def test_partial_fit_sees_a_parameter_that_was_changed_in_place():
+    x, y = np.arange(8.0)[:, None], np.arange(8) % 2
+    changed, replaced = (GDClassifier(class_weight={0: 1, 1: 1}) for _ in range(2))
+    for model in (changed, replaced):
+        model.partial_fit(x, y, classes=[0, 1])
+    changed.class_weight[0] = 9
+    replaced.set_params(class_weight={0: 9, 1: 1})
+    assert changed.partial_fit(x, y).loss_ == replaced.partial_fit(x, y).loss_
+
+
+def test_partial_fit_goes_on_from_the_last_sound_model_after_diverging():
+    x = np.arange(8.0)[:, None]
+    hit, spared = (GDRegressor(optimizer="momentum", lr=0.01, scale=False) for _ in range(2))
+    for model in (hit, spared):
+        model.partial_fit(x, x[:, 0])
+    with pytest.raises(FitError, match="diverged"):
+        hit.partial_fit(x * 1e130, x[:, 0])
+    assert hit.partial_fit(x, x[:, 0]).coef_ == spared.partial_fit(x, x[:, 0]).coef_
 
 
 def test_partial_fit_on_batches_that_lack_a_class():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,18 @@ class Packs:
             packing.unpack(packed, into.carry[name][None])
         for name, values in self._carry.items():
             into.carry[name][packing.first : packing.stop] = np.repeat(values, self._lengths)
+
+    def view(self) -> Runs:
+        """Returns a lone run in the kernels' own arrays, so that it follows them but for `step`."""
+        carry = {name: packed[0, 0] for name, packed in self._lane_carry.items()} | self._carry
+        return replace(
+            self._runs,
+            taken=self.taken[0, 0],
+            params=self._arrays["param"][0],
+            positions=self.positions[0],
+            state={name: self._arrays[f"state.{name}"][0] for name in self._runs.state},
+            carry={name: carry[name] for name in self._runs.carry},
+        )
 
     def _settle_scalars(self, dtype: Any) -> None:
         """Sets the clock's inputs, for each span of neighbouring runs with the same settings."""

@@ -147,6 +147,7 @@ def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
                 weights[:, :-1] *= scaling.factors[:, None]
                 for column in np.flatnonzero(scaling.centres):
                     weights[:, -1] -= scaling.centres[column] * weights[:, column]
-            parts = run_all([partial(add_up, params, *span) for span in rows.stretches()])
+            tasks = [partial(add_up, params, *span) for span in rows.stretches()]
+            parts = run_all(tasks, effort=rows.values.size * model.outputs * width)
             group.unpack(np.sum(parts, axis=0), totals)
     return totals

@@ -39,7 +39,8 @@ def _numeric(name: str, array: Array) -> Array:
     if array.dtype.kind == "b":
         return array.view(np.uint8)
     if array.dtype.kind in "iu" or (array.dtype.kind == "f" and array.itemsize in (4, 8)):
-        return np.require(array, array.dtype.newbyteorder("="), "A")
+        is_readable = array.dtype.isnative and array.flags.aligned
+        return array if is_readable else array.astype(array.dtype.newbyteorder("="))
     if array.dtype.kind in "fO":
         try:
             return array.astype(np.float32 if array.itemsize == 2 else np.float64)

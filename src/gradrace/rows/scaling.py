@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +89,7 @@ class Scaling:
     ones: float = 1.0
 
     @classmethod
+    @lru_cache(maxsize=16)
     def none(cls, columns: int) -> Scaling:
         return cls(np.broadcast_to(0.0, columns), np.broadcast_to(1.0, columns), plain=True)
 
@@ -98,10 +99,11 @@ class Scaling:
     ) -> Scaling:
         """Returns a scaling, rounded to the training precision so that all code uses the same."""
         varies = sizes > np.maximum(_ROUNDING * np.abs(centres), np.finfo(dtype).tiny)
-        factors = np.divide(1, sizes, out=np.zeros_like(sizes), where=varies)
+        factors = np.divide(1, sizes, out=np.zeros(sizes.shape), where=varies)
         mean, spread = float(target.means), float(target.spreads)
         centre, size = loss.link.target_scaling(mean, spread, bool(ones))
-        centres, factors = (array.astype(dtype).astype(np.float64) for array in (centres, factors))
+        if dtype != np.float64:
+            centres, factors = (each.astype(dtype).astype(float) for each in (centres, factors))
         return cls(centres, factors, centre, 1 / (size or 1.0), ones=ones)
 
     @cached_property
@@ -123,8 +125,10 @@ class Scaling:
         """Returns the weights whose scores are (x - centres) @ slopes.T + offsets to the user."""
         units = self.units(loss)
         offsets = offsets + slopes @ (self.centres - centres) - units.offset
-        weights = np.divide(slopes, self.factors, np.zeros_like(slopes), where=self.factors > 0)
-        return np.asarray(np.column_stack([weights, offsets]) / units.score)
+        weights = np.zeros((len(slopes), len(self.factors) + 1))
+        np.divide(slopes, self.factors, weights[:, :-1], where=self.factors > 0)
+        weights[:, -1] = offsets
+        return weights / units.score
 
 
 # A column this many spreads from 0 would lose digits if it were centred only after multiplying.

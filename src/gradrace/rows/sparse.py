@@ -46,7 +46,9 @@ class SparseRows(Chunk):
     @cached_property
     def own_moments(self) -> Moments:
         sums = np.zeros((self.columns, 5))
-        sums[:, 0] = self.raw(self.used(slice(1)))[0]
+        matrix, first = self.features, 0 if self.subset is None else self.subset[0]
+        entries = slice(*matrix.indptr[first : first + 2])
+        sums[matrix.indices[entries], 0] = matrix.data[entries]
         bind(column_sums, table=self.entries(), sums=sums)()
         origin, stored = sums[:, 0].copy(), sums[:, 1].copy()
         weight, plain, squares = sums[:, 2:].T / self.weight_factor

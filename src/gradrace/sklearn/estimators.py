@@ -5,7 +5,7 @@ import numbers
 import warnings
 from dataclasses import replace
 from functools import cache
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -16,26 +16,37 @@ from sklearn.utils.validation import check_is_fitted, check_random_state, valida
 
 from gradrace.api.job import Job
 from gradrace.api.request import Request
-from gradrace.base.arrays import Array, Numbered, width_of
+from gradrace.base.arrays import Array, Numbered, is_sparse, width_of
 from gradrace.base.checks import to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.cluster.connection import address_of
 from gradrace.facts import data as facts
 from gradrace.fitting.data import Data
-from gradrace.fitting.examples import array_examples, checked_weights
-from gradrace.fitting.online import Online
+from gradrace.fitting.examples import array_examples, checked_weights, for_training
+from gradrace.fitting.online import BatchTrainer, Online
 from gradrace.fitting.training import Fitter
 from gradrace.models.blend import Blend
 from gradrace.models.predictor import Predictor, Scorer
 from gradrace.models.scoring import assess
 from gradrace.options import DECLARED, Options
-from gradrace.problems.supervised import Examples
+from gradrace.problems.data import Task
 from gradrace.racing.records import losses_at
 from gradrace.rows.arrays import as_features
 from gradrace.sklearn import stored
 
 _INPUT = {"dtype": (np.float64, np.float32), "accept_sparse": ("csr", "csc", "coo")}
 _CURVE_POINTS = 30
+
+
+class _Batches(NamedTuple):
+    """What `partial_fit` keeps while the parameters stay as they are. It is never pickled."""
+
+    setting: tuple[list[int], str]
+    # The parameters are held, so that no other object can take the identity of one.
+    values: list[Any]
+    task: Task
+    class_weight: Any
+    trainer: BatchTrainer
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
@@ -45,6 +56,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     _online: Online
     # Where it is set, it predicts in place of the linear model in `_online`.
     _blend: Blend | None = None
+    _batches: _Batches | None = None
     lr_: float | None
 
     def _labelled(self, y: Array) -> Array:
@@ -54,7 +66,8 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
     def _data(self, x: Array, y: Array, sample_weight: Any, **overrides: Any) -> Data:
         # The others are scikit-learn's own, such as warm_start, or a subclass's.
         params = {name: value for name, value in self.get_params().items() if name in DECLARED}
-        given = params | {"task": self._task, "seed": self._seed()} | overrides
+        seed = overrides["seed"] if "seed" in overrides else self._seed()
+        given = params | {"task": self._task, "seed": seed} | overrides
         # In scikit-learn, a weight of 3 means three copies of the row.
         counts = None if sample_weight is None else checked_weights(sample_weight, len(y))
         examples = array_examples(x, self._labelled(y), count=counts)
@@ -110,24 +123,38 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         self.l2_, self.l1_ = whole.l2, whole.l1
         self.validation_loss_ = assess(trained.trials).loss if trained.trials else None
         online = Online.of(trained.model, whole)
-        self._task_learnt = whole.task
+        self._task_learnt, self._batches = whole.task, None
         if trained.verdict.name not in ("minimum", trained.is_linear or "undecided"):
             warnings.warn(trained.verdict.reason, ConvergenceWarning, stacklevel=3)
         return self._adopt(online, trained.loss, trained.verdict.name, trained.verdict.reason)
 
-    def _step(self, examples: Examples, data: Data) -> Self:
-        """Trains for one epoch on a batch. At the first call, `data` settles the task."""
-        if not hasattr(self, "loss_"):
-            options = replace(data.options, verb="partial_fit", validation=0)
-            self._task_learnt = replace(data, options=options).whole.problem.task
-        earlier = getattr(self, "_online", Online())
-        online, self.optimizer_, self.lr_ = earlier.after(examples, self._task_learnt, data.options)
+    def _step(self, x: Any, y: Array, sample_weight: Any) -> Self:
+        """Trains for one epoch on a batch."""
+        seed, values = self._seed(), [getattr(self, name) for name in self._get_param_names()]
+        # The text shows a list or a dict that was changed in place.
+        setting = [*map(id, values)], repr(values)
+        if not (self._batches and self._batches.setting == setting):
+            data = self._data_of_batch(x, y, sample_weight, seed)
+            if not hasattr(self, "loss_"):
+                options = replace(data.options, verb="partial_fit", validation=0)
+                self._task_learnt = replace(data, options=options).whole.problem.task
+            trainer = BatchTrainer(self._task_learnt, data.options)
+            self._batches = _Batches(setting, values, data.task, data.options.class_weight, trainer)
+        *_, task, class_weight, trainer = self._batches
+        given = array_examples(x, self._labelled(y), sample_weight, like=Numbered(x.shape[1]))
+        earlier = getattr(self, "_online", None) or Online()
+        online = trainer.after(earlier, for_training(given, task, class_weight), seed)
+        self.optimizer_, self.lr_ = trainer.rule.name, trainer.rate
         self.loss_curve_ = getattr(self, "loss_curve_", [])
         self.loss_curve_.append(online.loss)
         self._blend, self.model_ = None, "network" if self._task_learnt.hidden else "linear"
         self.n_iter_, self.l2_, self.l1_ = 1, self._task_learnt.l2, self._task_learnt.l1
         reason = str(facts.TrainedOnBatches(loss=online.loss))
         return self._adopt(online, online.loss, "undecided", reason)
+
+    def _data_of_batch(self, x: Any, y: Array, sample_weight: Any, seed: int) -> Data:
+        """Returns the data that settles the task and the options of `partial_fit`."""
+        return self._data(x, y, sample_weight, seed=seed)
 
     def _passes_over(self, sample_weight: Any, rows: int) -> bool:
         """Returns whether the batch has no weight. It teaches nothing, but counts as a call."""
@@ -170,7 +197,7 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self, "loss_")
         return as_features(validate_data(self, x, reset=False, **_INPUT))
 
-    def _plain(self, x: Any, y: Any = None) -> Array | None:
+    def _plain(self, x: Any, y: Any = None) -> Any:
         """Returns x if it needs none of scikit-learn's slow checks, and otherwise None.
 
         That is so for finite floats in the columns of training.
@@ -180,11 +207,14 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             x = x.to_numpy() if hasattr(x, "to_numpy") else None
         elif known is not None:
             return None
-        if type(x) is not np.ndarray or x.dtype != np.float64 or not hasattr(self, "loss_"):
+        is_csr = is_sparse(x) and x.format == "csr"
+        if not (is_csr or type(x) is np.ndarray) or not hasattr(self, "loss_"):
             return None
-        if x.shape[1:] != (self.n_features_in_,) or not len(x) or not np.isfinite(x).all():
+        if x.dtype not in _INPUT["dtype"] or x.shape[1:] != (self.n_features_in_,):
             return None
-        return x if y is None or _is_plain_target(y, len(x)) else None
+        if not (x.shape[0] and np.isfinite(x.data if is_csr else x).all()):
+            return None
+        return x if y is None or _is_plain_target(y, x.shape[0]) else None
 
     def _validated_batch(self, x: Any, y: Any, **more: Any) -> tuple[Any, Array]:
         if y is not None and (plain := self._plain(x, y)) is not None:
@@ -198,12 +228,11 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         """Returns the parameters' names, which scikit-learn would read afresh at each call."""
         return list(super()._get_param_names())
 
-    def _batch(self, x: Any, y: Array, sample_weight: Any) -> Examples:
-        return array_examples(x, self._labelled(y), sample_weight, like=Numbered(x.shape[1]))
-
     def __getstate__(self) -> dict[str, Any]:
         """Returns plain values. A Dask client cannot be copied, so its address stands in."""
-        state = stored.plain(dict(super().__getstate__()))
+        attributes = dict(super().__getstate__())
+        attributes.pop("_batches", None)
+        state = stored.plain(attributes)
         return state | {"scheduler": address_of(self.scheduler)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -278,8 +307,7 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
         x, y = self._validated_batch(X, y, y_numeric=True)
         if self._passes_over(sample_weight, len(y)):
             return self
-        data = self._data(x, y, sample_weight)
-        return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
+        return self._step(x, y, sample_weight)
 
     def predict(self, X: Any) -> Array:
         """Returns the predicted value for each row."""
@@ -341,13 +369,17 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
         """Trains for one epoch on these rows. The first call needs all the `classes` to come."""
         first = not hasattr(self, "_online")
         x, y = self._validated_batch(X, y)
-        check_classification_targets(y)
+        # Labels that are among the classes need no second look, which takes longer than an epoch.
+        is_known = not first and np.isin(y, self.classes_).all()
+        if not (is_known and y.dtype.kind in "iubU"):
+            check_classification_targets(y)
         if first and classes is None:
             raise InputError("classes must be passed on the first call to partial_fit.")
         if first:
             self.classes_ = np.unique(classes)
         named = self.classes_ if classes is None else np.unique(classes)
-        if not (np.array_equal(named, self.classes_) and np.isin(y, self.classes_).all()):
+        is_known = is_known or np.isin(y, self.classes_).all()
+        if not (is_known and np.array_equal(named, self.classes_)):
             raise InputError("y and classes must keep to the classes of the first call.")
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
             raise InputError(
@@ -355,10 +387,7 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
             )
         if self._passes_over(sample_weight, len(y)):
             return self
-        # A batch may lack some classes, so the task comes from a row of each.
-        every = np.zeros((len(self.classes_), 1)), self.classes_, None
-        data = self._data(*every, class_weight=self._class_weights())
-        return self._step(data.as_trained(self._batch(x, y, sample_weight)), data)
+        return self._step(x, y, sample_weight)
 
     def decision_function(self, X: Any) -> Array:
         """Returns each class's score or, of two classes, the log-odds of the second."""
@@ -384,6 +413,11 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def _labelled(self, y: Array) -> Array:
         return np.asarray(np.searchsorted(self.classes_, y))
+
+    def _data_of_batch(self, x: Any, y: Array, sample_weight: Any, seed: int) -> Data:
+        # A batch may lack some classes, so the task comes from a row of each.
+        every = np.zeros((len(self.classes_), 1)), self.classes_, None
+        return self._data(*every, class_weight=self._class_weights(), seed=seed)
 
     def _class_weights(self) -> Any:
         """Returns the class weights, keyed by each class's place in `classes_`."""
