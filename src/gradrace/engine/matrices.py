@@ -86,7 +86,7 @@ class CompiledMatrices:
                 arrays=own | within(self.state, f"{place}."),
                 rows=shape[0],
                 columns=shape[1],
-                space=zeros((len(set(dict(plan.buffers).values())), buffer_size), self._dtype),
+                space=zeros((plan.buffer_count, buffer_size), self._dtype),
                 buffer_size=buffer_size,
             )
         return step

@@ -66,11 +66,14 @@ class Num:
             cast = "trunc"
         else:
             cast = "sext" if source.kind == "i" else "zext"
-        return self._cast(cast, target)
+        value = getattr(self.k.ir, cast)(self.ir, llvm_type(target, self.lanes))
+        return Num(self.k, value, target, self.lanes)
 
     def view(self, dtype: Any) -> Num:
-        """Returns the same bits as another type."""
-        return self._cast("bitcast", np.dtype(dtype))
+        """Returns the same bits as another type, in as many lanes as they fill."""
+        target = np.dtype(dtype)
+        lanes = self.lanes * self.dtype.itemsize // target.itemsize
+        return Num(self.k, self.k.ir.bitcast(self.ir, llvm_type(target, lanes)), target, lanes)
 
     def sum(self) -> Num:
         """Returns the sum over the lanes, added as a tree so that its order is fixed."""
@@ -106,10 +109,6 @@ class Num:
 
     def each(self) -> list[Num]:
         return [self.lane(index) for index in range(self.lanes)] if self.lanes > 1 else [self]
-
-    def _cast(self, cast: str, target: np.dtype[Any]) -> Num:
-        value = getattr(self.k.ir, cast)(self.ir, llvm_type(target, self.lanes))
-        return Num(self.k, value, target, self.lanes)
 
     def _binary(self, other: Term, floating: str, signed: str, unsigned: str = "") -> Num:
         a, b = align(self, other)
@@ -193,8 +192,9 @@ class Num:
 
 
 def suffix(x: Num) -> str:
-    """Returns the suffix by which an intrinsic's name spells this floating-point type."""
-    return f"{f'v{x.lanes}' if x.lanes > 1 else ''}f{8 * x.dtype.itemsize}"
+    """Returns the suffix by which an intrinsic's name spells this type."""
+    lanes, kind = f"v{x.lanes}" if x.lanes > 1 else "", "f" if x.dtype.kind == "f" else "i"
+    return f"{lanes}{kind}{8 * x.dtype.itemsize}"
 
 
 def align(*terms: Term) -> list[Num]:
@@ -218,6 +218,10 @@ class Pointer:
     @classmethod
     def at(cls, address: Num, dtype: Any) -> Pointer:
         return cls(address.k, address.k.ir.inttoptr(address.ir, ir.PointerType()), dtype)
+
+    def view(self, dtype: Any) -> Pointer:
+        """Returns the same memory as an array of another type."""
+        return Pointer(self.k, self.ir, dtype)
 
     def __add__(self, offset: Term) -> Pointer:
         index, element = self.k.integer(offset).ir, llvm_type(self.dtype)
@@ -265,20 +269,21 @@ class Pointer:
             raise TypeError(f"cannot store {number.dtype} in an array of {self.dtype}")
         self.k.ir.store(number.ir, (self + offset).ir, align=1)
 
+    def load_shared(self, ordering: str = "monotonic") -> Num:
+        """Reads a number that another thread may change at any time."""
+        kind, size = llvm_type(self.dtype), self.dtype.itemsize
+        return Num(self.k, self.k.ir.load_atomic(self.ir, ordering, size, typ=kind), self.dtype)
+
     def is_set(self) -> Num:
         """Reads a flag that another thread may raise at any time."""
-        kind, size = llvm_type(self.dtype), self.dtype.itemsize
-        value = self.k.ir.load_atomic(self.ir, "monotonic", size, typ=kind)
-        return Num(self.k, value, self.dtype) != 0
+        return self.load_shared() != 0
 
-    def take_ticket(self) -> Num:
+    def take_ticket(self, ordering: str = "monotonic") -> Num:
         """Adds one to a counter that threads share, and gives its value before."""
         pointer = self.k.ir.inttoptr(
             self.k.ir.ptrtoint(self.ir, llvm_type(INT)), llvm_type(INT).as_pointer()
         )
-        return Num(
-            self.k, self.k.ir.atomic_rmw("add", pointer, llvm_type(INT)(1), "monotonic"), INT
-        )
+        return Num(self.k, self.k.ir.atomic_rmw("add", pointer, llvm_type(INT)(1), ordering), INT)
 
     def prefetch(self, level: int = 2) -> None:
         """Asks for this address to be loaded into the cache's first or second level."""
@@ -367,7 +372,7 @@ class Builder:
         if name not in module.globals:
             kind = ir.FunctionType(returns or ir.VoidType(), [arg.type for arg in args])
             function = ir.Function(module, kind, name)
-            if not name.startswith("llvm."):
+            if returns and not name.startswith("llvm."):
                 # Nothing reads errno, so a call whose result is unused may be dropped.
                 function.attributes.add("readnone")
         return self.ir.call(module.globals[name], args)

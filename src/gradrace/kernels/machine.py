@@ -28,6 +28,14 @@ def converts_float16() -> bool:
     return bool(_features().get("f16c", True))
 
 
+def gains_by_bfloat16() -> bool:
+    """Returns whether a kernel's products are best done in bfloat16.
+
+    Processors with AMX have these instructions too, but their speed in bfloat16 lies in AMX alone.
+    """
+    return bool(_features().get("avx512bf16") and not _features().get("amx-bf16"))
+
+
 @cache
 def identity() -> str:
     """Returns everything about this machine that compiled code depends on."""

@@ -178,8 +178,14 @@ def _transposed(
             # The last squares overlap those before them.
             row, column = minimum(next_row, rows - width), minimum(next_column, columns - width)
             square = [x.load((row + down) * stride + column, width) for down in range(width)]
-            for _ in range(width.bit_length() - 1):
-                pairs = zip(square[: width // 2], square[width // 2 :], strict=True)
-                square = [half for upper, lower in pairs for half in upper.interleaved(lower)]
-            for down, vector in enumerate(square):
+            for down, vector in enumerate(transposed_square(square)):
                 out[(column + down) * out_stride + row] = vector
+
+
+def transposed_square(rows: list[Num]) -> list[Num]:
+    """Returns the columns of as many vectors as each has lanes."""
+    half = len(rows) // 2
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [mixed for upper, lower in pairs for mixed in upper.interleaved(lower)]
+    return rows

@@ -6,6 +6,7 @@ A table has a row for each array: its length, then the address of each of the `n
 import numpy as np
 
 from gradrace.kernels import maths
+from gradrace.kernels.bfloat16 import BFLOAT16, narrowed, widened
 from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
 from gradrace.kernels.lanes import full_lanes
 from gradrace.tracing.program import Program
@@ -16,22 +17,7 @@ HALF_PRECISIONS = ("float16", "bfloat16")
 # The float32 weight behind a half-precision parameter.
 MASTER = "master"
 
-_STORED = {"bfloat16": "uint16"}
-
-
-def _widen(stored: Num) -> Num:
-    if stored.dtype == np.uint16:
-        return (stored.astype(np.uint32) << 16).view(np.float32)
-    return stored.astype(np.float32) if stored.dtype == np.float16 else stored
-
-
-def _narrow(value: Num, stored: np.dtype[np.generic]) -> Num:
-    """Rounds to nearest, ties to even."""
-    if stored != np.uint16:
-        return value.astype(stored)
-    bits = value.view(np.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return select(value == value, rounded, 0x7FC0).astype(np.uint16)
+_STORED = {"bfloat16": BFLOAT16}
 
 
 def update_tensors(
@@ -80,9 +66,9 @@ def update_tensors(
             for width in widths
         }
         for at, width in k.chunks(length, *widths):
-            loaded = {name: _widen(array.load(at, width)) for name, array in arrays.items()}
+            loaded = {name: widened(array.load(at, width)) for name, array in arrays.items()}
             if MASTER in arrays:
-                untouched = _widen(_narrow(loaded[MASTER], stored)) == loaded["param"]
+                untouched = widened(narrowed(loaded[MASTER], stored)) == loaded["param"]
                 loaded["param"] = select(untouched, loaded[MASTER], loaded["param"])
             results = maths.emit(element, {**given, **loaded}, loaded["param"])
             if MASTER in arrays and "param" in results:
@@ -93,7 +79,7 @@ def update_tensors(
                         name, parts[name, width].value, result
                     )
                 else:
-                    arrays[name][at] = _narrow(result, arrays[name].dtype)
+                    arrays[name][at] = narrowed(result, arrays[name].dtype)
         for place, name in enumerate(reduced):
             assert partials
             wide, rest = (parts[name, width].value for width in widths)

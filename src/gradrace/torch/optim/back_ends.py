@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradrace.kernels.call import bind
+from gradrace.kernels.call import Call, bind
 from gradrace.kernels.tensors import CHUNK, update_tensors
 from gradrace.kernels.triton_source import BLOCK, triton_source
 from gradrace.tracing.program import Program
@@ -79,6 +79,17 @@ def _torch_openmp() -> Any:
     return run
 
 
+def run_on_threads(call: Call, threads: int) -> None:
+    """Runs a kernel on so many threads at once, or on fewer if OpenMP grants no more."""
+    if threads <= 1:
+        call()
+    elif parallel := _torch_openmp():
+        parallel(call.address, call.record.ctypes.data, threads, 0)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(call, range(threads)))
+
+
 def run_on_cpu(job: Job) -> dict[str, Any]:
     """Runs the job in a compiled kernel, whose threads take chunks of the tensors in turn."""
     return _CpuCall(job).run(job)
@@ -129,14 +140,7 @@ class _CpuCall:
             self._totals[:, column] = job.totals[name]
         self._coefficients[:] = list(map(float, job.coefficients.values()))
         self._next_chunk[0] = 0
-        call, threads = self._call, min(torch.get_num_threads(), self._most_threads)
-        if threads <= 1:
-            call()
-        elif parallel := _torch_openmp():
-            parallel(call.address, call.record.ctypes.data, threads, 0)
-        else:
-            with ThreadPoolExecutor(threads) as pool:
-                list(pool.map(call, range(threads)))
+        run_on_threads(self._call, min(torch.get_num_threads(), self._most_threads))
         if self._partials is None:
             return {}
         starts, has_elements = self._chunk_ends[:-1], self._lengths > 0

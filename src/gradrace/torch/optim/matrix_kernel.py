@@ -1,57 +1,58 @@
-"""Steps a float32 matrix on the CPU in one compiled kernel.
+"""Steps float32 matrices on the CPU in one compiled kernel.
 
 PyTorch's separate operations take several times as long as their arithmetic on a small matrix,
-and cannot spare half of a symmetric product. Very large matrices are still left to them.
+and cannot spare half of a symmetric product. Large products in float32 are still left to them.
 """
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gradrace.kernels.call import Call, bind
-from gradrace.kernels.lanes import full_lanes, zeros
-from gradrace.kernels.matrix_step import step_matrix
-from gradrace.tracing.matrix_plan import Plan, Sides, plan_for
+from gradrace.kernels import machine
+from gradrace.kernels.bfloat16 import SQUARE
+from gradrace.kernels.call import bind
+from gradrace.kernels.lanes import zeros
+from gradrace.kernels.matrix_step import COUNTERS, step_matrices
+from gradrace.kernels.team import MOST_PARTS
+from gradrace.torch.optim.back_ends import run_on_threads
+from gradrace.tracing.matrix_plan import TRANSPOSED_FACTORS, Plan, Sides, plan_for
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import MATRIX_OPS
-from gradrace.tracing.value import Value, lift
+from gradrace.tracing.value import Value, lift, variable
 
-# With more multiplications in one product, the matrices leave the cache and PyTorch is faster.
-_LARGEST_PRODUCT = 2**26
-# The most numbers in one buffer, which limits the working memory that a thread keeps.
-_LARGEST_BUFFER = 2**22
-# Each buffer starts at a multiple of so many numbers, which is a cache line.
-_ALIGNMENT = 16
+# In float32, with more multiplications in one product or more numbers in one buffer, the matrices
+# leave the cache and PyTorch is faster.
+_LARGEST_PRODUCT, _LARGEST_BUFFER = 2**26, 2**22
+# Each thread needs so many multiplications in each product to be worth waking.
+_EFFORT_FOR_A_THREAD = 2**18
+# Threads work together on a matrix of more numbers, so that they need only one set of buffers.
+_LARGEST_FOR_ONE_THREAD = 2**20
+# The most numbers of working memory that are kept from one step to the next.
+_MOST_KEPT = 2**25
 _MOST_KERNELS = 256
-_NO_CLOCK = Program((), ())
 
 Shape = tuple[int, ...]
 
 
 class _Scratch(threading.local):
-    """Each thread's working memory, which all kernels share since they run one at a time."""
-
-    memory = np.zeros(0, np.float32)
+    """What each calling thread keeps. Its kernels share memory, since they run one at a time."""
 
     def __init__(self) -> None:
-        self.calls: dict[MatrixKernel, _BoundKernel] = {}
+        self._memory = np.zeros(0, np.float32)
+        self.bound = lru_cache(_MOST_KERNELS)(_BoundKernel)
 
-    def bound(self, kernel: "MatrixKernel") -> "_BoundKernel":
-        """Returns the kernel, bound to this thread's memory."""
-        if kernel not in self.calls:
-            if len(self.memory) < kernel.memory_size or len(self.calls) > _MOST_KERNELS:
-                self.memory, self.calls = zeros((kernel.memory_size,), np.float32), {}
-            self.calls[kernel] = _BoundKernel(kernel, self.memory)
-        return self.calls[kernel]
-
-
-_scratch = _Scratch()
+    def memory(self, size: int) -> NDArray[np.float32]:
+        memory = self._memory if len(self._memory) >= size else zeros((size,), np.float32)
+        if size <= _MOST_KEPT:
+            self._memory = memory
+        return memory
 
 
 class MatrixKernel:
@@ -59,82 +60,85 @@ class MatrixKernel:
 
     Attributes:
         effort: the multiplications in its largest product.
-        memory_size: the numbers in all its buffers, with those for a parameter and a gradient.
+        is_rough: whether all its products are in bfloat16. Only then can threads share a matrix.
     """
 
     def __init__(
-        self, plan: Plan, constants: Mapping[str, float], shape: Shape, state: tuple[str, ...]
+        self, plan: Plan, constants: Mapping[str, float], sizes: Shape, arrays: tuple[str, ...]
     ) -> None:
-        self.plan, self.constants, self.shape, self.state = plan, constants, shape, state
-        self.sizes = shape[0], math.prod(shape[1:])
+        self.plan, self.constants, self.sizes, self.arrays = plan, constants, sizes, arrays
+        products = [each for each in plan.passes if each.op in TRANSPOSED_FACTORS]
+        self.is_rough = bool(products) and all(each.program for each in products)
         sides = {sides for each in plan.passes for sides in each.sides}
-        largest = max(self.sizes[first] * self.sizes[second] for first, second in sides)
-        self.effort = largest * min(self.sizes)
-        self.buffer_size = -(-largest // _ALIGNMENT) * _ALIGNMENT
-        self.memory_size = (2 + len(set(dict(plan.buffers).values()))) * self.buffer_size
+        self.effort = max(sizes[first] * sizes[second] for first, second in sides) * min(sizes)
+        padded = [-(-size // SQUARE) * SQUARE for size in sizes] if plan.rough else sizes
+        largest = max(padded[first] * padded[second] for first, second in sides)
+        # Each buffer begins on a cache line.
+        self.buffer_size = -(-largest // SQUARE) * SQUARE
 
-    def step(
-        self, param: Tensor, grad: Tensor, state: list[Tensor], numbers: Mapping[str, Any]
-    ) -> None:
-        """Steps a parameter and its `padded` state in place. `numbers` has all other inputs."""
-        _scratch.bound(self).step(param, grad, state, numbers)
+    def step(self, columns: Sequence[Sequence[Tensor]], numbers: Mapping[str, Any]) -> None:
+        """Steps matrices in place, to the same bits on any number of threads.
+
+        The columns hold contiguous parameters, their gradients, and then each state.
+        """
+        rows = [list(map(Tensor.data_ptr, row)) for row in zip(*columns, strict=True)]
+        threads = max(
+            min(torch.get_num_threads(), self.effort * len(rows) // _EFFORT_FOR_A_THREAD), 1
+        )
+        # Threads take whole matrices while there is one for each, and share the rest.
+        shared = 0
+        if self.is_rough:
+            is_large = self.buffer_size > _LARGEST_FOR_ONE_THREAD
+            shared = len(rows) if is_large else len(rows) % threads
+            # A thread needs a strip of the smallest product to itself, or it would only wait.
+            shared = shared if is_large or threads <= shared * min(self.sizes) // SQUARE else 0
+        bound = _scratch.bound(self, threads, len(rows))
+        if whole := rows[shared:]:
+            bound.step(whole, numbers, min(threads, len(whole)), together=False)
+        if shared:
+            bound.step(rows[:shared], numbers, threads, together=True)
 
 
 class _BoundKernel:
-    """A kernel with its arguments. It reads past their ends, so it works on padded copies."""
+    """A kernel, with the arrays that each step fills with its addresses and numbers."""
 
-    def __init__(self, kernel: MatrixKernel, memory: np.ndarray[Any, Any]) -> None:
-        size, plan = kernel.buffer_size, kernel.plan
-        param, grad = (memory[at : at + math.prod(kernel.shape)] for at in (0, size))
-        # Tensors that were made in inference mode could not be written to outside it.
-        with torch.inference_mode(False):
-            self._param = torch.from_numpy(param).view(kernel.shape)
-            self._grad = torch.from_numpy(grad).view(kernel.shape)
-        made = {name for each in plan.passes for name in (*each.reads, *each.writes)}
-        inputs = (name for each in plan.passes if each.program for name in each.program.inputs)
+    def __init__(self, kernel: MatrixKernel, most_threads: int, most_matrices: int) -> None:
+        passes = kernel.plan.passes
+        made = {"product", *(name for each in passes for name in (*each.reads, *each.writes))}
+        inputs = (name for each in passes if each.program for name in each.program.inputs)
         self._names = sorted(set(inputs) - made - set(kernel.constants))
         self._numbers = np.array([0.0] * len(self._names) + list(kernel.constants.values()))
-        names = [*self._names, *kernel.constants]
-        self._call: Call = bind(
-            step_matrix,
-            _NO_CLOCK,
-            plan,
-            # The addresses of the state come first in the call's record, and are set at each step.
-            arrays={**dict.fromkeys(kernel.state, param), "param": param, "grad": grad},
-            before=bind(_nothing),
-            scalars={name: self._numbers[at:] for at, name in enumerate(names)},
+        self._memory_size = kernel.plan.buffer_count * kernel.buffer_size
+        self._job = np.zeros(3 + most_matrices * len(kernel.arrays), np.int64)
+        self._counters = zeros((most_threads + 1, COUNTERS), np.int64)
+        partials_size = MOST_PARTS * sum(each.op == "reduce" for each in passes)
+        self._call = bind(
+            step_matrices,
+            kernel.plan,
+            kernel.arrays,
+            (*self._names, *kernel.constants),
+            job=self._job,
+            counters=self._counters,
+            scalars=self._numbers,
+            partials=np.zeros((most_threads, partials_size)),
+            partials_size=partials_size,
             rows=kernel.sizes[0],
             columns=kernel.sizes[1],
-            space=memory[2 * size :],
-            buffer_size=size,
+            buffer_size=kernel.buffer_size,
         )
 
     def step(
-        self, param: Tensor, grad: Tensor, state: list[Tensor], numbers: Mapping[str, Any]
+        self, rows: list[list[int]], numbers: Mapping[str, Any], threads: int, together: bool
     ) -> None:
+        memory = _scratch.memory(self._memory_size * (1 if together else threads))
+        job = [together, memory.ctypes.data, len(rows), *(at for row in rows for at in row)]
+        self._job[: len(job)] = job
         self._numbers[: len(self._names)] = [numbers[name] for name in self._names]
-        self._call.record[: len(state)] = list(map(Tensor.data_ptr, state))
-        # Another thread does not have its caller's `no_grad`.
-        weights = param.detach()
-        self._param.copy_(weights)
-        self._grad.copy_(grad.detach())
-        self._call()
-        weights.copy_(self._param)
+        self._counters.fill(0)
+        run_on_threads(self._call, threads)
 
 
-def _nothing(*_: Any) -> None:
-    """Is a kernel that does nothing, since other tensors take their steps by themselves."""
-
-
-def padded(tensor: Tensor) -> Tensor:
-    """Returns a float32 tensor, or a copy of it, with the room that a kernel reads past its end."""
-    size = tensor.numel() + full_lanes(np.float32)
-    # Anything else may be a slice of a stack, whose neighbours other threads write to.
-    is_own = tensor.untyped_storage().nbytes() == 4 * size and not tensor.storage_offset()
-    if is_own and tensor.is_contiguous() and tensor.dtype is torch.float32:
-        return tensor
-    memory = torch.zeros(size, dtype=torch.float32, device="cpu")
-    return memory[: tensor.numel()].view(tensor.shape).copy_(tensor)
+_scratch = _Scratch()
 
 
 @lru_cache(maxsize=_MOST_KERNELS)
@@ -150,12 +154,19 @@ def kernel_for(
             return None
         held[name] = tuple(map(sizes.index, own))
     flat = _flattened(program, shape, sizes)
-    found = flat and flat.outputs and plan_for(flat, sizes, held, held)
-    if not found:
+    if not (flat and flat.outputs):
         return None
-    kernel = MatrixKernel(*found, shape, tuple(name for name, _ in state))
+    # A product reads past the end of its factors. This makes it read a copy, and never a tensor.
+    copies = {name: Value("multiply", (variable(name), lift(1.0))) for name in held}
+    flat = Program.record(flat.applied(copies))
+    # A thinner matrix would be mostly padding, so it keeps its full precision.
+    in_bfloat16 = machine.gains_by_bfloat16() and min(sizes) >= SQUARE
+    found = in_bfloat16 and plan_for(flat, sizes, held, held, in_bfloat16=True)
+    if not (found := found or plan_for(flat, sizes, held, held)):
+        return None
+    kernel = MatrixKernel(*found, sizes, tuple(held))
     is_small = kernel.effort <= _LARGEST_PRODUCT and kernel.buffer_size <= _LARGEST_BUFFER
-    return kernel if is_small else None
+    return kernel if is_small or kernel.is_rough else None
 
 
 def _flattened(program: Program, shape: Shape, sizes: Shape) -> Program | None:

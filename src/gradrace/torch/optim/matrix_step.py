@@ -1,18 +1,16 @@
 """Runs a rule's `update_matrix` on whole matrices, by a kernel or by PyTorch's operations."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradrace.kernels.threads import run_all
 from gradrace.rules.step import MatrixStep
 from gradrace.torch.optim.back_ends import MASTER_KEY, state_dtype
 from gradrace.torch.optim.fusion import is_worth_fusing, run_fused
-from gradrace.torch.optim.matrix_kernel import MatrixKernel, kernel_for, padded
+from gradrace.torch.optim.matrix_kernel import MatrixKernel, kernel_for
 from gradrace.torch.optim.operations import operate, weights_of
 from gradrace.torch.optim.sharding import (
     PLAIN_TYPES,
@@ -44,6 +42,13 @@ class TorchOperations(Batched):
         is_faster = x.is_cuda or (x.is_cpu and x[0].numel() >= _FEWEST_ROUGH and _has_bfloat16())
         return x.bfloat16() if is_faster and x.dtype is torch.float32 else x
 
+    def matmul(self, a: Any, b: Any) -> Any:
+        return super().matmul(*_in_one_type(a, b))
+
+    def along(self, x: Any, matrix: Any, axis: float) -> Any:
+        x, matrix = _in_one_type(x, matrix)
+        return super().along(x, matrix, axis)
+
     def gram(self, x: Tensor, axis: float) -> Tensor:
         if x.dtype is torch.bfloat16 and x.ndim == 3 and len(x) == 1:
             # A batched product in bfloat16 would first copy the transpose.
@@ -57,6 +62,14 @@ class TorchOperations(Batched):
 
     def orthonormal(self, x: Tensor) -> Tensor:
         return _factorised(super().orthonormal, x)
+
+
+def _in_one_type(a: Any, b: Any) -> tuple[Any, Any]:
+    """Returns two factors in the wider of their types, since a rule may have made one `rough`."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype is not b.dtype:
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        return a.to(dtype), b.to(dtype)
+    return a, b
 
 
 def _has_bfloat16() -> bool:
@@ -113,29 +126,29 @@ class MatrixUpdate:
         param, state = self.params[0], self.states[0]
         if not (param.is_cpu and param.dtype is torch.float32 and param.shape == self.shape):
             return None
-        are_plain = set(map(type, self.params)) <= PLAIN_TYPES
+        are_plain = set(map(type, [*self.params, *self.grads])) <= PLAIN_TYPES
         if not (are_plain and all(key in state for key in self.keys.values())):
             return None
-        shapes = tuple((name, tuple(state[key].shape)) for name, key in self.keys.items())
-        return kernel_for(self.step.staged.element.for_step(numbers), self.shape, shapes)
+        # A kernel checks no bounds, and a loaded state may have any shape.
+        layouts = {
+            tuple((name, tuple(own[key].shape)) for name, key in self.keys.items())
+            for own in self.states
+        }
+        if len(layouts) > 1 or any(grad.shape != self.shape for grad in self.grads):
+            return None
+        return kernel_for(self.step.staged.element.for_step(numbers), self.shape, layouts.pop())
 
     def _step_compiled(self, kernel: MatrixKernel, numbers: Mapping[str, Any]) -> None:
-        """Steps each matrix on one thread, so that their number changes no bit."""
-        keys = self.keys.values()
-
-        def step_all(matrices: Iterable[Matrix], _: Any = None) -> None:
-            for param, grad, state in matrices:
-                for key in keys:
-                    state[key] = padded(state[key])
-                kernel.step(param, grad, [state[key] for key in keys], numbers)
-
-        matrices = list(map(Matrix, self.params, self.grads, self.states))
-        threads = min(torch.get_num_threads(), len(matrices))
-        if threads == 1:
-            step_all(matrices)
-        else:
-            shares = [partial(step_all, matrices[first::threads]) for first in range(threads)]
-            run_all(shares, effort=kernel.effort * len(kernel.plan.passes) * len(matrices))
+        weights = [param.contiguous() for param in self.params]
+        columns = [weights, list(map(_as_kernel_array, self.grads))]
+        for key in self.keys.values():
+            for state in self.states:
+                state[key] = _as_kernel_array(state[key])
+            columns.append([state[key] for state in self.states])
+        kernel.step(columns, numbers)
+        for param, moved in zip(self.params, weights, strict=True):
+            if moved is not param:
+                param.copy_(moved)
 
     def _stacks(self) -> Iterator[Sequence[Matrix]]:
         """Yields the sets of matrices that share each call."""
@@ -204,6 +217,13 @@ class MatrixUpdate:
             taken.append(result.untyped_storage())
             for one, tensor in zip(stack, result.to(dtype).unbind(), strict=True):
                 one.state[self.keys[name]] = placed_state(one.param, tensor)
+
+
+def _as_kernel_array(tensor: Tensor) -> Tensor:
+    """Returns the tensor, or a copy of it, as contiguous float32 on the CPU."""
+    if tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous():
+        return tensor
+    return tensor.to("cpu", torch.float32).contiguous()
 
 
 def _run(program: Program, inputs: dict[str, Any]) -> dict[str, Any]:
