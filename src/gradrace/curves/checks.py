@@ -135,7 +135,7 @@ def _rank_is_usual(curve: Curve, rows: Sample, point: Array, free: Array, rank: 
     if isinstance(curve, GroupedCurve):
         return _grouped_rank_is_usual(curve, rows, (point + scatter).clip(*curve.box), free, rank)
     # Far out on the way to infinity, it is as low all around too, but not at ordinary values.
-    ordinary = Starts(curve, rows, rows, np.tile(np.where(free, np.nan, point), (8, 1)), rng, {})
+    ordinary = Starts(curve, [rows], np.tile(np.where(free, np.nan, point), (8, 1)), rng)
     elsewhere = jacobians(curve.factors(ordinary.drawn(), rows))
     elsewhere = elsewhere / np.linalg.norm(elsewhere, axis=2, keepdims=True)
     if exceeds_rank(np.nan_to_num(elsewhere, nan=0, posinf=0, neginf=0), _REGULAR_ELSEWHERE):

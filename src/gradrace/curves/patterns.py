@@ -13,6 +13,8 @@ FEWEST_FOR_A_PATTERN = 20
 _STRONG = 0.4
 # A weaker correlation that counts if it lies so many standard errors above 0.
 _WEAK, _SIGNIFICANT = 0.15, 3.0
+# For that test, all but this share of the residuals are clipped.
+_UNCLIPPED = 0.8
 # A quick spectrum of the residuals has so many bins for each row and axis, up to a limit.
 _BINS_FOR_A_ROW, _MOST_BINS = 16, 2**17
 # A wave in it counts if it holds this share of the residual sum, and twice what noise could.
@@ -24,15 +26,18 @@ def follow_a_pattern(curve: Curve, rows: Sample, point: Array) -> bool:
     residuals = curve.residuals(point, rows)
     if len(rows) < FEWEST_FOR_A_PATTERN or not np.linalg.norm(residuals) > 1e-9 * rows.target_norm:
         return False
-    if is_strong_pattern(rows, residuals) or any(map(_is_wave, _in_order(rows, residuals))):
+    if any(_is_strong(each) or _is_wave(each) for each in _in_order(rows, residuals)):
         return True
-    return _has_spectral_peak(curve, rows, point, residuals)
+    return curve.has_waves and _has_spectral_peak(curve, rows, point, residuals)
 
 
 def is_strong_pattern(rows: Sample, residuals: Array) -> bool:
     """Returns whether most of the residuals' size is a pattern."""
-    centred = (ordered - ordered.mean() for ordered in _in_order(rows, residuals))
-    return bool(max(map(_correlation, centred)) > _STRONG + 2 / len(rows) ** 0.5)
+    return any(map(_is_strong, _in_order(rows, residuals)))
+
+
+def _is_strong(residuals: Array) -> bool:
+    return bool(_correlation(residuals - residuals.mean()) > _STRONG + 2 / len(residuals) ** 0.5)
 
 
 @np.errstate(all="ignore")
@@ -60,11 +65,13 @@ def _is_wave(residuals: Array) -> bool:
     Residuals are clipped, so that a few large ones cannot hide a wave in the rest. The
     standard error comes from the products themselves, and so allows for unequal scatter.
     """
-    limit = np.quantile(np.abs(residuals), 0.8)
+    places = np.arange(len(residuals))
+    limit = np.interp(_UNCLIPPED * places[-1], places, np.sort(np.abs(residuals)))
     clipped = residuals.clip(-limit, limit)
+    if not _correlation(clipped) > _WEAK:
+        return False
     products = clipped[1:] * clipped[:-1]
-    is_significant = products.mean() > _SIGNIFICANT * products.std() / len(products) ** 0.5
-    return bool(is_significant and _correlation(clipped) > _WEAK)
+    return bool(products.mean() > _SIGNIFICANT * products.std() / len(products) ** 0.5)
 
 
 def _in_order(rows: Sample, residuals: Array) -> list[Array]:

@@ -173,7 +173,7 @@ class _Search:
             signal, spectra = Sample(rows.columns, self._residuals), {}
         else:
             signal, spectra = Sample(rows.columns, rows.targets), self._target_spectra
-        return Starts(curve, few, signal, kept, self._rng, spectra).drawn()
+        return Starts(curve, [few], kept, self._rng, signal, spectra).drawn()
 
     def _follow_users_start(self, screened: CurveFits) -> None:
         own = screened.picked(slice(-(self._effort.drawn // 4), None)).best(1).points
@@ -246,7 +246,7 @@ def _by_stretches(
         for length in lengths
     ]
     shortest, unknown = stretches[0], np.full((effort.drawn, curve.size), np.nan)
-    starts = Starts(curve, shortest, shortest, unknown, rng, {}).drawn()
+    starts = Starts(curve, [shortest], unknown, rng).drawn()
     fits = CurveFits(*curve.solved(starts, shortest)).best(effort.stepped)
     fits = followed_outwards(curve, fits, stretches)
     if not len(fits.points):

@@ -127,7 +127,7 @@ class _SharedSearch:
     def _drawn(self, count: int) -> Array:
         """Draws starts that are the same in all groups, apart from the user's values."""
         unknown = np.full((count, self._base.size), np.nan)
-        starts = Starts(self._base, self._pooled, self._pooled, unknown, self._rng, {}).drawn()
+        starts = Starts(self._base, [self._pooled], unknown, self._rng).drawn()
         starts = starts[:, self._curve.equation.families]
         np.copyto(starts[: count // 4], self._start, where=~np.isnan(self._start))
         return np.asarray(starts.clip(*self._curve.box))

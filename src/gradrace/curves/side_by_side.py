@@ -42,7 +42,7 @@ _BORROWED = Effort(drawn=32, stepped=4, followed=2)
 # A group is in doubt unless this share of the starts that were followed reached its best fit.
 _CONVINCING = 0.6
 _MOST_ROUNDS = 4
-# Starts are screened for so many points at a time, which then stay in the processor's cache.
+# Starts are drawn and screened for so many points at a time.
 _POINTS_AT_ONCE = 8192
 
 
@@ -107,7 +107,10 @@ class _Searches:
             if len(pool.points):
                 leaders = distinct(pool, rows, LEADERS).points
                 kept[: count // 2] = varied(self._curve, leaders, count // 2, self._rng)
-            kept[:] = Starts(self._curve, rows, rows, kept, self._rng, {}).drawn()
+        for part in _parts(len(groups), count):
+            own_rows, kept = [self._groups[group] for group in groups[part]], starts[part]
+            drawn = Starts(self._curve, own_rows, np.vstack(kept), self._rng).drawn()
+            kept[:] = drawn.reshape(kept.shape)
         return starts
 
     def _borrowed_starts(self) -> Array:
@@ -117,9 +120,10 @@ class _Searches:
 
     def _round(self, groups: Array, starts: Array, effort: Effort) -> Array:
         """Follows ever fewer starts ever further, and returns the groups whose best fit fell."""
-        parts = min(len(groups), 1 + len(groups) * effort.drawn // _POINTS_AT_ONCE)
-        pairs = zip(np.array_split(groups, parts), np.array_split(starts, parts), strict=True)
-        promising = np.concatenate([self._screened(*pair, effort.stepped) for pair in pairs])
+        parts = _parts(len(groups), effort.drawn)
+        promising = np.vstack(
+            [self._screened(groups[at], starts[at], effort.stepped) for at in parts]
+        )
         begun = _best(self._descended(groups, promising, FEW_STEPS, LOOSE), effort.followed)
         ends = self._descended(groups, begun, MANY_STEPS, TIGHT)
         self._drawn[groups] += effort.drawn
@@ -143,6 +147,12 @@ class _Searches:
         stack = self._stack.for_points(groups.repeat(starts.shape[1]))
         ends = descend(self._curve, stack, starts.reshape(-1, self._curve.size), most, tolerance)
         return CurveFits(ends.points.reshape(starts.shape), ends.misfits.reshape(len(groups), -1))
+
+
+def _parts(groups: int, starts_of_each: int) -> list[slice]:
+    """Divides the groups into parts whose starts stay in the processor's cache."""
+    size = max(_POINTS_AT_ONCE // starts_of_each, 1)
+    return [slice(first, first + size) for first in range(0, groups, size)]
 
 
 def _best(fits: CurveFits, count: int) -> Array:

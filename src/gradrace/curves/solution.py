@@ -151,7 +151,7 @@ def searched(curve: Curve, rows: Sample, start: Array, seed: int) -> Found:
         found = search(curve, rows, start, seed)
     if not len(found.fits.points):
         rng, unknown = np.random.default_rng(seed), np.full((_WITNESSES, curve.size), np.nan)
-        raise Undefined.at(curve, rows, Starts(curve, rows, rows, unknown, rng, {}).drawn())
+        raise Undefined.at(curve, rows, Starts(curve, [rows], unknown, rng).drawn())
     return found
 
 

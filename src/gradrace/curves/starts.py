@@ -8,6 +8,7 @@ values of t. A frequency comes from the spectrum.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,21 +30,25 @@ class Starts:
     def __init__(
         self,
         curve: Curve,
-        rows: Sample,
-        signal: Sample,
+        groups: Sequence[Sample],
         kept: Array,
         rng: np.random.Generator,
-        spectra: dict[int, Spectrum],
+        signal: Sample | None = None,
+        spectra: dict[int, Spectrum] | None = None,
     ) -> None:
         """`kept` is (points, parameters), with NaN where a value is to be drawn.
 
-        `signal` has many rows, for a spectrum. `spectra` keeps those that were worked out.
+        Each group of rows gives its scales to an equal share of the points, in order. Frequencies
+        come from `signal`, or else from the first group. `spectra` keeps those that are known.
         """
-        self._curve, self._signal, self._rng, self._spectra = curve, signal, rng, spectra
+        self._curve, self._groups, self._rng = curve, groups, rng
+        self._signal, self._spectra = signal or groups[0], {} if spectra is None else spectra
         self._points, self._count = kept.copy(), len(kept)
-        probe = np.concatenate([rows.outermost(), rng.permutation(len(rows))[:_PROBE_ROWS]])
-        self._rows, self._values = rows, dict[int, Array]()
-        self._columns = rows.columns[:, probe]
+        self._values = dict[int, Array]()
+        self._lengths = np.array([[len(rows)] for rows in groups])
+        self._columns = np.hstack([rows.columns for rows in groups])
+        # Each group's probe rows, as (columns, groups, rows).
+        self._probes = np.stack([rows.columns[:, self._probe(rows)] for rows in groups], axis=1)
         # For each node, the inputs that it depends on.
         self._needs: dict[int, frozenset[str]] = {}
         for node in in_order([curve.value]):
@@ -57,12 +62,32 @@ class Starts:
     @np.errstate(all="ignore")
     def drawn(self) -> Array:
         """Returns the points, with every gap filled."""
-        targets = self._rows.targets
-        some_target = np.abs(self._rng.choice(targets, (self._count, 1)))
-        sizes = self._either(np.abs(targets).max(), np.ptp(targets), some_target)
-        usual_sign = np.sign(np.median(targets))
+        targets = np.concatenate([rows.targets for rows in self._groups])
+        some_target = np.abs(targets[self._random_rows(), None])
+        marks = np.array([_lowest_middle_highest(rows.targets) for rows in self._groups])
+        low, middle, high = np.hsplit(self._for_each_point(marks), 3)
+        sizes = self._either(np.maximum(-low, high), high - low, some_target)
+        usual_sign = np.sign(middle)
         self._fill(self._curve.value, sizes * self._either(1, usual_sign, usual_sign, -1))
         return self._points
+
+    def _probe(self, rows: Sample) -> Array:
+        """Returns the places of a group's probe rows. A small group repeats some."""
+        shuffled, count = self._rng.permutation(len(rows)), min(self._lengths.max(), _PROBE_ROWS)
+        return np.concatenate([rows.outermost(), shuffled[np.arange(count) % len(rows)]])
+
+    def _random_rows(self) -> Array:
+        """Returns a place in `_columns` for each point, among the rows of its own group."""
+        lengths = self._lengths
+        places = self._rng.integers(lengths, size=(len(lengths), self._count // len(lengths)))
+        return np.asarray(places + lengths.cumsum(axis=0) - lengths).ravel()
+
+    def _for_each_point(self, by_group: Array) -> Array:
+        """Repeats each group's values for its points, unless broadcasting does that."""
+        if len(by_group) == 1:
+            return by_group
+        # With the points adjacent in memory, a maximum over the few rows is much faster.
+        return by_group.T.repeat(self._count // len(by_group), axis=1).T
 
     def _fill(self, node: Value, size: Array, is_phase: bool = False) -> Array:
         """Draws the open parameters in a node, so that it is about as large as `size`.
@@ -199,8 +224,7 @@ class Starts:
 
     def _at_row(self, node: Value) -> Array:
         """Returns the node's value on a random row for each point."""
-        rows = self._rng.integers(len(self._rows), size=self._count)
-        return self._on(node, self._points.T, self._rows.columns[:, rows])[:, None]
+        return self._on(node, self._points.T, self._columns[:, self._random_rows()])[:, None]
 
     def _frequencies(self, node: Value) -> Array:
         """Returns radians for each unit of the node: mostly a spectrum's peaks, and else any."""
@@ -237,7 +261,9 @@ class Starts:
         if not node.name:
             return np.full((1, 1), node.known)
         place = int(node.name[1:])
-        return self._points[:, place, None] if node.name[0] == "p" else self._columns[None, place]
+        if node.name[0] == "p":
+            return self._points[:, place, None]
+        return self._for_each_point(self._probes[place])
 
     def _is_open(self, node: Value) -> bool:
         """Returns whether the node holds a parameter that is still to be drawn."""
@@ -253,5 +279,13 @@ class Starts:
 
     def _either(self, *options: Array | float) -> Array:
         """Picks one of the options for each point. A repeated option is likelier."""
-        picks = self._rng.integers(len(options), size=(self._count, 1))
-        return np.asarray(np.choose(picks, [np.asarray(option) for option in options]))
+        picks = self._rng.integers(len(options), size=self._count)
+        table = np.empty((len(options), self._count, 1))
+        for row, option in zip(table, options, strict=True):
+            row[:] = option
+        return np.asarray(table.reshape(-1, 1)[picks * self._count + np.arange(self._count)])
+
+
+def _lowest_middle_highest(values: Array) -> tuple[float, float, float]:
+    ordered, half = np.sort(values), len(values) // 2
+    return ordered[0], (ordered[half] + ordered[~half]) / 2, ordered[-1]

@@ -98,6 +98,16 @@ def _on_parameters(data: CurveData) -> Iterator[Fact]:
         yield facts.NoWorseAtInfinity(parameters=names)
     for place, (low, high), _ in end.jumps:
         yield facts.JumpsBetweenRows(parameter=parameters[place], low=low, high=high)
+    if end.undetermined.any():
+        yield from _on_undetermined(data)
+    is_held = end.on_bound & np.not_equal(*data.curve.box)
+    if values := dict(compress(zip(parameters, end.point, strict=True), is_held)):
+        yield facts.OnABound(values=values)
+
+
+def _on_undetermined(data: CurveData) -> Iterator[Fact]:
+    """Yields the parameters that move no row, and those that the data cannot tell apart."""
+    parameters, end = data.equation.parameters, data.solution.end
     jumping = [parameters[jump.place] for jump in end.jumps]
     undetermined = end.undetermined & ~np.isin(parameters, jumping)
     is_idle = ~data.curve.moves_a_row(end.point, data.solution.found.rows.columns)
@@ -107,9 +117,6 @@ def _on_parameters(data: CurveData) -> Iterator[Fact]:
         yield facts.Undetermined(parameters=names)
         if bounds := _bounds_that_determine(data, [*jumping, *names]):
             yield facts.DeterminedWithBounds(bounds=bounds)
-    is_held = end.on_bound & np.not_equal(*data.curve.box)
-    if values := dict(compress(zip(parameters, end.point, strict=True), is_held)):
-        yield facts.OnABound(values=values)
 
 
 def _bounds_that_determine(data: CurveData, names: list[str]) -> str | None:
