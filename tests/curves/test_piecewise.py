@@ -4,9 +4,11 @@ from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
+from scipy import stats
 from scipy.optimize import curve_fit, least_squares, minimize_scalar
 
 import gradrace
+from gradrace.curves.piecewise import allowed_rise
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -58,20 +60,37 @@ def test_a_hinges_errors_are_those_of_curve_fit():
     assert list(model.errors.values()) == pytest.approx(covariance.diagonal() ** 0.5, rel=1e-4)
 
 
-@pytest.mark.parametrize(("rows", "height"), [(40, 3), (300, 0.7), (30_000, 0.2)])
+@pytest.mark.parametrize(("rows", "height"), [(12, 3), (40, 3), (300, 0.7), (30_000, 0.2)])
 def test_a_jump_lies_in_the_best_gap_and_has_an_interval_but_no_error(rows, height):
     x, noise = table(1, rows)
     y, left = height * (x > 6) + noise, np.arange(1, rows)
     sums = y.cumsum()[:-1]
     misfits = y @ y - sums**2 / left - (y.sum() - sums) ** 2 / (rows - left)
     best = misfits.argmin()
-    as_good = np.flatnonzero(misfits <= misfits[best] * (1 + 7.35 / (rows - 2)))
+    limit = 2 * stats.f.ppf(0.95**0.5, 2, rows - 2)
+    as_good = np.flatnonzero(misfits <= misfits[best] * (1 + limit / (rows - 2)))
     model = gradrace.fit((x, y), formula=STEP)
     assert model.params["x0"] == pytest.approx(x[best : best + 2].mean(), rel=1e-9)
     assert (model.verdict, model.errors["x0"], model.undetermined) == ("minimum", None, ["x0"])
     assert model.intervals["x0"] == pytest.approx([x[as_good[0]], x[as_good[-1] + 1]], rel=1e-3)
     assert model.errors["a"] == pytest.approx(model.noise / (best + 1) ** 0.5)
     assert "between the rows" in model.findings[0]
+
+
+@pytest.mark.parametrize("height", [0.5, 1, 2])
+@pytest.mark.parametrize("rows", [12, 20, 50, 200])
+def test_the_interval_of_a_jump_covers_its_true_place(rows, height):
+    """It searches every gap of many tables at once, which the test above holds `fit` to."""
+    rng, tables, left = np.random.default_rng(0), 4000, np.arange(1, rows)
+    x = np.sort(rng.random((tables, rows)))
+    # The jump lies anywhere between the second row and the last but one.
+    place = rng.uniform(x[:, 1], x[:, -2])[:, None]
+    y = height * (x > place) + rng.normal(size=x.shape)
+    sums, total = np.hsplit(y.cumsum(axis=1), [-1])
+    misfits = (y**2).sum(axis=1)[:, None] - sums**2 / left - (total - sums) ** 2 / (rows - left)
+    is_inside = misfits <= [[best + allowed_rise(best, rows - 2)] for best in misfits.min(axis=1)]
+    covers = (is_inside & (x[:, :-1] <= place)).any(1) & (is_inside & (x[:, 1:] >= place)).any(1)
+    assert 0.95 <= covers.mean() < 0.995
 
 
 @pytest.mark.parametrize("condition", ["on < x < off", "|x - m| < w", "m < x and x < m + w"])

@@ -33,12 +33,23 @@ _STEPS, _TOLERANCE = 8, 1e-8
 _FINALISTS = 3
 # The most scans along each direction, and the most rows that finishing a fit may cross.
 _MOST_SCANS, _MOST_CROSSINGS = 8, 50
-# The 95% point of the likelihood ratio for the place of a jump (Hansen 2000), in variances.
-_JUMP_RATIO = 7.35
+# The confidence level of the interval for a jump's place.
+_LEVEL = 0.95
 # A fit is better if it lowers the misfit by this share, and by more than rounding.
 _LEAST_GAIN, _ROUNDING = 1e-10, 1e-13
 # A smaller share of a distance moves a row from one side of its crossing to the other.
 _JUST_ACROSS = 1e-9
+
+
+def allowed_rise(misfit: float, freedom: float) -> float:
+    """Returns how far the residual sum may rise above the best for a jump's place to be plausible.
+
+    To each side of the true place, the residual sum is a random walk. For a faint jump, its deepest
+    dip in variances is χ² with 2 degrees of freedom, and for a clear jump it is less. The sides
+    are independent, so each takes the root of the level. Since the variance is estimated, F stands
+    in for χ². On many rows the rise comes to 7.35 variances.
+    """
+    return float(misfit * ((1 - _LEVEL**0.5) ** (-2 / max(freedom, 1)) - 1))
 
 
 class Piecewise:
@@ -120,9 +131,9 @@ class Piecewise:
         gap = self._thresholds.gap(rows, point, place)
         if not np.isfinite(gap).all():
             return None
-        variance = end.misfit / max(rows.observations - end.rank, 1)
+        rise = allowed_rise(end.misfit, rows.observations - end.rank)
         others = self._scan(point, np.eye(len(point))[place])
-        as_good = others.points[others.misfits <= end.misfit + _JUMP_RATIO * variance]
+        as_good = others.points[others.misfits <= end.misfit + rise]
         points = np.vstack([point, as_good])
         first, last = points[points[:, place].argsort()[[0, -1]]]
         ends = [self._thresholds.gap(rows, each, place) for each in (first, last)]
@@ -192,8 +203,8 @@ class Piecewise:
             return np.asarray(middles)
         changes = self._changes_at(point, direction, distances, places)
         misfits = np.bincount(edge_of, changes).cumsum()[:-1]
-        variance = self._curve.misfit(point, self._rows) / self._rows.observations
-        as_good = np.flatnonzero(misfits <= misfits.min() + _JUMP_RATIO * variance)
+        rise = allowed_rise(self._curve.misfit(point, self._rows), self._rows.observations)
+        as_good = np.flatnonzero(misfits <= misfits.min() + rise)
         spread_out = np.linspace(0, len(middles) - 1, count).astype(int)
         near = edges.searchsorted(0) - 1 + np.arange(-_NEIGHBOURS, _NEIGHBOURS + 1)
         chosen = np.concatenate([spread_out, near, [misfits.argmin()], as_good[[0, -1]]])
