@@ -12,6 +12,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.models.curve import FittedCurve
+from gradrace.tracing.intervals import EPS
 
 # The curve's turns are looked for at so many places within the range of the fit.
 _PLACES = 4001
@@ -19,12 +20,19 @@ _PLACES = 4001
 _BEYOND = np.geomspace(1e-6, 1e9, 600)
 # So many halvings narrow any bracket to the precision of a float.
 _HALVINGS = 64
+# They follow so many secant steps, which end once a bracket has shrunk to this share of itself.
+_SECANT_STEPS, _NARROW = 16, 1e-12
 # Where the curve still misses by this share of a bracket's height, it jumps past the target.
 _JUMP = 1e-6
 # An interval's end is looked for from this share of the range on, in so many steps of this factor.
 _FIRST_STEP, _STEPS, _GROWTH = 1e-12, 70, 2.0
 # Those steps also stop at one in so many of the places within the range.
 _STOP_EVERY = 250
+# At most so many are skipped, as the slope over this share of the range suggests.
+_MOST_SKIPPED, _NUDGE = 32, 1e-9
+
+# Gives a number for each place that is at least 0 where a condition holds.
+Room = Callable[[Array], Array]
 
 
 class Readings(NamedTuple):
@@ -69,14 +77,18 @@ class Inverse:
         """
         noise = self.model.noise_by_weight(share)
 
-        def holds(places: Array) -> Array:
+        def room(places: Array) -> Array:
             features = places[:, None]
             low, high = self.model.confidence_band(features, share, noise(weights(features)))
-            return np.asarray((low <= y) & (y <= high))
+            return np.asarray(np.minimum(y - low, high - y))
 
-        step = _FIRST_STEP * (self.span[1] - self.span[0])
+        width = self.span[1] - self.span[0]
+        step, nudge = _FIRST_STEP * width, _NUDGE * width
+        # The slope tells roughly how far the ends lie, so much shorter steps can be skipped.
+        distance = room(x) * nudge / np.abs(self._heights(x + nudge) - self._heights(x))
+        skipped = np.fmin(np.fmax(np.log2(distance / 2 / step), 0), _MOST_SKIPPED)
         stops = np.union1d(self._grid[::_STOP_EVERY], self.span)
-        return [_last_place(holds, x, sign * step, stops) for sign in (-1, 1)]
+        return [_last_place(room, x, sign * step, skipped, stops) for sign in (-1, 1)]
 
     def _heights(self, x: Array) -> Array:
         return self.model.predict(x[:, None])
@@ -130,7 +142,7 @@ class Inverse:
         rows = np.flatnonzero((sign * y >= sign * heights[0]) & (sign * y <= sign * heights[-1]))
         y = y[rows]
         after = np.searchsorted(sign * heights, sign * y).clip(1, len(grid) - 1)
-        x = _boundary(lambda x: sign * self._heights(x) <= sign * y, grid[after - 1], grid[after])
+        x = _boundary(lambda x: sign * (y - self._heights(x)), grid[after - 1], grid[after])
         x = np.where(heights[after] == y, grid[after], x)
         x = np.where(heights[after - 1] == y, grid[after - 1], x)
         allowed = _JUMP * np.abs(heights[after] - heights[after - 1]) + 1e-12 * np.abs(y)
@@ -138,34 +150,52 @@ class Inverse:
         return rows[is_met], x[is_met], x[is_met]
 
 
-def _boundary(holds: Callable[[Array], Array], inside: Array, outside: Array) -> Array:
-    """Returns the last place from `inside` towards `outside` at which the condition holds."""
-    for _ in range(_HALVINGS if len(inside) else 0):
-        middle = (inside + outside) / 2
-        if not ((middle != inside) & (np.abs(middle - outside) > 0)).any():
+def _boundary(room: Room, inside: Array, outside: Array) -> Array:
+    """Returns the last place from `inside` towards `outside` that has room.
+
+    It takes secant steps by the Illinois method. Where they fail, as at a jump or at the edge of
+    the formula's domain, it halves the bracket.
+    """
+    at_inside, at_outside = room(inside), room(outside)
+    narrow = _NARROW * np.abs(outside - inside) + 2 * EPS * np.abs(inside)
+    moved = np.zeros(len(inside))
+    for number in range(_SECANT_STEPS + _HALVINGS):
+        width, share = outside - inside, at_inside / (at_inside - at_outside)
+        middle, is_smooth = inside + width / 2, (share >= 0) & (share <= 1)
+        is_open = (middle != inside) & (np.abs(middle - outside) > 0) & (at_inside != 0)
+        if not (is_open & ~(is_smooth & (np.abs(width) <= narrow))).any():
             break
-        is_inside = holds(middle)
+        if number < _SECANT_STEPS:
+            # A step that keeps clear of both ends closes the bracket once one of them is right.
+            clear = np.fmin(narrow / np.abs(2 * width), 0.5)
+            middle = np.where(is_smooth, inside + width * share.clip(clear, 1 - clear), middle)
+        at_middle = room(middle)
+        is_inside = at_middle >= 0
+        # An end that stays twice in a row counts half, which draws the next step across.
+        kept, moved = np.where(moved == 2 * is_inside - 1, 0.5, 1), 2 * is_inside - 1
+        at_inside = np.where(is_inside, at_middle, kept * at_inside)
+        at_outside = np.where(is_inside, kept * at_outside, at_middle)
         inside, outside = np.where(is_inside, middle, inside), np.where(is_inside, outside, middle)
     return inside
 
 
-def _last_place(holds: Callable[[Array], Array], start: Array, step: float, stops: Array) -> Array:
-    """Returns how far the condition holds from each start, in the direction of the step.
+def _last_place(room: Room, start: Array, step: float, skipped: Array, stops: Array) -> Array:
+    """Returns how far there is room from each start, in the direction of the step.
 
-    No step passes one of the `stops`. From far away, it could otherwise leap over all the rows
-    and a pole, to where the condition holds again.
+    Steps grow, and each start skips so many of the first. No step passes one of the `stops`. From
+    far away, it could otherwise leap over all the rows and a pole, to where there is room again.
     """
     inside, outside, is_open = start, start, ~np.isnan(start)
-    sign, steps_taken = np.sign(step), np.zeros(len(start))
+    sign, steps_taken = np.sign(step), skipped.copy()
     ahead = np.append(np.sort(sign * stops), np.inf)
     while (goes_on := is_open & (steps_taken < _STEPS)).any():
         stop = ahead[np.searchsorted(ahead[:-1], sign * inside, side="right")]
         whole_step = sign * (start + step * _GROWTH**steps_taken)
         steps_taken += whole_step <= stop
         outside = np.where(goes_on, sign * np.fmin(whole_step, stop), outside)
-        is_open &= holds(outside)
+        is_open &= room(outside) >= 0
         inside = np.where(is_open, outside, inside)
-    ends = _boundary(holds, inside, outside)
+    ends = _boundary(room, inside, outside)
     # A formula that is defined from 0 on ends there, and not a rounding error away.
     ends = np.where(np.abs(ends) < 1e-15 * np.abs(start), 0.0, ends)
     return np.where(is_open, sign * np.inf, ends)
