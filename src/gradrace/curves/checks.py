@@ -9,10 +9,11 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.curves.grouped import Blocks, GroupedCurve
-from gradrace.curves.least_squares import TINY_NORM, Curve, Sample
+from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.levenberg_marquardt import algebra_of, descend, downhill_slopes
 from gradrace.curves.sharing import alone, groups_of
 from gradrace.curves.starts import Starts
+from gradrace.kernels.curve import TINY_NORM
 from gradrace.tracing.intervals import EPS
 
 # A smaller singular value of the Jacobian, with columns of length 1, counts as 0. Elsewhere, one

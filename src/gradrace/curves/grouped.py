@@ -19,8 +19,6 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.curves.least_squares import (
     BLOCK_ROWS,
-    LEAST_DAMPING,
-    TINY_NORM,
     Curve,
     Rows,
     Sample,
@@ -30,6 +28,7 @@ from gradrace.curves.least_squares import (
     triangles,
 )
 from gradrace.curves.stack import Stack, rows_by_code
+from gradrace.kernels.curve import LEAST_DAMPING, TINY_NORM
 from gradrace.notation.equation import Equation
 from gradrace.notation.groups import GroupedEquation
 from gradrace.tracing.derivatives import gradient

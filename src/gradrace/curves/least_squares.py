@@ -24,17 +24,13 @@ from gradrace.kernels.threads import run_all, thread_count
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.functions import minimum, sqrt
 from gradrace.tracing.intervals import Interval
-from gradrace.tracing.program import Program, in_order
+from gradrace.tracing.program import Program
 from gradrace.tracing.value import Value, lift, variable
 
 BLOCK_ROWS, _CELLS_AT_ONCE = 512, 2**16
 # In operations on a cell: from the first on, threads are worth their start, and one task takes at
 # most the second.
 _WORTH_THREADS, _LARGEST_TASK = 2e7, 1e9
-# A shorter column counts as 0, since its squares underflow.
-TINY_NORM = 1e-150
-# As a share of a column's length. With it, columns that repeat each other still give a step.
-LEAST_DAMPING = 1e-14
 
 
 class Rows(Protocol):
@@ -123,8 +119,8 @@ class Sample:
 
         After the columns come the targets and the roots of the weights. Spare rows weigh 0.
         """
-        count, lane_count = math.ceil(len(self) / BLOCK_ROWS), lanes.full_lanes(np.float64)
-        length = math.ceil(len(self) / (count * lane_count)) * lane_count
+        count = math.ceil(len(self) / BLOCK_ROWS)
+        length = whole_vectors(math.ceil(len(self) / count))
         blocks = np.empty((count, len(self.columns) + 2, length))
         roots = np.broadcast_to(1.0 if self.weights is None else self.weights**0.5, len(self))
         whole, rest = divmod(len(self), length)
@@ -182,13 +178,17 @@ class Curve:
         """The indices that put a factor's columns back in the parameters' order."""
         return np.argsort(self.order)
 
-    @cached_property
-    def has_waves(self) -> bool:
-        return any(node.op in ("sin", "cos") for node in in_order([self.value]))
+    def uses(self, *operations: str) -> bool:
+        """Returns whether the formula holds any of these operations."""
+        return not self._operations.isdisjoint(operations)
 
     @cached_property
-    def has_angles(self) -> bool:
-        return self.has_waves or any(step.op == "tan" for step in self.model.instructions)
+    def _operations(self) -> frozenset[str]:
+        return frozenset(step.op for step in self.model.instructions)
+
+    @property
+    def has_waves(self) -> bool:
+        return self.uses("sin", "cos")
 
     @cached_property
     def jacobian(self) -> Program:
@@ -358,27 +358,36 @@ def _factors(program: Program, points: Array, rows: Rows) -> Array:
 def triangles(columns: Array) -> Array:
     """Returns the R of each matrix's QR decomposition. All are stored column by column."""
     items, count, length = columns.shape
-    padded = np.zeros((items, count, length + -length % lanes.full_lanes(np.float64)))
+    padded = np.zeros((items, count, whole_vectors(length)))
     padded[..., :length], out = columns, np.zeros((items, count, count))
     bind(kernels.triangles, columns=padded, count=count, length=padded.shape[2], out=out)(items)
     return out
 
 
-@np.errstate(all="ignore")
 def damped_steps(columns: Array, residuals: Array, damping: Array | float, free: Array) -> Array:
-    """Returns the least-squares steps of the `free` parameters, each held back by its `damping`."""
-    (items, size, length), places = columns.shape, np.arange(columns.shape[1])
-    norms = np.sqrt(sums_of_squares(columns))
-    inverses = np.where(free & (norms > TINY_NORM), 1 / norms, 0)
-    # Damping is a further row for each parameter, with a target of 0.
-    stacked = np.zeros((items, size + 1, length + size))
-    stacked[:, :size, :length], stacked[:, size, :length] = columns * inverses[..., None], residuals
-    stacked[:, places, length + places] = np.fmin(np.fmax(damping * inverses, LEAST_DAMPING), 1e100)
-    factors = triangles(stacked)
-    solution = np.linalg.solve(
-        factors[:, :size, :size].swapaxes(1, 2), factors[:, size, :size, None]
-    )
-    return np.asarray(solution[..., 0] * inverses)
+    """Returns the least-squares steps of the `free` parameters, each held back by its `damping`.
+
+    `columns` is (items, parameters, rows), and `free` is (items, parameters).
+    """
+    items, size, length = columns.shape
+    padded, out = whole_vectors(length + size), np.empty((items, size))
+    bind(
+        kernels.damped_steps,
+        columns=np.ascontiguousarray(columns),
+        residuals=np.ascontiguousarray(residuals),
+        damping=np.ascontiguousarray(np.where(free, damping, -1.0)),
+        size=size,
+        length=length,
+        padded=padded,
+        space=np.empty((size + 1) * (padded + size + 2)),
+        out=out,
+    )(items)
+    return out
+
+
+def whole_vectors(length: int) -> int:
+    """Returns the length rounded up to whole vectors, as the kernels read them."""
+    return length + -length % lanes.full_lanes(np.float64)
 
 
 def with_box(curve: AnyCurve, low: Array, high: Array) -> AnyCurve:

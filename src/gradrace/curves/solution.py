@@ -280,12 +280,12 @@ def _with_rivals(curve: Curve, rows: Sample, solution: Solution, others: CurveFi
     A twin gives the same curve. A rival gives another curve, and is a minimum of its own.
     """
     end, variance = solution.end, solution.error_scale**2
-    margin = AS_GOOD * np.nan_to_num(variance) + (1e-10 * rows.target_norm) ** 2
-    close = others.picked(others.misfits <= end.misfit + margin).best()
+    margin = AS_GOOD * np.fmax(variance, 0) + (1e-10 * rows.target_norm) ** 2
+    least_gaps = 0.1 * np.fmax(solution.errors, 0) + 1e-5 * np.abs(end.point)
+    is_elsewhere = (np.abs(others.points - end.point) > least_gaps).any(axis=1)
+    close = others.picked(is_elsewhere & (others.misfits <= end.misfit + margin)).best()
     if not len(close.points):
         return solution
-    least_gaps = 0.1 * np.nan_to_num(solution.errors) + 1e-5 * np.abs(end.point)
-    close = close.picked((np.abs(close.points - end.point) > least_gaps).any(axis=1))
     fitted, has_twins = curve.values(end.point, rows.columns), False
     for place, point in enumerate(close.points):
         gaps = (curve.values(point, rows.columns) - fitted) * rows.row_weights**0.5

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Sample
-from gradrace.kernels import lanes
+from gradrace.curves.least_squares import Sample, whole_vectors
 
 
 @dataclass(frozen=True)
@@ -27,8 +25,7 @@ class Stack:
     @classmethod
     def of(cls, groups: Sequence[Sample]) -> Stack:
         """Returns the stack for one point in each group."""
-        lane_count = lanes.full_lanes(np.float64)
-        length = math.ceil(max(map(len, groups)) / lane_count) * lane_count
+        length = whole_vectors(max(map(len, groups)))
         blocks = np.zeros((len(groups), len(groups[0].columns) + 2, length))
         for block, rows in zip(blocks, groups, strict=True):
             # Spare rows repeat the last one, where the formula is defined, and weigh 0.

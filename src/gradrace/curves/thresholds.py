@@ -27,6 +27,7 @@ _CLEARANCE = 32
 _KEPT_BY_A_JUMP, _SHORTER = 0.9, 1e3
 # Relative to the curve's size, a smaller change is rounding.
 _LEAST_JUMP = 1e-9
+_KINKS = "abs", "maximum", "minimum"
 
 
 class Gap(NamedTuple):
@@ -141,11 +142,13 @@ def _thresholds_in(curve: Curve) -> list[Value]:
 
     Other kinks, as of abs(sin(w*x)), are too many and too slight to try one by one.
     """
+    if not curve.uses("sign", *_KINKS):
+        return []
     nodes, found = in_order([curve.value]), dict[Program, Value]()
     signs = [node for node in nodes if node.op == "sign"]
     # The kink in abs(x - c) < w is none of the curve's.
     in_conditions = set(map(id, in_order(signs)))
-    kinks = (node for node in nodes if node.op in ("abs", "maximum", "minimum"))
+    kinks = (node for node in nodes if node.op in _KINKS)
     for node in (*signs, *(kink for kink in kinks if id(kink) not in in_conditions)):
         threshold = node.args[0] - node.args[1] if node.args[1:] else node.args[0]
         parameters = [curve.inputs[name] for name in names_in(threshold, "p")]

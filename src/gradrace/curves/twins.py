@@ -86,28 +86,30 @@ def swaps_of(curve: Curve) -> Array:
 def _plainest(curve: Curve, rows: Sample, equals: Array, lowest: float) -> Array:
     """Returns the twin with the fewest negative values, and with phases between -π and π."""
 
-    def negatives(point: Array) -> tuple[int, int]:
+    def negatives(points: Array) -> tuple[Array, Array]:
         """Counts the negative parameters: those that are not linear, and those that are."""
-        return (point[curve.others] < 0).sum(), (point[curve.linear] < 0).sum()
+        return (points[..., curve.others] < 0).sum(-1), (points[..., curve.linear] < 0).sum(-1)
 
-    best = min(equals, key=negatives) if curve.others else equals[0]
-    fitted, tolerance = curve.values(best, rows.columns), 1e-4 * rows.target_norm / len(rows) ** 0.5
+    def has_the_same_values(point: Array) -> bool:
+        tolerance = 1e-4 * rows.target_norm / len(rows) ** 0.5
+        ours, theirs = (curve.values(one, rows.columns) for one in (point, first))
+        return np.allclose(ours, theirs, 0, tolerance)
+
+    best = first = equals[np.lexsort(negatives(equals)[::-1])[0] if curve.others else 0]
     for place in curve.others:
         value = best[place]
         half_turned = math.remainder(value + math.pi, math.tau)
         turned = math.remainder(value, math.tau), abs(value), half_turned
-        for other in turned if curve.has_angles else [abs(value)]:
+        for other in turned if curve.uses("sin", "cos", "tan") else [abs(value)]:
             trial = np.where(np.arange(len(best)) == place, other, best)
             if other == best[place] or (trial != trial.clip(*curve.box)).any():
                 continue
             (trial,), misfits = curve.solved(trial[None], rows)
+            if not is_same(misfits, lowest, rows)[0]:
+                continue
             fewer_negatives = negatives(best)[1] - negatives(trial)[1]
             is_tidier = abs(best[place]) > math.pi or other == abs(best[place])
             is_plainer = fewer_negatives > 0 or (fewer_negatives == 0 and is_tidier)
-            if (
-                (is_plainer or other == -value)
-                and is_same(misfits, lowest, rows)[0]
-                and np.allclose(curve.values(trial, rows.columns), fitted, 0, tolerance)
-            ):
+            if (is_plainer or other == -value) and has_the_same_values(trial):
                 best = trial
     return np.asarray(best)

@@ -16,6 +16,8 @@ def with_positive_widths(equation: Equation, box: Interval | None) -> Interval |
     rest on a bound, which it cannot do at the edge of a formula's domain.
     """
     (base, families), size = ungrouped(equation), len(equation.parameters)
+    if all(step.op != "voigt" for step in base.model.instructions):
+        return box
     profiles = (node for node in in_order(base.model.replayed().values()) if node.op == "voigt")
     widths = (_unscaled(width) for node in profiles for width in node.args[1:])
     places = np.isin(families, [int(one.name[1:]) for one in widths if one.name.startswith("p")])

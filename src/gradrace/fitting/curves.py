@@ -167,7 +167,7 @@ class CurveData:
         return FittedCurve(self.equation, point, np.zeros((len(point), 0)), outline=self._outline)
 
     @cached_property
-    def _outline(self) -> Outline:
+    def _outline(self) -> Outline | None:
         return Outline.of(self.sample.columns[: self.equation.width])
 
     @cached_property

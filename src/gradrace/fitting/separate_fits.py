@@ -28,6 +28,11 @@ class Group(CurveData):
     # What the search of all groups together found for it.
     searched: Solution | None = None
 
+    @cached_property
+    def _outline(self) -> None:
+        """The model of all groups has one outline for them all."""
+        return None
+
     def _solve(self, rows: Sample) -> Solution:
         return self.searched if self.searched and rows is self.sample else super()._solve(rows)
 

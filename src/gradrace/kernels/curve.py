@@ -1,4 +1,4 @@
-"""Kernels for a formula over a table's rows: its values, their QR factor, and a batch's gradient.
+"""Kernels for a formula over a table's rows: its QR factor, a step, and a batch's gradient.
 
 A program names its parameters p0, p1, ..., its columns x0, ..., and its outputs by position.
 """
@@ -17,7 +17,9 @@ from gradrace.tracing.program import Program
 
 # A shorter column counts as 0, as in the far tail of a peak. Its squares underflow, so its length
 # is inexact, and projecting on it would corrupt the residuals.
-_SHORTEST = 1e-150
+TINY_NORM = 1e-150
+# As shares of a column's length. With the least, columns that repeat each other still give a step.
+LEAST_DAMPING, _MOST_DAMPING = 1e-14, 1e100
 
 
 def _fill(
@@ -52,7 +54,7 @@ def _orthogonalise(k: Builder, columns: Pointer, count: Num, length: Num, factor
     for place in k.range(0, count):
         column = columns + place * length
         factor[place * count + place] = size = maths.sqrt(dot(column, column))
-        inverse = select(size > _SHORTEST, 1 / size, 0)
+        inverse = select(size > TINY_NORM, 1 / size, 0)
         for later in k.range(place + 1, count):
             other = columns + later * length
             factor[later * count + place] = share = dot(column, other) * inverse
@@ -96,6 +98,57 @@ def triangles(
         _orthogonalise(
             k, columns + item * count * length, count, length, out + item * count * count
         )
+
+
+def damped_steps(
+    k: Builder,
+    items: Num,
+    *,
+    columns: Pointer,
+    residuals: Pointer,
+    damping: Pointer,
+    size: Num,
+    length: Num,
+    padded: Num,
+    space: Pointer,
+    out: Pointer,
+) -> None:
+    """Writes the least-squares step for each of `items` matrices of `size` columns.
+
+    Damping is a further row for each column, with a target of 0. A negative one holds its
+    parameter still. `space` takes size + 1 columns of the `padded` length, their R, and the
+    columns' scales.
+    """
+    count = size + 1
+    factor = space + count * padded
+    inverses = factor + count * count
+    for item in k.range(0, items):
+        for cell in k.range(0, count * padded, full_lanes(np.float64)):
+            space[cell] = k.constant(0, np.float64, full_lanes(np.float64))
+        for place in k.range(0, size):
+            column = columns + (item * size + place) * length
+            total = Variable(k.constant(0, np.float64))
+            for row in k.range(0, length):
+                total.value += column[row] * column[row]
+            norm, own = maths.sqrt(total.value), damping[item * size + place]
+            inverses[place] = inverse = select(own < 0, 0, select(norm > TINY_NORM, 1 / norm, 0))
+            for row in k.range(0, length):
+                space[place * padded + row] = column[row] * inverse
+            scaled = select(own * inverse > LEAST_DAMPING, own * inverse, LEAST_DAMPING)
+            space[place * padded + length + place] = select(
+                scaled < _MOST_DAMPING, scaled, _MOST_DAMPING
+            )
+        for row in k.range(0, length):
+            space[size * padded + row] = residuals[item * length + row]
+        _orthogonalise(k, space, count, padded, factor)
+        # Back substitution, from the last column to the first.
+        targets = factor + size * count
+        for done in k.range(0, size):
+            place = size - 1 - done
+            step = targets[place] / factor[place * count + place]
+            out[item * size + place] = step * inverses[place]
+            for row in k.range(0, place):
+                targets[row] = targets[row] - step * factor[place * count + row]
 
 
 def batch_gradient(
