@@ -18,7 +18,7 @@ from gradrace.explaining.explainer import Explainer
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.intervals import WIDEST
-from gradrace.models.predictor import Predictor
+from gradrace.models.predictor import Predictor, label_array, probabilities
 
 _MILLISECONDS_IN_A_DAY = 86_400_000
 
@@ -73,35 +73,46 @@ def checked_threshold(classes: Sequence[Any] | None, given: Any) -> float | None
 
 def predictions(batch: Batch, threshold: float | None) -> Array:
     """Returns a value or a class for each row."""
-    model, features, *_ = batch
+    model = batch.model
+    if isinstance(model, FittedCurve):
+        return model.predict(batch.features)
     if threshold is None:
-        return np.asarray(model.predict(features))
-    is_second = np.exp(model.log_probabilities(features)[:, 1]) >= threshold
-    return np.asarray(_labels(model.classes)[is_second.astype(int)])
+        return np.asarray(model.predictions_at(batch.scores()))
+    is_second = class_probabilities(batch)[:, 1] >= threshold
+    return np.asarray(label_array(model.classes)[is_second.astype(int)])
 
 
-def _labels(classes: Sequence[Any]) -> Array:
-    labels = np.array(classes)
-    # NumPy would round whole numbers from 2**63 up.
-    return labels if labels.tolist() == list(classes) else np.array(classes, object)
+def class_probabilities(batch: Batch) -> Array:
+    """Returns each row's probability of each class."""
+    return probabilities(batch.scores())
+
+
+def joined(parts: Sequence[Array]) -> Array:
+    """Returns the answers for all batches as one array, and copies none that is alone."""
+    return np.concatenate(parts) if parts[1:] else parts[0]
 
 
 def frame(
     batch: Batch, share: float | None, threshold: float | None, explainer: Explainer | None
 ) -> pl.DataFrame:
     """Returns the kept columns and the predictions, with all else that was asked for."""
-    model, features, kept, weights = batch
+    model, features, kept, weights, _ = batch
+    classes = None
+    if not isinstance(model, FittedCurve):
+        classes, batch = model.classes, batch._replace(known_scores=batch.scores())
     results = {"prediction": predictions(batch, threshold)}
-    classes = None if isinstance(model, FittedCurve) else model.classes
     if classes:
         labels = (str(one).lower() if isinstance(one, bool) else one for one in classes)
-        shares = np.exp(model.log_probabilities(features)).T
+        shares = class_probabilities(batch).T
         results |= {f"p_{label}": column for label, column in zip(labels, shares, strict=True)}
-    if share:
+    if share and isinstance(model, FittedCurve):
         results["low"], results["high"] = model.interval(features, share, weights)
+    elif share:
+        ends = model.interval(features, results["prediction"], share, weights)
+        results["low"], results["high"] = ends
     if explainer:
         if classes and len(classes) > 2:
-            results["runner_up"] = _labels(classes)[likeliest(model.scores(features))[:, 1]]
+            results["runner_up"] = label_array(classes)[likeliest(batch.scores())[:, 1]]
         results |= contributions(explainer, batch, taken=[*kept, *results])
     return with_kept(batch, results)
 
@@ -141,4 +152,4 @@ def effect_frame(effect: Effect, classes: Sequence[Any] | None) -> pl.DataFrame:
         return pl.DataFrame({"value": values, "effect": predicted[:, 0]})
     places, codes = np.indices(predicted.shape).reshape(2, -1)
     columns = {"value": values[places], "effect": predicted.ravel()}
-    return pl.DataFrame(columns | {"class": _labels(classes)[codes]})
+    return pl.DataFrame(columns | {"class": label_array(classes)[codes]})

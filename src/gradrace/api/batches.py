@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from gradrace.base.arrays import Array
+from gradrace.base.arrays import Array, is_sparse
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.memory import memory_budget
 from gradrace.base.messages import say
@@ -21,9 +21,10 @@ from gradrace.fitting.examples import checked_weights
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.predictor import Predictor
+from gradrace.models.screening import screened
 from gradrace.notation.groups import GroupedEquation
 from gradrace.options import Columns, Options, options_of
-from gradrace.rows.arrays import as_features, check_finite
+from gradrace.rows.arrays import LARGEST_VALUE, as_features, check_finite
 from gradrace.tables.columns.encoding import unseen_levels
 from gradrace.tables.groups import formula_values
 from gradrace.tables.schema import NewRows, Schema
@@ -42,6 +43,12 @@ class Batch(NamedTuple):
     features: Any
     kept: Mapping[str, pl.Series] = {}
     weights: Array | None = None
+    known_scores: Array | None = None
+
+    def scores(self) -> Array:
+        """Returns the model's scores for the rows. A fitted formula has none."""
+        known = self.known_scores
+        return np.asarray(self.model.scores(self.features)) if known is None else known
 
 
 def refuse_unknown(keywords: Mapping[str, Any]) -> None:
@@ -97,8 +104,9 @@ class BatchReader:
             return
         # A formula gives no prediction for a row with a blank.
         filling = None if isinstance(self.numbers, FittedCurve) else surprises
-        if is_plain and (plain := schema.plain_features(data, filling)) is not None:
-            yield Batch(self.numbers, self._counted(plain, surprises))
+        plain = schema.plain_features(data, filling) if is_plain else None
+        if plain is not None and (batch := self._screened(plain, surprises)):
+            yield batch
         elif is_frame or isinstance(data, str | os.PathLike):
             memory = memory_budget(options.memory)
             kept = options.keep or []
@@ -108,7 +116,7 @@ class BatchReader:
             options.refuse("{flag} does not apply to an array.", "reading")
             if not isinstance(weight, bool):
                 raise InputError("for arrays, weight needs one number for each row.")
-            yield Batch(self.numbers, self._counted(self._checked_array(data), surprises))
+            yield self._of_array(self._array_features(data), surprises)
         curve = self.numbers
         if isinstance(curve, FittedCurve) and curve.equation.response.instructions[1:]:
             notes.append(PredictsExpression(expression=curve.equation.left))
@@ -149,13 +157,33 @@ class BatchReader:
             surprises.unanswered += int(np.isnan(self.numbers.predict(features)).sum())
         return features
 
-    def _checked_array(self, data: Any) -> Any:
+    def _screened(self, features: Array, surprises: Surprises) -> Batch | None:
+        """Returns the batch of dense rows, or None if a value is blank or too large."""
+        model, bounds = self.numbers, self.schema.usual_bounds
+        screen = screened if isinstance(model, FittedCurve) else model.screened
+        rows, scores = screen(features, bounds)
+        suspects = features[rows]
+        if len(rows) and not (np.abs(suspects) <= np.float64(LARGEST_VALUE)).all():
+            return None
+        if isinstance(model, FittedCurve):
+            self._counted(features, surprises)
+        elif len(rows):
+            self.schema.count_far(suspects, surprises)
+        return Batch(model, features, known_scores=scores)
+
+    def _of_array(self, features: Any, surprises: Surprises) -> Batch:
+        if not is_sparse(features) and (batch := self._screened(features, surprises)):
+            return batch
+        check_finite("X", features, self.schema.features)
+        return Batch(self.numbers, self._counted(features, surprises))
+
+    def _array_features(self, data: Any) -> Any:
         columns = self.schema.columns
         if any(column.kind != "number" for column in columns):
             raise InputError(
                 "this model has categories, dates or text. Give a file or a data frame."
             )
-        features, numbered = as_features(data), self.schema.numbered
+        features, numbered = as_features(data, is_read_once=True), self.schema.numbered
         if features.shape[1] == len(names := self.array_columns):
             # A formula may use only some of the columns, and in another order.
             features = features[:, [names.index(column.name) for column in columns]]
@@ -165,6 +193,4 @@ class BatchReader:
                 known=width,
                 width=features.shape[1],
             )
-        features = numbered.narrowed(features) if numbered else features
-        check_finite("X", features, self.schema.features)
-        return features
+        return numbered.narrowed(features) if numbered else features

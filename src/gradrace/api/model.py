@@ -8,7 +8,6 @@ from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import polars as pl
 
 from gradrace.api import answers
@@ -168,7 +167,7 @@ class Model:
         """Returns a value or a class for each row of `data`: a file, a data frame or an array."""
         threshold = answers.checked_threshold(self._classes, threshold)
         batches = self._reader.read(data, options)
-        return np.concatenate([answers.predictions(batch, threshold) for batch in batches])
+        return answers.joined([answers.predictions(batch, threshold) for batch in batches])
 
     @_documented
     @in_own_language
@@ -177,8 +176,7 @@ class Model:
         if not self._classes:
             raise InputError("a regression model has no probabilities. Use predict.")
         batches = self._reader.read(data, options)
-        parts = [model.log_probabilities(rows) for model, rows, *_ in batches]
-        return np.asarray(np.exp(np.concatenate(parts)))
+        return answers.joined([answers.class_probabilities(batch) for batch in batches])
 
     @documented("predict")
     @in_own_language

@@ -11,6 +11,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.models.intervals import Intervals
+from gradrace.models.screening import Screened, screened, screened_and_scored, suits_kernel
 from gradrace.problems.data import Coefficients, DataProblem
 from gradrace.problems.linear import LinearProblem
 
@@ -36,26 +37,30 @@ class Scorer(ABC):
         Such a feature acts as that row's combination of the present ones.
         """
 
+    def screened(self, features: Array, bounds: Array) -> Screened:
+        """Finds the dense rows that have a value outside the bounds, or one that is NaN."""
+        return screened(features, bounds)
+
     def predict(self, features: Any) -> Array:
         """Returns a value or a class for each row."""
+        return self.predictions_at(self.scores(features))
+
+    def predictions_at(self, scores: Array) -> Array:
+        """Returns the value or the class that each row's scores stand for."""
         if self.classes:
-            labels = np.array(self.classes)
-            # NumPy would round whole numbers from 2**63 up.
-            if labels.tolist() != list(self.classes):
-                labels = np.array(self.classes, object)
-            return np.asarray(labels[self.log_probabilities(features).argmax(axis=1)])
-        scores = self.scores(features)[:, 0]
+            return np.asarray(label_array(self.classes)[likeliest_class(scores)])
+        if not self.exponential:
+            return scores[:, 0]
         with np.errstate(over="ignore"):
-            return np.exp(scores) if self.exponential else scores
+            return np.asarray(np.exp(scores[:, 0]))
 
-    def log_probabilities(self, features: Any) -> Array:
-        return log_probabilities(self.scores(features))
-
-    def interval(self, features: Any, share: float, weights: Array | None = None) -> list[Array]:
+    def interval(
+        self, features: Any, predicted: Array, share: float, weights: Array | None = None
+    ) -> list[Array]:
         """Returns the low and the high ends of intervals that cover this share of targets."""
         assert self.intervals
         centred = None if self.intervals.leverage is None else self._centred(features)
-        return self.intervals.around(self.predict(features), centred, share, weights)
+        return self.intervals.around(predicted, centred, share, weights)
 
     def _centred(self, features: Any) -> Array:
         """Returns the features as a leverage takes them. Only a linear model has one."""
@@ -131,6 +136,11 @@ class Predictor(Scorer):
         limits = None if self.limits is None else np.hstack([self.limits, open_ended])
         return replace(self, centres=centres, slopes=slopes, limits=limits)
 
+    def screened(self, features: Array, bounds: Array) -> Screened:
+        if self.layers or self.limits is not None or not suits_kernel(features, len(self.offsets)):
+            return screened(features, bounds)
+        return screened_and_scored(features, bounds, self.centres, self.slopes, self.offsets)
+
     def scores(self, features: Any) -> Array:
         sparse, count = is_sparse(features), features.shape[0]
         widest = max(
@@ -160,6 +170,31 @@ class Predictor(Scorer):
 
     def _centred(self, features: Any) -> Array:
         return np.asarray(features - self.centres)
+
+
+def label_array(classes: Sequence[Any]) -> Array:
+    """Returns the classes as an array that holds each exactly."""
+    labels = np.array(classes)
+    # NumPy would round whole numbers from 2**63 up.
+    return labels if labels.tolist() == list(classes) else np.array(classes, object)
+
+
+def likeliest_class(scores: Array) -> Array:
+    """Returns the place of each row's likeliest class, or of the first among equals."""
+    return (scores[:, 0] > 0).astype(np.intp) if scores.shape[1] == 1 else scores.argmax(axis=1)
+
+
+def probabilities(scores: Array) -> Array:
+    """Returns each class's probability. A single score is the log-odds of the second."""
+    if scores.shape[1] > 1:
+        return np.asarray(np.exp(log_probabilities(scores)))
+    # This takes a quarter of the time of a logarithm, and keeps the digits of a small probability.
+    odds = np.empty((len(scores), 2))
+    odds[:, 0], odds[:, 1] = scores[:, 0], -scores[:, 0]
+    with np.errstate(over="ignore"):
+        np.exp(odds, out=odds)
+    odds += 1
+    return np.asarray(np.reciprocal(odds, out=odds))
 
 
 def log_probabilities(scores: Array) -> Array:

@@ -55,8 +55,11 @@ def _numeric(name: str, array: Array) -> Array:
     raise InputError(_NOT_REAL, name=name, dtype=array.dtype.name)
 
 
-def as_features(values: Any) -> Any:
-    """Returns X as a NumPy array, or as a CSR array in which no row names a column twice."""
+def as_features(values: Any, is_read_once: bool = False) -> Any:
+    """Returns X as a NumPy array, or as a CSR array in which no row names a column twice.
+
+    An array that `is_read_once` keeps its layout.
+    """
     if is_sparse(values):
         return _as_csr(values)
     features = _numeric("X", _array("X", values))
@@ -64,9 +67,9 @@ def as_features(values: Any) -> Any:
         features = features[:, None]
     if features.ndim != 2 or not features.size:
         raise InputError(_NO_TABLE, shape=features.shape)
-    if features.strides[1] != features.itemsize and features.nbytes <= _LARGEST_COPY_BYTES:
-        return np.ascontiguousarray(features)
-    return features
+    if is_read_once or features.strides[1] == features.itemsize:
+        return features
+    return np.ascontiguousarray(features) if features.nbytes <= _LARGEST_COPY_BYTES else features
 
 
 def _as_csr(given: Any) -> Any:

@@ -26,7 +26,13 @@ from gradrace.fitting.examples import array_examples, checked_weights, for_train
 from gradrace.fitting.online import BatchTrainer, Online
 from gradrace.fitting.training import Fitter
 from gradrace.models.blend import Blend
-from gradrace.models.predictor import Predictor, Scorer
+from gradrace.models.predictor import (
+    Predictor,
+    Scorer,
+    likeliest_class,
+    log_probabilities,
+    probabilities,
+)
 from gradrace.models.scoring import assess
 from gradrace.options import DECLARED, Options
 from gradrace.problems.data import Task
@@ -183,24 +189,32 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         assert self._online.model
         return self._online.model
 
-    def _scorer(self, x: Any) -> tuple[Scorer, Any]:
-        """Returns the model that predicts, and the features as it takes them."""
-        features = self._features(x)
-        return self._blend or self._model, features
+    def _scores(self, x: Any) -> Array:
+        """Returns the scores of new rows, as (rows, outputs)."""
+        plain = self._plain(x)
+        if isinstance(plain, np.ndarray):
+            largest = np.finfo(np.float64).max
+            bounds = np.repeat([[-largest], [largest]], plain.shape[1], axis=1)
+            suspects, scores = self._scorer.screened(plain, bounds)
+            if not len(suspects):
+                return self._scorer.scores(plain) if scores is None else scores
+        if plain is None or not _is_finite(plain):
+            check_is_fitted(self, "loss_")
+            plain = validate_data(self, x, reset=False, **_INPUT)
+        return self._scorer.scores(as_features(plain, is_read_once=True))
+
+    @property
+    def _scorer(self) -> Scorer:
+        """The model that predicts."""
+        return self._blend or self._model
 
     def _learns_by_batches(self) -> bool:
         return str(self.model).lower() != "best"
 
-    def _features(self, x: Any) -> Any:
-        if (plain := self._plain(x)) is not None:
-            return as_features(plain)
-        check_is_fitted(self, "loss_")
-        return as_features(validate_data(self, x, reset=False, **_INPUT))
+    def _plain(self, x: Any) -> Any:
+        """Returns x as floats in the columns of training, or None if it is not simply that.
 
-    def _plain(self, x: Any, y: Any = None) -> Any:
-        """Returns x if it needs none of scikit-learn's slow checks, and otherwise None.
-
-        That is so for finite floats in the columns of training.
+        If those are finite, they need none of scikit-learn's slow checks.
         """
         names, known = getattr(x, "columns", None), getattr(self, "feature_names_in_", None)
         if names is not None and known is not None and list(names) == list(known):
@@ -210,14 +224,12 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         is_csr = is_sparse(x) and x.format == "csr"
         if not (is_csr or type(x) is np.ndarray) or not hasattr(self, "loss_"):
             return None
-        if x.dtype not in _INPUT["dtype"] or x.shape[1:] != (self.n_features_in_,):
-            return None
-        if not (x.shape[0] and np.isfinite(x.data if is_csr else x).all()):
-            return None
-        return x if y is None or _is_plain_target(y, x.shape[0]) else None
+        is_alike = x.dtype in _INPUT["dtype"] and x.shape[1:] == (self.n_features_in_,)
+        return x if is_alike and x.shape[0] else None
 
     def _validated_batch(self, x: Any, y: Any, **more: Any) -> tuple[Any, Array]:
-        if y is not None and (plain := self._plain(x, y)) is not None:
+        plain = self._plain(x)
+        if plain is not None and _is_finite(plain) and _is_plain_target(y, plain.shape[0]):
             return plain, y
         first = not hasattr(self, "_online")
         return validate_data(self, x, y, reset=first, **more, **_INPUT)  # type: ignore[no-any-return]
@@ -248,6 +260,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _is_finite(features: Any) -> bool:
+    return bool(np.isfinite(features.data if is_sparse(features) else features).all())
 
 
 def _is_plain_target(y: Any, rows: int) -> bool:
@@ -311,8 +327,8 @@ class GDRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Array:
         """Returns the predicted value for each row."""
-        model, features = self._scorer(X)
-        return model.predict(features)
+        scores = self._scores(X)
+        return self._scorer.predictions_at(scores)
 
 
 class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
@@ -391,24 +407,22 @@ class GDClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
 
     def decision_function(self, X: Any) -> Array:
         """Returns each class's score or, of two classes, the log-odds of the second."""
-        model, features = self._scorer(X)
-        scores = model.scores(features)
+        scores = self._scores(X)
         if len(self.classes_) > 2:
             return scores
         return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
 
     def predict_log_proba(self, X: Any) -> Array:
         """Returns the logarithms of `predict_proba`."""
-        model, features = self._scorer(X)
-        return model.log_probabilities(features)
+        return log_probabilities(self._scores(X))
 
     def predict_proba(self, X: Any) -> Array:
         """Returns each row's probabilities, with a column for each of `classes_`."""
-        return np.exp(self.predict_log_proba(X))
+        return probabilities(self._scores(X))
 
     def predict(self, X: Any) -> Array:
         """Returns the likeliest class for each row."""
-        codes = self.predict_log_proba(X).argmax(axis=1)
+        codes = likeliest_class(self._scores(X))
         return np.asarray(self.classes_[codes])
 
     def _labelled(self, y: Array) -> Array:

@@ -118,13 +118,18 @@ class Schema:
             return
         values = features if len(known) == features.shape[1] else features[:, list(known.values())]
         values = values if isinstance(values, np.ndarray) else values.toarray()
-        # Where columns lie together in memory, their extremes are quicker to check.
-        by_column = values.flags.f_contiguous
-        if by_column and (values.min(0) >= low).all() and (values.max(0) <= high).all():
-            return
         if (far := (values < low) | (values > high)).any():
             names = (self.columns[at].name for at in compress(known, far.any(axis=0)))
             surprises.far(int(far.any(axis=1).sum()), names)
+
+    @cached_property
+    def usual_bounds(self) -> Floats:
+        """Each feature's lowest and highest value that is neither far out nor too large."""
+        known, limits = self._limits
+        width = len(self.numbered or ()) or sum(column.width for column in self.columns)
+        bounds = np.repeat([[-LARGEST_VALUE], [LARGEST_VALUE]], width, axis=1)
+        bounds[:, list(known.values())] = limits.clip(-LARGEST_VALUE, LARGEST_VALUE)
+        return bounds
 
     @cached_property
     def _limits(self) -> tuple[dict[int, int], Floats]:
@@ -135,7 +140,8 @@ class Schema:
     def plain_features(self, frame: Any, surprises: Surprises | None) -> Floats | None:
         """Returns the features of a data frame that needs no reading, or else None.
 
-        That is a frame of plain numbers, or one row as `one_row` takes it.
+        That is a frame of plain numbers, or one row as `one_row` takes it. The caller must still
+        look for blanks and for values that are too large.
         """
         names, wanted = [tidy_name(str(name)) for name in list(frame.columns)], self._plain_names
         if is_partitioned(frame) or len(set(names)) < len(names) or self.width or self.missing:
@@ -153,7 +159,7 @@ class Schema:
         if names != wanted:
             cells = cells.T[[names.index(name) for name in wanted]].T
         features = cells.astype(np.float64, copy=False)
-        return features if _needs_no_mending(features) else None
+        return None if _ends_in_total(features) else features
 
     @cached_property
     def _plain_names(self) -> list[str]:
@@ -234,12 +240,11 @@ def _has_only_numbers(frame: Any) -> bool:
     return kinds <= {"float", "int"}
 
 
-def _needs_no_mending(features: Floats) -> bool:
-    """Returns whether there is no blank, no value that is too large, and no row of totals."""
-    # A blank makes both extremes NaN.
-    if not -LARGEST_VALUE < features.min() <= features.max() < LARGEST_VALUE:
+def _ends_in_total(features: Floats) -> bool:
+    # A total sums up every column, so the first alone mostly settles it.
+    if not Sums.of([features[:, 0]], "").is_summed[0]:
         return False
-    return not Sums.of(list(features.T), "").ends_in_total(has_target=False)
+    return Sums.of(list(features.T), "").ends_in_total(has_target=False)
 
 
 class _NewRowReader:

@@ -117,6 +117,9 @@ class ColumnEncoding:
 
     def write(self, column: Field, out: Floats, surprises: Surprises) -> None:
         """Writes the column's features to `out`, which must hold zeros."""
+        if column.bag:
+            out[:] = self._term_entries(column.bag, column.values).toarray()
+            return
         if self.kind == "category":
             places = self._places(column, surprises)
             out[np.arange(len(places)), places] = 1
@@ -159,8 +162,14 @@ class ColumnEncoding:
         if bag.weighted != is_weighted:
             bag = replace(bag, weighted=is_weighted)
         counts = bag.counts if len(rows) == len(bag.texts) else bag.counts[rows.astype(int)]
-        counts = Numbered(bag.buckets, np.array(self.buckets)).narrowed(counts)
-        return tf_idf(counts, np.array(self.fills)) if is_weighted else counts
+        buckets, rarities = self._terms
+        counts = Numbered(bag.buckets, buckets).narrowed(counts)
+        return tf_idf(counts, rarities) if is_weighted else counts
+
+    @cached_property
+    def _terms(self) -> tuple[NDArray[Any], Floats]:
+        """A text's `buckets` and `fills` as arrays, which are slow to make for every call."""
+        return np.array(self.buckets), np.array(self.fills)
 
     @cached_property
     def levels(self) -> KnownLevels:

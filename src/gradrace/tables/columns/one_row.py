@@ -11,10 +11,12 @@ from datetime import date, datetime
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from gradrace.rows.arrays import LARGEST_VALUE
 from gradrace.tables.columns.encoding import ColumnEncoding, Floats
 from gradrace.tables.columns.kinds import Field
+from gradrace.tables.columns.terms import Bag
 from gradrace.tables.formats.raw import BLANK_IN_NUMBERS
 from gradrace.tables.names import tidy_name
 from gradrace.tables.surprises import Surprises
@@ -43,11 +45,25 @@ def one_row(
         elif encoding.kind == "category" and value in encoding.levels:
             features[0, first + encoding.levels.place(value)] = 1
         else:
-            codes, levels = ([0.0], (value,)) if encoding.kind == "category" else ([value], ())
-            column = Field(encoding.name, encoding.kind, np.array(codes), levels)
+            column = _field(encoding, value)
             encoding.write(column, features[:, first : first + encoding.width], surprises)
         first += encoding.width
     return features
+
+
+def _field(encoding: ColumnEncoding, value: Any) -> Field:
+    """Returns a column that holds only this level, text or time."""
+    name, kind = encoding.name, encoding.kind
+    if kind == "category":
+        return Field(name, kind, np.zeros(1), (value,))
+    if kind == "text":
+        return Field(name, kind, np.zeros(1), bag=Bag(pl.Series([value]), bool(encoding.fills)))
+    return Field(name, kind, np.array([value]))
+
+
+def _text(encoding: ColumnEncoding, cell: Any) -> str | None:
+    is_text = type(cell) is str and cell.strip().lower() not in _BLANKS
+    return cell if is_text else None
 
 
 def _number(encoding: ColumnEncoding, cell: Any) -> Any:
@@ -89,5 +105,5 @@ _READERS: Mapping[str, Any] = {
     "number": _number,
     "category": _level,
     "date": _seconds,
-    "text": lambda encoding, cell: None,
+    "text": _text,
 }

@@ -92,7 +92,8 @@ class Bag:
             counts = counts.clip(max=127 if self.weighted else 1).astype(np.int8)
             return csr_array((counts, buckets.astype(np.int32), starts), (len(texts), width))
 
-        return vstack(run_all([partial(counted, texts) for texts in self._slices()]), format="csr")
+        tasks = [partial(counted, texts) for texts in self._slices()]
+        return vstack(run_all(tasks), format="csr") if tasks[1:] else run_all(tasks, effort=0)[0]
 
     @cached_property
     def names(self) -> dict[int, str]:
@@ -118,6 +119,8 @@ class Bag:
         return spelled
 
     def _slices(self) -> list[pl.Series]:
+        if len(self.texts) == 1:
+            return [self.texts]
         shares = self.texts.str.len_chars().to_numpy().cumsum() // _CHARACTERS_AT_ONCE
         ends = [0, *(np.flatnonzero(np.diff(shares)) + 1).tolist(), len(self.texts)]
         return [self.texts[first:end] for first, end in pairwise(ends)]

@@ -133,13 +133,19 @@ class Sums:
         above = self.above + np.nan_to_num(self.last) + later.above
         return Sums(above, later.last, self.recent + later.recent, later.place)
 
+    @property
+    @np.errstate(all="ignore")
+    def is_summed(self) -> NDArray[np.bool_]:
+        """For each column, whether the last value is the sum of those above."""
+        return np.isclose(self.last, self.above, rtol=1e-6, atol=0)
+
     @np.errstate(all="ignore")
     def ends_in_total(self, has_target: bool = True) -> bool:
         """Returns whether the last row is a total. The target, if there is one, comes first.
 
         Without a target, one column alone may sum up by chance, so more is needed.
         """
-        summed = np.isclose(self.last, self.above, rtol=1e-6, atol=0)
+        summed = self.is_summed
         # Centred data add up to 0, which is no sign of a total.
         is_evidence = summed & (self.recent >= _FEWEST_SUMMED) & (self.last != 0)
         if has_target:
