@@ -32,7 +32,7 @@ def _score(
 ) -> None:
     for unit in rows.k.range(0, units):
         weights = params + unit * (rows.columns + 1) * lanes
-        forward(rows, count, weights, scores + unit * BLOCK_ROWS * lanes, lanes, coming)
+        forward(rows, count, weights, scores + unit * BLOCK_ROWS * lanes, lanes, coming, unit == 0)
 
 
 def _row_loss(
@@ -63,6 +63,8 @@ def batch_gradient(
     stop: Pointer,
 ) -> None:
     """Fills `grads` with the mean gradient over the batch of step `t`."""
+    # Only softmax has several outputs, and a constant spares the others a loop in each row.
+    outputs = outputs if loss is None else k.integer(1)
     rows, units = Rows(k, **table), packs * outputs
     unit_size = (rows.columns + 1) * lanes
     epoch, first, end = rows.batch(t, batch_size, skipped)

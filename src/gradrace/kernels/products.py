@@ -5,17 +5,23 @@ A pack fills a vector with its runs. A run alone fills it with neighbouring colu
 
 from collections.abc import Callable, Iterable
 
+from gradrace.kernels import machine
 from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
 from gradrace.kernels.lanes import full_lanes
 from gradrace.kernels.maths import minimum, multiply_add
+from gradrace.kernels.random import CACHE_LINE
 from gradrace.kernels.rows import Rows
 
-# Six sums of two registers each, with their operands, fill AVX2's sixteen registers.
-_TILES = (6, 2, 1)
-_MOST_UNROLLED = 16
+# In a loop that is unrolled further, LLVM loads operands so early that it runs out of registers.
+_UNROLLED = 2
 
 
-def sum_products(
+def _tallest_tile() -> int:
+    """Returns how many sums, of two registers each, fit in the registers beside their operands."""
+    return 12 if machine.vector_bytes() == 64 else 6
+
+
+def _sum_products(
     k: Builder,
     count: Num,
     terms: Callable[[list[Num]], Iterable[Num]],
@@ -27,7 +33,7 @@ def sum_products(
 
     For each m below `count`, `finish` gets the sum of factors(m, i) over the i that `terms` gives.
     """
-    for first, height in k.chunks(count, *_TILES):
+    for first, height in k.chunks(count, _tallest_tile(), 4, 2, 1):
         tile = [first + offset for offset in range(height)]
         sums = [Variable(zero) for _ in tile]
         for i in terms(tile):
@@ -38,26 +44,39 @@ def sum_products(
 
 
 def forward(
-    rows: Rows, count: Num, weights: Pointer, scores: Pointer, lanes: int, coming: Pointer
+    rows: Rows,
+    count: Num,
+    weights: Pointer,
+    scores: Pointer,
+    lanes: int,
+    coming: Pointer,
+    prefetches: Num,
 ) -> None:
-    """Scores the block, and meanwhile fetches the `coming` rows into the cache."""
+    """Scores the block. Where `prefetches` holds, it also asks the cache for the `coming` rows."""
     k, width = rows.k, lanes if lanes > 1 else full_lanes(weights.dtype)
-    span = 1 if lanes > 1 else width
-    stretch = max(min(rows.line, _MOST_UNROLLED), span)
+    span, unrolled = (1, _UNROLLED) if lanes > 1 else (width, 1)
+    stretch = max(CACHE_LINE // weights.dtype.itemsize, span)
 
     def columns(tile: list[Num]) -> Iterable[Num]:
-        # A burst of prefetches is partly dropped, so each stretch of columns asks for its own.
         ahead = [rows.source(coming[row]) for row in tile]
-        whole = rows.columns // stretch * stretch if len(tile) == _TILES[0] or lanes == 1 else 0
-        for start in k.range(0, whole, stretch):
+
+        def prefetch(column: Num) -> None:
             for source in ahead:
+                (source + column * rows.column_stride).prefetch()
+
+        # A burst of prefetches is partly dropped, so each stretch of columns asks for its own.
+        whole = rows.columns // stretch * stretch
+        for start in k.range(0, whole, stretch):
+            with k.when(prefetches):
                 for line in range(0, stretch, rows.line):
-                    (source + (start + line) * rows.column_stride).prefetch()
-            yield from (start + offset for offset in range(0, stretch, span))
-        for row, source in zip(tile, ahead, strict=True):
+                    prefetch(start + line)
+            for step in k.range(0, stretch, unrolled * span):
+                yield from (start + step + offset for offset in range(unrolled))
+        with k.when(prefetches):
             for column in k.range(whole, rows.columns + rows.line - 1, rows.line):
-                (source + minimum(column, rows.columns - 1) * rows.column_stride).prefetch()
-            (rows.targets + coming[row]).prefetch()
+                prefetch(minimum(column, rows.columns - 1))
+            for row in tile:
+                (rows.targets + coming[row]).prefetch()
         yield from k.range(whole, rows.columns + 1, span)
 
     def factors(row: Num, column: Num) -> tuple[Num, Num]:
@@ -67,7 +86,7 @@ def forward(
     def finish(row: Num, total: Num) -> None:
         scores[row * lanes] = total if lanes > 1 else total.sum()
 
-    sum_products(k, count, columns, k.constant(0, weights.dtype, width), factors, finish)
+    _sum_products(k, count, columns, k.constant(0, weights.dtype, width), factors, finish)
 
 
 def backward(
@@ -85,4 +104,4 @@ def backward(
         grads[m * width] = total + select(fresh, 0, grads.load(m * width, width))
 
     zero = k.constant(0, grads.dtype, width)
-    sum_products(k, rows.columns // span + 1, lambda _: k.range(0, count), zero, factors, finish)
+    _sum_products(k, rows.columns // span + 1, lambda _: k.range(0, count), zero, factors, finish)

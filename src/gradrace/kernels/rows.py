@@ -70,9 +70,9 @@ class Rows(Order):
         in_vectors = (self.column_stride == 1) & (self.columns >= width)
         with k.when(in_vectors):
             for place in k.range(0, count):
-                row = order[place]
+                row, soon = order[place], self.source(order[place + 2])
                 for column in k.range(0, self.columns - width, width):
-                    (self.source(order[place + 2]) + column).prefetch(level=1)
+                    (soon + column).prefetch(level=1)
                     self._copy(row, place, column, width)
                 self._copy(row, place, self.columns - width, width)
         with k.when(~in_vectors):
