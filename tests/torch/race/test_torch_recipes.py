@@ -166,7 +166,7 @@ def test_a_time_is_kept_by_the_clock(monkeypatch):
 
 
 def test_endless_loaders_need_steps(monkeypatch):
-    monkeypatch.setattr(sys.modules["gradrace.torch.race.problem"], "_MOST_COUNTED", 300)
+    monkeypatch.setattr(sys.modules["gradrace.torch.race.problem"], "MOST_COUNTED", 300)
     with pytest.raises(gradrace.InputError, match="Give steps="):
         race(network, LOSS, DataLoader(Endless(), None), epochs=1)
     cycled = race(network, LOSS, itertools.cycle(FIXED), Endless(), **ONE)

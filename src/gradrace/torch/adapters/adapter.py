@@ -14,12 +14,10 @@ from gradrace.base.checks import to_list, to_whole_number
 from gradrace.base.errors import InputError
 from gradrace.options import Options
 from gradrace.torch.adapters.own_optimizer import OwnOptimizer
-from gradrace.torch.workload.batches import counted, with_batch_size
 from gradrace.torch.workload.copies import copied
+from gradrace.torch.workload.reading import MOST_COUNTED, counted, with_batch_size
+from gradrace.torch.workload.tensors import frozen_names
 from gradrace.torch.workload.training import Training
-
-# A loader without a length is taken to be endless after so many batches.
-_MOST_COUNTED = 20_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Adapted:
     arguments: Any = None
 
 
-class Length(NamedTuple):
+class RunLength(NamedTuple):
     """The length of a run, which a framework's scheduler needs before the race begins."""
 
     steps: int
@@ -44,10 +42,10 @@ class Length(NamedTuple):
     accumulate: int
 
     @classmethod
-    def of(cls, loader: Any, options: Options, epochs: float) -> Length:
+    def of(cls, loader: Any, options: Options, epochs: float) -> RunLength:
         """Returns the length that the options ask for, or else that of so many epochs."""
         accumulate = options.accumulate
-        most = options.steps * accumulate if options.steps else _MOST_COUNTED
+        most = options.steps * accumulate if options.steps else MOST_COUNTED
         batches = _batches_in(loader, options.batch_size, most) or most
         steps_per_epoch = math.ceil(batches / accumulate)
         steps = options.steps or math.ceil((options.epochs or epochs) * steps_per_epoch)
@@ -95,7 +93,7 @@ def overridden(value: Any, base: type, names: Iterable[str]) -> list[str]:
 
 def own_copy(model: nn.Module) -> nn.Module:
     """Returns a copy that an adapter may change. It shares the frozen weights."""
-    return copied(model, {name for name, p in model.named_parameters() if not p.requires_grad})
+    return copied(model, frozen_names(model))
 
 
 def refuse_settings(settings: Any) -> None:

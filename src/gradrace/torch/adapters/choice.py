@@ -9,7 +9,7 @@ from gradrace.options import Options
 from gradrace.torch.adapters.adapter import Adapted
 from gradrace.torch.adapters.hugging_face import from_trainer, is_trainer
 from gradrace.torch.adapters.lightning import from_module, lightning_module
-from gradrace.torch.workload.isolation import apart
+from gradrace.torch.workload.isolation import isolated
 from gradrace.torch.workload.training import Training
 
 
@@ -35,7 +35,7 @@ def adapted(given: Training, keywords: Mapping[str, Any]) -> Adapted | None:
     if is_trainer(given.make_model):
         return from_trainer(given, keywords)
     if (module := lightning_module(given.make_model, options)) is not None:
-        with apart(options.seed, None, *given.loaders):
+        with isolated(options.seed, None, *given.loaders):
             return from_module(module, given, keywords)
     if given.train_loader is None:
         raise InputError(

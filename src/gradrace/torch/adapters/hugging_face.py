@@ -20,7 +20,7 @@ from gradrace.facts.fact import Fact
 from gradrace.options import Options
 from gradrace.torch.adapters.adapter import (
     Adapted,
-    Length,
+    RunLength,
     base_class,
     overridden,
     own_copy,
@@ -28,7 +28,7 @@ from gradrace.torch.adapters.adapter import (
 )
 from gradrace.torch.adapters.own_optimizer import Built, OwnOptimizer, follows_metric, freeze
 from gradrace.torch.adapters.trainer_steps import TrainerSteps
-from gradrace.torch.workload.isolation import apart
+from gradrace.torch.workload.isolation import isolated
 from gradrace.torch.workload.own_step import OwnStep
 from gradrace.torch.workload.training import Training
 
@@ -65,7 +65,7 @@ def from_trainer(given: Training, keywords: Mapping[str, Any]) -> Adapted:
     keywords = _keywords_of(trainer.args, keywords)
     options, notes = Options.of("torch.race", keywords), _notes_on_callbacks(trainer)
     held_out_name = _held_out_name(trainer)
-    with apart(options.seed, options.precision, trainer.train_dataset) as precisions:
+    with isolated(options.seed, options.precision, trainer.train_dataset) as precisions:
         device = torch.device(keywords["device"])
         steps = TrainerSteps(trainer, device, precisions.get(device.type))
         training, validation = given.loaders
@@ -75,8 +75,8 @@ def from_trainer(given: Training, keywords: Mapping[str, Any]) -> Adapted:
             validation = steps.eval_loader(held_out_name)
             if held_out_name and len(trainer.eval_dataset) > 1:
                 notes.append(facts.OneOfSeveralHeldOut(name=held_out_name))
-    with apart(options.seed, None, training):
-        length = steps.plan(Length.of(training, options, trainer.args.num_train_epochs))
+    with isolated(options.seed, None, training):
+        length = steps.plan(RunLength.of(training, options, trainer.args.num_train_epochs))
         own = None if "baseline" in keywords else _own_optimizer(trainer, steps, length.steps)
     if not (options.steps or options.epochs):
         keywords["steps"] = length.steps

@@ -21,7 +21,7 @@ from gradrace.options import Options
 from gradrace.racing.model_settings import with_new_containers
 from gradrace.torch.adapters.adapter import (
     Adapted,
-    Length,
+    RunLength,
     base_class,
     overridden,
     own_copy,
@@ -39,10 +39,8 @@ from gradrace.torch.adapters.lightning_steps import (
 from gradrace.torch.adapters.own_optimizer import Built, OwnOptimizer, follows_metric, freeze
 from gradrace.torch.workload.own_step import Moment, OwnStep
 from gradrace.torch.workload.randomness import seeded
-from gradrace.torch.workload.training import Training
+from gradrace.torch.workload.training import USUAL_EPOCHS, Training
 
-# A run has so many epochs unless the user says otherwise, as in any PyTorch race.
-_USUAL_EPOCHS = 5
 # So many choices of model_settings are tried, to see what kind of model they give.
 _MOST_TRIED_SETTINGS = 100
 # Hooks that are there to change training, and that only Lightning's own loop can call.
@@ -97,9 +95,9 @@ def from_module(probe: nn.Module, given: Training, keywords: Mapping[str, Any]) 
         module.prepare_data()
     _set_up(module, trainer)
     training, validation = _loaders(module, trainer.datamodule, given)
-    trainer.plan(training, Length.of(training, options, _USUAL_EPOCHS))
+    trainer.plan(training, RunLength.of(training, options, USUAL_EPOCHS))
     if not (options.steps or options.epochs):
-        keywords["epochs"] = _USUAL_EPOCHS
+        keywords["epochs"] = USUAL_EPOCHS
     notes, own = _notes_on_hooks(module, has_steps), None
     if module.automatic_optimization and _own_methods(module, ["configure_optimizers"]):
         own = OwnOptimizer(partial(_configured, trainer), probe, trainer.length.steps)
@@ -232,7 +230,7 @@ class _Scheduling(NamedTuple):
             return cls(given)
         return cls(**{key: given[key] for key in cls._fields if key in given})
 
-    def is_due(self, taken: int, length: Length) -> bool:
+    def is_due(self, taken: int, length: RunLength) -> bool:
         """Returns whether it steps once the optimizer has taken so many steps."""
         epoch, step = divmod(taken - 1, length.steps_per_epoch)
         batches = min((step + 1) * length.accumulate, length.batches)

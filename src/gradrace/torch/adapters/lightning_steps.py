@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gradrace.base.errors import InputError
 from gradrace.facts import frameworks as facts
 from gradrace.facts.fact import Fact
-from gradrace.torch.adapters.adapter import Length, base_class, overridden
+from gradrace.torch.adapters.adapter import RunLength, base_class, overridden
 from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.calls import Calls, is_loss
 from gradrace.torch.workload.own_step import Moment, Steps
@@ -47,7 +47,7 @@ class StandIn:
     world_size = num_devices = num_nodes = 1
     sanity_checking = testing = predicting = False
     progress_bar_callback = None
-    length: Length
+    length: RunLength
 
     def __init__(self, module: nn.Module, data: Any) -> None:
         """`data` is what the user gave as the training loader, which may be a data module."""
@@ -59,7 +59,7 @@ class StandIn:
         self.callback_metrics: dict[str, Any] = {}
         self.move_to(_START, is_training=True)
 
-    def plan(self, loader: Any, length: Length) -> None:
+    def plan(self, loader: Any, length: RunLength) -> None:
         self.train_dataloader, self.length = loader, length
         self.estimated_stepping_batches = self.max_steps = length.steps
         self.max_epochs, self.num_training_batches = length.epochs, length.batches
@@ -111,7 +111,7 @@ def _lightning_parts(module: Any) -> Iterator[Any]:
             yield from _lightning_parts(child)
 
 
-class _LossCall(NamedTuple):
+class _SeenLoss(NamedTuple):
     """One call of a loss function of torch's."""
 
     name: str
@@ -125,9 +125,9 @@ class _Called(NamedTuple):
 
     returned: Any
     logged: Mapping[str, Any]
-    losses: list[_LossCall]
+    losses: list[_SeenLoss]
 
-    def comparison(self, target: Any) -> _LossCall | None:
+    def comparison(self, target: Any) -> _SeenLoss | None:
         """Returns the one call that compared predictions with the batch's target, if one did."""
         size = target.numel() if isinstance(target, Tensor) else None
         found = [call for call in self.losses if call.target.numel() == size]
@@ -212,12 +212,12 @@ class LightningSteps(Steps):
         return False
 
     def _call(self, module: Any, step: str, batch: Batch, moment: Moment) -> _Called:
-        losses: list[_LossCall] = []
+        losses: list[_SeenLoss] = []
 
         def note(name: str, function: Any, args: Any, kwargs: Any) -> Any:
             result = function(*args, **kwargs)
             if is_loss(name, args):
-                losses.append(_LossCall(name, args[0], args[1], result))
+                losses.append(_SeenLoss(name, args[0], args[1], result))
             return result
 
         (given,), index = batch.args, [moment.index] if self._takes_index[step] else []

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, RandomSampler, Sampler
 
-from gradrace.torch.adapters.adapter import Length
-from gradrace.torch.workload.batches import Batch, logits_of, with_batch_size
+from gradrace.torch.adapters.adapter import RunLength
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.outputs import logits_of
 from gradrace.torch.workload.own_step import Moment, Steps
+from gradrace.torch.workload.reading import with_batch_size
 
 
 class TrainerSteps(Steps):
@@ -39,7 +41,7 @@ class TrainerSteps(Steps):
         with self._plain_loaders():
             return self._trainer.get_eval_dataloader(*[name] if name else [])
 
-    def plan(self, length: Length) -> Length:
+    def plan(self, length: RunLength) -> RunLength:
         """Notes a run's length in the trainer's state, for a loss that reads it, and returns it."""
         state, self._batches_in_epoch = self._trainer.state, length.batches
         state.max_steps, state.num_train_epochs = length.steps, length.epochs

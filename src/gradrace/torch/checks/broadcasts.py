@@ -15,9 +15,9 @@ from torch import Tensor
 from gradrace.facts import checks as facts
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.specimen import Specimen, Suspicion
-from gradrace.torch.workload.batches import class_axis
 from gradrace.torch.workload.calls import Calls, is_loss
 from gradrace.torch.workload.graph import nodes_behind
+from gradrace.torch.workload.outputs import class_axis
 
 _DIFFERENCES = {"sub", "rsub", "subtract"}
 _ARITHMETIC = {"add", "radd", "mul", "rmul", "div", "truediv", "rdiv", *_DIFFERENCES}

@@ -17,7 +17,8 @@ from gradrace.facts.fact import Fact, paragraph
 from gradrace.options import Options
 from gradrace.racing.defaults import likeliest_rate
 from gradrace.torch.adapters.choice import DEFAULT_SEED, adapted, given_keywords
-from gradrace.torch.checks import data, influence, layout, losses, ranges
+from gradrace.torch.checks import data, influence, layout, losses
+from gradrace.torch.checks.activations import output_range
 from gradrace.torch.checks.broadcasts import broadcast
 from gradrace.torch.checks.eval_mode import eval_faults
 from gradrace.torch.checks.experiments import Experiments
@@ -27,10 +28,12 @@ from gradrace.torch.checks.non_finite import non_finite
 from gradrace.torch.checks.scale import unscaled
 from gradrace.torch.checks.shift import held_out_differs
 from gradrace.torch.checks.specimen import Specimen, Suspicion, with_shapes
-from gradrace.torch.workload.batches import Batch, repeatable
+from gradrace.torch.checks.targets import target_range
+from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.entropies import RefusedTargetsError
-from gradrace.torch.workload.isolation import apart
-from gradrace.torch.workload.matrices import has_learnt, trained_matrices
+from gradrace.torch.workload.isolation import isolated
+from gradrace.torch.workload.matrices import has_learnt, shapes_of, trained_matrices
+from gradrace.torch.workload.reading import repeatable
 from gradrace.torch.workload.training import Training
 from gradrace.torch.workload.workload import FirstBatchError, Workload
 
@@ -39,13 +42,12 @@ from gradrace.torch.workload.workload import FirstBatchError, Workload
 STEPS, _MOST_CURES, _MOST_STEPS = 20, 2, 70
 _MOST_BATCHES = 400
 
-Check = Callable[[Specimen], Iterable[Suspicion]]
 # Each check, with what it looks at. Of two that find the same kind, the first says more.
-_CHECKS: list[tuple[Fact, Check]] = [
-    (facts.TargetRange(), ranges.target_range),
+_CHECKS: list[tuple[Fact, Callable[[Specimen], Iterable[Suspicion]]]] = [
+    (facts.TargetRange(), target_range),
     (facts.LossShapes(), broadcast),
     (facts.LossArguments(), losses.misread_outputs),
-    (facts.OutputRange(), ranges.output_range),
+    (facts.OutputRange(), output_range),
     (facts.DataScale(), unscaled),
     (facts.RowOrder(), data.order),
     (facts.Reshapes(), layout.layout_faults),
@@ -109,7 +111,7 @@ def check(
 
 def _checked(training: Training, options: Options, ignored: Collection[str]) -> list[Finding]:
     with (
-        apart(options.seed, options.precision, *training.loaders) as precisions,
+        isolated(options.seed, options.precision, *training.loaders) as precisions,
         warnings.catch_warnings(action="ignore"),
     ):
         loaders = repeatable(*training.loaders, _MOST_BATCHES, None)
@@ -143,7 +145,7 @@ def before_race(
     steps: int,
     trial_steps: int,
     suspects: Sequence[Batch],
-    ignored: Collection[str] = (),
+    ignored: Collection[str],
 ) -> tuple[list[Finding], int]:
     """Returns the findings that a race begins with, and the steps that trials of cures took."""
     with warnings.catch_warnings(action="ignore"):
@@ -163,15 +165,15 @@ def _examined(
     `origin` is where a NaN or an infinity begins, if there is one. Little can be checked then.
     """
     if origin:
-        causes = _attempted(facts.TargetRange(), partial(ranges.target_range, specimen))
+        causes = _attempted(facts.TargetRange(), partial(target_range, specimen))
         findings = [_finding(one) for one in causes if one.kind == "target-range"]
         return [*findings, Finding("non-finite", str(origin))], None
     suspicions = _suspicions(specimen, ignored)
     if not steps:
         return [_finding(one) for one in suspicions if one.is_certain], None
     matrices = trained_matrices(specimen.model())
-    shapes = [(len(one), one[0].numel()) for one in matrices]
-    experiments = Experiments(specimen, steps, likeliest_rate(shapes, steps, has_learnt(matrices)))
+    rate = likeliest_rate(shapes_of(matrices), steps, has_learnt(matrices))
+    experiments = Experiments(specimen, steps, rate)
     return list(_with_cures(suspicions, experiments)), experiments
 
 

@@ -13,13 +13,12 @@ from torch.nn import functional
 
 from gradrace.racing.noise import Difference
 from gradrace.torch.checks.links import association
-from gradrace.torch.workload.batches import (
-    Batch,
-    logits_of,
-)
-from gradrace.torch.workload.constant import are_shares, best_constant
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.constant import best_constant
 from gradrace.torch.workload.labels import Labels
+from gradrace.torch.workload.outputs import logits_of
 from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.tensors import are_shares
 from gradrace.torch.workload.workload import Workload
 
 # The classes, and the numbers of each row, that the link to the targets is measured on.

@@ -14,7 +14,8 @@ from torch.nn import functional
 from gradrace.facts import checks as facts
 from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.specimen import Specimen, Suspicion
-from gradrace.torch.workload.batches import Batch, has_labels, joined_rows
+from gradrace.torch.workload.batches import Batch, joined_rows
+from gradrace.torch.workload.tensors import has_labels
 
 # The rows and the columns that a statistic is taken over, at most.
 MOST_COMPARED, MOST_COLUMNS = 2000, 1024
@@ -78,14 +79,14 @@ def targets_of(batches: Sequence[Batch]) -> Tensor | None:
         return None
     rows = torch.cat([batch.target.reshape(len(batch.target), -1).cpu() for batch in batches])
     if not has_labels(rows):
-        return thinned(rows.float().nan_to_num(0, 0, 0))
+        return fewer_columns(rows.float().nan_to_num(0, 0, 0))
     if rows.shape[1] > 1:
         return None
     classes = np.unique(rows[:, 0], return_inverse=True)[1] % MOST_COLUMNS
     return functional.one_hot(torch.from_numpy(classes)).float()
 
 
-def thinned(rows: Tensor) -> Tensor:
+def fewer_columns(rows: Tensor) -> Tensor:
     """Returns evenly spaced columns, no more than `MOST_COLUMNS` of them."""
     return rows[:, :: math.ceil(rows.shape[1] / MOST_COLUMNS)]
 

@@ -12,8 +12,9 @@ from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.checks.watching import layers_of, moved
-from gradrace.torch.workload.batches import Batch, logits_of
-from gradrace.torch.workload.graph import floats_in
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.outputs import logits_of
+from gradrace.torch.workload.tensors import floats_in
 
 # So many numbers from each row are enough to name a layer.
 _KEPT_VALUES = 257

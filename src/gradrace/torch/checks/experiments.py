@@ -21,6 +21,7 @@ from gradrace.torch.checks.data import CLEAR
 from gradrace.torch.checks.links import inputs_tell
 from gradrace.torch.checks.specimen import Specimen, Suspicion, on_batch
 from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.tensors import trainable
 from gradrace.torch.workload.workload import Scores
 
 _NO_CURE = Cure()
@@ -143,11 +144,6 @@ class Experiments:
             param.grad = None if param.grad is None else param.grad.to_dense()
         optimizer.step()
         self.steps_taken += 1
-
-
-def trainable(model: nn.Module) -> list[nn.Parameter]:
-    """Returns the parameters that are not frozen."""
-    return [param for param in model.parameters() if param.requires_grad]
 
 
 def _has_helped(before: Scores, after: Scores, margin: float) -> bool:

@@ -16,7 +16,8 @@ from gradrace.torch.checks.cures import Cure
 from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.checks.watching import NamedLayer, ignores_inputs, layers_of
 from gradrace.torch.workload.calls import Calls
-from gradrace.torch.workload.graph import floats_in, nodes_behind, parameters_behind
+from gradrace.torch.workload.graph import nodes_behind, parameters_behind
+from gradrace.torch.workload.tensors import floats_in, trainable
 
 _MOST_NAMED = 4
 _KIND = "no-gradient"
@@ -41,7 +42,7 @@ def gradient_faults(specimen: Specimen) -> Iterator[Suspicion]:
     elif thrown := _thrown_away(specimen, idle):
         places = [layer.place for layer in thrown]
         yield Suspicion(_KIND, [facts.ResultThrownAway(layers=_first_few(places))])
-    elif len(idle) == sum(param.requires_grad for param in model.parameters()):
+    elif len(idle) == len(trainable(model)):
         yield Suspicion(_KIND, [facts.NoGradientAtAll(loss=loss.item())])
     elif ignores_inputs(output):
         # These are part of the pass, but their gradient is 0.
@@ -140,7 +141,7 @@ def _thrown_away(specimen: Specimen, idle: Collection[str]) -> list[NamedLayer]:
     thrown: dict[str, NamedLayer] = {}
 
     def weights_of(layer: NamedLayer) -> set[int]:
-        return {id(param) for param in layer.module.parameters() if param.requires_grad}
+        return set(map(id, trainable(layer.module)))
 
     def left(layer: NamedLayer, output: Any) -> None:
         inner, weights = called.pop(), weights_of(layer)

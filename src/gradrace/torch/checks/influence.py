@@ -14,10 +14,12 @@ from torch.utils._pytree import tree_map_only
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.data import features
-from gradrace.torch.checks.meetings import Meeting
+from gradrace.torch.checks.passes import LossCall
 from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.checks.watching import moved
-from gradrace.torch.workload.batches import Batch, has_labels, joined_rows, labelled, logits_of
+from gradrace.torch.workload.batches import Batch, joined_rows
+from gradrace.torch.workload.outputs import labelled, logits_of
+from gradrace.torch.workload.tensors import has_labels
 
 # The shortest sequence that is examined, and how far ahead a copy of its targets is sought.
 _FEWEST_POSITIONS, _MOST_AHEAD = 4, 64
@@ -126,7 +128,7 @@ def sees_target(specimen: Specimen) -> Iterator[Suspicion]:
     if reason := _target_among_columns(specimen):
         yield Suspicion("sees-target", [reason])
         return
-    copies = _copies(specimen) if specimen.first_pass.meetings else []
+    copies = _copies(specimen) if specimen.first_pass.loss_calls else []
     accesses = [_access(specimen, copy) for copy in copies]
     # Beside a causal decoder, an encoder is meant to see everything, even in a task of copying.
     if "sees" not in accesses or "causal" in accesses:
@@ -145,17 +147,17 @@ def sees_target(specimen: Specimen) -> Iterator[Suspicion]:
 def _access(specimen: Specimen, copy: _Copy) -> Access:
     """Returns how the model reads this copy of the targets."""
     watched = specimen.first_pass
-    meeting, accesses = watched.meetings[0], set[Access]()
-    counted = watched.counted(meeting)
+    call, accesses = watched.loss_calls[0], set[Access]()
+    counted = watched.counted(call)
     length = min(copy.target.shape[copy.axis], copy.tensor.shape[copy.axis] - copy.ahead)
     for position in dict.fromkeys(max(length * part // 6, 1) for part in (3, 2, 1)):
-        other = _meeting(specimen, copy.changed(specimen, position))
+        other = _first_loss_call(specimen, copy.changed(specimen, position))
         if not other:
             continue
-        own = _scored_by_change(meeting, other) & counted
+        own = _scored_by_change(call, other) & counted
         if not own.any():
             continue
-        moves = moved(meeting.output, other.output)
+        moves = moved(call.output, other.output)
         if moves[own].float().mean() < 0.5:
             accesses.add("causal" if moves.any() else "unread")
         elif _is_autoencoder(specimen, copy, position, own, other):
@@ -168,38 +170,38 @@ def _access(specimen: Specimen, copy: _Copy) -> Access:
     return "causal" if "causal" in accesses else "unread"
 
 
-def _meeting(specimen: Specimen, batch: Batch, change: Any = None) -> Meeting | None:
-    """Returns the first meeting on a changed batch, if it has the sample's shapes."""
-    before = specimen.first_pass.meetings[0]
-    after = specimen.watch(specimen.near_start, batch, change).meetings[0]
+def _first_loss_call(specimen: Specimen, batch: Batch, change: Any = None) -> LossCall | None:
+    """Returns the first loss call on a changed batch, if it has the sample's shapes."""
+    before = specimen.first_pass.loss_calls[0]
+    after = specimen.watch(specimen.near_start, batch, change).loss_calls[0]
     shapes = [(one.output.shape, one.target.shape) for one in (before, after)]
     return after if shapes[0] == shapes[1] else None
 
 
-def _scored_by_change(meeting: Meeting, other: Meeting) -> Tensor:
+def _scored_by_change(call: LossCall, other: LossCall) -> Tensor:
     """Returns True for the outputs that the changed targets score, however the loss moves them."""
-    gaps = (meeting.slopes(meeting.target) - meeting.slopes(other.target)).abs()
+    gaps = (call.slopes(call.target) - call.slopes(other.target)).abs()
     return gaps > gaps.max() / 4
 
 
 def _is_autoencoder(
-    specimen: Specimen, copy: _Copy, position: int, own: Tensor, other: Meeting
+    specimen: Specimen, copy: _Copy, position: int, own: Tensor, other: LossCall
 ) -> bool:
     """Returns whether the target reaches its output only through a code, which is then the task."""
     watched = specimen.first_pass
-    meeting, length = watched.meetings[0], copy.target.shape[copy.axis]
+    call, length = watched.loss_calls[0], copy.target.shape[copy.axis]
     is_tokens = has_labels(copy.target)
     if is_tokens and _passes_a_summary(specimen, copy.changed(specimen, position), own):
         return True
-    is_whole = meeting.target.numel() == copy.target.numel()
-    if copy.ahead or (is_tokens and not (is_whole and watched.counted(meeting).all())):
+    is_whole = call.target.numel() == copy.target.numel()
+    if copy.ahead or (is_tokens and not (is_whole and watched.counted(call).all())):
         return False
-    if not is_tokens and _has_room_for_code(specimen, copy, moved(meeting.output, other.output)):
+    if not is_tokens and _has_room_for_code(specimen, copy, moved(call.output, other.output)):
         return True
-    following = _meeting(specimen, copy.changed(specimen, position + 1))
-    if following and not moved(meeting.output, following.output)[own].any():
+    following = _first_loss_call(specimen, copy.changed(specimen, position + 1))
+    if following and not moved(call.output, following.output)[own].any():
         return False
-    change = (meeting.output - other.output).detach().square()
+    change = (call.output - other.output).detach().square()
     is_direct = bool(change[own].mean() > change.mean() * length / 2)
     return not (is_tokens and is_direct)
 
@@ -234,8 +236,8 @@ def _passes_a_summary(specimen: Specimen, changed: Batch, own: Tensor) -> bool:
 
         return change
 
-    before = _meeting(specimen, specimen.sample, on_tensors(keep))
-    after = _meeting(specimen, changed, on_tensors(replay)) if summaries else None
+    before = _first_loss_call(specimen, specimen.sample, on_tensors(keep))
+    after = _first_loss_call(specimen, changed, on_tensors(replay)) if summaries else None
     return bool(before and after and not moved(before.output, after.output)[own].any())
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gradrace.facts import checks as facts
 from gradrace.torch.checks.cures import Cure
-from gradrace.torch.checks.meetings import Meeting, Pass, slopes_of
+from gradrace.torch.checks.passes import LossCall, Pass, slopes_of
 from gradrace.torch.checks.specimen import Specimen, Suspicion
-from gradrace.torch.workload.batches import has_labels
 from gradrace.torch.workload.calls import Calls
+from gradrace.torch.workload.tensors import has_labels
 
 _RESHAPES = {"view", "reshape", "view_as", "reshape_as"}
 
@@ -64,19 +64,19 @@ def _scattered_classes(specimen: Specimen) -> Suspicion | None:
     """Finds a class whose scores come from several of the last layer's units for classes."""
     watched = specimen.first_pass
     # The whole loss may move the axes itself, before a call that is listed first.
-    for meeting in watched.meetings[:1]:
-        if units := _units_behind_a_class(watched, meeting):
-            return Suspicion("rows-mix", [facts.ClassesScattered(loss=meeting.title, units=units)])
+    for call in watched.loss_calls[:1]:
+        if units := _units_behind_a_class(watched, call):
+            return Suspicion("rows-mix", [facts.ClassesScattered(loss=call.title, units=units)])
     return None
 
 
-def _units_behind_a_class(watched: Pass, meeting: Meeting) -> int | None:
+def _units_behind_a_class(watched: Pass, call: LossCall) -> int | None:
     """Returns how many units the first class's scores come from, or None unless several."""
-    axis, layer = meeting.class_axis, watched.last_layer(meeting)
-    if axis is None or not layer or layer.result.shape[layer.axis] != meeting.output.shape[axis]:
+    axis, layer = call.class_axis, watched.last_layer(call)
+    if axis is None or not layer or layer.result.shape[layer.axis] != call.output.shape[axis]:
         return None
     with torch.enable_grad():
-        slopes = slopes_of(meeting.output.select(axis, 0), layer.result)
+        slopes = slopes_of(call.output.select(axis, 0), layer.result)
     taken = slopes[slopes != 0]
     # Unequal slopes show that the scores were worked out from the units, and not merely moved.
     if not len(taken) or taken.min() != taken.max():
@@ -91,7 +91,7 @@ def crossed_rows(specimen: Specimen) -> Iterator[Suspicion]:
     batch, target = specimen.sample, specimen.sample.target
     if not (specimen.has_rows and has_labels(target) and batch.rows > 2 and target[0].numel() > 1):
         return
-    if not any(_scores_each(one, target) for one in specimen.first_pass.meetings):
+    if not any(_scores_each(one, target) for one in specimen.first_pass.loss_calls):
         return
     # Reversing the rows would map some wrong pairings onto themselves.
     reordered = batch.picked(torch.arange(batch.rows).roll(1))
@@ -104,5 +104,5 @@ def crossed_rows(specimen: Specimen) -> Iterator[Suspicion]:
         yield Suspicion("rows-mix", [reason])
 
 
-def _scores_each(meeting: Meeting, target: Tensor) -> bool:
-    return meeting.class_axis is not None and meeting.target.numel() > len(target)
+def _scores_each(call: LossCall, target: Tensor) -> bool:
+    return call.class_axis is not None and call.target.numel() > len(target)

@@ -13,11 +13,11 @@ from gradrace.torch.checks.data import (
     MOST_COLUMNS,
     MOST_COMPARED,
     features,
+    fewer_columns,
     targets_of,
-    thinned,
 )
 from gradrace.torch.checks.specimen import Specimen
-from gradrace.torch.workload.batches import has_labels
+from gradrace.torch.workload.tensors import has_labels
 
 # The numbers of nearest rows whose mean target is a guess.
 _NEIGHBOURS = 1, 8, 32
@@ -84,14 +84,14 @@ def _table(batches: Sequence[Sequence[Tensor]]) -> Tensor | None:
     parts = [[_as_numbers(one.to_dense().cpu()) for one in batch] for batch in batches]
     if len({tuple(one.shape[1] for one in row) for row in parts}) > 1:
         return None
-    return thinned(torch.cat([torch.cat(row, 1) for row in parts]))
+    return fewer_columns(torch.cat([torch.cat(row, 1) for row in parts]))
 
 
 def _as_numbers(values: Tensor) -> Tensor:
     """Returns a row of numbers for each row. Tokens become indicators, with and without a place."""
     rows = values.reshape(len(values), -1)
     if not has_labels(values) or values.ndim > 2:
-        return thinned(rows.float().nan_to_num(0, 0, 0))
+        return fewer_columns(rows.float().nan_to_num(0, 0, 0))
     width, tokens = MOST_COLUMNS // 2, rows.long().abs()
     placed = (tokens + 37 * torch.arange(rows.shape[1])) % width + width
     places = torch.cat([tokens % width, placed], 1)

@@ -12,16 +12,13 @@ from torch import Tensor, nn
 
 from gradrace.facts import checks as facts
 from gradrace.torch.checks.data import features
-from gradrace.torch.checks.experiments import Experiments, trainable
-from gradrace.torch.checks.meetings import slopes_of
+from gradrace.torch.checks.experiments import Experiments
+from gradrace.torch.checks.passes import slopes_of
 from gradrace.torch.checks.specimen import Specimen, Suspicion
 from gradrace.torch.checks.watching import ignores_inputs
-from gradrace.torch.workload.batches import (
-    Batch,
-    has_labels,
-    joined_rows,
-)
-from gradrace.torch.workload.constant import are_shares, best_constant
+from gradrace.torch.workload.batches import Batch, joined_rows
+from gradrace.torch.workload.constant import best_constant
+from gradrace.torch.workload.tensors import are_shares, has_labels, trainable
 
 # The steps of one attempt, and Adam's rates.
 _STEPS, _RATES = 22, (2e-3, 0.1)

@@ -16,10 +16,12 @@ from gradrace.facts.fact import Fact
 from gradrace.torch.checks.data import features
 from gradrace.torch.checks.specimen import Specimen, on_batch
 from gradrace.torch.checks.watching import layers_of
-from gradrace.torch.workload.batches import Batch, has_labels, labelled
+from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.calls import Calls
 from gradrace.torch.workload.entropies import OnlyValidTargets
-from gradrace.torch.workload.graph import floats_in, nodes_behind
+from gradrace.torch.workload.graph import nodes_behind
+from gradrace.torch.workload.outputs import labelled
+from gradrace.torch.workload.tensors import floats_in, has_labels
 
 # The extreme batches of each loader that are tried. Each costs up to a training step.
 _MOST_EXTREMES = 8

@@ -12,19 +12,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from gradrace.base.errors import InputError
 from gradrace.base.messages import say
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.cures import Cure
-from gradrace.torch.checks.meetings import Change, Pass
-from gradrace.torch.workload.batches import Batch, shapes_of
+from gradrace.torch.checks.passes import Pass, ResultChange
+from gradrace.torch.workload.batches import Batch, first_rows
 from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.tensors import shapes_text, tensors_in
 from gradrace.torch.workload.workload import Workload
 
 # The most that is read of each loader.
 _MOST_ROWS, _MOST_BYTES = 50_000, 2**28
+# A sample of rows comes in at least so many batches, whose differences show a score's noise.
+_FEWEST_PARTS = 8
 
 
 class Suspicion(NamedTuple):
@@ -42,10 +44,14 @@ class Specimen:
 
     def __init__(self, workload: Workload, most_batches: int) -> None:
         self.workload, self.sample = workload, workload.sample
+
+        def read(loader: Any) -> list[Batch]:
+            batches = map(workload.read, islice(loader, most_batches))
+            return first_rows(batches, _MOST_ROWS, _MOST_BYTES)
+
         with seeded(workload.seed, workload.generators):
-            self.training = _read(workload, workload.training, most_batches)
-            has_held = workload.validation is not None
-            self.held = _read(workload, workload.validation, most_batches) if has_held else []
+            self.training = read(workload.training)
+            self.held = [] if workload.validation is None else read(workload.validation)
 
     @property
     def rounding(self) -> float:
@@ -92,12 +98,10 @@ class Specimen:
     def take_gradient(self, model: nn.Module, batch: Batch) -> Tensor:
         """Gives the model's parameters their gradients on this batch, and returns the loss."""
         model.zero_grad()
-        loss = self.run(model, batch)[0]
-        if loss.requires_grad:
-            self.workload.backward(loss, model)
-        return loss.detach()
+        with seeded(0):
+            return self.workload.take_gradient(model, batch)
 
-    def watch(self, model: nn.Module, batch: Batch, change: Change | None = None) -> Pass:
+    def watch(self, model: nn.Module, batch: Batch, change: ResultChange | None = None) -> Pass:
         with seeded(0):
             return Pass.of(self.workload, model, batch, change)
 
@@ -105,10 +109,7 @@ class Specimen:
     def has_rows(self) -> bool:
         """Whether every tensor in a batch has its rows along the first axis."""
         sample, loader = self.sample, self.workload.training
-        tensors = [
-            *sample.inputs,
-            *(t for t in tree_leaves(sample.target) if isinstance(t, Tensor)),
-        ]
+        tensors = [*sample.inputs, *tensors_in(sample.target)]
         size = getattr(loader, "batch_size", None) or sample.rows
         is_whole = size == sample.rows or (size > sample.rows and len(self.training) == 1)
         if not (is_whole and tensors) or _is_time_first(sample):
@@ -126,14 +127,14 @@ class Specimen:
         except Exception:
             return False
 
-    def spread(self, batches: Sequence[Batch], rows: int, count: int = 8) -> list[Batch]:
-        """Returns about so many rows from all over, in at least `count` batches if it can."""
-        wanted = max(rows // batches[0].rows, count if self.has_rows else 1)
+    def spread(self, batches: Sequence[Batch], rows: int) -> list[Batch]:
+        """Returns about so many rows from all over, in several batches if it can."""
+        wanted = max(rows // batches[0].rows, _FEWEST_PARTS if self.has_rows else 1)
         places = np.linspace(0, len(batches) - 1, min(wanted, len(batches))).round().astype(int)
         picked = [batches[place] for place in places]
         if not self.takes_few_rows:
             return picked
-        parts = math.ceil(count / len(picked))
+        parts = math.ceil(_FEWEST_PARTS / len(picked))
         stride = max(sum(batch.rows for batch in picked) // rows, 1) * parts
         return [
             batch.picked(slice(first, None, stride))
@@ -152,19 +153,9 @@ def _is_time_first(batch: Batch) -> bool:
     return target[:-1].equal(given[1:]) and not target[:, :-1].equal(given[:, 1:])
 
 
-def _read(workload: Workload, loader: Any, most: int) -> list[Batch]:
-    batches, rows, size = [], 0, 0
-    for batch in map(workload.read, islice(loader, most)):
-        batches.append(batch)
-        rows, size = rows + batch.rows, size + batch.nbytes
-        if rows >= _MOST_ROWS or size >= _MOST_BYTES:
-            break
-    return batches
-
-
 def with_shapes(error: BaseException, batch: Any) -> BaseException:
     """Returns the same error, with the batch's shapes at the end of its message."""
-    note = say("The batch's shapes: {shapes}", shapes=shapes_of(batch))
+    note = say("The batch's shapes: {shapes}", shapes=shapes_text(batch))
     if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
         error.args = (f"{error.args[0]}\n{note}",)
     else:

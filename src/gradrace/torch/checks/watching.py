@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
-from gradrace.torch.workload.batches import logits_of
-from gradrace.torch.workload.graph import floats_in
+from gradrace.torch.workload.outputs import logits_of
+from gradrace.torch.workload.tensors import floats_in
 
 
 class NamedLayer(NamedTuple):

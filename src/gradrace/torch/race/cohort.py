@@ -101,6 +101,8 @@ class Cohort:
         self._workload, self.seed = problem.workload, records[0].seed
         self.members: list[Member] = []
         self._failed: list[Member] = []
+        # The members that share a pass, and their stacked weights.
+        self._together: list[Member] = []
         self._stack: Stack | None = None
         self._on_device = generators_on(self._workload.device)
         self._generators = [*self._on_device, *self._workload.generators]

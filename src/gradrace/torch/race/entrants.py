@@ -24,6 +24,7 @@ from gradrace.rules.schedules import Schedule, schedule_for, schedule_specs
 from gradrace.torch.optim.groups import Chained, clipped, parameter_groups
 from gradrace.torch.optim.modern import Muon
 from gradrace.torch.optim.optimizer import RuleOptimizer
+from gradrace.torch.workload.tensors import trainable
 
 Groups = Mapping[str, Any] | None
 
@@ -89,7 +90,7 @@ class TorchOptimizer(Foreign):
             if groups:
                 raise InputError('groups need the rule "muon" in place of the class.')
             return Muon(model, **keywords)
-        params = [param for param in model.parameters() if param.requires_grad]
+        params = trainable(model)
         if not self.matrices_only:
             try:
                 return self.make(

@@ -1,9 +1,9 @@
 """A run as Python source, for the user's `Trainer` or `LightningModule`."""
 
 import re
-import textwrap
 
 from gradrace.base.messages import say
+from gradrace.torch.race.recipe import commented
 from gradrace.torch.race.trainer_arguments import TrainerChanges
 
 # Matches the comments at the end of a plain recipe, which assume nothing of the user's trainer.
@@ -25,9 +25,9 @@ def for_lightning(plain: str | None) -> str:
     """Returns a recipe with the method that uses it. Without one, the run is the user's own."""
     if plain is None:
         note = say("This run is your own configure_optimizers, so there is nothing to change.")
-        return _source(_commented(note, _LIGHTNINGS_OWN))
+        return _source(commented(note, _LIGHTNINGS_OWN))
     note = say("In your LightningModule, this takes the place of configure_optimizers.")
-    return _source(_LAST_COMMENTS.sub("", plain), _commented(note, _LIGHTNING_METHOD))
+    return _source(_LAST_COMMENTS.sub("", plain), commented(note, _LIGHTNING_METHOD))
 
 
 def for_trainer(plain: str | None, changes: TrainerChanges) -> str:
@@ -36,10 +36,10 @@ def for_trainer(plain: str | None, changes: TrainerChanges) -> str:
     arguments = "\n".join(["arguments = dict(", *lines, ")"])
     if plain is None:
         note = say("This run is your trainer's own, so Trainer builds its optimizer as before.")
-        first = _commented(note, _TRAINERS_OWN)
+        first = commented(note, _TRAINERS_OWN)
     else:
         first = _LAST_COMMENTS.sub("", plain)
-    return _source(first, _commented(_how_to_use(changes), arguments))
+    return _source(first, commented(_how_to_use(changes), arguments))
 
 
 def _how_to_use(changes: TrainerChanges) -> str:
@@ -61,10 +61,6 @@ def _how_to_use(changes: TrainerChanges) -> str:
         "For your Trainer, change these TrainingArguments. It warms up one step later than the "
         "run did, unless you also pass optimizers=configure(model)."
     )
-
-
-def _commented(note: str, code: str) -> str:
-    return "\n".join([*textwrap.wrap(note, 80, initial_indent="# ", subsequent_indent="# "), code])
 
 
 def _source(*parts: str) -> str:

@@ -7,14 +7,16 @@ from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gradrace.base.errors import InputError
 from gradrace.racing.model_settings import ModelChoice, ModelSpace, Places, with_new_containers
 from gradrace.racing.model_size import ModelSize
 from gradrace.torch.optim.scaling import width_of
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.calls import Calls
 from gradrace.torch.workload.matrices import multiplications, shapes_of, trained_matrices
 from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.tensors import trainable
 from gradrace.torch.workload.workload import Workload
 
 # The race gives up once so many choices have failed, and none has worked.
@@ -54,9 +56,7 @@ class Models:
         """Returns the choice's workload, once its model has given a gradient."""
         workload = self._workload_for(partial(_model, self._make_model, self.space.values(places)))
         with seeded(workload.seed, workload.generators):
-            model = workload.model(workload.seed)
-            if (loss := workload.run(model, workload.sample)[0]).requires_grad:
-                workload.backward(loss, model)
+            workload.take_gradient(workload.model(workload.seed), workload.sample)
         return workload
 
     def _first_that_works(self) -> tuple[Places, Workload]:
@@ -97,34 +97,29 @@ def _model(make_model: Callable[..., Any], settings: dict[str, Any]) -> Any:
     return make_model(**with_new_containers(settings))
 
 
-class _Operations(TorchFunctionMode):
-    """Counts the calls that give tensors. Unlike kernels, those are the same on any machine."""
+def _size_of(workload: Workload, batch: Batch) -> ModelSize:
+    """Counts the work in a step, by calls of torch's functions, which no processor changes."""
+    model, result_sizes = workload.model(workload.seed), list[int]()
 
-    calls = numbers = 0
-
-    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = call(*args, **(kwargs or {}))
+    def note(_: str, function: Any, args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, Tensor):
-            self.calls += 1
-            self.numbers += first.numel()
+            result_sizes.append(first.numel())
         return result
 
-
-def _size_of(workload: Workload, batch: Any) -> ModelSize:
-    model, operations = workload.model(workload.seed), _Operations()
     # This pass shows whether the model takes the batches that all runs are scored on.
     workload.run(model, batch)
-    with suppress(RuntimeError), operations:
+    with suppress(RuntimeError), Calls(note):
         workload.run(model, batch)
     shapes = shapes_of(trained_matrices(model))
     # The counter misses fused layers, such as an LSTM, which use each weight once a row at least.
     least = batch.rows * sum(rows * columns for rows, columns in shapes)
     return ModelSize(
         max(multiplications(partial(workload.run, model, batch)), least),
-        operations.calls,
-        operations.numbers,
-        sum(param.numel() for param in model.parameters() if param.requires_grad),
+        len(result_sizes),
+        sum(result_sizes),
+        sum(map(Tensor.numel, trainable(model))),
         shapes,
         width_of(model),
     )

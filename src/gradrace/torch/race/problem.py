@@ -12,7 +12,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
@@ -32,7 +31,6 @@ from gradrace.torch.race.models import Models
 from gradrace.torch.race.recipe import recipe_for
 from gradrace.torch.race.saving import checksum
 from gradrace.torch.race.scoring import Scorer
-from gradrace.torch.workload.batches import COUNTING_SECONDS, counted, has_labels, with_batch_size
 from gradrace.torch.workload.constant import best_constant
 from gradrace.torch.workload.matrices import (
     adapted_shapes,
@@ -42,12 +40,15 @@ from gradrace.torch.workload.matrices import (
     trained_matrices,
 )
 from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.reading import COUNTING_SECONDS, MOST_COUNTED, counted, with_batch_size
+from gradrace.torch.workload.tensors import has_labels, tensors_in, trainable
+from gradrace.torch.workload.training import USUAL_EPOCHS
 from gradrace.torch.workload.workload import Weights, Workload
 
 # A run has diverged once its loss has risen by so many times the start's.
 _BLOW_UP = 100.0
-# A loader without a length is counted up to so many batches: for epochs, and where steps are given.
-_MOST_COUNTED, _FEW_COUNTED = 20_000, 200
+# Where steps are given, a loader without a length is counted only up to so many batches.
+_FEW_COUNTED = 200
 # A model is pretrained if it starts below this share of the best constant's loss on classes.
 _PRETRAINED_SHARE = 0.6
 
@@ -87,7 +88,7 @@ class TorchProblem(Network):
     def _measure_model(self, model: nn.Module) -> None:
         """Notes the model's size, the cost of a row, and what sort of targets it has."""
         workload, sample = self.workload, self.workload.sample
-        trained = [param for param in model.parameters() if param.requires_grad]
+        trained = trainable(model)
         if workload.precision is torch.float16 and any(p.dtype is torch.float16 for p in trained):
             raise InputError(
                 "a precision of float16 needs the weights that train in float32, since a "
@@ -115,7 +116,7 @@ class TorchProblem(Network):
         batches, self.rows = self._counted(loader, sample.rows)
         # By batch size, where None is the loader's own: the loader, and its batches in an epoch.
         self._loaders: dict[int | None, tuple[Any, int]] = {None: (loader, batches)}
-        targets = [leaf for leaf in tree_leaves(sample.target) if isinstance(leaf, Tensor)]
+        targets = tensors_in(sample.target)
         per_row = sum(map(Tensor.numel, targets or sample.inputs)) // sample.rows
         self.targets = self.rows * max(per_row, 1)
 
@@ -161,6 +162,7 @@ class TorchProblem(Network):
         return self._changed(workload=workload, scorer=self.scorer and self.scorer.on(workload))
 
     def _changed(self, **attributes: Any) -> Self:
+        # `copy.copy` would go through `__getstate__`, which drops the data.
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **attributes)
         return twin
@@ -201,7 +203,7 @@ class TorchProblem(Network):
         return math.ceil(self._loaders[batch_size][1] / self.accumulate)
 
     def usual_budget(self) -> int:
-        return 5
+        return USUAL_EPOCHS
 
     def params_of(self, learnt: Any) -> Array:
         """Returns no parameters, since they stay in the model."""
@@ -227,13 +229,11 @@ class TorchProblem(Network):
     def identity(self) -> dict[str, str]:
         """Returns what a checkpoint must match. Loaders count by their sizes and first batches."""
         model, batches = self.model(self.workload.seed), [*self.scorer.probe, *self.scorer.held]
-        tensors = (leaf for leaf in tree_leaves(batches) if isinstance(leaf, Tensor))
+        tensors = tensors_in(batches)
         weights = digest(repr(model), list(map(checksum, model.state_dict().values())))
         # Code in `forward`, such as functional dropout, shows only in what training does.
         with seeded(0):
-            loss = self.workload.run(model, self.workload.sample)[0]
-            if loss.requires_grad:
-                self.workload.backward(loss, model)
+            loss = self.workload.take_gradient(model, self.workload.sample)
         grads = (param.grad for param in model.parameters() if param.grad is not None)
         slope = sum(float(grad.to_dense().float().norm()) for grad in grads)
         # Stored checkpoints are compared with these texts, so they must stay as they are.
@@ -275,7 +275,7 @@ class TorchProblem(Network):
 
     def _counted(self, loader: Any, batch_rows: int) -> tuple[int, int]:
         """Returns a loader's batches and rows. For a stream, they are those that a run takes."""
-        found = counted(loader, self._rows_in, _FEW_COUNTED if self._steps else _MOST_COUNTED)
+        found = counted(loader, self._rows_in, _FEW_COUNTED if self._steps else MOST_COUNTED)
         self._is_stream = not found
         if found:
             return found
@@ -283,7 +283,7 @@ class TorchProblem(Network):
             raise InputError(
                 "train_loader has no length, and had not ended after {batches:,} batches or "
                 "{seconds} seconds. Give steps= in place of epochs=.",
-                batches=_MOST_COUNTED,
+                batches=MOST_COUNTED,
                 seconds=COUNTING_SECONDS,
             )
         batches = self._steps * self.accumulate

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -78,12 +79,9 @@ def race(
     # The result keeps the user's own call, but no logger, which may be impossible to pickle.
     request = Request(None, Options.of("torch.race", keywords | {"on_check": None}))
     if not (framework := adapted(training, keywords)):
-        return run_race(training, options, lambda _, *parts: Race(request, *parts))
-    return run_race(
-        framework.training,
-        Options.of("torch.race", framework.keywords),
-        lambda _, *parts: AdaptedRace(framework, request, *parts),
-    )
+        return run_race(training, options, partial(Race, request))
+    options = Options.of("torch.race", framework.keywords)
+    return run_race(framework.training, options, partial(AdaptedRace, framework, request))
 
 
 def _check_logging(options: Options) -> None:

@@ -54,14 +54,18 @@ def recipe_for(
     lines = [
         *(f"import {name}" for name in sorted(modules - {"", "gradrace", "torch.optim"})),
         "",
-        *textwrap.wrap(notes, 80, initial_indent="# ", subsequent_indent="# "),
-        f"def configure(model, steps={usual_steps}):",
+        commented(notes, f"def configure(model, steps={usual_steps}):"),
         *body,
         "    return optimizer, scheduler",
     ]
     if is_hugging_face:
-        lines += _for_trainer(run, accumulate, precision, is_on_cpu)
+        lines += _trainer_hint(run, accumulate, precision, is_on_cpu)
     return "\n".join(lines) + "\n"
+
+
+def commented(note: str, code: str) -> str:
+    """Returns the code below a comment."""
+    return "\n".join([*textwrap.wrap(note, 80, initial_indent="# ", subsequent_indent="# "), code])
 
 
 def _notes(
@@ -95,7 +99,7 @@ def _notes(
         yield "Call optimizer.eval() before you score or save, and optimizer.train() to go on."
 
 
-def _for_trainer(run: Length, accumulate: int, precision: Any, is_on_cpu: bool) -> list[str]:
+def _trainer_hint(run: Length, accumulate: int, precision: Any, is_on_cpu: bool) -> list[str]:
     """Returns comment lines that show the recipe in Hugging Face's Trainer."""
     given = {"max_steps": run.kept, "per_device_train_batch_size": run.batch_size}
     given["max_grad_norm"] = 0

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradrace.base.messages import say
 from gradrace.racing.floor import ImpossibleLossError
-from gradrace.torch.workload.batches import Batch, joined_rows
+from gradrace.torch.workload.batches import Batch, first_rows, joined_rows
 from gradrace.torch.workload.entropies import Entropies, is_binary_entropy
 from gradrace.torch.workload.randomness import seeded
 from gradrace.torch.workload.workload import Scores, Workload
@@ -72,7 +72,7 @@ class Scorer:
         rows = min(max(allowed / len(self.marks), cheap_rows), rows_in_memory)
         probed = min(probed, int(max(rows - held_rows, rows / 4)))
         with seeded(workload.seed, workload.generators):
-            self.probe = list(first_rows(map(workload.read, workload.training), probed))
+            self.probe = first_rows(map(workload.read, workload.training), probed)
             self._as_loaded = self.probe
             self._can_split = _has_mean_loss(workload)
             share = min((rows - probed) / max(held_rows, 1), 1)
@@ -196,15 +196,6 @@ def _merged(batches: list[Batch], rows: int) -> list[Batch]:
     spans = [batches[first : first + count] for first in range(0, len(batches), count)]
     merged = [one for one in map(joined_rows, spans) if one]
     return merged if len(merged) == len(spans) else batches
-
-
-def first_rows(batches: Iterable[Batch], rows: float) -> Iterator[Batch]:
-    """Yields batches until they hold so many rows."""
-    for batch in batches:
-        yield batch
-        rows -= batch.rows
-        if rows <= 0:
-            return
 
 
 @torch.no_grad()

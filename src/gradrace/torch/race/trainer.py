@@ -26,6 +26,7 @@ from gradrace.torch.race.cohort import FEWEST_SIDE_BY_SIDE, Cohort, can_share_pa
 from gradrace.torch.race.problem import TorchProblem
 from gradrace.torch.race.saving import flattened, unflattened
 from gradrace.torch.race.stack import obstacle
+from gradrace.torch.workload.tensors import bytes_in
 from gradrace.torch.workload.workload import Weights, Workload
 
 # Weights, gradients, two moments, and the best weights so far. SOAP has four more matrices.
@@ -198,12 +199,11 @@ def _sizes_of(workload: Workload) -> tuple[float, float]:
     model, kept = workload.model(workload.seed), dict[int, int]()
 
     def note(tensor: Tensor) -> Tensor:
-        kept[id(tensor)] = tensor.numel() * tensor.element_size()
+        kept[id(tensor)] = bytes_in(tensor)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         workload.run(model, workload.sample)
     own = [param for name, param in model.named_parameters() if name not in workload.shared]
-    return sum(param.numel() * max(param.element_size(), 4) for param in own), 2 * sum(
-        kept.values()
-    )
+    weights = sum(param.numel() * max(param.element_size(), 4) for param in own)
+    return weights, 2 * sum(kept.values())

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gradrace.torch.workload.batches import Batch, logits_of
+from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.labels import Labels
+from gradrace.torch.workload.outputs import logits_of
+from gradrace.torch.workload.tensors import are_shares, at_least_float32, sum_to_one
 from gradrace.torch.workload.workload import Workload
 
 
@@ -57,7 +59,7 @@ def best_constant(
     logits = logits_of(output)
     if logits is None or not isinstance(first.target, Tensor):
         return None
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    logits = at_least_float32(logits)
     if labels := workload.labels:
         values = _class_scores(workload, labels, logits, batches)
     elif _is_regression(workload, loss, logits, batches):
@@ -78,20 +80,8 @@ def best_constant(
 
 def _times_entropy(loss: Tensor, logits: Tensor, labels: Labels, batch: Batch) -> float:
     """Returns the loss as a multiple of the plain cross-entropy of the same scores."""
-    scores = labels.sign * logits.movedim(labels.axis, -1).reshape(-1, labels.classes)
-    wanted = labels.of_batch(batch).ravel().clamp(min=-1)
-    ratio = float(loss / functional.cross_entropy(scores, wanted, ignore_index=-1))
+    ratio = float(loss / labels.cross_entropy(logits, batch))
     return ratio if 0 < ratio < math.inf else 1.0
-
-
-def are_shares(values: Tensor) -> bool:
-    """Returns whether all values lie between 0 and 1."""
-    return bool(((values >= 0) & (values <= 1)).all())
-
-
-def sum_to_one(values: Tensor, axis: int) -> bool:
-    """Returns whether the values are probabilities along this axis."""
-    return are_shares(values) and bool((values.sum(axis) - 1).abs().max() < 1e-2)
 
 
 def _class_scores(

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import io
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -133,3 +134,16 @@ def writes_to(tensors: Collection[Tensor], work: Callable[[], Any]) -> bool:
     except _Written:
         return True
     return False
+
+
+class _Scripted(bytes):
+    """A saved TorchScript module, which unpickles as the module."""
+
+    def __reduce__(self) -> Any:
+        return torch.jit.load, (io.BytesIO(self),)
+
+
+def picklable(model: nn.Module) -> Any:
+    """Returns the model in a form that can be pickled, which TorchScript itself cannot."""
+    is_script = isinstance(model, torch.jit.ScriptModule)
+    return _Scripted(model.save_to_buffer()) if is_script else model  # type: ignore[operator]

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import KeyPath, keystr, tree_leaves_with_path, tree_map_with_path
 
-from gradrace.torch.workload.batches import Batch, has_labels
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.tensors import has_labels
 
 _LENGTHS = re.compile(r"(?<![a-z])(seq)?len(gth)?s?(?![a-z])")
 
@@ -32,7 +33,7 @@ def to_device(value: Any, device: torch.device) -> Any:
     return twin if result is None else result
 
 
-def moved(batch: Batch, device: torch.device, staying: Collection[KeyPath]) -> Batch:
+def batch_to_device(batch: Batch, device: torch.device, staying: Collection[KeyPath]) -> Batch:
     """Returns the batch on the device, apart from the tensors at the `staying` paths."""
     # A tensor that is both an input and the target stays one.
     done: dict[int, Any] = {}

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from gradrace.base.errors import InputError
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
+from gradrace.torch.workload.tensors import span_of
 
 BINARY = "binary_cross_entropy"
 _ENTROPIES = {BINARY, "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div"}
@@ -78,11 +79,6 @@ def _refusal(function: Any, args: Any, kwargs: Any) -> Fact | None:
         return None
     low, high = int(labels.min()), int(labels.max())
     return facts.LabelsOutOfRange(loss=name, low=low, high=high, last=classes - 1)
-
-
-def span_of(values: Tensor) -> dict[str, float]:
-    """Returns the lowest and the highest value, as the fields of a fact."""
-    return {"low": float(values.detach().min()), "high": float(values.detach().max())}
 
 
 class OnlyProbabilities(TorchFunctionMode):

@@ -3,15 +3,9 @@
 from collections.abc import Container
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
-
-def floats_in(value: Any) -> list[Tensor]:
-    """Returns the dense floating-point tensors in a nested value."""
-    leaves = (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
-    return [leaf for leaf in leaves if leaf.is_floating_point() and leaf.layout == torch.strided]
+from gradrace.torch.workload.tensors import floats_in
 
 
 def nodes_behind(value: Any, known: Container[Any] = ()) -> list[Any]:

@@ -18,7 +18,7 @@ _PRECISIONS = {
 
 
 @contextmanager
-def apart(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.dtype | None]]:
+def isolated(seed: int, precision: Any, *loaders: Any) -> Iterator[dict[str, torch.dtype | None]]:
     """Sets the caller's random state, modes and loaders aside. Gives autocast's type, by device.
 
     Inside the caller's autocast, the optimizers' own products would lose their precision, and the

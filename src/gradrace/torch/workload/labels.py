@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gradrace.torch.workload.batches import Batch, class_axes, labelled
+from gradrace.torch.workload.batches import Batch
+from gradrace.torch.workload.outputs import class_axes, labelled
+from gradrace.torch.workload.tensors import at_least_float32
 
 # The slope of the loss on a batch, by each of the model's outputs.
 Slopes = Callable[[Batch], Tensor]
@@ -77,6 +79,11 @@ class Labels:
         """Returns the same as `wanted`, with -1 at masked places too."""
         wanted = self.wanted(batch.target)
         return wanted.where(self.unmasked(batch), -1) if self.unmasked else wanted
+
+    def cross_entropy(self, scores: Tensor, batch: Batch) -> Tensor:
+        """Returns the plain cross-entropy of these scores, over the labels that count."""
+        signed = self.sign * at_least_float32(scores).movedim(self.axis, 1)
+        return functional.cross_entropy(signed, self.of_batch(batch), ignore_index=-1)
 
     def live(self, slopes: Tensor) -> Tensor:
         """Returns True at the places that have a slope.
@@ -164,9 +171,7 @@ def guess_labels(logits: Tensor, sample: Batch, loss: Tensor, loss_fn: object) -
     """Returns the reading whose cross-entropy equals a loss that gives no slopes, if any does."""
 
     def distance(labels: Labels) -> float:
-        scores = labels.sign * logits.movedim(labels.axis, 1).float()
-        wanted = labels.wanted(sample.target)
-        return abs(float(functional.cross_entropy(scores, wanted, ignore_index=-1) - loss))
+        return abs(float(labels.cross_entropy(logits, sample) - loss))
 
     padding = tuple(set(sample.target[~labelled(sample.target, loss_fn)].tolist()))
     candidates = [replace(one, ignored=padding) for one in readings(logits, sample.target)]

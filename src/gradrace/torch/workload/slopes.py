@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradrace.torch.workload.batches import Batch, logits_of
+from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.labels import readings
+from gradrace.torch.workload.outputs import logits_of
 from gradrace.torch.workload.randomness import seeded
+from gradrace.torch.workload.tensors import at_least_float32
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class LossSlopes:
             with torch.no_grad():
                 scores = self.sample_scores if is_known else logits_of(self.model(*args, **kwargs))
                 assert scores is not None
-                changed = change(scores.to(torch.promote_types(scores.dtype, torch.float32)))
+                changed = change(at_least_float32(scores))
             return changed.requires_grad_()
 
         with seeded(self.seed), torch.enable_grad():

@@ -6,6 +6,9 @@ from typing import Any
 
 from gradrace.facts.fact import Fact
 
+# A run has so many epochs unless the user says otherwise.
+USUAL_EPOCHS = 5
+
 
 @dataclass(frozen=True)
 class Training:

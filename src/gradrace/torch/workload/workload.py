@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -11,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import KeyPath, tree_leaves, tree_map_only
+from torch.utils._pytree import KeyPath, tree_map_only
 from torch.utils.data import Dataset, IterableDataset
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.torch.workload import batches, devices
-from gradrace.torch.workload.batches import Batch, logits_of, own_loss, shapes_of
-from gradrace.torch.workload.copies import copied, remembered, writes_to
+from gradrace.torch.workload import devices
+from gradrace.torch.workload.batches import Batch, usual_split, ways_to_call, whole_batch
+from gradrace.torch.workload.copies import copied, picklable, remembered, writes_to
 from gradrace.torch.workload.entropies import (
     BINARY,
     Entropies,
@@ -29,14 +28,23 @@ from gradrace.torch.workload.entropies import (
 from gradrace.torch.workload.graph import parameters_behind
 from gradrace.torch.workload.labels import Labels, find_labels, guess_labels, readings
 from gradrace.torch.workload.losses import Losses
-from gradrace.torch.workload.own_step import HeldOut, HeldOutLoader, OwnStep
-from gradrace.torch.workload.randomness import (
-    RandomState,
-    generators_in_use,
-    generators_of,
-    seeded,
+from gradrace.torch.workload.outputs import (
+    binary_threshold,
+    class_axis,
+    labelled,
+    logits_of,
+    own_loss,
 )
+from gradrace.torch.workload.own_step import HeldOut, HeldOutLoader, OwnStep
+from gradrace.torch.workload.randomness import RandomState, generators_in_use, generators_of, seeded
 from gradrace.torch.workload.slopes import LossSlopes
+from gradrace.torch.workload.tensors import (
+    frozen_names,
+    has_labels,
+    shapes_text,
+    tensors_in,
+    trainable,
+)
 
 # A change to a model's output.
 Change = Callable[[Any], Any]
@@ -66,7 +74,7 @@ class FirstBatchError(InputError):
             "the model or its loss failed on the first batch, {shapes}, with {kind}: {cause}\n"
             "If it got the wrong part of the batch: "
             "Give split=, a function from a batch to (inputs, target).",
-            shapes=shapes_of(batch),
+            shapes=shapes_text(batch),
             kind=type(cause).__name__,
             cause=cause,
         )
@@ -124,35 +132,35 @@ class Workload:
         # Whether the loss takes only the logits of an output that has several parts.
         self._takes_logits = False
         # Whether the model changes its batch in place. That is assumed until a pass has shown it.
-        self._spoils_batches = True
+        self._writes_to_batches = True
         running = len(generators_in_use())
         model, random = self._made(seed)
         # The names of the frozen parameters, which all copies share.
-        self.shared = {name for name, p in model.named_parameters() if not p.requires_grad}
+        self.shared = frozen_names(model)
         trial = self._protected(model)
         if len(generators_in_use()) > running:
             # That started an accelerator, which had therefore not been seeded.
             model, random = self._made(seed)
         self.name = getattr(model, "original_name", type(model).__name__)
-        self.device = next(p for p in trial.parameters() if p.requires_grad).device
+        self.device = trainable(trial)[0].device
         self.precision = precisions.get(self.device.type)
         if (sample := next(iter(training), None)) is None:
             raise InputError("train_loader has no batches.")
-        self._split = split or (batches.usual_split if self.loss_fn else batches.whole_batch)
+        self._split = split or (usual_split if self.loss_fn else whole_batch)
         self._needs_grad = self._needs_probabilities = False
         self._staying: frozenset[KeyPath] = frozenset()
-        strays = parameters_behind(self._settle(trial, sample), trial)
+        # Parameters that the loss depends on, and that this copy of the model does not list.
+        strays = parameters_behind(self._find_way_to_call(trial, sample), trial)
         self._has_strays = bool(strays)
         if not set(map(id, strays)).isdisjoint(map(id, model.parameters())):
             self._require_fresh_layers(model)
             self._remakes = True
-        self._starts[seed] = self._filled_in(model, seed), random
+        self._starts[seed] = self._materialised(model, seed), random
 
     def _require_fresh_layers(self, model: nn.Module) -> None:
         """Raises an error unless a second call of make_model gives other weights to train."""
         again = self._made(self.seed)[0]
-        trained = {id(param) for param in again.parameters() if param.requires_grad}
-        if not trained.isdisjoint(map(id, model.parameters())):
+        if not set(map(id, trainable(again))).isdisjoint(map(id, model.parameters())):
             raise InputError(
                 "a copy of the model still uses layers of the original, through a function "
                 "that holds them. Give a make_model that builds those layers afresh."
@@ -162,7 +170,7 @@ class Workload:
         """Returns a loader's batch as the model and the loss take it, on their device."""
         if isinstance(given, HeldOut):
             return given.marked(self.read)
-        return devices.moved(self._arranged(given), self.device, self._staying)
+        return devices.batch_to_device(self._arranged(given), self.device, self._staying)
 
     def _arranged(self, given: Any) -> Batch:
         if devices.moves_itself(given):
@@ -176,7 +184,10 @@ class Workload:
         start = self._start(seed)[0]
         if not self._remakes:
             return remembered(copied(start, self.shared)).train()
-        model, firsts = self._filled_in(self._made(seed)[0], seed), dict(start.named_parameters())
+        model, firsts = (
+            self._materialised(self._made(seed)[0], seed),
+            dict(start.named_parameters()),
+        )
         for name, param in model.named_parameters():
             param.data = firsts[name].data if name in self.shared else firsts[name].data.clone()
         return remembered(model).train()
@@ -228,7 +239,7 @@ class Workload:
 
     def private(self, batch: Batch) -> Batch:
         """Returns a batch that the model may change in place, unseen by the next run."""
-        return batch.cloned() if self._spoils_batches else batch
+        return batch.cloned() if self._writes_to_batches else batch
 
     def run(
         self,
@@ -252,8 +263,14 @@ class Workload:
 
     def backward(self, loss: Tensor, model: nn.Module) -> None:
         """Takes the gradient for the model alone, and not for any parameters that the loss has."""
-        own = [p for p in model.parameters() if p.requires_grad] if self._has_strays else None
-        torch.autograd.backward(loss, inputs=own)
+        torch.autograd.backward(loss, inputs=trainable(model) if self._has_strays else None)
+
+    def take_gradient(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Runs the batch forward and, if its loss has a gradient, backward. Returns the loss."""
+        loss = self.run(model, batch)[0]
+        if loss.requires_grad:
+            self.backward(loss, model)
+        return loss.detach()
 
     def _forward(self, model: Callable[..., Any], batch: Batch) -> Any:
         if self.own_step and (step := self.losses.of(model)):
@@ -296,17 +313,17 @@ class Workload:
 
     def weight(self, batch: Batch) -> int:
         """Returns what a batch's loss is the mean over: its counted labels, or else its rows."""
-        if not batches.has_labels(batch.target):
+        if not has_labels(batch.target):
             return batch.rows
         if self.labels:
             return int((self.labels.of_batch(batch) >= 0).sum())
-        return int(batches.labelled(batch.target, self.loss_fn).sum())
+        return int(labelled(batch.target, self.loss_fn).sum())
 
     def right_guesses(self, output: Any, batch: Batch) -> tuple[int, int] | None:
         """Returns how many labels are right and how many there are, or None without classes."""
         if (logits := logits_of(output)) is None or not isinstance(target := batch.target, Tensor):
             return None
-        if (threshold := batches.binary_threshold(self.loss_fn)) is not None:
+        if (threshold := binary_threshold(self.loss_fn)) is not None:
             return int(((logits > threshold) == (target > 0.5)).sum()), target.numel()
         if not self.labels or not self.labels.fits(logits, target):
             return None
@@ -316,7 +333,7 @@ class Workload:
     @cached_property
     def labels(self) -> Labels | None:
         """How the loss reads the output as scores for classes, if it does."""
-        if not batches.has_labels(self.sample.target):
+        if not has_labels(self.sample.target):
             return None
         with seeded(self.seed), torch.no_grad():
             model = self.model(self.seed).eval()
@@ -331,14 +348,14 @@ class Workload:
             return find_labels(logits, self.sample, slopes.at_even_scores, slopes.at_own_scores)
         except Exception:
             # Scores that come with other outputs are known by their name.
-            if output is logits or batches.class_axis(logits, self.sample.target) is None:
+            if output is logits or class_axis(logits, self.sample.target) is None:
                 return None
             return guess_labels(logits, self.sample, loss, self.loss_fn)
 
     def _start(self, seed: int) -> tuple[nn.Module, RandomState]:
         if seed not in self._starts:
             model, random = self._made(seed)
-            self._starts[seed] = self._filled_in(model, seed), random
+            self._starts[seed] = self._materialised(model, seed), random
         return self._starts[seed]
 
     def _made(self, seed: int) -> tuple[nn.Module, RandomState]:
@@ -354,7 +371,7 @@ class Workload:
             raise InputError(
                 "make_model must give an nn.Module, not {kind}.", kind=type(model).__name__
             )
-        if not any(param.requires_grad for param in model.parameters()):
+        if not trainable(model):
             raise InputError("the model has no parameters to train.")
         return model, random
 
@@ -362,7 +379,7 @@ class Workload:
         """Returns a copy on the device, since make_model may not make every layer afresh."""
         return (model if self._remakes else copied(model, self.shared)).to(self._device)
 
-    def _filled_in(self, model: nn.Module, seed: int) -> nn.Module:
+    def _materialised(self, model: nn.Module, seed: int) -> nn.Module:
         """Returns a copy whose lazy layers have got their weights from the first batch."""
         model = self._protected(model)
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
@@ -370,7 +387,7 @@ class Workload:
                 self.run(model.eval(), self.sample)
         return model
 
-    def _settle(self, trial: nn.Module, sample: Any) -> Tensor:
+    def _find_way_to_call(self, trial: nn.Module, sample: Any) -> Tensor:
         """Finds out how to call the model and the loss, and returns the first batch's loss."""
         frozen = [param for param in trial.parameters() if not param.requires_grad]
         errors: list[Exception] = []
@@ -401,7 +418,7 @@ class Workload:
         """Sets up each way to read a batch in turn."""
         has_moved = devices.moves_itself(sample)
         own_way = [self.own_step.steps.arguments] if self.own_step else []
-        for way in own_way or batches.ways_to_call(model, self._split(sample)[0]):
+        for way in own_way or ways_to_call(model, self._split(sample)[0]):
             self._way = way
             for staying in devices.ways_to_place(
                 self._arranged(sample), model, self.device, has_moved
@@ -422,15 +439,15 @@ class Workload:
                         raise
                     self._takes_logits = True
                     loss = self._loss(model, output, batch)
-        leaves = [leaf for leaf in tree_leaves(tuple(batch)) if isinstance(leaf, Tensor)]
-        self._spoils_batches = any(leaf._version or leaf.requires_grad for leaf in leaves)
-        # It takes a gradient of its own, as a force field does.
+        leaves = tensors_in(tuple(batch))
+        self._writes_to_batches = any(leaf._version or leaf.requires_grad for leaf in leaves)
+        # A model may differentiate by its inputs, as one that predicts forces from an energy does.
         self._needs_grad = any(leaf.requires_grad for leaf in leaves)
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled race keeps its models, and no data."""
-        starts = {seed: (_stored(model), None) for seed, (model, _) in self._starts.items()}
+        starts = {seed: (picklable(model), None) for seed, (model, _) in self._starts.items()}
         kept = "name", "device", "precision", "shared", "seed", "_device", "_remakes"
         state = {key: getattr(self, key) for key in kept} | {"_starts": starts}
         remade = {"_make_model": self._make_model, "generators": [], "_loaders_at_start": []}
@@ -441,16 +458,3 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
     """Returns whether two dense tensors have the same type, device and order in memory."""
     are_dense = a.layout is b.layout is torch.strided
     return are_dense and (a.dtype, a.device, a.stride()) == (b.dtype, b.device, b.stride())
-
-
-class _Scripted(bytes):
-    """A saved TorchScript module, which unpickles as the module."""
-
-    def __reduce__(self) -> Any:
-        return torch.jit.load, (io.BytesIO(self),)
-
-
-def _stored(model: nn.Module) -> Any:
-    """Returns the model in a form that can be pickled, which TorchScript itself cannot."""
-    is_script = isinstance(model, torch.jit.ScriptModule)
-    return _Scripted(model.save_to_buffer()) if is_script else model  # type: ignore[operator]

@@ -1,4 +1,4 @@
-"""One watched pass, and the places in it where an output meets a target."""
+"""One watched forward pass, with each call of a layer and of a loss in it."""
 
 from __future__ import annotations
 
@@ -14,19 +14,20 @@ from torch.nn import functional
 from gradrace.facts import checks as facts
 from gradrace.facts.fact import Fact
 from gradrace.torch.checks.cures import Cure
-from gradrace.torch.workload.batches import Batch, class_axis
+from gradrace.torch.workload.batches import Batch
 from gradrace.torch.workload.calls import Calls, is_loss
 from gradrace.torch.workload.graph import nodes_behind
+from gradrace.torch.workload.outputs import class_axis
 from gradrace.torch.workload.workload import Workload
 
 Fix = Callable[[Tensor], Tensor]
 # Gets a call's name and its result, and gives the result that the model goes on with.
-Change = Callable[[str, Any], Any]
-# The name of the meeting in the user's own loss function, as opposed to a call of torch's.
+ResultChange = Callable[[str, Any], Any]
+# The name that the user's whole loss function goes by, as opposed to one of torch's inside it.
 WHOLE_LOSS = "loss_fn"
 
 
-def channel_axis(name: str) -> int | None:
+def axis_of_units(name: str) -> int | None:
     """Returns the axis of a layer's units, if this call applies a layer's weights."""
     is_convolution = name.startswith("conv") and name.endswith(("1d", "2d", "3d"))
     if is_convolution or name == "batch_norm":
@@ -44,7 +45,7 @@ def slopes_of(value: Tensor, tensor: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class LossCall:
     """An output, a target and the function that compares them: loss_fn, or a call inside."""
 
     name: str
@@ -99,22 +100,22 @@ class Pass:
 
     loss: Tensor
     output: Any
-    meetings: list[Meeting]
+    loss_calls: list[LossCall]
     layers: list[Layer]
 
     @classmethod
     def of(
-        cls, workload: Workload, model: nn.Module, batch: Batch, change: Change | None = None
+        cls, workload: Workload, model: nn.Module, batch: Batch, change: ResultChange | None = None
     ) -> Pass:
-        meetings, layers = list[Meeting](), list[Layer]()
+        loss_calls, layers = list[LossCall](), list[Layer]()
         normalised: list[tuple[Tensor, Tensor]] = []
 
         def note(name: str, function: Any, args: Any, kwargs: Any) -> Any:
             if is_loss(name, args):
-                meetings.append(_meeting(name, function, args, kwargs, normalised))
+                loss_calls.append(_loss_call(name, function, args, kwargs, normalised))
             result = function(*args, **kwargs)
             result = change(name, result) if change else result
-            if (axis := channel_axis(name)) is not None:
+            if (axis := axis_of_units(name)) is not None:
                 layers.append(Layer(len(layers), result, axis, result.grad_fn))
             if name == "log_softmax" and args:
                 normalised.append((result, args[0]))
@@ -124,22 +125,22 @@ class Pass:
             loss, output = workload.run(model, batch)
         loss_fn, target = workload.loss_fn, batch.target
         if loss_fn and isinstance(output, Tensor) and isinstance(target, Tensor):
-            meetings.append(Meeting(WHOLE_LOSS, loss_fn, output, target, _cure_outside))
-        meetings = [
+            loss_calls.append(LossCall(WHOLE_LOSS, loss_fn, output, target, _cure_outside))
+        loss_calls = [
             replace(one, function=partial(_under_autocast, workload, one.function))
-            for one in meetings
+            for one in loss_calls
             if one.output.is_floating_point()
         ]
-        return cls(loss, output, meetings, layers)
+        return cls(loss, output, loss_calls, layers)
 
-    def last_layer(self, meeting: Meeting) -> Layer | None:
-        """Returns the last layer with weights that the meeting's output comes from."""
-        behind = set(nodes_behind(meeting.output))
+    def last_layer(self, call: LossCall) -> Layer | None:
+        """Returns the last layer with weights that the call's output comes from."""
+        behind = set(nodes_behind(call.output))
         return next((layer for layer in reversed(self.layers) if layer.node in behind), None)
 
-    def counted(self, meeting: Meeting) -> Tensor:
+    def counted(self, call: LossCall) -> Tensor:
         """Returns False for the outputs that the whole loss passes over, such as padding's."""
-        return slopes_of(self.loss, meeting.output) != 0
+        return slopes_of(self.loss, call.output) != 0
 
 
 def _under_autocast(workload: Workload, function: Any, output: Tensor, target: Tensor) -> Any:
@@ -147,19 +148,19 @@ def _under_autocast(workload: Workload, function: Any, output: Tensor, target: T
         return function(output, target)
 
 
-def _meeting(
+def _loss_call(
     name: str, function: Any, args: Any, kwargs: Any, normalised: list[tuple[Tensor, Tensor]]
-) -> Meeting:
-    """Returns the meeting in a call of a loss. `normalised` holds log_softmax's calls so far."""
+) -> LossCall:
+    """Describes a call of one of torch's losses. `normalised` holds log_softmax's calls so far."""
 
     def compare(output: Tensor, target: Tensor) -> Any:
         return function(output, target, *args[2:], **kwargs)
 
     scores = next((given for result, given in normalised if result is args[0]), None)
     if name != "nll_loss" or scores is None or not args[0].allclose(scores.log_softmax(-1)):
-        return Meeting(name, compare, args[0], args[1], partial(_cure_inside, name))
+        return LossCall(name, compare, args[0], args[1], partial(_cure_inside, name))
     # Together these two calls are a cross-entropy.
-    return Meeting(
+    return LossCall(
         "cross_entropy",
         lambda output, target: compare(output.log_softmax(-1), target),
         scores,
