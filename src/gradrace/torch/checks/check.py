@@ -93,6 +93,12 @@ def check(
     copies, and costs about 100 training steps. `ignore` lists the kinds of finding that are
     expected, such as "random-in-eval" for a VAE.
 
+    Rows are taken to lie along the first axis, unless the loader's `batch_size` or a shifted target
+    shows otherwise. To find "output-range", or "sees-target" in a sequence, the loss must be one of
+    torch's, or a `loss_fn` of one output tensor. Targets that torch's loss refuses are the only
+    finding, since nothing else can run. Any other error of the model or the loss is raised, with
+    the batch's shapes.
+
     >>> import torch
     >>> from torch import nn
     >>> x = torch.randn(64, 3)

@@ -58,11 +58,16 @@ class AdaptedRun(Run):
 
 
 class TrainerRun(AdaptedRun):
-    """A run of a Hugging Face `Trainer`, with what a new one needs to repeat it."""
+    """A run of a Hugging Face `Trainer`, with what a new one needs to repeat it.
+
+    The race shuffles and seeds as `Trainer` does, so the same first weights lead to the same model
+    up to rounding. Dropout's masks differ if the new trainer evaluates on the way. The run's
+    `score` is the trainer's `metric_for_best_model`, negated if lower is better.
+    """
 
     @property
     def training_arguments(self) -> Any:
-        """A copy of the trainer's `TrainingArguments`, changed to those of this run."""
+        """A copy of the trainer's arguments for this run, with `max_steps` at its best check."""
         arguments = copy.copy(self._outcome.arguments)
         changes = self._outcome.changes(self._record).by_name()
         for name, value in changes.items():
@@ -76,7 +81,10 @@ class TrainerRun(AdaptedRun):
 
     @property
     def needs_optimizers(self) -> bool:
-        """Whether `training_arguments` cannot name its optimizer and schedule."""
+        """Whether `training_arguments` cannot name its optimizer and schedule.
+
+        Where they can, `Trainer` warms up one step later than the run did.
+        """
         return self._outcome.changes(self._record).needs_optimizers
 
     def optimizers(self, model: nn.Module) -> tuple[Any, Any]:

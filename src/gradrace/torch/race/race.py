@@ -71,6 +71,40 @@ def race(
 
     A Hugging Face `Trainer` takes the place of all four arguments, and a `LightningModule` trains
     through its `training_step` if `loss_fn` is None. Their own optimizer is then the baseline.
+    `groups` does not apply to it, and it runs on the first values of `model_settings` only.
+
+    The model:
+        All runs start from the same weights, and get the same batches and dropout masks. A plain
+        loop that sets the run's seed, makes the model and follows the recipe gets the same weights
+        up to rounding, or on a CPU exactly if the recipe names `RuleOptimizer`. Frozen parameters
+        are shared with your own model, unless it writes to them. A compiled model races
+        uncompiled. With a `precision` of float16, the weights that train must be float32.
+
+    The loss:
+        It gets `output.logits` if it fails on the whole output. A loss that is an `nn.Module` is
+        copied for each run, and its parameters do not train. A function is not copied, so all
+        runs share any state that it has. A run fails if its cross-entropy turns negative.
+
+    The batches:
+        Without `split`, the target is the last item of a tuple, or a dict's "labels", "label",
+        "targets", "target" or "y". Several inputs go to `forward` by position or by name. A batch
+        with a `to` method is moved by that, and lengths of sequences stay on the CPU unless the
+        model needs them moved. A sampler, data set or loader with `set_epoch` is told each epoch.
+        The random state of torch, NumPy, Python and the loaders is put back afterwards. A data
+        set's own NumPy or Python generator is not rewound between runs.
+
+    The optimizers:
+        A dict gives them labels. One that takes only matrices gets those, and AdamW gets the other
+        parameters. The default baseline cannot win against optimizers that you name. `groups` is
+        as in `parameter_groups`. A rate that the race chose follows the width that
+        `model_settings` gives, and your own rates stay as they are.
+
+    The result:
+        A run that raises an error is out, and if all runs fail, that error is raised. A run's
+        `loss` is taken in eval mode on up to 256 training rows, or 4,096 without a validation
+        loader. At a constant rate, a run stops once it has long failed to improve. If a time
+        budget ends before any run does, you get the runs as they stand. The `Race` can be pickled
+        for the same version of gradrace, with its models and without your data.
     """
     keywords = given_keywords(locals())
     training = Training(make_model, loss_fn, train_loader, validation_loader)
