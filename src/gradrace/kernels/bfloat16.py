@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from gradrace.kernels import maths, matrices
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Pointer, Variable, llvm_type, select
 from gradrace.kernels.matrices import Matrix
 from gradrace.kernels.team import Team
 from gradrace.tracing.program import Program
@@ -24,7 +24,7 @@ _PANEL = SQUARE // 2
 # The rows whose sums are in the registers together.
 _TILE_HEIGHT = 8
 # So many entries of the right factor stay in the second-level cache while the left one passes by.
-_CACHED_ENTRIES = 2**17
+_CACHED_ENTRIES = 2**18
 
 
 def widened(stored: Num) -> Num:
@@ -62,7 +62,7 @@ def pack(team: Team, space: Pointer, x: Pointer, shape: tuple[Num, ...], flips: 
 
 
 def _squares(size: Num) -> Num:
-    return (size + (SQUARE - 1)) // SQUARE
+    return maths.divided_up(size, SQUARE)
 
 
 def _panel(pairs: Pointer, terms: Num, column: Num) -> Pointer:
@@ -111,7 +111,7 @@ def multiply(
     program = Program.record({"out": renamed[finish.outputs[0][0]]})
     width = _squares(maths.maximum(k.integer(_CACHED_ENTRIES) // right.terms, 1)) * SQUARE
     strips = _squares(rows)
-    for part in team.parts(strips * ((columns + width - 1) // width)):
+    for part in team.parts(strips * maths.divided_up(columns, width)):
         top, first = part % strips * SQUARE, part // strips * width
         end = maths.minimum(first + width, columns)
         k.subroutine(
@@ -166,7 +166,7 @@ def _multiply_strip(
                         for name, one in inputs.items()
                     }
                     result = maths.emit(finish, given, total)["out"]
-                    (out + at).store_where(used, narrowed(result, out.dtype))
+                    (out + at).store_where(used, _rounded(result))
 
 
 def _tile(left: Pointer, panels: list[Pointer], terms: Num) -> list[list[Num]]:
@@ -191,6 +191,12 @@ class _BFloat16Type(ir.Type):  # type: ignore[misc]
 
 
 _PAIRS_TYPE = ir.VectorType(_BFloat16Type(), SQUARE)
+
+
+def _rounded(x: Num) -> Num:
+    """Returns `narrowed(x, BFLOAT16)` in one instruction, which takes denormal numbers for 0."""
+    value = x.k.ir.fptrunc(x.ir, ir.VectorType(_BFloat16Type(), x.lanes))
+    return Num(x.k, x.k.ir.bitcast(value, llvm_type(BFLOAT16, x.lanes)), BFLOAT16, x.lanes)
 
 
 def _add_products(total: Num, a: Num, b: Num) -> Num:

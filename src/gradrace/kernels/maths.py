@@ -50,6 +50,11 @@ def minimum(a: Num, b: Term) -> Num:
     return select((a < b) | (a != a), a, b)
 
 
+def divided_up(a: Num, b: Term) -> Num:
+    """Divides integers that are not negative, and rounds up."""
+    return (a + b - 1) // b
+
+
 def gathered(reduction: str, so_far: Num, more: Num) -> Num:
     """Returns a reduction's running result with one more value taken in.
 

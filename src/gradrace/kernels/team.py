@@ -8,7 +8,7 @@ import numpy as np
 from gradrace.kernels import maths
 from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable
 
-# A loop over elements has so many parts at most. They do not depend on the number of threads.
+# Threads share out a loop in so many pieces at most, however many threads there are.
 MOST_PARTS = 64
 _SHORTEST_PART = 2**14
 
@@ -35,22 +35,25 @@ class Team:
 class Threads(Team):
     """Any number of threads, which take the parts in turn. None waits for another to arrive.
 
-    They share two `counters` that start at 0, for the parts that are taken and those that are done.
+    They share two `counters` that start at 0, for the tickets that are taken and those done.
     `partials` has room for `MOST_PARTS` numbers for each reduction.
     """
 
     def __init__(self, counters: Pointer, partials: Pointer) -> None:
         super().__init__(counters.k)
         self._taken, self._done, self._partials = counters, counters + 1, partials
-        # Parts are numbered through all loops, so a thread's next one may lie in a later loop.
+        # Tickets are numbered through all loops, so a thread's next one may lie in a later loop.
         self._next = Variable(self._taken.take_ticket())
         self._earlier = Variable(self.k.integer(0))
 
     def parts(self, count: Term) -> Iterator[Num]:
-        k, first = self.k, self._earlier.value
-        self._earlier.value = end = first + count
+        k, first, count = self.k, self._earlier.value, self.k.integer(count)
+        # A ticket costs as much as a small part, so one may stand for several.
+        several = maths.maximum(maths.divided_up(count, MOST_PARTS), 1)
+        self._earlier.value = end = first + maths.divided_up(count, several)
         with k.repeat_while(lambda: self._next.value < end):
-            yield self._next.value - first
+            start = (self._next.value - first) * several
+            yield from k.range(start, maths.minimum(start + several, count))
             self._done.take_ticket("release")
             self._next.value = self._taken.take_ticket()
         with k.repeat_while(lambda: self._done.load_shared("acquire") < end):
@@ -60,7 +63,7 @@ class Threads(Team):
 
     def spans(self, count: Num) -> Iterator[tuple[Num, Num]]:
         length = _part_length(count)
-        for part in self.parts((count + length - 1) // length):
+        for part in self.parts(maths.divided_up(count, length)):
             yield part * length, maths.minimum(count - part * length, length)
 
     def reduced(self, name: str, count: Num, of_span: Callable[[Num, Num], Num]) -> Num:
