@@ -56,7 +56,7 @@ def contenders(hidden, rest):
     shapes, flat = [*hidden, *rest], [(shape[0], math.prod(shape[1:])) for shape in hidden]
     groups = [{"params": tensors(hidden)}, {"params": tensors(rest), "hidden": False}]
     theirs = torch.optim.Muon(tensors(flat)), torch.optim.AdamW(tensors(rest), fused=True)
-    yield "Muon", (muon := stepping(gradrace.torch.Muon(groups))), stepping(*theirs), 1
+    yield "Muon", (muon := stepping(gradrace.torch.Muon(groups))), stepping(*theirs), 5
     # It works in float32, where torch's bfloat16 is slow on a processor that lacks it.
     vectors = [(math.prod(shape),) for shape in rest]
     yield "Muon, by Optax", muon, by_optax(optax.contrib.muon(1e-3), [*flat, *vectors]), 3
