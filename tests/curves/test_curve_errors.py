@@ -195,3 +195,17 @@ def test_a_weight_that_grows_with_an_error_is_refused(weight):
     with pytest.raises(InputError, match="grows with 'sigma'"):
         gradrace.fit(table(), formula=DECAY, weight=weight)
     assert gradrace.fit(table(), formula=DECAY, weight=f"1*({weight})").verdict == "minimum"
+
+
+@pytest.mark.parametrize("unit", [1, 1e-12])
+def test_a_pattern_is_found_whatever_the_size_of_the_known_errors(unit):
+    x = np.linspace(0, 6, 60)
+    rows = pl.DataFrame({"x": x, "y": unit * (x + np.sin(x))})
+    model = gradrace.fit(rows, formula="y = a*x + b", sigma=0.5 * unit)
+    assert any("follow a pattern" in finding for finding in model.findings)
+
+
+def test_a_quoted_column_in_a_weight_may_hold_an_apostrophe():
+    rows = table().rename({"sigma": "meter's error"})
+    model = gradrace.fit(rows, formula=DECAY, sigma='2*"meter\'s error"')
+    assert values(model.params) == pytest.approx(scipy_fit(rows, sigma=SIGMA)[0], rel=1e-6)

@@ -118,7 +118,7 @@ class BatchReader:
                 raise InputError("for arrays, weight needs one number for each row.")
             yield self._of_array(self._array_features(data), surprises)
         curve = self.numbers
-        if isinstance(curve, FittedCurve) and curve.equation.response.instructions[1:]:
+        if isinstance(curve, FittedCurve) and curve.equation.transforms_target:
             notes.append(PredictsExpression(expression=curve.equation.left))
         for note in (*surprises.notes(), *notes):
             warnings.warn(str(note), stacklevel=5)

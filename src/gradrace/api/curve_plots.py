@@ -95,7 +95,7 @@ def _read_rows(
         features, targets = batch.features, array_examples(*data).targets
     else:
         raise InputError("`plot` takes a file, a data frame or a pair (X, y) as its data.")
-    left = model.equation.response.run_numpy({"x0": targets})["0"]
+    left = model.equation.left_values(targets)
     weights = model.own_weights(features, column, targets)
     usable = np.isfinite(left + model.predict(features)) & (
         True if weights is None else weights > 0

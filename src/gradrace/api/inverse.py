@@ -130,7 +130,7 @@ class InverseReader:
         """Returns the columns of the answer, and counts the rows that need a warning."""
         model, features, _, weights = batch
         targets = features[:, 0]
-        y = model.equation.response.run_numpy({"x0": targets})["0"]
+        y = model.equation.left_values(targets)
         readings = Readings(np.zeros(len(y), int), *np.full((2, len(y)), np.nan))
         ends = np.full((2, len(y)), np.nan)
         is_asked = np.zeros(len(y), bool)

@@ -163,7 +163,7 @@ def curve_inputs(
         rows = of_arrays(source[0], source[1], options, declared)
     else:
         rows = read_measurements(source, options, declared, notes, storage.memory)
-    if options.sigma is not None and rows.equation.response.instructions[1:]:
+    if options.sigma is not None and rows.equation.transforms_target:
         notes.append(SigmaOfLeftSide(side=rows.equation.left))
     names = rows.equation.parameters
     start = start_of(options.start, names, PARAMETERS)

@@ -24,6 +24,7 @@ from gradrace.curves.least_squares import (
     Sample,
     damped_steps,
     names,
+    program_of,
     sums_of_squares,
     triangles,
 )
@@ -136,8 +137,8 @@ class GroupedCurve(Curve):
         parameters = [base.inputs[name] for name in names("p", base.size)]
         pulls, total = rows.row_weights * self.residuals(point, rows), np.zeros((self.size,) * 2)
         for own_places, slope in zip(places, base.slopes, strict=True):
-            second = {str(at): one for at, one in enumerate(gradient(slope, parameters))}
-            terms = self.of_base(Program.record(second), point, rows.columns) * pulls
+            second = program_of(gradient(slope, parameters))
+            terms = self.of_base(second, point, rows.columns) * pulls
             # They are 0 times infinity where the curve does not move, as at a dose of 0.
             np.add.at(total, (own_places, places), np.where(np.isfinite(terms), terms, 0))
         return total

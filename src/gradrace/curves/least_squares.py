@@ -8,7 +8,7 @@ It holds all that a step needs, in a size that does not depend on the number of 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -113,6 +113,10 @@ class Sample:
         scaled = self.targets if self.weights is None else self.targets * self.weights**0.5
         return float(np.linalg.norm(scaled))
 
+    def is_exact(self, misfit: float) -> bool:
+        """Returns whether a weighted residual sum is so small that it shows only rounding."""
+        return not misfit**0.5 > 1e-9 * self.target_norm
+
     @cached_property
     def blocks(self) -> Array:
         """The rows as the kernel reads them: (blocks, columns + 2, rows of a block).
@@ -192,7 +196,7 @@ class Curve:
 
     @cached_property
     def jacobian(self) -> Program:
-        return Program.record({str(at): slope for at, slope in enumerate(self.slopes)})
+        return program_of(self.slopes)
 
     def values(self, point: Array, columns: Array) -> Array:
         return np.asarray(self.by_row(self.model, point, columns)[0])
@@ -266,8 +270,7 @@ class Curve:
         """Returns the program for a factor: these columns and the residual, each weighted."""
         target, root = names("x", self.width + 2)[-2:]
         outputs = (*columns, variable(target) - value)
-        weighted = {str(at): one * variable(root) for at, one in enumerate(outputs)}
-        return Program.record(weighted).expanded
+        return program_of(one * variable(root) for one in outputs).expanded
 
     @cached_property
     def _full(self) -> Program:
@@ -317,6 +320,11 @@ AnyCurve = TypeVar("AnyCurve", bound=Curve)
 
 def names(letter: str, count: int) -> list[str]:
     return [f"{letter}{at}" for at in range(count)]
+
+
+def program_of(outputs: Iterable[Value]) -> Program:
+    """Returns the program of these values, which it names by their positions."""
+    return Program.record({str(at): value for at, value in enumerate(outputs)})
 
 
 def sums_of_squares(vectors: Array) -> Array:

@@ -19,8 +19,8 @@ from gradrace.curves.least_squares import Curve, Sample
 from gradrace.curves.levenberg_marquardt import CurveFits
 from gradrace.curves.patterns import follow_a_pattern
 from gradrace.curves.solution import AS_GOOD, Shifted, Solution, Undefined
+from gradrace.curves.waves import values_of
 from gradrace.tracing.derivatives import gradient
-from gradrace.tracing.program import Program
 
 # A column is far from 0 if the gap is this many times its span.
 _FAR = 2.0
@@ -171,9 +171,7 @@ def _carried_back(
 
 def _drift(curve: Curve, rows: Sample, point: Array, column: int) -> Array | None:
     """Returns how fast each parameter must change to keep the curve while the column grows."""
-    (slope,) = gradient(curve.value, [curve.inputs[f"x{column}"]])
-    given = dict(zip(curve.inputs, (*point, *rows.columns), strict=True))
-    along = np.broadcast_to(Program.record({"0": slope}).run_numpy(given)["0"], len(rows))
+    (along,) = values_of(curve, gradient(curve.value, [curve.inputs[f"x{column}"]]), rows, point)
     slopes, allowed = curve.slopes_at(point, rows.columns), _ROUNDING * np.abs(along).max()
     rates = _combination(slopes, -along)
     if not np.abs(rates @ slopes + along).max() <= allowed:

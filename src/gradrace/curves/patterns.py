@@ -24,7 +24,7 @@ _PLAIN_SHARE = 0.02
 def follow_a_pattern(curve: Curve, rows: Sample, point: Array) -> bool:
     """Returns whether the residuals at this point are more than noise."""
     residuals = curve.residuals(point, rows)
-    if len(rows) < FEWEST_FOR_A_PATTERN or not np.linalg.norm(residuals) > 1e-9 * rows.target_norm:
+    if len(rows) < FEWEST_FOR_A_PATTERN or rows.is_exact(rows.row_weights @ residuals**2):
         return False
     if any(_is_strong(each) or _is_wave(each) for each in _in_order(rows, residuals)):
         return True

@@ -109,9 +109,14 @@ def search(curve: Curve, rows: Sample, start: Array, seed: int, hint: Hint | Non
     rng = np.random.default_rng(seed)
     rows = _evenly_thinned(rows, JUDGING_ROWS, rng)
     if not curve.others:
-        zeros = np.zeros((1, curve.size)).clip(*curve.box)
-        return Found(descend(curve, rows, zeros, 5, 1e-12).best(), rows, 1, 1, 1)
+        return solve_linear(curve, rows)
     return _Search(curve, rows, start, rng, hint).run()
+
+
+def solve_linear(curve: Curve, rows: Sample) -> Found:
+    """Returns the fit of a curve that is linear in all its parameters, which needs no search."""
+    zeros = np.zeros((1, curve.size)).clip(*curve.box)
+    return Found(descend(curve, rows, zeros, 5, 1e-12).best(), rows, 1, 1, 1)
 
 
 class _Search:

@@ -27,6 +27,7 @@ from gradrace.curves.search import (
     is_same,
     screening_rows,
     search,
+    solve_linear,
 )
 from gradrace.curves.second_look import look_again
 from gradrace.curves.side_by_side import search_side_by_side
@@ -50,8 +51,7 @@ _MOST_ROUNDS = 6
 def search_shared(curve: GroupedCurve, rows: Sample, start: Array, seed: int) -> Found:
     """Searches for the best fit. `start` holds the values that the user gave, and otherwise NaN."""
     if not curve.others:
-        zeros = np.zeros((1, curve.size)).clip(*curve.box)
-        return Found(descend(curve, rows, zeros, 5, 1e-12).best(), rows, 1, 1, 1)
+        return solve_linear(curve, rows)
     return _SharedSearch(curve, rows, start, seed).run()
 
 

@@ -288,6 +288,9 @@ def _with_rivals(curve: Curve, rows: Sample, solution: Solution, others: CurveFi
         return solution
     fitted, has_twins = curve.values(end.point, rows.columns), False
     for place, point in enumerate(close.points):
+        if has_twins and (np.abs(close.points[:place] - point) <= least_gaps).all(axis=1).any():
+            # Many starts end at the same twin.
+            continue
         gaps = (curve.values(point, rows.columns) - fitted) * rows.row_weights**0.5
         if gaps @ gaps <= 0.01 * margin + (1e-6 * rows.target_norm) ** 2:
             has_twins |= bool(is_same(close.misfits[[place]], end.misfit, rows)[0])

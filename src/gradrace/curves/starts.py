@@ -89,16 +89,20 @@ class Starts:
         # With the points adjacent in memory, a maximum over the few rows is much faster.
         return by_group.T.repeat(self._count // len(by_group), axis=1).T
 
-    def _fill(self, node: Value, size: Array, is_phase: bool = False) -> Array:
+    def _fill(self, node: Value, size: Array, is_phase: bool = False) -> None:
         """Draws the open parameters in a node, so that it is about as large as `size`.
 
-        Returns the node's values. `is_phase` says that it is part of a wave's angle.
+        `is_phase` says that it is part of a wave's angle.
         """
         if self._is_open(node):
             if node.name:
                 self._choose(int(node.name[1:]), size)
             else:
                 self._hand_down(node, size, is_phase)
+
+    def _filled(self, node: Value, size: Array, is_phase: bool = False) -> Array:
+        """Fills the node, and returns its values."""
+        self._fill(node, size, is_phase)
         return self._value(node)
 
     def _choose(self, place: int, size: Array) -> None:
@@ -142,7 +146,7 @@ class Starts:
 
     def _sum(self, a: Value, b: Value, size: Array, is_phase: bool, cancelling_sign: int) -> None:
         first, second = self._known_first(a, b)
-        values = self._fill(first, size, is_phase)
+        values = self._filled(first, size, is_phase)
         if not is_phase:
             self._fill(second, self._beside(first, values, second, cancelling_sign))
             return
@@ -153,7 +157,7 @@ class Starts:
 
     def _product(self, a: Value, b: Value, size: Array, is_phase: bool, divides: bool) -> None:
         first, second = self._known_first(a, b)
-        values = self._fill(first, self._log_uniform(-0.5, 0.5) if is_phase else np.ones((1, 1)))
+        values = self._filled(first, self._log_uniform(-0.5, 0.5) if is_phase else np.ones((1, 1)))
         is_frequency = is_phase and self._varies(first) and not self._varies(second)
         wanted = self._frequencies(first) if is_frequency else size / self._typical(first, values)
         if divides:
@@ -177,7 +181,7 @@ class Starts:
 
     def _peak(self, offset: Value, widths: tuple[Value, ...]) -> None:
         """Draws a peak's place, and then widths that are a fraction of the span around it."""
-        offsets = self._fill(offset, self._log_uniform(0, 2))
+        offsets = self._filled(offset, self._log_uniform(0, 2))
         span = np.ptp(offsets, axis=1, keepdims=True) if self._varies(offset) else np.abs(offsets)
         whole_width = span * self._log_uniform(-2.3, -0.5)
         for width in widths:
@@ -186,11 +190,11 @@ class Starts:
     def _power(self, base: Value, exponent: Value, size: Array) -> None:
         if self._varies(exponent) and not self._varies(base):
             wanted = self._either(1, -1) * self._log_uniform(-1, 1.7)
-            powers = self._fill(exponent, wanted)
+            powers = self._filled(exponent, wanted)
             self._fill(base, np.exp(wanted / self._typical(exponent, powers)))
             return
         is_drawn = self._is_open(exponent)
-        powers = self._fill(exponent, self._either(1, -1) * self._log_uniform(-1, 0.9))
+        powers = self._filled(exponent, self._either(1, -1) * self._log_uniform(-1, 0.9))
         matched = np.abs(size) ** (1 / self._typical(exponent, powers))
         is_free = is_drawn and self._varies(base)
         self._fill(base, self._log_uniform(-0.7, 2) if is_free else matched)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Sample, names, with_box
+from gradrace.curves.least_squares import Curve, Sample, names, program_of, with_box
 from gradrace.curves.waves import names_in
 from gradrace.tracing.derivatives import gradient
 from gradrace.tracing.intervals import EPS
@@ -51,8 +51,7 @@ class Thresholds:
             places = sorted(int(name[1:]) for name in names_in(threshold, "p"))
             groups.append([at for at in places if curve.box.low[at] < curve.box.high[at]])
             slopes = gradient(threshold, [curve.inputs[name] for name in self._parameters])
-            outputs = enumerate([threshold, *slopes])
-            self._programs.append(Program.record({str(at): value for at, value in outputs}))
+            self._programs.append(program_of([threshold, *slopes]))
         self.breakpoints = sorted({place for group in groups for place in group})
         self._pairs = sorted({pair for group in groups for pair in combinations(group, 2)})
         # These share no threshold with another, so their gaps stay where they are.

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.curves.least_squares import Curve, Sample
+from gradrace.curves.least_squares import Curve, Sample, program_of
 from gradrace.tracing.derivatives import gradient
-from gradrace.tracing.program import Program, in_order
+from gradrace.tracing.program import in_order
 from gradrace.tracing.value import Value, apply, lift
 
 # What a wave adds to a fit is estimated on about so many rows.
@@ -63,8 +63,8 @@ def values_of(
     curve: Curve, nodes: Sequence[Value], rows: Sample, point: Array | None = None
 ) -> Array:
     """Returns the values of some nodes of the formula, as (nodes, rows). Axes need no point."""
-    program = Program.record({str(at): node for at, node in enumerate(nodes)})
-    return curve.by_row(program, np.zeros(curve.size) if point is None else point, rows.columns)
+    point = np.zeros(curve.size) if point is None else point
+    return curve.by_row(program_of(nodes), point, rows.columns)
 
 
 def is_any_weak(curve: Curve, waves: Iterable[Value], rows: Sample, point: Array) -> bool:

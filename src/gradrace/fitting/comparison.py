@@ -22,7 +22,7 @@ _EXACT = 1e3
 
 
 @dataclass(frozen=True)
-class Candidate:
+class _FormulaFit:
     """One formula's best fit, as far as a comparison needs it."""
 
     data: CurveData
@@ -39,7 +39,11 @@ class Candidate:
 
     @property
     def aicc(self) -> float:
-        """Akaike's criterion, corrected for few rows. It is infinite if they are too few."""
+        """Akaike's criterion, corrected for few rows. It is infinite if they are too few.
+
+        It is n ln(rss/n) + 2Kn/(n - K - 1), for n rows and K parameters. With known errors, χ²
+        takes the place of the first term.
+        """
         rows, is_known = self.data.sample.observations, self.data.knows_errors
         # Unless it is known, the noise is one more parameter.
         size = self.size + (not is_known)
@@ -48,7 +52,7 @@ class Candidate:
         misfit = self.rss if is_known else rows * math.log(self.rss / rows)
         return misfit + 2 * size * rows / (rows - size - 1)
 
-    def contains(self, other: Candidate) -> bool:
+    def contains(self, other: _FormulaFit) -> bool:
         """Returns whether some values of its parameters give exactly the other's fitted curve."""
         data, theirs = self.data, other.data
         if not theirs.solution.end.is_minimum:
@@ -67,16 +71,16 @@ class Candidate:
 
 def compared(fits: Sequence[CurveData], are_nested: bool) -> list[dict[str, Any]]:
     """Returns a record for each formula, in their order. Exactly one of them is the `best`."""
-    candidates = [Candidate(data) for data in fits]
-    if are_nested and len({each.size for each in candidates}) < len(candidates):
+    formulas = [_FormulaFit(data) for data in fits]
+    if are_nested and len({each.size for each in formulas}) < len(formulas):
         raise InputError(
             "Two of the formulas have the same number of parameters, so neither is a special case "
             "of the other. Leave out --nested."
         )
-    best = min(candidates, key=lambda each: (each.aicc, each.size))
+    best = min(formulas, key=lambda each: (each.aicc, each.size))
     if math.isinf(best.aicc):
         raise InputError("There are too few rows to compare formulas with so many parameters.")
-    gaps = np.array([each.aicc for each in candidates]) - best.aicc
+    gaps = np.array([each.aicc for each in formulas]) - best.aicc
     weights = np.exp(-gaps / 2) / np.exp(-gaps / 2).sum()
     return [
         {
@@ -88,20 +92,20 @@ def compared(fits: Sequence[CurveData], are_nested: bool) -> list[dict[str, Any]
             "akaike_weight": weight,
             "best": each is best,
             "is_minimum": each.data.solution.end.is_minimum,
-            "f_test": _f_test(each, candidates, are_nested),
+            "f_test": _f_test(each, formulas, are_nested),
         }
-        for each, gap, weight in zip(candidates, gaps.tolist(), weights.tolist(), strict=True)
+        for each, gap, weight in zip(formulas, gaps.tolist(), weights.tolist(), strict=True)
     ]
 
 
 def _f_test(
-    larger: Candidate, candidates: Sequence[Candidate], are_nested: bool
+    larger: _FormulaFit, formulas: Sequence[_FormulaFit], are_nested: bool
 ) -> dict[str, Any] | None:
     """Returns the test against the largest formula that is a special case of this one, if any."""
     from scipy.special import fdtrc
 
     freedom = math.ceil(larger.data.sample.observations) - larger.size
-    simpler = sorted((one for one in candidates if one.size < larger.size), key=lambda x: -x.size)
+    simpler = sorted((one for one in formulas if one.size < larger.size), key=lambda x: -x.size)
     smaller = next((one for one in simpler if are_nested or larger.contains(one)), None)
     if not smaller or freedom < 1:
         return None

@@ -20,7 +20,8 @@ from gradrace.facts.fact import Fact
 from gradrace.fitting.curves import CurveData
 from gradrace.fitting.estimates import chi_squared
 from gradrace.fitting.unused_columns import on_unused_columns
-from gradrace.notation.equation import spelled, with_column_as
+from gradrace.notation.equation import with_column_as
+from gradrace.notation.names import spelled
 
 # A χ² contradicts the given errors if chance gives one so far out less often than this.
 _UNLIKELY = 0.005
@@ -167,8 +168,7 @@ def _on_residuals(data: CurveData, has_wrong_scale: bool) -> Iterator[Fact]:
     if follow_a_pattern(data.curve, searched_rows, solution.end.point):
         yield facts.ResidualsFollowAPattern()
         return
-    is_exact = not solution.rss**0.5 > 1e-9 * data.sample.target_norm
-    is_huber = bool(solution.delta)
+    is_exact, is_huber = data.sample.is_exact(solution.rss), bool(solution.delta)
     if is_huber or is_exact or has_wrong_scale or len(searched_rows) < FEWEST_FOR_A_PATTERN:
         return
     if isinstance(data.curve, GroupedCurve):

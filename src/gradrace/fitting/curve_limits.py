@@ -10,7 +10,7 @@ from gradrace.options import Options
 # The search for starting values takes too long on a larger formula.
 MOST_PARAMETERS, _MOST_OPERATIONS = 100, 2000
 # A model holds the covariance of all its parameters, which for so many takes 72 MB.
-MOST_WITH_GROUPS = 3000
+_MOST_WITH_GROUPS = 3000
 
 
 def check_size(equation: Equation, options: Options) -> None:
@@ -34,12 +34,12 @@ def _check_groups(equation: GroupedEquation, options: Options) -> None:
     """Allows many parameters wherever the fit can take one group at a time."""
     if (count := len(equation.parameters)) <= MOST_PARAMETERS:
         return
-    if count > MOST_WITH_GROUPS:
+    if count > _MOST_WITH_GROUPS:
         raise InputError(
             "The levels make {count:,} parameters, and the limit is {limit:,}. --by fits any "
             "number of groups, each alone.",
             count=count,
-            limit=MOST_WITH_GROUPS,
+            limit=_MOST_WITH_GROUPS,
         )
     curve = GroupedCurve(equation)
     if len(curve.border) > MOST_PARAMETERS:

@@ -19,7 +19,7 @@ from gradrace.curves.origin import solve_from_any_origin
 from gradrace.curves.robust import WILD, solve_robustly
 from gradrace.curves.solution import Solution, Undefined, solve
 from gradrace.curves.widths import with_positive_widths
-from gradrace.fitting.curve_limits import check_size
+from gradrace.fitting.curve_limits import MOST_PARAMETERS, check_size
 from gradrace.fitting.derived import quantities_of
 from gradrace.fitting.examples import array_examples
 from gradrace.losses.catalog import Huber, Squared
@@ -35,8 +35,6 @@ from gradrace.tables.measurements import Measurements
 from gradrace.tables.schema import Schema
 from gradrace.tables.weighting import array_weights, weighting_of
 from gradrace.tracing.intervals import Interval
-
-_MOST_PROFILED = 100
 
 
 def of_arrays(
@@ -99,7 +97,7 @@ class CurveData:
         self.knows_errors = options.sigma is not None
         self.quantities = quantities_of(options.derive or (), self.equation)
         self._check()
-        left = self.equation.response.run_numpy({"x0": rows.targets})["0"]
+        left = self.equation.left_values(rows.targets)
         self._check_values(left)
         self.sample = Sample(rows.columns, left, rows.weights, rows.counts)
 
@@ -196,11 +194,11 @@ class CurveData:
         if isinstance(self.task.loss, Huber):
             error = "{flag} needs least squares, and cannot go with --loss huber."
             self.options.refuse(error, "formula", but=("start", "bounds", "by", "derive"))
-        if self.options.profile and len(names) > _MOST_PROFILED:
+        if self.options.profile and len(names) > MOST_PARAMETERS:
             raise InputError(
                 "--profile fits everything again many times for each parameter, so it takes at "
                 "most {most} parameters. --by takes any number of groups.",
-                most=_MOST_PROFILED,
+                most=MOST_PARAMETERS,
             )
         if self.free_parameters > rows:
             raise InputError(

@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.curves.least_squares import program_of
 from gradrace.curves.solution import row_lengths
 from gradrace.notation.equation import Equation
 from gradrace.notation.expression import Expression, parse_expression
@@ -32,7 +34,7 @@ class Quantity:
     name: str
     value: Value
 
-    @property
+    @cached_property
     def places(self) -> list[int]:
         """The parameters that it depends on."""
         return [int(name[1:]) for name in Program.record({"0": self.value}).inputs]
@@ -45,12 +47,11 @@ class Quantity:
         places = self.places
         inputs = {f"p{at}": variable(f"p{at}") for at in places}
         whole = Program.record({"0": self.value}).applied(inputs)["0"]
-        outputs = whole, *gradient(whole, list(inputs.values()))
-        program = Program.record({str(at): one for at, one in enumerate(outputs)})
-        value, *steepness = program.run_numpy({f"p{at}": point[at] for at in places}).values()
-        if np.isnan(errors[places]).any() or not np.isfinite([value, *steepness]).all():
+        program = program_of([whole, *gradient(whole, list(inputs.values()))])
+        value, *slopes = program.run_numpy({f"p{at}": point[at] for at in places}).values()
+        if np.isnan(errors[places]).any() or not np.isfinite([value, *slopes]).all():
             return float(value), np.nan
-        return float(value), float(row_lengths(np.array([steepness]) @ spread[places])[0])
+        return float(value), float(row_lengths(np.array([slopes]) @ spread[places])[0])
 
     def image_of(self, interval: Sequence[float]) -> list[float] | None:
         """Returns its range over an interval of its only parameter, if it never turns there."""

@@ -15,8 +15,6 @@ from gradrace.fitting.curves import CurveData
 
 # Without an error, the first step along a profile is this share of the parameter's size.
 _FIRST_STEP = 0.1
-# The covariance of more parameters than this would fill megabytes.
-_MOST_IN_FULL = 100
 
 
 @dataclass(frozen=True)
@@ -79,31 +77,24 @@ def covariance_of_fit(data: CurveData) -> dict[str, dict[str, float]]:
     curve, names = data.curve, data.equation.parameters
     spread, errors = data.model.spread, data.solution.errors
     if not isinstance(curve, GroupedCurve) or curve.size <= MOST_PARAMETERS:
-        return covariance_of(names, spread, errors)
+        return _covariance_of(names, spread, errors)
     covariance: dict[str, dict[str, float]] = {name: {} for name in names}
     for own in curve.own:
         places = np.union1d(own, curve.border).tolist()
-        block = covariance_of([names[at] for at in places], spread[places], errors[places])
+        block = _covariance_of([names[at] for at in places], spread[places], errors[places])
         for name, row in block.items():
             covariance[name] |= row
     return covariance
 
 
 @np.errstate(all="ignore")
-def covariance_of(
+def _covariance_of(
     names: Sequence[str], spread: Array, errors: Array
 ) -> dict[str, dict[str, float]]:
-    """Returns the covariance of each two parameters, which is NaN where one has no error.
-
-    Of very many parameters, it leaves out the pairs that belong to different levels.
-    """
+    """Returns the covariance of each two parameters, which is NaN where one has no error."""
     matrix = np.where(np.isnan(np.add.outer(errors, errors)), np.nan, spread @ spread.T)
-    levels = np.array([name.partition("[")[2] if names[_MOST_IN_FULL:] else "" for name in names])
-    covariance = {}
-    for name, level, row in zip(names, levels, matrix, strict=True):
-        kept = np.flatnonzero((levels == level) | (levels == "") | (level == ""))
-        covariance[name] = {names[at]: float(row[at]) for at in kept.tolist()}
-    return covariance
+    rows = (dict(zip(names, row, strict=True)) for row in matrix.tolist())
+    return dict(zip(names, rows, strict=True))
 
 
 def chi_squared(misfit: float, freedom: int) -> dict[str, float | None]:

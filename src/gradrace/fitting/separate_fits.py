@@ -122,7 +122,7 @@ class SeparateFits:
         """The rows of all levels, with the level as a last column."""
         rows = self.rows
         assert rows.by
-        left = self.equation.response.run_numpy({"x0": rows.targets})["0"]
+        left = self.equation.left_values(rows.targets)
         whole = Sample(np.vstack([rows.columns, rows.by.values]), left, rows.weights, rows.counts)
         return whole.picked(np.isfinite(left))
 

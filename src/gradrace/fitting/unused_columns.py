@@ -20,7 +20,7 @@ from gradrace.facts import groups as facts
 from gradrace.facts.fact import Fact
 from gradrace.fitting.curves import CurveData
 from gradrace.models.outline import MOST_LEVELS
-from gradrace.notation.equation import spelled
+from gradrace.notation.names import spelled
 from gradrace.tables.columns.kinds import Field
 
 # A column counts if it explains this share of the residual sum beyond what chance would, and chance
@@ -118,7 +118,7 @@ def on_unused_columns(
 
     `places` says where the fits' rows, one fit after the other, lie in the `fields`.
     """
-    if not fields or all(fit.solution.rss**0.5 <= 1e-9 * fit.sample.target_norm for fit in fits):
+    if not fields or all(fit.sample.is_exact(fit.solution.rss) for fit in fits):
         return
     residuals = _Residuals.joined(list(map(_Residuals.of, fits)))
     found: list[tuple[_Explained, Fact]] = []

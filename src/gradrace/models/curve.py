@@ -101,7 +101,7 @@ class FittedCurve:
         known = dict(zip(equation.columns, features.T, strict=False))
         if targets is not None:
             known[equation.target] = targets
-        elif not equation.response.instructions[1:]:
+        elif not equation.transforms_target:
             known[equation.target] = self.predict(features)
         further = self.weighting.lone_column_besides([*equation.columns, equation.target])
         if further and column is not None:

@@ -140,7 +140,8 @@ class Inverse:
             rows = np.flatnonzero(y == heights[0])
             return rows, np.full(len(rows), grid[0]), np.full(len(rows), grid[-1])
         rows = np.flatnonzero((sign * y >= sign * heights[0]) & (sign * y <= sign * heights[-1]))
-        y = y[rows]
+        if not len(y := y[rows]):
+            return rows, y, y
         after = np.searchsorted(sign * heights, sign * y).clip(1, len(grid) - 1)
         x = _boundary(lambda x: sign * (y - self._heights(x)), grid[after - 1], grid[after])
         x = np.where(heights[after] == y, grid[after], x)

@@ -11,6 +11,7 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError, suggest
 from gradrace.base.messages import translatable
 from gradrace.base.wording import name_key
+from gradrace.notation.names import QUOTED
 from gradrace.notation.parser import Parser
 from gradrace.notation.spelling import Source, plain
 from gradrace.notation.tokens import BRACKET_NEXT, Token, canonical, cut, tokens_of
@@ -18,7 +19,7 @@ from gradrace.notation.vocabulary import CONSTANTS, FUNCTIONS
 from gradrace.tracing.program import Program
 
 # This matches a name in quotes, or one with a level, as in A[first].
-_MARKED_NAME = r"""["`'“‘「]([^"`'”’」]+)["`'”’」]|[^\W\d]\w*\[[^\]]*\]"""
+_MARKED_NAME = rf"({QUOTED.pattern})|[^\W\d]\w*\[[^\]]*\]"
 # While the rest is respelt, this word and a number stand for such a name.
 _STAND_IN = "MarkedName"
 
@@ -44,7 +45,7 @@ def parse_expression(text: str, known: Sequence[str], unknown_name: str) -> Expr
     def stand_in(match: re.Match[str]) -> str:
         if not match[1] and match[0].partition("[")[0].lower() in FUNCTIONS.keys() - known:
             return match[0]
-        marked.append(match[1] or match[0])
+        marked.append(match[1][1:-1] if match[1] else match[0])
         return f" {_STAND_IN}{len(marked) - 1} "
 
     source = plain(Source.of(text).replaced(_MARKED_NAME, stand_in))

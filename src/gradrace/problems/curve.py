@@ -28,6 +28,7 @@ from gradrace.tracing.value import variable
 
 # A parameter starts so far off that the curve moves by this share of the target's spread.
 _OFF_BY = 0.3
+# The step of the differences that give a Hessian, relative to a parameter's size.
 _DIFFERENCE = 1e-5
 
 
@@ -60,10 +61,8 @@ class CurveProblem(Solvable):
         ends = (np.array(curve.box) - self._shifts) / self._stretch.diagonal()
         self.box = Interval(*ends) if curve.is_bounded else None
         self.start = self._start(start)
-        self.start_loss, self.baseline = (
-            float(self.evaluate(self.start[:, None])[0]),
-            self._linear.baseline,
-        )
+        self.start_loss = float(self.evaluate(self.start[:, None])[0])
+        self.baseline = self._linear.baseline
         if not np.isfinite(self.start_loss):
             place = dict(zip(equation.parameters, self.params_of(self.start), strict=True))
             raise InputError(
@@ -108,9 +107,8 @@ class CurveProblem(Solvable):
         """Returns the Hessians, by differences of exact gradients."""
 
         def at(point: Array) -> Array:
-            steps = np.diag(
-                _DIFFERENCE * (1 if self.task.scale else np.abs(point) + 1e-3) + 0 * point
-            )
+            sizes = np.ones(self.size) if self.task.scale else np.abs(point) + 1e-3
+            steps = np.diag(_DIFFERENCE * sizes)
             pairs = [
                 [self.value_and_gradient(point + way * s)[1] for s in steps] for way in (1, -1)
             ]

@@ -12,8 +12,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
-from gradrace.notation.equation import spelled
 from gradrace.notation.expression import Expression, parse_expression
+from gradrace.notation.names import spelled
 from gradrace.options import Options
 
 _UNKNOWN_IN_SIGMA = "--sigma: there is no column {name:quoted}. {hint}"
