@@ -11,8 +11,10 @@ import numpy as np
 from llvmlite import ir
 
 from gradrace.kernels import maths, matrices
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, llvm_type, select
+from gradrace.kernels.builder import Builder, Num, Variable, llvm_type, select
 from gradrace.kernels.matrices import Matrix
+from gradrace.kernels.pointers import Pointer
+from gradrace.kernels.subroutines import call_subroutine
 from gradrace.kernels.team import Team
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
@@ -55,8 +57,15 @@ def pack(team: Team, space: Pointer, x: Pointer, shape: tuple[Num, ...], flips: 
     """Packs `x` into the space, or its transpose if it `flips`."""
     pairs, (rows, columns) = space.view(np.uint32), shape
     for strip in team.parts(_squares(rows)):
-        x.k.subroutine(
-            _pack_strip, flips, pairs=pairs, x=x, top=strip * SQUARE, rows=rows, columns=columns
+        call_subroutine(
+            x.k,
+            _pack_strip,
+            flips,
+            pairs=pairs,
+            x=x,
+            top=strip * SQUARE,
+            rows=rows,
+            columns=columns,
         )
     return Packed(pairs, columns, rows) if flips else Packed(pairs, rows, columns)
 
@@ -114,7 +123,8 @@ def multiply(
     for part in team.parts(strips * maths.divided_up(columns, width)):
         top, first = part % strips * SQUARE, part // strips * width
         end = maths.minimum(first + width, columns)
-        k.subroutine(
+        call_subroutine(
+            k,
             _multiply_strip,
             program,
             out=out,

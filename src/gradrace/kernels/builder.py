@@ -6,24 +6,23 @@ Python code that uses a `Builder` runs once, at compile time. Operators on a `Nu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
-
-from gradrace.kernels import cache, machine
 
 Term: TypeAlias = "Num | float"
 
 INT = np.dtype(np.int64)
 BOOL = np.dtype(np.bool_)
+# The type in which LLVM numbers a vector's lanes.
+INDEX = ir.IntType(32)
 # Every kernel takes its record of arguments and one integer, such as the step.
 KERNEL_TYPE = ir.FunctionType(ir.VoidType(), [ir.PointerType(), ir.IntType(64)])
 
 _FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
-_INDEX = ir.IntType(32)
 
 
 def llvm_type(dtype: np.dtype[Any], lanes: int = 1) -> Any:
@@ -52,8 +51,8 @@ class Num:
         if lanes == self.lanes:
             return self
         empty = llvm_type(self.dtype, lanes)(ir.Undefined)
-        first = self.k.ir.insert_element(empty, self.ir, _INDEX(0))
-        everywhere = ir.VectorType(_INDEX, lanes)(None)
+        first = self.k.ir.insert_element(empty, self.ir, INDEX(0))
+        everywhere = ir.VectorType(INDEX, lanes)(None)
         return Num(self.k, self.k.ir.shuffle_vector(first, empty, everywhere), self.dtype, lanes)
 
     def astype(self, dtype: Any) -> Num:
@@ -83,7 +82,7 @@ class Num:
             return self.lane(0) + self.lane(1)
         half = self.lanes // 2
         low, high = (
-            self.k.ir.shuffle_vector(self.ir, self.ir, ir.VectorType(_INDEX, half)(list(picked)))
+            self.k.ir.shuffle_vector(self.ir, self.ir, ir.VectorType(INDEX, half)(list(picked)))
             for picked in (range(half), range(half, self.lanes))
         )
         return (Num(self.k, low, self.dtype, half) + Num(self.k, high, self.dtype, half)).sum()
@@ -92,13 +91,13 @@ class Num:
         """Returns two vectors that hold the lanes of this one and of the other in turns."""
         turns = [lane + side * self.lanes for lane in range(self.lanes) for side in (0, 1)]
         low, high = (
-            self.k.ir.shuffle_vector(self.ir, other.ir, ir.VectorType(_INDEX, self.lanes)(half))
+            self.k.ir.shuffle_vector(self.ir, other.ir, ir.VectorType(INDEX, self.lanes)(half))
             for half in (turns[: self.lanes], turns[self.lanes :])
         )
         return Num(self.k, low, self.dtype, self.lanes), Num(self.k, high, self.dtype, self.lanes)
 
     def lane(self, index: int) -> Num:
-        return Num(self.k, self.k.ir.extract_element(self.ir, _INDEX(index)), self.dtype)
+        return Num(self.k, self.k.ir.extract_element(self.ir, INDEX(index)), self.dtype)
 
     def any(self) -> Num:
         """Returns whether a condition holds in any lane."""
@@ -209,88 +208,6 @@ def select(condition: Num, if_true: Term, if_false: Term) -> Num:
     return Num(a.k, a.k.ir.select(condition.ir, a.ir, b.ir), a.dtype, a.lanes)
 
 
-class Pointer:
-    """A flat array in a kernel. Offsets count elements, and nothing checks them."""
-
-    def __init__(self, k: Builder, address: Any, dtype: Any) -> None:
-        self.k, self.ir, self.dtype = k, address, np.dtype(dtype)
-
-    @classmethod
-    def at(cls, address: Num, dtype: Any) -> Pointer:
-        return cls(address.k, address.k.ir.inttoptr(address.ir, ir.PointerType()), dtype)
-
-    def view(self, dtype: Any) -> Pointer:
-        """Returns the same memory as an array of another type."""
-        return Pointer(self.k, self.ir, dtype)
-
-    def __add__(self, offset: Term) -> Pointer:
-        index, element = self.k.integer(offset).ir, llvm_type(self.dtype)
-        return Pointer(self.k, self.k.ir.gep(self.ir, [index], source_etype=element), self.dtype)
-
-    def load(self, offset: Term, lanes: int) -> Num:
-        kind = llvm_type(self.dtype, lanes)
-        return Num(self.k, self.k.ir.load((self + offset).ir, align=1, typ=kind), self.dtype, lanes)
-
-    def __getitem__(self, offset: Term) -> Num:
-        return self.load(offset, 1)
-
-    def load_where(self, used: Num) -> Num:
-        """Touches no memory for the other lanes, which come out as 0."""
-        zeros = self.k.constant(0, self.dtype, used.lanes)
-        name = f"llvm.masked.load.{suffix(zeros)}.p0"
-        value = self.k.call(name, zeros.ir.type, self.ir, _INDEX(1), used.ir, zeros.ir)
-        return Num(self.k, value, self.dtype, used.lanes)
-
-    def store_where(self, used: Num | None, value: Num) -> None:
-        """Stores the lanes that are used, which without a mask are all."""
-        if used is None:
-            self[0] = value
-            return
-        name = f"llvm.masked.store.{suffix(value)}.p0"
-        self.k.call(name, None, value.ir, self.ir, _INDEX(1), used.ir)
-
-    def gather(self, offsets: Sequence[Num]) -> Num:
-        """Loads one lane from each offset. The processor's own gathers are no faster."""
-        if len(offsets) == 1:
-            return self[offsets[0]]
-        vector = llvm_type(self.dtype, len(offsets))(ir.Undefined)
-        for lane, offset in enumerate(offsets):
-            vector = self.k.ir.insert_element(vector, self[offset].ir, _INDEX(lane))
-        return Num(self.k, vector, self.dtype, len(offsets))
-
-    def scatter(self, offsets: Sequence[Num], value: Num) -> None:
-        for offset, lane in zip(offsets, value.each(), strict=True):
-            self[offset] = lane
-
-    def __setitem__(self, offset: Term, value: Term) -> None:
-        """Stores all the lanes of `value`."""
-        number = value if isinstance(value, Num) else self.k.constant(value, self.dtype)
-        if number.dtype != self.dtype:
-            raise TypeError(f"cannot store {number.dtype} in an array of {self.dtype}")
-        self.k.ir.store(number.ir, (self + offset).ir, align=1)
-
-    def load_shared(self, ordering: str = "monotonic") -> Num:
-        """Reads a number that another thread may change at any time."""
-        kind, size = llvm_type(self.dtype), self.dtype.itemsize
-        return Num(self.k, self.k.ir.load_atomic(self.ir, ordering, size, typ=kind), self.dtype)
-
-    def is_set(self) -> Num:
-        """Reads a flag that another thread may raise at any time."""
-        return self.load_shared() != 0
-
-    def take_ticket(self, ordering: str = "monotonic") -> Num:
-        """Adds one to a counter that threads share, and gives its value before."""
-        pointer = self.k.ir.inttoptr(
-            self.k.ir.ptrtoint(self.ir, llvm_type(INT)), llvm_type(INT).as_pointer()
-        )
-        return Num(self.k, self.k.ir.atomic_rmw("add", pointer, llvm_type(INT)(1), ordering), INT)
-
-    def prefetch(self, level: int = 2) -> None:
-        """Asks for this address to be loaded into the cache's first or second level."""
-        for_reading, locality, as_data = _INDEX(0), _INDEX(4 - level), _INDEX(1)
-        self.k.call("llvm.prefetch.p0", None, self.ir, for_reading, locality, as_data)
-
-
 class Variable:
     """A number that a kernel's loops can change. It ends up in a register."""
 
@@ -310,44 +227,13 @@ class Variable:
         self._initial.k.ir.store(self._initial.like(new).ir, self._slot)
 
 
-class Subroutine(NamedTuple):
-    """A function that several kernels call."""
-
-    emit: Callable[..., None]
-    static: tuple[Hashable, ...]
-    # Each argument's name, whether it is a `Pointer` or a `Num`, and its type of number.
-    arguments: tuple[tuple[str, Any, np.dtype[Any]], ...]
-
-    @property
-    def symbol(self) -> str:
-        name = f"{self.emit.__module__}.{self.emit.__qualname__}"
-        return cache.name_for(f"{name} {self[1:]!r} {machine.vector_bytes()}")
-
-    def declared_in(self, module: Any) -> Any:
-        types = [
-            llvm_type(dtype) if kind is Num else ir.PointerType()
-            for _, kind, dtype in self.arguments
-        ]
-        return ir.Function(module, ir.FunctionType(ir.VoidType(), types), self.symbol)
-
-    def source(self) -> str:
-        """Returns its definition in LLVM's language. It may call no other subroutine."""
-        k = Builder(self.declared_in(ir.Module()))
-        pairs = zip(self.arguments, k.function.args, strict=True)
-        self.emit(
-            k, *self.static, **{name: kind(k, arg, dtype) for (name, kind, dtype), arg in pairs}
-        )
-        k.ir.ret_void()
-        return str(k.function.module)
-
-
 class Builder:
     """Emits the body of one function."""
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        # Those that it calls, each with its declaration.
-        self.subroutines: dict[Subroutine, Any] = {}
+        # The subroutines that it calls, each with its declaration.
+        self.subroutines: dict[Any, Any] = {}
         self.ir = ir.IRBuilder(function.append_basic_block())
         body = function.append_basic_block()
         self.ir.branch(body)
@@ -376,23 +262,6 @@ class Builder:
                 # Nothing reads errno, so a call whose result is unused may be dropped.
                 function.attributes.add("readnone")
         return self.ir.call(module.globals[name], args)
-
-    def subroutine(
-        self, emit: Callable[..., None], *static: Hashable, **arguments: Pointer | Term
-    ) -> None:
-        """Calls `emit(k, *static, **arguments)` as a function that all kernels share.
-
-        A plain number among the arguments is passed as an integer.
-        """
-        given = {
-            name: one if isinstance(one, Pointer | Num) else self.integer(one)
-            for name, one in arguments.items()
-        }
-        kinds = tuple((name, type(one), one.dtype) for name, one in given.items())
-        called = Subroutine(emit, static, kinds)
-        if called not in self.subroutines:
-            self.subroutines[called] = called.declared_in(self.function.module)
-        self.ir.call(self.subroutines[called], [one.ir for one in given.values()])
 
     def when(self, condition: Num) -> AbstractContextManager[Any]:
         block: AbstractContextManager[Any] = self.ir.if_then(condition.ir)

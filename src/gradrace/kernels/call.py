@@ -14,7 +14,9 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from gradrace.kernels import cache, machine
-from gradrace.kernels.builder import INT, KERNEL_TYPE, Builder, Num, Pointer, Subroutine, Term
+from gradrace.kernels.builder import INT, KERNEL_TYPE, Builder, Num, Term
+from gradrace.kernels.pointers import Pointer
+from gradrace.kernels.subroutines import Subroutine
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _addresses: dict[Hashable, int] = {}

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Variable, select
 from gradrace.kernels.formula import confined
 from gradrace.kernels.lanes import full_lanes
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 

@@ -1,8 +1,9 @@
 """The one training loop. It knows neither the problem nor the rule."""
 
-from gradrace.kernels.builder import INT, Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import INT, Builder, Num, Variable, select
 from gradrace.kernels.call import Callee
 from gradrace.kernels.maths import is_finite
+from gradrace.kernels.pointers import Pointer
 
 _FLUSH_TO_ZERO = 0x8000
 

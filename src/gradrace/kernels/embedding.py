@@ -16,10 +16,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable
+from gradrace.kernels.builder import Builder, Num, Variable
 from gradrace.kernels.lanes import vector_lanes
 from gradrace.kernels.maths import multiply_add
 from gradrace.kernels.matrices import Matrix
+from gradrace.kernels.pointers import Pointer
 
 # The values that each column becomes.
 VALUES = 4

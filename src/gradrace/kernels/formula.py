@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from gradrace.kernels import lanes as lane_arrays
 from gradrace.kernels import maths, random
-from gradrace.kernels.builder import Builder, Num, Pointer, select
+from gradrace.kernels.builder import Builder, Num, select
 from gradrace.kernels.maths import OPERATIONS
+from gradrace.kernels.pointers import Pointer
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import CONDITION_ARGUMENTS, CONDITIONS
 

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import INT, Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import INT, Builder, Num, Variable, select
 from gradrace.kernels.call import Callee
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.update import LISTED_AT_ONCE, listed_in_vectors, tick
 from gradrace.rules.step import Staged
 

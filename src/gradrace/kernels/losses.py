@@ -1,7 +1,8 @@
 """One row's loss in a kernel, and the slope of a penalty."""
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable, select
+from gradrace.kernels.builder import Builder, Num, Term, Variable, select
+from gradrace.kernels.pointers import Pointer
 from gradrace.tracing.program import Program
 
 

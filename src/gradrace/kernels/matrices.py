@@ -8,9 +8,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gradrace.kernels import machine
-from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable
+from gradrace.kernels.builder import Builder, Num, Term, Variable
 from gradrace.kernels.lanes import vector_lanes
 from gradrace.kernels.maths import minimum, multiply_add
+from gradrace.kernels.pointers import Pointer
+from gradrace.kernels.subroutines import call_subroutine
 
 
 class Matrix(NamedTuple):
@@ -62,7 +64,8 @@ def multiply_into(out: Matrix, left: Matrix, right: Matrix, sizes: Sizes) -> Non
 def _multiply(
     out: Matrix, left: Matrix, right: Matrix, sizes: Sizes, start: Matrix, finish: str
 ) -> None:
-    out.first.k.subroutine(
+    call_subroutine(
+        out.first.k,
         _product,
         finish,
         left.lanes,
@@ -159,8 +162,8 @@ def gram(out: Matrix, x: Matrix, rows: Num, columns: Num) -> None:
 def transpose(out: Matrix, x: Matrix, rows: Term, columns: Term) -> None:
     """Copies the transpose of `x`, which has these rows and columns, to `out`."""
     strides = {"out_stride": out.row_stride, "stride": x.row_stride}
-    out.first.k.subroutine(
-        _transposed, out=out.first, x=x.first, rows=rows, columns=columns, **strides
+    call_subroutine(
+        out.first.k, _transposed, out=out.first, x=x.first, rows=rows, columns=columns, **strides
     )
 
 

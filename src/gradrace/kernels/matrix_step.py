@@ -6,10 +6,11 @@ import numpy as np
 
 from gradrace.kernels import bfloat16, maths, matrices
 from gradrace.kernels.bfloat16 import BFLOAT16, narrowed, widened
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Variable, select
 from gradrace.kernels.call import Callee
 from gradrace.kernels.lanes import vector_lanes
 from gradrace.kernels.matrices import Matrix, Sizes
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.team import Team, Threads
 from gradrace.tracing.matrix_plan import TRANSPOSED_FACTORS, Pass, Plan
 from gradrace.tracing.program import Program

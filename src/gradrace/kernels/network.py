@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradrace.kernels import maths, matrices, random
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Variable, select
 from gradrace.kernels.embedding import ENTRY, Lookup, Tables
 from gradrace.kernels.lanes import vector_lanes, zeros
 from gradrace.kernels.losses import penalised, row_loss
 from gradrace.kernels.matrices import Matrix, Sizes
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.rows import Rows
 from gradrace.tracing.program import Program
 

@@ -6,9 +6,10 @@ A pack fills a vector with its runs. A run alone fills it with neighbouring colu
 from collections.abc import Callable, Iterable
 
 from gradrace.kernels import machine
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Variable, select
 from gradrace.kernels.lanes import full_lanes
 from gradrace.kernels.maths import minimum, multiply_add
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.random import CACHE_LINE
 from gradrace.kernels.rows import Rows
 

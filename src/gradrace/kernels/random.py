@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gradrace.kernels import maths, random
-from gradrace.kernels.builder import INT, Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import INT, Builder, Num, Variable, select
 from gradrace.kernels.call import Callee
+from gradrace.kernels.pointers import Pointer
 
 _BITS = np.dtype(np.uint64)
 _GOLDEN = 0x9E3779B97F4A7C15

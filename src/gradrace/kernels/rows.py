@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Num, Pointer
+from gradrace.kernels.builder import Num
 from gradrace.kernels.lanes import full_lanes
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.random import BLOCK_ROWS, CACHE_LINE, Order
 
 

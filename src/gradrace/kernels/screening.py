@@ -1,8 +1,9 @@
 """A linear model's scores for new rows, with a check of every value on the way."""
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Builder, Num, Pointer, select
+from gradrace.kernels.builder import Builder, Num, select
 from gradrace.kernels.lanes import vector_lanes
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.random import CACHE_LINE
 
 # Values of so many columns are held in registers while they are added to each output's scores.

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable, select
+from gradrace.kernels.builder import Builder, Num, Term, Variable, select
 from gradrace.kernels.call import Callee
 from gradrace.kernels.losses import penalised, row_loss
+from gradrace.kernels.pointers import Pointer
 from gradrace.kernels.random import CACHE_LINE, Order
 from gradrace.tracing.program import Program
 

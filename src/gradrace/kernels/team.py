@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Builder, Num, Pointer, Term, Variable
+from gradrace.kernels.builder import Builder, Num, Term, Variable
+from gradrace.kernels.pointers import Pointer
 
 # Threads share out a loop in so many pieces at most, however many threads there are.
 MOST_PARTS = 64

@@ -7,8 +7,9 @@ import numpy as np
 
 from gradrace.kernels import maths
 from gradrace.kernels.bfloat16 import BFLOAT16, narrowed, widened
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Variable, select
 from gradrace.kernels.lanes import full_lanes
+from gradrace.kernels.pointers import Pointer
 from gradrace.tracing.program import Program
 
 # A multiple of every vector width, so that sharing out the chunks changes no bit.

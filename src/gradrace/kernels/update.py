@@ -6,9 +6,10 @@ from typing import TypedDict
 import numpy as np
 
 from gradrace.kernels import maths
-from gradrace.kernels.builder import Builder, Num, Pointer, Variable, select
+from gradrace.kernels.builder import Builder, Num, Variable, select
 from gradrace.kernels.call import Callee
 from gradrace.kernels.lanes import full_lanes
+from gradrace.kernels.pointers import Pointer
 from gradrace.rules.step import Staged
 from gradrace.tracing.program import Program
 from gradrace.tracing.tensors import is_run_wide
