@@ -16,6 +16,8 @@ Form = dict[str, Fraction]
 Range = tuple[Fraction, Fraction]
 
 ONE = "one"
+# Repeated squaring makes fractions so long that exact arithmetic would never end.
+_MOST_BITS = 8000
 _COMPARED = ("less", "less_equal", "equal", "not_equal")
 
 
@@ -29,6 +31,7 @@ def as_typed(constant: float) -> Fraction:
 
 
 def combined(*terms: tuple[Fraction | int, Form]) -> Form:
+    """Returns the sum of the forms, each times its factor."""
     total: Form = {}
     for factor, form in terms:
         for symbol, value in form.items() if factor else ():
@@ -54,6 +57,7 @@ class Affine:
             return program.run(inputs, self._operate, constant)
 
     def range(self, form: Form) -> Range:
+        """Returns the least and the most that a form can be."""
         low = high = Fraction(0)
         for symbol, factor in form.items():
             least, most = self._ranges[symbol][:: 1 if factor > 0 else -1]
@@ -61,43 +65,63 @@ class Affine:
         return low, high
 
     def _operate(self, op: str, *args: Form) -> Form:
-        a, b = args[0], args[-1]
-        if op in ("add", "subtract", "negative"):
-            return combined((op != "negative", a), (1 if op == "add" else -1, b))
-        if op in ("abs", "maximum", "minimum"):
-            b = combined((-1, a)) if op == "abs" else b
-            low, high = self.range(lead := combined((1, a), (-1, b)))
-            if low >= 0 or high <= 0:
-                return a if (low >= 0) != (op == "minimum") else b
-            self.vanishing.append(lead)
-            if op == "abs":
-                return self._symbol(Fraction(0), max(-low, high) / 2)
-            ends = (low, Fraction(0)) if op == "minimum" else (Fraction(0), high)
-            return combined((1, b), (1, self._symbol(*ends)))
-        if op in _COMPARED:
-            args = combined((1, a), (-1, b)), {}
+        match op, args:
+            case "add" | "subtract", (a, b):
+                return combined((1, a), (1 if op == "add" else -1, b))
+            case "negative", (a,):
+                return combined((-1, a))
+            case "abs" | "maximum" | "minimum", _:
+                return self._kink(op, args[0], combined((-1, args[0])) if op == "abs" else args[1])
+            case "multiply" | "chain", (a, b):
+                if op == "multiply" and a is b:
+                    self._note_if_vanishing(a)
+                return self._product(a, b)
+            case "power", (base, _):
+                self._note_if_vanishing(base)
+            case _, (a, b) if op in _COMPARED:
+                args = combined((1, a), (-1, b)), {}
+        return self._bounded(op, args)
+
+    def _note_if_vanishing(self, form: Form) -> None:
+        low, high = self.range(form)
+        if low <= 0 <= high:
+            self.vanishing.append(form)
+
+    def _kink(self, op: str, a: Form, b: Form) -> Form:
+        """Returns the larger or the smaller of two forms. For `abs` they are x and -x."""
+        low, high = self.range(lead := combined((1, a), (-1, b)))
+        if low >= 0 or high <= 0:
+            return a if (low >= 0) != (op == "minimum") else b
+        self.vanishing.append(lead)
+        if op == "abs":
+            return self._symbol(Fraction(0), max(-low, high) / 2)
+        ends = (low, Fraction(0)) if op == "minimum" else (Fraction(0), high)
+        return combined((1, b), (1, self._symbol(*ends)))
+
+    def _product(self, a: Form, b: Form) -> Form:
+        """Returns a product, which is still linear if either factor is a constant."""
+        (low, high), (least, most) = self.range(a), self.range(b)
+        if low == high or least == most:
+            return combined((low, b) if low == high else (least, a))
+        products = [p * q for p in (low, high) for q in (least, most)]
+        lowest = max(min(products), Fraction(0)) if a is b else min(products)
+        return self._symbol(lowest, max(products))
+
+    def _bounded(self, op: str, args: tuple[Form, ...]) -> Form:
+        """Returns a new symbol with the bounds of intervals, unless a constant makes it linear."""
         ranges = [self.range(arg) for arg in args]
         (low, high), (least, most) = ranges[0], ranges[-1]
-        if low <= 0 <= high and (op == "power" or (op == "multiply" and a is b)):
-            self.vanishing.append(a)
         if op == "where" and low == high:
             return args[1] if low else args[2]
         if op == "divide" and least == most != 0:
-            return combined((1 / least, a))
-        if op in ("multiply", "chain"):
-            if low == high or least == most:
-                return combined((low, b) if low == high else (least, a))
-            products = [p * q for p in (low, high) for q in (least, most)]
-            return self._symbol(
-                max(min(products), Fraction(0)) if a is b else min(products), max(products)
-            )
+            return combined((1 / least, args[0]))
         ends = operate(op, *(Interval(_rounded(p, -1), _rounded(q, 1)) for p, q in ranges))
         if not np.isfinite(ends).all():
             raise Unbounded
         return self._symbol(*(Fraction(float(end)) for end in ends))
 
     def _symbol(self, low: Fraction, high: Fraction) -> Form:
-        if any(max(abs(end.numerator), end.denominator) >> 8000 for end in (low, high)):
+        if any(max(abs(end.numerator), end.denominator) >> _MOST_BITS for end in (low, high)):
             raise Unbounded
         if low == high:
             return {ONE: low}
@@ -106,6 +130,7 @@ class Affine:
 
 
 def _rounded(value: Fraction, way: int) -> np.float64:
+    """Returns the nearest float at or above the value, or at or below it if `way` is -1."""
     if abs(value) > 1e300:
         raise Unbounded
     near = float(value)
