@@ -7,6 +7,7 @@ from hypothesis import settings
 
 # A released script is a fixture, and has no examples to run.
 collect_ignore = ["tests/released"]
+pytest_plugins = ["browser_helpers"]
 
 IN_PARALLEL = "PYTEST_XDIST_WORKER" in os.environ
 if IN_PARALLEL:

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from browser_helpers import PHONE
 from pytest import approx
-from report.test_page import PHONE, launch, open_page  # noqa: F401
 
 from gradrace.base.language import speaking
 from gradrace.lesson.chapters import CHAPTERS
@@ -42,10 +42,8 @@ def file(tmp_path_factory):
 
 
 @pytest.fixture
-def open_lesson(file, request):
-    return lambda place="", **device: request.getfixturevalue("open_page")(
-        file.as_uri() + place, **device
-    )
+def open_lesson(file, open_page):
+    return lambda place="", **device: open_page(file.as_uri() + place, **device)
 
 
 def test_the_pages_paths_are_pythons(open_lesson):

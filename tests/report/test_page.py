@@ -1,22 +1,17 @@
 """The HTML report in a real browser."""
 
 import re
-import shutil
-from functools import cache
 
 import numpy as np
+import polars as pl
 import pytest
+from browser_helpers import PHONE
 from helpers import served
 
 import gradrace
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>$x$"
 FIRST_PATH = "document.querySelector('#paths > div').data[1]"
-# Headless Chromium has no graphics card, and must not call home.
-FLAGS = ["--enable-unsafe-swiftshader", "--disable-background-networking", "--disable-quic"]
-
-
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 # Each optimizer's positions in the user's units, after the given steps.
 LIVE_PATHS = """(marks) => playground.live.entrants.map((entrant) => marks[entrant.label].map(
     (step) => playground.inUserUnits(playground.runOf(entrant).at(step))))"""
@@ -32,46 +27,6 @@ class Shrinking(gradrace.Rule):
     def update(self, param, grad, state, lr, t):
         state.mean = self.keep * state.mean + gradrace.ops.tanh(grad)
         return param - lr * state.mean / gradrace.ops.sqrt(t)
-
-
-@pytest.fixture(scope="module")
-def launch():
-    playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
-    with playwright.sync_playwright() as driver:
-        names = "chromium", "chromium-browser", "google-chrome", driver.chromium.executable_path
-        if not (program := next(filter(None, map(shutil.which, names)), None)):
-            pytest.skip("Chromium is not installed")
-        yield cache(
-            lambda *more: driver.chromium.launch(executable_path=program, args=[*FLAGS, *more])
-        )
-
-
-@pytest.fixture
-def open_page(launch):
-    """Afterwards, checks that the page raised no error and asked no one else for anything."""
-    pages, faults = [], []
-
-    def open_page(where, flags=(), **device):
-        address = where if isinstance(where, str) else where.as_uri()
-        page = launch(*flags).new_page(**{"viewport": {"width": 1200, "height": 1000}, **device})
-        pages.append(page)
-        own = ("file:", "data:", "blob:", re.split("[?#]", address)[0])
-        page.on(
-            "console", lambda m: m.type == "error" and "400" not in m.text and faults.append(m.text)
-        )
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.route(
-            lambda url: not url.startswith(own), lambda r: (faults.append(r.request.url), r.abort())
-        )
-        page.goto(address)
-        page.frames[-1].locator("body[data-ready]").wait_for(timeout=90_000)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert faults == []
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +86,19 @@ def test_users_text_stays_text(open_page, tmp_path):
     assert page.locator("#paths .xtitle").last.text_content() == HOSTILE
     assert page.locator("#paths .ytitle").last.text_content() == "价格"
     assert page.locator("main img, main b").count() == 0
+
+
+@pytest.mark.parametrize("device", [{}, PHONE], ids=["desktop", "phone"])
+def test_a_legend_of_several_lines_lies_between_title_and_chart(open_page, tmp_path, device):
+    x, batch = np.tile(np.arange(8.0), 9), np.repeat(np.arange(1, 10), 8)
+    table = {"x": x, "batch": [f"number {at}" for at in batch], "y": batch * np.exp(-x / 2)}
+    gradrace.fit(pl.DataFrame(table), formula="y = a[batch]*exp(-k*x)", report=tmp_path / "f.html")
+    chart = open_page(tmp_path / "f.html", **device).locator("#more > div").first
+    title, legend, area = (
+        chart.locator(part).bounding_box() for part in (".gtitle", ".legend .bg", ".nsewdrag")
+    )
+    assert legend["height"] > 3 * title["height"]
+    assert title["y"] + title["height"] <= legend["y"] <= area["y"] - legend["height"] + 1
 
 
 def test_in_a_notebook(open_page, tmp_path):

@@ -156,8 +156,12 @@ function layout(chart, titled, element) {
     // A chart that could be dragged from the first would keep a finger from scrolling.
     ...shared, dragmode: false, annotations, xaxis, yaxis, showlegend: true,
     // Under a finger, Plotly's buttons always cover the right corner.
-    legend: { orientation: "h", x: isTouched ? 0 : 1, xanchor: isTouched ? "left" : "right", y: 1, yanchor: "bottom", itemclick: false, itemdoubleclick: false },
-    margin: { l: 60, r: titled ? 32 : 20, t: titled ? (innerWidth < 500 ? 84 : 62) : 28, b: 48 },
+    legend: {
+      orientation: "h", x: isTouched ? 0 : 1, xanchor: isTouched ? "left" : "right", tracegroupgap: 0, itemclick: false, itemdoubleclick: false,
+      // It hangs below a title, so that further lines push the chart down and leave the title clear.
+      ...(titled ? { yref: "container", y: 0.92, yanchor: "top" } : { y: 1, yanchor: "bottom" }),
+    },
+    margin: { l: 60, r: titled ? 32 : 20, t: titled ? 62 : 28, b: 48 },
   };
 }
 
