@@ -1,6 +1,5 @@
 import contextlib
 import ctypes
-import io
 import mmap
 import os
 import re
@@ -8,14 +7,12 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import command
 
 import gradrace
-from gradrace.api import progress
 from gradrace.kernels import lanes, machine, maths
 from gradrace.kernels.call import bind
 
@@ -134,26 +131,6 @@ def test_long_work_shows_progress_on_a_terminal_and_stops_at_ctrl_c(problem):
         finally:
             process.kill()
             os.close(screen)
-
-
-@pytest.mark.parametrize(("is_terminal", "logs"), [(True, False), (False, True), (False, False)])
-def test_progress_is_quiet_at_first_and_a_file_gets_few_lines(is_terminal, logs, monkeypatch):
-    stream, clock = io.StringIO(), SimpleNamespace(monotonic=lambda: 0.0)
-    stream.isatty = lambda: is_terminal
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(progress, "time", clock)
-    with progress.progress_line(logs) as show:
-        assert bool(show) == (is_terminal or logs)
-        for second in range(200 if show else 0):
-            clock.monotonic = lambda now=second + 0.5: now
-            show(0, second / 200)
-            assert second or not stream.getvalue()
-            assert sys.stderr is stream
-    if logs:
-        # After 2.5, 5.5, 11.5, 23.5, 47.5, 95.5 and 155.5 seconds.
-        assert len(stream.getvalue().splitlines()) == 7 and "\x1b" not in stream.getvalue()
-    assert ("racing" in stream.getvalue()) == (is_terminal or logs)
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs mprotect")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from gradrace.api.run_logs import RunLogs
@@ -27,7 +27,9 @@ _BAR_WIDTH = 30
 def watching(options: Options) -> Iterator[Watcher]:
     """Yields the watcher of a PyTorch race, which also serves `on_check` and `log_dir`."""
     with ExitStack() as afterwards:
-        display = _display(logs=True, is_race=True)
+        # Such a race may take hours, so a file that takes standard error gets lines too.
+        kind = _Bar if _is_terminal() else _Log
+        display = kind(say("racing")) if sys.stderr else None
         watcher = Watcher(afterwards.enter_context(closing(display)).show if display else None)
         if options.log_dir is not None:
             logs = afterwards.enter_context(closing(RunLogs(options.log_dir)))
@@ -41,21 +43,17 @@ def watching(options: Options) -> Iterator[Watcher]:
 
 
 @contextmanager
-def progress_line(logs: bool = False, is_race: bool = True) -> Iterator[Watcher | None]:
-    """Yields what draws a bar if standard error is a terminal.
+def progress_line(is_race: bool = True) -> Iterator[Watcher | None]:
+    """Yields a watcher that draws a bar if standard error is a terminal, and otherwise None."""
+    if not _is_terminal():
+        yield None
+        return
+    with closing(_Bar(say("racing") if is_race else say("training"))) as bar:
+        yield Watcher(bar.show)
 
-    Otherwise it yields None or, with `logs`, what writes a line now and then.
-    """
-    display = _display(logs, is_race)
-    with closing(display) if display else nullcontext():
-        yield Watcher(display.show) if display else None
 
-
-def _display(logs: bool, is_race: bool) -> _Bar | _Log | None:
-    activity = say("racing") if is_race else say("training")
-    if sys.stderr and sys.stderr.isatty():
-        return _Bar(activity)
-    return _Log(activity) if logs and sys.stderr else None
+def _is_terminal() -> bool:
+    return bool(sys.stderr and sys.stderr.isatty())
 
 
 def _stage(activity: str, extension: int) -> str:

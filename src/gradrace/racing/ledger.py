@@ -88,7 +88,7 @@ class Ledger:
         if trainings > 0:
             self.pace = (time.monotonic() - self._lap_start) / trainings * self.seeds
 
-    def watched(self, progress: Progress | None) -> Progress:
+    def with_deadline(self, progress: Progress | None) -> Progress:
         """Returns a callback that shows the share spent, and raises `OutOfTime` at the deadline."""
 
         def watch(*_: float) -> None:

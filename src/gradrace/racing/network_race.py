@@ -27,6 +27,7 @@ from gradrace.racing.ranking import Budget, Ranking
 from gradrace.racing.recipes import Lineup
 from gradrace.racing.records import Record
 from gradrace.racing.search import OutOfTime, Progress, Trainer
+from gradrace.racing.watching import watched
 
 N = TypeVar("N", bound=Network)
 
@@ -87,9 +88,11 @@ class NetworkRace:
         arguments are as for `Halving`.
         """
         seeds = options.seed_range
-        halving = Halving(trainer, lineup, seeds, options.budget, exempt, slot, began, spent)
+        halving = Halving(
+            watched(trainer, progress), lineup, seeds, options.budget, exempt, slot, began, spent
+        )
         ledger = halving.ledger
-        watch = ledger.watched(progress)
+        watch = ledger.with_deadline(progress)
         runs = halving.run(watch)
         race = cls(
             lineup=lineup,

@@ -24,7 +24,6 @@ from gradrace.racing.model_settings import ModelSpace
 from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.ranking import Ranking
 from gradrace.racing.records import Record
-from gradrace.racing.watching import watched
 from gradrace.report.problem_text import about
 from gradrace.torch.race.about import about_model
 from gradrace.torch.race.entrants import torch_entrants
@@ -92,7 +91,7 @@ def _outcome(job: Job, problem: TorchProblem, began: float, ignored: Collection[
         later = partial(TorchTrainer, options=options, checkpoint=None, scores_once=True)
         slot = resources.slot("pace")
         found = NetworkRace.held(
-            watched(trainer, progress), lineup, options, exempt, later, slot, progress, began, spent
+            trainer, lineup, options, exempt, later, slot, progress, began, spent
         )
     if all(record.error and not fell_below_floor(record) for record in found.records):
         raise found.records[0].error or InputError("every run failed.")
