@@ -17,7 +17,6 @@ from gradrace.base.memory import memory_budget
 from gradrace.base.messages import say
 from gradrace.facts.data import PredictsExpression
 from gradrace.facts.fact import Fact
-from gradrace.fitting.examples import checked_weights
 from gradrace.models.blend import Blend
 from gradrace.models.curve import FittedCurve
 from gradrace.models.predictor import Predictor
@@ -130,6 +129,8 @@ class BatchReader:
         return isinstance(numbers, FittedCurve) and isinstance(numbers.equation, GroupedEquation)
 
     def _with_weights(self, batches: list[Batch], weight: Any) -> Batch:
+        from gradrace.fitting.examples import checked_weights
+
         if batches[1:]:
             raise InputError("for a table that does not fit in memory, weight names a column.")
         return batches[0]._replace(weights=checked_weights(weight, batches[0].features.shape[0]))

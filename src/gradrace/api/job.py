@@ -15,7 +15,7 @@ from gradrace.base.errors import InputError
 from gradrace.base.files import output_path
 from gradrace.base.memory import machine_memory, memory_budget
 from gradrace.engine.advance import Resources
-from gradrace.fitting.data import Storage
+from gradrace.fitting.storage import Storage
 from gradrace.migrations.releases import release_of
 from gradrace.options import flag_of, in_keywords
 from gradrace.problems.problem import Problem

@@ -18,7 +18,6 @@ from gradrace.api.batches import (
     refuse_unknown,
     trained_weights,
 )
-from gradrace.api.inverse import InverseReader
 from gradrace.base.arrays import Array, Numbered
 from gradrace.base.errors import InputError
 from gradrace.base.files import check_output
@@ -33,7 +32,6 @@ from gradrace.models.curve import FittedCurve
 from gradrace.models.file import load_model, save_model
 from gradrace.models.predictor import Predictor
 from gradrace.options import Columns, documented
-from gradrace.problems.data import DataProblem
 from gradrace.rows.rows import Chunk, wider
 from gradrace.tables.columns.encoding import ColumnEncoding
 from gradrace.tables.schema import Schema
@@ -41,6 +39,7 @@ from gradrace.tables.schema import Schema
 if TYPE_CHECKING:
     from gradrace.curves.least_squares import Sample
     from gradrace.explaining.study import Study
+    from gradrace.problems.data import DataProblem
 
 _documented = documented("predict", *SHAPING)
 # The keys of a summary that are worked out from rows, and only when one of them is asked for.
@@ -201,6 +200,8 @@ class Model:
         refuse_unknown(options)
         explainer = self._explainer().for_rows() if explains else None
         if inverts:
+            from gradrace.api.inverse import InverseReader
+
             reader = InverseReader.of(self._numbers, self._schema)
             return reader.frames(data, options, keep, share, weight, sigma is not None)
         weigh = (
@@ -295,12 +296,13 @@ class Model:
 
     @in_own_language
     def __repr__(self) -> str:
-        from gradrace.report import curve_text, group_text
         from gradrace.report.fit_text import describe
 
         if "score" not in self._summary:
             return "<Model in training>"
         if isinstance(self._numbers, FittedCurve):
+            from gradrace.report import curve_text, group_text
+
             in_words = group_text.describe if "by" in self._summary else curve_text.describe
             return in_words(self._summary)
         return describe(self.to_dict(), self._schema.columns)

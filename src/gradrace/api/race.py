@@ -19,20 +19,18 @@ from gradrace.base.language_choice import takes_language
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts.fact import Fact, sentences
 from gradrace.facts.races import NoShortCutOverIdleSteps, SameAsGradientDescent, SeedsRepeatNothing
-from gradrace.fitting.data import Data
 from gradrace.options import Columns, Options, documented
 from gradrace.problems.function import Function
-from gradrace.problems.network import NetworkProblem
 from gradrace.problems.problem import Compiled, Network
 from gradrace.problems.python_function import Jacobian
 from gradrace.racing.entrants import Entrant, OptimizerSpec, entrants_for, without_matrix
-from gradrace.racing.network_race import race_network
 from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import Ranking
 from gradrace.rules.classic import MBGD, SGD
 
 if TYPE_CHECKING:
     from gradrace.fitting.curves import CurveData
+    from gradrace.fitting.data import Data
 
 
 @documented("race")
@@ -112,7 +110,11 @@ def race(
     notes += _notes_on(resolved, entrants, options.seeds)
     with job.resources(resolved) as resources, progress_line() as progress:
         outcome: Outcome
-        if isinstance(resolved, NetworkProblem):
+        if resolved.network():
+            from gradrace.problems.network import NetworkProblem
+            from gradrace.racing.network_race import race_network
+
+            assert isinstance(resolved, NetworkProblem)
             held = race_network(ranking.on(resolved), options, resources, progress, score)
             outcome = Outcome.of_network(held, resources)
             notes += held.lineup.notes
@@ -141,6 +143,8 @@ def _to_race(
 ) -> _Raced:
     if isinstance(source, Function):
         return _Raced(source)
+    from gradrace.fitting.data import Data
+
     if isinstance(source, Data):
         models = RunModels(*source.divided, notes)
         score = partial(models.score, rank_by) if callable(rank_by) else None

@@ -280,11 +280,11 @@ class Race:
     @cached_property
     def _traces(self) -> dict[Record, list[dict[str, Any]]]:
         """The first steps of the runs that a picture would show, if --trace asked for them."""
-        from gradrace.report.drawn_race import DrawnRace
-
         steps = self._request.options.trace
         if not steps:
             return {}
+        from gradrace.report.drawn_race import DrawnRace
+
         shown = DrawnRace(self._outcome).shown
         return {run: self._runs[run].trace(steps) for run in shown if run.setup.rule}
 

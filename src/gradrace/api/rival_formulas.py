@@ -19,8 +19,8 @@ from gradrace.facts import laboratory as facts
 from gradrace.facts.fact import Fact
 from gradrace.fitting.comparison import compared
 from gradrace.fitting.curves import CurveData
-from gradrace.fitting.data import Storage
 from gradrace.fitting.derived import quantities_of
+from gradrace.fitting.storage import Storage
 from gradrace.notation.tokens import canonical
 from gradrace.options import Options
 from gradrace.tables.formats.opening import readable_twice

@@ -17,7 +17,6 @@ from gradrace.base.language_choice import in_own_language
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.diagnosis.verdict import Verdict
 from gradrace.facts.fact import Fact, sentences
-from gradrace.models.predictor import Predictor
 from gradrace.problems.data import DataProblem
 from gradrace.problems.problem import Solvable
 from gradrace.racing.model_settings import plain_value
@@ -26,6 +25,7 @@ from gradrace.racing.records import Record, checked_score, losses_at
 if TYPE_CHECKING:
     from gradrace.api.model import Model
     from gradrace.fitting.curves import CurveData
+    from gradrace.models.predictor import Predictor
     from gradrace.tables.schema import Schema
 
 # Makes the model that a run of a race has learnt.
@@ -61,6 +61,8 @@ class RunModels:
 
     def score(self, measure: Callable[[Any], float], point: Array) -> float:
         """Returns the user's own measure of the model that has these parameters."""
+        from gradrace.models.predictor import Predictor
+
         summary = {"classes": self.problem.labels}
         return checked_score(measure(self._model(Predictor.of(self.problem, point), summary)))
 

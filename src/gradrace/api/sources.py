@@ -19,8 +19,7 @@ from gradrace.base.files import FILE_ENDING, is_glob
 from gradrace.facts import data as facts
 from gradrace.facts.fact import Fact
 from gradrace.facts.laboratory import SigmaOfLeftSide
-from gradrace.fitting.data import Data, Storage
-from gradrace.fitting.examples import array_examples
+from gradrace.fitting.storage import Storage
 from gradrace.notation.parser import parse
 from gradrace.options import Options
 from gradrace.problems.catalog import FORMULAS, TABLES, BuiltInTable
@@ -31,6 +30,7 @@ from gradrace.problems.python_function import PythonFunction
 if TYPE_CHECKING:
     from gradrace.base.arrays import Array
     from gradrace.fitting.curves import CurveData
+    from gradrace.fitting.data import Data
     from gradrace.tables.measurements import Measurements
     from gradrace.tracing.intervals import Interval
 
@@ -115,6 +115,9 @@ def _located(source: Any, options: Options) -> Any:
 
 
 def _data(source: Any, options: Options, notes: list[Fact], storage: Storage) -> Data:
+    from gradrace.fitting.data import Data
+    from gradrace.fitting.examples import array_examples
+
     if isinstance(source := _located(source, options), BuiltInTable):
         features, targets, columns = source.load()
         examples = array_examples(features, targets, options.weight, options.count)

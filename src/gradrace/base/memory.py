@@ -1,11 +1,10 @@
 """How much memory a job may use."""
 
+import os
 import re
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from gradrace.base.errors import InputError
 
@@ -17,7 +16,16 @@ _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([kmgt]?)(i?)b?")
 @cache
 def machine_memory() -> int:
     """Returns the machine's memory or, if that is lower, its container's limit."""
-    return min([int(psutil.virtual_memory().total), *container_limits(Path("/"))])
+    return min([_physical_memory(), *container_limits(Path("/"))])
+
+
+def _physical_memory() -> int:
+    if "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ()):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # It is slow to load, and only Windows needs it.
+    import psutil
+
+    return int(psutil.virtual_memory().total)
 
 
 def container_limits(root: Path) -> list[int]:

@@ -28,13 +28,14 @@ from gradrace.cli.commands import (
     predict_command,
     race_command,
 )
-from gradrace.cli.usage import TranslatedCommand
+from gradrace.cli.usage import Program, TranslatedCommand
 
 # The program's exit statuses.
 BAD_INPUT, UNWRITTEN, NO_MODEL, INTERRUPTED, CLOSED_PIPE = 2, 2, 3, 130, 141
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_OBJECTS_BETWEEN_COLLECTIONS = 300_000
 
 app = typer.Typer(
+    cls=Program,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

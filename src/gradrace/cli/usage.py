@@ -4,7 +4,7 @@ from copy import copy
 from typing import Any
 
 import typer
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from gradrace.base.errors import InputError, did_you_mean
 from gradrace.base.language import ENGLISH, language
@@ -12,10 +12,47 @@ from gradrace.base.messages import say
 from gradrace.facts.fact import paragraph
 
 
-class TranslatedCommand(TyperCommand):
+def _pass_text_through(parameter: Any) -> None:
+    """Spares a parameter of plain text Typer's check, which loads Pydantic for a tenth of a second.
+
+    A Typer that describes its types in another way is left to check it.
+    """
+    annotation = getattr(getattr(parameter, "type_descriptor", None), "annotation", None)
+    if (
+        annotation not in (str, list[str])
+        or parameter.callback
+        or "process_value" in vars(parameter)
+    ):
+        return
+    check = parameter.process_value
+
+    def process_value(ctx: Any, value: Any) -> Any:
+        if parameter.required and value is None:
+            return check(ctx, value)
+        return list(value) if isinstance(value, tuple) else value
+
+    parameter.process_value = process_value
+
+
+class _WithPlainHelp:
+    """Makes an absent --help False, since Typer would load Pydantic to check a None."""
+
+    def get_help_option(self, ctx: Any) -> Any:
+        option = super().get_help_option(ctx)  # type: ignore[misc]
+        option.default = False
+        return option
+
+
+class Program(_WithPlainHelp, TyperGroup):
+    """The group of all commands."""
+
+
+class TranslatedCommand(_WithPlainHelp, TyperCommand):
     """A command whose errors of usage are in the present language."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for parameter in self.params:
+            _pass_text_through(parameter)
         try:
             # The parser empties the list that it is given.
             rest = super().parse_args(ctx, list(args))

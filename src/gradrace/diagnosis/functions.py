@@ -6,7 +6,7 @@ module turns what the survey found into verdicts.
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, singledispatch
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -15,7 +15,6 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.diagnosis.formula_survey import FormulaSurvey
 from gradrace.diagnosis.proofs import Kind
-from gradrace.diagnosis.python_survey import PythonSurvey
 from gradrace.diagnosis.survey import MOST_VARIABLES, NEAR, Survey, WayDown
 from gradrace.diagnosis.verdict import Basin, Diagnosis, Minimum, Verdict, bouncing
 from gradrace.facts import verdicts as reasons
@@ -47,14 +46,14 @@ _RESTING_PLACES = {
 }
 
 
-@singledispatch
 def _survey_of(function: Function, near: float) -> Survey:
     """Returns the survey that suits this kind of function."""
-    raise NotImplementedError(type(function))
+    if isinstance(function, FormulaProblem):
+        return FormulaSurvey(function, near)
+    from gradrace.diagnosis.python_survey import PythonSurvey
 
-
-_survey_of.register(FormulaProblem, FormulaSurvey)
-_survey_of.register(PythonFunction, PythonSurvey)
+    assert isinstance(function, PythonFunction)
+    return PythonSurvey(function, near)
 
 
 class FunctionDiagnosis(Diagnosis):

@@ -5,13 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic
+from typing import TYPE_CHECKING, Any, Generic
 
-from gradrace.diagnosis.curves import CurveDiagnosis
 from gradrace.diagnosis.findings import Finding, explains_scores
-from gradrace.diagnosis.functions import FunctionDiagnosis
-from gradrace.diagnosis.linear import LinearDiagnosis
-from gradrace.diagnosis.networks import NetworkDiagnosis
 from gradrace.diagnosis.verdict import Basin, Diagnosis
 from gradrace.engine.advance import Resources
 from gradrace.problems.curve import CurveProblem
@@ -20,12 +16,14 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Compiled, Length, Network
 from gradrace.racing.entrants import Entrant
 from gradrace.racing.floor import fell_below_floor
-from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.noise import Difference, differences
 from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import P_co, Ranking, Trial
 from gradrace.racing.records import Record
 from gradrace.racing.standings import Standing, standings_of, unranked
+
+if TYPE_CHECKING:
+    from gradrace.racing.network_race import NetworkRace
 
 # Runs are ranked within at most so many local minima, besides the winner's.
 _MOST_GROUPS = 4
@@ -66,15 +64,23 @@ class Outcome(Generic[P_co]):
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        """The judge of this kind of problem."""
+        """The judge of this kind of problem. Each needs much code, so no other is loaded."""
         if self.network:
+            from gradrace.diagnosis.networks import NetworkDiagnosis
+
             return NetworkDiagnosis(self.network, self.findings)
         match self.problem:
             case LinearProblem() as linear:
+                from gradrace.diagnosis.linear import LinearDiagnosis
+
                 return LinearDiagnosis(linear, self.records)
             case CurveProblem() as curve:
+                from gradrace.diagnosis.curves import CurveDiagnosis
+
                 return CurveDiagnosis(curve, self.records)
             case Function() as function:
+                from gradrace.diagnosis.functions import FunctionDiagnosis
+
                 return FunctionDiagnosis(function, self.records)
         raise TypeError(f"There is no diagnosis for a {type(self.problem).__name__}.")
 

@@ -30,7 +30,7 @@ def falls_from(function: Function, point: Array, heading: Array, into_poles: boo
     axes = (steepest[:, None] == np.arange(len(point))) * np.sign(downhill)
     scale = max(function.reach, float(np.abs(point).max()))
     distances = np.concatenate([[0], scale * _NEARBY, scale * _FAR])
-    distinct = np.unique([*directions, *axes], axis=0)
+    distinct = dict.fromkeys(tuple(direction.tolist()) for direction in (*directions, *axes))
     rays = [point[:, None] + np.outer(direction, distances) for direction in distinct]
     if into_poles:
         # A pole, as of log(x), usually lies where variables are 0.

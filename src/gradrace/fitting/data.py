@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
@@ -31,7 +31,6 @@ from gradrace.rows.rows import Chunk, Picker, Rows
 from gradrace.tables.surprises import Surprises
 
 if TYPE_CHECKING:
-    from gradrace.cluster.connection import Cluster
     from gradrace.tables.columns.encoding import ColumnEncoding
     from gradrace.tables.dataset import Dataset
     from gradrace.tables.schema import Schema
@@ -50,16 +49,6 @@ _TOO_FEW_FOR_FOLDS = {
 }
 # Where rows run in time order, this share of the latest is scored too, given so many rows.
 _LATEST_SHARE, _FEWEST_IN_TIME = 0.2, 30
-
-
-class Storage(NamedTuple):
-    """Where a job's rows may lie."""
-
-    memory: int
-    cluster: Cluster | None
-    chunk_bytes: int
-    # Returns data as the job's checkpoint saw it, which a migration may have to see to.
-    as_begun: Callable[[Data], Data]
 
 
 class Prepared(NamedTuple):

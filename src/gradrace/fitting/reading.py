@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from gradrace.facts.fact import Fact
-from gradrace.fitting.data import Data, Storage
+from gradrace.fitting.data import Data
+from gradrace.fitting.storage import Storage
 from gradrace.fitting.streamed import StreamedData
 from gradrace.fitting.tasks import Penalties
 from gradrace.losses.catalog import parse_loss

@@ -13,9 +13,10 @@ from gradrace.base.arrays import Array
 from gradrace.base.spill import Spill
 from gradrace.facts import data as facts
 from gradrace.fitting.copies import NearCopies
-from gradrace.fitting.data import Data, Prepared, Storage
+from gradrace.fitting.data import Data, Prepared
 from gradrace.fitting.examples import for_training
 from gradrace.fitting.splits import Splitting, hold_out_in_chunks, later_than
+from gradrace.fitting.storage import Storage
 from gradrace.problems.data import Names, Task
 from gradrace.problems.supervised import Examples, check_ranges, rows_of
 from gradrace.rows.arrays import as_features

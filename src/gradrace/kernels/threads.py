@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -92,9 +93,19 @@ _limiting = threading.Lock()
 
 @cache
 def _cores() -> int:
+    """Returns the number of usable cores. joblib is slow to load, and only a quota needs it."""
+    if hasattr(os, "sched_getaffinity") and not _may_have_quota():
+        return len(os.sched_getaffinity(0))
     from joblib import cpu_count
 
     return int(cpu_count())
+
+
+def _may_have_quota() -> bool:
+    """Returns whether a container, or joblib's own variable, limits the use of the cores."""
+    files = (Path("/sys/fs/cgroup", name) for name in ("cpu.max", "cpu/cpu.cfs_quota_us"))
+    quotas = (file.read_text() for file in files if file.is_file())
+    return "LOKY_MAX_CPU_COUNT" in os.environ or any(quota[:1].isdecimal() for quota in quotas)
 
 
 @contextmanager

@@ -1,13 +1,18 @@
 """Tells which release began a checkpoint, and picks the classes that behave as it did."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gradrace.engine import format_1, format_2
 from gradrace.engine.checkpoint import Checkpoint, stored_settings
-from gradrace.fitting.data import Data
 from gradrace.problems.problem import Behaviour
 from gradrace.racing.recipes import Lineup
+
+if TYPE_CHECKING:
+    from gradrace.fitting.data import Data
 
 
 @dataclass(frozen=True)

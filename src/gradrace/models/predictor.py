@@ -5,15 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from gradrace.base.arrays import Array, Numbered, is_sparse
 from gradrace.models.intervals import Intervals
 from gradrace.models.screening import Screened, screened, screened_and_scored, suits_kernel
-from gradrace.problems.data import Coefficients, DataProblem
-from gradrace.problems.linear import LinearProblem
+
+if TYPE_CHECKING:
+    from gradrace.problems.data import Coefficients, DataProblem
+    from gradrace.problems.linear import LinearProblem
 
 _CELLS_AT_ONCE = 2**18
 

@@ -1,8 +1,10 @@
 """A formula that is fitted to rows, as a problem to race."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,11 +12,9 @@ from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
 from gradrace.base.fingerprints import fingerprint
 from gradrace.curves.least_squares import Curve, Sample, names
-from gradrace.curves.solution import Solution
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.curve import batch_gradient
 from gradrace.kernels.threads import StopFlag
-from gradrace.notation.equation import Equation
 from gradrace.problems.data import Names, Task
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Sampling, Scale, Solvable
@@ -25,6 +25,10 @@ from gradrace.tracing.functions import maximum, minimum
 from gradrace.tracing.intervals import Interval
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
+
+if TYPE_CHECKING:
+    from gradrace.curves.solution import Solution
+    from gradrace.notation.equation import Equation
 
 # A parameter starts so far off that the curve moves by this share of the target's spread.
 _OFF_BY = 0.3

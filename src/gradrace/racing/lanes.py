@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from itertools import groupby, repeat
 from operator import attrgetter
 from typing import TypeVar
@@ -47,13 +47,17 @@ _COPIES = 3
 _MARKS_RETAKEN = 3
 
 
+@lru_cache(maxsize=32)
 def thinned(end: int, most: int) -> Array:
     """Returns at most `most` whole numbers from 0 to `end`: all at first, then ever fewer."""
-    if end < most:
-        return np.arange(end + 1)
-    dense = most // 4
-    sparse = np.geomspace(dense, end, most - dense).round().astype(np.int64)
-    return np.unique(np.concatenate([np.arange(dense), sparse[:-1], [end]]))
+    marks = np.arange(min(end + 1, most))
+    if end >= most:
+        dense = most // 4
+        sparse = np.geomspace(dense, end, most - dense).round().astype(np.int64)
+        marks = np.array(sorted({*range(dense), *sparse[:-1].tolist(), end}))
+    # Every caller gets the same array.
+    marks.flags.writeable = False
+    return marks
 
 
 def can_keep_paths(problem: Problem) -> bool:

@@ -1,8 +1,11 @@
 """What is said of a network's race: its cost, its recipe, and its gain over the baseline."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from gradrace.base.messages import say
 from gradrace.base.wording import joined
@@ -10,11 +13,13 @@ from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts.fact import Fact, paragraph
 from gradrace.facts.networks import MEASURE_NAMES, TrainingLoss
 from gradrace.racing.entrants import Setup
-from gradrace.racing.network_race import NetworkRace
 from gradrace.racing.noise import Difference, difference
 from gradrace.racing.ranking import Trial
 from gradrace.racing.records import Record
 from gradrace.rules.schedules import Schedule
+
+if TYPE_CHECKING:
+    from gradrace.racing.network_race import NetworkRace
 
 _HELD_OUT_LOSS = "validation-loss"
 _FATES = {
