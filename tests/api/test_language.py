@@ -16,7 +16,8 @@ from matplotlib.text import Text
 from rich.cells import cell_len
 
 import gradrace
-from gradrace.base.messages import Plural, say, speaking
+from gradrace.base.language import speaking
+from gradrace.base.messages import Plural, say
 from gradrace.base.wording import wrapped
 from gradrace.cli.main import main
 from gradrace.facts.fact import paragraph

@@ -289,7 +289,7 @@ def test_a_projected_map_passes_through_the_optimum(tmp_path):
     race = gradrace.race((x, x @ [1, 0, 40, 2]), scale=False, optimizer="gd", epochs=20)
     data = page_data(race, tmp_path)
     chart = data["modes"][0]["paths"][0]
-    ground, star = data["grounds"][chart["ground"]], chart["points"][0]
+    ground, star = data["heightMaps"][chart["height_map"]], chart["points"][0]
     row, column = (np.abs(np.subtract(ground[key], star[key][0])).argmin() for key in "yx")
     assert ground["heights"][row][column] < np.quantile(ground["heights"], 0.03)
 

@@ -121,7 +121,7 @@ def test_the_figure_and_the_page_show_that_map(tmp_path):
     text = (tmp_path / "race.html").read_text("utf-8")
     data = json.loads(re.search(r'application/json">(.*?)</script>', text)[1])
     for chart in (data["modes"][0]["paths"][0], data["live"]["map"]):
-        ground = data["grounds"][chart["ground"]]
+        ground = data["heightMaps"][chart["height_map"]]
         losses = LOSSES["saddle-valley"](*np.meshgrid(ground["x"], ground["y"]))
         assert_contours(np.array(ground["heights"]), ground["ticks"], losses, rounding=1e-4)
         assert chart["x"]["limits"] == list(ax.get_xlim())

@@ -385,7 +385,7 @@ def test_the_map_zooms_out_to_a_zigzag(open_page, bowl, tmp_path):
     page.locator("#live-map").press("-")
     page.wait_for_function("() => location.hash.includes('bounds=')")
     page.reload()
-    ground = page.evaluate("DATA.grounds[playground.map.chart.ground]")
+    ground = page.evaluate("DATA.heightMaps[playground.map.chart.height_map]")
     x, y = np.meshgrid(ground["x"], ground["y"])
     assert np.ptp(x) == pytest.approx(2 * width)
     by_loss = np.ravel(ground["heights"])[(x**2 + 10 * y**2).ravel().argsort()]

@@ -1,4 +1,8 @@
-"""Finds changes that would make a race end better. Each is tried before it is offered."""
+"""Finds changes that would make a race end better. Each is tried before it is offered.
+
+A rate that the user gave is kept where that is enough. After a run that bounced or diverged it is
+never raised, unless the cure scales the columns. A trial that would take long is skipped.
+"""
 
 from __future__ import annotations
 
@@ -11,22 +15,24 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.api.one_run import for_one_run
 from gradrace.api.request import Request
+from gradrace.base.wording import to_digits
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.facts import advice as facts
 from gradrace.facts.fact import Fact, sentences
+from gradrace.facts.networks import EpochCount, StepCount
 from gradrace.problems.catalog import TABLES
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Solvable
 from gradrace.racing import tuning
 from gradrace.racing.effort import is_cheap
-from gradrace.racing.entrants import Entrant, spec_text
+from gradrace.racing.entrants import Entrant
 from gradrace.racing.planning import RacePlan
 from gradrace.racing.ranking import Budget
 from gradrace.racing.records import Record
 from gradrace.racing.standings import Standing, standings_of
-from gradrace.rules.catalog import RULES
 from gradrace.rules.rule import Rule
 
 # The most multiplications in one run of a cure, so that a trial of many rates takes seconds.
@@ -145,11 +151,11 @@ def _tuning(request: Request, problem: Solvable, outcome: Outcome) -> Advice | N
             kind = (
                 facts.TuningFlips if ahead is outcome.standings[0] else facts.TuningFlipsBelowWinner
             )
-            unit = facts.Steps if outcome.ranking.budget.unit == "steps" else facts.Epochs
+            in_steps = outcome.ranking.budget.unit == "steps"
             flip = kind(
                 optimizer=run.setup.label,
                 rate=run.rate,
-                length=unit(count=now.work),
+                length=StepCount(steps=now.work) if in_steps else EpochCount(epochs=now.work),
                 rival=ahead.entrant.label,
             )
             command = request.changed(tune=True).command
@@ -209,10 +215,8 @@ def _advice_from(best: _Attempt, first: _Attempt) -> Advice:
     """Returns the advice that leads from the user's own race to the best attempt."""
     # What is said of the rate comes from the command's final rate, and not from the way there.
     changes = [change for change in best.changes if change != _RETUNE]
-    has_new_rate, has_arrived = (
-        first.entrant.rates and best.rate != first.rate,
-        best.verdict == "minimum",
-    )
+    has_new_rate = first.entrant.rates and best.rate != first.rate
+    has_arrived = best.verdict == "minimum"
     kind: type[facts.Cure] = facts.Cure if has_arrived else facts.PartialCure
     if has_new_rate and _SCALE in changes:
         # On scaled columns the new rate is neither higher nor lower, so it is only named.
@@ -248,7 +252,7 @@ def _start_to_one_side(problem: FormulaProblem) -> list[float] | None:
     """Returns a start near the problem's own that is short to type, if it is in the domain."""
     shifts = np.random.default_rng(0).uniform(0.005, 0.02, problem.size)
     moved = problem.start + (shifts * problem.reach).round(3)
-    start = [float(f"{value:.12g}") for value in moved]
+    start = [to_digits(value, 12) for value in moved]
     return start if np.isfinite(problem.evaluate(np.array(start)[:, None])).all() else None
 
 
@@ -287,18 +291,7 @@ def _tried(cure: _Attempt, first: _Attempt) -> _Attempt | None:
 
 def _as_command(cure: _Attempt, rate: float) -> _Attempt:
     """Runs a cure at one rate, exactly as the command that is offered will run it."""
-    setup, entrant = cure.entrant.first, replace(cure.entrant, rates=(rate,))
-    outcome, rule = Outcome.of(cure.plan, [entrant]), setup.rule
-    named = spec_text(setup.optimizer.name, setup.optimizer.description())
-    is_users_own = rule and type(rule) not in RULES.values()
-    batched = outcome.problem.rows and rule and type(rule) not in outcome.problem.fixed_batches
-    request = cure.request.changed(
-        optimizer=rule.with_rate(None) if rule and is_users_own else named,
-        lr=rate if setup.has_rate else None,
-        tune=False,
-        schedule=None,
-        seed=cure.plan.seeds[0],
-        seeds=1,
-        batch_size=(setup.batch_size or "full") if batched else None,
-    )
+    entrant = replace(cure.entrant, rates=(rate,))
+    outcome = Outcome.of(cure.plan, [entrant])
+    request = for_one_run(cure.request, cure.problem, cure.entrant.first, rate, cure.plan.seeds[0])
     return replace(cure, request=request, entrant=entrant).ended(outcome, outcome.records[0])

@@ -9,6 +9,7 @@ from operator import attrgetter
 import numpy as np
 
 from gradrace.api.feature_steps import feature_steps
+from gradrace.base.wording import to_digits
 from gradrace.diagnosis.outcome import Outcome
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Solvable
@@ -193,7 +194,7 @@ class ExtraRuns:
     def _first_steps(self) -> list[list[Record]]:
         """The first steps of Momentum and Nesterov at many rates, on exact gradients."""
         moderate = moderate_rate(GD(), self._problem.scale(None))
-        rates = [float(f"{moderate * 2.0**power:.2g}") for power in range(-4, 6)]
+        rates = [to_digits(moderate * 2.0**power, 2) for power in range(-4, 6)]
         if _FIRST_STEPS.amount * self._problem.effort(None) * len(rates) > 6 * SPARE_EFFORT:
             return []
         ranking = self._outcome.ranking.on(self._problem, _FIRST_STEPS)

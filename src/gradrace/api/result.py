@@ -294,7 +294,7 @@ class Race:
 
     def _next_command(self) -> tuple[str, str] | None:
         """Returns the advice or, for a network, the command that trains its winner alone."""
-        from gradrace.api.winning_recipe import winning_recipe
+        from gradrace.api.one_run import winning_recipe
 
         return self._advice_given() or winning_recipe(self._request, self._outcome)
 

@@ -23,9 +23,7 @@ from collections.abc import Mapping, Sized
 from string import Formatter
 from typing import Any, NamedTuple
 
-from gradrace.base.language import ENGLISH, catalogue
-from gradrace.base.language import language as language
-from gradrace.base.language import speaking as speaking
+from gradrace.base.language import ENGLISH, catalogue, language, speaking
 from gradrace.base.wording import (
     counted,
     in_quotes,

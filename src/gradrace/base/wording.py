@@ -75,6 +75,11 @@ def number(value: float, digits: int = 6) -> str:
     return f"{mantissa}e{int(exponent)}" if exponent else mantissa
 
 
+def to_digits(value: float, digits: int) -> float:
+    """Returns the value rounded to so many significant digits."""
+    return float(f"{value:.{digits}g}")
+
+
 def strict(value: Any) -> Any:
     """Returns the value as strict JSON takes it, with None for a number that is not finite."""
     if isinstance(value, dict):

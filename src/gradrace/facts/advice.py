@@ -76,20 +76,10 @@ class PartialCureAtNewRate(Cure):
 # Tuning that changes the ranking.
 
 
-class Steps(Fact):
-    count: int
-    sentence = "{count:# steps}"
-
-
-class Epochs(Fact):
-    count: int
-    sentence = "{count:# epochs}"
-
-
 class TuningFlips(Fact):
     optimizer: str
     rate: float
-    length: Steps | Epochs
+    length: Fact
     rival: str
     sentence = (
         "Advice: tune the settings too. This was tried, and the ranking flips: {optimizer} at lr "

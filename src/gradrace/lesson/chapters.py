@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradrace.lesson.scenes import RATES, Panel, Runner, Scene, Table
+from gradrace.lesson.scenes import RATES, LineData, Panel, Runner, Scene
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.rules.adaptive import Adadelta, Adam, RMSprop
 from gradrace.rules.classic import average
@@ -96,7 +96,7 @@ def line() -> Chapter:
     """Fitting a line, seen both in the plane of its parameters and over the data."""
     x, y, _ = TABLES["line"].load()
     scene = Scene(
-        Table(x[:, 0], y),
+        LineData(x[:, 0], y),
         {"gd": Runner("gd", 0.01)},
         length=800,
         window=[(-0.3, 4), (-0.6, 2)],
@@ -124,7 +124,7 @@ def line() -> Chapter:
 def batches() -> Chapter:
     """Gradients from all rows, a few rows and one row, and a rate that decays."""
     x, batch, step_size = np.linspace(-1.5, 2, 40), 8, 0.05
-    table = Table(x, 3 * x + 1 + np.random.default_rng(0).normal(0, 1, len(x)))
+    table = LineData(x, 3 * x + 1 + np.random.default_rng(0).normal(0, 1, len(x)))
     sgd = Runner("sgd", step_size)
     runners = {
         "sgd": sgd,
@@ -213,7 +213,7 @@ def adagrad() -> Chapter:
     """A rate for each parameter: good for a rare feature, but ever smaller."""
     has_feature = np.arange(100) < 2
     rare = Scene(
-        Table(has_feature.astype(float), 2.0 + 3 * has_feature),
+        LineData(has_feature.astype(float), 2.0 + 3 * has_feature),
         {"gd": Runner("gd"), "adagrad": Runner("adagrad:batch_size=full")},
         length=15,
         window=[(-0.5, 4.5), (-0.3, 4.2)],
@@ -305,7 +305,7 @@ def saddles() -> Chapter:
 def scaling() -> Chapter:
     """A loss curve that is flat far from the optimum, and two cures."""
     area = np.linspace(50, 150, 21)
-    table = Table(area, 80 + area + np.random.default_rng(1).normal(0, 6, len(area)))
+    table = LineData(area, 80 + area + np.random.default_rng(1).normal(0, 6, len(area)))
     stuck = Scene(
         table, {"gd": Runner("gd", 2e-5)}, 100, [(-60, 60), (-10, 90)], [_LOSS, _DATA, _MAP]
     )

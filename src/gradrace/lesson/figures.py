@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.lesson.scenes import Scene, Table, Track
-from gradrace.problems.formula import FormulaProblem
-from gradrace.report.live import as_base64, script_function, shuffles, step_function
-from gradrace.report.live_objectives import LiveObjective, of_formula, of_linear_model
+from gradrace.lesson.scenes import LineData, Scene, Track
+from gradrace.report.live import as_base64, shuffles
 from gradrace.report.planes import user_units
+from gradrace.report.problem_kinds import kind_of
+from gradrace.report.scripts import objective_scripts, step_scripts
 from gradrace.rules.tracing import trace_step
 
 
@@ -30,11 +30,11 @@ def scene_data(scene: Scene) -> dict[str, Any]:
         "landmarks": [
             {"at": each.at.tolist(), "isMinimum": each.is_minimum} for each in scene.landmarks
         ],
-        "table": _table(scene, scene.source) if isinstance(scene.source, Table) else None,
+        "table": _table(scene, scene.source) if isinstance(scene.source, LineData) else None,
     }
 
 
-def _table(scene: Scene, table: Table) -> dict[str, Any]:
+def _table(scene: Scene, table: LineData) -> dict[str, Any]:
     """Returns the points, and what turns the parameters into a line in the points' own units."""
     matrix, shift = user_units(scene.problem)
     return {
@@ -46,18 +46,13 @@ def _table(scene: Scene, table: Table) -> dict[str, Any]:
 
 def _live(scene: Scene) -> dict[str, Any]:
     problem = scene.problem
-    if isinstance(problem, FormulaProblem):
-        objective: LiveObjective | None = of_formula(problem)
-    else:
-        objective = of_linear_model(problem)
+    objective = kind_of(problem).live_objective()
     assert objective
     tracks = {name: track for name, track in scene.tracks.items() if track.record.setup.rule}
     seeds = [track.record.seed for track in tracks.values() if track.record.setup.batch_size]
     return {
         "start": problem.start.tolist(),
-        "slopes": script_function(objective.program, map(str, range(problem.size))),
-        "loss": script_function(objective.program, ["loss"]),
-        "rows": objective.rows.tolist(),
+        **objective_scripts(objective, problem.size),
         "allRows": problem.rows,
         "draws": as_base64(shuffles(problem.rows, scene.length, seeds[0])) if seeds else "",
         "entrants": [_entrant(scene, name, track) for name, track in tracks.items()],
@@ -68,13 +63,4 @@ def _entrant(scene: Scene, name: str, track: Track) -> dict[str, Any]:
     setup = track.record.setup
     assert setup.rule
     step = trace_step(setup.rule, scene.problem.target())
-    scalars = {"t": 0.0, "lr": track.rate, "grad_scale": 1.0} | step.constants(np.float64, 0)
-    return {
-        "name": name,
-        "batch": setup.batch_size,
-        "scalars": scalars,
-        "state": step.state,
-        "carry": [],
-        "update": step_function(step.update, list(scalars), list(step.state)),
-        "position": step_function(step.position, list(scalars), list(step.state)),
-    }
+    return {"name": name, "batch": setup.batch_size, **step_scripts(step, track.rate)}

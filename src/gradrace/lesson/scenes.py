@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.base.wording import to_digits
 from gradrace.engine.advance import advance
 from gradrace.engine.runs import Runs
 from gradrace.fitting.data import Data
@@ -23,14 +24,14 @@ from gradrace.racing.records import Record
 from gradrace.solvers.yardsticks import Newton
 
 # An optimizer without a rate gets its best of these, which lie about a tenth apart.
-RATES = sorted({float(f"{rate:.2g}") for rate in np.geomspace(1e-5, 1e3, 193)})
+RATES = sorted({to_digits(rate, 2) for rate in np.geomspace(1e-5, 1e3, 193)})
 # Rates are compared by their highest loss over this last share of the run, since a run that
 # swings could be passing the minimum just as it ends.
 _JUDGED_SHARE = 0.1
 _NEWTON_STEPS = 50
 
 
-class Table(NamedTuple):
+class LineData(NamedTuple):
     """The points that a line is fitted to. Its parameters are the slope and the intercept."""
 
     x: Array
@@ -93,7 +94,7 @@ class Landmark(NamedTuple):
 class Scene:
     """What a figure shows when one of its buttons is chosen."""
 
-    source: str | Table
+    source: str | LineData
     runners: Mapping[str, Runner]
     # In steps, or in epochs for a table.
     length: int

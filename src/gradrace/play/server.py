@@ -20,7 +20,8 @@ from werkzeug.exceptions import HTTPException
 
 from gradrace.api.sources import is_data
 from gradrace.base.errors import InputError, cause_of
-from gradrace.base.messages import language, say, speaking
+from gradrace.base.language import language, speaking
+from gradrace.base.messages import say
 from gradrace.play.worker import Worker
 from gradrace.problems.catalog import FORMULAS, TABLES
 from gradrace.report.page import PageText, html_of

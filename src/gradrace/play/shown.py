@@ -17,14 +17,14 @@ from gradrace.problems.curve import CurveProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.racing.planning import RacePlan
 from gradrace.racing.records import Record
-from gradrace.report.over_data import MOST_ROWS
+from gradrace.report.scatter import MOST_ROWS
 
-Table = LinearProblem | CurveProblem
+TableProblem = LinearProblem | CurveProblem
 
 
 def as_on_the_page(whole: Outcome, runs: Sequence[Record], start: Any = None) -> Outcome:
     """Returns these runs of a race, taken again if the page has other rows or another start."""
-    if not isinstance(problem := whole.problem, Table):
+    if not isinstance(problem := whole.problem, TableProblem):
         return whole
     if problem.rows > MOST_ROWS:
         problem = _on_a_sample(problem)
@@ -36,7 +36,7 @@ def as_on_the_page(whole: Outcome, runs: Sequence[Record], start: Any = None) ->
     return Outcome.of(RacePlan(whole.ranking.on(problem)), entrants)
 
 
-def _on_a_sample(problem: Table) -> Table:
+def _on_a_sample(problem: TableProblem) -> TableProblem:
     # Evenly spaced rows could all fall on one phase of a cycle.
     order = np.random.default_rng(0).permutation(problem.rows)
     if isinstance(problem, LinearProblem) and problem.classes:
@@ -52,7 +52,7 @@ def _on_a_sample(problem: Table) -> Table:
     return CurveProblem(problem.equation, problem.curve, sample, best, start, problem.task)
 
 
-def _starting_at(problem: Table, start: Any) -> Table:
+def _starting_at(problem: TableProblem, start: Any) -> TableProblem:
     moved = copy.copy(problem)
     try:
         moved.start = np.array(start, problem.dtype).reshape(problem.size)

@@ -11,7 +11,8 @@ from typing import Any
 import psutil
 
 from gradrace.base.errors import FitError, InputError
-from gradrace.base.messages import language, say, speaking
+from gradrace.base.language import language, speaking
+from gradrace.base.messages import say
 
 MOST_SECONDS = 20
 # A process that has grown by this much is replaced, and one that grows by that much is stopped.

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gradrace.base.wording import to_digits
 from gradrace.options import Options
 from gradrace.problems.problem import Network, Scale
 from gradrace.racing import grid
@@ -172,7 +173,7 @@ def rate_like_adam(setup: Setup, adams_rate: float, input_size: float = 1.0) -> 
     assert isinstance(optimizer, Rule)
     steady = optimizer.with_values({"schedule": "constant"})
     scale = Scale(_TYPICAL_GRADIENT * input_size, adams_rate / input_size)
-    return grid.to_digits(grid.unit_rate(steady, trace_step(steady), scale), 1)
+    return to_digits(grid.unit_rate(steady, trace_step(steady), scale), 1)
 
 
 def rates_for(ranking: Ranking[Network], setup: Setup) -> list[float]:

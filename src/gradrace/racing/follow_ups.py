@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from gradrace.base.wording import to_digits
 from gradrace.problems.problem import Network
 from gradrace.racing import variants
 from gradrace.racing.entrants import Entrant
-from gradrace.racing.grid import to_digits
 from gradrace.racing.halving import Halving
 from gradrace.racing.ranking import Budget, Ranking, Trial
 from gradrace.racing.recipes import Lineup

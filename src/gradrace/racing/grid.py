@@ -1,4 +1,9 @@
-"""Grids of learning rates, placed from the problem's scale and the rule's own behaviour."""
+"""Grids of learning rates, placed from the problem's scale and the rule's own behaviour.
+
+All entrants have the same length, start, shuffles and noise, and each grid grows by its own runs
+alone. So an entrant's line in the table does not depend on who else entered. The exception is a
+race too large to keep every run's full history, whose steps are counted more coarsely.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradrace.base.arrays import Array
+from gradrace.base.wording import to_digits
 from gradrace.problems.problem import Scale
 from gradrace.rules.classic import GD, Momentum
 from gradrace.rules.rule import Rule
@@ -139,8 +145,3 @@ def rounded(rates: Array, tried: Sequence[float] = ()) -> list[float]:
         if len(short) == len(rates):
             break
     return sorted(short)
-
-
-def to_digits(value: float, digits: int) -> float:
-    """Returns the value rounded to so many significant digits."""
-    return float(f"{value:.{digits}g}")

@@ -7,8 +7,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from gradrace.base.wording import to_digits
 from gradrace.racing import defaults
-from gradrace.racing.grid import to_digits
 from gradrace.racing.model_settings import ModelChoice, ModelSpace
 from gradrace.racing.pruner import Pruner
 from gradrace.racing.recipes import Proposal

@@ -79,7 +79,7 @@ class Order(NamedTuple):
     # It diverged, or has no score.
     unsound: float
     # A check whose training loss is worse than no training owes any good showing to luck.
-    astray: float
+    worse_than_untrained: float
     dropped: float
     score: float
     # Accuracies are often equal, and then the loss decides.

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from gradrace.base.errors import InputError
+from gradrace.base.wording import to_digits
 from gradrace.facts.fact import Fact
 from gradrace.facts.networks import Multiple, OptimizersLeftOut
 from gradrace.options import Options
 from gradrace.problems.problem import Network
-from gradrace.racing import defaults, grid, tuning
+from gradrace.racing import defaults, tuning
 from gradrace.racing.entrants import Entrant, Setup, entrants_for
 from gradrace.racing.model_settings import ModelSpace
 from gradrace.racing.model_size import PASSES_PER_STEP, matrix_efforts
@@ -116,7 +117,7 @@ def _usual_baseline(
     if not adamw:
         alone = replace(options, optimizer="adamw", lr=None, schedule=None)
         adamw = defaults.with_defaults(ranking, entrants_of(alone)[0], alone)
-    rate = grid.to_digits(defaults.usual_rate(ranking.problem) / ranking.problem.input_size, 1)
+    rate = to_digits(defaults.usual_rate(ranking.problem) / ranking.problem.input_size, 1)
     return Proposal(adamw.first.changed(weight_decay=AdamW.weight_decay), rate)
 
 

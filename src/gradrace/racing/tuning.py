@@ -1,4 +1,9 @@
-"""The lists that --tune chooses. Every entrant gets as many runs, whatever settings it has."""
+"""The lists that --tune chooses. Every entrant gets as many runs, whatever settings it has.
+
+It varies up to two decays, such as momentum's, or a rule's other numbers if it has none. With
+noisy gradients it also tries a cosine schedule. An entrant with few settings gets finer rates
+instead. Later rounds try values half way from the best to its neighbours.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -9,6 +14,7 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.base.errors import InputError
+from gradrace.base.wording import to_digits
 from gradrace.problems.problem import Problem
 from gradrace.racing import grid
 from gradrace.racing.entrants import Entrant, Setup
@@ -147,7 +153,7 @@ def _tunable(rule: Rule) -> list[str]:
 def _values(default: float, count: int) -> list[float]:
     """Returns so many values to try for a setting, with its default among them."""
     if not _is_decay(default):
-        return [grid.to_digits(default * factor, 3) for factor in _FACTORS[count]]
+        return [to_digits(default * factor, 3) for factor in _FACTORS[count]]
     if count == 2 and default > _LONG_DECAYS[0]:
         return [max(decay for decay in _LONG_DECAYS if decay < default), default]
     values = list(_DECAYS[count])
@@ -169,15 +175,15 @@ def _half_way(value: float, tried: set[float], is_decay: bool) -> list[float]:
         distances = [side * (place_of(other) - middle) for other in tried]
         gap = min((distance for distance in distances if distance > 0), default=_OPEN_GAP)
         size = math.exp(middle + side * gap / 2)
-        found.append(_decay_with_odds(size) if is_decay else grid.to_digits(size, 3))
+        found.append(_decay_with_odds(size) if is_decay else to_digits(size, 3))
     return found
 
 
 def _decay_with_odds(odds: float) -> float:
     """Returns the decay, rounded to two digits of its distance from 0 or 1, whichever is nearer."""
     if odds < 1:
-        return grid.to_digits(odds / (1 + odds), 2)
-    return round(1 - grid.to_digits(1 / (1 + odds), 2), 12)
+        return to_digits(odds / (1 + odds), 2)
+    return round(1 - to_digits(1 / (1 + odds), 2), 12)
 
 
 def _allows(rule: Rule, key: str, value: float) -> bool:

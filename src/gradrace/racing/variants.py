@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from gradrace.base.wording import to_digits
 from gradrace.problems.problem import Network
 from gradrace.racing import defaults
 from gradrace.racing.entrants import spec_text
-from gradrace.racing.grid import to_digits
 from gradrace.racing.ranking import Ranking
 from gradrace.racing.recipes import Proposal
 from gradrace.racing.records import Record

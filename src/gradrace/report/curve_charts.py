@@ -20,8 +20,8 @@ from gradrace.report.curve_series import Layout, Series
 from gradrace.report.curve_text import LEVEL
 from gradrace.report.date_axes import with_dates
 from gradrace.report.model_charts import predicted_against_actual
-from gradrace.report.over_data import data_axis, rows_to_draw, with_margin
 from gradrace.report.picture_options import Limits
+from gradrace.report.scatter import data_axis, dot_size, rows_to_draw, sampled_title, with_margin
 from gradrace.tables.schema import Schema
 
 # A curve is drawn through so many points, and each of many curves through at least the second.
@@ -128,7 +128,7 @@ class _Drawing:
             chart = self._with_rows(Chart(say("Residuals"), self._x_axis, y_axis), residuals)
         else:
             picked, (x_axis, x) = rows_to_draw(residuals), data_axis(say("fitted"), fitted)
-            dots = Points(x[picked], residuals[picked], Style(GREY), size=_dot_size(len(x)))
+            dots = Points(x[picked], residuals[picked], Style(GREY), size=dot_size(len(x)))
             chart = Chart(say("Residuals"), x_axis, y_axis, points=[dots])
         chart.lines.append(Line(np.array(chart.x.limits), np.zeros(2), Style(GREY, "dash")))
         return chart
@@ -163,14 +163,12 @@ class _Drawing:
         x, picked = self.layout.values, rows_to_draw(y)
         if self._x_axis.log:
             x = np.where(x == 0, data_axis("", x, True)[1], x)
-        if len(picked) < len(x) and chart.title:
-            template = "{title} ({drawn:,} of {rows:,} rows)"
-            chart.title = say(template, title=chart.title, drawn=len(picked), rows=len(x))
+        chart.title = sampled_title(chart.title, len(picked), len(x))
         for each in self.layout.series:
             own, style = np.intersect1d(picked, each.rows), each.style
             style = Style(GREY) if self.is_single else style
             bars = None if errors is None else errors[own]
-            chart.points.append(Points(x[own], y[own], style, size=_dot_size(len(x)), errors=bars))
+            chart.points.append(Points(x[own], y[own], style, size=dot_size(len(x)), errors=bars))
         return chart
 
     def _line(self, series: Series) -> Line:
@@ -227,10 +225,6 @@ class _Drawing:
 def _finite(arrays: list[Array]) -> Array:
     values = np.concatenate(arrays)
     return values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
-
-
-def _dot_size(rows: int) -> float:
-    return 6 if rows < 100 else 3.5
 
 
 def _with_zero_tick(axis: Axis, zero: float) -> Axis:

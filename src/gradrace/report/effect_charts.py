@@ -28,6 +28,7 @@ from gradrace.report.chart import (
     Line,
     Style,
 )
+from gradrace.report.labels import amount
 from gradrace.report.model_charts import rows_caption
 from gradrace.report.picture_options import Limits
 from gradrace.tables.columns.levels import BLANK_LEVEL
@@ -40,13 +41,6 @@ _DATE_TICKS = 3
 _LOG_TICKS, _ROOM_FOR_A_TICK = 3, 0.2
 # A whisker reaches so many standard errors to each side.
 WHISKER = 2
-
-
-def amount(value: float, digits: int = 3) -> str:
-    """Returns a rounded number, with commas between its thousands."""
-    rounded = float(f"{value:.{digits}g}")
-    is_whole = 1000 <= abs(rounded) < 1e15 and rounded.is_integer()
-    return f"{rounded:,.0f}" if is_whole else number(value, digits)
 
 
 def importance_chart(summary: Mapping[str, Any]) -> Chart:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
-from gradrace.base.messages import Plural, language, say
+from gradrace.base.language import language
+from gradrace.base.messages import Plural, say
 from gradrace.base.wording import number, quoted
 from gradrace.explaining.cycles import cycles_of
 from gradrace.explaining.effects import Effect
@@ -25,7 +26,8 @@ from gradrace.report.chart import Chart
 from gradrace.report.coefficients import CoefficientTable, class_contrasts
 from gradrace.report.effect_charts import WHISKER, EffectCharts, importance_chart
 from gradrace.report.figure import inline_svg
-from gradrace.report.fit_verdict import how_good, percent
+from gradrace.report.fit_verdict import how_good
+from gradrace.report.labels import percent
 from gradrace.report.model_charts import outcome_chart, penalty_chart, threshold_charts
 
 _FLAG = re.compile(r"(?<![\w-])(--[a-z][a-z\d-]*)", re.ASCII)

@@ -1,6 +1,5 @@
 """Says how good a model is, in sentences that need no statistics."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from gradrace.base.messages import say
 from gradrace.inference.quantiles import weighted_quantile
 from gradrace.models.scoring import Outcomes
-from gradrace.report.effect_charts import amount
+from gradrace.report.labels import amount, percent
 
 
 def how_good(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
@@ -32,13 +31,6 @@ def how_good(summary: Mapping[str, Any], outcomes: Outcomes) -> list[str]:
     if score.get("weighted"):
         sentences.append(say("Each row counts by its weight."))
     return [*sentences, *_of_guessing(summary, outcomes)]
-
-
-def percent(share: float) -> str:
-    """Returns a share in whole percent, or more exactly where that would look like none or all."""
-    distance = min(share, 1 - share)
-    decimals = 0 if distance < 1e-12 else max(math.ceil(-math.log10(distance / 0.02)), 0)
-    return f"{share:.{decimals}%}"
 
 
 def _of_classes(summary: Mapping[str, Any]) -> list[str]:

@@ -1,8 +1,10 @@
-"""The words that pictures use for the budget's units and for the measures that rank runs."""
+"""The words that pictures use for units, measures, parameters and rounded numbers."""
 
+import math
 from typing import NamedTuple
 
 from gradrace.base.messages import say
+from gradrace.base.wording import number, to_digits
 from gradrace.problems.problem import Problem
 
 
@@ -57,3 +59,17 @@ def clock_text(unit: str, time: float) -> str:
 def parameter_labels(problem: Problem) -> list[str]:
     """Returns the parameters' names as a user reads them."""
     return [say("intercept") if name == "intercept" else name for name in problem.parameter_names()]
+
+
+def amount(value: float, digits: int = 3) -> str:
+    """Returns a rounded number, with commas between its thousands."""
+    rounded = to_digits(value, digits)
+    is_whole = 1000 <= abs(rounded) < 1e15 and rounded.is_integer()
+    return f"{rounded:,.0f}" if is_whole else number(value, digits)
+
+
+def percent(share: float) -> str:
+    """Returns a share in whole percent, or more exactly where that would look like none or all."""
+    distance = min(share, 1 - share)
+    decimals = 0 if distance < 1e-12 else max(math.ceil(-math.log10(distance / 0.02)), 0)
+    return f"{share:.{decimals}%}"

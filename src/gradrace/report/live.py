@@ -4,7 +4,6 @@ Shuffles and noise come from the race's own kernels, so the page's paths are the
 """
 
 import base64
-from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,18 +18,15 @@ from gradrace.report.labels import parameter_labels
 from gradrace.report.maps import Maps
 from gradrace.report.over_data import OverData
 from gradrace.report.planes import Plane, user_units
+from gradrace.report.scripts import objective_scripts, script_function, step_scripts
 from gradrace.rules.rule import Rule
-from gradrace.rules.step import Staged, Step
+from gradrace.rules.step import Step
 from gradrace.rules.tracing import trace_step
-from gradrace.tracing.javascript import printed
-from gradrace.tracing.program import Program
-from gradrace.tracing.tensors import is_largest
 
 MOST_PARAMETERS, _MOST_INSTRUCTIONS = 12, 2000
 MOST_STEPS = 10_000
 # Rows that one run may visit, so that all of them follow within a frame or two.
 _MOST_VISITS = 30_000
-_FOR_EACH_PARAMETER = "for (let i = 0; i < param.length; i++)"
 
 
 def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
@@ -65,9 +61,7 @@ def live(maps: Maps, any_table: bool = False) -> dict[str, Any] | None:
         "plane": maps.plane and _plane(maps.plane),
         "map": replace(blank, points=maps.landmark_points(blank)),
         "over": over_data and _over_data(over_data),
-        "slopes": script_function(objective.program, map(str, range(problem.size))),
-        "loss": script_function(objective.program, ["loss"]),
-        "rows": objective.rows.tolist(),
+        **objective_scripts(objective, problem.size),
         "allRows": problem.rows,
         "floor": maps.race.minimum if rows >= problem.rows else None,
         "headroom": problem.ceiling - problem.start_loss,
@@ -107,8 +101,6 @@ def _over_data(over_data: OverData) -> dict[str, Any]:
 def _entrant(maps: Maps, run: Record, rule: Rule) -> dict[str, Any]:
     problem = maps.problem
     step = trace_step(rule, problem.target())
-    carry = {f"state.{name}": start for name, start in step.carry.items()}
-    scalars = {"t": 0.0, "lr": run.rate, "grad_scale": 1.0} | step.constants(np.float64, 0) | carry
     return {
         "label": maps.race.label(run),
         "style": maps.race.style(run),
@@ -116,12 +108,8 @@ def _entrant(maps: Maps, run: Record, rule: Rule) -> dict[str, Any]:
         "symbols": rule.in_symbols(),
         "batch": run.setup.batch_size if problem.rows else None,
         "noisy": problem.fixed_batches.get(type(rule), 1) > 0,
-        "scalars": scalars,
-        "state": step.state,
-        "carry": list(carry),
         "sliders": _sliders(rule, step),
-        "update": step_function(step.update, list(scalars), list(step.state)),
-        "position": step_function(step.position, list(scalars), list(step.state)),
+        **step_scripts(step, run.rate),
     }
 
 
@@ -141,54 +129,6 @@ def _sliders(rule: Rule, step: Step) -> list[str]:
         and name not in step.decisive
         and keeps_first_state(name, value)
     ]
-
-
-def script_function(program: Program, names: Iterable[str]) -> str:
-    """Returns the body of a function of (p, x, out), which adds the named outputs to `out`."""
-    lines, outputs = printed(program.only(names), "v", lambda name: f"{name[0]}[{int(name[1:])}]")
-    return lines + "".join(f"out[{at}] += {value};" for at, value in enumerate(outputs.values()))
-
-
-def step_function(staged: Staged, scalars: Sequence[str], state: Sequence[str]) -> str:
-    """Returns the body of a function of (c, param, grad, state, out). `c` holds the scalars."""
-    arguments = {name: f"c[{index}]" for index, name in enumerate(scalars)}
-    arguments |= {f"state.{name}": f"state[{index}][i]" for index, name in enumerate(state)}
-    arguments |= {"param": "param[i]", "grad": "grad[i]"}
-    # The JavaScript for each value that a later program may read.
-    known = dict(arguments)
-
-    body, scalar_results = printed(staged.clock, "k", known.__getitem__)
-    known |= {name: value for name, value in scalar_results.items() if name not in arguments}
-    for program in staged.passes:
-        body += _reductions(program, known)
-    if staged.carry:
-        lines, carried = printed(staged.carry, "q", known.__getitem__)
-        body += lines
-        scalar_results = scalar_results | carried
-
-    lines, results = printed(staged.element, "e", known.__getitem__)
-    lines += _assignments(results, arguments | {"param": "out[i]"})
-    body += f"{_FOR_EACH_PARAMETER} {{{lines}}}"
-    kept = {name: value for name, value in scalar_results.items() if name in arguments}
-    return body + _assignments(kept, arguments)
-
-
-def _reductions(program: Program, known: dict[str, str]) -> str:
-    """Returns a loop that reduces each output over the parameters, and adds those to `known`."""
-    lines, terms = printed(program, "r", known.__getitem__)
-    declarations = ""
-    for name, term in terms.items():
-        known[name] = total = f"total{len(known)}"
-        declarations += f"let {total} = 0;"
-        if is_largest(name):
-            lines += f"{total} = Math.max({total}, Math.abs({term}));"
-        else:
-            lines += f"{total} += {term};"
-    return f"{declarations}{_FOR_EACH_PARAMETER} {{{lines}}}"
-
-
-def _assignments(values: dict[str, str], targets: dict[str, str]) -> str:
-    return "".join(f"{targets[name]} = {value};" for name, value in values.items())
 
 
 def _noise(size: int, steps: int, seed: int) -> Array:

@@ -8,7 +8,7 @@ from gradrace.base.arrays import Array
 from gradrace.problems.curve import CurveProblem
 from gradrace.problems.formula import FormulaProblem
 from gradrace.problems.linear import LinearProblem
-from gradrace.report.over_data import MOST_ROWS
+from gradrace.report.scatter import MOST_ROWS
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import lift, variable
 

@@ -11,17 +11,15 @@ from gradrace.problems.curve import CurveProblem
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.problem import Solvable
 from gradrace.racing.records import Record
-from gradrace.report.chart import GREY, INK, ORANGE, PALE_GREY, Axis, Chart, Line, Points, Style
+from gradrace.report.chart import INK, ORANGE, PALE_GREY, Axis, Chart, Line, Points, Style
 from gradrace.report.drawn_race import DrawnRace, spread_indices
 from gradrace.report.picture_options import Limits
-from gradrace.report.window import window
+from gradrace.report.scatter import MOST_ROWS, data_chart, with_margin
 from gradrace.rules.classic import GD
 from gradrace.tracing.functions import sqrt
 from gradrace.tracing.program import Program
 from gradrace.tracing.value import variable
 
-# Of a larger table, a chart shows a sample that includes so many of the highest and lowest rows.
-MOST_ROWS, _EXTREMES = 1000, 20
 # A curve has so many points, and is redrawn at so many of a run's steps.
 _CURVE_POINTS, _MOST_FRAMES = 160, 120
 # One run's curve is also drawn faintly at the steps where this much of its error was left.
@@ -60,53 +58,6 @@ def _earlier_stages(line: Line) -> list[Line]:
     stages = np.unique([np.argmax(errors <= errors.max() * share) for share in _ERROR_SHARES])
     x = np.broadcast_to(line.x, line.y.shape)
     return [Line(x[stage], line.y[stage], Style(PALE_GREY), width=1) for stage in stages]
-
-
-def data_chart(title: str, x: Array, y: Array, names: tuple[str, str]) -> Chart:
-    """Returns a scatter plot of the rows, or of a sample of them. `names` are the axes' titles."""
-    picked = rows_to_draw(y)
-    if len(picked) < len(x):
-        title = say(
-            "{title} ({drawn:,} of {rows:,} rows)", title=title, drawn=len(picked), rows=len(x)
-        )
-    across, x = data_axis(names[0], x)
-    dots = Points(x[picked], y[picked], Style(GREY), size=6 if len(x) < 100 else 3.5)
-    return Chart(title, across, Axis(names[1], with_margin(y)), points=[dots])
-
-
-def rows_to_draw(y: Array) -> Array:
-    """Returns the places of all rows or, of a large table, those of a sample."""
-    if len(y) <= MOST_ROWS:
-        return np.arange(len(y))
-    is_picked = np.random.default_rng(0).permutation(len(y)) < MOST_ROWS - 2 * _EXTREMES
-    # The highest and lowest rows are what a fit may have missed.
-    order = np.argpartition(y, [_EXTREMES, -_EXTREMES])
-    is_picked[order[:_EXTREMES]] = is_picked[order[-_EXTREMES:]] = True
-    return np.flatnonzero(is_picked)
-
-
-def data_axis(name: str, x: Array, is_log: bool | None = None) -> tuple[Axis, Array]:
-    """Returns an axis for a column, and where to draw each value on it.
-
-    Unless `is_log` decides, the axis is logarithmic if the values span decades, and most would
-    crowd at its low end.
-    """
-    positive = x[x > 0]
-    low, high = float(positive.min(initial=np.inf)), float(x.max())
-    if is_log is None:
-        is_log = bool(x.min() >= 0 and 100 * low < high and np.median(positive) < high / 12)
-    if not (is_log and len(positive)):
-        return Axis(name, with_margin(x)), x
-    if (x == 0).any():
-        low /= 10
-        name = say("{name} (0 is drawn at {zero:2 digits})", name=name, zero=low)
-    return Axis(name, (low / 1.3, high * 1.3), log=True), np.maximum(x, low)
-
-
-def with_margin(values: Array) -> Limits:
-    """Returns limits that hold the values, with a narrow margin."""
-    low, high = window(values[None], [], square=False, stretch=0)[0]
-    return low + 0.06 * (high - low), high - 0.06 * (high - low)
 
 
 def places_along(chart: Chart, x: Array, count: int) -> Array:

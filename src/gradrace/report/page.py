@@ -8,10 +8,11 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from gradrace.base.messages import language, say
+from gradrace.base.language import language
+from gradrace.base.messages import say
 from gradrace.base.wording import number
 from gradrace.racing.records import Record
-from gradrace.report import glossary, lessons
+from gradrace.report import glossary, teaching_charts
 from gradrace.report.chart import CELL_COLOURS, CONTOURS, HEIGHT_COLOURS, Chart, HeightMap, Line
 from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.height_maps import height_at
@@ -65,7 +66,10 @@ def page(race: DrawnRace, options: PictureOptions, text: PageText) -> str:
         if runs and runs != maps.paths.runs:
             one_rate = number(runs[0].rate)
             modes.append(_loss_section(race, runs, options) | _map_sections(maps, runs))
-        groups |= {"four": lessons.rate_examples(maps), "step": lessons.one_step(maps)}
+        groups |= {
+            "four": teaching_charts.rate_examples(maps),
+            "step": teaching_charts.one_step(maps),
+        }
     animated = [chart for mode in modes for charts in mode.values() for chart in charts]
     data = {
         "modes": modes,

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.report.chart import Chart, HeightMap
+from gradrace.base.wording import to_digits
+from gradrace.report.chart import HeightMap
 
 # Arrays under these names are rounded, unless they are so short that it would save nothing.
 _COORDINATES, _FEW_POINTS = ("x", "y", "heights", "values"), 8
@@ -18,7 +19,7 @@ def as_json(data: dict[str, Any]) -> str:
     """Returns the data as JSON. Each height map is stored once, and charts hold its index."""
     height_maps: dict[HeightMap, int] = {}
     plain = _plain(data, height_maps)
-    plain["grounds"] = [_height_map(each) for each in height_maps]
+    plain["heightMaps"] = [_height_map(each) for each in height_maps]
     return json.dumps(plain, separators=(",", ":"), allow_nan=False)
 
 
@@ -27,7 +28,7 @@ def _plain(value: Any, height_maps: dict[HeightMap, int]) -> Any:
     if isinstance(value, HeightMap):
         return height_maps.setdefault(value, len(height_maps))
     if dataclasses.is_dataclass(value):
-        value = _chart(value) if isinstance(value, Chart) else vars(value)
+        value = vars(value)
     if isinstance(value, dict):
         return {
             key: _plain(_rounded(item) if key in _COORDINATES else item, height_maps)
@@ -42,15 +43,6 @@ def _plain(value: Any, height_maps: dict[HeightMap, int]) -> Any:
     return bool(value) if isinstance(value, np.bool_) else value
 
 
-def _chart(chart: Chart) -> dict[str, Any]:
-    """Returns the fields that the scripts read. They call a height map a ground."""
-    return {
-        "ground" if name == "height_map" else name: value
-        for name, value in vars(chart).items()
-        if name != "title_lines"
-    }
-
-
 def _rounded(value: Any) -> Any:
     """Rounds coordinates to six digits of their spread, which is more than any zoom shows."""
     if not isinstance(value, np.ndarray):
@@ -61,7 +53,7 @@ def _rounded(value: Any) -> Any:
     largest = np.abs(finite).max()
     spread = np.ptp(finite) or largest or 1
     digits = int(6 + np.log10(max(largest / spread, 1)))
-    return np.reshape([float(f"{each:.{digits}g}") for each in value.ravel().tolist()], value.shape)
+    return np.reshape([to_digits(each, digits) for each in value.ravel().tolist()], value.shape)
 
 
 def _height_map(height_map: HeightMap) -> dict[str, Any]:

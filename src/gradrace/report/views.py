@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradrace.base.errors import InputError
-from gradrace.report import lessons
+from gradrace.report import teaching_charts
 from gradrace.report.chart import Axis, Chart
 from gradrace.report.drawn_race import DrawnRace
 from gradrace.report.loss_charts import held_out_charts, loss_chart
@@ -43,7 +43,7 @@ def charts_for(race: DrawnRace, options: PictureOptions) -> list[Chart]:
 def _map_charts(maps: Maps, view: str | None) -> list[Chart]:
     """Returns the charts of a view that shows paths."""
     if view == "step":
-        if not (charts := lessons.one_step(maps)):
+        if not (charts := teaching_charts.one_step(maps)):
             raise InputError("nothing moves from this start, so there is no step to draw.")
         return charts
     race, runs = maps.race, maps.paths.runs

@@ -8,7 +8,7 @@ class Board {
   }
 
   show(chart) {
-    const wide = this.element.clientWidth > 500, showscale = wide && chart.ground !== null;
+    const wide = this.element.clientWidth > 500, showscale = wide && chart.height_map !== null;
     const traces = tracesOf(chart, { time: Infinity, opacityOf: () => 1, small: !showscale });
     const shape = layout(chart, false);
     this.chart = chart;

@@ -34,16 +34,16 @@ function marker(style, size) {
   return { symbol: MARKERS[style.marker] ?? style.marker, color: style.colour, size, line };
 }
 
-function groundTrace(chart, small) {
-  const ground = DATA.grounds[chart.ground];
-  const colorbar = { ...ticks(ground.ticks), title: { text: say("loss") }, thickness: 12, outlinewidth: 0 };
-  if (ground.cells) {
-    const { x, y, heights: z } = ground;
+function heightTrace(chart, small) {
+  const heightMap = DATA.heightMaps[chart.height_map];
+  const colorbar = { ...ticks(heightMap.ticks), title: { text: say("loss") }, thickness: 12, outlinewidth: 0 };
+  if (heightMap.cells) {
+    const { x, y, heights: z } = heightMap;
     return { type: "heatmap", x, y, z, zmin: 0, zmax: 1, colorscale: scale(DATA.cellColours), colorbar, hoverinfo: "skip" };
   }
-  const thin = (small || chart.as_surface) && ground.x.length > 100 ? everyOther : (list) => list;
+  const thin = (small || chart.as_surface) && heightMap.x.length > 100 ? everyOther : (list) => list;
   const shared = {
-    x: thin(ground.x), y: thin(ground.y), z: thin(ground.heights).map(thin),
+    x: thin(heightMap.x), y: thin(heightMap.y), z: thin(heightMap.heights).map(thin),
     colorscale: scale(DATA.colours), hoverinfo: "skip", showscale: !small && !chart.as_surface,
   };
   const size = 1 / DATA.contours;
@@ -130,7 +130,7 @@ function layout(chart, titled, element) {
     ...(isTouched && { hoverdistance: FINGER_REACH }), modebar: { orientation: titled ? "v" : "h" },
   };
   if (chart.as_surface) {
-    const zaxis = { title: { text: say("loss") }, range: [0, 1.03], ...ticks(DATA.grounds[chart.ground].ticks) };
+    const zaxis = { title: { text: say("loss") }, range: [0, 1.03], ...ticks(DATA.heightMaps[chart.height_map].ticks) };
     const scene = {
       xaxis: axis(chart.x, true, asSolidText), yaxis: axis(chart.y, true, asSolidText), zaxis,
       aspectratio: { x: 1.25, y: 1.25, z: 0.7 },
@@ -142,7 +142,7 @@ function layout(chart, titled, element) {
     x: arrow.head[0], y: arrow.head[1], ax: arrow.tail[0], ay: arrow.tail[1], axref: "x", ayref: "y",
     text: "", arrowcolor: arrow.colour, arrowwidth: 2.6, arrowhead: 2,
   }));
-  const plain = chart.ground === null && !chart.counts;
+  const plain = chart.height_map === null && !chart.counts;
   if (chart.small) {
     const [xaxis, yaxis] = [chart.x, chart.y].map((given) => ({ range: [...given.limits], visible: false }));
     return { ...shared, xaxis, yaxis, showlegend: false, margin: { l: 4, r: 4, t: 32, b: 4 } };
@@ -165,7 +165,7 @@ function layout(chart, titled, element) {
   };
 }
 
-const groundTraces = new WeakMap();
+const heightTraces = new WeakMap();
 
 // On the page the entrants' buttons are the legend. A picture that is saved needs one of its own.
 function download(element, chart) {
@@ -181,7 +181,7 @@ function download(element, chart) {
 }
 
 function tracesOf(chart, { time, opacityOf, small }) {
-  if (chart.ground !== null && !groundTraces.has(chart)) groundTraces.set(chart, groundTrace(chart, small));
+  if (chart.height_map !== null && !heightTraces.has(chart)) heightTraces.set(chart, heightTrace(chart, small));
   const arrows = chart.arrows.map((arrow) => ({
     x: [null], y: [null], name: arrow.label, mode: "lines", line: { color: arrow.colour, width: 3 },
   }));
@@ -190,7 +190,7 @@ function tracesOf(chart, { time, opacityOf, small }) {
     .filter((points) => (points.size < 7 && !points.note) === below)
     .map((points) => pointTrace(chart.small ? { ...points, note: "", size: points.size * 0.7 } : points, opacityOf(points.owner))));
   return [
-    ...(chart.ground === null ? [] : [groundTraces.get(chart)]),
+    ...(chart.height_map === null ? [] : [heightTraces.get(chart)]),
     ...(chart.counts ? [countsTrace(chart.counts)] : []),
     ...data,
     ...chart.lines.flatMap((line) => lineTraces(chart, line, time, opacityOf(line.label))),

@@ -358,7 +358,7 @@ class Playground {
     const y = { title: log && floor ? say("loss_above", { floor: short(floor, 6) }) : say("loss"), limits: limits.every(Number.isFinite) ? limits : [0, 1], log };
     const x = { title: say(this.unit), limits: [0, this.now.length], log: false };
     if (this.now.length > 100) Object.assign(x, { limits: [0.7, this.now.length * 1.1], log: true });
-    const chart = { title: "", x, y, lines: [], points: [], arrows: [], ground: null };
+    const chart = { title: "", x, y, lines: [], points: [], arrows: [], height_map: null };
     if (JSON.stringify(chart) !== JSON.stringify(board.chart)) board.show(chart);
     board.begin();
     for (const entrant of shown) {

@@ -59,7 +59,7 @@ async function show(wanted, raced = {}) {
   const answer = await ask({ ...wanted, ...raced, want: "race" });
   if (!answer) return false;
   [problem, racedFrom] = [wanted, raced.start ?? wanted.start];
-  DATA.grounds = answer.grounds;
+  DATA.heightMaps = answer.heightMaps;
   const { table, ...typed } = wanted;
   if (table) keepTable(wanted);
   playground = new Playground(answer.live, { problem: JSON.stringify({ ...typed, ...raced, ...(table && { sum: checksum(table) }) }) });

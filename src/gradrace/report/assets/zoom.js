@@ -43,6 +43,6 @@ function planeIn(chart, [across, up], lossAt, rows) {
   // With the root, the rings around a bowl's bottom are evenly spaced.
   const heights = losses.map((row) => row.map((loss) => (ranks.has(loss) ? Math.sqrt(ranks.get(loss)) : null)));
   const ticks = Object.fromEntries(TICK_HEIGHTS.map((height) => [height, short(sorted[Math.floor(height ** 2 * sorted.length)], 3)]));
-  DATA.grounds.zoomed = { x, y, heights, ticks, cells: false };
-  return { ...chart, x: { ...chart.x, limits: across }, y: { ...chart.y, limits: up }, ground: "zoomed" };
+  DATA.heightMaps.zoomed = { x, y, heights, ticks, cells: false };
+  return { ...chart, x: { ...chart.x, limits: across }, y: { ...chart.y, limits: up }, height_map: "zoomed" };
 }
