@@ -6,7 +6,7 @@ import warnings
 import lmfit
 import numpy as np
 import polars as pl
-from scipy.optimize import curve_fit
+from scipy.optimize import brentq, curve_fit
 
 import gradrace
 from benchmarks.curve_tasks import KEPT_OUT, TUNED, nist, seeded
@@ -78,6 +78,30 @@ def large(name, right, values):
     )
 
 
+def backwards(count):
+    task = seeded(
+        ("b1*exp(-b2*x) + b3*exp(-b4*x)", (0, 10), [(v, v) for v in (3, 2, 2, 0.3)]), 0, 50
+    )
+    model, function = ours(task)[2], task.function()
+    values, x = list(model.params.values()), np.linspace(1, 9, count)
+    targets = function([x], *values)
+
+    def miss(x, y):
+        return function([x], *values) - y
+
+    seconds, found = compare(
+        {
+            "ours": lambda: model.inverse(targets),
+            "peer": lambda: [brentq(miss, 0, 10, (y,)) for y in targets],
+        }
+    )
+    assert all(np.allclose(each, x, rtol=1e-9) for each in found.values())
+    print(
+        f"Reading x from {count:,} values of y: {seconds['ours'] * 1e3:.1f} ms; a loop over brentq "
+        f"{seconds['peer'] * 1e3:.0f} ms; ratio {seconds['peer'] / seconds['ours']:.0f}"
+    )
+
+
 def main():
     warnings.simplefilter("ignore")
     sets = nist()
@@ -97,3 +121,4 @@ def main():
     large("two decays", "b1*exp(-b2*x) + b3*exp(-b4*x) + b5", [3, 2, 2, 0.3, 1])
     large("a peak on a slope", "b1*exp(-((x - b2)/b3)^2) + b4*x + b5", [3, 4, 0.5, 0.1, 1])
     large("a damped wave", "b1*exp(-b2*x)*sin(b3*x + b4) + b5", [3, 0.3, 4, 0.5, 1])
+    backwards(10_000)

@@ -109,7 +109,7 @@ class _Searches:
                 kept[: count // 2] = varied(self._curve, leaders, count // 2, self._rng)
         for part in _parts(len(groups), count):
             own_rows, kept = [self._groups[group] for group in groups[part]], starts[part]
-            drawn = Starts(self._curve, own_rows, np.vstack(kept), self._rng).drawn()
+            drawn = Starts(self._curve, own_rows, np.concatenate(kept), self._rng).drawn()
             kept[:] = drawn.reshape(kept.shape)
         return starts
 
