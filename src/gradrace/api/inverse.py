@@ -128,7 +128,7 @@ class InverseReader:
         self, batch: Batch, share: float | None, are_as_trained: bool, tally: Counter[type[Fact]]
     ) -> dict[str, Any]:
         """Returns the columns of the answer, and counts the rows that need a warning."""
-        model, features, _, weights = batch
+        model, features, weights = batch.model, batch.features, batch.weights
         targets = features[:, 0]
         y = model.equation.left_values(targets)
         readings = Readings(np.zeros(len(y), int), *np.full((2, len(y)), np.nan))
