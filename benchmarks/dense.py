@@ -1,13 +1,17 @@
-"""64 Adam rates on a dense table, beside Optax and a large matrix product."""
+"""64 Adam rates on a dense table, beside Optax and a large matrix product.
+
+XLA_FLAGS=--xla_cpu_max_isa=AVX2 does not hold Optax to AVX2. XLA hands its matrix products to
+YNNPACK, which picks the widest instructions that the processor has.
+"""
 
 import numpy as np
 
 import gradrace
-from benchmarks.timing import against, compare
+from benchmarks.timing import against, compare, instruction_sets
 
 ROWS, COLUMNS, EPOCHS = 2**20, 100, 5
 RATES = np.geomspace(1e-5, 1e-1, 64)
-GOALS = {256: 3, 32: 5}
+GOALS = {256: 3.5, 32: 5}
 VARIANTS = {
     "logistic": {"classes": True},
     "10 features": {"columns": 10},
@@ -79,6 +83,7 @@ def measure(title, x, y, batch, goal, repeats):
 
 
 def main():
+    print(instruction_sets())
     x, y = table()
     print(f"{len(RATES)} Adam rates, {ROWS:,} x {COLUMNS} float32, {EPOCHS} epochs, final losses")
     taken = {batch: measure("squared", x, y, batch, goal, 3) for batch, goal in GOALS.items()}

@@ -9,7 +9,7 @@ from sklearn.neural_network import MLPClassifier
 
 import gradrace
 from benchmarks.commands import DATA
-from benchmarks.timing import against, compare
+from benchmarks.timing import against, compare, instruction_sets
 
 HIDDEN, EPOCHS = 128, 5
 RATES = np.geomspace(1e-4, 1e-2, 16)
@@ -168,6 +168,7 @@ def main():
     if not DATA.is_dir():
         print("Networks: skipped, since GRADRACE_TEST_DATA names no folder")
         return
+    print(instruction_sets())
     x, x_held, y, y_held = mnist()
     one_run(x, y)
     many_runs(x, y)
