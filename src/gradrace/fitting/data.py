@@ -275,7 +275,7 @@ class Data:
     def _encoded(self) -> tuple[Chunk, Examples, Schema | None]:
         """The same rows, with their tags if any may be held out."""
         has_folds = self.wanted or self.options.wants_best
-        if self.is_scored or has_folds or self.splitting.share or self.task.hidden:
+        if self.is_scored or has_folds or self.splitting.share:
             self._plain[0].tags = self._tags[0]
         return self._plain
 

@@ -87,9 +87,11 @@ def _constant_losses(loss: Loss, scores: Sequence[float], rows: Chunk) -> Array:
     sums = np.zeros(len(scores))
     for first in range(0, rows.count, _ROWS_IN_CACHE):
         targets = rows.scaled_targets(picked := slice(first, first + _ROWS_IN_CACHE))
-        constants = np.broadcast_to(scores, (len(targets), len(scores)))
-        values = loss.terms(constants, targets, rows.scaling.target_factor).values
-        sums += (np.ascontiguousarray(values.T) * rows.used_weights(picked)).sum(axis=1)
+        # NumPy is slow along a short last axis, so the scores take turns.
+        for place, score in enumerate(scores):
+            constants = np.broadcast_to(score, (len(targets), 1))
+            values = loss.terms(constants, targets, rows.scaling.target_factor).values
+            sums[place] += (values[:, 0] * rows.used_weights(picked)).sum()
     return sums
 
 
