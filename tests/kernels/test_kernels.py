@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from helpers import command
 import gradrace
 from gradrace.kernels import lanes, machine, maths
 from gradrace.kernels.call import bind
+from gradrace.kernels.sums import stretch_sums
 
 RACE = ("race", "booth", "--optimizer", "adam", "--lr", "0.1", "--steps", "50", "--json")
 
@@ -167,3 +169,23 @@ time.sleep(0.2)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, printed, "")
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_each_stretch_is_summed_apart_on_any_number_of_threads(monkeypatch, threads):
+    monkeypatch.setenv("GRADRACE_THREADS", str(threads))
+    tables = np.random.default_rng(0).normal(size=(3, 205))
+
+    def bound(values, length, _):
+        return bind(add_up, values=values, count=len(values), length=length, sums=np.zeros(1))
+
+    stretches = [(first, 10) for first in range(0, 205, 10)]
+    found = stretch_sums([partial(bound, values) for values in tables], stretches)
+    for values, sums in zip(tables, found, strict=True):
+        expected = [values[first : first + 10].cumsum()[-1] for first, _ in stretches]
+        assert sums[:, 0].tolist() == expected
+
+
+def add_up(k, first, *, values, count, length, sums):
+    for at in k.range(first, maths.minimum(first + length, count)):
+        sums[0] += values[at]

@@ -9,7 +9,8 @@ from gradrace.base.arrays import Array
 from gradrace.kernels import lanes, linear, sparse
 from gradrace.kernels.call import Call, bind
 from gradrace.kernels.random import BLOCK_ROWS
-from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.kernels.sums import stretch_sums
+from gradrace.kernels.threads import StopFlag
 from gradrace.losses.loss import Loss
 from gradrace.problems.problem import Listed, Sampling
 from gradrace.rows.rows import Chunk
@@ -76,18 +77,15 @@ def dense_sums(rows: Chunk, model: Pass, points: Array) -> Array:
     width = lanes.full_lanes(np.float64)
     width //= 2 if 2 * points.shape[1] <= width and rows.count > _MANY_ROWS else 1
     groups = lanes.packings(points.shape[1], width, _BYTES_IN_CACHE // (8 * len(points) * width))
-    totals, stretches = np.zeros((2, points.shape[1])), rows.stretches()
 
-    def add_up(group: lanes.Packing, first: int, length: int, stop: StopFlag) -> Array:
-        call = bind_dense_sums(rows, model, group.pack(points, np.float64), length, stop)
-        call(first)
-        return np.asarray(call.arguments["sums"])
+    def bound(group: lanes.Packing, length: int, stop: StopFlag) -> Call:
+        return bind_dense_sums(rows, model, group.pack(points, np.float64), length, stop)
 
-    tasks = [partial(add_up, group, *span) for group in groups for span in stretches]
-    parts = iter(run_all(tasks, effort=rows.count * points.size))
+    binders, totals = [partial(bound, group) for group in groups], np.zeros((2, points.shape[1]))
+    found = stretch_sums(binders, rows.stretches(), rows.count * points.size)
     with np.errstate(all="ignore"):
-        for group in groups:
-            group.unpack(np.sum([next(parts) for _ in stretches], axis=0), totals)
+        for group, sums in zip(groups, found, strict=True):
+            group.unpack(sums.sum(axis=0), totals)
     return totals
 
 
@@ -131,12 +129,11 @@ def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
     count, scaling = points.shape[1], rows.scaling
     width, totals = lanes.snug_lanes(count, points.dtype), np.zeros((2, count))
 
-    def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
+    def bound(params: Array, length: int, stop: StopFlag) -> Call:
         sums, scores = (lanes.zeros((1, n, width), np.float64) for n in (2, model.outputs))
         given = {"table": rows.entries(model.loss.delta), "params": params, "scores": scores}
         given |= {"sums": sums, "outputs": model.outputs, "length": length, "stop": stop}
-        bind(sparse.loss_sums, model.loss.program, width, **given)(first)
-        return sums
+        return bind(sparse.loss_sums, model.loss.program, width, **given)
 
     for group in lanes.packings(count, width, 1):
         params = group.pack(points, None if scaling.keeps_values else np.float64)
@@ -147,7 +144,7 @@ def sparse_sums(rows: SparseRows, model: Pass, points: Array) -> Array:
                 weights[:, :-1] *= scaling.factors[:, None]
                 for column in np.flatnonzero(scaling.centres):
                     weights[:, -1] -= scaling.centres[column] * weights[:, column]
-            tasks = [partial(add_up, params, *span) for span in rows.stretches()]
-            parts = run_all(tasks, effort=rows.values.size * model.outputs * width)
-            group.unpack(np.sum(parts, axis=0), totals)
+            effort = rows.values.size * model.outputs * width
+            (sums,) = stretch_sums([partial(bound, params)], rows.stretches(), effort)
+            group.unpack(sums.sum(axis=0), totals)
     return totals

@@ -14,7 +14,8 @@ from gradrace.base.errors import InputError
 from gradrace.kernels import lanes, network
 from gradrace.kernels.activations import ACTIVATIONS
 from gradrace.kernels.call import Call, bind
-from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.kernels.sums import stretch_sums
+from gradrace.kernels.threads import StopFlag
 from gradrace.problems.data import Coefficients, DataProblem, Names, Task
 from gradrace.problems.linear_passes import batches
 from gradrace.problems.problem import Network, Sampling, Scale, Tensor
@@ -193,17 +194,11 @@ class NetworkProblem(DataProblem, Network):
         stretches = rows.stretches(fewest_rows)
         totals = np.zeros((len(stretches), 2, points.shape[1]))
         groups = lanes.packings(points.shape[1], self.lanes(points.shape[1]), 1)
-
-        def add_up(params: Array, first: int, length: int, stop: StopFlag) -> Array:
-            call = self._bind_sums(rows, params, length, stop)
-            call(first)
-            return np.asarray(call.arguments["sums"])
-
-        packed = [group.pack(points, self.dtype) for group in groups]
-        parts = iter(run_all([partial(add_up, own, *part) for own in packed for part in stretches]))
-        for group in groups:
-            for total in totals:
-                group.unpack(next(parts), total)
+        binders = [
+            partial(self._bind_sums, rows, group.pack(points, self.dtype)) for group in groups
+        ]
+        for group, sums in zip(groups, stretch_sums(binders, stretches), strict=True):
+            group.unpack(sums, totals)
         return totals
 
     def bind_sums(self, point: Array, stop: StopFlag) -> Call:

@@ -1,16 +1,17 @@
 """Dense rows as the kernels read them."""
 
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.kernels import lanes
-from gradrace.kernels.call import bind
+from gradrace.kernels.call import Call, bind
 from gradrace.kernels.linear import column_sums
 from gradrace.kernels.random import BLOCK_ROWS, CACHE_LINE
-from gradrace.kernels.threads import StopFlag, run_all
+from gradrace.kernels.sums import stretch_sums
+from gradrace.kernels.threads import StopFlag
 from gradrace.rows.rows import Block, Chunk, Maker
 from gradrace.rows.scaling import Moments, Scaled, Scaling
 
@@ -103,14 +104,10 @@ class DenseRows(Chunk):
             return np.array([pulls.sum(axis=0), (pulls * away).sum(axis=0)])
         shifted = self.with_scaling(Scaling(origin, np.ones(self.columns)))
 
-        def add_up(first: int, length: int, stop: StopFlag) -> Array:
+        def bound(length: int, stop: StopFlag) -> Call:
             table = shifted.table(np.float64)
             sums = lanes.zeros((2, table["block_stride"]), np.float64)
-            bind(column_sums, table=table, sums=sums, length=length, stop=stop)(first)
-            return sums[:, : self.columns]
+            return bind(column_sums, table=table, sums=sums, length=length, stop=stop)
 
-        parts = run_all(
-            [partial(add_up, *stretch) for stretch in self.stretches()],
-            effort=self.count * self.columns,
-        )
-        return np.asarray(np.sum(parts, axis=0) / self.weight_factor)
+        (sums,) = stretch_sums([bound], self.stretches(), self.count * self.columns)
+        return np.asarray(sums.sum(axis=0)[:, : self.columns] / self.weight_factor)
