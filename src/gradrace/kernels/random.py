@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradrace.kernels import maths, random
+from gradrace.kernels import maths
 from gradrace.kernels.builder import INT, Builder, Num, Variable, select
 from gradrace.kernels.call import Callee
 from gradrace.kernels.pointers import Pointer
@@ -106,7 +106,7 @@ def fill_order(
     Epoch 0 is the table's own order.
     """
     epoch, first = window[0], window[1]
-    shuffle = random.Shuffle(k, count, random.key(seed, epoch))
+    shuffle = Shuffle(k, count, key(seed, epoch))
     for place in k.range(0, maths.minimum(count - first, ORDER_LENGTH), _SHUFFLED_AT_ONCE):
         rows = Variable(maths.minimum(k.ramp(_SHUFFLED_AT_ONCE) + first + place, count - 1))
         with k.when(epoch > 0):
@@ -135,7 +135,7 @@ class Order:
 
     def batch(self, t: Num, size: Num, skipped: Num) -> tuple[Num, Num, Num]:
         """Returns step `t`'s epoch, first position and end. An epoch's last batch may be short."""
-        batches = (self.count + size - 1) // size
+        batches = maths.divided_up(self.count, size)
         epoch = select(batches > 1, (t - skipped - 1) // batches + 1, 0)
         first = (t - skipped - 1) % batches * size
         return epoch, first, maths.minimum(first + size, self.count)

@@ -26,14 +26,9 @@ class _Bound:
         )
         self.state = dict(zip(step.state, states, strict=True))
         self.carry = {name: np.zeros(1) for name in step.carry}
-        clock, arrays = (
-            step.update.clock,
-            {f"state.{name}": one for name, one in self.state.items()},
-        )
-        by_clock, carried = (
-            dict(clock.outputs),
-            {f"state.{n}": one for n, one in self.carry.items()},
-        )
+        arrays = {f"state.{name}": one for name, one in self.state.items()}
+        carried = {f"state.{name}": one for name, one in self.carry.items()}
+        clock, by_clock = step.update.clock, dict(step.update.clock.outputs)
         constants = step.constants(grads.dtype, budget).items()
         scalars = {name: np.full(1, value) for name, value in constants if name in clock.inputs}
         self._call = bind(
@@ -52,7 +47,7 @@ class _Bound:
         self.rates = rates
 
     def take(self, params: NDArray[Any], values: Mapping[str, Any], t: int) -> dict[str, Any]:
-        """Gives the new carry."""
+        """Takes step `t` from these parameters and values, and returns the new carry."""
         self.param[...] = params
         for arrays in (self.state, self.carry):
             for name, array in arrays.items():

@@ -15,6 +15,7 @@ from gradrace.kernels import lanes, network
 from gradrace.kernels.activations import ACTIVATIONS
 from gradrace.kernels.call import bind
 from gradrace.kernels.embedding import ENTRY, VALUES
+from gradrace.kernels.layers import Form, working_arrays
 from gradrace.kernels.threads import StopFlag, run_all
 from gradrace.models.intervals import Intervals
 from gradrace.models.predictor import Predictor, Scorer
@@ -50,7 +51,7 @@ class Ensemble:
 
         The positions must come from `lanes.zeros`, or be a part of such an array.
         """
-        dtype, form = positions.dtype, network.Form(len(self.widths), ACTIVATIONS[self.activation])
+        dtype, form = positions.dtype, Form(len(self.widths), ACTIVATIONS[self.activation])
         sums = np.zeros((len(positions), self.widths[-1]), dtype)
         members, widths = self._members_as(dtype), (VALUES * bins.count, *self.widths)
 
@@ -61,7 +62,7 @@ class Ensemble:
                 form,
                 positions=some,
                 stride=positions.shape[1],
-                layout=network.working_arrays(form, widths, bins.firsts, dtype, len(some)),
+                layout=working_arrays(form, widths, bins.firsts, dtype, len(some)),
                 members=members,
                 member_count=len(members),
                 out=sums[first:],

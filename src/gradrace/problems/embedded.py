@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from gradrace.base.arrays import Array
-from gradrace.kernels import embedding, lanes, network
+from gradrace.kernels import embedding, lanes
 from gradrace.kernels.activations import ACTIVATIONS
 from gradrace.kernels.call import bind
 from gradrace.kernels.embedding import ENTRY, VALUES
+from gradrace.kernels.layers import Form
 from gradrace.problems.data import Names, Task
 from gradrace.problems.network import NetworkProblem
 from gradrace.problems.problem import Sampling, Scores, Tensor
@@ -149,11 +150,8 @@ class EmbeddedNetwork(NetworkProblem):
 
         Its scores are in the user's units, but lack `units.offset`, which would cost them digits.
         """
-        point, tables, firsts = (
-            np.ascontiguousarray(point),
-            self._tables(),
-            self._spread.bins.firsts,
-        )
+        point, tables = np.ascontiguousarray(point), self._tables()
+        firsts = self._spread.bins.firsts
         bind(embedding.fill_tables, tables=tables, params=point)()
         entries = tables["tables"][: firsts[-1]].astype(np.float64)
         for column, knots, _ in self._spread.bins.numbers:
@@ -176,9 +174,9 @@ class EmbeddedNetwork(NetworkProblem):
         rows = self.training.first
         return (sampling.fold is not None and rows.where(self._trains[sampling.fold])) or rows
 
-    def _form(self, lanes: int) -> network.Form:
+    def _form(self, lanes: int) -> Form:
         activation = ACTIVATIONS[self.design.activation]
-        return network.Form(len(self.widths), activation, lanes, self.design.corrects_linear)
+        return Form(len(self.widths), activation, lanes, self.design.corrects_linear)
 
     def _embedding(self) -> tuple[Array | None, dict[str, Any] | None]:
         return self._spread.bins.firsts, self._tables()

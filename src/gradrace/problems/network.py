@@ -14,6 +14,7 @@ from gradrace.base.errors import InputError
 from gradrace.kernels import lanes, network
 from gradrace.kernels.activations import ACTIVATIONS
 from gradrace.kernels.call import Call, bind
+from gradrace.kernels.layers import Form, working_arrays
 from gradrace.kernels.sums import stretch_sums
 from gradrace.kernels.threads import StopFlag
 from gradrace.problems.data import Coefficients, DataProblem, Names, Task
@@ -220,8 +221,8 @@ class NetworkProblem(DataProblem, Network):
         """Returns the rows that a run trains on."""
         return self.training.first
 
-    def _form(self, lanes: int) -> network.Form:
-        return network.Form(len(self.widths), ACTIVATIONS["relu"], lanes)
+    def _form(self, lanes: int) -> Form:
+        return Form(len(self.widths), ACTIVATIONS["relu"], lanes)
 
     def _embedding(self) -> tuple[Array | None, dict[str, Any] | None]:
         """Returns each embedded column's first entry and the kernel's tables, if it has any."""
@@ -229,9 +230,7 @@ class NetworkProblem(DataProblem, Network):
 
     def _arguments(self, rows: Chunk, params: Array) -> dict[str, Any]:
         (firsts, tables), form = self._embedding(), self._form(params.shape[-1])
-        layout = network.working_arrays(
-            form, (self.inputs, *self.widths), firsts, self.dtype, rows.count
-        )
+        layout = working_arrays(form, (self.inputs, *self.widths), firsts, self.dtype, rows.count)
         table = rows.table(self.dtype, self.loss.delta, layout["height"])
         return {
             "table": table,
