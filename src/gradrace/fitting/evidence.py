@@ -11,8 +11,8 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.validation import FoldFits, RidgeValidation
-from gradrace.kernels.threads import for_each_matrix
 from gradrace.rows.rows import Chunk, Rows
+from gradrace.solvers.positive_definite import Inverses
 from gradrace.tables.columns.levels import has_lone_levels
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ MOST_EXACT_COLUMNS = 300
 _LARGEST_CHANGE = 30.0
 # The rounds end when none promises this much log-likelihood for each group, or so much in all.
 _NATS_FOR_A_GROUP, _NATS_LEFT = 0.005, 0.1
+# They end too if the held-out rows have lost this much, and the last round made that worse.
+_NATS_TO_GIVE_UP = 1.0
 # The range of a strength, as a multiple of the curvature of one standardised column.
 _WEAKEST, _STRONGEST = 1e-10, 1e5
 # A column with no 0 in so many rows is taken to be mostly filled.
@@ -143,7 +145,7 @@ def by_evidence(
     for _ in range(rounds):
         curvatures, dispersion = validation.curvature(fits)
         strengths = _group_sums(groups, penalties[:, :-1] / units) / widths
-        determined = _group_sums(groups, _determined_shares(curvatures, penalties))
+        determined = _group_sums(groups, _determined_shares(curvatures, penalties, fits))
         if not validation.objective.loss.has_classes:
             # The residuals understate the noise by the degrees of freedom that the fit has used.
             dispersion *= validation.rows / max(validation.rows - determined[-1].sum() - 1, 1)
@@ -157,7 +159,10 @@ def by_evidence(
         if (np.log(factors) ** 2 * sensitivity).max() / 4 < enough:
             break
         penalties = penalties * np.column_stack([factors[:, groups], np.ones(len(factors))])
-        fits = validation.solve(penalties, fits)
+        last, fits = fits, validation.solve(penalties, fits)
+        is_losing = validation.nats_between(fits, start.fits) > _NATS_TO_GIVE_UP
+        if is_losing and fits.held_out > last.held_out:
+            break
     return Penalised(penalties, fits)
 
 
@@ -170,19 +175,20 @@ def first_guess(validation: RidgeValidation, priors: Priors) -> Penalised:
 
 
 def _group_sums(groups: Array, by_lane: Array) -> Array:
-    return np.array([np.bincount(groups, values) for values in by_lane])
+    places = groups + (groups.max() + 1) * np.arange(len(by_lane))[:, None]
+    return np.bincount(places.ravel(), by_lane.ravel()).reshape(len(by_lane), -1)
 
 
 def _diagonals(curvatures: Array) -> Array:
     return curvatures.diagonal(0, 1, 2) if curvatures.ndim > 2 else curvatures
 
 
-def _determined_shares(curvatures: Array, penalties: Array) -> Array:
+def _determined_shares(curvatures: Array, penalties: Array, fits: FoldFits) -> Array:
     """Returns how far each weight comes from the data rather than the penalty, from 0 to 1."""
     size = curvatures.shape[1]
     if curvatures.ndim > 2 and size <= MOST_EXACT_COLUMNS + 1:
-        systems = curvatures + (penalties + 1e-13)[:, None] * np.eye(size)
-        variances = _diagonals(for_each_matrix(np.linalg.inv, systems))
+        if (variances := fits.variances) is None:
+            variances = Inverses.of(curvatures, penalties + 1e-13).diagonals
         return np.asarray(1 - penalties * variances)[:, :-1].clip(0)
     # Here the columns are taken to be uncorrelated.
     diagonals = _diagonals(curvatures)[:, :-1]

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # A penalty is chosen from so many rows up, or from fewer if the weights outnumber them.
 FEWEST_ROWS, _FEWEST_IF_UNDETERMINED = 10, 4
 # More folds overstate a penalty's gain less, so a small table has them where they cost little.
-_FOLDS, _CHEAP_FOLDS = 5, 10
+_FOLDS, _CHEAP_FOLDS, _MOST_COLUMNS_FOR_CHEAP_FOLDS = 5, 10, 64
 # With so many rows held out, further folds would tell little more.
 _ENOUGH_HELD_OUT = 4000
 # Any loss is nearly quadratic about its optimum with so many rows, and so many for each weight.
@@ -158,7 +158,7 @@ def _validation(
     )
     expands = has_matrix and is_quadratic_enough
 
-    are_cheap = expands and is_narrow and count < _ENOUGH_HELD_OUT
+    are_cheap = expands and rows.columns <= _MOST_COLUMNS_FOR_CHEAP_FOLDS and count < _ENOUGH_HELD_OUT
     folds = Folds.of(rows, _CHEAP_FOLDS if are_cheap else _FOLDS, split, classes)
     if folds.count < 2 or (classes and len(folds.kept) == classes):
         return None

@@ -136,7 +136,7 @@ class RidgeSearch:
         for step, tried in path.items():
             nats = self.validation.nats_between(tried.fits, lowest) * weight
             # A loss that has overflowed is NaN.
-            costs[step] = np.nan_to_num(nats, nan=1e300) + (step / _PRIOR_STEPS) ** 2 / 2
+            costs[step] = (nats if math.isfinite(nats) else 1e300) + (step / _PRIOR_STEPS) ** 2 / 2
         least = min(costs.values())
         return {step: least - cost for step, cost in costs.items()}
 

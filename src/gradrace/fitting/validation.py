@@ -52,6 +52,8 @@ class FoldFits:
     # Each lane's loss on its own rows, without the penalty, and its gradient.
     losses: Array
     gradients: Array | None = None
+    # The diagonal of each lane's inverse Hessian, where that is a by-product.
+    variances: Array | None = None
 
 
 class Curvature(NamedTuple):

@@ -1,5 +1,6 @@
 """Cross-validation of an L2 penalty by L-BFGS, for any loss and any number of columns."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,13 +9,12 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.validation import Curvature, FoldFits, FoldOf, FoldPlan, RidgeValidation
-from gradrace.kernels.threads import StopFlag, blas_on_one_thread, for_each_matrix, run_all
-from gradrace.losses.catalog import Softmax
-from gradrace.losses.loss import Loss
+from gradrace.kernels.threads import StopFlag, blas_on_one_thread, run_all
+from gradrace.losses.loss import Loss, Terms
 from gradrace.problems.objective import (
     LARGE_MATRIX,
     Objective,
-    softmax_hessian,
+    block_hessian,
     sum_blocks,
     weighted_gram,
     weighted_squares,
@@ -22,14 +22,17 @@ from gradrace.problems.objective import (
 from gradrace.rows.rows import Block, Chunk
 from gradrace.solvers.lbfgs import minimise
 from gradrace.solvers.newton import MOST_MATRIX_SIZE, crowding, is_wide
+from gradrace.solvers.positive_definite import Inverses
 
 # A lane stops when it has this little log-likelihood to gain, for up to so many classes.
 _NATS_LEFT, _FEW_CLASSES = 0.01, 10
 # Where there is no matrix, this share of the loss is close enough too.
 _SHARE_LEFT = 2e-5
 _FEWEST_PASSES, _MOST_PASSES = 6, 200
-# A probability takes about as long as this many operations of a matrix product.
-_WORK_OF_A_SCORE = 200
+# Hessians that cost no more than so many passes are formed afresh for each penalty.
+_CHEAP_HESSIANS = 3
+# In operations of a matrix product: the time of a probability, and Python's time for a lane's pass.
+_WORK_OF_A_SCORE, _WORK_OF_A_CALL = 200, 2e6
 # This keeps a preconditioner regular.
 _JITTER = 1e-9
 
@@ -43,17 +46,18 @@ class ByDescent(RidgeValidation):
         super().__init__(objective, plan)
         self._start, self.has_matrix = start, has_matrix
         self._at_start = self._curvature_at(start)
-        self._inverse_hessians: Array | None = None
+        self._inverse_hessians: Inverses | None = None
 
     def solve(self, penalties: Array, start: FoldFits | None) -> FoldFits:
         penalties = np.broadcast_to(penalties, (self.lanes, self.size))
         fits = start or self._evaluate(np.broadcast_to(self._start, self._shape))
         enough, share = self._tolerances(fits)
-        passes = self._passes_for_hessians()
+        cost = self._cost_of_hessians()
+        passes = int(np.clip(cost, _FEWEST_PASSES, _MOST_PASSES))
         # The products are thin, so BLAS's own threads would only wait.
         with blas_on_one_thread():
             for attempt in range(_MOST_PASSES // passes):
-                if attempt:
+                if attempt or cost <= _CHEAP_HESSIANS:
                     self._inverse_hessians = self._invert_hessians(penalties, fits.weights)
                 precondition = self._preconditioner(penalties)
                 fits, is_done = minimise(
@@ -92,7 +96,7 @@ class ByDescent(RidgeValidation):
         and since the lanes stop short of their optima, a weak penalty would then look too good.
         """
         if self._inverse_hessians is not None:
-            return partial(_each_times, self._inverse_hessians)
+            return self._inverse_hessians.times
         curvatures = self._at_start.lanes
         if self.has_matrix:
             inverse = np.linalg.inv(curvatures[-1] + np.diag(penalties[-1] + _JITTER))
@@ -101,30 +105,28 @@ class ByDescent(RidgeValidation):
         diagonals[:, :-1] /= crowding(self.objective.rows)
         return partial(np.multiply, 1 / (diagonals + penalties + _JITTER)[:, None])
 
-    def _passes_for_hessians(self) -> int:
-        """Returns how many passes cost as much as the lanes' whole Hessians.
+    def _cost_of_hessians(self) -> float:
+        """Returns how many passes cost as much as the lanes' own Hessians.
 
-        Where many classes all but separate, their mean curvature says little of any one of them.
+        Where classes all but separate, the curvature at the start says little of that at the end.
         A search that has used up that many passes pays for the Hessians, and so never takes much
-        more than twice as long as it had to.
+        more than twice as long as it had to. A robust loss has too little curvature to go by.
         """
         weights, rows = self.outputs * self.size, self.objective.rows.count
-        if self.outputs == 1 or weights > MOST_MATRIX_SIZE or not self.has_matrix:
-            return _MOST_PASSES
+        is_robust = self.objective.loss.link.is_identity
+        if is_robust or weights > MOST_MATRIX_SIZE or not self.has_matrix:
+            return math.inf
         hessian_work = weights**2 * (rows + 2 * weights)
-        pass_work = rows * self.outputs * (_WORK_OF_A_SCORE + 4 * self.size)
-        return int(np.clip(hessian_work / pass_work, _FEWEST_PASSES, _MOST_PASSES))
+        pass_work = rows * self.outputs * (_WORK_OF_A_SCORE + 4 * self.size) + _WORK_OF_A_CALL
+        return hessian_work / pass_work
 
-    def _invert_hessians(self, penalties: Array, weights: Array) -> Array:
+    def _invert_hessians(self, penalties: Array, weights: Array) -> Inverses:
         """Returns the inverse of each lane's Hessian, from that lane's own rows."""
-        rows = self.objective.rows
-        (hessians,) = rows.total(partial(_lane_hessians, self._fold_of, weights))
-        hessians /= rows.count
-        diagonals = np.einsum("lii->li", hessians)
-        diagonals += np.tile(penalties, self.outputs)
+        rows, loss = self.objective.rows, self.objective.loss
+        hessians = rows.total(partial(_lane_hessians, loss, self._fold_of, weights))[0] / rows.count
         # Softmax is blind to a shift of all classes, so only this keeps the matrix regular.
-        diagonals += _JITTER * diagonals.mean() + 1e-30
-        return np.asarray(for_each_matrix(np.linalg.inv, hessians))
+        jitter = _JITTER * hessians.diagonal(0, 1, 2).mean() + 1e-30
+        return Inverses.of(hessians, np.tile(penalties, self.outputs) + jitter)
 
     def _evaluate(self, weights: Array) -> FoldFits:
         rows = self.objective.rows
@@ -134,27 +136,31 @@ class ByDescent(RidgeValidation):
         return FoldFits(weights, held_out, losses, np.ascontiguousarray(gradients))
 
 
-def _each_times(matrices: Array, vectors: Array) -> Array:
-    return np.asarray(vectors.reshape(len(vectors), 1, -1) @ matrices).reshape(vectors.shape)
+def _lane_terms(loss: Loss, weights: Array, rows: Chunk, block: Block) -> Terms:
+    """Returns the terms of the block's rows in the first lane, then in the second, and so on."""
+    (lanes, outputs, size), (x, y, _) = weights.shape, block
+    stacked = weights.swapaxes(0, 1).reshape(outputs * lanes, size)
+    # With the rows along the last axis, NumPy's loops are long.
+    products = stacked @ x.T if isinstance(x, np.ndarray) else (x @ stacked.T).T
+    scores = np.ascontiguousarray(products).reshape(outputs, -1).T
+    return loss.terms(scores, np.concatenate([y] * lanes), rows.scaling.target_factor)
 
 
-@np.errstate(all="ignore")
+def _are_held(fold_of: FoldOf, lanes: int, rows: Chunk) -> Array:
+    """Returns for each lane a flag on the rows that it holds out. The last lane holds out none."""
+    return np.asarray(np.append(np.arange(lanes - 1), -1)[:, None] == fold_of(rows))
+
+
 def _lane_sums(loss: Loss, fold_of: FoldOf, weights: Array, rows: Chunk) -> list[Any]:
     """Returns each lane's training loss, the held-out loss of all, and each lane's gradient."""
     lanes, outputs, size = weights.shape
-    folds = fold_of(rows)
-    held_folds = np.append(np.arange(lanes - 1), -1)
-    stacked = weights.swapaxes(0, 1).reshape(outputs * lanes, size)
+    are_held = _are_held(fold_of, lanes, rows)
 
     @np.errstate(all="ignore")
     def of_block(block: Block, picked: slice) -> list[Any]:
-        x, y, counts = block
-        # With the rows along the last axis, NumPy's loops are long.
-        products = stacked @ x.T if isinstance(x, np.ndarray) else (x @ stacked.T).T
-        scores = np.ascontiguousarray(products).reshape(outputs, -1).T
-        values, slopes, _ = loss.terms(scores, np.tile(y, lanes), rows.scaling.target_factor)
-        is_held = held_folds[:, None] == folds[picked]
-        training, held = ~is_held * counts.T, is_held * counts.T
+        x, _, counts = block
+        values, slopes, _ = _lane_terms(loss, weights, rows, block)
+        training, held = ~are_held[:, picked] * counts.T, are_held[:, picked] * counts.T
         values, slopes = values.reshape(lanes, -1), slopes.T.reshape(outputs, lanes, -1)
         slopes *= training
         gradients = (slopes.reshape(outputs * lanes, -1) @ x).reshape(outputs, lanes, size)
@@ -164,21 +170,27 @@ def _lane_sums(loss: Loss, fold_of: FoldOf, weights: Array, rows: Chunk) -> list
     return sum_blocks(of_block, rows.operators(lanes * outputs if outputs > 1 else 1))
 
 
-def _lane_hessians(fold_of: FoldOf, weights: Array, rows: Chunk) -> list[Array]:
-    """Returns softmax's Hessian for each lane, summed over that lane's own rows."""
-    folds, lanes = fold_of(rows), len(weights)
+def _lane_hessians(loss: Loss, fold_of: FoldOf, weights: Array, rows: Chunk) -> list[Array]:
+    """Returns the Hessian for each lane, summed over that lane's own rows."""
+    lanes, outputs, _ = weights.shape
+    are_held = _are_held(fold_of, lanes, rows)
 
-    def of_lane(lane: int, _: StopFlag) -> Array:
-        def of_block(block: Block, picked: slice) -> list[Array]:
-            x, y, counts = block
-            trains = (folds[picked] != lane) | (lane == lanes - 1)
-            probabilities = Softmax().terms(x @ weights[lane].T, y)[2]
-            return [softmax_hessian(x, probabilities, counts * trains[:, None])]
+    @np.errstate(all="ignore")
+    def of_block(block: Block, picked: slice) -> list[Array]:
+        x, y, counts = block
+        curvatures = _lane_terms(loss, weights, rows, block).curvatures.reshape(lanes, len(y), -1)
+        training = ~are_held[:, picked, None] * counts
 
-        blocks = rows.blocks(scores=weights.shape[1] // 8)
-        return np.asarray(sum_blocks(of_block, blocks, large=True)[0])
+        @np.errstate(all="ignore")
+        def of_lane(lane: int, _: StopFlag) -> Array:
+            return block_hessian(loss, x, curvatures[lane], training[lane])
 
-    return [np.array(run_all([partial(of_lane, lane) for lane in range(lanes)]))]
+        # A matrix product does many multiplications in the time of a kernel's one.
+        effort = len(y) * weights[0].size ** 2 / _WORK_OF_A_SCORE
+        return [np.array(run_all([partial(of_lane, lane) for lane in range(lanes)], None, effort))]
+
+    blocks = rows.blocks(scores=outputs // 8) if loss.couples_outputs else rows.squarable()
+    return sum_blocks(of_block, blocks, large=True)
 
 
 def _curvature_sums(loss: Loss, weights: Array, has_matrix: bool, rows: Chunk) -> list[Any]:

@@ -9,10 +9,10 @@ import numpy as np
 
 from gradrace.base.arrays import Array
 from gradrace.fitting.validation import Curvature, FoldFits, FoldOf, FoldPlan, RidgeValidation
-from gradrace.kernels.threads import for_each_matrix
 from gradrace.losses.loss import Loss
 from gradrace.problems.objective import Objective, expansion
 from gradrace.rows.rows import Chunk
+from gradrace.solvers.positive_definite import Inverses
 
 # The centre of the expansion moves for as long as that gains this much log-likelihood.
 _NATS_TO_RECENTRE = 0.2
@@ -77,14 +77,15 @@ class ByExpansion(RidgeValidation):
 
     def _solve_quadratics(self, penalties: Array) -> FoldFits:
         penalties, centre = np.tile(penalties, self.outputs), self.centre.ravel()
-        systems = self._training.hessians.copy()
-        diagonals = np.einsum("lii->li", systems)
-        diagonals += penalties + (_JITTER if self.outputs == 1 else _SOFTMAX_JITTER)
-        downhill = -(self._training.gradients + penalties * centre)
-        moves = for_each_matrix(np.linalg.solve, systems, downhill[..., None])[..., 0]
-        held_out = float(self._held.after(moves[:-1]).sum() / self.held_share)
-        weights = (centre + moves).reshape(self._shape)
-        return FoldFits(weights, held_out, self._training.after(moves))
+        jitter = _JITTER if self.outputs == 1 else _SOFTMAX_JITTER
+        inverses = Inverses.of(self._training.hessians, penalties + jitter)
+        moves = inverses.times(-(self._training.gradients + penalties * centre))
+        return FoldFits(
+            (centre + moves).reshape(self._shape),
+            float(self._held.after(moves[:-1]).sum() / self.held_share),
+            self._training.after(moves),
+            variances=inverses.diagonals if self.outputs == 1 else None,
+        )
 
     def _recentre(self, penalties: Array, fits: FoldFits) -> bool:
         """Moves the centre towards the fit on all rows. Returns False if it is near enough."""

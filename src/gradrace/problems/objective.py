@@ -150,7 +150,7 @@ def _hessian(
         curvatures = _curvatures(loss, weights, rows, block)
         if basis is not None:
             x = x @ basis
-        return [_block_hessian(loss, x, curvatures, row_weights, among)]
+        return [block_hessian(loss, x, curvatures, row_weights, among)]
 
     is_plain = not loss.couples_outputs and basis is None and among is None
     size = weights.size if among is None else among.sum()
@@ -158,14 +158,14 @@ def _hessian(
     return sum_blocks(of_block, makers, large=size > LARGE_MATRIX)
 
 
-def _block_hessian(
+def block_hessian(
     loss: Loss, x: Array, curvatures: Array, row_weights: Array, among: Array | None = None
 ) -> Array:
     """Returns a block's part of the Hessian."""
     if among is None and not loss.couples_outputs:
         return weighted_gram(x, curvatures * row_weights)
     if among is None:
-        return softmax_hessian(x, curvatures, row_weights)
+        return _softmax_hessian(x, curvatures, row_weights)
     outputs, columns = np.nonzero(among)
     ends = np.searchsorted(outputs, np.arange(len(among) + 1))
     total = np.zeros((len(columns),) * 2)
@@ -178,7 +178,7 @@ def _block_hessian(
     return total
 
 
-def softmax_hessian(x: Array, probabilities: Array, row_weights: Array) -> Array:
+def _softmax_hessian(x: Array, probabilities: Array, row_weights: Array) -> Array:
     """Returns the sum over the rows of (diag(p) - ppᵀ) ⊗ xxᵀ, where p are the probabilities."""
     classes, size = probabilities.shape[1], x.shape[1]
     x = x * np.sqrt(row_weights)
@@ -200,7 +200,7 @@ def expansion(loss: Loss, weights: Array, rows: Chunk) -> list[Any]:
         if loss.is_quadratic:
             hessian = weighted_gram(x, row_weights) * curvatures[0, 0]
         else:
-            hessian = _block_hessian(loss, x, curvatures, row_weights)
+            hessian = block_hessian(loss, x, curvatures, row_weights)
         pulls = slopes * row_weights
         return [
             (values * row_weights).sum(),
