@@ -17,6 +17,7 @@ import gradrace
 from gradrace.kernels import lanes, machine, maths
 from gradrace.kernels.call import bind
 from gradrace.kernels.sums import stretch_sums
+from gradrace.kernels.threads import for_each_slice
 
 RACE = ("race", "booth", "--optimizer", "adam", "--lr", "0.1", "--steps", "50", "--json")
 
@@ -184,6 +185,15 @@ def test_each_stretch_is_summed_apart_on_any_number_of_threads(monkeypatch, thre
     for values, sums in zip(tables, found, strict=True):
         expected = [values[first : first + 10].cumsum()[-1] for first, _ in stretches]
         assert sums[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("count", [0, 5, 205])
+def test_slices_come_back_in_order_on_any_number_of_threads(monkeypatch, threads, count):
+    monkeypatch.setenv("GRADRACE_THREADS", str(threads))
+    items = list(range(count))
+    found = for_each_slice(items.__getitem__, count, 3)
+    assert found == [items[first : first + 3] for first in range(0, count, 3)]
 
 
 def add_up(k, first, *, values, count, length, sums):

@@ -54,7 +54,7 @@ def _inputs_by_trial(
     """Returns each trial's columns. One that lacks some levels or terms has fewer features."""
     if not data or all(trial.rows.columns == inputs.firsts[-1] for trial in trials):
         return [inputs] * len(trials)
-    return [Inputs(split.columns) for split in data.splits()]
+    return list(map(Inputs, data.split_columns))
 
 
 def _fold(trial: Evaluation, inputs: Inputs, share: float) -> Fold:

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradrace.base.arrays import Array, is_sparse
+from gradrace.kernels.threads import for_each_slice
 from gradrace.losses.loss import Loss
 from gradrace.rows.rows import Chunk
 
-_CELLS_AT_ONCE = 2**16
+_CELLS_AT_ONCE = 2**17
 # Copies are looked for in so many rows, and in so many columns.
 _SAMPLE_ROWS, _SAMPLE_COLUMNS = 2000, 200
 # A mean that fills a blank depends on the order of its sum, so a value's last bits do not count.
@@ -85,9 +86,13 @@ def _row_hashes(rows: Chunk, ignored: Array | None = None) -> Array:
     if is_sparse(features):
         sums = np.cumsum(_bits(features.data) * factors[features.indices])
         return np.asarray(np.diff(np.append(np.uint64(0), sums)[features.indptr]))
-    step = _CELLS_AT_ONCE // rows.columns + 1
-    parts = (features[first : first + step] for first in range(0, len(features), step))
-    return np.concatenate([np.einsum("ij,j", _bits(part), factors) for part in parts])
+
+    def of_block(picked: slice) -> Array:
+        return np.asarray(np.einsum("ij,j", _bits(features[picked]), factors))
+
+    return np.concatenate(
+        for_each_slice(of_block, len(features), _CELLS_AT_ONCE // rows.columns + 1)
+    )
 
 
 def _target_hashes(rows: Chunk) -> Array:

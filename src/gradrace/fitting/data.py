@@ -187,6 +187,13 @@ class Data:
 
     def splits(self) -> Iterator[Prepared]:
         """Yields a problem for each set of held-out rows: one, one for each fold, or none."""
+        columns = []
+        for split in self._splits():
+            columns.append(split.columns)
+            yield split
+        vars(self)["split_columns"] = columns
+
+    def _splits(self) -> Iterator[Prepared]:
         if self.splitting.share is not None and (separate := self._one_row_each()):
             yield from separate.splits()
             return
@@ -194,6 +201,11 @@ class Data:
             yield from self._folds(self.splitting.folds)
         elif self.divided.problem.held_out:
             yield self.divided
+
+    @cached_property
+    def split_columns(self) -> list[Sequence[ColumnEncoding]]:
+        """The columns of each of the `splits`, which remembers them once it has run."""
+        return [split.columns for split in self._splits()]
 
     def _folds(self, count: int) -> Iterator[Prepared]:
         by, classes = self.splitting.by, len(self.task.classes or ())

@@ -158,7 +158,9 @@ def _validation(
     )
     expands = has_matrix and is_quadratic_enough
 
-    are_cheap = expands and rows.columns <= _MOST_COLUMNS_FOR_CHEAP_FOLDS and count < _ENOUGH_HELD_OUT
+    are_cheap = (
+        expands and rows.columns <= _MOST_COLUMNS_FOR_CHEAP_FOLDS and count < _ENOUGH_HELD_OUT
+    )
     folds = Folds.of(rows, _CHEAP_FOLDS if are_cheap else _FOLDS, split, classes)
     if folds.count < 2 or (classes and len(folds.kept) == classes):
         return None

@@ -87,7 +87,7 @@ class RidgeSearch:
         best, others = self._scaled(first_guess(self.validation, self.priors))
         if (separate := self._with_separate_strengths(best)) is not best:
             best, others = self._scaled(separate)
-        plain = self._unpenalised(best.fits)
+        plain = self._unpenalised(best.fits, min(others, key=lambda one: one.penalties.sum()).fits)
         if plain and self._is_exact(plain):
             return RidgeResult(best, others, plain, is_needed=False)
         if not plain or self._must_stay(best.fits, plain):
@@ -155,14 +155,25 @@ class RidgeSearch:
                     best = proposed
         return best
 
-    def _unpenalised(self, start: FoldFits) -> FoldFits | None:
+    def _unpenalised(self, best: FoldFits, weakest: FoldFits) -> FoldFits | None:
         """Returns the fits without a penalty, or None where they are hopeless and slow to find."""
         validation = self.validation
         rows_for_a_weight = validation.rows / (validation.outputs * validation.size)
         needed = _ROWS_TO_TRY_NONE if self._is_narrow else _ROWS_TO_TRY_NONE_IF_WIDE
-        if isinstance(validation, ByExpansion) or rows_for_a_weight > needed:
-            return validation.solve(_NO_STRENGTH * self.priors.units, start)
-        return None
+        is_hopeless = rows_for_a_weight <= needed or self._rules_out_none(best, weakest)
+        if is_hopeless and not isinstance(validation, ByExpansion):
+            return None
+        return validation.solve(_NO_STRENGTH * self.priors.units, weakest)
+
+    def _rules_out_none(self, best: FoldFits, weakest: FoldFits) -> bool:
+        """Says whether the weakest penalty that was tried already shows that one must stay.
+
+        It cannot where the fit may be exact, or where a rare level alone may be to blame.
+        """
+        if self.validation.objective.loss.link.is_identity:
+            return False
+        is_worse = not self._indicators.any() and self._is_clearly_better(best, weakest)
+        return is_worse or self._must_stay(best, weakest)
 
     def _is_exact(self, plain: FoldFits) -> bool:
         """Says whether the target is a linear function of the features, and not just by chance."""

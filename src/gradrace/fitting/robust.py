@@ -19,7 +19,7 @@ from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.problems.supervised import problem_for
 from gradrace.rows.rows import Chunk, Rows
-from gradrace.solvers.optimum import find_optimum
+from gradrace.solvers.optimum import Optimum, find_optimum, optimum_with_delta
 
 _MOST_FITS = 50
 # The accuracy of each fit and the tolerance of the threshold: as usual, and where rough will do.
@@ -62,13 +62,15 @@ def huber_delta(problem: LinearProblem, objective: Objective, roughly: bool = Fa
     if sample.count >= max(_ENOUGH_ROWS, _ROWS_FOR_A_WEIGHT * sample.columns):
         objective = replace(objective, rows=sample, gram=None)
     accuracy, tolerance = _ROUGH if roughly else _FINE
-    weights = None
+    found: Optimum | None = None
 
     def refit(delta: float) -> float:
-        nonlocal weights
-        with_delta = replace(objective, loss=replace(objective.loss, delta=delta))
-        weights = find_optimum(problem, weights, None, with_delta, accuracy).weights
-        return residual_scale(objective, weights)
+        nonlocal found
+        if found:
+            found = optimum_with_delta(problem, found, delta, accuracy)
+        else:
+            found = find_optimum(problem, None, None, objective.with_delta(delta), accuracy)
+        return residual_scale(objective, found.weights)
 
     delta = huber_threshold(residual_scale(objective, None), refit, tolerance, _MOST_FITS)
     return float(f"{delta:.5g}")

@@ -20,7 +20,7 @@ from gradrace.models.predictor import Predictor
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Chunk, Rows
-from gradrace.solvers.optimum import Optimum, find_optimum
+from gradrace.solvers.optimum import Optimum, find_optimum, optimum_without
 
 if TYPE_CHECKING:
     from gradrace.tables.columns.encoding import ColumnEncoding
@@ -46,6 +46,17 @@ class Solved:
     @property
     def model(self) -> Predictor:
         return Predictor.of_standard(self.problem, self.optimum.weights)
+
+    def without_held_out(self, split: LinearProblem) -> Predictor | None:
+        """Returns the model at this penalty without a split's held-out rows, if that is quick."""
+        whole, held = self.problem.training, split.held_out
+        if not (isinstance(whole, Chunk) and isinstance(held, Chunk)):
+            return None
+        # Another encoding has other features, and a split in time leaves further rows out.
+        if held.features is not whole.features or split.rows + held.count != whole.count:
+            return None
+        weights = optimum_without(self.objective, self.optimum, held)
+        return None if weights is None else Predictor.of_standard(self.problem, weights)
 
 
 @dataclass(frozen=True)
@@ -77,14 +88,19 @@ class Method:
 
         `like` is the fit on all rows.
         """
-        objective, choice = self.settled(problem, columns, _weights_from(like, problem))
-        weights = choice.weights if choice else None
+        if not self.wanted and (model := like.without_held_out(problem)):
+            return model
+        near = _weights_from(like, problem)
+        objective, choice = self.settled(problem, columns, near)
         # Cross-validation's fit serves as it is, unless it had another loss or, under L1, no lane
         # on all rows.
         has_other_loss = objective.loss != problem.loss or problem.loss.has_kink
-        if weights is None or has_other_loss or objective.l1_weights.any():
-            weights = find_optimum(problem, weights, self.slot("optimum"), objective).weights
-        return Predictor.of_standard(problem, weights)
+        if choice and not (has_other_loss or objective.l1_weights.any()):
+            return Predictor.of_standard(problem, choice.weights)
+        # Without a penalty, rows that separate would keep what the start knew of held-out rows.
+        start = choice.weights if choice else near if objective.penalties.any() else None
+        found = find_optimum(problem, start, self.slot("optimum"), objective)
+        return Predictor.of_standard(problem, found.weights)
 
     def without_fold(
         self, solved: Solved, training: Rows, columns: Sequence[ColumnEncoding], count: float

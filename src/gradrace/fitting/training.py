@@ -177,10 +177,12 @@ class Fitter:
         if not earlier_rows:
             return None
         problem = _linear(earlier_rows)
-        objective = replace(solved.objective, rows=problem.standard_objective.rows, gram=None)
-        found = find_optimum(problem, solved.optimum.weights, None, objective, 1e-6)
-        (trial,) = _trials(problem, Predictor.of_standard(problem, found.weights))
-        return trial._replace(loss=objective.loss)
+        if not (model := solved.without_held_out(problem)):
+            objective = replace(solved.objective, rows=problem.standard_objective.rows, gram=None)
+            found = find_optimum(problem, solved.optimum.weights, None, objective, 1e-6)
+            model = Predictor.of_standard(problem, found.weights)
+        (trial,) = _trials(problem, model)
+        return trial._replace(loss=solved.objective.loss)
 
     def _method(self, name: str) -> Method:
         def slot(work: str) -> Slot | None:

@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
+from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -85,7 +86,7 @@ def _finish() -> None:
 StopFlag = NDArray[np.int64]
 
 _POLL_SECONDS, _WORTH_A_THREAD = 0.1, 2e5
-_POOLS_KEPT, _LARGE_MATRIX = 8, 64
+_POOLS_KEPT, _LARGE_MATRIX, _FEWEST_SLICES = 8, 64, 16
 _alone = ContextVar("alone", default=False)
 _limits: list[Any] = []
 _limiting = threading.Lock()
@@ -215,6 +216,20 @@ def run_all(
         stop[0] = 1
         for future in futures:
             future.cancel()
+
+
+def for_each_slice(work: Callable[[slice], T], count: int, step: int) -> list[T]:
+    """Returns the work's results for slices of `count` items in order, using threads if many."""
+    slices = [slice(first, first + step) for first in range(0, count, step)]
+    if len(slices) < _FEWEST_SLICES:
+        return list(map(work, slices))
+
+    def on_some(some: Sequence[slice], stop: StopFlag) -> list[T]:
+        return [work(part) for part in some if not stop[0]]
+
+    share = -(-len(slices) // thread_count())
+    shares = (slices[first : first + share] for first in range(0, len(slices), share))
+    return list(chain.from_iterable(run_all([partial(on_some, some) for some in shares])))
 
 
 def for_each_matrix(work: Callable[..., Any], *stacks: NDArray[Any]) -> Any:

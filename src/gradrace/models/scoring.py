@@ -14,6 +14,7 @@ from gradrace.models.predictor import Scorer, log_probabilities
 from gradrace.problems.data import class_weights
 from gradrace.rows.rows import Chunk, Rows, added
 
+_CELLS_AT_ONCE = 2**19
 _FEWEST_SAMPLED, _MOST_SAMPLED = 2000, 200_000
 # The worst rows are one in so many, up to a limit.
 _ROWS_FOR_A_WORST, _MOST_WORST = 20, 100
@@ -64,7 +65,10 @@ def scores_of(model: Scorer, rows: Chunk) -> Array:
     """Returns the model's scores for the rows in use."""
     if rows.subset is None or 2 * rows.count > len(rows.targets):
         return np.asarray(model.scores(rows.features)[rows.used()])
-    return model.scores(rows.features[rows.subset])
+    # A few rows at a time spare a large copy.
+    pieces = 1 if rows.is_sparse else rows.count * rows.columns // _CELLS_AT_ONCE + 1
+    parts = np.array_split(rows.subset, min(pieces, rows.count))
+    return np.concatenate([model.scores(rows.features[part]) for part in parts])
 
 
 class _Constant(NamedTuple):

@@ -5,7 +5,7 @@ It shares no kernel with the race, so it can check one. Weights are (outputs, co
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -65,6 +65,13 @@ class Objective:
     # The mean of xᵀx, where that is known already.
     gram: Array | None = None
 
+    def with_delta(self, delta: float) -> "Objective":
+        """Returns the objective under another threshold, keeping what is known of its rows."""
+        twin = replace(self, loss=replace(self.loss, delta=delta))
+        if "_root" in vars(self):
+            vars(twin)["_root"] = self._root
+        return twin
+
     @np.errstate(all="ignore")
     def at(self, weights: Array) -> tuple[float, Array]:
         """Returns the value, and the gradient of all but the L1 penalty."""
@@ -79,8 +86,10 @@ class Objective:
         """Returns the Hessian, output by output: along `basis`, or `among` the flagged weights."""
         if basis is not None and self._root.is_well_conditioned and basis.shape[1] > len(basis) / 2:
             # Turning the sum is cheaper than turning each row, and here loses nothing.
-            turn = np.kron(np.eye(self.outputs), basis)
-            return np.asarray(turn.T @ self.hessian(weights) @ turn)
+            size, rank = basis.shape
+            halfway = self.hessian(weights).reshape(-1, size) @ basis
+            turned = basis.T @ halfway.reshape(self.outputs, size, -1)
+            return np.asarray(turned).reshape(self.outputs * rank, -1)
         (total,) = self.rows.total(partial(_hessian, self.loss, weights, basis, among))
         if basis is None:
             penalties = np.broadcast_to(self.penalties, weights.shape)

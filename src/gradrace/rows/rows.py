@@ -15,6 +15,7 @@ import numpy as np
 from gradrace.base.arrays import Array
 from gradrace.kernels.call import bind
 from gradrace.kernels.random import BLOCK_ROWS, ORDER_LENGTH, fill_order
+from gradrace.kernels.threads import for_each_slice
 from gradrace.losses.loss import Loss
 from gradrace.rows.scaling import FAR, Moments, Scaled, Scaling
 
@@ -24,7 +25,7 @@ Block = tuple[Any, Array, Array]
 # Flags some of a chunk's rows in use. It may be sent to another process.
 Picker = Callable[["Chunk"], Array]
 
-_FEWEST_BLOCK_ROWS = 256
+_FEWEST_BLOCK_ROWS, _FEW_ROWS = 256, 32
 _BLOCK_CELLS = 2**17
 _BLOCK_SCORES, _FEWEST_SCORED_ROWS = 2**16, 32
 _MOST_CELLS_KEPT = 2**23
@@ -48,6 +49,13 @@ def _most_rows(scores: int) -> int:
 
 def wider(extremes: Array, more: Array) -> Array:
     return np.array([np.minimum(extremes[0], more[0]), np.maximum(extremes[1], more[1])])
+
+
+def _down_columns(extreme: np.ufunc, cells: Array) -> Array:
+    """Returns each column's extreme. Halving first keeps NumPy's loops long, and so fast."""
+    while (half := (len(cells) + 1) // 2) > _FEW_ROWS:
+        cells = extreme(cells[:half], cells[-half:])
+    return np.asarray(extreme.reduce(cells), float)
 
 
 def added(results: Iterable[Iterable[Any]]) -> list[Any]:
@@ -287,16 +295,19 @@ class Chunk(Rows):
         return Moments(self.count, self.weight, mean, variance, np.array(self.count))
 
     def own_extremes(self, among: Sequence[int] | None = None) -> Array:
-        features = self.features if self.subset is None else self.features[self.subset]
-        if among is not None and len(among) < self.columns:
-            features = features[:, among]
+        columns = slice(None) if among is None or len(among) == self.columns else among
         if self.is_sparse:
+            features = self.features if self.subset is None else self.features[self.subset]
+            features = features if isinstance(columns, slice) else features[:, columns]
             return np.array([features.min(axis=0).toarray(), features.max(axis=0).toarray()], float)
-        # NumPy reduces down short rows slowly, so each block is turned first.
-        step = _BLOCK_CELLS // features.shape[1] // 4 + 16
-        firsts = range(0, len(features), step)
-        turned = (np.ascontiguousarray(features[at : at + step].T) for at in firsts)
-        return reduce(wider, (np.array([t.min(axis=1), t.max(axis=1)], float) for t in turned))
+
+        def of_block(picked: slice) -> Array:
+            cells = self.raw(self.used(picked))[:, columns]
+            return np.array([_down_columns(np.minimum, cells), _down_columns(np.maximum, cells)])
+
+        return reduce(
+            wider, for_each_slice(of_block, self.count, _BLOCK_CELLS // self.columns + 16)
+        )
 
     def order(self, delta: float) -> dict[str, Any]:
         """Returns the fields of a kernel's `Order`."""
@@ -339,8 +350,8 @@ class Chunk(Rows):
         """Returns some rows, scaled, in float64."""
         raw, scaling = self.raw(self.used(picked)), self.scaling
         scaled = np.empty((len(raw), self.columns + 1))
-        scaled[:, :-1], scaled[:, -1] = raw, scaling.ones
-        scaled -= np.append(scaling.centres, 0.0)
+        np.subtract(raw, scaling.centres, out=scaled[:, :-1])
+        scaled[:, -1] = scaling.ones
         scaled *= np.append(scaling.factors, 1.0)
         return self._as_block(scaled, picked)
 
@@ -355,21 +366,22 @@ class Chunk(Rows):
 
     def operators(self, scores: int = 1) -> list[Maker]:
         """Returns `blocks` in any form that can multiply a matrix, which may be cheaper."""
-        if self._keeps_blocks or (np.abs(self.scaling.centres * self.scaling.factors) > FAR).any():
+        if self._keeps_blocks:
             return self.blocks(scores=scores)
         # Few rows in a block would leave the time to Python.
-        cells = min(_BLOCK_CELLS * (self.columns // 256 + 1), 4 * _BLOCK_CELLS)
-        return self._makers(
-            self._operator, min(cells // self.columns + 1, _most_rows(scores)), False
-        )
+        step = min(4 * _BLOCK_CELLS // self.columns + 1, _most_rows(scores))
+        return self._makers(self._operator, step, False)
 
     def squarable(self) -> list[Maker]:
         """Returns `operators` that can also multiply themselves."""
         return self.blocks()
 
     def _operator(self, picked: Array | slice) -> Block:
-        raw = self.raw(self.used(picked)).astype(np.float64, copy=False)
-        rows = Scaled(raw, self.scaling.centres, self.scaling.factors, self.scaling.ones)
+        raw, scaling = self.raw(self.used(picked)), self.scaling
+        centres, factors = scaling.centres, scaling.factors
+        if (np.abs(centres * factors) > FAR).any():
+            raw, centres = raw - centres, 0 * centres
+        rows = Scaled(raw.astype(np.float64, copy=False), centres, factors, scaling.ones)
         return self._as_block(rows, picked)
 
     def _as_block(self, rows: Any, picked: Array | slice) -> Block:

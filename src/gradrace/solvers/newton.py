@@ -9,6 +9,7 @@ from gradrace.base.arrays import Array
 from gradrace.problems.objective import Objective
 from gradrace.rows.rows import Rows
 from gradrace.solvers.lasso import lasso_move, wide_lasso_move
+from gradrace.solvers.positive_definite import Inverses
 from gradrace.tracing.intervals import EPS
 
 # No matrix has more columns than the first. One with fewer than the second costs next to nothing.
@@ -98,14 +99,18 @@ def _rounding(objective: Objective) -> Array:
 class NewtonSteps:
     """Works out Newton steps: from the Hessian where that is cheap, else by conjugate gradients."""
 
-    def __init__(self, objective: Objective, effort: float, products: int = 0) -> None:
+    def __init__(
+        self, objective: Objective, effort: float, products: int = 0, basis: Basis | None = None
+    ) -> None:
         """`effort` is the cost of one pass over the rows.
 
         Given a number of Hessian-vector `products`, it makes no matrix and tries with those alone.
         """
         self.objective, self._is_trial = objective, bool(products)
         keeps_columns = objective.l1_weights.any() or self._is_trial
-        self.basis = Basis(None, objective.penalties) if keeps_columns else Basis.of(objective)
+        self.basis = basis or (
+            Basis(None, objective.penalties) if keeps_columns else Basis.of(objective)
+        )
         size = objective.outputs * len(self.basis.penalties)
         is_small = size <= MOST_MATRIX_SIZE and objective.rows.count * size**2 <= _MOST_HESSIAN_WORK
         self._forms_hessian = self.basis.directions is not None and is_small
@@ -139,6 +144,16 @@ class NewtonSteps:
             return basis.out_of(self._by_hessian(weights, downhill, left)), True
         move, is_accurate = self._by_products(weights, downhill, left)
         return basis.out_of(move), is_accurate
+
+    def whitening(self) -> Array | None:
+        """Returns R for which RᵀHR is the identity, if the last step had a whole Hessian H."""
+        directions, objective = self.basis.directions, self.objective
+        if directions is not None and objective.loss.is_quadratic:
+            return np.asarray(directions / np.sqrt(2 - self.basis.penalties))
+        if directions is None or not self._hessian.size:
+            return None
+        (factor,) = Inverses.of(self._hessian[None], np.zeros(1)).factors
+        return np.asarray(np.kron(np.eye(objective.outputs), directions) @ factor.T)
 
     def _under_l1(self, weights: Array, gradient: Array, left: float) -> tuple[Array, bool]:
         objective = self.objective

@@ -1,7 +1,7 @@
 """Finds a linear model's optimum, by Newton's method with a line search."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from gradrace.base.arrays import Array
 from gradrace.engine.checkpoint import Slot
 from gradrace.problems.linear import LinearProblem
 from gradrace.problems.objective import Objective
-from gradrace.rows.rows import Chunk
+from gradrace.rows.rows import Chunk, Rows
 from gradrace.solvers.lbfgs import SUFFICIENT_DECREASE
 from gradrace.solvers.newton import MOST_MATRIX_SIZE, NewtonSteps
 
@@ -23,6 +23,12 @@ _LEAST_SCALE = 1e-6
 _SHARPENING = 10
 # From so many columns on, conjugate gradients are tried first, with one product for every few.
 _FEWEST_COLUMNS, _COLUMNS_FOR_A_PRODUCT = 400, 8
+# A search may start from the optimum on this share of the rows, found to this share of its value.
+_SAMPLED, _ON_A_SAMPLE = 1 / 16, 1e-3
+_SAMPLE_ROWS_FOR_A_WEIGHT, _FEWEST_SAMPLE_ROWS = 30, 2000
+# One step finds the optimum without some rows if it gains less than this share of the value, and
+# if in no direction those rows have this share of the curvature.
+_ONE_STEP_GAIN, _MOST_CURVATURE_LOST = 1e-4, 0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class Optimum:
     # On standardised columns.
     weights: Array
     steps: int
+    # What took the steps. It has the basis and the last Hessian.
+    newton: NewtonSteps = field(repr=False, compare=False)
 
 
 def find_optimum(
@@ -52,6 +60,9 @@ def find_optimum(
     needs the value only to the share `roughly` may end at any of the models that tie.
     """
     objective, effort = objective or problem.standard_objective, problem.effort(None)
+    if start is None and (sample := _sample_to_start_on(objective)):
+        on_sample = replace(objective, rows=sample, gram=None)
+        start = find_optimum(problem, None, None, on_sample, _ON_A_SAMPLE).weights
     if not slot and _may_spare_the_matrix(objective):
         trial = NewtonSteps(objective, effort, objective.rows.columns // _COLUMNS_FOR_A_PRODUCT)
         found = _descend(problem, trial, _first_weights(trial, start, roughly), None, roughly)
@@ -63,6 +74,50 @@ def find_optimum(
     if objective.loss.has_kink and not objective.loss.delta:
         return _by_smoothing(problem, newton, weights, roughly or _CHECKED)
     return _descend(problem, newton, weights, slot, roughly)
+
+
+def optimum_with_delta(
+    problem: LinearProblem, earlier: Optimum, delta: float, roughly: float
+) -> Optimum:
+    """Returns the optimum under another threshold, from an earlier one and in its basis."""
+    objective, basis = earlier.newton.objective.with_delta(delta), earlier.newton.basis
+    newton = NewtonSteps(objective, problem.effort(None), basis=basis)
+    return _descend(
+        problem, newton, _first_weights(newton, earlier.weights, roughly), None, roughly
+    )
+
+
+def optimum_without(whole: Objective, optimum: Optimum, held: Rows) -> Array | None:
+    """Returns the optimum without some of the objective's rows, from a pass over those alone.
+
+    It is one Newton step, which serves where the optimum hardly moves. Elsewhere it gives None.
+    """
+    is_smooth = not (whole.loss.has_kink or whole.loss.curvature_jumps)
+    if not (optimum.checked and is_smooth) or (axes := optimum.newton.whitening()) is None:
+        return None
+    part = replace(whole, rows=held.with_scaling(whole.rows.scaling), gram=None)
+    share = held.target_moments.weight / whole.rows.target_moments.weight
+    value, gradient = part.at(optimum.weights)
+    # The other rows' objective is in proportion to the whole one less this share of the part's.
+    lost = share * axes.T @ part.hessian(optimum.weights) @ axes
+    if not (np.isfinite(lost).all() and np.linalg.eigvalsh(lost)[-1] < _MOST_CURVATURE_LOST):
+        return None
+    downhill = share * gradient.ravel() @ axes
+    move = np.linalg.solve(np.eye(len(lost)) - lost, downhill)
+    if not downhill @ move / 2 < _ONE_STEP_GAIN * value:
+        return None
+    return np.asarray(optimum.weights + (axes @ move).reshape(gradient.shape))
+
+
+def _sample_to_start_on(objective: Objective) -> Rows | None:
+    """Returns some of a tall table's rows, on which Newton's first steps cost next to nothing."""
+    rows, loss = objective.rows, objective.loss
+    if not isinstance(rows, Chunk) or loss.link.is_identity or objective.l1_weights.any():
+        return None
+    weights = objective.outputs * len(objective.penalties)
+    if rows.count * _SAMPLED < max(_SAMPLE_ROWS_FOR_A_WEIGHT * weights, _FEWEST_SAMPLE_ROWS):
+        return None
+    return rows.where(lambda _: np.random.default_rng(0).random(rows.count) < _SAMPLED)
 
 
 def _may_spare_the_matrix(objective: Objective) -> bool:
@@ -100,7 +155,7 @@ def _by_smoothing(
     value = exact.at(weights)[0] * to_user_units
     delta, steps, previous = max(value, 1e-300), 0, None
     while True:
-        newton.objective = replace(exact, loss=replace(exact.loss, delta=delta))
+        newton.objective = exact.with_delta(delta)
         scale = _scale_of(value, problem.baseline)
         found = _descend(problem, newton, weights, None, delta / scale / exact.rows.count / 100)
         value = exact.at(found.weights)[0] * to_user_units
@@ -126,6 +181,11 @@ def _descend(
     value, gradient = objective.at(weights)
     # A problem whose loss was still to get its threshold knows no baseline.
     baseline = problem.baseline * to_standard_units or objective.at(0 * weights)[0]
+    # A start that comes from other rows can be wild on these.
+    if weights.any() and not value <= baseline:
+        at_zero = objective.at(0 * weights)
+        if not value <= at_zero[0]:
+            weights, (value, gradient) = 0 * weights, at_zero
     separable_below = _separable_below(problem, objective)
     for step in range(first_step, _MOST_STEPS + 1):
         if slot:
@@ -142,6 +202,10 @@ def _descend(
         left = promised / 2 if is_accurate else max(promised / 2, 2 * _CHECKED * scale)
         if left > _CHECKED * scale:
             reached = _line_search(objective, weights, move, value, promised, _MOST_HALVINGS)
+        elif objective.loss.is_quadratic and newton.basis.directions is not None:
+            # This step is exact, so no pass needs to confirm it.
+            weights, value = weights + move, max(value - left, 0.0)
+            break
         else:
             # At the very end, the step still gains digits that the value cannot show.
             reached = _line_search(objective, weights, move, value + _FINAL * scale, 0.0, 1)
@@ -154,7 +218,7 @@ def _descend(
         if is_enough or left <= max(accuracy, _FINAL) * scale:
             break
     checked = not separable and left <= _CHECKED * scale
-    return Optimum(value / to_standard_units, checked, separable, weights, step)
+    return Optimum(value / to_standard_units, checked, separable, weights, step, newton)
 
 
 def _line_search(

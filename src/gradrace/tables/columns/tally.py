@@ -203,7 +203,7 @@ def _tally_words(like: ColumnEncoding, bag: Bag, rows: Floats, weights: Floats |
     counts = bag.counts[rows.astype(int)]
     term_weights = None if weights is None else np.repeat(weights, np.diff(counts.indptr))
     totals = np.asarray(np.bincount(counts.indices, term_weights), np.float64)
-    used = np.flatnonzero(totals)
+    used = np.flatnonzero(totals != 0)
     weight = _total(rows, weights)
     return _Words(like, 0, used, totals[used], weight, len(rows), bag.weighted, bag.names)
 
