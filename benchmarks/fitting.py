@@ -1,19 +1,18 @@
-"""A fit at one penalty beside scikit-learn, and how its time grows with the rows."""
+"""A fit at one penalty beside scikit-learn and glum, and how its time grows with the rows."""
 
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from sklearn import linear_model
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gradrace
 from benchmarks import commands
-from benchmarks.timing import against, compare
+from benchmarks.timing import against, compare, instruction_sets
 
 ROWS, COLUMNS, L2 = 1_000_000, 100, 1e-4
 
@@ -29,45 +28,53 @@ def table():
     return x, y
 
 
-def timed(name, work):
-    began = time.perf_counter()
-    model = work()
-    print(f"  {name:42} {(seconds := time.perf_counter() - began):6.1f} s", end="")
-    return model, seconds
+def standardised(peer, x, y):
+    """The penalty is on standardised columns, so a peer that does not scale them gets a scaler."""
+    return make_pipeline(StandardScaler(), peer).fit(x, y)
 
 
-def logistic(x, labels):
-    gradrace.fit((x[:5000], labels[:5000]), l2=L2)
-    model, ours = timed("gradrace.fit", lambda: gradrace.fit((x, labels), l2=L2))
-    print(f", objective {model.loss:.8f}")
-    sgd = linear_model.SGDClassifier("log_loss", alpha=L2, learning_rate="constant", random_state=0)
-    rates = {"eta0": np.geomspace(1e-5, 1e-1, 16)}
-    peers = {
-        "GridSearchCV of SGDClassifier, 3 folds": GridSearchCV(
-            sgd, rates, scoring="neg_log_loss", cv=3, n_jobs=-1
-        ),
-        "LogisticRegression, lbfgs": linear_model.LogisticRegression(C=1 / L2 / ROWS),
-        "LogisticRegression, newton-cholesky": linear_model.LogisticRegression(
-            C=1 / L2 / ROWS, solver="newton-cholesky"
-        ),
-    }
-    for name, peer in peers.items():
-        _, seconds = timed(
-            name, lambda peer=peer: peer.fit(StandardScaler().fit_transform(x), labels)
-        )
-        best = getattr(peer, "best_estimator_", peer)
-        loss = log_loss(labels, best.predict_proba(StandardScaler().fit_transform(x)))
-        goal = f" ({against(seconds / ours, 10)})" if best is not peer else ""
-        loss += L2 / 2 * (best.coef_**2).sum()
-        print(f", objective {loss:.8f}; ratio {seconds / ours:.2f}{goal}")
+def glum(family, l2, x, y):
+    from glum import GeneralizedLinearRegressor
+
+    return GeneralizedLinearRegressor(family=family, alpha=l2, scale_predictors=True).fit(x, y)
+
+
+def side_by_side(title, contenders, loss, repeats=3):
+    """Prints each time and its ratio. Equal training losses show that the work is the same."""
+    seconds, models = compare(contenders, repeats)
+    print(title)
+    for name, model in models.items():
+        ratio = seconds[name] / seconds["gradrace.fit"]
+        goal = "" if name == "gradrace.fit" else f"; ratio {ratio:.2f} ({against(ratio, 1.5)})"
+        print(f"  {name:38} {seconds[name]:6.2f} s, loss {loss(model):.8f}{goal}", flush=True)
 
 
 def squared(x, y):
-    gradrace.fit((x[:5000], y[:5000]), l2=0)
-    model, ours = timed("gradrace.fit, squared loss", lambda: gradrace.fit((x, y), l2=0))
-    print(f", objective {model.loss:.8f}")
-    ridge, seconds = timed("Ridge", lambda: linear_model.Ridge(1e-9).fit(x, y))
-    print(f", objective {np.mean((ridge.predict(x) - y) ** 2):.8f}; ratio {seconds / ours:.2f}")
+    ridge = linear_model.Ridge(L2 * len(x) / 2)
+    contenders = {
+        "gradrace.fit": lambda: gradrace.fit((x, y), l2=L2),
+        "Ridge": lambda: standardised(ridge, x, y),
+        "Ridge, on the raw columns": lambda: linear_model.Ridge().fit(x, y),
+        "glum": lambda: glum("normal", L2 / 2, x, y),
+    }
+    side_by_side("Squared loss", contenders, lambda model: np.mean((model.predict(x) - y) ** 2))
+
+
+def logistic(x, labels):
+    def scikit_learn(solver):
+        peer = linear_model.LogisticRegression(C=1 / L2 / len(x), solver=solver)
+        return lambda: standardised(peer, x, labels)
+
+    def loss(model):
+        return log_loss(labels, getattr(model, "predict_proba", model.predict)(x))
+
+    contenders = {
+        "gradrace.fit": lambda: gradrace.fit((x, labels), l2=L2),
+        "LogisticRegression, lbfgs": scikit_learn("lbfgs"),
+        "LogisticRegression, newton-cholesky": scikit_learn("newton-cholesky"),
+        "glum": lambda: glum("binomial", L2, x, labels),
+    }
+    side_by_side("Logistic loss", contenders, loss)
 
 
 def california():
@@ -92,6 +99,6 @@ def main():
     if commands.DATA.is_dir():
         california()
     x, y = table()
-    print(f"{ROWS:,} x {COLUMNS} float64, correlated and unscaled; each is timed once")
+    print(f"{ROWS:,} x {COLUMNS} float64, correlated and unscaled. {instruction_sets()}")
     squared(x, y)
     logistic(x, (y > 0).astype(np.int8))
