@@ -158,7 +158,7 @@ class EmbeddedNetwork(NetworkProblem):
             # In float32 a bin ends only nearly where the next one begins.
             bins = entries[firsts[column] : firsts[column] + len(knots)]
             bins[:-1, VALUES:] = np.diff(bins[:, :VALUES], axis=0)
-        for column in np.flatnonzero(self._spread.bins.knot_counts == 0):
+        for column in np.flatnonzero(self._spread.bins.knot_counts == 0).tolist():
             own = slice(firsts[column], firsts[column + 1])
             if not self._spread.means[own][0]:
                 # No row has taught it what an unseen level is, so that is the average level.
