@@ -73,14 +73,19 @@ def test_every_loss_gains_where_rows_are_few(loss):
 
 
 def test_the_chosen_strength_means_what_the_option_does():
-    # This needs a table that gets one strength for all columns, as about nine in ten do.
-    x, scores, rng = correlated(60, 45, seed=1)
-    chosen = gradrace.fit(data := (x, scores + rng.normal(size=60) / 2))
-    given = gradrace.fit(data, l2=chosen.objective["l2"])
-    assert chosen.penalty["by_column"] is None and given.penalty is None
-    assert chosen.coef == pytest.approx(given.coef, rel=1e-9)
-    assert chosen.penalty["loss"] < chosen.penalty["unpenalised_loss"] / 2
-    assert f"chose l2 = {chosen.objective['l2']:g}" in str(chosen)
+    fits = []
+    for seed in range(6):
+        x, scores, rng = correlated(60, 45, seed)
+        data = x, scores + rng.normal(size=60) / 2
+        fits.append((data, gradrace.fit(data)))
+    gains = [chosen.penalty["loss"] / chosen.penalty["unpenalised_loss"] for _, chosen in fits]
+    # About one such table in ten gets a strength for each column, which no option can repeat.
+    alike = [(data, chosen) for data, chosen in fits if chosen.penalty["by_column"] is None]
+    assert np.median(gains) < 0.5 and len(alike) >= 4
+    for data, chosen in alike:
+        given = gradrace.fit(data, l2=chosen.objective["l2"])
+        assert given.penalty is None and chosen.coef == pytest.approx(given.coef, rel=1e-9)
+        assert f"chose l2 = {chosen.objective['l2']:g}" in str(chosen)
 
 
 @pytest.mark.parametrize("rows", [5, 12, 40, 3000])
