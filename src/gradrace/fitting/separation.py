@@ -26,11 +26,12 @@ _FLAT = 1e-11
 # A flat direction with more than this slope is not separated. Its rows are far on the wrong side.
 _LEAST_SLOPE = 1e-8
 # Along a separated direction, this multiple of the step that follows Newton's flattens the loss.
-_LEAP = 90
+# The shorter leap serves where the long one would carry some other row to the wrong side.
+_LEAPS = np.array([90, 9])
 # The size of a step is the root of the rows' squared changes of score, summed. Only a step above
 # the first size can be separating rows. Below the second the search ends.
 _LONG_STEP, _LAST_STEP = 0.3, 1e-4
-_MOST_STEPS, _MOST_HALVINGS = 60, 30
+_MOST_STEPS, _HALVINGS = 60, 0.5 ** np.arange(30)
 # Losses that differ by less than this share are equal but for rounding.
 _ROUNDING = 1e-14
 # The most multiplications for one Hessian, of which the search takes several.
@@ -217,19 +218,17 @@ def _descend(
         size = math.sqrt(objective.rows.count) * float(np.linalg.norm(step))
         if size < last_step:
             return _Bottom(point.weights + move_of(step), curvatures, curved, flat)
-        if not (lower := _line_search(objective, point, move_of(step))):
+        if not (lower := _line_search(objective, point, move_of(step), _HALVINGS)):
             return None
         point = lower
         if size > _LONG_STEP:
             # Once the determined part has settled, only separated directions still slope.
             step = -curved @ (point.gradient.ravel() @ directions @ curved / curvatures)
-            leap = _Point.at(objective, point.weights + _LEAP * move_of(step))
-            point = leap if leap.is_as_low_as(point) else point
+            point = _line_search(objective, point, move_of(step), _LEAPS) or point
     return None
 
 
-def _line_search(objective: Objective, point: _Point, move: Array) -> _Point | None:
-    """Halves the move until it leads no higher."""
-    lengths = 0.5 ** np.arange(_MOST_HALVINGS)
+def _line_search(objective: Objective, point: _Point, move: Array, lengths: Array) -> _Point | None:
+    """Returns the point at the first of these multiples of the move that leads no higher."""
     trials = (_Point.at(objective, point.weights + length * move) for length in lengths)
     return next((trial for trial in trials if trial.is_as_low_as(point)), None)
