@@ -13,6 +13,7 @@ from gradrace.base.wording import name_key
 from gradrace.fitting.errors import Errors
 from gradrace.options import Options
 from gradrace.solvers.newton import MOST_MATRIX_SIZE
+from gradrace.tables.columns.encoding import first_features
 from gradrace.tables.columns.levels import BLANK_LEVEL, POOLED_LEVEL
 
 if TYPE_CHECKING:
@@ -116,7 +117,7 @@ def contrasts_of(
     A column that is too large ever to have errors is left out, unless its reference is named.
     """
     features, against, places, bases = list[str](), list[str](), list[int](), list[int]()
-    firsts = np.cumsum([0, *(column.width for column in columns)]).tolist()
+    firsts = first_features(columns)
     for column, first in zip(columns, firsts, strict=False):
         is_wanted = column.name in references or column.width * len(slopes) <= MOST_MATRIX_SIZE
         if column.kind != "category" or not is_wanted:

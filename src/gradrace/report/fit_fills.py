@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from gradrace.base.arrays import Array
 from gradrace.models.predictor import Predictor
 from gradrace.tables.columns.dates import DAY, YEAR
-from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding
+from gradrace.tables.columns.encoding import PERIODS, ColumnEncoding, first_features
 from gradrace.tables.columns.levels import POOLED_LEVEL
 
 
@@ -25,7 +23,7 @@ def fills_summary(
     Nothing is listed for each level or term, since there may be millions of those.
     """
     described, measured = {}, [] if columns else list(range(len(features)))
-    firsts = np.cumsum([0, *(column.width for column in columns)]).tolist()
+    firsts = first_features(columns)
     for column, first, end in zip(columns, firsts, firsts[1:], strict=False):
         details = _details(column, model.slopes[:, first:end], model.classes)
         described[column.name] = {"kind": column.kind, **details}

@@ -18,7 +18,7 @@ from gradrace.inference.p_values import p_value
 from gradrace.losses.catalog import describe_loss
 from gradrace.report.fit_fills import by_class, fills_summary
 from gradrace.report.network_text import recipe
-from gradrace.tables.columns.encoding import ColumnEncoding
+from gradrace.tables.columns.encoding import ColumnEncoding, first_features
 
 # A printed model shows no more coefficients than this.
 MOST_COEFFICIENTS = 40
@@ -184,7 +184,7 @@ def penalty_summary(
     """Returns the penalty that cross-validation chose, and the loss at each one that it tried."""
     strengths, by_column = choice.strengths, None
     if len(np.unique(strengths)) > 1:
-        firsts = np.cumsum([0, *(encoding.width for encoding in encodings)])[:-1]
+        firsts = first_features(encodings)[:-1]
         of_columns = {
             column.name: strengths[at] for column, at in zip(encodings, firsts, strict=True)
         }
