@@ -140,7 +140,10 @@ def test_a_last_row_of_totals_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_does_not_grow_with_the_rows(tmp_path):
+def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
+    # Samples of a fixed size shrink with the budget, as the blocks do.
+    monkeypatch.setattr("gradrace.fitting.residual_patterns._MOST_ROWS", 300)
+    monkeypatch.setattr("gradrace.explaining.samples.MOST_ROWS", 300)
     peaks = []
     for rows in (8000, 8000, 40_000):
         values = np.random.default_rng(0).normal(size=(rows, 10))
