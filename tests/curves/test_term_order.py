@@ -67,3 +67,12 @@ def test_a_volume_follows_when_the_rates_swap():
     rows = table(lambda x, f: np.exp(-0.1 * x) - np.exp(-f * x), 8, np.geomspace(0.2, 24, 11))
     model = gradrace.fit(rows, formula="y = ka/(V*(ka - ke))*(exp(-ke*x) - exp(-ka*x))", by="g")
     assert len(orders(model, "ka", "ke")) == 1
+
+
+def test_the_note_on_equal_curves_names_only_the_parameters_that_differ():
+    # Turning h's sign swaps the two plateaus, and leaves the midpoint where it is.
+    rows = table(lambda x, f: 5 + 90 / (1 + (0.3 / x) ** 1.2), 1, np.geomspace(0.001, 100, 20))
+    model = gradrace.fit(rows.drop("g"), formula="y = b + top/(1 + (ec50/x)^h)")
+    assert "Other values of 'b', 'top', 'h' give the very same curve" in " ".join(
+        str(model).split()
+    )

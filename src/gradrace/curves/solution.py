@@ -66,9 +66,10 @@ class Solution:
     error_scale: float
     # Huber's threshold, or 0.
     delta: float = 0.0
-    # A fit with another curve that is as good, and whether other values give the same curve.
+    # A fit with another curve that is as good.
     rival: CurveFits | None = None
-    has_twins: bool = False
+    # The places of the parameters that have other values in a fit with the very same curve.
+    ambiguous: tuple[int, ...] = ()
     # A better fit that needs a column to be counted from another origin.
     shifted: Shifted | None = None
 
@@ -286,14 +287,16 @@ def _with_rivals(curve: Curve, rows: Sample, solution: Solution, others: CurveFi
     close = others.picked(is_elsewhere & (others.misfits <= end.misfit + margin)).best()
     if not len(close.points):
         return solution
-    fitted, has_twins = curve.values(end.point, rows.columns), False
+    fitted, ambiguous = curve.values(end.point, rows.columns), set[int]()
+    rival = None
     for place, point in enumerate(close.points):
-        if has_twins and (np.abs(close.points[:place] - point) <= least_gaps).all(axis=1).any():
+        if ambiguous and (np.abs(close.points[:place] - point) <= least_gaps).all(axis=1).any():
             # Many starts end at the same twin.
             continue
         gaps = (curve.values(point, rows.columns) - fitted) * rows.row_weights**0.5
         if gaps @ gaps <= 0.01 * margin + (1e-6 * rows.target_norm) ** 2:
-            has_twins |= bool(is_same(close.misfits[[place]], end.misfit, rows)[0])
+            if is_same(close.misfits[[place]], end.misfit, rows)[0]:
+                ambiguous.update(np.flatnonzero(np.abs(point - end.point) > least_gaps).tolist())
             continue
         other = finished(curve, rows, point[None])
         if not inspect(curve, rows, other.points[0]).is_minimum:
@@ -301,5 +304,6 @@ def _with_rivals(curve: Curve, rows: Sample, solution: Solution, others: CurveFi
         # Without spare rows every fit is exact, so equal misfits do not show the same valley.
         leads_to_best = is_same(other.misfits, curve.misfit(end.point, rows), rows)[0]
         if not leads_to_best or math.isnan(variance):
-            return replace(solution, rival=close.picked([place]), has_twins=has_twins)
-    return replace(solution, has_twins=has_twins)
+            rival = close.picked([place])
+            break
+    return replace(solution, rival=rival, ambiguous=tuple(sorted(ambiguous)))

@@ -189,7 +189,11 @@ class RivalFit(Fact):
 
 
 class HasTwins(Fact):
-    sentence = "Other values give the very same curve, as when two terms swap or a sign turns."
+    parameters: Sequence[str]
+    sentence = (
+        "Other values of {parameters:quoted} give the very same curve, as when two terms swap or "
+        "a sign turns. The fit is as good either way, and --start chooses between them."
+    )
 
 
 class StartLeadsElsewhere(Fact):

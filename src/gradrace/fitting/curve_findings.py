@@ -193,8 +193,8 @@ def _on_other_fits(data: CurveData) -> Iterator[Fact]:
     if rival:
         values = dict(zip(data.equation.parameters, rival.points[0], strict=True))
         yield facts.RivalFit(rss=rival.misfits[0], values=values)
-    if data.solution.has_twins:
-        yield facts.HasTwins()
+    if places := data.solution.ambiguous:
+        yield facts.HasTwins(parameters=[data.equation.parameters[at] for at in places])
     gave_whole_start = not np.isnan(data.start[data.curve.others]).any()
     users_fit, best = found.from_start, found.fits.misfits[0]
     if users_fit and gave_whole_start and not is_same(users_fit.misfits, best, found.rows).any():
