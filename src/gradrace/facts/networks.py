@@ -198,7 +198,7 @@ class LengthStillPays(Fact):
     shorter: float
     full: float
     sentence = (
-        "A longer run is likely to help, since length still pays: a run of {steps:# steps} with "
+        "A longer run is likely to help, since a shorter one did worse: {steps:# steps} of "
         "the same recipe ended with {measure} {shorter:4 digits}, against {full:4 digits}."
     )
 

@@ -44,14 +44,15 @@ class Adapted(Fact):
 
 class CheckedOnTraining(Fact):
     training: int
-    sentence = "Checks on the way take {training:,} training rows."
+    sentence = "While runs train, their training loss is measured on {training:,} rows."
 
 
 class CheckedOnSample(Fact):
     training: int
     held_out: int
     sentence = (
-        "Checks on the way take {training:,} training rows and {held_out:,} of the held-out rows."
+        "While runs train, they are scored on {training:,} training rows and {held_out:,} of the "
+        "held-out rows."
     )
 
 

@@ -16,6 +16,7 @@ from gradrace.problems.problem import Compiled, Problem, Solvable
 from gradrace.racing.ranking import grouped
 from gradrace.racing.records import Record, losses_at
 from gradrace.report.chart import INK, Style, styles
+from gradrace.report.network_text import label_of
 from gradrace.report.race_text import sections
 
 _MOST_SHOWN, _FEW_RUNS = 17, 6
@@ -101,7 +102,7 @@ class DrawnRace:
         """Returns a run's name in a legend."""
         if self.few_runs:
             return say("{label} at {rate:3 digits}", label=run.setup.label, rate=run.rate)
-        return run.setup.label
+        return label_of(self.outcome, run)
 
     def style(self, run: Record) -> Style:
         """Returns a run's style, which is the same in every chart."""

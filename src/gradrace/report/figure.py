@@ -150,7 +150,11 @@ def draw(chart: Chart, ax: Any) -> list[Player]:
         ax.annotate("", arrow.head, arrow.tail, arrowprops={**shape, "mutation_scale": 16})
     if chart.bars:
         _draw_bars(chart.bars, ax)
-    if chart.caption:
+    if chart.bars and chart.bars.names:
+        # Stacked bars fill the axes, so their legend goes below.
+        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14)}
+        add_legend([chart], ax, fontsize=9, ncols=3, **below)
+    elif chart.caption:
         add_legend([chart], ax, fontsize=9, framealpha=0.85)
     return [player for player in players if player]
 
@@ -185,7 +189,7 @@ def _draw_axis(axis: Axis, name: str, ax: Any) -> None:
     getattr(ax, f"set_{name}label")(_short(axis.title, 70), **text_style(axis.title))
     if axis.log:
         ax.set(**{f"{name}scale": "log"})
-    elif name == "x" and max(map(abs, axis.limits)) >= 1e5:
+    elif name == "x" and max(map(abs, axis.limits)) >= 1e4:
         # Matplotlib takes every label to be short, so long numbers would run together.
         ax.locator_params("x", nbins=5)
     if axis.ticks:

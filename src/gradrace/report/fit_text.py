@@ -148,7 +148,7 @@ def recipe_table(summary: Summary) -> list[list[str]]:
     total = sum(each["weight"] for each in summary["recipes"])
     rows = [[say("recipe"), say("hidden units"), say("held-out loss alone"), say("share")]]
     for each in summary["recipes"]:
-        units, loss = " + ".join(map(str, each["hidden"])) or "-", each["validation_loss"]
+        units, loss = ",".join(map(str, each["hidden"])) or "-", each["validation_loss"]
         rows.append([each["name"], units, number(loss, 4), f"{each['weight'] / total:.0%}"])
     return rows
 

@@ -23,7 +23,8 @@ def loss_chart(race: DrawnRace, runs: Sequence[Record]) -> Chart:
     curves = race.loss_curves(runs)
     every = np.concatenate([losses for _, losses in curves])
     scale = LossScale.of(race, every, [run.loss for run in runs])
-    chart = Chart(say("Loss"), _time_axis(race, curves, scale), scale.axis)
+    title = say("Training loss") if race.outcome.network else say("Loss")
+    chart = Chart(title, _time_axis(race, curves, scale), scale.axis)
     left = chart.x.limits[0]
     for run, curve in zip(runs, curves, strict=True):
         times, losses = _from_left_edge(*curve, left)

@@ -94,9 +94,10 @@ def _cost(race: NetworkRace) -> str:
     cost, allowed = race.cost, race.allowance.trainings
     digits = 3 if cost >= 100 else 2
     if allowed == math.inf:
-        return say("That cost {cost:{digits} digits} full trainings.", cost=cost, digits=digits)
+        template = "That cost as much as {cost:{digits} digits} full trainings."
+        return say(template, cost=cost, digits=digits)
     return say(
-        "That cost {cost:{digits} digits} of {allowed:number} full trainings.",
+        "That cost as much as {cost:{digits} digits} full trainings, of {allowed:number} allowed.",
         cost=cost,
         digits=digits,
         allowed=allowed,
@@ -196,7 +197,28 @@ def _against_baseline(outcome: Outcome, race: NetworkRace) -> list[str]:
     shown = dict(outcome.gain)
     if _HELD_OUT_LOSS not in shown:
         shown |= _worse_held_out_loss(race, best, baseline)
-    return [_comparison(outcome.gain, shown, name, other)]
+    return [_comparison(outcome.gain, shown, name, other), *_better_rate(outcome, other)]
+
+
+def _better_rate(outcome: Outcome, baseline: Record) -> list[str]:
+    """Returns a sentence if the baseline's optimizer did better in a run that was dropped.
+
+    The table prefers a finished run to any dropped one, which would understate that optimizer.
+    """
+    measure = outcome.ranking.measure
+    if baseline not in outcome.shown:
+        return []
+    alike = (run for run in outcome.records if run.entrant is baseline.entrant)
+    dropped = (run for run in alike if run.fate == "dropped")
+    best = min([baseline, *dropped], key=lambda run: run.result.by(measure))
+    if best is baseline:
+        return []
+    template = (
+        "The baseline's rate is not its best: {run} had reached {measure} {value:4 digits} when it "
+        "was dropped."
+    )
+    run, value = _at_rate(_plain_label(best), best.rate), best.result.of(measure)
+    return [say(template, run=run, measure=_name_of(measure), value=value)]
 
 
 def _worse_held_out_loss(race: NetworkRace, best: Trial, baseline: Trial) -> dict[str, Difference]:

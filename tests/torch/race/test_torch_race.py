@@ -173,7 +173,10 @@ def test_turns_and_dropout_change_nothing_and_the_random_state_is_kept(own_gener
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("gradrace.base.memory.machine_memory", lambda: 2)
         apart = race(make, LOSS, loader, HELD, **options)
-    assert "side by side" in str(together) and "do not fit in memory" in apart.problem["turns"]
+    assert (
+        "side by side" in " ".join(str(together).split())
+        and "do not fit in memory" in apart.problem["turns"]
+    )
     for ours, theirs in zip(together.runs, apart.runs, strict=True):
         assert_same(ours.model, theirs.model, 1e-10)
 

@@ -82,6 +82,14 @@ def test_the_usual_race_keeps_its_budget_and_beats_its_baseline(usual):
 
 
 @pytest.mark.xdist_group("usual")
+def test_a_dropped_run_that_beat_the_baseline_is_named(usual):
+    dropped = [run for run in usual.runs if run.optimizer == "adamw" and run.steps < 60]
+    best, text = max(dropped, key=lambda run: run.accuracy), " ".join(str(usual).split())
+    assert best.accuracy > usual.baseline.accuracy
+    assert f"adamw at lr {best.lr} had reached accuracy {best.accuracy:.4g} when" in text
+
+
+@pytest.mark.xdist_group("usual")
 def test_each_recipe_gives_its_run_bit_for_bit(usual):
     for run in [usual.baseline, *(place.run for place in usual.ranking)]:
         assert_same(run.model, by_recipe(run, with_dropout, shuffled(), 60))
