@@ -13,6 +13,8 @@ from PIL import Image
 import gradrace
 from gradrace.base.option_values import VIEWS
 from gradrace.report import fonts
+from gradrace.report.chart import Axis, Chart
+from gradrace.report.figure import draw
 from gradrace.report.height_maps import height_at, heights
 from gradrace.report.picture_options import PictureOptions
 from gradrace.report.views import charts_for
@@ -343,3 +345,11 @@ def test_a_networks_page_explains_epochs_and_a_rate_at_the_edge():
     assert "For gd, the best rate is the highest" in at_edge.conclusion[-1]
     assert "when the scores beside it were measured" in at_edge.words["epochs"]
     assert "that was tried" not in " ".join(story([1e-5, 0.05, 1e4]).conclusion)
+
+
+def test_long_names_that_begin_alike_stay_apart():
+    names = {float(at): f"a rather long class name {at}" for at in range(3)}
+    ax = Figure().subplots()
+    draw(Chart("", Axis("", (0, 2), ticks=names), Axis("", (0, 1))), ax)
+    labels = [label.get_text() for label in ax.get_xticklabels()]
+    assert labels == ["a rather l…ame 0", "a rather l…ame 1", "a rather l…ame 2"]

@@ -54,7 +54,9 @@ _MOST_LARGE_IN_A_ROW, _MOST_SMALL_IN_A_ROW = 3, 11
 def _short(text: str, most: int = _LONGEST_LABEL) -> str:
     """Returns the text on one line, cut to at most so many characters."""
     shown = "".join(c if c.isprintable() else " " for c in text)
-    return shown if len(shown) <= most else f"{shown[: most - 1]}…"
+    # The middle goes, since names that begin alike often differ only at their ends.
+    end = most // 3
+    return shown if len(shown) <= most else f"{shown[: most - end - 1]}…{shown[-end:]}"
 
 
 def new_figure(charts: Sequence[Chart], title: str) -> tuple[Figure, list[Player]]:
